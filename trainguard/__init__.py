@@ -1,0 +1,36 @@
+"""A linter and circuit breaker for Hugging Face Transformers training runs."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+if _TYPE_CHECKING:
+    from trainguard import layout
+    from trainguard.findings import Finding, Report, TrainGuardError
+    from trainguard.preflight.trainer import check
+    from trainguard.runtime.callback import TrainGuardCallback, attach
+    from trainguard.runtime.collator import GuardedCollator
+
+__all__ = ["Finding", "GuardedCollator", "Report", "TrainGuardCallback", "TrainGuardError", "attach", "check", "layout"]
+
+# Names load on first use, so that importing the package does not import torch.
+_HOMES = {
+    "Finding": "findings",
+    "Report": "findings",
+    "TrainGuardError": "findings",
+    "TrainGuardCallback": "runtime.callback",
+    "attach": "runtime.callback",
+    "GuardedCollator": "runtime.collator",
+    "check": "preflight.trainer",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "layout":
+        return _import_module("trainguard.layout")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainguard' has no attribute {name!r}")
+    return getattr(_import_module(f"trainguard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

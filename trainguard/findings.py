@@ -1,0 +1,108 @@
+"""What trainguard says: findings, the report that collects them, and the error that stops a run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+Verdict = Literal["pass", "fail", "incomplete"]
+
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+MAX_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One diagnosis: what is wrong, where, and how to fix it."""
+
+    rule: str = ""
+    severity: Severity = "warning"
+    message: str = ""
+    fix: str = ""
+    step: int | None = None
+    ranks: tuple[int, ...] = ()
+    split: str | None = None
+    rows: tuple[int, ...] = ()
+    location: str | None = None
+    count: int = 1
+    evidence: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"severity must be one of {', '.join(SEVERITIES)}, not {self.severity!r}")
+        object.__setattr__(self, "ranks", tuple(self.ranks))
+        object.__setattr__(self, "rows", tuple(dict.fromkeys(map(int, self.rows)))[:MAX_ROWS])
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Something that a rule could not judge, and why."""
+
+    rule: str
+    reason: str
+
+
+@dataclass
+class Coverage:
+    """How much was looked at."""
+
+    batches: int = 0
+    tokens: int = 0
+    rows: int = 0
+    attention_reshapes: int = 0
+
+
+@dataclass
+class Report:
+    """Everything known about one run or one preflight."""
+
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    coverage: Coverage = field(default_factory=Coverage)
+    _ended: bool = field(default=False, repr=False)
+    _has_gap: bool = field(default=False, repr=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity == "error" for finding in self.findings):
+            return "fail"
+        return "pass" if self._ended and not self._has_gap else "incomplete"
+
+
+def record(report: Report, finding: Finding) -> bool:
+    """Add a finding, or count it as a repeat of an earlier one. Returns whether there is something new to say."""
+    for index, known in enumerate(report.findings):
+        if (known.rule, known.split, known.location) == (finding.rule, finding.split, finding.location):
+            worse = SEVERITIES.index(finding.severity) < SEVERITIES.index(known.severity)
+            kept, other = (finding, known) if worse else (known, finding)
+            report.findings[index] = replace(
+                kept,
+                count=known.count + finding.count,
+                ranks=tuple(sorted({*known.ranks, *finding.ranks})),
+                rows=kept.rows + other.rows,
+            )
+            return worse
+    report.findings.append(finding)
+    return True
+
+
+def skip(report: Report, rule: str, reason: str, *, gap: bool = False) -> bool:
+    """List what was not checked. A `gap` is something that should have been: it makes the verdict incomplete."""
+    report._has_gap |= gap
+    entry = Skipped(rule, reason)
+    if entry in report.skipped:
+        return False
+    report.skipped.append(entry)
+    return True
+
+
+def set_ended(report: Report, ended: bool = True) -> None:
+    report._ended = ended
+
+
+class TrainGuardError(RuntimeError):
+    """Raised when a finding of severity `error` stops a run."""
+
+    def __init__(self, message: str = "", findings: Iterable[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)

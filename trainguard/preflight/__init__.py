@@ -1,0 +1,1 @@
+"""Preflight: a config becomes a real Trainer around a weightless model, and that Trainer is checked."""

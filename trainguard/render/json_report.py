@@ -1,0 +1,50 @@
+"""The report as JSON: the format of `check --format json` and of report.json."""
+
+import json
+import math
+import platform
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+from trainguard.findings import Report
+
+SCHEMA = 1
+
+
+def report_json(report: Report) -> str:
+    document = {
+        "schema": SCHEMA,
+        "verdict": report.verdict,
+        "findings": [plain(vars(finding)) for finding in report.findings],
+        "skipped": [asdict(entry) for entry in report.skipped],
+        "coverage": asdict(report.coverage),
+        "versions": versions(),
+    }
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def plain(value: Any) -> Any:
+    """The value in strict JSON types. NaN and the infinities become strings."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item) for item in value]
+    return plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("trainguard", "torch", "transformers", "accelerate", "datasets", "trl", "peft"):
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return found

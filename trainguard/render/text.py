@@ -1,0 +1,75 @@
+"""Findings and reports as plain text."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
+
+# Control characters and bidirectional overrides: training text must not be able to steer a terminal.
+_UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_INDENT = " " * 9
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def finding_text(finding: Finding) -> str:
+    lines = [f"{finding.severity}[{finding.rule}]: {finding.message}"]
+    if where := "\n".join(filter(None, [finding.location, _occasion(finding)])):
+        lines.append(f"  where: {where}")
+    if finding.fix:
+        lines.append(f"  fix:   {finding.fix}")
+    return printable("\n".join(line.replace("\n", "\n" + _INDENT) for line in lines))
+
+
+def error_for(findings: Iterable[Finding]) -> TrainGuardError:
+    findings = list(findings)
+    return TrainGuardError("\n".join(map(finding_text, findings)), findings)
+
+
+def summary_line(report: Report) -> str:
+    tally = Counter(finding.severity for finding in report.findings)
+    found = ", ".join(counted(tally[level], level) for level in SEVERITIES if tally[level]) or "no findings"
+    seen = report.coverage
+    return (
+        f"{report.verdict}: {found}; checked {counted(seen.batches, 'batch', 'batches')}, {counted(seen.rows, 'row')}, "
+        f"{counted(seen.tokens, 'token')}, {counted(seen.attention_reshapes, 'attention reshape')}"
+    )
+
+
+def report_text(report: Report) -> str:
+    ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    blocks = [finding_text(finding) for finding in ordered]
+    by_reason: dict[str, list[str]] = {}
+    for entry in report.skipped:
+        by_reason.setdefault(entry.reason, []).append(entry.rule)
+    if by_reason:
+        lines = [f"  {', '.join(rules)}: {reason}" for reason, rules in by_reason.items()]
+        blocks.append(printable("\n".join(["not checked:", *lines])))
+    return "\n\n".join([*blocks, summary_line(report)])
+
+
+def _occasion(finding: Finding) -> str:
+    parts = []
+    if finding.step is not None:
+        parts.append(f"step {finding.step}")
+    if finding.ranks:
+        parts.append(_listed("rank", finding.ranks))
+    if finding.rows:
+        parts.append(f"{finding.split or 'data'} {_listed('row', finding.rows)}")
+    elif finding.split:
+        parts.append(f"{finding.split} split")
+    if finding.count > 1:
+        parts.append(f"seen {finding.count:,} times")
+    return ", ".join(parts)
+
+
+def _listed(noun: str, numbers: tuple[int, ...]) -> str:
+    shown = " ".join(map(str, numbers[:20])) + (" ..." if len(numbers) > 20 else "")
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {shown}"

@@ -1,0 +1,1 @@
+"""Faults in a batch, found before the model sees it."""

@@ -1,0 +1,1 @@
+"""Tensors whose strides or axes are not what the code takes them for."""

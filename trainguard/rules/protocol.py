@@ -1,0 +1,63 @@
+"""What a built-in rule is made of.
+
+A rule is a module in a family's folder. The file's name gives the id, and its docstring is the rule's only
+documentation: a one-line summary, then the sections in `SECTIONS`. It defines `RULE`, and registers one function for
+each type of fact that it judges:
+
+    RULE = Rule(__name__, __doc__, "error")
+
+    @RULE.on(Overrun)
+    def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding]:
+        yield RULE.error("what is wrong", fix="what to do")
+
+A rule that must remember passes `state=SomeClass`; its functions then get one instance a run as a third argument.
+The step, split and rank of a finding are filled in by the caller.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from trainguard.findings import Finding, Severity, Skipped
+
+SECTIONS = ("Why", "Example", "Fix", "Quiet for")
+
+Check = Callable[..., Iterable[Finding | Skipped]]
+C = TypeVar("C", bound=Check)
+
+
+class Rule:
+    def __init__(
+        self, module: str, doc: str | None, *severities: Severity, state: Callable[[], Any] | None = None
+    ) -> None:
+        self.family, name = module.split(".")[-2:]
+        self.id = name.replace("_", "-")
+        self.doc = (doc or "").strip()
+        self.severities = severities
+        self.state = state
+        self.checks: dict[type, Check] = {}
+
+    @property
+    def summary(self) -> str:
+        return self.doc.partition("\n")[0]
+
+    def on(self, fact_type: type) -> Callable[[C], C]:
+        def register(check: C) -> C:
+            self.checks[fact_type] = check
+            return check
+
+        return register
+
+    def finding(self, severity: Severity, message: str, *, fix: str, **fields: Any) -> Finding:
+        return Finding(self.id, severity, message, fix, **fields)
+
+    def error(self, message: str, *, fix: str, **fields: Any) -> Finding:
+        return self.finding("error", message, fix=fix, **fields)
+
+    def warning(self, message: str, *, fix: str, **fields: Any) -> Finding:
+        return self.finding("warning", message, fix=fix, **fields)
+
+    def note(self, message: str, *, fix: str, **fields: Any) -> Finding:
+        return self.finding("note", message, fix=fix, **fields)
+
+    def skipped(self, reason: str) -> Skipped:
+        return Skipped(self.id, reason)
