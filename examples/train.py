@@ -1,0 +1,55 @@
+"""Train under the guard, from the same file that `trainguard check` reads.
+
+python examples/train.py configs/tiny-causal.yaml [--set KEY=VALUE] [--collator module:name]
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from trainguard import TrainGuardError
+from trainguard.preflight.config_file import read_config
+from trainguard.preflight.dialects import language_modeling
+from trainguard.preflight.errors import BadInput, EmptyData
+from trainguard.preflight.user_collator import import_collator
+from trainguard.render.text import printable
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Train a language model from a YAML or JSON config, under the guard.")
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the config")
+    parser.add_argument("--collator", metavar="MODULE:NAME", help="your collator, from the working directory")
+    options = parser.parse_args(arguments)
+
+    try:
+        config = read_config(options.config, options.set)
+        collator = import_collator(options.collator) if options.collator else None
+        job = language_modeling.build(config, collator=collator)
+    except BadInput as problem:
+        print(printable(f"error: {problem}"), file=sys.stderr)
+        return 1 if isinstance(problem, EmptyData) else 2
+
+    from trainguard import TrainGuardCallback  # Imports torch, which bad input need not wait for.
+
+    trainer = job.trainer
+    trainer.add_callback(TrainGuardCallback())
+    speaks = trainer.is_world_process_zero()
+    if speaks:
+        for reason in job.unread:
+            print(printable(f"warning: {reason}"), file=sys.stderr)
+        print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}")
+    try:
+        trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
+        trainer.save_model()
+        if trainer.args.do_eval:
+            trainer.evaluate()
+    except TrainGuardError as error:
+        if speaks:
+            print(f"trainguard stopped the run:\n{error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

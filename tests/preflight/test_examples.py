@@ -1,0 +1,66 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from examples import demo, train
+from trainguard import cli
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def in_root(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+def report_in(folder):
+    return json.loads((folder / "_trainguard/report.json").read_text())
+
+
+@pytest.mark.parametrize("recipe", ["tiny-causal", "tiny-masked", pytest.param("distilgpt2", marks=pytest.mark.hub)])
+def test_a_recipe_checks_and_trains_without_a_finding(recipe, tmp_path, capsys):
+    arguments = [f"configs/{recipe}.yaml", "--set", f"output_dir={tmp_path}", "--set", "max_steps=2"]
+    assert cli.run(["check", "--format", "json", *arguments]) == 0
+    assert json.loads(capsys.readouterr().out)["findings"] == []
+    assert list(tmp_path.iterdir()) == []
+    assert train.main(arguments) == 0
+    assert (report_in(tmp_path)["verdict"], report_in(tmp_path)["findings"]) == ("pass", [])
+    assert (tmp_path / "model.safetensors").is_file()
+
+
+def test_training_stops_where_the_check_fails(tmp_path, capsys):
+    arguments = ["--set", f"output_dir={tmp_path}", "--set", "block_size=200", "--set", "do_eval=false"]
+    assert train.main(["configs/tiny-causal.yaml", *arguments]) == 1
+    assert "position-out-of-range" in capsys.readouterr().err
+
+
+def test_the_demo_shows_what_it_claims(tmp_path, capsys):
+    demo.tour(str(tmp_path))
+    out = capsys.readouterr().out
+    assert "Without the guard: IndexError" in out
+    assert "error[token-id-out-of-range]" in out and f"train row {demo.BAD_ROW}" in out
+
+
+def test_the_cpu_launch_config_starts_two_ranks(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = (
+        f"-m accelerate.commands.launch --config_file configs/accelerate/cpu-2-ranks.yaml --main_process_port {port}"
+    )
+    script = "examples/train.py configs/tiny-causal.yaml --set max_steps=2"
+    done = subprocess.run(
+        [sys.executable, *launch.split(), *script.split(), "--set", f"output_dir={tmp_path}"],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "world size 2" in done.stdout
+    assert report_in(tmp_path)["verdict"] == "pass"

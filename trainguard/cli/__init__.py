@@ -1,0 +1,45 @@
+"""The `trainguard` command: one module a subcommand. Nothing here imports torch before it is needed."""
+
+import os
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import typer
+
+from trainguard.cli import check, output, rules
+from trainguard.preflight.config import report_for
+from trainguard.preflight.errors import BadInput
+
+# Typer does not export click's UsageError, and newer versions carry their own copy of it.
+_UsageError: Any = typer.BadParameter.__base__
+
+app = typer.Typer(
+    help="Find the faults of a Transformers training run before it is queued.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("check")(check.command)
+app.command("rules")(rules.command)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
+    try:
+        return app(list(arguments) or ["--help"], prog_name="trainguard", standalone_mode=False) or 0
+    except _UsageError as error:
+        message = f"{error.format_message()} (see `{error.ctx.command_path if error.ctx else 'trainguard'} --help`)"
+        output.problem(message)
+        if "--format=json" in arguments or ("--format", "json") in pairwise(arguments):
+            output.json(report_for(BadInput("usage", message)))
+        return 2
+
+
+def main() -> None:
+    status = run(sys.argv[1:])
+    sys.stdout.flush()
+    os.dup2(2, 1)  # What the user's code prints at exit must not follow the report.
+    sys.exit(status)

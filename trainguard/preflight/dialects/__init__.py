@@ -1,0 +1,15 @@
+"""Config dialects. Each is a module whose `build(config, *, scratch, collator)` returns a `Job`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    """A real Trainer, and what of the config did not go into it."""
+
+    trainer: Any
+    unread: list[str]
+    """A sentence for each key that has no effect on the run."""
+    neutralised: list[str]
+    """The keys that were switched off because the job is only checked here."""

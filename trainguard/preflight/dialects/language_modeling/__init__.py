@@ -1,0 +1,18 @@
+"""The keys of Transformers' `run_clm.py` and `run_mlm.py`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainguard.preflight.config_file import Config
+from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects.language_modeling.keys import read_keys
+
+
+def build(config: Config, *, scratch: Path | None = None, collator: Callable[..., Any] | None = None) -> Job:
+    """With a `scratch` folder the job is for checking: it has no weights and writes only there."""
+    keys = read_keys(config)
+    # Imported late, so that a mistake in the keys is reported without waiting for torch.
+    from trainguard.preflight.dialects.language_modeling.job import build_job
+
+    return build_job(config, keys, scratch, collator)

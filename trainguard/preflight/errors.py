@@ -1,0 +1,48 @@
+"""Why a config could not become a Trainer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+MAX_CAUSE_CHARS = 400
+
+
+class BadInput(Exception):
+    """The config, model, data or collator (the `subject`) cannot be reached or understood."""
+
+    def __init__(self, subject: str, message: str, where: str | None = None) -> None:
+        super().__init__(f"{where}: {message}" if where else message)
+        self.subject = subject
+        self.message = message
+        self.where = where
+
+
+class EmptyData(BadInput):
+    """The data was read, and there is nothing in it to train on."""
+
+    def __init__(self, message: str, where: str, *, split: str, fix: str) -> None:
+        super().__init__("data", message, where)
+        self.split = split
+        self.fix = fix
+
+
+@contextmanager
+def blaming(subject: str, message: str, where: str | None = None) -> Iterator[None]:
+    """Turn whatever a library or the user's code raises into `BadInput`."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BadInput(subject, f"{message}: {cause(error)}", where) from error
+
+
+def cause(error: BaseException) -> str:
+    """One short line. A wrapper that only says that something failed is followed by what it wraps."""
+    text = " ".join(str(error).split())
+    if error.__cause__ is not None and len(text) < MAX_CAUSE_CHARS // 4:
+        text = f"{text}: {' '.join(str(error.__cause__).split())}"
+    return shortened(f"{type(error).__name__}: {text}", MAX_CAUSE_CHARS)
+
+
+def shortened(text: str, limit: int = 80) -> str:
+    return text if len(text) <= limit else text[:limit] + "..."

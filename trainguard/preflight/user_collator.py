@@ -1,0 +1,48 @@
+"""Finds the collator that `--collator module:name` names."""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainguard.preflight.errors import BadInput, blaming
+
+_TOKENIZER_NAMES = ("tokenizer", "tok", "processing_class")
+
+
+def import_collator(spec: str) -> Callable[..., Any]:
+    """Import `module:name` from the working directory."""
+    module, _, name = spec.partition(":")
+    if not module or not name:
+        raise BadInput("collator", f"--collator takes module:name, such as my_data:collate, not {spec!r}")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))  # It stays, for the module's later imports and for loader workers.
+    with blaming("collator", f"cannot import the collator {spec!r}"):
+        found = pkgutil.resolve_name(f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{name}")
+    if not callable(found):
+        raise BadInput("collator", f"the collator {spec!r} is a {type(found).__name__}, which cannot be called")
+    return found
+
+
+def make_collator(found: Callable[..., Any], tokenizer: Any) -> Callable[..., Any]:
+    """A class, and a function that takes only the tokenizer or nothing, make the collator. Anything else is one."""
+    if not (inspect.isclass(found) or inspect.isroutine(found)):
+        return found
+    with blaming("collator", f"cannot make a collator with {found.__name__}"):
+        parameters = [
+            p for p in inspect.signature(found).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        ]
+        given = {p.name: tokenizer for p in parameters if p.name in _TOKENIZER_NAMES}
+        required = [p for p in parameters if p.default is p.empty and p.name not in given]
+        if inspect.isclass(found):
+            made = found(tokenizer) if required and not given else found(**given)
+        elif required:
+            return partial(found, **given) if given else found
+        else:
+            made = found(**given)
+    if not callable(made):
+        raise BadInput("collator", f"{found.__name__} made a {type(made).__name__}, which cannot be called")
+    return made
