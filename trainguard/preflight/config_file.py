@@ -160,7 +160,7 @@ def _limit_expansion(text: str, source: str) -> None:
     unfinished: list[tuple[str | None, int]] = []  # anchor, and the total at its start
     heights = [0]
     for event in yaml.parse(text, yaml.SafeLoader):
-        where = f"{source}:{event.start_mark.line + 1}"
+        where = f"{source}:{event.start_mark.line + 1}" if event.start_mark else source
         if isinstance(event, yaml.CollectionStartEvent):
             unfinished.append((event.anchor, total))
             heights.append(0)

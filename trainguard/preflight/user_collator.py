@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 from trainguard.preflight.errors import BadInput, blaming
@@ -29,7 +30,8 @@ def import_collator(spec: str) -> Callable[..., Any]:
 
 def make_collator(found: Callable[..., Any], tokenizer: Any) -> Callable[..., Any]:
     """A class, and a function that takes only the tokenizer or nothing, make the collator. Anything else is one."""
-    if not (inspect.isclass(found) or inspect.isroutine(found)):
+    is_class = issubclass(type(found), type)
+    if not (is_class or type(found) in (FunctionType, MethodType)):
         return found
     with blaming("collator", f"cannot make a collator with {found.__name__}"):
         parameters = [
@@ -37,7 +39,7 @@ def make_collator(found: Callable[..., Any], tokenizer: Any) -> Callable[..., An
         ]
         given = {p.name: tokenizer for p in parameters if p.name in _TOKENIZER_NAMES}
         required = [p for p in parameters if p.default is p.empty and p.name not in given]
-        if inspect.isclass(found):
+        if is_class:
             made = found(tokenizer) if required and not given else found(**given)
         elif required:
             return partial(found, **given) if given else found
