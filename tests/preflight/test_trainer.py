@@ -1,0 +1,43 @@
+import itertools
+
+import transformers as hf
+
+import trainguard
+from tests import kit
+
+
+def test_check_leaves_the_run_as_it_would_have_been(tmp_path):
+    def run(checked):
+        collator = hf.DataCollatorForLanguageModeling(kit.tokenizer(), mlm_probability=0.4, seed=3)
+        net = kit.model("bert", hf.AutoModelForMaskedLM).eval()
+        built = kit.trainer(tmp_path, net, collator=collator, eval_dataset={"a": kit.rows(5)})
+        if checked:
+            report = trainguard.check(built)
+            assert (report.verdict, report.coverage.rows) == ("pass", 21)
+            assert not net.training
+            assert not (tmp_path / "_trainguard").exists()
+        built.train()
+        return kit.outcome(built)
+
+    assert run(True) == run(False)
+
+
+def test_every_bad_row_of_every_split_is_listed(tmp_path):
+    data = kit.rows(41)
+    for row in (2, 40):
+        data[row]["input_ids"][0] = 900 + row
+    report = trainguard.check(kit.trainer(tmp_path, data=data, eval_dataset=data[:3]))
+    assert [(finding.split, finding.rows, finding.step) for finding in report.findings] == [
+        ("train", (2, 40), None),
+        ("eval", (2,), None),
+    ]
+
+
+def test_an_endless_stream_gives_partial_coverage(tmp_path):
+    report = trainguard.check(kit.trainer(tmp_path, data=kit.Stream(itertools.cycle(kit.rows()))), max_rows=10)
+    assert (report.verdict, report.coverage.rows) == ("pass", 10)
+    assert any("first 10" in entry.reason for entry in report.skipped)
+
+
+def test_an_empty_data_set_fails(tmp_path):
+    assert "empty" in kit.only(trainguard.check(kit.trainer(tmp_path, data=[])), "batch-build-failed").message

@@ -1,0 +1,218 @@
+"""The rules about indices and shapes, live and in preflight."""
+
+import pytest
+import torch
+import transformers as hf
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+
+import trainguard
+from tests import kit
+from tests.kit import VOCAB
+
+
+def caught(build, rule):
+    """The fault crashes an unguarded run, and preflight and the live guard name the same rows."""
+    with pytest.raises((IndexError, RuntimeError, ValueError)) as crash:
+        build().train()
+    assert not isinstance(crash.value, trainguard.TrainGuardError)
+    report = trainguard.check(build())
+    assert [finding.rule for finding in report.findings if finding.severity == "error"] == [rule], report
+    finding = kit.stopped(build())
+    assert finding.rule == rule
+    assert len(finding.rows) > 1 or finding.rows == kit.only(report, rule).rows
+    return finding
+
+
+def quiet(build):
+    assert kit.loud(trainguard.check(build())) == []
+    kit.assert_unchanged(build)
+
+
+def with_id(value, row=11):
+    data = kit.rows()
+    data[row]["input_ids"][3] = value
+    return data
+
+
+def lora():
+    return get_peft_model(kit.model(), LoraConfig(target_modules=["q_proj", "embed_tokens"], task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize("net", [kit.model, kit.PlainLM, lora])
+@pytest.mark.parametrize(("value", "cause"), [(VOCAB, "another model's tokenizer"), (-7, "negative")])
+def test_a_bad_id_is_named(tmp_path, net, value, cause):
+    finding = caught(lambda: kit.trainer(tmp_path, net(), with_id(value)), "token-id-out-of-range")
+    assert (finding.rows, finding.evidence["id"], finding.evidence["position"]) == ((11,), value, 3)
+    assert cause in finding.message
+
+
+def test_minus_100_as_padding(tmp_path):
+    def collator(rows):
+        labels = kit.collate(rows)["labels"]
+        return {"input_ids": labels.clone(), "labels": labels}
+
+    assert "pad_token_id" in caught(lambda: kit.trainer(tmp_path, collator=collator), "token-id-out-of-range").fix
+
+
+def test_an_added_token_and_the_resize_that_fixes_it(tmp_path):
+    tokenizer = kit.tokenizer()
+    tokenizer.add_tokens(["<tool>"])
+
+    def build(rows=VOCAB):
+        return kit.trainer(tmp_path, kit.model(vocab_size=rows), with_id(VOCAB), processing_class=tokenizer)
+
+    finding = caught(build, "token-id-out-of-range")
+    assert "'<tool>'" in finding.message
+    assert "not resized" in finding.message
+    assert "'<tool>'" in kit.only(trainguard.check(build()), "tokenizer-exceeds-embedding").message
+    quiet(lambda: build(VOCAB + 8))
+
+
+def test_a_placeholder_that_is_swapped_out_hides_no_other_id(tmp_path):
+    class Swaps(hf.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask, labels):
+            swapped = input_ids == VOCAB + 5
+            return super().forward(input_ids.masked_fill(swapped, 7), attention_mask, labels=labels.masked_fill(swapped, -100))
+
+    def build(bad=9):
+        data = with_id(bad)
+        for row in data:
+            row["input_ids"][0] = VOCAB + 5
+        return kit.trainer(tmp_path, Swaps(kit.model().config), data)
+
+    quiet(build)
+    assert caught(lambda: build(VOCAB + 1), "token-id-out-of-range").evidence["id"] == VOCAB + 1
+
+
+def test_the_models_own_placeholder_may_exceed_the_table(tmp_path):
+    tokenizer = kit.tokenizer()
+    tokenizer.add_tokens(["<image>"])
+    quiet(lambda: kit.trainer(tmp_path, kit.model(image_token_id=VOCAB), processing_class=tokenizer))
+
+
+def test_seq2seq_labels_become_decoder_inputs(tmp_path):
+    def build(value):
+        data = [{**a, "labels": b["input_ids"]} for a, b in zip(kit.rows(longest=60, seed=1), with_id(value), strict=True)]
+        net = kit.model("t5", hf.AutoModelForSeq2SeqLM)
+        return kit.trainer(tmp_path, net, data, hf.DataCollatorForSeq2Seq(kit.tokenizer()))
+
+    finding = caught(lambda: build(VOCAB), "token-id-out-of-range")
+    assert (finding.rows, finding.evidence["column"]) == ((11,), "labels")
+    quiet(lambda: build(9))
+
+
+def prompt_tuned():
+    return get_peft_model(kit.model("gpt2"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5))
+
+
+@pytest.mark.parametrize(
+    ("net", "room"),
+    [
+        (lambda: kit.model("gpt2"), 32),
+        (lambda: kit.model("bert", is_decoder=True), 32),
+        (lambda: kit.model("roberta", is_decoder=True), 31),
+        (lambda: kit.model("opt", ffn_dim=32, word_embed_proj_dim=16), 32),
+        (lambda: kit.model("gptj", rotary_dim=2), 32),
+        (prompt_tuned, 27),
+        (kit.PlainLM, 24),
+    ],
+)
+def test_one_token_more_than_the_position_table_holds(tmp_path, net, room):
+    def build(length):
+        data = kit.rows()
+        data[11] = kit.rows(1, length, length)[0]
+        return kit.trainer(tmp_path, net(), data)
+
+    finding = caught(lambda: build(room + 1), "position-out-of-range")
+    assert finding.rows == (11,)
+    assert f"max_length={room}" in finding.fix
+    quiet(lambda: build(room))
+
+
+def test_rotary_and_restarting_positions_have_no_limit(tmp_path):
+    quiet(lambda: kit.trainer(tmp_path, kit.model(max_position_embeddings=8)))
+    flatten = hf.DataCollatorWithFlattening()
+    report = kit.train(kit.trainer(tmp_path, kit.model("gpt2", n_positions=12), collator=flatten))
+    assert "position-out-of-range" not in kit.loud(report)
+
+
+def test_a_row_is_found_in_a_flattened_batch(tmp_path):
+    finding = kit.stopped(kit.trainer(tmp_path, data=with_id(VOCAB), collator=hf.DataCollatorWithFlattening()))
+    assert (finding.rows, finding.evidence["position"]) == ((11,), 3)
+
+
+def test_token_types(tmp_path):
+    def collator(rows):
+        batch = kit.collate(rows)
+        return {**batch, "token_type_ids": (batch["input_ids"] == 4).long() * 2}
+
+    def build(kind, **config):
+        return kit.trainer(tmp_path, kit.model(kind, is_decoder=True, **config), with_id(4), collator)
+
+    assert caught(lambda: build("bert"), "token-type-out-of-range").rows == (11,)
+    quiet(lambda: build("bert", type_vocab_size=3))
+    quiet(lambda: build("gpt2"))
+
+
+def classifier(folder, label, others=lambda i: i % 2, cls=hf.Trainer, **config):
+    data = [{**row, "labels": label if i == 11 else others(i)} for i, row in enumerate(kit.rows())]
+    net = kit.model("bert", hf.AutoModelForSequenceClassification, **config)
+    return kit.trainer(folder, net, data, hf.DataCollatorWithPadding(kit.tokenizer()), cls=cls)
+
+
+@pytest.mark.parametrize(("label", "fix"), [(2, "num_labels=3"), (-1, "-100")])
+def test_a_class_beyond_the_head(tmp_path, label, fix):
+    finding = caught(lambda: classifier(tmp_path, label), "label-out-of-range")
+    assert finding.rows == (11,)
+    assert fix in finding.fix
+
+
+def test_labels_that_only_look_out_of_range(tmp_path):
+    class Remaps(hf.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            labels = inputs.pop("labels")
+            return torch.nn.functional.cross_entropy(model(**inputs).logits, labels.clamp(max=1))
+
+    quiet(lambda: classifier(tmp_path, 2, num_labels=3))
+    quiet(lambda: classifier(tmp_path, -100))
+    quiet(lambda: classifier(tmp_path, 7.5, float, num_labels=1))
+    quiet(lambda: classifier(tmp_path, [1.0, 1.0], lambda i: [0.0, 1.0], problem_type="multi_label_classification"))
+    quiet(lambda: classifier(tmp_path, 9, cls=Remaps))
+
+
+@pytest.mark.parametrize("net", [kit.model, kit.PlainLM])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda batch: {**batch, "labels": batch["labels"][:, 2:]},
+        lambda batch: {**batch, "input_ids": batch["input_ids"].float()},
+    ],
+)
+def test_shapes_that_disagree(tmp_path, net, damage):
+    def build():
+        return kit.trainer(tmp_path, net(), collator=lambda rows: damage(kit.collate(rows)))
+
+    caught(build, "batch-shape-mismatch")
+
+
+def test_empty_sequences_and_a_short_mask(tmp_path):
+    def cut(*keys, end):
+        return lambda rows: {k: v[:, :end] if k in keys else v for k, v in kit.collate(rows).items()}
+
+    everything = cut("input_ids", "attention_mask", "labels", end=0)
+    assert "empty" in kit.stopped(kit.trainer(tmp_path, collator=everything)).message
+    assert "attention_mask has" in kit.stopped(kit.trainer(tmp_path, collator=cut("attention_mask", end=-1))).message
+
+
+def test_shapes_that_only_look_wrong(tmp_path):
+    def four_dimensional(rows):
+        batch = kit.collate(rows)
+        length = batch["input_ids"].shape[1]
+        return {**batch, "attention_mask": torch.ones(len(rows), 1, length, length).tril().bool()}
+
+    def choices(rows):
+        batch = {key: value.view(2, 2, -1) for key, value in kit.padded(rows).items()}
+        return {**batch, "labels": torch.tensor([0, 1])}
+
+    quiet(lambda: kit.trainer(tmp_path, collator=four_dimensional))
+    quiet(lambda: kit.trainer(tmp_path, kit.model("bert", hf.AutoModelForMultipleChoice, num_labels=1), collator=choices))

@@ -1,0 +1,24 @@
+import pytest
+
+from trainguard import Finding
+from trainguard.render.text import finding_text
+from trainguard.rules.catalogue import catalogue
+from trainguard.rules.protocol import SECTIONS
+
+
+@pytest.mark.parametrize("rule", catalogue().values(), ids=catalogue())
+def test_every_rule_is_documented_and_judges_something(rule):
+    assert rule.summary.endswith(".")
+    assert [section for section in SECTIONS if f"\n{section}:" not in rule.doc] == []
+    assert rule.checks
+    assert rule.severities
+
+
+def test_a_rendered_finding_keeps_text_as_text():
+    finding = Finding("a-rule", "note", "red \x1b[31m\rtext", "do this", 3, (1,), "train", (4, 5), "a.py:1", 2)
+    assert finding_text(finding) == (
+        "note[a-rule]: red \\x1b[31m\\rtext\n"
+        "  where: a.py:1\n"
+        "         step 3, rank 1, train rows 4 5, seen 2 times\n"
+        "  fix:   do this"
+    )

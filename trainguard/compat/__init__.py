@@ -1,0 +1,1 @@
+"""Everything that touches a private or version-dependent part of another library."""

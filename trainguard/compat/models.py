@@ -1,0 +1,82 @@
+"""Seeing through the wrappers that torch, PEFT and DeepSpeed put around models and weights."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def wrappers(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, then whatever it wraps for compilation or parallelism, outermost first."""
+    yield model
+    for name in ("_orig_mod", "_fsdp_wrapped_module", "module"):
+        inner = model._modules.get(name)
+        if inner is not None and type(model).__module__.startswith(("torch.", "deepspeed.")):
+            yield from wrappers(inner)
+            return
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model as the user built it, adapters included."""
+    return list(wrappers(model))[-1]
+
+
+def without_adapters(model: nn.Module) -> Any:
+    inner: Any = unwrapped(model)
+    return unwrapped(inner.get_base_model()) if hasattr(type(inner), "get_base_model") else inner
+
+
+def active_layer(layer: Any) -> Any:
+    """The layer that a PEFT wrapper runs in place of the one it wraps (peft 0.17 to 0.22)."""
+    children = getattr(layer, "_modules", {})
+    if "modules_to_save" in children and len(children["modules_to_save"]):
+        return next(iter(children["modules_to_save"].values()))
+    for name in ("original_module", "base_layer"):
+        if name in children:
+            return active_layer(children[name])
+    return layer
+
+
+def virtual_tokens(model: nn.Module) -> int:
+    config = getattr(unwrapped(model), "active_peft_config", None)
+    return int(getattr(config, "num_virtual_tokens", None) or 0)
+
+
+def full_shape(parameter: Any) -> tuple[int, ...]:
+    """ZeRO-3 leaves a parameter empty between uses, and keeps its shape in `ds_shape`."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward pass takes part in collectives."""
+    if any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules()):
+        return True
+    return any(is_dtensor(p) or hasattr(p, "ds_id") for p in model.parameters())
+
+
+def is_compiled(model: nn.Module) -> bool:
+    def compiled(module: nn.Module) -> bool:
+        return (
+            "_orig_mod" in module._modules
+            or vars(module).get("_compiled_call_impl") is not None
+            or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        )
+
+    return any(map(compiled, model.modules()))
+
+
+def runs_in_threads(model: nn.Module) -> bool:
+    return any(isinstance(layer, nn.DataParallel) and len(layer.device_ids) > 1 for layer in wrappers(model))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """`auto_find_batch_size` must see these as they are."""
+    text = str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "allocate mem" in text

@@ -1,0 +1,31 @@
+"""Private parts of torch, as of 2.6 to 2.13."""
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils.data._utils.pin_memory import pin_memory
+
+__all__ = ["FakeTensorMode", "base_of", "has_values", "leave_mode", "pin_memory", "version"]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A counter of in-place writes, shared with all the tensor's views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
+
+
+def leave_mode(mode: TorchFunctionMode) -> None:
+    """Remove a mode even if others were entered after it."""
+    stack = _get_current_function_mode_stack()
+    for _ in stack:
+        _pop_mode()
+    for other in stack:
+        if other is not mode:
+            _push_mode(other)

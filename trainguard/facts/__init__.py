@@ -1,0 +1,1 @@
+"""Plain data about a run. Rules read nothing else, so none of it needs torch."""

@@ -1,0 +1,97 @@
+"""Facts about one batch, and about how it was built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+IGNORE = -100
+"""The label that PyTorch's and Transformers' losses leave out."""
+
+
+def is_ids_key(key: str) -> bool:
+    return key.endswith("input_ids")
+
+
+def is_labels_key(key: str) -> bool:
+    return key.endswith(("labels", "label", "label_ids", "targets", "target"))
+
+
+class Column(NamedTuple):
+    """One tensor of a batch. The range is known for integer tensors other than masks."""
+
+    shape: tuple[int, ...]
+    integer: bool
+    low: int | None = None
+    """For labels, the lowest value other than `IGNORE`, or 0 if that is lower."""
+    high: int | None = None
+
+
+@dataclass(slots=True)
+class Batch:
+    columns: dict[str, Column]
+    values: Mapping[str, Any] = field(repr=False)
+    """The tensors by key; the integer and boolean ones are in CPU memory."""
+    rows: tuple[int, ...] = ()
+    """The data set's rows, where they are known."""
+    offsets: tuple[int, ...] = ()
+    """Where each of those rows starts, if the batch is a single flattened row."""
+
+    def array(self, key: str) -> np.ndarray:
+        return np.asarray(self.values[key])
+
+    def rows_at(self, key: str, where: np.ndarray) -> tuple[int, ...]:
+        """The data set's rows behind the true entries of `where`, a mask over the column or over its first axis."""
+        size = self.columns[key].shape[0] if self.columns[key].shape else 0
+        if size == 1 and self.offsets and where.ndim == 2:
+            owners = np.searchsorted(self.offsets, np.flatnonzero(where), side="right") - 1
+            return tuple(self.rows[i] for i in np.unique(owners))
+        # Preference batches stack all chosen answers on all rejected ones.
+        if not self.rows or size not in (len(self.rows), 2 * len(self.rows)):
+            return self.rows
+        return tuple(self.rows[i % len(self.rows)] for i in np.flatnonzero(where.reshape(size, -1).any(axis=1)))
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Labels and inputs were the same memory."""
+
+    labels: str
+    inputs: str
+    outcome: Literal["intact", "repaired", "rewritten", "untraced"]
+    """`rewritten`: other values were written too. `untraced`: the write could not be followed."""
+    location: str | None
+    rows: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class RowWrite:
+    """The collator changed rows that the data set keeps."""
+
+    column: str | None
+    location: str | None
+    rows: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class ColumnFault:
+    column: str
+    kind: Literal["ragged", "none", "missing", "text"]
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class BuildFailure:
+    """The data set or the collator raised."""
+
+    stage: Literal["data set", "collator"]
+    error: str
+    location: str | None
+    rows: tuple[int, ...] = ()
+    fault: ColumnFault | None = None
+
+
+@dataclass(frozen=True)
+class EmptyData:
+    """A split without a single row."""

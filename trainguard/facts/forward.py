@@ -1,0 +1,52 @@
+"""Facts about what happened when a batch met the model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from trainguard.facts.batch import Batch
+
+IndexKind = Literal["token", "position", "token type", "label"]
+
+
+@dataclass(frozen=True)
+class Overrun:
+    """An index beyond the table or the head that it selects from."""
+
+    kind: IndexKind
+    value: int
+    limit: int
+    """How many rows or classes there are. For positions: how many tokens fit."""
+    location: str | None
+    key: str | None
+    """The column of the batch that it came from, if that is known."""
+    batch: Batch
+    proven: bool = True
+    """False if the index could not be followed to the table."""
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The model or the loss raised, and no index or view explains it."""
+
+    error: str
+    batch: Batch
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The operation that gave a tensor its strides."""
+
+    operation: str
+    location: str | None
+
+
+@dataclass(frozen=True)
+class IllegalView:
+    """A `view` that its tensor's strides do not allow. Shapes are absent if the call could not be traced."""
+
+    module: str | None
+    location: str | None
+    shape: tuple[int, ...] | None = None
+    strides: tuple[int, ...] | None = None
+    target: tuple[int, ...] = ()
+    origin: Origin | None = None

@@ -1,0 +1,56 @@
+"""What is known before the first batch. Every rule receives it, and it is itself the first fact of a run."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Table:
+    """An embedding table."""
+
+    path: str
+    rows: int
+    padding_index: int | None = None
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    tokens: Table | None = None
+    decoder_tokens: Table | None = None
+    other_tables: tuple[Table, ...] = ()
+    vocabulary: int | None = None
+    """The outputs of the language-modelling head, if there is one."""
+    classes: int | None = None
+    """The outputs of a classification head, if there is one."""
+    max_positions: int | None = None
+    virtual_tokens: int = 0
+    encoder_decoder: bool = False
+    placeholder_ids: frozenset[int] = frozenset()
+    """Ids that the config declares to stand for an image, a sound or the like."""
+    stock: bool = False
+    """Whether `forward` is Transformers' own, so that its conventions for a batch hold."""
+
+
+@dataclass(frozen=True)
+class TokenizerFacts:
+    size: int
+    """One more than the largest id."""
+    pad_id: int | None
+    added: Mapping[int, str]
+    placeholder_ids: frozenset[int]
+    source: Any = field(repr=False)
+
+    def token(self, token_id: int) -> str | None:
+        return self.source.convert_ids_to_tokens(int(token_id)) if 0 <= token_id < self.size else None
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self.source.decode([int(i) for i in ids if 0 <= i < self.size]))
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: ModelFacts = ModelFacts()
+    tokenizer: TokenizerFacts | None = None
+    custom_loss: str | None = None
+    """Where the user's own loss or training step is defined, if there is one."""

@@ -1,0 +1,32 @@
+"""The global random streams, saved and put back."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+class RandomState:
+    def __init__(self, *, devices: bool = False) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._torch = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if devices and torch.cuda.is_initialized() else None
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
+
+
+@contextmanager
+def randomness_kept(*, devices: bool = True) -> Iterator[None]:
+    state = RandomState(devices=devices)
+    try:
+        yield
+    finally:
+        state.restore()

@@ -1,0 +1,98 @@
+"""Reads the limits of a model and a tokenizer from the objects themselves."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from trainguard.compat import models
+from trainguard.facts.setup import ModelFacts, Table, TokenizerFacts
+
+_TOKEN_SETTING = re.compile(r"_token_(id|index)$")
+_TEXT_TOKENS = ("pad_", "bos_", "eos_", "sep_", "cls_", "mask_", "unk_", "decoder_start_", "forced_")
+
+
+def module_paths(model: nn.Module) -> dict[nn.Module, str]:
+    return {module: path for path, module in models.unwrapped(model).named_modules()}
+
+
+def token_tables(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
+    """The tables that the model names for its inputs and for its decoder's."""
+    base = models.without_adapters(model)
+    decoder = _ask(base, "get_decoder") if getattr(getattr(base, "config", None), "is_encoder_decoder", False) else None
+    first, second = (models.active_layer(_ask(owner, "get_input_embeddings")) for owner in (base, decoder))
+    return first if _is_table(first) else None, second if _is_table(second) else None
+
+
+def read_model(model: nn.Module) -> ModelFacts:
+    base = models.without_adapters(model)
+    config = getattr(base, "config", None)
+    paths = module_paths(model)
+    tokens, decoder_tokens = token_tables(model)
+
+    def table(module: Any) -> Table | None:
+        if module is None:
+            return None
+        rows = getattr(module, "num_embeddings", None) or models.full_shape(module.weight)[0]
+        return Table(paths.get(module, ""), int(rows), getattr(module, "padding_idx", None))
+
+    others = [m for m in paths if isinstance(m, nn.Embedding) and m not in (tokens, decoder_tokens)]
+    vocabulary = getattr(models.active_layer(_ask(base, "get_output_embeddings")), "out_features", None)
+    classes = getattr(base, "num_labels", None) or getattr(config, "num_labels", None)
+    positions = getattr(_ask(config, "get_text_config") or config, "max_position_embeddings", None)
+    return ModelFacts(
+        tokens=table(tokens),
+        decoder_tokens=table(decoder_tokens),
+        other_tables=tuple(filter(None, map(table, others))),
+        vocabulary=vocabulary,
+        classes=classes if vocabulary is None and isinstance(classes, int) else None,
+        max_positions=positions if isinstance(positions, int) and positions > 0 else None,
+        virtual_tokens=models.virtual_tokens(model),
+        encoder_decoder=bool(getattr(config, "is_encoder_decoder", False)),
+        placeholder_ids=frozenset(_placeholders(config)),
+        stock=type(base).forward.__module__.startswith("transformers."),
+    )
+
+
+def find_tokenizer(*candidates: Any) -> Any | None:
+    """The first tokenizer among tokenizers, processors and collators."""
+    for candidate in candidates:
+        for holder in (candidate, getattr(candidate, "tokenizer", None)):
+            if hasattr(holder, "convert_ids_to_tokens"):
+                return holder
+    return None
+
+
+def read_tokenizer(tokenizer: Any | None) -> TokenizerFacts | None:
+    if tokenizer is None:
+        return None
+    added = {int(i): str(token) for i, token in getattr(tokenizer, "added_tokens_decoder", {}).items()}
+    media = {getattr(tokenizer, f"{kind}_token", None) for kind in ("image", "video", "audio")}
+    return TokenizerFacts(
+        size=max(len(tokenizer), max(added, default=0) + 1),
+        pad_id=tokenizer.pad_token_id,
+        added=added,
+        placeholder_ids=frozenset(i for i, token in added.items() if token in media),
+        source=tokenizer,
+    )
+
+
+def _placeholders(config: Any) -> Iterator[int]:
+    for name, value in getattr(config, "__dict__", {}).items():
+        if isinstance(value, int) and _TOKEN_SETTING.search(name) and not name.startswith(_TEXT_TOKENS):
+            yield value
+
+
+def _is_table(module: Any) -> bool:
+    if isinstance(module, nn.Linear) or getattr(module, "weight", None) is None:
+        return False
+    return hasattr(module, "num_embeddings") or len(models.full_shape(module.weight)) == 2
+
+
+def _ask(owner: Any, method: str) -> Any | None:
+    """Models that lack the part either have no such method or raise from it."""
+    try:
+        return getattr(owner, method)()
+    except (AttributeError, NotImplementedError, ValueError):
+        return None

@@ -1,0 +1,32 @@
+"""Preflight of a built Trainer."""
+
+from typing import Any
+
+from trainguard.findings import Report, set_ended
+from trainguard.observe.randomness import randomness_kept
+from trainguard.preflight.scan import scan
+from trainguard.probes.sandbox import attributes_kept
+from trainguard.runtime.guard import Guard
+from trainguard.runtime.judge import Judge
+from trainguard.runtime.ledger import Ledger
+from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
+from trainguard.settings import resolve
+
+
+def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Report:
+    """Check a Trainer's data, model and arguments without training.
+
+    Takes the callback's settings. Raises for no finding, and leaves the trainer and the random state as they were.
+    `max_rows` limits how many rows of each split are read.
+    """
+    resolved = resolve(**settings)
+    report = Report()
+    ledger = Ledger(report, Ranks(alone=True), raises=False, speaks=False)
+    touched = (trainer, trainer.accelerator, trainer.data_collator, trainer.train_dataset)
+    with randomness_kept(), attributes_kept(touched):
+        guard = Guard(Judge(resolved, read_setup(trainer)), ledger, rehearsal_for(trainer), live=False)
+        guard.feed(guard.judge.setup)
+        scan(trainer, guard, max_rows)
+    set_ended(report)
+    return report

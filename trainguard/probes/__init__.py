@@ -1,0 +1,1 @@
+"""Experiments on a model that leave no trace."""

@@ -1,0 +1,30 @@
+"""Finds an out-of-range value in the batch that it came from."""
+
+from typing import Any
+
+import numpy as np
+
+from trainguard.facts.batch import IGNORE
+from trainguard.facts.forward import Overrun
+
+
+def locate(overrun: Overrun) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """The rows at fault, and as evidence the column and the position of the value."""
+    batch, key = overrun.batch, overrun.key
+    if key is None:
+        return batch.rows, {}
+    values = np.atleast_1d(batch.array(key))
+    hits = np.argwhere(values == overrun.value)
+    if not len(hits):
+        return batch.rows, {"column": key}
+    position = int(hits[0][-1])
+    if batch.offsets:
+        position -= max(offset for offset in batch.offsets if offset <= position)
+    outside = ((values < 0) | (values >= overrun.limit)) & ((values != IGNORE) | (overrun.value == IGNORE))
+    rows = batch.rows_at(key, values == overrun.value) + batch.rows_at(key, outside)
+    return rows, {"column": key} | ({"position": position} if values.ndim > 1 else {})
+
+
+def spot(evidence: dict[str, Any]) -> str:
+    column = f" in {evidence['column']}" if "column" in evidence else ""
+    return column + (f" at position {evidence['position']}" if "position" in evidence else "")

@@ -1,0 +1,75 @@
+"""Inputs, mask and labels disagree in shape, ids are floats, or a sequence is empty.
+
+Why: most of these fail deep in the model with a message about sizes. A mask of the wrong length can also be cut or
+padded silently.
+
+Example:
+    {"input_ids": pad(prompt + answer), "labels": pad(answer)}
+
+Fix:
+    {"input_ids": pad(prompt + answer), "labels": pad([-100] * len(prompt) + answer)}
+
+Quiet for: seq2seq labels, 4-D masks, multiple choice, flattened batches, audio and image inputs, and any batch that a
+custom model or loss runs without raising.
+"""
+
+import re
+from collections.abc import Iterator
+
+from trainguard.facts.batch import Batch
+from trainguard.facts.forward import Crash
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+_ABOUT_SHAPES = re.compile(r"size|shape|dimension|length|index|indices|type", re.IGNORECASE)
+_TEXT_KEYS = {"input_ids", "attention_mask", "labels", "token_type_ids", "position_ids"}
+
+
+@RULE.on(Batch)
+def judge(batch: Batch, setup: Setup) -> Iterator[Finding]:
+    # Only Transformers' own models and losses are known to need these agreements.
+    if setup.model.stock and not setup.custom_loss and (fault := _fault(batch, setup, crashed=False)):
+        yield _finding(batch, *fault)
+
+
+@RULE.on(Crash)
+def judge_crash(crash: Crash, setup: Setup) -> Iterator[Finding]:
+    judged = setup.model.stock and not setup.custom_loss and _fault(crash.batch, setup, crashed=False)
+    if not judged and _ABOUT_SHAPES.search(crash.error) and (fault := _fault(crash.batch, setup, crashed=True)):
+        yield _finding(crash.batch, f"{fault[0]}, and the step raised {crash.error}", fault[1])
+
+
+def _finding(batch: Batch, message: str, fix: str) -> Finding:
+    shapes = {key: list(column.shape) for key, column in batch.columns.items()}
+    return RULE.error(message, fix=fix, rows=batch.rows, evidence={"shapes": shapes})
+
+
+def _fault(batch: Batch, setup: Setup, *, crashed: bool) -> tuple[str, str] | None:
+    columns, model = batch.columns, setup.model
+    if (ids := columns.get("input_ids")) is None:
+        return None
+    shape = ids.shape
+    if 0 in shape:
+        return f"input_ids has shape {shape}, so the sequences are empty", "filter out rows without tokens"
+    if not ids.integer:
+        return "input_ids holds floats, and an embedding needs integers", "build the ids with dtype=torch.long"
+    text_only = columns.keys() <= _TEXT_KEYS
+    for key in ("attention_mask", "token_type_ids", "labels"):
+        if (column := columns.get(key)) is None or column.shape == shape or len(shape) != 2 or not column.shape:
+            continue
+        other = column.shape
+        if key != "labels":
+            wrong = len(other) == 2 and (text_only or crashed) and other != (1, shape[1])
+        else:
+            per_token = len(other) == 2 and column.integer and not model.encoder_decoder
+            per_token &= bool(model.vocabulary and text_only) or (crashed and other[-1] not in (1, model.classes))
+            wrong = per_token or (other[0] != shape[0] and (crashed or (text_only and shape[0] > 1)))
+        if wrong:
+            return (
+                f"{key} has shape {other} and input_ids has shape {shape}",
+                f"pad and truncate {key} together with input_ids" + (", padding with -100" if key == "labels" else ""),
+            )
+    return None

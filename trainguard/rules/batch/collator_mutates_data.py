@@ -1,0 +1,36 @@
+"""The collator changes the data set's own rows.
+
+Why: a data set that keeps its rows in memory hands the collator the rows themselves. Whatever the collator writes
+there stays, so the second epoch trains on other data than the first. trainguard hands the collator copies, so the
+data stays whole.
+
+Example:
+    for row in rows:
+        row["input_ids"].append(tokenizer.eos_token_id)   # one more on every epoch
+
+Fix:
+    rows = [{**row, "input_ids": [*row["input_ids"], tokenizer.eos_token_id]} for row in rows]
+
+Quiet for: rows that are built afresh on each read, as Arrow data sets do, and popping keys from such rows.
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.batch import RowWrite
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "warning")
+
+
+@RULE.on(RowWrite)
+def judge(write: RowWrite, setup: Setup) -> Iterator[Finding]:
+    what = "the data set's own rows" if write.column is None else f"{write.column!r} in the data set's own rows"
+    yield RULE.warning(
+        f"the collator changes {what}, so later epochs would differ; trainguard hands it copies",
+        fix="copy a value before changing it (.clone(), .copy(), list(...)), and build new rows instead of editing them",
+        location=write.location,
+        rows=write.rows,
+        evidence={"column": write.column},
+    )

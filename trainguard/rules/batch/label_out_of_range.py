@@ -1,0 +1,47 @@
+"""A label is neither the ignore index nor one of the head's outputs.
+
+Why: the loss fails with "Target is out of bounds" or a device-side assert. The usual causes are classes counted from
+1, a `num_labels` left at its default of 2, and -1 for rows without a label.
+
+Example:
+    AutoModelForSequenceClassification.from_pretrained(name)   # 2 outputs, for labels 0 to 4
+
+Fix:
+    AutoModelForSequenceClassification.from_pretrained(name, num_labels=5)
+
+Quiet for: regression, multi-label targets, span positions, and a custom loss that gives labels its own meaning.
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.forward import Overrun
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding, Skipped
+from trainguard.rules.batch._where import locate, spot
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+
+@RULE.on(Overrun)
+def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding | Skipped]:
+    if overrun.kind != "label":
+        return
+    if not overrun.proven and (setup.custom_loss or not setup.model.vocabulary):
+        yield RULE.skipped("labels beyond the head's outputs could not be followed to the loss")
+        return
+    rows, evidence = locate(overrun)
+    value, outputs = overrun.value, overrun.limit
+    if value < 0:
+        fix = "mark what has no label with -100, or filter those rows out"
+    elif setup.model.vocabulary:
+        fix = "tokenize with the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer))"
+    else:
+        fix = f"number the classes from 0, or load the model with num_labels={value + 1} or more"
+    yield RULE.finding(
+        "error" if overrun.proven else "warning",
+        f"label {value}{spot(evidence)} is outside the head's {outputs} outputs (0 to {outputs - 1})",
+        fix=fix,
+        rows=rows,
+        evidence={"label": value, "outputs": outputs, **evidence},
+    )

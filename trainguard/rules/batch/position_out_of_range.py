@@ -1,0 +1,55 @@
+"""A sequence is longer than the model's learned position table.
+
+Why: the run fails at the first long row, with an index or shape error that mentions neither. RoBERTa's table holds
+fewer tokens than it has rows, by the pad id plus one, and prompt-tuning tokens take positions too.
+
+Example:
+    tokenizer(text)   # 1,300 tokens for GPT-2, which has 1,024 positions
+
+Fix:
+    tokenizer(text, truncation=True, max_length=1024)
+
+Quiet for: rotary, ALiBi and relative positions, and packed rows whose `position_ids` restart.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainguard.facts.forward import Overrun
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+
+@RULE.on(Overrun)
+def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding]:
+    if overrun.kind != "position":
+        return
+    virtual = setup.model.virtual_tokens
+    room = overrun.limit - virtual
+    given = "position_ids" in overrun.batch.columns
+    share = f", {virtual} of them for prompt-tuning tokens," if virtual else ""
+    yield RULE.finding(
+        "error" if overrun.proven else "warning",
+        f"the batch needs {overrun.value} positions{share} and the model's position table holds {overrun.limit}",
+        fix=f"keep position_ids below {room}, restarting them at each document"
+        if given
+        else f"truncate or split rows to at most {room} tokens: tokenizer(..., truncation=True, max_length={room})",
+        location=overrun.location,
+        rows=_long_rows(overrun, room),
+        evidence={"length": overrun.value, "positions": overrun.limit, "virtual_tokens": virtual},
+    )
+
+
+def _long_rows(overrun: Overrun, room: int) -> tuple[int, ...]:
+    batch = overrun.batch
+    if "position_ids" in batch.columns:
+        return batch.rows_at("position_ids", batch.array("position_ids") >= room) or batch.rows
+    mask = batch.columns.get("attention_mask")
+    if mask is not None and mask.integer and len(mask.shape) == 2:
+        lengths = np.count_nonzero(batch.array("attention_mask"), axis=-1)
+        return batch.rows_at("attention_mask", lengths > room) or batch.rows
+    return batch.rows

@@ -1,0 +1,39 @@
+"""A token type id is beyond its table.
+
+Why: BERT's tokenizer gives the second text of a pair type 1, and RoBERTa's table has a single row.
+
+Example:
+    BertTokenizer(question, context)   # for a model with type_vocab_size=1
+
+Fix:
+    tokenizer(question, context, return_token_type_ids=False)
+
+Quiet for: models that ignore token types, or look them up in the token embedding as GPT-2 does.
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.forward import Overrun
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding, Skipped
+from trainguard.rules.batch._where import locate, spot
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+
+@RULE.on(Overrun)
+def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding | Skipped]:
+    if overrun.kind != "token type":
+        return
+    if not overrun.proven:
+        yield RULE.skipped("token types could not be followed to their table")
+        return
+    rows, evidence = locate(overrun)
+    yield RULE.error(
+        f"token type {overrun.value}{spot(evidence)} is outside its table, which has {overrun.limit} row(s)",
+        fix="use the model's own tokenizer, or drop the column: tokenizer(..., return_token_type_ids=False)",
+        location=overrun.location,
+        rows=rows,
+        evidence={"id": overrun.value, "table_rows": overrun.limit, **evidence},
+    )

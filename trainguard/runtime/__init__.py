@@ -1,0 +1,1 @@
+"""The live guard: what runs inside a training process."""

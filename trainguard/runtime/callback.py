@@ -1,0 +1,84 @@
+"""The public way into the live guard."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers import TrainerCallback
+
+from trainguard.compat.trainer import calling_trainer, has_callback
+from trainguard.findings import Finding, Report, skip
+from trainguard.runtime.log import logger
+from trainguard.runtime.trainer_guard import TrainerGuard
+from trainguard.settings import live_guard_enabled, resolve
+
+
+class TrainGuardCallback(TrainerCallback):
+    """Checks every batch and every step of the Trainer that it is given to.
+
+    `on_error` is "raise" (the default) or "warn". `ignore` lists rule ids or families to turn off. `severity` maps a
+    rule id to "error", "warning" or "note". What is not given comes from `[tool.trainguard]` in pyproject.toml.
+    """
+
+    def __init__(
+        self,
+        *,
+        on_error: str | None = None,
+        ignore: Iterable[str] | None = None,
+        severity: Mapping[str, str] | None = None,
+    ) -> None:
+        self._settings = resolve(on_error=on_error, ignore=ignore, severity=severity)
+        self._enabled = live_guard_enabled()
+        self._wiring: TrainerGuard | None = None
+        self._idle_report = Report()
+        if not self._enabled:
+            skip(self._idle_report, "all", "TRAINGUARD is off")
+
+    @property
+    def report(self) -> Report:
+        """What is known so far."""
+        return self._idle_report if self._wiring is None else self._wiring.report
+
+    def on_finding(self, finding: Finding) -> None:
+        """Called once for each finding, on rank 0. Override it to pass findings on."""
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._wire(calling_trainer(self))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._wire(calling_trainer(self))
+        if self._wiring is not None:
+            self._wiring.start_training()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._wiring is not None:
+            self._wiring.start_epoch(kwargs.get("train_dataloader"))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._wiring is not None:
+            self._wiring.end_training()
+
+    def _wire(self, trainer: Any | None) -> None:
+        if not self._enabled or (self._wiring is not None and self._wiring.trainer is trainer):
+            return
+        if trainer is None:
+            reason = "the callback cannot find its Trainer; use trainguard.attach(trainer)"
+            if self._wiring is None and skip(self._idle_report, "all", reason, gap=True):
+                logger.warning("trainguard checks nothing: %s", reason)
+            return
+        if self._wiring is not None:
+            self._wiring.detach()
+
+        def is_on() -> bool:
+            """Of several guards on one trainer the last counts, and one that was removed does not."""
+            guards = [c for c in trainer.callback_handler.callbacks if isinstance(c, TrainGuardCallback)]
+            return has_callback(trainer, self) and guards[-1] is self
+
+        self._wiring = TrainerGuard(trainer, self._settings, self.on_finding, is_on)
+
+
+def attach(trainer: Any, **settings: Any) -> TrainGuardCallback:
+    """Guard a Trainer that is already built. Takes the callback's settings, and returns the callback."""
+    callback = TrainGuardCallback(**settings)
+    trainer.add_callback(callback)
+    callback._wire(trainer)
+    return callback

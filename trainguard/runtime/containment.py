@@ -1,0 +1,21 @@
+"""Keeps trainguard's own bugs from costing a run."""
+
+import os
+from dataclasses import dataclass
+
+from trainguard.observe.source import describe
+
+
+@dataclass(frozen=True)
+class Mishap:
+    """An exception inside trainguard, on its way to becoming a `skipped` entry."""
+
+    rule: str
+    reason: str
+
+
+def mishap(rule: str, error: Exception) -> Mishap:
+    """The test suite sets TRAINGUARD_RERAISE, so that no bug hides behind this."""
+    if os.environ.get("TRAINGUARD_RERAISE") == "1":
+        raise error
+    return Mishap(rule, f"trainguard itself failed: {describe(error)}")

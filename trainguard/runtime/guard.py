@@ -1,0 +1,254 @@
+"""The guard of one model, whatever loop trains it: admits batches, and watches their passes through the model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from torch import nn
+
+from trainguard.compat import models
+from trainguard.facts.batch import Alias, Batch, is_ids_key
+from trainguard.facts.forward import Crash, IllegalView, Overrun
+from trainguard.findings import Skipped, TrainGuardError
+from trainguard.observe.batch import batch_facts
+from trainguard.observe.setup import module_paths
+from trainguard.observe.source import describe
+from trainguard.observe.view_trace import is_view_error, untraced_view
+from trainguard.runtime.attention import AttentionWatch
+from trainguard.runtime.containment import mishap
+from trainguard.runtime.feed import Delivery
+from trainguard.runtime.input_shield import InputShield
+from trainguard.runtime.inquiry import Inquiry
+from trainguard.runtime.judge import Judge
+from trainguard.runtime.ledger import Ledger
+from trainguard.runtime.limits import Limits
+from trainguard.runtime.rehearsal import Rehearsal
+
+
+@dataclass(slots=True)
+class Ticket:
+    """A batch that was admitted, and the questions that its pass has to answer."""
+
+    inputs: Any
+    batch: Batch
+    suspicions: list[Overrun] = field(default_factory=list)
+    traced: bool = False
+
+
+class Guard:
+    def __init__(self, judge: Judge, ledger: Ledger, rehearsal: Rehearsal, *, live: bool = True) -> None:
+        self.judge, self.ledger = judge, ledger
+        self.step: int | None = None
+        self.split: str | None = None
+        self._rehearsal = rehearsal
+        self._paths = module_paths(rehearsal.model)
+        self._limits = Limits(judge.setup)
+        self._attention = AttentionWatch(rehearsal.model, ledger.report.coverage, self._trace)
+        self._shield = InputShield(judge.setup.custom_loss, self.feed) if judge.setup.custom_loss else None
+        self._live = live
+        self._traceable = False
+        self._handles: list[Any] = []
+        self._tickets: dict[int, Ticket] = {}
+        self._ticket: Ticket | None = None
+        self._inquiry: Inquiry | None = None
+        self._tense = False
+        """Some rank has an open question about these batches, so all vote again after each forward pass."""
+
+    def feed(self, fact: Any) -> None:
+        self.ledger.add(self.judge(fact), self.step, self.split)
+
+    def skip(self, reason: str, *fact_types: type) -> None:
+        for rule in self.judge.readers(*fact_types):
+            self.ledger.skip(Skipped(rule, reason))
+
+    @contextmanager
+    def contained(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except TrainGuardError:
+            raise
+        except Exception as error:
+            self.feed(mishap(part, error))
+
+    def install(self, model: nn.Module) -> None:
+        """Hook the model, given as the loop calls it, with all its wrappers."""
+        self.remove()
+        self._traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
+        if not self._traceable:
+            reason = "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
+            self.skip(reason, IllegalView)
+        elif self.judge.wants(IllegalView):
+            self._attention.install()
+        if self._shield is not None:
+            # Loss code may call the model that it is given or the one inside it; a compiled one has no eager inside.
+            for module in {model, models.unwrapped(model)} if self._traceable else {model}:
+                self._handles += self._shield.hook(module)
+
+    def remove(self) -> None:
+        self._attention.remove()
+        self._tickets.clear()
+        while self._handles:
+            self._handles.pop().remove()
+
+    def admit(self, deliveries: list[Delivery], *ballot: int) -> list[int]:
+        """Judge the batches of one optimizer step, or one evaluation batch. A collective; see `Ledger.settle`."""
+        self._tickets.clear()
+        failure, tense = None, False
+        for delivery in deliveries:
+            failure = failure or delivery.error
+            try:
+                ticket = self._tickets[id(delivery.batch)] = self.examine(delivery)
+                tense |= ticket.traced
+            except Exception as error:
+                self.feed(mishap("batch", error))
+        voted, *outcome = self.ledger.settle(tense, *ballot, cause=failure)
+        self._tense = bool(voted)
+        if failure is not None:
+            raise failure
+        if self._tense and self.ledger.ranks.size > 1 and any(delivery.regrouped for delivery in deliveries):
+            self._learn_rows(deliveries)
+        return outcome
+
+    def _learn_rows(self, deliveries: list[Delivery]) -> None:
+        """Where rank 0 loads for all, only it knows the rows that a finding would name."""
+        ranks = self.ledger.ranks
+        shares = [[delivery.rows_of(rank, ranks.size) for delivery in deliveries] for rank in range(ranks.size)]
+        for delivery, rows in zip(deliveries, ranks.exchange(shares if ranks.rank == 0 else None)[0][ranks.rank], strict=True):
+            if ticket := self._tickets.get(id(delivery.batch)):
+                ticket.batch.rows = rows
+
+    def examine(self, delivery: Delivery) -> Ticket:
+        parcels = delivery.parcels
+        facts = [fact for parcel in parcels for fact in parcel.facts]
+        for fact in facts:
+            self.feed(fact)
+        if delivery.error is not None:
+            return Ticket(None, Batch({}, {}))
+        if len(parcels) == 1 and not (delivery.regrouped and self.ledger.ranks.size > 1):
+            batch = batch_facts(parcels[0].batch, parcels[0].columns, parcels[0].rows, parcels[0].offsets)
+        else:
+            batch = batch_facts(delivery.batch, rows=delivery.rows_of(0, self.ledger.ranks.size))
+        ticket = Ticket(delivery.batch, batch)
+        self._count(batch, delivery.batch)
+        if not batch.columns:
+            self.skip("the batch is no mapping of tensors", Batch, Overrun, Alias)
+        elif not any(isinstance(fact, Alias) and fact.outcome in ("rewritten", "untraced") for fact in facts):
+            self.feed(batch)
+            self._question(ticket)
+        return ticket
+
+    def begin(self, inputs: Any) -> None:
+        """The batch is about to go through the model and the loss."""
+        try:
+            ticket = self._tickets.pop(id(inputs), None) or self._stand_in(inputs)
+            self._ticket, self._attention.active = ticket, True
+            if self._shield is not None:
+                self._shield.begin(inputs, ticket.batch.rows)
+            if ticket.traced:
+                self._trace()
+        except Exception as error:
+            self.feed(mishap("batch", error))
+
+    def end(self) -> None:
+        """The loss is computed, and nothing has been done with it yet."""
+        if self._ticket is None:
+            return
+        inquiry = self._leave()
+        if self._shield is not None:
+            self._shield.end()
+        if inquiry is not None:
+            with self.contained("batch"):
+                inquiry.conclude()
+                self._attention.learn(inquiry.views, self._paths)
+        if self._tense or self.ledger.ranks.size == 1:
+            self.ledger.settle()
+        elif self.ledger.doomed:
+            self.ledger.abandon(None)
+
+    def fail(self, error: BaseException) -> None:
+        """The step raised. Raises the diagnosis if there is one, and else leaves the exception to the caller."""
+        ticket, inquiry = self._ticket, self._leave()
+        if self._shield is not None:
+            self._shield.end(report=False)
+        if not isinstance(error, Exception) or isinstance(error, TrainGuardError) or models.is_out_of_memory(error):
+            return
+        with self.contained("batch"):
+            if inquiry is not None:
+                inquiry.explain(error)
+            elif is_view_error(error):
+                self._explain_view(error, ticket)
+            elif ticket is not None and not self.ledger.doomed:
+                self.feed(Crash(describe(error), ticket.batch))
+        self.ledger.abandon(error)
+
+    def _question(self, ticket: Ticket) -> None:
+        new = self._limits.is_new_layout(ticket.batch)
+        if self.judge.wants(Overrun):
+            ticket.suspicions = self._limits.suspicions(ticket.batch)
+        if ticket.suspicions or (new and self.judge.readers(Overrun, IllegalView)):
+            if self._live and self._traceable:
+                ticket.traced = True
+            else:
+                self._rehearse(ticket, self._clamp_overrun)
+
+    def _stand_in(self, inputs: Any) -> Ticket:
+        """For inputs that are not a batch as the loader gave it."""
+        ticket = Ticket(inputs, batch_facts(inputs))
+        if ticket.batch.columns:
+            self._question(ticket)
+        return ticket
+
+    def _count(self, batch: Batch, inputs: Any) -> None:
+        coverage = self.ledger.report.coverage
+        coverage.batches += 1
+        size = len(inputs) if isinstance(inputs, list) else 0
+        for key, column in batch.columns.items():
+            size = size or (column.shape[0] if column.shape else 0)
+            if is_ids_key(key):
+                coverage.tokens += prod(column.shape)
+        coverage.rows += len(batch.rows) or size
+
+    def _trace(self) -> None:
+        if self._inquiry is None and (ticket := self._ticket) is not None:
+            self._inquiry = Inquiry(self._limits, self._paths, ticket.batch, ticket.suspicions, self._stop_if_fatal)
+            self._inquiry.start()
+
+    def _leave(self) -> Inquiry | None:
+        inquiry, self._inquiry, self._ticket, self._attention.active = self._inquiry, None, None, False
+        if inquiry is not None:
+            inquiry.stop()
+        return inquiry
+
+    def _stop_if_fatal(self, fact: Any) -> bool:
+        self.feed(fact)
+        if self.ledger.doomed and self._inquiry is not None and not (self._tense and self.ledger.ranks.size > 1):
+            self.ledger.abandon(None)
+        return self.ledger.doomed
+
+    def _clamp_overrun(self, fact: Any) -> bool:
+        self.feed(fact)
+        return isinstance(fact, Overrun)
+
+    def _rehearse(self, ticket: Ticket, emit: Callable[[Any], bool]) -> None:
+        def new_inquiry() -> Inquiry:
+            return Inquiry(self._limits, self._paths, ticket.batch, ticket.suspicions, emit)
+
+        shield = self._shield and InputShield(self.judge.setup.custom_loss, emit)
+        inquiry, reason = self._rehearsal.run(ticket.inputs, new_inquiry, shield)
+        if reason is None:
+            self._attention.learn(inquiry.views, self._paths)
+        else:
+            self.skip(reason, IllegalView)
+
+    def _explain_view(self, error: Exception, ticket: Ticket | None) -> None:
+        facts: list[Any] = []
+
+        def collect(fact: Any) -> bool:
+            facts.append(fact)
+            return False
+
+        if ticket is not None:
+            self._rehearse(ticket, collect)
+        self.feed(next((fact for fact in facts if isinstance(fact, IllegalView)), untraced_view(error)))

@@ -1,0 +1,153 @@
+"""Which of a batch's indices look out of range.
+
+Such an index is only a suspicion, because a model or a loss may remap it first. An `Inquiry` follows it; what that
+clears or learns about the model is kept here, so that the same question is not asked on every step.
+"""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+from trainguard.facts.batch import IGNORE, Batch, is_ids_key
+from trainguard.facts.forward import IndexKind, Overrun
+from trainguard.facts.setup import ModelFacts, Setup, Table
+
+# Position tables keep a few rows back (two in OPT, BART and RoBERTa), so lengths this close to the end are followed.
+_RESERVED_POSITIONS = 4
+_MAX_CLEARED_VALUES = 4096
+_MAX_LAYOUTS = 256
+_LABEL_KEYS = ("labels", "label", "shift_labels")
+
+
+class Limits:
+    def __init__(self, setup: Setup) -> None:
+        self.model = model = setup.model
+        self.stock_loss = model.stock and setup.custom_loss is None
+        self.tables: dict[str, Table] = {}
+        """The table that each column was seen to be looked up in."""
+        self.classes = model.vocabulary or model.classes
+        self.positions = _declared_positions(model)
+        """The learned position table, and how many tokens it holds."""
+        self._unexplained = set(model.other_tables)
+        self._reach = self._safe_length()
+        self._cleared_lengths = (0, 0, 0)
+        self._cleared_values: dict[Hashable, set[int]] = {}
+        self._free_labels: set[str] = set()
+        self._layouts: set[Hashable] = set()
+
+    def is_new_layout(self, batch: Batch) -> bool:
+        """Whether the keys, ranks or agreements of shape differ from all earlier batches."""
+        first = next(iter(batch.columns.values())).shape
+        layout = [(key, len(c.shape), c.integer, c.shape == first, c.shape[:1] == first[:1]) for key, c in batch.columns.items()]
+        signature = (1 in first, 0 in first, *layout)
+        if signature in self._layouts or len(self._layouts) >= _MAX_LAYOUTS:
+            return False
+        self._layouts.add(signature)
+        return True
+
+    def suspicions(self, batch: Batch) -> list[Overrun]:
+        found = []
+        for key, (_, _, low, high) in batch.columns.items():
+            if high is None or low is None or (bound := self._bound(key)) is None:
+                continue
+            kind, limit, location = bound
+            if low < 0 or high >= limit:
+                cleared = self._cleared_values.get((key, *batch.columns), ())
+                if values := [value for value in _outside(batch, key, kind, limit) if value not in cleared]:
+                    found.append(Overrun(kind, values[0], limit, location, key, batch, proven=False))
+        if self._reach is not None and (key := _sequence_key(batch)) and self._is_longest(batch, key):
+            table, room = self.positions or (None, self._reach)
+            length = self.length(batch, key)
+            found.append(Overrun("position", length, room, table and table.path, key, batch, proven=False))
+        return found
+
+    def length(self, batch: Batch, key: str) -> int:
+        """How many positions the batch needs."""
+        size, last, real = _lengths(batch, key)
+        skips_padding = self.positions is not None and self.positions[0].padding_index is not None
+        return (last if "position_ids" in batch.columns else real if skips_padding else size) + self.model.virtual_tokens
+
+    def clear(self, suspicions: Iterable[Overrun], *, saw_loss: bool) -> None:
+        """Remember that the model takes these."""
+        for suspicion in suspicions:
+            batch, key = suspicion.batch, suspicion.key or ""
+            if suspicion.kind == "position":
+                size, last, real = map(max, self._cleared_lengths, _lengths(batch, key))
+                self._cleared_lengths = (size, last, real)
+            elif suspicion.kind == "label" and not saw_loss:
+                self._free_labels.add(key)
+            else:
+                cleared = self._cleared_values.setdefault((key, *batch.columns), set())
+                if len(cleared) < _MAX_CLEARED_VALUES:
+                    cleared.update(_outside(batch, key, suspicion.kind, suspicion.limit))
+
+    def learn_positions(self, table: Table, first_row: int) -> None:
+        reserved = max(first_row, 0 if table.padding_index is None else table.padding_index + 1)
+        if self.positions is None or self.positions[0] == table or table.rows - reserved < self.positions[1]:
+            self.positions = (table, table.rows - reserved)
+        self.learn_role(table)
+
+    def learn_role(self, table: Table) -> None:
+        self._unexplained.discard(table)
+        self._reach = self._safe_length()
+
+    def _safe_length(self) -> int | None:
+        sizes = [table.rows for table in self._unexplained]
+        sizes += filter(None, [self.positions and self.positions[1], self.model.max_positions])
+        return min(sizes) - _RESERVED_POSITIONS - self.model.virtual_tokens if sizes else None
+
+    def _is_longest(self, batch: Batch, key: str) -> bool:
+        size = batch.columns[key].shape[-1]
+        last = _last_position(batch) or size
+        if max(size, last) <= (self._reach or 0) or max(size, last) <= min(self._cleared_lengths):
+            return False
+        return any(now > before for now, before in zip(_lengths(batch, key), self._cleared_lengths, strict=True))
+
+    def _bound(self, key: str) -> tuple[IndexKind, int, str | None] | None:
+        model, table = self.model, self.tables.get(key)
+        if key in _LABEL_KEYS:
+            return ("label", self.classes, None) if self.classes and key not in self._free_labels else None
+        if table is None and is_ids_key(key):
+            table = model.decoder_tokens if key.startswith("decoder_") else model.tokens
+        if table is None and key == "token_type_ids":
+            table = min(model.other_tables, key=lambda other: other.rows, default=None)
+        if table is None:
+            return None
+        return "token type" if key == "token_type_ids" else "token", table.rows, table.path
+
+
+def _declared_positions(model: ModelFacts) -> tuple[Table, int] | None:
+    for table in model.other_tables:
+        if model.max_positions and 0 <= table.rows - model.max_positions <= _RESERVED_POSITIONS:
+            return table, model.max_positions if table.padding_index is None else table.rows - table.padding_index - 1
+    return None
+
+
+def _outside(batch: Batch, key: str, kind: IndexKind, limit: int) -> list[int]:
+    values = batch.array(key)
+    outside = np.unique(values[(values < 0) | (values >= limit)]).tolist()
+    return [value for value in outside if kind != "label" or value != IGNORE]
+
+
+def _sequence_key(batch: Batch) -> str | None:
+    """The longest column of token ids."""
+    longest, size = None, 0
+    for key, column in batch.columns.items():
+        if column.high is not None and len(column.shape) > 1 and column.shape[-1] > size:
+            longest, size = (key, column.shape[-1]) if key.endswith(("ids", "labels", "tokens")) else (longest, size)
+    return longest
+
+
+def _last_position(batch: Batch) -> int:
+    column = batch.columns.get("position_ids")
+    return 0 if column is None or column.high is None else column.high + 1
+
+
+def _lengths(batch: Batch, key: str) -> tuple[int, int, int]:
+    """A model may count positions by the padded length, by `position_ids` or by the real tokens."""
+    shape = batch.columns[key].shape
+    mask = batch.columns.get("attention_mask")
+    real = shape[-1]
+    if mask is not None and mask.shape == shape and mask.integer:
+        real = int(np.count_nonzero(batch.array("attention_mask"), axis=-1).max())
+    return shape[-1], _last_position(batch) or shape[-1], real

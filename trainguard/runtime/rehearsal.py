@@ -1,0 +1,104 @@
+"""A traced pass on the side, for when the real one cannot be traced or has not been run.
+
+That is the case in preflight, under `torch.compile` and `nn.DataParallel`, and after an untraced step has failed.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.models import is_sharded
+from trainguard.observe.source import causes, describe
+from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
+from trainguard.runtime.input_shield import InputShield
+from trainguard.runtime.inquiry import Inquiry
+
+
+class _Halt(BaseException):
+    """Ends a rehearsal early, past any `except Exception` in the model."""
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    model: nn.Module
+    loss: Callable[[nn.Module, Any], Any]
+    owners: tuple[Any, ...] = ()
+    """Objects besides the model that computing the loss may change."""
+    distributed: bool = False
+    """The loss may gather from other ranks, which are not rehearsing, so the pass then ends with the model."""
+
+    def run(
+        self, inputs: Any, new_inquiry: Callable[[], Inquiry], shield: InputShield | None = None
+    ) -> tuple[Inquiry, str | None]:
+        """The inquiry that was carried out, and the reason if it came to no end."""
+        inquiry, reason = new_inquiry(), "a sharded model cannot be run on the side"
+        if not is_sharded(self.model):
+            for fake in (True, False) if has_weights(self.model) else (True,):
+                inquiry = new_inquiry()
+                if (failure := self._attempt(inputs, inquiry, shield, fake=fake)) is None:
+                    return inquiry, None
+                reason = f"the model does not run on {'fake tensors' if fake else 'the side'} ({describe(failure)})"
+        inquiry.give_up()
+        return inquiry, reason
+
+    def _attempt(self, inputs: Any, inquiry: Inquiry, shield: InputShield | None, *, fake: bool) -> Exception | None:
+        returned = False
+
+        def after_model(*_: Any) -> None:
+            nonlocal returned
+            returned = True
+            if self.distributed:
+                raise _Halt
+
+        inputs = copy_to(inputs, device_of(self.model))
+        try:
+            with sandbox(self.model, *self.owners), torch.no_grad(), _quiet():
+                if fake:
+                    make_weights_fake(self.model)
+                self.model.train()
+                self.model.register_forward_hook(after_model)
+                if shield is not None:
+                    shield.hook(self.model)
+                    shield.begin(inputs, ())
+                inquiry.start()
+                try:
+                    self.loss(self.model, inputs)
+                finally:
+                    inquiry.stop()
+                    if shield is not None:
+                        shield.end()
+        except _Halt:
+            inquiry.conclude(reached_loss=False)
+        except Exception as error:
+            if not (fake and _needs_values(error)) and inquiry.explain(error):
+                return None
+            if not returned:
+                return error
+            inquiry.conclude(reached_loss=False)
+        else:
+            inquiry.conclude()
+        return None
+
+
+def _needs_values(error: BaseException) -> bool:
+    """Whether the exception is a limit of fake tensors, and says nothing about the model."""
+    return any(
+        type(cause).__module__.startswith(("torch._subclasses", "torch.fx")) or "fake" in str(cause).lower()
+        for cause in causes(error)
+    )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Fake tensors log a traceback for every exception that they raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

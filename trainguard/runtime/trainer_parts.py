@@ -1,0 +1,31 @@
+"""What the live guard and preflight both take from a Trainer."""
+
+from typing import Any
+
+from torch import nn
+
+from trainguard.compat.models import unwrapped
+from trainguard.compat.trainer import own_loss_code
+from trainguard.facts.setup import Setup
+from trainguard.observe.setup import find_tokenizer, read_model, read_tokenizer
+from trainguard.observe.source import defined_at
+from trainguard.runtime.rehearsal import Rehearsal
+
+
+def read_setup(trainer: Any) -> Setup:
+    own_code = own_loss_code(trainer)
+    return Setup(
+        model=read_model(trainer.model),
+        tokenizer=read_tokenizer(find_tokenizer(trainer.processing_class, trainer.data_collator)),
+        custom_loss=None if own_code is None else defined_at(own_code),
+    )
+
+
+def rehearsal_for(trainer: Any) -> Rehearsal:
+    def loss(model: nn.Module, inputs: Any) -> Any:
+        # Both are undone with the rest of the rehearsal.
+        trainer.log = lambda *args, **kwargs: None
+        vars(trainer).setdefault("current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+        return trainer.compute_loss(model, inputs)
+
+    return Rehearsal(unwrapped(trainer.model), loss, (trainer,), distributed=trainer.args.world_size > 1)
