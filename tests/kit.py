@@ -127,7 +127,12 @@ def only(report, rule):
 
 
 def random_state():
-    return random.getstate(), np.random.get_state()[1].tobytes(), np.random.get_state()[2], torch.get_rng_state().tolist()
+    return (
+        random.getstate(),
+        np.random.get_state()[1].tobytes(),
+        np.random.get_state()[2],
+        torch.get_rng_state().tolist(),
+    )
 
 
 def outcome(built):
@@ -184,7 +189,9 @@ class Mixer(nn.Module):
         query = getattr(query, self.merge)(seq, batch, -1, self.d)
         key, value = (part.repeat_interleave(self.per, dim=2) for part in (key, value))
         query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
-        weights = (query @ key.transpose(-1, -2) + torch.full((seq, seq), -torch.inf, device=x.device).triu(1)).softmax(-1)
+        weights = (query @ key.transpose(-1, -2) + torch.full((seq, seq), -torch.inf, device=x.device).triu(1)).softmax(
+            -1
+        )
         return self.out((weights @ value).permute(2, 0, 1, 3).reshape(seq, batch, -1))
 
 

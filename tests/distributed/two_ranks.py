@@ -23,7 +23,9 @@ def build(folder, fault=None, **args):
     built._get_train_sampler = torch.utils.data.SequentialSampler
     assert built.args.world_size == 2
     if fault == "view" and built.args.process_index == 1:
-        net.register_forward_pre_hook(lambda *_: setattr(net.mixer, "merge", "view") if built.state.global_step == 2 else None)
+        net.register_forward_pre_hook(
+            lambda *_: setattr(net.mixer, "merge", "view") if built.state.global_step == 2 else None
+        )
     return built
 
 

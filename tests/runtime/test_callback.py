@@ -166,13 +166,22 @@ def test_memory_does_not_grow_with_steps(tmp_path):
 @pytest.mark.parametrize(
     ("code", "module", "loaded"),
     [
-        ("import trainguard; trainguard.Finding; from trainguard.rules.catalogue import catalogue; catalogue()", "torch", False),
+        (
+            "import trainguard; trainguard.Finding; from trainguard.rules.catalogue import catalogue; catalogue()",
+            "torch",
+            False,
+        ),
         ("from trainguard import TrainGuardCallback", "trl", False),
         ("import trainguard; trainguard.layout", "torch", True),
     ],
 )
 def test_what_importing_loads(code, module, loaded):
-    result = subprocess.run([sys.executable, "-c", f"{code}; import sys; print({module!r} in sys.modules)"], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", f"{code}; import sys; print({module!r} in sys.modules)"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert result.stdout.strip() == str(loaded)
 
 

@@ -47,7 +47,9 @@ def test_spawned_workers_check_and_name_rows(tmp_path):
     data[5]["input_ids"][0] = 999
     built = kit.trainer(tmp_path, data=data, collator=hf.DataCollatorForLanguageModeling(kit.tokenizer(), mlm=False))
     built.get_train_dataloader = lambda: built.accelerator.prepare(
-        torch.utils.data.DataLoader(data, 4, collate_fn=built.data_collator, num_workers=1, multiprocessing_context="spawn")
+        torch.utils.data.DataLoader(
+            data, 4, collate_fn=built.data_collator, num_workers=1, multiprocessing_context="spawn"
+        )
     )
     finding = kit.stopped(built)
     assert (finding.rows, finding.step) == ((5,), 2)
@@ -67,7 +69,14 @@ def test_seq2seq_with_generation(tmp_path):
         args = {"cls": hf.Seq2SeqTrainingArguments, "predict_with_generate": True, "eval_strategy": "epoch"}
         collator = hf.DataCollatorForSeq2Seq(kit.tokenizer(), net)
         return kit.trainer(
-            tmp_path, net, data, collator, cls=hf.Seq2SeqTrainer, args=args, eval_dataset=data[:4], compute_metrics=lambda _: {}
+            tmp_path,
+            net,
+            data,
+            collator,
+            cls=hf.Seq2SeqTrainer,
+            args=args,
+            eval_dataset=data[:4],
+            compute_metrics=lambda _: {},
         )
 
     kit.assert_unchanged(build)
@@ -90,7 +99,9 @@ def test_sft(tmp_path, lora):
 
 def test_dpo(tmp_path):
     def build(rows=kit.VOCAB):
-        pairs = {key: [f"{text} " for text in kit.texts(seed=i)] for i, key in enumerate(("prompt", "chosen", "rejected"))}
+        pairs = {
+            key: [f"{text} " for text in kit.texts(seed=i)] for i, key in enumerate(("prompt", "chosen", "rejected"))
+        }
         return trl.DPOTrainer(
             kit.model(vocab_size=rows),
             kit.model(vocab_size=rows),
@@ -106,7 +117,7 @@ def test_dpo(tmp_path):
 
 class OwnLoss(hf.Trainer):
     def compute_loss(self, model, inputs, **kwargs):
-        return model(**inputs).loss * 2
+        return model(**inputs)["loss"] * 2
 
 
 @pytest.mark.parametrize("cls", [hf.Trainer, OwnLoss])
@@ -127,7 +138,9 @@ def test_compile_gets_no_extra_graph_or_break(tmp_path, cls):
 def test_checkpoints_resume_in_both_directions(tmp_path, streamed):
     def run(guarded, resume=None):
         data = kit.Stream(kit.rows(24)) if streamed else kit.rows(24)
-        built = kit.trainer(tmp_path / "run", data=data, args={"max_steps": 8, "save_strategy": "steps", "save_steps": 3})
+        built = kit.trainer(
+            tmp_path / "run", data=data, args={"max_steps": 8, "save_strategy": "steps", "save_steps": 3}
+        )
         callback = guarded and trainguard.attach(built)
         built.train(resume_from_checkpoint=resume)
         assert not guarded or kit.loud(callback.report) == []

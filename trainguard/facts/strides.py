@@ -1,6 +1,7 @@
 """When a shape can be laid over existing strides without a copy."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
 
@@ -26,7 +27,7 @@ def unmergeable(shape: Sequence[int], strides: Sequence[int], target: Sequence[i
         return None
     borders = {prod(target[axis:]) for axis in range(len(target))}
     real = [axis for axis, size in enumerate(shape) if size != 1]
-    for outer, inner in reversed(list(zip(real, real[1:], strict=False))):
+    for outer, inner in reversed(list(pairwise(real))):
         if strides[outer] != shape[inner] * strides[inner] and prod(shape[inner:]) not in borders:
             return outer, inner
     return None

@@ -46,7 +46,7 @@ def running_modules() -> Iterator[nn.Module]:
 
 
 def raised_at(error: BaseException, *, prefer_own: bool = False) -> str | None:
-    """The innermost line of the traceback outside torch; with `prefer_own`, outside all installed packages if any is."""
+    """The innermost line of the traceback outside torch. `prefer_own` looks outside installed packages first."""
     lines = []
     entry = error.__traceback__
     while entry is not None:

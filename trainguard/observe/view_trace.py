@@ -17,8 +17,9 @@ VIEWS = frozenset({"view", "view_as"})
 RESHAPES = VIEWS | {"reshape", "reshape_as", "flatten", "unflatten"}
 # The operations that reorder a tensor's memory or leave gaps in it. Others only pass such strides on.
 _STRIDERS = frozenset(
-    "transpose permute t __get__ swapaxes swapdims movedim moveaxis split split_with_sizes tensor_split chunk unbind "
-    "narrow select __getitem__ expand expand_as broadcast_to unfold diagonal as_strided".split()
+    {"transpose", "permute", "t", "__get__", "swapaxes", "swapdims", "movedim", "moveaxis"}
+    | {"split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select", "__getitem__"}
+    | {"expand", "expand_as", "broadcast_to", "unfold", "diagonal", "as_strided"}
 )
 _NAMES = {"__getitem__": "slicing", "__get__": "transpose"}
 _VIEW_ERRORS = ("view size is not compatible", "Cannot view a tensor with shape")

@@ -24,6 +24,7 @@ from trainguard.runtime.inquiry import Inquiry
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.limits import Limits
+from trainguard.runtime.probing import Probing
 from trainguard.runtime.rehearsal import Rehearsal
 
 
@@ -47,6 +48,7 @@ class Guard:
         self._limits = Limits(judge.setup)
         self._attention = AttentionWatch(rehearsal.model, ledger.report.coverage, self._trace)
         self._shield = InputShield(judge.setup.custom_loss, self.feed) if judge.setup.custom_loss else None
+        self._probing = Probing(rehearsal, judge)
         self._live = live
         self._traceable = False
         self._handles: list[Any] = []
@@ -77,7 +79,9 @@ class Guard:
         self.remove()
         self._traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self._traceable:
-            reason = "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
+            reason = (
+                "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
+            )
             self.skip(reason, IllegalView)
         elif self.judge.wants(IllegalView):
             self._attention.install()
@@ -115,7 +119,9 @@ class Guard:
         """Where rank 0 loads for all, only it knows the rows that a finding would name."""
         ranks = self.ledger.ranks
         shares = [[delivery.rows_of(rank, ranks.size) for delivery in deliveries] for rank in range(ranks.size)]
-        for delivery, rows in zip(deliveries, ranks.exchange(shares if ranks.rank == 0 else None)[0][ranks.rank], strict=True):
+        for delivery, rows in zip(
+            deliveries, ranks.exchange(shares if ranks.rank == 0 else None)[0][ranks.rank], strict=True
+        ):
             if ticket := self._tickets.get(id(delivery.batch)):
                 ticket.batch.rows = rows
 
@@ -137,7 +143,16 @@ class Guard:
         elif not any(isinstance(fact, Alias) and fact.outcome in ("rewritten", "untraced") for fact in facts):
             self.feed(batch)
             self._question(ticket)
+            if not self._probing.done and self.split == "train":
+                self._probe(ticket)
         return ticket
+
+    def _probe(self, ticket: Ticket) -> None:
+        if self.ledger.doomed or any(suspicion.kind in ("token", "token type") for suspicion in ticket.suspicions):
+            return
+        with self.contained("layout"):
+            for fact in self._probing.run(ticket.batch):
+                self.feed(fact)
 
     def begin(self, inputs: Any) -> None:
         """The batch is about to go through the model and the loss."""

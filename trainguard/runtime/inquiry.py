@@ -121,7 +121,11 @@ class Inquiry:
         limits, batch, bad = self._limits, self._batch, lookup.bad
         path = self._paths.get(lookup.module) if lookup.module is not None else None
         if lookup.operation == "loss":
-            key = self._holder(bad if bad is not None else int(lookup.index.max()), "label") if lookup.index.numel() else None
+            key = (
+                self._holder(bad if bad is not None else int(lookup.index.max()), "label")
+                if lookup.index.numel()
+                else None
+            )
             if key is not None and not self._saw_loss:
                 self._saw_loss, limits.classes = True, lookup.limit
             return None if bad is None else Overrun("label", bad, lookup.limit, None, key, batch)
@@ -166,7 +170,9 @@ class Inquiry:
     def _spans_sequence(self, index: np.ndarray) -> bool:
         """Tables of image patches and of prompt tokens are counted through as well, but not along the batch's rows."""
         lengths = {column.shape[-1] for column in self._batch.columns.values() if column.integer and column.shape[1:]}
-        return index.ndim > 0 and any(length - index.shape[-1] + self._limits.model.virtual_tokens in (0, 1) for length in lengths)
+        return index.ndim > 0 and any(
+            length - index.shape[-1] + self._limits.model.virtual_tokens in (0, 1) for length in lengths
+        )
 
     def _source(self, index: np.ndarray) -> str | None:
         """The column that this index is. A constant one could be any."""
@@ -181,7 +187,9 @@ class Inquiry:
     def _holder(self, value: int, preferred: str) -> str | None:
         """A column that holds the value."""
         keys = [key for key, column in self._batch.columns.items() if column.high is not None]
-        keys = [key for key in keys if preferred in key] + [key for key in keys if preferred == "ids" and "label" in key]
+        keys = [key for key in keys if preferred in key] + [
+            key for key in keys if preferred == "ids" and "label" in key
+        ]
         return next((key for key in keys if (self._batch.array(key) == value).any()), None)
 
 

@@ -38,7 +38,10 @@ class Limits:
     def is_new_layout(self, batch: Batch) -> bool:
         """Whether the keys, ranks or agreements of shape differ from all earlier batches."""
         first = next(iter(batch.columns.values())).shape
-        layout = [(key, len(c.shape), c.integer, c.shape == first, c.shape[:1] == first[:1]) for key, c in batch.columns.items()]
+        layout = [
+            (key, len(c.shape), c.integer, c.shape == first, c.shape[:1] == first[:1])
+            for key, c in batch.columns.items()
+        ]
         signature = (1 in first, 0 in first, *layout)
         if signature in self._layouts or len(self._layouts) >= _MAX_LAYOUTS:
             return False
@@ -65,7 +68,9 @@ class Limits:
         """How many positions the batch needs."""
         size, last, real = _lengths(batch, key)
         skips_padding = self.positions is not None and self.positions[0].padding_index is not None
-        return (last if "position_ids" in batch.columns else real if skips_padding else size) + self.model.virtual_tokens
+        return (
+            last if "position_ids" in batch.columns else real if skips_padding else size
+        ) + self.model.virtual_tokens
 
     def clear(self, suspicions: Iterable[Overrun], *, saw_loss: bool) -> None:
         """Remember that the model takes these."""

@@ -65,7 +65,9 @@ def repair(
     return "untraced", log.exported if log else None
 
 
-def alias_fact(labels_key: str, inputs_key: str, outcome: Outcome, fallback: str | None, rows: tuple[int, ...]) -> Alias:
+def alias_fact(
+    labels_key: str, inputs_key: str, outcome: Outcome, fallback: str | None, rows: tuple[int, ...]
+) -> Alias:
     return Alias(labels_key, inputs_key, outcome[0], outcome[1] or fallback, () if outcome[0] == "intact" else rows)
 
 

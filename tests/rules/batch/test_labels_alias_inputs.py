@@ -77,7 +77,16 @@ def in_lists(rows, correct):
 @pytest.mark.parametrize("arrow", [False, True])
 @pytest.mark.parametrize(
     "collator",
-    [classic, masked_fill, random_prompt, mask_made_afterwards, mask_made_from_labels, cloned_too_late, row_by_row, in_lists],
+    [
+        classic,
+        masked_fill,
+        random_prompt,
+        mask_made_afterwards,
+        mask_made_from_labels,
+        cloned_too_late,
+        row_by_row,
+        in_lists,
+    ],
 )
 def test_masking_through_an_alias_trains_like_the_correct_collator(tmp_path, collator, arrow):
     def build(correct):

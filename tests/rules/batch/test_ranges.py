@@ -72,7 +72,9 @@ def test_a_placeholder_that_is_swapped_out_hides_no_other_id(tmp_path):
     class Swaps(hf.LlamaForCausalLM):
         def forward(self, input_ids, attention_mask, labels):
             swapped = input_ids == VOCAB + 5
-            return super().forward(input_ids.masked_fill(swapped, 7), attention_mask, labels=labels.masked_fill(swapped, -100))
+            return super().forward(
+                input_ids.masked_fill(swapped, 7), attention_mask, labels=labels.masked_fill(swapped, -100)
+            )
 
     def build(bad=9):
         data = with_id(bad)
@@ -92,7 +94,9 @@ def test_the_models_own_placeholder_may_exceed_the_table(tmp_path):
 
 def test_seq2seq_labels_become_decoder_inputs(tmp_path):
     def build(value):
-        data = [{**a, "labels": b["input_ids"]} for a, b in zip(kit.rows(longest=60, seed=1), with_id(value), strict=True)]
+        data = [
+            {**a, "labels": b["input_ids"]} for a, b in zip(kit.rows(longest=60, seed=1), with_id(value), strict=True)
+        ]
         net = kit.model("t5", hf.AutoModelForSeq2SeqLM)
         return kit.trainer(tmp_path, net, data, hf.DataCollatorForSeq2Seq(kit.tokenizer()))
 
@@ -215,4 +219,6 @@ def test_shapes_that_only_look_wrong(tmp_path):
         return {**batch, "labels": torch.tensor([0, 1])}
 
     quiet(lambda: kit.trainer(tmp_path, collator=four_dimensional))
-    quiet(lambda: kit.trainer(tmp_path, kit.model("bert", hf.AutoModelForMultipleChoice, num_labels=1), collator=choices))
+    quiet(
+        lambda: kit.trainer(tmp_path, kit.model("bert", hf.AutoModelForMultipleChoice, num_labels=1), collator=choices)
+    )

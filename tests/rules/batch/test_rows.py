@@ -56,7 +56,9 @@ def test_rows_built_afresh_may_be_changed(tmp_path, data):
     def pop(rows):
         return rotate([{"input_ids": row.pop("input_ids")} for row in rows])
 
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, data=data(), collator=pop, args={"remove_unused_columns": False}))
+    kit.assert_unchanged(
+        lambda: kit.trainer(tmp_path, data=data(), collator=pop, args={"remove_unused_columns": False})
+    )
 
 
 @pytest.mark.parametrize("workers", [0, 1])

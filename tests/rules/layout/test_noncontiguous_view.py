@@ -29,7 +29,9 @@ def test_without_the_guard_it_crashes(tmp_path):
 @pytest.mark.parametrize(("groups", "merge"), [(2, "reshape"), (1, "view"), (4, "view")])
 def test_legal_reshapes_of_an_unknown_model_are_counted_on_every_step(tmp_path, groups, merge):
     def reshapes(steps):
-        report = kit.assert_unchanged(lambda: kit.trainer(tmp_path, kit.PlainLM(groups, merge), args={"max_steps": steps}))
+        report = kit.assert_unchanged(
+            lambda: kit.trainer(tmp_path, kit.PlainLM(groups, merge), args={"max_steps": steps})
+        )
         return report.coverage.attention_reshapes
 
     assert (reshapes(1), reshapes(5)) == (3, 15)

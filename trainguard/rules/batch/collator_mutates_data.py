@@ -29,7 +29,7 @@ def judge(write: RowWrite, setup: Setup) -> Iterator[Finding]:
     what = "the data set's own rows" if write.column is None else f"{write.column!r} in the data set's own rows"
     yield RULE.warning(
         f"the collator changes {what}, so later epochs would differ; trainguard hands it copies",
-        fix="copy a value before changing it (.clone(), .copy(), list(...)), and build new rows instead of editing them",
+        fix="copy a value before changing it (.clone(), .copy(), list(...)), and build new rows, not edited ones",
         location=write.location,
         rows=write.rows,
         evidence={"column": write.column},

@@ -1,0 +1,69 @@
+"""What the guard costs: `python -m benchmarks.overhead [STEPS]`."""
+
+import gc
+import logging
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import TrainerCallback
+
+from benchmarks.small_step import WARM_UP_STEPS, added, collate, make_rows, make_trainer, step_times
+from trainguard import GuardedCollator, TrainGuardCallback
+
+
+def step_overhead(steps: int) -> None:
+    callback = TrainGuardCallback()
+    total = steps + WARM_UP_STEPS
+    plain, guarded, control = step_times([make_trainer(total), make_trainer(total, [callback]), make_trainer(total)])
+    assert callback.report.coverage.batches == total
+    print(f"small step, unguarded:  {np.median(plain) * 1e3:.1f} ms (median of {steps})")
+    print(f"  the guard adds:       {added((plain + control) / 2, guarded)}")
+    print(f"  control, no guard:    {added(plain, control)}")
+
+
+def batch_work() -> None:
+    """Copying and comparing the rows, measuring the batch, and judging it. The collator itself costs nothing here."""
+    rows = make_rows(8, 2048)
+    batch = collate(rows)
+    guarded = GuardedCollator(lambda _: dict(batch), model=make_trainer(1).model)
+    work, collation = _median_ms(lambda: guarded(rows)), _median_ms(lambda: collate(rows))
+    print(f"batch work at 8x2048:   {work:.3f} ms ({work / collation:.2f} times a bare NumPy collator)")
+
+
+def memory_growth() -> None:
+    sizes = []
+
+    class Weigh(TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            if state.global_step == 100:
+                tracemalloc.start()
+            if state.global_step in (150, 350):
+                gc.collect()
+                own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/trainguard/*")])
+                sizes.append(sum(trace.size for trace in own.traces))
+
+    make_trainer(350, [TrainGuardCallback(), Weigh()], batch=2, length=8).train()
+    tracemalloc.stop()
+    print(f"memory over 200 steps:  {sizes[1] - sizes[0]:+,} bytes allocated by trainguard")
+
+
+def _median_ms(work: Callable[[], Any]) -> float:
+    seconds = []
+    for _ in range(2000):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return float(np.median(seconds)) * 1e3
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    logging.getLogger("trainguard").setLevel(logging.ERROR)
+    step_overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 400)
+    batch_work()
+    memory_growth()

@@ -1,0 +1,92 @@
+"""The small step, a stand-in for a launch-bound GPU step, and a way to time Trainers against each other on it."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+VOCABULARY = 600
+WARM_UP_STEPS = 70
+
+
+def make_rows(count: int, length: int) -> list[dict[str, list[int]]]:
+    ids = np.random.default_rng(0).integers(3, VOCABULARY, (count, length))
+    return [{"input_ids": row} for row in ids.tolist()]
+
+
+def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+    ids = torch.from_numpy(np.array([row["input_ids"] for row in rows]))
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
+
+
+def make_trainer(steps: int, callbacks: Sequence[Any] = (), *, batch: int = 4, length: int = 64) -> Trainer:
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=4, num_attention_heads=4
+    )
+    arguments = TrainingArguments(
+        tempfile.mkdtemp(prefix="trainguard-bench-"),
+        max_steps=steps,
+        per_device_train_batch_size=batch,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        use_cpu=True,
+        dataloader_pin_memory=False,
+    )
+    rows = make_rows(steps * batch * arguments.world_size, length)
+    trainer = Trainer(LlamaForCausalLM(config), arguments, collate, rows, callbacks=list(callbacks))
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+class _Turn(TrainerCallback):
+    """Times a whole step, loading included, then lets the next trainer take one."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.go = threading.Semaphore(0)
+        self.next = self
+        self._started = 0.0
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.seconds.append(time.perf_counter() - self._started)
+        self.next.go.release()
+        self.go.acquire()
+        self._started = time.perf_counter()
+
+    def run(self, trainer: Trainer) -> None:
+        self.go.acquire()
+        try:
+            trainer.train()
+        finally:
+            self.next.go.release()
+
+
+def step_times(trainers: Sequence[Trainer]) -> np.ndarray:
+    """Seconds by trainer and step. They take turns in one process, so that drift in the machine cancels out."""
+    turns = [_Turn() for _ in trainers]
+    threads = []
+    for index, (trainer, turn) in enumerate(zip(trainers, turns, strict=True)):
+        turn.next = turns[(index + 1) % len(turns)]
+        trainer.add_callback(turn)
+        threads.append(threading.Thread(target=turn.run, args=(trainer,)))
+        threads[-1].start()
+    turns[0].go.release()
+    for thread in threads:
+        thread.join()
+    return np.array([turn.seconds[WARM_UP_STEPS:] for turn in turns])
+
+
+def added(base: np.ndarray, other: np.ndarray) -> str:
+    """The mean of the paired differences, less the outer 5% on each side, with its standard error."""
+    differences = np.sort(other - base)
+    kept = differences[len(differences) // 20 : len(differences) - len(differences) // 20]
+    share = 100 / np.median(base)
+    return f"{kept.mean() * 1e3:+.2f} ms, {kept.mean() * share:+.2f}% ± {kept.std() / len(kept) ** 0.5 * share:.2f}"
