@@ -1,0 +1,42 @@
+"""An operator's real output differs in rank or size from the one it declares.
+
+Why: `torch.compile`, `torch.export` and sharding plans believe the declaration: a fake kernel, a contract's `output`,
+a DTensor's global shape. With a wrong rank, a later slice or reduction takes the wrong axis, often without an error.
+
+Example:
+    @sharded_linear.register_fake
+    def _(x, weight):                  # the real result is (devices, batch, out)
+        return x.new_empty(x.shape[0], weight.shape[-2])
+
+Fix:
+    return x.new_empty(layout.linear_shape(x.shape, weight.shape, device_dims=1))
+
+Quiet for: sizes that depend on the data and are declared so, with `torch.library.get_ctx().new_dynamic_size()`;
+operators that declare nothing; DTensor shards that are uneven in the way `torch.chunk` makes them.
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.operators import DeclaredShape
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+
+@RULE.on(DeclaredShape)
+def judge(output: DeclaredShape, setup: Setup) -> Iterator[Finding]:
+    declared, actual = tuple(output.declared), tuple(output.actual)
+    if len(declared) != len(actual):
+        detail = f"rank {len(declared)} is declared and the real rank is {len(actual)}"
+    elif wrong := [axis for axis, size in enumerate(declared) if isinstance(size, int) and size != actual[axis]]:
+        detail = f"dimension {wrong[0]} has size {actual[wrong[0]]}, not {declared[wrong[0]]}"
+    else:
+        return
+    yield RULE.error(
+        f"{output.operator} gives shape {actual}, but {output.declared_by} declares {declared}: {detail}",
+        fix=f"correct {output.declared_by} or the operator, so that both give the same shape",
+        location=output.location,
+        evidence={"operator": output.operator, "declared": list(declared), "actual": list(actual)},
+    )
