@@ -1,11 +1,15 @@
 """Private parts of torch, as of 2.6 to 2.13."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils.data._utils.pin_memory import pin_memory
 
-__all__ = ["FakeTensorMode", "base_of", "has_values", "leave_mode", "pin_memory", "version"]
+__all__ = ["FakeTensorMode", "base_of", "has_values", "leave_mode", "pin_memory", "quiet_fakes", "version"]
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -29,3 +33,14 @@ def leave_mode(mode: TorchFunctionMode) -> None:
     for other in stack:
         if other is not mode:
             _push_mode(other)
+
+
+@contextmanager
+def quiet_fakes() -> Iterator[None]:
+    """Fake tensors log a traceback for every exception that they raise."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

@@ -3,9 +3,7 @@
 That is the case in preflight, under `torch.compile` and `nn.DataParallel`, and after an untraced step has failed.
 """
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import is_sharded
+from trainguard.compat.tensors import quiet_fakes
 from trainguard.observe.source import causes, describe
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
 from trainguard.runtime.input_shield import InputShield
@@ -57,7 +56,7 @@ class Rehearsal:
 
         inputs = copy_to(inputs, device_of(self.model))
         try:
-            with sandbox(self.model, *self.owners), torch.no_grad(), _quiet():
+            with sandbox(self.model, *self.owners), torch.no_grad(), quiet_fakes():
                 if fake:
                     make_weights_fake(self.model)
                 self.model.train()
@@ -91,14 +90,3 @@ def _needs_values(error: BaseException) -> bool:
         type(cause).__module__.startswith(("torch._subclasses", "torch.fx")) or "fake" in str(cause).lower()
         for cause in causes(error)
     )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Fake tensors log a traceback for every exception that they raise."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled

@@ -2,7 +2,8 @@
 
 Why: splitting, slicing or transposing leaves a tensor's elements apart or out of order in memory, and `view` cannot
 merge such dimensions. A fused QKV projection that is split by groups fails exactly when there is more than one KV
-group and fewer than there are heads, so tests with plain multi-head attention miss it.
+group and fewer than there are heads, so tests with plain multi-head attention miss it. A view that is legal only
+because the run's batches have one row or one token is a warning.
 
 Example:
     query, key, value = qkv.view(seq, batch, groups, -1).split(sizes, dim=3)
@@ -19,12 +20,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainguard.facts import strides
+from trainguard.facts.axes import LatentView
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning")
 
 _FIX = "use .reshape(...) in place of .view(...), or call .contiguous() first"
 
@@ -34,6 +36,18 @@ def judge(view: IllegalView, setup: Setup) -> Iterator[Finding]:
     detail, evidence = _explain(view)
     message = f"illegal view in {view.module or 'the model or the loss'}: {detail}"
     yield RULE.error(message, fix=_FIX, location=view.location, evidence=evidence)
+
+
+@RULE.on(LatentView)
+def judge_latent(latent: LatentView, setup: Setup) -> Iterator[Finding]:
+    detail, evidence = _explain(latent.view)
+    yield RULE.warning(
+        f"a view in {latent.view.module or 'the model'} is legal only because the {latent.axis} size is 1. "
+        f"With a larger one, {detail}",
+        fix=_FIX,
+        location=latent.view.location,
+        evidence=evidence,
+    )
 
 
 def _explain(view: IllegalView) -> tuple[str, dict[str, Any]]:

@@ -1,0 +1,196 @@
+"""Runs a batch of prime sizes through the model, and watches every reshape for an axis that moves."""
+
+from collections.abc import Callable, Iterator, Mapping
+from math import prod
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.models import is_sharded, without_adapters
+from trainguard.compat.tensors import has_values, leave_mode, quiet_fakes
+from trainguard.facts.axes import LatentView, Scramble, is_moved, named
+from trainguard.facts.batch import Batch, is_labels_key
+from trainguard.facts.forward import IllegalView
+from trainguard.facts.setup import Setup
+from trainguard.findings import Skipped
+from trainguard.observe.setup import module_paths
+from trainguard.observe.source import caller, describe, running_modules
+from trainguard.observe.view_trace import RESHAPES, ViewTrace
+from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
+from trainguard.probes.twin import small_twin
+
+RULE = "reshape-mixes-axes"
+# Three is left out, as the count of fused projections.
+_PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
+_TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "mm_token_type_ids")
+
+
+class _AxisTrace(ViewTrace):
+    def __init__(self, paths: Mapping[nn.Module, str], axes: dict[int, str]) -> None:
+        super().__init__(paths)
+        self._axes = axes
+        # Relative positions are shifted into place by reshaping to one of these lengths, on purpose.
+        self._shifted = {k * p + d for p, axis in axes.items() if axis != "batch" for k in (1, 2) for d in (-1, 1)}
+        self._merged: dict[int, set[tuple[int, ...]]] = {}
+        self.scrambles: list[Scramble] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if getattr(func, "__name__", "") in RESHAPES and args and not self.scrambles:
+            self._follow(args[0], result)
+        return result
+
+    def _follow(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
+        before, after = tuple(tensor.shape), tuple(result.shape)
+        if not tensor.is_floating_point() or tensor.dtype != result.dtype or 0 in before:
+            return
+        moved = [axis for prime, axis in self._axes.items() if is_moved(before, after, prime)]
+        if moved == ["sequence"] and self._shifted & {*before, *after} and len(before) == len(after):
+            return
+        axis = moved[-1] if moved else self._unmerged_in_another_order(before, after)
+        if axis is not None and (module := next(running_modules(), None)) is not None and _varies(tensor):
+            shapes = named(before, self._axes), named(after, self._axes)
+            self.scrambles.append(Scramble(axis, self._paths.get(module), caller(), *shapes))
+
+    def _unmerged_in_another_order(self, before: tuple[int, ...], after: tuple[int, ...]) -> str | None:
+        """Tokens flattened batch first and taken apart sequence first, or the other way round."""
+        apart_before, apart_after = (tuple(size for size in shape if size in self._axes) for shape in (before, after))
+        if len(set(apart_before)) == 2 and prod(apart_before) in after:
+            self._merged.setdefault(prod(apart_before), set()).add(apart_before)
+        elif len(set(apart_after)) == 2 and prod(apart_after) in before:
+            return None if apart_after in self._merged.get(prod(apart_after), {apart_after}) else "sequence"
+        return None
+
+
+def probe_axes(model: nn.Module, batch: Batch, setup: Setup) -> list[Any]:
+    main = next(
+        (column.shape for key, column in batch.columns.items() if not is_labels_key(key) and column.shape), None
+    )
+    sizes = _free_primes(model, batch, setup)
+    subject = small_twin(model) if is_sharded(model) else model
+    if main is None or sizes is None or subject is None:
+        return [Skipped(RULE, "no probe could be fitted to this model and batch")]
+    rows, length, target = sizes
+    axes = {rows: "batch"}
+    if (ids := batch.columns.get("input_ids")) and not _has_media(batch):
+        axes |= {length: "sequence"} | ({target: "target sequence"} if setup.model.encoder_decoder else {})
+    elif _has_media(batch) and ids:
+        length = ids.shape[-1]
+
+    trace, error = _run(subject, _inputs(batch, setup, rows, length, target), axes)
+    if trace.scrambles:
+        return list(trace.scrambles)
+    if error is None:
+        return []
+    if (view := trace.behind(error)) is None:
+        return [Skipped(RULE, f"the model does not run on the probe's batch ({describe(error)})")]
+    return list(_latent(subject, batch, setup, view, main, sizes))
+
+
+def _latent(
+    model: nn.Module, batch: Batch, setup: Setup, view: IllegalView, shape: tuple[int, ...], sizes: tuple[int, int, int]
+) -> Iterator[Any]:
+    """If the view fails for the run's own batch too, the run's pass reports it."""
+    rows, length, target = sizes
+    one_row, one_token = shape[0] == 1, shape[1:] == (1,)
+    if one_row or one_token:
+        _, error = _run(model, _inputs(batch, setup, 1 if one_row else rows, 1 if one_token else length, target), {})
+        if error is None:
+            yield LatentView(view, "batch" if one_row else "sequence")
+    yield Skipped(RULE, "an illegal view ends the probe's pass")
+
+
+def _run(model: nn.Module, inputs: dict[str, Any], axes: dict[int, str]) -> tuple[_AxisTrace, Exception | None]:
+    """On fake weights where real ones are absent or would cost more than the run's own step."""
+    trace, error = _attempt(model, inputs, axes, fake=not has_weights(model) or _is_heavy(inputs))
+    if error is not None and trace.behind(error) is None and not trace.scrambles:
+        if not has_weights(model) and (twin := small_twin(model)) is not None:
+            return _attempt(twin, inputs, axes, fake=False)
+        if has_weights(model) and _is_heavy(inputs):
+            return _attempt(model, inputs, axes, fake=False)
+    return trace, error
+
+
+def _attempt(
+    model: nn.Module, inputs: dict[str, Any], axes: dict[int, str], *, fake: bool
+) -> tuple[_AxisTrace, Exception | None]:
+    trace = _AxisTrace(module_paths(model), axes)
+    try:
+        with sandbox(model), torch.no_grad(), quiet_fakes():
+            if fake:
+                make_weights_fake(model)
+            model.train()
+            for module in model.modules():
+                if isinstance(getattr(module, "layerdrop", None), float):
+                    vars(module)["layerdrop"] = 0.0
+            copies = copy_to(inputs, device_of(model))
+            trace.__enter__()
+            try:
+                model(**copies)
+            finally:
+                leave_mode(trace)
+    except Exception as error:
+        return trace, error
+    return trace, None
+
+
+def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> dict[str, Any]:
+    """The batch's own columns, repeated or cut to the probe's sizes."""
+    ids = batch.columns.get("input_ids")
+    reshape_text = ids is not None and not _has_media(batch)
+    size = next(column.shape[0] for column in batch.columns.values() if column.shape)
+    inputs: dict[str, Any] = {}
+    for key, value in batch.values.items():
+        seq2seq_target = setup.model.encoder_decoder and (key == "labels" or key.startswith("decoder_"))
+        if (is_labels_key(key) and not seq2seq_target) or key.startswith(("cu_seq", "seq_idx")) or not value.ndim:
+            continue
+        if ids is not None and key not in _TEXT_KEYS and not seq2seq_target and value.shape == ids.shape:
+            continue  # Something for the loss, such as a completion mask.
+        # Where the rows' images are stacked along the first axis, only whole batches can be repeated.
+        value = (
+            value[torch.arange(rows) % size] if value.shape[0] == size else value.repeat(rows, *[1] * (value.ndim - 1))
+        )
+        if reshape_text and ids is not None and (seq2seq_target or value.shape[-1] == ids.shape[-1]):
+            if key.endswith("attention_mask") and value.ndim > len(ids.shape):
+                continue
+            wanted = target if seq2seq_target else length
+            value = value[..., torch.arange(wanted) % value.shape[-1]]
+            if key.endswith("attention_mask"):
+                value = torch.ones_like(value)
+            elif key == "position_ids":
+                value = torch.arange(wanted).expand_as(value)
+        inputs[key] = value
+    return inputs
+
+
+def _has_media(batch: Batch) -> bool:
+    """Images and sound have sizes of their own, and placeholders in the text must keep matching them."""
+    return any(
+        not column.integer and len(column.shape) > 2 and "mask" not in key for key, column in batch.columns.items()
+    )
+
+
+def _is_heavy(inputs: dict[str, Any]) -> bool:
+    return any(value.is_floating_point() and value.numel() > 100_000 for value in inputs.values())
+
+
+def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int, int] | None:
+    """Sizes for batch, sequence and target that divide none of the model's sizes."""
+    taken = {size for parameter in model.parameters() for size in parameter.shape}
+    taken |= {size for column in batch.columns.values() if _has_media(batch) for size in column.shape[1:]}
+    config = getattr(without_adapters(model), "config", None)
+    settings = [vars(module) for module in model.modules()] + [getattr(config, "__dict__", {})]
+    taken |= {v for group in settings for k, v in group.items() if type(v) is int and not k.endswith(("_id", "_idx"))}
+    free = [prime for prime in _PRIMES if not any(size > 0 and size % prime == 0 for size in taken)]
+    rows = next(iter(free), None)
+    virtual = setup.model.virtual_tokens
+    lengths = [p for p in free if p != rows and (rows is None or (p + virtual) % rows)]
+    return None if rows is None or len(lengths) < 2 else (rows, lengths[0], lengths[1])
+
+
+def _varies(tensor: torch.Tensor) -> bool:
+    """A constant, such as a buffer of zeros, can be given any shape."""
+    return not has_values(tensor) or bool((tensor != tensor.flatten()[0]).any())

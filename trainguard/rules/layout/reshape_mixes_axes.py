@@ -1,0 +1,41 @@
+"""A legal reshape scrambles the batch, sequence, head and feature axes.
+
+Why: `view` and `reshape` never move data. Splitting or merging heads without the transpose gives the right shape with
+the wrong contents: tokens are mixed with their neighbours, later ones included, and the model still trains.
+
+Example:
+    query = query.view(batch, heads, length, head_dim)
+
+Fix:
+    query = query.view(batch, length, heads, head_dim).transpose(1, 2)
+
+Quiet for: folding the batch into the heads, windows, repeated KV heads, expert routing, and the shift of relative
+positions. For images and sound only the batch axis is followed.
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.axes import Scramble
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "warning")
+
+
+@RULE.on(Scramble)
+def judge(scramble: Scramble, setup: Setup) -> Iterator[Finding]:
+    before, after = (f"({', '.join(shape)})" for shape in (scramble.before, scramble.after))
+    yield RULE.warning(
+        f"{scramble.module or 'the model'} reshapes {before} to {after}. A reshape moves no data, so the "
+        f"{scramble.axis} axis is mixed with its neighbours",
+        fix="reorder axes with transpose or permute, and reshape only axes that are side by side: "
+        "x.view(B, L, H, D).transpose(1, 2) to split heads, x.transpose(1, 2).reshape(B, L, H * D) to merge them",
+        location=scramble.location,
+        evidence={
+            "module": scramble.module,
+            "axis": scramble.axis,
+            "before": list(scramble.before),
+            "after": list(scramble.after),
+        },
+    )
