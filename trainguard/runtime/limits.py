@@ -58,10 +58,10 @@ class Limits:
                 cleared = self._cleared_values.get((key, *batch.columns), ())
                 if values := [value for value in _outside(batch, key, kind, limit) if value not in cleared]:
                     found.append(Overrun(kind, values[0], limit, location, key, batch, proven=False))
-        if self._reach is not None and (key := _sequence_key(batch)) and self._is_longest(batch, key):
+        if self._reach is not None and (longest := _sequence_key(batch)) and self._is_longest(batch, longest):
             table, room = self.positions or (None, self._reach)
-            length = self.length(batch, key)
-            found.append(Overrun("position", length, room, table and table.path, key, batch, proven=False))
+            length, location = self.length(batch, longest), table.path if table else None
+            found.append(Overrun("position", length, room, location, longest, batch, proven=False))
         return found
 
     def length(self, batch: Batch, key: str) -> int:

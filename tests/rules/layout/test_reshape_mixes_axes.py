@@ -19,10 +19,8 @@ class Heads(nn.Module):
         x = x.transpose(0, 1).contiguous()
         batch, length, _ = x.shape
         x = self.project(x)
-        if self.style == "split":
-            x = x.view(batch, 4, length, 4)  # split
-        else:
-            x = x.view(batch, length, 4, 4).transpose(1, 2)
+        right = x.view(batch, length, 4, 4).transpose(1, 2)
+        x = x.view(batch, 4, length, 4) if self.style == "split" else right  # split
         if self.style == "folded":
             x = x.reshape(batch * 4, length, 4)
         x = nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).contiguous().view(batch, 4, length, 4)

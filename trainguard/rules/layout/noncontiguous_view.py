@@ -54,7 +54,7 @@ def _explain(view: IllegalView) -> tuple[str, dict[str, Any]]:
     if view.shape is None or view.strides is None:
         return "the tensor is not contiguous in the dimensions that the view merges", {}
     detail = str(strides.explain(view.shape, view.strides, view.target))
-    evidence = {
+    evidence: dict[str, Any] = {
         "module": view.module,
         "shape": list(view.shape),
         "strides": list(view.strides),
