@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint test-hub test-gpu bench
+.PHONY: demo test lint test-hub test-gpu bench sweep
 
 demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
@@ -26,6 +26,10 @@ test-gpu: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead
+
+sweep: $(READY)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.architectures --fresh
+	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.planted --fresh
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -1,0 +1,1 @@
+"""Runs trainguard over every language-model architecture of the installed Transformers."""
