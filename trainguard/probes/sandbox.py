@@ -60,6 +60,8 @@ def sandbox(model: nn.Module, *others: Any) -> Iterator[None]:
         if is_compiled(model):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in modules:
+            if isinstance(module, nn.Embedding):
+                module.max_norm = None  # It rescales the rows that are looked up, in place.
             for name, buffer in module._buffers.items():
                 if buffer is not None:
                     module._buffers[name] = buffer.clone()

@@ -1,0 +1,52 @@
+"""Parts of torch, Transformers and PEFT that a probe has to reach into (torch 2.6 to 2.13, transformers 4.57 to 5.x)."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+_ADDED_LATER = ("torch.", "peft.", "deepspeed.", "bitsandbytes.", "accelerate.")
+
+
+def set_probing_mode(model: nn.Module) -> None:
+    """Inside a sandbox: training mode, but without dropout layers, batch statistics and backward hooks."""
+    for module in model.modules():
+        module.training = not isinstance(module, _DropoutNd | _BatchNorm)
+        module._backward_hooks.clear()
+        module._backward_pre_hooks.clear()
+        if isinstance(module, _BatchNorm) and module.running_mean is None:
+            like = next(model.parameters())
+            module.running_mean = like.new_zeros(module.num_features)
+            module.running_var = like.new_ones(module.num_features)
+
+
+@contextmanager
+def plain_autograd() -> Iterator[None]:
+    """Compiles nothing, and runs reentrant checkpoints as plain calls, because they refuse `torch.autograd.grad`."""
+    function: Any = torch.utils.checkpoint.CheckpointFunction
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if "apply" not in vars(function):
+            function.apply = staticmethod(lambda run, _preserve_rng_state, *args: run(*args))
+            stack.callback(delattr, function, "apply")
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def own_class(module: nn.Module) -> Any:
+    """The module's class, without the subclass that `fully_shard` and parametrizations put on top."""
+    kind = type(module)
+    return next((base for base in kind.__mro__ if not base.__module__.startswith("torch.")), kind)
+
+
+def own_classes(model: nn.Module) -> set[type]:
+    """The classes of the modules that are the architecture's own, and no adapter, quantiser or wrapper."""
+    return {kind for kind in map(own_class, model.modules()) if not kind.__module__.startswith(_ADDED_LATER)} - {object}

@@ -1,0 +1,244 @@
+"""Finds out whether some outputs of a model depend on some of its input tokens, and in which module that begins.
+
+Where there is no dependence, the gradient with respect to the input embeddings is exactly zero. A gradient that is not
+may still be rounding, of terms that cancel. So the embeddings are then changed, and the outputs have to move.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.models import virtual_tokens
+from trainguard.compat.probing import set_probing_mode
+from trainguard.observe.setup import token_tables
+from trainguard.probes.miniature import Miniature
+from trainguard.probes.sandbox import copy_to, device_of, sandbox
+
+ROUNDING = 1e-5
+"""Relative changes up to this size are not counted. A convolution by FFT spreads them over all positions."""
+
+Positions = dict[int, torch.Tensor]
+"""Masks of (rows, width), by width: one for the input tokens, and one for a decoder's if there is one."""
+Step = Callable[[nn.Module, Any], Any]
+
+
+class Unprobeable(Exception):
+    """The model ran, but not in a way that can be followed."""
+
+
+class _Halt(BaseException):
+    """Ends the step when the model returns, past any `except Exception`: the loss may wait for other ranks."""
+
+
+@dataclass
+class _Pass:
+    changed: Positions
+    watched: Positions
+    embeddings: list[torch.Tensor] = field(default_factory=list)
+    verbatim: bool = False
+    result: Any = None
+    hidden: torch.Tensor | None = None
+    running: list[nn.Module] = field(default_factory=list)
+    calls: Counter[Any] = field(default_factory=Counter)
+    trail: dict[Any, tuple[nn.Module, torch.Tensor]] = field(default_factory=dict)
+    """In order of time: the module that made a tensor, and the tensor's watched positions."""
+
+
+class Dependence:
+    """One pass of a miniature batch. Use it inside a sandbox and `plain_autograd`."""
+
+    def __init__(self, model: nn.Module, step: Step, batch: Miniature, owners: tuple[Any, ...], classes: int | None):
+        self._model, self._step, self._batch, self._owners, self._classes = model, step, batch, owners, classes
+        self._rows, self._width = batch.real.shape
+        self.output_width = self._width if batch.targets is None else batch.targets.shape[1]
+        self._virtual = virtual_tokens(model)
+        self._tables = {table.weight for table in token_tables(model) if table is not None}
+        set_probing_mode(model)
+        with ExitStack() as hooks:
+            self._pass = self._run({}, {}, hooks)
+        if not self._pass.embeddings:
+            raise Unprobeable("the input ids reach no embedding table")
+        self._output = self._output_of(self._pass)
+
+    @property
+    def saw_the_ids(self) -> bool:
+        """The tokens arrived as they are, not masked or noised on the way."""
+        return self._pass.verbatim
+
+    @property
+    def per_token(self) -> bool:
+        return self._output.ndim == 3
+
+    def loss_targets(self) -> torch.Tensor | None:
+        """The class that the model's own loss asks of each position, or -1. None if that cannot be seen."""
+        loss, logits = _field(self._pass.result, "loss"), _field(self._pass.result, "logits")
+        if loss is None or logits is None or not (loss.requires_grad and logits.requires_grad):
+            return None
+        (gradient,) = torch.autograd.grad(loss.sum(), logits, retain_graph=True, allow_unused=True)
+        if gradient is None or (gradient := self._by_token(gradient, self.output_width)) is None:
+            return None
+        # The cross-entropy's gradient is negative at the target alone.
+        pull, target = gradient.min(-1)
+        return target.masked_fill(~(pull < 0), -1).cpu() if (pull < 0).any() else None
+
+    def find(self, watched: Positions, forbidden: Positions) -> tuple[nn.Module, float] | None:
+        """If watched outputs depend on forbidden inputs: the module where that begins, and the relative change."""
+        outputs = self._select(self._output, watched)
+        if not outputs.numel():
+            return None
+        gradients = torch.autograd.grad(
+            outputs, self._pass.embeddings, _noise(outputs), retain_graph=True, allow_unused=True
+        )
+        inside, largest = 0.0, 0.0
+        for gradient in gradients:
+            for width, mask in forbidden.items():
+                if gradient is not None and (by_token := self._by_token(gradient, width, flat=True)) is not None:
+                    size = by_token.float().abs().amax(-1).cpu()
+                    if not size.isfinite().all():
+                        raise Unprobeable("the gradients are not finite")
+                    inside, largest = max(inside, float((size * mask).max())), max(largest, float(size.max()))
+        if all(gradient is None for gradient in gradients):
+            raise Unprobeable("no gradient reaches the input embeddings")
+        return self._confirm(watched, forbidden) if inside > largest * ROUNDING / 10 else None
+
+    def _confirm(self, watched: Positions, forbidden: Positions) -> tuple[nn.Module, float] | None:
+        passes = []
+        for changed in ({}, forbidden):
+            with sandbox(self._model, *self._owners), ExitStack() as hooks:
+                run = self._run(changed, watched, hooks)
+                passes.append((run.trail, self._select(self._output_of(run), watched).detach()))
+        (trail, output), (other_trail, other_output) = passes
+        if not (change := _change(output, other_output)) > ROUNDING:
+            return None
+        for key, (module, values) in trail.items():
+            if key in other_trail and _change(values, other_trail[key][1]) > ROUNDING:
+                return module, change
+        return self._model, change
+
+    def _run(self, changed: Positions, watched: Positions, hooks: ExitStack) -> _Pass:
+        run = _Pass(changed, watched)
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            if run.running:
+                self._note(run, (module, "in"), run.running[-1], (args, kwargs))
+            run.running.append(module)
+
+        def after(module: nn.Module, args: Any, output: Any) -> Any:
+            if isinstance(module, nn.Embedding) or module._parameters.get("weight") in self._tables:
+                output = self._embedded(run, module, args, output)
+            self._note(run, (module, "out"), module, output)
+            while run.running and run.running.pop() is not module:
+                pass
+            if module is self._model:
+                run.result = output
+                raise _Halt
+            return output
+
+        for module in self._model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(after))
+        device = device_of(self._model)
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(0)
+        with suppress(_Halt):
+            self._step(self._model, copy_to(self._batch.inputs, device))
+        return run
+
+    def _embedded(self, run: _Pass, table: nn.Module, args: Any, output: Any) -> Any:
+        """Cut the graph at the token embeddings, which may be frozen, and change those that are to be changed."""
+        ids = args[0] if args else None
+        if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or not isinstance(output, torch.Tensor):
+            return output
+        for width in {self._width, self.output_width}:
+            if output.shape[:-1] != ids.shape or (seen := self._by_token(ids[..., None], width, flat=True)) is None:
+                continue
+            verbatim = torch.equal(seen[..., 0].cpu().long(), self._batch.inputs["input_ids"].long())
+            if verbatim or table._parameters.get("weight") in self._tables:
+                run.verbatim |= verbatim
+                values = output.detach().clone(memory_format=torch.contiguous_format)
+                if width in run.changed and (by_token := self._by_token(values, width, flat=True)) is not None:
+                    mask = run.changed[width].to(values.device)
+                    by_token[mask] += _noise(by_token[mask]) * 2 * (float(values.float().std()) or 1.0)
+                run.embeddings.append(values.requires_grad_())
+                return values.clone()
+        return output
+
+    def _note(self, run: _Pass, event: Any, maker: nn.Module, value: Any) -> None:
+        if event[1] == "out":
+            first = next(_floats(value), None)
+            if first is not None and first.requires_grad and self._by_token(first, self.output_width) is not None:
+                run.hidden = first
+        if not run.watched:
+            return
+        run.calls[event] += 1
+        for index, tensor in enumerate(_floats(value)):
+            for width, mask in run.watched.items():
+                if (by_token := self._by_token(tensor, width)) is not None:
+                    values = by_token.detach()[mask.to(tensor.device)]
+                    run.trail[event, run.calls[event], index] = (maker, values)
+
+    def _by_token(self, tensor: torch.Tensor, width: int, *, flat: bool = False) -> torch.Tensor | None:
+        """The tensor as (rows, width, features), if it has a vector for each token."""
+        if tensor.ndim == 3 and len(tensor) == self._rows and tensor.shape[1] in (width, width + self._virtual):
+            return tensor[:, -width:]
+        if tensor.ndim == 3 and tensor.shape[:2] == (width, self._rows):
+            return tensor.transpose(0, 1)
+        if flat and tensor.ndim == 2 and len(tensor) == self._rows * width:
+            return tensor.unflatten(0, (self._rows, width))
+        return None
+
+    def _output_of(self, run: _Pass) -> torch.Tensor:
+        """The logits. The last hidden states stand in if there are none, or if they may compare rows with rows."""
+        logits = _field(run.result, "logits")
+        if logits is None:
+            logits = next((tensor for tensor in _floats(run.result) if tensor.ndim > 1), None)
+        if logits is not None and logits.requires_grad:
+            if (by_token := self._by_token(logits, self.output_width)) is not None:
+                return by_token
+            if logits.ndim == 2 and len(logits) == self._rows and logits.shape[1] == self._classes:
+                return logits
+        if run.hidden is None or (hidden := self._by_token(run.hidden, self.output_width)) is None:
+            raise Unprobeable("the model has no output for each token or row")
+        return hidden
+
+    def _select(self, output: torch.Tensor, watched: Positions) -> torch.Tensor:
+        mask = watched[self.output_width].to(output.device)
+        return output[mask if output.ndim == 3 else mask.any(1)]
+
+
+def _field(result: Any, name: str) -> torch.Tensor | None:
+    if isinstance(result, tuple) and not hasattr(result, name):
+        value = next((tensor for tensor in _floats(result) if (tensor.ndim == 0) == (name == "loss")), None)
+    else:
+        value = result.get(name) if isinstance(result, Mapping) else getattr(result, name, None)
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _floats(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        if value.is_floating_point() and not value.is_nested:
+            yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _floats(item)
+
+
+def _noise(like: torch.Tensor) -> torch.Tensor:
+    """A plain sum would not do: normalisation makes it constant."""
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
+
+
+def _change(before: torch.Tensor, after: torch.Tensor) -> float:
+    if before.shape != after.shape or not before.numel():
+        return 0.0
+    # Logits may rule a class out with a huge negative number, which is no measure of their size.
+    counted = (before.abs() < 1e4) & (after.abs() < 1e4)
+    before, after = (tensor.float().where(counted, 0) for tensor in (before, after))
+    return float((before - after).abs().max() / before.abs().max().clamp(min=1e-30))

@@ -1,0 +1,188 @@
+"""Asks of a model whether rows, later tokens, earlier documents or padding reach outputs that they must not."""
+
+import inspect
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.probing import plain_autograd
+from trainguard.facts.batch import IGNORE, Batch
+from trainguard.facts.leaks import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
+from trainguard.facts.setup import Setup
+from trainguard.observe.setup import module_paths
+from trainguard.observe.source import defined_at
+from trainguard.probes import miniature as cutting
+from trainguard.probes.dependence import Dependence, Positions, Step, Unprobeable
+from trainguard.probes.miniature import Miniature
+from trainguard.probes.sandbox import sandbox
+
+KINDS: tuple[type[Leak], ...] = (RowLeak, FutureLeak, PackedLeak, PaddingLeak)
+"""A fault of one kind often shows as those after it too."""
+FULL_WIDTH = 256
+"""A model that refuses short rows is given rows of the batch's own length, up to this."""
+
+Question = tuple[Positions, Positions, dict[str, Any]]
+"""The outputs to watch, the inputs that they must not see, and details for the fact."""
+
+
+def possible(batch: Batch, model: nn.Module) -> set[type[Leak]]:
+    """The leaks that batches with these keys could ever show."""
+    kinds: set[type[Leak]] = {RowLeak, FutureLeak}
+    if cutting.may_mark_borders(batch):
+        kinds.add(PackedLeak)
+    if "attention_mask" in batch.columns and _takes_mask(model):
+        kinds.add(PaddingLeak)
+    return kinds
+
+
+def shown(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
+    """Those of the kinds that this batch can show. It is cheap."""
+    shape = cutting.ids_shape(batch)
+    if shape is None or shape[1] < cutting.MIN_WIDTH:
+        return set()
+    found: set[type[Leak]] = {FutureLeak, RowLeak} if shape[0] > 1 else {FutureLeak}
+    if PaddingLeak in kinds or PackedLeak in kinds:
+        real = cutting.real_tokens(batch)
+        if not real.all():
+            found.add(PaddingLeak)
+        if PackedLeak in kinds and cutting.documents(batch, real)[0]:
+            found.add(PackedLeak)
+    return found.intersection(kinds)
+
+
+def probe_leaks(
+    model: nn.Module,
+    step: Step,
+    batch: Batch,
+    setup: Setup,
+    kinds: Collection[type[Leak]],
+    owners: tuple[Any, ...] = (),
+) -> list[Leak]:
+    """The leaks of these kinds. `step` takes a batch to the model as training does. Raises what the model raises."""
+    try:
+        return _probe(model, step, batch, setup, kinds, owners, cutting.WIDTH)
+    except Unprobeable:
+        raise
+    except Exception:
+        if not cutting.WIDTH < batch.columns["input_ids"].shape[1] <= FULL_WIDTH:
+            raise
+    return _probe(model, step, batch, setup, kinds, owners, FULL_WIDTH)
+
+
+def _probe(
+    model: nn.Module,
+    step: Step,
+    batch: Batch,
+    setup: Setup,
+    kinds: Collection[type[Leak]],
+    owners: tuple[Any, ...],
+    width: int,
+) -> list[Leak]:
+    if (small := cutting.miniature(batch, setup.model, width)) is None:
+        raise Unprobeable("the batch holds no text")
+    leaks = []
+    with sandbox(model, *owners), plain_autograd():
+        dependence = Dependence(model, step, small, owners, setup.model.classes)
+        questions = {
+            RowLeak: _rows(small),
+            FutureLeak: _future(small, dependence, batch),
+            PackedLeak: _documents(small, dependence),
+            PaddingLeak: _padding(small),
+        }
+        for kind in filter(kinds.__contains__, KINDS):
+            for watched, forbidden, details in questions[kind]:
+                if found := dependence.find(watched, forbidden):
+                    module, change = found
+                    source = defined_at(type(module).forward)
+                    leaks.append(kind(module_paths(model)[module], type(module).__name__, source, change, **details))
+                    break
+    return leaks
+
+
+def _real_in_row(small: Miniature, row: int) -> Positions:
+    masks = [mask for mask in (small.real, small.targets) if mask is not None]
+    return {mask.shape[1]: _only(mask, row) for mask in masks}
+
+
+def _only(mask: torch.Tensor, row: int) -> torch.Tensor:
+    return mask & (torch.arange(len(mask)) == row)[:, None]
+
+
+def _rows(small: Miniature) -> Iterator[Question]:
+    if len(small.real) > 1:
+        for row in (0, 1):
+            yield _real_in_row(small, row), _real_in_row(small, 1 - row), {}
+
+
+def _future(small: Miniature, dependence: Dependence, batch: Batch) -> Iterator[Question]:
+    """Cuts a row after a position that is trained to predict the next token. Nothing may cross the cut backwards."""
+    if not dependence.per_token:
+        return
+    real = small.real if small.targets is None else small.targets
+    predicts = _predicting(small, dependence, batch) if small.targets is None else real
+    width = real.shape[1]
+    for row in range(len(real)):
+        cuts = [cut for cut in range(1, width) if predicts[row, cut - 1] and real[row, cut - 1 : cut + 1].all()]
+        if small.targets is None:
+            cuts = [cut for cut in cuts if not _marked_as_seen(small, row, cut)]
+        if cuts:
+            # An odd cut falls inside any block of two, four or eight positions; a document's border would hide a leak.
+            border = small.second[row].int().argmax()
+            cut = min(cuts, key=lambda cut: (cut == border, cut % 2 == 0, abs(cut - width // 2)))
+            early = torch.arange(width) < cut
+            yield {width: _only(real & early, row)}, {width: _only(real & ~early, row)}, {}
+            return
+
+
+def _predicting(small: Miniature, dependence: Dependence, batch: Batch) -> torch.Tensor:
+    """The positions whose target is a later token of the input."""
+    nowhere = torch.zeros_like(small.real)
+    if not dependence.saw_the_ids:
+        return nowhere
+    offset, targets = cutting.label_offset(batch), dependence.loss_targets()
+    if targets is not None and offset != 1:
+        ids, asked = small.inputs["input_ids"], (targets >= 0) & small.real & small.real.roll(-1, 1)
+        asked[:, -1] = False
+        is_next, is_own = ((targets == tokens)[asked].all() for tokens in (ids.roll(-1, 1), ids))
+        labelled = offset == 0 or "labels" not in small.inputs
+        return asked if labelled and is_next and not is_own else nowhere
+    if offset is None:
+        return nowhere
+    labels = small.inputs.get("shift_labels", small.inputs.get("labels"))
+    trained = small.inputs["completion_mask"] != 0 if labels is None else labels != IGNORE
+    return trained.roll(offset - 1, 1)
+
+
+def _marked_as_seen(small: Miniature, row: int, cut: int) -> bool:
+    """Whether the batch itself may let positions before the cut see those after it."""
+    if small.visible is not None and small.visible[row, :cut, cut:][small.real[row, :cut]].any():
+        return True
+    for key, value in small.inputs.items():
+        if "token_type" in key and value.shape == small.real.shape:
+            types = value[row]
+            if types[cut - 1] == types[cut] and types[small.real[row]].any():
+                return True
+    return False
+
+
+def _documents(small: Miniature, dependence: Dependence) -> Iterator[Question]:
+    if small.second[0].any() and dependence.per_token and small.targets is None:
+        width, mask = small.real.shape[1], small.inputs.get("attention_mask")
+        flat_mask = mask is not None and mask.ndim == 2 and small.marked_by != "attention_mask"
+        details = {"marked_by": small.marked_by, "flat_mask": flat_mask}
+        yield {width: _only(small.second, 0)}, {width: _only(small.real & ~small.second, 0)}, details
+
+
+def _padding(small: Miniature) -> Iterator[Question]:
+    row = len(small.real) - 1
+    if not small.real[row].all():
+        side = "right" if small.real[row, 0] else "left"
+        yield _real_in_row(small, row), {small.real.shape[1]: _only(~small.real, row)}, {"side": side}
+
+
+def _takes_mask(model: nn.Module) -> bool:
+    forwards = {type(module).forward for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)}
+    own = (forward for forward in forwards if not getattr(forward, "__module__", "").startswith("peft."))
+    return any("attention_mask" in inspect.signature(forward).parameters for forward in own)

@@ -1,0 +1,184 @@
+"""Cuts a few short rows out of a real batch, keeping its keys, padding side, masks and document borders."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainguard.facts.batch import IGNORE, Batch
+from trainguard.facts.setup import ModelFacts
+
+WIDTH = 11
+MIN_WIDTH = 4
+
+_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens")
+_SEGMENTS = ("seq_idx", "segment_ids", "document_ids", "sequence_ids")
+_MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
+
+
+@dataclass(frozen=True)
+class Miniature:
+    inputs: dict[str, Any]
+    real: torch.Tensor
+    """(rows, width): not padding. If any row is padded, the last is."""
+    second: torch.Tensor
+    """(rows, width): the tokens of a row's second document. If any row has two, the first has."""
+    marked_by: str | None
+    visible: torch.Tensor | None
+    """(rows, query, key), if the batch spells its attention mask out."""
+    targets: torch.Tensor | None
+    """(rows, another width): the real positions of a decoder."""
+
+
+def ids_shape(batch: Batch) -> tuple[int, int] | None:
+    column = batch.columns.get("input_ids")
+    return (column.shape[0], column.shape[1]) if column and column.integer and len(column.shape) == 2 else None
+
+
+def real_tokens(batch: Batch) -> np.ndarray:
+    shape, mask = batch.columns["input_ids"].shape, batch.values.get("attention_mask")
+    if mask is not None and mask.shape == shape:
+        return (mask.cpu() != 0).numpy()
+    visible = _visible(mask, shape)
+    return np.ones(shape, bool) if visible is None else visible.any(1).numpy()
+
+
+def may_mark_borders(batch: Batch) -> bool:
+    mask = batch.values.get("attention_mask")
+    spelled_out = mask is not None and (mask.ndim > 2 or bool((mask > 1).any()))
+    return spelled_out or any(key in batch.values for key in ("position_ids", *_OFFSETS, *_SEGMENTS))
+
+
+def documents(batch: Batch, real: np.ndarray) -> tuple[str | None, np.ndarray]:
+    """The key that marks borders between real tokens, if one does, and each position's document within its row."""
+    inside = real[:, 1:] & real[:, :-1]
+    for key in ("position_ids", *_OFFSETS, *_SEGMENTS, "attention_mask"):
+        if (value := batch.values.get(key)) is None:
+            continue
+        if key in _OFFSETS:
+            starts = np.isin(np.arange(real.size), value.cpu().numpy()).reshape(real.shape)[:, 1:]
+        elif key == "attention_mask" and (visible := _visible(value, real.shape)) is not None:
+            starts = ~visible.diagonal(-1, 1, 2).numpy()
+        elif value.shape != real.shape or value.is_floating_point():
+            continue
+        elif key == "position_ids":
+            # Padding that no mask covers often has position 0 throughout; a document counts up from its start.
+            steps = np.diff(value.numpy(), append=-1)
+            starts = (steps[:, :-1] < 0) & (steps[:, 1:] == 1) & (value.numpy()[:, 1:] <= value.numpy()[:, :1] + 2)
+        elif key == "segment_ids" and not np.any(value.numpy() > 1):
+            continue  # Two segments are a sentence pair.
+        else:
+            starts = value.numpy()[:, 1:] != value.numpy()[:, :-1]
+        if (starts := starts & inside).any():
+            return key, np.pad(starts, ((0, 0), (1, 0))).cumsum(1)
+    return None, np.zeros(real.shape, int)
+
+
+def label_offset(batch: Batch) -> int | None:
+    """0 if the labels repeat the inputs, 1 if they are the inputs moved one to the left, else None."""
+    ids = batch.array("input_ids")
+    for key in ("shift_labels", "labels"):
+        if key in batch.columns and batch.columns[key].integer and batch.columns[key].shape == ids.shape:
+            for offset in (0, 1):
+                labels = batch.array(key)[:, : ids.shape[1] - offset]
+                trained = (labels != IGNORE) & real_tokens(batch)[:, offset:]
+                # A masked model leaves some of its targets as they are, but not several in a row by chance.
+                if (trained[:, 1:] & trained[:, :-1]).any() and (labels == ids[:, offset:])[trained].mean() > 0.9:
+                    return offset
+    return 0 if "completion_mask" in batch.columns and "labels" not in batch.columns else None
+
+
+def miniature(batch: Batch, model: ModelFacts, width: int = WIDTH) -> Miniature | None:
+    """At most two rows of at most `width` tokens. None if the batch has no row with text in it."""
+    real = real_tokens(batch)
+    marked_by, document = documents(batch, real)
+    media = np.isin(batch.array("input_ids"), list(model.placeholder_ids))
+    text = real & ~media
+    usable = np.flatnonzero(text.any(1))
+    if not len(usable):
+        return None
+    width = min(width, real.shape[1])
+    rows = [max(usable, key=lambda row: (document[row, -1] > 0, text[row].sum()))]
+    if others := [row for row in usable if row != rows[0]]:
+        rows.append(min(others, key=lambda row: real[row].sum()))
+    picked = np.array(rows)[:, None]
+    columns = np.stack([_columns(text[row], ~real[row], document[row], width, row == rows[-1]) for row in rows])
+    kept_real = torch.from_numpy(real[picked, columns])
+    kept_document = torch.from_numpy(document[picked, columns])
+    first = kept_document.masked_fill(~kept_real, real.shape[1]).amin(1, keepdim=True)
+    second = kept_real & (kept_document > first)
+
+    answer = _decoder_columns(batch, rows, width) if model.encoder_decoder else None
+    inputs: dict[str, Any] = {}
+    for key, value in batch.values.items():
+        if "." in key or (key.startswith(_MEDIA) and (media.any() or model.placeholder_ids)):
+            continue
+        if key in _OFFSETS:
+            starts = torch.cat([torch.ones_like(second[:, :1]), second[:, 1:] & ~second[:, :-1]], 1)
+            offsets = torch.tensor([*starts.flatten().nonzero().flatten().tolist(), second.numel()])
+            inputs[key] = offsets.to(value.dtype)
+            if key.startswith("cu_seq_lens_"):
+                inputs[f"max_length_{key[-1]}"] = int(offsets.diff().max())
+        elif answer is not None and (key == "labels" or key.startswith("decoder_")):
+            inputs[key] = value[picked, answer] if value.ndim == 2 else value[rows]
+        elif key.endswith("mask") and (square := _square(value, real.shape)) is not None:
+            inputs[key] = torch.stack([square[r][..., c, :][..., c] for r, c in zip(rows, columns, strict=True)])
+        elif value.shape[:2] == real.shape or value.shape == (1, real.shape[1]):
+            inputs[key] = value.expand(len(real), *value.shape[1:])[picked, columns]
+        elif key != "position_ids":
+            inputs[key] = value[rows] if value.shape[:1] == real.shape[:1] else value
+    if "position_ids" in inputs and inputs["position_ids"].ndim == 2:
+        inputs["position_ids"] = _renumbered(inputs["position_ids"], kept_real, second, marked_by == "position_ids")
+    targets = None
+    if answer is not None:
+        targets = inputs["labels"] != IGNORE if "labels" in inputs else torch.ones(answer.shape, dtype=torch.bool)
+    visible = _visible(inputs.get("attention_mask"), kept_real.shape)
+    return Miniature(inputs, kept_real, second, marked_by, visible, targets)
+
+
+def _spread(positions: np.ndarray, count: int) -> np.ndarray:
+    """Evenly spaced, from the first to the last, so that prompt, answer and special tokens are all there."""
+    return positions[np.linspace(0, len(positions) - 1, count).astype(int)]
+
+
+def _columns(text: np.ndarray, padding: np.ndarray, document: np.ndarray, width: int, padded: bool) -> np.ndarray:
+    pads = np.flatnonzero(padding)
+    pads = _spread(pads, width // 3) if padded and len(pads) else pads[:0]
+    parts = [np.flatnonzero(text & (document == number)) for number in np.unique(document[text])[:2]]
+    room = width - len(pads)
+    counts = [room] if len(parts) == 1 else [room // 2, room - room // 2]
+    return np.sort(np.concatenate([pads, *map(_spread, parts, counts)]))
+
+
+def _decoder_columns(batch: Batch, rows: list[Any], width: int) -> np.ndarray | None:
+    """Their number differs from `width`, which tells the decoder's tensors from the encoder's."""
+    key = next((key for key in ("labels", "decoder_input_ids") if key in batch.columns), None)
+    if key is None or len(batch.columns[key].shape) != 2:
+        return None
+    count = 5 if width == 7 else 7
+    return np.stack([_spread(np.arange(max(1, (row != IGNORE).sum())), count) for row in batch.array(key)[rows]])
+
+
+def _renumbered(positions: torch.Tensor, real: torch.Tensor, second: torch.Tensor, restart: bool) -> torch.Tensor:
+    """The kept tokens were not neighbours, and a gap in the positions would read as a border."""
+    positions = positions.clone()
+    for row, tokens, later in zip(positions, real, second, strict=True):
+        for part in (tokens & ~later, later) if restart else (tokens,):
+            if part.any():
+                row[part] = row[part][0] + torch.arange(int(part.sum()), dtype=row.dtype)
+    return positions
+
+
+def _square(mask: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
+    if mask is None or mask.ndim not in (3, 4) or mask.shape[-2:] != (shape[1],) * 2 or len(mask) not in (1, shape[0]):
+        return None
+    return mask.expand(shape[0], *mask.shape[1:])
+
+
+def _visible(mask: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
+    if (square := _square(mask, shape)) is None:
+        return None
+    additive = square.is_floating_point() and bool(square.min() < 0 or square.max() == 0)
+    visible = square > -1e3 if additive else square != 0
+    return (visible.any(1) if visible.ndim == 4 else visible).cpu()

@@ -1,0 +1,33 @@
+"""The output for one row depends on the other rows of the batch.
+
+Why: the model learns from whichever rows happen to share a batch, and answers differently at another batch size. The
+usual causes are a softmax or a mean over the wrong axis, and a sequence-first layer that is given batch-first input.
+
+Example:
+    layer = nn.TransformerEncoderLayer(width, heads)
+    hidden = layer(embeddings)  # (batch, sequence, width)
+
+Fix:
+    layer = nn.TransformerEncoderLayer(width, heads, batch_first=True)
+
+Quiet for: BatchNorm, experts with a capacity limit, and outputs that compare each row with each other row.
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.leaks import RowLeak
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "warning")
+
+
+@RULE.on(RowLeak)
+def judge(leak: RowLeak, setup: Setup) -> Iterator[Finding]:
+    yield RULE.warning(
+        f"a row's output depends on the other rows of its batch: changing another row {leak.proof}",
+        fix="check the dim of each softmax, mean and norm in that module, and whether it expects the batch axis first",
+        location=leak.location,
+        evidence=leak.evidence,
+    )
