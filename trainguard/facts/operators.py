@@ -33,14 +33,22 @@ class LinearCall:
 
 
 @dataclass(frozen=True)
+class UncheckedOperator:
+    """An operator whose declaration could not be held against a real result."""
+
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Heads:
-    """The attention heads that a config asks for, and how they are sharded."""
+    """The heads of one attention module, as its projections bear them out."""
 
     module: str
     query: int
     key_value: int
     query_shards: int = 1
     key_value_shards: int = 1
-    """Into how many parts the projection's outputs are cut and stay cut."""
-    split_width: int | None = None
-    """The projection's outputs, where the head size is only implied by them."""
+    """Into how many parts tensor parallelism cuts the projection's outputs, and leaves them cut."""
+    width: int | None = None
+    """The width that is split into heads, where the head size is only its rounded quotient."""

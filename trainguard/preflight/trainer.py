@@ -10,6 +10,7 @@ from trainguard.runtime.guard import Guard
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.sharding import check_heads
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import resolve
 
@@ -27,6 +28,7 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
     with randomness_kept(), attributes_kept(touched):
         guard = Guard(Judge(resolved, read_setup(trainer)), ledger, rehearsal_for(trainer), live=False)
         guard.feed(guard.judge.setup)
+        check_heads(guard, trainer)
         scan(trainer, guard, max_rows)
     set_ended(report)
     return report

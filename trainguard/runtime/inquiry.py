@@ -14,6 +14,7 @@ from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.forward import Crash, IndexKind, Overrun
 from trainguard.facts.setup import Table
 from trainguard.observe.index_trace import IndexTrace, Lookup, inspect_index
+from trainguard.observe.operator_trace import OperatorTrace
 from trainguard.observe.source import describe
 from trainguard.observe.view_trace import ViewTrace, is_view_error, untraced_view
 from trainguard.runtime.containment import mishap
@@ -39,16 +40,19 @@ class Inquiry:
         self._indices = IndexTrace(self._handle, gathers=bool(suspicions))
         self._hooks: list[Any] = []
         self.views = ViewTrace(paths)
+        self._operators = OperatorTrace(paths, emit, lambda error: emit(mishap("layout", error)))
 
     def start(self) -> None:
         self._indices.__enter__()
         self.views.__enter__()
+        self._operators.__enter__()
         # A tensor-parallel table masks an id that no shard holds, and returns zeros for it.
         for module, path in self._paths.items():
             if path in self._tables and is_dtensor(getattr(module, "weight", None)):
                 self._hooks.append(module.register_forward_pre_hook(self._before_sharded_table, prepend=True))
 
     def stop(self) -> None:
+        leave_mode(self._operators)
         leave_mode(self.views)
         leave_mode(self._indices)
         while self._hooks:
@@ -76,8 +80,10 @@ class Inquiry:
         """Emit the cause of the exception that ended the pass. False if only a `Crash` could be emitted."""
         if view := self.views.behind(error):
             self._emit(view)
-        elif self._proven or is_out_of_memory(error):
+        elif self._proven or self._operators.misdeclared or is_out_of_memory(error):
             pass
+        elif linear := self._operators.behind(error):
+            self._emit(linear)
         elif is_view_error(error):
             self._emit(untraced_view(error))
         elif _ABOUT_SIZES.search(describe(error)) and (cause := next(filter(self._explains(error), self._open), None)):

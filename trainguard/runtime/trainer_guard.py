@@ -9,6 +9,7 @@ from trainguard.compat.loader import loader_behind
 from trainguard.compat.trainer import TRAINING_LOOP, Patches
 from trainguard.findings import Finding, Report, TrainGuardError, skip
 from trainguard.render.text import summary_line
+from trainguard.runtime.collectives import CollectiveWatch
 from trainguard.runtime.containment import mishap
 from trainguard.runtime.feed import Delivery, Feed
 from trainguard.runtime.guard import Guard
@@ -16,6 +17,7 @@ from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.log import logger
 from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.sharding import check_heads, watch_collectives
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import Settings
 
@@ -30,6 +32,7 @@ class TrainerGuard:
         self._settings, self._on_finding, self._is_on = settings, on_finding, is_on
         self._guard: Guard | None = None
         """Present while the trainer trains, evaluates or predicts."""
+        self._collectives: CollectiveWatch | None = None
         self._installed_on: Any = None
         self._feed: Feed | None = None
         self._source: Any = None
@@ -75,6 +78,8 @@ class TrainerGuard:
         self._run_patches.wrap(trainer.accelerator, "backward", self._backward)
         ledger.open()
         guard.feed(judge.setup)
+        check_heads(guard, trainer)
+        self._collectives = watch_collectives(guard)
 
     def start_training(self) -> None:
         self.start()
@@ -99,6 +104,8 @@ class TrainerGuard:
         guard, self._guard, self._installed_on = self._guard, None, None
         self._close_feed()
         self._run_patches.undo()
+        if self._collectives is not None:
+            self._collectives.remove()
         if guard is not None:
             guard.remove()
             guard.ledger.close(ended=ended)

@@ -17,9 +17,9 @@ operators that declare nothing; DTensor shards that are uneven in the way `torch
 
 from collections.abc import Iterator
 
-from trainguard.facts.operators import DeclaredShape
+from trainguard.facts.operators import DeclaredShape, UncheckedOperator
 from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
+from trainguard.findings import Finding, Skipped
 from trainguard.rules.protocol import Rule
 
 RULE = Rule(__name__, __doc__, "error")
@@ -40,3 +40,8 @@ def judge(output: DeclaredShape, setup: Setup) -> Iterator[Finding]:
         location=output.location,
         evidence={"operator": output.operator, "declared": list(declared), "actual": list(actual)},
     )
+
+
+@RULE.on(UncheckedOperator)
+def admit(operator: UncheckedOperator, setup: Setup) -> Iterator[Skipped]:
+    yield RULE.skipped(f"{operator.operator}: {operator.reason}")

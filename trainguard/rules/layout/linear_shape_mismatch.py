@@ -51,7 +51,7 @@ def _weight_fault(call: LinearCall) -> tuple[str, str] | None:
     if rank < 2:
         after = f" after {call.device_dims} device axes" if call.device_dims else ""
         return (
-            f"a {max(rank, 0)}-D weight{after} is ambiguous, since it does not tell the output axis from the input axis",
+            f"a {max(rank, 0)}-D weight{after} is ambiguous, since it does not tell outputs from inputs",
             "give the weight both axes, as (out, in); a single output is (1, in)",
         )
     if rank > 2:

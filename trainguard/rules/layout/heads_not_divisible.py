@@ -1,0 +1,59 @@
+"""Query heads, KV heads and the tensor-parallel size do not divide as the model needs.
+
+Why: each KV head serves a whole number of query heads, and each rank must hold whole heads. Otherwise the model
+builds and loads, and the first forward pass fails in a `view` or a matrix product that mentions neither number.
+
+Example:
+    LlamaConfig(num_attention_heads=12, num_key_value_heads=3)     # with a tensor-parallel size of 2
+
+Fix:
+    LlamaConfig(num_attention_heads=12, num_key_value_heads=4)     # or a tensor-parallel size of 3
+
+Quiet for: an explicit `head_dim`, with which the hidden size need not divide; projections whose output is gathered
+again or whose heads are replicated; FSDP shards.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from math import gcd
+
+from trainguard.facts.operators import Heads
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+
+@RULE.on(Heads)
+def judge(heads: Heads, setup: Setup) -> Iterator[Finding]:
+    if (fault := _fault(heads)) is not None:
+        yield RULE.error(f"{heads.module}: {fault[0]}", fix=fault[1], location=heads.module, evidence=asdict(heads))
+
+
+def _fault(heads: Heads) -> tuple[str, str] | None:
+    if heads.width is not None and heads.width % heads.query:
+        return (
+            f"a width of {heads.width} cannot be split into {heads.query} heads",
+            f"make the width a multiple of {heads.query}, or size the projections from an explicit head_dim",
+        )
+    if heads.query % heads.key_value:
+        return (
+            f"{heads.query} query heads cannot be shared equally among {heads.key_value} KV heads",
+            f"set the number of KV heads to one of {_divisors(heads.query)}",
+        )
+    for kind, count, shards in (
+        ("query", heads.query, heads.query_shards),
+        ("KV", heads.key_value, heads.key_value_shards),
+    ):
+        if count % shards:
+            return (
+                f"{count} {kind} heads cannot be divided among {shards} tensor-parallel ranks without cutting a head",
+                f"use a tensor-parallel size out of {_divisors(gcd(heads.query, heads.key_value))}, "
+                "or gather this projection's output on every rank",
+            )
+    return None
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(divisor) for divisor in range(1, number + 1) if number % divisor == 0)
