@@ -1,8 +1,8 @@
 """The guard of one model, whatever loop trains it: admits batches, and watches their passes through the model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.facts.batch import Alias, Batch, is_ids_key
 from trainguard.facts.forward import Crash, IllegalView, Overrun
-from trainguard.findings import Skipped, TrainGuardError
+from trainguard.findings import Finding, Skipped, TrainGuardError
+from trainguard.layout._listener import Listening
 from trainguard.observe.batch import batch_facts
+from trainguard.observe.kernels import kernel_fault
 from trainguard.observe.setup import module_paths
 from trainguard.observe.source import describe
 from trainguard.observe.view_trace import is_view_error, untraced_view
@@ -21,7 +23,7 @@ from trainguard.runtime.containment import mishap
 from trainguard.runtime.feed import Delivery
 from trainguard.runtime.input_shield import InputShield
 from trainguard.runtime.inquiry import Inquiry
-from trainguard.runtime.judge import Judge
+from trainguard.runtime.judge import Judge, Result
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.limits import Limits
 from trainguard.runtime.probing import Probing
@@ -36,6 +38,10 @@ class Ticket:
     batch: Batch
     suspicions: list[Overrun] = field(default_factory=list)
     traced: bool = False
+
+
+def _has_error(results: Iterable[Result]) -> bool:
+    return any(isinstance(result, Finding) and result.severity == "error" for result in results)
 
 
 class Guard:
@@ -77,6 +83,7 @@ class Guard:
     def install(self, model: nn.Module) -> None:
         """Hook the model, given as the loop calls it, with all its wrappers."""
         self.remove()
+        self._handles.append(Listening(self._hear))
         self._traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self._traceable:
             reason = (
@@ -187,16 +194,44 @@ class Guard:
         ticket, inquiry = self._ticket, self._leave()
         if self._shield is not None:
             self._shield.end(report=False)
-        if not isinstance(error, Exception) or isinstance(error, TrainGuardError) or models.is_out_of_memory(error):
+        if isinstance(error, TrainGuardError):
+            self._adopt(error)
+            return
+        if not isinstance(error, Exception) or models.is_out_of_memory(error):
             return
         with self.contained("batch"):
-            if inquiry is not None:
+            if not (self.ledger.doomed or is_view_error(error)) and (fault := kernel_fault(error)):
+                self.feed(fault)
+            elif inquiry is not None:
                 inquiry.explain(error)
             elif is_view_error(error):
                 self._explain_view(error, ticket)
             elif ticket is not None and not self.ledger.doomed:
                 self.feed(Crash(describe(error), ticket.batch))
         self.ledger.abandon(error)
+
+    def _hear(self, fact: Any) -> bool:
+        """Whether a contract is to raise for its fact. If it does, the findings arrive through `fail`."""
+        results = list(self.judge(fact))
+        if self.judge.settings.on_error == "raise" and _has_error(results):
+            return True
+        self.ledger.add(results, self.step, self.split)
+        return False
+
+    def _adopt(self, error: TrainGuardError) -> None:
+        """Report what a helper of `layout` raised inside the step. The ledger's own findings have a step or a split."""
+        settings = self.judge.settings
+        findings = [
+            replace(finding, severity=settings.severity.get(finding.rule, finding.severity))
+            for finding in error.findings
+            if finding.step is None and finding.split is None and finding.rule not in settings.ignore
+        ]
+        if findings:
+            self.ledger.add(findings, self.step, self.split)
+            try:
+                self.ledger.abandon(error.__cause__)
+            except TrainGuardError as placed:
+                raise placed.with_traceback(error.__traceback__) from error.__cause__
 
     def _question(self, ticket: Ticket) -> None:
         new = self._limits.is_new_layout(ticket.batch)
@@ -251,7 +286,19 @@ class Guard:
             return Inquiry(self._limits, self._paths, ticket.batch, ticket.suspicions, emit)
 
         shield = self._shield and InputShield(self.judge.setup.custom_loss, emit)
-        inquiry, reason = self._rehearsal.run(ticket.inputs, new_inquiry, shield)
+        heard: list[Any] = []
+
+        def hear(fact: Any) -> bool:
+            heard.append(fact)
+            return self.judge.settings.on_error == "raise" and _has_error(self.judge(fact))
+
+        listening = Listening(hear)
+        try:
+            inquiry, reason = self._rehearsal.run(ticket.inputs, new_inquiry, shield)
+        finally:
+            listening.remove()
+        for fact in dict.fromkeys(heard):
+            emit(fact)
         if reason is None:
             self._attention.learn(inquiry.views, self._paths)
         else:
