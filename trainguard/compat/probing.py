@@ -1,4 +1,4 @@
-"""Parts of torch, Transformers and PEFT that a probe has to reach into (torch 2.6 to 2.13, transformers 4.57 to 5.x)."""
+"""Private parts of torch that a probe has to reach into, as of 2.6 to 2.13."""
 
 import sys
 from collections.abc import Iterator

@@ -16,6 +16,7 @@ from torch import nn
 from trainguard.compat.models import virtual_tokens
 from trainguard.compat.probing import set_probing_mode
 from trainguard.observe.setup import token_tables
+from trainguard.probes.confinement import Unprobeable
 from trainguard.probes.miniature import Miniature
 from trainguard.probes.sandbox import copy_to, device_of, sandbox
 
@@ -25,10 +26,6 @@ ROUNDING = 1e-5
 Positions = dict[int, torch.Tensor]
 """Masks of (rows, width), by width: one for the input tokens, and one for a decoder's if there is one."""
 Step = Callable[[nn.Module, Any], Any]
-
-
-class Unprobeable(Exception):
-    """The model ran, but not in a way that can be followed."""
 
 
 class _Halt(BaseException):

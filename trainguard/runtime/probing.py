@@ -15,7 +15,7 @@ from trainguard.findings import Skipped
 from trainguard.observe.source import describe
 from trainguard.probes import leaks
 from trainguard.probes.axes import probe_axes
-from trainguard.probes.dependence import Unprobeable
+from trainguard.probes.confinement import Unprobeable, confined
 from trainguard.probes.miniature import ids_shape
 from trainguard.probes.sandbox import has_weights
 from trainguard.probes.twin import small_twin
@@ -50,7 +50,12 @@ class Probing:
     def _start(self, batch: Batch) -> Iterator[Any]:
         model = self._rehearsal.model
         if self._judge.wants(Scramble) or self._judge.wants(LatentView):
-            facts = probe_axes(model, batch, self._judge.setup)
+            try:
+                with confined(model):
+                    facts = probe_axes(model, batch, self._judge.setup)
+            except Unprobeable as error:
+                reason = f"the model cannot be probed ({error})"
+                facts = [Skipped(rule, reason) for rule in self._judge.readers(Scramble)]
             yield from facts
             if self._judge.wants(Scramble) and any(isinstance(fact, Scramble) for fact in facts):
                 self._open.clear()  # Scrambled axes leak in every direction.

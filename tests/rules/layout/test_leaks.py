@@ -15,6 +15,10 @@ from torch.utils.checkpoint import checkpoint
 import trainguard
 from tests import kit
 from trainguard.compat import weightless
+from trainguard.facts.setup import Setup
+from trainguard.observe.batch import batch_facts
+from trainguard.probes.confinement import Unprobeable
+from trainguard.probes.leaks import KINDS, probe_leaks
 from trainguard.probes.twin import small_twin
 
 RULES = {"future-token-leak", "cross-row-leak", "packed-sample-leak", "padding-leak"}
@@ -294,3 +298,28 @@ def test_no_twin_stands_in_for_a_model_that_was_edited(tmp_path):
     net.model.norm = Fourier()
     skipped = {entry.rule: entry.reason for entry in trainguard.check(without_weights(tmp_path, net)).skipped}
     assert "no small twin" in skipped["future-token-leak"]
+
+
+class Shrinking(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.mul_(0.9)
+            self.bias.data = self.bias.data + 1
+        return super().forward(x)
+
+
+def test_weights_that_a_layer_writes_are_put_back(tmp_path):
+    kit.assert_unchanged(lambda: kit.trainer(tmp_path, LM(extra=torch.manual_seed(0) and Shrinking(16, 16))))
+
+
+class Summed(nn.Module):
+    def forward(self, x):
+        torch.distributed.all_reduce(torch.ones(1))
+        return x
+
+
+@pytest.mark.parametrize(("extra", "reason"), [(Summed(), "collective all_reduce"), (nn.LazyLinear(16), "lazy")])
+def test_a_model_that_cannot_be_run_alone_is_refused(tmp_path, extra, reason):
+    built = kit.trainer(tmp_path, LM(extra=extra))
+    with pytest.raises(Unprobeable, match=reason):
+        probe_leaks(built.model, built.compute_loss, batch_facts(kit.collate(kit.rows(2))), Setup(), KINDS)
