@@ -80,6 +80,7 @@ class Refusal:
     @property
     def justified(self) -> bool | None:
         """Whether the complaint is true of the arguments. None where its words or the arguments leave that open."""
+        rank: int | None
         if match := _ASSERTED_RANK.search(self.complaint):
             subject, rank = match[1], int(match[2])
         elif match := _RANK.search(self.complaint) or _CONTIGUOUS.search(self.complaint):

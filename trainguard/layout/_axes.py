@@ -82,6 +82,8 @@ class Shape:
             value = None if axis.size is None else _evaluate(axis.size, bound)
             if axis.many:
                 sizes += actual[len(sizes) : len(sizes) + max(spare + 1, 0)] if value is None else value
+            elif axis.broadcasts and aligned and actual[len(sizes) : len(sizes) + 1] == (1,):
+                sizes.append(1)
             elif value is None:
                 sizes.append(actual[len(sizes)] if aligned and len(sizes) < len(actual) else axis.text)
             else:

@@ -47,7 +47,7 @@ def contract(
     for name in (*dense, *dtypes):
         if name not in shapes:
             raise ValueError(f"{name!r} is not one of the inputs: {', '.join(shapes)}")
-    texts = output if isinstance(output, tuple | list) else [] if output is None else [output]
+    texts: Sequence[Any] = output if isinstance(output, tuple | list) else [] if output is None else [output]
     outputs = tuple(None if text is None else Shape(text, "the output") for text in texts)
     known = {f"{{{name}}}" for name in shapes}.union(*(shape.binds() for shape in shapes.values() if shape))
     for shape in filter(None, (*shapes.values(), *outputs)):
@@ -123,9 +123,9 @@ class Contract:
                 if not value.is_contiguous():
                     return name, f"{name} is not contiguous", f"pass {name}.contiguous()"
                 if at < len(args):
-                    args[at] = canonical_strides(value)
+                    args[at] = _canonical(value)
                 else:
-                    kwargs[name] = canonical_strides(value)
+                    kwargs[name] = _canonical(value)
         # A formula may use a name that a later argument defines.
         for at, (name, shape, _, _) in enumerate(self._terms if self._computed else ()):
             value = args[at] if at < len(args) else kwargs.get(name)
@@ -155,11 +155,10 @@ class Contract:
         for value, shape in zip(results, self._outputs, strict=True):
             if shape is None:
                 continue
-            before = dict(bound)
             if not isinstance(value, torch.Tensor):
                 _eagerly(self._report_result)(f"returned {type(value).__name__} where a tensor is declared")
             elif shape.mismatch(value.shape, bound) is not None:
-                _eagerly(self._report_shape)(shape, before, value)
+                _eagerly(self._report_shape)(shape, bound, value)
         return result
 
     def _first_call(self, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> Any:
@@ -200,6 +199,18 @@ class Contract:
         else:
             keep(error, None)
             tell(fact, error)
+
+
+def _canonical(dense: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor can have odd strides only if some dimension has size 0 or 1."""
+    if torch.compiler.is_compiling():
+        # A graph may not ask for the lazy conjugate and negation bits.
+        strides = [1] * dense.ndim
+        for axis in range(dense.ndim - 1, 0, -1):
+            strides[axis - 1] = strides[axis] * max(dense.shape[axis], 1)
+        return dense if dense.stride() == tuple(strides) else dense.as_strided(dense.shape, strides)
+    plain = min(dense.shape, default=2) > 1 and not (dense.is_conj() or dense.is_neg())
+    return dense if plain else canonical_strides(dense)
 
 
 def _are_real(values: list[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Lets a guarded run decide whether a contract's finding stops the call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from trainguard.layout._raising import raise_for
@@ -11,15 +12,23 @@ Listener = Callable[[Any], bool]
 _listeners: list[Listener] = []  # Not a context variable: backward passes and replicas run in other threads.
 
 
-class Listening:
-    """Removable, like a hook's handle."""
-
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+def listen(listener: Listener) -> None:
+    if listener not in _listeners:
         _listeners.append(listener)
 
-    def remove(self) -> None:
-        _listeners.remove(self._listener)
+
+def stop_listening(listener: Listener) -> None:
+    if listener in _listeners:
+        _listeners.remove(listener)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    listen(listener)
+    try:
+        yield
+    finally:
+        stop_listening(listener)
 
 
 def tell(fact: Any, cause: BaseException | None = None) -> None:

@@ -1,6 +1,6 @@
 """The guard of one model, whatever loop trains it: admits batches, and watches their passes through the model."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import prod
@@ -12,7 +12,7 @@ from trainguard.compat import models
 from trainguard.facts.batch import Alias, Batch, is_ids_key
 from trainguard.facts.forward import Crash, IllegalView, Overrun
 from trainguard.findings import Finding, Skipped, TrainGuardError
-from trainguard.layout._listener import Listening
+from trainguard.layout._listener import listen, listening, stop_listening
 from trainguard.observe.batch import batch_facts
 from trainguard.observe.kernels import kernel_fault
 from trainguard.observe.setup import module_paths
@@ -23,7 +23,7 @@ from trainguard.runtime.containment import mishap
 from trainguard.runtime.feed import Delivery
 from trainguard.runtime.input_shield import InputShield
 from trainguard.runtime.inquiry import Inquiry
-from trainguard.runtime.judge import Judge, Result
+from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.limits import Limits
 from trainguard.runtime.probing import Probing
@@ -38,10 +38,6 @@ class Ticket:
     batch: Batch
     suspicions: list[Overrun] = field(default_factory=list)
     traced: bool = False
-
-
-def _has_error(results: Iterable[Result]) -> bool:
-    return any(isinstance(result, Finding) and result.severity == "error" for result in results)
 
 
 class Guard:
@@ -83,7 +79,6 @@ class Guard:
     def install(self, model: nn.Module) -> None:
         """Hook the model, given as the loop calls it, with all its wrappers."""
         self.remove()
-        self._handles.append(Listening(self._hear))
         self._traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self._traceable:
             reason = (
@@ -98,6 +93,7 @@ class Guard:
                 self._handles += self._shield.hook(module)
 
     def remove(self) -> None:
+        stop_listening(self._hear)
         self._attention.remove()
         self._tickets.clear()
         while self._handles:
@@ -157,12 +153,13 @@ class Guard:
     def _probe(self, ticket: Ticket) -> None:
         if self.ledger.doomed or any(suspicion.kind in ("token", "token type") for suspicion in ticket.suspicions):
             return
-        with self.contained("layout"):
+        with self.contained("layout"), listening(self._is_fatal):
             for fact in self._probing.run(ticket.batch):
                 self.feed(fact)
 
     def begin(self, inputs: Any) -> None:
         """The batch is about to go through the model and the loss."""
+        listen(self._hear)
         try:
             ticket = self._tickets.pop(id(inputs), None) or self._stand_in(inputs)
             self._ticket, self._attention.active = ticket, True
@@ -175,6 +172,8 @@ class Guard:
 
     def end(self) -> None:
         """The loss is computed, and nothing has been done with it yet."""
+        if self._ticket is None or self.split != "train":
+            stop_listening(self._hear)  # A training step comes here a second time, after its backward pass.
         if self._ticket is None:
             return
         inquiry = self._leave()
@@ -191,6 +190,7 @@ class Guard:
 
     def fail(self, error: BaseException) -> None:
         """The step raised. Raises the diagnosis if there is one, and else leaves the exception to the caller."""
+        stop_listening(self._hear)
         ticket, inquiry = self._ticket, self._leave()
         if self._shield is not None:
             self._shield.end(report=False)
@@ -212,11 +212,13 @@ class Guard:
 
     def _hear(self, fact: Any) -> bool:
         """Whether a contract is to raise for its fact. If it does, the findings arrive through `fail`."""
-        results = list(self.judge(fact))
-        if self.judge.settings.on_error == "raise" and _has_error(results):
-            return True
-        self.ledger.add(results, self.step, self.split)
-        return False
+        if not (fatal := self._is_fatal(fact)):
+            self.feed(fact)
+        return fatal
+
+    def _is_fatal(self, fact: Any) -> bool:
+        levels = (result.severity for result in self.judge(fact) if isinstance(result, Finding))
+        return self.judge.settings.on_error == "raise" and "error" in levels
 
     def _adopt(self, error: TrainGuardError) -> None:
         """Report what a helper of `layout` raised inside the step. The ledger's own findings have a step or a split."""
@@ -290,13 +292,10 @@ class Guard:
 
         def hear(fact: Any) -> bool:
             heard.append(fact)
-            return self.judge.settings.on_error == "raise" and _has_error(self.judge(fact))
+            return self._is_fatal(fact)
 
-        listening = Listening(hear)
-        try:
+        with listening(hear):
             inquiry, reason = self._rehearsal.run(ticket.inputs, new_inquiry, shield)
-        finally:
-            listening.remove()
         for fact in dict.fromkeys(heard):
             emit(fact)
         if reason is None:
