@@ -36,7 +36,7 @@ def judge(output: DeclaredShape, setup: Setup) -> Iterator[Finding]:
         return
     yield RULE.error(
         f"{output.operator} gives shape {actual}, but {output.declared_by} declares {declared}: {detail}",
-        fix=f"correct {output.declared_by} or the operator, so that both give the same shape",
+        fix="correct the declaration, or the code that makes the tensor, so that both give the same shape",
         location=output.location,
         evidence={"operator": output.operator, "declared": list(declared), "actual": list(actual)},
     )
