@@ -54,6 +54,19 @@ def confined(model: nn.Module) -> Iterator[None]:
                 weight.data = original
 
 
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """No weight gets a gradient, even from a reversible layer that calls `backward` inside its own backward pass."""
+    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    try:
+        for weight, _ in flags:
+            weight.requires_grad = False
+        yield
+    finally:
+        for weight, flag in flags:
+            weight.requires_grad = flag
+
+
 def _memory(tensor: Any) -> int:
     """Where a plain tensor's storage begins, or 0."""
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:

@@ -77,10 +77,10 @@ class Dependence:
         if loss is None or logits is None or not (loss.requires_grad and logits.requires_grad):
             return None
         (gradient,) = torch.autograd.grad(loss.sum(), logits, retain_graph=True, allow_unused=True)
-        if gradient is None or (gradient := self._by_token(gradient, self.output_width)) is None:
+        if gradient is None or (by_token := self._by_token(gradient, self.output_width)) is None:
             return None
         # The cross-entropy's gradient is negative at the target alone.
-        pull, target = gradient.min(-1)
+        pull, target = by_token.min(-1)
         return target.masked_fill(~(pull < 0), -1).cpu() if (pull < 0).any() else None
 
     def find(self, watched: Positions, forbidden: Positions) -> tuple[nn.Module, float] | None:
@@ -88,6 +88,8 @@ class Dependence:
         outputs = self._select(self._output, watched)
         if not outputs.numel():
             return None
+        if outputs.isnan().any():
+            raise Unprobeable("its outputs are not finite")
         gradients = torch.autograd.grad(
             outputs, self._pass.embeddings, _noise(outputs), retain_graph=True, allow_unused=True
         )
@@ -97,7 +99,7 @@ class Dependence:
                 if gradient is not None and (by_token := self._by_token(gradient, width, flat=True)) is not None:
                     size = by_token.float().abs().amax(-1).cpu()
                     if not size.isfinite().all():
-                        raise Unprobeable("the gradients are not finite")
+                        return self._confirm(watched, forbidden)
                     inside, largest = max(inside, float((size * mask).max())), max(largest, float(size.max()))
         if all(gradient is None for gradient in gradients):
             raise Unprobeable("no gradient reaches the input embeddings")
@@ -150,9 +152,15 @@ class Dependence:
 
     def _embedded(self, run: _Pass, table: nn.Module, args: Any, output: Any) -> Any:
         """Cut the graph at the token embeddings, which may be frozen, and change those that are to be changed."""
+        if type(output) is tuple and output:
+            return (self._embedded(run, table, args, output[0]), *output[1:])
         ids = args[0] if args else None
         if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or not isinstance(output, torch.Tensor):
             return output
+        if (start := self._start_in(ids)) is not None:
+            end = start + self._width
+            ours = self._embedded(run, table, (ids[:, start:end],), output[:, start:end])
+            return torch.cat([output[:, :start], ours, output[:, end:]], 1)
         for width in {self._width, self.output_width}:
             if output.shape[:-1] != ids.shape or (seen := self._by_token(ids[..., None], width, flat=True)) is None:
                 continue
@@ -166,6 +174,14 @@ class Dependence:
                 run.embeddings.append(values.requires_grad_())
                 return values.clone()
         return output
+
+    def _start_in(self, ids: torch.Tensor) -> int | None:
+        """Where the batch's ids are in longer rows: a model may pad them to a window, or put a prompt first."""
+        if ids.ndim != 2 or len(ids) != self._rows or ids.shape[1] <= self._width:
+            return None
+        windows = ids.cpu().unfold(1, self._width, 1)
+        matches = (windows == self._batch.inputs["input_ids"][:, None]).all(2).all(0)
+        return int(matches.int().argmax()) if matches.any() else None
 
     def _note(self, run: _Pass, event: Any, maker: nn.Module, value: Any) -> None:
         if event[1] == "out":

@@ -14,7 +14,7 @@ from trainguard.facts.setup import Setup
 from trainguard.observe.setup import module_paths
 from trainguard.observe.source import defined_at
 from trainguard.probes import miniature as cutting
-from trainguard.probes.confinement import Unprobeable, confined
+from trainguard.probes.confinement import Unprobeable, confined, frozen
 from trainguard.probes.dependence import Dependence, Positions, Step
 from trainguard.probes.miniature import Miniature
 from trainguard.probes.sandbox import sandbox
@@ -84,7 +84,7 @@ def _probe(
     if (small := cutting.miniature(batch, setup.model, width)) is None:
         raise Unprobeable("the batch holds no text")
     leaks = []
-    with confined(model), sandbox(model, *owners), plain_autograd():
+    with frozen(model), confined(model), sandbox(model, *owners), plain_autograd():
         dependence = Dependence(model, step, small, owners, setup.model.classes)
         questions = {
             RowLeak: _rows(small),

@@ -309,7 +309,29 @@ class Shrinking(nn.Linear):
 
 
 def test_weights_that_a_layer_writes_are_put_back(tmp_path):
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, LM(extra=torch.manual_seed(0) and Shrinking(16, 16))))
+    net = LM(extra=Shrinking(16, 16))
+    kit.assert_unchanged(lambda: kit.trainer(tmp_path, copy.deepcopy(net)))
+
+
+def test_reversible_layers_leave_no_gradient(tmp_path):
+    sizes = {"axial_pos_embds": False, "attn_layers": ["local"], "attention_head_size": 4, "feed_forward_size": 16}
+    built = kit.trainer(
+        tmp_path, kit.model("reformer", is_decoder=True, local_attn_chunk_length=4, **sizes), kit.rows(8, 8, 8)
+    )
+    result = trainguard.check(built)
+    assert all(weight.grad is None and weight.requires_grad for weight in built.model.parameters())
+    assert leaks(result) == []
+
+
+class Windowed(LM):
+    def forward(self, input_ids, attention_mask, labels):
+        logits = super().forward(F.pad(input_ids, (0, 3)), F.pad(attention_mask, (0, 3)))["logits"][:, :-3]
+        return {"loss": F.cross_entropy(logits[:, :-1].mT, labels[:, 1:]), "logits": logits}
+
+
+def test_a_model_that_pads_its_own_input(tmp_path):
+    assert leaks(report(tmp_path, Windowed())) == []
+    assert [rule for rule, _ in leaks(report(tmp_path, Windowed("acausal")))] == ["future-token-leak"]
 
 
 class Summed(nn.Module):
