@@ -35,4 +35,4 @@ def _sizes(name: str, shape: Sequence[int]) -> Shape:
         raise TypeError(f"{name} must be a sequence of whole numbers, not {shape!r}") from None
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError(f"{name} has a negative size: {sizes}")
-    return sizes  # type: ignore[return-value]
+    return sizes

@@ -114,7 +114,7 @@ class CollectiveWatch:
 def _order(tensor: torch.Tensor) -> list[int]:
     """The dimensions from outermost to innermost in memory, without those that take no room."""
     axes = [axis for axis, size in enumerate(tensor.shape) if size > 1 and tensor.stride(axis) and tensor.numel()]
-    return sorted(axes, key=lambda axis: -tensor.stride(axis))
+    return sorted(axes, key=tensor.stride().__getitem__, reverse=True)
 
 
 def _harm(buffer: RawBuffer) -> Harm | None:
