@@ -183,3 +183,21 @@ def test_the_model_can_be_copied_and_pickled_during_a_run_and_has_no_hooks_after
     batch = kit.collate(kit.rows())
     assert copies[-1](**batch)["loss"] == copies[-2](**batch)["loss"] == built.model(**batch)["loss"]
     assert not any(module._forward_pre_hooks or module._forward_hooks for module in built.model.modules())
+
+
+def test_torchs_own_layers_keep_their_evaluation_kernels(tmp_path):
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.words, self.head = torch.nn.Embedding(kit.VOCAB, 16), torch.nn.Linear(16, 1)
+            self.layer = torch.nn.TransformerEncoderLayer(16, 4, 32, batch_first=True)
+
+        def forward(self, input_ids, labels):
+            logits = self.head(self.layer(self.words(input_ids))).mean((1, 2))
+            return {"loss": (logits - labels).square().mean(), "logits": logits}
+
+    data = [{**row, "labels": 0.5} for row in kit.rows(16, 8, 8)]
+    plain, guarded = (kit.trainer(tmp_path, Encoder(), data, hf.default_data_collator) for _ in range(2))
+    trainguard.attach(guarded)
+    assert (plain.predict(data).predictions == guarded.predict(data).predictions).all()

@@ -80,3 +80,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     """`auto_find_batch_size` must see these as they are."""
     text = str(error)
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "allocate mem" in text
+
+
+def has_inference_fast_path(model: nn.Module) -> bool:
+    """These layers evaluate with other kernels, and so other rounding, unless a hook or a trace is present."""
+    return any(isinstance(module, nn.MultiheadAttention) for module in model.modules())

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.facts.batch import Alias, Batch, is_ids_key
 from trainguard.facts.forward import Crash, IllegalView, Overrun
-from trainguard.findings import Finding, Skipped, TrainGuardError
+from trainguard.findings import Skipped, TrainGuardError
 from trainguard.layout._listener import listen, listening, stop_listening
 from trainguard.observe.batch import batch_facts
 from trainguard.observe.kernels import kernel_fault
@@ -20,12 +21,14 @@ from trainguard.observe.source import describe
 from trainguard.observe.view_trace import is_view_error, untraced_view
 from trainguard.runtime.attention import AttentionWatch
 from trainguard.runtime.containment import mishap
+from trainguard.runtime.contracts import is_fatal, unplaced_findings
 from trainguard.runtime.feed import Delivery
 from trainguard.runtime.input_shield import InputShield
 from trainguard.runtime.inquiry import Inquiry
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.limits import Limits
+from trainguard.runtime.observers import Observers
 from trainguard.runtime.probing import Probing
 from trainguard.runtime.rehearsal import Rehearsal
 
@@ -45,14 +48,17 @@ class Guard:
         self.judge, self.ledger = judge, ledger
         self.step: int | None = None
         self.split: str | None = None
-        self._rehearsal = rehearsal
+        self.rehearsal = rehearsal
         self._paths = module_paths(rehearsal.model)
         self._limits = Limits(judge.setup)
         self._attention = AttentionWatch(rehearsal.model, ledger.report.coverage, self._trace)
         self._shield = InputShield(judge.setup.custom_loss, self.feed) if judge.setup.custom_loss else None
         self._probing = Probing(rehearsal, judge)
-        self._live = live
-        self._traceable = False
+        self.observers = Observers(self)
+        self.live = live
+        self.traceable = False
+        """Whether the real pass can be traced and hooked."""
+        self._has_fast_path = models.has_inference_fast_path(rehearsal.model)
         self._handles: list[Any] = []
         self._tickets: dict[int, Ticket] = {}
         self._ticket: Ticket | None = None
@@ -78,9 +84,9 @@ class Guard:
 
     def install(self, model: nn.Module) -> None:
         """Hook the model, given as the loop calls it, with all its wrappers."""
-        self.remove()
-        self._traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
-        if not self._traceable:
+        self._unhook()
+        self.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
+        if not self.traceable:
             reason = (
                 "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
             )
@@ -89,10 +95,14 @@ class Guard:
             self._attention.install()
         if self._shield is not None:
             # Loss code may call the model that it is given or the one inside it; a compiled one has no eager inside.
-            for module in {model, models.unwrapped(model)} if self._traceable else {model}:
+            for module in {model, models.unwrapped(model)} if self.traceable else {model}:
                 self._handles += self._shield.hook(module)
 
     def remove(self) -> None:
+        self.observers.close()
+        self._unhook()
+
+    def _unhook(self) -> None:
         stop_listening(self._hear)
         self._attention.remove()
         self._tickets.clear()
@@ -102,6 +112,8 @@ class Guard:
     def admit(self, deliveries: list[Delivery], *ballot: int) -> list[int]:
         """Judge the batches of one optimizer step, or one evaluation batch. A collective; see `Ledger.settle`."""
         self._tickets.clear()
+        if self._has_fast_path and self.traceable and self.judge.wants(IllegalView):
+            (self._attention.install if self.split == "train" else self._attention.remove)()
         failure, tense = None, False
         for delivery in deliveries:
             failure = failure or delivery.error
@@ -148,12 +160,14 @@ class Guard:
             self._question(ticket)
             if not self._probing.done and self.split == "train":
                 self._probe(ticket)
+        if self.split == "train" and batch.columns and not self.ledger.doomed:
+            self.observers.send("batch", ticket.inputs, batch)
         return ticket
 
     def _probe(self, ticket: Ticket) -> None:
         if self.ledger.doomed or any(suspicion.kind in ("token", "token type") for suspicion in ticket.suspicions):
             return
-        with self.contained("layout"), listening(self._is_fatal):
+        with self.contained("layout"), listening(partial(is_fatal, self.judge)):
             for fact in self._probing.run(ticket.batch):
                 self.feed(fact)
 
@@ -165,6 +179,8 @@ class Guard:
             self._ticket, self._attention.active = ticket, True
             if self._shield is not None:
                 self._shield.begin(inputs, ticket.batch.rows)
+            if self.split == "train":
+                self.observers.send("forward", ticket.batch)
             if ticket.traced:
                 self._trace()
         except Exception as error:
@@ -212,23 +228,12 @@ class Guard:
 
     def _hear(self, fact: Any) -> bool:
         """Whether a contract is to raise for its fact. If it does, the findings arrive through `fail`."""
-        if not (fatal := self._is_fatal(fact)):
+        if not (fatal := is_fatal(self.judge, fact)):
             self.feed(fact)
         return fatal
 
-    def _is_fatal(self, fact: Any) -> bool:
-        levels = (result.severity for result in self.judge(fact) if isinstance(result, Finding))
-        return self.judge.settings.on_error == "raise" and "error" in levels
-
     def _adopt(self, error: TrainGuardError) -> None:
-        """Report what a helper of `layout` raised inside the step. The ledger's own findings have a step or a split."""
-        settings = self.judge.settings
-        findings = [
-            replace(finding, severity=settings.severity.get(finding.rule, finding.severity))
-            for finding in error.findings
-            if finding.step is None and finding.split is None and finding.rule not in settings.ignore
-        ]
-        if findings:
+        if findings := unplaced_findings(self.judge, error):
             self.ledger.add(findings, self.step, self.split)
             try:
                 self.ledger.abandon(error.__cause__)
@@ -240,7 +245,7 @@ class Guard:
         if self.judge.wants(Overrun):
             ticket.suspicions = self._limits.suspicions(ticket.batch)
         if ticket.suspicions or (new and self.judge.readers(Overrun, IllegalView)):
-            if self._live and self._traceable:
+            if self.traceable and (self.split == "train" or not self._has_fast_path):
                 ticket.traced = True
             else:
                 self._rehearse(ticket, self._clamp_overrun)
@@ -292,10 +297,10 @@ class Guard:
 
         def hear(fact: Any) -> bool:
             heard.append(fact)
-            return self._is_fatal(fact)
+            return is_fatal(self.judge, fact)
 
         with listening(hear):
-            inquiry, reason = self._rehearsal.run(ticket.inputs, new_inquiry, shield)
+            inquiry, reason = self.rehearsal.run(ticket.inputs, new_inquiry, shield)
         for fact in dict.fromkeys(heard):
             emit(fact)
         if reason is None:
