@@ -35,6 +35,10 @@ def own_loss_code(trainer: Any) -> Callable[..., Any] | None:
     return getattr(trainer, "compute_loss_func", None)
 
 
+def has_trl_loss(trainer: Any) -> bool:
+    return str(type(trainer).compute_loss.__module__).startswith("trl.")
+
+
 class Patches:
     """Wrappers around methods of instances, which covers subclasses, and the means to remove them."""
 

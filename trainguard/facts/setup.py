@@ -28,6 +28,14 @@ class ModelFacts:
     encoder_decoder: bool = False
     placeholder_ids: frozenset[int] = frozenset()
     """Ids that the config declares to stand for an image, a sound or the like."""
+    causal: bool = False
+    """A decoder alone that generates text."""
+    bidirectional: bool = False
+    """Known to let a token see later ones."""
+    takes_mask: bool = False
+    pad_id: int | None = None
+    bos_id: int | None = None
+    stop_ids: frozenset[int] = frozenset()
     stock: bool = False
     """Whether `forward` is Transformers' own, so that its conventions for a batch hold."""
 
@@ -37,6 +45,8 @@ class TokenizerFacts:
     size: int
     """One more than the largest id."""
     pad_id: int | None
+    bos_id: int | None
+    stop_ids: frozenset[int]
     added: Mapping[int, str]
     placeholder_ids: frozenset[int]
     source: Any = field(repr=False)
@@ -54,3 +64,6 @@ class Setup:
     tokenizer: TokenizerFacts | None = None
     custom_loss: str | None = None
     """Where the user's own loss or training step is defined, if there is one."""
+    fused_loss: bool = False
+    """Whether the loss is TRL's own, which predicts the next token and may never build the logits."""
+    label_smoothing: bool = False

@@ -1,5 +1,6 @@
 """Reads the limits of a model and a tokenizer from the objects themselves."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,11 @@ def read_model(model: nn.Module) -> ModelFacts:
     others = [m for m in paths if isinstance(m, nn.Embedding) and m not in (tokens, decoder_tokens)]
     vocabulary = getattr(models.active_layer(_ask(base, "get_output_embeddings")), "out_features", None)
     classes = getattr(base, "num_labels", None) or getattr(config, "num_labels", None)
-    positions = getattr(_ask(config, "get_text_config") or config, "max_position_embeddings", None)
+    text_config = _ask(config, "get_text_config") or config
+    positions = getattr(text_config, "max_position_embeddings", None)
+    encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
+    causal = bool(vocabulary and _ask(base, "can_generate")) and not encoder_decoder
+    causality = {vars(module)["is_causal"] for module in paths if isinstance(vars(module).get("is_causal"), bool)}
     return ModelFacts(
         tokens=table(tokens),
         decoder_tokens=table(decoder_tokens),
@@ -49,7 +54,13 @@ def read_model(model: nn.Module) -> ModelFacts:
         classes=classes if vocabulary is None and isinstance(classes, int) else None,
         max_positions=positions if isinstance(positions, int) and positions > 0 else None,
         virtual_tokens=models.virtual_tokens(model),
-        encoder_decoder=bool(getattr(config, "is_encoder_decoder", False)),
+        encoder_decoder=encoder_decoder,
+        causal=causal,
+        bidirectional=encoder_decoder or (not causal and (bool(vocabulary) or causality == {False})),
+        takes_mask="attention_mask" in inspect.signature(type(base).forward).parameters,
+        pad_id=next(iter(_ids(text_config, "pad_token_id")), None),
+        bos_id=next(iter(_ids(text_config, "bos_token_id")), None),
+        stop_ids=_ids(text_config, "eos_token_id") | _ids(getattr(base, "generation_config", None), "eos_token_id"),
         placeholder_ids=frozenset(_placeholders(config)),
         stock=type(base).forward.__module__.startswith("transformers."),
     )
@@ -72,10 +83,29 @@ def read_tokenizer(tokenizer: Any | None) -> TokenizerFacts | None:
     return TokenizerFacts(
         size=max(len(tokenizer), max(added, default=0) + 1),
         pad_id=tokenizer.pad_token_id,
+        bos_id=tokenizer.bos_token_id,
+        stop_ids=_ids(tokenizer, "eos_token_id") | _end_of_turn(tokenizer, added),
         added=added,
         placeholder_ids=frozenset(i for i, token in added.items() if token in media),
         source=tokenizer,
     )
+
+
+def _ids(owner: Any, name: str) -> frozenset[int]:
+    value = getattr(owner, name, None)
+    return frozenset(item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, int))
+
+
+def _end_of_turn(tokenizer: Any, added: dict[int, str]) -> frozenset[int]:
+    """The special token with which the chat template closes an assistant's answer."""
+    if not getattr(tokenizer, "chat_template", None):
+        return frozenset()
+    turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+    try:
+        ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Answer")[2].lstrip()
+    except Exception:  # A template may refuse any conversation.
+        return frozenset()
+    return frozenset(i for i, token in added.items() if token.strip() and ending.startswith(token))
 
 
 def _placeholders(config: Any) -> Iterator[int]:

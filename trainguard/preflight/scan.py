@@ -63,6 +63,8 @@ def _indexed(guard: Guard, dataset: Any, size: int, max_rows: int | None) -> Ite
         _note_partial(guard, f"{total:,} of {len(dataset):,}")
     for start in range(0, total, size):
         yield Request(dataset, list(range(start, min(start + size, total))))
+    if total == len(dataset):
+        _note_complete(guard)
 
 
 def _streamed(guard: Guard, dataset: Any, size: int, max_rows: int | None) -> Iterator[list[Any]]:
@@ -79,6 +81,13 @@ def _streamed(guard: Guard, dataset: Any, size: int, max_rows: int | None) -> It
         _note_partial(guard, f"{count:,} streamed")
     elif count == 0:
         guard.feed(EmptyData())
+    else:
+        _note_complete(guard)
+
+
+def _note_complete(guard: Guard) -> None:
+    if guard.split == "train":
+        guard.observers.send("data_end")
 
 
 def _note_partial(guard: Guard, amount: str) -> None:

@@ -9,6 +9,7 @@ from trainguard.probes.sandbox import attributes_kept
 from trainguard.runtime.guard import Guard
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
+from trainguard.runtime.observers import Run
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.sharding import check_heads
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
@@ -29,6 +30,11 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
         guard = Guard(Judge(resolved, read_setup(trainer)), ledger, rehearsal_for(trainer), live=False)
         guard.feed(guard.judge.setup)
         check_heads(guard, trainer)
-        scan(trainer, guard, max_rows)
+        try:
+            guard.observers.attach(Run(trainer.accelerator, trainer.model, trainer.optimizer, trainer))
+            guard.observers.send("preflight")
+            scan(trainer, guard, max_rows)
+        finally:
+            guard.remove()
     set_ended(report)
     return report

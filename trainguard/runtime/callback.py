@@ -53,6 +53,22 @@ class TrainGuardCallback(TrainerCallback):
         if self._wiring is not None:
             self._wiring.start_epoch(kwargs.get("train_dataloader"))
 
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._wiring is not None:
+            self._wiring.before_update()
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._wiring is not None:
+            self._wiring.send("after_update")
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._wiring is not None:
+            self._wiring.send("saved")
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._wiring is not None:
+            self._wiring.end_epoch()
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._wiring is not None:
             self._wiring.end_training()

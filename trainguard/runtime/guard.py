@@ -12,6 +12,7 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.facts.batch import Alias, Batch, is_ids_key
 from trainguard.facts.forward import Crash, IllegalView, Overrun
+from trainguard.facts.operators import DeclaredShape, LinearCall
 from trainguard.findings import Skipped, TrainGuardError
 from trainguard.layout._listener import listen, listening, stop_listening
 from trainguard.observe.batch import batch_facts
@@ -199,7 +200,23 @@ class Guard:
             with self.contained("batch"):
                 inquiry.conclude()
                 self._attention.learn(inquiry.views, self._paths)
-        if self._tense or self.ledger.ranks.size == 1:
+        self._decide(together=self._tense)
+
+    def backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
+        """Stands in for the accelerator's `backward`."""
+        self.end()
+        self.observers.send("loss", loss)
+        result = original(loss, **kwargs)
+        self.observers.send("after_backward")
+        return result
+
+    def before_update(self) -> None:
+        """The last moment at which raising keeps the weights as they are."""
+        self.observers.send("before_update")
+        self._decide(together=False)
+
+    def _decide(self, *, together: bool) -> None:
+        if together or self.ledger.ranks.size == 1:
             self.ledger.settle()
         elif self.ledger.doomed:
             self.ledger.abandon(None)
@@ -244,7 +261,7 @@ class Guard:
         new = self._limits.is_new_layout(ticket.batch)
         if self.judge.wants(Overrun):
             ticket.suspicions = self._limits.suspicions(ticket.batch)
-        if ticket.suspicions or (new and self.judge.readers(Overrun, IllegalView)):
+        if ticket.suspicions or (new and self.judge.readers(Overrun, IllegalView, LinearCall, DeclaredShape)):
             if self.traceable and (self.split == "train" or not self._has_fast_path):
                 ticket.traced = True
             else:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainguard.runtime.guard import Guard
 from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.log import logger
+from trainguard.runtime.observers import Run
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.sharding import check_heads, watch_collectives
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
@@ -37,7 +39,8 @@ class TrainerGuard:
         self._feed: Feed | None = None
         self._source: Any = None
         self._ahead: deque[Any] = deque()
-        self._exhausted = False
+        self._exhausted = self._in_loop = False
+        self._epoch_at_start = 0.0
         self._patches, self._run_patches = Patches(), Patches()
         for name, around in (
             (TRAINING_LOOP, self._training_loop),
@@ -75,7 +78,7 @@ class TrainerGuard:
             ledger.close(ended=False)
             return
         self._guard = guard
-        self._run_patches.wrap(trainer.accelerator, "backward", self._backward)
+        self._run_patches.wrap(trainer.accelerator, "backward", guard.backward)
         ledger.open()
         guard.feed(judge.setup)
         check_heads(guard, trainer)
@@ -86,17 +89,55 @@ class TrainerGuard:
         if (guard := self._guard) is not None:
             self._install(guard, self.trainer.model_wrapped)
             self._say(guard, "is watching this run")
-            guard.ledger.settle()
+            trainer = self.trainer
+            guard.observers.attach(Run(trainer.accelerator, trainer.model_wrapped, trainer.optimizer, trainer))
+            guard.observers.send("start")
+            with self._finishing_on_error():
+                guard.ledger.settle()
 
     def start_epoch(self, loader: Any) -> None:
+        self._open_feed(loader)
+        self._epoch_at_start = self.trainer.state.epoch or 0
+        self.send("epoch")
+
+    def end_epoch(self) -> None:
+        whole = (self.trainer.state.epoch or 0) - self._epoch_at_start >= 1
+        if whole and self.trainer.args.world_size == 1:
+            self.send("data_end")
+
+    def send(self, event: str) -> None:
+        if self._guard is not None:
+            self._guard.observers.send(event)
+
+    def before_update(self) -> None:
+        if self._guard is not None:
+            with self._finishing_on_error():
+                self._guard.before_update()
+
+    def _open_feed(self, loader: Any) -> None:
         self._close_feed()
         if self._guard is not None:
             self._feed = Feed(loader)
 
+    @contextmanager
+    def _finishing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._finish_if_unwrapped()
+            raise
+
+    def _finish_if_unwrapped(self) -> None:
+        """A callback that is added to a built Trainer first hears of it inside the loop, too late to wrap that."""
+        if not self._in_loop:
+            self.finish(ended=False)
+
     def end_training(self) -> None:
         if (guard := self._guard) is not None:
-            guard.step = guard.split = None
-            guard.ledger.settle(final=True)
+            guard.split = None
+            guard.observers.send("end")
+            with self._finishing_on_error():
+                guard.ledger.settle(final=True)
             self.finish(ended=True)
             self._say(guard, summary_line(self.report))
 
@@ -127,12 +168,14 @@ class TrainerGuard:
         self._ahead.clear()
 
     def _training_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        self._in_loop = True
         try:
             return original(*args, **kwargs)
         except Exception as error:
             self._explain_exit(error)
             raise
         finally:
+            self._in_loop = False
             self.finish(ended=False)
 
     def _explain_exit(self, error: Exception) -> None:
@@ -145,7 +188,7 @@ class TrainerGuard:
             return original(iterator, count, *args, **kwargs)
         if iterator is not self._source:
             if (loader := loader_behind(iterator)) is not None or self._feed is None:
-                self.start_epoch(loader)
+                self._open_feed(loader)
             self._source = iterator
         feed = self._feed
         assert feed is not None
@@ -158,7 +201,11 @@ class TrainerGuard:
         # The vote comes first, because the original gathers from all ranks. Ranks may run out of batches at different
         # times, so an empty window has none, unless rank 0 loads for all and may be the only one to know why.
         if deliveries or (feed.dispatched and not self._exhausted):
-            guard.admit(deliveries)
+            try:
+                guard.admit(deliveries)
+            except BaseException:
+                self._finish_if_unwrapped()
+                raise
         self._exhausted = not deliveries
         self._ahead.extend(delivery.batch for delivery in deliveries)
         return original(self._drain(feed, iterator), count, *args, **kwargs)
@@ -178,15 +225,13 @@ class TrainerGuard:
         try:
             result = original(model, inputs, *args, **kwargs)
         except BaseException as error:
-            guard.fail(error)
+            try:
+                guard.fail(error)
+            finally:
+                self._finish_if_unwrapped()
             raise
         guard.end()
         return result
-
-    def _backward(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        if self._guard is not None:
-            self._guard.end()
-        return original(*args, **kwargs)
 
     def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         alone = self._guard is None
@@ -196,6 +241,7 @@ class TrainerGuard:
             return original(*args, **kwargs)
         loader, args = (args[0], args[1:]) if args else (kwargs.pop("dataloader"), args)
         description = args[0] if args else kwargs.get("description")
+        occasion = guard.step, guard.split
         guard.step = None if alone else self.trainer.state.global_step or None
         guard.split = "test" if description == "Prediction" else "eval"
         if alone:
@@ -210,6 +256,7 @@ class TrainerGuard:
             raise
         finally:
             self.trainer.callback_handler.eval_dataloader = loader
+            guard.step, guard.split = occasion
             if alone:
                 self.finish(ended=ended)
         return output

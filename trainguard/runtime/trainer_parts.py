@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat.models import unwrapped
-from trainguard.compat.trainer import own_loss_code
+from trainguard.compat.trainer import has_trl_loss, own_loss_code
 from trainguard.facts.setup import Setup
 from trainguard.observe.setup import find_tokenizer, read_model, read_tokenizer
 from trainguard.observe.source import defined_at
@@ -18,6 +18,8 @@ def read_setup(trainer: Any) -> Setup:
         model=read_model(trainer.model),
         tokenizer=read_tokenizer(find_tokenizer(trainer.processing_class, trainer.data_collator)),
         custom_loss=None if own_code is None else defined_at(own_code),
+        fused_loss=own_code is None and has_trl_loss(trainer),
+        label_smoothing=trainer.args.label_smoothing_factor > 0,
     )
 
 
