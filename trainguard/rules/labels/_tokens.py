@@ -1,0 +1,44 @@
+"""Shared by the rules about labels: padding, and showing the tokens around a fault."""
+
+import numpy as np
+
+from trainguard.facts.lesson import Lesson, run_length
+from trainguard.facts.setup import Setup
+
+_AROUND = 6
+
+
+def pad_id(setup: Setup) -> int | None:
+    from_tokenizer = setup.tokenizer.pad_id if setup.tokenizer else None
+    return setup.model.pad_id if from_tokenizer is None else from_tokenizer
+
+
+def stop_ids(setup: Setup) -> frozenset[int]:
+    """From the generation config, the tokenizer and the chat template."""
+    return setup.model.stop_ids | (setup.tokenizer.stop_ids if setup.tokenizer else frozenset())
+
+
+def trailing(flags: np.ndarray) -> np.ndarray:
+    """For each row, how many true values it ends with."""
+    return run_length(flags[:, ::-1])
+
+
+def is_packed(lesson: Lesson) -> bool:
+    columns = lesson.batch.columns
+    if "position_ids" in columns and lesson.mask is None:
+        return True
+    return any(key.startswith("cu_seq") or key == "seq_idx" for key in columns)
+
+
+def spell(setup: Setup, ids: np.ndarray | tuple[int, ...]) -> str:
+    values = [int(value) for value in ids if value >= 0]
+    return repr(setup.tokenizer.decode(values)) if setup.tokenizer else str(values)
+
+
+def around(setup: Setup, row: np.ndarray, position: int) -> str:
+    return spell(setup, row[max(position - _AROUND, 0) : position + _AROUND // 2])
+
+
+def name(setup: Setup, token_id: int) -> str:
+    token = setup.tokenizer.token(token_id) if setup.tokenizer else None
+    return f"{token!r} (id {token_id})" if token else f"id {token_id}"

@@ -1,0 +1,61 @@
+"""Rows start with two BOS tokens.
+
+Why: a chat template writes BOS into the text, and tokenizing that text adds another. The model is then tuned on a
+beginning that it never meets at inference.
+
+Example:
+    tokenizer(tokenizer.apply_chat_template(messages, tokenize=False))
+
+Fix:
+    tokenizer(text, add_special_tokens=False)
+
+Quiet for: a BOS token that is also the pad token, under left padding.
+
+Reports: https://github.com/huggingface/open-r1/pull/462, https://github.com/sgl-project/sglang/pull/888
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainguard.facts.lesson import Lesson, run_length
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.labels._tokens import name, pad_id, spell, stop_ids
+from trainguard.rules.protocol import Rule
+
+# Where BOS also separates documents or pads, two may meet by chance. The fault doubles it in nearly every row.
+FEWEST_ROWS, SHARE = 2, 0.9
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    doubled: int = 0
+
+
+RULE = Rule(__name__, __doc__, "warning", state=Tally)
+
+
+@RULE.on(Lesson)
+def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
+    bos = setup.tokenizer.bos_id if setup.tokenizer else setup.model.bos_id
+    if lesson.ids is None or bos is None or lesson.ids.shape[1] < 3 or (bos == pad_id(setup) and lesson.mask is None):
+        return
+    starts = np.minimum(run_length(~lesson.real), lesson.ids.shape[1] - 3)
+    opening = np.take_along_axis(lesson.ids, starts[:, None] + np.arange(3), axis=1) == bos
+    doubled = opening[:, 0] & opening[:, 1] & ~(opening[:, 2] & (bos == pad_id(setup)))
+    doubled &= lesson.real.sum(axis=1) > 2
+    tally.rows += len(doubled)
+    tally.doubled += int(doubled.sum())
+    ambiguous = not setup.tokenizer or bos == pad_id(setup) or bos in stop_ids(setup)
+    if doubled.any() and (not ambiguous or tally.doubled >= max(FEWEST_ROWS, SHARE * tally.rows)):
+        row = int(doubled.argmax())
+        yield RULE.warning(
+            f"{tally.doubled} of {tally.rows} rows start with {name(setup, bos)} twice: "
+            f"{spell(setup, lesson.ids[row, starts[row] : starts[row] + 8])}",
+            fix="tokenize text that already has its special tokens with add_special_tokens=False",
+            rows=lesson.rows(doubled),
+            evidence={"bos_id": bos, "rows": tally.rows, "doubled": tally.doubled},
+        )

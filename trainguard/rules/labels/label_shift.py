@@ -1,0 +1,59 @@
+"""Labels are shifted twice, or not at all, between the collator and the loss.
+
+Why: Transformers' causal models shift the labels themselves. Shifted in the collator as well, they teach the token
+after next. A custom loss that does not shift, or label smoothing on a renamed model class, teaches the model to copy
+its input, and the loss falls to zero. trainguard reads each position's target off the gradient of the real loss.
+
+Example:
+    {"input_ids": ids[:, :-1], "labels": ids[:, 1:]}
+
+Fix:
+    {"input_ids": ids, "labels": ids.clone()}
+
+Quiet for: `shift_labels`, a custom loss that matches its labels, seq2seq and masked language models.
+
+Reports: https://github.com/huggingface/transformers/issues/17960,
+https://github.com/huggingface/transformers/pull/44642
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.lesson import Alignment
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.labels._tokens import spell
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+# Text repeats a token at a distance of one or two far less often than this, and a wrong shift does so always.
+WRONG_SHARE, RIGHT_SHARE = 0.9, 0.5
+FEWEST_TARGETS = 8
+
+
+@RULE.on(Alignment)
+def judge(alignment: Alignment, setup: Setup) -> Iterator[Finding]:
+    same, following, after_next = alignment.matches
+    if alignment.targets < FEWEST_TARGETS or following > RIGHT_SHARE:
+        return
+    # Targets that are not the labels may be a teacher's guesses, so they have to match without exception.
+    needed = 1.0 if alignment.loss_shift is None else WRONG_SHARE
+    if after_next >= needed:
+        fault, share = "shifted twice, so each position learns the token after next", after_next
+        fix = "shift once only: pass labels equal to input_ids, or pass shifted ones as shift_labels"
+    elif same >= needed and setup.model.causal:
+        fault, share = "not shifted, so each position learns to copy its own input token", same
+        fix = "shift once, in the loss (logits[:, :-1] against labels[:, 1:]) or else in the collator"
+        if setup.label_smoothing and not setup.custom_loss:
+            fix = "Trainer's label smoothing shifts only for model classes whose name it knows: keep the class name, "
+            fix += "turn smoothing off, or shift in a compute_loss_func"
+    else:
+        return
+    yield RULE.error(
+        f"the labels are {fault} ({share:.0%} of {alignment.targets} targets): "
+        f"the inputs {spell(setup, alignment.inputs)} are trained towards {spell(setup, alignment.wanted)}",
+        fix=fix,
+        location=setup.custom_loss,
+        rows=alignment.rows,
+        evidence={"same": same, "next": following, "after_next": after_next, "loss_shift": alignment.loss_shift},
+    )

@@ -1,0 +1,87 @@
+"""Rows have no target, so they teach nothing.
+
+Why: when every label is -100, the loss is NaN or zero, Trainer logs it as 0.0, and the run ends as if it had worked.
+The usual causes are a length limit that cuts the answer off, and a response marker that is never found. No target in
+the whole data set is an error; none in the opening batches, or in a real share of rows, is a warning.
+
+Example:
+    labels = ([-100] * len(prompt) + answer)[:max_length]   # the prompt alone is longer
+
+Fix: raise the limit, shorten the prompts from the left, or filter such rows out. Check that the marker tokenizes the
+same inside a text as on its own.
+
+Quiet for: a stray row, MLM on short rows, blank rows, and losses that use no labels.
+
+Reports: https://github.com/huggingface/trl/issues/6548, https://github.com/unslothai/unsloth/pull/11333
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainguard.facts.lesson import AllDataSeen, Lesson
+from trainguard.facts.setup import Setup
+from trainguard.findings import MAX_ROWS, Finding
+from trainguard.rules.labels._tokens import spell
+from trainguard.rules.protocol import Rule
+
+# With one stray row in twenty, this many in a row happen once in 160,000 runs.
+OPENING_ROWS = 4
+# MLM at 15% leaves this many tokens all unchosen once in 30,000 runs.
+OPENING_TOKENS = 64
+# A real share: one that is above a twentieth by three standard deviations, and more than a handful of rows.
+STRAY_SHARE, FEWEST_ROWS = 0.05, 4
+# A row of special tokens alone, as a blank line gives, has nothing to teach.
+BLANK_TOKENS = 2
+
+_FIX = "raise the length limit so that answers survive, check that the answer's marker is found, or filter such rows"
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    empty: int = 0
+    tokens: int = 0
+    examples: tuple[int, ...] = ()
+    ending: str = ""
+    told: bool = False
+
+
+RULE = Rule(__name__, __doc__, "error", "warning", state=Tally)
+
+
+@RULE.on(Lesson)
+def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
+    if lesson.trained is None:
+        return
+    per_token = lesson.kind in ("causal", "tokens")
+    counted = lesson.real.sum(axis=1) > BLANK_TOKENS if per_token else np.ones(len(lesson.trained), bool)
+    empty = counted & ~lesson.trained.any(axis=1)
+    tally.rows += int(counted.sum())
+    if not empty.any():
+        return
+    tally.empty += int(empty.sum())
+    tally.tokens += int(lesson.real[empty].sum()) if per_token else 0
+    tally.examples = (tally.examples + lesson.rows(empty))[:MAX_ROWS]
+    if not tally.ending and per_token and lesson.ids is not None:
+        row = int(empty.argmax())
+        tally.ending = f"; the first ends in {spell(setup, lesson.ids[row][lesson.real[row]][-8:])}"
+
+    by_chance = lesson.kind == "tokens"
+    opening = tally.empty == tally.rows >= OPENING_ROWS and (not by_chance or tally.tokens >= OPENING_TOKENS)
+    expected = STRAY_SHARE * tally.rows
+    common = lesson.kind in ("causal", "seq2seq") and tally.empty >= max(FEWEST_ROWS, expected + 3 * expected**0.5)
+    if (opening or common) and not tally.told:
+        tally.told = True
+        message = (
+            f"{tally.empty} of the first {tally.rows} rows have no target: all their labels are -100{tally.ending}"
+        )
+        yield RULE.warning(message, fix=_FIX, rows=tally.examples, evidence={"rows": tally.rows, "empty": tally.empty})
+
+
+@RULE.on(AllDataSeen)
+def judge_all(end: AllDataSeen, setup: Setup, tally: Tally) -> Iterator[Finding]:
+    if tally.empty == tally.rows > 0:
+        message = f"none of the {tally.rows} rows has a target, so the run learns nothing{tally.ending}"
+        yield RULE.error(message, fix=_FIX, rows=tally.examples, evidence={"rows": tally.rows, "empty": tally.empty})

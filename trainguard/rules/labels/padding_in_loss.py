@@ -1,0 +1,68 @@
+"""Padded positions carry targets.
+
+Why: the model is trained to predict padding. That is easy, so the loss looks better than it is, and depends on how
+long the other rows of the batch are.
+
+Example:
+    batch["labels"] = batch["input_ids"].clone()
+
+Fix:
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+
+Quiet for: a single trained stop token after the text, and a loss that leaves padding out by itself.
+
+Reports: https://github.com/01-ai/Yi/issues/110, https://github.com/meta-llama/llama-cookbook/issues/73
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from trainguard.facts.lesson import Lesson, run_length
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "warning")
+
+# Where no mask says what is padding, only a run of pad ids does. Text may end in one or two, if pad is also EOS.
+PAD_RUN = 3
+
+
+@RULE.on(Lesson)
+def judge(lesson: Lesson, setup: Setup) -> Iterator[Finding]:
+    if lesson.trained is None or lesson.kind == "rows":
+        return
+    tokens = lesson.batch.array("labels") if lesson.kind == "seq2seq" else lesson.ids
+    if tokens is None or tokens.shape != lesson.trained.shape:
+        return
+    wrong = _padding(lesson, tokens, setup) & lesson.trained
+    if wrong.any():
+        row, position = np.argwhere(wrong)[0]
+        yield RULE.warning(
+            f"{wrong.sum()} of the batch's {lesson.trained.sum()} targets are padding: "
+            f"{around(setup, tokens[row], position)}",
+            fix="set the labels of padding to -100: labels[attention_mask == 0] = -100, "
+            "or let DataCollatorForSeq2Seq pad the labels",
+            rows=lesson.rows(wrong.any(axis=1)),
+            evidence={"padding": int(wrong.sum()), "targets": int(lesson.trained.sum()), "position": int(position)},
+        )
+
+
+def _padding(lesson: Lesson, tokens: np.ndarray, setup: Setup) -> np.ndarray:
+    pad, width = pad_id(setup), tokens.shape[1]
+    places = np.arange(width)
+    if lesson.kind != "seq2seq" and lesson.mask is not None and not lesson.mask.all():
+        hidden = ~lesson.mask
+        start, end = run_length(hidden)[:, None], width - trailing(hidden)[:, None]
+        padding = (places < start) | (places >= end)
+        if len(np.unique(tokens[padding])) > 1:
+            padding &= tokens == pad  # The rest are real tokens that the mask hides: another rule's finding.
+        return padding & ~((places == end) & np.isin(tokens, list(stop_ids(setup))))
+    if pad is None or is_packed(lesson):
+        return np.zeros(tokens.shape, bool)
+    run = trailing(tokens == pad)[:, None]
+    is_stop = pad in stop_ids(setup)
+    shortest = 1 if lesson.kind == "seq2seq" and not is_stop and setup.tokenizer else PAD_RUN
+    return (places >= width - run + is_stop) & (run >= shortest)

@@ -1,0 +1,105 @@
+"""No stop token reaches the loss, so the model does not learn to stop.
+
+Why: with the pad token set to EOS, a collator that masks padding by its id masks every real EOS too. Or the answers
+were never given one. The loss looks fine, and the tuned model writes on until `max_new_tokens`. Stop tokens are taken
+from the tokenizer, the generation config and the end of an assistant's turn in the chat template.
+
+Example:
+    tokenizer.pad_token = tokenizer.eos_token
+    collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+Fix: pad with another token, or mask by position: `labels[attention_mask == 0] = -100`.
+
+Quiet for: a pad token equal to EOS where EOS is still trained, pretraining chunks, and answers of a single token.
+
+Reports: https://github.com/huggingface/transformers/issues/23530, https://github.com/huggingface/trl/issues/976
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trainguard.facts.lesson import Lesson
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.labels._tokens import around, name, pad_id, stop_ids, trailing
+from trainguard.rules.protocol import Rule
+
+# Chat templates put a line break or two after the stop token.
+TAIL_TOKENS = 3
+# A chunk of pretraining text ends in a stop token only by chance; finished texts all do.
+FEWEST_ROWS, ENDING_SHARE = 2, 0.5
+# A row as long as the longest may have lost its stop token to truncation, so it takes many of those to tell.
+FULL_ROWS = 32
+
+
+@dataclass
+class Tally:
+    settled: bool = False
+    rows: int = 0
+    masked: int = 0
+    answers: list[int] = field(default_factory=list)
+    """The lengths of rows that have a masked prompt and no stop token."""
+    longest: int = 0
+
+
+RULE = Rule(__name__, __doc__, "warning", state=Tally)
+
+
+@RULE.on(Lesson)
+def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
+    ids, trained = lesson.ids, lesson.trained
+    if tally.settled or lesson.kind != "causal" or ids is None or trained is None or not (stops := stop_ids(setup)):
+        return
+    is_stop = np.isin(ids, list(stops))
+    if (is_stop & trained).any():
+        tally.settled = True
+        return
+    pad = pad_id(setup)
+    ends = ids.shape[1] - trailing(~lesson.real if lesson.mask is not None else ids == pad)
+    masked, unfinished = np.zeros(len(ids), bool), np.zeros(len(ids), bool)
+    example = (0, 0)
+    for row in np.flatnonzero(trained.any(axis=1)):
+        targets, end = np.flatnonzero(trained[row]), int(ends[row])
+        tally.rows += 1
+        tally.longest = max(tally.longest, end)
+        after = np.flatnonzero(is_stop[row, targets[-1] + 1 : end])
+        if len(after) and (after[0] == 0 or end - targets[-1] <= TAIL_TOKENS + 1):
+            masked[row], example = True, (row, int(targets[-1] + 1 + after[0]))
+        elif is_stop[row, max(end - TAIL_TOKENS, targets[0]) : end].any():
+            masked[row], example = True, (row, int(np.flatnonzero(is_stop[row, :end])[-1]))
+        elif len(targets) > 1 and lesson.real[row, : targets[0]].sum() > 1 and setup.tokenizer:
+            unfinished[row] = True
+            example = example if masked.any() else (row, end - 1)
+            tally.answers = [*tally.answers, end][:FULL_ROWS]
+    tally.masked += int(masked.sum())
+
+    text = around(setup, ids[example[0], : ends[example[0]]], example[1])
+    if masked.any() and tally.masked >= max(FEWEST_ROWS, ENDING_SHARE * tally.rows):
+        stop = int(ids[example])
+        cause = ", and it is also the pad token" if stop == pad else ""
+        tally.settled = True
+        yield RULE.warning(
+            f"{tally.masked} of {tally.rows} rows end in {name(setup, stop)}, but its label is always -100{cause}, "
+            f"so the model will not learn to stop: {text}",
+            fix="pad with another token than the stop token, or mask by position: labels[attention_mask == 0] = -100"
+            if stop == pad
+            else "keep the label of the stop token that ends each answer",
+            rows=lesson.rows(masked),
+            evidence={"stop_id": stop, "pad_id": pad, "rows": tally.rows, "masked": tally.masked, "text": text},
+        )
+    elif unfinished.any() and _never_finished(tally):
+        tally.settled = True
+        yield RULE.warning(
+            f"the prompts are masked, and none of {len(tally.answers)} answers ends in a stop token such as "
+            f"{name(setup, min(stops))}, so the model will not learn to stop: {text}",
+            fix="append tokenizer.eos_token to each answer, and see that the length limit does not cut it off",
+            rows=lesson.rows(unfinished),
+            evidence={"stop_ids": sorted(stops), "rows": len(tally.answers), "text": text},
+        )
+
+
+def _never_finished(tally: Tally) -> bool:
+    complete = sum(length < tally.longest for length in tally.answers)
+    return complete >= FEWEST_ROWS or len(tally.answers) >= FULL_ROWS

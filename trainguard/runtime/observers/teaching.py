@@ -1,0 +1,142 @@
+"""Observes what the model is taught."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainguard.compat.models import is_sharded
+from trainguard.compat.tensors import has_values, quiet_fakes
+from trainguard.facts.batch import IGNORE, Batch
+from trainguard.facts.lesson import Alignment, AllDataSeen, Lesson
+from trainguard.observe import lesson as read
+from trainguard.observe.batch import batch_facts
+from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
+from trainguard.runtime.observers.base import Observer
+
+# Faults in labels come from code, so they show in most batches. After the opening a sample is enough.
+OPENING_BATCHES = 64
+SAMPLED_EVERY = 16
+# Measuring a loss reads from the device, so a loss that makes its own targets is followed for a few batches only.
+MEASURED_BATCHES = 4
+# The stand-in logits of a side pass take rows x tokens x vocabulary floats.
+_SIDE_ROWS, _SIDE_TOKENS = 4, 48
+_FEW_TARGETS = 8
+
+
+class Teaching(Observer):
+    facts = (Lesson, Alignment)
+
+    def setup(self) -> None:
+        setup = self.guard.judge.setup
+        self._model = setup.model
+        self._follows_labels = setup.model.stock and not setup.custom_loss
+        self._loss_shift: int | None = None
+        self._measures = MEASURED_BATCHES if setup.model.causal or not setup.model.stock else 0
+        self._seen = self._judged = 0
+        self._waiting: set[int] = set()
+        self._tap: tuple[read.TargetTap, Batch] | None = None
+
+    def batch(self, inputs: Any, batch: Batch) -> None:
+        self._seen += 1
+        if self.guard.live and self._seen > OPENING_BATCHES and self._seen % SAMPLED_EVERY:
+            return
+        ids = batch.columns.get("input_ids")
+        if self._measures and ids is not None and len(ids.shape) == 2 and ids.high is not None:
+            self._measures -= 1
+            if self.guard.judge.setup.fused_loss:
+                self._learn(batch, read.assumed_targets(batch))
+            elif self.guard.traceable:
+                self._waiting.add(id(batch))
+                return
+            elif small := self._measure_on_the_side(batch):
+                self._learn(*small)
+        self._teach(batch, None)
+
+    def forward(self, batch: Batch) -> None:
+        if id(batch) in self._waiting:
+            self._waiting.remove(id(batch))
+            self._tap = read.TargetTap(self.guard.rehearsal.model, self._model, batch.columns["input_ids"].shape), batch
+
+    def after_backward(self) -> None:
+        if self._tap is not None:
+            tap, batch = self._tap
+            self.close()
+            self._learn(batch, targets := tap.targets())
+            self._teach(batch, targets)
+
+    def data_end(self) -> None:
+        if self._judged == self._seen:
+            self.guard.feed(AllDataSeen())
+
+    def close(self) -> None:
+        if self._tap is not None:
+            self._tap[0].remove()
+            self._tap = None
+
+    def _learn(self, batch: Batch, targets: np.ndarray | None) -> None:
+        if targets is None:
+            self._measures = 0
+            if self._model.causal:
+                self.guard.skip("the targets of the loss could not be measured at the logits", Alignment)
+            return
+        alignment = read.align(batch, targets)
+        self.guard.feed(alignment)
+        if alignment.loss_shift is not None:
+            self._follows_labels = True
+            if alignment.targets >= _FEW_TARGETS:
+                self._loss_shift, self._measures = alignment.loss_shift, 0
+                # Labels that are shifted once too often or too seldom still mark the tokens that were meant.
+                if alignment.matches[1] < max(alignment.matches) and self._model.causal:
+                    self._loss_shift = 0 if alignment.matches[2] > alignment.matches[0] else 1
+                self._model = replace(self._model, causal=self._model.causal or alignment.matches[1] > 0.9)
+        elif self.guard.judge.setup.custom_loss or not self._model.stock:
+            self._follows_labels = False
+
+    def _teach(self, batch: Batch, targets: np.ndarray | None) -> None:
+        self._judged += 1
+        if self._follows_labels:
+            self.guard.feed(read.from_labels(batch, self._model, self._loss_shift))
+        elif targets is not None and self._model.causal and read.align(batch, targets).matches[1] > 0.9:
+            self.guard.feed(read.from_targets(batch, targets))
+        else:
+            self.guard.feed(read.read_inputs(batch))
+
+    def _measure_on_the_side(self, batch: Batch) -> tuple[Batch, np.ndarray | None] | None:
+        rehearsal = self.guard.rehearsal
+        small = _cropped(batch)
+        targets = None
+        if not is_sharded(rehearsal.model) and not (rehearsal.distributed and self.guard.judge.setup.custom_loss):
+            for fake in (True, False) if has_weights(rehearsal.model) else (True,):
+                if (targets := self._side_targets(rehearsal.model, small, fake=fake)) is not None:
+                    break
+        return small, targets
+
+    def _side_targets(self, model: nn.Module, batch: Batch, *, fake: bool) -> np.ndarray | None:
+        rehearsal = self.guard.rehearsal
+        try:
+            with sandbox(model, *rehearsal.owners), torch.no_grad(), quiet_fakes():
+                if fake:
+                    make_weights_fake(model)
+                tap = read.TargetTap(model.train(), self._model, batch.columns["input_ids"].shape, stand_in=True)
+                loss = rehearsal.loss(model, copy_to(batch.values, device_of(model)))
+                if not tap.logits or not has_values(loss):
+                    return None
+                torch.autograd.grad(loss.sum(), tap.logits, allow_unused=True)
+        except Exception:
+            return None  # The run's own pass reports whatever is wrong with the batch.
+        return tap.targets()
+
+
+def _cropped(batch: Batch) -> Batch:
+    """A few rows around their first target, for a batch that is text and nothing else."""
+    shape = batch.columns["input_ids"].shape
+    if any(column.shape != shape for column in batch.columns.values()):
+        return batch
+    start = 0
+    if "labels" in batch.columns and (trained := batch.array("labels")[:_SIDE_ROWS] != IGNORE).any():
+        start = max(int(trained.any(axis=0).argmax()) - 2, 0)
+    values = {key: value[:_SIDE_ROWS, start : start + _SIDE_TOKENS] for key, value in batch.values.items()}
+    return batch_facts({key: value.contiguous() for key, value in values.items()}, rows=batch.rows[:_SIDE_ROWS])
