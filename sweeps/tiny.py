@@ -2,7 +2,7 @@
 
 import copy
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +43,7 @@ def one_line(error: BaseException) -> str:
 class Tiny:
     family: str
     config: Any
+    labels_ahead: bool = False  # A causal model that does not shift its labels must be given them shifted.
 
     @property
     def task(self) -> str:
@@ -55,7 +56,7 @@ class Tiny:
         return auto.from_config(copy.deepcopy(self.config), dtype=torch.float32, **options)
 
     def batch(self, side: str = "right") -> Batch:
-        return collate(rows(self.task)[:ROWS], side)
+        return collate(rows(self.task, self.labels_ahead)[:ROWS], side)
 
     def trainer(self, model: Any, folder: str, steps: int, side: str = "right") -> Any:
         arguments = transformers.TrainingArguments(
@@ -71,7 +72,10 @@ class Tiny:
             remove_unused_columns=False,
         )
         trainer = transformers.Trainer(
-            model=model, args=arguments, train_dataset=rows(self.task), data_collator=partial(collate, side=side)
+            model=model,
+            args=arguments,
+            train_dataset=rows(self.task, self.labels_ahead),
+            data_collator=partial(collate, side=side),
         )
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
@@ -88,15 +92,23 @@ def shrink(name: str) -> Tiny:
                 size = sum(parameter.numel() for parameter in tiny.model().parameters())
             if size > MAX_PARAMETERS:
                 raise ValueError(f"still has {size:,} parameters")
-            loss = tiny.model().train()(**tiny.batch()).loss
+            output = tiny.model().train()(**tiny.batch())
+            loss = output.loss
             if loss is None or not loss.isfinite():
                 raise ValueError("gives no finite loss")
             loss.backward()
         except Exception as error:
             reason = one_line(error)
         else:
-            return tiny
+            return replace(tiny, labels_ahead=tiny.task == "causal" and _is_unshifted(output, tiny.batch()["labels"]))
     raise NotBuilt(reason)
+
+
+def _is_unshifted(output: Any, labels: torch.Tensor) -> bool:
+    if output.logits.shape[:-1] != labels.shape:
+        return False
+    unshifted = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), labels.flatten())
+    return bool(torch.isclose(output.loss, unshifted, rtol=1e-6, atol=0))
 
 
 def _config(task: str, kind: str, grouped: bool) -> Any:
@@ -111,7 +123,7 @@ def _config(task: str, kind: str, grouped: bool) -> Any:
     return cls(**settings | copy.deepcopy(SPECIAL.get(kind, {})))
 
 
-def rows(task: str) -> list[dict[str, list[int]]]:
+def rows(task: str, labels_ahead: bool) -> list[dict[str, list[int]]]:
     """Two batches' worth of random words, each row of another length."""
     rng = random.Random(0)
 
@@ -122,6 +134,8 @@ def rows(task: str) -> list[dict[str, list[int]]]:
     for missing in (0, 3, 6, 1, 2, 4):
         ids = words(LENGTH - missing)
         labels = words(TARGET_LENGTH - missing) if task == "seq2seq" else ids
+        if labels_ahead:
+            labels = [*ids[1:], -100]
         if task == "masked":
             labels = [token if place % 4 == 1 else -100 for place, token in enumerate(ids)]
             ids = [MASK if place % 4 == 1 else token for place, token in enumerate(ids)]
