@@ -19,7 +19,7 @@ def build(folder, fault=None, **args):
         data[21]["input_ids"] = None
     if fault == "view":
         net = kit.PlainLM()
-    built = kit.trainer(folder, net, data, args=args)
+    built = kit.trainer(folder, net, data, args={"ddp_find_unused_parameters": False, **args})
     built._get_train_sampler = torch.utils.data.SequentialSampler
     assert built.args.world_size == 2
     if fault == "view" and built.args.process_index == 1:

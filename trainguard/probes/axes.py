@@ -30,7 +30,7 @@ class _AxisTrace(ViewTrace):
     def __init__(self, paths: Mapping[nn.Module, str], axes: dict[int, str]) -> None:
         super().__init__(paths)
         self._axes = axes
-        # Relative positions are shifted into place by reshaping to one of these lengths, on purpose.
+        # Relative positions are shifted into place on purpose, by swapping the length with one of these.
         self._shifted = {k * p + d for p, axis in axes.items() if axis != "batch" for k in (1, 2) for d in (-1, 1)}
         self._merged: dict[int, set[tuple[int, ...]]] = {}
         self.scrambles: list[Scramble] = []
@@ -48,7 +48,7 @@ class _AxisTrace(ViewTrace):
         if not tensor.is_floating_point() or tensor.dtype != result.dtype or 0 in before:
             return
         moved = [axis for prime, axis in self._axes.items() if is_moved(before, after, prime)]
-        if moved == ["sequence"] and self._shifted & {*before, *after} and len(before) == len(after):
+        if after == (*before[:-2], *before[:-3:-1]) and self._shifted & set(before[-2:]) and "batch" not in moved:
             return
         axis = moved[-1] if moved else self._unmerged_in_another_order(before, after)
         if axis is not None and (module := next(running_modules(), None)) is not None and _varies(tensor):

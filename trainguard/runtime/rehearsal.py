@@ -4,6 +4,7 @@ That is the case in preflight, under `torch.compile` and `nn.DataParallel`, and 
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 from trainguard.compat.models import is_sharded
 from trainguard.compat.tensors import quiet_fakes
 from trainguard.observe.source import causes, describe
+from trainguard.probes.confinement import confined
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
 from trainguard.runtime.input_shield import InputShield
 from trainguard.runtime.inquiry import Inquiry
@@ -56,9 +58,11 @@ class Rehearsal:
 
         inputs = copy_to(inputs, device_of(self.model))
         try:
-            with sandbox(self.model, *self.owners), torch.no_grad(), quiet_fakes():
+            with sandbox(self.model, *self.owners), torch.no_grad(), quiet_fakes(), ExitStack() as stack:
                 if fake:
                     make_weights_fake(self.model)
+                else:
+                    stack.enter_context(confined(self.model))
                 self.model.train()
                 self.model.register_forward_hook(after_model)
                 if shield is not None:

@@ -30,6 +30,8 @@ from trainguard.rules.protocol import Rule
 TAIL_TOKENS = 3
 # A chunk of pretraining text ends in a stop token only by chance; finished texts all do.
 FEWEST_ROWS, ENDING_SHARE = 2, 0.5
+# Rows of one length are such chunks unless nearly all of them end that way.
+FEWEST_CHUNKS, CHUNK_SHARE = 3, 0.9
 # A row as long as the longest may have lost its stop token to truncation, so it takes many of those to tell.
 FULL_ROWS = 32
 
@@ -42,6 +44,7 @@ class Tally:
     answers: list[int] = field(default_factory=list)
     """The lengths of rows that have a masked prompt and no stop token."""
     longest: int = 0
+    uneven: bool = False
 
 
 RULE = Rule(__name__, __doc__, "warning", state=Tally)
@@ -63,6 +66,7 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
     for row in np.flatnonzero(trained.any(axis=1)):
         targets, end = np.flatnonzero(trained[row]), int(ends[row])
         tally.rows += 1
+        tally.uneven |= tally.longest not in (0, end)
         tally.longest = max(tally.longest, end)
         after = np.flatnonzero(is_stop[row, targets[-1] + 1 : end])
         if len(after) and (after[0] == 0 or end - targets[-1] <= TAIL_TOKENS + 1):
@@ -76,7 +80,8 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
     tally.masked += int(masked.sum())
 
     text = around(setup, ids[example[0], : ends[example[0]]], example[1])
-    if masked.any() and tally.masked >= max(FEWEST_ROWS, ENDING_SHARE * tally.rows):
+    fewest, share = (FEWEST_ROWS, ENDING_SHARE) if tally.uneven else (FEWEST_CHUNKS, CHUNK_SHARE)
+    if masked.any() and tally.masked >= max(fewest, share * tally.rows):
         stop = int(ids[example])
         cause = ", and it is also the pad token" if stop == pad else ""
         tally.settled = True

@@ -1,5 +1,6 @@
 """Observes what the model is taught."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.lesson import Alignment, AllDataSeen, Lesson
 from trainguard.observe import lesson as read
 from trainguard.observe.batch import batch_facts
+from trainguard.probes.confinement import confined
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
 from trainguard.runtime.observers.base import Observer
 
@@ -24,6 +26,7 @@ MEASURED_BATCHES = 4
 # The stand-in logits of a side pass take rows x tokens x vocabulary floats.
 _SIDE_ROWS, _SIDE_TOKENS = 4, 48
 _FEW_TARGETS = 8
+_MATCHED = 0.9
 
 
 class Teaching(Observer):
@@ -88,10 +91,10 @@ class Teaching(Observer):
             self._follows_labels = True
             if alignment.targets >= _FEW_TARGETS:
                 self._loss_shift, self._measures = alignment.loss_shift, 0
+                self._model = replace(self._model, causal=self._model.causal or max(alignment.matches[1:]) > _MATCHED)
                 # Labels that are shifted once too often or too seldom still mark the tokens that were meant.
                 if alignment.matches[1] < max(alignment.matches) and self._model.causal:
                     self._loss_shift = 0 if alignment.matches[2] > alignment.matches[0] else 1
-                self._model = replace(self._model, causal=self._model.causal or alignment.matches[1] > 0.9)
         elif self.guard.judge.setup.custom_loss or not self._model.stock:
             self._follows_labels = False
 
@@ -99,7 +102,7 @@ class Teaching(Observer):
         self._judged += 1
         if self._follows_labels:
             self.guard.feed(read.from_labels(batch, self._model, self._loss_shift))
-        elif targets is not None and self._model.causal and read.align(batch, targets).matches[1] > 0.9:
+        elif targets is not None and self._model.causal and read.align(batch, targets).matches[1] > _MATCHED:
             self.guard.feed(read.from_targets(batch, targets))
         else:
             self.guard.feed(read.read_inputs(batch))
@@ -117,9 +120,11 @@ class Teaching(Observer):
     def _side_targets(self, model: nn.Module, batch: Batch, *, fake: bool) -> np.ndarray | None:
         rehearsal = self.guard.rehearsal
         try:
-            with sandbox(model, *rehearsal.owners), torch.no_grad(), quiet_fakes():
+            with sandbox(model, *rehearsal.owners), torch.no_grad(), quiet_fakes(), ExitStack() as stack:
                 if fake:
                     make_weights_fake(model)
+                else:
+                    stack.enter_context(confined(model))
                 tap = read.TargetTap(model.train(), self._model, batch.columns["input_ids"].shape, stand_in=True)
                 loss = rehearsal.loss(model, copy_to(batch.values, device_of(model)))
                 if not tap.logits or not has_values(loss):
