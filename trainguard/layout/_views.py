@@ -27,6 +27,6 @@ def canonical_strides(tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"canonical_strides takes a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ValueError(f"a {'nested' if tensor.is_nested else tensor.layout} tensor has no strides; make it dense")
-    wanted = tuple(prod(max(size, 1) for size in tensor.shape[axis + 1 :]) for axis in range(tensor.ndim))
+    wanted = tuple(prod([max(size, 1) for size in tensor.shape[axis + 1 :]]) for axis in range(tensor.ndim))
     dense = tensor.contiguous().resolve_conj().resolve_neg()
     return dense if dense.stride() == wanted else dense.as_strided(dense.shape, wanted)
