@@ -70,8 +70,8 @@ class WriteLog(TorchFunctionMode):
         self.list_writes: list[str | None] = []
         self.exported: str | None = None
         """Where an integer tensor was first handed to NumPy, whose writes cannot be seen."""
-        self.compared: list[torch.Tensor] = []
-        """Tensors that were compared with a token id after some masking."""
+        self.compared: list[tuple[torch.Tensor, Any]] = []
+        """Tensors that were compared with a token id after some masking, and the results, unless those only masked."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -83,7 +83,8 @@ class WriteLog(TorchFunctionMode):
                 if name in ("numpy", "__array__"):
                     self.exported = self.exported or caller()
                 elif name in _COMPARISONS and self.masking and not names_ignore(args[1:]):
-                    self.compared.append(args[0])
+                    self.compared.append((args[0], func(*args, **kwargs)))
+                    return self.compared[-1][1]
             return func(*args, **kwargs)
         target, before = args[0], args[0].clone()
         result = func(*args, **kwargs)
@@ -91,6 +92,8 @@ class WriteLog(TorchFunctionMode):
             return result
         changed = target != before
         masks = names_ignore([*args[1:], *kwargs.values()]) or bool(changed.any() & (target[changed] == IGNORE).all())
+        if masks:
+            self.compared = [pair for pair in self.compared if not any(pair[1] is arg for arg in args)]
         if masks or self.masking or name in _SELECTIVE or (name == "__setitem__" and _is_selective(args[1])):
             self.writes.append(Write(target, before, changed, masks, caller()))
             if masks and self.suppress:

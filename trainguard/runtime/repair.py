@@ -78,7 +78,7 @@ def _undo(inputs: torch.Tensor, log: WriteLog, *, others: bool) -> Outcome | Non
         return None
     if any(write.survives for write in writes if not write.masks):
         return "rewritten", masking[0].location
-    if others and any(_shared(tensor, inputs) for tensor in log.compared):
+    if others and any(_shared(tensor, inputs) for tensor, _ in log.compared):
         return None  # Another column, such as the attention mask, may have been computed from the damaged ids.
     damaged = inputs.clone()
     for write in reversed(masking):

@@ -106,10 +106,11 @@ def test_masking_through_an_alias_trains_like_the_correct_collator(tmp_path, col
     assert finding.location.endswith(kit.line_of(collator, "# write"))
 
 
-def test_a_collator_with_state_of_its_own_is_called_once_a_batch(tmp_path):
+@pytest.mark.parametrize("collator", [classic, random_prompt])
+def test_a_collator_with_state_of_its_own_is_called_once_a_batch(tmp_path, collator):
     def run(correct):
         rng = random.Random(1)
-        built = kit.trainer(tmp_path, collator=lambda rows: classic(rng.sample(rows, len(rows)), correct))
+        built = kit.trainer(tmp_path, collator=lambda rows: collator(rng.sample(rows, len(rows)), correct))
         kit.train(built)
         return kit.outcome(built)
 
