@@ -90,13 +90,21 @@ class Teaching(Observer):
         if alignment.loss_shift is not None:
             self._follows_labels = True
             if alignment.targets >= _FEW_TARGETS:
-                self._loss_shift, self._measures = alignment.loss_shift, 0
-                self._model = replace(self._model, causal=self._model.causal or max(alignment.matches[1:]) > _MATCHED)
-                # Labels that are shifted once too often or too seldom still mark the tokens that were meant.
-                if alignment.matches[1] < max(alignment.matches) and self._model.causal:
-                    self._loss_shift = 0 if alignment.matches[2] > alignment.matches[0] else 1
+                self._measures = 0
+                self._settle(alignment)
         elif self.guard.judge.setup.custom_loss or not self._model.stock:
             self._follows_labels = False
+
+    def _settle(self, alignment: Alignment) -> None:
+        same, following, after_next = alignment.matches
+        self._loss_shift = alignment.loss_shift
+        if max(following, after_next) > _MATCHED:
+            self._model = replace(self._model, causal=True)
+        elif same <= _MATCHED and alignment.loss_shift == 0:
+            self._model = replace(self._model, causal=False)  # Some models that can generate are trained by MLM.
+        # Labels that are shifted once too often or too seldom still mark the tokens that were meant.
+        if self._model.causal and following < max(same, after_next):
+            self._loss_shift = 0 if after_next > same else 1
 
     def _teach(self, batch: Batch, targets: np.ndarray | None) -> None:
         self._judged += 1
