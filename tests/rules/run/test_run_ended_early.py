@@ -1,0 +1,35 @@
+import pytest
+from transformers import TrainerCallback
+
+from tests import kit
+
+RULE = "run-ended-early"
+
+
+def test_a_stream_that_is_spent_after_one_epoch(tmp_path):
+    built = kit.trainer(
+        tmp_path, data=kit.Stream(iter(kit.rows(8))), args={"accelerator_config": {"dispatch_batches": False}}
+    )
+    finding = kit.only(kit.train(built), RULE)
+    assert finding.evidence == {"steps": 2, "planned": 4}
+    assert built.state.global_step == 2
+    assert kit.loud(kit.train(kit.trainer(tmp_path, data=kit.Stream(kit.rows(8))))) == []
+
+
+def test_a_length_that_promises_too_much(tmp_path):
+    class Boastful(kit.Stream):
+        def __len__(self):
+            return 16
+
+    assert "length" in kit.only(kit.train(kit.trainer(tmp_path, data=Boastful(kit.rows(8)))), RULE).message
+
+
+@pytest.mark.parametrize("flag", ["should_training_stop", "should_epoch_stop"])
+def test_a_stop_that_was_asked_for(tmp_path, flag):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            setattr(control, flag, True)
+
+    built = kit.trainer(tmp_path, callbacks=[Stop()], args={"max_steps": 8})
+    assert kit.loud(kit.train(built)) == []
+    assert built.state.global_step < 8

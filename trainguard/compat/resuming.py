@@ -1,0 +1,90 @@
+"""How a Trainer resumes. Needed while callbacks are not told of it (transformers 5.27)."""
+
+import inspect
+import json
+import pickletools
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import get_last_checkpoint
+
+from trainguard.compat.models import unwrapped
+from trainguard.facts.run import StepSize
+
+_LARGEST_ARGUMENTS = 1 << 22
+"""Pickled arguments take a few kilobytes; megabytes are something else."""
+
+
+def running_resume(trainer: Any) -> Path | None:
+    """The checkpoint that the training loop further up the stack was given."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "resume_from_checkpoint" in frame.f_code.co_varnames and frame.f_locals.get("self") is trainer:
+            folder = frame.f_locals.get("resume_from_checkpoint")
+            return Path(folder) if isinstance(folder, str | Path) else None
+        frame = frame.f_back
+    return None
+
+
+def planned_resume(args: Any) -> Path | None:
+    folder = args.resume_from_checkpoint
+    if folder is True:
+        folder = get_last_checkpoint(args.output_dir) if Path(args.output_dir).is_dir() else None
+    return Path(folder) if folder else None
+
+
+def saved_state(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "trainer_state.json").read_bytes()))
+
+
+def has_optimizer_state(folder: Path) -> bool:
+    if any(folder.glob("global_step*")):
+        return True  # DeepSpeed keeps its own, and raises if it is not there.
+    return any(folder.glob("*optimizer*")) and (folder / "scheduler.pt").is_file()
+
+
+def loads_by_exact_name(model: Any, folder: Path) -> bool:
+    """A single weights file goes straight into `load_state_dict`, without the renaming of `from_pretrained`."""
+    hooked = any(module._load_state_dict_pre_hooks for module in model.modules())
+    return (folder / "model.safetensors").is_file() and not hooked
+
+
+def was_built_from(model: Any, folder: Path) -> bool:
+    origin = getattr(unwrapped(model), "name_or_path", None)
+    return bool(origin) and Path(str(origin)).resolve() == folder.resolve()
+
+
+def step_sizes(trainer: Any, folder: Path, *, live: bool) -> tuple[StepSize | None, StepSize]:
+    """The saved run's step and this one's. Preflight cannot know how many processes the job will have."""
+    args = trainer.args
+    processes = len(list(folder.glob("rng_state*.pth"))) or args.world_size
+    batch = trainer._train_batch_size if live else args.per_device_train_batch_size
+    now = StepSize(batch, args.gradient_accumulation_steps, args.world_size if live else processes)
+    numbers = _pickled_numbers(folder / "training_args.bin")
+    if not {"per_device_train_batch_size", "gradient_accumulation_steps"} <= numbers.keys():
+        return None, now
+    if args.auto_find_batch_size or (live and batch != args.train_batch_size):
+        saved = batch  # The Trainer has taken it from the checkpoint.
+    else:
+        saved = numbers["per_device_train_batch_size"] * (max(numbers.get("_n_gpu", 1), 1) if live else 1)
+    return StepSize(saved, numbers["gradient_accumulation_steps"], processes), now
+
+
+def _pickled_numbers(path: Path) -> dict[str, int]:
+    """The whole-number fields of a pickled object, read without unpickling, which would run the file's code."""
+    numbers: dict[str, int] = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entry = next(entry for entry in archive.infolist() if entry.filename.endswith("data.pkl"))
+            if entry.file_size > _LARGEST_ARGUMENTS:
+                return {}
+            key = None
+            for opcode, value, _ in pickletools.genops(archive.read(entry)):
+                if "PUT" not in opcode.name and opcode.name != "MEMOIZE":
+                    if isinstance(key, str) and isinstance(value, int) and opcode.name.startswith("BININT"):
+                        numbers.setdefault(key, value)
+                    key = value
+    except (OSError, ValueError, StopIteration, zipfile.BadZipFile):
+        return {}
+    return numbers

@@ -1,0 +1,103 @@
+"""What a run saves, evaluates and resumes, and how it ends."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+SavePart = Literal[
+    "folder",
+    "config",
+    "generation config",
+    "adapter config",
+    "weights",
+    "tokenizer",
+    "arguments",
+    "scheduler",
+    "state",
+]
+
+
+@dataclass(frozen=True)
+class SaveFailure:
+    part: SavePart
+    error: str
+    location: str
+    scheduled: bool
+    """The Trainer's own checkpoint code will run during training."""
+    live: bool
+
+
+@dataclass(frozen=True)
+class DiskRoom:
+    folder: str
+    free: int
+    checkpoint: int
+    """Bytes of one checkpoint, estimated from below."""
+    count: int
+    """How many more checkpoints will be on the disk at one time."""
+    live: bool
+
+
+@dataclass(frozen=True)
+class EvalFailure:
+    split: str
+    error: str
+    fix: str | None = None
+    location: str | None = None
+    rows: tuple[int, ...] = ()
+    rule: str | None = None
+    """The rule that would name the fault when the evaluation came."""
+
+
+@dataclass(frozen=True)
+class BestMetric:
+    """The metric that is looked up after each evaluation, and what the evaluation can report."""
+
+    name: str
+    labelled: dict[str, bool | None]
+    """For each metric prefix, whether its batches yield a loss and labels; None if that is not known."""
+    label_names: tuple[str, ...]
+    computes_metrics: bool
+    trainer_adds_metrics: bool
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: str
+    trained: int
+    missing: tuple[str, ...]
+    empty: tuple[str, ...]
+    damage: str | None
+    custom: str | None
+    """Where the user's own code takes part in saving."""
+    has_shards: bool
+    """The folder also holds a distributed checkpoint, from which the weights can be recovered."""
+
+
+@dataclass(frozen=True)
+class StepSize:
+    batch: int
+    accumulation: int
+    processes: int
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.accumulation * self.processes
+
+
+@dataclass(frozen=True)
+class Resume:
+    folder: str
+    step: int
+    optimizer_restored: bool
+    unloaded: tuple[str, ...]
+    saved: StepSize | None
+    now: StepSize
+    skips_data: bool
+
+
+@dataclass(frozen=True)
+class Ending:
+    step: int
+    planned: int
+    stop_asked: bool
+    empty_epoch: bool

@@ -1,0 +1,1 @@
+"""What will fail hours from now: saving, evaluating, resuming and ending."""

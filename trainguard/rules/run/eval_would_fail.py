@@ -1,0 +1,72 @@
+"""The first evaluation, or the choice of the best model after it, will raise.
+
+Why: evaluation has its own data and its own path through the loss, and first runs long after the start, just before
+the checkpoint that would have kept the work. Live, its opening batches are rehearsed before the first update. In
+preflight the batch rules read all evaluation rows and name the bad ones themselves.
+
+Example:
+    TrainingArguments(eval_strategy="epoch", metric_for_best_model="accuracy")  # and no compute_metrics
+
+Fix: repair the rows or the code that the finding names; name a metric that the evaluation reports.
+
+Quiet for: names that `compute_metrics`, a callback or a trainer subclass may add; runs that schedule no evaluation.
+
+Reports: https://github.com/hiyouga/LlamaFactory/issues/7906, https://github.com/urchade/GLiNER/issues/140
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.run import BestMetric, EvalFailure
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+_ALWAYS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "jit_compilation", "mem_")
+
+
+@RULE.on(EvalFailure)
+def judge(failure: EvalFailure, setup: Setup) -> Iterator[Finding]:
+    yield RULE.error(
+        f"the first evaluation will fail: {failure.error}",
+        fix=failure.fix or "prepare the evaluation data as the training data was, or correct the code at this line",
+        split=failure.split,
+        rows=failure.rows,
+        location=failure.location,
+        evidence={"error": failure.error, "rule": failure.rule},
+    )
+
+
+@RULE.on(BestMetric)
+def judge_metric(metric: BestMetric, setup: Setup) -> Iterator[Finding]:
+    name = metric.name if metric.name.startswith("eval_") else f"eval_{metric.name}"
+    if metric.trainer_adds_metrics and name != "eval_loss":
+        return
+    owners = [prefix for prefix in metric.labelled if name.startswith(f"{prefix}_")]
+    if any(_may_exist(metric, prefix, name.removeprefix(f"{prefix}_")) for prefix in owners):
+        return
+    if not owners:
+        reason = f"each evaluation set reports under its own prefix ({', '.join(metric.labelled)})"
+        fix = f'set metric_for_best_model="{next(iter(metric.labelled))}_{name.removeprefix("eval_")}"'
+    elif all(metric.labelled[prefix] is False for prefix in owners):
+        reason = (
+            f"no evaluation batch has the labels that the Trainer looks for ({list(metric.label_names)}), "
+            "so neither a loss nor any metric is computed"
+        )
+        fix = "give the evaluation rows labels, and list their columns in TrainingArguments(label_names=[...])"
+    else:
+        reason = "no compute_metrics will run, so the loss is all that is measured"
+        fix = f'give the Trainer a compute_metrics that returns it, or set metric_for_best_model="{owners[0]}_loss"'
+    yield RULE.error(
+        f"the first evaluation will end in a KeyError: metric_for_best_model asks for {name!r}, but {reason}",
+        fix=fix,
+        location="args.metric_for_best_model",
+        evidence={"metric": name},
+    )
+
+
+def _may_exist(metric: BestMetric, prefix: str, key: str) -> bool:
+    return key.startswith(_ALWAYS) or (
+        metric.labelled[prefix] is not False and (key == "loss" or metric.computes_metrics)
+    )
