@@ -1,0 +1,102 @@
+"""Getting at optimizers, schedules, gradient norms and loss scaling (torch 2.6 to 2.13, transformers 4.57 to 5.27)."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import clip_grad
+from transformers import Trainer
+
+from trainguard.compat.models import is_dtensor
+
+MIXED_MESH_NORM = "_mixed_mesh_grad_norm"
+"""The method by which transformers 5 clips past the accelerator."""
+_ROUND_TO_NEAREST = ("torch.optim.", "transformers.optimization", "bitsandbytes.")
+
+
+def innermost(optimizer: Any) -> Any:
+    while type(optimizer).__module__.startswith("accelerate.") and hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part, without communication."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+
+
+def updates_in_backward(accelerator: Any, optimizer: Any) -> bool:
+    """DeepSpeed and LOMO do, and the layer-wise optimizers, for which a stand-in holds no parameter of the model."""
+    inner = innermost(optimizer)
+    groups = getattr(inner, "param_groups", None) or [{}]
+    holds = any(isinstance(p, nn.Parameter) for group in groups for p in group.get("params", ()))
+    return accelerator.distributed_type == "DEEPSPEED" or hasattr(inner, "fused_backward") or not holds
+
+
+def rounds_to_nearest(optimizer: Any) -> bool:
+    """Whether `step` is code that is known to keep no master weights and to compensate for no rounding."""
+    return str(type(innermost(optimizer)).step.__module__).startswith(_ROUND_TO_NEAREST)
+
+
+def clip_with_a_look(clip: Callable[[], Any], look: Callable[[Any, Any], None]) -> Any:
+    """Run `clip`, and call `look(parameters, norm)` after torch has the norm and before it scales the gradients.
+
+    Needed while `clip_grad_norm_` multiplies every gradient by NaN when one is (torch 2.13).
+    """
+    scale = vars(clip_grad).get("_clip_grads_with_norm_")
+    if scale is None or scale is not nn.utils.clip_grads_with_norm_:
+        return clip()
+
+    def look_then_scale(parameters: Any, max_norm: Any, norm: Any, *args: Any, **kwargs: Any) -> Any:
+        look(parameters, norm)
+        return scale(parameters, max_norm, norm, *args, **kwargs)
+
+    # torch calls it by the private name, and accelerate 1.16 by the public one.
+    vars(clip_grad)["_clip_grads_with_norm_"] = vars(nn.utils)["clip_grads_with_norm_"] = look_then_scale
+    try:
+        return clip()
+    finally:
+        vars(clip_grad)["_clip_grads_with_norm_"] = vars(nn.utils)["clip_grads_with_norm_"] = scale
+
+
+def was_loaded(parameter: Any) -> bool:
+    """Whether `from_pretrained` read it from a checkpoint."""
+    return bool(getattr(parameter, "_is_hf_initialized", False))
+
+
+def is_library_method(trainer: Any, name: str) -> bool:
+    return str(inspect.unwrap(getattr(trainer, name)).__module__).startswith(("transformers.", "trl."))
+
+
+def given_scheduler(trainer: Any) -> Any | None:
+    """The user's scheduler, and not one that is left from an earlier run."""
+    return None if getattr(trainer, "_created_lr_scheduler", False) else trainer.lr_scheduler
+
+
+def schedule_of(scheduler: Any) -> Callable[[int], float] | None:
+    """The highest rate after so many steps. Only Transformers' own schedules are known to be pure functions."""
+    if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR:
+        return None
+    factors = scheduler.lr_lambdas
+    functions = [factor.func if isinstance(factor, functools.partial) else factor for factor in factors]
+    if any(getattr(function, "__module__", None) != "transformers.optimization" for function in functions):
+        return None
+    return lambda step: max(float(base) * f(step) for base, f in zip(scheduler.base_lrs, factors, strict=True))
+
+
+def assumes_scaled_loss(trainer: Any, *, counted: bool) -> bool:
+    """Whether Trainer leaves accumulation to the loss without having been told to. `counted`: it passes a count."""
+    if hasattr(Trainer, "loss_is_scaled_for_ga") and trainer.loss_is_scaled_for_ga is not None:
+        return False
+    if trainer.compute_loss_func is not None:
+        return callable(trainer.compute_loss_func)  # Before transformers 5.19, TRL declares its scaling with a string.
+    return bool(trainer.model_accepts_loss_kwargs and counted)
+
+
+def scaling_declaration(trainer: Any) -> str | None:
+    if hasattr(Trainer, "loss_is_scaled_for_ga"):  # From transformers 5.19.
+        return "trainer.loss_is_scaled_for_ga = False"
+    return None if trainer.compute_loss_func is not None else "trainer.model_accepts_loss_kwargs = False"

@@ -1,0 +1,1 @@
+"""Rules about what the optimizer does to the weights."""

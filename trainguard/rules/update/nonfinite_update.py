@@ -1,0 +1,77 @@
+"""A NaN or infinite gradient is about to be applied to the weights.
+
+Why: one such update ruins the weights and the optimizer's state for good. Trainer goes on, logs the loss as 0.0, and
+saves checkpoints full of NaN. The error is raised before the update. It is a warning when the loss or the norm is not
+finite but the gradients are, and when the fp16 scaler skips step after step.
+
+Example:
+    loss = outputs.loss + distance.sqrt().mean()   # the gradient is infinite where distance is 0
+
+Fix: start from the input, module or parameter that the finding names. Look for NaN in the rows, a division, logarithm
+or root of zero, an overflow in fp16, or a learning rate that is too high.
+
+Quiet for: a step that the fp16 scaler skips, and the NaN loss of a batch with no target.
+
+Reports: https://github.com/AnswerDotAI/ModernBERT/issues/233, https://github.com/sunwei925/LMM-EVQA/issues/2
+"""
+
+from collections.abc import Iterator
+from math import isfinite
+
+from trainguard.facts.setup import Setup
+from trainguard.facts.steps import NonfiniteStep, SkippedSteps
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+# The scale starts at 2**16 and halves with each skip, so after this many even unscaled gradients would overflow.
+SKIPS_IN_A_ROW = 20
+
+_ORIGINS = {
+    "input": ("the batch's {} already holds such a value", "repair or filter these rows"),
+    "weight": ("the weight {} already holds such a value", "load a sound checkpoint, or initialise this weight"),
+    "output": (
+        "the first module to return such a value is {}",
+        "look in this module for an overflow or a division by zero; lower the learning rate, or prefer bf16 to fp16",
+    ),
+    "gradient": (
+        "the last parameter in the model whose gradient is affected is {}",
+        "look between this parameter and the loss for a division, logarithm or root of zero, or an overflow",
+    ),
+}
+_FIX = "look in the loss and in these rows for a division, logarithm or root of zero, or an overflow"
+
+RULE = Rule(__name__, __doc__, "error", "warning")
+
+
+@RULE.on(NonfiniteStep)
+def judge(step: NonfiniteStep, setup: Setup) -> Iterator[Finding]:
+    numbers = f"loss {step.loss:.4g}" + ("" if step.norm is None else f", gradient norm {step.norm:.4g}")
+    evidence = {"loss": str(step.loss), "gradient_norm": str(step.norm)}  # JSON has no NaN.
+    if not step.poisoned:
+        subject = "gradient norm" if isfinite(step.loss) else "loss"
+        message = f"the {subject} is not finite, although every gradient is ({numbers})"
+        yield RULE.warning(message, fix=_FIX, rows=step.rows, location=setup.custom_loss, evidence=evidence)
+        return
+    message = f"a NaN or infinite gradient is about to be applied to the weights ({numbers})"
+    if (origin := step.origin) is None:
+        yield RULE.error(message, fix=_FIX, rows=step.rows, location=setup.custom_loss, evidence=evidence)
+        return
+    place, fix = _ORIGINS[origin.kind]
+    yield RULE.error(
+        f"{message}; {place.format(origin.name)}",
+        fix=fix,
+        rows=origin.rows or step.rows,
+        location=origin.name,
+        evidence={**evidence, "origin": origin.kind},
+    )
+
+
+@RULE.on(SkippedSteps)
+def judge_skips(skips: SkippedSteps, setup: Setup) -> Iterator[Finding]:
+    if skips.count == SKIPS_IN_A_ROW:
+        yield RULE.warning(
+            f"the fp16 scaler has skipped {skips.count} steps in a row, so the weights are not being trained",
+            fix="train in bf16 or float32; if the gradients are not finite there either, the error will name the cause",
+            rows=skips.rows,
+            evidence={"skipped": skips.count},
+        )
