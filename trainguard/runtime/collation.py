@@ -15,15 +15,20 @@ from typing import Any, Literal
 
 from torch.utils.data import get_worker_info
 
+from trainguard.compat.columns import kept_by
 from trainguard.compat.tensors import pin_memory
 from trainguard.facts.batch import BuildFailure, Column, RowWrite
 from trainguard.observe import rows as row_tools
+from trainguard.observe import supply
 from trainguard.observe.batch import measure, tensors_of
 from trainguard.observe.randomness import RandomState, randomness_kept
 from trainguard.observe.source import defined_at, describe, raised_at
 from trainguard.observe.writes import WriteLog, overlap
 from trainguard.runtime import repair
 from trainguard.runtime.containment import mishap
+
+OPENING_BATCHES = 8
+"""How many batches are compared with their rows. What a collator or a worker loses, it loses from the start."""
 
 _local = threading.local()
 
@@ -68,6 +73,7 @@ class Collation:
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
         self._wary = True
         self._replay_helps = True
+        self._built = 0
         self._harmless: set[tuple[Any, bool]] = set()
         self._harmful: set[tuple[Any, bool]] = set()
 
@@ -77,11 +83,15 @@ class Collation:
         log, state = (WriteLog(), RandomState()) if self._wary else (None, None)
         stage: Literal["data set", "collator"] = "data set"
         rows = None
+        self._built += 1
+        opening = self._built <= OPENING_BATCHES
         _local.collating = True
         try:
             with log or nullcontext():
                 rows = request.read() if request else source
                 stage = "collator"
+                if opening and request is None and self._dataset is not None:
+                    parcel.facts += supply.worker_batch(rows, self._built - 1)
                 handout = None if self._fresh_rows or type(rows) is not list else row_tools.Handout(rows)
                 parcel.batch = self._collate(handout.copies if handout else rows)
         except Exception as error:
@@ -92,6 +102,8 @@ class Collation:
                 self._inspect(parcel, request, rows, log, state)
                 if handout and (changes := handout.changes()):
                     self._report_changes(parcel, request, rows, changes)
+                if opening and type(rows) is list and rows:
+                    self._compare(parcel, rows)
             except Exception as error:
                 parcel.facts.append(mishap("batch", error))
         finally:
@@ -131,6 +143,12 @@ class Collation:
             self._wary = True
             parcel.facts.append(repair.alias_fact(labels_key, inputs_key, outcome, self._location, parcel.rows))
         parcel.columns = measure(tensors_of(parcel.batch))
+
+    def _compare(self, parcel: Parcel, rows: list[Any]) -> None:
+        kept = kept_by(self._collate)
+        if self._built == 1:
+            parcel.facts += supply.dropped_columns(rows[0], kept, parcel.batch)
+        parcel.facts += supply.ignored_masks(rows, tensors_of(parcel.batch), kept, parcel.rows, self._location)
 
     def _report_changes(
         self, parcel: Parcel, request: Request | None, rows: Any, changes: list[tuple[int, Any | None, bool]]
