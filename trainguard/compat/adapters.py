@@ -1,0 +1,74 @@
+"""PEFT's layers and configs, as of 0.17 to 0.22. PEFT is read only if the run has imported it."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from packaging.version import Version
+from torch import nn
+
+from trainguard.compat.models import active_layer
+
+_WRAPPER_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "original_module", "base_layer")
+
+
+def adapter_configs(model: nn.Module) -> Iterator[tuple[str, Any, nn.Module]]:
+    """Each adapter's name and config, and the outermost module that knows it."""
+    seen: set[int] = set()
+    for module in model.modules() if "peft" in sys.modules else ():
+        configs = vars(module).get("peft_config") or vars(module).get("_peft_config")
+        for name, config in configs.items() if isinstance(configs, dict) else ():
+            if id(config) not in seen:
+                seen.add(id(config))
+                yield name, config, module
+
+
+def plain_path(path: str) -> str:
+    """A module's path without the parts that wrappers insert."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES)
+
+
+def are_default_targets(targets: set[str], model: nn.Module) -> bool:
+    """PEFT fills in a model type's defaults, which cover all variants of that type."""
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    tables = getattr(sys.modules.get("peft.utils.constants"), "__dict__", {})
+    return any(
+        targets == set(table.get(model_type) or ())
+        for name, table in tables.items()
+        if name.endswith("TARGET_MODULES_MAPPING")
+    )
+
+
+def stored_layer(layer: nn.Module) -> Any:
+    """The layer that holds the matrix. The `weight` of a wrapper for trainable tokens is a merged copy of it."""
+    inner = active_layer(layer)
+    return active_layer(inner._modules.get("token_adapter", inner))
+
+
+def trained_token_ids(layer: nn.Module) -> set[int] | None:
+    """The rows that `trainable_token_indices` trains, or None if the layer is not wrapped for that."""
+    for module in layer.modules():
+        if (deltas := module._modules.get("trainable_tokens_delta")) is not None:
+            indices = vars(module)["token_indices"]
+            return {int(i) for name, delta in deltas.named_parameters() if delta.requires_grad for i in indices[name]}
+    return None
+
+
+def has_trained_delta(layer: nn.Module) -> bool:
+    """Whether an adapter trains a change to this layer's matrix, which merging adds to the matrix."""
+    if "base_layer" not in layer._modules or trained_token_ids(layer) is not None:
+        return False
+    return any(p.requires_grad for name, p in layer.named_parameters() if not name.startswith("base_layer."))
+
+
+def is_saved_copy(layer: nn.Module) -> bool:
+    return "modules_to_save" in layer._modules
+
+
+def keeps_tie(model: nn.Module) -> bool:
+    return any(getattr(config, "ensure_weight_tying", False) for _, config, _ in adapter_configs(model))
+
+
+def merge_unties() -> bool:
+    """Whether `merge_and_unload` unties the config when the two matrices differ. Goes with peft 0.18."""
+    return Version(sys.modules["peft"].__version__).release >= (0, 19)

@@ -1,0 +1,55 @@
+"""No parameter will receive a gradient.
+
+Why: without gradient checkpointing the first backward pass fails with "element 0 of tensors does not require grad".
+With it, or once `requires_grad_()` is called on the loss, the run logs a loss, finishes, and has learnt nothing.
+
+Example:
+    model = PeftModel.from_pretrained(base, "my-adapter")
+
+Fix:
+    model = PeftModel.from_pretrained(base, "my-adapter", is_trainable=True)
+
+Quiet for: a frozen model whose optimizer trains other tensors, a stand-in loss of zero for a batch without targets,
+and losses that fill the gradients themselves or from a hook.
+
+Reports: https://github.com/microsoft/LoRA/issues/120, https://github.com/lm-sys/FastChat/issues/581
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.setup import Setup
+from trainguard.facts.trainable import AllFrozen, LossCutOff
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+
+@RULE.on(AllFrozen)
+def judge_frozen(frozen: AllFrozen, setup: Setup) -> Iterator[Finding]:
+    message = f"none of the model's {frozen.parameters} parameters requires a gradient, so this run can learn nothing"
+    fix = "call requires_grad_(True) on the part that should learn, or add an adapter, before building the optimizer"
+    if frozen.inference_adapters:
+        message += f"; the adapter {frozen.inference_adapters[0]!r} is in inference mode"
+        fix = "load the adapter with is_trainable=True, or set inference_mode=False in its config"
+    yield RULE.error(message, fix=fix, evidence={"parameters": frozen.parameters, "trainable": 0})
+
+
+@RULE.on(LossCutOff)
+def judge_loss(cut: LossCutOff, setup: Setup) -> Iterator[Finding]:
+    outcome = "the run will finish without learning anything" if cut.has_graph else "its backward pass fails"
+    fix = (
+        "compute the loss from the outputs of the trainable layers, with no detach(), item(), argmax(), "
+        "torch.tensor() or no_grad() on the way"
+    )
+    if cut.checkpointing and not cut.has_graph:
+        fix = (
+            'call model.enable_input_require_grads(), or set gradient_checkpointing_kwargs={"use_reentrant": False}; '
+            f"otherwise {fix}"
+        )
+    yield RULE.error(
+        f"the loss depends on none of the {cut.trainable} trainable parameters, so {outcome}",
+        fix=fix,
+        location=setup.custom_loss,
+        evidence={"trainable": cut.trainable, "loss_requires_grad": cut.has_graph, "checkpointing": cut.checkpointing},
+    )

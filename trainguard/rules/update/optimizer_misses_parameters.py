@@ -1,0 +1,51 @@
+"""The optimizer holds none of the model's trainable parameters, or only some.
+
+Why: an optimizer keeps the tensors that it was given. Adapters, a new head and layers that are unfrozen later get
+gradients and never move, while the run logs a loss and finishes.
+
+Example:
+    optimizer = AdamW(model.parameters())
+    model = get_peft_model(model, config)
+
+Fix:
+    model = get_peft_model(model, config)
+    optimizer = AdamW(model.parameters())
+
+Quiet for: wrapped and layer-wise optimizers, and several optimizers that share the work. One that holds master copies
+or flat buffers is skipped.
+
+Reports: https://github.com/adapter-hub/adapters/issues/260, https://github.com/huggingface/transformers/pull/3532
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.setup import Setup
+from trainguard.facts.trainable import OptimizerGap
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error", "warning")
+
+_NAMED, _LISTED = 3, 20
+
+
+@RULE.on(OptimizerGap)
+def judge(gap: OptimizerGap, setup: Setup) -> Iterator[Finding]:
+    count = len(gap.missed)
+    everything = count == gap.trainable
+    names = ", ".join(gap.missed[:_NAMED]) + (f" and {count - _NAMED} more" if count > _NAMED else "")
+    share = f"holds none of the {count}" if everything else f"lacks {count} of the {gap.trainable}"
+    message = (
+        f"the optimizer {share} trainable parameters, so {gap.missed_values:,} of {gap.trainable_values:,} values "
+        f"will never change: {names}"
+    )
+    if gap.strays:
+        message += f". It holds {gap.strays} that are not in the model"
+    yield RULE.finding(
+        "error" if everything and not gap.trains_others else "warning",
+        message,
+        fix="build the optimizer after the last change to the model, or add these with optimizer.add_param_group(); "
+        "if they should stay as they are, call requires_grad_(False) on them",
+        location=gap.missed[0],
+        evidence={"missed": count, "trainable": gap.trainable, "strays": gap.strays, "names": [*gap.missed[:_LISTED]]},
+    )
