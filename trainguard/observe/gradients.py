@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from trainguard.compat import models
-from trainguard.compat.optimizers import innermost, local, was_loaded
+from trainguard.compat.optimizers import local, was_loaded
 from trainguard.facts.steps import Movement
 
 Named = list[tuple[str, nn.Parameter]]
@@ -62,10 +62,13 @@ def nonfinite_gradients(parameters: Named) -> list[str]:
 
 def top_rate(optimizer: Any, key: str = "lr") -> float | None:
     """The highest learning rate of any group, or None if the optimizer sets its own."""
-    rates = [group.get(key) for group in getattr(innermost(optimizer), "param_groups", ())]
-    if not rates or not all(isinstance(rate, int | float) for rate in rates):
-        return None
-    return float(max(rates))
+    top = None
+    for group in getattr(optimizer, "param_groups", ()):
+        if not isinstance(rate := group.get(key), (float, int)):
+            return None
+        if top is None or rate > top:
+            top = rate
+    return top
 
 
 def is_pretrained_language_model(model: nn.Module) -> bool:

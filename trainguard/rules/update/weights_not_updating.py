@@ -7,7 +7,7 @@ the batches never use, or that are a small part of the model, get a note.
 Example:
     hidden = self.encoder(**inputs).last_hidden_state.detach()   # the encoder is still trainable
 
-Fix: use `gradient_checkpointing_kwargs={"use_reentrant": False}`, and remove the `detach` or `no_grad`. Freeze what is
+Fix: pass `use_reentrant=False` to gradient checkpointing, and remove the `detach` or `no_grad`. Freeze what is
 not meant to learn.
 
 Quiet for: LoRA's A matrices at the start, warm-up, idle experts, and groups with a learning rate of zero.
@@ -40,7 +40,7 @@ def judge_reach(reach: GradientReach, setup: Setup) -> Iterator[Finding]:
         yield RULE.warning(
             f"{len(cut_off)} parameters ({share:.0%} of the trainable elements) are used in the forward pass, "
             f"but have had no gradient in {reach.steps} steps",
-            fix='set gradient_checkpointing_kwargs={"use_reentrant": False}, or remove the detach or no_grad between '
+            fix="pass use_reentrant=False to gradient checkpointing, or remove the detach or no_grad between "
             "them and the loss; freeze them if they are not meant to learn",
             location=cut_off[0].name,
             evidence={"parameters": [idle.name for idle in cut_off[:20]], "share": share},
