@@ -90,11 +90,7 @@ def _remember(value: Any, undo: list[Callable[[], Any]]) -> list[Any]:
     elif isinstance(value, type):
         if not _is_library(value):
             members = {name: member for name, member in vars(value).items() if not name.startswith("_abc")}
-            later(
-                lambda: [
-                    setattr(value, k, v) for k, v in members.items() if k[:2] != "__" and vars(value).get(k) is not v
-                ]
-            )
+            later(_reset_class, value, members)
             return [*members.values(), *value.__bases__]
     elif isinstance(value, staticmethod | classmethod):
         return [value.__func__]
@@ -114,6 +110,12 @@ def _remember_function(function: FunctionType, later: Callable[..., None]) -> li
             continue  # Not assigned yet.
         later(setattr, cell, "cell_contents", cell.cell_contents)
     return children
+
+
+def _reset_class(kind: type, members: dict[str, Any]) -> None:
+    for name, member in members.items():
+        if not name.startswith("__") and vars(kind).get(name) is not member:
+            setattr(kind, name, member)
 
 
 def _names(code: CodeType) -> set[str]:

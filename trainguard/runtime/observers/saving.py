@@ -32,7 +32,7 @@ class FirstSave(Observer):
             self._fail("folder", "args.output_dir", reason)
         elif room := disk_room(trainer, live=self.guard.live):
             self.guard.feed(room)
-        writers = []
+        writers: list[tuple[SavePart, str, saving.Writer]] = []
         if trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer):
             writers += saving.checkpoint_writers(trainer, live=self.guard.live)
         if own := saving.own_model_saving(trainer):
