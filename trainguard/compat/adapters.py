@@ -41,8 +41,7 @@ def are_default_targets(targets: set[str], model: nn.Module) -> bool:
 
 def stored_layer(layer: nn.Module) -> Any:
     """The layer that holds the matrix. The `weight` of a wrapper for trainable tokens is a merged copy of it."""
-    inner = active_layer(layer)
-    return active_layer(inner._modules.get("token_adapter", inner))
+    return active_layer(layer._modules.get("token_adapter", layer))
 
 
 def trained_token_ids(layer: nn.Module) -> set[int] | None:

@@ -24,22 +24,23 @@ _PIECE = 1024
 
 def frozen_fresh_rows(model: nn.Module, setup: Setup) -> tuple[dict[int, Freshness], str | None]:
     """The ids with such a row, and the reason if some may have been missed."""
-    layer, table = named_layer(model, "get_input_embeddings"), setup.model.tokens
-    if layer is None or table is None:
+    layer = named_layer(model, "get_input_embeddings")
+    if layer is None or isinstance(table := adapters.stored_layer(layer), nn.Linear):
         return {}, "the model names no token embedding"
-    weight = adapters.stored_layer(layer).weight
+    weight = table.weight
+    rows = getattr(table, "num_embeddings", None) or models.full_shape(weight)[0]
     if weight.requires_grad or adapters.has_trained_delta(layer):
         return {}, None
     fresh: dict[int, Freshness] = dict.fromkeys(_added_since_saved(models.without_adapters(model)), "resized")
     reason = None
     if (tokenizer := setup.tokenizer) is None:
         reason = "the run has no tokenizer to name its added tokens"
-    elif not has_values(weight) or models.is_dtensor(weight) or weight.shape[:1] != (table.rows,):
+    elif not has_values(weight) or models.is_dtensor(weight) or weight.ndim != 2 or len(weight) != rows:
         reason = "the embedding is sharded or not loaded, so only a resize since the checkpoint is seen"
     elif weight.is_floating_point():
-        added = sorted(i for i in tokenizer.added if i < table.rows)
+        added = sorted(i for i in tokenizer.added if i < rows)
         fresh = _untrained(weight.detach(), added, tokenizer.size) | fresh
-    exempt = {table.padding_index, setup.model.pad_id, *setup.model.placeholder_ids}
+    exempt = {getattr(table, "padding_idx", None), setup.model.pad_id, *setup.model.placeholder_ids}
     exempt |= adapters.trained_token_ids(layer) or set()
     if tokenizer is not None:
         exempt |= {tokenizer.pad_id, *tokenizer.placeholder_ids}

@@ -48,7 +48,7 @@ def judge(frozen: FrozenTokens, setup: Setup) -> Iterator[Finding]:
     if frozen.adapters:
         fix = (
             f"list every new token in the adapter's config, as in trainable_token_indices={ids}, or add "
-            f"{frozen.table.removesuffix('.base_layer').rpartition('.')[2]!r} and the head to modules_to_save"
+            f"{frozen.table.rpartition('.')[2]!r} and the head to modules_to_save"
         )
     yield RULE.warning(
         f"the data uses tokens whose embedding rows are untrained and frozen, so they cannot be learnt: {named}{more}",

@@ -8,7 +8,7 @@ from trainguard.compat.adapters import adapter_configs
 from trainguard.compat.models import unwrapped
 from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.trainable import Freshness, FrozenTokens, SplitTie, UnmatchedTargets
-from trainguard.observe.adapters import split_tie, unmatched_targets
+from trainguard.observe.adapters import named_layer, split_tie, unmatched_targets
 from trainguard.observe.fresh_rows import frozen_fresh_rows
 from trainguard.runtime.observers.base import Observer
 
@@ -56,9 +56,11 @@ class Adaptation(Observer):
             if not looked_up or column.high is None or column.high < self._ids[0]:
                 continue
             ids = batch.array(key)
-            if (where := np.isin(ids, self._ids)).any() and model.tokens is not None:
+            if (where := np.isin(ids, self._ids)).any():
                 tokens = tuple((i, self._fresh[i]) for i in np.unique(ids[where]).tolist())
+                layer = named_layer(self._model, "get_input_embeddings")
+                table = next(path for path, module in self._model.named_modules() if module is layer)
                 adapted = any(adapter_configs(self._model))
-                self.guard.feed(FrozenTokens(model.tokens.path, tokens, adapted, batch.rows_at(key, where)))
+                self.guard.feed(FrozenTokens(table, tokens, adapted, batch.rows_at(key, where)))
                 self._fresh = {}
                 return

@@ -99,7 +99,7 @@ class Trainable(Observer):
         setup, rehearsal, trainer = self.guard.judge.setup, self.guard.rehearsal, self.run.trainer
         if setup.model.stock and not setup.custom_loss:
             return
-        own_step = not type(trainer).training_step.__module__.startswith(("transformers.", "trl."))
+        own_step = trainer is None or not trainer.training_step.__module__.startswith(("transformers.", "trl."))
         if own_step or rehearsal.distributed or models.is_sharded(self._model):
             self.guard.skip("only the run itself shows which gradients its training step makes", LossCutOff)
             return
