@@ -23,7 +23,7 @@ class Accumulating(Observer):
         self._trainer: Any = self.run.trainer
         self._patches = Patches()
         self._code = None if self.run.trainer is None else self._own_code()
-        self._open = self._code is not None and self._trainer.args.gradient_accumulation_steps > 1
+        self._open = self._code is not None and self._accumulation() > 1
 
     def batch(self, inputs: Any, batch: Batch) -> None:
         if not self._open:
@@ -40,6 +40,9 @@ class Accumulating(Observer):
 
     def close(self) -> None:
         self._patches.undo()
+
+    def _accumulation(self) -> int:
+        return int(self._trainer.args.gradient_accumulation_steps)
 
     def _own_code(self) -> Any | None:
         trainer = self._trainer
@@ -64,7 +67,7 @@ class Accumulating(Observer):
         return loss
 
     def _on_the_side(self, inputs: Any, batch: Batch) -> bool:
-        rehearsal, steps = self.guard.rehearsal, self._trainer.args.gradient_accumulation_steps
+        rehearsal, steps = self.guard.rehearsal, self._accumulation()
         model, count = rehearsal.model, None
         if rehearsal.distributed or models.is_sharded(model):
             return False
