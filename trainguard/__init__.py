@@ -9,8 +9,19 @@ if _TYPE_CHECKING:
     from trainguard.preflight.trainer import check
     from trainguard.runtime.callback import TrainGuardCallback, attach
     from trainguard.runtime.collator import GuardedCollator
+    from trainguard.runtime.loop import LoopGuard
 
-__all__ = ["Finding", "GuardedCollator", "Report", "TrainGuardCallback", "TrainGuardError", "attach", "check", "layout"]
+__all__ = [
+    "Finding",
+    "GuardedCollator",
+    "LoopGuard",
+    "Report",
+    "TrainGuardCallback",
+    "TrainGuardError",
+    "attach",
+    "check",
+    "layout",
+]
 
 # Names load on first use, so that importing the package does not import torch.
 _HOMES = {
@@ -20,6 +31,7 @@ _HOMES = {
     "TrainGuardCallback": "runtime.callback",
     "attach": "runtime.callback",
     "GuardedCollator": "runtime.collator",
+    "LoopGuard": "runtime.loop",
     "check": "preflight.trainer",
 }
 

@@ -1,7 +1,8 @@
 """Seeing through the wrappers that torch, PEFT and DeepSpeed put around models and weights."""
 
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,8 +34,8 @@ def active_layer(layer: Any) -> Any:
     children = getattr(layer, "_modules", {})
     if "modules_to_save" in children and len(children["modules_to_save"]):
         return next(iter(children["modules_to_save"].values()))
-    for name in ("original_module", "base_layer"):
-        if name in children:
+    for name in ("token_adapter", "original_module", "base_layer"):
+        if children.get(name) is not None:
             return active_layer(children[name])
     return layer
 
@@ -85,3 +86,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 def has_inference_fast_path(model: nn.Module) -> bool:
     """These layers evaluate with other kernels, and so other rounding, unless a hook or a trace is present."""
     return any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+
+
+class _Surrounded(functools.partial[Any]):
+    """A copy or a pickle of the model gets its plain method back."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (nn.Module._call_impl, self.args[0].__self__)
+
+
+def surround_call(model: nn.Module, around: Callable[..., Any]) -> Callable[[], Any]:
+    """Route `model(...)` through `around(original, ...)`, outside its hooks. Returns what undoes that."""
+    vars(model)["_call_impl"] = _Surrounded(around, model._call_impl)
+    return lambda: vars(model).pop("_call_impl", None)

@@ -31,9 +31,10 @@ def planned_shards(model: Any, path: str, size: int) -> int:
     return size if any(style == "colwise" and fnmatchcase(path, key) for key, style in plan.items()) else 1
 
 
-def planned_size(trainer: Any) -> int:
-    config = getattr(trainer.args, "parallelism_config", None)
-    return int(getattr(trainer.model, "_tp_size", None) or getattr(config, "tp_size", None) or 1)
+def planned_size(model: Any, arguments: Any) -> int:
+    """`arguments` is the TrainingArguments, or the Accelerator."""
+    config = getattr(arguments, "parallelism_config", None)
+    return int(getattr(model, "_tp_size", None) or getattr(config, "tp_size", None) or 1)
 
 
 def shard_shapes(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

@@ -11,7 +11,6 @@ from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.observers import Run
 from trainguard.runtime.ranks import Ranks
-from trainguard.runtime.sharding import check_heads
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import resolve
 
@@ -29,7 +28,6 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
     with randomness_kept(), attributes_kept(touched):
         guard = Guard(Judge(resolved, read_setup(trainer)), ledger, rehearsal_for(trainer), live=False)
         guard.feed(guard.judge.setup)
-        check_heads(guard, trainer)
         try:
             guard.observers.attach(Run(trainer.accelerator, trainer.model, trainer.optimizer, trainer))
             guard.observers.send("preflight")

@@ -65,11 +65,6 @@ class Outcome:
     rows: tuple[int, ...] = ()
 
 
-class _Trial(Rehearsal):
-    def attempt(self, inputs: Any, inquiry: Inquiry, *, fake: bool) -> None:
-        self._attempt(inputs, inquiry, None, fake=fake)
-
-
 def run_batches(trainer: Any, training: Rehearsal, setup: Setup, parcels: list[Parcel], *, real: bool) -> Outcome:
     """Run the first batch, and the first that looks out of range. Only with `real` may the true weights be used."""
     if is_sharded(training.model) or trainer.is_deepspeed_enabled:
@@ -113,7 +108,7 @@ def _run(trainer: Any, training: Rehearsal, limits: Limits, inputs: Any, batch: 
     inquiry = Inquiry(limits, module_paths(training.model), batch, limits.suspicions(batch), emit)
     try:
         with user_state_kept(type(trainer).compute_loss, trainer.compute_loss_func):
-            _Trial(training.model, loss, training.owners, training.distributed).attempt(inputs, inquiry, fake=fake)
+            Rehearsal(training.model, loss, training.owners, training.distributed).attempt(inputs, inquiry, None, fake=fake)
     except IrreversibleError as error:
         raise NotRehearsedError(f"the loss code holds {error}, and cannot be put back") from None
     if overruns:

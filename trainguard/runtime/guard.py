@@ -85,7 +85,7 @@ class Guard:
 
     def install(self, model: nn.Module) -> None:
         """Hook the model, given as the loop calls it, with all its wrappers."""
-        self._unhook()
+        self.unhook()
         self.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self.traceable:
             reason = (
@@ -101,9 +101,9 @@ class Guard:
 
     def remove(self) -> None:
         self.observers.close()
-        self._unhook()
+        self.unhook()
 
-    def _unhook(self) -> None:
+    def unhook(self) -> None:
         stop_listening(self._hear)
         self._attention.remove()
         self._tickets.clear()
@@ -202,6 +202,13 @@ class Guard:
                 self._attention.learn(inquiry.views, self._paths)
         self._decide(together=self._tense)
 
+    def abort(self) -> None:
+        """The pass ended in a way that cannot be seen, so nothing is concluded from it."""
+        stop_listening(self._hear)
+        self._leave()
+        if self._shield is not None:
+            self._shield.end(report=False)
+
     def backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
         """Stands in for the accelerator's `backward`."""
         self.end()
@@ -223,10 +230,8 @@ class Guard:
 
     def fail(self, error: BaseException) -> None:
         """The step raised. Raises the diagnosis if there is one, and else leaves the exception to the caller."""
-        stop_listening(self._hear)
-        ticket, inquiry = self._ticket, self._leave()
-        if self._shield is not None:
-            self._shield.end(report=False)
+        ticket, inquiry = self._ticket, self._inquiry
+        self.abort()
         if isinstance(error, TrainGuardError):
             self._adopt(error)
             return

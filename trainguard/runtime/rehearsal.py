@@ -32,6 +32,8 @@ class Rehearsal:
     """Objects besides the model that computing the loss may change."""
     distributed: bool = False
     """The loss may gather from other ranks, which are not rehearsing, so the pass then ends with the model."""
+    sees_loss: bool = True
+    """False for a hand-written loop, where `loss` can only call the model."""
 
     def run(
         self, inputs: Any, new_inquiry: Callable[[], Inquiry], shield: InputShield | None = None
@@ -41,13 +43,14 @@ class Rehearsal:
         if not is_sharded(self.model):
             for fake in (True, False) if has_weights(self.model) else (True,):
                 inquiry = new_inquiry()
-                if (failure := self._attempt(inputs, inquiry, shield, fake=fake)) is None:
+                if (failure := self.attempt(inputs, inquiry, shield, fake=fake)) is None:
                     return inquiry, None
                 reason = f"the model does not run on {'fake tensors' if fake else 'the side'} ({describe(failure)})"
         inquiry.give_up()
         return inquiry, reason
 
-    def _attempt(self, inputs: Any, inquiry: Inquiry, shield: InputShield | None, *, fake: bool) -> Exception | None:
+    def attempt(self, inputs: Any, inquiry: Inquiry, shield: InputShield | None, *, fake: bool) -> Exception | None:
+        """One pass. Returns the exception if the model raised one that the inquiry cannot explain."""
         returned = False
 
         def after_model(*_: Any) -> None:
@@ -84,7 +87,7 @@ class Rehearsal:
                 return error
             inquiry.conclude(reached_loss=False)
         else:
-            inquiry.conclude()
+            inquiry.conclude(reached_loss=self.sees_loss)
         return None
 
 

@@ -10,7 +10,6 @@ from trainguard.compat.loader import loader_behind
 from trainguard.compat.trainer import TRAINING_LOOP, Patches
 from trainguard.findings import Finding, Report, TrainGuardError, skip
 from trainguard.render.text import summary_line
-from trainguard.runtime.collectives import CollectiveWatch
 from trainguard.runtime.containment import mishap
 from trainguard.runtime.feed import Delivery, Feed
 from trainguard.runtime.guard import Guard
@@ -19,7 +18,6 @@ from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.log import logger
 from trainguard.runtime.observers import Run
 from trainguard.runtime.ranks import Ranks
-from trainguard.runtime.sharding import check_heads, watch_collectives
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import Settings
 
@@ -34,7 +32,6 @@ class TrainerGuard:
         self._settings, self._on_finding, self._is_on = settings, on_finding, is_on
         self._guard: Guard | None = None
         """Present while the trainer trains, evaluates or predicts."""
-        self._collectives: CollectiveWatch | None = None
         self._installed_on: Any = None
         self._feed: Feed | None = None
         self._source: Any = None
@@ -81,8 +78,6 @@ class TrainerGuard:
         self._run_patches.wrap(trainer.accelerator, "backward", guard.backward)
         ledger.open()
         guard.feed(judge.setup)
-        check_heads(guard, trainer)
-        self._collectives = watch_collectives(guard)
 
     def start_training(self) -> None:
         self.start()
@@ -145,8 +140,6 @@ class TrainerGuard:
         guard, self._guard, self._installed_on = self._guard, None, None
         self._close_feed()
         self._run_patches.undo()
-        if self._collectives is not None:
-            self._collectives.remove()
         if guard is not None:
             guard.remove()
             guard.ledger.close(ended=ended)

@@ -18,9 +18,11 @@ _EVENTS = [name for name, member in vars(Observer).items() if callable(member) a
 class Observers:
     def __init__(self, guard: "Guard") -> None:
         self._guard = guard
+        self.attached = False
         self._listeners: dict[str, list[Any]] = defaultdict(list)
 
     def attach(self, run: Run) -> None:
+        self.attached = True
         for module in pkgutil.iter_modules(__path__, f"{__name__}."):
             import_module(module.name)
         for kind in sorted(Observer.__subclasses__(), key=lambda kind: kind.__name__):

@@ -119,7 +119,8 @@ class Teaching(Observer):
         rehearsal = self.guard.rehearsal
         small = _cropped(batch)
         targets = None
-        if not is_sharded(rehearsal.model) and not (rehearsal.distributed and self.guard.judge.setup.custom_loss):
+        may_gather = rehearsal.distributed and self.guard.judge.setup.custom_loss
+        if rehearsal.sees_loss and not may_gather and not is_sharded(rehearsal.model):
             for fake in (True, False) if has_weights(rehearsal.model) else (True,):
                 if (targets := self._side_targets(rehearsal.model, small, fake=fake)) is not None:
                     break

@@ -1,0 +1,170 @@
+"""The guard for hand-written accelerate loops."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.models import surround_call, unwrapped, without_adapters
+from trainguard.compat.trainer import Patches
+from trainguard.facts.setup import Setup
+from trainguard.findings import Report, skip
+from trainguard.observe.setup import find_tokenizer, read_model, read_tokenizer
+from trainguard.observe.source import caller
+from trainguard.runtime.containment import mishap
+from trainguard.runtime.feed import Feed
+from trainguard.runtime.guard import Guard
+from trainguard.runtime.judge import Judge
+from trainguard.runtime.ledger import Ledger
+from trainguard.runtime.observers import Run
+from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.rehearsal import Rehearsal
+from trainguard.settings import live_guard_enabled, resolve
+
+
+class LoopGuard:
+    """The callback's rules, cloning and probes, for a loop of your own.
+
+        guard = LoopGuard(accelerator, model, optimizer)
+        for batch in guard.watch(loader):
+            ...
+
+    Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. With a `project_dir` on the
+    accelerator, the report is kept in `_trainguard/report.json` there.
+    """
+
+    def __init__(
+        self, accelerator: Any, model: nn.Module, optimizer: Any, tokenizer: Any = None, **settings: Any
+    ) -> None:
+        self._settings = resolve(**settings)
+        self._run = Run(accelerator, model, optimizer, None)
+        self._tokenizer = find_tokenizer(tokenizer)
+        self._guard: Guard | None = None
+        self._enabled = live_guard_enabled()
+        self._updates = 0
+        self._training_loaders: list[Any] = []
+        self._watching: list[Any] = []
+        self._patches = Patches()
+        self._restore_call: Callable[[], Any] = lambda: None
+        self.report = Report()
+        if not self._enabled:
+            skip(self.report, "all", "TRAINGUARD is off")
+
+    def watch(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """The loader's batches, each checked before you get it. Use it for evaluation loaders too."""
+        if self._enabled and self._guard is None:
+            self._guard = self._create(caller())
+        return iter(loader) if self._guard is None else self._batches(self._guard, loader)
+
+    def _create(self, loop: str | None) -> Guard | None:
+        accelerator, model = self._run.accelerator, self._run.model
+        folder = Path(accelerator.project_dir) / "_trainguard" if accelerator.project_dir else None
+        ranks = Ranks(alone=accelerator.num_processes == 1)
+        ledger = Ledger(self.report, ranks, raises=self._settings.on_error == "raise", folder=folder)
+        try:
+            setup = Setup(read_model(model), read_tokenizer(self._tokenizer), custom_loss=loop or "the training loop")
+            rehearsal = Rehearsal(unwrapped(model), _call, distributed=ranks.size > 1, sees_loss=False)
+            guard = Guard(Judge(self._settings, setup), ledger, rehearsal)
+        except Exception as error:
+            ledger.skip(mishap("batch", error))
+            self._enabled = False
+            return None
+        guard.feed(setup)
+        return guard
+
+    def _batches(self, guard: Guard, loader: Iterable[Any]) -> Iterator[Any]:
+        trains = self._is_for_training(loader)
+        outer = guard.step, guard.split
+        guard.end()  # An evaluation may begin in the middle of a training batch.
+        self._enter(guard, loader, trains=trains)
+        feed, whole = Feed(loader), False
+        try:
+            iterator = iter(loader)
+            while (delivery := feed.take(iterator)) is not None:
+                guard.step, guard.split = (self._updates + 1, "train") if trains else (self._updates or None, "eval")
+                guard.admit([delivery])
+                guard.begin(delivery.batch)
+                yield delivery.batch
+                guard.end()
+            if feed.dispatched:
+                guard.admit([])
+            if trains and guard.ledger.ranks.size == 1:
+                guard.observers.send("data_end")
+            guard.ledger.settle(final=True)
+            whole = True
+        except GeneratorExit:
+            whole = True  # A `break` and an exception in the loop's body look the same from here.
+            raise
+        finally:
+            guard.abort()
+            feed.close()
+            guard.step, guard.split = outer
+            self._leave(guard, ended=whole)
+
+    def _is_for_training(self, loader: Any) -> bool:
+        """A model that was never put into training mode may still be trained, by its first loader."""
+        if not torch.is_grad_enabled():
+            return False
+        known = any(loader is other for other in self._training_loaders)
+        if known or self._watching:
+            return known
+        return self._run.model.training or not self._training_loaders
+
+    def _enter(self, guard: Guard, loader: Any, *, trains: bool) -> None:
+        self._watching.append(loader)
+        if len(self._watching) == 1:
+            guard.ledger.open()
+            with guard.contained("batch"):
+                guard.install(self._run.model)
+            self._patches.wrap(self._run.accelerator, "backward", self._backward)
+            self._patches.wrap(self._run.optimizer, "step", self._step)
+            self._restore_call = surround_call(self._run.model, self._explaining)
+        if trains:
+            if not guard.observers.attached:
+                guard.observers.attach(self._run)
+                guard.observers.send("start")
+            guard.observers.send("epoch")
+
+    def _leave(self, guard: Guard, *, ended: bool) -> None:
+        self._watching.pop()
+        if not self._watching:
+            self._restore_call()
+            self._patches.undo()
+            guard.unhook()
+            guard.ledger.close(ended=ended)
+
+    def _explaining(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """An exception in the loop's body never passes through `watch`, so it is met where it arises."""
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            assert self._guard is not None
+            self._guard.fail(error)
+            raise
+
+    def _backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
+        assert self._guard is not None
+        if not any(self._watching[-1] is other for other in self._training_loaders):
+            self._training_loaders = [*self._training_loaders[-3:], self._watching[-1]]
+        return self._explaining(self._guard.backward, original, loss, **kwargs)
+
+    def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        guard = self._guard
+        assert guard is not None
+        guard.end()
+        if not self._run.accelerator.sync_gradients:
+            return original(*args, **kwargs)
+        guard.before_update()
+        result = original(*args, **kwargs)
+        guard.observers.send("after_update")
+        self._updates += 1
+        return result
+
+
+def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:
+    """How the loop calls the model is unknown; the columns that `forward` names are the best guess."""
+    accepted = inspect.signature(type(without_adapters(model)).forward).parameters
+    return model(**{key: value for key, value in inputs.items() if key in accepted})
