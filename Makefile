@@ -22,7 +22,7 @@ test-hub: $(READY)
 	$(BIN)/pytest -m hub
 
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest -m gpu tests/gpu
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead

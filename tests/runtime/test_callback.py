@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 import transformers as hf
 
 import trainguard
@@ -183,12 +182,3 @@ def test_what_importing_loads(code, module, loaded):
         check=True,
     )
     assert result.stdout.strip() == str(loaded)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("pinned", [False, True])
-def test_a_bad_id_never_reaches_a_cuda_kernel(tmp_path, pinned):
-    args = {"use_cpu": False, "dataloader_pin_memory": pinned}
-    assert kit.stopped(kit.trainer(tmp_path, data=bad_rows(), args=args)).rows == (11,)
-    assert torch.ones(2, device="cuda").sum().item() == 2
-    assert kit.loud(kit.train(kit.trainer(tmp_path, collator=aliasing, args=args))) == ["labels-alias-inputs"]

@@ -108,7 +108,9 @@ def _run(trainer: Any, training: Rehearsal, limits: Limits, inputs: Any, batch: 
     inquiry = Inquiry(limits, module_paths(training.model), batch, limits.suspicions(batch), emit)
     try:
         with user_state_kept(type(trainer).compute_loss, trainer.compute_loss_func):
-            Rehearsal(training.model, loss, training.owners, training.distributed).attempt(inputs, inquiry, None, fake=fake)
+            Rehearsal(training.model, loss, training.owners, training.distributed).attempt(
+                inputs, inquiry, None, fake=fake
+            )
     except IrreversibleError as error:
         raise NotRehearsedError(f"the loss code holds {error}, and cannot be put back") from None
     if overruns:

@@ -67,6 +67,11 @@ class Guard:
         self._tense = False
         """Some rank has an open question about these batches, so all vote again after each forward pass."""
 
+    @property
+    def in_pass(self) -> bool:
+        """Between `begin` and `end`. At any other time, a call of the model is a probe's."""
+        return self._ticket is not None
+
     def feed(self, fact: Any) -> None:
         self.ledger.add(self.judge(fact), self.step, self.split)
 

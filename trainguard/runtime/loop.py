@@ -121,7 +121,7 @@ class LoopGuard:
                 guard.install(self._run.model)
             self._patches.wrap(self._run.accelerator, "backward", self._backward)
             self._patches.wrap(self._run.optimizer, "step", self._step)
-            self._restore_call = surround_call(self._run.model, self._explaining)
+            self._restore_call = surround_call(self._run.model, self._forward)
         if trains:
             if not guard.observers.attached:
                 guard.observers.attach(self._run)
@@ -135,6 +135,11 @@ class LoopGuard:
             self._patches.undo()
             guard.unhook()
             guard.ledger.close(ended=ended)
+
+    def _forward(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._guard is not None and self._guard.in_pass:
+            return self._explaining(call, *args, **kwargs)
+        return call(*args, **kwargs)
 
     def _explaining(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """An exception in the loop's body never passes through `watch`, so it is met where it arises."""

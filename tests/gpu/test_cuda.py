@@ -1,0 +1,126 @@
+"""The GPU path. These tests need neither the hub, nor datasets, nor TRL: `make test-gpu`."""
+
+import json
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import transformers as hf
+
+import trainguard
+from tests import kit
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpu(folder, net=None, data=None, collator=kit.collate, **args):
+    return kit.trainer(
+        folder, net or kit.model(attn_implementation="eager"), data, collator, args={"use_cpu": False, **args}
+    )
+
+
+def bad_rows():
+    data = kit.rows()
+    data[11]["input_ids"][3] = 999
+    return data
+
+
+def assert_context_is_usable():
+    assert torch.ones(2, device="cuda").sum().item() == 2
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    "args", [{}, {"fp16": True}, {"bf16": True}, {"dataloader_pin_memory": True, "dataloader_num_workers": 1}]
+)
+def test_a_healthy_run_is_unchanged(tmp_path, deterministic, args):
+    kit.assert_unchanged(lambda: on_gpu(tmp_path, **args))
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_bad_id_never_reaches_a_kernel(tmp_path, pinned):
+    assert kit.stopped(on_gpu(tmp_path, data=bad_rows(), dataloader_pin_memory=pinned)).rows == (11,)
+    assert_context_is_usable()
+
+
+def test_a_batch_that_is_collated_on_the_device(tmp_path):
+    def aliasing(rows):
+        batch = {key: value.cuda() for key, value in kit.padded(rows).items()}
+        return {**batch, "labels": batch["input_ids"].masked_fill_(batch["input_ids"] == kit.PAD, -100)}
+
+    assert kit.loud(kit.train(on_gpu(tmp_path, collator=aliasing))) == ["labels-alias-inputs"]
+    assert kit.stopped(on_gpu(tmp_path, data=bad_rows(), collator=aliasing)).rows == (11,)
+    assert_context_is_usable()
+
+
+def test_a_step_that_the_scaler_skips_is_no_fault_and_one_in_bf16_is(tmp_path):
+    def overflowing(**args):
+        built = on_gpu(tmp_path, **args)
+        built.model.lm_head.weight.register_hook(
+            lambda grad: grad * torch.inf if built.state.global_step == 1 else grad
+        )
+        return built
+
+    assert kit.loud(kit.train(overflowing(fp16=True))) == []
+    assert kit.stopped(overflowing(bf16=True)).rule == "nonfinite-update"
+
+
+def test_the_guard_waits_for_the_device_at_most_once_a_step(tmp_path):
+    def waits(guarded):
+        class Counts(hf.TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                torch.cuda.set_sync_debug_mode("warn" if 20 <= state.global_step < 30 else "default")
+
+        built = on_gpu(tmp_path, data=kit.rows(160, 8, 8), max_steps=32, logging_strategy="no")
+        built.add_callback(Counts())
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            kit.train(built) if guarded else built.train()
+        return sum("synchroniz" in str(warning.message) for warning in caught)
+
+    unguarded = waits(False)
+    assert 0 < unguarded <= waits(True) <= unguarded + 10
+
+
+def test_four_bit_lora(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    peft = pytest.importorskip("peft")
+    kit.model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
+
+    def build(data=None):
+        quantised = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+        net = hf.AutoModelForCausalLM.from_pretrained(
+            tmp_path / "base", quantization_config=quantised, device_map={"": 0}
+        )
+        torch.manual_seed(0)
+        return on_gpu(tmp_path, peft.get_peft_model(net, peft.LoraConfig(task_type="CAUSAL_LM")), data, bf16=True)
+
+    assert [rule for rule in kit.loud(kit.train(build())) if rule != "first-loss-at-chance"] == []
+    assert kit.stopped(build(bad_rows())).rows == (11,)
+
+
+def test_nccl_beside_the_gloo_side_group(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    result = subprocess.run(
+        [*command, "-m", "tests.gpu.test_cuda", tmp_path], capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode != 0
+    assert result.stderr.count("error[token-id-out-of-range]") == 1, result.stderr
+    assert json.loads((tmp_path / "_trainguard" / "report.json").read_text())["findings"][0]["rows"] == [11]
+
+
+if __name__ == "__main__":
+    rank = on_gpu(sys.argv[1], data=bad_rows())
+    assert torch.distributed.get_backend() == "nccl"
+    trainguard.attach(rank)
+    rank.train()
