@@ -44,7 +44,7 @@ def judge(lesson: Lesson, setup: Setup) -> Iterator[Finding]:
         yield RULE.warning(
             f"{what}: {around(setup, lesson.ids[row], position)}",
             fix=_FROM_LENGTHS,
-            rows=lesson.rows(wrong.any(axis=1)),
+            rows=lesson.rows(wrong),
             evidence={"tokens": int(wrong.sum()), "position": int(position)},
         )
 

@@ -63,7 +63,7 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
     ends = ids.shape[1] - trailing(~lesson.real if lesson.mask is not None else ids == pad)
     masked, unfinished = np.zeros(len(ids), bool), np.zeros(len(ids), bool)
     example = (0, 0)
-    for row in np.flatnonzero(trained.any(axis=1)):
+    for row in np.flatnonzero(trained.any(axis=1)).tolist():
         targets, end = np.flatnonzero(trained[row]), int(ends[row])
         tally.rows += 1
         tally.uneven |= tally.longest not in (0, end)
