@@ -67,13 +67,13 @@ class Request:
 class Collation:
     """A collate function that returns a `Parcel`. It takes rows, or a `Request` for them."""
 
-    def __init__(self, collate: Callable[[Any], Any], dataset: Any = None) -> None:
+    def __init__(self, collate: Callable[[Any], Any], dataset: Any = None, *, first_pass: bool = True) -> None:
         self._collate, self._dataset = collate, dataset
         self._fresh_rows = _builds_rows_afresh(dataset)
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
         self._wary = True
         self._replay_helps = True
-        self._built = 0
+        self._built, self._opening = 0, OPENING_BATCHES if first_pass else 0
         self._harmless: set[tuple[Any, bool]] = set()
         self._harmful: set[tuple[Any, bool]] = set()
 
@@ -84,7 +84,7 @@ class Collation:
         stage: Literal["data set", "collator"] = "data set"
         rows = None
         self._built += 1
-        opening = self._built <= OPENING_BATCHES
+        opening = self._built <= self._opening
         _local.collating = True
         try:
             with log or nullcontext():

@@ -8,11 +8,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from trainguard.compat import loader as compat
 from trainguard.facts.batch import BuildFailure
 from trainguard.observe.source import describe, raised_at
 from trainguard.runtime.collation import Collation, Parcel, Request
+
+_passed: WeakSet[Any] = WeakSet()
+"""The loaders that have begun a pass. Short epochs would otherwise consist of opening batches."""
 
 
 @dataclass(slots=True)
@@ -83,7 +87,9 @@ class Feed:
         base = self._base
         assert base is not None
         dataset = _Deferred(base.dataset) if compat.fetches_by_index(base) else base.dataset
-        with compat.substituted(base, dataset=dataset, collate_fn=Collation(base.collate_fn, base.dataset)):
+        collation = Collation(base.collate_fn, base.dataset, first_pass=base not in _passed)
+        _passed.add(base)
+        with compat.substituted(base, dataset=dataset, collate_fn=collation):
             return _Opener(create(), self)
 
 
