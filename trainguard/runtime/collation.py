@@ -80,7 +80,7 @@ class Collation:
     def __call__(self, source: Any) -> Parcel:
         request = source if type(source) is Request else None
         parcel = Parcel(rows=_row_numbers(request.indices) if request else ())
-        log, state = (WriteLog(), RandomState()) if self._wary else (None, None)
+        log, state = WriteLog() if self._wary else None, RandomState()
         stage: Literal["data set", "collator"] = "data set"
         rows = None
         self._built += 1
@@ -111,7 +111,7 @@ class Collation:
         return parcel
 
     def _inspect(
-        self, parcel: Parcel, request: Request | None, rows: Any, log: WriteLog | None, state: RandomState | None
+        self, parcel: Parcel, request: Request | None, rows: Any, log: WriteLog | None, state: RandomState
     ) -> None:
         tensors = tensors_of(parcel.batch)
         parcel.columns = columns = measure(tensors)
@@ -125,8 +125,7 @@ class Collation:
 
         def replay(second_log: WriteLog) -> Any:
             with randomness_kept(devices=False), second_log:
-                if state is not None:
-                    state.restore()
+                state.restore()
                 again = request.read() if request else rows
                 try:
                     return self._collate(row_tools.copy_rows(again, second_log.new_list))

@@ -119,13 +119,13 @@ def test_a_collator_with_state_of_its_own_is_called_once_a_batch(tmp_path, colla
 
 def test_an_alias_that_appears_in_a_later_batch(tmp_path):
     def run(correct):
-        built = kit.trainer(tmp_path, collator=lambda rows: classic(rows, correct or kit.rows()[9] not in rows))
+        built = kit.trainer(tmp_path, collator=lambda rows: random_prompt(rows, correct or kit.rows()[9] not in rows))
         return kit.train(built), kit.outcome(built)
 
     (report, repaired), (_, expected) = run(False), run(True)
     assert repaired == expected
     assert kit.only(report, RULE).step > 1
-    assert kit.only(report, RULE).location.endswith(kit.line_of(classic, "# write"))
+    assert kit.only(report, RULE).location.endswith(kit.line_of(random_prompt, "# write"))
 
 
 def test_overlapping_slices_are_repaired_and_disjoint_ones_left(caplog):
