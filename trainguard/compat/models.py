@@ -59,7 +59,9 @@ def is_sharded(model: nn.Module) -> bool:
     """Whether a forward pass takes part in collectives."""
     if any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules()):
         return True
-    return any(is_dtensor(p) or hasattr(p, "ds_id") for p in model.parameters())
+    # The model inside FSDP 1 or ZeRO-3 shows it only on its parameters.
+    marks = ("ds_id", "_fsdp_flattened", "_is_flat_param")
+    return any(is_dtensor(p) or not vars(p).keys().isdisjoint(marks) for p in model.parameters())
 
 
 def is_compiled(model: nn.Module) -> bool:

@@ -51,7 +51,10 @@ def clip_with_a_look(clip: Callable[[], Any], look: Callable[[Any, Any], None]) 
         return clip()
 
     def look_then_scale(parameters: Any, max_norm: Any, norm: Any, *args: Any, **kwargs: Any) -> Any:
-        look(parameters, norm)
+        if is_dtensor(norm):
+            # Scaling begins with this very reduction, and will now find it done.
+            norm = norm.redistribute(placements=[torch.distributed.tensor.Replicate()] * norm.device_mesh.ndim)
+        look(parameters, local(norm))
         return scale(parameters, max_norm, norm, *args, **kwargs)
 
     # torch calls it by the private name, and accelerate 1.16 by the public one.

@@ -94,7 +94,7 @@ class WeightSamples:
         self._before: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def before(self) -> None:
-        gradients = {i: local(p.grad) for i, (_, p) in enumerate(self._parameters) if p.grad is not None}
+        gradients = {i: local(p.grad) for i, (_, p) in enumerate(self._parameters) if _has_matching_gradient(p)}
         self._taken = [i for i, gradient in gradients.items() if _can_sample(gradient)]
         if self._taken:
             samples = [_sample(gradients[i]) for i in self._taken]
@@ -122,6 +122,12 @@ class WeightSamples:
 
     def _weights(self) -> torch.Tensor:
         return _join([_sample(local(self._parameters[i][1])) for i in self._taken])
+
+
+def _has_matching_gradient(parameter: nn.Parameter) -> bool:
+    """The gradient of a tensor-parallel weight may be cut in another way than the weight, or not at all."""
+    gradient = parameter.grad
+    return gradient is not None and getattr(gradient, "placements", None) == getattr(parameter, "placements", None)
 
 
 def _can_sample(tensor: torch.Tensor) -> bool:

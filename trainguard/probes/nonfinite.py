@@ -40,6 +40,20 @@ def forward_origin(model: nn.Module, batch: Batch, run: Callable[[nn.Module, Any
     return next(iter(found), None)
 
 
+def fails_alone(model: nn.Module, batches: list[Batch], *owners: Any) -> list[Batch]:
+    """The batches whose gradients are not finite on this replica, before those of other ranks are mixed in."""
+    if is_sharded(model):
+        return []
+    failing, weights = [], [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for batch in batches:
+        # Unlike `backward`, `grad` accumulates nothing, so DDP does not hear of it.
+        with suppress(Exception), sandbox(model, *owners), torch.enable_grad():
+            loss = model(**copy_to(batch.values, device_of(model)))["loss"]
+            if nonfinite(("", gradient) for gradient in torch.autograd.grad(loss, weights, allow_unused=True)):
+                failing.append(batch)
+    return failing
+
+
 def _origin(kind: str, name: str, value: Any, batch: Batch) -> Origin | None:
     if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
         return None

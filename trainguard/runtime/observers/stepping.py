@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from math import isfinite, isnan
+from math import isfinite, isnan, nan
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from trainguard.compat import optimizers
 from trainguard.compat.models import is_sharded
 from trainguard.compat.trainer import Patches
+from trainguard.compat.zero import ZeroStep
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.steps import (
     GradientReach,
@@ -23,8 +24,9 @@ from trainguard.facts.steps import (
     StepLoss,
 )
 from trainguard.observe import gradients
-from trainguard.probes.nonfinite import forward_origin
+from trainguard.probes.nonfinite import fails_alone, forward_origin
 from trainguard.runtime.history import History
+from trainguard.runtime.meeting import all_come
 from trainguard.runtime.observers.base import Observer
 from trainguard.runtime.weight_watch import WeightWatch, can_watch
 
@@ -42,9 +44,10 @@ class Stepping(Observer):
         self._patches = Patches()
         self._parameters: gradients.Named = []
         self._weights: WeightWatch | None = None
+        self._zero: ZeroStep | None = None
         self._opening: list[float] | None = None
         self._batch = Batch({}, {})
-        self._sees_gradients = self._scaled = self._overflowed = self._stopped = False
+        self._sees_gradients = self._scaled = self._overflowed = self._stopped = self._sharded = False
         self._skipped = 0
         self._rows: tuple[int, ...] = ()
         self._new_step()
@@ -55,6 +58,8 @@ class Stepping(Observer):
         self._returned_norm: Any = None
         self._reading: tuple[list[float], float | None] | None = None
         self._before_clipping: list[str] | None = None
+        if self._zero is not None:
+            self._zero.clear()
 
     def preflight(self) -> None:
         self.guard.skip("it needs a running optimizer", *self.facts)
@@ -62,12 +67,16 @@ class Stepping(Observer):
     def start(self) -> None:
         guard, run = self.guard, self.run
         self._parameters = gradients.trainable(run.model)
+        self._sharded = is_sharded(run.model)
         scaler = getattr(run.accelerator, "scaler", None)
         self._scaled = scaler is not None and scaler.is_enabled()
         self._sees_gradients = not optimizers.updates_in_backward(run.accelerator, run.optimizer)
         if self._sees_gradients:
             self._patches.wrap(run.accelerator, "clip_grad_norm_", self._clip)
             self._patches.wrap(run.trainer, optimizers.MIXED_MESH_NORM, self._clip)
+        elif ZeroStep.fits(run.optimizer):
+            self._zero = ZeroStep(run.optimizer, self._patches, self._before_zero_update)
+            guard.skip("DeepSpeed keeps the gradients and the master weights to itself", *_OF_WEIGHTS)
         else:
             guard.skip("the weights are updated inside the backward pass", NonfiniteStep, *_OF_WEIGHTS)
         if self._sees_gradients and guard.judge.readers(*_OF_WEIGHTS):
@@ -94,6 +103,8 @@ class Stepping(Observer):
         if not self._losses:
             return
         losses, norm = self._reading or self._read(self._norm())
+        if self._sharded and self._reading is None and self._returned_norm is None:
+            norm = self._agreed(norm)
         # Trainer has divided each loss for accumulation by now; a plain loop leaves that to `backward`.
         loss = sum(losses) / (len(losses) if self.run.trainer is None else 1)
         step, finite_norm = self.guard.step or 0, norm is None or isfinite(norm)
@@ -102,7 +113,7 @@ class Stepping(Observer):
         self.history.add((step, loss, norm))
         if isfinite(loss) and finite_norm:
             self.guard.feed(StepLoss(step, loss, self._rows))
-        elif self._sees_gradients and not (self._stopped or (self._scaled and not finite_norm)):
+        elif self._applies(finite_norm=finite_norm) and not self._stopped:
             self._explain(losses, loss, norm)
         if self._opening is not None:
             self._open(self._opening, step, loss)
@@ -111,7 +122,7 @@ class Stepping(Observer):
         self._new_step()
 
     def after_update(self) -> None:
-        if self._scaled:
+        if self._scaled or self._zero is not None:
             # A fused optimizer skips inside its kernel, where accelerate does not see it.
             skipped = self._overflowed or getattr(self.run.optimizer, "step_was_skipped", False)
             self._skipped = self._skipped + 1 if skipped else 0
@@ -130,6 +141,26 @@ class Stepping(Observer):
         self._patches.undo()
         if self._weights is not None:
             self._weights.unhook()
+
+    def _agreed(self, norm: float | None) -> float | None:
+        """A collective. Unclipped shards have no common norm, and a rank whose own are sound would update them."""
+        if self._scaled or not (self._sees_gradients and self.guard.judge.wants(NonfiniteStep)):
+            return norm
+        own = norm is not None and not isfinite(norm) and bool(gradients.nonfinite_gradients(self._parameters))
+        (anywhere,) = self.guard.ledger.ranks.vote([own])
+        return nan if anywhere else norm
+
+    def _applies(self, *, finite_norm: bool) -> bool:
+        """Whether gradients that can be seen are about to be applied."""
+        if self._zero is not None:
+            return self._zero.applies
+        return self._sees_gradients and (finite_norm or not self._scaled)
+
+    def _before_zero_update(self) -> None:
+        with self.guard.contained("nonfinite-update"):
+            self.before_update()
+        if self.guard.ledger.doomed:
+            self.guard.ledger.abandon(None)
 
     def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         norm = optimizers.clip_with_a_look(partial(original, *args, **kwargs), self._look)
@@ -152,6 +183,8 @@ class Stepping(Observer):
         return len(clipped) >= len(everything) or len(clipped) >= sum(p.grad is not None for _, p in everything)
 
     def _norm(self) -> torch.Tensor | None:
+        if self._zero is not None:
+            return self._zero.norm()
         if self._returned_norm is not None:
             return gradients.shared_norm(self._returned_norm, self._parameters)
         return gradients.local_norm(self._parameters) if self._sees_gradients else None
@@ -167,23 +200,54 @@ class Stepping(Observer):
     def _explain(self, losses: list[float], loss: float, norm: float | None) -> None:
         pairs = zip(self._batches, losses, strict=True)
         suspects = [batch for batch, value in pairs if not isfinite(value) and self._has_target(batch)]
+        ledger = self.guard.ledger
         affected: list[str] = []
-        poisoned = False
+        poisoned = together = False
         if norm is not None and not isfinite(norm):
-            affected = gradients.nonfinite_gradients(self._parameters)
-            poisoned = bool(affected) or (isnan(norm) and is_sharded(self.run.model))
+            affected = self._affected()
+            poisoned = bool(affected) or (isnan(norm) and (self._sharded or self._zero is not None))
+            together = poisoned and all_come(ledger.ranks, f"nonfinite/{self.guard.step}")
         # A norm that overflows although each gradient is finite is of interest; gradients that were repaired are not.
         elif not suspects:
             return
         if not poisoned and self._before_clipping:
             return
-        rows = tuple(row for batch in suspects or self._batches for row in batch.rows)
-        fact = NonfiniteStep(loss, norm, poisoned, rows)
-        if poisoned:
+        fact: NonfiniteStep | None = NonfiniteStep(loss, norm, poisoned, _rows_of(suspects or self._batches))
+        if poisoned and fact is not None:
             self._stopped = True  # If the run is allowed to go on, every later step fails for the same cause.
             with self.guard.contained("nonfinite-update"):
                 fact = replace(fact, origin=self._origin(suspects, affected))
-        self.guard.feed(fact)
+            if together:
+                fact = self._blame(fact, suspected=bool(suspects))
+        if fact is not None:
+            self.guard.feed(fact)
+        if together:
+            ledger.settle()
+
+    def _affected(self) -> list[str]:
+        if self._zero is None:
+            return gradients.nonfinite_gradients(self._parameters)
+        shards = self._zero.gradients()
+        self._before_clipping = gradients.nonfinite((name, shards.get(id(p))) for name, p in self._parameters)
+        return self._before_clipping
+
+    def _blame(self, fact: NonfiniteStep, *, suspected: bool) -> NonfiniteStep | None:
+        """A collective. Reduction has spread the fault to all; only the ranks that had it first speak, if any did."""
+        ranks, rehearsal = self.guard.ledger.ranks, self.guard.rehearsal
+        (known,) = ranks.vote([suspected])
+        if not known and self._zero is None:
+            with self.guard.contained("nonfinite-update"):
+                if failing := fails_alone(rehearsal.model, self._batches, *rehearsal.owners):
+                    suspected, fact = True, replace(fact, rows=_rows_of(failing))
+        # Each rank holds a part of a sharded gradient, so the last affected parameter may be known to one alone.
+        names = [name for name, _ in self._parameters]
+        own = fact.origin.name if fact.origin is not None and fact.origin.kind == "gradient" else None
+        known, last = ranks.vote([suspected, names.index(own) if own is not None else -1])
+        if known and not suspected:
+            return None
+        if 0 <= last < len(names) and (own is not None or fact.origin is None):
+            return replace(fact, origin=Origin("gradient", names[last]))
+        return fact
 
     def _origin(self, suspects: list[Batch], affected: list[str]) -> Origin | None:
         rehearsal = self.guard.rehearsal
@@ -224,3 +288,7 @@ class Stepping(Observer):
             known = {finding.rule for finding in self.guard.ledger.report.findings}
             if known.isdisjoint((*causes, "loss-scaled-by-accumulation", "tied-weights-broken")):
                 self.guard.feed(OpeningLoss(tuple(losses), self._rows))
+
+
+def _rows_of(batches: list[Batch]) -> tuple[int, ...]:
+    return tuple(row for batch in batches for row in batch.rows)
