@@ -1,53 +1,167 @@
-"""Run on each rank: `two_ranks.py FOLDER [FAULT]`. With a fault it dies of it; without, it records many runs."""
+"""Run on each rank: `two_ranks.py FOLDER ENDING [GROUP ...]`. Records the groups of runs, then dies of the ending."""
 
+import ctypes
 import json
+import os
+import signal
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from transformers import TrainerCallback
 
 import trainguard
 from tests import kit
 
+LAST = int(os.environ["WORLD_SIZE"]) - 1
+RANK = int(os.environ["RANK"])
+ROW = 21 if LAST == 1 else 45
+"""It is in the last rank's third batch."""
+NAP = 3.0
+
 
 def build(folder, fault=None, **args):
-    data = kit.rows(32, 8, 8)
-    net = kit.model()
+    data = kit.rows(16 * (LAST + 1), 8, 8)
+    net = kit.PlainLM() if fault == "view" else kit.model()
     if fault == "id":
-        data[21]["input_ids"][2] = 999
+        data[ROW]["input_ids"][2] = 999
     if fault == "none":
-        data[21]["input_ids"] = None
-    if fault == "view":
-        net = kit.PlainLM()
-    built = kit.trainer(folder, net, data, args={"ddp_find_unused_parameters": False, **args})
+        data[ROW]["input_ids"] = None
+    if fault == "common":
+        for row in data:
+            row["input_ids"][2] = 999
+    built = kit.trainer(folder, net, data, args={"ddp_find_unused_parameters": False, "ddp_timeout": 240, **args})
     built._get_train_sampler = torch.utils.data.SequentialSampler
-    assert built.args.world_size == 2
-    if fault == "view" and built.args.process_index == 1:
-        net.register_forward_pre_hook(
-            lambda *_: setattr(net.mixer, "merge", "view") if built.state.global_step == 2 else None
-        )
+    assert built.args.world_size == LAST + 1
+
+    def at_step_3(action):
+        return lambda *seen: action(*seen) if built.state.global_step == 2 and RANK == LAST else None
+
+    if fault == "view":
+        net.register_forward_pre_hook(at_step_3(lambda *_: setattr(net.mixer, "merge", "view")))
+    if fault == "nan loss":
+        net.model.norm.register_forward_hook(at_step_3(lambda _, __, out: out * torch.nan))
+    if fault == "nan gradient":
+        net.model.norm.register_forward_hook(at_step_3(lambda _, __, out: out + (out * 0).sqrt()))
+    if fault == "killed":
+        net.register_forward_pre_hook(at_step_3(lambda *_: os.kill(os.getpid(), signal.SIGKILL)))
     return built
 
 
-def record(folder):
-    results = {}
+def stop(built):
+    """The diagnosis, and whether the weights are those of the last whole step."""
+    weights = [kit.outcome(built)[0]]
+
+    class Keep(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            weights.append(kit.outcome(built)[0])
+
+    built.add_callback(Keep())
+    finding = kit.stopped(built)
+    kept = kit.outcome(built)[0] == weights[-1]
+    return [finding.rule, finding.ranks, finding.rows, finding.step, built.state.global_step, kept]
+
+
+def loading(folder):
     for name, args in {"sharded": {}, "dispatched": {"accelerator_config": {"dispatch_batches": True}}}.items():
-        kit.assert_unchanged(lambda args=args: build(folder, gradient_accumulation_steps=2, **args))
+        kit.assert_unchanged(partial(build, folder, gradient_accumulation_steps=2, **args))
         for fault in ("id", "none"):
-            built = build(folder, fault, **args)
-            finding = kit.stopped(built)
-            results[f"{name} {fault}"] = [finding.rule, finding.rows, finding.step, built.state.global_step]
+            yield f"{name} {fault}", stop(build(folder, fault, **args))
     built = build(folder)
     trainguard.attach(built)
     try:
         built.evaluate(build(folder, "id").train_dataset)
     except trainguard.TrainGuardError as error:
-        results["eval"] = [error.findings[0].ranks, error.findings[0].rows]
-    (folder / f"rank{built.args.process_index}.json").write_text(json.dumps(results))
+        yield "eval", [error.findings[0].ranks, error.findings[0].rows]
+
+
+def faults(folder):
+    for fault in ("id", "common", "nan loss", "nan gradient"):
+        yield fault, stop(build(folder, fault))
+    finding = kit.only(kit.train(build(folder, "nan gradient"), on_error="warn"), "nonfinite-update")
+    yield "warned", [finding.ranks, finding.rows]
+
+
+def traffic(folder):
+    """What the guard sends in a run of 4 steps and in one of 12, with a warning that repeats at every step."""
+    for steps in (4, 12):
+        built = build(folder, max_steps=steps)
+        callback = trainguard.attach(built)
+        calls = []
+
+        class Repeat(TrainerCallback):
+            def on_step_begin(self, *args, callback=callback, **kwargs):
+                callback._wiring._guard.ledger.add([trainguard.Finding("mine", "note", "again")], None, None)
+
+        built.add_callback(Repeat())
+        gather = dist.all_gather_object
+        dist.all_gather_object = lambda *args, calls=calls, gather=gather: calls.append(1) or gather(*args)
+        built.train()
+        dist.all_gather_object = gather
+        yield (
+            f"traffic {steps}",
+            [len(calls), kit.only(callback.report, "mine").count, callback.report.coverage.batches],
+        )
+
+
+def nap(*_):
+    time.sleep(NAP)
+
+
+class Sleepy(list):
+    def __getitem__(self, index):
+        if index == 16:
+            nap()
+        return super().__getitem__(index)
+
+
+def stalls(folder):
+    def run(built, **settings):
+        report = kit.train(built, **settings)
+        found = [finding for finding in report.findings if finding.rule == "rank-stalled" and (finding.step or 0) > 1]
+        return [[finding.severity, finding.ranks, finding.step, finding.evidence["stack"][-1:]] for finding in found]
+
+    def napping(ranks, nap=nap):
+        built = build(folder)
+        built.model.register_forward_pre_hook(
+            lambda *_: nap() if built.state.global_step == 2 and RANK in ranks else None
+        )
+        return built
+
+    os.environ["TRAINGUARD_STALL_SECONDS"] = "1.2"
+    yield "forward", run(napping([LAST]), severity={"rank-stalled": "error"})
+    built = build(folder)
+    built.train_dataset = Sleepy(built.train_dataset)
+    yield "loader", run(built)
+    yield "frozen", run(napping([LAST], lambda: ctypes.PyDLL(None).sleep(int(NAP))))  # It keeps the GIL.
+    yield "all slow", run(napping(range(LAST + 1)))
+    built = build(folder, save_strategy="steps", save_steps=3, save_only_model=True)
+    built.model.register_state_dict_pre_hook(lambda *_: nap() if built.state.global_step == 3 and RANK == 0 else None)
+    yield "checkpoint", run(built)
+    del os.environ["TRAINGUARD_STALL_SECONDS"]
+
+
+def end(folder, ending):
+    built = build(folder, "view" if ending == "stranded" else ending)
+    try:
+        kit.train(built)
+    except trainguard.TrainGuardError:
+        if ending == "stranded":  # Its connections stay open, so rank 0's all-reduce never fails.
+            try:
+                while dist.distributed_c10d._get_default_store().num_keys():
+                    time.sleep(0.2)
+            except RuntimeError:
+                pass
+        raise
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        kit.train(build(Path(sys.argv[1]), sys.argv[2]))
-    else:
-        record(Path(sys.argv[1]))
+    folder, ending, *groups = Path(sys.argv[1]), *sys.argv[2:]
+    results = {name: result for group in groups for name, result in globals()[group](folder / "earlier")}
+    folder.mkdir(exist_ok=True)
+    (folder / f"rank{RANK}.json").write_text(json.dumps(results))
+    os.write(2, b"THE ENDING\n" if RANK == 0 else b"")
+    end(folder, ending)

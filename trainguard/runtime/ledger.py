@@ -7,13 +7,19 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NoReturn
 
+from trainguard.facts.stalls import Stall
 from trainguard.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
 from trainguard.render.json_report import report_json
 from trainguard.render.text import error_for
 from trainguard.runtime.containment import Mishap, mishap
-from trainguard.runtime.judge import Result
+from trainguard.runtime.courier import Courier
+from trainguard.runtime.folding import fold, key
+from trainguard.runtime.judge import Judge, Result
 from trainguard.runtime.log import log_finding, logger
 from trainguard.runtime.ranks import Ranks, exit_without_traceback
+
+# What a vote leads to: nothing, a sum of the counts of what was checked, or an exchange of findings.
+_QUIET, _TALLY, _NEWS = range(3)
 
 
 class Ledger:
@@ -35,6 +41,7 @@ class Ledger:
         self._new: list[Finding] = []
         self._fatal: list[Finding] = []
         self._lock = threading.RLock()
+        self._courier = Courier(ranks, self) if ranks.size > 1 else None
 
     @property
     def doomed(self) -> bool:
@@ -60,39 +67,62 @@ class Ledger:
 
     def settle(self, *ballot: int, cause: BaseException | None = None, final: bool = False) -> list[int]:
         """A collective: every rank raises, or none. Returns the largest of each value in `ballot` over the ranks."""
-        news, *outcome = self.ranks.vote([final or bool(self._new or self._fatal), *ballot])
-        if news:
+        unsent = self._unsent.findings or self._unsent.skipped
+        wish = _NEWS if self._new or self._fatal or (final and unsent) else _TALLY if final else _QUIET
+        try:
+            news, *outcome = self.ranks.vote([wish, *ballot])
+            if news == _QUIET:
+                return outcome
             if self.ranks.size > 1:
-                self._merge()
-            self._announce()
+                self._tally()
+                if news == _NEWS:
+                    self._merge()
+            self.announce()
+            if self._fatal:
+                self.ranks.vote([0])  # The launcher kills rank 0 as soon as another rank exits.
+        except RuntimeError as error:
+            if self.ranks.size > 1:
+                self.abandon(error)  # A collective fails when another rank has stopped, and it may have said why.
+            raise
         if self._fatal:
-            self.ranks.vote([0])  # The launcher kills rank 0 as soon as another rank exits.
             self._stop(cause)
         return outcome
 
     def abandon(self, cause: BaseException | None) -> None:
         """Raise for any error of this rank or posted by another, although the others may be in some collective."""
-        with self._lock:
-            own = [finding for finding in self._fatal if self.ranks.rank in finding.ranks]
-            posted = self.ranks.post(own) if own else None
-            self._read_posts()
-            self._announce()
-        if posted and self.ranks.rank == 0:
-            self.ranks.acknowledge()
-        elif posted and not self.ranks.was_heard(posted):
-            for finding in own:
-                log_finding(finding)
+        if self._courier is None:
+            self.announce()
+        else:
+            own, self._unsent.findings = self._unsent.findings, []
+            errors = self._courier.conclude(own)
+            if self.ranks.rank != 0:
+                self._adopt(errors)
         if self._fatal:
             self._stop(cause)
+
+    def watch_for_stalls(self, judge: Judge, occasion: Callable[[], tuple[int | None, str | None]]) -> None:
+        """From now on, while the ledger is open. `occasion` gives the step and the split."""
+        if (courier := self._courier) is None or not judge.wants(Stall):
+            return
+
+        def emit(stall: Stall) -> None:
+            step, split = occasion()
+            findings = [result for result in judge(stall) if isinstance(result, Finding)]
+            # A slow rank may yet arrive, so no setting turns this into an error.
+            levels = [replace(f, severity="warning") if f.severity == "error" else f for f in findings]
+            courier.warn([replace(finding, step=step, split=split) for finding in levels])
+
+        courier.watch_for_stalls(emit)
 
     def open(self) -> None:
         set_ended(self.report, False)
         self.save()
-        if self.ranks.size > 1 and self.ranks.rank == 0:
-            self.ranks.listen(self._poll)
+        if self._courier is not None:
+            self._courier.open()
 
     def close(self, *, ended: bool) -> None:
-        self.ranks.stop_listening()
+        if self._courier is not None:
+            self._courier.close(ended=ended)
         set_ended(self.report, ended)
         self.save()
 
@@ -107,45 +137,52 @@ class Ledger:
         except Exception as error:
             self.skip(mishap("report", error))
 
+    def receive(self, findings: list[Finding]) -> None:
+        """Take in what was found on another rank, or in another thread."""
+        for finding in findings:
+            self._record(finding)
+
+    def errors(self) -> list[Finding]:
+        """The findings that are about to stop the run."""
+        with self._lock:
+            return self._merged(self._fatal)
+
     def _record(self, finding: Finding) -> None:
         with self._lock:
-            if record(self.report, finding):
+            if fold(self.report, finding):
                 self._new.append(finding)
             if self._raises and finding.severity == "error":
                 self._fatal.append(finding)
 
-    def _merge(self) -> None:
-        own = astuple(self.report.coverage)
-        self._unsent.coverage = Coverage(*(now - then for now, then in zip(own, self._shared_coverage, strict=True)))
-        for rank, other in enumerate(self.ranks.exchange(self._unsent)):
-            if rank == self.ranks.rank:
-                continue
-            for finding in other.findings:
-                self._record(finding)
-            for entry in other.skipped:
-                skip(self.report, entry.rule, entry.reason, gap=other._has_gap)
-            for name, value in vars(other.coverage).items():
-                vars(self.report.coverage)[name] += value
-        self._unsent, self._shared_coverage = Report(), astuple(self.report.coverage)
-
-    def _read_posts(self) -> None:
-        for finding in self.ranks.unread() if self.ranks.size > 1 else ():
-            self._record(finding)
-
-    def _poll(self) -> None:
+    def _adopt(self, errors: list[Finding]) -> None:
+        """Rank 0's diagnosis already counts this rank's part in it."""
+        keys = set(map(key, errors))
         with self._lock:
-            before = len(self._fatal)
-            self._read_posts()
-            if len(self._fatal) > before:
-                self._announce()
-                self.ranks.acknowledge()
+            self.report.findings[:] = [known for known in self.report.findings if key(known) not in keys]
+            self.receive(errors)
+            self._new.clear()
+
+    def _tally(self) -> None:
+        shared = self._shared_coverage
+        own = [now - then for now, then in zip(astuple(self.report.coverage), shared, strict=True)]
+        self._shared_coverage = tuple(map(sum, zip(shared, self.ranks.total(own), strict=True)))
+        vars(self.report.coverage).update(vars(Coverage(*self._shared_coverage)))
+
+    def _merge(self) -> None:
+        for rank, other in enumerate(self.ranks.exchange(self._unsent)):
+            if rank != self.ranks.rank:
+                self.receive(other.findings)
+                for entry in other.skipped:
+                    skip(self.report, entry.rule, entry.reason, gap=other._has_gap)
+        self._unsent = Report()
 
     def _merged(self, findings: list[Finding]) -> list[Finding]:
         """The findings as the report has them, with their repeats folded in."""
-        keys = {(finding.rule, finding.split, finding.location) for finding in findings}
-        return [known for known in self.report.findings if (known.rule, known.split, known.location) in keys]
+        keys = set(map(key, findings))
+        return [known for known in self.report.findings if key(known) in keys]
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
+        """Save and print what is new."""
         with self._lock:
             new, self._new = self._merged(self._new), []
         if new:
@@ -162,11 +199,10 @@ class Ledger:
 
     def _stop(self, cause: BaseException | None) -> NoReturn:
         fatal, self._fatal = self._fatal, []
-        latest = {(finding.rule, finding.split, finding.location): finding for finding in reversed(fatal)}
+        latest = {key(finding): finding for finding in reversed(fatal)}
         # A fault that an earlier call already raised for is reported where it is now.
         error = error_for(
-            known if known.step == (now := latest[known.rule, known.split, known.location]).step else now
-            for known in self._merged(fatal)
+            known if known.step == (now := latest[key(known)]).step else now for known in self._merged(fatal)
         )
         if self.ranks.size > 1:
             exit_without_traceback(error)

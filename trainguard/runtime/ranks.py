@@ -1,24 +1,17 @@
 """How the ranks talk: a vote on a gloo side group, and the process group's store for a rank that cannot vote."""
 
 import itertools
-import json
 import sys
-import threading
-import time
 from collections.abc import Callable
-from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from trainguard.compat.distributed import default_store, default_timeout
-from trainguard.findings import Finding, TrainGuardError
-from trainguard.render.json_report import plain
+from trainguard.compat.distributed import collectives_begun, default_store, default_timeout
+from trainguard.findings import TrainGuardError
 
-_POLL_SECONDS = 0.2
-_PATIENCE_SECONDS = 5.0
 _runs = itertools.count()
 _side_groups: dict[Any, Any] = {}
 
@@ -28,7 +21,7 @@ class Ranks:
 
     def __init__(self, *, alone: bool = False) -> None:
         self.rank, self.size = 0, 1
-        self._listening: threading.Event | None = None
+        self._calls = 0
         if alone or not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -38,69 +31,45 @@ class Ranks:
             _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=default_timeout())
         self._group = _side_groups[dist.group.WORLD]
         self.store = dist.PrefixStore(f"trainguard/{next(_runs)}", default_store())
-        self._read = 0
 
     def vote(self, values: list[int]) -> list[int]:
         """The largest of each value over all ranks."""
-        if self.size == 1:
-            return values
+        return self._reduce(values, dist.ReduceOp.MAX, torch.maximum) if self.size > 1 else values
+
+    def total(self, values: list[int]) -> list[int]:
+        """The sum of each value over all ranks."""
+        return self._reduce(values, dist.ReduceOp.SUM, torch.add) if self.size > 1 else values
+
+    def position(self) -> int:
+        """Grows with every collective that this rank enters, the run's or the guard's."""
+        return self._calls + collectives_begun(except_on=self._group)
+
+    def _reduce(self, values: list[int], operation: Any, combine: Callable[..., torch.Tensor]) -> list[int]:
+        self._calls += 1
         ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
-        dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group)
+        if self.size == 2:
+            dist.all_reduce(ballot, operation, self._group)
+            return ballot.tolist()
+        # Gloo reduces around a ring, one hop a rank. Up and down a binary tree, a rank talks to three others at most.
+        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
+        received = torch.empty_like(ballot)
+        for child in children:
+            dist.recv(received, child, self._group)
+            ballot = combine(ballot, received)
+        if self.rank > 0:
+            dist.send(ballot, (self.rank - 1) // 2, self._group)
+            dist.recv(ballot, (self.rank - 1) // 2, self._group)
+        for child in children:
+            dist.send(ballot, child, self._group)
         return ballot.tolist()
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. Its cost grows with the number of ranks, so it is for news, not for every step."""
         values = [value] * self.size
         if self.size > 1:
+            self._calls += 1
             dist.all_gather_object(values, value, self._group)
         return values
-
-    def post(self, findings: list[Finding]) -> int:
-        """Leave findings for ranks that are waiting in some other collective. Returns the message's number."""
-        number = self.store.add("posted", 1)
-        self.store.set(f"post/{number}", json.dumps([self.rank, [plain(vars(finding)) for finding in findings]]))
-        return number
-
-    def unread(self) -> list[Finding]:
-        """What other ranks have posted since the last call. The store may have gone down with them."""
-        findings: list[Finding] = []
-        try:
-            while self.store.check([f"post/{self._read + 1}"]):
-                self._read += 1
-                rank, posted = json.loads(self.store.get(f"post/{self._read}"))
-                findings += [Finding(**fields) for fields in posted if rank != self.rank]
-        except RuntimeError:
-            pass
-        return findings
-
-    def acknowledge(self) -> None:
-        self.store.set("heard", str(self._read))
-
-    def was_heard(self, number: int) -> bool:
-        """Wait a short while for rank 0 to print and save a message: the launcher kills it once any rank exits."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        try:
-            self.store.wait(["heard"], timedelta(seconds=_PATIENCE_SECONDS))
-            while int(self.store.get("heard")) < number and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS / 4)
-        except RuntimeError:
-            return False
-        return True
-
-    def listen(self, poll: Callable[[], None]) -> None:
-        """Call `poll` every so often from a thread, until `stop_listening`."""
-        self.stop_listening()
-        stopped = self._listening = threading.Event()
-
-        def run() -> None:
-            while not stopped.wait(_POLL_SECONDS):
-                poll()
-
-        threading.Thread(target=run, name="trainguard", daemon=True).start()
-
-    def stop_listening(self) -> None:
-        if self._listening is not None:
-            self._listening.set()
 
 
 def exit_without_traceback(error: TrainGuardError) -> None:

@@ -18,6 +18,7 @@ from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.log import logger
 from trainguard.runtime.observers import Run
 from trainguard.runtime.ranks import Ranks
+from trainguard.runtime.stall_watch import chosen_stall_seconds
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import Settings
 
@@ -28,6 +29,7 @@ class TrainerGuard:
     def __init__(
         self, trainer: Any, settings: Settings, on_finding: Callable[[Finding], None], is_on: Callable[[], bool]
     ) -> None:
+        chosen_stall_seconds()  # Refuses a bad value before anything is trained.
         self.trainer, self.report = trainer, Report()
         self._settings, self._on_finding, self._is_on = settings, on_finding, is_on
         self._guard: Guard | None = None
@@ -77,6 +79,7 @@ class TrainerGuard:
         self._guard = guard
         self._run_patches.wrap(trainer.accelerator, "backward", guard.backward)
         ledger.open()
+        ledger.watch_for_stalls(judge, lambda: (guard.step, guard.split))
         guard.feed(judge.setup)
 
     def start_training(self) -> None:
