@@ -30,6 +30,7 @@ from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.limits import Limits
 from trainguard.runtime.observers import Observers
+from trainguard.runtime.poll import SLOTS, Poll
 from trainguard.runtime.probing import Probing
 from trainguard.runtime.rehearsal import Rehearsal
 
@@ -66,6 +67,7 @@ class Guard:
         self._inquiry: Inquiry | None = None
         self._tense = False
         """Some rank has an open question about these batches, so all vote again after each forward pass."""
+        self.poll = Poll(self) if live and ledger.ranks.size > 1 else None
 
     @property
     def in_pass(self) -> bool:
@@ -128,13 +130,17 @@ class Guard:
                 tense |= ticket.traced
             except Exception as error:
                 self.feed(mishap("batch", error))
-        voted, *outcome = self.ledger.settle(tense, *ballot, cause=failure)
+        first = next((ticket.batch for ticket in self._tickets.values()), None)
+        slots = () if self.poll is None else self.poll.ballot(first)
+        voted, *outcome = self.ledger.settle(tense, *ballot, *slots, cause=failure)
         self._tense = bool(voted)
+        if self.poll is not None:
+            self.poll.count(outcome[-SLOTS:])
         if failure is not None:
             raise failure
         if self._tense and self.ledger.ranks.size > 1 and any(delivery.regrouped for delivery in deliveries):
             self._learn_rows(deliveries)
-        return outcome
+        return outcome[: len(ballot)]
 
     def _learn_rows(self, deliveries: list[Delivery]) -> None:
         """Where rank 0 loads for all, only it knows the rows that a finding would name."""

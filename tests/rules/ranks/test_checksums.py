@@ -1,0 +1,53 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainguard.observe.checksums import ROUND, Arriving, bit_sum, divide
+
+
+@given(st.lists(st.integers(0, 10**10) | st.integers(0, 40), max_size=40))
+def test_a_round_reads_every_element_once_in_equal_shares(sizes):
+    shares = divide({str(index): torch.empty(size, device="meta") for index, size in enumerate(sizes)})
+    read = [0] * len(sizes)
+    for share in shares:
+        assert sum(stop - start for _, start, stop in share) <= sum(sizes) / ROUND + 8
+        for name, start, stop in share:
+            assert start == read[int(name)]
+            read[int(name)] = stop
+    assert (len(shares), read) == (ROUND, sizes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize("size", [1, 3, 6, 16])
+def test_any_bit_changes_the_sum_and_the_place_in_memory_does_not(dtype, size):
+    shifted = torch.arange(size + 1).to(dtype)[1:]
+    usual = bit_sum(shifted.clone())
+    assert bit_sum(shifted) == usual
+    for bit in range(8 * shifted.nbytes):
+        changed = shifted.clone()
+        changed.view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+        assert bit_sum(changed) != usual
+
+
+def test_odd_tensors_are_summed():
+    for tensor in (
+        torch.ones(()),
+        torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
+        torch.rand(4, 4)[:, 1],
+    ):
+        assert bit_sum(tensor) != bit_sum(tensor * 3)
+    assert bit_sum(torch.empty(0, 3)) == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_device_gives_the_same_digest_without_a_blocking_read():
+    weights = [torch.randn(1000, 64).bfloat16(), torch.randn(7), torch.randn(3).half()]
+    on_device = [weight.cuda() for weight in weights]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        arriving = Arriving(map(bit_sum, on_device))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert arriving.digest() == Arriving(map(bit_sum, weights)).digest()

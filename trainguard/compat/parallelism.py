@@ -1,0 +1,129 @@
+"""How a run divides its model and its data among the ranks.
+
+Needed while none of this is public: torch 2.13, accelerate 1.16, datasets 5.2, transformers 5.27.
+"""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset, Subset
+
+from trainguard.compat.loader import base_loader, dispatch_width, unsharded
+from trainguard.compat.models import is_dtensor, unwrapped, wrappers
+from trainguard.facts.ranks import DoubleSplit
+
+_DATA_AXES = ("dp", "fsdp", "replicate", "shard")
+
+
+def strategy(accelerator: Any) -> str:
+    return str(accelerator.distributed_type.value)
+
+
+def ddp_around(model: nn.Module, accelerator: Any) -> DistributedDataParallel | None:
+    """Also where the guard was given the model as it was before `prepare`."""
+    inner = unwrapped(model)
+    candidates = (layer for outer in (model, *accelerator._models) for layer in wrappers(outer))
+    return next((c for c in candidates if isinstance(c, DistributedDataParallel) and unwrapped(c) is inner), None)
+
+
+def replicated_parameters(model: nn.Module, ddp: DistributedDataParallel | None) -> dict[str, nn.Parameter]:
+    inner = unwrapped(model)
+    names = set(getattr(inner, "_ddp_params_and_buffers_to_ignore", ())) | (ddp.parameters_to_ignore if ddp else set())
+    # The reducer spells a parameter of the root module with a leading dot.
+    names = {name.removeprefix(".").removeprefix("_orig_mod.") for name in names}
+    ignored = {id(p) for name, p in inner.named_parameters(remove_duplicate=False) if name in names}
+    return {name: p for name, p in inner.named_parameters() if id(p) not in ignored}
+
+
+def averages_weights(ddp: DistributedDataParallel | None, optimizer: Any) -> bool:
+    """Whether torch's post-local SGD is set up, by its hook or by its optimizer."""
+    if any(hasattr(state, "start_localSGD_iter") for _, state in getattr(ddp, "_comm_hooks", ())):
+        return True
+    return hasattr(getattr(optimizer, "optimizer", optimizer), "averager")
+
+
+def batch_peers(model: nn.Module, accelerator: Any, ddp: DistributedDataParallel | None) -> int | None:
+    """How many neighbouring ranks are meant to get the same batch. None if that is not known."""
+    declared = getattr(getattr(accelerator, "parallelism_config", None), "non_data_parallel_size", 1)
+    if declared > 1:
+        return int(declared)
+    if strategy(accelerator) == "MEGATRON_LM" or getattr(model, "mpu", None) is not None:
+        return None
+    if ddp is not None and ddp.process_group.size() != accelerator.num_processes:
+        return None
+    meshes = {p.device_mesh for p in model.parameters() if is_dtensor(p)}  # type: ignore[attr-defined]
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if meshes and not (fsdp and any(isinstance(module, fsdp.FSDPModule) for module in model.modules())):
+        return None
+    for mesh in meshes:
+        names = mesh.mesh_dim_names or ("dp",) * (mesh.ndim == 1) or ("unnamed",)
+        if mesh.size() != accelerator.num_processes or not all(name.startswith(_DATA_AXES) for name in names):
+            return None
+    return 1
+
+
+def training_loader(accelerator: Any, trainer: Any | None) -> Any | None:
+    """In a hand-written loop, only a prepared loader is known, and only while it is read."""
+    if trainer is not None:
+        return trainer.callback_handler.train_dataloader
+    return accelerator.gradient_state.active_dataloader
+
+
+def _samplers(base: Any) -> Iterator[Any]:
+    """Outermost first."""
+    pending, seen = [base.batch_sampler, base.sampler], set()
+    while pending:
+        sampler = pending.pop(0)
+        if sampler is not None and id(sampler) not in seen:
+            seen.add(id(sampler))
+            yield sampler
+            pending += [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
+
+
+def index_split(loader: Any) -> int:
+    """Into how many parts accelerate splits the batches of an indexed data set."""
+    if (base := base_loader(loader)) is None:
+        return 1
+    return max((shard.num_processes for shard in _samplers(base) if isinstance(shard, BatchSamplerShard)), default=1)
+
+
+def double_split(loader: Any, accelerator: Any, data_ranks: int) -> DoubleSplit | None:
+    """A split by rank that the loader itself declares, beneath accelerate's."""
+    if (base := base_loader(loader)) is None:
+        return None
+    dispatched = dispatch_width(loader) is not None
+    ways = data_ranks if dispatched else index_split(loader)
+    if ways > 1 and any((getattr(sampler, "num_replicas", None) or 1) > 1 for sampler in _samplers(base)):
+        return DoubleSplit("sampler", ways, dispatched)
+    if isinstance(base.dataset, IterableDatasetShard):
+        ways = base.dataset.num_processes
+    elif any(loader is prepared for prepared in accelerator._dataloaders):
+        ways = data_ranks  # A stream of several files is split by file, which leaves no wrapper.
+    if ways > 1 and getattr(getattr(unsharded(base.dataset), "_distributed", None), "world_size", 1) > 1:
+        return DoubleSplit("stream", ways, dispatched)
+    return None
+
+
+def splits_opaque_stream(loader: Any) -> bool:
+    """Whether accelerate splits a stream that does not say if it was split before."""
+    if (base := base_loader(loader)) is None or not isinstance(base.dataset, IterableDataset):
+        return False
+    split = dispatch_width(loader) is not None or isinstance(base.dataset, IterableDatasetShard)
+    return split and not hasattr(unsharded(base.dataset), "_distributed")
+
+
+def stored_row(dataset: Any, index: int) -> Any | None:
+    """A row as it is stored. None where reading it would run the user's code."""
+    datasets = sys.modules.get("datasets")
+    if type(dataset) is Subset:
+        place = int(dataset.indices[index])
+        row = stored_row(dataset.dataset, place)
+        return place if row is None else row
+    if datasets is not None and type(dataset) is datasets.Dataset:
+        place = index if dataset._indices is None else dataset._indices.column(0)[index].as_py()
+        return dataset.data.slice(place, 1).to_pylist()[0]
+    return dataset[index] if type(dataset) in (list, tuple) else None

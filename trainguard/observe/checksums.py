@@ -1,0 +1,112 @@
+"""Checksums by which ranks compare their weights and their data. Equal contents give equal sums in any process."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import torch
+
+from trainguard.facts.batch import Batch, is_ids_key
+
+ROUND = 16
+"""In how many steps every element is read. With one step to arrive and one to vote, a drift is named within 18."""
+
+_WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.int8))
+_COLUMN_BYTES = 1 << 16
+_ROW_DEPTH, _ROW_ITEMS = 4, 256
+
+Span = tuple[str, int, int]
+
+
+def is_readable(parameter: torch.Tensor) -> bool:
+    data = parameter.data
+    return type(data) is torch.Tensor and data.layout is torch.strided and not (data.is_meta or data.is_quantized)
+
+
+def divide(parameters: Mapping[str, torch.Tensor]) -> list[list[Span]]:
+    """All elements, in `ROUND` equal shares."""
+    share = -(-sum(parameter.numel() for parameter in parameters.values()) // ROUND)
+    shares: list[list[Span]] = [[] for _ in range(ROUND)]
+    turn, room = 0, share
+    for name, parameter in parameters.items():
+        start, size = 0, parameter.numel()
+        while start < size:
+            # Cuts fall on whole words, and so a share is never short: `ROUND` of them are enough.
+            stop = min(size, start + -(-room // 8) * 8)
+            shares[turn].append((name, start, stop))
+            room, start = room - (stop - start), stop
+            if room <= 0:
+                turn, room = turn + 1, share
+    return shares
+
+
+def bit_sum(parameter: torch.Tensor, start: int = 0, stop: int | None = None) -> torch.Tensor:
+    """The bits as integers, added with wrap-around: exact in any order, and changed by a change in any one element."""
+    data = parameter.data
+    if not data.is_contiguous():
+        data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True)).contiguous()
+    part = data.view(-1)[start:stop]
+    # The width of a word depends on the size alone, so that ranks with other offsets in memory get the same sum.
+    width, word = next(pair for pair in _WORDS if part.nbytes % pair[0] == 0)
+    if part.storage_offset() * part.element_size() % width:
+        part = part.clone()
+    return part.view(word).sum(dtype=word)
+
+
+class Arriving:
+    """Sums on their way to the host. Making one never waits for a device."""
+
+    def __init__(self, sums: Iterable[torch.Tensor]) -> None:
+        by_device = defaultdict(list)
+        for value in sums:
+            by_device[value.device].append(value)
+        self._total, self._copies = 0, []
+        for device, values in by_device.items():
+            if device.type == "cpu":
+                self._total += sum(map(int, values))
+                continue
+            copy = torch.stack(values).to("cpu", non_blocking=True)
+            module = torch.get_device_module(device)
+            arrived = module.Event()
+            arrived.record(module.current_stream(device))
+            self._copies.append((copy, arrived))
+
+    def digest(self) -> int:
+        """Asked for a step later, when the copies are done unless the host is more than a whole step ahead."""
+        total = self._total
+        for copy, arrived in self._copies:
+            arrived.synchronize()
+            total += sum(copy.tolist())
+        return total % (2**61 - 1)
+
+
+def text_digest(value: Any) -> int:
+    return crc32(repr(value).encode())
+
+
+def batch_digest(batch: Batch) -> int | None:
+    """None where the inputs are on a device: labels alone may well be equal."""
+    if not any(map(is_ids_key, batch.values)) and not all(tensor.is_cpu for tensor in batch.values.values()):
+        return None
+    digest = text_digest((batch.rows, batch.columns))
+    for tensor in batch.values.values():
+        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
+            flat = tensor.detach().reshape(-1)
+            sample = flat[:: flat.nbytes // _COLUMN_BYTES + 1].clone(memory_format=torch.contiguous_format)
+            digest = crc32(sample.view(torch.uint8).numpy().tobytes(), digest)
+    return digest
+
+
+def row_content(value: Any, depth: int = _ROW_DEPTH) -> list[Any]:
+    """The integers and the text at the start of a row. Floats and paths may differ between nodes, and are left out."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.reshape(-1)[:_ROW_ITEMS].tolist()
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    if isinstance(value, list | tuple):
+        return [item for part in value[:_ROW_ITEMS] for item in row_content(part, depth - 1)] if depth else []
+    if isinstance(value, str):
+        return [] if "/" in value or "\\" in value else [value[:_ROW_ITEMS]]
+    return [value] if isinstance(value, int) else []

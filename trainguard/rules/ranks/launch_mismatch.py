@@ -1,0 +1,80 @@
+"""The run is not what was launched.
+
+Why: each of these starts without complaint.
+- The launcher started several processes, and each trains alone (an error; a warning if only the environment's
+  `WORLD_SIZE` and `RANK` say so), or they have joined, but the model was never prepared and its copies differ.
+- FSDP or DeepSpeed was asked for, and every process holds the whole model.
+- The ranks have different numbers of steps to go, so some would wait for ever (an error).
+- The ranks differ in batch size, accumulation, learning rate, precision, a loop's length or trainguard's settings. If
+  they differ in `on_error`, all of them raise.
+
+Example:
+    WORLD_SIZE=2 RANK=1 python train.py   # no LOCAL_RANK, so accelerate runs alone: two runs in one folder
+
+Fix:
+    Start every rank with the same arguments, files and environment, and check `accelerator.num_processes`.
+
+Quiet for: ranks with different seeds or paths, and unwrapped models whose gradients you average yourself.
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.ranks import Discord, Launch, UnjoinedDrift
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+from trainguard.rules.ranks._listing import listed
+
+RULE = Rule(__name__, __doc__, "error", "warning")
+
+_SHOWN_VALUES = 4
+
+
+@RULE.on(Launch)
+def judge_launch(launch: Launch, setup: Setup) -> Iterator[Finding]:
+    if launch.launched > 1 and launch.joined == 1:
+        yield RULE.finding(
+            "error" if launch.by_launcher else "warning",
+            f"{launch.launched} processes were launched, but this one has not joined the others: each trains its own "
+            "copy of the model on all the data",
+            fix="start with torchrun or accelerate launch and keep its LOCAL_RANK; on CPUs, set use_cpu=True; "
+            "for separate runs, unset WORLD_SIZE",
+            location="WORLD_SIZE",
+            evidence={"launched": launch.launched, "joined": launch.joined},
+        )
+    elif launch.unmet_sharding:
+        yield RULE.warning(
+            f"{launch.unmet_sharding} was asked for and is not in effect: the run is {launch.strategy} with "
+            f"{launch.joined} process{'es' if launch.joined > 1 else ''}, and nothing is sharded",
+            fix=f"start it with a launcher on devices that {launch.unmet_sharding} supports, or drop the setting",
+            location=launch.unmet_sharding,
+            evidence={"asked": launch.unmet_sharding, "strategy": launch.strategy},
+        )
+
+
+@RULE.on(Discord)
+def judge_setting(discord: Discord, setup: Setup) -> Iterator[Finding]:
+    camps = list(discord.ranks_by_value.items())
+    values = "; ".join(f"{value} on {listed(ranks)}" for value, ranks in camps[:_SHOWN_VALUES])
+    hangs = discord.name == "steps to go"
+    yield RULE.finding(
+        "error" if hangs else "warning",
+        f"the ranks differ in {discord.name}: {values}" + (". Some would wait for others that have ended" * hangs),
+        fix="start every rank with the same arguments, data, checkpoint and pyproject.toml",
+        location=discord.name,
+        ranks=sorted(rank for _, ranks in camps for rank in ranks),
+        evidence={"ranks_by_value": {str(value): list(ranks) for value, ranks in camps}},
+    )
+
+
+@RULE.on(UnjoinedDrift)
+def judge_copies(unjoined: UnjoinedDrift, setup: Setup) -> Iterator[Finding]:
+    drift = unjoined.drift
+    yield RULE.warning(
+        f"the ranks train independent copies: the model is neither wrapped in DDP nor sharded, and "
+        f"{len(drift.names):,} of its {drift.compared:,} parameters differ between them, {drift.names[0]} first",
+        fix="model = accelerator.prepare(model), and call the model that it returns",
+        location=drift.names[0],
+        ranks=sorted(rank for camp in drift.camps for rank in camp),
+        evidence={"differing": len(drift.names), "compared": drift.compared},
+    )

@@ -1,0 +1,49 @@
+"""Parameters that DDP is meant to keep equal differ between ranks.
+
+Why: DDP copies the weights once and from then on only averages gradients. A weight that one rank changes, or a pass
+that goes around the wrapper, leaves each rank training a model of its own, and only rank 0's is saved. Each step
+compares a checksum of one sixteenth of the weights, so every element is covered in 16 steps and a drift is named
+within 18. A run that ends sooner is covered in part. A difference in frozen parameters alone is a warning.
+
+Example:
+    loss = model.module(**batch).loss   # gradients are never averaged
+
+Fix:
+    loss = model(**batch).loss
+    Make any change to the weights on every rank, with the same values, and set `requires_grad` before wrapping.
+
+Quiet for: buffers and parameters that DDP is told to ignore. Sharded models (FSDP, tensor parallel, DeepSpeed), DDP
+over a part of the ranks and local SGD (updates under `no_sync`, or a model averager) are listed as skipped.
+
+Reports: https://github.com/k2-fsa/icefall/issues/226, https://github.com/pytorch/pytorch/issues/104336
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.ranks import Drift
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+from trainguard.rules.ranks._listing import listed
+
+RULE = Rule(__name__, __doc__, "error", "warning")
+
+
+@RULE.on(Drift)
+def judge(drift: Drift, setup: Setup) -> Iterator[Finding]:
+    usual, *others = drift.camps
+    odd = sorted(rank for camp in others for rank in camp)
+    kind = "parameter" if drift.trainable else "frozen parameter"
+    fix = "change weights on every rank alike, not under a test of the rank or with a rank's own data or seed"
+    if drift.trainable and len(drift.names) > 1:
+        fix = f"call the DDP wrapper itself, not .module or the unwrapped model; unfreeze before wrapping; {fix}"
+    yield RULE.finding(
+        "error" if drift.trainable else "warning",
+        f"{kind} {drift.names[0]} on {listed(odd)} differs from that on {listed(usual)}, so the ranks no longer hold "
+        f"one model ({len(drift.names):,} of {drift.compared:,} parameters differ)",
+        fix=fix,
+        location=drift.names[0],
+        # Without a majority, nothing tells which side has moved.
+        ranks=odd if len(usual) > len(others[0]) else sorted([*usual, *odd]),
+        evidence={"parameters": list(drift.names[:20]), "differing": len(drift.names), "compared": drift.compared},
+    )
