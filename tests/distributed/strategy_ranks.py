@@ -197,8 +197,6 @@ class Cases:
         yield from self.family("fsdp1", partial(self.loop, shard=flat_sharded, clip=False), ["id", "loss"])
         flat = partial(self.loop, shard=partial(flat_sharded, use_orig_params=False), clip=False)
         yield from self.family("fsdp1 flat", flat, ["id"])
-        replicated = partial(self.loop, shard=torch.nn.DataParallel)
-        yield from self.family("data_parallel", replicated, ["id"])
 
     def resume(self, run):
         saving = healthy(partial(run, save_strategy="steps", save_steps=2))

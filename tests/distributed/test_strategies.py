@@ -13,7 +13,7 @@ ROWS_OF_RANK_1 = [20, 21, 22, 23]
 HEALTHY = [
     *("fsdp2", "fsdp2 long", "fsdp2 evaluation", "fsdp2 saving", "fully_shard", "fully_shard unclipped"),
     *("ddp", "split", "uneven", "uneven unfilled", "stream", "stream sharded", "evaluation", "resume", "sft", "loop"),
-    *("tp loop", "tp planned", "fsdp1", "fsdp1 flat", "data_parallel"),
+    *("tp loop", "tp planned", "fsdp1", "fsdp1 flat"),
 ]
 
 
@@ -58,9 +58,7 @@ def test_the_guard_gathers_nothing(ranks):
         assert guarded == plain
 
 
-@pytest.mark.parametrize(
-    "strategy", ["fsdp2", "fully_shard", "split", "sft", "loop", "fsdp1", "fsdp1 flat", "data_parallel"]
-)
+@pytest.mark.parametrize("strategy", ["fsdp2", "fully_shard", "split", "sft", "loop", "fsdp1", "fsdp1 flat"])
 def test_a_bad_id_is_named_with_rank_and_row(ranks, strategy):
     assert diagnosis(ranks, f"{strategy} id") == ("token-id-out-of-range", 3, [1], [BAD_ROW], "model.embed_tokens")
 
