@@ -61,6 +61,7 @@ class Report:
     coverage: Coverage = field(default_factory=Coverage)
     _ended: bool = field(default=False, repr=False)
     _has_gap: bool = field(default=False, repr=False)
+    _summary: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def verdict(self) -> Verdict:
@@ -94,6 +95,12 @@ def skip(report: Report, rule: str, reason: str, *, gap: bool = False) -> bool:
         return False
     report.skipped.append(entry)
     return True
+
+
+def summarise(report: Report, name: str, value: Any) -> None:
+    """Add to preflight's summary of the job: a text, or a dict of figures. Figures already there take precedence."""
+    known = report._summary.get(name)
+    report._summary[name] = value | known if isinstance(value, dict) and isinstance(known, dict) else value
 
 
 def set_ended(report: Report, ended: bool = True) -> None:

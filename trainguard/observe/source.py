@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.render.text import describe as describe
+
 _PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -63,12 +65,6 @@ def defined_at(function: Any) -> str | None:
     function = inspect.unwrap(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return None if code is None else place(code.co_filename, code.co_firstlineno)
-
-
-def describe(error: BaseException) -> str:
-    """The exception in one bounded line."""
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:400]}{'...' if len(text) > 400 else ''}"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:

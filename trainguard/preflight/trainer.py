@@ -21,8 +21,12 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
     Takes the callback's settings. Raises for no finding, and leaves the trainer and the random state as they were.
     `max_rows` limits how many rows of each split are read.
     """
+    return check_into(Report(), trainer, max_rows=max_rows, **settings)
+
+
+def check_into(report: Report, trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Report:
+    """`check`, adding to what is already known about the job."""
     resolved = resolve(**settings)
-    report = Report()
     ledger = Ledger(report, Ranks(alone=True), raises=False, speaks=False)
     touched = (trainer, trainer.accelerator, trainer.data_collator, trainer.train_dataset)
     with randomness_kept(), attributes_kept(touched):

@@ -20,7 +20,7 @@ def report_json(report: Report) -> str:
         "verdict": report.verdict,
         "findings": [plain(vars(finding)) for finding in report.findings],
         "skipped": [asdict(entry) for entry in report.skipped],
-        "coverage": asdict(report.coverage),
+        "coverage": asdict(report.coverage) | ({"summary": plain(report._summary)} if report._summary else {}),
         "versions": versions(),
     }
     return json.dumps(document, indent=2, allow_nan=False)

@@ -15,6 +15,12 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def describe(error: BaseException) -> str:
+    """The exception in one bounded line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}{'...' if len(text) > 400 else ''}"
+
+
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
@@ -52,7 +58,26 @@ def report_text(report: Report) -> str:
     if by_reason:
         lines = [f"  {', '.join(rules)}: {reason}" for reason, rules in by_reason.items()]
         blocks.append(printable("\n".join(["not checked:", *lines])))
+    if figures := [f"{name}: {_figures(value)}" for name, value in report._summary.items()]:
+        blocks.append(printable("\n".join(figures)))
     return "\n\n".join([*blocks, summary_line(report)])
+
+
+def _figures(value: object) -> str:
+    """A split's figures, or any other entry of the summary as it is."""
+    if not isinstance(value, dict):
+        return str(value)
+    if "rows" not in value:
+        return ", ".join(f"{name.replace('_', ' ')} {figure}" for name, figure in value.items())
+    parts = [counted(value["rows"], "row")]
+    if "tokens" in value:
+        parts.append(counted(value["tokens"], "token"))
+        parts.append("lengths " + ", ".join(f"{name} {size:,}" for name, size in value["lengths"].items()))
+    shares = [f"{value[key]:.0%} {key}" for key in ("trained", "padding", "truncated") if value.get(key) is not None]
+    sampled = (
+        f" (in {counted(value['collated_rows'], 'collated row')})" if value["collated_rows"] < value["rows"] else ""
+    )
+    return "; ".join([*parts, ", ".join(shares) + sampled] if shares else parts)
 
 
 def _occasion(finding: Finding) -> str:

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from trainguard.observe.source import describe
+from trainguard.render.text import describe
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Guard:
         self.split: str | None = None
         self.rehearsal = rehearsal
         self._paths = module_paths(rehearsal.model)
-        self._limits = Limits(judge.setup)
+        self.limits = Limits(judge.setup)
         self._attention = AttentionWatch(rehearsal.model, ledger.report.coverage, self._trace)
         self._shield = InputShield(judge.setup.custom_loss, self.feed) if judge.setup.custom_loss else None
         self._probing = Probing(rehearsal, judge)
@@ -274,9 +274,9 @@ class Guard:
                 raise placed.with_traceback(error.__traceback__) from error.__cause__
 
     def _question(self, ticket: Ticket) -> None:
-        new = self._limits.is_new_layout(ticket.batch)
+        new = self.limits.is_new_layout(ticket.batch)
         if self.judge.wants(Overrun):
-            ticket.suspicions = self._limits.suspicions(ticket.batch)
+            ticket.suspicions = self.limits.suspicions(ticket.batch)
         if ticket.suspicions or (new and self.judge.readers(Overrun, IllegalView, LinearCall, DeclaredShape)):
             if self.traceable and (self.split == "train" or not self._has_fast_path):
                 ticket.traced = True
@@ -302,7 +302,7 @@ class Guard:
 
     def _trace(self) -> None:
         if self._inquiry is None and (ticket := self._ticket) is not None:
-            self._inquiry = Inquiry(self._limits, self._paths, ticket.batch, ticket.suspicions, self._stop_if_fatal)
+            self._inquiry = Inquiry(self.limits, self._paths, ticket.batch, ticket.suspicions, self._stop_if_fatal)
             self._inquiry.start()
 
     def _leave(self) -> Inquiry | None:
@@ -323,7 +323,7 @@ class Guard:
 
     def _rehearse(self, ticket: Ticket, emit: Callable[[Any], bool]) -> None:
         def new_inquiry() -> Inquiry:
-            return Inquiry(self._limits, self._paths, ticket.batch, ticket.suspicions, emit)
+            return Inquiry(self.limits, self._paths, ticket.batch, ticket.suspicions, emit)
 
         shield = self._shield and InputShield(self.judge.setup.custom_loss, emit)
         heard: list[Any] = []

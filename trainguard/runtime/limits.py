@@ -64,6 +64,11 @@ class Limits:
             found.append(Overrun("position", length, room, location, longest, batch, proven=False))
         return found
 
+    def allowed(self, key: str) -> int | None:
+        """One more than the largest value that the column may hold, as far as is known."""
+        bound = self._bound("input_ids" if key in ("prompt_ids", "chosen_ids", "rejected_ids") else key)
+        return None if bound is None else bound[1]
+
     def length(self, batch: Batch, key: str) -> int:
         """How many positions the batch needs."""
         size, last, real = _lengths(batch, key)

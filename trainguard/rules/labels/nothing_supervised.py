@@ -20,6 +20,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainguard.facts.corpus import LabelColumn
 from trainguard.facts.lesson import AllDataSeen, Lesson
 from trainguard.facts.setup import Setup
 from trainguard.findings import MAX_ROWS, Finding
@@ -78,6 +79,19 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
             f"{tally.empty} of the first {tally.rows} rows have no target: all their labels are -100{tally.ending}"
         )
         yield RULE.warning(message, fix=_FIX, rows=tally.examples, evidence={"rows": tally.rows, "empty": tally.empty})
+
+
+@RULE.on(LabelColumn)
+def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Iterator[Finding]:
+    """The collated sample must agree, since a collator or a loss may put the column aside."""
+    if tally.empty and (column.empty == column.rows or column.empty > STRAY_SHARE * column.rows):
+        yield RULE.finding(
+            "error" if column.empty == column.rows and tally.empty == tally.rows else "warning",
+            f"{column.empty:,} of {column.rows:,} rows have no target: all their labels are -100{tally.ending}",
+            fix=_FIX,
+            rows=column.examples,
+            evidence={"rows": column.rows, "empty": column.empty},
+        )
 
 
 @RULE.on(AllDataSeen)

@@ -1,0 +1,1 @@
+"""Data files and data sets that are not what the run takes them for."""
