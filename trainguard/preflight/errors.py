@@ -46,3 +46,7 @@ def cause(error: BaseException) -> str:
 
 def shortened(text: str, limit: int = 80) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
+
+
+class Reported(BadInput):
+    """The job cannot go on, and a finding already says why."""
