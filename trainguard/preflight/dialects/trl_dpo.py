@@ -1,0 +1,27 @@
+"""The keys of `trl dpo`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainguard.preflight.config_file import Config
+from trainguard.preflight.dialects import Job, trl_recipe
+from trainguard.preflight.intake import Intake
+
+NAME = "trl-dpo"
+
+
+def schemas(config: Config) -> tuple[type, ...]:
+    return trl_recipe.schemas(config, "DPO")
+
+
+def build(
+    config: Config,
+    *,
+    scratch: Path | None = None,
+    collator: Callable[..., Any] | None = None,
+    intake: Intake | None = None,
+    weights: bool = False,
+) -> Job:
+    """With a `scratch` folder the job is for checking: it writes only there, and has no weights unless asked."""
+    return trl_recipe.build(config, "DPO", scratch, collator, intake, weights=weights)
