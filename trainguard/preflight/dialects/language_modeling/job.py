@@ -12,13 +12,22 @@ from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.language_modeling import data, model
 from trainguard.preflight.dialects.language_modeling.keys import CAUSAL_ONLY, MASKED_ONLY, Keys
 from trainguard.preflight.errors import blaming
-from trainguard.preflight.fields import field_names, typed_values, unread_keys
+from trainguard.preflight.fields import typed_values
+from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import make_collator
 
 _FALLBACK_LENGTH = 1024
 
 
-def build_job(config: Config, keys: Keys, scratch: Path | None, collator: Callable[..., Any] | None) -> Job:
+def build_job(
+    config: Config,
+    keys: Keys,
+    scratch: Path | None,
+    collator: Callable[..., Any] | None,
+    intake: Intake | None,
+    *,
+    weights: bool,
+) -> Job:
     given = typed_values(config, transformers.TrainingArguments)
     values, neutralised = given, list[str]()
     with blaming("config", "Trainer refuses these arguments", str(config.path)):
@@ -49,7 +58,7 @@ def build_job(config: Config, keys: Keys, scratch: Path | None, collator: Callab
             )
 
     transformers.set_seed(args.seed)
-    network = model.load_model(config, keys, model_config, masked=masked, weights=scratch is None)
+    network = model.load_model(config, keys, model_config, masked=masked, weights=weights, checking=scratch is not None)
     with blaming("config", "Trainer refuses this job", str(config.path)):
         trainer = (weightless.WeightlessTrainer if scratch else transformers.Trainer)(
             model=network,
@@ -78,7 +87,4 @@ def _unread(config: Config, keys: Keys, *, masked: bool) -> list[str]:
         idle |= dict.fromkeys(("train_file", "validation_file"), "dataset_name is set")
     if keys.block_size and keys.max_seq_length:
         idle["block_size" if masked else "max_seq_length"] = f"{'max_seq_length' if masked else 'block_size'} is set"
-    return [
-        *unread_keys(config, field_names(Keys) | field_names(transformers.TrainingArguments)),
-        *(f"{config.where(key)}: {key!r} is not read, as {why}" for key, why in idle.items() if key in config.entries),
-    ]
+    return [f"{config.where(key)}: {key!r} is not read, as {why}" for key, why in idle.items() if key in config.entries]

@@ -52,12 +52,12 @@ def load_tokenizer(config: Config, keys: Keys) -> Any:
     return tokenizer
 
 
-def load_model(config: Config, keys: Keys, model_config: Any, *, masked: bool, weights: bool) -> Any:
+def load_model(config: Config, keys: Keys, model_config: Any, *, masked: bool, weights: bool, checking: bool) -> Any:
     """The embedding is never resized: a tokenizer that does not fit is a finding."""
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     source = keys.model_name_or_path
     attention = keys.attn_implementation
-    if not weights and weightless.needs_kernels(attention):
+    if checking and weightless.needs_kernels(attention):
         attention = None
     options = {"dtype": _dtype(config, keys, model_config), "attn_implementation": attention}
     with blaming("model", "cannot build the model", config.where("model_name_or_path", "config_name", "model_type")):
