@@ -88,14 +88,17 @@ def text_digest(value: Any) -> int:
 
 def batch_digest(batch: Batch) -> int | None:
     """None where the inputs are on a device: labels alone may well be equal."""
-    if not any(map(is_ids_key, batch.values)) and not all(tensor.is_cpu for tensor in batch.values.values()):
-        return None
-    digest = text_digest((batch.rows, batch.columns))
-    for tensor in batch.values.values():
-        if tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested:
-            flat = tensor.detach().reshape(-1)
-            sample = flat[:: flat.nbytes // _COLUMN_BYTES + 1].clone(memory_format=torch.contiguous_format)
-            digest = crc32(sample.view(torch.uint8).numpy().tobytes(), digest)
+    values = batch.values
+    # Where there are ids, the other integer columns follow from them, and what is on a device can be done without.
+    has_ids = any(map(is_ids_key, values))
+    telling = [t for key, t in values.items() if not has_ids or is_ids_key(key) or (t.is_floating_point() and t.is_cpu)]
+    digest = hash(batch.rows) % 2**32
+    for tensor in telling:
+        if not tensor.is_cpu:
+            return None
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            flat = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).ravel()
+            digest = crc32(flat[:: flat.nbytes // _COLUMN_BYTES + 1].tobytes(), digest)
     return digest
 
 

@@ -3,7 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainguard.observe.checksums import ROUND, Arriving, bit_sum, divide
+from trainguard.observe.batch import batch_facts
+from trainguard.observe.checksums import ROUND, Arriving, batch_digest, bit_sum, divide
 
 
 @given(st.lists(st.integers(0, 10**10) | st.integers(0, 40), max_size=40))
@@ -51,3 +52,13 @@ def test_a_device_gives_the_same_digest_without_a_blocking_read():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert arriving.digest() == Arriving(map(bit_sum, weights)).digest()
+
+
+def test_batches_with_one_prompt_differ_by_their_images_or_their_rows():
+    def digest(shade, rows=()):
+        images = torch.full((2, 3, 128, 128), shade).bfloat16()
+        return batch_digest(batch_facts({"input_ids": torch.ones(2, 4).long(), "pixel_values": images}, rows=rows))
+
+    assert digest(0.5) == digest(0.5)
+    assert len({digest(0.5), digest(0.25), digest(0.5, (1, 2))}) == 3
+    assert batch_digest(batch_facts({"x": torch.empty(2, device="meta"), "labels": torch.ones(2).long()})) is None
