@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import time
-from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -36,9 +35,7 @@ def measure(steps: int) -> None:
     """On each rank. The two trainers take steps in turn, in the same order on all ranks."""
     logging.getLogger("trainguard").setLevel(logging.WARNING)
     callback = TrainGuardCallback()
-    trainers: list[Any] = [make_trainer(WARM_UP_STEPS + steps, callbacks) for callbacks in ([], [callback])]
-    for trainer in trainers:
-        trainer.args.ddp_find_unused_parameters = False
+    trainers = [make_trainer(WARM_UP_STEPS + steps, callbacks) for callbacks in ([], [callback])]
     plain, guarded = step_times(trainers)
     if callback.report.verdict != "pass":
         sys.exit(f"the guarded run's verdict is {callback.report.verdict}, so its time says nothing")

@@ -1,11 +1,14 @@
 import json
 import signal
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+import torch.distributed as dist
 
 from tests import kit
 from tests.distributed.launch import launch, launch_nodes
+from trainguard.runtime.stall_watch import stall_seconds
 
 SCRIPT = "tests/distributed/two_ranks.py"
 
@@ -66,7 +69,6 @@ def test_a_stalled_rank_is_named_with_its_stack_and_the_run_goes_on(two, case, r
     assert (severity, ranks) == ("warning", [rank])
     assert "two_ranks.py" in innermost and innermost.endswith("in nap")
     assert two.earlier.count(" in nap") == 2  # Each case is printed once.
-    assert "the backend gives up after 240 s" in two.earlier
 
 
 def test_a_rank_that_cannot_answer_is_named_too(two):
@@ -76,6 +78,16 @@ def test_a_rank_that_cannot_answer_is_named_too(two):
 @pytest.mark.parametrize("case", ["all slow", "checkpoint"])
 def test_what_is_merely_slow_is_no_stall(two, case):
     assert [seen[case] for seen in two.seen] == [[], []]
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [(1800, 120), (60, 15)])
+def test_the_stall_time_follows_the_backend_s_timeout(monkeypatch, timeout, seconds):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timedelta(seconds=timeout))
+    try:
+        assert stall_seconds() == seconds
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("value", ["soon", "0", "nan", "inf"])

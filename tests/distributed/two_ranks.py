@@ -33,7 +33,7 @@ def build(folder, fault=None, **args):
     if fault == "common":
         for row in data:
             row["input_ids"][2] = 999
-    built = kit.trainer(folder, net, data, args={"ddp_find_unused_parameters": False, "ddp_timeout": 240, **args})
+    built = kit.trainer(folder, net, data, args={"ddp_find_unused_parameters": False, **args})
     built._get_train_sampler = torch.utils.data.SequentialSampler
     assert built.args.world_size == LAST + 1
 
@@ -111,6 +111,10 @@ def nap(*_):
     time.sleep(NAP)
 
 
+def nap_with_the_gil():
+    ctypes.PyDLL(None).sleep(int(NAP))
+
+
 class Sleepy(list):
     def __getitem__(self, index):
         if index == 16:
@@ -136,7 +140,7 @@ def stalls(folder):
     built = build(folder)
     built.train_dataset = Sleepy(built.train_dataset)
     yield "loader", run(built)
-    yield "frozen", run(napping([LAST], lambda: ctypes.PyDLL(None).sleep(int(NAP))))  # It keeps the GIL.
+    yield "frozen", run(napping([LAST], nap_with_the_gil))
     yield "all slow", run(napping(range(LAST + 1)))
     built = build(folder, save_strategy="steps", save_steps=3, save_only_model=True)
     built.model.register_state_dict_pre_hook(lambda *_: nap() if built.state.global_step == 3 and RANK == 0 else None)

@@ -31,13 +31,18 @@ def chosen_stall_seconds() -> float | None:
     raise ValueError(f"TRAINGUARD_STALL_SECONDS must be a number of seconds, at least {LEAST_SECONDS:g}, not {text!r}")
 
 
+def stall_seconds() -> float:
+    scaled = max(LEAST_SECONDS, default_timeout().total_seconds() * SHARE_OF_TIMEOUT)
+    return chosen_stall_seconds() or min(STALL_SECONDS, scaled)
+
+
 class StallWatch:
     """A rank that stands still says where. One of those that have stood for the whole time reads what all have said."""
 
     def __init__(self, ranks: Ranks, pulse: Pulse, emit: Callable[[Stall], None]) -> None:
         self._ranks, self._pulse, self._emit = ranks, pulse, emit
         self._timeout = default_timeout().total_seconds()
-        self._seconds = chosen_stall_seconds() or min(STALL_SECONDS, self._timeout * SHARE_OF_TIMEOUT)
+        self._seconds = stall_seconds()
         self._said: tuple[int, int, bool] | None = None
         self._asked: tuple[int, int] | None = None
         self._saved = -math.inf
