@@ -1,5 +1,7 @@
 import itertools
 
+import pytest
+import torch
 import transformers as hf
 
 import trainguard
@@ -26,7 +28,7 @@ def test_every_bad_row_of_every_split_is_listed(tmp_path):
     data = kit.rows(41)
     for row in (2, 40):
         data[row]["input_ids"][0] = 900 + row
-    report = trainguard.check(kit.trainer(tmp_path, data=data, eval_dataset=data[:3]))
+    report = trainguard.check(kit.trainer(tmp_path, data=data, eval_dataset=data[:3]), ignore=["data"])
     assert [(finding.split, finding.rows, finding.step) for finding in report.findings] == [
         ("train", (2, 40), None),
         ("eval", (2,), None),
@@ -41,3 +43,16 @@ def test_an_endless_stream_gives_partial_coverage(tmp_path):
 
 def test_an_empty_data_set_fails(tmp_path):
     assert "empty" in kit.only(trainguard.check(kit.trainer(tmp_path, data=[])), "batch-build-failed").message
+
+
+@pytest.mark.parametrize("faulty", [None, 7])
+def test_a_deep_weightless_model_runs_each_kind_of_layer(tmp_path, faulty):
+    net = kit.PlainLM()
+    net.mixer = torch.nn.Sequential(*(kit.Mixer(2, "view" if i == faulty else "reshape") for i in range(12)))
+    layers = list(net.mixer)
+    built = kit.trainer(tmp_path, net)
+    net.to("meta")
+    report = trainguard.check(built)
+    assert [finding.evidence["module"] for finding in report.findings] == (["mixer.7"] if faulty else [])
+    assert list(net.mixer) == layers
+    assert not any("forward" in vars(layer) for layer in layers)

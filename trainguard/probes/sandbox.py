@@ -7,15 +7,17 @@ import copy
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainguard.compat.models import is_compiled
-from trainguard.compat.tensors import FakeTensorMode
+from trainguard.compat.tensors import FakeTensorMode, quiet_fakes
 from trainguard.observe.randomness import randomness_kept
+from trainguard.probes.confinement import confined
+from trainguard.probes.repeats import fold_repeated_layers
 
 _DEPTH = 3
 
@@ -68,11 +70,23 @@ def sandbox(model: nn.Module, *others: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def side_pass(model: nn.Module, *others: Any, fake: bool) -> Iterator[None]:
+    """A sandbox for a pass in training mode and without gradients, on fake weights or on protected real ones."""
+    with sandbox(model, *others), torch.no_grad(), quiet_fakes(), nullcontext() if fake else confined(model):
+        if fake:
+            make_weights_fake(model)
+        model.train()
+        yield
+
+
 def make_weights_fake(model: nn.Module) -> None:
     """Inside a sandbox: replace the weights by fake tensors, which have shapes and strides but take no memory.
 
     Everything else stays real, so ids, masks and positions keep their values all the way to the tables and the loss.
     """
+    if not has_weights(model):
+        fold_repeated_layers(model)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     fakes: dict[int, Any] = {}
 

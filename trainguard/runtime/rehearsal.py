@@ -4,18 +4,14 @@ That is the case in preflight, under `torch.compile` and `nn.DataParallel`, and 
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from trainguard.compat.models import is_sharded
-from trainguard.compat.tensors import quiet_fakes
 from trainguard.observe.source import causes, describe
-from trainguard.probes.confinement import confined
-from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
+from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
 from trainguard.runtime.input_shield import InputShield
 from trainguard.runtime.inquiry import Inquiry
 
@@ -61,12 +57,7 @@ class Rehearsal:
 
         inputs = copy_to(inputs, device_of(self.model))
         try:
-            with sandbox(self.model, *self.owners), torch.no_grad(), quiet_fakes(), ExitStack() as stack:
-                if fake:
-                    make_weights_fake(self.model)
-                else:
-                    stack.enter_context(confined(self.model))
-                self.model.train()
+            with side_pass(self.model, *self.owners, fake=fake):
                 self.model.register_forward_hook(after_model)
                 if shield is not None:
                     shield.hook(self.model)

@@ -3,21 +3,17 @@
 Only the model knows how many features an image gives, so it is asked.
 """
 
-from contextlib import ExitStack
 from fractions import Fraction
 from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 
 from trainguard.compat.models import is_sharded
-from trainguard.compat.tensors import quiet_fakes
 from trainguard.facts.batch import Batch
 from trainguard.facts.supply import ImageFailure
 from trainguard.observe.source import causes, describe
-from trainguard.probes.confinement import confined
-from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
+from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
 from trainguard.runtime.observers.base import Observer
 
 # Most models take a fixed number of tokens for each pixel, and need one pass. Those that tile images could need many.
@@ -60,12 +56,8 @@ class Placeholders(Observer):
         model = rehearsal.model
         inputs = copy_to(inputs, device_of(model))
         try:
-            with sandbox(model, *rehearsal.owners), torch.no_grad(), quiet_fakes(), ExitStack() as stack:
-                if fake:
-                    make_weights_fake(model)
-                else:
-                    stack.enter_context(confined(model))
-                rehearsal.loss(model.train(), inputs)
+            with side_pass(model, *rehearsal.owners, fake=fake):
+                rehearsal.loss(model, inputs)
         except Exception as error:
             return error
         return None

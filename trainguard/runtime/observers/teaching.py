@@ -1,6 +1,5 @@
 """Observes what the model is taught."""
 
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +8,12 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import is_sharded
-from trainguard.compat.tensors import has_values, quiet_fakes
+from trainguard.compat.tensors import has_values
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.lesson import Alignment, AllDataSeen, Lesson
 from trainguard.observe import lesson as read
 from trainguard.observe.batch import batch_facts
-from trainguard.probes.confinement import confined
-from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
+from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
 from trainguard.runtime.observers.base import Observer
 
 # Faults in labels come from code, so they show in most batches. After the opening a sample is enough.
@@ -129,12 +127,8 @@ class Teaching(Observer):
     def _side_targets(self, model: nn.Module, batch: Batch, *, fake: bool) -> np.ndarray | None:
         rehearsal = self.guard.rehearsal
         try:
-            with sandbox(model, *rehearsal.owners), torch.no_grad(), quiet_fakes(), ExitStack() as stack:
-                if fake:
-                    make_weights_fake(model)
-                else:
-                    stack.enter_context(confined(model))
-                tap = read.TargetTap(model.train(), self._model, batch.columns["input_ids"].shape, stand_in=True)
+            with side_pass(model, *rehearsal.owners, fake=fake):
+                tap = read.TargetTap(model, self._model, batch.columns["input_ids"].shape, stand_in=True)
                 loss = rehearsal.loss(model, copy_to(batch.values, device_of(model)))
                 if not tap.logits or not has_values(loss):
                     return None
