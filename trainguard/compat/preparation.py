@@ -1,0 +1,86 @@
+"""Sees the rows inside TRL's `_prepare_dataset`, which cuts and drops them before a trainer exists.
+
+Private in TRL 0.24 to 1.x. Goes when TRL reports what it cut. The hook is on `datasets`, so that TRL is not imported
+for a script that does not use it.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+WATCHED: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The trainers whose preparation has been judged."""
+
+_CONVERTERS = ("maybe_convert_to_chatml", "_func")
+_LOSSLESS_PACKING = ("wrapped", "bfd_split", "bfd-requeue")
+
+
+@dataclass(frozen=True)
+class Preparation:
+    trainer: Any
+    split: str
+    tokenizer: Any
+    template: str | None
+    """The one that is used in place of the tokenizer's."""
+    text_column: str | None
+    limit: int | None
+    """None where nothing is cut."""
+    keeps_end: bool
+    formatted: bool
+    """Whether the user's own function turns a row into text."""
+
+
+def prepares_rows(trainer: Any) -> bool:
+    return hasattr(trainer, "_prepare_dataset") and hasattr(trainer.args, "max_length")
+
+
+def length_limit(args: Any, packing: bool) -> int | None:
+    """Best-fit packing cuts a row that is longer than a block. The other strategies carry the rest over."""
+    return None if packing and getattr(args, "packing_strategy", None) in _LOSSLESS_PACKING else args.max_length
+
+
+@contextmanager
+def tapped(on_rows: Callable[[Preparation, Any], None]) -> Iterator[None]:
+    """Call `on_rows` with the rows that go into, and come out of, each step after TRL's conversion of formats."""
+    import datasets
+
+    def tap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def mapped(rows: Any, *args: Any, **kwargs: Any) -> Any:
+            preparation = _preparation(sys._getframe(1))
+            if preparation is None or (args and getattr(args[0], "__name__", "") in _CONVERTERS):
+                return original(rows, *args, **kwargs)
+            on_rows(preparation, rows)
+            result = original(rows, *args, **kwargs)
+            on_rows(preparation, result)
+            return result
+
+        return mapped
+
+    with ExitStack() as stack:
+        for kind in (datasets.Dataset, datasets.IterableDataset):
+            stack.enter_context(mock.patch.object(kind, "map", tap(kind.map)))
+        yield
+
+
+def _preparation(caller: FrameType) -> Preparation | None:
+    if caller.f_code.co_name != "_prepare_dataset" or not caller.f_globals.get("__name__", "").startswith("trl."):
+        return None
+    names = caller.f_locals
+    if not {"self", "args", "processing_class", "dataset_name"} <= names.keys():
+        return None
+    trainer, args, name = names["self"], names["args"], names["dataset_name"]
+    return Preparation(
+        trainer=trainer,
+        split=name if name in ("train", "eval") else f"eval_{name}",
+        tokenizer=names["processing_class"],
+        template=getattr(trainer, "chat_template", None),
+        text_column=getattr(args, "dataset_text_field", None),
+        limit=length_limit(args, bool(names.get("packing"))) if hasattr(args, "max_length") else None,
+        keeps_end=getattr(args, "truncation_mode", None) == "keep_end" and not names.get("packing"),
+        formatted=names.get("formatting_func") is not None,
+    )

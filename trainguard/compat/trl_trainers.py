@@ -1,0 +1,68 @@
+"""TRL's trainers around a model without weights. All of it is private in TRL 0.24 to 1.x."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import datasets
+import transformers
+import trl
+from accelerate import init_empty_weights
+
+from trainguard.compat import weightless
+
+_NEEDS_MACHINE = ("activation_offloading", "precompute_ref_log_probs")
+
+
+def arguments(given: Mapping[str, Any], scratch: Path) -> tuple[dict[str, Any], list[str]]:
+    """As `weightless.arguments`. TRL turns bf16 on unless it is told not to."""
+    if given.get("precompute_ref_log_probs") and given.get("sync_ref_model"):
+        raise ValueError("precompute_ref_log_probs and sync_ref_model cannot both be set")
+    values, neutralised = weightless.arguments(given, scratch)
+    values = {key: value for key, value in values.items() if key not in _NEEDS_MACHINE} | {"bf16": False}
+    return values, neutralised + [key for key in _NEEDS_MACHINE if given.get(key)]
+
+
+def for_checking(trainer_class: type) -> type:
+    """The same trainer, which leaves the model where it is and sends no usage report to the hub."""
+    idle = dict.fromkeys(("_move_model_to_device", "_send_telemetry"), lambda *_: None)
+    return type(trainer_class.__name__, (trainer_class,), idle)
+
+
+def model_class(config: Any) -> Any:
+    """The class that TRL loads: the one that the config names, or else an auto class."""
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    sees = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    return named or (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM)
+
+
+def fresh_model(config: Any, *, empty: bool, trust_remote_code: bool, **options: Any) -> Any:
+    """With random weights, or `empty`, with none."""
+    kind = model_class(config)
+    make = getattr(kind, "_from_config", None) or partial(kind.from_config, trust_remote_code=trust_remote_code)
+    if not empty:
+        return make(config, **options)
+    with init_empty_weights(include_buffers=False):
+        model = make(config, **options)
+    model.tie_weights()
+    return model
+
+
+def resizable(model: Any) -> Any:
+    """A context in which a cloned chat template can add tokens: new rows are otherwise drawn from the old values."""
+    return mock.patch.object(
+        model, "resize_token_embeddings", partial(model.resize_token_embeddings, mean_resizing=False)
+    )
+
+
+def pinned(model: Any) -> Any:
+    """A context in which accelerate cannot move a reference model off the meta device."""
+    return mock.patch.object(model, "to", lambda *_, **__: model)
+
+
+def load_mixture(mixture: Any) -> Any:
+    """`trl.get_dataset` without the request that counts a download."""
+    with mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False, create=True):
+        return trl.get_dataset(mixture)

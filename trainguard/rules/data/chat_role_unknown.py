@@ -1,0 +1,56 @@
+"""The chat template drops or rejects a role or a message key of the data.
+
+Why: many templates leave out a message whose role they do not know, so the run trains on empty conversations. Others
+print the role as it is, and the model learns to answer as `gpt` although it is always asked as `assistant`.
+
+Example:
+    {"messages": [{"role": "human", "content": "Hello"}, {"role": "gpt", "content": "Hello to you"}]}
+
+Fix:
+    {"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello to you"}]}
+
+Quiet for: formats that TRL converts (a `conversations` column with `from` and `value`), templates that translate the
+role themselves, roles of your own that the template prints, and extra keys beside `content`. It runs in preflight only.
+
+Reports: https://github.com/sgl-project/sglang/issues/40082
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.preparation import ChatMisfit
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error", "warning")
+
+MAX_NAMES = 6
+
+
+@RULE.on(ChatMisfit)
+def judge(misfit: ChatMisfit, setup: Setup) -> Iterator[Finding]:
+    given = [repr(name[:40]) for name in misfit.names[:MAX_NAMES]]
+    names = " and ".join(given)
+    fix = "use the roles that the template knows, in the order that it expects, or set chat_template_path to another"
+    if misfit.meant:
+        fix = "rename " + " and ".join(f"{name} to {meant!r}" for name, meant in zip(given, misfit.meant, strict=False))
+    certain = True
+    if misfit.effect == "rejected":
+        message = f"the chat template rejects a conversation with {names} messages"
+    elif misfit.effect == "unread":
+        message = f"messages are written under {names}, which the chat template does not read"
+        fix = "give every message the keys 'role' and 'content'"
+    elif misfit.effect == "dropped":
+        message = f"the chat template leaves out the text of {names} messages"
+        certain = misfit.names != ("system",)  # Some models are meant to be trained without one.
+    else:
+        known = " and ".join(map(repr, dict.fromkeys(misfit.meant)))
+        message = f"the data has {names} messages where the chat template knows {known}, and prints them as they are"
+        certain = "assistant" in misfit.meant and not misfit.has_assistant
+    yield RULE.finding(
+        "error" if certain else "warning",
+        f"{message} (first in row {misfit.row})" + (f": {misfit.cause}" if misfit.cause else ""),
+        fix=fix,
+        location=misfit.location,
+        evidence={"effect": misfit.effect, "names": list(misfit.names[:MAX_NAMES]), "source_row": misfit.row},
+    )
