@@ -3,9 +3,8 @@
 A forward pass can change a model: BatchNorm counts, dynamic RoPE rescales, BigBird swaps its attention modules.
 """
 
-import copy
 import warnings
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -20,6 +19,7 @@ from trainguard.probes.confinement import confined
 from trainguard.probes.repeats import fold_repeated_layers
 
 _DEPTH = 3
+_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, Counter, list, set, deque})
 
 
 @contextmanager
@@ -27,25 +27,30 @@ def attributes_kept(owners: Iterable[Any]) -> Iterator[None]:
     """Put back the objects' attributes, the contents of their containers and the state of their generators."""
     containers: list[tuple[Any, Any]] = []
     generators: list[tuple[torch.Generator, torch.Tensor]] = []
+    empty: list[Any] = []
 
-    def remember(value: Any, depth: int) -> None:
-        if isinstance(value, torch.Generator):
-            generators.append((value, value.get_state()))
-        elif isinstance(value, dict | list | set | deque) and type(value).__module__ in ("builtins", "collections"):
-            containers.append((value, copy.copy(value)))
-            if depth < _DEPTH and isinstance(value, dict):
-                for item in value.values():
-                    remember(item, depth + 1)
+    # A large model has a hundred thousand attributes, most of them empty tables of hooks.
+    def remember(values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            kind = type(value)
+            if kind is torch.Generator:
+                generators.append((value, value.get_state()))
+            elif kind in _CONTAINERS and not value:
+                empty.append(value)
+            elif kind in _CONTAINERS:
+                containers.append((value, value.copy()))
+                if depth < _DEPTH and isinstance(value, dict):
+                    remember(value.values(), depth + 1)
 
-    for owner in owners:
-        remember(getattr(owner, "__dict__", None), 0)
+    remember([getattr(owner, "__dict__", None) for owner in owners], 0)
     try:
         yield
     finally:
+        for container in filter(None, empty):
+            container.clear()
         for container, content in containers:
-            if container or content:
-                container.clear()
-                (container.extend if isinstance(container, list | deque) else container.update)(content)
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(content)
         for generator, state in generators:
             generator.set_state(state)
 

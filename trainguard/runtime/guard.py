@@ -224,6 +224,8 @@ class Guard:
         """Stands in for the accelerator's `backward`."""
         self.end()
         self.observers.send("loss", loss)
+        if self.ledger.doomed:
+            self.ledger.abandon(None)  # After the reduction, the other ranks could update without this one.
         result = original(loss, **kwargs)
         self.observers.send("after_backward")
         return result

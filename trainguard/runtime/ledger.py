@@ -34,7 +34,7 @@ class Ledger:
         on_finding: Callable[[Finding], None] | None = None,
     ) -> None:
         self.report, self.ranks, self.folder = report, ranks, folder
-        self._raises, self._on_finding = raises, on_finding
+        self.raises, self._on_finding = raises, on_finding
         self._speaks = speaks and ranks.rank == 0
         self._unsent = Report()
         self._shared_coverage = astuple(report.coverage)
@@ -151,7 +151,7 @@ class Ledger:
         with self._lock:
             if fold(self.report, finding):
                 self._new.append(finding)
-            if self._raises and finding.severity == "error":
+            if self.raises and finding.severity == "error":
                 self._fatal.append(finding)
 
     def _adopt(self, errors: list[Finding]) -> None:
@@ -189,7 +189,7 @@ class Ledger:
             self.save()
         for finding in new if self._speaks else ():
             # In a single process the exception itself is the message.
-            if not (self._raises and finding.severity == "error" and self.ranks.size == 1):
+            if not (self.raises and finding.severity == "error" and self.ranks.size == 1):
                 log_finding(finding)
             try:
                 if self._on_finding is not None:

@@ -48,7 +48,7 @@ class Poll:
         if not _differ(*self._ranks.vote([digest, -digest])):
             return
         everyone = self._ranks.exchange((settings.on_error, settings.ignore, dict(settings.severity)))
-        guard.ledger._raises = any(on_error == "raise" for on_error, _, _ in everyone)
+        guard.ledger.raises = any(on_error == "raise" for on_error, _, _ in everyone)
         ignored_by_all = frozenset.intersection(*(ignore for _, ignore, _ in everyone))
         shown = {
             rank: {

@@ -30,6 +30,8 @@ class Rehearsal:
     """The loss may gather from other ranks, which are not rehearsing, so the pass then ends with the model."""
     sees_loss: bool = True
     """False for a hand-written loop, where `loss` can only call the model."""
+    backbone: nn.Module | None = None
+    """Set where all that follows it is a library's own loss, which is slow on fake tensors and needs no check."""
 
     def run(
         self, inputs: Any, new_inquiry: Callable[[], Inquiry], shield: InputShield | None = None
@@ -52,13 +54,14 @@ class Rehearsal:
         def after_model(*_: Any) -> None:
             nonlocal returned
             returned = True
-            if self.distributed:
+            if self.distributed or self.backbone is not None:
                 raise _Halt
 
         inputs = copy_to(inputs, device_of(self.model))
         try:
             with side_pass(self.model, *self.owners, fake=fake):
-                self.model.register_forward_hook(after_model)
+                for last in filter(None, (self.backbone, self.model)):
+                    last.register_forward_hook(after_model)
                 if shield is not None:
                     shield.hook(self.model)
                     shield.begin(inputs, ())

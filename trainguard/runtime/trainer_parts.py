@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from trainguard.compat.models import unwrapped
+from trainguard.compat.models import unwrapped, without_adapters
 from trainguard.compat.trainer import has_trl_loss, own_loss_code
 from trainguard.facts.setup import Setup
 from trainguard.observe.setup import find_tokenizer, read_model, read_tokenizer
@@ -30,4 +30,6 @@ def rehearsal_for(trainer: Any) -> Rehearsal:
         vars(trainer).setdefault("current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
         return trainer.compute_loss(model, inputs)
 
-    return Rehearsal(unwrapped(trainer.model), loss, (trainer,), distributed=trainer.args.world_size > 1)
+    fused = own_loss_code(trainer) is None and has_trl_loss(trainer)
+    backbone = getattr(without_adapters(trainer.model), "base_model", None) if fused else None
+    return Rehearsal(unwrapped(trainer.model), loss, (trainer,), trainer.args.world_size > 1, backbone=backbone)

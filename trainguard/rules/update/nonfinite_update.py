@@ -70,7 +70,7 @@ def judge(step: NonfiniteStep, setup: Setup) -> Iterator[Finding]:
 def judge_skips(skips: SkippedSteps, setup: Setup) -> Iterator[Finding]:
     if skips.count == SKIPS_IN_A_ROW:
         yield RULE.warning(
-            f"{skips.count} steps in a row were skipped for overflow (by the fp16 scaler or DeepSpeed), so the weights are not being trained",
+            f"{skips.count} steps in a row were skipped for overflow, so the weights are not being trained",
             fix="train in bf16 or float32; if the gradients are not finite there either, the error will name the cause",
             rows=skips.rows,
             evidence={"skipped": skips.count},
