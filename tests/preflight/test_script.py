@@ -1,0 +1,181 @@
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests import kit
+from trainguard.preflight.errors import BadInput, Reported
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.script import check_script
+
+HEAD = """\
+import sys, torch, transformers
+from transformers import *
+from tests import kit
+def build(model, cls=Trainer, data=None, callbacks=None, **args):
+    args = TrainingArguments("runs/out", **args)
+    return cls(model, args, kit.collate, data or kit.rows(), kit.rows(seed=1), callbacks=callbacks)
+""".replace("*\n", "AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM, Trainer, TrainingArguments\n", 1)
+LOAD = "model = AutoModelForCausalLM.from_pretrained('model')\n"
+BAD_ROWS = "[*kit.rows(), {'input_ids': [5, 6, 64, 2]}]"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kit.model().config.save_pretrained("model")  # No weights: loading any would fail.
+
+
+def check(body, *arguments, head=HEAD, load_weights=False, **settings):
+    Path("train.py").write_text(head + textwrap.dedent(body))
+    intake = Intake(**settings)
+    check_script("train.py", arguments, module=False, intake=intake, max_rows=None, load_weights=load_weights)
+    return intake.report
+
+
+def rules(report):
+    return [finding.rule for finding in kit.loud(report)]
+
+
+def test_a_gpu_script_passes_and_leaves_nothing():
+    before = transformers.Trainer.train, vars(transformers.PreTrainedModel)["from_pretrained"], torch.Tensor.to
+    report = check("""
+        model = LlamaForCausalLM.from_pretrained(
+            "model", device_map={"": torch.cuda.current_device()}, attn_implementation="flash_attention_2",
+            attention_dropout=0.25, low_cpu_mem_usage=True,
+        ).to("cuda").cuda().to(device="cuda:1", dtype=torch.float32)
+        assert model.config.attention_dropout == 0.25
+        model.resize_token_embeddings(70)
+        model.generate(torch.tensor([[5, 6]]).to("cuda"))[0].tolist()
+        trainer = build(model, bf16=True, tf32=True, deepspeed="zero.json", report_to="wandb", push_to_hub=True)
+        print(f"{trainer.evaluate()['eval_accuracy']:.2f}")
+        trainer.save_model("runs/out")
+        trainer.save_state()
+        model.save_pretrained("runs/out")
+        trainer.train()
+        open("after", "w")
+    """)
+    assert (report.verdict, rules(report)) == ("pass", [])
+    assert report.coverage.rows == 32
+    assert sorted(path.name for path in Path().iterdir()) == ["model", "train.py"]
+    (off,) = [entry.reason for entry in report.skipped if entry.rule == "script"]
+    assert all(name in off for name in ("device_map", "attn_implementation", "tf32", "deepspeed"))
+    assert before == (
+        transformers.Trainer.train,
+        vars(transformers.PreTrainedModel)["from_pretrained"],
+        torch.Tensor.to,
+    )
+
+
+def test_an_own_train_method_and_a_catch_all_do_not_get_past_the_check():
+    report = check(f"""
+        class Own(Trainer):
+            def train(self):
+                open("trained", "w")
+        {LOAD}
+        try:
+            build(model, Own, {BAD_ROWS}).train()
+        except Exception:
+            open("caught", "w")
+    """)
+    assert kit.only(report, "token-id-out-of-range").rows == (16,)
+    assert not Path("trained").exists()
+    assert not Path("caught").exists()
+
+
+def test_the_scripts_own_guard_settings_hold():
+    script = (
+        LOAD
+        + f"import trainguard\nbuild(model, data={BAD_ROWS}, callbacks=[trainguard.TrainGuardCallback(%s)]).train()"
+    )
+    assert "token-id-out-of-range" in rules(check(script % ""))
+    assert "token-id-out-of-range" not in rules(check(script % "ignore=['token-id-out-of-range']", ignore=["update"]))
+    assert check(script % "severity={'token-id-out-of-range': 'note'}").findings[0].severity == "note"
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        "peft.get_peft_model(peft.prepare_model_for_kbit_training(base), peft.LoraConfig(task_type='CAUSAL_LM'))",
+        "peft.PeftModel.from_pretrained(base, 'adapter', is_trainable=True)",
+        "peft.AutoPeftModelForCausalLM.from_pretrained('adapter', is_trainable=True)",
+        "base; base.load_adapter('adapter', is_trainable=True)",
+    ],
+)
+def test_quantised_models_and_adapters(load):
+    peft = pytest.importorskip("peft")
+    peft.LoraConfig(task_type="CAUSAL_LM", base_model_name_or_path="model", target_modules=["q_proj"]).save_pretrained(
+        "adapter"
+    )
+    report = check(f"""
+        import peft
+        quantised = BitsAndBytesConfig(load_in_4bit=True)
+        base = AutoModelForCausalLM.from_pretrained("model", quantization_config=quantised, dtype=torch.bfloat16)
+        model = {load}
+        assert all(("lora" in name) == weight.requires_grad for name, weight in model.named_parameters())
+        build(model.to("cuda")).train()
+    """)
+    assert report.verdict == "pass", report
+
+
+@pytest.mark.parametrize("loader", ["AutoModelForCausalLM", "LlamaForCausalLM"])
+def test_an_adapter_folder_loads_as_it_does_with_weights(loader):
+    peft = pytest.importorskip("peft")
+    kit.model().save_pretrained("model")
+    base = transformers.AutoModelForCausalLM.from_pretrained("model")
+    peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained("adapter")
+    real = getattr(transformers, loader).from_pretrained("adapter")
+    check(f"""
+        model = {loader}.from_pretrained("adapter")
+        found = {{name: weight.requires_grad for name, weight in model.named_parameters()}}
+        assert found == { ({name: weight.requires_grad for name, weight in real.named_parameters()}) }
+        build(model).train()
+    """)
+
+
+def test_a_trl_trainer_precomputes_nothing():
+    pytest.importorskip("trl")
+    kit.tokenizer().save_pretrained("model")
+    report = check("""
+        import datasets, trl
+        pairs = {"prompt": kit.texts(), "chosen": kit.texts(seed=1), "rejected": kit.texts(seed=2)}
+        pairs["prompt"] = [text + " " for text in pairs["prompt"]]
+        args = trl.DPOConfig("runs/out", precompute_ref_log_probs=True, max_length=32)
+        trl.DPOTrainer("model", args=args, train_dataset=datasets.Dataset.from_dict(pairs)).train()
+    """)
+    assert report.verdict == "pass", report
+    assert not Path("runs").exists()
+
+
+def test_weights_are_loaded_on_request():
+    kit.model().save_pretrained("model")
+    script = LOAD + "model.lm_head.weight.sum().item()\nbuild(model.cuda()).train()"
+    with pytest.raises(BadInput, match=r"train.py:8: .*--load-weights"):
+        check(script)
+    assert check(script, load_weights=True).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("x = 1", "train.py: the script never trains: .* built no Trainer"),
+        ("import sys\nsys.exit(3)", "train.py:2: .* exited with status 3"),
+        ("import argparse\nargparse.ArgumentParser().parse_args(['-x'])", "train.py:2: .* status 2"),
+        ("import json\n\njson.loads('{')", "train.py:3: .*JSONDecodeError"),
+        ("x = 1\ndef f(:", "train.py:2: .*SyntaxError"),
+        ("import absent_package", "train.py:1: .*No module named 'absent_package'"),
+    ],
+)
+def test_a_script_that_does_not_train_is_explained(body, message):
+    with pytest.raises(BadInput, match=message):
+        check(body, head="")
+
+
+def test_a_missing_torch_symbol_is_a_stale_extension():
+    Path("train.py").write_text("raise ImportError('/x/fused.so: undefined symbol: _ZN3c104cuda9SetDeviceEi')")
+    intake = Intake()
+    with pytest.raises(Reported):
+        check_script("train.py", [], module=False, intake=intake)
+    assert kit.only(intake.report, "stale-extension").location == "train.py:1"

@@ -1,0 +1,47 @@
+"""Runs a script or a module in this process as `python` would. Imports no training library."""
+
+import importlib.machinery
+import os
+import runpy
+import sys
+import types
+from collections.abc import Sequence
+from pathlib import Path
+
+
+def missing(target: str, *, module: bool) -> str | None:
+    """Why there is nothing to run, if that can be told without running any of it."""
+    if not module:
+        return None if Path(target).is_file() else f"the script {target!r} does not exist, or is not a file"
+    if not all(target.split(".")) or target.endswith(".py") or os.sep in target:
+        return f"{target!r} is not a module's name, such as package.train"
+    top, path = target.partition(".")[0], sys.path
+    sys.path = [os.getcwd(), *path]
+    try:
+        found = top in sys.modules or any(finder.find_spec(top, None) for finder in sys.meta_path)
+    finally:
+        sys.path = path
+    return None if found else f"there is no module named {top!r} in {Path.cwd()} or among the installed packages"
+
+
+def launch(target: str, arguments: Sequence[str], *, module: bool) -> None:
+    """Whatever the target raises comes through. `sys.argv`, `sys.path` and `__main__` are put back afterwards."""
+    argv, path, main = sys.argv, sys.path[:], sys.modules["__main__"]
+    sys.argv = ["-m" if module else target, *arguments]
+    sys.path.insert(0, os.getcwd() if module else str(Path(target).resolve().parent))
+    importlib.invalidate_caches()
+    try:
+        if module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            _run_file(os.path.abspath(target))
+    finally:
+        sys.argv, sys.path[:], sys.modules["__main__"] = argv, path, main
+
+
+def _run_file(file: str) -> None:
+    """`runpy.run_path` cannot keep `argv[0]` as it was typed while `__file__` is absolute."""
+    code = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__file__=file, __cached__=None, __loader__=importlib.machinery.SourceFileLoader("__main__", file))
+    exec(code, vars(main))

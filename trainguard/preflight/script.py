@@ -1,0 +1,24 @@
+"""Preflight of a script: run it up to its first `trainer.train()`, and check that trainer."""
+
+from collections.abc import Sequence
+
+from trainguard.launching import missing
+from trainguard.preflight.errors import BadInput
+from trainguard.preflight.intake import Intake
+
+
+def check_script(
+    target: str,
+    arguments: Sequence[str],
+    *,
+    module: bool,
+    intake: Intake,
+    max_rows: int | None = None,
+    load_weights: bool = False,
+) -> None:
+    """Fills `intake.report`. Raises `BadInput` where the script does not get as far as training."""
+    if reason := missing(str(target), module=module):
+        raise BadInput("script", reason)
+    from trainguard.preflight.script_run import ScriptRun  # Imports torch, which a wrong name need not wait for.
+
+    ScriptRun(str(target), intake, max_rows=max_rows, load_weights=load_weights).run(arguments, module=module)

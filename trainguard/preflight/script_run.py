@@ -1,0 +1,96 @@
+"""One run of a user's script under preflight, and what to say of how it ended."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trainguard.compat.scripted.devices import stay_on_the_host
+from trainguard.compat.scripted.models import spare_the_machine
+from trainguard.compat.scripted.swaps import Swaps
+from trainguard.compat.scripted.trainers import IdleTrainers
+from trainguard.findings import skip
+from trainguard.launching import launch
+from trainguard.observe.kernels import load_failure
+from trainguard.observe.source import place, raised_at
+from trainguard.preflight.errors import BadInput, Reported, cause, shortened
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.trainer import check_into
+from trainguard.runtime.callback import TrainGuardCallback
+from trainguard.settings import resolve
+
+
+class _Checked(BaseException):
+    """Ends the script. No `except Exception` stops it."""
+
+
+class ScriptRun:
+    def __init__(self, target: str, intake: Intake, *, max_rows: int | None, load_weights: bool) -> None:
+        self._target, self._intake, self._max_rows, self._load_weights = target, intake, max_rows, load_weights
+        self._swaps = Swaps()
+        self._reached_training = False
+        self._failure: BaseException | None = None
+        """What the check itself raised. The script must not get to catch it."""
+
+    def run(self, arguments: Sequence[str], *, module: bool) -> None:
+        with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, ExitStack() as cleanup:
+            cleanup.callback(self._swaps.undo)
+            trainers = IdleTrainers(Path(scratch), cleanup, self._check)
+            trainers.install(self._swaps)
+            spare_the_machine(self._swaps, trainers.switched_off, weights=self._load_weights)
+            stay_on_the_host(self._swaps)
+            try:
+                launch(self._target, arguments, module=module)
+            except BadInput:
+                raise
+            except (_Checked, Exception, SystemExit) as error:
+                if not self._reached_training:
+                    raise self._explained(error) from error
+        if self._failure is not None:
+            raise self._failure
+        if not self._reached_training:
+            what = "built a Trainer, but never called its train()" if trainers.built else "built no Trainer"
+            raise BadInput("script", f"the script never trains: it ran to its end and {what}", self._target)
+        if names := ", ".join(dict.fromkeys(trainers.switched_off)):
+            skip(self._intake.report, "script", f"switched off for the check, as they need hardware: {names}")
+
+    def _check(self, trainer: Any) -> NoReturn:
+        if not self._reached_training:
+            self._reached_training = True
+            try:
+                with self._swaps.lifted():
+                    check_into(self._intake.report, trainer, max_rows=self._max_rows, **self._settings(trainer))
+            except BaseException as error:
+                self._failure = error
+        raise _Checked
+
+    def _settings(self, trainer: Any) -> dict[str, Any]:
+        """The settings of the script's own guard, with the command line's added."""
+        given = {name: value for name, value in self._intake.settings.items() if value is not None}
+        guards = [each for each in trainer.callback_handler.callbacks if isinstance(each, TrainGuardCallback)]
+        if not guards:
+            return given
+        own = guards[-1]._settings
+        ignore = own.ignore | (resolve(**given).ignore if "ignore" in given else frozenset())
+        findings = self._intake.report.findings
+        findings[:] = [finding for finding in findings if finding.rule not in ignore]
+        return given | {"ignore": ignore, "severity": {**own.severity, **given.get("severity", {})}}
+
+    def _explained(self, error: BaseException) -> BadInput:
+        where = raised_at(error, prefer_own=True) or self._target
+        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+            where = place(error.filename, error.lineno)
+        if isinstance(error, SystemExit):
+            how = (
+                f"status {error.code or 0}" if isinstance(error.code, int | None) else repr(shortened(str(error.code)))
+            )
+            return BadInput("script", f"the script never trains: it exited with {how}", where)
+        message = f"the script stopped before training: {cause(error)}"
+        if fact := load_failure(error):
+            self._intake.feed(fact)
+            if self._intake.has_found("stale-extension"):
+                return Reported("script", message, where)
+        if not self._load_weights and " meta" in str(error).lower():
+            message += " (the model has no weights here; if the script needs them, pass --load-weights)"
+        return BadInput("script", message, where)
