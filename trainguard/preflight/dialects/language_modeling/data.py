@@ -9,28 +9,40 @@ import datasets
 
 from trainguard.compat.hub_data import load_dataset, means_no_rows
 from trainguard.preflight.config_file import Config
+from trainguard.preflight.data_files import diagnosing, inspect_loaded, local_files
 from trainguard.preflight.dialects.language_modeling.keys import LOADERS, Keys, empty_file
-from trainguard.preflight.errors import BadInput, EmptyData, blaming
+from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
+from trainguard.preflight.intake import Intake
 
 Columns = dict[str, list[Any]]
 
 
-def load_splits(config: Config, keys: Keys, *, masked: bool) -> dict[str, Any]:
+def load_splits(config: Config, keys: Keys, intake: Intake | None, *, masked: bool, evaluates: bool) -> dict[str, Any]:
     """The raw `train` and `validation` splits. Where there is no second, it is cut from the first."""
     options = {"cache_dir": keys.cache_dir, "token": keys.token, "streaming": keys.streaming}
-    splits = {}
+    files = local_files(keys.dataset_name, keys.files) if intake else {}
+    splits, stops = {}, []
     if keys.dataset_name:
-        where = config.where("dataset_name")
-        splits = dict(
-            _load(keys.dataset_name, "train", where, keys.dataset_name, name=keys.dataset_config_name, **options)
-        )
+        name, where = keys.dataset_name, config.where("dataset_name")
+        with blaming("data", f"cannot load the data {name!r}", where), diagnosing(intake, files):
+            splits = dict(_load(name, "train", where, name, name=keys.dataset_config_name, **options))
         if "train" not in splits:
             raise BadInput("data", f"{keys.dataset_name!r} has no train split, only {', '.join(splits)}", where)
-    for split, file in keys.files.items():
-        loader = LOADERS[Path(file).suffix.lower()]
-        extra = {"keep_linebreaks": keys.keep_linebreaks} if loader == "text" and not masked else {}
-        where = config.where(f"{split}_file")
-        splits[split] = _load(file, split, where, loader, data_files=file, **options, **extra)["train"]
+    for split in ("train", "validation"):
+        where = config.where("dataset_name", f"{split}_file")
+        try:
+            with blaming("data", f"cannot load the data {keys.files.get(split, keys.dataset_name)!r}", where):
+                if file := keys.files.get(split):
+                    loader = LOADERS[Path(file).suffix.lower()]
+                    extra = {"keep_linebreaks": keys.keep_linebreaks} if loader == "text" and not masked else {}
+                    with diagnosing(intake, {split: files.get(split, [])}):
+                        splits[split] = _load(file, split, where, loader, data_files=file, **options, **extra)["train"]
+                if split in splits and (split == "train" or evaluates):
+                    inspect_loaded(intake, splits[split], files, split, [("text",)], or_first=True)
+        except Reported as reported:  # The other split's problems belong in the same report.
+            stops.append(reported)
+    if stops:
+        raise stops[0]
     if "validation" not in splits:
         splits["train"], splits["validation"] = _cut(splits["train"], keys)
     return splits
@@ -76,16 +88,15 @@ def prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, *,
 
 
 def _load(source: str, split: str, where: str, path: str, **options: Any) -> Any:
-    with blaming("data", f"cannot load the data {source!r}", where):
-        try:
-            splits = load_dataset(path, **options)
-            if options["streaming"] and "train" in splits:
-                next(iter(splits["train"]), None)  # A stream fails only once it is read.
-            return splits
-        except Exception as error:
-            if means_no_rows(error):
-                raise empty_file(source, split, where) from error
-            raise
+    try:
+        splits = load_dataset(path, **options)
+        if options["streaming"] and "train" in splits:
+            next(iter(splits["train"]), None)  # A stream fails only once it is read.
+        return splits
+    except Exception as error:
+        if means_no_rows(error):
+            raise empty_file(source, split, where) from error
+        raise
 
 
 def _cut(rows: Any, keys: Keys) -> tuple[Any, Any]:

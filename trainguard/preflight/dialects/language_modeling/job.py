@@ -42,7 +42,7 @@ def build_job(
     tokenizer = model.load_tokenizer(config, keys)
     length = _length(keys, tokenizer, model_config, masked=masked)
     with args.main_process_first(desc="preparing the data"):
-        raw = data.load_splits(config, keys, masked=masked)
+        raw = data.load_splits(config, keys, intake, masked=masked, evaluates=args.do_eval)
         rows = {
             split: data.prepare(raw[split], split, config, keys, tokenizer, length=length, masked=masked)
             for split in (("train", "validation") if args.do_eval else ("train",))

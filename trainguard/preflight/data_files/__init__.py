@@ -1,0 +1,7 @@
+"""Data files as people save them: the run's own loader reads them, and what goes wrong is then explained."""
+
+from trainguard.preflight.data_files.loaded import inspect_loaded
+from trainguard.preflight.data_files.loading import diagnosing
+from trainguard.preflight.data_files.locate import local_files
+
+__all__ = ["diagnosing", "inspect_loaded", "local_files"]

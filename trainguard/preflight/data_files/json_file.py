@@ -1,0 +1,198 @@
+"""Explains a JSON or JSON Lines file."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from trainguard.facts.data_files import Flaw
+from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text
+from trainguard.preflight.errors import shortened
+
+_KINDS = {str: "a text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
+_DUMPS = "write each row with json.dumps(row), one on a line"
+_SPACE = re.compile(r"\s*")
+# The loader fixes the columns and their types from this much of the first file.
+_FIRST_CHUNK = 10 * MIB
+_MAX_LITERAL_CHARS = 100_000
+
+Record = tuple[int, Any]
+
+
+class _Broken(Exception):
+    def __init__(self, flaw: Flaw) -> None:
+        self.flaw = flaw
+
+
+def why_unreadable(path: Path) -> Flaw | None:
+    try:
+        for line, row in _records(path):
+            if not isinstance(row, dict):
+                fix = 'make each row an object, such as {"text": ...}'
+                return Flaw(f"{path}:{line}", f"line {line} holds {kind(row)}, not an object", fix)
+    except _Broken as broken:
+        return broken.flaw
+    return None
+
+
+def drift(paths: list[Path]) -> Flaw | None:
+    """Valid rows that do not fit one table: a key that comes late, or else one whose values change their kind."""
+    kinds: dict[str, str] = {}
+    changed = None
+    seen = 0
+    for index, path in enumerate(paths):
+        for line, row in _objects(path):
+            is_late = index > 0 or seen > _FIRST_CHUNK
+            seen += 0 if is_late else len(json.dumps(row))
+            for key, value in row.items():
+                now, before = kind(value), kinds.get(key)
+                if is_late and (before is None or before == "null" != now):
+                    cause = f"line {line} brings the key {shortened(key)!r}, which the first rows lack or leave null"
+                    return Flaw(f"{path}:{line}", cause, "give every row the same keys, with values of the same kind")
+                if before in (None, "null"):
+                    kinds[key] = now
+                elif now not in (before, "null") and not changed:
+                    cause = f"line {line} holds {now} in {shortened(key)!r}, where earlier rows hold {before}"
+                    changed = Flaw(f"{path}:{line}", cause, "give that key the same kind of value in every row")
+    return changed
+
+
+def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[Flaw]:
+    """Rows in which a needed key is absent, null, or of another kind than in most."""
+    found: dict[tuple[str, str, str], Tally] = defaultdict(Tally)
+    kinds: dict[str, dict[str, Tally]] = {name: defaultdict(Tally) for name in needed}
+    for line, row in islice(_objects(path), limit):
+        for name in needed:
+            if row.get(name) is None:
+                found[_gap(name, row, needed)].add(line)
+            else:
+                kinds[name][kind(row[name])].add(line)
+    for name, tallies in kinds.items():
+        usual = max(tallies, key=lambda which: tallies[which].count, default=None)
+        for other in (other for other in tallies if other != usual):
+            what = f"{other} in {name!r}, where other rows hold {usual}"
+            fix = "put the value in double quotes" if (other, usual) == ("a number", "a text") else f"make it {usual}"
+            found[f"holds {what}", f"hold {what}", f"{fix}, or delete the row"] = tallies[other]
+    for (of_one, of_many, fix), lines in found.items():
+        yield Flaw(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix)
+
+
+def may_hold_other_than_text(path: Path, name: str) -> bool:
+    """A quick search. Beyond its first chunk the loader turns such values into text, so its table cannot tell."""
+    pattern = re.compile(re.escape(json.dumps(name, ensure_ascii=False).encode()) + rb"\s*:\s*[-\d\[{tf]")
+    with open_bytes(path) as file:
+        while block := file.read(MIB) + file.readline(MIB):
+            if pattern.search(block):
+                return True
+    return False
+
+
+def kind(value: Any) -> str:
+    return "null" if value is None else _KINDS.get(type(value), f"a {type(value).__name__}")
+
+
+def literal(text: str) -> Any:
+    """What a Python literal stands for, or None."""
+    try:
+        return ast.literal_eval(text.strip()) if len(text) <= _MAX_LITERAL_CHARS else None
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+
+
+def _gap(name: str, row: dict[str, Any], needed: Collection[str]) -> tuple[str, str, str]:
+    others = {key.strip().lower(): key for key in row if key not in needed}
+    if name not in row and (near := get_close_matches(name.lower(), others, n=1, cutoff=0.75)):
+        what = f"the key {others[near[0]]!r}, so {name!r} is None there"
+        return f"spells {what}", f"spell {what}", f"spell it {name!r} in every row"
+    what = f"null in {name!r}" if name in row else f"no key {name!r}, which becomes None"
+    return f"has {what}", f"have {what}", "fill it in, or delete the row"
+
+
+def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    try:
+        yield from ((line, row) for line, row in _records(path) if isinstance(row, dict))
+    except _Broken:
+        return  # The loader's parsers accept a little more than Python's.
+
+
+def _records(path: Path) -> Iterator[Record]:
+    """Each row with the line that it starts on."""
+    with open_text(path) as file:
+        start = file.read(4096)
+        file.seek(0)
+        if re.match(r"\s*(\[|\{[^\n}]*\n\s*\")", start):  # An array, or objects that span lines.
+            text = file.read(MAX_ARRAY_BYTES)
+            if not file.read(1):
+                yield from _document(path, text)
+            return
+        for number, text in enumerate(file, 1):
+            try:
+                if not text.isspace():
+                    yield number, json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise _Broken(_syntax(path, number, text, error, is_last=not file.read(4096).strip())) from error
+
+
+def _document(path: Path, text: str) -> Iterator[Record]:
+    def skip(position: int) -> int:
+        space = _SPACE.match(text, position)
+        return space.end() if space else position
+
+    decoder, position, line, counted = json.JSONDecoder(), skip(0), 1, 0
+    is_array = text.startswith("[", position)
+    position = skip(position + is_array)
+    try:
+        while is_array or position < len(text):
+            line, counted = line + text.count("\n", counted, position), position
+            row, position = decoder.raw_decode(text, position)
+            yield line, {"text": row} if is_array and isinstance(row, str) else row
+            position = skip(position)
+            if is_array and text.startswith("]", position):
+                if (rest := skip(position + 1)) < len(text):
+                    raise json.JSONDecodeError("Extra data", text, rest)
+                return
+            if is_array and not text.startswith(",", position):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
+            position = skip(position + is_array)
+    except (ValueError, RecursionError) as error:
+        line = min(getattr(error, "lineno", line), text.rstrip().count("\n") + 1)
+        is_last = "\n" not in text[getattr(error, "pos", 0) :].rstrip()
+        raise _Broken(_syntax(path, line, text, error, is_last=is_last)) from error
+
+
+def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool) -> Flaw:
+    def flaw(cause: str, fix: str = _DUMPS) -> Flaw:
+        return Flaw(f"{path}:{line}", f"line {line} {cause}", fix)
+
+    if not isinstance(error, json.JSONDecodeError):
+        return flaw("is nested too deeply, or holds too long a number", "simplify or delete the row")
+    before, after = text[max(0, error.pos - 20) : error.pos], text[error.pos : error.pos + 20]
+    near = f"column {error.colno}: {(before + after).strip()!r}"
+    ends_early = not after.strip() or error.msg.startswith("Unterminated")
+    breaks_in_text = error.msg.startswith("Invalid control") and after.startswith(("\n", "\r"))
+    if is_last and (ends_early or breaks_in_text):
+        return flaw("is cut off: the file ends inside a row", "copy the file again, or complete or delete that row")
+    if after.startswith("\ufeff"):
+        return flaw("starts with a byte-order mark, as where files were joined", "delete that invisible character")
+    if error.msg == "Extra data":
+        if after.startswith(","):
+            return flaw("has a comma after the row", "delete the comma at the end of each line")
+        return flaw(f"has more after the end of the JSON, at {near}")
+    if (after.startswith(("]", "}")) and before.rstrip().endswith(",")) or "trailing comma" in error.msg:
+        return flaw(f"has a comma too many, at {near}", "delete the comma before the closing bracket")
+    if isinstance(literal(text), dict | list):
+        return flaw("is Python, not JSON", "write each row with json.dumps(row), not str(row) or print(row)")
+    if breaks_in_text:
+        return flaw("ends inside a text", "write a line break within a text as \\n, and close the quotes")
+    if error.msg.startswith("Invalid control"):
+        return flaw(f"has a raw tab or control character, at {near}", f"write a tab as \\t, or {_DUMPS}")
+    if "escape" in error.msg:
+        return flaw(f"has a lone backslash, at {near}", f"write it as \\\\, or {_DUMPS}")
+    if error.msg.startswith("Expecting ',' d") and before.rstrip(" ").endswith('"') and not ends_early:
+        return flaw(f"has an unescaped quote or lacks a comma, at {near}", 'write a quote within a text as \\"')
+    return flaw(f"is not JSON ({error.msg.lower()}), at {near}")

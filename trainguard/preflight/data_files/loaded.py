@@ -1,0 +1,166 @@
+"""Compares what the loader gave with what the run needs, and looks in the files for the reason of a difference."""
+
+import codecs
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from trainguard.facts.data_files import AbsentColumns, Flaw, Misread, SplitFiles
+from trainguard.preflight.data_files import csv_file, encoding, json_file
+from trainguard.preflight.data_files.lines import format_of, head
+from trainguard.preflight.data_files.loading import diagnosing, split_name, stop
+from trainguard.preflight.data_files.locate import Files
+from trainguard.preflight.intake import Intake
+
+# A stream has no table to ask, so this many of its rows stand for it.
+STREAM_ROWS = 1000
+_SAMPLE_ROWS = 20
+
+Row = dict[str, Any]
+
+
+def inspect_loaded(
+    intake: Intake | None,
+    dataset: Any,
+    files: Files | Sequence[Path],
+    split: str,
+    wanted: Sequence[tuple[str, ...]],
+    *,
+    or_first: bool = False,
+) -> None:
+    """Judges one loaded split. `or_first` says that the run takes the first column where the wanted one is absent."""
+    if intake is None:
+        return
+    paths = list(files.get(split, ()) if isinstance(files, dict) else files)
+    limit = None if hasattr(dataset, "__len__") else STREAM_ROWS
+    with diagnosing(intake, {split: paths} if limit else {}):
+        rows = list(islice(_without_media(dataset), limit or _SAMPLE_ROWS))
+    if not rows:
+        return
+    label = split_name(split)
+    intake.feed(SplitFiles(split, tuple(map(str, paths))), label)
+    columns = list(dataset.column_names or rows[0])
+    needed = next((names for names in wanted if set(names) <= set(columns)), None if wanted else ())
+    if needed is None and or_first and _first_is_the_text(columns, rows, wanted):
+        needed = (columns[0],)
+    names = [name for names in wanted for name in names]
+    is_as_named = bool(needed) and needed in wanted
+
+    flaws = [flaw for path in paths if (flaw := _shape_flaw(path, names, check_header=not is_as_named))]
+    if not any(flaw.fatal for flaw in flaws):
+        flaws += _wrapped(rows, names, paths) if needed is None else _value_flaws(dataset, rows, needed, paths, limit)
+    for flaw in flaws:
+        intake.feed(Misread(flaw), label)
+    fatal = next((flaw for flaw in flaws if flaw.fatal), None)
+    if fatal and (intake.has_found("data-file-misread") or (needed is None and not or_first)):
+        stop(intake, fatal, "data-file-misread")
+    if needed is None:
+        fallback = columns[0] if or_first and columns else None
+        intake.feed(AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _top(paths), fallback), label)
+        if intake.has_found("column-missing") or not or_first:
+            stop(intake, Flaw(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
+
+
+def _without_media(dataset: Any) -> Any:
+    """Rows as they are stored, so that no image or sound is decoded."""
+    if not hasattr(dataset, "__len__"):
+        return dataset
+    return dataset.with_format("arrow")[:_SAMPLE_ROWS].to_pylist()
+
+
+def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tuple[str, ...]]) -> bool:
+    """It is, unless another column has the wanted name in other letters, or holds more text."""
+    names = {name for names in wanted for name in names}
+    if any(column.strip().lower() in names for column in columns[1:]):
+        return False
+    sizes = [sum(len(row[name]) for row in rows if isinstance(row.get(name), str)) for name in columns]
+    return any(sizes) and (sizes[0] == max(sizes) or columns[0].strip().lower() in names)
+
+
+def _shape_flaw(path: Path, names: list[str], *, check_header: bool) -> Flaw | None:
+    form = format_of(path)
+    if form and (flaw := encoding.other_file(path)) and not head(path).startswith(b"PK"):  # The loader unpacks these.
+        return flaw
+    if form == "text" and head(path).startswith(codecs.BOM_UTF8):
+        cause = "the byte-order mark is read as part of the first line's text"
+        return Flaw(f"{path}:1", cause, "save the file as UTF-8 without a byte-order mark", fatal=False)
+    return csv_file.header_flaw(path, names) if form == "csv" and check_header else None
+
+
+def _wrapped(rows: list[Row], names: list[str], paths: list[Path]) -> Iterator[Flaw]:
+    """A file that is one object, with the rows under a key."""
+    for key, value in rows[0].items() if len(rows) <= len(paths) else ():
+        if isinstance(value, list) and value and isinstance(value[0], dict) and set(names) & set(value[0]):
+            cause = f"the rows are inside the key {key!r}, so the whole file is read as one row"
+            yield Flaw(_top(paths), cause, f"save only the list that is under {key!r}")
+
+
+def _value_flaws(
+    dataset: Any, rows: list[Row], needed: tuple[str, ...], paths: list[Path], limit: int | None
+) -> list[Flaw]:
+    gaps = {name: row for name in needed if (row := _first_gap(dataset, rows, name, limit)) is not None}
+    is_mixed = any(_is_mixed(dataset, rows, name, limit) for name in needed)
+    texts = [name for name in needed if isinstance(rows[0].get(name), str)]
+    flaws: list[Flaw] = []
+    for path in paths:
+        if format_of(path) == "csv":
+            flaws += csv_file.row_flaws(path, needed, limit)
+        elif format_of(path) == "json" and (
+            gaps or is_mixed or (not limit and any(json_file.may_hold_other_than_text(path, name) for name in texts))
+        ):
+            flaws += json_file.row_flaws(path, needed, limit)
+    if any(flaw.fatal for flaw in flaws):
+        return flaws
+    where = str(paths[0]) if len(paths) == 1 else None
+    for name, row in gaps.items():
+        flaws.append(Flaw(where, f"row {row} has None in {name!r}", "fill it in, or filter such rows out"))
+    return flaws + [flaw for name in needed if (flaw := _kind_flaw(name, rows, paths))]
+
+
+def _first_gap(dataset: Any, rows: list[Row], name: str, limit: int | None) -> int | None:
+    if limit:
+        return next((index for index, row in enumerate(rows) if row.get(name) is None), None)
+    if dataset.data.column(name).null_count:
+        size = 10_000
+        for number, table in enumerate(dataset.select_columns(name).with_format("arrow").iter(size)):
+            if table[name].null_count:
+                return number * size + table[name].is_null().to_pylist().index(True)
+    return None
+
+
+def _is_mixed(dataset: Any, rows: list[Row], name: str, limit: int | None) -> bool:
+    if limit:
+        return len({json_file.kind(row.get(name)) for row in rows}) > 1
+    return getattr(dataset.data.schema.field(name).type, "extension_name", None) == "arrow.json"
+
+
+def _kind_flaw(name: str, rows: list[Row], paths: list[Path]) -> Flaw | None:
+    values = [row[name] for row in rows if row.get(name) is not None]
+    if values and name == "text" and not any(isinstance(value, str) for value in values):
+        cause = f"{name!r} holds {json_file.kind(values[0])}, not a text"
+        return Flaw(_top(paths), cause, 'save the data as JSON Lines with one text in each row: {"text": "..."}')
+    if values and name != "text" and all(map(_is_encoded_chat, values)):
+        cause = f"{name!r} holds a string, not a list: the messages are JSON-encoded twice, or were saved as text"
+        return Flaw(_top(paths), cause, "save JSON Lines, calling json.dumps on the whole row and not on the messages")
+    return None
+
+
+def _is_encoded_chat(value: Any) -> bool:
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return False
+    try:
+        turns = json.loads(value)
+    except (ValueError, RecursionError):
+        turns = json_file.literal(value)
+    if not isinstance(turns, list) or not turns:
+        return False
+    return all(
+        isinstance(turn, dict) and ({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn))
+        for turn in turns
+    )
+
+
+def _top(paths: list[Path]) -> str | None:
+    return next((f"{path}:1" if format_of(path) else str(path) for path in paths), None)

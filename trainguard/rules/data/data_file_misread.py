@@ -1,0 +1,54 @@
+"""The run's loader reads a data file as something else than was meant.
+
+Why: nothing is raised at loading. The run trains on the wrong text, or on its own test set, or dies at the first row
+that became None.
+
+Example:
+    text;topic
+    Hello there;greeting      # one column, named "text;topic"
+
+Fix:
+    text,topic
+    Hello there,greeting
+
+Quiet for: byte-order marks in CSV and JSON, Windows line ends, blank lines, JSON arrays, quoted commas and line
+breaks, gaps in columns that the run does not use, and the shards of one split. It is a warning where the run still
+gets usable rows.
+
+Reports: https://github.com/huggingface/datasets/issues/4467
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from trainguard.facts.data_files import Misread, SplitFiles
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error", "warning")
+
+TRAINING = frozenset({"train", "training"})
+HELD_OUT = frozenset({"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"})
+
+
+@RULE.on(Misread)
+def judge(fact: Misread, setup: Setup) -> Iterator[Finding]:
+    flaw = fact.flaw
+    yield RULE.finding("error" if flaw.fatal else "warning", flaw.cause, fix=flaw.fix, location=flaw.location)
+
+
+@RULE.on(SplitFiles)
+def judge_merge(fact: SplitFiles, setup: Setup) -> Iterator[Finding]:
+    words = {path: set(re.findall("[a-z]+", "/".join(PurePath(path).parts[-2:]).lower())) for path in fact.paths}
+    shared = set.intersection(*words.values()) if words else set()  # The data set's own name marks no split.
+    training = [path for path in words if (words[path] - shared) & TRAINING]
+    held_out = [path for path in words if (words[path] - shared) & HELD_OUT and path not in training]
+    if training and held_out:
+        yield RULE.warning(
+            f"training and held-out files are merged: {training[0]} and {held_out[0]} are both loaded "
+            f"into the {fact.split} split",
+            fix="name each split's files by themselves; a list or a wildcard makes one split of all that it matches",
+            location=held_out[0],
+        )

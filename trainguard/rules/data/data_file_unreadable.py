@@ -1,0 +1,29 @@
+"""The run's loader raises on a data file.
+
+Why: the job dies after its wait in the queue, with an error that names neither the line nor the cause.
+
+Example:
+    {"text": "Press "reset" twice."}
+
+Fix:
+    {"text": "Press \\"reset\\" twice."}   # or write each row with json.dumps
+
+Quiet for: every file that the loader reads. The file is examined only after the run's own loader has failed on it.
+
+Reports: https://github.com/huggingface/datasets/issues/5955, https://github.com/huggingface/datasets/issues/6460
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.data_files import Unreadable
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error")
+
+
+@RULE.on(Unreadable)
+def judge(fact: Unreadable, setup: Setup) -> Iterator[Finding]:
+    flaw = fact.flaw
+    yield RULE.error(f"the data cannot be loaded: {flaw.cause}", fix=flaw.fix, location=flaw.location)
