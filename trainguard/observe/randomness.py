@@ -15,6 +15,12 @@ class RandomState:
         self._torch = torch.get_rng_state()
         self._cuda = torch.cuda.get_rng_state() if devices and torch.cuda.is_initialized() else None
 
+    def has_moved(self) -> bool:
+        """Whether anything has been drawn on the CPU since."""
+        now = RandomState()
+        same_numpy = all(map(np.array_equal, now._numpy, self._numpy))
+        return not (now._python == self._python and same_numpy and torch.equal(now._torch, self._torch))
+
     def restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)

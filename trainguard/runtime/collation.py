@@ -72,6 +72,8 @@ class Collation:
         self._fresh_rows = _builds_rows_afresh(dataset)
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
         self._wary = True
+        # Saving the random state costs as much as all the checks, so it is done only for a collator that draws from it.
+        self._draws = False
         self._replay_helps = True
         self._built, self._opening = 0, OPENING_BATCHES if first_pass else 0
         self._harmless: set[tuple[Any, bool]] = set()
@@ -80,7 +82,8 @@ class Collation:
     def __call__(self, source: Any) -> Parcel:
         request = source if type(source) is Request else None
         parcel = Parcel(rows=_row_numbers(request.indices) if request else ())
-        log, state = WriteLog() if self._wary else None, RandomState()
+        log = WriteLog() if self._wary else None
+        state = RandomState() if self._wary or self._draws else None
         stage: Literal["data set", "collator"] = "data set"
         rows = None
         self._built += 1
@@ -111,8 +114,9 @@ class Collation:
         return parcel
 
     def _inspect(
-        self, parcel: Parcel, request: Request | None, rows: Any, log: WriteLog | None, state: RandomState
+        self, parcel: Parcel, request: Request | None, rows: Any, log: WriteLog | None, state: RandomState | None
     ) -> None:
+        self._draws = self._draws or (state is not None and state.has_moved())
         tensors = tensors_of(parcel.batch)
         parcel.columns = columns = measure(tensors)
         ids = columns.get("input_ids")
@@ -125,7 +129,8 @@ class Collation:
 
         def replay(second_log: WriteLog) -> Any:
             with randomness_kept(devices=False), second_log:
-                state.restore()
+                if state is not None:
+                    state.restore()
                 again = request.read() if request else rows
                 try:
                     return self._collate(row_tools.copy_rows(again, second_log.new_list))
