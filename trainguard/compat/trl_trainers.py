@@ -1,6 +1,7 @@
 """TRL's trainers around a model without weights. All of it is private in TRL 0.24 to 1.x."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,16 +51,15 @@ def fresh_model(config: Any, *, empty: bool, trust_remote_code: bool, **options:
     return model
 
 
-def resizable(model: Any) -> Any:
-    """A context in which a cloned chat template can add tokens: new rows are otherwise drawn from the old values."""
-    return mock.patch.object(
-        model, "resize_token_embeddings", partial(model.resize_token_embeddings, mean_resizing=False)
-    )
+@contextmanager
+def without_values(model: Any) -> Iterator[None]:
+    """While a trainer is built around a model on the meta device, which can be neither moved nor averaged.
 
-
-def pinned(model: Any) -> Any:
-    """A context in which accelerate cannot move a reference model off the meta device."""
-    return mock.patch.object(model, "to", lambda *_, **__: model)
+    accelerate moves a reference model, and a cloned chat template draws new embeddings from the old ones' mean.
+    """
+    resize = partial(model.resize_token_embeddings, mean_resizing=False)
+    with mock.patch.multiple(model, to=lambda *_, **__: model, resize_token_embeddings=resize):
+        yield
 
 
 def load_mixture(mixture: Any) -> Any:

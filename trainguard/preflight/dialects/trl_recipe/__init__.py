@@ -1,6 +1,7 @@
 """What the `trl sft` and `trl dpo` dialects share. A `method` is "SFT" or "DPO"."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,13 @@ from trainguard.preflight.errors import BadInput, blaming
 from trainguard.preflight.intake import Intake
 
 
+@dataclass(frozen=True)
+class ParserKeys:
+    """What TRL's parser reads for itself."""
+
+    env: dict[str, Any] | None = None
+
+
 def schemas(config: Config, method: str) -> tuple[type, ...]:
     """The dataclasses that TRL's own parser fills, in its order."""
     if find_spec("trl") is None:
@@ -19,7 +27,8 @@ def schemas(config: Config, method: str) -> tuple[type, ...]:
     with blaming("config", "cannot import TRL (pip install --upgrade 'trainguard[trl]')", str(config.path)):
         import trl
 
-        return trl.ScriptArguments, getattr(trl, f"{method}Config"), trl.ModelConfig, trl.DatasetMixtureConfig
+        training = getattr(trl, f"{method}Config")
+        return trl.ScriptArguments, training, trl.ModelConfig, trl.DatasetMixtureConfig, ParserKeys
 
 
 def build(

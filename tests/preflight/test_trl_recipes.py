@@ -1,0 +1,220 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+import trainguard
+from tests import kit
+from trainguard.preflight.config_file import read_config
+from trainguard.preflight.dialects import trl_dpo, trl_sft
+from trainguard.preflight.errors import BadInput, Reported
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.trainer import check_into
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+
+def template(condition="true", otherwise=""):
+    turn = "{{ 'w5' if m.role == 'user' else 'w6' if m.role == 'assistant' else m.role }} {{ m.content }} </s> "
+    loop = "{% for m in messages %}{% if " + condition + " %}" + turn + "{% else %}" + otherwise + "{% endif %}"
+    return loop + "{% endfor %}{% if add_generation_prompt %}w6 {% endif %}"
+
+
+KNOWN = "m.role in ('user', 'assistant')"
+COPYING, DROPPING, REJECTING = template(), template(KNOWN), template(KNOWN, "{{ raise_exception('no such role') }}")
+
+
+def words(count, start=0):
+    return " ".join(f"w{10 + (start + index) % 50}" for index in range(count))
+
+
+def chat(number, roles=("user", "assistant"), keys=("role", "content")):
+    return [dict(zip(keys, (role, words(3, number + 7 * turn)), strict=True)) for turn, role in enumerate(roles)]
+
+
+def chats(*shape, column="messages"):
+    return [{column: chat(number, *shape)} for number in range(8)]
+
+
+def answers(*prompts):
+    return [{"prompt": words(size, row), "completion": f" {words(4, row)} </s>"} for row, size in enumerate(prompts)]
+
+
+def pairs(*prompts):
+    return [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": " w7 </s>"} for row in answers(*prompts)]
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    def write(rows, chat_template=COPYING, **keys):
+        folder, data, path = tmp_path / "model", tmp_path / "rows.jsonl", tmp_path / "recipe.yaml"
+        kit.model(max_position_embeddings=128).config.save_pretrained(folder)
+        kit.tokenizer(chat_template=chat_template).save_pretrained(folder)
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        values = {
+            "model_name_or_path": str(folder),
+            "datasets": [{"path": "json", "data_files": str(data)}],
+            "output_dir": str(tmp_path / "out"),
+            "per_device_train_batch_size": 4,
+        }
+        path.write_text(yaml.safe_dump(values | keys))
+        return read_config(path)
+
+    return write
+
+
+def prepared(config, dialect=trl_sft):
+    intake = Intake()
+    return dialect.build(config, scratch=config.path.parent / "scratch", intake=intake), intake
+
+
+def checked(config, dialect=trl_sft):
+    job, intake = prepared(config, dialect)
+    return job, check_into(intake.report, job.trainer, **intake.settings)
+
+
+def skipped(report):
+    return {entry.rule for entry in report.skipped}
+
+
+def test_a_gpu_recipe_is_checked_without_weights_and_leaves_nothing(recipe, tmp_path):
+    machine = {"attn_implementation": "flash_attention_2", "load_in_4bit": True, "bf16": True}
+    outside = {"push_to_hub": True, "report_to": ["wandb"], "dtype": "bfloat16"}
+    job, report = checked(recipe(chats(), use_peft=True, packing=True, max_length=32, **machine, **outside))
+    assert kit.loud(report) == [] and report.verdict == "pass"
+    assert set(job.neutralised) == set(machine) and "packed-sample-leak" in skipped(report)
+    assert isinstance(job.trainer, trl.SFTTrainer) and job.trainer.model.get_input_embeddings().weight.is_meta
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("keys", [{}, {"use_peft": True}, {"precompute_ref_log_probs": True}])
+def test_dpo_needs_no_weights_for_its_reference(recipe, keys):
+    _, report = checked(recipe(pairs(*[4] * 8), **keys), trl_dpo)
+    assert kit.loud(report) == [] and report.coverage.rows == 8 and "answers-truncated" not in skipped(report)
+
+
+@pytest.mark.parametrize("keys", [{}, {"packing": True}, {"padding_free": True, "max_length": None}])
+def test_the_check_sees_the_batches_of_the_run(recipe, keys):
+    config = recipe(chats(), **{"max_length": 32, "bf16": False, "use_cpu": True} | keys)
+    trainers = prepared(config)[0].trainer, trl_sft.build(config).trainer
+    first, second = (built.data_collator(list(built.train_dataset)) for built in trainers)
+    assert first.keys() == second.keys() and all(first[key].equal(second[key]) for key in ("input_ids", "labels"))
+
+
+def test_a_cloned_template_adds_its_tokens_to_a_weightless_model(recipe, tmp_path):
+    donor = kit.tokenizer(chat_template=COPYING)
+    donor.add_tokens(["<turn>"], special_tokens=True)
+    donor.save_pretrained(tmp_path / "donor")
+    job, report = checked(
+        recipe(chats(), chat_template=None, chat_template_path=str(tmp_path / "donor"), use_peft=True)
+    )
+    assert job.trainer.model.config.vocab_size == 128 and report.verdict == "pass"
+
+
+def test_remote_code_needs_the_recipes_trust(recipe, tmp_path):
+    config = recipe(chats())
+    (tmp_path / "model/config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}}')
+    (tmp_path / "model/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(BadInput, match="custom code"):
+        prepared(config)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_evaluation_needs_its_split(recipe):
+    with pytest.raises(BadInput, match="set test_split_size"):
+        prepared(recipe(chats(), eval_strategy="epoch"))
+    job, _ = prepared(recipe(chats(), eval_strategy="epoch", test_split_size=0.25))
+    assert len(job.trainer.eval_dataset) == 2
+
+
+def test_a_dropped_role_is_found_at_its_line(recipe):
+    rows = chats()
+    rows[5] = {"messages": chat(5, ("human", "gpt"))}
+    job, intake = prepared(recipe(rows, DROPPING))
+    assert len(job.trainer.train_dataset) == 7  # TRL lost the row without a word.
+    finding = kit.only(intake.report, "chat-role-unknown")
+    assert finding.severity == "error" and finding.location.endswith("rows.jsonl:6")
+    assert finding.fix == "rename 'human' to 'user' and 'gpt' to 'assistant'"
+
+
+@pytest.mark.parametrize(
+    ("rows", "chat_template", "severity", "effect"),
+    [
+        (chats(("human", "gpt")), COPYING, "error", "copied"),
+        (chats(("User", "assistant")), COPYING, "warning", "copied"),
+        (chats(("system", "user", "assistant")), DROPPING, "warning", "dropped"),
+        (chats(("user", "assistant"), ("role", "text")), COPYING, "error", "unread"),
+    ],
+)
+def test_messages_that_the_template_misreads(recipe, rows, chat_template, severity, effect):
+    finding = kit.only(prepared(recipe(rows, chat_template))[1].report, "chat-role-unknown")
+    assert (finding.severity, finding.evidence["effect"]) == (severity, effect)
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [(chats(("human", "gpt")), "no such role"), (chats(("user", "assistant"), ("from", "value")), "'from'")],
+)
+def test_messages_that_stop_trl_are_a_finding(recipe, rows, said, tmp_path):
+    config, intake = recipe(rows, REJECTING), Intake()
+    with pytest.raises(Reported):
+        trl_sft.build(config, scratch=tmp_path / "scratch", intake=intake)
+    assert said in kit.only(intake.report, "chat-role-unknown").message
+
+
+@pytest.mark.parametrize(
+    ("rows", "chat_template"),
+    [
+        (chats(("user", "assistant"), ("from", "value"), column="conversations"), REJECTING),
+        (chats(("narrator", "user", "assistant")), COPYING),
+        (chats(("user", "gpt")), COPYING.replace("== 'assistant'", "in ('assistant', 'gpt')")),
+        ([{"messages": [message | {"id": "x"} for message in chat(0)]}], DROPPING),
+    ],
+)
+def test_chats_that_only_look_foreign(recipe, rows, chat_template):
+    assert prepared(recipe(rows, chat_template))[1].report.findings == []
+
+
+@pytest.mark.parametrize(("dialect", "make"), [(trl_sft, answers), (trl_dpo, pairs)])
+def test_cut_answers_and_the_limit_that_keeps_them(recipe, dialect, make):
+    rows = make(*[4] * 7, 10, 10, 20)
+    job, intake = prepared(recipe(rows, max_length=12), dialect)
+    assert len(job.trainer.train_dataset) == 9
+    finding = kit.only(intake.report, "answers-truncated")
+    assert finding.severity == "warning" and intake.report._summary["train"]["truncated"] == 0.3
+    assert [finding.evidence[key] for key in ("cut", "lost", "limit_for_99_percent")] == [3, 1, 25]
+    assert prepared(recipe(rows, max_length=25), dialect)[1].report.findings == []
+
+
+def test_losing_most_answers_is_an_error_with_packing_too(recipe):
+    _, intake = prepared(recipe(answers(4, 20, 20), max_length=12, packing=True))
+    assert kit.only(intake.report, "answers-truncated").severity == "error"
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys"),
+    [(answers(20, 20), {"packing": True, "packing_strategy": "wrapped"}), ([{"text": words(30)}] * 2, {})],
+)
+def test_long_rows_that_lose_no_answer(recipe, rows, keys):
+    assert prepared(recipe(rows, max_length=12, **keys))[1].report.findings == []
+
+
+def test_a_built_trainer_has_its_roles_judged_and_its_cuts_skipped(tmp_path):
+    built = trl.SFTTrainer(
+        kit.model(),
+        kit.arguments(tmp_path, trl.SFTConfig),
+        train_dataset=datasets.Dataset.from_list(chats(("human", "gpt"))),
+        processing_class=kit.tokenizer(chat_template=COPYING),
+    )
+    report = trainguard.check(built)
+    assert "chat-role-unknown" in kit.loud(report) and "answers-truncated" in skipped(report)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("dialect", "name"), [(trl_sft, "sft"), (trl_dpo, "dpo")])
+def test_the_shipped_recipes_are_quiet(dialect, name, tmp_path):
+    intake = Intake()
+    job = dialect.build(read_config(Path(f"configs/smollm2-{name}-lora.yaml")), scratch=tmp_path, intake=intake)
+    assert kit.loud(check_into(intake.report, job.trainer)) == [] and job.unread == []
