@@ -16,7 +16,7 @@ def missing(target: str, *, module: bool) -> str | None:
     if not all(target.split(".")) or target.endswith(".py") or os.sep in target:
         return f"{target!r} is not a module's name, such as package.train"
     top, path = target.partition(".")[0], sys.path
-    sys.path = [os.getcwd(), *path]
+    sys.path = [str(Path.cwd()), *path]
     try:
         found = top in sys.modules or any(finder.find_spec(top, None) for finder in sys.meta_path)
     finally:
@@ -28,13 +28,13 @@ def launch(target: str, arguments: Sequence[str], *, module: bool) -> None:
     """Whatever the target raises comes through. `sys.argv`, `sys.path` and `__main__` are put back afterwards."""
     argv, path, main = sys.argv, sys.path[:], sys.modules["__main__"]
     sys.argv = ["-m" if module else target, *arguments]
-    sys.path.insert(0, os.getcwd() if module else str(Path(target).resolve().parent))
+    sys.path.insert(0, str(Path.cwd()) if module else str(Path(target).resolve().parent))
     importlib.invalidate_caches()
     try:
         if module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
-            _run_file(os.path.abspath(target))
+            _run_file(str(Path(target).absolute()))
     finally:
         sys.argv, sys.path[:], sys.modules["__main__"] = argv, path, main
 

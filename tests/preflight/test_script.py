@@ -12,12 +12,12 @@ from trainguard.preflight.script import check_script
 
 HEAD = """\
 import sys, torch, transformers
-from transformers import *
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM, Trainer, TrainingArguments
 from tests import kit
 def build(model, cls=Trainer, data=None, callbacks=None, **args):
     args = TrainingArguments("runs/out", **args)
     return cls(model, args, kit.collate, data or kit.rows(), kit.rows(seed=1), callbacks=callbacks)
-""".replace("*\n", "AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM, Trainer, TrainingArguments\n", 1)
+"""
 LOAD = "model = AutoModelForCausalLM.from_pretrained('model')\n"
 BAD_ROWS = "[*kit.rows(), {'input_ids': [5, 6, 64, 2]}]"
 
@@ -25,7 +25,7 @@ BAD_ROWS = "[*kit.rows(), {'input_ids': [5, 6, 64, 2]}]"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    kit.model().config.save_pretrained("model")  # No weights: loading any would fail.
+    kit.model(architectures=["LlamaForCausalLM"]).config.save_pretrained("model")  # No weights: loading any would fail.
 
 
 def check(body, *arguments, head=HEAD, load_weights=False, **settings):
@@ -33,10 +33,6 @@ def check(body, *arguments, head=HEAD, load_weights=False, **settings):
     intake = Intake(**settings)
     check_script("train.py", arguments, module=False, intake=intake, max_rows=None, load_weights=load_weights)
     return intake.report
-
-
-def rules(report):
-    return [finding.rule for finding in kit.loud(report)]
 
 
 def test_a_gpu_script_passes_and_leaves_nothing():
@@ -57,7 +53,7 @@ def test_a_gpu_script_passes_and_leaves_nothing():
         trainer.train()
         open("after", "w")
     """)
-    assert (report.verdict, rules(report)) == ("pass", [])
+    assert (report.verdict, kit.loud(report)) == ("pass", [])
     assert report.coverage.rows == 32
     assert sorted(path.name for path in Path().iterdir()) == ["model", "train.py"]
     (off,) = [entry.reason for entry in report.skipped if entry.rule == "script"]
@@ -90,8 +86,10 @@ def test_the_scripts_own_guard_settings_hold():
         LOAD
         + f"import trainguard\nbuild(model, data={BAD_ROWS}, callbacks=[trainguard.TrainGuardCallback(%s)]).train()"
     )
-    assert "token-id-out-of-range" in rules(check(script % ""))
-    assert "token-id-out-of-range" not in rules(check(script % "ignore=['token-id-out-of-range']", ignore=["update"]))
+    assert "token-id-out-of-range" in kit.loud(check(script % ""))
+    assert "token-id-out-of-range" not in kit.loud(
+        check(script % "ignore=['token-id-out-of-range']", ignore=["update"])
+    )
     assert check(script % "severity={'token-id-out-of-range': 'note'}").findings[0].severity == "note"
 
 

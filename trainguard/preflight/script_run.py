@@ -16,6 +16,7 @@ from trainguard.observe.kernels import load_failure
 from trainguard.observe.source import place, raised_at
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
 from trainguard.preflight.intake import Intake
+from trainguard.preflight.preparation import watching_preparation
 from trainguard.preflight.trainer import check_into
 from trainguard.runtime.callback import TrainGuardCallback
 from trainguard.settings import resolve
@@ -41,7 +42,8 @@ class ScriptRun:
             spare_the_machine(self._swaps, trainers.switched_off, weights=self._load_weights)
             stay_on_the_host(self._swaps)
             try:
-                launch(self._target, arguments, module=module)
+                with watching_preparation(self._intake):
+                    launch(self._target, arguments, module=module)
             except BadInput:
                 raise
             except (_Checked, Exception, SystemExit) as error:

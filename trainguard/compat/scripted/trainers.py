@@ -6,8 +6,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 import transformers
+from huggingface_hub import constants
 
 from trainguard.compat import weightless
 from trainguard.compat.scripted.devices import is_weightless
@@ -36,6 +38,7 @@ class IdleTrainers:
 
     def install(self, swaps: Swaps) -> None:
         self._swaps = swaps
+        self._cleanup.enter_context(mock.patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", new=True))
         swaps.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
         swaps.wrap(transformers.Trainer, "__init__", self._construct)
         self._stop(transformers.Trainer)

@@ -24,3 +24,18 @@ class ClassificationKeys(PairedKeys):
     shuffle_train_dataset: bool = False
     shuffle_seed: int = 42
     metric_name: str | None = None
+
+    @property
+    def names_its_columns(self) -> bool:
+        """`run_classification.py` joins the named columns into one text. `run_glue.py` finds a pair by itself."""
+        return bool(self.text_column_names or self.label_column_name or self.remove_columns)
+
+
+GLUE = "nyu-mll/glue"
+GLUE_COLUMNS = {
+    **dict.fromkeys(("cola", "sst2"), ("sentence",)),
+    **dict.fromkeys(("mrpc", "rte", "stsb", "wnli"), ("sentence1", "sentence2")),
+    "mnli": ("premise", "hypothesis"),
+    "qnli": ("question", "sentence"),
+    "qqp": ("question1", "question2"),
+}

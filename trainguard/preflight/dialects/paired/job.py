@@ -1,0 +1,47 @@
+"""The arguments, the model and the Trainer."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from trainguard.compat import weightless
+from trainguard.preflight.config_file import Config
+from trainguard.preflight.dialects.language_modeling.keys import Keys
+from trainguard.preflight.dialects.language_modeling.model import _dtype, _has_weights, _hub_options
+from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.fields import typed_values
+
+
+def read_arguments(config: Config, schema: type, scratch: Path | None) -> tuple[Any, list[str]]:
+    """Trainer's arguments, and the names of those that were switched off for the check."""
+    values, neutralised = typed_values(config, schema), list[str]()
+    with blaming("config", "Trainer refuses these arguments", str(config.path)):
+        if scratch:
+            values, neutralised = weightless.arguments(values, scratch)
+        return schema(**values), neutralised
+
+
+def pad_multiple(config: Config) -> int | None:
+    return 8 if typed_values(config, transformers.TrainingArguments).get("fp16") else None
+
+
+def require_positive(config: Config, keys: Any, *names: str) -> None:
+    for name in names:
+        if (value := getattr(keys, name)) is not None and value < 1:
+            raise BadInput("config", f"{name} must be at least 1, not {value}", config.where(name))
+
+
+def load_model(auto: Any, config: Config, keys: Keys, model_config: Any, *, weights: bool, **loading: Any) -> Any:
+    source, dtype = keys.model_name_or_path, _dtype(config, keys, model_config)
+    with blaming("model", "cannot build the model", config.where("model_name_or_path", "config_name")):
+        if not weights:
+            return weightless.model(auto, model_config, trust_remote_code=keys.trust_remote_code, dtype=dtype)
+        if source and _has_weights(source):
+            return auto.from_pretrained(source, config=model_config, dtype=dtype, **loading, **_hub_options(keys))
+        return auto.from_config(model_config, trust_remote_code=keys.trust_remote_code, dtype=dtype)
+
+
+def make_trainer(cls: type, config: Config, rows: dict[str, Any], **parts: Any) -> Any:
+    with blaming("config", "Trainer refuses this job", str(config.path)):
+        return cls(train_dataset=rows["train"], eval_dataset=rows.get("validation"), **parts)

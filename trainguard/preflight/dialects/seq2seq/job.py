@@ -1,0 +1,118 @@
+"""Prepares the job as `run_summarization.py` and `run_translation.py` do."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from trainguard.compat import weightless
+from trainguard.preflight.config_file import Config
+from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects.language_modeling.keys import read_keys
+from trainguard.preflight.dialects.language_modeling.model import load_model_config, load_tokenizer
+from trainguard.preflight.dialects.paired import job
+from trainguard.preflight.dialects.paired.data import Columns, Splits, texts
+from trainguard.preflight.dialects.seq2seq.keys import Seq2SeqKeys
+from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.fields import typed_values
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.user_collator import make_collator
+
+_IGNORED = -100
+# The summarization script knows these data sets, whose first two columns are not the text and its summary.
+_KNOWN_COLUMNS = {
+    "amazon_reviews_multi": ("review_body", "review_title"),
+    "psc": ("extract_text", "summary_text"),
+    "samsum": ("dialogue", "summary"),
+    "thaisum": ("body", "summary"),
+    "xglue": ("news_body", "news_title"),
+}
+
+
+class _CheckedTrainer(weightless.WeightlessTrainer, transformers.Seq2SeqTrainer):
+    pass
+
+
+def build_job(
+    config: Config, scratch: Path | None, collator: Callable[..., Any] | None, intake: Intake, *, weights: bool
+) -> Job:
+    keys, common = Seq2SeqKeys(**typed_values(config, Seq2SeqKeys)), read_keys(config)
+    job.require_positive(config, keys, "max_source_length", "max_target_length", "val_max_target_length", "num_beams")
+    if bool(keys.source_lang) != bool(keys.target_lang):
+        raise BadInput("config", "set both source_lang and target_lang", config.where("source_lang", "target_lang"))
+    args, neutralised = job.read_arguments(config, transformers.Seq2SeqTrainingArguments, scratch)
+    args.generation_max_length = args.generation_max_length or keys.val_max_target_length or keys.max_target_length
+    args.generation_num_beams = keys.num_beams
+    model_config, tokenizer = load_model_config(config, common), load_tokenizer(config, common)
+    transformers.set_seed(args.seed)
+    model = job.load_model(transformers.AutoModelForSeq2SeqLM, config, common, model_config, weights=weights)
+    with blaming("model", "cannot fit the model to this job", config.where("model_name_or_path", "config_name")):
+        _fit(model, tokenizer, keys)
+
+    splits = Splits(config, common, intake)
+    splits.choose(evaluates=args.do_eval)
+    columns = _columns(keys, splits.raw["train"].column_names)
+    splits.require(columns)
+    rows = splits.mapped(partial(_encode, keys=keys, tokenizer=tokenizer, columns=columns), keep_columns=False)
+
+    if collator:
+        collator = make_collator(collator, tokenizer)
+    elif keys.source_lang and keys.pad_to_max_length:
+        collator = transformers.default_data_collator
+    else:
+        padding = _IGNORED if keys.ignore_pad_token_for_loss else tokenizer.pad_token_id
+        collator = transformers.DataCollatorForSeq2Seq(
+            tokenizer, model=model, label_pad_token_id=padding, pad_to_multiple_of=job.pad_multiple(config)
+        )
+    cls = _CheckedTrainer if scratch else transformers.Seq2SeqTrainer
+    parts = {"model": model, "args": args, "processing_class": tokenizer, "data_collator": collator}
+    return Job(job.make_trainer(cls, config, rows, **parts), [], neutralised)
+
+
+def _fit(model: Any, tokenizer: Any, keys: Seq2SeqKeys) -> None:
+    if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
+    target = keys.target_lang or keys.lang
+    if target and hasattr(tokenizer, "src_lang"):
+        tokenizer.src_lang, tokenizer.tgt_lang = keys.source_lang or target, target
+        if getattr(model.config, "decoder_start_token_id", None) is None:
+            model.config.decoder_start_token_id = tokenizer.convert_tokens_to_ids(target)
+    if getattr(model.config, "decoder_start_token_id", None) is None:
+        raise ValueError("its config has no decoder_start_token_id")
+    positions = getattr(model.config, "max_position_embeddings", keys.max_source_length)
+    if not keys.source_lang and positions < keys.max_source_length:
+        too_long = f"max_source_length is {keys.max_source_length}, and the model has {positions} positions"
+        if keys.resize_position_embeddings is False:
+            raise ValueError(too_long)
+        try:
+            model.resize_position_embeddings(keys.max_source_length)
+        except NotImplementedError:
+            raise ValueError(f"{too_long}, which it cannot extend") from None
+
+
+def _columns(keys: Seq2SeqKeys, present: list[str]) -> tuple[str, ...]:
+    if keys.source_lang:
+        return ("translation",)
+    source, target = _KNOWN_COLUMNS.get(keys.dataset_name or "") or [*present, "summary", "summary"][:2]
+    return keys.text_column or source, keys.summary_column or target
+
+
+def _encode(batch: Columns, *, keys: Seq2SeqKeys, tokenizer: Any, columns: tuple[str, ...]) -> Columns:
+    if keys.source_lang and keys.target_lang:
+        columns = tuple(code.partition("_")[0] for code in (keys.source_lang, keys.target_lang))
+        batch = {code: [(row or {}).get(code) for row in batch["translation"]] for code in columns}
+    else:
+        whole = [at for at, pair in enumerate(zip(*(batch[name] for name in columns), strict=True)) if all(pair)]
+        batch = {name: [batch[name][at] for at in whole] for name in columns}
+    sources, targets = (texts(batch, name) for name in columns)
+    if not sources:
+        return {name: [] for name in (*tokenizer([""]), "labels")}
+    options = {"padding": "max_length" if keys.pad_to_max_length else False, "truncation": True}
+    prefix = keys.source_prefix or ""
+    encoded = tokenizer([prefix + text for text in sources], max_length=keys.max_source_length, **options)
+    labels = tokenizer(text_target=targets, max_length=keys.max_target_length, **options)["input_ids"]
+    if keys.pad_to_max_length and keys.ignore_pad_token_for_loss:
+        labels = [[_IGNORED if token == tokenizer.pad_token_id else token for token in row] for row in labels]
+    return {**encoded, "labels": labels}
