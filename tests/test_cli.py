@@ -73,10 +73,20 @@ def test_a_tokenizer_larger_than_the_embedding_fails(check):
     assert status == 1 and "token-id-out-of-range" in rules_in(report)
 
 
-def test_an_unknown_key_is_listed_with_the_nearest(check):
-    _, report = check("c.yaml", "--set", "lerning_rate=1")
-    (reason,) = [entry["reason"] for entry in report["skipped"] if entry["rule"] == "config"]
-    assert "'lerning_rate'" in reason and "'learning_rate'" in reason
+def test_a_misspelt_key_fails_and_the_rest_is_still_checked(check):
+    status, report = check("c.yaml", "--set", "lerning_rate=1")
+    (finding,) = report["findings"]
+    assert (status, finding["location"], finding["fix"]) == (1, "--set lerning_rate", "write learning_rate")
+    assert report["coverage"]["rows"] > 0
+
+
+@pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]])
+def test_all_after_a_script_is_the_scripts(check, target):
+    Path("train.py").write_text("import json, sys\njson.dump(sys.argv[1:], open('argv.json', 'w'))\n")
+    theirs = ["--strict", "--format", "x", "-m", "--", "--help", "other.py"]
+    status, report = check("--max-rows", "4", *target, *theirs)
+    assert json.loads(Path("argv.json").read_text()) == theirs
+    assert (status, report["verdict"]) == (2, "incomplete")
 
 
 def test_the_users_collator_with_strict_and_ignore(check):
@@ -100,6 +110,9 @@ def test_the_users_collator_with_strict_and_ignore(check):
         (["c.yaml", "--collator", "absent:collate"], "No module named"),
         (["c.yaml", "--max-rows", "0"], "--max-rows"),
         (["c.yaml", "--frobnicate"], "--frobnicate"),
+        (["c.yaml", "--dialect", "trl"], "trl-sft"),
+        (["c.yaml", "seed=1"], "--set"),
+        (["--set", "seed=1", "train.py"], "not with a script"),
         ([], "CONFIG"),
     ],
 )
@@ -107,7 +120,8 @@ def test_bad_input_exits_2_with_one_line(check, capfd, monkeypatch, arguments, m
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert cli.run(["check", *arguments]) == 2
     out, err = capfd.readouterr()
-    assert out == "" and message in err and err.count("\n") == 1
+    assert all(line.startswith("dialect: ") for line in out.splitlines())
+    assert message in err and err.count("\n") == 1
     status, report = check(*arguments)
     assert (status, report["verdict"]) == (2, "incomplete")
     assert message in report["skipped"][0]["reason"]
@@ -143,7 +157,11 @@ def test_rules_lists_and_explains(capfd):
 
 @pytest.mark.parametrize(
     ("arguments", "status"),
-    [(["rules"], 0), (["check", "absent.yaml"], 2), (["check", "c.yaml", "--set", "train_file=absent.txt"], 2)],
+    [
+        (["rules"], 0),
+        (["check", "absent.yaml"], 2),
+        (["check", "c.yaml", "--set", "stage=sft", "--set", "cutoff_len=8"], 2),
+    ],
 )
 def test_quick_answers_import_no_torch(arguments, status):
     command = [sys.executable, "-X", "importtime", "-m", "trainguard", *arguments]

@@ -47,6 +47,13 @@ def test_files_as_windows_saves_them(read, encoding, name):
     assert config.where("run_name").endswith(":2")
 
 
+@pytest.mark.parametrize("name", ["c.yaml", "c.json"])
+def test_nested_repeats_and_keys_on_one_line(read, name):
+    config = read('{"a": {"x": 1,\n"x": 2},\n"b": [{"x": 1}, {"x": 2}], "c": {"x": 1},\n"c": {"x": 1}}', name)
+    places = [(key, entry.where.partition(name)[2]) for key, entry in config.shadowed]
+    assert places == [("a.x", ":1:8"), ("c", ":3:28")]
+
+
 def test_merges_are_no_duplicates(read):
     config = read("base: &base {seed: 1, bf16: true}\n<<: *base\nseed: 2\n")
     assert (values(config)["seed"], values(config)["bf16"], config.shadowed) == (2, True, [])
@@ -75,6 +82,9 @@ REFUSED = {
     "control character": ("c.yaml", "a: 1\nb: \x07\n", r"c.yaml:2: not valid YAML"),
     "code page": ("c.yaml", b"a: 1\nb: caf\xe9\n", r"c.yaml:2: .*UTF-8"),
     "no-break space": ("c.yaml", "a:\xa01\nb: 2\n", r"c.yaml:1: .*no-break space"),
+    "tab": ("c.yaml", "a:\n\tb: 1\n", r"c.yaml:2: .*tab; type spaces"),
+    "curly quotes": ("c.yaml", "a: \u201cb: c\u201d\n", r"c.yaml:1: .*curly"),
+    "curly json": ("c.json", "{\u201ca\u201d: 1}", r"c.json:1: .*curly"),
     "python tag": ("c.yaml", "a: !!python/name:os.getcwd\n", "not valid YAML"),
     "date": ("c.yaml", "a: 2024-13-45\n", "not valid YAML"),
     "size": ("c.yaml", "a: " + "x" * MAX_BYTES, "256 KiB"),

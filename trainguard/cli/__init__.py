@@ -26,10 +26,26 @@ app.command("check")(check.command)
 app.command("rules")(rules.command)
 
 
+def _fenced(arguments: list[str]) -> list[str]:
+    """Put `--` before a script or module, so that nothing after it is read as an option of ours."""
+    group: Any = typer.main.get_command(app)
+    if not arguments or arguments[0] not in group.commands:
+        return arguments
+    options = [option for option in group.commands[arguments[0]].params if option.param_type_name == "option"]
+    with_value = {name for option in options if not option.is_flag for name in option.opts}
+    index, module = 1, False
+    while index < len(arguments) and arguments[index].startswith("-") and arguments[index] != "--":
+        module |= arguments[index] == "-m"
+        index += 2 if arguments[index] in with_value else 1
+    if index < len(arguments) and arguments[index] != "--" and (module or check.is_script(arguments[index])):
+        return [*arguments[:index], "--", *arguments[index:]]
+    return arguments
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
     try:
-        return app(list(arguments) or ["--help"], prog_name="trainguard", standalone_mode=False) or 0
+        return app(_fenced(list(arguments)) or ["--help"], prog_name="trainguard", standalone_mode=False) or 0
     except _UsageError as error:
         message = f"{error.format_message()} (see `{error.ctx.command_path if error.ctx else 'trainguard'} --help`)"
         output.problem(message)

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from trainguard import settings
 from trainguard.cli import output
-from trainguard.findings import Report
 from trainguard.preflight.config import check_config, report_for
 from trainguard.preflight.config_file import read_config
-from trainguard.preflight.errors import BadInput, EmptyData, blaming
+from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.recognition import DIALECTS
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import report_text
 
@@ -26,7 +26,11 @@ class Format(StrEnum):
 
 
 def command(
-    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or JSON training config.")],
+    target: Annotated[
+        str, typer.Argument(metavar="CONFIG|SCRIPT.py", help="A YAML or JSON training config, or a training script.")
+    ],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]", help="The script's arguments.")] = None,
+    module: Annotated[bool, typer.Option("-m", help="The target is a module, as in `python -m`.")] = False,
     form: Annotated[Format, typer.Option("--format", help="With json, standard output is one object.")] = Format.text,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
@@ -39,20 +43,59 @@ def command(
         str | None, typer.Option(metavar="MODULE:NAME", help="Your collator, imported from the working directory.")
     ] = None,
     max_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Look at only N rows a split.")] = None,
+    dialect: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(DIALECTS)}.")
+    ] = None,
+    launch: Annotated[
+        Path | None,
+        typer.Option("--accelerate-config", metavar="FILE", help="A launch or DeepSpeed config to check against."),
+    ] = None,
+    load_weights: Annotated[bool, typer.Option("--load-weights", help="Load the model's real weights.")] = False,
 ) -> None:
     """Check a training job, without weights or a GPU.
 
+    Options come before a script: all that follows it is the script's.
     Exits 0 on a pass, 1 on any error, and 2 where the check could not be completed.
     """
+    intake = None
     try:
         with output.stdout_reserved(), blaming("preflight", "the check stopped"):
-            report = _check(config, overrides or [], ignore, collator, max_rows)
+            intake = _intake(ignore)
+            _quieten_libraries()
+            if module or is_script(target):
+                for_configs = {"--set": overrides, "--collator": collator, "--dialect": dialect}
+                if given := [name for name, value in (for_configs | {"--accelerate-config": launch}).items() if value]:
+                    raise BadInput("usage", f"{given[0]} goes with a config, not with a script")
+                from trainguard.preflight.script import check_script
+
+                check_script(
+                    target, arguments or [], module=module, intake=intake, max_rows=max_rows, load_weights=load_weights
+                )
+            else:
+                if arguments:
+                    raise BadInput(
+                        "usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE"
+                    )
+                if dialect not in (None, *DIALECTS):
+                    raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
+                check_config(
+                    read_config(Path(target), overrides or []),
+                    intake,
+                    dialect=dialect,
+                    launch=launch,
+                    collator=import_collator(collator) if collator else None,
+                    max_rows=max_rows,
+                    load_weights=load_weights,
+                )
+        report = intake.report
     except BadInput as problem:
-        report = report_for(problem)
-        if not isinstance(problem, EmptyData):
+        report = report_for(problem, intake.report if intake else None)
+        if not (isinstance(problem, EmptyData | Reported) and report.verdict == "fail"):
             output.problem(str(problem))
-            if form is Format.text:
-                raise typer.Exit(_STATUS[report.verdict]) from None
+        if form is Format.text and not report.findings and len(report.skipped) == 1:
+            if "dialect" in report._summary:
+                output.text(f"dialect: {report._summary['dialect']}")
+            raise typer.Exit(_STATUS[report.verdict]) from None
 
     if form is Format.json:
         output.json(report)
@@ -64,19 +107,21 @@ def command(
     raise typer.Exit(_STATUS[report.verdict])
 
 
-def _check(
-    path: Path, overrides: list[str], ignore: list[str] | None, collator: str | None, max_rows: int | None
-) -> Report:
+def is_script(target: str) -> bool:
+    return target.lower().endswith(".py")
+
+
+def _intake(ignore: list[str] | None) -> Intake:
     ignored = [name.strip() for names in ignore for name in names.split(",") if name.strip()] if ignore else None
     try:
-        settings.resolve(ignore=ignored)
+        return Intake(ignore=ignored)
     except ValueError as error:
         raise BadInput("usage", str(error)) from None
-    config = read_config(path, overrides)
+
+
+def _quieten_libraries() -> None:
     if "datasets" not in sys.modules:  # These are read at import.
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         os.environ.setdefault("DATASETS_VERBOSITY", "critical")
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    found = import_collator(collator) if collator else None
-    return check_config(config, collator=found, max_rows=max_rows, ignore=ignored)

@@ -1,41 +1,97 @@
-"""Preflight of a config file: build its Trainer without weights, and check that."""
+"""Preflight of a config file: judge its keys, build its Trainer without weights, and check that."""
 
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainguard.findings import Finding, Report, record, skip
+from trainguard.compat import config_keys
+from trainguard.facts.recipe import Sheet, WrongEncoding
+from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_file import Config
-from trainguard.preflight.dialects import language_modeling
-from trainguard.preflight.errors import BadInput, EmptyData
+from trainguard.preflight.errors import BadInput, EmptyData, Reported
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.launch import read_recipe, step_size
+from trainguard.preflight.recognition import load_dialect, recognise
+from trainguard.preflight.review import review
+
+# Without one of these, the job that could be built is not the user's.
+_SOURCES = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "datasets", "train_file")
+# Kept even in a conflict: without them the check would download the whole data set.
+_STREAMS = ("streaming", "dataset_streaming")
 
 
 def check_config(
-    config: Config, *, collator: Callable[..., Any] | None = None, max_rows: int | None = None, **settings: Any
-) -> Report:
-    """Raises `BadInput` where no Trainer can be built."""
-    with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
-        job = language_modeling.build(config, scratch=Path(scratch), collator=collator)
-        from trainguard.preflight.trainer import check  # Imports torch, which bad input need not wait for.
+    config: Config,
+    intake: Intake,
+    *,
+    dialect: str | None = None,
+    launch: Path | None = None,
+    collator: Callable[..., Any] | None = None,
+    max_rows: int | None = None,
+    load_weights: bool = False,
+) -> None:
+    """Fills `intake.report`. Raises `BadInput` where no Trainer can be built; what was found until then stays."""
+    report, name = intake.report, dialect or recognise(config)
+    summarise(report, "dialect", name if dialect else f"{name} (recognised; --dialect chooses another)")
+    module, is_trl = load_dialect(name, config), name.startswith("trl-")
+    _feed_encoding(config, name, intake)
+    passed_on = config_keys.launcher_keys() if is_trl else ()
+    reader = f"`trl {name.removeprefix('trl-')}`" if is_trl else f"the {name} dialect"
+    training = review(config, module.schemas(config), intake, reader=reader, passed_on=passed_on)
+    recipe = read_recipe(config, training, launch, intake, launches=is_trl)
+    intake.feed(recipe)
+    summarise(report, "steps", step_size(recipe))
 
-        report = check(job.trainer, max_rows=max_rows, **settings)
+    with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
+        sound = _sound_part(config, training, report)
+        job = module.build(sound, scratch=Path(scratch), collator=collator, intake=intake, weights=load_weights)
+        from trainguard.preflight.trainer import check_into  # Imports torch, which bad input need not wait for.
+
+        summarise(report, "steps", step_size(recipe, job.trainer.train_dataset))
+        check_into(report, job.trainer, max_rows=max_rows, **intake.settings)
     for reason in job.unread:
         skip(report, "config", reason)
     if job.neutralised:
         skip(report, "config", f"switched off for the check, as they need hardware: {', '.join(job.neutralised)}")
-    return report
 
 
-def report_for(problem: BadInput) -> Report:
+def report_for(problem: BadInput, report: Report | None = None) -> Report:
     """An empty data set is a fault of the job. Any other bad input leaves the job unchecked."""
-    report = Report()
+    report = report or Report()
     if isinstance(problem, EmptyData):
         split = "train" if problem.split == "train" else "eval"
         finding = Finding(
             "batch-build-failed", "error", problem.message, problem.fix, split=split, location=problem.where
         )
         record(report, finding)
+    elif isinstance(problem, Reported) and report.verdict == "fail":
+        skip(report, problem.subject, "the rest of the job cannot be built until the errors are fixed", gap=True)
     else:
         skip(report, problem.subject, str(problem), gap=True)
     return report
+
+
+def _feed_encoding(config: Config, dialect: str, intake: Intake) -> None:
+    """The parsers open the file as UTF-8. YAML's skips a byte order mark and JSON's does not; TRL uses only YAML's."""
+    as_json = config.path.suffix.lower() == ".json" and not dialect.startswith("trl-")
+    if config.encoding != "utf-8" and (as_json or config.encoding != "utf-8-sig"):
+        shown = "UTF-8 with a byte order mark" if config.encoding == "utf-8-sig" else config.encoding.upper()
+        intake.feed(WrongEncoding(shown, str(config.path), certain=dialect != "language-modeling"))
+
+
+def _sound_part(config: Config, training: Sheet, report: Report) -> Config:
+    """The config without what has been found wrong, so that the same run can check the model and the data."""
+    for key in _SOURCES:
+        if key in config.entries and key in training.values and key not in training.places:
+            raise Reported("config", f"{key} is invalid", config.where(key))
+    for finding in report.findings:
+        if (meant := finding.evidence.get("replacement")) in _SOURCES and meant not in config.entries:
+            raise Reported("config", f"{meant} is not given", finding.location)
+    clashing = {
+        (finding.evidence.get("key"), finding.location)
+        for finding in report.findings
+        if finding.rule == "config-conflict" and finding.severity == "error"
+    }
+    kept = [key for key, where in training.places.items() if (key, where) not in clashing or key in _STREAMS]
+    return Config(config.path, {key: config.entries[key] for key in kept})

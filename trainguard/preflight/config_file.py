@@ -17,6 +17,7 @@ MAX_VALUES = 20_000
 """With aliases expanded."""
 
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+"?)(\s*:)?|[][{}]', re.DOTALL)
+_CURLY = "\u201c\u201d\u201e\u2018\u2019"
 _NOT_A_MAPPING = "a config must be a mapping of keys to values, such as `model_name_or_path: distilbert/distilgpt2`"
 
 
@@ -27,6 +28,8 @@ class Entry:
     """`file:line`, or the `--set` option."""
     spelling: str | None = None
     """A YAML scalar as it was written: `no` and `1.10` are text to a key that wants text."""
+    curly: str | None = None
+    """A scalar in the value that is written between curly quotes, which YAML keeps as text."""
 
 
 @dataclass
@@ -34,7 +37,14 @@ class Config:
     path: Path
     entries: dict[str, Entry] = field(default_factory=dict)
     shadowed: list[tuple[str, Entry]] = field(default_factory=list)
-    """Entries that lost to a later one with the same key."""
+    """Entries that lost to a later one with the same key. Nested keys are dotted."""
+    places: dict[str, str] = field(default_factory=dict)
+    """Where each key stands in the file. Nested keys are dotted."""
+    text: str = ""
+    encoding: str = "utf-8"
+
+    def value(self, key: str) -> Any:
+        return self.entries[key].value if key in self.entries else None
 
     def where(self, *keys: str) -> str:
         """The place of the first of these keys that is given."""
@@ -43,17 +53,15 @@ class Config:
 
 def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     """Parse the file, then apply each `KEY=VALUE` override. Raises `BadInput`."""
-    config = Config(path)
+    text, encoding = _text(path)
+    config = Config(path, text=text, encoding=encoding)
     parse = _json_entries if path.suffix.lower() == ".json" else _yaml_entries
-    for key, entry in parse(_text(path), path):
-        if key in config.entries:
-            config.shadowed.append((key, config.entries[key]))
-        config.entries[key] = entry
+    config.entries.update(parse(config))
     config.entries.update(map(_override, overrides))
     return config
 
 
-def _text(path: Path) -> str:
+def _text(path: Path) -> tuple[str, str]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -61,52 +69,99 @@ def _text(path: Path) -> str:
         raise BadInput("config", f"cannot read the config: {error.strerror}", str(path)) from None
     if len(data) > MAX_BYTES:
         raise BadInput("config", f"a config may have at most {MAX_BYTES // 1024} KiB", str(path))
+    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput("config", "this line is not UTF-8 text; save the file as UTF-8", f"{path}:{line}") from None
     if not text.strip():
         raise BadInput("config", "the config is empty", str(path))
-    return text
+    return text, encoding
 
 
-def _json_entries(text: str, path: Path) -> Iterator[tuple[str, Entry]]:
-    depth, line, position = 0, 1, 0
+def _locate(config: Config, keys: list[tuple[tuple[str, ...], int, int]]) -> dict[tuple[int, int], str]:
+    """Note each key's place, from its path, line and column. Keys that share a line are told apart by the column."""
+    places: dict[tuple[int, int], str] = {}
+    latest: dict[tuple[str, ...], tuple[int, int]] = {}
+    lines: set[int] = set()
+    for path, line, column in keys:
+        if (line, column) not in places:
+            places[line, column] = f"{config.path}:{line}" + (f":{column}" if line in lines else "")
+        lines.add(line)
+        # Under a repeated parent, the earlier key stands before the parent that now counts.
+        if path in latest and latest.get(path[:-1], (0, 0)) < latest[path] != (line, column):
+            config.shadowed.append((".".join(path), Entry(None, places[latest[path]])))
+        latest[path] = line, column
+        config.places[".".join(path)] = places[line, column]
+    return places
+
+
+def _json_entries(config: Config) -> Iterator[tuple[str, Entry]]:
+    text, path = config.text, config.path
+    line, position, line_start = 1, 0, 0
+    parents: list[str] = []  # For each open bracket, its latest key; until it has one, its offset.
     keys = []
     for token in _JSON_TOKEN.finditer(text):
-        line += text.count("\n", position, token.start())
+        if breaks := text.count("\n", position, token.start()):
+            line, line_start = line + breaks, text.rindex("\n", position, token.start()) + 1
         position = token.start()
-        if not token[1]:
-            depth += 1 if token[0] in "[{" else -1
-            _limit_depth(depth, f"{path}:{line}")
-        elif token[2] and depth == 1:
-            keys.append((token[1], line))
+        if token[0] in "[{":
+            if parents and not parents[-1].startswith('"'):
+                parents[-1] = str(position)
+            parents.append(str(position))
+            _limit_depth(len(parents), f"{path}:{line}")
+        elif not token[1]:
+            del parents[-1:]
+        elif token[2] and parents:
+            parents[-1] = token[1]
+            keys.append((tuple(parents), line, position - line_start + 1))
     try:
         values = json.loads(text)
     except json.JSONDecodeError as error:
         found = text[error.pos : error.pos + 20].partition("\n")[0]
         message = f"not valid JSON: {error.msg}" + (f", found {found!r}" if found else "")
+        if found and found[0] in _CURLY:
+            message += "; type straight quotes in place of the curly ones"
         raise BadInput("config", message, f"{path}:{error.lineno}") from None
     except ValueError as error:
         raise BadInput("config", f"not valid JSON: {cause(error)}", str(path)) from None
     if not isinstance(values, dict):
         raise BadInput("config", _NOT_A_MAPPING, str(path))
-    for quoted, line in keys:
-        key = json.loads(quoted)
-        yield key, Entry(values[key], f"{path}:{line}")
+    _locate(config, [(tuple(str(json.loads(part)) for part in parts), row, column) for parts, row, column in keys])
+    for key, value in values.items():
+        yield key, Entry(value, config.places[key])
 
 
-def _yaml_entries(text: str, path: Path) -> Iterator[tuple[str, Entry]]:
-    root = _compose(text, str(path))
+def _yaml_keys(node: yaml.Node, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], int, int]]:
+    if isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield from _yaml_keys(item, (*path, str(index)))
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                yield (*path, key.value), key.start_mark.line + 1, key.start_mark.column + 1
+                yield from _yaml_keys(value, (*path, key.value))
+
+
+def _curly(node: yaml.Node) -> str | None:
+    if isinstance(node, yaml.ScalarNode):
+        text = node.value
+        return text if not node.style and len(text) > 1 and text[0] in _CURLY and text[-1] in _CURLY else None
+    children = node.value if isinstance(node, yaml.SequenceNode) else [value for _, value in node.value]
+    return next(filter(None, map(_curly, children)), None)
+
+
+def _yaml_entries(config: Config) -> Iterator[tuple[str, Entry]]:
+    path = config.path
+    root = _compose(config.text, str(path))
     if not isinstance(root, yaml.MappingNode):
         raise BadInput("config", _NOT_A_MAPPING, str(path))
-    own = {id(key) for key, _ in root.value}
+    places = _locate(config, list(_yaml_keys(root)))
     _construct(root, str(path))  # Resolves `<<` in place: the merged pairs come first.
-    last = {str(key.value): key for key, _ in root.value}
     for key, value in root.value:
-        if id(key) in own or last[str(key.value)] is key:
-            yield str(key.value), _entry(value, f"{path}:{key.start_mark.line + 1}")
+        line, column = key.start_mark.line + 1, key.start_mark.column + 1
+        yield str(key.value), _entry(value, places.get((line, column), f"{path}:{line}"))
 
 
 def _override(text: str) -> tuple[str, Entry]:
@@ -119,7 +174,8 @@ def _override(text: str) -> tuple[str, Entry]:
 
 
 def _entry(node: yaml.Node, where: str) -> Entry:
-    return Entry(_construct(node, where), where, node.value if isinstance(node, yaml.ScalarNode) else None)
+    spelling = node.value if isinstance(node, yaml.ScalarNode) else None
+    return Entry(_construct(node, where), where, spelling, _curly(node))
 
 
 def _compose(text: str, source: str) -> yaml.Node | None:
@@ -134,6 +190,13 @@ def _compose(text: str, source: str) -> yaml.Node | None:
             line = text.count("\n", 0, space) + 1
             message = "not valid YAML: a no-break space follows the colon; type a plain space"
             raise BadInput("config", message, f"{source}:{line}") from None
+        if mark := getattr(error, "problem_mark", None):
+            where, row = f"{source}:{mark.line + 1}", "".join(text.splitlines()[mark.line : mark.line + 1])
+            if text[mark.index : mark.index + 1] == "\t":
+                raise BadInput("config", "not valid YAML: this line has a tab; type spaces", where) from None
+            if any(quote in row for quote in _CURLY):
+                message = f"{_invalid_yaml(error, source).message}; curly quotes do not quote, so type straight ones"
+                raise BadInput("config", message, where) from None
         raise _invalid_yaml(error, source) from None
 
 

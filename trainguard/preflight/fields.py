@@ -31,7 +31,7 @@ def field_names(schema: type) -> set[str]:
 def typed_values(config: Config, schema: type) -> dict[str, Any]:
     """The config's values for the fields of `schema`. A null leaves the field at its default."""
     return {
-        field.name: _typed(field.name, entry, field.type)
+        field.name: typed(field.name, entry, field.type)
         for field in dataclasses.fields(schema)
         if field.init and (entry := config.entries.get(field.name)) and entry.value is not None
     }
@@ -50,7 +50,8 @@ def unread_keys(config: Config, known: Iterable[str]) -> list[str]:
     return reasons
 
 
-def _typed(key: str, entry: Entry, annotation: Any) -> Any:
+def typed(key: str, entry: Entry, annotation: Any) -> Any:
+    """Raises `BadInput` for a value that cannot have the type."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     members = typing.get_args(annotation) if is_union else (annotation,)
     kinds = [typing.get_origin(member) or member for member in members if member is not type(None)]

@@ -1,4 +1,8 @@
-"""Config dialects. Each is a module whose `build(config, *, scratch, collator)` returns a `Job`."""
+"""Config dialects.
+
+Each is a module with a `NAME`, `schemas(config)`, which gives the dataclasses whose fields are its keys, and
+`build(config, *, scratch, collator, intake, weights)`, which returns a `Job`.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,0 +1,84 @@
+"""How the keys of Transformers, TRL and accelerate have changed, and the keys that their launchers take.
+
+A table's entry applies only where the installed library lacks the old key and has the new one, so none expires.
+"""
+
+import dataclasses
+from importlib import resources
+from pathlib import Path
+
+_MIXTURE = "a list whose entries have `path`, and `name` and `split` where needed"
+
+RENAMED: dict[str, tuple[str, str]] = {
+    "torch_dtype": ("dtype", ""),
+    "warmup_ratio": ("warmup_steps", "a value below 1 is a share of the run"),
+    "evaluation_strategy": ("eval_strategy", ""),
+    "max_seq_length": ("max_length", ""),
+    "preprocessing_num_workers": ("dataset_num_proc", ""),
+    "dataset_config_name": ("dataset_config", ""),
+    "dataset_mixer": ("datasets", _MIXTURE),
+    "dataset_mixture": ("datasets", _MIXTURE),
+    "dataset_splits": ("datasets", "each entry names its `split`; test_split_size holds rows out"),
+    "chat_template": ("chat_template_path", "save the template as a .jinja file, and name that"),
+    "group_by_length": ("train_sampling_strategy", "its value is group_by_length"),
+    "no_cuda": ("use_cpu", ""),
+    "per_gpu_train_batch_size": ("per_device_train_batch_size", ""),
+    "per_gpu_eval_batch_size": ("per_device_eval_batch_size", ""),
+    "push_to_hub_model_id": ("hub_model_id", ""),
+    "push_to_hub_organization": ("hub_model_id", "as owner/name"),
+    "push_to_hub_token": ("hub_token", ""),
+    "use_auth_token": ("token", ""),
+    "use_liger": ("use_liger_kernel", ""),
+    "use_flash_attention_2": ("attn_implementation", "its value is flash_attention_2"),
+    "include_inputs_for_metrics": ("include_for_metrics", "its value is [inputs]"),
+    "include_tokens_per_second": ("include_num_input_tokens_seen", ""),
+    "dispatch_batches": ("accelerator_config", "as a key inside it"),
+    "split_batches": ("accelerator_config", "as a key inside it"),
+    "torchdynamo": ("torch_compile_backend", ""),
+    "adafactor": ("optim", "its value is adafactor"),
+}
+REMOVED = {
+    "overwrite_output_dir": "Trainer writes into an existing folder without it",
+    "max_prompt_length": "max_length limits prompt and completion together",
+    "max_completion_length": "max_length limits prompt and completion together",
+    "logging_dir": "set TENSORBOARD_LOGGING_DIR in the environment",
+    "save_safetensors": "weights are always saved as safetensors",
+}
+RENAMED_VALUES = {("packing_strategy", "ffd"): "bfd"}
+# Still accepted, though not among the field's choices. Goes with TRL 1.x.
+UNLISTED_VALUES = {("packing_strategy", "bfd-requeue")}
+
+
+def launcher_keys() -> set[str]:
+    """What `trl sft` hands to torchrun or to `accelerate launch`."""
+    from accelerate.commands.launch import launch_command_parser
+    from torch.distributed.run import get_args_parser
+
+    # argparse has no public list of a parser's options.
+    options = [*launch_command_parser()._option_string_actions, *get_args_parser()._option_string_actions]
+    return {option[2:] for option in options if option.startswith("--")} - {"help"} | {"accelerate_config"}
+
+
+def launch_file_keys() -> set[str]:
+    from accelerate.commands.config.config_args import ClusterConfig, SageMakerConfig
+
+    names = {field.name for schema in (ClusterConfig, SageMakerConfig) for field in dataclasses.fields(schema)}
+    return names | {"fp16", "dynamo_backend"}  # Converted on loading, in accelerate 1.x.
+
+
+def distributed_types() -> list[str]:
+    from accelerate.utils import DistributedType, SageMakerDistributedType
+
+    return list(dict.fromkeys(kind.value for kind in (*DistributedType, *SageMakerDistributedType)))
+
+
+def trackers() -> list[str]:
+    from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
+
+    return ["none", "all", *INTEGRATION_TO_CALLBACK]
+
+
+def trl_launch_file(name: str) -> Path:
+    """TRL's `accelerate_config` is a path, or the name of a file that TRL ships."""
+    shipped = Path(str(resources.files("trl") / "accelerate_configs" / f"{name}.yaml"))
+    return shipped if not Path(name).is_file() and shipped.is_file() else Path(name)

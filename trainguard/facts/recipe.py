@@ -1,0 +1,62 @@
+"""What is read from a training config, and from the launch and DeepSpeed configs that go with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class StrayKey:
+    """A key that is not simply read."""
+
+    key: str
+    where: str
+    kind: Literal["renamed", "misspelt", "removed", "unknown", "refused", "repeated", "deprecated"]
+    reader: str
+    """Whose keys it was held against."""
+    other: str = ""
+    """The key that is meant or nearest. For a repeated key, the place of the one that wins."""
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class WrongValue:
+    key: str
+    where: str
+    problem: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class WrongEncoding:
+    """The file is saved in a form that the trainer's own parser cannot read."""
+
+    encoding: str
+    where: str
+    certain: bool
+    """False where one of the programs that take such configs does read it."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """One file's settings. Nested keys are dotted."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Defaults included."""
+    places: Mapping[str, str] = field(default_factory=dict)
+    """Only of the keys that are given."""
+
+    def __getitem__(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def where(self, *keys: str) -> str | None:
+        return next((self.places[key] for key in keys if key in self.places), None)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    training: Sheet
+    launch: Sheet = field(default_factory=Sheet)
+    deepspeed: Sheet = field(default_factory=Sheet)
+    processes: int | None = None
+    """None where no launch settings say."""

@@ -1,0 +1,197 @@
+"""Settings cannot hold together, within the recipe or with its accelerate and DeepSpeed configs.
+
+Why: each is valid alone. Together they stop the job on the cluster (an error), or one silently overrules the other
+(a warning).
+
+Example:
+    dtype: float16
+    fp16: true      # the gradient scaler refuses float16 gradients at the first step
+
+Fix:
+    dtype: float32
+    fp16: true
+
+Quiet for: limits of the checking machine (bf16, flash attention, no GPU); "auto" in a DeepSpeed config; float16 weights
+under an adapter, DeepSpeed or FSDP, which keep float32 copies of what they train.
+
+Reports: https://github.com/huggingface/transformers/issues/13402, https://github.com/zjunlp/DeepKE/issues/394
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+
+from trainguard.facts.recipe import Recipe, Sheet
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding, Severity
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error", "warning")
+
+_EXCLUSIVE = (
+    ("fp16", "bf16"),
+    ("fp16_full_eval", "bf16_full_eval"),
+    ("fsdp", "deepspeed"),
+    ("load_in_8bit", "load_in_4bit"),
+)
+# accelerate refuses these beside a `deepspeed_config_file`.
+_OWNED_BY_FILE = (
+    "mixed_precision",
+    "deepspeed_config.gradient_accumulation_steps",
+    "deepspeed_config.gradient_clipping",
+    "deepspeed_config.zero_stage",
+    "deepspeed_config.offload_optimizer_device",
+    "deepspeed_config.offload_param_device",
+    "deepspeed_config.zero3_save_16bit_model",
+)
+
+
+@RULE.on(Recipe)
+def judge(recipe: Recipe, setup: Setup) -> Iterator[Finding]:
+    by_place: dict[str | None, Finding] = {}  # A second finding at one place would be counted as a repeat.
+    found = chain(_arguments(recipe.training), _weights(recipe), _launch(recipe), _deepspeed(recipe))
+    for finding in sorted(found, key=lambda finding: finding.severity != "error"):
+        if first := by_place.get(finding.location):
+            finding = replace(first, message=f"{first.message}\n{finding.message}", fix=f"{first.fix}\n{finding.fix}")
+        by_place[finding.location] = finding
+    yield from by_place.values()
+
+
+def _conflict(sheet: Sheet, key: str, message: str, fix: str, severity: Severity = "error") -> Finding:
+    return RULE.finding(severity, message, fix=fix, location=sheet.where(key), evidence={"key": key})
+
+
+def _stated(sheet: Sheet, key: str) -> str:
+    return f"{key} is {sheet[key]} ({sheet.where(key) or 'the default'})"
+
+
+def _arguments(given: Sheet) -> Iterator[Finding]:
+    for first, second in _EXCLUSIVE:
+        if given[first] and given[second]:
+            message = f"{first} and {second} ({given.where(second)}) cannot both be set"
+            yield _conflict(given, first, message, "keep one of them")
+
+    best, evaluating, saving = "load_best_model_at_end", given["eval_strategy"], given["save_strategy"]
+    if given[best] and saving != "best" and saving != evaluating:
+        both = f"{_stated(given, 'eval_strategy')} and {_stated(given, 'save_strategy')}"
+        yield _conflict(given, best, f"{best} needs equal strategies, but {both}", "set both to steps, or to epoch")
+    elif given[best] and saving == "steps":
+        interval = "eval_steps" if given["eval_steps"] else "logging_steps"
+        every, save = given[interval], given["save_steps"]
+        scale = 1_000_000 if every and every < 1 else 1  # Shares of the run are compared as Trainer compares them.
+        if every and save and ((every < 1) != (save < 1) or (save * scale) % (every * scale)):
+            both = f"{_stated(given, 'save_steps')} and {_stated(given, interval)}"
+            message = f"{best} needs an evaluation at every save, but {both}"
+            yield _conflict(given, best, message, "make save_steps a multiple of eval_steps")
+
+    key = "lr_scheduler_type"
+    if given[key] in ("reduce_lr_on_plateau", "greedy") and evaluating == "no":
+        message = f"the {given[key]} schedule follows a metric, but {_stated(given, 'eval_strategy')}"
+        yield _conflict(given, key, message, "set eval_strategy to steps or epoch")
+    options = given["lr_scheduler_kwargs"] or {}
+    if given[key] == "cosine_with_min_lr" and isinstance(options, dict):
+        floors = [name for name in ("min_lr", "min_lr_rate") if options.get(name) is not None]
+        if len(floors) != 1:
+            message = "the cosine_with_min_lr schedule needs exactly one of min_lr and min_lr_rate"
+            yield _conflict(given, key, message, "write lr_scheduler_kwargs: {min_lr_rate: 0.1}")
+
+    for key in ("dataloader_prefetch_factor", "dataloader_persistent_workers"):
+        if given[key] and given["dataloader_num_workers"] == 0:
+            message = f"{key} needs workers, but {_stated(given, 'dataloader_num_workers')}"
+            yield _conflict(given, key, message, "set dataloader_num_workers to 1 or more")
+
+    key = "dataset_streaming" if "dataset_streaming" in given.values and not given["datasets"] else "streaming"
+    if given[key] and (given["max_steps"] or 0) <= 0:
+        yield _conflict(given, key, "a stream has no length, so the schedule needs max_steps", "set max_steps")
+
+
+def _weights(recipe: Recipe) -> Iterator[Finding]:
+    given, launch = recipe.training, recipe.launch
+    quantised = [key for key in ("load_in_4bit", "load_in_8bit") if given[key]]
+    if given["use_peft"] is False:
+        # Not errors: the model's folder may hold an adapter already.
+        if lora := [key for key in given.places if key.startswith("lora_") and given[key]]:
+            message = f"use_peft is off, so no adapter is made from {', '.join(lora)}"
+            yield _conflict(given, lora[0], message, "set use_peft: true", "warning")
+        elif quantised:
+            message = "quantised weights cannot be trained, and use_peft is off"
+            yield _conflict(given, quantised[0], message, "set use_peft: true", "warning")
+
+    key = "dtype" if given["dtype"] else "torch_dtype"
+    scaled = given["fp16"] or (launch["mixed_precision"] == "fp16" and not given["bf16"])
+    sharded = given["deepspeed"] or given["fsdp"] or launch["distributed_type"] in ("DEEPSPEED", "FSDP")
+    if scaled and given[key] == "float16" and not (given["use_peft"] or quantised or sharded or given["use_cpu"]):
+        place = given.where("fp16") if given["fp16"] else launch.where("mixed_precision")
+        message = f"the trained weights are float16, and the gradient scaler of fp16 ({place}) refuses their gradients"
+        yield _conflict(given, key, message, f"set {key}: float32, or train in bf16")
+
+
+def _launch(recipe: Recipe) -> Iterator[Finding]:
+    given, launch = recipe.training, recipe.launch
+    kind, precision = launch["distributed_type"], launch["mixed_precision"]
+    for key, rival in (("deepspeed", "FSDP"), ("fsdp", "DEEPSPEED")):
+        if given[key] and kind == rival:
+            message = f"the recipe sets {key} ({given.where(key)}), but the launch is {rival}"
+            yield _conflict(launch, "distributed_type", message, "shard with DeepSpeed or with FSDP, not both")
+
+    key = "fsdp_config.fsdp_activation_checkpointing"
+    ours = [name for name in ("gradient_checkpointing", "activation_checkpointing") if given[name] is not None]
+    ours = [name for name in ours if name in given.places] or ours  # One is an alias of the other.
+    if kind == "FSDP" and launch[key] is True and (on := [name for name in ours if given[name]]):
+        message = f"FSDP checkpoints activations, and Trainer refuses to do so too, but {_stated(given, on[0])}"
+        yield _conflict(launch, key, message, f"set {on[0]}: false in the recipe")
+
+    other = {"fp16": "bf16", "bf16": "fp16"}.get(precision)
+    if other and given[other]:
+        message = f"the launch asks for {precision}, but in the recipe {_stated(given, other)}"
+        yield _conflict(launch, "mixed_precision", message, "name the same precision in both", "warning")
+
+    processes, machines = launch["num_processes"] or 1, launch["num_machines"] or 1
+    if kind == "NO" and processes > 1 and recipe.processes == 1:
+        message = f"num_processes is {processes}, but with distributed_type NO only one process starts"
+        yield _conflict(launch, "num_processes", message, "set distributed_type: MULTI_GPU", "warning")
+    elif launch["num_processes"] and processes % machines:
+        message = f"{processes} processes cannot be shared equally by {machines} machines"
+        yield _conflict(launch, "num_processes", message, "give the total over all machines", "warning")
+
+    if kind != "DEEPSPEED":
+        return
+    if launch["deepspeed_config.deepspeed_config_file"]:
+        for key in _OWNED_BY_FILE:
+            if launch[key] is not None:
+                message = f"accelerate refuses {key} beside deepspeed_config_file"
+                yield _conflict(launch, key, message, "set it in the DeepSpeed file only")
+    elif not given["deepspeed"]:
+        for name, key in (("gradient_accumulation_steps",) * 2, ("gradient_clipping", "max_grad_norm")):
+            value = launch[f"deepspeed_config.{name}"]
+            if isinstance(value, int | float) and value != given[key]:
+                message = f"the launch sets {name} to {value}, but in the recipe {_stated(given, key)}"
+                yield _conflict(launch, f"deepspeed_config.{name}", message, "write auto here", "warning")
+
+
+def _deepspeed(recipe: Recipe) -> Iterator[Finding]:
+    """Trainer refuses a DeepSpeed value that is neither "auto" nor its own."""
+    given = recipe.training
+    batch, accumulation = "per_device_train_batch_size", "gradient_accumulation_steps"
+    twins = {
+        accumulation: accumulation,
+        "gradient_clipping": "max_grad_norm",
+        "optimizer.params.lr": "learning_rate",
+        "optimizer.params.eps": "adam_epsilon",
+        "optimizer.params.weight_decay": "weight_decay",
+        "scheduler.params.warmup_max_lr": "learning_rate",
+    }
+    wanted = {name: (given[key], _stated(given, key)) for name, key in twins.items()}
+    betas = [given["adam_beta1"], given["adam_beta2"]]
+    wanted["optimizer.params.betas"] = betas, f"adam_beta1 and adam_beta2 are {betas}"
+    for key in ("fp16", "bf16"):
+        wanted[f"{key}.enabled"] = bool(given[key] or given[f"{key}_full_eval"]), _stated(given, key)
+    if not given["auto_find_batch_size"] and given[batch] and given[accumulation]:
+        wanted["train_micro_batch_size_per_gpu"] = given[batch], _stated(given, batch)
+        if recipe.processes:
+            total = given[batch] * given[accumulation] * recipe.processes
+            wanted["train_batch_size"] = total, f"the effective batch size is {total}"
+    for name, (value, stated) in wanted.items():
+        if value is not None and recipe.deepspeed[name] not in (None, "auto", value):
+            message = f"DeepSpeed's {name} is {recipe.deepspeed[name]!r:.80}, but in the recipe {stated}"
+            yield _conflict(recipe.deepspeed, name, message, 'write "auto" here')

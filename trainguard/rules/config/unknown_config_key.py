@@ -1,0 +1,49 @@
+"""The installed libraries will not read a key of the config.
+
+Why: TRL's scripts drop such a key in silence, so the job trains with the default: no warm-up, another length, another
+dtype. `trl sft` and Transformers' scripts stop on it, once the job has left the queue. Of two equal keys only the last
+counts. A renamed, misspelt or repeated key is an error, any other a warning, and one that is deprecated but still read
+a note.
+
+Example:
+    max_seq_length: 8192    # in a recipe for `trl sft`
+
+Fix:
+    max_length: 8192
+
+Quiet for: `env`, the launcher keys that TRL passes on (such as `num_processes`), and a key that overrides a YAML merge.
+
+Reports: https://github.com/hiyouga/LlamaFactory/issues/8133
+"""
+
+from collections.abc import Iterator
+
+from trainguard.facts.recipe import StrayKey
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding, Severity
+from trainguard.rules.protocol import Rule
+
+RULE = Rule(__name__, __doc__, "error", "warning", "note")
+
+_WORDING: dict[str, tuple[Severity, str, str]] = {
+    "renamed": ("error", "{key!r} is not read by {reader}; today it is {other!r}", "write {other}"),
+    "misspelt": ("error", "{key!r} is not read by {reader}; {other!r} is", "write {other}"),
+    "repeated": ("error", "{key!r} is given again at {other}, and only the last one counts", "keep one of them"),
+    "refused": ("error", "{reader} refuses the unknown key {key!r}", "remove it"),
+    "removed": ("warning", "{key!r} is no longer read by {reader}", "remove it"),
+    "unknown": ("warning", "{key!r} is not read by {reader}", "remove it, or name the right dialect with --dialect"),
+    "deprecated": ("note", "{key!r} is deprecated, but still read", "replace it before you upgrade"),
+}
+
+
+@RULE.on(StrayKey)
+def judge(stray: StrayKey, setup: Setup) -> Iterator[Finding]:
+    severity, *templates = _WORDING[stray.kind]
+    message, fix = (text.format(key=stray.key[:100], reader=stray.reader, other=stray.other) for text in templates)
+    if stray.kind == "unknown" and stray.other:
+        message += f"; the nearest known key is {stray.other!r}"
+    evidence = {"key": stray.key[:100], "kind": stray.kind}
+    if stray.kind in ("renamed", "misspelt"):
+        evidence["replacement"] = stray.other
+    fix = f"{fix}: {stray.advice}" if stray.advice else fix
+    yield RULE.finding(severity, message, fix=fix, location=stray.where, evidence=evidence)
