@@ -7,7 +7,8 @@ import torch
 
 from trainguard.preflight.config_file import read_config
 from trainguard.preflight.dialects import language_modeling
-from trainguard.preflight.errors import BadInput, EmptyData
+from trainguard.preflight.errors import BadInput, EmptyData, Reported
+from trainguard.preflight.intake import Intake
 
 ROOT = Path(__file__).parents[2]
 TEXT = ROOT / "examples/assets/lighthouse.txt"
@@ -18,10 +19,10 @@ LINES = TEXT.read_text().splitlines()
 def build(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
 
-    def build(*overrides, recipe="tiny-causal", weights=False):
+    def build(*overrides, recipe="tiny-causal", weights=False, **options):
         local = [f"output_dir={tmp_path / 'out'}", f"cache_dir={tmp_path / 'cache'}"]
         config = read_config(Path(f"configs/{recipe}.yaml"), [*local, *overrides])
-        return language_modeling.build(config, scratch=None if weights else tmp_path / "scratch")
+        return language_modeling.build(config, scratch=None if weights else tmp_path / "scratch", **options)
 
     return build
 
@@ -117,7 +118,7 @@ def test_jobs_that_cannot_be_built(build, overrides, message):
 def test_empty_data(build, tmp_path, name, content, streaming):
     (tmp_path / name).write_text(content)
     with pytest.raises(EmptyData, match="empty"):
-        build(f"train_file={tmp_path / name}", f"streaming={streaming}")
+        build(f"train_file={tmp_path / name}", f"streaming={streaming}", intake=Intake())
 
 
 def test_blank_lines_are_no_rows(build, tmp_path):
@@ -133,3 +134,38 @@ def test_unreadable_data_is_not_called_empty(build, tmp_path, content, message):
     (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(BadInput, match=message):
         build(f"train_file={tmp_path / 'a.jsonl'}")
+
+
+def test_the_problems_of_both_files_are_found_in_one_run(build, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{oops\n')
+    (tmp_path / "b.csv").write_text("Topic,Text\nnews,Tea is at four.\n")
+    intake = Intake()
+    with pytest.raises(Reported):
+        build(f"train_file={tmp_path / 'a.jsonl'}", f"validation_file={tmp_path / 'b.csv'}", intake=intake)
+    assert [(finding.rule, finding.split, Path(finding.location).name) for finding in intake.report.findings] == [
+        ("data-file-unreadable", "train", "a.jsonl:2"),
+        ("column-missing", "eval", "b.csv:1"),
+    ]
+
+
+def test_without_the_finding_the_first_column_is_trained_on(build, tmp_path):
+    (tmp_path / "a.csv").write_text("Topic,Text\n" + "lamp,The keeper slept.\n" * 100)
+    trainer = build(
+        f"train_file={tmp_path / 'a.csv'}", "do_eval=false", intake=Intake(ignore=["column-missing"])
+    ).trainer
+    assert trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"]).startswith("lamplamp")
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_examining_healthy_data_changes_no_row(build, streaming):
+    intake = Intake()
+    examined = build(f"streaming={streaming}", intake=intake).trainer
+    assert list(examined.train_dataset) == list(build(f"streaming={streaming}").trainer.train_dataset)
+    assert intake.report.findings == []
+
+
+def test_a_check_loads_weights_when_asked(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    config = read_config(Path("configs/tiny-causal.yaml"), [f"cache_dir={tmp_path}"])
+    model = language_modeling.build(config, scratch=tmp_path / "scratch", weights=True).trainer.model
+    assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}

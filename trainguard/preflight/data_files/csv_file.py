@@ -104,9 +104,9 @@ def header_flaw(path: Path, names: Collection[str]) -> Flaw | None:
     return None
 
 
-def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[Flaw]:
+def row_flaws(path: Path, needed: Collection[str], limit: int | None = None, *, strict: bool = True) -> Iterator[Flaw]:
     """One pass over the rows. Only gaps in the `needed` columns matter."""
-    records = islice(_records(path, _separator(path), strict=True), limit)
+    records = islice(_records(path, _separator(path), strict=strict), limit)
     found: dict[tuple[str, str, str, bool], Tally] = defaultdict(Tally)
     try:
         top, header = next(records, (1, list[str]()))
@@ -124,6 +124,10 @@ def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> 
                 if not value or value in _MISSING:
                     found[_gap(name, value, fields)].add(line)
                     break
+                if "\0" in value and "\0" in value.rstrip("\0"):
+                    nul = f"a NUL character in {name!r}, and the text after it is dropped"
+                    found[f"has {nul}", f"have {nul}", "delete the NUL characters", True].add(line)
+                    break
             else:
                 if len(fields) < width:
                     fewer = f"fewer fields than the header's {width}, as if cut off or broken in two"
@@ -133,7 +137,10 @@ def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> 
                     again = "the header, which becomes a row"
                     found[f"repeats {again}", f"repeat {again}", "keep only the first header", False].add(line)
     except _BadQuote as quote:
-        yield _quote_flaw(path, quote)
+        yield (flaw := _quote_flaw(path, quote))
+        if not flaw.fatal:  # The loader reads on, so the rows below are still to be judged.
+            yield from row_flaws(path, needed, limit, strict=False)
+            return
     for (of_one, of_many, fix, fatal), lines in found.items():
         yield Flaw(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix, fatal)
 
@@ -184,7 +191,13 @@ def _has(fields: list[str], names: Collection[str]) -> bool:
 
 
 def _are_names(fields: list[str]) -> bool:
-    return all(len(field.split()) <= 4 and not field.endswith((".", "!", "。")) for field in fields)
+    return not any(map(_is_sentence, fields))
+
+
+def _is_sentence(field: str) -> bool:
+    """Not `Sr. No.`, and not a survey's question: both are names of columns."""
+    words = len(field.split())
+    return field.endswith("。") or (words > 2 and field.endswith((".", "!"))) or (words > 8 and "?" not in field)
 
 
 def _header_below(rows: list[Record]) -> int | None:

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
@@ -99,7 +100,9 @@ def kind(value: Any) -> str:
 def literal(text: str) -> Any:
     """What a Python literal stands for, or None."""
     try:
-        return ast.literal_eval(text.strip()) if len(text) <= _MAX_LITERAL_CHARS else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python warns of odd escapes in what it parses.
+            return ast.literal_eval(text.strip()) if len(text) <= _MAX_LITERAL_CHARS else None
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
 
@@ -185,14 +188,16 @@ def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool
         return flaw(f"has more after the end of the JSON, at {near}")
     if (after.startswith(("]", "}")) and before.rstrip().endswith(",")) or "trailing comma" in error.msg:
         return flaw(f"has a comma too many, at {near}", "delete the comma before the closing bracket")
+    if "escape" in error.msg:
+        return flaw(f"has a lone backslash, at {near}", f"write it as \\\\, or {_DUMPS}")
+    if after.startswith(("//", "/*", "#", "```")):
+        return flaw("has a comment or a Markdown fence, which JSON does not allow", "delete it")
     if isinstance(literal(text), dict | list):
         return flaw("is Python, not JSON", "write each row with json.dumps(row), not str(row) or print(row)")
     if breaks_in_text:
         return flaw("ends inside a text", "write a line break within a text as \\n, and close the quotes")
     if error.msg.startswith("Invalid control"):
         return flaw(f"has a raw tab or control character, at {near}", f"write a tab as \\t, or {_DUMPS}")
-    if "escape" in error.msg:
-        return flaw(f"has a lone backslash, at {near}", f"write it as \\\\, or {_DUMPS}")
     if error.msg.startswith("Expecting ',' d") and before.rstrip(" ").endswith('"') and not ends_early:
         return flaw(f"has an unescaped quote or lacks a comma, at {near}", 'write a quote within a text as \\"')
     return flaw(f"is not JSON ({error.msg.lower()}), at {near}")

@@ -32,11 +32,10 @@ def diagnosing(intake: Intake | None, files: Files) -> Iterator[None]:
         raise
     except Exception as error:
         flaws = [(split, flaw) for split, paths in files.items() for flaw in map(_explain, paths) if flaw]
+        flaws = flaws or _mismatch(files)
         if not flaws and (isinstance(error, BadInput) or not any(files.values())):
-            flaws = _mismatch(files)
-            if not flaws:
-                raise
-        flaws = flaws or _mismatch(files) or [_unexplained(files, error)]
+            raise
+        flaws = flaws or [_unexplained(files, error)]
         for split, flaw in flaws:
             intake.feed(Unreadable(flaw), split_name(split))
         stop(intake, flaws[0][1], "data-file-unreadable")
@@ -80,6 +79,8 @@ def _unexplained(files: Files, error: Exception) -> tuple[str, Flaw]:
     split, paths = next((split, paths) for split, paths in files.items() if paths)
     if means_no_rows(error):
         raise EmptyData("the data set is empty: it has no rows", str(paths[0]), split=split, fix="name data with rows")
+    if type(error) in (FileNotFoundError, ValueError, TypeError, ImportError, MemoryError):
+        raise error  # About the call or this machine, such as an unknown split. The parsers raise their own types.
     is_only = sum(map(len, files.values())) == 1
     fix = "check that each file is whole, and that all rows have the same columns and types"
     return split, Flaw(str(paths[0] if is_only else paths[0].parent), cause(error), fix)

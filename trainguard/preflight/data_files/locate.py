@@ -5,13 +5,16 @@ from typing import Any
 
 Files = dict[str, list[Path]]
 
+# Under any other name, `data_files` are paths within a repository on the hub.
+_FILE_LOADERS = (None, "", "csv", "json", "text", "parquet", "arrow")
+
 
 def local_files(dataset_name: str | None, data_files: Any) -> Files:
     """Files by split, resolved by `datasets` itself. Hub data, URLs and patterns that match nothing give none."""
     from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 
     is_folder = bool(dataset_name) and Path(str(dataset_name)).is_dir()
-    if not is_folder and (not data_files or "/" in (dataset_name or "")):
+    if not is_folder and (not data_files or dataset_name not in _FILE_LOADERS):
         return {}
     base = Path(str(dataset_name)).resolve() if is_folder else Path.cwd()
     if not data_files and _has_card_with_files(base):
