@@ -1,6 +1,6 @@
 """Train under the guard, from the same file that `trainguard check` reads.
 
-python examples/train.py configs/tiny-causal.yaml [--set KEY=VALUE] [--collator module:name]
+python examples/train.py configs/tiny-causal.yaml [--set KEY=VALUE] [--collator module:name] [--dialect NAME]
 """
 
 import argparse
@@ -9,23 +9,24 @@ from pathlib import Path
 
 from trainguard import TrainGuardError
 from trainguard.preflight.config_file import read_config
-from trainguard.preflight.dialects import language_modeling
 from trainguard.preflight.errors import BadInput, EmptyData
+from trainguard.preflight.recognition import DIALECTS, load_dialect, recognise
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import printable
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Train a language model from a YAML or JSON config, under the guard.")
+    parser = argparse.ArgumentParser(description="Train a model from a YAML or JSON config, under the guard.")
     parser.add_argument("config", type=Path)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the config")
     parser.add_argument("--collator", metavar="MODULE:NAME", help="your collator, from the working directory")
+    parser.add_argument("--dialect", choices=DIALECTS, help="whose keys the config has (default: recognised)")
     options = parser.parse_args(arguments)
 
     try:
         config = read_config(options.config, options.set)
         collator = import_collator(options.collator) if options.collator else None
-        job = language_modeling.build(config, collator=collator)
+        job = load_dialect(options.dialect or recognise(config), config).build(config, collator=collator)
     except BadInput as problem:
         print(printable(f"error: {problem}"), file=sys.stderr)
         return 1 if isinstance(problem, EmptyData) else 2
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
         trainer.save_model()
-        if trainer.args.do_eval:
+        if trainer.args.do_eval and trainer.eval_dataset is not None:
             trainer.evaluate()
     except TrainGuardError as error:
         if speaks:

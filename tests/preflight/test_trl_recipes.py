@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 import trainguard
+from examples import train
 from tests import kit
 from trainguard.preflight.config_file import read_config
 from trainguard.preflight.dialects import trl_dpo, trl_sft
@@ -146,6 +147,7 @@ def test_a_dropped_role_is_found_at_its_line(recipe):
         (chats(("User", "assistant")), COPYING, "warning", "copied"),
         (chats(("system", "user", "assistant")), DROPPING, "warning", "dropped"),
         (chats(("user", "assistant"), ("role", "text")), COPYING, "error", "unread"),
+        (chats(("user", "assistant"), ("from", "value")), COPYING, "error", "unread"),
     ],
 )
 def test_messages_that_the_template_misreads(recipe, rows, chat_template, severity, effect):
@@ -153,15 +155,11 @@ def test_messages_that_the_template_misreads(recipe, rows, chat_template, severi
     assert (finding.severity, finding.evidence["effect"]) == (severity, effect)
 
 
-@pytest.mark.parametrize(
-    ("rows", "said"),
-    [(chats(("human", "gpt")), "no such role"), (chats(("user", "assistant"), ("from", "value")), "'from'")],
-)
-def test_messages_that_stop_trl_are_a_finding(recipe, rows, said, tmp_path):
-    config, intake = recipe(rows, REJECTING), Intake()
+def test_a_rejected_role_is_a_finding(recipe, tmp_path):
+    config, intake = recipe(chats(("human", "gpt")), REJECTING), Intake()
     with pytest.raises(Reported):
         trl_sft.build(config, scratch=tmp_path / "scratch", intake=intake)
-    assert said in kit.only(intake.report, "chat-role-unknown").message
+    assert "no such role" in kit.only(intake.report, "chat-role-unknown").message
 
 
 @pytest.mark.parametrize(
@@ -218,3 +216,16 @@ def test_the_shipped_recipes_are_quiet(dialect, name, tmp_path):
     intake = Intake()
     job = dialect.build(read_config(Path(f"configs/smollm2-{name}-lora.yaml")), scratch=tmp_path, intake=intake)
     assert kit.loud(check_into(intake.report, job.trainer)) == [] and job.unread == []
+
+
+@pytest.mark.parametrize("entry", ["json", {"path": 3}, {"path": "json", "data_file": "rows.jsonl"}])
+def test_a_malformed_mixture_is_named_at_its_line(recipe, entry):
+    with pytest.raises(BadInput, match=r"recipe.yaml:1: "):
+        prepared(recipe(chats(), datasets=[entry]))
+
+
+@pytest.mark.parametrize(("dialect", "rows"), [(trl_sft, chats()), (trl_dpo, pairs(*[4] * 8))])
+def test_the_example_trains_from_a_recipe(recipe, dialect, rows, tmp_path):
+    config = recipe(rows, max_steps=2, bf16=False, use_cpu=True, report_to="none", save_strategy="no")
+    assert train.main([str(config.path), "--dialect", dialect.NAME]) == 0
+    assert json.loads((tmp_path / "out/_trainguard/report.json").read_text())["verdict"] == "pass"

@@ -27,6 +27,9 @@ def load_splits(
     wanted = _wanted_columns(args)
     files: Files = {}
     if mixture.datasets:
+        if not all(isinstance(getattr(part, "path", None), str) for part in mixture.datasets):
+            message = "each entry of datasets must be a mapping with a path, such as `- path: json`"
+            raise BadInput("config", message, where)
         paths = [path for part in mixture.datasets for path in _inspect_part(part, mixture, wanted, where, intake)]
         with blaming("data", "cannot load the mixture", where):
             loaded = load_mixture(mixture)

@@ -47,7 +47,9 @@ def build_job(
             values[1], neutralised = trl_trainers.arguments(values[1], scratch)
         else:
             os.environ.update({key: str(value) for key, value in given.get("env", {}).items()})
-        script, args, model_args, mixture, _ = (schema(**part) for schema, part in zip(schemas, values, strict=True))
+        with blaming("config", "TRL refuses this mixture", config.where("datasets")):
+            mixture = schemas[3](**values[3])
+        script, args, model_args = (schema(**part) for schema, part in zip(schemas[:3], values, strict=False))
         peft_config = trl.get_peft_config(model_args)
         options = {
             "revision": model_args.model_revision,
