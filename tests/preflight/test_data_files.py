@@ -79,6 +79,7 @@ def test_ordinary_files_pass_with_the_same_rows(name):
 
 UNREADABLE = {
     "western.csv": (CSV.encode("cp1252"), 3, "probably Windows-1252"),
+    "western-cr.csv": (CSV.replace("\n", "\r").encode("cp1252"), 3, "probably Windows-1252"),
     "western.txt": ("\n".join(TEXTS).encode("cp1252"), 2, "probably Windows-1252"),
     "cyrillic.txt": ("Привет, мир".encode("cp1251"), 1, "ITS_ENCODING"),
     "joined.txt": ("café\n".encode() + "café\n".encode("cp1252"), 2, "though it is before"),
@@ -233,6 +234,7 @@ def test_chats_whose_turns_differ_in_their_keys_pass():
 def test_data_without_files_is_judged_by_the_rows_that_it_has():
     rows, intake = datasets.Dataset.from_dict({"text": ["a", "b", None]}), Intake()
     inspect_loaded(intake, rows.select([1, 0]), {}, "train", WANTED)
+    inspect_loaded(intake, rows, {}, "train", WANTED, nullable=["text"])
     assert intake.report.findings == []
     with pytest.raises(Reported):
         inspect_loaded(intake, rows, {}, "test", WANTED)

@@ -1,5 +1,6 @@
 """Files whose bytes are not the UTF-8 text that the loaders expect."""
 
+import io
 import json
 import shlex
 from pathlib import Path
@@ -31,8 +32,10 @@ def other_file(path: Path) -> Flaw | None:
 
 def not_utf8(path: Path) -> Flaw | None:
     has_utf8 = False
-    with open_bytes(path) as file:
-        for number, line in enumerate(file, 1):
+    # Latin-1 keeps every byte, and a text file knows every kind of line end.
+    with io.TextIOWrapper(open_bytes(path), encoding="latin-1", newline="") as file:
+        for number, text in enumerate(file, 1):
+            line = text.encode("latin-1")
             try:
                 has_utf8 |= not line.decode().isascii()
             except UnicodeDecodeError as error:

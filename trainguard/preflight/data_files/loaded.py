@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,13 @@ def inspect_loaded(
     wanted: Sequence[tuple[str, ...]],
     *,
     or_first: bool = False,
+    nullable: Collection[str] = (),
 ) -> None:
-    """Judges one loaded split. `or_first` says that the run takes the first column where the wanted one is absent."""
+    """Judges one loaded split.
+
+    `or_first` says that the run takes the first column where the wanted one is absent. `nullable` names wanted columns
+    that must be there, but whose values are not judged.
+    """
     if intake is None:
         return
     paths = list(files.get(split, ()) if isinstance(files, dict) else files)
@@ -50,7 +55,8 @@ def inspect_loaded(
 
     flaws = [flaw for path in paths if (flaw := _shape_flaw(path, names, check_header=not is_as_named))]
     if not any(flaw.fatal for flaw in flaws):
-        flaws += _wrapped(rows, names, paths) if needed is None else _value_flaws(dataset, rows, needed, paths, limit)
+        filled = tuple(name for name in needed or () if name not in nullable)
+        flaws += _wrapped(rows, names, paths) if needed is None else _value_flaws(dataset, rows, filled, paths, limit)
     for flaw in flaws:
         intake.feed(Misread(flaw), label)
     fatal = next((flaw for flaw in flaws if flaw.fatal), None)
