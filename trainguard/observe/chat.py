@@ -66,7 +66,7 @@ def _shapes(dataset: Any) -> Iterator[tuple[int, Chat, dict[str, Any]]]:
 
 
 def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
-    first = next(iter(dataset), {})
+    first: dict[str, Any] = next(iter(dataset), {})
     if not any(isinstance(first.get(name), list) for name in _CHATS):
         return
     if not isinstance(dataset, Sized):
@@ -79,7 +79,7 @@ def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
 
 def _chats(row: dict[str, Any]) -> Iterator[Chat]:
     prompt = row["prompt"] if isinstance(row.get("prompt"), list) else []
-    answers = [name for name in ("completion", "chosen", "rejected") if name in row]
+    answers: list[str] = [name for name in ("completion", "chosen", "rejected") if name in row]
     if answers and isinstance(row.get("prompt"), str):
         return
     for name in answers or ["messages"]:
