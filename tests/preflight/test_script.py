@@ -177,3 +177,17 @@ def test_a_missing_torch_symbol_is_a_stale_extension():
     with pytest.raises(Reported):
         check_script("train.py", [], module=False, intake=intake)
     assert kit.only(intake.report, "stale-extension").location == "train.py:1"
+
+
+def test_packing_is_not_blamed_for_the_kernel_that_was_switched_off():
+    kit.model("gpt_neo", num_layers=1, attention_types=[[["global"], 1]]).config.save_pretrained("model")
+    script = """
+        model = AutoModelForCausalLM.from_pretrained("model", attn_implementation=%r)
+        trainer = build(model, per_device_train_batch_size=2)
+        trainer.data_collator = transformers.DataCollatorWithFlattening()
+        trainer.train()
+    """
+    assert "packed-sample-leak" in kit.loud(check(script % "eager"))
+    report = check(script % "flash_attention_2")
+    assert "packed-sample-leak" not in kit.loud(report)
+    assert "packed-sample-leak" in [entry.rule for entry in report.skipped]

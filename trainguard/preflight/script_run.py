@@ -21,6 +21,8 @@ from trainguard.preflight.trainer import check_into
 from trainguard.runtime.callback import TrainGuardCallback
 from trainguard.settings import resolve
 
+_PACKED_LEAK = "packed-sample-leak"
+
 
 class _Checked(BaseException):
     """Ends the script. No `except Exception` stops it."""
@@ -30,6 +32,7 @@ class ScriptRun:
     def __init__(self, target: str, intake: Intake, *, max_rows: int | None, load_weights: bool) -> None:
         self._target, self._intake, self._max_rows, self._load_weights = target, intake, max_rows, load_weights
         self._swaps = Swaps()
+        self._switched_off: list[str] = []
         self._reached_training = False
         self._failure: BaseException | None = None
         """What the check itself raised. The script must not get to catch it."""
@@ -37,9 +40,9 @@ class ScriptRun:
     def run(self, arguments: Sequence[str], *, module: bool) -> None:
         with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, ExitStack() as cleanup:
             cleanup.callback(self._swaps.undo)
-            trainers = IdleTrainers(Path(scratch), cleanup, self._check)
+            trainers = IdleTrainers(Path(scratch), cleanup, self._switched_off, self._check)
             trainers.install(self._swaps)
-            spare_the_machine(self._swaps, trainers.switched_off, weights=self._load_weights)
+            spare_the_machine(self._swaps, self._switched_off, weights=self._load_weights)
             stay_on_the_host(self._swaps)
             try:
                 with watching_preparation(self._intake):
@@ -54,15 +57,21 @@ class ScriptRun:
         if not self._reached_training:
             what = "built a Trainer, but never called its train()" if trainers.built else "built no Trainer"
             raise BadInput("script", f"the script never trains: it ran to its end and {what}", self._target)
-        if names := ", ".join(dict.fromkeys(trainers.switched_off)):
+        if names := ", ".join(dict.fromkeys(self._switched_off)):
             skip(self._intake.report, "script", f"switched off for the check, as they need hardware: {names}")
 
     def _check(self, trainer: Any) -> NoReturn:
         if not self._reached_training:
             self._reached_training = True
             try:
+                settings = self._settings(trainer)
+                if "attn_implementation" in self._switched_off:
+                    # The job's own kernel keeps packed documents apart, and the stand-in for it proves nothing.
+                    settings["ignore"] = {*resolve(**settings).ignore, _PACKED_LEAK}
+                    reason = "the script's attention kernel does not run in a check; the live guard judges it"
+                    skip(self._intake.report, _PACKED_LEAK, reason)
                 with self._swaps.lifted():
-                    check_into(self._intake.report, trainer, max_rows=self._max_rows, **self._settings(trainer))
+                    check_into(self._intake.report, trainer, max_rows=self._max_rows, **settings)
             except BaseException as error:
                 self._failure = error
         raise _Checked

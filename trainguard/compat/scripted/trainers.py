@@ -29,8 +29,10 @@ class _Unmeasured(dict[str, float]):
 
 
 class IdleTrainers:
-    def __init__(self, scratch: Path, cleanup: ExitStack, on_train: Callable[[Any], NoReturn]) -> None:
-        self.switched_off: list[str] = []
+    def __init__(
+        self, scratch: Path, cleanup: ExitStack, switched_off: list[str], on_train: Callable[[Any], NoReturn]
+    ) -> None:
+        self._switched_off = switched_off
         self.built = 0
         self._scratch, self._cleanup, self._on_train = scratch, cleanup, on_train
         self._output_dirs: set[str] = set()
@@ -80,7 +82,7 @@ class IdleTrainers:
             dropped = {name: value for name, value in dropped.items() if isinstance(value, bool)}
             switched_off = [name for name in switched_off if name in dropped]
         vars(args).update(dropped | kept)
-        self.switched_off += switched_off
+        self._switched_off += switched_off
 
     def _lend(self, folder: Path) -> None:
         """Trainer makes its output folder, and a script may count on that. It is removed again if it stays empty."""
