@@ -61,6 +61,11 @@ def test_all_problems_come_in_one_run_though_the_model_is_absent(check):
     assert "./absent" in report["skipped"][-1]["reason"]
 
 
+def test_a_flood_of_unknown_keys_is_cut_short(check):
+    _, report = check(UNREACHABLE + "".join(f"k{index}: 1\n" for index in range(5000)))
+    assert len(report["findings"]) == 200 and "4,800 further" in report["skipped"][0]["reason"]
+
+
 def test_keys_on_one_line_each_get_a_finding(check):
     _, report = check('{"train_file": "a.txt", "lerning_rate": 1, "max_stepz": 1}', name="c.json")
     assert [finding["fix"] for finding in report["findings"]] == ["write learning_rate", "write max_steps"]
@@ -192,6 +197,14 @@ def test_checkpointing_twice_under_fsdp(check):
     assert not found(check(UNREACHABLE, launch=launch)[1])
     _, report = check(UNREACHABLE + "gradient_checkpointing: true", launch=launch)
     assert found(report) == {("launch.yaml:5", "config-conflict", "error")}
+
+
+@needs_trl
+def test_trl_defaults_count_in_a_conflict(check):
+    launch = LAUNCH + "distributed_type: FSDP\nfsdp_config:\n  fsdp_activation_checkpointing: true\n"
+    assert found(check(SFT, launch=launch)[1]) == {("launch.yaml:5", "config-conflict", "error")}
+    assert not found(check(SFT + "gradient_checkpointing: false", launch=launch)[1])
+    assert found(check(SFT + "deepspeed: {bf16: {enabled: false}}")[1]) and not found(check(SFT + "fp16: true")[1])
 
 
 def test_an_absent_launch_config_is_no_pass(check):

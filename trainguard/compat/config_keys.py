@@ -4,8 +4,10 @@ A table's entry applies only where the installed library lacks the old key and h
 """
 
 import dataclasses
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 _MIXTURE = "a list whose entries have `path`, and `name` and `split` where needed"
 
@@ -76,6 +78,12 @@ def trackers() -> list[str]:
     from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
     return ["none", "all", *INTEGRATION_TO_CALLBACK]
+
+
+def trl_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What TRL's configs fill in only when they are built, in 0.24 to 1.x."""
+    late = {"bf16": not values.get("fp16"), "gradient_checkpointing": True}
+    return {key: value for key, value in late.items() if values.get(key) is None}
 
 
 def trl_launch_file(name: str) -> Path:

@@ -39,6 +39,8 @@ def check_config(
     passed_on = config_keys.launcher_keys() if is_trl else ()
     reader = f"`trl {name.removeprefix('trl-')}`" if is_trl else f"the {name} dialect"
     training = review(config, module.schemas(config), intake, reader=reader, passed_on=passed_on)
+    if is_trl:
+        training = Sheet({**training.values, **config_keys.trl_defaults(training.values)}, training.places)
     recipe = read_recipe(config, training, launch, intake, launches=is_trl)
     intake.feed(recipe)
     summarise(report, "steps", step_size(recipe))
@@ -53,7 +55,11 @@ def check_config(
     for reason in job.unread:
         skip(report, "config", reason)
     if job.neutralised:
-        skip(report, "config", f"switched off for the check, as they need hardware: {', '.join(job.neutralised)}")
+        skip(
+            report,
+            "config",
+            f"switched off for the check, as they need the training machine: {', '.join(job.neutralised)}",
+        )
 
 
 def report_for(problem: BadInput, report: Report | None = None) -> Report:

@@ -14,7 +14,7 @@ from trainguard.preflight.config_file import Config, read_config
 from trainguard.preflight.errors import BadInput
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.recognition import is_deepspeed, is_launch
-from trainguard.preflight.review import feed_repeats
+from trainguard.preflight.review import feed_repeats, listed
 from trainguard.render.text import counted
 
 _COUNTS = ("num_processes", "num_machines")
@@ -35,7 +35,8 @@ def read_recipe(config: Config, training: Sheet, path: Path | None, intake: Inta
             skip(intake.report, "config", reason, gap=True)
     elif named and not path:
         launch = _read(config_keys.trl_launch_file(str(named.value)), intake, gap=False) or launch
-    for key in sorted(launch.entries.keys() - config_keys.launch_file_keys()) if launch.entries else ():
+    unknown = sorted(launch.entries.keys() - config_keys.launch_file_keys()) if launch.entries else []
+    for key in listed(unknown, launch, intake):
         intake.feed(StrayKey(key, launch.where(key), "refused", "accelerate"))
     launch.entries.update({key: own[key] for key in (*_COUNTS, "mixed_precision") if key in own})
     sheet = _launch_sheet(launch, intake)
@@ -79,8 +80,8 @@ def _read(path: Path, intake: Intake, *, gap: bool) -> Config | None:
     """A file that the recipe names may exist only on the cluster, so its absence need not be a gap."""
     try:
         file = read_config(path)
-    except BadInput as problem:
-        skip(intake.report, "config", str(problem), gap=gap or path.is_file())
+    except BadInput as refusal:
+        skip(intake.report, "config", str(refusal), gap=gap or path.is_file())
         return None
     feed_repeats(file, intake)
     if file.encoding.startswith(("utf-16", "utf-32")) or (file.encoding != "utf-8" and path.suffix == ".json"):

@@ -26,7 +26,8 @@ _TRL = _keys(
 )
 _OWN = {
     "language-modeling": _keys(
-        "block_size line_by_line mlm_probability keep_linebreaks validation_split_percentage config_overrides model_type"
+        "block_size line_by_line mlm_probability keep_linebreaks validation_split_percentage config_overrides "
+        "model_type"
     ),
     "classification": _keys(
         "task_name text_column_names text_column_delimiter label_column_name do_regression metric_name remove_columns "

@@ -7,19 +7,22 @@ import re
 import reprlib
 from collections.abc import Collection, Iterator, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 from trainguard.compat import config_keys
 from trainguard.facts.recipe import Sheet, StrayKey, WrongValue
+from trainguard.findings import skip
 from trainguard.preflight.config_file import Config, Entry
 from trainguard.preflight.errors import BadInput
 from trainguard.preflight.fields import typed
 from trainguard.preflight.intake import Intake
 
+T = TypeVar("T")
+
 # One or two slips in a key of ordinary length. Below it, different settings begin to match each other.
 _NEAR_MISS = 0.85
-# Further unknown keys get no suggestion, each of which costs milliseconds.
-_MAX_SUGGESTIONS = 200
+# More than any recipe has keys. A file that is no recipe at all is still answered quickly.
+_MAX_LISTED = 200
 _SHORTHAND = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
@@ -56,7 +59,7 @@ def review(
     values = {name: _default(field) for name, field in fields.items()}
     places = {}
     feed_repeats(config, intake)
-    unknown = 0
+    unknown = []
     for key, entry in config.entries.items():
         if key == "env" and not isinstance(entry.value, dict):
             intake.feed(WrongValue(key, entry.where, "env must be a mapping", "indent NAME: value lines under it"))
@@ -66,23 +69,38 @@ def review(
                 intake.feed(value)
                 continue
             values[key], places[key] = values[key] if value is None else value, entry.where
-            if re.match(r"\W*deprecated", advice := fields[key].metadata.get("help", ""), re.IGNORECASE):
+            if advice := _deprecation(key, schemas):
                 intake.feed(StrayKey(key, entry.where, "deprecated", reader, advice=advice[:200]))
         elif key != "env" and key not in passed_on:
-            unknown += 1
-            intake.feed(_stray(key, entry.where, fields if unknown <= _MAX_SUGGESTIONS else (), reader))
+            unknown.append(key)
+    for key in listed(unknown, config, intake):
+        intake.feed(_stray(key, config.where(key), fields, reader))
     for wrong in list(_intervals(Sheet(values, places))):
         intake.feed(wrong)
         values[wrong.key] = _default(fields[wrong.key])
         del places[wrong.key]
-    if values.get("bf16", False) is None:  # TRL's default.
-        values["bf16"] = not values.get("fp16")
     return Sheet(values, places)
 
 
 def feed_repeats(config: Config, intake: Intake) -> None:
-    for key, entry in config.shadowed:
+    for key, entry in listed(config.shadowed, config, intake):
         intake.feed(StrayKey(key, entry.where, "repeated", "the parser", config.places.get(key, str(config.path))))
+
+
+def listed(keys: list[T], config: Config, intake: Intake) -> list[T]:
+    if len(keys) > _MAX_LISTED:
+        reason = f"{config.path}: {len(keys) - _MAX_LISTED:,} further unknown or repeated keys are not listed"
+        skip(intake.report, "config", reason, gap=True)
+    return keys[:_MAX_LISTED]
+
+
+def _deprecation(key: str, schemas: Sequence[type]) -> str:
+    """The key's help, if it says that the key is deprecated. A subclass may have reworded it."""
+    bases = [base for schema in schemas for base in schema.__mro__ if dataclasses.is_dataclass(base)]
+    helps = (
+        field.metadata.get("help", "") for base in bases for field in dataclasses.fields(base) if field.name == key
+    )
+    return next((text for text in helps if re.match(r"\W*deprecated", text, re.IGNORECASE)), "")
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

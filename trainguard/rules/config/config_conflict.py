@@ -135,11 +135,10 @@ def _launch(recipe: Recipe) -> Iterator[Finding]:
             yield _conflict(launch, "distributed_type", message, "shard with DeepSpeed or with FSDP, not both")
 
     key = "fsdp_config.fsdp_activation_checkpointing"
-    ours = [name for name in ("gradient_checkpointing", "activation_checkpointing") if given[name] is not None]
-    ours = [name for name in ours if name in given.places] or ours  # One is an alias of the other.
-    if kind == "FSDP" and launch[key] is True and (on := [name for name in ours if given[name]]):
-        message = f"FSDP checkpoints activations, and Trainer refuses to do so too, but {_stated(given, on[0])}"
-        yield _conflict(launch, key, message, f"set {on[0]}: false in the recipe")
+    ours = "gradient_checkpointing" if given["activation_checkpointing"] is None else "activation_checkpointing"
+    if kind == "FSDP" and launch[key] is True and given[ours]:
+        message = f"FSDP checkpoints activations, and Trainer refuses to do so too, but {_stated(given, ours)}"
+        yield _conflict(launch, key, message, f"set {ours}: false in the recipe")
 
     other = {"fp16": "bf16", "bf16": "fp16"}.get(precision)
     if other and given[other]:
