@@ -180,11 +180,11 @@ def test_a_missing_torch_symbol_is_a_stale_extension():
 
 
 def test_packing_is_not_blamed_for_the_kernel_that_was_switched_off():
-    kit.model("gpt_neo", num_layers=2, attention_types=[[["global"], 2]]).config.save_pretrained("model")
     script = """
         model = AutoModelForCausalLM.from_pretrained("model", attn_implementation=%r)
         trainer = build(model, per_device_train_batch_size=2)
-        trainer.data_collator = transformers.DataCollatorWithFlattening()
+        flattening = transformers.DataCollatorWithFlattening
+        trainer.data_collator = flattening(return_position_ids=False, return_flash_attn_kwargs=True)
         trainer.train()
     """
     assert "packed-sample-leak" in kit.loud(check(script % "eager"))
