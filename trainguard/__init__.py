@@ -7,6 +7,7 @@ if _TYPE_CHECKING:
     from trainguard import layout
     from trainguard.findings import Finding, Report, TrainGuardError
     from trainguard.preflight.trainer import check
+    from trainguard.rules.custom import rule
     from trainguard.runtime.callback import TrainGuardCallback, attach
     from trainguard.runtime.collator import GuardedCollator
     from trainguard.runtime.loop import LoopGuard
@@ -21,6 +22,7 @@ __all__ = [
     "attach",
     "check",
     "layout",
+    "rule",
 ]
 
 # Names load on first use, so that importing the package does not import torch.
@@ -32,6 +34,7 @@ _HOMES = {
     "attach": "runtime.callback",
     "GuardedCollator": "runtime.collator",
     "LoopGuard": "runtime.loop",
+    "rule": "rules.custom",
     "check": "preflight.trainer",
 }
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.findings import SEVERITIES, Severity
-from trainguard.rules.catalogue import catalogue, families, unknown_rule
+from trainguard.rules.catalogue import catalogue, unknown_rule
+from trainguard.rules.custom import CustomRule
 
 _KEYS = ("on_error", "ignore", "severity")
 _SWITCH = {"": True, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
@@ -20,25 +21,36 @@ class Settings:
     ignore: frozenset[str] = frozenset()
     """Rule ids, with families expanded."""
     severity: Mapping[str, Severity] = field(default_factory=dict)
+    rules: tuple[CustomRule, ...] = ()
 
 
 def resolve(
-    *, on_error: str | None = None, ignore: Iterable[str] | None = None, severity: Mapping[str, str] | None = None
+    *,
+    on_error: str | None = None,
+    ignore: Iterable[str] | None = None,
+    severity: Mapping[str, str] | None = None,
+    rules: Iterable[Any] = (),
 ) -> Settings:
     """Validate the settings. `None` means not given. Raises `ValueError` for any that is wrong."""
     given = {"on_error": on_error, "ignore": ignore, "severity": severity}
     path, stored = _stored()
+    values: dict[str, Any] = {"rules": _rules(rules)}
+    known = {rule.id: rule.family for rule in (*catalogue().values(), *values["rules"])}
     parsers = {"on_error": _on_error, "ignore": _ignore, "severity": _severity}
-    values: dict[str, Any] = {}
     for key, parse in parsers.items():
         if given[key] is not None:
-            values[key] = parse(given[key])
+            values[key] = parse(given[key], known)
         elif key in stored:
             try:
-                values[key] = parse(stored[key])
+                values[key] = parse(stored[key], known | _custom_ids(stored[key]))
             except ValueError as error:
                 raise ValueError(f"{path}: [tool.trainguard]: {error}") from None
     return Settings(**values)
+
+
+def listed(options: list[str] | None) -> list[str] | None:
+    """The names given by a command-line option that may be repeated or hold commas."""
+    return [name.strip() for names in options for name in names.split(",") if name.strip()] if options else None
 
 
 def live_guard_enabled() -> bool:
@@ -64,30 +76,44 @@ def _stored() -> tuple[Path | None, dict[str, Any]]:
     return path, table
 
 
-def _on_error(value: Any) -> str:
+def _rules(rules: Iterable[Any]) -> tuple[CustomRule, ...]:
+    given = tuple(rules) if isinstance(rules, Iterable) else (rules,)
+    for rule in given:
+        if not isinstance(rule, CustomRule):
+            raise ValueError(f"rules must be functions decorated with @trainguard.rule, not {rule!r}")
+    return given
+
+
+def _custom_ids(stored: Any) -> dict[str, str]:
+    """pyproject.toml serves many programs, and may name a user's rule that this one was not given."""
+    names = stored if isinstance(stored, list | dict) else ()
+    return {name: name.partition("/")[0] for name in names if isinstance(name, str) and "/" in name}
+
+
+def _on_error(value: Any, known: Mapping[str, str]) -> str:
     if value not in ("raise", "warn"):
         raise ValueError(f"on_error must be 'raise' or 'warn', not {value!r}")
     return str(value)
 
 
-def _ignore(value: Any) -> frozenset[str]:
+def _ignore(value: Any, known: Mapping[str, str]) -> frozenset[str]:
     if not isinstance(value, Iterable):
         raise ValueError(f"ignore must be a list of rule ids or families, not {value!r}")
     ids: set[str] = set()
     for name in [value] if isinstance(value, str) else value:
-        matches = {rule.id for rule in catalogue().values() if name in (rule.id, rule.family)}
+        matches = {rule for rule, family in known.items() if name in (rule, family)}
         if not matches:
-            raise unknown_rule(str(name), {*catalogue(), *families()})
+            raise unknown_rule(str(name), {*known, *known.values()})
         ids |= matches
     return frozenset(ids)
 
 
-def _severity(value: Any) -> dict[str, Severity]:
+def _severity(value: Any, known: Mapping[str, str]) -> dict[str, Severity]:
     if not isinstance(value, Mapping):
         raise ValueError(f"severity must map rule ids to levels, not {value!r}")
     for name, level in value.items():
-        if name not in catalogue():
-            raise unknown_rule(str(name), catalogue())
+        if name not in known:
+            raise unknown_rule(str(name), known)
         if level not in SEVERITIES:
             raise ValueError(f"the severity of {name!r} must be one of {', '.join(SEVERITIES)}, not {level!r}")
     return dict(value)

@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 import typer
 
 from trainguard.cli import check, output, rules
+from trainguard.cli import run as run_command
 from trainguard.preflight.config import report_for
 from trainguard.preflight.errors import BadInput
 
@@ -23,6 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("check")(check.command)
+app.command("run", context_settings={"allow_interspersed_args": False})(run_command.command)
 app.command("rules")(rules.command)
 
 
@@ -42,8 +44,8 @@ def _fenced(arguments: list[str]) -> list[str]:
     return arguments
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Run a command line, and return its exit status."""
+def run(arguments: Sequence[str]) -> int | Callable[[], None]:
+    """Run a command line, and return its exit status, or the user's program that is to take this process over."""
     try:
         return app(_fenced(list(arguments)) or ["--help"], prog_name="trainguard", standalone_mode=False) or 0
     except _UsageError as error:
@@ -56,6 +58,9 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     status = run(sys.argv[1:])
+    if callable(status):
+        status()
+        return
     sys.stdout.flush()
     os.dup2(2, 1)  # What the user's code prints at exit must not follow the report.
     sys.exit(status)

@@ -39,6 +39,15 @@ def has_trl_loss(trainer: Any) -> bool:
     return str(type(trainer).compute_loss.__module__).startswith("trl.")
 
 
+def tracker_callbacks(trainer: Any) -> list[Any]:
+    """The callbacks that `report_to` stands for, and their subclasses."""
+    return [
+        callback
+        for callback in trainer.callback_handler.callbacks
+        if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__)
+    ]
+
+
 class Patches:
     """Wrappers around methods of instances, which covers subclasses, and the means to remove them."""
 

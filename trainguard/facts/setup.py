@@ -67,3 +67,5 @@ class Setup:
     fused_loss: bool = False
     """Whether the loss is TRL's own, which predicts the next token and may never build the logits."""
     label_smoothing: bool = False
+    args: Any = field(default=None, repr=False)
+    """The TrainingArguments, for users' own rules."""

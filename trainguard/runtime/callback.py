@@ -17,6 +17,7 @@ class TrainGuardCallback(TrainerCallback):
 
     `on_error` is "raise" (the default) or "warn". `ignore` lists rule ids or families to turn off. `severity` maps a
     rule id to "error", "warning" or "note". What is not given comes from `[tool.trainguard]` in pyproject.toml.
+    `rules` adds functions decorated with `@trainguard.rule`.
     """
 
     def __init__(
@@ -25,8 +26,9 @@ class TrainGuardCallback(TrainerCallback):
         on_error: str | None = None,
         ignore: Iterable[str] | None = None,
         severity: Mapping[str, str] | None = None,
+        rules: Iterable[Any] = (),
     ) -> None:
-        self._settings = resolve(on_error=on_error, ignore=ignore, severity=severity)
+        self._settings = resolve(on_error=on_error, ignore=ignore, severity=severity, rules=rules)
         self._enabled = live_guard_enabled()
         self._wiring: TrainerGuard | None = None
         self._idle_report = Report()
@@ -60,6 +62,10 @@ class TrainGuardCallback(TrainerCallback):
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._wiring is not None:
             self._wiring.send("after_update")
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._wiring is not None:
+            self._wiring.log_counts()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._wiring is not None:

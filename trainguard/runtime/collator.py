@@ -11,6 +11,7 @@ from torch import nn
 from trainguard.compat.models import unwrapped
 from trainguard.facts.batch import Alias, Batch
 from trainguard.facts.forward import Overrun
+from trainguard.facts.moments import AtBatch
 from trainguard.facts.setup import ModelFacts, Setup
 from trainguard.findings import Report
 from trainguard.observe.batch import batch_facts
@@ -67,6 +68,8 @@ class GuardedCollator:
                 parcel.facts += [batch, *filter(None, map(self._without_model, self._limits.suspicions(batch)))]
         except Exception as error:
             parcel.facts.append(mishap("batch", error))
+        if parcel.error is None:
+            parcel.facts.append(AtBatch(parcel.batch))
         for fact in parcel.facts:
             self._ledger.add(self._judge(fact), None, None)
         self._ledger.settle(cause=parcel.error)

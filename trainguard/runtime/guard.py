@@ -12,6 +12,7 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.facts.batch import Alias, Batch, is_ids_key
 from trainguard.facts.forward import Crash, IllegalView, Overrun
+from trainguard.facts.moments import AtBatch
 from trainguard.facts.operators import DeclaredShape, LinearCall
 from trainguard.findings import Skipped, TrainGuardError
 from trainguard.layout._listener import listen, listening, stop_listening
@@ -165,6 +166,8 @@ class Guard:
             batch = batch_facts(delivery.batch, rows=delivery.rows_of(0, self.ledger.ranks.size))
         ticket = Ticket(delivery.batch, batch)
         self._count(batch, delivery.batch)
+        if self.judge.wants(AtBatch):
+            self.feed(AtBatch(batch.values or delivery.batch, self.step, self.split, batch.rows))
         if not batch.columns:
             self.skip("the batch is no mapping of tensors", Batch, Overrun, Alias)
         elif not any(isinstance(fact, Alias) and fact.outcome in ("rewritten", "untraced") for fact in facts):

@@ -19,7 +19,8 @@ class Judge:
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
         self._checks: dict[type, list[tuple[str, Check, tuple[Any, ...]]]] = defaultdict(list)
-        for rule in catalogue().values():
+        rules: list[Any] = [*catalogue().values(), *settings.rules]
+        for rule in rules:
             if rule.id not in settings.ignore:
                 state = (rule.state(),) if rule.state else ()
                 for fact_type, check in rule.checks.items():

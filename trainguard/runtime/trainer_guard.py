@@ -19,6 +19,7 @@ from trainguard.runtime.log import logger
 from trainguard.runtime.observers import Run
 from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.stall_watch import chosen_stall_seconds
+from trainguard.runtime.trackers import send_counts
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import Settings
 
@@ -103,6 +104,10 @@ class TrainerGuard:
         if whole and self.trainer.args.world_size == 1:
             self.send("data_end")
 
+    def log_counts(self) -> None:
+        if self._guard is not None:
+            send_counts(self.trainer, self.report)
+
     def send(self, event: str) -> None:
         if self._guard is not None:
             self._guard.observers.send(event)
@@ -140,6 +145,8 @@ class TrainerGuard:
             self._say(guard, summary_line(self.report))
 
     def finish(self, *, ended: bool) -> None:
+        if not ended and self.report.verdict == "fail":
+            self.log_counts()
         guard, self._guard, self._installed_on = self._guard, None, None
         self._close_feed()
         self._run_patches.undo()

@@ -19,6 +19,7 @@ def read_setup(trainer: Any) -> Setup:
         tokenizer=read_tokenizer(find_tokenizer(trainer.processing_class, trainer.data_collator)),
         custom_loss=None if own_code is None else defined_at(own_code),
         fused_loss=own_code is None and has_trl_loss(trainer),
+        args=trainer.args,
         label_smoothing=trainer.args.label_smoothing_factor > 0,
     )
 

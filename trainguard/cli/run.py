@@ -1,0 +1,38 @@
+"""`trainguard run`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from trainguard import launching, settings
+from trainguard.cli import output
+from trainguard.runtime.everywhere import guard_every_trainer
+
+
+def command(
+    target: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script, or with -m a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on as they are.")] = None,
+    module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
+    ] = None,
+    on_error: Annotated[str | None, typer.Option(metavar="raise|warn", help="Whether an error stops the run.")] = None,
+) -> Callable[[], None]:
+    """Run a script with every Trainer guarded, without editing it.
+
+    Under a launcher: accelerate launch -m trainguard run train.py
+    """
+    ignored = settings.listed(ignore)
+    try:
+        settings.resolve(ignore=ignored, on_error=on_error)
+        settings.live_guard_enabled()
+        if reason := launching.missing(target, module=module):
+            raise ValueError(reason)
+    except ValueError as error:
+        output.problem(str(error))
+        raise typer.Exit(2) from None
+    guard_every_trainer(ignore=ignored, on_error=on_error)
+    # It is started outside the command line's parser, which would take its exceptions and Ctrl-C for its own.
+    return partial(launching.launch, target, arguments or [], module=module)
