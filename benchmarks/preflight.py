@@ -71,9 +71,7 @@ def main() -> None:
         text = write_job(Path(scratch, "text"), TINY, 25_000)
         floor, _ = run(text, "-c", PREPARE, repeats=1)
         seconds, _ = run(text, *CHECK, repeats=1)
-        print(
-            f"25,000 rows of raw text: {seconds:.1f} s, {seconds / floor:.2f}x the run's own preparation ({floor:.1f} s)"
-        )
+        print(f"raw text: {seconds:.1f} s, {seconds / floor:.2f}x the run's own preparation ({floor:.1f} s)")
 
 
 if __name__ == "__main__":

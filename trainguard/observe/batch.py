@@ -17,10 +17,10 @@ _UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 def tensors_of(batch: Any, prefix: str = "") -> dict[str, torch.Tensor]:
     """The batch's tensors by key; nested mappings give dotted keys. Empty for a batch that is no mapping."""
     found: dict[str, torch.Tensor] = {}
-    if isinstance(batch, Mapping):
+    if type(batch) is dict or isinstance(batch, Mapping):
         for key, value in batch.items():
             if isinstance(value, torch.Tensor):
-                found[f"{prefix}{key}"] = value
+                found[key if type(key) is str and not prefix else f"{prefix}{key}"] = value
             elif isinstance(value, Mapping):
                 found |= tensors_of(value, f"{prefix}{key}.")
     return found
@@ -35,7 +35,7 @@ def measure(tensors: Mapping[str, torch.Tensor]) -> dict[str, Column]:
         if not integer or role == "other" or 0 in shape:
             columns[key] = Column(shape, integer)
             continue
-        values = tensor.numpy(force=True)
+        values = (tensor if tensor.is_cpu else tensor.cpu()).numpy()
         low, high = int(_lowest(values, None)), int(_highest(values, None))
         if low == IGNORE and role == "labels":
             # Read as unsigned, the largest value is the negative one nearest to zero.

@@ -28,6 +28,9 @@ def names_ignore(values: Iterable[Any]) -> bool:
 
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors have an element in common."""
+    if first.is_contiguous() and second.is_contiguous() and first.device == second.device:
+        start, other = first.data_ptr(), second.data_ptr()
+        return max(start, other) < min(start + first.nbytes, other + second.nbytes)
     if first.is_cpu and second.is_cpu:
         a, b = first.numpy(), second.numpy()
         return bool(np.may_share_memory(a, b) and np.shares_memory(a, b))

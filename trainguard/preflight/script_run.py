@@ -86,7 +86,7 @@ class ScriptRun:
         ignore = own.ignore | (resolve(**given).ignore if "ignore" in given else frozenset())
         findings = self._intake.report.findings
         findings[:] = [finding for finding in findings if finding.rule not in ignore]
-        return given | {"ignore": ignore, "severity": {**own.severity, **given.get("severity", {})}}
+        return given | {"rules": own.rules, "ignore": ignore, "severity": {**own.severity, **given.get("severity", {})}}
 
     def _explained(self, error: BaseException) -> BadInput:
         where = raised_at(error, prefer_own=True) or self._target

@@ -239,7 +239,7 @@ class Guard:
         self._decide(together=False)
 
     def _decide(self, *, together: bool) -> None:
-        if together or self.ledger.ranks.size == 1:
+        if together if self.ledger.ranks.size > 1 else self.ledger.has_news:
             self.ledger.settle()
         elif self.ledger.doomed:
             self.ledger.abandon(None)

@@ -47,6 +47,10 @@ class Ledger:
     def doomed(self) -> bool:
         return bool(self._fatal)
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._new or self._fatal)
+
     def add(self, results: Iterable[Result], step: int | None, split: str | None) -> None:
         for result in results:
             if isinstance(result, Finding):
@@ -68,7 +72,7 @@ class Ledger:
     def settle(self, *ballot: int, cause: BaseException | None = None, final: bool = False) -> list[int]:
         """A collective: every rank raises, or none. Returns the largest of each value in `ballot` over the ranks."""
         unsent = self._unsent.findings or self._unsent.skipped
-        wish = _NEWS if self._new or self._fatal or (final and unsent) else _TALLY if final else _QUIET
+        wish = _NEWS if self.has_news or (final and unsent) else _TALLY if final else _QUIET
         try:
             news, *outcome = self.ranks.vote([wish, *ballot])
             if news == _QUIET:

@@ -22,7 +22,7 @@ def load_model_config(config: Config, keys: Keys) -> Any:
         raise BadInput("model", f"the model folder {source!r} has no config.json", where)
     with blaming("model", f"cannot load the model {source or keys.model_type!r}", where):
         if source:
-            return transformers.AutoConfig.from_pretrained(source, **_hub_options(keys))
+            return transformers.AutoConfig.from_pretrained(source, **hub_options(keys))
         model_config = transformers.AutoConfig.for_model(keys.model_type)
         if keys.config_overrides:
             model_config.update_from_string(keys.config_overrides)
@@ -44,7 +44,7 @@ def load_tokenizer(config: Config, keys: Keys) -> Any:
     where = config.where("tokenizer_name", "model_name_or_path")
     with blaming("model", f"cannot load a tokenizer from {source!r} (tokenizer_name can name another place)", where):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, use_fast=keys.use_fast_tokenizer, **_hub_options(keys)
+            source, use_fast=keys.use_fast_tokenizer, **hub_options(keys)
         )
     # Given a config.json alone, Transformers 5 makes up a tokenizer that knows next to nothing but special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -59,16 +59,16 @@ def load_model(config: Config, keys: Keys, model_config: Any, *, masked: bool, w
     attention = keys.attn_implementation
     if checking and weightless.needs_kernels(attention):
         attention = None
-    options = {"dtype": _dtype(config, keys, model_config), "attn_implementation": attention}
+    options = {"dtype": dtype_of(config, keys, model_config), "attn_implementation": attention}
     with blaming("model", "cannot build the model", config.where("model_name_or_path", "config_name", "model_type")):
         if not weights:
             return weightless.model(auto, model_config, trust_remote_code=keys.trust_remote_code, **options)
-        if source and _has_weights(source):
-            return auto.from_pretrained(source, config=model_config, **options, **_hub_options(keys))
+        if source and has_weight_files(source):
+            return auto.from_pretrained(source, config=model_config, **options, **hub_options(keys))
         return auto.from_config(model_config, trust_remote_code=keys.trust_remote_code, **options)
 
 
-def _dtype(config: Config, keys: Keys, model_config: Any) -> torch.dtype:
+def dtype_of(config: Config, keys: Keys, model_config: Any) -> torch.dtype:
     name = keys.dtype or keys.torch_dtype
     if name not in (None, *_DTYPES):
         message = f"dtype must be one of {', '.join(_DTYPES)}, not {name!r}"
@@ -78,12 +78,12 @@ def _dtype(config: Config, keys: Keys, model_config: Any) -> torch.dtype:
     return getattr(torch, name or "float32")
 
 
-def _has_weights(source: str) -> bool:
+def has_weight_files(source: str) -> bool:
     folder = Path(source)
     return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
 
-def _hub_options(keys: Keys) -> dict[str, Any]:
+def hub_options(keys: Keys) -> dict[str, Any]:
     return {
         "revision": keys.model_revision,
         "cache_dir": keys.cache_dir,

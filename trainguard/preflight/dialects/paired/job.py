@@ -8,7 +8,7 @@ import transformers
 from trainguard.compat import weightless
 from trainguard.preflight.config_file import Config
 from trainguard.preflight.dialects.language_modeling.keys import Keys
-from trainguard.preflight.dialects.language_modeling.model import _dtype, _has_weights, _hub_options
+from trainguard.preflight.dialects.language_modeling.model import dtype_of, has_weight_files, hub_options
 from trainguard.preflight.errors import BadInput, blaming
 from trainguard.preflight.fields import typed_values
 
@@ -33,12 +33,12 @@ def require_positive(config: Config, keys: Any, *names: str) -> None:
 
 
 def load_model(auto: Any, config: Config, keys: Keys, model_config: Any, *, weights: bool, **loading: Any) -> Any:
-    source, dtype = keys.model_name_or_path, _dtype(config, keys, model_config)
+    source, dtype = keys.model_name_or_path, dtype_of(config, keys, model_config)
     with blaming("model", "cannot build the model", config.where("model_name_or_path", "config_name")):
         if not weights:
             return weightless.model(auto, model_config, trust_remote_code=keys.trust_remote_code, dtype=dtype)
-        if source and _has_weights(source):
-            return auto.from_pretrained(source, config=model_config, dtype=dtype, **loading, **_hub_options(keys))
+        if source and has_weight_files(source):
+            return auto.from_pretrained(source, config=model_config, dtype=dtype, **loading, **hub_options(keys))
         return auto.from_config(model_config, trust_remote_code=keys.trust_remote_code, dtype=dtype)
 
 

@@ -66,7 +66,10 @@ def _inspect_part(
     rows = _load(part.path, files, where, intake, streaming=mixture.streaming, **options)
     is_whole = part.split in files
     needed = [tuple(part.columns)] if part.columns else wanted
-    inspect_loaded(intake, rows, files if is_whole else {}, part.split if is_whole else "train", needed)
+    optional = [column for column in part.columns or () if not any(column in group for group in wanted)]
+    inspect_loaded(
+        intake, rows, files if is_whole else {}, part.split if is_whole else "train", needed, nullable=optional
+    )
     return [path for paths in files.values() for path in paths]
 
 
