@@ -1,10 +1,11 @@
 # Every target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint test-hub test-gpu bench sweep
+.PHONY: demo test lint test-slow test-oldest test-hub test-gpu docs bench sweep
 
 demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
@@ -18,11 +19,21 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+test-slow: $(READY)
+	$(BIN)/pytest -m "slow and not hub"
+
+test-oldest:
+	$(MAKE) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt .venv-oldest/.installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2
+
 test-hub: $(READY)
 	$(BIN)/pytest -m hub
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu tests/gpu
+
+docs: $(READY)
+	$(BIN)/python -m docs.rule_pages
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.overhead
@@ -31,7 +42,7 @@ sweep: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.architectures --fresh
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.planted --fresh
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -c constraints.txt -e ".[trl,dev]"
+	$(BIN)/pip install -c $(CONSTRAINTS) -e ".[trl,dev]"
 	touch $@
