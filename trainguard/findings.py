@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from trainguard.exhibits import Exhibits
+
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
 
@@ -62,6 +64,7 @@ class Report:
     _ended: bool = field(default=False, repr=False)
     _has_gap: bool = field(default=False, repr=False)
     _summary: dict[str, Any] = field(default_factory=dict, repr=False)
+    _exhibits: Exhibits = field(default_factory=Exhibits, repr=False, compare=False)
 
     @property
     def verdict(self) -> Verdict:

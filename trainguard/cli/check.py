@@ -9,12 +9,14 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
+from trainguard.findings import Report
 from trainguard.preflight.config import check_config, report_for
 from trainguard.preflight.config_file import read_config
 from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.recognition import DIALECTS
 from trainguard.preflight.user_collator import import_collator
+from trainguard.render.html_report import report_html
 from trainguard.render.text import report_text
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
@@ -32,6 +34,7 @@ def command(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]", help="The script's arguments.")] = None,
     module: Annotated[bool, typer.Option("-m", help="The target is a module, as in `python -m`.")] = False,
     form: Annotated[Format, typer.Option("--format", help="With json, standard output is one object.")] = Format.text,
+    page: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write an HTML report.")] = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
     ] = None,
@@ -57,11 +60,15 @@ def command(
     Options come before a script: all that follows it is the script's.
     Exits 0 on a pass, 1 on any error, and 2 where the check could not be completed.
     """
+    if page is not None:
+        page = page.absolute()  # A script may change the working directory.
+        if os.path.realpath(page) == os.path.realpath(target):
+            raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
     intake = None
     try:
         with output.stdout_reserved(), blaming("preflight", "the check stopped"):
             intake = _intake(ignore)
-            _quieten_libraries()
+            quieten_libraries()
             if module or is_script(target):
                 for_configs = {"--set": overrides, "--collator": collator, "--dialect": dialect}
                 if given := [name for name, value in (for_configs | {"--accelerate-config": launch}).items() if value]:
@@ -95,16 +102,29 @@ def command(
         if form is Format.text and not report.findings and len(report.skipped) == 1:
             if "dialect" in report._summary:
                 output.text(f"dialect: {report._summary['dialect']}")
+            _write_page(report, page)
             raise typer.Exit(_STATUS[report.verdict]) from None
 
     if form is Format.json:
         output.json(report)
     else:
         output.text(report_text(report))
+    _write_page(report, page)
     if strict and report.verdict != "fail" and any(finding.severity == "warning" for finding in report.findings):
         output.problem("there are warnings, and --strict is set")
         raise typer.Exit(_STATUS["fail"])
     raise typer.Exit(_STATUS[report.verdict])
+
+
+def _write_page(report: Report, page: Path | None) -> None:
+    if page is None:
+        return
+    try:
+        page.parent.mkdir(parents=True, exist_ok=True)
+        page.write_text(report_html(report), encoding="utf-8")
+    except OSError as error:
+        output.problem(f"{page} cannot be written: {error.strerror or error}")
+        raise typer.Exit(_STATUS["fail" if report.verdict == "fail" else "incomplete"]) from None
 
 
 def is_script(target: str) -> bool:
@@ -119,7 +139,7 @@ def _intake(ignore: list[str] | None) -> Intake:
         raise BadInput("usage", str(error)) from None
 
 
-def _quieten_libraries() -> None:
+def quieten_libraries() -> None:
     if "datasets" not in sys.modules:  # These are read at import.
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         os.environ.setdefault("DATASETS_VERBOSITY", "critical")

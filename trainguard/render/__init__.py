@@ -1,1 +1,1 @@
-"""Findings and reports as text and JSON."""
+"""Findings and reports as text, JSON and HTML."""

@@ -27,7 +27,7 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
 
 def finding_text(finding: Finding) -> str:
     lines = [f"{finding.severity}[{finding.rule}]: {finding.message}"]
-    if where := "\n".join(filter(None, [finding.location, _occasion(finding)])):
+    if where := "\n".join(filter(None, [finding.location, occasion(finding)])):
         lines.append(f"  where: {where}")
     if finding.fix:
         lines.append(f"  fix:   {finding.fix}")
@@ -52,18 +52,22 @@ def summary_line(report: Report) -> str:
 def report_text(report: Report) -> str:
     ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     blocks = [finding_text(finding) for finding in ordered]
-    by_reason: dict[str, list[str]] = {}
-    for entry in report.skipped:
-        by_reason.setdefault(entry.reason, []).append(entry.rule)
-    if by_reason:
+    if by_reason := skipped_by_reason(report):
         lines = [f"  {', '.join(rules)}: {reason}" for reason, rules in by_reason.items()]
         blocks.append(printable("\n".join(["not checked:", *lines])))
-    if figures := [f"{name}: {_figures(value)}" for name, value in report._summary.items()]:
+    if figures := [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]:
         blocks.append(printable("\n".join(figures)))
     return "\n\n".join([*blocks, summary_line(report)])
 
 
-def _figures(value: object) -> str:
+def skipped_by_reason(report: Report) -> dict[str, list[str]]:
+    by_reason: dict[str, list[str]] = {}
+    for entry in report.skipped:
+        by_reason.setdefault(entry.reason, []).append(entry.rule)
+    return by_reason
+
+
+def figures_text(value: object) -> str:
     """A split's figures, or any other entry of the summary as it is."""
     if not isinstance(value, dict):
         return str(value)
@@ -80,7 +84,7 @@ def _figures(value: object) -> str:
     return "; ".join([*parts, ", ".join(shares) + sampled] if shares else parts)
 
 
-def _occasion(finding: Finding) -> str:
+def occasion(finding: Finding) -> str:
     parts = []
     if finding.step is not None:
         parts.append(f"step {finding.step}")

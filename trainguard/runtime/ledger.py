@@ -3,14 +3,16 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import NoReturn
 
 from trainguard.facts.stalls import Stall
 from trainguard.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
+from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
-from trainguard.render.text import error_for
+from trainguard.render.text import describe, error_for
 from trainguard.runtime.containment import Mishap, mishap
 from trainguard.runtime.courier import Courier
 from trainguard.runtime.folding import fold, key
@@ -36,6 +38,7 @@ class Ledger:
         self.report, self.ranks, self.folder = report, ranks, folder
         self.raises, self._on_finding = raises, on_finding
         self._speaks = speaks and ranks.rank == 0
+        self._page = folder / "report.html" if folder is not None and ranks.rank == 0 else None
         self._unsent = Report()
         self._shared_coverage = astuple(report.coverage)
         self._new: list[Finding] = []
@@ -121,6 +124,9 @@ class Ledger:
     def open(self) -> None:
         set_ended(self.report, False)
         self.save()
+        if self._page is not None:
+            with suppress(OSError):
+                self._page.unlink()  # If this run is killed, an earlier one's page must not pass for its own.
         if self._courier is not None:
             self._courier.open()
 
@@ -129,6 +135,17 @@ class Ledger:
             self._courier.close(ended=ended)
         set_ended(self.report, ended)
         self.save()
+        self._save_page()
+
+    def _save_page(self) -> None:
+        if self._page is None or any(entry.rule == "report" for entry in self.report.skipped):
+            return
+        try:
+            with self._lock:
+                write_atomically(self._page, report_html(self.report))
+        except Exception as error:
+            logger.warning("trainguard could not write %s: %s", self._page, describe(error))
+            self._page = None
 
     def save(self) -> None:
         if self.folder is None or self.ranks.rank != 0:

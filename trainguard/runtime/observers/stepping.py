@@ -41,6 +41,8 @@ class Stepping(Observer):
 
     def setup(self) -> None:
         self.history = History()
+        self._exhibits = self.guard.ledger.report._exhibits
+        self._exhibits.course, self._exhibits.latest = self.history.points, None
         self._patches = Patches()
         self._parameters: gradients.Named = []
         self._weights: WeightWatch | None = None
@@ -110,7 +112,8 @@ class Stepping(Observer):
         step, finite_norm = self.guard.step or 0, norm is None or isfinite(norm)
         self._rows = tuple(row for batch in self._batches for row in batch.rows)
         self._overflowed = not finite_norm
-        self.history.add((step, loss, norm))
+        self._exhibits.latest = point = (step, loss, norm)
+        self.history.add(point)
         if isfinite(loss) and finite_norm:
             self.guard.feed(StepLoss(step, loss, self._rows))
         elif self._applies(finite_norm=finite_norm) and not self._stopped:

@@ -14,6 +14,7 @@ from trainguard.facts.lesson import Alignment, AllDataSeen, Lesson
 from trainguard.observe import lesson as read
 from trainguard.observe.batch import batch_facts
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
+from trainguard.runtime.curator import Curator
 from trainguard.runtime.observers.base import Observer
 
 # Faults in labels come from code, so they show in most batches. After the opening a sample is enough.
@@ -37,8 +38,9 @@ class Teaching(Observer):
         self._loss_shift: int | None = None
         self._measures = MEASURED_BATCHES if setup.model.causal or not setup.model.stock else 0
         self._seen = self._judged = 0
-        self._waiting: set[int] = set()
-        self._tap: tuple[read.TargetTap, Batch] | None = None
+        self._waiting: dict[int, tuple[Batch, int]] = {}
+        self._tap: tuple[read.TargetTap, Batch, int] | None = None
+        self._curator = Curator(self.guard.ledger.report, setup, live=self.guard.live)
 
     def batch(self, inputs: Any, batch: Batch) -> None:
         self._seen += 1
@@ -50,32 +52,37 @@ class Teaching(Observer):
             if self.guard.judge.setup.fused_loss:
                 self._learn(batch, read.assumed_targets(batch))
             elif self.guard.traceable:
-                self._waiting.add(id(batch))
+                self._waiting[id(batch)] = batch, self._seen
                 return
             elif small := self._measure_on_the_side(batch):
                 self._learn(*small)
-        self._teach(batch, None)
+        self._teach(batch, None, self._seen)
 
     def forward(self, batch: Batch) -> None:
         if id(batch) in self._waiting:
-            self._waiting.remove(id(batch))
-            self._tap = read.TargetTap(self.guard.rehearsal.model, self._model, batch.columns["input_ids"].shape), batch
+            tap = read.TargetTap(self.guard.rehearsal.model, self._model, batch.columns["input_ids"].shape)
+            self._tap = tap, *self._waiting.pop(id(batch))
 
     def after_backward(self) -> None:
         if self._tap is not None:
-            tap, batch = self._tap
-            self.close()
+            (tap, batch, number), self._tap = self._tap, None
+            tap.remove()
             self._learn(batch, targets := tap.targets())
-            self._teach(batch, targets)
+            self._teach(batch, targets, number)
 
     def data_end(self) -> None:
         if self._judged == self._seen:
             self.guard.feed(AllDataSeen())
 
     def close(self) -> None:
+        unjudged = list(self._waiting.values())
+        self._waiting.clear()
         if self._tap is not None:
             self._tap[0].remove()
+            unjudged.insert(0, self._tap[1:])
             self._tap = None
+        for batch, number in unjudged:  # A run that stops in its first pass still shows its rows.
+            self._curator.take(self._lesson(batch, None), number, [])
 
     def _learn(self, batch: Batch, targets: np.ndarray | None) -> None:
         if targets is None:
@@ -104,14 +111,19 @@ class Teaching(Observer):
         if self._model.causal and following < max(same, after_next):
             self._loss_shift = 0 if after_next > same else 1
 
-    def _teach(self, batch: Batch, targets: np.ndarray | None) -> None:
+    def _teach(self, batch: Batch, targets: np.ndarray | None, number: int) -> None:
         self._judged += 1
+        findings = self.guard.ledger.report.findings
+        lesson, known = self._lesson(batch, targets), len(findings)
+        self.guard.feed(lesson)
+        self._curator.take(lesson, number, findings[known:])
+
+    def _lesson(self, batch: Batch, targets: np.ndarray | None) -> Lesson:
         if self._follows_labels:
-            self.guard.feed(read.from_labels(batch, self._model, self._loss_shift))
-        elif targets is not None and self._model.causal and read.align(batch, targets).matches[1] > _MATCHED:
-            self.guard.feed(read.from_targets(batch, targets))
-        else:
-            self.guard.feed(read.read_inputs(batch))
+            return read.from_labels(batch, self._model, self._loss_shift)
+        if targets is not None and self._model.causal and read.align(batch, targets).matches[1] > _MATCHED:
+            return read.from_targets(batch, targets)
+        return read.read_inputs(batch)
 
     def _measure_on_the_side(self, batch: Batch) -> tuple[Batch, np.ndarray | None] | None:
         rehearsal = self.guard.rehearsal

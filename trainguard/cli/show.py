@@ -1,0 +1,83 @@
+"""`trainguard show`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from trainguard.cli import output
+from trainguard.cli.check import is_script, quieten_libraries
+from trainguard.exhibits import Exhibits, TokenRow
+from trainguard.preflight.config import check_config, report_for
+from trainguard.preflight.config_file import read_config
+from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.recognition import DIALECTS
+from trainguard.preflight.user_collator import import_collator
+from trainguard.render.text import finding_text
+from trainguard.render.tokens import rows_text
+
+MAX_ROWS = 1000
+# Rows are padded to the longest of their batch, so the last batch that is shown has to be whole.
+_REST_OF_BATCH = 256
+_NOT_ABOUT_BATCHES = ["layout", "ranks", "run", "update"]
+
+
+def command(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON training config.")],
+    rows: Annotated[int, typer.Option("--rows", "-n", min=1, max=MAX_ROWS, metavar="N", help="Rows to print.")] = 4,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config.")
+    ] = None,
+    collator: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="Your collator, imported from the working directory.")
+    ] = None,
+    dialect: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(DIALECTS)}.")
+    ] = None,
+) -> None:
+    """Print training batches token by token: trained, masked, padding and document borders.
+
+    Exits 0 if rows were printed, and 2 if none could be.
+    """
+    intake = Intake(ignore=_NOT_ABOUT_BATCHES)
+    report = intake.report
+    report._exhibits = Exhibits(wanted_rows=rows, abridged=False)
+    problem = "the job has no training batch of tokens to show"
+    try:
+        with output.stdout_reserved(), blaming("preflight", "the batches could not be built"):
+            if is_script(config):
+                raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
+            if dialect not in (None, *DIALECTS):
+                raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
+            quieten_libraries()
+            check_config(
+                read_config(Path(config), overrides or []),
+                intake,
+                dialect=dialect,
+                collator=import_collator(collator) if collator else None,
+                max_rows=rows + _REST_OF_BATCH,
+            )
+    except BadInput as error:
+        report_for(error, report)
+        if not (isinstance(error, EmptyData | Reported) and report.verdict == "fail"):
+            problem = str(error)
+
+    if report._exhibits.rows:
+        _print(report._exhibits.rows)
+    for finding in report.findings:
+        if finding.severity != "note":
+            output.text(f"\n{finding_text(finding)}", stderr=True)
+    if not report._exhibits.rows:
+        output.problem(problem)
+        raise typer.Exit(2)
+
+
+def _print(rows: list[TokenRow]) -> None:
+    console = Console(soft_wrap=True, color_system=None if os.environ.get("NO_COLOR") else "auto")
+    if console.encoding.startswith("utf"):
+        console.print(rows_text(rows, console.width))
+    else:
+        output.text(rows_text(rows, console.width, "|").plain)

@@ -1,0 +1,173 @@
+"""The Jinja template of the HTML report."""
+
+_STYLE = """
+:root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --soft: #59636e; --rule: #d5dae0; --panel: #f5f7f9;
+  --error: #c0262d; --warning: #946200; --note: #1464c0; --pass: #17753a; --on: #c9efd2; --bad: #ffd4d2;
+  --off: #e6e9ed; }
+@media (prefers-color-scheme: dark) { :root { --page: #14171c; --ink: #e4e8ed; --soft: #9aa4b0; --rule: #39414b;
+  --panel: #1e232a; --error: #ff7b72; --warning: #e3b341; --note: #6cb2ff; --pass: #56d364; --on: #1b4a2a;
+  --bad: #642020; --off: #2b323b; } }
+body { max-width: 920px; margin: 2rem auto; padding: 0 1rem; background: var(--page); color: var(--ink);
+  font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere; }
+h1 { font-size: 1.6rem; margin: 0; }
+h2 { font-size: 1.2rem; margin: 2rem 0 .7rem; border-bottom: 1px solid var(--rule); }
+h3 { font-size: 1rem; margin: 0; }
+p { margin: .35rem 0; }
+small, dt, footer, .soft { color: var(--soft); font-size: .9rem; font-weight: normal; }
+footer { margin-top: 2rem; }
+code, .tokens, .evidence { font: 13px/1.7 ui-monospace, Menlo, Consolas, monospace; }
+dl { display: grid; grid-template-columns: fit-content(30%) minmax(0, 1fr); gap: .2rem 1rem; margin: .5rem 0;
+  align-items: baseline; }
+dt { min-width: 4.5rem; }
+dd { margin: 0; }
+dd, .message, .tokens { white-space: pre-wrap; }
+.error, .fail { --tone: var(--error); } .warning, .incomplete { --tone: var(--warning); }
+.note { --tone: var(--note); } .pass { --tone: var(--pass); } .limit { --tone: var(--error); }
+b { color: var(--tone); }
+article { margin: .8rem 0; padding: .7rem 1rem; background: var(--panel); border-left: 4px solid var(--tone); }
+article:target { outline: 2px solid var(--tone); }
+.evidence { border-top: 1px solid var(--rule); padding-top: .4rem; }
+.row, figure { margin: 1rem 0; }
+.tokens { line-height: 2; }
+.tokens i, .key { font-style: normal; display: inline-block; line-height: 1.5; padding: 0 1px; margin-right: 2px;
+  border-bottom: 2px solid transparent; unicode-bidi: isolate; }
+.trained i, .key.trained { background: var(--on); border-color: var(--pass); font-weight: bold; }
+.masked i, .key.masked { background: var(--off); color: var(--soft); }
+.input i, .key.input { background: var(--off); border-bottom: 2px dotted var(--soft); }
+.padding i, .key.padding { color: var(--soft); border: 1px dashed var(--soft); }
+.trained-padding i, .key.trained-padding { background: var(--bad); border: 2px dashed var(--error); font-weight: bold; }
+.key { padding: 0 .3rem; }
+.border { display: block; margin-top: .3rem; border-top: 2px solid var(--note); color: var(--note); }
+svg { width: 100%; height: auto; font-size: 12px; }
+svg text { fill: var(--soft); }
+.grid { stroke: var(--rule); } .bar, .dot { fill: var(--note); }
+polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
+.mark line { stroke: var(--tone); stroke-width: 1.5; stroke-dasharray: 5 3; }
+.mark text { fill: var(--tone); font-weight: bold; }
+.nonfinite { stroke: var(--error); stroke-width: 2.5; }
+"""
+
+_CHART = """
+{% macro chart(c) %}
+<figure>
+<figcaption><h3>{{ c.title }} <small>{{ c.caption }}
+{% if c.nonfinite %} A cross is a value that is NaN or infinite.{% endif %}</small></h3></figcaption>
+<svg viewBox="0 0 {{ box.WIDTH }} {{ box.HEIGHT }}" role="img" aria-label="{{ c.title }}">
+{% for y, label in c.y_ticks %}
+<path class="grid" d="M{{ box.LEFT }} {{ y }}H{{ box.RIGHT }}"/>
+<text x="{{ box.LEFT - 8 }}" y="{{ y }}" dy="4" text-anchor="end">{{ label }}</text>
+{% endfor %}
+<path class="grid" d="M{{ box.LEFT }} {{ box.BOTTOM }}H{{ box.RIGHT }}"/>
+{% for x, label in c.x_ticks %}
+<path class="grid" d="M{{ x }} {{ box.BOTTOM }}v5"/>
+<text x="{{ x }}" y="{{ box.BOTTOM + 18 }}" text-anchor="middle">{{ label }}</text>
+{% endfor %}
+<text x="{{ (box.LEFT + box.RIGHT) / 2 }}" y="{{ box.HEIGHT - 4 }}" text-anchor="middle">{{ c.x_name }}</text>
+{% for x, y, width, height, tip in c.bars %}
+<rect class="bar" x="{{ x }}" y="{{ y }}" width="{{ width }}" height="{{ height }}"><title>{{ tip }}</title></rect>
+{% endfor %}
+{% for points in c.lines %}<polyline points="{{ points }}"/>{% endfor %}
+{% for x, y in c.dots %}<circle class="dot" cx="{{ x }}" cy="{{ y }}" r="2.5"/>{% endfor %}
+{% for x in c.nonfinite %}<path class="nonfinite" d="M{{ x }} {{ box.TOP }}m-5 0l10 10m0-10l-10 10"/>{% endfor %}
+{% for mark in c.marks %}
+<a class="mark {{ mark.kind }}"{% if mark.link %} href="#{{ mark.link }}"{% endif %}>
+<line x1="{{ mark.at }}" x2="{{ mark.at }}" y1="{{ box.TOP - 6 }}" y2="{{ box.BOTTOM }}"/>
+<text x="{{ mark.at }}" y="{{ box.TOP - 11 }}"
+ text-anchor="{{ 'end' if mark.at > box.RIGHT - 30 else 'middle' }}">{{ mark.label }}</text></a>
+{% endfor %}
+</svg>
+</figure>
+{% endmacro %}
+"""
+
+_BODY = """
+<h1>trainguard: <b class="{{ verdict }}">{{ verdict }}</b></h1>
+<p>{{ summary }}</p>
+{% if figures %}
+<dl>{% for name, text in figures.items() %}<dt>{{ name }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
+{% endif %}
+
+<h2>Findings</h2>
+{% for finding in findings %}
+<article class="{{ finding.severity }}" id="finding-{{ loop.index }}">
+<h3><b>#{{ loop.index }} {{ finding.severity }}</b> {{ finding.rule }}</h3>
+<p class="message">{{ finding.message }}</p>
+<dl>
+{% if finding.location %}<dt>where</dt><dd><code>{{ finding.location }}</code></dd>{% endif %}
+{% if finding|occasion %}<dt>seen at</dt><dd>{{ finding|occasion }}</dd>{% endif %}
+{% if finding.fix %}<dt>fix</dt><dd>{{ finding.fix }}</dd>{% endif %}
+</dl>
+{% if finding.evidence %}
+<dl class="evidence">
+{% for name, value in finding.evidence.items() %}<dt>{{ name }}</dt><dd>{{ value|evidence }}</dd>{% endfor %}
+</dl>
+{% endif %}
+</article>
+{% else %}
+<p>None.</p>
+{% endfor %}
+
+{% if curves %}
+<h2>Loss and gradient norm</h2>
+{% for c in curves %}{{ chart(c) }}{% endfor %}
+{% endif %}
+
+<h2>What the model is taught</h2>
+{% if rows %}
+<p class="soft">
+{% for role, meaning in roles.items() %}
+<span class="key {{ role|replace(' ', '-') }}">{{ role }}</span> {{ meaning }}. &ensp;
+{% endfor %}
+</p>
+{% else %}
+<p>No training batch of tokens got as far as the checks of its labels.</p>
+{% endif %}
+{% for row in rows %}
+<div class="row">
+<h3>{{ row.title }} <small>{{ row|tally }}</small></h3>
+<div class="tokens">
+{%- for span in row.spans %}
+{% if not loop.first and span.document != loop.previtem.document %}
+<span class="border">document {{ span.document + 1 }}</span>
+{%- endif %}
+<span class="{{ span.role|replace(' ', '-') }}">
+{%- for token in span.tokens %}
+{% if token is integer %} {{ token|spelled }} {% else %}
+<i title="{{ span.role }}, id {{ token.ids|join(' ') }}">{{ token|spelled }}</i>
+{%- endif %}
+{% endfor %}
+</span>
+{%- endfor %}
+{% if row.omitted %} {{ row.omitted|spelled }}{% endif %}
+</div>
+</div>
+{% endfor %}
+
+{% if histograms %}
+<h2>Lengths</h2>
+{% for c in histograms %}{{ chart(c) }}{% endfor %}
+{% endif %}
+
+<h2>Not checked</h2>
+{% for reason, rules in skipped.items() %}
+<p><code>{{ rules|join(', ') }}</code><br><span class="soft">{{ reason }}</span></p>
+{% else %}
+<p>No rule reported anything that it could not judge.</p>
+{% endfor %}
+
+<footer>{% for name, version in versions.items() %}{{ name }} {{ version }}{{ "" if loop.last else ", " }}{% endfor %}
+</footer>
+"""
+
+PAGE = f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>trainguard: {{{{ verdict }}}}</title>
+<style>{_STYLE}</style>
+</head>
+<body>{_CHART}{_BODY}</body>
+</html>
+"""

@@ -1,0 +1,102 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+import json
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from trainguard.exhibits import Exhibits
+from trainguard.findings import SEVERITIES, Finding, Report
+from trainguard.render import charts, tokens
+from trainguard.render.html_page import PAGE
+from trainguard.render.json_report import plain, versions
+from trainguard.render.text import counted, figures_text, occasion, printable, skipped_by_reason, summary_line
+
+MAX_EVIDENCE = 4000
+"""Characters of one piece of evidence. The JSON report has all of it."""
+
+
+def report_html(report: Report) -> str:
+    findings = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+    exhibits = report._exhibits
+    return _template().render(
+        verdict=report.verdict,
+        summary=summary_line(report).partition(": ")[2],
+        findings=findings,
+        figures={name: figures_text(value) for name, value in report._summary.items()},
+        rows=exhibits.rows,
+        roles=tokens.roles_in(exhibits.rows),
+        histograms=list(_histograms(report)),
+        curves=list(_curves(exhibits, findings)),
+        skipped=skipped_by_reason(report),
+        versions=versions(),
+    )
+
+
+@cache
+def _template() -> Any:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_safe
+    )
+    environment.filters |= {"occasion": occasion, "evidence": _evidence, "spelled": tokens.spelled}
+    environment.filters["tally"] = tokens.tally
+    return environment.from_string(PAGE, globals={"box": charts})
+
+
+def _safe(value: Any) -> Any:
+    """Control characters and direction overrides are spelled out. The template's own markup passes."""
+    return value if hasattr(value, "__html__") else printable(str(value))
+
+
+def _evidence(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
+    return text if len(text) <= MAX_EVIDENCE else f"{text[:MAX_EVIDENCE]} ..."
+
+
+def _histograms(report: Report) -> Iterator[charts.Chart]:
+    exhibits = report._exhibits
+    splits = {
+        name: value for name, value in report._summary.items() if isinstance(value, dict) and "histogram" in value
+    }
+    for name, figures in splits.items():
+        limit, about_limit = _limit(figures["limit"], exhibits.positions, figures["lengths"]["max"])
+        edges, heights = figures["histogram"]["edges"], figures["histogram"]["rows"]
+        cut = "" if figures["truncated"] is None else f" {figures['truncated']:.0%} of the rows are truncated."
+        yield charts.histogram(name, f"{counted(int(sum(heights)), 'row')}. {about_limit}{cut}", edges, heights, limit)
+    if exhibits.lengths and not splits:
+        limit, about_limit = _limit(exhibits.limit, exhibits.positions, max(exhibits.lengths))
+        caption = f"{counted(exhibits.lengths.total(), 'row')} of the first batches, without padding. {about_limit}"
+        yield charts.histogram("train", caption, *charts.binned(exhibits.lengths, limit), limit)
+
+
+def _limit(cut: int | None, positions: int | None, longest: int) -> tuple[int | None, str]:
+    """The limit to draw, and a sentence about it. One that is far away would squeeze the rows into a single bar."""
+    if cut:
+        return cut, f"Rows are cut at {cut:,} tokens."
+    if positions:
+        return positions if positions <= 4 * longest else None, f"The model has {positions:,} positions."
+    return None, "No limit is known."
+
+
+def _curves(exhibits: Exhibits, findings: list[Finding]) -> Iterator[charts.Chart]:
+    course = list(exhibits.course)
+    if exhibits.latest is not None and (not course or course[-1][0] != exhibits.latest[0]):
+        course.append(exhibits.latest)
+    at_step: dict[int, list[int]] = {}
+    for number, finding in enumerate(findings, 1):
+        if finding.step is not None:
+            at_step.setdefault(finding.step, []).append(number)
+    marks = [
+        charts.Mark(
+            step, " ".join(f"#{n}" for n in numbers), findings[numbers[0] - 1].severity, f"finding-{numbers[0]}"
+        )
+        for step, numbers in at_step.items()
+    ]
+    if course:
+        thinned = len(course) < course[-1][0] - course[0][0] + 1
+        caption = "At evenly spaced steps." if thinned else "At each step."
+        yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in course], marks)
+    if norms := [(step, norm) for step, _, norm in course if norm is not None]:
+        yield charts.curve("Gradient norm", "Before clipping.", norms, marks)
