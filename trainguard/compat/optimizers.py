@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from torch.nn.utils import clip_grad
 from transformers import Trainer
@@ -14,6 +15,9 @@ from trainguard.compat.models import is_dtensor
 
 MIXED_MESH_NORM = "_mixed_mesh_grad_norm"
 """The method by which transformers 5 clips past the accelerator."""
+
+MARKS_LOADED = int(transformers.__version__.split(".")[0]) >= 5
+"""Whether `was_loaded` can tell. Transformers 4.57 marks placeholders, and then replaces them. Goes with 4.57."""
 _ROUND_TO_NEAREST = ("torch.optim.", "transformers.optimization", "bitsandbytes.")
 
 

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from trainguard.compat.models import unwrapped
@@ -14,6 +15,9 @@ from trainguard.facts.run import StepSize
 
 _LARGEST_ARGUMENTS = 1 << 22
 """Pickled arguments take a few kilobytes; megabytes are something else."""
+
+RESTORES_BATCH_SIZE = int(transformers.__version__.split(".")[0]) < 5
+"""Whether a resumed run takes the checkpoint's batch size, whatever its arguments say. Goes with transformers 4.57."""
 
 
 def running_resume(trainer: Any) -> Path | None:
@@ -64,6 +68,9 @@ def step_sizes(trainer: Any, folder: Path, *, live: bool) -> tuple[StepSize | No
     numbers = _pickled_numbers(folder / "training_args.bin")
     if not {"per_device_train_batch_size", "gradient_accumulation_steps"} <= numbers.keys():
         return None, now
+    if RESTORES_BATCH_SIZE and not live:
+        batch = numbers["per_device_train_batch_size"]
+        now = StepSize(batch, args.gradient_accumulation_steps, processes)
     if args.auto_find_batch_size or (live and batch != args.train_batch_size):
         saved = batch  # The Trainer has taken it from the checkpoint.
     else:

@@ -4,6 +4,7 @@ import torch
 
 import trainguard
 from tests import kit
+from trainguard.compat.resuming import RESTORES_BATCH_SIZE
 
 RULE = "resume-mismatch"
 
@@ -40,6 +41,12 @@ def test_another_number_of_rows_a_step(tmp_path):
     assert built.state.epoch == 2  # 24 of these 32 rows were trained on.
 
 
+def test_a_step_split_otherwise_is_named_exactly_when_it_changes_the_rows(tmp_path):
+    save(tmp_path)
+    built, findings = resume(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+    assert bool(findings) == (built.state.epoch != 1) == RESTORES_BATCH_SIZE
+
+
 def test_a_layer_that_the_checkpoint_lacks(tmp_path):
     save(tmp_path, kit.model(num_hidden_layers=1), save_only_model=True)
     _, (_, finding) = resume(tmp_path)
@@ -62,7 +69,6 @@ def test_tensors_that_saving_renamed_are_named_exactly_when_they_are_not_loaded(
     [
         (lambda: kit.model("gpt2"), {"max_steps": 5}),
         (lambda: peft.get_peft_model(kit.model(), peft.LoraConfig(modules_to_save=["lm_head"])), {}),
-        (kit.model, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}),
         (kit.model, {"per_device_train_batch_size": 2, "ignore_data_skip": True}),
     ],
 )

@@ -14,6 +14,10 @@ FROZEN, TIED, UNMATCHED = "new-tokens-frozen", "tied-weights-broken", "lora-targ
 NEW = [kit.VOCAB, kit.VOCAB + 1]
 BOTH = ["embed_tokens", "lm_head"]
 
+can_keep_ties = pytest.mark.skipif(
+    not hasattr(peft.LoraConfig, "ensure_weight_tying"), reason="peft 0.17 has no ensure_weight_tying"
+)
+
 
 def lora(net, targets=("q_proj",), **settings):
     targets = list(targets) if isinstance(targets, tuple) else targets
@@ -109,7 +113,12 @@ def test_an_adapter_on_a_tied_matrix_does_not_survive_merging(tmp_path, targets)
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"modules_to_save": BOTH, "ensure_weight_tying": True}, {"trainable_token_indices": [7]}]
+    "settings",
+    [
+        {},
+        pytest.param({"modules_to_save": BOTH, "ensure_weight_tying": True}, marks=can_keep_ties),
+        {"trainable_token_indices": [7]},
+    ],
 )
 def test_adapters_that_keep_the_tie_are_quiet(tmp_path, settings):
     built = tied(tmp_path, **settings)
@@ -124,6 +133,7 @@ def test_saved_copies_are_reported_exactly_where_one_is_lost(tmp_path):
     assert warned != (adapters.merge_unties() or ties.LOADING_KEEPS_BOTH)
 
 
+@can_keep_ties
 def test_an_adapter_that_both_layers_share_is_a_note(tmp_path):
     report = trainguard.check(tied(tmp_path, targets=tuple(BOTH), ensure_weight_tying=True))
     assert kit.only(report, TIED).severity == "note"

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from tests import kit
+from trainguard.compat.optimizers import MARKS_LOADED
 from trainguard.facts.setup import Setup
 from trainguard.facts.steps import StepLoss
 from trainguard.rules.update import loss_spike
@@ -27,6 +28,7 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
+@pytest.mark.skipif(not MARKS_LOADED, reason="transformers 4.57 does not record which weights it loaded")
 def test_a_pretrained_model_given_another_vocabulary(tmp_path, checkpoint):
     wrong = kit.trainer(tmp_path, AutoModelForCausalLM.from_pretrained(checkpoint), counting(17))
     finding = kit.only(kit.train(wrong), CHANCE)

@@ -35,7 +35,8 @@ def averaged(outputs, labels, num_items_in_batch):
 
 
 def test_the_gradients_really_are_too_large(tmp_path):
-    wrong, right = (kit.trainer(tmp_path, cls=cls, args=ACCUMULATE) for cls in (Ignores, Passes))
+    data = kit.rows(shortest=12)  # Equal lengths, so that both losses weigh the tokens alike.
+    wrong, right = (kit.trainer(tmp_path, data=data, cls=cls, args=ACCUMULATE) for cls in (Ignores, Passes))
     wrong.train()
     right.train()
     assert wrong.state.log_history[0]["grad_norm"] == pytest.approx(4 * right.state.log_history[0]["grad_norm"], 0.1)
