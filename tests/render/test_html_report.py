@@ -115,7 +115,8 @@ def test_training_text_stays_text_in_a_browser(tmp_path):
     # Without the page's policy, escaping alone has to hold. The script reports what the browser made of the page.
     probe = (
         "<script>onload = () => document.body.textContent = [document.title, document.images.length,"
-        " document.querySelector('.message').innerText, document.querySelector('.tokens i').innerText].join('|')</script>"
+        " document.querySelector('.message').innerText,"
+        " document.querySelector('.tokens i').innerText].join('|')</script>"
     )
     page = tmp_path / "report.html"
     page.write_text(re.sub("<meta http-equiv.*?>", probe, marked_up()), encoding="utf-8")
