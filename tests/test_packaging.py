@@ -45,7 +45,8 @@ report_to: none
 
 
 def call(*command, cwd, status=0):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"HF_HUB_OFFLINE": "1"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+    environment["HF_HUB_OFFLINE"] = "1"
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -93,7 +94,8 @@ def test_the_wheel_holds_the_whole_package_and_nothing_else(repository, wheel):
 @pytest.mark.parametrize(("source", "extra"), [("wheel", ""), ("git", ""), ("wheel", "[trl]"), ("git", "[trl]")])
 def test_an_installed_copy_checks_and_trains(source, extra, repository, wheel, programs, tmp_path):
     pip, trainguard = programs / "pip", programs / "trainguard"
-    url = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri()}"
+    # The pip that comes with Python 3.11 refuses a git URL without a host.
+    url = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri().replace('://', '://localhost')}"
     call(pip, "uninstall", "-y", "trainguard", "trl", "peft", cwd=tmp_path)
     call(pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", f"trainguard{extra} @ {url}", cwd=tmp_path)
 
