@@ -11,7 +11,7 @@ demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,7 +24,7 @@ test-slow: $(READY)
 
 test-oldest:
 	$(MAKE) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt .venv-oldest/.installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile
 
 test-hub: $(READY)
 	$(BIN)/pytest -m hub
@@ -36,7 +36,7 @@ docs: $(READY)
 	$(BIN)/python -m docs.rule_pages
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.overhead
+	for name in overhead ranks probes scan preflight; do OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name || exit; done
 
 sweep: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.architectures --fresh

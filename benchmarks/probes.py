@@ -1,4 +1,4 @@
-"""What the start-up probes cost on a real model: `python benchmarks/probes.py [MODEL]`."""
+"""What the start-up probes cost on a real model: `python -m benchmarks.probes [MODEL]`."""
 
 import sys
 import tempfile

@@ -18,6 +18,7 @@ from trainguard.preflight.recognition import DIALECTS
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.html_report import report_html
 from trainguard.render.text import report_text
+from trainguard.settings import listed
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
 
@@ -132,7 +133,7 @@ def is_script(target: str) -> bool:
 
 
 def _intake(ignore: list[str] | None) -> Intake:
-    ignored = [name.strip() for names in ignore for name in names.split(",") if name.strip()] if ignore else None
+    ignored = listed(ignore)
     try:
         return Intake(ignore=ignored)
     except ValueError as error:

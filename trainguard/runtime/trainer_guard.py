@@ -9,7 +9,7 @@ from typing import Any
 from trainguard.compat.loader import loader_behind
 from trainguard.compat.trainer import TRAINING_LOOP, Patches
 from trainguard.findings import Finding, Report, TrainGuardError, skip
-from trainguard.render.text import summary_line
+from trainguard.render.text import printable, summary_line
 from trainguard.runtime.containment import mishap
 from trainguard.runtime.feed import Delivery, Feed
 from trainguard.runtime.guard import Guard
@@ -142,7 +142,7 @@ class TrainerGuard:
             with self._finishing_on_error():
                 guard.ledger.settle(final=True)
             self.finish(ended=True)
-            self._say(guard, summary_line(self.report))
+            self._say(guard, f"{summary_line(self.report)}; report in {printable(str(guard.ledger.folder))}")
 
     def finish(self, *, ended: bool) -> None:
         if not ended and self.report.verdict == "fail":

@@ -278,6 +278,8 @@ class Stepping(Observer):
             return
         if self.run.trainer is None or setup.custom_loss or setup.label_smoothing:
             self.guard.skip("the loss is not known to be a mean cross-entropy", OpeningLoss)
+        elif not optimizers.MARKS_LOADED:
+            self.guard.skip("transformers 4.57 does not record which weights it loaded", OpeningLoss)
         elif not setup.model.virtual_tokens and gradients.is_pretrained_language_model(self.run.model):
             self._opening = []
 
