@@ -24,6 +24,7 @@ from trainguard.preflight.arrow_scan import ArrowScan, scan_arrow, token_columns
 from trainguard.preflight.overlap import find_overlap
 from trainguard.preflight.summary import Figures
 from trainguard.runtime.collation import Collation, Request
+from trainguard.runtime.curator import length_limit
 from trainguard.runtime.feed import Delivery
 from trainguard.runtime.guard import Guard
 
@@ -48,7 +49,7 @@ def scan(trainer: Any, guard: Guard, max_rows: int | None) -> None:
         size = args.per_device_train_batch_size if split == "train" else args.per_device_eval_batch_size
         reader = _Split(guard, unsharded(loader.dataset), loader.collate_fn, size)
         with guard.contained("batch"):
-            summarise(guard.ledger.report, split, reader.read(max_rows, _length_limit(trainer)))
+            summarise(guard.ledger.report, split, reader.read(max_rows, length_limit(args)))
         if split == "train":
             train = reader.dataset
         elif train is not None and guard.judge.wants(Overlap):
@@ -172,11 +173,6 @@ def _compare(guard: Guard, train: Any, held_out: Any, max_rows: int | None) -> N
 
 def _sample_size(scanned: ArrowScan) -> int:
     return min(SAMPLE_ROWS, max(SMALLEST_SAMPLE, SAMPLE_TOKENS * scanned.rows // max(scanned.tokens, 1)))
-
-
-def _length_limit(trainer: Any) -> int | None:
-    """The length at which rows were cut, where the trainer does the cutting. Packing loses nothing."""
-    return None if getattr(trainer.args, "packing", False) else getattr(trainer.args, "max_length", None)
 
 
 def _failure(error: Exception) -> BuildFailure:

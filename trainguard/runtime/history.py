@@ -1,9 +1,8 @@
 """The course of a run, in bounded memory."""
 
-CAPACITY = 1024
+from trainguard.exhibits import Point
 
-Point = tuple[int, float, float | None]
-"""Step, loss and gradient norm."""
+CAPACITY = 1024
 
 
 class History:
