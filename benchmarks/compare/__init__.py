@@ -1,0 +1,1 @@
+"""trainguard and its peers on the same faults and the same healthy recipes."""
