@@ -1,8 +1,10 @@
 """The small step, a stand-in for a launch-bound GPU step, and a way to time Trainers against each other on it."""
 
+import os
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,8 +67,10 @@ class _Turn(TrainerCallback):
         self.go.acquire()
         try:
             trainer.train()
-        finally:
-            self.next.go.release()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # The other trainers would wait for this one's turn for ever.
+        self.next.go.release()
 
 
 def step_times(trainers: Sequence[Trainer]) -> np.ndarray:

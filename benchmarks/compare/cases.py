@@ -90,7 +90,7 @@ def _from_step(trainer: Any, step: int, change: Callable[[torch.Tensor], torch.T
 
 
 _RANGE = r"(range|bounds|beyond|outside|exceed|cannot represent|only|but)"
-_NONFINITE = r"\bnan\b|\binf\b|non-?finite|not finite"
+_NONFINITE = r"\bnans?\b|\binfs?\b|non-?finite|not finite"
 
 
 @_fault("batch", rf"(token|input_ids|vocab|embedding|\bids?\b).*{_RANGE}")

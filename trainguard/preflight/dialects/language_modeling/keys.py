@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainguard.preflight.config_file import Config
+from trainguard.preflight.dialects.script_keys import ScriptKeys
 from trainguard.preflight.errors import BadInput, EmptyData
 from trainguard.preflight.fields import typed_values
 
@@ -14,25 +15,13 @@ _POSITIVE = ("block_size", "max_seq_length", "max_train_samples", "max_eval_samp
 
 
 @dataclass(frozen=True)
-class Keys:
-    model_name_or_path: str | None = None
+class Keys(ScriptKeys):
     model_type: str | None = None
-    config_name: str | None = None
     config_overrides: str | None = None
-    tokenizer_name: str | None = None
-    use_fast_tokenizer: bool = True
-    model_revision: str = "main"
-    cache_dir: str | None = None
-    token: str | bool | None = None
-    trust_remote_code: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
     attn_implementation: str | None = None
 
-    dataset_name: str | None = None
-    dataset_config_name: str | None = None
-    train_file: str | None = None
-    validation_file: str | None = None
     validation_split_percentage: int = 5
     streaming: bool = False
     keep_linebreaks: bool = True
@@ -41,10 +30,6 @@ class Keys:
     line_by_line: bool = False
     pad_to_max_length: bool = False
     mlm_probability: float = 0.15
-    max_train_samples: int | None = None
-    max_eval_samples: int | None = None
-    preprocessing_num_workers: int | None = None
-    overwrite_cache: bool = False
 
     @property
     def files(self) -> dict[str, str]:
