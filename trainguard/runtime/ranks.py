@@ -34,22 +34,26 @@ class Ranks:
 
     def vote(self, values: list[int]) -> list[int]:
         """The largest of each value over all ranks."""
-        return self._reduce(values, dist.ReduceOp.MAX, torch.maximum) if self.size > 1 else values
+        return self._reduce(values, torch.maximum) if self.size > 1 else values
 
     def total(self, values: list[int]) -> list[int]:
         """The sum of each value over all ranks."""
-        return self._reduce(values, dist.ReduceOp.SUM, torch.add) if self.size > 1 else values
+        return self._reduce(values, torch.add) if self.size > 1 else values
 
     def position(self) -> int:
         """Grows with every collective that this rank enters, the run's or the guard's."""
         return self._calls + collectives_begun(except_on=self._group)
 
-    def _reduce(self, values: list[int], operation: Any, combine: Callable[..., torch.Tensor]) -> list[int]:
+    def _reduce(self, values: list[int], combine: Callable[..., torch.Tensor]) -> list[int]:
         self._calls += 1
         ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
         if self.size == 2:
-            dist.all_reduce(ballot, operation, self._group)
-            return ballot.tolist()
+            # One message each way, from this thread. An all-reduce takes several, and wakes a worker thread for them.
+            other = torch.empty_like(ballot)
+            sent = dist.isend(ballot, 1 - self.rank, self._group)
+            dist.recv(other, 1 - self.rank, self._group)
+            sent.wait()  # type: ignore[union-attr]
+            return combine(ballot, other).tolist()
         # Gloo reduces around a ring, one hop a rank. Up and down a binary tree, a rank talks to three others at most.
         children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
         received = torch.empty_like(ballot)
