@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+import trl
 import yaml
 
 import trainguard
@@ -81,6 +82,7 @@ def skipped(report):
 
 
 def test_a_gpu_recipe_is_checked_without_weights_and_leaves_nothing(recipe, tmp_path):
+    trl.TrlParser(trl.SFTConfig)  # It narrows the types of the fields, which must not change how a recipe is read.
     machine = {"attn_implementation": "flash_attention_2", "load_in_4bit": True, "bf16": True}
     outside = {"push_to_hub": True, "report_to": ["wandb"], "dtype": "bfloat16"}
     job, report = checked(recipe(chats(), use_peft=True, packing=True, max_length=32, **machine, **outside))

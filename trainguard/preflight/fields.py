@@ -1,7 +1,9 @@
 """Gives a config's values the types of a dataclass's fields, as a command-line parser would."""
 
+import copy
 import dataclasses
 import difflib
+import inspect
 import math
 import reprlib
 import types
@@ -28,11 +30,23 @@ def field_names(schema: type) -> set[str]:
     return {field.name for field in dataclasses.fields(schema) if field.init}
 
 
+def declared_fields(schema: type) -> list[dataclasses.Field[Any]]:
+    """The fields with their types as written. `HfArgumentParser` narrows `field.type` in place, for good."""
+    written = {
+        name: kind for owner in reversed(schema.__mro__) for name, kind in inspect.get_annotations(owner).items()
+    }
+    fields = [copy.copy(field) for field in dataclasses.fields(schema)]
+    for field in fields:
+        if not isinstance(kind := written.get(field.name, field.type), str):
+            field.type = kind
+    return fields
+
+
 def typed_values(config: Config, schema: type) -> dict[str, Any]:
     """The config's values for the fields of `schema`. A null leaves the field at its default."""
     return {
         field.name: typed(field.name, entry, field.type)
-        for field in dataclasses.fields(schema)
+        for field in declared_fields(schema)
         if field.init and (entry := config.entries.get(field.name)) and entry.value is not None
     }
 

@@ -14,7 +14,7 @@ from trainguard.facts.recipe import Sheet, StrayKey, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_file import Config, Entry
 from trainguard.preflight.errors import BadInput
-from trainguard.preflight.fields import typed
+from trainguard.preflight.fields import declared_fields, typed
 from trainguard.preflight.intake import Intake
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def review(
     config: Config, schemas: Sequence[type], intake: Intake, *, reader: str, passed_on: Collection[str]
 ) -> Sheet:
     """Feed what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
-    fields = {field.name: field for schema in schemas for field in dataclasses.fields(schema) if field.init}
+    fields = {field.name: field for schema in schemas for field in declared_fields(schema) if field.init}
     values = {name: _default(field) for name, field in fields.items()}
     places = {}
     feed_repeats(config, intake)
@@ -97,9 +97,7 @@ def listed(keys: list[T], config: Config, intake: Intake) -> list[T]:
 def _deprecation(key: str, schemas: Sequence[type]) -> str:
     """The key's help, if it says that the key is deprecated. A subclass may have reworded it."""
     bases = [base for schema in schemas for base in schema.__mro__ if dataclasses.is_dataclass(base)]
-    helps = (
-        field.metadata.get("help", "") for base in bases for field in dataclasses.fields(base) if field.name == key
-    )
+    helps = (field.metadata.get("help", "") for base in bases for field in declared_fields(base) if field.name == key)
     return next((text for text in helps if re.match(r"\W*deprecated", text, re.IGNORECASE)), "")
 
 
