@@ -31,7 +31,7 @@ from trainguard.runtime.judge import Judge
 from trainguard.runtime.ledger import Ledger
 from trainguard.runtime.limits import Limits
 from trainguard.runtime.observers import Observers
-from trainguard.runtime.poll import SLOTS, Poll
+from trainguard.runtime.poll import Poll
 from trainguard.runtime.probing import Probing
 from trainguard.runtime.rehearsal import Rehearsal
 
@@ -118,7 +118,7 @@ class Guard:
         while self._handles:
             self._handles.pop().remove()
 
-    def admit(self, deliveries: list[Delivery], *ballot: int) -> list[int]:
+    def admit(self, deliveries: list[Delivery]) -> None:
         """Judge the batches of one optimizer step, or one evaluation batch. A collective; see `Ledger.settle`."""
         self._tickets.clear()
         if self._has_fast_path and self.traceable and self.judge.wants(IllegalView):
@@ -133,15 +133,14 @@ class Guard:
                 self.feed(mishap("batch", error))
         first = next((ticket.batch for ticket in self._tickets.values()), None)
         slots = () if self.poll is None else self.poll.ballot(first)
-        voted, *outcome = self.ledger.settle(tense, *ballot, *slots, cause=failure)
+        voted, *outcome = self.ledger.settle(tense, *slots, cause=failure)
         self._tense = bool(voted)
         if self.poll is not None:
-            self.poll.count(outcome[-SLOTS:])
+            self.poll.count(outcome)
         if failure is not None:
             raise failure
         if self._tense and self.ledger.ranks.size > 1 and any(delivery.regrouped for delivery in deliveries):
             self._learn_rows(deliveries)
-        return outcome[: len(ballot)]
 
     def _learn_rows(self, deliveries: list[Delivery]) -> None:
         """Where rank 0 loads for all, only it knows the rows that a finding would name."""
