@@ -7,10 +7,10 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
+from trainguard.engine.rule_set import Judge
 from trainguard.findings import Skipped
-from trainguard.observe.batch import batch_facts
-from trainguard.runtime.judge import Judge
-from trainguard.runtime.probing import Probing
+from trainguard.inspection.batch import batch_facts
+from trainguard.monitors.model_probes import Probing
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import resolve
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from benchmarks.small_step import WARM_UP_STEPS, added, make_trainer, step_times
 from trainguard import TrainGuardCallback
-from trainguard.runtime.ranks import Ranks
+from trainguard.distributed.group import Ranks
 
 VOTES = 500
 

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from trainguard import TrainGuardError
-from trainguard.preflight.config_file import read_config
+from trainguard.preflight.config_files.detect import DIALECTS, load_dialect, recognise
+from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput, EmptyData
-from trainguard.preflight.recognition import DIALECTS, load_dialect, recognise
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import printable
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from trainguard.launching import launch, missing
+from trainguard.runtime.run_script import launch, missing
 
 REPORT = """\
 import sys, __main__

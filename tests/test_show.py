@@ -8,7 +8,7 @@ import transformers
 from tests import kit
 from trainguard import cli
 from trainguard.facts.setup import TokenizerFacts
-from trainguard.observe.spelling import Speller
+from trainguard.inspection.token_decoder import Speller
 
 ASSETS = Path(__file__).parents[1] / "examples/assets"
 COLLATORS = """

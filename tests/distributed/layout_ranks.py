@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM
 import trainguard
 from examples import strided_collective
 from tests import kit
-from trainguard.facts.collectives import StridedBuffer
-from trainguard.observe.heads import read_heads
-from trainguard.runtime.collectives import CollectiveWatch
+from trainguard.distributed.strided_buffers import CollectiveWatch
+from trainguard.facts.layout import StridedBuffer
+from trainguard.inspection.heads import read_heads
 
 RANK = int(os.environ["RANK"])
 ONE, TWO = (4, 6), (8, 6)

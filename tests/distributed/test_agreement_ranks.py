@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.distributed.launch import launch
-from trainguard.runtime.poll import SLOTS
+from trainguard.distributed.consistency import SLOTS
 
 DIVERGED, SHARED, TWICE, LAUNCH = "replicas-diverged", "ranks-share-data", "data-sharded-twice", "launch-mismatch"
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from tests import kit
 from tests.distributed.launch import launch, launch_nodes
-from trainguard.runtime.stall_watch import stall_seconds
+from trainguard.distributed.stalls import stall_seconds
 
 SCRIPT = "tests/distributed/two_ranks.py"
 

@@ -5,7 +5,7 @@ import datasets
 import pytest
 import torch
 
-from trainguard.preflight.config_file import read_config
+from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import language_modeling
 from trainguard.preflight.errors import BadInput, EmptyData, Reported
 from trainguard.preflight.intake import Intake

@@ -6,7 +6,7 @@ import transformers
 from tokenizers import processors
 
 from tests import kit
-from trainguard.preflight.config_file import read_config
+from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import classification, seq2seq
 from trainguard.preflight.errors import BadInput, Reported
 from trainguard.preflight.intake import Intake

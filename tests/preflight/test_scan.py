@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import trainguard
 from tests import kit
-from trainguard.preflight import scan
-from trainguard.preflight.arrow_scan import scan_arrow
+from trainguard.preflight.scan import splits as scan
+from trainguard.preflight.scan.arrow import scan_arrow
 from trainguard.render.text import report_text
 
 ROWS = 3000

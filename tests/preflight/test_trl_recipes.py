@@ -7,7 +7,7 @@ import yaml
 import trainguard
 from examples import train
 from tests import kit
-from trainguard.preflight.config_file import read_config
+from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import trl_dpo, trl_sft
 from trainguard.preflight.errors import BadInput, Reported
 from trainguard.preflight.intake import Intake

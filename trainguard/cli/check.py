@@ -11,10 +11,10 @@ import typer
 from trainguard.cli import output
 from trainguard.findings import Report
 from trainguard.preflight.config import check_config, report_for
-from trainguard.preflight.config_file import read_config
+from trainguard.preflight.config_files.detect import DIALECTS
+from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
 from trainguard.preflight.intake import Intake
-from trainguard.preflight.recognition import DIALECTS
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.html_report import report_html
 from trainguard.render.text import report_text

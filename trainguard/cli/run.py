@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from trainguard import launching, settings
+from trainguard import settings
 from trainguard.cli import output
-from trainguard.runtime.everywhere import guard_every_trainer
+from trainguard.runtime import run_script as launching
+from trainguard.runtime.autopatch import guard_every_trainer
 
 
 def command(

@@ -9,15 +9,15 @@ from rich.console import Console
 
 from trainguard.cli import output
 from trainguard.cli.check import is_script, quieten_libraries
-from trainguard.exhibits import Exhibits, TokenRow
 from trainguard.preflight.config import check_config, report_for
-from trainguard.preflight.config_file import read_config
+from trainguard.preflight.config_files.detect import DIALECTS
+from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
 from trainguard.preflight.intake import Intake
-from trainguard.preflight.recognition import DIALECTS
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import finding_text
 from trainguard.render.tokens import rows_text
+from trainguard.report_data import Exhibits, TokenRow
 
 MAX_ROWS = 1000
 # Rows are padded to the longest of their batch, so the last batch that is shown has to be whole.

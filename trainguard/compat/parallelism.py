@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, Subset
 
-from trainguard.compat.loader import base_loader, dispatch_width, unsharded
 from trainguard.compat.models import is_dtensor, unwrapped, wrappers
+from trainguard.compat.torch_.loader import base_loader, dispatch_width, unsharded
 from trainguard.facts.ranks import DoubleSplit
 
 _DATA_AXES = ("dp", "fsdp", "replicate", "shard")

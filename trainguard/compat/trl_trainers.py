@@ -12,7 +12,7 @@ import transformers
 import trl
 from accelerate import init_empty_weights
 
-from trainguard.compat import weightless
+from trainguard.compat.transformers_ import weightless
 
 _NEEDS_MACHINE = ("activation_offloading", "precompute_ref_log_probs")
 

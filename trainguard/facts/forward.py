@@ -33,7 +33,7 @@ class Crash:
 
 
 @dataclass(frozen=True)
-class Origin:
+class StrideOrigin:
     """The operation that gave a tensor its strides."""
 
     operation: str
@@ -49,4 +49,4 @@ class IllegalView:
     shape: tuple[int, ...] | None = None
     strides: tuple[int, ...] | None = None
     target: tuple[int, ...] = ()
-    origin: Origin | None = None
+    origin: StrideOrigin | None = None

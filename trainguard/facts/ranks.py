@@ -68,3 +68,17 @@ class Discord:
     name: str
     ranks_by_value: Mapping[Any, tuple[int, ...]]
     """The most common value first."""
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Some ranks have not entered a collective that others entered `seconds` ago."""
+
+    ranks: tuple[int, ...]
+    waiting: int
+    seconds: float
+    timeout: float
+    """The backend's patience."""
+    stack: tuple[str, ...]
+    """Of the first of `ranks`, innermost call last. Empty if its process does not answer."""
+    location: str | None

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from trainguard.compat.extensions import kernel_name
-from trainguard.compat.tensors import has_values
+from trainguard.compat.torch_.extensions import kernel_name
+from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.kernels import Breach, Call, Miscomputation, Refusal
-from trainguard.facts.operators import DeclaredShape
+from trainguard.facts.layout import DeclaredShape
 from trainguard.findings import TrainGuardError
+from trainguard.inspection.source import caller
 from trainguard.layout import _reference
 from trainguard.layout._axes import Shape
 from trainguard.layout._listener import tell
 from trainguard.layout._views import canonical_strides
-from trainguard.observe.kernels import call_facts, keep, kernel_fault, refusal
-from trainguard.observe.source import caller
+from trainguard.tracing.kernel_errors import call_facts, keep, kernel_fault, refusal
 
 Dtypes = torch.dtype | Iterable[torch.dtype]
 

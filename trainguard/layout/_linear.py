@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from trainguard.facts.operators import LinearCall, Shape
+from trainguard.facts.layout import LinearCall, Shape
+from trainguard.inspection.source import caller
 from trainguard.layout._raising import raise_for
-from trainguard.observe.source import caller
 
 
 def linear_shape(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from trainguard.observe.randomness import randomness_kept
+from trainguard.inspection.randomness import randomness_kept
 
 
 def copied(value: Any) -> Any:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat import config_keys
-from trainguard.facts.recipe import Sheet, WrongEncoding
+from trainguard.facts.config import Sheet, WrongEncoding
 from trainguard.findings import Finding, Report, record, skip, summarise
-from trainguard.preflight.config_file import Config
+from trainguard.preflight.config_files.detect import load_dialect, recognise
+from trainguard.preflight.config_files.keys import review
+from trainguard.preflight.config_files.launch import read_recipe, step_size
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.errors import BadInput, EmptyData, Reported
 from trainguard.preflight.intake import Intake
-from trainguard.preflight.launch import read_recipe, step_size
-from trainguard.preflight.recognition import load_dialect, recognise
-from trainguard.preflight.review import review
 
 # Without one of these, the job that could be built is not the user's.
 _SOURCES = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "datasets", "train_file")

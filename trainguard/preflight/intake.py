@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
+from trainguard.engine.errors import Mishap
+from trainguard.engine.rule_set import Judge
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Report, record, skip
-from trainguard.runtime.containment import Mishap
-from trainguard.runtime.judge import Judge
 from trainguard.settings import resolve
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from trainguard.launching import missing
 from trainguard.preflight.errors import BadInput
 from trainguard.preflight.intake import Intake
+from trainguard.runtime.run_script import missing
 
 
 def check_script(

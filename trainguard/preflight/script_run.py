@@ -6,20 +6,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainguard.compat.scripted.devices import stay_on_the_host
-from trainguard.compat.scripted.models import spare_the_machine
-from trainguard.compat.scripted.swaps import Swaps
-from trainguard.compat.scripted.trainers import IdleTrainers
+from trainguard.compat.patcher import Swaps
+from trainguard.compat.script_mode.devices import stay_on_the_host
+from trainguard.compat.script_mode.models import spare_the_machine
+from trainguard.compat.script_mode.trainers import IdleTrainers
 from trainguard.findings import skip
-from trainguard.launching import launch
-from trainguard.observe.kernels import load_failure
-from trainguard.observe.source import place, raised_at
+from trainguard.inspection.source import place, raised_at
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
 from trainguard.preflight.intake import Intake
-from trainguard.preflight.preparation import watching_preparation
+from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import check_into
 from trainguard.runtime.callback import TrainGuardCallback
+from trainguard.runtime.run_script import launch
 from trainguard.settings import resolve
+from trainguard.tracing.kernel_errors import load_failure
 
 _PACKED_LEAK = "packed-sample-leak"
 

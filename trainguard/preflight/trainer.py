@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from trainguard.distributed.group import Ranks
+from trainguard.engine.reporter import Ledger
+from trainguard.engine.rule_set import Judge
 from trainguard.findings import Report, set_ended
-from trainguard.observe.randomness import randomness_kept
-from trainguard.preflight.scan import scan
+from trainguard.inspection.randomness import randomness_kept
+from trainguard.monitors import Run
+from trainguard.preflight.scan.splits import scan
 from trainguard.probes.sandbox import attributes_kept
 from trainguard.runtime.guard import Guard
-from trainguard.runtime.judge import Judge
-from trainguard.runtime.ledger import Ledger
-from trainguard.runtime.observers import Run
-from trainguard.runtime.ranks import Ranks
 from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import resolve
 

@@ -8,17 +8,17 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import is_sharded, without_adapters
-from trainguard.compat.tensors import has_values, leave_mode, quiet_fakes
-from trainguard.facts.axes import LatentView, Scramble, is_moved, named
+from trainguard.compat.torch_.tensors import has_values, leave_mode, quiet_fakes
 from trainguard.facts.batch import Batch, is_labels_key
 from trainguard.facts.forward import IllegalView
+from trainguard.facts.layout import LatentView, Scramble, is_moved, named
 from trainguard.facts.setup import Setup
 from trainguard.findings import Skipped
-from trainguard.observe.setup import module_paths
-from trainguard.observe.source import caller, describe, running_modules
-from trainguard.observe.view_trace import RESHAPES, ViewTrace
+from trainguard.inspection.setup import module_paths
+from trainguard.inspection.source import caller, describe, running_modules
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
-from trainguard.probes.twin import small_twin
+from trainguard.probes.tiny_model import small_twin
+from trainguard.tracing.views import RESHAPES, ViewTrace
 
 RULE = "reshape-mixes-axes"
 # Three is left out, as the count of fused projections.

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import virtual_tokens
-from trainguard.compat.probing import set_probing_mode
-from trainguard.observe.setup import token_tables
+from trainguard.compat.torch_.probing import set_probing_mode
+from trainguard.inspection.setup import token_tables
 from trainguard.probes.confinement import Unprobeable
-from trainguard.probes.miniature import Miniature
+from trainguard.probes.probe_batch import Miniature
 from trainguard.probes.sandbox import copy_to, device_of, sandbox
 
 ROUNDING = 1e-5

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.compat.probing import plain_autograd
+from trainguard.compat.torch_.probing import plain_autograd
 from trainguard.facts.batch import IGNORE, Batch
-from trainguard.facts.leaks import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
+from trainguard.facts.layout import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
 from trainguard.facts.setup import Setup
-from trainguard.observe.setup import module_paths
-from trainguard.observe.source import defined_at
-from trainguard.probes import miniature as cutting
+from trainguard.inspection.setup import module_paths
+from trainguard.inspection.source import defined_at
+from trainguard.probes import probe_batch as cutting
 from trainguard.probes.confinement import Unprobeable, confined, frozen
 from trainguard.probes.dependence import Dependence, Positions, Step
-from trainguard.probes.miniature import Miniature
+from trainguard.probes.probe_batch import Miniature
 from trainguard.probes.sandbox import sandbox
 
 KINDS: tuple[type[Leak], ...] = (RowLeak, FutureLeak, PackedLeak, PaddingLeak)

@@ -11,20 +11,22 @@ from torch import nn
 from trainguard.compat.models import is_sharded
 from trainguard.compat.optimizers import local
 from trainguard.facts.batch import Batch
-from trainguard.facts.steps import Origin
-from trainguard.observe.gradients import nonfinite
+from trainguard.facts.update import NonfiniteOrigin
+from trainguard.inspection.gradients import nonfinite
 from trainguard.probes.sandbox import copy_to, device_of, sandbox
 
 
-def forward_origin(model: nn.Module, batch: Batch, run: Callable[[nn.Module, Any], Any], *owners: Any) -> Origin | None:
+def forward_origin(
+    model: nn.Module, batch: Batch, run: Callable[[nn.Module, Any], Any], *owners: Any
+) -> NonfiniteOrigin | None:
     for key, value in batch.values.items():
         if origin := _origin("input", key, value, batch):
             return origin
     if weights := nonfinite((name, local(parameter)) for name, parameter in model.named_parameters()):
-        return Origin("weight", weights[0])
+        return NonfiniteOrigin("weight", weights[0])
     if is_sharded(model):
         return None
-    found: list[Origin] = []
+    found: list[NonfiniteOrigin] = []
 
     def look(path: str, module: nn.Module, args: Any, output: Any) -> None:
         first = output[0] if isinstance(output, tuple) and output else output
@@ -54,7 +56,7 @@ def fails_alone(model: nn.Module, batches: list[Batch], *owners: Any) -> list[Ba
     return failing
 
 
-def _origin(kind: str, name: str, value: Any, batch: Batch) -> Origin | None:
+def _origin(kind: str, name: str, value: Any, batch: Batch) -> NonfiniteOrigin | None:
     if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
         return None
     # Masks hold minus infinity on purpose.
@@ -63,6 +65,6 @@ def _origin(kind: str, name: str, value: Any, batch: Batch) -> Origin | None:
     if not bad.any():
         return None
     if value.shape[:1] != (len(batch.rows),):
-        return Origin(kind, name)
+        return NonfiniteOrigin(kind, name)
     flags = bad.reshape(len(batch.rows), -1).any(dim=1).tolist()
-    return Origin(kind, name, tuple(row for row, flag in zip(batch.rows, flags, strict=True) if flag))
+    return NonfiniteOrigin(kind, name, tuple(row for row, flag in zip(batch.rows, flags, strict=True) if flag))

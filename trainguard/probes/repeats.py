@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from trainguard.observe.view_trace import tensors_in
+from trainguard.tracing.views import tensors_in
 
 DEEP = 8
 

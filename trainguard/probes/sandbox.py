@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import is_compiled
-from trainguard.compat.tensors import FakeTensorMode, quiet_fakes
-from trainguard.observe.randomness import randomness_kept
+from trainguard.compat.torch_.tensors import FakeTensorMode, quiet_fakes
+from trainguard.inspection.randomness import randomness_kept
 from trainguard.probes.confinement import confined
 from trainguard.probes.repeats import fold_repeated_layers
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from transformers import Trainer
 
-from trainguard.observe.randomness import randomness_kept
+from trainguard.inspection.randomness import randomness_kept
 
 _DEPTH = 8
 _WIDTH = 256

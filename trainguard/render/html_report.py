@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from trainguard.exhibits import Exhibits
 from trainguard.findings import SEVERITIES, Finding, Report
 from trainguard.render import charts, tokens
 from trainguard.render.html_page import PAGE
 from trainguard.render.json_report import plain, versions
 from trainguard.render.text import counted, figures_text, occasion, printable, skipped_by_reason, summary_line
+from trainguard.report_data import Exhibits
 
 MAX_EVIDENCE = 4000
 """Characters of one piece of evidence. The JSON report has all of it."""

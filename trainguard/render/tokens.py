@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from rich.cells import cell_len
 from rich.text import Text
 
-from trainguard.exhibits import Role, Span, Token, TokenRow
 from trainguard.render.text import counted, printable
+from trainguard.report_data import Role, Span, Token, TokenRow
 
 MEANINGS: dict[Role, str] = {
     "trained": "the loss asks for this token",

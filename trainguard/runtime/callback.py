@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from trainguard.compat.trainer import calling_trainer, has_callback
+from trainguard.compat.transformers_.trainer import calling_trainer, has_callback
+from trainguard.engine.log import logger
 from trainguard.findings import Finding, Report, skip
-from trainguard.runtime.log import logger
-from trainguard.runtime.trainer_guard import TrainerGuard
+from trainguard.runtime.trainer_hooks import TrainerGuard
 from trainguard.settings import live_guard_enabled, resolve
 
 

@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.batches.collate import Collation, is_collating
 from trainguard.compat.models import unwrapped
+from trainguard.distributed.group import Ranks
+from trainguard.engine.errors import mishap
+from trainguard.engine.reporter import Ledger
+from trainguard.engine.rule_set import Judge
 from trainguard.facts.batch import Alias, Batch
 from trainguard.facts.forward import Overrun
 from trainguard.facts.moments import AtBatch
 from trainguard.facts.setup import ModelFacts, Setup
 from trainguard.findings import Report
-from trainguard.observe.batch import batch_facts
-from trainguard.observe.setup import find_tokenizer, module_paths, read_model, read_tokenizer
-from trainguard.runtime.collation import Collation, is_collating
-from trainguard.runtime.containment import mishap
-from trainguard.runtime.inquiry import Inquiry
-from trainguard.runtime.judge import Judge
-from trainguard.runtime.ledger import Ledger
-from trainguard.runtime.limits import Limits
-from trainguard.runtime.ranks import Ranks
-from trainguard.runtime.rehearsal import Rehearsal
+from trainguard.inspection.batch import batch_facts
+from trainguard.inspection.setup import find_tokenizer, module_paths, read_model, read_tokenizer
+from trainguard.probes.traced_pass import Rehearsal
 from trainguard.settings import live_guard_enabled, resolve
+from trainguard.tracing.bounds import Limits
+from trainguard.tracing.forward import Inquiry
 
 
 class GuardedCollator:

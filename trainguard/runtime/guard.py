@@ -9,31 +9,31 @@ from typing import Any
 
 from torch import nn
 
+from trainguard.batches.input_cloner import InputShield
+from trainguard.batches.loader_tap import Delivery
 from trainguard.compat import models
+from trainguard.distributed.consistency import Poll
+from trainguard.engine.contracts import is_fatal, unplaced_findings
+from trainguard.engine.errors import mishap
+from trainguard.engine.reporter import Ledger
+from trainguard.engine.rule_set import Judge
 from trainguard.facts.batch import Alias, Batch, is_ids_key
 from trainguard.facts.forward import Crash, IllegalView, Overrun
+from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.moments import AtBatch
-from trainguard.facts.operators import DeclaredShape, LinearCall
 from trainguard.findings import Skipped, TrainGuardError
+from trainguard.inspection.batch import batch_facts
+from trainguard.inspection.setup import module_paths
+from trainguard.inspection.source import describe
 from trainguard.layout._listener import listen, listening, stop_listening
-from trainguard.observe.batch import batch_facts
-from trainguard.observe.kernels import kernel_fault
-from trainguard.observe.setup import module_paths
-from trainguard.observe.source import describe
-from trainguard.observe.view_trace import is_view_error, untraced_view
-from trainguard.runtime.attention import AttentionWatch
-from trainguard.runtime.containment import mishap
-from trainguard.runtime.contracts import is_fatal, unplaced_findings
-from trainguard.runtime.feed import Delivery
-from trainguard.runtime.input_shield import InputShield
-from trainguard.runtime.inquiry import Inquiry
-from trainguard.runtime.judge import Judge
-from trainguard.runtime.ledger import Ledger
-from trainguard.runtime.limits import Limits
-from trainguard.runtime.observers import Observers
-from trainguard.runtime.poll import Poll
-from trainguard.runtime.probing import Probing
-from trainguard.runtime.rehearsal import Rehearsal
+from trainguard.monitors import Observers
+from trainguard.monitors.model_probes import Probing
+from trainguard.probes.traced_pass import Rehearsal
+from trainguard.tracing.attention import AttentionWatch
+from trainguard.tracing.bounds import Limits
+from trainguard.tracing.forward import Inquiry
+from trainguard.tracing.kernel_errors import kernel_fault
+from trainguard.tracing.views import is_view_error, untraced_view
 
 
 @dataclass(slots=True)

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.batches.loader_tap import Feed
 from trainguard.compat.models import surround_call, unwrapped, without_adapters
-from trainguard.compat.trainer import Patches
+from trainguard.compat.transformers_.trainer import Patches
+from trainguard.distributed.group import Ranks
+from trainguard.engine.errors import mishap
+from trainguard.engine.reporter import Ledger
+from trainguard.engine.rule_set import Judge
 from trainguard.facts.setup import Setup
 from trainguard.findings import Report, skip
-from trainguard.observe.setup import find_tokenizer, read_model, read_tokenizer
-from trainguard.observe.source import caller
-from trainguard.runtime.containment import mishap
-from trainguard.runtime.feed import Feed
+from trainguard.inspection.setup import find_tokenizer, read_model, read_tokenizer
+from trainguard.inspection.source import caller
+from trainguard.monitors import Run
+from trainguard.probes.traced_pass import Rehearsal
 from trainguard.runtime.guard import Guard
-from trainguard.runtime.judge import Judge
-from trainguard.runtime.ledger import Ledger
-from trainguard.runtime.observers import Run
-from trainguard.runtime.ranks import Ranks
-from trainguard.runtime.rehearsal import Rehearsal
 from trainguard.settings import live_guard_enabled, resolve
 
 

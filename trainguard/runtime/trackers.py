@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from trainguard.compat.trainer import tracker_callbacks
+from trainguard.compat.transformers_.trainer import tracker_callbacks
+from trainguard.engine.log import logger
 from trainguard.findings import SEVERITIES, Report
-from trainguard.runtime.log import logger
 
 
 def send_counts(trainer: Any, report: Report) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat.models import unwrapped, without_adapters
-from trainguard.compat.trainer import has_trl_loss, own_loss_code
+from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code
 from trainguard.facts.setup import Setup
-from trainguard.observe.setup import find_tokenizer, read_model, read_tokenizer
-from trainguard.observe.source import defined_at
-from trainguard.runtime.rehearsal import Rehearsal
+from trainguard.inspection.setup import find_tokenizer, read_model, read_tokenizer
+from trainguard.inspection.source import defined_at
+from trainguard.probes.traced_pass import Rehearsal
 
 
 def read_setup(trainer: Any) -> Setup:

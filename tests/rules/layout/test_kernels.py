@@ -12,7 +12,7 @@ from tests import kit
 from trainguard import TrainGuardError
 from trainguard.facts.kernels import Argument, Call, Refusal
 from trainguard.layout import contract, linear_shape
-from trainguard.observe.kernels import kernel_fault
+from trainguard.tracing.kernel_errors import kernel_fault
 
 
 @pytest.fixture(scope="session")

@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 import trainguard
 from tests import kit
-from trainguard.compat import weightless
+from trainguard.compat.transformers_ import weightless
 from trainguard.facts.setup import Setup
-from trainguard.observe.batch import batch_facts
+from trainguard.inspection.batch import batch_facts
 from trainguard.probes.confinement import Unprobeable
 from trainguard.probes.leaks import KINDS, probe_leaks
-from trainguard.probes.twin import small_twin
+from trainguard.probes.tiny_model import small_twin
 
 RULES = {"future-token-leak", "cross-row-leak", "packed-sample-leak", "padding-leak"}
 

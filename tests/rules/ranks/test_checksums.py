@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainguard.observe.batch import batch_facts
-from trainguard.observe.checksums import ROUND, Arriving, batch_digest, bit_sum, divide
+from trainguard.distributed.checksums import ROUND, Arriving, batch_digest, bit_sum, divide
+from trainguard.inspection.batch import batch_facts
 
 
 @given(st.lists(st.integers(0, 10**10) | st.integers(0, 40), max_size=40))

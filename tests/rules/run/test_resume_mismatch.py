@@ -4,7 +4,7 @@ import torch
 
 import trainguard
 from tests import kit
-from trainguard.compat.resuming import RESTORES_BATCH_SIZE
+from trainguard.compat.transformers_.resuming import RESTORES_BATCH_SIZE
 
 RULE = "resume-mismatch"
 

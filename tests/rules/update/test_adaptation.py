@@ -5,7 +5,8 @@ from transformers import AutoModelForCausalLM
 
 import trainguard
 from tests import kit
-from trainguard.compat import adapters, ties, weightless
+from trainguard.compat import peft_ as adapters
+from trainguard.compat.transformers_ import ties, weightless
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from tests import kit
 from trainguard.compat.optimizers import MARKS_LOADED
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import StepLoss
+from trainguard.facts.update import StepLoss
 from trainguard.rules.update import loss_spike
 
 CHANCE = "first-loss-at-chance"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from trainguard.facts.data_files import Flaw
+from trainguard.facts.data import Flaw
 from trainguard.preflight.data_files.lines import MAX_LINE_BYTES, Tally, open_text, suffix
 from trainguard.preflight.errors import shortened
 

@@ -5,7 +5,7 @@ import json
 import shlex
 from pathlib import Path
 
-from trainguard.facts.data_files import Flaw
+from trainguard.facts.data import Flaw
 from trainguard.preflight.data_files.lines import head, open_bytes
 
 _EXPORT = "export the rows as CSV or JSON Lines in UTF-8"

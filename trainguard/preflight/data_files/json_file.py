@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainguard.facts.data_files import Flaw
+from trainguard.facts.data import Flaw
 from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text
 from trainguard.preflight.errors import shortened
 

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainguard.facts.data_files import AbsentColumns, Flaw, Misread, SplitFiles
+from trainguard.facts.data import AbsentColumns, Flaw, Misread, SplitFiles
 from trainguard.preflight.data_files import csv_file, encoding, json_file
 from trainguard.preflight.data_files.lines import format_of, head
 from trainguard.preflight.data_files.loading import diagnosing, split_name, stop

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from trainguard.facts.data_files import Flaw, Unreadable
+from trainguard.facts.data import Flaw, Unreadable
 from trainguard.preflight.data_files import csv_file, encoding, json_file
 from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
 from trainguard.preflight.data_files.locate import Files

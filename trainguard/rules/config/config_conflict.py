@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from trainguard.facts.recipe import Recipe, Sheet
+from trainguard.facts.config import Recipe, Sheet
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule

@@ -14,7 +14,7 @@ Quiet for: `2e-5`, which YAML reads as text and the trainer as a number; `eval_s
 
 from collections.abc import Iterator
 
-from trainguard.facts.recipe import WrongEncoding, WrongValue
+from trainguard.facts.config import WrongEncoding, WrongValue
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

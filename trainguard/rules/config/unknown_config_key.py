@@ -18,7 +18,7 @@ Reports: https://github.com/hiyouga/LlamaFactory/issues/8133
 
 from collections.abc import Iterator
 
-from trainguard.facts.recipe import StrayKey
+from trainguard.facts.config import StrayKey
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule

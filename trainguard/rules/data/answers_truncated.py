@@ -17,7 +17,7 @@ Reports: https://github.com/huggingface/trl/issues/3927, https://github.com/hugg
 
 from collections.abc import Iterator
 
-from trainguard.facts.preparation import Truncation
+from trainguard.facts.data import Truncation
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

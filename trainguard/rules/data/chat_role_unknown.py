@@ -17,7 +17,7 @@ Reports: https://github.com/sgl-project/sglang/issues/40082
 
 from collections.abc import Iterator
 
-from trainguard.facts.preparation import ChatMisfit
+from trainguard.facts.data import ChatMisfit
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

@@ -17,7 +17,7 @@ Reports: https://github.com/huggingface/open-r1/issues/454, https://github.com/a
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from trainguard.facts.data_files import AbsentColumns
+from trainguard.facts.data import AbsentColumns
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

@@ -22,7 +22,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from trainguard.facts.data_files import Misread, SplitFiles
+from trainguard.facts.data import Misread, SplitFiles
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

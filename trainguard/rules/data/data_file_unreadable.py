@@ -15,7 +15,7 @@ Reports: https://github.com/huggingface/datasets/issues/5955, https://github.com
 
 from collections.abc import Iterator
 
-from trainguard.facts.data_files import Unreadable
+from trainguard.facts.data import Unreadable
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

@@ -14,7 +14,7 @@ as text, so near-duplicates and overlapping chunks are not found. It runs in pre
 
 from collections.abc import Iterator
 
-from trainguard.facts.corpus import Overlap
+from trainguard.facts.data import Overlap
 from trainguard.facts.setup import Setup
 from trainguard.findings import MAX_ROWS, Finding
 from trainguard.rules.protocol import Rule

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainguard.facts.lesson import Lesson, run_length
+from trainguard.facts.labels import Lesson, run_length
 from trainguard.facts.setup import Setup
 
 _AROUND = 6

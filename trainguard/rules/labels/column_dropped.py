@@ -18,8 +18,8 @@ Reports: https://github.com/huggingface/transformers/issues/19599, https://githu
 import re
 from collections.abc import Iterator
 
+from trainguard.facts.labels import DroppedColumns
 from trainguard.facts.setup import Setup
-from trainguard.facts.supply import DroppedColumns
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

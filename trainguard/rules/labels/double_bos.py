@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainguard.facts.lesson import Lesson, run_length
+from trainguard.facts.labels import Lesson, run_length
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import name, pad_id, spell, stop_ids

@@ -20,8 +20,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainguard.facts.forward import Crash
+from trainguard.facts.labels import ImageFailure
 from trainguard.facts.setup import Setup
-from trainguard.facts.supply import ImageFailure
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

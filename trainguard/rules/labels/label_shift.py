@@ -18,7 +18,7 @@ https://github.com/huggingface/transformers/pull/44642
 
 from collections.abc import Iterator
 
-from trainguard.facts.lesson import Alignment
+from trainguard.facts.labels import Alignment
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import spell

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainguard.facts.corpus import LabelColumn
-from trainguard.facts.lesson import AllDataSeen, Lesson
+from trainguard.facts.data import LabelColumn
+from trainguard.facts.labels import AllDataSeen, Lesson
 from trainguard.facts.setup import Setup
 from trainguard.findings import MAX_ROWS, Finding
 from trainguard.rules.labels._tokens import spell

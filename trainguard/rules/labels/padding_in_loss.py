@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainguard.facts.lesson import Lesson, run_length
+from trainguard.facts.labels import Lesson, run_length
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing

@@ -16,8 +16,8 @@ Reports: https://github.com/huggingface/trl/issues/1311
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trainguard.facts.labels import Pairs
 from trainguard.facts.setup import Setup
-from trainguard.facts.supply import Pairs
 from trainguard.findings import MAX_ROWS, Finding
 from trainguard.rules.labels._tokens import spell
 from trainguard.rules.protocol import Rule

@@ -17,8 +17,8 @@ Reports: https://github.com/huggingface/trl/issues/1507, https://github.com/hugg
 
 from collections.abc import Iterator
 
+from trainguard.facts.labels import IgnoredMask
 from trainguard.facts.setup import Setup
-from trainguard.facts.supply import IgnoredMask
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import spell
 from trainguard.rules.protocol import Rule

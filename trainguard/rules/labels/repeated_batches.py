@@ -19,8 +19,8 @@ Reports: https://github.com/huggingface/datasets/issues/3423, https://github.com
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from trainguard.facts.labels import WorkerBatch
 from trainguard.facts.setup import Setup
-from trainguard.facts.supply import WorkerBatch
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainguard.facts.lesson import Lesson
+from trainguard.facts.labels import Lesson
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, name, pad_id, stop_ids, trailing

@@ -15,7 +15,7 @@ Quiet for: BatchNorm, experts with a capacity limit, and outputs that compare ea
 
 from collections.abc import Iterator
 
-from trainguard.facts.leaks import RowLeak
+from trainguard.facts.layout import RowLeak
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

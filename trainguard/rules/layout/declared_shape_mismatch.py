@@ -17,7 +17,7 @@ operators that declare nothing; DTensor shards that are uneven in the way `torch
 
 from collections.abc import Iterator
 
-from trainguard.facts.operators import DeclaredShape, UncheckedOperator
+from trainguard.facts.layout import DeclaredShape, UncheckedOperator
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Skipped
 from trainguard.rules.protocol import Rule

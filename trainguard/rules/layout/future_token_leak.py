@@ -16,7 +16,7 @@ marks as bidirectional with a 4-D mask or token types.
 
 from collections.abc import Iterator
 
-from trainguard.facts.leaks import FutureLeak
+from trainguard.facts.layout import FutureLeak
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

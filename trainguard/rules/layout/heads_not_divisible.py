@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from math import gcd
 
-from trainguard.facts.operators import Heads
+from trainguard.facts.layout import Heads
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

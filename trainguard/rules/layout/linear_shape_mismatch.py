@@ -16,7 +16,7 @@ Quiet for: fused expert weights that are indexed or batched before use, quantise
 
 from collections.abc import Iterator
 
-from trainguard.facts.operators import LinearCall
+from trainguard.facts.layout import LinearCall
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

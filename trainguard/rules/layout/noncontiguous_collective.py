@@ -18,7 +18,7 @@ alike on every rank; odd strides on size-1 dimensions; a group of one; torch's o
 
 from collections.abc import Iterator
 
-from trainguard.facts.collectives import StridedBuffer, UnjudgedBuffer
+from trainguard.facts.layout import StridedBuffer, UnjudgedBuffer
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Skipped
 from trainguard.rules.protocol import Rule

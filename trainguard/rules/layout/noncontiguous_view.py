@@ -20,8 +20,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainguard.facts import strides
-from trainguard.facts.axes import LatentView
 from trainguard.facts.forward import IllegalView
+from trainguard.facts.layout import LatentView
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

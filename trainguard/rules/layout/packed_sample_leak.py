@@ -15,7 +15,7 @@ Quiet for: plain concatenation that marks no borders.
 
 from collections.abc import Iterator
 
-from trainguard.facts.leaks import PackedLeak
+from trainguard.facts.layout import PackedLeak
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

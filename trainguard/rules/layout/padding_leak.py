@@ -15,7 +15,7 @@ Quiet for: right padding in a causal model, models that take no mask, and data t
 
 from collections.abc import Iterator
 
-from trainguard.facts.leaks import PaddingLeak
+from trainguard.facts.layout import PaddingLeak
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

@@ -15,7 +15,7 @@ positions. For images and sound only the batch axis is followed.
 
 from collections.abc import Iterator
 
-from trainguard.facts.axes import Scramble
+from trainguard.facts.layout import Scramble
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule

@@ -17,8 +17,8 @@ Reports: https://github.com/haotian-liu/LLaVA/issues/447, https://github.com/Lig
 
 from collections.abc import Iterator
 
+from trainguard.facts.ranks import Stall
 from trainguard.facts.setup import Setup
-from trainguard.facts.stalls import Stall
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from math import log
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import OpeningLoss
+from trainguard.facts.update import OpeningLoss
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

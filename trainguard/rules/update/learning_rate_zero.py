@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import RatePlan, ZeroRate
+from trainguard.facts.update import RatePlan, ZeroRate
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.trainable import UnmatchedTargets
+from trainguard.facts.update import UnmatchedTargets
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

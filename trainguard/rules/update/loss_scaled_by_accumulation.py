@@ -20,7 +20,7 @@ Reports: https://github.com/MakazhanAlpamys/Soup/issues/720, https://github.com/
 from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import LossScaling
+from trainguard.facts.update import LossScaling
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

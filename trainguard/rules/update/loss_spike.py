@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import StepLoss
+from trainguard.facts.update import StepLoss
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

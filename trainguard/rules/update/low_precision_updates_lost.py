@@ -19,7 +19,7 @@ Reports: https://github.com/pytorch/ao/pull/1124, https://github.com/pytorch/pyt
 from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import RoundedMovements
+from trainguard.facts.update import RoundedMovements
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

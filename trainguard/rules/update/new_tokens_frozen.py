@@ -20,7 +20,7 @@ Reports: https://github.com/axolotl-ai-cloud/axolotl/issues/1570, https://github
 from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.trainable import FrozenTokens
+from trainguard.facts.update import FrozenTokens
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

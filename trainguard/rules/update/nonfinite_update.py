@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from math import isfinite
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import NonfiniteStep, SkippedSteps
+from trainguard.facts.update import NonfiniteStep, SkippedSteps
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

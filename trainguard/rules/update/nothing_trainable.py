@@ -18,7 +18,7 @@ Reports: https://github.com/microsoft/LoRA/issues/120, https://github.com/lm-sys
 from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.trainable import AllFrozen, LossCutOff
+from trainguard.facts.update import AllFrozen, LossCutOff
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

@@ -20,7 +20,7 @@ Reports: https://github.com/adapter-hub/adapters/issues/260, https://github.com/
 from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.trainable import OptimizerGap
+from trainguard.facts.update import OptimizerGap
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

@@ -19,7 +19,7 @@ Reports: https://github.com/huggingface/transformers/issues/45127, https://githu
 from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.trainable import SplitTie
+from trainguard.facts.update import SplitTie
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

@@ -18,7 +18,7 @@ Reports: https://github.com/locuslab/open-unlearning/issues/178, https://github.
 from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.steps import GradientReach, Movements
+from trainguard.facts.update import GradientReach, Movements
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import transformers
 
-from trainguard.compat import weightless
-from trainguard.preflight.config_file import Config
+from trainguard.compat.transformers_ import weightless
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.classification.keys import GLUE, GLUE_COLUMNS, ClassificationKeys
 from trainguard.preflight.dialects.classification.labels import Labels, read_labels
@@ -18,7 +19,6 @@ from trainguard.preflight.dialects.language_modeling.model import load_model_con
 from trainguard.preflight.dialects.paired.data import Columns, Splits, texts
 from trainguard.preflight.dialects.paired.job import load_model, make_trainer, pad_multiple, read_arguments
 from trainguard.preflight.errors import BadInput
-from trainguard.preflight.fields import typed_values
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import make_collator
 

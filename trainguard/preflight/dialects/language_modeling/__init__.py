@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainguard.preflight.config_file import Config
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.language_modeling.keys import Keys, read_keys
 from trainguard.preflight.intake import Intake

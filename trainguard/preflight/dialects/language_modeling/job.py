@@ -6,13 +6,13 @@ from typing import Any
 
 import transformers
 
-from trainguard.compat import weightless
-from trainguard.preflight.config_file import Config
+from trainguard.compat.transformers_ import weightless
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.language_modeling import data, model
 from trainguard.preflight.dialects.language_modeling.keys import CAUSAL_ONLY, MASKED_ONLY, Keys
 from trainguard.preflight.errors import blaming
-from trainguard.preflight.fields import typed_values
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import make_collator
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainguard.preflight.config_file import Config
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects.script_keys import ScriptKeys
 from trainguard.preflight.errors import BadInput, EmptyData
-from trainguard.preflight.fields import typed_values
 
 LOADERS = {".txt": "text", ".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
 MASKED_ONLY = ("line_by_line", "pad_to_max_length", "mlm_probability")

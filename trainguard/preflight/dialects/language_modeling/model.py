@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from trainguard.compat import weightless
-from trainguard.preflight.config_file import Config
+from trainguard.compat.transformers_ import weightless
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects.language_modeling.keys import Keys
 from trainguard.preflight.errors import BadInput, blaming
 

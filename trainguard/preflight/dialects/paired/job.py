@@ -5,12 +5,12 @@ from typing import Any
 
 import transformers
 
-from trainguard.compat import weightless
-from trainguard.preflight.config_file import Config
+from trainguard.compat.transformers_ import weightless
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects.language_modeling.keys import Keys
 from trainguard.preflight.dialects.language_modeling.model import dtype_of, has_weight_files, hub_options
 from trainguard.preflight.errors import BadInput, blaming
-from trainguard.preflight.fields import typed_values
 
 
 def read_arguments(config: Config, schema: type, scratch: Path | None) -> tuple[Any, list[str]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trainguard.preflight.config_file import Config
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.seq2seq.keys import Seq2SeqKeys
 from trainguard.preflight.intake import Intake

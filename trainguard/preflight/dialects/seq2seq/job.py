@@ -7,8 +7,9 @@ from typing import Any
 
 import transformers
 
-from trainguard.compat import weightless
-from trainguard.preflight.config_file import Config
+from trainguard.compat.transformers_ import weightless
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.language_modeling.keys import read_keys
 from trainguard.preflight.dialects.language_modeling.model import load_model_config, load_tokenizer
@@ -16,7 +17,6 @@ from trainguard.preflight.dialects.paired import job
 from trainguard.preflight.dialects.paired.data import Columns, Splits, texts
 from trainguard.preflight.dialects.seq2seq.keys import Seq2SeqKeys
 from trainguard.preflight.errors import BadInput, blaming
-from trainguard.preflight.fields import typed_values
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import make_collator
 

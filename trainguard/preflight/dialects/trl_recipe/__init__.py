@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from trainguard.preflight.config_file import Config
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.errors import BadInput, blaming
 from trainguard.preflight.intake import Intake

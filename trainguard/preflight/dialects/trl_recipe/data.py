@@ -7,7 +7,7 @@ from typing import Any
 
 from trainguard.compat.hub_data import load_dataset, means_no_rows
 from trainguard.compat.trl_trainers import load_mixture
-from trainguard.preflight.config_file import Config
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, local_files
 from trainguard.preflight.errors import BadInput, EmptyData, blaming
 from trainguard.preflight.intake import Intake

@@ -12,14 +12,14 @@ import trl
 
 from trainguard.compat import trl_trainers
 from trainguard.findings import Skipped
-from trainguard.preflight.config_file import Config
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.types import field_names, typed_values, unread_keys
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.trl_recipe.data import load_splits
 from trainguard.preflight.dialects.trl_recipe.model import Source
 from trainguard.preflight.errors import BadInput, Reported, blaming, cause
-from trainguard.preflight.fields import field_names, typed_values, unread_keys
 from trainguard.preflight.intake import Intake
-from trainguard.preflight.preparation import watching_preparation
+from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.user_collator import make_collator
 from trainguard.settings import resolve
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from trainguard.compat import trl_trainers, weightless
+from trainguard.compat import trl_trainers
+from trainguard.compat.transformers_ import weightless
 from trainguard.preflight.errors import BadInput, blaming
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json")

@@ -1,0 +1,1 @@
+"""The data path: collation, the one repair, and each batch's way from the loader to the trainer."""

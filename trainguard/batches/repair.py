@@ -1,0 +1,122 @@
+"""The one repair: giving labels memory of their own, and taking label masking back out of the inputs.
+
+Masking that reached the inputs is undone from the log of writes where that is enough. Otherwise the batch is
+collated again with masking suppressed, and accepted only if it matches the damaged one everywhere else.
+"""
+
+from collections.abc import Callable, MutableMapping
+from typing import Any, Literal
+
+import torch
+
+from trainguard.facts.batch import IGNORE, Alias, Column, is_ids_key, is_labels_key
+from trainguard.inspection.batch import INTEGERS
+from trainguard.tracing.writes import WriteLog, overlap
+
+Replay = Callable[[WriteLog], Any]
+Outcome = tuple[Literal["intact", "repaired", "rewritten", "untraced"], str | None]
+
+
+def aliased_pairs(tensors: dict[str, torch.Tensor]) -> list[tuple[str, str]]:
+    """The keys of labels and inputs that share memory."""
+    pairs = []
+    for labels_key, labels in tensors.items():
+        if is_labels_key(labels_key):
+            for key, other in tensors.items():
+                if other.dtype is labels.dtype and not is_labels_key(key) and _shared(labels, other):
+                    pairs.append((labels_key, key))
+    return pairs
+
+
+def damaged_pairs(tensors: dict[str, torch.Tensor], columns: dict[str, Column]) -> list[tuple[str, str]]:
+    """The keys of labels and inputs that look like copies taken after the masking."""
+    pairs = []
+    for key, column in columns.items():
+        if column.low == IGNORE and is_ids_key(key):
+            for labels_key, labels in tensors.items():
+                if is_labels_key(labels_key) and labels.shape == tensors[key].shape:
+                    pairs.append((labels_key, key))
+    return pairs
+
+
+def repair(
+    batch: MutableMapping[str, Any], labels_key: str, inputs_key: str, log: WriteLog | None, replay: Replay | None
+) -> Outcome | None:
+    """Leave `batch` as a correct collator would have. None if its inputs were never the labels."""
+    labels, inputs = batch[labels_key], batch[inputs_key]
+    aliased = _shared(labels, inputs)
+    if aliased:
+        batch[labels_key] = labels.clone()
+    if inputs.dtype not in INTEGERS or not bool((inputs == IGNORE).any()):
+        return "intact", None
+    if not aliased and not bool((labels[inputs == IGNORE] == IGNORE).all()):
+        return None
+
+    if log is not None and (outcome := _undo(inputs, log, others=len(batch) > 2)):
+        return outcome
+    if replay is not None and (outcome := _collate_again(batch, labels_key, inputs_key, replay)):
+        return outcome
+    if log is not None and (writes := [w for w in log.masking if _shared(w.target, inputs)]):
+        return "untraced", writes[0].location
+    if not aliased:
+        return None
+    if log is not None and log.exported is None and (not inputs.is_cpu or inputs.untyped_storage().resizable()):
+        return "intact", None  # Nothing wrote it: -100 is the padding value, which is another rule's finding.
+    return "untraced", log.exported if log else None
+
+
+def alias_fact(
+    labels_key: str, inputs_key: str, outcome: Outcome, fallback: str | None, rows: tuple[int, ...]
+) -> Alias:
+    return Alias(labels_key, inputs_key, outcome[0], outcome[1] or fallback, () if outcome[0] == "intact" else rows)
+
+
+def _undo(inputs: torch.Tensor, log: WriteLog, *, others: bool) -> Outcome | None:
+    writes = [write for write in log.writes if _shared(write.target, inputs)]
+    masking = [write for write in writes if write.masks]
+    if not masking:
+        return None
+    if any(write.survives for write in writes if not write.masks):
+        return "rewritten", masking[0].location
+    if others and any(_shared(tensor, inputs) for tensor, _ in log.compared):
+        return None  # Another column, such as the attention mask, may have been computed from the damaged ids.
+    damaged = inputs.clone()
+    for write in reversed(masking):
+        write.undo()
+    if bool((inputs == IGNORE).any()):
+        inputs.copy_(damaged)
+        return None
+    return "repaired", masking[0].location
+
+
+def _collate_again(batch: MutableMapping[str, Any], labels_key: str, inputs_key: str, replay: Replay) -> Outcome | None:
+    log = WriteLog(suppress=True)
+    clean = replay(log)
+    places = [write.location for write in log.masking] + log.list_writes
+    if not places or not isinstance(clean, MutableMapping) or not isinstance(clean.get(inputs_key), torch.Tensor):
+        return None
+    damaged, inputs = batch[inputs_key], clean[inputs_key]
+    if inputs.shape != damaged.shape or not bool((((inputs == damaged) | (damaged == IGNORE)) & (inputs >= 0)).all()):
+        return None
+    for write in log.writes:
+        # The inputs were corrupted on purpose, as in MLM, so the labels no longer hold the original ids.
+        if not write.masks and any(_shared(write.target, other.target) for other in log.masking):
+            masked = [other.changed for other in log.masking if other.changed.shape == write.changed.shape]
+            if bool((write.changed & ~torch.stack(masked).any(0) if masked else write.changed).any()):
+                return "rewritten", places[0]
+    for key, value in batch.items():
+        if key == inputs_key or is_labels_key(key) or not isinstance(value, torch.Tensor):
+            continue
+        # A mask made from the wrong one of the two versions of the ids hides nothing.
+        if not torch.equal(value, clean[key]) and bool(value.all()):
+            batch[key] = clean[key]
+        elif not torch.equal(value, clean[key]) and not bool(clean[key].all()):
+            return "untraced", places[0]
+    batch[inputs_key] = inputs
+    return "repaired", places[0]
+
+
+def _shared(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.dtype in INTEGERS and second.dtype in INTEGERS:
+        return overlap(first, second)
+    return first.numel() > 0 and first.data_ptr() == second.data_ptr()

@@ -1,0 +1,43 @@
+"""Keeps a script's models where they are, whichever device it asks for."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.patcher import Swaps
+
+_FIRST_WITH_BF16 = (8, 0)
+
+
+def is_weightless(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+def stay_on_the_host(swaps: Swaps) -> None:
+    swaps.wrap(nn.Module, "to", _to)
+    for name in ("cuda", "xpu"):
+        swaps.wrap(nn.Module, name, _stay)
+    swaps.wrap(nn.Module, "cpu", lambda original, model: model if is_weightless(model) else original(model))
+    if not torch.cuda.is_available():
+        swaps.wrap(torch.Tensor, "to", _to)
+        swaps.wrap(torch.Tensor, "cuda", _stay)
+        swaps.wrap(torch.cuda, "current_device", lambda original: 0)
+        swaps.wrap(torch.cuda, "set_device", lambda original, device: None)
+        swaps.wrap(torch.cuda, "get_device_capability", lambda original, device=None: _FIRST_WITH_BF16)
+
+
+def _stay(original: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return subject
+
+
+def _to(original: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+    device = args[0] if args else kwargs.get("device")
+    if not isinstance(device, str | int | torch.device):
+        return original(subject, *args, **kwargs)
+    kind = "cuda" if isinstance(device, int) else torch.device(device).type
+    if kind == "meta" or (kind == "cpu" and not (isinstance(subject, nn.Module) and is_weightless(subject))):
+        return original(subject, *args, **kwargs)
+    dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+    return subject if dtype is None else original(subject, dtype)

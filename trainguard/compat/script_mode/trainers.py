@@ -1,0 +1,103 @@
+"""A script's own Trainer, made to need no hardware, reach no service, write nothing and stop at `train`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+import transformers
+from huggingface_hub import constants
+
+from trainguard.compat.patcher import Swaps
+from trainguard.compat.script_mode.devices import is_weightless
+from trainguard.compat.transformers_ import weightless
+
+Method = Callable[..., Any]
+
+_WRITERS = ("save_model", "push_to_hub", "create_model_card", "init_hf_repo")
+_PRECISION = ("bf16", "fp16")
+
+
+class _Unmeasured(dict[str, float]):
+    """The metrics of an evaluation that was not run."""
+
+    def __missing__(self, name: str) -> float:
+        return math.nan
+
+
+class IdleTrainers:
+    def __init__(
+        self, scratch: Path, cleanup: ExitStack, switched_off: list[str], on_train: Callable[[Any], NoReturn]
+    ) -> None:
+        self._switched_off = switched_off
+        self.built = 0
+        self._scratch, self._cleanup, self._on_train = scratch, cleanup, on_train
+        self._output_dirs: set[str] = set()
+        self._swaps = Swaps()
+
+    def install(self, swaps: Swaps) -> None:
+        self._swaps = swaps
+        self._cleanup.enter_context(mock.patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", new=True))
+        swaps.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
+        swaps.wrap(transformers.Trainer, "__init__", self._construct)
+        self._stop(transformers.Trainer)
+
+    def _stop(self, cls: type) -> None:
+        self._swaps.wrap(cls, "train", lambda original, trainer, /, *args, **kwargs: self._on_train(trainer))
+        self._swaps.wrap(cls, "evaluate", _evaluate)
+        for name in _WRITERS:
+            self._swaps.wrap(cls, name, lambda *args, **kwargs: None)
+
+    def _arguments(self, original: Method, args: Any) -> None:
+        precision = {name: getattr(args, name) for name in _PRECISION}
+        self._neutralise(args)
+        original(args)
+        vars(args).update(precision)  # Scripts choose the model's dtype by these.
+
+    def _construct(self, original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._stop(type(trainer))  # A subclass's `train` need not call Trainer's.
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, transformers.TrainingArguments):
+                self._neutralise(value)  # The script may have changed them since.
+                value.report_to = []
+        original(trainer, *args, **kwargs)
+        self.built += 1
+        for folder in self._output_dirs:
+            self._lend(Path(folder).absolute())
+
+    def _neutralise(self, args: Any) -> None:
+        defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
+        given = {name: getattr(args, name, None) for name in defaults}
+        kept, switched_off = weightless.arguments(given, self._scratch)
+        if args.output_dir and args.output_dir != str(self._scratch):
+            self._output_dirs.add(args.output_dir)
+        if getattr(args, "precompute_ref_log_probs", False):  # TRL would run the model over the whole data set.
+            kept["precompute_ref_log_probs"] = False
+            switched_off = [*switched_off, "precompute_ref_log_probs"]
+        dropped = {name: defaults[name] for name in given.keys() - kept.keys()}
+        if hasattr(args, "distributed_state"):  # Trainer has filled these in, and reads them as it left them.
+            dropped = {name: value for name, value in dropped.items() if isinstance(value, bool)}
+            switched_off = [name for name in switched_off if name in dropped]
+        vars(args).update(dropped | kept)
+        self._switched_off += switched_off
+
+    def _lend(self, folder: Path) -> None:
+        """Trainer makes its output folder, and a script may count on that. It is removed again if it stays empty."""
+        for path in (*reversed(folder.parents), folder):
+            with suppress(OSError):
+                path.mkdir()
+                self._cleanup.callback(_remove_if_empty, path)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _evaluate(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_weightless(trainer.model):
+        return original(trainer, *args, **kwargs)
+    return _Unmeasured({f"{kwargs.get('metric_key_prefix', 'eval')}_loss": math.nan})

@@ -1,0 +1,1 @@
+"""Private and version-dependent parts of Transformers."""

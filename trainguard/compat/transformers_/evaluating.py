@@ -1,0 +1,64 @@
+"""How a Trainer evaluates. Needed while it offers no dry run (transformers 5.27)."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from trainguard.compat.transformers_.overrides import override, own_callback
+
+_TRANSFORMERS = ("transformers.",)
+
+
+def has_own_evaluation(trainer: Any) -> bool:
+    return override(trainer, "evaluate", "_evaluate", "evaluation_loop", "_maybe_log_save_evaluate") is not None
+
+
+def has_own_loader(trainer: Any) -> bool:
+    return override(trainer, "get_eval_dataloader", "_get_dataloader", stock=_TRANSFORMERS) is not None
+
+
+def has_stock_step(trainer: Any) -> bool:
+    """Whether `prediction_step` is the one that `step` follows."""
+    generates = getattr(trainer.args, "predict_with_generate", False)
+    return not generates and override(trainer, "prediction_step", stock=_TRANSFORMERS) is None
+
+
+def user_adds_metrics(trainer: Any) -> bool:
+    """These are all handed the very dict in which the best metric is then looked up."""
+    return bool(override(trainer, "log", "_determine_best_metric") or own_callback(trainer, "on_evaluate", "on_log"))
+
+
+def trainer_adds_metrics(trainer: Any) -> bool:
+    return override(trainer, "log", stock=_TRANSFORMERS) is not None
+
+
+def loader_parts(trainer: Any, dataset: Any) -> tuple[Any, Any]:
+    """The data set and collator of an evaluation loader. A real one would be registered, and might keep workers."""
+    datasets = sys.modules.get("datasets")
+    if datasets is not None and isinstance(dataset, datasets.Dataset):
+        return trainer._remove_unused_columns(dataset, description="Evaluation"), trainer.data_collator
+    return dataset, trainer._get_collator_with_removed_columns(trainer.data_collator, description="Evaluation")
+
+
+def yields_loss(trainer: Any, inputs: Mapping[str, Any]) -> bool:
+    if trainer.label_names:
+        return all(inputs.get(name) is not None for name in trainer.label_names)
+    return bool(trainer.can_return_loss if inputs.get("return_loss") is None else inputs["return_loss"])
+
+
+class NoOutputsError(TypeError):
+    """`compute_loss` did not honour `return_outputs`."""
+
+
+def step(trainer: Any, model: Any, inputs: Any) -> None:
+    """The stock `prediction_step` without its collectives."""
+    with_loss, inputs = yields_loss(trainer, inputs), trainer._prepare_inputs(inputs)
+    with trainer.compute_loss_context_manager():
+        if not with_loss:
+            model(**inputs)
+            return
+        counts = "labels" in inputs and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
+        count = inputs["labels"].ne(-100).sum() if counts and hasattr(inputs["labels"], "ne") else None
+        result = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
+    if getattr(result, "ndim", None) == 0:
+        raise NoOutputsError("compute_loss returns only the loss when it is called with return_outputs=True")

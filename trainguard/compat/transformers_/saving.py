@@ -1,0 +1,135 @@
+"""What a Trainer writes when it saves. Needed while it offers no dry run (transformers 5.27, peft 0.22)."""
+
+import copy
+import io
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, modeling_utils
+from transformers.trainer_callback import ExportableState
+
+from trainguard.compat.models import is_dtensor, is_sharded, unwrapped
+from trainguard.compat.transformers_.overrides import override
+from trainguard.facts.run import SavePart
+
+Writer = Callable[[str], Any]
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+
+
+def own_model_saving(trainer: Any) -> Any | None:
+    return override(trainer, "_save", "save_model") or override(unwrapped(trainer.model), "save_pretrained")
+
+
+def own_checkpointing(trainer: Any) -> Any | None:
+    return override(trainer, "_save_checkpoint", "_save_optimizer_and_scheduler")
+
+
+def checkpoint_folder(trainer: Any) -> Path:
+    return Path(
+        trainer._get_output_dir(trial=getattr(trainer, "_trial", None)), f"checkpoint-{trainer.state.global_step}"
+    )
+
+
+def adapter_configs(model: Any) -> dict[str, Any]:
+    """The configs by name, if saving this model writes only its adapters."""
+    is_peft = any(kind.__module__.startswith("peft.") for kind in type(model).__mro__)
+    return dict(getattr(model, "peft_config", {})) if is_peft or getattr(model, "_hf_peft_config_loaded", False) else {}
+
+
+def model_writers(trainer: Any) -> Iterator[tuple[SavePart, str, Writer]]:
+    """All that `save_model` writes but the weights: each part, where it lives, and a function that writes a copy."""
+
+    def writer(part: Any) -> Writer:
+        return lambda folder: copy.copy(part).save_pretrained(folder)
+
+    model = unwrapped(trainer.model)
+    for name, config in (adapters := adapter_configs(model)).items():
+        yield "adapter config", f"model.peft_config[{name!r}]", writer(config)
+    if isinstance(model, PreTrainedModel):
+        if not adapters:
+            yield "config", "model.config", writer(model.config)
+        if model.can_generate() and model.generation_config is not None:
+            yield "generation config", "model.generation_config", _generation_writer(model.generation_config)
+    if (processor := trainer.processing_class) is None:
+        processor = getattr(trainer.data_collator, "tokenizer", None)
+    if processor is not None:
+        yield "tokenizer", "processing_class", lambda folder: processor.save_pretrained(folder)
+    yield "arguments", "args", lambda _: torch.save(trainer.args, io.BytesIO())
+
+
+def _generation_writer(config: Any) -> Writer:
+    return lambda folder: copy.deepcopy(config).save_pretrained(folder)
+
+
+def checkpoint_writers(trainer: Any, *, live: bool) -> Iterator[tuple[SavePart, str, Writer]]:
+    """What a checkpoint holds besides the model and the optimizer's tensors."""
+
+    def write_state(folder: str) -> None:
+        for callback in trainer.callback_handler.callbacks if live else ():
+            name = type(callback).__name__
+            if isinstance(callback, ExportableState) and name not in trainer.state.stateful_callbacks:
+                raise KeyError(f"{name} is stateful, and the resumed checkpoint was written without it")
+        trainer.state.save_to_json(str(Path(folder, "trainer_state.json")))
+
+    yield "state", "state.stateful_callbacks", write_state
+    if trainer.lr_scheduler is not None and not (trainer.args.save_only_model or trainer.is_deepspeed_enabled):
+        yield "scheduler", "lr_scheduler", lambda _: torch.save(trainer.lr_scheduler.state_dict(), io.BytesIO())
+
+
+def has_local_weights(trainer: Any) -> bool:
+    """Whether the state dict can be had without a collective, and is what gets saved."""
+    return not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model))
+
+
+def refused_weights(trainer: Any) -> str | None:
+    """Why safetensors will refuse the state dict."""
+    model = unwrapped(trainer.model)
+    if adapter_configs(model) or not getattr(trainer.args, "save_safetensors", True):
+        return None
+    pretrained = isinstance(model, PreTrainedModel)
+    declared = modeling_utils._get_tied_weight_keys(model) if pretrained else []
+    groups = defaultdict(list)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if pretrained and name in never_saved(model):
+            continue
+        if not isinstance(tensor, torch.Tensor):
+            if not pretrained:
+                return f"{name} is a {type(tensor).__name__}, not a tensor"
+        elif not pretrained and (tensor.layout != torch.strided or not tensor.is_contiguous()):
+            return f"{name} is not contiguous"
+        elif tensor.numel() and not any(re.search(pattern, name) for pattern in declared):
+            groups[memory_of(tensor)].append(name)
+    return next((f"{' and '.join(names[:4])} share memory" for names in groups.values() if len(names) > 1), None)
+
+
+def never_saved(model: Any) -> Any:
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
+
+
+def memory_of(tensor: torch.Tensor) -> Any:
+    """Equal for tensors that are tied."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    if not plain or is_dtensor(tensor) or tensor.is_meta or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.numel()
+
+
+def stored_name(name: str, adapters: dict[str, Any]) -> str:
+    """A tensor's name without the parts that wrappers add, and that saving may drop."""
+    dropped = _WRAPPERS | ({"modules_to_save", *adapters} if adapters else set())
+    name = ".".join(part for part in name.split(".") if part not in dropped)
+    return name.removeprefix("base_model.model.") if adapters else name
+
+
+def is_condensed(name: str, adapters: dict[str, Any]) -> bool:
+    """Whether PEFT stores something smaller in this tensor's place: a prompt, or what is left after pruning."""
+    return any(
+        (config.is_prompt_learning and name.startswith("prompt_encoder."))
+        or (getattr(config, "save_only_topk_weights", False) and "vblora_logits" in name)
+        or (getattr(config, "target_r", None) is not None and "lora_" in name)
+        for config in adapters.values()
+    )

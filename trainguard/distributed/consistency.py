@@ -1,0 +1,149 @@
+"""The slots of the per-step vote in which the ranks compare themselves.
+
+The vote keeps the largest value of each slot, so a digest and its negative tell whether all ranks agree. Every rank
+fills every slot, with `ABSTAIN` where its rule is off or has failed. Whether the ranks talk further depends on the
+outcome alone, which they all share, so that no difference between them can leave one waiting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from trainguard.compat import parallelism
+from trainguard.distributed.checksums import batch_digest, text_digest
+from trainguard.distributed.invariants import Question, SameDataSet, SamePlan, SameWeights, discords
+from trainguard.engine.errors import mishap
+from trainguard.facts.batch import Batch
+from trainguard.facts.ranks import Discord, SharedBatch
+from trainguard.monitors import Run
+
+if TYPE_CHECKING:
+    from trainguard.runtime.guard import Guard
+
+ABSTAIN = -(2**63)
+OPENING_STEPS = 32
+"""For how many steps batches are compared. A loader that is not split is not split from the start."""
+
+_QUESTIONS: tuple[type[Question], ...] = (SamePlan, SameDataSet, SameWeights)
+_BATCH_SLOTS = 4
+SLOTS = 2 * len(_QUESTIONS) + _BATCH_SLOTS
+_PLACES = 1 << 24
+
+
+class Poll:
+    """For runs of several ranks. Creating one is a collective."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._ranks = guard, guard.ledger.ranks
+        self._questions: dict[type[Question], Any] = {}
+        self._turn, self._epoch, self._rows = -1, 0, 0
+        self._peers: int | None = None
+        self._compare_settings()
+
+    def _compare_settings(self) -> None:
+        """Before anything is decided: a rank that raised alone would leave the others waiting."""
+        guard, settings = self._guard, self._guard.judge.settings
+        digest = text_digest((settings.on_error, sorted(settings.ignore), sorted(settings.severity.items())))
+        if not _differ(*self._ranks.vote([digest, -digest])):
+            return
+        everyone = self._ranks.exchange((settings.on_error, settings.ignore, dict(settings.severity)))
+        guard.ledger.raises = any(on_error == "raise" for on_error, _, _ in everyone)
+        ignored_by_all = frozenset.intersection(*(ignore for _, ignore, _ in everyone))
+        shown = {
+            rank: {
+                "trainguard's on_error": on_error,
+                "trainguard's ignore": ", ".join(sorted(ignore - ignored_by_all)) or "nothing extra",
+                "trainguard's severity": str(dict(sorted(severity.items()))),
+            }
+            for rank, (on_error, ignore, severity) in enumerate(everyone)
+        }
+        listening = self._ranks.vote([-self._ranks.rank if guard.judge.wants(Discord) else ABSTAIN])
+        for fact in discords(shown) if listening == [-self._ranks.rank] else ():
+            guard.feed(fact)
+
+    def start(self, run: Run) -> None:
+        guard = self._guard
+        for kind in _QUESTIONS:
+            if guard.judge.readers(*kind.facts):
+                self._questions[kind] = self._safely(kind, kind, guard, run)
+        if guard.judge.wants(SharedBatch):
+            with guard.contained("ranks-share-data"):
+                ddp = parallelism.ddp_around(run.model, run.accelerator)
+                self._peers = parallelism.batch_peers(run.model, run.accelerator, ddp)
+                if self._peers is None:
+                    guard.skip("it is not known which ranks are meant to share a batch", SharedBatch)
+
+    def epoch(self) -> None:
+        self._epoch += 1
+
+    def backward(self) -> None:
+        if weights := self._questions.get(SameWeights):
+            weights.backward()
+
+    def update(self) -> None:
+        if weights := self._questions.get(SameWeights):
+            weights.update()
+
+    def ballot(self, batch: Batch | None) -> list[int]:
+        """`SLOTS` values. `batch` is the first of the step."""
+        if self._guard.split != "train":
+            return [ABSTAIN] * SLOTS
+        self._turn += 1
+        slots: list[int] = []
+        for kind in _QUESTIONS:
+            question = self._questions.get(kind)
+            digest = question and self._safely(kind, question.digest, self._turn)
+            slots += (ABSTAIN, ABSTAIN) if digest is None else (digest, -digest)
+        return slots + self._batch_slots(batch)
+
+    def count(self, outcome: list[int]) -> None:
+        """Act on the vote. A collective where the ranks disagree, and then all of them raise or none."""
+        self._count_batches(*outcome[-_BATCH_SLOTS:])
+        disputed = [kind for index, kind in enumerate(_QUESTIONS) if _differ(*outcome[2 * index : 2 * index + 2])]
+        for kind in disputed:
+            question = self._questions.get(kind)
+            everyone = self._ranks.exchange(question and self._safely(kind, question.details))
+            details = {rank: own for rank, own in enumerate(everyone) if own is not None}
+            if question is not None and self._ranks.rank in details:
+                facts = self._safely(kind, question.conclude, details) or ()
+                for fact in facts if self._ranks.rank == min(details) else ():
+                    self._guard.feed(fact)
+        if disputed:
+            self._guard.ledger.settle()
+
+    def _batch_slots(self, batch: Batch | None) -> list[int]:
+        """With a rank's place below its digest, the vote names the first and last holder of the largest digest."""
+        if self._peers is not None and self._turn < OPENING_STEPS and batch is not None and batch.columns:
+            with self._guard.contained("ranks-share-data"):
+                shape = next(iter(batch.columns.values())).shape
+                self._rows = len(batch.rows) or (shape[0] if shape else 1)
+                if (digest := batch_digest(batch)) is not None:
+                    place, base = self._ranks.rank // self._peers, digest * _PLACES
+                    return [base + place, base + _PLACES - 1 - place, -digest, -self._ranks.rank]
+                self._guard.skip("the batches are on a device before they can be compared", SharedBatch)
+        return [ABSTAIN] * _BATCH_SLOTS
+
+    def _count_batches(self, upper: int, lower: int, least: int, speaker: int) -> None:
+        if self._ranks.rank != -speaker or self._peers is None:
+            return
+        digest, last = divmod(upper, _PLACES)
+        first = _PLACES - 1 - lower % _PLACES
+        if first != last:
+            places = range(first, last + 1) if digest == -least else (first, last)
+            ranks = tuple(place * self._peers for place in places)
+            self._guard.feed(SharedBatch(self._epoch, self._turn, digest, self._rows, ranks))
+
+    def _safely(self, kind: type[Question], call: Callable[..., Any], *args: Any) -> Any | None:
+        """A question that fails on this rank is abstained from for good."""
+        try:
+            return call(*args)
+        except Exception as error:
+            self._questions.pop(kind, None)
+            for rule in self._guard.judge.readers(*kind.facts):
+                self._guard.feed(mishap(rule, error))
+            return None
+
+
+def _differ(largest: int, negated_smallest: int) -> bool:
+    return largest != ABSTAIN and largest != -negated_smallest

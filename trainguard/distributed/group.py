@@ -1,0 +1,87 @@
+"""How the ranks talk: a vote on a gloo side group, and the process group's store for a rank that cannot vote."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainguard.compat.torch_.distributed import collectives_begun, default_store, default_timeout
+from trainguard.findings import TrainGuardError
+
+_runs = itertools.count()
+_side_groups: dict[Any, Any] = {}
+
+
+class Ranks:
+    """Creating one is a collective. With `alone`, or outside a distributed run, there is a single rank."""
+
+    def __init__(self, *, alone: bool = False) -> None:
+        self.rank, self.size = 0, 1
+        self._calls = 0
+        if alone or not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        if dist.group.WORLD not in _side_groups:
+            # gloo works on CPU memory, so a vote never waits for a GPU.
+            _side_groups.clear()
+            _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=default_timeout())
+        self._group = _side_groups[dist.group.WORLD]
+        self.store = dist.PrefixStore(f"trainguard/{next(_runs)}", default_store())
+
+    def vote(self, values: list[int]) -> list[int]:
+        """The largest of each value over all ranks."""
+        return self._reduce(values, torch.maximum) if self.size > 1 else values
+
+    def total(self, values: list[int]) -> list[int]:
+        """The sum of each value over all ranks."""
+        return self._reduce(values, torch.add) if self.size > 1 else values
+
+    def position(self) -> int:
+        """Grows with every collective that this rank enters, the run's or the guard's."""
+        return self._calls + collectives_begun(except_on=self._group)
+
+    def _reduce(self, values: list[int], combine: Callable[..., torch.Tensor]) -> list[int]:
+        self._calls += 1
+        ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
+        if self.size == 2:
+            # One message each way, from this thread. An all-reduce takes several, and wakes a worker thread for them.
+            other = torch.empty_like(ballot)
+            sent = dist.isend(ballot, 1 - self.rank, self._group)
+            dist.recv(other, 1 - self.rank, self._group)
+            sent.wait()  # type: ignore[union-attr]
+            return combine(ballot, other).tolist()
+        # Gloo reduces around a ring, one hop a rank. Up and down a binary tree, a rank talks to three others at most.
+        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
+        received = torch.empty_like(ballot)
+        for child in children:
+            dist.recv(received, child, self._group)
+            ballot = combine(ballot, received)
+        if self.rank > 0:
+            dist.send(ballot, (self.rank - 1) // 2, self._group)
+            dist.recv(ballot, (self.rank - 1) // 2, self._group)
+        for child in children:
+            dist.send(ballot, child, self._group)
+        return ballot.tolist()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value. Its cost grows with the number of ranks, so it is for news, not for every step."""
+        values = [value] * self.size
+        if self.size > 1:
+            self._calls += 1
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+
+def exit_without_traceback(error: TrainGuardError) -> None:
+    """Its diagnosis has been printed once; if nobody catches it, no rank is to print it again."""
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], value: BaseException, traceback: TracebackType | None) -> None:
+        if value is not error:
+            usual(kind, value, traceback)
+
+    sys.excepthook = hook

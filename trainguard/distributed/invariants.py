@@ -1,0 +1,177 @@
+"""What the ranks ask each other before a training step. `poll.py` carries it; nothing here is a collective."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from trainguard.compat import parallelism
+from trainguard.compat.models import is_sharded
+from trainguard.distributed import checksums
+from trainguard.facts.ranks import Discord, DoubleSplit, Drift, UnjoinedDrift
+from trainguard.inspection.launch import read_plan
+from trainguard.monitors import Run
+
+if TYPE_CHECKING:
+    from trainguard.runtime.guard import Guard
+
+# Enough to tell two shares apart where rows begin alike.
+_FIRST_ROWS = 4
+_OPAQUE = "the data set's own code may split it by rank, which cannot be seen"
+
+
+def camps(values: Mapping[int, Any]) -> dict[Any, tuple[int, ...]]:
+    """The ranks by their value, the most common first."""
+    ranks = defaultdict(list)
+    for rank, value in values.items():
+        ranks[value].append(rank)
+    return {value: tuple(ranks[value]) for value in sorted(ranks, key=lambda value: -len(ranks[value]))}
+
+
+def discords(settings: Mapping[int, Mapping[str, Any]]) -> Iterator[Discord]:
+    for name in dict.fromkeys(name for own in settings.values() for name in own):
+        split = camps({rank: own[name] for rank, own in settings.items() if name in own})
+        if len(split) > 1:
+            yield Discord(name, split)
+
+
+class Question:
+    """Something on which all ranks should agree."""
+
+    facts: ClassVar[tuple[type, ...]]
+
+    def __init__(self, guard: Guard, run: Run) -> None:
+        self.guard, self.run = guard, run
+
+    def digest(self, turn: int) -> int | None:
+        """This rank's answer at its `turn`-th training vote, counted from 0. None abstains."""
+        raise NotImplementedError
+
+    def details(self) -> Any | None:
+        """What to tell the others when the digests differ."""
+        raise NotImplementedError
+
+    def conclude(self, details: Mapping[int, Any]) -> list[Any]:
+        """The facts, from the details of the ranks that have any."""
+        raise NotImplementedError
+
+
+class SamePlan(Question):
+    facts = (Discord,)
+
+    def digest(self, turn: int) -> int | None:
+        return checksums.text_digest(self.details()) if turn == 0 else None
+
+    def details(self) -> dict[str, Any]:
+        accelerator, trainer = self.run.accelerator, self.run.trainer
+        return read_plan(accelerator, trainer, parallelism.training_loader(accelerator, trainer))
+
+    def conclude(self, details: Mapping[int, Any]) -> list[Any]:
+        return list(discords(details))
+
+
+class SameDataSet(Question):
+    """accelerate's split is sound only if every rank hands it the whole data."""
+
+    facts = (DoubleSplit,)
+    _ways: int | None = None
+
+    def digest(self, turn: int) -> int | None:
+        if turn:
+            return None
+        accelerator, model = self.run.accelerator, self.run.model
+        if (loader := parallelism.training_loader(accelerator, self.run.trainer)) is None:
+            return None
+        peers = parallelism.batch_peers(model, accelerator, parallelism.ddp_around(model, accelerator))
+        if split := parallelism.double_split(loader, accelerator, accelerator.num_processes // peers if peers else 1):
+            self.guard.feed(split)
+            return None
+        if (ways := parallelism.index_split(loader)) == 1:
+            if parallelism.splits_opaque_stream(loader):
+                self.guard.skip(_OPAQUE, DoubleSplit)
+            return None
+        rows = [parallelism.stored_row(loader.dataset, i) for i in range(min(_FIRST_ROWS, _size(loader.dataset)))]
+        if not (content := checksums.row_content(rows)):
+            self.guard.skip(_OPAQUE, DoubleSplit)
+            return None
+        self._ways = ways
+        return checksums.text_digest(content)
+
+    def details(self) -> int | None:
+        return self._ways
+
+    def conclude(self, details: Mapping[int, Any]) -> list[Any]:
+        return [DoubleSplit("rows", max(details.values()), ranks=tuple(details))]
+
+
+def _size(dataset: Any) -> int:
+    return len(dataset) if hasattr(dataset, "__len__") else 0
+
+
+class SameWeights(Question):
+    """Sums one share of the weights each turn, and answers with the previous turn's, which has arrived by then."""
+
+    facts = (Drift, UnjoinedDrift)
+
+    def __init__(self, guard: Guard, run: Run) -> None:
+        super().__init__(guard, run)
+        self._ddp = ddp = parallelism.ddp_around(run.model, run.accelerator)
+        self._parameters: dict[str, Any] = {}
+        self._shares: list[list[checksums.Span]] = []
+        self._arriving: checksums.Arriving | None = None
+        self._unsynced = False
+        if is_sharded(run.model) or not parallelism.strategy(run.accelerator).startswith("MULTI_"):
+            self._stop("the model is sharded, or kept in step by something other than DDP")
+        elif ddp is not None and ddp.process_group.size() != guard.ledger.ranks.size:
+            self._stop("DDP spans only a part of the ranks")
+        elif guard.judge.wants(UnjoinedDrift if ddp is None else Drift):
+            replicated = parallelism.replicated_parameters(run.model, ddp)
+            self._watch({name: p for name, p in replicated.items() if checksums.is_readable(p)})
+            if ddp is None:
+                guard.skip("the model is not wrapped in DDP", Drift)
+            elif len(self._parameters) < len(replicated):
+                guard.skip("parameters that are offloaded or of a tensor subclass are not compared", Drift)
+
+    def _watch(self, parameters: dict[str, Any]) -> None:
+        self._parameters, self._shares, self._arriving = parameters, checksums.divide(parameters), None
+
+    def _stop(self, reason: str) -> None:
+        self._watch({})
+        self.guard.skip(reason, Drift)
+
+    def backward(self) -> None:
+        self._unsynced = self._ddp is not None and not self._ddp.require_backward_grad_sync
+
+    def update(self) -> None:
+        if self._unsynced and self._parameters:
+            self._stop("updates are made under no_sync, as in local SGD")
+
+    def digest(self, turn: int) -> int | None:
+        if turn % checksums.ROUND == 0 and parallelism.averages_weights(self._ddp, self.run.optimizer):
+            self._stop("the replicas are averaged from time to time, as in local SGD")
+        if not self._parameters:
+            return None
+        digest = None if self._arriving is None else self._arriving.digest()
+        spans = self._shares[turn % checksums.ROUND]
+        self._arriving = checksums.Arriving(checksums.bit_sum(self._parameters[n], a, b) for n, a, b in spans)
+        return digest
+
+    def details(self) -> dict[str, tuple[int, bool]] | None:
+        return {name: (int(checksums.bit_sum(p)), p.requires_grad) for name, p in self._parameters.items()} or None
+
+    def conclude(self, details: Mapping[int, Any]) -> list[Any]:
+        first, *others = details.values()
+        if any(other.keys() != first.keys() for other in others):
+            self._stop("the ranks hold different parameters")
+            return []
+        differing = [name for name in first if any(other[name][0] != first[name][0] for other in others)]
+        trained = [name for name in differing if any(own[name][1] for own in details.values())]
+        # What is known to differ is left out from now on, so that the ranks do not exchange it at every step.
+        self._watch({} if trained else {name: p for name, p in self._parameters.items() if name not in differing})
+        if not differing:
+            return []
+        names = trained or differing
+        split = camps({rank: own[names[0]][0] for rank, own in details.items()})
+        drift = Drift(tuple(names), len(first), tuple(split.values()), bool(trained))
+        return [drift] if self._ddp is not None else [UnjoinedDrift(drift)] if trained else []

@@ -1,0 +1,152 @@
+"""Gets findings to rank 0, and its diagnosis back, while some ranks may be waiting in a collective of the run's own."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from trainguard.distributed.group import Ranks
+from trainguard.distributed.stalls import StallWatch
+from trainguard.distributed.store_channel import Mailbox, wait_until
+from trainguard.distributed.watchdog import Pulse
+from trainguard.engine.log import log_finding
+from trainguard.facts.ranks import Stall
+from trainguard.findings import Finding
+
+# Ranks that meet one fault meet it at about the same time. Rank 0 waits this long for the rest before it speaks.
+GATHER_SECONDS = 1.0
+# For rank 0 to print and save: the launcher kills it once any rank exits.
+PATIENCE_SECONDS = 5.0
+# A rank that has stood still for this long asks whether the run is over, and gives itself as long again to raise.
+STUCK_SECONDS = 5.0
+
+
+class Desk(Protocol):
+    """The ledger's side."""
+
+    def receive(self, findings: list[Finding]) -> None: ...
+    def errors(self) -> list[Finding]: ...
+    def announce(self) -> None: ...
+
+
+class Courier:
+    def __init__(self, ranks: Ranks, desk: Desk) -> None:
+        self._ranks, self._desk = ranks, desk
+        self._mailbox, self._pulse = Mailbox(ranks.store, ranks.rank), Pulse(ranks.position)
+        self._stalls: StallWatch | None = None
+        self._reading = threading.RLock()
+        self._senders: set[int] = set()
+        self._obeyed = 0
+        """The answer that this rank last raised for."""
+        self._next_look = STUCK_SECONDS
+        self._over_since: float | None = None
+
+    def open(self) -> None:
+        if self._obeyed:  # The error was caught, and later answers about it are not to end this loop.
+            self._obeyed = self._last_answer()[0]
+            self._senders.clear()
+        if self._stalls is not None:
+            self._stalls.enter()
+        self._pulse.start(self._tick)
+
+    def close(self, *, ended: bool) -> None:
+        self._pulse.stop()
+        if ended and self._stalls is not None:  # After a failure the store may be down, and torch says so at length.
+            self._stalls.leave()
+
+    def watch_for_stalls(self, emit: Callable[[Stall], None]) -> None:
+        if self._stalls is None:
+            stalls = StallWatch(self._ranks, self._pulse, emit)
+            stalls.enter()
+            self._stalls = stalls
+
+    def warn(self, findings: list[Finding]) -> None:
+        """From the watching thread. Rank 0 may be the one that does not answer."""
+        if self._ranks.rank == 0:
+            self._desk.receive(findings)
+            self._desk.announce()
+        elif not self._send(findings):
+            for finding in findings:
+                log_finding(finding)
+
+    def conclude(self, own: list[Finding]) -> list[Finding]:
+        """This rank is leaving, with these findings of its own. Returns the errors that rank 0 has reported."""
+        if self._ranks.rank == 0:
+            with suppress(RuntimeError):
+                if own:
+                    self._mailbox.post([])
+                    self._mailbox.sign()
+                self._read()
+                if self._desk.errors():
+                    # The store may live in this process.
+                    wait_until(self._mailbox.all_signed, GATHER_SECONDS)
+            self._desk.announce()
+        answer = self._send(own) if own and self._ranks.rank != 0 else None
+        number, errors = answer or self._last_answer()
+        errors, self._obeyed, self._over_since = errors if number > self._obeyed else [], number, None
+        for finding in own if answer is None and self._ranks.rank != 0 else ():
+            if all(finding.rule != error.rule for error in errors):
+                log_finding(finding)
+        return errors
+
+    def _last_answer(self) -> tuple[int, list[Finding]]:
+        with suppress(RuntimeError):
+            return self._mailbox.last_answer()
+        return self._obeyed, []
+
+    def _send(self, findings: list[Finding]) -> tuple[int, list[Finding]] | None:
+        answer = None
+        with suppress(RuntimeError):
+            number = self._mailbox.post(findings)
+            if wait_until(lambda: self._mailbox.last_answer()[0] >= number, PATIENCE_SECONDS):
+                answer = self._mailbox.last_answer()
+            self._mailbox.sign()
+        return answer
+
+    def _read(self) -> None:
+        """On rank 0: deal with what has been posted."""
+        with self._reading:
+            if not self._collect():
+                return
+            if self._desk.errors():
+                wait_until(self._have_all_posted, GATHER_SECONDS)
+            self._desk.announce()
+            self._mailbox.answer(self._desk.errors())
+
+    def _collect(self) -> bool:
+        posts = self._mailbox.unread()
+        for rank, findings in posts:
+            self._desk.receive(findings)
+            if rank == 0 or any(finding.severity == "error" for finding in findings):
+                self._senders.add(rank)
+        return bool(posts)
+
+    def _have_all_posted(self) -> bool:
+        self._collect()
+        return len(self._senders) == self._ranks.size
+
+    def _tick(self) -> None:
+        if self._ranks.rank == 0:
+            self._read()
+        self._leave_if_stranded()
+        if self._stalls is not None and self._over_since is None:
+            self._stalls.tick()
+
+    def _leave_if_stranded(self) -> None:
+        """No exception reaches a thread that waits in a collective, and a launcher kills only its own node's ranks."""
+        idle = self._pulse.idle
+        if idle < STUCK_SECONDS:
+            self._next_look, self._over_since = STUCK_SECONDS, None
+        elif (since := self._over_since) is not None:
+            if time.monotonic() - since > STUCK_SECONDS and not self._pulse.is_saving():
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(1)
+        elif idle >= self._next_look:
+            self._next_look = idle + STUCK_SECONDS
+            number, errors = self._mailbox.last_answer()
+            if errors and number > self._obeyed:
+                self._over_since = time.monotonic()

@@ -1,0 +1,35 @@
+"""Where another thread of this process is."""
+
+import sys
+from types import FrameType
+
+from trainguard.inspection.source import _INSTALLED, _PLUMBING, place
+
+SHOWN_FRAMES = 12
+
+
+def frames_of(thread: int) -> list[FrameType]:
+    """Innermost first."""
+    frames = []
+    frame = sys._current_frames().get(thread)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def own_line(frames: list[FrameType]) -> str | None:
+    """The innermost line of the user's code, or failing that outside torch."""
+    outside = [frame for frame in frames if not frame.f_code.co_filename.startswith(_PLUMBING)]
+    own = [frame for frame in outside if not frame.f_code.co_filename.startswith(_INSTALLED)]
+    return next(map(_line, own or outside), None)
+
+
+def stack_lines(frames: list[FrameType]) -> list[str]:
+    """The innermost calls, innermost last, without the guard's own wrappers."""
+    shown = [frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("trainguard.")]
+    return [f"{_line(frame)} in {frame.f_code.co_name}" for frame in reversed(shown[:SHOWN_FRAMES])]
+
+
+def _line(frame: FrameType) -> str:
+    return place(frame.f_code.co_filename, frame.f_lineno)

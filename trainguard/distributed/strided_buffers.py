@@ -1,0 +1,154 @@
+"""Looks at the tensors that the user's code hands to `torch.distributed`, before the backend gets them.
+
+The watch sits on the process group's methods, so it does not matter how or when a collective was imported.
+"""
+
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from trainguard.compat.torch_ import collectives
+from trainguard.compat.torch_.collectives import RawBuffer
+from trainguard.engine.errors import mishap
+from trainguard.facts.layout import Harm, StridedBuffer, UnjudgedBuffer
+from trainguard.inspection.source import place
+
+_OWN = tuple(str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_PATIENCE_SECONDS = 5.0
+_MAX_LAYOUTS = 1024
+
+
+class CollectiveWatch:
+    """`emit` judges a fact, and raises to keep the collective from running. `store` is shared by the ranks."""
+
+    def __init__(self, emit: Callable[[Any], None], store: Any) -> None:
+        self._emit, self._store = emit, store
+        self._originals: dict[str, Any] = {}
+        self._calls: Counter[tuple[str, str]] = Counter()
+        self._layouts: set[Any] = set()
+
+    def install(self) -> None:
+        for method, collective in collectives.METHODS.items():
+            if (original := vars(dist.ProcessGroup).get(method)) is not None:
+                self._originals[method] = original
+                setattr(dist.ProcessGroup, method, self._watched(getattr(dist.ProcessGroup, method), collective))
+
+    def remove(self) -> None:
+        while self._originals:
+            setattr(dist.ProcessGroup, *self._originals.popitem())
+
+    def _watched(self, original: Callable[..., Any], collective: str) -> Callable[..., Any]:
+        def method(group: Any, *args: Any, **kwargs: Any) -> Any:
+            frame = sys._getframe(1)
+            try:
+                fact = self._inspect(collective, group, args, frame)
+            except Exception as error:
+                fact = mishap("noncontiguous-collective", error)
+            if fact is not None:
+                self._emit(fact)
+            try:
+                return original(group, *args, **kwargs)
+            except (RuntimeError, ValueError) as error:
+                if "contiguous" in str(error) and (fact := _refusal(collective, group, args, frame)):
+                    self._emit(fact)
+                raise
+
+        return method
+
+    def _inspect(self, collective: str, group: Any, args: tuple[Any, ...], frame: FrameType) -> Any:
+        self._calls[group.group_name, collective] += 1
+        tensors = collectives.buffers(args)
+        strided = [tensor for tensor in tensors if not tensor.is_contiguous()]
+        if not strided and all(tensor.ndim < 2 for tensor in tensors):
+            return None
+        if group.size() == 1 or (site := _user_site(frame)) is None:
+            return None
+        backend = collectives.backend_name(group, tensors[0])
+        if backend != "gloo" or not tensors[0].is_cpu:
+            reason = f"what {backend} does with one on {tensors[0].device.type} is not known"
+            return UnjudgedBuffer(collective, place(*site), reason) if strided else None
+        raw = list(collectives.raw_buffers(collective, args, group.rank()))
+        for buffer in raw:
+            if harm := _harm(buffer):
+                return _fact(collective, backend, buffer.tensor, harm, site)
+        return self._compare_orders(collective, group, [buffer for buffer in raw if buffer.slot is not None], site)
+
+    def _compare_orders(self, collective: str, group: Any, raw: list[RawBuffer], site: tuple[str, int]) -> Any:
+        """A transposed tensor is harmless if all ranks transpose alike.
+
+        So each rank posts a layout when it first uses it, and only a rank with a transposed tensor waits to read.
+        """
+        claims = [[buffer.slot, list(buffer.tensor.shape), _order(buffer.tensor)] for buffer in raw]
+        layout = (site, group.group_name, collective, text := json.dumps(claims))
+        transposed = [buffer for buffer in raw if (order := _order(buffer.tensor)) != sorted(order)]
+        if not raw or layout in self._layouts:
+            return None
+        if len(self._layouts) >= _MAX_LAYOUTS:
+            reason = f"ranks compare only their first {_MAX_LAYOUTS} layouts"
+            return UnjudgedBuffer(collective, place(*site), reason) if transposed else None
+        self._layouts.add(layout)
+        call = f"order/{group.group_name}/{collective}/{self._calls[group.group_name, collective]}"
+        self._store.set(f"{call}/{group.rank()}", text)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for rank in range(group.size()) if transposed else ():
+            while not self._store.check([f"{call}/{rank}"]):
+                if time.monotonic() > deadline:
+                    return UnjudgedBuffer(collective, place(*site), "another rank did not say how it orders its own")
+                time.sleep(0.005)
+            for slot, shape, order in json.loads(self._store.get(f"{call}/{rank}")):
+                for tensor, own_slot, _ in transposed:
+                    if (own_slot, list(tensor.shape)) == (slot, shape) and _order(tensor) != order:
+                        other = collectives.global_rank(group, rank)
+                        return _fact(collective, "gloo", tensor, "disagreement", site, other)
+        return None
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions from outermost to innermost in memory, without those that take no room."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if size > 1 and tensor.stride(axis) and tensor.numel()]
+    return sorted(axes, key=tensor.stride().__getitem__, reverse=True)
+
+
+def _harm(buffer: RawBuffer) -> Harm | None:
+    """What goes wrong whatever the other ranks hold."""
+    tensor = buffer.tensor
+    if buffer.copied or tensor.is_contiguous():
+        return None
+    if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        return "overlap"
+    extent = 1
+    for axis in reversed(_order(tensor)):
+        if tensor.stride(axis) != extent:
+            return "gaps" if tensor.stride(axis) > extent else "overlap"
+        extent *= tensor.shape[axis]
+    return "order" if buffer.slot is None else None
+
+
+def _refusal(collective: str, group: Any, args: tuple[Any, ...], frame: FrameType) -> StridedBuffer | None:
+    tensor = next((tensor for tensor in collectives.buffers(args) if not tensor.is_contiguous()), None)
+    if tensor is None or (site := _user_site(frame)) is None:
+        return None
+    return _fact(collective, collectives.backend_name(group, tensor), tensor, "refused", site)
+
+
+def _fact(
+    collective: str, backend: str, tensor: torch.Tensor, harm: Harm, site: tuple[str, int], other: int | None = None
+) -> StridedBuffer:
+    return StridedBuffer(collective, backend, tuple(tensor.shape), tensor.stride(), harm, place(*site), other)
+
+
+def _user_site(frame: FrameType | None) -> tuple[str, int] | None:
+    """The line that asked for the collective, unless it is torch's or trainguard's."""
+    while frame is not None and collectives.is_front_end(frame):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_filename.startswith(_OWN):
+        return None
+    return frame.f_code.co_filename, frame.f_lineno

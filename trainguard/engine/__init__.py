@@ -1,0 +1,1 @@
+"""Turns facts into findings, and findings into a report."""

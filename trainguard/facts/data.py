@@ -1,0 +1,100 @@
+"""Data files, whole datasets, and what a trainer's preparation does to the rows."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """Something in a data file, in the user's terms."""
+
+    location: str | None
+    cause: str
+    fix: str
+    fatal: bool = True
+    """False where the run still gets usable rows."""
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """The loader raised, and this is why."""
+
+    flaw: Flaw
+
+
+@dataclass(frozen=True)
+class Misread:
+    """The loader did not raise, and gave something else than the file's author meant."""
+
+    flaw: Flaw
+
+
+@dataclass(frozen=True)
+class SplitFiles:
+    """The files that were loaded into one split."""
+
+    split: str
+    paths: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class AbsentColumns:
+    """None of the `wanted` sets of columns is whole."""
+
+    present: tuple[str, ...]
+    wanted: tuple[tuple[str, ...], ...]
+    location: str | None
+    fallback: str | None = None
+    """The column that the run takes instead, without a word."""
+
+
+@dataclass(frozen=True)
+class Overlap:
+    eval_rows: int
+    pairs: tuple[tuple[int, int], ...]
+    """Each evaluation row that is also a training row, and that training row."""
+
+
+@dataclass(frozen=True)
+class LabelColumn:
+    """How many of all training rows have nothing but -100 in their labels."""
+
+    rows: int
+    empty: int
+    examples: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """One split's rows as they were tokenized, against the length at which they are then cut."""
+
+    rows: int
+    limit: int
+    too_long: int
+    cut: int
+    """Rows that lose part or all of their answer. Plain text has none."""
+    lost: int
+    """Rows that lose all of it."""
+    enough: int
+    """The limit at which 99% of the rows keep their answers whole."""
+    examples: tuple[int, ...]
+    """The first rows that are cut, numbered as they were before any was dropped."""
+
+
+@dataclass(frozen=True)
+class ChatMisfit:
+    """Messages that the chat template does not render as what they are."""
+
+    effect: Literal["rejected", "dropped", "unread", "copied"]
+    """`dropped`: a role's text is left out. `unread`: a key's is. `copied`: a role is printed as a foreign name."""
+    names: tuple[str, ...]
+    """The roles, or the keys."""
+    row: int
+    texts: frozenset[str]
+    """What that row says, by which it can be found in a file."""
+    meant: tuple[str, ...] = ()
+    """The usual name for each of `names`, where all have one."""
+    cause: str = ""
+    has_assistant: bool = True
+    """Whether any message of the split has the role `assistant`."""
+    location: str | None = None

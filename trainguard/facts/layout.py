@@ -1,0 +1,195 @@
+"""Axes, leaks, operator shapes and strided buffers.
+
+A probe gives each axis a prime size that divides no size of the model, so the axis can be recognised in any shape.
+A reshape keeps the order of elements, so an axis must have the same number of elements to its right before and after.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isqrt, prod
+from typing import Any, Literal
+
+from trainguard.facts.forward import IllegalView
+
+
+@dataclass(frozen=True)
+class Scramble:
+    """A legal reshape that moved an axis."""
+
+    axis: str
+    module: str | None
+    location: str | None
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    """Both shapes, with the probe's sizes replaced by the axes' names."""
+
+
+@dataclass(frozen=True)
+class LatentView:
+    """A view that is legal for the run's batches only because they have one row or one token."""
+
+    view: IllegalView
+    axis: str
+
+
+def spans(shape: Sequence[int], prime: int) -> set[int]:
+    """How many elements may lie to the right of the axis. Inside a merged dimension there are several answers."""
+    index = next(i for i, size in enumerate(shape) if size % prime == 0)
+    rest, inner = shape[index] // prime, prod(shape[index + 1 :])
+    small = [factor for factor in range(1, isqrt(rest) + 1) if rest % factor == 0]
+    return {inner * factor for low in small for factor in (low, rest // low)}
+
+
+def is_moved(before: Sequence[int], after: Sequence[int], prime: int) -> bool:
+    """Whether the reshape certainly moves the axis. One that occurs twice, as in attention scores, is not followed."""
+    count = prod(before)
+    if count == 0 or count % prime or count % prime**2 == 0:
+        return False
+    return not spans(before, prime) & spans(after, prime)
+
+
+def named(shape: Sequence[int], axes: dict[int, str]) -> tuple[str, ...]:
+    def name(size: int) -> str:
+        factors = [axis for prime, axis in axes.items() if size % prime == 0]
+        rest = size // prod(prime for prime in axes if size % prime == 0)
+        return "*".join([*factors, str(rest)] if rest > 1 or not factors else factors)
+
+    return tuple(map(name, shape))
+
+
+@dataclass(frozen=True)
+class Leak:
+    module: str
+    """The path of the module in which the dependence begins; empty for the model's own `forward`."""
+    module_class: str
+    defined_at: str | None
+    change: float
+    """How far the outputs moved when the forbidden inputs were changed, relative to the largest output."""
+    twin: bool = False
+    """Seen on a small twin, and not on the model itself."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.module or 'the forward method of the model'} ({self.module_class})"
+
+    @property
+    def location(self) -> str | None:
+        return self.module or self.defined_at
+
+    @property
+    def proof(self) -> str:
+        subject = "a small twin of the model" if self.twin else "the model"
+        return f"moved the outputs of {subject} by {100 * self.change:.2g}% of their size, starting in {self.place}"
+
+    @property
+    def evidence(self) -> dict[str, Any]:
+        return {
+            "module": self.module,
+            "class": self.module_class,
+            "defined_at": self.defined_at,
+            "change": self.change,
+            "twin": self.twin,
+        }
+
+
+@dataclass(frozen=True)
+class RowLeak(Leak):
+    """A row depends on another row."""
+
+
+@dataclass(frozen=True)
+class FutureLeak(Leak):
+    """A position that is trained to predict the next token depends on later ones."""
+
+
+@dataclass(frozen=True)
+class PackedLeak(Leak):
+    """A document depends on the one before it in the row."""
+
+    marked_by: str = ""
+    """The key of the batch that marks the borders."""
+    flat_mask: bool = False
+    """The batch also has a 2-D attention mask, which marks no border."""
+
+
+@dataclass(frozen=True)
+class PaddingLeak(Leak):
+    """Real tokens depend on padded positions."""
+
+    side: str = "right"
+
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DeclaredShape:
+    """An output as it was declared and as it came out."""
+
+    operator: str
+    declared_by: str
+    """Who made the claim, as in "its fake kernel"."""
+    declared: tuple[int | str | None, ...]
+    """A size that is no integer was left open, and matches any."""
+    actual: Shape
+    location: str | None
+
+
+@dataclass(frozen=True)
+class LinearCall:
+    """The arguments of `input @ weight.T + bias`."""
+
+    input: Shape
+    weight: Shape
+    bias: Shape | None = None
+    device_dims: int = 0
+    module: str | None = None
+    location: str | None = None
+    ran: bool = False
+    """The kernel accepted them, so a bias that does not fit was broadcast."""
+
+
+@dataclass(frozen=True)
+class UncheckedOperator:
+    """An operator whose declaration could not be held against a real result."""
+
+    operator: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The heads of one attention module, as its projections bear them out."""
+
+    module: str
+    query: int
+    key_value: int
+    query_shards: int = 1
+    key_value_shards: int = 1
+    """Into how many parts tensor parallelism cuts the projection's outputs, and leaves them cut."""
+    width: int | None = None
+    """The width that is split into heads, where the head size is only its rounded quotient."""
+
+
+Harm = Literal["gaps", "overlap", "order", "disagreement", "refused"]
+
+
+@dataclass(frozen=True)
+class StridedBuffer:
+    """A tensor whose strides the backend mishandles or has refused."""
+
+    collective: str
+    backend: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    harm: Harm
+    location: str | None
+    other_rank: int | None = None
+    """For a disagreement: the rank whose buffer has its dimensions in another order."""
+
+
+@dataclass(frozen=True)
+class UnjudgedBuffer:
+    collective: str
+    location: str | None
+    reason: str

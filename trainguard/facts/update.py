@@ -1,0 +1,203 @@
+"""Which weights a run can change, and what its optimizer steps do."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(slots=True)
+class StepLoss:
+    """The finite loss of one optimizer step on this rank."""
+
+    step: int
+    loss: float
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NonfiniteOrigin:
+    """Where a value that is not finite first appears."""
+
+    kind: str
+    """`input`, `weight`, `output` (of a module) or `gradient` (of a parameter)."""
+    name: str
+    rows: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class NonfiniteStep:
+    """A step whose loss or gradient norm is NaN or infinite, and which no scaler will skip."""
+
+    loss: float
+    norm: float | None
+    poisoned: bool
+    """Whether the gradients that the optimizer is about to apply are not finite."""
+    rows: tuple[int, ...]
+    origin: NonfiniteOrigin | None = None
+
+
+@dataclass(frozen=True)
+class SkippedSteps:
+    """The fp16 scaler has skipped this many steps in a row."""
+
+    count: int
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OpeningLoss:
+    """The mean cross-entropy of the first steps of a language model whose trained weights were loaded."""
+
+    losses: tuple[float, ...]
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Movement:
+    """The sampled elements of one parameter, summed over the updates that were watched at the full learning rate."""
+
+    name: str
+    size: int
+    dtype: str
+    pushed: int
+    """How often an element had a gradient."""
+    moved: int
+    """How often it then changed."""
+
+
+@dataclass(frozen=True)
+class Movements:
+    """Of parameters with at least 32 bits."""
+
+    parameters: tuple[Movement, ...]
+    rate: float
+
+
+@dataclass(frozen=True)
+class RoundedMovements:
+    """Of all parameters, where some have 16 bits and the optimizer rounds to the nearest value."""
+
+    parameters: tuple[Movement, ...]
+    rate: float
+
+
+@dataclass(frozen=True)
+class Idle:
+    """A trainable parameter that has had no gradient."""
+
+    name: str
+    size: int
+    ran: bool
+    """Whether its module was seen to run in the forward pass."""
+
+
+@dataclass(frozen=True)
+class GradientReach:
+    """Which of the optimizer's trainable parameters the opening steps have reached."""
+
+    steps: int
+    elements: int
+    idle: tuple[Idle, ...]
+    all_zero: bool
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """How a loss that the Trainer does not divide by the accumulation count was computed."""
+
+    accumulation: int
+    averages: bool
+    """It takes a mean, or divides."""
+    compensates: bool
+    """It reads `num_items_in_batch` or the accumulation count."""
+    location: str | None
+    declaration: str | None
+    """The statement that has this version of Trainer do the division, if there is one."""
+
+
+@dataclass(frozen=True)
+class RatePlan:
+    """The highest learning rate of any group, at steps spread evenly over the run."""
+
+    steps: int
+    rates: tuple[tuple[int, float], ...]
+    base: float
+    detached: bool = False
+    """The scheduler drives another optimizer than the one that trains."""
+
+
+@dataclass(frozen=True)
+class ZeroRate:
+    """The learning rate of every group is zero in this step."""
+
+    count: int
+    """In how many steps it has been so far."""
+    planned: int | None
+
+
+@dataclass(frozen=True)
+class AllFrozen:
+    """No parameter of the model or of the optimizer requires a gradient."""
+
+    parameters: int
+    inference_adapters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class LossCutOff:
+    """The model has trainable parameters, and the loss depends on none of them."""
+
+    trainable: int
+    has_graph: bool
+    """Whether `backward` runs all the same."""
+    checkpointing: bool
+
+
+@dataclass(frozen=True)
+class OptimizerGap:
+    """Trainable parameters that no optimizer of the run holds."""
+
+    missed: tuple[str, ...]
+    missed_values: int
+    trainable: int
+    trainable_values: int
+    strays: int
+    """Trainable tensors in the optimizer that the model does not have."""
+    trains_others: bool
+    """Some of those are shaped like nothing in the model, so they are no leftovers of it."""
+
+
+Freshness = Literal["resized", "mean", "zero", "spare"]
+
+
+@dataclass(frozen=True)
+class FrozenTokens:
+    """A batch holds tokens whose embedding rows were never trained, and cannot be."""
+
+    table: str
+    tokens: tuple[tuple[int, Freshness], ...]
+    adapters: bool
+    rows: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class SplitTie:
+    """The config ties the embedding to the head, and the run changes them separately."""
+
+    embedding: str
+    head: str
+    kind: Literal["adapter", "shared adapter", "saved copy", "copy"]
+    """An adapter on the shared matrix, one for both its uses, a copy that PEFT made, or any other copy."""
+    changed: tuple[str, ...]
+    survives: bool = False
+    """The installed libraries keep both copies through merging, saving and loading."""
+
+
+@dataclass(frozen=True)
+class UnmatchedTargets:
+    """Names in an adapter's `target_modules` that no module has."""
+
+    adapter: str
+    unmatched: tuple[str, ...]
+    matched: tuple[str, ...]
+    available: tuple[str, ...]
+    """The last parts of the names of modules that have a weight matrix."""

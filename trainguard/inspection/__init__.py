@@ -1,0 +1,1 @@
+"""Stateless readers of models, tokenizers, batches and source locations."""

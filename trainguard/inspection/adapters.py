@@ -1,0 +1,70 @@
+"""Reads what adapters and copies do to a model: the targets that they miss, and the ties that they break."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from trainguard.compat import models
+from trainguard.compat import peft_ as adapters
+from trainguard.compat.torch_.tensors import has_values
+from trainguard.compat.transformers_ import ties
+from trainguard.facts.update import SplitTie, UnmatchedTargets
+from trainguard.inspection.setup import module_paths
+
+
+def unmatched_targets(model: nn.Module) -> Iterator[UnmatchedTargets]:
+    for name, config, owner in adapters.adapter_configs(model):
+        targets = getattr(config, "target_modules", None)
+        # A string is one pattern, and PEFT refuses it if it matches nothing.
+        if not targets or isinstance(targets, str) or config.inference_mode:
+            continue
+        modules = {f".{adapters.plain_path(path)}": m for path, m in owner.named_modules(remove_duplicate=False)}
+        matched = {target for target in targets if any(path.endswith(f".{target}") for path in modules)}
+        unmatched = set(targets) - matched
+        if unmatched and not adapters.are_default_targets(set(targets), models.without_adapters(owner)):
+            leaves = {path.rpartition(".")[2] for path, module in modules.items() if _has_matrix(module)}
+            yield UnmatchedTargets(name, *(tuple(sorted(names)) for names in (unmatched, matched, leaves - {name})))
+
+
+def named_layer(model: nn.Module, getter: str) -> Any | None:
+    """The embedding or the head that the model names, with any adapter around it."""
+    try:
+        layer = getattr(models.without_adapters(model), getter)()
+    except (AttributeError, NotImplementedError, ValueError):
+        return None
+    return layer if isinstance(layer, nn.Module) and _has_matrix(layer) else None
+
+
+def split_tie(model: nn.Module) -> SplitTie | str | None:
+    """How the embedding and the head are trained apart, or the reason why that cannot be told."""
+    base = models.without_adapters(model)
+    embedding, head = named_layer(model, "get_input_embeddings"), named_layer(model, "get_output_embeddings")
+    paths = {layer: adapters.plain_path(path) for layer, path in module_paths(base).items()}
+    if embedding is None or head is None or not ties.declares_tie(base, paths.get(head, "")):
+        return None
+    names = paths.get(embedding, ""), paths.get(head, "")
+    first, second = (adapters.stored_layer(layer).weight for layer in (embedding, head))
+    comparable = has_values(first) and has_values(second) and not models.is_sharded(model)
+    if first is second or (comparable and first.data_ptr() == second.data_ptr()):
+        if adapted := tuple(paths[layer] for layer in (embedding, head) if adapters.has_trained_delta(layer)):
+            shared = len(adapted) == 2 and adapters.keeps_tie(model)
+            return SplitTie(*names, "shared adapter" if shared else "adapter", adapted)
+        return None
+    changed = tuple(
+        name
+        for name, layer, weight in zip(names, (embedding, head), (first, second), strict=True)
+        if weight.requires_grad or adapters.has_trained_delta(layer)
+    )
+    if not changed or models.full_shape(first) != models.full_shape(second):
+        return None
+    if adapters.is_saved_copy(embedding) or adapters.is_saved_copy(head):
+        return SplitTie(*names, "saved copy", changed, adapters.merge_unties() or ties.LOADING_KEEPS_BOTH)
+    if not comparable:
+        return "weights that are sharded or not loaded do not show whether they are tied"
+    return SplitTie(*names, "copy", changed, ties.LOADING_KEEPS_BOTH)
+
+
+def _has_matrix(module: Any) -> bool:
+    weight = getattr(adapters.stored_layer(module), "weight", None)
+    return hasattr(weight, "shape") and len(models.full_shape(weight)) >= 2

@@ -1,0 +1,140 @@
+"""Tries the real chat template on one conversation of each shape, and sees what becomes of each message."""
+
+import json
+from collections.abc import Iterator, Sized
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from trainguard.facts.data import ChatMisfit
+
+STREAM_ROWS = 1000
+MAX_TRIALS = 200
+
+_CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
+_OPTIONS = ("tools", "chat_template_kwargs")
+_USUAL = ("system", "user", "assistant", "tool")
+_MEANT = {
+    **{role: role for role in _USUAL},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
+}
+
+Chat = list[dict[str, Any]]
+
+
+def read_misfits(dataset: Any, tokenizer: Any, template: str | None, text_column: str | None) -> list[ChatMisfit]:
+    """Nothing for rows that are not conversations, or without a template."""
+    if not (template or getattr(tokenizer, "chat_template", None)):
+        return []
+    has_text = text_column in (dataset.column_names or ())
+    trials = [trial for trial in _shapes(dataset) if not has_text or "role" in trial[1][0]]
+    has_assistant = any(message.get("role") == "assistant" for _, chat, _ in trials for message in chat)
+    found: dict[tuple[str, str], tuple[int, Chat, str]] = {}
+    shown = set()
+    for number, chat, row in trials:
+        for effect, name, cause in _try(chat, partial(_render, tokenizer, template, row)):
+            if effect == "shown":
+                shown.add(("dropped", name))  # A template may leave out some turns by design, such as old reasoning.
+            else:
+                found.setdefault((effect, name), (number, chat, cause))
+    misfits = []
+    for kind in ("rejected", "unread", "dropped", "copied"):
+        if names := tuple(name for effect, name in found if effect == kind and (effect, name) not in shown):
+            number, chat, cause = found[kind, names[0]]
+            texts = frozenset(value for message in chat for value in message.values() if isinstance(value, str))
+            meant = tuple(_MEANT.get(name.strip().lower(), "") for name in names)
+            meant = meant if all(meant) and meant != names else ()
+            misfits.append(ChatMisfit(kind, names, number, texts, meant, cause, has_assistant))
+    return misfits
+
+
+def _shapes(dataset: Any) -> Iterator[tuple[int, Chat, dict[str, Any]]]:
+    """The conversations in which a role, or a set of keys, first follows some other role."""
+    seen: set[tuple[Any, ...]] = set()
+    trials = 0
+    for number, row in enumerate(_rows(dataset)):
+        for chat in _chats(row):
+            roles = [str(message.get("role")) for message in chat]
+            keys = (tuple(key for key, value in message.items() if value is not None) for message in chat)
+            if not seen >= (shape := set(zip(["", *roles], roles, keys, strict=False))):
+                seen |= shape
+                yield number, chat, row
+                trials += 1
+        if trials >= MAX_TRIALS:
+            return
+
+
+def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
+    first: dict[str, Any] = next(iter(dataset), {})
+    if not any(isinstance(first.get(name), list) for name in _CHATS):
+        return
+    if not isinstance(dataset, Sized):
+        yield from islice(dataset, STREAM_ROWS)
+        return
+    source: Any = dataset
+    for batch in source.select_columns([name for name in (*_CHATS, *_OPTIONS) if name in first]).iter(256):
+        yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+
+
+def _chats(row: dict[str, Any]) -> Iterator[Chat]:
+    prompt = row["prompt"] if isinstance(row.get("prompt"), list) else []
+    answers: list[str] = [name for name in ("completion", "chosen", "rejected") if name in row]
+    if answers and isinstance(row.get("prompt"), str):
+        return
+    for name in answers or ["messages"]:
+        chat = row.get(name)
+        if isinstance(chat, list) and chat and all(isinstance(message, dict) for message in prompt + chat):
+            yield prompt + chat if answers else chat
+
+
+def _render(tokenizer: Any, template: str | None, row: dict[str, Any], chat: Chat) -> str:
+    tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
+    options = {"chat_template": template, "tools": tools or None, **(row.get("chat_template_kwargs") or {})}
+    return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
+
+
+def _try(chat: Chat, render: Any) -> Iterator[tuple[str, str, str]]:
+    """Each effect, with the role or key that has it and the template's own words."""
+    if any(message.get("role") is None for message in chat):
+        foreign = (key for message in chat if message.get("role") is None for key in _text_keys(message))
+        yield from (("unread", key, "") for key in foreign if key != "content")
+        return
+    roles = [str(message["role"]) for message in chat]
+    strays = [key for message in chat if _lacks_content(message) for key in _text_keys(message)]
+    try:
+        text = render(chat)
+    except Exception as error:  # A template can raise anything.
+        cause = " ".join(str(error).split())[:200]
+        yield from (("unread", key, cause) for key in strays)
+        if not strays:
+            yield from (("rejected", role, cause) for role in [role for role in roles if role not in _USUAL] or roles)
+        return
+    for index, (role, message) in enumerate(zip(roles, chat, strict=True)):
+        keys = _text_keys(message) if _lacks_content(message) else ["content"]
+        changes = ({key: f"{message[key]} ?!"} for key in keys if isinstance(message.get(key), str))
+        matters = [_differs(render, chat, index, change, text) for change in changes]
+        if not matters or any(matters):
+            yield "shown", role, ""
+            meant = _MEANT.get(role.strip().lower(), role)
+            if meant != role and _differs(render, chat, index, {"role": meant}, text, if_refused=False):
+                yield "copied", role, ""
+        elif _lacks_content(message):
+            yield from (("unread", key, "") for key in keys)
+        else:
+            yield "dropped", role, ""
+
+
+def _differs(render: Any, chat: Chat, index: int, change: dict[str, str], text: str, if_refused: bool = True) -> bool:
+    try:
+        return bool(render([*chat[:index], chat[index] | change, *chat[index + 1 :]]) != text)
+    except Exception:
+        return if_refused
+
+
+def _lacks_content(message: dict[str, Any]) -> bool:
+    return message.get("content") is None and not message.get("tool_calls")
+
+
+def _text_keys(message: dict[str, Any]) -> list[str]:
+    return [key for key, value in message.items() if key != "role" and isinstance(value, str)]

@@ -1,0 +1,65 @@
+"""Turns token ids into the text that each stands for."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from trainguard.facts.setup import TokenizerFacts
+from trainguard.report_data import Token
+
+_BROKEN = "\ufffd"
+_LONGEST_CHARACTER = 4
+_LONG_REPEAT = 4
+
+
+class Speller:
+    def __init__(self, tokenizer: TokenizerFacts | None) -> None:
+        self._tokenizer = tokenizer
+        self._known: dict[int, str] = {}
+
+    def text(self, token_id: int) -> str:
+        if token_id not in self._known:
+            self._known[token_id] = self._spell(token_id)
+        return self._known[token_id]
+
+    def tokens(self, ids: list[int]) -> Iterator[Token]:
+        """Long repeats, such as padding and image placeholders, become one entry."""
+        pending: list[int] = []
+        for token_id, group in groupby(ids):
+            if (repeats := len(list(group))) >= _LONG_REPEAT:
+                yield from self._characters(pending)
+                yield Token(self.text(token_id), (token_id,), repeats=repeats)
+                pending = []
+            else:
+                pending += [token_id] * repeats
+        yield from self._characters(pending)
+
+    def _characters(self, ids: list[int]) -> Iterator[Token]:
+        start = 0
+        while start < len(ids):
+            token = Token(self.text(ids[start]), (ids[start],))
+            if _BROKEN in token.text:
+                token = self._joined(ids[start : start + _LONGEST_CHARACTER]) or token
+            yield token
+            start += len(token.ids)
+
+    def _joined(self, ids: list[int]) -> Token | None:
+        for size in range(2, len(ids) + 1):
+            if self._has(ids[size - 1]) and _BROKEN not in (text := self._decode(ids[:size])):
+                return Token(text, tuple(ids[:size]))
+        return None
+
+    def _spell(self, token_id: int) -> str:
+        if self._tokenizer is None or not self._has(token_id):
+            return f"#{token_id}" if token_id >= 0 else str(token_id)
+        alone = self._decode([token_id])
+        if _BROKEN in alone or token_id in self._tokenizer.added:
+            return alone
+        # Many decoders drop the space before a text's first token, so it is read in second place.
+        return self._decode([token_id, token_id]).removeprefix(alone) or f"#{token_id}"
+
+    def _has(self, token_id: int) -> bool:
+        return self._tokenizer is not None and 0 <= token_id < self._tokenizer.size
+
+    def _decode(self, ids: list[int]) -> str:
+        assert self._tokenizer is not None
+        return self._tokenizer.decode(ids)

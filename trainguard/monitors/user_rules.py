@@ -1,0 +1,24 @@
+"""Gives users' own rules their turn at the start and before each update. The guard gives them each batch."""
+
+from trainguard.facts.batch import Batch
+from trainguard.facts.moments import AtStart, AtStep
+from trainguard.monitors.base import Observer
+
+
+class Moments(Observer):
+    facts = (AtStart, AtStep)
+    _latest: Batch | None = None
+
+    def preflight(self) -> None:
+        self.start()
+        self.guard.skip("it needs a running optimizer", AtStep)
+
+    def start(self) -> None:
+        self.guard.feed(AtStart())
+
+    def forward(self, batch: Batch) -> None:
+        self._latest = batch
+
+    def before_update(self) -> None:
+        batch, self._latest = self._latest, None
+        self.guard.feed(AtStep(batch and batch.values, self.guard.step, "train", batch.rows if batch else ()))

@@ -1,0 +1,128 @@
+"""Watches, over the opening steps, whether gradients reach the weights and whether the weights then move."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from trainguard.compat import models
+from trainguard.compat.optimizers import innermost, rounds_to_nearest
+from trainguard.facts.update import GradientReach, Idle, Movements, RoundedMovements
+from trainguard.inspection.gradients import Named, WeightSamples, top_rate
+
+if TYPE_CHECKING:
+    from trainguard.runtime.guard import Guard
+
+# A layer that is dropped half of the time is missed for this many steps once in 65,000 runs.
+REACH_STEPS = 16
+# After these steps, one pass shows whether the modules that have had no gradient run at all.
+_HOOKED_AFTER = (2, 8)
+# Counted from the end of warm-up. Adam's first update is its largest, so later ones are sampled too.
+SAMPLED_UPDATES = (2, 5, 8)
+# Below this share of the peak rate, an update says little about the rest of the run.
+FULL_RATE = 0.5
+
+
+class WeightWatch:
+    def __init__(self, guard: "Guard", optimizer: Any, parameters: Named) -> None:
+        self._guard, self._optimizer = guard, optimizer
+        groups = innermost(optimizer).param_groups
+        held = {id(p) for group in groups if group.get("initial_lr", group.get("lr")) != 0 for p in group["params"]}
+        self._parameters = self._idle = [(name, p) for name, p in parameters if id(p) in held]
+        self._samples = WeightSamples(self._parameters)
+        self._ran: set[nn.Module] = set()
+        self._handles: list[Any] = []
+        self._steps = self._updates = 0
+        self._all_zero, self._warm = True, False
+        self._rate = 0.0
+        self._sampled = not (guard.judge.wants(Movements) or guard.judge.wants(RoundedMovements))
+        self.unread: torch.Tensor | None = None
+        """The outcome of the last sampled update, which waits for the next step's read."""
+
+    @property
+    def done(self) -> bool:
+        return self._sampled and self._steps >= REACH_STEPS
+
+    def forward(self) -> None:
+        if self._idle and self._steps in _HOOKED_AFTER and self._guard.traceable:
+            owners = {self._owner(name) for name, _ in self._idle}
+            self._handles += [owner.register_forward_pre_hook(self._saw) for owner in owners]
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def before_update(self, norm: float | None) -> None:
+        """For a step that will be applied."""
+        if self._steps < REACH_STEPS:
+            self._steps += 1
+            self._all_zero &= norm == 0
+            self._idle = [(name, p) for name, p in self._idle if p.grad is None and p.requires_grad]
+            if self._steps == REACH_STEPS:
+                self._report_reach()
+        if not self._sampled and self._at_full_rate():
+            self._updates += 1
+            if self._updates in SAMPLED_UPDATES:
+                self._samples.before()
+            elif self._updates > SAMPLED_UPDATES[-1]:
+                self._report_movements()
+
+    def after_update(self) -> None:
+        self.unread = self._samples.after()
+
+    def receive(self, outcomes: Sequence[float]) -> None:
+        self.unread = None
+        self._samples.add(outcomes)
+        if self._updates == SAMPLED_UPDATES[-1]:
+            self._report_movements()
+
+    def end(self) -> None:
+        if self._steps < REACH_STEPS:
+            self._guard.skip(f"the run had fewer than {REACH_STEPS} updates", GradientReach)
+        if not self._sampled and any(p.element_size() == 2 for _, p in self._parameters):
+            self._guard.skip("the run had too few updates at its full learning rate", RoundedMovements)
+
+    def _saw(self, module: nn.Module, args: Any) -> None:
+        self._ran.add(module)
+
+    def _owner(self, name: str) -> nn.Module:
+        return self._guard.rehearsal.model.get_submodule(name.rpartition(".")[0])
+
+    def _at_full_rate(self) -> bool:
+        rate, peak = top_rate(self._optimizer), top_rate(self._optimizer, "initial_lr")
+        if rate is None:
+            return True
+        self._warm = self._warm or 0 < rate <= self._rate or (peak is not None and 0 < peak <= rate)
+        self._rate = max(self._rate, rate)
+        return self._warm and rate > 0 and rate >= FULL_RATE * max(self._rate, peak or 0)
+
+    def _report_reach(self) -> None:
+        if not self._parameters or self._explained():
+            return
+        idle = tuple(Idle(name, p.numel(), self._owner(name) in self._ran) for name, p in self._idle)
+        elements = sum(p.numel() for _, p in self._parameters)
+        self._guard.feed(GradientReach(self._steps, elements, idle, self._all_zero))
+
+    def _report_movements(self) -> None:
+        self._sampled = True
+        if self._explained():
+            return
+        movements = self._samples.movements()
+        wide = tuple(movement for movement in movements if not movement.dtype.endswith("float16"))
+        self._guard.feed(Movements(wide, self._rate))
+        if len(wide) == len(movements):
+            return
+        if rounds_to_nearest(self._optimizer):
+            self._guard.feed(RoundedMovements(movements, self._rate))
+        else:
+            self._guard.skip("this optimizer may make up for the rounding of 16-bit weights", RoundedMovements)
+
+    def _explained(self) -> bool:
+        causes = ("nothing-trainable", "nothing-supervised", "learning-rate-zero", "nonfinite-update")
+        return any(finding.rule in causes for finding in self._guard.ledger.report.findings)
+
+
+def can_watch(model: nn.Module) -> bool:
+    """FSDP 1 and ZeRO-3 leave a rank with empty parameters and no gradients for them."""
+    return not models.is_sharded(model) or any(map(models.is_dtensor, model.parameters()))

@@ -1,0 +1,1 @@
+"""Reads a config file, and judges its keys, values and launch settings."""

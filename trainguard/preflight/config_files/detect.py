@@ -1,0 +1,127 @@
+"""Tells from a config's keys which program it is for. Imports no training library."""
+
+import importlib
+import importlib.util
+import re
+import shlex
+from types import ModuleType
+
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.errors import BadInput, blaming
+
+DIALECTS = ("language-modeling", "classification", "seq2seq", "trl-sft", "trl-dpo")
+
+
+def _keys(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+# Keys, old ones included, that set a dialect apart. Those that several families share are in none of these.
+_SCRIPTS = _keys("train_file validation_file test_file config_name tokenizer_name max_train_samples overwrite_cache")
+_TRL = _keys(
+    "use_peft lora_r lora_alpha lora_dropout lora_target_modules load_in_4bit load_in_8bit datasets dataset_mixer "
+    "dataset_mixture dataset_splits dataset_config dataset_train_split dataset_test_split dataset_num_proc "
+    "dataset_streaming max_length padding_free model_init_kwargs chat_template env accelerate_config num_processes "
+    "nproc_per_node num_machines loss_type"
+)
+_OWN = {
+    "language-modeling": _keys(
+        "block_size line_by_line mlm_probability keep_linebreaks validation_split_percentage config_overrides "
+        "model_type"
+    ),
+    "classification": _keys(
+        "task_name text_column_names text_column_delimiter label_column_name do_regression metric_name remove_columns "
+        "shuffle_train_dataset train_split_name validation_split_name ignore_mismatched_sizes"
+    ),
+    "seq2seq": _keys(
+        "source_lang target_lang source_prefix max_source_length max_target_length val_max_target_length text_column "
+        "summary_column predict_with_generate num_beams generation_max_length generation_num_beams forced_bos_token"
+    ),
+    "trl-sft": _keys(
+        "packing packing_strategy eval_packing dataset_text_field dataset_kwargs completion_only_loss "
+        "assistant_only_loss chat_template_path eos_token"
+    ),
+    "trl-dpo": _keys(
+        "beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
+        "sync_ref_model rpo_alpha ld_alpha reference_free"
+    ),
+}
+_SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
+
+# A program, the keys of which two give it away, and the arguments of its own entry point.
+_FOREIGN = (
+    (
+        "an Axolotl",
+        _keys("base_model sequence_len micro_batch_size val_set_size sample_packing dataset_prepared_path adapter"),
+        "axolotl.cli.train",
+    ),
+    (
+        "a LLaMA-Factory",
+        _keys("stage finetuning_type cutoff_len template lora_target dataset_dir plot_loss pref_beta"),
+        "llamafactory.cli train",
+    ),
+    (
+        "a TRL GRPO",
+        _keys("num_generations reward_funcs reward_weights use_vllm vllm_mode scale_rewards"),
+        "trl.scripts.grpo --config",
+    ),
+    ("a TRL KTO", _keys("desirable_weight undesirable_weight"), "trl.scripts.kto --config"),
+)
+_LAUNCH = _keys("compute_environment distributed_type")
+_DEEPSPEED = _keys("zero_optimization train_micro_batch_size_per_gpu train_batch_size gradient_clipping")
+_MODEL = _keys("architectures transformers_version vocab_size hidden_size")
+_RECIPE = _keys("model_name_or_path base_model train_file dataset_name datasets")
+
+
+def is_deepspeed(config: Config) -> bool:
+    sections = any(isinstance(config.value(key), dict) for key in ("fp16", "bf16"))
+    return bool(sections or config.entries.keys() & _DEEPSPEED) and not config.entries.keys() & _RECIPE
+
+
+def is_launch(config: Config) -> bool:
+    return bool(config.entries.keys() & _LAUNCH) and not config.entries.keys() & _RECIPE
+
+
+def recognise(config: Config) -> str:
+    """The dialect's name. Raises `BadInput`, with the command to use, for a file that is in none of them."""
+    _refuse_foreign(config)
+    keys = config.entries.keys()
+    own = {name: len(keys & markers) for name, markers in _OWN.items()}
+    own["trl-dpo"] += config.value("loss_type") not in _SFT_LOSSES and not own["trl-sft"]
+    script, trl = (max(names, key=own.__getitem__) for names in (DIALECTS[:3], DIALECTS[3:]))
+    for_script, for_trl = len(keys & _SCRIPTS) + own[script], len(keys & _TRL) + own[trl]
+    # Where the keys leave it open, a command in a comment or a word of the file's name decides.
+    hint = re.search(r"#.*\btrl (sft|dpo)\b", config.text) or re.search(
+        r"(?<![a-z])(sft|dpo)(?![a-z])", config.path.name.lower()
+    )
+    if (for_script and for_script >= for_trl) or not (for_trl or hint):
+        return script
+    return f"trl-{hint[1]}" if hint and not own[trl] else trl
+
+
+def load_dialect(name: str, config: Config) -> ModuleType:
+    if name.startswith("trl-") and importlib.util.find_spec("trl") is None:
+        message = f"this is a {name} recipe, and TRL is not installed: pip install 'trainguard[trl]'"
+        raise BadInput("config", message, str(config.path))
+    with blaming("config", f"cannot load the {name} dialect"):
+        return importlib.import_module(f"trainguard.preflight.dialects.{name.replace('-', '_')}")
+
+
+def _refuse_foreign(config: Config) -> None:
+    keys, path = config.entries.keys(), shlex.quote(str(config.path))
+    for program, markers, entry_point in _FOREIGN:
+        alone = "base_model" in markers & keys and "model_name_or_path" not in keys
+        if len(keys & markers) >= 2 or alone:
+            message = (
+                f"this is {program} config, which only its own entry point can turn into a job. "
+                f"Check it with: trainguard check -m {entry_point} {path}"
+            )
+            raise BadInput("config", message, str(config.path))
+    if is_launch(config) or is_deepspeed(config):
+        kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
+        advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
+    elif keys & _MODEL and not keys & _RECIPE:
+        kind, advice = "a model's", f"Name its folder in one: model_name_or_path: {config.path.parent}"
+    else:
+        return
+    raise BadInput("config", f"this is {kind} config, not a training recipe. {advice}", str(config.path))

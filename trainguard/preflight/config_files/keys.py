@@ -1,0 +1,164 @@
+"""Holds each key and value of a config against the dataclasses that will read it."""
+
+import dataclasses
+import difflib
+import math
+import re
+import reprlib
+from collections.abc import Collection, Iterator, Sequence
+from enum import Enum
+from typing import Any, TypeVar
+
+from trainguard.compat import config_keys
+from trainguard.facts.config import Sheet, StrayKey, WrongValue
+from trainguard.findings import skip
+from trainguard.preflight.config_files.read import Config, Entry
+from trainguard.preflight.config_files.types import declared_fields, typed
+from trainguard.preflight.errors import BadInput
+from trainguard.preflight.intake import Intake
+
+T = TypeVar("T")
+
+# One or two slips in a key of ordinary length. Below it, different settings begin to match each other.
+_NEAR_MISS = 0.85
+# More than any recipe has keys. A file that is no recipe at all is still answered quickly.
+_MAX_LISTED = 200
+_SHORTHAND = {
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "num_epochs": "num_train_epochs",
+    "batch_size": "per_device_train_batch_size",
+    "lr_scheduler": "lr_scheduler_type",
+    "optimizer": "optim",
+    "model_name": "model_name_or_path",
+    "lora_rank": "lora_r",
+}
+_COUNTS = (
+    "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps block_size max_seq_length "
+    "max_length max_source_length max_target_length max_train_samples max_eval_samples preprocessing_num_workers "
+    "lora_r torch_empty_cache_steps"
+)
+_AMOUNTS = "learning_rate weight_decay adam_epsilon warmup_steps dataloader_num_workers"
+_SHARES = "warmup_ratio lora_dropout mlm_probability label_smoothing_factor"
+_RANGES: dict[str, tuple[float, float, str]] = {
+    **dict.fromkeys(_COUNTS.split(), (1, math.inf, "at least 1")),
+    **dict.fromkeys(_AMOUNTS.split(), (0, math.inf, "at least 0")),
+    **dict.fromkeys(_SHARES.split(), (0, 1, "from 0 to 1")),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), (0, math.nextafter(1, 0), "at least 0 and below 1")),
+    "validation_split_percentage": (0, 99, "from 0 to 99"),
+    "seed": (0, 2**32 - 1, "from 0 to 2**32 - 1"),
+}
+_INTERVALS = {"logging_steps": "logging_strategy", "eval_steps": "eval_strategy", "save_steps": "save_strategy"}
+
+
+def review(
+    config: Config, schemas: Sequence[type], intake: Intake, *, reader: str, passed_on: Collection[str]
+) -> Sheet:
+    """Feed what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
+    fields = {field.name: field for schema in schemas for field in declared_fields(schema) if field.init}
+    values = {name: _default(field) for name, field in fields.items()}
+    places = {}
+    feed_repeats(config, intake)
+    unknown = []
+    for key, entry in config.entries.items():
+        if key == "env" and not isinstance(entry.value, dict):
+            intake.feed(WrongValue(key, entry.where, "env must be a mapping", "indent NAME: value lines under it"))
+        elif key in fields:
+            value = _value(entry, fields[key])
+            if isinstance(value, WrongValue):
+                intake.feed(value)
+                continue
+            values[key], places[key] = values[key] if value is None else value, entry.where
+            if advice := _deprecation(key, schemas):
+                intake.feed(StrayKey(key, entry.where, "deprecated", reader, advice=advice[:200]))
+        elif key != "env" and key not in passed_on:
+            unknown.append(key)
+    for key in listed(unknown, config, intake):
+        intake.feed(_stray(key, config.where(key), fields, reader))
+    for wrong in list(_intervals(Sheet(values, places))):
+        intake.feed(wrong)
+        values[wrong.key] = _default(fields[wrong.key])
+        del places[wrong.key]
+    return Sheet(values, places)
+
+
+def feed_repeats(config: Config, intake: Intake) -> None:
+    for key, entry in listed(config.shadowed, config, intake):
+        intake.feed(StrayKey(key, entry.where, "repeated", "the parser", config.places.get(key, str(config.path))))
+
+
+def listed(keys: list[T], config: Config, intake: Intake) -> list[T]:
+    if len(keys) > _MAX_LISTED:
+        reason = f"{config.path}: {len(keys) - _MAX_LISTED:,} further unknown or repeated keys are not listed"
+        skip(intake.report, "config", reason, gap=True)
+    return keys[:_MAX_LISTED]
+
+
+def _deprecation(key: str, schemas: Sequence[type]) -> str:
+    """The key's help, if it says that the key is deprecated. A subclass may have reworded it."""
+    bases = [base for schema in schemas for base in schema.__mro__ if dataclasses.is_dataclass(base)]
+    helps = (field.metadata.get("help", "") for base in bases for field in declared_fields(base) if field.name == key)
+    return next((text for text in helps if re.match(r"\W*deprecated", text, re.IGNORECASE)), "")
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    default = None if field.default is dataclasses.MISSING else field.default
+    return default.value if isinstance(default, Enum) else default
+
+
+def _stray(key: str, where: str, known: Collection[str], reader: str) -> StrayKey:
+    plain = re.sub(r"[\W_]+", "_", key[:100].lower()).strip("_")
+    new, advice = config_keys.RENAMED.get(plain, ("", ""))
+    if plain in known:
+        return StrayKey(key, where, "misspelt", reader, plain)
+    if new in known:
+        return StrayKey(key, where, "renamed", reader, new, advice)
+    if plain in config_keys.REMOVED:
+        return StrayKey(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
+    if (meant := _SHORTHAND.get(plain, "")) in known:
+        return StrayKey(key, where, "misspelt", reader, meant)
+    nearest = next(iter(difflib.get_close_matches(plain, known, n=1)), "")
+    close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= _NEAR_MISS or sorted(plain) == sorted(nearest)
+    return StrayKey(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)
+
+
+def _value(entry: Entry, field: dataclasses.Field[Any]) -> Any:
+    """The value as the trainer gets it, or a `WrongValue`."""
+    key = field.name
+    if entry.value is None:
+        return None
+    if entry.curly:
+        problem = f"the curly quotes in {reprlib.repr(entry.curly)} become part of the value of {key}"
+        return WrongValue(key, entry.where, problem, 'type straight quotes ("), or none')
+    try:
+        value = typed(key, entry, field.type)
+    except BadInput as refusal:
+        kinds = getattr(field.type, "__args__", (field.type,))
+        choices = [member.value for kind in kinds if isinstance(kind, type(Enum)) for member in kind]
+        return WrongValue(key, entry.where, refusal.message, _choice(key, entry.value, choices))
+    if key in _RANGES and isinstance(value, int | float) and not _RANGES[key][0] <= value <= _RANGES[key][1]:
+        return WrongValue(key, entry.where, f"{key} must be {_RANGES[key][2]}, not {value}", "give a value in range")
+    choices = config_keys.trackers() if key == "report_to" else list(field.metadata.get("choices") or ())
+    for item in value if isinstance(value, list) else [value]:
+        if choices and item not in choices and (key, str(item)) not in config_keys.UNLISTED_VALUES:
+            problem = f"{key} must be one of {', '.join(map(str, choices))}, not {reprlib.repr(item)}"
+            return WrongValue(key, entry.where, problem, _choice(key, item, choices))
+    return value
+
+
+def _choice(key: str, value: Any, choices: list[Any]) -> str:
+    if (new := config_keys.RENAMED_VALUES.get((key, str(value)))) in choices:
+        return f"write {key}: {new}, which is its name today"
+    nearest = difflib.get_close_matches(str(value)[:100].lower(), list(map(str, choices)), n=1)
+    return f"write {key}: {nearest[0]}" if nearest else "correct the value, or remove the key to get the default"
+
+
+def _intervals(given: Sheet) -> Iterator[WrongValue]:
+    for key, strategy in _INTERVALS.items():
+        value, where = given[key], given.where(key)
+        if where and given[strategy] == "steps" and isinstance(value, int | float):
+            if value > 1 and value % 1:
+                problem = f"{key} must be a whole number, or a share of the run below 1, not {value}"
+                yield WrongValue(key, where, problem, "round it")
+            elif value == 0 and key == "logging_steps":
+                yield WrongValue(key, where, f"{key} must not be 0", "to log nothing, set logging_strategy: no")

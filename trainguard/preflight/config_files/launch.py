@@ -1,0 +1,125 @@
+"""Reads the launch and DeepSpeed configs of a recipe, and works out the size of its steps."""
+
+import json
+import math
+import reprlib
+from collections.abc import Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+from trainguard.compat import config_keys
+from trainguard.facts.config import Recipe, Sheet, StrayKey, WrongValue
+from trainguard.findings import skip
+from trainguard.preflight.config_files.detect import is_deepspeed, is_launch
+from trainguard.preflight.config_files.keys import feed_repeats, listed
+from trainguard.preflight.config_files.read import Config, read_config
+from trainguard.preflight.errors import BadInput
+from trainguard.preflight.intake import Intake
+from trainguard.render.text import counted
+
+_COUNTS = ("num_processes", "num_machines")
+
+
+def read_recipe(config: Config, training: Sheet, path: Path | None, intake: Intake, *, launches: bool) -> Recipe:
+    """`path` is --accelerate-config. With `launches`, the recipe's own launcher keys count too."""
+    own = {key: entry for key, entry in config.entries.items() if launches and entry.value is not None}
+    launch, deepspeed = Config(config.path), Sheet()
+    named = own.get("accelerate_config") or own.get("config_file")
+    if path and (file := _read(path, intake, gap=True)):
+        if is_deepspeed(file) and not is_launch(file):
+            deepspeed = _sheet(file)
+        elif is_launch(file):
+            launch = file
+        else:
+            reason = f"{path}: --accelerate-config takes a file with distributed_type, or a DeepSpeed config"
+            skip(intake.report, "config", reason, gap=True)
+    elif named and not path:
+        launch = _read(config_keys.trl_launch_file(str(named.value)), intake, gap=False) or launch
+    unknown = sorted(launch.entries.keys() - config_keys.launch_file_keys()) if launch.entries else []
+    for key in listed(unknown, launch, intake):
+        intake.feed(StrayKey(key, launch.where(key), "refused", "accelerate"))
+    launch.entries.update({key: own[key] for key in (*_COUNTS, "mixed_precision") if key in own})
+    sheet = _launch_sheet(launch, intake)
+
+    source = training["deepspeed"]
+    if not source and sheet["distributed_type"] == "DEEPSPEED":
+        source = sheet["deepspeed_config.deepspeed_config_file"]
+    if isinstance(source, dict):
+        places = {key: config.places.get(f"deepspeed.{key}", config.where("deepspeed")) for key, _ in _flat(source)}
+        deepspeed = Sheet(dict(_flat(source)), places)
+    elif source and not deepspeed.values and (file := _read(Path(str(source)), intake, gap=False)):
+        deepspeed = _sheet(file)
+
+    processes = 1 if sheet["distributed_type"] == "NO" and "num_processes" not in own else sheet["num_processes"]
+    each, machines = (str(own[key].value) if key in own else "" for key in ("nproc_per_node", "nnodes"))
+    if each.isdecimal() and (machines or "1").isdecimal():
+        processes = int(each) * int(machines or 1)
+    return Recipe(training, sheet, deepspeed, processes or None)
+
+
+def step_size(recipe: Recipe, dataset: Any = None) -> str:
+    """The effective batch size and, where the data or `max_steps` tells, the number of optimizer steps."""
+    given, processes = recipe.training, recipe.processes or 1
+    batch, accumulation = given["per_device_train_batch_size"], given["gradient_accumulation_steps"]
+    options = given["accelerator_config"]
+    split = isinstance(options, dict) and options.get("split_batches")
+    rows = batch if split else batch * processes
+    ranks = counted(processes, "process", "processes")
+    parts = f"{batch} split over {ranks}" if split else f"{batch} a device x {ranks}"
+    text = f"effective batch size {rows * accumulation:,} ({parts} x {accumulation} accumulated)"
+    if given["max_steps"] > 0:
+        return f"{text}; {counted(given['max_steps'], 'optimizer step')}"
+    if isinstance(dataset, Sized) and math.isfinite(given["num_train_epochs"]):
+        batches = len(dataset) // rows if given["dataloader_drop_last"] else math.ceil(len(dataset) / rows)
+        steps = math.ceil(given["num_train_epochs"] * max(math.ceil(batches / accumulation), 1))
+        return f"{text}; {counted(steps, 'optimizer step')}"
+    return text
+
+
+def _read(path: Path, intake: Intake, *, gap: bool) -> Config | None:
+    """A file that the recipe names may exist only on the cluster, so its absence need not be a gap."""
+    try:
+        file = read_config(path)
+    except BadInput as refusal:
+        skip(intake.report, "config", str(refusal), gap=gap or path.is_file())
+        return None
+    feed_repeats(file, intake)
+    if file.encoding.startswith(("utf-16", "utf-32")) or (file.encoding != "utf-8" and path.suffix == ".json"):
+        problem = f"the file is saved as {file.encoding}, which its parser cannot read"
+        intake.feed(WrongValue("", str(path), problem, "save it as UTF-8, without a byte order mark"))
+    return file
+
+
+def _launch_sheet(file: Config, intake: Intake) -> Sheet:
+    sheet = _sheet(file)
+    values = dict(sheet.values)
+    if values.get("mixed_precision") is False:  # YAML reads a bare `no` so.
+        values["mixed_precision"] = "no"
+    for key in (*_COUNTS, "mixed_precision", "distributed_type"):
+        if (value := values.get(key)) is None:
+            continue
+        if key in _COUNTS:
+            wanted, valid = "a whole number above 0", str(value).isdecimal() and int(value) > 0
+            values[key] = int(value) if valid else None
+            valid |= value == -1  # accelerate's own default.
+        else:
+            choices = config_keys.distributed_types() if key == "distributed_type" else ["no", "fp16", "bf16", "fp8"]
+            wanted, valid = f"one of {', '.join(map(json.dumps, choices))}", value in choices
+        if not valid:
+            values[key] = None
+            problem = f"{key} must be {wanted}, not {reprlib.repr(value)}"
+            intake.feed(WrongValue(key, sheet.places[key], problem, "correct the value"))
+    return Sheet(values, sheet.places)
+
+
+def _sheet(file: Config) -> Sheet:
+    values = dict(_flat({key: entry.value for key, entry in file.entries.items()}))
+    places = {key: file.where(key) if key in file.entries else file.places.get(key, str(file.path)) for key in values}
+    return Sheet(values, places)
+
+
+def _flat(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield f"{prefix}{key}", value
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")

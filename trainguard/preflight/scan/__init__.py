@@ -1,0 +1,1 @@
+"""Reads a Trainer's data without training."""

@@ -1,0 +1,78 @@
+"""Finds evaluation rows that also occur in training."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from hashlib import blake2b
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from trainguard.batches.collate import Request
+from trainguard.facts.data import Overlap
+from trainguard.preflight.scan.arrow import signatures, token_columns
+
+# Rows as short as "Thanks!" or a blank line recur in any corpus.
+SHORTEST_TOKENS, SHORTEST_TEXT = 8, 32
+_READ_ROWS = 256
+
+
+def find_overlap(train: Any, held_out: Any, max_rows: int | None) -> Overlap | None:
+    """None if the rows cannot be compared: a stream, or rows that are neither token ids nor text."""
+    if any(
+        isinstance(split, IterableDataset) or not isinstance(split, Sized) or not len(split)
+        for split in (train, held_out)
+    ):
+        return None
+    counts = [min(len(split), max_rows or len(split)) for split in (train, held_out)]
+    train_rows: Iterable[int] = range(counts[0])
+    eval_rows: Iterable[int] = range(counts[1])
+    if _content(Request(held_out, [0]).read()[0]) is None:
+        return None
+    if shared := [name for name in token_columns(train) if name in token_columns(held_out)]:
+        train_rows, eval_rows = _candidates(train, held_out, counts, shared[0])
+    wanted: dict[bytes, list[int]] = {}
+    for row, digest in _digests(held_out, eval_rows):
+        wanted.setdefault(digest, []).append(row)
+    pairs: list[tuple[int, int]] = []
+    for row, digest in _digests(train, train_rows):
+        pairs += [(twin, row) for twin in wanted.pop(digest, ())]
+        if not wanted:
+            break
+    return Overlap(counts[1], tuple(sorted(pairs)))
+
+
+def _candidates(train: Any, held_out: Any, counts: list[int], column: str) -> tuple[list[int], list[int]]:
+    empty = np.zeros(0, np.int64)
+    rows, numbers = map(np.concatenate, zip((empty, empty), *signatures(held_out, counts[1], column), strict=True))
+    known, seen = np.unique(numbers), [empty]
+    train_rows: list[int] = []
+    for chunk_rows, chunk_numbers in signatures(train, counts[0], column) if len(known) else ():
+        hits = known.take(np.searchsorted(known, chunk_numbers), mode="clip") == chunk_numbers
+        train_rows += chunk_rows[hits].tolist()
+        seen.append(chunk_numbers[hits])
+    return train_rows, rows[np.isin(numbers, np.concatenate(seen))].tolist()
+
+
+def _digests(dataset: Any, rows: Iterable[int]) -> Iterator[tuple[int, bytes]]:
+    remaining = iter(rows)
+    while numbers := list(islice(remaining, _READ_ROWS)):
+        for number, row in zip(numbers, Request(dataset, numbers).read(), strict=True):
+            if content := _content(row):
+                yield number, blake2b(content, digest_size=16).digest()
+
+
+def _content(row: Any) -> bytes | None:
+    """The row's token ids, or else its text. Empty if it is too short to tell; None if that is not all there is."""
+    if not isinstance(row, Mapping) or any(key.endswith(("_values", "_features", "image", "images")) for key in row):
+        return None
+    if keys := sorted(key for key in row if key.endswith("_ids") and key != "label_ids"):
+        parts = [np.asarray(row[key] if row[key] is not None else []).ravel() for key in keys]
+        real = (
+            np.count_nonzero(row["attention_mask"]) if row.get("attention_mask") is not None else sum(map(len, parts))
+        )
+        return repr([part.tolist() for part in parts]).encode() if real >= SHORTEST_TOKENS else b""
+    texts = [row[key] for key in sorted(row) if isinstance(row[key], str)]
+    if not texts:
+        return None
+    return repr(texts).encode(errors="replace") if sum(map(len, texts)) >= SHORTEST_TEXT else b""

@@ -1,0 +1,179 @@
+"""Takes a Trainer's data through its real collator, and the batches through the guard.
+
+Large Arrow data sets of token ids are scanned column by column, and only a sample and the rows that stand out are
+collated. Any other data is collated whole.
+"""
+
+from collections.abc import Callable, Iterator, Sized
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+from tqdm.auto import tqdm
+
+from trainguard.batches.collate import Collation, Request
+from trainguard.batches.loader_tap import Delivery
+from trainguard.compat.torch_.loader import unsharded
+from trainguard.facts.batch import Batch, BuildFailure, EmptyData
+from trainguard.facts.data import LabelColumn, Overlap
+from trainguard.facts.forward import Overrun
+from trainguard.facts.labels import Lesson
+from trainguard.findings import summarise
+from trainguard.inspection.source import describe, raised_at
+from trainguard.monitors.samples import length_limit
+from trainguard.preflight.scan.arrow import ArrowScan, scan_arrow, token_columns
+from trainguard.preflight.scan.overlap import find_overlap
+from trainguard.preflight.scan.summary import Figures
+from trainguard.runtime.guard import Guard
+
+STREAM_ROWS = 10_000
+"""How much of a stream is read unless `max_rows` says otherwise. It may be endless."""
+SAMPLE_ROWS, SAMPLE_TOKENS, SMALLEST_SAMPLE = 2048, 500_000, 64
+"""How much of a scanned data set is collated. One that is no larger is collated whole."""
+
+
+def scan(trainer: Any, guard: Guard, max_rows: int | None) -> None:
+    args, train = trainer.args, None
+    for split, dataset, get_loader in _splits(trainer):
+        guard.split = split
+        if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) == 0:
+            guard.feed(EmptyData())
+            continue
+        try:
+            loader = get_loader()
+        except Exception as error:
+            guard.feed(_failure(error))
+            continue
+        size = args.per_device_train_batch_size if split == "train" else args.per_device_eval_batch_size
+        reader = _Split(guard, unsharded(loader.dataset), loader.collate_fn, size)
+        with guard.contained("batch"):
+            summarise(guard.ledger.report, split, reader.read(max_rows, length_limit(args)))
+        if split == "train":
+            train = reader.dataset
+        elif train is not None and guard.judge.wants(Overlap):
+            _compare(guard, train, reader.dataset, max_rows)
+    guard.split = None
+
+
+class _Split:
+    def __init__(self, guard: Guard, dataset: Any, collate: Callable[[Any], Any], size: int) -> None:
+        self.dataset = dataset
+        self._guard, self._size = guard, size
+        self._collation, self._figures = Collation(collate, dataset), Figures()
+
+    def read(self, max_rows: int | None, limit: int | None) -> dict[str, Any]:
+        if isinstance(self.dataset, IterableDataset):
+            self._read_stream(STREAM_ROWS if max_rows is None else max_rows)
+            return self._figures.summary(None, limit)
+        count = min(len(self.dataset), max_rows or len(self.dataset))
+        whole = count == len(self.dataset)
+        if not whole:
+            self._note_partial(f"{count:,} of {len(self.dataset):,}")
+        scanned = self._scan(count) if token_columns(self.dataset) else None
+        wanted = count if scanned is None else _sample_size(scanned)
+        if scanned is None or wanted >= count:
+            self._collate(list(range(count)))
+            self._note_complete(whole)
+        else:
+            self._read_sample(scanned, count, wanted, whole=whole)
+        return self._figures.summary(scanned, limit)
+
+    def _scan(self, count: int) -> ArrowScan:
+        with self._progress("scanning", count) as bar:
+            return scan_arrow(self.dataset, count, self._guard.limits.allowed, bar.update)
+
+    def _read_sample(self, scanned: ArrowScan, count: int, wanted: int, *, whole: bool) -> None:
+        guard = self._guard
+        coverage = guard.ledger.report.coverage
+        rows, tokens = coverage.rows + count, coverage.tokens + scanned.tokens
+        sample = np.random.default_rng(0).choice(count, wanted, replace=False).tolist()
+        self._collate(sample)
+        # Shortest and longest rows land in one batch, which shows a collator that does not pad.
+        odd = sorted(scanned.odd.items(), key=lambda item: item[0][0] != "length")
+        self._collate(list(dict.fromkeys(row for _, found in odd for row in found)), typical=False)
+        coverage.rows, coverage.tokens = rows, tokens
+        if guard.split == "train":
+            if whole and scanned.unlabelled is not None:
+                guard.feed(LabelColumn(scanned.rows, scanned.unlabelled, tuple(sorted(scanned.unlabelled_rows))))
+            reason = f"all rows were scanned, and the collator ran on {wanted:,} of them and on those that stand out"
+            guard.skip(reason, Lesson)
+
+    def _collate(self, rows: list[int], *, typical: bool = True) -> None:
+        with self._progress("collating", len(rows)) as bar:
+            for start in range(0, len(rows), self._size):
+                numbers = rows[start : start + self._size]
+                self._examine(Request(self.dataset, numbers), len(numbers), typical=typical)
+                bar.update(len(numbers))
+
+    def _read_stream(self, limit: int) -> None:
+        count = 0
+        with self._progress("streaming", limit) as bar:
+            for rows in self._streamed(limit):
+                if rows is None:
+                    return
+                count += len(rows)
+                self._examine(rows, len(rows), typical=True)
+                bar.update(len(rows))
+        if count == limit:
+            self._note_partial(f"{count:,} streamed")
+        elif count == 0:
+            self._guard.feed(EmptyData())
+        self._note_complete(0 < count < limit)
+
+    def _streamed(self, limit: int) -> Iterator[list[Any] | None]:
+        try:
+            stream = islice(self.dataset, limit)
+            while rows := list(islice(stream, self._size)):
+                yield rows
+        except Exception as error:
+            self._guard.feed(_failure(error))
+            yield None
+
+    def _examine(self, source: Any, rows: int, *, typical: bool) -> None:
+        parcel = self._collation(source)
+        with self._guard.contained("batch"):
+            ticket = self._guard.examine(Delivery(parcel.batch, [parcel], parcel.error))
+            if typical:
+                self._figures.add(ticket.batch, rows)
+
+    def _progress(self, verb: str, total: int) -> Any:
+        """Shown on a terminal only, and only once the work has taken a moment."""
+        return tqdm(total=total, desc=f"{verb} {self._guard.split}", unit=" rows", leave=False, delay=0.5, disable=None)
+
+    def _note_complete(self, complete: bool) -> None:
+        if complete and self._guard.split == "train":
+            self._guard.observers.send("data_end")
+
+    def _note_partial(self, amount: str) -> None:
+        self._guard.skip(f"only the first {amount} {self._guard.split} rows were read", Batch, Overrun)
+
+
+def _splits(trainer: Any) -> Iterator[tuple[str, Any, Callable[[], Any]]]:
+    if trainer.train_dataset is not None:
+        yield "train", trainer.train_dataset, trainer.get_train_dataloader
+    if isinstance(trainer.eval_dataset, dict):
+        for name, dataset in trainer.eval_dataset.items():
+            yield f"eval_{name}", dataset, partial(trainer.get_eval_dataloader, name)
+    elif trainer.eval_dataset is not None:
+        yield "eval", trainer.eval_dataset, trainer.get_eval_dataloader
+
+
+def _compare(guard: Guard, train: Any, held_out: Any, max_rows: int | None) -> None:
+    try:
+        overlap = find_overlap(train, held_out, max_rows)
+    except Exception:  # A row that cannot be read has been reported.
+        overlap = None
+    if overlap is None:
+        guard.skip("only indexed rows of token ids or text can be compared", Overlap)
+    else:
+        guard.feed(overlap)
+
+
+def _sample_size(scanned: ArrowScan) -> int:
+    return min(SAMPLE_ROWS, max(SMALLEST_SAMPLE, SAMPLE_TOKENS * scanned.rows // max(scanned.tokens, 1)))
+
+
+def _failure(error: Exception) -> BuildFailure:
+    return BuildFailure("data set", describe(error), raised_at(error, prefer_own=True))

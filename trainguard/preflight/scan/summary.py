@@ -1,0 +1,60 @@
+"""The figures of one split: rows, tokens, lengths, and the shares that are trained, padding and at the limit."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from trainguard.facts.batch import IGNORE, Batch
+from trainguard.preflight.scan.arrow import ArrowScan
+
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+_HISTOGRAM_BINS = 32
+
+
+class Figures:
+    def __init__(self) -> None:
+        self._rows = self._slots = self._real = 0
+        self._trained: int | None = None
+        self._lengths: Counter[int] = Counter()
+
+    def add(self, batch: Batch, rows: int) -> None:
+        """Count a batch that stands for the data: not one of rows picked for being extreme."""
+        self._rows += rows
+        if (ids := batch.columns.get("input_ids")) is None or len(ids.shape) < 2 or ids.high is None:
+            return
+        mask = batch.columns.get("attention_mask")
+        if mask is not None and mask.shape == ids.shape and mask.integer:
+            lengths = np.count_nonzero(batch.array("attention_mask"), axis=-1).ravel()
+        else:
+            lengths = np.full(int(np.prod(ids.shape[:-1])), ids.shape[-1])
+        self._slots += int(np.prod(ids.shape))
+        self._real += int(lengths.sum())
+        self._lengths.update((np.diff([*batch.offsets, ids.shape[-1]]) if batch.offsets else lengths).tolist())
+        for key, left_out in (("labels", IGNORE), ("completion_mask", 0)):
+            if (column := batch.columns.get(key)) is not None and column.shape == ids.shape and column.integer:
+                self._trained = (self._trained or 0) + int(np.count_nonzero(batch.array(key) != left_out))
+                break
+
+    def summary(self, scan: ArrowScan | None, limit: int | None) -> dict[str, Any]:
+        """With a `scan`, counts and lengths are of all rows, and the shares are of the batches that were added."""
+        if scan is None:
+            sizes = np.array(sorted(self._lengths), np.int64)
+            counts = np.array([self._lengths[size] for size in sizes], np.int64)
+        else:
+            sizes = np.flatnonzero(scan.lengths)
+            counts = scan.lengths[sizes]
+        summary: dict[str, Any] = {"rows": self._rows if scan is None else scan.rows, "collated_rows": self._rows}
+        if not len(sizes) or not self._real:
+            return summary
+        ranks = np.maximum(np.ceil(np.array(list(_PERCENTILES.values())) / 100 * counts.sum()), 1)
+        heights, edges = np.histogram(sizes, _HISTOGRAM_BINS, (0, max(sizes[-1], limit or 0)), weights=counts)
+        return summary | {
+            "tokens": self._real if scan is None else scan.tokens,
+            "lengths": dict(zip(_PERCENTILES, sizes[np.searchsorted(counts.cumsum(), ranks)].tolist(), strict=True)),
+            "histogram": {"edges": edges.tolist(), "rows": heights.tolist()},
+            "limit": limit,
+            "trained": None if self._trained is None else self._trained / self._real,
+            "padding": 1 - self._real / self._slots,
+            "truncated": None if limit is None else float(counts[sizes >= limit].sum() / counts.sum()),
+        }

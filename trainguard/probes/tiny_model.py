@@ -1,0 +1,92 @@
+"""A small model of the user's own class, for when the real one has no weights or cannot be run by one rank."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.models import without_adapters
+from trainguard.compat.torch_.probing import own_class, own_classes
+from trainguard.inspection.randomness import randomness_kept
+from trainguard.probes.sandbox import device_of
+
+MAX_PARAMETERS = 80_000_000
+
+_HEADS = ("num_attention_heads", "encoder_attention_heads", "decoder_attention_heads", "num_heads")
+_DEPTHS = ("num_hidden_layers", "encoder_layers", "decoder_layers", "num_decoder_layers", "num_layers", "depth")
+_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "d_ff", "hidden_dim", "intermediate_size_mlp")
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def small_twin(model: nn.Module) -> nn.Module | None:
+    """The same classes, vocabulary and attention implementation, with few and narrow layers and random weights.
+
+    None if the model is not built from a config, or has modules that its config does not rebuild.
+    """
+    base = without_adapters(model)
+    if not hasattr(getattr(base, "config", None), "to_dict"):
+        return None
+    kind, needed = own_class(base), own_classes(base)
+    with randomness_kept(), warnings.catch_warnings(action="ignore"):
+        torch.default_generator.manual_seed(0)
+        for head_size, depth in ((16, 2), (16, 8), (None, 2)):
+            try:
+                config = copy.deepcopy(base.config)
+                _shrink(config, head_size, depth)
+                with torch.device("meta"):
+                    outline = kind(copy.deepcopy(config))
+                if needed <= own_classes(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
+                    return _placed(kind(config), base)
+            except Exception:  # A config may refuse these sizes in any way it likes.
+                continue
+    return None
+
+
+def _placed(twin: nn.Module, model: nn.Module) -> nn.Module:
+    """Flash attention takes only half precision on an accelerator."""
+    flash = "flash" in str(getattr(twin.config, "_attn_implementation", ""))
+    return twin.to(device_of(model), torch.bfloat16) if flash else twin
+
+
+def _shrink(config: Any, head_size: int | None, depth: int) -> None:
+    """A `head_size` of None keeps the model's."""
+    for part in vars(config).values():
+        if hasattr(part, "to_dict") and hasattr(part, "model_type"):
+            _shrink(part, head_size, depth)
+
+    def size(name: str) -> int:
+        value = getattr(config, name, None)
+        return value if type(value) is int else 0
+
+    def cap(name: str, most: int) -> None:
+        if size(name) > most and not isinstance(getattr(type(config), name, None), property):
+            setattr(config, name, most)
+
+    if (heads := next(filter(None, map(size, _HEADS)), 0)) and size("hidden_size"):
+        if head_size is None or _divides_its_heads(config):
+            head_size = size("head_dim") or size("hidden_size") // heads
+        groups = size("num_key_value_heads")
+        cap("num_key_value_heads", 4 if groups == heads else 2 if heads >= 4 else groups)
+        for name in _HEADS:
+            cap(name, 4)
+        for name in ("head_dim", "d_kv", "rotary_dim"):
+            cap(name, head_size)
+        cap("hidden_size", min(heads, 4) * head_size)
+    for name in {*_WIDTHS, *(name for name in vars(config) if name.endswith(("_intermediate_size", "_ffn_dim")))}:
+        cap(name, 64)
+    for name in _EXPERTS:
+        cap(name, max(8, size("num_experts_per_tok"), 2 * size("n_group")))
+    layers = size("num_hidden_layers")
+    for name, value in list(vars(config).items()):
+        if isinstance(value, list | tuple) and len(value) == layers > depth and "layer" in name:
+            setattr(config, name, value[:depth])
+    for name in _DEPTHS:
+        cap(name, depth)
+
+
+def _divides_its_heads(config: Any) -> bool:
+    """Whether other settings give sizes for the parts of a head, which would no longer add up."""
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return hasattr(config, "qk_rope_head_dim") or any(isinstance(value, list) for value in rope.values())

@@ -1,0 +1,1 @@
+"""Watches the operations of one pass through a model."""

@@ -1,0 +1,211 @@
+"""One traced pass of one batch: follows its indices to their tables, and explains the exception if it ends in one."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from trainguard.compat.models import is_dtensor, is_out_of_memory
+from trainguard.compat.torch_.tensors import leave_mode
+from trainguard.engine.errors import mishap
+from trainguard.facts.batch import Batch, is_ids_key
+from trainguard.facts.forward import Crash, IndexKind, Overrun
+from trainguard.facts.setup import Table
+from trainguard.inspection.source import describe
+from trainguard.tracing.bounds import Limits
+from trainguard.tracing.indices import IndexTrace, Lookup, inspect_index
+from trainguard.tracing.operators import OperatorTrace
+from trainguard.tracing.views import ViewTrace, is_view_error, untraced_view
+
+_ABOUT_SIZES = re.compile(r"size|shape|index|length|range|bound|dimension", re.IGNORECASE)
+
+Emit = Callable[[Any], bool]
+"""Judges a fact at once. It raises to stop the pass, or returns True to have a bad index kept from its kernel."""
+
+
+class Inquiry:
+    def __init__(
+        self, limits: Limits, paths: Mapping[nn.Module, str], batch: Batch, suspicions: list[Overrun], emit: Emit
+    ) -> None:
+        self._limits, self._paths, self._batch, self._emit = limits, paths, batch, emit
+        self._open = list(suspicions)
+        self._proven = False
+        self._clamps = False
+        self._saw_loss = False
+        model = limits.model
+        self._tables = {t.path: t for t in (*model.other_tables, model.decoder_tokens, model.tokens) if t is not None}
+        self._indices = IndexTrace(self._handle, gathers=bool(suspicions))
+        self._hooks: list[Any] = []
+        self.views = ViewTrace(paths)
+        self._operators = OperatorTrace(paths, emit, lambda error: emit(mishap("layout", error)))
+
+    def start(self) -> None:
+        self._indices.__enter__()
+        self.views.__enter__()
+        self._operators.__enter__()
+        # A tensor-parallel table masks an id that no shard holds, and returns zeros for it.
+        for module, path in self._paths.items():
+            if path in self._tables and is_dtensor(getattr(module, "weight", None)):
+                self._hooks.append(module.register_forward_pre_hook(self._before_sharded_table, prepend=True))
+
+    def stop(self) -> None:
+        leave_mode(self._operators)
+        leave_mode(self.views)
+        leave_mode(self._indices)
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def conclude(self, *, reached_loss: bool = True) -> None:
+        """The pass ended well, so the indices that no table refused were remapped or never used."""
+        model = self._limits.model
+        for suspicion in list(self._open):
+            if suspicion.kind == "label" and not self._saw_loss and model.vocabulary and self._limits.stock_loss:
+                # A fused loss calls no kernel that can be watched, but a language model's head has no such output.
+                self._prove(replace(suspicion, proven=True))
+            elif suspicion.kind == "label" and not (self._saw_loss or reached_loss):
+                self._prove(suspicion)
+        if not self._proven:
+            self._limits.clear(self._open, saw_loss=self._saw_loss)
+
+    def give_up(self) -> None:
+        """The pass could not be run, so the suspicions stay what they are."""
+        for suspicion in self._open:
+            if not self._proven and (suspicion.kind != "position" or self._is_too_long(suspicion)):
+                self._emit(suspicion)
+
+    def explain(self, error: BaseException) -> bool:
+        """Emit the cause of the exception that ended the pass. False if only a `Crash` could be emitted."""
+        if view := self.views.behind(error):
+            self._emit(view)
+        elif self._proven or self._operators.misdeclared or is_out_of_memory(error):
+            pass
+        elif linear := self._operators.behind(error):
+            self._emit(linear)
+        elif is_view_error(error):
+            self._emit(untraced_view(error))
+        elif _ABOUT_SIZES.search(describe(error)) and (cause := next(filter(self._explains(error), self._open), None)):
+            self._prove(replace(cause, proven=True))
+        else:
+            self._emit(Crash(describe(error), self._batch))
+            return False
+        return True
+
+    def _explains(self, error: BaseException) -> Callable[[Overrun], bool]:
+        def explains(suspicion: Overrun) -> bool:
+            if suspicion.kind == "position":
+                return self._is_too_long(suspicion)
+            return suspicion.kind == "label" and bool(re.search(r"label|target|class", str(error), re.IGNORECASE))
+
+        return explains
+
+    def _is_too_long(self, suspicion: Overrun) -> bool:
+        return self._limits.positions is not None and suspicion.value > self._limits.positions[1]
+
+    def _prove(self, overrun: Overrun) -> bool:
+        """Only the first overrun of a pass is told: the same value in the labels, say, is its symptom."""
+        if not self._proven:
+            self._proven = True
+            self._clamps = self._emit(overrun)
+        return self._clamps
+
+    def _before_sharded_table(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        rows = self._tables[self._paths[module]].rows
+        return (inspect_index(self._handle, "embedding", module, args[0], rows), *args[1:]) if args else args
+
+    def _handle(self, lookup: Lookup) -> bool:
+        try:
+            overrun = self._attribute(lookup)
+        except Exception as error:
+            return self._emit(mishap("batch", error))
+        return overrun is not None and self._prove(overrun)
+
+    def _attribute(self, lookup: Lookup) -> Overrun | None:
+        """Learn from the lookup, and say whose index it is if it is out of range."""
+        limits, batch, bad = self._limits, self._batch, lookup.bad
+        path = self._paths.get(lookup.module) if lookup.module is not None else None
+        if lookup.operation == "loss":
+            key = (
+                self._holder(bad if bad is not None else int(lookup.index.max()), "label")
+                if lookup.index.numel()
+                else None
+            )
+            if key is not None and not self._saw_loss:
+                self._saw_loss, limits.classes = True, lookup.limit
+            return None if bad is None else Overrun("label", bad, lookup.limit, None, key, batch)
+        if lookup.operation == "gather":
+            return None if bad is None else self._behind_gather(lookup, bad, path)
+
+        table = self._tables.get(path or "") or Table(path or "", lookup.limit)
+        is_vocabulary = table in (limits.model.tokens, limits.model.decoder_tokens)
+        index = lookup.index.numpy(force=True)
+        key = self._source(index)
+        if key not in (None, "position_ids") and path is not None:
+            if key is not None and table.rows <= limits.tables.get(key, table).rows:
+                limits.tables[key] = table
+            limits.learn_role(table)
+        elif not is_vocabulary and self._spans_sequence(index) and (first := _first_position(index)) is not None:
+            limits.learn_positions(table, first)
+            return None if bad is None else self._position_overrun(table, int(index.max()) + 1 - table.rows)
+        elif index.size > 2 and index.shape[-1] > 2 and (is_vocabulary or _first_position(index) is None):
+            limits.learn_role(table)
+        if bad is None:
+            return None
+        if key == "position_ids" and not is_vocabulary:
+            return Overrun("position", bad + (bad >= 0), table.rows, table.path, key, batch)
+        kind: IndexKind = "token type" if key == "token_type_ids" else "token"
+        return Overrun(kind, bad, lookup.limit, path, key or self._holder(bad, "ids"), batch)
+
+    def _behind_gather(self, lookup: Lookup, bad: int, path: str | None) -> Overrun | None:
+        for suspicion in self._open:
+            if suspicion.kind != "position" and (suspicion.value, suspicion.limit) == (bad, lookup.limit):
+                return replace(suspicion, proven=True)
+            if suspicion.kind == "position" and self._is_too_long(suspicion):
+                return replace(suspicion, proven=True)
+            if suspicion.kind == "position" and lookup.limit == self._limits.model.max_positions:
+                return replace(suspicion, limit=lookup.limit, location=path, proven=True)
+        return None
+
+    def _position_overrun(self, table: Table, excess: int) -> Overrun:
+        room = self._limits.positions[1] if self._limits.positions else table.rows
+        key = next((s.key for s in self._open if s.kind == "position"), None)
+        return Overrun("position", room + excess, room, table.path, key, self._batch)
+
+    def _spans_sequence(self, index: np.ndarray) -> bool:
+        """Tables of image patches and of prompt tokens are counted through as well, but not along the batch's rows."""
+        lengths = {column.shape[-1] for column in self._batch.columns.values() if column.integer and column.shape[1:]}
+        return index.ndim > 0 and any(
+            length - index.shape[-1] + self._limits.model.virtual_tokens in (0, 1) for length in lengths
+        )
+
+    def _source(self, index: np.ndarray) -> str | None:
+        """The column that this index is. A constant one could be any."""
+        for key, column in self._batch.columns.items():
+            if column.high is None or key.endswith(("labels", "label")) or np.prod(column.shape) != index.size:
+                continue
+            telling = column.low != column.high or key == "token_type_ids" or is_ids_key(key)
+            if telling and np.array_equal(self._batch.array(key).ravel(), index.ravel()):
+                return key
+        return None
+
+    def _holder(self, value: int, preferred: str) -> str | None:
+        """A column that holds the value."""
+        keys = [key for key, column in self._batch.columns.items() if column.high is not None]
+        keys = [key for key in keys if preferred in key] + [
+            key for key in keys if preferred == "ids" and "label" in key
+        ]
+        return next((key for key in keys if (self._batch.array(key) == value).any()), None)
+
+
+def _first_position(index: np.ndarray) -> int | None:
+    """Where an index that counts along the sequence starts; None for any other."""
+    if index.ndim not in (1, 2) or index.shape[-1] < 2:
+        return None
+    if index.ndim == 2 and index.shape[0] == index.shape[1] and len(set(index.diagonal().tolist())) == 1:
+        return None  # Distances between pairs of tokens.
+    steps = np.diff(index)
+    if not (steps == 1).any() or (steps > 1).any() or 2 * (steps == 1).sum() < np.count_nonzero(steps):
+        return None
+    return int(index[..., :-1][steps == 1].min())

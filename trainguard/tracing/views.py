@@ -1,0 +1,117 @@
+"""Traces a forward pass's views and reshapes, and remembers which operation made each tensor strided."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from trainguard.facts import strides
+from trainguard.facts.forward import IllegalView, StrideOrigin
+from trainguard.inspection.source import caller, causes, raised_at, running_modules
+
+VIEWS = frozenset({"view", "view_as"})
+RESHAPES = VIEWS | {"reshape", "reshape_as", "flatten", "unflatten"}
+# The operations that reorder a tensor's memory or leave gaps in it. Others only pass such strides on.
+_STRIDERS = frozenset(
+    {"transpose", "permute", "t", "__get__", "swapaxes", "swapdims", "movedim", "moveaxis"}
+    | {"split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select", "__getitem__"}
+    | {"expand", "expand_as", "broadcast_to", "unfold", "diagonal", "as_strided"}
+)
+_NAMES = {"__getitem__": "slicing", "__get__": "transpose"}
+_VIEW_ERRORS = ("view size is not compatible", "Cannot view a tensor with shape")
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+
+
+def view_target(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...] | None:
+    """The shape that a view asks for; None for a view as another dtype."""
+    wanted = args[1:] or tuple(kwargs.values())
+    if name.endswith("_as"):
+        return tuple(wanted[0].shape)
+    sizes = wanted[0] if len(wanted) == 1 and isinstance(wanted[0], list | tuple) else wanted
+    return None if any(isinstance(size, torch.dtype) for size in sizes) else tuple(map(int, sizes))
+
+
+def is_view_error(error: BaseException) -> bool:
+    return any(text in str(cause) for cause in causes(error) for text in _VIEW_ERRORS)
+
+
+def untraced_view(error: BaseException) -> IllegalView:
+    return IllegalView(module=None, location=raised_at(error))
+
+
+class ViewTrace(TorchFunctionMode):
+    def __init__(self, paths: Mapping[nn.Module, str]) -> None:
+        super().__init__()
+        self._paths = paths
+        self._origins = WeakIdKeyDictionary()
+        self._refused: tuple[BaseException, IllegalView] | None = None
+        self._weighing: set[nn.Module] = set()
+        self.reshapes: Counter[nn.Module] = Counter()
+        """How many legal views and reshapes each module made, its children's included."""
+        self.attending: set[nn.Module] = set()
+        """Modules that were seen to compute attention: a fused kernel, or a softmax and then a matrix product."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            if name in VIEWS and (fault := self._illegal(args[0], view_target(name, args, kwargs))):
+                self._refused = (error, fault)
+            raise
+        if name in RESHAPES:
+            self.reshapes.update(running_modules())
+        elif "attention" in name or name in ("softmax", "matmul", "__matmul__", "bmm", "einsum"):
+            self._note_attention(name, args)
+        for output in tensors_in(result):
+            if _is_strided(output) and output not in self._origins:
+                inherited = None if name in _STRIDERS else next(filter(None, map(self.origin, tensors_in(args))), None)
+                self._origins[output] = inherited or StrideOrigin(_NAMES.get(name, name), caller())
+        return result
+
+    def origin(self, tensor: torch.Tensor) -> StrideOrigin | None:
+        return self._origins.get(tensor)
+
+    def behind(self, error: BaseException) -> IllegalView | None:
+        """The view that this exception comes from. One that the model caught itself is no fault."""
+        if self._refused and any(cause is self._refused[0] for cause in causes(error)):
+            return self._refused[1]
+        return None
+
+    def _illegal(self, tensor: torch.Tensor, target: tuple[int, ...] | None) -> IllegalView | None:
+        resolved = None if target is None else strides.resolve_shape(tensor.numel(), target)
+        if resolved is None or not strides.unmergeable(tensor.shape, tensor.stride(), resolved):
+            return None
+        module = next((self._paths[m] for m in running_modules() if m in self._paths), None)
+        return IllegalView(module, caller(), tuple(tensor.shape), tensor.stride(), resolved, self.origin(tensor))
+
+    def _note_attention(self, name: str, args: tuple[Any, ...]) -> None:
+        owner = next((m for m in running_modules() if next(m.parameters(), None) is not None), None)
+        if owner is None:
+            return
+        if name == "softmax" and args and args[0].ndim >= 3:
+            self._weighing.add(owner)
+        elif "attention" in name or (name != "softmax" and owner in self._weighing):
+            self.attending.add(owner)
+
+
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_contiguous()
