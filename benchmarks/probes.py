@@ -7,7 +7,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.rule_set import RuleSet
 from trainguard.findings import Skipped
 from trainguard.inspection.batch import batch_facts
 from trainguard.monitors.model_probes import Probing
@@ -27,7 +27,7 @@ def main(name: str = "distilbert/distilgpt2") -> None:
         trainer = Trainer(model, TrainingArguments(folder, report_to="none"))
         print(f"{name} on {model.device}, {torch.get_num_threads()} thread(s)")
         for label, ignore in (("all probes, first run", []), ("leaks alone", AXES), ("axes alone", LEAKS)):
-            probing = Probing(rehearsal_for(trainer), Judge(resolve(ignore=ignore), read_setup(trainer)))
+            probing = Probing(rehearsal_for(trainer), RuleSet(resolve(ignore=ignore), read_setup(trainer)))
             start, processor = time.perf_counter(), time.process_time()
             facts = list(probing.run(batch))
             seconds, processor = time.perf_counter() - start, time.process_time() - processor

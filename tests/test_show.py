@@ -8,7 +8,7 @@ import transformers
 from tests import kit
 from trainguard import cli
 from trainguard.facts.setup import TokenizerFacts
-from trainguard.inspection.token_decoder import Speller
+from trainguard.inspection.token_decoder import TokenDecoder
 
 ASSETS = Path(__file__).parents[1] / "examples/assets"
 COLLATORS = """
@@ -119,4 +119,4 @@ def test_tokens_spell_their_text_and_split_characters_are_joined():
     source = transformers.AutoTokenizer.from_pretrained(ASSETS / "tiny-causal")
     facts = TokenizerFacts(len(source), None, None, frozenset(), {}, frozenset(), source)
     text = "the lamp 灯 is lit\n"
-    assert "".join(t.text for t in Speller(facts).tokens(source.encode(text, add_special_tokens=False))) == text
+    assert "".join(t.text for t in TokenDecoder(facts).tokens(source.encode(text, add_special_tokens=False))) == text

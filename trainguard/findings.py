@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from trainguard.report_data import Exhibits
+from trainguard.report_data import ReportData
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]
@@ -64,7 +64,7 @@ class Report:
     _ended: bool = field(default=False, repr=False)
     _has_gap: bool = field(default=False, repr=False)
     _summary: dict[str, Any] = field(default_factory=dict, repr=False)
-    _exhibits: Exhibits = field(default_factory=Exhibits, repr=False, compare=False)
+    _data: ReportData = field(default_factory=ReportData, repr=False, compare=False)
 
     @property
     def verdict(self) -> Verdict:

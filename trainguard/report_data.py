@@ -1,4 +1,4 @@
-"""What a report shows beside its findings: rows token by token, their lengths, and the course of the run."""
+"""What a report shows beside its findings: rows token by token, their lengths, and the history of the loss."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class TokenRow:
 
 
 @dataclass
-class Exhibits:
+class ReportData:
     wanted_rows: int = 4
     abridged: bool = True
     """Whether long rows are shortened."""
@@ -52,6 +52,6 @@ class Exhibits:
     """The length at which the trainer cuts rows."""
     positions: int | None = None
     """The longest row that the model is made for."""
-    course: list[Point] = field(default_factory=list)
+    loss_history: list[Point] = field(default_factory=list)
     latest: Point | None = None
-    """The course is thinned out as it grows, and the step that ended a run must not be missing."""
+    """The history is thinned out as it grows, and the step that ended a run must not be missing."""

@@ -11,9 +11,9 @@ from transformers import Trainer
 import trainguard
 from tests import kit
 from trainguard import Finding, Report
-from trainguard.engine import reporter as ledger
+from trainguard.engine import reporter
 from trainguard.findings import Skipped
-from trainguard.monitors import samples as curator
+from trainguard.monitors import samples
 from trainguard.render import charts
 from trainguard.render.html_report import report_html
 from trainguard.report_data import Span, Token, TokenRow
@@ -37,7 +37,7 @@ def test_a_healthy_run_leaves_its_rows_curves_and_lengths(tmp_path):
     assert len(shown) == 4
     assert tokens_of(page, "masked") == [f"w{ids[0]}" for ids in shown]
     assert tokens_of(page, "trained") == [text for ids in shown for text in (*(f"w{i}" for i in ids[1:-1]), "</s>")]
-    assert report._exhibits.lengths == Counter(len(row["input_ids"]) for row in data)
+    assert report._data.lengths == Counter(len(row["input_ids"]) for row in data)
     assert [len(line.split()) for line in re.findall('<polyline points="(.*?)"', page)] == [4, 4]
     assert "trainguard: pass" in page
 
@@ -74,7 +74,7 @@ def test_the_row_that_a_finding_names_is_shown(tmp_path):
     assert f"train row {kit.only(report, 'double-bos').rows[0]} " in report_html(report)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(ledger, "report_html"), (curator.TokenRows, "of")])
+@pytest.mark.parametrize(("owner", "name"), [(reporter, "report_html"), (samples.TokenRows, "of")])
 def test_a_failure_to_draw_costs_the_run_nothing(tmp_path, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     (tmp_path / "_trainguard").mkdir()
@@ -100,7 +100,7 @@ def marked_up():
     finding = Finding(MARKUP, "error", MARKUP, MARKUP, location=MARKUP, split=MARKUP, evidence={MARKUP: [MARKUP]})
     report = Report([finding], [Skipped(MARKUP, MARKUP + "\u202e\x1b")], _summary={MARKUP: MARKUP})
     span = Span("trained", 0, (Token(MARKUP, (1,), MARKUP),))
-    report._exhibits.rows.append(TokenRow(MARKUP, {"trained": 1}, (span,), MARKUP))
+    report._data.rows.append(TokenRow(MARKUP, {"trained": 1}, (span,), MARKUP))
     return report_html(report)
 
 

@@ -15,12 +15,11 @@ from typing import Any, Literal
 
 from torch.utils.data import get_worker_info
 
-from trainguard.batches import repair
+from trainguard.batches import repair, rows_vs_batch
 from trainguard.batches import rows as row_tools
-from trainguard.batches import rows_vs_batch as supply
 from trainguard.compat.torch_.tensors import pin_memory
 from trainguard.compat.transformers_.columns import kept_by
-from trainguard.engine.errors import mishap
+from trainguard.engine.errors import internal_error
 from trainguard.facts.batch import BuildFailure, Column, RowWrite
 from trainguard.inspection.batch import measure, tensors_of
 from trainguard.inspection.randomness import RandomState, randomness_kept
@@ -38,7 +37,7 @@ def is_collating() -> bool:
 
 
 @dataclass(slots=True)
-class Parcel:
+class CollatedBatch:
     batch: Any = None
     rows: tuple[int, ...] = ()
     offsets: tuple[int, ...] = ()
@@ -46,7 +45,7 @@ class Parcel:
     facts: list[Any] = field(default_factory=list)
     error: BaseException | None = None
 
-    def pin_memory(self) -> "Parcel":
+    def pin_memory(self) -> "CollatedBatch":
         self.batch = pin_memory(self.batch)
         return self
 
@@ -65,13 +64,13 @@ class Request:
 
 
 class Collation:
-    """A collate function that returns a `Parcel`. It takes rows, or a `Request` for them."""
+    """A collate function that returns a `CollatedBatch`. It takes rows, or a `Request` for them."""
 
     def __init__(self, collate: Callable[[Any], Any], dataset: Any = None, *, first_pass: bool = True) -> None:
         self._collate, self._dataset = collate, dataset
         self._fresh_rows = _builds_rows_afresh(dataset)
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
-        self._wary = True
+        self._trace_writes = True
         # Saving the random state costs as much as all the checks, so it is done only for a collator that draws from it.
         self._draws = False
         self._replay_helps = True
@@ -79,11 +78,11 @@ class Collation:
         self._harmless: set[tuple[Any, bool]] = set()
         self._harmful: set[tuple[Any, bool]] = set()
 
-    def __call__(self, source: Any) -> Parcel:
+    def __call__(self, source: Any) -> CollatedBatch:
         request = source if type(source) is Request else None
-        parcel = Parcel(rows=_row_numbers(request.indices) if request else ())
-        log = WriteLog() if self._wary else None
-        state = RandomState() if self._wary or self._draws else None
+        parcel = CollatedBatch(rows=_row_numbers(request.indices) if request else ())
+        log = WriteLog() if self._trace_writes else None
+        state = RandomState() if self._trace_writes or self._draws else None
         stage: Literal["data set", "collator"] = "data set"
         rows = None
         self._built += 1
@@ -94,7 +93,7 @@ class Collation:
                 rows = request.read() if request else source
                 stage = "collator"
                 if opening and request is None and self._dataset is not None:
-                    parcel.facts += supply.worker_batch(rows, self._built - 1)
+                    parcel.facts += rows_vs_batch.worker_batch(rows, self._built - 1)
                 handout = None if self._fresh_rows or type(rows) is not list else row_tools.Handout(rows)
                 parcel.batch = self._collate(handout.copies if handout else rows)
         except Exception as error:
@@ -108,13 +107,13 @@ class Collation:
                 if opening and type(rows) is list and rows:
                     self._compare(parcel, rows)
             except Exception as error:
-                parcel.facts.append(mishap("batch", error))
+                parcel.facts.append(internal_error("batch", error))
         finally:
             _local.collating = False
         return parcel
 
     def _inspect(
-        self, parcel: Parcel, request: Request | None, rows: Any, log: WriteLog | None, state: RandomState | None
+        self, parcel: CollatedBatch, request: Request | None, rows: Any, log: WriteLog | None, state: RandomState | None
     ) -> None:
         self._draws = self._draws or (state is not None and state.has_moved())
         tensors = tensors_of(parcel.batch)
@@ -123,7 +122,7 @@ class Collation:
         if ids and len(parcel.rows) > 1 and ids.shape[:1] == (1,):
             parcel.offsets = _row_offsets(rows, ids.shape[-1])
         pairs = repair.aliased_pairs(tensors) or repair.damaged_pairs(tensors, columns)
-        self._wary = bool(log and any(overlap(w.target, t) for w in log.masking for t in _ids(tensors)))
+        self._trace_writes = bool(log and any(overlap(w.target, t) for w in log.masking for t in _ids(tensors)))
         if not pairs or not isinstance(parcel.batch, MutableMapping):
             return
 
@@ -144,18 +143,18 @@ class Collation:
             if outcome is None:
                 self._replay_helps = False
                 continue
-            self._wary = True
+            self._trace_writes = True
             parcel.facts.append(repair.alias_fact(labels_key, inputs_key, outcome, self._location, parcel.rows))
         parcel.columns = measure(tensors_of(parcel.batch))
 
-    def _compare(self, parcel: Parcel, rows: list[Any]) -> None:
+    def _compare(self, parcel: CollatedBatch, rows: list[Any]) -> None:
         kept = kept_by(self._collate)
         if self._built == 1:
-            parcel.facts += supply.dropped_columns(rows[0], kept, parcel.batch)
-        parcel.facts += supply.ignored_masks(rows, tensors_of(parcel.batch), kept, parcel.rows, self._location)
+            parcel.facts += rows_vs_batch.dropped_columns(rows[0], kept, parcel.batch)
+        parcel.facts += rows_vs_batch.ignored_masks(rows, tensors_of(parcel.batch), kept, parcel.rows, self._location)
 
     def _report_changes(
-        self, parcel: Parcel, request: Request | None, rows: Any, changes: list[tuple[int, Any | None, bool]]
+        self, parcel: CollatedBatch, request: Request | None, rows: Any, changes: list[tuple[int, Any | None, bool]]
     ) -> None:
         known = {change[1:] for change in changes}
         if known <= self._harmless:

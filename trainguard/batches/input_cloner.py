@@ -39,7 +39,7 @@ class _MaskingLine(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class InputShield:
+class InputCloner:
     def __init__(self, fallback_location: str | None, emit: Callable[[Alias], Any]) -> None:
         self._fallback, self._emit = fallback_location, emit
         self._location: str | None = None

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-from trainguard.batches.collate import Collation, Parcel, Request
+from trainguard.batches.collate import CollatedBatch, Collation, Request
 from trainguard.compat.torch_ import loader as compat
 from trainguard.facts.batch import BuildFailure
 from trainguard.inspection.source import describe, raised_at
@@ -24,7 +24,7 @@ class Delivery:
     """A batch as the trainer gets it. One that could not be built has an `error` instead."""
 
     batch: Any
-    parcels: list[Parcel]
+    parcels: list[CollatedBatch]
     error: BaseException | None = None
     regrouped: bool = False
     """Whether accelerate cut the batch out of the parcels, so that their measurements do not describe it."""
@@ -36,11 +36,11 @@ class Delivery:
         return tuple(rows[rank * share : (rank + 1) * share])
 
 
-class Feed:
+class LoaderTap:
     """Create it before the loader's iteration begins, then call `take` in place of `next`."""
 
     def __init__(self, loader: Any | None) -> None:
-        self._parcels: deque[Parcel] = deque()
+        self._parcels: deque[CollatedBatch] = deque()
         self._base = base = compat.base_loader(loader)
         self._width, self._unwanted = None, 0
         if base is None:
@@ -77,7 +77,7 @@ class Feed:
             if isinstance(reused := compat.persistent_iterator(self._base), _Opener):
                 reused.feed = None
 
-    def receive(self, parcel: Parcel) -> None:
+    def receive(self, parcel: CollatedBatch) -> None:
         if self._unwanted and parcel.error is None:
             self._unwanted -= 1
         else:
@@ -96,9 +96,9 @@ class Feed:
 class _Opener:
     """Stands in for a DataLoader's iterator."""
 
-    def __init__(self, iterator: Any, feed: Feed) -> None:
+    def __init__(self, iterator: Any, feed: LoaderTap) -> None:
         self._iterator = iterator
-        self.feed: Feed | None = feed
+        self.feed: LoaderTap | None = feed
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._iterator, name)
@@ -108,12 +108,12 @@ class _Opener:
 
     def __next__(self) -> Any:
         try:
-            parcel: Parcel = next(self._iterator)
+            parcel: CollatedBatch = next(self._iterator)
         except StopIteration:
             raise
         except Exception as error:
             failure = BuildFailure("data set", describe(error), raised_at(error, prefer_own=True))
-            parcel = Parcel(facts=[failure], error=error)
+            parcel = CollatedBatch(facts=[failure], error=error)
         if self.feed is not None:
             self.feed.receive(parcel)
         if parcel.error is None:

@@ -96,7 +96,7 @@ def shares_state(first: Any, second: Any) -> bool:
 
 
 def held_by(owner: Any, value: Any, depth: int = 5) -> bool:
-    """Whether a stream keeps the value in its attributes, rather than building it as it goes."""
+    """Whether a stream keeps the value in its attributes, rather than building it goes."""
     if owner is value or (isinstance(owner, torch.Tensor | np.ndarray) and _same_memory(owner, value)):
         return True
     if isinstance(owner, list | tuple):

@@ -8,7 +8,7 @@ import typer
 
 from trainguard import settings
 from trainguard.cli import output
-from trainguard.runtime import run_script as launching
+from trainguard.runtime import run_script
 from trainguard.runtime.autopatch import guard_every_trainer
 
 
@@ -29,11 +29,11 @@ def command(
     try:
         settings.resolve(ignore=ignored, on_error=on_error)
         settings.live_guard_enabled()
-        if reason := launching.missing(target, module=module):
+        if reason := run_script.missing(target, module=module):
             raise ValueError(reason)
     except ValueError as error:
         output.problem(str(error))
         raise typer.Exit(2) from None
     guard_every_trainer(ignore=ignored, on_error=on_error)
     # It is started outside the command line's parser, which would take its exceptions and Ctrl-C for its own.
-    return partial(launching.launch, target, arguments or [], module=module)
+    return partial(run_script.launch, target, arguments or [], module=module)

@@ -17,7 +17,7 @@ from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import finding_text
 from trainguard.render.tokens import rows_text
-from trainguard.report_data import Exhibits, TokenRow
+from trainguard.report_data import ReportData, TokenRow
 
 MAX_ROWS = 1000
 # Rows are padded to the longest of their batch, so the last batch that is shown has to be whole.
@@ -44,7 +44,7 @@ def command(
     """
     intake = Intake(ignore=_NOT_ABOUT_BATCHES)
     report = intake.report
-    report._exhibits = Exhibits(wanted_rows=rows, abridged=False)
+    report._data = ReportData(wanted_rows=rows, abridged=False)
     problem = "the job has no training batch of tokens to show"
     try:
         with output.stdout_reserved(), blaming("preflight", "the batches could not be built"):
@@ -65,12 +65,12 @@ def command(
         if not (isinstance(error, EmptyData | Reported) and report.verdict == "fail"):
             problem = str(error)
 
-    if report._exhibits.rows:
-        _print(report._exhibits.rows)
+    if report._data.rows:
+        _print(report._data.rows)
     for finding in report.findings:
         if finding.severity != "note":
             output.text(f"\n{finding_text(finding)}", stderr=True)
-    if not report._exhibits.rows:
+    if not report._data.rows:
         output.problem(problem)
         raise typer.Exit(2)
 

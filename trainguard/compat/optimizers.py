@@ -45,7 +45,7 @@ def rounds_to_nearest(optimizer: Any) -> bool:
     return str(type(innermost(optimizer)).step.__module__).startswith(_ROUND_TO_NEAREST)
 
 
-def clip_with_a_look(clip: Callable[[], Any], look: Callable[[Any, Any], None]) -> Any:
+def clip_with_norm_hook(clip: Callable[[], Any], look: Callable[[Any, Any], None]) -> Any:
     """Run `clip`, and call `look(parameters, norm)` after torch has the norm and before it scales the gradients.
 
     Needed while `clip_grad_norm_` multiplies every gradient by NaN when one is (torch 2.13).

@@ -9,15 +9,15 @@ from typing import Any
 _INHERITED = object()
 
 
-class Swaps:
+class Patcher:
     def __init__(self) -> None:
-        self._swaps: dict[tuple[Any, str], tuple[Any, Any]] = {}
+        self._patcher: dict[tuple[Any, str], tuple[Any, Any]] = {}
         self._is_on = True
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Route `owner.name(...)` through `around(original, ...)`, if there is such a function."""
         found = inspect.getattr_static(owner, name, None)
-        if found is None or (owner, name) in self._swaps:
+        if found is None or (owner, name) in self._patcher:
             return
         original = found.__func__ if isinstance(found, classmethod) else found
 
@@ -27,12 +27,12 @@ class Swaps:
             return around(original, *args, **kwargs) if self._is_on else original(*args, **kwargs)
 
         swapped = classmethod(wrapper) if isinstance(found, classmethod) else wrapper
-        self._swaps[owner, name] = vars(owner).get(name, _INHERITED), swapped
+        self._patcher[owner, name] = vars(owner).get(name, _INHERITED), swapped
         setattr(owner, name, swapped)
 
     def undo(self) -> None:
         self._is_on = False
-        for (owner, name), (previous, swapped) in self._swaps.items():
+        for (owner, name), (previous, swapped) in self._patcher.items():
             if vars(owner).get(name) is not swapped:
                 continue
             if previous is _INHERITED:
@@ -47,6 +47,6 @@ class Swaps:
             yield
         finally:
             self._is_on = True
-            for (owner, name), (previous, swapped) in self._swaps.items():
+            for (owner, name), (previous, swapped) in self._patcher.items():
                 if vars(owner).get(name, _INHERITED) is previous:
                     setattr(owner, name, swapped)

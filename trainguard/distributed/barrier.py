@@ -9,7 +9,7 @@ from trainguard.distributed.group import Ranks
 PATIENCE = timedelta(seconds=10)
 
 
-def all_come(ranks: Ranks, occasion: str) -> bool:
+def barrier_with_timeout(ranks: Ranks, occasion: str) -> bool:
     """Whether every rank calls this for the occasion in time. All that call get the same answer."""
     if ranks.size == 1:
         return False

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from trainguard.compat import parallelism
 from trainguard.distributed.checksums import batch_digest, text_digest
-from trainguard.distributed.invariants import Question, SameDataSet, SamePlan, SameWeights, discords
-from trainguard.engine.errors import mishap
+from trainguard.distributed.invariants import RankInvariant, SameDataSet, SamePlan, SameWeights, config_mismatches
+from trainguard.engine.errors import internal_error
 from trainguard.facts.batch import Batch
-from trainguard.facts.ranks import Discord, SharedBatch
+from trainguard.facts.ranks import ConfigMismatch, SharedBatch
 from trainguard.monitors import Run
 
 if TYPE_CHECKING:
@@ -25,18 +25,18 @@ ABSTAIN = -(2**63)
 OPENING_STEPS = 32
 """For how many steps batches are compared. A loader that is not split is not split from the start."""
 
-_QUESTIONS: tuple[type[Question], ...] = (SamePlan, SameDataSet, SameWeights)
+_INVARIANTS: tuple[type[RankInvariant], ...] = (SamePlan, SameDataSet, SameWeights)
 _BATCH_SLOTS = 4
-SLOTS = 2 * len(_QUESTIONS) + _BATCH_SLOTS
+SLOTS = 2 * len(_INVARIANTS) + _BATCH_SLOTS
 _PLACES = 1 << 24
 
 
-class Poll:
+class ConsistencyVote:
     """For runs of several ranks. Creating one is a collective."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard, self._ranks = guard, guard.ledger.ranks
-        self._questions: dict[type[Question], Any] = {}
+        self._invariants: dict[type[RankInvariant], Any] = {}
         self._turn, self._epoch, self._rows = -1, 0, 0
         self._peers: int | None = None
         self._compare_settings()
@@ -58,15 +58,15 @@ class Poll:
             }
             for rank, (on_error, ignore, severity) in enumerate(everyone)
         }
-        listening = self._ranks.vote([-self._ranks.rank if guard.judge.wants(Discord) else ABSTAIN])
-        for fact in discords(shown) if listening == [-self._ranks.rank] else ():
+        listening = self._ranks.vote([-self._ranks.rank if guard.judge.wants(ConfigMismatch) else ABSTAIN])
+        for fact in config_mismatches(shown) if listening == [-self._ranks.rank] else ():
             guard.feed(fact)
 
     def start(self, run: Run) -> None:
         guard = self._guard
-        for kind in _QUESTIONS:
+        for kind in _INVARIANTS:
             if guard.judge.readers(*kind.facts):
-                self._questions[kind] = self._safely(kind, kind, guard, run)
+                self._invariants[kind] = self._safely(kind, kind, guard, run)
         if guard.judge.wants(SharedBatch):
             with guard.contained("ranks-share-data"):
                 ddp = parallelism.ddp_around(run.model, run.accelerator)
@@ -78,35 +78,35 @@ class Poll:
         self._epoch += 1
 
     def backward(self) -> None:
-        if weights := self._questions.get(SameWeights):
+        if weights := self._invariants.get(SameWeights):
             weights.backward()
 
     def update(self) -> None:
-        if weights := self._questions.get(SameWeights):
+        if weights := self._invariants.get(SameWeights):
             weights.update()
 
-    def ballot(self, batch: Batch | None) -> list[int]:
+    def digests(self, batch: Batch | None) -> list[int]:
         """`SLOTS` values. `batch` is the first of the step."""
         if self._guard.split != "train":
             return [ABSTAIN] * SLOTS
         self._turn += 1
         slots: list[int] = []
-        for kind in _QUESTIONS:
-            question = self._questions.get(kind)
-            digest = question and self._safely(kind, question.digest, self._turn)
+        for kind in _INVARIANTS:
+            invariant = self._invariants.get(kind)
+            digest = invariant and self._safely(kind, invariant.digest, self._turn)
             slots += (ABSTAIN, ABSTAIN) if digest is None else (digest, -digest)
         return slots + self._batch_slots(batch)
 
     def count(self, outcome: list[int]) -> None:
         """Act on the vote. A collective where the ranks disagree, and then all of them raise or none."""
         self._count_batches(*outcome[-_BATCH_SLOTS:])
-        disputed = [kind for index, kind in enumerate(_QUESTIONS) if _differ(*outcome[2 * index : 2 * index + 2])]
+        disputed = [kind for index, kind in enumerate(_INVARIANTS) if _differ(*outcome[2 * index : 2 * index + 2])]
         for kind in disputed:
-            question = self._questions.get(kind)
-            everyone = self._ranks.exchange(question and self._safely(kind, question.details))
+            invariant = self._invariants.get(kind)
+            everyone = self._ranks.exchange(invariant and self._safely(kind, invariant.details))
             details = {rank: own for rank, own in enumerate(everyone) if own is not None}
-            if question is not None and self._ranks.rank in details:
-                facts = self._safely(kind, question.conclude, details) or ()
+            if invariant is not None and self._ranks.rank in details:
+                facts = self._safely(kind, invariant.conclude, details) or ()
                 for fact in facts if self._ranks.rank == min(details) else ():
                     self._guard.feed(fact)
         if disputed:
@@ -134,14 +134,14 @@ class Poll:
             ranks = tuple(place * self._peers for place in places)
             self._guard.feed(SharedBatch(self._epoch, self._turn, digest, self._rows, ranks))
 
-    def _safely(self, kind: type[Question], call: Callable[..., Any], *args: Any) -> Any | None:
-        """A question that fails on this rank is abstained from for good."""
+    def _safely(self, kind: type[RankInvariant], call: Callable[..., Any], *args: Any) -> Any | None:
+        """A invariant that fails on this rank is abstained from for good."""
         try:
             return call(*args)
         except Exception as error:
-            self._questions.pop(kind, None)
+            self._invariants.pop(kind, None)
             for rule in self._guard.judge.readers(*kind.facts):
-                self._guard.feed(mishap(rule, error))
+                self._guard.feed(internal_error(rule, error))
             return None
 
 

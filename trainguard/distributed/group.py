@@ -46,26 +46,26 @@ class Ranks:
 
     def _reduce(self, values: list[int], combine: Callable[..., torch.Tensor]) -> list[int]:
         self._calls += 1
-        ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
+        own = torch.tensor(values, dtype=torch.int64, device="cpu")
         if self.size == 2:
             # One message each way, from this thread. An all-reduce takes several, and wakes a worker thread for them.
-            other = torch.empty_like(ballot)
-            sent = dist.isend(ballot, 1 - self.rank, self._group)
+            other = torch.empty_like(own)
+            sent = dist.isend(own, 1 - self.rank, self._group)
             dist.recv(other, 1 - self.rank, self._group)
             sent.wait()  # type: ignore[union-attr]
-            return combine(ballot, other).tolist()
+            return combine(own, other).tolist()
         # Gloo reduces around a ring, one hop a rank. Up and down a binary tree, a rank talks to three others at most.
         children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
-        received = torch.empty_like(ballot)
+        received = torch.empty_like(own)
         for child in children:
             dist.recv(received, child, self._group)
-            ballot = combine(ballot, received)
+            own = combine(own, received)
         if self.rank > 0:
-            dist.send(ballot, (self.rank - 1) // 2, self._group)
-            dist.recv(ballot, (self.rank - 1) // 2, self._group)
+            dist.send(own, (self.rank - 1) // 2, self._group)
+            dist.recv(own, (self.rank - 1) // 2, self._group)
         for child in children:
-            dist.send(ballot, child, self._group)
-        return ballot.tolist()
+            dist.send(own, child, self._group)
+        return own.tolist()
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. Its cost grows with the number of ranks, so it is for news, not for every step."""

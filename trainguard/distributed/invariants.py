@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from trainguard.compat import parallelism
 from trainguard.compat.models import is_sharded
 from trainguard.distributed import checksums
-from trainguard.facts.ranks import Discord, DoubleSplit, Drift, UnjoinedDrift
+from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, UnjoinedDrift
 from trainguard.inspection.launch import read_plan
 from trainguard.monitors import Run
 
@@ -21,7 +21,7 @@ _FIRST_ROWS = 4
 _OPAQUE = "the data set's own code may split it by rank, which cannot be seen"
 
 
-def camps(values: Mapping[int, Any]) -> dict[Any, tuple[int, ...]]:
+def group_by_value(values: Mapping[int, Any]) -> dict[Any, tuple[int, ...]]:
     """The ranks by their value, the most common first."""
     ranks = defaultdict(list)
     for rank, value in values.items():
@@ -29,14 +29,14 @@ def camps(values: Mapping[int, Any]) -> dict[Any, tuple[int, ...]]:
     return {value: tuple(ranks[value]) for value in sorted(ranks, key=lambda value: -len(ranks[value]))}
 
 
-def discords(settings: Mapping[int, Mapping[str, Any]]) -> Iterator[Discord]:
+def config_mismatches(settings: Mapping[int, Mapping[str, Any]]) -> Iterator[ConfigMismatch]:
     for name in dict.fromkeys(name for own in settings.values() for name in own):
-        split = camps({rank: own[name] for rank, own in settings.items() if name in own})
+        split = group_by_value({rank: own[name] for rank, own in settings.items() if name in own})
         if len(split) > 1:
-            yield Discord(name, split)
+            yield ConfigMismatch(name, split)
 
 
-class Question:
+class RankInvariant:
     """Something on which all ranks should agree."""
 
     facts: ClassVar[tuple[type, ...]]
@@ -57,8 +57,8 @@ class Question:
         raise NotImplementedError
 
 
-class SamePlan(Question):
-    facts = (Discord,)
+class SamePlan(RankInvariant):
+    facts = (ConfigMismatch,)
 
     def digest(self, turn: int) -> int | None:
         return checksums.text_digest(self.details()) if turn == 0 else None
@@ -68,10 +68,10 @@ class SamePlan(Question):
         return read_plan(accelerator, trainer, parallelism.training_loader(accelerator, trainer))
 
     def conclude(self, details: Mapping[int, Any]) -> list[Any]:
-        return list(discords(details))
+        return list(config_mismatches(details))
 
 
-class SameDataSet(Question):
+class SameDataSet(RankInvariant):
     """accelerate's split is sound only if every rank hands it the whole data."""
 
     facts = (DoubleSplit,)
@@ -109,7 +109,7 @@ def _size(dataset: Any) -> int:
     return len(dataset) if hasattr(dataset, "__len__") else 0
 
 
-class SameWeights(Question):
+class SameWeights(RankInvariant):
     """Sums one share of the weights each turn, and answers with the previous turn's, which has arrived by then."""
 
     facts = (Drift, UnjoinedDrift)
@@ -172,6 +172,6 @@ class SameWeights(Question):
         if not differing:
             return []
         names = trained or differing
-        split = camps({rank: own[names[0]][0] for rank, own in details.items()})
+        split = group_by_value({rank: own[names[0]][0] for rank, own in details.items()})
         drift = Drift(tuple(names), len(first), tuple(split.values()), bool(trained))
         return [drift] if self._ddp is not None else [UnjoinedDrift(drift)] if trained else []

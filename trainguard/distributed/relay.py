@@ -10,8 +10,8 @@ from typing import Protocol
 
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import StallWatch
-from trainguard.distributed.store_channel import Mailbox, wait_until
-from trainguard.distributed.watchdog import Pulse
+from trainguard.distributed.store_channel import StoreChannel, wait_until
+from trainguard.distributed.watchdog import Watchdog
 from trainguard.engine.log import log_finding
 from trainguard.facts.ranks import Stall
 from trainguard.findings import Finding
@@ -32,10 +32,10 @@ class Desk(Protocol):
     def announce(self) -> None: ...
 
 
-class Courier:
+class FindingRelay:
     def __init__(self, ranks: Ranks, desk: Desk) -> None:
         self._ranks, self._desk = ranks, desk
-        self._mailbox, self._pulse = Mailbox(ranks.store, ranks.rank), Pulse(ranks.position)
+        self._channel, self._watchdog = StoreChannel(ranks.store, ranks.rank), Watchdog(ranks.position)
         self._stalls: StallWatch | None = None
         self._reading = threading.RLock()
         self._senders: set[int] = set()
@@ -50,16 +50,16 @@ class Courier:
             self._senders.clear()
         if self._stalls is not None:
             self._stalls.enter()
-        self._pulse.start(self._tick)
+        self._watchdog.start(self._tick)
 
     def close(self, *, ended: bool) -> None:
-        self._pulse.stop()
+        self._watchdog.stop()
         if ended and self._stalls is not None:  # After a failure the store may be down, and torch says so at length.
             self._stalls.leave()
 
     def watch_for_stalls(self, emit: Callable[[Stall], None]) -> None:
         if self._stalls is None:
-            stalls = StallWatch(self._ranks, self._pulse, emit)
+            stalls = StallWatch(self._ranks, self._watchdog, emit)
             stalls.enter()
             self._stalls = stalls
 
@@ -77,12 +77,12 @@ class Courier:
         if self._ranks.rank == 0:
             with suppress(RuntimeError):
                 if own:
-                    self._mailbox.post([])
-                    self._mailbox.sign()
+                    self._channel.post([])
+                    self._channel.sign()
                 self._read()
                 if self._desk.errors():
                     # The store may live in this process.
-                    wait_until(self._mailbox.all_signed, GATHER_SECONDS)
+                    wait_until(self._channel.all_signed, GATHER_SECONDS)
             self._desk.announce()
         answer = self._send(own) if own and self._ranks.rank != 0 else None
         number, errors = answer or self._last_answer()
@@ -94,16 +94,16 @@ class Courier:
 
     def _last_answer(self) -> tuple[int, list[Finding]]:
         with suppress(RuntimeError):
-            return self._mailbox.last_answer()
+            return self._channel.last_answer()
         return self._obeyed, []
 
     def _send(self, findings: list[Finding]) -> tuple[int, list[Finding]] | None:
         answer = None
         with suppress(RuntimeError):
-            number = self._mailbox.post(findings)
-            if wait_until(lambda: self._mailbox.last_answer()[0] >= number, PATIENCE_SECONDS):
-                answer = self._mailbox.last_answer()
-            self._mailbox.sign()
+            number = self._channel.post(findings)
+            if wait_until(lambda: self._channel.last_answer()[0] >= number, PATIENCE_SECONDS):
+                answer = self._channel.last_answer()
+            self._channel.sign()
         return answer
 
     def _read(self) -> None:
@@ -114,10 +114,10 @@ class Courier:
             if self._desk.errors():
                 wait_until(self._have_all_posted, GATHER_SECONDS)
             self._desk.announce()
-            self._mailbox.answer(self._desk.errors())
+            self._channel.answer(self._desk.errors())
 
     def _collect(self) -> bool:
-        posts = self._mailbox.unread()
+        posts = self._channel.unread()
         for rank, findings in posts:
             self._desk.receive(findings)
             if rank == 0 or any(finding.severity == "error" for finding in findings):
@@ -137,16 +137,16 @@ class Courier:
 
     def _leave_if_stranded(self) -> None:
         """No exception reaches a thread that waits in a collective, and a launcher kills only its own node's ranks."""
-        idle = self._pulse.idle
+        idle = self._watchdog.idle
         if idle < STUCK_SECONDS:
             self._next_look, self._over_since = STUCK_SECONDS, None
         elif (since := self._over_since) is not None:
-            if time.monotonic() - since > STUCK_SECONDS and not self._pulse.is_saving():
+            if time.monotonic() - since > STUCK_SECONDS and not self._watchdog.is_saving():
                 sys.stdout.flush()
                 sys.stderr.flush()
                 os._exit(1)
         elif idle >= self._next_look:
             self._next_look = idle + STUCK_SECONDS
-            number, errors = self._mailbox.last_answer()
+            number, errors = self._channel.last_answer()
             if errors and number > self._obeyed:
                 self._over_since = time.monotonic()

@@ -11,7 +11,7 @@ from typing import Any
 from trainguard.compat.torch_.distributed import default_timeout
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stacks import own_line, stack_lines
-from trainguard.distributed.watchdog import TICK_SECONDS, Pulse
+from trainguard.distributed.watchdog import TICK_SECONDS, Watchdog
 from trainguard.facts.ranks import Stall
 
 # Longer than a slow shard download or a restart of the loader's workers, and far from the default timeout of 30 min.
@@ -39,8 +39,8 @@ def stall_seconds() -> float:
 class StallWatch:
     """A rank that stands still says where. One of those that have stood for the whole time reads what all have said."""
 
-    def __init__(self, ranks: Ranks, pulse: Pulse, emit: Callable[[Stall], None]) -> None:
-        self._ranks, self._pulse, self._emit = ranks, pulse, emit
+    def __init__(self, ranks: Ranks, watchdog: Watchdog, emit: Callable[[Stall], None]) -> None:
+        self._ranks, self._watchdog, self._emit = ranks, watchdog, emit
         self._timeout = default_timeout().total_seconds()
         self._seconds = stall_seconds()
         self._said: tuple[int, int, bool] | None = None
@@ -56,27 +56,27 @@ class StallWatch:
             self._say(excused=True)
 
     def tick(self) -> None:
-        pulse = self._pulse
-        quarters = int(4 * pulse.idle / self._seconds)
+        watchdog = self._watchdog
+        quarters = int(4 * watchdog.idle / self._seconds)
         if quarters < 2:
             if self._said is not None:
                 self._said = None
                 self._say()
             return
-        if pulse.is_saving():
+        if watchdog.is_saving():
             self._saved = time.monotonic()
         excused = time.monotonic() - self._saved < self._seconds / 2
-        if self._said != (state := (pulse.position, quarters, excused)):
+        if self._said != (state := (watchdog.position, quarters, excused)):
             self._said = state
-            frames = pulse.frames()
+            frames = watchdog.frames()
             self._say(excused=excused, stack=stack_lines(frames), location=own_line(frames))
-        if quarters >= 4 and self._asked != (turn := (pulse.position, quarters // 2)):
+        if quarters >= 4 and self._asked != (turn := (watchdog.position, quarters // 2)):
             self._asked = turn
             if self._is_first(f"ask/{turn}"):
                 self._inquire()
 
     def _say(self, **state: Any) -> None:
-        self._ranks.store.set(f"at/{self._ranks.rank}", json.dumps({"position": self._pulse.position, **state}))
+        self._ranks.store.set(f"at/{self._ranks.rank}", json.dumps({"position": self._watchdog.position, **state}))
 
     def _is_first(self, matter: str) -> bool:
         return bool(self._ranks.store.add(matter, 1) == 1)
@@ -91,7 +91,7 @@ class StallWatch:
         state = last[min(last)]
         if self._is_first(f"told/{state['position']}/{min(last)}"):
             stack = tuple(state.get("stack", ()))
-            self._emit(Stall(tuple(last), waiting, self._pulse.idle, self._timeout, stack, state.get("location")))
+            self._emit(Stall(tuple(last), waiting, self._watchdog.idle, self._timeout, stack, state.get("location")))
 
     def _last(self) -> tuple[dict[int, Any], int]:
         """The ranks that are furthest behind this one with no excuse, and how many are ahead of them."""
@@ -99,7 +99,7 @@ class StallWatch:
         if not store.check(keys):
             return {}, 0  # Some rank has not begun this run.
         states = [json.loads(text) for text in store.multi_get(keys)]
-        behind = {rank: state for rank, state in enumerate(states) if state["position"] < self._pulse.position}
+        behind = {rank: state for rank, state in enumerate(states) if state["position"] < self._watchdog.position}
         if not behind or any(state.get("excused") for state in behind.values()):
             return {}, 0
         # A rank that does not answer has an old position. Of those that do, all but the last may be waiting too.

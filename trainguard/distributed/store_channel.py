@@ -22,7 +22,7 @@ def wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     return met
 
 
-class Mailbox:
+class StoreChannel:
     def __init__(self, store: Any, rank: int) -> None:
         self._store, self._rank = store, rank
         self._read = 0

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from trainguard.compat.torch_ import collectives
 from trainguard.compat.torch_.collectives import RawBuffer
-from trainguard.engine.errors import mishap
+from trainguard.engine.errors import internal_error
 from trainguard.facts.layout import Harm, StridedBuffer, UnjudgedBuffer
 from trainguard.inspection.source import place
 
@@ -51,7 +51,7 @@ class CollectiveWatch:
             try:
                 fact = self._inspect(collective, group, args, frame)
             except Exception as error:
-                fact = mishap("noncontiguous-collective", error)
+                fact = internal_error("noncontiguous-collective", error)
             if fact is not None:
                 self._emit(fact)
             try:

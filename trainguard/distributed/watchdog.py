@@ -12,7 +12,7 @@ from trainguard.distributed.stacks import frames_of
 TICK_SECONDS = 0.2
 
 
-class Pulse:
+class Watchdog:
     """The training thread does nothing for it: progress is read from the backends' own counts of collectives."""
 
     def __init__(self, count: Callable[[], int]) -> None:

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.rule_set import RuleSet
 from trainguard.findings import Finding, TrainGuardError
 
 
-def is_fatal(judge: Judge, fact: Any) -> bool:
+def is_fatal(judge: RuleSet, fact: Any) -> bool:
     levels = (result.severity for result in judge(fact) if isinstance(result, Finding))
     return judge.settings.on_error == "raise" and "error" in levels
 
 
-def unplaced_findings(judge: Judge, error: TrainGuardError) -> list[Finding]:
+def unplaced_findings(judge: RuleSet, error: TrainGuardError) -> list[Finding]:
     """Those that a helper raised. The ledger's own findings have a step or a split."""
     settings = judge.settings
     return [

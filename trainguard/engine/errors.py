@@ -7,15 +7,15 @@ from trainguard.render.text import describe
 
 
 @dataclass(frozen=True)
-class Mishap:
+class InternalError:
     """An exception inside trainguard, on its way to becoming a `skipped` entry."""
 
     rule: str
     reason: str
 
 
-def mishap(rule: str, error: Exception) -> Mishap:
+def internal_error(rule: str, error: Exception) -> InternalError:
     """The test suite sets TRAINGUARD_RERAISE, so that no bug hides behind this."""
     if os.environ.get("TRAINGUARD_RERAISE") == "1":
         raise error
-    return Mishap(rule, f"trainguard itself failed: {describe(error)}")
+    return InternalError(rule, f"trainguard itself failed: {describe(error)}")

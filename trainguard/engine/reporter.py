@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainguard.distributed.group import Ranks, exit_without_traceback
-from trainguard.distributed.relay import Courier
-from trainguard.engine.errors import Mishap, mishap
+from trainguard.distributed.relay import FindingRelay
+from trainguard.engine.errors import InternalError, internal_error
 from trainguard.engine.folding import fold, key
 from trainguard.engine.log import log_finding, logger
-from trainguard.engine.rule_set import Judge, Result
+from trainguard.engine.rule_set import Result, RuleSet
 from trainguard.facts.ranks import Stall
 from trainguard.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
 from trainguard.render.html_report import report_html
@@ -24,7 +24,7 @@ from trainguard.render.text import describe, error_for
 _QUIET, _TALLY, _NEWS = range(3)
 
 
-class Ledger:
+class Reporter:
     def __init__(
         self,
         report: Report,
@@ -44,14 +44,14 @@ class Ledger:
         self._new: list[Finding] = []
         self._fatal: list[Finding] = []
         self._lock = threading.RLock()
-        self._courier = Courier(ranks, self) if ranks.size > 1 else None
+        self._relay = FindingRelay(ranks, self) if ranks.size > 1 else None
 
     @property
-    def doomed(self) -> bool:
+    def has_fatal_finding(self) -> bool:
         return bool(self._fatal)
 
     @property
-    def has_news(self) -> bool:
+    def has_new_findings(self) -> bool:
         return bool(self._new or self._fatal)
 
     def add(self, results: Iterable[Result], step: int | None, split: str | None) -> None:
@@ -65,8 +65,8 @@ class Ledger:
             else:
                 self.skip(result)
 
-    def skip(self, entry: Skipped | Mishap) -> None:
-        gap = isinstance(entry, Mishap)
+    def skip(self, entry: Skipped | InternalError) -> None:
+        gap = isinstance(entry, InternalError)
         if skip(self.report, entry.rule, entry.reason, gap=gap):
             skip(self._unsent, entry.rule, entry.reason, gap=gap)
             if gap:
@@ -75,7 +75,7 @@ class Ledger:
     def settle(self, *ballot: int, cause: BaseException | None = None, final: bool = False) -> list[int]:
         """A collective: every rank raises, or none. Returns the largest of each value in `ballot` over the ranks."""
         unsent = self._unsent.findings or self._unsent.skipped
-        wish = _NEWS if self.has_news or (final and unsent) else _TALLY if final else _QUIET
+        wish = _NEWS if self.has_new_findings or (final and unsent) else _TALLY if final else _QUIET
         try:
             news, *outcome = self.ranks.vote([wish, *ballot])
             if news == _QUIET:
@@ -97,19 +97,19 @@ class Ledger:
 
     def abandon(self, cause: BaseException | None) -> None:
         """Raise for any error of this rank or posted by another, although the others may be in some collective."""
-        if self._courier is None:
+        if self._relay is None:
             self.announce()
         else:
             own, self._unsent.findings = self._unsent.findings, []
-            errors = self._courier.conclude(own)
+            errors = self._relay.conclude(own)
             if self.ranks.rank != 0:
                 self._adopt(errors)
         if self._fatal:
             self._stop(cause)
 
-    def watch_for_stalls(self, judge: Judge, occasion: Callable[[], tuple[int | None, str | None]]) -> None:
+    def watch_for_stalls(self, judge: RuleSet, occasion: Callable[[], tuple[int | None, str | None]]) -> None:
         """From now on, while the ledger is open. `occasion` gives the step and the split."""
-        if (courier := self._courier) is None or not judge.wants(Stall):
+        if (courier := self._relay) is None or not judge.wants(Stall):
             return
 
         def emit(stall: Stall) -> None:
@@ -127,12 +127,12 @@ class Ledger:
         if self._page is not None:
             with suppress(OSError):
                 self._page.unlink()  # If this run is killed, an earlier one's page must not pass for its own.
-        if self._courier is not None:
-            self._courier.open()
+        if self._relay is not None:
+            self._relay.open()
 
     def close(self, *, ended: bool) -> None:
-        if self._courier is not None:
-            self._courier.close(ended=ended)
+        if self._relay is not None:
+            self._relay.close(ended=ended)
         set_ended(self.report, ended)
         self.save()
         self._save_page()
@@ -154,9 +154,9 @@ class Ledger:
             with self._lock:
                 write_atomically(self.folder / "report.json", report_json(self.report))
         except OSError as error:
-            self.skip(Mishap("report", f"{self.folder} cannot be written: {error.strerror or error}"))
+            self.skip(InternalError("report", f"{self.folder} cannot be written: {error.strerror or error}"))
         except Exception as error:
-            self.skip(mishap("report", error))
+            self.skip(internal_error("report", error))
 
     def receive(self, findings: list[Finding]) -> None:
         """Take in what was found on another rank, or in another thread."""
@@ -216,7 +216,7 @@ class Ledger:
                 if self._on_finding is not None:
                     self._on_finding(finding)
             except Exception as error:
-                self.skip(Mishap("on_finding", f"it raised {error!r}"))
+                self.skip(InternalError("on_finding", f"it raised {error!r}"))
 
     def _stop(self, cause: BaseException | None) -> NoReturn:
         fatal, self._fatal = self._fatal, []

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trainguard.engine.errors import Mishap, mishap
+from trainguard.engine.errors import InternalError, internal_error
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Skipped
 from trainguard.rules.catalogue import catalogue
 from trainguard.rules.protocol import Check
 from trainguard.settings import Settings
 
-Result = Finding | Skipped | Mishap
+Result = Finding | Skipped | InternalError
 
 
-class Judge:
+class RuleSet:
     def __init__(self, settings: Settings, setup: Setup) -> None:
         self.settings, self.setup = settings, setup
         self._checks: dict[type, list[tuple[str, Check, tuple[Any, ...]]]] = defaultdict(list)
@@ -35,7 +35,7 @@ class Judge:
         return list(dict.fromkeys(entry[0] for fact_type in fact_types for entry in self._checks.get(fact_type, ())))
 
     def __call__(self, fact: Any) -> Iterator[Result]:
-        if isinstance(fact, Mishap | Skipped):
+        if isinstance(fact, InternalError | Skipped):
             yield fact
         for rule, check, state in self._checks.get(type(fact), ()):
             try:
@@ -43,4 +43,4 @@ class Judge:
                     level = self.settings.severity.get(rule)
                     yield replace(result, severity=level) if level and isinstance(result, Finding) else result
             except Exception as error:
-                yield mishap(rule, error)
+                yield internal_error(rule, error)

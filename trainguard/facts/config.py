@@ -38,7 +38,7 @@ class WrongEncoding:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class ConfigValues:
     """One file's settings. Nested keys are dotted."""
 
     values: Mapping[str, Any] = field(default_factory=dict)
@@ -55,8 +55,8 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Recipe:
-    training: Sheet
-    launch: Sheet = field(default_factory=Sheet)
-    deepspeed: Sheet = field(default_factory=Sheet)
+    training: ConfigValues
+    launch: ConfigValues = field(default_factory=ConfigValues)
+    deepspeed: ConfigValues = field(default_factory=ConfigValues)
     processes: int | None = None
     """None where no launch settings say."""

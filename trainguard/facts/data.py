@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Flaw:
+class FileProblem:
     """Something in a data file, in the user's terms."""
 
     location: str | None
@@ -19,14 +19,14 @@ class Flaw:
 class Unreadable:
     """The loader raised, and this is why."""
 
-    flaw: Flaw
+    problem: FileProblem
 
 
 @dataclass(frozen=True)
 class Misread:
     """The loader did not raise, and gave something else than the file's author meant."""
 
-    flaw: Flaw
+    problem: FileProblem
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Truncation:
 
 
 @dataclass(frozen=True)
-class ChatMisfit:
+class ChatMismatch:
     """Messages that the chat template does not render as what they are."""
 
     effect: Literal["rejected", "dropped", "unread", "copied"]

@@ -9,7 +9,7 @@ IndexKind = Literal["token", "position", "token type", "label"]
 
 
 @dataclass(frozen=True)
-class Overrun:
+class IndexOutOfRange:
     """An index beyond the table or the head that it selects from."""
 
     kind: IndexKind

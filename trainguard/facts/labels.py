@@ -10,7 +10,7 @@ from trainguard.facts.batch import Batch
 
 
 @dataclass
-class Lesson:
+class Supervision:
     """The token rows of a training batch, and which of their tokens the loss asks for."""
 
     batch: Batch
@@ -49,7 +49,7 @@ class Alignment:
 
 @dataclass(frozen=True)
 class AllDataSeen:
-    """Every training row has been part of a `Lesson`."""
+    """Every training row has been part of a `Supervision`."""
 
 
 def run_length(flags: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ class Drift:
     names: tuple[str, ...]
     """In the model's order."""
     compared: int
-    camps: tuple[tuple[int, ...], ...]
+    groups: tuple[tuple[int, ...], ...]
     """The ranks that agree on the first of them, the largest group first."""
     trainable: bool
 
@@ -62,7 +62,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Discord:
+class ConfigMismatch:
     """A setting that differs between ranks."""
 
     name: str

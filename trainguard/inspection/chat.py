@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from trainguard.facts.data import ChatMisfit
+from trainguard.facts.data import ChatMismatch
 
 STREAM_ROWS = 1000
 MAX_TRIALS = 200
@@ -23,7 +23,7 @@ _MEANT = {
 Chat = list[dict[str, Any]]
 
 
-def read_misfits(dataset: Any, tokenizer: Any, template: str | None, text_column: str | None) -> list[ChatMisfit]:
+def read_mismatches(dataset: Any, tokenizer: Any, template: str | None, text_column: str | None) -> list[ChatMismatch]:
     """Nothing for rows that are not conversations, or without a template."""
     if not (template or getattr(tokenizer, "chat_template", None)):
         return []
@@ -38,15 +38,15 @@ def read_misfits(dataset: Any, tokenizer: Any, template: str | None, text_column
                 shown.add(("dropped", name))  # A template may leave out some turns by design, such as old reasoning.
             else:
                 found.setdefault((effect, name), (number, chat, cause))
-    misfits = []
+    mismatches = []
     for kind in ("rejected", "unread", "dropped", "copied"):
         if names := tuple(name for effect, name in found if effect == kind and (effect, name) not in shown):
             number, chat, cause = found[kind, names[0]]
             texts = frozenset(value for message in chat for value in message.values() if isinstance(value, str))
             meant = tuple(_MEANT.get(name.strip().lower(), "") for name in names)
             meant = meant if all(meant) and meant != names else ()
-            misfits.append(ChatMisfit(kind, names, number, texts, meant, cause, has_assistant))
-    return misfits
+            mismatches.append(ChatMismatch(kind, names, number, texts, meant, cause, has_assistant))
+    return mismatches
 
 
 def _shapes(dataset: Any) -> Iterator[tuple[int, Chat, dict[str, Any]]]:

@@ -9,52 +9,52 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import IGNORE, Batch
-from trainguard.facts.labels import Alignment, Lesson
+from trainguard.facts.labels import Alignment, Supervision
 from trainguard.facts.setup import ModelFacts
 
 _SHOWN_TOKENS = 6
 
 
-def read_inputs(batch: Batch) -> Lesson:
+def read_inputs(batch: Batch) -> Supervision:
     ids, mask = batch.columns.get("input_ids"), batch.columns.get("attention_mask")
     if ids is None or len(ids.shape) != 2 or ids.high is None:
-        return Lesson(batch, None, None)
+        return Supervision(batch, None, None)
     if mask is None or mask.shape != ids.shape:
-        return Lesson(batch, batch.array("input_ids"), None)
+        return Supervision(batch, batch.array("input_ids"), None)
     values = batch.values["attention_mask"].detach().cpu()
     # An additive mask is zero where tokens are visible.
     visible = values >= 0 if values.is_floating_point() and bool(values.min() < 0) else values != 0
-    return Lesson(batch, batch.array("input_ids"), visible.numpy())
+    return Supervision(batch, batch.array("input_ids"), visible.numpy())
 
 
-def from_labels(batch: Batch, model: ModelFacts, loss_shift: int | None = None) -> Lesson:
+def from_labels(batch: Batch, model: ModelFacts, loss_shift: int | None = None) -> Supervision:
     """For a loss that trains exactly the labels that are not -100."""
-    lesson = read_inputs(batch)
+    supervision = read_inputs(batch)
     key = "shift_labels" if "shift_labels" in batch.columns else "labels"
     if (column := batch.columns.get(key)) is None or column.high is None or len(column.shape) not in (1, 2):
-        return lesson
+        return supervision
     trained = batch.array(key) != IGNORE
     if trained.ndim == 1:
-        lesson.kind, lesson.trained = "rows", trained[:, None]
+        supervision.kind, supervision.trained = "rows", trained[:, None]
     elif model.encoder_decoder and model.vocabulary:
-        lesson.kind, lesson.trained = "seq2seq", trained
-    elif lesson.ids is None or lesson.ids.shape != trained.shape:
-        return lesson
+        supervision.kind, supervision.trained = "seq2seq", trained
+    elif supervision.ids is None or supervision.ids.shape != trained.shape:
+        return supervision
     elif not (model.causal or loss_shift):
-        lesson.kind, lesson.trained = "tokens", trained
+        supervision.kind, supervision.trained = "tokens", trained
     else:
         # A label belongs to the token at its own position, unless the collator has already shifted it.
         ahead = key == "shift_labels" or loss_shift == 0
-        lesson.kind, lesson.trained = "causal", _moved(trained, -1, False) if ahead else trained
-        lesson.trained[:, 0] = False
-    return lesson
+        supervision.kind, supervision.trained = "causal", _moved(trained, -1, False) if ahead else trained
+        supervision.trained[:, 0] = False
+    return supervision
 
 
-def from_targets(batch: Batch, targets: np.ndarray) -> Lesson:
+def from_targets(batch: Batch, targets: np.ndarray) -> Supervision:
     """For next-token targets that were measured."""
-    lesson = read_inputs(batch)
-    lesson.kind, lesson.trained = "causal", _moved(targets != IGNORE, -1, False)
-    return lesson
+    supervision = read_inputs(batch)
+    supervision.kind, supervision.trained = "causal", _moved(targets != IGNORE, -1, False)
+    return supervision
 
 
 def assumed_targets(batch: Batch) -> np.ndarray | None:

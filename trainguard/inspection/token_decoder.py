@@ -11,7 +11,7 @@ _LONGEST_CHARACTER = 4
 _LONG_REPEAT = 4
 
 
-class Speller:
+class TokenDecoder:
     def __init__(self, tokenizer: TokenizerFacts | None) -> None:
         self._tokenizer = tokenizer
         self._known: dict[int, str] = {}

@@ -11,12 +11,12 @@ from trainguard.compat.transformers_.trainer import Patches
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import LossScaling
 from trainguard.inspection.source import defined_at
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
 from trainguard.tracing.loss_scaling import ScalingTrace, reads_accumulation_count
 
 
-class Accumulating(Observer):
+class AccumulationMonitor(Monitor):
     facts = (LossScaling,)
 
     def setup(self) -> None:

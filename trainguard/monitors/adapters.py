@@ -10,14 +10,14 @@ from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.update import Freshness, FrozenTokens, SplitTie, UnmatchedTargets
 from trainguard.inspection.adapters import named_layer, split_tie, unmatched_targets
 from trainguard.inspection.untrained_rows import frozen_fresh_rows
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 # Many healthy models have reserved tokens that no data uses, so after the opening a live run is only sampled.
 OPENING_BATCHES = 64
 SAMPLED_EVERY = 16
 
 
-class Adaptation(Observer):
+class AdapterMonitor(Monitor):
     facts = (UnmatchedTargets, SplitTie, FrozenTokens)
 
     def setup(self) -> None:

@@ -21,7 +21,7 @@ class Run:
     trainer: Any | None
 
 
-class Observer:
+class Monitor:
     """Turns events into facts for `guard.feed`. One is made for each training run or preflight.
 
     Only the events that a subclass overrides are sent, and an exception in one turns the observer off. Findings are

@@ -4,10 +4,10 @@ from typing import Any
 
 from trainguard.distributed.strided_buffers import CollectiveWatch
 from trainguard.facts.layout import StridedBuffer
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class CollectiveBuffers(Observer):
+class CollectiveBuffers(Monitor):
     facts = (StridedBuffer,)
     _watch: CollectiveWatch | None = None
 
@@ -23,5 +23,5 @@ class CollectiveBuffers(Observer):
     def _emit(self, fact: Any) -> None:
         """The other ranks may be inside the collective, so a fault is not voted on."""
         self.guard.feed(fact)
-        if isinstance(fact, StridedBuffer) and self.guard.ledger.doomed:
+        if isinstance(fact, StridedBuffer) and self.guard.ledger.has_fatal_finding:
             self.guard.ledger.abandon(None)

@@ -12,11 +12,11 @@ from trainguard.inspection.checkpoint import compare, read_headers
 from trainguard.inspection.disk import disk_room, unwritable
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.source import defined_at, describe
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 from trainguard.probes.sandbox import attributes_kept
 
 
-class FirstSave(Observer):
+class FirstSave(Monitor):
     facts = (SaveFailure, DiskRoom)
 
     def preflight(self) -> None:
@@ -64,7 +64,7 @@ class FirstSave(Observer):
         self.guard.feed(SaveFailure(part, error, location, scheduled, self.guard.live))
 
 
-class Checkpoints(Observer):
+class Checkpoints(Monitor):
     facts = (Checkpoint,)
 
     def preflight(self) -> None:

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainguard.batches.collate import Parcel
+from trainguard.batches.collate import CollatedBatch
 from trainguard.compat.transformers_ import evaluating
 from trainguard.facts.batch import BuildFailure
 from trainguard.facts.run import BestMetric, EvalFailure
 from trainguard.findings import Finding
 from trainguard.inspection.source import describe, raised_at
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 from trainguard.probes.evaluation import NotRehearsedError, opening_batches, run_batches
 
 
-class FirstEvaluation(Observer):
+class FirstEvaluation(Monitor):
     facts = (EvalFailure, BestMetric)
 
     def setup(self) -> None:
@@ -57,7 +57,7 @@ class FirstEvaluation(Observer):
         adds = evaluating.trainer_adds_metrics(trainer)
         self.guard.feed(BestMetric(name, labelled, tuple(trainer.label_names), computes, adds))
 
-    def _run(self, trainer: Any, split: str, parcels: list[Parcel]) -> None:
+    def _run(self, trainer: Any, split: str, parcels: list[CollatedBatch]) -> None:
         guard, setup = self.guard, self.guard.judge.setup
         if not (guard.live or setup.custom_loss):
             return

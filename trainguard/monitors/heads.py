@@ -4,10 +4,10 @@ from trainguard.compat.models import unwrapped
 from trainguard.compat.torch_.tensor_parallel import planned_size
 from trainguard.facts.layout import Heads
 from trainguard.inspection.heads import read_heads
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class HeadCounts(Observer):
+class HeadCounts(Monitor):
     facts = (Heads,)
 
     def start(self) -> None:

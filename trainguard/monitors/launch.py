@@ -1,11 +1,11 @@
 """Compares the launch with the run, and tells the guard's poll of the ranks how the run goes."""
 
-from trainguard.facts.ranks import Discord, DoubleSplit, Drift, Launch, SharedBatch
+from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch
 from trainguard.inspection.launch import read_launch
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class Launching(Observer):
+class LaunchMonitor(Monitor):
     facts = (Launch,)
 
     def preflight(self) -> None:
@@ -15,10 +15,10 @@ class Launching(Observer):
         self.guard.feed(read_launch(self.run.accelerator, self.run.model, self.run.trainer))
 
 
-class Polling(Observer):
+class Polling(Monitor):
     """If it is off on a rank, that rank abstains."""
 
-    facts = (Discord, DoubleSplit, Drift, SharedBatch)
+    facts = (ConfigMismatch, DoubleSplit, Drift, SharedBatch)
 
     def preflight(self) -> None:
         self.guard.skip("ranks are compared only in a live run", DoubleSplit, Drift, SharedBatch)

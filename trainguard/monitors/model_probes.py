@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat.models import is_sharded
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.batch import Batch
 from trainguard.facts.layout import LatentView, Leak, Scramble
 from trainguard.findings import Skipped
@@ -18,7 +18,7 @@ from trainguard.probes.axes import probe_axes
 from trainguard.probes.confinement import Unprobeable, confined
 from trainguard.probes.probe_batch import ids_shape
 from trainguard.probes.sandbox import has_weights
-from trainguard.probes.tiny_model import small_twin
+from trainguard.probes.tiny_model import tiny_model
 from trainguard.probes.traced_pass import Rehearsal
 
 PATIENCE = 32
@@ -26,7 +26,7 @@ PATIENCE = 32
 
 
 class Probing:
-    def __init__(self, rehearsal: Rehearsal, judge: Judge) -> None:
+    def __init__(self, rehearsal: Rehearsal, judge: RuleSet) -> None:
         self._rehearsal, self._judge = rehearsal, judge
         self._open = {kind for kind in leaks.KINDS if judge.wants(kind)}
         self._blamed: set[str] = set()
@@ -66,7 +66,7 @@ class Probing:
     @cached_property
     def _subject(self) -> nn.Module | None:
         model = self._rehearsal.model
-        return model if has_weights(model) and not is_sharded(model) else small_twin(model)
+        return model if has_weights(model) and not is_sharded(model) else tiny_model(model)
 
     def _probe(self, batch: Batch, kinds: set[type[Leak]]) -> Iterator[Any]:
         rehearsal, subject = self._rehearsal, self._subject

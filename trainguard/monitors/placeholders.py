@@ -13,14 +13,14 @@ from trainguard.compat.models import is_sharded
 from trainguard.facts.batch import Batch
 from trainguard.facts.labels import ImageFailure
 from trainguard.inspection.source import causes, describe
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
 
 # Most models take a fixed number of tokens for each pixel, and need one pass. Those that tile images could need many.
 MOST_PASSES = 16
 
 
-class Placeholders(Observer):
+class Placeholders(Monitor):
     facts = (ImageFailure,)
 
     def setup(self) -> None:

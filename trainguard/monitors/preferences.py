@@ -7,7 +7,7 @@ import numpy as np
 from trainguard.compat.transformers_.columns import expected_columns
 from trainguard.facts.batch import Batch
 from trainguard.facts.labels import Pairs
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 # A share is known well enough from the opening batches and a sample of the rest.
 OPENING_BATCHES = 64
@@ -15,7 +15,7 @@ SAMPLED_EVERY = 16
 _SHOWN_TOKENS = 8
 
 
-class Preferences(Observer):
+class Preferences(Monitor):
     facts = (Pairs,)
 
     def setup(self) -> None:

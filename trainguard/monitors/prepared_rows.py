@@ -1,13 +1,13 @@
 """What can still be said about a TRL trainer's rows once it has prepared them."""
 
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
-from trainguard.facts.data import ChatMisfit, Truncation
-from trainguard.inspection.chat import read_misfits
-from trainguard.monitors.base import Observer
+from trainguard.facts.data import ChatMismatch, Truncation
+from trainguard.inspection.chat import read_mismatches
+from trainguard.monitors.base import Monitor
 
 
-class PreparedRows(Observer):
-    facts = (Truncation, ChatMisfit)
+class PreparedRows(Monitor):
+    facts = (Truncation, ChatMismatch)
 
     def preflight(self) -> None:
         trainer = self.run.trainer
@@ -18,9 +18,11 @@ class PreparedRows(Observer):
         if length_limit(args, packing) is not None:
             self.guard.skip("the trainer has already cut its rows; check its script or its config", Truncation)
         if packing:
-            self.guard.skip("packed rows no longer have their messages; check the script or the config", ChatMisfit)
-        elif self.guard.judge.wants(ChatMisfit) and (columns := getattr(rows, "column_names", None)):
+            self.guard.skip("packed rows no longer have their messages; check the script or the config", ChatMismatch)
+        elif self.guard.judge.wants(ChatMismatch) and (columns := getattr(rows, "column_names", None)):
             if getattr(args, "dataset_text_field", None) in columns:
                 return  # The text may have been made from the messages, with no template.
-            for misfit in read_misfits(rows, trainer.processing_class, getattr(trainer, "chat_template", None), None):
-                self.guard.feed(misfit)
+            for mismatch in read_mismatches(
+                rows, trainer.processing_class, getattr(trainer, "chat_template", None), None
+            ):
+                self.guard.feed(mismatch)

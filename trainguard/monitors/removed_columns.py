@@ -3,15 +3,15 @@
 import sys
 from typing import Any
 
-from trainguard.batches import rows_vs_batch as supply
+from trainguard.batches import rows_vs_batch
 from trainguard.batches.collate import OPENING_BATCHES
 from trainguard.compat.transformers_.columns import expected_columns, trains_on_prompts
 from trainguard.facts.batch import Batch
 from trainguard.facts.labels import DroppedColumns, IgnoredMask
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class RemovedColumns(Observer):
+class RemovedColumns(Monitor):
     facts = (DroppedColumns, IgnoredMask)
 
     def setup(self) -> None:
@@ -32,14 +32,14 @@ class RemovedColumns(Observer):
         if not self._left:
             return
         if self._left == OPENING_BATCHES:
-            for dropped in supply.dropped_columns(self._table[0].to_pylist()[0], self._kept, inputs):
+            for dropped in rows_vs_batch.dropped_columns(self._table[0].to_pylist()[0], self._kept, inputs):
                 self.guard.feed(dropped)
-        masks = self._removed.intersection(supply.MASKS)
+        masks = self._removed.intersection(rows_vs_batch.MASKS)
         self._left = self._left - 1 if masks else 0
         if masks and batch.rows and max(batch.rows) < len(self._table):
             table = self._table[list(batch.rows)]
             wanted = {"input_ids", "attention_mask", "labels", *masks}
             rows = table.select([name for name in table.column_names if name in wanted]).to_pylist()
-            for fact in supply.ignored_masks(rows, batch.values, self._kept, batch.rows, None):
+            for fact in rows_vs_batch.ignored_masks(rows, batch.values, self._kept, batch.rows, None):
                 if fact.removed:
                     self.guard.feed(fact)

@@ -10,10 +10,10 @@ from trainguard.compat.transformers_.saving import adapter_configs, has_local_we
 from trainguard.facts.run import Resume
 from trainguard.inspection.checkpoint import compare, read_headers
 from trainguard.inspection.source import describe
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class Resumption(Observer):
+class ResumeMonitor(Monitor):
     facts = (Resume,)
 
     def preflight(self) -> None:

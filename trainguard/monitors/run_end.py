@@ -5,10 +5,10 @@ from typing import Any
 
 from trainguard.compat.transformers_.trainer import Patches
 from trainguard.facts.run import Ending
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class RunEnd(Observer):
+class RunEnd(Monitor):
     facts = (Ending,)
 
     def setup(self) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 from trainguard.compat import optimizers
 from trainguard.facts.update import RatePlan, ZeroRate
 from trainguard.inspection.gradients import top_rate
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 PLANNED_POINTS = 200
 
 
-class Scheduling(Observer):
+class ScheduleMonitor(Monitor):
     facts = (RatePlan, ZeroRate)
 
     def setup(self) -> None:

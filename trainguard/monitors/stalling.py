@@ -1,10 +1,10 @@
 """Has the ranks watched for one that stalls."""
 
 from trainguard.facts.ranks import Stall
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class Stalling(Observer):
+class Stalling(Monitor):
     facts = (Stall,)
 
     def start(self) -> None:

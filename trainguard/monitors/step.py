@@ -12,7 +12,7 @@ from trainguard.compat import optimizers
 from trainguard.compat.deepspeed_ import ZeroStep
 from trainguard.compat.models import is_sharded
 from trainguard.compat.transformers_.trainer import Patches
-from trainguard.distributed.barrier import all_come
+from trainguard.distributed.barrier import barrier_with_timeout
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import (
     GradientReach,
@@ -25,7 +25,7 @@ from trainguard.facts.update import (
     StepLoss,
 )
 from trainguard.inspection import gradients
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 from trainguard.monitors.history import History
 from trainguard.monitors.weights import WeightWatch, can_watch
 from trainguard.probes.nonfinite import fails_alone, forward_origin
@@ -34,15 +34,15 @@ OPENING_STEPS = 2
 _OF_WEIGHTS = (GradientReach, Movements, RoundedMovements)
 
 
-class Stepping(Observer):
+class StepMonitor(Monitor):
     """Makes the one read from the device that a step is allowed."""
 
     facts = (StepLoss, NonfiniteStep, SkippedSteps, OpeningLoss, *_OF_WEIGHTS)
 
     def setup(self) -> None:
         self.history = History()
-        self._exhibits = self.guard.ledger.report._exhibits
-        self._exhibits.course, self._exhibits.latest = self.history.points, None
+        self._data = self.guard.ledger.report._data
+        self._data.loss_history, self._data.latest = self.history.points, None
         self._patches = Patches()
         self._parameters: gradients.Named = []
         self._weights: WeightWatch | None = None
@@ -112,7 +112,7 @@ class Stepping(Observer):
         step, finite_norm = self.guard.step or 0, norm is None or isfinite(norm)
         self._rows = tuple(row for batch in self._batches for row in batch.rows)
         self._overflowed = not finite_norm
-        self._exhibits.latest = point = (step, loss, norm)
+        self._data.latest = point = (step, loss, norm)
         self.history.add(point)
         if isfinite(loss) and finite_norm:
             self.guard.feed(StepLoss(step, loss, self._rows))
@@ -162,11 +162,11 @@ class Stepping(Observer):
     def _before_zero_update(self) -> None:
         with self.guard.contained("nonfinite-update"):
             self.before_update()
-        if self.guard.ledger.doomed:
+        if self.guard.ledger.has_fatal_finding:
             self.guard.ledger.abandon(None)
 
     def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        norm = optimizers.clip_with_a_look(partial(original, *args, **kwargs), self._look)
+        norm = optimizers.clip_with_norm_hook(partial(original, *args, **kwargs), self._look)
         if self._reading is None and isinstance(norm, torch.Tensor) and self.run.trainer is not None:
             self._returned_norm = norm
         return norm
@@ -209,7 +209,7 @@ class Stepping(Observer):
         if norm is not None and not isfinite(norm):
             affected = self._affected()
             poisoned = bool(affected) or (isnan(norm) and (self._sharded or self._zero is not None))
-            together = poisoned and all_come(ledger.ranks, f"nonfinite/{self.guard.step}")
+            together = poisoned and barrier_with_timeout(ledger.ranks, f"nonfinite/{self.guard.step}")
         # A norm that overflows although each gradient is finite is of interest; gradients that were repaired are not.
         elif not suspects:
             return

@@ -10,11 +10,11 @@ from torch import nn
 from trainguard.compat.models import is_sharded
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import IGNORE, Batch
-from trainguard.facts.labels import Alignment, AllDataSeen, Lesson
+from trainguard.facts.labels import Alignment, AllDataSeen, Supervision
 from trainguard.inspection import supervision as read
 from trainguard.inspection.batch import batch_facts
-from trainguard.monitors.base import Observer
-from trainguard.monitors.samples import Curator
+from trainguard.monitors.base import Monitor
+from trainguard.monitors.samples import SampleCollector
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
 
 # Faults in labels come from code, so they show in most batches. After the opening a sample is enough.
@@ -28,8 +28,8 @@ _FEW_TARGETS = 8
 _MATCHED = 0.9
 
 
-class Teaching(Observer):
-    facts = (Lesson, Alignment)
+class SupervisionMonitor(Monitor):
+    facts = (Supervision, Alignment)
 
     def setup(self) -> None:
         setup = self.guard.judge.setup
@@ -40,7 +40,7 @@ class Teaching(Observer):
         self._seen = self._judged = 0
         self._waiting: dict[int, tuple[Batch, int]] = {}
         self._tap: tuple[read.TargetTap, Batch, int] | None = None
-        self._curator = Curator(self.guard.ledger.report, setup, live=self.guard.live)
+        self._curator = SampleCollector(self.guard.ledger.report, setup, live=self.guard.live)
 
     def batch(self, inputs: Any, batch: Batch) -> None:
         self._seen += 1
@@ -114,11 +114,11 @@ class Teaching(Observer):
     def _teach(self, batch: Batch, targets: np.ndarray | None, number: int) -> None:
         self._judged += 1
         findings = self.guard.ledger.report.findings
-        lesson, known = self._lesson(batch, targets), len(findings)
-        self.guard.feed(lesson)
-        self._curator.take(lesson, number, findings[known:])
+        supervision, known = self._lesson(batch, targets), len(findings)
+        self.guard.feed(supervision)
+        self._curator.take(supervision, number, findings[known:])
 
-    def _lesson(self, batch: Batch, targets: np.ndarray | None) -> Lesson:
+    def _lesson(self, batch: Batch, targets: np.ndarray | None) -> Supervision:
         if self._follows_labels:
             return read.from_labels(batch, self._model, self._loss_shift)
         if targets is not None and self._model.causal and read.align(batch, targets).matches[1] > _MATCHED:

@@ -1,4 +1,4 @@
-"""Lays the rows of a lesson out token by token."""
+"""Lays the rows of a supervision out token by token."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from trainguard.facts.batch import IGNORE, Batch, is_ids_key
-from trainguard.facts.labels import Lesson
+from trainguard.facts.labels import Supervision
 from trainguard.facts.setup import Setup
-from trainguard.inspection.token_decoder import Speller
+from trainguard.inspection.token_decoder import TokenDecoder
 from trainguard.probes.probe_batch import documents
 from trainguard.report_data import Role, Span, Token, TokenRow
 
@@ -17,53 +17,53 @@ from trainguard.report_data import Role, Span, Token, TokenRow
 _SPAN_END, _ROW_TOKENS = 160, 2048
 
 
-def places(lesson: Lesson) -> range:
-    """The data rows that a lesson has. A flattened batch is one."""
-    batch = lesson.batch
+def places(supervision: Supervision) -> range:
+    """The data rows that a supervision has. A flattened batch is one."""
+    batch = supervision.batch
     size = next((column.shape[0] for key, column in batch.columns.items() if _is_text(batch, key)), 0)
     return range(size // 2 if size == 2 * len(batch.rows) else size)
 
 
 class TokenRows:
     def __init__(self, setup: Setup, *, abridged: bool) -> None:
-        self._speller, self._abridged = Speller(setup.tokenizer), abridged
+        self._decoder, self._abridged = TokenDecoder(setup.tokenizer), abridged
         self._spells_labels = bool(setup.model.vocabulary)
 
-    def of(self, lesson: Lesson, place: int, number: int) -> Iterator[TokenRow]:
+    def of(self, supervision: Supervision, place: int, number: int) -> Iterator[TokenRow]:
         """Each sequence of one row of the `number`th batch: there are two for a pair, or for an encoder and decoder."""
-        batch = lesson.batch
-        title = f"batch {number}, {_row_name(batch, place, len(places(lesson)))}"
-        if lesson.ids is None:
+        batch = supervision.batch
+        title = f"batch {number}, {_row_name(batch, place, len(places(supervision)))}"
+        if supervision.ids is None:
             for key in batch.columns:
                 if is_ids_key(key) and _is_text(batch, key):
                     yield from self._other_column(batch, key, place, title)
-        elif len(lesson.ids) == 2 * len(batch.rows):
+        elif len(supervision.ids) == 2 * len(batch.rows):
             # Preference batches stack all chosen answers on all rejected ones.
-            yield self._inputs(lesson, place, f"{title}, chosen")
-            yield self._inputs(lesson, place + len(batch.rows), f"{title}, rejected")
+            yield self._inputs(supervision, place, f"{title}, chosen")
+            yield self._inputs(supervision, place + len(batch.rows), f"{title}, rejected")
         else:
-            yield self._inputs(lesson, place, f"{title}, encoder" if lesson.kind == "seq2seq" else title)
-        if lesson.kind == "seq2seq" and _is_text(batch, "labels"):
+            yield self._inputs(supervision, place, f"{title}, encoder" if supervision.kind == "seq2seq" else title)
+        if supervision.kind == "seq2seq" and _is_text(batch, "labels"):
             labels = batch.array("labels")[place]
             yield self._row(f"{title}, labels", labels, _roles(np.ones(len(labels), bool), labels != IGNORE))
 
-    def _inputs(self, lesson: Lesson, place: int, title: str) -> TokenRow:
-        assert lesson.ids is not None
-        batch, ids = lesson.batch, lesson.ids[place]
+    def _inputs(self, supervision: Supervision, place: int, title: str) -> TokenRow:
+        assert supervision.ids is not None
+        batch, ids = supervision.batch, supervision.ids[place]
         trained, targets, note = None, {}, ""
-        if lesson.kind in ("causal", "tokens") and lesson.trained is not None:
-            trained = lesson.trained[place]
+        if supervision.kind in ("causal", "tokens") and supervision.trained is not None:
+            trained = supervision.trained[place]
         elif (mask := _beside(batch, "completion_mask", "input_ids")) is not None:
             trained = mask[place] != 0
-        elif (column := batch.columns.get("labels")) is not None and column.shape == lesson.ids.shape[:1]:
+        elif (column := batch.columns.get("labels")) is not None and column.shape == supervision.ids.shape[:1]:
             note = f"label {batch.values['labels'][place].item():g}"
-        elif lesson.kind != "seq2seq":
+        elif supervision.kind != "seq2seq":
             note = "which tokens the loss trains is not known"
-        if lesson.kind == "tokens" and (labels := _beside(batch, "labels", "input_ids")) is not None:
-            spell = self._speller.text if self._spells_labels else str
+        if supervision.kind == "tokens" and (labels := _beside(batch, "labels", "input_ids")) is not None:
+            spell = self._decoder.text if self._spells_labels else str
             targets = {at: spell(label) for at, label in enumerate(labels[place].tolist()) if label != IGNORE}
-        document = documents(batch, lesson.real)[1][place]
-        return self._row(title, ids, _roles(lesson.real[place], trained), document, targets, note)
+        document = documents(batch, supervision.real)[1][place]
+        return self._row(title, ids, _roles(supervision.real[place], trained), document, targets, note)
 
     def _other_column(self, batch: Batch, key: str, place: int, title: str) -> Iterator[TokenRow]:
         if place < len(ids := batch.array(key)):
@@ -97,8 +97,8 @@ class TokenRows:
             first, last = self._tokens(ids[:_SPAN_END], start, targets), self._tokens(ids[tail:], start + tail, targets)
             return (*first, tail - _SPAN_END, *last)
         if start in targets:
-            return tuple(Token(self._speller.text(i), (i,), targets.get(at)) for at, i in enumerate(ids, start))
-        return tuple(self._speller.tokens(ids))
+            return tuple(Token(self._decoder.text(i), (i,), targets.get(at)) for at, i in enumerate(ids, start))
+        return tuple(self._decoder.tokens(ids))
 
 
 def _roles(real: np.ndarray, trained: np.ndarray | None) -> list[Role]:

@@ -10,7 +10,7 @@ from trainguard.compat.torch_.tensors import has_values, quiet_fakes
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import AllFrozen, LossCutOff, OptimizerGap
 from trainguard.inspection import trainable as read
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 from trainguard.probes.sandbox import copy_to, device_of, make_weights_fake, sandbox
 
 # Loss code often returns a constant of zero, or next to it, for a batch that has no targets.
@@ -19,7 +19,7 @@ _STAND_IN = 1e-6
 _FOLLOWED_PASSES = 16
 
 
-class Trainable(Observer):
+class Trainable(Monitor):
     facts = (AllFrozen, LossCutOff, OptimizerGap)
 
     def setup(self) -> None:

@@ -2,10 +2,10 @@
 
 from trainguard.facts.batch import Batch
 from trainguard.facts.moments import AtStart, AtStep
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class Moments(Observer):
+class UserRuleMonitor(Monitor):
     facts = (AtStart, AtStep)
     _latest: Batch | None = None
 

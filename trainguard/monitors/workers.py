@@ -11,10 +11,10 @@ from trainguard.batches.rows_vs_batch import worker_batch
 from trainguard.compat.torch_.loader import base_loader, unsharded
 from trainguard.facts.labels import WorkerBatch
 from trainguard.inspection.source import describe
-from trainguard.monitors.base import Observer
+from trainguard.monitors.base import Monitor
 
 
-class Workers(Observer):
+class Workers(Monitor):
     facts = (WorkerBatch,)
 
     def preflight(self) -> None:

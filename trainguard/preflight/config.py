@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat import config_keys
-from trainguard.facts.config import Sheet, WrongEncoding
+from trainguard.facts.config import ConfigValues, WrongEncoding
 from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_files.detect import load_dialect, recognise
 from trainguard.preflight.config_files.keys import review
@@ -40,7 +40,7 @@ def check_config(
     reader = f"`trl {name.removeprefix('trl-')}`" if is_trl else f"the {name} dialect"
     training = review(config, module.schemas(config), intake, reader=reader, passed_on=passed_on)
     if is_trl:
-        training = Sheet({**training.values, **config_keys.trl_defaults(training.values)}, training.places)
+        training = ConfigValues({**training.values, **config_keys.trl_defaults(training.values)}, training.places)
     recipe = read_recipe(config, training, launch, intake, launches=is_trl)
     intake.feed(recipe)
     summarise(report, "steps", step_size(recipe))
@@ -86,7 +86,7 @@ def _feed_encoding(config: Config, dialect: str, intake: Intake) -> None:
         intake.feed(WrongEncoding(shown, str(config.path), certain=dialect != "language-modeling"))
 
 
-def _sound_part(config: Config, training: Sheet, report: Report) -> Config:
+def _sound_part(config: Config, training: ConfigValues, report: Report) -> Config:
     """The config without what has been found wrong, so that the same run can check the model and the data."""
     for key in _SOURCES:
         if key in config.entries and key in training.values and key not in training.places:

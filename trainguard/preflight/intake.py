@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from trainguard.engine.errors import Mishap
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.errors import InternalError
+from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Report, record, skip
 from trainguard.settings import resolve
@@ -14,7 +14,7 @@ class Intake:
     def __init__(self, **settings: Any) -> None:
         self.settings = settings
         self.report = Report()
-        self._judge = Judge(resolve(**settings), Setup())
+        self._judge = RuleSet(resolve(**settings), Setup())
 
     def feed(self, fact: Any, split: str | None = None) -> None:
         """Judge a fact, or list a `Skipped`."""
@@ -22,7 +22,7 @@ class Intake:
             if isinstance(result, Finding):
                 record(self.report, replace(result, split=result.split or split))
             else:
-                skip(self.report, result.rule, result.reason, gap=isinstance(result, Mishap))
+                skip(self.report, result.rule, result.reason, gap=isinstance(result, InternalError))
 
     def wants(self, fact_type: type) -> bool:
         return self._judge.wants(fact_type)

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainguard.compat.patcher import Swaps
-from trainguard.compat.script_mode.devices import stay_on_the_host
-from trainguard.compat.script_mode.models import spare_the_machine
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.script_mode.devices import patch_device_moves
+from trainguard.compat.script_mode.models import patch_from_pretrained
 from trainguard.compat.script_mode.trainers import IdleTrainers
 from trainguard.findings import skip
 from trainguard.inspection.source import place, raised_at
@@ -31,7 +31,7 @@ class _Checked(BaseException):
 class ScriptRun:
     def __init__(self, target: str, intake: Intake, *, max_rows: int | None, load_weights: bool) -> None:
         self._target, self._intake, self._max_rows, self._load_weights = target, intake, max_rows, load_weights
-        self._swaps = Swaps()
+        self._patcher = Patcher()
         self._switched_off: list[str] = []
         self._reached_training = False
         self._failure: BaseException | None = None
@@ -39,11 +39,11 @@ class ScriptRun:
 
     def run(self, arguments: Sequence[str], *, module: bool) -> None:
         with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, ExitStack() as cleanup:
-            cleanup.callback(self._swaps.undo)
+            cleanup.callback(self._patcher.undo)
             trainers = IdleTrainers(Path(scratch), cleanup, self._switched_off, self._check)
-            trainers.install(self._swaps)
-            spare_the_machine(self._swaps, self._switched_off, weights=self._load_weights)
-            stay_on_the_host(self._swaps)
+            trainers.install(self._patcher)
+            patch_from_pretrained(self._patcher, self._switched_off, weights=self._load_weights)
+            patch_device_moves(self._patcher)
             try:
                 with watching_preparation(self._intake):
                     launch(self._target, arguments, module=module)
@@ -70,7 +70,7 @@ class ScriptRun:
                     settings["ignore"] = {*resolve(**settings).ignore, _PACKED_LEAK}
                     reason = "the script's attention kernel does not run in a check; the live guard judges it"
                     skip(self._intake.report, _PACKED_LEAK, reason)
-                with self._swaps.lifted():
+                with self._patcher.lifted():
                     check_into(self._intake.report, trainer, max_rows=self._max_rows, **settings)
             except BaseException as error:
                 self._failure = error

@@ -3,8 +3,8 @@
 from typing import Any
 
 from trainguard.distributed.group import Ranks
-from trainguard.engine.reporter import Ledger
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.reporter import Reporter
+from trainguard.engine.rule_set import RuleSet
 from trainguard.findings import Report, set_ended
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.monitors import Run
@@ -27,10 +27,10 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
 def check_into(report: Report, trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Report:
     """`check`, adding to what is already known about the job."""
     resolved = resolve(**settings)
-    ledger = Ledger(report, Ranks(alone=True), raises=False, speaks=False)
+    ledger = Reporter(report, Ranks(alone=True), raises=False, speaks=False)
     touched = (trainer, trainer.accelerator, trainer.data_collator, trainer.train_dataset)
     with randomness_kept(), attributes_kept(touched):
-        guard = Guard(Judge(resolved, read_setup(trainer)), ledger, rehearsal_for(trainer), live=False)
+        guard = Guard(RuleSet(resolved, read_setup(trainer)), ledger, rehearsal_for(trainer), live=False)
         guard.feed(guard.judge.setup)
         try:
             guard.observers.attach(Run(trainer.accelerator, trainer.model, trainer.optimizer, trainer))

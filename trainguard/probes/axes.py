@@ -17,7 +17,7 @@ from trainguard.findings import Skipped
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import caller, describe, running_modules
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
-from trainguard.probes.tiny_model import small_twin
+from trainguard.probes.tiny_model import tiny_model
 from trainguard.tracing.views import RESHAPES, ViewTrace
 
 RULE = "reshape-mixes-axes"
@@ -70,7 +70,7 @@ def probe_axes(model: nn.Module, batch: Batch, setup: Setup) -> list[Any]:
         (column.shape for key, column in batch.columns.items() if not is_labels_key(key) and column.shape), None
     )
     sizes = _free_primes(model, batch, setup)
-    subject = small_twin(model) if is_sharded(model) else model
+    subject = tiny_model(model) if is_sharded(model) else model
     if main is None or sizes is None or subject is None:
         return [Skipped(RULE, "no probe could be fitted to this model and batch")]
     rows, length, target = sizes
@@ -107,7 +107,7 @@ def _run(model: nn.Module, inputs: dict[str, Any], axes: dict[int, str]) -> tupl
     """On fake weights where real ones are absent or would cost more than the run's own step."""
     trace, error = _attempt(model, inputs, axes, fake=not has_weights(model) or _is_heavy(inputs))
     if error is not None and trace.behind(error) is None and not trace.scrambles:
-        if not has_weights(model) and (twin := small_twin(model)) is not None:
+        if not has_weights(model) and (twin := tiny_model(model)) is not None:
             return _attempt(twin, inputs, axes, fake=False)
         if has_weights(model) and _is_heavy(inputs):
             return _attempt(model, inputs, axes, fake=False)

@@ -17,7 +17,7 @@ from trainguard.compat.models import virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
 from trainguard.inspection.setup import token_tables
 from trainguard.probes.confinement import Unprobeable
-from trainguard.probes.probe_batch import Miniature
+from trainguard.probes.probe_batch import ProbeBatch
 from trainguard.probes.sandbox import copy_to, device_of, sandbox
 
 ROUNDING = 1e-5
@@ -49,7 +49,7 @@ class _Pass:
 class Dependence:
     """One pass of a miniature batch. Use it inside a sandbox and `plain_autograd`."""
 
-    def __init__(self, model: nn.Module, step: Step, batch: Miniature, owners: tuple[Any, ...], classes: int | None):
+    def __init__(self, model: nn.Module, step: Step, batch: ProbeBatch, owners: tuple[Any, ...], classes: int | None):
         self._model, self._step, self._batch, self._owners, self._classes = model, step, batch, owners, classes
         self._rows, self._width = batch.real.shape
         self.output_width = self._width if batch.targets is None else batch.targets.shape[1]

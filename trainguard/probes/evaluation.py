@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from trainguard.batches.collate import Collation, Parcel, Request
+from trainguard.batches.collate import CollatedBatch, Collation, Request
 from trainguard.compat.models import is_out_of_memory, is_sharded
 from trainguard.compat.transformers_ import evaluating
 from trainguard.facts.batch import Batch, BuildFailure
-from trainguard.facts.forward import Overrun
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.setup import Setup
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.setup import module_paths
@@ -18,8 +18,8 @@ from trainguard.inspection.source import describe, raised_at
 from trainguard.probes.sandbox import attributes_kept, has_weights
 from trainguard.probes.traced_pass import Rehearsal
 from trainguard.probes.user_state import IrreversibleError, user_state_kept
-from trainguard.tracing.bounds import Limits
-from trainguard.tracing.forward import Inquiry
+from trainguard.tracing.bounds import IndexBounds
+from trainguard.tracing.forward import ForwardTrace
 
 ROWS = 64
 """Faults of preparation show in the first rows, and decoding this many images or sounds takes about a second."""
@@ -29,7 +29,7 @@ class NotRehearsedError(Exception):
     """Says why."""
 
 
-def opening_batches(trainer: Any, dataset: Any) -> list[Parcel]:
+def opening_batches(trainer: Any, dataset: Any) -> list[CollatedBatch]:
     """They end with the first that cannot be built."""
     if evaluating.has_own_loader(trainer):
         raise NotRehearsedError("the trainer builds its own evaluation loader")
@@ -42,11 +42,11 @@ def opening_batches(trainer: Any, dataset: Any) -> list[Parcel]:
         raise NotRehearsedError(f"the collator or the evaluation data holds {error}, and cannot be put back") from None
 
 
-def _build(trainer: Any, dataset: Any) -> Iterator[Parcel]:
+def _build(trainer: Any, dataset: Any) -> Iterator[CollatedBatch]:
     try:
         dataset, collate = evaluating.loader_parts(trainer, dataset)
     except ValueError as error:
-        yield Parcel(facts=[BuildFailure("data set", describe(error), raised_at(error))], error=error)
+        yield CollatedBatch(facts=[BuildFailure("data set", describe(error), raised_at(error))], error=error)
         return
     collation, size, total = Collation(collate, dataset), trainer.args.eval_batch_size, len(dataset)
     if trainer.args.dataloader_drop_last:
@@ -60,21 +60,23 @@ def _build(trainer: Any, dataset: Any) -> Iterator[Parcel]:
 
 @dataclass(frozen=True)
 class Outcome:
-    overrun: Overrun | None = None
+    overrun: IndexOutOfRange | None = None
     error: Exception | None = None
     rows: tuple[int, ...] = ()
 
 
-def run_batches(trainer: Any, training: Rehearsal, setup: Setup, parcels: list[Parcel], *, real: bool) -> Outcome:
+def run_batches(
+    trainer: Any, training: Rehearsal, setup: Setup, parcels: list[CollatedBatch], *, real: bool
+) -> Outcome:
     """Run the first batch, and the first that looks out of range. Only with `real` may the true weights be used."""
     if is_sharded(training.model) or trainer.is_deepspeed_enabled:
         raise NotRehearsedError("a sharded model cannot be run on the side")
-    limits, suspected = Limits(setup), False
+    limits, suspected = IndexBounds(setup), False
     for place, parcel in enumerate(parcels):
         batch = batch_facts(parcel.batch, parcel.columns, parcel.rows, parcel.offsets)
         if not isinstance(parcel.batch, Mapping) or not batch.columns:
             raise NotRehearsedError("the evaluation batch is no mapping of tensors")
-        suspicious = not suspected and bool(limits.suspicions(batch))
+        suspicious = not suspected and bool(limits.candidates(batch))
         if suspicious or (place == 0 and evaluating.has_stock_step(trainer)):
             suspected |= suspicious and place > 0
             outcome = _run(
@@ -85,14 +87,14 @@ def run_batches(trainer: Any, training: Rehearsal, setup: Setup, parcels: list[P
     return Outcome()
 
 
-def _run(trainer: Any, training: Rehearsal, limits: Limits, inputs: Any, batch: Batch, *, fake: bool) -> Outcome:
-    overruns: list[Overrun] = []
+def _run(trainer: Any, training: Rehearsal, limits: IndexBounds, inputs: Any, batch: Batch, *, fake: bool) -> Outcome:
+    overruns: list[IndexOutOfRange] = []
     errors: list[Exception] = []
 
     def emit(fact: Any) -> bool:
-        if isinstance(fact, Overrun) and fact.proven:
+        if isinstance(fact, IndexOutOfRange) and fact.proven:
             overruns.append(fact)
-        return isinstance(fact, Overrun)
+        return isinstance(fact, IndexOutOfRange)
 
     def loss(model: Any, inputs: Any) -> Any:
         model.eval()
@@ -105,7 +107,7 @@ def _run(trainer: Any, training: Rehearsal, limits: Limits, inputs: Any, batch: 
             errors.append(error)
             raise
 
-    inquiry = Inquiry(limits, module_paths(training.model), batch, limits.suspicions(batch), emit)
+    inquiry = ForwardTrace(limits, module_paths(training.model), batch, limits.candidates(batch), emit)
     try:
         with user_state_kept(type(trainer).compute_loss, trainer.compute_loss_func):
             Rehearsal(training.model, loss, training.owners, training.distributed).attempt(

@@ -16,7 +16,7 @@ from trainguard.inspection.source import defined_at
 from trainguard.probes import probe_batch as cutting
 from trainguard.probes.confinement import Unprobeable, confined, frozen
 from trainguard.probes.dependence import Dependence, Positions, Step
-from trainguard.probes.probe_batch import Miniature
+from trainguard.probes.probe_batch import ProbeBatch
 from trainguard.probes.sandbox import sandbox
 
 KINDS: tuple[type[Leak], ...] = (RowLeak, FutureLeak, PackedLeak, PaddingLeak)
@@ -81,7 +81,7 @@ def _probe(
     owners: tuple[Any, ...],
     width: int,
 ) -> list[Leak]:
-    if (small := cutting.miniature(batch, setup.model, width)) is None:
+    if (small := cutting.probe_batch(batch, setup.model, width)) is None:
         raise Unprobeable("the batch holds no text")
     leaks = []
     with frozen(model), confined(model), sandbox(model, *owners), plain_autograd():
@@ -102,7 +102,7 @@ def _probe(
     return leaks
 
 
-def _real_in_row(small: Miniature, row: int) -> Positions:
+def _real_in_row(small: ProbeBatch, row: int) -> Positions:
     masks = [mask for mask in (small.real, small.targets) if mask is not None]
     return {mask.shape[1]: _only(mask, row) for mask in masks}
 
@@ -111,13 +111,13 @@ def _only(mask: torch.Tensor, row: int) -> torch.Tensor:
     return mask & (torch.arange(len(mask)) == row)[:, None]
 
 
-def _rows(small: Miniature) -> Iterator[Question]:
+def _rows(small: ProbeBatch) -> Iterator[Question]:
     if len(small.real) > 1:
         for row in (0, 1):
             yield _real_in_row(small, row), _real_in_row(small, 1 - row), {}
 
 
-def _future(small: Miniature, dependence: Dependence, batch: Batch) -> Iterator[Question]:
+def _future(small: ProbeBatch, dependence: Dependence, batch: Batch) -> Iterator[Question]:
     """Cuts a row after a position that is trained to predict the next token. Nothing may cross the cut backwards."""
     if not dependence.per_token:
         return
@@ -137,7 +137,7 @@ def _future(small: Miniature, dependence: Dependence, batch: Batch) -> Iterator[
             return
 
 
-def _predicting(small: Miniature, dependence: Dependence, batch: Batch) -> torch.Tensor:
+def _predicting(small: ProbeBatch, dependence: Dependence, batch: Batch) -> torch.Tensor:
     """The positions whose target is a later token of the input."""
     nowhere = torch.zeros_like(small.real)
     if not dependence.saw_the_ids:
@@ -156,7 +156,7 @@ def _predicting(small: Miniature, dependence: Dependence, batch: Batch) -> torch
     return trained.roll(offset - 1, 1)
 
 
-def _marked_as_seen(small: Miniature, row: int, cut: int) -> bool:
+def _marked_as_seen(small: ProbeBatch, row: int, cut: int) -> bool:
     """Whether the batch itself may let positions before the cut see those after it."""
     if small.visible is not None and small.visible[row, :cut, cut:][small.real[row, :cut]].any():
         return True
@@ -168,7 +168,7 @@ def _marked_as_seen(small: Miniature, row: int, cut: int) -> bool:
     return False
 
 
-def _documents(small: Miniature, dependence: Dependence) -> Iterator[Question]:
+def _documents(small: ProbeBatch, dependence: Dependence) -> Iterator[Question]:
     if small.second[0].any() and dependence.per_token and small.targets is None:
         width, mask = small.real.shape[1], small.inputs.get("attention_mask")
         flat_mask = mask is not None and mask.ndim == 2 and small.marked_by != "attention_mask"
@@ -176,7 +176,7 @@ def _documents(small: Miniature, dependence: Dependence) -> Iterator[Question]:
         yield {width: _only(small.second, 0)}, {width: _only(small.real & ~small.second, 0)}, details
 
 
-def _padding(small: Miniature) -> Iterator[Question]:
+def _padding(small: ProbeBatch) -> Iterator[Question]:
     row = len(small.real) - 1
     if not small.real[row].all():
         side = "right" if small.real[row, 0] else "left"

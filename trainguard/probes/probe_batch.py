@@ -18,7 +18,7 @@ _MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
 
 
 @dataclass(frozen=True)
-class Miniature:
+class ProbeBatch:
     inputs: dict[str, Any]
     real: torch.Tensor
     """(rows, width): not padding. If any row is padded, the last is."""
@@ -89,7 +89,7 @@ def label_offset(batch: Batch) -> int | None:
     return 0 if "completion_mask" in batch.columns and "labels" not in batch.columns else None
 
 
-def miniature(batch: Batch, model: ModelFacts, width: int = WIDTH) -> Miniature | None:
+def probe_batch(batch: Batch, model: ModelFacts, width: int = WIDTH) -> ProbeBatch | None:
     """At most two rows of at most `width` tokens. None if the batch has no row with text in it."""
     real = real_tokens(batch)
     marked_by, document = documents(batch, real)
@@ -134,7 +134,7 @@ def miniature(batch: Batch, model: ModelFacts, width: int = WIDTH) -> Miniature 
     if answer is not None:
         targets = inputs["labels"] != IGNORE if "labels" in inputs else torch.ones(answer.shape, dtype=torch.bool)
     visible = _visible(inputs.get("attention_mask"), kept_real.shape)
-    return Miniature(inputs, kept_real, second, marked_by, visible, targets)
+    return ProbeBatch(inputs, kept_real, second, marked_by, visible, targets)
 
 
 def _spread(positions: np.ndarray, count: int) -> np.ndarray:

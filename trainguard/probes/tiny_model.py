@@ -20,7 +20,7 @@ _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "d_ff",
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def small_twin(model: nn.Module) -> nn.Module | None:
+def tiny_model(model: nn.Module) -> nn.Module | None:
     """The same classes, vocabulary and attention implementation, with few and narrow layers and random weights.
 
     None if the model is not built from a config, or has modules that its config does not rebuild.

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from trainguard.batches.input_cloner import InputShield
+from trainguard.batches.input_cloner import InputCloner
 from trainguard.compat.models import is_sharded
 from trainguard.inspection.source import causes, describe
 from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
-from trainguard.tracing.forward import Inquiry
+from trainguard.tracing.forward import ForwardTrace
 
 
 class _Halt(BaseException):
@@ -34,8 +34,8 @@ class Rehearsal:
     """Set where all that follows it is a library's own loss, which is slow on fake tensors and needs no check."""
 
     def run(
-        self, inputs: Any, new_inquiry: Callable[[], Inquiry], shield: InputShield | None = None
-    ) -> tuple[Inquiry, str | None]:
+        self, inputs: Any, new_inquiry: Callable[[], ForwardTrace], shield: InputCloner | None = None
+    ) -> tuple[ForwardTrace, str | None]:
         """The inquiry that was carried out, and the reason if it came to no end."""
         inquiry, reason = new_inquiry(), "a sharded model cannot be run on the side"
         if not is_sharded(self.model):
@@ -47,7 +47,9 @@ class Rehearsal:
         inquiry.give_up()
         return inquiry, reason
 
-    def attempt(self, inputs: Any, inquiry: Inquiry, shield: InputShield | None, *, fake: bool) -> Exception | None:
+    def attempt(
+        self, inputs: Any, inquiry: ForwardTrace, shield: InputCloner | None, *, fake: bool
+    ) -> Exception | None:
         """One pass. Returns the exception if the model raised one that the inquiry cannot explain."""
         returned = False
 

@@ -10,7 +10,7 @@ from trainguard.render import charts, tokens
 from trainguard.render.html_page import PAGE
 from trainguard.render.json_report import plain, versions
 from trainguard.render.text import counted, figures_text, occasion, printable, skipped_by_reason, summary_line
-from trainguard.report_data import Exhibits
+from trainguard.report_data import ReportData
 
 MAX_EVIDENCE = 4000
 """Characters of one piece of evidence. The JSON report has all of it."""
@@ -18,16 +18,16 @@ MAX_EVIDENCE = 4000
 
 def report_html(report: Report) -> str:
     findings = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
-    exhibits = report._exhibits
+    data = report._data
     return _template().render(
         verdict=report.verdict,
         summary=summary_line(report).partition(": ")[2],
         findings=findings,
         figures={name: figures_text(value) for name, value in report._summary.items()},
-        rows=exhibits.rows,
-        roles=tokens.roles_in(exhibits.rows),
+        rows=data.rows,
+        roles=tokens.roles_in(data.rows),
         histograms=list(_histograms(report)),
-        curves=list(_curves(exhibits, findings)),
+        curves=list(_curves(data, findings)),
         skipped=skipped_by_reason(report),
         versions=versions(),
     )
@@ -56,19 +56,19 @@ def _evidence(value: Any) -> str:
 
 
 def _histograms(report: Report) -> Iterator[charts.Chart]:
-    exhibits = report._exhibits
+    data = report._data
     splits = {
         name: value for name, value in report._summary.items() if isinstance(value, dict) and "histogram" in value
     }
     for name, figures in splits.items():
-        limit, about_limit = _limit(figures["limit"], exhibits.positions, figures["lengths"]["max"])
+        limit, about_limit = _limit(figures["limit"], data.positions, figures["lengths"]["max"])
         edges, heights = figures["histogram"]["edges"], figures["histogram"]["rows"]
         cut = "" if figures["truncated"] is None else f" {figures['truncated']:.0%} of the rows are truncated."
         yield charts.histogram(name, f"{counted(int(sum(heights)), 'row')}. {about_limit}{cut}", edges, heights, limit)
-    if exhibits.lengths and not splits:
-        limit, about_limit = _limit(exhibits.limit, exhibits.positions, max(exhibits.lengths))
-        caption = f"{counted(exhibits.lengths.total(), 'row')} of the first batches, without padding. {about_limit}"
-        yield charts.histogram("train", caption, *charts.binned(exhibits.lengths, limit), limit)
+    if data.lengths and not splits:
+        limit, about_limit = _limit(data.limit, data.positions, max(data.lengths))
+        caption = f"{counted(data.lengths.total(), 'row')} of the first batches, without padding. {about_limit}"
+        yield charts.histogram("train", caption, *charts.binned(data.lengths, limit), limit)
 
 
 def _limit(cut: int | None, positions: int | None, longest: int) -> tuple[int | None, str]:
@@ -80,10 +80,10 @@ def _limit(cut: int | None, positions: int | None, longest: int) -> tuple[int | 
     return None, "No limit is known."
 
 
-def _curves(exhibits: Exhibits, findings: list[Finding]) -> Iterator[charts.Chart]:
-    course = list(exhibits.course)
-    if exhibits.latest is not None and (not course or course[-1][0] != exhibits.latest[0]):
-        course.append(exhibits.latest)
+def _curves(data: ReportData, findings: list[Finding]) -> Iterator[charts.Chart]:
+    course = list(data.loss_history)
+    if data.latest is not None and (not course or course[-1][0] != data.latest[0]):
+        course.append(data.latest)
     at_step: dict[int, list[int]] = {}
     for number, finding in enumerate(findings, 1):
         if finding.step is not None:

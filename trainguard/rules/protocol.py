@@ -6,8 +6,8 @@ each type of fact that it judges:
 
     RULE = Rule(__name__, __doc__, "error")
 
-    @RULE.on(Overrun)
-    def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding]:
+    @RULE.on(IndexOutOfRange)
+    def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding]:
         yield RULE.error("what is wrong", fix="what to do")
 
 A rule that must remember passes `state=SomeClass`; its functions then get one instance a run as a third argument.

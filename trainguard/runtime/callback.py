@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 from trainguard.compat.transformers_.trainer import calling_trainer, has_callback
 from trainguard.engine.log import logger
 from trainguard.findings import Finding, Report, skip
-from trainguard.runtime.trainer_hooks import TrainerGuard
+from trainguard.runtime.trainer_hooks import TrainerHooks
 from trainguard.settings import live_guard_enabled, resolve
 
 
@@ -30,7 +30,7 @@ class TrainGuardCallback(TrainerCallback):
     ) -> None:
         self._settings = resolve(on_error=on_error, ignore=ignore, severity=severity, rules=rules)
         self._enabled = live_guard_enabled()
-        self._wiring: TrainerGuard | None = None
+        self._wiring: TrainerHooks | None = None
         self._idle_report = Report()
         if not self._enabled:
             skip(self._idle_report, "all", "TRAINGUARD is off")
@@ -95,7 +95,7 @@ class TrainGuardCallback(TrainerCallback):
             guards = [c for c in trainer.callback_handler.callbacks if isinstance(c, TrainGuardCallback)]
             return has_callback(trainer, self) and guards[-1] is self
 
-        self._wiring = TrainerGuard(trainer, self._settings, self.on_finding, is_on)
+        self._wiring = TrainerHooks(trainer, self._settings, self.on_finding, is_on)
 
 
 def attach(trainer: Any, **settings: Any) -> TrainGuardCallback:

@@ -11,11 +11,11 @@ from torch import nn
 from trainguard.batches.collate import Collation, is_collating
 from trainguard.compat.models import unwrapped
 from trainguard.distributed.group import Ranks
-from trainguard.engine.errors import mishap
-from trainguard.engine.reporter import Ledger
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.errors import internal_error
+from trainguard.engine.reporter import Reporter
+from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.batch import Alias, Batch
-from trainguard.facts.forward import Overrun
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.moments import AtBatch
 from trainguard.facts.setup import ModelFacts, Setup
 from trainguard.findings import Report
@@ -23,8 +23,8 @@ from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.setup import find_tokenizer, module_paths, read_model, read_tokenizer
 from trainguard.probes.traced_pass import Rehearsal
 from trainguard.settings import live_guard_enabled, resolve
-from trainguard.tracing.bounds import Limits
-from trainguard.tracing.forward import Inquiry
+from trainguard.tracing.bounds import IndexBounds
+from trainguard.tracing.forward import ForwardTrace
 
 
 class GuardedCollator:
@@ -45,7 +45,7 @@ class GuardedCollator:
             _enabled=live_guard_enabled(),
             _settings=resolve(**settings),
             _setup=Setup(facts, read_tokenizer(find_tokenizer(tokenizer, collator))),
-            _limits=Limits(Setup(facts)),
+            _limits=IndexBounds(Setup(facts)),
             _collation=Collation(collator),
             _judge=None,
             _ledger=None,
@@ -58,16 +58,16 @@ class GuardedCollator:
             return self.__wrapped__(rows)
         parcel = self._collation(rows)
         if self._judge is None:
-            ledger = Ledger(Report(), Ranks(alone=True), raises=self._settings.on_error == "raise")
-            vars(self).update(_judge=Judge(self._settings, self._setup), _ledger=ledger)
+            ledger = Reporter(Report(), Ranks(alone=True), raises=self._settings.on_error == "raise")
+            vars(self).update(_judge=RuleSet(self._settings, self._setup), _ledger=ledger)
             parcel.facts.append(self._setup)
         try:
             unrepaired = any(isinstance(f, Alias) and f.outcome in ("rewritten", "untraced") for f in parcel.facts)
             if parcel.columns and not unrepaired:
                 batch = batch_facts(parcel.batch, parcel.columns)
-                parcel.facts += [batch, *filter(None, map(self._without_model, self._limits.suspicions(batch)))]
+                parcel.facts += [batch, *filter(None, map(self._without_model, self._limits.candidates(batch)))]
         except Exception as error:
-            parcel.facts.append(mishap("batch", error))
+            parcel.facts.append(internal_error("batch", error))
         if parcel.error is None:
             parcel.facts.append(AtBatch(parcel.batch))
         for fact in parcel.facts:
@@ -91,25 +91,25 @@ class GuardedCollator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def _without_model(self, suspicion: Overrun) -> Overrun | None:
-        """Decide a suspicion from the facts alone, since the batch's way through the model cannot be watched."""
-        model, limits, batch = self._setup.model, self._limits, suspicion.batch
-        if suspicion.kind == "position":
-            proven = limits.positions is not None and suspicion.value > suspicion.limit
-        elif suspicion.kind == "token type":
-            proven = suspicion.key in limits.tables
-        elif suspicion.kind == "label":
+    def _without_model(self, candidate: IndexOutOfRange) -> IndexOutOfRange | None:
+        """Decide a candidate from the facts alone, since the batch's way through the model cannot be watched."""
+        model, limits, batch = self._setup.model, self._limits, candidate.batch
+        if candidate.kind == "position":
+            proven = limits.positions is not None and candidate.value > candidate.limit
+        elif candidate.kind == "token type":
+            proven = candidate.key in limits.tables
+        elif candidate.kind == "label":
             ids = batch.columns.get("input_ids")
-            proven = model.stock and suspicion.limit > 1 and (ids is None or len(ids.shape) == 2)
-            proven &= bool(model.vocabulary) or batch.columns[suspicion.key or ""].shape[1:] != (suspicion.limit,)
+            proven = model.stock and candidate.limit > 1 and (ids is None or len(ids.shape) == 2)
+            proven &= bool(model.vocabulary) or batch.columns[candidate.key or ""].shape[1:] != (candidate.limit,)
         else:
-            values = set(batch.array(suspicion.key or "").ravel().tolist()) - model.placeholder_ids
-            wrong = [value for value in values if not 0 <= value < suspicion.limit]
-            return replace(suspicion, value=max(wrong), proven=True) if wrong else None
-        return replace(suspicion, proven=True) if proven else None
+            values = set(batch.array(candidate.key or "").ravel().tolist()) - model.placeholder_ids
+            wrong = [value for value in values if not 0 <= value < candidate.limit]
+            return replace(candidate, value=max(wrong), proven=True) if wrong else None
+        return replace(candidate, proven=True) if proven else None
 
 
-def _learn_tables(limits: Limits, model: nn.Module) -> None:
+def _learn_tables(limits: IndexBounds, model: nn.Module) -> None:
     """Run a few ids through the model on the side, to see which of its tables hold positions and token types."""
     if not limits.model.other_tables or limits.model.tokens is None:
         return
@@ -119,4 +119,4 @@ def _learn_tables(limits: Limits, model: nn.Module) -> None:
     batch: Batch = batch_facts(inputs)
     with suppress(Exception):  # A model that needs other inputs keeps the limits that its config declares.
         rehearsal = Rehearsal(unwrapped(model), lambda module, example: module(**example))
-        rehearsal.run(inputs, lambda: Inquiry(limits, module_paths(model), batch, [], lambda fact: True))
+        rehearsal.run(inputs, lambda: ForwardTrace(limits, module_paths(model), batch, [], lambda fact: True))

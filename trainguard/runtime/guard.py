@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import nn
 
-from trainguard.batches.input_cloner import InputShield
+from trainguard.batches.input_cloner import InputCloner
 from trainguard.batches.loader_tap import Delivery
 from trainguard.compat import models
-from trainguard.distributed.consistency import Poll
+from trainguard.distributed.consistency import ConsistencyVote
 from trainguard.engine.contracts import is_fatal, unplaced_findings
-from trainguard.engine.errors import mishap
-from trainguard.engine.reporter import Ledger
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.errors import internal_error
+from trainguard.engine.reporter import Reporter
+from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.batch import Alias, Batch, is_ids_key
-from trainguard.facts.forward import Crash, IllegalView, Overrun
+from trainguard.facts.forward import Crash, IllegalView, IndexOutOfRange
 from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.moments import AtBatch
 from trainguard.findings import Skipped, TrainGuardError
@@ -26,12 +26,12 @@ from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import describe
 from trainguard.layout._listener import listen, listening, stop_listening
-from trainguard.monitors import Observers
+from trainguard.monitors import Monitors
 from trainguard.monitors.model_probes import Probing
 from trainguard.probes.traced_pass import Rehearsal
 from trainguard.tracing.attention import AttentionWatch
-from trainguard.tracing.bounds import Limits
-from trainguard.tracing.forward import Inquiry
+from trainguard.tracing.bounds import IndexBounds
+from trainguard.tracing.forward import ForwardTrace
 from trainguard.tracing.kernel_errors import kernel_fault
 from trainguard.tracing.views import is_view_error, untraced_view
 
@@ -42,22 +42,22 @@ class Ticket:
 
     inputs: Any
     batch: Batch
-    suspicions: list[Overrun] = field(default_factory=list)
+    candidates: list[IndexOutOfRange] = field(default_factory=list)
     traced: bool = False
 
 
 class Guard:
-    def __init__(self, judge: Judge, ledger: Ledger, rehearsal: Rehearsal, *, live: bool = True) -> None:
+    def __init__(self, judge: RuleSet, ledger: Reporter, rehearsal: Rehearsal, *, live: bool = True) -> None:
         self.judge, self.ledger = judge, ledger
         self.step: int | None = None
         self.split: str | None = None
         self.rehearsal = rehearsal
         self._paths = module_paths(rehearsal.model)
-        self.limits = Limits(judge.setup)
+        self.limits = IndexBounds(judge.setup)
         self._attention = AttentionWatch(rehearsal.model, ledger.report.coverage, self._trace)
-        self._shield = InputShield(judge.setup.custom_loss, self.feed) if judge.setup.custom_loss else None
+        self._shield = InputCloner(judge.setup.custom_loss, self.feed) if judge.setup.custom_loss else None
         self._probing = Probing(rehearsal, judge)
-        self.observers = Observers(self)
+        self.observers = Monitors(self)
         self.live = live
         self.traceable = False
         """Whether the real pass can be traced and hooked."""
@@ -65,10 +65,10 @@ class Guard:
         self._handles: list[Any] = []
         self._tickets: dict[int, Ticket] = {}
         self._ticket: Ticket | None = None
-        self._inquiry: Inquiry | None = None
+        self._inquiry: ForwardTrace | None = None
         self._tense = False
         """Some rank has an open question about these batches, so all vote again after each forward pass."""
-        self.poll = Poll(self) if live and ledger.ranks.size > 1 else None
+        self.poll = ConsistencyVote(self) if live and ledger.ranks.size > 1 else None
 
     @property
     def in_pass(self) -> bool:
@@ -89,7 +89,7 @@ class Guard:
         except TrainGuardError:
             raise
         except Exception as error:
-            self.feed(mishap(part, error))
+            self.feed(internal_error(part, error))
 
     def install(self, model: nn.Module) -> None:
         """Hook the model, given as the loop calls it, with all its wrappers."""
@@ -119,7 +119,7 @@ class Guard:
             self._handles.pop().remove()
 
     def admit(self, deliveries: list[Delivery]) -> None:
-        """Judge the batches of one optimizer step, or one evaluation batch. A collective; see `Ledger.settle`."""
+        """Judge the batches of one optimizer step, or one evaluation batch. A collective; see `Reporter.settle`."""
         self._tickets.clear()
         if self._has_fast_path and self.traceable and self.judge.wants(IllegalView):
             (self._attention.install if self.split == "train" else self._attention.remove)()
@@ -130,9 +130,9 @@ class Guard:
                 ticket = self._tickets[id(delivery.batch)] = self.examine(delivery)
                 tense |= ticket.traced
             except Exception as error:
-                self.feed(mishap("batch", error))
+                self.feed(internal_error("batch", error))
         first = next((ticket.batch for ticket in self._tickets.values()), None)
-        slots = () if self.poll is None else self.poll.ballot(first)
+        slots = () if self.poll is None else self.poll.digests(first)
         voted, *outcome = self.ledger.settle(tense, *slots, cause=failure)
         self._tense = bool(voted)
         if self.poll is not None:
@@ -168,18 +168,20 @@ class Guard:
         if self.judge.wants(AtBatch):
             self.feed(AtBatch(batch.values or delivery.batch, self.step, self.split, batch.rows))
         if not batch.columns:
-            self.skip("the batch is no mapping of tensors", Batch, Overrun, Alias)
+            self.skip("the batch is no mapping of tensors", Batch, IndexOutOfRange, Alias)
         elif not any(isinstance(fact, Alias) and fact.outcome in ("rewritten", "untraced") for fact in facts):
             self.feed(batch)
             self._question(ticket)
             if not self._probing.done and self.split == "train":
                 self._probe(ticket)
-        if self.split == "train" and batch.columns and not self.ledger.doomed:
+        if self.split == "train" and batch.columns and not self.ledger.has_fatal_finding:
             self.observers.send("batch", ticket.inputs, batch)
         return ticket
 
     def _probe(self, ticket: Ticket) -> None:
-        if self.ledger.doomed or any(suspicion.kind in ("token", "token type") for suspicion in ticket.suspicions):
+        if self.ledger.has_fatal_finding or any(
+            candidate.kind in ("token", "token type") for candidate in ticket.candidates
+        ):
             return
         with self.contained("layout"), listening(partial(is_fatal, self.judge)):
             for fact in self._probing.run(ticket.batch):
@@ -198,7 +200,7 @@ class Guard:
             if ticket.traced:
                 self._trace()
         except Exception as error:
-            self.feed(mishap("batch", error))
+            self.feed(internal_error("batch", error))
 
     def end(self) -> None:
         """The loss is computed, and nothing has been done with it yet."""
@@ -226,7 +228,7 @@ class Guard:
         """Stands in for the accelerator's `backward`."""
         self.end()
         self.observers.send("loss", loss)
-        if self.ledger.doomed:
+        if self.ledger.has_fatal_finding:
             self.ledger.abandon(None)  # After the reduction, the other ranks could update without this one.
         result = original(loss, **kwargs)
         self.observers.send("after_backward")
@@ -238,9 +240,9 @@ class Guard:
         self._decide(together=False)
 
     def _decide(self, *, together: bool) -> None:
-        if together if self.ledger.ranks.size > 1 else self.ledger.has_news:
+        if together if self.ledger.ranks.size > 1 else self.ledger.has_new_findings:
             self.ledger.settle()
-        elif self.ledger.doomed:
+        elif self.ledger.has_fatal_finding:
             self.ledger.abandon(None)
 
     def fail(self, error: BaseException) -> None:
@@ -253,13 +255,13 @@ class Guard:
         if not isinstance(error, Exception) or models.is_out_of_memory(error):
             return
         with self.contained("batch"):
-            if not (self.ledger.doomed or is_view_error(error)) and (fault := kernel_fault(error)):
+            if not (self.ledger.has_fatal_finding or is_view_error(error)) and (fault := kernel_fault(error)):
                 self.feed(fault)
             elif inquiry is not None:
                 inquiry.explain(error)
             elif is_view_error(error):
                 self._explain_view(error, ticket)
-            elif ticket is not None and not self.ledger.doomed:
+            elif ticket is not None and not self.ledger.has_fatal_finding:
                 self.feed(Crash(describe(error), ticket.batch))
         self.ledger.abandon(error)
 
@@ -279,9 +281,9 @@ class Guard:
 
     def _question(self, ticket: Ticket) -> None:
         new = self.limits.is_new_layout(ticket.batch)
-        if self.judge.wants(Overrun):
-            ticket.suspicions = self.limits.suspicions(ticket.batch)
-        if ticket.suspicions or (new and self.judge.readers(Overrun, IllegalView, LinearCall, DeclaredShape)):
+        if self.judge.wants(IndexOutOfRange):
+            ticket.candidates = self.limits.candidates(ticket.batch)
+        if ticket.candidates or (new and self.judge.readers(IndexOutOfRange, IllegalView, LinearCall, DeclaredShape)):
             if self.traceable and (self.split == "train" or not self._has_fast_path):
                 ticket.traced = True
             else:
@@ -306,10 +308,10 @@ class Guard:
 
     def _trace(self) -> None:
         if self._inquiry is None and (ticket := self._ticket) is not None:
-            self._inquiry = Inquiry(self.limits, self._paths, ticket.batch, ticket.suspicions, self._stop_if_fatal)
+            self._inquiry = ForwardTrace(self.limits, self._paths, ticket.batch, ticket.candidates, self._stop_if_fatal)
             self._inquiry.start()
 
-    def _leave(self) -> Inquiry | None:
+    def _leave(self) -> ForwardTrace | None:
         inquiry, self._inquiry, self._ticket, self._attention.active = self._inquiry, None, None, False
         if inquiry is not None:
             inquiry.stop()
@@ -317,19 +319,23 @@ class Guard:
 
     def _stop_if_fatal(self, fact: Any) -> bool:
         self.feed(fact)
-        if self.ledger.doomed and self._inquiry is not None and not (self._tense and self.ledger.ranks.size > 1):
+        if (
+            self.ledger.has_fatal_finding
+            and self._inquiry is not None
+            and not (self._tense and self.ledger.ranks.size > 1)
+        ):
             self.ledger.abandon(None)
-        return self.ledger.doomed
+        return self.ledger.has_fatal_finding
 
     def _clamp_overrun(self, fact: Any) -> bool:
         self.feed(fact)
-        return isinstance(fact, Overrun)
+        return isinstance(fact, IndexOutOfRange)
 
     def _rehearse(self, ticket: Ticket, emit: Callable[[Any], bool]) -> None:
-        def new_inquiry() -> Inquiry:
-            return Inquiry(self.limits, self._paths, ticket.batch, ticket.suspicions, emit)
+        def new_inquiry() -> ForwardTrace:
+            return ForwardTrace(self.limits, self._paths, ticket.batch, ticket.candidates, emit)
 
-        shield = self._shield and InputShield(self.judge.setup.custom_loss, emit)
+        shield = self._shield and InputCloner(self.judge.setup.custom_loss, emit)
         heard: list[Any] = []
 
         def hear(fact: Any) -> bool:

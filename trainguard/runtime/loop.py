@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.batches.loader_tap import Feed
+from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.models import surround_call, unwrapped, without_adapters
 from trainguard.compat.transformers_.trainer import Patches
 from trainguard.distributed.group import Ranks
-from trainguard.engine.errors import mishap
-from trainguard.engine.reporter import Ledger
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.errors import internal_error
+from trainguard.engine.reporter import Reporter
+from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.setup import Setup
 from trainguard.findings import Report, skip
 from trainguard.inspection.setup import find_tokenizer, read_model, read_tokenizer
@@ -63,13 +63,13 @@ class LoopGuard:
         accelerator, model = self._run.accelerator, self._run.model
         folder = Path(accelerator.project_dir) / "_trainguard" if accelerator.project_dir else None
         ranks = Ranks(alone=accelerator.num_processes == 1)
-        ledger = Ledger(self.report, ranks, raises=self._settings.on_error == "raise", folder=folder)
+        ledger = Reporter(self.report, ranks, raises=self._settings.on_error == "raise", folder=folder)
         try:
             setup = Setup(read_model(model), read_tokenizer(self._tokenizer), custom_loss=loop or "the training loop")
             rehearsal = Rehearsal(unwrapped(model), _call, distributed=ranks.size > 1, sees_loss=False)
-            guard = Guard(Judge(self._settings, setup), ledger, rehearsal)
+            guard = Guard(RuleSet(self._settings, setup), ledger, rehearsal)
         except Exception as error:
-            ledger.skip(mishap("batch", error))
+            ledger.skip(internal_error("batch", error))
             self._enabled = False
             return None
         guard.feed(setup)
@@ -80,7 +80,7 @@ class LoopGuard:
         outer = guard.step, guard.split
         guard.end()  # An evaluation may begin in the middle of a training batch.
         self._enter(guard, loader, trains=trains)
-        feed, whole = Feed(loader), False
+        feed, whole = LoaderTap(loader), False
         try:
             iterator = iter(loader)
             while (delivery := feed.take(iterator)) is not None:

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainguard.batches.loader_tap import Delivery, Feed
+from trainguard.batches.loader_tap import Delivery, LoaderTap
 from trainguard.compat.torch_.loader import loader_behind
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, Patches
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import chosen_stall_seconds
-from trainguard.engine.errors import mishap
+from trainguard.engine.errors import internal_error
 from trainguard.engine.log import logger
-from trainguard.engine.reporter import Ledger
-from trainguard.engine.rule_set import Judge
+from trainguard.engine.reporter import Reporter
+from trainguard.engine.rule_set import RuleSet
 from trainguard.findings import Finding, Report, TrainGuardError, skip
 from trainguard.monitors import Run
 from trainguard.render.text import printable, summary_line
@@ -26,7 +26,7 @@ from trainguard.settings import Settings
 Method = Callable[..., Any]
 
 
-class TrainerGuard:
+class TrainerHooks:
     def __init__(
         self, trainer: Any, settings: Settings, on_finding: Callable[[Finding], None], is_on: Callable[[], bool]
     ) -> None:
@@ -36,7 +36,7 @@ class TrainerGuard:
         self._guard: Guard | None = None
         """Present while the trainer trains, evaluates or predicts."""
         self._installed_on: Any = None
-        self._feed: Feed | None = None
+        self._feed: LoaderTap | None = None
         self._source: Any = None
         self._ahead: deque[Any] = deque()
         self._exhausted = self._in_loop = False
@@ -63,7 +63,7 @@ class TrainerGuard:
         if not self._is_on():
             return
         trainer = self.trainer
-        ledger = Ledger(
+        ledger = Reporter(
             self.report,
             Ranks(alone=trainer.args.world_size == 1),
             raises=self._settings.on_error == "raise",
@@ -71,10 +71,10 @@ class TrainerGuard:
             on_finding=self._on_finding,
         )
         try:
-            judge = Judge(self._settings, read_setup(trainer))
+            judge = RuleSet(self._settings, read_setup(trainer))
             guard = Guard(judge, ledger, rehearsal_for(trainer))
         except Exception as error:
-            ledger.skip(mishap("batch", error))
+            ledger.skip(internal_error("batch", error))
             ledger.close(ended=False)
             return
         self._guard = guard
@@ -120,7 +120,7 @@ class TrainerGuard:
     def _open_feed(self, loader: Any) -> None:
         self._close_feed()
         if self._guard is not None:
-            self._feed = Feed(loader)
+            self._feed = LoaderTap(loader)
 
     @contextmanager
     def _finishing_on_error(self) -> Iterator[None]:
@@ -213,7 +213,7 @@ class TrainerGuard:
         self._ahead.extend(delivery.batch for delivery in deliveries)
         return original(self._drain(feed, iterator), count, *args, **kwargs)
 
-    def _drain(self, feed: Feed, iterator: Any) -> Iterator[Any]:
+    def _drain(self, feed: LoaderTap, iterator: Any) -> Iterator[Any]:
         while self._ahead:
             yield self._ahead.popleft()
         while (delivery := feed.take(iterator)) is not None:
@@ -265,7 +265,7 @@ class TrainerGuard:
         return output
 
     def _evaluation_batches(self, guard: Guard, loader: Any) -> Iterator[Any]:
-        feed = Feed(loader)
+        feed = LoaderTap(loader)
         try:
             iterator = iter(loader)
             while (delivery := feed.take(iterator)) is not None:

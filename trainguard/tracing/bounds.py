@@ -1,6 +1,6 @@
 """Which of a batch's indices look out of range.
 
-Such an index is only a suspicion, because a model or a loss may remap it first. An `Inquiry` follows it; what that
+Such an index is only a candidate, because a model or a loss may remap it first. An `ForwardTrace` follows it; what that
 clears or learns about the model is kept here, so that the same question is not asked on every step.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 
 from trainguard.facts.batch import IGNORE, Batch, is_ids_key
-from trainguard.facts.forward import IndexKind, Overrun
+from trainguard.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.facts.setup import ModelFacts, Setup, Table
 
 # Position tables keep a few rows back (two in OPT, BART and RoBERTa), so lengths this close to the end are followed.
@@ -19,7 +19,7 @@ _MAX_LAYOUTS = 256
 _LABEL_KEYS = ("labels", "label", "shift_labels")
 
 
-class Limits:
+class IndexBounds:
     def __init__(self, setup: Setup) -> None:
         self.model = model = setup.model
         self.stock_loss = model.stock and setup.custom_loss is None
@@ -48,7 +48,7 @@ class Limits:
         self._layouts.add(signature)
         return True
 
-    def suspicions(self, batch: Batch) -> list[Overrun]:
+    def candidates(self, batch: Batch) -> list[IndexOutOfRange]:
         found = []
         for key, (_, _, low, high) in batch.columns.items():
             if high is None or low is None or (bound := self._bound(key)) is None:
@@ -57,11 +57,11 @@ class Limits:
             if low < 0 or high >= limit:
                 cleared = self._cleared_values.get((key, *batch.columns), ())
                 if values := [value for value in _outside(batch, key, kind, limit) if value not in cleared]:
-                    found.append(Overrun(kind, values[0], limit, location, key, batch, proven=False))
+                    found.append(IndexOutOfRange(kind, values[0], limit, location, key, batch, proven=False))
         if self._reach is not None and (longest := _sequence_key(batch)) and self._is_longest(batch, longest):
             table, room = self.positions or (None, self._reach)
             length, location = self.length(batch, longest), table.path if table else None
-            found.append(Overrun("position", length, room, location, longest, batch, proven=False))
+            found.append(IndexOutOfRange("position", length, room, location, longest, batch, proven=False))
         return found
 
     def allowed(self, key: str) -> int | None:
@@ -77,19 +77,19 @@ class Limits:
             last if "position_ids" in batch.columns else real if skips_padding else size
         ) + self.model.virtual_tokens
 
-    def clear(self, suspicions: Iterable[Overrun], *, saw_loss: bool) -> None:
+    def clear(self, candidates: Iterable[IndexOutOfRange], *, saw_loss: bool) -> None:
         """Remember that the model takes these."""
-        for suspicion in suspicions:
-            batch, key = suspicion.batch, suspicion.key or ""
-            if suspicion.kind == "position":
+        for candidate in candidates:
+            batch, key = candidate.batch, candidate.key or ""
+            if candidate.kind == "position":
                 size, last, real = map(max, self._cleared_lengths, _lengths(batch, key))
                 self._cleared_lengths = (size, last, real)
-            elif suspicion.kind == "label" and not saw_loss:
+            elif candidate.kind == "label" and not saw_loss:
                 self._free_labels.add(key)
             else:
                 cleared = self._cleared_values.setdefault((key, *batch.columns), set())
                 if len(cleared) < _MAX_CLEARED_VALUES:
-                    cleared.update(_outside(batch, key, suspicion.kind, suspicion.limit))
+                    cleared.update(_outside(batch, key, candidate.kind, candidate.limit))
 
     def learn_positions(self, table: Table, first_row: int) -> None:
         reserved = max(first_row, 0 if table.padding_index is None else table.padding_index + 1)

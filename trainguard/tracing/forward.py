@@ -10,12 +10,12 @@ from torch import nn
 
 from trainguard.compat.models import is_dtensor, is_out_of_memory
 from trainguard.compat.torch_.tensors import leave_mode
-from trainguard.engine.errors import mishap
+from trainguard.engine.errors import internal_error
 from trainguard.facts.batch import Batch, is_ids_key
-from trainguard.facts.forward import Crash, IndexKind, Overrun
+from trainguard.facts.forward import Crash, IndexKind, IndexOutOfRange
 from trainguard.facts.setup import Table
 from trainguard.inspection.source import describe
-from trainguard.tracing.bounds import Limits
+from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.indices import IndexTrace, Lookup, inspect_index
 from trainguard.tracing.operators import OperatorTrace
 from trainguard.tracing.views import ViewTrace, is_view_error, untraced_view
@@ -26,21 +26,26 @@ Emit = Callable[[Any], bool]
 """Judges a fact at once. It raises to stop the pass, or returns True to have a bad index kept from its kernel."""
 
 
-class Inquiry:
+class ForwardTrace:
     def __init__(
-        self, limits: Limits, paths: Mapping[nn.Module, str], batch: Batch, suspicions: list[Overrun], emit: Emit
+        self,
+        limits: IndexBounds,
+        paths: Mapping[nn.Module, str],
+        batch: Batch,
+        candidates: list[IndexOutOfRange],
+        emit: Emit,
     ) -> None:
         self._limits, self._paths, self._batch, self._emit = limits, paths, batch, emit
-        self._open = list(suspicions)
+        self._open = list(candidates)
         self._proven = False
         self._clamps = False
         self._saw_loss = False
         model = limits.model
         self._tables = {t.path: t for t in (*model.other_tables, model.decoder_tokens, model.tokens) if t is not None}
-        self._indices = IndexTrace(self._handle, gathers=bool(suspicions))
+        self._indices = IndexTrace(self._handle, gathers=bool(candidates))
         self._hooks: list[Any] = []
         self.views = ViewTrace(paths)
-        self._operators = OperatorTrace(paths, emit, lambda error: emit(mishap("layout", error)))
+        self._operators = OperatorTrace(paths, emit, lambda error: emit(internal_error("layout", error)))
 
     def start(self) -> None:
         self._indices.__enter__()
@@ -61,20 +66,20 @@ class Inquiry:
     def conclude(self, *, reached_loss: bool = True) -> None:
         """The pass ended well, so the indices that no table refused were remapped or never used."""
         model = self._limits.model
-        for suspicion in list(self._open):
-            if suspicion.kind == "label" and not self._saw_loss and model.vocabulary and self._limits.stock_loss:
+        for candidate in list(self._open):
+            if candidate.kind == "label" and not self._saw_loss and model.vocabulary and self._limits.stock_loss:
                 # A fused loss calls no kernel that can be watched, but a language model's head has no such output.
-                self._prove(replace(suspicion, proven=True))
-            elif suspicion.kind == "label" and not (self._saw_loss or reached_loss):
-                self._prove(suspicion)
+                self._prove(replace(candidate, proven=True))
+            elif candidate.kind == "label" and not (self._saw_loss or reached_loss):
+                self._prove(candidate)
         if not self._proven:
             self._limits.clear(self._open, saw_loss=self._saw_loss)
 
     def give_up(self) -> None:
-        """The pass could not be run, so the suspicions stay what they are."""
-        for suspicion in self._open:
-            if not self._proven and (suspicion.kind != "position" or self._is_too_long(suspicion)):
-                self._emit(suspicion)
+        """The pass could not be run, so the candidates stay what they are."""
+        for candidate in self._open:
+            if not self._proven and (candidate.kind != "position" or self._is_too_long(candidate)):
+                self._emit(candidate)
 
     def explain(self, error: BaseException) -> bool:
         """Emit the cause of the exception that ended the pass. False if only a `Crash` could be emitted."""
@@ -93,18 +98,18 @@ class Inquiry:
             return False
         return True
 
-    def _explains(self, error: BaseException) -> Callable[[Overrun], bool]:
-        def explains(suspicion: Overrun) -> bool:
-            if suspicion.kind == "position":
-                return self._is_too_long(suspicion)
-            return suspicion.kind == "label" and bool(re.search(r"label|target|class", str(error), re.IGNORECASE))
+    def _explains(self, error: BaseException) -> Callable[[IndexOutOfRange], bool]:
+        def explains(candidate: IndexOutOfRange) -> bool:
+            if candidate.kind == "position":
+                return self._is_too_long(candidate)
+            return candidate.kind == "label" and bool(re.search(r"label|target|class", str(error), re.IGNORECASE))
 
         return explains
 
-    def _is_too_long(self, suspicion: Overrun) -> bool:
-        return self._limits.positions is not None and suspicion.value > self._limits.positions[1]
+    def _is_too_long(self, candidate: IndexOutOfRange) -> bool:
+        return self._limits.positions is not None and candidate.value > self._limits.positions[1]
 
-    def _prove(self, overrun: Overrun) -> bool:
+    def _prove(self, overrun: IndexOutOfRange) -> bool:
         """Only the first overrun of a pass is told: the same value in the labels, say, is its symptom."""
         if not self._proven:
             self._proven = True
@@ -119,10 +124,10 @@ class Inquiry:
         try:
             overrun = self._attribute(lookup)
         except Exception as error:
-            return self._emit(mishap("batch", error))
+            return self._emit(internal_error("batch", error))
         return overrun is not None and self._prove(overrun)
 
-    def _attribute(self, lookup: Lookup) -> Overrun | None:
+    def _attribute(self, lookup: Lookup) -> IndexOutOfRange | None:
         """Learn from the lookup, and say whose index it is if it is out of range."""
         limits, batch, bad = self._limits, self._batch, lookup.bad
         path = self._paths.get(lookup.module) if lookup.module is not None else None
@@ -134,7 +139,7 @@ class Inquiry:
             )
             if key is not None and not self._saw_loss:
                 self._saw_loss, limits.classes = True, lookup.limit
-            return None if bad is None else Overrun("label", bad, lookup.limit, None, key, batch)
+            return None if bad is None else IndexOutOfRange("label", bad, lookup.limit, None, key, batch)
         if lookup.operation == "gather":
             return None if bad is None else self._behind_gather(lookup, bad, path)
 
@@ -154,24 +159,24 @@ class Inquiry:
         if bad is None:
             return None
         if key == "position_ids" and not is_vocabulary:
-            return Overrun("position", bad + (bad >= 0), table.rows, table.path, key, batch)
+            return IndexOutOfRange("position", bad + (bad >= 0), table.rows, table.path, key, batch)
         kind: IndexKind = "token type" if key == "token_type_ids" else "token"
-        return Overrun(kind, bad, lookup.limit, path, key or self._holder(bad, "ids"), batch)
+        return IndexOutOfRange(kind, bad, lookup.limit, path, key or self._holder(bad, "ids"), batch)
 
-    def _behind_gather(self, lookup: Lookup, bad: int, path: str | None) -> Overrun | None:
-        for suspicion in self._open:
-            if suspicion.kind != "position" and (suspicion.value, suspicion.limit) == (bad, lookup.limit):
-                return replace(suspicion, proven=True)
-            if suspicion.kind == "position" and self._is_too_long(suspicion):
-                return replace(suspicion, proven=True)
-            if suspicion.kind == "position" and lookup.limit == self._limits.model.max_positions:
-                return replace(suspicion, limit=lookup.limit, location=path, proven=True)
+    def _behind_gather(self, lookup: Lookup, bad: int, path: str | None) -> IndexOutOfRange | None:
+        for candidate in self._open:
+            if candidate.kind != "position" and (candidate.value, candidate.limit) == (bad, lookup.limit):
+                return replace(candidate, proven=True)
+            if candidate.kind == "position" and self._is_too_long(candidate):
+                return replace(candidate, proven=True)
+            if candidate.kind == "position" and lookup.limit == self._limits.model.max_positions:
+                return replace(candidate, limit=lookup.limit, location=path, proven=True)
         return None
 
-    def _position_overrun(self, table: Table, excess: int) -> Overrun:
+    def _position_overrun(self, table: Table, excess: int) -> IndexOutOfRange:
         room = self._limits.positions[1] if self._limits.positions else table.rows
         key = next((s.key for s in self._open if s.kind == "position"), None)
-        return Overrun("position", room + excess, room, table.path, key, self._batch)
+        return IndexOutOfRange("position", room + excess, room, table.path, key, self._batch)
 
     def _spans_sequence(self, index: np.ndarray) -> bool:
         """Tables of image patches and of prompt tokens are counted through as well, but not along the batch's rows."""

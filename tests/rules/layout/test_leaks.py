@@ -19,7 +19,7 @@ from trainguard.facts.setup import Setup
 from trainguard.inspection.batch import batch_facts
 from trainguard.probes.confinement import Unprobeable
 from trainguard.probes.leaks import KINDS, probe_leaks
-from trainguard.probes.tiny_model import small_twin
+from trainguard.probes.tiny_model import tiny_model
 
 RULES = {"future-token-leak", "cross-row-leak", "packed-sample-leak", "padding-leak"}
 
@@ -287,7 +287,7 @@ def test_a_model_without_weights_is_judged_by_its_twin(tmp_path):
 def test_twins_of_full_size_models_run(kind):
     net = weightless.model(hf.AutoModelForCausalLM, hf.AutoConfig.for_model(kind, vocab_size=64, pad_token_id=0))
     state, config = kit.random_state(), net.config.to_dict()
-    twin = small_twin(net)
+    twin = tiny_model(net)
     assert (kit.random_state(), net.config.to_dict(), type(twin)) == (state, config, type(net))
     assert twin(**kit.collate(kit.rows(2))).loss.isfinite()
     assert twin.num_parameters() < 1_000_000

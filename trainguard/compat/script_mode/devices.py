@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.compat.patcher import Swaps
+from trainguard.compat.patcher import Patcher
 
 _FIRST_WITH_BF16 = (8, 0)
 
@@ -15,17 +15,17 @@ def is_weightless(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
 
-def stay_on_the_host(swaps: Swaps) -> None:
-    swaps.wrap(nn.Module, "to", _to)
+def patch_device_moves(patcher: Patcher) -> None:
+    patcher.wrap(nn.Module, "to", _to)
     for name in ("cuda", "xpu"):
-        swaps.wrap(nn.Module, name, _stay)
-    swaps.wrap(nn.Module, "cpu", lambda original, model: model if is_weightless(model) else original(model))
+        patcher.wrap(nn.Module, name, _stay)
+    patcher.wrap(nn.Module, "cpu", lambda original, model: model if is_weightless(model) else original(model))
     if not torch.cuda.is_available():
-        swaps.wrap(torch.Tensor, "to", _to)
-        swaps.wrap(torch.Tensor, "cuda", _stay)
-        swaps.wrap(torch.cuda, "current_device", lambda original: 0)
-        swaps.wrap(torch.cuda, "set_device", lambda original, device: None)
-        swaps.wrap(torch.cuda, "get_device_capability", lambda original, device=None: _FIRST_WITH_BF16)
+        patcher.wrap(torch.Tensor, "to", _to)
+        patcher.wrap(torch.Tensor, "cuda", _stay)
+        patcher.wrap(torch.cuda, "current_device", lambda original: 0)
+        patcher.wrap(torch.cuda, "set_device", lambda original, device: None)
+        patcher.wrap(torch.cuda, "get_device_capability", lambda original, device=None: _FIRST_WITH_BF16)
 
 
 def _stay(original: Callable[..., Any], subject: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ import transformers
 from torch.nn.modules.module import _IncompatibleKeys
 from transformers.utils import find_adapter_config_file
 
-from trainguard.compat.patcher import Swaps
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.devices import is_weightless
 from trainguard.compat.transformers_ import weightless
 
@@ -35,7 +35,7 @@ _LOADER_ONLY = (
 )
 
 
-def spare_the_machine(swaps: Swaps, switched_off: list[str], *, weights: bool) -> None:
+def patch_from_pretrained(patcher: Patcher, switched_off: list[str], *, weights: bool) -> None:
     """Adds the name of each argument that it drops to `switched_off`."""
     base = transformers.PreTrainedModel
 
@@ -48,21 +48,21 @@ def spare_the_machine(swaps: Swaps, switched_off: list[str], *, weights: bool) -
         _plain_attention(config, kwargs, switched_off)
         return original(cls, config, **kwargs)
 
-    swaps.wrap(base, "from_pretrained", from_pretrained)
-    swaps.wrap(base, "_from_config", from_config)
-    swaps.wrap(transformers.BitsAndBytesConfig, "post_init", _without_the_package)
-    swaps.wrap(base, "resize_token_embeddings", _resize)
-    swaps.wrap(base, "load_adapter", partial(_if_weightless, _add_adapter))
-    swaps.wrap(transformers.GenerationMixin, "generate", partial(_if_weightless, _echo))
+    patcher.wrap(base, "from_pretrained", from_pretrained)
+    patcher.wrap(base, "_from_config", from_config)
+    patcher.wrap(transformers.BitsAndBytesConfig, "post_init", _without_the_package)
+    patcher.wrap(base, "resize_token_embeddings", _resize)
+    patcher.wrap(base, "load_adapter", partial(_if_weightless, _add_adapter))
+    patcher.wrap(transformers.GenerationMixin, "generate", partial(_if_weightless, _echo))
     owners: list[type] = [base]
     if importlib.util.find_spec("peft"):
         from peft import PeftModel
 
         owners.append(PeftModel)
-        swaps.wrap(PeftModel, "load_adapter", partial(_if_weightless, _add_peft_adapter))
+        patcher.wrap(PeftModel, "load_adapter", partial(_if_weightless, _add_peft_adapter))
     for owner in owners:
         for name in ("save_pretrained", "push_to_hub"):  # These would put an empty model in a real one's place.
-            swaps.wrap(owner, name, partial(_if_weightless, lambda *args, **kwargs: None))
+            patcher.wrap(owner, name, partial(_if_weightless, lambda *args, **kwargs: None))
 
 
 def _if_weightless(instead: Method, original: Method, /, *args: Any, **kwargs: Any) -> Any:

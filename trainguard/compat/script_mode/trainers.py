@@ -11,7 +11,7 @@ from unittest import mock
 import transformers
 from huggingface_hub import constants
 
-from trainguard.compat.patcher import Swaps
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.devices import is_weightless
 from trainguard.compat.transformers_ import weightless
 
@@ -36,20 +36,20 @@ class IdleTrainers:
         self.built = 0
         self._scratch, self._cleanup, self._on_train = scratch, cleanup, on_train
         self._output_dirs: set[str] = set()
-        self._swaps = Swaps()
+        self._patcher = Patcher()
 
-    def install(self, swaps: Swaps) -> None:
-        self._swaps = swaps
+    def install(self, patcher: Patcher) -> None:
+        self._patcher = patcher
         self._cleanup.enter_context(mock.patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", new=True))
-        swaps.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
-        swaps.wrap(transformers.Trainer, "__init__", self._construct)
+        patcher.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
+        patcher.wrap(transformers.Trainer, "__init__", self._construct)
         self._stop(transformers.Trainer)
 
     def _stop(self, cls: type) -> None:
-        self._swaps.wrap(cls, "train", lambda original, trainer, /, *args, **kwargs: self._on_train(trainer))
-        self._swaps.wrap(cls, "evaluate", _evaluate)
+        self._patcher.wrap(cls, "train", lambda original, trainer, /, *args, **kwargs: self._on_train(trainer))
+        self._patcher.wrap(cls, "evaluate", _evaluate)
         for name in _WRITERS:
-            self._swaps.wrap(cls, name, lambda *args, **kwargs: None)
+            self._patcher.wrap(cls, name, lambda *args, **kwargs: None)
 
     def _arguments(self, original: Method, args: Any) -> None:
         precision = {name: getattr(args, name) for name in _PRECISION}

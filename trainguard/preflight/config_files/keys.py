@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from trainguard.compat import config_keys
-from trainguard.facts.config import Sheet, StrayKey, WrongValue
+from trainguard.facts.config import ConfigValues, StrayKey, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_files.read import Config, Entry
 from trainguard.preflight.config_files.types import declared_fields, typed
@@ -53,8 +53,8 @@ _INTERVALS = {"logging_steps": "logging_strategy", "eval_steps": "eval_strategy"
 
 def review(
     config: Config, schemas: Sequence[type], intake: Intake, *, reader: str, passed_on: Collection[str]
-) -> Sheet:
-    """Feed what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
+) -> ConfigValues:
+    """Report what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
     fields = {field.name: field for schema in schemas for field in declared_fields(schema) if field.init}
     values = {name: _default(field) for name, field in fields.items()}
     places = {}
@@ -75,11 +75,11 @@ def review(
             unknown.append(key)
     for key in listed(unknown, config, intake):
         intake.feed(_stray(key, config.where(key), fields, reader))
-    for wrong in list(_intervals(Sheet(values, places))):
+    for wrong in list(_intervals(ConfigValues(values, places))):
         intake.feed(wrong)
         values[wrong.key] = _default(fields[wrong.key])
         del places[wrong.key]
-    return Sheet(values, places)
+    return ConfigValues(values, places)
 
 
 def feed_repeats(config: Config, intake: Intake) -> None:
@@ -153,7 +153,7 @@ def _choice(key: str, value: Any, choices: list[Any]) -> str:
     return f"write {key}: {nearest[0]}" if nearest else "correct the value, or remove the key to get the default"
 
 
-def _intervals(given: Sheet) -> Iterator[WrongValue]:
+def _intervals(given: ConfigValues) -> Iterator[WrongValue]:
     for key, strategy in _INTERVALS.items():
         value, where = given[key], given.where(key)
         if where and given[strategy] == "steps" and isinstance(value, int | float):

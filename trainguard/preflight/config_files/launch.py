@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat import config_keys
-from trainguard.facts.config import Recipe, Sheet, StrayKey, WrongValue
+from trainguard.facts.config import ConfigValues, Recipe, StrayKey, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_files.detect import is_deepspeed, is_launch
 from trainguard.preflight.config_files.keys import feed_repeats, listed
@@ -20,10 +20,10 @@ from trainguard.render.text import counted
 _COUNTS = ("num_processes", "num_machines")
 
 
-def read_recipe(config: Config, training: Sheet, path: Path | None, intake: Intake, *, launches: bool) -> Recipe:
+def read_recipe(config: Config, training: ConfigValues, path: Path | None, intake: Intake, *, launches: bool) -> Recipe:
     """`path` is --accelerate-config. With `launches`, the recipe's own launcher keys count too."""
     own = {key: entry for key, entry in config.entries.items() if launches and entry.value is not None}
-    launch, deepspeed = Config(config.path), Sheet()
+    launch, deepspeed = Config(config.path), ConfigValues()
     named = own.get("accelerate_config") or own.get("config_file")
     if path and (file := _read(path, intake, gap=True)):
         if is_deepspeed(file) and not is_launch(file):
@@ -46,7 +46,7 @@ def read_recipe(config: Config, training: Sheet, path: Path | None, intake: Inta
         source = sheet["deepspeed_config.deepspeed_config_file"]
     if isinstance(source, dict):
         places = {key: config.places.get(f"deepspeed.{key}", config.where("deepspeed")) for key, _ in _flat(source)}
-        deepspeed = Sheet(dict(_flat(source)), places)
+        deepspeed = ConfigValues(dict(_flat(source)), places)
     elif source and not deepspeed.values and (file := _read(Path(str(source)), intake, gap=False)):
         deepspeed = _sheet(file)
 
@@ -90,7 +90,7 @@ def _read(path: Path, intake: Intake, *, gap: bool) -> Config | None:
     return file
 
 
-def _launch_sheet(file: Config, intake: Intake) -> Sheet:
+def _launch_sheet(file: Config, intake: Intake) -> ConfigValues:
     sheet = _sheet(file)
     values = dict(sheet.values)
     if values.get("mixed_precision") is False:  # YAML reads a bare `no` so.
@@ -109,13 +109,13 @@ def _launch_sheet(file: Config, intake: Intake) -> Sheet:
             values[key] = None
             problem = f"{key} must be {wanted}, not {reprlib.repr(value)}"
             intake.feed(WrongValue(key, sheet.places[key], problem, "correct the value"))
-    return Sheet(values, sheet.places)
+    return ConfigValues(values, sheet.places)
 
 
-def _sheet(file: Config) -> Sheet:
+def _sheet(file: Config) -> ConfigValues:
     values = dict(_flat({key: entry.value for key, entry in file.entries.items()}))
     places = {key: file.where(key) if key in file.entries else file.places.get(key, str(file.path)) for key in values}
-    return Sheet(values, places)
+    return ConfigValues(values, places)
 
 
 def _flat(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

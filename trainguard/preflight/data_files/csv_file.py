@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from trainguard.facts.data import Flaw
+from trainguard.facts.data import FileProblem
 from trainguard.preflight.data_files.lines import MAX_LINE_BYTES, Tally, open_text, suffix
 from trainguard.preflight.errors import shortened
 
@@ -31,11 +31,11 @@ class _BadQuote(Exception):
         self.line, self.last, self.is_open = line, last, is_open
 
 
-def why_unreadable(path: Path) -> Flaw | None:
+def why_unreadable(path: Path) -> FileProblem | None:
     return header_flaw(path, ()) or next((flaw for flaw in row_flaws(path, ()) if flaw.fatal), None)
 
 
-def drift(paths: list[Path]) -> Flaw | None:
+def drift(paths: list[Path]) -> FileProblem | None:
     """Sound rows that do not fit one table: a header that differs, or a word in a column that began with numbers."""
     first: list[str] | None = None
     numeric: set[str] = set()
@@ -48,12 +48,14 @@ def drift(paths: list[Path]) -> Flaw | None:
                 numeric.difference_update(name for name, value in zip(header, fields, strict=False) if _is_word(value))
         elif odd := sorted(set(header) ^ set(first)):
             cause = f"the header differs from that of {paths[0]} in {shortened(', '.join(map(repr, odd)))}"
-            return Flaw(f"{path}:{top}", cause, "give every file the same columns")
+            return FileProblem(f"{path}:{top}", cause, "give every file the same columns")
         for line, fields in records:
             for name, value in zip(header, fields, strict=False):
                 if name in numeric and _is_word(value):
                     cause = f"line {line} has a text in {name!r}, where the first rows have numbers or nothing"
-                    return Flaw(f"{path}:{line}", cause, "correct the value, or move this row to the first file's top")
+                    return FileProblem(
+                        f"{path}:{line}", cause, "correct the value, or move this row to the first file's top"
+                    )
     return None
 
 
@@ -65,7 +67,7 @@ def _is_word(value: str) -> bool:
     return False
 
 
-def header_flaw(path: Path, names: Collection[str]) -> Flaw | None:
+def header_flaw(path: Path, names: Collection[str]) -> FileProblem | None:
     """Why the first line is not the header, or is not split. `names` are the columns that the run looks for."""
     rows = list(islice(_records(path, _separator(path)), _HEAD_ROWS))
     if not rows:
@@ -73,7 +75,9 @@ def header_flaw(path: Path, names: Collection[str]) -> Flaw | None:
     line, header = rows[0]
     if declared := re.fullmatch(r"sep=(.?)", header[0], re.IGNORECASE):
         fix = f"delete line {line}" + ("" if declared[1] in ("", ",") else ", and save the file with commas")
-        return Flaw(f"{path}:{line}", f"line {line} is a 'sep=' hint for Excel, which is taken as the header", fix)
+        return FileProblem(
+            f"{path}:{line}", f"line {line} is a 'sep=' hint for Excel, which is taken as the header", fix
+        )
     known = {name.lower() for name in names} | _USUAL_NAMES
     if _has(header, known):
         return None
@@ -91,20 +95,24 @@ def header_flaw(path: Path, names: Collection[str]) -> Flaw | None:
             fix = (
                 f"save it with {_SEPARATORS[_separator(path)]} between fields: {convert}.to_csv(NEW, index=False{own})"
             )
-            return Flaw(f"{path}:{line}", cause, fix)
+            return FileProblem(f"{path}:{line}", cause, fix)
         real = next((number for number, fields in split[1:] if _has(fields, known) and _are_names(fields)), None)
         real = real or (_header_below(split) if is_own else None)
         if real and sum(bool(field.strip()) for field in header) < max(2, max(len(fields) for _, fields in split)):
             cause = f"line {line} is a title, and is taken as the header; the header is line {real}"
             fix = f"delete what is above line {real}" + ("" if is_own else ", and save the file with commas")
-            return Flaw(f"{path}:{line}", cause, fix)
+            return FileProblem(f"{path}:{line}", cause, fix)
     if names and not _are_names(header) and not any(name in header for name in names):
         cause = f"the file has no header: line {line} is data, and is taken as the names of the columns"
-        return Flaw(f"{path}:{line}", cause, f"add a first line that names the columns, such as {next(iter(names))!r}")
+        return FileProblem(
+            f"{path}:{line}", cause, f"add a first line that names the columns, such as {next(iter(names))!r}"
+        )
     return None
 
 
-def row_flaws(path: Path, needed: Collection[str], limit: int | None = None, *, strict: bool = True) -> Iterator[Flaw]:
+def row_flaws(
+    path: Path, needed: Collection[str], limit: int | None = None, *, strict: bool = True
+) -> Iterator[FileProblem]:
     """One pass over the rows. Only gaps in the `needed` columns matter."""
     records = islice(_records(path, _separator(path), strict=strict), limit)
     found: dict[tuple[str, str, str, bool], Tally] = defaultdict(Tally)
@@ -113,11 +121,13 @@ def row_flaws(path: Path, needed: Collection[str], limit: int | None = None, *, 
         width, used = len(header), [(header.index(name), name) for name in needed if name in header]
         for name in (name for _, name in used if header.count(name) > 1):
             cause = f"two columns are named {name!r}, and only the first is used"
-            yield Flaw(f"{path}:{top}", cause, "give each column its own name", fatal=False)
+            yield FileProblem(f"{path}:{top}", cause, "give each column its own name", fatal=False)
         for line, fields in records:
             if len(fields) > width:
                 fix = _QUOTE if any(fields[width:]) else "delete the separator at the end of the row"
-                yield Flaw(f"{path}:{line}", f"line {line} has {len(fields)} fields, and the header has {width}", fix)
+                yield FileProblem(
+                    f"{path}:{line}", f"line {line} has {len(fields)} fields, and the header has {width}", fix
+                )
                 break
             for index, name in used:
                 value = fields[index] if index < len(fields) else ""
@@ -142,7 +152,7 @@ def row_flaws(path: Path, needed: Collection[str], limit: int | None = None, *, 
             yield from row_flaws(path, needed, limit, strict=False)
             return
     for (of_one, of_many, fix, fatal), lines in found.items():
-        yield Flaw(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix, fatal)
+        yield FileProblem(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix, fatal)
 
 
 def _gap(name: str, value: str, fields: list[str]) -> tuple[str, str, str, bool]:
@@ -155,15 +165,17 @@ def _gap(name: str, value: str, fields: list[str]) -> tuple[str, str, str, bool]
     return "is empty, and becomes a row of None", "are empty, and become rows of None", "delete the empty rows", True
 
 
-def _quote_flaw(path: Path, quote: _BadQuote) -> Flaw:
+def _quote_flaw(path: Path, quote: _BadQuote) -> FileProblem:
     where = f"{path}:{quote.line}"
     if quote.is_open and quote.last == quote.line:
-        return Flaw(where, f"line {quote.line}, the last, is cut off inside quotes", "complete or delete that line")
+        return FileProblem(
+            where, f"line {quote.line}, the last, is cut off inside quotes", "complete or delete that line"
+        )
     if quote.is_open:
-        return Flaw(where, f"line {quote.line} opens a quote that is never closed", _QUOTE)
+        return FileProblem(where, f"line {quote.line} opens a quote that is never closed", _QUOTE)
     if quote.last > quote.line:
-        return Flaw(where, f"a stray quote joins lines {quote.line} to {quote.last} into one row", _QUOTE)
-    return Flaw(where, f"line {quote.line} has a quote that is not doubled, and is dropped", _QUOTE, fatal=False)
+        return FileProblem(where, f"a stray quote joins lines {quote.line} to {quote.last} into one row", _QUOTE)
+    return FileProblem(where, f"line {quote.line} has a quote that is not doubled, and is dropped", _QUOTE, fatal=False)
 
 
 def _records(path: Path, separator: str, *, strict: bool = False) -> Iterator[Record]:

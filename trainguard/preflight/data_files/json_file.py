@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainguard.facts.data import Flaw
+from trainguard.facts.data import FileProblem
 from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text
 from trainguard.preflight.errors import shortened
 
@@ -26,22 +26,22 @@ Record = tuple[int, Any]
 
 
 class _Broken(Exception):
-    def __init__(self, flaw: Flaw) -> None:
-        self.flaw = flaw
+    def __init__(self, flaw: FileProblem) -> None:
+        self.problem = flaw
 
 
-def why_unreadable(path: Path) -> Flaw | None:
+def why_unreadable(path: Path) -> FileProblem | None:
     try:
         for line, row in _records(path):
             if not isinstance(row, dict):
                 fix = 'make each row an object, such as {"text": ...}'
-                return Flaw(f"{path}:{line}", f"line {line} holds {kind(row)}, not an object", fix)
+                return FileProblem(f"{path}:{line}", f"line {line} holds {kind(row)}, not an object", fix)
     except _Broken as broken:
-        return broken.flaw
+        return broken.problem
     return None
 
 
-def drift(paths: list[Path]) -> Flaw | None:
+def drift(paths: list[Path]) -> FileProblem | None:
     """Valid rows that do not fit one table: a key that comes late, or else one whose values change their kind."""
     kinds: dict[str, str] = {}
     changed = None
@@ -54,16 +54,18 @@ def drift(paths: list[Path]) -> Flaw | None:
                 now, before = kind(value), kinds.get(key)
                 if is_late and (before is None or before == "null" != now):
                     cause = f"line {line} brings the key {shortened(key)!r}, which the first rows lack or leave null"
-                    return Flaw(f"{path}:{line}", cause, "give every row the same keys, with values of the same kind")
+                    return FileProblem(
+                        f"{path}:{line}", cause, "give every row the same keys, with values of the same kind"
+                    )
                 if before in (None, "null"):
                     kinds[key] = now
                 elif now not in (before, "null") and not changed:
                     cause = f"line {line} holds {now} in {shortened(key)!r}, where earlier rows hold {before}"
-                    changed = Flaw(f"{path}:{line}", cause, "give that key the same kind of value in every row")
+                    changed = FileProblem(f"{path}:{line}", cause, "give that key the same kind of value in every row")
     return changed
 
 
-def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[Flaw]:
+def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[FileProblem]:
     """Rows in which a needed key is absent, null, or of another kind than in most."""
     found: dict[tuple[str, str, str], Tally] = defaultdict(Tally)
     kinds: dict[str, dict[str, Tally]] = {name: defaultdict(Tally) for name in needed}
@@ -80,7 +82,7 @@ def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> 
             fix = "put the value in double quotes" if (other, usual) == ("a number", "a text") else f"make it {usual}"
             found[f"holds {what}", f"hold {what}", f"{fix}, or delete the row"] = tallies[other]
     for (of_one, of_many, fix), lines in found.items():
-        yield Flaw(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix)
+        yield FileProblem(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix)
 
 
 def may_hold_other_than_text(path: Path, name: str) -> bool:
@@ -168,9 +170,9 @@ def _document(path: Path, text: str) -> Iterator[Record]:
         raise _Broken(_syntax(path, line, text, error, is_last=is_last)) from error
 
 
-def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool) -> Flaw:
-    def flaw(cause: str, fix: str = _DUMPS) -> Flaw:
-        return Flaw(f"{path}:{line}", f"line {line} {cause}", fix)
+def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool) -> FileProblem:
+    def flaw(cause: str, fix: str = _DUMPS) -> FileProblem:
+        return FileProblem(f"{path}:{line}", f"line {line} {cause}", fix)
 
     if not isinstance(error, json.JSONDecodeError):
         return flaw("is nested too deeply, or holds too long a number", "simplify or delete the row")

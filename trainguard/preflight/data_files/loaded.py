@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from trainguard.facts.data import AbsentColumns, Flaw, Misread, SplitFiles
+from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles
 from trainguard.preflight.data_files import csv_file, encoding, json_file
 from trainguard.preflight.data_files.lines import format_of, head
 from trainguard.preflight.data_files.loading import diagnosing, split_name, stop
@@ -66,7 +66,7 @@ def inspect_loaded(
         fallback = columns[0] if or_first and columns else None
         intake.feed(AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _top(paths), fallback), label)
         if intake.has_found("column-missing") or not or_first:
-            stop(intake, Flaw(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
+            stop(intake, FileProblem(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
 
 
 def _without_media(dataset: Any) -> Any:
@@ -85,31 +85,31 @@ def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tup
     return any(sizes) and (sizes[0] == max(sizes) or columns[0].strip().lower() in names)
 
 
-def _shape_flaw(path: Path, names: list[str], *, check_header: bool) -> Flaw | None:
+def _shape_flaw(path: Path, names: list[str], *, check_header: bool) -> FileProblem | None:
     form = format_of(path)
     if form and (flaw := encoding.other_file(path)) and not head(path).startswith(b"PK"):  # The loader unpacks these.
         return flaw
     if form == "text" and head(path).startswith(codecs.BOM_UTF8):
         cause = "the byte-order mark is read as part of the first line's text"
-        return Flaw(f"{path}:1", cause, "save the file as UTF-8 without a byte-order mark", fatal=False)
+        return FileProblem(f"{path}:1", cause, "save the file as UTF-8 without a byte-order mark", fatal=False)
     return csv_file.header_flaw(path, names) if form == "csv" and check_header else None
 
 
-def _wrapped(rows: list[Row], names: list[str], paths: list[Path]) -> Iterator[Flaw]:
+def _wrapped(rows: list[Row], names: list[str], paths: list[Path]) -> Iterator[FileProblem]:
     """A file that is one object, with the rows under a key."""
     for key, value in rows[0].items() if len(rows) <= len(paths) else ():
         if isinstance(value, list) and value and isinstance(value[0], dict) and set(names) & set(value[0]):
             cause = f"the rows are inside the key {key!r}, so the whole file is read as one row"
-            yield Flaw(_top(paths), cause, f"save only the list that is under {key!r}")
+            yield FileProblem(_top(paths), cause, f"save only the list that is under {key!r}")
 
 
 def _value_flaws(
     dataset: Any, rows: list[Row], needed: tuple[str, ...], paths: list[Path], limit: int | None
-) -> list[Flaw]:
+) -> list[FileProblem]:
     gaps = {name: row for name in needed if (row := _first_gap(dataset, rows, name, limit)) is not None}
     is_mixed = any(_is_mixed(dataset, rows, name, limit) for name in needed)
     texts = [name for name in needed if isinstance(rows[0].get(name), str)]
-    flaws: list[Flaw] = []
+    flaws: list[FileProblem] = []
     for path in paths:
         if format_of(path) == "csv":
             flaws += csv_file.row_flaws(path, needed, limit)
@@ -121,7 +121,7 @@ def _value_flaws(
         return flaws
     where = str(paths[0]) if len(paths) == 1 else None
     for name, row in gaps.items():
-        flaws.append(Flaw(where, f"row {row} has None in {name!r}", "fill it in, or filter such rows out"))
+        flaws.append(FileProblem(where, f"row {row} has None in {name!r}", "fill it in, or filter such rows out"))
     return flaws + [flaw for name in needed if (flaw := _kind_flaw(name, rows, paths))]
 
 
@@ -142,14 +142,16 @@ def _is_mixed(dataset: Any, rows: list[Row], name: str, limit: int | None) -> bo
     return getattr(dataset.data.schema.field(name).type, "extension_name", None) == "arrow.json"
 
 
-def _kind_flaw(name: str, rows: list[Row], paths: list[Path]) -> Flaw | None:
+def _kind_flaw(name: str, rows: list[Row], paths: list[Path]) -> FileProblem | None:
     values = [row[name] for row in rows if row.get(name) is not None]
     if values and name == "text" and not any(isinstance(value, str) for value in values):
         cause = f"{name!r} holds {json_file.kind(values[0])}, not a text"
-        return Flaw(_top(paths), cause, 'save the data as JSON Lines with one text in each row: {"text": "..."}')
+        return FileProblem(_top(paths), cause, 'save the data as JSON Lines with one text in each row: {"text": "..."}')
     if values and name != "text" and all(map(_is_encoded_chat, values)):
         cause = f"{name!r} holds a string, not a list: the messages are JSON-encoded twice, or were saved as text"
-        return Flaw(_top(paths), cause, "save JSON Lines, calling json.dumps on the whole row and not on the messages")
+        return FileProblem(
+            _top(paths), cause, "save JSON Lines, calling json.dumps on the whole row and not on the messages"
+        )
     return None
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
-from trainguard.facts.data import Flaw, Unreadable
+from trainguard.facts.data import FileProblem, Unreadable
 from trainguard.preflight.data_files import csv_file, encoding, json_file
 from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
 from trainguard.preflight.data_files.locate import Files
@@ -41,7 +41,7 @@ def diagnosing(intake: Intake | None, files: Files) -> Iterator[None]:
         stop(intake, flaws[0][1], "data-file-unreadable")
 
 
-def stop(intake: Intake, flaw: Flaw, rule: str) -> NoReturn:
+def stop(intake: Intake, flaw: FileProblem, rule: str) -> NoReturn:
     """Where the rule is switched off or softened, the cause is still said: the job stays unchecked."""
     raise (Reported if intake.has_found(rule) else BadInput)("data", flaw.cause, flaw.location)
 
@@ -50,7 +50,7 @@ def split_name(split: str) -> str:
     return "train" if split.startswith("train") else "eval"
 
 
-def _explain(path: Path) -> Flaw | None:
+def _explain(path: Path) -> FileProblem | None:
     form = format_of(path)
     if form is None:
         return None
@@ -60,10 +60,10 @@ def _explain(path: Path) -> Flaw | None:
             return flaw
         return csv_file.why_unreadable(path) if form == "csv" else json_file.why_unreadable(path)
     except READ_ERRORS as error:
-        return Flaw(str(path), cause(error), "check that the file is whole, and that you may read it")
+        return FileProblem(str(path), cause(error), "check that the file is whole, and that you may read it")
 
 
-def _mismatch(files: Files) -> list[tuple[str, Flaw]]:
+def _mismatch(files: Files) -> list[tuple[str, FileProblem]]:
     """Files that are sound one by one, and do not make one table."""
     splits = {path: split for split, paths in files.items() for path in paths}
     flaw = json_file.drift([path for path in splits if format_of(path) == "json"])
@@ -73,7 +73,7 @@ def _mismatch(files: Files) -> list[tuple[str, Flaw]]:
     return [(next(split for path, split in splits.items() if str(flaw.location).startswith(f"{path}:")), flaw)]
 
 
-def _unexplained(files: Files, error: Exception) -> tuple[str, Flaw]:
+def _unexplained(files: Files, error: Exception) -> tuple[str, FileProblem]:
     from trainguard.compat.hub_data import means_no_rows
 
     split, paths = next((split, paths) for split, paths in files.items() if paths)
@@ -83,4 +83,4 @@ def _unexplained(files: Files, error: Exception) -> tuple[str, Flaw]:
         raise error  # About the call or this machine, such as an unknown split. The parsers raise their own types.
     is_only = sum(map(len, files.values())) == 1
     fix = "check that each file is whole, and that all rows have the same columns and types"
-    return split, Flaw(str(paths[0] if is_only else paths[0].parent), cause(error), fix)
+    return split, FileProblem(str(paths[0] if is_only else paths[0].parent), cause(error), fix)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat.trl_preparation import WATCHED, Preparation, tapped
-from trainguard.engine.errors import mishap
-from trainguard.facts.data import ChatMisfit, Truncation
+from trainguard.engine.errors import internal_error
+from trainguard.facts.data import ChatMismatch, Truncation
 from trainguard.findings import Skipped, summarise
-from trainguard.inspection.chat import read_misfits
+from trainguard.inspection.chat import read_mismatches
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.scan.truncation import is_tokenized, read_truncation
 
@@ -28,14 +28,14 @@ def watching_preparation(intake: Intake, files: Sequence[Path] = ()) -> Iterator
         try:
             if key not in tried:
                 tried.add(key)
-                if not (tokenized or preparation.formatted) and intake.wants(ChatMisfit):
+                if not (tokenized or preparation.formatted) and intake.wants(ChatMismatch):
                     _try_template(intake, preparation, rows, files)
             if key not in measured and (tokenized or not isinstance(rows, Sized)):
                 measured.add(key)
                 WATCHED.add(preparation.trainer)
                 _measure(intake, preparation, rows)
         except Exception as error:
-            intake.feed(mishap("data", error))
+            intake.feed(internal_error("data", error))
 
     with tapped(on_rows):
         yield
@@ -43,8 +43,8 @@ def watching_preparation(intake: Intake, files: Sequence[Path] = ()) -> Iterator
 
 def _try_template(intake: Intake, preparation: Preparation, rows: Any, files: Sequence[Path]) -> None:
     sources = files or [Path(name) for name in rows.info.download_checksums or ()]
-    for misfit in read_misfits(rows, preparation.tokenizer, preparation.template, preparation.text_column):
-        intake.feed(replace(misfit, location=_locate(misfit.texts, sources)), preparation.split)
+    for mismatch in read_mismatches(rows, preparation.tokenizer, preparation.template, preparation.text_column):
+        intake.feed(replace(mismatch, location=_locate(mismatch.texts, sources)), preparation.split)
 
 
 def _measure(intake: Intake, preparation: Preparation, rows: Any) -> None:

@@ -18,14 +18,14 @@ from trainguard.batches.loader_tap import Delivery
 from trainguard.compat.torch_.loader import unsharded
 from trainguard.facts.batch import Batch, BuildFailure, EmptyData
 from trainguard.facts.data import LabelColumn, Overlap
-from trainguard.facts.forward import Overrun
-from trainguard.facts.labels import Lesson
+from trainguard.facts.forward import IndexOutOfRange
+from trainguard.facts.labels import Supervision
 from trainguard.findings import summarise
 from trainguard.inspection.source import describe, raised_at
 from trainguard.monitors.samples import length_limit
 from trainguard.preflight.scan.arrow import ArrowScan, scan_arrow, token_columns
 from trainguard.preflight.scan.overlap import find_overlap
-from trainguard.preflight.scan.summary import Figures
+from trainguard.preflight.scan.summary import SplitStats
 from trainguard.runtime.guard import Guard
 
 STREAM_ROWS = 10_000
@@ -61,7 +61,7 @@ class _Split:
     def __init__(self, guard: Guard, dataset: Any, collate: Callable[[Any], Any], size: int) -> None:
         self.dataset = dataset
         self._guard, self._size = guard, size
-        self._collation, self._figures = Collation(collate, dataset), Figures()
+        self._collation, self._figures = Collation(collate, dataset), SplitStats()
 
     def read(self, max_rows: int | None, limit: int | None) -> dict[str, Any]:
         if isinstance(self.dataset, IterableDataset):
@@ -98,7 +98,7 @@ class _Split:
             if whole and scanned.unlabelled is not None:
                 guard.feed(LabelColumn(scanned.rows, scanned.unlabelled, tuple(sorted(scanned.unlabelled_rows))))
             reason = f"all rows were scanned, and the collator ran on {wanted:,} of them and on those that stand out"
-            guard.skip(reason, Lesson)
+            guard.skip(reason, Supervision)
 
     def _collate(self, rows: list[int], *, typical: bool = True) -> None:
         with self._progress("collating", len(rows)) as bar:
@@ -147,7 +147,7 @@ class _Split:
             self._guard.observers.send("data_end")
 
     def _note_partial(self, amount: str) -> None:
-        self._guard.skip(f"only the first {amount} {self._guard.split} rows were read", Batch, Overrun)
+        self._guard.skip(f"only the first {amount} {self._guard.split} rows were read", Batch, IndexOutOfRange)
 
 
 def _splits(trainer: Any) -> Iterator[tuple[str, Any, Callable[[], Any]]]:

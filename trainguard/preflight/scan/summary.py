@@ -12,7 +12,7 @@ _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _HISTOGRAM_BINS = 32
 
 
-class Figures:
+class SplitStats:
     def __init__(self) -> None:
         self._rows = self._slots = self._real = 0
         self._trained: int | None = None

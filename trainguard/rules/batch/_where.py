@@ -5,23 +5,23 @@ from typing import Any
 import numpy as np
 
 from trainguard.facts.batch import IGNORE
-from trainguard.facts.forward import Overrun
+from trainguard.facts.forward import IndexOutOfRange
 
 
-def locate(overrun: Overrun) -> tuple[tuple[int, ...], dict[str, Any]]:
+def locate(index: IndexOutOfRange) -> tuple[tuple[int, ...], dict[str, Any]]:
     """The rows at fault, and as evidence the column and the position of the value."""
-    batch, key = overrun.batch, overrun.key
+    batch, key = index.batch, index.key
     if key is None:
         return batch.rows, {}
     values = np.atleast_1d(batch.array(key))
-    hits = np.argwhere(values == overrun.value)
+    hits = np.argwhere(values == index.value)
     if not len(hits):
         return batch.rows, {"column": key}
     position = int(hits[0][-1])
     if batch.offsets:
         position -= max(offset for offset in batch.offsets if offset <= position)
-    outside = ((values < 0) | (values >= overrun.limit)) & ((values != IGNORE) | (overrun.value == IGNORE))
-    rows = batch.rows_at(key, values == overrun.value) + batch.rows_at(key, outside)
+    outside = ((values < 0) | (values >= index.limit)) & ((values != IGNORE) | (index.value == IGNORE))
+    rows = batch.rows_at(key, values == index.value) + batch.rows_at(key, outside)
     return rows, {"column": key} | ({"position": position} if values.ndim > 1 else {})
 
 

@@ -14,7 +14,7 @@ Quiet for: regression, multi-label targets, span positions, and a custom loss th
 
 from collections.abc import Iterator
 
-from trainguard.facts.forward import Overrun
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Skipped
 from trainguard.rules.batch._where import locate, spot
@@ -23,15 +23,15 @@ from trainguard.rules.protocol import Rule
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Overrun)
-def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding | Skipped]:
-    if overrun.kind != "label":
+@RULE.on(IndexOutOfRange)
+def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding | Skipped]:
+    if index.kind != "label":
         return
-    if not overrun.proven and (setup.custom_loss or not setup.model.vocabulary):
+    if not index.proven and (setup.custom_loss or not setup.model.vocabulary):
         yield RULE.skipped("labels beyond the head's outputs could not be followed to the loss")
         return
-    rows, evidence = locate(overrun)
-    value, outputs = overrun.value, overrun.limit
+    rows, evidence = locate(index)
+    value, outputs = index.value, index.limit
     if value < 0:
         fix = "mark what has no label with -100, or filter those rows out"
     elif setup.model.vocabulary:
@@ -39,7 +39,7 @@ def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding | Skipped]:
     else:
         fix = f"number the classes from 0, or load the model with num_labels={value + 1} or more"
     yield RULE.finding(
-        "error" if overrun.proven else "warning",
+        "error" if index.proven else "warning",
         f"label {value}{spot(evidence)} is outside the head's {outputs} outputs (0 to {outputs - 1})",
         fix=fix,
         rows=rows,

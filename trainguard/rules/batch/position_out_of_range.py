@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainguard.facts.forward import Overrun
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
@@ -24,28 +24,28 @@ from trainguard.rules.protocol import Rule
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Overrun)
-def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding]:
-    if overrun.kind != "position":
+@RULE.on(IndexOutOfRange)
+def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding]:
+    if index.kind != "position":
         return
     virtual = setup.model.virtual_tokens
-    room = overrun.limit - virtual
-    given = "position_ids" in overrun.batch.columns
+    room = index.limit - virtual
+    given = "position_ids" in index.batch.columns
     share = f", {virtual} of them for prompt-tuning tokens," if virtual else ""
     yield RULE.finding(
-        "error" if overrun.proven else "warning",
-        f"the batch needs {overrun.value} positions{share} and the model's position table holds {overrun.limit}",
+        "error" if index.proven else "warning",
+        f"the batch needs {index.value} positions{share} and the model's position table holds {index.limit}",
         fix=f"keep position_ids below {room}, restarting them at each document"
         if given
         else f"truncate or split rows to at most {room} tokens: tokenizer(..., truncation=True, max_length={room})",
-        location=overrun.location,
-        rows=_long_rows(overrun, room),
-        evidence={"length": overrun.value, "positions": overrun.limit, "virtual_tokens": virtual},
+        location=index.location,
+        rows=_long_rows(index, room),
+        evidence={"length": index.value, "positions": index.limit, "virtual_tokens": virtual},
     )
 
 
-def _long_rows(overrun: Overrun, room: int) -> tuple[int, ...]:
-    batch = overrun.batch
+def _long_rows(index: IndexOutOfRange, room: int) -> tuple[int, ...]:
+    batch = index.batch
     if "position_ids" in batch.columns:
         return batch.rows_at("position_ids", batch.array("position_ids") >= room) or batch.rows
     mask = batch.columns.get("attention_mask")

@@ -16,7 +16,7 @@ and sharded weights. An id that cannot be followed to the table is only a warnin
 from collections.abc import Iterator
 
 from trainguard.facts.batch import IGNORE
-from trainguard.facts.forward import Overrun
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.batch._where import locate, spot
@@ -25,27 +25,27 @@ from trainguard.rules.protocol import Rule
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Overrun)
-def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding]:
-    if overrun.kind != "token" or (not overrun.proven and overrun.value in setup.model.placeholder_ids):
+@RULE.on(IndexOutOfRange)
+def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding]:
+    if index.kind != "token" or (not index.proven and index.value in setup.model.placeholder_ids):
         return
-    rows, evidence = locate(overrun)
-    token = setup.tokenizer.token(overrun.value) if setup.tokenizer else None
-    cause, fix = _cause(overrun, setup)
-    doubt = "" if overrun.proven else " (unless the model swaps it out first, which could not be checked)"
+    rows, evidence = locate(index)
+    token = setup.tokenizer.token(index.value) if setup.tokenizer else None
+    cause, fix = _cause(index, setup)
+    doubt = "" if index.proven else " (unless the model swaps it out first, which could not be checked)"
     yield RULE.finding(
-        "error" if overrun.proven else "warning",
-        f"token id {overrun.value}{f' ({token!r})' if token else ''}{spot(evidence)} is outside the embedding, "
-        f"which has {overrun.limit} rows{doubt}: {cause}",
+        "error" if index.proven else "warning",
+        f"token id {index.value}{f' ({token!r})' if token else ''}{spot(evidence)} is outside the embedding, "
+        f"which has {index.limit} rows{doubt}: {cause}",
         fix=fix,
-        location=overrun.location,
+        location=index.location,
         rows=rows,
-        evidence={"id": overrun.value, "token": token, "embedding_rows": overrun.limit, **evidence},
+        evidence={"id": index.value, "token": token, "embedding_rows": index.limit, **evidence},
     )
 
 
-def _cause(overrun: Overrun, setup: Setup) -> tuple[str, str]:
-    value, tokenizer = overrun.value, setup.tokenizer
+def _cause(index: IndexOutOfRange, setup: Setup) -> tuple[str, str]:
+    value, tokenizer = index.value, setup.tokenizer
     if value == IGNORE:
         return (
             "-100 is the ignore index for labels, and was used to pad or mask the inputs",
@@ -53,7 +53,7 @@ def _cause(overrun: Overrun, setup: Setup) -> tuple[str, str]:
         )
     if value < 0:
         return "no id is negative", "replace the placeholder with a real token id before the model is called"
-    if tokenizer is not None and value in tokenizer.added and tokenizer.size - len(tokenizer.added) <= overrun.limit:
+    if tokenizer is not None and value in tokenizer.added and tokenizer.size - len(tokenizer.added) <= index.limit:
         return (
             "the token was added to the tokenizer, and the model was not resized",
             "call model.resize_token_embeddings(len(tokenizer)) after adding tokens",

@@ -13,7 +13,7 @@ Quiet for: models that ignore token types, or look them up in the token embeddin
 
 from collections.abc import Iterator
 
-from trainguard.facts.forward import Overrun
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Skipped
 from trainguard.rules.batch._where import locate, spot
@@ -22,18 +22,18 @@ from trainguard.rules.protocol import Rule
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Overrun)
-def judge(overrun: Overrun, setup: Setup) -> Iterator[Finding | Skipped]:
-    if overrun.kind != "token type":
+@RULE.on(IndexOutOfRange)
+def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding | Skipped]:
+    if index.kind != "token type":
         return
-    if not overrun.proven:
+    if not index.proven:
         yield RULE.skipped("token types could not be followed to their table")
         return
-    rows, evidence = locate(overrun)
+    rows, evidence = locate(index)
     yield RULE.error(
-        f"token type {overrun.value}{spot(evidence)} is outside its table, which has {overrun.limit} row(s)",
+        f"token type {index.value}{spot(evidence)} is outside its table, which has {index.limit} row(s)",
         fix="use the model's own tokenizer, or drop the column: tokenizer(..., return_token_type_ids=False)",
-        location=overrun.location,
+        location=index.location,
         rows=rows,
-        evidence={"id": overrun.value, "table_rows": overrun.limit, **evidence},
+        evidence={"id": index.value, "table_rows": index.limit, **evidence},
     )

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from trainguard.facts.config import Recipe, Sheet
+from trainguard.facts.config import ConfigValues, Recipe
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule
@@ -57,15 +57,15 @@ def judge(recipe: Recipe, setup: Setup) -> Iterator[Finding]:
     yield from by_place.values()
 
 
-def _conflict(sheet: Sheet, key: str, message: str, fix: str, severity: Severity = "error") -> Finding:
+def _conflict(sheet: ConfigValues, key: str, message: str, fix: str, severity: Severity = "error") -> Finding:
     return RULE.finding(severity, message, fix=fix, location=sheet.where(key), evidence={"key": key})
 
 
-def _stated(sheet: Sheet, key: str) -> str:
+def _stated(sheet: ConfigValues, key: str) -> str:
     return f"{key} is {sheet[key]} ({sheet.where(key) or 'the default'})"
 
 
-def _arguments(given: Sheet) -> Iterator[Finding]:
+def _arguments(given: ConfigValues) -> Iterator[Finding]:
     for first, second in _EXCLUSIVE:
         if given[first] and given[second]:
             message = f"{first} and {second} ({given.where(second)}) cannot both be set"

@@ -17,7 +17,7 @@ Reports: https://github.com/sgl-project/sglang/issues/40082
 
 from collections.abc import Iterator
 
-from trainguard.facts.data import ChatMisfit
+from trainguard.facts.data import ChatMismatch
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
@@ -27,30 +27,32 @@ RULE = Rule(__name__, __doc__, "error", "warning")
 MAX_NAMES = 6
 
 
-@RULE.on(ChatMisfit)
-def judge(misfit: ChatMisfit, setup: Setup) -> Iterator[Finding]:
-    given = [repr(name[:40]) for name in misfit.names[:MAX_NAMES]]
+@RULE.on(ChatMismatch)
+def judge(mismatch: ChatMismatch, setup: Setup) -> Iterator[Finding]:
+    given = [repr(name[:40]) for name in mismatch.names[:MAX_NAMES]]
     names = " and ".join(given)
     fix = "use the roles that the template knows, in the order that it expects, or set chat_template_path to another"
-    if misfit.meant:
-        fix = "rename " + " and ".join(f"{name} to {meant!r}" for name, meant in zip(given, misfit.meant, strict=False))
+    if mismatch.meant:
+        fix = "rename " + " and ".join(
+            f"{name} to {meant!r}" for name, meant in zip(given, mismatch.meant, strict=False)
+        )
     certain = True
-    if misfit.effect == "rejected":
+    if mismatch.effect == "rejected":
         message = f"the chat template rejects a conversation with {names} messages"
-    elif misfit.effect == "unread":
+    elif mismatch.effect == "unread":
         message = f"messages are written under {names}, which the chat template does not read"
         fix = "give every message the keys 'role' and 'content'"
-    elif misfit.effect == "dropped":
+    elif mismatch.effect == "dropped":
         message = f"the chat template leaves out the text of {names} messages"
-        certain = misfit.names != ("system",)  # Some models are meant to be trained without one.
+        certain = mismatch.names != ("system",)  # Some models are meant to be trained without one.
     else:
-        known = " and ".join(map(repr, dict.fromkeys(misfit.meant)))
+        known = " and ".join(map(repr, dict.fromkeys(mismatch.meant)))
         message = f"the data has {names} messages where the chat template knows {known}, and prints them as they are"
-        certain = "assistant" in misfit.meant and not misfit.has_assistant
+        certain = "assistant" in mismatch.meant and not mismatch.has_assistant
     yield RULE.finding(
         "error" if certain else "warning",
-        f"{message} (first in row {misfit.row})" + (f": {misfit.cause}" if misfit.cause else ""),
+        f"{message} (first in row {mismatch.row})" + (f": {mismatch.cause}" if mismatch.cause else ""),
         fix=fix,
-        location=misfit.location,
-        evidence={"effect": misfit.effect, "names": list(misfit.names[:MAX_NAMES]), "source_row": misfit.row},
+        location=mismatch.location,
+        evidence={"effect": mismatch.effect, "names": list(mismatch.names[:MAX_NAMES]), "source_row": mismatch.row},
     )

@@ -35,8 +35,10 @@ HELD_OUT = frozenset({"test", "testing", "validation", "valid", "val", "dev", "e
 
 @RULE.on(Misread)
 def judge(fact: Misread, setup: Setup) -> Iterator[Finding]:
-    flaw = fact.flaw
-    yield RULE.finding("error" if flaw.fatal else "warning", flaw.cause, fix=flaw.fix, location=flaw.location)
+    problem = fact.problem
+    yield RULE.finding(
+        "error" if problem.fatal else "warning", problem.cause, fix=problem.fix, location=problem.location
+    )
 
 
 @RULE.on(SplitFiles)

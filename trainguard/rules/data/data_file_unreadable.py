@@ -25,5 +25,5 @@ RULE = Rule(__name__, __doc__, "error")
 
 @RULE.on(Unreadable)
 def judge(fact: Unreadable, setup: Setup) -> Iterator[Finding]:
-    flaw = fact.flaw
-    yield RULE.error(f"the data cannot be loaded: {flaw.cause}", fix=flaw.fix, location=flaw.location)
+    problem = fact.problem
+    yield RULE.error(f"the data cannot be loaded: {problem.cause}", fix=problem.fix, location=problem.location)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainguard.facts.labels import Lesson, run_length
+from trainguard.facts.labels import Supervision, run_length
 from trainguard.facts.setup import Setup
 
 _AROUND = 6
@@ -23,9 +23,9 @@ def trailing(flags: np.ndarray) -> np.ndarray:
     return run_length(flags[:, ::-1])
 
 
-def is_packed(lesson: Lesson) -> bool:
-    columns = lesson.batch.columns
-    if "position_ids" in columns and lesson.mask is None:
+def is_packed(supervision: Supervision) -> bool:
+    columns = supervision.batch.columns
+    if "position_ids" in columns and supervision.mask is None:
         return True
     return any(key.startswith("cu_seq") or key == "seq_idx" for key in columns)
 

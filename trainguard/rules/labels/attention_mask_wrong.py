@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainguard.facts.labels import Lesson, run_length
+from trainguard.facts.labels import Supervision, run_length
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
@@ -31,35 +31,35 @@ PAD_RUN = 2
 _FROM_LENGTHS = "use the tokenizer's attention_mask, or build it from the rows' lengths: 1 for text, 0 for padding"
 
 
-@RULE.on(Lesson)
-def judge(lesson: Lesson, setup: Setup) -> Iterator[Finding]:
-    if lesson.ids is None or not setup.model.takes_mask or is_packed(lesson):
+@RULE.on(Supervision)
+def judge(supervision: Supervision, setup: Setup) -> Iterator[Finding]:
+    if supervision.ids is None or not setup.model.takes_mask or is_packed(supervision):
         return
-    if lesson.mask is None and "attention_mask" in lesson.batch.columns:
+    if supervision.mask is None and "attention_mask" in supervision.batch.columns:
         return
-    hides = lesson.mask is not None and not lesson.mask.all()
-    if fault := (_hidden_text if hides else _visible_padding)(lesson, lesson.ids, setup):
+    hides = supervision.mask is not None and not supervision.mask.all()
+    if fault := (_hidden_text if hides else _visible_padding)(supervision, supervision.ids, setup):
         what, wrong = fault
         row, position = np.argwhere(wrong)[0]
         yield RULE.warning(
-            f"{what}: {around(setup, lesson.ids[row], position)}",
+            f"{what}: {around(setup, supervision.ids[row], position)}",
             fix=_FROM_LENGTHS,
-            rows=lesson.rows(wrong),
+            rows=supervision.rows(wrong),
             evidence={"tokens": int(wrong.sum()), "position": int(position)},
         )
 
 
-def _hidden_text(lesson: Lesson, ids: np.ndarray, setup: Setup) -> tuple[str, np.ndarray] | None:
-    pad, hidden = pad_id(setup), ~lesson.real
+def _hidden_text(supervision: Supervision, ids: np.ndarray, setup: Setup) -> tuple[str, np.ndarray] | None:
+    pad, hidden = pad_id(setup), ~supervision.real
     text = hidden & (ids != pad)
     varied = len(np.unique(ids[text])) > 2  # Padding with some other id than the pad id is still padding.
-    if varied and (ids[lesson.real] == pad).all():
+    if varied and (ids[supervision.real] == pad).all():
         return "the attention mask is inverted: it is 0 on the text and 1 on the padding", text
     places = np.arange(ids.shape[1])
     before_text = places < ids.shape[1] - trailing(hidden)[:, None]
     if varied and not setup.tokenizer:
         # Made-up data may have random ids under its padding.
-        text &= before_text | (lesson.trained if lesson.kind in ("causal", "tokens") else False)
+        text &= before_text | (supervision.trained if supervision.kind in ("causal", "tokens") else False)
     if varied and text.any():
         return f"the attention mask hides {text.sum()} tokens that are not padding", text
     # Padding between two parts of a row varies in length; a hidden stop token stands alone.
@@ -69,8 +69,8 @@ def _hidden_text(lesson: Lesson, ids: np.ndarray, setup: Setup) -> tuple[str, np
     return None
 
 
-def _visible_padding(lesson: Lesson, ids: np.ndarray, setup: Setup) -> tuple[str, np.ndarray] | None:
-    if (pad := pad_id(setup)) is None or (lesson.mask is None and setup.custom_loss):
+def _visible_padding(supervision: Supervision, ids: np.ndarray, setup: Setup) -> tuple[str, np.ndarray] | None:
+    if (pad := pad_id(setup)) is None or (supervision.mask is None and setup.custom_loss):
         return None
     is_pad, places = ids == pad, np.arange(ids.shape[1])
     left, right = run_length(is_pad)[:, None], trailing(is_pad)[:, None]
@@ -81,5 +81,5 @@ def _visible_padding(lesson: Lesson, ids: np.ndarray, setup: Setup) -> tuple[str
         visible |= (places >= ids.shape[1] - right) & (right >= shortest)
     if not visible.any():
         return None
-    state = "there is no attention mask" if lesson.mask is None else "the attention mask is all ones"
+    state = "there is no attention mask" if supervision.mask is None else "the attention mask is all ones"
     return f"{state}, so real tokens attend to {visible.sum()} padding tokens", visible

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainguard.facts.labels import Lesson, run_length
+from trainguard.facts.labels import Supervision, run_length
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import name, pad_id, spell, stop_ids
@@ -38,15 +38,20 @@ class Tally:
 RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
-@RULE.on(Lesson)
-def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
+@RULE.on(Supervision)
+def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Finding]:
     bos = setup.tokenizer.bos_id if setup.tokenizer else setup.model.bos_id
-    if lesson.ids is None or bos is None or lesson.ids.shape[1] < 3 or (bos == pad_id(setup) and lesson.mask is None):
+    if (
+        supervision.ids is None
+        or bos is None
+        or supervision.ids.shape[1] < 3
+        or (bos == pad_id(setup) and supervision.mask is None)
+    ):
         return
-    starts = np.minimum(run_length(~lesson.real), lesson.ids.shape[1] - 3)
-    opening = np.take_along_axis(lesson.ids, starts[:, None] + np.arange(3), axis=1) == bos
+    starts = np.minimum(run_length(~supervision.real), supervision.ids.shape[1] - 3)
+    opening = np.take_along_axis(supervision.ids, starts[:, None] + np.arange(3), axis=1) == bos
     doubled = opening[:, 0] & opening[:, 1] & ~(opening[:, 2] & (bos == pad_id(setup)))
-    doubled &= lesson.real.sum(axis=1) > 2
+    doubled &= supervision.real.sum(axis=1) > 2
     tally.rows += len(doubled)
     tally.doubled += int(doubled.sum())
     ambiguous = not setup.tokenizer or bos == pad_id(setup) or bos in stop_ids(setup)
@@ -54,8 +59,8 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
         row = int(doubled.argmax())
         yield RULE.warning(
             f"{tally.doubled} of {tally.rows} rows start with {name(setup, bos)} twice: "
-            f"{spell(setup, lesson.ids[row, starts[row] : starts[row] + 8])}",
+            f"{spell(setup, supervision.ids[row, starts[row] : starts[row] + 8])}",
             fix="tokenize text that already has its special tokens with add_special_tokens=False",
-            rows=lesson.rows(doubled),
+            rows=supervision.rows(doubled),
             evidence={"bos_id": bos, "rows": tally.rows, "doubled": tally.doubled},
         )

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainguard.facts.data import LabelColumn
-from trainguard.facts.labels import AllDataSeen, Lesson
+from trainguard.facts.labels import AllDataSeen, Supervision
 from trainguard.facts.setup import Setup
 from trainguard.findings import MAX_ROWS, Finding
 from trainguard.rules.labels._tokens import spell
@@ -52,27 +52,27 @@ class Tally:
 RULE = Rule(__name__, __doc__, "error", "warning", state=Tally)
 
 
-@RULE.on(Lesson)
-def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
-    if lesson.trained is None:
+@RULE.on(Supervision)
+def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Finding]:
+    if supervision.trained is None:
         return
-    per_token = lesson.kind in ("causal", "tokens")
-    counted = lesson.real.sum(axis=1) > BLANK_TOKENS if per_token else np.ones(len(lesson.trained), bool)
-    empty = counted & ~lesson.trained.any(axis=1)
+    per_token = supervision.kind in ("causal", "tokens")
+    counted = supervision.real.sum(axis=1) > BLANK_TOKENS if per_token else np.ones(len(supervision.trained), bool)
+    empty = counted & ~supervision.trained.any(axis=1)
     tally.rows += int(counted.sum())
     if not empty.any():
         return
     tally.empty += int(empty.sum())
-    tally.tokens += int(lesson.real[empty].sum()) if per_token else 0
-    tally.examples = (tally.examples + lesson.rows(empty))[:MAX_ROWS]
-    if not tally.ending and per_token and lesson.ids is not None:
+    tally.tokens += int(supervision.real[empty].sum()) if per_token else 0
+    tally.examples = (tally.examples + supervision.rows(empty))[:MAX_ROWS]
+    if not tally.ending and per_token and supervision.ids is not None:
         row = int(empty.argmax())
-        tally.ending = f"; the first ends in {spell(setup, lesson.ids[row][lesson.real[row]][-8:])}"
+        tally.ending = f"; the first ends in {spell(setup, supervision.ids[row][supervision.real[row]][-8:])}"
 
-    by_chance = lesson.kind == "tokens"
+    by_chance = supervision.kind == "tokens"
     opening = tally.empty == tally.rows >= OPENING_ROWS and (not by_chance or tally.tokens >= OPENING_TOKENS)
     expected = STRAY_SHARE * tally.rows
-    common = lesson.kind in ("causal", "seq2seq") and tally.empty >= max(FEWEST_ROWS, expected + 3 * expected**0.5)
+    common = supervision.kind in ("causal", "seq2seq") and tally.empty >= max(FEWEST_ROWS, expected + 3 * expected**0.5)
     if (opening or common) and not tally.told:
         tally.told = True
         message = (

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trainguard.facts.labels import Lesson, run_length
+from trainguard.facts.labels import Supervision, run_length
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
@@ -30,39 +30,43 @@ RULE = Rule(__name__, __doc__, "warning")
 PAD_RUN = 3
 
 
-@RULE.on(Lesson)
-def judge(lesson: Lesson, setup: Setup) -> Iterator[Finding]:
-    if lesson.trained is None or lesson.kind == "rows":
+@RULE.on(Supervision)
+def judge(supervision: Supervision, setup: Setup) -> Iterator[Finding]:
+    if supervision.trained is None or supervision.kind == "rows":
         return
-    tokens = lesson.batch.array("labels") if lesson.kind == "seq2seq" else lesson.ids
-    if tokens is None or tokens.shape != lesson.trained.shape:
+    tokens = supervision.batch.array("labels") if supervision.kind == "seq2seq" else supervision.ids
+    if tokens is None or tokens.shape != supervision.trained.shape:
         return
-    wrong = _padding(lesson, tokens, setup) & lesson.trained
+    wrong = _padding(supervision, tokens, setup) & supervision.trained
     if wrong.any():
         row, position = np.argwhere(wrong)[0]
         yield RULE.warning(
-            f"{wrong.sum()} of the batch's {lesson.trained.sum()} targets are padding: "
+            f"{wrong.sum()} of the batch's {supervision.trained.sum()} targets are padding: "
             f"{around(setup, tokens[row], position)}",
             fix="set the labels of padding to -100: labels[attention_mask == 0] = -100, "
             "or let DataCollatorForSeq2Seq pad the labels",
-            rows=lesson.rows(wrong.any(axis=1)),
-            evidence={"padding": int(wrong.sum()), "targets": int(lesson.trained.sum()), "position": int(position)},
+            rows=supervision.rows(wrong.any(axis=1)),
+            evidence={
+                "padding": int(wrong.sum()),
+                "targets": int(supervision.trained.sum()),
+                "position": int(position),
+            },
         )
 
 
-def _padding(lesson: Lesson, tokens: np.ndarray, setup: Setup) -> np.ndarray:
+def _padding(supervision: Supervision, tokens: np.ndarray, setup: Setup) -> np.ndarray:
     pad, width = pad_id(setup), tokens.shape[1]
     places = np.arange(width)
-    if lesson.kind != "seq2seq" and lesson.mask is not None and not lesson.mask.all():
-        hidden = ~lesson.mask
+    if supervision.kind != "seq2seq" and supervision.mask is not None and not supervision.mask.all():
+        hidden = ~supervision.mask
         start, end = run_length(hidden)[:, None], width - trailing(hidden)[:, None]
         padding = (places < start) | (places >= end)
         if len(np.unique(tokens[padding])) > 1:
             padding &= tokens == pad  # The rest are real tokens that the mask hides: another rule's finding.
         return padding & ~((places == end) & np.isin(tokens, list(stop_ids(setup))))
-    if pad is None or is_packed(lesson):
+    if pad is None or is_packed(supervision):
         return np.zeros(tokens.shape, bool)
     run = trailing(tokens == pad)[:, None]
     is_stop = pad in stop_ids(setup)
-    shortest = 1 if lesson.kind == "seq2seq" and not is_stop and setup.tokenizer else PAD_RUN
+    shortest = 1 if supervision.kind == "seq2seq" and not is_stop and setup.tokenizer else PAD_RUN
     return (places >= width - run + is_stop) & (run >= shortest)

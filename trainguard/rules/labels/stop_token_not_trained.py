@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainguard.facts.labels import Lesson
+from trainguard.facts.labels import Supervision
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, name, pad_id, stop_ids, trailing
@@ -50,17 +50,23 @@ class Tally:
 RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
-@RULE.on(Lesson)
-def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
-    ids, trained = lesson.ids, lesson.trained
-    if tally.settled or lesson.kind != "causal" or ids is None or trained is None or not (stops := stop_ids(setup)):
+@RULE.on(Supervision)
+def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Finding]:
+    ids, trained = supervision.ids, supervision.trained
+    if (
+        tally.settled
+        or supervision.kind != "causal"
+        or ids is None
+        or trained is None
+        or not (stops := stop_ids(setup))
+    ):
         return
     is_stop = np.isin(ids, list(stops))
     if (is_stop & trained).any():
         tally.settled = True
         return
     pad = pad_id(setup)
-    ends = ids.shape[1] - trailing(~lesson.real if lesson.mask is not None else ids == pad)
+    ends = ids.shape[1] - trailing(~supervision.real if supervision.mask is not None else ids == pad)
     masked, unfinished = np.zeros(len(ids), bool), np.zeros(len(ids), bool)
     example = (0, 0)
     for row in np.flatnonzero(trained.any(axis=1)).tolist():
@@ -73,7 +79,7 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
             masked[row], example = True, (row, int(targets[-1] + 1 + after[0]))
         elif is_stop[row, max(end - TAIL_TOKENS, targets[0]) : end].any():
             masked[row], example = True, (row, int(np.flatnonzero(is_stop[row, :end])[-1]))
-        elif len(targets) > 1 and lesson.real[row, : targets[0]].sum() > 1 and setup.tokenizer:
+        elif len(targets) > 1 and supervision.real[row, : targets[0]].sum() > 1 and setup.tokenizer:
             unfinished[row] = True
             example = example if masked.any() else (row, end - 1)
             tally.answers = [*tally.answers, end][:FULL_ROWS]
@@ -91,7 +97,7 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
             fix="pad with another token than the stop token, or mask by position: labels[attention_mask == 0] = -100"
             if stop == pad
             else "keep the label of the stop token that ends each answer",
-            rows=lesson.rows(masked),
+            rows=supervision.rows(masked),
             evidence={"stop_id": stop, "pad_id": pad, "rows": tally.rows, "masked": tally.masked, "text": text},
         )
     elif unfinished.any() and _never_finished(tally):
@@ -100,7 +106,7 @@ def judge(lesson: Lesson, setup: Setup, tally: Tally) -> Iterator[Finding]:
             f"the prompts are masked, and none of {len(tally.answers)} answers ends in a stop token such as "
             f"{name(setup, min(stops))}, so the model will not learn to stop: {text}",
             fix="append tokenizer.eos_token to each answer, and see that the length limit does not cut it off",
-            rows=lesson.rows(unfinished),
+            rows=supervision.rows(unfinished),
             evidence={"stop_ids": sorted(stops), "rows": len(tally.answers), "text": text},
         )
 

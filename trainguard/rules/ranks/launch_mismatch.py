@@ -19,7 +19,7 @@ Quiet for: ranks with different seeds or paths, and unwrapped models whose gradi
 
 from collections.abc import Iterator
 
-from trainguard.facts.ranks import Discord, Launch, UnjoinedDrift
+from trainguard.facts.ranks import ConfigMismatch, Launch, UnjoinedDrift
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
@@ -52,18 +52,18 @@ def judge_launch(launch: Launch, setup: Setup) -> Iterator[Finding]:
         )
 
 
-@RULE.on(Discord)
-def judge_setting(discord: Discord, setup: Setup) -> Iterator[Finding]:
-    camps = list(discord.ranks_by_value.items())
-    values = "; ".join(f"{value} on {listed(ranks)}" for value, ranks in camps[:_SHOWN_VALUES])
-    hangs = discord.name == "steps to go"
+@RULE.on(ConfigMismatch)
+def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Iterator[Finding]:
+    groups = list(mismatch.ranks_by_value.items())
+    values = "; ".join(f"{value} on {listed(ranks)}" for value, ranks in groups[:_SHOWN_VALUES])
+    hangs = mismatch.name == "steps to go"
     yield RULE.finding(
         "error" if hangs else "warning",
-        f"the ranks differ in {discord.name}: {values}" + (". Some would wait for others that have ended" * hangs),
+        f"the ranks differ in {mismatch.name}: {values}" + (". Some would wait for others that have ended" * hangs),
         fix="start every rank with the same arguments, data, checkpoint and pyproject.toml",
-        location=discord.name,
-        ranks=sorted(rank for _, ranks in camps for rank in ranks),
-        evidence={"ranks_by_value": {str(value): list(ranks) for value, ranks in camps}},
+        location=mismatch.name,
+        ranks=sorted(rank for _, ranks in groups for rank in ranks),
+        evidence={"ranks_by_value": {str(value): list(ranks) for value, ranks in groups}},
     )
 
 
@@ -75,6 +75,6 @@ def judge_copies(unjoined: UnjoinedDrift, setup: Setup) -> Iterator[Finding]:
         f"{len(drift.names):,} of its {drift.compared:,} parameters differ between them, {drift.names[0]} first",
         fix="model = accelerator.prepare(model), and call the model that it returns",
         location=drift.names[0],
-        ranks=sorted(rank for camp in drift.camps for rank in camp),
+        ranks=sorted(rank for group in drift.groups for rank in group),
         evidence={"differing": len(drift.names), "compared": drift.compared},
     )

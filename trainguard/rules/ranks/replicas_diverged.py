@@ -31,8 +31,8 @@ RULE = Rule(__name__, __doc__, "error", "warning")
 
 @RULE.on(Drift)
 def judge(drift: Drift, setup: Setup) -> Iterator[Finding]:
-    usual, *others = drift.camps
-    odd = sorted(rank for camp in others for rank in camp)
+    usual, *others = drift.groups
+    odd = sorted(rank for group in others for rank in group)
     kind = "parameter" if drift.trainable else "frozen parameter"
     fix = "change weights on every rank alike, not under a test of the rank or with a rank's own data or seed"
     if drift.trainable and len(drift.names) > 1:
