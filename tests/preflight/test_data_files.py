@@ -7,7 +7,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from trainguard.compat.hub_data import load_dataset
+from trainguard.compat.datasets_ import load_dataset
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, lines, local_files
 from trainguard.preflight.errors import BadInput, Reported
 from trainguard.preflight.intake import Intake

@@ -1,11 +1,37 @@
-"""The Arrow table under a `datasets.Dataset`. Needed while its index mapping is private (datasets 4.0 to 5.2)."""
+"""What loading and reading a dataset needs beyond the documented interface of `datasets`.
 
+`datasets` is imported late, since the check of a Trainer that does not use it should not wait for it.
+"""
+
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
+# How datasets 4.x and 5.x, and their parsers, say that there are no rows. Goes when they return an empty split.
+_NO_ROWS = ("corresponds to no data", "No columns to parse", "Please pass `features` or at least one example")
+
+
+def no_download_count() -> AbstractContextManager[Any]:
+    """Suppresses the request that counts a download, which datasets 4.x sends for local files too."""
+    return mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False, create=True)
+
+
+def load_dataset(path: str, **options: Any) -> Any:
+    import datasets
+
+    with no_download_count():
+        return datasets.load_dataset(path, **options)
+
+
+def means_no_rows(error: BaseException) -> bool:
+    if isinstance(error, StopIteration) or any(phrase in str(error) for phrase in _NO_ROWS):
+        return True
+    return error.__cause__ is not None and means_no_rows(error.__cause__)
+
 
 def storage_of(dataset: Any) -> tuple[Any, np.ndarray | None]:
-    """The table, and after `select`, `filter` or `shuffle`, the table's row behind each row of the data set."""
-    indices = dataset._indices
+    """The Arrow table, and after `select`, `filter` or `shuffle`, the table's row behind each row of the dataset."""
+    indices = dataset._indices  # Private in datasets 4.0 to 5.2.
     return dataset.data.table, None if indices is None else indices.column(0).to_numpy()

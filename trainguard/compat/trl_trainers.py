@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import datasets
 import transformers
-import trl
 from accelerate import init_empty_weights
 
 from trainguard.compat.transformers_ import weightless
@@ -60,9 +58,3 @@ def without_values(model: Any) -> Iterator[None]:
     resize = partial(model.resize_token_embeddings, mean_resizing=False)
     with mock.patch.multiple(model, to=lambda *_, **__: model, resize_token_embeddings=resize):
         yield
-
-
-def load_mixture(mixture: Any) -> Any:
-    """`trl.get_dataset` without the request that counts a download."""
-    with mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False, create=True):
-        return trl.get_dataset(mixture)

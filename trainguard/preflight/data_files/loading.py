@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from trainguard.compat.datasets_ import means_no_rows
 from trainguard.facts.data import FileProblem, Unreadable
 from trainguard.preflight.data_files import csv_file, encoding, json_file
 from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
@@ -74,8 +75,6 @@ def _mismatch(files: Files) -> list[tuple[str, FileProblem]]:
 
 
 def _unexplained(files: Files, error: Exception) -> tuple[str, FileProblem]:
-    from trainguard.compat.hub_data import means_no_rows
-
     split, paths = next((split, paths) for split, paths in files.items() if paths)
     if means_no_rows(error):
         raise EmptyData("the data set is empty: it has no rows", str(paths[0]), split=split, fix="name data with rows")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainguard.compat.hub_data import load_dataset, means_no_rows
+from trainguard.compat.datasets_ import load_dataset, means_no_rows
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, local_files
 from trainguard.preflight.dialects.language_modeling.keys import LOADERS, Keys, empty_file

@@ -5,8 +5,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from trainguard.compat.hub_data import load_dataset, means_no_rows
-from trainguard.compat.trl_trainers import load_mixture
+import trl
+
+from trainguard.compat.datasets_ import load_dataset, means_no_rows, no_download_count
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, local_files
 from trainguard.preflight.errors import BadInput, EmptyData, blaming
@@ -31,8 +32,8 @@ def load_splits(
             message = "each entry of datasets must be a mapping with a path, such as `- path: json`"
             raise BadInput("config", message, where)
         paths = [path for part in mixture.datasets for path in _inspect_part(part, mixture, wanted, where, intake)]
-        with blaming("data", "cannot load the mixture", where):
-            loaded = load_mixture(mixture)
+        with blaming("data", "cannot load the mixture", where), no_download_count():
+            loaded = trl.get_dataset(mixture)
     elif script.dataset_name:
         files = local_files(script.dataset_name, None)
         paths = [path for name in names.values() for path in files.get(name, ())]
