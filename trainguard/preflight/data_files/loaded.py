@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles
-from trainguard.preflight.data_files import csv_file, encoding, json_file
+from trainguard.preflight.data_files import csv_file, json_file, not_text
 from trainguard.preflight.data_files.lines import format_of, head
 from trainguard.preflight.data_files.loading import diagnosing, split_name, stop
 from trainguard.preflight.data_files.locate import Files
@@ -87,7 +87,7 @@ def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tup
 
 def _shape_flaw(path: Path, names: list[str], *, check_header: bool) -> FileProblem | None:
     form = format_of(path)
-    if form and (flaw := encoding.other_file(path)) and not head(path).startswith(b"PK"):  # The loader unpacks these.
+    if form and (flaw := not_text.other_file(path)) and not head(path).startswith(b"PK"):  # The loader unpacks these.
         return flaw
     if form == "text" and head(path).startswith(codecs.BOM_UTF8):
         cause = "the byte-order mark is read as part of the first line's text"

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from trainguard.compat.datasets_ import means_no_rows
 from trainguard.facts.data import FileProblem, Unreadable
-from trainguard.preflight.data_files import csv_file, encoding, json_file
+from trainguard.preflight.data_files import csv_file, json_file, not_text
 from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
 from trainguard.preflight.data_files.locate import Files
 from trainguard.preflight.errors import BadInput, EmptyData, Reported, cause
@@ -56,7 +56,7 @@ def _explain(path: Path) -> FileProblem | None:
     if form is None:
         return None
     try:
-        flaw = encoding.other_file(path) or encoding.not_utf8(path)
+        flaw = not_text.other_file(path) or not_text.not_utf8(path)
         if flaw or form == "text":
             return flaw
         return csv_file.why_unreadable(path) if form == "csv" else json_file.why_unreadable(path)
