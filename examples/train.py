@@ -10,7 +10,7 @@ from pathlib import Path
 from trainguard import TrainGuardError
 from trainguard.preflight.config_files.detect import DIALECTS, load_dialect, recognise
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.errors import BadInput, EmptyData
+from trainguard.preflight.errors import BadInput, EmptySplit
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import printable
 
@@ -29,7 +29,7 @@ def main(arguments: list[str] | None = None) -> int:
         job = load_dialect(options.dialect or recognise(config), config).build(config, collator=collator)
     except BadInput as problem:
         print(printable(f"error: {problem}"), file=sys.stderr)
-        return 1 if isinstance(problem, EmptyData) else 2
+        return 1 if isinstance(problem, EmptySplit) else 2
 
     from trainguard import TrainGuardCallback  # Imports torch, which bad input need not wait for.
 

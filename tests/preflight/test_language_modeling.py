@@ -7,7 +7,7 @@ import torch
 
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import language_modeling
-from trainguard.preflight.errors import BadInput, EmptyData, Reported
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.intake import Intake
 
 ROOT = Path(__file__).parents[2]
@@ -88,9 +88,9 @@ def test_what_this_machine_lacks_is_switched_off(build):
     hardware = ["bf16=true", "tf32=true", "deepspeed=ds.json", "torch_compile=true"]
     services = ["push_to_hub=true", "report_to=wandb", "use_cpu=false"]
     job = build(*hardware, *services, "attn_implementation=flash_attention_2")
-    assert job.neutralised == ["bf16", "tf32", "deepspeed", "torch_compile", "attn_implementation"]
+    assert job.disabled == ["bf16", "tf32", "deepspeed", "torch_compile", "attn_implementation"]
     assert (job.trainer.args.push_to_hub, job.trainer.args.report_to) == (False, [])
-    assert build("fsdp=full_shard").neutralised == ["fsdp"]
+    assert build("fsdp=full_shard").disabled == ["fsdp"]
 
 
 @pytest.mark.parametrize(
@@ -117,13 +117,13 @@ def test_jobs_that_cannot_be_built(build, overrides, message):
 )
 def test_empty_data(build, tmp_path, name, content, streaming):
     (tmp_path / name).write_text(content)
-    with pytest.raises(EmptyData, match="empty"):
+    with pytest.raises(EmptySplit, match="empty"):
         build(f"train_file={tmp_path / name}", f"streaming={streaming}", intake=Intake())
 
 
 def test_blank_lines_are_no_rows(build, tmp_path):
     (tmp_path / "a.txt").write_text("\n \n")
-    with pytest.raises(EmptyData, match="blank"):
+    with pytest.raises(EmptySplit, match="blank"):
         build(f"train_file={tmp_path / 'a.txt'}", recipe="tiny-masked")
 
 

@@ -86,7 +86,7 @@ def test_a_gpu_recipe_is_checked_without_weights_and_leaves_nothing(recipe, tmp_
     outside = {"push_to_hub": True, "report_to": ["wandb"], "dtype": "bfloat16"}
     job, report = checked(recipe(chats(), use_peft=True, packing=True, max_length=32, **machine, **outside))
     assert kit.loud(report) == [] and report.verdict == "pass"
-    assert set(job.neutralised) == set(machine) and "packed-sample-leak" in skipped(report)
+    assert set(job.disabled) == set(machine) and "packed-sample-leak" in skipped(report)
     assert isinstance(job.trainer, trl.SFTTrainer) and job.trainer.model.get_input_embeddings().weight.is_meta
     assert not (tmp_path / "out").exists()
 

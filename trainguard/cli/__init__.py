@@ -29,7 +29,7 @@ app.command("show")(show.command)
 app.command("rules")(rules.command)
 
 
-def _fenced(arguments: list[str]) -> list[str]:
+def _with_separator(arguments: list[str]) -> list[str]:
     """Put `--` before a script or module, so that nothing after it is read as an option of ours."""
     group: Any = typer.main.get_command(app)
     if not arguments or arguments[0] not in group.commands:
@@ -48,7 +48,7 @@ def _fenced(arguments: list[str]) -> list[str]:
 def run(arguments: Sequence[str]) -> int | Callable[[], None]:
     """Run a command line, and return its exit status, or the user's program that is to take this process over."""
     try:
-        return app(_fenced(list(arguments)) or ["--help"], prog_name="trainguard", standalone_mode=False) or 0
+        return app(_with_separator(list(arguments)) or ["--help"], prog_name="trainguard", standalone_mode=False) or 0
     except _UsageError as error:
         message = f"{error.format_message()} (see `{error.ctx.command_path if error.ctx else 'trainguard'} --help`)"
         output.problem(message)

@@ -13,7 +13,7 @@ from trainguard.findings import Report
 from trainguard.preflight.config import check_config, report_for
 from trainguard.preflight.config_files.detect import DIALECTS
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.html_report import report_html
@@ -67,7 +67,7 @@ def command(
             raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
     intake = None
     try:
-        with output.stdout_reserved(), blaming("preflight", "the check stopped"):
+        with output.stdout_reserved(), as_bad_input("preflight", "the check stopped"):
             intake = _intake(ignore)
             quieten_libraries()
             if module or is_script(target):
@@ -98,7 +98,7 @@ def command(
         report = intake.report
     except BadInput as problem:
         report = report_for(problem, intake.report if intake else None)
-        if not (isinstance(problem, EmptyData | Reported) and report.verdict == "fail"):
+        if not (isinstance(problem, EmptySplit | Reported) and report.verdict == "fail"):
             output.problem(str(problem))
         if form is Format.text and not report.findings and len(report.skipped) == 1:
             if "dialect" in report._summary:

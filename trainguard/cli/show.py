@@ -12,7 +12,7 @@ from trainguard.cli.check import is_script, quieten_libraries
 from trainguard.preflight.config import check_config, report_for
 from trainguard.preflight.config_files.detect import DIALECTS
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import finding_text
@@ -47,7 +47,7 @@ def command(
     report._data = ReportData(wanted_rows=rows, abridged=False)
     problem = "the job has no training batch of tokens to show"
     try:
-        with output.stdout_reserved(), blaming("preflight", "the batches could not be built"):
+        with output.stdout_reserved(), as_bad_input("preflight", "the batches could not be built"):
             if is_script(config):
                 raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
             if dialect not in (None, *DIALECTS):
@@ -62,7 +62,7 @@ def command(
             )
     except BadInput as error:
         report_for(error, report)
-        if not (isinstance(error, EmptyData | Reported) and report.verdict == "fail"):
+        if not (isinstance(error, EmptySplit | Reported) and report.verdict == "fail"):
             problem = str(error)
 
     if report._data.rows:

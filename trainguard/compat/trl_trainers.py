@@ -19,9 +19,9 @@ def arguments(given: Mapping[str, Any], scratch: Path) -> tuple[dict[str, Any], 
     """As `weightless.arguments`. TRL turns bf16 on unless it is told not to."""
     if given.get("precompute_ref_log_probs") and given.get("sync_ref_model"):
         raise ValueError("precompute_ref_log_probs and sync_ref_model cannot both be set")
-    values, neutralised = weightless.arguments(given, scratch)
+    values, disabled = weightless.arguments(given, scratch)
     values = {key: value for key, value in values.items() if key not in _NEEDS_MACHINE} | {"bf16": False}
-    return values, neutralised + [key for key in _NEEDS_MACHINE if given.get(key)]
+    return values, disabled + [key for key in _NEEDS_MACHINE if given.get(key)]
 
 
 def for_checking(trainer_class: type) -> type:

@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class StrayKey:
-    """A key that is not simply read."""
+class KeyProblem:
+    """A key that is unread, repeated or deprecated."""
 
     key: str
     where: str
     kind: Literal["renamed", "misspelt", "removed", "unknown", "refused", "repeated", "deprecated"]
     reader: str
-    """Whose keys it was held against."""
+    """The program whose keys it was compared with."""
     other: str = ""
     """The key that is meant or nearest. For a repeated key, the place of the one that wins."""
     advice: str = ""

@@ -39,13 +39,13 @@ class SplitFiles:
 
 @dataclass(frozen=True)
 class AbsentColumns:
-    """None of the `wanted` sets of columns is whole."""
+    """None of the `wanted` sets of columns is complete."""
 
     present: tuple[str, ...]
     wanted: tuple[tuple[str, ...], ...]
     location: str | None
     fallback: str | None = None
-    """The column that the run takes instead, without a word."""
+    """The column that the run takes instead, silently."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Preflight of a config file: judge its keys, build its Trainer without weights, and check that."""
+"""Preflight of a config file: check its keys, then build its Trainer without weights and check that too."""
 
 import tempfile
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from trainguard.preflight.config_files.detect import load_dialect, recognise
 from trainguard.preflight.config_files.keys import review
 from trainguard.preflight.config_files.launch import read_recipe, step_size
 from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.errors import BadInput, EmptyData, Reported
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.intake import Intake
 
 # Without one of these, the job that could be built is not the user's.
 _SOURCES = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "datasets", "train_file")
-# Kept even in a conflict: without them the check would download the whole data set.
+# Kept even in a conflict: without them the check would download the whole dataset.
 _STREAMS = ("streaming", "dataset_streaming")
 
 
@@ -46,26 +46,26 @@ def check_config(
     summarise(report, "steps", step_size(recipe))
 
     with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
-        sound = _sound_part(config, training, report)
-        job = module.build(sound, scratch=Path(scratch), collator=collator, intake=intake, weights=load_weights)
+        valid = _valid_part(config, training, report)
+        job = module.build(valid, scratch=Path(scratch), collator=collator, intake=intake, weights=load_weights)
         from trainguard.preflight.trainer import check_into  # Imports torch, which bad input need not wait for.
 
         summarise(report, "steps", step_size(recipe, job.trainer.train_dataset))
         check_into(report, job.trainer, max_rows=max_rows, **intake.settings)
     for reason in job.unread:
         skip(report, "config", reason)
-    if job.neutralised:
+    if job.disabled:
         skip(
             report,
             "config",
-            f"switched off for the check, as they need the training machine: {', '.join(job.neutralised)}",
+            f"switched off for the check, as they need the training machine: {', '.join(job.disabled)}",
         )
 
 
 def report_for(problem: BadInput, report: Report | None = None) -> Report:
-    """An empty data set is a fault of the job. Any other bad input leaves the job unchecked."""
+    """An empty dataset is a fault of the job. Any other bad input leaves the job unchecked."""
     report = report or Report()
-    if isinstance(problem, EmptyData):
+    if isinstance(problem, EmptySplit):
         split = "train" if problem.split == "train" else "eval"
         finding = Finding(
             "batch-build-failed", "error", problem.message, problem.fix, split=split, location=problem.where
@@ -86,7 +86,7 @@ def _feed_encoding(config: Config, dialect: str, intake: Intake) -> None:
         intake.feed(WrongEncoding(shown, str(config.path), certain=dialect != "language-modeling"))
 
 
-def _sound_part(config: Config, training: ConfigValues, report: Report) -> Config:
+def _valid_part(config: Config, training: ConfigValues, report: Report) -> Config:
     """The config without what has been found wrong, so that the same run can check the model and the data."""
     for key in _SOURCES:
         if key in config.entries and key in training.values and key not in training.places:

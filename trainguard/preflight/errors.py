@@ -16,7 +16,7 @@ class BadInput(Exception):
         self.where = where
 
 
-class EmptyData(BadInput):
+class EmptySplit(BadInput):
     """The data was read, and there is nothing in it to train on."""
 
     def __init__(self, message: str, where: str, *, split: str, fix: str) -> None:
@@ -26,7 +26,7 @@ class EmptyData(BadInput):
 
 
 @contextmanager
-def blaming(subject: str, message: str, where: str | None = None) -> Iterator[None]:
+def as_bad_input(subject: str, message: str, where: str | None = None) -> Iterator[None]:
     """Turn whatever a library or the user's code raises into `BadInput`."""
     try:
         yield

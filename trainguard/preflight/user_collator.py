@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
-from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.errors import BadInput, as_bad_input
 
 _TOKENIZER_NAMES = ("tokenizer", "tok", "processing_class")
 
@@ -21,7 +21,7 @@ def import_collator(spec: str) -> Callable[..., Any]:
         raise BadInput("collator", f"--collator takes module:name, such as my_data:collate, not {spec!r}")
     if str(Path.cwd()) not in sys.path:
         sys.path.insert(0, str(Path.cwd()))  # It stays, for the module's later imports and for loader workers.
-    with blaming("collator", f"cannot import the collator {spec!r}"):
+    with as_bad_input("collator", f"cannot import the collator {spec!r}"):
         found = pkgutil.resolve_name(f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{name}")
     if not callable(found):
         raise BadInput("collator", f"the collator {spec!r} is a {type(found).__name__}, which cannot be called")
@@ -33,7 +33,7 @@ def make_collator(found: Callable[..., Any], tokenizer: Any) -> Callable[..., An
     is_class = issubclass(type(found), type)
     if not (is_class or type(found) in (FunctionType, MethodType)):
         return found
-    with blaming("collator", f"cannot make a collator with {found.__name__}"):
+    with as_bad_input("collator", f"cannot make a collator with {found.__name__}"):
         parameters = [
             p for p in inspect.signature(found).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]

@@ -1,1 +1,1 @@
-"""Reads a config file, and judges its keys, values and launch settings."""
+"""Reads a config file, and checks its keys, values and launch settings."""

@@ -7,7 +7,7 @@ import shlex
 from types import ModuleType
 
 from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.errors import BadInput, as_bad_input
 
 DIALECTS = ("language-modeling", "classification", "seq2seq", "trl-sft", "trl-dpo")
 
@@ -48,8 +48,8 @@ _OWN = {
 }
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
 
-# A program, the keys of which two give it away, and the arguments of its own entry point.
-_FOREIGN = (
+# Each entry has a program, keys of which any two identify it, and the arguments of its own entry point.
+_UNSUPPORTED = (
     (
         "an Axolotl",
         _keys("base_model sequence_len micro_batch_size val_set_size sample_packing dataset_prepared_path adapter"),
@@ -84,7 +84,7 @@ def is_launch(config: Config) -> bool:
 
 def recognise(config: Config) -> str:
     """The dialect's name. Raises `BadInput`, with the command to use, for a file that is in none of them."""
-    _refuse_foreign(config)
+    _refuse_unsupported(config)
     keys = config.entries.keys()
     own = {name: len(keys & markers) for name, markers in _OWN.items()}
     own["trl-dpo"] += config.value("loss_type") not in _SFT_LOSSES and not own["trl-sft"]
@@ -103,13 +103,13 @@ def load_dialect(name: str, config: Config) -> ModuleType:
     if name.startswith("trl-") and importlib.util.find_spec("trl") is None:
         message = f"this is a {name} recipe, and TRL is not installed: pip install 'trainguard[trl]'"
         raise BadInput("config", message, str(config.path))
-    with blaming("config", f"cannot load the {name} dialect"):
+    with as_bad_input("config", f"cannot load the {name} dialect"):
         return importlib.import_module(f"trainguard.preflight.dialects.{name.replace('-', '_')}")
 
 
-def _refuse_foreign(config: Config) -> None:
+def _refuse_unsupported(config: Config) -> None:
     keys, path = config.entries.keys(), shlex.quote(str(config.path))
-    for program, markers, entry_point in _FOREIGN:
+    for program, markers, entry_point in _UNSUPPORTED:
         alone = "base_model" in markers & keys and "model_name_or_path" not in keys
         if len(keys & markers) >= 2 or alone:
             message = (

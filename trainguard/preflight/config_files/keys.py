@@ -1,4 +1,4 @@
-"""Holds each key and value of a config against the dataclasses that will read it."""
+"""Checks each key and value of a config against the dataclasses that will read it."""
 
 import dataclasses
 import difflib
@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from trainguard.compat import config_keys
-from trainguard.facts.config import ConfigValues, StrayKey, WrongValue
+from trainguard.facts.config import ConfigValues, KeyProblem, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_files.read import Config, Entry
 from trainguard.preflight.config_files.types import declared_fields, typed
@@ -19,10 +19,10 @@ from trainguard.preflight.intake import Intake
 
 T = TypeVar("T")
 
-# One or two slips in a key of ordinary length. Below it, different settings begin to match each other.
+# One or two typos in a key of ordinary length. Below it, different settings begin to match each other.
 _NEAR_MISS = 0.85
 # More than any recipe has keys. A file that is no recipe at all is still answered quickly.
-_MAX_LISTED = 200
+_MAX_REPORTED = 200
 _SHORTHAND = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
@@ -70,11 +70,11 @@ def review(
                 continue
             values[key], places[key] = values[key] if value is None else value, entry.where
             if advice := _deprecation(key, schemas):
-                intake.feed(StrayKey(key, entry.where, "deprecated", reader, advice=advice[:200]))
+                intake.feed(KeyProblem(key, entry.where, "deprecated", reader, advice=advice[:200]))
         elif key != "env" and key not in passed_on:
             unknown.append(key)
-    for key in listed(unknown, config, intake):
-        intake.feed(_stray(key, config.where(key), fields, reader))
+    for key in capped(unknown, config, intake):
+        intake.feed(_unread_key(key, config.where(key), fields, reader))
     for wrong in list(_intervals(ConfigValues(values, places))):
         intake.feed(wrong)
         values[wrong.key] = _default(fields[wrong.key])
@@ -83,15 +83,16 @@ def review(
 
 
 def feed_repeats(config: Config, intake: Intake) -> None:
-    for key, entry in listed(config.shadowed, config, intake):
-        intake.feed(StrayKey(key, entry.where, "repeated", "the parser", config.places.get(key, str(config.path))))
+    for key, entry in capped(config.shadowed, config, intake):
+        intake.feed(KeyProblem(key, entry.where, "repeated", "the parser", config.places.get(key, str(config.path))))
 
 
-def listed(keys: list[T], config: Config, intake: Intake) -> list[T]:
-    if len(keys) > _MAX_LISTED:
-        reason = f"{config.path}: {len(keys) - _MAX_LISTED:,} further unknown or repeated keys are not listed"
+def capped(keys: list[T], config: Config, intake: Intake) -> list[T]:
+    """The keys that get a finding each. The report says how many more there are."""
+    if len(keys) > _MAX_REPORTED:
+        reason = f"{config.path}: {len(keys) - _MAX_REPORTED:,} further unknown or repeated keys are not listed"
         skip(intake.report, "config", reason, gap=True)
-    return keys[:_MAX_LISTED]
+    return keys[:_MAX_REPORTED]
 
 
 def _deprecation(key: str, schemas: Sequence[type]) -> str:
@@ -106,20 +107,20 @@ def _default(field: dataclasses.Field[Any]) -> Any:
     return default.value if isinstance(default, Enum) else default
 
 
-def _stray(key: str, where: str, known: Collection[str], reader: str) -> StrayKey:
+def _unread_key(key: str, where: str, known: Collection[str], reader: str) -> KeyProblem:
     plain = re.sub(r"[\W_]+", "_", key[:100].lower()).strip("_")
     new, advice = config_keys.RENAMED.get(plain, ("", ""))
     if plain in known:
-        return StrayKey(key, where, "misspelt", reader, plain)
+        return KeyProblem(key, where, "misspelt", reader, plain)
     if new in known:
-        return StrayKey(key, where, "renamed", reader, new, advice)
+        return KeyProblem(key, where, "renamed", reader, new, advice)
     if plain in config_keys.REMOVED:
-        return StrayKey(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
+        return KeyProblem(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
     if (meant := _SHORTHAND.get(plain, "")) in known:
-        return StrayKey(key, where, "misspelt", reader, meant)
+        return KeyProblem(key, where, "misspelt", reader, meant)
     nearest = next(iter(difflib.get_close_matches(plain, known, n=1)), "")
     close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= _NEAR_MISS or sorted(plain) == sorted(nearest)
-    return StrayKey(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)
+    return KeyProblem(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)
 
 
 def _value(entry: Entry, field: dataclasses.Field[Any]) -> Any:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat import config_keys
-from trainguard.facts.config import ConfigValues, Recipe, StrayKey, WrongValue
+from trainguard.facts.config import ConfigValues, KeyProblem, Recipe, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_files.detect import is_deepspeed, is_launch
-from trainguard.preflight.config_files.keys import feed_repeats, listed
+from trainguard.preflight.config_files.keys import capped, feed_repeats
 from trainguard.preflight.config_files.read import Config, read_config
 from trainguard.preflight.errors import BadInput
 from trainguard.preflight.intake import Intake
@@ -27,7 +27,7 @@ def read_recipe(config: Config, training: ConfigValues, path: Path | None, intak
     named = own.get("accelerate_config") or own.get("config_file")
     if path and (file := _read(path, intake, gap=True)):
         if is_deepspeed(file) and not is_launch(file):
-            deepspeed = _sheet(file)
+            deepspeed = _values_of(file)
         elif is_launch(file):
             launch = file
         else:
@@ -36,25 +36,25 @@ def read_recipe(config: Config, training: ConfigValues, path: Path | None, intak
     elif named and not path:
         launch = _read(config_keys.trl_launch_file(str(named.value)), intake, gap=False) or launch
     unknown = sorted(launch.entries.keys() - config_keys.launch_file_keys()) if launch.entries else []
-    for key in listed(unknown, launch, intake):
-        intake.feed(StrayKey(key, launch.where(key), "refused", "accelerate"))
+    for key in capped(unknown, launch, intake):
+        intake.feed(KeyProblem(key, launch.where(key), "refused", "accelerate"))
     launch.entries.update({key: own[key] for key in (*_COUNTS, "mixed_precision") if key in own})
-    sheet = _launch_sheet(launch, intake)
+    given = _launch_values(launch, intake)
 
     source = training["deepspeed"]
-    if not source and sheet["distributed_type"] == "DEEPSPEED":
-        source = sheet["deepspeed_config.deepspeed_config_file"]
+    if not source and given["distributed_type"] == "DEEPSPEED":
+        source = given["deepspeed_config.deepspeed_config_file"]
     if isinstance(source, dict):
         places = {key: config.places.get(f"deepspeed.{key}", config.where("deepspeed")) for key, _ in _flat(source)}
         deepspeed = ConfigValues(dict(_flat(source)), places)
     elif source and not deepspeed.values and (file := _read(Path(str(source)), intake, gap=False)):
-        deepspeed = _sheet(file)
+        deepspeed = _values_of(file)
 
-    processes = 1 if sheet["distributed_type"] == "NO" and "num_processes" not in own else sheet["num_processes"]
+    processes = 1 if given["distributed_type"] == "NO" and "num_processes" not in own else given["num_processes"]
     each, machines = (str(own[key].value) if key in own else "" for key in ("nproc_per_node", "nnodes"))
     if each.isdecimal() and (machines or "1").isdecimal():
         processes = int(each) * int(machines or 1)
-    return Recipe(training, sheet, deepspeed, processes or None)
+    return Recipe(training, given, deepspeed, processes or None)
 
 
 def step_size(recipe: Recipe, dataset: Any = None) -> str:
@@ -90,9 +90,9 @@ def _read(path: Path, intake: Intake, *, gap: bool) -> Config | None:
     return file
 
 
-def _launch_sheet(file: Config, intake: Intake) -> ConfigValues:
-    sheet = _sheet(file)
-    values = dict(sheet.values)
+def _launch_values(file: Config, intake: Intake) -> ConfigValues:
+    given = _values_of(file)
+    values = dict(given.values)
     if values.get("mixed_precision") is False:  # YAML reads a bare `no` so.
         values["mixed_precision"] = "no"
     for key in (*_COUNTS, "mixed_precision", "distributed_type"):
@@ -108,11 +108,11 @@ def _launch_sheet(file: Config, intake: Intake) -> ConfigValues:
         if not valid:
             values[key] = None
             problem = f"{key} must be {wanted}, not {reprlib.repr(value)}"
-            intake.feed(WrongValue(key, sheet.places[key], problem, "correct the value"))
-    return ConfigValues(values, sheet.places)
+            intake.feed(WrongValue(key, given.places[key], problem, "correct the value"))
+    return ConfigValues(values, given.places)
 
 
-def _sheet(file: Config) -> ConfigValues:
+def _values_of(file: Config) -> ConfigValues:
     values = dict(_flat({key: entry.value for key, entry in file.entries.items()}))
     places = {key: file.where(key) if key in file.entries else file.places.get(key, str(file.path)) for key in values}
     return ConfigValues(values, places)

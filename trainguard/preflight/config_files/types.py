@@ -80,7 +80,7 @@ def typed(key: str, entry: Entry, annotation: Any) -> Any:
         if (chosen := "no" if value is False else text) in allowed:
             return chosen
         raise _wrong(key, entry, f"one of {', '.join(allowed)}")
-    # Trainer takes more than its annotations say for these, such as `fsdp: true`, and judges them itself.
+    # Trainer takes more than its annotations say for these, such as `fsdp: true`, and validates them itself.
     if type(value) in kinds or not all(kind in _KINDS for kind in kinds) or key == "fsdp":
         return value
     if not isinstance(value, list | dict):

@@ -32,11 +32,11 @@ class _BadQuote(Exception):
 
 
 def why_unreadable(path: Path) -> FileProblem | None:
-    return header_flaw(path, ()) or next((flaw for flaw in row_flaws(path, ()) if flaw.fatal), None)
+    return header_problem(path, ()) or next((problem for problem in row_problems(path, ()) if problem.fatal), None)
 
 
-def drift(paths: list[Path]) -> FileProblem | None:
-    """Sound rows that do not fit one table: a header that differs, or a word in a column that began with numbers."""
+def schema_mismatch(paths: list[Path]) -> FileProblem | None:
+    """Valid rows that do not fit one table: a header that differs, or a word in a column that began with numbers."""
     first: list[str] | None = None
     numeric: set[str] = set()
     for path in paths:
@@ -67,7 +67,7 @@ def _is_word(value: str) -> bool:
     return False
 
 
-def header_flaw(path: Path, names: Collection[str]) -> FileProblem | None:
+def header_problem(path: Path, names: Collection[str]) -> FileProblem | None:
     """Why the first line is not the header, or is not split. `names` are the columns that the run looks for."""
     rows = list(islice(_records(path, _separator(path)), _HEAD_ROWS))
     if not rows:
@@ -110,7 +110,7 @@ def header_flaw(path: Path, names: Collection[str]) -> FileProblem | None:
     return None
 
 
-def row_flaws(
+def row_problems(
     path: Path, needed: Collection[str], limit: int | None = None, *, strict: bool = True
 ) -> Iterator[FileProblem]:
     """One pass over the rows. Only gaps in the `needed` columns matter."""
@@ -147,9 +147,9 @@ def row_flaws(
                     again = "the header, which becomes a row"
                     found[f"repeats {again}", f"repeat {again}", "keep only the first header", False].add(line)
     except _BadQuote as quote:
-        yield (flaw := _quote_flaw(path, quote))
-        if not flaw.fatal:  # The loader reads on, so the rows below are still to be judged.
-            yield from row_flaws(path, needed, limit, strict=False)
+        yield (problem := _quote_problem(path, quote))
+        if not problem.fatal:  # The loader reads on, so the rows below are still to be checked.
+            yield from row_problems(path, needed, limit, strict=False)
             return
     for (of_one, of_many, fix, fatal), lines in found.items():
         yield FileProblem(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix, fatal)
@@ -165,7 +165,7 @@ def _gap(name: str, value: str, fields: list[str]) -> tuple[str, str, str, bool]
     return "is empty, and becomes a row of None", "are empty, and become rows of None", "delete the empty rows", True
 
 
-def _quote_flaw(path: Path, quote: _BadQuote) -> FileProblem:
+def _quote_problem(path: Path, quote: _BadQuote) -> FileProblem:
     where = f"{path}:{quote.line}"
     if quote.is_open and quote.last == quote.line:
         return FileProblem(

@@ -26,8 +26,8 @@ Record = tuple[int, Any]
 
 
 class _Broken(Exception):
-    def __init__(self, flaw: FileProblem) -> None:
-        self.problem = flaw
+    def __init__(self, problem: FileProblem) -> None:
+        self.problem = problem
 
 
 def why_unreadable(path: Path) -> FileProblem | None:
@@ -41,7 +41,7 @@ def why_unreadable(path: Path) -> FileProblem | None:
     return None
 
 
-def drift(paths: list[Path]) -> FileProblem | None:
+def schema_mismatch(paths: list[Path]) -> FileProblem | None:
     """Valid rows that do not fit one table: a key that comes late, or else one whose values change their kind."""
     kinds: dict[str, str] = {}
     changed = None
@@ -65,7 +65,7 @@ def drift(paths: list[Path]) -> FileProblem | None:
     return changed
 
 
-def row_flaws(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[FileProblem]:
+def row_problems(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[FileProblem]:
     """Rows in which a needed key is absent, null, or of another kind than in most."""
     found: dict[tuple[str, str, str], Tally] = defaultdict(Tally)
     kinds: dict[str, dict[str, Tally]] = {name: defaultdict(Tally) for name in needed}
@@ -171,35 +171,35 @@ def _document(path: Path, text: str) -> Iterator[Record]:
 
 
 def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool) -> FileProblem:
-    def flaw(cause: str, fix: str = _DUMPS) -> FileProblem:
+    def at_line(cause: str, fix: str = _DUMPS) -> FileProblem:
         return FileProblem(f"{path}:{line}", f"line {line} {cause}", fix)
 
     if not isinstance(error, json.JSONDecodeError):
-        return flaw("is nested too deeply, or holds too long a number", "simplify or delete the row")
+        return at_line("is nested too deeply, or holds too long a number", "simplify or delete the row")
     before, after = text[max(0, error.pos - 20) : error.pos], text[error.pos : error.pos + 20]
     near = f"column {error.colno}: {(before + after).strip()!r}"
     ends_early = not after.strip() or error.msg.startswith("Unterminated")
     breaks_in_text = error.msg.startswith("Invalid control") and after.startswith(("\n", "\r"))
     if is_last and (ends_early or breaks_in_text):
-        return flaw("is cut off: the file ends inside a row", "copy the file again, or complete or delete that row")
+        return at_line("is cut off: the file ends inside a row", "copy the file again, or complete or delete that row")
     if after.startswith("\ufeff"):
-        return flaw("starts with a byte-order mark, as where files were joined", "delete that invisible character")
+        return at_line("starts with a byte-order mark, as where files were joined", "delete that invisible character")
     if error.msg == "Extra data":
         if after.startswith(","):
-            return flaw("has a comma after the row", "delete the comma at the end of each line")
-        return flaw(f"has more after the end of the JSON, at {near}")
+            return at_line("has a comma after the row", "delete the comma at the end of each line")
+        return at_line(f"has more after the end of the JSON, at {near}")
     if (after.startswith(("]", "}")) and before.rstrip().endswith(",")) or "trailing comma" in error.msg:
-        return flaw(f"has a comma too many, at {near}", "delete the comma before the closing bracket")
+        return at_line(f"has a comma too many, at {near}", "delete the comma before the closing bracket")
     if "escape" in error.msg:
-        return flaw(f"has a lone backslash, at {near}", f"write it as \\\\, or {_DUMPS}")
+        return at_line(f"has a lone backslash, at {near}", f"write it as \\\\, or {_DUMPS}")
     if after.startswith(("//", "/*", "#", "```")):
-        return flaw("has a comment or a Markdown fence, which JSON does not allow", "delete it")
+        return at_line("has a comment or a Markdown fence, which JSON does not allow", "delete it")
     if isinstance(literal(text), dict | list):
-        return flaw("is Python, not JSON", "write each row with json.dumps(row), not str(row) or print(row)")
+        return at_line("is Python, not JSON", "write each row with json.dumps(row), not str(row) or print(row)")
     if breaks_in_text:
-        return flaw("ends inside a text", "write a line break within a text as \\n, and close the quotes")
+        return at_line("ends inside a text", "write a line break within a text as \\n, and close the quotes")
     if error.msg.startswith("Invalid control"):
-        return flaw(f"has a raw tab or control character, at {near}", f"write a tab as \\t, or {_DUMPS}")
+        return at_line(f"has a raw tab or control character, at {near}", f"write a tab as \\t, or {_DUMPS}")
     if error.msg.startswith("Expecting ',' d") and before.rstrip(" ").endswith('"') and not ends_early:
-        return flaw(f"has an unescaped quote or lacks a comma, at {near}", 'write a quote within a text as \\"')
-    return flaw(f"is not JSON ({error.msg.lower()}), at {near}")
+        return at_line(f"has an unescaped quote or lacks a comma, at {near}", 'write a quote within a text as \\"')
+    return at_line(f"is not JSON ({error.msg.lower()}), at {near}")

@@ -4,7 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
@@ -13,7 +13,7 @@ from trainguard.preflight.errors import BadInput
 MIB = 1 << 20
 # Some 15 million tokens: a hundred long books. The loaders hold a line in memory several times over.
 MAX_LINE_BYTES = 64 * MIB
-# `json.dump` writes a whole data set as one line, which is an ordinary file.
+# `json.dump` writes a whole dataset as one line, which is an ordinary file.
 MAX_ARRAY_BYTES = 512 * MIB
 
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".txt": "text"}
@@ -53,7 +53,7 @@ def refuse_long_lines(path: Path) -> None:
 
 
 def _long_line(path: Path, limit: int) -> int | None:
-    """Where the first line over the limit starts. It leaps by the limit, so a healthy file is hardly read."""
+    """Where the first line over the limit starts. It seeks ahead by the limit, so a healthy file is hardly read."""
     start, size = 0, path.stat().st_size
     with path.open("rb") as file:
         while size - start > limit:
@@ -104,8 +104,5 @@ class Tally:
         if self.count == 1:
             return f"line {self.first[0]} {of_one}"
         more = [f"{self.count - len(self.first):,} more"] if self.count > len(self.first) else []
-        return f"lines {listed([*map(str, self.first), *more])} {of_many}"
-
-
-def listed(words: Sequence[str]) -> str:
-    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
+        *others, last = [*map(str, self.first), *more]
+        return f"lines {', '.join(others)} and {last} {of_many}"

@@ -14,7 +14,7 @@ from trainguard.preflight.data_files.loading import diagnosing, split_name, stop
 from trainguard.preflight.data_files.locate import Files
 from trainguard.preflight.intake import Intake
 
-# A stream has no table to ask, so this many of its rows stand for it.
+# A stream has no Arrow table, so only this many of its rows are examined.
 STREAM_ROWS = 1000
 _SAMPLE_ROWS = 20
 
@@ -31,10 +31,10 @@ def inspect_loaded(
     or_first: bool = False,
     nullable: Collection[str] = (),
 ) -> None:
-    """Judges one loaded split.
+    """Checks one loaded split.
 
     `or_first` says that the run takes the first column where the wanted one is absent. `nullable` names wanted columns
-    that must be there, but whose values are not judged.
+    that must be there, but whose values are not checked.
     """
     if intake is None:
         return
@@ -53,13 +53,15 @@ def inspect_loaded(
     names = [name for names in wanted for name in names]
     is_as_named = bool(needed) and needed in wanted
 
-    flaws = [flaw for path in paths if (flaw := _shape_flaw(path, names, check_header=not is_as_named))]
-    if not any(flaw.fatal for flaw in flaws):
+    problems = [problem for path in paths if (problem := _shape_problem(path, names, check_header=not is_as_named))]
+    if not any(problem.fatal for problem in problems):
         filled = tuple(name for name in needed or () if name not in nullable)
-        flaws += _wrapped(rows, names, paths) if needed is None else _value_flaws(dataset, rows, filled, paths, limit)
-    for flaw in flaws:
-        intake.feed(Misread(flaw), label)
-    fatal = next((flaw for flaw in flaws if flaw.fatal), None)
+        problems += (
+            _wrapped(rows, names, paths) if needed is None else _value_problems(dataset, rows, filled, paths, limit)
+        )
+    for problem in problems:
+        intake.feed(Misread(problem), label)
+    fatal = next((problem for problem in problems if problem.fatal), None)
     if fatal and (intake.has_found("data-file-misread") or (needed is None and not or_first)):
         stop(intake, fatal, "data-file-misread")
     if needed is None:
@@ -85,14 +87,16 @@ def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tup
     return any(sizes) and (sizes[0] == max(sizes) or columns[0].strip().lower() in names)
 
 
-def _shape_flaw(path: Path, names: list[str], *, check_header: bool) -> FileProblem | None:
+def _shape_problem(path: Path, names: list[str], *, check_header: bool) -> FileProblem | None:
     form = format_of(path)
-    if form and (flaw := not_text.other_file(path)) and not head(path).startswith(b"PK"):  # The loader unpacks these.
-        return flaw
+    if (
+        form and (problem := not_text.other_file(path)) and not head(path).startswith(b"PK")
+    ):  # The loader unpacks these.
+        return problem
     if form == "text" and head(path).startswith(codecs.BOM_UTF8):
         cause = "the byte-order mark is read as part of the first line's text"
         return FileProblem(f"{path}:1", cause, "save the file as UTF-8 without a byte-order mark", fatal=False)
-    return csv_file.header_flaw(path, names) if form == "csv" and check_header else None
+    return csv_file.header_problem(path, names) if form == "csv" and check_header else None
 
 
 def _wrapped(rows: list[Row], names: list[str], paths: list[Path]) -> Iterator[FileProblem]:
@@ -103,26 +107,26 @@ def _wrapped(rows: list[Row], names: list[str], paths: list[Path]) -> Iterator[F
             yield FileProblem(_top(paths), cause, f"save only the list that is under {key!r}")
 
 
-def _value_flaws(
+def _value_problems(
     dataset: Any, rows: list[Row], needed: tuple[str, ...], paths: list[Path], limit: int | None
 ) -> list[FileProblem]:
     gaps = {name: row for name in needed if (row := _first_gap(dataset, rows, name, limit)) is not None}
     is_mixed = any(_is_mixed(dataset, rows, name, limit) for name in needed)
     texts = [name for name in needed if isinstance(rows[0].get(name), str)]
-    flaws: list[FileProblem] = []
+    problems: list[FileProblem] = []
     for path in paths:
         if format_of(path) == "csv":
-            flaws += csv_file.row_flaws(path, needed, limit)
+            problems += csv_file.row_problems(path, needed, limit)
         elif format_of(path) == "json" and (
             gaps or is_mixed or (not limit and any(json_file.may_hold_other_than_text(path, name) for name in texts))
         ):
-            flaws += json_file.row_flaws(path, needed, limit)
-    if any(flaw.fatal for flaw in flaws):
-        return flaws
+            problems += json_file.row_problems(path, needed, limit)
+    if any(problem.fatal for problem in problems):
+        return problems
     where = str(paths[0]) if len(paths) == 1 else None
     for name, row in gaps.items():
-        flaws.append(FileProblem(where, f"row {row} has None in {name!r}", "fill it in, or filter such rows out"))
-    return flaws + [flaw for name in needed if (flaw := _kind_flaw(name, rows, paths))]
+        problems.append(FileProblem(where, f"row {row} has None in {name!r}", "fill it in, or filter such rows out"))
+    return problems + [problem for name in needed if (problem := _kind_problem(name, rows, paths))]
 
 
 def _first_gap(dataset: Any, rows: list[Row], name: str, limit: int | None) -> int | None:
@@ -142,7 +146,7 @@ def _is_mixed(dataset: Any, rows: list[Row], name: str, limit: int | None) -> bo
     return getattr(dataset.data.schema.field(name).type, "extension_name", None) == "arrow.json"
 
 
-def _kind_flaw(name: str, rows: list[Row], paths: list[Path]) -> FileProblem | None:
+def _kind_problem(name: str, rows: list[Row], paths: list[Path]) -> FileProblem | None:
     values = [row[name] for row in rows if row.get(name) is not None]
     if values and name == "text" and not any(isinstance(value, str) for value in values):
         cause = f"{name!r} holds {json_file.kind(values[0])}, not a text"

@@ -12,7 +12,7 @@ from trainguard.facts.data import FileProblem, Unreadable
 from trainguard.preflight.data_files import csv_file, json_file, not_text
 from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
 from trainguard.preflight.data_files.locate import Files
-from trainguard.preflight.errors import BadInput, EmptyData, Reported, cause
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported, cause
 from trainguard.preflight.intake import Intake
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
@@ -29,22 +29,22 @@ def diagnosing(intake: Intake | None, files: Files) -> Iterator[None]:
             refuse_long_lines(path)
     try:
         yield
-    except (Reported, EmptyData):
+    except (Reported, EmptySplit):
         raise
     except Exception as error:
-        flaws = [(split, flaw) for split, paths in files.items() for flaw in map(_explain, paths) if flaw]
-        flaws = flaws or _mismatch(files)
-        if not flaws and (isinstance(error, BadInput) or not any(files.values())):
+        problems = [(split, problem) for split, paths in files.items() for problem in map(_explain, paths) if problem]
+        problems = problems or _mismatch(files)
+        if not problems and (isinstance(error, BadInput) or not any(files.values())):
             raise
-        flaws = flaws or [_unexplained(files, error)]
-        for split, flaw in flaws:
-            intake.feed(Unreadable(flaw), split_name(split))
-        stop(intake, flaws[0][1], "data-file-unreadable")
+        problems = problems or [_unexplained(files, error)]
+        for split, problem in problems:
+            intake.feed(Unreadable(problem), split_name(split))
+        stop(intake, problems[0][1], "data-file-unreadable")
 
 
-def stop(intake: Intake, flaw: FileProblem, rule: str) -> NoReturn:
-    """Where the rule is switched off or softened, the cause is still said: the job stays unchecked."""
-    raise (Reported if intake.has_found(rule) else BadInput)("data", flaw.cause, flaw.location)
+def stop(intake: Intake, problem: FileProblem, rule: str) -> NoReturn:
+    """Where the rule is switched off or softened, the cause is still given: the job stays unchecked."""
+    raise (Reported if intake.has_found(rule) else BadInput)("data", problem.cause, problem.location)
 
 
 def split_name(split: str) -> str:
@@ -56,28 +56,28 @@ def _explain(path: Path) -> FileProblem | None:
     if form is None:
         return None
     try:
-        flaw = not_text.other_file(path) or not_text.not_utf8(path)
-        if flaw or form == "text":
-            return flaw
+        problem = not_text.other_file(path) or not_text.not_utf8(path)
+        if problem or form == "text":
+            return problem
         return csv_file.why_unreadable(path) if form == "csv" else json_file.why_unreadable(path)
     except READ_ERRORS as error:
         return FileProblem(str(path), cause(error), "check that the file is whole, and that you may read it")
 
 
 def _mismatch(files: Files) -> list[tuple[str, FileProblem]]:
-    """Files that are sound one by one, and do not make one table."""
+    """Files that are valid one by one, and do not make one table."""
     splits = {path: split for split, paths in files.items() for path in paths}
-    flaw = json_file.drift([path for path in splits if format_of(path) == "json"])
-    flaw = flaw or csv_file.drift([path for path in splits if format_of(path) == "csv"])
-    if flaw is None:
+    problem = json_file.schema_mismatch([path for path in splits if format_of(path) == "json"])
+    problem = problem or csv_file.schema_mismatch([path for path in splits if format_of(path) == "csv"])
+    if problem is None:
         return []
-    return [(next(split for path, split in splits.items() if str(flaw.location).startswith(f"{path}:")), flaw)]
+    return [(next(split for path, split in splits.items() if str(problem.location).startswith(f"{path}:")), problem)]
 
 
 def _unexplained(files: Files, error: Exception) -> tuple[str, FileProblem]:
     split, paths = next((split, paths) for split, paths in files.items() if paths)
     if means_no_rows(error):
-        raise EmptyData("the data set is empty: it has no rows", str(paths[0]), split=split, fix="name data with rows")
+        raise EmptySplit("the data set is empty: it has no rows", str(paths[0]), split=split, fix="name data with rows")
     if type(error) in (FileNotFoundError, ValueError, TypeError, ImportError, MemoryError):
         raise error  # About the call or this machine, such as an unknown split. The parsers raise their own types.
     is_only = sum(map(len, files.values())) == 1

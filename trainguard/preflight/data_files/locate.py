@@ -35,7 +35,7 @@ def local_files(dataset_name: str | None, data_files: Any) -> Files:
 
 
 def _has_card_with_files(folder: Path) -> bool:
-    """A data set card can assign files to splits in any way, so their names then say nothing."""
+    """A dataset card can assign files to splits in any way, so their names then say nothing."""
     card = folder / "README.md"
     if not card.is_file():
         return False

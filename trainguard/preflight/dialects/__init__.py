@@ -15,5 +15,5 @@ class Job:
     trainer: Any
     unread: list[str]
     """A sentence for each key that has no effect on the run."""
-    neutralised: list[str]
+    disabled: list[str]
     """The keys that were switched off because the job is only checked here."""

@@ -57,12 +57,12 @@ def judge(recipe: Recipe, setup: Setup) -> Iterator[Finding]:
     yield from by_place.values()
 
 
-def _conflict(sheet: ConfigValues, key: str, message: str, fix: str, severity: Severity = "error") -> Finding:
-    return RULE.finding(severity, message, fix=fix, location=sheet.where(key), evidence={"key": key})
+def _conflict(values: ConfigValues, key: str, message: str, fix: str, severity: Severity = "error") -> Finding:
+    return RULE.finding(severity, message, fix=fix, location=values.where(key), evidence={"key": key})
 
 
-def _stated(sheet: ConfigValues, key: str) -> str:
-    return f"{key} is {sheet[key]} ({sheet.where(key) or 'the default'})"
+def _stated(values: ConfigValues, key: str) -> str:
+    return f"{key} is {values[key]} ({values.where(key) or 'the default'})"
 
 
 def _arguments(given: ConfigValues) -> Iterator[Finding]:
@@ -129,9 +129,9 @@ def _weights(recipe: Recipe) -> Iterator[Finding]:
 def _launch(recipe: Recipe) -> Iterator[Finding]:
     given, launch = recipe.training, recipe.launch
     kind, precision = launch["distributed_type"], launch["mixed_precision"]
-    for key, rival in (("deepspeed", "FSDP"), ("fsdp", "DEEPSPEED")):
-        if given[key] and kind == rival:
-            message = f"the recipe sets {key} ({given.where(key)}), but the launch is {rival}"
+    for key, strategy in (("deepspeed", "FSDP"), ("fsdp", "DEEPSPEED")):
+        if given[key] and kind == strategy:
+            message = f"the recipe sets {key} ({given.where(key)}), but the launch is {strategy}"
             yield _conflict(launch, "distributed_type", message, "shard with DeepSpeed or with FSDP, not both")
 
     key = "fsdp_config.fsdp_activation_checkpointing"
@@ -172,7 +172,7 @@ def _deepspeed(recipe: Recipe) -> Iterator[Finding]:
     """Trainer refuses a DeepSpeed value that is neither "auto" nor its own."""
     given = recipe.training
     batch, accumulation = "per_device_train_batch_size", "gradient_accumulation_steps"
-    twins = {
+    counterparts = {
         accumulation: accumulation,
         "gradient_clipping": "max_grad_norm",
         "optimizer.params.lr": "learning_rate",
@@ -180,7 +180,7 @@ def _deepspeed(recipe: Recipe) -> Iterator[Finding]:
         "optimizer.params.weight_decay": "weight_decay",
         "scheduler.params.warmup_max_lr": "learning_rate",
     }
-    wanted = {name: (given[key], _stated(given, key)) for name, key in twins.items()}
+    wanted = {name: (given[key], _stated(given, key)) for name, key in counterparts.items()}
     betas = [given["adam_beta1"], given["adam_beta2"]]
     wanted["optimizer.params.betas"] = betas, f"adam_beta1 and adam_beta2 are {betas}"
     for key in ("fp16", "bf16"):

@@ -18,7 +18,7 @@ Reports: https://github.com/hiyouga/LlamaFactory/issues/8133
 
 from collections.abc import Iterator
 
-from trainguard.facts.config import StrayKey
+from trainguard.facts.config import KeyProblem
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule
@@ -36,14 +36,16 @@ _WORDING: dict[str, tuple[Severity, str, str]] = {
 }
 
 
-@RULE.on(StrayKey)
-def judge(stray: StrayKey, setup: Setup) -> Iterator[Finding]:
-    severity, *templates = _WORDING[stray.kind]
-    message, fix = (text.format(key=stray.key[:100], reader=stray.reader, other=stray.other) for text in templates)
-    if stray.kind == "unknown" and stray.other:
-        message += f"; the nearest known key is {stray.other!r}"
-    evidence = {"key": stray.key[:100], "kind": stray.kind}
-    if stray.kind in ("renamed", "misspelt"):
-        evidence["replacement"] = stray.other
-    fix = f"{fix}: {stray.advice}" if stray.advice else fix
-    yield RULE.finding(severity, message, fix=fix, location=stray.where, evidence=evidence)
+@RULE.on(KeyProblem)
+def judge(problem: KeyProblem, setup: Setup) -> Iterator[Finding]:
+    severity, *templates = _WORDING[problem.kind]
+    message, fix = (
+        text.format(key=problem.key[:100], reader=problem.reader, other=problem.other) for text in templates
+    )
+    if problem.kind == "unknown" and problem.other:
+        message += f"; the nearest known key is {problem.other!r}"
+    evidence = {"key": problem.key[:100], "kind": problem.kind}
+    if problem.kind in ("renamed", "misspelt"):
+        evidence["replacement"] = problem.other
+    fix = f"{fix}: {problem.advice}" if problem.advice else fix
+    yield RULE.finding(severity, message, fix=fix, location=problem.where, evidence=evidence)

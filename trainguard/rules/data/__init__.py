@@ -1,1 +1,1 @@
-"""Data files and data sets that are not what the run takes them for."""
+"""Data files and datasets that are not what the run takes them for."""

@@ -1,7 +1,7 @@
 """The length limit cuts the answer in a real share of rows.
 
 Why: a cut answer loses its ending and its stop token, so the model learns to run on. TRL drops a row whose answer
-lies wholly beyond the limit, and the run trains on less data than it was given, without a word.
+lies wholly beyond the limit, and the run silently trains on less data than it was given.
 
 Example:
     max_length: 256   # the prompts alone have about 250 tokens
@@ -24,9 +24,9 @@ from trainguard.rules.protocol import Rule
 
 RULE = Rule(__name__, __doc__, "warning", "error")
 
-# Sound recipes give up a thin tail of long rows to save memory.
+# Healthy recipes truncate a few long rows to save memory.
 CUT_SHARE = 0.05
-# Beyond this, most of the data that the job names teaches nothing.
+# Beyond this, most of the data that the job names adds nothing to the loss.
 LOST_SHARE = 0.5
 
 

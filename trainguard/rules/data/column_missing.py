@@ -24,8 +24,8 @@ from trainguard.rules.protocol import Rule
 
 RULE = Rule(__name__, __doc__, "error")
 
-# Enough to recognise the data set by, and still one line.
-LISTED, NAME_CHARS = 12, 40
+# Enough to recognise the dataset by, and still one line.
+MAX_COLUMNS, NAME_CHARS = 12, 40
 
 
 @RULE.on(AbsentColumns)
@@ -35,8 +35,8 @@ def judge(fact: AbsentColumns, setup: Setup) -> Iterator[Finding]:
     spare = tuple(name for name in fact.present if name not in closest)
     renames = [f"{near!r} to {name!r}" for name in absent if (near := _nearest(name, spare))]
     wanted = " or ".join(" with ".join(map(repr, names)) for names in fact.wanted)
-    present = ", ".join(repr(name[:NAME_CHARS]) for name in fact.present[:LISTED]) or "no columns"
-    more = f" and {len(fact.present) - LISTED:,} more" if len(fact.present) > LISTED else ""
+    present = ", ".join(repr(name[:NAME_CHARS]) for name in fact.present[:MAX_COLUMNS]) or "no columns"
+    more = f" and {len(fact.present) - MAX_COLUMNS:,} more" if len(fact.present) > MAX_COLUMNS else ""
     instead = f"; the run would take the first column, {fact.fallback[:NAME_CHARS]!r}" if fact.fallback else ""
     yield RULE.error(
         f"the column {wanted} is wanted, and the data has {present}{more}{instead}",

@@ -44,7 +44,7 @@ def judge(fact: Misread, setup: Setup) -> Iterator[Finding]:
 @RULE.on(SplitFiles)
 def judge_merge(fact: SplitFiles, setup: Setup) -> Iterator[Finding]:
     words = {path: set(re.findall("[a-z]+", "/".join(PurePath(path).parts[-2:]).lower())) for path in fact.paths}
-    shared = set.intersection(*words.values()) if words else set()  # The data set's own name marks no split.
+    shared = set.intersection(*words.values()) if words else set()  # The dataset's own name marks no split.
     training = [path for path in words if (words[path] - shared) & TRAINING]
     held_out = [path for path in words if (words[path] - shared) & HELD_OUT and path not in training]
     if training and held_out:

@@ -30,7 +30,7 @@ def build_job(
     task = keys.task_name and keys.task_name.lower()
     config = _with_glue(config, task) if task else config
     common = read_keys(config)
-    args, neutralised = read_arguments(config, transformers.TrainingArguments, scratch)
+    args, disabled = read_arguments(config, transformers.TrainingArguments, scratch)
     model_config, tokenizer = load_model_config(config, common), load_tokenizer(config, common)
 
     splits = Splits(config, common, intake)
@@ -63,11 +63,11 @@ def build_job(
         processing_class=tokenizer,
         data_collator=collator or transformers.default_data_collator,
     )
-    return Job(trainer, [], neutralised)
+    return Job(trainer, [], disabled)
 
 
 def _with_glue(config: Config, task: str) -> Config:
-    """`task_name` is short for a data set's name and its subset."""
+    """`task_name` is short for a dataset's name and its subset."""
     entry = config.entries["task_name"]
     if task not in GLUE_COLUMNS:
         message = f"task_name must be one of {', '.join(sorted(GLUE_COLUMNS))}, not {task!r:.80}"

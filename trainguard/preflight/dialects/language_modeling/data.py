@@ -11,7 +11,7 @@ from trainguard.compat.datasets_ import load_dataset, means_no_rows
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, local_files
 from trainguard.preflight.dialects.language_modeling.keys import LOADERS, Keys, empty_file
-from trainguard.preflight.errors import BadInput, EmptyData, Reported, blaming
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
 from trainguard.preflight.intake import Intake
 
 Columns = dict[str, list[Any]]
@@ -24,14 +24,14 @@ def load_splits(config: Config, keys: Keys, intake: Intake | None, *, masked: bo
     splits, stops = {}, []
     if keys.dataset_name:
         name, where = keys.dataset_name, config.where("dataset_name")
-        with blaming("data", f"cannot load the data {name!r}", where), diagnosing(intake, files):
+        with as_bad_input("data", f"cannot load the data {name!r}", where), diagnosing(intake, files):
             splits = dict(_load(name, "train", where, name, name=keys.dataset_config_name, **options))
         if "train" not in splits:
             raise BadInput("data", f"{keys.dataset_name!r} has no train split, only {', '.join(splits)}", where)
     for split in ("train", "validation"):
         where = config.where("dataset_name", f"{split}_file")
         try:
-            with blaming("data", f"cannot load the data {keys.files.get(split, keys.dataset_name)!r}", where):
+            with as_bad_input("data", f"cannot load the data {keys.files.get(split, keys.dataset_name)!r}", where):
                 if file := keys.files.get(split):
                     loader = LOADERS[Path(file).suffix.lower()]
                     extra = {"keep_linebreaks": keys.keep_linebreaks} if loader == "text" and not masked else {}
@@ -53,11 +53,11 @@ def prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, *,
     where = config.where("dataset_name", f"{split}_file", "train_file")
     if not keys.streaming and len(raw) == 0:
         fix = "add text, or change validation_split_percentage"
-        raise EmptyData(f"the data set is empty: the {split} split has no rows", where, split=split, fix=fix)
+        raise EmptySplit(f"the data set is empty: the {split} split has no rows", where, split=split, fix=fix)
     options: dict[str, Any] = {"batched": True}
     if not keys.streaming:
         options |= {"num_proc": keys.preprocessing_num_workers, "load_from_cache_file": not keys.overwrite_cache}
-    with blaming("data", f"cannot read the {split} split", where):
+    with as_bad_input("data", f"cannot read the {split} split", where):
         columns = list(raw.column_names or next(iter(raw), {"text": ""}))
     column = "text" if "text" in columns else columns[0]
     by_line = masked and keys.line_by_line
@@ -66,7 +66,7 @@ def prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, *,
         padding = "max_length" if keys.pad_to_max_length else False
         encode = partial(encode, padding=padding, truncation=True, max_length=length)
 
-    with blaming("data", f"cannot tokenize the column {column!r} of the {split} split", where):
+    with as_bad_input("data", f"cannot tokenize the column {column!r} of the {split} split", where):
         tokenize = partial(_tokenize, encode=encode, column=column, drop_blank=by_line)
         rows = tokenized = raw.map(tokenize, remove_columns=columns, **options)
         if not by_line:
@@ -74,12 +74,12 @@ def prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, *,
         is_empty = next(iter(rows), None) is None
     if is_empty and by_line:
         message = f"the data set is empty: every line of the {split} split is blank"
-        raise EmptyData(message, where, split=split, fix="name data that has text")
+        raise EmptySplit(message, where, split=split, fix="name data that has text")
     if is_empty:
         tokens = sum(len(row["input_ids"]) for row in tokenized)
         message = f"the data set is empty: the {split} split's {tokens:,} tokens fill no block of {length:,}"
         fix = f"add text, or lower {'max_seq_length' if masked else 'block_size'}"
-        raise EmptyData(message, where, split=split, fix=fix)
+        raise EmptySplit(message, where, split=split, fix=fix)
 
     limit = keys.max_train_samples if split == "train" else keys.max_eval_samples
     if limit is None:

@@ -12,7 +12,7 @@ from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.language_modeling import data, model
 from trainguard.preflight.dialects.language_modeling.keys import CAUSAL_ONLY, MASKED_ONLY, Keys
-from trainguard.preflight.errors import blaming
+from trainguard.preflight.errors import as_bad_input
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import make_collator
 
@@ -29,13 +29,13 @@ def build_job(
     weights: bool,
 ) -> Job:
     given = typed_values(config, transformers.TrainingArguments)
-    values, neutralised = given, list[str]()
-    with blaming("config", "Trainer refuses these arguments", str(config.path)):
+    values, disabled = given, list[str]()
+    with as_bad_input("config", "Trainer refuses these arguments", str(config.path)):
         if scratch:
-            values, neutralised = weightless.arguments(given, scratch)
+            values, disabled = weightless.arguments(given, scratch)
         args = transformers.TrainingArguments(**values)
     if scratch and weightless.needs_kernels(keys.attn_implementation):
-        neutralised.append("attn_implementation")
+        disabled.append("attn_implementation")
 
     model_config = model.load_model_config(config, keys)
     masked = model.is_masked(config, model_config)
@@ -52,14 +52,16 @@ def build_job(
         collator = make_collator(collator, tokenizer)
     elif masked:
         pad_to = 8 if keys.line_by_line and given.get("fp16") and not keys.pad_to_max_length else None
-        with blaming("model", "cannot mask with this tokenizer", config.where("tokenizer_name", "model_name_or_path")):
+        with as_bad_input(
+            "model", "cannot mask with this tokenizer", config.where("tokenizer_name", "model_name_or_path")
+        ):
             collator = transformers.DataCollatorForLanguageModeling(
                 tokenizer, mlm_probability=keys.mlm_probability, pad_to_multiple_of=pad_to
             )
 
     transformers.set_seed(args.seed)
     network = model.load_model(config, keys, model_config, masked=masked, weights=weights, checking=scratch is not None)
-    with blaming("config", "Trainer refuses this job", str(config.path)):
+    with as_bad_input("config", "Trainer refuses this job", str(config.path)):
         trainer = (weightless.WeightlessTrainer if scratch else transformers.Trainer)(
             model=network,
             args=args,
@@ -68,7 +70,7 @@ def build_job(
             processing_class=tokenizer,
             data_collator=collator or transformers.default_data_collator,
         )
-    return Job(trainer, _unread(config, keys, masked=masked), neutralised)
+    return Job(trainer, _unread(config, keys, masked=masked), disabled)
 
 
 def _length(keys: Keys, tokenizer: Any, model_config: Any, *, masked: bool) -> int:

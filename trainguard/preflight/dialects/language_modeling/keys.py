@@ -6,7 +6,7 @@ from pathlib import Path
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects.script_keys import ScriptKeys
-from trainguard.preflight.errors import BadInput, EmptyData
+from trainguard.preflight.errors import BadInput, EmptySplit
 
 LOADERS = {".txt": "text", ".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
 MASKED_ONLY = ("line_by_line", "pad_to_max_length", "mlm_probability")
@@ -80,8 +80,8 @@ def _require_data(file: str, split: str, where: str) -> None:
         raise empty_file(file, split, where)
 
 
-def empty_file(file: str, split: str, where: str) -> EmptyData:
-    return EmptyData(f"the data set is empty: {file} has no rows", where, split=split, fix="name data that has text")
+def empty_file(file: str, split: str, where: str) -> EmptySplit:
+    return EmptySplit(f"the data set is empty: {file} has no rows", where, split=split, fix="name data that has text")
 
 
 def _absent(path: str) -> str:

@@ -9,7 +9,7 @@ import transformers
 from trainguard.compat.transformers_ import weightless
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects.language_modeling.keys import Keys
-from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.errors import BadInput, as_bad_input
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json")
@@ -20,7 +20,7 @@ def load_model_config(config: Config, keys: Keys) -> Any:
     where = config.where("config_name", "model_name_or_path", "model_type")
     if source and Path(source).is_dir() and not (Path(source) / "config.json").is_file():
         raise BadInput("model", f"the model folder {source!r} has no config.json", where)
-    with blaming("model", f"cannot load the model {source or keys.model_type!r}", where):
+    with as_bad_input("model", f"cannot load the model {source or keys.model_type!r}", where):
         if source:
             return transformers.AutoConfig.from_pretrained(source, **hub_options(keys))
         model_config = transformers.AutoConfig.for_model(keys.model_type)
@@ -42,7 +42,9 @@ def is_masked(config: Config, model_config: Any) -> bool:
 def load_tokenizer(config: Config, keys: Keys) -> Any:
     source = keys.tokenizer_name or keys.model_name_or_path
     where = config.where("tokenizer_name", "model_name_or_path")
-    with blaming("model", f"cannot load a tokenizer from {source!r} (tokenizer_name can name another place)", where):
+    with as_bad_input(
+        "model", f"cannot load a tokenizer from {source!r} (tokenizer_name can name another place)", where
+    ):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source, use_fast=keys.use_fast_tokenizer, **hub_options(keys)
         )
@@ -60,7 +62,9 @@ def load_model(config: Config, keys: Keys, model_config: Any, *, masked: bool, w
     if checking and weightless.needs_kernels(attention):
         attention = None
     options = {"dtype": dtype_of(config, keys, model_config), "attn_implementation": attention}
-    with blaming("model", "cannot build the model", config.where("model_name_or_path", "config_name", "model_type")):
+    with as_bad_input(
+        "model", "cannot build the model", config.where("model_name_or_path", "config_name", "model_type")
+    ):
         if not weights:
             return weightless.model(auto, model_config, trust_remote_code=keys.trust_remote_code, **options)
         if source and has_weight_files(source):

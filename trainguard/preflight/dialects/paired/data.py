@@ -8,7 +8,7 @@ from trainguard.compat.datasets_ import load_dataset, means_no_rows
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, local_files
 from trainguard.preflight.dialects.language_modeling.keys import LOADERS, Keys, empty_file
-from trainguard.preflight.errors import BadInput, EmptyData, blaming
+from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input
 from trainguard.preflight.intake import Intake
 
 Columns = dict[str, list[Any]]
@@ -24,7 +24,10 @@ class Splits:
         source = keys.dataset_name or keys.files["train"]
         path = keys.dataset_name or LOADERS[Path(source).suffix.lower()]
         options = {"name": keys.dataset_config_name} if keys.dataset_name else {"data_files": keys.files}
-        with blaming("data", f"cannot load the data {source!r}", config.where(first)), diagnosing(intake, self._files):
+        with (
+            as_bad_input("data", f"cannot load the data {source!r}", config.where(first)),
+            diagnosing(intake, self._files),
+        ):
             try:
                 self.raw = dict(load_dataset(path, cache_dir=keys.cache_dir, token=keys.token, **options))
             except Exception as error:
@@ -55,7 +58,7 @@ class Splits:
         keys, prepared = self._keys, {}
         for split, rows in self.raw.items():
             limit = keys.max_train_samples if split == "train" else keys.max_eval_samples
-            with blaming("data", f"cannot tokenize the {split} split", self.where(split)):
+            with as_bad_input("data", f"cannot tokenize the {split} split", self.where(split)):
                 prepared[split] = (rows if limit is None or limit >= len(rows) else rows.select(range(limit))).map(
                     encode,
                     batched=True,
@@ -65,7 +68,7 @@ class Splits:
                 )
             if len(prepared[split]) == 0:
                 message = f"the data set is empty: the {split} split has no row with both an input and an answer"
-                raise EmptyData(message, self.where(split), split=split, fix="name data that has text")
+                raise EmptySplit(message, self.where(split), split=split, fix="name data that has text")
         return prepared
 
 

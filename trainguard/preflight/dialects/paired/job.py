@@ -10,16 +10,16 @@ from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects.language_modeling.keys import Keys
 from trainguard.preflight.dialects.language_modeling.model import dtype_of, has_weight_files, hub_options
-from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.errors import BadInput, as_bad_input
 
 
 def read_arguments(config: Config, schema: type, scratch: Path | None) -> tuple[Any, list[str]]:
     """Trainer's arguments, and the names of those that were switched off for the check."""
-    values, neutralised = typed_values(config, schema), list[str]()
-    with blaming("config", "Trainer refuses these arguments", str(config.path)):
+    values, disabled = typed_values(config, schema), list[str]()
+    with as_bad_input("config", "Trainer refuses these arguments", str(config.path)):
         if scratch:
-            values, neutralised = weightless.arguments(values, scratch)
-        return schema(**values), neutralised
+            values, disabled = weightless.arguments(values, scratch)
+        return schema(**values), disabled
 
 
 def pad_multiple(config: Config) -> int | None:
@@ -34,7 +34,7 @@ def require_positive(config: Config, keys: Any, *names: str) -> None:
 
 def load_model(auto: Any, config: Config, keys: Keys, model_config: Any, *, weights: bool, **loading: Any) -> Any:
     source, dtype = keys.model_name_or_path, dtype_of(config, keys, model_config)
-    with blaming("model", "cannot build the model", config.where("model_name_or_path", "config_name")):
+    with as_bad_input("model", "cannot build the model", config.where("model_name_or_path", "config_name")):
         if not weights:
             return weightless.model(auto, model_config, trust_remote_code=keys.trust_remote_code, dtype=dtype)
         if source and has_weight_files(source):
@@ -43,5 +43,5 @@ def load_model(auto: Any, config: Config, keys: Keys, model_config: Any, *, weig
 
 
 def make_trainer(cls: type, config: Config, rows: dict[str, Any], **parts: Any) -> Any:
-    with blaming("config", "Trainer refuses this job", str(config.path)):
+    with as_bad_input("config", "Trainer refuses this job", str(config.path)):
         return cls(train_dataset=rows["train"], eval_dataset=rows.get("validation"), **parts)

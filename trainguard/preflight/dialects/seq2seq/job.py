@@ -16,12 +16,12 @@ from trainguard.preflight.dialects.language_modeling.model import load_model_con
 from trainguard.preflight.dialects.paired import job
 from trainguard.preflight.dialects.paired.data import Columns, Splits, texts
 from trainguard.preflight.dialects.seq2seq.keys import Seq2SeqKeys
-from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import make_collator
 
 _IGNORED = -100
-# The summarization script knows these data sets, whose first two columns are not the text and its summary.
+# The summarization script knows these datasets, whose first two columns are not the text and its summary.
 _KNOWN_COLUMNS = {
     "amazon_reviews_multi": ("review_body", "review_title"),
     "psc": ("extract_text", "summary_text"),
@@ -42,13 +42,13 @@ def build_job(
     job.require_positive(config, keys, "max_source_length", "max_target_length", "val_max_target_length", "num_beams")
     if bool(keys.source_lang) != bool(keys.target_lang):
         raise BadInput("config", "set both source_lang and target_lang", config.where("source_lang", "target_lang"))
-    args, neutralised = job.read_arguments(config, transformers.Seq2SeqTrainingArguments, scratch)
+    args, disabled = job.read_arguments(config, transformers.Seq2SeqTrainingArguments, scratch)
     args.generation_max_length = args.generation_max_length or keys.val_max_target_length or keys.max_target_length
     args.generation_num_beams = keys.num_beams
     model_config, tokenizer = load_model_config(config, common), load_tokenizer(config, common)
     transformers.set_seed(args.seed)
     model = job.load_model(transformers.AutoModelForSeq2SeqLM, config, common, model_config, weights=weights)
-    with blaming("model", "cannot fit the model to this job", config.where("model_name_or_path", "config_name")):
+    with as_bad_input("model", "cannot fit the model to this job", config.where("model_name_or_path", "config_name")):
         _fit(model, tokenizer, keys)
 
     splits = Splits(config, common, intake)
@@ -68,7 +68,7 @@ def build_job(
         )
     cls = _CheckedTrainer if scratch else transformers.Seq2SeqTrainer
     parts = {"model": model, "args": args, "processing_class": tokenizer, "data_collator": collator}
-    return Job(job.make_trainer(cls, config, rows, **parts), [], neutralised)
+    return Job(job.make_trainer(cls, config, rows, **parts), [], disabled)
 
 
 def _fit(model: Any, tokenizer: Any, keys: Seq2SeqKeys) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import Job
-from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.intake import Intake
 
 
@@ -24,7 +24,7 @@ def schemas(config: Config, method: str) -> tuple[type, ...]:
     if find_spec("trl") is None:
         message = "this is a TRL recipe, and TRL is not installed: pip install 'trainguard[trl]'"
         raise BadInput("config", message, str(config.path))
-    with blaming("config", "cannot import TRL (pip install --upgrade 'trainguard[trl]')", str(config.path)):
+    with as_bad_input("config", "cannot import TRL (pip install --upgrade 'trainguard[trl]')", str(config.path)):
         import trl
 
         training = getattr(trl, f"{method}Config")

@@ -10,7 +10,7 @@ import trl
 from trainguard.compat.datasets_ import load_dataset, means_no_rows, no_download_count
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, local_files
-from trainguard.preflight.errors import BadInput, EmptyData, blaming
+from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input
 from trainguard.preflight.intake import Intake
 
 Files = dict[str, list[Path]]
@@ -32,7 +32,7 @@ def load_splits(
             message = "each entry of datasets must be a mapping with a path, such as `- path: json`"
             raise BadInput("config", message, where)
         paths = [path for part in mixture.datasets for path in _inspect_part(part, mixture, wanted, where, intake)]
-        with blaming("data", "cannot load the mixture", where), no_download_count():
+        with as_bad_input("data", "cannot load the mixture", where), no_download_count():
             loaded = trl.get_dataset(mixture)
     elif script.dataset_name:
         files = local_files(script.dataset_name, None)
@@ -49,7 +49,7 @@ def load_splits(
             message = f"the data has no split {name!r}, only {', '.join(map(str, loaded))}: set {fix}"
             raise BadInput("data", message, config.where(key, "eval_strategy" if split == "eval" else "dataset_name"))
         if isinstance(loaded[name], Sized) and len(loaded[name]) == 0:
-            raise EmptyData(f"the data set is empty: {name!r} has no rows", where, split=split, fix=_NO_ROWS_FIX)
+            raise EmptySplit(f"the data set is empty: {name!r} has no rows", where, split=split, fix=_NO_ROWS_FIX)
         if intake and not mixture.datasets:
             inspect_loaded(intake, loaded[name], files, name, wanted)
     return {split: loaded[name] for split, name in names.items()}, paths
@@ -58,10 +58,10 @@ def load_splits(
 def _inspect_part(
     part: Any, mixture: Any, wanted: list[tuple[str, ...]], where: str, intake: Intake | None
 ) -> list[Path]:
-    """Load one data set of a mixture alone, while its rows still match its lines. TRL then finds it in the cache."""
+    """Load one dataset of a mixture alone, while its rows still match its lines. TRL then finds it in the cache."""
     if intake is None:
         return []
-    with blaming("data", f"cannot find the data {part.path!r}", where):
+    with as_bad_input("data", f"cannot find the data {part.path!r}", where):
         files = {} if part.data_dir else local_files(part.path, part.data_files)
     options = {name: getattr(part, name) for name in ("name", "data_dir", "data_files", "split")}
     rows = _load(part.path, files, where, intake, streaming=mixture.streaming, **options)
@@ -75,14 +75,14 @@ def _inspect_part(
 
 
 def _load(path: str, files: Files, where: str, intake: Intake | None, **options: Any) -> Any:
-    with blaming("data", f"cannot load the data {path!r}", where):
+    with as_bad_input("data", f"cannot load the data {path!r}", where):
         try:
             with diagnosing(intake, files) if intake else nullcontext():
                 return load_dataset(path, **options)
         except Exception as error:
             if not isinstance(error, BadInput) and means_no_rows(error):
                 message = f"the data set is empty: {options.get('data_files') or path} has no rows"
-                raise EmptyData(message, where, split="train", fix=_NO_ROWS_FIX) from error
+                raise EmptySplit(message, where, split="train", fix=_NO_ROWS_FIX) from error
             raise
 
 

@@ -17,7 +17,7 @@ from trainguard.preflight.config_files.types import field_names, typed_values, u
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.trl_recipe.data import load_splits
 from trainguard.preflight.dialects.trl_recipe.model import Source
-from trainguard.preflight.errors import BadInput, Reported, blaming, cause
+from trainguard.preflight.errors import BadInput, Reported, as_bad_input, cause
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.user_collator import make_collator
@@ -41,13 +41,13 @@ def build_job(
     given = {key: value for part in values for key, value in part.items()}
     if not given.get("model_name_or_path"):
         raise BadInput("config", "no model is named: set model_name_or_path", str(config.path))
-    neutralised: list[str] = []
-    with blaming("config", "TRL refuses these arguments", str(config.path)):
+    disabled: list[str] = []
+    with as_bad_input("config", "TRL refuses these arguments", str(config.path)):
         if scratch:
-            values[1], neutralised = trl_trainers.arguments(values[1], scratch)
+            values[1], disabled = trl_trainers.arguments(values[1], scratch)
         else:
             os.environ.update({key: str(value) for key, value in given.get("env", {}).items()})
-        with blaming("config", "TRL refuses this mixture", config.where("datasets")):
+        with as_bad_input("config", "TRL refuses this mixture", config.where("datasets")):
             mixture = schemas[3](**values[3])
         script, args, model_args = (schema(**part) for schema, part in zip(schemas[:3], values, strict=False))
         peft_config = trl.get_peft_config(model_args)
@@ -60,7 +60,7 @@ def build_job(
         }
     source = Source(model_args.model_name_or_path, options, config.where("model_name_or_path"))
     if scratch:
-        neutralised += [*source.neutralised, *(key for key in (*_QUANTISATION, "env") if given.get(key))]
+        disabled += [*source.disabled, *(key for key in (*_QUANTISATION, "env") if given.get(key))]
 
     # The data comes first, so that its faults are found even where the model cannot be reached.
     rows, files = load_splits(config, script, mixture, args, intake)
@@ -76,7 +76,7 @@ def build_job(
     kind = getattr(trl, f"{method}Trainer")
     transformers.set_seed(args.seed)
     with ExitStack() as stack:
-        stack.enter_context(blaming("config", "TRL refuses this job", str(config.path)))
+        stack.enter_context(as_bad_input("config", "TRL refuses this job", str(config.path)))
         if scratch or not source.has_weights:
             args.model_init_kwargs = None
             roles = ("model", "ref_model") if method == "DPO" and peft_config is None else ("model",)
@@ -98,12 +98,12 @@ def build_job(
                 raise Reported("data", f"TRL cannot prepare the rows: {cause(error)}") from error
             raise
 
-    if intake and "attn_implementation" in neutralised and (given.get("packing") or given.get("padding_free")):
+    if intake and "attn_implementation" in disabled and (given.get("packing") or given.get("padding_free")):
         _leave_borders_unjudged(intake, options["attn_implementation"])
     unread = unread_keys(config, set().union(*map(field_names, schemas)))
     if mixture.datasets and script.dataset_name:
         unread.append(f"{config.where('dataset_name')}: 'dataset_name' is not read, as datasets is set")
-    return Job(trainer, unread, neutralised)
+    return Job(trainer, unread, disabled)
 
 
 def _leave_borders_unjudged(intake: Intake, attention: str) -> None:

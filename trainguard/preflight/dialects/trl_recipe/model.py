@@ -9,7 +9,7 @@ import transformers
 
 from trainguard.compat import trl_trainers
 from trainguard.compat.transformers_ import weightless
-from trainguard.preflight.errors import BadInput, blaming
+from trainguard.preflight.errors import BadInput, as_bad_input
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json")
 _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
@@ -29,7 +29,7 @@ class Source:
         return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
     @property
-    def neutralised(self) -> list[str]:
+    def disabled(self) -> list[str]:
         attention = ["attn_implementation"] if weightless.needs_kernels(self.options["attn_implementation"]) else []
         return attention + [f"model_init_kwargs.{key}" for key in _NEEDS_MACHINE if self.options.get(key)]
 
@@ -39,7 +39,7 @@ class Source:
 
     def tokenizer(self, model_config: Any) -> Any:
         sees = "vision_config" in model_config.sub_configs
-        with blaming("model", f"cannot load a tokenizer from {self.name!r}", self.where):
+        with as_bad_input("model", f"cannot load a tokenizer from {self.name!r}", self.where):
             auto = transformers.AutoProcessor if sees else transformers.AutoTokenizer
             loaded = auto.from_pretrained(self.name, **self._hub)
         tokenizer = getattr(loaded, "tokenizer", loaded)
@@ -54,14 +54,14 @@ class Source:
             raise BadInput("model", f"{self.name!r} is not a folder with a config.json", self.where)
         not_settings = (*_NEEDS_MACHINE, *_HUB_OPTIONS, "dtype", "torch_dtype", "attn_implementation")
         settings = {key: value for key, value in self.options.items() if key not in not_settings}
-        with blaming("model", f"cannot load the model {self.name!r}", self.where):
+        with as_bad_input("model", f"cannot load the model {self.name!r}", self.where):
             return transformers.AutoConfig.from_pretrained(self.name, **self._hub, **settings)
 
     def model(self, *, checking: bool, weights: bool) -> Any:
         """A folder without weights gives random ones."""
         config = self.config()
         attention, dtype = self.options["attn_implementation"], self.options["dtype"]
-        with blaming("model", "cannot build the model", self.where):
+        with as_bad_input("model", "cannot build the model", self.where):
             options = {
                 "attn_implementation": None if checking and weightless.needs_kernels(attention) else attention,
                 "dtype": (config.dtype or torch.float32) if dtype in ("auto", None) else getattr(torch, dtype),
