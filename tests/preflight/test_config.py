@@ -119,14 +119,14 @@ def test_files_as_people_save_them(check):
         UNREACHABLE + "run_name: \u201ca\u201d\noutput_dir: '\u201cmeant\u201d'\nlabel_names: [\u2018b\u2019]"
     )
     assert found(report) == {(f"c.yaml:{line}", "config-value-invalid", "error") for line in (3, 5)}
-    assert found(check(UNREACHABLE.encode("utf-16"))[1]) == {("c.yaml", "config-value-invalid", "warning")}
 
 
 @needs_trl
 def test_trl_cannot_read_utf_16(check):
     from trl import ModelConfig, TrlParser
 
-    assert found(check(SFT.encode("utf-16"))[1]) == {("c.yaml", "config-value-invalid", "error")}
+    status, report = check(SFT.encode("utf-16"))
+    assert status == 2 and re.match("c.yaml:1: .*save the file as UTF-8", report["skipped"][0]["reason"])
     with pytest.raises(UnicodeDecodeError):
         TrlParser(ModelConfig).parse_args_and_config(["--config", "c.yaml"])
 

@@ -39,8 +39,7 @@ def test_json_keys_keep_their_lines(read):
     assert [config.where(key).rpartition(":")[2] for key in config.entries] == ["2", "3", "6", "7"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("name", ["c.yaml", "c.json"])
+@pytest.mark.parametrize(("name", "encoding"), [("c.yaml", "utf-8"), ("c.yaml", "utf-8-sig"), ("c.json", "utf-8")])
 def test_files_as_windows_saves_them(read, encoding, name):
     config = read('{\r\n"run_name": "café"\r\n}\r\n'.encode(encoding), name)
     assert values(config) == {"run_name": "café"}
@@ -81,6 +80,10 @@ REFUSED = {
     "json syntax": ("c.json", '{\n"a": 1\n"b": 2}', r"c.json:3: not valid JSON"),
     "control character": ("c.yaml", "a: 1\nb: \x07\n", r"c.yaml:2: not valid YAML"),
     "code page": ("c.yaml", b"a: 1\nb: caf\xe9\n", r"c.yaml:2: .*UTF-8"),
+    "utf-16": ("c.yaml", "a: 1".encode("utf-16"), r"c.yaml:1: .*save the file as UTF-8"),
+    "utf-16 without a mark": ("c.yaml", "a: 1".encode("utf-16-le"), r"c.yaml:1: .*save the file as UTF-8"),
+    "utf-16 json without a mark": ("c.json", "{}".encode("utf-16-le"), r"c.json:1: .*save the file as UTF-8"),
+    "json with a mark": ("c.json", "\ufeff{}", r"c.json:1: .*without a byte order mark"),
     "no-break space": ("c.yaml", "a:\xa01\nb: 2\n", r"c.yaml:1: .*no-break space"),
     "tab": ("c.yaml", "a:\n\tb: 1\n", r"c.yaml:2: .*tab; type spaces"),
     "curly quotes": ("c.yaml", "a: \u201cb: c\u201d\n", r"c.yaml:1: .*curly"),

@@ -78,13 +78,14 @@ def test_ordinary_files_pass_with_the_same_rows(name):
 
 
 UNREADABLE = {
-    "western.csv": (CSV.encode("cp1252"), 3, "probably Windows-1252"),
-    "western-cr.csv": (CSV.replace("\n", "\r").encode("cp1252"), 3, "probably Windows-1252"),
-    "western.txt": ("\n".join(TEXTS).encode("cp1252"), 2, "probably Windows-1252"),
-    "cyrillic.txt": ("Привет, мир".encode("cp1251"), 1, "ITS_ENCODING"),
-    "joined.txt": ("café\n".encode() + "café\n".encode("cp1252"), 2, "though it is before"),
-    "wide.jsonl": (JSONL.encode("utf-16"), 1, "UTF-16"),
-    "wider.csv": (CSV.encode("utf-32"), 1, "UTF-32"),
+    "western.csv": (CSV.encode("cp1252"), 3, "not UTF-8 at line 3"),
+    "western-cr.csv": (CSV.replace("\n", "\r").encode("cp1252"), 3, "not UTF-8 at line 3"),
+    "western.txt": ("\n".join(TEXTS).encode("cp1252"), 2, "caf\\xe9"),
+    "cyrillic.txt": ("Привет, мир".encode("cp1251"), 1, "save it as UTF-8"),
+    "joined.txt": ("café\n".encode() + "café\n".encode("cp1252"), 2, "not UTF-8 at line 2"),
+    "cut.txt": ("Tea\ncafé".encode()[:-1], 2, "cut off"),
+    "wide.jsonl": (JSONL.encode("utf-16"), 1, "save it as UTF-8"),
+    "wider.csv": (CSV.encode("utf-32"), 1, "save it as UTF-8"),
     "comma.csv": (CSV.replace("Bring", "Well, bring"), 4, "3 fields"),
     "open-quote.csv": (CSV.replace("The", '"The'), 3, "never closed"),
     "cut.csv": (CSV + '"And a h', 5, "cut off"),
@@ -126,7 +127,7 @@ MISREAD = {
     "shifted.csv": (CSV.replace("Tea", "Well, tea"), 2, "3 fields"),
     "stray.csv": (CSV.replace("The", '"The').replace("a coat", 'a "coat"'), 3, "joins lines 3 to 4"),
     "nul.csv": (CSV.replace("a coat", "a\0coat"), 4, "NUL"),
-    "no-mark.txt": ("Tea is at four.\n".encode("utf-16-le"), 1, "UTF-16LE"),
+    "no-mark.txt": ("Tea is at four.\n".encode("utf-16-le"), 1, "not UTF-8"),
     "key.jsonl": (JSONL + '{"Text": "Hi"}\n', 4, "spells the key 'Text'"),
     "null.jsonl": (JSONL + '\n{"text": null}\n', 5, "null in 'text'"),
     "null.json": (json.dumps([*ROWS, {"text": None}], indent=1), 11, "null in 'text'"),
@@ -168,10 +169,7 @@ def test_a_number_among_texts(options):
     assert "holds a number" in finding.message
 
 
-def test_the_commands_in_the_fixes_work():
-    [finding] = check(write("a b.csv", CSV.encode("cp1252")))
-    subprocess.run(finding.fix.partition(": ")[2], shell=True, check=True)
-    assert list(load("utf8-a b.csv")["text"]) == TEXTS
+def test_the_command_in_the_fix_works():
     [finding] = check(write("b.csv", CSV.replace(",", ";")))
     eval(finding.fix.partition(": ")[2], {"pandas": pytest.importorskip("pandas"), "NEW": "new.csv"})
     assert list(load("new.csv")["text"]) == TEXTS

@@ -28,16 +28,6 @@ class WrongValue:
 
 
 @dataclass(frozen=True)
-class WrongEncoding:
-    """The file is saved in a form that the trainer's own parser cannot read."""
-
-    encoding: str
-    where: str
-    certain: bool
-    """False where one of the programs that take such configs does read it."""
-
-
-@dataclass(frozen=True)
 class ConfigValues:
     """One file's settings. Nested keys are dotted."""
 

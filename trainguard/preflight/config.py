@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat import config_keys
-from trainguard.facts.config import ConfigValues, WrongEncoding
+from trainguard.facts.config import ConfigValues
 from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_files.detect import load_dialect, recognise
 from trainguard.preflight.config_files.keys import review
@@ -35,7 +35,6 @@ def check_config(
     report, name = intake.report, dialect or recognise(config)
     summarise(report, "dialect", name if dialect else f"{name} (recognised; --dialect chooses another)")
     module, is_trl = load_dialect(name, config), name.startswith("trl-")
-    _feed_encoding(config, name, intake)
     passed_on = config_keys.launcher_keys() if is_trl else ()
     reader = f"`trl {name.removeprefix('trl-')}`" if is_trl else f"the {name} dialect"
     training = review(config, module.schemas(config), intake, reader=reader, passed_on=passed_on)
@@ -76,14 +75,6 @@ def report_for(problem: BadInput, report: Report | None = None) -> Report:
     else:
         skip(report, problem.subject, str(problem), gap=True)
     return report
-
-
-def _feed_encoding(config: Config, dialect: str, intake: Intake) -> None:
-    """The parsers open the file as UTF-8. YAML's skips a byte order mark and JSON's does not; TRL uses only YAML's."""
-    as_json = config.path.suffix.lower() == ".json" and not dialect.startswith("trl-")
-    if config.encoding != "utf-8" and (as_json or config.encoding != "utf-8-sig"):
-        shown = "UTF-8 with a byte order mark" if config.encoding == "utf-8-sig" else config.encoding.upper()
-        intake.feed(WrongEncoding(shown, str(config.path), certain=dialect != "language-modeling"))
 
 
 def _valid_part(config: Config, training: ConfigValues, report: Report) -> Config:

@@ -84,9 +84,6 @@ def _read(path: Path, intake: Intake, *, gap: bool) -> Config | None:
         skip(intake.report, "config", str(refusal), gap=gap or path.is_file())
         return None
     feed_repeats(file, intake)
-    if file.encoding.startswith(("utf-16", "utf-32")) or (file.encoding != "utf-8" and path.suffix == ".json"):
-        problem = f"the file is saved as {file.encoding}, which its parser cannot read"
-        intake.feed(WrongValue("", str(path), problem, "save it as UTF-8, without a byte order mark"))
     return file
 
 

@@ -41,7 +41,6 @@ class Config:
     places: dict[str, str] = field(default_factory=dict)
     """Where each key stands in the file. Nested keys are dotted."""
     text: str = ""
-    encoding: str = "utf-8"
 
     def value(self, key: str) -> Any:
         return self.entries[key].value if key in self.entries else None
@@ -53,15 +52,14 @@ class Config:
 
 def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     """Parse the file, then apply each `KEY=VALUE` override. Raises `BadInput`."""
-    text, encoding = _text(path)
-    config = Config(path, text=text, encoding=encoding)
+    config = Config(path, text=_text(path))
     parse = _json_entries if path.suffix.lower() == ".json" else _yaml_entries
     config.entries.update(parse(config))
     config.entries.update(map(_override, overrides))
     return config
 
 
-def _text(path: Path) -> tuple[str, str]:
+def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -69,15 +67,14 @@ def _text(path: Path) -> tuple[str, str]:
         raise BadInput("config", f"cannot read the config: {error.strerror}", str(path)) from None
     if len(data) > MAX_BYTES:
         raise BadInput("config", f"a config may have at most {MAX_BYTES // 1024} KiB", str(path))
-    encoding = json.detect_encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode("utf-8")  # As the parsers of Transformers, TRL and accelerate do.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput("config", "this line is not UTF-8 text; save the file as UTF-8", f"{path}:{line}") from None
     if not text.strip():
         raise BadInput("config", "the config is empty", str(path))
-    return text, encoding
+    return text
 
 
 def _locate(config: Config, keys: list[tuple[tuple[str, ...], int, int]]) -> dict[tuple[int, int], str]:
@@ -121,8 +118,10 @@ def _json_entries(config: Config) -> Iterator[tuple[str, Entry]]:
     except json.JSONDecodeError as error:
         found = text[error.pos : error.pos + 20].partition("\n")[0]
         message = f"not valid JSON: {error.msg}" + (f", found {found!r}" if found else "")
-        if found and found[0] in _CURLY:
+        if found.startswith(tuple(_CURLY)):
             message += "; type straight quotes in place of the curly ones"
+        elif found.startswith(("\ufeff", "\0")):
+            message += "; save the file as UTF-8, without a byte order mark"
         raise BadInput("config", message, f"{path}:{error.lineno}") from None
     except ValueError as error:
         raise BadInput("config", f"not valid JSON: {cause(error)}", str(path)) from None
@@ -184,7 +183,8 @@ def _compose(text: str, source: str) -> yaml.Node | None:
         return yaml.compose(text, yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise BadInput("config", f"not valid YAML: {error.reason}", f"{source}:{line}") from None
+        message = f"not valid YAML: {chr(error.character)!r} is not allowed; delete it, or save the file as UTF-8"
+        raise BadInput("config", message, f"{source}:{line}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         if (space := text.find(":\xa0")) >= 0:
             line = text.count("\n", 0, space) + 1
