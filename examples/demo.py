@@ -12,7 +12,7 @@ from transformers import PrinterCallback
 
 from trainguard import TrainGuardCallback, TrainGuardError, cli
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.dialects import language_modeling
+from trainguard.preflight.dialects import LANGUAGE_MODELING
 
 CONFIG = "configs/tiny-causal.yaml"
 PAD = 0
@@ -44,7 +44,7 @@ def plant_bad_id(row: dict[str, Any], index: int) -> dict[str, Any]:
 
 def build(folder: str, collator: Callable[..., Any], *, guarded: bool) -> Any:
     config = read_config(Path(CONFIG), [f"output_dir={folder}", "disable_tqdm=true"])
-    trainer = language_modeling.build(config, collator=collator).trainer
+    trainer = LANGUAGE_MODELING.build(config, collator=collator).trainer
     trainer.remove_callback(PrinterCallback)
     if guarded:
         trainer.add_callback(TrainGuardCallback())

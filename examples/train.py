@@ -8,11 +8,20 @@ import sys
 from pathlib import Path
 
 from trainguard import TrainGuardError
-from trainguard.preflight.config_files.detect import DIALECTS, load_dialect, recognise
+from trainguard.preflight.config_files.detect import recognise
+from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.read import read_config
+from trainguard.preflight.dialects import DIALECTS, Job
 from trainguard.preflight.errors import BadInput, EmptySplit
+from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import printable
+
+
+def key_problems(job: Job) -> list[str]:
+    intake = Intake()
+    check_keys(job.config, job.schemas, intake, reader="this script")
+    return [f"{finding.location}: {finding.message}" for finding in intake.report.findings]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -26,7 +35,8 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         config = read_config(options.config, options.set)
         collator = import_collator(options.collator) if options.collator else None
-        job = load_dialect(options.dialect or recognise(config), config).build(config, collator=collator)
+        dialect = DIALECTS[options.dialect] if options.dialect else recognise(config)
+        job = dialect.build(config, collator=collator)
     except BadInput as problem:
         print(printable(f"error: {problem}"), file=sys.stderr)
         return 1 if isinstance(problem, EmptySplit) else 2
@@ -37,7 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
     trainer.add_callback(TrainGuardCallback())
     speaks = trainer.is_world_process_zero()
     if speaks:
-        for reason in job.unread:
+        for reason in [*key_problems(job), *job.unread]:
             print(printable(f"warning: {reason}"), file=sys.stderr)
         print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}")
     try:

@@ -4,8 +4,8 @@ import pytest
 from transformers import TrainingArguments
 
 from trainguard.preflight.config_files.read import MAX_BYTES, read_config
-from trainguard.preflight.config_files.types import typed_values, unread_keys
-from trainguard.preflight.dialects.language_modeling.keys import Keys
+from trainguard.preflight.config_files.types import typed_values
+from trainguard.preflight.dialects.keys import LanguageModelingKeys
 from trainguard.preflight.errors import BadInput
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
@@ -56,12 +56,6 @@ def test_nested_repeats_and_keys_on_one_line(read, name):
 def test_merges_are_no_duplicates(read):
     config = read("base: &base {seed: 1, bf16: true}\n<<: *base\nseed: 2\n")
     assert (values(config)["seed"], values(config)["bf16"], config.shadowed) == (2, True, [])
-
-
-def test_unknown_and_repeated_keys_are_named(read):
-    repeated, unknown = unread_keys(read("seed: 1\nlerning_rate: 1\nseed: 2\n"), ["seed", "learning_rate"])
-    assert "c.yaml:1: 'seed' is given again" in repeated
-    assert "c.yaml:2: unknown key 'lerning_rate'" in unknown and "'learning_rate'" in unknown
 
 
 def test_overrides_win_and_say_where_they_came_from(read):
@@ -125,7 +119,7 @@ def test_refused(read, case):
 )
 def test_values_take_the_type_of_their_field(read, line, expected):
     config = read(line)
-    (value,) = (typed_values(config, TrainingArguments) | typed_values(config, Keys)).values()
+    (value,) = (typed_values(config, TrainingArguments) | typed_values(config, LanguageModelingKeys)).values()
     assert (value, type(value)) == (expected, type(expected))
 
 

@@ -39,6 +39,24 @@ def test_training_stops_where_the_check_fails(tmp_path, capsys):
     assert "position-out-of-range" in capsys.readouterr().err
 
 
+def test_training_warns_of_unknown_and_repeated_keys(tmp_path, capsys):
+    config = tmp_path / "c.yaml"
+    config.write_text("max_steps: 1\nlerning_rate: 1\n" + Path("configs/tiny-causal.yaml").read_text())
+    assert train.main([str(config), "--set", f"output_dir={tmp_path}", "--set", "max_steps=1"]) == 0
+    err = capsys.readouterr().err
+    assert "c.yaml:1: 'max_steps' is given again" in err
+    assert "c.yaml:2: 'lerning_rate' is not read by this script; 'learning_rate' is" in err
+
+
+@pytest.mark.parametrize("override", ["block_size=0", "train_file=absent.txt", "model_name_or_path=./absent"])
+def test_training_refuses_a_bad_config_without_importing_torch(override):
+    script = ["examples/train.py", "configs/tiny-causal.yaml", "--set", override]
+    done = subprocess.run([sys.executable, "-X", "importtime", *script], capture_output=True, text=True, timeout=60)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 2
+    assert "yaml" in imported and "torch" not in imported
+
+
 def test_the_demo_shows_what_it_claims(tmp_path, capsys):
     demo.tour(str(tmp_path))
     out = capsys.readouterr().out

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.dialects import language_modeling
+from trainguard.preflight.dialects import LANGUAGE_MODELING
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.intake import Intake
 
@@ -22,7 +22,7 @@ def build(tmp_path, monkeypatch):
     def build(*overrides, recipe="tiny-causal", weights=False, **options):
         local = [f"output_dir={tmp_path / 'out'}", f"cache_dir={tmp_path / 'cache'}"]
         config = read_config(Path(f"configs/{recipe}.yaml"), [*local, *overrides])
-        return language_modeling.build(config, scratch=None if weights else tmp_path / "scratch", **options)
+        return LANGUAGE_MODELING.build(config, scratch=None if weights else tmp_path / "scratch", **options)
 
     return build
 
@@ -167,5 +167,5 @@ def test_examining_healthy_data_changes_no_row(build, streaming):
 def test_a_check_loads_weights_when_asked(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     config = read_config(Path("configs/tiny-causal.yaml"), [f"cache_dir={tmp_path}"])
-    model = language_modeling.build(config, scratch=tmp_path / "scratch", weights=True).trainer.model
+    model = LANGUAGE_MODELING.build(config, scratch=tmp_path / "scratch", weights=True).trainer.model
     assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}

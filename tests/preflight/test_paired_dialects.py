@@ -7,7 +7,7 @@ from tokenizers import processors
 
 from tests import kit
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.dialects import classification, seq2seq
+from trainguard.preflight.dialects import CLASSIFICATION, SEQ2SEQ
 from trainguard.preflight.errors import BadInput, Reported
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.trainer import check_into
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def build(dialect, rows, intake=None, **keys):
-    kind, auto = ("bert", "SequenceClassification") if dialect is classification else ("t5", "Seq2SeqLM")
+    kind, auto = ("bert", "SequenceClassification") if dialect is CLASSIFICATION else ("t5", "Seq2SeqLM")
     kit.model(kind, getattr(transformers, f"AutoModelFor{auto}")).config.save_pretrained("model")
     tokenizer = kit.tokenizer()
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
@@ -51,7 +51,7 @@ def loud(trainer):
 )
 def test_the_labels_decide_the_problem(labels, problem, first):
     rows = [{"a": a, "b": b, "label": labels[at % len(labels)]} for at, (a, b) in enumerate(PAIRS)]
-    trainer = build(classification, rows, max_seq_length=32)
+    trainer = build(CLASSIFICATION, rows, max_seq_length=32)
     row = trainer.train_dataset[0]
     assert (trainer.model.config.problem_type, row["label"]) == (problem, first)
     assert (len(row["input_ids"]), row["input_ids"].count(kit.EOS)) == (32, 2)
@@ -60,49 +60,49 @@ def test_the_labels_decide_the_problem(labels, problem, first):
 
 def test_named_columns_are_joined_and_an_unlabelled_row_is_found():
     rows = [{"a": a, "b": b, "stars": at % 2 if at else -1} for at, (a, b) in enumerate(PAIRS)]
-    trainer = build(classification, rows, text_column_names="b,a", label_column_name="stars", pad_to_max_length=False)
+    trainer = build(CLASSIFICATION, rows, text_column_names="b,a", label_column_name="stars", pad_to_max_length=False)
     assert trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"]) == "{1} {0} </s>".format(*PAIRS[0])
     assert loud(trainer) == ["label-out-of-range"]
 
 
 def test_a_length_beyond_the_model_is_found():
     rows = [{"sentence": a, "label": at % 2} for at, (a, _) in enumerate(PAIRS)]
-    assert "position-out-of-range" in loud(build(classification, rows, max_seq_length=40))
+    assert "position-out-of-range" in loud(build(CLASSIFICATION, rows, max_seq_length=40))
 
 
 def test_summaries_get_the_prefix_and_empty_pairs_are_dropped():
-    trainer = build(seq2seq, [*SUMMARIES, {"text": "w5", "summary": ""}], source_prefix="w9 ")
+    trainer = build(SEQ2SEQ, [*SUMMARIES, {"text": "w5", "summary": ""}], source_prefix="w9 ")
     assert (len(trainer.train_dataset), trainer.train_dataset[0]["input_ids"][0]) == (16, 9)
     assert loud(trainer) == []
 
 
 def test_padding_left_in_the_loss_is_found():
-    assert "padding-in-loss" in loud(build(seq2seq, SUMMARIES, ignore_pad_token_for_loss=False))
+    assert "padding-in-loss" in loud(build(SEQ2SEQ, SUMMARIES, ignore_pad_token_for_loss=False))
 
 
 def test_translation():
     rows = [{"translation": {"en": a, "ro": b}} for a, b in PAIRS]
-    trainer = build(seq2seq, rows, source_lang="en_XX", target_lang="ro")
+    trainer = build(SEQ2SEQ, rows, source_lang="en_XX", target_lang="ro")
     assert trainer.processing_class.decode(trainer.train_dataset[0]["labels"]) == f"{PAIRS[0][1]} </s>"
     assert loud(trainer) == []
     with pytest.raises(BadInput, match="'de'"):
-        build(seq2seq, rows, source_lang="en", target_lang="de")
+        build(SEQ2SEQ, rows, source_lang="en", target_lang="de")
 
 
 def test_a_missing_column_is_a_finding():
     intake = Intake()
     with pytest.raises(Reported):
-        build(seq2seq, SUMMARIES, intake, summary_column="abstract")
+        build(SEQ2SEQ, SUMMARIES, intake, summary_column="abstract")
     assert "abstract" in kit.only(intake.report, "column-missing").message
 
 
 @pytest.mark.parametrize(
     ("dialect", "keys", "message"),
     [
-        (classification, {"task_name": "sst3"}, "task_name must be one of"),
-        (seq2seq, {"source_lang": "en"}, "set both"),
-        (seq2seq, {"max_target_length": 0}, "at least 1"),
-        (seq2seq, {"do_eval": True}, "needs a split named 'validation'"),
+        (CLASSIFICATION, {"task_name": "sst3"}, "task_name must be one of"),
+        (SEQ2SEQ, {"source_lang": "en"}, "set both"),
+        (SEQ2SEQ, {"max_target_length": 0}, "at least 1"),
+        (SEQ2SEQ, {"do_eval": True}, "needs a split named 'validation'"),
     ],
 )
 def test_bad_keys_are_explained(dialect, keys, message):

@@ -8,7 +8,7 @@ import trainguard
 from examples import train
 from tests import kit
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.dialects import trl_dpo, trl_sft
+from trainguard.preflight.dialects import TRL_DPO, TRL_SFT
 from trainguard.preflight.errors import BadInput, Reported
 from trainguard.preflight.intake import Intake
 from trainguard.preflight.trainer import check_into
@@ -66,12 +66,12 @@ def recipe(tmp_path):
     return write
 
 
-def prepared(config, dialect=trl_sft):
+def prepared(config, dialect=TRL_SFT):
     intake = Intake()
     return dialect.build(config, scratch=config.path.parent / "scratch", intake=intake), intake
 
 
-def checked(config, dialect=trl_sft):
+def checked(config, dialect=TRL_SFT):
     job, intake = prepared(config, dialect)
     return job, check_into(intake.report, job.trainer, **intake.settings)
 
@@ -93,14 +93,14 @@ def test_a_gpu_recipe_is_checked_without_weights_and_leaves_nothing(recipe, tmp_
 
 @pytest.mark.parametrize("keys", [{}, {"use_peft": True}, {"precompute_ref_log_probs": True}])
 def test_dpo_needs_no_weights_for_its_reference(recipe, keys):
-    _, report = checked(recipe(pairs(*[4] * 8), **keys), trl_dpo)
+    _, report = checked(recipe(pairs(*[4] * 8), **keys), TRL_DPO)
     assert kit.loud(report) == [] and report.coverage.rows == 8 and "answers-truncated" not in skipped(report)
 
 
 @pytest.mark.parametrize("keys", [{}, {"packing": True}, {"padding_free": True, "max_length": None}])
 def test_the_check_sees_the_batches_of_the_run(recipe, keys):
     config = recipe(chats(), **{"max_length": 32, "bf16": False, "use_cpu": True} | keys)
-    trainers = prepared(config)[0].trainer, trl_sft.build(config).trainer
+    trainers = prepared(config)[0].trainer, TRL_SFT.build(config).trainer
     first, second = (built.data_collator(list(built.train_dataset)) for built in trainers)
     assert first.keys() == second.keys() and all(first[key].equal(second[key]) for key in ("input_ids", "labels"))
 
@@ -159,7 +159,7 @@ def test_messages_that_the_template_misreads(recipe, rows, chat_template, severi
 def test_a_rejected_role_is_a_finding(recipe, tmp_path):
     config, intake = recipe(chats(("human", "gpt")), REJECTING), Intake()
     with pytest.raises(Reported):
-        trl_sft.build(config, scratch=tmp_path / "scratch", intake=intake)
+        TRL_SFT.build(config, scratch=tmp_path / "scratch", intake=intake)
     assert "no such role" in kit.only(intake.report, "chat-role-unknown").message
 
 
@@ -176,7 +176,7 @@ def test_chats_that_only_look_foreign(recipe, rows, chat_template):
     assert prepared(recipe(rows, chat_template))[1].report.findings == []
 
 
-@pytest.mark.parametrize(("dialect", "make"), [(trl_sft, answers), (trl_dpo, pairs)])
+@pytest.mark.parametrize(("dialect", "make"), [(TRL_SFT, answers), (TRL_DPO, pairs)])
 def test_cut_answers_and_the_limit_that_keeps_them(recipe, dialect, make):
     rows = make(*[4] * 7, 10, 10, 20)
     job, intake = prepared(recipe(rows, max_length=12), dialect)
@@ -212,7 +212,7 @@ def test_a_built_trainer_has_its_roles_judged_and_its_cuts_skipped(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("dialect", "name"), [(trl_sft, "sft"), (trl_dpo, "dpo")])
+@pytest.mark.parametrize(("dialect", "name"), [(TRL_SFT, "sft"), (TRL_DPO, "dpo")])
 def test_the_shipped_recipes_are_quiet(dialect, name, tmp_path):
     intake = Intake()
     job = dialect.build(read_config(Path(f"configs/smollm2-{name}-lora.yaml")), scratch=tmp_path, intake=intake)
@@ -225,8 +225,8 @@ def test_a_malformed_mixture_is_named_at_its_line(recipe, entry):
         prepared(recipe(chats(), datasets=[entry]))
 
 
-@pytest.mark.parametrize(("dialect", "rows"), [(trl_sft, chats()), (trl_dpo, pairs(*[4] * 8))])
+@pytest.mark.parametrize(("dialect", "rows"), [(TRL_SFT, chats()), (TRL_DPO, pairs(*[4] * 8))])
 def test_the_example_trains_from_a_recipe(recipe, dialect, rows, tmp_path):
     config = recipe(rows, max_steps=2, bf16=False, use_cpu=True, report_to="none", save_strategy="no")
-    assert train.main([str(config.path), "--dialect", dialect.NAME]) == 0
+    assert train.main([str(config.path), "--dialect", dialect.name]) == 0
     assert json.loads((tmp_path / "out/_trainguard/report.json").read_text())["verdict"] == "pass"

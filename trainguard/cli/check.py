@@ -9,13 +9,11 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
+from trainguard.cli.options import CollatorOption, DialectOption, IgnoreOption, OverridesOption
 from trainguard.findings import Report
 from trainguard.preflight.config import check_config, report_for
-from trainguard.preflight.config_files.detect import DIALECTS
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
 from trainguard.preflight.intake import Intake
-from trainguard.preflight.user_collator import import_collator
 from trainguard.render.html_report import report_html
 from trainguard.render.text import report_text
 from trainguard.settings import listed
@@ -36,20 +34,12 @@ def command(
     module: Annotated[bool, typer.Option("-m", help="The target is a module, as in `python -m`.")] = False,
     form: Annotated[Format, typer.Option("--format", help="With json, standard output is one object.")] = Format.text,
     page: Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write an HTML report.")] = None,
-    ignore: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
-    ] = None,
+    ignore: IgnoreOption = None,
     strict: Annotated[bool, typer.Option("--strict", help="Warnings fail too.")] = False,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config.")
-    ] = None,
-    collator: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="Your collator, imported from the working directory.")
-    ] = None,
+    overrides: OverridesOption = None,
+    collator: CollatorOption = None,
     max_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Look at only N rows a split.")] = None,
-    dialect: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(DIALECTS)}.")
-    ] = None,
+    dialect: DialectOption = None,
     launch: Annotated[
         Path | None,
         typer.Option("--accelerate-config", metavar="FILE", help="A launch or DeepSpeed config to check against."),
@@ -79,19 +69,16 @@ def command(
                 check_script(
                     target, arguments or [], module=module, intake=intake, max_rows=max_rows, load_weights=load_weights
                 )
+            elif arguments:
+                raise BadInput("usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE")
             else:
-                if arguments:
-                    raise BadInput(
-                        "usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE"
-                    )
-                if dialect not in (None, *DIALECTS):
-                    raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
                 check_config(
-                    read_config(Path(target), overrides or []),
+                    Path(target),
                     intake,
-                    dialect=dialect,
+                    overrides=overrides,
+                    dialect_name=dialect,
+                    collator_name=collator,
                     launch=launch,
-                    collator=import_collator(collator) if collator else None,
                     max_rows=max_rows,
                     load_weights=load_weights,
                 )

@@ -8,6 +8,7 @@ import typer
 
 from trainguard import settings
 from trainguard.cli import output
+from trainguard.cli.options import IgnoreOption
 from trainguard.runtime import run_script
 from trainguard.runtime.autopatch import guard_every_trainer
 
@@ -16,9 +17,7 @@ def command(
     target: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script, or with -m a module.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on as they are.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
-    ignore: Annotated[
-        list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
-    ] = None,
+    ignore: IgnoreOption = None,
     on_error: Annotated[str | None, typer.Option(metavar="raise|warn", help="Whether an error stops the run.")] = None,
 ) -> Callable[[], None]:
     """Run a script with every Trainer guarded, without editing it.

@@ -9,12 +9,10 @@ from rich.console import Console
 
 from trainguard.cli import output
 from trainguard.cli.check import is_script, quieten_libraries
+from trainguard.cli.options import CollatorOption, DialectOption, OverridesOption
 from trainguard.preflight.config import check_config, report_for
-from trainguard.preflight.config_files.detect import DIALECTS
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
 from trainguard.preflight.intake import Intake
-from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import finding_text
 from trainguard.render.tokens import rows_text
 from trainguard.report_data import ReportData, TokenRow
@@ -28,15 +26,9 @@ _NOT_ABOUT_BATCHES = ["layout", "ranks", "run", "update"]
 def command(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON training config.")],
     rows: Annotated[int, typer.Option("--rows", "-n", min=1, max=MAX_ROWS, metavar="N", help="Rows to print.")] = 4,
-    overrides: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config.")
-    ] = None,
-    collator: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="Your collator, imported from the working directory.")
-    ] = None,
-    dialect: Annotated[
-        str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(DIALECTS)}.")
-    ] = None,
+    overrides: OverridesOption = None,
+    collator: CollatorOption = None,
+    dialect: DialectOption = None,
 ) -> None:
     """Print training batches token by token: trained, masked, padding and document borders.
 
@@ -50,14 +42,13 @@ def command(
         with output.stdout_reserved(), as_bad_input("preflight", "the batches could not be built"):
             if is_script(config):
                 raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
-            if dialect not in (None, *DIALECTS):
-                raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}")
             quieten_libraries()
             check_config(
-                read_config(Path(config), overrides or []),
+                Path(config),
                 intake,
-                dialect=dialect,
-                collator=import_collator(collator) if collator else None,
+                overrides=overrides,
+                dialect_name=dialect,
+                collator_name=collator,
                 max_rows=rows + _REST_OF_BATCH,
             )
     except BadInput as error:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import transformers
-from accelerate import init_empty_weights
 
 from trainguard.compat.transformers_ import weightless
 
@@ -30,23 +30,16 @@ def for_checking(trainer_class: type) -> type:
     return type(trainer_class.__name__, (trainer_class,), idle)
 
 
-def model_class(config: Any) -> Any:
-    """The class that TRL loads: the one that the config names, or else an auto class."""
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    sees = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
-    return named or (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM)
+def auto_class(config: Any) -> Any:
+    """What TRL loads with: an auto class, or the class that the config names, given the interface of an auto class."""
+    if named := getattr(transformers, (config.architectures or [""])[0], None):
 
+        def from_config(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
+            return named._from_config(config, **options)
 
-def fresh_model(config: Any, *, empty: bool, trust_remote_code: bool, **options: Any) -> Any:
-    """With random weights, or `empty`, with none."""
-    kind = model_class(config)
-    make = getattr(kind, "_from_config", None) or partial(kind.from_config, trust_remote_code=trust_remote_code)
-    if not empty:
-        return make(config, **options)
-    with init_empty_weights(include_buffers=False):
-        model = make(config, **options)
-    model.tie_weights()
-    return model
+        return SimpleNamespace(from_config=from_config, from_pretrained=named.from_pretrained)
+    has_vision = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
 
 
 @contextmanager

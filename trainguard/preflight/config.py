@@ -1,19 +1,19 @@
 """Preflight of a config file: check its keys, then build its Trainer without weights and check that too."""
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from trainguard.compat import config_keys
 from trainguard.facts.config import ConfigValues
 from trainguard.findings import Finding, Report, record, skip, summarise
-from trainguard.preflight.config_files.detect import load_dialect, recognise
-from trainguard.preflight.config_files.keys import review
+from trainguard.preflight.config_files.detect import recognise
+from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_size
-from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.read import Config, read_config
+from trainguard.preflight.dialects import DIALECTS, Dialect
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.intake import Intake
+from trainguard.preflight.user_collator import import_collator
 
 # Without one of these, the job that could be built is not the user's.
 _SOURCES = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "datasets", "train_file")
@@ -22,31 +22,31 @@ _STREAMS = ("streaming", "dataset_streaming")
 
 
 def check_config(
-    config: Config,
+    path: Path,
     intake: Intake,
     *,
-    dialect: str | None = None,
+    overrides: list[str] | None = None,
+    dialect_name: str | None = None,
+    collator_name: str | None = None,
     launch: Path | None = None,
-    collator: Callable[..., Any] | None = None,
     max_rows: int | None = None,
     load_weights: bool = False,
 ) -> None:
     """Fills `intake.report`. Raises `BadInput` where no Trainer can be built; what was found until then stays."""
-    report, name = intake.report, dialect or recognise(config)
-    summarise(report, "dialect", name if dialect else f"{name} (recognised; --dialect chooses another)")
-    module, is_trl = load_dialect(name, config), name.startswith("trl-")
-    passed_on = config_keys.launcher_keys() if is_trl else ()
-    reader = f"`trl {name.removeprefix('trl-')}`" if is_trl else f"the {name} dialect"
-    training = review(config, module.schemas(config), intake, reader=reader, passed_on=passed_on)
-    if is_trl:
-        training = ConfigValues({**training.values, **config_keys.trl_defaults(training.values)}, training.places)
-    recipe = read_recipe(config, training, launch, intake, launches=is_trl)
+    if dialect_name not in (None, *DIALECTS):
+        raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect_name!r}")
+    report, config = intake.report, read_config(path, overrides or [])
+    collator = import_collator(collator_name) if collator_name else None
+    dialect = DIALECTS[dialect_name] if dialect_name else recognise(config)
+    summarise(report, "dialect", dialect_name or f"{dialect.name} (recognised; --dialect chooses another)")
+    training = _check_training_keys(config, dialect, intake)
+    recipe = read_recipe(config, training, launch, intake, launches=dialect.is_trl)
     intake.feed(recipe)
     summarise(report, "steps", step_size(recipe))
 
     with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
         valid = _valid_part(config, training, report)
-        job = module.build(valid, scratch=Path(scratch), collator=collator, intake=intake, weights=load_weights)
+        job = dialect.build(valid, scratch=Path(scratch), collator=collator, intake=intake, weights=load_weights)
         from trainguard.preflight.trainer import check_into  # Imports torch, which bad input need not wait for.
 
         summarise(report, "steps", step_size(recipe, job.trainer.train_dataset))
@@ -54,11 +54,8 @@ def check_config(
     for reason in job.unread:
         skip(report, "config", reason)
     if job.disabled:
-        skip(
-            report,
-            "config",
-            f"switched off for the check, as they need the training machine: {', '.join(job.disabled)}",
-        )
+        keys = ", ".join(job.disabled)
+        skip(report, "config", f"switched off for the check, as they need the training machine: {keys}")
 
 
 def report_for(problem: BadInput, report: Report | None = None) -> Report:
@@ -75,6 +72,15 @@ def report_for(problem: BadInput, report: Report | None = None) -> Report:
     else:
         skip(report, problem.subject, str(problem), gap=True)
     return report
+
+
+def _check_training_keys(config: Config, dialect: Dialect, intake: Intake) -> ConfigValues:
+    schemas = dialect.schemas(config)
+    if not dialect.is_trl:
+        return check_keys(config, schemas, intake, reader=f"the {dialect.name} dialect")
+    reader = f"`{dialect.name.replace('-', ' ')}`"
+    given = check_keys(config, schemas, intake, reader=reader, passed_on=config_keys.launcher_keys())
+    return ConfigValues({**given.values, **config_keys.trl_defaults(given.values)}, given.places)
 
 
 def _valid_part(config: Config, training: ConfigValues, report: Report) -> Config:

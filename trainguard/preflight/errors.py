@@ -19,10 +19,14 @@ class BadInput(Exception):
 class EmptySplit(BadInput):
     """The data was read, and there is nothing in it to train on."""
 
-    def __init__(self, message: str, where: str, *, split: str, fix: str) -> None:
-        super().__init__("data", message, where)
+    def __init__(self, reason: str, split: str, where: str, fix: str = "name data that has text") -> None:
+        super().__init__("data", f"the data set is empty: {reason}", where)
         self.split = split
         self.fix = fix
+
+
+class Reported(BadInput):
+    """The job cannot go on, and a finding already says why."""
 
 
 @contextmanager
@@ -46,7 +50,3 @@ def cause(error: BaseException) -> str:
 
 def shortened(text: str, limit: int = 80) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
-
-
-class Reported(BadInput):
-    """The job cannot go on, and a finding already says why."""

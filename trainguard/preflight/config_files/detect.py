@@ -1,22 +1,17 @@
 """Tells from a config's keys which program it is for. Imports no training library."""
 
-import importlib
-import importlib.util
 import re
 import shlex
-from types import ModuleType
 
 from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.errors import BadInput, as_bad_input
-
-DIALECTS = ("language-modeling", "classification", "seq2seq", "trl-sft", "trl-dpo")
+from trainguard.preflight.dialects import DIALECTS, TRL_DPO, TRL_SFT, Dialect
 
 
 def _keys(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Keys, old ones included, that set a dialect apart. Those that several families share are in none of these.
+# Keys, old ones included, that tell Transformers' scripts from TRL's. Keys that both have are in neither set.
 _SCRIPTS = _keys("train_file validation_file test_file config_name tokenizer_name max_train_samples overwrite_cache")
 _TRL = _keys(
     "use_peft lora_r lora_alpha lora_dropout lora_target_modules load_in_4bit load_in_8bit datasets dataset_mixer "
@@ -24,28 +19,6 @@ _TRL = _keys(
     "dataset_streaming max_length padding_free model_init_kwargs chat_template env accelerate_config num_processes "
     "nproc_per_node num_machines loss_type"
 )
-_OWN = {
-    "language-modeling": _keys(
-        "block_size line_by_line mlm_probability keep_linebreaks validation_split_percentage config_overrides "
-        "model_type"
-    ),
-    "classification": _keys(
-        "task_name text_column_names text_column_delimiter label_column_name do_regression metric_name remove_columns "
-        "shuffle_train_dataset train_split_name validation_split_name ignore_mismatched_sizes"
-    ),
-    "seq2seq": _keys(
-        "source_lang target_lang source_prefix max_source_length max_target_length val_max_target_length text_column "
-        "summary_column predict_with_generate num_beams generation_max_length generation_num_beams forced_bos_token"
-    ),
-    "trl-sft": _keys(
-        "packing packing_strategy eval_packing dataset_text_field dataset_kwargs completion_only_loss "
-        "assistant_only_loss chat_template_path eos_token"
-    ),
-    "trl-dpo": _keys(
-        "beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
-        "sync_ref_model rpo_alpha ld_alpha reference_free"
-    ),
-}
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
 
 # Each entry has a program, keys of which any two identify it, and the arguments of its own entry point.
@@ -82,13 +55,14 @@ def is_launch(config: Config) -> bool:
     return bool(config.entries.keys() & _LAUNCH) and not config.entries.keys() & _RECIPE
 
 
-def recognise(config: Config) -> str:
-    """The dialect's name. Raises `BadInput`, with the command to use, for a file that is in none of them."""
+def recognise(config: Config) -> Dialect:
+    """Raises `BadInput`, with the command to use, for a file that is in no dialect."""
     _refuse_unsupported(config)
     keys = config.entries.keys()
-    own = {name: len(keys & markers) for name, markers in _OWN.items()}
-    own["trl-dpo"] += config.value("loss_type") not in _SFT_LOSSES and not own["trl-sft"]
-    script, trl = (max(names, key=own.__getitem__) for names in (DIALECTS[:3], DIALECTS[3:]))
+    own = {dialect: len(keys & _keys(dialect.markers)) for dialect in DIALECTS.values()}
+    own[TRL_DPO] += config.value("loss_type") not in _SFT_LOSSES and not own[TRL_SFT]
+    script = max((dialect for dialect in own if not dialect.is_trl), key=own.__getitem__)
+    trl = max(TRL_SFT, TRL_DPO, key=own.__getitem__)
     for_script, for_trl = len(keys & _SCRIPTS) + own[script], len(keys & _TRL) + own[trl]
     # Where the keys leave it open, a command in a comment or a word of the file's name decides.
     hint = re.search(r"#.*\btrl (sft|dpo)\b", config.text) or re.search(
@@ -96,15 +70,7 @@ def recognise(config: Config) -> str:
     )
     if (for_script and for_script >= for_trl) or not (for_trl or hint):
         return script
-    return f"trl-{hint[1]}" if hint and not own[trl] else trl
-
-
-def load_dialect(name: str, config: Config) -> ModuleType:
-    if name.startswith("trl-") and importlib.util.find_spec("trl") is None:
-        message = f"this is a {name} recipe, and TRL is not installed: pip install 'trainguard[trl]'"
-        raise BadInput("config", message, str(config.path))
-    with as_bad_input("config", f"cannot load the {name} dialect"):
-        return importlib.import_module(f"trainguard.preflight.dialects.{name.replace('-', '_')}")
+    return DIALECTS[f"trl-{hint[1]}"] if hint and not own[trl] else trl
 
 
 def _refuse_unsupported(config: Config) -> None:
@@ -112,11 +78,10 @@ def _refuse_unsupported(config: Config) -> None:
     for program, markers, entry_point in _UNSUPPORTED:
         alone = "base_model" in markers & keys and "model_name_or_path" not in keys
         if len(keys & markers) >= 2 or alone:
-            message = (
+            raise config.error(
                 f"this is {program} config, which only its own entry point can turn into a job. "
                 f"Check it with: trainguard check -m {entry_point} {path}"
             )
-            raise BadInput("config", message, str(config.path))
     if is_launch(config) or is_deepspeed(config):
         kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
         advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
@@ -124,4 +89,4 @@ def _refuse_unsupported(config: Config) -> None:
         kind, advice = "a model's", f"Name its folder in one: model_name_or_path: {config.path.parent}"
     else:
         return
-    raise BadInput("config", f"this is {kind} config, not a training recipe. {advice}", str(config.path))
+    raise config.error(f"this is {kind} config, not a training recipe. {advice}")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 import re
 import reprlib
 from collections.abc import Collection, Iterator, Sequence
@@ -33,26 +32,11 @@ _SHORTHAND = {
     "model_name": "model_name_or_path",
     "lora_rank": "lora_r",
 }
-_COUNTS = (
-    "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps block_size max_seq_length "
-    "max_length max_source_length max_target_length max_train_samples max_eval_samples preprocessing_num_workers "
-    "lora_r torch_empty_cache_steps"
-)
-_AMOUNTS = "learning_rate weight_decay adam_epsilon warmup_steps dataloader_num_workers"
-_SHARES = "warmup_ratio lora_dropout mlm_probability label_smoothing_factor"
-_RANGES: dict[str, tuple[float, float, str]] = {
-    **dict.fromkeys(_COUNTS.split(), (1, math.inf, "at least 1")),
-    **dict.fromkeys(_AMOUNTS.split(), (0, math.inf, "at least 0")),
-    **dict.fromkeys(_SHARES.split(), (0, 1, "from 0 to 1")),
-    **dict.fromkeys(("adam_beta1", "adam_beta2"), (0, math.nextafter(1, 0), "at least 0 and below 1")),
-    "validation_split_percentage": (0, 99, "from 0 to 99"),
-    "seed": (0, 2**32 - 1, "from 0 to 2**32 - 1"),
-}
 _INTERVALS = {"logging_steps": "logging_strategy", "eval_steps": "eval_strategy", "save_steps": "save_strategy"}
 
 
-def review(
-    config: Config, schemas: Sequence[type], intake: Intake, *, reader: str, passed_on: Collection[str]
+def check_keys(
+    config: Config, schemas: Sequence[type], intake: Intake, *, reader: str, passed_on: Collection[str] = ()
 ) -> ConfigValues:
     """Report what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
     fields = {field.name: field for schema in schemas for field in declared_fields(schema) if field.init}
@@ -137,8 +121,6 @@ def _value(entry: Entry, field: dataclasses.Field[Any]) -> Any:
         kinds = getattr(field.type, "__args__", (field.type,))
         choices = [member.value for kind in kinds if isinstance(kind, type(Enum)) for member in kind]
         return WrongValue(key, entry.where, refusal.message, _choice(key, entry.value, choices))
-    if key in _RANGES and isinstance(value, int | float) and not _RANGES[key][0] <= value <= _RANGES[key][1]:
-        return WrongValue(key, entry.where, f"{key} must be {_RANGES[key][2]}, not {value}", "give a value in range")
     choices = config_keys.trackers() if key == "report_to" else list(field.metadata.get("choices") or ())
     for item in value if isinstance(value, list) else [value]:
         if choices and item not in choices and (key, str(item)) not in config_keys.UNLISTED_VALUES:

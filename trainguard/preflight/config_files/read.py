@@ -49,6 +49,9 @@ class Config:
         """The place of the first of these keys that is given."""
         return next((self.entries[key].where for key in keys if key in self.entries), str(self.path))
 
+    def error(self, message: str, *keys: str) -> BadInput:
+        return BadInput("config", message, self.where(*keys))
+
 
 def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     """Parse the file, then apply each `KEY=VALUE` override. Raises `BadInput`."""

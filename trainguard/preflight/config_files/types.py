@@ -1,14 +1,12 @@
-"""Gives a config's values the types of a dataclass's fields, as a command-line parser would."""
+"""Converts a config's values to the types of a dataclass's fields, and checks their ranges."""
 
 import copy
 import dataclasses
-import difflib
 import inspect
 import math
 import reprlib
 import types
 import typing
-from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
@@ -24,10 +22,21 @@ _KINDS = {
     list: "a list",
     dict: "a mapping",
 }
-
-
-def field_names(schema: type) -> set[str]:
-    return {field.name for field in dataclasses.fields(schema) if field.init}
+_COUNTS = (
+    "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps block_size max_seq_length "
+    "max_length max_source_length max_target_length max_train_samples max_eval_samples preprocessing_num_workers "
+    "val_max_target_length num_beams lora_r torch_empty_cache_steps"
+)
+_AMOUNTS = "learning_rate weight_decay adam_epsilon warmup_steps dataloader_num_workers"
+_SHARES = "warmup_ratio lora_dropout mlm_probability label_smoothing_factor"
+_RANGES: dict[str, tuple[float, float, str]] = {
+    **dict.fromkeys(_COUNTS.split(), (1, math.inf, "at least 1")),
+    **dict.fromkeys(_AMOUNTS.split(), (0, math.inf, "at least 0")),
+    **dict.fromkeys(_SHARES.split(), (0, 1, "from 0 to 1")),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), (0, math.nextafter(1, 0), "at least 0 and below 1")),
+    "validation_split_percentage": (0, 99, "from 0 to 99"),
+    "seed": (0, 2**32 - 1, "from 0 to 2**32 - 1"),
+}
 
 
 def declared_fields(schema: type) -> list[dataclasses.Field[Any]]:
@@ -51,21 +60,17 @@ def typed_values(config: Config, schema: type) -> dict[str, Any]:
     }
 
 
-def unread_keys(config: Config, known: Iterable[str]) -> list[str]:
-    """A sentence for each entry that has no effect on the run."""
-    known = sorted(known)
-    reasons = [f"{entry.where}: {key!r} is given again later, and the last one wins" for key, entry in config.shadowed]
-    for key, entry in config.entries.items():
-        if key not in known:
-            nearest = difflib.get_close_matches(key[:100].lower(), known, n=1, cutoff=0)[0]
-            reasons.append(
-                f"{entry.where}: unknown key {key[:100]!r} is not read; the nearest known key is {nearest!r}"
-            )
-    return reasons
-
-
 def typed(key: str, entry: Entry, annotation: Any) -> Any:
-    """Raises `BadInput` for a value that cannot have the type."""
+    """Raises `BadInput` for a value that cannot have the type, or is out of the key's range."""
+    value = _converted(key, entry, annotation)
+    if key in _RANGES and isinstance(value, int | float):
+        lowest, highest, wanted = _RANGES[key]
+        if not lowest <= value <= highest:
+            raise BadInput("config", f"{key} must be {wanted}, not {value}", entry.where)
+    return value
+
+
+def _converted(key: str, entry: Entry, annotation: Any) -> Any:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     members = typing.get_args(annotation) if is_union else (annotation,)
     kinds = [typing.get_origin(member) or member for member in members if member is not type(None)]

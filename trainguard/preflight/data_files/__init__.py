@@ -2,6 +2,6 @@
 
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import diagnosing
-from trainguard.preflight.data_files.locate import local_files
+from trainguard.preflight.data_files.locate import Files, local_files
 
-__all__ = ["diagnosing", "inspect_loaded", "local_files"]
+__all__ = ["Files", "diagnosing", "inspect_loaded", "local_files"]

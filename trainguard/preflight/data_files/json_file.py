@@ -25,7 +25,7 @@ _MAX_LITERAL_CHARS = 100_000
 Record = tuple[int, Any]
 
 
-class _Broken(Exception):
+class _InvalidJson(Exception):
     def __init__(self, problem: FileProblem) -> None:
         self.problem = problem
 
@@ -36,8 +36,8 @@ def why_unreadable(path: Path) -> FileProblem | None:
             if not isinstance(row, dict):
                 fix = 'make each row an object, such as {"text": ...}'
                 return FileProblem(f"{path}:{line}", f"line {line} holds {kind(row)}, not an object", fix)
-    except _Broken as broken:
-        return broken.problem
+    except _InvalidJson as invalid:
+        return invalid.problem
     return None
 
 
@@ -121,7 +121,7 @@ def _gap(name: str, row: dict[str, Any], needed: Collection[str]) -> tuple[str, 
 def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     try:
         yield from ((line, row) for line, row in _records(path) if isinstance(row, dict))
-    except _Broken:
+    except _InvalidJson:
         return  # The loader's parsers accept a little more than Python's.
 
 
@@ -140,7 +140,7 @@ def _records(path: Path) -> Iterator[Record]:
                 if not text.isspace():
                     yield number, json.loads(text)
             except (ValueError, RecursionError) as error:
-                raise _Broken(_syntax(path, number, text, error, is_last=not file.read(4096).strip())) from error
+                raise _InvalidJson(_syntax(path, number, text, error, is_last=not file.read(4096).strip())) from error
 
 
 def _document(path: Path, text: str) -> Iterator[Record]:
@@ -167,7 +167,7 @@ def _document(path: Path, text: str) -> Iterator[Record]:
     except (ValueError, RecursionError) as error:
         line = min(getattr(error, "lineno", line), text.rstrip().count("\n") + 1)
         is_last = "\n" not in text[getattr(error, "pos", 0) :].rstrip()
-        raise _Broken(_syntax(path, line, text, error, is_last=is_last)) from error
+        raise _InvalidJson(_syntax(path, line, text, error, is_last=is_last)) from error
 
 
 def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool) -> FileProblem:

@@ -24,7 +24,7 @@ Row = dict[str, Any]
 def inspect_loaded(
     intake: Intake | None,
     dataset: Any,
-    files: Files | Sequence[Path],
+    files: Files,
     split: str,
     wanted: Sequence[tuple[str, ...]],
     *,
@@ -38,7 +38,7 @@ def inspect_loaded(
     """
     if intake is None:
         return
-    paths = list(files.get(split, ()) if isinstance(files, dict) else files)
+    paths = files.get(split, [])
     limit = None if hasattr(dataset, "__len__") else STREAM_ROWS
     with diagnosing(intake, {split: paths} if limit else {}):
         rows = list(islice(_without_media(dataset), limit or _SAMPLE_ROWS))
@@ -55,10 +55,10 @@ def inspect_loaded(
 
     problems = [problem for path in paths if (problem := _shape_problem(path, names, check_header=not is_as_named))]
     if not any(problem.fatal for problem in problems):
-        filled = tuple(name for name in needed or () if name not in nullable)
-        problems += (
-            _wrapped(rows, names, paths) if needed is None else _value_problems(dataset, rows, filled, paths, limit)
-        )
+        if needed is None:
+            problems += _wrapped(rows, names, paths)
+        else:
+            problems += _value_problems(dataset, rows, [name for name in needed if name not in nullable], paths, limit)
     for problem in problems:
         intake.feed(Misread(problem), label)
     fatal = next((problem for problem in problems if problem.fatal), None)
@@ -89,9 +89,8 @@ def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tup
 
 def _shape_problem(path: Path, names: list[str], *, check_header: bool) -> FileProblem | None:
     form = format_of(path)
-    if (
-        form and (problem := not_text.other_file(path)) and not head(path).startswith(b"PK")
-    ):  # The loader unpacks these.
+    is_zip = form and head(path).startswith(b"PK")  # The loader unpacks these.
+    if form and not is_zip and (problem := not_text.other_file(path)):
         return problem
     if form == "text" and head(path).startswith(codecs.BOM_UTF8):
         cause = "the byte-order mark is read as part of the first line's text"
@@ -108,7 +107,7 @@ def _wrapped(rows: list[Row], names: list[str], paths: list[Path]) -> Iterator[F
 
 
 def _value_problems(
-    dataset: Any, rows: list[Row], needed: tuple[str, ...], paths: list[Path], limit: int | None
+    dataset: Any, rows: list[Row], needed: list[str], paths: list[Path], limit: int | None
 ) -> list[FileProblem]:
     gaps = {name: row for name in needed if (row := _first_gap(dataset, rows, name, limit)) is not None}
     is_mixed = any(_is_mixed(dataset, rows, name, limit) for name in needed)

@@ -77,7 +77,7 @@ def _mismatch(files: Files) -> list[tuple[str, FileProblem]]:
 def _unexplained(files: Files, error: Exception) -> tuple[str, FileProblem]:
     split, paths = next((split, paths) for split, paths in files.items() if paths)
     if means_no_rows(error):
-        raise EmptySplit("the data set is empty: it has no rows", str(paths[0]), split=split, fix="name data with rows")
+        raise EmptySplit("it has no rows", split, str(paths[0]))
     if type(error) in (FileNotFoundError, ValueError, TypeError, ImportError, MemoryError):
         raise error  # About the call or this machine, such as an unknown split. The parsers raise their own types.
     is_only = sum(map(len, files.values())) == 1

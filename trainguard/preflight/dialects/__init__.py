@@ -1,19 +1,116 @@
-"""Config dialects.
+"""The programs whose configs can be turned into a Trainer. Importing this package imports no training library."""
 
-Each is a module with a `NAME`, `schemas(config)`, which gives the dataclasses whose fields are its keys, and
-`build(config, *, scratch, collator, intake, weights)`, which returns a `Job`.
-"""
-
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
+
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.types import typed_values
+from trainguard.preflight.dialects.keys import ClassificationKeys, LanguageModelingKeys, Seq2SeqKeys, TrlKeys
+from trainguard.preflight.errors import as_bad_input
+from trainguard.preflight.intake import Intake
+
+
+@dataclass
+class Job:
+    """A config, the way in which it is built, and the real Trainer that results."""
+
+    config: Config
+    schemas: list[type]
+    scratch: Path | None
+    """A job with a scratch folder is built for checking, and writes only there."""
+    collator: Callable[..., Any] | None
+    intake: Intake | None
+    weights: bool
+    trainer: Any = None
+    unread: list[str] = field(default_factory=list)
+    """A sentence for each known key that has no effect on this job."""
+    disabled: list[str] = field(default_factory=list)
+    """The keys that were switched off because the job is only checked here."""
 
 
 @dataclass(frozen=True)
-class Job:
-    """A real Trainer, and what of the config did not go into it."""
+class Dialect:
+    name: str
+    keys: type
+    """The dataclass of the program's own keys. It can be validated without a training library."""
+    library_schemas: tuple[str, ...]
+    """The libraries' dataclasses whose fields are keys too, as `module:name`."""
+    builder: str
+    """The module of this package whose `build(job, keys)` returns the Trainer."""
+    markers: str
+    """The keys, old ones included, that only this dialect has."""
 
-    trainer: Any
-    unread: list[str]
-    """A sentence for each key that has no effect on the run."""
-    disabled: list[str]
-    """The keys that were switched off because the job is only checked here."""
+    @property
+    def is_trl(self) -> bool:
+        return self.keys is TrlKeys
+
+    def schemas(self, config: Config) -> list[type]:
+        """All dataclasses whose fields are this dialect's keys. This imports torch."""
+        if self.is_trl and find_spec("trl") is None:
+            raise config.error(f"this is a {self.name} recipe, and TRL is not installed: pip install 'trainguard[trl]'")
+        library = "TRL (pip install --upgrade 'trainguard[trl]')" if self.is_trl else "Transformers"
+        with as_bad_input("config", f"cannot import {library}", str(config.path)):
+            return [self.keys, *map(resolve_name, self.library_schemas)]
+
+    def build(
+        self,
+        config: Config,
+        *,
+        scratch: Path | None = None,
+        collator: Callable[..., Any] | None = None,
+        intake: Intake | None = None,
+        weights: bool = False,
+    ) -> Job:
+        """With a `scratch` folder the job is for checking, and has no `weights` unless asked."""
+        keys = self.keys(**typed_values(config, self.keys))
+        keys.validate(config)  # This comes first, so that a mistake in the keys does not wait for torch.
+        job = Job(config, self.schemas(config), scratch, collator, intake, weights or scratch is None)
+        job.trainer = resolve_name(f"{__name__}.{self.builder}:build")(job, keys)
+        return job
+
+
+LANGUAGE_MODELING = Dialect(
+    "language-modeling",
+    LanguageModelingKeys,
+    ("transformers:TrainingArguments",),
+    builder="language_modeling",
+    markers="block_size line_by_line mlm_probability keep_linebreaks validation_split_percentage config_overrides "
+    "model_type",
+)
+CLASSIFICATION = Dialect(
+    "classification",
+    ClassificationKeys,
+    ("transformers:TrainingArguments",),
+    builder="classification",
+    markers="task_name text_column_names text_column_delimiter label_column_name do_regression metric_name "
+    "remove_columns shuffle_train_dataset train_split_name validation_split_name ignore_mismatched_sizes",
+)
+SEQ2SEQ = Dialect(
+    "seq2seq",
+    Seq2SeqKeys,
+    ("transformers:Seq2SeqTrainingArguments",),
+    builder="seq2seq",
+    markers="source_lang target_lang source_prefix max_source_length max_target_length val_max_target_length num_beams "
+    "text_column summary_column predict_with_generate generation_max_length generation_num_beams forced_bos_token",
+)
+TRL_SFT = Dialect(
+    "trl-sft",
+    TrlKeys,
+    ("trl:ScriptArguments", "trl:SFTConfig", "trl:ModelConfig", "trl:DatasetMixtureConfig"),
+    builder="trl",
+    markers="packing packing_strategy eval_packing dataset_text_field dataset_kwargs completion_only_loss "
+    "assistant_only_loss chat_template_path eos_token",
+)
+TRL_DPO = Dialect(
+    "trl-dpo",
+    TrlKeys,
+    ("trl:ScriptArguments", "trl:DPOConfig", "trl:ModelConfig", "trl:DatasetMixtureConfig"),
+    builder="trl",
+    markers="beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
+    "sync_ref_model rpo_alpha ld_alpha reference_free",
+)
+DIALECTS = {dialect.name: dialect for dialect in (LANGUAGE_MODELING, CLASSIFICATION, SEQ2SEQ, TRL_SFT, TRL_DPO)}

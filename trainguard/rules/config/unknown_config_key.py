@@ -37,15 +37,13 @@ _WORDING: dict[str, tuple[Severity, str, str]] = {
 
 
 @RULE.on(KeyProblem)
-def judge(problem: KeyProblem, setup: Setup) -> Iterator[Finding]:
-    severity, *templates = _WORDING[problem.kind]
-    message, fix = (
-        text.format(key=problem.key[:100], reader=problem.reader, other=problem.other) for text in templates
-    )
-    if problem.kind == "unknown" and problem.other:
-        message += f"; the nearest known key is {problem.other!r}"
-    evidence = {"key": problem.key[:100], "kind": problem.kind}
-    if problem.kind in ("renamed", "misspelt"):
-        evidence["replacement"] = problem.other
-    fix = f"{fix}: {problem.advice}" if problem.advice else fix
-    yield RULE.finding(severity, message, fix=fix, location=problem.where, evidence=evidence)
+def judge(fact: KeyProblem, setup: Setup) -> Iterator[Finding]:
+    severity, *templates = _WORDING[fact.kind]
+    message, fix = (text.format(key=fact.key[:100], reader=fact.reader, other=fact.other) for text in templates)
+    if fact.kind == "unknown" and fact.other:
+        message += f"; the nearest known key is {fact.other!r}"
+    evidence = {"key": fact.key[:100], "kind": fact.kind}
+    if fact.kind in ("renamed", "misspelt"):
+        evidence["replacement"] = fact.other
+    fix = f"{fix}: {fact.advice}" if fact.advice else fix
+    yield RULE.finding(severity, message, fix=fix, location=fact.where, evidence=evidence)

@@ -1,26 +1,16 @@
 """Prepares the job as `run_summarization.py` and `run_translation.py` do."""
 
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import transformers
 
-from trainguard.compat.transformers_ import weightless
-from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.config_files.types import typed_values
-from trainguard.preflight.dialects import Job
-from trainguard.preflight.dialects.language_modeling.keys import read_keys
-from trainguard.preflight.dialects.language_modeling.model import load_model_config, load_tokenizer
-from trainguard.preflight.dialects.paired import job
-from trainguard.preflight.dialects.paired.data import Columns, Splits, texts
-from trainguard.preflight.dialects.seq2seq.keys import Seq2SeqKeys
-from trainguard.preflight.errors import BadInput, as_bad_input
-from trainguard.preflight.intake import Intake
-from trainguard.preflight.user_collator import make_collator
+from trainguard.facts.batch import IGNORE
+from trainguard.preflight.dialects import Job, loading
+from trainguard.preflight.dialects.keys import Seq2SeqKeys
+from trainguard.preflight.dialects.loading import Columns, LabelledSplits, ModelLoader, texts
+from trainguard.preflight.errors import as_bad_input
 
-_IGNORED = -100
 # The summarization script knows these datasets, whose first two columns are not the text and its summary.
 _KNOWN_COLUMNS = {
     "amazon_reviews_multi": ("review_body", "review_title"),
@@ -31,44 +21,32 @@ _KNOWN_COLUMNS = {
 }
 
 
-class _CheckedTrainer(weightless.WeightlessTrainer, transformers.Seq2SeqTrainer):
-    pass
-
-
-def build_job(
-    config: Config, scratch: Path | None, collator: Callable[..., Any] | None, intake: Intake, *, weights: bool
-) -> Job:
-    keys, common = Seq2SeqKeys(**typed_values(config, Seq2SeqKeys)), read_keys(config)
-    job.require_positive(config, keys, "max_source_length", "max_target_length", "val_max_target_length", "num_beams")
-    if bool(keys.source_lang) != bool(keys.target_lang):
-        raise BadInput("config", "set both source_lang and target_lang", config.where("source_lang", "target_lang"))
-    args, disabled = job.read_arguments(config, transformers.Seq2SeqTrainingArguments, scratch)
+def build(job: Job, keys: Seq2SeqKeys) -> Any:
+    args = loading.load_arguments(job, transformers.Seq2SeqTrainingArguments)
     args.generation_max_length = args.generation_max_length or keys.val_max_target_length or keys.max_target_length
     args.generation_num_beams = keys.num_beams
-    model_config, tokenizer = load_model_config(config, common), load_tokenizer(config, common)
+    loader = ModelLoader.for_script(job, keys)
+    model_config = loader.config(keys.config_name)
+    tokenizer = loader.tokenizer(keys.tokenizer_name, use_fast=keys.use_fast_tokenizer)
     transformers.set_seed(args.seed)
-    model = job.load_model(transformers.AutoModelForSeq2SeqLM, config, common, model_config, weights=weights)
-    with as_bad_input("model", "cannot fit the model to this job", config.where("model_name_or_path", "config_name")):
+    model = loader.model(transformers.AutoModelForSeq2SeqLM, model_config)
+    with as_bad_input("model", "cannot fit the model to this job", loader.where):
         _fit(model, tokenizer, keys)
 
-    splits = Splits(config, common, intake)
+    splits = LabelledSplits(job, keys)
     splits.choose(evaluates=args.do_eval)
     columns = _columns(keys, splits.raw["train"].column_names)
     splits.require(columns)
     rows = splits.mapped(partial(_encode, keys=keys, tokenizer=tokenizer, columns=columns), keep_columns=False)
 
-    if collator:
-        collator = make_collator(collator, tokenizer)
-    elif keys.source_lang and keys.pad_to_max_length:
+    if keys.source_lang and keys.pad_to_max_length:
         collator = transformers.default_data_collator
     else:
-        padding = _IGNORED if keys.ignore_pad_token_for_loss else tokenizer.pad_token_id
+        padding = IGNORE if keys.ignore_pad_token_for_loss else tokenizer.pad_token_id
         collator = transformers.DataCollatorForSeq2Seq(
-            tokenizer, model=model, label_pad_token_id=padding, pad_to_multiple_of=job.pad_multiple(config)
+            tokenizer, model=model, label_pad_token_id=padding, pad_to_multiple_of=loading.pad_multiple(job)
         )
-    cls = _CheckedTrainer if scratch else transformers.Seq2SeqTrainer
-    parts = {"model": model, "args": args, "processing_class": tokenizer, "data_collator": collator}
-    return Job(job.make_trainer(cls, config, rows, **parts), [], disabled)
+    return loading.make_trainer(job, args, model, tokenizer, collator, rows)
 
 
 def _fit(model: Any, tokenizer: Any, keys: Seq2SeqKeys) -> None:
@@ -114,5 +92,5 @@ def _encode(batch: Columns, *, keys: Seq2SeqKeys, tokenizer: Any, columns: tuple
     encoded = tokenizer([prefix + text for text in sources], max_length=keys.max_source_length, **options)
     labels = tokenizer(text_target=targets, max_length=keys.max_target_length, **options)["input_ids"]
     if keys.pad_to_max_length and keys.ignore_pad_token_for_loss:
-        labels = [[_IGNORED if token == tokenizer.pad_token_id else token for token in row] for row in labels]
+        labels = [[IGNORE if token == tokenizer.pad_token_id else token for token in row] for row in labels]
     return {**encoded, "labels": labels}

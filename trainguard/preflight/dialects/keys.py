@@ -1,0 +1,192 @@
+"""The keys that each program reads for itself, and what can be said about them without a training library."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.errors import BadInput, EmptySplit
+
+LOADERS = {".txt": "text", ".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
+GLUE_COLUMNS = {
+    **dict.fromkeys(("cola", "sst2"), ("sentence",)),
+    **dict.fromkeys(("mrpc", "rte", "stsb", "wnli"), ("sentence1", "sentence2")),
+    "mnli": ("premise", "hypothesis"),
+    "qnli": ("question", "sentence"),
+    "qqp": ("question1", "question2"),
+}
+_DTYPES = ("auto", "bfloat16", "float16", "float32")
+_NO_MODEL = "no model is named: set model_name_or_path"
+
+
+@dataclass
+class ScriptKeys:
+    """The keys that all of Transformers' example scripts have."""
+
+    model_name_or_path: str | None = None
+    config_name: str | None = None
+    tokenizer_name: str | None = None
+    use_fast_tokenizer: bool = True
+    model_revision: str = "main"
+    cache_dir: str | None = None
+    token: str | bool | None = None
+    trust_remote_code: bool = False
+
+    dataset_name: str | None = None
+    dataset_config_name: str | None = None
+    train_file: str | None = None
+    validation_file: str | None = None
+    max_train_samples: int | None = None
+    max_eval_samples: int | None = None
+    preprocessing_num_workers: int | None = None
+    overwrite_cache: bool = False
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The data files by split. `dataset_name` wins over them."""
+        named = {"train": self.train_file, "validation": self.validation_file}
+        return {} if self.dataset_name else {split: file for split, file in named.items() if file}
+
+    @property
+    def names_a_model(self) -> bool:
+        return bool(self.model_name_or_path or self.config_name)
+
+    def validate(self, config: Config) -> None:
+        if not self.names_a_model:
+            raise config.error(_NO_MODEL)
+        if not (self.model_name_or_path or self.tokenizer_name):
+            raise config.error("without model_name_or_path, set tokenizer_name")
+        if not (self.dataset_name or self.train_file):
+            raise config.error("no training data is named: set train_file or dataset_name")
+        for key in ("model_name_or_path", "config_name", "tokenizer_name"):
+            require_model_path(getattr(self, key) or "", key, config)
+        for split, file in self.files.items():
+            _require_data(file, split, config.where(f"{split}_file"))
+
+
+@dataclass
+class LanguageModelingKeys(ScriptKeys):
+    model_type: str | None = None
+    config_overrides: str | None = None
+    dtype: str | None = None
+    torch_dtype: str | None = None
+    attn_implementation: str | None = None
+
+    validation_split_percentage: int = 5
+    streaming: bool = False
+    keep_linebreaks: bool = True
+    block_size: int | None = None
+    max_seq_length: int | None = None
+    line_by_line: bool = False
+    pad_to_max_length: bool = False
+    mlm_probability: float = 0.15
+
+    @property
+    def names_a_model(self) -> bool:
+        return super().names_a_model or bool(self.model_type)
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        if self.config_overrides and (self.model_name_or_path or self.config_name):
+            message = "config_overrides goes with model_type, not with model_name_or_path or config_name"
+            raise config.error(message, "config_overrides")
+        if (dtype := self.dtype or self.torch_dtype) not in (None, *_DTYPES):
+            raise config.error(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}", "dtype", "torch_dtype")
+
+
+@dataclass
+class ClassificationKeys(ScriptKeys):
+    task_name: str | None = None
+    test_file: str | None = None
+    max_predict_samples: int | None = None
+    max_seq_length: int = 128
+    pad_to_max_length: bool = True
+    ignore_mismatched_sizes: bool = False
+
+    do_regression: bool | None = None
+    text_column_names: str | None = None
+    text_column_delimiter: str = " "
+    label_column_name: str | None = None
+    train_split_name: str | None = None
+    validation_split_name: str | None = None
+    test_split_name: str | None = None
+    remove_splits: str | None = None
+    remove_columns: str | None = None
+    shuffle_train_dataset: bool = False
+    shuffle_seed: int = 42
+    metric_name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.task_name:  # It is short for a subset of GLUE.
+            self.task_name = self.task_name.lower()
+            self.dataset_name, self.dataset_config_name = "nyu-mll/glue", self.task_name
+
+    @property
+    def names_its_columns(self) -> bool:
+        """`run_classification.py` joins the named columns into one text. `run_glue.py` finds a pair by itself."""
+        return bool(self.text_column_names or self.label_column_name or self.remove_columns)
+
+    def validate(self, config: Config) -> None:
+        if self.task_name and self.task_name not in GLUE_COLUMNS:
+            message = f"task_name must be one of {', '.join(sorted(GLUE_COLUMNS))}, not {self.task_name!r:.80}"
+            raise config.error(message, "task_name")
+        super().validate(config)
+
+
+@dataclass
+class Seq2SeqKeys(ScriptKeys):
+    test_file: str | None = None
+    max_predict_samples: int | None = None
+    max_source_length: int = 1024
+    max_target_length: int = 128
+    val_max_target_length: int | None = None
+    pad_to_max_length: bool = False
+    ignore_pad_token_for_loss: bool = True
+    source_prefix: str | None = None
+    forced_bos_token: str | None = None
+    num_beams: int = 1
+
+    text_column: str | None = None
+    summary_column: str | None = None
+    lang: str | None = None
+    resize_position_embeddings: bool | None = None
+
+    source_lang: str | None = None
+    target_lang: str | None = None
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        if bool(self.source_lang) != bool(self.target_lang):
+            raise config.error("set both source_lang and target_lang", "source_lang", "target_lang")
+
+
+@dataclass
+class TrlKeys:
+    """TRL's parser reads `env` for itself. All other keys belong to TRL's dataclasses."""
+
+    env: dict[str, Any] | None = None
+
+    def validate(self, config: Config) -> None:
+        if config.value("model_name_or_path") in (None, ""):
+            raise config.error(_NO_MODEL)
+
+
+def require_model_path(source: str, key: str, config: Config) -> None:
+    is_path = source.startswith((".", "/", "~")) or source.count("/") > 1  # A hub id is `name` or `owner/name`.
+    if is_path and not Path(source).exists():
+        raise BadInput("model", f"{key} {source!r} {_absent(source)}", config.where(key))
+
+
+def _require_data(file: str, split: str, where: str) -> None:
+    path = Path(file)
+    is_plain_path = "://" not in file and not any(wildcard in file for wildcard in "*?[")
+    if is_plain_path and not path.exists():
+        raise BadInput("data", f"{split}_file {file!r} {_absent(file)}", where)
+    if path.suffix.lower() not in LOADERS:
+        raise BadInput("data", f"{split}_file must be a file that ends in {', '.join(LOADERS)}, not {file!r}", where)
+    if is_plain_path and path.stat().st_size == 0:
+        raise EmptySplit(f"{file} has no rows", split, where)
+
+
+def _absent(path: str) -> str:
+    return "does not exist" + ("" if Path(path).is_absolute() else f" (paths are relative to {Path.cwd()})")

@@ -1,0 +1,203 @@
+"""Loads a job's arguments, model, tokenizer and splits, in the same way for every dialect."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from trainguard.compat.datasets_ import load_dataset, means_no_rows
+from trainguard.compat.transformers_ import weightless
+from trainguard.preflight.config_files.types import typed_values
+from trainguard.preflight.data_files import Files, diagnosing, inspect_loaded, local_files
+from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects.keys import LOADERS, ScriptKeys
+from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input
+from trainguard.preflight.intake import Intake
+from trainguard.preflight.user_collator import make_collator
+
+Columns = dict[str, list[Any]]
+
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json")
+_HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
+_NEEDS_MACHINE = ("quantization_config", "device_map", "use_kernels", "tp_plan", "max_memory")
+_NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", "attn_implementation")
+
+
+class _WeightlessSeq2SeqTrainer(weightless.WeightlessTrainer, transformers.Seq2SeqTrainer):
+    pass
+
+
+def load_arguments(job: Job, schema: type) -> Any:
+    values = typed_values(job.config, schema)
+    with as_bad_input("config", "Trainer refuses these arguments", str(job.config.path)):
+        if job.scratch:
+            values, disabled = weightless.arguments(values, job.scratch)
+            job.disabled += disabled
+        return schema(**values)
+
+
+def pad_multiple(job: Job) -> int | None:
+    """The scripts pad to a multiple of 8 under fp16. The config tells, since a check switches fp16 off."""
+    return 8 if typed_values(job.config, transformers.TrainingArguments).get("fp16") else None
+
+
+def make_trainer(job: Job, args: Any, model: Any, tokenizer: Any, collator: Any, rows: dict[str, Any]) -> Any:
+    """The user's collator, if there is one, replaces the script's `collator`."""
+    if isinstance(args, transformers.Seq2SeqTrainingArguments):
+        kind = _WeightlessSeq2SeqTrainer if job.scratch else transformers.Seq2SeqTrainer
+    else:
+        kind = weightless.WeightlessTrainer if job.scratch else transformers.Trainer
+    with as_bad_input("config", "Trainer refuses this job", str(job.config.path)):
+        return kind(
+            model=model,
+            args=args,
+            train_dataset=rows["train"],
+            eval_dataset=rows.get("validation"),
+            processing_class=tokenizer,
+            data_collator=make_collator(job.collator, tokenizer) if job.collator else collator,
+        )
+
+
+class ModelLoader:
+    """Loads the config, tokenizer and model. `options` are what the job's script passes to `from_pretrained`."""
+
+    def __init__(self, job: Job, name: str | None, options: dict[str, Any]) -> None:
+        self._job, self._name, self._options = job, name, dict(options)
+        self._hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
+        self.where = job.config.where("config_name", "model_name_or_path", "model_type")
+        if job.scratch:
+            if weightless.needs_kernels(options.get("attn_implementation")):
+                self._options["attn_implementation"] = None
+                job.disabled.append("attn_implementation")
+            job.disabled += [f"model_init_kwargs.{key}" for key in _NEEDS_MACHINE if options.get(key)]
+
+    @classmethod
+    def for_script(cls, job: Job, keys: ScriptKeys, dtype: str | None = None, **extra: Any) -> "ModelLoader":
+        options = {
+            "revision": keys.model_revision,
+            "cache_dir": keys.cache_dir,
+            "token": keys.token,
+            "trust_remote_code": keys.trust_remote_code,
+            "dtype": dtype or ("auto" if weightless.LOADS_SAVED_DTYPE else "float32"),
+        }
+        return cls(job, keys.model_name_or_path, options | extra)
+
+    @property
+    def has_weights(self) -> bool:
+        if not self._name:
+            return False
+        folder = Path(self._name)
+        return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+
+    def config(self, source: str | None = None) -> Any:
+        source = str(source or self._name)
+        if Path(source).is_dir() and not Path(source, self._hub.get("subfolder", ""), "config.json").is_file():
+            raise BadInput("model", f"the model folder {source!r} has no config.json", self.where)
+        settings = {key: value for key, value in self._options.items() if key not in _NOT_IN_MODEL_CONFIG}
+        with as_bad_input("model", f"cannot load the model {source!r}", self.where):
+            return transformers.AutoConfig.from_pretrained(source, **self._hub, **settings)
+
+    def tokenizer(self, source: str | None = None, auto: Any = transformers.AutoTokenizer, **options: Any) -> Any:
+        source, where = source or self._name, self._job.config.where("tokenizer_name", "model_name_or_path")
+        has_key = issubclass(self._job.schemas[0], ScriptKeys)
+        advice = " (tokenizer_name can name another place)" if has_key else ""
+        with as_bad_input("model", f"cannot load a tokenizer from {source!r}{advice}", where):
+            loaded = auto.from_pretrained(source, **options, **self._hub)
+        tokenizer = getattr(loaded, "tokenizer", loaded)
+        # Given a config.json alone, Transformers 5 makes up a tokenizer that knows next to nothing but special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise BadInput("model", f"{source!r} has no tokenizer files{advice}", where)
+        return loaded
+
+    def model(self, auto: Any, model_config: Any, **loading: Any) -> Any:
+        """A folder without weights gives random ones. `loading` goes only to `from_pretrained`."""
+        where = self._job.config.where("model_name_or_path", "config_name", "model_type")
+        options = {key: value for key, value in self._options.items() if key in ("dtype", "attn_implementation")}
+        dtype, trusted = options["dtype"], self._options["trust_remote_code"]
+        with as_bad_input("model", "cannot build the model", where):
+            options["dtype"] = (
+                (model_config.dtype or torch.float32) if dtype in ("auto", None) else getattr(torch, dtype)
+            )
+            if not self._job.weights:
+                return weightless.model(auto, model_config, trust_remote_code=trusted, **options)
+            if self.has_weights:
+                return auto.from_pretrained(self._name, config=model_config, **options, **loading, **self._hub)
+            return auto.from_config(model_config, trust_remote_code=trusted, **options)
+
+
+def load_data(intake: Intake | None, path: str, files: Files, where: str, **options: Any) -> Any:
+    """Calls `load_dataset(path, **options)`, and explains a failure from the local `files` that the call reads."""
+    source = options.get("data_files") or path
+    if isinstance(source, dict):
+        source = " or ".join(map(str, source.values()))
+    split = "validation" if list(files) == ["validation"] else "train"
+    with as_bad_input("data", f"cannot load the data {source!r}", where), diagnosing(intake, files):
+        try:
+            loaded = load_dataset(path, **options)
+            if options.get("streaming"):  # A stream fails only once it is read.
+                next(iter(loaded.get("train", ()) if isinstance(loaded, dict) else loaded), None)
+            return loaded
+        except Exception as error:
+            if means_no_rows(error):
+                raise EmptySplit(f"{source} has no rows", split, where) from error
+            raise
+
+
+def pick_split(loaded: dict[str, Any], name: str, where: str, advice: str = "") -> Any:
+    if name not in loaded:
+        message = f"the run needs a split named {name!r}, and the data has only {', '.join(map(str, loaded))}{advice}"
+        raise BadInput("data", message, where)
+    return loaded[name]
+
+
+def texts(batch: Columns, column: str) -> list[str]:
+    for text in batch[column]:
+        if not isinstance(text, str):
+            raise ValueError(f"a row holds {text!r:.60} in the column {column!r}, which is not text")
+    return batch[column]
+
+
+class LabelledSplits:
+    """The splits of a script whose rows pair an input with its answer. It loads all of its files in one call."""
+
+    def __init__(self, job: Job, keys: ScriptKeys) -> None:
+        self._config, self._keys, self._intake = job.config, keys, job.intake or Intake()
+        self._files = local_files(keys.dataset_name, keys.files)
+        path = keys.dataset_name or LOADERS[Path(keys.files["train"]).suffix.lower()]
+        options: dict[str, Any] = {"cache_dir": keys.cache_dir, "token": keys.token}
+        options |= {"name": keys.dataset_config_name} if keys.dataset_name else {"data_files": keys.files}
+        self.raw = dict(load_data(self._intake, path, self._files, self.where("train"), **options))
+
+    def where(self, split: str) -> str:
+        return self._config.where("task_name", "dataset_name", f"{split}_file", "train_file")
+
+    def choose(self, *, evaluates: bool, train: str | None = None, validation: str | None = None) -> None:
+        """Keeps the splits that the run reads. `train` and `validation` are their names in the data."""
+        names = {"train": train or "train"} | ({"validation": validation or "validation"} if evaluates else {})
+        self.raw = {split: pick_split(self.raw, name, self.where(split)) for split, name in names.items()}
+        self._files = {split: self._files.get(name, []) for split, name in names.items()}
+
+    def require(self, columns: Sequence[str]) -> None:
+        for split, rows in self.raw.items():
+            inspect_loaded(self._intake, rows, self._files, split, [tuple(columns)])
+            if absent := [name for name in columns if name not in rows.column_names]:  # The rule may be ignored.
+                raise BadInput("data", f"the {split} split has no column {absent[0]!r}", self.where(split))
+
+    def mapped(self, encode: Callable[[Columns], Columns], *, keep_columns: bool) -> dict[str, Any]:
+        keys, prepared = self._keys, {}
+        for split, rows in self.raw.items():
+            limit = keys.max_train_samples if split == "train" else keys.max_eval_samples
+            with as_bad_input("data", f"cannot tokenize the {split} split", self.where(split)):
+                prepared[split] = (rows if limit is None or limit >= len(rows) else rows.select(range(limit))).map(
+                    encode,
+                    batched=True,
+                    remove_columns=None if keep_columns else rows.column_names,
+                    num_proc=keys.preprocessing_num_workers,
+                    load_from_cache_file=not keys.overwrite_cache,
+                )
+            if len(prepared[split]) == 0:
+                reason = f"the {split} split has no row with both an input and an answer"
+                raise EmptySplit(reason, split, self.where(split))
+        return prepared
