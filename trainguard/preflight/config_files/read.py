@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ MAX_VALUES = 20_000
 
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+"?)(\s*:)?|[][{}]', re.DOTALL)
 _CURLY = "\u201c\u201d\u201e\u2018\u2019"
+_TOO_DEEP = f"a config may be nested at most {MAX_DEPTH} deep"
 _NOT_A_MAPPING = "a config must be a mapping of keys to values, such as `model_name_or_path: distilbert/distilgpt2`"
 
 
@@ -110,7 +112,8 @@ def _json_entries(config: Config) -> Iterator[tuple[str, Entry]]:
             if parents and not parents[-1].startswith('"'):
                 parents[-1] = str(position)
             parents.append(str(position))
-            _limit_depth(len(parents), f"{path}:{line}")
+            if len(parents) > MAX_DEPTH:
+                raise BadInput("config", _TOO_DEEP, f"{path}:{line}")
         elif not token[1]:
             del parents[-1:]
         elif token[2] and parents:
@@ -182,8 +185,11 @@ def _entry(node: yaml.Node, where: str) -> Entry:
 
 def _compose(text: str, source: str) -> yaml.Node | None:
     try:
-        _limit_expansion(text, source)
-        return yaml.compose(text, yaml.SafeLoader)
+        if root := yaml.compose(text, yaml.SafeLoader):
+            _limit_expansion(root, source)
+        return root
+    except RecursionError:
+        raise BadInput("config", _TOO_DEEP, source) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         message = f"not valid YAML: {chr(error.character)!r} is not allowed; delete it, or save the file as UTF-8"
@@ -219,36 +225,20 @@ def _invalid_yaml(error: Exception, source: str) -> BadInput:
     return BadInput("config", f"not valid YAML: {cause(error)}", source)
 
 
-def _limit_expansion(text: str, source: str) -> None:
-    """Measure the document from the parser's events, so that nothing too large is ever built."""
-    total = 0
-    anchored: dict[str | None, tuple[int, int]] = {}  # size and height of each finished node
-    unfinished: list[tuple[str | None, int]] = []  # anchor, and the total at its start
-    heights = [0]
-    for event in yaml.parse(text, yaml.SafeLoader):
-        where = f"{source}:{event.start_mark.line + 1}" if event.start_mark else source
-        if isinstance(event, yaml.CollectionStartEvent):
-            unfinished.append((event.anchor, total))
-            heights.append(0)
-            total += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = unfinished.pop()
-            height = heights.pop() + 1
-            anchored[anchor] = total - start, height
-            heights[-1] = max(heights[-1], height)
-        elif isinstance(event, yaml.AliasEvent):
-            if any(anchor == event.anchor for anchor, _ in unfinished):
-                raise BadInput("config", f"the alias *{event.anchor} contains itself", where)
-            size, height = anchored.get(event.anchor, (1, 0))
-            total += size
-            heights[-1] = max(heights[-1], height)
-        elif isinstance(event, yaml.ScalarEvent):
-            total += 1
-        _limit_depth(len(unfinished) + heights[-1], where)
-        if total > MAX_VALUES:
+def _limit_expansion(root: yaml.Node, source: str) -> None:
+    """Aliases share their nodes until the values are built, so the size is measured before that."""
+    for count, (node, parents) in enumerate(_walk(root), 1):
+        where = f"{source}:{node.start_mark.line + 1}"
+        if node in parents:
+            raise BadInput("config", "an alias in this value contains itself", where)
+        if isinstance(node, yaml.CollectionNode) and len(parents) >= MAX_DEPTH:
+            raise BadInput("config", _TOO_DEEP, where)
+        if count > MAX_VALUES:
             raise BadInput("config", f"a config may have at most {MAX_VALUES:,} values, with aliases expanded", where)
 
 
-def _limit_depth(depth: int, where: str) -> None:
-    if depth > MAX_DEPTH:
-        raise BadInput("config", f"a config may be nested at most {MAX_DEPTH} deep", where)
+def _walk(node: yaml.Node, parents: tuple[yaml.Node, ...] = ()) -> Iterator[tuple[yaml.Node, tuple[yaml.Node, ...]]]:
+    yield node, parents
+    if isinstance(node, yaml.CollectionNode):
+        for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
+            yield from _walk(child, (*parents, node))
