@@ -8,20 +8,20 @@ import sys
 from pathlib import Path
 
 from trainguard import TrainGuardError
-from trainguard.preflight.config_files.detect import recognise
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import DIALECTS, Job
+from trainguard.preflight.dialects.detect import recognise
 from trainguard.preflight.errors import BadInput, EmptySplit
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import printable
 
 
 def key_problems(job: Job) -> list[str]:
-    intake = Intake()
-    check_keys(job.config, job.schemas, intake, reader="this script")
-    return [f"{finding.location}: {finding.message}" for finding in intake.report.findings]
+    reporter = Reporter()
+    check_keys(job.config, job.schemas, reporter, reader="this script")
+    return [f"{finding.location}: {finding.message}" for finding in reporter.report.findings]
 
 
 def main(arguments: list[str] | None = None) -> int:

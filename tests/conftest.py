@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -5,6 +6,12 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["TRAINGUARD_RERAISE"] = "1"
 
 import pytest
+
+
+def pytest_collection_finish():
+    """Each `train()` collects garbage, which would otherwise walk all the imported libraries every time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -116,6 +116,16 @@ def stopped(built, **settings):
     return finding
 
 
+def warned(built, rule):
+    """Train under the guard until the run's own exception, and return the warning that foretold it."""
+    callback = guard(built)
+    with pytest.raises(Exception) as caught:
+        built.train()
+    finding = only(callback.report, rule)
+    assert finding.severity == "warning" and not isinstance(caught.value, TrainGuardError)
+    return finding
+
+
 def loud(report):
     """The ids of the warnings and errors."""
     return [finding.rule for finding in report.findings if finding.severity != "note"]

@@ -1,5 +1,6 @@
 """What trainguard says: findings, the report that collects them, and the error that stops a run."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -62,7 +63,7 @@ class Report:
     skipped: list[Skipped] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
     _ended: bool = field(default=False, repr=False)
-    _has_gap: bool = field(default=False, repr=False)
+    _incomplete: bool = field(default=False, repr=False)
     _summary: dict[str, Any] = field(default_factory=dict, repr=False)
     _data: ReportData = field(default_factory=ReportData, repr=False, compare=False)
 
@@ -70,29 +71,34 @@ class Report:
     def verdict(self) -> Verdict:
         if any(finding.severity == "error" for finding in self.findings):
             return "fail"
-        return "pass" if self._ended and not self._has_gap else "incomplete"
+        return "pass" if self._ended and not self._incomplete else "incomplete"
+
+
+def identity(finding: Finding) -> tuple[str, str | None, str | None]:
+    """Findings with the same identity are repeats of one."""
+    return finding.rule, finding.split, finding.location
 
 
 def record(report: Report, finding: Finding) -> bool:
     """Add a finding, or count it as a repeat of an earlier one. Returns whether there is something new to say."""
     for index, known in enumerate(report.findings):
-        if (known.rule, known.split, known.location) == (finding.rule, finding.split, finding.location):
+        if identity(known) == identity(finding):
             worse = SEVERITIES.index(finding.severity) < SEVERITIES.index(known.severity)
             kept, other = (finding, known) if worse else (known, finding)
-            report.findings[index] = replace(
-                kept,
-                count=known.count + finding.count,
-                ranks=tuple(sorted({*known.ranks, *finding.ranks})),
-                rows=kept.rows + other.rows,
-            )
+            # A repeat on a rank that is already listed costs the same however many ranks are.
+            place = bisect_left(known.ranks, finding.ranks[0]) if finding.ranks else 0
+            listed = known.ranks[place : place + len(finding.ranks)] == finding.ranks
+            ranks = known.ranks if listed else tuple(sorted({*known.ranks, *finding.ranks}))
+            count, rows = known.count + finding.count, kept.rows + other.rows
+            report.findings[index] = replace(kept, count=count, ranks=ranks, rows=rows)
             return worse
     report.findings.append(finding)
     return True
 
 
-def skip(report: Report, rule: str, reason: str, *, gap: bool = False) -> bool:
-    """List what was not checked. A `gap` is something that should have been: it makes the verdict incomplete."""
-    report._has_gap |= gap
+def skip(report: Report, rule: str, reason: str, *, incomplete: bool = False) -> bool:
+    """List what was not checked. With `incomplete` it should have been, and the verdict says so."""
+    report._incomplete |= incomplete
     entry = Skipped(rule, reason)
     if entry in report.skipped:
         return False

@@ -40,6 +40,25 @@ class TokenRow:
     """How many tokens follow the last span."""
 
 
+class LossHistory:
+    """Evenly spaced steps, in bounded memory. When it is full, every other point goes and the spacing doubles."""
+
+    CAPACITY = 1024
+
+    def __init__(self, data: "ReportData") -> None:
+        self._data, self._seen, self._every = data, 0, 1
+        data.loss_history, data.latest = [], None
+
+    def add(self, point: Point) -> None:
+        self._data.latest, points = point, self._data.loss_history
+        if self._seen % self._every == 0:
+            points.append(point)
+            if len(points) > self.CAPACITY:
+                del points[1::2]
+                self._every *= 2
+        self._seen += 1
+
+
 @dataclass
 class ReportData:
     wanted_rows: int = 4

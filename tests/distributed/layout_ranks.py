@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 import trainguard
 from examples import strided_collective
 from tests import kit
+from trainguard.compat.patcher import Patcher
 from trainguard.distributed.strided_buffers import CollectiveWatch
 from trainguard.facts.layout import StridedBuffer
 from trainguard.inspection.heads import read_heads
@@ -66,9 +67,9 @@ def measure():
                 except RuntimeError:
                     continue  # An older gloo lacks some collectives.
                 watch = CollectiveWatch(facts.append, dist.PrefixStore(case, dist.group.WORLD.get_group_store()))
-                watch.install()
-                collective(*given)
-                watch.remove()
+                with Patcher() as patcher:
+                    watch.install(patcher)
+                    collective(*given)
                 wrong = not all(map(torch.equal, given, expected)) and not (name == "reduce" and RANK)
                 assert all(isinstance(fact, StridedBuffer) for fact in facts), facts
                 cases[case] = [any(from_all(wrong)), any(from_all(bool(facts)))]

@@ -94,7 +94,7 @@ def traffic(folder):
 
         class Repeat(TrainerCallback):
             def on_step_begin(self, *args, callback=callback, **kwargs):
-                callback._wiring._guard.ledger.add([trainguard.Finding("mine", "note", "again")], None, None)
+                callback._hooks.guard.reporter.add([trainguard.Finding("mine", "note", "again")])
 
         built.add_callback(Repeat())
         gather = dist.all_gather_object

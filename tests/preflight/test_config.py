@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from trainguard import cli
-from trainguard.preflight.config_files.detect import recognise
 from trainguard.preflight.config_files.read import read_config
+from trainguard.preflight.dialects.detect import recognise
 
 ROOT = Path(__file__).parents[2]
 ASSETS = ROOT / "examples/assets"

@@ -8,9 +8,10 @@ import datasets
 import pytest
 
 from trainguard.compat.datasets_ import load_dataset
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, lines, local_files
 from trainguard.preflight.errors import BadInput, Reported
-from trainguard.preflight.intake import Intake
+from trainguard.settings import resolve
 
 TEXTS = ["Tea is at four.", "The café is shut.", "Bring a coat."]
 CSV = "text,topic\n" + "".join(f"{text},news\n" for text in TEXTS)
@@ -37,17 +38,17 @@ def load(names, **options):
     return load_dataset(lines.format_of(first), data_files=names, cache_dir="cache", **options)["train"]
 
 
-def check(names, *, or_first=False, intake=None, **options):
-    intake = intake or Intake()
+def check(names, *, or_first=False, reporter=None, **options):
+    reporter = reporter or Reporter()
     files = local_files(None, names)
     try:
-        with diagnosing(intake, files):
+        with diagnosing(reporter, files):
             rows = load(names, **options)
-        inspect_loaded(intake, rows, files, "train", WANTED, or_first=or_first)
+        inspect_loaded(reporter, rows, files, "train", WANTED, or_first=or_first)
     except Reported:
-        assert intake.report.verdict == "fail"
-    assert intake.report.skipped == []
-    return intake.report.findings
+        assert reporter.report.verdict == "fail"
+    assert reporter.report.skipped == []
+    return reporter.report.findings
 
 
 def cases(table):
@@ -230,25 +231,25 @@ def test_chats_whose_turns_differ_in_their_keys_pass():
 
 
 def test_data_without_files_is_judged_by_the_rows_that_it_has():
-    rows, intake = datasets.Dataset.from_dict({"text": ["a", "b", None]}), Intake()
-    inspect_loaded(intake, rows.select([1, 0]), {}, "train", WANTED)
-    inspect_loaded(intake, rows, {}, "train", WANTED, nullable=["text"])
-    assert intake.report.findings == []
+    rows, reporter = datasets.Dataset.from_dict({"text": ["a", "b", None]}), Reporter()
+    inspect_loaded(reporter, rows.select([1, 0]), {}, "train", WANTED)
+    inspect_loaded(reporter, rows, {}, "train", WANTED, nullable=["text"])
+    assert reporter.report.findings == []
     with pytest.raises(Reported):
-        inspect_loaded(intake, rows, {}, "test", WANTED)
-    assert [(f.split, f.message) for f in intake.report.findings] == [("eval", "row 2 has None in 'text'")]
+        inspect_loaded(reporter, rows, {}, "test", WANTED)
+    assert [(f.split, f.message) for f in reporter.report.findings] == [("eval", "row 2 has None in 'text'")]
 
 
 def test_an_ignored_rule_still_says_why_nothing_was_checked():
     with pytest.raises(BadInput, match="cut off"):
-        check(write("a.jsonl", JSONL[:-6]), intake=Intake(ignore=["data-file-unreadable"]))
+        check(write("a.jsonl", JSONL[:-6]), reporter=Reporter(resolve(ignore=["data-file-unreadable"])))
 
 
 def test_a_wrong_call_is_not_blamed_on_the_file():
-    intake, files = Intake(), local_files(None, write("a.csv", CSV))
-    with pytest.raises(ValueError, match="Unknown split"), diagnosing(intake, files):
+    reporter, files = Reporter(), local_files(None, write("a.csv", CSV))
+    with pytest.raises(ValueError, match="Unknown split"), diagnosing(reporter, files):
         load("a.csv", split="test")
-    assert intake.report.findings == []
+    assert reporter.report.findings == []
 
 
 def test_local_files():
@@ -274,13 +275,14 @@ import resource, sys
 from pathlib import Path
 from trainguard.preflight.data_files import diagnosing
 from trainguard.preflight.errors import BadInput
-from trainguard.preflight.intake import Intake
-intake = Intake()
+from trainguard.engine.reporter import Reporter
+from trainguard.settings import resolve
+reporter = Reporter()
 now = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (now + 2**25,) * 2)
 for name in sys.argv[1:]:
     try:
-        with diagnosing(intake, {"train": [Path(name)]}):
+        with diagnosing(reporter, {"train": [Path(name)]}):
             Path(name).read_bytes()
     except BadInput as refusal:
         print(refusal)

@@ -5,10 +5,11 @@ import datasets
 import pytest
 import torch
 
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import LANGUAGE_MODELING
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
-from trainguard.preflight.intake import Intake
+from trainguard.settings import resolve
 
 ROOT = Path(__file__).parents[2]
 TEXT = ROOT / "examples/assets/lighthouse.txt"
@@ -118,7 +119,7 @@ def test_jobs_that_cannot_be_built(build, overrides, message):
 def test_empty_data(build, tmp_path, name, content, streaming):
     (tmp_path / name).write_text(content)
     with pytest.raises(EmptySplit, match="empty"):
-        build(f"train_file={tmp_path / name}", f"streaming={streaming}", intake=Intake())
+        build(f"train_file={tmp_path / name}", f"streaming={streaming}", reporter=Reporter())
 
 
 def test_blank_lines_are_no_rows(build, tmp_path):
@@ -139,10 +140,10 @@ def test_unreadable_data_is_not_called_empty(build, tmp_path, content, message):
 def test_the_problems_of_both_files_are_found_in_one_run(build, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{oops\n')
     (tmp_path / "b.csv").write_text("Topic,Text\nnews,Tea is at four.\n")
-    intake = Intake()
+    reporter = Reporter()
     with pytest.raises(Reported):
-        build(f"train_file={tmp_path / 'a.jsonl'}", f"validation_file={tmp_path / 'b.csv'}", intake=intake)
-    assert [(finding.rule, finding.split, Path(finding.location).name) for finding in intake.report.findings] == [
+        build(f"train_file={tmp_path / 'a.jsonl'}", f"validation_file={tmp_path / 'b.csv'}", reporter=reporter)
+    assert [(finding.rule, finding.split, Path(finding.location).name) for finding in reporter.report.findings] == [
         ("data-file-unreadable", "train", "a.jsonl:2"),
         ("column-missing", "eval", "b.csv:1"),
     ]
@@ -151,17 +152,17 @@ def test_the_problems_of_both_files_are_found_in_one_run(build, tmp_path):
 def test_without_the_finding_the_first_column_is_trained_on(build, tmp_path):
     (tmp_path / "a.csv").write_text("Topic,Text\n" + "lamp,The keeper slept.\n" * 100)
     trainer = build(
-        f"train_file={tmp_path / 'a.csv'}", "do_eval=false", intake=Intake(ignore=["column-missing"])
+        f"train_file={tmp_path / 'a.csv'}", "do_eval=false", reporter=Reporter(resolve(ignore=["column-missing"]))
     ).trainer
     assert trainer.processing_class.decode(trainer.train_dataset[0]["input_ids"]).startswith("lamplamp")
 
 
 @pytest.mark.parametrize("streaming", [False, True])
 def test_examining_healthy_data_changes_no_row(build, streaming):
-    intake = Intake()
-    examined = build(f"streaming={streaming}", intake=intake).trainer
+    reporter = Reporter()
+    examined = build(f"streaming={streaming}", reporter=reporter).trainer
     assert list(examined.train_dataset) == list(build(f"streaming={streaming}").trainer.train_dataset)
-    assert intake.report.findings == []
+    assert reporter.report.findings == []
 
 
 def test_a_check_loads_weights_when_asked(tmp_path, monkeypatch):

@@ -6,10 +6,10 @@ import transformers
 from tokenizers import processors
 
 from tests import kit
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import CLASSIFICATION, SEQ2SEQ
 from trainguard.preflight.errors import BadInput, Reported
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.trainer import check_into
 
 PAIRS = list(zip(kit.texts(), kit.texts(seed=1), strict=True))
@@ -21,7 +21,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def build(dialect, rows, intake=None, **keys):
+def build(dialect, rows, reporter=None, **keys):
     kind, auto = ("bert", "SequenceClassification") if dialect is CLASSIFICATION else ("t5", "Seq2SeqLM")
     kit.model(kind, getattr(transformers, f"AutoModelFor{auto}")).config.save_pretrained("model")
     tokenizer = kit.tokenizer()
@@ -32,11 +32,11 @@ def build(dialect, rows, intake=None, **keys):
     Path("train.json").write_text("\n".join(map(json.dumps, rows)))
     keys = {"model_name_or_path": "model", "train_file": "train.json", "cache_dir": "cache", "bf16": True} | keys
     Path("job.json").write_text(json.dumps(keys))
-    return dialect.build(read_config(Path("job.json"), []), scratch=Path("scratch"), intake=intake).trainer
+    return dialect.build(read_config(Path("job.json"), []), scratch=Path("scratch"), reporter=reporter).trainer
 
 
 def loud(trainer):
-    report = check_into(Intake().report, trainer)
+    report = check_into(Reporter(), trainer)
     assert report.verdict != "incomplete", report.skipped
     return list(kit.loud(report))
 
@@ -90,10 +90,10 @@ def test_translation():
 
 
 def test_a_missing_column_is_a_finding():
-    intake = Intake()
+    reporter = Reporter()
     with pytest.raises(Reported):
-        build(SEQ2SEQ, SUMMARIES, intake, summary_column="abstract")
-    assert "abstract" in kit.only(intake.report, "column-missing").message
+        build(SEQ2SEQ, SUMMARIES, reporter, summary_column="abstract")
+    assert "abstract" in kit.only(reporter.report, "column-missing").message
 
 
 @pytest.mark.parametrize(

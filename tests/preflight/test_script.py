@@ -6,9 +6,10 @@ import torch
 import transformers
 
 from tests import kit
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.errors import BadInput, Reported
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.script import check_script
+from trainguard.settings import resolve
 
 HEAD = """\
 import sys, torch, transformers
@@ -30,9 +31,9 @@ def folder(tmp_path, monkeypatch):
 
 def check(body, *arguments, head=HEAD, load_weights=False, **settings):
     Path("train.py").write_text(head + textwrap.dedent(body))
-    intake = Intake(**settings)
-    check_script("train.py", arguments, module=False, intake=intake, max_rows=None, load_weights=load_weights)
-    return intake.report
+    reporter = Reporter(resolve(**settings))
+    check_script("train.py", arguments, module=False, reporter=reporter, max_rows=None, load_weights=load_weights)
+    return reporter.report
 
 
 def test_a_gpu_script_passes_and_leaves_nothing():
@@ -173,10 +174,10 @@ def test_a_script_that_does_not_train_is_explained(body, message):
 
 def test_a_missing_torch_symbol_is_a_stale_extension():
     Path("train.py").write_text("raise ImportError('/x/fused.so: undefined symbol: _ZN3c104cuda9SetDeviceEi')")
-    intake = Intake()
+    reporter = Reporter()
     with pytest.raises(Reported):
-        check_script("train.py", [], module=False, intake=intake)
-    assert kit.only(intake.report, "stale-extension").location == "train.py:1"
+        check_script("train.py", [], module=False, reporter=reporter)
+    assert kit.only(reporter.report, "stale-extension").location == "train.py:1"
 
 
 def test_packing_is_not_blamed_for_the_kernel_that_was_switched_off():

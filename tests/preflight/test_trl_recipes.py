@@ -7,10 +7,10 @@ import yaml
 import trainguard
 from examples import train
 from tests import kit
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import TRL_DPO, TRL_SFT
 from trainguard.preflight.errors import BadInput, Reported
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.trainer import check_into
 
 trl = pytest.importorskip("trl")
@@ -67,13 +67,13 @@ def recipe(tmp_path):
 
 
 def prepared(config, dialect=TRL_SFT):
-    intake = Intake()
-    return dialect.build(config, scratch=config.path.parent / "scratch", intake=intake), intake
+    reporter = Reporter()
+    return dialect.build(config, scratch=config.path.parent / "scratch", reporter=reporter), reporter
 
 
 def checked(config, dialect=TRL_SFT):
-    job, intake = prepared(config, dialect)
-    return job, check_into(intake.report, job.trainer, **intake.settings)
+    job, reporter = prepared(config, dialect)
+    return job, check_into(reporter, job.trainer)
 
 
 def skipped(report):
@@ -134,9 +134,9 @@ def test_evaluation_needs_its_split(recipe):
 def test_a_dropped_role_is_found_at_its_line(recipe):
     rows = chats()
     rows[5] = {"messages": chat(5, ("human", "gpt"))}
-    job, intake = prepared(recipe(rows, DROPPING))
+    job, reporter = prepared(recipe(rows, DROPPING))
     assert len(job.trainer.train_dataset) == 7  # TRL lost the row without a word.
-    finding = kit.only(intake.report, "chat-role-unknown")
+    finding = kit.only(reporter.report, "chat-role-unknown")
     assert finding.severity == "error" and finding.location.endswith("rows.jsonl:6")
     assert finding.fix == "rename 'human' to 'user' and 'gpt' to 'assistant'"
 
@@ -157,10 +157,10 @@ def test_messages_that_the_template_misreads(recipe, rows, chat_template, severi
 
 
 def test_a_rejected_role_is_a_finding(recipe, tmp_path):
-    config, intake = recipe(chats(("human", "gpt")), REJECTING), Intake()
+    config, reporter = recipe(chats(("human", "gpt")), REJECTING), Reporter()
     with pytest.raises(Reported):
-        TRL_SFT.build(config, scratch=tmp_path / "scratch", intake=intake)
-    assert "no such role" in kit.only(intake.report, "chat-role-unknown").message
+        TRL_SFT.build(config, scratch=tmp_path / "scratch", reporter=reporter)
+    assert "no such role" in kit.only(reporter.report, "chat-role-unknown").message
 
 
 @pytest.mark.parametrize(
@@ -179,17 +179,17 @@ def test_chats_that_only_look_foreign(recipe, rows, chat_template):
 @pytest.mark.parametrize(("dialect", "make"), [(TRL_SFT, answers), (TRL_DPO, pairs)])
 def test_cut_answers_and_the_limit_that_keeps_them(recipe, dialect, make):
     rows = make(*[4] * 7, 10, 10, 20)
-    job, intake = prepared(recipe(rows, max_length=12), dialect)
+    job, reporter = prepared(recipe(rows, max_length=12), dialect)
     assert len(job.trainer.train_dataset) == 9
-    finding = kit.only(intake.report, "answers-truncated")
-    assert finding.severity == "warning" and intake.report._summary["train"]["truncated"] == 0.3
+    finding = kit.only(reporter.report, "answers-truncated")
+    assert finding.severity == "warning" and reporter.report._summary["train"]["truncated"] == 0.3
     assert [finding.evidence[key] for key in ("cut", "lost", "limit_for_99_percent")] == [3, 1, 25]
     assert prepared(recipe(rows, max_length=25), dialect)[1].report.findings == []
 
 
 def test_losing_most_answers_is_an_error_with_packing_too(recipe):
-    _, intake = prepared(recipe(answers(4, 20, 20), max_length=12, packing=True))
-    assert kit.only(intake.report, "answers-truncated").severity == "error"
+    _, reporter = prepared(recipe(answers(4, 20, 20), max_length=12, packing=True))
+    assert kit.only(reporter.report, "answers-truncated").severity == "error"
 
 
 @pytest.mark.parametrize(
@@ -214,9 +214,9 @@ def test_a_built_trainer_has_its_roles_judged_and_its_cuts_skipped(tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize(("dialect", "name"), [(TRL_SFT, "sft"), (TRL_DPO, "dpo")])
 def test_the_shipped_recipes_are_quiet(dialect, name, tmp_path):
-    intake = Intake()
-    job = dialect.build(read_config(Path(f"configs/smollm2-{name}-lora.yaml")), scratch=tmp_path, intake=intake)
-    assert kit.loud(check_into(intake.report, job.trainer)) == [] and job.unread == []
+    reporter = Reporter()
+    job = dialect.build(read_config(Path(f"configs/smollm2-{name}-lora.yaml")), scratch=tmp_path, reporter=reporter)
+    assert kit.loud(check_into(reporter, job.trainer)) == [] and job.unread == []
 
 
 @pytest.mark.parametrize("entry", ["json", {"path": 3}, {"path": "json", "data_file": "rows.jsonl"}])

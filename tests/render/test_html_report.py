@@ -11,7 +11,7 @@ from transformers import Trainer
 import trainguard
 from tests import kit
 from trainguard import Finding, Report
-from trainguard.engine import reporter
+from trainguard.engine import report_files
 from trainguard.findings import Skipped
 from trainguard.monitors import samples
 from trainguard.render import charts
@@ -74,7 +74,7 @@ def test_the_row_that_a_finding_names_is_shown(tmp_path):
     assert f"train row {kit.only(report, 'double-bos').rows[0]} " in report_html(report)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(reporter, "report_html"), (samples.TokenRows, "of")])
+@pytest.mark.parametrize(("owner", "name"), [(report_files, "report_html"), (samples.TokenRows, "of")])
 def test_a_failure_to_draw_costs_the_run_nothing(tmp_path, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     (tmp_path / "_trainguard").mkdir()

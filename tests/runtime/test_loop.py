@@ -94,7 +94,8 @@ def test_a_bad_id_an_illegal_view_and_a_wrong_shift():
     def unshifted(model, batch):
         return torch.nn.functional.cross_entropy(model(batch["input_ids"]).logits.transpose(1, 2), batch["labels"])
 
-    assert Loop().stopped(loss=unshifted).rule == "label-shift"
+    (loop := Loop()).run(unshifted)
+    assert kit.loud(loop.guard.report) == ["label-shift"]
 
 
 @pytest.mark.parametrize("clip", [False, True])

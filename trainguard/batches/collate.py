@@ -1,34 +1,42 @@
-"""Builds one batch under guard, wherever the loader builds it, and packs what was seen for the trip to the trainer.
+"""Builds one batch under guard, wherever the loader builds it, and notes what was seen for the trainer.
 
 Nothing here raises for a fault. Collation runs steps ahead of training and often in another process, so the decision
 is taken when the batch is consumed.
 """
 
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from contextlib import suppress
 from itertools import accumulate
-from typing import Any, Literal
+from math import inf
+from operator import index
+from typing import Any
 
-from torch.utils.data import get_worker_info
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
 
 from trainguard.batches import repair, rows_vs_batch
 from trainguard.batches import rows as row_tools
-from trainguard.compat.torch_.tensors import pin_memory
+from trainguard.batches.failures import column_fault, failing_alone
 from trainguard.compat.transformers_.columns import kept_by
-from trainguard.engine.errors import internal_error
-from trainguard.facts.batch import BuildFailure, Column, RowWrite
-from trainguard.inspection.batch import measure, tensors_of
+from trainguard.engine.errors import InternalError, internal_error
+from trainguard.facts.batch import Batch, BuildFailure, RowWrite
+from trainguard.inspection.batch import batch_facts, role_of
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.source import defined_at, describe, raised_at
+from trainguard.isolation.confinement import is_its_effect
+from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, user_code
+from trainguard.tracing.mode import Trace
 from trainguard.tracing.writes import WriteLog, overlap
 
-OPENING_BATCHES = 8
+COMPARED_BATCHES = 8
 """How many batches are compared with their rows. What a collator or a worker loses, it loses from the start."""
+DIAGNOSED_FAILURES = 8
+"""A loader may skip failing batches on purpose, and each diagnosis takes a dry run."""
 
+_INDICES = (list, tuple, range, np.ndarray, torch.Tensor)
 _local = threading.local()
 
 
@@ -36,205 +44,213 @@ def is_collating() -> bool:
     return bool(getattr(_local, "collating", False))
 
 
-@dataclass(slots=True)
 class CollatedBatch:
-    batch: Any = None
-    rows: tuple[int, ...] = ()
-    offsets: tuple[int, ...] = ()
-    columns: dict[str, Column] | None = None
-    facts: list[Any] = field(default_factory=list)
-    error: BaseException | None = None
+    """A batch and what was seen while it was built. One that could not be built has an `error` instead."""
 
-    def pin_memory(self) -> "CollatedBatch":
-        self.batch = pin_memory(self.batch)
-        return self
+    __slots__ = ("batch", "error", "facts", "inputs", "shared_rows")
+
+    def __init__(self, inputs: Any = None) -> None:
+        self.inputs = inputs
+        self.batch: Batch | None = None
+        """None until it is measured."""
+        self.facts: list[Any] = []
+        self.error: BaseException | None = None
+        self.shared_rows: tuple[int, ...] | None = None
+        """Where rank 0 loads for all: the rows that it divides among the ranks. The others know of none."""
+
+    def rows_of(self, rank: int, ranks: int) -> tuple[int, ...]:
+        """The rows that accelerate handed to a rank. A short last batch is filled up with other rows."""
+        rows = self.shared_rows or ()
+        share = -(-len(rows) // ranks)
+        return rows[rank * share : (rank + 1) * share]
 
 
-@dataclass(slots=True)
-class Request:
-    """Rows that are yet to be read."""
+class CollatorCall:
+    """Takes the collator's place for one batch. It notes the rows, and hands them on as they are."""
 
-    dataset: Any
-    indices: Sequence[Any]
+    __slots__ = ("_collate", "_copied_bytes", "_saves_randomness", "noted")
 
-    def read(self) -> Any:
-        if read_many := getattr(self.dataset, "__getitems__", None):
-            return read_many(self.indices)
-        return [self.dataset[index] for index in self.indices]
+    def __init__(self, collate: Callable[[Any], Any], copied_bytes: float | None, saves_randomness: bool) -> None:
+        self._collate, self._copied_bytes, self._saves_randomness = collate, copied_bytes, saves_randomness
+        self.noted: tuple[Any, row_tools.RowSnapshot | None, RandomState | None] | None = None
+
+    def __call__(self, rows: Any, *args: Any, **kwargs: Any) -> Any:
+        snapshot = None
+        if self._copied_bytes is not None and type(rows) is list:
+            snapshot = row_tools.RowSnapshot(rows, kept_by(self._collate), self._copied_bytes)
+        self.noted = rows, snapshot, RandomState() if self._saves_randomness else None
+        return self._collate(rows, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._collate, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._collate)
 
 
 class Collation:
-    """A collate function that returns a `CollatedBatch`. It takes rows, or a `Request` for them."""
+    """Guards one collator over one pass. Without a collator it guards a loader that cannot be seen into."""
 
-    def __init__(self, collate: Callable[[Any], Any], dataset: Any = None, *, first_pass: bool = True) -> None:
-        self._collate, self._dataset = collate, dataset
-        self._fresh_rows = _builds_rows_afresh(dataset)
+    def __init__(self, collate: Any, dataset: Any = None, *, first_pass: bool = True) -> None:
+        self.collate, self._dataset = collate, dataset
+        self._copied_bytes = None if _builds_rows_afresh(dataset) else float(row_tools.ALWAYS_COPIED_BYTES)
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
         self._trace_writes = True
+        self._caught_masking = False
         # Saving the random state costs as much as all the checks, so it is done only for a collator that draws from it.
         self._draws = False
         self._replay_helps = True
-        self._built, self._opening = 0, OPENING_BATCHES if first_pass else 0
-        self._harmless: set[tuple[Any, bool]] = set()
-        self._harmful: set[tuple[Any, bool]] = set()
+        self._built, self._failures, self._compared = 0, 0, COMPARED_BATCHES if first_pass else 0
+        self._lasting: dict[tuple[Any, int], bool] = {}
+        """For each column and depth at which the collator has changed rows: whether the dataset keeps them."""
 
-    def __call__(self, source: Any) -> CollatedBatch:
-        request = source if type(source) is Request else None
-        parcel = CollatedBatch(rows=_row_numbers(request.indices) if request else ())
-        log = WriteLog() if self._trace_writes else None
-        state = RandomState() if self._trace_writes or self._draws else None
-        stage: Literal["data set", "collator"] = "data set"
-        rows = None
+    def build(self, make: Callable[[Any, Any], Any], source: Any, *, indexed: bool = False) -> CollatedBatch:
+        """`make(collate, source)` builds the batch. With `indexed`, the source is a list of row numbers."""
+        tracing, copied = self._trace_writes, self._copied_bytes
+        call = CollatorCall(
+            self.collate, max(copied or 0, row_tools.FIRST_COPIED_BYTES) if tracing else copied, tracing or self._draws
+        )
+        collated, log, was_collating = CollatedBatch(), None, getattr(_local, "collating", False)
         self._built += 1
-        opening = self._built <= self._opening
-        _local.collating = True
+        _local.collating = self.collate is not None
         try:
-            with log or nullcontext():
-                rows = request.read() if request else source
-                stage = "collator"
-                if opening and request is None and self._dataset is not None:
-                    parcel.facts += rows_vs_batch.worker_batch(rows, self._built - 1)
-                handout = None if self._fresh_rows or type(rows) is not list else row_tools.Handout(rows)
-                parcel.batch = self._collate(handout.copies if handout else rows)
+            if tracing:
+                with Trace(log := WriteLog()):
+                    collated.inputs = make(call, source)
+            else:
+                collated.inputs = make(call, source)
+        except StopIteration:
+            raise
         except Exception as error:
-            parcel.error = portable(error)
-            parcel.facts.append(self._failure(stage, error, request, rows, parcel.rows))
-        else:
-            try:
-                self._inspect(parcel, request, rows, log, state)
-                if handout and (changes := handout.changes()):
-                    self._report_changes(parcel, request, rows, changes)
-                if opening and type(rows) is list and rows:
-                    self._compare(parcel, rows)
-            except Exception as error:
-                parcel.facts.append(internal_error("batch", error))
+            collated.error = error
         finally:
-            _local.collating = False
-        return parcel
+            _local.collating = was_collating
+        try:
+            rows, snapshot, state = call.noted or (None, None, None)
+            numbers = _row_numbers(source) if indexed else ()
+            if snapshot is not None and (changed := snapshot.changed()):
+                self._restore_rows(collated, snapshot, changed, numbers)
+            if collated.error is not None:
+                collated.facts.append(self._failure(collated.error, call, make, source if indexed else None, numbers))
+                return collated
+            collated.batch = batch = batch_facts(collated.inputs, numbers)
+            if len(numbers) > 1 and (ids := batch.columns.get("input_ids")) and ids.shape[:1] == (1,):
+                batch.offsets = _row_offsets(rows, ids.shape[-1])
+            if log is not None:
+                self._draws = self._draws or (state is not None and state.has_moved())
+                ids_columns = [
+                    t for key, t in batch.values.items() if role_of(key) == "ids" and batch.columns[key].integer
+                ]
+                self._trace_writes = any(overlap(write.target, ids) for write in log.masking for ids in ids_columns)
+            if (pairs := repair.suspect_pairs(batch)) and isinstance(collated.inputs, MutableMapping):
+                self._repair(collated, pairs, log, self._replay(call, make, source if indexed else None))
+            if self._built <= self._compared and type(rows) is list and rows:
+                self._compare(collated, rows, indexed=indexed)
+        except Exception as error:
+            collated.facts.append(internal_error("batch", error))
+        return collated
 
-    def _inspect(
-        self, parcel: CollatedBatch, request: Request | None, rows: Any, log: WriteLog | None, state: RandomState | None
+    def _restore_rows(
+        self, collated: CollatedBatch, snapshot: row_tools.RowSnapshot, changed: list[Any], numbers: tuple[int, ...]
     ) -> None:
-        self._draws = self._draws or (state is not None and state.has_moved())
-        tensors = tensors_of(parcel.batch)
-        parcel.columns = columns = measure(tensors)
-        ids = columns.get("input_ids")
-        if ids and len(parcel.rows) > 1 and ids.shape[:1] == (1,):
-            parcel.offsets = _row_offsets(rows, ids.shape[-1])
-        pairs = repair.aliased_pairs(tensors) or repair.damaged_pairs(tensors, columns)
-        self._trace_writes = bool(log and any(overlap(w.target, t) for w in log.masking for t in _ids(tensors)))
-        if not pairs or not isinstance(parcel.batch, MutableMapping):
-            return
+        streamed = isinstance(self._dataset, IterableDataset)
+        for entry in changed:
+            # One value answers for its column. A negative answer for a batch's last row may not hold for the others.
+            if (kind := (entry.key, entry.depth)) not in self._lasting:
+                kept = snapshot.is_kept(entry, self._dataset, streamed=streamed)
+                if kept or self._dataset is not None:
+                    self._lasting[kind] = kept
+        if lasting := [entry for entry in changed if self._lasting.get((entry.key, entry.depth))]:
+            column, self._copied_bytes = row_tools.column_of(lasting[0]), inf
+            collated.inputs = row_tools.detached(collated.inputs)
+            restored = all([row_tools.restore(entry) for entry in lasting])  # noqa: C419
+            rows = tuple(numbers[entry.place] for entry in lasting if entry.place < len(numbers))
+            collated.facts.append(RowWrite(None if column is None else str(column), self._location, rows, restored))
 
-        def replay(second_log: WriteLog) -> Any:
-            with randomness_kept(devices=False), second_log:
-                if state is not None:
-                    state.restore()
-                again = request.read() if request else rows
-                try:
-                    return self._collate(row_tools.copy_rows(again, second_log.new_list))
-                except Exception:
-                    return None
-
+    def _repair(
+        self, collated: CollatedBatch, pairs: list[tuple[str, str]], log: WriteLog | None, replay: repair.Replay | None
+    ) -> None:
+        inputs, before = collated.inputs, collated.batch
+        assert before is not None
         for labels_key, inputs_key in pairs:
-            if labels_key not in parcel.batch or inputs_key not in parcel.batch:
+            if labels_key not in inputs or inputs_key not in inputs:
                 continue
-            outcome = repair.repair(parcel.batch, labels_key, inputs_key, log, replay if self._replay_helps else None)
-            if outcome is None:
+            if (outcome := repair.repair(inputs, labels_key, inputs_key, log, replay)) is None:
                 self._replay_helps = False
                 continue
             self._trace_writes = True
-            parcel.facts.append(repair.alias_fact(labels_key, inputs_key, outcome, self._location, parcel.rows))
-        parcel.columns = measure(tensors_of(parcel.batch))
+            self._caught_masking |= outcome[0] == "repaired"
+            collated.facts.append(repair.alias_fact(labels_key, inputs_key, outcome, self._location, before.rows))
+        collated.batch = batch_facts(inputs, before.rows, before.offsets)
 
-    def _compare(self, parcel: CollatedBatch, rows: list[Any]) -> None:
-        kept = kept_by(self._collate)
+    def _replay(self, call: CollatorCall, make: Callable[[Any, Any], Any], indices: Any) -> repair.Replay | None:
+        """In a dry run, unless the collator has been caught masking into its inputs: then it is needed each batch."""
+        if call.noted is None or not self._replay_helps:
+            return None
+        rows, snapshot, state = call.noted
+
+        def again(summarise: Callable[[Any, WriteLog], Any]) -> Any:
+            log = WriteLog(suppress=True)
+
+            def collate(fresh: Any) -> Any:
+                noted = snapshot or row_tools.RowSnapshot(fresh, None, 0)
+                copies = [noted.original(row, log.new_list) for row in fresh]
+                if state is not None:
+                    state.restore()
+                with Trace(log):
+                    return self.collate(copies)
+
+            with user_code():
+                clean = make(collate, indices) if snapshot is None and indices is not None else collate(rows)
+            return summarise(clean, log)
+
+        def replay(summarise: Callable[[Any, WriteLog], Any]) -> Any:
+            with suppress(Unavailable), randomness_kept(devices=False):
+                return again(summarise) if self._caught_masking and snapshot else DryRun().run(lambda: again(summarise))
+            return None
+
+        return replay
+
+    def _compare(self, collated: CollatedBatch, rows: list[Any], *, indexed: bool) -> None:
+        kept, batch = kept_by(self.collate), collated.batch
+        assert batch is not None
+        if not indexed and self._dataset is not None:
+            collated.facts += rows_vs_batch.worker_batch(rows, self._built - 1)
         if self._built == 1:
-            parcel.facts += rows_vs_batch.dropped_columns(rows[0], kept, parcel.batch)
-        parcel.facts += rows_vs_batch.ignored_masks(rows, tensors_of(parcel.batch), kept, parcel.rows, self._location)
-
-    def _report_changes(
-        self, parcel: CollatedBatch, request: Request | None, rows: Any, changes: list[tuple[int, Any | None, bool]]
-    ) -> None:
-        known = {change[1:] for change in changes}
-        if known <= self._harmless:
-            return
-        if request is None and self._dataset is None:
-            lasting = [change for change in changes if row_tools.held_elsewhere(rows, *change)]
-        elif request is None:
-            place, key, inside = changes[0]
-            value = rows[place][key] if inside and key is not None else rows[place]
-            lasting = changes if known <= self._harmful or row_tools.held_by(self._dataset, value) else []
-        else:
-            with randomness_kept(devices=False):
-                again = request.read()
-            lasting = [change for change in changes if _reaches_data(rows[change[0]], again[change[0]], *change[1:])]
-        if lasting:
-            self._harmful |= known
-            column = lasting[0][1]
-            changed = tuple(parcel.rows[place] for place, _, _ in lasting) if parcel.rows else ()
-            parcel.facts.append(RowWrite(None if column is None else str(column), self._location, changed))
-        else:
-            self._harmless |= known
+            collated.facts += rows_vs_batch.dropped_columns(rows[0], kept, collated.inputs)
+        collated.facts += rows_vs_batch.ignored_masks(rows, batch.values, kept, batch.rows, self._location)
 
     def _failure(
         self,
-        stage: Literal["data set", "collator"],
-        error: Exception,
-        request: Request | None,
-        rows: Any,
+        error: BaseException,
+        call: CollatorCall,
+        make: Callable[[Any, Any], Any],
+        indices: Any,
         numbers: tuple[int, ...],
-    ) -> BuildFailure:
-        fault = None
-        try:
-            with randomness_kept(devices=False):
-                if stage == "data set" and request is not None:
-                    places = _failing(lambda index: Request(request.dataset, [index]).read(), request.indices)
-                elif type(rows) is not list:
-                    places = []
-                else:
-                    rows = request.read() if request else rows
-                    fault, places = row_tools.column_fault(rows, str(error)) or (None, [])
-                    places = places or _failing(lambda row: self._collate([row_tools.copy_rows(row)]), rows)
-        except Exception:
-            places = []
-        at_fault = tuple(numbers[place] for place in places) if numbers and places else numbers
+    ) -> BuildFailure | InternalError:
+        if is_isolated() and is_its_effect(error):
+            return InternalError("batch", f"the data cannot be read in a process of its own ({describe(error)})")
+        rows, snapshot, _ = call.noted or (None, None, None)
+        rows = [snapshot.original(row) for row in rows] if snapshot is not None and rows else rows
+        fault, places = (column_fault(rows, str(error)) if type(rows) is list else None) or (None, [])
+        self._failures += 1
+        if numbers and not places and self._failures <= DIAGNOSED_FAILURES:
+            places = failing_alone(lambda index: make(self.collate, [index]), indices)
+        at_fault = tuple(numbers[place] for place in places if place < len(numbers)) or numbers
+        stage: Any = "data set" if call.noted is None else "collator"
         return BuildFailure(stage, describe(error), raised_at(error, prefer_own=True), at_fault, fault)
 
     @property
     def _location(self) -> str | None:
         # Trainer wraps the collator in one that removes unused columns.
-        collate = getattr(self._collate, "__dict__", {}).get("data_collator", self._collate)
-        return defined_at(collate)
+        collate = getattr(self.collate, "__dict__", {}).get("data_collator", self.collate)
+        return None if collate is None else defined_at(collate)
 
 
-def portable(error: BaseException) -> BaseException:
-    """The exception, or where it would not survive the trip from a worker, a stand-in with its message."""
-    try:
-        pickle.loads(pickle.dumps(error))
-    except Exception:
-        return error if get_worker_info() is None else RuntimeError(describe(error))
-    return error
-
-
-def _ids(tensors: Mapping[str, Any]) -> list[Any]:
-    return [tensor for key, tensor in tensors.items() if key.endswith("input_ids") and not tensor.is_floating_point()]
-
-
-def _failing(attempt: Callable[[Any], Any], items: Sequence[Any]) -> list[int]:
-    places = []
-    for place, item in enumerate(items):
-        try:
-            attempt(item)
-        except Exception:
-            places.append(place)
-    return places
-
-
-def _reaches_data(row: Any, again: Any, key: Any | None, inside: bool) -> bool:
-    if row is again or not inside:
-        return row is again
-    return row_tools.shares_state(*((row, again) if key is None else (row[key], again[key])))
+def collate_rows(collate: Callable[[Any], Any], rows: Any) -> Any:
+    """The `make` for rows that are at hand."""
+    return collate(rows)
 
 
 def _builds_rows_afresh(dataset: Any) -> bool:
@@ -243,15 +259,16 @@ def _builds_rows_afresh(dataset: Any) -> bool:
 
 
 def _row_numbers(indices: Sequence[Any]) -> tuple[int, ...]:
+    """A sampler may yield anything, such as a generator or a list of lists."""
     try:
-        return tuple(map(int, indices))
-    except (TypeError, ValueError):
+        return tuple(map(index, indices)) if isinstance(indices, _INDICES) else ()
+    except TypeError:
         return ()
 
 
 def _row_offsets(rows: Any, total: int) -> tuple[int, ...]:
     """Where each row starts in a batch that joins them all into one."""
-    if not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
+    if type(rows) is not list or not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
         return ()
     offsets = (0, *accumulate(len(row["input_ids"]) for row in rows))
     return offsets[:-1] if offsets[-1] <= total else ()

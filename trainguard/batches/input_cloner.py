@@ -5,114 +5,103 @@ a copy of the ids, with any ignore index that was written into them taken out ag
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from trainguard.compat.torch_.hooks import Hook
-from trainguard.compat.torch_.tensors import leave_mode, version
+from trainguard.compat.torch_.tensors import is_plain, version
 from trainguard.facts.batch import IGNORE, Alias, is_ids_key
 from trainguard.inspection.batch import INTEGERS
-from trainguard.inspection.source import caller
-from trainguard.tracing.writes import is_write, names_ignore
+from trainguard.tracing.hooks import Hook
+from trainguard.tracing.mode import Trace
+from trainguard.tracing.writes import WriteLog
 
 
-class _MaskingLine(TorchFunctionMode):
-    """Notes the first line that writes labels into one of the watched tensors."""
-
-    def __init__(self, storages: set[int]) -> None:
-        super().__init__()
-        self._storages = storages
-        self.first: str | None = None
-        self.masking: str | None = None
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and is_write(func, args) and _storage(args[0]) in self._storages:
-            self.first = self.first or caller()
-            if names_ignore([*args[1:], *kwargs.values()]):
-                self.masking = self.masking or caller()
-        return func(*args, **kwargs)
+@dataclass(slots=True)
+class _Ids:
+    key: str
+    tensor: torch.Tensor
+    shape: torch.Size
+    pristine: torch.Tensor
+    version: int
 
 
 class InputCloner:
     def __init__(self, fallback_location: str | None, emit: Callable[[Alias], Any]) -> None:
         self._fallback, self._emit = fallback_location, emit
         self._location: str | None = None
-        self._watched: dict[int, tuple[str, torch.Tensor, torch.Tensor, int]] = {}
+        self._watched: dict[int, _Ids] = {}
+        self._clones: list[tuple[torch.Tensor, torch.Tensor, int]] = []
         self._rows: tuple[int, ...] = ()
         self._reported = False
-        self._line: _MaskingLine | None = None
-        self._find_line = True
+        self._log: WriteLog | None = None
+        self._trace: Trace | None = None
+        self._first = True
 
     def hook(self, model: nn.Module) -> list[Any]:
         return [
             model.register_forward_pre_hook(Hook(self._before_model), with_kwargs=True, prepend=True),
-            model.register_forward_hook(Hook(self._after_model)),
+            model.register_forward_hook(Hook(self._after_model), prepend=True),
         ]
 
     def begin(self, inputs: Any, rows: tuple[int, ...]) -> None:
         self._rows, self._reported = rows, False
         for key, ids in inputs.items() if isinstance(inputs, Mapping) else ():
-            if is_ids_key(str(key)) and type(ids) is torch.Tensor and ids.dtype in INTEGERS:
-                self._watched[_storage(ids)] = (key, ids, _whole(ids).clone(), version(ids))
-        if self._find_line and self._watched:
-            self._line = _MaskingLine(set(self._watched))
-            self._line.__enter__()
-
-    def _before_model(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        if not self._watched:
-            return None
-        if self._line is not None:
-            leave_mode(self._line)  # A compiled model must not see the mode.
-        if args:
-            args = (self._shielded(args[0]), *args[1:])
-        return args, {key: self._shielded(value) if is_ids_key(key) else value for key, value in kwargs.items()}
-
-    def _after_model(self, *_: Any) -> None:
-        if self._line is not None:
-            leave_mode(self._line)
-            self._line.__enter__()
+            if is_ids_key(str(key)) and is_plain(ids) and ids.dtype in INTEGERS:
+                self._watched[_storage(ids)] = _Ids(key, ids, ids.shape, _whole(ids).clone(), version(ids))
+        if self._first and self._watched:  # Only a trace shows the line that masks, and it is too slow for every pass.
+            self._first, self._log = False, WriteLog(within=[ids.tensor for ids in self._watched.values()])
+            self._trace = Trace(self._log)
+            self._trace.start()
 
     def end(self, *, report: bool = True) -> None:
-        watched, self._watched = self._watched, {}
-        try:
-            if self._line is not None:
-                leave_mode(self._line)
-                self._find_line = False
-                self._location = self._location or self._line.masking
-            for key, ids, pristine, before in watched.values():
-                if report and version(ids) != before:
-                    self._judge(key, _whole(ids), pristine)
-        finally:
-            self._line = None
+        watched, self._watched, self._clones = self._watched, {}, []
+        if self._trace is not None:
+            self._trace.stop()
+        for ids in watched.values() if report else ():
+            self._is_masked(ids, at_model=False)
+        self._log = self._trace = None
 
-    def _shielded(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or (entry := self._watched.get(_storage(value))) is None:
+    def _before_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._watched:
+            return None
+        if args:
+            args = (self._cloned(args[0]), *args[1:])
+        return args, {key: self._cloned(value) if is_ids_key(key) else value for key, value in kwargs.items()}
+
+    def _after_model(self, *_: Any) -> None:
+        """What the model has written into its ids, its caller would have seen."""
+        while self._clones:
+            clone, original, before = self._clones.pop()
+            if version(clone) != before and clone.shape == original.shape:
+                original.copy_(clone)
+
+    def _cloned(self, value: Any) -> Any:
+        if not is_plain(value) or (ids := self._watched.get(_storage(value))) is None:
             return value
-        key, ids, pristine, before = entry
-        if version(ids) == before or not self._judge(key, _whole(ids), pristine):
-            return value.clone()
-        original = pristine.as_strided(value.shape, value.stride(), value.storage_offset())
-        return torch.where(value == IGNORE, original, value)
+        if self._is_masked(ids, at_model=True):
+            original = ids.pristine.as_strided(value.shape, value.stride(), value.storage_offset())
+            return torch.where(value == IGNORE, original, value)
+        clone = value.clone()
+        self._clones.append((clone, value, version(clone)))
+        return clone
 
-    def _judge(self, key: str, now: torch.Tensor, pristine: torch.Tensor) -> bool:
+    def _is_masked(self, ids: _Ids, *, at_model: bool) -> bool:
         """Whether labels were masked in place. Other writes alone, such as MLM's corruption, are the code's own."""
-        changed = now != pristine
+        if version(ids.tensor) == ids.version or ids.tensor.shape != ids.shape:  # Context parallelism cuts it in place.
+            return False
+        now = _whole(ids.tensor)
+        changed = now != ids.pristine
         if not bool((changed & (now == IGNORE)).any()):
             return False
         if not self._reported:
             self._reported = True
-            line = self._line and (self._line.masking or self._line.first)
-            self._location = self._location or line or self._fallback
-            rewritten = bool((changed & (now != IGNORE)).any())
-            self._emit(Alias("labels", key, "rewritten" if rewritten else "repaired", self._location, self._rows))
+            writes = self._log.masking if self._log else []
+            self._location = self._location or (writes[0].location if writes else self._fallback)
+            outcome: Any = "rewritten" if bool((changed & (now != IGNORE)).any()) else "repaired"
+            self._emit(Alias("labels", ids.key, outcome, self._location, self._rows, at_model))
         return True
 
 

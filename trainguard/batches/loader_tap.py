@@ -1,153 +1,159 @@
-"""One pass over a loader, with each batch reunited with the parcel that it was built in.
+"""One pass over a loader, with each batch that comes out of it matched to what was seen while it was built.
 
-Parcels are opened before accelerate sees a batch, so the batch carries nothing extra, and they wait in a queue until
-the trainer takes that batch.
+A batch carries nothing extra. Its `CollatedBatch` waits in a queue until the trainer takes the batch. Behind a
+*transparent* loader the two are paired by their order, and the batch was measured before it went to the device. Behind
+any other, the batch is measured as it arrives, since the user's code may have changed, dropped or reordered it.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from weakref import WeakSet
 
-from trainguard.batches.collate import CollatedBatch, Collation, Request
+import torch
+
+from trainguard.batches.collate import CollatedBatch, Collation
+from trainguard.batches.fetcher import FromWorker, GuardedFetcher, WorkerSetup
+from trainguard.compat.ownership import user_method
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import loader as compat
-from trainguard.facts.batch import BuildFailure
-from trainguard.inspection.source import describe, raised_at
+from trainguard.facts.batch import Batch, BuildFailure
+from trainguard.inspection.source import causes
 
-_passed: WeakSet[Any] = WeakSet()
+_MAX_WAITING = 4096
+_REMEMBERED = 16
+
+_passed: weakref.WeakSet[Any] = weakref.WeakSet()
 """The loaders that have begun a pass. Short epochs would otherwise consist of opening batches."""
 
 
-@dataclass(slots=True)
-class Delivery:
-    """A batch as the trainer gets it. One that could not be built has an `error` instead."""
-
-    batch: Any
-    parcels: list[CollatedBatch]
-    error: BaseException | None = None
-    regrouped: bool = False
-    """Whether accelerate cut the batch out of the parcels, so that their measurements do not describe it."""
-
-    def rows_of(self, rank: int, ranks: int) -> tuple[int, ...]:
-        """On rank 0: the rows that accelerate handed to a rank. A short last batch is filled up with other rows."""
-        rows = [row for parcel in self.parcels for row in parcel.rows]
-        share = -(-len(rows) // ranks)
-        return tuple(rows[rank * share : (rank + 1) * share])
-
-
 class LoaderTap:
-    """Create it before the loader's iteration begins, then call `take` in place of `next`."""
+    """Create it before the loader's iteration begins. Then call `take` in place of `next`, or `claim` after it."""
 
-    def __init__(self, loader: Any | None) -> None:
-        self._parcels: deque[CollatedBatch] = deque()
-        self._base = base = compat.base_loader(loader)
-        self._width, self._unwanted = None, 0
-        if base is None:
-            return
+    def __init__(self, loader: Any | None, on_built: Callable[[CollatedBatch], bool] | None = None) -> None:
+        """`on_built` is offered each batch as the loader builds it, and returns whether it has dealt with it."""
+        self.transparent = compat.is_transparent(loader)
         self._width = compat.dispatch_width(loader)
-        self._unwanted = compat.skipped_batches(loader) * (self._width or 1)
-        reused = compat.persistent_iterator(base)
-        if isinstance(reused, _Opener):
-            reused.feed = self
-        elif reused is None:
-            compat.intercept_next_iterator(base, self._create_iterator)
+        self._unwanted = compat.skipped_batches(loader) * (self._width or 1) if self.transparent else 0
+        self._on_built = on_built
+        self._waiting: deque[CollatedBatch] = deque(maxlen=_MAX_WAITING)
+        self._recent: deque[Batch] = deque(maxlen=_REMEMBERED)
+        self._arrivals = Collation(None)
+        self._taking = self._closed = False
+        self._patcher = Patcher()
+        for base in compat.loaders_in(loader):
+            if isinstance(inbox := getattr(compat.persistent_iterator(base), compat.NEXT_FROM_WORKERS, None), _Inbox):
+                inbox.tap = self
+            self._patcher.wrap(base, compat.CREATES_ITERATOR, partial(self._create_iterator, base))
 
     @property
     def dispatched(self) -> bool:
         return self._width is not None
 
-    def take(self, iterator: Iterator[Any]) -> Delivery | None:
+    def take(self, iterator: Iterator[Any]) -> CollatedBatch | None:
         """The next batch, or None at the end."""
+        self._taking = True
         try:
-            batch = next(iterator)
+            if self.transparent:
+                return self.claim(next(iterator))
+            return self._match(self._arrivals.build(_next, iterator))
         except StopIteration:
-            failed = [parcel for parcel in self._parcels if parcel.error is not None]
-            self.close()
-            return Delivery(None, failed, failed[0].error) if failed else None
+            return next((collated for collated in self._drain() if collated.error and self.transparent), None)
+        finally:
+            self._taking = False
+
+    def claim(self, inputs: Any, *, in_order: bool = True) -> CollatedBatch:
+        """What is known of a batch that has come out of the loader."""
+        if not (self.transparent and in_order and (self._waiting or self._width)):
+            return self._match(self._arrivals.build(_same, inputs))
         if self._width is None:
-            return Delivery(batch, [self._parcels.popleft()] if self._parcels else [])
-        parcels = [self._parcels.popleft() for _ in range(min(self._width, len(self._parcels)))]
-        return Delivery(batch, parcels, next((p.error for p in parcels if p.error is not None), None), regrouped=True)
+            collated = self._waiting.popleft()
+            collated.inputs = inputs
+            return collated
+        parts = [self._waiting.popleft() for _ in range(min(self._width, len(self._waiting)))]
+        joined = CollatedBatch(inputs)
+        joined.facts = [fact for part in parts for fact in part.facts]
+        joined.error = next((part.error for part in parts if part.error is not None), None)
+        joined.shared_rows = tuple(row for part in parts if part.batch for row in part.batch.rows)
+        joined.batch = parts[0].batch if len(parts) == 1 and not torch.distributed.is_initialized() else None
+        return joined
+
+    def failure(self, error: BaseException) -> CollatedBatch | None:
+        """The batch whose building raised this exception, or the one that it stems from."""
+        raised = list(causes(error))
+        return next((c for c in self._waiting if any(c.error is cause for cause in raised)), None)
 
     def close(self) -> None:
-        self._parcels.clear()
-        if self._base is not None:
-            compat.stop_intercepting(self._base)
-            if isinstance(reused := compat.persistent_iterator(self._base), _Opener):
-                reused.feed = None
+        self._closed = True
+        self._patcher.undo()
+        self._waiting.clear()
 
-    def receive(self, parcel: CollatedBatch) -> None:
-        if self._unwanted and parcel.error is None:
+    def receive(self, collated: CollatedBatch) -> Any:
+        """Stands between a fetcher and its loader."""
+        if self._unwanted and collated.error is None:
             self._unwanted -= 1
-        else:
-            self._parcels.append(parcel)
+        elif not self._closed and not (self._on_built and self._on_built(collated)):
+            self._waiting.append(collated)
+        if collated.error is None:
+            inputs, collated.inputs = collated.inputs, None
+            return inputs
+        # accelerate reads a batch ahead, so raising here would blame the step before, and on this rank alone. Where no
+        # code of the user's could catch the exception, the stream ends instead, and `take` delivers the failure.
+        raise StopIteration if self._taking and self.transparent else collated.error
 
-    def _create_iterator(self, create: Callable[[], Any]) -> "_Opener":
-        base = self._base
-        assert base is not None
-        dataset = _Deferred(base.dataset) if compat.fetches_by_index(base) else base.dataset
-        collation = Collation(base.collate_fn, base.dataset, first_pass=base not in _passed)
+    def _drain(self) -> Iterator[CollatedBatch]:
+        while self._waiting:
+            yield self._waiting.popleft()
+
+    def _match(self, arrived: CollatedBatch) -> CollatedBatch:
+        if arrived.error is not None:
+            # Only a failure inside a fetcher is the data's. One that the loader has swallowed is none.
+            known = self.failure(arrived.error)
+            arrived.facts = known.facts if known else [f for f in arrived.facts if not isinstance(f, BuildFailure)]
+            return arrived
+        for earlier in self._drain():
+            if earlier.error is None:
+                arrived.facts[:0] = earlier.facts
+                if earlier.batch is not None and (ids := earlier.batch.values.get("input_ids")) is not None:
+                    self._recent.append(Batch({}, {"input_ids": ids}, earlier.batch.rows, earlier.batch.offsets))
+        if (batch := arrived.batch) is not None and (ids := batch.values.get("input_ids")) is not None:
+            for built in reversed(self._recent):
+                if ids.is_cpu and torch.equal(ids, built.values["input_ids"].cpu()):
+                    batch.rows, batch.offsets = built.rows, built.offsets
+                    break
+        return arrived
+
+    def _create_iterator(self, base: Any, create: Callable[[], Any]) -> Any:
+        first_pass = base not in _passed
         _passed.add(base)
-        with compat.substituted(base, dataset=dataset, collate_fn=collation):
-            return _Opener(create(), self)
+        if not base.num_workers:
+            iterator = create()
+            compat.wrap_fetcher(iterator, lambda fetcher: GuardedFetcher(fetcher, self.receive, first_pass=first_pass))
+            return iterator
+        if user_method(base, compat.CREATES_ITERATOR):
+            return create()  # It may wrap the iterator that would have to unpack what the workers send.
+        with Patcher() as patcher:
+            patcher.set(base, "worker_init_fn", WorkerSetup(base.worker_init_fn, first_pass))
+            iterator = create()
+        setattr(iterator, compat.NEXT_FROM_WORKERS, _Inbox(iterator, self))
+        return iterator
 
 
-class _Opener:
-    """Stands in for a DataLoader's iterator."""
+class _Inbox:
+    """Unpacks what workers send, for as long as they live. It must not keep the iterator, and so the workers, alive."""
 
-    def __init__(self, iterator: Any, feed: LoaderTap) -> None:
-        self._iterator = iterator
-        self.feed: LoaderTap | None = feed
+    def __init__(self, iterator: Any, tap: LoaderTap) -> None:
+        self._next, self.tap = weakref.WeakMethod(getattr(iterator, compat.NEXT_FROM_WORKERS)), tap
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
-
-    def __iter__(self) -> "_Opener":
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            parcel: CollatedBatch = next(self._iterator)
-        except StopIteration:
-            raise
-        except Exception as error:
-            failure = BuildFailure("data set", describe(error), raised_at(error, prefer_own=True))
-            parcel = CollatedBatch(facts=[failure], error=error)
-        if self.feed is not None:
-            self.feed.receive(parcel)
-        if parcel.error is None:
-            return parcel.batch
-        # accelerate reads a batch ahead, so raising here would blame the step before, and on this rank alone.
-        # The stream ends instead, and the feed delivers the failure in the batch's place.
-        raise StopIteration if self.feed is not None else parcel.error
+    def __call__(self) -> Any:
+        sent = self._next()()  # type: ignore[misc]
+        return self.tap.receive(sent.unpack()) if type(sent) is FromWorker else sent
 
 
-class _Deferred:
-    """Stands in for a data set, and leaves the reading to `Collation`, which so learns the rows."""
+def _next(collate: Any, iterator: Iterator[Any]) -> Any:
+    return next(iterator)
 
-    def __init__(self, dataset: Any) -> None:
-        vars(self)["_dataset"] = dataset
 
-    def __getitems__(self, indices: list[Any]) -> Request:
-        return Request(self._dataset, indices)
-
-    # `worker_init_fn` may use the worker's data set in any way.
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._dataset[index]
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._dataset)
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _Deferred, (self._dataset,)
+def _same(collate: Any, inputs: Any) -> Any:
+    return inputs

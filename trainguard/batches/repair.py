@@ -9,34 +9,29 @@ from typing import Any, Literal
 
 import torch
 
-from trainguard.facts.batch import IGNORE, Alias, Column, is_ids_key, is_labels_key
-from trainguard.inspection.batch import INTEGERS
+from trainguard.facts.batch import IGNORE, Alias, Batch, is_labels_key
+from trainguard.inspection.batch import INTEGERS, batch_facts, role_of
 from trainguard.tracing.writes import WriteLog, overlap
 
-Replay = Callable[[WriteLog], Any]
+Replay = Callable[[Callable[[Any, WriteLog], Any]], Any]
+"""Collates again with masking suppressed, and returns what its argument makes of the batch and the log."""
 Outcome = tuple[Literal["intact", "repaired", "rewritten", "untraced"], str | None]
 
 
-def aliased_pairs(tensors: dict[str, torch.Tensor]) -> list[tuple[str, str]]:
-    """The keys of labels and inputs that share memory."""
-    pairs = []
-    for labels_key, labels in tensors.items():
-        if is_labels_key(labels_key):
-            for key, other in tensors.items():
-                if other.dtype is labels.dtype and not is_labels_key(key) and _shared(labels, other):
-                    pairs.append((labels_key, key))
-    return pairs
-
-
-def damaged_pairs(tensors: dict[str, torch.Tensor], columns: dict[str, Column]) -> list[tuple[str, str]]:
-    """The keys of labels and inputs that look like copies taken after the masking."""
-    pairs = []
-    for key, column in columns.items():
-        if column.low == IGNORE and is_ids_key(key):
-            for labels_key, labels in tensors.items():
-                if is_labels_key(labels_key) and labels.shape == tensors[key].shape:
-                    pairs.append((labels_key, key))
-    return pairs
+def suspect_pairs(batch: Batch) -> list[tuple[str, str]]:
+    """The keys of labels and inputs that share memory, or else that look like copies taken after the masking."""
+    aliased, damaged = [], []
+    for labels_key, labels in batch.values.items():
+        if role_of(labels_key) != "labels":
+            continue
+        for key, other in batch.values.items():
+            if (role := role_of(key)) == "labels":
+                continue
+            if other.dtype is labels.dtype and _shared(labels, other):
+                aliased.append((labels_key, key))
+            elif role == "ids" and batch.columns[key].low == IGNORE and labels.shape == other.shape:
+                damaged.append((labels_key, key))
+    return aliased or damaged
 
 
 def repair(
@@ -90,22 +85,18 @@ def _undo(inputs: torch.Tensor, log: WriteLog, *, others: bool) -> Outcome | Non
 
 
 def _collate_again(batch: MutableMapping[str, Any], labels_key: str, inputs_key: str, replay: Replay) -> Outcome | None:
-    log = WriteLog(suppress=True)
-    clean = replay(log)
-    places = [write.location for write in log.masking] + log.list_writes
-    if not places or not isinstance(clean, MutableMapping) or not isinstance(clean.get(inputs_key), torch.Tensor):
+    if (summary := replay(_summary)) is None:
         return None
-    damaged, inputs = batch[inputs_key], clean[inputs_key]
+    clean, places, corrupts = summary
+    if not places or (inputs := clean.get(inputs_key)) is None:
+        return None
+    damaged = batch[inputs_key]
     if inputs.shape != damaged.shape or not bool((((inputs == damaged) | (damaged == IGNORE)) & (inputs >= 0)).all()):
         return None
-    for write in log.writes:
-        # The inputs were corrupted on purpose, as in MLM, so the labels no longer hold the original ids.
-        if not write.masks and any(_shared(write.target, other.target) for other in log.masking):
-            masked = [other.changed for other in log.masking if other.changed.shape == write.changed.shape]
-            if bool((write.changed & ~torch.stack(masked).any(0) if masked else write.changed).any()):
-                return "rewritten", places[0]
+    if corrupts:
+        return "rewritten", places[0]
     for key, value in batch.items():
-        if key == inputs_key or is_labels_key(key) or not isinstance(value, torch.Tensor):
+        if key == inputs_key or is_labels_key(key) or key not in clean:
             continue
         # A mask made from the wrong one of the two versions of the ids hides nothing.
         if not torch.equal(value, clean[key]) and bool(value.all()):
@@ -114,6 +105,16 @@ def _collate_again(batch: MutableMapping[str, Any], labels_key: str, inputs_key:
             return "untraced", places[0]
     batch[inputs_key] = inputs
     return "repaired", places[0]
+
+
+def _summary(clean: Any, log: WriteLog) -> tuple[dict[str, torch.Tensor], list[str | None], bool]:
+    """The batch's tensors, the lines that mask, and whether the inputs were also corrupted on purpose, as in MLM."""
+    corrupts = False
+    for write in log.writes:
+        if not write.masks and any(_shared(write.target, other.target) for other in log.masking):
+            masked = [other.changed for other in log.masking if other.changed.shape == write.changed.shape]
+            corrupts |= bool((write.changed & ~torch.stack(masked).any(0) if masked else write.changed).any())
+    return dict(batch_facts(clean).values), [write.location for write in log.masking] + log.list_writes, corrupts
 
 
 def _shared(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -1,120 +1,214 @@
-"""A batch's rows before collation: copying them, and saying what is wrong with them or was done to them."""
+"""Keeps a collator's writes out of the dataset, while the collator gets the dataset's own rows.
+
+What the rows hold is noted before the call, and put back afterwards if the collator changed something that the dataset
+keeps. Large arrays are not copied for that, except in the first batch and once the collator is known to write.
+"""
 
 import copy
-import sys
-from collections import Counter, UserDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Collection, Iterable
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
 import torch
 
-from trainguard.compat.torch_.tensors import base_of
-from trainguard.facts.batch import ColumnFault
+from trainguard.compat.torch_.tensors import base_of, is_plain, version
 
-_NESTED = (list, dict, UserDict, tuple, torch.Tensor, np.ndarray)
+ALWAYS_COPIED_BYTES = 1 << 17
+FIRST_COPIED_BYTES = 1 << 24
+_MAX_DEPTH, _MAX_NESTED, _MAX_ITEMS, _SAMPLED = 3, 256, 1 << 18, 256
+_MUTABLE = (list, dict, UserDict, tuple, torch.Tensor, np.ndarray)
 
 
-def copy_rows(value: Any, new_list: Callable[[Any], list[Any]] = list) -> Any:
-    """A copy of every container, tensor and array. Anything else, such as an image, is shared."""
-    kind = type(value)
-    if kind is dict:
-        return {key: copy_rows(item, new_list) for key, item in value.items()}
-    if kind is list:
-        nested = value and isinstance(value[0], _NESTED)
-        return new_list([copy_rows(item, new_list) for item in value] if nested else value)
-    if isinstance(value, torch.Tensor):
-        return value.clone()
-    if isinstance(value, np.ndarray):
-        return value.copy(order="K")
-    if kind is tuple:
-        return tuple(copy_rows(item, new_list) for item in value)
-    if isinstance(value, dict | UserDict):
+class _Entry:
+    __slots__ = ("depth", "key", "parent", "place", "references", "saved", "value")
+    value: Any
+    saved: Any
+    """A shallow copy. For a large array, a mark that changes when it is written: see `_mark`."""
+    parent: "_Entry | None"
+    depth: int
+    place: int
+    key: Any
+    references: int
+    """Python's count, less the references from within these rows."""
+
+
+class RowSnapshot:
+    """Only the `columns` are noted, if any are given. Arrays of up to `copied_bytes` are copied."""
+
+    def __init__(self, rows: list[Any], columns: Collection[str] | None, copied_bytes: float) -> None:
+        self._count = len(rows)
+        self._entries: dict[int, _Entry] = {}
+        entries = self._entries
+        # It runs for every batch, so it is one loop with no calls for rows of lists.
+        pending: list[tuple[_Entry | None, Iterable[tuple[Any, Any]]]] = [(None, enumerate(rows))]
+        for parent, items in pending:
+            depth = 0 if parent is None else parent.depth + 1
+            for key, value in items:
+                if not isinstance(value, _MUTABLE) or (depth == 1 and columns is not None and key not in columns):
+                    continue
+                if (entry := entries.get(id(value))) is not None:
+                    entry.references -= 1
+                    continue
+                entries[id(value)] = entry = _Entry()
+                entry.references = getrefcount(value)
+                entry.value, entry.saved, entry.parent, entry.depth = value, None, parent, depth
+                entry.place, entry.key = (key, None) if parent is None else (parent.place, parent.key)
+                if depth == 1 and parent is not None and not isinstance(parent.value, list | tuple):
+                    entry.key = key
+                if isinstance(value, list | tuple):
+                    if value and isinstance(value[0], _MUTABLE) and depth < _MAX_DEPTH and len(value) <= _MAX_NESTED:
+                        pending.append((entry, enumerate(value)))
+                    elif type(value) is list and len(value) <= _MAX_ITEMS:
+                        entry.saved = value.copy()
+                elif isinstance(value, dict | UserDict):
+                    if (
+                        depth < _MAX_DEPTH
+                        and len(data := value if isinstance(value, dict) else value.data) <= _MAX_NESTED
+                    ):
+                        pending.append((entry, dict.items(data)))
+                else:
+                    entry.saved = _save_array(value, copied_bytes)
+            if parent is not None and not isinstance(container := parent.value, tuple):
+                parent.saved = list(container) if isinstance(container, list) else dict(items)
+
+    def changed(self) -> list[_Entry]:
+        found = []
+        for entry in self._entries.values():
+            value, saved = entry.value, entry.saved
+            try:
+                if saved is None or (type(value) is type(saved) and type(value) in (list, dict) and value == saved):
+                    continue
+            except (RuntimeError, ValueError):
+                pass  # A value has been replaced by an array, which has no truth value.
+            if _differs(value, saved):
+                found.append(entry)
+        return found
+
+    def is_kept(self, entry: _Entry, dataset: Any, *, streamed: bool) -> bool:
+        """Whether the dataset keeps the value, so that a change to it would last."""
+        if dataset is not None and _holds(dataset, entry.value):
+            return True
+        # A stream has rows in its buffers for a while, and a suspended generator still has its last row in hand.
+        if streamed or entry.place == self._count - 1:
+            return False
+        base = base_of(entry.value) if isinstance(entry.value, torch.Tensor) else getattr(entry.value, "base", None)
+        if getattr(base, "nbytes", 0) > self._count * getattr(entry.value, "nbytes", 0):
+            return True
+        step: _Entry | None = entry
+        while step is not None and step.references <= _UNSHARED[step.depth > 0]:
+            step = step.parent
+        return step is not None
+
+    def original(self, value: Any, new_list: Callable[[Any], list[Any]] = list) -> Any:
+        """A copy of the value as it was before the call."""
+
+        def noted(part: Any) -> Any:
+            entry = self._entries.get(id(part))
+            return part if entry is None or entry.saved is None or isinstance(entry.saved, int | bytes) else entry.saved
+
+        return _copy(value, new_list, noted, _MAX_DEPTH + 1)
+
+
+def column_of(entry: _Entry) -> Any:
+    """The column that was changed: the one that the value is in, or for a row, the first key that was rebound."""
+    if entry.key is not None or not isinstance(entry.saved, dict):
+        return entry.key
+    return next(key for key in entry.saved if not _keeps(entry.value, key, entry.saved[key]))
+
+
+def restore(entry: _Entry) -> bool:
+    """False if the value was too large to have been copied."""
+    value, saved = entry.value, entry.saved
+    if isinstance(saved, int | bytes) or getattr(value, "shape", None) != getattr(saved, "shape", None):
+        return False
+    if isinstance(saved, dict):
+        dict.update(value if isinstance(value, dict) else value.data, saved)
+    elif isinstance(saved, list):
+        value[:] = saved
+    else:
+        (value.detach() if isinstance(value, torch.Tensor) else value)[...] = saved
+    return True
+
+
+def detached(batch: Any) -> Any:
+    """A copy of a batch that shares nothing with its rows, so that restoring those leaves it as it is."""
+    return copy.deepcopy(batch) if dataclasses.is_dataclass(batch) else _copy(batch, list, lambda part: part, 6)
+
+
+def _copy(value: Any, new_list: Callable[[Any], list[Any]], noted: Callable[[Any], Any], depth: int) -> Any:
+    content = noted(value)
+    if isinstance(content, torch.Tensor):
+        return content.clone()
+    if isinstance(content, np.ndarray):
+        return content.copy(order="K")
+    if depth and type(value) in (list, tuple):
+        nested = content and isinstance(content[0], _MUTABLE)
+        items = [_copy(item, new_list, noted, depth - 1) for item in content] if nested else content
+        return new_list(items) if type(value) is list else tuple(items)
+    if depth and isinstance(value, dict | UserDict):
         twin = copy.copy(value)
-        twin.update(copy_rows(dict(value), new_list))
+        for key, item in content.items():
+            twin[key] = _copy(item, new_list, noted, depth - 1)
         return twin
     return value
 
 
-def same(before: Any, after: Any) -> bool:
-    """Whether a copy made by `copy_rows` still equals its original."""
-    if before is after:
-        return True
-    if isinstance(before, list | tuple):
-        if not isinstance(after, list | tuple):
-            return False
-        if before and isinstance(before[0], _NESTED):
-            return len(before) == len(after) and all(map(same, before, after))
-        return bool(before == after)
-    if isinstance(before, torch.Tensor):
-        if not isinstance(after, torch.Tensor) or before.shape != after.shape or before.dtype != after.dtype:
-            return False
-        return torch.equal(before, after) or bool(((before == after) | (before.isnan() & after.isnan())).all())
-    if isinstance(before, np.ndarray):
-        return isinstance(after, np.ndarray) and before.shape == after.shape and before.tobytes() == after.tobytes()
-    if isinstance(before, Mapping):
-        if not isinstance(after, Mapping) or before.keys() != after.keys():
-            return False
-        return all(same(item, after[key]) for key, item in before.items())
-    return type(before) is type(after) and bool(before == after)
+def _save_array(value: Any, copied_bytes: float) -> Any:
+    if isinstance(value, np.ndarray):
+        return None if value.dtype.hasobject else value.copy() if value.nbytes <= copied_bytes else _mark(value)
+    if not is_plain(value):
+        return None
+    return value.detach().clone() if value.is_cpu and value.nbytes <= copied_bytes else _mark(value)
 
 
-class Handout:
-    """Copies of a batch's rows for the collator, and what it did to them."""
-
-    def __init__(self, rows: Sequence[Any]) -> None:
-        self._originals = rows
-        self.copies = copy_rows(rows)
-        # The collator may reorder the list and rebind keys, so the copies are remembered apart from both.
-        self._handed = [(row, dict(row) if isinstance(row, Mapping) else None) for row in self.copies]
-
-    def changes(self) -> list[tuple[int, Any | None, bool]]:
-        """For each change: the row's place, the column, and whether it was made inside the value."""
-        found: list[tuple[int, Any | None, bool]] = []
-        for place, (original, (row, values)) in enumerate(zip(self._originals, self._handed, strict=True)):
-            if values is None:
-                if not same(original, row):
-                    found.append((place, None, True))
-                continue
-            for key, value in values.items():
-                if not same(original[key], value):
-                    found.append((place, key, True))
-                elif key not in row or not same(value, row[key]):
-                    found.append((place, key, False))
-        return found
+def _mark(value: Any) -> int | bytes:
+    """A tensor counts its writes. An array does not, so a sample of its elements stands for it."""
+    return (
+        version(value) if isinstance(value, torch.Tensor) else value.flat[:: value.size // _SAMPLED + 1 | 1].tobytes()
+    )
 
 
-def shares_state(first: Any, second: Any) -> bool:
-    """Whether a write inside one of two reads of a value would show in the other."""
-    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return first.data_ptr() == second.data_ptr()
-    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return bool(np.may_share_memory(first, second))
-    if first is not second and isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return any(isinstance(a, _NESTED) and shares_state(a, b) for a, b in zip(first, second, strict=False))
-    return first is second
+def _differs(value: Any, saved: Any) -> bool:
+    if isinstance(saved, int | bytes):
+        return _mark(value) != saved
+    if isinstance(saved, dict):  # A key that was added replaces nothing, and may be the collator's own cache.
+        return not all(_keeps(value, key, item) for key, item in saved.items())
+    if isinstance(saved, list):
+        return len(value) != len(saved) or not all(map(_is_same, value, saved))
+    if value.shape != saved.shape or isinstance(saved, np.ndarray):
+        return bool(value.shape != saved.shape or value.tobytes() != saved.tobytes())
+    return not (torch.equal(value, saved) or bool(((value == saved) | (value.isnan() & saved.isnan())).all()))
 
 
-def held_by(owner: Any, value: Any, depth: int = 5) -> bool:
-    """Whether a stream keeps the value in its attributes, rather than building it goes."""
+def _keeps(mapping: Any, key: Any, item: Any) -> bool:
+    data = mapping if isinstance(mapping, dict) else mapping.data
+    return key in data and _is_same(dict.__getitem__(data, key), item)
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    if now is before or type(now) is not type(before):
+        return now is before
+    if type(now) is list:
+        return len(now) == len(before) and all(map(_is_same, now, before))
+    return (
+        not _differs(now, before)
+        if isinstance(now, torch.Tensor | np.ndarray)
+        else type(now) in (int, float, str) and now == before
+    )
+
+
+def _holds(owner: Any, value: Any, depth: int = 5) -> bool:
+    """Whether the value, or its memory, is among the owner's attributes."""
     if owner is value or (isinstance(owner, torch.Tensor | np.ndarray) and _same_memory(owner, value)):
         return True
     if isinstance(owner, list | tuple):
-        parts: Iterable[Any] = owner if owner and isinstance(owner[0], _NESTED) else ()
+        parts: Iterable[Any] = owner if owner and isinstance(owner[0], _MUTABLE) else ()
     else:
         parts = (owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})).values()
-    return depth > 0 and any(held_by(part, value, depth - 1) for part in parts)
-
-
-def held_elsewhere(rows: Sequence[Any], place: int, key: Any | None, inside: bool) -> bool:
-    """Whether anything besides the batch refers to the row or value, for a batch whose data set is unknown."""
-    if place == len(rows) - 1:
-        return False  # A suspended generator may still have its latest row in hand.
-    if sys.getrefcount(rows[place]) > 2 or (key is not None and inside and sys.getrefcount(rows[place][key]) > 2):
-        return True
-    value = rows[place] if key is None else rows[place][key]
-    base = base_of(value) if isinstance(value, torch.Tensor) else getattr(value, "base", None)
-    return inside and hasattr(base, "nbytes") and base.nbytes > len(rows) * value.nbytes  # type: ignore[union-attr]
+    return depth > 0 and any(_holds(part, value, depth - 1) for part in parts)
 
 
 def _same_memory(first: Any, second: Any) -> bool:
@@ -126,41 +220,5 @@ def _same_memory(first: Any, second: Any) -> bool:
         return False
 
 
-def column_fault(rows: Sequence[Any], error: str) -> tuple[ColumnFault, list[int]] | None:
-    """The likeliest reason why these rows do not collate, and the places of the rows at fault."""
-    if not all(isinstance(row, Mapping) for row in rows):
-        return None
-    keys = list(dict.fromkeys(key for row in rows for key in row))
-    # A column that the error names comes first, and those that tokenizers pad come last.
-    keys.sort(key=lambda key: (f"`{key}`" not in error and f"'{key}'" not in error, key in _PADDED))
-    for key in keys:
-        if places := [i for i, row in enumerate(rows) if key in row and _holds_none(row[key])]:
-            return ColumnFault(str(key), "none"), places
-        if places := [i for i, row in enumerate(rows) if key not in row]:
-            return ColumnFault(str(key), "missing"), places
-    if not any(word in error for word in ("length", "size", "shape", "tensor", "dimension")):
-        return None
-    for key in keys:
-        if places := [i for i, row in enumerate(rows) if isinstance(row[key], str)]:
-            if str(key) in error or "'str'" in error:
-                return ColumnFault(str(key), "text"), places
-            continue
-        shapes = [_shape(row[key]) for row in rows]
-        usual = Counter(shapes).most_common(1)[0][0]
-        if places := [i for i, shape in enumerate(shapes) if shape != usual]:
-            sizes = " and ".join("x".join(map(str, shape)) or "scalar" for shape in (usual, shapes[places[0]]))
-            return ColumnFault(str(key), "ragged", sizes), places
-    return None
-
-
-_PADDED = ("input_ids", "attention_mask", "token_type_ids", "special_tokens_mask")
-
-
-def _holds_none(value: Any) -> bool:
-    return value is None or (isinstance(value, list) and any(map(_holds_none, value)))
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple):
-        return (len(value), *(_shape(value[0]) if value else ()))
-    return tuple(getattr(value, "shape", ()))
+# What `references` is for a row, and for a value, that nothing else refers to. It depends on the interpreter.
+_UNSHARED = [entry.references for entry in RowSnapshot([{"input_ids": []}], None, 0)._entries.values()]

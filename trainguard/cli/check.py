@@ -10,13 +10,13 @@ import typer
 
 from trainguard.cli import output
 from trainguard.cli.options import CollatorOption, DialectOption, IgnoreOption, OverridesOption
+from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
 from trainguard.preflight.config import check_config, report_for
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
-from trainguard.preflight.intake import Intake
 from trainguard.render.html_report import report_html
 from trainguard.render.text import report_text
-from trainguard.settings import listed
+from trainguard.settings import listed, resolve
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
 
@@ -55,10 +55,10 @@ def command(
         page = page.absolute()  # A script may change the working directory.
         if os.path.realpath(page) == os.path.realpath(target):
             raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
-    intake = None
+    reporter = None
     try:
         with output.stdout_reserved(), as_bad_input("preflight", "the check stopped"):
-            intake = _intake(ignore)
+            reporter = _reporter(ignore)
             quieten_libraries()
             if module or is_script(target):
                 for_configs = {"--set": overrides, "--collator": collator, "--dialect": dialect}
@@ -67,14 +67,19 @@ def command(
                 from trainguard.preflight.script import check_script
 
                 check_script(
-                    target, arguments or [], module=module, intake=intake, max_rows=max_rows, load_weights=load_weights
+                    target,
+                    arguments or [],
+                    module=module,
+                    reporter=reporter,
+                    max_rows=max_rows,
+                    load_weights=load_weights,
                 )
             elif arguments:
                 raise BadInput("usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE")
             else:
                 check_config(
                     Path(target),
-                    intake,
+                    reporter,
                     overrides=overrides,
                     dialect_name=dialect,
                     collator_name=collator,
@@ -82,9 +87,9 @@ def command(
                     max_rows=max_rows,
                     load_weights=load_weights,
                 )
-        report = intake.report
+        report = reporter.report
     except BadInput as problem:
-        report = report_for(problem, intake.report if intake else None)
+        report = report_for(problem, reporter.report if reporter else None)
         if not (isinstance(problem, EmptySplit | Reported) and report.verdict == "fail"):
             output.problem(str(problem))
         if form is Format.text and not report.findings and len(report.skipped) == 1:
@@ -119,10 +124,10 @@ def is_script(target: str) -> bool:
     return target.lower().endswith(".py")
 
 
-def _intake(ignore: list[str] | None) -> Intake:
+def _reporter(ignore: list[str] | None) -> Reporter:
     ignored = listed(ignore)
     try:
-        return Intake(ignore=ignored)
+        return Reporter(resolve(ignore=ignored))
     except ValueError as error:
         raise BadInput("usage", str(error)) from None
 

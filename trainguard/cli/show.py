@@ -10,12 +10,13 @@ from rich.console import Console
 from trainguard.cli import output
 from trainguard.cli.check import is_script, quieten_libraries
 from trainguard.cli.options import CollatorOption, DialectOption, OverridesOption
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config import check_config, report_for
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
-from trainguard.preflight.intake import Intake
 from trainguard.render.text import finding_text
 from trainguard.render.tokens import rows_text
 from trainguard.report_data import ReportData, TokenRow
+from trainguard.settings import resolve
 
 MAX_ROWS = 1000
 # Rows are padded to the longest of their batch, so the last batch that is shown has to be whole.
@@ -34,8 +35,8 @@ def command(
 
     Exits 0 if rows were printed, and 2 if none could be.
     """
-    intake = Intake(ignore=_NOT_ABOUT_BATCHES)
-    report = intake.report
+    reporter = Reporter(resolve(ignore=_NOT_ABOUT_BATCHES))
+    report = reporter.report
     report._data = ReportData(wanted_rows=rows, abridged=False)
     problem = "the job has no training batch of tokens to show"
     try:
@@ -45,7 +46,7 @@ def command(
             quieten_libraries()
             check_config(
                 Path(config),
-                intake,
+                reporter,
                 overrides=overrides,
                 dialect_name=dialect,
                 collator_name=collator,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from trainguard.compat.optimizers import innermost
-from trainguard.compat.transformers_.trainer import Patches
+from trainguard.compat.patcher import Patcher
 
 _NORM = "get_grad_norm_direct"
 _OFFLOADED_NORM = "complete_grad_norm_calculation_for_cpu_offload"
@@ -19,14 +19,14 @@ _CLIP = "unscale_and_clip_grads"
 class ZeroStep:
     """Keeps the norms that ZeRO computes anyway, and calls `committed` once it has decided to apply the step."""
 
-    def __init__(self, optimizer: Any, patches: Patches, committed: Callable[[], None]) -> None:
+    def __init__(self, optimizer: Any, patcher: Patcher, committed: Callable[[], None]) -> None:
         self._optimizer, self._committed = innermost(optimizer), committed
         self._norms: list[torch.Tensor] = []
         self._shards: list[tuple[Any, Any]] = []
         self.applies = False
-        patches.wrap(self._optimizer, _NORM, self._norm_of_shards)
-        patches.wrap(self._optimizer, _OFFLOADED_NORM, self._group_norm)
-        patches.wrap(self._optimizer, _CLIP, self._clip)
+        patcher.wrap(self._optimizer, _NORM, self._norm_of_shards)
+        patcher.wrap(self._optimizer, _OFFLOADED_NORM, self._group_norm)
+        patcher.wrap(self._optimizer, _CLIP, self._clip)
 
     @staticmethod
     def fits(optimizer: Any) -> bool:

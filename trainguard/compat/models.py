@@ -1,12 +1,13 @@
 """Seeing through the wrappers that torch, PEFT and DeepSpeed put around models and weights."""
 
-import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+
+from trainguard.compat.ownership import is_user_defined
 
 
 def wrappers(model: nn.Module) -> Iterator[nn.Module]:
@@ -38,6 +39,13 @@ def active_layer(layer: Any) -> Any:
         if children.get(name) is not None:
             return active_layer(children[name])
     return layer
+
+
+def named_head(model: nn.Module) -> nn.Module | None:
+    try:
+        return without_adapters(model).get_output_embeddings()
+    except (AttributeError, NotImplementedError, ValueError):
+        return None
 
 
 def virtual_tokens(model: nn.Module) -> int:
@@ -85,19 +93,21 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in text or "allocate mem" in text
 
 
-def has_inference_fast_path(model: nn.Module) -> bool:
-    """These layers evaluate with other kernels, and so other rounding, unless a hook or a trace is present."""
-    return any(isinstance(module, nn.MultiheadAttention) for module in model.modules())
+INFERENCE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+"""In evaluation mode these run other kernels, with other rounding, unless a hook or a function mode is present."""
 
 
-class _Surrounded(functools.partial[Any]):
-    """A copy or a pickle of the model gets its plain method back."""
+def hookable(model: nn.Module) -> set[nn.Module]:
+    """The modules on which a hook changes nothing."""
+    modules = {module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)}
+    fast = [module for module in modules if isinstance(module, INFERENCE_FAST_PATHS)]
+    return modules - {inner for module in fast for inner in module.modules() if not is_user_defined(inner)}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (nn.Module._call_impl, self.args[0].__self__)
+
+def has_weights(model: nn.Module) -> bool:
+    return not any(parameter.is_meta for parameter in model.parameters())
 
 
-def surround_call(model: nn.Module, around: Callable[..., Any]) -> Callable[[], Any]:
-    """Route `model(...)` through `around(original, ...)`, outside its hooks. Returns what undoes that."""
-    vars(model)["_call_impl"] = _Surrounded(around, model._call_impl)
-    return lambda: vars(model).pop("_call_impl", None)
+def device_of(model: nn.Module) -> torch.device:
+    first = next(model.parameters(), None)
+    return torch.device("cpu") if first is None or first.is_meta else first.device

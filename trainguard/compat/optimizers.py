@@ -1,7 +1,6 @@
 """Getting at optimizers, schedules, gradient norms and loss scaling (torch 2.6 to 2.13, transformers 4.57 to 5.27)."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +11,15 @@ from torch.nn.utils import clip_grad
 from transformers import Trainer
 
 from trainguard.compat.models import is_dtensor
+from trainguard.compat.ownership import is_user_defined, user_optimizer_code
+from trainguard.compat.patcher import Patcher
 
 MIXED_MESH_NORM = "_mixed_mesh_grad_norm"
 """The method by which transformers 5 clips past the accelerator."""
 
 MARKS_LOADED = int(transformers.__version__.split(".")[0]) >= 5
 """Whether `was_loaded` can tell. Transformers 4.57 marks placeholders, and then replaces them. Goes with 4.57."""
-_ROUND_TO_NEAREST = ("torch.optim.", "transformers.optimization", "bitsandbytes.")
+_PLAIN = ("transformers", "bitsandbytes")
 
 
 def innermost(optimizer: Any) -> Any:
@@ -40,42 +41,29 @@ def updates_in_backward(accelerator: Any, optimizer: Any) -> bool:
     return accelerator.distributed_type == "DEEPSPEED" or hasattr(inner, "fused_backward") or not holds
 
 
-def rounds_to_nearest(optimizer: Any) -> bool:
-    """Whether `step` is code that is known to keep no master weights and to compensate for no rounding."""
-    return str(type(innermost(optimizer)).step.__module__).startswith(_ROUND_TO_NEAREST)
+def is_plain_optimizer(optimizer: Any) -> bool:
+    """Whether `step` is known to update the very tensors that it holds, with no master copies and plain rounding."""
+    return user_optimizer_code(optimizer) is None and not is_user_defined(type(innermost(optimizer)).step, _PLAIN)
 
 
-def clip_with_norm_hook(clip: Callable[[], Any], look: Callable[[Any, Any], None]) -> Any:
-    """Run `clip`, and call `look(parameters, norm)` after torch has the norm and before it scales the gradients.
+def hook_clipping(patcher: Patcher, around: Callable[..., Any]) -> None:
+    """Route the scaling inside `clip_grad_norm_` through `around(original, parameters, max_norm, norm, ...)`.
 
-    Needed while `clip_grad_norm_` multiplies every gradient by NaN when one is (torch 2.13).
+    Needed while that scaling multiplies every gradient by NaN when one is (torch 2.13).
     """
-    scale = vars(clip_grad).get("_clip_grads_with_norm_")
-    if scale is None or scale is not nn.utils.clip_grads_with_norm_:
-        return clip()
-
-    def look_then_scale(parameters: Any, max_norm: Any, norm: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dtensor(norm):
-            # Scaling begins with this very reduction, and will now find it done.
-            norm = norm.redistribute(placements=[torch.distributed.tensor.Replicate()] * norm.device_mesh.ndim)
-        look(parameters, local(norm))
-        return scale(parameters, max_norm, norm, *args, **kwargs)
-
     # torch calls it by the private name, and accelerate 1.16 by the public one.
-    vars(clip_grad)["_clip_grads_with_norm_"] = vars(nn.utils)["clip_grads_with_norm_"] = look_then_scale
-    try:
-        return clip()
-    finally:
-        vars(clip_grad)["_clip_grads_with_norm_"] = vars(nn.utils)["clip_grads_with_norm_"] = scale
+    patcher.wrap(clip_grad, "_clip_grads_with_norm_", around)
+    patcher.wrap(nn.utils, "clip_grads_with_norm_", around)
+
+
+def replicated(norm: Any) -> Any:
+    """A sharded norm, reduced. Scaling begins with this very reduction, and will find it done."""
+    return norm.redistribute(placements=[torch.distributed.tensor.Replicate()] * norm.device_mesh.ndim)
 
 
 def was_loaded(parameter: Any) -> bool:
     """Whether `from_pretrained` read it from a checkpoint."""
     return bool(getattr(parameter, "_is_hf_initialized", False))
-
-
-def is_library_method(trainer: Any, name: str) -> bool:
-    return str(inspect.unwrap(getattr(trainer, name)).__module__).startswith(("transformers.", "trl."))
 
 
 def given_scheduler(trainer: Any) -> Any | None:

@@ -1,52 +1,121 @@
-"""Replaces methods of classes and functions of modules for a while."""
+"""The one way to patch a method of an instance or a class, or a function of a module."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
-_INHERITED = object()
+_ABSENT = object()
 
 
 class Patcher:
     def __init__(self) -> None:
-        self._patcher: dict[tuple[Any, str], tuple[Any, Any]] = {}
-        self._is_on = True
+        self._patches: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
+        """For each target: its owner, what the owner itself held there before, and what it holds now."""
+        self.is_on = True
+        """Someone may have kept a wrapper, or wrapped it in turn. Once it is undone, it only passes calls on."""
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Route `owner.name(...)` through `around(original, ...)`, if there is such a function."""
-        found = inspect.getattr_static(owner, name, None)
-        if found is None or (owner, name) in self._patcher:
-            return
-        original = found.__func__ if isinstance(found, classmethod) else found
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
+        """Route `owner.name(...)` through `around(original, ...)`. False if there is no such function."""
+        if (id(owner), name) in self._patches:
+            return True
+        if getattr(owner, name, None) is None or not hasattr(owner, "__dict__"):
+            return False
+        if isinstance(owner, type | ModuleType):
+            self.set(owner, name, self._function(inspect.getattr_static(owner, name), around))
+        else:
+            self.set(owner, name, PatchedMethod(self, owner, name, around))
+            vars(owner)["__getstate__"] = functools.partial(_state_without_patches, owner)
+        return True
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            # Someone may have kept the wrapper, or wrapped it in turn.
-            return around(original, *args, **kwargs) if self._is_on else original(*args, **kwargs)
-
-        swapped = classmethod(wrapper) if isinstance(found, classmethod) else wrapper
-        self._patcher[owner, name] = vars(owner).get(name, _INHERITED), swapped
-        setattr(owner, name, swapped)
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._patches[id(owner), name] = owner, vars(owner).get(name, _ABSENT), value
+        _store(owner, name, value)
 
     def undo(self) -> None:
-        self._is_on = False
-        for (owner, name), (previous, swapped) in self._patcher.items():
-            if vars(owner).get(name) is not swapped:
-                continue
-            if previous is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, previous)
+        self.is_on = False
+        for (_, name), (owner, previous, value) in self._patches.items():
+            if vars(owner).get(name) is value:
+                _store(owner, name, previous)
+            if isinstance(value, PatchedMethod) and PatchedMethod not in map(type, vars(owner).values()):
+                vars(owner).pop("__getstate__", None)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
+        """Without the patches of classes and modules, for a while."""
         self.undo()
         try:
             yield
         finally:
-            self._is_on = True
-            for (owner, name), (previous, swapped) in self._patcher.items():
-                if vars(owner).get(name, _INHERITED) is previous:
-                    setattr(owner, name, swapped)
+            self.is_on = True
+            for (_, name), (owner, previous, value) in self._patches.items():
+                if vars(owner).get(name, _ABSENT) is previous:
+                    _store(owner, name, value)
+
+    def __enter__(self) -> "Patcher":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.undo()
+
+    def _function(self, found: Any, around: Callable[..., Any]) -> Any:
+        original = found.__func__ if isinstance(found, classmethod | staticmethod) else found
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if self.is_on else original(*args, **kwargs)
+
+        return type(found)(wrapper) if isinstance(found, classmethod | staticmethod) else wrapper
+
+
+class PatchedMethod:
+    """A wrapper on one instance. It looks the class's method up at each call, so later patches of the class count."""
+
+    __slots__ = ("_around", "_name", "_owner", "_patcher", "previous")
+
+    def __init__(self, patcher: Patcher, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._patcher, self._owner, self._name, self._around = patcher, owner, name, around
+        self.previous: Any = vars(owner).get(name, _ABSENT)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (original := self.previous) is _ABSENT:
+            original = getattr(type(self._owner), self._name).__get__(self._owner)
+        return self._around(original, *args, **kwargs) if self._patcher.is_on else original(*args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Any:
+        own = self.previous
+        return getattr(type(self._owner), self._name).__get__(self._owner) if own is _ABSENT else own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.__wrapped__,)
+
+
+def _store(owner: Any, name: str, value: Any) -> None:
+    """Past an instance's own `__setattr__`, which may refuse or forward."""
+    if not isinstance(owner, type):
+        vars(owner).pop(name) if value is _ABSENT else vars(owner).update({name: value})
+    elif value is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+
+
+def _state_without_patches(owner: Any) -> Any:
+    """`copy` and `pickle` ask the instance for its state, so a copy gets methods that are bound to the copy."""
+    kind: Any = type(owner)
+    state = kind.__getstate__(owner)
+    if not isinstance(state, dict):
+        return state
+    plain = {}
+    for name, value in state.items():
+        while isinstance(value, PatchedMethod):
+            value = value.previous
+        if value is not _ABSENT and name != "__getstate__":
+            plain[name] = value
+    return plain

@@ -7,11 +7,12 @@ for a script that does not use it.
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
-from unittest import mock
+
+from trainguard.compat.patcher import Patcher
 
 WATCHED: weakref.WeakSet[Any] = weakref.WeakSet()
 """The trainers whose preparation has been judged."""
@@ -49,21 +50,18 @@ def tapped(on_rows: Callable[[Preparation, Any], None]) -> Iterator[None]:
     """Call `on_rows` with the rows that go into, and come out of, each step after TRL's conversion of formats."""
     import datasets
 
-    def tap(original: Callable[..., Any]) -> Callable[..., Any]:
-        def mapped(rows: Any, *args: Any, **kwargs: Any) -> Any:
-            preparation = _preparation(sys._getframe(1))
-            if preparation is None or (args and getattr(args[0], "__name__", "") in _CONVERTERS):
-                return original(rows, *args, **kwargs)
-            on_rows(preparation, rows)
-            result = original(rows, *args, **kwargs)
-            on_rows(preparation, result)
-            return result
+    def mapped(original: Callable[..., Any], rows: Any, /, *args: Any, **kwargs: Any) -> Any:
+        preparation = _preparation(sys._getframe(2))
+        if preparation is None or (args and getattr(args[0], "__name__", "") in _CONVERTERS):
+            return original(rows, *args, **kwargs)
+        on_rows(preparation, rows)
+        result = original(rows, *args, **kwargs)
+        on_rows(preparation, result)
+        return result
 
-        return mapped
-
-    with ExitStack() as stack:
+    with Patcher() as patcher:
         for kind in (datasets.Dataset, datasets.IterableDataset):
-            stack.enter_context(mock.patch.object(kind, "map", tap(kind.map)))
+            patcher.wrap(kind, "map", mapped)
         yield
 
 

@@ -1,25 +1,21 @@
 """The slots of the per-step vote in which the ranks compare themselves.
 
 The vote keeps the largest value of each slot, so a digest and its negative tell whether all ranks agree. Every rank
-fills every slot, with `ABSTAIN` where its rule is off or has failed. Whether the ranks talk further depends on the
-outcome alone, which they all share, so that no difference between them can leave one waiting.
+fills every slot, with `ABSTAIN` where its rule is off or has failed. The ranks exchange details only when the vote,
+whose result they all share, shows a difference, so no rank can be left waiting.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trainguard.compat import parallelism
 from trainguard.distributed.checksums import batch_digest, text_digest
 from trainguard.distributed.invariants import RankInvariant, SameDataSet, SamePlan, SameWeights, config_mismatches
-from trainguard.engine.errors import internal_error
+from trainguard.distributed.sync import RankSync
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
 from trainguard.facts.ranks import ConfigMismatch, SharedBatch
-from trainguard.monitors import Run
-
-if TYPE_CHECKING:
-    from trainguard.runtime.guard import Guard
+from trainguard.inspection.setup import TrainingObjects
 
 ABSTAIN = -(2**63)
 OPENING_STEPS = 32
@@ -34,8 +30,8 @@ _PLACES = 1 << 24
 class ConsistencyVote:
     """For runs of several ranks. Creating one is a collective."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard, self._ranks = guard, guard.ledger.ranks
+    def __init__(self, reporter: Reporter, sync: RankSync) -> None:
+        self._reporter, self._sync, self._ranks = reporter, sync, sync.ranks
         self._invariants: dict[type[RankInvariant], Any] = {}
         self._turn, self._epoch, self._rows = -1, 0, 0
         self._peers: int | None = None
@@ -43,12 +39,12 @@ class ConsistencyVote:
 
     def _compare_settings(self) -> None:
         """Before anything is decided: a rank that raised alone would leave the others waiting."""
-        guard, settings = self._guard, self._guard.judge.settings
+        reporter, settings = self._reporter, self._reporter.settings
         digest = text_digest((settings.on_error, sorted(settings.ignore), sorted(settings.severity.items())))
         if not _differ(*self._ranks.vote([digest, -digest])):
             return
         everyone = self._ranks.exchange((settings.on_error, settings.ignore, dict(settings.severity)))
-        guard.ledger.raises = any(on_error == "raise" for on_error, _, _ in everyone)
+        reporter.raises = any(on_error == "raise" for on_error, _, _ in everyone)
         ignored_by_all = frozenset.intersection(*(ignore for _, ignore, _ in everyone))
         shown = {
             rank: {
@@ -58,21 +54,21 @@ class ConsistencyVote:
             }
             for rank, (on_error, ignore, severity) in enumerate(everyone)
         }
-        listening = self._ranks.vote([-self._ranks.rank if guard.judge.wants(ConfigMismatch) else ABSTAIN])
+        listening = self._ranks.vote([-self._ranks.rank if reporter.wants(ConfigMismatch) else ABSTAIN])
         for fact in config_mismatches(shown) if listening == [-self._ranks.rank] else ():
-            guard.feed(fact)
+            reporter.emit(fact)
 
-    def start(self, run: Run) -> None:
-        guard = self._guard
+    def start(self, run: TrainingObjects) -> None:
+        reporter = self._reporter
         for kind in _INVARIANTS:
-            if guard.judge.readers(*kind.facts):
-                self._invariants[kind] = self._safely(kind, kind, guard, run)
-        if guard.judge.wants(SharedBatch):
-            with guard.contained("ranks-share-data"):
+            if reporter.wants(*kind.facts):
+                self._invariants[kind] = self._safely(kind, kind, reporter, run)
+        if reporter.wants(SharedBatch):
+            with reporter.catch_internal(SharedBatch):
                 ddp = parallelism.ddp_around(run.model, run.accelerator)
                 self._peers = parallelism.batch_peers(run.model, run.accelerator, ddp)
                 if self._peers is None:
-                    guard.skip("it is not known which ranks are meant to share a batch", SharedBatch)
+                    reporter.skip("it is not known which ranks are meant to share a batch", SharedBatch)
 
     def epoch(self) -> None:
         self._epoch += 1
@@ -87,7 +83,7 @@ class ConsistencyVote:
 
     def digests(self, batch: Batch | None) -> list[int]:
         """`SLOTS` values. `batch` is the first of the step."""
-        if self._guard.split != "train":
+        if self._reporter.split != "train":
             return [ABSTAIN] * SLOTS
         self._turn += 1
         slots: list[int] = []
@@ -108,20 +104,20 @@ class ConsistencyVote:
             if invariant is not None and self._ranks.rank in details:
                 facts = self._safely(kind, invariant.conclude, details) or ()
                 for fact in facts if self._ranks.rank == min(details) else ():
-                    self._guard.feed(fact)
+                    self._reporter.emit(fact)
         if disputed:
-            self._guard.ledger.settle()
+            self._sync.sync_and_raise()
 
     def _batch_slots(self, batch: Batch | None) -> list[int]:
         """With a rank's place below its digest, the vote names the first and last holder of the largest digest."""
         if self._peers is not None and self._turn < OPENING_STEPS and batch is not None and batch.columns:
-            with self._guard.contained("ranks-share-data"):
+            with self._reporter.catch_internal(SharedBatch):
                 shape = next(iter(batch.columns.values())).shape
                 self._rows = len(batch.rows) or (shape[0] if shape else 1)
                 if (digest := batch_digest(batch)) is not None:
                     place, base = self._ranks.rank // self._peers, digest * _PLACES
                     return [base + place, base + _PLACES - 1 - place, -digest, -self._ranks.rank]
-                self._guard.skip("the batches are on a device before they can be compared", SharedBatch)
+                self._reporter.skip("the batches are on a device before they can be compared", SharedBatch)
         return [ABSTAIN] * _BATCH_SLOTS
 
     def _count_batches(self, upper: int, lower: int, least: int, speaker: int) -> None:
@@ -132,16 +128,15 @@ class ConsistencyVote:
         if first != last:
             places = range(first, last + 1) if digest == -least else (first, last)
             ranks = tuple(place * self._peers for place in places)
-            self._guard.feed(SharedBatch(self._epoch, self._turn, digest, self._rows, ranks))
+            self._reporter.emit(SharedBatch(self._epoch, self._turn, digest, self._rows, ranks))
 
     def _safely(self, kind: type[RankInvariant], call: Callable[..., Any], *args: Any) -> Any | None:
-        """A invariant that fails on this rank is abstained from for good."""
+        """An invariant that fails on this rank is abstained from for good."""
         try:
             return call(*args)
         except Exception as error:
             self._invariants.pop(kind, None)
-            for rule in self._guard.judge.readers(*kind.facts):
-                self._guard.feed(internal_error(rule, error))
+            self._reporter.failed(error, *kind.facts)
             return None
 
 

@@ -1,16 +1,18 @@
 """How the ranks talk: a vote on a gloo side group, and the process group's store for a rank that cannot vote."""
 
 import itertools
-import sys
 from collections.abc import Callable
-from types import TracebackType
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from trainguard.compat.torch_.distributed import collectives_begun, default_store, default_timeout
-from trainguard.findings import TrainGuardError
+
+# Ranks that share a gradient norm come within moments of each other.
+BARRIER_TIMEOUT = timedelta(seconds=10)
 
 _runs = itertools.count()
 _side_groups: dict[Any, Any] = {}
@@ -68,20 +70,23 @@ class Ranks:
         return own.tolist()
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value. Its cost grows with the number of ranks, so it is for news, not for every step."""
+        """Every rank's value. Its cost grows with the number of ranks, so it is not for every step."""
         values = [value] * self.size
         if self.size > 1:
             self._calls += 1
             dist.all_gather_object(values, value, self._group)
         return values
 
-
-def exit_without_traceback(error: TrainGuardError) -> None:
-    """Its diagnosis has been printed once; if nobody catches it, no rank is to print it again."""
-    usual = sys.excepthook
-
-    def hook(kind: type[BaseException], value: BaseException, traceback: TracebackType | None) -> None:
-        if value is not error:
-            usual(kind, value, traceback)
-
-    sys.excepthook = hook
+    def barrier_with_timeout(self, occasion: str) -> bool:
+        """Whether every rank calls this for the occasion in time. All that call get the same answer."""
+        if self.size == 1:
+            return False
+        answer = f"barrier/{occasion}/answer"
+        try:
+            everyone = self.store.add(f"barrier/{occasion}/present", 1) == self.size
+            if not everyone:
+                with suppress(RuntimeError):
+                    self.store.wait([answer], BARRIER_TIMEOUT)
+            return bool(self.store.compare_set(answer, "", "all" if everyone else "some") == b"all")
+        except RuntimeError:
+            return False  # The store has gone down with its rank.

@@ -1,20 +1,17 @@
-"""What the ranks ask each other before a training step. `poll.py` carries it; nothing here is a collective."""
-
-from __future__ import annotations
+"""What the ranks ask each other before a training step. `consistency.py` carries it; nothing here is a collective."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from contextlib import suppress
+from typing import Any, ClassVar
 
 from trainguard.compat import parallelism
 from trainguard.compat.models import is_sharded
 from trainguard.distributed import checksums
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, UnjoinedDrift
 from trainguard.inspection.launch import read_plan
-from trainguard.monitors import Run
-
-if TYPE_CHECKING:
-    from trainguard.runtime.guard import Guard
+from trainguard.inspection.setup import TrainingObjects
 
 # Enough to tell two shares apart where rows begin alike.
 _FIRST_ROWS = 4
@@ -41,8 +38,8 @@ class RankInvariant:
 
     facts: ClassVar[tuple[type, ...]]
 
-    def __init__(self, guard: Guard, run: Run) -> None:
-        self.guard, self.run = guard, run
+    def __init__(self, reporter: Reporter, run: TrainingObjects) -> None:
+        self.reporter, self.run = reporter, run
 
     def digest(self, turn: int) -> int | None:
         """This rank's answer at its `turn`-th training vote, counted from 0. None abstains."""
@@ -85,15 +82,18 @@ class SameDataSet(RankInvariant):
             return None
         peers = parallelism.batch_peers(model, accelerator, parallelism.ddp_around(model, accelerator))
         if split := parallelism.double_split(loader, accelerator, accelerator.num_processes // peers if peers else 1):
-            self.guard.feed(split)
+            self.reporter.emit(split)
             return None
         if (ways := parallelism.index_split(loader)) == 1:
             if parallelism.splits_opaque_stream(loader):
-                self.guard.skip(_OPAQUE, DoubleSplit)
+                self.reporter.skip(_OPAQUE, DoubleSplit)
             return None
-        rows = [parallelism.stored_row(loader.dataset, i) for i in range(min(_FIRST_ROWS, _size(loader.dataset)))]
+        rows = []
+        with suppress(IndexError):
+            for index in range(_FIRST_ROWS):
+                rows.append(parallelism.stored_row(loader.dataset, index))
         if not (content := checksums.row_content(rows)):
-            self.guard.skip(_OPAQUE, DoubleSplit)
+            self.reporter.skip(_OPAQUE, DoubleSplit)
             return None
         self._ways = ways
         return checksums.text_digest(content)
@@ -105,17 +105,13 @@ class SameDataSet(RankInvariant):
         return [DoubleSplit("rows", max(details.values()), ranks=tuple(details))]
 
 
-def _size(dataset: Any) -> int:
-    return len(dataset) if hasattr(dataset, "__len__") else 0
-
-
 class SameWeights(RankInvariant):
     """Sums one share of the weights each turn, and answers with the previous turn's, which has arrived by then."""
 
     facts = (Drift, UnjoinedDrift)
 
-    def __init__(self, guard: Guard, run: Run) -> None:
-        super().__init__(guard, run)
+    def __init__(self, reporter: Reporter, run: TrainingObjects) -> None:
+        super().__init__(reporter, run)
         self._ddp = ddp = parallelism.ddp_around(run.model, run.accelerator)
         self._parameters: dict[str, Any] = {}
         self._shares: list[list[checksums.Span]] = []
@@ -123,22 +119,22 @@ class SameWeights(RankInvariant):
         self._unsynced = False
         if is_sharded(run.model) or not parallelism.strategy(run.accelerator).startswith("MULTI_"):
             self._stop("the model is sharded, or kept in step by something other than DDP")
-        elif ddp is not None and ddp.process_group.size() != guard.ledger.ranks.size:
+        elif ddp is not None and ddp.process_group.size() != run.accelerator.num_processes:
             self._stop("DDP spans only a part of the ranks")
-        elif guard.judge.wants(UnjoinedDrift if ddp is None else Drift):
+        elif reporter.wants(UnjoinedDrift if ddp is None else Drift):
             replicated = parallelism.replicated_parameters(run.model, ddp)
             self._watch({name: p for name, p in replicated.items() if checksums.is_readable(p)})
             if ddp is None:
-                guard.skip("the model is not wrapped in DDP", Drift)
+                reporter.skip("the model is not wrapped in DDP", Drift)
             elif len(self._parameters) < len(replicated):
-                guard.skip("parameters that are offloaded or of a tensor subclass are not compared", Drift)
+                reporter.skip("parameters that are offloaded or of a tensor subclass are not compared", Drift)
 
     def _watch(self, parameters: dict[str, Any]) -> None:
         self._parameters, self._shares, self._arriving = parameters, checksums.divide(parameters), None
 
     def _stop(self, reason: str) -> None:
         self._watch({})
-        self.guard.skip(reason, Drift)
+        self.reporter.skip(reason, Drift)
 
     def backward(self) -> None:
         self._unsynced = self._ddp is not None and not self._ddp.require_backward_grad_sync

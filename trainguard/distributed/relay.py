@@ -6,13 +6,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
 
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import StallWatch
 from trainguard.distributed.store_channel import StoreChannel, wait_until
 from trainguard.distributed.watchdog import Watchdog
 from trainguard.engine.log import log_finding
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.ranks import Stall
 from trainguard.findings import Finding
 
@@ -24,17 +24,9 @@ PATIENCE_SECONDS = 5.0
 STUCK_SECONDS = 5.0
 
 
-class Desk(Protocol):
-    """The ledger's side."""
-
-    def receive(self, findings: list[Finding]) -> None: ...
-    def errors(self) -> list[Finding]: ...
-    def announce(self) -> None: ...
-
-
 class FindingRelay:
-    def __init__(self, ranks: Ranks, desk: Desk) -> None:
-        self._ranks, self._desk = ranks, desk
+    def __init__(self, ranks: Ranks, reporter: Reporter) -> None:
+        self._ranks, self._reporter = ranks, reporter
         self._channel, self._watchdog = StoreChannel(ranks.store, ranks.rank), Watchdog(ranks.position)
         self._stalls: StallWatch | None = None
         self._reading = threading.RLock()
@@ -66,8 +58,8 @@ class FindingRelay:
     def warn(self, findings: list[Finding]) -> None:
         """From the watching thread. Rank 0 may be the one that does not answer."""
         if self._ranks.rank == 0:
-            self._desk.receive(findings)
-            self._desk.announce()
+            self._reporter.receive(findings)
+            self._reporter.flush()
         elif not self._send(findings):
             for finding in findings:
                 log_finding(finding)
@@ -80,10 +72,10 @@ class FindingRelay:
                     self._channel.post([])
                     self._channel.sign()
                 self._read()
-                if self._desk.errors():
+                if self._reporter.errors():
                     # The store may live in this process.
                     wait_until(self._channel.all_signed, GATHER_SECONDS)
-            self._desk.announce()
+            self._reporter.flush()
         answer = self._send(own) if own and self._ranks.rank != 0 else None
         number, errors = answer or self._last_answer()
         errors, self._obeyed, self._over_since = errors if number > self._obeyed else [], number, None
@@ -111,15 +103,15 @@ class FindingRelay:
         with self._reading:
             if not self._collect():
                 return
-            if self._desk.errors():
+            if self._reporter.errors():
                 wait_until(self._have_all_posted, GATHER_SECONDS)
-            self._desk.announce()
-            self._channel.answer(self._desk.errors())
+            self._reporter.flush()
+            self._channel.answer(self._reporter.errors())
 
     def _collect(self) -> bool:
         posts = self._channel.unread()
         for rank, findings in posts:
-            self._desk.receive(findings)
+            self._reporter.receive(findings)
             if rank == 0 or any(finding.severity == "error" for finding in findings):
                 self._senders.add(rank)
         return bool(posts)

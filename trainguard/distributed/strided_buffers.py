@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import collectives
 from trainguard.compat.torch_.collectives import RawBuffer
 from trainguard.engine.errors import internal_error
@@ -31,37 +33,27 @@ class CollectiveWatch:
 
     def __init__(self, emit: Callable[[Any], None], store: Any) -> None:
         self._emit, self._store = emit, store
-        self._originals: dict[str, Any] = {}
         self._calls: Counter[tuple[str, str]] = Counter()
         self._layouts: set[Any] = set()
 
-    def install(self) -> None:
+    def install(self, patcher: Patcher) -> None:
         for method, collective in collectives.METHODS.items():
-            if (original := vars(dist.ProcessGroup).get(method)) is not None:
-                self._originals[method] = original
-                setattr(dist.ProcessGroup, method, self._watched(getattr(dist.ProcessGroup, method), collective))
+            patcher.wrap(dist.ProcessGroup, method, partial(self._call, collective))
 
-    def remove(self) -> None:
-        while self._originals:
-            setattr(dist.ProcessGroup, *self._originals.popitem())
-
-    def _watched(self, original: Callable[..., Any], collective: str) -> Callable[..., Any]:
-        def method(group: Any, *args: Any, **kwargs: Any) -> Any:
-            frame = sys._getframe(1)
-            try:
-                fact = self._inspect(collective, group, args, frame)
-            except Exception as error:
-                fact = internal_error("noncontiguous-collective", error)
-            if fact is not None:
+    def _call(self, collective: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
+        frame = sys._getframe(2)
+        try:
+            fact = self._inspect(collective, group, args, frame)
+        except Exception as error:
+            fact = internal_error("noncontiguous-collective", error)
+        if fact is not None:
+            self._emit(fact)
+        try:
+            return original(group, *args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            if "contiguous" in str(error) and (fact := _refusal(collective, group, args, frame)):
                 self._emit(fact)
-            try:
-                return original(group, *args, **kwargs)
-            except (RuntimeError, ValueError) as error:
-                if "contiguous" in str(error) and (fact := _refusal(collective, group, args, frame)):
-                    self._emit(fact)
-                raise
-
-        return method
+            raise
 
     def _inspect(self, collective: str, group: Any, args: tuple[Any, ...], frame: FrameType) -> Any:
         self._calls[group.group_name, collective] += 1

@@ -1,7 +1,5 @@
 """Hands each fact to the rules that judge its type."""
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,35 +10,35 @@ from trainguard.rules.catalogue import catalogue
 from trainguard.rules.protocol import Check
 from trainguard.settings import Settings
 
-Result = Finding | Skipped | InternalError
-
 
 class RuleSet:
-    def __init__(self, settings: Settings, setup: Setup) -> None:
-        self.settings, self.setup = settings, setup
-        self._checks: dict[type, list[tuple[str, Check, tuple[Any, ...]]]] = defaultdict(list)
+    """The rules that are on, with their state for one run."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._severity = settings.severity
+        self._checks: dict[type, list[tuple[str, Check, tuple[Any, ...]]]] = {}
+        self.causes = {rule.id: rule.suppressed_by for rule in catalogue().values()}
+        """For each rule, the rules after whose findings its own would only be symptoms."""
         rules: list[Any] = [*catalogue().values(), *settings.rules]
         for rule in rules:
             if rule.id not in settings.ignore:
                 state = (rule.state(),) if rule.state else ()
                 for fact_type, check in rule.checks.items():
-                    self._checks[fact_type].append((rule.id, check, state))
-
-    def wants(self, fact_type: type) -> bool:
-        """Whether any rule that is on judges such facts, so that they are worth observing."""
-        return bool(self._checks.get(fact_type))
+                    self._checks.setdefault(fact_type, []).append((rule.id, check, state))
 
     def readers(self, *fact_types: type) -> list[str]:
         """The rules that judge any of these types."""
         return list(dict.fromkeys(entry[0] for fact_type in fact_types for entry in self._checks.get(fact_type, ())))
 
-    def __call__(self, fact: Any) -> Iterator[Result]:
-        if isinstance(fact, InternalError | Skipped):
-            yield fact
+    def judge(self, fact: Any, setup: Setup, only: str | None = None) -> list[Finding | Skipped | InternalError]:
+        if type(fact) in (InternalError, Skipped):
+            return [fact]
+        results: list[Finding | Skipped | InternalError] = []
         for rule, check, state in self._checks.get(type(fact), ()):
             try:
-                for result in check(fact, self.setup, *state):
-                    level = self.settings.severity.get(rule)
-                    yield replace(result, severity=level) if level and isinstance(result, Finding) else result
+                for result in check(fact, setup, *state) if only in (None, rule) else ():
+                    level = self._severity.get(rule)
+                    results.append(replace(result, severity=level) if level and isinstance(result, Finding) else result)
             except Exception as error:
-                yield internal_error(rule, error)
+                results.append(internal_error(rule, error))
+        return results

@@ -24,7 +24,7 @@ class Column(NamedTuple):
     shape: tuple[int, ...]
     integer: bool
     low: int | None = None
-    """For labels, the lowest value other than `IGNORE`, or 0 if that is lower."""
+    """The lowest value, or 0 if none is negative. In labels, `IGNORE` does not count."""
     high: int | None = None
 
 
@@ -37,6 +37,10 @@ class Batch:
     """The data set's rows, where they are known."""
     offsets: tuple[int, ...] = ()
     """Where each of those rows starts, if the batch is a single flattened row."""
+    number: int = 0
+    """Its place among the run's training batches, from 1."""
+    sampled: bool = True
+    """Whether the checks that are too slow for every batch get this one."""
 
     def array(self, key: str) -> np.ndarray:
         return np.asarray(self.values[key])
@@ -63,6 +67,8 @@ class Alias:
     """`rewritten`: other values were written too. `untraced`: the write could not be followed."""
     location: str | None
     rows: tuple[int, ...] = ()
+    at_model: bool = False
+    """Seen in the ids that the model was called with, and not in a batch that the loss code could still change."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class RowWrite:
     column: str | None
     location: str | None
     rows: tuple[int, ...] = ()
+    restored: bool = True
+    """False where a value was too large to have been copied beforehand."""
 
 
 @dataclass(frozen=True)

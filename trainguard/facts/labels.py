@@ -107,11 +107,3 @@ class Pairs:
     ending: tuple[int, ...] = ()
     """The last tokens of the first equal pair."""
     length: int = 0
-
-
-@dataclass(frozen=True)
-class ImageFailure:
-    """A batch with images raised in a pass on the side."""
-
-    error: str
-    batch: Batch

@@ -65,8 +65,8 @@ class Leak:
     defined_at: str | None
     change: float
     """How far the outputs moved when the forbidden inputs were changed, relative to the largest output."""
-    twin: bool = False
-    """Seen on a small twin, and not on the model itself."""
+    tiny: bool = False
+    """Seen on a tiny model of the same classes, and not on the model itself."""
 
     @property
     def place(self) -> str:
@@ -78,7 +78,7 @@ class Leak:
 
     @property
     def proof(self) -> str:
-        subject = "a small twin of the model" if self.twin else "the model"
+        subject = "a tiny model of the same classes" if self.tiny else "the model"
         return f"moved the outputs of {subject} by {100 * self.change:.2g}% of their size, starting in {self.place}"
 
     @property
@@ -88,7 +88,7 @@ class Leak:
             "class": self.module_class,
             "defined_at": self.defined_at,
             "change": self.change,
-            "twin": self.twin,
+            "twin": self.tiny,
         }
 
 
@@ -133,6 +133,8 @@ class DeclaredShape:
     """A size that is no integer was left open, and matches any."""
     actual: Shape
     location: str | None
+    believed_by: Literal["this run", "compiled code", "a library's compiled code"] = "this run"
+    """Only a compiler reads a fake kernel, so an eager run is sound whatever that says."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,8 @@ class Heads:
     """Into how many parts tensor parallelism cuts the projection's outputs, and leaves them cut."""
     width: int | None = None
     """The width that is split into heads, where the head size is only its rounded quotient."""
+    library: bool = True
+    """False for a module of the user's, which may make up for an uneven split in its own way."""
 
 
 Harm = Literal["gaps", "overlap", "order", "disagreement", "refused"]

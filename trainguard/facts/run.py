@@ -24,6 +24,8 @@ class SaveFailure:
     scheduled: bool
     """The Trainer's own checkpoint code will run during training."""
     live: bool
+    certain: bool = True
+    """False where the code that failed is the user's own."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class EvalFailure:
     rows: tuple[int, ...] = ()
     rule: str | None = None
     """The rule that would name the fault when the evaluation came."""
+    certain: bool = False
+    """It follows from stored rows and the libraries' code, which will be the same when the evaluation comes."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,8 @@ class ModelFacts:
     stop_ids: frozenset[int] = frozenset()
     stock: bool = False
     """Whether `forward` is Transformers' own, so that its conventions for a batch hold."""
+    library: bool = False
+    """Whether all its modules and hooks are the libraries' own too."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,15 @@ class Setup:
     tokenizer: TokenizerFacts | None = None
     custom_loss: str | None = None
     """Where the user's own loss or training step is defined, if there is one."""
+    custom_update: str | None = None
+    """Where the user's code is defined that runs during a step, and may change the weights or the rate itself."""
     fused_loss: bool = False
     """Whether the loss is TRL's own, which predicts the next token and may never build the logits."""
     label_smoothing: bool = False
     args: Any = field(default=None, repr=False)
     """The TrainingArguments, for users' own rules."""
+
+    @property
+    def library_pass(self) -> bool:
+        """Whether only the libraries' code runs from the batch to the loss, so that it can be predicted."""
+        return self.model.stock and self.model.library and self.custom_loss is None

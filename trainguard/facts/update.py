@@ -33,6 +33,10 @@ class NonfiniteStep:
     """Whether the gradients that the optimizer is about to apply are not finite."""
     rows: tuple[int, ...]
     origin: NonfiniteOrigin | None = None
+    own_optimizer: str | None = None
+    """Where the user's optimizer is defined, which may skip the step or repair the gradients."""
+    applied: bool = False
+    """That optimizer has stepped, and the weights are no longer finite."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,7 @@ class AllFrozen:
 
     parameters: int
     inference_adapters: tuple[str, ...] = ()
+    backward_fails: bool = False
 
 
 @dataclass(frozen=True)

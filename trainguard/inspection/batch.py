@@ -7,56 +7,56 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.facts.batch import IGNORE, Batch, Column, is_labels_key
+from trainguard.facts.batch import IGNORE, Batch, Column, is_ids_key, is_labels_key
 
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
-_lowest, _highest = np.minimum.reduce, np.maximum.reduce
-_UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+_UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32, torch.int16: np.uint16, torch.int8: np.uint8}
+_lowest, _highest, _new = np.minimum.reduce, np.maximum.reduce, tuple.__new__
 
 
-def tensors_of(batch: Any, prefix: str = "") -> dict[str, torch.Tensor]:
-    """The batch's tensors by key; nested mappings give dotted keys. Empty for a batch that is no mapping."""
-    found: dict[str, torch.Tensor] = {}
-    if type(batch) is dict or isinstance(batch, Mapping):
-        for key, value in batch.items():
-            if isinstance(value, torch.Tensor):
-                found[key if type(key) is str and not prefix else f"{prefix}{key}"] = value
-            elif isinstance(value, Mapping):
-                found |= tensors_of(value, f"{prefix}{key}.")
-    return found
-
-
-def measure(tensors: Mapping[str, torch.Tensor]) -> dict[str, Column]:
-    columns = {}
-    for key, tensor in tensors.items():
-        shape = tuple(tensor.shape)
-        integer = tensor.dtype in INTEGERS
-        role = _role(key)
-        if not integer or role == "other" or 0 in shape:
-            columns[key] = Column(shape, integer)
+def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...] = (), prefix: str = "") -> Batch:
+    """Of the dense tensors in a mapping, where nested mappings give dotted keys. Anything else has no columns."""
+    columns: dict[str, Column] = {}
+    values: dict[str, torch.Tensor] = {}
+    for key, tensor in inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else ():
+        if not isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, Mapping):
+                inner = batch_facts(tensor, prefix=f"{prefix}{key}.")
+                columns, values = columns | inner.columns, {**values, **inner.values}
             continue
-        values = (tensor if tensor.is_cpu else tensor.cpu()).numpy()
-        low, high = int(_lowest(values, None)), int(_highest(values, None))
-        if low == IGNORE and role == "labels":
-            # Read as unsigned, the largest value is the negative one nearest to zero.
-            nearest = int(_highest(values.view(_UNSIGNED[values.itemsize]), None)) - (1 << 8 * values.itemsize)
-            low = 0 if nearest == IGNORE else nearest
-        columns[key] = Column(shape, True, low, high)
-    return columns
-
-
-def batch_facts(
-    batch: Any, columns: dict[str, Column] | None = None, rows: tuple[int, ...] = (), offsets: tuple[int, ...] = ()
-) -> Batch:
-    values = {
-        key: tensor if tensor.is_cpu or tensor.is_floating_point() else tensor.cpu()
-        for key, tensor in tensors_of(batch).items()
-    }
-    return Batch(measure(values) if columns is None else columns, values, rows, offsets)
+        if tensor.is_nested or tensor.layout is not torch.strided:
+            continue
+        name, shape, dtype = (
+            key if type(key) is str and not prefix else f"{prefix}{key}",
+            tuple(tensor.shape),
+            tensor.dtype,
+        )
+        integer, low, high = dtype in INTEGERS, None, None
+        if not tensor.is_cpu and not dtype.is_floating_point:
+            tensor = tensor.cpu()
+        if integer and (role := role_of(name)) != "other" and 0 not in shape:
+            array = tensor.numpy()
+            # Read as unsigned, any negative value is the largest, so one pass checks both ends.
+            low, high = 0, int(_highest(array.view(_UNSIGNED.get(dtype, np.uint8)), None))
+            if dtype is not torch.uint8 and high >> (bits := 8 * array.itemsize) - 1:
+                nearest, low, high = high - (1 << bits), int(_lowest(array, None)), int(_highest(array, None))
+                if low == IGNORE and role == "labels":
+                    low = 0 if nearest == IGNORE else nearest
+        columns[name], values[name] = _new(Column, (shape, integer, low, high)), tensor
+    return Batch(columns, values, rows, offsets)
 
 
 @lru_cache(maxsize=256)
-def _role(key: str) -> str:
+def role_of(key: str) -> str:
     if key.endswith(("mask", "masks", "pixel_values")):
         return "other"
-    return "labels" if is_labels_key(key) else "indices"
+    return "labels" if is_labels_key(key) else "ids" if is_ids_key(key) else "indices"
+
+
+def copy_to(batch: Any, device: torch.device | str = "cpu") -> Any:
+    """A copy of the batch that a model may do anything to."""
+    if isinstance(batch, torch.Tensor):
+        return batch.detach().to(device, copy=True)
+    if isinstance(batch, Mapping):
+        return {key: copy_to(value, device) for key, value in batch.items()}
+    return [copy_to(item, device) for item in batch] if type(batch) is list else batch

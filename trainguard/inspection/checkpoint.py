@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from trainguard.compat.models import full_shape, unwrapped
-from trainguard.compat.transformers_.saving import adapter_configs, is_condensed, memory_of, never_saved, stored_name
+from trainguard.compat.transformers_.saving import is_condensed, memory_of, never_saved, saved_adapters, stored_name
 from trainguard.inspection.source import describe
 
 _NO_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
@@ -56,7 +56,7 @@ class Comparison:
 def compare(model: Any, optimizer: Any | None, headers: Headers, *, renames: bool = True) -> Comparison:
     """With `renames`, stored tensors of unknown name stand in for absent ones if they are large enough together."""
     model = unwrapped(model)
-    adapters = adapter_configs(model)
+    adapters = saved_adapters(model)
     stored = {stored_name(name, adapters): size for name, size in headers.sizes.items()}
     names: dict[Any, list[str]] = defaultdict(list)
     sizes, trainable, held = {}, {}, set()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat.models import full_shape, unwrapped
-from trainguard.compat.transformers_.saving import adapter_configs
+from trainguard.compat.transformers_.saving import saved_adapters
 from trainguard.facts.run import DiskRoom
 
 
@@ -30,7 +30,7 @@ def disk_room(trainer: Any, *, live: bool) -> DiskRoom | None:
         return None  # Object stores that are mounted as folders report no size.
     sizes = [(prod(full_shape(p)) * p.element_size(), p.requires_grad) for p in model.parameters()]
     trained = sum(size for size, trains in sizes if trains)
-    size = trained if adapter_configs(model) else sum(size for size, _ in sizes)
+    size = trained if saved_adapters(model) else sum(size for size, _ in sizes)
     optim = str(getattr(args.optim, "value", args.optim))
     if (
         args.save_strategy != "no"

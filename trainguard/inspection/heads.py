@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat import models
+from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_ import tensor_parallel
 from trainguard.facts.layout import Heads
 
@@ -22,7 +23,7 @@ def read_heads(model: nn.Module, planned_size: int = 1) -> Iterator[Heads]:
     for path, module in base.named_modules():
         if (heads := _read(base, path, module, planned_size)) and (key := replace(heads, module="")) not in seen:
             seen.add(key)
-            yield heads
+            yield replace(heads, library=not is_user_defined(module.forward))
 
 
 def _read(model: nn.Module, path: str, module: nn.Module, planned_size: int) -> Heads | None:

@@ -3,15 +3,43 @@
 import inspect
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from trainguard.compat import models
-from trainguard.facts.setup import ModelFacts, Table, TokenizerFacts
+from trainguard.compat.ownership import is_library_model, is_user_defined
+from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
+from trainguard.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
+from trainguard.inspection.source import defined_at
 
 _TOKEN_SETTING = re.compile(r"_token_(id|index)$")
 _TEXT_TOKENS = ("pad_", "bos_", "eos_", "sep_", "cls_", "mask_", "unk_", "decoder_start_", "forced_")
+
+
+@dataclass
+class TrainingObjects:
+    """The live objects of a run. A hand-written loop has no trainer, and in preflight there may be no optimizer."""
+
+    accelerator: Any
+    model: Any
+    """As the loop calls it, with all its wrappers."""
+    optimizer: Any
+    trainer: Any
+
+
+def read_setup(trainer: Any) -> Setup:
+    loss, update = own_loss_code(trainer), own_update_code(trainer)
+    return Setup(
+        model=read_model(trainer.model),
+        tokenizer=read_tokenizer(find_tokenizer(trainer.processing_class, trainer.data_collator)),
+        custom_loss=None if loss is None else defined_at(loss) or "the loss",
+        custom_update=None if update is None else defined_at(update) or "the training step",
+        fused_loss=loss is None and has_trl_loss(trainer),
+        args=trainer.args,
+        label_smoothing=trainer.args.label_smoothing_factor > 0,
+    )
 
 
 def module_paths(model: nn.Module) -> dict[nn.Module, str]:
@@ -62,7 +90,8 @@ def read_model(model: nn.Module) -> ModelFacts:
         bos_id=next(iter(_ids(text_config, "bos_token_id")), None),
         stop_ids=_ids(text_config, "eos_token_id") | _ids(getattr(base, "generation_config", None), "eos_token_id"),
         placeholder_ids=frozenset(_placeholders(config)),
-        stock=type(base).forward.__module__.startswith("transformers."),
+        stock=type(base).forward.__module__.startswith("transformers.") and not is_user_defined(base.forward),
+        library=is_library_model(model),
     )
 
 

@@ -73,3 +73,8 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__ or error.__context__
+
+
+def is_installed(location: str | None) -> bool:
+    """Whether a place is in an installed package, where the user cannot correct it."""
+    return location is not None and str(Path(location).absolute()).startswith(_INSTALLED)

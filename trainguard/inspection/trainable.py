@@ -8,12 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainguard.compat import models
+from trainguard.compat.optimizers import is_plain_optimizer
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_ import gradient_flow
 from trainguard.facts.update import AllFrozen, OptimizerGap
-
-# These optimizers update the very tensors that they hold. Any other may hold master copies or flat buffers.
-_DIRECT = ("torch.optim.", "transformers.optimization", "accelerate.optimizer", "bitsandbytes.")
 
 
 def optimizers_in(candidates: Iterable[Any]) -> list[Any]:
@@ -55,9 +53,7 @@ def optimizer_gap(model: nn.Module, optimizers: list[Any]) -> OptimizerGap | str
         return None
     own = set(map(id, parameters.values()))
     strays = [tensor for key, tensor in held.items() if key not in own]
-    direct = all(
-        type(o).step.__module__.startswith(_DIRECT) and not gradient_flow.has_step_hooks(o) for o in optimizers
-    )
+    direct = all(map(is_plain_optimizer, optimizers))
     if strays and (not direct or models.is_sharded(model) or not all(isinstance(t, nn.Parameter) for t in strays)):
         return "the optimizer holds tensors of its own, which may stand for the model's parameters"
     strays = [tensor for tensor in strays if tensor.requires_grad]

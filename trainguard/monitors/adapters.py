@@ -10,47 +10,38 @@ from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.update import Freshness, FrozenTokens, SplitTie, UnmatchedTargets
 from trainguard.inspection.adapters import named_layer, split_tie, unmatched_targets
 from trainguard.inspection.untrained_rows import frozen_fresh_rows
-from trainguard.monitors.base import Monitor
-
-# Many healthy models have reserved tokens that no data uses, so after the opening a live run is only sampled.
-OPENING_BATCHES = 64
-SAMPLED_EVERY = 16
+from trainguard.monitors.base import DONE, Monitor
 
 
 class AdapterMonitor(Monitor):
     facts = (UnmatchedTargets, SplitTie, FrozenTokens)
 
-    def setup(self) -> None:
+    def prepare(self) -> None:
         self._model = unwrapped(self.run.model)
         self._fresh: dict[int, Freshness] = {}
         self._ids = np.empty(0, dtype=np.int64)
-        self._seen = 0
 
     def preflight(self) -> None:
         self.start()
 
     def start(self) -> None:
-        guard = self.guard
-        for targets in unmatched_targets(self._model) if guard.judge.wants(UnmatchedTargets) else ():
-            guard.feed(targets)
-        if guard.judge.wants(SplitTie) and (tie := split_tie(self._model)) is not None:
+        for targets in unmatched_targets(self._model) if self.wants(UnmatchedTargets) else ():
+            self.emit(targets)
+        if self.wants(SplitTie) and (tie := split_tie(self._model)) is not None:
             if isinstance(tie, str):
-                guard.skip(tie, SplitTie)
+                self.skip(tie, SplitTie)
             else:
-                guard.feed(tie)
-        if guard.judge.wants(FrozenTokens):
-            self._fresh, reason = frozen_fresh_rows(self._model, guard.judge.setup)
+                self.emit(tie)
+        if self.wants(FrozenTokens):
+            self._fresh, reason = frozen_fresh_rows(self._model, self.setup)
             self._ids = np.array(sorted(self._fresh), dtype=np.int64)
             if reason is not None:
-                guard.skip(reason, FrozenTokens)
+                self.skip(reason, FrozenTokens)
 
-    def batch(self, inputs: Any, batch: Batch) -> None:
+    def sample(self, batch: Batch) -> Any:
         if not self._fresh:
-            return
-        self._seen += 1
-        if self.guard.live and self._seen > OPENING_BATCHES and self._seen % SAMPLED_EVERY:
-            return
-        model = self.guard.judge.setup.model
+            return DONE
+        model = self.setup.model
         for key, column in batch.columns.items():
             looked_up = is_ids_key(key) or (key == "labels" and model.encoder_decoder and model.vocabulary)
             if not looked_up or column.high is None or column.high < self._ids[0]:
@@ -61,6 +52,6 @@ class AdapterMonitor(Monitor):
                 layer = named_layer(self._model, "get_input_embeddings")
                 table = next(path for path, module in self._model.named_modules() if module is layer)
                 adapted = any(adapter_configs(self._model))
-                self.guard.feed(FrozenTokens(table, tokens, adapted, batch.rows_at(key, where)))
-                self._fresh = {}
-                return
+                self.emit(FrozenTokens(table, tokens, adapted, batch.rows_at(key, where)))
+                return DONE
+        return None

@@ -1,78 +1,88 @@
-"""The events of a run, as an observer hears them."""
-
-from __future__ import annotations
+"""A monitor watches a run for the facts of one topic."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from trainguard.facts.batch import Batch
-    from trainguard.runtime.guard import Guard
+from trainguard.distributed.consistency import ConsistencyVote
+from trainguard.distributed.sync import RankSync
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.batch import Batch
+from trainguard.inspection.setup import TrainingObjects
+from trainguard.probes.model_dry_run import ModelDryRun
+
+DONE = True
+"""A hook returns this when it need not be called again."""
 
 
-@dataclass(frozen=True)
-class Run:
-    """The live objects of a run. A hand-written loop has no trainer, and in preflight there may be no optimizer."""
-
-    accelerator: Any
-    model: Any
-    """As the loop calls it, with all its wrappers."""
-    optimizer: Any | None
-    trainer: Any | None
+@dataclass
+class Run(TrainingObjects):
+    dry_run: ModelDryRun
+    sync: RankSync
+    """For the few monitors that stop a run in the middle of a step."""
+    consistency: ConsistencyVote | None = None
+    traceable: bool = False
+    """Whether the real pass can be hooked. It cannot in preflight, when compiled, or under `nn.DataParallel`."""
 
 
 class Monitor:
-    """Turns events into facts for `guard.feed`. One is made for each training run or preflight.
+    """One is made for each training run or preflight. Only the hooks that a subclass overrides are called.
 
-    Only the events that a subclass overrides are sent, and an exception in one turns the observer off. Findings are
-    decided at the next vote, which follows `start`, `batch`, `before_update` (in a single process) and `end`.
+    An exception in a hook turns the monitor off. Findings are decided at the next vote, which follows `start`,
+    `batch`, `before_update` (in a single process) and `end`.
     """
 
     facts: ClassVar[tuple[type, ...]] = ()
-    """What it feeds. If no rule that is on judges any of these, it is not made."""
+    """What it emits. If no rule that is on judges any of these, it is not made."""
 
-    def __init__(self, guard: Guard, run: Run) -> None:
-        self.guard, self.run = guard, run
-        self.setup()
+    def __init__(self, run: Run, reporter: Reporter) -> None:
+        self.run, self.trainer, self.setup, self.live = run, run.trainer, reporter.setup, reporter.live
+        self.reporter, self.emit, self.skip, self.wants = reporter, reporter.emit, reporter.skip, reporter.wants
+        self.prepare()
 
-    def setup(self) -> None:
+    def prepare(self) -> None:
         """Initialise attributes."""
 
-    def preflight(self) -> None:
+    def preflight(self) -> Any:
         """Preflight only: before the data is scanned. The model may have no weights."""
 
-    def start(self) -> None:
-        """Live only: training begins, and the model and optimizer are prepared."""
+    def start(self) -> Any:
+        """Live only: training begins, and the model and the optimizer are prepared."""
 
-    def epoch(self) -> None:
+    def epoch(self) -> Any:
         """Live only: an epoch begins."""
 
-    def batch(self, inputs: Any, batch: Batch) -> None:
-        """A training batch is admitted, live or in preflight. All batches of a step come before its first pass."""
+    def batch(self, inputs: Any, batch: Batch) -> Any:
+        """A training batch has been checked, live or in preflight. All batches of a step come before its first pass."""
 
-    def forward(self, batch: Batch) -> None:
-        """That batch is about to go through the model."""
+    def sample(self, batch: Batch) -> Any:
+        """For work that is too slow for every batch: see `MonitorSet.send_batch`. Its values may lack media."""
 
-    def loss(self, loss: Any) -> None:
+    def forward(self, batch: Batch) -> Any:
+        """A batch is about to go through the model."""
+
+    def loss(self, loss: Any, batch: Batch) -> Any:
         """Its loss, as it is handed to `backward`."""
 
-    def after_backward(self) -> None:
+    def after_backward(self) -> Any:
         """Its gradients have been accumulated."""
 
-    def before_update(self) -> None:
-        """The gradients are clipped, and the optimizer has not stepped."""
+    def before_update(self) -> Any:
+        """The gradients are clipped, the callbacks have seen them, and the optimizer has not stepped."""
 
-    def after_update(self) -> None:
+    def after_update(self) -> Any:
         """The optimizer has stepped, and the gradients are still there."""
 
-    def saved(self) -> None:
+    def saved(self) -> Any:
         """A checkpoint has been written."""
 
-    def data_end(self) -> None:
-        """Every training row has been in a batch: a whole epoch has passed, or preflight has read them all."""
+    def data_end(self, batches: int) -> Any:
+        """Every training row has been in one of so many batches, as an epoch or the preflight is over."""
 
-    def end(self) -> None:
+    def end(self) -> Any:
         """Training has ended without an exception."""
 
-    def close(self) -> None:
+    def pause(self) -> Any:
+        """A hand-written loop has left its loaders. Remove what should not outlast it; `epoch` tells of its return."""
+
+    def close(self) -> Any:
         """Always last. Remove hooks and patches here."""

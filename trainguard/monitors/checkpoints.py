@@ -1,94 +1,99 @@
-"""Rehearses the first save, and verifies each checkpoint."""
+"""Tries the first save in a dry run, and verifies each checkpoint."""
 
 import tempfile
-import warnings
 from pathlib import Path
+from typing import Any
 
 from trainguard.compat.models import unwrapped
+from trainguard.compat.ownership import is_user_defined, user_callback, user_method
 from trainguard.compat.transformers_ import saving
-from trainguard.compat.transformers_.overrides import override, own_callback
 from trainguard.facts.run import Checkpoint, DiskRoom, SaveFailure, SavePart
 from trainguard.inspection.checkpoint import compare, read_headers
 from trainguard.inspection.disk import disk_room, unwritable
-from trainguard.inspection.randomness import randomness_kept
-from trainguard.inspection.source import defined_at, describe
+from trainguard.inspection.source import defined_at
+from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
 from trainguard.monitors.base import Monitor
-from trainguard.probes.sandbox import attributes_kept
 
 
-class FirstSave(Monitor):
+class FirstSaveMonitor(Monitor):
     facts = (SaveFailure, DiskRoom)
 
     def preflight(self) -> None:
         self.start()
 
     def start(self) -> None:
-        if (trainer := self.run.trainer) is None:
-            self.guard.skip("the loop does its own saving", SaveFailure)
+        if (trainer := self.trainer) is None:
+            self.skip("the loop does its own saving", SaveFailure)
             return
-        if self.guard.live and not trainer.args.should_save:
+        if self.live and not trainer.args.should_save:
             return
         if reason := unwritable(Path(trainer.args.output_dir)):
             self._fail("folder", "args.output_dir", reason)
-        elif room := disk_room(trainer, live=self.guard.live):
-            self.guard.feed(room)
-        writers: list[tuple[SavePart, str, saving.Writer]] = []
+        elif room := disk_room(trainer, live=self.live):
+            self.emit(room)
+        writers: list[tuple[SavePart, str, saving.Writer, Any]] = []
         if trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer):
-            writers += saving.checkpoint_writers(trainer, live=self.guard.live)
+            writers += saving.checkpoint_writers(trainer, live=self.live)
         if own := saving.own_model_saving(trainer):
-            self.guard.skip(f"the model is saved by the code at {defined_at(own)}", SaveFailure)
+            self.skip(f"the model is saved by the code at {defined_at(own)}", SaveFailure)
         else:
             writers += saving.model_writers(trainer)
             if not saving.has_local_weights(trainer):
-                self.guard.skip("sharded weights are not gathered to rehearse their saving", SaveFailure)
-            elif reason := saving.refused_weights(trainer):
-                self._fail("weights", "model.state_dict()", reason)
-        kept = attributes_kept([trainer.args, trainer.processing_class])
-        with randomness_kept(), kept, warnings.catch_warnings(action="ignore"):
-            for part, location, write in writers:
-                self._rehearse(part, location, write)
-
-    def _rehearse(self, part: SavePart, location: str, write: saving.Writer) -> None:
+                self.skip("sharded weights are not gathered to try their saving", SaveFailure)
         try:
-            with tempfile.TemporaryDirectory(prefix="trainguard-") as folder:
-                write(folder)
-        except OSError as error:
-            self.guard.skip(f"the {part} could not be written to a scratch folder ({describe(error)})", SaveFailure)
-        except Exception as error:
-            self._fail(part, location, describe(error))
+            errors = DryRun().run(lambda: [_attempt(write) for _, _, write, _ in writers]) if writers else []
+        except Unavailable as reason:
+            self.skip(f"saving cannot be tried in a dry run ({reason})", SaveFailure)
+            return
+        for (part, location, _, code), error in zip(writers, errors, strict=True):
+            if isinstance(error, UserCodeError):
+                self._fail(part, location, str(error).removeprefix("Unsavable: "), certain=not is_user_defined(code))
+            elif error is not None:
+                self.skip(f"the {part} could not be written to a scratch folder ({error})", SaveFailure)
 
-    def _fail(self, part: SavePart, location: str, error: str) -> None:
-        trainer = self.run.trainer
+    def _fail(self, part: SavePart, location: str, error: str, *, certain: bool = True) -> None:
+        trainer = self.trainer
         assert trainer is not None
         scheduled = trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer)
-        self.guard.feed(SaveFailure(part, error, location, scheduled, self.guard.live))
+        self.emit(SaveFailure(part, error, location, scheduled, self.live, certain))
 
 
-class Checkpoints(Monitor):
+def _attempt(write: saving.Writer) -> Unavailable | None:
+    try:
+        with user_code():
+            write(tempfile.gettempdir())
+    except UserCodeError as error:
+        return Unavailable(str(error)) if isinstance(error.__cause__, OSError) or "os error" in str(error) else error
+    except Unavailable as reason:
+        return reason
+    return None
+
+
+class CheckpointMonitor(Monitor):
     facts = (Checkpoint,)
 
     def preflight(self) -> None:
-        self.guard.skip("no checkpoint is written before training", Checkpoint)
+        self.skip("no checkpoint is written before training", Checkpoint)
 
     def saved(self) -> None:
-        if (trainer := self.run.trainer) is None or not trainer.args.should_save:
+        if (trainer := self.trainer) is None or not trainer.args.should_save:
             return
         folder = saving.checkpoint_folder(trainer)
         if not folder.is_dir() or (headers := read_headers(folder)) is None:
-            self.guard.skip("the checkpoint's folder holds no safetensors file to read", Checkpoint)
+            self.skip("the checkpoint's folder holds no safetensors file to read", Checkpoint)
             return
         own = (
             saving.own_model_saving(trainer)
             or saving.own_checkpointing(trainer)
-            or override(unwrapped(trainer.model), "state_dict")
-            or own_callback(trainer, "on_save")
+            or user_method(unwrapped(trainer.model), "state_dict")
+            or user_callback(trainer, "on_save")
         )
         found = compare(trainer.model, self.run.optimizer, headers)
         if own and found.missing and headers.other_formats:
-            self.guard.skip("some weights may be in files other than safetensors", Checkpoint)
+            self.skip("some weights may be in files other than safetensors", Checkpoint)
             return
         custom = defined_at(own) if own else None
-        self.guard.feed(
+        self.emit(
             Checkpoint(
                 str(folder), found.trained, found.missing, found.empty, headers.damage, custom, headers.other_formats
             )

@@ -1,98 +1,80 @@
-"""Decides when each probe runs, and on which model."""
+"""Decides when each probe of the model runs, and reads its attention heads."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from torch import nn
-
-from trainguard.compat.models import is_sharded
-from trainguard.engine.rule_set import RuleSet
+from trainguard.compat.torch_.tensor_parallel import planned_size
 from trainguard.facts.batch import Batch
-from trainguard.facts.layout import LatentView, Leak, Scramble
-from trainguard.findings import Skipped
-from trainguard.inspection.source import describe
+from trainguard.facts.layout import Heads, LatentView, Leak, Scramble
+from trainguard.inspection.heads import read_heads
+from trainguard.isolation.dry_run import Unavailable
+from trainguard.layout._listener import listening
+from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes import leaks
 from trainguard.probes.axes import probe_axes
-from trainguard.probes.confinement import Unprobeable, confined
 from trainguard.probes.probe_batch import ids_shape
-from trainguard.probes.sandbox import has_weights
-from trainguard.probes.tiny_model import tiny_model
-from trainguard.probes.traced_pass import Rehearsal
+from trainguard.tracing.bounds import IndexBounds
 
 PATIENCE = 32
 """How many batches a probe waits for one that has a second row, padding or a document border."""
 
 
-class Probing:
-    def __init__(self, rehearsal: Rehearsal, judge: RuleSet) -> None:
-        self._rehearsal, self._judge = rehearsal, judge
-        self._open = {kind for kind in leaks.KINDS if judge.wants(kind)}
+class HeadMonitor(Monitor):
+    facts = (Heads,)
+
+    def start(self) -> None:
+        model = self.run.dry_run.model
+        for heads in read_heads(model, planned_size(model, getattr(self.trainer, "args", self.run.accelerator))):
+            self.emit(heads)
+
+    preflight = start
+
+
+class ProbeMonitor(Monitor):
+    facts = (Scramble, LatentView, *leaks.KINDS)
+
+    def prepare(self) -> None:
+        self._open = {kind for kind in leaks.KINDS if self.wants(kind)}
         self._blamed: set[str] = set()
+        self._bounds = IndexBounds(self.setup)
         self._batches = 0
-        self.done = False
 
-    def run(self, batch: Batch) -> Iterator[Any]:
-        """Facts and `Skipped` entries. Called for each training batch until `done`."""
-        self.done = True  # It stays so if a probe fails.
+    def batch(self, inputs: Any, batch: Batch) -> Any:
+        kinds = leaks.shown(batch, self._open)
+        if (kinds or not self._batches) and any(
+            c.kind in ("token", "token type") for c in self._bounds.candidates(batch)
+        ):
+            return None  # Another batch will do, in which no id may be out of range.
         self._batches += 1
-        if self._batches == 1:
-            yield from self._start(batch)
-        if kinds := leaks.shown(batch, self._open):
-            self._open -= kinds
-            yield from self._probe(batch, kinds)
-        self.done = not self._open or self._batches == PATIENCE
-        if self.done:
-            vars(self).pop("_subject", None)
+        with listening(self.reporter.would_stop):
+            if self._batches == 1:
+                self._begin(batch)
+            if kinds := kinds & self._open:
+                self._open -= kinds
+                self._probe(batch, kinds)
+        return DONE if not self._open or self._batches == PATIENCE else None
 
-    def _start(self, batch: Batch) -> Iterator[Any]:
-        model = self._rehearsal.model
-        if self._judge.wants(Scramble) or self._judge.wants(LatentView):
-            try:
-                with confined(model):
-                    facts = probe_axes(model, batch, self._judge.setup)
-            except Unprobeable as error:
-                reason = f"the model cannot be probed ({error})"
-                facts = [Skipped(rule, reason) for rule in self._judge.readers(Scramble)]
-            yield from facts
-            if self._judge.wants(Scramble) and any(isinstance(fact, Scramble) for fact in facts):
-                self._open.clear()  # Scrambled axes leak in every direction.
-        if ids_shape(batch) is None:
-            yield from self._give_up(set(), "the batch has no input_ids of shape (rows, tokens)")
-        elif self._open:
-            self._open &= leaks.possible(batch, model)
-
-    @cached_property
-    def _subject(self) -> nn.Module | None:
-        model = self._rehearsal.model
-        return model if has_weights(model) and not is_sharded(model) else tiny_model(model)
-
-    def _probe(self, batch: Batch, kinds: set[type[Leak]]) -> Iterator[Any]:
-        rehearsal, subject = self._rehearsal, self._subject
-        if subject is None:
-            yield from self._give_up(kinds, "the model is sharded or has no weights, and no small twin can be built")
-            return
-        twin = subject is not rehearsal.model
-        # Beside a sharded model, the loss may run a sharded teacher first, and wait for the other ranks in it.
-        step = _call if twin and is_sharded(rehearsal.model) else rehearsal.loss
+    def _begin(self, batch: Batch) -> None:
         try:
-            found = leaks.probe_leaks(subject, step, batch, self._judge.setup, kinds, rehearsal.owners)
-        except Exception as error:
-            cause = str(error) if isinstance(error, Unprobeable) else describe(error)
-            yield from self._give_up(kinds, f"{'a small twin of ' if twin else ''}the model cannot be probed ({cause})")
-            return
-        for leak in found:
-            if leak.module not in self._blamed:
-                self._blamed.add(leak.module)
-                yield replace(leak, twin=twin)
+            for fact in probe_axes(self.run.dry_run, batch, self.setup) if self.wants(Scramble, LatentView) else ():
+                self.emit(fact)
+                if isinstance(fact, Scramble) and self.wants(Scramble):
+                    self._open.clear()  # Scrambled axes leak in every direction.
+        except Unavailable as reason:
+            self.skip(f"the model cannot be probed ({reason})", Scramble)
+        if ids_shape(batch) is None:
+            self._give_up(set(), "the batch has no input_ids of shape (rows, tokens)")
+        elif self._open:
+            self._open &= leaks.possible(batch, self.run.dry_run.model)
 
-    def _give_up(self, kinds: set[type[Leak]], reason: str) -> Iterator[Skipped]:
+    def _probe(self, batch: Batch, kinds: set[type[Leak]]) -> None:
+        try:
+            for leak in leaks.probe_leaks(self.run.dry_run, batch, self.setup, kinds):
+                if leak.module not in self._blamed:
+                    self._blamed.add(leak.module)
+                    self.emit(leak)
+        except Unavailable as reason:
+            self._give_up(kinds, f"the model cannot be probed ({reason})")
+
+    def _give_up(self, kinds: set[type[Leak]], reason: str) -> None:
         unanswered, self._open = kinds | self._open, set()
-        for rule in self._judge.readers(*filter(unanswered.__contains__, leaks.KINDS)):
-            yield Skipped(rule, reason)
-
-
-def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:
-    """A cache would hide document borders from the model, and a sharded run trains without one."""
-    return model(**inputs, **({"use_cache": False} if getattr(model.config, "use_cache", False) else {}))
+        self.skip(reason, *filter(unanswered.__contains__, leaks.KINDS))

@@ -3,42 +3,42 @@
 from collections.abc import Callable
 from typing import Any
 
-from trainguard.compat.transformers_.trainer import Patches
+from trainguard.compat.patcher import Patcher
 from trainguard.facts.run import Ending
 from trainguard.monitors.base import Monitor
 
 
-class RunEnd(Monitor):
+class RunEndMonitor(Monitor):
     facts = (Ending,)
 
-    def setup(self) -> None:
-        self._patches = Patches()
+    def prepare(self) -> None:
+        self._patcher = Patcher()
         self._step_at_epoch: int | None = None
         self._epoch_cut = False
 
     def preflight(self) -> None:
-        self.guard.skip("how a run ends is known only at its end", Ending)
+        self.skip("how a run ends is known only at its end", Ending)
 
     def start(self) -> None:
-        if self.run.trainer is not None:
-            self._patches.wrap(self.run.trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
+        if self.trainer is not None:
+            self._patcher.wrap(self.trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
 
     def epoch(self) -> None:
-        if self.run.trainer is not None:
-            self._step_at_epoch = self.run.trainer.state.global_step
+        if self.trainer is not None:
+            self._step_at_epoch = self.trainer.state.global_step
 
     def _on_epoch_end(self, original: Callable[..., Any], args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         self._epoch_cut |= control.should_epoch_stop
         return original(args, state, control, **kwargs)
 
     def end(self) -> None:
-        if (trainer := self.run.trainer) is None or self._step_at_epoch is None:
+        if (trainer := self.trainer) is None or self._step_at_epoch is None:
             return
         state = trainer.state
         # After an epoch without a batch it is the Trainer itself that sets the flag.
         empty = state.global_step == self._step_at_epoch
         asked = self._epoch_cut or (trainer.control.should_training_stop and not empty)
-        self.guard.feed(Ending(state.global_step, state.max_steps, asked, empty))
+        self.emit(Ending(state.global_step, state.max_steps, asked, empty))
 
     def close(self) -> None:
-        self._patches.undo()
+        self._patcher.undo()

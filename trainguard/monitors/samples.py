@@ -15,7 +15,7 @@ MAX_NAMED_ROWS = 4
 
 
 class SampleCollector:
-    """Keeps the first rows, and one for each finding that a supervision leads to."""
+    """Keeps the first rows, and one for each finding that a batch leads to."""
 
     def __init__(self, report: Report, setup: Setup, *, live: bool) -> None:
         self._data = data = report._data
@@ -26,8 +26,9 @@ class SampleCollector:
         self._wanted, self._named = data.wanted_rows, MAX_NAMED_ROWS if data.abridged else 0
         self._measured = MEASURED_BATCHES if live else 0
 
-    def take(self, supervision: Supervision, number: int, findings: list[Finding]) -> None:
-        """`supervision` is of the `number`th batch, and `findings` are the new ones that it has led to."""
+    def take(self, supervision: Supervision, findings: list[Finding]) -> None:
+        """`findings` are the new ones that this batch has led to."""
+        number = supervision.batch.number
         try:
             if number <= self._measured and supervision.ids is not None:
                 self._data.lengths.update(_lengths(supervision))

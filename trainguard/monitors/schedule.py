@@ -5,62 +5,83 @@ from math import ceil
 from typing import Any
 
 from trainguard.compat import optimizers
+from trainguard.compat.ownership import user_method, user_optimizer_code
 from trainguard.facts.update import RatePlan, ZeroRate
-from trainguard.inspection.gradients import top_rate
-from trainguard.monitors.base import Monitor
+from trainguard.inspection.gradients import WeightSamples, top_rate, trainable
+from trainguard.monitors.base import DONE, Monitor
 
 PLANNED_POINTS = 200
+FOLLOWED_STEPS = 3
+_SAMPLED_TENSORS = 8
 
 
 class ScheduleMonitor(Monitor):
     facts = (RatePlan, ZeroRate)
 
-    def setup(self) -> None:
+    def prepare(self) -> None:
         self._planned: int | None = None
-        self._zeros = 0
-        self._started = False
+        self._zeros = self._updates = 0
+        self._weights: WeightSamples | None = None
+        # The user's code may set the rate itself, so its plan counts only once the first steps have followed it.
+        self._plans_at = 1 if self.setup.custom_update is None else FOLLOWED_STEPS
 
     def preflight(self) -> None:
-        trainer: Any = self.run.trainer
+        trainer = self.trainer
         scheduler = optimizers.given_scheduler(trainer)
-        builders = ("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler")
-        stock = all(optimizers.is_library_method(trainer, name) for name in builders)
-        if scheduler is not None:
+        own = user_method(trainer, "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler")
+        if user_optimizer_code(trainer.optimizer):
+            known = False
+        elif scheduler is not None:
             known = self._plan(scheduler, _planned_steps(trainer))
-        elif known := stock and not trainer.optimizer_cls_and_kwargs and not trainer.args.deepspeed:
+        elif known := not own and not trainer.optimizer_cls_and_kwargs and not trainer.args.deepspeed:
             # Trainer's own schedule spans the run, so only the base rate can be at fault.
             base = trainer.args.learning_rate
             if trainer.optimizer is not None:
                 base = top_rate(trainer.optimizer, "initial_lr") or top_rate(trainer.optimizer)
             if base == 0:
-                self.guard.feed(RatePlan(_planned_steps(trainer) or 0, ((1, 0.0),), 0.0))
+                self.emit(RatePlan(_planned_steps(trainer) or 0, ((1, 0.0),), 0.0))
         if not known:
-            self.guard.skip("the schedule is only known once the run uses it", RatePlan)
+            self.skip("the schedule is only known once the run uses it", RatePlan)
 
     def before_update(self) -> None:
-        rate, trainer = top_rate(self.run.optimizer), self.run.trainer
-        if not self._started and trainer is not None:
-            self._started, self._planned = True, trainer.state.max_steps
-            self._plan(trainer.lr_scheduler, self._planned, rate)
-        if rate == 0:
-            self._zeros += 1
-            self.guard.feed(ZeroRate(self._zeros, self._planned))
+        rate, trainer = top_rate(self.run.optimizer), self.trainer
+        self._updates += 1
+        if self._updates <= self._plans_at and trainer is not None:
+            self._planned = trainer.state.max_steps
+            if self._updates == self._plans_at and not user_optimizer_code(self.run.optimizer):
+                self._plan(trainer.lr_scheduler, self._planned, rate)
+        if rate == 0 and self.setup.custom_update is None:
+            self._count_zero()
+        elif rate == 0:  # The user's optimizer may have a rate of its own, which shows in the weights.
+            self._weights = WeightSamples(trainable(self.run.model)[-_SAMPLED_TENSORS:])
+            self._weights.before()
+
+    def after_update(self) -> Any:
+        if self._weights is not None:
+            outcomes, self._weights = self._weights.after(), None
+            if outcomes is not None and outcomes.max().item() == 1:
+                self._count_zero()
+        return DONE if self.setup.custom_update is None else None
+
+    def _count_zero(self) -> None:
+        self._zeros += 1
+        self.emit(ZeroRate(self._zeros, self._planned))
 
     def _plan(self, scheduler: Any, steps: int | None, now: float | None = None) -> bool:
         schedule: Callable[[int], float] | None = optimizers.schedule_of(scheduler)
         if schedule is None or not steps:
             return False
-        optimizer, done = self.run.optimizer, (self.guard.step or 1) - 1
+        optimizer, done = self.run.optimizer, (self.reporter.step or 1) - 1
         base = float(max(scheduler.base_lrs))
         if optimizer is not None and optimizers.innermost(scheduler.optimizer) is not optimizers.innermost(optimizer):
             if scheduler.optimizer.param_groups is not optimizer.param_groups and top_rate(optimizer) == 0:
-                self.guard.feed(RatePlan(steps, ((done + 1, 0.0),), base, detached=True))
+                self.emit(RatePlan(steps, ((done + 1, 0.0),), base, detached=True))
             return True
         if now is not None and now != schedule(scheduler.last_epoch):
             return False  # Something else sets the rate.
         points = range(done, steps, ceil(steps / PLANNED_POINTS))
         rates = tuple((point + 1, schedule(scheduler.last_epoch + point - done)) for point in points)
-        self.guard.feed(RatePlan(steps, rates, base))
+        self.emit(RatePlan(steps, rates, base))
         return True
 
 

@@ -1,29 +1,31 @@
-"""Observes what the model is taught."""
+"""Observes which tokens the model is trained on.
+
+The targets are measured on the loss that really runs, for the first few batches. If they are the batch's labels, the
+labels stand for them from then on.
+"""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from trainguard.compat.models import is_sharded
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.labels import Alignment, AllDataSeen, Supervision
 from trainguard.inspection import supervision as read
-from trainguard.inspection.batch import batch_facts
-from trainguard.monitors.base import Monitor
+from trainguard.inspection.batch import batch_facts, copy_to
+from trainguard.isolation.dry_run import Unavailable, user_code
+from trainguard.monitors.base import DONE, Monitor
 from trainguard.monitors.samples import SampleCollector
-from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
+from trainguard.probes.model_dry_run import Subject
+from trainguard.tracing.loss_terms import LossTerms, Targets
 
-# Faults in labels come from code, so they show in most batches. After the opening a sample is enough.
-OPENING_BATCHES = 64
-SAMPLED_EVERY = 16
 # Measuring a loss reads from the device, so a loss that makes its own targets is followed for a few batches only.
 MEASURED_BATCHES = 4
-# The stand-in logits of a side pass take rows x tokens x vocabulary floats.
-_SIDE_ROWS, _SIDE_TOKENS = 4, 48
+# The stand-in logits of a dry run take rows x tokens x vocabulary floats.
+_DRY_ROWS, _DRY_TOKENS = 4, 48
 _FEW_TARGETS = 8
 _MATCHED = 0.9
 
@@ -31,76 +33,119 @@ _MATCHED = 0.9
 class SupervisionMonitor(Monitor):
     facts = (Supervision, Alignment)
 
-    def setup(self) -> None:
-        setup = self.guard.judge.setup
-        self._model = setup.model
-        self._follows_labels = setup.model.stock and not setup.custom_loss
+    def prepare(self) -> None:
+        self._model = model = self.setup.model
+        self._own_loss = not model.stock or bool(self.setup.custom_loss)
+        self._follows_labels = not self._own_loss
         self._loss_shift: int | None = None
-        self._measures = MEASURED_BATCHES if setup.model.causal or not setup.model.stock else 0
-        self._seen = self._judged = 0
-        self._waiting: dict[int, tuple[Batch, int]] = {}
-        self._tap: tuple[read.TargetTap, Batch, int] | None = None
-        self._curator = SampleCollector(self.guard.ledger.report, setup, live=self.guard.live)
+        self._measures = MEASURED_BATCHES if model.causal or not model.stock else 0
+        self._padding_unmeasured = self._own_loss
+        """Labels on padding would be a finding, and the user's loss may be the one that leaves them out."""
+        self._judged = 0
+        self._waiting: dict[int, Batch] = {}
+        """By their number, copies of the batches whose pass is to be measured. The pass may write into the batch."""
+        self._measured: set[int] = set()
+        self._terms: tuple[LossTerms, Batch] | None = None
+        self._samples = SampleCollector(self.reporter.report, self.setup, live=self.live)
 
-    def batch(self, inputs: Any, batch: Batch) -> None:
-        self._seen += 1
-        if self.guard.live and self._seen > OPENING_BATCHES and self._seen % SAMPLED_EVERY:
-            return
+    def batch(self, inputs: Any, batch: Batch) -> Any:
         ids = batch.columns.get("input_ids")
-        if self._measures and ids is not None and len(ids.shape) == 2 and ids.high is not None:
-            self._measures -= 1
-            if self.guard.judge.setup.fused_loss:
+        if not batch.sampled or ids is None or len(ids.shape) != 2 or ids.high is None:
+            return None
+        padding = self._padding_unmeasured and self._follows_labels and self._trained_padding(batch).any()
+        if self._measures or padding:
+            self._measures -= bool(self._measures)
+            if self.setup.fused_loss:
                 self._learn(batch, read.assumed_targets(batch))
-            elif self.guard.traceable:
-                self._waiting[id(batch)] = batch, self._seen
-                return
-            elif small := self._measure_on_the_side(batch):
-                self._learn(*small)
-        self._teach(batch, None, self._seen)
+            elif self.run.traceable:
+                self._waiting[batch.number] = replace(batch, values=copy_to(read.text_columns(batch)))
+                self._measured.add(batch.number)
+            else:
+                self._measure_in_dry_run(batch)
+        return None if self._measures or self._padding_unmeasured else DONE
 
-    def forward(self, batch: Batch) -> None:
-        if id(batch) in self._waiting:
-            tap = read.TargetTap(self.guard.rehearsal.model, self._model, batch.columns["input_ids"].shape)
-            self._tap = tap, *self._waiting.pop(id(batch))
+    def sample(self, batch: Batch) -> None:
+        if batch.number not in self._measured:
+            self._judge(batch, None)
 
-    def after_backward(self) -> None:
-        if self._tap is not None:
-            (tap, batch, number), self._tap = self._tap, None
-            tap.remove()
-            self._learn(batch, targets := tap.targets())
-            self._teach(batch, targets, number)
+    def forward(self, batch: Batch) -> Any:
+        if self._terms is not None:  # The last pass had no backward pass that could be seen.
+            self.after_backward()
+        if batch.number in self._waiting:
+            self._terms = LossTerms(self.run.dry_run.model, self._model), self._waiting.pop(batch.number)
+        return self._retirement()
 
-    def data_end(self) -> None:
-        if self._judged == self._seen:
-            self.guard.feed(AllDataSeen())
+    def loss(self, loss: Any, batch: Batch) -> Any:
+        if self._terms is not None:
+            self._terms[0].follow(loss)
+        return self._retirement()
+
+    def after_backward(self) -> Any:
+        if self._terms is not None:
+            (terms, batch), self._terms = self._terms, None
+            self._judge(batch, self._learn_from_terms(batch, terms.read()))
+        return self._retirement()
+
+    def data_end(self, batches: int) -> None:
+        if self._judged == batches:
+            self.emit(AllDataSeen())
+
+    def pause(self) -> None:
+        if self._terms is not None:
+            self._terms[0].remove()
 
     def close(self) -> None:
         unjudged = list(self._waiting.values())
-        self._waiting.clear()
-        if self._tap is not None:
-            self._tap[0].remove()
-            unjudged.insert(0, self._tap[1:])
-            self._tap = None
-        for batch, number in unjudged:  # A run that stops in its first pass still shows its rows.
-            self._curator.take(self._lesson(batch, None), number, [])
+        if self._terms is not None:
+            self.pause()
+            unjudged.insert(0, self._terms[1])
+        for batch in unjudged:  # A run that stops in its first pass still shows its rows.
+            self._samples.take(self._supervision(batch, None), [])
 
-    def _learn(self, batch: Batch, targets: np.ndarray | None) -> None:
+    def _retirement(self) -> Any:
+        return None if self._measures or self._padding_unmeasured or self._waiting or self._terms else DONE
+
+    def _learn_from_terms(self, batch: Batch, terms: list[Targets]) -> np.ndarray | None:
+        """Returns the targets at the batch's positions, if the model got the batch's own ids."""
+        aligned = [(read.align(term.ids, term.targets, batch.rows), term) for term in terms]
+        if not aligned:
+            return self._learn(batch, None)
+        alignment, term = max(aligned, key=lambda pair: (pair[0].matches[1] > _MATCHED, pair[0].targets))
+        # Several heads, or a head beside the model's own, may each look their own way ahead.
+        judged = not term.extra_head and sum(other.ids is term.ids for other in terms) == 1
+        ids, width = batch.array("input_ids"), term.ids.shape[1]
+        if np.array_equal(ids[:, :width], term.ids):
+            targets = np.pad(term.targets, ((0, 0), (0, ids.shape[1] - width)), constant_values=IGNORE)
+            return self._learn(batch, targets, judged=judged)
+        if judged:
+            self.emit(alignment)
+        self._follows_labels &= not self._own_loss
+        return None
+
+    def _learn(self, batch: Batch, targets: np.ndarray | None, *, judged: bool = True) -> np.ndarray | None:
         if targets is None:
-            self._measures = 0
+            self._measures, self._padding_unmeasured = 0, False
+            self._follows_labels &= not self._own_loss
             if self._model.causal:
-                self.guard.skip("the targets of the loss could not be measured at the logits", Alignment)
-            return
-        alignment = read.align(batch, targets)
-        self.guard.feed(alignment)
-        if alignment.loss_shift is not None:
-            self._follows_labels = True
-            if alignment.targets >= _FEW_TARGETS:
-                self._measures = 0
-                self._settle(alignment)
-        elif self.guard.judge.setup.custom_loss or not self._model.stock:
-            self._follows_labels = False
+                self.skip(
+                    "the loss has no term with hard targets that can be followed to the model's inputs", Alignment
+                )
+            return None
+        alignment = read.align(batch.array("input_ids"), targets, batch.rows, read.loss_shift(batch, targets))
+        if judged:
+            self.emit(alignment)
+        if alignment.loss_shift is None:
+            self._follows_labels &= not self._own_loss
+            self._padding_unmeasured &= bool(self._measures)
+            return targets
+        self._follows_labels = True
+        self._padding_unmeasured &= not self._trained_padding(batch).any()
+        if alignment.targets >= _FEW_TARGETS:
+            self._measures = 0
+            self._adopt_shift(alignment)
+        return targets
 
-    def _settle(self, alignment: Alignment) -> None:
+    def _adopt_shift(self, alignment: Alignment) -> None:
         same, following, after_next = alignment.matches
         self._loss_shift = alignment.loss_shift
         if max(following, after_next) > _MATCHED:
@@ -111,52 +156,62 @@ class SupervisionMonitor(Monitor):
         if self._model.causal and following < max(same, after_next):
             self._loss_shift = 0 if after_next > same else 1
 
-    def _teach(self, batch: Batch, targets: np.ndarray | None, number: int) -> None:
+    def _judge(self, batch: Batch, targets: np.ndarray | None) -> None:
         self._judged += 1
-        findings = self.guard.ledger.report.findings
-        supervision, known = self._lesson(batch, targets), len(findings)
-        self.guard.feed(supervision)
-        self._curator.take(supervision, number, findings[known:])
+        findings = self.reporter.report.findings
+        supervision, known = self._supervision(batch, targets), len(findings)
+        self.emit(supervision)
+        self._samples.take(supervision, findings[known:])
 
-    def _lesson(self, batch: Batch, targets: np.ndarray | None) -> Supervision:
+    def _supervision(self, batch: Batch, targets: np.ndarray | None) -> Supervision:
         if self._follows_labels:
             return read.from_labels(batch, self._model, self._loss_shift)
-        if targets is not None and self._model.causal and read.align(batch, targets).matches[1] > _MATCHED:
+        if (
+            targets is not None
+            and self._model.causal
+            and read.align(batch.array("input_ids"), targets).matches[1] > _MATCHED
+        ):
             return read.from_targets(batch, targets)
         return read.read_inputs(batch)
 
-    def _measure_on_the_side(self, batch: Batch) -> tuple[Batch, np.ndarray | None] | None:
-        rehearsal = self.guard.rehearsal
-        small = _cropped(batch)
-        targets = None
-        may_gather = rehearsal.distributed and self.guard.judge.setup.custom_loss
-        if rehearsal.sees_loss and not may_gather and not is_sharded(rehearsal.model):
-            for fake in (True, False) if has_weights(rehearsal.model) else (True,):
-                if (targets := self._side_targets(rehearsal.model, small, fake=fake)) is not None:
-                    break
-        return small, targets
+    def _trained_padding(self, batch: Batch) -> np.ndarray:
+        tokenizer = self.setup.tokenizer
+        return read.labels_on_padding(batch, self._model.pad_id if tokenizer is None else tokenizer.pad_id)
 
-    def _side_targets(self, model: nn.Module, batch: Batch, *, fake: bool) -> np.ndarray | None:
-        rehearsal = self.guard.rehearsal
-        try:
-            with side_pass(model, *rehearsal.owners, fake=fake):
-                tap = read.TargetTap(model, self._model, batch.columns["input_ids"].shape, stand_in=True)
-                loss = rehearsal.loss(model, copy_to(batch.values, device_of(model)))
-                if not tap.logits or not has_values(loss):
-                    return None
-                torch.autograd.grad(loss.sum(), tap.logits, allow_unused=True)
-        except Exception:
-            return None  # The run's own pass reports whatever is wrong with the batch.
-        return tap.targets()
+    def _measure_in_dry_run(self, batch: Batch) -> None:
+        small, terms = _cropped(batch, self._trained_padding(batch)), []
+        if self.trainer is not None:
+            try:
+                dry_run = self.run.dry_run
+                terms = dry_run.run(partial(self._measure, copy_to(small.values)), *dry_run.cheapest(small))
+            except Unavailable:
+                terms = []  # The run's own pass reports whatever is wrong with the batch.
+        self._learn_from_terms(small, terms)
+
+    def _measure(self, inputs: Any, subject: Subject) -> list[Targets]:
+        for parameter in subject.model.parameters():
+            parameter.requires_grad = False
+        terms = LossTerms(subject.model, self._model, stand_in=True)
+        with torch.enable_grad():
+            loss = subject.loss(inputs)
+            if not (terms.stand_ins and isinstance(loss, torch.Tensor) and has_values(loss) and loss.requires_grad):
+                raise Unavailable("the loss is not computed from the logits alone")
+            terms.follow(loss)
+            with user_code():
+                torch.autograd.grad(loss.sum(), terms.stand_ins, allow_unused=True)
+        return terms.read()
 
 
-def _cropped(batch: Batch) -> Batch:
-    """A few rows around their first target, for a batch that is text and nothing else."""
+def _cropped(batch: Batch, padding: np.ndarray) -> Batch:
+    """A few rows around the first labels on padding, or else the first labels, for a batch of text and nothing else."""
     shape = batch.columns["input_ids"].shape
     if any(column.shape != shape for column in batch.columns.values()):
         return batch
-    start = 0
-    if "labels" in batch.columns and (trained := batch.array("labels")[:_SIDE_ROWS] != IGNORE).any():
-        start = max(int(trained.any(axis=0).argmax()) - 2, 0)
-    values = {key: value[:_SIDE_ROWS, start : start + _SIDE_TOKENS] for key, value in batch.values.items()}
-    return batch_facts({key: value.contiguous() for key, value in values.items()}, rows=batch.rows[:_SIDE_ROWS])
+    row, start = 0, 0
+    if padding.any():
+        row, start = np.argwhere(padding)[0] - (0, _DRY_TOKENS // 2)
+    elif "labels" in batch.columns and (trained := batch.array("labels")[:_DRY_ROWS] != IGNORE).any():
+        start = trained.any(axis=0).argmax() - 2
+    row, start = max(min(int(row), shape[0] - _DRY_ROWS), 0), max(int(start), 0)
+    values = {key: value[row : row + _DRY_ROWS, start : start + _DRY_TOKENS] for key, value in batch.values.items()}
+    return batch_facts({key: value.contiguous() for key, value in values.items()}, batch.rows[row : row + _DRY_ROWS])

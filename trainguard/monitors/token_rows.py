@@ -1,4 +1,4 @@
-"""Lays the rows of a supervision out token by token."""
+"""Lays the rows of a batch out token by token."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _SPAN_END, _ROW_TOKENS = 160, 2048
 
 
 def places(supervision: Supervision) -> range:
-    """The data rows that a supervision has. A flattened batch is one."""
+    """The data rows that a batch has. A flattened batch is one."""
     batch = supervision.batch
     size = next((column.shape[0] for key, column in batch.columns.items() if _is_text(batch, key)), 0)
     return range(size // 2 if size == 2 * len(batch.rows) else size)

@@ -1,17 +1,21 @@
 """Observes whether gradients can reach the parameters, and whether the optimizer holds them."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from trainguard.compat import models
+from trainguard.compat.ownership import user_method
 from trainguard.compat.torch_ import gradient_flow
-from trainguard.compat.torch_.tensors import has_values, quiet_fakes
+from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import AllFrozen, LossCutOff, OptimizerGap
 from trainguard.inspection import trainable as read
-from trainguard.monitors.base import Monitor
-from trainguard.probes.sandbox import copy_to, device_of, make_weights_fake, sandbox
+from trainguard.inspection.batch import copy_to
+from trainguard.isolation.dry_run import Unavailable
+from trainguard.monitors.base import DONE, Monitor
+from trainguard.probes.model_dry_run import Subject
 
 # Loss code often returns a constant of zero, or next to it, for a batch that has no targets.
 _STAND_IN = 1e-6
@@ -19,15 +23,16 @@ _STAND_IN = 1e-6
 _FOLLOWED_PASSES = 16
 
 
-class Trainable(Monitor):
+class TrainableMonitor(Monitor):
     facts = (AllFrozen, LossCutOff, OptimizerGap)
 
-    def setup(self) -> None:
+    def prepare(self) -> None:
         self._model = models.unwrapped(self.run.model)
         self._parameters = list(self._model.parameters())
         self._flags: list[bool] | None = None
+        self._frozen: AllFrozen | None = None
         self._due = True
-        self._passes = _FOLLOWED_PASSES if self.guard.judge.wants(LossCutOff) else 0
+        self._passes = _FOLLOWED_PASSES if self.wants(LossCutOff) else 0
         self._suspect: torch.Tensor | None = None
 
     def preflight(self) -> None:
@@ -36,10 +41,10 @@ class Trainable(Monitor):
     def epoch(self) -> None:
         self._due = True
 
-    def batch(self, inputs: Any, batch: Batch) -> None:
-        if self._passes and not self.guard.live:
-            self._passes = 0
-            self._follow_on_the_side(inputs)
+    def batch(self, inputs: Any, batch: Batch) -> Any:
+        if self._passes and not self.live and self._frozen is None:
+            self._follow_in_dry_run(inputs)
+        return DONE
 
     def forward(self, batch: Batch) -> None:
         # Not at the start: callbacks freeze and unfreeze layers as training, an epoch or a step begins.
@@ -47,23 +52,25 @@ class Trainable(Monitor):
             self._due = False
             self._inspect()
 
-    def loss(self, loss: Any) -> None:
+    def loss(self, loss: Any, batch: Batch) -> Any:
         if self._passes and isinstance(loss, torch.Tensor):
             self._passes -= 1
             if self._may_train(loss):
                 self._passes = 0
-            elif loss.requires_grad:
+            elif not loss.requires_grad:
+                self._cut_off(has_graph=False)
+            elif self._frozen is None:
                 self._suspect = loss
-            else:
-                self._cut_off(loss)
+        return None if self._passes else DONE
 
-    def after_backward(self) -> None:
+    def after_backward(self) -> Any:
         if (loss := self._suspect) is not None:
             self._suspect = None
             if any(parameter.grad is not None for parameter in self._parameters):
                 self._passes = 0
             elif not _stands_in(loss):
-                self._cut_off(loss)
+                self._cut_off(has_graph=True)
+        return None if self._passes else DONE
 
     def _optimizers(self) -> list[Any]:
         run = self.run
@@ -75,46 +82,55 @@ class Trainable(Monitor):
         if flags == self._flags:
             return
         self._flags, optimizers = flags, self._optimizers()
-        if frozen := read.all_frozen(self._model, optimizers):
-            self._passes = 0
-            self.guard.feed(frozen)
+        self._frozen = read.all_frozen(self._model, optimizers)
+        if self._frozen is not None:
+            self.emit(self._frozen)
         elif self.run.optimizer is None:
-            self.guard.skip("the optimizer is built when training starts", OptimizerGap)
+            self.skip("the optimizer is built when training starts", OptimizerGap)
         elif not optimizers or getattr(self.run.accelerator.state, "deepspeed_plugin", None) is not None:
-            self.guard.skip("the optimizer does not show which parameters it updates", OptimizerGap)
+            self.skip("the optimizer does not show which parameters it updates", OptimizerGap)
         elif isinstance(gap := read.optimizer_gap(self._model, optimizers), str):
-            self.guard.skip(gap, OptimizerGap)
+            self.skip(gap, OptimizerGap)
         elif gap is not None:
-            self.guard.feed(gap)
+            self.emit(gap)
 
     def _may_train(self, loss: torch.Tensor) -> bool:
         return gradient_flow.may_reach_weights(loss, read.held_tensors(self._optimizers()))
 
-    def _cut_off(self, loss: torch.Tensor) -> None:
+    def _cut_off(self, *, has_graph: bool) -> None:
         self._passes = 0
+        if self._frozen is not None:
+            self.emit(replace(self._frozen, backward_fails=True))
+            return
         trainable = sum(parameter.requires_grad for parameter in self._parameters)
-        self.guard.feed(LossCutOff(trainable, loss.requires_grad, read.uses_checkpointing(self._model)))
+        self.emit(LossCutOff(trainable, has_graph, read.uses_checkpointing(self._model)))
 
-    def _follow_on_the_side(self, inputs: Any) -> None:
+    def _follow_in_dry_run(self, inputs: Any) -> None:
         """Build the graph of the user's own loss or model on fake weights."""
-        setup, rehearsal, trainer = self.guard.judge.setup, self.guard.rehearsal, self.run.trainer
-        if setup.model.stock and not setup.custom_loss:
+
+        def experiment(subject: Subject) -> tuple[bool, bool]:
+            with torch.enable_grad():
+                loss = subject.loss(copies)
+            if not isinstance(loss, torch.Tensor):
+                raise Unavailable("the loss is no tensor")
+            filled = any(parameter.grad is not None for parameter in subject.model.parameters())
+            return not (
+                filled or self._may_train(loss) or (loss.requires_grad and _stands_in(loss))
+            ), loss.requires_grad
+
+        if self.setup.model.stock and not self.setup.custom_loss:
             return
-        own_step = trainer is None or not trainer.training_step.__module__.startswith(("transformers.", "trl."))
-        if own_step or rehearsal.distributed or models.is_sharded(self._model):
-            self.guard.skip("only the run itself shows which gradients its training step makes", LossCutOff)
+        if user_method(self.trainer, "training_step"):
+            self.skip("only the run itself shows which gradients its training step makes", LossCutOff)
             return
+        copies = copy_to(inputs)
         try:
-            with sandbox(self._model, *rehearsal.owners), torch.enable_grad(), quiet_fakes():
-                make_weights_fake(self._model)
-                loss = rehearsal.loss(self._model.train(), copy_to(inputs, device_of(self._model)))
-                filled = any(parameter.grad is not None for parameter in self._model.parameters())
-                cut = not (filled or self._may_train(loss) or (loss.requires_grad and _stands_in(loss)))
-        except Exception:
-            self.guard.skip("the loss cannot be followed back to the parameters without weights", LossCutOff)
+            cut, has_graph = self.run.dry_run.run(experiment, "fake")
+        except Unavailable:
+            self.skip("the loss cannot be followed back to the parameters without weights", LossCutOff)
             return
         if cut:
-            self._cut_off(loss)
+            self._cut_off(has_graph=has_graph)
 
 
 def _stands_in(loss: torch.Tensor) -> bool:

@@ -11,14 +11,14 @@ class UserRuleMonitor(Monitor):
 
     def preflight(self) -> None:
         self.start()
-        self.guard.skip("it needs a running optimizer", AtStep)
+        self.skip("it needs a running optimizer", AtStep)
 
     def start(self) -> None:
-        self.guard.feed(AtStart())
+        self.emit(AtStart())
 
     def forward(self, batch: Batch) -> None:
         self._latest = batch
 
     def before_update(self) -> None:
         batch, self._latest = self._latest, None
-        self.guard.feed(AtStep(batch and batch.values, self.guard.step, "train", batch.rows if batch else ()))
+        self.emit(AtStep(batch and batch.values, self.reporter.step, "train", batch.rows if batch else ()))

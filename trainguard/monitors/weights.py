@@ -1,18 +1,18 @@
 """Watches, over the opening steps, whether gradients reach the weights and whether the weights then move."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from trainguard.compat import models
-from trainguard.compat.optimizers import innermost, rounds_to_nearest
+from trainguard.compat.optimizers import innermost, is_plain_optimizer
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.update import GradientReach, Idle, Movements, RoundedMovements
 from trainguard.inspection.gradients import Named, WeightSamples, top_rate
-
-if TYPE_CHECKING:
-    from trainguard.runtime.guard import Guard
+from trainguard.monitors.base import Run
+from trainguard.tracing.hooks import Hook
 
 # A layer that is dropped half of the time is missed for this many steps once in 65,000 runs.
 REACH_STEPS = 16
@@ -25,9 +25,9 @@ FULL_RATE = 0.5
 
 
 class WeightWatch:
-    def __init__(self, guard: "Guard", optimizer: Any, parameters: Named) -> None:
-        self._guard, self._optimizer = guard, optimizer
-        groups = innermost(optimizer).param_groups
+    def __init__(self, run: Run, reporter: Reporter, parameters: Named) -> None:
+        self._run, self._reporter, self._optimizer = run, reporter, run.optimizer
+        groups = innermost(run.optimizer).param_groups
         held = {id(p) for group in groups if group.get("initial_lr", group.get("lr")) != 0 for p in group["params"]}
         self._parameters = self._idle = [(name, p) for name, p in parameters if id(p) in held]
         self._samples = WeightSamples(self._parameters)
@@ -36,7 +36,7 @@ class WeightWatch:
         self._steps = self._updates = 0
         self._all_zero, self._warm = True, False
         self._rate = 0.0
-        self._sampled = not (guard.judge.wants(Movements) or guard.judge.wants(RoundedMovements))
+        self._sampled = not reporter.wants(Movements, RoundedMovements)
         self.unread: torch.Tensor | None = None
         """The outcome of the last sampled update, which waits for the next step's read."""
 
@@ -45,9 +45,9 @@ class WeightWatch:
         return self._sampled and self._steps >= REACH_STEPS
 
     def forward(self) -> None:
-        if self._idle and self._steps in _HOOKED_AFTER and self._guard.traceable:
-            owners = {self._owner(name) for name, _ in self._idle}
-            self._handles += [owner.register_forward_pre_hook(self._saw) for owner in owners]
+        if self._idle and self._steps in _HOOKED_AFTER and self._run.traceable:
+            owners = {self._owner(name) for name, _ in self._idle} & models.hookable(self._run.dry_run.model)
+            self._handles += [owner.register_forward_pre_hook(Hook(self._saw)) for owner in owners]
 
     def unhook(self) -> None:
         while self._handles:
@@ -79,15 +79,15 @@ class WeightWatch:
 
     def end(self) -> None:
         if self._steps < REACH_STEPS:
-            self._guard.skip(f"the run had fewer than {REACH_STEPS} updates", GradientReach)
+            self._reporter.skip(f"the run had fewer than {REACH_STEPS} updates", GradientReach)
         if not self._sampled and any(p.element_size() == 2 for _, p in self._parameters):
-            self._guard.skip("the run had too few updates at its full learning rate", RoundedMovements)
+            self._reporter.skip("the run had too few updates at its full learning rate", RoundedMovements)
 
     def _saw(self, module: nn.Module, args: Any) -> None:
         self._ran.add(module)
 
     def _owner(self, name: str) -> nn.Module:
-        return self._guard.rehearsal.model.get_submodule(name.rpartition(".")[0])
+        return self._run.dry_run.model.get_submodule(name.rpartition(".")[0])
 
     def _at_full_rate(self) -> bool:
         rate, peak = top_rate(self._optimizer), top_rate(self._optimizer, "initial_lr")
@@ -98,29 +98,23 @@ class WeightWatch:
         return self._warm and rate > 0 and rate >= FULL_RATE * max(self._rate, peak or 0)
 
     def _report_reach(self) -> None:
-        if not self._parameters or self._explained():
+        if not self._parameters:
             return
         idle = tuple(Idle(name, p.numel(), self._owner(name) in self._ran) for name, p in self._idle)
         elements = sum(p.numel() for _, p in self._parameters)
-        self._guard.feed(GradientReach(self._steps, elements, idle, self._all_zero))
+        self._reporter.emit(GradientReach(self._steps, elements, idle, self._all_zero))
 
     def _report_movements(self) -> None:
         self._sampled = True
-        if self._explained():
-            return
         movements = self._samples.movements()
         wide = tuple(movement for movement in movements if not movement.dtype.endswith("float16"))
-        self._guard.feed(Movements(wide, self._rate))
+        self._reporter.emit(Movements(wide, self._rate))
         if len(wide) == len(movements):
             return
-        if rounds_to_nearest(self._optimizer):
-            self._guard.feed(RoundedMovements(movements, self._rate))
+        if is_plain_optimizer(self._optimizer):
+            self._reporter.emit(RoundedMovements(movements, self._rate))
         else:
-            self._guard.skip("this optimizer may make up for the rounding of 16-bit weights", RoundedMovements)
-
-    def _explained(self) -> bool:
-        causes = ("nothing-trainable", "nothing-supervised", "learning-rate-zero", "nonfinite-update")
-        return any(finding.rule in causes for finding in self._guard.ledger.report.findings)
+            self._reporter.skip("this optimizer may make up for the rounding of 16-bit weights", RoundedMovements)
 
 
 def can_watch(model: nn.Module) -> bool:

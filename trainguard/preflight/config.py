@@ -4,15 +4,15 @@ import tempfile
 from pathlib import Path
 
 from trainguard.compat import config_keys
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import ConfigValues
 from trainguard.findings import Finding, Report, record, skip, summarise
-from trainguard.preflight.config_files.detect import recognise
 from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_size
 from trainguard.preflight.config_files.read import Config, read_config
 from trainguard.preflight.dialects import DIALECTS, Dialect
+from trainguard.preflight.dialects.detect import recognise
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import import_collator
 
 # Without one of these, the job that could be built is not the user's.
@@ -23,7 +23,7 @@ _STREAMS = ("streaming", "dataset_streaming")
 
 def check_config(
     path: Path,
-    intake: Intake,
+    reporter: Reporter,
     *,
     overrides: list[str] | None = None,
     dialect_name: str | None = None,
@@ -32,25 +32,25 @@ def check_config(
     max_rows: int | None = None,
     load_weights: bool = False,
 ) -> None:
-    """Fills `intake.report`. Raises `BadInput` where no Trainer can be built; what was found until then stays."""
+    """Fills `reporter.report`. Raises `BadInput` where no Trainer can be built; what was found until then stays."""
     if dialect_name not in (None, *DIALECTS):
         raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect_name!r}")
-    report, config = intake.report, read_config(path, overrides or [])
+    report, config = reporter.report, read_config(path, overrides or [])
     collator = import_collator(collator_name) if collator_name else None
     dialect = DIALECTS[dialect_name] if dialect_name else recognise(config)
     summarise(report, "dialect", dialect_name or f"{dialect.name} (recognised; --dialect chooses another)")
-    training = _check_training_keys(config, dialect, intake)
-    recipe = read_recipe(config, training, launch, intake, launches=dialect.is_trl)
-    intake.feed(recipe)
+    training = _check_training_keys(config, dialect, reporter)
+    recipe = read_recipe(config, training, launch, reporter, launches=dialect.is_trl)
+    reporter.emit(recipe)
     summarise(report, "steps", step_size(recipe))
 
     with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
         valid = _valid_part(config, training, report)
-        job = dialect.build(valid, scratch=Path(scratch), collator=collator, intake=intake, weights=load_weights)
+        job = dialect.build(valid, scratch=Path(scratch), collator=collator, reporter=reporter, weights=load_weights)
         from trainguard.preflight.trainer import check_into  # Imports torch, which bad input need not wait for.
 
         summarise(report, "steps", step_size(recipe, job.trainer.train_dataset))
-        check_into(report, job.trainer, max_rows=max_rows, **intake.settings)
+        check_into(reporter, job.trainer, max_rows)
     for reason in job.unread:
         skip(report, "config", reason)
     if job.disabled:
@@ -68,18 +68,18 @@ def report_for(problem: BadInput, report: Report | None = None) -> Report:
         )
         record(report, finding)
     elif isinstance(problem, Reported) and report.verdict == "fail":
-        skip(report, problem.subject, "the rest of the job cannot be built until the errors are fixed", gap=True)
+        skip(report, problem.subject, "the rest of the job cannot be built until the errors are fixed", incomplete=True)
     else:
-        skip(report, problem.subject, str(problem), gap=True)
+        skip(report, problem.subject, str(problem), incomplete=True)
     return report
 
 
-def _check_training_keys(config: Config, dialect: Dialect, intake: Intake) -> ConfigValues:
+def _check_training_keys(config: Config, dialect: Dialect, reporter: Reporter) -> ConfigValues:
     schemas = dialect.schemas(config)
     if not dialect.is_trl:
-        return check_keys(config, schemas, intake, reader=f"the {dialect.name} dialect")
+        return check_keys(config, schemas, reporter, reader=f"the {dialect.name} dialect")
     reader = f"`{dialect.name.replace('-', ' ')}`"
-    given = check_keys(config, schemas, intake, reader=reader, passed_on=config_keys.launcher_keys())
+    given = check_keys(config, schemas, reporter, reader=reader, passed_on=config_keys.launcher_keys())
     return ConfigValues({**given.values, **config_keys.trl_defaults(given.values)}, given.places)
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.errors import BadInput
-from trainguard.preflight.intake import Intake
 from trainguard.runtime.run_script import missing
 
 
@@ -12,13 +12,13 @@ def check_script(
     arguments: Sequence[str],
     *,
     module: bool,
-    intake: Intake,
+    reporter: Reporter,
     max_rows: int | None = None,
     load_weights: bool = False,
 ) -> None:
-    """Fills `intake.report`. Raises `BadInput` where the script does not get as far as training."""
+    """Fills `reporter.report`. Raises `BadInput` where the script does not get as far as training."""
     if reason := missing(str(target), module=module):
         raise BadInput("script", reason)
     from trainguard.preflight.script_run import ScriptRun  # Imports torch, which a wrong name need not wait for.
 
-    ScriptRun(str(target), intake, max_rows=max_rows, load_weights=load_weights).run(arguments, module=module)
+    ScriptRun(str(target), reporter, max_rows=max_rows, load_weights=load_weights).run(arguments, module=module)

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,15 +11,15 @@ from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.devices import patch_device_moves
 from trainguard.compat.script_mode.models import patch_from_pretrained
 from trainguard.compat.script_mode.trainers import IdleTrainers
+from trainguard.engine.reporter import Reporter
 from trainguard.findings import skip
 from trainguard.inspection.source import place, raised_at
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import check_into
 from trainguard.runtime.callback import TrainGuardCallback
 from trainguard.runtime.run_script import launch
-from trainguard.settings import resolve
+from trainguard.settings import Settings
 from trainguard.tracing.kernel_errors import load_failure
 
 _PACKED_LEAK = "packed-sample-leak"
@@ -29,8 +30,8 @@ class _Checked(BaseException):
 
 
 class ScriptRun:
-    def __init__(self, target: str, intake: Intake, *, max_rows: int | None, load_weights: bool) -> None:
-        self._target, self._intake, self._max_rows, self._load_weights = target, intake, max_rows, load_weights
+    def __init__(self, target: str, reporter: Reporter, *, max_rows: int | None, load_weights: bool) -> None:
+        self._target, self._reporter, self._max_rows, self._load_weights = target, reporter, max_rows, load_weights
         self._patcher = Patcher()
         self._switched_off: list[str] = []
         self._reached_training = False
@@ -45,7 +46,7 @@ class ScriptRun:
             patch_from_pretrained(self._patcher, self._switched_off, weights=self._load_weights)
             patch_device_moves(self._patcher)
             try:
-                with watching_preparation(self._intake):
+                with watching_preparation(self._reporter):
                     launch(self._target, arguments, module=module)
             except BadInput:
                 raise
@@ -58,7 +59,7 @@ class ScriptRun:
             what = "built a Trainer, but never called its train()" if trainers.built else "built no Trainer"
             raise BadInput("script", f"the script never trains: it ran to its end and {what}", self._target)
         if names := ", ".join(dict.fromkeys(self._switched_off)):
-            skip(self._intake.report, "script", f"switched off for the check, as they need hardware: {names}")
+            skip(self._reporter.report, "script", f"switched off for the check, as they need hardware: {names}")
 
     def _check(self, trainer: Any) -> NoReturn:
         if not self._reached_training:
@@ -67,26 +68,27 @@ class ScriptRun:
                 settings = self._settings(trainer)
                 if "attn_implementation" in self._switched_off:
                     # The job's own kernel keeps packed documents apart, and the stand-in for it proves nothing.
-                    settings["ignore"] = {*resolve(**settings).ignore, _PACKED_LEAK}
+                    settings = replace(settings, ignore=settings.ignore | {_PACKED_LEAK})
                     reason = "the script's attention kernel does not run in a check; the live guard judges it"
-                    skip(self._intake.report, _PACKED_LEAK, reason)
+                    skip(self._reporter.report, _PACKED_LEAK, reason)
                 with self._patcher.lifted():
-                    check_into(self._intake.report, trainer, max_rows=self._max_rows, **settings)
+                    check_into(Reporter(settings, self._reporter.report), trainer, self._max_rows)
             except BaseException as error:
                 self._failure = error
         raise _Checked
 
-    def _settings(self, trainer: Any) -> dict[str, Any]:
+    def _settings(self, trainer: Any) -> Settings:
         """The settings of the script's own guard, with the command line's added."""
-        given = {name: value for name, value in self._intake.settings.items() if value is not None}
+        given = self._reporter.settings
         guards = [each for each in trainer.callback_handler.callbacks if isinstance(each, TrainGuardCallback)]
         if not guards:
             return given
         own = guards[-1]._settings
-        ignore = own.ignore | (resolve(**given).ignore if "ignore" in given else frozenset())
-        findings = self._intake.report.findings
-        findings[:] = [finding for finding in findings if finding.rule not in ignore]
-        return given | {"rules": own.rules, "ignore": ignore, "severity": {**own.severity, **given.get("severity", {})}}
+        findings = self._reporter.report.findings
+        findings[:] = [finding for finding in findings if finding.rule not in own.ignore]
+        return replace(
+            given, rules=own.rules, ignore=own.ignore | given.ignore, severity={**own.severity, **given.severity}
+        )
 
     def _explained(self, error: BaseException) -> BadInput:
         where = raised_at(error, prefer_own=True) or self._target
@@ -99,8 +101,8 @@ class ScriptRun:
             return BadInput("script", f"the script never trains: it exited with {how}", where)
         message = f"the script stopped before training: {cause(error)}"
         if fact := load_failure(error):
-            self._intake.feed(fact)
-            if self._intake.has_found("stale-extension"):
+            self._reporter.emit(fact)
+            if self._reporter.has_error("stale-extension"):
                 return Reported("script", message, where)
         if not self._load_weights and " meta" in str(error).lower():
             message += " (the model has no weights here; if the script needs them, pass --load-weights)"

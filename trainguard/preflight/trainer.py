@@ -1,42 +1,87 @@
 """Preflight of a built Trainer."""
 
+from dataclasses import replace
 from typing import Any
 
 from trainguard.distributed.group import Ranks
+from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.engine.rule_set import RuleSet
+from trainguard.facts.moments import Moment
 from trainguard.findings import Report, set_ended
 from trainguard.inspection.randomness import randomness_kept
-from trainguard.monitors import Run
+from trainguard.inspection.setup import TrainingObjects, read_setup
+from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
 from trainguard.preflight.scan.splits import scan
-from trainguard.probes.sandbox import attributes_kept
 from trainguard.runtime.guard import Guard
-from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
-from trainguard.settings import resolve
+from trainguard.settings import Settings, resolve
 
 
 def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Report:
     """Check a Trainer's data, model and arguments without training.
 
-    Takes the callback's settings. Raises for no finding, and leaves the trainer and the random state as they were.
-    `max_rows` limits how many rows of each split are read.
+    Takes the callback's settings, and raises for no finding. The data and the model are run in a forked process, so
+    the trainer stays as it was. `max_rows` limits how many rows of each split are read.
     """
-    return check_into(Report(), trainer, max_rows=max_rows, **settings)
-
-
-def check_into(report: Report, trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Report:
-    """`check`, adding to what is already known about the job."""
     resolved = resolve(**settings)
-    ledger = Reporter(report, Ranks(alone=True), raises=False, speaks=False)
-    touched = (trainer, trainer.accelerator, trainer.data_collator, trainer.train_dataset)
-    with randomness_kept(), attributes_kept(touched):
-        guard = Guard(RuleSet(resolved, read_setup(trainer)), ledger, rehearsal_for(trainer), live=False)
-        guard.feed(guard.judge.setup)
-        try:
-            guard.observers.attach(Run(trainer.accelerator, trainer.model, trainer.optimizer, trainer))
-            guard.observers.send("preflight")
-            scan(trainer, guard, max_rows)
-        finally:
-            guard.remove()
-    set_ended(report)
+    if not can_fork():
+        with randomness_kept():
+            return check_into(Reporter(resolved), trainer, max_rows)
+    # The user's own rules are meant to run, so they run here, where what they do lasts.
+    own = Reporter(resolved)
+    own.setup = read_setup(trainer)
+    guard = _guard(Report(), trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))  # type: ignore[arg-type]
+    guard.run.dry_run.copy_to_host()
+
+    def receive(message: tuple[str, Moment]) -> None:
+        rule, moment = message
+        own.split = moment.split
+        own.add(own.rules.judge(moment, own.setup, only=rule))
+
+    try:
+        report = DryRun(confined=False, on_message=receive).run(lambda: _scan(guard, trainer, max_rows))
+    except Unavailable as reason:
+        own.emit(InternalError("all", f"the check could not run in a process of its own ({reason})"))
+        return own.report
+    merged = Reporter(resolved, report)
+    merged.receive(own.report.findings)
+    merged.add(InternalError(entry.rule, entry.reason) for entry in own.report.skipped)
     return report
+
+
+def check_into(known: Reporter, trainer: Any, max_rows: int | None = None) -> Report:
+    """`check` in this process, for a trainer that will not train. It adds to what is already known about the job."""
+    return _scan(_guard(known.report, trainer, known.settings), trainer, max_rows)
+
+
+def _guard(report: Report, trainer: Any, settings: Settings) -> Guard:
+    reporter = Reporter(settings, report)
+    reporter.setup = read_setup(trainer)
+    return Guard(
+        reporter, Ranks(alone=True), TrainingObjects(trainer.accelerator, trainer.model, trainer.optimizer, trainer)
+    )
+
+
+def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
+    reporter = guard.reporter
+    reporter.emit(reporter.setup)
+    try:
+        guard.monitors.attach(guard.run)
+        guard.monitors.send("preflight")
+        scan(trainer, guard, max_rows)
+    finally:
+        guard.monitors.close()
+    set_ended(reporter.report)
+    return reporter.report
+
+
+class _Forwarded:
+    """Takes the place of a user's rule in the forked process, and sends its turns to the parent."""
+
+    state = None
+
+    def __init__(self, rule: Any) -> None:
+        self.id, self.checks = rule.id, dict.fromkeys(rule.checks, self._forward)
+
+    def _forward(self, moment: Moment, setup: Any) -> tuple[()]:
+        send_to_parent((self.id, moment))
+        return ()

@@ -1,23 +1,26 @@
 """Runs a batch of prime sizes through the model, and watches every reshape for an axis that moves."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainguard.compat.models import is_sharded, without_adapters
-from trainguard.compat.torch_.tensors import has_values, leave_mode, quiet_fakes
+from trainguard.compat.models import device_of, has_weights, without_adapters
+from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import Batch, is_labels_key
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.layout import LatentView, Scramble, is_moved, named
 from trainguard.facts.setup import Setup
 from trainguard.findings import Skipped
+from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
-from trainguard.inspection.source import caller, describe, running_modules
-from trainguard.probes.sandbox import copy_to, device_of, has_weights, make_weights_fake, sandbox
-from trainguard.probes.tiny_model import tiny_model
+from trainguard.inspection.source import caller, running_modules
+from trainguard.isolation.dry_run import Unavailable, UserCodeError
+from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
+from trainguard.tracing.mode import Call, Trace
 from trainguard.tracing.views import RESHAPES, ViewTrace
 
 RULE = "reshape-mixes-axes"
@@ -35,13 +38,10 @@ class _AxisTrace(ViewTrace):
         self._merged: dict[int, set[tuple[int, ...]]] = {}
         self.scrambles: list[Scramble] = []
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        if getattr(func, "__name__", "") in RESHAPES and args and not self.scrambles:
-            self._follow(args[0], result)
-        return result
+    def after(self, call: Call) -> None:
+        super().after(call)
+        if call.name in RESHAPES and call.args and not self.scrambles:
+            self._follow(call.args[0], call.result)
 
     def _follow(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
         before, after = tuple(tensor.shape), tuple(result.shape)
@@ -53,7 +53,7 @@ class _AxisTrace(ViewTrace):
         axis = moved[-1] if moved else self._unmerged_in_another_order(before, after)
         if axis is not None and (module := next(running_modules(), None)) is not None and _varies(tensor):
             shapes = named(before, self._axes), named(after, self._axes)
-            self.scrambles.append(Scramble(axis, self._paths.get(module), caller(), *shapes))
+            self.scrambles.append(Scramble(axis, self.paths.get(module), caller(), *shapes))
 
     def _unmerged_in_another_order(self, before: tuple[int, ...], after: tuple[int, ...]) -> str | None:
         """Tokens flattened batch first and taken apart sequence first, or the other way round."""
@@ -65,76 +65,52 @@ class _AxisTrace(ViewTrace):
         return None
 
 
-def probe_axes(model: nn.Module, batch: Batch, setup: Setup) -> list[Any]:
+def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
+    """Raises `Unavailable` if the model does not run on the probe's batch."""
     main = next(
         (column.shape for key, column in batch.columns.items() if not is_labels_key(key) and column.shape), None
     )
-    sizes = _free_primes(model, batch, setup)
-    subject = tiny_model(model) if is_sharded(model) else model
-    if main is None or sizes is None or subject is None:
-        return [Skipped(RULE, "no probe could be fitted to this model and batch")]
+    if main is None or (sizes := _free_primes(dry_run.model, batch, setup)) is None:
+        raise Unavailable("no probe could be fitted to this model and batch")
     rows, length, target = sizes
     axes = {rows: "batch"}
     if (ids := batch.columns.get("input_ids")) and not _has_media(batch):
         axes |= {length: "sequence"} | ({target: "target sequence"} if setup.model.encoder_decoder else {})
     elif _has_media(batch) and ids:
         length = ids.shape[-1]
-
-    trace, error = _run(subject, _inputs(batch, setup, rows, length, target), axes)
-    if trace.scrambles:
-        return list(trace.scrambles)
-    if error is None:
-        return []
-    if (view := trace.behind(error)) is None:
-        return [Skipped(RULE, f"the model does not run on the probe's batch ({describe(error)})")]
-    return list(_latent(subject, batch, setup, view, main, sizes))
-
-
-def _latent(
-    model: nn.Module, batch: Batch, setup: Setup, view: IllegalView, shape: tuple[int, ...], sizes: tuple[int, int, int]
-) -> Iterator[Any]:
-    """If the view fails for the run's own batch too, the run's pass reports it."""
-    rows, length, target = sizes
-    one_row, one_token = shape[0] == 1, shape[1:] == (1,)
+    inputs = _inputs(batch, setup, rows, length, target)
+    # Fake weights serve where real ones are absent, or would cost more than the run's own step.
+    order: tuple[Weights, ...] = (*dry_run.smallest_faithful, "fake")
+    if _is_heavy(inputs) or not has_weights(dry_run.model):
+        order = ("fake", *dry_run.smallest_faithful)
+    scrambles, view = dry_run.run(partial(_trace, inputs, axes), *order)
+    if scrambles or view is None:
+        return list(scrambles)
+    facts: list[Any] = [Skipped(RULE, "an illegal view ends the probe's pass")]
+    # If the view fails for the run's own batch too, the run's pass reports it.
+    one_row, one_token = main[0] == 1, main[1:] == (1,)
     if one_row or one_token:
-        _, error = _run(model, _inputs(batch, setup, 1 if one_row else rows, 1 if one_token else length, target), {})
-        if error is None:
-            yield LatentView(view, "batch" if one_row else "sequence")
-    yield Skipped(RULE, "an illegal view ends the probe's pass")
+        inputs = _inputs(batch, setup, 1 if one_row else rows, 1 if one_token else length, target)
+        if dry_run.run(partial(_trace, inputs, {}), *order)[1] is None:
+            facts.insert(0, LatentView(view, "batch" if one_row else "sequence"))
+    return facts
 
 
-def _run(model: nn.Module, inputs: dict[str, Any], axes: dict[int, str]) -> tuple[_AxisTrace, Exception | None]:
-    """On fake weights where real ones are absent or would cost more than the run's own step."""
-    trace, error = _attempt(model, inputs, axes, fake=not has_weights(model) or _is_heavy(inputs))
-    if error is not None and trace.behind(error) is None and not trace.scrambles:
-        if not has_weights(model) and (twin := tiny_model(model)) is not None:
-            return _attempt(twin, inputs, axes, fake=False)
-        if has_weights(model) and _is_heavy(inputs):
-            return _attempt(model, inputs, axes, fake=False)
-    return trace, error
-
-
-def _attempt(
-    model: nn.Module, inputs: dict[str, Any], axes: dict[int, str], *, fake: bool
-) -> tuple[_AxisTrace, Exception | None]:
-    trace = _AxisTrace(module_paths(model), axes)
+def _trace(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) -> tuple[list[Scramble], IllegalView | None]:
+    listener, view = _AxisTrace(module_paths(subject.model), axes), None
+    for module in subject.model.modules():
+        if isinstance(getattr(module, "layerdrop", None), float):
+            vars(module)["layerdrop"] = 0.0
+    copies = copy_to(inputs, device_of(subject.model))
     try:
-        with sandbox(model), torch.no_grad(), quiet_fakes():
-            if fake:
-                make_weights_fake(model)
-            model.train()
-            for module in model.modules():
-                if isinstance(getattr(module, "layerdrop", None), float):
-                    vars(module)["layerdrop"] = 0.0
-            copies = copy_to(inputs, device_of(model))
-            trace.__enter__()
-            try:
-                model(**copies)
-            finally:
-                leave_mode(trace)
-    except Exception as error:
-        return trace, error
-    return trace, None
+        with torch.no_grad(), Trace(listener) as trace:
+            subject.call(copies)
+    except UserCodeError as error:
+        if (view := listener.behind(error)) is None and not listener.scrambles:
+            raise
+    if trace.bug is not None:
+        raise trace.bug
+    return listener.scrambles, view
 
 
 def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> dict[str, Any]:
@@ -162,7 +138,7 @@ def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> 
                 value = torch.ones_like(value)
             elif key == "position_ids":
                 value = torch.arange(wanted).expand_as(value)
-        inputs[key] = value
+        inputs[key] = value.cpu()
     return inputs
 
 
@@ -179,7 +155,9 @@ def _is_heavy(inputs: dict[str, Any]) -> bool:
 
 def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int, int] | None:
     """Sizes for batch, sequence and target that divide none of the model's sizes."""
-    taken = {size for parameter in model.parameters() for size in parameter.shape}
+    taken = {
+        size for parameter in model.parameters() if not nn.parameter.is_lazy(parameter) for size in parameter.shape
+    }
     taken |= {size for column in batch.columns.values() if _has_media(batch) for size in column.shape[1:]}
     config = getattr(without_adapters(model), "config", None)
     settings = [vars(module) for module in model.modules()] + [getattr(config, "__dict__", {})]

@@ -5,31 +5,29 @@ may still be rounding, of terms that cancel. So the embeddings are then changed,
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainguard.compat.models import virtual_tokens
+from trainguard.compat.models import device_of, virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
-from trainguard.inspection.setup import token_tables
-from trainguard.probes.confinement import Unprobeable
+from trainguard.inspection.batch import copy_to
+from trainguard.inspection.setup import module_paths, token_tables
+from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, user_code
+from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.probe_batch import ProbeBatch
-from trainguard.probes.sandbox import copy_to, device_of, sandbox
+from trainguard.probes.traced_pass import Halt
 
 ROUNDING = 1e-5
 """Relative changes up to this size are not counted. A convolution by FFT spreads them over all positions."""
 
 Positions = dict[int, torch.Tensor]
 """Masks of (rows, width), by width: one for the input tokens, and one for a decoder's if there is one."""
-Step = Callable[[nn.Module, Any], Any]
-
-
-class _Halt(BaseException):
-    """Ends the step when the model returns, past any `except Exception`: the loss may wait for other ranks."""
 
 
 @dataclass
@@ -47,10 +45,11 @@ class _Pass:
 
 
 class Dependence:
-    """One pass of a miniature batch. Use it inside a sandbox and `plain_autograd`."""
+    """One pass of a probe batch. Use it inside a dry run and `plain_autograd`."""
 
-    def __init__(self, model: nn.Module, step: Step, batch: ProbeBatch, owners: tuple[Any, ...], classes: int | None):
-        self._model, self._step, self._batch, self._owners, self._classes = model, step, batch, owners, classes
+    def __init__(self, subject: Subject, batch: ProbeBatch, classes: int | None) -> None:
+        self._model = model = subject.model
+        self._step, self._batch, self._classes = subject.loss, batch, classes
         self._rows, self._width = batch.real.shape
         self.output_width = self._width if batch.targets is None else batch.targets.shape[1]
         self._virtual = virtual_tokens(model)
@@ -59,7 +58,7 @@ class Dependence:
         with ExitStack() as hooks:
             self._pass = self._run({}, {}, hooks)
         if not self._pass.embeddings:
-            raise Unprobeable("the input ids reach no embedding table")
+            raise Unavailable("the input ids reach no embedding table")
         self._output = self._output_of(self._pass)
 
     @property
@@ -76,7 +75,8 @@ class Dependence:
         loss, logits = _field(self._pass.result, "loss"), _field(self._pass.result, "logits")
         if loss is None or logits is None or not (loss.requires_grad and logits.requires_grad):
             return None
-        (gradient,) = torch.autograd.grad(loss.sum(), logits, retain_graph=True, allow_unused=True)
+        with user_code():
+            (gradient,) = torch.autograd.grad(loss.sum(), logits, retain_graph=True, allow_unused=True)
         if gradient is None or (by_token := self._by_token(gradient, self.output_width)) is None:
             return None
         # The cross-entropy's gradient is negative at the target alone.
@@ -89,10 +89,11 @@ class Dependence:
         if not outputs.numel():
             return None
         if outputs.isnan().any():
-            raise Unprobeable("its outputs are not finite")
-        gradients = torch.autograd.grad(
-            outputs, self._pass.embeddings, _noise(outputs), retain_graph=True, allow_unused=True
-        )
+            raise Unavailable("its outputs are not finite")
+        with user_code():
+            gradients = torch.autograd.grad(
+                outputs, self._pass.embeddings, _noise(outputs), retain_graph=True, allow_unused=True
+            )
         inside, largest = 0.0, 0.0
         for gradient in gradients:
             for width, mask in forbidden.items():
@@ -102,21 +103,31 @@ class Dependence:
                         return self._confirm(watched, forbidden)
                     inside, largest = max(inside, float((size * mask).max())), max(largest, float(size.max()))
         if all(gradient is None for gradient in gradients):
-            raise Unprobeable("no gradient reaches the input embeddings")
+            raise Unavailable("no gradient reaches the input embeddings")
         return self._confirm(watched, forbidden) if inside > largest * ROUNDING / 10 else None
 
     def _confirm(self, watched: Positions, forbidden: Positions) -> tuple[nn.Module, float] | None:
-        passes = []
-        for changed in ({}, forbidden):
-            with sandbox(self._model, *self._owners), ExitStack() as hooks:
+        paths = module_paths(self._model)
+
+        def observe(changed: Positions) -> tuple[dict[Any, tuple[str, torch.Tensor]], torch.Tensor]:
+            with ExitStack() as hooks:
                 run = self._run(changed, watched, hooks)
-                passes.append((run.trail, self._select(self._output_of(run), watched).detach()))
-        (trail, output), (other_trail, other_output) = passes
+            trail = {
+                (paths[module], side, *rest): (paths[maker], values)
+                for ((module, side), *rest), (maker, values) in run.trail.items()
+            }
+            return trail, self._select(self._output_of(run), watched).detach()
+
+        # Each pass gets a dry run of its own, so that both begin in the same state.
+        (trail, output), (other_trail, other_output) = (
+            DryRun().run(partial(observe, changed)) if is_isolated() else observe(changed)
+            for changed in ({}, forbidden)
+        )
         if not (change := _change(output, other_output)) > ROUNDING:
             return None
-        for key, (module, values) in trail.items():
+        for key, (path, values) in trail.items():
             if key in other_trail and _change(values, other_trail[key][1]) > ROUNDING:
-                return module, change
+                return self._model.get_submodule(path), change
         return self._model, change
 
     def _run(self, changed: Positions, watched: Positions, hooks: ExitStack) -> _Pass:
@@ -135,7 +146,7 @@ class Dependence:
                 pass
             if module is self._model:
                 run.result = output
-                raise _Halt
+                raise Halt  # The loss may wait for other ranks.
             return output
 
         for module in self._model.modules():
@@ -146,8 +157,8 @@ class Dependence:
         torch.default_generator.manual_seed(0)
         if device.type == "cuda":
             torch.cuda.manual_seed(0)
-        with suppress(_Halt):
-            self._step(self._model, copy_to(self._batch.inputs, device))
+        with suppress(Halt):
+            self._step(copy_to(self._batch.inputs, device))
         return run
 
     def _embedded(self, run: _Pass, table: nn.Module, args: Any, output: Any) -> Any:
@@ -218,7 +229,7 @@ class Dependence:
             if logits.ndim == 2 and len(logits) == self._rows and logits.shape[1] == self._classes:
                 return logits
         if run.hidden is None or (hidden := self._by_token(run.hidden, self.output_width)) is None:
-            raise Unprobeable("the model has no output for each token or row")
+            raise Unavailable("the model has no output for each token or row")
         return hidden
 
     def _select(self, output: torch.Tensor, watched: Positions) -> torch.Tensor:

@@ -1,122 +1,139 @@
-"""Builds the opening evaluation batches and runs one, on the side."""
+"""Builds the opening evaluation batches and runs one, in dry runs."""
 
-from collections.abc import Iterator, Mapping, Sized
-from dataclasses import dataclass
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 
-from trainguard.batches.collate import CollatedBatch, Collation, Request
-from trainguard.compat.models import is_out_of_memory, is_sharded
+from trainguard.batches.collate import CollatedBatch
+from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker
 from trainguard.compat.transformers_ import evaluating
-from trainguard.facts.batch import Batch, BuildFailure
+from trainguard.facts.batch import BuildFailure
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.setup import Setup
-from trainguard.inspection.batch import batch_facts
-from trainguard.inspection.setup import module_paths
-from trainguard.inspection.source import describe, raised_at
-from trainguard.probes.sandbox import attributes_kept, has_weights
-from trainguard.probes.traced_pass import Rehearsal
-from trainguard.probes.user_state import IrreversibleError, user_state_kept
+from trainguard.inspection.batch import batch_facts, copy_to
+from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
+from trainguard.probes.model_dry_run import ModelDryRun, Subject
+from trainguard.probes.traced_pass import trace_in_dry_run
 from trainguard.tracing.bounds import IndexBounds
-from trainguard.tracing.forward import ForwardTrace
 
 ROWS = 64
 """Faults of preparation show in the first rows, and decoding this many images or sounds takes about a second."""
 
 
-class NotRehearsedError(Exception):
-    """Says why."""
+@dataclass
+class OpeningBatches:
+    failure: BuildFailure | None = None
+    labelled: bool | None = None
+    """Whether any of them yields a loss. None if that is not known."""
+    to_run: list[tuple[dict[str, Any], tuple[int, ...]]] = field(default_factory=list)
+    """The first, and the first that looks out of range, each with its rows."""
 
 
-def opening_batches(trainer: Any, dataset: Any) -> list[CollatedBatch]:
-    """They end with the first that cannot be built."""
+def opening_batches(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
     if evaluating.has_own_loader(trainer):
-        raise NotRehearsedError("the trainer builds its own evaluation loader")
+        raise Unavailable("the trainer builds its own evaluation loader")
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-        raise NotRehearsedError("reading the evaluation stream might use it up")
+        raise Unavailable("reading the evaluation stream might use it up")
     try:
-        with attributes_kept([trainer]), user_state_kept(dataset, trainer.data_collator):
-            return list(_build(trainer, dataset))
-    except IrreversibleError as error:
-        raise NotRehearsedError(f"the collator or the evaluation data holds {error}, and cannot be put back") from None
+        return DryRun().run(partial(_build, trainer, dataset, setup))
+    except UserCodeError as error:
+        return OpeningBatches(BuildFailure("data set", str(error), error.location))
 
 
-def _build(trainer: Any, dataset: Any) -> Iterator[CollatedBatch]:
-    try:
+def _build(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
+    with user_code():
         dataset, collate = evaluating.loader_parts(trainer, dataset)
-    except ValueError as error:
-        yield CollatedBatch(facts=[BuildFailure("data set", describe(error), raised_at(error))], error=error)
-        return
-    collation, size, total = Collation(collate, dataset), trainer.args.eval_batch_size, len(dataset)
+        size, total = trainer.args.eval_batch_size, len(dataset)
+    if trainer.args.dataloader_num_workers:
+        pose_as_worker(dataset, trainer.args.dataloader_num_workers)
     if trainer.args.dataloader_drop_last:
         total -= total % size
+    fetcher, opening, bounds = (
+        GuardedFetcher(new_fetcher(dataset, collate), lambda built: built),
+        OpeningBatches(),
+        IndexBounds(setup),
+    )
     for start in range(0, min(total, ROWS), size):
-        parcel = collation(Request(dataset, list(range(start, min(start + size, total)))))
-        yield parcel
-        if parcel.error is not None:
-            return
+        collated: CollatedBatch = fetcher.fetch(list(range(start, min(start + size, total))))
+        if collated.error is not None:
+            if not isinstance(failure := collated.facts[-1], BuildFailure):
+                raise Unavailable(failure.reason)
+            return OpeningBatches(failure)
+        if not isinstance(collated.inputs, Mapping) or collated.batch is None or not collated.batch.columns:
+            raise Unavailable("the evaluation batch is no mapping of tensors")
+        if evaluating.has_stock_step(trainer):
+            opening.labelled = bool(opening.labelled) or evaluating.yields_loss(trainer, collated.inputs)
+        if start == 0 or (len(opening.to_run) == 1 and bounds.candidates(collated.batch)):
+            plain = (torch.Tensor, int, float, str, type(None))
+            if not all(isinstance(value, plain) or _is_plain_list(value) for value in collated.inputs.values()):
+                continue  # It might not pickle.
+            opening.to_run.append((dict(collated.inputs), collated.batch.rows))
+    return opening
+
+
+def _is_plain_list(value: Any) -> bool:
+    return type(value) is list and all(
+        isinstance(item, torch.Tensor | int | float | str) or _is_plain_list(item) for item in value
+    )
 
 
 @dataclass(frozen=True)
-class Outcome:
-    overrun: IndexOutOfRange | None = None
-    error: Exception | None = None
+class EvalOutcome:
+    index: IndexOutOfRange | None = None
+    error: UserCodeError | None = None
     rows: tuple[int, ...] = ()
 
 
-def run_batches(
-    trainer: Any, training: Rehearsal, setup: Setup, parcels: list[CollatedBatch], *, real: bool
-) -> Outcome:
-    """Run the first batch, and the first that looks out of range. Only with `real` may the true weights be used."""
-    if is_sharded(training.model) or trainer.is_deepspeed_enabled:
-        raise NotRehearsedError("a sharded model cannot be run on the side")
-    limits, suspected = IndexBounds(setup), False
-    for place, parcel in enumerate(parcels):
-        batch = batch_facts(parcel.batch, parcel.columns, parcel.rows, parcel.offsets)
-        if not isinstance(parcel.batch, Mapping) or not batch.columns:
-            raise NotRehearsedError("the evaluation batch is no mapping of tensors")
-        suspicious = not suspected and bool(limits.candidates(batch))
-        if suspicious or (place == 0 and evaluating.has_stock_step(trainer)):
-            suspected |= suspicious and place > 0
-            outcome = _run(
-                trainer, training, limits, parcel.batch, batch, fake=not (real and has_weights(training.model))
-            )
-            if outcome.overrun or outcome.error:
-                return outcome
-    return Outcome()
+def run_batches(dry_run: ModelDryRun, setup: Setup, opening: OpeningBatches, control: Any | None) -> EvalOutcome:
+    """`control` is a training batch. An exception counts only if that batch runs in the same kind of dry run."""
+    stock, bounds = evaluating.has_stock_step(dry_run.trainer), IndexBounds(setup)
+
+    def step(subject: Subject, inputs: Any) -> Any:
+        subject.model.eval()
+        if not stock:
+            return subject.loss(inputs)
+        with user_code():
+            return evaluating.step(subject.trainer, subject.model, inputs)
+
+    if not opening.to_run:
+        raise Unavailable("the evaluation batch holds objects that cannot leave a dry run")
+    for inputs, rows in opening.to_run:
+        batch = batch_facts(inputs, rows)
+        if not (candidates := bounds.candidates(batch)) and not stock:
+            continue
+        traced = trace_in_dry_run(dry_run, setup, bounds, inputs, batch, candidates, step=step)
+        if traced.unavailable:
+            raise Unavailable(traced.unavailable)
+        for fact in (*traced.facts, *traced.of_exception):
+            if isinstance(fact, IndexOutOfRange) and fact.proven:
+                return EvalOutcome(index=fact)
+        if stock and (error := traced.exception) is not None:
+            if evaluating.NoOutputsError.TEXT not in str(error):
+                _run_control(dry_run, control)
+            return EvalOutcome(error=error, rows=rows)
+    return EvalOutcome()
 
 
-def _run(trainer: Any, training: Rehearsal, limits: IndexBounds, inputs: Any, batch: Batch, *, fake: bool) -> Outcome:
-    overruns: list[IndexOutOfRange] = []
-    errors: list[Exception] = []
+def _run_control(dry_run: ModelDryRun, control: Any | None) -> None:
+    def experiment(subject: Subject) -> None:
+        with torch.no_grad():
+            subject.loss(copy_to(control))
 
-    def emit(fact: Any) -> bool:
-        if isinstance(fact, IndexOutOfRange) and fact.proven:
-            overruns.append(fact)
-        return isinstance(fact, IndexOutOfRange)
-
-    def loss(model: Any, inputs: Any) -> Any:
-        model.eval()
-        if not evaluating.has_stock_step(trainer):
-            return training.loss(model, inputs)
-        trainer.log = lambda *args, **kwargs: None  # Undone with the rest of the rehearsal.
-        try:
-            return evaluating.step(trainer, model, inputs)
-        except Exception as error:
-            errors.append(error)
-            raise
-
-    inquiry = ForwardTrace(limits, module_paths(training.model), batch, limits.candidates(batch), emit)
+    if control is None:
+        raise Unavailable("an exception of the evaluation batch cannot be told from one of the dry run")
     try:
-        with user_state_kept(type(trainer).compute_loss, trainer.compute_loss_func):
-            Rehearsal(training.model, loss, training.owners, training.distributed).attempt(
-                inputs, inquiry, None, fake=fake
-            )
-    except IrreversibleError as error:
-        raise NotRehearsedError(f"the loss code holds {error}, and cannot be put back") from None
-    if overruns:
-        return Outcome(overrun=overruns[0])
-    if errors and not isinstance(errors[0], evaluating.NoOutputsError) and (fake or is_out_of_memory(errors[0])):
-        raise NotRehearsedError(f"the evaluation batch does not run on the side ({describe(errors[0])})")
-    return Outcome(error=next(iter(errors), None), rows=batch.rows)
+        dry_run.run(experiment, "real" if dry_run.has_real_weights else "fake")
+    except Unavailable as reason:
+        raise Unavailable(f"the loss does not run in a dry run ({reason})") from None
+
+
+def is_stored(index: IndexOutOfRange, dataset: Any) -> bool:
+    """Whether the value stands in the stored rows, so that it is not of the collator's making."""
+    rows = (dataset[row] for row in index.batch.rows)
+    return any(isinstance(row, Mapping) and np.isin(index.value, row.get(index.key or "", ())) for row in rows)

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,20 +13,21 @@ from trainguard.compat.torch_.probing import plain_autograd
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.layout import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
 from trainguard.facts.setup import Setup
+from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import defined_at
+from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.probes import probe_batch as cutting
-from trainguard.probes.confinement import Unprobeable, confined, frozen
-from trainguard.probes.dependence import Dependence, Positions, Step
+from trainguard.probes.dependence import Dependence, Positions
+from trainguard.probes.model_dry_run import ModelDryRun, Subject
 from trainguard.probes.probe_batch import ProbeBatch
-from trainguard.probes.sandbox import sandbox
 
 KINDS: tuple[type[Leak], ...] = (RowLeak, FutureLeak, PackedLeak, PaddingLeak)
 """A fault of one kind often shows as those after it too."""
 FULL_WIDTH = 256
 """A model that refuses short rows is given rows of the batch's own length, up to this."""
 
-Question = tuple[Positions, Positions, dict[str, Any]]
+Dependency = tuple[Positions, Positions, dict[str, Any]]
 """The outputs to watch, the inputs that they must not see, and details for the fact."""
 
 
@@ -53,51 +56,45 @@ def shown(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
     return found.intersection(kinds)
 
 
-def probe_leaks(
-    model: nn.Module,
-    step: Step,
-    batch: Batch,
-    setup: Setup,
-    kinds: Collection[type[Leak]],
-    owners: tuple[Any, ...] = (),
-) -> list[Leak]:
-    """The leaks of these kinds. `step` takes a batch to the model as training does. Raises what the model raises."""
+def probe_leaks(dry_run: ModelDryRun, batch: Batch, setup: Setup, kinds: Collection[type[Leak]]) -> list[Leak]:
+    """The leaks of these kinds. Raises `Unavailable` if the model cannot be probed."""
+
+    def attempt(width: int) -> list[Leak]:
+        if (small := cutting.probe_batch(batch, setup.model, width)) is None:
+            raise Unavailable("the batch holds no text")
+        small = replace(small, inputs=copy_to(small.inputs))
+        return dry_run.run(
+            partial(_probe, small, cutting.label_offset(batch), setup, kinds), *dry_run.smallest_faithful
+        )
+
     try:
-        return _probe(model, step, batch, setup, kinds, owners, cutting.WIDTH)
-    except Unprobeable:
-        raise
-    except Exception:
+        return attempt(cutting.WIDTH)
+    except UserCodeError:
         if not cutting.WIDTH < batch.columns["input_ids"].shape[1] <= FULL_WIDTH:
             raise
-    return _probe(model, step, batch, setup, kinds, owners, FULL_WIDTH)
+    return attempt(FULL_WIDTH)
 
 
 def _probe(
-    model: nn.Module,
-    step: Step,
-    batch: Batch,
-    setup: Setup,
-    kinds: Collection[type[Leak]],
-    owners: tuple[Any, ...],
-    width: int,
+    small: ProbeBatch, offset: int | None, setup: Setup, kinds: Collection[type[Leak]], subject: Subject
 ) -> list[Leak]:
-    if (small := cutting.probe_batch(batch, setup.model, width)) is None:
-        raise Unprobeable("the batch holds no text")
-    leaks = []
-    with frozen(model), confined(model), sandbox(model, *owners), plain_autograd():
-        dependence = Dependence(model, step, small, owners, setup.model.classes)
-        questions = {
+    leaks, model = [], subject.model
+    for parameter in model.parameters():
+        parameter.requires_grad = False
+    with plain_autograd():
+        dependence = Dependence(subject, small, setup.model.classes)
+        forbidden_by_kind = {
             RowLeak: _rows(small),
-            FutureLeak: _future(small, dependence, batch),
+            FutureLeak: _future(small, dependence, offset),
             PackedLeak: _documents(small, dependence),
             PaddingLeak: _padding(small),
         }
         for kind in filter(kinds.__contains__, KINDS):
-            for watched, forbidden, details in questions[kind]:
+            for watched, forbidden, details in forbidden_by_kind[kind]:
                 if found := dependence.find(watched, forbidden):
                     module, change = found
-                    source = defined_at(type(module).forward)
-                    leaks.append(kind(module_paths(model)[module], type(module).__name__, source, change, **details))
+                    place = module_paths(model)[module], type(module).__name__, defined_at(type(module).forward)
+                    leaks.append(kind(*place, change, tiny=subject.weights == "tiny", **details))
                     break
     return leaks
 
@@ -111,18 +108,18 @@ def _only(mask: torch.Tensor, row: int) -> torch.Tensor:
     return mask & (torch.arange(len(mask)) == row)[:, None]
 
 
-def _rows(small: ProbeBatch) -> Iterator[Question]:
+def _rows(small: ProbeBatch) -> Iterator[Dependency]:
     if len(small.real) > 1:
         for row in (0, 1):
             yield _real_in_row(small, row), _real_in_row(small, 1 - row), {}
 
 
-def _future(small: ProbeBatch, dependence: Dependence, batch: Batch) -> Iterator[Question]:
+def _future(small: ProbeBatch, dependence: Dependence, offset: int | None) -> Iterator[Dependency]:
     """Cuts a row after a position that is trained to predict the next token. Nothing may cross the cut backwards."""
     if not dependence.per_token:
         return
     real = small.real if small.targets is None else small.targets
-    predicts = _predicting(small, dependence, batch) if small.targets is None else real
+    predicts = _predicting(small, dependence, offset) if small.targets is None else real
     width = real.shape[1]
     for row in range(len(real)):
         cuts = [cut for cut in range(1, width) if predicts[row, cut - 1] and real[row, cut - 1 : cut + 1].all()]
@@ -137,12 +134,12 @@ def _future(small: ProbeBatch, dependence: Dependence, batch: Batch) -> Iterator
             return
 
 
-def _predicting(small: ProbeBatch, dependence: Dependence, batch: Batch) -> torch.Tensor:
+def _predicting(small: ProbeBatch, dependence: Dependence, offset: int | None) -> torch.Tensor:
     """The positions whose target is a later token of the input."""
     nowhere = torch.zeros_like(small.real)
     if not dependence.saw_the_ids:
         return nowhere
-    offset, targets = cutting.label_offset(batch), dependence.loss_targets()
+    targets = dependence.loss_targets()
     if targets is not None and offset != 1:
         ids, asked = small.inputs["input_ids"], (targets >= 0) & small.real & small.real.roll(-1, 1)
         asked[:, -1] = False
@@ -168,7 +165,7 @@ def _marked_as_seen(small: ProbeBatch, row: int, cut: int) -> bool:
     return False
 
 
-def _documents(small: ProbeBatch, dependence: Dependence) -> Iterator[Question]:
+def _documents(small: ProbeBatch, dependence: Dependence) -> Iterator[Dependency]:
     if small.second[0].any() and dependence.per_token and small.targets is None:
         width, mask = small.real.shape[1], small.inputs.get("attention_mask")
         flat_mask = mask is not None and mask.ndim == 2 and small.marked_by != "attention_mask"
@@ -176,7 +173,7 @@ def _documents(small: ProbeBatch, dependence: Dependence) -> Iterator[Question]:
         yield {width: _only(small.second, 0)}, {width: _only(small.real & ~small.second, 0)}, details
 
 
-def _padding(small: ProbeBatch) -> Iterator[Question]:
+def _padding(small: ProbeBatch) -> Iterator[Dependency]:
     row = len(small.real) - 1
     if not small.real[row].all():
         side = "right" if small.real[row, 0] else "left"

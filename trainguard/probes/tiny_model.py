@@ -1,7 +1,7 @@
 """A small model of the user's own class, for when the real one has no weights or cannot be run by one rank."""
 
 import copy
-import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,8 +9,7 @@ from torch import nn
 
 from trainguard.compat.models import without_adapters
 from trainguard.compat.torch_.probing import own_class, own_classes
-from trainguard.inspection.randomness import randomness_kept
-from trainguard.probes.sandbox import device_of
+from trainguard.isolation.dry_run import Unavailable
 
 MAX_PARAMETERS = 80_000_000
 
@@ -20,34 +19,25 @@ _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "d_ff",
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def tiny_model(model: nn.Module) -> nn.Module | None:
+def tiny_model(model: nn.Module, device: torch.device) -> nn.Module:
     """The same classes, vocabulary and attention implementation, with few and narrow layers and random weights.
 
-    None if the model is not built from a config, or has modules that its config does not rebuild.
+    Raises `Unavailable` if the model is not built from a config, or has modules that its config does not rebuild.
     """
     base = without_adapters(model)
-    if not hasattr(getattr(base, "config", None), "to_dict"):
-        return None
     kind, needed = own_class(base), own_classes(base)
-    with randomness_kept(), warnings.catch_warnings(action="ignore"):
-        torch.default_generator.manual_seed(0)
-        for head_size, depth in ((16, 2), (16, 8), (None, 2)):
-            try:
-                config = copy.deepcopy(base.config)
-                _shrink(config, head_size, depth)
-                with torch.device("meta"):
-                    outline = kind(copy.deepcopy(config))
-                if needed <= own_classes(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
-                    return _placed(kind(config), base)
-            except Exception:  # A config may refuse these sizes in any way it likes.
-                continue
-    return None
-
-
-def _placed(twin: nn.Module, model: nn.Module) -> nn.Module:
-    """Flash attention takes only half precision on an accelerator."""
-    flash = "flash" in str(getattr(twin.config, "_attn_implementation", ""))
-    return twin.to(device_of(model), torch.bfloat16) if flash else twin
+    torch.default_generator.manual_seed(0)
+    for head_size, depth in ((16, 2), (16, 8), (None, 2)) if hasattr(getattr(base, "config", None), "to_dict") else ():
+        with suppress(Exception):  # A config may refuse these sizes in any way it likes.
+            config = copy.deepcopy(base.config)
+            _shrink(config, head_size, depth)
+            with torch.device("meta"):
+                outline = kind(copy.deepcopy(config))
+            if needed <= own_classes(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
+                # These kernels take only half precision, on an accelerator.
+                flash = "flash" in str(getattr(config, "_attn_implementation", ""))
+                return kind(config).to(device, torch.bfloat16) if flash else kind(config).to(device)
+    raise Unavailable("its weights are sharded, absent or too large, and no tiny model of its classes can be built")
 
 
 def _shrink(config: Any, head_size: int | None, depth: int) -> None:

@@ -1,95 +1,133 @@
-"""A traced pass on the side, for when the real one cannot be traced or has not been run.
+"""A traced pass in a dry run, for when the real one cannot be traced or has not been run.
 
 That is the case in preflight, under `torch.compile` and `nn.DataParallel`, and after an untraced step has failed.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+import torch
 
 from trainguard.batches.input_cloner import InputCloner
-from trainguard.compat.models import is_sharded
-from trainguard.inspection.source import causes, describe
-from trainguard.probes.sandbox import copy_to, device_of, has_weights, side_pass
+from trainguard.compat.models import without_adapters
+from trainguard.facts.batch import Batch
+from trainguard.facts.forward import Crash, IndexOutOfRange
+from trainguard.facts.setup import Setup
+from trainguard.inspection.batch import copy_to
+from trainguard.inspection.setup import module_paths
+from trainguard.isolation.confinement import Refused
+from trainguard.isolation.dry_run import Unavailable, UserCodeError
+from trainguard.layout._listener import listening
+from trainguard.probes.fake_weights import needs_values
+from trainguard.probes.model_dry_run import ModelDryRun, Subject
+from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import ForwardTrace
 
 
-class _Halt(BaseException):
-    """Ends a rehearsal early, past any `except Exception` in the model."""
+class Halt(BaseException):
+    """Ends a pass early, past any `except Exception` in the model."""
 
 
-@dataclass(frozen=True)
-class Rehearsal:
-    model: nn.Module
-    loss: Callable[[nn.Module, Any], Any]
-    owners: tuple[Any, ...] = ()
-    """Objects besides the model that computing the loss may change."""
-    distributed: bool = False
-    """The loss may gather from other ranks, which are not rehearsing, so the pass then ends with the model."""
-    sees_loss: bool = True
-    """False for a hand-written loop, where `loss` can only call the model."""
-    backbone: nn.Module | None = None
-    """Set where all that follows it is a library's own loss, which is slow on fake tensors and needs no check."""
+@dataclass
+class TracedPass:
+    facts: list[Any] = field(default_factory=list)
+    of_exception: list[Any] = field(default_factory=list)
+    """The facts that explain an exception in which the pass ended."""
+    reshapes: dict[str, int] = field(default_factory=dict)
+    attending: set[str] = field(default_factory=set)
+    bounds: IndexBounds | None = None
+    exception: UserCodeError | None = None
+    unavailable: str | None = None
 
-    def run(
-        self, inputs: Any, new_inquiry: Callable[[], ForwardTrace], shield: InputCloner | None = None
-    ) -> tuple[ForwardTrace, str | None]:
-        """The inquiry that was carried out, and the reason if it came to no end."""
-        inquiry, reason = new_inquiry(), "a sharded model cannot be run on the side"
-        if not is_sharded(self.model):
-            for fake in (True, False) if has_weights(self.model) else (True,):
-                inquiry = new_inquiry()
-                if (failure := self.attempt(inputs, inquiry, shield, fake=fake)) is None:
-                    return inquiry, None
-                reason = f"the model does not run on {'fake tensors' if fake else 'the side'} ({describe(failure)})"
-        inquiry.give_up()
-        return inquiry, reason
 
-    def attempt(
-        self, inputs: Any, inquiry: ForwardTrace, shield: InputCloner | None, *, fake: bool
-    ) -> Exception | None:
-        """One pass. Returns the exception if the model raised one that the inquiry cannot explain."""
-        returned = False
+def trace_in_dry_run(
+    dry_run: ModelDryRun,
+    setup: Setup,
+    bounds: IndexBounds,
+    inputs: Any,
+    batch: Batch,
+    candidates: list[IndexOutOfRange],
+    stops: Callable[[Any], bool] = lambda fact: True,
+    step: Callable[[Subject, Any], Any] = Subject.loss,
+) -> TracedPass:
+    """`bounds` learns from the pass. `stops` says whether a contract's fact is to raise."""
+    order = dry_run.cheapest(batch)
+    has_fallback = "real" in order and dry_run.has_real_weights
+    inputs = inputs if dry_run.on_host else dict(batch.values)
 
-        def after_model(*_: Any) -> None:
-            nonlocal returned
-            returned = True
-            if self.distributed or self.backbone is not None:
-                raise _Halt
+    def experiment(subject: Subject) -> TracedPass:
+        result = TracedPass(bounds=bounds)
+        may_retry = has_fallback and subject.weights == "fake"
 
-        inputs = copy_to(inputs, device_of(self.model))
-        try:
-            with side_pass(self.model, *self.owners, fake=fake):
-                for last in filter(None, (self.backbone, self.model)):
-                    last.register_forward_hook(after_model)
-                if shield is not None:
-                    shield.hook(self.model)
-                    shield.begin(inputs, ())
-                inquiry.start()
-                try:
-                    self.loss(self.model, inputs)
-                finally:
-                    inquiry.stop()
-                    if shield is not None:
-                        shield.end()
-        except _Halt:
-            inquiry.conclude(reached_loss=False)
-        except Exception as error:
-            if not (fake and _needs_values(error)) and inquiry.explain(error):
-                return None
-            if not returned:
-                return error
-            inquiry.conclude(reached_loss=False)
+        def emit(fact: Any) -> bool:
+            # The batch stays behind, as the parent has it.
+            result.facts.append(replace(fact, batch=None) if isinstance(fact, IndexOutOfRange | Crash) else fact)  # type: ignore[arg-type]
+            return isinstance(fact, IndexOutOfRange)
+
+        trace = ForwardTrace(bounds, module_paths(subject.model), batch, candidates, emit, needs_values=may_retry)
+        with listening(lambda fact: (emit(fact), stops(fact))[1]):
+            error, returned = _run(subject, setup, trace, emit, lambda copy: step(subject, copy), inputs)
+        if error is None:
+            trace.conclude(reached_loss=returned is None and subject.trainer is not None)
+        elif isinstance(error, UserCodeError) and not (subject.weights == "fake" and needs_values(error)):
+            known = len(result.facts)
+            explained = trace.explain(error.__cause__ or error)
+            result.facts, result.of_exception = result.facts[:known], result.facts[known:]
+            result.exception = error
+            if not explained and may_retry:
+                raise error
+        elif returned and not (may_retry and isinstance(error, Refused) and "fake" in str(error)):
+            trace.conclude(reached_loss=False)
         else:
-            inquiry.conclude(reached_loss=self.sees_loss)
-        return None
+            raise Unavailable(f"{'on fake tensors, ' * (subject.weights == 'fake')}{error}")
+        result.reshapes, result.attending = dict(trace.views.reshapes), trace.views.attending
+        return result
+
+    try:
+        result = dry_run.run(experiment, *order)
+    except Unavailable as reason:
+        unproven = [each for each in candidates if each.kind != "position" or bounds.is_too_long(each)]
+        return TracedPass(unproven, unavailable=f"the model cannot be run in a dry run ({reason})")
+    vars(bounds).update(vars(result.bounds))
+    for facts in (result.facts, result.of_exception):
+        facts[:] = [replace(fact, batch=batch) if isinstance(fact, IndexOutOfRange | Crash) else fact for fact in facts]
+    return result
 
 
-def _needs_values(error: BaseException) -> bool:
-    """Whether the exception is a limit of fake tensors, and says nothing about the model."""
-    return any(
-        type(cause).__module__.startswith(("torch._subclasses", "torch.fx")) or "fake" in str(cause).lower()
-        for cause in causes(error)
-    )
+def _run(
+    subject: Subject,
+    setup: Setup,
+    trace: ForwardTrace,
+    emit: Callable[[Any], bool],
+    step: Callable[[Any], Any],
+    inputs: Any,
+) -> tuple[BaseException | None, bool | None]:
+    """What ended the pass early, and if anything did, whether the model had returned by then."""
+    model, returned = subject.model, False
+
+    def after_model(*_: Any) -> None:
+        nonlocal returned
+        returned = True
+        if setup.fused_loss:
+            raise Halt  # All that follows is TRL's own loss, which is slow on fake tensors and needs no check.
+
+    for last in {model, getattr(without_adapters(model), "base_model", model) if setup.fused_loss else model}:
+        last.register_forward_hook(after_model)
+    cloner = InputCloner(setup.custom_loss, emit)
+    inputs = copy_to(inputs)
+    if setup.custom_loss:
+        cloner.hook(model)
+        cloner.begin(inputs, ())
+    trace.start()
+    try:
+        with torch.no_grad(), suppress(Halt):
+            step(inputs)
+            return None, None
+        return None, True
+    except (Unavailable, Refused) as error:
+        return error, returned
+    finally:
+        trace.stop()
+        cloner.end()

@@ -11,7 +11,8 @@ each type of fact that it judges:
         yield RULE.error("what is wrong", fix="what to do")
 
 A rule that must remember passes `state=SomeClass`; its functions then get one instance a run as a third argument.
-The step, split and rank of a finding are filled in by the caller.
+`suppressed_by` names the rules after whose findings this one's would only be symptoms. The step, split and rank
+of a finding are filled in by the caller.
 """
 
 from collections.abc import Callable, Iterable
@@ -27,13 +28,18 @@ C = TypeVar("C", bound=Check)
 
 class Rule:
     def __init__(
-        self, module: str, doc: str | None, *severities: Severity, state: Callable[[], Any] | None = None
+        self,
+        module: str,
+        doc: str | None,
+        *severities: Severity,
+        state: Callable[[], Any] | None = None,
+        suppressed_by: tuple[str, ...] = (),
     ) -> None:
         self.family, name = module.split(".")[-2:]
         self.id = name.replace("_", "-")
         self.doc = (doc or "").strip()
         self.severities = severities
-        self.state = state
+        self.state, self.suppressed_by = state, suppressed_by
         self.checks: dict[type, Check] = {}
 
     @property

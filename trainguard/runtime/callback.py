@@ -30,7 +30,7 @@ class TrainGuardCallback(TrainerCallback):
     ) -> None:
         self._settings = resolve(on_error=on_error, ignore=ignore, severity=severity, rules=rules)
         self._enabled = live_guard_enabled()
-        self._wiring: TrainerHooks | None = None
+        self._hooks: TrainerHooks | None = None
         self._idle_report = Report()
         if not self._enabled:
             skip(self._idle_report, "all", "TRAINGUARD is off")
@@ -38,7 +38,7 @@ class TrainGuardCallback(TrainerCallback):
     @property
     def report(self) -> Report:
         """What is known so far."""
-        return self._idle_report if self._wiring is None else self._wiring.report
+        return self._idle_report if self._hooks is None else self._hooks.report
 
     def on_finding(self, finding: Finding) -> None:
         """Called once for each finding, on rank 0. Override it to pass findings on."""
@@ -48,54 +48,54 @@ class TrainGuardCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._wire(calling_trainer(self))
-        if self._wiring is not None:
-            self._wiring.start_training()
+        if self._hooks is not None and not self._hooks.in_loop:
+            self._hooks.start_training()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._wiring is not None:
-            self._wiring.start_epoch(kwargs.get("train_dataloader"))
-
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._wiring is not None:
-            self._wiring.before_update()
+        if self._hooks is not None:
+            self._hooks.start_epoch(kwargs.get("train_dataloader"))
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._wiring is not None:
-            self._wiring.send("after_update")
+        if self._hooks is not None and (guard := self._hooks.guard) and guard.monitors.hooks["after_update"]:
+            self._hooks.send("after_update")
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._wiring is not None:
-            self._wiring.log_counts()
+        if self._hooks is not None:
+            self._hooks.log_counts()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._wiring is not None:
-            self._wiring.send("saved")
+        if self._hooks is not None:
+            self._hooks.send("saved")
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._wiring is not None:
-            self._wiring.end_epoch()
+        if self._hooks is not None:
+            self._hooks.end_epoch()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._wiring is not None:
-            self._wiring.end_training()
+        if self._hooks is not None:
+            self._hooks.end_training()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a trainer gets a guard of its own."""
+        return {**vars(self), "_hooks": None}
 
     def _wire(self, trainer: Any | None) -> None:
-        if not self._enabled or (self._wiring is not None and self._wiring.trainer is trainer):
+        if not self._enabled or (self._hooks is not None and self._hooks.trainer is trainer):
             return
         if trainer is None:
             reason = "the callback cannot find its Trainer; use trainguard.attach(trainer)"
-            if self._wiring is None and skip(self._idle_report, "all", reason, gap=True):
+            if self._hooks is None and skip(self._idle_report, "all", reason, incomplete=True):
                 logger.warning("trainguard checks nothing: %s", reason)
             return
-        if self._wiring is not None:
-            self._wiring.detach()
+        if self._hooks is not None:
+            self._hooks.detach()
 
         def is_on() -> bool:
             """Of several guards on one trainer the last counts, and one that was removed does not."""
             guards = [c for c in trainer.callback_handler.callbacks if isinstance(c, TrainGuardCallback)]
             return has_callback(trainer, self) and guards[-1] is self
 
-        self._wiring = TrainerHooks(trainer, self._settings, self.on_finding, is_on)
+        self._hooks = TrainerHooks(trainer, self._settings, self.on_finding, is_on)
 
 
 def attach(trainer: Any, **settings: Any) -> TrainGuardCallback:

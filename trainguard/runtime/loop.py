@@ -1,6 +1,5 @@
 """The guard for hand-written accelerate loops."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,18 +8,13 @@ import torch
 from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
-from trainguard.compat.models import surround_call, unwrapped, without_adapters
-from trainguard.compat.transformers_.trainer import Patches
+from trainguard.compat.patcher import Patcher
 from trainguard.distributed.group import Ranks
-from trainguard.engine.errors import internal_error
 from trainguard.engine.reporter import Reporter
-from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.setup import Setup
 from trainguard.findings import Report, skip
-from trainguard.inspection.setup import find_tokenizer, read_model, read_tokenizer
+from trainguard.inspection.setup import TrainingObjects, find_tokenizer, read_model, read_tokenizer
 from trainguard.inspection.source import caller
-from trainguard.monitors import Run
-from trainguard.probes.traced_pass import Rehearsal
 from trainguard.runtime.guard import Guard
 from trainguard.settings import live_guard_enabled, resolve
 
@@ -40,15 +34,14 @@ class LoopGuard:
         self, accelerator: Any, model: nn.Module, optimizer: Any, tokenizer: Any = None, **settings: Any
     ) -> None:
         self._settings = resolve(**settings)
-        self._run = Run(accelerator, model, optimizer, None)
+        self._run = TrainingObjects(accelerator, model, optimizer, None)
         self._tokenizer = find_tokenizer(tokenizer)
         self._guard: Guard | None = None
         self._enabled = live_guard_enabled()
         self._updates = 0
         self._training_loaders: list[Any] = []
         self._watching: list[Any] = []
-        self._patches = Patches()
-        self._restore_call: Callable[[], Any] = lambda: None
+        self._patcher = Patcher()
         self.report = Report()
         if not self._enabled:
             skip(self.report, "all", "TRAINGUARD is off")
@@ -63,45 +56,46 @@ class LoopGuard:
         accelerator, model = self._run.accelerator, self._run.model
         folder = Path(accelerator.project_dir) / "_trainguard" if accelerator.project_dir else None
         ranks = Ranks(alone=accelerator.num_processes == 1)
-        ledger = Reporter(self.report, ranks, raises=self._settings.on_error == "raise", folder=folder)
-        try:
-            setup = Setup(read_model(model), read_tokenizer(self._tokenizer), custom_loss=loop or "the training loop")
-            rehearsal = Rehearsal(unwrapped(model), _call, distributed=ranks.size > 1, sees_loss=False)
-            guard = Guard(RuleSet(self._settings, setup), ledger, rehearsal)
-        except Exception as error:
-            ledger.skip(internal_error("batch", error))
-            self._enabled = False
-            return None
-        guard.feed(setup)
-        return guard
+        reporter = Reporter(
+            self._settings, self.report, live=True, rank=ranks.rank if ranks.size > 1 else None, folder=folder
+        )
+        loop, self._enabled = loop or "the training loop", False
+        with reporter.catch_internal("batch"):
+            reporter.setup = Setup(read_model(model), read_tokenizer(self._tokenizer), loop, custom_update=loop)
+            guard = Guard(reporter, ranks, self._run)
+            reporter.emit(reporter.setup)
+            return guard
+        return None
 
     def _batches(self, guard: Guard, loader: Iterable[Any]) -> Iterator[Any]:
-        trains = self._is_for_training(loader)
-        outer = guard.step, guard.split
-        guard.end()  # An evaluation may begin in the middle of a training batch.
+        reporter, trains = guard.reporter, self._is_for_training(loader)
+        outer = reporter.step, reporter.split, guard.in_step
+        guard.end_forward()  # An evaluation may begin in the middle of a training batch.
         self._enter(guard, loader, trains=trains)
-        feed, whole = LoaderTap(loader), False
+        tap, whole = LoaderTap(loader), False
         try:
             iterator = iter(loader)
-            while (delivery := feed.take(iterator)) is not None:
-                guard.step, guard.split = (self._updates + 1, "train") if trains else (self._updates or None, "eval")
-                guard.admit([delivery])
-                guard.begin(delivery.batch)
-                yield delivery.batch
-                guard.end()
-            if feed.dispatched:
-                guard.admit([])
-            if trains and guard.ledger.ranks.size == 1:
-                guard.observers.send("data_end")
-            guard.ledger.settle(final=True)
+            while (collated := tap.take(iterator)) is not None:
+                reporter.step, reporter.split = (
+                    (self._updates + 1, "train") if trains else (self._updates or None, "eval")
+                )
+                guard.check_batches([collated])
+                guard.begin(collated.inputs)
+                yield collated.inputs
+                guard.end_forward()
+            if tap.dispatched:
+                guard.check_batches([])
+            if trains and guard.sync.ranks.size == 1:
+                guard.monitors.send_data_end()
+            guard.sync.sync_and_raise(final=True)
             whole = True
         except GeneratorExit:
             whole = True  # A `break` and an exception in the loop's body look the same from here.
             raise
         finally:
             guard.abort()
-            feed.close()
-            guard.step, guard.split = outer
+            tap.close()
+            reporter.step, reporter.split, guard.in_step = outer
             self._leave(guard, ended=whole)
 
     def _is_for_training(self, loader: Any) -> bool:
@@ -116,32 +110,33 @@ class LoopGuard:
     def _enter(self, guard: Guard, loader: Any, *, trains: bool) -> None:
         self._watching.append(loader)
         if len(self._watching) == 1:
-            guard.ledger.open()
-            with guard.contained("batch"):
+            guard.sync.open()
+            with guard.reporter.catch_internal("batch"):
                 guard.install(self._run.model)
-            self._patches.wrap(self._run.accelerator, "backward", self._backward)
-            self._patches.wrap(self._run.optimizer, "step", self._step)
-            self._restore_call = surround_call(self._run.model, self._forward)
+            self._patcher = Patcher()
+            self._patcher.wrap(self._run.accelerator, "backward", self._backward)
+            self._patcher.wrap(self._run.optimizer, "step", self._step)
+            self._patcher.wrap(self._run.model, "_call_impl", self._forward)  # That is outside the model's hooks.
         if trains:
-            if not guard.observers.attached:
-                guard.observers.attach(self._run)
-                guard.observers.send("start")
-            guard.observers.send("epoch")
+            if not guard.monitors.attached:
+                guard.monitors.attach(guard.run)
+                guard.monitors.send("start")
+            guard.monitors.send("epoch")
 
     def _leave(self, guard: Guard, *, ended: bool) -> None:
         self._watching.pop()
         if not self._watching:
-            self._restore_call()
-            self._patches.undo()
+            self._patcher.undo()
+            guard.monitors.pause()
             guard.unhook()
-            guard.ledger.close(ended=ended)
+            guard.sync.close(ended=ended)
 
-    def _forward(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._guard is not None and self._guard.in_pass:
+    def _forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._guard is not None and self._guard.in_forward is not None:
             return self._explaining(call, *args, **kwargs)
         return call(*args, **kwargs)
 
-    def _explaining(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _explaining(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """An exception in the loop's body never passes through `watch`, so it is met where it arises."""
         try:
             return call(*args, **kwargs)
@@ -152,6 +147,7 @@ class LoopGuard:
 
     def _backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
         assert self._guard is not None
+        self._guard.in_step = True  # The loop may have caught an exception of its first try.
         if not any(self._watching[-1] is other for other in self._training_loaders):
             self._training_loaders = [*self._training_loaders[-3:], self._watching[-1]]
         return self._explaining(self._guard.backward, original, loss, **kwargs)
@@ -159,17 +155,11 @@ class LoopGuard:
     def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         guard = self._guard
         assert guard is not None
-        guard.end()
+        guard.end_forward()
         if not self._run.accelerator.sync_gradients:
             return original(*args, **kwargs)
         guard.before_update()
         result = original(*args, **kwargs)
-        guard.observers.send("after_update")
+        guard.monitors.send("after_update")
         self._updates += 1
         return result
-
-
-def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:
-    """How the loop calls the model is unknown; the columns that `forward` names are the best guess."""
-    accepted = inspect.signature(type(without_adapters(model)).forward).parameters
-    return model(**{key: value for key, value in inputs.items() if key in accepted})

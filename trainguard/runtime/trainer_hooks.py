@@ -1,26 +1,29 @@
-"""Wires a `Guard` into one Trainer, by wrapping the methods of that instance."""
+"""Wires a `Guard` into one Trainer, by wrapping the methods of that instance.
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+Only the two loops stay wrapped. All else is wrapped while one of them runs.
+"""
+
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainguard.batches.loader_tap import Delivery, LoaderTap
+from trainguard.batches.collate import CollatedBatch
+from trainguard.batches.loader_tap import LoaderTap
+from trainguard.compat.ownership import is_user_defined, user_method
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.loader import loader_behind
-from trainguard.compat.transformers_.trainer import TRAINING_LOOP, Patches
+from trainguard.compat.transformers_.trainer import TRAINING_LOOP
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import chosen_stall_seconds
-from trainguard.engine.errors import internal_error
+from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
 from trainguard.engine.reporter import Reporter
-from trainguard.engine.rule_set import RuleSet
-from trainguard.findings import Finding, Report, TrainGuardError, skip
-from trainguard.monitors import Run
+from trainguard.findings import Finding, Report, TrainGuardError
+from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.render.text import printable, summary_line
 from trainguard.runtime.guard import Guard
 from trainguard.runtime.trackers import send_counts
-from trainguard.runtime.trainer_parts import read_setup, rehearsal_for
 from trainguard.settings import Settings
 
 Method = Callable[..., Any]
@@ -33,265 +36,247 @@ class TrainerHooks:
         chosen_stall_seconds()  # Refuses a bad value before anything is trained.
         self.trainer, self.report = trainer, Report()
         self._settings, self._on_finding, self._is_on = settings, on_finding, is_on
-        self._guard: Guard | None = None
+        self.guard: Guard | None = None
         """Present while the trainer trains, evaluates or predicts."""
-        self._installed_on: Any = None
-        self._feed: LoaderTap | None = None
-        self._source: Any = None
-        self._ahead: deque[Any] = deque()
-        self._exhausted = self._in_loop = False
+        self.in_loop = False
+        """False in a run whose callback was added to a built Trainer, and first heard of it inside the loop."""
+        self._tap = LoaderTap(None)
+        self._iterator: Any = None
+        self._exhausted = self._own_sampling = False
         self._epoch_at_start = 0.0
-        self._patches, self._run_patches = Patches(), Patches()
-        for name, around in (
-            (TRAINING_LOOP, self._training_loop),
-            ("get_batch_samples", self._get_batch_samples),
-            ("training_step", self._step),
-            ("evaluation_loop", self._evaluation_loop),
-            ("prediction_step", self._step),
-        ):
-            if not self._patches.wrap(trainer, name, around):
-                skip(self.report, "batch", reason := f"this Trainer has no {name} to hook", gap=True)
-                logger.warning("trainguard cannot check everything: %s", reason)
+        self._patcher, self._run_patcher = Patcher(), Patcher()
+        self._patcher.wrap(trainer, TRAINING_LOOP, self._training_loop)
+        self._patcher.wrap(trainer, "evaluation_loop", self._evaluation_loop)
 
     def detach(self) -> None:
         self._is_on = lambda: False
-        self._patches.undo()
-
-    def start(self) -> None:
-        """Begin a run. Training may begin several times: with `auto_find_batch_size`, or with a new model."""
-        self.finish(ended=False)
-        if not self._is_on():
-            return
-        trainer = self.trainer
-        ledger = Reporter(
-            self.report,
-            Ranks(alone=trainer.args.world_size == 1),
-            raises=self._settings.on_error == "raise",
-            folder=Path(trainer.args.output_dir) / "_trainguard",
-            on_finding=self._on_finding,
-        )
-        try:
-            judge = RuleSet(self._settings, read_setup(trainer))
-            guard = Guard(judge, ledger, rehearsal_for(trainer))
-        except Exception as error:
-            ledger.skip(internal_error("batch", error))
-            ledger.close(ended=False)
-            return
-        self._guard = guard
-        self._run_patches.wrap(trainer.accelerator, "backward", guard.backward)
-        ledger.open()
-        ledger.watch_for_stalls(judge, lambda: (guard.step, guard.split))
-        guard.feed(judge.setup)
+        self._patcher.undo()
 
     def start_training(self) -> None:
-        self.start()
-        if (guard := self._guard) is not None:
-            self._install(guard, self.trainer.model_wrapped)
-            self._say(guard, "is watching this run")
-            trainer = self.trainer
-            guard.observers.attach(Run(trainer.accelerator, trainer.model_wrapped, trainer.optimizer, trainer))
-            guard.observers.send("start")
-            with self._finishing_on_error():
-                guard.ledger.settle()
+        """Training may begin several times: with `auto_find_batch_size`, or with a new model."""
+        trainer = self.trainer
+        if (guard := self._start(trainer.model_wrapped)) is None:
+            return
+        self._own_sampling = bool(user_method(trainer, "get_batch_samples"))
+        for owner, name, around in (
+            (trainer, "get_batch_samples", self._get_batch_samples),
+            (trainer, "training_step", self._training_step),
+            (trainer.accelerator, "backward", guard.backward),
+            (trainer.callback_handler, "on_pre_optimizer_step", self._before_update),
+        ):
+            if not self._run_patcher.wrap(owner, name, around):
+                guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
+        self._say("is watching this run")
+        guard.monitors.attach(guard.run)
+        self._guarded(guard.monitors.send, "start")
+        self._guarded(guard.sync.sync_and_raise)
 
     def start_epoch(self, loader: Any) -> None:
-        self._open_feed(loader)
+        self._open_tap(loader)
         self._epoch_at_start = self.trainer.state.epoch or 0
         self.send("epoch")
 
     def end_epoch(self) -> None:
         whole = (self.trainer.state.epoch or 0) - self._epoch_at_start >= 1
-        if whole and self.trainer.args.world_size == 1:
-            self.send("data_end")
+        if whole and self.guard is not None and self.trainer.args.world_size == 1:
+            self.guard.monitors.send_data_end()
+
+    def send(self, hook: str) -> None:
+        if self.guard is not None:
+            self._guarded(self.guard.monitors.send, hook)
 
     def log_counts(self) -> None:
-        if self._guard is not None:
+        if self.guard is not None:
             send_counts(self.trainer, self.report)
 
-    def send(self, event: str) -> None:
-        if self._guard is not None:
-            self._guard.observers.send(event)
-
-    def before_update(self) -> None:
-        if self._guard is not None:
-            with self._finishing_on_error():
-                self._guard.before_update()
-
-    def _open_feed(self, loader: Any) -> None:
-        self._close_feed()
-        if self._guard is not None:
-            self._feed = LoaderTap(loader)
-
-    @contextmanager
-    def _finishing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._finish_if_unwrapped()
-            raise
-
-    def _finish_if_unwrapped(self) -> None:
-        """A callback that is added to a built Trainer first hears of it inside the loop, too late to wrap that."""
-        if not self._in_loop:
-            self.finish(ended=False)
-
     def end_training(self) -> None:
-        if (guard := self._guard) is not None:
-            guard.split = None
-            guard.observers.send("end")
-            with self._finishing_on_error():
-                guard.ledger.settle(final=True)
-            self.finish(ended=True)
-            self._say(guard, f"{summary_line(self.report)}; report in {printable(str(guard.ledger.folder))}")
+        if (guard := self.guard) is not None:
+            guard.reporter.split = None
+            guard.monitors.send("end")
+            self._guarded(partial(guard.sync.sync_and_raise, final=True))
+            self._say(f"{summary_line(self._finish(ended=True))}; report in {printable(str(self._folder))}")
 
-    def finish(self, *, ended: bool) -> None:
+    @property
+    def _folder(self) -> Path:
+        return Path(self.trainer.args.output_dir) / "_trainguard"
+
+    def _start(self, model: Any) -> Guard | None:
+        self._finish(ended=False)
+        if not self._is_on():
+            return None
+        trainer, ranks = self.trainer, Ranks(alone=self.trainer.args.world_size == 1)
+        rank = ranks.rank if ranks.size > 1 else None
+        reporter = Reporter(
+            self._settings, self.report, live=True, rank=rank, folder=self._folder, on_finding=self._on_finding
+        )
+        with reporter.catch_internal("batch"):
+            reporter.setup = read_setup(trainer)
+            self.guard = Guard(reporter, ranks, TrainingObjects(trainer.accelerator, model, trainer.optimizer, trainer))
+            self.guard.sync.open()
+            self.guard.install(model)
+            reporter.emit(reporter.setup)
+        if self.guard is None:
+            reporter.close(ended=False)
+        return self.guard
+
+    def _finish(self, *, ended: bool) -> Report:
         if not ended and self.report.verdict == "fail":
             self.log_counts()
-        guard, self._guard, self._installed_on = self._guard, None, None
-        self._close_feed()
-        self._run_patches.undo()
+        guard, self.guard = self.guard, None
+        self._open_tap(None)
+        self._run_patcher.undo()
+        self._run_patcher = Patcher()
         if guard is not None:
-            guard.remove()
-            guard.ledger.close(ended=ended)
+            guard.monitors.close()
+            guard.unhook()
+            guard.sync.close(ended=ended)
+        return self.report
 
-    def _say(self, guard: Guard, text: str) -> None:
-        if guard.ledger.ranks.rank == 0:
+    def _guarded(self, call: Method, *args: Any) -> None:
+        try:
+            call(*args)
+        except BaseException:
+            if not self.in_loop:
+                self._finish(ended=False)
+            raise
+
+    def _say(self, text: str) -> None:
+        if self.trainer.args.process_index == 0:
             logger.info("trainguard %s", text)
 
-    def _install(self, guard: Guard, model: Any) -> None:
-        if model is not self._installed_on:
-            self._installed_on = model
-            with guard.contained("batch"):
-                guard.install(model)
-
-    def _close_feed(self) -> None:
-        if self._feed is not None:
-            self._feed.close()
-        self._feed, self._source, self._exhausted = None, None, False
-        self._ahead.clear()
+    def _open_tap(self, loader: Any) -> None:
+        self._tap.close()
+        self._tap, self._iterator, self._exhausted = LoaderTap(loader if self.guard else None), None, False
 
     def _training_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        self._in_loop = True
+        def after_callbacks(begin: Method, *args: Any, **kwargs: Any) -> Any:
+            control = begin(*args, **kwargs)
+            self.start_training()  # Only now, as a callback may still change the model.
+            return control
+
+        self.in_loop = True
         try:
-            return original(*args, **kwargs)
+            with Patcher() as patcher:
+                patcher.wrap(self.trainer.callback_handler, "on_train_begin", after_callbacks)
+                return original(*args, **kwargs)
         except Exception as error:
-            self._explain_exit(error)
+            self._explain_exit(error, self._tap)
             raise
         finally:
-            self._in_loop = False
-            self.finish(ended=False)
+            self.in_loop = False
+            self._finish(ended=False)
 
-    def _explain_exit(self, error: Exception) -> None:
-        """A collective fails when another rank has stopped, and that rank's diagnosis is the cause."""
-        if self._guard is not None and not isinstance(error, TrainGuardError):
-            self._guard.ledger.abandon(error)
+    def _explain_exit(self, error: Exception, tap: LoaderTap) -> None:
+        """A batch may have failed to build. Or a collective has failed, and another rank's diagnosis is the cause."""
+        if self.guard is not None and not isinstance(error, TrainGuardError):
+            if (failed := tap.failure(error)) is not None:
+                self.guard.checker.check(failed)
+            self.guard.sync.raise_without_sync(error)
 
     def _get_batch_samples(self, original: Method, iterator: Any, count: int, *args: Any, **kwargs: Any) -> Any:
-        if (guard := self._guard) is None:
+        if (guard := self.guard) is None:
             return original(iterator, count, *args, **kwargs)
-        if iterator is not self._source:
-            if (loader := loader_behind(iterator)) is not None or self._feed is None:
-                self._open_feed(loader)
-            self._source = iterator
-        feed = self._feed
-        assert feed is not None
-        deliveries: list[Delivery] = []
-        while len(deliveries) + len(self._ahead) < count and (delivery := feed.take(iterator)) is not None:
-            deliveries.append(delivery)
-            if delivery.error is not None:
+        if iterator is not self._iterator:
+            if (loader := loader_behind(iterator)) is not None:
+                self._open_tap(loader)
+            self._iterator = iterator
+        tap, inputs = self._tap, []
+        batches: list[CollatedBatch] = []
+        guard.reporter.step, guard.reporter.split = self.trainer.state.global_step + 1, "train"
+        if self._own_sampling:  # It gets the loader's own iterator, and what it makes of that is judged.
+            result = original(iterator, count, *args, **kwargs)
+            drawn = result[0] if isinstance(result, tuple) and result and type(result[0]) is list else []
+            if drawn:
+                self._guarded(guard.check_batches, [tap.claim(batch, in_order=False) for batch in drawn])
+            return result
+        while len(batches) < count and (collated := tap.take(iterator)) is not None:
+            batches.append(collated)
+            inputs.append(collated.inputs)
+            if collated.error is not None:
                 break
-        guard.step, guard.split = self.trainer.state.global_step + 1, "train"
         # The vote comes first, because the original gathers from all ranks. Ranks may run out of batches at different
         # times, so an empty window has none, unless rank 0 loads for all and may be the only one to know why.
-        if deliveries or (feed.dispatched and not self._exhausted):
-            try:
-                guard.admit(deliveries)
-            except BaseException:
-                self._finish_if_unwrapped()
-                raise
-        self._exhausted = not deliveries
-        self._ahead.extend(delivery.batch for delivery in deliveries)
-        return original(self._drain(feed, iterator), count, *args, **kwargs)
+        if batches or (tap.dispatched and not self._exhausted):
+            self._guarded(guard.check_batches, batches)
+        self._exhausted = not batches
+        return original(iter(inputs), count, *args, **kwargs)
 
-    def _drain(self, feed: LoaderTap, iterator: Any) -> Iterator[Any]:
-        while self._ahead:
-            yield self._ahead.popleft()
-        while (delivery := feed.take(iterator)) is not None:
-            if delivery.error is not None:
-                raise delivery.error
-            yield delivery.batch
-
-    def _step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if (guard := self._guard) is None:
+    def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if (guard := self.guard) is None or guard.in_step:
             return original(model, inputs, *args, **kwargs)
-        guard.begin(inputs)
         try:
-            result = original(model, inputs, *args, **kwargs)
-        except BaseException as error:
-            try:
-                guard.fail(error)
-            finally:
-                self._finish_if_unwrapped()
+            if not guard.knows(inputs):  # The user's own loop has drawn or changed it, perhaps on this rank alone.
+                guard.reporter.step, guard.reporter.split = self.trainer.state.global_step + 1, "train"
+                guard.check_batches([self._tap.claim(inputs, in_order=False)], vote=False, further=True)
+            return _step(guard, original, model, inputs, *args, **kwargs)
+        except BaseException:
+            if not self.in_loop:
+                self._finish(ended=False)
             raise
-        guard.end()
-        return result
+
+    def _before_update(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+        control = original(*args, **kwargs)  # A callback may repair the gradients.
+        if self.guard is not None:
+            self._guarded(self.guard.before_update)
+        return control
 
     def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        alone = self._guard is None
-        if alone:
-            self.start()
-        if (guard := self._guard) is None:
+        alone = self.guard is None
+        if (guard := self._start(self.trainer.model) if alone else self.guard) is None or guard.in_step:
             return original(*args, **kwargs)
-        loader, args = (args[0], args[1:]) if args else (kwargs.pop("dataloader"), args)
-        description = args[0] if args else kwargs.get("description")
-        occasion = guard.step, guard.split
-        guard.step = None if alone else self.trainer.state.global_step or None
-        guard.split = "test" if description == "Prediction" else "eval"
-        if alone:
-            self._install(guard, self.trainer.model)
-        ended = False
+        reporter, stock, stepped = guard.reporter, not is_user_defined(original), False
+        loader = args[0] if args else kwargs.get("dataloader")
+        description = args[1] if len(args) > 1 else kwargs.get("description")
+        occasion = reporter.step, reporter.split
+        reporter.step = None if alone else self.trainer.state.global_step or None
+        reporter.split = "test" if description == "Prediction" else "eval"
+
+        def prediction_step(step: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal stepped
+            if guard.in_step:
+                return step(model, inputs, *args, **kwargs)
+            stepped = True
+            # The user's own loop may run on some ranks only, so it must not vote.
+            guard.check_batches([tap.claim(inputs, in_order=stock)], vote=stock)
+            return _step(guard, step, model, inputs, *args, **kwargs)
+
+        def check_early(collated: CollatedBatch) -> bool:
+            """For a loop of the user's that never calls `prediction_step`."""
+            if stock or stepped or collated.error is not None:
+                return False
+            with reporter.catch_internal("batch"):
+                guard.checker.check(collated, will_pass=False)
+            if reporter.fatal:
+                guard.sync.raise_without_sync()
+            return True
+
+        tap, ended = LoaderTap(loader, check_early), False
         try:
-            output = original(_Watched(loader, lambda: self._evaluation_batches(guard, loader)), *args, **kwargs)
-            guard.ledger.settle(final=alone)
+            with Patcher() as patcher:
+                patcher.wrap(self.trainer, "prediction_step", prediction_step)
+                output = original(*args, **kwargs)
+            if stock or guard.sync.ranks.size == 1:
+                guard.sync.sync_and_raise(final=alone)
             ended = True
         except Exception as error:
-            self._explain_exit(error)
+            self._explain_exit(error, tap)
             raise
         finally:
-            self.trainer.callback_handler.eval_dataloader = loader
-            guard.step, guard.split = occasion
+            tap.close()
+            reporter.step, reporter.split = occasion
             if alone:
-                self.finish(ended=ended)
+                self._finish(ended=ended)
         return output
 
-    def _evaluation_batches(self, guard: Guard, loader: Any) -> Iterator[Any]:
-        feed = LoaderTap(loader)
-        try:
-            iterator = iter(loader)
-            while (delivery := feed.take(iterator)) is not None:
-                guard.admit([delivery])
-                yield delivery.batch
-            if feed.dispatched:
-                guard.admit([])
-        finally:
-            feed.close()
 
-
-class _Watched:
-    """Stands in for an evaluation loader."""
-
-    def __init__(self, loader: Any, batches: Callable[[], Iterator[Any]]) -> None:
-        self._loader, self._batches = loader, batches
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._batches()
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return self._loader.__class__
+def _step(guard: Guard, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    guard.begin(inputs)
+    try:
+        result = original(model, inputs, *args, **kwargs)
+    except BaseException as error:
+        guard.fail(error)
+        raise
+    guard.in_step = False
+    if guard.in_forward is not None:
+        guard.end_forward()
+    return result

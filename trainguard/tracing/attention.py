@@ -1,14 +1,14 @@
 """Verifies attention reshapes on every step, by noticing when a module's input has a layout not yet traced."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainguard.compat.torch_.hooks import Hook
+from trainguard.compat.models import hookable
 from trainguard.findings import Coverage
-from trainguard.tracing.views import ViewTrace
+from trainguard.tracing.hooks import Hook
 
 _HEAD_COUNTS = {"num_heads", "n_head", "n_heads", "heads", "num_attention_heads", "head_dim", "num_key_value_groups"}
 
@@ -30,54 +30,64 @@ def declared_attention(model: nn.Module) -> list[nn.Module]:
 
 class AttentionWatch:
     def __init__(self, model: nn.Module, coverage: Coverage, on_new_layout: Callable[[], None]) -> None:
-        self._coverage = coverage
-        self._on_new_layout = on_new_layout
-        self._reshapes: dict[nn.Module, int] = dict.fromkeys(declared_attention(model), 0)
-        self._verified: set[Hashable] = set()
-        self._handles: dict[nn.Module, Any] | None = None
-        self._pending: list[Hashable] = []
+        self.coverage, self.on_new_layout = coverage, on_new_layout
         self.active = False
         """Off outside the forward pass, which gradient checkpointing repeats."""
+        self.unverified: list[tuple[_LayoutHook, Hashable]] = []
+        allowed, declared = hookable(model), set(declared_attention(model))
+        self._modules = {path: module for path, module in model.named_modules() if module in allowed}
+        self._hooks = {path: _LayoutHook(self) for path, module in self._modules.items() if module in declared}
+        self._handles: dict[str, Any] | None = None
 
     def install(self) -> None:
         self._handles = self._handles or {}
-        for module in self._reshapes.keys() - self._handles.keys():
-            self._handles[module] = module.register_forward_pre_hook(Hook(self._before), with_kwargs=True)
+        for path in self._hooks.keys() - self._handles.keys():
+            self._handles[path] = self._modules[path].register_forward_pre_hook(self._hooks[path], with_kwargs=True)
 
     def remove(self) -> None:
         for handle in (self._handles or {}).values():
             handle.remove()
         self._handles = None
 
-    def learn(self, trace: ViewTrace, known: Iterable[nn.Module]) -> None:
-        """A traced pass has ended well."""
-        self._verified.update(self._pending)
-        self._pending.clear()
-        for module in {*self._reshapes, *(trace.attending & set(known))}:
-            if count := trace.reshapes[module]:
-                self._coverage.attention_reshapes += count
-                self._reshapes[module] = count
-            self._reshapes.setdefault(module, 0)
+    def learn(self, reshapes: Mapping[str, int], attending: Collection[str]) -> None:
+        """A traced pass has ended well. Both arguments go by the modules' paths."""
+        for hook, layout in self.unverified:
+            hook.verified.add(layout)
+        self.unverified.clear()
+        for path in (self._modules.keys() & attending) - self._hooks.keys():
+            self._hooks[path] = _LayoutHook(self)
+        for path, hook in self._hooks.items():
+            self.coverage.attention_reshapes += reshapes.get(path, 0)
+            hook.reshapes = reshapes.get(path, hook.reshapes)
         if self._handles is not None:
             self.install()
 
-    def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self.active:
+
+class _LayoutHook(Hook):
+    """It runs for each layer in each pass, so it calls nothing else. A compiled model gets none."""
+
+    def __init__(self, watch: AttentionWatch) -> None:
+        self._watch = watch
+        self.verified: set[Hashable] = set()
+        self.reshapes = 0
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        watch = self._watch
+        if not watch.active or torch.compiler.is_compiling():
             return
         # Sizes are left out, or dynamic padding would make every step new.
-        signature: Hashable = module
+        layout: Hashable = None
         for value in args or kwargs.values():
             if isinstance(value, torch.Tensor) and not value.is_nested:
                 shape = value.shape
-                ones = 1 in shape and tuple(size == 1 for size in shape)
-                signature = (module, len(shape), ones, value.is_contiguous() or _stride_order(value))
+                if 1 not in shape and value.is_contiguous():
+                    layout = len(shape)
+                else:
+                    order = value.is_contiguous() or tuple(sorted(range(len(shape)), key=value.stride))
+                    layout = (order, *map((1).__eq__, shape))
                 break
-        if signature not in self._verified:
-            self._pending.append(signature)
-            self._on_new_layout()
-        elif not self._pending:
-            self._coverage.attention_reshapes += self._reshapes.get(module, 0)
-
-
-def _stride_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    return tuple(sorted(range(tensor.ndim), key=tensor.stride))
+        if layout not in self.verified:
+            watch.unverified.append((self, layout))
+            watch.on_new_layout()
+        elif not watch.unverified:
+            watch.coverage.attention_reshapes += self.reshapes

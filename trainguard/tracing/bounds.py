@@ -1,10 +1,11 @@
 """Which of a batch's indices look out of range.
 
-Such an index is only a candidate, because a model or a loss may remap it first. An `ForwardTrace` follows it; what that
+Such an index is only a candidate, because a model or a loss may remap it first. A `ForwardTrace` follows it; what that
 clears or learns about the model is kept here, so that the same question is not asked on every step.
 """
 
 from collections.abc import Hashable, Iterable
+from math import inf
 
 import numpy as np
 
@@ -15,14 +16,14 @@ from trainguard.facts.setup import ModelFacts, Setup, Table
 # Position tables keep a few rows back (two in OPT, BART and RoBERTa), so lengths this close to the end are followed.
 _RESERVED_POSITIONS = 4
 _MAX_CLEARED_VALUES = 4096
-_MAX_LAYOUTS = 256
+_SEQUENCE_KEYS = ("ids", "labels", "tokens")
 _LABEL_KEYS = ("labels", "label", "shift_labels")
 
 
 class IndexBounds:
     def __init__(self, setup: Setup) -> None:
         self.model = model = setup.model
-        self.stock_loss = model.stock and setup.custom_loss is None
+        self.library_pass = setup.library_pass
         self.tables: dict[str, Table] = {}
         """The table that each column was seen to be looked up in."""
         self.classes = model.vocabulary or model.classes
@@ -33,20 +34,6 @@ class IndexBounds:
         self._cleared_lengths = (0, 0, 0)
         self._cleared_values: dict[Hashable, set[int]] = {}
         self._free_labels: set[str] = set()
-        self._layouts: set[Hashable] = set()
-
-    def is_new_layout(self, batch: Batch) -> bool:
-        """Whether the keys, ranks or agreements of shape differ from all earlier batches."""
-        first = next(iter(batch.columns.values())).shape
-        layout = [
-            (key, len(c.shape), c.integer, c.shape == first, c.shape[:1] == first[:1])
-            for key, c in batch.columns.items()
-        ]
-        signature = (1 in first, 0 in first, *layout)
-        if signature in self._layouts or len(self._layouts) >= _MAX_LAYOUTS:
-            return False
-        self._layouts.add(signature)
-        return True
 
     def candidates(self, batch: Batch) -> list[IndexOutOfRange]:
         found = []
@@ -68,6 +55,21 @@ class IndexBounds:
         """One more than the largest value that the column may hold, as far as is known."""
         bound = self._bound("input_ids" if key in ("prompt_ids", "chosen_ids", "rejected_ids") else key)
         return None if bound is None else bound[1]
+
+    def is_too_long(self, candidate: IndexOutOfRange) -> bool:
+        return self.positions is not None and candidate.value > self.positions[1]
+
+    def safe_ranges(self, batch: Batch) -> list[tuple[str, float, float]]:
+        """For each column with a limit: the value to stay below, and the greatest length, that make no candidate."""
+        longest = inf if self._reach is None else max(self._reach, min(self._cleared_lengths))
+        ranges = []
+        for key, column in batch.columns.items():
+            bound = self._bound(key)
+            limit = min(inf if bound is None else bound[1], longest if key == "position_ids" else inf)
+            length = longest if len(column.shape) > 1 and key.endswith(_SEQUENCE_KEYS) else inf
+            if column.high is not None and min(limit, length) < inf:
+                ranges.append((key, limit, length))
+        return ranges
 
     def length(self, batch: Batch, key: str) -> int:
         """How many positions the batch needs."""
@@ -144,7 +146,7 @@ def _sequence_key(batch: Batch) -> str | None:
     longest, size = None, 0
     for key, column in batch.columns.items():
         if column.high is not None and len(column.shape) > 1 and column.shape[-1] > size:
-            longest, size = (key, column.shape[-1]) if key.endswith(("ids", "labels", "tokens")) else (longest, size)
+            longest, size = (key, column.shape[-1]) if key.endswith(_SEQUENCE_KEYS) else (longest, size)
     return longest
 
 

@@ -9,14 +9,13 @@ import numpy as np
 from torch import nn
 
 from trainguard.compat.models import is_dtensor, is_out_of_memory
-from trainguard.compat.torch_.tensors import leave_mode
-from trainguard.engine.errors import internal_error
 from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.forward import Crash, IndexKind, IndexOutOfRange
 from trainguard.facts.setup import Table
-from trainguard.inspection.source import describe
+from trainguard.inspection.source import causes, describe
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.indices import IndexTrace, Lookup, inspect_index
+from trainguard.tracing.mode import Trace
 from trainguard.tracing.operators import OperatorTrace
 from trainguard.tracing.views import ViewTrace, is_view_error, untraced_view
 
@@ -29,60 +28,57 @@ Emit = Callable[[Any], bool]
 class ForwardTrace:
     def __init__(
         self,
-        limits: IndexBounds,
+        bounds: IndexBounds,
         paths: Mapping[nn.Module, str],
         batch: Batch,
         candidates: list[IndexOutOfRange],
         emit: Emit,
+        *,
+        needs_values: bool = False,
     ) -> None:
-        self._limits, self._paths, self._batch, self._emit = limits, paths, batch, emit
-        self._open = list(candidates)
-        self._proven = False
-        self._clamps = False
-        self._saw_loss = False
-        model = limits.model
+        self._bounds, self._paths, self._batch, self._emit = bounds, paths, batch, emit
+        self._candidates = list(candidates)
+        self._proven = self._clamps = self._saw_loss = False
+        model = bounds.model
         self._tables = {t.path: t for t in (*model.other_tables, model.decoder_tokens, model.tokens) if t is not None}
-        self._indices = IndexTrace(self._handle, gathers=bool(candidates))
         self._hooks: list[Any] = []
         self.views = ViewTrace(paths)
-        self._operators = OperatorTrace(paths, emit, lambda error: emit(internal_error("layout", error)))
+        self._operators = OperatorTrace(paths, emit, needs_values=needs_values)
+        self.mode = Trace(IndexTrace(self._handle, gathers=bool(candidates)), self.views, self._operators)
 
     def start(self) -> None:
-        self._indices.__enter__()
-        self.views.__enter__()
-        self._operators.__enter__()
+        self.mode.start()
         # A tensor-parallel table masks an id that no shard holds, and returns zeros for it.
         for module, path in self._paths.items():
-            if path in self._tables and is_dtensor(getattr(module, "weight", None)):
+            if path in self._tables and is_dtensor(module._parameters.get("weight")):
                 self._hooks.append(module.register_forward_pre_hook(self._before_sharded_table, prepend=True))
 
     def stop(self) -> None:
-        leave_mode(self._operators)
-        leave_mode(self.views)
-        leave_mode(self._indices)
+        self.mode.stop()
         while self._hooks:
             self._hooks.pop().remove()
 
+    def _finish(self) -> None:
+        if self.mode.bug is not None:
+            raise self.mode.bug
+        self._operators.check_declarations()
+
     def conclude(self, *, reached_loss: bool = True) -> None:
         """The pass ended well, so the indices that no table refused were remapped or never used."""
-        model = self._limits.model
-        for candidate in list(self._open):
-            if candidate.kind == "label" and not self._saw_loss and model.vocabulary and self._limits.stock_loss:
+        self._finish()
+        model = self._bounds.model
+        for candidate in list(self._candidates):
+            if candidate.kind == "label" and not self._saw_loss and model.vocabulary and self._bounds.library_pass:
                 # A fused loss calls no kernel that can be watched, but a language model's head has no such output.
                 self._prove(replace(candidate, proven=True))
             elif candidate.kind == "label" and not (self._saw_loss or reached_loss):
                 self._prove(candidate)
-        if not self._proven:
-            self._limits.clear(self._open, saw_loss=self._saw_loss)
-
-    def give_up(self) -> None:
-        """The pass could not be run, so the candidates stay what they are."""
-        for candidate in self._open:
-            if not self._proven and (candidate.kind != "position" or self._is_too_long(candidate)):
-                self._emit(candidate)
+        if not (self._proven or self.mode.met_compiled_code):
+            self._bounds.clear(self._candidates, saw_loss=self._saw_loss)
 
     def explain(self, error: BaseException) -> bool:
         """Emit the cause of the exception that ended the pass. False if only a `Crash` could be emitted."""
+        self._finish()
         if view := self.views.behind(error):
             self._emit(view)
         elif self._proven or self._operators.misdeclared or is_out_of_memory(error):
@@ -91,29 +87,28 @@ class ForwardTrace:
             self._emit(linear)
         elif is_view_error(error):
             self._emit(untraced_view(error))
-        elif _ABOUT_SIZES.search(describe(error)) and (cause := next(filter(self._explains(error), self._open), None)):
+        elif _ABOUT_SIZES.search(describe(error)) and (
+            cause := next(filter(self._explains(error), self._candidates), None)
+        ):
             self._prove(replace(cause, proven=True))
         else:
-            self._emit(Crash(describe(error), self._batch))
+            self._emit(Crash(" ".join(map(describe, causes(error))), self._batch))
             return False
         return True
 
     def _explains(self, error: BaseException) -> Callable[[IndexOutOfRange], bool]:
         def explains(candidate: IndexOutOfRange) -> bool:
             if candidate.kind == "position":
-                return self._is_too_long(candidate)
+                return self._bounds.is_too_long(candidate)
             return candidate.kind == "label" and bool(re.search(r"label|target|class", str(error), re.IGNORECASE))
 
         return explains
 
-    def _is_too_long(self, candidate: IndexOutOfRange) -> bool:
-        return self._limits.positions is not None and candidate.value > self._limits.positions[1]
-
-    def _prove(self, overrun: IndexOutOfRange) -> bool:
-        """Only the first overrun of a pass is told: the same value in the labels, say, is its symptom."""
+    def _prove(self, found: IndexOutOfRange) -> bool:
+        """Only the first bad index of a pass is reported: the same value in the labels, say, is its symptom."""
         if not self._proven:
             self._proven = True
-            self._clamps = self._emit(overrun)
+            self._clamps = self._emit(found)
         return self._clamps
 
     def _before_sharded_table(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -121,15 +116,11 @@ class ForwardTrace:
         return (inspect_index(self._handle, "embedding", module, args[0], rows), *args[1:]) if args else args
 
     def _handle(self, lookup: Lookup) -> bool:
-        try:
-            overrun = self._attribute(lookup)
-        except Exception as error:
-            return self._emit(internal_error("batch", error))
-        return overrun is not None and self._prove(overrun)
+        return (found := self._attribute(lookup)) is not None and self._prove(found)
 
     def _attribute(self, lookup: Lookup) -> IndexOutOfRange | None:
         """Learn from the lookup, and say whose index it is if it is out of range."""
-        limits, batch, bad = self._limits, self._batch, lookup.bad
+        bounds, batch, bad = self._bounds, self._batch, lookup.bad
         path = self._paths.get(lookup.module) if lookup.module is not None else None
         if lookup.operation == "loss":
             key = (
@@ -138,24 +129,24 @@ class ForwardTrace:
                 else None
             )
             if key is not None and not self._saw_loss:
-                self._saw_loss, limits.classes = True, lookup.limit
+                self._saw_loss, bounds.classes = True, lookup.limit
             return None if bad is None else IndexOutOfRange("label", bad, lookup.limit, None, key, batch)
         if lookup.operation == "gather":
             return None if bad is None else self._behind_gather(lookup, bad, path)
 
         table = self._tables.get(path or "") or Table(path or "", lookup.limit)
-        is_vocabulary = table in (limits.model.tokens, limits.model.decoder_tokens)
-        index = lookup.index.numpy(force=True)
+        is_vocabulary = table in (bounds.model.tokens, bounds.model.decoder_tokens)
+        index = lookup.index.clone().numpy(force=True)
         key = self._source(index)
         if key not in (None, "position_ids") and path is not None:
-            if key is not None and table.rows <= limits.tables.get(key, table).rows:
-                limits.tables[key] = table
-            limits.learn_role(table)
+            if key is not None and table.rows <= bounds.tables.get(key, table).rows:
+                bounds.tables[key] = table
+            bounds.learn_role(table)
         elif not is_vocabulary and self._spans_sequence(index) and (first := _first_position(index)) is not None:
-            limits.learn_positions(table, first)
-            return None if bad is None else self._position_overrun(table, int(index.max()) + 1 - table.rows)
+            bounds.learn_positions(table, first)
+            return None if bad is None else self._too_many_positions(table, int(index.max()) + 1 - table.rows)
         elif index.size > 2 and index.shape[-1] > 2 and (is_vocabulary or _first_position(index) is None):
-            limits.learn_role(table)
+            bounds.learn_role(table)
         if bad is None:
             return None
         if key == "position_ids" and not is_vocabulary:
@@ -164,25 +155,25 @@ class ForwardTrace:
         return IndexOutOfRange(kind, bad, lookup.limit, path, key or self._holder(bad, "ids"), batch)
 
     def _behind_gather(self, lookup: Lookup, bad: int, path: str | None) -> IndexOutOfRange | None:
-        for candidate in self._open:
+        for candidate in self._candidates:
             if candidate.kind != "position" and (candidate.value, candidate.limit) == (bad, lookup.limit):
                 return replace(candidate, proven=True)
-            if candidate.kind == "position" and self._is_too_long(candidate):
+            if candidate.kind == "position" and self._bounds.is_too_long(candidate):
                 return replace(candidate, proven=True)
-            if candidate.kind == "position" and lookup.limit == self._limits.model.max_positions:
+            if candidate.kind == "position" and lookup.limit == self._bounds.model.max_positions:
                 return replace(candidate, limit=lookup.limit, location=path, proven=True)
         return None
 
-    def _position_overrun(self, table: Table, excess: int) -> IndexOutOfRange:
-        room = self._limits.positions[1] if self._limits.positions else table.rows
-        key = next((s.key for s in self._open if s.kind == "position"), None)
+    def _too_many_positions(self, table: Table, excess: int) -> IndexOutOfRange:
+        room = self._bounds.positions[1] if self._bounds.positions else table.rows
+        key = next((s.key for s in self._candidates if s.kind == "position"), None)
         return IndexOutOfRange("position", room + excess, room, table.path, key, self._batch)
 
     def _spans_sequence(self, index: np.ndarray) -> bool:
         """Tables of image patches and of prompt tokens are counted through as well, but not along the batch's rows."""
         lengths = {column.shape[-1] for column in self._batch.columns.values() if column.integer and column.shape[1:]}
         return index.ndim > 0 and any(
-            length - index.shape[-1] + self._limits.model.virtual_tokens in (0, 1) for length in lengths
+            length - index.shape[-1] + self._bounds.model.virtual_tokens in (0, 1) for length in lengths
         )
 
     def _source(self, index: np.ndarray) -> str | None:
@@ -190,7 +181,7 @@ class ForwardTrace:
         for key, column in self._batch.columns.items():
             if column.high is None or key.endswith(("labels", "label")) or np.prod(column.shape) != index.size:
                 continue
-            telling = column.low != column.high or key == "token_type_ids" or is_ids_key(key)
+            telling = key == "token_type_ids" or is_ids_key(key) or (index.size and np.ptp(index))
             if telling and np.array_equal(self._batch.array(key).ravel(), index.ravel()):
                 return key
         return None

@@ -4,30 +4,23 @@ import inspect
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from trainguard.compat.torch_.tensors import leave_mode
+from trainguard.tracing.mode import Call, Listener
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 _PRODUCTS = ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
 
 
-class ScalingTrace(TorchFunctionMode):
+class ScalingTrace(Listener):
     def __init__(self, count: torch.Tensor | None, accumulation: int) -> None:
-        super().__init__()
         self._count, self._accumulation = count, accumulation
         self.averages = self.compensates = False
 
-    def __exit__(self, *exception: Any) -> None:
-        leave_mode(self)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+    def after(self, call: Call) -> None:
+        name, args, kwargs, result = call.name, call.args, call.kwargs, call.result
         if self._count is not None and any(value is self._count for value in (*args, *kwargs.values())):
             self.compensates = True
         if isinstance(result, torch.Tensor) and result.ndim == 0:
-            name = getattr(func, "__name__", "")
             numbers = [value for value in args if isinstance(value, int | float)]
             if name in _DIVISIONS:
                 self.compensates |= self._accumulation in numbers
@@ -35,7 +28,6 @@ class ScalingTrace(TorchFunctionMode):
                 self.compensates |= 1 / self._accumulation in numbers
             mean = name in ("mean", "nanmean", *_DIVISIONS) or kwargs.get("reduction") in ("mean", "batchmean")
             self.averages |= mean and result.is_floating_point()
-        return result
 
 
 def reads_accumulation_count(function: Any) -> bool:

@@ -1,17 +1,17 @@
 """Traces a forward pass's views and reshapes, and remembers which operation made each tensor strided."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainguard.facts import strides
 from trainguard.facts.forward import IllegalView, StrideOrigin
 from trainguard.inspection.source import caller, causes, raised_at, running_modules
+from trainguard.tracing.mode import Call, Listener
 
 VIEWS = frozenset({"view", "view_as"})
 RESHAPES = VIEWS | {"reshape", "reshape_as", "flatten", "unflatten"}
@@ -52,40 +52,34 @@ def untraced_view(error: BaseException) -> IllegalView:
     return IllegalView(module=None, location=raised_at(error))
 
 
-class ViewTrace(TorchFunctionMode):
+class ViewTrace(Listener):
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
-        super().__init__()
-        self._paths = paths
+        self.paths = paths
         self._origins = WeakIdKeyDictionary()
         self._refused: tuple[BaseException, IllegalView] | None = None
         self._weighing: set[nn.Module] = set()
-        self.reshapes: Counter[nn.Module] = Counter()
-        """How many legal views and reshapes each module made, its children's included."""
-        self.attending: set[nn.Module] = set()
+        self.reshapes: Counter[str] = Counter()
+        """How many legal views and reshapes each module made, its children's included, by its path."""
+        self.attending: set[str] = set()
         """Modules that were seen to compute attention: a fused kernel, or a softmax and then a matrix product."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        try:
-            result = func(*args, **kwargs)
-        except (RuntimeError, ValueError) as error:
-            if name in VIEWS and (fault := self._illegal(args[0], view_target(name, args, kwargs))):
-                self._refused = (error, fault)
-            raise
+    def after(self, call: Call) -> None:
+        name = call.name
         if name in RESHAPES:
-            self.reshapes.update(running_modules())
+            self.reshapes.update(self.paths[module] for module in running_modules() if module in self.paths)
         elif "attention" in name or name in ("softmax", "matmul", "__matmul__", "bmm", "einsum"):
-            self._note_attention(name, args)
-        for output in tensors_in(result):
+            self._note_attention(name, call.args)
+        for output in tensors_in(call.result):
             if _is_strided(output) and output not in self._origins:
-                inherited = None if name in _STRIDERS else next(filter(None, map(self.origin, tensors_in(args))), None)
-                self._origins[output] = inherited or StrideOrigin(_NAMES.get(name, name), caller())
-        return result
+                origins = () if name in _STRIDERS else map(self.origin, tensors_in(call.args))
+                self._origins[output] = next(filter(None, origins), None) or StrideOrigin(
+                    _NAMES.get(name, name), caller()
+                )
+
+    def failed(self, call: Call, error: Exception) -> None:
+        if call.name in VIEWS and is_view_error(error):
+            fault = self._illegal(call.args[0], view_target(call.name, call.args, call.kwargs))
+            self._refused = None if fault is None else (error, fault)
 
     def origin(self, tensor: torch.Tensor) -> StrideOrigin | None:
         return self._origins.get(tensor)
@@ -100,17 +94,17 @@ class ViewTrace(TorchFunctionMode):
         resolved = None if target is None else strides.resolve_shape(tensor.numel(), target)
         if resolved is None or not strides.unmergeable(tensor.shape, tensor.stride(), resolved):
             return None
-        module = next((self._paths[m] for m in running_modules() if m in self._paths), None)
+        module = next((self.paths[m] for m in running_modules() if m in self.paths), None)
         return IllegalView(module, caller(), tuple(tensor.shape), tensor.stride(), resolved, self.origin(tensor))
 
     def _note_attention(self, name: str, args: tuple[Any, ...]) -> None:
         owner = next((m for m in running_modules() if next(m.parameters(), None) is not None), None)
-        if owner is None:
+        if owner not in self.paths or owner is None:
             return
         if name == "softmax" and args and args[0].ndim >= 3:
             self._weighing.add(owner)
         elif "attention" in name or (name != "softmax" and owner in self._weighing):
-            self.attending.add(owner)
+            self.attending.add(self.paths[owner])
 
 
 def _is_strided(tensor: torch.Tensor) -> bool:

@@ -1,25 +1,20 @@
 """Follows in-place writes to integer tensors and lists, so that label masking can be named and undone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
+from trainguard.compat.torch_.tensors import is_plain
 from trainguard.facts.batch import IGNORE
 from trainguard.inspection.batch import INTEGERS
 from trainguard.inspection.source import caller
+from trainguard.tracing.mode import Call, Listener
 
 _COMPARISONS = frozenset({"eq", "ne", "__eq__", "__ne__"})
 _SELECTIVE = frozenset({"masked_fill_", "masked_scatter_", "index_put_", "index_fill_", "scatter_"})
-
-
-def is_write(func: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    name = getattr(func, "__name__", "")
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
-    return in_place and bool(args) and isinstance(args[0], torch.Tensor) and args[0].dtype in INTEGERS
 
 
 def names_ignore(values: Iterable[Any]) -> bool:
@@ -63,12 +58,15 @@ class Write:
         return bool((self.changed & (self.target != IGNORE)).any())
 
 
-class WriteLog(TorchFunctionMode):
-    """Records label masking and other selective writes. With `suppress`, masking has no effect."""
+class WriteLog(Listener):
+    """Records label masking and other selective writes. With `suppress`, masking has no effect.
 
-    def __init__(self, *, suppress: bool = False) -> None:
-        super().__init__()
-        self.suppress = suppress
+    `within` limits it to the memory of some tensors.
+    """
+
+    def __init__(self, *, suppress: bool = False, within: Sequence[torch.Tensor] | None = None) -> None:
+        self._suppress, self._within = suppress, within
+        self._before: torch.Tensor | None = None
         self.writes: list[Write] = []
         self.list_writes: list[str | None] = []
         self.exported: str | None = None
@@ -76,32 +74,35 @@ class WriteLog(TorchFunctionMode):
         self.compared: list[tuple[torch.Tensor, Any]] = []
         """Tensors that were compared with a token id after some masking, and the results, unless those only masked."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if not is_write(func, args):
-            if args and isinstance(args[0], torch.Tensor) and args[0].dtype in INTEGERS:
-                if name in ("numpy", "__array__"):
-                    self.exported = self.exported or caller()
-                elif name in _COMPARISONS and self.masking and not names_ignore(args[1:]):
-                    self.compared.append((args[0], func(*args, **kwargs)))
-                    return self.compared[-1][1]
-            return func(*args, **kwargs)
-        target, before = args[0], args[0].clone()
-        result = func(*args, **kwargs)
-        if target.shape != before.shape:
-            return result
+    def before(self, call: Call) -> None:
+        in_place = call.name == "__setitem__" or (call.name.endswith("_") and not call.name.endswith("__"))
+        self._before = call.args[0].clone() if in_place and self._follows(call) else None
+
+    def after(self, call: Call) -> None:
+        name, args, before = call.name, call.args, self._before
+        if before is None:
+            if name in ("numpy", "__array__") and self._follows(call):
+                self.exported = self.exported or caller()
+            elif name in _COMPARISONS and self.masking and self._follows(call) and not names_ignore(args[1:]):
+                self.compared.append((args[0], call.result))
+            return
+        if (target := args[0]).shape != before.shape:
+            return
         changed = target != before
-        masks = names_ignore([*args[1:], *kwargs.values()]) or bool(changed.any() & (target[changed] == IGNORE).all())
+        masks = names_ignore([*args[1:], *call.kwargs.values()]) or bool(
+            changed.any() & (target[changed] == IGNORE).all()
+        )
         if masks:
             self.compared = [pair for pair in self.compared if not any(pair[1] is arg for arg in args)]
         if masks or self.masking or name in _SELECTIVE or (name == "__setitem__" and _is_selective(args[1])):
             self.writes.append(Write(target, before, changed, masks, caller()))
-            if masks and self.suppress:
+            if masks and self._suppress:
                 self.writes[-1].undo()
-        return result
+
+    def _follows(self, call: Call) -> bool:
+        if not (call.args and is_plain(tensor := call.args[0]) and tensor.dtype in INTEGERS):
+            return False
+        return self._within is None or any(tensor.untyped_storage() is t.untyped_storage() for t in self._within)
 
     @property
     def masking(self) -> list[Write]:

@@ -15,10 +15,6 @@ from torch.utils.checkpoint import checkpoint
 import trainguard
 from tests import kit
 from trainguard.compat.transformers_ import weightless
-from trainguard.facts.setup import Setup
-from trainguard.inspection.batch import batch_facts
-from trainguard.probes.confinement import Unprobeable
-from trainguard.probes.leaks import KINDS, probe_leaks
 from trainguard.probes.tiny_model import tiny_model
 
 RULES = {"future-token-leak", "cross-row-leak", "packed-sample-leak", "padding-leak"}
@@ -286,9 +282,9 @@ def test_a_model_without_weights_is_judged_by_its_twin(tmp_path):
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "mixtral", "gemma2", "phi3", "opt", "gpt_neox"])
 def test_twins_of_full_size_models_run(kind):
     net = weightless.model(hf.AutoModelForCausalLM, hf.AutoConfig.for_model(kind, vocab_size=64, pad_token_id=0))
-    state, config = kit.random_state(), net.config.to_dict()
-    twin = tiny_model(net)
-    assert (kit.random_state(), net.config.to_dict(), type(twin)) == (state, config, type(net))
+    config = net.config.to_dict()
+    twin = tiny_model(net, torch.device("cpu"))
+    assert (net.config.to_dict(), type(twin)) == (config, type(net))
     assert twin(**kit.collate(kit.rows(2))).loss.isfinite()
     assert twin.num_parameters() < 1_000_000
 
@@ -297,7 +293,7 @@ def test_no_twin_stands_in_for_a_model_that_was_edited(tmp_path):
     net = weightless.model(hf.AutoModelForCausalLM, kit.model().config)
     net.model.norm = Fourier()
     skipped = {entry.rule: entry.reason for entry in trainguard.check(without_weights(tmp_path, net)).skipped}
-    assert "no small twin" in skipped["future-token-leak"]
+    assert "no tiny model" in skipped["future-token-leak"]
 
 
 class Shrinking(nn.Linear):
@@ -332,16 +328,3 @@ class Windowed(LM):
 def test_a_model_that_pads_its_own_input(tmp_path):
     assert leaks(report(tmp_path, Windowed())) == []
     assert [rule for rule, _ in leaks(report(tmp_path, Windowed("acausal")))] == ["future-token-leak"]
-
-
-class Summed(nn.Module):
-    def forward(self, x):
-        torch.distributed.all_reduce(torch.ones(1))
-        return x
-
-
-@pytest.mark.parametrize(("extra", "reason"), [(Summed(), "collective all_reduce"), (nn.LazyLinear(16), "lazy")])
-def test_a_model_that_cannot_be_run_alone_is_refused(tmp_path, extra, reason):
-    built = kit.trainer(tmp_path, LM(extra=extra))
-    with pytest.raises(Unprobeable, match=reason):
-        probe_leaks(built.model, built.compute_loss, batch_facts(kit.collate(kit.rows(2))), Setup(), KINDS)

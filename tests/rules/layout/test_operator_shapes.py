@@ -69,9 +69,9 @@ WRONG["rank 2 is declared and the real rank is 1"] = lambda x, weight, bias: tor
 
 
 @pytest.mark.parametrize("text", WRONG)
-def test_a_wrong_declaration_stops_the_run_and_fails_preflight(tmp_path, text):
-    finding = kit.stopped(build(tmp_path, WRONG[text]))
-    assert (finding.rule, finding.step) == ("declared-shape-mismatch", 1)
+def test_a_wrong_declaration_harms_no_eager_run_and_is_a_warning(tmp_path, text):
+    finding = kit.only(kit.train(build(tmp_path, WRONG[text])), "declared-shape-mismatch")
+    assert (finding.severity, finding.step) == ("warning", 1)
     assert text in finding.message and "test_operator_shapes.py" in finding.location
     assert kit.loud(trainguard.check(build(tmp_path, WRONG[text]))) == ["declared-shape-mismatch"]
 
@@ -79,8 +79,7 @@ def test_a_wrong_declaration_stops_the_run_and_fails_preflight(tmp_path, text):
 @pytest.mark.parametrize("name", RIGHT)
 def test_other_operators_run_once_a_step_and_change_nothing(tmp_path, name):
     calls.clear()
-    probes = ["reshape-mixes-axes", "noncontiguous-view"]  # They run the whole model once more, on the side.
-    report = kit.assert_unchanged(lambda: build(tmp_path, RIGHT[name]), ignore=probes)
+    report = kit.assert_unchanged(lambda: build(tmp_path, RIGHT[name]))
     assert calls == [name] * 4
     reasons = [entry.reason for entry in report.skipped if entry.rule == "declared-shape-mismatch"]
     assert [("not yet" in reason) for reason in reasons] == [True] * (name == "broken")

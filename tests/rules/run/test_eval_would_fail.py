@@ -37,7 +37,7 @@ def test_a_loss_that_ignores_return_outputs(tmp_path):
 
     with pytest.raises(TypeError, match="0-d"):
         build(tmp_path, cls=Own).train()
-    assert "return_outputs" in kit.stopped(build(tmp_path, cls=Own)).fix
+    assert "return_outputs" in kit.warned(build(tmp_path, cls=Own), RULE).fix
     assert kit.loud(trainguard.check(build(tmp_path, cls=Own))) == [RULE]
 
 
@@ -46,7 +46,7 @@ def test_a_model_that_fails_only_in_evaluation_mode(tmp_path):
         def forward(self, input_ids, attention_mask=None, labels=None):
             return super().forward(input_ids, attention_mask, labels) if self.training else self.decode(input_ids)
 
-    finding = kit.stopped(build(tmp_path, net=Net()))
+    finding = kit.warned(build(tmp_path, net=Net()), RULE)
     assert finding.location.endswith(kit.line_of(Net.forward, "decode"))
 
 
@@ -85,7 +85,7 @@ def test_a_metric_that_may_exist(tmp_path, metric, options):
     assert kit.loud(kit.train(build(tmp_path, args={"metric_for_best_model": metric}, **options))) == []
 
 
-def test_compute_metrics_is_not_called_by_the_rehearsal(tmp_path):
+def test_compute_metrics_is_not_called_by_the_dry_run(tmp_path):
     def calls(run):
         seen = []
         args = {"metric_for_best_model": "accuracy"}

@@ -130,7 +130,7 @@ def test_more_checkpoints_than_the_disk_holds(tmp_path):
     assert kit.loud(kit.train(build(save_total_limit=2))) == []
 
 
-def test_the_rehearsal_changes_nothing(tmp_path):
+def test_the_dry_run_changes_nothing(tmp_path):
     kit.assert_unchanged(
         lambda: kit.trainer(tmp_path, kit.model("gpt2"), args=SAVING, processing_class=kit.tokenizer())
     )

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import Trainer, TrainerCallback
 
 from tests import kit
-from trainguard.monitors.history import CAPACITY, History
+from trainguard.report_data import LossHistory, ReportData
 
 RULE = "nonfinite-update"
 BROKEN = "model.layers.0.mlp.up_proj.weight"
@@ -120,8 +120,8 @@ def test_one_read_from_the_device_a_step(tmp_path, args):
 
 
 def test_the_history_is_bounded_and_evenly_spaced():
-    history = History()
+    history = LossHistory(data := ReportData())
     for step in range(1, 5001):
         history.add((step, 1.0, None))
-    assert len(history.points) <= CAPACITY
-    assert [point[0] for point in history.points] == list(range(1, 5001, 8))
+    assert len(data.loss_history) <= LossHistory.CAPACITY
+    assert [point[0] for point in data.loss_history] == list(range(1, 5001, 8))

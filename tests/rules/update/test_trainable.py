@@ -74,7 +74,10 @@ def test_a_loss_that_is_cut_off(tmp_path, has_graph):
     else:
         with pytest.raises(RuntimeError, match="does not require grad"):
             build().train()
-    for finding in kit.stopped(build()), kit.only(trainguard.check(build()), NOTHING):
+    # Where the backward pass runs, the loss code may be updating the weights in a way of its own.
+    live = kit.only(kit.train(build()), NOTHING) if has_graph else kit.stopped(build())
+    for finding in live, kit.only(trainguard.check(build()), NOTHING):
+        assert finding.severity == ("warning" if has_graph else "error")
         assert (finding.rule, finding.evidence["loss_requires_grad"]) == (NOTHING, has_graph)
         assert "test_trainable.py" in finding.location
 

@@ -14,8 +14,8 @@ import transformers
 from torch.nn.modules.module import _IncompatibleKeys
 from transformers.utils import find_adapter_config_file
 
+from trainguard.compat.models import has_weights
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.script_mode.devices import is_weightless
 from trainguard.compat.transformers_ import weightless
 
 Method = Callable[..., Any]
@@ -66,7 +66,7 @@ def patch_from_pretrained(patcher: Patcher, switched_off: list[str], *, weights:
 
 
 def _if_weightless(instead: Method, original: Method, /, *args: Any, **kwargs: Any) -> Any:
-    return (instead if is_weightless(args[0]) else original)(*args, **kwargs)
+    return (instead if not has_weights(args[0]) else original)(*args, **kwargs)
 
 
 def _plain_attention(config: Any, kwargs: dict[str, Any], switched_off: list[str]) -> None:
@@ -155,7 +155,7 @@ def _resize(
     original: Method, model: Any, new_num_tokens: Any = None, pad_to_multiple_of: Any = None, mean_resizing: bool = True
 ) -> Any:
     """Without weights there are no old rows to take the mean of."""
-    return original(model, new_num_tokens, pad_to_multiple_of, mean_resizing and not is_weightless(model))
+    return original(model, new_num_tokens, pad_to_multiple_of, mean_resizing and has_weights(model))
 
 
 def _echo(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:

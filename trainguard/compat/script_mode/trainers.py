@@ -6,13 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 import transformers
 from huggingface_hub import constants
 
+from trainguard.compat.models import has_weights
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.script_mode.devices import is_weightless
 from trainguard.compat.transformers_ import weightless
 
 Method = Callable[..., Any]
@@ -40,7 +39,7 @@ class IdleTrainers:
 
     def install(self, patcher: Patcher) -> None:
         self._patcher = patcher
-        self._cleanup.enter_context(mock.patch.object(constants, "HF_HUB_DISABLE_TELEMETRY", new=True))
+        patcher.set(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         patcher.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
         patcher.wrap(transformers.Trainer, "__init__", self._construct)
         self._stop(transformers.Trainer)
@@ -98,6 +97,6 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _evaluate(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_weightless(trainer.model):
+    if has_weights(trainer.model):
         return original(trainer, *args, **kwargs)
     return _Unmeasured({f"{kwargs.get('metric_key_prefix', 'eval')}_loss": math.nan})

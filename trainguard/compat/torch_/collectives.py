@@ -3,7 +3,7 @@
 The table was measured on CPU tensors with torch 2.13; tests/distributed/layout_ranks.py measures it again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -31,7 +31,14 @@ METHODS = {
 }
 """Each method's public name. A version of torch has only some of the methods."""
 
-_FRONT_END = ("distributed_c10d.py", "c10d_logger.py", "overrides.py", "typing_extensions.py", "warnings.py")
+_FRONT_END = (
+    "distributed_c10d.py",
+    "c10d_logger.py",
+    "overrides.py",
+    "patcher.py",
+    "typing_extensions.py",
+    "warnings.py",
+)
 
 
 class RawBuffer(NamedTuple):
@@ -76,6 +83,14 @@ def global_rank(group: Any, rank: int) -> int:
         return dist.get_global_rank(group, rank)
     except ValueError:
         return rank
+
+
+def replace_collectives(instead: Callable[[str], Any]) -> None:
+    """For good, in a forked child. The backends' threads are gone there, so a collective would never return."""
+    if dist.is_available() and dist.is_initialized():
+        for method, name in {**METHODS, "barrier": "barrier", "monitored_barrier": "barrier"}.items():
+            setattr(dist.ProcessGroup, method, lambda *args, name=name, **kwargs: instead(name))
+        torch._C._distributed_c10d._unregister_all_process_groups()  # Functional collectives find theirs by name.
 
 
 def is_front_end(frame: FrameType) -> bool:

@@ -37,9 +37,5 @@ def steps_in_backward(parameter: torch.Tensor) -> bool:
     return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
 
 
-def has_step_hooks(optimizer: Any) -> bool:
-    return any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
-
-
 def prepared_optimizers(accelerator: Any) -> list[Any]:
     return list(getattr(accelerator, "_optimizers", ()))

@@ -4,12 +4,25 @@ Needed while `DataLoader` offers no way to learn a batch's rows or to see it bef
 (torch 2.13, accelerate 1.16).
 """
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
-from torch.utils.data import DataLoader, IterableDataset
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker
+from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data.dataloader import _DatasetKind
+
+from trainguard.compat.ownership import user_method
+from trainguard.compat.patcher import Patcher
+
+__all__ = ["ExceptionWrapper", "pin_memory"]
+
+CREATES_ITERATOR, NEXT_FROM_WORKERS = "_get_iterator", "_next_data"
+_MAX_PARTS = 64
 
 
 def loader_behind(iterator: Any) -> Any | None:
@@ -22,7 +35,7 @@ def loader_behind(iterator: Any) -> Any | None:
 def base_loader(loader: Any) -> DataLoader | None:
     """The DataLoader that does the work. Setting anything on a prepared loader itself has no effect."""
     base = vars(loader).get("base_dataloader", loader) if isinstance(loader, DataLoader) else None
-    return base if hasattr(base, "_get_iterator") else None
+    return base if hasattr(base, CREATES_ITERATOR) else None
 
 
 def dispatch_width(loader: Any) -> int | None:
@@ -37,8 +50,21 @@ def skipped_batches(loader: Any) -> int:
     return int(vars(loader).get("skip_batches", 0))
 
 
-def fetches_by_index(base: DataLoader) -> bool:
-    return not isinstance(base.dataset, IterableDataset) and base.batch_sampler is not None
+def loaders_in(source: Any, depth: int = 3) -> Iterator[DataLoader]:
+    """The DataLoaders that do the work for a loader, or for an object that keeps loaders in its attributes."""
+    if (base := base_loader(source)) is not None:
+        yield base
+    elif depth and (type(source) in (list, tuple, dict) or hasattr(type(source), "__iter__")):
+        parts = source if type(source) in (list, tuple, dict) else getattr(source, "__dict__", {})
+        for part in islice(parts.values() if isinstance(parts, dict) else parts, _MAX_PARTS):
+            yield from loaders_in(part, depth - 1)
+
+
+def is_transparent(loader: Any) -> bool:
+    """Whether the loader is known to hand on every collated batch, in order and unchanged."""
+    if (base := base_loader(loader)) is None or user_method(base, "__iter__", CREATES_ITERATOR):
+        return False
+    return user_method(loader, "__iter__", "_fetch_batches") is None
 
 
 def persistent_iterator(base: DataLoader) -> Any | None:
@@ -46,29 +72,33 @@ def persistent_iterator(base: DataLoader) -> Any | None:
     return base._iterator if base.persistent_workers and base.num_workers else None
 
 
-@contextmanager
-def substituted(base: DataLoader, **attributes: Any) -> Iterator[None]:
-    """An iterator keeps the data set and collator that it was created with, so they are swapped only meanwhile."""
-    kept = {name: vars(base)[name] for name in attributes}
-    vars(base).update(attributes)
-    try:
-        yield
-    finally:
-        vars(base).update(kept)
+def wrap_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+    """For a loader without workers. A fetcher reads a batch's rows and collates them."""
+    if "_dataset_fetcher" in getattr(iterator, "__dict__", {}):
+        iterator._dataset_fetcher = wrap(iterator._dataset_fetcher)
 
 
-def intercept_next_iterator(base: DataLoader, wrap: Callable[[Callable[[], Any]], Any]) -> None:
-    """Make the next `iter(base)`, and only that, return `wrap(function that creates the usual iterator)`."""
+def wrap_worker_fetchers(wrap: Callable[[Any], Any]) -> None:
+    """In a worker, from its `worker_init_fn`: each fetcher that the worker's loop goes on to create."""
+    loop = sys._getframe(1)
+    while loop.f_back is not None and loop.f_code.co_name != "_worker_loop":
+        loop = loop.f_back
 
-    def once() -> Any:
-        stop_intercepting(base)
-        return wrap(base._get_iterator)
+    def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        fetcher = original(*args, **kwargs)
+        return wrap(fetcher) if sys._getframe(2) is loop else fetcher  # A dataset may run loaders of its own.
 
-    vars(base)["_get_iterator"] = once
+    Patcher().wrap(_DatasetKind, "create_fetcher", create)
 
 
-def stop_intercepting(base: DataLoader) -> None:
-    vars(base).pop("_get_iterator", None)
+def new_fetcher(dataset: Any, collate: Callable[[Any], Any]) -> Any:
+    """The fetcher that a loader would use for an indexed dataset."""
+    return _DatasetKind.create_fetcher(_DatasetKind.Map, dataset, True, collate, False)
+
+
+def pose_as_worker(dataset: Any, workers: int) -> None:
+    """For good, in a forked child: `get_worker_info` answers as it does in a loader's first worker."""
+    worker._worker_info = worker.WorkerInfo(id=0, num_workers=workers, seed=0, dataset=dataset)
 
 
 def unsharded(dataset: Any) -> Any:

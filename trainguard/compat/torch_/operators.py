@@ -1,13 +1,11 @@
 """The dispatcher's and fake tensors' private parts, as of torch 2.6 to 2.13."""
 
-import logging
-import warnings
 from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from trainguard.compat.torch_.tensors import FakeTensorMode, tensor_leaves, tree_map_only
 
 _BUILT_IN = ("aten", "prims", "prim", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler")
 
@@ -39,27 +37,24 @@ def runs_on(operator: Any, device: torch.device) -> bool:
     return _has_kernel(operator, device.type.upper()) or _has_kernel(operator, "CompositeExplicitAutograd")
 
 
-def tensor_leaves(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+def outline(arguments: Any) -> Any:
+    """The arguments with a meta tensor in each tensor's place."""
+    return tree_map_only(torch.Tensor, lambda tensor: _blank(tensor, "meta"), arguments)
 
 
-def declared_shapes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[int | None, ...]]:
-    """What the fake kernel says of each output. A size that depends on the data is None."""
+def declared_shapes(operator: Any, arguments: Any) -> list[tuple[int | None, ...]]:
+    """What the fake kernel says of each output, given an `outline`. A size that depends on the data is None."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv  # It imports sympy, which most runs do not need.
 
-    def blank(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True)
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with torch._C.DisableTorchFunction(), torch.no_grad(), warnings.catch_warnings(action="ignore"), mode:
-            args, kwargs = tree_map_only(torch.Tensor, blank, (args, kwargs))
-            outputs = tensor_leaves(operator(*args, **kwargs))
-            return [tuple(size if isinstance(size, int) else None for size in output.shape) for output in outputs]
-    finally:
-        logger.disabled = was_disabled
+    with torch._C.DisableTorchFunction(), torch.no_grad(), mode:
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: _blank(tensor, "cpu"), arguments)
+        outputs = tensor_leaves(operator(*args, **kwargs))
+        return [tuple(size if isinstance(size, int) else None for size in output.shape) for output in outputs]
+
+
+def _blank(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
 def _has_kernel(operator: Any, key: str) -> bool:

@@ -1,8 +1,7 @@
 """Private parts of torch that a probe has to reach into, as of 2.6 to 2.13."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,11 +10,14 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.tensors import compiler_module
+
 _ADDED_LATER = ("torch.", "peft.", "deepspeed.", "bitsandbytes.", "accelerate.")
 
 
 def set_probing_mode(model: nn.Module) -> None:
-    """Inside a sandbox: training mode, but without dropout layers, batch statistics and backward hooks."""
+    """In a dry run: training mode, but without dropout layers, batch statistics and backward hooks."""
     for module in model.modules():
         module.training = not isinstance(module, _DropoutNd | _BatchNorm)
         module._backward_hooks.clear()
@@ -29,15 +31,10 @@ def set_probing_mode(model: nn.Module) -> None:
 @contextmanager
 def plain_autograd() -> Iterator[None]:
     """Compiles nothing, and runs reentrant checkpoints as plain calls, because they refuse `torch.autograd.grad`."""
-    function: Any = torch.utils.checkpoint.CheckpointFunction
-    with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if "apply" not in vars(function):
-            function.apply = staticmethod(lambda run, _preserve_rng_state, *args: run(*args))
-            stack.callback(delattr, function, "apply")
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+    eager = torch.compiler.set_stance("force_eager") if compiler_module() else nullcontext()
+    with Patcher() as patcher, eager, torch.inference_mode(False), torch.enable_grad():
+        plain_call = staticmethod(lambda run, _preserve_rng_state, *args: run(*args))
+        patcher.set(torch.utils.checkpoint.CheckpointFunction, "apply", plain_call)
         yield
 
 

@@ -1,15 +1,25 @@
 """Private parts of torch, as of 2.6 to 2.13."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
-from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensorMode", "base_of", "has_values", "leave_mode", "pin_memory", "quiet_fakes", "version"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+SWITCHES_COMPILER = "_maybe_set_eval_frame"
+"""A compiled function calls this as it begins, with the compiler's callback, and again as it returns."""
+
+
+def compiler_module() -> ModuleType | None:
+    """The module that has `SWITCHES_COMPILER`, if the program has loaded the compiler."""
+    return sys.modules.get("torch._dynamo.eval_frame")
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -25,22 +35,31 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or isinstance(tensor, FakeTensor))
 
 
-def leave_mode(mode: TorchFunctionMode) -> None:
-    """Remove a mode even if others were entered after it."""
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor with memory of its own: not fake, nested, sparse, sharded or inside `vmap`."""
+    if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested or value.is_meta:
+        return False
+    return not torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def tensor_leaves(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def leave_mode(mode: TorchFunctionMode) -> bool:
+    """Remove a mode even if others were entered after it. False if this thread is not in it."""
     stack = _get_current_function_mode_stack()
     for _ in stack:
         _pop_mode()
     for other in stack:
         if other is not mode:
             _push_mode(other)
+    return mode in stack
 
 
-@contextmanager
-def quiet_fakes() -> Iterator[None]:
-    """Fake tensors log a traceback for every exception that they raise."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
+def keep_fakes_from_kernels() -> None:
+    """For good, in a forked child. A fake tensor's address is otherwise 0, which a raw kernel would write to."""
+    import torch._functorch.config
+
+    torch._functorch.config.fake_tensor_allow_unsafe_data_ptr_access = False
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # It logs each exception with a traceback.

@@ -4,32 +4,35 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from trainguard.compat.transformers_.overrides import override, own_callback
+from trainguard.compat.ownership import user_callback, user_method
+from trainguard.compat.transformers_.trainer import STEP_EVENTS
 
-_TRANSFORMERS = ("transformers.",)
+_TRANSFORMERS = ("transformers",)
 
 
 def has_own_evaluation(trainer: Any) -> bool:
-    return override(trainer, "evaluate", "_evaluate", "evaluation_loop", "_maybe_log_save_evaluate") is not None
+    return user_method(trainer, "evaluate", "_evaluate", "evaluation_loop", "_maybe_log_save_evaluate") is not None
 
 
 def has_own_loader(trainer: Any) -> bool:
-    return override(trainer, "get_eval_dataloader", "_get_dataloader", stock=_TRANSFORMERS) is not None
+    return user_method(trainer, "get_eval_dataloader", "_get_dataloader", libraries=_TRANSFORMERS) is not None
 
 
 def has_stock_step(trainer: Any) -> bool:
     """Whether `prediction_step` is the one that `step` follows."""
     generates = getattr(trainer.args, "predict_with_generate", False)
-    return not generates and override(trainer, "prediction_step", stock=_TRANSFORMERS) is None
+    return not generates and user_method(trainer, "prediction_step", libraries=_TRANSFORMERS) is None
 
 
 def user_adds_metrics(trainer: Any) -> bool:
     """These are all handed the very dict in which the best metric is then looked up."""
-    return bool(override(trainer, "log", "_determine_best_metric") or own_callback(trainer, "on_evaluate", "on_log"))
+    return bool(
+        user_method(trainer, "log", "_determine_best_metric") or user_callback(trainer, "on_evaluate", "on_log")
+    )
 
 
 def trainer_adds_metrics(trainer: Any) -> bool:
-    return override(trainer, "log", stock=_TRANSFORMERS) is not None
+    return user_method(trainer, "log", libraries=_TRANSFORMERS) is not None
 
 
 def loader_parts(trainer: Any, dataset: Any) -> tuple[Any, Any]:
@@ -49,6 +52,8 @@ def yields_loss(trainer: Any, inputs: Mapping[str, Any]) -> bool:
 class NoOutputsError(TypeError):
     """`compute_loss` did not honour `return_outputs`."""
 
+    TEXT = "compute_loss returns only the loss when it is called with return_outputs=True"
+
 
 def step(trainer: Any, model: Any, inputs: Any) -> None:
     """The stock `prediction_step` without its collectives."""
@@ -61,4 +66,11 @@ def step(trainer: Any, model: Any, inputs: Any) -> None:
         count = inputs["labels"].ne(-100).sum() if counts and hasattr(inputs["labels"], "ne") else None
         result = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
     if getattr(result, "ndim", None) == 0:
-        raise NoOutputsError("compute_loss returns only the loss when it is called with return_outputs=True")
+        raise NoOutputsError(NoOutputsError.TEXT)
+
+
+def has_stock_data(trainer: Any, dataset: Any) -> bool:
+    """Whether the rows are stored as they will be read, and no code of the user's can swap them before then."""
+    datasets = sys.modules.get("datasets")
+    arrow = datasets is not None and type(dataset) is datasets.Dataset and dataset.format["type"] != "custom"
+    return (arrow or type(dataset) in (list, tuple)) and user_callback(trainer, *STEP_EVENTS) is None

@@ -1,10 +1,10 @@
 """What a Trainer writes when it saves. Needed while it offers no dry run (transformers 5.27, peft 0.22)."""
 
-import copy
 import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, modeling_utils
 from transformers.trainer_callback import ExportableState
 
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped
-from trainguard.compat.transformers_.overrides import override
+from trainguard.compat.ownership import user_method
 from trainguard.facts.run import SavePart
 
 Writer = Callable[[str], Any]
@@ -21,11 +21,11 @@ _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
 def own_model_saving(trainer: Any) -> Any | None:
-    return override(trainer, "_save", "save_model") or override(unwrapped(trainer.model), "save_pretrained")
+    return user_method(trainer, "_save", "save_model") or user_method(unwrapped(trainer.model), "save_pretrained")
 
 
 def own_checkpointing(trainer: Any) -> Any | None:
-    return override(trainer, "_save_checkpoint", "_save_optimizer_and_scheduler")
+    return user_method(trainer, "_save_checkpoint", "_save_optimizer_and_scheduler")
 
 
 def checkpoint_folder(trainer: Any) -> Path:
@@ -34,38 +34,48 @@ def checkpoint_folder(trainer: Any) -> Path:
     )
 
 
-def adapter_configs(model: Any) -> dict[str, Any]:
+def saved_adapters(model: Any) -> dict[str, Any]:
     """The configs by name, if saving this model writes only its adapters."""
     is_peft = any(kind.__module__.startswith("peft.") for kind in type(model).__mro__)
     return dict(getattr(model, "peft_config", {})) if is_peft or getattr(model, "_hf_peft_config_loaded", False) else {}
 
 
-def model_writers(trainer: Any) -> Iterator[tuple[SavePart, str, Writer]]:
-    """All that `save_model` writes but the weights: each part, where it lives, and a function that writes a copy."""
-
-    def writer(part: Any) -> Writer:
-        return lambda folder: copy.copy(part).save_pretrained(folder)
-
+def model_writers(trainer: Any) -> Iterator[tuple[SavePart, str, Writer, Any]]:
+    """What `save_model` writes: each part, where it lives, a function that writes it, and the code that it runs."""
     model = unwrapped(trainer.model)
-    for name, config in (adapters := adapter_configs(model)).items():
-        yield "adapter config", f"model.peft_config[{name!r}]", writer(config)
+    parts: list[tuple[SavePart, str, Any]] = []
+    for name, config in (adapters := saved_adapters(model)).items():
+        parts.append(("adapter config", f"model.peft_config[{name!r}]", config))
     if isinstance(model, PreTrainedModel):
         if not adapters:
-            yield "config", "model.config", writer(model.config)
+            parts.append(("config", "model.config", model.config))
         if model.can_generate() and model.generation_config is not None:
-            yield "generation config", "model.generation_config", _generation_writer(model.generation_config)
+            parts.append(("generation config", "model.generation_config", model.generation_config))
     if (processor := trainer.processing_class) is None:
         processor = getattr(trainer.data_collator, "tokenizer", None)
     if processor is not None:
-        yield "tokenizer", "processing_class", lambda folder: processor.save_pretrained(folder)
-    yield "arguments", "args", lambda _: torch.save(trainer.args, io.BytesIO())
+        parts.append(("tokenizer", "processing_class", processor))
+    for part, location, saved in parts:
+        yield part, location, partial(_save, saved), getattr(saved, "save_pretrained", None)
+    yield "arguments", "args", lambda _: torch.save(trainer.args, io.BytesIO()), None
+    if has_local_weights(trainer):
+        yield "weights", "model.state_dict()", lambda _: _check_weights(trainer), model.state_dict
 
 
-def _generation_writer(config: Any) -> Writer:
-    return lambda folder: copy.deepcopy(config).save_pretrained(folder)
+class Unsavable(Exception):
+    """safetensors will refuse the state dict."""
 
 
-def checkpoint_writers(trainer: Any, *, live: bool) -> Iterator[tuple[SavePart, str, Writer]]:
+def _save(part: Any, folder: str) -> None:
+    part.save_pretrained(folder)
+
+
+def _check_weights(trainer: Any) -> None:
+    if reason := _refused_weights(trainer):
+        raise Unsavable(reason)
+
+
+def checkpoint_writers(trainer: Any, *, live: bool) -> Iterator[tuple[SavePart, str, Writer, Any]]:
     """What a checkpoint holds besides the model and the optimizer's tensors."""
 
     def write_state(folder: str) -> None:
@@ -75,9 +85,10 @@ def checkpoint_writers(trainer: Any, *, live: bool) -> Iterator[tuple[SavePart, 
                 raise KeyError(f"{name} is stateful, and the resumed checkpoint was written without it")
         trainer.state.save_to_json(str(Path(folder, "trainer_state.json")))
 
-    yield "state", "state.stateful_callbacks", write_state
+    yield "state", "state.stateful_callbacks", write_state, None
     if trainer.lr_scheduler is not None and not (trainer.args.save_only_model or trainer.is_deepspeed_enabled):
-        yield "scheduler", "lr_scheduler", lambda _: torch.save(trainer.lr_scheduler.state_dict(), io.BytesIO())
+        state_of = trainer.lr_scheduler.state_dict
+        yield "scheduler", "lr_scheduler", lambda _: torch.save(state_of(), io.BytesIO()), state_of
 
 
 def has_local_weights(trainer: Any) -> bool:
@@ -85,10 +96,10 @@ def has_local_weights(trainer: Any) -> bool:
     return not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model))
 
 
-def refused_weights(trainer: Any) -> str | None:
+def _refused_weights(trainer: Any) -> str | None:
     """Why safetensors will refuse the state dict."""
     model = unwrapped(trainer.model)
-    if adapter_configs(model) or not getattr(trainer.args, "save_safetensors", True):
+    if saved_adapters(model) or not getattr(trainer.args, "save_safetensors", True):
         return None
     pretrained = isinstance(model, PreTrainedModel)
     declared = modeling_utils._get_tied_weight_keys(model) if pretrained else []

@@ -1,14 +1,25 @@
 """Getting into a Trainer. Needed while callbacks are given neither the Trainer nor the batch (transformers 5.27)."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers import Trainer
 
+from trainguard.compat.ownership import user_callback, user_method, user_optimizer_code
+from trainguard.compat.patcher import Patcher
+
 TRAINING_LOOP = "_inner_training_loop"
-_LIBRARIES = ("transformers.", "trl.")
+STEP_EVENTS = (
+    "on_epoch_begin",
+    "on_step_begin",
+    "on_substep_end",
+    "on_pre_optimizer_step",
+    "on_optimizer_step",
+    "on_step_end",
+    "on_epoch_end",
+)
 
 
 def calling_trainer(callback: object) -> Any | None:
@@ -28,11 +39,14 @@ def has_callback(trainer: Any, callback: object) -> bool:
 
 def own_loss_code(trainer: Any) -> Callable[..., Any] | None:
     """The user's own code between the batch and the loss, if there is any."""
-    for name in ("compute_loss", "training_step", "prediction_step", "_prepare_inputs"):
-        method = inspect.unwrap(getattr(trainer, name))
-        if not str(getattr(method, "__module__", "")).startswith(_LIBRARIES):
-            return method
-    return getattr(trainer, "compute_loss_func", None)
+    methods = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_prepare_input")
+    return user_method(trainer, *methods) or getattr(trainer, "compute_loss_func", None)
+
+
+def own_update_code(trainer: Any) -> Callable[..., Any] | None:
+    """The user's own code that runs during a step, and so may change the weights or the learning rate itself."""
+    methods = user_method(trainer, "training_step", "compute_loss", TRAINING_LOOP, "_run_epoch")
+    return methods or user_optimizer_code(trainer.optimizer) or user_callback(trainer, *STEP_EVENTS)
 
 
 def has_trl_loss(trainer: Any) -> bool:
@@ -48,28 +62,9 @@ def tracker_callbacks(trainer: Any) -> list[Any]:
     ]
 
 
-class Patches:
-    """Wrappers around methods of instances, which covers subclasses, and the means to remove them."""
-
-    def __init__(self) -> None:
-        self._applied: list[tuple[object, str, Any, Any]] = []
-
-    def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> bool:
-        """Route `owner.name(...)` through `around(original, ...)`. False if there is no such method."""
-        original = getattr(owner, name, None)
-        if original is None:
-            return False
-        wrapper = functools.update_wrapper(functools.partial(around, original), original)
-        self._applied.append((owner, name, vars(owner).get(name), wrapper))
-        setattr(owner, name, wrapper)
-        return True
-
-    def undo(self) -> None:
-        while self._applied:
-            owner, name, previous, wrapper = self._applied.pop()
-            if vars(owner).get(name) is not wrapper:
-                continue  # Someone has wrapped it since, and still calls ours.
-            if previous is None:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, previous)
+def prepare_for_dry_run(trainer: Any, patcher: Patcher) -> None:
+    """The trainer logs nothing, keeps to the CPU, and has what its training loop would have given it by now."""
+    patcher.set(trainer, "log", lambda *args, **kwargs: None)
+    patcher.set(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+    for owner in (trainer.args, trainer.accelerator):
+        patcher.set(type(owner), "device", property(lambda _: torch.device("cpu")))

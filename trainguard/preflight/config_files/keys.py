@@ -9,12 +9,12 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from trainguard.compat import config_keys
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import ConfigValues, KeyProblem, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_files.read import Config, Entry
 from trainguard.preflight.config_files.types import declared_fields, typed
 from trainguard.preflight.errors import BadInput
-from trainguard.preflight.intake import Intake
 
 T = TypeVar("T")
 
@@ -36,46 +36,46 @@ _INTERVALS = {"logging_steps": "logging_strategy", "eval_steps": "eval_strategy"
 
 
 def check_keys(
-    config: Config, schemas: Sequence[type], intake: Intake, *, reader: str, passed_on: Collection[str] = ()
+    config: Config, schemas: Sequence[type], reporter: Reporter, *, reader: str, passed_on: Collection[str] = ()
 ) -> ConfigValues:
     """Report what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
     fields = {field.name: field for schema in schemas for field in declared_fields(schema) if field.init}
     values = {name: _default(field) for name, field in fields.items()}
     places = {}
-    feed_repeats(config, intake)
+    emit_repeats(config, reporter)
     unknown = []
     for key, entry in config.entries.items():
         if key == "env" and not isinstance(entry.value, dict):
-            intake.feed(WrongValue(key, entry.where, "env must be a mapping", "indent NAME: value lines under it"))
+            reporter.emit(WrongValue(key, entry.where, "env must be a mapping", "indent NAME: value lines under it"))
         elif key in fields:
             value = _value(entry, fields[key])
             if isinstance(value, WrongValue):
-                intake.feed(value)
+                reporter.emit(value)
                 continue
             values[key], places[key] = values[key] if value is None else value, entry.where
             if advice := _deprecation(key, schemas):
-                intake.feed(KeyProblem(key, entry.where, "deprecated", reader, advice=advice[:200]))
+                reporter.emit(KeyProblem(key, entry.where, "deprecated", reader, advice=advice[:200]))
         elif key != "env" and key not in passed_on:
             unknown.append(key)
-    for key in capped(unknown, config, intake):
-        intake.feed(_unread_key(key, config.where(key), fields, reader))
+    for key in capped(unknown, config, reporter):
+        reporter.emit(_unread_key(key, config.where(key), fields, reader))
     for wrong in list(_intervals(ConfigValues(values, places))):
-        intake.feed(wrong)
+        reporter.emit(wrong)
         values[wrong.key] = _default(fields[wrong.key])
         del places[wrong.key]
     return ConfigValues(values, places)
 
 
-def feed_repeats(config: Config, intake: Intake) -> None:
-    for key, entry in capped(config.shadowed, config, intake):
-        intake.feed(KeyProblem(key, entry.where, "repeated", "the parser", config.places.get(key, str(config.path))))
+def emit_repeats(config: Config, reporter: Reporter) -> None:
+    for key, entry in capped(config.shadowed, config, reporter):
+        reporter.emit(KeyProblem(key, entry.where, "repeated", "the parser", config.places.get(key, str(config.path))))
 
 
-def capped(keys: list[T], config: Config, intake: Intake) -> list[T]:
+def capped(keys: list[T], config: Config, reporter: Reporter) -> list[T]:
     """The keys that get a finding each. The report says how many more there are."""
     if len(keys) > _MAX_REPORTED:
         reason = f"{config.path}: {len(keys) - _MAX_REPORTED:,} further unknown or repeated keys are not listed"
-        skip(intake.report, "config", reason, gap=True)
+        skip(reporter.report, "config", reason, incomplete=True)
     return keys[:_MAX_REPORTED]
 
 

@@ -8,38 +8,51 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat import config_keys
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import ConfigValues, KeyProblem, Recipe, WrongValue
 from trainguard.findings import skip
-from trainguard.preflight.config_files.detect import is_deepspeed, is_launch
-from trainguard.preflight.config_files.keys import capped, feed_repeats
+from trainguard.preflight.config_files.keys import capped, emit_repeats
 from trainguard.preflight.config_files.read import Config, read_config
 from trainguard.preflight.errors import BadInput
-from trainguard.preflight.intake import Intake
 from trainguard.render.text import counted
 
 _COUNTS = ("num_processes", "num_machines")
+_LAUNCH = {"compute_environment", "distributed_type"}
+_DEEPSPEED = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size", "gradient_clipping"}
+RECIPE_KEYS = {"model_name_or_path", "base_model", "train_file", "dataset_name", "datasets"}
 
 
-def read_recipe(config: Config, training: ConfigValues, path: Path | None, intake: Intake, *, launches: bool) -> Recipe:
+def is_deepspeed(config: Config) -> bool:
+    sections = any(isinstance(config.value(key), dict) for key in ("fp16", "bf16"))
+    return bool(sections or config.entries.keys() & _DEEPSPEED) and not config.entries.keys() & RECIPE_KEYS
+
+
+def is_launch(config: Config) -> bool:
+    return bool(config.entries.keys() & _LAUNCH) and not config.entries.keys() & RECIPE_KEYS
+
+
+def read_recipe(
+    config: Config, training: ConfigValues, path: Path | None, reporter: Reporter, *, launches: bool
+) -> Recipe:
     """`path` is --accelerate-config. With `launches`, the recipe's own launcher keys count too."""
     own = {key: entry for key, entry in config.entries.items() if launches and entry.value is not None}
     launch, deepspeed = Config(config.path), ConfigValues()
     named = own.get("accelerate_config") or own.get("config_file")
-    if path and (file := _read(path, intake, gap=True)):
+    if path and (file := _read(path, reporter, incomplete=True)):
         if is_deepspeed(file) and not is_launch(file):
             deepspeed = _values_of(file)
         elif is_launch(file):
             launch = file
         else:
             reason = f"{path}: --accelerate-config takes a file with distributed_type, or a DeepSpeed config"
-            skip(intake.report, "config", reason, gap=True)
+            skip(reporter.report, "config", reason, incomplete=True)
     elif named and not path:
-        launch = _read(config_keys.trl_launch_file(str(named.value)), intake, gap=False) or launch
+        launch = _read(config_keys.trl_launch_file(str(named.value)), reporter, incomplete=False) or launch
     unknown = sorted(launch.entries.keys() - config_keys.launch_file_keys()) if launch.entries else []
-    for key in capped(unknown, launch, intake):
-        intake.feed(KeyProblem(key, launch.where(key), "refused", "accelerate"))
+    for key in capped(unknown, launch, reporter):
+        reporter.emit(KeyProblem(key, launch.where(key), "refused", "accelerate"))
     launch.entries.update({key: own[key] for key in (*_COUNTS, "mixed_precision") if key in own})
-    given = _launch_values(launch, intake)
+    given = _launch_values(launch, reporter)
 
     source = training["deepspeed"]
     if not source and given["distributed_type"] == "DEEPSPEED":
@@ -47,7 +60,7 @@ def read_recipe(config: Config, training: ConfigValues, path: Path | None, intak
     if isinstance(source, dict):
         places = {key: config.places.get(f"deepspeed.{key}", config.where("deepspeed")) for key, _ in _flat(source)}
         deepspeed = ConfigValues(dict(_flat(source)), places)
-    elif source and not deepspeed.values and (file := _read(Path(str(source)), intake, gap=False)):
+    elif source and not deepspeed.values and (file := _read(Path(str(source)), reporter, incomplete=False)):
         deepspeed = _values_of(file)
 
     processes = 1 if given["distributed_type"] == "NO" and "num_processes" not in own else given["num_processes"]
@@ -76,18 +89,18 @@ def step_size(recipe: Recipe, dataset: Any = None) -> str:
     return text
 
 
-def _read(path: Path, intake: Intake, *, gap: bool) -> Config | None:
+def _read(path: Path, reporter: Reporter, *, incomplete: bool) -> Config | None:
     """A file that the recipe names may exist only on the cluster, so its absence need not be a gap."""
     try:
         file = read_config(path)
     except BadInput as refusal:
-        skip(intake.report, "config", str(refusal), gap=gap or path.is_file())
+        skip(reporter.report, "config", str(refusal), incomplete=incomplete or path.is_file())
         return None
-    feed_repeats(file, intake)
+    emit_repeats(file, reporter)
     return file
 
 
-def _launch_values(file: Config, intake: Intake) -> ConfigValues:
+def _launch_values(file: Config, reporter: Reporter) -> ConfigValues:
     given = _values_of(file)
     values = dict(given.values)
     if values.get("mixed_precision") is False:  # YAML reads a bare `no` so.
@@ -105,7 +118,7 @@ def _launch_values(file: Config, intake: Intake) -> ConfigValues:
         if not valid:
             values[key] = None
             problem = f"{key} must be {wanted}, not {reprlib.repr(value)}"
-            intake.feed(WrongValue(key, given.places[key], problem, "correct the value"))
+            reporter.emit(WrongValue(key, given.places[key], problem, "correct the value"))
     return ConfigValues(values, given.places)
 
 

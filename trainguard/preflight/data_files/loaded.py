@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles
 from trainguard.preflight.data_files import csv_file, json_file, not_text
 from trainguard.preflight.data_files.lines import format_of, head
 from trainguard.preflight.data_files.loading import diagnosing, split_name, stop
 from trainguard.preflight.data_files.locate import Files
-from trainguard.preflight.intake import Intake
 
 # A stream has no Arrow table, so only this many of its rows are examined.
 STREAM_ROWS = 1000
@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 
 def inspect_loaded(
-    intake: Intake | None,
+    reporter: Reporter | None,
     dataset: Any,
     files: Files,
     split: str,
@@ -36,16 +36,16 @@ def inspect_loaded(
     `or_first` says that the run takes the first column where the wanted one is absent. `nullable` names wanted columns
     that must be there, but whose values are not checked.
     """
-    if intake is None:
+    if reporter is None:
         return
     paths = files.get(split, [])
     limit = None if hasattr(dataset, "__len__") else STREAM_ROWS
-    with diagnosing(intake, {split: paths} if limit else {}):
+    with diagnosing(reporter, {split: paths} if limit else {}):
         rows = list(islice(_without_media(dataset), limit or _SAMPLE_ROWS))
     if not rows:
         return
     label = split_name(split)
-    intake.feed(SplitFiles(split, tuple(map(str, paths))), label)
+    reporter.emit(SplitFiles(split, tuple(map(str, paths))), label)
     columns = list(dataset.column_names or rows[0])
     needed = next((names for names in wanted if set(names) <= set(columns)), None if wanted else ())
     if needed is None and or_first and _first_is_the_text(columns, rows, wanted):
@@ -60,15 +60,15 @@ def inspect_loaded(
         else:
             problems += _value_problems(dataset, rows, [name for name in needed if name not in nullable], paths, limit)
     for problem in problems:
-        intake.feed(Misread(problem), label)
+        reporter.emit(Misread(problem), label)
     fatal = next((problem for problem in problems if problem.fatal), None)
-    if fatal and (intake.has_found("data-file-misread") or (needed is None and not or_first)):
-        stop(intake, fatal, "data-file-misread")
+    if fatal and (reporter.has_error("data-file-misread") or (needed is None and not or_first)):
+        stop(reporter, fatal, "data-file-misread")
     if needed is None:
         fallback = columns[0] if or_first and columns else None
-        intake.feed(AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _top(paths), fallback), label)
-        if intake.has_found("column-missing") or not or_first:
-            stop(intake, FileProblem(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
+        reporter.emit(AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _top(paths), fallback), label)
+        if reporter.has_error("column-missing") or not or_first:
+            stop(reporter, FileProblem(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
 
 
 def _without_media(dataset: Any) -> Any:

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainguard.compat.datasets_ import means_no_rows
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import FileProblem, Unreadable
 from trainguard.preflight.data_files import csv_file, json_file, not_text
 from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
 from trainguard.preflight.data_files.locate import Files
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported, cause
-from trainguard.preflight.intake import Intake
 
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
 @contextmanager
-def diagnosing(intake: Intake | None, files: Files) -> Iterator[None]:
-    """Refuses oversized lines, and reports why the loader raised. Without an `intake` it does nothing."""
-    if intake is None:
+def diagnosing(reporter: Reporter | None, files: Files) -> Iterator[None]:
+    """Refuses oversized lines, and reports why the loader raised. Without an `reporter` it does nothing."""
+    if reporter is None:
         yield
         return
     for path in (path for paths in files.values() for path in paths if format_of(path)):
@@ -38,13 +38,13 @@ def diagnosing(intake: Intake | None, files: Files) -> Iterator[None]:
             raise
         problems = problems or [_unexplained(files, error)]
         for split, problem in problems:
-            intake.feed(Unreadable(problem), split_name(split))
-        stop(intake, problems[0][1], "data-file-unreadable")
+            reporter.emit(Unreadable(problem), split_name(split))
+        stop(reporter, problems[0][1], "data-file-unreadable")
 
 
-def stop(intake: Intake, problem: FileProblem, rule: str) -> NoReturn:
+def stop(reporter: Reporter, problem: FileProblem, rule: str) -> NoReturn:
     """Where the rule is switched off or softened, the cause is still given: the job stays unchecked."""
-    raise (Reported if intake.has_found(rule) else BadInput)("data", problem.cause, problem.location)
+    raise (Reported if reporter.has_error(rule) else BadInput)("data", problem.cause, problem.location)
 
 
 def split_name(split: str) -> str:

@@ -7,11 +7,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects.keys import ClassificationKeys, LanguageModelingKeys, Seq2SeqKeys, TrlKeys
 from trainguard.preflight.errors import as_bad_input
-from trainguard.preflight.intake import Intake
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Job:
     scratch: Path | None
     """A job with a scratch folder is built for checking, and writes only there."""
     collator: Callable[..., Any] | None
-    intake: Intake | None
+    reporter: Reporter | None
     weights: bool
     trainer: Any = None
     unread: list[str] = field(default_factory=list)
@@ -62,13 +62,13 @@ class Dialect:
         *,
         scratch: Path | None = None,
         collator: Callable[..., Any] | None = None,
-        intake: Intake | None = None,
+        reporter: Reporter | None = None,
         weights: bool = False,
     ) -> Job:
         """With a `scratch` folder the job is for checking, and has no `weights` unless asked."""
         keys = self.keys(**typed_values(config, self.keys))
         keys.validate(config)  # This comes first, so that a mistake in the keys does not wait for torch.
-        job = Job(config, self.schemas(config), scratch, collator, intake, weights or scratch is None)
+        job = Job(config, self.schemas(config), scratch, collator, reporter, weights or scratch is None)
         job.trainer = resolve_name(f"{__name__}.{self.builder}:build")(job, keys)
         return job
 

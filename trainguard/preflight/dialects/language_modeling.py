@@ -94,12 +94,12 @@ def _unread(config: Config, keys: Keys, *, masked: bool) -> list[str]:
 
 def _load_splits(job: Job, keys: Keys, *, masked: bool, evaluates: bool) -> dict[str, Any]:
     """The raw `train` and `validation` splits. Where there is no second, it is cut from the first."""
-    intake, options = job.intake, {"cache_dir": keys.cache_dir, "token": keys.token, "streaming": keys.streaming}
-    files = local_files(keys.dataset_name, keys.files) if intake else {}
+    reporter, options = job.reporter, {"cache_dir": keys.cache_dir, "token": keys.token, "streaming": keys.streaming}
+    files = local_files(keys.dataset_name, keys.files) if reporter else {}
     splits, stops = {}, []
     if keys.dataset_name:
         where = job.config.where("dataset_name")
-        splits = loading.load_data(intake, keys.dataset_name, files, where, name=keys.dataset_config_name, **options)
+        splits = loading.load_data(reporter, keys.dataset_name, files, where, name=keys.dataset_config_name, **options)
         loading.pick_split(splits, "train", where)
     for split in ("train", "validation"):
         where = job.config.where("dataset_name", f"{split}_file")
@@ -107,11 +107,11 @@ def _load_splits(job: Job, keys: Keys, *, masked: bool, evaluates: bool) -> dict
             if file := keys.files.get(split):
                 form, own = LOADERS[Path(file).suffix.lower()], {split: files.get(split, [])}
                 extra = {"keep_linebreaks": keys.keep_linebreaks} if form == "text" and not masked else {}
-                loaded = loading.load_data(intake, form, own, where, data_files=file, **options, **extra)
+                loaded = loading.load_data(reporter, form, own, where, data_files=file, **options, **extra)
                 splits[split] = loaded["train"]
             if split in splits and (split == "train" or evaluates):
                 with as_bad_input("data", f"cannot load the data {file or keys.dataset_name!r}", where):
-                    inspect_loaded(intake, splits[split], files, split, [("text",)], or_first=True)
+                    inspect_loaded(reporter, splits[split], files, split, [("text",)], or_first=True)
         except Reported as reported:  # The other split's problems belong in the same report.
             stops.append(reported)
     if stops:

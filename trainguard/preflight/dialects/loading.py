@@ -9,12 +9,12 @@ import transformers
 
 from trainguard.compat.datasets_ import load_dataset, means_no_rows
 from trainguard.compat.transformers_ import weightless
+from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files import Files, diagnosing, inspect_loaded, local_files
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import LOADERS, ScriptKeys
 from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.user_collator import make_collator
 
 Columns = dict[str, list[Any]]
@@ -127,13 +127,13 @@ class ModelLoader:
             return auto.from_config(model_config, trust_remote_code=trusted, **options)
 
 
-def load_data(intake: Intake | None, path: str, files: Files, where: str, **options: Any) -> Any:
+def load_data(reporter: Reporter | None, path: str, files: Files, where: str, **options: Any) -> Any:
     """Calls `load_dataset(path, **options)`, and explains a failure from the local `files` that the call reads."""
     source = options.get("data_files") or path
     if isinstance(source, dict):
         source = " or ".join(map(str, source.values()))
     split = "validation" if list(files) == ["validation"] else "train"
-    with as_bad_input("data", f"cannot load the data {source!r}", where), diagnosing(intake, files):
+    with as_bad_input("data", f"cannot load the data {source!r}", where), diagnosing(reporter, files):
         try:
             loaded = load_dataset(path, **options)
             if options.get("streaming"):  # A stream fails only once it is read.
@@ -163,12 +163,12 @@ class LabelledSplits:
     """The splits of a script whose rows pair an input with its answer. It loads all of its files in one call."""
 
     def __init__(self, job: Job, keys: ScriptKeys) -> None:
-        self._config, self._keys, self._intake = job.config, keys, job.intake or Intake()
+        self._config, self._keys, self._reporter = job.config, keys, job.reporter or Reporter()
         self._files = local_files(keys.dataset_name, keys.files)
         path = keys.dataset_name or LOADERS[Path(keys.files["train"]).suffix.lower()]
         options: dict[str, Any] = {"cache_dir": keys.cache_dir, "token": keys.token}
         options |= {"name": keys.dataset_config_name} if keys.dataset_name else {"data_files": keys.files}
-        self.raw = dict(load_data(self._intake, path, self._files, self.where("train"), **options))
+        self.raw = dict(load_data(self._reporter, path, self._files, self.where("train"), **options))
 
     def where(self, split: str) -> str:
         return self._config.where("task_name", "dataset_name", f"{split}_file", "train_file")
@@ -181,7 +181,7 @@ class LabelledSplits:
 
     def require(self, columns: Sequence[str]) -> None:
         for split, rows in self.raw.items():
-            inspect_loaded(self._intake, rows, self._files, split, [tuple(columns)])
+            inspect_loaded(self._reporter, rows, self._files, split, [tuple(columns)])
             if absent := [name for name in columns if name not in rows.column_names]:  # The rule may be ignored.
                 raise BadInput("data", f"the {split} split has no column {absent[0]!r}", self.where(split))
 

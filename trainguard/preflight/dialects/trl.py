@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Sized
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import trl
 
 from trainguard.compat import trl_trainers
 from trainguard.compat.datasets_ import no_download_count
+from trainguard.engine.reporter import Reporter
 from trainguard.findings import Skipped
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files import Files, inspect_loaded, local_files
@@ -19,16 +21,14 @@ from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_data, pick_split
 from trainguard.preflight.errors import EmptySplit, Reported, as_bad_input, cause
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.user_collator import make_collator
-from trainguard.settings import resolve
 
 _PACKED_LEAK = "packed-sample-leak"
 
 
 def build(job: Job, keys: TrlKeys) -> Any:
-    config, intake = job.config, job.intake
+    config, reporter = job.config, job.reporter
     given = {key: value for schema in job.schemas for key, value in typed_values(config, schema).items()}
     with as_bad_input("config", "TRL refuses these arguments", str(config.path)):
         if not job.scratch:
@@ -74,12 +74,12 @@ def build(job: Job, keys: TrlKeys) -> Any:
             quantisation = trl.get_quantization_config(model_args)
             args.model_init_kwargs = options | ({"quantization_config": quantisation} if quantisation else {})
             parts["model"] = model_args.model_name_or_path
-        if intake:
-            stack.enter_context(watching_preparation(intake, files))
+        if reporter:
+            stack.enter_context(watching_preparation(reporter, files))
         trainer = _make_trainer(job, trl.DPOTrainer if is_dpo else trl.SFTTrainer, parts)
 
-    if intake and "attn_implementation" in job.disabled and (given.get("packing") or given.get("padding_free")):
-        _skip_packed_leak(intake, options["attn_implementation"])
+    if reporter and "attn_implementation" in job.disabled and (given.get("packing") or given.get("padding_free")):
+        _skip_packed_leak(reporter, options["attn_implementation"])
     if mixture.datasets and script.dataset_name:
         job.unread.append(f"{config.where('dataset_name')}: 'dataset_name' is not read, as datasets is set")
     return trainer
@@ -101,22 +101,22 @@ def _make_trainer(job: Job, kind: type, parts: dict[str, Any]) -> Any:
     try:
         return (trl_trainers.for_checking(kind) if job.scratch else kind)(**parts)
     except Exception as error:
-        if job.intake and job.intake.has_found("chat-role-unknown", "data-file-misread", "column-missing"):
+        if job.reporter and job.reporter.has_error("chat-role-unknown", "data-file-misread", "column-missing"):
             raise Reported("data", f"TRL cannot prepare the rows: {cause(error)}") from error
         raise
 
 
-def _skip_packed_leak(intake: Intake, attention: str) -> None:
+def _skip_packed_leak(reporter: Reporter, attention: str) -> None:
     """The job's own kernel keeps packed documents apart, so a probe of the default attention proves nothing."""
-    ignored = resolve(**intake.settings).ignore
+    ignored = reporter.settings.ignore
     if _PACKED_LEAK not in ignored:
-        intake.settings["ignore"] = [*ignored, _PACKED_LEAK]
-        intake.feed(Skipped(_PACKED_LEAK, f"{attention} does not run in a check; the live guard judges it"))
+        reporter.settings = replace(reporter.settings, ignore=ignored | {_PACKED_LEAK})
+        reporter.emit(Skipped(_PACKED_LEAK, f"{attention} does not run in a check; the live guard judges it"))
 
 
 def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[str, Any], list[Path]]:
     """The `train` rows, the `eval` rows if the run evaluates, and the local files that they come from."""
-    config, intake = job.config, job.intake
+    config, reporter = job.config, job.reporter
     where = config.where("datasets" if mixture.datasets else "dataset_name")
     names = {"train": script.dataset_train_split}
     if args.eval_strategy != "no":
@@ -127,14 +127,14 @@ def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[s
         if not all(isinstance(getattr(part, "path", None), str) for part in mixture.datasets):
             message = "each entry of datasets must be a mapping with a path, such as `- path: json`"
             raise config.error(message, "datasets")
-        paths = [path for part in mixture.datasets for path in _inspect_part(intake, part, mixture, wanted, where)]
+        paths = [path for part in mixture.datasets for path in _inspect_part(reporter, part, mixture, wanted, where)]
         with as_bad_input("data", "cannot load the mixture", where), no_download_count():
             loaded = trl.get_dataset(mixture)
     elif script.dataset_name:
         files = local_files(script.dataset_name, None)
         paths = [path for name in names.values() for path in files.get(name, ())]
         options = {"name": script.dataset_config, "streaming": script.dataset_streaming}
-        loaded = load_data(intake, script.dataset_name, files, where, **options)
+        loaded = load_data(reporter, script.dataset_name, files, where, **options)
     else:
         raise config.error("no training data is named: set dataset_name or datasets", "dataset_name")
 
@@ -147,25 +147,25 @@ def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[s
         if isinstance(rows, Sized) and len(rows) == 0:
             raise EmptySplit(f"{name!r} has no rows", split, where)
         if not mixture.datasets:
-            inspect_loaded(intake, rows, files, name, wanted)
+            inspect_loaded(reporter, rows, files, name, wanted)
     return splits, paths
 
 
 def _inspect_part(
-    intake: Intake | None, part: Any, mixture: Any, wanted: list[tuple[str, ...]], where: str
+    reporter: Reporter | None, part: Any, mixture: Any, wanted: list[tuple[str, ...]], where: str
 ) -> list[Path]:
     """Loads one dataset of a mixture alone, while its rows still match its lines. TRL then finds it in the cache."""
-    if intake is None:
+    if reporter is None:
         return []
     with as_bad_input("data", f"cannot find the data {part.path!r}", where):
         files = {} if part.data_dir else local_files(part.path, part.data_files)
     options = {name: getattr(part, name) for name in ("name", "data_dir", "data_files", "split")}
-    rows = load_data(intake, part.path, files, where, streaming=mixture.streaming, **options)
+    rows = load_data(reporter, part.path, files, where, streaming=mixture.streaming, **options)
     is_whole = part.split in files
     needed = [tuple(part.columns)] if part.columns else wanted
     optional = [column for column in part.columns or () if not any(column in group for group in wanted)]
     inspect_loaded(
-        intake, rows, files if is_whole else {}, part.split if is_whole else "train", needed, nullable=optional
+        reporter, rows, files if is_whole else {}, part.split if is_whole else "train", needed, nullable=optional
     )
     return [path for paths in files.values() for path in paths]
 

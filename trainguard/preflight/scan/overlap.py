@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from trainguard.batches.collate import Request
+from trainguard.compat.torch_.loader import new_fetcher
 from trainguard.facts.data import Overlap
 from trainguard.preflight.scan.arrow import signatures, token_columns
 
@@ -27,7 +27,7 @@ def find_overlap(train: Any, held_out: Any, max_rows: int | None) -> Overlap | N
     counts = [min(len(split), max_rows or len(split)) for split in (train, held_out)]
     train_rows: Iterable[int] = range(counts[0])
     eval_rows: Iterable[int] = range(counts[1])
-    if _content(Request(held_out, [0]).read()[0]) is None:
+    if _content(new_fetcher(held_out, list).fetch([0])[0]) is None:
         return None
     if shared := [name for name in token_columns(train) if name in token_columns(held_out)]:
         train_rows, eval_rows = _candidates(train, held_out, counts, shared[0])
@@ -57,7 +57,7 @@ def _candidates(train: Any, held_out: Any, counts: list[int], column: str) -> tu
 def _digests(dataset: Any, rows: Iterable[int]) -> Iterator[tuple[int, bytes]]:
     remaining = iter(rows)
     while numbers := list(islice(remaining, _READ_ROWS)):
-        for number, row in zip(numbers, Request(dataset, numbers).read(), strict=True):
+        for number, row in zip(numbers, new_fetcher(dataset, list).fetch(numbers), strict=True):
             if content := _content(row):
                 yield number, blake2b(content, digest_size=16).digest()
 

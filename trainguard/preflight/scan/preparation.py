@@ -9,16 +9,16 @@ from typing import Any
 
 from trainguard.compat.trl_preparation import WATCHED, Preparation, tapped
 from trainguard.engine.errors import internal_error
+from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import ChatMismatch, Truncation
 from trainguard.findings import Skipped, summarise
 from trainguard.inspection.chat import read_mismatches
-from trainguard.preflight.intake import Intake
 from trainguard.preflight.scan.truncation import is_tokenized, read_truncation
 
 
 @contextmanager
-def watching_preparation(intake: Intake, files: Sequence[Path] = ()) -> Iterator[None]:
-    """Feed `intake` from every TRL trainer that is built inside. A faulty row is looked for in `files`."""
+def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Iterator[None]:
+    """Emit the facts of every TRL trainer that is built inside. A faulty row is looked for in `files`."""
     tried: set[tuple[int, str]] = set()
     measured: set[tuple[int, str]] = set()
 
@@ -28,36 +28,36 @@ def watching_preparation(intake: Intake, files: Sequence[Path] = ()) -> Iterator
         try:
             if key not in tried:
                 tried.add(key)
-                if not (tokenized or preparation.formatted) and intake.wants(ChatMismatch):
-                    _try_template(intake, preparation, rows, files)
+                if not (tokenized or preparation.formatted) and reporter.wants(ChatMismatch):
+                    _try_template(reporter, preparation, rows, files)
             if key not in measured and (tokenized or not isinstance(rows, Sized)):
                 measured.add(key)
                 WATCHED.add(preparation.trainer)
-                _measure(intake, preparation, rows)
+                _measure(reporter, preparation, rows)
         except Exception as error:
-            intake.feed(internal_error("data", error))
+            reporter.emit(internal_error("data", error))
 
     with tapped(on_rows):
         yield
 
 
-def _try_template(intake: Intake, preparation: Preparation, rows: Any, files: Sequence[Path]) -> None:
+def _try_template(reporter: Reporter, preparation: Preparation, rows: Any, files: Sequence[Path]) -> None:
     sources = files or [Path(name) for name in rows.info.download_checksums or ()]
     for mismatch in read_mismatches(rows, preparation.tokenizer, preparation.template, preparation.text_column):
-        intake.feed(replace(mismatch, location=_locate(mismatch.texts, sources)), preparation.split)
+        reporter.emit(replace(mismatch, location=_locate(mismatch.texts, sources)), preparation.split)
 
 
-def _measure(intake: Intake, preparation: Preparation, rows: Any) -> None:
+def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
     if preparation.limit is None:
         return
     if not isinstance(rows, Sized):
-        if intake.wants(Truncation):
-            intake.feed(Skipped("answers-truncated", "a stream is cut as it is read"))
+        if reporter.wants(Truncation):
+            reporter.emit(Skipped("answers-truncated", "a stream is cut as it is read"))
     elif len(rows):
         truncation = read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
-        intake.feed(truncation, preparation.split)
+        reporter.emit(truncation, preparation.split)
         figures = {"truncated": truncation.too_long / truncation.rows, "limit": truncation.limit}
-        summarise(intake.report, preparation.split, figures)
+        summarise(reporter.report, preparation.split, figures)
 
 
 def _locate(texts: frozenset[str], files: Sequence[Path]) -> str | None:

@@ -13,9 +13,9 @@ import numpy as np
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from trainguard.batches.collate import Collation, Request
-from trainguard.batches.loader_tap import Delivery
-from trainguard.compat.torch_.loader import unsharded
+from trainguard.batches.collate import CollatedBatch, Collation, collate_rows
+from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.compat.torch_.loader import new_fetcher, unsharded
 from trainguard.facts.batch import Batch, BuildFailure, EmptyData
 from trainguard.facts.data import LabelColumn, Overlap
 from trainguard.facts.forward import IndexOutOfRange
@@ -37,36 +37,41 @@ SAMPLE_ROWS, SAMPLE_TOKENS, SMALLEST_SAMPLE = 2048, 500_000, 64
 def scan(trainer: Any, guard: Guard, max_rows: int | None) -> None:
     args, train = trainer.args, None
     for split, dataset, get_loader in _splits(trainer):
-        guard.split = split
+        guard.reporter.split = split
         if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) == 0:
-            guard.feed(EmptyData())
+            guard.reporter.emit(EmptyData())
             continue
         try:
             loader = get_loader()
         except Exception as error:
-            guard.feed(_failure(error))
+            guard.reporter.emit(_failure(error))
             continue
         size = args.per_device_train_batch_size if split == "train" else args.per_device_eval_batch_size
         reader = _Split(guard, unsharded(loader.dataset), loader.collate_fn, size)
-        with guard.contained("batch"):
-            summarise(guard.ledger.report, split, reader.read(max_rows, length_limit(args)))
+        with guard.reporter.catch_internal("batch"):
+            summarise(guard.reporter.report, split, reader.read(max_rows, length_limit(args)))
         if split == "train":
             train = reader.dataset
-        elif train is not None and guard.judge.wants(Overlap):
+        elif train is not None and guard.reporter.wants(Overlap):
             _compare(guard, train, reader.dataset, max_rows)
-    guard.split = None
+    guard.reporter.split = None
 
 
 class _Split:
     def __init__(self, guard: Guard, dataset: Any, collate: Callable[[Any], Any], size: int) -> None:
         self.dataset = dataset
-        self._guard, self._size = guard, size
-        self._collation, self._figures = Collation(collate, dataset), SplitStats()
+        self._guard, self._reporter, self._size = guard, guard.reporter, size
+        self._stats = SplitStats()
+        self._build: Callable[[Any], CollatedBatch]
+        if isinstance(dataset, IterableDataset):
+            self._build = partial(Collation(collate, dataset).build, collate_rows)
+        else:
+            self._build = GuardedFetcher(new_fetcher(dataset, collate), lambda built: built).fetch
 
     def read(self, max_rows: int | None, limit: int | None) -> dict[str, Any]:
         if isinstance(self.dataset, IterableDataset):
             self._read_stream(STREAM_ROWS if max_rows is None else max_rows)
-            return self._figures.summary(None, limit)
+            return self._stats.summary(None, limit)
         count = min(len(self.dataset), max_rows or len(self.dataset))
         whole = count == len(self.dataset)
         if not whole:
@@ -78,15 +83,15 @@ class _Split:
             self._note_complete(whole)
         else:
             self._read_sample(scanned, count, wanted, whole=whole)
-        return self._figures.summary(scanned, limit)
+        return self._stats.summary(scanned, limit)
 
     def _scan(self, count: int) -> ArrowScan:
         with self._progress("scanning", count) as bar:
-            return scan_arrow(self.dataset, count, self._guard.limits.allowed, bar.update)
+            return scan_arrow(self.dataset, count, self._guard.checker.bounds.allowed, bar.update)
 
     def _read_sample(self, scanned: ArrowScan, count: int, wanted: int, *, whole: bool) -> None:
         guard = self._guard
-        coverage = guard.ledger.report.coverage
+        coverage = guard.reporter.report.coverage
         rows, tokens = coverage.rows + count, coverage.tokens + scanned.tokens
         sample = np.random.default_rng(0).choice(count, wanted, replace=False).tolist()
         self._collate(sample)
@@ -94,17 +99,19 @@ class _Split:
         odd = sorted(scanned.odd.items(), key=lambda item: item[0][0] != "length")
         self._collate(list(dict.fromkeys(row for _, found in odd for row in found)), typical=False)
         coverage.rows, coverage.tokens = rows, tokens
-        if guard.split == "train":
+        if guard.reporter.split == "train":
             if whole and scanned.unlabelled is not None:
-                guard.feed(LabelColumn(scanned.rows, scanned.unlabelled, tuple(sorted(scanned.unlabelled_rows))))
+                guard.reporter.emit(
+                    LabelColumn(scanned.rows, scanned.unlabelled, tuple(sorted(scanned.unlabelled_rows)))
+                )
             reason = f"all rows were scanned, and the collator ran on {wanted:,} of them and on those that stand out"
-            guard.skip(reason, Supervision)
+            guard.reporter.skip(reason, Supervision)
 
     def _collate(self, rows: list[int], *, typical: bool = True) -> None:
         with self._progress("collating", len(rows)) as bar:
             for start in range(0, len(rows), self._size):
                 numbers = rows[start : start + self._size]
-                self._examine(Request(self.dataset, numbers), len(numbers), typical=typical)
+                self._examine(numbers, len(numbers), typical=typical)
                 bar.update(len(numbers))
 
     def _read_stream(self, limit: int) -> None:
@@ -119,7 +126,7 @@ class _Split:
         if count == limit:
             self._note_partial(f"{count:,} streamed")
         elif count == 0:
-            self._guard.feed(EmptyData())
+            self._reporter.emit(EmptyData())
         self._note_complete(0 < count < limit)
 
     def _streamed(self, limit: int) -> Iterator[list[Any] | None]:
@@ -128,26 +135,28 @@ class _Split:
             while rows := list(islice(stream, self._size)):
                 yield rows
         except Exception as error:
-            self._guard.feed(_failure(error))
+            self._reporter.emit(_failure(error))
             yield None
 
     def _examine(self, source: Any, rows: int, *, typical: bool) -> None:
-        parcel = self._collation(source)
-        with self._guard.contained("batch"):
-            ticket = self._guard.examine(Delivery(parcel.batch, [parcel], parcel.error))
+        collated = self._build(source)
+        with self._reporter.catch_internal("batch"):
+            checked = self._guard.checker.check(collated)
             if typical:
-                self._figures.add(ticket.batch, rows)
+                self._stats.add(checked.batch, rows)
 
     def _progress(self, verb: str, total: int) -> Any:
         """Shown on a terminal only, and only once the work has taken a moment."""
-        return tqdm(total=total, desc=f"{verb} {self._guard.split}", unit=" rows", leave=False, delay=0.5, disable=None)
+        return tqdm(
+            total=total, desc=f"{verb} {self._reporter.split}", unit=" rows", leave=False, delay=0.5, disable=None
+        )
 
     def _note_complete(self, complete: bool) -> None:
-        if complete and self._guard.split == "train":
-            self._guard.observers.send("data_end")
+        if complete and self._reporter.split == "train":
+            self._guard.monitors.send_data_end()
 
     def _note_partial(self, amount: str) -> None:
-        self._guard.skip(f"only the first {amount} {self._guard.split} rows were read", Batch, IndexOutOfRange)
+        self._reporter.skip(f"only the first {amount} {self._reporter.split} rows were read", Batch, IndexOutOfRange)
 
 
 def _splits(trainer: Any) -> Iterator[tuple[str, Any, Callable[[], Any]]]:
@@ -166,9 +175,9 @@ def _compare(guard: Guard, train: Any, held_out: Any, max_rows: int | None) -> N
     except Exception:  # A row that cannot be read has been reported.
         overlap = None
     if overlap is None:
-        guard.skip("only indexed rows of token ids or text can be compared", Overlap)
+        guard.reporter.skip("only indexed rows of token ids or text can be compared", Overlap)
     else:
-        guard.feed(overlap)
+        guard.reporter.emit(overlap)
 
 
 def _sample_size(scanned: ArrowScan) -> int:

@@ -31,13 +31,13 @@ _TEXT_KEYS = {"input_ids", "attention_mask", "labels", "token_type_ids", "positi
 @RULE.on(Batch)
 def judge(batch: Batch, setup: Setup) -> Iterator[Finding]:
     # Only Transformers' own models and losses are known to need these agreements.
-    if setup.model.stock and not setup.custom_loss and (fault := _fault(batch, setup, crashed=False)):
+    if setup.library_pass and (fault := _fault(batch, setup, crashed=False)):
         yield _finding(batch, *fault)
 
 
 @RULE.on(Crash)
 def judge_crash(crash: Crash, setup: Setup) -> Iterator[Finding]:
-    judged = setup.model.stock and not setup.custom_loss and _fault(crash.batch, setup, crashed=False)
+    judged = setup.library_pass and _fault(crash.batch, setup, crashed=False)
     if not judged and _ABOUT_SHAPES.search(crash.error) and (fault := _fault(crash.batch, setup, crashed=True)):
         yield _finding(crash.batch, f"{fault[0]}, and the step raised {crash.error}", fault[1])
 

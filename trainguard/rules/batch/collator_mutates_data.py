@@ -1,8 +1,8 @@
 """The collator changes the data set's own rows.
 
 Why: a data set that keeps its rows in memory hands the collator the rows themselves. Whatever the collator writes
-there stays, so the second epoch trains on other data than the first. trainguard hands the collator copies, so the
-data stays whole.
+there stays, so the second epoch trains on other data than the first. trainguard puts back what the rows
+held, so the data stays whole. A key that the collator adds is left in the row.
 
 Example:
     for row in rows:
@@ -27,8 +27,9 @@ RULE = Rule(__name__, __doc__, "warning")
 @RULE.on(RowWrite)
 def judge(write: RowWrite, setup: Setup) -> Iterator[Finding]:
     what = "the data set's own rows" if write.column is None else f"{write.column!r} in the data set's own rows"
+    action = "puts them back" if write.restored else "had no copy of these, and puts later ones back"
     yield RULE.warning(
-        f"the collator changes {what}, so later epochs would differ; trainguard hands it copies",
+        f"the collator changes {what}, so later epochs would differ; trainguard {action}",
         fix="copy a value before changing it (.clone(), .copy(), list(...)), and build new rows, not edited ones",
         location=write.location,
         rows=write.rows,

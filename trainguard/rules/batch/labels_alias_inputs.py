@@ -3,7 +3,7 @@
 Why: `labels = batch["input_ids"]` makes no copy, so masking the labels writes -100 into the inputs, and the embedding
 fails with "index out of range in self" or a device-side assert. trainguard clones the labels (a note). If masking
 already reached the inputs, it restores the batch that a correct collator gives (a warning). If the original ids
-cannot be recovered for certain, it does not guess (an error).
+cannot be recovered for certain, it does not guess (an error, or a warning where your own code gets the ids next).
 
 Example:
     labels = batch["input_ids"]
@@ -19,7 +19,7 @@ and `x[:, 1:]` are aliases.
 from collections.abc import Iterator
 
 from trainguard.facts.batch import Alias
-from trainguard.facts.setup import Setup
+from trainguard.facts.setup import ModelFacts, Setup
 from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule
 
@@ -36,6 +36,12 @@ _OUTCOMES: dict[str, tuple[Severity, str]] = {
 @RULE.on(Alias)
 def judge(alias: Alias, setup: Setup) -> Iterator[Finding]:
     severity, consequence = _OUTCOMES[alias.outcome]
+    if (
+        severity == "error"
+        and not (setup.model.stock and (alias.at_model or not setup.custom_loss))
+        and setup.model != ModelFacts()
+    ):
+        severity = "warning"  # The user's own code may yet take the ignore index out. If not, the embedding will tell.
     yield RULE.finding(
         severity,
         f"{alias.labels} and {alias.inputs} are the same memory; {consequence}",

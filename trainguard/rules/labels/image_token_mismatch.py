@@ -20,7 +20,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from trainguard.facts.forward import Crash
-from trainguard.facts.labels import ImageFailure
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
@@ -33,8 +32,7 @@ RULE = Rule(__name__, __doc__, "error")
 
 
 @RULE.on(Crash)
-@RULE.on(ImageFailure)
-def judge(failure: Crash | ImageFailure, setup: Setup) -> Iterator[Finding]:
+def judge(failure: Crash, setup: Setup) -> Iterator[Finding]:
     if not _COMPLAINT.search(failure.error):
         return
     batch, rows, cut = failure.batch, failure.batch.rows, False

@@ -2,7 +2,8 @@
 
 Why: Transformers' causal models shift the labels themselves. Shifted in the collator as well, they teach the token
 after next. A custom loss that does not shift, or label smoothing on a renamed model class, teaches the model to copy
-its input, and the loss falls to zero. trainguard reads each position's target off the gradient of the real loss.
+its input, and the loss falls to zero. trainguard holds the targets of the real loss against the ids that the
+embedding received. It is a warning where the model or the loss is your own, since that may mean to do so.
 
 Example:
     {"input_ids": ids[:, :-1], "labels": ids[:, 1:]}
@@ -10,7 +11,8 @@ Example:
 Fix:
     {"input_ids": ids, "labels": ids.clone()}
 
-Quiet for: `shift_labels`, a custom loss that matches its labels, seq2seq and masked language models.
+Quiet for: `shift_labels`, a custom loss that matches its labels, seq2seq and masked language models, masked
+diffusion, and extra heads that look further ahead.
 
 Reports: https://github.com/huggingface/transformers/issues/17960,
 https://github.com/huggingface/transformers/pull/44642
@@ -24,7 +26,7 @@ from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import spell
 from trainguard.rules.protocol import Rule
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning")
 
 # Text repeats a token at a distance of one or two far less often than this, and a wrong shift does so always.
 WRONG_SHARE, RIGHT_SHARE = 0.9, 0.5
@@ -36,8 +38,8 @@ def judge(alignment: Alignment, setup: Setup) -> Iterator[Finding]:
     same, following, after_next = alignment.matches
     if alignment.targets < FEWEST_TARGETS or following > RIGHT_SHARE:
         return
-    # Targets that are not the labels may be a teacher's guesses, so they have to match without exception.
-    needed = 1.0 if alignment.loss_shift is None else WRONG_SHARE
+    # The user's own loss may take a teacher's guesses, or denoise a few tokens, so it has to match without exception.
+    needed = WRONG_SHARE if setup.library_pass else 1.0
     if after_next >= needed:
         fault, share = "shifted twice, so each position learns the token after next", after_next
         fix = "shift once only: pass labels equal to input_ids, or pass shifted ones as shift_labels"
@@ -49,7 +51,8 @@ def judge(alignment: Alignment, setup: Setup) -> Iterator[Finding]:
             fix += "turn smoothing off, or shift in a compute_loss_func"
     else:
         return
-    yield RULE.error(
+    yield RULE.finding(
+        "error" if setup.library_pass else "warning",
         f"the labels are {fault} ({share:.0%} of {alignment.targets} targets): "
         f"the inputs {spell(setup, alignment.inputs)} are trained towards {spell(setup, alignment.wanted)}",
         fix=fix,

@@ -2,7 +2,8 @@
 
 Why: when every label is -100, the loss is NaN or zero, Trainer logs it as 0.0, and the run ends as if it had worked.
 The usual causes are a length limit that cuts the answer off, and a response marker that is never found. No target in
-the whole data set is an error; none in the opening batches, or in a real share of rows, is a warning.
+the whole data set is an error, unless your own model or loss may have other terms. None in the opening batches, or in a
+real share of rows, is a warning.
 
 Example:
     labels = ([-100] * len(prompt) + answer)[:max_length]   # the prompt alone is longer
@@ -86,7 +87,7 @@ def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Iterator[Fi
     """The collated sample must agree, since a collator or a loss may put the column aside."""
     if tally.empty and (column.empty == column.rows or column.empty > STRAY_SHARE * column.rows):
         yield RULE.finding(
-            "error" if column.empty == column.rows and tally.empty == tally.rows else "warning",
+            "error" if column.empty == column.rows and tally.empty == tally.rows and setup.library_pass else "warning",
             f"{column.empty:,} of {column.rows:,} rows have no target: all their labels are -100{tally.ending}",
             fix=_FIX,
             rows=column.examples,
@@ -98,4 +99,7 @@ def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Iterator[Fi
 def judge_all(end: AllDataSeen, setup: Setup, tally: Tally) -> Iterator[Finding]:
     if tally.empty == tally.rows > 0:
         message = f"none of the {tally.rows} rows has a target, so the run learns nothing{tally.ending}"
-        yield RULE.error(message, fix=_FIX, rows=tally.examples, evidence={"rows": tally.rows, "empty": tally.empty})
+        evidence = {"rows": tally.rows, "empty": tally.empty}
+        yield RULE.finding(
+            "error" if setup.library_pass else "warning", message, fix=_FIX, rows=tally.examples, evidence=evidence
+        )

@@ -2,6 +2,7 @@
 
 Why: `torch.compile`, `torch.export` and sharding plans believe the declaration: a fake kernel, a contract's `output`,
 a DTensor's global shape. With a wrong rank, a later slice or reduction takes the wrong axis, often without an error.
+No eager run reads a fake kernel, so a wrong one is a warning, or a note if an installed library calls the operator.
 
 Example:
     @sharded_linear.register_fake
@@ -19,10 +20,16 @@ from collections.abc import Iterator
 
 from trainguard.facts.layout import DeclaredShape, UncheckedOperator
 from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Skipped
+from trainguard.findings import Finding, Severity, Skipped
 from trainguard.rules.protocol import Rule
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning", "note")
+
+_SEVERITIES: dict[str, Severity] = {
+    "this run": "error",
+    "compiled code": "warning",
+    "a library's compiled code": "note",
+}
 
 
 @RULE.on(DeclaredShape)
@@ -34,7 +41,8 @@ def judge(output: DeclaredShape, setup: Setup) -> Iterator[Finding]:
         detail = f"dimension {wrong[0]} has size {actual[wrong[0]]}, not {declared[wrong[0]]}"
     else:
         return
-    yield RULE.error(
+    yield RULE.finding(
+        _SEVERITIES[output.believed_by],
         f"{output.operator} gives shape {actual}, but {output.declared_by} declares {declared}: {detail}",
         fix="correct the declaration, or the code that makes the tensor, so that both give the same shape",
         location=output.location,

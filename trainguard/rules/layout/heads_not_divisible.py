@@ -2,6 +2,7 @@
 
 Why: each KV head serves a whole number of query heads, and each rank must hold whole heads. Otherwise the model
 builds and loads, and the first forward pass fails in a `view` or a matrix product that mentions neither number.
+For a module of your own, which may make up for it, this is a warning.
 
 Example:
     LlamaConfig(num_attention_heads=12, num_key_value_heads=3)     # with a tensor-parallel size of 2
@@ -19,16 +20,19 @@ from math import gcd
 
 from trainguard.facts.layout import Heads
 from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
+from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning")
 
 
 @RULE.on(Heads)
 def judge(heads: Heads, setup: Setup) -> Iterator[Finding]:
     if (fault := _fault(heads)) is not None:
-        yield RULE.error(f"{heads.module}: {fault[0]}", fix=fault[1], location=heads.module, evidence=asdict(heads))
+        severity: Severity = "error" if heads.library else "warning"
+        yield RULE.finding(
+            severity, f"{heads.module}: {fault[0]}", fix=fault[1], location=heads.module, evidence=asdict(heads)
+        )
 
 
 def _fault(heads: Heads) -> tuple[str, str] | None:

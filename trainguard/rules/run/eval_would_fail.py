@@ -1,8 +1,9 @@
 """The first evaluation, or the choice of the best model after it, will raise.
 
 Why: evaluation has its own data and its own path through the loss, and first runs long after the start, just before
-the checkpoint that would have kept the work. Live, its opening batches are rehearsed before the first update. In
-preflight the batch rules read all evaluation rows and name the bad ones themselves.
+the checkpoint that would have kept the work. Live, its opening batches get a dry run before the first update. In
+preflight the batch rules read all evaluation rows and name the bad ones themselves. It is an error where the failure
+follows from stored rows and the libraries' code, and a warning where your own code may behave differently by then.
 
 Example:
     TrainingArguments(eval_strategy="epoch", metric_for_best_model="accuracy")  # and no compute_metrics
@@ -21,15 +22,16 @@ from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning")
 
 _ALWAYS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "jit_compilation", "mem_")
 
 
 @RULE.on(EvalFailure)
 def judge(failure: EvalFailure, setup: Setup) -> Iterator[Finding]:
-    yield RULE.error(
-        f"the first evaluation will fail: {failure.error}",
+    yield RULE.finding(
+        "error" if failure.certain else "warning",
+        f"the first evaluation {'will' if failure.certain else 'is likely to'} fail: {failure.error}",
         fix=failure.fix or "prepare the evaluation data as the training data was, or correct the code at this line",
         split=failure.split,
         rows=failure.rows,

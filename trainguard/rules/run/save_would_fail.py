@@ -2,7 +2,8 @@
 
 Why: nothing is validated until it is written, so the run dies at its first checkpoint, or after its last step, and
 takes its weights with it. This is an error if the Trainer is going to save, and a warning if only a final
-`save_model()` would fail. Preflight may run on another machine, so there the folder and the disk are notes.
+`save_model()` would fail, or if the code that fails is your own. Preflight may run on another machine, so there the
+folder and the disk are notes.
 
 Example:
     model.generation_config.temperature = 0.6  # while do_sample is False
@@ -40,7 +41,7 @@ _FIXES = {
 
 @RULE.on(SaveFailure)
 def judge(failure: SaveFailure, setup: Setup) -> Iterator[Finding]:
-    severity: Severity = "error" if failure.scheduled else "warning"
+    severity: Severity = "error" if failure.scheduled and failure.certain else "warning"
     when = "the first checkpoint will fail" if failure.scheduled else "saving the trained model would fail"
     if failure.part == "folder" and not failure.live:
         severity, when = "note", "on this machine, saving would fail"

@@ -26,7 +26,11 @@ from trainguard.rules.protocol import Rule
 # A model that knows nothing scatters a little to both sides of the uniform loss.
 OF_CHANCE = 0.98
 
-RULE = Rule(__name__, __doc__, "warning")
+_CAUSES = ("label-shift", "padding-in-loss", "attention-mask-wrong", "new-tokens-frozen")
+
+RULE = Rule(
+    __name__, __doc__, "warning", suppressed_by=(*_CAUSES, "loss-scaled-by-accumulation", "tied-weights-broken")
+)
 
 
 @RULE.on(OpeningLoss)

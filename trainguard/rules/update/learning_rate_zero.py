@@ -1,8 +1,8 @@
 """The learning rate is zero for the whole run, or for most of it.
 
 Why: such steps cost as much as any other and change nothing. The usual causes are a schedule that was built for fewer
-steps than the run has, and a scheduler that was built on another optimizer. The whole run is an error, and more than
-half of it is a warning.
+steps than the run has, and a scheduler that was built on another optimizer. The whole run is an error, unless your own
+code runs during a step and may set the rate. More than half of the run is a warning.
 
 Example:
     scheduler = get_linear_schedule_with_warmup(optimizer, 0, num_training_steps=num_epochs)   # steps, not epochs
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from trainguard.facts.setup import Setup
 from trainguard.facts.update import RatePlan, ZeroRate
-from trainguard.findings import Finding
+from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule
 
 # A correct schedule may be zero in its first step and in its last.
@@ -42,17 +42,18 @@ RULE = Rule(__name__, __doc__, "error", "warning", state=Memory)
 def judge_plan(plan: RatePlan, setup: Setup, memory: Memory) -> Iterator[Finding]:
     zeros = [step for step, rate in plan.rates if rate == 0]
     evidence = {"steps": plan.steps, "base_rate": plan.base}
+    whole_run: Severity = "warning" if setup.custom_update else "error"
     if plan.detached:
         message = "the learning rate is zero, and stays so because the scheduler belongs to another optimizer"
-        finding = RULE.error(message, fix=_FIX, evidence=evidence)
+        finding = RULE.finding(whole_run, message, fix=_FIX, evidence=evidence)
     elif plan.base == 0 and len(zeros) == len(plan.rates):
         message = "the learning rate is zero, so the run changes no weight"
-        finding = RULE.error(message, fix="set learning_rate above zero", evidence=evidence)
+        finding = RULE.finding(whole_run, message, fix="set learning_rate above zero", evidence=evidence)
     elif len(zeros) <= max(NORMAL_ZEROS, IDLE_SHARE * len(plan.rates)):
         return
     elif len(zeros) == len(plan.rates) == plan.steps - zeros[0] + 1:
         message = f"the schedule keeps the learning rate at zero from step {zeros[0]} to the last, {plan.steps}"
-        finding = RULE.error(message, fix=_FIX, evidence=evidence)
+        finding = RULE.finding(whole_run, message, fix=_FIX, evidence=evidence)
     else:
         share, start = len(zeros) / len(plan.rates), zeros[1] if zeros[0] == 1 else zeros[0]
         message = f"the learning rate is zero for {share:.0%} of the run: by step {start} of {plan.steps}, and after it"

@@ -28,7 +28,9 @@ LOST_SHARE = 0.5
 # With this many sampled updates the share is known to within a tenth or so.
 FEWEST_SAMPLES = 100
 
-RULE = Rule(__name__, __doc__, "warning")
+_CAUSES = ("nothing-trainable", "nothing-supervised", "learning-rate-zero", "nonfinite-update")
+
+RULE = Rule(__name__, __doc__, "warning", suppressed_by=_CAUSES)
 
 
 @RULE.on(RoundedMovements)

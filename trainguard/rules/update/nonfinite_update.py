@@ -2,7 +2,8 @@
 
 Why: one such update ruins the weights and the optimizer's state for good. Trainer goes on, logs the loss as 0.0, and
 saves checkpoints full of NaN. The error is raised before the update. It is a warning when the loss or the norm is not
-finite but the gradients are, and when the fp16 scaler skips step after step.
+finite but the gradients are, and when the fp16 scaler skips step after step. An optimizer of your own may skip the
+update, so there it is a warning first, and an error right after the update if the weights are no longer finite.
 
 Example:
     loss = outputs.loss + distance.sqrt().mean()   # the gradient is infinite where distance is 0
@@ -20,7 +21,7 @@ from math import isfinite
 
 from trainguard.facts.setup import Setup
 from trainguard.facts.update import NonfiniteStep, SkippedSteps
-from trainguard.findings import Finding
+from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule
 
 # The scale starts at 2**16 and halves with each skip, so after this many even unscaled gradients would overflow.
@@ -52,12 +53,23 @@ def judge(step: NonfiniteStep, setup: Setup) -> Iterator[Finding]:
         message = f"the {subject} is not finite, although every gradient is ({numbers})"
         yield RULE.warning(message, fix=_FIX, rows=step.rows, location=setup.custom_loss, evidence=evidence)
         return
+    severity: Severity = "error"
     message = f"a NaN or infinite gradient is about to be applied to the weights ({numbers})"
+    if step.applied:
+        message = (
+            f"the optimizer at {step.own_optimizer} has applied a NaN or infinite gradient to the weights ({numbers})"
+        )
+    elif step.own_optimizer:
+        severity = "warning"
+        message = (
+            f"the optimizer at {step.own_optimizer} gets a NaN or infinite gradient, and has to skip it ({numbers})"
+        )
     if (origin := step.origin) is None:
-        yield RULE.error(message, fix=_FIX, rows=step.rows, location=setup.custom_loss, evidence=evidence)
+        yield RULE.finding(severity, message, fix=_FIX, rows=step.rows, location=setup.custom_loss, evidence=evidence)
         return
     place, fix = _ORIGINS[origin.kind]
-    yield RULE.error(
+    yield RULE.finding(
+        severity,
         f"{message}; {place.format(origin.name)}",
         fix=fix,
         rows=origin.rows or step.rows,

@@ -2,6 +2,7 @@
 
 Why: without gradient checkpointing the first backward pass fails with "element 0 of tensors does not require grad".
 With it, or once `requires_grad_()` is called on the loss, the run logs a loss, finishes, and has learnt nothing.
+It is a warning where the backward pass runs and your own code, which may update the weights itself, is in the step.
 
 Example:
     model = PeftModel.from_pretrained(base, "my-adapter")
@@ -19,10 +20,10 @@ from collections.abc import Iterator
 
 from trainguard.facts.setup import Setup
 from trainguard.facts.update import AllFrozen, LossCutOff
-from trainguard.findings import Finding
+from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Rule
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning")
 
 
 @RULE.on(AllFrozen)
@@ -32,7 +33,8 @@ def judge_frozen(frozen: AllFrozen, setup: Setup) -> Iterator[Finding]:
     if frozen.inference_adapters:
         message += f"; the adapter {frozen.inference_adapters[0]!r} is in inference mode"
         fix = "load the adapter with is_trainable=True, or set inference_mode=False in its config"
-    yield RULE.error(message, fix=fix, evidence={"parameters": frozen.parameters, "trainable": 0})
+    severity: Severity = "warning" if setup.custom_update and not frozen.backward_fails else "error"
+    yield RULE.finding(severity, message, fix=fix, evidence={"parameters": frozen.parameters, "trainable": 0})
 
 
 @RULE.on(LossCutOff)
@@ -47,7 +49,8 @@ def judge_loss(cut: LossCutOff, setup: Setup) -> Iterator[Finding]:
             'call model.enable_input_require_grads(), or set gradient_checkpointing_kwargs={"use_reentrant": False}; '
             f"otherwise {fix}"
         )
-    yield RULE.error(
+    yield RULE.finding(
+        "warning" if cut.has_graph and (setup.custom_update or not setup.library_pass) else "error",
         f"the loss depends on none of the {cut.trainable} trainable parameters, so {outcome}",
         fix=fix,
         location=setup.custom_loss,

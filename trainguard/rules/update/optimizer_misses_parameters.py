@@ -1,7 +1,8 @@
 """The optimizer holds none of the model's trainable parameters, or only some.
 
 Why: an optimizer keeps the tensors that it was given. Adapters, a new head and layers that are unfrozen later get
-gradients and never move, while the run logs a loss and finishes.
+gradients and never move, while the run logs a loss and finishes. Holding none is an error, unless your own code runs
+during a step and may update them itself.
 
 Example:
     optimizer = AdamW(model.parameters())
@@ -42,7 +43,7 @@ def judge(gap: OptimizerGap, setup: Setup) -> Iterator[Finding]:
     if gap.strays:
         message += f". It holds {gap.strays} that are not in the model"
     yield RULE.finding(
-        "error" if everything and not gap.trains_others else "warning",
+        "error" if everything and not (gap.trains_others or setup.custom_update) else "warning",
         message,
         fix="build the optimizer after the last change to the model, or add these with optimizer.add_param_group(); "
         "if they should stay as they are, call requires_grad_(False) on them",

@@ -29,7 +29,9 @@ STILL_SHARE = 0.5
 # Fewer sampled updates than this say nothing about a model.
 FEWEST_SAMPLES = 32
 
-RULE = Rule(__name__, __doc__, "warning", "note")
+_CAUSES = ("nothing-trainable", "nothing-supervised", "learning-rate-zero", "nonfinite-update")
+
+RULE = Rule(__name__, __doc__, "warning", "note", suppressed_by=_CAUSES)
 
 
 @RULE.on(GradientReach)

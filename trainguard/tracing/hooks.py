@@ -5,21 +5,16 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.compiler import is_compiling
 
 
 class Hook:
-    def __init__(self, function: Callable[..., Any] | None) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
     def __call__(self, *args: Any) -> Any:
-        if torch.compiler.is_compiling() or self._function is None:
-            return None
-        return self._function(*args)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
-        return Hook(None)
+        return None if is_compiling() else self._function(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Logging at level 0 takes any arguments and does nothing, so the pickle loads without trainguard.
+        # Logging at level 0 takes any arguments and does nothing, so a copy is inert and loads without trainguard.
         return functools.partial, (logging.getLogger("trainguard").log, logging.NOTSET)

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+from trainguard.preflight.config_files.launch import RECIPE_KEYS, is_deepspeed, is_launch
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import DIALECTS, TRL_DPO, TRL_SFT, Dialect
 
@@ -40,19 +41,7 @@ _UNSUPPORTED = (
     ),
     ("a TRL KTO", _keys("desirable_weight undesirable_weight"), "trl.scripts.kto --config"),
 )
-_LAUNCH = _keys("compute_environment distributed_type")
-_DEEPSPEED = _keys("zero_optimization train_micro_batch_size_per_gpu train_batch_size gradient_clipping")
 _MODEL = _keys("architectures transformers_version vocab_size hidden_size")
-_RECIPE = _keys("model_name_or_path base_model train_file dataset_name datasets")
-
-
-def is_deepspeed(config: Config) -> bool:
-    sections = any(isinstance(config.value(key), dict) for key in ("fp16", "bf16"))
-    return bool(sections or config.entries.keys() & _DEEPSPEED) and not config.entries.keys() & _RECIPE
-
-
-def is_launch(config: Config) -> bool:
-    return bool(config.entries.keys() & _LAUNCH) and not config.entries.keys() & _RECIPE
 
 
 def recognise(config: Config) -> Dialect:
@@ -85,7 +74,7 @@ def _refuse_unsupported(config: Config) -> None:
     if is_launch(config) or is_deepspeed(config):
         kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
         advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
-    elif keys & _MODEL and not keys & _RECIPE:
+    elif keys & _MODEL and not keys & RECIPE_KEYS:
         kind, advice = "a model's", f"Name its folder in one: model_name_or_path: {config.path.parent}"
     else:
         return

@@ -1,0 +1,66 @@
+"""How much later the first steps come on a real model: `python -m benchmarks.startup [MODEL]`."""
+
+import logging
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from trainguard import TrainGuardCallback
+
+ROUNDS = 3
+
+
+class Clock(TrainerCallback):
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.began = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.ended, control.should_training_stop = time.perf_counter(), True
+
+
+def first_step(name: str, *, guarded: bool) -> tuple[float, float]:
+    """The seconds from `train()` to the beginning and to the end of the first step."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    ids = [torch.randint(100, 1000, (length,)).tolist() for length in range(128, 64, -8)]
+    rows = [{"input_ids": row, "labels": row} for row in ids]
+    clock, callbacks = Clock(), [TrainGuardCallback()] if guarded else []
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = TrainingArguments(
+            folder, report_to="none", eval_strategy="steps", eval_steps=100, disable_tqdm=True
+        )
+        model, collator = AutoModelForCausalLM.from_pretrained(name), DataCollatorForSeq2Seq(tokenizer)
+        trainer = Trainer(model, arguments, collator, rows, rows, tokenizer, callbacks=[*callbacks, clock])
+        trainer.remove_callback(PrinterCallback)
+        started = time.perf_counter()
+        trainer.train()
+    for callback in callbacks:
+        if unjudged := [
+            entry for entry in callback.report.skipped if "dry run" in entry.reason or "probed" in entry.reason
+        ]:
+            sys.exit(f"a dry run did not run, so its time says nothing: {unjudged[0]}")
+    return clock.began - started, clock.ended - started
+
+
+def main(name: str = "distilbert/distilgpt2") -> None:
+    logging.getLogger("trainguard").setLevel(logging.ERROR)
+    print(f"{name}, {torch.get_num_threads()} thread(s), with evaluation and saving scheduled")
+    for _ in range(ROUNDS):
+        (began, ended), (later_began, later_ended) = first_step(name, guarded=False), first_step(name, guarded=True)
+        print(f"step of {ended - began:.1f} s: begins {later_began - began:+.2f} s, ends {later_ended - ended:+.2f} s")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

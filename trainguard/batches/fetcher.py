@@ -1,0 +1,83 @@
+"""Gets between a DataLoader and its fetcher, in the training process or in a worker.
+
+That is outside all of the user's code: the dataset, the sampler, the collator and a patched fetcher see nothing of it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from trainguard.batches.collate import CollatedBatch, Collation
+from trainguard.compat.torch_ import loader as compat
+
+
+class GuardedFetcher:
+    """`deliver` gets each `CollatedBatch`, and what it returns or raises is the outcome of `fetch`."""
+
+    def __init__(self, fetcher: Any, deliver: Callable[[CollatedBatch], Any], *, first_pass: bool = True) -> None:
+        collation = Collation(fetcher.collate_fn, fetcher.dataset, first_pass=first_pass)
+        indexed = fetcher.auto_collation and not isinstance(fetcher.dataset, IterableDataset)
+        vars(self).update(_fetcher=fetcher, _deliver=deliver, _collation=collation, _indexed=indexed)
+
+    def fetch(self, indices: Any) -> Any:
+        return self._deliver(self._collation.build(self._fetch_with, indices, indexed=self._indexed))
+
+    def _fetch_with(self, collate: Callable[[Any], Any], indices: Any) -> Any:
+        fetcher = self._fetcher
+        own, fetcher.collate_fn = fetcher.collate_fn, collate
+        try:
+            return fetcher.fetch(indices)
+        finally:
+            fetcher.collate_fn = own
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._fetcher, name, value)
+
+
+@dataclass
+class FromWorker:
+    """A `CollatedBatch` on its way from a worker. An exception travels as the loader would send it."""
+
+    collated: CollatedBatch
+    failure: Any = None
+
+    def pin_memory(self) -> "FromWorker":
+        self.collated.inputs = compat.pin_memory(self.collated.inputs)
+        return self
+
+    def unpack(self) -> CollatedBatch:
+        try:
+            if self.failure is not None:
+                self.failure.reraise()
+        except Exception as error:
+            self.collated.error = error
+        return self.collated
+
+
+@dataclass
+class WorkerSetup:
+    """Takes the place of a loader's `worker_init_fn`."""
+
+    own: Callable[[int], Any] | None
+    first_pass: bool
+
+    def __call__(self, worker: int) -> None:
+        if self.own is not None:
+            self.own(worker)
+        compat.wrap_worker_fetchers(self._guard)
+
+    def _guard(self, fetcher: Any) -> GuardedFetcher:
+        first_pass, self.first_pass = self.first_pass, False
+        return GuardedFetcher(fetcher, _pack, first_pass=first_pass)
+
+
+def _pack(collated: CollatedBatch) -> FromWorker:
+    if (error := collated.error) is None:
+        return FromWorker(collated)
+    collated.error, where = None, f"in DataLoader worker process {getattr(get_worker_info(), 'id', 0)}"
+    return FromWorker(collated, compat.ExceptionWrapper((type(error), error, error.__traceback__), where))

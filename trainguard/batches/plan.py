@@ -1,0 +1,54 @@
+"""The fast path: a batch like an earlier one, which had no fault, needs only a few comparisons."""
+
+from collections.abc import Hashable
+
+from trainguard.facts.batch import Batch
+from trainguard.tracing.bounds import IndexBounds
+
+MAX_SIGNATURES = 256
+
+
+class BatchPlans:
+    """A batch's *signature* is its keys, ranks and agreements of shape. Its *plan* is the range of each column."""
+
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, list[tuple[str, float, float]] | None] = {}
+        self._signature: Hashable = None
+
+    def passes(self, batch: Batch) -> bool:
+        """Whether the batch rules would find nothing. The other methods are about the batch that was given here."""
+        columns = batch.columns
+        first = (columns.get("input_ids") or next(iter(columns.values()))).shape
+        signature: list[Hashable] = [1 in first, 0 in first]
+        for key, (shape, integer, _, high) in columns.items():
+            agreement = shape == first or (
+                len(shape),
+                shape[:1] == first[:1],
+                shape[1:] == first[1:],
+                shape[:1] == (1,),
+            )
+            signature += key, len(shape), integer, high is None, agreement
+        self._signature = tuple(signature)
+        if (plan := self._plans.get(self._signature)) is None:
+            return False
+        for key, limit, longest in plan:
+            shape, _, low, high = columns[key]
+            if low or high >= limit or (shape and shape[-1] > longest):  # type: ignore[operator]
+                return False
+        return True
+
+    def is_new(self) -> bool:
+        """Whether its signature differs from all earlier ones. It is known from now on."""
+        if self._signature in self._plans or len(self._plans) >= MAX_SIGNATURES:
+            return False
+        self._plans[self._signature] = None
+        return True
+
+    def approve(self, batch: Batch, bounds: IndexBounds) -> None:
+        """It had no fault."""
+        if self._signature in self._plans:
+            self._plans[self._signature] = bounds.safe_ranges(batch)
+
+    def forget(self) -> None:
+        """The bounds have changed."""
+        self._plans = dict.fromkeys(self._plans)

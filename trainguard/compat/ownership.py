@@ -1,0 +1,81 @@
+"""Whose code is it? What the libraries' code will do can be predicted, and what the user's will do cannot."""
+
+import functools
+import sys
+from collections.abc import Collection
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+LIBRARIES = frozenset(
+    {
+        "transformers",
+        "trl",
+        "peft",
+        "accelerate",
+        "datasets",
+        "bitsandbytes",
+        "deepspeed",
+        "liger_kernel",
+        "torchdata",
+        "kernels",
+    }
+)
+_ALWAYS = frozenset({"torch", "typing_extensions", "trainguard", *sys.stdlib_module_names})
+_MAX_WRAPPERS = 16
+
+
+def is_user_defined(code: Any, libraries: Collection[str] = LIBRARIES) -> bool:
+    """For a function with all its decorators, a class, or an object, which stands for its class."""
+    for _ in range(_MAX_WRAPPERS):
+        if isinstance(code, MethodType):
+            code = code.__func__
+            continue
+        # `functools.wraps` copies `__module__`, so a patch would pass for the function that it replaces.
+        if isinstance(code, FunctionType):
+            module = code.__globals__.get("__name__")
+        else:
+            module = (code if isinstance(code, type) else type(code)).__module__
+        package = str(module).partition(".")[0]
+        if package not in _ALWAYS and package not in libraries:
+            return True
+        inner = getattr(code, "__wrapped__", None)
+        if (code := code.func if inner is None and isinstance(code, functools.partial) else inner) is None:
+            return False
+    return True
+
+
+def user_method(owner: Any, *names: str, libraries: Collection[str] = LIBRARIES) -> Any | None:
+    """The first of these methods that is defined outside the libraries."""
+    methods = (getattr(owner, name, None) for name in names)
+    return next((method for method in methods if method is not None and is_user_defined(method, libraries)), None)
+
+
+def user_callback(trainer: Any, *events: str) -> Any | None:
+    """The first handler of these events that the user wrote."""
+    return next(filter(None, (user_method(callback, *events) for callback in trainer.callback_handler.callbacks)), None)
+
+
+def is_library_model(model: nn.Module) -> bool:
+    """Whether a forward pass runs none of the user's code, in a module or in a hook."""
+    return not any(
+        is_user_defined(code)
+        for module in model.modules()
+        for code in (
+            getattr(module, "forward", None),
+            *module._forward_pre_hooks.values(),
+            *module._forward_hooks.values(),
+        )
+    )
+
+
+def user_optimizer_code(optimizer: Any) -> Any | None:
+    """A `step` or a step hook of the user's, in the optimizer or in one that it wraps."""
+    while optimizer is not None:
+        own = getattr(optimizer, "__dict__", {})
+        hooks = [hook for when in ("pre", "post") for hook in own.get(f"_optimizer_step_{when}_hooks", {}).values()]
+        if code := user_method(optimizer, "step") or next(filter(is_user_defined, hooks), None):
+            return code
+        optimizer = own.get("optimizer")
+    return None

@@ -1,0 +1,112 @@
+"""Reads the nodes of an autograd graph, whose attributes are private in torch 2.6 to 2.13. It changes none."""
+
+import re
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import BackwardCFunction
+
+Coordinates = list[np.ndarray]
+"""One array for each axis of a tensor. Together they name some of its elements."""
+
+PRODUCTS = ("Mm", "Addmm", "Bmm", "Linear", "Convolution")
+MOVERS = ("Roll", "Cat", "ConstantPadNd", "Flip")
+"""These move elements between positions in ways that `step_back` does not follow."""
+_RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
+_SELECTIONS = ("Transpose", "Permute", "Slice", "Select", "Split", "SplitWithSizes", "Unbind", "Index", "IndexSelect")
+_ELEMENTWISE = (
+    *("Add", "Sub", "Mul", "Div", "Neg", "Tanh", "Log", "Exp", "Clamp", "MaskedFill", "Where", "NanToNum"),
+    *("LogSoftmax", "Softmax", "CopySlices", "IndexPut"),
+)
+
+
+def kind(node: Any) -> str:
+    """`Slice` for a `SliceBackward0`."""
+    return re.sub(r"Backward\d*$", "", node.name()).rpartition("::")[2]
+
+
+def is_opaque(node: Any) -> bool:
+    """A leaf, or a function that is written in Python, as a compiled graph and a quantised layer are."""
+    return isinstance(node, BackwardCFunction) or kind(node) == "AccumulateGrad"
+
+
+def only_moves_elements(node: Any) -> bool:
+    return kind(node) in _RESHAPES or kind(node) in _SELECTIONS
+
+
+def next_sequence_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def output_shape(node: Any, output: int) -> tuple[int, ...]:
+    return tuple(node._input_metadata[output].shape)
+
+
+def input_shape(node: Any) -> tuple[int, ...] | None:
+    source, output = node.next_functions[0]
+    return None if source is None else output_shape(source, output)
+
+
+def saved(node: Any, name: str) -> int:
+    """Negative numbers are shown as unsigned ones."""
+    return int((getattr(node, f"_saved_{name}") or 0) + 2**63) % 2**64 - 2**63
+
+
+def step_back(node: Any, output: int, at: Coordinates) -> tuple[Any, int, Coordinates] | None:
+    """Where these elements of the node's output came from. For a matrix product: the start of their input rows."""
+    name, shape = kind(node), output_shape(node, output)
+    sources = [(source, number) for source, number in node.next_functions if source is not None]
+    if name in ("Mm", "Addmm"):
+        source, number = node.next_functions[name == "Addmm"]
+        return None if source is None else (source, number, [at[0], 0 * at[0]])
+    if name in _ELEMENTWISE:
+        return next(((*source, at) for source in sources if output_shape(*source) == shape), None)
+    if not sources or not only_moves_elements(node):
+        return None
+    before = output_shape(*sources[0])
+    if name in _RESHAPES:
+        moved: Coordinates | None = list(np.unravel_index(np.ravel_multi_index(at, shape), before))
+    elif name in ("Index", "IndexSelect"):
+        moved = _before_indexing(node, at, before)
+    else:
+        moved = _before_selection(node, output, list(at), before)
+    return None if moved is None else (*sources[0], moved)
+
+
+def _before_selection(node: Any, output: int, at: Coordinates, before: tuple[int, ...]) -> Coordinates:
+    name = kind(node)
+    if name == "Permute":
+        order = [axis % 2**64 - 2**64 if axis >= 2**63 else axis for axis in node._saved_dims]
+        return [at[place] for place in np.argsort(np.mod(order, len(before)))]
+    if name == "Transpose":
+        first, second = saved(node, "dim0"), saved(node, "dim1")
+        at[first], at[second] = at[second], at[first]
+        return at
+    axis = saved(node, "dim") % len(before)
+    if name == "Slice":
+        at[axis] = slice(saved(node, "start"), None).indices(before[axis])[0] + saved(node, "step") * at[axis]
+    elif name in ("Select", "Unbind"):
+        at.insert(axis, np.full_like(at[0], (saved(node, "index") if name == "Select" else output) % before[axis]))
+    else:
+        at[axis] = at[axis] + sum(output_shape(node, earlier)[axis] for earlier in range(output))
+    return at
+
+
+def _before_indexing(node: Any, at: Coordinates, before: tuple[int, ...]) -> Coordinates | None:
+    """Only where the last axis is left whole. Reading a tensor that a checkpoint has packed would recompute it."""
+    single = kind(node) == "IndexSelect"
+    packed = [node._raw_saved_index] if single else node._raw_saved_indices
+    if any(getattr(tensor, "unpack_hook", True) is not None for tensor in packed):
+        return None
+    indices = [None] * (saved(node, "dim") % len(before)) + [node._saved_index] if single else node._saved_indices
+    if sum(index.ndim if index is not None and index.dtype is torch.bool else 1 for index in indices) >= len(before):
+        return None
+    chosen = tuple(slice(None) if index is None else index.cpu() for index in indices)
+    rows = torch.arange(prod(before[:-1]), device="cpu").view(before[:-1])[chosen].numpy()
+    return [*np.unravel_index(rows[tuple(at[:-1])], before[:-1]), at[-1]]

@@ -1,0 +1,1 @@
+"""Runs an experiment where it can leave nothing behind."""

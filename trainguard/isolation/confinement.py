@@ -1,0 +1,142 @@
+"""Cuts a forked child off from what it still shares with its parent: descriptors, memory maps, signals and files."""
+
+import ctypes
+import logging
+import mmap
+import os
+import re
+import signal
+import stat
+import struct
+import sys
+import tempfile
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from trainguard.compat.torch_.collectives import replace_collectives
+from trainguard.compat.torch_.tensors import keep_fakes_from_kernels
+from trainguard.inspection.source import causes
+
+_COPIED_BYTES = 256 << 20
+"""So much shared memory is copied. The rest becomes read-only."""
+_EFFECTS = re.compile(
+    r"Bad file descriptor|non-socket|Permission denied|cannot be opened|readonly database|No space left"
+    r"|forked subprocess|CUDA error|Autograd-and-Fork|resolve the process group|allocate mem|out of memory"
+)
+_CHANGES = frozenset(f"os.{name}" for name in ("remove", "rename", "mkdir", "rmdir", "truncate", "chmod", "utime"))
+_REACHES_OUT = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
+
+
+class Refused(BaseException):
+    """Ends a dry run, past any `except Exception`, because the code did what a dry run must not."""
+
+
+def is_its_effect(error: BaseException) -> bool:
+    """Whether the confinement may have caused the exception, so that it says nothing about the real run."""
+    return any(isinstance(cause, MemoryError) or _EFFECTS.search(str(cause)) for cause in causes(error))
+
+
+def detach(*, keep: int, silent: bool) -> None:
+    """From here on, nothing that the child has inherited leads back to the parent, the devices or the other ranks."""
+    import resource
+
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, the kernel ends this process first.
+    _replace_descriptors({keep} if silent else {0, 1, 2, keep})
+    _unshare_memory()
+    torch.set_num_threads(1)  # OpenMP's threads are gone.
+    replace_collectives(lambda name: _refuse(f"it calls the collective {name}"))
+    keep_fakes_from_kernels()
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.set_stance("force_eager")
+    if silent:
+        sys.stdout = sys.stderr = Path(os.devnull).open("w")  # noqa: SIM115
+        logging.disable()
+        warnings.simplefilter("ignore")
+
+
+def confine(scratch: str) -> None:
+    """From here on, the child writes only below `scratch`, and reaches no other program."""
+    tempfile.tempdir, sys.dont_write_bytecode = scratch, True
+    allowed = (os.path.realpath(scratch) + os.sep, os.devnull)
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        if event in _REACHES_OUT:
+            _refuse("it opens a connection or starts a program")
+        opens = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
+        if (opens or event in _CHANGES) and not isinstance(args[0], int):
+            path = os.path.realpath(os.fsdecode(args[0]))
+            harmless = event == "os.mkdir" and Path(path).exists()
+            # `shutil.rmtree` names files relative to a descriptor, and a nested dry run adjusts its own score.
+            harmless |= (event in ("os.remove", "os.rmdir") and args[1] != -1) or path.startswith("/proc/")
+            if not (harmless or (path + os.sep).startswith(allowed)):
+                _refuse(f"it writes to {path}")
+
+    if sys.platform == "linux":
+        _restrict_native_writes(scratch)
+    sys.addaudithook(audit)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise Refused(f"{reason}, which a dry run may not")
+
+
+def _replace_descriptors(kept: set[int]) -> None:
+    """A readable file is opened again, as the position in it is shared. All else is written to nowhere."""
+    import fcntl
+
+    numbers = {int(path.name) for path in Path("/dev/fd").iterdir()}
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for number in numbers - kept - {nowhere}:
+        with suppress(OSError):
+            mode, readable = os.fstat(number).st_mode, not fcntl.fcntl(number, fcntl.F_GETFL) & os.O_WRONLY
+            source = nowhere
+            if readable and stat.S_ISREG(mode):
+                with suppress(OSError):
+                    source = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
+                    os.lseek(source, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(source, number)
+            if source != nowhere:
+                os.close(source)
+
+
+def _unshare_memory() -> None:
+    """`multiprocessing.Value`, shared tensors and writable file maps stay shared across a fork."""
+    if not (maps := Path("/proc/self/maps")).exists():
+        return
+    libc, room = ctypes.CDLL(None), _COPIED_BYTES
+    fixed = 0x10  # MAP_FIXED, which Python does not export.
+    for start, end, name in re.findall(rb"^(\w+)-(\w+) rw.s \S+ \S+ \S+ *(.*)$", maps.read_bytes(), re.MULTILINE):
+        address, size = ctypes.c_void_p(int(start, 16)), int(end, 16) - int(start, 16)
+        if size <= room and re.match(rb"/(dev/shm/|dev/zero|(?!dev/))", name):
+            room -= size
+            content = ctypes.string_at(address, size)
+            flags = fixed | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            libc.mmap(address, ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+            ctypes.memmove(address, content, size)
+        else:
+            libc.mprotect(address, ctypes.c_size_t(size), mmap.PROT_READ)
+
+
+def _restrict_native_writes(scratch: str) -> None:
+    """`torch.save` and safetensors open files past Python's audit hook. Linux's Landlock stops them, from 5.13 on."""
+    create_ruleset, add_rule, restrict_self, no_new_privileges = 444, 445, 446, 38
+    write_file, remove_or_make, truncate = 0x2, 0x1FF0, 0x4000
+    libc = ctypes.CDLL(None)
+    if (version := libc.syscall(create_ruleset, None, ctypes.c_size_t(0), 1)) < 1:
+        return
+    on_files = write_file | (truncate if version >= 3 else 0)
+    ruleset = libc.syscall(create_ruleset, struct.pack("Q", on_files | remove_or_make), ctypes.c_size_t(8), 0)
+    for path, access in ((scratch, on_files | remove_or_make), (os.devnull, on_files)):
+        libc.syscall(add_rule, ruleset, 1, struct.pack("=Qi", access, os.open(path, os.O_RDONLY)), 0)
+    libc.prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    libc.syscall(restrict_self, ruleset, 0)

@@ -1,0 +1,202 @@
+"""The one way to run the user's code outside the real step: in a forked child, whose state ends with it.
+
+No list of things to save and restore can cover the places where Python code keeps state, and a fork needs none.
+"""
+
+import gc
+import os
+import pickle
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from typing import Any, NoReturn, TypeVar
+
+from trainguard.compat.patcher import Patcher
+from trainguard.inspection.randomness import RandomState
+from trainguard.inspection.source import describe, raised_at
+from trainguard.isolation import confinement
+from trainguard.isolation.confinement import Refused
+
+T = TypeVar("T")
+
+SECONDS = 120.0
+IDLE_SECONDS = 2.0
+"""A child has none of its parent's threads. Code that waits for one uses no processor time, and is given up soon."""
+IDLE_SECONDS_UNCONFINED = 120.0
+"""Here the wait may be for a download."""
+
+
+class Unavailable(Exception):
+    """The experiment could not be carried out. The message is the reason for a `skipped` entry."""
+
+
+class Stalled(Unavailable):
+    """It ran out of time, as the next one with the same code would."""
+
+
+class UserCodeError(Unavailable):
+    """The user's code raised. The message describes the exception."""
+
+    def __init__(self, message: str, location: str | None = None) -> None:
+        super().__init__(message, location)
+        self.location = location
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+@contextmanager
+def user_code() -> Iterator[None]:
+    """Goes around each call of the user's code in an experiment. An exception anywhere else is trainguard's bug."""
+    try:
+        yield
+    except Unavailable:
+        raise
+    except Exception as error:
+        if is_isolated() and confinement.is_its_effect(error):
+            raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
+        raise UserCodeError(describe(error), raised_at(error, prefer_own=True)) from error
+
+
+@dataclass
+class _Child:
+    pipe: Any
+    waits_for_its_own: bool = False
+
+
+_this_child: _Child | None = None
+
+
+def can_fork() -> bool:
+    return hasattr(os, "fork")
+
+
+def is_isolated() -> bool:
+    return _this_child is not None
+
+
+def send_to_parent(message: Any) -> None:
+    assert _this_child is not None
+    _this_child.pipe.send_bytes(pickle.dumps(("message", message)))
+
+
+@dataclass(frozen=True)
+class DryRun:
+    confined: bool = True
+    """False lets the child print, write new files, open connections and take its time, as a loader worker may."""
+    on_message: Callable[[Any], None] | None = None
+
+    def run(self, experiment: Callable[[], T]) -> T:
+        """The experiment's value, which must pickle. Raises `UserCodeError` or another `Unavailable`.
+
+        Its temporary folder is the only one that a confined child can write, and is removed afterwards.
+        """
+        if not can_fork():
+            raise Unavailable("this system cannot fork a process for a dry run")
+        with ExitStack() as cleanup:
+            try:
+                scratch = tempfile.mkdtemp(prefix="trainguard-")
+                cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+                reader, writer = map(cleanup.enter_context, Pipe(duplex=False))
+                randomness = RandomState()  # Python seeds its generator anew in a child.
+                pid = _fork()
+            except OSError as error:
+                raise Unavailable(f"no process could be started for a dry run ({describe(error)})") from None
+            if pid == 0:
+                self._work(experiment, writer, scratch, randomness)
+            cleanup.callback(_end, pid)
+            writer.close()
+            kind, value = self._wait(reader)
+        if kind == "bug":
+            raise RuntimeError(value)
+        if kind == "unavailable":
+            raise value
+        return value
+
+    def _wait(self, reader: Any) -> tuple[str, Any]:
+        with Patcher() as patcher:
+            if _this_child is not None:
+                patcher.set(_this_child, "waits_for_its_own", True)
+            while reader.poll(SECONDS if self.confined else None):
+                try:
+                    kind, value = pickle.loads(reader.recv_bytes())
+                except (EOFError, OSError):
+                    return "unavailable", Unavailable("the process of the dry run died")
+                if kind != "message":
+                    return kind, value
+                if self.on_message is not None:
+                    self.on_message(value)
+        return "unavailable", Stalled(f"the dry run took over {SECONDS:g} s")
+
+    def _work(self, experiment: Callable[[], Any], pipe: Any, scratch: str, randomness: RandomState) -> NoReturn:
+        global _this_child
+        try:
+            _this_child = child = _Child(pipe)
+            gc.freeze()  # Finalisers of the parent's garbage would close its files and stop its workers.
+            try:
+                confinement.detach(keep=pipe.fileno(), silent=self.confined)
+                if self.confined:
+                    confinement.confine(scratch)
+                idle = IDLE_SECONDS if self.confined else IDLE_SECONDS_UNCONFINED
+                threading.Thread(target=_give_up_when_idle, args=(child, idle, os.getppid()), daemon=True).start()
+                randomness.restore()
+                answer = pickle.dumps(("value", experiment()))
+            except Unavailable as error:
+                answer = pickle.dumps(("unavailable", error))
+            except (Refused, SystemExit, MemoryError) as error:
+                reason = str(error) if isinstance(error, Refused) else f"it ends in {describe(error)}"
+                answer = pickle.dumps(("unavailable", Unavailable(reason)))
+            except BaseException as error:
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                answer = pickle.dumps(("bug", f"{describe(error)}, in a dry run at {place.filename}:{place.lineno}"))
+            _flush()
+            pipe.send_bytes(answer)
+        finally:
+            os._exit(0)
+
+
+def _fork() -> int:
+    _flush()
+    # Python warns of forking beside other threads, and so does the tokenizers library unless it is told what to do.
+    told = "TOKENIZERS_PARALLELISM" in os.environ
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return os.fork()
+    finally:
+        if not told:
+            del os.environ["TOKENIZERS_PARALLELISM"]
+
+
+def _flush() -> None:
+    with suppress(Exception):  # The program may have closed or replaced them.
+        sys.stdout.flush()
+        sys.stderr.flush()
+
+
+def _end(pid: int) -> None:
+    with suppress(ProcessLookupError, ChildProcessError):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def _give_up_when_idle(child: _Child, seconds: float, parent: int) -> None:
+    used, since = 0.0, time.monotonic()
+    while os.getppid() == parent:
+        time.sleep(0.25)
+        if (now := time.process_time() - time.thread_time()) > used + 0.01 or child.waits_for_its_own:
+            used, since = now, time.monotonic()
+        elif time.monotonic() - since > seconds:
+            reason = "it waits for a thread or a process that a dry run does not have"
+            child.pipe.send_bytes(pickle.dumps(("unavailable", Stalled(reason))))
+            break
+    os._exit(0)

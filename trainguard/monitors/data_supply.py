@@ -1,0 +1,177 @@
+"""Observes what the dataset supplies, and how much of it reaches the batches."""
+
+import sys
+import warnings
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from trainguard.batches import rows_vs_batch
+from trainguard.batches.collate import COMPARED_BATCHES
+from trainguard.compat.torch_.loader import base_loader, unsharded
+from trainguard.compat.transformers_.columns import expected_columns, trains_on_prompts
+from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
+from trainguard.facts.batch import Batch
+from trainguard.facts.data import ChatMismatch, Truncation
+from trainguard.facts.labels import DroppedColumns, IgnoredMask, Pairs, WorkerBatch
+from trainguard.inspection.chat import read_mismatches
+from trainguard.inspection.source import describe
+from trainguard.monitors.base import DONE, Monitor
+
+_SHOWN_TOKENS = 8
+
+
+class PreferenceMonitor(Monitor):
+    """The two sides of preference pairs, as the model gets them."""
+
+    facts = (Pairs,)
+
+    def prepare(self) -> None:
+        names = " ".join(expected_columns(self.trainer)) if self.trainer is not None else ""
+        # A trainer that reads both sides from a row gets the chosen ones stacked on the rejected ones.
+        self._stacked = "chosen" in names and "rejected" in names
+
+    def sample(self, batch: Batch) -> Any:
+        if (sides := self._sides(batch)) is None:
+            return None if self._stacked or any("chosen" in key for key in batch.columns) else DONE
+        equal = np.array([np.array_equal(*pair) for pair in zip(*sides, strict=True)])
+        if not equal.any():
+            self.emit(Pairs(equal, ()))
+            return None
+        rows = tuple(np.array(batch.rows)[equal].tolist()) if len(batch.rows) == len(equal) else ()
+        first = sides[0][int(equal.argmax())]
+        self.emit(Pairs(equal, rows, tuple(first[-_SHOWN_TOKENS:].tolist()), len(first)))
+        return None
+
+    def _sides(self, batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
+        # Pairs may have the same words and differ in an image.
+        if any(
+            len(column.shape) > 2 and ("chosen" in key or "rejected" in key) for key, column in batch.columns.items()
+        ):
+            return None
+        for key in batch.columns:
+            if "chosen" in key and "input_ids" in key:
+                chosen, rejected = _tokens(batch, key), _tokens(batch, key.replace("chosen", "rejected"))
+                return (chosen, rejected) if chosen and len(chosen) == len(rejected) else None
+        both = _tokens(batch, "input_ids") if self._stacked else []
+        half = len(both) // 2
+        if half and len(both) == 2 * (len(batch.rows) or half):
+            return both[:half], both[half:]
+        return None
+
+
+def _tokens(batch: Batch, key: str) -> list[np.ndarray]:
+    """Each row without its padding."""
+    if (column := batch.columns.get(key)) is None or len(column.shape) != 2 or column.high is None:
+        return []
+    mask_key = key.replace("input_ids", "attention_mask")
+    if (mask := batch.columns.get(mask_key)) is None or mask.shape != column.shape:
+        return list(batch.array(key))
+    visible = (batch.values[mask_key] != 0).cpu().numpy()
+    return [row[real] for row, real in zip(batch.array(key), visible, strict=True)]
+
+
+class RemovedColumnMonitor(Monitor):
+    """The columns that Trainer takes out of an Arrow dataset, which no collator ever sees."""
+
+    facts = (DroppedColumns, IgnoredMask)
+
+    def prepare(self) -> None:
+        trainer, datasets = self.trainer, sys.modules.get("datasets")
+        self._left = 0
+        if trainer is None or datasets is None or not isinstance(trainer.train_dataset, datasets.Dataset):
+            return
+        self._kept = expected_columns(trainer)
+        self._removed = {name for name in trainer.train_dataset.column_names if name not in self._kept}
+        if trains_on_prompts(trainer):
+            self._removed.discard("completion_mask")
+        if self._removed and trainer.args.remove_unused_columns and len(trainer.train_dataset):
+            # Arrow's own format runs no transform and decodes no image.
+            self._table = trainer.train_dataset.with_format("arrow")
+            self._left = COMPARED_BATCHES
+
+    def batch(self, inputs: Any, batch: Batch) -> Any:
+        if not self._left:
+            return DONE
+        if self._left == COMPARED_BATCHES:
+            for dropped in rows_vs_batch.dropped_columns(self._table[0].to_pylist()[0], self._kept, inputs):
+                self.emit(dropped)
+        masks = self._removed.intersection(rows_vs_batch.MASKS)
+        self._left = self._left - 1 if masks else 0
+        if masks and batch.rows and max(batch.rows) < len(self._table):
+            table = self._table[list(batch.rows)]
+            wanted = {"input_ids", "attention_mask", "labels", *masks}
+            rows = table.select([name for name in table.column_names if name in wanted]).to_pylist()
+            for fact in rows_vs_batch.ignored_masks(rows, batch.values, self._kept, batch.rows, None):
+                if fact.removed:
+                    self.emit(fact)
+        return None
+
+
+class WorkerMonitor(Monitor):
+    """In preflight, which otherwise reads a stream in one process: what each loader worker would draw from it."""
+
+    facts = (WorkerBatch,)
+
+    def preflight(self) -> None:
+        trainer = self.trainer
+        if trainer is None or not isinstance(trainer.train_dataset, IterableDataset):
+            return
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                drawn = _draw(base_loader(trainer.get_train_dataloader()))
+        except Exception as error:
+            self.skip(f"the loader's workers could not read the stream ({describe(error)})", WorkerBatch)
+        else:
+            for fact in drawn:
+                self.emit(fact, "train")
+
+
+class _Digests:
+    """Takes the collator's place."""
+
+    built = 0
+
+    def __call__(self, rows: Any) -> list[WorkerBatch]:
+        self.built += 1
+        return list(rows_vs_batch.worker_batch(rows, self.built - 1))
+
+
+def _draw(real: DataLoader | None) -> list[WorkerBatch]:
+    if real is None or real.num_workers < 2:
+        return []
+    loader = DataLoader(
+        unsharded(real.dataset),
+        batch_size=real.batch_size,
+        num_workers=real.num_workers,
+        collate_fn=_Digests(),
+        worker_init_fn=real.worker_init_fn,
+        multiprocessing_context=real.multiprocessing_context,
+    )
+    return [fact for facts in islice(loader, COMPARED_BATCHES * real.num_workers) for fact in facts]
+
+
+class PreparationMonitor(Monitor):
+    """What can still be said about a TRL trainer's rows once it has prepared them."""
+
+    facts = (Truncation, ChatMismatch)
+
+    def preflight(self) -> None:
+        trainer = self.trainer
+        if trainer is None or not prepares_rows(trainer) or trainer in WATCHED:
+            return
+        args, rows = trainer.args, trainer.train_dataset
+        packing = getattr(args, "packing", False)
+        if length_limit(args, packing) is not None:
+            self.skip("the trainer has already cut its rows; check its script or its config", Truncation)
+        if packing:
+            self.skip("packed rows no longer have their messages; check the script or the config", ChatMismatch)
+        elif self.wants(ChatMismatch) and (columns := getattr(rows, "column_names", None)):
+            if getattr(args, "dataset_text_field", None) in columns:
+                return  # The text may have been made from the messages, with no template.
+            for mismatch in read_mismatches(
+                rows, trainer.processing_class, getattr(trainer, "chat_template", None), None
+            ):
+                self.emit(mismatch)

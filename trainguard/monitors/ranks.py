@@ -1,0 +1,65 @@
+"""Observes the launch, how the ranks compare, and the buffers that they exchange."""
+
+from typing import Any
+
+from trainguard.compat.patcher import Patcher
+from trainguard.distributed.strided_buffers import CollectiveWatch
+from trainguard.facts.layout import StridedBuffer
+from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch
+from trainguard.inspection.launch import read_launch
+from trainguard.monitors.base import DONE, Monitor
+
+
+class LaunchMonitor(Monitor):
+    facts = (Launch,)
+
+    def preflight(self) -> None:
+        self.skip("the launch is known only in a live run", Launch)
+
+    def start(self) -> None:
+        self.emit(read_launch(self.run.accelerator, self.run.model, self.trainer))
+
+
+class ConsistencyMonitor(Monitor):
+    """Tells the ranks' vote how the run goes. If it is off on a rank, that rank abstains."""
+
+    facts = (ConfigMismatch, DoubleSplit, Drift, SharedBatch)
+
+    def preflight(self) -> None:
+        self.skip("ranks are compared only in a live run", DoubleSplit, Drift, SharedBatch)
+
+    def start(self) -> None:
+        if self.run.consistency is not None:
+            self.run.consistency.start(self.run)
+
+    def epoch(self) -> None:
+        if self.run.consistency is not None:
+            self.run.consistency.epoch()
+
+    def after_backward(self) -> Any:
+        return DONE if self.run.consistency is None else self.run.consistency.backward()
+
+    def before_update(self) -> Any:
+        return DONE if self.run.consistency is None else self.run.consistency.update()
+
+
+class CollectiveMonitor(Monitor):
+    """Watches the tensors that the user's code hands to collectives."""
+
+    facts = (StridedBuffer,)
+
+    def prepare(self) -> None:
+        self._patcher = Patcher()
+
+    def start(self) -> None:
+        if (ranks := self.run.sync.ranks).size > 1:
+            CollectiveWatch(self._emit_now, ranks.store).install(self._patcher)
+
+    def close(self) -> None:
+        self._patcher.undo()
+
+    def _emit_now(self, fact: Any) -> None:
+        """The other ranks may be inside the collective, so a fault is not voted on."""
+        self.emit(fact)
+        if isinstance(fact, StridedBuffer) and self.reporter.fatal:
+            self.run.sync.raise_without_sync()

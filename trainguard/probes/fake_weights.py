@@ -1,0 +1,113 @@
+"""Weights that have shapes and strides but no memory. They are only ever put into a model in a dry run."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat.models import has_weights
+from trainguard.compat.torch_.tensors import FakeTensorMode, TorchDispatchMode, has_values, tensor_leaves, tree_leaves
+from trainguard.inspection.source import causes
+from trainguard.tracing.views import tensors_in
+
+DEEP = 8
+_LONG, _LARGE = 2048, 1 << 22
+
+
+@contextmanager
+def fake_weights(model: nn.Module) -> Iterator[None]:
+    """Everything else stays real, so ids, masks and positions keep their values up to the tables and the loss."""
+    if not has_weights(model):
+        fold_repeated_layers(model)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(tensor: torch.Tensor) -> torch.Tensor:
+        if not (isinstance(tensor, nn.Parameter) or tensor.is_meta):
+            return tensor
+        with mode:
+            empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+
+    replace_tensors(model, fake)
+    with _FakeWhenLarge(mode):
+        yield
+
+
+def replace_tensors(model: nn.Module, replacement: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
+    """Of all parameters and buffers. Ties are kept. Returns the tensors that were there."""
+    done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
+    for table in tables:
+        for name, tensor in table.items():
+            if tensor is not None and not nn.parameter.is_lazy(tensor):
+                if id(tensor) not in done:
+                    done[id(tensor)] = tensor, replacement(tensor)
+                table[name] = done[id(tensor)][1]
+    return [old for old, _ in done.values()]
+
+
+def needs_values(error: BaseException) -> bool:
+    """Whether the exception is a limit of fake tensors, and says nothing about the model."""
+    return any(
+        type(cause).__module__.startswith(("torch._subclasses", "torch.fx")) or "fake" in str(cause).lower()
+        for cause in causes(error)
+    )
+
+
+class _FakeWhenLarge(TorchDispatchMode):
+    """A mask is made from real positions, and takes the square of the length. Such a result is made fake instead."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        super().__init__()
+        self._mode = mode
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves, kwargs = tree_leaves((args, kwargs)), kwargs or {}
+        tensors = tensor_leaves(leaves)
+        if all(map(has_values, tensors)) and not func._schema.is_mutable:
+            sizes = [size for tensor in tensors for size in tensor.shape] + [n for n in leaves if type(n) is int]
+            if any(size >= _LONG for size in sizes):
+                with suppress(Exception), self._mode:  # The operator may need values, and then it gets them.
+                    result = func(*args, **kwargs)
+                    if any(tensor.numel() > _LARGE for tensor in tensor_leaves(result)):
+                        return result
+        return func(*args, **kwargs)
+
+
+def fold_repeated_layers(module: nn.Module) -> None:
+    """A deep model then runs as fast as a shallow one, as like layers with like inputs need run only once."""
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > DEEP:
+        representatives: dict[Hashable, nn.Module] = {}
+        for name, layer in list(module._modules.items())[1:-1]:
+            if layer is not None and layer._modules and (build := _build(layer)) is not None:
+                module._modules[name] = representatives.setdefault(build, layer)
+        for layer in representatives.values():
+            vars(layer)["forward"] = _once_a_shape(layer.forward)
+    for child in module.children():
+        fold_repeated_layers(child)
+
+
+def _build(layer: nn.Module) -> Hashable | None:
+    """None for a layer with a table of its own, whose every lookup has to be seen."""
+    parts = []
+    for part in layer.modules():
+        if isinstance(part, nn.Embedding):
+            return None
+        switches = [(key, value) for key, value in vars(part).items() if value is None or type(value) in (bool, str)]
+        weights = [(weight.shape, weight.requires_grad) for weight in part._parameters.values() if weight is not None]
+        parts.append((type(part), *switches, *weights))
+    return tuple(parts)
+
+
+def _once_a_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
+    results: dict[Hashable, Any] = {}
+
+    def remembering(*args: Any, **kwargs: Any) -> Any:
+        shapes = tuple((tensor.shape, tensor.stride(), tensor.requires_grad) for tensor in tensors_in((args, kwargs)))
+        if shapes not in results:
+            results[shapes] = forward(*args, **kwargs)
+        return results[shapes]
+
+    return remembering

@@ -1,0 +1,68 @@
+"""Finds the cause of an exception that ended a step."""
+
+from dataclasses import replace
+
+from trainguard.compat.models import is_out_of_memory
+from trainguard.distributed.sync import RankSync
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.forward import Crash, IllegalView, IndexOutOfRange
+from trainguard.findings import TrainGuardError
+from trainguard.inspection.source import describe
+from trainguard.runtime.batch_checks import BatchChecker, CheckedBatch
+from trainguard.tracing.forward import ForwardTrace
+from trainguard.tracing.kernel_errors import kernel_fault
+from trainguard.tracing.views import is_view_error, untraced_view
+
+
+def diagnose(
+    error: BaseException,
+    reporter: Reporter,
+    sync: RankSync,
+    checker: BatchChecker,
+    checked: CheckedBatch | None,
+    trace: ForwardTrace | None,
+) -> None:
+    """Raises the diagnosis if there is one. `checked` is the batch that was in its forward pass, if any was."""
+    if isinstance(error, TrainGuardError):
+        _adopt(error, reporter, sync)
+    elif isinstance(error, Exception) and not is_out_of_memory(error):
+        with reporter.catch_internal("batch"):
+            if not (reporter.fatal or is_view_error(error)) and (fault := kernel_fault(error)):
+                reporter.emit(fault)
+            elif trace is not None:
+                trace.explain(error)
+            elif not reporter.fatal:
+                _explain_untraced(error, reporter, checker, checked)
+        sync.raise_without_sync(error)
+
+
+def _explain_untraced(
+    error: Exception, reporter: Reporter, checker: BatchChecker, checked: CheckedBatch | None
+) -> None:
+    """A traced dry run of the same batch may show the cause. It counts only if it is of the exception's kind."""
+    view = is_view_error(error)
+    kind = IllegalView if view else IndexOutOfRange if isinstance(error, IndexError) else None
+    cause = None
+    if checked is not None and kind is not None:
+        traced = checker.trace_in_dry_run(checked, [])
+        cause = next((fact for fact in traced.facts + traced.of_exception if isinstance(fact, kind)), None)
+    if cause is not None or view:
+        reporter.emit(cause or untraced_view(error))
+    elif checked is not None:
+        reporter.emit(Crash(describe(error), checked.batch))
+
+
+def _adopt(error: TrainGuardError, reporter: Reporter, sync: RankSync) -> None:
+    """Bring what a `layout` helper raised under the run's settings. The reporter's own have a step or a split."""
+    settings = reporter.settings
+    findings = [
+        replace(finding, severity=settings.severity.get(finding.rule, finding.severity))
+        for finding in error.findings
+        if finding.step is None and finding.split is None and finding.rule not in settings.ignore
+    ]
+    if findings:
+        reporter.add(findings)
+        try:
+            sync.raise_without_sync(error.__cause__)
+        except TrainGuardError as placed:
+            raise placed.with_traceback(error.__traceback__) from error.__cause__

@@ -1,0 +1,97 @@
+"""Finds the monitors, and calls their hooks until they retire."""
+
+import pkgutil
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from trainguard import monitors
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.batch import Batch
+from trainguard.findings import TrainGuardError
+from trainguard.inspection.batch import copy_to
+from trainguard.inspection.supervision import text_columns
+from trainguard.monitors.base import DONE, Monitor, Run
+
+# Faults in labels come from code, so they show in most batches. After the opening, a live run is only sampled.
+OPENING_BATCHES, SAMPLED_EVERY = 64, 16
+
+_HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in ("__init__", "prepare")]
+
+
+class MonitorSet:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.attached = False
+        self.hooks: dict[str, tuple[Callable[..., Any], ...]] = dict.fromkeys(_HOOKS, ())
+        self._batches = 0
+        self._samples: list[tuple[Batch, int | None]] = []
+
+    def attach(self, run: Run) -> None:
+        self.attached = True
+        for module in pkgutil.iter_modules(monitors.__path__, f"{monitors.__name__}."):
+            import_module(module.name)
+        for kind in sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__):
+            if self._reporter.wants(*kind.facts):
+                with self._reporter.catch_internal(*kind.facts):
+                    monitor = kind(run, self._reporter)
+                    for name in _HOOKS:
+                        if getattr(kind, name) is not getattr(Monitor, name):
+                            self.hooks[name] += (getattr(monitor, name),)
+
+    def send(self, name: str, *args: Any) -> None:
+        if self._samples and name in ("data_end", "end", "close"):
+            self._send_samples()
+        for hook in self.hooks[name]:
+            try:
+                if hook(*args) is DONE:
+                    self.hooks[name] = tuple(other for other in self.hooks[name] if other is not hook)
+            except TrainGuardError:
+                raise
+            except Exception as error:
+                self._turn_off(hook.__self__, error)  # type: ignore[attr-defined]
+
+    def send_batch(self, inputs: Any, batch: Batch) -> None:
+        """The later opening batches are sampled in groups, which costs less, as their code is then in the caches."""
+        self._batches = batch.number = number = self._batches + 1
+        live = self._reporter.live
+        batch.sampled = not live or number <= OPENING_BATCHES or number % SAMPLED_EVERY == 0
+        if self.hooks["batch"]:
+            self.send("batch", inputs, batch)
+        if not batch.sampled:
+            return
+        if live and number > SAMPLED_EVERY and number % SAMPLED_EVERY:
+            # The user's step may write into the batch before it is judged.
+            text = text_columns(batch) if self._reporter.setup.library_pass else copy_to(text_columns(batch))
+            self._samples.append((Batch(batch.columns, text, batch.rows, batch.offsets, number), self._reporter.step))
+        else:
+            self._samples.append((batch, self._reporter.step))
+            self._send_samples()
+
+    def send_data_end(self) -> None:
+        self.send("data_end", self._batches)
+
+    def pause(self) -> None:
+        """A hand-written loop has left its loaders, and may never come back."""
+        self._send_samples()
+        self.send("pause")
+
+    def close(self) -> None:
+        self.send("close")
+        self.hooks = dict.fromkeys(_HOOKS, ())
+
+    def _send_samples(self) -> None:
+        reporter, samples, self._samples = self._reporter, self._samples, []
+        now = reporter.step, reporter.split
+        try:
+            for batch, step in samples:
+                reporter.step, reporter.split = step, "train"
+                self.send("sample", batch)
+        finally:
+            reporter.step, reporter.split = now
+
+    def _turn_off(self, monitor: Monitor, error: Exception) -> None:
+        for name, hooks in self.hooks.items():
+            if name != "close":
+                self.hooks[name] = tuple(hook for hook in hooks if hook.__self__ is not monitor)  # type: ignore[attr-defined]
+        self._reporter.failed(error, *monitor.facts)

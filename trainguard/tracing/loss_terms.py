@@ -1,0 +1,175 @@
+"""Learns from a real pass which token each output was trained towards, whatever the loss is made of.
+
+A *term* is a softmax over the vocabulary, or a gather from the logits, in the loss's autograd graph. For a loss with
+hard targets, the gradient that reaches it in the backward pass has one peak a row, at the target, and is zero where
+the row is left out. A regulariser's has no such peak. The graph also says how the logits were sliced, masked and
+flattened, which leads each row back to its position in the ids that the embedding received.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainguard.compat import models
+from trainguard.compat.torch_ import graph
+from trainguard.compat.torch_.tensors import is_plain
+from trainguard.facts.batch import IGNORE
+from trainguard.facts.setup import ModelFacts
+from trainguard.inspection.setup import token_tables
+from trainguard.inspection.source import running_modules
+from trainguard.tracing.hooks import Hook
+
+_MAX_NODES = 4096
+# Label smoothing takes the same share from every peak, and a teacher's probabilities vary from row to row.
+_LOWEST_PEAK, _PEAK_SPREAD = 0.5, 0.05
+
+
+@dataclass
+class Targets:
+    """What one head was trained towards in one forward pass."""
+
+    ids: np.ndarray
+    """As the embedding received them."""
+    targets: np.ndarray
+    """For the output at each of those positions, or `IGNORE`."""
+    extra_head: bool
+    """The model names another layer as its head."""
+
+
+@dataclass
+class _Term:
+    ids: np.ndarray
+    positions: tuple[np.ndarray, np.ndarray]
+    extra_head: bool
+    peaks: torch.Tensor | None = None
+
+
+class LossTerms:
+    """Create it before the forward pass, call `follow` with the loss, and `read` after the backward pass.
+
+    With `stand_in`, uniform logits replace the heads' outputs, so that the model needs no weights.
+    """
+
+    def __init__(self, model: nn.Module, facts: ModelFacts, *, stand_in: bool = False) -> None:
+        self._virtual, self._stand_in = facts.virtual_tokens, stand_in
+        self._lookups: list[tuple[int, np.ndarray]] = []
+        self._terms: list[_Term] = []
+        self._extra_outputs: set[Any] = set()
+        self.stand_ins: list[torch.Tensor] = []
+        modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        tables = [module for module in modules if isinstance(module, nn.Embedding)]
+        table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
+        widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
+        self._named = models.named_head(model)
+        heads = {m for m in modules if m is self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
+        self._handles = [head.register_forward_hook(Hook(self._after_head)) for head in heads]
+        if table is not None:
+            self._handles.append(table.register_forward_pre_hook(Hook(self._before_table)))
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def follow(self, loss: Any) -> None:
+        self.remove()
+        pending: list[Any] = [getattr(loss, "grad_fn", None)] if self._lookups else []
+        seen: set[Any] = {None}
+        while pending and len(seen) < _MAX_NODES:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            if graph.kind(node) in ("LogSoftmax", "Softmax", "Gather"):
+                self._add_term(node)
+            if graph.kind(node) not in ("LogSoftmax", "Softmax", *graph.PRODUCTS):
+                pending += [source for source, _ in node.next_functions]
+
+    def read(self) -> list[Targets]:
+        """Terms that agree wherever both have a target, such as the chunks of one loss, are joined."""
+        self.remove()
+        found: list[Targets] = []
+        for term in self._terms:
+            if (targets := _hard_targets(term)) is None:
+                continue
+            for known in found:
+                differ = (known.targets != targets) & (known.targets != IGNORE) if known.ids is term.ids else True
+                if known.ids is term.ids and not (differ & (targets != IGNORE)).any():
+                    known.targets = np.where(targets == IGNORE, known.targets, targets)
+                    break
+            else:
+                found.append(Targets(term.ids, targets, term.extra_head))
+        return found
+
+    def _before_table(self, table: nn.Module, args: tuple[Any, ...]) -> None:
+        # Loss code that embeds the ids itself may change the embeddings before the model gets them.
+        if args and is_plain(args[0]) and args[0].ndim == 2 and len(list(running_modules())) > 1:
+            self._lookups.append((graph.next_sequence_number(), np.array(args[0].tolist())))
+
+    def _after_head(self, head: nn.Module, args: Any, logits: Any) -> Any:
+        if not isinstance(logits, torch.Tensor):
+            return None
+        if self._stand_in and torch.is_grad_enabled():
+            self.stand_ins.append(torch.zeros(logits.shape, requires_grad=True))
+            logits = self.stand_ins[-1].clone()
+        if self._named is not None and head not in set(self._named.modules()):
+            self._extra_outputs.add(logits.grad_fn)
+        return logits if self._stand_in else None
+
+    def _add_term(self, node: Any) -> None:
+        shape, axis = graph.input_shape(node), graph.saved(node, "dim")
+        if shape is None or len(shape) < 2 or shape[axis] <= self._lookups[0][1].max(initial=1):
+            return
+        rows = np.indices([1 if place == axis % len(shape) else size for place, size in enumerate(shape)])
+        source, output = node.next_functions[0]
+        if term := self._trace_back(source, output, list(rows.reshape(len(shape), -1))):
+            self._terms.append(term)
+            if graph.kind(node) == "Gather":
+                node.register_hook(lambda gradients, _: _note_peaks(term, axis, gradients))
+            else:
+                node.register_prehook(partial(_note_peaks, term, axis))
+
+    def _trace_back(self, node: Any, output: int, at: list[np.ndarray]) -> _Term | None:
+        """Follow the elements `at` these coordinates of the node's output back to the hidden states."""
+        found, past_head, extra = None, False, False
+        while node is not None and graph.kind(node) not in graph.MOVERS:
+            extra |= node in self._extra_outputs
+            shape, last = (
+                graph.output_shape(node, output),
+                bisect_right([n for n, _ in self._lookups], graph.sequence_number(node)),
+            )
+            ids = self._lookups[max(last - 1, 0)][1]
+            matches = len(shape) == 3 and shape[:2] == (len(ids), ids.shape[1] + self._virtual)
+            if matches and (found is None or not past_head):
+                found = _Term(ids, (at[0], at[1] - self._virtual), extra)
+            is_head = graph.kind(node) in graph.PRODUCTS
+            step = None if past_head and not graph.only_moves_elements(node) else graph.step_back(node, output, at)
+            if step is None:
+                return found if past_head or is_head or graph.is_opaque(node) else None
+            (node, output, at), past_head = step, past_head or is_head
+        return None
+
+
+def _note_peaks(term: _Term, axis: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
+    if is_plain(gradient := gradients[0]) and gradient is not None:
+        with torch.no_grad():
+            total, low, high = gradient.sum(axis), gradient.min(axis), gradient.max(axis)
+            peak, place = (torch.where(total < 0, lower, higher) for lower, higher in zip(low, high, strict=True))
+            used = (low.values != 0) | (high.values != 0)
+            term.peaks = torch.stack([place.float(), (peak / total).float(), used.float()]).flatten(1)
+
+
+def _hard_targets(term: _Term) -> np.ndarray | None:
+    if term.peaks is None:
+        return None
+    place, share, used = np.array(term.peaks.tolist())
+    rows, columns = term.positions
+    used = (used != 0) & (columns >= 0)
+    if used.any() and not (share[used].min() > _LOWEST_PEAK and np.ptp(share[used]) < _PEAK_SPREAD):
+        return None
+    targets = np.full(term.ids.shape, IGNORE)
+    targets[rows[used], columns[used]] = place[used]
+    return targets

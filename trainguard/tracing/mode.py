@@ -1,0 +1,105 @@
+"""The one function mode. It shows each torch operation to its listeners, and changes nothing about the pass."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from trainguard.compat.models import INFERENCE_FAST_PATHS
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, compiler_module, leave_mode
+from trainguard.findings import TrainGuardError
+
+
+@dataclass(slots=True)
+class Call:
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any = None
+
+
+class Listener:
+    def before(self, call: Call) -> None:
+        """It may replace the call's arguments, or raise `TrainGuardError` to keep it from running."""
+
+    def after(self, call: Call) -> None:
+        """The call has its result."""
+
+    def failed(self, call: Call, error: Exception) -> None:
+        """The call raised. The exception goes on to its caller, who may catch it."""
+
+
+class Trace(TorchFunctionMode):
+    """It steps aside for code that would run differently under a mode: compiled functions and inference kernels."""
+
+    def __init__(self, *listeners: Listener) -> None:
+        super().__init__()
+        self._listeners = listeners
+        self._patcher = Patcher()
+        self._compiled_call: FrameType | None = None
+        self.met_compiled_code = False
+        self.bug: Exception | None = None
+        """What a listener raised. The listeners are off from then on, and the pass goes on."""
+
+    def start(self) -> None:
+        self._patcher.wrap(compiler_module(), SWITCHES_COMPILER, self._switch_compiler)
+        for kind in INFERENCE_FAST_PATHS:
+            self._patcher.wrap(kind, "forward", self._forward_untraced)
+        super().__enter__()
+
+    def stop(self) -> None:
+        leave_mode(self)
+        self._patcher.undo()
+
+    def __enter__(self) -> "Trace":
+        self.start()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.stop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs or {})
+        call = Call(getattr(func, "__name__", ""), func, args, kwargs or {})
+        self._tell("before", call)
+        try:
+            call.result = func(*call.args, **call.kwargs)
+        except Exception as error:
+            self._tell("failed", call, error)
+            raise
+        self._tell("after", call)
+        return call.result
+
+    def _tell(self, event: str, *details: Any) -> None:
+        try:
+            for listener in self._listeners:
+                getattr(listener, event)(*details)
+        except TrainGuardError:
+            raise
+        except Exception as error:
+            self.bug, self._listeners = error, ()
+
+    def _switch_compiler(self, original: Callable[..., Any], callback: Any) -> Any:
+        """The compiler would trace the mode into its graph, and compile again once the mode is gone."""
+        if self._compiled_call is sys._getframe(2):
+            self._compiled_call = None
+            super().__enter__()
+        elif callback is not None and self._compiled_call is None and leave_mode(self):
+            self._compiled_call, self.met_compiled_code = sys._getframe(2), True
+        return original(callback)
+
+    def _forward_untraced(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if module.training or torch.compiler.is_compiling() or not leave_mode(self):
+            return original(module, *args, **kwargs)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            super().__enter__()
