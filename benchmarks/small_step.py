@@ -10,15 +10,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from tokenizers import Tokenizer, models
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
 
 VOCABULARY = 600
-WARM_UP_STEPS = 70
+WARM_UP_STEPS = 20
 
 
 def make_rows(count: int, length: int) -> list[dict[str, list[int]]]:
     ids = np.random.default_rng(0).integers(3, VOCABULARY, (count, length))
     return [{"input_ids": row} for row in ids.tolist()]
+
+
+def make_tokenizer() -> PreTrainedTokenizerFast:
+    words = ["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(3, VOCABULARY))]
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<pad>"))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
 
 
 def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
@@ -43,7 +58,9 @@ def make_trainer(steps: int, callbacks: Sequence[Any] = (), *, batch: int = 4, l
         dataloader_pin_memory=False,
     )
     rows = make_rows(steps * batch * arguments.world_size, length)
-    trainer = Trainer(LlamaForCausalLM(config), arguments, collate, rows, callbacks=list(callbacks))
+    trainer = Trainer(
+        LlamaForCausalLM(config), arguments, collate, rows, None, make_tokenizer(), callbacks=list(callbacks)
+    )
     trainer.remove_callback(PrinterCallback)
     return trainer
 

@@ -43,7 +43,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(folder, max_steps=1, use_cpu=True, report_to="none", disable_tqdm=True)
         trainer = Trainer(WithLoss(), arguments, train_dataset=[{"x": row} for row in x])
-        trainguard.attach(trainer)
+        # It is only a warning otherwise, since an eager run never reads the declaration.
+        trainguard.attach(trainer, severity={"declared-shape-mismatch": "error"})
         try:
             trainer.train()
         except TrainGuardError as error:

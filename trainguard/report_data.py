@@ -49,14 +49,15 @@ class LossHistory:
         self._data, self._seen, self._every = data, 0, 1
         data.loss_history, data.latest = [], None
 
-    def add(self, point: Point) -> None:
-        self._data.latest, points = point, self._data.loss_history
-        if self._seen % self._every == 0:
-            points.append(point)
-            if len(points) > self.CAPACITY:
-                del points[1::2]
-                self._every *= 2
-        self._seen += 1
+    def extend(self, new: list[Point]) -> None:
+        points = self._data.loss_history
+        for point in new:
+            if self._seen % self._every == 0:
+                points.append(point)
+                if len(points) > self.CAPACITY:
+                    del points[1::2]
+                    self._every *= 2
+            self._data.latest, self._seen = point, self._seen + 1
 
 
 @dataclass

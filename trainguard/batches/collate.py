@@ -6,7 +6,7 @@ is taken when the batch is consumed.
 
 import sys
 import threading
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
 from itertools import accumulate
 from math import inf
@@ -23,6 +23,7 @@ from trainguard.batches.failures import column_fault, failing_alone
 from trainguard.compat.transformers_.columns import kept_by
 from trainguard.engine.errors import InternalError, internal_error
 from trainguard.facts.batch import Batch, BuildFailure, RowWrite
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.inspection.batch import batch_facts, role_of
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.source import defined_at, describe, raised_at
@@ -47,16 +48,15 @@ def is_collating() -> bool:
 class CollatedBatch:
     """A batch and what was seen while it was built. One that could not be built has an `error` instead."""
 
-    __slots__ = ("batch", "error", "facts", "inputs", "shared_rows")
-
-    def __init__(self, inputs: Any = None) -> None:
-        self.inputs = inputs
-        self.batch: Batch | None = None
-        """None until it is measured."""
-        self.facts: list[Any] = []
-        self.error: BaseException | None = None
-        self.shared_rows: tuple[int, ...] | None = None
-        """Where rank 0 loads for all: the rows that it divides among the ranks. The others know of none."""
+    inputs: Any = None
+    batch: Batch | None = None
+    """None until it is measured."""
+    facts: tuple[Any, ...] = ()
+    error: BaseException | None = None
+    shared_rows: tuple[int, ...] | None = None
+    """Where rank 0 loads for all: the rows that it divides among the ranks. The others know of none."""
+    candidates: list[IndexOutOfRange] | None = None
+    """Set once it is checked, if its real pass is to be traced: the indices that look out of range."""
 
     def rows_of(self, rank: int, ranks: int) -> tuple[int, ...]:
         """The rows that accelerate handed to a rank. A short last batch is filled up with other rows."""
@@ -68,38 +68,37 @@ class CollatedBatch:
 class CollatorCall:
     """Takes the collator's place for one batch. It notes the rows, and hands them on as they are."""
 
-    __slots__ = ("_collate", "_copied_bytes", "_saves_randomness", "noted")
-
-    def __init__(self, collate: Callable[[Any], Any], copied_bytes: float | None, saves_randomness: bool) -> None:
-        self._collate, self._copied_bytes, self._saves_randomness = collate, copied_bytes, saves_randomness
-        self.noted: tuple[Any, row_tools.RowSnapshot | None, RandomState | None] | None = None
+    _collation: "Collation"
+    noted: tuple[Any, row_tools.RowSnapshot | None, RandomState | None] | None = None
 
     def __call__(self, rows: Any, *args: Any, **kwargs: Any) -> Any:
-        snapshot = None
-        if self._copied_bytes is not None and type(rows) is list:
-            snapshot = row_tools.RowSnapshot(rows, kept_by(self._collate), self._copied_bytes)
-        self.noted = rows, snapshot, RandomState() if self._saves_randomness else None
-        return self._collate(rows, *args, **kwargs)
+        collation, snapshot = self._collation, None
+        tracing, copied = collation.trace_writes, collation.copied_bytes
+        if (tracing or copied is not None) and type(rows) is list:
+            limit = max(copied or 0, row_tools.FIRST_COPIED_BYTES if tracing else 0)
+            snapshot = row_tools.RowSnapshot(rows, collation.columns, limit)
+        self.noted = rows, snapshot, RandomState() if tracing or collation.draws else None
+        return collation.collate(rows, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._collate, name)
+        return getattr(self._collation.collate, name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._collate)
+        return type(self._collation.collate)
 
 
 class Collation:
     """Guards one collator over one pass. Without a collator it guards a loader that cannot be seen into."""
 
     def __init__(self, collate: Any, dataset: Any = None, *, first_pass: bool = True) -> None:
-        self.collate, self._dataset = collate, dataset
-        self._copied_bytes = None if _builds_rows_afresh(dataset) else float(row_tools.ALWAYS_COPIED_BYTES)
+        self.collate, self.columns, self._dataset = collate, kept_by(collate), dataset
+        self.copied_bytes = None if _builds_rows_afresh(dataset) else float(row_tools.ALWAYS_COPIED_BYTES)
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
-        self._trace_writes = True
+        self.trace_writes = True
         self._caught_masking = False
         # Saving the random state costs as much as all the checks, so it is done only for a collator that draws from it.
-        self._draws = False
+        self.draws = False
         self._replay_helps = True
         self._built, self._failures, self._compared = 0, 0, COMPARED_BATCHES if first_pass else 0
         self._lasting: dict[tuple[Any, int], bool] = {}
@@ -107,11 +106,8 @@ class Collation:
 
     def build(self, make: Callable[[Any, Any], Any], source: Any, *, indexed: bool = False) -> CollatedBatch:
         """`make(collate, source)` builds the batch. With `indexed`, the source is a list of row numbers."""
-        tracing, copied = self._trace_writes, self._copied_bytes
-        call = CollatorCall(
-            self.collate, max(copied or 0, row_tools.FIRST_COPIED_BYTES) if tracing else copied, tracing or self._draws
-        )
-        collated, log, was_collating = CollatedBatch(), None, getattr(_local, "collating", False)
+        collated, call, tracing, log = CollatedBatch(), CollatorCall(), self.trace_writes, None
+        call._collation, was_collating = self, getattr(_local, "collating", False)
         self._built += 1
         _local.collating = self.collate is not None
         try:
@@ -128,27 +124,30 @@ class Collation:
             _local.collating = was_collating
         try:
             rows, snapshot, state = call.noted or (None, None, None)
-            numbers = _row_numbers(source) if indexed else ()
-            if snapshot is not None and (changed := snapshot.changed()):
+            try:  # A sampler may yield anything, such as a generator or a list of lists.
+                numbers = tuple(map(index, source)) if indexed and isinstance(source, _INDICES) else ()
+            except TypeError:
+                numbers = ()
+            if snapshot is not None and self.copied_bytes is not None and (changed := snapshot.changed()):
                 self._restore_rows(collated, snapshot, changed, numbers)
             if collated.error is not None:
-                collated.facts.append(self._failure(collated.error, call, make, source if indexed else None, numbers))
+                collated.facts += (self._failure(collated.error, call, make, source if indexed else None, numbers),)
                 return collated
             collated.batch = batch = batch_facts(collated.inputs, numbers)
             if len(numbers) > 1 and (ids := batch.columns.get("input_ids")) and ids.shape[:1] == (1,):
                 batch.offsets = _row_offsets(rows, ids.shape[-1])
             if log is not None:
-                self._draws = self._draws or (state is not None and state.has_moved())
+                self.draws = self.draws or (state is not None and state.has_moved())
                 ids_columns = [
                     t for key, t in batch.values.items() if role_of(key) == "ids" and batch.columns[key].integer
                 ]
-                self._trace_writes = any(overlap(write.target, ids) for write in log.masking for ids in ids_columns)
+                self.trace_writes = any(overlap(write.target, ids) for write in log.masking for ids in ids_columns)
             if (pairs := repair.suspect_pairs(batch)) and isinstance(collated.inputs, MutableMapping):
                 self._repair(collated, pairs, log, self._replay(call, make, source if indexed else None))
             if self._built <= self._compared and type(rows) is list and rows:
                 self._compare(collated, rows, indexed=indexed)
         except Exception as error:
-            collated.facts.append(internal_error("batch", error))
+            collated.facts += (internal_error("batch", error),)
         return collated
 
     def _restore_rows(
@@ -156,17 +155,16 @@ class Collation:
     ) -> None:
         streamed = isinstance(self._dataset, IterableDataset)
         for entry in changed:
-            # One value answers for its column. A negative answer for a batch's last row may not hold for the others.
-            if (kind := (entry.key, entry.depth)) not in self._lasting:
-                kept = snapshot.is_kept(entry, self._dataset, streamed=streamed)
-                if kept or self._dataset is not None:
-                    self._lasting[kind] = kept
+            if (kind := (entry.key, entry.depth)) not in self._lasting:  # One value answers for its column.
+                if (kept := snapshot.is_kept(entry, self._dataset, streamed=streamed)) is None:
+                    continue
+                self._lasting[kind] = kept
         if lasting := [entry for entry in changed if self._lasting.get((entry.key, entry.depth))]:
-            column, self._copied_bytes = row_tools.column_of(lasting[0]), inf
+            column, self.copied_bytes = row_tools.column_of(lasting[0]), inf
             collated.inputs = row_tools.detached(collated.inputs)
             restored = all([row_tools.restore(entry) for entry in lasting])  # noqa: C419
             rows = tuple(numbers[entry.place] for entry in lasting if entry.place < len(numbers))
-            collated.facts.append(RowWrite(None if column is None else str(column), self._location, rows, restored))
+            collated.facts += (RowWrite(None if column is None else str(column), self._location, rows, restored),)
 
     def _repair(
         self, collated: CollatedBatch, pairs: list[tuple[str, str]], log: WriteLog | None, replay: repair.Replay | None
@@ -179,9 +177,9 @@ class Collation:
             if (outcome := repair.repair(inputs, labels_key, inputs_key, log, replay)) is None:
                 self._replay_helps = False
                 continue
-            self._trace_writes = True
+            self.trace_writes = True
             self._caught_masking |= outcome[0] == "repaired"
-            collated.facts.append(repair.alias_fact(labels_key, inputs_key, outcome, self._location, before.rows))
+            collated.facts += (repair.alias_fact(labels_key, inputs_key, outcome, self._location, before.rows),)
         collated.batch = batch_facts(inputs, before.rows, before.offsets)
 
     def _replay(self, call: CollatorCall, make: Callable[[Any, Any], Any], indices: Any) -> repair.Replay | None:
@@ -213,13 +211,13 @@ class Collation:
         return replay
 
     def _compare(self, collated: CollatedBatch, rows: list[Any], *, indexed: bool) -> None:
-        kept, batch = kept_by(self.collate), collated.batch
+        kept, batch = self.columns, collated.batch
         assert batch is not None
         if not indexed and self._dataset is not None:
-            collated.facts += rows_vs_batch.worker_batch(rows, self._built - 1)
+            collated.facts += tuple(rows_vs_batch.worker_batch(rows, self._built - 1))
         if self._built == 1:
-            collated.facts += rows_vs_batch.dropped_columns(rows[0], kept, collated.inputs)
-        collated.facts += rows_vs_batch.ignored_masks(rows, batch.values, kept, batch.rows, self._location)
+            collated.facts += tuple(rows_vs_batch.dropped_columns(rows[0], kept, collated.inputs))
+        collated.facts += tuple(rows_vs_batch.ignored_masks(rows, batch.values, kept, batch.rows, self._location))
 
     def _failure(
         self,
@@ -256,14 +254,6 @@ def collate_rows(collate: Callable[[Any], Any], rows: Any) -> Any:
 def _builds_rows_afresh(dataset: Any) -> bool:
     datasets = sys.modules.get("datasets")
     return datasets is not None and type(dataset) is datasets.Dataset and dataset.format["type"] != "custom"
-
-
-def _row_numbers(indices: Sequence[Any]) -> tuple[int, ...]:
-    """A sampler may yield anything, such as a generator or a list of lists."""
-    try:
-        return tuple(map(index, indices)) if isinstance(indices, _INDICES) else ()
-    except TypeError:
-        return ()
 
 
 def _row_offsets(rows: Any, total: int) -> tuple[int, ...]:

@@ -55,9 +55,14 @@ class LoaderTap:
         """The next batch, or None at the end."""
         self._taking = True
         try:
-            if self.transparent:
-                return self.claim(next(iterator))
-            return self._match(self._arrivals.build(_next, iterator))
+            if not self.transparent:
+                return self._match(self._arrivals.build(_next, iterator))
+            inputs = next(iterator)
+            if self._width is not None or not self._waiting:
+                return self.claim(inputs)
+            collated = self._waiting.popleft()
+            collated.inputs = inputs
+            return collated
         except StopIteration:
             return next((collated for collated in self._drain() if collated.error and self.transparent), None)
         finally:
@@ -72,8 +77,8 @@ class LoaderTap:
             collated.inputs = inputs
             return collated
         parts = [self._waiting.popleft() for _ in range(min(self._width, len(self._waiting)))]
-        joined = CollatedBatch(inputs)
-        joined.facts = [fact for part in parts for fact in part.facts]
+        joined = CollatedBatch()
+        joined.inputs, joined.facts = inputs, tuple(fact for part in parts for fact in part.facts)
         joined.error = next((part.error for part in parts if part.error is not None), None)
         joined.shared_rows = tuple(row for part in parts if part.batch for row in part.batch.rows)
         joined.batch = parts[0].batch if len(parts) == 1 and not torch.distributed.is_initialized() else None
@@ -110,11 +115,11 @@ class LoaderTap:
         if arrived.error is not None:
             # Only a failure inside a fetcher is the data's. One that the loader has swallowed is none.
             known = self.failure(arrived.error)
-            arrived.facts = known.facts if known else [f for f in arrived.facts if not isinstance(f, BuildFailure)]
+            arrived.facts = known.facts if known else tuple(f for f in arrived.facts if not isinstance(f, BuildFailure))
             return arrived
         for earlier in self._drain():
             if earlier.error is None:
-                arrived.facts[:0] = earlier.facts
+                arrived.facts = earlier.facts + arrived.facts
                 if earlier.batch is not None and (ids := earlier.batch.values.get("input_ids")) is not None:
                     self._recent.append(Batch({}, {"input_ids": ids}, earlier.batch.rows, earlier.batch.offsets))
         if (batch := arrived.batch) is not None and (ids := batch.values.get("input_ids")) is not None:

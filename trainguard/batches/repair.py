@@ -22,12 +22,14 @@ def suspect_pairs(batch: Batch) -> list[tuple[str, str]]:
     """The keys of labels and inputs that share memory, or else that look like copies taken after the masking."""
     aliased, damaged = [], []
     for labels_key, labels in batch.values.items():
-        if role_of(labels_key) != "labels":
+        if role_of(labels_key) != "labels" or type(labels) is not torch.Tensor:
             continue
+        start, size, dense = labels.data_ptr(), labels.nbytes, labels.is_contiguous()
         for key, other in batch.values.items():
-            if (role := role_of(key)) == "labels":
+            if (role := role_of(key)) == "labels" or type(other) is not torch.Tensor:
                 continue
-            if other.dtype is labels.dtype and _shared(labels, other):
+            apart = dense and other.is_contiguous() and not -other.nbytes < other.data_ptr() - start < size
+            if other.dtype is labels.dtype and not apart and _shared(labels, other):
                 aliased.append((labels_key, key))
             elif role == "ids" and batch.columns[key].low == IGNORE and labels.shape == other.shape:
                 damaged.append((labels_key, key))

@@ -87,16 +87,18 @@ class RowSnapshot:
                 found.append(entry)
         return found
 
-    def is_kept(self, entry: _Entry, dataset: Any, *, streamed: bool) -> bool:
-        """Whether the dataset keeps the value, so that a change to it would last."""
+    def is_kept(self, entry: _Entry, dataset: Any, *, streamed: bool) -> bool | None:
+        """Whether the dataset keeps the value, so that a change to it would last. None if this row cannot tell."""
         if dataset is not None and _holds(dataset, entry.value):
             return True
-        # A stream has rows in its buffers for a while, and a suspended generator still has its last row in hand.
-        if streamed or entry.place == self._count - 1:
-            return False
-        base = base_of(entry.value) if isinstance(entry.value, torch.Tensor) else getattr(entry.value, "base", None)
-        if getattr(base, "nbytes", 0) > self._count * getattr(entry.value, "nbytes", 0):
-            return True
+        if streamed or self._count == 1:
+            return False  # A stream has rows in its buffers for a while, so references to them say nothing.
+        if entry.place == self._count - 1:
+            return None  # A suspended generator still has its last row in hand.
+        if (base := _base(entry.value)) is not None:
+            views = [other.value.nbytes for other in self._entries.values() if _base(other.value) is base]
+            if len(views) > 1 and base.nbytes > self._count * max(views):
+                return True  # The rows are cut from a table that holds more than this batch.
         step: _Entry | None = entry
         while step is not None and step.references <= _UNSHARED[step.depth > 0]:
             step = step.parent
@@ -198,6 +200,11 @@ def _is_same(now: Any, before: Any) -> bool:
         if isinstance(now, torch.Tensor | np.ndarray)
         else type(now) in (int, float, str) and now == before
     )
+
+
+def _base(value: Any) -> Any:
+    base = base_of(value) if isinstance(value, torch.Tensor) else getattr(value, "base", None)
+    return base if isinstance(base, torch.Tensor | np.ndarray) else None
 
 
 def _holds(owner: Any, value: Any, depth: int = 5) -> bool:

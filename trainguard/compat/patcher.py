@@ -8,6 +8,8 @@ from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
+_covered: dict[int, tuple[Any, Any]] = {}
+"""Wrappers that were undone while a later one lay over them, each with what it had replaced."""
 
 
 class Patcher:
@@ -35,10 +37,14 @@ class Patcher:
         _store(owner, name, value)
 
     def undo(self) -> None:
-        self.is_on = False
-        for (_, name), (owner, previous, value) in self._patches.items():
+        patches, self.is_on = self._patches.items() if self.is_on else (), False
+        for (_, name), (owner, previous, value) in patches:
             if vars(owner).get(name) is value:
+                while id(previous) in _covered:
+                    previous = _covered.pop(id(previous))[1]
                 _store(owner, name, previous)
+            elif isinstance(owner, type | ModuleType):
+                _covered[id(value)] = value, previous
             if isinstance(value, PatchedMethod) and PatchedMethod not in map(type, vars(owner).values()):
                 vars(owner).pop("__getstate__", None)
 
@@ -51,6 +57,7 @@ class Patcher:
         finally:
             self.is_on = True
             for (_, name), (owner, previous, value) in self._patches.items():
+                _covered.pop(id(value), None)
                 if vars(owner).get(name, _ABSENT) is previous:
                     _store(owner, name, value)
 

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from typing import Literal
 
+StepLoss = tuple[int, float, tuple[int, ...]]
+"""The step, its finite loss on this rank, and its rows."""
 
-@dataclass(slots=True)
-class StepLoss:
-    """The finite loss of one optimizer step on this rank."""
 
-    step: int
-    loss: float
-    rows: tuple[int, ...]
+@dataclass(frozen=True)
+class StepLosses:
+    """Of the optimizer steps since the last such fact."""
+
+    steps: list[StepLoss]
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ def detach(*, keep: int, silent: bool) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, the kernel ends this process first.
     _replace_descriptors({keep} if silent else {0, 1, 2, keep})
     _unshare_memory()
-    torch.set_num_threads(1)  # OpenMP's threads are gone.
+    torch.set_num_threads(1)  # OpenMP's threads are gone, and so are those of the tokenizers library.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     replace_collectives(lambda name: _refuse(f"it calls the collective {name}"))
     keep_fakes_from_kernels()
     if "torch._dynamo" in sys.modules:

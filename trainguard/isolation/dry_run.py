@@ -152,12 +152,13 @@ class DryRun:
                 answer = pickle.dumps(("value", experiment()))
             except Unavailable as error:
                 answer = pickle.dumps(("unavailable", error))
-            except (Refused, SystemExit, MemoryError) as error:
-                reason = str(error) if isinstance(error, Refused) else f"it ends in {describe(error)}"
-                answer = pickle.dumps(("unavailable", Unavailable(reason)))
+            except Refused as refusal:
+                answer = pickle.dumps(("unavailable", Unavailable(str(refusal))))
             except BaseException as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 answer = pickle.dumps(("bug", f"{describe(error)}, in a dry run at {place.filename}:{place.lineno}"))
+                if isinstance(error, SystemExit) or confinement.is_its_effect(error):
+                    answer = pickle.dumps(("unavailable", Unavailable(f"it ends in {describe(error)}")))
             _flush()
             pipe.send_bytes(answer)
         finally:

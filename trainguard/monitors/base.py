@@ -9,6 +9,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.probes.model_dry_run import ModelDryRun
+from trainguard.tracing.bounds import IndexBounds
 
 DONE = True
 """A hook returns this when it need not be called again."""
@@ -16,6 +17,7 @@ DONE = True
 
 @dataclass
 class Run(TrainingObjects):
+    bounds: IndexBounds
     dry_run: ModelDryRun
     sync: RankSync
     """For the few monitors that stop a run in the middle of a step."""
@@ -58,7 +60,7 @@ class Monitor:
         """For work that is too slow for every batch: see `MonitorSet.send_batch`. Its values may lack media."""
 
     def forward(self, batch: Batch) -> Any:
-        """A batch is about to go through the model."""
+        """A batch is about to go through the model. `DONE` holds until the next epoch."""
 
     def loss(self, loss: Any, batch: Batch) -> Any:
         """Its loss, as it is handed to `backward`."""

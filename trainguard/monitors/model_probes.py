@@ -12,7 +12,6 @@ from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes import leaks
 from trainguard.probes.axes import probe_axes
 from trainguard.probes.probe_batch import ids_shape
-from trainguard.tracing.bounds import IndexBounds
 
 PATIENCE = 32
 """How many batches a probe waits for one that has a second row, padding or a document border."""
@@ -35,22 +34,22 @@ class ProbeMonitor(Monitor):
     def prepare(self) -> None:
         self._open = {kind for kind in leaks.KINDS if self.wants(kind)}
         self._blamed: set[str] = set()
-        self._bounds = IndexBounds(self.setup)
         self._batches = 0
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         kinds = leaks.shown(batch, self._open)
         if (kinds or not self._batches) and any(
-            c.kind in ("token", "token type") for c in self._bounds.candidates(batch)
+            c.kind in ("token", "token type") for c in self.run.bounds.candidates(batch)
         ):
             return None  # Another batch will do, in which no id may be out of range.
         self._batches += 1
-        with listening(self.reporter.would_stop):
-            if self._batches == 1:
-                self._begin(batch)
-            if kinds := kinds & self._open:
-                self._open -= kinds
-                self._probe(batch, kinds)
+        if kinds or self._batches == 1:
+            with listening(self.reporter.would_stop):
+                if self._batches == 1:
+                    self._begin(batch)
+                if kinds := kinds & self._open:
+                    self._open -= kinds
+                    self._probe(batch, kinds)
         return DONE if not self._open or self._batches == PATIENCE else None
 
     def _begin(self, batch: Batch) -> None:

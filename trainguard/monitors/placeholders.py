@@ -13,7 +13,6 @@ from trainguard.facts.batch import Batch
 from trainguard.facts.forward import Crash
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.traced_pass import trace_in_dry_run
-from trainguard.tracing.bounds import IndexBounds
 
 # Most models take a fixed number of tokens for each pixel, and need one pass. Those that tile images could need many.
 MOST_PASSES = 16
@@ -38,7 +37,7 @@ class PlaceholderMonitor(Monitor):
             self.skip(f"only the first {MOST_PASSES} ratios of image tokens to pixels were run", Crash)
             return DONE
         if self._rates and rate not in self._rates:  # The first batch has had its pass.
-            traced = trace_in_dry_run(self.run.dry_run, self.setup, IndexBounds(self.setup), inputs, batch, [])
+            traced = trace_in_dry_run(self.run.dry_run, self.setup, self.run.bounds, inputs, batch, [])
             for fact in traced.of_exception:
                 self.emit(fact)
         self._rates.add(rate)

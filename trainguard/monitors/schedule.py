@@ -8,7 +8,7 @@ from trainguard.compat import optimizers
 from trainguard.compat.ownership import user_method, user_optimizer_code
 from trainguard.facts.update import RatePlan, ZeroRate
 from trainguard.inspection.gradients import WeightSamples, top_rate, trainable
-from trainguard.monitors.base import DONE, Monitor
+from trainguard.monitors.base import Monitor
 
 PLANNED_POINTS = 200
 FOLLOWED_STEPS = 3
@@ -44,24 +44,23 @@ class ScheduleMonitor(Monitor):
             self.skip("the schedule is only known once the run uses it", RatePlan)
 
     def before_update(self) -> None:
-        rate, trainer = top_rate(self.run.optimizer), self.trainer
         self._updates += 1
-        if self._updates <= self._plans_at and trainer is not None:
-            self._planned = trainer.state.max_steps
-            if self._updates == self._plans_at and not user_optimizer_code(self.run.optimizer):
-                self._plan(trainer.lr_scheduler, self._planned, rate)
-        if rate == 0 and self.setup.custom_update is None:
-            self._count_zero()
-        elif rate == 0:  # The user's optimizer may have a rate of its own, which shows in the weights.
-            self._weights = WeightSamples(trainable(self.run.model)[-_SAMPLED_TENSORS:])
-            self._weights.before()
-
-    def after_update(self) -> Any:
         if self._weights is not None:
             outcomes, self._weights = self._weights.after(), None
             if outcomes is not None and outcomes.max().item() == 1:
                 self._count_zero()
-        return DONE if self.setup.custom_update is None else None
+        if self._updates <= self._plans_at and (trainer := self.trainer) is not None:
+            self._planned = trainer.state.max_steps
+            if self._updates == self._plans_at and not user_optimizer_code(self.run.optimizer):
+                self._plan(trainer.lr_scheduler, self._planned, top_rate(self.run.optimizer))
+        for group in (groups := getattr(self.run.optimizer, "param_groups", ())):
+            if not isinstance(rate := group.get("lr"), float | int) or rate:
+                return
+        if groups and not user_optimizer_code(self.run.optimizer):
+            self._count_zero()
+        elif groups:  # The user's optimizer may have a rate of its own, which shows in the weights a step later.
+            self._weights = WeightSamples(trainable(self.run.model)[-_SAMPLED_TENSORS:])
+            self._weights.before()
 
     def _count_zero(self) -> None:
         self._zeros += 1

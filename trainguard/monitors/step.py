@@ -19,7 +19,7 @@ from trainguard.facts.update import (
     OpeningLoss,
     RoundedMovements,
     SkippedSteps,
-    StepLoss,
+    StepLosses,
 )
 from trainguard.inspection import gradients
 from trainguard.monitors.base import DONE, Monitor
@@ -28,13 +28,15 @@ from trainguard.monitors.weights import WeightWatch, can_watch
 from trainguard.report_data import LossHistory
 
 OPENING_STEPS = 2
+RECORDED_STEPS = 16
+"""So many steps' losses are judged at once."""
 _OF_WEIGHTS = (GradientReach, Movements, RoundedMovements)
 
 
 class StepMonitor(Monitor):
     """Makes the one read from the device that a step is allowed."""
 
-    facts = (StepLoss, NonfiniteStep, SkippedSteps, OpeningLoss, *_OF_WEIGHTS)
+    facts = (StepLosses, NonfiniteStep, SkippedSteps, OpeningLoss, *_OF_WEIGHTS)
 
     def prepare(self) -> None:
         self._history = LossHistory(self.reporter.report._data)
@@ -45,6 +47,7 @@ class StepMonitor(Monitor):
         self._overflowed, self._skipped = False, 0
         self._clipping_thread: int | None = None
         self._rows: tuple[int, ...] = ()
+        self._record: list[tuple[int, float, float | None, tuple[int, ...]]] = []
         self._batches: list[Batch] = []
         self._losses: list[torch.Tensor] = []
         self._returned_norm: Any = None
@@ -82,6 +85,7 @@ class StepMonitor(Monitor):
             optimizers.hook_clipping(self._patcher, self._before_scaling)
 
     def pause(self) -> None:
+        self._judge_record()
         if self._zero is None:
             self.close()
 
@@ -109,10 +113,13 @@ class StepMonitor(Monitor):
         self._rows, self._overflowed = (), not finite_norm
         for batch in batches:
             self._rows += batch.rows
-        self._history.add((step, loss, norm))
-        if finite_norm and isfinite(loss):
-            self.emit(StepLoss(step, loss, self._rows))
-        elif self._zero.applies if self._zero else self._sees_gradients and (finite_norm or not self._scaled):
+        self._record.append((step, loss, norm, self._rows))
+        finite = finite_norm and isfinite(loss)
+        if not finite or step % RECORDED_STEPS == 0 or len(self._record) == RECORDED_STEPS:
+            self._judge_record()
+        if not finite and (
+            self._zero.applies if self._zero else self._sees_gradients and (finite_norm or not self._scaled)
+        ):
             self._nonfinite.explain(batches, losses, loss, norm)
         if self._opening is not None:
             self._note_opening(self._opening, step, loss, batches[-1])
@@ -137,13 +144,23 @@ class StepMonitor(Monitor):
         return None if self._scaled or self._zero or self._weights or self._nonfinite.own_optimizer else DONE
 
     def end(self) -> None:
+        self._judge_record()
         if self._weights is not None:
             self._weights.end()
 
     def close(self) -> None:
+        self._judge_record()
         self._patcher.undo()
         if self._weights is not None:
             self._weights.unhook()
+
+    def _judge_record(self) -> None:
+        record, self._record, finite = self._record, [], []
+        self._history.extend([entry[:3] for entry in record])
+        for step, loss, norm, rows in record:
+            if isfinite(loss) and (norm is None or isfinite(norm)):
+                finite.append((step, loss, rows))
+        self.emit(StepLosses(finite))
 
     def _agreed(self, norm: float | None) -> float | None:
         """A collective. Unclipped shards have no common norm, and a rank whose own are sound would update them."""

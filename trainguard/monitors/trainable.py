@@ -31,26 +31,21 @@ class TrainableMonitor(Monitor):
         self._parameters = list(self._model.parameters())
         self._flags: list[bool] | None = None
         self._frozen: AllFrozen | None = None
-        self._due = True
         self._passes = _FOLLOWED_PASSES if self.wants(LossCutOff) else 0
         self._suspect: torch.Tensor | None = None
 
     def preflight(self) -> None:
         self._inspect()
 
-    def epoch(self) -> None:
-        self._due = True
-
     def batch(self, inputs: Any, batch: Batch) -> Any:
         if self._passes and not self.live and self._frozen is None:
             self._follow_in_dry_run(inputs)
         return DONE
 
-    def forward(self, batch: Batch) -> None:
+    def forward(self, batch: Batch) -> Any:
         # Not at the start: callbacks freeze and unfreeze layers as training, an epoch or a step begins.
-        if self._due:
-            self._due = False
-            self._inspect()
+        self._inspect()
+        return DONE
 
     def loss(self, loss: Any, batch: Batch) -> Any:
         if self._passes and isinstance(loss, torch.Tensor):

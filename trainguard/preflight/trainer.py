@@ -27,10 +27,10 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
         with randomness_kept():
             return check_into(Reporter(resolved), trainer, max_rows)
     # The user's own rules are meant to run, so they run here, where what they do lasts.
-    own = Reporter(resolved)
-    own.setup = read_setup(trainer)
     guard = _guard(Report(), trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))  # type: ignore[arg-type]
     guard.run.dry_run.copy_to_host()
+    own = Reporter(resolved)
+    own.setup = guard.reporter.setup
 
     def receive(message: tuple[str, Moment]) -> None:
         rule, moment = message

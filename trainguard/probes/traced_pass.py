@@ -55,7 +55,7 @@ def trace_in_dry_run(
     """`bounds` learns from the pass. `stops` says whether a contract's fact is to raise."""
     order = dry_run.cheapest(batch)
     has_fallback = "real" in order and dry_run.has_real_weights
-    inputs = inputs if dry_run.on_host else dict(batch.values)
+    inputs = inputs if dry_run.on_host else copy_to(inputs)
 
     def experiment(subject: Subject) -> TracedPass:
         result = TracedPass(bounds=bounds)

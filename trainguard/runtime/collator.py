@@ -53,7 +53,7 @@ class GuardedCollator:
         if (reporter := self._reporter) is None:
             reporter = vars(self)["_reporter"] = Reporter(self._settings, live=True)
             reporter.setup = self._setup
-            collated.facts.append(self._setup)
+            collated.facts += (self._setup,)
         for fact in collated.facts:
             reporter.emit(fact)
         with reporter.catch_internal("batch"):

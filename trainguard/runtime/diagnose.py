@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from trainguard.batches.collate import CollatedBatch
 from trainguard.compat.models import is_out_of_memory
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.forward import Crash, IllegalView, IndexOutOfRange
 from trainguard.findings import TrainGuardError
 from trainguard.inspection.source import describe
-from trainguard.runtime.batch_checks import BatchChecker, CheckedBatch
+from trainguard.runtime.batch_checks import BatchChecker
 from trainguard.tracing.forward import ForwardTrace
 from trainguard.tracing.kernel_errors import kernel_fault
 from trainguard.tracing.views import is_view_error, untraced_view
@@ -19,7 +20,7 @@ def diagnose(
     reporter: Reporter,
     sync: RankSync,
     checker: BatchChecker,
-    checked: CheckedBatch | None,
+    checked: CollatedBatch | None,
     trace: ForwardTrace | None,
 ) -> None:
     """Raises the diagnosis if there is one. `checked` is the batch that was in its forward pass, if any was."""
@@ -37,18 +38,18 @@ def diagnose(
 
 
 def _explain_untraced(
-    error: Exception, reporter: Reporter, checker: BatchChecker, checked: CheckedBatch | None
+    error: Exception, reporter: Reporter, checker: BatchChecker, checked: CollatedBatch | None
 ) -> None:
     """A traced dry run of the same batch may show the cause. It counts only if it is of the exception's kind."""
     view = is_view_error(error)
     kind = IllegalView if view else IndexOutOfRange if isinstance(error, IndexError) else None
     cause = None
-    if checked is not None and kind is not None:
-        traced = checker.trace_in_dry_run(checked, [])
+    if checked is not None and checked.batch is not None and kind is not None:
+        traced = checker.trace_in_dry_run(checked.inputs, checked.batch, [])
         cause = next((fact for fact in traced.facts + traced.of_exception if isinstance(fact, kind)), None)
     if cause is not None or view:
         reporter.emit(cause or untraced_view(error))
-    elif checked is not None:
+    elif checked is not None and checked.batch is not None:
         reporter.emit(Crash(describe(error), checked.batch))
 
 

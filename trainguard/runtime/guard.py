@@ -21,10 +21,11 @@ from trainguard.inspection.setup import TrainingObjects, module_paths
 from trainguard.layout._listener import listen, stop_listening
 from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import ModelDryRun
-from trainguard.runtime.batch_checks import BatchChecker, CheckedBatch
+from trainguard.runtime.batch_checks import BatchChecker
 from trainguard.runtime.diagnose import diagnose
 from trainguard.runtime.monitor_set import MonitorSet
 from trainguard.tracing.attention import AttentionWatch
+from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import ForwardTrace
 
 
@@ -34,19 +35,25 @@ class Guard:
         self._several_ranks = ranks.size > 1
         consistency = ConsistencyVote(reporter, self.sync) if self._several_ranks else None
         dry_run = ModelDryRun(objects.model if objects.trainer is None else objects.trainer.model, objects.trainer)
-        self.run = Run(**vars(objects), dry_run=dry_run, sync=self.sync, consistency=consistency)
+        self.run = Run(
+            **vars(objects),
+            bounds=IndexBounds(reporter.setup),
+            dry_run=dry_run,
+            sync=self.sync,
+            consistency=consistency,
+        )
         self.monitors = MonitorSet(reporter)
         self._attention = AttentionWatch(dry_run.model, reporter.report.coverage, self._start_trace)
         self.checker = BatchChecker(reporter, self.run, self.monitors, self._attention)
         custom_loss = reporter.setup.custom_loss
         self._cloner = InputCloner(custom_loss, reporter.emit) if custom_loss else None
         self._handles: list[Any] = []
-        self._checked: dict[int, CheckedBatch] = {}
+        self.checked: dict[int, CollatedBatch] = {}
         self._trace: ForwardTrace | None = None
-        self._vote_after_forward = False
-        """Some rank traces these batches, and may find a fault in them."""
+        self._votes_after_forward = 0
+        """Some rank traces this step's batches, so all vote again after each of its forward passes."""
         self._batch = Batch({}, {})
-        self.in_forward: CheckedBatch | None = None
+        self.in_forward: CollatedBatch | None = None
         self.in_step = False
 
     def install(self, model: nn.Module) -> None:
@@ -69,7 +76,7 @@ class Guard:
     def unhook(self) -> None:
         stop_listening(self._on_contract_fact)
         self._attention.remove()
-        self._checked.clear()
+        self.checked.clear()
         while self._handles:
             self._handles.pop().remove()
 
@@ -77,17 +84,18 @@ class Guard:
         """Judge the batches of one step, or `further` ones for the same step. With `vote` it is a collective."""
         reporter, failure, traced, first = self.reporter, None, False, None
         if not further:
-            self._checked, self._vote_after_forward = {}, False
+            self.checked, self._votes_after_forward = {}, 0
         for collated in batches:
             failure = failure or collated.error
+            self.checked[id(collated.inputs)] = collated
             try:
-                checked = self._checked[id(collated.inputs)] = self.checker.check(collated)
-                traced, first = traced or checked.candidates is not None, first or checked.batch
+                batch = self.checker.check(collated)
+                traced, first = traced or collated.candidates is not None, first or batch
             except Exception as error:
                 reporter.failed(error, "batch")
         if self.run.consistency is not None and vote:
             anywhere, *outcome = self.sync.sync_and_raise(traced, *self.run.consistency.digests(first), cause=failure)
-            self._vote_after_forward = bool(anywhere)
+            self._votes_after_forward = len(batches) if anywhere else 0
             self.run.consistency.count(outcome)
             if anywhere and failure is None and any(collated.shared_rows is not None for collated in batches):
                 self._learn_rows(batches)
@@ -96,20 +104,18 @@ class Guard:
         if failure is not None:
             raise failure
 
-    def knows(self, inputs: Any) -> bool:
-        return id(inputs) in self._checked
-
     def begin(self, inputs: Any) -> None:
         """The batch is about to go through the model and the loss."""
         self.in_step = True
-        if (checked := self._checked.pop(id(inputs), None)) is None:
+        if (checked := self.checked.pop(id(inputs), None)) is None:
             return
         try:
-            self.in_forward, self._batch, self._attention.active = checked, checked.batch, True
+            batch = checked.batch or Batch({}, {})
+            self.in_forward, self._batch, self._attention.active = checked, batch, True
             if self._cloner is not None:
-                self._cloner.begin(inputs, checked.batch.rows)
-            if self.reporter.split == "train":
-                self.monitors.send("forward", checked.batch)
+                self._cloner.begin(inputs, batch.rows)
+            if self.monitors.hooks["forward"] and self.reporter.split == "train":
+                self.monitors.send("forward", batch)
             if checked.candidates is not None:
                 self._start_trace()
         except Exception as error:
@@ -133,7 +139,8 @@ class Guard:
                 self.checker.plans.forget()
         except Exception as error:
             reporter.failed(error, "batch")
-        if self._vote_after_forward:
+        if self._votes_after_forward:
+            self._votes_after_forward -= 1
             self.sync.sync_and_raise()
         elif reporter.fatal or (reporter.new and not self._several_ranks):
             self.sync.raise_without_sync()
@@ -177,8 +184,8 @@ class Guard:
         shares = [[collated.rows_of(rank, ranks.size) for collated in batches] for rank in range(ranks.size)]
         own = ranks.exchange(shares if ranks.rank == 0 else None)[0][ranks.rank]
         for collated, rows in zip(batches, own, strict=True):
-            if checked := self._checked.get(id(collated.inputs)):
-                checked.batch.rows = rows
+            if collated.batch is not None:
+                collated.batch.rows = rows
 
     def _on_contract_fact(self, fact: Any) -> bool:
         """Whether a `layout` contract is to raise for its fact. If it does, the findings arrive through `fail`."""
@@ -189,11 +196,11 @@ class Guard:
     def _start_trace(self) -> None:
         if self._trace is None and (checked := self.in_forward) is not None:
             paths, candidates = module_paths(self.run.dry_run.model), checked.candidates or []
-            self._trace = ForwardTrace(self.checker.bounds, paths, checked.batch, candidates, self._stop_if_fatal)
+            self._trace = ForwardTrace(self.run.bounds, paths, self._batch, candidates, self._stop_if_fatal)
             self._trace.start()
 
     def _stop_if_fatal(self, fact: Any) -> bool:
         self.reporter.emit(fact)
-        if self.reporter.fatal and self._trace is not None and not self._vote_after_forward:
+        if self.reporter.fatal and self._trace is not None and not self._votes_after_forward:
             self.sync.raise_without_sync()
         return bool(self.reporter.fatal)

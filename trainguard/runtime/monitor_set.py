@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +25,8 @@ class MonitorSet:
         self._reporter = reporter
         self.attached = False
         self.hooks: dict[str, tuple[Callable[..., Any], ...]] = dict.fromkeys(_HOOKS, ())
+        self._each_epoch: tuple[Callable[..., Any], ...] = ()
+        self._step_may_write = not reporter.setup.library_pass
         self._batches = 0
         self._samples: list[tuple[Batch, int | None]] = []
 
@@ -38,10 +41,13 @@ class MonitorSet:
                     for name in _HOOKS:
                         if getattr(kind, name) is not getattr(Monitor, name):
                             self.hooks[name] += (getattr(monitor, name),)
+        self._each_epoch = self.hooks["forward"]
 
     def send(self, name: str, *args: Any) -> None:
         if self._samples and name in ("data_end", "end", "close"):
             self._send_samples()
+        if name == "epoch":
+            self.hooks["forward"] = self._each_epoch
         for hook in self.hooks[name]:
             try:
                 if hook(*args) is DONE:
@@ -60,12 +66,13 @@ class MonitorSet:
             self.send("batch", inputs, batch)
         if not batch.sampled:
             return
-        if live and number > SAMPLED_EVERY and number % SAMPLED_EVERY:
-            # The user's step may write into the batch before it is judged.
-            text = text_columns(batch) if self._reporter.setup.library_pass else copy_to(text_columns(batch))
-            self._samples.append((Batch(batch.columns, text, batch.rows, batch.offsets, number), self._reporter.step))
-        else:
-            self._samples.append((batch, self._reporter.step))
+        waits = live and number > SAMPLED_EVERY and number % SAMPLED_EVERY
+        for column in batch.columns.values() if waits else ():
+            if self._step_may_write or not column.integer or len(column.shape) > 2:  # Media are too large to keep.
+                batch = replace(batch, values=copy_to(text_columns(batch)))
+                break
+        self._samples.append((batch, self._reporter.step))
+        if not waits:
             self._send_samples()
 
     def send_data_end(self) -> None:
@@ -78,7 +85,7 @@ class MonitorSet:
 
     def close(self) -> None:
         self.send("close")
-        self.hooks = dict.fromkeys(_HOOKS, ())
+        self.hooks, self._each_epoch = dict.fromkeys(_HOOKS, ()), ()
 
     def _send_samples(self) -> None:
         reporter, samples, self._samples = self._reporter, self._samples, []
@@ -94,4 +101,5 @@ class MonitorSet:
         for name, hooks in self.hooks.items():
             if name != "close":
                 self.hooks[name] = tuple(hook for hook in hooks if hook.__self__ is not monitor)  # type: ignore[attr-defined]
+        self._each_epoch = tuple(hook for hook in self._each_epoch if hook.__self__ is not monitor)  # type: ignore[attr-defined]
         self._reporter.failed(error, *monitor.facts)

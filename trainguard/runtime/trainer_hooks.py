@@ -12,7 +12,7 @@ from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.ownership import is_user_defined, user_method
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.torch_.loader import loader_behind
+from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import chosen_stall_seconds
@@ -136,9 +136,12 @@ class TrainerHooks:
         try:
             call(*args)
         except BaseException:
-            if not self.in_loop:
-                self._finish(ended=False)
+            self._finish_if_unwrapped()
             raise
+
+    def _finish_if_unwrapped(self) -> None:
+        if not self.in_loop:
+            self._finish(ended=False)
 
     def _say(self, text: str) -> None:
         if self.trainer.args.process_index == 0:
@@ -179,6 +182,8 @@ class TrainerHooks:
         if iterator is not self._iterator:
             if (loader := loader_behind(iterator)) is not None:
                 self._open_tap(loader)
+            elif not is_loader_iterator(iterator):
+                self._tap.transparent = False
             self._iterator = iterator
         tap, inputs = self._tap, []
         batches: list[CollatedBatch] = []
@@ -196,8 +201,12 @@ class TrainerHooks:
                 break
         # The vote comes first, because the original gathers from all ranks. Ranks may run out of batches at different
         # times, so an empty window has none, unless rank 0 loads for all and may be the only one to know why.
-        if batches or (tap.dispatched and not self._exhausted):
-            self._guarded(guard.check_batches, batches)
+        try:
+            if batches or (tap.dispatched and not self._exhausted):
+                guard.check_batches(batches)
+        except BaseException:
+            self._finish_if_unwrapped()
+            raise
         self._exhausted = not batches
         return original(iter(inputs), count, *args, **kwargs)
 
@@ -205,19 +214,24 @@ class TrainerHooks:
         if (guard := self.guard) is None or guard.in_step:
             return original(model, inputs, *args, **kwargs)
         try:
-            if not guard.knows(inputs):  # The user's own loop has drawn or changed it, perhaps on this rank alone.
+            if (
+                id(inputs) not in guard.checked
+            ):  # The user's own loop has drawn or changed it, perhaps on this rank alone.
                 guard.reporter.step, guard.reporter.split = self.trainer.state.global_step + 1, "train"
                 guard.check_batches([self._tap.claim(inputs, in_order=False)], vote=False, further=True)
             return _step(guard, original, model, inputs, *args, **kwargs)
         except BaseException:
-            if not self.in_loop:
-                self._finish(ended=False)
+            self._finish_if_unwrapped()
             raise
 
     def _before_update(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)  # A callback may repair the gradients.
-        if self.guard is not None:
-            self._guarded(self.guard.before_update)
+        try:
+            if self.guard is not None:
+                self.guard.before_update()
+        except BaseException:
+            self._finish_if_unwrapped()
+            raise
         return control
 
     def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:

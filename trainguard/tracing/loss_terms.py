@@ -9,6 +9,7 @@ flattened, which leads each row back to its position in the ids that the embeddi
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class LossTerms:
         modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
         table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
-        widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
+        self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
         self._named = models.named_head(model)
         heads = {m for m in modules if m is self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
         self._handles = [head.register_forward_hook(Hook(self._after_head)) for head in heads]
@@ -96,8 +97,7 @@ class LossTerms:
             if (targets := _hard_targets(term)) is None:
                 continue
             for known in found:
-                differ = (known.targets != targets) & (known.targets != IGNORE) if known.ids is term.ids else True
-                if known.ids is term.ids and not (differ & (targets != IGNORE)).any():
+                if known.ids is term.ids and _agree(known.targets, targets):
                     known.targets = np.where(targets == IGNORE, known.targets, targets)
                     break
             else:
@@ -121,8 +121,10 @@ class LossTerms:
 
     def _add_term(self, node: Any) -> None:
         shape, axis = graph.input_shape(node), graph.saved(node, "dim")
-        if shape is None or len(shape) < 2 or shape[axis] <= self._lookups[0][1].max(initial=1):
+        if shape is None or len(shape) < 2:
             return
+        if shape[axis] not in self._widths and shape[axis] <= self._lookups[0][1].max(initial=1):
+            return  # A router's or a classifier's.
         rows = np.indices([1 if place == axis % len(shape) else size for place, size in enumerate(shape)])
         source, output = node.next_functions[0]
         if term := self._trace_back(source, output, list(rows.reshape(len(shape), -1))):
@@ -139,7 +141,7 @@ class LossTerms:
             extra |= node in self._extra_outputs
             shape, last = (
                 graph.output_shape(node, output),
-                bisect_right([n for n, _ in self._lookups], graph.sequence_number(node)),
+                bisect_right(self._lookups, graph.sequence_number(node), key=itemgetter(0)),
             )
             ids = self._lookups[max(last - 1, 0)][1]
             matches = len(shape) == 3 and shape[:2] == (len(ids), ids.shape[1] + self._virtual)
@@ -151,6 +153,10 @@ class LossTerms:
                 return found if past_head or is_head or graph.is_opaque(node) else None
             (node, output, at), past_head = step, past_head or is_head
         return None
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(((first == second) | (first == IGNORE) | (second == IGNORE)).all())
 
 
 def _note_peaks(term: _Term, axis: int, gradients: tuple[torch.Tensor | None, ...]) -> None:

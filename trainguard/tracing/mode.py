@@ -89,11 +89,14 @@ class Trace(TorchFunctionMode):
 
     def _switch_compiler(self, original: Callable[..., Any], callback: Any) -> Any:
         """The compiler would trace the mode into its graph, and compile again once the mode is gone."""
-        if self._compiled_call is sys._getframe(2):
+        caller = sys._getframe(1)
+        while caller.f_back is not None and caller.f_globals["__name__"].startswith("trainguard."):
+            caller = caller.f_back
+        if self._compiled_call is caller:
             self._compiled_call = None
             super().__enter__()
         elif callback is not None and self._compiled_call is None and leave_mode(self):
-            self._compiled_call, self.met_compiled_code = sys._getframe(2), True
+            self._compiled_call, self.met_compiled_code = caller, True
         return original(callback)
 
     def _forward_untraced(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from tests import kit
 from trainguard.compat.optimizers import MARKS_LOADED
 from trainguard.facts.setup import Setup
-from trainguard.facts.update import StepLoss
+from trainguard.facts.update import StepLosses
 from trainguard.rules.update import loss_spike
 
 CHANCE = "first-loss-at-chance"
@@ -74,5 +74,5 @@ def test_a_run_that_diverges(tmp_path, checkpoint):
 )
 def test_noise_is_no_spike(curve):
     rng, recent = random.Random(0), loss_spike.Recent()
-    steps = (StepLoss(step, curve(step, rng), ()) for step in range(5000))
-    assert [finding for step in steps for finding in loss_spike.judge(step, Setup(), recent)] == []
+    steps = StepLosses([(step, curve(step, rng), ()) for step in range(5000)])
+    assert list(loss_spike.judge(steps, Setup(), recent)) == []

@@ -122,6 +122,6 @@ def test_one_read_from_the_device_a_step(tmp_path, args):
 def test_the_history_is_bounded_and_evenly_spaced():
     history = LossHistory(data := ReportData())
     for step in range(1, 5001):
-        history.add((step, 1.0, None))
+        history.extend([(step, 1.0, None)])
     assert len(data.loss_history) <= LossHistory.CAPACITY
     assert [point[0] for point in data.loss_history] == list(range(1, 5001, 8))

@@ -14,7 +14,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import worker
 from torch.utils.data._utils.pin_memory import pin_memory
-from torch.utils.data.dataloader import _DatasetKind
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
@@ -30,6 +30,10 @@ def loader_behind(iterator: Any) -> Any | None:
     frame = getattr(iterator, "gi_frame", None)
     loader = frame.f_locals.get("self") if frame is not None else None
     return loader if base_loader(loader) is not None else None
+
+
+def is_loader_iterator(iterator: Any) -> bool:
+    return isinstance(iterator, _BaseDataLoaderIter)
 
 
 def base_loader(loader: Any) -> DataLoader | None:

@@ -87,7 +87,7 @@ class _Split:
 
     def _scan(self, count: int) -> ArrowScan:
         with self._progress("scanning", count) as bar:
-            return scan_arrow(self.dataset, count, self._guard.checker.bounds.allowed, bar.update)
+            return scan_arrow(self.dataset, count, self._guard.run.bounds.allowed, bar.update)
 
     def _read_sample(self, scanned: ArrowScan, count: int, wanted: int, *, whole: bool) -> None:
         guard = self._guard
@@ -141,9 +141,9 @@ class _Split:
     def _examine(self, source: Any, rows: int, *, typical: bool) -> None:
         collated = self._build(source)
         with self._reporter.catch_internal("batch"):
-            checked = self._guard.checker.check(collated)
+            batch = self._guard.checker.check(collated)
             if typical:
-                self._stats.add(checked.batch, rows)
+                self._stats.add(batch, rows)
 
     def _progress(self, verb: str, total: int) -> Any:
         """Shown on a terminal only, and only once the work has taken a moment."""

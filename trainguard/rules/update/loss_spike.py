@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainguard.facts.setup import Setup
-from trainguard.facts.update import StepLoss
+from trainguard.facts.update import StepLoss, StepLosses
 from trainguard.findings import Finding
 from trainguard.rules.protocol import Rule
 
@@ -42,24 +42,32 @@ class Recent:
 RULE = Rule(__name__, __doc__, "warning", state=Recent)
 
 
-@RULE.on(StepLoss)
-def judge(now: StepLoss, setup: Setup, recent: Recent) -> Iterator[Finding]:
-    recent.steps.append(now)
-    if len(recent.steps) < _STEPS or now.loss <= recent.steps[0].loss + LEAST:
-        return
-    steps = list(recent.steps)
-    losses = [step.loss for step in steps]
+@RULE.on(StepLosses)
+def judge(new: StepLosses, setup: Setup, recent: Recent) -> Iterator[Finding]:
+    for now in new.steps:
+        recent.steps.append(now)
+        if (
+            len(recent.steps) == _STEPS
+            and now[1] > recent.steps[0][1] + LEAST
+            and (finding := _spike(*zip(*recent.steps, strict=True)))
+        ):
+            recent.steps.clear()
+            yield finding
+
+
+def _spike(steps: tuple[int, ...], losses: tuple[float, ...], rows: tuple[tuple[int, ...], ...]) -> Finding | None:
     low, high, lowest_out = min(losses[:RANGE_STEPS]), max(losses[:RANGE_STEPS]), min(losses[-OUT_STEPS:])
     limit = high + max(WIDTHS * (high - low), SHARE * abs(high), LEAST)
     if lowest_out <= limit:
-        return
-    recent.steps.clear()
+        return None
     onset = next(index for index, loss in enumerate(losses) if loss > limit)
-    yield RULE.warning(
-        f"the loss lay between {low:.3g} and {high:.3g} for {RANGE_STEPS} steps, rose at step {steps[onset].step}, "
+    return RULE.warning(
+        f"the loss lay between {low:.3g} and {high:.3g} for {RANGE_STEPS} steps, rose at step {steps[onset]}, "
         f"and has been at least {lowest_out:.3g} for the last {OUT_STEPS}",
-        fix=f"read these rows, and resume from before step {steps[onset].step} with a lower learning rate or without "
+        fix=f"read these rows, and resume from before step {steps[onset]} with a lower learning rate or without "
         "them; shuffle data that is ordered by source",
-        rows=steps[onset].rows[:10] + steps[onset - 1].rows + steps[onset].rows,
-        evidence={"onset": steps[onset].step, "low": low, "high": high, "loss": now.loss},
+        step=steps[-1],
+        split="train",
+        rows=rows[onset][:10] + rows[onset - 1] + rows[onset],
+        evidence={"onset": steps[onset], "low": low, "high": high, "loss": losses[-1]},
     )

@@ -1,0 +1,110 @@
+"""The time that a small step spends in trainguard's code, measured where it is spent: `python -m benchmarks.in_place`.
+
+Each way into the guard gets a timer, and so does each way from it back into the run's own code. A paired benchmark
+has an error near the figure itself, and a tight loop keeps the guard's code in the caches as no real step does.
+"""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable
+from functools import wraps
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch.nn.utils import clip_grad
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from transformers import Trainer
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import RemoveColumnsCollator
+
+from benchmarks.small_step import WARM_UP_STEPS, make_trainer
+from trainguard import TrainGuardCallback
+from trainguard.batches import loader_tap
+from trainguard.batches.collate import CollatorCall
+from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.compat.patcher import PatchedMethod
+from trainguard.tracing.attention import _LayoutHook
+
+RUN = "the run's own"
+_INTO_THE_GUARD = (
+    (GuardedFetcher, "fetch", "collation"),
+    (CollatorCall, "__call__", "collation"),
+    (_LayoutHook, "__call__", "attention hooks"),
+    (clip_grad, "_clip_grads_with_norm_", "clip_grad_norm_"),
+    (TrainGuardCallback, "on_optimizer_step", "on_optimizer_step"),
+)
+_BACK_TO_THE_RUN = (
+    (Trainer, "get_batch_samples"),
+    (Trainer, "training_step"),
+    (Accelerator, "backward"),
+    (Accelerator, "clip_grad_norm_"),
+    (CallbackHandler, "on_pre_optimizer_step"),
+    (_MapDatasetFetcher, "fetch"),
+    (RemoveColumnsCollator, "__call__"),
+)
+
+
+class Timers:
+    def __init__(self) -> None:
+        self.steps: list[Counter[str]] = []
+        self._spent: Any = Counter()
+        self._owner, self._since = RUN, perf_counter()
+
+    def timed(self, function: Callable[..., Any], owner: str | None) -> Callable[..., Any]:
+        """Without an `owner`, the function is the call of a patched method, and the time goes to that."""
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            now, outer = perf_counter(), self._owner
+            self._spent[outer] += now - self._since
+            self._owner, self._since = owner or args[0]._name, perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                now = perf_counter()
+                self._spent[self._owner] += now - self._since
+                self._owner, self._since = outer, perf_counter()
+
+        return call
+
+    def end_step(self, *args: Any, **kwargs: Any) -> None:
+        """Not a callback, which the guard would take for code that may change the update."""
+        self.steps.append(self._spent)
+        self._spent = Counter()
+        if len(self.steps) > 1:
+            return
+        # Only now, when the guard has seen that all of these are the libraries' own.
+        owner: Any
+        for owner, name, label in (*_INTO_THE_GUARD, (PatchedMethod, "__call__", None)):
+            setattr(owner, name, self.timed(getattr(owner, name), label))
+        for owner, name in _BACK_TO_THE_RUN:
+            setattr(owner, name, self.timed(getattr(owner, name), RUN))
+        vars(loader_tap)["next"] = self.timed(next, RUN)
+
+
+def main(steps: int = 400) -> None:
+    timers, guard = Timers(), TrainGuardCallback()
+    vars(clip_grad)["_clip_grads_with_norm_"] = timers.timed(clip_grad._clip_grads_with_norm_, RUN)
+    trainer = make_trainer(WARM_UP_STEPS + steps, [guard])
+    trainer._maybe_log_save_evaluate = timers.end_step
+    trainer.train()
+    if guard.report.verdict != "pass":
+        sys.exit(f"the guarded run's verdict is {guard.report.verdict}, so its time says nothing")
+    timed = timers.steps[WARM_UP_STEPS : WARM_UP_STEPS + steps]
+    parts = {name: np.array([step[name] for step in timed]) * 1e6 for name in dict.fromkeys(sum(timed, Counter()))}
+    own = parts.pop(RUN)
+    total = sum(parts.values(), np.zeros(len(timed)))
+    print(f"{'microseconds a step':24} median   mean")
+    for name, values in (*parts.items(), ("the guard in all", total), (RUN, own)):
+        print(f"{name:24} {np.median(values):6.0f} {values.mean():6.0f}")
+    print(f"the guard's share: {total.mean() / own.mean():.2%}")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    logging.getLogger("trainguard").setLevel(logging.ERROR)
+    main(*map(int, sys.argv[1:]))
