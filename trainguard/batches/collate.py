@@ -69,12 +69,16 @@ class CollatorCall:
     """Takes the collator's place for one batch. It notes the rows, and hands them on as they are."""
 
     _collation: "Collation"
+    flat: row_tools.FlatRows | None = None
     noted: tuple[Any, row_tools.RowSnapshot | None, RandomState | None] | None = None
 
     def __call__(self, rows: Any, *args: Any, **kwargs: Any) -> Any:
         collation, snapshot = self._collation, None
         tracing, copied = collation.trace_writes, collation.copied_bytes
-        if (tracing or copied is not None) and type(rows) is list:
+        if collation.flat and not tracing and type(rows) is list:
+            self.flat = flat = row_tools.FlatRows(rows)
+            collation.flat = flat.fits
+        if (tracing or (copied is not None and not collation.flat)) and type(rows) is list:
             limit = max(copied or 0, row_tools.FIRST_COPIED_BYTES if tracing else 0)
             snapshot = row_tools.RowSnapshot(rows, collation.columns, limit)
         self.noted = rows, snapshot, RandomState() if tracing or collation.draws else None
@@ -94,6 +98,8 @@ class Collation:
     def __init__(self, collate: Any, dataset: Any = None, *, first_pass: bool = True) -> None:
         self.collate, self.columns, self._dataset = collate, kept_by(collate), dataset
         self.copied_bytes = None if _builds_rows_afresh(dataset) else float(row_tools.ALWAYS_COPIED_BYTES)
+        self.flat = self.copied_bytes is not None
+        """Whether the cheaper snapshot will do: the rows fit it, and the collator has not been seen to change them."""
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
         self.trace_writes = True
         self._caught_masking = False
@@ -124,6 +130,8 @@ class Collation:
             _local.collating = was_collating
         try:
             rows, snapshot, state = call.noted or (None, None, None)
+            if self.flat and call.flat is not None and (snapshot := call.flat.if_changed(self.columns)):
+                call.noted, self.flat = (rows, snapshot, state), False
             try:  # A sampler may yield anything, such as a generator or a list of lists.
                 numbers = tuple(map(index, source)) if indexed and isinstance(source, _INDICES) else ()
             except TypeError:

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterable
+from operator import methodcaller
 from sys import getrefcount
 from typing import Any
 
@@ -19,6 +20,8 @@ from trainguard.compat.torch_.tensors import base_of, is_plain, version
 ALWAYS_COPIED_BYTES = 1 << 17
 FIRST_COPIED_BYTES = 1 << 24
 _MAX_DEPTH, _MAX_NESTED, _MAX_ITEMS, _SAMPLED = 3, 256, 1 << 18, 256
+_ATOMS = frozenset({int, float, str, bool, type(None)})
+_shallow_copy = methodcaller("copy")
 _MUTABLE = (list, dict, UserDict, tuple, torch.Tensor, np.ndarray)
 
 
@@ -38,11 +41,12 @@ class _Entry:
 class RowSnapshot:
     """Only the `columns` are noted, if any are given. Arrays of up to `copied_bytes` are copied."""
 
-    def __init__(self, rows: list[Any], columns: Collection[str] | None, copied_bytes: float) -> None:
-        self._count = len(rows)
+    def __init__(
+        self, rows: list[Any], columns: Collection[str] | None, copied_bytes: float, *, counted: bool = True
+    ) -> None:
+        self._count, self._counted = len(rows), counted
         self._entries: dict[int, _Entry] = {}
         entries = self._entries
-        # It runs for every batch, so it is one loop with no calls for rows of lists.
         pending: list[tuple[_Entry | None, Iterable[tuple[Any, Any]]]] = [(None, enumerate(rows))]
         for parent, items in pending:
             depth = 0 if parent is None else parent.depth + 1
@@ -93,7 +97,7 @@ class RowSnapshot:
             return True
         if streamed or self._count == 1:
             return False  # A stream has rows in its buffers for a while, so references to them say nothing.
-        if entry.place == self._count - 1:
+        if entry.place == self._count - 1 or not self._counted:
             return None  # A suspended generator still has its last row in hand.
         if (base := _base(entry.value)) is not None:
             views = [other.value.nbytes for other in self._entries.values() if _base(other.value) is base]
@@ -112,6 +116,44 @@ class RowSnapshot:
             return part if entry is None or entry.saved is None or isinstance(entry.saved, int | bytes) else entry.saved
 
         return _copy(value, new_list, noted, _MAX_DEPTH + 1)
+
+
+class FlatRows:
+    """A cheaper snapshot, for rows that are plain dicts of numbers, texts and flat lists. Most rows of tokens are."""
+
+    def __init__(self, rows: list[Any]) -> None:
+        self._rows = rows.copy()
+        self._parts: list[Any] = []
+        self.fits = False
+        for row in rows:
+            if type(row) is not dict:
+                return
+            for value in row.values():
+                if type(value) is list and 0 < len(value) <= _MAX_ITEMS and type(value[0]) in _ATOMS:
+                    self._parts.append(value)
+                elif type(value) not in _ATOMS:
+                    return
+        self._parts += rows
+        self._copies, self.fits = list(map(_shallow_copy, self._parts)), True
+
+    def if_changed(self, columns: Collection[str] | None) -> RowSnapshot | None:
+        """The full snapshot of the rows as they were, but for its counts of references."""
+        try:
+            if self._parts == self._copies:
+                return None
+        except (RuntimeError, ValueError):
+            pass  # A value has been replaced by an array, which has no truth value.
+        now = list(map(_shallow_copy, self._parts))
+        _refill(self._parts, self._copies)
+        snapshot = RowSnapshot(self._rows, columns, 0, counted=False)
+        _refill(self._parts, now)
+        return snapshot
+
+
+def _refill(containers: list[Any], contents: list[Any]) -> None:
+    for container, content in zip(containers, contents, strict=True):
+        container.clear()
+        (container.extend if type(container) is list else container.update)(content)
 
 
 def column_of(entry: _Entry) -> Any:

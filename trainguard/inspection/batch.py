@@ -10,8 +10,8 @@ import torch
 from trainguard.facts.batch import IGNORE, Batch, Column, is_ids_key, is_labels_key
 
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
-_UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32, torch.int16: np.uint16, torch.int8: np.uint8}
-_lowest, _highest, _new = np.minimum.reduce, np.maximum.reduce, tuple.__new__
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_new = tuple.__new__  # A named tuple's own constructor is a function in Python.
 
 
 def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...] = (), prefix: str = "") -> Batch:
@@ -36,10 +36,10 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
             tensor = tensor.cpu()
         if integer and (role := role_of(name)) != "other" and 0 not in shape:
             array = tensor.numpy()
-            # Read as unsigned, any negative value is the largest, so one pass checks both ends.
-            low, high = 0, int(_highest(array.view(_UNSIGNED.get(dtype, np.uint8)), None))
-            if dtype is not torch.uint8 and high >> (bits := 8 * array.itemsize) - 1:
-                nearest, low, high = high - (1 << bits), int(_lowest(array, None)), int(_highest(array, None))
+            # Read as unsigned, the largest value is the negative one nearest to zero, so one pass checks both ends.
+            low, high = 0, array.item(array.view(_UNSIGNED[array.itemsize]).argmax())
+            if high < 0:
+                nearest, low, high = high, array.item(array.argmin()), array.item(array.argmax())
                 if low == IGNORE and role == "labels":
                     low = 0 if nearest == IGNORE else nearest
         columns[name], values[name] = _new(Column, (shape, integer, low, high)), tensor

@@ -17,6 +17,8 @@ def read_inputs(batch: Batch) -> Supervision:
         return Supervision(batch, None, None)
     if mask is None or mask.shape != ids.shape:
         return Supervision(batch, batch.array("input_ids"), None)
+    if mask.integer:
+        return Supervision(batch, batch.array("input_ids"), batch.array("attention_mask") != 0)
     values = batch.values["attention_mask"].detach().cpu()
     # An additive mask is zero where tokens are visible.
     visible = values >= 0 if values.is_floating_point() and bool(values.min() < 0) else values != 0

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from trainguard.compat.models import hookable
 from trainguard.findings import Coverage
@@ -73,12 +73,12 @@ class _LayoutHook(Hook):
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         watch = self._watch
-        if not watch.active or torch.compiler.is_compiling():
+        if not watch.active or is_compiling():
             return
         # Sizes are left out, or dynamic padding would make every step new.
         layout: Hashable = None
         for value in args or kwargs.values():
-            if isinstance(value, torch.Tensor) and not value.is_nested:
+            if isinstance(value, Tensor) and not value.is_nested:
                 shape = value.shape
                 if 1 not in shape and value.is_contiguous():
                     layout = len(shape)

@@ -73,6 +73,8 @@ def _visible_padding(supervision: Supervision, ids: np.ndarray, setup: Setup) ->
     if (pad := pad_id(setup)) is None or (supervision.mask is None and setup.custom_loss):
         return None
     is_pad, places = ids == pad, np.arange(ids.shape[1])
+    if not np.count_nonzero(is_pad):
+        return None
     left, right = run_length(is_pad)[:, None], trailing(is_pad)[:, None]
     has_other_use = pad in stop_ids(setup) or pad == setup.model.bos_id or not setup.tokenizer
     shortest = PAD_RUN + has_other_use

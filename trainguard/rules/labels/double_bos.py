@@ -48,6 +48,9 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Find
         or (bos == pad_id(setup) and supervision.mask is None)
     ):
         return
+    if np.count_nonzero(is_bos := supervision.ids == bos) < 2 or not (is_bos[:, 1:] & is_bos[:, :-1]).any():
+        tally.rows += len(is_bos)
+        return
     starts = np.minimum(run_length(~supervision.real), supervision.ids.shape[1] - 3)
     opening = np.take_along_axis(supervision.ids, starts[:, None] + np.arange(3), axis=1) == bos
     doubled = opening[:, 0] & opening[:, 1] & ~(opening[:, 2] & (bos == pad_id(setup)))

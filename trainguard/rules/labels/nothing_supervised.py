@@ -60,8 +60,8 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Find
     per_token = supervision.kind in ("causal", "tokens")
     counted = supervision.real.sum(axis=1) > BLANK_TOKENS if per_token else np.ones(len(supervision.trained), bool)
     empty = counted & ~supervision.trained.any(axis=1)
-    tally.rows += int(counted.sum())
-    if not empty.any():
+    tally.rows += int(np.count_nonzero(counted))
+    if not np.count_nonzero(empty):
         return
     tally.empty += int(empty.sum())
     tally.tokens += int(supervision.real[empty].sum()) if per_token else 0

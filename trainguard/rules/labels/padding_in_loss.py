@@ -38,7 +38,7 @@ def judge(supervision: Supervision, setup: Setup) -> Iterator[Finding]:
     if tokens is None or tokens.shape != supervision.trained.shape:
         return
     wrong = _padding(supervision, tokens, setup) & supervision.trained
-    if wrong.any():
+    if np.count_nonzero(wrong):
         row, position = np.argwhere(wrong)[0]
         yield RULE.warning(
             f"{wrong.sum()} of the batch's {supervision.trained.sum()} targets are padding: "
@@ -64,7 +64,7 @@ def _padding(supervision: Supervision, tokens: np.ndarray, setup: Setup) -> np.n
         if len(np.unique(tokens[padding])) > 1:
             padding &= tokens == pad  # The rest are real tokens that the mask hides: another rule's finding.
         return padding & ~((places == end) & np.isin(tokens, list(stop_ids(setup))))
-    if pad is None or is_packed(supervision):
+    if pad is None or not np.count_nonzero(tokens == pad) or is_packed(supervision):
         return np.zeros(tokens.shape, bool)
     run = trailing(tokens == pad)[:, None]
     is_stop = pad in stop_ids(setup)

@@ -17,6 +17,7 @@ Reports: https://github.com/huggingface/transformers/issues/23530, https://githu
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 
@@ -61,12 +62,20 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Find
         or not (stops := stop_ids(setup))
     ):
         return
-    is_stop = np.isin(ids, list(stops))
+    is_stop = reduce(np.logical_or, map(ids.__eq__, stops))
     if (is_stop & trained).any():
         tally.settled = True
         return
     pad = pad_id(setup)
     ends = ids.shape[1] - trailing(~supervision.real if supervision.mask is not None else ids == pad)
+    if trained.shape[1] > 1 and trained[:, 1].all() and not is_stop.any():  # Plain text, with no stop token to judge.
+        lengths = {*ends.tolist(), tally.longest} - {0}
+        tally.rows, tally.longest, tally.uneven = (
+            tally.rows + len(ids),
+            max(lengths, default=0),
+            tally.uneven or len(lengths) > 1,
+        )
+        return
     masked, unfinished = np.zeros(len(ids), bool), np.zeros(len(ids), bool)
     example = (0, 0)
     for row in np.flatnonzero(trained.any(axis=1)).tolist():
