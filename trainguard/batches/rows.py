@@ -193,10 +193,10 @@ def _copy(value: Any, new_list: Callable[[Any], list[Any]], noted: Callable[[Any
         items = [_copy(item, new_list, noted, depth - 1) for item in content] if nested else content
         return new_list(items) if type(value) is list else tuple(items)
     if depth and isinstance(value, dict | UserDict):
-        twin = copy.copy(value)
+        mapping = copy.copy(value)
         for key, item in content.items():
-            twin[key] = _copy(item, new_list, noted, depth - 1)
-        return twin
+            mapping[key] = _copy(item, new_list, noted, depth - 1)
+        return mapping
     return value
 
 

@@ -1,15 +1,16 @@
-"""How the ranks talk: a vote on a gloo side group, and the process group's store for a rank that cannot vote."""
+"""How the ranks talk: a vote beside the run's own group, and the process group's store for a rank that cannot vote."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from trainguard.compat.torch_.distributed import collectives_begun, default_store, default_timeout
+from trainguard.distributed import links
 
 # Ranks that share a gradient norm come within moments of each other.
 BARRIER_TIMEOUT = timedelta(seconds=10)
@@ -30,44 +31,37 @@ class Ranks:
         if dist.group.WORLD not in _side_groups:
             # gloo works on CPU memory, so a vote never waits for a GPU.
             _side_groups.clear()
-            _side_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=default_timeout())
-        self._group = _side_groups[dist.group.WORLD]
+            self._group = dist.new_group(backend="gloo", timeout=default_timeout())
+            _side_groups[dist.group.WORLD] = self._group, *links.connect(self._group, self.exchange)
+        self._group, self._parent, self._children = _side_groups[dist.group.WORLD]
         self.store = dist.PrefixStore(f"trainguard/{next(_runs)}", default_store())
 
     def vote(self, values: list[int]) -> list[int]:
         """The largest of each value over all ranks."""
-        return self._reduce(values, torch.maximum) if self.size > 1 else values
+        return self._reduce(values, max) if self.size > 1 else values
 
     def total(self, values: list[int]) -> list[int]:
         """The sum of each value over all ranks."""
-        return self._reduce(values, torch.add) if self.size > 1 else values
+        return self._reduce(values, operator.add) if self.size > 1 else values
 
     def position(self) -> int:
         """Grows with every collective that this rank enters, the run's or the guard's."""
         return self._calls + collectives_begun(except_on=self._group)
 
-    def _reduce(self, values: list[int], combine: Callable[..., torch.Tensor]) -> list[int]:
+    def _reduce(self, values: list[int], combine: Callable[[int, int], int]) -> list[int]:
+        """Gloo reduces around a ring, one hop a rank. Up and down a tree, a rank talks to three others at most."""
         self._calls += 1
-        own = torch.tensor(values, dtype=torch.int64, device="cpu")
-        if self.size == 2:
-            # One message each way, from this thread. An all-reduce takes several, and wakes a worker thread for them.
-            other = torch.empty_like(own)
-            sent = dist.isend(own, 1 - self.rank, self._group)
-            dist.recv(other, 1 - self.rank, self._group)
-            sent.wait()  # type: ignore[union-attr]
-            return combine(own, other).tolist()
-        # Gloo reduces around a ring, one hop a rank. Up and down a binary tree, a rank talks to three others at most.
-        children = range(2 * self.rank + 1, min(2 * self.rank + 3, self.size))
-        received = torch.empty_like(own)
-        for child in children:
-            dist.recv(received, child, self._group)
-            own = combine(own, received)
-        if self.rank > 0:
-            dist.send(own, (self.rank - 1) // 2, self._group)
-            dist.recv(own, (self.rank - 1) // 2, self._group)
-        for child in children:
-            dist.send(own, child, self._group)
-        return own.tolist()
+        if self.size == 2 and (other := self._parent or self._children[0]).local:
+            other.send(values)  # It does not block, so the later of the two ranks never waits.
+            return list(map(combine, values, other.receive(len(values))))
+        for child in self._children:
+            values = list(map(combine, values, child.receive(len(values))))
+        if self._parent is not None:
+            self._parent.send(values)
+            values = self._parent.receive(len(values))
+        for child in self._children:
+            child.send(values)
+        return values
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. Its cost grows with the number of ranks, so it is not for every step."""

@@ -101,7 +101,7 @@ def _replace_descriptors(kept: set[int]) -> None:
         with suppress(OSError):
             mode, readable = os.fstat(number).st_mode, not fcntl.fcntl(number, fcntl.F_GETFL) & os.O_WRONLY
             source = nowhere
-            if readable and stat.S_ISREG(mode):
+            if readable and stat.S_ISREG(mode) and number not in (1, 2):
                 with suppress(OSError):
                     source = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
                     os.lseek(source, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
