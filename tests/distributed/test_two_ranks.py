@@ -29,7 +29,7 @@ def errors(folder):
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("two"), "view", "loading", "traffic", "stalls")
+    return run(tmp_path_factory.mktemp("two"), "view", "loading", "healthy", "traffic", "stalls")
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +43,10 @@ def test_both_ranks_stop_at_the_same_step(two, loading, fault, rule):
     for seen in two.seen:
         found, _, *rest = seen[f"{loading} {fault}"]
         assert [found, *rest] == [rule, [21], 3, 2, True]
+
+
+def test_collectives_in_the_model_and_work_on_one_rank_are_left_alone(two):
+    assert [seen["healthy"] for seen in two.seen] == [["pass", "pass"]] * 2
 
 
 def test_a_fault_in_evaluation_stops_both(two):

@@ -8,6 +8,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from transformers import TrainerCallback
 
 import trainguard
 from tests import kit
+from trainguard.distributed import links
 
 LAST = int(os.environ["WORLD_SIZE"]) - 1
 RANK = int(os.environ["RANK"])
@@ -76,6 +78,26 @@ def loading(folder):
         built.evaluate(build(folder, "id").train_dataset)
     except trainguard.TrainGuardError as error:
         yield "eval", [error.findings[0].ranks, error.findings[0].rows]
+
+
+def healthy(folder):
+    def with_a_collective_in_the_model():
+        built = build(folder, gradient_accumulation_steps=2)
+        built.eval_dataset, built.args.eval_strategy = kit.rows(8, 8, 8), "epoch"
+        built.model.register_forward_pre_hook(lambda *_: dist.all_reduce(torch.ones(1)))
+        return built
+
+    def predicting_on_one_rank():
+        class Peek(TrainerCallback):
+            def on_step_end(self, *args, model, **kwargs):
+                if RANK == 0:
+                    built.prediction_step(model, kit.collate(kit.rows(2)), True)
+
+        built = build(folder, average_tokens_across_devices=False)
+        built.add_callback(Peek())
+        return built
+
+    yield "healthy", [kit.assert_unchanged(f).verdict for f in (with_a_collective_in_the_model, predicting_on_one_rank)]
 
 
 def faults(folder):
@@ -164,6 +186,8 @@ def end(folder, ending):
 
 if __name__ == "__main__":
     folder, ending, *groups = Path(sys.argv[1]), *sys.argv[2:]
+    if LAST > 1 and RANK == 1:  # It has no local sockets, so the votes of this run take both kinds of link.
+        links.sys = SimpleNamespace(platform="darwin")
     results = {name: result for group in groups for name, result in globals()[group](folder / "earlier")}
     folder.mkdir(exist_ok=True)
     (folder / f"rank{RANK}.json").write_text(json.dumps(results))

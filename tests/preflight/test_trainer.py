@@ -56,3 +56,12 @@ def test_a_deep_weightless_model_runs_each_kind_of_layer(tmp_path, faulty):
     assert [finding.evidence["module"] for finding in report.findings] == (["mixer.7"] if faulty else [])
     assert list(net.mixer) == layers
     assert not any("forward" in vars(layer) for layer in layers)
+
+
+def test_very_long_rows_are_traced_without_their_mask_in_memory(tmp_path):
+    length = 1 << 17  # Two masks of this size take 34 GB.
+    net = kit.model(max_position_embeddings=length)
+    data = [{"input_ids": [5 + place % 59 for place in range(size)]} for size in (length, length - 5)]
+    report = trainguard.check(kit.trainer(tmp_path, net, data))
+    assert report.verdict == "pass"
+    assert report.coverage.attention_reshapes or "noncontiguous-view" in {entry.rule for entry in report.skipped}

@@ -112,10 +112,10 @@ def test_the_model_can_be_copied_inside_the_loop_and_a_break_leaves_nothing_behi
     loop = Loop(net=kit.PlainLM())
     for batch in loop.watch(loop.loader):
         loop.accelerator.backward(loop.model(**batch)["loss"])
-        twins = copy.deepcopy(loop.model), pickle.loads(pickle.dumps(loop.model))
+        copies = copy.deepcopy(loop.model), pickle.loads(pickle.dumps(loop.model))
         break
     torch.nn.init.zeros_(loop.model.head.weight)
-    assert twins[0](**batch)["loss"] == twins[1](**batch)["loss"] != loop.model(**batch)["loss"]
+    assert copies[0](**batch)["loss"] == copies[1](**batch)["loss"] != loop.model(**batch)["loss"]
     assert not _get_current_function_mode_stack()
     assert not any(module._forward_pre_hooks for module in loop.model.modules())
 

@@ -134,6 +134,27 @@ def test_compile_gets_no_extra_graph_or_break(tmp_path, cls):
     assert counters["stats"]["unique_graphs"] > 0
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_function_inside_the_model_gets_the_same_graphs(tmp_path, fullgraph):
+    def run(train):
+        torch.compiler.reset()
+        events = []
+
+        def backend(graph, examples):
+            events.append([type(example).__name__ for example in examples])
+            return lambda *inputs: events.append("called") or graph(*inputs)
+
+        net = kit.model()
+        net.model.layers[0].mlp.act_fn.forward = torch.compile(torch.sin, backend=backend, fullgraph=fullgraph)
+        data, args = kit.rows(16, 8, 8), {"eval_strategy": "steps", "eval_steps": 2}
+        built = kit.trainer(tmp_path, net, data, args=args, eval_dataset=data[:4])
+        return train(built), (kit.outcome(built), events)
+
+    report, outcome = run(kit.train)
+    assert outcome == run(hf.Trainer.train)[1] and "called" in outcome[1]
+    assert (report.verdict, kit.loud(report)) == ("pass", [])
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_checkpoints_resume_in_both_directions(tmp_path, streamed):
     def run(guarded, resume=None):

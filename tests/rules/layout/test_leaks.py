@@ -283,10 +283,10 @@ def test_a_model_without_weights_is_judged_by_its_twin(tmp_path):
 def test_twins_of_full_size_models_run(kind):
     net = weightless.model(hf.AutoModelForCausalLM, hf.AutoConfig.for_model(kind, vocab_size=64, pad_token_id=0))
     config = net.config.to_dict()
-    twin = tiny_model(net, torch.device("cpu"))
-    assert (net.config.to_dict(), type(twin)) == (config, type(net))
-    assert twin(**kit.collate(kit.rows(2))).loss.isfinite()
-    assert twin.num_parameters() < 1_000_000
+    tiny = tiny_model(net, torch.device("cpu"))
+    assert (net.config.to_dict(), type(tiny)) == (config, type(net))
+    assert tiny(**kit.collate(kit.rows(2))).loss.isfinite()
+    assert tiny.num_parameters() < 1_000_000
 
 
 def test_no_twin_stands_in_for_a_model_that_was_edited(tmp_path):

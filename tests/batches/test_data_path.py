@@ -1,0 +1,128 @@
+"""The user's data code sees what it would see unguarded, and the batch that reaches the model is judged."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+import transformers as hf
+from torch.utils.data import DataLoader
+
+from tests import kit
+
+WHOLE_ROWS = {"remove_unused_columns": False}
+
+
+def test_the_collator_gets_the_datasets_own_objects(tmp_path):
+    data, seen = kit.rows(), []
+    for row in data:
+        row.update(counts=Counter(row["input_ids"]), image=torch.zeros(1 << 17), itself=row)
+
+    def collate(rows):
+        seen.extend(rows)
+        return kit.collate(rows)
+
+    images = [row["image"] for row in data]
+    report = kit.train(kit.trainer(tmp_path, data=data, collator=collate, args=WHOLE_ROWS))
+    assert sorted(map(id, seen)) == sorted(map(id, data))
+    assert all(row["image"] is image for row, image in zip(data, images, strict=True))
+    assert (kit.loud(report), report.coverage.batches) == ([], 4)
+
+
+def test_a_collator_that_starts_writing_late_leaves_the_dataset_whole(tmp_path):
+    data, calls = kit.rows(), []
+    before = copy.deepcopy(data)
+
+    def collate(rows):
+        calls.append(rows)
+        for row in rows if len(calls) > 2 else ():
+            row["input_ids"].append(kit.EOS)
+        return kit.collate(rows)
+
+    report = kit.train(kit.trainer(tmp_path, data=data, collator=collate, args={"max_steps": 8, **WHOLE_ROWS}))
+    assert kit.only(report, "collator-mutates-data")
+    assert data == before
+
+
+def with_loader(folder, make, data=None):
+    built = kit.trainer(folder, data=data)
+    built.get_train_dataloader = lambda: make(built)
+    return built
+
+
+def test_a_loader_that_skips_failed_batches_gets_the_exception(tmp_path):
+    class Rows(list):
+        def __getitem__(self, index):
+            if index == 5:
+                raise OSError("unreadable")
+            return super().__getitem__(index)
+
+    class Skipping(DataLoader):
+        def __iter__(self):
+            batches = super().__iter__()
+            for _ in range(len(self)):
+                try:
+                    yield next(batches)
+                except OSError as error:
+                    caught.append(str(error))
+
+    caught = []
+    kit.assert_unchanged(
+        lambda: with_loader(tmp_path, lambda _: Skipping(Rows(kit.rows(24)), 4, collate_fn=kit.collate))
+    )
+    assert caught == ["unreadable"] * 2
+
+
+class Changing(DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            batch["input_ids"] = self.change(batch["input_ids"])
+            yield batch
+
+
+class Opaque:
+    def __init__(self, *args, **kwargs):
+        self.__batches = list(DataLoader(*args, **kwargs))
+
+    def __len__(self):
+        return len(self.__batches)
+
+    def __iter__(self):
+        return ({**batch, "input_ids": self.change(batch["input_ids"])} for batch in self.__batches)
+
+
+@pytest.mark.parametrize("kind", [Changing, Opaque])
+def test_the_batch_is_judged_as_the_loader_hands_it_over(tmp_path, kind):
+    def build(offset, change):
+        def collate(rows):
+            batch = kit.collate(rows)
+            return {**batch, "input_ids": batch["input_ids"] + offset}
+
+        loader = kind(kit.rows(), 4, collate_fn=collate)
+        loader.change = change
+        return with_loader(tmp_path, lambda _: loader)
+
+    kit.assert_unchanged(lambda: build(1000, lambda ids: ids - 1000))
+    assert kit.stopped(build(0, lambda ids: ids + 1000)).rule == "token-id-out-of-range"
+
+
+def test_a_copy_of_a_guarded_trainer_trains_its_own_model(tmp_path):
+    built = kit.trainer(tmp_path)
+    report = kit.train(built)
+    trained = kit.outcome(built)[0]
+    other = copy.copy(built)
+    other.model = other.model_wrapped = kit.model(hidden_size=32)
+    assert other.evaluate(kit.rows(4))["eval_loss"] != built.evaluate(kit.rows(4))["eval_loss"]
+    assert kit.outcome(built)[0] == trained and report.coverage.batches > 0
+
+
+def test_a_later_patch_of_the_class_is_called(tmp_path):
+    class Own(hf.Trainer):
+        pass
+
+    built, calls = kit.trainer(tmp_path, cls=Own), []
+    callback = kit.guard(built)
+    built.train()
+    Own.evaluation_loop = lambda *args, **kwargs: calls.append(1) or hf.Trainer.evaluation_loop(*args, **kwargs)
+    built.evaluate(kit.rows(4))
+    assert (calls, callback.report.coverage.batches > 0) == ([1], True)

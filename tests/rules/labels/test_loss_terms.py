@@ -1,0 +1,83 @@
+"""The targets are read from the real loss, whatever it is made of."""
+
+import pytest
+import torch
+import transformers as hf
+from torch.nn import functional as F
+
+from tests import kit
+
+
+def entropy(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def masked_in_the_loss(model, ids, shift):
+    targets = ids.masked_fill(ids == kit.PAD, -100)
+    return entropy(model(input_ids=ids).logits[:, :-shift], targets[:, shift:])
+
+
+def with_a_regulariser(model, ids, shift):
+    logits = model(input_ids=ids).logits
+    uniform = torch.full_like(logits, 1 / kit.VOCAB)
+    penalty = F.kl_div(logits.log_softmax(-1), uniform, reduction="batchmean") + logits.logsumexp(-1).square().mean()
+    return entropy(logits[:, :-shift], ids.masked_fill(ids == kit.PAD, -100)[:, shift:]) + 0.1 * penalty
+
+
+def shortened_logits(model, ids, shift):
+    logits = model(input_ids=ids, logits_to_keep=8).logits
+    return entropy(logits[:, :-shift], ids.masked_fill(ids == kit.PAD, -100)[:, shift - 8 :])
+
+
+def in_chunks(model, ids, shift):
+    logits, targets = model(input_ids=ids).logits[:, :-shift], ids.masked_fill(ids == kit.PAD, -100)[:, shift:]
+    return sum(map(entropy, logits.chunk(2, 1), targets.chunk(2, 1))) / 2
+
+
+def gathered(model, ids, shift):
+    scores = model(input_ids=ids).logits[:, :-shift].log_softmax(-1).gather(-1, ids[:, shift:, None]).squeeze(-1)
+    return -scores[ids[:, shift:] != kit.PAD].mean()
+
+
+def masked_diffusion(model, ids):
+    noised = (torch.rand(ids.shape) < 0.6) & (ids != kit.PAD)
+    return F.cross_entropy(model(input_ids=ids.masked_fill(noised, kit.MASK)).logits[noised], ids[noised])
+
+
+def a_head_that_looks_further(model, ids):
+    outputs, targets = model(input_ids=ids, output_hidden_states=True), ids.masked_fill(ids == kit.PAD, -100)
+    further = model.further(outputs.hidden_states[-1])
+    return entropy(outputs.logits[:, :-1], targets[:, 1:]) + entropy(further[:, :-2], targets[:, 2:])
+
+
+def build(folder, loss, *args):
+    class Own(hf.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return loss(model, inputs["input_ids"], *args)
+
+    def unmasked(rows):
+        batch = kit.padded(rows)
+        return {**batch, "labels": batch["input_ids"].clone()}
+
+    net = kit.model()
+    if loss is a_head_that_looks_further:
+        net.further = torch.nn.Linear(16, kit.VOCAB)
+    data = kit.rows(16, 10, 12)
+    return kit.trainer(folder, net, data, unmasked, cls=Own, processing_class=kit.tokenizer())
+
+
+def assert_judged_and_left_alone(build):
+    report = kit.assert_unchanged(build)
+    assert not {"label-shift", "padding-in-loss"} & {entry.rule for entry in report.skipped}
+
+
+@pytest.mark.parametrize("loss", [masked_in_the_loss, with_a_regulariser, shortened_logits, in_chunks, gathered])
+def test_one_shift_is_quiet_and_two_are_a_warning(tmp_path, loss):
+    assert_judged_and_left_alone(lambda: build(tmp_path, loss, 1))
+    finding = kit.only(kit.train(build(tmp_path, loss, 2)), "label-shift")
+    assert (finding.severity, "shifted twice" in finding.message) == ("warning", True)
+
+
+@pytest.mark.parametrize("loss", [masked_diffusion, a_head_that_looks_further])
+def test_other_objectives_are_quiet(tmp_path, loss):
+    assert_judged_and_left_alone(lambda: build(tmp_path, loss))
