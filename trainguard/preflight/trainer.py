@@ -7,7 +7,7 @@ from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.moments import Moment
-from trainguard.findings import Report, set_ended
+from trainguard.findings import Report, set_ended, skip
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
@@ -53,12 +53,19 @@ def check_into(known: Reporter, trainer: Any, max_rows: int | None = None) -> Re
     return _scan(_guard(known.report, trainer, known.settings), trainer, max_rows)
 
 
+def skip_packed_leak(reporter: Reporter, kernel: str) -> None:
+    """The job's own kernel keeps packed documents apart, so a probe of the default attention proves nothing."""
+    rule, ignored = "packed-sample-leak", reporter.settings.ignore
+    if rule not in ignored:
+        reporter.settings = replace(reporter.settings, ignore=ignored | {rule})
+        skip(reporter.report, rule, f"{kernel} does not run in a check; the live guard judges it")
+
+
 def _guard(report: Report, trainer: Any, settings: Settings) -> Guard:
     reporter = Reporter(settings, report)
     reporter.setup = read_setup(trainer)
-    return Guard(
-        reporter, Ranks(alone=True), TrainingObjects(trainer.accelerator, trainer.model, trainer.optimizer, trainer)
-    )
+    objects = TrainingObjects(trainer.accelerator, trainer.model, trainer.optimizer, trainer)
+    return Guard(reporter, Ranks(alone=True), objects)
 
 
 def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:

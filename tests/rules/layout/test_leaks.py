@@ -270,7 +270,7 @@ def test_sft_with_its_fused_head(tmp_path, is_decoder):
 
 
 def without_weights(folder, net):
-    return kit.trainer(folder, net, cls=weightless.WeightlessTrainer)
+    return kit.trainer(folder, net, cls=weightless.for_checking(hf.Trainer))
 
 
 def test_a_model_without_weights_is_judged_by_its_twin(tmp_path):

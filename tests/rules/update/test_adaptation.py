@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Trainer
 
 import trainguard
 from tests import kit
@@ -165,7 +165,7 @@ def test_a_misspelt_target_adapts_nothing(tmp_path):
 
 def test_targets_and_ties_need_no_weights(tmp_path):
     net = lora(weightless.model(AutoModelForCausalLM, kit.model(tie_word_embeddings=True).config), ("lm_head", "wqkv"))
-    report = trainguard.check(kit.trainer(tmp_path, net, cls=weightless.WeightlessTrainer))
+    report = trainguard.check(kit.trainer(tmp_path, net, cls=weightless.for_checking(Trainer)))
     assert sorted(kit.loud(report)) == [UNMATCHED, TIED]
 
 

@@ -101,7 +101,7 @@ def _without_weights(cls: Any, /, pretrained_model_name_or_path: Any, *args: Any
         config, kwargs = cls.config_class.from_pretrained(config or source, return_unused_kwargs=True, **hub, **kwargs)
     config.name_or_path = source
     vars(config).pop("quantization_config", None)
-    dtype = _dtype(dtypes[0] or dtypes[1], config)
+    dtype = weightless.dtype_for(dtypes[0] or dtypes[1], config)
 
     def construct(config: Any, **options: Any) -> Any:
         if args:  # `_from_config` passes on no positional arguments.
@@ -118,14 +118,6 @@ def _without_weights(cls: Any, /, pretrained_model_name_or_path: Any, *args: Any
         _add_adapter(model, adapter, **hub)
     info: dict[str, list[str]] = {"missing_keys": [], "unexpected_keys": [], "mismatched_keys": [], "error_msgs": []}
     return (model, info) if wants_info else model
-
-
-def _dtype(asked: Any, config: Any) -> torch.dtype:
-    if isinstance(asked, dict):
-        asked = asked.get("")
-    if asked == "auto" or (asked is None and weightless.LOADS_SAVED_DTYPE):
-        asked = config.dtype
-    return getattr(torch, asked) if isinstance(asked, str) else asked or torch.float32
 
 
 def _adapter_config(source: Any, options: dict[str, Any]) -> Any:

@@ -1,15 +1,20 @@
 """A model without weights, and a Trainer around it that needs no hardware and reaches no service."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
+import torch
 import transformers
 from accelerate import init_empty_weights
 from transformers.models.auto import modeling_auto
 
 # `from_pretrained` defaults to float32 in 4.x, and to the checkpoint's dtype since. Goes with transformers 4.57.
-LOADS_SAVED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5
+_LOADS_SAVED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5
 
 # Arguments that need hardware, a package or a service. Trainer's default for each is "off".
 _NEEDS_MACHINE = (
@@ -27,20 +32,24 @@ _NEEDS_MACHINE = (
     "torch_compile_backend",
     "torch_compile_mode",
     "use_liger_kernel",
+    "activation_offloading",
+    "precompute_ref_log_probs",
 )
 _REACHES_OUT = ("push_to_hub", "enable_jit_checkpoint", "local_rank")
 _EXCLUSIVE = (("fp16", "bf16"), ("fp16_full_eval", "bf16_full_eval"), ("fsdp", "deepspeed"))
+_EXCLUSIVE_IN_TRL = ("precompute_ref_log_probs", "sync_ref_model")
 
 
-class WeightlessTrainer(transformers.Trainer):
-    # Private in 4.57 to 5.x. Goes when Trainer leaves a model on the meta device where it is.
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
-        """Parameters on the meta device have no data to move."""
+def for_checking(trainer_class: type) -> type:
+    """The same trainer, which leaves a model on the meta device where it is and sends no usage report to the hub."""
+    # Private in Transformers 4.57 to 5.x, and in TRL 0.24 to 1.x.
+    idle = dict.fromkeys(("_move_model_to_device", "_send_telemetry"), lambda *_: None)
+    return type(trainer_class.__name__, (trainer_class,), idle)
 
 
 def arguments(given: Mapping[str, Any], scratch: Path) -> tuple[dict[str, Any], list[str]]:
     """`TrainingArguments` values for checking, and the hardware settings that were switched off in them."""
-    for first, second in _EXCLUSIVE:  # Trainer would refuse these on any machine, but will not see them here.
+    for first, second in (*_EXCLUSIVE, _EXCLUSIVE_IN_TRL):  # Refused on any machine, but Trainer will not see them.
         if given.get(first) and given.get(second):
             raise ValueError(f"{first} and {second} cannot both be set")
     kept = {key: value for key, value in given.items() if key not in (*_NEEDS_MACHINE, *_REACHES_OUT)}
@@ -51,6 +60,15 @@ def arguments(given: Mapping[str, Any], scratch: Path) -> tuple[dict[str, Any], 
 def needs_kernels(attention: str | None) -> bool:
     """Whether an `attn_implementation` needs a GPU, a compiler or a kernel from the hub."""
     return attention is not None and any(part in attention for part in ("flash", "flex", "/"))
+
+
+def dtype_for(asked: Any, config: Any) -> torch.dtype:
+    """What `from_pretrained` makes of its `dtype` argument."""
+    if isinstance(asked, dict):
+        asked = asked.get("")
+    if asked == "auto" or (asked is None and _LOADS_SAVED_DTYPE):
+        asked = config.dtype
+    return getattr(torch, asked) if isinstance(asked, str) else asked or torch.float32
 
 
 def model(auto_class: Any, config: Any, **options: Any) -> Any:
@@ -71,3 +89,24 @@ def language_heads(config: Any) -> dict[str, str]:
     remote = getattr(config, "auto_map", None) or {}
     names = {kind: remote.get(auto) or table.get(config.model_type) for kind, (auto, table) in tables.items()}
     return {kind: name.rpartition(".")[2] for kind, name in names.items() if name}
+
+
+def trl_auto_class(config: Any) -> Any:
+    """What TRL loads with: an auto class, or the class that the config names, given the interface of an auto class."""
+    if named := getattr(transformers, (config.architectures or [""])[0], None):
+
+        def from_config(config: Any, *, trust_remote_code: bool, **options: Any) -> Any:
+            return named._from_config(config, **options)
+
+        return SimpleNamespace(from_config=from_config, from_pretrained=named.from_pretrained)
+    has_vision = "AutoModelForImageTextToText" in (getattr(config, "auto_map", None) or {})
+    return transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
+
+
+def without_values(model: Any) -> AbstractContextManager[Any]:
+    """While TRL's trainer is built around a model on the meta device, which can be neither moved nor averaged.
+
+    accelerate moves a reference model, and a cloned chat template draws new embeddings from the old ones' mean.
+    """
+    resize = partial(model.resize_token_embeddings, mean_resizing=False)
+    return mock.patch.multiple(model, to=lambda *_, **__: model, resize_token_embeddings=resize)

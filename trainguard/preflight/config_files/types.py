@@ -52,9 +52,9 @@ def declared_fields(schema: type) -> list[dataclasses.Field[Any]]:
 
 
 def typed_values(config: Config, schema: type) -> dict[str, Any]:
-    """The config's values for the fields of `schema`. A null leaves the field at its default."""
+    """The config's values for the fields of `schema`, as copies that it may change. A null leaves the default."""
     return {
-        field.name: typed(field.name, entry, field.type)
+        field.name: copy.deepcopy(typed(field.name, entry, field.type))
         for field in declared_fields(schema)
         if field.init and (entry := config.entries.get(field.name)) and entry.value is not None
     }

@@ -1,7 +1,5 @@
 """Prepares the job as `run_glue.py` and `run_classification.py` do."""
 
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,21 +11,6 @@ from trainguard.preflight.dialects.loading import Columns, LabelledSplits, Model
 from trainguard.preflight.errors import BadInput
 
 _UNLABELLED = -1
-
-
-@dataclass(frozen=True)
-class Labels:
-    """The kind of problem that the label column poses, and the number that the model gets for each class."""
-
-    problem_type: str
-    ids: dict[Any, int]
-
-    def encode(self, label: Any) -> Any:
-        if self.problem_type == "regression":
-            return float(label)
-        if self.problem_type == "multi_label_classification":
-            return [float(name in label) for name in self.ids]
-        return self.ids.get(label, _UNLABELLED)
 
 
 def build(job: Job, keys: ClassificationKeys) -> Any:
@@ -44,16 +27,20 @@ def build(job: Job, keys: ClassificationKeys) -> Any:
     label = keys.label_column_name or "label"
     columns = _text_columns(keys, splits.raw["train"].column_names)
     splits.require([*columns, label])
-    labels = _read_labels(splits, label, regression=keys.do_regression)
+    problem_type, ids = _read_labels(splits, label, regression=keys.do_regression)
     if keys.shuffle_train_dataset:
         splits.raw["train"] = splits.raw["train"].shuffle(seed=keys.shuffle_seed)
-    encode = partial(_encode, keys=keys, tokenizer=tokenizer, columns=columns, label=label, labels=labels)
+
+    def encode(batch: Columns) -> Columns:
+        labels = [_target(value, problem_type, ids) for value in batch[label]]
+        return {**_tokenize([texts(batch, column) for column in columns], keys, tokenizer), "label": labels}
+
     rows = splits.mapped(encode, keep_columns=not args.remove_unused_columns)
 
     collator = transformers.default_data_collator
     if not keys.pad_to_max_length:
         collator = transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=loading.pad_multiple(job))
-    model_config.num_labels, model_config.problem_type = len(labels.ids) or 1, labels.problem_type
+    model_config.num_labels, model_config.problem_type = len(ids) or 1, problem_type
     transformers.set_seed(args.seed)
     auto = transformers.AutoModelForSequenceClassification
     model = loader.model(auto, model_config, ignore_mismatched_sizes=keys.ignore_mismatched_sizes)
@@ -70,7 +57,8 @@ def _text_columns(keys: ClassificationKeys, present: list[str]) -> tuple[str, ..
     return tuple(name for name in present if name != "label")[:2] or ("sentence",)
 
 
-def _read_labels(splits: LabelledSplits, column: str, *, regression: bool | None) -> Labels:
+def _read_labels(splits: LabelledSplits, column: str, *, regression: bool | None) -> tuple[str, dict[Any, int]]:
+    """The kind of problem that the label column poses, and the number that the model gets for each class."""
     values = {split: rows.with_format("arrow")[:].column(column) for split, rows in splits.raw.items()}
     for split, labels in values.items():
         if labels.null_count:
@@ -78,7 +66,7 @@ def _read_labels(splits: LabelledSplits, column: str, *, regression: bool | None
             raise BadInput("data", f"row {row} of the {split} split has no {column!r}", splits.where(split))
     kind = values["train"].type
     if pa.types.is_floating(kind) if regression is None else regression:
-        return Labels("regression", {})
+        return "regression", {}
     is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
     found = {
         label
@@ -93,19 +81,18 @@ def _read_labels(splits: LabelledSplits, column: str, *, regression: bool | None
         raise BadInput("data", message, splits.where("train"))
     ordered = sorted(found, key=lambda label: (type(label).__name__, label))
     problem_type = "multi_label_classification" if is_list else "single_label_classification"
-    return Labels(problem_type, {label: index for index, label in enumerate(ordered)})
+    return problem_type, {label: index for index, label in enumerate(ordered)}
 
 
-def _encode(
-    batch: Columns, *, keys: ClassificationKeys, tokenizer: Any, columns: tuple[str, ...], label: str, labels: Labels
-) -> Columns:
-    parts = [texts(batch, column) for column in columns]
+def _target(label: Any, problem_type: str, ids: dict[Any, int]) -> Any:
+    if problem_type == "multi_label_classification":
+        return [float(name in label) for name in ids]
+    return float(label) if problem_type == "regression" else ids.get(label, _UNLABELLED)
+
+
+def _tokenize(parts: list[list[str]], keys: ClassificationKeys, tokenizer: Any) -> Any:
     if keys.names_its_columns:
         parts = [[keys.text_column_delimiter.join(row) for row in zip(*parts, strict=True)]]
-    encoded = tokenizer(
-        *parts,
-        padding="max_length" if keys.pad_to_max_length else False,
-        max_length=min(keys.max_seq_length, tokenizer.model_max_length),
-        truncation=True,
-    )
-    return {**encoded, "label": [labels.encode(value) for value in batch[label]]}
+    padding = "max_length" if keys.pad_to_max_length else False
+    length = min(keys.max_seq_length, tokenizer.model_max_length)
+    return tokenizer(*parts, padding=padding, max_length=length, truncation=True)

@@ -47,12 +47,8 @@ class ScriptKeys:
         named = {"train": self.train_file, "validation": self.validation_file}
         return {} if self.dataset_name else {split: file for split, file in named.items() if file}
 
-    @property
-    def names_a_model(self) -> bool:
-        return bool(self.model_name_or_path or self.config_name)
-
     def validate(self, config: Config) -> None:
-        if not self.names_a_model:
+        if not (self.model_name_or_path or self.config_name or getattr(self, "model_type", None)):
             raise config.error(_NO_MODEL)
         if not (self.model_name_or_path or self.tokenizer_name):
             raise config.error("without model_name_or_path, set tokenizer_name")
@@ -81,16 +77,15 @@ class LanguageModelingKeys(ScriptKeys):
     pad_to_max_length: bool = False
     mlm_probability: float = 0.15
 
-    @property
-    def names_a_model(self) -> bool:
-        return super().names_a_model or bool(self.model_type)
+    def __post_init__(self) -> None:
+        self.dtype = self.dtype or self.torch_dtype
 
     def validate(self, config: Config) -> None:
         super().validate(config)
         if self.config_overrides and (self.model_name_or_path or self.config_name):
             message = "config_overrides goes with model_type, not with model_name_or_path or config_name"
             raise config.error(message, "config_overrides")
-        if (dtype := self.dtype or self.torch_dtype) not in (None, *_DTYPES):
+        if (dtype := self.dtype) not in (None, *_DTYPES):
             raise config.error(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}", "dtype", "torch_dtype")
 
 

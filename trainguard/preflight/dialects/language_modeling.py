@@ -24,9 +24,7 @@ _FALLBACK_LENGTH = 1024
 
 def build(job: Job, keys: Keys) -> Any:
     args = loading.load_arguments(job, transformers.TrainingArguments)
-    loader = ModelLoader.for_script(
-        job, keys, keys.dtype or keys.torch_dtype, attn_implementation=keys.attn_implementation
-    )
+    loader = ModelLoader.for_script(job, keys, dtype=keys.dtype, attn_implementation=keys.attn_implementation)
     model_config = _model_config(loader, keys)
     masked = _is_masked(model_config, loader.where)
     tokenizer = loader.tokenizer(keys.tokenizer_name, use_fast=keys.use_fast_tokenizer)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from trainguard.compat.datasets_ import load_dataset, means_no_rows
@@ -25,15 +24,12 @@ _NEEDS_MACHINE = ("quantization_config", "device_map", "use_kernels", "tp_plan",
 _NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", "attn_implementation")
 
 
-class _WeightlessSeq2SeqTrainer(weightless.WeightlessTrainer, transformers.Seq2SeqTrainer):
-    pass
-
-
-def load_arguments(job: Job, schema: type) -> Any:
+def load_arguments(job: Job, schema: type, reader: str = "Trainer") -> Any:
     values = typed_values(job.config, schema)
-    with as_bad_input("config", "Trainer refuses these arguments", str(job.config.path)):
-        if job.scratch:
+    with as_bad_input("config", f"{reader} refuses these arguments", str(job.config.path)):
+        if job.scratch and issubclass(schema, transformers.TrainingArguments):
             values, disabled = weightless.arguments(values, job.scratch)
+            values["bf16"] = False  # TRL turns it on unless it is told not to.
             job.disabled += disabled
         return schema(**values)
 
@@ -45,12 +41,9 @@ def pad_multiple(job: Job) -> int | None:
 
 def make_trainer(job: Job, args: Any, model: Any, tokenizer: Any, collator: Any, rows: dict[str, Any]) -> Any:
     """The user's collator, if there is one, replaces the script's `collator`."""
-    if isinstance(args, transformers.Seq2SeqTrainingArguments):
-        kind = _WeightlessSeq2SeqTrainer if job.scratch else transformers.Seq2SeqTrainer
-    else:
-        kind = weightless.WeightlessTrainer if job.scratch else transformers.Trainer
+    kind = transformers.Seq2SeqTrainer if type(args) is transformers.Seq2SeqTrainingArguments else transformers.Trainer
     with as_bad_input("config", "Trainer refuses this job", str(job.config.path)):
-        return kind(
+        return (weightless.for_checking(kind) if job.scratch else kind)(
             model=model,
             args=args,
             train_dataset=rows["train"],
@@ -74,15 +67,9 @@ class ModelLoader:
             job.disabled += [f"model_init_kwargs.{key}" for key in _NEEDS_MACHINE if options.get(key)]
 
     @classmethod
-    def for_script(cls, job: Job, keys: ScriptKeys, dtype: str | None = None, **extra: Any) -> "ModelLoader":
-        options = {
-            "revision": keys.model_revision,
-            "cache_dir": keys.cache_dir,
-            "token": keys.token,
-            "trust_remote_code": keys.trust_remote_code,
-            "dtype": dtype or ("auto" if weightless.LOADS_SAVED_DTYPE else "float32"),
-        }
-        return cls(job, keys.model_name_or_path, options | extra)
+    def for_script(cls, job: Job, keys: ScriptKeys, **options: Any) -> "ModelLoader":
+        hub = {name: getattr(keys, name) for name in ("cache_dir", "token", "trust_remote_code")}
+        return cls(job, keys.model_name_or_path, {"revision": keys.model_revision, **hub, **options})
 
     @property
     def has_weights(self) -> bool:
@@ -114,12 +101,10 @@ class ModelLoader:
     def model(self, auto: Any, model_config: Any, **loading: Any) -> Any:
         """A folder without weights gives random ones. `loading` goes only to `from_pretrained`."""
         where = self._job.config.where("model_name_or_path", "config_name", "model_type")
-        options = {key: value for key, value in self._options.items() if key in ("dtype", "attn_implementation")}
-        dtype, trusted = options["dtype"], self._options["trust_remote_code"]
+        options = {key: value for key, value in self._options.items() if key == "attn_implementation"}
+        trusted = self._options["trust_remote_code"]
         with as_bad_input("model", "cannot build the model", where):
-            options["dtype"] = (
-                (model_config.dtype or torch.float32) if dtype in ("auto", None) else getattr(torch, dtype)
-            )
+            options["dtype"] = weightless.dtype_for(self._options.get("dtype"), model_config)
             if not self._job.weights:
                 return weightless.model(auto, model_config, trust_remote_code=trusted, **options)
             if self.has_weights:

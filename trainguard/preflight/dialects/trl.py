@@ -1,30 +1,28 @@
 """Builds TRL's own trainer from a recipe, as `trl sft` and `trl dpo` do."""
 
-import copy
 import os
 from collections.abc import Sized
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
 import trl
 
-from trainguard.compat import trl_trainers
 from trainguard.compat.datasets_ import no_download_count
+from trainguard.compat.transformers_ import weightless
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import Skipped
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files import Files, inspect_loaded, local_files
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
-from trainguard.preflight.dialects.loading import ModelLoader, load_data, pick_split
+from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split
 from trainguard.preflight.errors import EmptySplit, Reported, as_bad_input, cause
 from trainguard.preflight.scan.preparation import watching_preparation
+from trainguard.preflight.trainer import skip_packed_leak
 from trainguard.preflight.user_collator import make_collator
 
-_PACKED_LEAK = "packed-sample-leak"
+_SFT_COLUMNS = (("messages",), ("prompt", "completion"), ("conversations",), ("input_ids",))
 
 
 def build(job: Job, keys: TrlKeys) -> Any:
@@ -33,13 +31,15 @@ def build(job: Job, keys: TrlKeys) -> Any:
     with as_bad_input("config", "TRL refuses these arguments", str(config.path)):
         if not job.scratch:
             os.environ.update({key: str(value) for key, value in (keys.env or {}).items()})
-        script, args, model_args, mixture = _load_arguments(job)
+        with as_bad_input("config", "TRL refuses this mixture", config.where("datasets")):
+            mixture = trl.DatasetMixtureConfig(**typed_values(config, trl.DatasetMixtureConfig))
+        script, args, model_args = (load_arguments(job, schema, "TRL") for schema in job.schemas[1:4])
         peft_config = trl.get_peft_config(model_args)
         options = {
             "revision": model_args.model_revision,
             "trust_remote_code": given.get("trust_remote_code", False),
             "attn_implementation": model_args.attn_implementation,
-            "dtype": model_args.dtype,
+            "dtype": model_args.dtype or "auto",
             **(args.model_init_kwargs or {}),
         }
     loader = ModelLoader(job, model_args.model_name_or_path, options)
@@ -59,59 +59,35 @@ def build(job: Job, keys: TrlKeys) -> Any:
         "data_collator": make_collator(job.collator, tokenizer) if job.collator else None,
         "peft_config": peft_config,
     }
-    is_dpo = isinstance(args, trl.DPOConfig)
+    kind = trl.DPOTrainer if isinstance(args, trl.DPOConfig) else trl.SFTTrainer
     transformers.set_seed(args.seed)
     with as_bad_input("config", "TRL refuses this job", str(config.path)), ExitStack() as stack:
         if job.scratch or not loader.has_weights:
             args.model_init_kwargs = None
-            for role in ("model", "ref_model") if is_dpo and peft_config is None else ("model",):
+            for role in ("model", "ref_model") if kind is trl.DPOTrainer and peft_config is None else ("model",):
                 transformers.set_seed(args.seed)
                 model_config = loader.config()
-                parts[role] = loader.model(trl_trainers.auto_class(model_config), model_config)
+                parts[role] = loader.model(weightless.trl_auto_class(model_config), model_config)
                 if not job.weights:
-                    stack.enter_context(trl_trainers.without_values(parts[role]))
+                    stack.enter_context(weightless.without_values(parts[role]))
         else:
             quantisation = trl.get_quantization_config(model_args)
             args.model_init_kwargs = options | ({"quantization_config": quantisation} if quantisation else {})
             parts["model"] = model_args.model_name_or_path
         if reporter:
             stack.enter_context(watching_preparation(reporter, files))
-        trainer = _make_trainer(job, trl.DPOTrainer if is_dpo else trl.SFTTrainer, parts)
+        try:
+            trainer = (weightless.for_checking(kind) if job.scratch else kind)(**parts)
+        except Exception as error:
+            if reporter and reporter.has_error("chat-role-unknown", "data-file-misread", "column-missing"):
+                raise Reported("data", f"TRL cannot prepare the rows: {cause(error)}") from error
+            raise
 
     if reporter and "attn_implementation" in job.disabled and (given.get("packing") or given.get("padding_free")):
-        _skip_packed_leak(reporter, options["attn_implementation"])
+        skip_packed_leak(reporter, options["attn_implementation"])
     if mixture.datasets and script.dataset_name:
         job.unread.append(f"{config.where('dataset_name')}: 'dataset_name' is not read, as datasets is set")
     return trainer
-
-
-def _load_arguments(job: Job) -> tuple[Any, Any, Any, Any]:
-    """Fills the dataclasses that TRL's own parser fills. They get copies, as they change their values in place."""
-    schemas = job.schemas[1:]
-    script, training, model, mixture = (copy.deepcopy(typed_values(job.config, schema)) for schema in schemas)
-    if job.scratch:
-        training, disabled = trl_trainers.arguments(training, job.scratch)
-        job.disabled += disabled
-    with as_bad_input("config", "TRL refuses this mixture", job.config.where("datasets")):
-        mixed = trl.DatasetMixtureConfig(**mixture)
-    return trl.ScriptArguments(**script), schemas[1](**training), trl.ModelConfig(**model), mixed
-
-
-def _make_trainer(job: Job, kind: type, parts: dict[str, Any]) -> Any:
-    try:
-        return (trl_trainers.for_checking(kind) if job.scratch else kind)(**parts)
-    except Exception as error:
-        if job.reporter and job.reporter.has_error("chat-role-unknown", "data-file-misread", "column-missing"):
-            raise Reported("data", f"TRL cannot prepare the rows: {cause(error)}") from error
-        raise
-
-
-def _skip_packed_leak(reporter: Reporter, attention: str) -> None:
-    """The job's own kernel keeps packed documents apart, so a probe of the default attention proves nothing."""
-    ignored = reporter.settings.ignore
-    if _PACKED_LEAK not in ignored:
-        reporter.settings = replace(reporter.settings, ignore=ignored | {_PACKED_LEAK})
-        reporter.emit(Skipped(_PACKED_LEAK, f"{attention} does not run in a check; the live guard judges it"))
 
 
 def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[str, Any], list[Path]]:
@@ -121,7 +97,9 @@ def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[s
     names = {"train": script.dataset_train_split}
     if args.eval_strategy != "no":
         names["eval"] = script.dataset_test_split
-    wanted = _wanted_columns(args)
+    wanted: list[tuple[str, ...]] = [("chosen", "rejected")]
+    if not isinstance(args, trl.DPOConfig):
+        wanted = [(args.dataset_text_field,), *_SFT_COLUMNS]
     files: Files = {}
     if mixture.datasets:
         if not all(isinstance(getattr(part, "path", None), str) for part in mixture.datasets):
@@ -168,9 +146,3 @@ def _inspect_part(
         reporter, rows, files if is_whole else {}, part.split if is_whole else "train", needed, nullable=optional
     )
     return [path for paths in files.values() for path in paths]
-
-
-def _wanted_columns(args: Any) -> list[tuple[str, ...]]:
-    if isinstance(args, trl.DPOConfig):
-        return [("chosen", "rejected")]
-    return [(args.dataset_text_field,), ("messages",), ("prompt", "completion"), ("conversations",), ("input_ids",)]
