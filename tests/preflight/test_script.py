@@ -176,7 +176,7 @@ def test_a_missing_torch_symbol_is_a_stale_extension():
     Path("train.py").write_text("raise ImportError('/x/fused.so: undefined symbol: _ZN3c104cuda9SetDeviceEi')")
     reporter = Reporter()
     with pytest.raises(Reported):
-        check_script("train.py", [], module=False, reporter=reporter)
+        check_script("train.py", [], module=False, reporter=reporter, max_rows=None, load_weights=False)
     assert kit.only(reporter.report, "stale-extension").location == "train.py:1"
 
 

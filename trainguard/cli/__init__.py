@@ -10,8 +10,9 @@ import typer
 
 from trainguard.cli import check, output, rules, show
 from trainguard.cli import run as run_command
-from trainguard.preflight.config import report_for
+from trainguard.findings import Report, Skipped
 from trainguard.preflight.errors import BadInput
+from trainguard.render.json_report import report_json
 
 # Typer does not export click's UsageError, and newer versions carry their own copy of it.
 _UsageError: Any = typer.BadParameter.__base__
@@ -53,7 +54,7 @@ def run(arguments: Sequence[str]) -> int | Callable[[], None]:
         message = f"{error.format_message()} (see `{error.ctx.command_path if error.ctx else 'trainguard'} --help`)"
         output.problem(message)
         if "--format=json" in arguments or ("--format", "json") in pairwise(arguments):
-            output.json(report_for(BadInput("usage", message)))
+            print(report_json(Report(skipped=[Skipped("usage", message)])))
         return 2
 
 

@@ -1,7 +1,9 @@
-"""`trainguard check`."""
+"""`trainguard check`, and the options that other subcommands have too."""
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,16 +11,32 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.options import CollatorOption, DialectOption, IgnoreOption, OverridesOption
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
-from trainguard.preflight.config import check_config, report_for
-from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
+from trainguard.preflight.config import check_config, record_problem
+from trainguard.preflight.config_files.read import read_config
+from trainguard.preflight.dialects import DIALECTS
+from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.render.html_report import report_html
+from trainguard.render.json_report import report_json
 from trainguard.render.text import report_text
+from trainguard.runtime.run_script import missing
 from trainguard.settings import listed, resolve
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
+
+IgnoreOption = Annotated[
+    list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
+]
+OverridesOption = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config.")
+]
+CollatorOption = Annotated[
+    str | None, typer.Option(metavar="MODULE:NAME", help="Your collator, imported from the working directory.")
+]
+DialectOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(DIALECTS)}.")
+]
 
 
 class Format(StrEnum):
@@ -55,63 +73,47 @@ def command(
         page = page.absolute()  # A script may change the working directory.
         if os.path.realpath(page) == os.path.realpath(target):
             raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
-    reporter = None
+    report, has_more_to_say = Report(), True
     try:
-        with output.stdout_reserved(), as_bad_input("preflight", "the check stopped"):
-            reporter = _reporter(ignore)
-            quieten_libraries()
+        with checking("the check stopped"):
+            try:
+                reporter = Reporter(resolve(ignore=listed(ignore)), report)
+            except ValueError as error:
+                raise BadInput("usage", str(error)) from None
             if module or is_script(target):
                 for_configs = {"--set": overrides, "--collator": collator, "--dialect": dialect}
                 if given := [name for name, value in (for_configs | {"--accelerate-config": launch}).items() if value]:
                     raise BadInput("usage", f"{given[0]} goes with a config, not with a script")
-                from trainguard.preflight.script import check_script
+                if reason := missing(target, module=module):
+                    raise BadInput("script", reason)
+                from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
 
-                check_script(
-                    target,
-                    arguments or [],
-                    module=module,
-                    reporter=reporter,
-                    max_rows=max_rows,
-                    load_weights=load_weights,
-                )
+                check_script(target, arguments or [], module, reporter, max_rows, load_weights)
             elif arguments:
                 raise BadInput("usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE")
             else:
-                check_config(
-                    Path(target),
-                    reporter,
-                    overrides=overrides,
-                    dialect_name=dialect,
-                    collator_name=collator,
-                    launch=launch,
-                    max_rows=max_rows,
-                    load_weights=load_weights,
-                )
-        report = reporter.report
+                config = read_config(Path(target), overrides or [])
+                check_config(config, reporter, dialect, collator, max_rows, launch, load_weights)
     except BadInput as problem:
-        report = report_for(problem, reporter.report if reporter else None)
-        if not (isinstance(problem, EmptySplit | Reported) and report.verdict == "fail"):
+        if not record_problem(report, problem):
             output.problem(str(problem))
-        if form is Format.text and not report.findings and len(report.skipped) == 1:
-            if "dialect" in report._summary:
-                output.text(f"dialect: {report._summary['dialect']}")
-            _write_page(report, page)
-            raise typer.Exit(_STATUS[report.verdict]) from None
+        has_more_to_say = bool(report.findings) or len(report.skipped) != 1
 
     if form is Format.json:
-        output.json(report)
-    else:
+        print(report_json(report))
+    elif has_more_to_say:
         output.text(report_text(report))
-    _write_page(report, page)
+    elif "dialect" in report._summary:
+        output.text(f"dialect: {report._summary['dialect']}")
+    if page is not None:
+        _write_page(report, page)
     if strict and report.verdict != "fail" and any(finding.severity == "warning" for finding in report.findings):
         output.problem("there are warnings, and --strict is set")
         raise typer.Exit(_STATUS["fail"])
     raise typer.Exit(_STATUS[report.verdict])
 
 
-def _write_page(report: Report, page: Path | None) -> None:
-    if page is None:
-        return
+def _write_page(report: Report, page: Path) -> None:
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         page.write_text(report_html(report), encoding="utf-8")
@@ -124,17 +126,24 @@ def is_script(target: str) -> bool:
     return target.lower().endswith(".py")
 
 
-def _reporter(ignore: list[str] | None) -> Reporter:
-    ignored = listed(ignore)
-    try:
-        return Reporter(resolve(ignore=ignored))
-    except ValueError as error:
-        raise BadInput("usage", str(error)) from None
+@contextmanager
+def checking(failure: str) -> Iterator[None]:
+    """Sends all that libraries, the user's code and their child processes print to standard error.
 
-
-def quieten_libraries() -> None:
+    Whatever they raise becomes a `BadInput` that begins with `failure`.
+    """
     if "datasets" not in sys.modules:  # These are read at import.
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         os.environ.setdefault("DATASETS_VERBOSITY", "critical")
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr), as_bad_input("preflight", failure):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -8,7 +8,7 @@ import typer
 
 from trainguard import settings
 from trainguard.cli import output
-from trainguard.cli.options import IgnoreOption
+from trainguard.cli.check import IgnoreOption
 from trainguard.runtime import run_script
 from trainguard.runtime.autopatch import guard_every_trainer
 

@@ -1,6 +1,7 @@
 """Preflight of a config file: check its keys, then build its Trainer without weights and check that too."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from trainguard.compat import config_keys
@@ -9,7 +10,7 @@ from trainguard.facts.config import ConfigValues
 from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_size
-from trainguard.preflight.config_files.read import Config, read_config
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import DIALECTS, Dialect
 from trainguard.preflight.dialects.detect import recognise
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
@@ -22,20 +23,18 @@ _STREAMS = ("streaming", "dataset_streaming")
 
 
 def check_config(
-    path: Path,
+    config: Config,
     reporter: Reporter,
-    *,
-    overrides: list[str] | None = None,
-    dialect_name: str | None = None,
-    collator_name: str | None = None,
+    dialect_name: str | None,
+    collator_name: str | None,
+    max_rows: int | None,
     launch: Path | None = None,
-    max_rows: int | None = None,
     load_weights: bool = False,
 ) -> None:
     """Fills `reporter.report`. Raises `BadInput` where no Trainer can be built; what was found until then stays."""
     if dialect_name not in (None, *DIALECTS):
         raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect_name!r}")
-    report, config = reporter.report, read_config(path, overrides or [])
+    report = reporter.report
     collator = import_collator(collator_name) if collator_name else None
     dialect = DIALECTS[dialect_name] if dialect_name else recognise(config)
     summarise(report, "dialect", dialect_name or f"{dialect.name} (recognised; --dialect chooses another)")
@@ -58,20 +57,16 @@ def check_config(
         skip(report, "config", f"switched off for the check, as they need the training machine: {keys}")
 
 
-def report_for(problem: BadInput, report: Report | None = None) -> Report:
-    """An empty dataset is a fault of the job. Any other bad input leaves the job unchecked."""
-    report = report or Report()
+def record_problem(report: Report, problem: BadInput) -> bool:
+    """An empty dataset is a fault of the job. Any other bad input leaves it unchecked. True if a finding says why."""
     if isinstance(problem, EmptySplit):
-        split = "train" if problem.split == "train" else "eval"
-        finding = Finding(
-            "batch-build-failed", "error", problem.message, problem.fix, split=split, location=problem.where
-        )
-        record(report, finding)
-    elif isinstance(problem, Reported) and report.verdict == "fail":
-        skip(report, problem.subject, "the rest of the job cannot be built until the errors are fixed", incomplete=True)
-    else:
-        skip(report, problem.subject, str(problem), incomplete=True)
-    return report
+        fault = Finding("batch-build-failed", "error", problem.message, problem.fix, location=problem.where)
+        record(report, replace(fault, split="train" if problem.split == "train" else "eval"))
+        return True
+    is_told = isinstance(problem, Reported) and report.verdict == "fail"
+    reason = "the rest of the job cannot be built until the errors are fixed" if is_told else str(problem)
+    skip(report, problem.subject, reason, incomplete=True)
+    return is_told
 
 
 def _check_training_keys(config: Config, dialect: Dialect, reporter: Reporter) -> ConfigValues:

@@ -1,24 +1,96 @@
 """Preflight of a script: run it up to its first `trainer.train()`, and check that trainer."""
 
+import tempfile
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
 
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
+from trainguard.compat.script_mode.trainers import IdleTrainers
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.errors import BadInput
-from trainguard.runtime.run_script import missing
+from trainguard.findings import Report, skip
+from trainguard.inspection.source import place, raised_at
+from trainguard.preflight.errors import BadInput, Reported, cause, shortened
+from trainguard.preflight.scan.preparation import watching_preparation
+from trainguard.preflight.trainer import check_into, skip_packed_leak
+from trainguard.runtime.callback import TrainGuardCallback
+from trainguard.runtime.run_script import launch
+from trainguard.settings import Settings
+from trainguard.tracing.kernel_errors import load_failure
+
+
+class _Checked(BaseException):
+    """Ends the script. No `except Exception` stops it."""
 
 
 def check_script(
-    target: str,
-    arguments: Sequence[str],
-    *,
-    module: bool,
-    reporter: Reporter,
-    max_rows: int | None = None,
-    load_weights: bool = False,
+    target: str, arguments: Sequence[str], module: bool, reporter: Reporter, max_rows: int | None, load_weights: bool
 ) -> None:
     """Fills `reporter.report`. Raises `BadInput` where the script does not get as far as training."""
-    if reason := missing(str(target), module=module):
-        raise BadInput("script", reason)
-    from trainguard.preflight.script_run import ScriptRun  # Imports torch, which a wrong name need not wait for.
+    switched_off: list[str] = []
+    outcome: Future[Report] = Future()  # It holds what the check itself raises, which the script must not get to catch.
 
-    ScriptRun(str(target), reporter, max_rows=max_rows, load_weights=load_weights).run(arguments, module=module)
+    def check(trainer: Any) -> NoReturn:
+        if not outcome.done():
+            try:
+                known = Reporter(_settings(trainer, reporter), reporter.report)
+                if "attn_implementation" in switched_off:
+                    skip_packed_leak(known, "the script's attention kernel")
+                with patcher.lifted():
+                    outcome.set_result(check_into(known, trainer, max_rows))
+            except BaseException as error:
+                outcome.set_exception(error)
+        raise _Checked
+
+    with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, ExitStack() as cleanup, Patcher() as patcher:
+        trainers = IdleTrainers(patcher, Path(scratch), cleanup, switched_off, check)
+        patch_from_pretrained(patcher, switched_off, weights=load_weights)
+        patch_device_moves(patcher)
+        try:
+            with watching_preparation(reporter):
+                launch(target, arguments, module=module)
+        except BadInput:
+            raise
+        except (_Checked, Exception, SystemExit) as error:
+            if not outcome.done():
+                raise _explained(error, target, reporter, load_weights=load_weights) from error
+    if not outcome.done():
+        what = "built a Trainer, but never called its train()" if trainers.built else "built no Trainer"
+        raise BadInput("script", f"the script never trains: it ran to its end and {what}", target)
+    report = outcome.result()
+    if names := ", ".join(dict.fromkeys(switched_off)):
+        skip(report, "script", f"switched off for the check, as they need hardware: {names}")
+
+
+def _settings(trainer: Any, reporter: Reporter) -> Settings:
+    """The settings of the script's own guard, with the command line's added."""
+    given = reporter.settings
+    guards = [each for each in trainer.callback_handler.callbacks if isinstance(each, TrainGuardCallback)]
+    if not guards:
+        return given
+    own = guards[-1]._settings
+    findings = reporter.report.findings
+    findings[:] = [finding for finding in findings if finding.rule not in own.ignore]
+    severity = {**own.severity, **given.severity}
+    return replace(given, rules=own.rules, ignore=own.ignore | given.ignore, severity=severity)
+
+
+def _explained(error: BaseException, target: str, reporter: Reporter, *, load_weights: bool) -> BadInput:
+    where = raised_at(error, prefer_own=True) or target
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        where = place(error.filename, error.lineno)
+    if isinstance(error, SystemExit):
+        how = f"status {error.code or 0}" if isinstance(error.code, int | None) else repr(shortened(str(error.code)))
+        return BadInput("script", f"the script never trains: it exited with {how}", where)
+    message = f"the script stopped before training: {cause(error)}"
+    if fact := load_failure(error):
+        reporter.emit(fact)
+        if reporter.has_error("stale-extension"):
+            return Reported("script", message, where)
+    if not load_weights and " meta" in str(error).lower():
+        message += " (the model has no weights here; if the script needs them, pass --load-weights)"
+    return BadInput("script", message, where)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 from transformers.utils import find_adapter_config_file
 
@@ -20,6 +21,7 @@ from trainguard.compat.transformers_ import weightless
 
 Method = Callable[..., Any]
 
+_FIRST_WITH_BF16 = (8, 0)
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _NEEDS_MACHINE = (
     *("quantization_config", "load_in_4bit", "load_in_8bit", "device_map", "max_memory", "use_flash_attention_2"),
@@ -155,3 +157,32 @@ def _echo(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> torch.Te
     ids = kwargs.get("input_ids", inputs)
     has_ids = isinstance(ids, torch.Tensor) and not ids.is_meta and not ids.is_floating_point()
     return ids if has_ids else torch.zeros((len(ids) if isinstance(ids, torch.Tensor) else 1, 1), dtype=torch.long)
+
+
+def patch_device_moves(patcher: Patcher) -> None:
+    """Keeps a script's models where they are, whichever device it asks for."""
+    patcher.wrap(nn.Module, "to", _to)
+    for name in ("cuda", "xpu"):
+        patcher.wrap(nn.Module, name, _stay)
+    patcher.wrap(nn.Module, "cpu", partial(_if_weightless, lambda model: model))
+    if not torch.cuda.is_available():
+        patcher.wrap(torch.Tensor, "to", _to)
+        patcher.wrap(torch.Tensor, "cuda", _stay)
+        patcher.wrap(torch.cuda, "current_device", lambda original: 0)
+        patcher.wrap(torch.cuda, "set_device", lambda original, device: None)
+        patcher.wrap(torch.cuda, "get_device_capability", lambda original, device=None: _FIRST_WITH_BF16)
+
+
+def _stay(original: Method, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return subject
+
+
+def _to(original: Method, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+    device = args[0] if args else kwargs.get("device")
+    if not isinstance(device, str | int | torch.device):
+        return original(subject, *args, **kwargs)
+    kind = "cuda" if isinstance(device, int) else torch.device(device).type
+    if kind == "meta" or (kind == "cpu" and not (isinstance(subject, nn.Module) and not has_weights(subject))):
+        return original(subject, *args, **kwargs)
+    dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+    return subject if dtype is None else original(subject, dtype)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import transformers
 from huggingface_hub import constants
@@ -17,7 +17,6 @@ from trainguard.compat.transformers_ import weightless
 Method = Callable[..., Any]
 
 _WRITERS = ("save_model", "push_to_hub", "create_model_card", "init_hf_repo")
-_PRECISION = ("bf16", "fp16")
 
 
 class _Unmeasured(dict[str, float]):
@@ -29,16 +28,12 @@ class _Unmeasured(dict[str, float]):
 
 class IdleTrainers:
     def __init__(
-        self, scratch: Path, cleanup: ExitStack, switched_off: list[str], on_train: Callable[[Any], NoReturn]
+        self, patcher: Patcher, scratch: Path, cleanup: ExitStack, switched_off: list[str], on_train: Method
     ) -> None:
-        self._switched_off = switched_off
-        self.built = 0
-        self._scratch, self._cleanup, self._on_train = scratch, cleanup, on_train
+        self._patcher, self._scratch, self._cleanup = patcher, scratch, cleanup
+        self._switched_off, self._on_train = switched_off, on_train
         self._output_dirs: set[str] = set()
-        self._patcher = Patcher()
-
-    def install(self, patcher: Patcher) -> None:
-        self._patcher = patcher
+        self.built = 0
         patcher.set(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         patcher.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
         patcher.wrap(transformers.Trainer, "__init__", self._construct)
@@ -51,7 +46,7 @@ class IdleTrainers:
             self._patcher.wrap(cls, name, lambda *args, **kwargs: None)
 
     def _arguments(self, original: Method, args: Any) -> None:
-        precision = {name: getattr(args, name) for name in _PRECISION}
+        precision = {"bf16": args.bf16, "fp16": args.fp16}
         self._neutralise(args)
         original(args)
         vars(args).update(precision)  # Scripts choose the model's dtype by these.
@@ -69,13 +64,11 @@ class IdleTrainers:
 
     def _neutralise(self, args: Any) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
-        given = {name: getattr(args, name, None) for name in defaults}
+        defaults["precompute_ref_log_probs"] = False  # TRL would run the model over the whole data set.
+        given = {name: getattr(args, name) for name in defaults if hasattr(args, name)}
         kept, switched_off = weightless.arguments(given, self._scratch)
         if args.output_dir and args.output_dir != str(self._scratch):
             self._output_dirs.add(args.output_dir)
-        if getattr(args, "precompute_ref_log_probs", False):  # TRL would run the model over the whole data set.
-            kept["precompute_ref_log_probs"] = False
-            switched_off = [*switched_off, "precompute_ref_log_probs"]
         dropped = {name: defaults[name] for name in given.keys() - kept.keys()}
         if hasattr(args, "distributed_state"):  # Trainer has filled these in, and reads them as it left them.
             dropped = {name: value for name, value in dropped.items() if isinstance(value, bool)}
