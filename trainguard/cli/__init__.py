@@ -11,7 +11,6 @@ import typer
 from trainguard.cli import check, output, rules, show
 from trainguard.cli import run as run_command
 from trainguard.findings import Report, Skipped
-from trainguard.preflight.errors import BadInput
 from trainguard.render.json_report import report_json
 
 # Typer does not export click's UsageError, and newer versions carry their own copy of it.

@@ -39,7 +39,7 @@ def build(job: Job, keys: TrlKeys) -> Any:
             "revision": model_args.model_revision,
             "trust_remote_code": given.get("trust_remote_code", False),
             "attn_implementation": model_args.attn_implementation,
-            "dtype": model_args.dtype or "auto",
+            "dtype": model_args.dtype,
             **(args.model_init_kwargs or {}),
         }
     loader = ModelLoader(job, model_args.model_name_or_path, options)
