@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.facts.data import FileProblem
-from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text
+from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text, problem_at
 from trainguard.preflight.errors import shortened
 
 _KINDS = {str: "a text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
 _DUMPS = "write each row with json.dumps(row), one on a line"
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 # The loader fixes the columns and their types from this much of the first file.
 _FIRST_CHUNK = 10 * MIB
 _MAX_LITERAL_CHARS = 100_000
@@ -25,19 +25,13 @@ _MAX_LITERAL_CHARS = 100_000
 Record = tuple[int, Any]
 
 
-class _InvalidJson(Exception):
-    def __init__(self, problem: FileProblem) -> None:
-        self.problem = problem
-
-
 def why_unreadable(path: Path) -> FileProblem | None:
-    try:
-        for line, row in _records(path):
-            if not isinstance(row, dict):
-                fix = 'make each row an object, such as {"text": ...}'
-                return FileProblem(f"{path}:{line}", f"line {line} holds {kind(row)}, not an object", fix)
-    except _InvalidJson as invalid:
-        return invalid.problem
+    for line, row in _records(path):
+        if isinstance(row, FileProblem):
+            return row
+        if not isinstance(row, dict):
+            fix = 'make each row an object, such as {"text": ...}'
+            return problem_at(path, line, f"line {line} holds {kind(row)}, not an object", fix)
     return None
 
 
@@ -54,20 +48,18 @@ def schema_mismatch(paths: list[Path]) -> FileProblem | None:
                 now, before = kind(value), kinds.get(key)
                 if is_late and (before is None or before == "null" != now):
                     cause = f"line {line} brings the key {shortened(key)!r}, which the first rows lack or leave null"
-                    return FileProblem(
-                        f"{path}:{line}", cause, "give every row the same keys, with values of the same kind"
-                    )
+                    return problem_at(path, line, cause, "give every row the same keys, with values of the same kind")
                 if before in (None, "null"):
                     kinds[key] = now
                 elif now not in (before, "null") and not changed:
                     cause = f"line {line} holds {now} in {shortened(key)!r}, where earlier rows hold {before}"
-                    changed = FileProblem(f"{path}:{line}", cause, "give that key the same kind of value in every row")
+                    changed = problem_at(path, line, cause, "give that key the same kind of value in every row")
     return changed
 
 
 def row_problems(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[FileProblem]:
     """Rows in which a needed key is absent, null, or of another kind than in most."""
-    found: dict[tuple[str, str, str], Tally] = defaultdict(Tally)
+    found: dict[tuple[str, str, str, str], Tally] = defaultdict(Tally)
     kinds: dict[str, dict[str, Tally]] = {name: defaultdict(Tally) for name in needed}
     for line, row in islice(_objects(path), limit):
         for name in needed:
@@ -80,9 +72,8 @@ def row_problems(path: Path, needed: Collection[str], limit: int | None = None) 
         for other in (other for other in tallies if other != usual):
             what = f"{other} in {name!r}, where other rows hold {usual}"
             fix = "put the value in double quotes" if (other, usual) == ("a number", "a text") else f"make it {usual}"
-            found[f"holds {what}", f"hold {what}", f"{fix}, or delete the row"] = tallies[other]
-    for (of_one, of_many, fix), lines in found.items():
-        yield FileProblem(f"{path}:{lines.first[0]}", lines.says(of_one, of_many), fix)
+            found["holds", "hold", what, f"{fix}, or delete the row"] = tallies[other]
+    yield from (lines.problem(path, *fault) for fault, lines in found.items())
 
 
 def may_hold_other_than_text(path: Path, name: str) -> bool:
@@ -109,24 +100,22 @@ def literal(text: str) -> Any:
         return None
 
 
-def _gap(name: str, row: dict[str, Any], needed: Collection[str]) -> tuple[str, str, str]:
+def _gap(name: str, row: dict[str, Any], needed: Collection[str]) -> tuple[str, str, str, str]:
     others = {key.strip().lower(): key for key in row if key not in needed}
     if name not in row and (near := get_close_matches(name.lower(), others, n=1, cutoff=0.75)):
         what = f"the key {others[near[0]]!r}, so {name!r} is None there"
-        return f"spells {what}", f"spell {what}", f"spell it {name!r} in every row"
+        return "spells", "spell", what, f"spell it {name!r} in every row"
     what = f"null in {name!r}" if name in row else f"no key {name!r}, which becomes None"
-    return f"has {what}", f"have {what}", "fill it in, or delete the row"
+    return "has", "have", what, "fill it in, or delete the row"
 
 
 def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    try:
-        yield from ((line, row) for line, row in _records(path) if isinstance(row, dict))
-    except _InvalidJson:
-        return  # The loader's parsers accept a little more than Python's.
+    """A syntax error only ends them, since the loader's parsers accept a little more than Python's."""
+    return ((line, row) for line, row in _records(path) if isinstance(row, dict))
 
 
 def _records(path: Path) -> Iterator[Record]:
-    """Each row with the line that it starts on."""
+    """Each row with the line that it starts on. A syntax error comes last, as a `FileProblem` in a row's place."""
     with open_text(path) as file:
         start = file.read(4096)
         file.seek(0)
@@ -140,13 +129,13 @@ def _records(path: Path) -> Iterator[Record]:
                 if not text.isspace():
                     yield number, json.loads(text)
             except (ValueError, RecursionError) as error:
-                raise _InvalidJson(_syntax(path, number, text, error, is_last=not file.read(4096).strip())) from error
+                yield number, _syntax(path, number, text, error, is_last=not file.read(4096).strip())
+                return
 
 
 def _document(path: Path, text: str) -> Iterator[Record]:
     def skip(position: int) -> int:
-        space = _SPACE.match(text, position)
-        return space.end() if space else position
+        return found.start() if (found := _NOT_SPACE.search(text, position)) else len(text)
 
     decoder, position, line, counted = json.JSONDecoder(), skip(0), 1, 0
     is_array = text.startswith("[", position)
@@ -167,12 +156,12 @@ def _document(path: Path, text: str) -> Iterator[Record]:
     except (ValueError, RecursionError) as error:
         line = min(getattr(error, "lineno", line), text.rstrip().count("\n") + 1)
         is_last = "\n" not in text[getattr(error, "pos", 0) :].rstrip()
-        raise _InvalidJson(_syntax(path, line, text, error, is_last=is_last)) from error
+        yield line, _syntax(path, line, text, error, is_last=is_last)
 
 
 def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool) -> FileProblem:
     def at_line(cause: str, fix: str = _DUMPS) -> FileProblem:
-        return FileProblem(f"{path}:{line}", f"line {line} {cause}", fix)
+        return problem_at(path, line, f"line {line} {cause}", fix)
 
     if not isinstance(error, json.JSONDecodeError):
         return at_line("is nested too deeply, or holds too long a number", "simplify or delete the row")

@@ -1,4 +1,4 @@
-"""Reads a data file line by line, in bounded memory."""
+"""Reads a data file line by line, in bounded memory, and tells where it is not lines of UTF-8 text."""
 
 import bz2
 import gzip
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from trainguard.facts.data import FileProblem
 from trainguard.preflight.errors import BadInput
 
 MIB = 1 << 20
@@ -19,6 +20,15 @@ MAX_ARRAY_BYTES = 512 * MIB
 _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".txt": "text"}
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _BLOCK = 1 << 16
+_EXPORT = "export the rows as CSV or JSON Lines in UTF-8"
+_SAVE_AS_UTF8 = "save it as UTF-8, not as UTF-16 or in a code page such as Windows-1252"
+_OTHER_FILES = {
+    b"PK\x03\x04": ("a workbook or a zip archive", _EXPORT),
+    b"\xd0\xcf\x11\xe0": ("an Excel or Word document", _EXPORT),
+    b"{\\rtf": ("rich text", "save it as plain text in UTF-8"),
+    b"PAR1\x15": ("Parquet", "rename it to end in .parquet"),
+    b"version https://git-lfs": ("a Git LFS pointer", "fetch the data: git lfs pull"),
+}
 
 
 def suffix(path: Path) -> str:
@@ -41,6 +51,36 @@ def open_text(path: Path) -> TextIO:
 def head(path: Path) -> bytes:
     with open_bytes(path) as file:
         return file.read(_BLOCK)
+
+
+def problem_at(path: Path, line: int, cause: str, fix: str, fatal: bool = True) -> FileProblem:
+    return FileProblem(f"{path}:{line}", cause, fix, fatal)
+
+
+def other_file(path: Path) -> FileProblem | None:
+    """A file that is something else than its name says, as its first bytes show."""
+    start = head(path)
+    for magic, (name, fix) in _OTHER_FILES.items():
+        if start.startswith(magic):
+            return problem_at(path, 1, f"the file is {name}, not what its name says", fix)
+    if b"\0" in start[:2]:
+        return problem_at(path, 1, f"the file starts with {start[:8]!r}, which is not UTF-8 text", _SAVE_AS_UTF8)
+    return None
+
+
+def not_utf8(path: Path) -> FileProblem | None:
+    """The first line that the loader cannot decode."""
+    # Latin-1 keeps every byte, and a text file splits at every kind of line end.
+    with io.TextIOWrapper(open_bytes(path), encoding="latin-1", newline="") as file:
+        for number, text in enumerate(file, 1):
+            try:
+                text.encode("latin-1").decode("utf-8")
+            except UnicodeDecodeError as error:
+                near = error.object[max(0, error.start - 20) : error.start + 20].strip()
+                is_cut = error.reason == "unexpected end of data"
+                fix = "copy it again if it is cut off, or else save it as UTF-8" if is_cut else _SAVE_AS_UTF8
+                return problem_at(path, number, f"the file is not UTF-8 at line {number}: {near!r}", fix)
+    return None
 
 
 def refuse_long_lines(path: Path) -> None:
@@ -100,9 +140,9 @@ class Tally:
         if len(self.first) < 5:
             self.first.append(line)
 
-    def says(self, of_one: str, of_many: str) -> str:
-        if self.count == 1:
-            return f"line {self.first[0]} {of_one}"
+    def problem(self, path: Path, of_one: str, of_many: str, what: str, fix: str, fatal: bool = True) -> FileProblem:
+        """`of_one` and `of_many` are the two forms of the verb that comes before `what`."""
         more = [f"{self.count - len(self.first):,} more"] if self.count > len(self.first) else []
         *others, last = [*map(str, self.first), *more]
-        return f"lines {', '.join(others)} and {last} {of_many}"
+        subject = f"lines {', '.join(others)} and {last} {of_many}" if others else f"line {last} {of_one}"
+        return problem_at(path, self.first[0], f"{subject} {what}", fix, fatal)

@@ -9,8 +9,8 @@ from typing import Any
 
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles
-from trainguard.preflight.data_files import csv_file, json_file, not_text
-from trainguard.preflight.data_files.lines import format_of, head
+from trainguard.preflight.data_files import csv_file, json_file
+from trainguard.preflight.data_files.lines import format_of, head, other_file
 from trainguard.preflight.data_files.loading import diagnosing, split_name, stop
 from trainguard.preflight.data_files.locate import Files
 
@@ -41,7 +41,8 @@ def inspect_loaded(
     paths = files.get(split, [])
     limit = None if hasattr(dataset, "__len__") else STREAM_ROWS
     with diagnosing(reporter, {split: paths} if limit else {}):
-        rows = list(islice(_without_media(dataset), limit or _SAMPLE_ROWS))
+        # Through Arrow, so that no image or sound is decoded.
+        rows = list(islice(dataset, limit)) if limit else dataset.with_format("arrow")[:_SAMPLE_ROWS].to_pylist()
     if not rows:
         return
     label = split_name(split)
@@ -71,13 +72,6 @@ def inspect_loaded(
             stop(reporter, FileProblem(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
 
 
-def _without_media(dataset: Any) -> Any:
-    """Rows as they are stored, so that no image or sound is decoded."""
-    if not hasattr(dataset, "__len__"):
-        return dataset
-    return dataset.with_format("arrow")[:_SAMPLE_ROWS].to_pylist()
-
-
 def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tuple[str, ...]]) -> bool:
     """It is, unless another column has the wanted name in other letters, or holds more text."""
     names = {name for names in wanted for name in names}
@@ -90,7 +84,7 @@ def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tup
 def _shape_problem(path: Path, names: list[str], *, check_header: bool) -> FileProblem | None:
     form = format_of(path)
     is_zip = form and head(path).startswith(b"PK")  # The loader unpacks these.
-    if form and not is_zip and (problem := not_text.other_file(path)):
+    if form and not is_zip and (problem := other_file(path)):
         return problem
     if form == "text" and head(path).startswith(codecs.BOM_UTF8):
         cause = "the byte-order mark is read as part of the first line's text"
@@ -152,9 +146,8 @@ def _kind_problem(name: str, rows: list[Row], paths: list[Path]) -> FileProblem 
         return FileProblem(_top(paths), cause, 'save the data as JSON Lines with one text in each row: {"text": "..."}')
     if values and name != "text" and all(map(_is_encoded_chat, values)):
         cause = f"{name!r} holds a string, not a list: the messages are JSON-encoded twice, or were saved as text"
-        return FileProblem(
-            _top(paths), cause, "save JSON Lines, calling json.dumps on the whole row and not on the messages"
-        )
+        fix = "save JSON Lines, calling json.dumps on the whole row and not on the messages"
+        return FileProblem(_top(paths), cause, fix)
     return None
 
 
@@ -165,12 +158,11 @@ def _is_encoded_chat(value: Any) -> bool:
         turns = json.loads(value)
     except (ValueError, RecursionError):
         turns = json_file.literal(value)
-    if not isinstance(turns, list) or not turns:
-        return False
-    return all(
-        isinstance(turn, dict) and ({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn))
-        for turn in turns
-    )
+    return isinstance(turns, list) and bool(turns) and all(map(_is_turn, turns))
+
+
+def _is_turn(turn: Any) -> bool:
+    return isinstance(turn, dict) and ({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn))
 
 
 def _top(paths: list[Path]) -> str | None:

@@ -10,8 +10,8 @@ from typing import NoReturn
 from trainguard.compat.datasets_ import means_no_rows
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import FileProblem, Unreadable
-from trainguard.preflight.data_files import csv_file, json_file, not_text
-from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
+from trainguard.preflight.data_files import csv_file, json_file
+from trainguard.preflight.data_files.lines import format_of, not_utf8, other_file, refuse_long_lines
 from trainguard.preflight.data_files.locate import Files
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported, cause
 
@@ -20,7 +20,7 @@ READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 @contextmanager
 def diagnosing(reporter: Reporter | None, files: Files) -> Iterator[None]:
-    """Refuses oversized lines, and reports why the loader raised. Without an `reporter` it does nothing."""
+    """Refuses oversized lines, and reports why the loader raised. Without a `reporter` it does nothing."""
     if reporter is None:
         yield
         return
@@ -56,7 +56,7 @@ def _explain(path: Path) -> FileProblem | None:
     if form is None:
         return None
     try:
-        problem = not_text.other_file(path) or not_text.not_utf8(path)
+        problem = other_file(path) or not_utf8(path)
         if problem or form == "text":
             return problem
         return csv_file.why_unreadable(path) if form == "csv" else json_file.why_unreadable(path)

@@ -1,5 +1,6 @@
 """Which files on this machine a `load_dataset` call reads."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,9 @@ def local_files(dataset_name: str | None, data_files: Any) -> Files:
     files: Files = {}
     for split, names in patterns.items():
         for name in (str(name) for name in names if "://" not in str(name)):
-            try:
+            with suppress(OSError, ValueError):
                 paths = [Path(found) for found in resolve_pattern(name, str(base))]
-            except (OSError, ValueError):
-                continue
-            files.setdefault(str(split), []).extend(map(_as_typed, paths))
+                files.setdefault(str(split), []).extend(map(_as_typed, paths))
     return files
 
 
