@@ -19,12 +19,10 @@ _READ_ROWS = 256
 
 def find_overlap(train: Any, held_out: Any, max_rows: int | None) -> Overlap | None:
     """None if the rows cannot be compared: a stream, or rows that are neither token ids nor text."""
-    if any(
-        isinstance(split, IterableDataset) or not isinstance(split, Sized) or not len(split)
-        for split in (train, held_out)
-    ):
+    splits = train, held_out
+    if not all(isinstance(split, Sized) and not isinstance(split, IterableDataset) and len(split) for split in splits):
         return None
-    counts = [min(len(split), max_rows or len(split)) for split in (train, held_out)]
+    counts = [min(len(split), max_rows or len(split)) for split in splits]
     train_rows: Iterable[int] = range(counts[0])
     eval_rows: Iterable[int] = range(counts[1])
     if _content(new_fetcher(held_out, list).fetch([0])[0]) is None:
@@ -36,7 +34,7 @@ def find_overlap(train: Any, held_out: Any, max_rows: int | None) -> Overlap | N
         wanted.setdefault(digest, []).append(row)
     pairs: list[tuple[int, int]] = []
     for row, digest in _digests(train, train_rows):
-        pairs += [(twin, row) for twin in wanted.pop(digest, ())]
+        pairs += [(same, row) for same in wanted.pop(digest, ())]
         if not wanted:
             break
     return Overlap(counts[1], tuple(sorted(pairs)))
@@ -68,9 +66,8 @@ def _content(row: Any) -> bytes | None:
         return None
     if keys := sorted(key for key in row if key.endswith("_ids") and key != "label_ids"):
         parts = [np.asarray(row[key] if row[key] is not None else []).ravel() for key in keys]
-        real = (
-            np.count_nonzero(row["attention_mask"]) if row.get("attention_mask") is not None else sum(map(len, parts))
-        )
+        mask = row.get("attention_mask")
+        real = sum(map(len, parts)) if mask is None else np.count_nonzero(mask)
         return repr([part.tolist() for part in parts]).encode() if real >= SHORTEST_TOKENS else b""
     texts = [row[key] for key in sorted(row) if isinstance(row[key], str)]
     if not texts:

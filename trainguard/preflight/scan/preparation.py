@@ -7,13 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow.compute as pc
+
 from trainguard.compat.trl_preparation import WATCHED, Preparation, tapped
 from trainguard.engine.errors import internal_error
 from trainguard.engine.reporter import Reporter
+from trainguard.facts.batch import IGNORE
 from trainguard.facts.data import ChatMismatch, Truncation
-from trainguard.findings import Skipped, summarise
+from trainguard.findings import MAX_ROWS, Skipped, summarise
 from trainguard.inspection.chat import read_mismatches
-from trainguard.preflight.scan.truncation import is_tokenized, read_truncation
+
+_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
+_MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
+"""Each column's value for a token that is no part of an answer."""
+_BATCH_ROWS = 1000
 
 
 @contextmanager
@@ -24,7 +32,8 @@ def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Iter
 
     def on_rows(preparation: Preparation, rows: Any) -> None:
         key = id(preparation.trainer), preparation.split
-        tokenized = is_tokenized(rows.column_names or [])
+        columns = set(rows.column_names or ())
+        tokenized = "input_ids" in columns or set(_PAIR) <= columns
         try:
             if key not in tried:
                 tried.add(key)
@@ -54,7 +63,7 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
         if reporter.wants(Truncation):
             reporter.emit(Skipped("answers-truncated", "a stream is cut as it is read"))
     elif len(rows):
-        truncation = read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
+        truncation = _read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
         reporter.emit(truncation, preparation.split)
         figures = {"truncated": truncation.too_long / truncation.rows, "limit": truncation.limit}
         summarise(reporter.report, preparation.split, figures)
@@ -78,3 +87,51 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _strings(part)
+
+
+def _read_truncation(dataset: Any, limit: int, *, keeps_end: bool) -> Truncation:
+    """What a length limit takes from tokenized rows. `dataset` is an Arrow data set with at least one row."""
+    columns = dataset.column_names
+    wanted = [name for name in ("input_ids", *_MASKS) if name in columns] if "input_ids" in columns else list(_PAIR)
+    tables = dataset.select_columns(wanted).with_format("arrow").iter(_BATCH_ROWS)
+    length, start, end = np.concatenate([_spans(table) for table in tables], axis=1)
+    # With no token masked, only a conversation is known to end in an answer.
+    answered = (end > start) & ("messages" in columns or bool(np.any(end - start < length)))
+    if keeps_end:
+        start, end = length - end, length - start
+    needed = np.where(answered, end, 0)
+    cut = np.flatnonzero(needed > limit)
+    return Truncation(
+        rows=len(length),
+        limit=limit,
+        too_long=int(np.count_nonzero(length > limit)),
+        cut=len(cut),
+        lost=int(np.count_nonzero(answered & (start >= limit))),
+        enough=int(np.quantile(needed, 0.99, method="inverted_cdf")),
+        examples=tuple(cut[:MAX_ROWS].tolist()),
+    )
+
+
+def _spans(table: Any) -> np.ndarray:
+    """Each row's length, and where its answers start and end."""
+    if "input_ids" not in table.column_names:
+        prompt, chosen, rejected = (_lengths(table[name]) for name in _PAIR)
+        length = prompt + np.maximum(chosen, rejected)
+        return np.stack([length, prompt, length])
+    length = _lengths(table["input_ids"])
+    masks = [
+        pc.list_flatten(table[name]).to_numpy() != outside
+        for name, outside in _MASKS.items()
+        if name in table.column_names and np.array_equal(_lengths(table[name]), length)
+    ]
+    if not masks:
+        return np.stack([length, np.zeros_like(length), length])
+    inside = np.flatnonzero(np.logical_and.reduce(masks))
+    offsets = length.cumsum() - length
+    first, after = np.searchsorted(inside, offsets), np.searchsorted(inside, offsets + length)
+    inside = np.append(inside, 0)  # For the rows that have no answer.
+    return np.stack([length, *np.where(after > first, [inside[first] - offsets, inside[after - 1] + 1 - offsets], 0)])
+
+
+def _lengths(column: Any) -> np.ndarray:
+    return np.asarray(pc.list_value_length(column).fill_null(0).to_numpy(), np.int64)

@@ -61,7 +61,7 @@ class _Split:
     def __init__(self, guard: Guard, dataset: Any, collate: Callable[[Any], Any], size: int) -> None:
         self.dataset = dataset
         self._guard, self._reporter, self._size = guard, guard.reporter, size
-        self._stats = SplitStats()
+        self._stats, self._is_train = SplitStats(), guard.reporter.split == "train"
         self._build: Callable[[Any], CollatedBatch]
         if isinstance(dataset, IterableDataset):
             self._build = partial(Collation(collate, dataset).build, collate_rows)
@@ -70,90 +70,75 @@ class _Split:
 
     def read(self, max_rows: int | None, limit: int | None) -> dict[str, Any]:
         if isinstance(self.dataset, IterableDataset):
-            self._read_stream(STREAM_ROWS if max_rows is None else max_rows)
+            count = STREAM_ROWS if max_rows is None else max_rows
+            self._examine("streaming", self._streamed(count), count)
             return self._stats.summary(None, limit)
-        count = min(len(self.dataset), max_rows or len(self.dataset))
+        count, scanned = min(len(self.dataset), max_rows or len(self.dataset)), None
         whole = count == len(self.dataset)
         if not whole:
             self._note_partial(f"{count:,} of {len(self.dataset):,}")
-        scanned = self._scan(count) if token_columns(self.dataset) else None
-        wanted = count if scanned is None else _sample_size(scanned)
-        if scanned is None or wanted >= count:
-            self._collate(list(range(count)))
-            self._note_complete(whole)
-        else:
+        if token_columns(self.dataset):
+            with self._progress("scanning", count) as bar:
+                scanned = scan_arrow(self.dataset, count, self._guard.run.bounds.allowed, bar.update)
+        if scanned is not None and (wanted := _sample_size(scanned)) < count:
             self._read_sample(scanned, count, wanted, whole=whole)
+        else:
+            self._collate(list(range(count)))
+            if whole and self._is_train:
+                self._guard.monitors.send_data_end()
         return self._stats.summary(scanned, limit)
 
-    def _scan(self, count: int) -> ArrowScan:
-        with self._progress("scanning", count) as bar:
-            return scan_arrow(self.dataset, count, self._guard.run.bounds.allowed, bar.update)
-
     def _read_sample(self, scanned: ArrowScan, count: int, wanted: int, *, whole: bool) -> None:
-        guard = self._guard
-        coverage = guard.reporter.report.coverage
+        coverage = self._reporter.report.coverage
         rows, tokens = coverage.rows + count, coverage.tokens + scanned.tokens
-        sample = np.random.default_rng(0).choice(count, wanted, replace=False).tolist()
-        self._collate(sample)
+        self._collate(np.random.default_rng(0).choice(count, wanted, replace=False).tolist())
         # Shortest and longest rows land in one batch, which shows a collator that does not pad.
         odd = sorted(scanned.odd.items(), key=lambda item: item[0][0] != "length")
         self._collate(list(dict.fromkeys(row for _, found in odd for row in found)), typical=False)
         coverage.rows, coverage.tokens = rows, tokens
-        if guard.reporter.split == "train":
-            if whole and scanned.unlabelled is not None:
-                guard.reporter.emit(
-                    LabelColumn(scanned.rows, scanned.unlabelled, tuple(sorted(scanned.unlabelled_rows)))
-                )
+        if self._is_train:
+            if whole and (unlabelled := scanned.unlabelled) is not None:
+                self._reporter.emit(LabelColumn(scanned.rows, unlabelled, tuple(sorted(scanned.unlabelled_rows))))
             reason = f"all rows were scanned, and the collator ran on {wanted:,} of them and on those that stand out"
-            guard.reporter.skip(reason, Supervision)
+            self._reporter.skip(reason, Supervision)
 
     def _collate(self, rows: list[int], *, typical: bool = True) -> None:
-        with self._progress("collating", len(rows)) as bar:
-            for start in range(0, len(rows), self._size):
-                numbers = rows[start : start + self._size]
-                self._examine(numbers, len(numbers), typical=typical)
-                bar.update(len(numbers))
+        batches = (rows[start : start + self._size] for start in range(0, len(rows), self._size))
+        self._examine("collating", batches, len(rows), typical=typical)
 
-    def _read_stream(self, limit: int) -> None:
+    def _streamed(self, limit: int) -> Iterator[list[Any]]:
+        """The stream's rows in batches. After the last, it reports how the stream ended."""
         count = 0
-        with self._progress("streaming", limit) as bar:
-            for rows in self._streamed(limit):
-                if rows is None:
-                    return
+        try:
+            stream = islice(self.dataset, limit)
+            while rows := list(islice(stream, self._size)):
                 count += len(rows)
-                self._examine(rows, len(rows), typical=True)
-                bar.update(len(rows))
+                yield rows
+        except Exception as error:
+            self._reporter.emit(_failure(error))
+            return
         if count == limit:
             self._note_partial(f"{count:,} streamed")
         elif count == 0:
             self._reporter.emit(EmptyData())
-        self._note_complete(0 < count < limit)
+        elif self._is_train:
+            self._guard.monitors.send_data_end()
 
-    def _streamed(self, limit: int) -> Iterator[list[Any] | None]:
-        try:
-            stream = islice(self.dataset, limit)
-            while rows := list(islice(stream, self._size)):
-                yield rows
-        except Exception as error:
-            self._reporter.emit(_failure(error))
-            yield None
-
-    def _examine(self, source: Any, rows: int, *, typical: bool) -> None:
-        collated = self._build(source)
-        with self._reporter.catch_internal("batch"):
-            batch = self._guard.checker.check(collated)
-            if typical:
-                self._stats.add(batch, rows)
+    def _examine(self, verb: str, batches: Iterator[list[Any]], total: int, *, typical: bool = True) -> None:
+        """A batch is a stream's rows, or the numbers of an indexed data set's."""
+        with self._progress(verb, total) as bar:
+            for rows in batches:
+                size, collated = len(rows), self._build(rows)
+                with self._reporter.catch_internal("batch"):
+                    batch = self._guard.checker.check(collated)
+                    if typical:
+                        self._stats.add(batch, size)
+                bar.update(size)
 
     def _progress(self, verb: str, total: int) -> Any:
         """Shown on a terminal only, and only once the work has taken a moment."""
-        return tqdm(
-            total=total, desc=f"{verb} {self._reporter.split}", unit=" rows", leave=False, delay=0.5, disable=None
-        )
-
-    def _note_complete(self, complete: bool) -> None:
-        if complete and self._reporter.split == "train":
-            self._guard.monitors.send_data_end()
+        title = f"{verb} {self._reporter.split}"
+        return tqdm(total=total, desc=title, unit=" rows", leave=False, delay=0.5, disable=None)
 
     def _note_partial(self, amount: str) -> None:
         self._reporter.skip(f"only the first {amount} {self._reporter.split} rows were read", Batch, IndexOutOfRange)
