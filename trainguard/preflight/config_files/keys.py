@@ -94,14 +94,12 @@ def _default(field: dataclasses.Field[Any]) -> Any:
 def _unread_key(key: str, where: str, known: Collection[str], reader: str) -> KeyProblem:
     plain = re.sub(r"[\W_]+", "_", key[:100].lower()).strip("_")
     new, advice = config_keys.RENAMED.get(plain, ("", ""))
-    if plain in known:
-        return KeyProblem(key, where, "misspelt", reader, plain)
+    if (meant := plain if plain in known else _SHORTHAND.get(plain, "")) in known:
+        return KeyProblem(key, where, "misspelt", reader, meant)
     if new in known:
         return KeyProblem(key, where, "renamed", reader, new, advice)
     if plain in config_keys.REMOVED:
         return KeyProblem(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
-    if (meant := _SHORTHAND.get(plain, "")) in known:
-        return KeyProblem(key, where, "misspelt", reader, meant)
     nearest = next(iter(difflib.get_close_matches(plain, known, n=1)), "")
     close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= _NEAR_MISS or sorted(plain) == sorted(nearest)
     return KeyProblem(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)

@@ -80,13 +80,12 @@ def step_size(recipe: Recipe, dataset: Any = None) -> str:
     ranks = counted(processes, "process", "processes")
     parts = f"{batch} split over {ranks}" if split else f"{batch} a device x {ranks}"
     text = f"effective batch size {rows * accumulation:,} ({parts} x {accumulation} accumulated)"
-    if given["max_steps"] > 0:
-        return f"{text}; {counted(given['max_steps'], 'optimizer step')}"
-    if isinstance(dataset, Sized) and math.isfinite(given["num_train_epochs"]):
+    if (steps := given["max_steps"]) <= 0:
+        if not isinstance(dataset, Sized) or not math.isfinite(given["num_train_epochs"]):
+            return text
         batches = len(dataset) // rows if given["dataloader_drop_last"] else math.ceil(len(dataset) / rows)
         steps = math.ceil(given["num_train_epochs"] * max(math.ceil(batches / accumulation), 1))
-        return f"{text}; {counted(steps, 'optimizer step')}"
-    return text
+    return f"{text}; {counted(steps, 'optimizer step')}"
 
 
 def _read(path: Path, reporter: Reporter, *, incomplete: bool) -> Config | None:

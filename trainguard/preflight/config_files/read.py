@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
@@ -101,13 +102,11 @@ def _locate(config: Config, keys: list[tuple[tuple[str, ...], int, int]]) -> dic
 
 def _json_entries(config: Config) -> Iterator[tuple[str, Entry]]:
     text, path = config.text, config.path
-    line, position, line_start = 1, 0, 0
+    starts = [0, *(match.end() for match in re.finditer("\n", text))]
     parents: list[str] = []  # For each open bracket, its latest key; until it has one, its offset.
     keys = []
     for token in _JSON_TOKEN.finditer(text):
-        if breaks := text.count("\n", position, token.start()):
-            line, line_start = line + breaks, text.rindex("\n", position, token.start()) + 1
-        position = token.start()
+        line = bisect(starts, position := token.start())
         if token[0] in "[{":
             if parents and not parents[-1].startswith('"'):
                 parents[-1] = str(position)
@@ -118,7 +117,7 @@ def _json_entries(config: Config) -> Iterator[tuple[str, Entry]]:
             del parents[-1:]
         elif token[2] and parents:
             parents[-1] = token[1]
-            keys.append((tuple(parents), line, position - line_start + 1))
+            keys.append((tuple(parents), line, position - starts[line - 1] + 1))
     try:
         values = json.loads(text)
     except json.JSONDecodeError as error:
@@ -190,23 +189,8 @@ def _compose(text: str, source: str) -> yaml.Node | None:
         return root
     except RecursionError:
         raise BadInput("config", _TOO_DEEP, source) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        message = f"not valid YAML: {chr(error.character)!r} is not allowed; delete it, or save the file as UTF-8"
-        raise BadInput("config", message, f"{source}:{line}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        if (space := text.find(":\xa0")) >= 0:
-            line = text.count("\n", 0, space) + 1
-            message = "not valid YAML: a no-break space follows the colon; type a plain space"
-            raise BadInput("config", message, f"{source}:{line}") from None
-        if mark := getattr(error, "problem_mark", None):
-            where, row = f"{source}:{mark.line + 1}", "".join(text.splitlines()[mark.line : mark.line + 1])
-            if text[mark.index : mark.index + 1] == "\t":
-                raise BadInput("config", "not valid YAML: this line has a tab; type spaces", where) from None
-            if any(quote in row for quote in _CURLY):
-                message = f"{_invalid_yaml(error, source).message}; curly quotes do not quote, so type straight ones"
-                raise BadInput("config", message, where) from None
-        raise _invalid_yaml(error, source) from None
+        raise _invalid_yaml(error, source, text) from None
 
 
 def _construct(node: yaml.Node, source: str) -> Any:
@@ -216,13 +200,23 @@ def _construct(node: yaml.Node, source: str) -> Any:
         raise _invalid_yaml(error, source) from None
 
 
-def _invalid_yaml(error: Exception, source: str) -> BadInput:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        problem = shortened(str(error.problem), 200)
+def _invalid_yaml(error: Exception, source: str, text: str = "") -> BadInput:
+    """Given the `text`, it names the characters that an editor may have put in."""
+    problem, line = cause(error), None
+    if isinstance(error, yaml.reader.ReaderError):
+        problem = f"{chr(error.character)!r} is not allowed; delete it, or save the file as UTF-8"
+        line = text.count("\n", 0, error.position)
+    elif (space := text.find(":\xa0")) >= 0:
+        problem, line = "a no-break space follows the colon; type a plain space", text.count("\n", 0, space)
+    elif isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        problem, line = shortened(str(error.problem), 200), mark.line
         if error.context and error.context_mark:
             problem = f"{error.context} (line {error.context_mark.line + 1}), {problem}"
-        return BadInput("config", f"not valid YAML: {problem}", f"{source}:{error.problem_mark.line + 1}")
-    return BadInput("config", f"not valid YAML: {cause(error)}", source)
+        if text.startswith("\t", mark.index):
+            problem = "this line has a tab; type spaces"
+        elif any(quote in row for row in text.splitlines()[mark.line : mark.line + 1] for quote in _CURLY):
+            problem += "; curly quotes do not quote, so type straight ones"
+    return BadInput("config", f"not valid YAML: {problem}", source if line is None else f"{source}:{line + 1}")
 
 
 def _limit_expansion(root: yaml.Node, source: str) -> None:
