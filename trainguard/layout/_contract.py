@@ -93,8 +93,8 @@ class Contract:
         if breach is not None:
             _eagerly(self._report)(args, kwargs, breach)
             return self._fn(*args, **kwargs)
-        if not torch.compiler.is_compiling() and self._reference is not None:
-            return self._first_call(args, kwargs, bound)
+        if not torch.compiler.is_compiling() and self._reference is not None and _are_real(args, kwargs):
+            return self._first_call(self._reference, args, kwargs, bound)
         return self._checked(self._run(args, kwargs), bound)
 
     def _admit(self, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> tuple[str, str, str] | None:
@@ -161,13 +161,10 @@ class Contract:
                 _eagerly(self._report_shape)(shape, bound, value)
         return result
 
-    def _first_call(self, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> Any:
-        reference, arguments = self._reference, [*args, *kwargs.values()]
-        if reference is None or not _are_real(arguments):
-            return self._checked(self._run(args, kwargs), bound)
+    def _first_call(self, reference: Any, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> Any:
         expected = _reference.expectation(reference, args, kwargs)
         result = self._checked(self._run(args, kwargs), bound)
-        if (difference := _reference.difference(result, arguments, *expected)) is not None:
+        if (difference := _reference.difference(result, [*args, *kwargs.values()], *expected)) is not None:
             tell(Miscomputation(self._call(args, kwargs), difference))
         self._reference = None
         return result
@@ -189,7 +186,7 @@ class Contract:
 
     def _explain(self, error: Exception, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Raises for a stale extension. A kernel that may be right to refuse keeps its own exception."""
-        if not _are_real([*args, *kwargs.values()]):
+        if not _are_real(args, kwargs):
             return
         if (fact := kernel_fault(error) or refusal(error, self._call(args, kwargs))) is None:
             return
@@ -213,5 +210,5 @@ def _canonical(dense: torch.Tensor) -> torch.Tensor:
     return dense if plain else canonical_strides(dense)
 
 
-def _are_real(values: list[Any]) -> bool:
-    return all(has_values(value) for value in values if isinstance(value, torch.Tensor))
+def _are_real(args: list[Any], kwargs: dict[str, Any]) -> bool:
+    return all(has_values(value) for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))

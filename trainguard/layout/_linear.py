@@ -7,7 +7,7 @@ import torch
 
 from trainguard.facts.layout import LinearCall, Shape
 from trainguard.inspection.source import caller
-from trainguard.layout._raising import raise_for
+from trainguard.layout._listener import raise_for
 
 
 def linear_shape(

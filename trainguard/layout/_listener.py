@@ -1,10 +1,13 @@
-"""Lets a guarded run decide whether a contract's finding stops the call."""
+"""Raises the findings of the public helpers. A guarded run can decide whether a contract's finding stops the call."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from trainguard.layout._raising import raise_for
+from trainguard.facts.setup import Setup
+from trainguard.findings import Finding
+from trainguard.render.text import error_for
+from trainguard.rules.catalogue import catalogue
 
 Listener = Callable[[Any], bool]
 """Returns True to have the fact raised. Otherwise it has dealt with the fact, and the call goes on."""
@@ -34,3 +37,16 @@ def listening(listener: Listener) -> Iterator[None]:
 def tell(fact: Any, cause: BaseException | None = None) -> None:
     if not _listeners or _listeners[-1](fact):
         raise_for(fact, cause)
+
+
+def raise_for(fact: Any, cause: BaseException | None = None) -> None:
+    """Judge one fact, and raise `TrainGuardError` for its errors. Returns if there are none."""
+    errors = [
+        result
+        for rule in catalogue().values()
+        if (check := rule.checks.get(type(fact))) is not None
+        for result in check(fact, Setup(), *((rule.state(),) if rule.state else ()))
+        if isinstance(result, Finding) and result.severity == "error"
+    ]
+    if errors:
+        raise error_for(errors) from cause

@@ -5,20 +5,13 @@ from typing import Any
 
 import torch
 
+from trainguard.compat.torch_.tensors import tree_map_only
 from trainguard.inspection.randomness import randomness_kept
-
-
-def copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if type(value) in (tuple, list):
-        return type(value)(map(copied, value))
-    return {key: copied(item) for key, item in value.items()} if type(value) is dict else value
 
 
 def expectation(reference: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
     """What the reference returns for copies of the arguments, and those copies afterwards."""
-    args, kwargs = copied(args), copied(kwargs)
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))
     with randomness_kept(), torch.no_grad():
         return reference(*args, **kwargs), [*args, *kwargs.values()]
 

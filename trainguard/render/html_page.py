@@ -1,6 +1,13 @@
 """The Jinja template of the HTML report."""
 
-_STYLE = """
+PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>trainguard: {{ verdict }}</title>
+<style>
 :root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --soft: #59636e; --rule: #d5dae0; --panel: #f5f7f9;
   --error: #c0262d; --warning: #946200; --note: #1464c0; --pass: #17753a; --on: #c9efd2; --bad: #ffd4d2;
   --off: #e6e9ed; }
@@ -45,9 +52,9 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 .mark line { stroke: var(--tone); stroke-width: 1.5; stroke-dasharray: 5 3; }
 .mark text { fill: var(--tone); font-weight: bold; }
 .nonfinite { stroke: var(--error); stroke-width: 2.5; }
-"""
-
-_CHART = """
+</style>
+</head>
+<body>
 {% macro chart(c) %}
 <figure>
 <figcaption><h3>{{ c.title }} <small>{{ c.caption }}
@@ -78,9 +85,7 @@ _CHART = """
 </svg>
 </figure>
 {% endmacro %}
-"""
 
-_BODY = """
 <h1>trainguard: <b class="{{ verdict }}">{{ verdict }}</b></h1>
 <p>{{ summary }}</p>
 {% if figures %}
@@ -157,17 +162,6 @@ _BODY = """
 
 <footer>{% for name, version in versions.items() %}{{ name }} {{ version }}{{ "" if loop.last else ", " }}{% endfor %}
 </footer>
-"""
-
-PAGE = f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>trainguard: {{{{ verdict }}}}</title>
-<style>{_STYLE}</style>
-</head>
-<body>{_CHART}{_BODY}</body>
+</body>
 </html>
 """

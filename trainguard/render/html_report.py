@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -57,9 +58,7 @@ def _evidence(value: Any) -> str:
 
 def _histograms(report: Report) -> Iterator[charts.Chart]:
     data = report._data
-    splits = {
-        name: value for name, value in report._summary.items() if isinstance(value, dict) and "histogram" in value
-    }
+    splits = {name: part for name, part in report._summary.items() if isinstance(part, dict) and "histogram" in part}
     for name, figures in splits.items():
         limit, about_limit = _limit(figures["limit"], data.positions, figures["lengths"]["max"])
         edges, heights = figures["histogram"]["edges"], figures["histogram"]["rows"]
@@ -84,19 +83,15 @@ def _curves(data: ReportData, findings: list[Finding]) -> Iterator[charts.Chart]
     course = list(data.loss_history)
     if data.latest is not None and (not course or course[-1][0] != data.latest[0]):
         course.append(data.latest)
-    at_step: dict[int, list[int]] = {}
+    marks: dict[int, charts.Mark] = {}
     for number, finding in enumerate(findings, 1):
-        if finding.step is not None:
-            at_step.setdefault(finding.step, []).append(number)
-    marks = [
-        charts.Mark(
-            step, " ".join(f"#{n}" for n in numbers), findings[numbers[0] - 1].severity, f"finding-{numbers[0]}"
-        )
-        for step, numbers in at_step.items()
-    ]
+        if (step := finding.step) in marks:
+            marks[step] = replace(marks[step], label=f"{marks[step].label} #{number}")
+        elif step is not None:
+            marks[step] = charts.Mark(step, f"#{number}", finding.severity, f"finding-{number}")
     if course:
         thinned = len(course) < course[-1][0] - course[0][0] + 1
         caption = "At evenly spaced steps." if thinned else "At each step."
-        yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in course], marks)
+        yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in course], list(marks.values()))
     if norms := [(step, norm) for step, _, norm in course if norm is not None]:
-        yield charts.curve("Gradient norm", "Before clipping.", norms, marks)
+        yield charts.curve("Gradient norm", "Before clipping.", norms, list(marks.values()))

@@ -4,6 +4,7 @@ import json
 import math
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from importlib import metadata
@@ -43,8 +44,6 @@ def plain(value: Any) -> Any:
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in ("trainguard", "torch", "transformers", "accelerate", "datasets", "trl", "peft"):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return found

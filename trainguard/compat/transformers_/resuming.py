@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickletools
+import traceback
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,10 @@ RESTORES_BATCH_SIZE = int(transformers.__version__.split(".")[0]) < 5
 
 def running_resume(trainer: Any) -> Path | None:
     """The checkpoint that the training loop further up the stack was given."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if "resume_from_checkpoint" in frame.f_code.co_varnames and frame.f_locals.get("self") is trainer:
             folder = frame.f_locals.get("resume_from_checkpoint")
             return Path(folder) if isinstance(folder, str | Path) else None
-        frame = frame.f_back
     return None
 
 

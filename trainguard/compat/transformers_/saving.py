@@ -29,9 +29,8 @@ def own_checkpointing(trainer: Any) -> Any | None:
 
 
 def checkpoint_folder(trainer: Any) -> Path:
-    return Path(
-        trainer._get_output_dir(trial=getattr(trainer, "_trial", None)), f"checkpoint-{trainer.state.global_step}"
-    )
+    run_folder = trainer._get_output_dir(trial=getattr(trainer, "_trial", None))
+    return Path(run_folder, f"checkpoint-{trainer.state.global_step}")
 
 
 def saved_adapters(model: Any) -> dict[str, Any]:
@@ -70,11 +69,6 @@ def _save(part: Any, folder: str) -> None:
     part.save_pretrained(folder)
 
 
-def _check_weights(trainer: Any) -> None:
-    if reason := _refused_weights(trainer):
-        raise Unsavable(reason)
-
-
 def checkpoint_writers(trainer: Any, *, live: bool) -> Iterator[tuple[SavePart, str, Writer, Any]]:
     """What a checkpoint holds besides the model and the optimizer's tensors."""
 
@@ -96,11 +90,10 @@ def has_local_weights(trainer: Any) -> bool:
     return not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model))
 
 
-def _refused_weights(trainer: Any) -> str | None:
-    """Why safetensors will refuse the state dict."""
+def _check_weights(trainer: Any) -> None:
     model = unwrapped(trainer.model)
     if saved_adapters(model) or not getattr(trainer.args, "save_safetensors", True):
-        return None
+        return
     pretrained = isinstance(model, PreTrainedModel)
     declared = modeling_utils._get_tied_weight_keys(model) if pretrained else []
     groups = defaultdict(list)
@@ -109,12 +102,13 @@ def _refused_weights(trainer: Any) -> str | None:
             continue
         if not isinstance(tensor, torch.Tensor):
             if not pretrained:
-                return f"{name} is a {type(tensor).__name__}, not a tensor"
+                raise Unsavable(f"{name} is a {type(tensor).__name__}, not a tensor")
         elif not pretrained and (tensor.layout != torch.strided or not tensor.is_contiguous()):
-            return f"{name} is not contiguous"
+            raise Unsavable(f"{name} is not contiguous")
         elif tensor.numel() and not any(re.search(pattern, name) for pattern in declared):
             groups[memory_of(tensor)].append(name)
-    return next((f"{' and '.join(names[:4])} share memory" for names in groups.values() if len(names) > 1), None)
+    if shared := next((names for names in groups.values() if len(names) > 1), None):
+        raise Unsavable(f"{' and '.join(shared[:4])} share memory")
 
 
 def never_saved(model: Any) -> Any:

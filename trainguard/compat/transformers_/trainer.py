@@ -1,6 +1,7 @@
 """Getting into a Trainer. Needed while callbacks are given neither the Trainer nor the batch (transformers 5.27)."""
 
 import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +25,10 @@ STEP_EVENTS = (
 
 def calling_trainer(callback: object) -> Any | None:
     """The Trainer that is sending an event to this callback."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         owner = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
         if isinstance(owner, Trainer) and has_callback(owner, callback):
             return owner
-        frame = frame.f_back
     return None
 
 
