@@ -1,5 +1,6 @@
 """The keys that each program reads for itself, and what can be said about them without a training library."""
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,14 @@ class ScriptKeys:
         """The data files by split. `dataset_name` wins over them."""
         named = {"train": self.train_file, "validation": self.validation_file}
         return {} if self.dataset_name else {split: file for split, file in named.items() if file}
+
+    @property
+    def map_options(self) -> dict[str, Any]:
+        return {"num_proc": self.preprocessing_num_workers, "load_from_cache_file": not self.overwrite_cache}
+
+    def first_rows(self, rows: Any, split: str) -> Any:
+        limit = self.max_train_samples if split == "train" else self.max_eval_samples
+        return rows if limit is None or (isinstance(rows, Sized) and limit >= len(rows)) else rows.take(limit)
 
     def validate(self, config: Config) -> None:
         if not (self.model_name_or_path or self.config_name or getattr(self, "model_type", None)):

@@ -31,10 +31,7 @@ def build(job: Job, keys: Keys) -> Any:
     length = _length(keys, tokenizer, model_config, masked=masked)
     with args.main_process_first(desc="preparing the data"):
         raw = _load_splits(job, keys, masked=masked, evaluates=args.do_eval)
-        rows = {
-            split: _prepare(raw[split], split, job.config, keys, tokenizer, length=length, masked=masked)
-            for split in (("train", "validation") if args.do_eval else ("train",))
-        }
+        rows = {split: _prepare(raw[split], split, job.config, keys, tokenizer, length, masked) for split in raw}
 
     collator = transformers.default_data_collator
     if masked and not job.collator:
@@ -91,7 +88,7 @@ def _unread(config: Config, keys: Keys, *, masked: bool) -> list[str]:
 
 
 def _load_splits(job: Job, keys: Keys, *, masked: bool, evaluates: bool) -> dict[str, Any]:
-    """The raw `train` and `validation` splits. Where there is no second, it is cut from the first."""
+    """The raw splits that the run reads. Where there is no `validation`, it is cut from `train`."""
     reporter, options = job.reporter, {"cache_dir": keys.cache_dir, "token": keys.token, "streaming": keys.streaming}
     files = local_files(keys.dataset_name, keys.files) if reporter else {}
     splits, stops = {}, []
@@ -116,7 +113,7 @@ def _load_splits(job: Job, keys: Keys, *, masked: bool, evaluates: bool) -> dict
         raise stops[0]
     if "validation" not in splits:
         splits["train"], splits["validation"] = _hold_out(splits["train"], keys)
-    return splits
+    return {split: splits[split] for split in (("train", "validation") if evaluates else ("train",))}
 
 
 def _hold_out(rows: Any, keys: Keys) -> tuple[Any, Any]:
@@ -132,15 +129,13 @@ def _hold_out(rows: Any, keys: Keys) -> tuple[Any, Any]:
     return rows.select(range(border, len(rows)) if border < len(rows) else []), rows.select(range(border))
 
 
-def _prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, *, length: int, masked: bool) -> Any:
+def _prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, length: int, masked: bool) -> Any:
     """The rows that Trainer gets for one split."""
     where = config.where("dataset_name", f"{split}_file", "train_file")
     if not keys.streaming and len(raw) == 0:
         fix = "add text, or change validation_split_percentage"
         raise EmptySplit(f"the {split} split has no rows", split, where, fix)
-    options: dict[str, Any] = {"batched": True}
-    if not keys.streaming:
-        options |= {"num_proc": keys.preprocessing_num_workers, "load_from_cache_file": not keys.overwrite_cache}
+    options = {"batched": True} | ({} if keys.streaming else keys.map_options)
     with as_bad_input("data", f"cannot read the {split} split", where):
         columns = list(raw.column_names or next(iter(raw), {"text": ""}))
     column = "text" if "text" in columns else columns[0]
@@ -162,11 +157,7 @@ def _prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, *
         tokens = sum(len(row["input_ids"]) for row in tokenized)
         fix = f"add text, or lower {'max_seq_length' if masked else 'block_size'}"
         raise EmptySplit(f"the {split} split's {tokens:,} tokens fill no block of {length:,}", split, where, fix)
-
-    limit = keys.max_train_samples if split == "train" else keys.max_eval_samples
-    if limit is None:
-        return rows
-    return rows.take(limit if keys.streaming else min(limit, len(rows)))
+    return keys.first_rows(rows, split)
 
 
 def _tokenize(batch: Columns, *, encode: Any, column: str, drop_blank: bool) -> Columns:

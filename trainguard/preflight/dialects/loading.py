@@ -60,6 +60,8 @@ class ModelLoader:
         self._job, self._name, self._options = job, name, dict(options)
         self._hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
         self.where = job.config.where("config_name", "model_name_or_path", "model_type")
+        folder = Path(name or "")
+        self.has_weights = bool(name) and (not folder.is_dir() or any(any(folder.glob(f)) for f in _WEIGHT_FILES))
         if job.scratch:
             if weightless.needs_kernels(options.get("attn_implementation")):
                 self._options["attn_implementation"] = None
@@ -70,13 +72,6 @@ class ModelLoader:
     def for_script(cls, job: Job, keys: ScriptKeys, **options: Any) -> "ModelLoader":
         hub = {name: getattr(keys, name) for name in ("cache_dir", "token", "trust_remote_code")}
         return cls(job, keys.model_name_or_path, {"revision": keys.model_revision, **hub, **options})
-
-    @property
-    def has_weights(self) -> bool:
-        if not self._name:
-            return False
-        folder = Path(self._name)
-        return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
     def config(self, source: str | None = None) -> Any:
         source = str(source or self._name)
@@ -173,15 +168,9 @@ class LabelledSplits:
     def mapped(self, encode: Callable[[Columns], Columns], *, keep_columns: bool) -> dict[str, Any]:
         keys, prepared = self._keys, {}
         for split, rows in self.raw.items():
-            limit = keys.max_train_samples if split == "train" else keys.max_eval_samples
             with as_bad_input("data", f"cannot tokenize the {split} split", self.where(split)):
-                prepared[split] = (rows if limit is None or limit >= len(rows) else rows.select(range(limit))).map(
-                    encode,
-                    batched=True,
-                    remove_columns=None if keep_columns else rows.column_names,
-                    num_proc=keys.preprocessing_num_workers,
-                    load_from_cache_file=not keys.overwrite_cache,
-                )
+                options = keys.map_options | {"remove_columns": None if keep_columns else rows.column_names}
+                prepared[split] = keys.first_rows(rows, split).map(encode, batched=True, **options)
             if len(prepared[split]) == 0:
                 reason = f"the {split} split has no row with both an input and an answer"
                 raise EmptySplit(reason, split, self.where(split))
