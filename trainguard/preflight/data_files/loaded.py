@@ -11,8 +11,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles
 from trainguard.preflight.data_files import csv_file, json_file
 from trainguard.preflight.data_files.lines import format_of, head, other_file
-from trainguard.preflight.data_files.loading import diagnosing, split_name, stop
-from trainguard.preflight.data_files.locate import Files
+from trainguard.preflight.data_files.loading import Files, diagnosing, split_name, stop
 
 # A stream has no Arrow table, so only this many of its rows are examined.
 STREAM_ROWS = 1000
@@ -104,7 +103,10 @@ def _value_problems(
     dataset: Any, rows: list[Row], needed: list[str], paths: list[Path], limit: int | None
 ) -> list[FileProblem]:
     gaps = {name: row for name in needed if (row := _first_gap(dataset, rows, name, limit)) is not None}
-    is_mixed = any(_is_mixed(dataset, rows, name, limit) for name in needed)
+    if limit:
+        is_mixed = any(len({json_file.kind(row.get(name)) for row in rows}) > 1 for name in needed)
+    else:
+        is_mixed = "arrow.json" in (getattr(dataset.data.column(name).type, "extension_name", "") for name in needed)
     texts = [name for name in needed if isinstance(rows[0].get(name), str)]
     problems: list[FileProblem] = []
     for path in paths:
@@ -131,12 +133,6 @@ def _first_gap(dataset: Any, rows: list[Row], name: str, limit: int | None) -> i
             if table[name].null_count:
                 return number * size + table[name].is_null().to_pylist().index(True)
     return None
-
-
-def _is_mixed(dataset: Any, rows: list[Row], name: str, limit: int | None) -> bool:
-    if limit:
-        return len({json_file.kind(row.get(name)) for row in rows}) > 1
-    return getattr(dataset.data.schema.field(name).type, "extension_name", None) == "arrow.json"
 
 
 def _kind_problem(name: str, rows: list[Row], paths: list[Path]) -> FileProblem | None:

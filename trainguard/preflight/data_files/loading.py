@@ -1,21 +1,59 @@
-"""Wraps the run's own call of its loader, and explains a failure."""
+"""Finds the local files that the run's own call of its loader reads, and explains from them why the call failed."""
 
 import lzma
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainguard.compat.datasets_ import means_no_rows
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import FileProblem, Unreadable
 from trainguard.preflight.data_files import csv_file, json_file
 from trainguard.preflight.data_files.lines import format_of, not_utf8, other_file, refuse_long_lines
-from trainguard.preflight.data_files.locate import Files
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported, cause
 
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+Files = dict[str, list[Path]]
+
+# Under any other name, `data_files` are paths within a repository on the hub.
+_FILE_LOADERS = (None, "", "csv", "json", "text", "parquet", "arrow")
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+
+
+def local_files(dataset_name: str | None, data_files: Any) -> Files:
+    """Files by split, resolved by `datasets` itself. Hub data, URLs and patterns that match nothing give none."""
+    from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
+
+    is_folder = bool(dataset_name) and Path(str(dataset_name)).is_dir()
+    if not is_folder and (not data_files or dataset_name not in _FILE_LOADERS):
+        return {}
+    here = Path.cwd()
+    base = Path(str(dataset_name)).resolve() if is_folder else here
+    if not data_files and _has_card_with_files(base):
+        return {}
+    try:
+        patterns = sanitize_patterns(data_files) if data_files else get_data_patterns(str(base))
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}  # The loader says what is wrong with them.
+    files: Files = {}
+    for split, names in patterns.items():
+        for name in (str(name) for name in names if "://" not in str(name)):
+            with suppress(OSError, ValueError):
+                paths = [Path(found) for found in resolve_pattern(name, str(base))]
+                as_typed = (path.relative_to(here) if path.is_relative_to(here) else path for path in paths)
+                files.setdefault(str(split), []).extend(as_typed)
+    return files
+
+
+def _has_card_with_files(folder: Path) -> bool:
+    """A dataset card can assign files to splits in any way, so their names then say nothing."""
+    card = folder / "README.md"
+    if not card.is_file():
+        return False
+    with card.open("rb") as file:
+        head = file.read(1 << 20)
+    return head.startswith(b"---") and b"data_files" in head
 
 
 @contextmanager
@@ -25,7 +63,7 @@ def diagnosing(reporter: Reporter | None, files: Files) -> Iterator[None]:
         yield
         return
     for path in (path for paths in files.values() for path in paths if format_of(path)):
-        with suppress(*READ_ERRORS):  # The loader meets them next.
+        with suppress(*_READ_ERRORS):  # The loader meets them next.
             refuse_long_lines(path)
     try:
         yield
@@ -60,7 +98,7 @@ def _explain(path: Path) -> FileProblem | None:
         if problem or form == "text":
             return problem
         return csv_file.why_unreadable(path) if form == "csv" else json_file.why_unreadable(path)
-    except READ_ERRORS as error:
+    except _READ_ERRORS as error:
         return FileProblem(str(path), cause(error), "check that the file is whole, and that you may read it")
 
 
