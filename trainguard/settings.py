@@ -34,10 +34,12 @@ def resolve(
     """Validate the settings. `None` means not given. Raises `ValueError` for any that is wrong."""
     given = {"on_error": on_error, "ignore": ignore, "severity": severity}
     path, stored = _stored()
-    values: dict[str, Any] = {"rules": _rules(rules)}
+    values: dict[str, Any] = {"rules": tuple(rules) if isinstance(rules, Iterable) else (rules,)}
+    for rule in values["rules"]:
+        if not isinstance(rule, CustomRule):
+            raise ValueError(f"rules must be functions decorated with @trainguard.rule, not {rule!r}")
     known = {rule.id: rule.family for rule in (*catalogue().values(), *values["rules"])}
-    parsers = {"on_error": _on_error, "ignore": _ignore, "severity": _severity}
-    for key, parse in parsers.items():
+    for key, parse in {"on_error": _on_error, "ignore": _ignore, "severity": _severity}.items():
         if given[key] is not None:
             values[key] = parse(given[key], known)
         elif key in stored:
@@ -74,14 +76,6 @@ def _stored() -> tuple[Path | None, dict[str, Any]]:
     for key in table.keys() - set(_KEYS):
         raise ValueError(f"{path}: [tool.trainguard] has no setting {key!r}; the settings are {', '.join(_KEYS)}")
     return path, table
-
-
-def _rules(rules: Iterable[Any]) -> tuple[CustomRule, ...]:
-    given = tuple(rules) if isinstance(rules, Iterable) else (rules,)
-    for rule in given:
-        if not isinstance(rule, CustomRule):
-            raise ValueError(f"rules must be functions decorated with @trainguard.rule, not {rule!r}")
-    return given
 
 
 def _custom_ids(stored: Any) -> dict[str, str]:
