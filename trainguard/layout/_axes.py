@@ -2,7 +2,6 @@
 
 import ast
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 MAX_LENGTH = 200
@@ -36,13 +35,9 @@ class Shape:
         if len(variadic) > 1:
             raise ValueError(f"the shape of {owner}, {text!r}, has more than one of *name and ...")
         self.variadic = variadic[0] if variadic else None
+        self.binds = {axis.size for axis in self.axes if isinstance(axis.size, str)}
+        self.needs = {name for axis in self.axes if isinstance(axis.size, tuple) for name in _names(axis.size)}
         self.computed = any(isinstance(axis.size, tuple) for axis in self.axes)
-
-    def binds(self) -> set[str]:
-        return {axis.size for axis in self.axes if isinstance(axis.size, str)}
-
-    def needs(self) -> set[str]:
-        return {name for axis in self.axes if isinstance(axis.size, tuple) for name in _names(axis.size)}
 
     def mismatch(self, shape: Any, bound: dict[str, Any], formulas: bool = True) -> str | None:
         """Why the shape does not fit, or None. Names met for the first time are added to `bound`."""
@@ -138,12 +133,10 @@ def _formula(node: ast.expr) -> Formula:
     raise ValueError(f"a formula holds names, integers, {{arguments}} and + - * / // %, not {ast.unparse(node)!r}")
 
 
-def _names(formula: Formula) -> Iterator[str]:
-    if isinstance(formula, str):
-        yield formula
-    elif isinstance(formula, tuple):
-        for part in formula[1:]:
-            yield from _names(part)
+def _names(formula: Formula) -> set[str]:
+    if isinstance(formula, tuple):
+        return _names(formula[1]) | _names(formula[2])
+    return {formula} if isinstance(formula, str) else set()
 
 
 def _evaluate(formula: Formula, bound: dict[str, Any]) -> Any:

@@ -49,10 +49,10 @@ def contract(
             raise ValueError(f"{name!r} is not one of the inputs: {', '.join(shapes)}")
     texts: Sequence[Any] = output if isinstance(output, tuple | list) else [] if output is None else [output]
     outputs = tuple(None if text is None else Shape(text, "the output") for text in texts)
-    known = {f"{{{name}}}" for name in shapes}.union(*(shape.binds() for shape in shapes.values() if shape))
+    known = {f"{{{name}}}" for name in shapes}.union(*(shape.binds for shape in shapes.values() if shape))
     for shape in filter(None, (*shapes.values(), *outputs)):
-        known |= shape.binds()
-        if unbound := shape.needs() - known:
+        known |= shape.binds
+        if unbound := shape.needs - known:
             raise ValueError(f"{shape.text!r} uses {', '.join(sorted(unbound))}, which no input defines")
     terms = tuple((name, shapes[name], name in dense, _dtypes(dtypes.get(name, ()))) for name in shapes)
     return Contract(fn, terms, outputs, not isinstance(output, str), reference)
@@ -84,7 +84,7 @@ class Contract:
         functools.update_wrapper(self, fn, assigned=("__name__", "__doc__"), updated=())
         self._fn, self._terms, self._outputs, self._several = fn, terms, outputs, several
         self._reference = reference
-        self._computed = any(shape is not None and shape.needs() for shape in (*(t[1] for t in terms), *outputs))
+        self._computed = any(shape is not None and shape.needs for shape in (*(t[1] for t in terms), *outputs))
 
     def __call__(self, /, *given: Any, **kwargs: Any) -> Any:
         args = list(given)

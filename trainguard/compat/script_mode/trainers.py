@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,13 +18,6 @@ from trainguard.compat.transformers_ import weightless
 Method = Callable[..., Any]
 
 _WRITERS = ("save_model", "push_to_hub", "create_model_card", "init_hf_repo")
-
-
-class _Unmeasured(dict[str, float]):
-    """The metrics of an evaluation that was not run."""
-
-    def __missing__(self, name: str) -> float:
-        return math.nan
 
 
 class IdleTrainers:
@@ -92,4 +86,5 @@ def _remove_if_empty(folder: Path) -> None:
 def _evaluate(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if has_weights(trainer.model):
         return original(trainer, *args, **kwargs)
-    return _Unmeasured({f"{kwargs.get('metric_key_prefix', 'eval')}_loss": math.nan})
+    # The evaluation is not run, so whichever metric the script asks for is NaN.
+    return defaultdict(lambda: math.nan, {f"{kwargs.get('metric_key_prefix', 'eval')}_loss": math.nan})

@@ -39,8 +39,6 @@ class Dialect:
     """The dataclass of the program's own keys. It can be validated without a training library."""
     library_schemas: tuple[str, ...]
     """The libraries' dataclasses whose fields are keys too, as `module:name`."""
-    builder: str
-    """The module of this package whose `build(job, keys)` returns the Trainer."""
     markers: str
     """The keys, old ones included, that only this dialect has."""
 
@@ -69,7 +67,8 @@ class Dialect:
         keys = self.keys(**typed_values(config, self.keys))
         keys.validate(config)  # This comes first, so that a mistake in the keys does not wait for torch.
         job = Job(config, self.schemas(config), scratch, collator, reporter, weights or scratch is None)
-        job.trainer = resolve_name(f"{__name__}.{self.builder}:build")(job, keys)
+        module = "trl" if self.is_trl else self.name.replace("-", "_")  # Of this package.
+        job.trainer = resolve_name(f"{__name__}.{module}:build")(job, keys)
         return job
 
 
@@ -77,7 +76,6 @@ LANGUAGE_MODELING = Dialect(
     "language-modeling",
     LanguageModelingKeys,
     ("transformers:TrainingArguments",),
-    builder="language_modeling",
     markers="block_size line_by_line mlm_probability keep_linebreaks validation_split_percentage config_overrides "
     "model_type",
 )
@@ -85,7 +83,6 @@ CLASSIFICATION = Dialect(
     "classification",
     ClassificationKeys,
     ("transformers:TrainingArguments",),
-    builder="classification",
     markers="task_name text_column_names text_column_delimiter label_column_name do_regression metric_name "
     "remove_columns shuffle_train_dataset train_split_name validation_split_name ignore_mismatched_sizes",
 )
@@ -93,7 +90,6 @@ SEQ2SEQ = Dialect(
     "seq2seq",
     Seq2SeqKeys,
     ("transformers:Seq2SeqTrainingArguments",),
-    builder="seq2seq",
     markers="source_lang target_lang source_prefix max_source_length max_target_length val_max_target_length num_beams "
     "text_column summary_column predict_with_generate generation_max_length generation_num_beams forced_bos_token",
 )
@@ -101,7 +97,6 @@ TRL_SFT = Dialect(
     "trl-sft",
     TrlKeys,
     ("trl:ScriptArguments", "trl:SFTConfig", "trl:ModelConfig", "trl:DatasetMixtureConfig"),
-    builder="trl",
     markers="packing packing_strategy eval_packing dataset_text_field dataset_kwargs completion_only_loss "
     "assistant_only_loss chat_template_path eos_token",
 )
@@ -109,7 +104,6 @@ TRL_DPO = Dialect(
     "trl-dpo",
     TrlKeys,
     ("trl:ScriptArguments", "trl:DPOConfig", "trl:ModelConfig", "trl:DatasetMixtureConfig"),
-    builder="trl",
     markers="beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
     "sync_ref_model rpo_alpha ld_alpha reference_free",
 )

@@ -74,8 +74,7 @@ def _refuse_unsupported(config: Config) -> None:
     if is_launch(config) or is_deepspeed(config):
         kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
         advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
-    elif keys & _MODEL and not keys & RECIPE_KEYS:
-        kind, advice = "a model's", f"Name its folder in one: model_name_or_path: {config.path.parent}"
-    else:
-        return
-    raise config.error(f"this is {kind} config, not a training recipe. {advice}")
+        raise config.error(f"this is {kind} config, not a training recipe. {advice}")
+    if keys & _MODEL and not keys & RECIPE_KEYS:
+        advice = f"Name its folder in one: model_name_or_path: {config.path.parent}"
+        raise config.error(f"this is a model's config, not a training recipe. {advice}")
