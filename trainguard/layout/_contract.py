@@ -49,10 +49,10 @@ def contract(
             raise ValueError(f"{name!r} is not one of the inputs: {', '.join(shapes)}")
     texts: Sequence[Any] = output if isinstance(output, tuple | list) else [] if output is None else [output]
     outputs = tuple(None if text is None else Shape(text, "the output") for text in texts)
-    known = {f"{{{name}}}" for name in shapes}.union(*(shape.binds() for shape in shapes.values() if shape))
+    known = {f"{{{name}}}" for name in shapes}.union(*(shape.binds for shape in shapes.values() if shape))
     for shape in filter(None, (*shapes.values(), *outputs)):
-        known |= shape.binds()
-        if unbound := shape.needs() - known:
+        known |= shape.binds
+        if unbound := shape.needs - known:
             raise ValueError(f"{shape.text!r} uses {', '.join(sorted(unbound))}, which no input defines")
     terms = tuple((name, shapes[name], name in dense, _dtypes(dtypes.get(name, ()))) for name in shapes)
     return Contract(fn, terms, outputs, not isinstance(output, str), reference)
@@ -84,7 +84,7 @@ class Contract:
         functools.update_wrapper(self, fn, assigned=("__name__", "__doc__"), updated=())
         self._fn, self._terms, self._outputs, self._several = fn, terms, outputs, several
         self._reference = reference
-        self._computed = any(shape is not None and shape.needs() for shape in (*(t[1] for t in terms), *outputs))
+        self._computed = any(shape is not None and shape.needs for shape in (*(t[1] for t in terms), *outputs))
 
     def __call__(self, /, *given: Any, **kwargs: Any) -> Any:
         args = list(given)
@@ -93,8 +93,8 @@ class Contract:
         if breach is not None:
             _eagerly(self._report)(args, kwargs, breach)
             return self._fn(*args, **kwargs)
-        if not torch.compiler.is_compiling() and self._reference is not None:
-            return self._first_call(args, kwargs, bound)
+        if not torch.compiler.is_compiling() and self._reference is not None and _are_real(args, kwargs):
+            return self._first_call(self._reference, args, kwargs, bound)
         return self._checked(self._run(args, kwargs), bound)
 
     def _admit(self, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> tuple[str, str, str] | None:
@@ -161,13 +161,10 @@ class Contract:
                 _eagerly(self._report_shape)(shape, bound, value)
         return result
 
-    def _first_call(self, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> Any:
-        reference, arguments = self._reference, [*args, *kwargs.values()]
-        if reference is None or not _are_real(arguments):
-            return self._checked(self._run(args, kwargs), bound)
+    def _first_call(self, reference: Any, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> Any:
         expected = _reference.expectation(reference, args, kwargs)
         result = self._checked(self._run(args, kwargs), bound)
-        if (difference := _reference.difference(result, arguments, *expected)) is not None:
+        if (difference := _reference.difference(result, [*args, *kwargs.values()], *expected)) is not None:
             tell(Miscomputation(self._call(args, kwargs), difference))
         self._reference = None
         return result
@@ -189,7 +186,7 @@ class Contract:
 
     def _explain(self, error: Exception, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Raises for a stale extension. A kernel that may be right to refuse keeps its own exception."""
-        if not _are_real([*args, *kwargs.values()]):
+        if not _are_real(args, kwargs):
             return
         if (fact := kernel_fault(error) or refusal(error, self._call(args, kwargs))) is None:
             return
@@ -213,5 +210,5 @@ def _canonical(dense: torch.Tensor) -> torch.Tensor:
     return dense if plain else canonical_strides(dense)
 
 
-def _are_real(values: list[Any]) -> bool:
-    return all(has_values(value) for value in values if isinstance(value, torch.Tensor))
+def _are_real(args: list[Any], kwargs: dict[str, Any]) -> bool:
+    return all(has_values(value) for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))
