@@ -22,7 +22,7 @@ from trainguard.batches import rows as row_tools
 from trainguard.batches.failures import column_fault, failing_alone
 from trainguard.compat.transformers_.columns import kept_by
 from trainguard.engine.errors import InternalError, internal_error
-from trainguard.facts.batch import Batch, BuildFailure, RowWrite
+from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.inspection.batch import batch_facts, role_of
 from trainguard.inspection.randomness import RandomState, randomness_kept
@@ -187,7 +187,8 @@ class Collation:
                 continue
             self.trace_writes = True
             self._caught_masking |= outcome[0] == "repaired"
-            collated.facts += (repair.alias_fact(labels_key, inputs_key, outcome, self._location, before.rows),)
+            rows = () if outcome[0] == "intact" else before.rows
+            collated.facts += (Alias(labels_key, inputs_key, outcome[0], outcome[1] or self._location, rows),)
         collated.batch = batch_facts(inputs, before.rows, before.offsets)
 
     def _replay(self, call: CollatorCall, make: Callable[[Any, Any], Any], indices: Any) -> repair.Replay | None:
@@ -252,11 +253,6 @@ class Collation:
         # Trainer wraps the collator in one that removes unused columns.
         collate = getattr(self.collate, "__dict__", {}).get("data_collator", self.collate)
         return None if collate is None else defined_at(collate)
-
-
-def collate_rows(collate: Callable[[Any], Any], rows: Any) -> Any:
-    """The `make` for rows that are at hand."""
-    return collate(rows)
 
 
 def _builds_rows_afresh(dataset: Any) -> bool:

@@ -56,7 +56,7 @@ class LoaderTap:
         self._taking = True
         try:
             if not self.transparent:
-                return self._match(self._arrivals.build(_next, iterator))
+                return self._match(self._arrivals.build(lambda _, source: next(source), iterator))
             inputs = next(iterator)
             if self._width is not None or not self._waiting:
                 return self.claim(inputs)
@@ -71,7 +71,7 @@ class LoaderTap:
     def claim(self, inputs: Any, *, in_order: bool = True) -> CollatedBatch:
         """What is known of a batch that has come out of the loader."""
         if not (self.transparent and in_order and (self._waiting or self._width)):
-            return self._match(self._arrivals.build(_same, inputs))
+            return self._match(self._arrivals.build(lambda _, source: source, inputs))
         if self._width is None:
             collated = self._waiting.popleft()
             collated.inputs = inputs
@@ -154,11 +154,3 @@ class _Inbox:
     def __call__(self) -> Any:
         sent = self._next()()  # type: ignore[misc]
         return self.tap.receive(sent.unpack()) if type(sent) is FromWorker else sent
-
-
-def _next(collate: Any, iterator: Iterator[Any]) -> Any:
-    return next(iterator)
-
-
-def _same(collate: Any, inputs: Any) -> Any:
-    return inputs

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from trainguard.facts.batch import IGNORE, Alias, Batch, is_labels_key
+from trainguard.facts.batch import IGNORE, Batch, is_labels_key
 from trainguard.inspection.batch import INTEGERS, batch_facts, role_of
 from trainguard.tracing.writes import WriteLog, overlap
 
@@ -60,12 +60,6 @@ def repair(
     if log is not None and log.exported is None and (not inputs.is_cpu or inputs.untyped_storage().resizable()):
         return "intact", None  # Nothing wrote it: -100 is the padding value, which is another rule's finding.
     return "untraced", log.exported if log else None
-
-
-def alias_fact(
-    labels_key: str, inputs_key: str, outcome: Outcome, fallback: str | None, rows: tuple[int, ...]
-) -> Alias:
-    return Alias(labels_key, inputs_key, outcome[0], outcome[1] or fallback, () if outcome[0] == "intact" else rows)
 
 
 def _undo(inputs: torch.Tensor, log: WriteLog, *, others: bool) -> Outcome | None:

@@ -1,21 +1,10 @@
 """Where another thread of this process is."""
 
-import sys
 from types import FrameType
 
 from trainguard.inspection.source import _INSTALLED, _PLUMBING, place
 
 SHOWN_FRAMES = 12
-
-
-def frames_of(thread: int) -> list[FrameType]:
-    """Innermost first."""
-    frames = []
-    frame = sys._current_frames().get(thread)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
 
 
 def own_line(frames: list[FrameType]) -> str | None:

@@ -1,13 +1,14 @@
 """A thread that stays awake while its rank waits in a collective, and knows for how long the rank has stood still."""
 
 import atexit
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from types import FrameType
 
 from trainguard.compat.torch_.distributed import writes_checkpoint
-from trainguard.distributed.stacks import frames_of
 
 TICK_SECONDS = 0.2
 
@@ -29,7 +30,9 @@ class Watchdog:
         return time.monotonic() - self._moved
 
     def frames(self) -> list[FrameType]:
-        return frames_of(self._watched)
+        """Innermost first."""
+        innermost = sys._current_frames().get(self._watched)
+        return [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
 
     def is_saving(self) -> bool:
         return any(map(writes_checkpoint, self.frames()))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -49,12 +50,8 @@ def running_modules() -> Iterator[nn.Module]:
 
 def raised_at(error: BaseException, *, prefer_own: bool = False) -> str | None:
     """The innermost line of the traceback outside torch. `prefer_own` looks outside installed packages first."""
-    lines = []
-    entry = error.__traceback__
-    while entry is not None:
-        if not (filename := entry.tb_frame.f_code.co_filename).startswith(_PLUMBING):
-            lines.append((filename, entry.tb_lineno))
-        entry = entry.tb_next
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    lines = [line for line in lines if not line[0].startswith(_PLUMBING)]
     own = [line for line in lines if prefer_own and not line[0].startswith(_INSTALLED)]
     return place(*(own or lines)[-1]) if lines else None
 

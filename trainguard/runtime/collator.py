@@ -1,5 +1,6 @@
 """The collator wrapper for any DataLoader."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.batches.collate import Collation, collate_rows, is_collating
+from trainguard.batches.collate import Collation, is_collating
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Alias
 from trainguard.facts.forward import IndexOutOfRange
@@ -49,7 +50,7 @@ class GuardedCollator:
     def __call__(self, rows: Any) -> Any:
         if is_collating() or not self._enabled:
             return self.__wrapped__(rows)
-        collated = self._collation.build(collate_rows, rows)
+        collated = self._collation.build(operator.call, rows)
         if (reporter := self._reporter) is None:
             reporter = vars(self)["_reporter"] = Reporter(self._settings, live=True)
             reporter.setup = self._setup
@@ -80,9 +81,6 @@ class GuardedCollator:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reporter": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
 
     def _without_model(self, candidate: IndexOutOfRange) -> IndexOutOfRange | None:
         """Decide a candidate from the facts alone, since the batch's way through the model cannot be watched."""

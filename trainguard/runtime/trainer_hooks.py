@@ -64,7 +64,7 @@ class TrainerHooks:
             (trainer.accelerator, "backward", guard.backward),
             (trainer.callback_handler, "on_pre_optimizer_step", self._before_update),
         ):
-            if not self._run_patcher.wrap(owner, name, around):
+            if not self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around)):
                 guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
         self._say("is watching this run")
         guard.monitors.attach(guard.run)
@@ -93,7 +93,7 @@ class TrainerHooks:
         if (guard := self.guard) is not None:
             guard.reporter.split = None
             guard.monitors.send("end")
-            self._guarded(partial(guard.sync.sync_and_raise, final=True))
+            self._guarded(guard.sync.sync_and_raise, final=True)
             self._say(f"{summary_line(self._finish(ended=True))}; report in {printable(str(self._folder))}")
 
     @property
@@ -132,16 +132,14 @@ class TrainerHooks:
             guard.sync.close(ended=ended)
         return self.report
 
-    def _guarded(self, call: Method, *args: Any) -> None:
+    def _guarded(self, call: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Where the training loop is not wrapped, this is the last chance to finish after an exception."""
         try:
-            call(*args)
+            return call(*args, **kwargs)
         except BaseException:
-            self._finish_if_unwrapped()
+            if not self.in_loop:
+                self._finish(ended=False)
             raise
-
-    def _finish_if_unwrapped(self) -> None:
-        if not self.in_loop:
-            self._finish(ended=False)
 
     def _say(self, text: str) -> None:
         if self.trainer.args.process_index == 0:
@@ -192,7 +190,7 @@ class TrainerHooks:
             result = original(iterator, count, *args, **kwargs)
             drawn = result[0] if isinstance(result, tuple) and result and type(result[0]) is list else []
             if drawn:
-                self._guarded(guard.check_batches, [tap.claim(batch, in_order=False) for batch in drawn])
+                guard.check_batches([tap.claim(batch, in_order=False) for batch in drawn])
             return result
         while len(batches) < count and (collated := tap.take(iterator)) is not None:
             batches.append(collated)
@@ -201,37 +199,23 @@ class TrainerHooks:
                 break
         # The vote comes first, because the original gathers from all ranks. Ranks may run out of batches at different
         # times, so an empty window has none, unless rank 0 loads for all and may be the only one to know why.
-        try:
-            if batches or (tap.dispatched and not self._exhausted):
-                guard.check_batches(batches)
-        except BaseException:
-            self._finish_if_unwrapped()
-            raise
+        if batches or (tap.dispatched and not self._exhausted):
+            guard.check_batches(batches)
         self._exhausted = not batches
         return original(iter(inputs), count, *args, **kwargs)
 
     def _training_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if (guard := self.guard) is None or guard.in_step:
             return original(model, inputs, *args, **kwargs)
-        try:
-            if (
-                id(inputs) not in guard.checked
-            ):  # The user's own loop has drawn or changed it, perhaps on this rank alone.
-                guard.reporter.step, guard.reporter.split = self.trainer.state.global_step + 1, "train"
-                guard.check_batches([self._tap.claim(inputs, in_order=False)], vote=False, further=True)
-            return _step(guard, original, model, inputs, *args, **kwargs)
-        except BaseException:
-            self._finish_if_unwrapped()
-            raise
+        if id(inputs) not in guard.checked:  # The user's own loop has drawn or changed it, perhaps on this rank alone.
+            guard.reporter.step, guard.reporter.split = self.trainer.state.global_step + 1, "train"
+            guard.check_batches([self._tap.claim(inputs, in_order=False)], vote=False, further=True)
+        return _step(guard, original, model, inputs, *args, **kwargs)
 
     def _before_update(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)  # A callback may repair the gradients.
-        try:
-            if self.guard is not None:
-                self.guard.before_update()
-        except BaseException:
-            self._finish_if_unwrapped()
-            raise
+        if self.guard is not None:
+            self.guard.before_update()
         return control
 
     def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:

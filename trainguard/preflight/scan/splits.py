@@ -4,6 +4,7 @@ Large Arrow data sets of token ids are scanned column by column, and only a samp
 collated. Any other data is collated whole.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from itertools import islice
@@ -13,7 +14,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from trainguard.batches.collate import CollatedBatch, Collation, collate_rows
+from trainguard.batches.collate import CollatedBatch, Collation
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.compat.torch_.loader import new_fetcher, unsharded
 from trainguard.facts.batch import Batch, BuildFailure, EmptyData
@@ -64,7 +65,7 @@ class _Split:
         self._stats, self._is_train = SplitStats(), guard.reporter.split == "train"
         self._build: Callable[[Any], CollatedBatch]
         if isinstance(dataset, IterableDataset):
-            self._build = partial(Collation(collate, dataset).build, collate_rows)
+            self._build = partial(Collation(collate, dataset).build, operator.call)
         else:
             self._build = GuardedFetcher(new_fetcher(dataset, collate), lambda built: built).fetch
 
