@@ -1,13 +1,12 @@
 """What a built-in rule is made of.
 
 A rule is a module in a family's folder. The file's name gives the id, and its docstring is the rule's only
-documentation: a one-line summary, then the sections in `SECTIONS`. It defines `RULE`, and registers one function for
-each type of fact that it judges:
+documentation: a one-line summary, then the sections in `SECTIONS`. It defines `RULE`. Each of its public functions
+judges the type of fact with which its first parameter is annotated:
 
     RULE = Rule(__name__, __doc__, "error")
 
-    @RULE.on(IndexOutOfRange)
-    def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding]:
+    def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         yield RULE.error("what is wrong", fix="what to do")
 
 A rule that must remember passes `state=SomeClass`; its functions then get one instance a run as a third argument.
@@ -15,15 +14,19 @@ A rule that must remember passes `state=SomeClass`; its functions then get one i
 of a finding are filled in by the caller.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any
 
+from trainguard.facts.setup import Setup as Setup
 from trainguard.findings import Finding, Severity, Skipped
 
 SECTIONS = ("Why", "Example", "Fix", "Quiet for")
 
+Findings = Iterator[Finding | Skipped]
 Check = Callable[..., Iterable[Finding | Skipped]]
-C = TypeVar("C", bound=Check)
 
 
 class Rule:
@@ -40,18 +43,20 @@ class Rule:
         self.doc = (doc or "").strip()
         self.severities = severities
         self.state, self.suppressed_by = state, suppressed_by
-        self.checks: dict[type, Check] = {}
+        self._module = module
 
     @property
     def summary(self) -> str:
         return self.doc.partition("\n")[0]
 
-    def on(self, fact_type: type) -> Callable[[C], C]:
-        def register(check: C) -> C:
-            self.checks[fact_type] = check
-            return check
-
-        return register
+    @cached_property
+    def checks(self) -> dict[type, Check]:
+        """The module's public functions, by the type of fact that each judges."""
+        return {
+            next(iter(inspect.get_annotations(function).values())): function
+            for name, function in inspect.getmembers(sys.modules[self._module], inspect.isfunction)
+            if function.__module__ == self._module and not name.startswith("_")
+        }
 
     def finding(self, severity: Severity, message: str, *, fix: str, **fields: Any) -> Finding:
         return Finding(self.id, severity, message, fix, **fields)

@@ -11,12 +11,8 @@ Fix: repair or filter the rows that the finding names. For ragged columns, use a
 Quiet for: any batch that can be built.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.batch import BuildFailure, EmptyData
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -31,8 +27,7 @@ _FAULTS = {
 }
 
 
-@RULE.on(BuildFailure)
-def judge(failure: BuildFailure, setup: Setup) -> Iterator[Finding]:
+def judge(failure: BuildFailure, setup: Setup) -> Findings:
     message = f"the {failure.stage} raised {failure.error}"
     fix = f"repair or filter out the rows, or correct the {failure.stage} at this line"
     evidence = {"stage": failure.stage, "error": failure.error}
@@ -43,8 +38,7 @@ def judge(failure: BuildFailure, setup: Setup) -> Iterator[Finding]:
     yield RULE.error(message, fix=fix, location=failure.location, rows=failure.rows, evidence=evidence)
 
 
-@RULE.on(EmptyData)
-def judge_empty(empty: EmptyData, setup: Setup) -> Iterator[Finding]:
+def judge_empty(empty: EmptyData, setup: Setup) -> Findings:
     yield RULE.error(
         "the data set is empty, so no batch can be built",
         fix="check the data file, and any filter or block size that could have dropped every row",

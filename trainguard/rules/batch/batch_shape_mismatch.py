@@ -14,13 +14,11 @@ custom model or loss runs without raising.
 """
 
 import re
-from collections.abc import Iterator
 
 from trainguard.facts.batch import Batch
 from trainguard.facts.forward import Crash
-from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -28,15 +26,13 @@ _ABOUT_SHAPES = re.compile(r"size|shape|dimension|length|index|indices|type", re
 _TEXT_KEYS = {"input_ids", "attention_mask", "labels", "token_type_ids", "position_ids"}
 
 
-@RULE.on(Batch)
-def judge(batch: Batch, setup: Setup) -> Iterator[Finding]:
+def judge(batch: Batch, setup: Setup) -> Findings:
     # Only Transformers' own models and losses are known to need these agreements.
     if setup.library_pass and (fault := _fault(batch, setup, crashed=False)):
         yield _finding(batch, *fault)
 
 
-@RULE.on(Crash)
-def judge_crash(crash: Crash, setup: Setup) -> Iterator[Finding]:
+def judge_crash(crash: Crash, setup: Setup) -> Findings:
     judged = setup.library_pass and _fault(crash.batch, setup, crashed=False)
     if not judged and _ABOUT_SHAPES.search(crash.error) and (fault := _fault(crash.batch, setup, crashed=True)):
         yield _finding(crash.batch, f"{fault[0]}, and the step raised {crash.error}", fault[1])

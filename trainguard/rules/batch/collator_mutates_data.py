@@ -14,18 +14,13 @@ Fix:
 Quiet for: rows that are built afresh on each read, as Arrow data sets do, and popping keys from such rows.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.batch import RowWrite
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(RowWrite)
-def judge(write: RowWrite, setup: Setup) -> Iterator[Finding]:
+def judge(write: RowWrite, setup: Setup) -> Findings:
     what = "the data set's own rows" if write.column is None else f"{write.column!r} in the data set's own rows"
     action = "puts them back" if write.restored else "had no copy of these, and puts later ones back"
     yield RULE.warning(

@@ -12,19 +12,14 @@ Fix:
 Quiet for: regression, multi-label targets, span positions, and a custom loss that gives labels its own meaning.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.forward import IndexOutOfRange
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Skipped
 from trainguard.rules.batch._where import locate, spot
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(IndexOutOfRange)
-def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding | Skipped]:
+def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
     if index.kind != "label":
         return
     if not index.proven and (setup.custom_loss or not setup.model.vocabulary):

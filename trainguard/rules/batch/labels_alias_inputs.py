@@ -16,12 +16,10 @@ Quiet for: equal values in separate memory, and disjoint slices of one buffer. O
 and `x[:, 1:]` are aliases.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.batch import Alias
-from trainguard.facts.setup import ModelFacts, Setup
-from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.facts.setup import ModelFacts
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "note", "warning", "error")
 
@@ -33,8 +31,7 @@ _OUTCOMES: dict[str, tuple[Severity, str]] = {
 }
 
 
-@RULE.on(Alias)
-def judge(alias: Alias, setup: Setup) -> Iterator[Finding]:
+def judge(alias: Alias, setup: Setup) -> Findings:
     severity, consequence = _OUTCOMES[alias.outcome]
     if (
         severity == "error"

@@ -12,20 +12,15 @@ Fix:
 Quiet for: rotary, ALiBi and relative positions, and packed rows whose `position_ids` restart.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from trainguard.facts.forward import IndexOutOfRange
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(IndexOutOfRange)
-def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding]:
+def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
     if index.kind != "position":
         return
     virtual = setup.model.virtual_tokens

@@ -13,20 +13,15 @@ Quiet for: placeholder ids that the model or the loss swaps out before the looku
 and sharded weights. An id that cannot be followed to the table is only a warning.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.batch import IGNORE
 from trainguard.facts.forward import IndexOutOfRange
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.batch._where import locate, spot
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(IndexOutOfRange)
-def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding]:
+def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
     if index.kind != "token" or (not index.proven and index.value in setup.model.placeholder_ids):
         return
     rows, evidence = locate(index)

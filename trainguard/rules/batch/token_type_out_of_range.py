@@ -11,19 +11,14 @@ Fix:
 Quiet for: models that ignore token types, or look them up in the token embedding as GPT-2 does.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.forward import IndexOutOfRange
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Skipped
 from trainguard.rules.batch._where import locate, spot
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(IndexOutOfRange)
-def judge(index: IndexOutOfRange, setup: Setup) -> Iterator[Finding | Skipped]:
+def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
     if index.kind != "token type":
         return
     if not index.proven:

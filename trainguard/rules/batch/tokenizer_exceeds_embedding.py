@@ -11,17 +11,12 @@ Fix:
 Quiet for: a table that is padded larger than the tokenizer, and the model's own placeholder tokens.
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Skipped
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(Setup)
-def judge(start: Setup, setup: Setup) -> Iterator[Finding | Skipped]:
+def judge(start: Setup, setup: Setup) -> Findings:
     tokenizer, model = setup.tokenizer, setup.model
     tables = [table for table in (model.tokens, model.decoder_tokens) if table is not None]
     if tokenizer is None or not tables:

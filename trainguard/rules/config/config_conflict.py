@@ -22,9 +22,8 @@ from dataclasses import replace
 from itertools import chain
 
 from trainguard.facts.config import ConfigValues, Recipe
-from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -46,8 +45,7 @@ _OWNED_BY_FILE = (
 )
 
 
-@RULE.on(Recipe)
-def judge(recipe: Recipe, setup: Setup) -> Iterator[Finding]:
+def judge(recipe: Recipe, setup: Setup) -> Findings:
     by_place: dict[str | None, Finding] = {}  # A second finding at one place would be counted as a repeat.
     found = chain(_arguments(recipe.training), _weights(recipe), _launch(recipe), _deepspeed(recipe))
     for finding in sorted(found, key=lambda finding: finding.severity != "error"):

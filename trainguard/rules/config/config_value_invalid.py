@@ -11,16 +11,11 @@ Fix:
 Quiet for: `2e-5`, which YAML reads as text and the trainer as a number; `eval_strategy: no`; a null.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.config import WrongValue
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(WrongValue)
-def judge(wrong: WrongValue, setup: Setup) -> Iterator[Finding]:
+def judge(wrong: WrongValue, setup: Setup) -> Findings:
     yield RULE.error(wrong.problem, fix=wrong.fix, location=wrong.where, evidence={"key": wrong.key})

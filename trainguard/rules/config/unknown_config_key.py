@@ -16,12 +16,9 @@ Quiet for: `env`, the launcher keys that TRL passes on (such as `num_processes`)
 Reports: https://github.com/hiyouga/LlamaFactory/issues/8133
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.config import KeyProblem
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 
@@ -36,8 +33,7 @@ _WORDING: dict[str, tuple[Severity, str, str]] = {
 }
 
 
-@RULE.on(KeyProblem)
-def judge(fact: KeyProblem, setup: Setup) -> Iterator[Finding]:
+def judge(fact: KeyProblem, setup: Setup) -> Findings:
     severity, *templates = _WORDING[fact.kind]
     message, fix = (text.format(key=fact.key[:100], reader=fact.reader, other=fact.other) for text in templates)
     if fact.kind == "unknown" and fact.other:

@@ -15,12 +15,8 @@ It needs the rows before TRL cuts them, so it is skipped for a stream and for a 
 Reports: https://github.com/huggingface/trl/issues/3927, https://github.com/huggingface/trl/issues/6668
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.data import Truncation
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "error")
 
@@ -30,8 +26,7 @@ CUT_SHARE = 0.05
 LOST_SHARE = 0.5
 
 
-@RULE.on(Truncation)
-def judge(cut: Truncation, setup: Setup) -> Iterator[Finding]:
+def judge(cut: Truncation, setup: Setup) -> Findings:
     share = cut.cut / cut.rows
     if share < CUT_SHARE:
         return

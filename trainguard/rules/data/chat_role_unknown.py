@@ -15,20 +15,15 @@ role themselves, roles of your own that the template prints, and extra keys besi
 Reports: https://github.com/sgl-project/sglang/issues/40082
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.data import ChatMismatch
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 MAX_NAMES = 6
 
 
-@RULE.on(ChatMismatch)
-def judge(mismatch: ChatMismatch, setup: Setup) -> Iterator[Finding]:
+def judge(mismatch: ChatMismatch, setup: Setup) -> Findings:
     given = [repr(name[:40]) for name in mismatch.names[:MAX_NAMES]]
     names = " and ".join(given)
     fix = "use the roles that the template knows, in the order that it expects, or set chat_template_path to another"

@@ -14,13 +14,10 @@ name where the script falls back to that column.
 Reports: https://github.com/huggingface/open-r1/issues/454, https://github.com/axolotl-ai-cloud/axolotl/issues/618
 """
 
-from collections.abc import Iterator
 from difflib import get_close_matches
 
 from trainguard.facts.data import AbsentColumns
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -28,8 +25,7 @@ RULE = Rule(__name__, __doc__, "error")
 MAX_COLUMNS, NAME_CHARS = 12, 40
 
 
-@RULE.on(AbsentColumns)
-def judge(fact: AbsentColumns, setup: Setup) -> Iterator[Finding]:
+def judge(fact: AbsentColumns, setup: Setup) -> Findings:
     closest = max(fact.wanted, key=lambda names: sum(bool(_nearest(name, fact.present)) for name in names) / len(names))
     absent = [name for name in closest if name not in fact.present]
     spare = tuple(name for name in fact.present if name not in closest)

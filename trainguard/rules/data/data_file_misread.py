@@ -19,13 +19,10 @@ Reports: https://github.com/huggingface/datasets/issues/4467
 """
 
 import re
-from collections.abc import Iterator
 from pathlib import PurePath
 
 from trainguard.facts.data import Misread, SplitFiles
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -33,16 +30,14 @@ TRAINING = frozenset({"train", "training"})
 HELD_OUT = frozenset({"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"})
 
 
-@RULE.on(Misread)
-def judge(fact: Misread, setup: Setup) -> Iterator[Finding]:
+def judge(fact: Misread, setup: Setup) -> Findings:
     problem = fact.problem
     yield RULE.finding(
         "error" if problem.fatal else "warning", problem.cause, fix=problem.fix, location=problem.location
     )
 
 
-@RULE.on(SplitFiles)
-def judge_merge(fact: SplitFiles, setup: Setup) -> Iterator[Finding]:
+def judge_merge(fact: SplitFiles, setup: Setup) -> Findings:
     words = {path: set(re.findall("[a-z]+", "/".join(PurePath(path).parts[-2:]).lower())) for path in fact.paths}
     shared = set.intersection(*words.values()) if words else set()  # The dataset's own name marks no split.
     training = [path for path in words if (words[path] - shared) & TRAINING]

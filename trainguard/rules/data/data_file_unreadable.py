@@ -13,17 +13,12 @@ Quiet for: every file that the loader reads. The file is examined only after the
 Reports: https://github.com/huggingface/datasets/issues/5955, https://github.com/huggingface/datasets/issues/6460
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.data import Unreadable
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Unreadable)
-def judge(fact: Unreadable, setup: Setup) -> Iterator[Finding]:
+def judge(fact: Unreadable, setup: Setup) -> Findings:
     problem = fact.problem
     yield RULE.error(f"the data cannot be loaded: {problem.cause}", fix=problem.fix, location=problem.location)

@@ -12,12 +12,9 @@ Quiet for: very short rows, and the odd duplicate that any large corpus has. Row
 as text, so near-duplicates and overlapping chunks are not found. It runs in preflight only.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.data import Overlap
-from trainguard.facts.setup import Setup
-from trainguard.findings import MAX_ROWS, Finding
-from trainguard.rules.protocol import Rule
+from trainguard.findings import MAX_ROWS
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -25,8 +22,7 @@ RULE = Rule(__name__, __doc__, "warning")
 SHARE = 0.01
 
 
-@RULE.on(Overlap)
-def judge(overlap: Overlap, setup: Setup) -> Iterator[Finding]:
+def judge(overlap: Overlap, setup: Setup) -> Findings:
     pairs = overlap.pairs
     if pairs and len(pairs) >= SHARE * overlap.eval_rows:
         yield RULE.warning(

@@ -14,15 +14,11 @@ Quiet for: right padding in a causal model, which no real token can see; packed 
 Reports: https://github.com/locuslab/open-unlearning/issues/128, https://github.com/huggingface/trl/pull/6357
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from trainguard.facts.labels import Supervision, run_length
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -31,8 +27,7 @@ PAD_RUN = 2
 _FROM_LENGTHS = "use the tokenizer's attention_mask, or build it from the rows' lengths: 1 for text, 0 for padding"
 
 
-@RULE.on(Supervision)
-def judge(supervision: Supervision, setup: Setup) -> Iterator[Finding]:
+def judge(supervision: Supervision, setup: Setup) -> Findings:
     if supervision.ids is None or not setup.model.takes_mask or is_packed(supervision):
         return
     if supervision.mask is None and "attention_mask" in supervision.batch.columns:

@@ -16,12 +16,9 @@ Reports: https://github.com/huggingface/transformers/issues/19599, https://githu
 """
 
 import re
-from collections.abc import Iterator
 
 from trainguard.facts.labels import DroppedColumns
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 _TARGETS = re.compile(r"(\w+_)?(labels?|targets?)|y", re.IGNORECASE)
 _HAS_TARGETS = re.compile(r"label|target|^y$|_positions$", re.IGNORECASE)
@@ -30,8 +27,7 @@ _WEIGHTS = re.compile(r"weights|(sample|loss|example|token|instance)_weights?", 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(DroppedColumns)
-def judge(columns: DroppedColumns, setup: Setup) -> Iterator[Finding]:
+def judge(columns: DroppedColumns, setup: Setup) -> Findings:
     has_targets = setup.fused_loss or any(_HAS_TARGETS.search(key) for key in columns.batch_keys)
     has_weights = any("weight" in key.lower() for key in columns.batch_keys)
     for name in columns.dropped:

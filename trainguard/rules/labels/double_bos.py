@@ -14,16 +14,13 @@ Quiet for: a BOS token that is also the pad token, under left padding.
 Reports: https://github.com/huggingface/open-r1/pull/462, https://github.com/sgl-project/sglang/pull/888
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from trainguard.facts.labels import Supervision, run_length
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import name, pad_id, spell, stop_ids
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # Where BOS also separates documents or pads, two may meet by chance. The fault doubles it in nearly every row.
 FEWEST_ROWS, SHARE = 2, 0.9
@@ -38,8 +35,7 @@ class Tally:
 RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
-@RULE.on(Supervision)
-def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Finding]:
+def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     bos = setup.tokenizer.bos_id if setup.tokenizer else setup.model.bos_id
     if (
         supervision.ids is None

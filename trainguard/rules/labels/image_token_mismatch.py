@@ -15,14 +15,11 @@ Reports: https://github.com/huggingface/trl/pull/5927, https://github.com/huggin
 """
 
 import re
-from collections.abc import Iterator
 
 import numpy as np
 
 from trainguard.facts.forward import Crash
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 _COMPLAINT = re.compile(
     r"(image|video) (features and \w+ tokens do not match|placeholder tokens.*(not match|truncated))", re.IGNORECASE
@@ -31,8 +28,7 @@ _COMPLAINT = re.compile(
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Crash)
-def judge(failure: Crash, setup: Setup) -> Iterator[Finding]:
+def judge(failure: Crash, setup: Setup) -> Findings:
     if not _COMPLAINT.search(failure.error):
         return
     batch, rows, cut = failure.batch, failure.batch.rows, False

@@ -18,13 +18,9 @@ Reports: https://github.com/huggingface/transformers/issues/17960,
 https://github.com/huggingface/transformers/pull/44642
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.labels import Alignment
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import spell
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -33,8 +29,7 @@ WRONG_SHARE, RIGHT_SHARE = 0.9, 0.5
 FEWEST_TARGETS = 8
 
 
-@RULE.on(Alignment)
-def judge(alignment: Alignment, setup: Setup) -> Iterator[Finding]:
+def judge(alignment: Alignment, setup: Setup) -> Findings:
     same, following, after_next = alignment.matches
     if alignment.targets < FEWEST_TARGETS or following > RIGHT_SHARE:
         return

@@ -16,17 +16,15 @@ Quiet for: a stray row, MLM on short rows, blank rows, and losses that use no la
 Reports: https://github.com/huggingface/trl/issues/6548, https://github.com/unslothai/unsloth/pull/11333
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from trainguard.facts.data import LabelColumn
 from trainguard.facts.labels import AllDataSeen, Supervision
-from trainguard.facts.setup import Setup
-from trainguard.findings import MAX_ROWS, Finding
+from trainguard.findings import MAX_ROWS
 from trainguard.rules.labels._tokens import spell
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # With one stray row in twenty, this many in a row happen once in 160,000 runs.
 OPENING_ROWS = 4
@@ -53,8 +51,7 @@ class Tally:
 RULE = Rule(__name__, __doc__, "error", "warning", state=Tally)
 
 
-@RULE.on(Supervision)
-def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Finding]:
+def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if supervision.trained is None:
         return
     per_token = supervision.kind in ("causal", "tokens")
@@ -82,8 +79,7 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Find
         yield RULE.warning(message, fix=_FIX, rows=tally.examples, evidence={"rows": tally.rows, "empty": tally.empty})
 
 
-@RULE.on(LabelColumn)
-def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Iterator[Finding]:
+def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Findings:
     """The collated sample must agree, since a collator or a loss may put the column aside."""
     if tally.empty and (column.empty == column.rows or column.empty > STRAY_SHARE * column.rows):
         yield RULE.finding(
@@ -95,8 +91,7 @@ def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Iterator[Fi
         )
 
 
-@RULE.on(AllDataSeen)
-def judge_all(end: AllDataSeen, setup: Setup, tally: Tally) -> Iterator[Finding]:
+def judge_all(end: AllDataSeen, setup: Setup, tally: Tally) -> Findings:
     if tally.empty == tally.rows > 0:
         message = f"none of the {tally.rows} rows has a target, so the run learns nothing{tally.ending}"
         evidence = {"rows": tally.rows, "empty": tally.empty}

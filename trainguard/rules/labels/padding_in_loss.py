@@ -14,15 +14,11 @@ Quiet for: a single trained stop token after the text, and a loss that leaves pa
 Reports: https://github.com/01-ai/Yi/issues/110, https://github.com/meta-llama/llama-cookbook/issues/73
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from trainguard.facts.labels import Supervision, run_length
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -30,8 +26,7 @@ RULE = Rule(__name__, __doc__, "warning")
 PAD_RUN = 3
 
 
-@RULE.on(Supervision)
-def judge(supervision: Supervision, setup: Setup) -> Iterator[Finding]:
+def judge(supervision: Supervision, setup: Setup) -> Findings:
     if supervision.trained is None or supervision.kind == "rows":
         return
     tokens = supervision.batch.array("labels") if supervision.kind == "seq2seq" else supervision.ids

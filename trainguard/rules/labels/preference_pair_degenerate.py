@@ -13,14 +13,12 @@ Quiet for: a stray pair, and pairs that differ in an image.
 Reports: https://github.com/huggingface/trl/issues/1311
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainguard.facts.labels import Pairs
-from trainguard.facts.setup import Setup
-from trainguard.findings import MAX_ROWS, Finding
+from trainguard.findings import MAX_ROWS
 from trainguard.rules.labels._tokens import spell
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # A real share: one that is above a twentieth by three standard deviations, and more than a handful of pairs.
 STRAY_SHARE, FEWEST_PAIRS = 0.05, 4
@@ -37,8 +35,7 @@ class Tally:
 RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
-@RULE.on(Pairs)
-def judge(pairs: Pairs, setup: Setup, tally: Tally) -> Iterator[Finding]:
+def judge(pairs: Pairs, setup: Setup, tally: Tally) -> Findings:
     # A stray pair that comes back each epoch is still one pair.
     again = len(set(pairs.rows) & set(tally.examples))
     tally.pairs += len(pairs.equal) - again

@@ -15,13 +15,9 @@ Quiet for: labels that mask only padding, masked language modelling, and a mask 
 Reports: https://github.com/huggingface/trl/issues/1507, https://github.com/huggingface/trl/issues/3279
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.labels import IgnoredMask
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import spell
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # The fault is in code, so it loses every mask. A collator that unmasks some rows does so on purpose.
 SHARE = 0.9
@@ -29,8 +25,7 @@ SHARE = 0.9
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(IgnoredMask)
-def judge(mask: IgnoredMask, setup: Setup) -> Iterator[Finding]:
+def judge(mask: IgnoredMask, setup: Setup) -> Findings:
     own_loss = setup.custom_loss or not setup.model.stock
     if mask.count < SHARE * mask.marked or (mask.other_columns and own_loss):
         return

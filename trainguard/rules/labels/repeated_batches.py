@@ -16,13 +16,10 @@ Quiet for: later epochs, natural duplicates, tiny data sets, and workers that ea
 Reports: https://github.com/huggingface/datasets/issues/3423, https://github.com/vahidk/tfrecord/issues/78
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainguard.facts.labels import WorkerBatch
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # Fewer different rows in the same order may be a tiny data set that is cycled through.
 FEWEST_ROWS = 8
@@ -39,8 +36,7 @@ class Epoch:
 RULE = Rule(__name__, __doc__, "warning", state=Epoch)
 
 
-@RULE.on(WorkerBatch)
-def judge(batch: WorkerBatch, setup: Setup, epoch: Epoch) -> Iterator[Finding]:
+def judge(batch: WorkerBatch, setup: Setup, epoch: Epoch) -> Findings:
     if epoch.key != batch.epoch:
         epoch.key, epoch.first, epoch.repeated = batch.epoch, {}, set()
     first = epoch.first.setdefault((batch.number, batch.digests), batch.worker)

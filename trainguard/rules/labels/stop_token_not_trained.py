@@ -15,17 +15,14 @@ Quiet for: a pad token equal to EOS where EOS is still trained, pretraining chun
 Reports: https://github.com/huggingface/transformers/issues/23530, https://github.com/huggingface/trl/issues/976
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
 
 from trainguard.facts.labels import Supervision
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, name, pad_id, stop_ids, trailing
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # Chat templates put a line break or two after the stop token.
 TAIL_TOKENS = 3
@@ -51,8 +48,7 @@ class Tally:
 RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
-@RULE.on(Supervision)
-def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Finding]:
+def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     ids, trained = supervision.ids, supervision.trained
     if (
         tally.settled

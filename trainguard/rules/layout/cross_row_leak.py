@@ -13,18 +13,13 @@ Fix:
 Quiet for: BatchNorm, experts with a capacity limit, and outputs that compare each row with each other row.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import RowLeak
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(RowLeak)
-def judge(leak: RowLeak, setup: Setup) -> Iterator[Finding]:
+def judge(leak: RowLeak, setup: Setup) -> Findings:
     yield RULE.warning(
         f"a row's output depends on the other rows of its batch: changing another row {leak.proof}",
         fix="check the dim of each softmax, mean and norm in that module, and whether it expects the batch axis first",

@@ -16,12 +16,9 @@ Quiet for: sizes that depend on the data and are declared so, with `torch.librar
 operators that declare nothing; DTensor shards that are uneven in the way `torch.chunk` makes them.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import DeclaredShape, UncheckedOperator
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Severity, Skipped
-from trainguard.rules.protocol import Rule
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 
@@ -32,8 +29,7 @@ _SEVERITIES: dict[str, Severity] = {
 }
 
 
-@RULE.on(DeclaredShape)
-def judge(output: DeclaredShape, setup: Setup) -> Iterator[Finding]:
+def judge(output: DeclaredShape, setup: Setup) -> Findings:
     declared, actual = tuple(output.declared), tuple(output.actual)
     if len(declared) != len(actual):
         detail = f"rank {len(declared)} is declared and the real rank is {len(actual)}"
@@ -50,6 +46,5 @@ def judge(output: DeclaredShape, setup: Setup) -> Iterator[Finding]:
     )
 
 
-@RULE.on(UncheckedOperator)
-def admit(operator: UncheckedOperator, setup: Setup) -> Iterator[Skipped]:
+def judge_unchecked(operator: UncheckedOperator, setup: Setup) -> Findings:
     yield RULE.skipped(f"{operator.operator}: {operator.reason}")

@@ -14,18 +14,13 @@ Quiet for: encoders, a prompt that is read in both directions but not trained on
 marks as bidirectional with a 4-D mask or token types.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import FutureLeak
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(FutureLeak)
-def judge(leak: FutureLeak, setup: Setup) -> Iterator[Finding]:
+def judge(leak: FutureLeak, setup: Setup) -> Findings:
     yield RULE.warning(
         f"the model is trained to predict the next token, but can see it: changing later tokens {leak.proof}",
         fix="apply a causal mask in that module (is_causal=True, or is_decoder=True in an encoder's config), "

@@ -14,20 +14,17 @@ Quiet for: an explicit `head_dim`, with which the hidden size need not divide; p
 again or whose heads are replicated; FSDP shards.
 """
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from math import gcd
 
 from trainguard.facts.layout import Heads
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-@RULE.on(Heads)
-def judge(heads: Heads, setup: Setup) -> Iterator[Finding]:
+def judge(heads: Heads, setup: Setup) -> Findings:
     if (fault := _fault(heads)) is not None:
         severity: Severity = "error" if heads.library else "warning"
         yield RULE.finding(

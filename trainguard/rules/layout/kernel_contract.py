@@ -15,26 +15,20 @@ Quiet for: odd strides on dimensions of size 1, which a contract makes canonical
 arguments, which is `stale-extension`; exceptions of torch's own operators and of Python code.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.kernels import Breach, Miscomputation, Refusal
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Breach)
-def judge(breach: Breach, setup: Setup) -> Iterator[Finding]:
+def judge(breach: Breach, setup: Setup) -> Findings:
     call = breach.call
     message = f"the call of {call.kernel} breaks its contract: {breach.problem}\n{call.listing}".strip()
     evidence = {**call.evidence, "argument": breach.argument}
     yield RULE.error(message, fix=breach.fix, location=call.location, evidence=evidence)
 
 
-@RULE.on(Refusal)
-def judge_refusal(refusal: Refusal, setup: Setup) -> Iterator[Finding]:
+def judge_refusal(refusal: Refusal, setup: Setup) -> Findings:
     call, justified = refusal.call, refusal.justified
     if justified is False:
         return
@@ -46,8 +40,7 @@ def judge_refusal(refusal: Refusal, setup: Setup) -> Iterator[Finding]:
     yield RULE.error(f"{message}\n{call.listing}", fix=fix, location=call.location, evidence=evidence)
 
 
-@RULE.on(Miscomputation)
-def judge_result(result: Miscomputation, setup: Setup) -> Iterator[Finding]:
+def judge_result(result: Miscomputation, setup: Setup) -> Findings:
     call = result.call
     if call.library is None:
         yield RULE.error(

@@ -14,18 +14,13 @@ Quiet for: fused expert weights that are indexed or batched before use, quantise
 (their global shapes count), a bias of shape (1, out), and a failure that the model catches itself.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import LinearCall
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-@RULE.on(LinearCall)
-def judge(call: LinearCall, setup: Setup) -> Iterator[Finding]:
+def judge(call: LinearCall, setup: Setup) -> Findings:
     fault = _broadcast(call) if call.ran else _weight_fault(call) or _bias_fault(call)
     if fault is None:
         return

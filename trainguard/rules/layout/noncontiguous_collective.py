@@ -16,12 +16,8 @@ Quiet for: collectives that copy for themselves, such as gloo's `all_gather`; a 
 alike on every rank; odd strides on size-1 dimensions; a group of one; torch's own calls.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import StridedBuffer, UnjudgedBuffer
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Skipped
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -34,8 +30,7 @@ _HARM = {
 }
 
 
-@RULE.on(StridedBuffer)
-def judge(buffer: StridedBuffer, setup: Setup) -> Iterator[Finding]:
+def judge(buffer: StridedBuffer, setup: Setup) -> Findings:
     harm = _HARM[buffer.harm].format(backend=buffer.backend, rank=buffer.other_rank)
     yield RULE.error(
         f"{buffer.collective} gets a tensor of shape {buffer.shape} with strides {buffer.strides}: {harm}",
@@ -51,6 +46,5 @@ def judge(buffer: StridedBuffer, setup: Setup) -> Iterator[Finding]:
     )
 
 
-@RULE.on(UnjudgedBuffer)
-def admit(buffer: UnjudgedBuffer, setup: Setup) -> Iterator[Skipped]:
+def judge_unchecked(buffer: UnjudgedBuffer, setup: Setup) -> Findings:
     yield RULE.skipped(f"{buffer.collective} at {buffer.location} gets a strided tensor, and {buffer.reason}")

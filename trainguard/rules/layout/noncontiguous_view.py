@@ -16,30 +16,25 @@ Quiet for: legal views of strided tensors, `reshape`, and a failure that the mod
 turns the view into a reshape, because writes through a copy would be lost.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 from trainguard.facts import strides
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.layout import LatentView
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 _FIX = "use .reshape(...) in place of .view(...), or call .contiguous() first"
 
 
-@RULE.on(IllegalView)
-def judge(view: IllegalView, setup: Setup) -> Iterator[Finding]:
+def judge(view: IllegalView, setup: Setup) -> Findings:
     detail, evidence = _explain(view)
     message = f"illegal view in {view.module or 'the model or the loss'}: {detail}"
     yield RULE.error(message, fix=_FIX, location=view.location, evidence=evidence)
 
 
-@RULE.on(LatentView)
-def judge_latent(latent: LatentView, setup: Setup) -> Iterator[Finding]:
+def judge_latent(latent: LatentView, setup: Setup) -> Findings:
     detail, evidence = _explain(latent.view)
     yield RULE.warning(
         f"a view in {latent.view.module or 'the model'} is legal only because the {latent.axis} size is 1. "

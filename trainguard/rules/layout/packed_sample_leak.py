@@ -13,18 +13,13 @@ Fix:
 Quiet for: plain concatenation that marks no borders.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import PackedLeak
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(PackedLeak)
-def judge(leak: PackedLeak, setup: Setup) -> Iterator[Finding]:
+def judge(leak: PackedLeak, setup: Setup) -> Findings:
     fix = (
         "train with use_cache=False and an attention implementation that reads the borders, pass a block-diagonal "
         "4-D attention_mask, or turn packing off; recurrent and convolutional layers need seq_idx"

@@ -13,18 +13,13 @@ Fix:
 Quiet for: right padding in a causal model, models that take no mask, and data that is never padded.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import PaddingLeak
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(PaddingLeak)
-def judge(leak: PaddingLeak, setup: Setup) -> Iterator[Finding]:
+def judge(leak: PaddingLeak, setup: Setup) -> Findings:
     fix = "pass attention_mask on to that module, and apply it before attending, pooling or convolving"
     yield RULE.warning(
         f"real tokens see the padding on their {leak.side}: changing what is under the attention mask {leak.proof}",

@@ -13,18 +13,13 @@ Quiet for: folding the batch into the heads, windows, repeated KV heads, expert 
 positions. For images and sound only the batch axis is followed.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import Scramble
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(Scramble)
-def judge(scramble: Scramble, setup: Setup) -> Iterator[Finding]:
+def judge(scramble: Scramble, setup: Setup) -> Findings:
     before, after = (f"({', '.join(shape)})" for shape in (scramble.before, scramble.after))
     yield RULE.warning(
         f"{scramble.module or 'the model'} reshapes {before} to {after}. A reshape moves no data, so the "

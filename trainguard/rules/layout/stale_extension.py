@@ -15,18 +15,13 @@ Quiet for: a kernel that is right to refuse, a complaint that cannot be tested a
 in Python, and missing symbols that are not torch's.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.kernels import LoadFailure, Miscomputation, Refusal
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-@RULE.on(Refusal)
-def judge(refusal: Refusal, setup: Setup) -> Iterator[Finding]:
+def judge(refusal: Refusal, setup: Setup) -> Findings:
     call = refusal.call
     if refusal.justified is False:
         yield RULE.error(
@@ -38,8 +33,7 @@ def judge(refusal: Refusal, setup: Setup) -> Iterator[Finding]:
         )
 
 
-@RULE.on(Miscomputation)
-def judge_result(result: Miscomputation, setup: Setup) -> Iterator[Finding]:
+def judge_result(result: Miscomputation, setup: Setup) -> Findings:
     call = result.call
     if call.library is not None:
         yield RULE.error(
@@ -51,8 +45,7 @@ def judge_result(result: Miscomputation, setup: Setup) -> Iterator[Finding]:
         )
 
 
-@RULE.on(LoadFailure)
-def judge_load(failure: LoadFailure, setup: Setup) -> Iterator[Finding]:
+def judge_load(failure: LoadFailure, setup: Setup) -> Findings:
     yield RULE.error(
         f"{failure.library} was built against another torch: it needs {failure.symbol}, which this one does not have",
         fix=_rebuild(failure.torch),

@@ -17,12 +17,8 @@ Quiet for: loaders that accelerate leaves alone, and a single data-parallel rank
 Reports: https://github.com/huggingface/transformers/issues/34365, https://github.com/huggingface/accelerate/issues/3520
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.ranks import DoubleSplit
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -33,8 +29,7 @@ _CAUSES = {
 }
 
 
-@RULE.on(DoubleSplit)
-def judge(split: DoubleSplit, setup: Setup) -> Iterator[Finding]:
+def judge(split: DoubleSplit, setup: Setup) -> Findings:
     cause, fix = _CAUSES[split.first]
     effect = (
         f"accelerate reads on rank 0 alone and divides that share among {split.ways} ranks: the rest is never seen"

@@ -17,12 +17,8 @@ Fix:
 Quiet for: ranks with different seeds or paths, and unwrapped models whose gradients you average yourself.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.ranks import ConfigMismatch, Launch, UnjoinedDrift
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.ranks._listing import listed
 
 RULE = Rule(__name__, __doc__, "error", "warning")
@@ -30,8 +26,7 @@ RULE = Rule(__name__, __doc__, "error", "warning")
 _SHOWN_VALUES = 4
 
 
-@RULE.on(Launch)
-def judge_launch(launch: Launch, setup: Setup) -> Iterator[Finding]:
+def judge_launch(launch: Launch, setup: Setup) -> Findings:
     if launch.launched > 1 and launch.joined == 1:
         yield RULE.finding(
             "error" if launch.by_launcher else "warning",
@@ -52,8 +47,7 @@ def judge_launch(launch: Launch, setup: Setup) -> Iterator[Finding]:
         )
 
 
-@RULE.on(ConfigMismatch)
-def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Iterator[Finding]:
+def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Findings:
     groups = list(mismatch.ranks_by_value.items())
     values = "; ".join(f"{value} on {listed(ranks)}" for value, ranks in groups[:_SHOWN_VALUES])
     hangs = mismatch.name == "steps to go"
@@ -67,8 +61,7 @@ def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Iterator[Finding]:
     )
 
 
-@RULE.on(UnjoinedDrift)
-def judge_copies(unjoined: UnjoinedDrift, setup: Setup) -> Iterator[Finding]:
+def judge_copies(unjoined: UnjoinedDrift, setup: Setup) -> Findings:
     drift = unjoined.drift
     yield RULE.warning(
         f"the ranks train independent copies: the model is neither wrapped in DDP nor sharded, and "

@@ -15,18 +15,13 @@ Quiet for: saving, evaluating or compiling that is slow on all ranks, and a rank
 Reports: https://github.com/haotian-liu/LLaVA/issues/447, https://github.com/Lightning-AI/pytorch-lightning/issues/19487
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.ranks import Stall
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(Stall)
-def judge(stall: Stall, setup: Setup) -> Iterator[Finding]:
+def judge(stall: Stall, setup: Setup) -> Findings:
     first, more = stall.ranks[0], len(stall.ranks) - 1
     subject = f"rank {first} and {more:,} more have" if more else f"rank {first} has"
     others = "another rank has" if stall.waiting == 1 else f"{stall.waiting:,} ranks have"

@@ -17,13 +17,10 @@ Reports: https://github.com/lucidrains/denoising-diffusion-pytorch/issues/69,
 https://github.com/huggingface/accelerate/issues/1136
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from trainguard.facts.ranks import SharedBatch
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.ranks._listing import listed
 
 # One shared batch may be an epoch's last, filled up with rows that another rank has.
@@ -43,8 +40,7 @@ class Streak:
 RULE = Rule(__name__, __doc__, "warning", state=Streak)
 
 
-@RULE.on(SharedBatch)
-def judge(batch: SharedBatch, setup: Setup, streak: Streak) -> Iterator[Finding]:
+def judge(batch: SharedBatch, setup: Setup, streak: Streak) -> Findings:
     if streak.last != (batch.epoch, batch.turn - 1):
         streak.rows.clear()
     streak.last, streak.rows[batch.digest] = (batch.epoch, batch.turn), batch.rows

@@ -18,19 +18,14 @@ over a part of the ranks and local SGD (updates under `no_sync`, or a model aver
 Reports: https://github.com/k2-fsa/icefall/issues/226, https://github.com/pytorch/pytorch/issues/104336
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.ranks import Drift
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.ranks._listing import listed
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-@RULE.on(Drift)
-def judge(drift: Drift, setup: Setup) -> Iterator[Finding]:
+def judge(drift: Drift, setup: Setup) -> Findings:
     usual, *others = drift.groups
     odd = sorted(rank for group in others for rank in group)
     kind = "parameter" if drift.trainable else "frozen parameter"

@@ -15,19 +15,14 @@ split or fused on saving. Formats other than safetensors are listed as skipped.
 Reports: https://github.com/huggingface/peft/issues/2892, https://github.com/huggingface/peft/issues/2450
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.run import Checkpoint
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.run._names import KEPT, some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-@RULE.on(Checkpoint)
-def judge(checkpoint: Checkpoint, setup: Setup) -> Iterator[Finding]:
+def judge(checkpoint: Checkpoint, setup: Setup) -> Findings:
     if checkpoint.damage:
         fault = f"cannot be read: {checkpoint.damage}"
         fix = "check the disk, and that no two processes write the same folder (save_on_each_node)"

@@ -15,20 +15,15 @@ Quiet for: names that `compute_metrics`, a callback or a trainer subclass may ad
 Reports: https://github.com/hiyouga/LlamaFactory/issues/7906, https://github.com/urchade/GLiNER/issues/140
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.run import BestMetric, EvalFailure
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 _ALWAYS = ("runtime", "samples_per_second", "steps_per_second", "model_preparation_time", "jit_compilation", "mem_")
 
 
-@RULE.on(EvalFailure)
-def judge(failure: EvalFailure, setup: Setup) -> Iterator[Finding]:
+def judge(failure: EvalFailure, setup: Setup) -> Findings:
     yield RULE.finding(
         "error" if failure.certain else "warning",
         f"the first evaluation {'will' if failure.certain else 'is likely to'} fail: {failure.error}",
@@ -40,8 +35,7 @@ def judge(failure: EvalFailure, setup: Setup) -> Iterator[Finding]:
     )
 
 
-@RULE.on(BestMetric)
-def judge_metric(metric: BestMetric, setup: Setup) -> Iterator[Finding]:
+def judge_metric(metric: BestMetric, setup: Setup) -> Findings:
     name = metric.name if metric.name.startswith("eval_") else f"eval_{metric.name}"
     if metric.trainer_adds_metrics and name != "eval_loss":
         return

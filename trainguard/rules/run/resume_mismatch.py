@@ -15,19 +15,14 @@ Quiet for: more steps added; a batch size that accumulation makes up for; a deli
 Reports: https://github.com/huggingface/transformers/pull/43718, https://github.com/huggingface/transformers/pull/27568
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.run import Resume, StepSize
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.run._names import KEPT, some
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(Resume)
-def judge(resume: Resume, setup: Setup) -> Iterator[Finding]:
+def judge(resume: Resume, setup: Setup) -> Findings:
     if not resume.optimizer_restored:
         yield RULE.warning(
             f"{resume.folder} lacks the optimizer's or the scheduler's state, so at step {resume.step:,} "

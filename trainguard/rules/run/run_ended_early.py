@@ -14,18 +14,13 @@ Quiet for: early stopping, time limits, and any other callback that ends the run
 Reports: https://github.com/huggingface/transformers/issues/26413, https://github.com/RUC-GSAI/YuLan-IR/issues/5
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.run import Ending
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(Ending)
-def judge(ending: Ending, setup: Setup) -> Iterator[Finding]:
+def judge(ending: Ending, setup: Setup) -> Findings:
     if ending.step >= ending.planned or ending.stop_asked:
         return
     if ending.empty_epoch:

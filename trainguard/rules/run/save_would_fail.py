@@ -16,12 +16,9 @@ trainer or model with its own saving code, whose parts are listed as skipped.
 Reports: https://github.com/huggingface/transformers/issues/29665, https://github.com/haotian-liu/LLaVA/issues/1144
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.run import DiskRoom, SaveFailure
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 
@@ -39,8 +36,7 @@ _FIXES = {
 }
 
 
-@RULE.on(SaveFailure)
-def judge(failure: SaveFailure, setup: Setup) -> Iterator[Finding]:
+def judge(failure: SaveFailure, setup: Setup) -> Findings:
     severity: Severity = "error" if failure.scheduled and failure.certain else "warning"
     when = "the first checkpoint will fail" if failure.scheduled else "saving the trained model would fail"
     if failure.part == "folder" and not failure.live:
@@ -54,8 +50,7 @@ def judge(failure: SaveFailure, setup: Setup) -> Iterator[Finding]:
     )
 
 
-@RULE.on(DiskRoom)
-def judge_room(room: DiskRoom, setup: Setup) -> Iterator[Finding]:
+def judge_room(room: DiskRoom, setup: Setup) -> Findings:
     if (needed := room.checkpoint * room.count) > room.free:
         yield RULE.finding(
             "warning" if room.live else "note",

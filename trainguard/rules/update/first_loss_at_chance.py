@@ -15,13 +15,10 @@ runs.
 Reports: https://github.com/haotian-liu/LLaVA/issues/256, https://github.com/huggingface/transformers/issues/6513
 """
 
-from collections.abc import Iterator
 from math import log
 
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import OpeningLoss
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # A model that knows nothing scatters a little to both sides of the uniform loss.
 OF_CHANCE = 0.98
@@ -33,8 +30,7 @@ RULE = Rule(
 )
 
 
-@RULE.on(OpeningLoss)
-def judge(opening: OpeningLoss, setup: Setup) -> Iterator[Finding]:
+def judge(opening: OpeningLoss, setup: Setup) -> Findings:
     vocabulary = setup.model.vocabulary
     if vocabulary and min(opening.losses) >= OF_CHANCE * (chance := log(vocabulary)):
         losses = " and ".join(f"{loss:.2f}" for loss in opening.losses)

@@ -12,13 +12,11 @@ Fix: give the scheduler the run's number of optimizer steps, or leave the schedu
 Quiet for: the first step of warm-up, the last step, a zero rate for some groups, and optimizers that set their own.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import RatePlan, ZeroRate
-from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # A correct schedule may be zero in its first step and in its last.
 NORMAL_ZEROS = 2
@@ -38,8 +36,7 @@ class Memory:
 RULE = Rule(__name__, __doc__, "error", "warning", state=Memory)
 
 
-@RULE.on(RatePlan)
-def judge_plan(plan: RatePlan, setup: Setup, memory: Memory) -> Iterator[Finding]:
+def judge_plan(plan: RatePlan, setup: Setup, memory: Memory) -> Findings:
     zeros = [step for step, rate in plan.rates if rate == 0]
     evidence = {"steps": plan.steps, "base_rate": plan.base}
     whole_run: Severity = "warning" if setup.custom_update else "error"
@@ -62,8 +59,7 @@ def judge_plan(plan: RatePlan, setup: Setup, memory: Memory) -> Iterator[Finding
     yield finding
 
 
-@RULE.on(ZeroRate)
-def judge_step(zero: ZeroRate, setup: Setup, memory: Memory) -> Iterator[Finding]:
+def judge_step(zero: ZeroRate, setup: Setup, memory: Memory) -> Findings:
     limit = max(NORMAL_ZEROS, IDLE_SHARE * zero.planned) if zero.planned else IDLE_STEPS
     if zero.count > limit and not memory.told:
         memory.told = True

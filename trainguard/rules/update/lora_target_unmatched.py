@@ -15,21 +15,17 @@ Quiet for: patterns, "all-linear", PEFT's own defaults, modules left out by `lay
 Reports: https://github.com/huggingface/peft/issues/1959, https://github.com/bghira/SimpleTuner/issues/766
 """
 
-from collections.abc import Iterator
 from difflib import get_close_matches
 
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import UnmatchedTargets
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 _LISTED = 20
 
 
-@RULE.on(UnmatchedTargets)
-def judge(targets: UnmatchedTargets, setup: Setup) -> Iterator[Finding]:
+def judge(targets: UnmatchedTargets, setup: Setup) -> Findings:
     unused = [name for name in targets.available if name not in targets.matched]
     nearest = {name: close[0] for name in targets.unmatched if (close := get_close_matches(name, unused, 1))}
     names = ", ".join(

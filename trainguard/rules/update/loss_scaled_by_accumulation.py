@@ -17,18 +17,13 @@ and a plain sum.
 Reports: https://github.com/MakazhanAlpamys/Soup/issues/720, https://github.com/huggingface/transformers/issues/37766
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import LossScaling
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(LossScaling)
-def judge(scaling: LossScaling, setup: Setup) -> Iterator[Finding]:
+def judge(scaling: LossScaling, setup: Setup) -> Findings:
     if scaling.averages and not scaling.compensates:
         other = f", or set {scaling.declaration}" if scaling.declaration else ""
         yield RULE.warning(

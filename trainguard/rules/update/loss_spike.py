@@ -16,13 +16,11 @@ https://github.com/stas00/ml-engineering/issues/32
 """
 
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import StepLoss, StepLosses
 from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # If losses are independent, 10 in a row all exceed 32 earlier ones once in 1.5 billion steps, even with no margin.
 RANGE_STEPS, OUT_STEPS = 32, 10
@@ -42,8 +40,7 @@ class Recent:
 RULE = Rule(__name__, __doc__, "warning", state=Recent)
 
 
-@RULE.on(StepLosses)
-def judge(new: StepLosses, setup: Setup, recent: Recent) -> Iterator[Finding]:
+def judge(new: StepLosses, setup: Setup, recent: Recent) -> Findings:
     for now in new.steps:
         recent.steps.append(now)
         if (

@@ -16,12 +16,8 @@ Quiet for: float32 master weights and adapters, stochastic rounding, warm-up, an
 Reports: https://github.com/pytorch/ao/pull/1124, https://github.com/pytorch/pytorch/issues/120376
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import RoundedMovements
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # Some updates are near zero at any rate. Above a half, rounding decides more than the optimizer does.
 LOST_SHARE = 0.5
@@ -33,8 +29,7 @@ _CAUSES = ("nothing-trainable", "nothing-supervised", "learning-rate-zero", "non
 RULE = Rule(__name__, __doc__, "warning", suppressed_by=_CAUSES)
 
 
-@RULE.on(RoundedMovements)
-def judge(movements: RoundedMovements, setup: Setup) -> Iterator[Finding]:
+def judge(movements: RoundedMovements, setup: Setup) -> Findings:
     narrow = [parameter for parameter in movements.parameters if parameter.dtype.endswith("float16")]
     samples = sum(parameter.pushed for parameter in narrow)
     if samples < FEWEST_SAMPLES:

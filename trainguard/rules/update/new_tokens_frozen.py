@@ -17,12 +17,8 @@ Quiet for: an embedding that is trained in full, through `modules_to_save` or by
 Reports: https://github.com/axolotl-ai-cloud/axolotl/issues/1570, https://github.com/Code-kunkun/LamRA/issues/4
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import FrozenTokens
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -35,8 +31,7 @@ _CAUSES = {
 }
 
 
-@RULE.on(FrozenTokens)
-def judge(frozen: FrozenTokens, setup: Setup) -> Iterator[Finding]:
+def judge(frozen: FrozenTokens, setup: Setup) -> Findings:
     ids = [i for i, _ in frozen.tokens[:_LISTED]]
     texts = {i: setup.tokenizer.token(i) if setup.tokenizer else None for i in ids}
     named = ", ".join(

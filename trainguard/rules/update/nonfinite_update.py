@@ -16,13 +16,11 @@ Quiet for: a step that the fp16 scaler skips, and the NaN loss of a batch with n
 Reports: https://github.com/AnswerDotAI/ModernBERT/issues/233, https://github.com/sunwei925/LMM-EVQA/issues/2
 """
 
-from collections.abc import Iterator
 from math import isfinite
 
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import NonfiniteStep, SkippedSteps
-from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # The scale starts at 2**16 and halves with each skip, so after this many even unscaled gradients would overflow.
 SKIPS_IN_A_ROW = 20
@@ -44,8 +42,7 @@ _FIX = "look in the loss and in these rows for a division, logarithm or root of 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-@RULE.on(NonfiniteStep)
-def judge(step: NonfiniteStep, setup: Setup) -> Iterator[Finding]:
+def judge(step: NonfiniteStep, setup: Setup) -> Findings:
     numbers = f"loss {step.loss:.4g}" + ("" if step.norm is None else f", gradient norm {step.norm:.4g}")
     evidence = {"loss": str(step.loss), "gradient_norm": str(step.norm)}  # JSON has no NaN.
     if not step.poisoned:
@@ -78,8 +75,7 @@ def judge(step: NonfiniteStep, setup: Setup) -> Iterator[Finding]:
     )
 
 
-@RULE.on(SkippedSteps)
-def judge_skips(skips: SkippedSteps, setup: Setup) -> Iterator[Finding]:
+def judge_skips(skips: SkippedSteps, setup: Setup) -> Findings:
     if skips.count == SKIPS_IN_A_ROW:
         yield RULE.warning(
             f"{skips.count} steps in a row were skipped for overflow, so the weights are not being trained",

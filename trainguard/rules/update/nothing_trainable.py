@@ -16,18 +16,14 @@ and losses that fill the gradients themselves or from a hook.
 Reports: https://github.com/microsoft/LoRA/issues/120, https://github.com/lm-sys/FastChat/issues/581
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import AllFrozen, LossCutOff
-from trainguard.findings import Finding, Severity
-from trainguard.rules.protocol import Rule
+from trainguard.findings import Severity
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-@RULE.on(AllFrozen)
-def judge_frozen(frozen: AllFrozen, setup: Setup) -> Iterator[Finding]:
+def judge_frozen(frozen: AllFrozen, setup: Setup) -> Findings:
     message = f"none of the model's {frozen.parameters} parameters requires a gradient, so this run can learn nothing"
     fix = "call requires_grad_(True) on the part that should learn, or add an adapter, before building the optimizer"
     if frozen.inference_adapters:
@@ -37,8 +33,7 @@ def judge_frozen(frozen: AllFrozen, setup: Setup) -> Iterator[Finding]:
     yield RULE.finding(severity, message, fix=fix, evidence={"parameters": frozen.parameters, "trainable": 0})
 
 
-@RULE.on(LossCutOff)
-def judge_loss(cut: LossCutOff, setup: Setup) -> Iterator[Finding]:
+def judge_loss(cut: LossCutOff, setup: Setup) -> Findings:
     outcome = "the run will finish without learning anything" if cut.has_graph else "its backward pass fails"
     fix = (
         "compute the loss from the outputs of the trainable layers, with no detach(), item(), argmax(), "

@@ -18,20 +18,15 @@ or flat buffers is skipped.
 Reports: https://github.com/adapter-hub/adapters/issues/260, https://github.com/huggingface/transformers/pull/3532
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import OptimizerGap
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 _NAMED, _LISTED = 3, 20
 
 
-@RULE.on(OptimizerGap)
-def judge(gap: OptimizerGap, setup: Setup) -> Iterator[Finding]:
+def judge(gap: OptimizerGap, setup: Setup) -> Findings:
     count = len(gap.missed)
     everything = count == gap.trainable
     names = ", ".join(gap.missed[:_NAMED]) + (f" and {count - _NAMED} more" if count > _NAMED else "")

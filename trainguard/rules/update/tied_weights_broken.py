@@ -16,18 +16,13 @@ copies in `modules_to_save` that the installed libraries keep. One adapter that 
 Reports: https://github.com/huggingface/transformers/issues/45127, https://github.com/huggingface/peft/pull/2972
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import SplitTie
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 
 
-@RULE.on(SplitTie)
-def judge(tie: SplitTie, setup: Setup) -> Iterator[Finding]:
+def judge(tie: SplitTie, setup: Setup) -> Findings:
     both = [path.rpartition(".")[2] for path in (tie.embedding, tie.head)]
     tied_copy = f"modules_to_save={both} with ensure_weight_tying=True"
     fix = f"take them out of target_modules and use {tied_copy}, or never merge this adapter"

@@ -15,12 +15,8 @@ Quiet for: LoRA's A matrices at the start, warm-up, idle experts, and groups wit
 Reports: https://github.com/locuslab/open-unlearning/issues/178, https://github.com/microsoft/LoRA/issues/120
 """
 
-from collections.abc import Iterator
-
-from trainguard.facts.setup import Setup
 from trainguard.facts.update import GradientReach, Movements
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # A pooler or a spare head runs without reaching the loss too, but is a few tensors and a small part of what trains.
 CUT_OFF_SHARE, CUT_OFF_TENSORS = 0.1, 5
@@ -34,8 +30,7 @@ _CAUSES = ("nothing-trainable", "nothing-supervised", "learning-rate-zero", "non
 RULE = Rule(__name__, __doc__, "warning", "note", suppressed_by=_CAUSES)
 
 
-@RULE.on(GradientReach)
-def judge_reach(reach: GradientReach, setup: Setup) -> Iterator[Finding]:
+def judge_reach(reach: GradientReach, setup: Setup) -> Findings:
     cut_off = [idle for idle in reach.idle if idle.ran]
     share = sum(idle.size for idle in cut_off) / max(reach.elements, 1)
     if share >= CUT_OFF_SHARE and len(cut_off) >= CUT_OFF_TENSORS:
@@ -64,8 +59,7 @@ def judge_reach(reach: GradientReach, setup: Setup) -> Iterator[Finding]:
         )
 
 
-@RULE.on(Movements)
-def judge_movements(movements: Movements, setup: Setup) -> Iterator[Finding]:
+def judge_movements(movements: Movements, setup: Setup) -> Findings:
     still = [parameter for parameter in movements.parameters if not parameter.moved]
     if sum(parameter.pushed for parameter in still) < FEWEST_SAMPLES:
         return
