@@ -10,6 +10,7 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.ownership import is_library_model, is_user_defined
+from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
 from trainguard.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
 from trainguard.inspection.source import defined_at
@@ -52,6 +53,17 @@ def token_tables(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
     decoder = _ask(base, "get_decoder") if getattr(getattr(base, "config", None), "is_encoder_decoder", False) else None
     first, second = (models.active_layer(_ask(owner, "get_input_embeddings")) for owner in (base, decoder))
     return first if _is_table(first) else None, second if _is_table(second) else None
+
+
+def named_layer(model: nn.Module, getter: str) -> Any | None:
+    """The embedding or the head that the model names, with any adapter around it."""
+    layer = _ask(models.without_adapters(model), getter)
+    return layer if isinstance(layer, nn.Module) and has_matrix(layer) else None
+
+
+def has_matrix(module: Any) -> bool:
+    weight = getattr(stored_layer(module), "weight", None)
+    return hasattr(weight, "shape") and len(models.full_shape(weight)) >= 2
 
 
 def read_model(model: nn.Module) -> ModelFacts:

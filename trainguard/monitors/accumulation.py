@@ -1,5 +1,6 @@
 """Observes whether the user's loss allows for gradient accumulation where Trainer expects it to."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,8 +17,10 @@ from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
-from trainguard.tracing.loss_scaling import ScalingTrace, reads_accumulation_count
-from trainguard.tracing.mode import Trace
+from trainguard.tracing.mode import Call, Listener, Trace
+
+_DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
+_PRODUCTS = ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
 
 
 class AccumulationMonitor(Monitor):
@@ -25,7 +28,7 @@ class AccumulationMonitor(Monitor):
 
     def prepare(self) -> None:
         self._patcher = Patcher()
-        self._code = None if self.trainer is None else self._own_code()
+        self._code: Any = None if self.trainer is None else self._own_code()
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         trainer = self.trainer
@@ -77,7 +80,9 @@ class AccumulationMonitor(Monitor):
         return loss
 
     def _report(self, averages: bool, compensates: bool, steps: int) -> None:
-        compensates = compensates or reads_accumulation_count(self._code)
+        # Arithmetic on plain numbers is hidden from a trace, but the attribute's name stands in the code.
+        names = getattr(getattr(inspect.unwrap(self._code), "__code__", None), "co_names", ())
+        compensates = compensates or any(name.endswith("gradient_accumulation_steps") for name in names)
         declaration = optimizers.scaling_declaration(self.trainer)
         self.emit(LossScaling(steps, averages, compensates, defined_at(self._code), declaration))
 
@@ -86,3 +91,24 @@ def _in_a_dry_run(inputs: Any, count: torch.Tensor | None, steps: int, subject: 
     with torch.no_grad(), Trace(scaling := ScalingTrace(count, steps)):
         subject.loss(inputs, num_items_in_batch=count)
     return scaling.averages, scaling.compensates
+
+
+class ScalingTrace(Listener):
+    """Watches one computation of the loss for any sign that it allows for gradient accumulation."""
+
+    def __init__(self, count: torch.Tensor | None, accumulation: int) -> None:
+        self._count, self._accumulation = count, accumulation
+        self.averages = self.compensates = False
+
+    def after(self, call: Call) -> None:
+        name, args, kwargs, result = call.name, call.args, call.kwargs, call.result
+        if self._count is not None and any(value is self._count for value in (*args, *kwargs.values())):
+            self.compensates = True
+        if isinstance(result, torch.Tensor) and result.ndim == 0:
+            numbers = [value for value in args if isinstance(value, int | float)]
+            if name in _DIVISIONS:
+                self.compensates |= self._accumulation in numbers
+            elif name in _PRODUCTS:
+                self.compensates |= 1 / self._accumulation in numbers
+            mean = name in ("mean", "nanmean", *_DIVISIONS) or kwargs.get("reduction") in ("mean", "batchmean")
+            self.averages |= mean and result.is_floating_point()

@@ -1,57 +1,69 @@
-"""Observes how the model is adapted: the adapters' targets, the tied weights, and new tokens in a frozen embedding."""
+"""Observes what adapters and copies do to a model: the targets that they miss, and the ties that they break."""
 
-from typing import Any
+from collections.abc import Iterator
 
-import numpy as np
+from torch import nn
 
-from trainguard.compat.models import unwrapped
-from trainguard.compat.peft_ import adapter_configs
-from trainguard.facts.batch import Batch, is_ids_key
-from trainguard.facts.update import Freshness, FrozenTokens, SplitTie, UnmatchedTargets
-from trainguard.inspection.adapters import named_layer, split_tie, unmatched_targets
-from trainguard.inspection.untrained_rows import frozen_fresh_rows
-from trainguard.monitors.base import DONE, Monitor
+from trainguard.compat import models
+from trainguard.compat import peft_ as adapters
+from trainguard.compat.torch_.tensors import has_values
+from trainguard.compat.transformers_ import ties
+from trainguard.facts.update import SplitTie, UnmatchedTargets
+from trainguard.inspection.setup import has_matrix, module_paths, named_layer
+from trainguard.monitors.base import Monitor
 
 
 class AdapterMonitor(Monitor):
-    facts = (UnmatchedTargets, SplitTie, FrozenTokens)
-
-    def prepare(self) -> None:
-        self._model = unwrapped(self.run.model)
-        self._fresh: dict[int, Freshness] = {}
-        self._ids = np.empty(0, dtype=np.int64)
-
-    def preflight(self) -> None:
-        self.start()
+    facts = (UnmatchedTargets, SplitTie)
 
     def start(self) -> None:
-        for targets in unmatched_targets(self._model) if self.wants(UnmatchedTargets) else ():
+        model = models.unwrapped(self.run.model)
+        for targets in _unmatched_targets(model) if self.wants(UnmatchedTargets) else ():
             self.emit(targets)
-        if self.wants(SplitTie) and (tie := split_tie(self._model)) is not None:
-            if isinstance(tie, str):
-                self.skip(tie, SplitTie)
-            else:
-                self.emit(tie)
-        if self.wants(FrozenTokens):
-            self._fresh, reason = frozen_fresh_rows(self._model, self.setup)
-            self._ids = np.array(sorted(self._fresh), dtype=np.int64)
-            if reason is not None:
-                self.skip(reason, FrozenTokens)
+        if self.wants(SplitTie) and (tie := self._split_tie(model)):
+            self.emit(tie)
 
-    def sample(self, batch: Batch) -> Any:
-        if not self._fresh:
-            return DONE
-        model = self.setup.model
-        for key, column in batch.columns.items():
-            looked_up = is_ids_key(key) or (key == "labels" and model.encoder_decoder and model.vocabulary)
-            if not looked_up or column.high is None or column.high < self._ids[0]:
-                continue
-            ids = batch.array(key)
-            if (where := np.isin(ids, self._ids)).any():
-                tokens = tuple((i, self._fresh[i]) for i in np.unique(ids[where]).tolist())
-                layer = named_layer(self._model, "get_input_embeddings")
-                table = next(path for path, module in self._model.named_modules() if module is layer)
-                adapted = any(adapter_configs(self._model))
-                self.emit(FrozenTokens(table, tokens, adapted, batch.rows_at(key, where)))
-                return DONE
-        return None
+    preflight = start
+
+    def _split_tie(self, model: nn.Module) -> SplitTie | None:
+        """How the embedding and the head are trained apart, if they are."""
+        base = models.without_adapters(model)
+        embedding, head = named_layer(model, "get_input_embeddings"), named_layer(model, "get_output_embeddings")
+        paths = {layer: adapters.plain_path(path) for layer, path in module_paths(base).items()}
+        if embedding is None or head is None or not ties.declares_tie(base, paths.get(head, "")):
+            return None
+        names = paths.get(embedding, ""), paths.get(head, "")
+        first, second = (adapters.stored_layer(layer).weight for layer in (embedding, head))
+        comparable = has_values(first) and has_values(second) and not models.is_sharded(model)
+        if first is second or (comparable and first.data_ptr() == second.data_ptr()):
+            if adapted := tuple(paths[layer] for layer in (embedding, head) if adapters.has_trained_delta(layer)):
+                shared = len(adapted) == 2 and adapters.keeps_tie(model)
+                return SplitTie(*names, "shared adapter" if shared else "adapter", adapted)
+            return None
+        changed = tuple(
+            name
+            for name, layer, weight in zip(names, (embedding, head), (first, second), strict=True)
+            if weight.requires_grad or adapters.has_trained_delta(layer)
+        )
+        if not changed or models.full_shape(first) != models.full_shape(second):
+            return None
+        if adapters.is_saved_copy(embedding) or adapters.is_saved_copy(head):
+            return SplitTie(*names, "saved copy", changed, adapters.merge_unties() or ties.LOADING_KEEPS_BOTH)
+        if not comparable:
+            self.skip("weights that are sharded or not loaded do not show whether they are tied", SplitTie)
+            return None
+        return SplitTie(*names, "copy", changed, ties.LOADING_KEEPS_BOTH)
+
+
+def _unmatched_targets(model: nn.Module) -> Iterator[UnmatchedTargets]:
+    for name, config, owner in adapters.adapter_configs(model):
+        targets = getattr(config, "target_modules", None)
+        # A string is one pattern, and PEFT refuses it if it matches nothing.
+        if not targets or isinstance(targets, str) or config.inference_mode:
+            continue
+        modules = {f".{adapters.plain_path(path)}": m for path, m in owner.named_modules(remove_duplicate=False)}
+        matched = {target for target in targets if any(path.endswith(f".{target}") for path in modules)}
+        unmatched = set(targets) - matched
+        if unmatched and not adapters.are_default_targets(set(targets), models.without_adapters(owner)):
+            leaves = {path.rpartition(".")[2] for path, module in modules.items() if has_matrix(module)}
+            yield UnmatchedTargets(name, *(tuple(sorted(names)) for names in (unmatched, matched, leaves - {name})))

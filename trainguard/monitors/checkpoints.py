@@ -1,72 +1,23 @@
-"""Tries the first save in a dry run, and verifies each checkpoint."""
+"""Compares the model with each checkpoint that it writes or resumes, by the safetensors headers alone."""
 
-import tempfile
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
-from trainguard.compat.models import unwrapped
-from trainguard.compat.ownership import is_user_defined, user_callback, user_method
-from trainguard.compat.transformers_ import saving
-from trainguard.facts.run import Checkpoint, DiskRoom, SaveFailure, SavePart
-from trainguard.inspection.checkpoint import compare, read_headers
-from trainguard.inspection.disk import disk_room, unwritable
-from trainguard.inspection.source import defined_at
-from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
+from safetensors import SafetensorError, safe_open
+
+from trainguard.compat.models import full_shape, unwrapped
+from trainguard.compat.ownership import user_callback, user_method
+from trainguard.compat.transformers_ import resuming, saving
+from trainguard.facts.run import Checkpoint, Resume
+from trainguard.inspection.source import defined_at, describe
 from trainguard.monitors.base import Monitor
 
-
-class FirstSaveMonitor(Monitor):
-    facts = (SaveFailure, DiskRoom)
-
-    def preflight(self) -> None:
-        self.start()
-
-    def start(self) -> None:
-        if (trainer := self.trainer) is None:
-            self.skip("the loop does its own saving", SaveFailure)
-            return
-        if self.live and not trainer.args.should_save:
-            return
-        if reason := unwritable(Path(trainer.args.output_dir)):
-            self._fail("folder", "args.output_dir", reason)
-        elif room := disk_room(trainer, live=self.live):
-            self.emit(room)
-        writers: list[tuple[SavePart, str, saving.Writer, Any]] = []
-        if trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer):
-            writers += saving.checkpoint_writers(trainer, live=self.live)
-        if own := saving.own_model_saving(trainer):
-            self.skip(f"the model is saved by the code at {defined_at(own)}", SaveFailure)
-        else:
-            writers += saving.model_writers(trainer)
-            if not saving.has_local_weights(trainer):
-                self.skip("sharded weights are not gathered to try their saving", SaveFailure)
-        try:
-            errors = DryRun().run(lambda: [_attempt(write) for _, _, write, _ in writers]) if writers else []
-        except Unavailable as reason:
-            self.skip(f"saving cannot be tried in a dry run ({reason})", SaveFailure)
-            return
-        for (part, location, _, code), error in zip(writers, errors, strict=True):
-            if isinstance(error, UserCodeError):
-                self._fail(part, location, str(error).removeprefix("Unsavable: "), certain=not is_user_defined(code))
-            elif error is not None:
-                self.skip(f"the {part} could not be written to a scratch folder ({error})", SaveFailure)
-
-    def _fail(self, part: SavePart, location: str, error: str, *, certain: bool = True) -> None:
-        trainer = self.trainer
-        assert trainer is not None
-        scheduled = trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer)
-        self.emit(SaveFailure(part, error, location, scheduled, self.live, certain))
-
-
-def _attempt(write: saving.Writer) -> Unavailable | None:
-    try:
-        with user_code():
-            write(tempfile.gettempdir())
-    except UserCodeError as error:
-        return Unavailable(str(error)) if isinstance(error.__cause__, OSError) or "os error" in str(error) else error
-    except Unavailable as reason:
-        return reason
-    return None
+Names = tuple[str, ...]
+_NO_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 
 class CheckpointMonitor(Monitor):
@@ -79,7 +30,7 @@ class CheckpointMonitor(Monitor):
         if (trainer := self.trainer) is None or not trainer.args.should_save:
             return
         folder = saving.checkpoint_folder(trainer)
-        if not folder.is_dir() or (headers := read_headers(folder)) is None:
+        if not folder.is_dir() or (headers := _read_headers(folder)) is None:
             self.skip("the checkpoint's folder holds no safetensors file to read", Checkpoint)
             return
         own = (
@@ -88,13 +39,104 @@ class CheckpointMonitor(Monitor):
             or user_method(unwrapped(trainer.model), "state_dict")
             or user_callback(trainer, "on_save")
         )
-        found = compare(trainer.model, self.run.optimizer, headers)
-        if own and found.missing and headers.other_formats:
+        trained, missing, empty = _compare(trainer.model, self.run.optimizer, headers)
+        if own and missing and headers.other_formats:
             self.skip("some weights may be in files other than safetensors", Checkpoint)
             return
         custom = defined_at(own) if own else None
-        self.emit(
-            Checkpoint(
-                str(folder), found.trained, found.missing, found.empty, headers.damage, custom, headers.other_formats
-            )
-        )
+        self.emit(Checkpoint(str(folder), trained, missing, empty, headers.damage, custom, headers.other_formats))
+
+
+class ResumeMonitor(Monitor):
+    facts = (Resume,)
+
+    def preflight(self) -> None:
+        if (trainer := self.trainer) is not None and (folder := resuming.planned_resume(trainer.args)):
+            self._report(trainer, folder)
+
+    def start(self) -> None:
+        trainer = self.trainer
+        if trainer is not None and trainer.args.process_index == 0 and (folder := resuming.running_resume(trainer)):
+            self._report(trainer, folder)
+
+    def _report(self, trainer: Any, folder: Path) -> None:
+        try:
+            step = int(resuming.saved_state(folder)["global_step"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            self.skip(f"the checkpoint to resume cannot be read here ({describe(error)})", Resume)
+            return
+        saved, now = resuming.step_sizes(trainer, folder, live=self.live)
+        if saved is None:
+            self.skip("the checkpoint does not tell its batch size", Resume)
+        restored = resuming.has_optimizer_state(folder) or bool(user_method(trainer, "_load_optimizer_and_scheduler"))
+        skips = not trainer.args.ignore_data_skip and step > 0
+        self.emit(Resume(str(folder), step, restored, self._unloaded(trainer, folder), saved, now, skips))
+
+    def _unloaded(self, trainer: Any, folder: Path) -> tuple[str, ...]:
+        model = unwrapped(trainer.model)
+        own = user_method(trainer, "_load_from_checkpoint") or user_method(model, "load_state_dict")
+        headers = None if own or not saving.has_local_weights(trainer) else _read_headers(folder)
+        if headers is None or headers.damage or headers.other_formats:
+            self.skip("the resumed weights do not come from safetensors files alone", Resume)
+            return ()
+        exact = resuming.loads_by_exact_name(model, folder) and not saving.saved_adapters(model)
+        renames = not exact or resuming.was_built_from(model, folder)
+        return _compare(model, self.run.optimizer, headers, renames=renames)[1]
+
+
+@dataclass
+class Headers:
+    sizes: dict[str, int] = field(default_factory=dict)
+    """The number of elements of each stored tensor."""
+    damage: str | None = None
+    other_formats: bool = False
+    """Weights may also be in files that have no header to read."""
+
+
+def _read_headers(folder: Path) -> Headers | None:
+    """None if the weights are not in safetensors files."""
+    files = {*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")}
+    headers = Headers()
+    headers.other_formats = any(
+        path.suffix in (".bin", ".pt", ".pth", ".ckpt", ".distcp") and not path.name.startswith(_NO_WEIGHTS)
+        for path in (*folder.glob("*"), *folder.glob("*/*"))
+    )
+    path = folder
+    try:
+        for path in folder.glob("*.safetensors.index.json"):
+            files |= {folder / name for name in json.loads(path.read_bytes())["weight_map"].values()}
+        for path in sorted(files):
+            with safe_open(path, framework="numpy") as file:
+                for name in file.keys():  # noqa: SIM118 (it is no mapping)
+                    headers.sizes[name] = prod(file.get_slice(name).get_shape())
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        headers.damage = f"{path.name} ({describe(error)})"
+    return None if headers.other_formats and not files else headers
+
+
+def _compare(model: Any, optimizer: Any, headers: Headers, *, renames: bool = True) -> tuple[int, Names, Names]:
+    """How many tensors are trained, those of them that are missing, and the stored ones that are empty.
+
+    With `renames`, stored tensors of unknown name stand in for absent ones if they are large enough together.
+    """
+    model = unwrapped(model)
+    adapters = saving.saved_adapters(model)
+    stored = {saving.stored_name(name, adapters): size for name, size in headers.sizes.items()}
+    names: dict[Any, list[str]] = defaultdict(list)
+    sizes, trainable, held = {}, {}, set()
+    in_optimizer = {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
+        key, short = saving.memory_of(tensor), saving.stored_name(name, adapters)
+        names[key].append(short)
+        sizes[short] = 0 if saving.is_condensed(short, adapters) else prod(full_shape(tensor))
+        if tensor.requires_grad and sizes[short] and name not in saving.never_saved(model):
+            trainable[key] = short
+            held |= {key} if id(tensor) in in_optimizer else set()
+    # An optimizer that holds none of them works on flattened or master copies.
+    trained = {key: name for key, name in trainable.items() if key in held or not held}
+    missing = [name for key, name in trained.items() if not any(alias in stored for alias in names[key])]
+    unknown = sum(size for name, size in stored.items() if name not in sizes)
+    if renames and unknown >= sum(sizes[name] for name in missing):
+        missing = []
+    empty = [name for name, size in stored.items() if size == 0 and sizes.get(name)]
+    return len(trained), tuple(missing), tuple(empty)

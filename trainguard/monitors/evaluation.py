@@ -1,16 +1,25 @@
 """Tries the first evaluation in dry runs."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
+
+import numpy as np
+import torch
 
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.transformers_ import evaluating
 from trainguard.facts.batch import Batch
+from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.run import BestMetric, EvalFailure
 from trainguard.findings import Finding
-from trainguard.inspection.batch import copy_to
-from trainguard.isolation.dry_run import Unavailable
+from trainguard.inspection.batch import batch_facts, copy_to
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 from trainguard.monitors.base import DONE, Monitor
-from trainguard.probes.evaluation import OpeningBatches, is_stored, opening_batches, run_batches
+from trainguard.probes.evaluation import OpeningBatches, opening_batches
+from trainguard.probes.model_dry_run import Subject
+from trainguard.probes.traced_pass import trace_in_dry_run
+from trainguard.tracing.bounds import IndexBounds
 
 
 class EvaluationMonitor(Monitor):
@@ -21,9 +30,6 @@ class EvaluationMonitor(Monitor):
         trainer = self.trainer
         self._due = trainer is not None and trainer.args.eval_strategy != "no" and trainer.eval_dataset is not None
 
-    def preflight(self) -> None:
-        self.before_update()
-
     def batch(self, inputs: Any, batch: Batch) -> Any:
         self._control = copy_to(inputs) if self._due and self.live else None
         return DONE
@@ -33,38 +39,66 @@ class EvaluationMonitor(Monitor):
         if self._due and evaluating.has_own_evaluation(self.trainer):
             self.skip("the trainer has its own evaluation code", EvalFailure)
         elif self._due:
-            data = self.trainer.eval_dataset
+            data, self._stock_collator = self.trainer.eval_dataset, not is_user_defined(self.trainer.data_collator)
             splits = {f"eval_{name}": rows for name, rows in data.items()} if isinstance(data, dict) else {"eval": data}
             self._judge_metric({split: self._try(split, dataset) for split, dataset in splits.items()})
         self._due, self._control = False, None
         return DONE
 
+    preflight = before_update
+
     def _try(self, split: str, dataset: Any) -> bool | None:
         """Returns whether its batches yield a loss."""
-        trainer, opening = self.trainer, OpeningBatches()
-        stock_data, stock_collator = (
-            evaluating.has_stock_data(trainer, dataset),
-            not is_user_defined(trainer.data_collator),
-        )
+        opening, stock_data = OpeningBatches(), evaluating.has_stock_data(self.trainer, dataset)
         try:
-            opening = opening_batches(trainer, dataset, self.setup)
+            opening = opening_batches(self.trainer, dataset, self.setup)
             if (failure := opening.failure) is not None:
                 stored = failure.fault is not None and failure.fault.kind == "none"
-                self._pass_on(split, failure, certain=stock_data and (stock_collator or stored))
+                self._pass_on(split, failure, certain=stock_data and (self._stock_collator or stored))
             elif self.live or self.setup.custom_loss:
-                outcome = run_batches(self.run.dry_run, self.setup, opening, self._control)
-                stock = stock_data and self.setup.library_pass
-                if (index := outcome.index) is not None:
-                    self._pass_on(split, index, certain=stock and (stock_collator or is_stored(index, dataset)))
-                elif (error := outcome.error) is not None and (text := evaluating.NoOutputsError.TEXT) in str(error):
-                    fix = "end compute_loss with `return (loss, outputs) if return_outputs else loss`"
-                    self.emit(EvalFailure(split, text, fix, self.setup.custom_loss))
-                elif error is not None:
-                    certain = stock and stock_collator and self.run.dry_run.on_host
-                    self.emit(EvalFailure(split, str(error), None, error.location, outcome.rows, certain=certain))
+                self._run_batches(split, dataset, opening, stock=stock_data and self.setup.library_pass)
         except Unavailable as reason:
             self.skip(str(reason), EvalFailure)
         return opening.labelled
+
+    def _run_batches(self, split: str, dataset: Any, opening: OpeningBatches, *, stock: bool) -> None:
+        if not opening.to_run:
+            raise Unavailable("the evaluation batch holds objects that cannot leave a dry run")
+        stock_step, bounds = evaluating.has_stock_step(self.trainer), IndexBounds(self.setup)
+        step = partial(_step, stock_step)
+        for inputs, rows in opening.to_run:
+            batch = batch_facts(inputs, rows)
+            if not (candidates := bounds.candidates(batch)) and not stock_step:
+                continue
+            traced = trace_in_dry_run(self.run.dry_run, self.setup, bounds, inputs, batch, candidates, step=step)
+            if traced.unavailable:
+                raise Unavailable(traced.unavailable)
+            for fact in (*traced.facts, *traced.of_exception):
+                if isinstance(fact, IndexOutOfRange) and fact.proven:
+                    self._pass_on(split, fact, certain=stock and (self._stock_collator or _is_stored(fact, dataset)))
+                    return
+            if stock_step and traced.exception is not None:
+                self._report(split, traced.exception, rows, certain=stock and self._stock_collator)
+                return
+
+    def _report(self, split: str, error: UserCodeError, rows: tuple[int, ...], *, certain: bool) -> None:
+        """An exception counts only if a training batch runs in the same kind of dry run."""
+        if (text := evaluating.NoOutputsError.TEXT) in str(error):
+            fix = "end compute_loss with `return (loss, outputs) if return_outputs else loss`"
+            self.emit(EvalFailure(split, text, fix, self.setup.custom_loss))
+            return
+        if self._control is None:
+            raise Unavailable("an exception of the evaluation batch cannot be told from one of the dry run")
+        dry_run = self.run.dry_run
+        try:
+            dry_run.run(self._run_control, "real" if dry_run.has_real_weights else "fake")
+        except Unavailable as reason:
+            raise Unavailable(f"the loss does not run in a dry run ({reason})") from None
+        self.emit(EvalFailure(split, str(error), None, error.location, rows, certain=certain and dry_run.on_host))
+
+    def _run_control(self, subject: Subject) -> None:
+        with torch.no_grad():
+            subject.loss(copy_to(self._control))
 
     def _pass_on(self, split: str, fact: Any, *, certain: bool) -> None:
         """Give the diagnosis of the batch rules. In preflight they read these rows themselves."""
@@ -81,3 +115,17 @@ class EvaluationMonitor(Monitor):
             return
         computes, adds = trainer.compute_metrics is not None, evaluating.trainer_adds_metrics(trainer)
         self.emit(BestMetric(name, labelled, tuple(trainer.label_names), computes, adds))
+
+
+def _step(stock_step: bool, subject: Subject, inputs: Any) -> Any:
+    subject.model.eval()
+    if not stock_step:
+        return subject.loss(inputs)
+    with user_code():
+        return evaluating.step(subject.trainer, subject.model, inputs)
+
+
+def _is_stored(index: IndexOutOfRange, dataset: Any) -> bool:
+    """Whether the value stands in the stored rows, so that it is not of the collator's making."""
+    rows = (dataset[row] for row in index.batch.rows)
+    return any(isinstance(row, Mapping) and np.isin(index.value, row.get(index.key or "", ())) for row in rows)

@@ -1,17 +1,22 @@
 """Observes whether gradients can reach the parameters, and whether the optimizer holds them."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from trainguard.compat import models
+from trainguard.compat.optimizers import is_plain_optimizer
 from trainguard.compat.ownership import user_method
-from trainguard.compat.torch_ import gradient_flow
+from trainguard.compat.peft_ import adapter_configs
+from trainguard.compat.torch_.gradient_flow import may_reach_weights, prepared_optimizers, steps_in_backward
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import AllFrozen, LossCutOff, OptimizerGap
-from trainguard.inspection import trainable as read
 from trainguard.inspection.batch import copy_to
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.base import DONE, Monitor
@@ -70,27 +75,46 @@ class TrainableMonitor(Monitor):
     def _optimizers(self) -> list[Any]:
         run = self.run
         beside = vars(run.trainer).values() if run.trainer is not None else ()
-        return read.optimizers_in([run.optimizer, gradient_flow.prepared_optimizers(run.accelerator), *beside])
+        return _optimizers_in([run.optimizer, prepared_optimizers(run.accelerator), *beside])
 
     def _inspect(self) -> None:
         flags = [parameter.requires_grad for parameter in self._parameters]
         if flags == self._flags:
             return
-        self._flags, optimizers = flags, self._optimizers()
-        self._frozen = read.all_frozen(self._model, optimizers)
-        if self._frozen is not None:
+        self._flags, self._frozen, optimizers = flags, None, self._optimizers()
+        if not any(tensor.requires_grad for tensor in (*self._model.parameters(), *_held_tensors(optimizers).values())):
+            idle = (
+                name for name, config, _ in adapter_configs(self._model) if getattr(config, "inference_mode", False)
+            )
+            self._frozen = AllFrozen(len(list(self._model.parameters())), tuple(idle))
             self.emit(self._frozen)
         elif self.run.optimizer is None:
             self.skip("the optimizer is built when training starts", OptimizerGap)
         elif not optimizers or getattr(self.run.accelerator.state, "deepspeed_plugin", None) is not None:
             self.skip("the optimizer does not show which parameters it updates", OptimizerGap)
-        elif isinstance(gap := read.optimizer_gap(self._model, optimizers), str):
-            self.skip(gap, OptimizerGap)
-        elif gap is not None:
-            self.emit(gap)
+        else:
+            self._report_gap(optimizers)
+
+    def _report_gap(self, optimizers: list[Any]) -> None:
+        held, parameters = _held_tensors(optimizers), dict(self._model.named_parameters())
+        trainable = {name: p for name, p in parameters.items() if p.requires_grad}
+        missed = {name: p for name, p in trainable.items() if id(p) not in held and not steps_in_backward(p)}
+        if not missed:
+            return
+        own = set(map(id, parameters.values()))
+        strays = [tensor for key, tensor in held.items() if key not in own]
+        direct = all(map(is_plain_optimizer, optimizers)) and not models.is_sharded(self._model)
+        if strays and not (direct and all(isinstance(tensor, nn.Parameter) for tensor in strays)):
+            reason = "the optimizer holds tensors of its own, which may stand for the model's parameters"
+            self.skip(reason, OptimizerGap)
+            return
+        strays = [tensor for tensor in strays if tensor.requires_grad]
+        shapes = set(map(models.full_shape, parameters.values()))
+        others = any(tuple(tensor.shape) not in shapes for tensor in strays)
+        self.emit(OptimizerGap(tuple(missed), _values(missed), len(trainable), _values(trainable), len(strays), others))
 
     def _may_train(self, loss: torch.Tensor) -> bool:
-        return gradient_flow.may_reach_weights(loss, read.held_tensors(self._optimizers()))
+        return may_reach_weights(loss, _held_tensors(self._optimizers()))
 
     def _cut_off(self, *, has_graph: bool) -> None:
         self._passes = 0
@@ -98,7 +122,8 @@ class TrainableMonitor(Monitor):
             self.emit(replace(self._frozen, backward_fails=True))
             return
         trainable = sum(parameter.requires_grad for parameter in self._parameters)
-        self.emit(LossCutOff(trainable, has_graph, read.uses_checkpointing(self._model)))
+        checkpointing = any(vars(module).get("gradient_checkpointing") is True for module in self._model.modules())
+        self.emit(LossCutOff(trainable, has_graph, checkpointing))
 
     def _follow_in_dry_run(self, inputs: Any) -> None:
         """Build the graph of the user's own loss or model on fake weights."""
@@ -109,9 +134,8 @@ class TrainableMonitor(Monitor):
             if not isinstance(loss, torch.Tensor):
                 raise Unavailable("the loss is no tensor")
             filled = any(parameter.grad is not None for parameter in subject.model.parameters())
-            return not (
-                filled or self._may_train(loss) or (loss.requires_grad and _stands_in(loss))
-            ), loss.requires_grad
+            sound = filled or self._may_train(loss) or (loss.requires_grad and _stands_in(loss))
+            return not sound, loss.requires_grad
 
         if self.setup.model.stock and not self.setup.custom_loss:
             return
@@ -130,3 +154,28 @@ class TrainableMonitor(Monitor):
 
 def _stands_in(loss: torch.Tensor) -> bool:
     return has_values(loss) and not loss.detach().abs().sum().item() > _STAND_IN
+
+
+def _optimizers_in(candidates: Iterable[Any]) -> list[Any]:
+    """The optimizers among the candidates and in their lists and dicts, and those that they wrap."""
+    found: dict[int, Any] = {}
+    pending = list(candidates)
+    while pending:
+        value = pending.pop()
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        for item in items:
+            if not isinstance(item, Optimizer):
+                break  # A collection of optimizers holds nothing else, and a list of data rows may be long.
+            if id(item) not in found:
+                found[id(item)] = item
+                pending.extend(vars(item).values())
+    return list(found.values())
+
+
+def _held_tensors(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
+    groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
+    return {id(tensor): tensor for group in groups for tensor in group["params"]}
+
+
+def _values(parameters: dict[str, nn.Parameter]) -> int:
+    return sum(prod(models.full_shape(parameter)) for parameter in parameters.values())

@@ -1,11 +1,10 @@
-"""Builds the opening evaluation batches and runs one, in dry runs."""
+"""Builds the opening evaluation batches in a dry run."""
 
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
@@ -14,12 +13,8 @@ from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker
 from trainguard.compat.transformers_ import evaluating
 from trainguard.facts.batch import BuildFailure
-from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.setup import Setup
-from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
-from trainguard.probes.model_dry_run import ModelDryRun, Subject
-from trainguard.probes.traced_pass import trace_in_dry_run
 from trainguard.tracing.bounds import IndexBounds
 
 ROWS = 64
@@ -54,11 +49,8 @@ def _build(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
         pose_as_worker(dataset, trainer.args.dataloader_num_workers)
     if trainer.args.dataloader_drop_last:
         total -= total % size
-    fetcher, opening, bounds = (
-        GuardedFetcher(new_fetcher(dataset, collate), lambda built: built),
-        OpeningBatches(),
-        IndexBounds(setup),
-    )
+    fetcher = GuardedFetcher(new_fetcher(dataset, collate), lambda built: built)
+    opening, bounds = OpeningBatches(), IndexBounds(setup)
     for start in range(0, min(total, ROWS), size):
         collated: CollatedBatch = fetcher.fetch(list(range(start, min(start + size, total))))
         if collated.error is not None:
@@ -81,59 +73,3 @@ def _is_plain_list(value: Any) -> bool:
     return type(value) is list and all(
         isinstance(item, torch.Tensor | int | float | str) or _is_plain_list(item) for item in value
     )
-
-
-@dataclass(frozen=True)
-class EvalOutcome:
-    index: IndexOutOfRange | None = None
-    error: UserCodeError | None = None
-    rows: tuple[int, ...] = ()
-
-
-def run_batches(dry_run: ModelDryRun, setup: Setup, opening: OpeningBatches, control: Any | None) -> EvalOutcome:
-    """`control` is a training batch. An exception counts only if that batch runs in the same kind of dry run."""
-    stock, bounds = evaluating.has_stock_step(dry_run.trainer), IndexBounds(setup)
-
-    def step(subject: Subject, inputs: Any) -> Any:
-        subject.model.eval()
-        if not stock:
-            return subject.loss(inputs)
-        with user_code():
-            return evaluating.step(subject.trainer, subject.model, inputs)
-
-    if not opening.to_run:
-        raise Unavailable("the evaluation batch holds objects that cannot leave a dry run")
-    for inputs, rows in opening.to_run:
-        batch = batch_facts(inputs, rows)
-        if not (candidates := bounds.candidates(batch)) and not stock:
-            continue
-        traced = trace_in_dry_run(dry_run, setup, bounds, inputs, batch, candidates, step=step)
-        if traced.unavailable:
-            raise Unavailable(traced.unavailable)
-        for fact in (*traced.facts, *traced.of_exception):
-            if isinstance(fact, IndexOutOfRange) and fact.proven:
-                return EvalOutcome(index=fact)
-        if stock and (error := traced.exception) is not None:
-            if evaluating.NoOutputsError.TEXT not in str(error):
-                _run_control(dry_run, control)
-            return EvalOutcome(error=error, rows=rows)
-    return EvalOutcome()
-
-
-def _run_control(dry_run: ModelDryRun, control: Any | None) -> None:
-    def experiment(subject: Subject) -> None:
-        with torch.no_grad():
-            subject.loss(copy_to(control))
-
-    if control is None:
-        raise Unavailable("an exception of the evaluation batch cannot be told from one of the dry run")
-    try:
-        dry_run.run(experiment, "real" if dry_run.has_real_weights else "fake")
-    except Unavailable as reason:
-        raise Unavailable(f"the loss does not run in a dry run ({reason})") from None
-
-
-def is_stored(index: IndexOutOfRange, dataset: Any) -> bool:
-    """Whether the value stands in the stored rows, so that it is not of the collator's making."""
-    rows = (dataset[row] for row in index.batch.rows)
-    return any(isinstance(row, Mapping) and np.isin(index.value, row.get(index.key or "", ())) for row in rows)

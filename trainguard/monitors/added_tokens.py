@@ -1,0 +1,118 @@
+"""Finds the rows of a frozen embedding that were never trained, and then a batch that uses one."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from huggingface_hub import try_to_load_from_cache
+from torch import nn
+
+from trainguard.compat import models
+from trainguard.compat import peft_ as adapters
+from trainguard.compat.torch_.tensors import has_values
+from trainguard.facts.batch import Batch, is_ids_key
+from trainguard.facts.update import Freshness, FrozenTokens
+from trainguard.inspection.setup import module_paths, named_layer
+from trainguard.monitors.base import DONE, Monitor
+
+# The mean of this many rows misses the table's by about 3% of the distance at which a typical row lies.
+_SAMPLED_ROWS = 1024
+# Shares of that typical distance. The first leaves room for the sample's error; the second is for equal rows.
+_AT_THE_MEAN, _EQUAL = 0.1, 0.01
+# Added tokens are read in pieces, since a speech or image vocabulary may have a hundred thousand.
+_PIECE = 1024
+
+
+class AddedTokenMonitor(Monitor):
+    facts = (FrozenTokens,)
+
+    def prepare(self) -> None:
+        self._model = models.unwrapped(self.run.model)
+        self._fresh: dict[int, Freshness] = {}
+
+    def start(self) -> None:
+        layer = named_layer(self._model, "get_input_embeddings")
+        if layer is None or isinstance(table := adapters.stored_layer(layer), nn.Linear):
+            self.skip("the model names no token embedding", FrozenTokens)
+        elif not (table.weight.requires_grad or adapters.has_trained_delta(layer)):
+            self._layer: Any = layer
+            self._fresh = self._fresh_rows(table)
+            self._ids = np.array(sorted(self._fresh), dtype=np.int64)
+
+    preflight = start
+
+    def sample(self, batch: Batch) -> Any:
+        if not self._fresh:
+            return DONE
+        model = self.setup.model
+        for key, column in batch.columns.items():
+            looked_up = is_ids_key(key) or (key == "labels" and model.encoder_decoder and model.vocabulary)
+            if not looked_up or column.high is None or column.high < self._ids[0]:
+                continue
+            ids = batch.array(key)
+            if (where := np.isin(ids, self._ids)).any():
+                tokens = tuple((i, self._fresh[i]) for i in np.unique(ids[where]).tolist())
+                table, adapted = module_paths(self._model)[self._layer], any(adapters.adapter_configs(self._model))
+                self.emit(FrozenTokens(table, tokens, adapted, batch.rows_at(key, where)))
+                return DONE
+        return None
+
+    def _fresh_rows(self, table: Any) -> dict[int, Freshness]:
+        weight, model, tokenizer = table.weight, self.setup.model, self.setup.tokenizer
+        rows = getattr(table, "num_embeddings", None) or models.full_shape(weight)[0]
+        fresh: dict[int, Freshness] = dict.fromkeys(_added_since_saved(models.without_adapters(self._model)), "resized")
+        if tokenizer is None:
+            self.skip("the run has no tokenizer to name its added tokens", FrozenTokens)
+        elif not has_values(weight) or models.is_dtensor(weight) or weight.ndim != 2 or len(weight) != rows:
+            reason = "the embedding is sharded or not loaded, so only a resize since the checkpoint is seen"
+            self.skip(reason, FrozenTokens)
+        elif weight.is_floating_point():
+            added = sorted(i for i in tokenizer.added if i < rows)
+            fresh = _untrained(weight.detach(), added, tokenizer.size) | fresh
+        exempt = {getattr(table, "padding_idx", None), model.pad_id, *model.placeholder_ids}
+        exempt |= adapters.trained_token_ids(self._layer) or set()
+        if tokenizer is not None:
+            exempt |= {tokenizer.pad_id, *tokenizer.placeholder_ids}
+        return {i: cause for i, cause in fresh.items() if i not in exempt}
+
+
+def _untrained(weight: torch.Tensor, added: list[int], used_rows: int) -> dict[int, Freshness]:
+    known = set(added)
+    ordinary = [i for i in range(min(used_rows, len(weight))) if i not in known]
+    if not added or not ordinary:
+        return {}
+    sample = weight[ordinary[:: max(len(ordinary) // _SAMPLED_ROWS, 1)]].float()
+    mean = sample.mean(dim=0)
+    typical = (sample - mean).norm(dim=1).median()
+    marks: dict[Freshness, tuple[torch.Tensor, float]] = {
+        "mean": (mean, _AT_THE_MEAN),
+        "zero": (torch.zeros_like(mean), _EQUAL),
+    }
+    if used_rows < len(weight):
+        marks = {"spare": (weight[-1].float(), _EQUAL), **marks}
+    found: dict[int, Freshness] = {}
+    for start in range(0, len(added), _PIECE):
+        ids = added[start : start + _PIECE]
+        rows = weight[ids].float()
+        close = torch.stack([(rows - mark).norm(dim=1) < share * typical for mark, share in marks.values()]).tolist()
+        for cause, hits in zip(marks, close, strict=True):
+            found |= {i: cause for i, hit in zip(ids, hits, strict=True) if hit}
+    return found
+
+
+def _added_since_saved(model: Any) -> range:
+    """The ids beyond the vocabulary of the checkpoint that the model came from. Reads local files only."""
+    config: Any = getattr(model, "config", None)
+    if not (source := getattr(config, "name_or_path", None)):
+        return range(0)
+    try:
+        local = Path(source, "config.json")
+        file = local if local.is_file() else try_to_load_from_cache(source, "config.json")
+        saved = json.loads(Path(file).read_bytes())  # type: ignore[arg-type]
+        if saved.get("model_type") != config.model_type:
+            return range(0)
+        return range((saved.get("text_config") or saved)["vocab_size"], config.get_text_config().vocab_size)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):  # No such file, or it states no vocabulary.
+        return range(0)
