@@ -1,12 +1,6 @@
-"""Axes, leaks, operator shapes and strided buffers.
+"""Axes, leaks, operator shapes and strided buffers."""
 
-A probe gives each axis a prime size that divides no size of the model, so the axis can be recognised in any shape.
-A reshape keeps the order of elements, so an axis must have the same number of elements to its right before and after.
-"""
-
-from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isqrt, prod
 from typing import Any, Literal
 
 from trainguard.facts.forward import IllegalView
@@ -32,31 +26,6 @@ class LatentView:
     axis: str
 
 
-def spans(shape: Sequence[int], prime: int) -> set[int]:
-    """How many elements may lie to the right of the axis. Inside a merged dimension there are several answers."""
-    index = next(i for i, size in enumerate(shape) if size % prime == 0)
-    rest, inner = shape[index] // prime, prod(shape[index + 1 :])
-    small = [factor for factor in range(1, isqrt(rest) + 1) if rest % factor == 0]
-    return {inner * factor for low in small for factor in (low, rest // low)}
-
-
-def is_moved(before: Sequence[int], after: Sequence[int], prime: int) -> bool:
-    """Whether the reshape certainly moves the axis. One that occurs twice, as in attention scores, is not followed."""
-    count = prod(before)
-    if count == 0 or count % prime or count % prime**2 == 0:
-        return False
-    return not spans(before, prime) & spans(after, prime)
-
-
-def named(shape: Sequence[int], axes: dict[int, str]) -> tuple[str, ...]:
-    def name(size: int) -> str:
-        factors = [axis for prime, axis in axes.items() if size % prime == 0]
-        rest = size // prod(prime for prime in axes if size % prime == 0)
-        return "*".join([*factors, str(rest)] if rest > 1 or not factors else factors)
-
-    return tuple(map(name, shape))
-
-
 @dataclass(frozen=True)
 class Leak:
     module: str
@@ -69,17 +38,14 @@ class Leak:
     """Seen on a tiny model of the same classes, and not on the model itself."""
 
     @property
-    def place(self) -> str:
-        return f"{self.module or 'the forward method of the model'} ({self.module_class})"
-
-    @property
     def location(self) -> str | None:
         return self.module or self.defined_at
 
     @property
     def proof(self) -> str:
         subject = "a tiny model of the same classes" if self.tiny else "the model"
-        return f"moved the outputs of {subject} by {100 * self.change:.2g}% of their size, starting in {self.place}"
+        place = f"{self.module or 'the forward method of the model'} ({self.module_class})"
+        return f"moved the outputs of {subject} by {100 * self.change:.2g}% of their size, starting in {place}"
 
     @property
     def evidence(self) -> dict[str, Any]:
@@ -92,12 +58,10 @@ class Leak:
         }
 
 
-@dataclass(frozen=True)
 class RowLeak(Leak):
     """A row depends on another row."""
 
 
-@dataclass(frozen=True)
 class FutureLeak(Leak):
     """A position that is trained to predict the next token depends on later ones."""
 

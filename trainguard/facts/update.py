@@ -77,12 +77,8 @@ class Movements:
     rate: float
 
 
-@dataclass(frozen=True)
-class RoundedMovements:
+class RoundedMovements(Movements):
     """Of all parameters, where some have 16 bits and the optimizer rounds to the nearest value."""
-
-    parameters: tuple[Movement, ...]
-    rate: float
 
 
 @dataclass(frozen=True)

@@ -26,11 +26,8 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
             continue
         if tensor.is_nested or tensor.layout is not torch.strided:
             continue
-        name, shape, dtype = (
-            key if type(key) is str and not prefix else f"{prefix}{key}",
-            tuple(tensor.shape),
-            tensor.dtype,
-        )
+        name = key if type(key) is str and not prefix else f"{prefix}{key}"
+        shape, dtype = tuple(tensor.shape), tensor.dtype
         integer, low, high = dtype in INTEGERS, None, None
         if not tensor.is_cpu and not dtype.is_floating_point:
             tensor = tensor.cpu()

@@ -45,14 +45,9 @@ def _read(model: nn.Module, path: str, module: nn.Module, planned_size: int) -> 
 
     query_shards, key_value_shards = shards(query), shards(key_value)
     if query_shards:
-        grouped = len(key_value_shards) >= 2
-        return Heads(
-            path or "the model",
-            query,
-            key_value if grouped else query,
-            max(query_shards),
-            max(key_value_shards) if grouped else 1,
-        )
+        if len(key_value_shards) < 2:
+            return Heads(path or "the model", query, query, max(query_shards))
+        return Heads(path or "the model", query, key_value, max(query_shards), max(key_value_shards))
     width = next((layer.in_features for layer in layers.values()), 0)
     if size == width // query and all(layer.out_features % width == 0 for layer in layers.values()):
         return Heads(path or "the model", query, query, width=width)

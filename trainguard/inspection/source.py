@@ -6,7 +6,8 @@ import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import FrameType
+from traceback import walk_stack
+from types import TracebackType
 from typing import Any
 
 import torch
@@ -23,38 +24,30 @@ def place(filename: str, line: int) -> str:
     return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{line}"
 
 
-def frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def calling_frame() -> FrameType | None:
-    """The nearest frame outside torch and trainguard."""
-    return next((frame for frame in frames() if not frame.f_code.co_filename.startswith(_PLUMBING)), None)
-
-
 def caller() -> str | None:
-    frame = calling_frame()
-    return None if frame is None else place(frame.f_code.co_filename, frame.f_lineno)
+    """The nearest line on the stack outside torch and trainguard."""
+    lines = ((frame.f_code.co_filename, line) for frame, line in walk_stack(inspect.currentframe()))
+    return next((place(filename, line) for filename, line in lines if not filename.startswith(_PLUMBING)), None)
 
 
 def running_modules() -> Iterator[nn.Module]:
     """The modules whose forward pass is under way, innermost first."""
-    for frame in frames():
+    for frame, _ in walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "_call_impl" and isinstance(module := frame.f_locals.get("self"), nn.Module):
             yield module
 
 
+def outside_torch(entry: TracebackType | None) -> Iterator[TracebackType]:
+    """The entries of a traceback outside torch and trainguard, innermost last."""
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_PLUMBING):
+            yield entry
+        entry = entry.tb_next
+
+
 def raised_at(error: BaseException, *, prefer_own: bool = False) -> str | None:
     """The innermost line of the traceback outside torch. `prefer_own` looks outside installed packages first."""
-    lines = []
-    entry = error.__traceback__
-    while entry is not None:
-        if not (filename := entry.tb_frame.f_code.co_filename).startswith(_PLUMBING):
-            lines.append((filename, entry.tb_lineno))
-        entry = entry.tb_next
+    lines = [(entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in outside_torch(error.__traceback__)]
     own = [line for line in lines if prefer_own and not line[0].startswith(_INSTALLED)]
     return place(*(own or lines)[-1]) if lines else None
 

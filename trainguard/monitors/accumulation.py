@@ -9,7 +9,6 @@ import torch
 
 from trainguard.compat import models, optimizers
 from trainguard.compat.ownership import user_method
-from trainguard.compat.patcher import Patcher
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import LossScaling
 from trainguard.inspection.batch import copy_to
@@ -27,7 +26,6 @@ class AccumulationMonitor(Monitor):
     facts = (LossScaling,)
 
     def prepare(self) -> None:
-        self._patcher = Patcher()
         self._code: Any = None if self.trainer is None else self._own_code()
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
@@ -39,7 +37,7 @@ class AccumulationMonitor(Monitor):
         if user_method(trainer, "training_step"):
             self.skip("training_step is overridden, and may scale the loss itself", LossScaling)
         elif self.run.traceable:
-            self._patcher.wrap(trainer, "compute_loss", self._in_the_step)
+            self.patcher.wrap(trainer, "compute_loss", self._in_the_step)
         else:
             count = (batch.values["labels"].cpu() != IGNORE).sum() * steps if "labels" in batch.columns else None
             try:
@@ -50,7 +48,7 @@ class AccumulationMonitor(Monitor):
         return DONE
 
     def close(self) -> None:
-        self._patcher.undo()
+        self.patcher.undo()
 
     def _own_code(self) -> Any | None:
         if code := user_method(self.trainer, "compute_loss"):
@@ -60,7 +58,7 @@ class AccumulationMonitor(Monitor):
         return None if self.setup.model.stock else models.without_adapters(self.trainer.model).forward
 
     def _in_the_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._patcher.undo()
+        self.patcher.undo()
         trainer, count = self.trainer, kwargs.get("num_items_in_batch")
         steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
         if steps == 1 or not optimizers.assumes_scaled_loss(trainer, counted=count is not None):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from trainguard.compat.patcher import Patcher
 from trainguard.distributed.consistency import ConsistencyVote
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
@@ -39,6 +40,7 @@ class Monitor:
     def __init__(self, run: Run, reporter: Reporter) -> None:
         self.run, self.trainer, self.setup, self.live = run, run.trainer, reporter.setup, reporter.live
         self.reporter, self.emit, self.skip, self.wants = reporter, reporter.emit, reporter.skip, reporter.wants
+        self.patcher = Patcher()
         self.prepare()
 
     def prepare(self) -> None:
@@ -87,4 +89,4 @@ class Monitor:
         """A hand-written loop has left its loaders. Remove what should not outlast it; `epoch` tells of its return."""
 
     def close(self) -> Any:
-        """Always last. Remove hooks and patches here."""
+        """Always last. Remove hooks and undo `patcher` here."""

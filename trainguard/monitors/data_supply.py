@@ -171,7 +171,6 @@ class PreparationMonitor(Monitor):
         elif self.wants(ChatMismatch) and (columns := getattr(rows, "column_names", None)):
             if getattr(args, "dataset_text_field", None) in columns:
                 return  # The text may have been made from the messages, with no template.
-            for mismatch in read_mismatches(
-                rows, trainer.processing_class, getattr(trainer, "chat_template", None), None
-            ):
+            template = getattr(trainer, "chat_template", None)
+            for mismatch in read_mismatches(rows, trainer.processing_class, template, None):
                 self.emit(mismatch)

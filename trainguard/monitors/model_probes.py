@@ -1,9 +1,14 @@
 """Decides when each probe of the model runs, and reads its attention heads."""
 
+from fractions import Fraction
+from math import prod
 from typing import Any
+
+import numpy as np
 
 from trainguard.compat.torch_.tensor_parallel import planned_size
 from trainguard.facts.batch import Batch
+from trainguard.facts.forward import Crash
 from trainguard.facts.layout import Heads, LatentView, Leak, Scramble
 from trainguard.inspection.heads import read_heads
 from trainguard.isolation.dry_run import Unavailable
@@ -12,9 +17,12 @@ from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes import leaks
 from trainguard.probes.axes import probe_axes
 from trainguard.probes.probe_batch import ids_shape
+from trainguard.probes.traced_pass import trace_in_dry_run
 
 PATIENCE = 32
 """How many batches a probe waits for one that has a second row, padding or a document border."""
+# Most models take a fixed number of tokens for each pixel, and need one pass. Those that tile images could need many.
+MOST_PASSES = 16
 
 
 class HeadMonitor(Monitor):
@@ -38,9 +46,8 @@ class ProbeMonitor(Monitor):
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         kinds = leaks.shown(batch, self._open)
-        if (kinds or not self._batches) and any(
-            c.kind in ("token", "token type") for c in self.run.bounds.candidates(batch)
-        ):
+        will_probe = kinds or not self._batches
+        if will_probe and any(each.kind in ("token", "token type") for each in self.run.bounds.candidates(batch)):
             return None  # Another batch will do, in which no id may be out of range.
         self._batches += 1
         if kinds or self._batches == 1:
@@ -77,3 +84,34 @@ class ProbeMonitor(Monitor):
     def _give_up(self, kinds: set[type[Leak]], reason: str) -> None:
         unanswered, self._open = kinds | self._open, set()
         self.skip(reason, *filter(unanswered.__contains__, leaks.KINDS))
+
+
+class PlaceholderMonitor(Monitor):
+    """In preflight, which runs only the first batch of a layout: runs those with another number of image tokens too.
+
+    Only the model knows how many features an image gives, so it is asked.
+    """
+
+    facts = (Crash,)
+
+    def prepare(self) -> None:
+        self._ids = [] if self.live else list(self.setup.model.placeholder_ids)
+        self._rates: set[Fraction] = set()
+
+    def batch(self, inputs: Any, batch: Batch) -> Any:
+        if not self._ids:
+            return DONE
+        ids = batch.columns.get("input_ids")
+        pixels = sum(prod(column.shape) for key, column in batch.columns.items() if "pixel_values" in key)
+        if ids is None or ids.high is None or not pixels:
+            return None
+        rate = Fraction(int(np.isin(batch.array("input_ids"), self._ids).sum()), pixels)
+        if rate not in self._rates and len(self._rates) >= MOST_PASSES:
+            self.skip(f"only the first {MOST_PASSES} ratios of image tokens to pixels were run", Crash)
+            return DONE
+        if self._rates and rate not in self._rates:  # The first batch has had its pass.
+            traced = trace_in_dry_run(self.run.dry_run, self.setup, self.run.bounds, inputs, batch, [])
+            for fact in traced.of_exception:
+                self.emit(fact)
+        self._rates.add(rate)
+        return None

@@ -1,21 +1,28 @@
 """Diagnoses a step whose loss or gradient norm is not finite: the parameter or module, the rows and the rank."""
 
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from math import isfinite, isnan
+from typing import Any
 
 import torch
+from torch import nn
 
 from trainguard.compat.deepspeed_ import ZeroStep
-from trainguard.compat.models import is_sharded
+from trainguard.compat.models import device_of, hookable, is_sharded
 from trainguard.compat.optimizers import local
 from trainguard.compat.ownership import user_optimizer_code
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import NonfiniteOrigin, NonfiniteStep
 from trainguard.inspection import gradients
+from trainguard.inspection.batch import copy_to
 from trainguard.inspection.source import defined_at
+from trainguard.isolation.confinement import Refused
+from trainguard.isolation.dry_run import Unavailable, user_code
 from trainguard.monitors.base import Run
-from trainguard.probes.nonfinite import fails_alone, forward_origin
+from trainguard.probes.model_dry_run import ModelDryRun, Subject
 
 
 class NonfiniteDiagnosis:
@@ -88,7 +95,7 @@ class NonfiniteDiagnosis:
         (known,) = ranks.vote([suspected])
         if not known and self._zero is None:
             with self._reporter.catch_internal(NonfiniteStep):
-                if failing := fails_alone(self._run.dry_run, batches, stops=self._reporter.would_stop(fact)):
+                if failing := _fails_alone(self._run.dry_run, batches, stops=self._reporter.would_stop(fact)):
                     suspected, fact = True, replace(fact, rows=_rows_of(failing))
         # Each rank holds a part of a sharded gradient, so the last affected parameter may be known to one alone.
         names = [name for name, _ in self._parameters]
@@ -102,7 +109,7 @@ class NonfiniteDiagnosis:
 
     def _origin(self, suspects: list[Batch], affected: list[str]) -> NonfiniteOrigin | None:
         stops = self._reporter.would_stop(NonfiniteStep(0, 0, True, (), own_optimizer=self.own_optimizer))
-        if suspects and (origin := forward_origin(self._run.dry_run, suspects[0], stops=stops)):
+        if suspects and (origin := _forward_origin(self._run.dry_run, suspects[0], stops=stops)):
             return origin
         if self.before_clipping is not None:
             affected = self.before_clipping
@@ -121,3 +128,65 @@ class NonfiniteDiagnosis:
 
 def _rows_of(batches: list[Batch]) -> tuple[int, ...]:
     return tuple(row for batch in batches for row in batch.rows)
+
+
+def _forward_origin(dry_run: ModelDryRun, batch: Batch, *, stops: bool) -> NonfiniteOrigin | None:
+    """Where the first value that is not finite appears in the forward pass."""
+    for key, value in batch.values.items():
+        if origin := _origin_in("input", key, value, batch):
+            return origin
+    if weights := gradients.nonfinite((name, local(parameter)) for name, parameter in dry_run.model.named_parameters()):
+        return NonfiniteOrigin("weight", weights[0])
+    inputs = copy_to(batch.values)
+
+    def experiment(subject: Subject) -> NonfiniteOrigin | None:
+        found: list[NonfiniteOrigin] = []
+
+        def look(path: str, module: nn.Module, args: Any, output: Any) -> None:
+            first = output[0] if isinstance(output, tuple) and output else output
+            if not found and (origin := _origin_in("output", path, first, batch)):
+                found.append(origin)
+
+        allowed = hookable(subject.model)
+        with ExitStack() as hooks, suppress(Unavailable, Refused), torch.no_grad():
+            for path, module in subject.model.named_modules():
+                if path and module in allowed:
+                    hooks.enter_context(module.register_forward_hook(partial(look, path)))
+            subject.loss(copy_to(inputs, device_of(subject.model)))
+        return next(iter(found), None)
+
+    with suppress(Unavailable):  # That only leaves the finding without a module.
+        return dry_run.run_before_stopping(experiment, stops=stops)
+    return None
+
+
+def _fails_alone(dry_run: ModelDryRun, batches: list[Batch], *, stops: bool) -> list[Batch]:
+    """The batches whose gradients are not finite on this replica, before those of other ranks are mixed in."""
+    everything = [copy_to(batch.values) for batch in batches]
+
+    def fails(subject: Subject, inputs: Any) -> bool:
+        weights = [parameter for parameter in subject.model.parameters() if parameter.requires_grad]
+        # Unlike `backward`, `grad` accumulates nothing, so DDP does not hear of it.
+        with user_code(), torch.enable_grad():
+            loss = subject.call(copy_to(inputs, device_of(subject.model)))["loss"]
+            found = torch.autograd.grad(loss, weights, allow_unused=True)
+        return bool(gradients.nonfinite(("", gradient) for gradient in found))
+
+    with suppress(Unavailable):
+        failing = dry_run.run_before_stopping(lambda subject: [fails(subject, x) for x in everything], stops=stops)
+        return [batch for batch, failed in zip(batches, failing, strict=True) if failed]
+    return []
+
+
+def _origin_in(kind: str, name: str, value: Any, batch: Batch) -> NonfiniteOrigin | None:
+    if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+        return None
+    # Masks hold minus infinity on purpose.
+    masks = kind == "output" or "mask" in name
+    bad = value.isnan() | value.isposinf() if masks else ~value.isfinite()
+    if not bad.any():
+        return None
+    if value.shape[:1] != (len(batch.rows),):
+        return NonfiniteOrigin(kind, name)
+    flags = bad.reshape(len(batch.rows), -1).any(dim=1).tolist()
+    return NonfiniteOrigin(kind, name, tuple(row for row, flag in zip(batch.rows, flags, strict=True) if flag))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from trainguard.compat.patcher import Patcher
 from trainguard.distributed.strided_buffers import CollectiveWatch
 from trainguard.facts.layout import StridedBuffer
 from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch
@@ -48,15 +47,12 @@ class CollectiveMonitor(Monitor):
 
     facts = (StridedBuffer,)
 
-    def prepare(self) -> None:
-        self._patcher = Patcher()
-
     def start(self) -> None:
         if (ranks := self.run.sync.ranks).size > 1:
-            CollectiveWatch(self._emit_now, ranks.store).install(self._patcher)
+            CollectiveWatch(self._emit_now, ranks.store).install(self.patcher)
 
     def close(self) -> None:
-        self._patcher.undo()
+        self.patcher.undo()
 
     def _emit_now(self, fact: Any) -> None:
         """The other ranks may be inside the collective, so a fault is not voted on."""

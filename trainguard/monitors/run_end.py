@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from trainguard.compat.patcher import Patcher
 from trainguard.facts.run import Ending
 from trainguard.monitors.base import Monitor
 
@@ -12,7 +11,6 @@ class RunEndMonitor(Monitor):
     facts = (Ending,)
 
     def prepare(self) -> None:
-        self._patcher = Patcher()
         self._step_at_epoch: int | None = None
         self._epoch_cut = False
 
@@ -21,7 +19,7 @@ class RunEndMonitor(Monitor):
 
     def start(self) -> None:
         if self.trainer is not None:
-            self._patcher.wrap(self.trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
+            self.patcher.wrap(self.trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
 
     def epoch(self) -> None:
         if self.trainer is not None:
@@ -41,4 +39,4 @@ class RunEndMonitor(Monitor):
         self.emit(Ending(state.global_step, state.max_steps, asked, empty))
 
     def close(self) -> None:
-        self._patcher.undo()
+        self.patcher.undo()

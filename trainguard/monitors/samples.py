@@ -1,17 +1,25 @@
-"""Chooses the rows that a report shows, and counts the lengths of a live run's first batches."""
+"""Lays out the rows that a report shows token by token, and counts the lengths of a live run's first batches."""
 
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from trainguard.engine.log import logger
+from trainguard.facts.batch import IGNORE, Batch, is_ids_key
 from trainguard.facts.labels import Supervision
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Report
-from trainguard.monitors.token_rows import TokenRows, places
+from trainguard.inspection.token_decoder import TokenDecoder
+from trainguard.probes.probe_batch import documents
+from trainguard.report_data import Role, Span, Token, TokenRow
 
 MEASURED_BATCHES = 64
 MAX_NAMED_ROWS = 4
+# An abridged row keeps both ends of each span, since faults in masks lie at the borders.
+_SPAN_END, _ROW_TOKENS = 160, 2048
 
 
 class SampleCollector:
@@ -39,7 +47,7 @@ class SampleCollector:
             logger.warning("trainguard cannot show the rows of this run: %r", error)
 
     def _keep(self, supervision: Supervision, number: int, findings: list[Finding]) -> None:
-        available, rows = places(supervision), supervision.batch.rows
+        available, rows = _places(supervision), supervision.batch.rows
         first = list(available[: self._wanted])
         self._wanted = self._wanted - len(first) if available else 0
         named = {finding.rows[0] for finding in findings if finding.rows}
@@ -60,3 +68,115 @@ def _lengths(supervision: Supervision) -> list[int]:
     if supervision.batch.offsets:
         return np.diff([*supervision.batch.offsets, width]).tolist()
     return [width] * rows if supervision.mask is None else [int(np.count_nonzero(row)) for row in supervision.mask]
+
+
+def _places(supervision: Supervision) -> range:
+    """The data rows that a batch has. A flattened batch is one."""
+    batch = supervision.batch
+    size = next((column.shape[0] for key, column in batch.columns.items() if _is_text(batch, key)), 0)
+    return range(size // 2 if size == 2 * len(batch.rows) else size)
+
+
+class TokenRows:
+    def __init__(self, setup: Setup, *, abridged: bool) -> None:
+        self._decoder, self._abridged = TokenDecoder(setup.tokenizer), abridged
+        self._spells_labels = bool(setup.model.vocabulary)
+
+    def of(self, supervision: Supervision, place: int, number: int) -> Iterator[TokenRow]:
+        """Each sequence of one row of the `number`th batch: there are two for a pair, or for an encoder and decoder."""
+        batch = supervision.batch
+        title = f"batch {number}, {_row_name(batch, place, len(_places(supervision)))}"
+        if supervision.ids is None:
+            for key in batch.columns:
+                if is_ids_key(key) and _is_text(batch, key):
+                    yield from self._other_column(batch, key, place, title)
+        elif len(supervision.ids) == 2 * len(batch.rows):
+            # Preference batches stack all chosen answers on all rejected ones.
+            yield self._inputs(supervision, place, f"{title}, chosen")
+            yield self._inputs(supervision, place + len(batch.rows), f"{title}, rejected")
+        else:
+            yield self._inputs(supervision, place, f"{title}, encoder" if supervision.kind == "seq2seq" else title)
+        if supervision.kind == "seq2seq" and _is_text(batch, "labels"):
+            labels = batch.array("labels")[place]
+            yield self._row(f"{title}, labels", labels, _roles(np.ones(len(labels), bool), labels != IGNORE))
+
+    def _inputs(self, supervision: Supervision, place: int, title: str) -> TokenRow:
+        assert supervision.ids is not None
+        batch, ids = supervision.batch, supervision.ids[place]
+        trained, targets, note = None, {}, ""
+        if supervision.kind in ("causal", "tokens") and supervision.trained is not None:
+            trained = supervision.trained[place]
+        elif (mask := _beside(batch, "completion_mask", "input_ids")) is not None:
+            trained = mask[place] != 0
+        elif (column := batch.columns.get("labels")) is not None and column.shape == supervision.ids.shape[:1]:
+            note = f"label {batch.values['labels'][place].item():g}"
+        elif supervision.kind != "seq2seq":
+            note = "which tokens the loss trains is not known"
+        if supervision.kind == "tokens" and (labels := _beside(batch, "labels", "input_ids")) is not None:
+            spell = self._decoder.text if self._spells_labels else str
+            targets = {at: spell(label) for at, label in enumerate(labels[place].tolist()) if label != IGNORE}
+        document = documents(batch, supervision.real)[1][place]
+        return self._row(title, ids, _roles(supervision.real[place], trained), document, targets, note)
+
+    def _other_column(self, batch: Batch, key: str, place: int, title: str) -> Iterator[TokenRow]:
+        if place < len(ids := batch.array(key)):
+            mask = _beside(batch, key.replace("input_ids", "attention_mask"), key)
+            real = np.ones(ids.shape[1], bool) if mask is None else mask[place] != 0
+            yield self._row(f"{title}, {key}", ids[place], _roles(real, None))
+
+    def _row(
+        self,
+        title: str,
+        ids: np.ndarray,
+        roles: list[Role],
+        document: np.ndarray | None = None,
+        targets: dict[int, str] | None = None,
+        note: str = "",
+    ) -> TokenRow:
+        keys = list(zip(roles, [0] * len(roles) if document is None else document.tolist(), strict=True))
+        starts = [at for at in range(len(keys)) if at == 0 or keys[at] != keys[at - 1]]
+        spans: list[Span] = []
+        shown = 0
+        for start, end in pairwise([*starts, len(keys)]):
+            if self._abridged and shown >= _ROW_TOKENS:
+                return TokenRow(title, dict(Counter(roles)), tuple(spans), note, len(keys) - start)
+            spans.append(Span(*keys[start], self._tokens(ids[start:end].tolist(), start, targets or {})))
+            shown += len(spans[-1].tokens)
+        return TokenRow(title, dict(Counter(roles)), tuple(spans), note)
+
+    def _tokens(self, ids: list[int], start: int, targets: dict[int, str]) -> tuple[Token | int, ...]:
+        if self._abridged and len(ids) > 3 * _SPAN_END and len(set(ids)) > 1:
+            tail = len(ids) - _SPAN_END
+            first, last = self._tokens(ids[:_SPAN_END], start, targets), self._tokens(ids[tail:], start + tail, targets)
+            return (*first, tail - _SPAN_END, *last)
+        if start in targets:
+            return tuple(Token(self._decoder.text(i), (i,), targets.get(at)) for at, i in enumerate(ids, start))
+        return tuple(self._decoder.tokens(ids))
+
+
+def _roles(real: np.ndarray, trained: np.ndarray | None) -> list[Role]:
+    if trained is None:
+        return ["input" if seen else "padding" for seen in real.tolist()]
+    names: tuple[Role, ...] = ("padding", "trained padding", "masked", "trained")
+    return [names[code] for code in (2 * real + trained).tolist()]
+
+
+def _row_name(batch: Batch, place: int, size: int) -> str:
+    if len(batch.rows) == size:
+        return f"train row {batch.rows[place]}"
+    if size == 1 and batch.rows:
+        return f"train rows {' '.join(map(str, batch.rows))}"
+    return f"place {place}"
+
+
+def _is_text(batch: Batch, key: str) -> bool:
+    column = batch.columns.get(key)
+    if column is None or len(column.shape) != 2 or column.high is None:
+        return False
+    return is_ids_key(key) or key == "labels"
+
+
+def _beside(batch: Batch, key: str, ids_key: str) -> np.ndarray | None:
+    """An integer column, if it has a value for each token."""
+    column = batch.columns.get(key)
+    return batch.array(key) if column and column.integer and column.shape == batch.columns[ids_key].shape else None

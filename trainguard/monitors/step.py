@@ -24,7 +24,7 @@ from trainguard.facts.update import (
 from trainguard.inspection import gradients
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.monitors.nonfinite import NonfiniteDiagnosis
-from trainguard.monitors.weights import WeightWatch, can_watch
+from trainguard.monitors.weights import WeightWatch
 from trainguard.report_data import LossHistory
 
 OPENING_STEPS = 2
@@ -40,7 +40,6 @@ class StepMonitor(Monitor):
 
     def prepare(self) -> None:
         self._history = LossHistory(self.reporter.report._data)
-        self._patcher = Patcher()
         self._weights: WeightWatch | None = None
         self._zero: ZeroStep | None = None
         self._opening: list[float] | None = None
@@ -65,12 +64,13 @@ class StepMonitor(Monitor):
         self._scaled = scaler is not None and scaler.is_enabled()
         self._sees_gradients = not optimizers.updates_in_backward(run.accelerator, run.optimizer)
         if not self._sees_gradients and ZeroStep.fits(run.optimizer):
-            self._zero = ZeroStep(run.optimizer, self._patcher, self._before_zero_update)
+            self._zero = ZeroStep(run.optimizer, self.patcher, self._before_zero_update)
             self.skip("DeepSpeed keeps the gradients and the master weights to itself", *_OF_WEIGHTS)
         elif not self._sees_gradients:
             self.skip("the weights are updated inside the backward pass", NonfiniteStep, *_OF_WEIGHTS)
         if self._sees_gradients and self.wants(*_OF_WEIGHTS):
-            if can_watch(run.model):
+            # FSDP 1 and ZeRO-3 leave a rank with empty parameters and no gradients for them.
+            if not self._sharded or any(map(is_dtensor, run.model.parameters())):
                 self._weights = WeightWatch(run, self.reporter, self._parameters)
             else:
                 self.skip("the parameters are flattened and sharded", *_OF_WEIGHTS)
@@ -79,10 +79,10 @@ class StepMonitor(Monitor):
 
     def epoch(self) -> None:
         if self._sees_gradients:
-            self._patcher = self._patcher if self._patcher.is_on else Patcher()
-            self._patcher.wrap(self.run.accelerator, "clip_grad_norm_", self._clip)
-            self._patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self._clip)
-            optimizers.hook_clipping(self._patcher, self._before_scaling)
+            self.patcher = self.patcher if self.patcher.is_on else Patcher()
+            self.patcher.wrap(self.run.accelerator, "clip_grad_norm_", self._clip)
+            self.patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self._clip)
+            optimizers.hook_clipping(self.patcher, self._before_scaling)
 
     def pause(self) -> None:
         self._judge_record()
@@ -150,7 +150,7 @@ class StepMonitor(Monitor):
 
     def close(self) -> None:
         self._judge_record()
-        self._patcher.undo()
+        self.patcher.undo()
         if self._weights is not None:
             self._weights.unhook()
 

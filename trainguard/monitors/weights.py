@@ -115,8 +115,3 @@ class WeightWatch:
             self._reporter.emit(RoundedMovements(movements, self._rate))
         else:
             self._reporter.skip("this optimizer may make up for the rounding of 16-bit weights", RoundedMovements)
-
-
-def can_watch(model: nn.Module) -> bool:
-    """FSDP 1 and ZeRO-3 leave a rank with empty parameters and no gradients for them."""
-    return not models.is_sharded(model) or any(map(models.is_dtensor, model.parameters()))

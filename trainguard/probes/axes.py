@@ -1,8 +1,12 @@
-"""Runs a batch of prime sizes through the model, and watches every reshape for an axis that moves."""
+"""Runs a batch of prime sizes through the model, and watches every reshape for an axis that moves.
 
-from collections.abc import Mapping
+A probe gives each axis a prime size that divides no size of the model, so the axis can be recognised in any shape.
+A reshape keeps the order of elements, so an axis must have the same number of elements to its right before and after.
+"""
+
+from collections.abc import Mapping, Sequence
 from functools import partial
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
 import torch
@@ -12,7 +16,7 @@ from trainguard.compat.models import device_of, has_weights, without_adapters
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import Batch, is_labels_key
 from trainguard.facts.forward import IllegalView
-from trainguard.facts.layout import LatentView, Scramble, is_moved, named
+from trainguard.facts.layout import LatentView, Scramble
 from trainguard.facts.setup import Setup
 from trainguard.findings import Skipped
 from trainguard.inspection.batch import copy_to
@@ -47,12 +51,12 @@ class _AxisTrace(ViewTrace):
         before, after = tuple(tensor.shape), tuple(result.shape)
         if not tensor.is_floating_point() or tensor.dtype != result.dtype or 0 in before:
             return
-        moved = [axis for prime, axis in self._axes.items() if is_moved(before, after, prime)]
+        moved = [axis for prime, axis in self._axes.items() if _is_moved(before, after, prime)]
         if after == (*before[:-2], *before[:-3:-1]) and self._shifted & set(before[-2:]) and "batch" not in moved:
             return
         axis = moved[-1] if moved else self._unmerged_in_another_order(before, after)
         if axis is not None and (module := next(running_modules(), None)) is not None and _varies(tensor):
-            shapes = named(before, self._axes), named(after, self._axes)
+            shapes = _named(before, self._axes), _named(after, self._axes)
             self.scrambles.append(Scramble(axis, self.paths.get(module), caller(), *shapes))
 
     def _unmerged_in_another_order(self, before: tuple[int, ...], after: tuple[int, ...]) -> str | None:
@@ -67,9 +71,7 @@ class _AxisTrace(ViewTrace):
 
 def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     """Raises `Unavailable` if the model does not run on the probe's batch."""
-    main = next(
-        (column.shape for key, column in batch.columns.items() if not is_labels_key(key) and column.shape), None
-    )
+    main = next((shape for key, (shape, *_) in batch.columns.items() if shape and not is_labels_key(key)), None)
     if main is None or (sizes := _free_primes(dry_run.model, batch, setup)) is None:
         raise Unavailable("no probe could be fitted to this model and batch")
     rows, length, target = sizes
@@ -81,7 +83,8 @@ def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     inputs = _inputs(batch, setup, rows, length, target)
     # Fake weights serve where real ones are absent, or would cost more than the run's own step.
     order: tuple[Weights, ...] = (*dry_run.smallest_faithful, "fake")
-    if _is_heavy(inputs) or not has_weights(dry_run.model):
+    heavy = any(value.is_floating_point() and value.numel() > 100_000 for value in inputs.values())
+    if heavy or not has_weights(dry_run.model):
         order = ("fake", *dry_run.smallest_faithful)
     scrambles, view = dry_run.run(partial(_trace, inputs, axes), *order)
     if scrambles or view is None:
@@ -149,10 +152,6 @@ def _has_media(batch: Batch) -> bool:
     )
 
 
-def _is_heavy(inputs: dict[str, Any]) -> bool:
-    return any(value.is_floating_point() and value.numel() > 100_000 for value in inputs.values())
-
-
 def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int, int] | None:
     """Sizes for batch, sequence and target that divide none of the model's sizes."""
     taken = {
@@ -172,3 +171,28 @@ def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int
 def _varies(tensor: torch.Tensor) -> bool:
     """A constant, such as a buffer of zeros, can be given any shape."""
     return not has_values(tensor) or bool((tensor != tensor.flatten()[0]).any())
+
+
+def _spans(shape: Sequence[int], prime: int) -> set[int]:
+    """How many elements may lie to the right of the axis. Inside a merged dimension there are several answers."""
+    index = next(i for i, size in enumerate(shape) if size % prime == 0)
+    rest, inner = shape[index] // prime, prod(shape[index + 1 :])
+    small = [factor for factor in range(1, isqrt(rest) + 1) if rest % factor == 0]
+    return {inner * factor for low in small for factor in (low, rest // low)}
+
+
+def _is_moved(before: Sequence[int], after: Sequence[int], prime: int) -> bool:
+    """Whether the reshape certainly moves the axis. One that occurs twice, as in attention scores, is not followed."""
+    count = prod(before)
+    if count == 0 or count % prime or count % prime**2 == 0:
+        return False
+    return not _spans(before, prime) & _spans(after, prime)
+
+
+def _named(shape: Sequence[int], axes: dict[int, str]) -> tuple[str, ...]:
+    def name(size: int) -> str:
+        factors = [axis for prime, axis in axes.items() if size % prime == 0]
+        rest = size // prod(prime for prime in axes if size % prime == 0)
+        return "*".join([*factors, str(rest)] if rest > 1 or not factors else factors)
+
+    return tuple(map(name, shape))

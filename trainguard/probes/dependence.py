@@ -22,6 +22,7 @@ from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, user_
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.probe_batch import ProbeBatch
 from trainguard.probes.traced_pass import Halt
+from trainguard.tracing.views import tensors_in
 
 ROUNDING = 1e-5
 """Relative changes up to this size are not counted. A convolution by FFT spreads them over all positions."""
@@ -55,20 +56,13 @@ class Dependence:
         self._virtual = virtual_tokens(model)
         self._tables = {table.weight for table in token_tables(model) if table is not None}
         set_probing_mode(model)
-        with ExitStack() as hooks:
-            self._pass = self._run({}, {}, hooks)
+        self._pass = self._run({}, {})
         if not self._pass.embeddings:
             raise Unavailable("the input ids reach no embedding table")
         self._output = self._output_of(self._pass)
-
-    @property
-    def saw_the_ids(self) -> bool:
+        self.per_token = self._output.ndim == 3
+        self.saw_the_ids = self._pass.verbatim
         """The tokens arrived as they are, not masked or noised on the way."""
-        return self._pass.verbatim
-
-    @property
-    def per_token(self) -> bool:
-        return self._output.ndim == 3
 
     def loss_targets(self) -> torch.Tensor | None:
         """The class that the model's own loss asks of each position, or -1. None if that cannot be seen."""
@@ -110,8 +104,7 @@ class Dependence:
         paths = module_paths(self._model)
 
         def observe(changed: Positions) -> tuple[dict[Any, tuple[str, torch.Tensor]], torch.Tensor]:
-            with ExitStack() as hooks:
-                run = self._run(changed, watched, hooks)
+            run = self._run(changed, watched)
             trail = {
                 (paths[module], side, *rest): (paths[maker], values)
                 for ((module, side), *rest), (maker, values) in run.trail.items()
@@ -130,7 +123,7 @@ class Dependence:
                 return self._model.get_submodule(path), change
         return self._model, change
 
-    def _run(self, changed: Positions, watched: Positions, hooks: ExitStack) -> _Pass:
+    def _run(self, changed: Positions, watched: Positions) -> _Pass:
         run = _Pass(changed, watched)
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -149,15 +142,15 @@ class Dependence:
                 raise Halt  # The loss may wait for other ranks.
             return output
 
-        for module in self._model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(after))
         device = device_of(self._model)
         torch.default_generator.manual_seed(0)
         if device.type == "cuda":
             torch.cuda.manual_seed(0)
-        with suppress(Halt):
+        with ExitStack() as hooks, suppress(Halt):
+            for module in self._model.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(after))
             self._step(copy_to(self._batch.inputs, device))
         return run
 
@@ -246,12 +239,7 @@ def _field(result: Any, name: str) -> torch.Tensor | None:
 
 
 def _floats(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        if value.is_floating_point() and not value.is_nested:
-            yield value
-    elif isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _floats(item)
+    return (tensor for tensor in tensors_in(value) if tensor.is_floating_point() and not tensor.is_nested)
 
 
 def _noise(like: torch.Tensor) -> torch.Tensor:

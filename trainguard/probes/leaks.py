@@ -66,9 +66,8 @@ def probe_leaks(dry_run: ModelDryRun, batch: Batch, setup: Setup, kinds: Collect
         if (small := cutting.probe_batch(batch, setup.model, width)) is None:
             raise Unavailable("the batch holds no text")
         small = replace(small, inputs=copy_to(small.inputs))
-        return dry_run.run(
-            partial(_probe, small, cutting.label_offset(batch), setup, kinds), *dry_run.smallest_faithful
-        )
+        experiment = partial(_probe, small, cutting.label_offset(batch), setup, kinds)
+        return dry_run.run(experiment, *dry_run.smallest_faithful)
 
     try:
         return attempt(cutting.WIDTH)

@@ -23,7 +23,9 @@ from trainguard.layout._listener import listening
 from trainguard.probes.fake_weights import needs_values
 from trainguard.probes.model_dry_run import ModelDryRun, Subject
 from trainguard.tracing.bounds import IndexBounds
-from trainguard.tracing.forward import ForwardTrace
+from trainguard.tracing.forward import Emit, ForwardTrace
+
+Step = Callable[[Subject, Any], Any]
 
 
 class Halt(BaseException):
@@ -50,7 +52,7 @@ def trace_in_dry_run(
     batch: Batch,
     candidates: list[IndexOutOfRange],
     stops: Callable[[Any], bool] = lambda fact: True,
-    step: Callable[[Subject, Any], Any] = Subject.loss,
+    step: Step = Subject.loss,
 ) -> TracedPass:
     """`bounds` learns from the pass. `stops` says whether a contract's fact is to raise."""
     order = dry_run.cheapest(batch)
@@ -68,7 +70,7 @@ def trace_in_dry_run(
 
         trace = ForwardTrace(bounds, module_paths(subject.model), batch, candidates, emit, needs_values=may_retry)
         with listening(lambda fact: (emit(fact), stops(fact))[1]):
-            error, returned = _run(subject, setup, trace, emit, lambda copy: step(subject, copy), inputs)
+            error, returned = _run(subject, setup, trace, emit, step, inputs)
         if error is None:
             trace.conclude(reached_loss=returned is None and subject.trainer is not None)
         elif isinstance(error, UserCodeError) and not (subject.weights == "fake" and needs_values(error)):
@@ -97,12 +99,7 @@ def trace_in_dry_run(
 
 
 def _run(
-    subject: Subject,
-    setup: Setup,
-    trace: ForwardTrace,
-    emit: Callable[[Any], bool],
-    step: Callable[[Any], Any],
-    inputs: Any,
+    subject: Subject, setup: Setup, trace: ForwardTrace, emit: Emit, step: Step, inputs: Any
 ) -> tuple[BaseException | None, bool | None]:
     """What ended the pass early, and if anything did, whether the model had returned by then."""
     model, returned = subject.model, False
@@ -123,7 +120,7 @@ def _run(
     trace.start()
     try:
         with torch.no_grad(), suppress(Halt):
-            step(inputs)
+            step(subject, inputs)
             return None, None
         return None, True
     except (Unavailable, Refused) as error:

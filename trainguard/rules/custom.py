@@ -27,7 +27,7 @@ Function = Callable[[Context], Iterable[Finding | str] | None]
 
 
 class CustomRule:
-    """Has what the judge uses of a built-in rule. Calling it calls the user's function."""
+    """Has what `RuleSet` uses of a built-in rule. Calling it calls the user's function."""
 
     state = None
 

@@ -75,9 +75,8 @@ class IndexBounds:
         """How many positions the batch needs."""
         size, last, real = _lengths(batch, key)
         skips_padding = self.positions is not None and self.positions[0].padding_index is not None
-        return (
-            last if "position_ids" in batch.columns else real if skips_padding else size
-        ) + self.model.virtual_tokens
+        length = last if "position_ids" in batch.columns else real if skips_padding else size
+        return length + self.model.virtual_tokens
 
     def clear(self, candidates: Iterable[IndexOutOfRange], *, saw_loss: bool) -> None:
         """Remember that the model takes these."""

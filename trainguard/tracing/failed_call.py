@@ -4,20 +4,18 @@ import ast
 import inspect
 import linecache
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 
-from trainguard.inspection.source import place
+from trainguard.inspection.source import outside_torch, place
 
 UNKNOWN = object()
 """Stands for a value that only the user's own code could compute again."""
 
-_PLUMBING = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _PURE_METHODS = frozenset({
     "bfloat16", "clone", "contiguous", "cpu", "detach", "double", "expand", "flatten", "float", "half", "int", "long",
     "movedim", "narrow", "permute", "reshape", "size", "squeeze", "swapaxes", "t", "to", "transpose", "type_as",
@@ -44,7 +42,7 @@ class FailedCall:
 
 def failed_call(error: BaseException) -> FailedCall | None:
     """The innermost call outside torch and trainguard. None if that line raised by itself, or has no source."""
-    entries = [entry for entry in _entries(error) if not _is_plumbing(entry.tb_frame)]
+    entries = list(outside_torch(error.__traceback__))
     if not entries or (node := _call_at(entries[-1])) is None:
         return None
     frame = entries[-1].tb_frame
@@ -62,17 +60,6 @@ def failed_call(error: BaseException) -> FailedCall | None:
         keywords |= value if keyword.arg is None and isinstance(value, dict) else {keyword.arg or "**": value}
     location = place(frame.f_code.co_filename, entries[-1].tb_lineno)
     return FailedCall(_value(node.func, frame), positional, keywords, location)
-
-
-def _entries(error: BaseException) -> Iterator[TracebackType]:
-    entry = error.__traceback__
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next
-
-
-def _is_plumbing(frame: FrameType) -> bool:
-    return any(map(Path(frame.f_code.co_filename).is_relative_to, _PLUMBING))
 
 
 def _call_at(entry: TracebackType) -> ast.Call | None:

@@ -87,22 +87,19 @@ class ForwardTrace:
             self._emit(linear)
         elif is_view_error(error):
             self._emit(untraced_view(error))
-        elif _ABOUT_SIZES.search(describe(error)) and (
-            cause := next(filter(self._explains(error), self._candidates), None)
-        ):
+        elif cause := next((each for each in self._candidates if self._explains(each, error)), None):
             self._prove(replace(cause, proven=True))
         else:
             self._emit(Crash(" ".join(map(describe, causes(error))), self._batch))
             return False
         return True
 
-    def _explains(self, error: BaseException) -> Callable[[IndexOutOfRange], bool]:
-        def explains(candidate: IndexOutOfRange) -> bool:
-            if candidate.kind == "position":
-                return self._bounds.is_too_long(candidate)
-            return candidate.kind == "label" and bool(re.search(r"label|target|class", str(error), re.IGNORECASE))
-
-        return explains
+    def _explains(self, candidate: IndexOutOfRange, error: BaseException) -> bool:
+        if not _ABOUT_SIZES.search(describe(error)):
+            return False
+        if candidate.kind == "position":
+            return self._bounds.is_too_long(candidate)
+        return candidate.kind == "label" and bool(re.search(r"label|target|class", str(error), re.IGNORECASE))
 
     def _prove(self, found: IndexOutOfRange) -> bool:
         """Only the first bad index of a pass is reported: the same value in the labels, say, is its symptom."""
@@ -123,11 +120,9 @@ class ForwardTrace:
         bounds, batch, bad = self._bounds, self._batch, lookup.bad
         path = self._paths.get(lookup.module) if lookup.module is not None else None
         if lookup.operation == "loss":
-            key = (
-                self._holder(bad if bad is not None else int(lookup.index.max()), "label")
-                if lookup.index.numel()
-                else None
-            )
+            if not lookup.index.numel():
+                return None
+            key = self._holder(int(lookup.index.max()) if bad is None else bad, "label")
             if key is not None and not self._saw_loss:
                 self._saw_loss, bounds.classes = True, lookup.limit
             return None if bad is None else IndexOutOfRange("label", bad, lookup.limit, None, key, batch)
@@ -138,8 +133,8 @@ class ForwardTrace:
         is_vocabulary = table in (bounds.model.tokens, bounds.model.decoder_tokens)
         index = lookup.index.clone().numpy(force=True)
         key = self._source(index)
-        if key not in (None, "position_ids") and path is not None:
-            if key is not None and table.rows <= bounds.tables.get(key, table).rows:
+        if key is not None and key != "position_ids" and path is not None:
+            if table.rows <= bounds.tables.get(key, table).rows:
                 bounds.tables[key] = table
             bounds.learn_role(table)
         elif not is_vocabulary and self._spans_sequence(index) and (first := _first_position(index)) is not None:
@@ -152,7 +147,7 @@ class ForwardTrace:
         if key == "position_ids" and not is_vocabulary:
             return IndexOutOfRange("position", bad + (bad >= 0), table.rows, table.path, key, batch)
         kind: IndexKind = "token type" if key == "token_type_ids" else "token"
-        return IndexOutOfRange(kind, bad, lookup.limit, path, key or self._holder(bad, "ids"), batch)
+        return IndexOutOfRange(kind, bad, lookup.limit, path, key or self._holder(bad, "ids", "label"), batch)
 
     def _behind_gather(self, lookup: Lookup, bad: int, path: str | None) -> IndexOutOfRange | None:
         for candidate in self._candidates:
@@ -186,12 +181,10 @@ class ForwardTrace:
                 return key
         return None
 
-    def _holder(self, value: int, preferred: str) -> str | None:
-        """A column that holds the value."""
-        keys = [key for key, column in self._batch.columns.items() if column.high is not None]
-        keys = [key for key in keys if preferred in key] + [
-            key for key in keys if preferred == "ids" and "label" in key
-        ]
+    def _holder(self, value: int, *words: str) -> str | None:
+        """A column that holds the value, and has one of the words in its name. Earlier words are preferred."""
+        columns = self._batch.columns
+        keys = [key for word in words for key in columns if word in key and columns[key].high is not None]
         return next((key for key in keys if (self._batch.array(key) == value).any()), None)
 
 

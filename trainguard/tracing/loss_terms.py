@@ -139,10 +139,8 @@ class LossTerms:
         found, past_head, extra = None, False, False
         while node is not None and graph.kind(node) not in graph.MOVERS:
             extra |= node in self._extra_outputs
-            shape, last = (
-                graph.output_shape(node, output),
-                bisect_right(self._lookups, graph.sequence_number(node), key=itemgetter(0)),
-            )
+            shape = graph.output_shape(node, output)
+            last = bisect_right(self._lookups, graph.sequence_number(node), key=itemgetter(0))
             ids = self._lookups[max(last - 1, 0)][1]
             matches = len(shape) == 3 and shape[:2] == (len(ids), ids.shape[1] + self._virtual)
             if matches and (found is None or not past_head):

@@ -1,7 +1,7 @@
 """The one function mode. It shows each torch operation to its listeners, and changes nothing about the pass."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -14,6 +14,7 @@ from trainguard.compat.models import INFERENCE_FAST_PATHS
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, compiler_module, leave_mode
 from trainguard.findings import TrainGuardError
+from trainguard.inspection.source import causes, running_modules
 
 
 @dataclass(slots=True)
@@ -34,6 +35,22 @@ class Listener:
 
     def failed(self, call: Call, error: Exception) -> None:
         """The call raised. The exception goes on to its caller, who may catch it."""
+
+
+class ModelListener(Listener):
+    """Knows the paths of a model's modules, and the fact that explains the last call that failed."""
+
+    def __init__(self, paths: Mapping[nn.Module, str]) -> None:
+        self.paths = paths
+        self._refusal: tuple[BaseException | None, Any] = None, None
+
+    def running_path(self) -> str | None:
+        return next((self.paths[module] for module in running_modules() if module in self.paths), None)
+
+    def behind(self, error: BaseException) -> Any:
+        """The fact, if this exception comes from that call. A failure that the model caught itself is no fault."""
+        refused, fact = self._refusal
+        return fact if any(cause is refused for cause in causes(error)) else None
 
 
 class Trace(TorchFunctionMode):

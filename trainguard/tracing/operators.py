@@ -13,10 +13,10 @@ from trainguard.compat.torch_ import operators
 from trainguard.compat.torch_.tensor_parallel import shard_shapes
 from trainguard.compat.torch_.tensors import has_values, tensor_leaves
 from trainguard.facts.layout import DeclaredShape, LinearCall, UncheckedOperator
-from trainguard.inspection.source import caller, causes, is_installed, running_modules
+from trainguard.inspection.source import caller, is_installed
 from trainguard.isolation.confinement import Refused
 from trainguard.isolation.dry_run import DryRun, Unavailable, user_code
-from trainguard.tracing.mode import Call, Listener
+from trainguard.tracing.mode import Call, ModelListener
 
 _PRODUCTS = frozenset({"linear", "matmul", "__matmul__", "mm", "bmm", "addmm"})
 
@@ -29,14 +29,14 @@ class _Invocation:
     shapes: list[tuple[int, ...]] | None = None
 
 
-class OperatorTrace(Listener):
+class OperatorTrace(ModelListener):
     """With `needs_values`, an operator that gets fake tensors ends the dry run, so that one with weights follows."""
 
     def __init__(self, paths: Mapping[nn.Module, str], emit: Callable[[Any], Any], *, needs_values: bool) -> None:
-        self._paths, self._emit, self._needs_values = paths, emit, needs_values
+        super().__init__(paths)
+        self._emit, self._needs_values = emit, needs_values
         self._invocations: dict[Any, _Invocation] = {}
         self._running: _Invocation | None = None
-        self._refused: tuple[BaseException, LinearCall] | None = None
         self.misdeclared = False
 
     def before(self, call: Call) -> None:
@@ -70,13 +70,7 @@ class OperatorTrace(Listener):
     def failed(self, call: Call, error: Exception) -> None:
         self._running = None
         if call.function is functional.linear and (linear := self._linear(call)) and not _fits(linear):
-            self._refused = (error, linear)
-
-    def behind(self, error: BaseException) -> LinearCall | None:
-        """The linear layer that this exception comes from. One that the model caught itself is no fault."""
-        if self._refused and any(cause is self._refused[0] for cause in causes(error)):
-            return self._refused[1]
-        return None
+            self._refusal = error, linear
 
     def check_declarations(self) -> None:
         """Call the fake kernels of the operators that ran. They are code like any other, so they get a dry run."""
@@ -93,11 +87,12 @@ class OperatorTrace(Listener):
         given = dict(zip(("input", "weight", "bias"), call.args, strict=False)) | call.kwargs
         if given["input"].is_nested or (odd_bias and given.get("bias") is None):
             return None
-        shapes = {name: tuple(map(int, tensor.shape)) for name, tensor in given.items() if tensor is not None}
+        shapes: dict[str, Any] = {
+            name: tuple(map(int, tensor.shape)) for name, tensor in given.items() if tensor is not None
+        }
         if odd_bias and shapes["bias"] == shapes["weight"][:1]:
             return None
-        module = next((self._paths[m] for m in running_modules() if m in self._paths), None)
-        return LinearCall(shapes["input"], shapes["weight"], shapes.get("bias"), module=module, location=caller())
+        return LinearCall(**shapes, module=self.running_path(), location=caller())
 
     def _check_shard(self, tensor: Any) -> None:
         if (shapes := shard_shapes(tensor)) is not None and shapes[0] != shapes[1]:
@@ -118,9 +113,7 @@ def _mismatches(invocation: _Invocation) -> list[Any]:
         return [UncheckedOperator(name, f"its fake kernel gives {len(declared)} tensors, and it gives {len(actual)}")]
     facts = []
     for index, (claimed, real) in enumerate(zip(declared, actual, strict=True)):
-        if len(claimed) != len(real) or any(
-            size not in (None, other) for size, other in zip(claimed, real, strict=True)
-        ):
+        if len(claimed) != len(real) or any(size not in (None, real[axis]) for axis, size in enumerate(claimed)):
             output = name if len(actual) == 1 else f"{name} (output {index})"
             reader = "a library's compiled code" if is_installed(location) else "compiled code"
             facts.append(DeclaredShape(output, "its fake kernel", claimed, real, location, reader))  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from trainguard.facts import strides
 from trainguard.facts.forward import IllegalView, StrideOrigin
 from trainguard.inspection.source import caller, causes, raised_at, running_modules
-from trainguard.tracing.mode import Call, Listener
+from trainguard.tracing.mode import Call, ModelListener
 
 VIEWS = frozenset({"view", "view_as"})
 RESHAPES = VIEWS | {"reshape", "reshape_as", "flatten", "unflatten"}
@@ -35,10 +35,10 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield from tensors_in(list(value.values()))
 
 
-def view_target(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...] | None:
+def _view_target(call: Call) -> tuple[int, ...] | None:
     """The shape that a view asks for; None for a view as another dtype."""
-    wanted = args[1:] or tuple(kwargs.values())
-    if name.endswith("_as"):
+    wanted = call.args[1:] or tuple(call.kwargs.values())
+    if call.name.endswith("_as"):
         return tuple(wanted[0].shape)
     sizes = wanted[0] if len(wanted) == 1 and isinstance(wanted[0], list | tuple) else wanted
     return None if any(isinstance(size, torch.dtype) for size in sizes) else tuple(map(int, sizes))
@@ -52,11 +52,10 @@ def untraced_view(error: BaseException) -> IllegalView:
     return IllegalView(module=None, location=raised_at(error))
 
 
-class ViewTrace(Listener):
+class ViewTrace(ModelListener):
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
-        self.paths = paths
+        super().__init__(paths)
         self._origins = WeakIdKeyDictionary()
-        self._refused: tuple[BaseException, IllegalView] | None = None
         self._weighing: set[nn.Module] = set()
         self.reshapes: Counter[str] = Counter()
         """How many legal views and reshapes each module made, its children's included, by its path."""
@@ -71,31 +70,20 @@ class ViewTrace(Listener):
             self._note_attention(name, call.args)
         for output in tensors_in(call.result):
             if _is_strided(output) and output not in self._origins:
-                origins = () if name in _STRIDERS else map(self.origin, tensors_in(call.args))
-                self._origins[output] = next(filter(None, origins), None) or StrideOrigin(
-                    _NAMES.get(name, name), caller()
-                )
+                origins = () if name in _STRIDERS else map(self._origins.get, tensors_in(call.args))
+                inherited = next(filter(None, origins), None)
+                self._origins[output] = inherited or StrideOrigin(_NAMES.get(name, name), caller())
 
     def failed(self, call: Call, error: Exception) -> None:
         if call.name in VIEWS and is_view_error(error):
-            fault = self._illegal(call.args[0], view_target(call.name, call.args, call.kwargs))
-            self._refused = None if fault is None else (error, fault)
-
-    def origin(self, tensor: torch.Tensor) -> StrideOrigin | None:
-        return self._origins.get(tensor)
-
-    def behind(self, error: BaseException) -> IllegalView | None:
-        """The view that this exception comes from. One that the model caught itself is no fault."""
-        if self._refused and any(cause is self._refused[0] for cause in causes(error)):
-            return self._refused[1]
-        return None
+            self._refusal = error, self._illegal(call.args[0], _view_target(call))
 
     def _illegal(self, tensor: torch.Tensor, target: tuple[int, ...] | None) -> IllegalView | None:
         resolved = None if target is None else strides.resolve_shape(tensor.numel(), target)
         if resolved is None or not strides.unmergeable(tensor.shape, tensor.stride(), resolved):
             return None
-        module = next((self.paths[m] for m in running_modules() if m in self.paths), None)
-        return IllegalView(module, caller(), tuple(tensor.shape), tensor.stride(), resolved, self.origin(tensor))
+        origin = self._origins.get(tensor)
+        return IllegalView(self.running_path(), caller(), tuple(tensor.shape), tensor.stride(), resolved, origin)
 
     def _note_attention(self, name: str, args: tuple[Any, ...]) -> None:
         owner = next((m for m in running_modules() if next(m.parameters(), None) is not None), None)

@@ -33,11 +33,8 @@ _OUTCOMES: dict[str, tuple[Severity, str]] = {
 
 def judge(alias: Alias, setup: Setup) -> Findings:
     severity, consequence = _OUTCOMES[alias.outcome]
-    if (
-        severity == "error"
-        and not (setup.model.stock and (alias.at_model or not setup.custom_loss))
-        and setup.model != ModelFacts()
-    ):
+    stock = setup.model.stock and (alias.at_model or not setup.custom_loss)
+    if severity == "error" and not stock and setup.model != ModelFacts():
         severity = "warning"  # The user's own code may yet take the ignore index out. If not, the embedding will tell.
     yield RULE.finding(
         severity,

@@ -18,6 +18,7 @@ from difflib import get_close_matches
 
 from trainguard.facts.data import AbsentColumns
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import some
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -31,11 +32,10 @@ def judge(fact: AbsentColumns, setup: Setup) -> Findings:
     spare = tuple(name for name in fact.present if name not in closest)
     renames = [f"{near!r} to {name!r}" for name in absent if (near := _nearest(name, spare))]
     wanted = " or ".join(" with ".join(map(repr, names)) for names in fact.wanted)
-    present = ", ".join(repr(name[:NAME_CHARS]) for name in fact.present[:MAX_COLUMNS]) or "no columns"
-    more = f" and {len(fact.present) - MAX_COLUMNS:,} more" if len(fact.present) > MAX_COLUMNS else ""
+    present = some([repr(name[:NAME_CHARS]) for name in fact.present], MAX_COLUMNS) or "no columns"
     instead = f"; the run would take the first column, {fact.fallback[:NAME_CHARS]!r}" if fact.fallback else ""
     yield RULE.error(
-        f"the column {wanted} is wanted, and the data has {present}{more}{instead}",
+        f"the column {wanted} is wanted, and the data has {present}{instead}",
         fix=f"rename {' and '.join(renames)} in the data"
         if len(renames) == len(absent)
         else f"rename or add columns so that the data has {' and '.join(map(repr, absent))}",

@@ -37,12 +37,9 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     bos = setup.tokenizer.bos_id if setup.tokenizer else setup.model.bos_id
-    if (
-        supervision.ids is None
-        or bos is None
-        or supervision.ids.shape[1] < 3
-        or (bos == pad_id(setup) and supervision.mask is None)
-    ):
+    if supervision.ids is None or bos is None or supervision.ids.shape[1] < 3:
+        return
+    if bos == pad_id(setup) and supervision.mask is None:
         return
     if np.count_nonzero(is_bos := supervision.ids == bos) < 2 or not (is_bos[:, 1:] & is_bos[:, :-1]).any():
         tally.rows += len(is_bos)

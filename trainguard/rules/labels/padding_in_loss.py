@@ -35,17 +35,13 @@ def judge(supervision: Supervision, setup: Setup) -> Findings:
     wrong = _padding(supervision, tokens, setup) & supervision.trained
     if np.count_nonzero(wrong):
         row, position = np.argwhere(wrong)[0]
+        padding, targets = int(wrong.sum()), int(supervision.trained.sum())
         yield RULE.warning(
-            f"{wrong.sum()} of the batch's {supervision.trained.sum()} targets are padding: "
-            f"{around(setup, tokens[row], position)}",
+            f"{padding} of the batch's {targets} targets are padding: {around(setup, tokens[row], position)}",
             fix="set the labels of padding to -100: labels[attention_mask == 0] = -100, "
             "or let DataCollatorForSeq2Seq pad the labels",
             rows=supervision.rows(wrong.any(axis=1)),
-            evidence={
-                "padding": int(wrong.sum()),
-                "targets": int(supervision.trained.sum()),
-                "position": int(position),
-            },
+            evidence={"padding": padding, "targets": targets, "position": int(position)},
         )
 
 

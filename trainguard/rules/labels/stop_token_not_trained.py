@@ -50,13 +50,9 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     ids, trained = supervision.ids, supervision.trained
-    if (
-        tally.settled
-        or supervision.kind != "causal"
-        or ids is None
-        or trained is None
-        or not (stops := stop_ids(setup))
-    ):
+    if tally.settled or supervision.kind != "causal" or ids is None or trained is None:
+        return
+    if not (stops := stop_ids(setup)):
         return
     is_stop = reduce(np.logical_or, map(ids.__eq__, stops))
     if (is_stop & trained).any():
@@ -66,11 +62,9 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     ends = ids.shape[1] - trailing(~supervision.real if supervision.mask is not None else ids == pad)
     if trained.shape[1] > 1 and trained[:, 1].all() and not is_stop.any():  # Plain text, with no stop token to judge.
         lengths = {*ends.tolist(), tally.longest} - {0}
-        tally.rows, tally.longest, tally.uneven = (
-            tally.rows + len(ids),
-            max(lengths, default=0),
-            tally.uneven or len(lengths) > 1,
-        )
+        tally.rows += len(ids)
+        tally.longest = max(lengths, default=0)
+        tally.uneven |= len(lengths) > 1
         return
     masked, unfinished = np.zeros(len(ids), bool), np.zeros(len(ids), bool)
     example = (0, 0)

@@ -25,35 +25,22 @@ RULE = Rule(__name__, __doc__, "error", "warning")
 
 
 def judge(heads: Heads, setup: Setup) -> Findings:
-    if (fault := _fault(heads)) is not None:
-        severity: Severity = "error" if heads.library else "warning"
-        yield RULE.finding(
-            severity, f"{heads.module}: {fault[0]}", fix=fault[1], location=heads.module, evidence=asdict(heads)
-        )
-
-
-def _fault(heads: Heads) -> tuple[str, str] | None:
+    counts = ("query", heads.query, heads.query_shards), ("KV", heads.key_value, heads.key_value_shards)
     if heads.width is not None and heads.width % heads.query:
-        return (
-            f"a width of {heads.width} cannot be split into {heads.query} heads",
-            f"make the width a multiple of {heads.query}, or size the projections from an explicit head_dim",
-        )
-    if heads.query % heads.key_value:
-        return (
-            f"{heads.query} query heads cannot be shared equally among {heads.key_value} KV heads",
-            f"set the number of KV heads to one of {_divisors(heads.query)}",
-        )
-    for kind, count, shards in (
-        ("query", heads.query, heads.query_shards),
-        ("KV", heads.key_value, heads.key_value_shards),
-    ):
-        if count % shards:
-            return (
-                f"{count} {kind} heads cannot be divided among {shards} tensor-parallel ranks without cutting a head",
-                f"use a tensor-parallel size out of {_divisors(gcd(heads.query, heads.key_value))}, "
-                "or gather this projection's output on every rank",
-            )
-    return None
+        fault = f"a width of {heads.width} cannot be split into {heads.query} heads"
+        fix = f"make the width a multiple of {heads.query}, or size the projections from an explicit head_dim"
+    elif heads.query % heads.key_value:
+        fault = f"{heads.query} query heads cannot be shared equally among {heads.key_value} KV heads"
+        fix = f"set the number of KV heads to one of {_divisors(heads.query)}"
+    elif uneven := [(kind, count, shards) for kind, count, shards in counts if count % shards]:
+        kind, count, shards = uneven[0]
+        fault = f"{count} {kind} heads cannot be divided among {shards} tensor-parallel ranks without cutting a head"
+        sizes = _divisors(gcd(heads.query, heads.key_value))
+        fix = f"use a tensor-parallel size out of {sizes}, or gather this projection's output on every rank"
+    else:
+        return
+    severity: Severity = "error" if heads.library else "warning"
+    yield RULE.finding(severity, f"{heads.module}: {fault}", fix=fix, location=heads.module, evidence=asdict(heads))
 
 
 def _divisors(number: int) -> str:

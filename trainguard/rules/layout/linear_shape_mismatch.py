@@ -16,6 +16,7 @@ Quiet for: fused expert weights that are indexed or batched before use, quantise
 
 from trainguard.facts.layout import LinearCall
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -31,13 +32,7 @@ def judge(call: LinearCall, setup: Setup) -> Findings:
         f"{call.module or 'a linear layer'} gets {shapes}: {detail}",
         fix=fix,
         location=call.location,
-        evidence={
-            "module": call.module,
-            "input": list(call.input),
-            "weight": list(call.weight),
-            "bias": None if call.bias is None else list(call.bias),
-            "device_dims": call.device_dims,
-        },
+        evidence=fields_of(call, "module", "input", "weight", "bias", "device_dims"),
     )
 
 

@@ -18,6 +18,7 @@ alike on every rank; odd strides on size-1 dimensions; a group of one; torch's o
 
 from trainguard.facts.layout import StridedBuffer, UnjudgedBuffer
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -36,13 +37,7 @@ def judge(buffer: StridedBuffer, setup: Setup) -> Findings:
         f"{buffer.collective} gets a tensor of shape {buffer.shape} with strides {buffer.strides}: {harm}",
         fix="pass buffer = tensor.contiguous(); if the collective writes to it, follow with tensor.copy_(buffer)",
         location=buffer.location,
-        evidence={
-            "collective": buffer.collective,
-            "backend": buffer.backend,
-            "shape": list(buffer.shape),
-            "strides": list(buffer.strides),
-            "harm": buffer.harm,
-        },
+        evidence=fields_of(buffer, "collective", "backend", "shape", "strides", "harm"),
     )
 
 

@@ -22,6 +22,7 @@ from trainguard.facts import strides
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.layout import LatentView
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -49,13 +50,8 @@ def _explain(view: IllegalView) -> tuple[str, dict[str, Any]]:
     if view.shape is None or view.strides is None:
         return "the tensor is not contiguous in the dimensions that the view merges", {}
     detail = str(strides.explain(view.shape, view.strides, view.target))
-    evidence: dict[str, Any] = {
-        "module": view.module,
-        "shape": list(view.shape),
-        "strides": list(view.strides),
-        "target": list(view.target),
-        "dimensions": list(strides.unmergeable(view.shape, view.strides, view.target) or ()),
-    }
+    evidence = fields_of(view, "module", "shape", "strides", "target")
+    evidence["dimensions"] = list(strides.unmergeable(view.shape, view.strides, view.target) or ())
     if view.origin is not None:
         detail += f". These strides come from {view.origin.operation} at {view.origin.location}"
         evidence["origin"] = {"operation": view.origin.operation, "location": view.origin.location}

@@ -15,6 +15,7 @@ positions. For images and sound only the batch axis is followed.
 
 from trainguard.facts.layout import Scramble
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -27,10 +28,5 @@ def judge(scramble: Scramble, setup: Setup) -> Findings:
         fix="reorder axes with transpose or permute, and reshape only axes that are side by side: "
         "x.view(B, L, H, D).transpose(1, 2) to split heads, x.transpose(1, 2).reshape(B, L, H * D) to merge them",
         location=scramble.location,
-        evidence={
-            "module": scramble.module,
-            "axis": scramble.axis,
-            "before": list(scramble.before),
-            "after": list(scramble.after),
-        },
+        evidence=fields_of(scramble, "module", "axis", "before", "after"),
     )

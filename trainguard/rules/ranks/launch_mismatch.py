@@ -19,7 +19,7 @@ Quiet for: ranks with different seeds or paths, and unwrapped models whose gradi
 
 from trainguard.facts.ranks import ConfigMismatch, Launch, UnjoinedDrift
 from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.ranks._listing import listed
+from trainguard.rules.wording import listed
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

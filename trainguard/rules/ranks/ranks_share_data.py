@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 
 from trainguard.facts.ranks import SharedBatch
 from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.ranks._listing import listed
+from trainguard.rules.wording import listed
 
 # One shared batch may be an epoch's last, filled up with rows that another rank has.
 FEWEST_BATCHES = 2

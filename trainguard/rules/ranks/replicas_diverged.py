@@ -20,7 +20,7 @@ Reports: https://github.com/k2-fsa/icefall/issues/226, https://github.com/pytorc
 
 from trainguard.facts.ranks import Drift
 from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.ranks._listing import listed
+from trainguard.rules.wording import listed
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -17,7 +17,7 @@ Reports: https://github.com/huggingface/peft/issues/2892, https://github.com/hug
 
 from trainguard.facts.run import Checkpoint
 from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.run._names import KEPT, some
+from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

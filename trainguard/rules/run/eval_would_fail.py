@@ -63,6 +63,5 @@ def judge_metric(metric: BestMetric, setup: Setup) -> Findings:
 
 
 def _may_exist(metric: BestMetric, prefix: str, key: str) -> bool:
-    return key.startswith(_ALWAYS) or (
-        metric.labelled[prefix] is not False and (key == "loss" or metric.computes_metrics)
-    )
+    measured = metric.labelled[prefix] is not False and (key == "loss" or metric.computes_metrics)
+    return measured or key.startswith(_ALWAYS)

@@ -17,7 +17,7 @@ Reports: https://github.com/huggingface/transformers/pull/43718, https://github.
 
 from trainguard.facts.run import Resume, StepSize
 from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.run._names import KEPT, some
+from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -63,7 +63,5 @@ def judge_room(room: DiskRoom, setup: Setup) -> Findings:
 
 
 def _size(count: int) -> str:
-    unit, name = next(
-        pair for pair in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")) if count >= pair[0] or pair[1] == "kB"
-    )
+    unit, name = next((pair for pair in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
     return f"{count / unit:,.1f} {name}"

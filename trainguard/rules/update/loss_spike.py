@@ -43,11 +43,8 @@ RULE = Rule(__name__, __doc__, "warning", state=Recent)
 def judge(new: StepLosses, setup: Setup, recent: Recent) -> Findings:
     for now in new.steps:
         recent.steps.append(now)
-        if (
-            len(recent.steps) == _STEPS
-            and now[1] > recent.steps[0][1] + LEAST
-            and (finding := _spike(*zip(*recent.steps, strict=True)))
-        ):
+        risen = len(recent.steps) == _STEPS and now[1] > recent.steps[0][1] + LEAST
+        if risen and (finding := _spike(*zip(*recent.steps, strict=True))):
             recent.steps.clear()
             yield finding
 

@@ -45,34 +45,23 @@ RULE = Rule(__name__, __doc__, "error", "warning")
 def judge(step: NonfiniteStep, setup: Setup) -> Findings:
     numbers = f"loss {step.loss:.4g}" + ("" if step.norm is None else f", gradient norm {step.norm:.4g}")
     evidence = {"loss": str(step.loss), "gradient_norm": str(step.norm)}  # JSON has no NaN.
+    severity: Severity = "warning"
     if not step.poisoned:
-        subject = "gradient norm" if isfinite(step.loss) else "loss"
-        message = f"the {subject} is not finite, although every gradient is ({numbers})"
-        yield RULE.warning(message, fix=_FIX, rows=step.rows, location=setup.custom_loss, evidence=evidence)
-        return
-    severity: Severity = "error"
-    message = f"a NaN or infinite gradient is about to be applied to the weights ({numbers})"
-    if step.applied:
-        message = (
-            f"the optimizer at {step.own_optimizer} has applied a NaN or infinite gradient to the weights ({numbers})"
-        )
+        message = f"the {'gradient norm' if isfinite(step.loss) else 'loss'} is not finite, although every gradient is"
+    elif step.applied:
+        severity = "error"
+        message = f"the optimizer at {step.own_optimizer} has applied a NaN or infinite gradient to the weights"
     elif step.own_optimizer:
-        severity = "warning"
-        message = (
-            f"the optimizer at {step.own_optimizer} gets a NaN or infinite gradient, and has to skip it ({numbers})"
-        )
-    if (origin := step.origin) is None:
-        yield RULE.finding(severity, message, fix=_FIX, rows=step.rows, location=setup.custom_loss, evidence=evidence)
-        return
-    place, fix = _ORIGINS[origin.kind]
-    yield RULE.finding(
-        severity,
-        f"{message}; {place.format(origin.name)}",
-        fix=fix,
-        rows=origin.rows or step.rows,
-        location=origin.name,
-        evidence={**evidence, "origin": origin.kind},
-    )
+        message = f"the optimizer at {step.own_optimizer} gets a NaN or infinite gradient, and has to skip it"
+    else:
+        severity, message = "error", "a NaN or infinite gradient is about to be applied to the weights"
+    message += f" ({numbers})"
+    fix, rows, location = _FIX, step.rows, setup.custom_loss
+    if (origin := step.origin) is not None:
+        place, fix = _ORIGINS[origin.kind]
+        message += f"; {place.format(origin.name)}"
+        rows, location, evidence["origin"] = origin.rows or rows, origin.name, origin.kind
+    yield RULE.finding(severity, message, fix=fix, rows=rows, location=location, evidence=evidence)
 
 
 def judge_skips(skips: SkippedSteps, setup: Setup) -> Findings:

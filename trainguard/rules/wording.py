@@ -1,0 +1,19 @@
+"""Lists in the messages and the evidence of findings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+KEPT = 20
+
+
+def some(names: Sequence[Any], shown: int = 3) -> str:
+    return ", ".join(map(str, names[:shown])) + (f" and {len(names) - shown:,} more" if len(names) > shown else "")
+
+
+def listed(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 8)}"
+
+
+def fields_of(fact: Any, *names: str) -> dict[str, Any]:
+    """Fields of a fact as evidence, which has lists for tuples, as it does once it has been through JSON."""
+    return {name: list(value) if isinstance(value := getattr(fact, name), tuple) else value for name in names}
