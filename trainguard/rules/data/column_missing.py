@@ -14,13 +14,11 @@ name where the script falls back to that column.
 Reports: https://github.com/huggingface/open-r1/issues/454, https://github.com/axolotl-ai-cloud/axolotl/issues/618
 """
 
-from collections.abc import Iterator
 from difflib import get_close_matches
 
 from trainguard.facts.data import AbsentColumns
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import some
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -28,18 +26,16 @@ RULE = Rule(__name__, __doc__, "error")
 MAX_COLUMNS, NAME_CHARS = 12, 40
 
 
-@RULE.on(AbsentColumns)
-def judge(fact: AbsentColumns, setup: Setup) -> Iterator[Finding]:
+def judge(fact: AbsentColumns, setup: Setup) -> Findings:
     closest = max(fact.wanted, key=lambda names: sum(bool(_nearest(name, fact.present)) for name in names) / len(names))
     absent = [name for name in closest if name not in fact.present]
     spare = tuple(name for name in fact.present if name not in closest)
     renames = [f"{near!r} to {name!r}" for name in absent if (near := _nearest(name, spare))]
     wanted = " or ".join(" with ".join(map(repr, names)) for names in fact.wanted)
-    present = ", ".join(repr(name[:NAME_CHARS]) for name in fact.present[:MAX_COLUMNS]) or "no columns"
-    more = f" and {len(fact.present) - MAX_COLUMNS:,} more" if len(fact.present) > MAX_COLUMNS else ""
+    present = some([repr(name[:NAME_CHARS]) for name in fact.present], MAX_COLUMNS) or "no columns"
     instead = f"; the run would take the first column, {fact.fallback[:NAME_CHARS]!r}" if fact.fallback else ""
     yield RULE.error(
-        f"the column {wanted} is wanted, and the data has {present}{more}{instead}",
+        f"the column {wanted} is wanted, and the data has {present}{instead}",
         fix=f"rename {' and '.join(renames)} in the data"
         if len(renames) == len(absent)
         else f"rename or add columns so that the data has {' and '.join(map(repr, absent))}",

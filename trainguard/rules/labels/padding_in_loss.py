@@ -14,15 +14,11 @@ Quiet for: a single trained stop token after the text, and a loss that leaves pa
 Reports: https://github.com/01-ai/Yi/issues/110, https://github.com/meta-llama/llama-cookbook/issues/73
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from trainguard.facts.labels import Supervision, run_length
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -30,8 +26,7 @@ RULE = Rule(__name__, __doc__, "warning")
 PAD_RUN = 3
 
 
-@RULE.on(Supervision)
-def judge(supervision: Supervision, setup: Setup) -> Iterator[Finding]:
+def judge(supervision: Supervision, setup: Setup) -> Findings:
     if supervision.trained is None or supervision.kind == "rows":
         return
     tokens = supervision.batch.array("labels") if supervision.kind == "seq2seq" else supervision.ids
@@ -40,17 +35,13 @@ def judge(supervision: Supervision, setup: Setup) -> Iterator[Finding]:
     wrong = _padding(supervision, tokens, setup) & supervision.trained
     if np.count_nonzero(wrong):
         row, position = np.argwhere(wrong)[0]
+        padding, targets = int(wrong.sum()), int(supervision.trained.sum())
         yield RULE.warning(
-            f"{wrong.sum()} of the batch's {supervision.trained.sum()} targets are padding: "
-            f"{around(setup, tokens[row], position)}",
+            f"{padding} of the batch's {targets} targets are padding: {around(setup, tokens[row], position)}",
             fix="set the labels of padding to -100: labels[attention_mask == 0] = -100, "
             "or let DataCollatorForSeq2Seq pad the labels",
             rows=supervision.rows(wrong.any(axis=1)),
-            evidence={
-                "padding": int(wrong.sum()),
-                "targets": int(supervision.trained.sum()),
-                "position": int(position),
-            },
+            evidence={"padding": padding, "targets": targets, "position": int(position)},
         )
 
 

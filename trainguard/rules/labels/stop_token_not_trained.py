@@ -15,17 +15,14 @@ Quiet for: a pad token equal to EOS where EOS is still trained, pretraining chun
 Reports: https://github.com/huggingface/transformers/issues/23530, https://github.com/huggingface/trl/issues/976
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
 
 from trainguard.facts.labels import Supervision
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.rules.labels._tokens import around, name, pad_id, stop_ids, trailing
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
 
 # Chat templates put a line break or two after the stop token.
 TAIL_TOKENS = 3
@@ -51,16 +48,11 @@ class Tally:
 RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
-@RULE.on(Supervision)
-def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Finding]:
+def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     ids, trained = supervision.ids, supervision.trained
-    if (
-        tally.settled
-        or supervision.kind != "causal"
-        or ids is None
-        or trained is None
-        or not (stops := stop_ids(setup))
-    ):
+    if tally.settled or supervision.kind != "causal" or ids is None or trained is None:
+        return
+    if not (stops := stop_ids(setup)):
         return
     is_stop = reduce(np.logical_or, map(ids.__eq__, stops))
     if (is_stop & trained).any():
@@ -70,11 +62,9 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Iterator[Find
     ends = ids.shape[1] - trailing(~supervision.real if supervision.mask is not None else ids == pad)
     if trained.shape[1] > 1 and trained[:, 1].all() and not is_stop.any():  # Plain text, with no stop token to judge.
         lengths = {*ends.tolist(), tally.longest} - {0}
-        tally.rows, tally.longest, tally.uneven = (
-            tally.rows + len(ids),
-            max(lengths, default=0),
-            tally.uneven or len(lengths) > 1,
-        )
+        tally.rows += len(ids)
+        tally.longest = max(lengths, default=0)
+        tally.uneven |= len(lengths) > 1
         return
     masked, unfinished = np.zeros(len(ids), bool), np.zeros(len(ids), bool)
     example = (0, 0)

@@ -14,18 +14,14 @@ Quiet for: fused expert weights that are indexed or batched before use, quantise
 (their global shapes count), a bias of shape (1, out), and a failure that the model catches itself.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import LinearCall
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-@RULE.on(LinearCall)
-def judge(call: LinearCall, setup: Setup) -> Iterator[Finding]:
+def judge(call: LinearCall, setup: Setup) -> Findings:
     fault = _broadcast(call) if call.ran else _weight_fault(call) or _bias_fault(call)
     if fault is None:
         return
@@ -36,13 +32,7 @@ def judge(call: LinearCall, setup: Setup) -> Iterator[Finding]:
         f"{call.module or 'a linear layer'} gets {shapes}: {detail}",
         fix=fix,
         location=call.location,
-        evidence={
-            "module": call.module,
-            "input": list(call.input),
-            "weight": list(call.weight),
-            "bias": None if call.bias is None else list(call.bias),
-            "device_dims": call.device_dims,
-        },
+        evidence=fields_of(call, "module", "input", "weight", "bias", "device_dims"),
     )
 
 

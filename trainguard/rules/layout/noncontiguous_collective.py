@@ -16,12 +16,9 @@ Quiet for: collectives that copy for themselves, such as gloo's `all_gather`; a 
 alike on every rank; odd strides on size-1 dimensions; a group of one; torch's own calls.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import StridedBuffer, UnjudgedBuffer
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Skipped
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "error")
 
@@ -34,23 +31,15 @@ _HARM = {
 }
 
 
-@RULE.on(StridedBuffer)
-def judge(buffer: StridedBuffer, setup: Setup) -> Iterator[Finding]:
+def judge(buffer: StridedBuffer, setup: Setup) -> Findings:
     harm = _HARM[buffer.harm].format(backend=buffer.backend, rank=buffer.other_rank)
     yield RULE.error(
         f"{buffer.collective} gets a tensor of shape {buffer.shape} with strides {buffer.strides}: {harm}",
         fix="pass buffer = tensor.contiguous(); if the collective writes to it, follow with tensor.copy_(buffer)",
         location=buffer.location,
-        evidence={
-            "collective": buffer.collective,
-            "backend": buffer.backend,
-            "shape": list(buffer.shape),
-            "strides": list(buffer.strides),
-            "harm": buffer.harm,
-        },
+        evidence=fields_of(buffer, "collective", "backend", "shape", "strides", "harm"),
     )
 
 
-@RULE.on(UnjudgedBuffer)
-def admit(buffer: UnjudgedBuffer, setup: Setup) -> Iterator[Skipped]:
+def judge_unchecked(buffer: UnjudgedBuffer, setup: Setup) -> Findings:
     yield RULE.skipped(f"{buffer.collective} at {buffer.location} gets a strided tensor, and {buffer.reason}")

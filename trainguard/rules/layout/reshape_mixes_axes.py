@@ -13,18 +13,14 @@ Quiet for: folding the batch into the heads, windows, repeated KV heads, expert 
 positions. For images and sound only the batch axis is followed.
 """
 
-from collections.abc import Iterator
-
 from trainguard.facts.layout import Scramble
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Rule
+from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-@RULE.on(Scramble)
-def judge(scramble: Scramble, setup: Setup) -> Iterator[Finding]:
+def judge(scramble: Scramble, setup: Setup) -> Findings:
     before, after = (f"({', '.join(shape)})" for shape in (scramble.before, scramble.after))
     yield RULE.warning(
         f"{scramble.module or 'the model'} reshapes {before} to {after}. A reshape moves no data, so the "
@@ -32,10 +28,5 @@ def judge(scramble: Scramble, setup: Setup) -> Iterator[Finding]:
         fix="reorder axes with transpose or permute, and reshape only axes that are side by side: "
         "x.view(B, L, H, D).transpose(1, 2) to split heads, x.transpose(1, 2).reshape(B, L, H * D) to merge them",
         location=scramble.location,
-        evidence={
-            "module": scramble.module,
-            "axis": scramble.axis,
-            "before": list(scramble.before),
-            "after": list(scramble.after),
-        },
+        evidence=fields_of(scramble, "module", "axis", "before", "after"),
     )
