@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import queue
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -63,6 +64,8 @@ def test_open_files_keep_their_content_and_position(tmp_path, capfd):
         (lambda path: path.write_text("new"), "writes to"),
         (lambda path: path.unlink(), "writes to"),
         (lambda path: path.rename(path.with_name("moved")), "writes to"),
+        (lambda path: shutil.rmtree(path.parent, ignore_errors=True), "writes to"),
+        (lambda path: Path(tempfile.mkstemp()[1]).replace(path), "writes to"),
         (lambda path: subprocess.run([sys.executable, "-c", ""]), "starts a program"),
         (lambda path: os._exit(3), "died"),
         (lambda path: sys.exit(3), "SystemExit"),

@@ -146,10 +146,8 @@ class Collation:
                 batch.offsets = _row_offsets(rows, ids.shape[-1])
             if log is not None:
                 self.draws = self.draws or (state is not None and state.has_moved())
-                ids_columns = [
-                    t for key, t in batch.values.items() if role_of(key) == "ids" and batch.columns[key].integer
-                ]
-                self.trace_writes = any(overlap(write.target, ids) for write in log.masking for ids in ids_columns)
+                tokens = [t for key, t in batch.values.items() if role_of(key) == "ids" and batch.columns[key].integer]
+                self.trace_writes = any(overlap(write.target, ids) for write in log.masking for ids in tokens)
             if (pairs := repair.suspect_pairs(batch)) and isinstance(collated.inputs, MutableMapping):
                 self._repair(collated, pairs, log, self._replay(call, make, source if indexed else None))
             if self._built <= self._compared and type(rows) is list and rows:

@@ -21,12 +21,7 @@ class BatchPlans:
         first = (columns.get("input_ids") or next(iter(columns.values()))).shape
         signature: list[Hashable] = [1 in first, 0 in first]
         for key, (shape, integer, _, high) in columns.items():
-            agreement = shape == first or (
-                len(shape),
-                shape[:1] == first[:1],
-                shape[1:] == first[1:],
-                shape[:1] == (1,),
-            )
+            agreement = shape == first or (shape[:1] == first[:1], shape[1:] == first[1:], shape[:1] == (1,))
             signature += key, len(shape), integer, high is None, agreement
         self._signature = tuple(signature)
         if (plan := self._plans.get(self._signature)) is None:

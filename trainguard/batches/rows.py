@@ -68,10 +68,8 @@ class RowSnapshot:
                     elif type(value) is list and len(value) <= _MAX_ITEMS:
                         entry.saved = value.copy()
                 elif isinstance(value, dict | UserDict):
-                    if (
-                        depth < _MAX_DEPTH
-                        and len(data := value if isinstance(value, dict) else value.data) <= _MAX_NESTED
-                    ):
+                    data = value if isinstance(value, dict) else value.data
+                    if depth < _MAX_DEPTH and len(data) <= _MAX_NESTED:
                         pending.append((entry, dict.items(data)))
                 else:
                     entry.saved = _save_array(value, copied_bytes)

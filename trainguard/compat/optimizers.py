@@ -95,3 +95,12 @@ def scaling_declaration(trainer: Any) -> str | None:
     if hasattr(Trainer, "loss_is_scaled_for_ga"):  # From transformers 5.19.
         return "trainer.loss_is_scaled_for_ga = False"
     return None if trainer.compute_loss_func is not None else "trainer.model_accepts_loss_kwargs = False"
+
+
+def steps_in_backward(parameter: torch.Tensor) -> bool:
+    """Layer-wise optimizers update a parameter from such a hook."""
+    return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
+def prepared_optimizers(accelerator: Any) -> list[Any]:
+    return list(getattr(accelerator, "_optimizers", ()))

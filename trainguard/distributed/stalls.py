@@ -6,19 +6,21 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from trainguard.compat.torch_.distributed import default_timeout
 from trainguard.distributed.group import Ranks
-from trainguard.distributed.stacks import own_line, stack_lines
 from trainguard.distributed.watchdog import TICK_SECONDS, Watchdog
 from trainguard.facts.ranks import Stall
+from trainguard.inspection.source import _INSTALLED, _PLUMBING, place
 
 # Longer than a slow shard download or a restart of the loader's workers, and far from the default timeout of 30 min.
 STALL_SECONDS = 120.0
 SHARE_OF_TIMEOUT = 0.25
 # Below this, the threads of different ranks cannot be told from late ones.
 LEAST_SECONDS = 1.0
+SHOWN_FRAMES = 12
 
 
 def chosen_stall_seconds() -> float | None:
@@ -108,3 +110,20 @@ class StallWatch:
             lowest = min(state["position"] for state in behind.values())
             last = {rank: state for rank, state in behind.items() if state["position"] == lowest}
         return last, len(states) - len(last)
+
+
+def own_line(frames: list[FrameType]) -> str | None:
+    """The innermost line of the user's code, or failing that outside torch."""
+    outside = [frame for frame in frames if not frame.f_code.co_filename.startswith(_PLUMBING)]
+    own = [frame for frame in outside if not frame.f_code.co_filename.startswith(_INSTALLED)]
+    return next(map(_line, own or outside), None)
+
+
+def stack_lines(frames: list[FrameType]) -> list[str]:
+    """The innermost calls, innermost last, without the guard's own wrappers."""
+    shown = [frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("trainguard.")]
+    return [f"{_line(frame)} in {frame.f_code.co_name}" for frame in reversed(shown[:SHOWN_FRAMES])]
+
+
+def _line(frame: FrameType) -> str:
+    return place(frame.f_code.co_filename, frame.f_lineno)

@@ -1,17 +1,13 @@
 """Keeps trainguard's own bugs from costing a run."""
 
 import os
-from dataclasses import dataclass
 
+from trainguard.findings import Skipped
 from trainguard.render.text import describe
 
 
-@dataclass(frozen=True)
-class InternalError:
-    """An exception inside trainguard, on its way to becoming a `skipped` entry."""
-
-    rule: str
-    reason: str
+class InternalError(Skipped):
+    """An exception inside trainguard, which makes the report incomplete."""
 
 
 def internal_error(rule: str, error: Exception) -> InternalError:

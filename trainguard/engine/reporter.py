@@ -52,7 +52,7 @@ class Reporter:
         if results := self.rules.judge(fact, self.setup):
             self.add(results, split)
 
-    def add(self, results: Iterable[Finding | Skipped | InternalError], split: str | None = None) -> None:
+    def add(self, results: Iterable[Finding | Skipped], split: str | None = None) -> None:
         for result in results:
             if not isinstance(result, Finding):
                 self._list(result)
@@ -148,7 +148,7 @@ class Reporter:
         causes = self.rules.causes.get(finding.rule, ())
         return any(known.rule in causes for known in self.report.findings)
 
-    def _list(self, entry: Skipped | InternalError) -> None:
+    def _list(self, entry: Skipped) -> None:
         incomplete = isinstance(entry, InternalError)
         if skip(self.report, entry.rule, entry.reason, incomplete=incomplete):
             skip(self.unsent, entry.rule, entry.reason, incomplete=incomplete)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from trainguard.engine.errors import InternalError, internal_error
+from trainguard.engine.errors import internal_error
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Skipped
 from trainguard.rules.catalogue import catalogue
@@ -30,10 +30,10 @@ class RuleSet:
         """The rules that judge any of these types."""
         return list(dict.fromkeys(entry[0] for fact_type in fact_types for entry in self._checks.get(fact_type, ())))
 
-    def judge(self, fact: Any, setup: Setup, only: str | None = None) -> list[Finding | Skipped | InternalError]:
-        if type(fact) in (InternalError, Skipped):
+    def judge(self, fact: Any, setup: Setup, only: str | None = None) -> list[Finding | Skipped]:
+        if isinstance(fact, Skipped):
             return [fact]
-        results: list[Finding | Skipped | InternalError] = []
+        results: list[Finding | Skipped] = []
         for rule, check, state in self._checks.get(type(fact), ()):
             try:
                 for result in check(fact, setup, *state) if only in (None, rule) else ():

@@ -27,7 +27,7 @@ _EFFECTS = re.compile(
     r"Bad file descriptor|non-socket|Permission denied|cannot be opened|readonly database|No space left"
     r"|forked subprocess|CUDA error|Autograd-and-Fork|resolve the process group|allocate mem|out of memory"
 )
-_CHANGES = frozenset(f"os.{name}" for name in ("remove", "rename", "mkdir", "rmdir", "truncate", "chmod", "utime"))
+_CHANGES = {"os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod", "os.utime", "shutil.rmtree"}
 _REACHES_OUT = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 
 
@@ -74,8 +74,8 @@ def confine(scratch: str) -> None:
         if event in _REACHES_OUT:
             _refuse("it opens a connection or starts a program")
         opens = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
-        if (opens or event in _CHANGES) and not isinstance(args[0], int):
-            path = os.path.realpath(os.fsdecode(args[0]))
+        names = args[: 2 if event == "os.rename" else 1] if opens or event in _CHANGES else ()
+        for path in (os.path.realpath(os.fsdecode(name)) for name in names if not isinstance(name, int)):
             harmless = event == "os.mkdir" and Path(path).exists()
             # `shutil.rmtree` names files relative to a descriptor, and a nested dry run adjusts its own score.
             harmless |= (event in ("os.remove", "os.rmdir") and args[1] != -1) or path.startswith("/proc/")

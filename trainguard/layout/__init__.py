@@ -1,7 +1,6 @@
 """Stride and shape reasoning, for use in models and kernels."""
 
 from trainguard.layout._contract import contract
-from trainguard.layout._linear import linear_shape
-from trainguard.layout._views import canonical_strides, explain_view
+from trainguard.layout._shapes import canonical_strides, explain_view, linear_shape
 
 __all__ = ["canonical_strides", "contract", "explain_view", "linear_shape"]

@@ -15,7 +15,7 @@ from trainguard.inspection.source import caller
 from trainguard.layout import _reference
 from trainguard.layout._axes import Shape
 from trainguard.layout._listener import tell
-from trainguard.layout._views import canonical_strides
+from trainguard.layout._shapes import canonical_strides
 from trainguard.tracing.kernel_errors import call_facts, keep, kernel_fault, refusal
 
 Dtypes = torch.dtype | Iterable[torch.dtype]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trainguard.distributed.invariants import SameWeights
 from trainguard.distributed.strided_buffers import CollectiveWatch
 from trainguard.facts.layout import StridedBuffer
 from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch
@@ -33,13 +34,15 @@ class ConsistencyMonitor(Monitor):
 
     def epoch(self) -> None:
         if self.run.consistency is not None:
-            self.run.consistency.epoch()
+            self.run.consistency.epoch += 1
 
     def after_backward(self) -> Any:
-        return DONE if self.run.consistency is None else self.run.consistency.backward()
+        weights = self.run.consistency and self.run.consistency.invariants.get(SameWeights)
+        return weights.backward() if weights else DONE
 
     def before_update(self) -> Any:
-        return DONE if self.run.consistency is None else self.run.consistency.update()
+        weights = self.run.consistency and self.run.consistency.invariants.get(SameWeights)
+        return weights.update() if weights else DONE
 
 
 class CollectiveMonitor(Monitor):

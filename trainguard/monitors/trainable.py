@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainguard.compat import models
-from trainguard.compat.optimizers import is_plain_optimizer
+from trainguard.compat.optimizers import is_plain_optimizer, prepared_optimizers, steps_in_backward
 from trainguard.compat.ownership import user_method
 from trainguard.compat.peft_ import adapter_configs
-from trainguard.compat.torch_.gradient_flow import may_reach_weights, prepared_optimizers, steps_in_backward
+from trainguard.compat.torch_.graph import may_reach_weights
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import AllFrozen, LossCutOff, OptimizerGap

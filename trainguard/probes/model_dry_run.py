@@ -74,7 +74,7 @@ class ModelDryRun:
     @property
     def smallest_faithful(self) -> tuple[Weights, ...]:
         """For a probe that needs values. Only the tiny model of a library's can use an accelerator's kernels."""
-        if self.on_host and self.has_real_weights:
+        if self.on_host and self.has_real_weights and can_fork():
             return ("real",)
         return ("tiny", "real") if self._runs_in_process("tiny") else ("real", "tiny")
 

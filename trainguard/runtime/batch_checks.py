@@ -56,15 +56,9 @@ class BatchChecker:
         return batch
 
     def trace_in_dry_run(self, inputs: Any, batch: Batch, candidates: list[IndexOutOfRange]) -> TracedPass:
-        reporter = self._reporter
+        run, reporter = self._run, self._reporter
         traced = trace_in_dry_run(
-            self._run.dry_run,
-            reporter.setup,
-            self._run.bounds,
-            inputs,
-            batch,
-            candidates,
-            reporter.would_stop,
+            run.dry_run, reporter.setup, run.bounds, inputs, batch, candidates, reporter.would_stop
         )
         self.plans.forget()
         return traced

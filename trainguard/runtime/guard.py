@@ -28,6 +28,8 @@ from trainguard.tracing.attention import AttentionWatch
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import ForwardTrace
 
+_UNTRACEABLE = "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
+
 
 class Guard:
     def __init__(self, reporter: Reporter, ranks: Ranks, objects: TrainingObjects) -> None:
@@ -62,10 +64,7 @@ class Guard:
         listen(self._on_contract_fact)
         self.run.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self.run.traceable:
-            reason = (
-                "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
-            )
-            self.reporter.skip(reason, IllegalView)
+            self.reporter.skip(_UNTRACEABLE, IllegalView)
         elif self.reporter.wants(IllegalView):
             self._attention.install()
         if self._cloner is not None:

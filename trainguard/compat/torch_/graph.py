@@ -1,11 +1,13 @@
 """Reads the nodes of an autograd graph, whose attributes are private in torch 2.6 to 2.13. It changes none."""
 
 import re
+from collections.abc import Container
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 Coordinates = list[np.ndarray]
@@ -110,3 +112,27 @@ def _before_indexing(node: Any, at: Coordinates, before: tuple[int, ...]) -> Coo
     chosen = tuple(slice(None) if index is None else index.cpu() for index in indices)
     rows = torch.arange(prod(before[:-1]), device="cpu").view(before[:-1])[chosen].numpy()
     return [*np.unravel_index(rows[tuple(at[:-1])], before[:-1]), at[-1]]
+
+
+def may_reach_weights(loss: torch.Tensor, held: Container[int]) -> bool:
+    """False only if no gradient of the loss can arrive at a parameter, or at a tensor whose id is in `held`.
+
+    A function written in Python and a hook can start a backward pass of their own, so they may reach anything.
+    """
+
+    def counts(leaf: torch.Tensor) -> bool:
+        return isinstance(leaf, nn.Parameter) or id(leaf) in held or bool(leaf._backward_hooks)
+
+    if not loss.requires_grad:
+        return False
+    if counts(loss):
+        return True
+    pending: list[Any] = [loss.grad_fn]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if isinstance(node, BackwardCFunction) or (hasattr(node, "variable") and counts(node.variable)):
+                return True
+            pending.extend(source for source, _ in node.next_functions)
+    return False

@@ -44,7 +44,7 @@ def own_loss_code(trainer: Any) -> Callable[..., Any] | None:
 
 def own_update_code(trainer: Any) -> Callable[..., Any] | None:
     """The user's own code that runs during a step, and so may change the weights or the learning rate itself."""
-    methods = user_method(trainer, "training_step", "compute_loss", TRAINING_LOOP, "_run_epoch")
+    methods = user_method(trainer, "training_step", "compute_loss", "compute_loss_func", TRAINING_LOOP, "_run_epoch")
     return methods or user_optimizer_code(trainer.optimizer) or user_callback(trainer, *STEP_EVENTS)
 
 

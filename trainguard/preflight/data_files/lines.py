@@ -86,41 +86,18 @@ def not_utf8(path: Path) -> FileProblem | None:
 def refuse_long_lines(path: Path) -> None:
     is_array = format_of(path) == "json" and head(path).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
     limit = MAX_ARRAY_BYTES if is_array else MAX_LINE_BYTES
-    start = (_long_line_in_stream if path.suffix.lower() in _OPENERS else _long_line)(path, limit)
-    if start is not None:
-        message = f"the line is longer than the limit of {limit / MIB:g} MiB: save the data with one row on each line"
-        raise BadInput("data", message, f"{path}:{_line_at(path, start)}")
-
-
-def _long_line(path: Path, limit: int) -> int | None:
-    """Where the first line over the limit starts. It seeks ahead by the limit, so a healthy file is hardly read."""
-    start, size = 0, path.stat().st_size
-    with path.open("rb") as file:
-        while size - start > limit:
-            for end in range(start + limit + 1, start, -_BLOCK):
-                begin = file.seek(max(start, end - _BLOCK))
-                if (last := _last_break(file.read(end - begin))) >= 0:
-                    start = begin + last + 1
-                    break
-            else:
-                return start
-    return None
-
-
-def _long_line_in_stream(path: Path, limit: int) -> int | None:
+    if path.suffix.lower() not in _OPENERS and path.stat().st_size <= limit:
+        return
     start = position = 0
     with open_bytes(path) as file:
-        while block := file.read(_BLOCK):
-            if (last := _last_break(block)) >= 0:
+        while position - start <= limit:
+            if not (block := file.read(_BLOCK)):
+                return
+            if (last := block.rfind(b"\n")) >= 0 or (last := block.rfind(b"\r")) >= 0:
                 start = position + last + 1
             position += len(block)
-            if position - start > limit:
-                return start
-    return None
-
-
-def _last_break(block: bytes) -> int:
-    return max(block.rfind(b"\n"), block.rfind(b"\r"))
+    message = f"the line is longer than the limit of {limit / MIB:g} MiB: save the data with one row on each line"
+    raise BadInput("data", message, f"{path}:{_line_at(path, start)}")
 
 
 def _line_at(path: Path, offset: int) -> int:

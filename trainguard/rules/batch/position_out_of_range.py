@@ -17,7 +17,7 @@ import numpy as np
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.rules.protocol import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning")
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:

@@ -18,7 +18,7 @@ from trainguard.facts.forward import IndexOutOfRange
 from trainguard.rules.batch._where import locate, spot
 from trainguard.rules.protocol import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", "warning")
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
