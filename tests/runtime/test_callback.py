@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers as hf
 
 import trainguard
@@ -182,3 +183,17 @@ def test_what_importing_loads(code, module, loaded):
         check=True,
     )
     assert result.stdout.strip() == str(loaded)
+
+
+def test_a_late_callback_leaves_no_patch_when_the_run_raises_between_steps(tmp_path):
+    class Fails(hf.TrainerCallback):
+        def on_log(self, *args, **kwargs):
+            raise KeyError("mine")
+
+    before = torch.nn.utils.clip_grads_with_norm_
+    built = kit.trainer(tmp_path, callbacks=[Fails()])
+    callback = kit.guard(built)
+    with pytest.raises(KeyError, match="mine"):
+        built.train()
+    assert torch.nn.utils.clip_grads_with_norm_ is before
+    assert (callback.report.verdict, callback.report.coverage.batches) == ("incomplete", 1)

@@ -66,6 +66,8 @@ class TrainerHooks:
         ):
             if not self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around)):
                 guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
+        for name in () if self.in_loop else ("_run_epoch", "_maybe_log_save_evaluate"):  # 4.57 has only the second.
+            self._run_patcher.wrap(trainer, name, self._guarded)
         self._say("is watching this run")
         guard.monitors.attach(guard.run)
         self._guarded(guard.monitors.send, "start")
