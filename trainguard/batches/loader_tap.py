@@ -57,12 +57,7 @@ class LoaderTap:
         try:
             if not self.transparent:
                 return self._match(self._arrivals.build(lambda _, source: next(source), iterator))
-            inputs = next(iterator)
-            if self._width is not None or not self._waiting:
-                return self.claim(inputs)
-            collated = self._waiting.popleft()
-            collated.inputs = inputs
-            return collated
+            return self.claim(next(iterator))
         except StopIteration:
             return next((collated for collated in self._drain() if collated.error and self.transparent), None)
         finally:

@@ -1,6 +1,5 @@
 """Checksums by which ranks compare their weights and their data. Equal contents give equal sums in any process."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 from zlib import crc32
@@ -11,13 +10,11 @@ import torch
 from trainguard.facts.batch import Batch, is_ids_key
 
 ROUND = 16
-"""In how many steps every element is read. With one step to arrive and one to vote, a drift is named within 18."""
+"""In how many steps every parameter is read. With one step to arrive and one to vote, a drift is named within 18."""
 
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.int8))
 _COLUMN_BYTES = 1 << 16
 _ROW_DEPTH, _ROW_ITEMS = 4, 256
-
-Span = tuple[str, int, int]
 
 
 def is_readable(parameter: torch.Tensor) -> bool:
@@ -25,48 +22,31 @@ def is_readable(parameter: torch.Tensor) -> bool:
     return type(data) is torch.Tensor and data.layout is torch.strided and not (data.is_meta or data.is_quantized)
 
 
-def divide(parameters: Mapping[str, torch.Tensor]) -> list[list[Span]]:
-    """All elements, in `ROUND` equal shares."""
-    share = -(-sum(parameter.numel() for parameter in parameters.values()) // ROUND)
-    shares: list[list[Span]] = [[] for _ in range(ROUND)]
-    turn, room = 0, share
-    for name, parameter in parameters.items():
-        start, size = 0, parameter.numel()
-        while start < size:
-            # Cuts fall on whole words, and so a share is never short: `ROUND` of them are enough.
-            stop = min(size, start + -(-room // 8) * 8)
-            shares[turn].append((name, start, stop))
-            room, start = room - (stop - start), stop
-            if room <= 0:
-                turn, room = turn + 1, share
-    return shares
-
-
-def bit_sum(parameter: torch.Tensor, start: int = 0, stop: int | None = None) -> torch.Tensor:
+def bit_sum(parameter: torch.Tensor) -> torch.Tensor:
     """The bits as integers, added with wrap-around: exact in any order, and changed by a change in any one element."""
     data = parameter.data
-    if not data.is_contiguous():
-        data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True)).contiguous()
-    part = data.view(-1)[start:stop]
+    try:
+        return data.view(torch.int64).sum()
+    except RuntimeError:  # Its rows do not consist of whole words.
+        flat = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True)).contiguous().view(-1)
     # The width of a word depends on the size alone, so that ranks with other offsets in memory get the same sum.
-    width, word = next(pair for pair in _WORDS if part.nbytes % pair[0] == 0)
-    if part.storage_offset() * part.element_size() % width:
-        part = part.clone()
-    return part.view(word).sum(dtype=word)
+    width, word = next(pair for pair in _WORDS if flat.nbytes % pair[0] == 0)
+    aligned = flat.clone() if flat.storage_offset() * flat.element_size() % width else flat
+    return aligned.view(word).sum(dtype=word)
 
 
 class Arriving:
     """Sums on their way to the host. Making one never waits for a device."""
 
     def __init__(self, sums: Iterable[torch.Tensor]) -> None:
-        by_device = defaultdict(list)
-        for value in sums:
-            by_device[value.device].append(value)
         self._total, self._copies = 0, []
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for value in sums:
+            if value.is_cpu:
+                self._total += int(value)
+            else:
+                by_device.setdefault(value.device, []).append(value)
         for device, values in by_device.items():
-            if device.type == "cpu":
-                self._total += sum(map(int, values))
-                continue
             copy = torch.stack(values).to("cpu", non_blocking=True)
             module = torch.get_device_module(device)
             arrived = module.Event()

@@ -106,7 +106,7 @@ class SameDataSet(RankInvariant):
 
 
 class SameWeights(RankInvariant):
-    """Sums one share of the weights each turn, and answers with the previous turn's, which has arrived by then."""
+    """Sums one share of the parameters each turn, and answers with the previous turn's, which has arrived by then."""
 
     facts = (Drift, UnjoinedDrift)
 
@@ -114,7 +114,6 @@ class SameWeights(RankInvariant):
         super().__init__(reporter, run)
         self._ddp = ddp = parallelism.ddp_around(run.model, run.accelerator)
         self._parameters: dict[str, Any] = {}
-        self._shares: list[list[checksums.Span]] = []
         self._arriving: checksums.Arriving | None = None
         self._unsynced = False
         if is_sharded(run.model) or not parallelism.strategy(run.accelerator).startswith("MULTI_"):
@@ -130,7 +129,7 @@ class SameWeights(RankInvariant):
                 reporter.skip("parameters that are offloaded or of a tensor subclass are not compared", Drift)
 
     def _watch(self, parameters: dict[str, Any]) -> None:
-        self._parameters, self._shares, self._arriving = parameters, checksums.divide(parameters), None
+        self._parameters, self._in_order, self._arriving = parameters, list(parameters.values()), None
 
     def _stop(self, reason: str) -> None:
         self._watch({})
@@ -149,8 +148,8 @@ class SameWeights(RankInvariant):
         if not self._parameters:
             return None
         digest = None if self._arriving is None else self._arriving.digest()
-        spans = self._shares[turn % checksums.ROUND]
-        self._arriving = checksums.Arriving(checksums.bit_sum(self._parameters[n], a, b) for n, a, b in spans)
+        share = self._in_order[turn % checksums.ROUND :: checksums.ROUND]
+        self._arriving = checksums.Arriving(map(checksums.bit_sum, share))
         return digest
 
     def details(self) -> dict[str, tuple[int, bool]] | None:

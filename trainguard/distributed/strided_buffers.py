@@ -57,9 +57,9 @@ class CollectiveWatch:
 
     def _inspect(self, collective: str, group: Any, args: tuple[Any, ...], frame: FrameType) -> Any:
         self._calls[group.group_name, collective] += 1
-        tensors = collectives.buffers(args)
-        strided = [tensor for tensor in tensors if not tensor.is_contiguous()]
-        if not strided and all(tensor.ndim < 2 for tensor in tensors):
+        tensors = collectives.buffers(args[:2])
+        strided = not all(map(torch.Tensor.is_contiguous, tensors))
+        if not strided and max(map(torch.Tensor.dim, tensors), default=0) < 2:
             return None
         if group.size() == 1 or (site := _user_site(frame)) is None:
             return None
@@ -125,7 +125,7 @@ def _harm(buffer: RawBuffer) -> Harm | None:
 
 
 def _refusal(collective: str, group: Any, args: tuple[Any, ...], frame: FrameType) -> StridedBuffer | None:
-    tensor = next((tensor for tensor in collectives.buffers(args) if not tensor.is_contiguous()), None)
+    tensor = next((tensor for tensor in collectives.buffers(args[:2]) if not tensor.is_contiguous()), None)
     if tensor is None or (site := _user_site(frame)) is None:
         return None
     return _fact(collective, collectives.backend_name(group, tensor), tensor, "refused", site)

@@ -18,7 +18,7 @@ from trainguard.settings import Settings, resolve
 
 
 class Reporter:
-    """A `live` one logs its findings, and has errors stop the run. `rank` is given in a run of several ranks."""
+    """A `live` one logs its findings, and has errors stop the run."""
 
     def __init__(
         self,
@@ -26,7 +26,6 @@ class Reporter:
         report: Report | None = None,
         *,
         live: bool = False,
-        rank: int | None = None,
         folder: Path | None = None,
         on_finding: Callable[[Finding], None] | None = None,
     ) -> None:
@@ -43,8 +42,9 @@ class Reporter:
         """The findings that are about to stop the run."""
         self.unsent = Report()
         """What the other ranks have not been told of."""
-        self._rank, self._on_finding = rank, on_finding
-        self._files = None if folder is None or rank else ReportFiles(folder)
+        self.rank: int | None = None
+        """Set in a run of several ranks."""
+        self._on_finding, self._files = on_finding, None if folder is None else ReportFiles(folder)
         self._lock = threading.RLock()
 
     def emit(self, fact: Any, split: str | None = None) -> None:
@@ -57,10 +57,10 @@ class Reporter:
             if not isinstance(result, Finding):
                 self._list(result)
             elif not self._is_symptom(result):
-                ranks = result.ranks or (() if self._rank is None else (self._rank,))
+                ranks = result.ranks or (() if self.rank is None else (self.rank,))
                 step, where = result.step or self.step, result.split or split or self.split
                 self.receive([finding := replace(result, step=step, split=where, ranks=ranks)])
-                if self._rank is not None:
+                if self.rank is not None:
                     record(self.unsent, finding)
 
     def wants(self, *fact_types: type) -> bool:
@@ -118,9 +118,9 @@ class Reporter:
             new, self.new = self._as_reported(self.new), []
         if new:
             self._save()
-        for finding in new if self.live and not self._rank else ():
+        for finding in new if self.live and not self.rank else ():
             # In a single process the exception itself is the message.
-            if not (self.raises and finding.severity == "error" and self._rank is None):
+            if not (self.raises and finding.severity == "error" and self.rank is None):
                 log_finding(finding)
             try:
                 if self._on_finding is not None:
@@ -162,5 +162,5 @@ class Reporter:
 
     def _save(self, *, page: bool = False) -> None:
         with self._lock:
-            if self._files is not None and (failure := self._files.save(self.report, page=page)):
+            if self._files and not self.rank and (failure := self._files.save(self.report, page=page)):
                 self._list(failure)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from trainguard.distributed.invariants import SameWeights
 from trainguard.distributed.strided_buffers import CollectiveWatch
+from trainguard.facts.batch import Batch
 from trainguard.facts.layout import StridedBuffer
 from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch
 from trainguard.inspection.launch import read_launch
@@ -29,20 +29,19 @@ class ConsistencyMonitor(Monitor):
         self.skip("ranks are compared only in a live run", DoubleSplit, Drift, SharedBatch)
 
     def start(self) -> None:
-        if self.run.consistency is not None:
-            self.run.consistency.start(self.run)
+        if (vote := self.run.consistency) is not None:
+            vote.start(self.run)
+        self._weights = vote and vote.weights
 
     def epoch(self) -> None:
         if self.run.consistency is not None:
-            self.run.consistency.epoch += 1
+            self.run.consistency.next_epoch()
 
-    def after_backward(self) -> Any:
-        weights = self.run.consistency and self.run.consistency.invariants.get(SameWeights)
-        return weights.backward() if weights else DONE
+    def loss(self, loss: Any, batch: Batch) -> Any:
+        return self._weights.backward() if self._weights else DONE
 
     def before_update(self) -> Any:
-        weights = self.run.consistency and self.run.consistency.invariants.get(SameWeights)
-        return weights.update() if weights else DONE
+        return self._weights.update() if self._weights else DONE
 
 
 class CollectiveMonitor(Monitor):

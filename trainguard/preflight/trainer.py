@@ -1,6 +1,8 @@
 """Preflight of a built Trainer."""
 
+from contextlib import suppress
 from dataclasses import replace
+from pickle import PicklingError
 from typing import Any
 
 from trainguard.distributed.group import Ranks
@@ -87,8 +89,10 @@ class _Forwarded:
     state = None
 
     def __init__(self, rule: Any) -> None:
-        self.id, self.checks = rule.id, dict.fromkeys(rule.checks, self._forward)
+        self.id, self.checks, self._own = rule.id, dict.fromkeys(rule.checks, self._forward), rule.checks
 
-    def _forward(self, moment: Moment, setup: Any) -> tuple[()]:
-        send_to_parent((self.id, moment))
-        return ()
+    def _forward(self, moment: Moment, setup: Any) -> Any:
+        with suppress(PicklingError, TypeError, AttributeError):  # Then the batch cannot leave this process.
+            send_to_parent((self.id, moment))
+            return ()
+        return self._own[type(moment)](moment, setup)

@@ -17,6 +17,7 @@ from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
 from trainguard.facts.forward import IllegalView
+from trainguard.facts.setup import Setup
 from trainguard.inspection.setup import TrainingObjects, module_paths
 from trainguard.layout._listener import listen, stop_listening
 from trainguard.monitors.base import Run
@@ -58,9 +59,34 @@ class Guard:
         self.in_forward: CollatedBatch | None = None
         self.in_step = False
 
-    def install(self, model: nn.Module) -> None:
-        """Hook the model, given as the loop calls it, with all its wrappers."""
-        self.unhook()
+    @classmethod
+    def create(cls, reporter: Reporter, objects: TrainingObjects, read_setup: Callable[[], Setup]) -> "Guard | None":
+        """A collective. None after a bug of trainguard's own, which is then in the report."""
+        ranks = Ranks(alone=objects.accelerator.num_processes == 1)
+        reporter.rank = ranks.rank if ranks.size > 1 else None
+        with reporter.catch_internal("batch"):
+            reporter.setup = read_setup()
+            guard = cls(reporter, ranks, objects)
+            reporter.emit(reporter.setup)
+            return guard
+        reporter.close(ended=False)
+        return None
+
+    def open(self, model: nn.Module) -> None:
+        """A loop begins. The model is given as the loop calls it, with all its wrappers."""
+        with self.reporter.catch_internal("batch"):
+            self.sync.open()
+            self._install(model)
+
+    def close(self, *, ended: bool) -> None:
+        stop_listening(self._on_contract_fact)
+        self._attention.remove()
+        self.checked.clear()
+        while self._handles:
+            self._handles.pop().remove()
+        self.sync.close(ended=ended)
+
+    def _install(self, model: nn.Module) -> None:
         listen(self._on_contract_fact)
         self.run.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self.run.traceable:
@@ -71,13 +97,6 @@ class Guard:
             # Loss code may call the model that it is given or the one inside it; a compiled one has no eager inside.
             for module in {model, models.unwrapped(model)} if self.run.traceable else {model}:
                 self._handles += self._cloner.hook(module)
-
-    def unhook(self) -> None:
-        stop_listening(self._on_contract_fact)
-        self._attention.remove()
-        self.checked.clear()
-        while self._handles:
-            self._handles.pop().remove()
 
     def check_batches(self, batches: list[CollatedBatch], *, vote: bool = True, further: bool = False) -> None:
         """Judge the batches of one step, or `further` ones for the same step. With `vote` it is a collective."""

@@ -9,7 +9,6 @@ from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.patcher import Patcher
-from trainguard.distributed.group import Ranks
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.setup import Setup
 from trainguard.findings import Report, skip
@@ -55,17 +54,12 @@ class LoopGuard:
     def _create(self, loop: str | None) -> Guard | None:
         accelerator, model = self._run.accelerator, self._run.model
         folder = Path(accelerator.project_dir) / "_trainguard" if accelerator.project_dir else None
-        ranks = Ranks(alone=accelerator.num_processes == 1)
-        reporter = Reporter(
-            self._settings, self.report, live=True, rank=ranks.rank if ranks.size > 1 else None, folder=folder
-        )
         loop, self._enabled = loop or "the training loop", False
-        with reporter.catch_internal("batch"):
-            reporter.setup = Setup(read_model(model), read_tokenizer(self._tokenizer), loop, custom_update=loop)
-            guard = Guard(reporter, ranks, self._run)
-            reporter.emit(reporter.setup)
-            return guard
-        return None
+        return Guard.create(
+            Reporter(self._settings, self.report, live=True, folder=folder),
+            self._run,
+            lambda: Setup(read_model(model), read_tokenizer(self._tokenizer), loop, custom_update=loop),
+        )
 
     def _batches(self, guard: Guard, loader: Iterable[Any]) -> Iterator[Any]:
         reporter, trains = guard.reporter, self._is_for_training(loader)
@@ -110,9 +104,7 @@ class LoopGuard:
     def _enter(self, guard: Guard, loader: Any, *, trains: bool) -> None:
         self._watching.append(loader)
         if len(self._watching) == 1:
-            guard.sync.open()
-            with guard.reporter.catch_internal("batch"):
-                guard.install(self._run.model)
+            guard.open(self._run.model)
             self._patcher = Patcher()
             self._patcher.wrap(self._run.accelerator, "backward", self._backward)
             self._patcher.wrap(self._run.optimizer, "step", self._step)
@@ -128,8 +120,7 @@ class LoopGuard:
         if not self._watching:
             self._patcher.undo()
             guard.monitors.pause()
-            guard.unhook()
-            guard.sync.close(ended=ended)
+            guard.close(ended=ended)
 
     def _forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._guard is not None and self._guard.in_forward is not None:

@@ -14,7 +14,6 @@ from trainguard.compat.ownership import is_user_defined, user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP
-from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import chosen_stall_seconds
 from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
@@ -66,8 +65,10 @@ class TrainerHooks:
         ):
             if not self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around)):
                 guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
-        for name in () if self.in_loop else ("_run_epoch", "_maybe_log_save_evaluate"):  # 4.57 has only the second.
-            self._run_patcher.wrap(trainer, name, self._guarded)
+        # The loop itself can no longer be wrapped, so all that it calls is. transformers 4.57 has no `_run_epoch`.
+        parts = (trainer, "_run_epoch"), (trainer, "_maybe_log_save_evaluate"), (trainer.callback_handler, "call_event")
+        for owner, name in () if self.in_loop else parts:
+            self._run_patcher.wrap(owner, name, self._guarded)
         self._say("is watching this run")
         guard.monitors.attach(guard.run)
         self._guarded(guard.monitors.send, "start")
@@ -85,7 +86,7 @@ class TrainerHooks:
 
     def send(self, hook: str) -> None:
         if self.guard is not None:
-            self._guarded(self.guard.monitors.send, hook)
+            self.guard.monitors.send(hook)
 
     def log_counts(self) -> None:
         if self.guard is not None:
@@ -95,7 +96,7 @@ class TrainerHooks:
         if (guard := self.guard) is not None:
             guard.reporter.split = None
             guard.monitors.send("end")
-            self._guarded(guard.sync.sync_and_raise, final=True)
+            guard.sync.sync_and_raise(final=True)
             self._say(f"{summary_line(self._finish(ended=True))}; report in {printable(str(self._folder))}")
 
     @property
@@ -106,19 +107,12 @@ class TrainerHooks:
         self._finish(ended=False)
         if not self._is_on():
             return None
-        trainer, ranks = self.trainer, Ranks(alone=self.trainer.args.world_size == 1)
-        rank = ranks.rank if ranks.size > 1 else None
-        reporter = Reporter(
-            self._settings, self.report, live=True, rank=rank, folder=self._folder, on_finding=self._on_finding
-        )
-        with reporter.catch_internal("batch"):
-            reporter.setup = read_setup(trainer)
-            self.guard = Guard(reporter, ranks, TrainingObjects(trainer.accelerator, model, trainer.optimizer, trainer))
-            self.guard.sync.open()
-            self.guard.install(model)
-            reporter.emit(reporter.setup)
-        if self.guard is None:
-            reporter.close(ended=False)
+        trainer = self.trainer
+        reporter = Reporter(self._settings, self.report, live=True, folder=self._folder, on_finding=self._on_finding)
+        objects = TrainingObjects(trainer.accelerator, model, trainer.optimizer, trainer)
+        self.guard = Guard.create(reporter, objects, partial(read_setup, trainer))
+        if self.guard is not None:
+            self.guard.open(model)
         return self.guard
 
     def _finish(self, *, ended: bool) -> Report:
@@ -130,8 +124,7 @@ class TrainerHooks:
         self._run_patcher = Patcher()
         if guard is not None:
             guard.monitors.close()
-            guard.unhook()
-            guard.sync.close(ended=ended)
+            guard.close(ended=ended)
         return self.report
 
     def _guarded(self, call: Method, /, *args: Any, **kwargs: Any) -> Any:

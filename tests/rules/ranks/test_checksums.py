@@ -1,22 +1,8 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from trainguard.distributed.checksums import ROUND, Arriving, batch_digest, bit_sum, divide
+from trainguard.distributed.checksums import Arriving, batch_digest, bit_sum
 from trainguard.inspection.batch import batch_facts
-
-
-@given(st.lists(st.integers(0, 10**10) | st.integers(0, 40), max_size=40))
-def test_a_round_reads_every_element_once_in_equal_shares(sizes):
-    shares = divide({str(index): torch.empty(size, device="meta") for index, size in enumerate(sizes)})
-    read = [0] * len(sizes)
-    for share in shares:
-        assert sum(stop - start for _, start, stop in share) <= sum(sizes) / ROUND + 8
-        for name, start, stop in share:
-            assert start == read[int(name)]
-            read[int(name)] = stop
-    assert (len(shares), read) == (ROUND, sizes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.uint8])
@@ -29,6 +15,11 @@ def test_any_bit_changes_the_sum_and_the_place_in_memory_does_not(dtype, size):
         changed = shifted.clone()
         changed.view(torch.uint8)[bit // 8] ^= 1 << bit % 8
         assert bit_sum(changed) != usual
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_ones_and_zeros_do_not_wrap_around_to_one_sum(dtype):
+    assert len({int(bit_sum(torch.full((4096,), value, dtype=dtype))) for value in (0, 1, 2)}) == 3
 
 
 def test_odd_tensors_are_summed():

@@ -54,21 +54,17 @@ class RawBuffer(NamedTuple):
 def raw_buffers(collective: str, args: tuple[Any, ...], rank: int) -> Iterator[RawBuffer]:
     """gloo copies the collective's other tensors with regard for their strides, or refuses them."""
     if collective in ("all_reduce", "broadcast", "reduce"):
-        yield from (RawBuffer(tensor, 0) for tensor in _flat(args[:1]))
+        yield from (RawBuffer(tensor, 0) for tensor in buffers(args[:1]))
     elif collective in ("scatter", "reduce_scatter"):
         reduces = collective == "reduce_scatter"
-        yield from (RawBuffer(tensor, rank) for tensor in _flat(args[:1]))
-        for slot, tensor in enumerate(_flat(args[1:2])):
+        yield from (RawBuffer(tensor, rank) for tensor in buffers(args[:1]))
+        for slot, tensor in enumerate(buffers(args[1:2])):
             if not (reduces and slot == rank):
                 yield RawBuffer(tensor, slot, copied=reduces)
     elif collective == "reduce_scatter_tensor":
-        yield from (RawBuffer(tensor, 0, copied=True) for tensor in _flat(args[1:2]))
+        yield from (RawBuffer(tensor, 0, copied=True) for tensor in buffers(args[1:2]))
     elif collective == "all_to_all_single":
-        yield from (RawBuffer(tensor, None) for tensor in _flat(args[:1]))
-
-
-def buffers(args: tuple[Any, ...]) -> list[torch.Tensor]:
-    return list(_flat(args[:2]))
+        yield from (RawBuffer(tensor, None) for tensor in buffers(args[:1]))
 
 
 def backend_name(group: Any, tensor: torch.Tensor) -> str:
@@ -99,9 +95,12 @@ def is_front_end(frame: FrameType) -> bool:
     return code.co_filename.endswith(_FRONT_END) or code.co_name == "__torch_function__"
 
 
-def _flat(values: Any) -> Iterator[torch.Tensor]:
+def buffers(values: Any) -> list[torch.Tensor]:
+    """The dense tensors among a collective's arguments."""
+    found = []
     for value in values:
-        if isinstance(value, list | tuple):
-            yield from _flat(value)
-        elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-            yield value
+        if isinstance(value, (list, tuple)):
+            found += buffers(value)
+        elif isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
+            found.append(value)
+    return found
