@@ -12,7 +12,7 @@ from trainguard.preflight.script import check_script
 from trainguard.settings import resolve
 
 HEAD = """\
-import sys, torch, transformers
+import pickle, sys, torch, transformers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM, Trainer, TrainingArguments
 from tests import kit
 def build(model, cls=Trainer, data=None, callbacks=None, **args):
@@ -26,13 +26,15 @@ BAD_ROWS = "[*kit.rows(), {'input_ids': [5, 6, 64, 2]}]"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # PEFT asks the hub whether a local adapter has a tokenizer.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     kit.model(architectures=["LlamaForCausalLM"]).config.save_pretrained("model")  # No weights: loading any would fail.
 
 
-def check(body, *arguments, head=HEAD, load_weights=False, **settings):
+def check(body, *arguments, head=HEAD, load_weights=False, ignore=None):
     Path("train.py").write_text(head + textwrap.dedent(body))
-    reporter = Reporter(resolve(**settings))
-    check_script("train.py", arguments, module=False, reporter=reporter, max_rows=None, load_weights=load_weights)
+    reporter = Reporter(resolve(ignore=ignore))
+    check_script("train.py", arguments, False, reporter, max_rows=None, load_weights=load_weights, ignore=ignore or ())
     return reporter.report
 
 
@@ -48,6 +50,7 @@ def test_a_gpu_script_passes_and_leaves_nothing():
         model.generate(torch.tensor([[5, 6]]).to("cuda"))[0].tolist()
         trainer = build(model, bf16=True, tf32=True, deepspeed="zero.json", report_to="wandb", push_to_hub=True)
         print(f"{trainer.evaluate()['eval_accuracy']:.2f}")
+        pickle.dumps(trainer.evaluate())
         trainer.save_model("runs/out")
         trainer.save_state()
         model.save_pretrained("runs/out")
@@ -92,6 +95,14 @@ def test_the_scripts_own_guard_settings_hold():
         check(script % "ignore=['token-id-out-of-range']", ignore=["update"])
     )
     assert check(script % "severity={'token-id-out-of-range': 'note'}").findings[0].severity == "note"
+    assert "token-id-out-of-range" not in kit.loud(check(script % "ignore=[]", ignore=["batch"]))
+
+
+def test_the_scripts_own_guard_settings_come_before_pyproject():
+    Path("pyproject.toml").write_text("[tool.trainguard]\nignore = ['batch']\nseverity.token-id-out-of-range = 'note'")
+    guard = "trainguard.TrainGuardCallback(ignore=[], severity={'token-id-out-of-range': 'warning'})"
+    report = check(LOAD + f"import trainguard\nbuild(model, data={BAD_ROWS}, callbacks=[{guard}]).train()")
+    assert kit.only(report, "token-id-out-of-range").severity == "warning"
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def command(
                     raise BadInput("script", reason)
                 from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
 
-                check_script(target, arguments or [], module, reporter, max_rows, load_weights)
+                check_script(target, arguments or [], module, reporter, max_rows, load_weights, listed(ignore) or [])
             elif arguments:
                 raise BadInput("usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE")
             else:

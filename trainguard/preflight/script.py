@@ -19,7 +19,7 @@ from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import check_into, skip_packed_leak
 from trainguard.runtime.callback import TrainGuardCallback
 from trainguard.runtime.run_script import launch
-from trainguard.settings import Settings
+from trainguard.settings import Settings, resolve
 from trainguard.tracing.kernel_errors import load_failure
 
 
@@ -28,16 +28,25 @@ class _Checked(BaseException):
 
 
 def check_script(
-    target: str, arguments: Sequence[str], module: bool, reporter: Reporter, max_rows: int | None, load_weights: bool
+    target: str,
+    arguments: Sequence[str],
+    module: bool,
+    reporter: Reporter,
+    max_rows: int | None,
+    load_weights: bool,
+    ignore: Sequence[str] = (),
 ) -> None:
-    """Fills `reporter.report`. Raises `BadInput` where the script does not get as far as training."""
+    """Fills `reporter.report`. Raises `BadInput` where the script does not get as far as training.
+
+    `ignore` is what the command line adds to the settings of the script's own guard.
+    """
     switched_off: list[str] = []
     outcome: Future[Report] = Future()  # It holds what the check itself raises, which the script must not get to catch.
 
     def check(trainer: Any) -> NoReturn:
         if not outcome.done():
             try:
-                known = Reporter(_settings(trainer, reporter), reporter.report)
+                known = Reporter(_settings(trainer, reporter, ignore), reporter.report)
                 if "attn_implementation" in switched_off:
                     skip_packed_leak(known, "the script's attention kernel")
                 with patcher.lifted():
@@ -66,17 +75,15 @@ def check_script(
         skip(report, "script", f"switched off for the check, as they need hardware: {names}")
 
 
-def _settings(trainer: Any, reporter: Reporter) -> Settings:
-    """The settings of the script's own guard, with the command line's added."""
-    given = reporter.settings
+def _settings(trainer: Any, reporter: Reporter, ignore: Sequence[str]) -> Settings:
+    """The script's own guard has already put its arguments before pyproject.toml, as it will in the run."""
     guards = [each for each in trainer.callback_handler.callbacks if isinstance(each, TrainGuardCallback)]
     if not guards:
-        return given
+        return reporter.settings
     own = guards[-1]._settings
     findings = reporter.report.findings
     findings[:] = [finding for finding in findings if finding.rule not in own.ignore]
-    severity = {**own.severity, **given.severity}
-    return replace(given, rules=own.rules, ignore=own.ignore | given.ignore, severity=severity)
+    return replace(own, on_error=reporter.settings.on_error, ignore=own.ignore | resolve(ignore=ignore).ignore)
 
 
 def _explained(error: BaseException, target: str, reporter: Reporter, *, load_weights: bool) -> BadInput:

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -86,5 +87,5 @@ def _remove_if_empty(folder: Path) -> None:
 def _evaluate(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if has_weights(trainer.model):
         return original(trainer, *args, **kwargs)
-    # The evaluation is not run, so whichever metric the script asks for is NaN.
-    return defaultdict(lambda: math.nan, {f"{kwargs.get('metric_key_prefix', 'eval')}_loss": math.nan})
+    # The evaluation is not run, so whichever metric the script asks for is NaN. A script may pickle the result.
+    return defaultdict(partial(float, "nan"), {f"{kwargs.get('metric_key_prefix', 'eval')}_loss": math.nan})
