@@ -9,7 +9,7 @@ from tests import kit
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import CLASSIFICATION, SEQ2SEQ
-from trainguard.preflight.errors import BadInput, Reported
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.trainer import check_into
 
 PAIRS = list(zip(kit.texts(), kit.texts(seed=1), strict=True))
@@ -87,6 +87,23 @@ def test_translation():
     assert loud(trainer) == []
     with pytest.raises(BadInput, match="'de'"):
         build(SEQ2SEQ, rows, source_lang="en", target_lang="de")
+
+
+@pytest.mark.parametrize("content", ["\n", "[]"])
+def test_an_empty_validation_file_is_not_blamed_on_the_training_file(content):
+    Path("held-out.json").write_text(content)
+    with pytest.raises(EmptySplit, match=r"held-out.json has no rows") as caught:
+        build(SEQ2SEQ, SUMMARIES, Reporter(), validation_file="held-out.json")
+    assert (caught.value.split, caught.value.where) == ("eval", "held-out.json")
+
+
+def test_a_file_that_gives_no_rows_is_explained_before_it_is_called_empty():
+    Path("held-out.json").write_text("null\n")
+    reporter = Reporter()
+    with pytest.raises(Reported):
+        build(SEQ2SEQ, SUMMARIES, reporter, validation_file="held-out.json")
+    finding = kit.only(reporter.report, "data-file-unreadable")
+    assert (finding.split, finding.location) == ("eval", "held-out.json:1")
 
 
 def test_a_missing_column_is_a_finding():

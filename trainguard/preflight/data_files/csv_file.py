@@ -38,16 +38,16 @@ def why_unreadable(path: Path) -> FileProblem | None:
 
 def schema_mismatch(paths: list[Path]) -> FileProblem | None:
     """Valid rows that do not fit one table: a header that differs, or a word in a column that began with numbers."""
-    first: list[str] | None = None
+    first: list[str] = []
     numeric: set[str] = set()
     for path in paths:
         records = _records(path, _separator(path))
         top, header = next(records, (1, list[str]()))
-        if first is None:
+        if not first:
             first, numeric = header, set(header)
             for _, fields in islice(records, _FIRST_CHUNK):
                 numeric.difference_update(name for name, value in zip(header, fields, strict=False) if _is_word(value))
-        elif odd := sorted(set(header) ^ set(first)):
+        elif header and (odd := sorted(set(header) ^ set(first))):
             cause = f"the header differs from that of {paths[0]} in {shortened(', '.join(map(repr, odd)))}"
             return problem_at(path, top, cause, "give every file the same columns")
         for line, fields in records:

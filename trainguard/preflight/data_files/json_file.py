@@ -140,6 +140,8 @@ def _document(path: Path, text: str) -> Iterator[Record]:
     decoder, position, line, counted = json.JSONDecoder(), skip(0), 1, 0
     is_array = text.startswith("[", position)
     position = skip(position + is_array)
+    if is_array and text.startswith("]", position) and skip(position + 1) == len(text):
+        return
     try:
         while is_array or position < len(text):
             line, counted = line + text.count("\n", counted, position), position

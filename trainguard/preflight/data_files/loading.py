@@ -113,9 +113,10 @@ def _mismatch(files: Files) -> list[tuple[str, FileProblem]]:
 
 
 def _unexplained(files: Files, error: Exception) -> tuple[str, FileProblem]:
+    if means_no_rows(error):  # The loader does not say of which file, so the smallest is named.
+        _, split, path = min((path.stat().st_size, split, path) for split, paths in files.items() for path in paths)
+        raise EmptySplit(f"{path} has no rows", split_name(split), str(path))
     split, paths = next((split, paths) for split, paths in files.items() if paths)
-    if means_no_rows(error):
-        raise EmptySplit("it has no rows", split, str(paths[0]))
     if type(error) in (FileNotFoundError, ValueError, TypeError, ImportError, MemoryError):
         raise error  # About the call or this machine, such as an unknown split. The parsers raise their own types.
     is_only = sum(map(len, files.values())) == 1

@@ -113,14 +113,15 @@ def load_data(reporter: Reporter | None, path: str, files: Files, where: str, **
     if isinstance(source, dict):
         source = " or ".join(map(str, source.values()))
     split = "validation" if list(files) == ["validation"] else "train"
-    with as_bad_input("data", f"cannot load the data {source!r}", where), diagnosing(reporter, files):
+    with as_bad_input("data", f"cannot load the data {source!r}", where):
         try:
-            loaded = load_dataset(path, **options)
-            if options.get("streaming"):  # A stream fails only once it is read.
-                next(iter(loaded.get("train", ()) if isinstance(loaded, dict) else loaded), None)
+            with diagnosing(reporter, files):
+                loaded = load_dataset(path, **options)
+                if options.get("streaming"):  # A stream fails only once it is read.
+                    next(iter(loaded.get("train", ()) if isinstance(loaded, dict) else loaded), None)
             return loaded
         except Exception as error:
-            if means_no_rows(error):
+            if not isinstance(error, BadInput) and means_no_rows(error):
                 raise EmptySplit(f"{source} has no rows", split, where) from error
             raise
 
