@@ -103,6 +103,12 @@ def test_check_writes_the_page(show):
     assert all(part in page for part in ("batch 1, train row 0", 'class="bar"', "it needs a running optimizer"))
 
 
+def test_a_broken_pyproject_is_named(show):
+    Path("pyproject.toml").write_text("[tool.trainguard")
+    status, _, err = show({})
+    assert status == 2 and "pyproject.toml cannot be read" in err
+
+
 def test_check_says_when_it_cannot_write_the_page(show):
     status, _, err = show(causal(), "--html", "c.yaml/page.html", command="check")
     assert status == 2

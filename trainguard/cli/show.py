@@ -8,6 +8,7 @@ import typer
 from trainguard.cli import output
 from trainguard.cli.check import CollatorOption, DialectOption, OverridesOption, checking, is_script
 from trainguard.engine.reporter import Reporter
+from trainguard.findings import Report
 from trainguard.preflight.config import check_config, record_problem
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput
@@ -32,14 +33,13 @@ def command(
 
     Exits 0 if rows were printed, and 2 if none could be.
     """
-    reporter = Reporter(resolve(ignore=_NOT_ABOUT_BATCHES))
-    report = reporter.report
-    report._data = ReportData(wanted_rows=rows, abridged=False)
+    report = Report(_data=ReportData(wanted_rows=rows, abridged=False))
     problem = "the job has no training batch of tokens to show"
     try:
         with checking("the batches could not be built"):
             if is_script(config):
                 raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
+            reporter = Reporter(resolve(ignore=_NOT_ABOUT_BATCHES), report)
             check_config(read_config(Path(config), overrides or []), reporter, dialect, collator, rows + _REST_OF_BATCH)
     except BadInput as error:
         if not record_problem(report, error):
