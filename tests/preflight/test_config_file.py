@@ -49,7 +49,7 @@ def test_files_as_windows_saves_them(read, encoding, name):
 @pytest.mark.parametrize("name", ["c.yaml", "c.json"])
 def test_nested_repeats_and_keys_on_one_line(read, name):
     config = read('{"a": {"x": 1,\n"x": 2},\n"b": [{"x": 1}, {"x": 2}], "c": {"x": 1},\n"c": {"x": 1}}', name)
-    places = [(key, entry.where.partition(name)[2]) for key, entry in config.shadowed]
+    places = [(key, where.partition(name)[2]) for key, where in config.shadowed]
     assert places == [("a.x", ":1:8"), ("c", ":3:28")]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from trainguard.compat.datasets_ import load_dataset
+from trainguard.compat.datasets_ import no_download_count
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.data_files import diagnosing, inspect_loaded, lines, local_files
 from trainguard.preflight.errors import BadInput, Reported
@@ -35,7 +35,8 @@ def write(name, content):
 def load(names, **options):
     """The loader alone, as the unguarded run calls it."""
     first = Path(names if isinstance(names, str) else names[0])
-    return load_dataset(lines.format_of(first), data_files=names, cache_dir="cache", **options)["train"]
+    with no_download_count():
+        return datasets.load_dataset(lines.format_of(first), data_files=names, cache_dir="cache", **options)["train"]
 
 
 def check(names, *, or_first=False, reporter=None, **options):

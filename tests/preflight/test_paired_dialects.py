@@ -11,6 +11,7 @@ from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import CLASSIFICATION, SEQ2SEQ
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.trainer import check_into
+from trainguard.settings import resolve
 
 PAIRS = list(zip(kit.texts(), kit.texts(seed=1), strict=True))
 SUMMARIES = [{"text": text, "summary": summary} for text, summary in PAIRS]
@@ -111,6 +112,8 @@ def test_a_missing_column_is_a_finding():
     with pytest.raises(Reported):
         build(SEQ2SEQ, SUMMARIES, reporter, summary_column="abstract")
     assert "abstract" in kit.only(reporter.report, "column-missing").message
+    with pytest.raises(BadInput, match="lacks a needed column"):
+        build(SEQ2SEQ, SUMMARIES, Reporter(resolve(ignore=["column-missing"])), summary_column="abstract")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """What loading and reading a dataset needs beyond the documented interface of `datasets`.
 
-`datasets` is imported late, since the check of a Trainer that does not use it should not wait for it.
+`datasets` is not imported here, since the check of a Trainer that does not use it should not wait for it.
 """
 
 from contextlib import AbstractContextManager
@@ -16,13 +16,6 @@ _NO_ROWS = ("corresponds to no data", "No columns to parse", "Please pass `featu
 def no_download_count() -> AbstractContextManager[Any]:
     """Suppresses the request that counts a download, which datasets 4.x sends for local files too."""
     return mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False, create=True)
-
-
-def load_dataset(path: str, **options: Any) -> Any:
-    import datasets
-
-    with no_download_count():
-        return datasets.load_dataset(path, **options)
 
 
 def means_no_rows(error: BaseException) -> bool:

@@ -67,8 +67,8 @@ def check_keys(
 
 
 def emit_repeats(config: Config, reporter: Reporter) -> None:
-    for key, entry in capped(config.shadowed, config, reporter):
-        reporter.emit(KeyProblem(key, entry.where, "repeated", "the parser", config.places.get(key, str(config.path))))
+    for key, where in capped(config.shadowed, config, reporter):
+        reporter.emit(KeyProblem(key, where, "repeated", "the parser", config.places.get(key, str(config.path))))
 
 
 def capped(keys: list[T], config: Config, reporter: Reporter) -> list[T]:

@@ -39,8 +39,8 @@ class Entry:
 class Config:
     path: Path
     entries: dict[str, Entry] = field(default_factory=dict)
-    shadowed: list[tuple[str, Entry]] = field(default_factory=list)
-    """Entries that lost to a later one with the same key. Nested keys are dotted."""
+    shadowed: list[tuple[str, str]] = field(default_factory=list)
+    """Each key that lost to a later one of the same name, with its place. Nested keys are dotted."""
     places: dict[str, str] = field(default_factory=dict)
     """Where each key stands in the file. Nested keys are dotted."""
     text: str = ""
@@ -94,7 +94,7 @@ def _locate(config: Config, keys: list[tuple[tuple[str, ...], int, int]]) -> dic
         lines.add(line)
         # Under a repeated parent, the earlier key stands before the parent that now counts.
         if path in latest and latest.get(path[:-1], (0, 0)) < latest[path] != (line, column):
-            config.shadowed.append((".".join(path), Entry(None, places[latest[path]])))
+            config.shadowed.append((".".join(path), places[latest[path]]))
         latest[path] = line, column
         config.places[".".join(path)] = places[line, column]
     return places
@@ -149,11 +149,8 @@ def _yaml_keys(node: yaml.Node, path: tuple[str, ...] = ()) -> Iterator[tuple[tu
 
 
 def _curly(node: yaml.Node) -> str | None:
-    if isinstance(node, yaml.ScalarNode):
-        text = node.value
-        return text if not node.style and len(text) > 1 and text[0] in _CURLY and text[-1] in _CURLY else None
-    children = node.value if isinstance(node, yaml.SequenceNode) else [value for _, value in node.value]
-    return next(filter(None, map(_curly, children)), None)
+    unquoted = (part.value for part, _ in _walk(node) if isinstance(part, yaml.ScalarNode) and not part.style)
+    return next((text for text in unquoted if len(text) > 1 and text[0] in _CURLY and text[-1] in _CURLY), None)
 
 
 def _yaml_entries(config: Config) -> Iterator[tuple[str, Entry]]:

@@ -41,7 +41,7 @@ def schema_mismatch(paths: list[Path]) -> FileProblem | None:
     changed = None
     seen = 0
     for index, path in enumerate(paths):
-        for line, row in _objects(path):
+        for line, row in objects(path):
             is_late = index > 0 or seen > _FIRST_CHUNK
             seen += 0 if is_late else len(json.dumps(row))
             for key, value in row.items():
@@ -61,7 +61,7 @@ def row_problems(path: Path, needed: Collection[str], limit: int | None = None) 
     """Rows in which a needed key is absent, null, or of another kind than in most."""
     found: dict[tuple[str, str, str, str], Tally] = defaultdict(Tally)
     kinds: dict[str, dict[str, Tally]] = {name: defaultdict(Tally) for name in needed}
-    for line, row in islice(_objects(path), limit):
+    for line, row in islice(objects(path), limit):
         for name in needed:
             if row.get(name) is None:
                 found[_gap(name, row, needed)].add(line)
@@ -109,7 +109,7 @@ def _gap(name: str, row: dict[str, Any], needed: Collection[str]) -> tuple[str, 
     return "has", "have", what, "fill it in, or delete the row"
 
 
-def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """A syntax error only ends them, since the loader's parsers accept a little more than Python's."""
     return ((line, row) for line, row in _records(path) if isinstance(row, dict))
 

@@ -127,12 +127,8 @@ def _value_problems(
 def _first_gap(dataset: Any, rows: list[Row], name: str, limit: int | None) -> int | None:
     if limit:
         return next((index for index, row in enumerate(rows) if row.get(name) is None), None)
-    if dataset.data.column(name).null_count:
-        size = 10_000
-        for number, table in enumerate(dataset.select_columns(name).with_format("arrow").iter(size)):
-            if table[name].null_count:
-                return number * size + table[name].is_null().to_pylist().index(True)
-    return None
+    column = dataset.with_format("arrow")[:][name]
+    return column.is_null().index(True).as_py() if column.null_count else None
 
 
 def _kind_problem(name: str, rows: list[Row], paths: list[Path]) -> FileProblem | None:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import datasets
 import transformers
 
-from trainguard.compat.datasets_ import load_dataset, means_no_rows
+from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.types import typed_values
@@ -115,8 +116,8 @@ def load_data(reporter: Reporter | None, path: str, files: Files, where: str, **
     split = "validation" if list(files) == ["validation"] else "train"
     with as_bad_input("data", f"cannot load the data {source!r}", where):
         try:
-            with diagnosing(reporter, files):
-                loaded = load_dataset(path, **options)
+            with diagnosing(reporter, files), no_download_count():
+                loaded = datasets.load_dataset(path, **options)
                 if options.get("streaming"):  # A stream fails only once it is read.
                     next(iter(loaded.get("train", ()) if isinstance(loaded, dict) else loaded), None)
             return loaded
@@ -161,10 +162,9 @@ class LabelledSplits:
         self._files = {split: self._files.get(name, []) for split, name in names.items()}
 
     def require(self, columns: Sequence[str]) -> None:
+        """Raises `BadInput` for a split that lacks one of the columns, even where the rule is ignored."""
         for split, rows in self.raw.items():
             inspect_loaded(self._reporter, rows, self._files, split, [tuple(columns)])
-            if absent := [name for name in columns if name not in rows.column_names]:  # The rule may be ignored.
-                raise BadInput("data", f"the {split} split has no column {absent[0]!r}", self.where(split))
 
     def mapped(self, encode: Callable[[Columns], Columns], *, keep_columns: bool) -> dict[str, Any]:
         keys, prepared = self._keys, {}

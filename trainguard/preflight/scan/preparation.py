@@ -1,8 +1,7 @@
 """Judges the rows of a TRL trainer while it prepares them, so that nothing is tokenized twice."""
 
-import json
 from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,8 @@ from trainguard.facts.batch import IGNORE
 from trainguard.facts.data import ChatMismatch, Truncation
 from trainguard.findings import MAX_ROWS, Skipped, summarise
 from trainguard.inspection.chat import read_mismatches
+from trainguard.preflight.data_files import json_file
+from trainguard.preflight.data_files.lines import format_of
 
 _PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
 _MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
@@ -24,8 +25,7 @@ _MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
 _BATCH_ROWS = 1000
 
 
-@contextmanager
-def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Iterator[None]:
+def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> AbstractContextManager[None]:
     """Emit the facts of every TRL trainer that is built inside. A faulty row is looked for in `files`."""
     tried: set[tuple[int, str]] = set()
     measured: set[tuple[int, str]] = set()
@@ -46,8 +46,7 @@ def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Iter
         except Exception as error:
             reporter.emit(internal_error("data", error))
 
-    with tapped(on_rows):
-        yield
+    return tapped(on_rows)
 
 
 def _try_template(reporter: Reporter, preparation: Preparation, rows: Any, files: Sequence[Path]) -> None:
@@ -72,12 +71,10 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
 def _locate(texts: frozenset[str], files: Sequence[Path]) -> str | None:
     """By what the row says, since mixing, splitting and shuffling change its number."""
     for file in files:
-        if file.suffix.lower() in (".json", ".jsonl", ".ndjson") and file.is_file():
-            with file.open("rb") as lines:
-                for number, line in enumerate(lines, 1):
-                    with suppress(ValueError, RecursionError):
-                        if texts <= set(_strings(json.loads(line))):
-                            return f"{file}:{number}"
+        if format_of(file) == "json" and file.is_file():
+            for line, row in json_file.objects(file):
+                if texts <= set(_strings(row)):
+                    return f"{file}:{line}"
     return str(files[0]) if len(files) == 1 else None
 
 

@@ -38,15 +38,11 @@ class SplitStats:
 
     def summary(self, scan: ArrowScan | None, limit: int | None) -> dict[str, Any]:
         """With a `scan`, counts and lengths are of all rows, and the shares are of the batches that were added."""
-        if scan is None:
-            sizes = np.array(sorted(self._lengths), np.int64)
-            counts = np.array([self._lengths[size] for size in sizes], np.int64)
-        else:
-            sizes = np.flatnonzero(scan.lengths)
-            counts = scan.lengths[sizes]
+        lengths = self._lengths if scan is None else {size: n for size, n in enumerate(scan.lengths) if n}
         summary: dict[str, Any] = {"rows": self._rows if scan is None else scan.rows, "collated_rows": self._rows}
-        if not len(sizes) or not self._real:
+        if not lengths or not self._real:
             return summary
+        sizes, counts = np.array(sorted(lengths.items()), np.int64).T
         ranks = np.maximum(np.ceil(np.array(list(_PERCENTILES.values())) / 100 * counts.sum()), 1)
         heights, edges = np.histogram(sizes, _HISTOGRAM_BINS, (0, max(sizes[-1], limit or 0)), weights=counts)
         return summary | {
