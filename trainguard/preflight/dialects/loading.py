@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import datasets
 import transformers
 
-from trainguard.compat.datasets_ import load_dataset, means_no_rows
+from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.types import typed_values
@@ -113,14 +114,15 @@ def load_data(reporter: Reporter | None, path: str, files: Files, where: str, **
     if isinstance(source, dict):
         source = " or ".join(map(str, source.values()))
     split = "validation" if list(files) == ["validation"] else "train"
-    with as_bad_input("data", f"cannot load the data {source!r}", where), diagnosing(reporter, files):
+    with as_bad_input("data", f"cannot load the data {source!r}", where):
         try:
-            loaded = load_dataset(path, **options)
-            if options.get("streaming"):  # A stream fails only once it is read.
-                next(iter(loaded.get("train", ()) if isinstance(loaded, dict) else loaded), None)
+            with diagnosing(reporter, files), no_download_count():
+                loaded = datasets.load_dataset(path, **options)
+                if options.get("streaming"):  # A stream fails only once it is read.
+                    next(iter(loaded.get("train", ()) if isinstance(loaded, dict) else loaded), None)
             return loaded
         except Exception as error:
-            if means_no_rows(error):
+            if not isinstance(error, BadInput) and means_no_rows(error):
                 raise EmptySplit(f"{source} has no rows", split, where) from error
             raise
 
@@ -160,10 +162,9 @@ class LabelledSplits:
         self._files = {split: self._files.get(name, []) for split, name in names.items()}
 
     def require(self, columns: Sequence[str]) -> None:
+        """Raises `BadInput` for a split that lacks one of the columns, even where the rule is ignored."""
         for split, rows in self.raw.items():
             inspect_loaded(self._reporter, rows, self._files, split, [tuple(columns)])
-            if absent := [name for name in columns if name not in rows.column_names]:  # The rule may be ignored.
-                raise BadInput("data", f"the {split} split has no column {absent[0]!r}", self.where(split))
 
     def mapped(self, encode: Callable[[Columns], Columns], *, keep_columns: bool) -> dict[str, Any]:
         keys, prepared = self._keys, {}
