@@ -22,6 +22,11 @@ LIBRARIES = frozenset(
         "kernels",
     }
 )
+# Trainer builds optimizers of these packages for `optim=`. None of them skips or repairs a gradient.
+_OPTIMIZER_LIBRARIES = LIBRARIES.union(
+    ("apex", "apollo_torch", "galore_torch", "grokadamw", "lomo_optim", "optimi", "schedulefree"),
+    ("torch_npu", "torch_xla", "torchao", "torchdistx"),
+)
 _ALWAYS = frozenset({"torch", "typing_extensions", "trainguard", *sys.stdlib_module_names})
 _MAX_WRAPPERS = 16
 
@@ -75,7 +80,8 @@ def user_optimizer_code(optimizer: Any) -> Any | None:
     while optimizer is not None:
         own = getattr(optimizer, "__dict__", {})
         hooks = [hook for when in ("pre", "post") for hook in own.get(f"_optimizer_step_{when}_hooks", {}).values()]
-        if code := user_method(optimizer, "step") or next(filter(is_user_defined, hooks), None):
+        step = user_method(optimizer, "step", libraries=_OPTIMIZER_LIBRARIES)
+        if code := step or next(filter(is_user_defined, hooks), None):
             return code
         optimizer = own.get("optimizer")
     return None

@@ -125,3 +125,12 @@ def test_the_history_is_bounded_and_evenly_spaced():
         history.extend([(step, 1.0, None)])
     assert len(data.loss_history) <= LossHistory.CAPACITY
     assert [point[0] for point in data.loss_history] == list(range(1, 5001, 8))
+
+
+def test_an_optimizer_that_trainer_offers_is_stopped_before_its_update(tmp_path):
+    package = {"__name__": "schedulefree.sgd", "SGD": torch.optim.SGD}
+    exec("class Offered(SGD):\n    def step(self, closure=None): return super().step(closure)", package)
+    built = with_bad_gradient(tmp_path, [2])
+    built.optimizer = package["Offered"](built.model.parameters())
+    assert kit.stopped(built).location == BROKEN
+    assert finite(built)
