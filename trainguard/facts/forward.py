@@ -30,6 +30,8 @@ class Crash:
 
     error: str
     batch: Batch
+    earlier: tuple[str, ...] = ()
+    """The exceptions that led to it, or were being handled."""
 
 
 @dataclass(frozen=True)

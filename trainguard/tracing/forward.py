@@ -90,7 +90,8 @@ class ForwardTrace:
         elif cause := next((each for each in self._candidates if self._explains(each, error)), None):
             self._prove(replace(cause, proven=True))
         else:
-            self._emit(Crash(" ".join(map(describe, causes(error))), self._batch))
+            last, *earlier = map(describe, causes(error))
+            self._emit(Crash(last, self._batch, tuple(earlier)))
             return False
         return True
 

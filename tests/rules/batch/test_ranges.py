@@ -199,6 +199,22 @@ def test_shapes_that_disagree(tmp_path, net, damage):
     caught(build, "batch-shape-mismatch")
 
 
+def test_a_handled_exception_is_left_out_of_the_message(tmp_path):
+    class Fallback(kit.PlainLM):
+        def forward(self, input_ids, attention_mask=None, labels=None):
+            try:
+                raise KeyError("handled")
+            except KeyError:
+                return super().forward(input_ids, attention_mask, labels)
+
+    def short(rows):
+        batch = kit.collate(rows)
+        return {**batch, "labels": batch["labels"][:, 2:]}
+
+    finding = kit.stopped(kit.trainer(tmp_path, Fallback(), collator=short))
+    assert "Expected target size" in finding.message and "handled" not in finding.message
+
+
 def test_empty_sequences_and_a_short_mask(tmp_path):
     def cut(*keys, end):
         return lambda rows: {k: v[:, :end] if k in keys else v for k, v in kit.collate(rows).items()}

@@ -29,10 +29,10 @@ RULE = Rule(__name__, __doc__, "error")
 
 
 def judge(failure: Crash, setup: Setup) -> Findings:
-    if not _COMPLAINT.search(failure.error):
+    if (error := next(filter(_COMPLAINT.search, (failure.error, *failure.earlier)), None)) is None:
         return
     batch, rows, cut = failure.batch, failure.batch.rows, False
-    evidence: dict[str, object] = {"error": failure.error}
+    evidence: dict[str, object] = {"error": error}
     message = "the placeholder tokens of a batch do not match its image features"
     # The model's own count of features is left out: LLaVA's is multiplied by their width.
     if (column := batch.columns.get("input_ids")) and len(column.shape) == 2 and column.high is not None:
