@@ -62,17 +62,17 @@ def user_callback(trainer: Any, *events: str) -> Any | None:
     return next(filter(None, (user_method(callback, *events) for callback in trainer.callback_handler.callbacks)), None)
 
 
+def user_model_code(model: nn.Module) -> Any | None:
+    """The first code of the user's that a forward pass runs, in a module or in a hook."""
+    for module in model.modules():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if code := user_method(module, "forward") or next(filter(is_user_defined, hooks), None):
+            return code
+    return None
+
+
 def is_library_model(model: nn.Module) -> bool:
-    """Whether a forward pass runs none of the user's code, in a module or in a hook."""
-    return not any(
-        is_user_defined(code)
-        for module in model.modules()
-        for code in (
-            getattr(module, "forward", None),
-            *module._forward_pre_hooks.values(),
-            *module._forward_hooks.values(),
-        )
-    )
+    return user_model_code(model) is None
 
 
 def user_optimizer_code(optimizer: Any) -> Any | None:

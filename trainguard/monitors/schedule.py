@@ -51,6 +51,7 @@ class ScheduleMonitor(Monitor):
                 self._count_zero()
         if self._updates <= self._plans_at and (trainer := self.trainer) is not None:
             self._planned = trainer.state.max_steps
+            self._plans_at = min(self._plans_at, self._planned)
             if self._updates == self._plans_at and not user_optimizer_code(self.run.optimizer):
                 self._plan(trainer.lr_scheduler, self._planned, top_rate(self.run.optimizer))
         for group in (groups := getattr(self.run.optimizer, "param_groups", ())):

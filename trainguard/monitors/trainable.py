@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 
 from trainguard.compat import models
 from trainguard.compat.optimizers import is_plain_optimizer, prepared_optimizers, steps_in_backward
-from trainguard.compat.ownership import user_method
+from trainguard.compat.ownership import user_callback, user_method
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_.graph import may_reach_weights
 from trainguard.compat.torch_.tensors import has_values
+from trainguard.compat.transformers_.trainer import STEP_EVENTS
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import AllFrozen, LossCutOff, OptimizerGap
 from trainguard.inspection.batch import copy_to
@@ -43,7 +44,8 @@ class TrainableMonitor(Monitor):
         self._inspect()
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
-        if self._passes and not self.live and self._frozen is None:
+        # A callback may unfreeze the model before its first step, and no dry run calls one.
+        if self._passes and not self.live and not (self._frozen and user_callback(self.trainer, *STEP_EVENTS)):
             self._follow_in_dry_run(inputs)
         return DONE
 
@@ -119,7 +121,8 @@ class TrainableMonitor(Monitor):
     def _cut_off(self, *, has_graph: bool) -> None:
         self._passes = 0
         if self._frozen is not None:
-            self.emit(replace(self._frozen, backward_fails=True))
+            if not has_graph:
+                self.emit(replace(self._frozen, backward_fails=True))
             return
         trainable = sum(parameter.requires_grad for parameter in self._parameters)
         checkpointing = any(vars(module).get("gradient_checkpointing") is True for module in self._model.modules())

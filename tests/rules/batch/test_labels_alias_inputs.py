@@ -186,6 +186,10 @@ def test_a_write_through_numpy_is_caught(tmp_path):
     assert finding.rule == RULE
     assert finding.location.endswith(kit.line_of(through_numpy, ".numpy()"))
 
+    restoring = kit.model()
+    restoring.model.embed_tokens.register_forward_pre_hook(lambda _, args: (args[0].clamp(min=PAD),))
+    assert kit.only(kit.train(kit.trainer(tmp_path, restoring, collator=through_numpy)), RULE).severity == "warning"
+
 
 class MasksBefore(Trainer):
     correct = False

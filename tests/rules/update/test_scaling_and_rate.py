@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import Trainer, get_linear_schedule_with_warmup
+from transformers import Trainer, TrainerCallback, get_linear_schedule_with_warmup
 
 import trainguard
 from tests import kit
@@ -88,6 +88,17 @@ def test_a_rate_of_zero(tmp_path):
     assert kit.outcome(plain)[0] == before
     finding = kit.stopped(kit.trainer(tmp_path, args={"learning_rate": 0.0}))
     assert (finding.rule, finding.step) == (ZERO, 1)
+
+
+def test_a_rate_of_zero_is_a_warning_where_the_users_code_may_set_it(tmp_path):
+    class SetsRate(TrainerCallback):
+        def on_log(self, args, state, control, optimizer, **kwargs):
+            optimizer.param_groups[0]["lr"] = 1e-3
+
+    assert kit.loud(kit.train(kit.trainer(tmp_path, args={"learning_rate": 0.0}, callbacks=[SetsRate()]))) == []
+    for steps in (2, 4):
+        built = kit.trainer(tmp_path, kit.PlainLM(), args={"learning_rate": 0.0, "max_steps": steps})
+        assert kit.only(kit.train(built), ZERO).severity == "warning"
 
 
 @both

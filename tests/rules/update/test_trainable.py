@@ -189,3 +189,25 @@ def test_a_frozen_model_with_a_trained_tensor_beside_it_is_quiet(tmp_path):
     report = kit.train(given(tmp_path, net, torch.optim.AdamW([scale]), cls=cls))
     assert not {NOTHING, MISSES} & set(kit.loud(report))
     assert scale != 1
+
+
+def test_a_frozen_model_of_the_users_is_an_error_where_its_backward_pass_fails(tmp_path):
+    def build():
+        return kit.trainer(tmp_path, kit.PlainLM().requires_grad_(False))
+
+    assert kit.stopped(build()).rule == NOTHING
+    assert kit.only(trainguard.check(build()), NOTHING).severity == "error"
+
+
+def test_a_model_that_unfreezes_itself_is_not_stopped(tmp_path):
+    class Unfreezes(kit.PlainLM):
+        def train(self, mode=True):
+            self.requires_grad_(mode)
+            return super().train(mode)
+
+    def build():
+        net = Unfreezes().requires_grad_(False)
+        return given(tmp_path, net, torch.optim.SGD(net.parameters(), 0.1))
+
+    assert moved(build())
+    assert kit.train(build()).verdict == trainguard.check(build()).verdict == "pass"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from trainguard.compat.ownership import user_callback, user_method, user_optimizer_code
+from trainguard.compat.ownership import user_callback, user_method, user_model_code, user_optimizer_code
 from trainguard.compat.patcher import Patcher
 
 TRAINING_LOOP = "_inner_training_loop"
@@ -20,6 +20,8 @@ STEP_EVENTS = (
     "on_optimizer_step",
     "on_step_end",
     "on_epoch_end",
+    "on_log",
+    "on_evaluate",
 )
 
 
@@ -44,8 +46,13 @@ def own_loss_code(trainer: Any) -> Callable[..., Any] | None:
 
 def own_update_code(trainer: Any) -> Callable[..., Any] | None:
     """The user's own code that runs during a step, and so may change the weights or the learning rate itself."""
-    methods = user_method(trainer, "training_step", "compute_loss", "compute_loss_func", TRAINING_LOOP, "_run_epoch")
-    return methods or user_optimizer_code(trainer.optimizer) or user_callback(trainer, *STEP_EVENTS)
+    return (
+        user_method(trainer, "training_step", "compute_loss", "compute_loss_func", TRAINING_LOOP, "_run_epoch")
+        or user_optimizer_code(trainer.optimizer)
+        or user_callback(trainer, *STEP_EVENTS)
+        or user_method(trainer.model, "train")
+        or user_model_code(trainer.model)
+    )
 
 
 def has_trl_loss(trainer: Any) -> bool:

@@ -33,7 +33,7 @@ _OUTCOMES: dict[str, tuple[Severity, str]] = {
 
 def judge(alias: Alias, setup: Setup) -> Findings:
     severity, consequence = _OUTCOMES[alias.outcome]
-    stock = setup.model.stock and (alias.at_model or not setup.custom_loss)
+    stock = setup.model.stock and setup.model.library and (alias.at_model or not setup.custom_loss)
     if severity == "error" and not stock and setup.model != ModelFacts():
         severity = "warning"  # The user's own code may yet take the ignore index out. If not, the embedding will tell.
     yield RULE.finding(
