@@ -89,7 +89,7 @@ class TrainableMonitor(Monitor):
                 name for name, config, _ in adapter_configs(self._model) if getattr(config, "inference_mode", False)
             )
             self._frozen = AllFrozen(len(list(self._model.parameters())), tuple(idle))
-            self.emit(self._frozen)
+            self.emit(self._frozen, "train")  # As the proof that may follow has it, so that both are one finding.
         elif self.run.optimizer is None:
             self.skip("the optimizer is built when training starts", OptimizerGap)
         elif not optimizers or getattr(self.run.accelerator.state, "deepspeed_plugin", None) is not None:
