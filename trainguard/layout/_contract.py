@@ -15,7 +15,7 @@ from trainguard.inspection.source import caller
 from trainguard.layout import _reference
 from trainguard.layout._axes import Shape
 from trainguard.layout._listener import tell
-from trainguard.layout._shapes import canonical_strides
+from trainguard.layout._strides import canonical_strides, restrided
 from trainguard.tracing.kernel_errors import call_facts, keep, kernel_fault, refusal
 
 Dtypes = torch.dtype | Iterable[torch.dtype]
@@ -201,11 +201,7 @@ class Contract:
 def _canonical(dense: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor can have odd strides only if some dimension has size 0 or 1."""
     if torch.compiler.is_compiling():
-        # A graph may not ask for the lazy conjugate and negation bits.
-        strides = [1] * dense.ndim
-        for axis in range(dense.ndim - 1, 0, -1):
-            strides[axis - 1] = strides[axis] * max(dense.shape[axis], 1)
-        return dense if dense.stride() == tuple(strides) else dense.as_strided(dense.shape, strides)
+        return restrided(dense)  # A graph may not ask for the lazy conjugate and negation bits.
     plain = min(dense.shape, default=2) > 1 and not (dense.is_conj() or dense.is_neg())
     return dense if plain else canonical_strides(dense)
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.render.text import error_for
-from trainguard.rules.catalogue import catalogue
+from trainguard.settings import Settings
 
 Listener = Callable[[Any], bool]
 """Returns True to have the fact raised. Otherwise it has dealt with the fact, and the call goes on."""
@@ -41,12 +42,6 @@ def tell(fact: Any, cause: BaseException | None = None) -> None:
 
 def raise_for(fact: Any, cause: BaseException | None = None) -> None:
     """Judge one fact, and raise `TrainGuardError` for its errors. Returns if there are none."""
-    errors = [
-        result
-        for rule in catalogue().values()
-        if (check := rule.checks.get(type(fact))) is not None
-        for result in check(fact, Setup(), *((rule.state(),) if rule.state else ()))
-        if isinstance(result, Finding) and result.severity == "error"
-    ]
-    if errors:
+    results = RuleSet(Settings()).judge(fact, Setup())
+    if errors := [result for result in results if isinstance(result, Finding) and result.severity == "error"]:
         raise error_for(errors) from cause
