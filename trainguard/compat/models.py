@@ -41,9 +41,10 @@ def active_layer(layer: Any) -> Any:
     return layer
 
 
-def named_head(model: nn.Module) -> nn.Module | None:
+def ask(owner: Any, method: str) -> Any | None:
+    """Models that lack the part either have no such method or raise from it."""
     try:
-        return without_adapters(model).get_output_embeddings()
+        return getattr(owner, method)()
     except (AttributeError, NotImplementedError, ValueError):
         return None
 

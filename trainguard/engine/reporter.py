@@ -14,6 +14,7 @@ from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Report, Skipped, TrainGuardError, identity, record, set_ended, skip
 from trainguard.render.text import error_for
+from trainguard.rules.catalogue import catalogue
 from trainguard.settings import Settings, resolve
 
 
@@ -145,7 +146,7 @@ class Reporter:
         self._save(page=True)
 
     def _is_symptom(self, finding: Finding) -> bool:
-        causes = self.rules.causes.get(finding.rule, ())
+        causes = rule.suppressed_by if (rule := catalogue().get(finding.rule)) else ()
         return any(known.rule in causes for known in self.report.findings)
 
     def _list(self, entry: Skipped) -> None:

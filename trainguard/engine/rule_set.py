@@ -17,8 +17,6 @@ class RuleSet:
     def __init__(self, settings: Settings) -> None:
         self._severity = settings.severity
         self._checks: dict[type, list[tuple[str, Check, tuple[Any, ...]]]] = {}
-        self.causes = {rule.id: rule.suppressed_by for rule in catalogue().values()}
-        """For each rule, the rules after whose findings its own would only be symptoms."""
         rules: list[Any] = [*catalogue().values(), *settings.rules]
         for rule in rules:
             if rule.id not in settings.ignore:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat import models
+from trainguard.compat.models import ask
 from trainguard.compat.ownership import is_library_model, is_user_defined
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
@@ -50,14 +51,14 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
 def token_tables(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
     """The tables that the model names for its inputs and for its decoder's."""
     base = models.without_adapters(model)
-    decoder = _ask(base, "get_decoder") if getattr(getattr(base, "config", None), "is_encoder_decoder", False) else None
-    first, second = (models.active_layer(_ask(owner, "get_input_embeddings")) for owner in (base, decoder))
+    decoder = ask(base, "get_decoder") if getattr(getattr(base, "config", None), "is_encoder_decoder", False) else None
+    first, second = (models.active_layer(ask(owner, "get_input_embeddings")) for owner in (base, decoder))
     return first if _is_table(first) else None, second if _is_table(second) else None
 
 
 def named_layer(model: nn.Module, getter: str) -> Any | None:
     """The embedding or the head that the model names, with any adapter around it."""
-    layer = _ask(models.without_adapters(model), getter)
+    layer = ask(models.without_adapters(model), getter)
     return layer if isinstance(layer, nn.Module) and has_matrix(layer) else None
 
 
@@ -79,12 +80,12 @@ def read_model(model: nn.Module) -> ModelFacts:
         return Table(paths.get(module, ""), int(rows), getattr(module, "padding_idx", None))
 
     others = [m for m in paths if isinstance(m, nn.Embedding) and m not in (tokens, decoder_tokens)]
-    vocabulary = getattr(models.active_layer(_ask(base, "get_output_embeddings")), "out_features", None)
+    vocabulary = getattr(models.active_layer(ask(base, "get_output_embeddings")), "out_features", None)
     classes = getattr(base, "num_labels", None) or getattr(config, "num_labels", None)
-    text_config = _ask(config, "get_text_config") or config
+    text_config = ask(config, "get_text_config") or config
     positions = getattr(text_config, "max_position_embeddings", None)
     encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
-    causal = bool(vocabulary and _ask(base, "can_generate")) and not encoder_decoder
+    causal = bool(vocabulary and ask(base, "can_generate")) and not encoder_decoder
     causality = {vars(module)["is_causal"] for module in paths if isinstance(vars(module).get("is_causal"), bool)}
     return ModelFacts(
         tokens=table(tokens),
@@ -159,11 +160,3 @@ def _is_table(module: Any) -> bool:
     if isinstance(module, nn.Linear) or getattr(module, "weight", None) is None:
         return False
     return hasattr(module, "num_embeddings") or len(models.full_shape(module.weight)) == 2
-
-
-def _ask(owner: Any, method: str) -> Any | None:
-    """Models that lack the part either have no such method or raise from it."""
-    try:
-        return getattr(owner, method)()
-    except (AttributeError, NotImplementedError, ValueError):
-        return None

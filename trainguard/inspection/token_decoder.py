@@ -1,6 +1,7 @@
 """Turns token ids into the text that each stands for."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import groupby
 
 from trainguard.facts.setup import TokenizerFacts
@@ -14,12 +15,7 @@ _LONG_REPEAT = 4
 class TokenDecoder:
     def __init__(self, tokenizer: TokenizerFacts | None) -> None:
         self._tokenizer = tokenizer
-        self._known: dict[int, str] = {}
-
-    def text(self, token_id: int) -> str:
-        if token_id not in self._known:
-            self._known[token_id] = self._spell(token_id)
-        return self._known[token_id]
+        self.text = cache(self._spell)
 
     def tokens(self, ids: list[int]) -> Iterator[Token]:
         """Long repeats, such as padding and image placeholders, become one entry."""

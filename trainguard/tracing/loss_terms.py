@@ -9,6 +9,7 @@ flattened, which leads each row back to its position in the ids that the embeddi
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -26,6 +27,7 @@ from trainguard.inspection.source import running_modules
 from trainguard.tracing.hooks import Hook
 
 _MAX_NODES = 4096
+_SOFTMAXES = ("LogSoftmax", "Softmax")
 # Label smoothing takes the same share from every peak, and a teacher's probabilities vary from row to row.
 _LOWEST_PEAK, _PEAK_SPREAD = 0.5, 0.05
 
@@ -66,7 +68,7 @@ class LossTerms:
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
         table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
         self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
-        self._named = models.named_head(model)
+        self._named = models.ask(models.without_adapters(model), "get_output_embeddings")
         heads = {m for m in modules if m is self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
         self._handles = [head.register_forward_hook(Hook(self._after_head)) for head in heads]
         if table is not None:
@@ -78,16 +80,10 @@ class LossTerms:
 
     def follow(self, loss: Any) -> None:
         self.remove()
-        pending: list[Any] = [getattr(loss, "grad_fn", None)] if self._lookups else []
-        seen: set[Any] = {None}
-        while pending and len(seen) < _MAX_NODES:
-            if (node := pending.pop()) in seen:
-                continue
-            seen.add(node)
-            if graph.kind(node) in ("LogSoftmax", "Softmax", "Gather"):
+        nodes = graph.nodes(loss, stop_at=(*_SOFTMAXES, *graph.PRODUCTS)) if self._lookups else ()
+        for node in islice(nodes, _MAX_NODES):
+            if graph.kind(node) in (*_SOFTMAXES, "Gather"):
                 self._add_term(node)
-            if graph.kind(node) not in ("LogSoftmax", "Softmax", *graph.PRODUCTS):
-                pending += [source for source, _ in node.next_functions]
 
     def read(self) -> list[Targets]:
         """Terms that agree wherever both have a target, such as the chunks of one loss, are joined."""

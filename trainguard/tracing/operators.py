@@ -77,7 +77,7 @@ class OperatorTrace(ModelListener):
         ran = [invocation for invocation in self._invocations.values() if invocation.shapes is not None]
         self._invocations.clear()
         try:
-            facts = DryRun().run(lambda: [fact for each in ran for fact in _mismatches(each)]) if ran else []
+            facts = DryRun().run(lambda: [fact for each in ran for fact in _declarations(each)]) if ran else []
         except Unavailable as reason:
             facts = [UncheckedOperator(each.operator.name(), str(reason)) for each in ran]
         for fact in facts:
@@ -102,7 +102,7 @@ class OperatorTrace(ModelListener):
             self._emit(DeclaredShape("this rank's shard", claim, *shapes, caller()))
 
 
-def _mismatches(invocation: _Invocation) -> list[Any]:
+def _declarations(invocation: _Invocation) -> list[Any]:
     name, actual, location = invocation.operator.name(), invocation.shapes or [], invocation.location
     try:
         with user_code():
@@ -111,13 +111,12 @@ def _mismatches(invocation: _Invocation) -> list[Any]:
         return [UncheckedOperator(name, f"its fake kernel raised {error}")]
     if len(actual) != len(declared):
         return [UncheckedOperator(name, f"its fake kernel gives {len(declared)} tensors, and it gives {len(actual)}")]
-    facts = []
-    for index, (claimed, real) in enumerate(zip(declared, actual, strict=True)):
-        if len(claimed) != len(real) or any(size not in (None, real[axis]) for axis, size in enumerate(claimed)):
-            output = name if len(actual) == 1 else f"{name} (output {index})"
-            reader = "a library's compiled code" if is_installed(location) else "compiled code"
-            facts.append(DeclaredShape(output, "its fake kernel", claimed, real, location, reader))  # type: ignore[arg-type]
-    return facts
+    outputs = [name] if len(actual) == 1 else [f"{name} (output {index})" for index in range(len(actual))]
+    reader: Any = "a library's compiled code" if is_installed(location) else "compiled code"
+    return [
+        DeclaredShape(output, "its fake kernel", claimed, real, location, reader)
+        for output, claimed, real in zip(outputs, declared, actual, strict=True)
+    ]
 
 
 def _fits(call: LinearCall) -> bool:

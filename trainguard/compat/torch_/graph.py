@@ -1,7 +1,7 @@
 """Reads the nodes of an autograd graph, whose attributes are private in torch 2.6 to 2.13. It changes none."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from math import prod
 from typing import Any
 
@@ -27,6 +27,17 @@ _ELEMENTWISE = (
 def kind(node: Any) -> str:
     """`Slice` for a `SliceBackward0`."""
     return re.sub(r"Backward\d*$", "", node.name()).rpartition("::")[2]
+
+
+def nodes(loss: Any, *, stop_at: Container[str] = ()) -> Iterator[Any]:
+    """Each node behind the loss once, except those that lie behind one of the kinds in `stop_at`."""
+    pending, seen = [getattr(loss, "grad_fn", None)], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            if not (stop_at and kind(node) in stop_at):
+                pending += [source for source, _ in node.next_functions]
 
 
 def is_opaque(node: Any) -> bool:
@@ -123,16 +134,7 @@ def may_reach_weights(loss: torch.Tensor, held: Container[int]) -> bool:
     def counts(leaf: torch.Tensor) -> bool:
         return isinstance(leaf, nn.Parameter) or id(leaf) in held or bool(leaf._backward_hooks)
 
-    if not loss.requires_grad:
-        return False
-    if counts(loss):
-        return True
-    pending: list[Any] = [loss.grad_fn]
-    seen: set[Any] = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            if isinstance(node, BackwardCFunction) or (hasattr(node, "variable") and counts(node.variable)):
-                return True
-            pending.extend(source for source, _ in node.next_functions)
-    return False
+    def may_reach(node: Any) -> bool:
+        return isinstance(node, BackwardCFunction) or (hasattr(node, "variable") and counts(node.variable))
+
+    return loss.requires_grad and (counts(loss) or any(map(may_reach, nodes(loss))))

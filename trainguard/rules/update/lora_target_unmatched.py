@@ -19,10 +19,9 @@ from difflib import get_close_matches
 
 from trainguard.facts.update import UnmatchedTargets
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import KEPT
 
 RULE = Rule(__name__, __doc__, "warning")
-
-_LISTED = 20
 
 
 def judge(targets: UnmatchedTargets, setup: Setup) -> Findings:
@@ -30,11 +29,11 @@ def judge(targets: UnmatchedTargets, setup: Setup) -> Findings:
     nearest = {name: close[0] for name in targets.unmatched if (close := get_close_matches(name, unused, 1))}
     names = ", ".join(
         f"{name!r} (did you mean {nearest[name]!r}?)" if name in nearest else repr(name)
-        for name in targets.unmatched[:_LISTED]
+        for name in targets.unmatched[:KEPT]
     )
     yield RULE.warning(
         f"target_modules lists names that no module has, so nothing is adapted for them: {names}",
-        fix=f'correct or remove them, or use "all-linear"; this model has {", ".join(targets.available[:_LISTED])}',
+        fix=f'correct or remove them, or use "all-linear"; this model has {", ".join(targets.available[:KEPT])}',
         location=f"peft_config[{targets.adapter!r}].target_modules",
         evidence={"unmatched": list(targets.unmatched), "matched": list(targets.matched), "nearest": nearest},
     )

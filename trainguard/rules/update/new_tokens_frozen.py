@@ -19,10 +19,10 @@ Reports: https://github.com/axolotl-ai-cloud/axolotl/issues/1570, https://github
 
 from trainguard.facts.update import FrozenTokens
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "warning")
 
-_NAMED, _LISTED = 3, 20
 _CAUSES = {
     "resized": "added after the checkpoint was saved",
     "mean": "still the mean of the table",
@@ -32,13 +32,12 @@ _CAUSES = {
 
 
 def judge(frozen: FrozenTokens, setup: Setup) -> Findings:
-    ids = [i for i, _ in frozen.tokens[:_LISTED]]
+    ids = [i for i, _ in frozen.tokens[:KEPT]]
     texts = {i: setup.tokenizer.token(i) if setup.tokenizer else None for i in ids}
-    named = ", ".join(
-        f"{texts[i]!r} (id {i}, {_CAUSES[cause]})" if texts[i] else f"id {i} ({_CAUSES[cause]})"
-        for i, cause in frozen.tokens[:_NAMED]
-    )
-    more = f" and {len(frozen.tokens) - _NAMED} more" if len(frozen.tokens) > _NAMED else ""
+    named = [
+        f"{texts[i]!r} (id {i}, {_CAUSES[cause]})" if texts.get(i) else f"id {i} ({_CAUSES[cause]})"
+        for i, cause in frozen.tokens
+    ]
     fix = "call model.get_input_embeddings().requires_grad_(True) before building the optimizer"
     if frozen.adapters:
         fix = (
@@ -46,7 +45,7 @@ def judge(frozen: FrozenTokens, setup: Setup) -> Findings:
             f"{frozen.table.rpartition('.')[2]!r} and the head to modules_to_save"
         )
     yield RULE.warning(
-        f"the data uses tokens whose embedding rows are untrained and frozen, so they cannot be learnt: {named}{more}",
+        f"the data uses tokens whose embedding rows are untrained and frozen, so they cannot be learnt: {some(named)}",
         fix=fix,
         rows=frozen.rows,
         location=frozen.table,

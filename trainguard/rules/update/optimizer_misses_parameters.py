@@ -20,20 +20,18 @@ Reports: https://github.com/adapter-hub/adapters/issues/260, https://github.com/
 
 from trainguard.facts.update import OptimizerGap
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
-
-_NAMED, _LISTED = 3, 20
 
 
 def judge(gap: OptimizerGap, setup: Setup) -> Findings:
     count = len(gap.missed)
     everything = count == gap.trainable
-    names = ", ".join(gap.missed[:_NAMED]) + (f" and {count - _NAMED} more" if count > _NAMED else "")
     share = f"holds none of the {count}" if everything else f"lacks {count} of the {gap.trainable}"
     message = (
         f"the optimizer {share} trainable parameters, so {gap.missed_values:,} of {gap.trainable_values:,} values "
-        f"will never change: {names}"
+        f"will never change: {some(gap.missed)}"
     )
     if gap.strays:
         message += f". It holds {gap.strays} that are not in the model"
@@ -43,5 +41,5 @@ def judge(gap: OptimizerGap, setup: Setup) -> Findings:
         fix="build the optimizer after the last change to the model, or add these with optimizer.add_param_group(); "
         "if they should stay as they are, call requires_grad_(False) on them",
         location=gap.missed[0],
-        evidence={"missed": count, "trainable": gap.trainable, "strays": gap.strays, "names": [*gap.missed[:_LISTED]]},
+        evidence={"missed": count, "trainable": gap.trainable, "strays": gap.strays, "names": [*gap.missed[:KEPT]]},
     )
