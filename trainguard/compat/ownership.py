@@ -22,6 +22,11 @@ LIBRARIES = frozenset(
         "kernels",
     }
 )
+# Trainer builds optimizers of these packages for `optim=`. None of them skips or repairs a gradient.
+_OPTIMIZER_LIBRARIES = LIBRARIES.union(
+    ("apex", "apollo_torch", "galore_torch", "grokadamw", "lomo_optim", "optimi", "schedulefree"),
+    ("torch_npu", "torch_xla", "torchao", "torchdistx"),
+)
 _ALWAYS = frozenset({"torch", "typing_extensions", "trainguard", *sys.stdlib_module_names})
 _MAX_WRAPPERS = 16
 
@@ -57,17 +62,17 @@ def user_callback(trainer: Any, *events: str) -> Any | None:
     return next(filter(None, (user_method(callback, *events) for callback in trainer.callback_handler.callbacks)), None)
 
 
+def user_model_code(model: nn.Module) -> Any | None:
+    """The first code of the user's that a forward pass runs, in a module or in a hook."""
+    for module in model.modules():
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if code := user_method(module, "forward") or next(filter(is_user_defined, hooks), None):
+            return code
+    return None
+
+
 def is_library_model(model: nn.Module) -> bool:
-    """Whether a forward pass runs none of the user's code, in a module or in a hook."""
-    return not any(
-        is_user_defined(code)
-        for module in model.modules()
-        for code in (
-            getattr(module, "forward", None),
-            *module._forward_pre_hooks.values(),
-            *module._forward_hooks.values(),
-        )
-    )
+    return user_model_code(model) is None
 
 
 def user_optimizer_code(optimizer: Any) -> Any | None:
@@ -75,7 +80,8 @@ def user_optimizer_code(optimizer: Any) -> Any | None:
     while optimizer is not None:
         own = getattr(optimizer, "__dict__", {})
         hooks = [hook for when in ("pre", "post") for hook in own.get(f"_optimizer_step_{when}_hooks", {}).values()]
-        if code := user_method(optimizer, "step") or next(filter(is_user_defined, hooks), None):
+        step = user_method(optimizer, "step", libraries=_OPTIMIZER_LIBRARIES)
+        if code := step or next(filter(is_user_defined, hooks), None):
             return code
         optimizer = own.get("optimizer")
     return None
