@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -25,6 +26,11 @@ def test_a_rule_stops_a_run_a_preflight_and_a_collator(tmp_path):
     collator = trainguard.GuardedCollator(kit.collate, tokenizer=kit.tokenizer(), rules=[no_sevens])
     with pytest.raises(trainguard.TrainGuardError, match="team/no-sevens"):
         pickle.loads(pickle.dumps(collator))(kit.rows())
+
+
+def test_a_preflight_runs_a_rule_on_a_batch_that_does_not_pickle(tmp_path):
+    built = build(tmp_path, collator=lambda rows: {**kit.collate(rows), "extra": threading.Lock()})
+    assert "team/no-sevens" in {finding.rule for finding in trainguard.check(built, rules=[no_sevens]).findings}
 
 
 @pytest.mark.parametrize(

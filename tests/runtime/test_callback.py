@@ -185,13 +185,13 @@ def test_what_importing_loads(code, module, loaded):
     assert result.stdout.strip() == str(loaded)
 
 
-def test_a_late_callback_leaves_no_patch_when_the_run_raises_between_steps(tmp_path):
-    class Fails(hf.TrainerCallback):
-        def on_log(self, *args, **kwargs):
-            raise KeyError("mine")
+@pytest.mark.parametrize("event", ["on_step_end", "on_log"])
+def test_a_late_callback_leaves_no_patch_when_the_run_raises_between_steps(tmp_path, event):
+    def fail(*args, **kwargs):
+        raise KeyError("mine")
 
     before = torch.nn.utils.clip_grads_with_norm_
-    built = kit.trainer(tmp_path, callbacks=[Fails()])
+    built = kit.trainer(tmp_path, callbacks=[type("Fails", (hf.TrainerCallback,), {event: fail})()])
     callback = kit.guard(built)
     with pytest.raises(KeyError, match="mine"):
         built.train()

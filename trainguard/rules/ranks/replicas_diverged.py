@@ -2,7 +2,7 @@
 
 Why: DDP copies the weights once and from then on only averages gradients. A weight that one rank changes, or a pass
 that goes around the wrapper, leaves each rank training a model of its own, and only rank 0's is saved. Each step
-compares a checksum of one sixteenth of the weights, so every element is covered in 16 steps and a drift is named
+compares a checksum of one in sixteen of the parameters, so each is covered in 16 steps and a drift is named
 within 18. A run that ends sooner is covered in part. A difference in frozen parameters alone is a warning.
 
 Example:
