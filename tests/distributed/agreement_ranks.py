@@ -96,9 +96,12 @@ def collate(rows):
 
 
 def loop(data=ROWS, *, net=None, wrap=True, split=True, epochs=1, local=False, after=None, sampler=None, **options):
+    hook = options.pop("hook", None)
     accelerator = Accelerator(**{"cpu": True, **options})
     sharded, net = net is not None and not wrap, Net() if net is None else net
     model = accelerator.prepare(net) if wrap else net
+    if hook:
+        model.register_comm_hook(None, hook)
     optimizer = accelerator.prepare(torch.optim.SGD(model.parameters(), 0.1))
     loader = DataLoader(data, 4, sampler=sampler, collate_fn=collate)
     loader = accelerator.prepare(loader) if split else loader
@@ -122,6 +125,12 @@ def loop(data=ROWS, *, net=None, wrap=True, split=True, epochs=1, local=False, a
     if dist.is_initialized():
         dist.all_gather_object(shares, seen)
     return summary(guard.report, None if sharded else net, stopped=stopped, rows=len(set().union(*shares)))
+
+
+def keep_own_gradients(state, bucket):
+    done = torch.futures.Future()
+    done.set_result(bucket.buffer())
+    return done
 
 
 def traffic():
@@ -188,6 +197,7 @@ def cases():
     yield "frozen", loop(epochs=4, after=lambda net: net.frozen.data.add_(RANK == 2))
     yield "ignored parameter", loop(net=ignoring(), epochs=4)
     yield "local sgd", loop(epochs=4, local=True)
+    yield "own hook", loop(epochs=4, hook=keep_own_gradients)
     yield "unwrapped", loop(wrap=False)
     yield "loop unprepared", loop(split=False)
     yield "two share", loop(ROWS[RANK // 2 :: 2], split=False, epochs=3)

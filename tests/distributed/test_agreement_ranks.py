@@ -113,6 +113,9 @@ def test_a_stream_that_cannot_be_seen_into_is_skipped(ranks):
 def test_replicas_that_are_meant_to_differ_are_quiet(ranks):
     assert not found(ranks, "ignored parameter")[0]["equal"]
     assert DIVERGED in found(ranks, "local sgd")[0]["skipped"]
+    record, _ = found(ranks, "own hook")
+    assert DIVERGED in record["skipped"]
+    assert not record["equal"]
     assert {DIVERGED, SHARED} <= set(found(ranks, "tensor parallel")[0]["skipped"])
 
 

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, Subset
 
 from trainguard.compat.models import is_dtensor, unwrapped, wrappers
+from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import base_loader, dispatch_width, unsharded
 from trainguard.facts.ranks import DoubleSplit
 
@@ -39,9 +40,10 @@ def replicated_parameters(model: nn.Module, ddp: DistributedDataParallel | None)
     return {name: p for name, p in inner.named_parameters() if id(p) not in ignored}
 
 
-def averages_weights(ddp: DistributedDataParallel | None, optimizer: Any) -> bool:
-    """Whether torch's post-local SGD is set up, by its hook or by its optimizer."""
-    if any(hasattr(state, "start_localSGD_iter") for _, state in getattr(ddp, "_comm_hooks", ())):
+def lets_replicas_differ(ddp: DistributedDataParallel | None, optimizer: Any) -> bool:
+    """Whether replicas may differ by design: under torch's post-local SGD, or the user's own exchange of gradients."""
+    hooks = getattr(ddp, "_comm_hooks", ())
+    if any(is_user_defined(hook) or hasattr(state, "start_localSGD_iter") for hook, state in hooks):
         return True
     return hasattr(getattr(optimizer, "optimizer", optimizer), "averager")
 

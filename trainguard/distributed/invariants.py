@@ -143,8 +143,8 @@ class SameWeights(RankInvariant):
             self._stop("updates are made under no_sync, as in local SGD")
 
     def digest(self, turn: int) -> int | None:
-        if turn % checksums.ROUND == 0 and parallelism.averages_weights(self._ddp, self.run.optimizer):
-            self._stop("the replicas are averaged from time to time, as in local SGD")
+        if turn % checksums.ROUND == 0 and parallelism.lets_replicas_differ(self._ddp, self.run.optimizer):
+            self._stop("a communication hook or a model averager may let the replicas differ, as in local SGD")
         if not self._parameters:
             return None
         digest = None if self._arriving is None else self._arriving.digest()

@@ -13,7 +13,8 @@ Fix:
     Make any change to the weights on every rank, with the same values, and set `requires_grad` before wrapping.
 
 Quiet for: buffers and parameters that DDP is told to ignore. Sharded models (FSDP, tensor parallel, DeepSpeed), DDP
-over a part of the ranks and local SGD (updates under `no_sync`, or a model averager) are listed as skipped.
+over a part of the ranks, a communication hook of your own and local SGD (updates under `no_sync`, or a model averager)
+are listed as skipped. Ignore the rule for local SGD that is written by calling the unwrapped model.
 
 Reports: https://github.com/k2-fsa/icefall/issues/226, https://github.com/pytorch/pytorch/issues/104336
 """
