@@ -2,6 +2,7 @@
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback
 
 from tests import kit
 
@@ -115,7 +116,48 @@ def muon_and_adamw_behind_one_facade(folder):
     return kit.trainer(folder, net, args=args, optimizers=(optimizer, schedule))
 
 
+def an_optimizer_for_each_weight_in_gradient_hooks(folder):
+    """Trainer's own optimizer is a stand-in with a rate of zero."""
+    net = kit.model()
+    own = {weight: torch.optim.AdamW([weight], 1e-3) for weight in net.parameters()}
+
+    def step(weight):
+        own[weight].step()
+        own[weight].zero_grad()
+
+    for weight in own:
+        weight.register_post_accumulate_grad_hook(step)
+    stand_in = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 0.0)
+    return kit.trainer(folder, net, optimizers=(stand_in, None))
+
+
+def plain_descent_in_gradient_hooks(folder):
+    def step(weight):
+        weight.data.add_(weight.grad, alpha=-0.1)
+        weight.grad = None
+
+    net = kit.model()
+    for weight in net.parameters():
+        weight.register_post_accumulate_grad_hook(step)
+    return kit.trainer(folder, net, args={"max_steps": 18})
+
+
+def a_second_optimizer_stepped_by_a_callback(folder):
+    net = kit.model()
+    matrices, rest = ([p for p in net.parameters() if (p.ndim == 2) == wanted] for wanted in (True, False))
+    second = torch.optim.SGD(matrices, 0.1)
+
+    class Step(TrainerCallback):
+        def on_optimizer_step(self, *args, **kwargs):
+            second.step()
+
+    return kit.trainer(folder, net, optimizers=(torch.optim.AdamW(rest), None), callbacks=[Step()])
+
+
 CASES = [
+    an_optimizer_for_each_weight_in_gradient_hooks,
+    plain_descent_in_gradient_hooks,
+    a_second_optimizer_stepped_by_a_callback,
     stepping_inside_the_backward_pass,
     schedule_free_weights_that_move_with_the_mode,
     muon_and_adamw_behind_one_facade,

@@ -166,6 +166,7 @@ class OptimizerGap:
     """Trainable tensors in the optimizer that the model does not have."""
     trains_others: bool
     """Some of those are shaped like nothing in the model, so they are no leftovers of it."""
+    step: int | None = None
 
 
 Freshness = Literal["resized", "mean", "zero", "spare"]

@@ -8,7 +8,7 @@ from trainguard.compat import optimizers
 from trainguard.compat.ownership import user_method, user_optimizer_code
 from trainguard.facts.update import RatePlan, ZeroRate
 from trainguard.inspection.gradients import WeightSamples, top_rate, trainable
-from trainguard.monitors.base import Monitor
+from trainguard.monitors.base import DONE, Monitor
 
 PLANNED_POINTS = 200
 FOLLOWED_STEPS = 3
@@ -29,7 +29,7 @@ class ScheduleMonitor(Monitor):
         trainer = self.trainer
         scheduler = optimizers.given_scheduler(trainer)
         own = user_method(trainer, "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler")
-        if user_optimizer_code(trainer.optimizer):
+        if user_optimizer_code(trainer.optimizer) or self._updated_by_hooks():
             known = False
         elif scheduler is not None:
             known = self._plan(scheduler, _planned_steps(trainer))
@@ -43,8 +43,11 @@ class ScheduleMonitor(Monitor):
         if not known:
             self.skip("the schedule is only known once the run uses it", RatePlan)
 
-    def before_update(self) -> None:
+    def before_update(self) -> Any:
         self._updates += 1
+        if self._updates == 1 and self._updated_by_hooks():
+            self.skip("the weights are updated inside the backward pass", *self.facts)
+            return DONE
         if self._weights is not None:
             outcomes, self._weights = self._weights.after(), None
             if outcomes is not None and outcomes.max().item() == 1:
@@ -56,12 +59,16 @@ class ScheduleMonitor(Monitor):
                 self._plan(trainer.lr_scheduler, self._planned, top_rate(self.run.optimizer))
         for group in (groups := getattr(self.run.optimizer, "param_groups", ())):
             if not isinstance(rate := group.get("lr"), float | int) or rate:
-                return
+                return None
         if groups and not user_optimizer_code(self.run.optimizer):
             self._count_zero()
         elif groups:  # The user's optimizer may have a rate of its own, which shows in the weights a step later.
             self._weights = WeightSamples(trainable(self.run.model)[-_SAMPLED_TENSORS:])
             self._weights.before()
+        return None
+
+    def _updated_by_hooks(self) -> bool:
+        return any(p.grad is None and optimizers.steps_in_backward(p) for p in self.run.model.parameters())
 
     def _count_zero(self) -> None:
         self._zeros += 1

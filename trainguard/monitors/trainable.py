@@ -14,7 +14,7 @@ from trainguard.compat.optimizers import is_plain_optimizer, prepared_optimizers
 from trainguard.compat.ownership import user_callback, user_method
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_.graph import may_reach_weights
-from trainguard.compat.torch_.tensors import has_values
+from trainguard.compat.torch_.tensors import has_values, version
 from trainguard.compat.transformers_.trainer import STEP_EVENTS
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import AllFrozen, LossCutOff, OptimizerGap
@@ -39,6 +39,9 @@ class TrainableMonitor(Monitor):
         self._frozen: AllFrozen | None = None
         self._passes = _FOLLOWED_PASSES if self.wants(LossCutOff) else 0
         self._suspect: torch.Tensor | None = None
+        self._versions: dict[int, int] = {}
+        """Of parameters that no known optimizer holds. The user's code gets one step in which to change them."""
+        self._step: int | None = None
 
     def preflight(self) -> None:
         self._inspect()
@@ -51,8 +54,17 @@ class TrainableMonitor(Monitor):
 
     def forward(self, batch: Batch) -> Any:
         # Not at the start: callbacks freeze and unfreeze layers as training, an epoch or a step begins.
-        self._inspect()
-        return DONE
+        if self.reporter.step != self._step:
+            self.end()
+            self._step = self.reporter.step
+            self._inspect()
+        return None if self._versions else DONE
+
+    def end(self) -> None:
+        if self._versions:
+            self._report_gap(self._optimizers())
+
+    pause = end
 
     def loss(self, loss: Any, batch: Batch) -> Any:
         if self._passes and isinstance(loss, torch.Tensor):
@@ -101,7 +113,12 @@ class TrainableMonitor(Monitor):
         held, parameters = _held_tensors(optimizers), dict(self._model.named_parameters())
         trainable = {name: p for name, p in parameters.items() if p.requires_grad}
         missed = {name: p for name, p in trainable.items() if id(p) not in held and not steps_in_backward(p)}
-        if not missed:
+        if self._versions:
+            missed = {name: p for name, p in missed.items() if self._versions.get(id(p)) == version(p)}
+            self._versions = {}
+        elif self.live and self.setup.custom_update:
+            self._versions = {id(p): version(p) for p in missed.values()}
+        if self._versions or not missed:
             return
         own = set(map(id, parameters.values()))
         strays = [tensor for key, tensor in held.items() if key not in own]
@@ -113,7 +130,8 @@ class TrainableMonitor(Monitor):
         strays = [tensor for tensor in strays if tensor.requires_grad]
         shapes = set(map(models.full_shape, parameters.values()))
         others = any(tuple(tensor.shape) not in shapes for tensor in strays)
-        self.emit(OptimizerGap(tuple(missed), _values(missed), len(trainable), _values(trainable), len(strays), others))
+        counts = _values(missed), len(trainable), _values(trainable), len(strays)
+        self.emit(OptimizerGap(tuple(missed), *counts, others, self._step))
 
     def _may_train(self, loss: torch.Tensor) -> bool:
         return may_reach_weights(loss, _held_tensors(self._optimizers()))

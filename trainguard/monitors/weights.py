@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from trainguard.compat import models
-from trainguard.compat.optimizers import innermost, is_plain_optimizer
+from trainguard.compat.optimizers import innermost, is_plain_optimizer, steps_in_backward
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.update import GradientReach, Idle, Movements, RoundedMovements
 from trainguard.inspection.gradients import Named, WeightSamples, top_rate
@@ -57,8 +57,9 @@ class WeightWatch:
         """For a step that will be applied."""
         if self._steps < REACH_STEPS:
             self._steps += 1
-            self._all_zero &= norm == 0
-            self._idle = [(name, p) for name, p in self._idle if p.grad is None and p.requires_grad]
+            self._all_zero &= norm == 0 and any(p.grad is not None for _, p in self._parameters)
+            idle = ((name, p) for name, p in self._idle if p.grad is None and p.requires_grad)
+            self._idle = [(name, p) for name, p in idle if not steps_in_backward(p)]
             if self._steps == REACH_STEPS:
                 self._report_reach()
         if not self._sampled and self._at_full_rate():

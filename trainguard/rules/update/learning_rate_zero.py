@@ -10,6 +10,7 @@ Example:
 Fix: give the scheduler the run's number of optimizer steps, or leave the schedule to Trainer.
 
 Quiet for: the first step of warm-up, the last step, a zero rate for some groups, and optimizers that set their own.
+A run whose weights are updated from gradient hooks is skipped.
 """
 
 from dataclasses import dataclass

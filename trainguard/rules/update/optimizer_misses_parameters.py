@@ -1,8 +1,8 @@
 """The optimizer holds none of the model's trainable parameters, or only some.
 
 Why: an optimizer keeps the tensors that it was given. Adapters, a new head and layers that are unfrozen later get
-gradients and never move, while the run logs a loss and finishes. Holding none is an error, unless your own code runs
-during a step and may update them itself.
+gradients and never move, while the run logs a loss and finishes. Holding none is an error. If your own code runs
+during a step, it is a warning, for those parameters that the first step leaves as they are.
 
 Example:
     optimizer = AdamW(model.parameters())
@@ -40,6 +40,7 @@ def judge(gap: OptimizerGap, setup: Setup) -> Findings:
         message,
         fix="build the optimizer after the last change to the model, or add these with optimizer.add_param_group(); "
         "if they should stay as they are, call requires_grad_(False) on them",
+        step=gap.step,
         location=gap.missed[0],
         evidence={"missed": count, "trainable": gap.trainable, "strays": gap.strays, "names": [*gap.missed[:KEPT]]},
     )
