@@ -35,6 +35,7 @@ class LoaderTap:
         """`on_built` is offered each batch as the loader builds it, and returns whether it has dealt with it."""
         self.transparent = compat.is_transparent(loader)
         self._width = compat.dispatch_width(loader)
+        self.dispatched = self._width is not None
         self._unwanted = compat.skipped_batches(loader) * (self._width or 1) if self.transparent else 0
         self._on_built = on_built
         self._waiting: deque[CollatedBatch] = deque(maxlen=_MAX_WAITING)
@@ -46,10 +47,6 @@ class LoaderTap:
             if isinstance(inbox := getattr(compat.persistent_iterator(base), compat.NEXT_FROM_WORKERS, None), _Inbox):
                 inbox.tap = self
             self._patcher.wrap(base, compat.CREATES_ITERATOR, partial(self._create_iterator, base))
-
-    @property
-    def dispatched(self) -> bool:
-        return self._width is not None
 
     def take(self, iterator: Iterator[Any]) -> CollatedBatch | None:
         """The next batch, or None at the end."""

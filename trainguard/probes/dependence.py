@@ -16,13 +16,13 @@ from torch import nn
 
 from trainguard.compat.models import device_of, virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
+from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths, token_tables
 from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, user_code
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.probe_batch import ProbeBatch
 from trainguard.probes.traced_pass import Halt
-from trainguard.tracing.views import tensors_in
 
 ROUNDING = 1e-5
 """Relative changes up to this size are not counted. A convolution by FFT spreads them over all positions."""

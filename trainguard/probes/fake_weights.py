@@ -8,9 +8,8 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import has_weights
-from trainguard.compat.torch_.tensors import FakeTensorMode, TorchDispatchMode, has_values, tensor_leaves, tree_leaves
+from trainguard.compat.torch_.tensors import FakeTensorMode, TorchDispatchMode, has_values, tensors_in, tree_leaves
 from trainguard.inspection.source import causes
-from trainguard.tracing.views import tensors_in
 
 DEEP = 8
 _LONG, _LARGE = 2048, 1 << 22
@@ -65,13 +64,13 @@ class _FakeWhenLarge(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves, kwargs = tree_leaves((args, kwargs)), kwargs or {}
-        tensors = tensor_leaves(leaves)
+        tensors = list(tensors_in(leaves))
         if all(map(has_values, tensors)) and not func._schema.is_mutable:
             sizes = [size for tensor in tensors for size in tensor.shape] + [n for n in leaves if type(n) is int]
             if any(size >= _LONG for size in sizes):
                 with suppress(Exception), self._mode:  # The operator may need values, and then it gets them.
                     result = func(*args, **kwargs)
-                    if any(tensor.numel() > _LARGE for tensor in tensor_leaves(result)):
+                    if any(tensor.numel() > _LARGE for tensor in tensors_in(result)):
                         return result
         return func(*args, **kwargs)
 

@@ -13,16 +13,15 @@ from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.ownership import is_user_defined, user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
-from trainguard.compat.transformers_.trainer import TRAINING_LOOP
+from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callbacks
 from trainguard.distributed.stalls import chosen_stall_seconds
 from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import Finding, Report, TrainGuardError
+from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.render.text import printable, summary_line
 from trainguard.runtime.guard import Guard
-from trainguard.runtime.trackers import send_counts
 from trainguard.settings import Settings
 
 Method = Callable[..., Any]
@@ -89,8 +88,14 @@ class TrainerHooks:
             self.guard.monitors.send(hook)
 
     def log_counts(self) -> None:
-        if self.guard is not None:
-            send_counts(self.trainer, self.report)
+        """They go to the trackers alone: `trainer.log` would add to the history that checkpoints keep."""
+        trainer, found = self.trainer, [finding.severity for finding in self.report.findings]
+        for tracker in tracker_callbacks(trainer) if self.guard is not None else ():
+            counts = {f"trainguard/{level}s": found.count(level) for level in SEVERITIES}
+            try:
+                tracker.on_log(trainer.args, trainer.state, trainer.control, model=trainer.model, logs=counts)
+            except Exception as error:
+                logger.debug("trainguard could not send its counts to %s: %r", type(tracker).__name__, error)
 
     def end_training(self) -> None:
         if (guard := self.guard) is not None:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from trainguard.compat.models import is_dtensor
 from trainguard.compat.torch_ import operators
 from trainguard.compat.torch_.tensor_parallel import shard_shapes
-from trainguard.compat.torch_.tensors import has_values, tensor_leaves
+from trainguard.compat.torch_.tensors import has_values, tensors_in
 from trainguard.facts.layout import DeclaredShape, LinearCall, UncheckedOperator
 from trainguard.inspection.source import caller, is_installed
 from trainguard.isolation.confinement import Refused
@@ -43,7 +43,7 @@ class OperatorTrace(ModelListener):
         operator = operators.library_operator(call.function, call.args, call.kwargs)
         if operator is None and call.name not in _PRODUCTS:
             return
-        tensors = tensor_leaves((call.args, call.kwargs))
+        tensors = list(tensors_in((call.args, call.kwargs)))
         for tensor in filter(is_dtensor, tensors):
             self._check_shard(tensor)
         if operator is None:
@@ -63,7 +63,7 @@ class OperatorTrace(ModelListener):
 
     def after(self, call: Call) -> None:
         if self._running is not None:
-            self._running.shapes, self._running = [tuple(t.shape) for t in tensor_leaves(call.result)], None
+            self._running.shapes, self._running = [tuple(t.shape) for t in tensors_in(call.result)], None
         elif call.function is functional.linear and (linear := self._linear(call, odd_bias=True)):
             self._emit(replace(linear, ran=True))
 

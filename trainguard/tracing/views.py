@@ -1,13 +1,14 @@
 """Traces a forward pass's views and reshapes, and remembers which operation made each tensor strided."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.facts import strides
 from trainguard.facts.forward import IllegalView, StrideOrigin
 from trainguard.inspection.source import caller, causes, raised_at, running_modules
@@ -23,16 +24,6 @@ _STRIDERS = frozenset(
 )
 _NAMES = {"__getitem__": "slicing", "__get__": "transpose"}
 _VIEW_ERRORS = ("view size is not compatible", "Cannot view a tensor with shape")
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
 
 
 def _view_target(call: Call) -> tuple[int, ...] | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-from trainguard.compat.torch_.tensors import FakeTensorMode, tensor_leaves, tree_map_only
+from trainguard.compat.torch_.tensors import FakeTensorMode, tensors_in, tree_map_only
 
 _BUILT_IN = ("aten", "prims", "prim", "c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "profiler")
 
@@ -49,7 +49,7 @@ def declared_shapes(operator: Any, arguments: Any) -> list[tuple[int | None, ...
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True)
     with torch._C.DisableTorchFunction(), torch.no_grad(), mode:
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: _blank(tensor, "cpu"), arguments)
-        outputs = tensor_leaves(operator(*args, **kwargs))
+        outputs = list(tensors_in(operator(*args, **kwargs)))
         return [tuple(size if isinstance(size, int) else None for size in output.shape) for output in outputs]
 
 
