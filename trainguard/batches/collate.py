@@ -24,6 +24,7 @@ from trainguard.compat.transformers_.columns import kept_by
 from trainguard.engine.errors import InternalError, internal_error
 from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
 from trainguard.facts.forward import IndexOutOfRange
+from trainguard.findings import MAX_ROWS
 from trainguard.inspection.batch import batch_facts, role_of
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.source import defined_at, describe, raised_at
@@ -34,8 +35,8 @@ from trainguard.tracing.writes import WriteLog, overlap
 
 COMPARED_BATCHES = 8
 """How many batches are compared with their rows. What a collator or a worker loses, it loses from the start."""
-DIAGNOSED_FAILURES = 8
-"""A loader may skip failing batches on purpose, and each diagnosis takes a dry run."""
+DIAGNOSED_FAILURES = MAX_ROWS
+"""A loader may skip failing batches on purpose, and each diagnosis takes a dry run. So many fill a finding's rows."""
 
 _INDICES = (list, tuple, range, np.ndarray, torch.Tensor)
 _local = threading.local()
@@ -162,9 +163,10 @@ class Collation:
         streamed = isinstance(self._dataset, IterableDataset)
         for entry in changed:
             if (kind := (entry.key, entry.depth)) not in self._lasting:  # One value answers for its column.
-                if (kept := snapshot.is_kept(entry, self._dataset, streamed=streamed)) is None:
-                    continue
-                self._lasting[kind] = kept
+                if (kept := snapshot.is_kept(entry, self._dataset, streamed=streamed)) is not None:
+                    self._lasting[kind] = kept
+                elif entry.place < len(numbers):
+                    self._lasting[kind] = row_tools.is_read_again(entry.value, self._dataset, numbers[entry.place])
         if lasting := [entry for entry in changed if self._lasting.get((entry.key, entry.depth))]:
             column, self.copied_bytes = row_tools.column_of(lasting[0]), inf
             collated.inputs = row_tools.detached(collated.inputs)

@@ -22,7 +22,7 @@ from trainguard.facts.batch import Batch, BuildFailure
 from trainguard.inspection.source import causes
 
 _MAX_WAITING = 4096
-_REMEMBERED = 16
+_REMEMBERED, _SAMPLED = 16, 256
 
 _passed: weakref.WeakSet[Any] = weakref.WeakSet()
 """The loaders that have begun a pass. Short epochs would otherwise consist of opening batches."""
@@ -39,9 +39,9 @@ class LoaderTap:
         self._unwanted = compat.skipped_batches(loader) * (self._width or 1) if self.transparent else 0
         self._on_built = on_built
         self._waiting: deque[CollatedBatch] = deque(maxlen=_MAX_WAITING)
-        self._recent: deque[Batch] = deque(maxlen=_REMEMBERED)
+        self._recent: deque[tuple[torch.Tensor, tuple[int, ...], tuple[int, ...]]] = deque(maxlen=_REMEMBERED)
         self._arrivals = Collation(None)
-        self._taking = self._closed = False
+        self._taking = self._closed = self._paired = False
         self._patcher = Patcher()
         for base in compat.loaders_in(loader):
             if isinstance(inbox := getattr(compat.persistent_iterator(base), compat.NEXT_FROM_WORKERS, None), _Inbox):
@@ -56,14 +56,16 @@ class LoaderTap:
                 return self._match(self._arrivals.build(lambda _, source: next(source), iterator))
             return self.claim(next(iterator))
         except StopIteration:
-            return next((collated for collated in self._drain() if collated.error and self.transparent), None)
+            return next((collated for collated in self._waiting if collated.error and self.transparent), None)
         finally:
             self._taking = False
 
     def claim(self, inputs: Any, *, in_order: bool = True) -> CollatedBatch:
         """What is known of a batch that has come out of the loader."""
         if not (self.transparent and in_order and (self._waiting or self._width)):
-            return self._match(self._arrivals.build(lambda _, source: source, inputs))
+            arrived = self._arrivals.build(lambda _, source: source, inputs)
+            return arrived if self._paired else self._match(arrived)  # Those that wait are then for later steps.
+        self._paired = True
         if self._width is None:
             collated = self._waiting.popleft()
             collated.inputs = inputs
@@ -99,29 +101,28 @@ class LoaderTap:
         # code of the user's could catch the exception, the stream ends instead, and `take` delivers the failure.
         raise StopIteration if self._taking and self.transparent else collated.error
 
-    def _drain(self) -> Iterator[CollatedBatch]:
-        while self._waiting:
-            yield self._waiting.popleft()
-
     def _match(self, arrived: CollatedBatch) -> CollatedBatch:
         if arrived.error is not None:
             # Only a failure inside a fetcher is the data's. One that the loader has swallowed is none.
             known = self.failure(arrived.error)
             arrived.facts = known.facts if known else tuple(f for f in arrived.facts if not isinstance(f, BuildFailure))
             return arrived
-        for earlier in self._drain():
-            if earlier.error is None:
+        while self._waiting:
+            if (earlier := self._waiting.popleft()).error is None:
                 arrived.facts = earlier.facts + arrived.facts
-                if earlier.batch is not None and (ids := earlier.batch.values.get("input_ids")) is not None:
-                    self._recent.append(Batch({}, {"input_ids": ids}, earlier.batch.rows, earlier.batch.offsets))
-        if (batch := arrived.batch) is not None and (ids := batch.values.get("input_ids")) is not None:
-            for built in reversed(self._recent):
-                if ids.is_cpu and torch.equal(ids, built.values["input_ids"].cpu()):
-                    batch.rows, batch.offsets = built.rows, built.offsets
+                if earlier.batch is not None and earlier.batch.values:
+                    self._recent.append((_identity(earlier.batch), earlier.batch.rows, earlier.batch.offsets))
+        if self._recent and (batch := arrived.batch) is not None and batch.values:
+            identity = _identity(batch)
+            for built, rows, offsets in reversed(self._recent):
+                if torch.equal(identity, built):
+                    batch.rows, batch.offsets = rows, offsets
                     break
         return arrived
 
     def _create_iterator(self, base: Any, create: Callable[[], Any]) -> Any:
+        if self._paired:
+            return create()  # The pass is under way, so other code is reading the loader, such as a callback.
         first_pass = base not in _passed
         _passed.add(base)
         if not base.num_workers:
@@ -135,6 +136,14 @@ class LoaderTap:
             iterator = create()
         setattr(iterator, compat.NEXT_FROM_WORKERS, _Inbox(iterator, self))
         return iterator
+
+
+def _identity(batch: Batch) -> torch.Tensor:
+    """What a batch is recognised by: its ids, or a sample of its largest column, as media are too large to keep."""
+    if (values := batch.values.get("input_ids")) is None:
+        values = max(batch.values.values(), key=torch.numel).detach().flatten()
+        values = values[:: len(values) // _SAMPLED + 1 | 1].nan_to_num()
+    return values.cpu()
 
 
 class _Inbox:

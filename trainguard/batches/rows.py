@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from trainguard.compat.torch_.tensors import base_of, is_plain, version
+from trainguard.isolation.dry_run import DryRun, Unavailable, user_code
 
 ALWAYS_COPIED_BYTES = 1 << 17
 FIRST_COPIED_BYTES = 1 << 24
@@ -93,7 +94,7 @@ class RowSnapshot:
         """Whether the dataset keeps the value, so that a change to it would last. None if this row cannot tell."""
         if dataset is not None and _holds(dataset, entry.value):
             return True
-        if streamed or self._count == 1:
+        if streamed:
             return False  # A stream has rows in its buffers for a while, so references to them say nothing.
         if entry.place == self._count - 1 or not self._counted:
             return None  # A suspended generator still has its last row in hand.
@@ -159,6 +160,19 @@ def column_of(entry: _Entry) -> Any:
     if entry.key is not None or not isinstance(entry.saved, dict):
         return entry.key
     return next(key for key in entry.saved if not _keeps(entry.value, key, entry.saved[key]))
+
+
+def is_read_again(value: Any, dataset: Any, row: int) -> bool:
+    """Whether a second read of the row, in a dry run, gives this very value."""
+
+    def read_again() -> bool:
+        with user_code():
+            return _holds(dataset[row], value)
+
+    try:
+        return DryRun().run(read_again)
+    except Unavailable:
+        return False
 
 
 def restore(entry: _Entry) -> bool:

@@ -1,6 +1,8 @@
 """Tries the first evaluation in dry runs."""
 
+import pickle
 from collections.abc import Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -181,14 +183,6 @@ def _build(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
         if evaluating.has_stock_step(trainer):
             opening.labelled = bool(opening.labelled) or evaluating.yields_loss(trainer, collated.inputs)
         if start == 0 or (len(opening.to_run) == 1 and bounds.candidates(collated.batch)):
-            plain = (torch.Tensor, int, float, str, type(None))
-            if not all(isinstance(value, plain) or _is_plain_list(value) for value in collated.inputs.values()):
-                continue  # It might not pickle.
-            opening.to_run.append((dict(collated.inputs), collated.batch.rows))
+            with suppress(Exception):  # It may hold anything, and only what pickles can leave the dry run.
+                opening.to_run.append((pickle.loads(pickle.dumps(dict(collated.inputs))), collated.batch.rows))
     return opening
-
-
-def _is_plain_list(value: Any) -> bool:
-    return type(value) is list and all(
-        isinstance(item, torch.Tensor | int | float | str) or _is_plain_list(item) for item in value
-    )

@@ -64,6 +64,7 @@ class TrainerHooks:
         ):
             if not self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around)):
                 guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
+        self._run_patcher.wrap(trainer, "prediction_step", self._lone_prediction_step)
         # The loop itself can no longer be wrapped, so all that it calls is. transformers 4.57 has no `_run_epoch`.
         parts = (trainer, "_run_epoch"), (trainer, "_maybe_log_save_evaluate"), (trainer.callback_handler, "call_event")
         for owner, name in () if self.in_loop else parts:
@@ -133,11 +134,13 @@ class TrainerHooks:
         return self.report
 
     def _guarded(self, call: Method, /, *args: Any, **kwargs: Any) -> Any:
-        """Where the training loop is not wrapped, this is the last chance to finish after an exception."""
+        """An exception ends the run. This goes around the training loop, or if it is too late for that, its parts."""
         try:
             return call(*args, **kwargs)
-        except BaseException:
-            if not self.in_loop:
+        except BaseException as error:
+            try:
+                self._explain_exit(error, self._tap)
+            finally:
                 self._finish(ended=False)
             raise
 
@@ -159,17 +162,14 @@ class TrainerHooks:
         try:
             with Patcher() as patcher:
                 patcher.wrap(self.trainer.callback_handler, "on_train_begin", after_callbacks)
-                return original(*args, **kwargs)
-        except Exception as error:
-            self._explain_exit(error, self._tap)
-            raise
+                return self._guarded(original, *args, **kwargs)
         finally:
             self.in_loop = False
             self._finish(ended=False)
 
-    def _explain_exit(self, error: Exception, tap: LoaderTap) -> None:
+    def _explain_exit(self, error: BaseException, tap: LoaderTap) -> None:
         """A batch may have failed to build. Or a collective has failed, and another rank's diagnosis is the cause."""
-        if self.guard is not None and not isinstance(error, TrainGuardError):
+        if self.guard is not None and isinstance(error, Exception) and not isinstance(error, TrainGuardError):
             if (failed := tap.failure(error)) is not None:
                 self.guard.checker.check(failed)
             self.guard.sync.raise_without_sync(error)
@@ -212,6 +212,18 @@ class TrainerHooks:
             guard.check_batches([self._tap.claim(inputs, in_order=False)], vote=False, further=True)
         return _step(guard, original, model, inputs, *args, **kwargs)
 
+    def _lone_prediction_step(self, original: Method, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The user's own evaluation may call it outside `evaluation_loop`, perhaps on this rank alone."""
+        if (guard := self.guard) is None or guard.in_step:
+            return original(model, inputs, *args, **kwargs)
+        reporter, occasion = guard.reporter, (guard.reporter.step, guard.reporter.split)
+        reporter.step, reporter.split = self.trainer.state.global_step or None, "eval"
+        try:
+            guard.check_batches([LoaderTap(None).claim(inputs)], vote=False, further=True)
+            return _step(guard, original, model, inputs, *args, **kwargs)
+        finally:
+            reporter.step, reporter.split = occasion
+
     def _before_update(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)  # A callback may repair the gradients.
         if self.guard is not None:
@@ -225,7 +237,8 @@ class TrainerHooks:
         reporter, stock, stepped = guard.reporter, not is_user_defined(original), False
         loader = args[0] if args else kwargs.get("dataloader")
         description = args[1] if len(args) > 1 else kwargs.get("description")
-        occasion = reporter.step, reporter.split
+        occasion, coverage = (reporter.step, reporter.split), reporter.report.coverage
+        counted = coverage.batches, coverage.rows, coverage.tokens
         reporter.step = None if alone else self.trainer.state.global_step or None
         reporter.split = "test" if description == "Prediction" else "eval"
 
@@ -233,7 +246,8 @@ class TrainerHooks:
             nonlocal stepped
             if guard.in_step:
                 return step(model, inputs, *args, **kwargs)
-            stepped = True
+            if not stepped:  # The batches that were checked early come here too, and count once.
+                stepped, (coverage.batches, coverage.rows, coverage.tokens) = True, counted
             # The user's own loop may run on some ranks only, so it must not vote.
             guard.check_batches([tap.claim(inputs, in_order=stock)], vote=stock)
             return _step(guard, step, model, inputs, *args, **kwargs)
