@@ -44,6 +44,46 @@ def test_a_collator_that_starts_writing_late_leaves_the_dataset_whole(tmp_path):
     assert data == before
 
 
+def count_visits(row):
+    row["visits"] += 1
+    row["stats"]["weight"] *= 0.5
+
+
+def convert_once(row):
+    row["input_ids"], row["scores"] = torch.as_tensor(row["input_ids"]), torch.as_tensor(row["scores"])
+
+
+def lower_the_label(row):
+    row["label"] -= 1
+
+
+def convert_and_shift(row):
+    row["scores"] = torch.as_tensor(row["scores"]) + 0.001
+
+
+def editing_trainer(folder, change):
+    def collate(rows):
+        for row in rows:
+            change(row)
+        return kit.collate([{"input_ids": row["input_ids"][row["visits"] % 2 :]} for row in rows])
+
+    data = [{**row, "visits": 0, "stats": {"weight": 1.0}, "scores": [0.1, 0.7], "label": 2} for row in kit.rows()]
+    return kit.trainer(folder, data=data, collator=collate, args={"max_steps": 10, **WHOLE_ROWS})
+
+
+@pytest.mark.parametrize("change", [count_visits, convert_once])
+def test_what_a_collator_means_to_keep_in_its_rows_stays_there(tmp_path, change):
+    kit.assert_unchanged(lambda: editing_trainer(tmp_path, change))
+
+
+@pytest.mark.parametrize(("change", "column"), [(lower_the_label, "label"), (convert_and_shift, "scores")])
+def test_a_changed_label_or_converted_list_is_put_back(tmp_path, change, column):
+    built = editing_trainer(tmp_path, change)
+    before = copy.deepcopy(built.train_dataset)
+    assert kit.only(kit.train(built), "collator-mutates-data").evidence == {"column": column}
+    assert built.train_dataset == before
+
+
 def with_loader(folder, make, data=None):
     built = kit.trainer(folder, data=data)
     built.get_train_dataloader = lambda: make(built)

@@ -78,7 +78,7 @@ def take_an_extra_step(built):
 
 @pytest.mark.parametrize("action", [read_a_batch, take_an_extra_step])
 @pytest.mark.parametrize(
-    ("data", "rule", "row"), [(with_bad_id(1), "token-id-out-of-range", 1), (Corrupt({10}), "batch-build-failed", 10)]
+    ("data", "rule", "row"), [(with_bad_id(1), "token-id-out-of-range", 1), (Corrupt({1}), "batch-build-failed", 1)]
 )
 def test_a_callback_does_not_put_batches_out_of_step_with_their_rows(tmp_path, action, data, rule, row):
     built = kit.trainer(tmp_path, data=data)

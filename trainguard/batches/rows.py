@@ -16,12 +16,14 @@ import numpy as np
 import torch
 
 from trainguard.compat.torch_.tensors import base_of, is_plain, version
+from trainguard.facts.batch import is_labels_key
 from trainguard.isolation.dry_run import DryRun, Unavailable, user_code
 
 ALWAYS_COPIED_BYTES = 1 << 17
 FIRST_COPIED_BYTES = 1 << 24
 _MAX_DEPTH, _MAX_NESTED, _MAX_ITEMS, _SAMPLED = 3, 256, 1 << 18, 256
-_ATOMS = frozenset({int, float, str, bool, type(None)})
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_ATOMS = _NUMBERS | {str}
 _shallow_copy = methodcaller("copy")
 _MUTABLE = (list, dict, UserDict, tuple, torch.Tensor, np.ndarray)
 
@@ -241,7 +243,20 @@ def _differs(value: Any, saved: Any) -> bool:
 
 def _keeps(mapping: Any, key: Any, item: Any) -> bool:
     data = mapping if isinstance(mapping, dict) else mapping.data
-    return key in data and _is_same(dict.__getitem__(data, key), item)
+    if key not in data:
+        return False
+    now = dict.__getitem__(data, key)
+    if type(item) is list and isinstance(now, torch.Tensor | np.ndarray):  # Converted once, to save doing it again.
+        return _is_converted(now, item)
+    # A number other than a label is the collator's own count or score, which it means to last.
+    return _is_same(now, item) or ({type(now), type(item)} <= _NUMBERS and not is_labels_key(str(key)))
+
+
+def _is_converted(array: Any, values: list[Any]) -> bool:
+    try:
+        return bool(np.shape(values) == array.shape and np.allclose(array.tolist(), values, rtol=1e-7, equal_nan=True))
+    except (TypeError, ValueError):
+        return False
 
 
 def _is_same(now: Any, before: Any) -> bool:

@@ -11,7 +11,8 @@ Example:
 Fix:
     rows = [{**row, "input_ids": [*row["input_ids"], tokenizer.eos_token_id]} for row in rows]
 
-Quiet for: rows that are built afresh on each read, as Arrow data sets do, and popping keys from such rows.
+Quiet for: rows that are built afresh on each read, as Arrow data sets do, and popping keys from such rows; a list
+replaced by a tensor of the same values; a new number under a key that is no label, such as a count of visits.
 """
 
 from trainguard.facts.batch import RowWrite
