@@ -29,6 +29,7 @@ from trainguard.tracing.attention import AttentionWatch
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import ForwardTrace
 
+_Work = Callable[[bool], Any] | None
 _UNTRACEABLE = "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
 
 
@@ -98,8 +99,13 @@ class Guard:
             for module in {model, models.unwrapped(model)} if self.run.traceable else {model}:
                 self._handles += self._cloner.hook(module)
 
-    def check_batches(self, batches: list[CollatedBatch], *, vote: bool = True, further: bool = False) -> None:
-        """Judge the batches of one step, or `further` ones for the same step. With `vote` it is a collective."""
+    def check_batches(
+        self, batches: list[CollatedBatch], *, vote: bool = True, further: bool = False, before_vote: _Work = None
+    ) -> Any:
+        """Judge the batches of one step, or `further` ones for the same step. With `vote` it is a collective.
+
+        `before_vote` is told whether this rank's batches are sound, and its result is returned.
+        """
         reporter, failure, traced, first = self.reporter, None, False, None
         if not further:
             self.checked, self._votes_after_forward = {}, 0
@@ -111,6 +117,7 @@ class Guard:
                 traced, first = traced or collated.candidates is not None, first or batch
             except Exception as error:
                 reporter.failed(error, "batch")
+        result = before_vote and before_vote(failure is None and not reporter.fatal)
         if self.run.consistency is not None and vote:
             anywhere, *outcome = self.sync.sync_and_raise(traced, *self.run.consistency.digests(first), cause=failure)
             self._votes_after_forward = len(batches) if anywhere else 0
@@ -121,6 +128,7 @@ class Guard:
             self.sync.raise_without_sync(failure)
         if failure is not None:
             raise failure
+        return result
 
     def begin(self, inputs: Any) -> None:
         """The batch is about to go through the model and the loss."""

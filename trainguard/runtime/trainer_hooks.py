@@ -40,6 +40,7 @@ class TrainerHooks:
         """False in a run whose callback was added to a built Trainer, and first heard of it inside the loop."""
         self._tap = LoaderTap(None)
         self._iterator: Any = None
+        self._window: list[Any] = []
         self._exhausted = self._own_sampling = False
         self._epoch_at_start = 0.0
         self._patcher, self._run_patcher = Patcher(), Patcher()
@@ -151,6 +152,7 @@ class TrainerHooks:
     def _open_tap(self, loader: Any) -> None:
         self._tap.close()
         self._tap, self._iterator, self._exhausted = LoaderTap(loader if self.guard else None), None, False
+        self._window = []
 
     def _training_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         def after_callbacks(begin: Method, *args: Any, **kwargs: Any) -> Any:
@@ -197,8 +199,15 @@ class TrainerHooks:
             inputs.append(collated.inputs)
             if collated.error is not None:
                 break
-        # The vote comes first, because the original gathers from all ranks. Ranks may run out of batches at different
-        # times, so an empty window has none, unless rank 0 loads for all and may be the only one to know why.
+        # The original gathers from all ranks, and the vote costs least right after that. A rank that is about to stop
+        # joins the gather with its previous batches. Where there are none, the vote comes first.
+        previous, self._window = self._window, inputs
+        if previous and batches and guard.run.consistency is not None and not tap.dispatched:
+            return guard.check_batches(
+                batches, before_vote=lambda sound: original(iter(inputs if sound else previous), count, *args, **kwargs)
+            )
+        # Ranks may run out of batches at different times, so an empty window has no vote, unless rank 0 loads for all
+        # and may be the only one to know why.
         if batches or (tap.dispatched and not self._exhausted):
             guard.check_batches(batches)
         self._exhausted = not batches
