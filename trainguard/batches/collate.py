@@ -4,7 +4,6 @@ Nothing here raises for a fault. Collation runs steps ahead of training and ofte
 is taken when the batch is consumed.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
@@ -20,6 +19,7 @@ from torch.utils.data import IterableDataset
 from trainguard.batches import repair, rows_vs_batch
 from trainguard.batches import rows as row_tools
 from trainguard.batches.failures import column_fault, failing_alone
+from trainguard.compat.datasets_ import is_plain_arrow
 from trainguard.compat.transformers_.columns import kept_by
 from trainguard.engine.errors import InternalError, internal_error
 from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
@@ -98,7 +98,7 @@ class Collation:
 
     def __init__(self, collate: Any, dataset: Any = None, *, first_pass: bool = True) -> None:
         self.collate, self.columns, self._dataset = collate, kept_by(collate), dataset
-        self.copied_bytes = None if _builds_rows_afresh(dataset) else float(row_tools.ALWAYS_COPIED_BYTES)
+        self.copied_bytes = None if is_plain_arrow(dataset) else float(row_tools.ALWAYS_COPIED_BYTES)
         self.flat = self.copied_bytes is not None
         """Whether the cheaper snapshot will do: the rows fit it, and the collator has not been seen to change them."""
         # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
@@ -253,11 +253,6 @@ class Collation:
         # Trainer wraps the collator in one that removes unused columns.
         collate = getattr(self.collate, "__dict__", {}).get("data_collator", self.collate)
         return None if collate is None else defined_at(collate)
-
-
-def _builds_rows_afresh(dataset: Any) -> bool:
-    datasets = sys.modules.get("datasets")
-    return datasets is not None and type(dataset) is datasets.Dataset and dataset.format["type"] != "custom"
 
 
 def _row_offsets(rows: Any, total: int) -> tuple[int, ...]:

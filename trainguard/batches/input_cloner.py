@@ -5,6 +5,7 @@ a copy of the ids, with any ignore index that was written into them taken out ag
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +41,9 @@ class InputCloner:
         self._trace: Trace | None = None
         self._first = True
 
-    def hook(self, model: nn.Module) -> list[Any]:
-        return [
-            model.register_forward_pre_hook(Hook(self._before_model), with_kwargs=True, prepend=True),
-            model.register_forward_hook(Hook(self._after_model), prepend=True),
-        ]
+    def hook(self, model: nn.Module, cleanup: ExitStack) -> None:
+        cleanup.push(model.register_forward_pre_hook(Hook(self._before_model), with_kwargs=True, prepend=True))
+        cleanup.push(model.register_forward_hook(Hook(self._after_model), prepend=True))
 
     def begin(self, inputs: Any, rows: tuple[int, ...]) -> None:
         self._rows, self._reported = rows, False

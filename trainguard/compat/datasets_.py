@@ -3,6 +3,7 @@
 `datasets` is not imported here, since the check of a Trainer that does not use it should not wait for it.
 """
 
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
@@ -22,6 +23,15 @@ def means_no_rows(error: BaseException) -> bool:
     if isinstance(error, StopIteration) or any(phrase in str(error) for phrase in _NO_ROWS):
         return True
     return error.__cause__ is not None and means_no_rows(error.__cause__)
+
+
+def is_arrow(dataset: Any) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def is_plain_arrow(dataset: Any) -> bool:
+    """Whether each read builds the stored row afresh, with no subclass or transform of the user's."""
+    return is_arrow(dataset) and type(dataset) is sys.modules["datasets"].Dataset and dataset.format["type"] != "custom"
 
 
 def storage_of(dataset: Any) -> tuple[Any, np.ndarray | None]:

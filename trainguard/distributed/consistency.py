@@ -33,8 +33,8 @@ class ConsistencyVote:
 
     def __init__(self, reporter: Reporter, sync: RankSync) -> None:
         self._reporter, self._sync, self._ranks = reporter, sync, sync.ranks
-        self._invariants: dict[type[RankInvariant], Any] = {}
-        self._turn, self._epoch, self._rows = -1, 0, 0
+        self.invariants: dict[type[RankInvariant], Any] = {}
+        self._turn, self.epoch, self._rows = -1, 0, 0
         self._peers: int | None = None
         self._compare_settings()
 
@@ -63,20 +63,13 @@ class ConsistencyVote:
         reporter = self._reporter
         for kind in _INVARIANTS:
             if reporter.wants(*kind.facts):
-                self._invariants[kind] = self._safely(kind, kind, reporter, run)
+                self.invariants[kind] = self._safely(kind, kind, reporter, run)
         if reporter.wants(SharedBatch):
             with reporter.catch_internal(SharedBatch):
                 ddp = parallelism.ddp_around(run.model, run.accelerator)
                 self._peers = parallelism.batch_peers(run.model, run.accelerator, ddp)
                 if self._peers is None:
                     reporter.skip("it is not known which ranks are meant to share a batch", SharedBatch)
-
-    def next_epoch(self) -> None:
-        self._epoch += 1
-
-    @property
-    def weights(self) -> SameWeights | None:
-        return self._invariants.get(SameWeights)
 
     def digests(self, batch: Batch | None) -> list[int]:
         """`SLOTS` values. `batch` is the first of the step."""
@@ -85,7 +78,7 @@ class ConsistencyVote:
         self._turn += 1
         slots: list[int] = []
         for kind in _INVARIANTS:
-            invariant = self._invariants.get(kind)
+            invariant = self.invariants.get(kind)
             digest = invariant and self._safely(kind, invariant.digest, self._turn)
             slots += (ABSTAIN, ABSTAIN) if digest is None else (digest, -digest)
         return slots + self._batch_slots(batch)
@@ -96,7 +89,7 @@ class ConsistencyVote:
             self._count_batches(*outcome[-_BATCH_SLOTS:])
         disputed = list(compress(_INVARIANTS, map(_differ, outcome[::2], outcome[1::2])))
         for kind in disputed:
-            invariant = self._invariants.get(kind)
+            invariant = self.invariants.get(kind)
             everyone = self._ranks.exchange(invariant and self._safely(kind, invariant.details))
             details = {rank: own for rank, own in enumerate(everyone) if own is not None}
             if invariant is not None and self._ranks.rank in details:
@@ -126,14 +119,14 @@ class ConsistencyVote:
         if first != last:
             places = range(first, last + 1) if digest == -least else (first, last)
             ranks = tuple(place * self._peers for place in places)
-            self._reporter.emit(SharedBatch(self._epoch, self._turn, digest, self._rows, ranks))
+            self._reporter.emit(SharedBatch(self.epoch, self._turn, digest, self._rows, ranks))
 
     def _safely(self, kind: type[RankInvariant], call: Callable[..., Any], *args: Any) -> Any | None:
         """An invariant that fails on this rank is abstained from for good."""
         try:
             return call(*args)
         except Exception as error:
-            self._invariants.pop(kind, None)
+            self.invariants.pop(kind, None)
             self._reporter.failed(error, *kind.facts)
             return None
 

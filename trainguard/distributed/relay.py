@@ -41,7 +41,7 @@ class FindingRelay:
             self._obeyed = self._last_answer()[0]
             self._senders.clear()
         if self._stalls is not None:
-            self._stalls.enter()
+            self._stalls.announce()
         self._watchdog.start(self._tick)
 
     def close(self, *, ended: bool) -> None:
@@ -52,7 +52,7 @@ class FindingRelay:
     def watch_for_stalls(self, emit: Callable[[Stall], None]) -> None:
         if self._stalls is None:
             stalls = StallWatch(self._ranks, self._watchdog, emit)
-            stalls.enter()
+            stalls.announce()
             self._stalls = stalls
 
     def warn(self, findings: list[Finding]) -> None:

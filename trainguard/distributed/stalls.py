@@ -49,13 +49,10 @@ class StallWatch:
         self._asked: tuple[int, int] | None = None
         self._saved = -math.inf
 
-    def enter(self) -> None:
-        self._say()
-
     def leave(self) -> None:
         """What a rank does between guarded loops is not known, and is often saving."""
         with suppress(RuntimeError):
-            self._say(excused=True)
+            self.announce(excused=True)
 
     def tick(self) -> None:
         watchdog = self._watchdog
@@ -63,7 +60,7 @@ class StallWatch:
         if quarters < 2:
             if self._said is not None:
                 self._said = None
-                self._say()
+                self.announce()
             return
         if watchdog.is_saving():
             self._saved = time.monotonic()
@@ -71,13 +68,13 @@ class StallWatch:
         if self._said != (state := (watchdog.position, quarters, excused)):
             self._said = state
             frames = watchdog.frames()
-            self._say(excused=excused, stack=stack_lines(frames), location=own_line(frames))
+            self.announce(excused=excused, stack=stack_lines(frames), location=own_line(frames))
         if quarters >= 4 and self._asked != (turn := (watchdog.position, quarters // 2)):
             self._asked = turn
             if self._is_first(f"ask/{turn}"):
                 self._inquire()
 
-    def _say(self, **state: Any) -> None:
+    def announce(self, **state: Any) -> None:
         self._ranks.store.set(f"at/{self._ranks.rank}", json.dumps({"position": self._watchdog.position, **state}))
 
     def _is_first(self, matter: str) -> bool:

@@ -4,15 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 SavePart = Literal[
-    "folder",
-    "config",
-    "generation config",
-    "adapter config",
-    "weights",
-    "tokenizer",
-    "arguments",
-    "scheduler",
-    "state",
+    "folder", "config", "generation config", "adapter config", "weights", "tokenizer", "arguments", "scheduler", "state"
 ]
 
 

@@ -66,13 +66,8 @@ def nonfinite_gradients(parameters: Named) -> list[str]:
 
 def top_rate(optimizer: Any, key: str = "lr") -> float | None:
     """The highest learning rate of any group, or None if the optimizer sets its own."""
-    top = None
-    for group in getattr(optimizer, "param_groups", ()):
-        if not isinstance(rate := group.get(key), (float, int)):
-            return None
-        if top is None or rate > top:
-            top = rate
-    return top
+    rates = [group.get(key) for group in getattr(optimizer, "param_groups", ())]
+    return max(rates, default=None) if all(isinstance(rate, float | int) for rate in rates) else None
 
 
 def is_pretrained_language_model(model: nn.Module) -> bool:

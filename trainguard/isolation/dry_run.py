@@ -47,11 +47,8 @@ class UserCodeError(Unavailable):
     """The user's code raised. The message describes the exception."""
 
     def __init__(self, message: str, location: str | None = None) -> None:
-        super().__init__(message, location)
+        super().__init__(message)
         self.location = location
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 @contextmanager

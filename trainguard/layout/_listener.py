@@ -16,23 +16,13 @@ Listener = Callable[[Any], bool]
 _listeners: list[Listener] = []  # Not a context variable: backward passes and replicas run in other threads.
 
 
-def listen(listener: Listener) -> None:
-    if listener not in _listeners:
-        _listeners.append(listener)
-
-
-def stop_listening(listener: Listener) -> None:
-    if listener in _listeners:
-        _listeners.remove(listener)
-
-
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    listen(listener)
+    _listeners.append(listener)
     try:
         yield
     finally:
-        stop_listening(listener)
+        _listeners.remove(listener)
 
 
 def tell(fact: Any, cause: BaseException | None = None) -> None:

@@ -47,9 +47,6 @@ class AccumulationMonitor(Monitor):
                 self.skip(f"the loss cannot be computed in a dry run ({reason})", LossScaling)
         return DONE
 
-    def close(self) -> None:
-        self.patcher.undo()
-
     def _own_code(self) -> Any | None:
         if code := user_method(self.trainer, "compute_loss"):
             return code

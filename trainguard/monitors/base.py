@@ -36,6 +36,8 @@ class Monitor:
 
     facts: ClassVar[tuple[type, ...]] = ()
     """What it emits. If no rule that is on judges any of these, it is not made."""
+    live_only: ClassVar[str] = ""
+    """Why preflight cannot observe any of them, if it cannot."""
 
     def __init__(self, run: Run, reporter: Reporter) -> None:
         self.run, self.trainer, self.setup, self.live = run, run.trainer, reporter.setup, reporter.live
@@ -89,4 +91,4 @@ class Monitor:
         """A hand-written loop has left its loaders. Remove what should not outlast it; `epoch` tells of its return."""
 
     def close(self) -> Any:
-        """Always last. Remove hooks and undo `patcher` here."""
+        """Always last. Remove hooks here; `patcher` is undone afterwards."""

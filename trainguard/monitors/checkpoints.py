@@ -22,9 +22,7 @@ _NO_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 class CheckpointMonitor(Monitor):
     facts = (Checkpoint,)
-
-    def preflight(self) -> None:
-        self.skip("no checkpoint is written before training", Checkpoint)
+    live_only = "no checkpoint is written before training"
 
     def saved(self) -> None:
         if (trainer := self.trainer) is None or not trainer.args.should_save:

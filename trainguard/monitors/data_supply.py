@@ -1,6 +1,5 @@
 """Observes what the dataset supplies, and how much of it reaches the batches."""
 
-import sys
 import warnings
 from itertools import islice
 from typing import Any
@@ -10,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainguard.batches import rows_vs_batch
 from trainguard.batches.collate import COMPARED_BATCHES
+from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.torch_.loader import base_loader, unsharded
 from trainguard.compat.transformers_.columns import expected_columns, trains_on_prompts
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
@@ -79,9 +79,8 @@ class RemovedColumnMonitor(Monitor):
     facts = (DroppedColumns, IgnoredMask)
 
     def prepare(self) -> None:
-        trainer, datasets = self.trainer, sys.modules.get("datasets")
         self._left = 0
-        if trainer is None or datasets is None or not isinstance(trainer.train_dataset, datasets.Dataset):
+        if (trainer := self.trainer) is None or not is_arrow(trainer.train_dataset):
             return
         self._kept = expected_columns(trainer)
         self._removed = {name for name in trainer.train_dataset.column_names if name not in self._kept}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trainguard.distributed.invariants import SameWeights
 from trainguard.distributed.strided_buffers import CollectiveWatch
 from trainguard.facts.batch import Batch
 from trainguard.facts.layout import StridedBuffer
@@ -12,9 +13,7 @@ from trainguard.monitors.base import DONE, Monitor
 
 class LaunchMonitor(Monitor):
     facts = (Launch,)
-
-    def preflight(self) -> None:
-        self.skip("the launch is known only in a live run", Launch)
+    live_only = "the launch is known only in a live run"
 
     def start(self) -> None:
         self.emit(read_launch(self.run.accelerator, self.run.model, self.trainer))
@@ -31,11 +30,11 @@ class ConsistencyMonitor(Monitor):
     def start(self) -> None:
         if (vote := self.run.consistency) is not None:
             vote.start(self.run)
-        self._weights = vote and vote.weights
+        self._weights = vote and vote.invariants.get(SameWeights)
 
     def epoch(self) -> None:
         if self.run.consistency is not None:
-            self.run.consistency.next_epoch()
+            self.run.consistency.epoch += 1
 
     def loss(self, loss: Any, batch: Batch) -> Any:
         return self._weights.backward() if self._weights else DONE
@@ -52,9 +51,6 @@ class CollectiveMonitor(Monitor):
     def start(self) -> None:
         if (ranks := self.run.sync.ranks).size > 1:
             CollectiveWatch(self._emit_now, ranks.store).install(self.patcher)
-
-    def close(self) -> None:
-        self.patcher.undo()
 
     def _emit_now(self, fact: Any) -> None:
         """The other ranks may be inside the collective, so a fault is not voted on."""

@@ -9,13 +9,11 @@ from trainguard.monitors.base import Monitor
 
 class RunEndMonitor(Monitor):
     facts = (Ending,)
+    live_only = "how a run ends is known only at its end"
 
     def prepare(self) -> None:
         self._step_at_epoch: int | None = None
         self._epoch_cut = False
-
-    def preflight(self) -> None:
-        self.skip("how a run ends is known only at its end", Ending)
 
     def start(self) -> None:
         if self.trainer is not None:
@@ -37,6 +35,3 @@ class RunEndMonitor(Monitor):
         empty = state.global_step == self._step_at_epoch
         asked = self._epoch_cut or (trainer.control.should_training_stop and not empty)
         self.emit(Ending(state.global_step, state.max_steps, asked, empty))
-
-    def close(self) -> None:
-        self.patcher.undo()

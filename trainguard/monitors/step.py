@@ -37,6 +37,7 @@ class StepMonitor(Monitor):
     """Makes the one read from the device that a step is allowed."""
 
     facts = (StepLosses, NonfiniteStep, SkippedSteps, OpeningLoss, *_OF_WEIGHTS)
+    live_only = "it needs a running optimizer"
 
     def prepare(self) -> None:
         self._history = LossHistory(self.reporter.report._data)
@@ -51,9 +52,6 @@ class StepMonitor(Monitor):
         self._losses: list[torch.Tensor] = []
         self._returned_norm: Any = None
         self._reading: tuple[list[float], float | None] | None = None
-
-    def preflight(self) -> None:
-        self.skip("it needs a running optimizer", *self.facts)
 
     def start(self) -> None:
         run = self.run
@@ -94,7 +92,7 @@ class StepMonitor(Monitor):
 
     def loss(self, loss: Any, batch: Batch) -> None:
         if self._weights is not None:
-            self._weights.unhook()
+            self._weights.hooks.close()
         value = loss.detach() if type(loss) is torch.Tensor else optimizers.local(torch.as_tensor(loss))
         self._losses.append(value.sum() if value.ndim else value)
         self._batches.append(batch)
@@ -152,7 +150,7 @@ class StepMonitor(Monitor):
         self._judge_record()
         self.patcher.undo()
         if self._weights is not None:
-            self._weights.unhook()
+            self._weights.hooks.close()
 
     def _judge_record(self) -> None:
         record, self._record, finite = self._record, [], []

@@ -92,7 +92,7 @@ class SupervisionMonitor(Monitor):
 
     def pause(self) -> None:
         if self._terms is not None:
-            self._terms[0].remove()
+            self._terms[0].hooks.close()
 
     def close(self) -> None:
         unjudged = list(self._waiting.values())

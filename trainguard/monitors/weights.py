@@ -1,7 +1,7 @@
 """Watches, over the opening steps, whether gradients reach the weights and whether the weights then move."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -32,7 +32,7 @@ class WeightWatch:
         self._parameters = self._idle = [(name, p) for name, p in parameters if id(p) in held]
         self._samples = WeightSamples(self._parameters)
         self._ran: set[nn.Module] = set()
-        self._handles: list[Any] = []
+        self.hooks = ExitStack()
         self._steps = self._updates = 0
         self._all_zero, self._warm = True, False
         self._rate = 0.0
@@ -47,11 +47,8 @@ class WeightWatch:
     def forward(self) -> None:
         if self._idle and self._steps in _HOOKED_AFTER and self._run.traceable:
             owners = {self._owner(name) for name, _ in self._idle} & models.hookable(self._run.dry_run.model)
-            self._handles += [owner.register_forward_pre_hook(Hook(self._saw)) for owner in owners]
-
-    def unhook(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+            for owner in owners:
+                self.hooks.push(owner.register_forward_pre_hook(Hook(lambda module, _: self._ran.add(module))))
 
     def before_update(self, norm: float | None) -> None:
         """For a step that will be applied."""
@@ -83,9 +80,6 @@ class WeightWatch:
             self._reporter.skip(f"the run had fewer than {REACH_STEPS} updates", GradientReach)
         if not self._sampled and any(p.element_size() == 2 for _, p in self._parameters):
             self._reporter.skip("the run had too few updates at its full learning rate", RoundedMovements)
-
-    def _saw(self, module: nn.Module, args: Any) -> None:
-        self._ran.add(module)
 
     def _owner(self, name: str) -> nn.Module:
         return self._run.dry_run.model.get_submodule(name.rpartition(".")[0])

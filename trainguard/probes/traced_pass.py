@@ -4,7 +4,7 @@ That is the case in preflight, under `torch.compile` and `nn.DataParallel`, and 
 """
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -115,7 +115,7 @@ def _run(
     cloner = InputCloner(setup.custom_loss, emit)
     inputs = copy_to(inputs)
     if setup.custom_loss:
-        cloner.hook(model)
+        cloner.hook(model, ExitStack())  # The model ends with the dry run.
         cloner.begin(inputs, ())
     trace.start()
     try:

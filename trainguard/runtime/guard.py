@@ -4,6 +4,7 @@ A step is `check_batches`, then `begin`, `end_forward` and `backward` for each b
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -19,7 +20,7 @@ from trainguard.facts.batch import Batch
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.setup import Setup
 from trainguard.inspection.setup import TrainingObjects, module_paths
-from trainguard.layout._listener import listen, stop_listening
+from trainguard.layout._listener import listening
 from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.runtime.batch_checks import BatchChecker
@@ -51,7 +52,7 @@ class Guard:
         self.checker = BatchChecker(reporter, self.run, self.monitors, self._attention)
         custom_loss = reporter.setup.custom_loss
         self._cloner = InputCloner(custom_loss, reporter.emit) if custom_loss else None
-        self._handles: list[Any] = []
+        self._installed = ExitStack()
         self.checked: dict[int, CollatedBatch] = {}
         self._trace: ForwardTrace | None = None
         self._votes_after_forward = 0
@@ -80,15 +81,13 @@ class Guard:
             self._install(model)
 
     def close(self, *, ended: bool) -> None:
-        stop_listening(self._on_contract_fact)
+        self._installed.close()
         self._attention.remove()
         self.checked.clear()
-        while self._handles:
-            self._handles.pop().remove()
         self.sync.close(ended=ended)
 
     def _install(self, model: nn.Module) -> None:
-        listen(self._on_contract_fact)
+        self._installed.enter_context(listening(self._on_contract_fact))
         self.run.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self.run.traceable:
             self.reporter.skip(_UNTRACEABLE, IllegalView)
@@ -97,7 +96,7 @@ class Guard:
         if self._cloner is not None:
             # Loss code may call the model that it is given or the one inside it; a compiled one has no eager inside.
             for module in {model, models.unwrapped(model)} if self.run.traceable else {model}:
-                self._handles += self._cloner.hook(module)
+                self._cloner.hook(module, self._installed)
 
     def check_batches(
         self, batches: list[CollatedBatch], *, vote: bool = True, further: bool = False, before_vote: _Work = None

@@ -24,6 +24,7 @@ class MonitorSet:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self.attached = False
+        self._monitors: list[Monitor] = []
         self.hooks: dict[str, tuple[Callable[..., Any], ...]] = dict.fromkeys(_HOOKS, ())
         self._each_epoch: tuple[Callable[..., Any], ...] = ()
         self._step_may_write = not reporter.setup.library_pass
@@ -35,9 +36,11 @@ class MonitorSet:
         for module in pkgutil.iter_modules(monitors.__path__, f"{monitors.__name__}."):
             import_module(module.name)
         for kind in sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__):
-            if self._reporter.wants(*kind.facts):
+            if kind.live_only and not self._reporter.live:
+                self._reporter.skip(kind.live_only, *kind.facts)
+            elif self._reporter.wants(*kind.facts):
                 with self._reporter.catch_internal(*kind.facts):
-                    monitor = kind(run, self._reporter)
+                    self._monitors.append(monitor := kind(run, self._reporter))
                     for name in _HOOKS:
                         if getattr(kind, name) is not getattr(Monitor, name):
                             self.hooks[name] += (getattr(monitor, name),)
@@ -85,6 +88,8 @@ class MonitorSet:
 
     def close(self) -> None:
         self.send("close")
+        while self._monitors:
+            self._monitors.pop().patcher.undo()
         self.hooks, self._each_epoch = dict.fromkeys(_HOOKS, ()), ()
 
     def _send_samples(self) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +42,7 @@ class ForwardTrace:
         self._proven = self._clamps = self._saw_loss = False
         model = bounds.model
         self._tables = {t.path: t for t in (*model.other_tables, model.decoder_tokens, model.tokens) if t is not None}
-        self._hooks: list[Any] = []
+        self._hooks = ExitStack()
         self.views = ViewTrace(paths)
         self._operators = OperatorTrace(paths, emit, needs_values=needs_values)
         self.mode = Trace(IndexTrace(self._handle, gathers=bool(candidates)), self.views, self._operators)
@@ -51,12 +52,11 @@ class ForwardTrace:
         # A tensor-parallel table masks an id that no shard holds, and returns zeros for it.
         for module, path in self._paths.items():
             if path in self._tables and is_dtensor(module._parameters.get("weight")):
-                self._hooks.append(module.register_forward_pre_hook(self._before_sharded_table, prepend=True))
+                self._hooks.push(module.register_forward_pre_hook(self._before_sharded_table, prepend=True))
 
     def stop(self) -> None:
         self.mode.stop()
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._hooks.close()
 
     def _finish(self) -> None:
         if self.mode.bug is not None:

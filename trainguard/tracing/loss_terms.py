@@ -7,6 +7,7 @@ flattened, which leads each row back to its position in the ids that the embeddi
 """
 
 from bisect import bisect_right
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -70,16 +71,14 @@ class LossTerms:
         self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
         self._named = models.ask(models.without_adapters(model), "get_output_embeddings")
         heads = {m for m in modules if m is self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
-        self._handles = [head.register_forward_hook(Hook(self._after_head)) for head in heads]
+        self.hooks = ExitStack()
+        for head in heads:
+            self.hooks.push(head.register_forward_hook(Hook(self._after_head)))
         if table is not None:
-            self._handles.append(table.register_forward_pre_hook(Hook(self._before_table)))
-
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+            self.hooks.push(table.register_forward_pre_hook(Hook(self._before_table)))
 
     def follow(self, loss: Any) -> None:
-        self.remove()
+        self.hooks.close()
         nodes = graph.nodes(loss, stop_at=(*_SOFTMAXES, *graph.PRODUCTS)) if self._lookups else ()
         for node in islice(nodes, _MAX_NODES):
             if graph.kind(node) in (*_SOFTMAXES, "Gather"):
@@ -87,7 +86,7 @@ class LossTerms:
 
     def read(self) -> list[Targets]:
         """Terms that agree wherever both have a target, such as the chunks of one loss, are joined."""
-        self.remove()
+        self.hooks.close()
         found: list[Targets] = []
         for term in self._terms:
             if (targets := _hard_targets(term)) is None:

@@ -65,22 +65,17 @@ class Trace(TorchFunctionMode):
         self.bug: Exception | None = None
         """What a listener raised. The listeners are off from then on, and the pass goes on."""
 
-    def start(self) -> None:
+    def __enter__(self) -> "Trace":
         self._patcher.wrap(compiler_module(), SWITCHES_COMPILER, self._switch_compiler)
         for kind in INFERENCE_FAST_PATHS:
             self._patcher.wrap(kind, "forward", self._forward_untraced)
-        super().__enter__()
+        return super().__enter__()
 
-    def stop(self) -> None:
+    def __exit__(self, *exception: Any) -> None:
         leave_mode(self)
         self._patcher.undo()
 
-    def __enter__(self) -> "Trace":
-        self.start()
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self.stop()
+    start, stop = __enter__, __exit__
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if torch.compiler.is_compiling():

@@ -1,9 +1,9 @@
 """How a Trainer evaluates. Needed while it offers no dry run (transformers 5.27)."""
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
+from trainguard.compat.datasets_ import is_arrow, is_plain_arrow
 from trainguard.compat.ownership import user_callback, user_method
 from trainguard.compat.transformers_.trainer import STEP_EVENTS
 
@@ -37,8 +37,7 @@ def trainer_adds_metrics(trainer: Any) -> bool:
 
 def loader_parts(trainer: Any, dataset: Any) -> tuple[Any, Any]:
     """The data set and collator of an evaluation loader. A real one would be registered, and might keep workers."""
-    datasets = sys.modules.get("datasets")
-    if datasets is not None and isinstance(dataset, datasets.Dataset):
+    if is_arrow(dataset):
         return trainer._remove_unused_columns(dataset, description="Evaluation"), trainer.data_collator
     return dataset, trainer._get_collator_with_removed_columns(trainer.data_collator, description="Evaluation")
 
@@ -71,6 +70,4 @@ def step(trainer: Any, model: Any, inputs: Any) -> None:
 
 def has_stock_data(trainer: Any, dataset: Any) -> bool:
     """Whether the rows are stored as they will be read, and no code of the user's can swap them before then."""
-    datasets = sys.modules.get("datasets")
-    arrow = datasets is not None and type(dataset) is datasets.Dataset and dataset.format["type"] != "custom"
-    return (arrow or type(dataset) in (list, tuple)) and user_callback(trainer, *STEP_EVENTS) is None
+    return (is_plain_arrow(dataset) or type(dataset) in (list, tuple)) and user_callback(trainer, *STEP_EVENTS) is None

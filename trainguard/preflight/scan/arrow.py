@@ -1,6 +1,5 @@
 """Reads a data set's integer columns straight from Arrow, to count them and to find the rows worth collating."""
 
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainguard.compat.datasets_ import storage_of
+from trainguard.compat.datasets_ import is_arrow, storage_of
 from trainguard.facts.batch import IGNORE, is_labels_key
 from trainguard.findings import MAX_ROWS
 
@@ -21,8 +20,7 @@ _SIGNATURE_WEIGHTS = np.random.default_rng(0).integers(1, 2**62, len(_SIGNATURE_
 
 def token_columns(dataset: Any) -> list[str]:
     """The columns of token ids, if the rows are plain Arrow. Otherwise the collator or a transform makes the ids."""
-    datasets = sys.modules.get("datasets")
-    if datasets is None or not isinstance(dataset, datasets.Dataset) or dataset.format["type"] == "custom":
+    if not is_arrow(dataset) or dataset.format["type"] == "custom":
         return []
     schema = storage_of(dataset)[0].schema
     names = [name for name in schema.names if name.endswith("_ids") and _is_integer_list(schema.field(name).type)]
