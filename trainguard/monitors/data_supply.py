@@ -11,7 +11,7 @@ from trainguard.batches import rows_vs_batch
 from trainguard.batches.collate import COMPARED_BATCHES
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.torch_.loader import base_loader, unsharded
-from trainguard.compat.transformers_.columns import expected_columns, trains_on_prompts
+from trainguard.compat.transformers_.columns import expected_columns
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
 from trainguard.facts.batch import Batch
 from trainguard.facts.data import ChatMismatch, Truncation
@@ -84,8 +84,6 @@ class RemovedColumnMonitor(Monitor):
             return
         self._kept = expected_columns(trainer)
         self._removed = {name for name in trainer.train_dataset.column_names if name not in self._kept}
-        if trains_on_prompts(trainer):
-            self._removed.discard("completion_mask")
         if self._removed and trainer.args.remove_unused_columns and len(trainer.train_dataset):
             # Arrow's own format runs no transform and decodes no image.
             self._table = trainer.train_dataset.with_format("arrow")

@@ -17,8 +17,3 @@ def expected_columns(trainer: Any) -> Collection[str]:
 def kept_by(collate: Any) -> Collection[str] | None:
     """The columns that Trainer's wrapper around a collator lets through; None if there is no such wrapper."""
     return getattr(collate, "__dict__", {}).get("signature_columns")
-
-
-def trains_on_prompts(trainer: Any) -> bool:
-    """Whether TRL was told to disregard `completion_mask`, which it leaves in the data (trl 0.24)."""
-    return getattr(trainer.args, "completion_only_loss", None) is False

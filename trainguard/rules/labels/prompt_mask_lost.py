@@ -29,6 +29,8 @@ def judge(mask: IgnoredMask, setup: Setup) -> Findings:
     own_loss = setup.custom_loss or not setup.model.stock
     if mask.count < SHARE * mask.marked or (mask.other_columns and own_loss):
         return
+    if mask.column == "completion_mask" and getattr(setup.args, "completion_only_loss", None) is False:
+        return  # TRL was told to train on prompts, and leaves the column in the data.
     if mask.column == "labels":
         cause = "the collator replaces the labels"
         fix = "use a collator that pads the labels it is given, such as DataCollatorForSeq2Seq"
