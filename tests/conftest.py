@@ -1,5 +1,6 @@
 import gc
 import os
+from unittest import mock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -12,6 +13,13 @@ def pytest_collection_finish():
     """Each `train()` collects garbage, which would otherwise walk all the imported libraries every time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """On transformers 4.57, `TrainingArguments` leaves its precision and compiler in the environment."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def pytest_runtest_setup(item):

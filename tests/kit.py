@@ -16,6 +16,8 @@ from trainguard import TrainGuardCallback, TrainGuardError
 PAD, BOS, EOS, MASK, UNK = range(5)
 VOCAB = 64
 
+needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
+
 _SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SHAPES = {
     "llama": {**_SIZES, "num_key_value_heads": 2, "attention_dropout": 0.1},

@@ -187,7 +187,7 @@ def cases():
     yield "unprepared", train(build(Unprepared))
     yield "presplit", train(build(Presplit))
     yield "steps", train(build(max_steps=4 + (RANK == 2)))
-    yield "fsdp asked", train(build(fsdp=True))
+    yield "fsdp asked", train(build(fsdp=True, fsdp_config={"sync_module_states": False}))
     os.environ.pop("ACCELERATE_USE_FSDP", None)
     yield "on_error", train(build(Bypassing), on_error="warn" if RANK else "raise")
     yield "ignore", train(build(Bypassing), ignore=OTHERS if RANK else [*OTHERS, "ranks"])

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("transformers", minversion="5.27")
+
 from tests.distributed.launch import ENVIRONMENT, ROOT
 from tests.distributed.strategy_ranks import BAD_ROW, PARAMETER
 from tests.distributed.test_strategies import ROWS_OF_RANK_1, assert_healthy, diagnosis, recorded

@@ -83,7 +83,7 @@ def curriculum_in_shared_memory(folder):
 
     data = Staged()
     args = {"max_steps": -1, "num_train_epochs": 3, "dataloader_num_workers": 1}
-    args |= {"dataloader_persistent_workers": True, "dataloader_multiprocessing_context": "fork"}
+    args |= {"dataloader_persistent_workers": True}
     trainer = kit.trainer(folder, None, data, args=args, callbacks=[Promote()])
     trainer.observed = data.visits.tolist
     return trainer

@@ -12,6 +12,11 @@ from tests import kit
 EVALUATE = {"eval_strategy": "steps", "eval_steps": 2}
 
 
+class InOrder(Trainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
 def codebook_initialised_by_the_first_batch(folder):
     """A waveform VQ-VAE with batch norm, whose codebook is filled from the first batch and then follows an EMA."""
 
@@ -71,8 +76,8 @@ def recurrent_state_carried_between_batches(folder):
     ]
     torch.manual_seed(0)
     net = Recurrent()
-    args = {"max_steps": 7, "train_sampling_strategy": "sequential", "label_names": ["targets"]}
-    trainer = kit.trainer(folder, net, data, None, args=args)
+    args = {"max_steps": 7, "label_names": ["targets"]}
+    trainer = kit.trainer(folder, net, data, None, cls=InOrder, args=args)
     trainer.observed = lambda: [part.tolist() for part in net.carry]
     return trainer
 

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from trainguard.preflight.trainer import check_into
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
+
+TRL_0 = trl.__version__.startswith("0.")
 
 
 def template(condition="true", otherwise=""):
@@ -71,6 +74,14 @@ def prepared(config, dialect=TRL_SFT):
     return dialect.build(config, scratch=config.path.parent / "scratch", reporter=reporter), reporter
 
 
+def misread(config):
+    """The finding about the chats, whether or not TRL goes on to fail on them."""
+    reporter = Reporter()
+    with suppress(Reported):
+        TRL_SFT.build(config, scratch=config.path.parent / "scratch", reporter=reporter)
+    return kit.only(reporter.report, "chat-role-unknown")
+
+
 def checked(config, dialect=TRL_SFT):
     job, reporter = prepared(config, dialect)
     return job, check_into(reporter, job.trainer)
@@ -94,7 +105,8 @@ def test_a_gpu_recipe_is_checked_without_weights_and_leaves_nothing(recipe, tmp_
 @pytest.mark.parametrize("keys", [{}, {"use_peft": True}, {"precompute_ref_log_probs": True}])
 def test_dpo_needs_no_weights_for_its_reference(recipe, keys):
     _, report = checked(recipe(pairs(*[4] * 8), **keys), TRL_DPO)
-    assert kit.loud(report) == [] and report.coverage.rows == 8 and "answers-truncated" not in skipped(report)
+    assert kit.loud(report) == [] and report.coverage.rows == 8
+    assert ("answers-truncated" in skipped(report)) == TRL_0
 
 
 @pytest.mark.parametrize("keys", [{}, {"packing": True}, {"padding_free": True, "max_length": None}])
@@ -134,9 +146,9 @@ def test_evaluation_needs_its_split(recipe):
 def test_a_dropped_role_is_found_at_its_line(recipe):
     rows = chats()
     rows[5] = {"messages": chat(5, ("human", "gpt"))}
-    job, reporter = prepared(recipe(rows, DROPPING))
-    assert len(job.trainer.train_dataset) == 7  # TRL lost the row without a word.
-    finding = kit.only(reporter.report, "chat-role-unknown")
+    config = recipe(rows, DROPPING)
+    assert TRL_0 or len(prepared(config)[0].trainer.train_dataset) == 7  # TRL lost the row without a word.
+    finding = misread(config)
     assert finding.severity == "error" and finding.location.endswith("rows.jsonl:6")
     assert finding.fix == "rename 'human' to 'user' and 'gpt' to 'assistant'"
 
@@ -152,7 +164,7 @@ def test_a_dropped_role_is_found_at_its_line(recipe):
     ],
 )
 def test_messages_that_the_template_misreads(recipe, rows, chat_template, severity, effect):
-    finding = kit.only(prepared(recipe(rows, chat_template))[1].report, "chat-role-unknown")
+    finding = misread(recipe(rows, chat_template))
     assert (finding.severity, finding.evidence["effect"]) == (severity, effect)
 
 
@@ -178,9 +190,11 @@ def test_chats_that_only_look_foreign(recipe, rows, chat_template):
 
 @pytest.mark.parametrize(("dialect", "make"), [(TRL_SFT, answers), (TRL_DPO, pairs)])
 def test_cut_answers_and_the_limit_that_keeps_them(recipe, dialect, make):
+    if TRL_0 and dialect is TRL_DPO:
+        pytest.skip("TRL 0.x cuts pairs in the loss")
     rows = make(*[4] * 7, 10, 10, 20)
     job, reporter = prepared(recipe(rows, max_length=12), dialect)
-    assert len(job.trainer.train_dataset) == 9
+    assert len(job.trainer.train_dataset) == (10 if TRL_0 else 9)
     finding = kit.only(reporter.report, "answers-truncated")
     assert finding.severity == "warning" and reporter.report._summary["train"]["truncated"] == 0.3
     assert [finding.evidence[key] for key in ("cut", "lost", "limit_for_99_percent")] == [3, 1, 25]

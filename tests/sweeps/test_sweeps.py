@@ -5,6 +5,7 @@ import pytest
 from sweeps import architectures, perturb, planted, tiny
 from sweeps.faults import FAULTS
 from sweeps.runner import isolated
+from tests import kit
 
 
 @pytest.mark.parametrize("name", ["causal/mixtral", "masked/bert", "seq2seq/t5"])
@@ -13,6 +14,7 @@ def test_a_sound_architecture_trains_the_same_and_quietly(name):
     assert (result["status"], result["alarms"], result["leaks"]) == ("unchanged", [], {})
 
 
+@kit.needs_transformers_5  # Before it, FNet refuses an attention mask.
 def test_perturbation_finds_the_padding_that_fnet_mixes_in():
     small = tiny.shrink("masked/fnet")
     sizes = perturb.leaks(small.model(), small.task, small.batch())

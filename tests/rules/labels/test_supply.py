@@ -173,6 +173,7 @@ def dpo(folder, data, **args):
     return parts.trl_trainer(folder, trl.DPOTrainer, trl.DPOConfig, data, net, args=args, ref_model=reference)
 
 
+@pytest.mark.skipif(trl.__version__.startswith("0."), reason="TRL 0.x cuts pairs in the loss, and keeps their ends")
 def test_truncation_makes_pairs_equal(tmp_path):
     data = preferences("w7 w8 w9 w10 w11 w12 w13 w14")
     silent = dpo(tmp_path, data, max_length=8)

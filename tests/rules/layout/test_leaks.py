@@ -220,6 +220,10 @@ def test_a_similarity_matrix(tmp_path):
 def test_padding_that_does_no_harm(tmp_path):
     assert leaks(report(tmp_path, LM("unmasked"))) == []
     assert leaks(report(tmp_path, LM("unmasked"), left, kit.rows(16, 8, 8))) == []
+
+
+@kit.needs_transformers_5  # Before it, FNet refuses an attention mask.
+def test_a_model_that_takes_no_mask_is_not_judged_on_padding(tmp_path):
     masked = hf.DataCollatorForLanguageModeling(kit.tokenizer(), mlm_probability=0.4)
     assert leaks(report(tmp_path, kit.model("fnet", hf.AutoModelForMaskedLM), masked)) == []
 
