@@ -58,7 +58,7 @@ class ScheduleMonitor(Monitor):
             if self._updates == self._plans_at and not user_optimizer_code(self.run.optimizer):
                 self._plan(trainer.lr_scheduler, self._planned, top_rate(self.run.optimizer))
         for group in (groups := getattr(self.run.optimizer, "param_groups", ())):
-            if not isinstance(rate := group.get("lr"), float | int) or rate:
+            if not isinstance(rate := group.get("lr"), (float, int)) or rate:
                 return None
         if groups and not user_optimizer_code(self.run.optimizer):
             self._count_zero()

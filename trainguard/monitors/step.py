@@ -93,7 +93,7 @@ class StepMonitor(Monitor):
     def loss(self, loss: Any, batch: Batch) -> None:
         if self._weights is not None:
             self._weights.hooks.close()
-        value = loss.detach() if type(loss) is torch.Tensor else optimizers.local(torch.as_tensor(loss))
+        value = loss.data if type(loss) is torch.Tensor else optimizers.local(torch.as_tensor(loss))
         self._losses.append(value.sum() if value.ndim else value)
         self._batches.append(batch)
         self._returned_norm = self._reading = self._nonfinite.before_clipping = None
