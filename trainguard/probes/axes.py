@@ -161,7 +161,8 @@ def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int
     config = getattr(without_adapters(model), "config", None)
     settings = [vars(module) for module in model.modules()] + [getattr(config, "__dict__", {})]
     taken |= {v for group in settings for k, v in group.items() if type(v) is int and not k.endswith(("_id", "_idx"))}
-    free = [prime for prime in _PRIMES if not any(size > 0 and size % prime == 0 for size in taken)]
+    # A larger number is no size but a seed or a hash, which would make the choice random.
+    free = [prime for prime in _PRIMES if not any(0 < size < 2**31 and size % prime == 0 for size in taken)]
     rows = next(iter(free), None)
     virtual = setup.model.virtual_tokens
     lengths = [p for p in free if p != rows and (rows is None or (p + virtual) % rows)]

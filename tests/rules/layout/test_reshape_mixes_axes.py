@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import transformers as hf
@@ -50,6 +52,12 @@ def test_a_missing_transpose_is_named_live_and_without_weights(tmp_path, style):
     weightless = kit.trainer(tmp_path, net(style))
     weightless.model.to("meta")
     assert kit.only(trainguard.check(weightless), RULE).location == kit.only(live, RULE).location
+
+
+def test_a_seed_that_a_module_keeps_is_not_taken_for_a_size(tmp_path):
+    model = net("split")
+    model.mixer.seed = math.prod(range(5, 48, 2))
+    assert kit.loud(kit.train(kit.trainer(tmp_path, model))) == [RULE]
 
 
 @pytest.mark.parametrize(
