@@ -105,9 +105,16 @@ def step_times(trainers: Sequence[Trainer]) -> np.ndarray:
     return np.array([turn.seconds[WARM_UP_STEPS:] for turn in turns])
 
 
+def percent_added(base: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The paired differences, less the outer 5% on each side, in percent of the usual step."""
+    differences = np.sort(other - base) * (100 / float(np.median(base)))
+    return differences[len(differences) // 20 : len(differences) - len(differences) // 20]
+
+
+def mean_with_error(percents: np.ndarray) -> str:
+    return f"{percents.mean():+.2f}% ± {percents.std(ddof=1) / len(percents) ** 0.5:.2f}"
+
+
 def added(base: np.ndarray, other: np.ndarray) -> str:
-    """The mean of the paired differences, less the outer 5% on each side, with its standard error."""
-    differences = np.sort(other - base)
-    kept = differences[len(differences) // 20 : len(differences) - len(differences) // 20]
-    share = 100 / np.median(base)
-    return f"{kept.mean() * 1e3:+.2f} ms, {kept.mean() * share:+.2f}% ± {kept.std() / len(kept) ** 0.5 * share:.2f}"
+    percents = percent_added(base, other)
+    return f"{percents.mean() * np.median(base) * 10:+.2f} ms, {mean_with_error(percents)}"
