@@ -2,6 +2,7 @@
 
 Each way into the guard gets a timer, and so does each way from it back into the run's own code. A paired benchmark
 has an error near the figure itself, and a tight loop keeps the guard's code in the caches as no real step does.
+During the warm-up, a profiler makes sure that none of that code runs without a timer.
 """
 
 import logging
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import wraps
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -30,11 +32,13 @@ from trainguard.compat.patcher import PatchedMethod
 from trainguard.tracing.attention import _LayoutHook
 
 RUN = "the run's own"
+AUDITED_STEPS = WARM_UP_STEPS - 2
+_SCALING = ((clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_with_norm_"))
 _INTO_THE_GUARD = (
     (GuardedFetcher, "fetch", "collation"),
     (CollatorCall, "__call__", "collation"),
     (_LayoutHook, "__call__", "attention hooks"),
-    (clip_grad, "_clip_grads_with_norm_", "clip_grad_norm_"),
+    *((module, name, "clip_grad_norm_") for module, name in _SCALING),
     (TrainGuardCallback, "on_optimizer_step", "on_optimizer_step"),
 )
 _BACK_TO_THE_RUN = (
@@ -51,6 +55,7 @@ _BACK_TO_THE_RUN = (
 class Timers:
     def __init__(self) -> None:
         self.steps: list[Counter[str]] = []
+        self.untimed: set[str] = set()
         self._spent: Any = Counter()
         self._owner, self._since = RUN, perf_counter()
 
@@ -71,10 +76,15 @@ class Timers:
 
         return call
 
+    def _audit(self, frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and self._owner == RUN and frame.f_globals.get("__name__", "").startswith("trainguard."):
+            self.untimed.add(frame.f_code.co_qualname)
+
     def end_step(self, *args: Any, **kwargs: Any) -> None:
         """Not a callback, which the guard would take for code that may change the update."""
         self.steps.append(self._spent)
         self._spent = Counter()
+        sys.setprofile(self._audit if 1 < len(self.steps) < AUDITED_STEPS else None)
         if len(self.steps) > 1:
             return
         # Only now, when the guard has seen that all of these are the libraries' own.
@@ -88,12 +98,15 @@ class Timers:
 
 def main(steps: int = 400) -> None:
     timers, guard = Timers(), TrainGuardCallback()
-    vars(clip_grad)["_clip_grads_with_norm_"] = timers.timed(clip_grad._clip_grads_with_norm_, RUN)
+    for module, name in _SCALING:
+        setattr(module, name, timers.timed(getattr(module, name), RUN))
     trainer = make_trainer(WARM_UP_STEPS + steps, [guard])
     trainer._maybe_log_save_evaluate = timers.end_step
     trainer.train()
     if guard.report.verdict != "pass":
         sys.exit(f"the guarded run's verdict is {guard.report.verdict}, so its time says nothing")
+    if timers.untimed:
+        sys.exit(f"the guard's code ran without a timer, so the figure would be too low: {sorted(timers.untimed)}")
     timed = timers.steps[WARM_UP_STEPS : WARM_UP_STEPS + steps]
     parts = {name: np.array([step[name] for step in timed]) * 1e6 for name in dict.fromkeys(sum(timed, Counter()))}
     own = parts.pop(RUN)
