@@ -25,7 +25,7 @@ from trainguard.engine.errors import InternalError, internal_error
 from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.findings import MAX_ROWS
-from trainguard.inspection.batch import batch_facts, role_of
+from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.source import defined_at, describe, raised_at
 from trainguard.isolation.confinement import is_its_effect
@@ -147,7 +147,7 @@ class Collation:
                 batch.offsets = _row_offsets(rows, ids.shape[-1])
             if log is not None:
                 self.draws = self.draws or (state is not None and state.has_moved())
-                tokens = [t for key, t in batch.values.items() if role_of(key) == "ids" and batch.columns[key].integer]
+                tokens = [batch.values[key] for key, c in batch.columns.items() if c.role == "ids" and c.integer]
                 self.trace_writes = any(overlap(write.target, ids) for write in log.masking for ids in tokens)
             if (pairs := repair.suspect_pairs(batch)) and isinstance(collated.inputs, MutableMapping):
                 self._repair(collated, pairs, log, self._replay(call, make, source if indexed else None))

@@ -20,14 +20,14 @@ class BatchPlans:
         columns = batch.columns
         first = (columns.get("input_ids") or next(iter(columns.values()))).shape
         signature: list[Hashable] = [1 in first, 0 in first]
-        for key, (shape, integer, _, high) in columns.items():
+        for key, (shape, integer, _, _, high) in columns.items():
             agreement = shape == first or (shape[:1] == first[:1], shape[1:] == first[1:], shape[:1] == (1,))
             signature += key, len(shape), integer, high is None, agreement
         self._signature = tuple(signature)
         if (plan := self._plans.get(self._signature)) is None:
             return False
         for key, limit, longest in plan:
-            shape, _, low, high = columns[key]
+            shape, _, _, low, high = columns[key]
             if low or high >= limit or (shape and shape[-1] > longest):  # type: ignore[operator]
                 return False
         return True

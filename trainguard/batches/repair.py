@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from trainguard.facts.batch import IGNORE, Batch, is_labels_key
-from trainguard.inspection.batch import INTEGERS, batch_facts, role_of
+from trainguard.inspection.batch import INTEGERS, batch_facts
 from trainguard.tracing.writes import WriteLog, overlap
 
 Replay = Callable[[Callable[[Any, WriteLog], Any]], Any]
@@ -21,17 +21,17 @@ Outcome = tuple[Literal["intact", "repaired", "rewritten", "untraced"], str | No
 def suspect_pairs(batch: Batch) -> list[tuple[str, str]]:
     """The keys of labels and inputs that share memory, or else that look like copies taken after the masking."""
     aliased, damaged = [], []
-    for labels_key, labels in batch.values.items():
-        if role_of(labels_key) != "labels" or type(labels) is not torch.Tensor:
+    for labels_key, (shape, _, role, _, _) in batch.columns.items():
+        if role != "labels" or type(labels := batch.values[labels_key]) is not torch.Tensor:
             continue
         start, size, dense = labels.data_ptr(), labels.nbytes, labels.is_contiguous()
-        for key, other in batch.values.items():
-            if (role := role_of(key)) == "labels" or type(other) is not torch.Tensor:
+        for key, (other_shape, _, role, low, _) in batch.columns.items():
+            if role == "labels" or type(other := batch.values[key]) is not torch.Tensor:
                 continue
             apart = dense and other.is_contiguous() and not -other.nbytes < other.data_ptr() - start < size
-            if other.dtype is labels.dtype and not apart and _shared(labels, other):
+            if not apart and other.dtype is labels.dtype and _shared(labels, other):
                 aliased.append((labels_key, key))
-            elif role == "ids" and batch.columns[key].low == IGNORE and labels.shape == other.shape:
+            elif role == "ids" and low == IGNORE and shape == other_shape:
                 damaged.append((labels_key, key))
     return aliased or damaged
 

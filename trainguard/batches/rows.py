@@ -8,7 +8,6 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterable
-from operator import methodcaller
 from sys import getrefcount
 from typing import Any
 
@@ -24,7 +23,6 @@ FIRST_COPIED_BYTES = 1 << 24
 _MAX_DEPTH, _MAX_NESTED, _MAX_ITEMS, _SAMPLED = 3, 256, 1 << 18, 256
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _ATOMS = _NUMBERS | {str}
-_shallow_copy = methodcaller("copy")
 _MUTABLE = (list, dict, UserDict, tuple, torch.Tensor, np.ndarray)
 
 
@@ -123,19 +121,21 @@ class FlatRows:
     """A cheaper snapshot, for rows that are plain dicts of numbers, texts and flat lists. Most rows of tokens are."""
 
     def __init__(self, rows: list[Any]) -> None:
-        self._rows = rows.copy()
-        self._parts: list[Any] = []
+        parts: list[Any] = []
+        copies: list[Any] = []
         self.fits = False
         for row in rows:
             if type(row) is not dict:
                 return
             for value in row.values():
                 if type(value) is list and 0 < len(value) <= _MAX_ITEMS and type(value[0]) in _ATOMS:
-                    self._parts.append(value)
+                    parts.append(value)
+                    copies.append(value[:])
                 elif type(value) not in _ATOMS:
                     return
-        self._parts += rows
-        self._copies, self.fits = list(map(_shallow_copy, self._parts)), True
+            parts.append(row)
+            copies.append({**row})
+        self._rows, self._parts, self._copies, self.fits = rows[:], parts, copies, True
 
     def if_changed(self, columns: Collection[str] | None) -> RowSnapshot | None:
         """The full snapshot of the rows as they were, but for its counts of references."""
@@ -144,7 +144,7 @@ class FlatRows:
                 return None
         except (RuntimeError, ValueError):
             pass  # A value has been replaced by an array, which has no truth value.
-        now = list(map(_shallow_copy, self._parts))
+        now = [part.copy() for part in self._parts]
         _refill(self._parts, self._copies)
         snapshot = RowSnapshot(self._rows, columns, 0, counted=False)
         _refill(self._parts, now)

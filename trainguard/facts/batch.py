@@ -8,6 +8,7 @@ import numpy as np
 
 IGNORE = -100
 """The label that PyTorch's and Transformers' losses leave out."""
+Role = Literal["ids", "labels", "indices", "other"]
 
 
 def is_ids_key(key: str) -> bool:
@@ -23,6 +24,7 @@ class Column(NamedTuple):
 
     shape: tuple[int, ...]
     integer: bool
+    role: Role
     low: int | None = None
     """The lowest value, or 0 if none is negative. In labels, `IGNORE` does not count."""
     high: int | None = None

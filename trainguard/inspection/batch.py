@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.facts.batch import IGNORE, Batch, Column, is_ids_key, is_labels_key
+from trainguard.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_labels_key
 
 INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
@@ -27,24 +27,24 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
         if tensor.is_nested or tensor.layout is not torch.strided:
             continue
         name = key if type(key) is str and not prefix else f"{prefix}{key}"
-        shape, dtype = tuple(tensor.shape), tensor.dtype
+        shape, dtype, role = tuple(tensor.shape), tensor.dtype, _role_of(name)
         integer, low, high = dtype in INTEGERS, None, None
         if not tensor.is_cpu and not dtype.is_floating_point:
             tensor = tensor.cpu()
-        if integer and (role := role_of(name)) != "other" and 0 not in shape:
+        if integer and role != "other" and 0 not in shape:
             array = tensor.numpy()
-            # Read as unsigned, the largest value is the negative one nearest to zero, so one pass checks both ends.
-            low, high = 0, array.item(array.view(_UNSIGNED[array.itemsize]).argmax())
-            if high < 0:
-                nearest, low, high = high, array.item(array.argmin()), array.item(array.argmax())
-                if low == IGNORE and role == "labels":
-                    low = 0 if nearest == IGNORE else nearest
-        columns[name], values[name] = _new(Column, (shape, integer, low, high)), tensor
+            low, high = array.item(array.argmin()), array.item(array.argmax())
+            if low == IGNORE and role == "labels":
+                # Read as unsigned, the largest value is the negative one nearest to zero.
+                low = array.item(array.view(_UNSIGNED[array.itemsize]).argmax())
+            if low > 0 or (low == IGNORE and role == "labels"):
+                low = 0
+        columns[name], values[name] = _new(Column, (shape, integer, role, low, high)), tensor
     return Batch(columns, values, rows, offsets)
 
 
 @lru_cache(maxsize=256)
-def role_of(key: str) -> str:
+def _role_of(key: str) -> Role:
     if key.endswith(("mask", "masks", "pixel_values")):
         return "other"
     return "labels" if is_labels_key(key) else "ids" if is_ids_key(key) else "indices"

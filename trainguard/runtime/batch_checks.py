@@ -10,7 +10,7 @@ from trainguard.facts.batch import Alias, Batch
 from trainguard.facts.forward import IllegalView, IndexOutOfRange
 from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.moments import AtBatch
-from trainguard.inspection.batch import batch_facts, role_of
+from trainguard.inspection.batch import batch_facts
 from trainguard.monitors.base import Run
 from trainguard.probes.traced_pass import TracedPass, trace_in_dry_run
 from trainguard.runtime.monitor_set import MonitorSet
@@ -37,10 +37,10 @@ class BatchChecker:
         if (batch := collated.batch) is None:
             batch = collated.batch = batch_facts(inputs, collated.rows_of(0, self._run.sync.ranks.size))
         size = len(inputs) if isinstance(inputs, list) else 0
-        for key, column in batch.columns.items():
-            size = size or (column.shape[0] if column.shape else 0)
-            if role_of(key) == "ids":
-                coverage.tokens += prod(column.shape)
+        for shape, _, role, _, _ in batch.columns.values():
+            size = size or (shape[0] if shape else 0)
+            if role == "ids":
+                coverage.tokens += prod(shape)
         coverage.batches += 1
         coverage.rows += len(batch.rows) or size
         if self._has_user_rules:

@@ -37,7 +37,7 @@ class IndexBounds:
 
     def candidates(self, batch: Batch) -> list[IndexOutOfRange]:
         found = []
-        for key, (_, _, low, high) in batch.columns.items():
+        for key, (_, _, _, low, high) in batch.columns.items():
             if high is None or low is None or (bound := self._bound(key)) is None:
                 continue
             kind, limit, location = bound
