@@ -33,12 +33,11 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
             tensor = tensor.cpu()
         if integer and role != "other" and 0 not in shape:
             array = tensor.numpy()
-            low, high = array.item(array.argmin()), array.item(array.argmax())
+            low, high = min(array.item(array.argmin()), 0), array.item(array.argmax())
             if low == IGNORE and role == "labels":
                 # Read as unsigned, the largest value is the negative one nearest to zero.
-                low = array.item(array.view(_UNSIGNED[array.itemsize]).argmax())
-            if low > 0 or (low == IGNORE and role == "labels"):
-                low = 0
+                nearest = array.item(array.view(_UNSIGNED[array.itemsize]).argmax())
+                low = 0 if nearest == IGNORE else nearest
         columns[name], values[name] = _new(Column, (shape, integer, role, low, high)), tensor
     return Batch(columns, values, rows, offsets)
 
