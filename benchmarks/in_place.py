@@ -5,6 +5,7 @@ has an error near the figure itself, and a tight loop keeps the guard's code in 
 During the warm-up, a profiler makes sure that none of that code runs without a timer.
 """
 
+import gc
 import logging
 import sys
 from collections import Counter
@@ -35,11 +36,10 @@ RUN = "the run's own"
 AUDITED_STEPS = WARM_UP_STEPS - 2
 _SCALING = ((clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_with_norm_"))
 _INTO_THE_GUARD = (
-    (GuardedFetcher, "fetch", "collation"),
     (CollatorCall, "__call__", "collation"),
     (_LayoutHook, "__call__", "attention hooks"),
     *((module, name, "clip_grad_norm_") for module, name in _SCALING),
-    (TrainGuardCallback, "on_optimizer_step", "on_optimizer_step"),
+    *((TrainGuardCallback, name, name) for name in ("on_pre_optimizer_step", "on_optimizer_step")),
 )
 _BACK_TO_THE_RUN = (
     (Trainer, "get_batch_samples"),
@@ -59,14 +59,12 @@ class Timers:
         self._spent: Any = Counter()
         self._owner, self._since = RUN, perf_counter()
 
-    def timed(self, function: Callable[..., Any], owner: str | None) -> Callable[..., Any]:
-        """Without an `owner`, the function is the call of a patched method, and the time goes to that."""
-
+    def timed(self, function: Callable[..., Any], owner: str) -> Callable[..., Any]:
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             now, outer = perf_counter(), self._owner
             self._spent[outer] += now - self._since
-            self._owner, self._since = owner or args[0]._name, perf_counter()
+            self._owner, self._since = owner, perf_counter()
             try:
                 return function(*args, **kwargs)
             finally:
@@ -89,8 +87,13 @@ class Timers:
             return
         # Only now, when the guard has seen that all of these are the libraries' own.
         owner: Any
-        for owner, name, label in (*_INTO_THE_GUARD, (PatchedMethod, "__call__", None)):
+        for owner, name, label in _INTO_THE_GUARD:
             setattr(owner, name, self.timed(getattr(owner, name), label))
+        for owner in gc.get_objects():
+            if type(owner) is PatchedMethod:
+                owner.__call__ = self.timed(owner.__call__, owner._name)
+            elif type(owner) is GuardedFetcher:
+                vars(owner)["fetch"] = self.timed(owner.fetch, "collation")
         for owner, name in _BACK_TO_THE_RUN:
             setattr(owner, name, self.timed(getattr(owner, name), RUN))
         vars(loader_tap)["next"] = self.timed(next, RUN)

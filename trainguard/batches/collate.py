@@ -20,7 +20,7 @@ from trainguard.batches import repair, rows_vs_batch
 from trainguard.batches import rows as row_tools
 from trainguard.batches.failures import column_fault, failing_alone
 from trainguard.compat.datasets_ import is_plain_arrow
-from trainguard.compat.transformers_.columns import kept_by
+from trainguard.compat.transformers_.trainer import kept_by
 from trainguard.engine.errors import InternalError, internal_error
 from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
 from trainguard.facts.forward import IndexOutOfRange

@@ -19,18 +19,15 @@ class GuardedFetcher:
     def __init__(self, fetcher: Any, deliver: Callable[[CollatedBatch], Any], *, first_pass: bool = True) -> None:
         collation = Collation(fetcher.collate_fn, fetcher.dataset, first_pass=first_pass)
         indexed = fetcher.auto_collation and not isinstance(fetcher.dataset, IterableDataset)
-        vars(self).update(_fetcher=fetcher, _deliver=deliver, _collation=collation, _indexed=indexed)
 
-    def fetch(self, indices: Any) -> Any:
-        return self._deliver(self._collation.build(self._fetch_with, indices, indexed=self._indexed))
+        def fetch_with(collate: Callable[[Any], Any], indices: Any) -> Any:
+            own, fetcher.collate_fn = fetcher.collate_fn, collate
+            try:
+                return fetcher.fetch(indices)
+            finally:
+                fetcher.collate_fn = own
 
-    def _fetch_with(self, collate: Callable[[Any], Any], indices: Any) -> Any:
-        fetcher = self._fetcher
-        own, fetcher.collate_fn = fetcher.collate_fn, collate
-        try:
-            return fetcher.fetch(indices)
-        finally:
-            fetcher.collate_fn = own
+        vars(self).update(_fetcher=fetcher, fetch=lambda at: deliver(collation.build(fetch_with, at, indexed=indexed)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fetcher, name)

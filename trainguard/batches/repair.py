@@ -8,6 +8,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from trainguard.facts.batch import IGNORE, Batch, is_labels_key
 from trainguard.inspection.batch import INTEGERS, batch_facts
@@ -22,11 +23,11 @@ def suspect_pairs(batch: Batch) -> list[tuple[str, str]]:
     """The keys of labels and inputs that share memory, or else that look like copies taken after the masking."""
     aliased, damaged = [], []
     for labels_key, (shape, _, role, _, _) in batch.columns.items():
-        if role != "labels" or type(labels := batch.values[labels_key]) is not torch.Tensor:
+        if role != "labels" or type(labels := batch.values[labels_key]) is not Tensor:
             continue
         start, size, dense = labels.data_ptr(), labels.nbytes, labels.is_contiguous()
         for key, (other_shape, _, role, low, _) in batch.columns.items():
-            if role == "labels" or type(other := batch.values[key]) is not torch.Tensor:
+            if role == "labels" or type(other := batch.values[key]) is not Tensor:
                 continue
             apart = dense and other.is_contiguous() and not -other.nbytes < other.data_ptr() - start < size
             if not apart and other.dtype is labels.dtype and _shared(labels, other):
@@ -62,7 +63,7 @@ def repair(
     return "untraced", log.exported if log else None
 
 
-def _undo(inputs: torch.Tensor, log: WriteLog, *, others: bool) -> Outcome | None:
+def _undo(inputs: Tensor, log: WriteLog, *, others: bool) -> Outcome | None:
     writes = [write for write in log.writes if _shared(write.target, inputs)]
     masking = [write for write in writes if write.masks]
     if not masking:
@@ -103,7 +104,7 @@ def _collate_again(batch: MutableMapping[str, Any], labels_key: str, inputs_key:
     return "repaired", places[0]
 
 
-def _summary(clean: Any, log: WriteLog) -> tuple[dict[str, torch.Tensor], list[str | None], bool]:
+def _summary(clean: Any, log: WriteLog) -> tuple[dict[str, Tensor], list[str | None], bool]:
     """The batch's tensors, the lines that mask, and whether the inputs were also corrupted on purpose, as in MLM."""
     corrupts = False
     for write in log.writes:
@@ -113,7 +114,7 @@ def _summary(clean: Any, log: WriteLog) -> tuple[dict[str, torch.Tensor], list[s
     return dict(batch_facts(clean).values), [write.location for write in log.masking] + log.list_writes, corrupts
 
 
-def _shared(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _shared(first: Tensor, second: Tensor) -> bool:
     if first.dtype in INTEGERS and second.dtype in INTEGERS:
         return overlap(first, second)
     return first.numel() > 0 and first.data_ptr() == second.data_ptr()

@@ -57,9 +57,10 @@ def user_method(owner: Any, *names: str, libraries: Collection[str] = LIBRARIES)
     return next((method for method in methods if method is not None and is_user_defined(method, libraries)), None)
 
 
-def user_callback(trainer: Any, *events: str) -> Any | None:
+def user_callback(trainer: Any, *events: str, libraries: Collection[str] = LIBRARIES) -> Any | None:
     """The first handler of these events that the user wrote."""
-    return next(filter(None, (user_method(callback, *events) for callback in trainer.callback_handler.callbacks)), None)
+    handlers = (user_method(callback, *events, libraries=libraries) for callback in trainer.callback_handler.callbacks)
+    return next(filter(None, handlers), None)
 
 
 def user_model_code(model: nn.Module) -> Any | None:

@@ -80,16 +80,19 @@ class Patcher:
 class PatchedMethod:
     """A wrapper on one instance. It looks the class's method up at each call, so later patches of the class count."""
 
-    __slots__ = ("_around", "_name", "_owner", "_patcher", "previous")
+    # The call is a closure, since each attribute of an object with a `__getattr__` is slow to read.
+    __slots__ = ("__call__", "_name", "_owner", "previous")
 
     def __init__(self, patcher: Patcher, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self._patcher, self._owner, self._name, self._around = patcher, owner, name, around
-        self.previous: Any = vars(owner).get(name, _ABSENT)
+        previous = original = found = vars(owner).get(name, _ABSENT)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (original := self.previous) is _ABSENT:
-            original = getattr(type(self._owner), self._name).__get__(self._owner)
-        return self._around(original, *args, **kwargs) if self._patcher.is_on else original(*args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal found, original
+            if previous is _ABSENT and (now := getattr(type(owner), name)) is not found:
+                original, found = now.__get__(owner), now
+            return around(original, *args, **kwargs) if patcher.is_on else original(*args, **kwargs)
+
+        self.__call__, self._owner, self._name, self.previous = call, owner, name, previous
 
     @property
     def __wrapped__(self) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, strided
 
 from trainguard.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_labels_key
 
@@ -17,14 +18,14 @@ _new = tuple.__new__  # A named tuple's own constructor is a function in Python.
 def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...] = (), prefix: str = "") -> Batch:
     """Of the dense tensors in a mapping, where nested mappings give dotted keys. Anything else has no columns."""
     columns: dict[str, Column] = {}
-    values: dict[str, torch.Tensor] = {}
+    values: dict[str, Tensor] = {}
     for key, tensor in inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else ():
-        if not isinstance(tensor, torch.Tensor):
+        if not isinstance(tensor, Tensor):
             if isinstance(tensor, Mapping):
                 inner = batch_facts(tensor, prefix=f"{prefix}{key}.")
                 columns, values = columns | inner.columns, {**values, **inner.values}
             continue
-        if tensor.is_nested or tensor.layout is not torch.strided:
+        if tensor.is_nested or tensor.layout is not strided:
             continue
         name = key if type(key) is str and not prefix else f"{prefix}{key}"
         shape, dtype, role = tuple(tensor.shape), tensor.dtype, _role_of(name)
@@ -51,7 +52,7 @@ def _role_of(key: str) -> Role:
 
 def copy_to(batch: Any, device: torch.device | str = "cpu") -> Any:
     """A copy of the batch that a model may do anything to."""
-    if isinstance(batch, torch.Tensor):
+    if isinstance(batch, Tensor):
         return batch.detach().to(device, copy=True)
     if isinstance(batch, Mapping):
         return {key: copy_to(value, device) for key, value in batch.items()}

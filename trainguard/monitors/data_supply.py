@@ -11,7 +11,7 @@ from trainguard.batches import rows_vs_batch
 from trainguard.batches.collate import COMPARED_BATCHES
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.torch_.loader import base_loader, unsharded
-from trainguard.compat.transformers_.columns import expected_columns
+from trainguard.compat.transformers_.trainer import expected_columns
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
 from trainguard.facts.batch import Batch
 from trainguard.facts.data import ChatMismatch, Truncation

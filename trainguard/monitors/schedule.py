@@ -21,6 +21,7 @@ class ScheduleMonitor(Monitor):
     def prepare(self) -> None:
         self._planned: int | None = None
         self._zeros = self._updates = 0
+        self._optimizer = optimizers.innermost(self.run.optimizer)
         self._weights: WeightSamples | None = None
         # The user's code may set the rate itself, so its plan counts only once the first steps have followed it.
         self._plans_at = 1 if self.setup.custom_update is None else FOLLOWED_STEPS
@@ -57,7 +58,7 @@ class ScheduleMonitor(Monitor):
             self._plans_at = min(self._plans_at, self._planned)
             if self._updates == self._plans_at and not user_optimizer_code(self.run.optimizer):
                 self._plan(trainer.lr_scheduler, self._planned, top_rate(self.run.optimizer))
-        for group in (groups := getattr(self.run.optimizer, "param_groups", ())):
+        for group in (groups := getattr(self._optimizer, "param_groups", ())):
             if not isinstance(rate := group.get("lr"), (float, int)) or rate:
                 return None
         if groups and not user_optimizer_code(self.run.optimizer):

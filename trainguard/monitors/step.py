@@ -5,12 +5,14 @@ from collections.abc import Callable
 from math import isfinite, nan
 from typing import Any
 
-import torch
+from torch import Tensor, as_tensor
 
 from trainguard.compat import optimizers
 from trainguard.compat.deepspeed_ import ZeroStep
 from trainguard.compat.models import is_dtensor, is_sharded
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.graph import in_backward
+from trainguard.compat.transformers_.trainer import own_step_code
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import (
     GradientReach,
@@ -46,10 +48,11 @@ class StepMonitor(Monitor):
         self._opening: list[float] | None = None
         self._overflowed, self._skipped = False, 0
         self._clipping_thread: int | None = None
+        self._clip_patcher = Patcher()
         self._rows: tuple[int, ...] = ()
         self._record: list[tuple[int, float, float | None, tuple[int, ...]]] = []
         self._batches: list[Batch] = []
-        self._losses: list[torch.Tensor] = []
+        self._losses: list[Tensor] = []
         self._returned_norm: Any = None
         self._reading: tuple[list[float], float | None] | None = None
 
@@ -58,6 +61,7 @@ class StepMonitor(Monitor):
         self._parameters = gradients.trainable(run.model)
         self._own_parameters = set(map(id, run.model.parameters()))
         self._sharded = is_sharded(run.model)
+        self._only_trainer_clips = not (self.trainer is None or self._sharded or own_step_code(self.trainer))
         scaler = getattr(run.accelerator, "scaler", None)
         self._scaled = scaler is not None and scaler.is_enabled()
         self._sees_gradients = not optimizers.updates_in_backward(run.accelerator, run.optimizer)
@@ -77,9 +81,9 @@ class StepMonitor(Monitor):
 
     def epoch(self) -> None:
         if self._sees_gradients:
-            self.patcher = self.patcher if self.patcher.is_on else Patcher()
-            self.patcher.wrap(self.run.accelerator, "clip_grad_norm_", self._clip)
-            self.patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self._clip)
+            self.patcher, self._clip_patcher = (p if p.is_on else Patcher() for p in (self.patcher, self._clip_patcher))
+            self._clip_patcher.wrap(self.run.accelerator, "clip_grad_norm_", self._clip)
+            self._clip_patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self._clip)
             optimizers.hook_clipping(self.patcher, self._before_scaling)
 
     def pause(self) -> None:
@@ -93,7 +97,7 @@ class StepMonitor(Monitor):
     def loss(self, loss: Any, batch: Batch) -> None:
         if self._weights is not None:
             self._weights.hooks.close()
-        value = loss.data if type(loss) is torch.Tensor else optimizers.local(torch.as_tensor(loss))
+        value = loss.data if type(loss) is Tensor else optimizers.local(as_tensor(loss))
         self._losses.append(value.sum() if value.ndim else value)
         self._batches.append(batch)
         self._returned_norm = self._reading = self._nonfinite.before_clipping = None
@@ -149,16 +153,14 @@ class StepMonitor(Monitor):
     def close(self) -> None:
         self._judge_record()
         self.patcher.undo()
+        self._clip_patcher.undo()
         if self._weights is not None:
             self._weights.hooks.close()
 
     def _judge_record(self) -> None:
-        record, self._record, finite = self._record, [], []
+        record, self._record = self._record, []
         self._history.extend([entry[:3] for entry in record])
-        for step, loss, norm, rows in record:
-            if isfinite(loss) and (norm is None or isfinite(norm)):
-                finite.append((step, loss, rows))
-        self.emit(StepLosses(finite))
+        self.emit(StepLosses([(step, loss, rows) for step, loss, norm, rows in record if isfinite(loss + (norm or 0))]))
 
     def _agreed(self, norm: float | None) -> float | None:
         """A collective. Unclipped shards have no common norm, and a rank whose own are sound would update them."""
@@ -180,8 +182,11 @@ class StepMonitor(Monitor):
             norm = original(*args, **kwargs)
         finally:
             self._clipping_thread = None
-        if self._reading is None and isinstance(norm, torch.Tensor) and self.trainer is not None:
+        if self._reading is None and isinstance(norm, Tensor) and self.trainer is not None:
             self._returned_norm = norm
+        elif self._reading is not None and self._only_trainer_clips:
+            self._clip_patcher.undo()  # The scaling tells the norm, and in this thread it is always this step's.
+            self._clipping_thread = threading.get_ident()
         return norm
 
     def _before_scaling(
@@ -190,9 +195,9 @@ class StepMonitor(Monitor):
         """torch has the norm, and is about to spread any NaN to all the gradients."""
         if self._clipping_thread == threading.get_ident():
             try:
-                if type(norm := total_norm) is not torch.Tensor and is_dtensor(norm):
+                if type(norm := total_norm) is not Tensor and is_dtensor(norm):
                     norm = optimizers.local(total_norm := optimizers.replicated(norm))
-                if self._losses and self._reading is None and type(norm) is torch.Tensor and self._covers(parameters):
+                if self._losses and self._reading is None and type(norm) is Tensor and self._covers(parameters):
                     _, value = self._reading = self._read(norm)
                     if value is not None and not (isfinite(value) or self._scaled or self._nonfinite.reported):
                         self._nonfinite.before_clipping = gradients.nonfinite_gradients(self._parameters)
@@ -201,20 +206,20 @@ class StepMonitor(Monitor):
         return scale(parameters, max_norm, total_norm, *args, **kwargs)
 
     def _covers(self, clipped: Any) -> bool:
-        """A loop may clip only a part of the model, or another model."""
-        if not isinstance(clipped, list) or not clipped or id(clipped[0]) not in self._own_parameters:
+        """A loop may clip only a part of the model, or another model. A hook may clip before all gradients are in."""
+        if not (isinstance(clipped, list) and clipped and id(clipped[0]) in self._own_parameters) or in_backward():
             return False
         everything = self._parameters
         return len(clipped) >= len(everything) or len(clipped) >= sum(p.grad is not None for _, p in everything)
 
-    def _norm(self) -> torch.Tensor | None:
+    def _norm(self) -> Tensor | None:
         if self._zero is not None:
             return self._zero.norm()
         if self._returned_norm is not None:
             return gradients.shared_norm(self._returned_norm, self._parameters)
         return gradients.local_norm(self._parameters) if self._sees_gradients else None
 
-    def _read(self, norm: torch.Tensor | None) -> tuple[list[float], float | None]:
+    def _read(self, norm: Tensor | None) -> tuple[list[float], float | None]:
         scalars = self._losses if norm is None else [*self._losses, norm]
         samples = None if self._weights is None else self._weights.unread
         values = gradients.read_together(scalars, samples)

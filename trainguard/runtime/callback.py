@@ -55,6 +55,10 @@ class TrainGuardCallback(TrainerCallback):
         if self._hooks is not None:
             self._hooks.start_epoch(kwargs.get("train_dataloader"))
 
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if (hooks := self._hooks) is not None and hooks.judges_in_callback and hooks.guard is not None:
+            hooks.guard.before_update()
+
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None and (guard := self._hooks.guard) and guard.monitors.hooks["after_update"]:
             self._hooks.send("after_update")

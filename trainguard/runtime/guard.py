@@ -30,6 +30,7 @@ from trainguard.tracing.attention import AttentionWatch
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import ForwardTrace
 
+_NO_BATCH = Batch({}, {})
 _Work = Callable[[bool], Any] | None
 _UNTRACEABLE = "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
 
@@ -57,7 +58,7 @@ class Guard:
         self._trace: ForwardTrace | None = None
         self._votes_after_forward = 0
         """Some rank traces this step's batches, so all vote again after each of its forward passes."""
-        self._batch = Batch({}, {})
+        self._batch = _NO_BATCH
         self.in_forward: CollatedBatch | None = None
         self.in_step = False
 
@@ -135,7 +136,7 @@ class Guard:
         if (checked := self.checked.pop(id(inputs), None)) is None:
             return
         try:
-            batch = checked.batch or Batch({}, {})
+            batch = checked.batch or _NO_BATCH
             self.in_forward, self._batch, self._attention.active = checked, batch, True
             if self._cloner is not None:
                 self._cloner.begin(inputs, batch.rows)
@@ -194,6 +195,7 @@ class Guard:
     def before_update(self) -> None:
         """The last moment at which raising keeps the weights as they are."""
         self.monitors.send("before_update")
+        self._batch = _NO_BATCH  # The run itself decides how long its tensors live.
         if self.reporter.fatal or (self.reporter.new and not self._several_ranks):
             self.sync.raise_without_sync()
 

@@ -47,10 +47,10 @@ class MonitorSet:
         self._each_epoch = self.hooks["forward"]
 
     def send(self, name: str, *args: Any) -> None:
-        if self._samples and name in ("data_end", "end", "close"):
-            self._send_samples()
         if name == "epoch":
             self.hooks["forward"] = self._each_epoch
+        elif name in {"data_end", "end", "close"}:
+            self._send_samples()
         for hook in self.hooks[name]:
             try:
                 if hook(*args) is DONE:

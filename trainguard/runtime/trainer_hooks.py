@@ -10,7 +10,7 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
-from trainguard.compat.ownership import is_user_defined, user_method
+from trainguard.compat.ownership import is_user_defined, user_callback, user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callbacks
@@ -25,6 +25,7 @@ from trainguard.runtime.guard import Guard
 from trainguard.settings import Settings
 
 Method = Callable[..., Any]
+_BEFORE_UPDATE = "on_pre_optimizer_step"
 
 
 class TrainerHooks:
@@ -41,7 +42,7 @@ class TrainerHooks:
         self._tap = LoaderTap(None)
         self._iterator: Any = None
         self._window: list[Any] = []
-        self._exhausted = self._own_sampling = False
+        self._exhausted = self._own_sampling = self.judges_in_callback = False
         self._epoch_at_start = 0.0
         self._patcher, self._run_patcher = Patcher(), Patcher()
         self._patcher.wrap(trainer, TRAINING_LOOP, self._training_loop)
@@ -57,14 +58,14 @@ class TrainerHooks:
         if (guard := self._start(trainer.model_wrapped)) is None:
             return
         self._own_sampling = bool(user_method(trainer, "get_batch_samples"))
-        for owner, name, around in (
-            (trainer, "get_batch_samples", self._get_batch_samples),
-            (trainer, "training_step", self._training_step),
-            (trainer.accelerator, "backward", guard.backward),
-            (trainer.callback_handler, "on_pre_optimizer_step", self._before_update),
-        ):
-            if not self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around)):
-                guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
+        self._hook(trainer, "get_batch_samples", self._get_batch_samples)
+        self._hook(trainer, "training_step", self._training_step)
+        self._hook(trainer.accelerator, "backward", guard.backward)
+        self.judges_in_callback = hasattr(trainer.callback_handler, _BEFORE_UPDATE)
+        if not self.judges_in_callback or user_callback(trainer, _BEFORE_UPDATE, libraries=("transformers",)):
+            self._judge_after_callbacks()
+        for name in ("add_callback", "remove_callback", "pop_callback"):
+            self._run_patcher.wrap(trainer.callback_handler, name, self._judge_after_callbacks)
         self._run_patcher.wrap(trainer, "prediction_step", self._lone_prediction_step)
         # The loop itself can no longer be wrapped, so all that it calls is. transformers 4.57 has no `_run_epoch`.
         parts = (trainer, "_run_epoch"), (trainer, "_maybe_log_save_evaluate"), (trainer.callback_handler, "call_event")
@@ -133,6 +134,11 @@ class TrainerHooks:
             guard.monitors.close()
             guard.close(ended=ended)
         return self.report
+
+    def _hook(self, owner: Any, name: str, around: Method) -> None:
+        hooked = self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around))
+        if not hooked and self.guard is not None:
+            self.guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
 
     def _guarded(self, call: Method, /, *args: Any, **kwargs: Any) -> Any:
         """An exception ends the run. This goes around the training loop, or if it is too late for that, its parts."""
@@ -233,8 +239,14 @@ class TrainerHooks:
         finally:
             reporter.step, reporter.split = occasion
 
+    def _judge_after_callbacks(self, change_callbacks: Method = tuple, /, *args: Any, **kwargs: Any) -> Any:
+        """A callback may repair the gradients, so where one may see them, the update is judged after them all."""
+        self.judges_in_callback = False
+        self._hook(self.trainer.callback_handler, _BEFORE_UPDATE, self._before_update)
+        return change_callbacks(*args, **kwargs)
+
     def _before_update(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        control = original(*args, **kwargs)  # A callback may repair the gradients.
+        control = original(*args, **kwargs)
         if self.guard is not None:
             self.guard.before_update()
         return control

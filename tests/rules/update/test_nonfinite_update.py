@@ -134,3 +134,54 @@ def test_an_optimizer_that_trainer_offers_is_stopped_before_its_update(tmp_path)
     built.optimizer = package["Offered"](built.model.parameters())
     assert kit.stopped(built).location == BROKEN
     assert finite(built)
+
+
+class Repairs(TrainerCallback):
+    def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        for parameter in model.parameters():
+            parameter.grad.nan_to_num_(0.0, 0.0, 0.0)
+
+
+class AfterFirstStep(TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            self.action()
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_callback_behind_the_guard_may_repair_the_gradients(tmp_path, late):
+    built = with_bad_gradient(tmp_path, [3])
+    guard = kit.guard(built)
+    built.add_callback(AfterFirstStep(lambda: built.add_callback(Repairs)) if late else Repairs)
+    built.train()
+    assert finite(built) and kit.loud(guard.report) == []
+    assert [step for step, _, norm in guard.report._data.loss_history if norm != norm] == [3]
+
+
+def test_the_update_is_still_judged_after_the_callbacks_have_changed(tmp_path):
+    built = with_bad_gradient(tmp_path, [3])
+    built.add_callback(AfterFirstStep(lambda: built.pop_callback(AfterFirstStep)))
+    assert (kit.stopped(built).location, finite(built)) == (BROKEN, True)
+
+
+@pytest.mark.parametrize("clipper", ["a hook", "the training step"])
+def test_an_earlier_clip_does_not_stand_for_the_trainers(tmp_path, clipper):
+    class ClipsThenBreaks(Trainer):
+        def training_step(self, *args, **kwargs):
+            loss = super().training_step(*args, **kwargs)
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+            if self.state.global_step == 2:
+                self.model.get_parameter(BROKEN).grad.fill_(torch.nan)
+            return loss
+
+    if clipper == "a hook":
+        built = with_bad_gradient(tmp_path, [3])
+        head = built.model.lm_head.weight
+        head.register_post_accumulate_grad_hook(lambda _: (torch.nn.utils.clip_grad_norm_([head], 1.0), None)[1])
+    else:
+        built = kit.trainer(tmp_path, cls=ClipsThenBreaks)
+    finding = kit.stopped(built)
+    assert (finding.step, finding.location, finite(built)) == (3, BROKEN, True)

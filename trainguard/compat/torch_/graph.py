@@ -49,6 +49,10 @@ def only_moves_elements(node: Any) -> bool:
     return kind(node) in _RESHAPES or kind(node) in _SELECTIONS
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def next_sequence_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -44,10 +44,15 @@ def own_loss_code(trainer: Any) -> Callable[..., Any] | None:
     return user_method(trainer, *methods) or getattr(trainer, "compute_loss_func", None)
 
 
+def own_step_code(trainer: Any) -> Callable[..., Any] | None:
+    return user_method(trainer, "training_step", TRAINING_LOOP, "_run_epoch", "_clip_grad_norm")
+
+
 def own_update_code(trainer: Any) -> Callable[..., Any] | None:
     """The user's own code that runs during a step, and so may change the weights or the learning rate itself."""
     return (
-        user_method(trainer, "training_step", "compute_loss", "compute_loss_func", TRAINING_LOOP, "_run_epoch")
+        own_step_code(trainer)
+        or user_method(trainer, "compute_loss", "compute_loss_func")
         or user_optimizer_code(trainer.optimizer)
         or user_callback(trainer, *STEP_EVENTS)
         or user_method(trainer.model, "train")
@@ -74,3 +79,18 @@ def prepare_for_dry_run(trainer: Any, patcher: Patcher) -> None:
     patcher.set(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
     for owner in (trainer.args, trainer.accelerator):
         patcher.set(type(owner), "device", property(lambda _: torch.device("cpu")))
+
+
+def expected_columns(trainer: Any) -> Collection[str]:
+    """The columns that the trainer, or its model, says it reads."""
+    before = trainer._signature_columns
+    try:
+        trainer._set_signature_columns_if_needed()
+        return trainer._signature_columns or ()
+    finally:
+        trainer._signature_columns = before
+
+
+def kept_by(collate: Any) -> Collection[str] | None:
+    """The columns that Trainer's wrapper around a collator lets through; None if there is no such wrapper."""
+    return getattr(collate, "__dict__", {}).get("signature_columns")
