@@ -9,7 +9,9 @@ import pytest
 
 from trainguard.compat.datasets_ import no_download_count
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.data_files import diagnosing, inspect_loaded, lines, local_files
+from trainguard.preflight.data_files import lines
+from trainguard.preflight.data_files.loaded import inspect_loaded
+from trainguard.preflight.data_files.loading import diagnosing, local_files
 from trainguard.preflight.errors import BadInput, Reported
 from trainguard.settings import resolve
 
@@ -274,7 +276,7 @@ def test_the_limit_is_on_the_line_and_not_on_the_file(name, monkeypatch):
 CAPPED = """
 import resource, sys
 from pathlib import Path
-from trainguard.preflight.data_files import diagnosing
+from trainguard.preflight.data_files.loading import diagnosing
 from trainguard.preflight.errors import BadInput
 from trainguard.engine.reporter import Reporter
 from trainguard.settings import resolve

@@ -110,7 +110,5 @@ def _storage(tensor: torch.Tensor) -> int:
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor's memory from the start of its storage, so that any view of it can be laid over a copy."""
-    end = tensor.storage_offset() + sum(
-        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.as_strided((end + 1 if tensor.numel() else 0,), (1,), 0)
+    span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((tensor.storage_offset() + span + 1 if tensor.numel() else 0,), (1,), 0)

@@ -264,11 +264,9 @@ def _is_same(now: Any, before: Any) -> bool:
         return now is before
     if type(now) is list:
         return len(now) == len(before) and all(map(_is_same, now, before))
-    return (
-        not _differs(now, before)
-        if isinstance(now, torch.Tensor | np.ndarray)
-        else type(now) in (int, float, str) and now == before
-    )
+    if isinstance(now, torch.Tensor | np.ndarray):
+        return not _differs(now, before)
+    return type(now) in (int, float, str) and now == before
 
 
 def _base(value: Any) -> Any:

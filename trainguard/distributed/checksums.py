@@ -17,11 +17,6 @@ _COLUMN_BYTES = 1 << 16
 _ROW_DEPTH, _ROW_ITEMS = 4, 256
 
 
-def is_readable(parameter: torch.Tensor) -> bool:
-    data = parameter.data
-    return type(data) is torch.Tensor and data.layout is torch.strided and not (data.is_meta or data.is_quantized)
-
-
 def bit_sum(parameter: torch.Tensor) -> torch.Tensor:
     """The bits as integers, added with wrap-around: exact in any order, and changed by a change in any one element."""
     data = parameter.data
@@ -76,9 +71,8 @@ def batch_digest(batch: Batch) -> int | None:
     for tensor in telling:
         if not tensor.is_cpu:
             return None
-        if tensor.layout is torch.strided and not tensor.is_nested:
-            flat = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).ravel()
-            digest = crc32(flat[:: flat.nbytes // _COLUMN_BYTES + 1].tobytes(), digest)
+        flat = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).ravel()
+        digest = crc32(flat[:: flat.nbytes // _COLUMN_BYTES + 1].tobytes(), digest)
     return digest
 
 

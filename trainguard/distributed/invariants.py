@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from trainguard.compat import parallelism
 from trainguard.compat.models import is_sharded
+from trainguard.compat.torch_.tensors import is_plain
 from trainguard.distributed import checksums
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, UnjoinedDrift
@@ -122,7 +123,7 @@ class SameWeights(RankInvariant):
             self._stop("DDP spans only a part of the ranks")
         elif reporter.wants(UnjoinedDrift if ddp is None else Drift):
             replicated = parallelism.replicated_parameters(run.model, ddp)
-            self._watch({name: p for name, p in replicated.items() if checksums.is_readable(p)})
+            self._watch({name: p for name, p in replicated.items() if is_plain(p.data) and not p.is_quantized})
             if ddp is None:
                 reporter.skip("the model is not wrapped in DDP", Drift)
             elif len(self._parameters) < len(replicated):

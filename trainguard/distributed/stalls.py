@@ -13,7 +13,7 @@ from trainguard.compat.torch_.distributed import default_timeout
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.watchdog import TICK_SECONDS, Watchdog
 from trainguard.facts.ranks import Stall
-from trainguard.inspection.source import _INSTALLED, _PLUMBING, place
+from trainguard.inspection.source import innermost_line, place
 
 # Longer than a slow shard download or a restart of the loader's workers, and far from the default timeout of 30 min.
 STALL_SECONDS = 120.0
@@ -67,8 +67,8 @@ class StallWatch:
         excused = time.monotonic() - self._saved < self._seconds / 2
         if self._said != (state := (watchdog.position, quarters, excused)):
             self._said = state
-            frames = watchdog.frames()
-            self.announce(excused=excused, stack=stack_lines(frames), location=own_line(frames))
+            stack = [(frame, frame.f_lineno) for frame in reversed(watchdog.frames())]
+            self.announce(excused=excused, stack=_shown(stack), location=innermost_line(stack, prefer_own=True))
         if quarters >= 4 and self._asked != (turn := (watchdog.position, quarters // 2)):
             self._asked = turn
             if self._is_first(f"ask/{turn}"):
@@ -109,18 +109,7 @@ class StallWatch:
         return last, len(states) - len(last)
 
 
-def own_line(frames: list[FrameType]) -> str | None:
-    """The innermost line of the user's code, or failing that outside torch."""
-    outside = [frame for frame in frames if not frame.f_code.co_filename.startswith(_PLUMBING)]
-    own = [frame for frame in outside if not frame.f_code.co_filename.startswith(_INSTALLED)]
-    return next(map(_line, own or outside), None)
-
-
-def stack_lines(frames: list[FrameType]) -> list[str]:
-    """The innermost calls, innermost last, without the guard's own wrappers."""
-    shown = [frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("trainguard.")]
-    return [f"{_line(frame)} in {frame.f_code.co_name}" for frame in reversed(shown[:SHOWN_FRAMES])]
-
-
-def _line(frame: FrameType) -> str:
-    return place(frame.f_code.co_filename, frame.f_lineno)
+def _shown(stack: list[tuple[FrameType, int]]) -> list[str]:
+    """The innermost calls, without the guard's own wrappers."""
+    calls = [(f.f_code, line) for f, line in stack if not str(f.f_globals.get("__name__")).startswith("trainguard.")]
+    return [f"{place(code.co_filename, line)} in {code.co_name}" for code, line in calls[-SHOWN_FRAMES:]]

@@ -4,10 +4,10 @@ import functools
 import inspect
 import os
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from traceback import walk_stack
-from types import TracebackType
+from traceback import walk_stack, walk_tb
+from types import FrameType, TracebackType
 from typing import Any
 
 import torch
@@ -47,7 +47,11 @@ def outside_torch(entry: TracebackType | None) -> Iterator[TracebackType]:
 
 def raised_at(error: BaseException, *, prefer_own: bool = False) -> str | None:
     """The innermost line of the traceback outside torch. `prefer_own` looks outside installed packages first."""
-    lines = [(entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in outside_torch(error.__traceback__)]
+    return innermost_line(walk_tb(error.__traceback__), prefer_own=prefer_own)
+
+
+def innermost_line(stack: Iterable[tuple[FrameType, int]], *, prefer_own: bool) -> str | None:
+    lines = [(name, line) for frame, line in stack if not (name := frame.f_code.co_filename).startswith(_PLUMBING)]
     own = [line for line in lines if prefer_own and not line[0].startswith(_INSTALLED)]
     return place(*(own or lines)[-1]) if lines else None
 

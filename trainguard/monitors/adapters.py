@@ -7,7 +7,7 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
 from trainguard.compat.torch_.tensors import has_values
-from trainguard.compat.transformers_ import ties
+from trainguard.compat.transformers_ import saving
 from trainguard.facts.update import SplitTie, UnmatchedTargets
 from trainguard.inspection.setup import has_matrix, module_paths, named_layer
 from trainguard.monitors.base import Monitor
@@ -30,7 +30,7 @@ class AdapterMonitor(Monitor):
         base = models.without_adapters(model)
         embedding, head = named_layer(model, "get_input_embeddings"), named_layer(model, "get_output_embeddings")
         paths = {layer: adapters.plain_path(path) for layer, path in module_paths(base).items()}
-        if embedding is None or head is None or not ties.declares_tie(base, paths.get(head, "")):
+        if embedding is None or head is None or not saving.declares_tie(base, paths.get(head, "")):
             return None
         names = paths.get(embedding, ""), paths.get(head, "")
         first, second = (adapters.stored_layer(layer).weight for layer in (embedding, head))
@@ -48,11 +48,11 @@ class AdapterMonitor(Monitor):
         if not changed or models.full_shape(first) != models.full_shape(second):
             return None
         if adapters.is_saved_copy(embedding) or adapters.is_saved_copy(head):
-            return SplitTie(*names, "saved copy", changed, adapters.merge_unties() or ties.LOADING_KEEPS_BOTH)
+            return SplitTie(*names, "saved copy", changed, adapters.merge_unties() or saving.LOADING_KEEPS_BOTH)
         if not comparable:
             self.skip("weights that are sharded or not loaded do not show whether they are tied", SplitTie)
             return None
-        return SplitTie(*names, "copy", changed, ties.LOADING_KEEPS_BOTH)
+        return SplitTie(*names, "copy", changed, saving.LOADING_KEEPS_BOTH)
 
 
 def _unmatched_targets(model: nn.Module) -> Iterator[UnmatchedTargets]:

@@ -59,7 +59,7 @@ class ResumeMonitor(Monitor):
 
     def _report(self, trainer: Any, folder: Path) -> None:
         try:
-            step = int(resuming.saved_state(folder)["global_step"])
+            step = resuming.saved_step(folder)
         except (OSError, ValueError, KeyError, TypeError) as error:
             self.skip(f"the checkpoint to resume cannot be read here ({describe(error)})", Resume)
             return

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, Trainer
 import trainguard
 from tests import kit
 from trainguard.compat import peft_ as adapters
-from trainguard.compat.transformers_ import ties, weightless
+from trainguard.compat.transformers_ import saving, weightless
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -131,7 +131,7 @@ def test_saved_copies_are_reported_exactly_where_one_is_lost(tmp_path):
     built = tied(tmp_path, modules_to_save=BOTH)
     warned = TIED in kit.loud(kit.train(built))
     assert warned != survives_shipping(built, tmp_path)
-    assert warned != (adapters.merge_unties() or ties.LOADING_KEEPS_BOTH)
+    assert warned != (adapters.merge_unties() or saving.LOADING_KEEPS_BOTH)
 
 
 @can_keep_ties
@@ -148,7 +148,7 @@ def test_a_copied_head_is_reported_until_the_config_says_so(tmp_path):
     net = kit.model(tie_word_embeddings=True)
     net.lm_head.weight = nn.Parameter(net.lm_head.weight.detach().clone())
     built = kit.trainer(tmp_path, net)
-    assert kit.only(kit.train(built), TIED).severity == ("note" if ties.LOADING_KEEPS_BOTH else "warning")
+    assert kit.only(kit.train(built), TIED).severity == ("note" if saving.LOADING_KEEPS_BOTH else "warning")
     net.config.tie_word_embeddings = False
     assert TIED not in [finding.rule for finding in trainguard.check(built).findings]
     net.config.tie_word_embeddings, trained = True, logits(net)

@@ -24,11 +24,9 @@ def has_stock_step(trainer: Any) -> bool:
     return not generates and user_method(trainer, "prediction_step", libraries=_TRANSFORMERS) is None
 
 
-def user_adds_metrics(trainer: Any) -> bool:
+def user_adds_metrics(trainer: Any) -> Any | None:
     """These are all handed the very dict in which the best metric is then looked up."""
-    return bool(
-        user_method(trainer, "log", "_determine_best_metric") or user_callback(trainer, "on_evaluate", "on_log")
-    )
+    return user_method(trainer, "log", "_determine_best_metric") or user_callback(trainer, "on_evaluate", "on_log")
 
 
 def trainer_adds_metrics(trainer: Any) -> bool:

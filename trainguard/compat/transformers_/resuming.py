@@ -37,8 +37,8 @@ def planned_resume(args: Any) -> Path | None:
     return Path(folder) if folder else None
 
 
-def saved_state(folder: Path) -> dict[str, Any]:
-    return dict(json.loads((folder / "trainer_state.json").read_bytes()))
+def saved_step(folder: Path) -> int:
+    return int(json.loads((folder / "trainer_state.json").read_bytes())["global_step"])
 
 
 def has_optimizer_state(folder: Path) -> bool:

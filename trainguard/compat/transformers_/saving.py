@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, modeling_utils
+from transformers import PreTrainedModel, __version__, modeling_utils
 from transformers.trainer_callback import ExportableState
 
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped
@@ -17,6 +17,8 @@ from trainguard.compat.ownership import user_method
 from trainguard.facts.run import SavePart
 
 Writer = Callable[[str], Any]
+# Since 5.0 loading leaves two saved matrices apart if they differ. Goes with transformers 4.57.
+LOADING_KEEPS_BOTH = int(__version__.split(".")[0]) >= 5
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
@@ -138,3 +140,14 @@ def is_condensed(name: str, adapters: dict[str, Any]) -> bool:
         or (getattr(config, "target_r", None) is not None and "lora_" in name)
         for config in adapters.values()
     )
+
+
+def declares_tie(model: Any, head_path: str) -> bool:
+    """Whether the head is declared to share the embedding's matrix."""
+    if not isinstance(model, PreTrainedModel):
+        return False
+    text_config = model.config.get_text_config(decoder=True)
+    if (keys := getattr(model, "all_tied_weights_keys", None)) is None:  # Goes with transformers 4.57.
+        return bool(getattr(text_config, "tie_word_embeddings", False))
+    flag = getattr(model.config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
+    return bool(flag) and f"{head_path}.weight" in keys

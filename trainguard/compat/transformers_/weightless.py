@@ -13,6 +13,8 @@ import transformers
 from accelerate import init_empty_weights
 from transformers.models.auto import modeling_auto
 
+from trainguard.facts.config import EXCLUSIVE
+
 # `from_pretrained` defaults to float32 in 4.x, and to the checkpoint's dtype since. Goes with transformers 4.57.
 _LOADS_SAVED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5
 
@@ -36,7 +38,6 @@ _NEEDS_MACHINE = (
     "precompute_ref_log_probs",
 )
 _REACHES_OUT = ("push_to_hub", "enable_jit_checkpoint", "local_rank")
-_EXCLUSIVE = (("fp16", "bf16"), ("fp16_full_eval", "bf16_full_eval"), ("fsdp", "deepspeed"))
 _EXCLUSIVE_IN_TRL = ("precompute_ref_log_probs", "sync_ref_model")
 
 
@@ -49,7 +50,7 @@ def for_checking(trainer_class: type) -> type:
 
 def arguments(given: Mapping[str, Any], scratch: Path) -> tuple[dict[str, Any], list[str]]:
     """`TrainingArguments` values for checking, and the hardware settings that were switched off in them."""
-    for first, second in (*_EXCLUSIVE, _EXCLUSIVE_IN_TRL):  # Refused on any machine, but Trainer will not see them.
+    for first, second in (*EXCLUSIVE, _EXCLUSIVE_IN_TRL):  # Refused on any machine, but Trainer will not see them.
         if given.get(first) and given.get(second):
             raise ValueError(f"{first} and {second} cannot both be set")
     kept = {key: value for key, value in given.items() if key not in (*_NEEDS_MACHINE, *_REACHES_OUT)}

@@ -10,7 +10,8 @@ import transformers
 
 from trainguard.compat.transformers_ import weightless
 from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.data_files import inspect_loaded, local_files
+from trainguard.preflight.data_files.loaded import inspect_loaded
+from trainguard.preflight.data_files.loading import local_files
 from trainguard.preflight.dialects import Job, loading
 from trainguard.preflight.dialects.keys import LOADERS
 from trainguard.preflight.dialects.keys import LanguageModelingKeys as Keys

@@ -11,7 +11,8 @@ from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.types import typed_values
-from trainguard.preflight.data_files import Files, diagnosing, inspect_loaded, local_files
+from trainguard.preflight.data_files.loaded import inspect_loaded
+from trainguard.preflight.data_files.loading import Files, diagnosing, local_files
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import LOADERS, ScriptKeys
 from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input

@@ -13,7 +13,8 @@ from trainguard.compat.datasets_ import no_download_count
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.types import typed_values
-from trainguard.preflight.data_files import Files, inspect_loaded, local_files
+from trainguard.preflight.data_files.loaded import inspect_loaded
+from trainguard.preflight.data_files.loading import Files, local_files
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split

@@ -14,7 +14,7 @@ from trainguard.engine.errors import internal_error
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import IGNORE
 from trainguard.facts.data import ChatMismatch, Truncation
-from trainguard.findings import MAX_ROWS, Skipped, summarise
+from trainguard.findings import MAX_ROWS, summarise
 from trainguard.inspection.chat import read_mismatches
 from trainguard.preflight.data_files import json_file
 from trainguard.preflight.data_files.lines import format_of
@@ -59,8 +59,7 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
     if preparation.limit is None:
         return
     if not isinstance(rows, Sized):
-        if reporter.wants(Truncation):
-            reporter.emit(Skipped("answers-truncated", "a stream is cut as it is read"))
+        reporter.skip("a stream is cut as it is read", Truncation)
     elif len(rows):
         truncation = _read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
         reporter.emit(truncation, preparation.split)

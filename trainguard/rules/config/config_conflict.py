@@ -21,18 +21,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from trainguard.facts.config import ConfigValues, Recipe
+from trainguard.facts.config import EXCLUSIVE, ConfigValues, Recipe
 from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
-_EXCLUSIVE = (
-    ("fp16", "bf16"),
-    ("fp16_full_eval", "bf16_full_eval"),
-    ("fsdp", "deepspeed"),
-    ("load_in_8bit", "load_in_4bit"),
-)
 # accelerate refuses these beside a `deepspeed_config_file`.
 _OWNED_BY_FILE = (
     "mixed_precision",
@@ -64,7 +58,7 @@ def _stated(values: ConfigValues, key: str) -> str:
 
 
 def _arguments(given: ConfigValues) -> Iterator[Finding]:
-    for first, second in _EXCLUSIVE:
+    for first, second in (*EXCLUSIVE, ("load_in_8bit", "load_in_4bit")):
         if given[first] and given[second]:
             message = f"{first} and {second} ({given.where(second)}) cannot both be set"
             yield _conflict(given, first, message, "keep one of them")
