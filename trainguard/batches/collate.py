@@ -4,12 +4,13 @@ Nothing here raises for a fault. Collation runs steps ahead of training and ofte
 is taken when the batch is consumed.
 """
 
-import threading
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import suppress
 from itertools import accumulate
 from math import inf
 from operator import index
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -39,11 +40,12 @@ DIAGNOSED_FAILURES = MAX_ROWS
 """A loader may skip failing batches on purpose, and each diagnosis takes a dry run. So many fill a finding's rows."""
 
 _INDICES = (list, tuple, range, np.ndarray, torch.Tensor)
-_local = threading.local()
 
 
 def is_collating() -> bool:
-    return bool(getattr(_local, "collating", False))
+    """Whether a collator that is already under guard has led here. The stack tells, at no cost to other batches."""
+    builds = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is Collation.build.__code__)
+    return next((frame.f_locals["self"].collate is not None for frame in builds), False)
 
 
 class CollatedBatch:
@@ -70,19 +72,18 @@ class CollatorCall:
     """Takes the collator's place for one batch. It notes the rows, and hands them on as they are."""
 
     _collation: "Collation"
-    flat: row_tools.FlatRows | None = None
-    noted: tuple[Any, row_tools.RowSnapshot | None, RandomState | None] | None = None
+    noted: tuple[Any, row_tools.FlatRows | None, row_tools.RowSnapshot | None, RandomState | None] | None = None
 
     def __call__(self, rows: Any, *args: Any, **kwargs: Any) -> Any:
-        collation, snapshot = self._collation, None
+        collation, flat, snapshot = self._collation, None, None
         tracing, copied = collation.trace_writes, collation.copied_bytes
         if collation.flat and not tracing and type(rows) is list:
-            self.flat = flat = row_tools.FlatRows(rows)
+            flat = row_tools.FlatRows(rows)
             collation.flat = flat.fits
         if (tracing or (copied is not None and not collation.flat)) and type(rows) is list:
             limit = max(copied or 0, row_tools.FIRST_COPIED_BYTES if tracing else 0)
             snapshot = row_tools.RowSnapshot(rows, collation.columns, limit)
-        self.noted = rows, snapshot, RandomState() if tracing or collation.draws else None
+        self.noted = rows, flat, snapshot, RandomState() if tracing or collation.draws else None
         return collation.collate(rows, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -114,9 +115,7 @@ class Collation:
     def build(self, make: Callable[[Any, Any], Any], source: Any, *, indexed: bool = False) -> CollatedBatch:
         """`make(collate, source)` builds the batch. With `indexed`, the source is a list of row numbers."""
         collated, call, tracing, log = CollatedBatch(), CollatorCall(), self.trace_writes, None
-        call._collation, was_collating = self, getattr(_local, "collating", False)
-        self._built += 1
-        _local.collating = self.collate is not None
+        call._collation, self._built = self, self._built + 1
         try:
             if tracing:
                 with Trace(log := WriteLog()):
@@ -127,12 +126,10 @@ class Collation:
             raise
         except Exception as error:
             collated.error = error
-        finally:
-            _local.collating = was_collating
         try:
-            rows, snapshot, state = call.noted or (None, None, None)
-            if self.flat and call.flat is not None and (snapshot := call.flat.if_changed(self.columns)):
-                call.noted, self.flat = (rows, snapshot, state), False
+            rows, flat, snapshot, state = call.noted or (None,) * 4
+            if flat is not None and flat.fits and (snapshot := flat.if_changed(self.columns)):
+                call.noted, self.flat = (rows, None, snapshot, state), False
             try:  # A sampler may yield anything, such as a generator or a list of lists.
                 numbers = tuple(map(index, source)) if indexed and isinstance(source, _INDICES) else ()
             except TypeError:
@@ -195,7 +192,7 @@ class Collation:
         """In a dry run, unless the collator has been caught masking into its inputs: then it is needed each batch."""
         if call.noted is None or not self._replay_helps:
             return None
-        rows, snapshot, state = call.noted
+        rows, _, snapshot, state = call.noted
 
         def again(summarise: Callable[[Any, WriteLog], Any]) -> Any:
             log = WriteLog(suppress=True)
@@ -238,7 +235,7 @@ class Collation:
     ) -> BuildFailure | InternalError:
         if is_isolated() and is_its_effect(error):
             return InternalError("batch", f"the data cannot be read in a process of its own ({describe(error)})")
-        rows, snapshot, _ = call.noted or (None, None, None)
+        rows, _, snapshot, _ = call.noted or (None,) * 4
         rows = [snapshot.original(row) for row in rows] if snapshot is not None and rows else rows
         fault, places = (column_fault(rows, str(error)) if type(rows) is list else None) or (None, [])
         self._failures += 1

@@ -20,13 +20,11 @@ TRAINED_SPREAD = 0.02
 
 def read_together(scalars: list[torch.Tensor], vector: torch.Tensor | None = None) -> list[float]:
     """The scalars and then the vector, in one read."""
-    device = scalars[0].device
-    for scalar in scalars:
-        if scalar.device != device:
-            scalars = [scalar.to(device) for scalar in scalars]
-            break
-    values = torch.stack(scalars)
-    return (values if vector is None else torch.cat([values, vector.to(device)])).tolist()
+    try:
+        values = torch.stack(scalars)
+    except RuntimeError:  # They are on several devices.
+        values = torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
+    return (values if vector is None else torch.cat([values, vector.to(values.device)])).tolist()
 
 
 def trainable(model: nn.Module) -> Named:

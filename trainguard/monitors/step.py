@@ -11,7 +11,7 @@ from trainguard.compat import optimizers
 from trainguard.compat.deepspeed_ import ZeroStep
 from trainguard.compat.models import is_dtensor, is_sharded
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.torch_.graph import in_backward
+from trainguard.compat.torch_.graph import backward_number
 from trainguard.compat.transformers_.trainer import own_step_code
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import (
@@ -207,7 +207,7 @@ class StepMonitor(Monitor):
 
     def _covers(self, clipped: Any) -> bool:
         """A loop may clip only a part of the model, or another model. A hook may clip before all gradients are in."""
-        if not (isinstance(clipped, list) and clipped and id(clipped[0]) in self._own_parameters) or in_backward():
+        if not (type(clipped) is list and clipped and id(clipped[0]) in self._own_parameters) or backward_number() >= 0:
             return False
         everything = self._parameters
         return len(clipped) >= len(everything) or len(clipped) >= sum(p.grad is not None for _, p in everything)

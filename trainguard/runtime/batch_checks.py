@@ -36,13 +36,12 @@ class BatchChecker:
         inputs, coverage = collated.inputs, reporter.report.coverage
         if (batch := collated.batch) is None:
             batch = collated.batch = batch_facts(inputs, collated.rows_of(0, self._run.sync.ranks.size))
-        size = len(inputs) if isinstance(inputs, list) else 0
+        size = len(batch.rows) or (len(inputs) if isinstance(inputs, list) else 0)
         for shape, _, role, _, _ in batch.columns.values():
             size = size or (shape[0] if shape else 0)
             if role == "ids":
                 coverage.tokens += prod(shape)
-        coverage.batches += 1
-        coverage.rows += len(batch.rows) or size
+        coverage.batches, coverage.rows = coverage.batches + 1, coverage.rows + size
         if self._has_user_rules:
             reporter.emit(AtBatch(batch.values or inputs, reporter.step, reporter.split, batch.rows))
         if not batch.columns:

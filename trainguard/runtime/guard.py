@@ -187,9 +187,10 @@ class Guard:
         self.monitors.send("loss", loss, self._batch)
         if self.reporter.fatal:
             self.sync.raise_without_sync()  # After the reduction, the other ranks could update without this one.
+        if not self.monitors.hooks["after_backward"]:
+            return original(loss, **kwargs)
         result = original(loss, **kwargs)
-        if self.monitors.hooks["after_backward"]:
-            self.monitors.send("after_backward")
+        self.monitors.send("after_backward")
         return result
 
     def before_update(self) -> None:

@@ -13,6 +13,9 @@ from torch.autograd.function import BackwardCFunction
 Coordinates = list[np.ndarray]
 """One array for each axis of a tensor. Together they name some of its elements."""
 
+backward_number = torch._C._current_graph_task_id
+"""Gives -1 outside a backward pass."""
+
 PRODUCTS = ("Mm", "Addmm", "Bmm", "Linear", "Convolution")
 MOVERS = ("Roll", "Cat", "ConstantPadNd", "Flip")
 """These move elements between positions in ways that `step_back` does not follow."""
@@ -47,10 +50,6 @@ def is_opaque(node: Any) -> bool:
 
 def only_moves_elements(node: Any) -> bool:
     return kind(node) in _RESHAPES or kind(node) in _SELECTIONS
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def next_sequence_number() -> int:
