@@ -197,3 +197,28 @@ def test_a_late_callback_leaves_no_patch_when_the_run_raises_between_steps(tmp_p
         built.train()
     assert torch.nn.utils.clip_grads_with_norm_ is before
     assert (callback.report.verdict, callback.report.coverage.batches) == ("incomplete", 1)
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, ValueError])
+def test_only_training_to_the_end_completes_an_interrupted_run(tmp_path, interruption):
+    class Interrupts(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 2:
+                raise interruption
+
+    def verdicts():
+        return guard.report.verdict, json.loads((tmp_path / "_trainguard/report.json").read_text())["verdict"]
+
+    guard = TrainGuardCallback()
+    built = kit.trainer(tmp_path, eval_dataset=kit.rows(4, seed=1), callbacks=[guard, Interrupts()])
+    built.evaluate()
+    assert verdicts() == ("pass", "pass")
+    with pytest.raises(interruption):
+        built.train()
+    built.evaluate()
+    built.predict(built.eval_dataset)
+    assert verdicts() == ("incomplete", "incomplete")
+    built.remove_callback(Interrupts)
+    built.train()
+    built.evaluate()
+    assert verdicts() == ("pass", "pass")

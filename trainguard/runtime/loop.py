@@ -70,9 +70,7 @@ class LoopGuard:
         try:
             iterator = iter(loader)
             while (collated := tap.take(iterator)) is not None:
-                reporter.step, reporter.split = (
-                    (self._updates + 1, "train") if trains else (self._updates or None, "eval")
-                )
+                reporter.step, reporter.split = self._updates + trains or None, "train" if trains else "eval"
                 guard.check_batches([collated])
                 guard.begin(collated.inputs)
                 yield collated.inputs

@@ -42,7 +42,7 @@ class TrainerHooks:
         self._tap = LoaderTap(None)
         self._iterator: Any = None
         self._window: list[Any] = []
-        self._exhausted = self._own_sampling = self.judges_in_callback = False
+        self._exhausted = self._own_sampling = self._unfinished = self.judges_in_callback = False
         self._epoch_at_start = 0.0
         self._patcher, self._run_patcher = Patcher(), Patcher()
         self._patcher.wrap(trainer, TRAINING_LOOP, self._training_loop)
@@ -57,7 +57,7 @@ class TrainerHooks:
         trainer = self.trainer
         if (guard := self._start(trainer.model_wrapped)) is None:
             return
-        self._own_sampling = bool(user_method(trainer, "get_batch_samples"))
+        self._own_sampling, self._unfinished = bool(user_method(trainer, "get_batch_samples")), True
         self._hook(trainer, "get_batch_samples", self._get_batch_samples)
         self._hook(trainer, "training_step", self._training_step)
         self._hook(trainer.accelerator, "backward", guard.backward)
@@ -105,6 +105,7 @@ class TrainerHooks:
             guard.reporter.split = None
             guard.monitors.send("end")
             guard.sync.sync_and_raise(final=True)
+            self._unfinished = False
             self._say(f"{summary_line(self._finish(ended=True))}; report in {printable(str(self._folder))}")
 
     @property
@@ -132,7 +133,7 @@ class TrainerHooks:
         self._run_patcher = Patcher()
         if guard is not None:
             guard.monitors.close()
-            guard.close(ended=ended)
+            guard.close(ended=ended and not self._unfinished)  # No evaluation completes an interrupted training.
         return self.report
 
     def _hook(self, owner: Any, name: str, around: Method) -> None:
