@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 import transformers
 from accelerate import init_empty_weights
-from transformers.models.auto import modeling_auto
+from transformers.models.auto import auto_factory, modeling_auto
 
 from trainguard.facts.config import EXCLUSIVE
 
@@ -78,6 +78,12 @@ def model(auto_class: Any, config: Any, **options: Any) -> Any:
         built = auto_class.from_config(config, **options)
     built.tie_weights()  # `init_empty_weights` copies a parameter on assignment, which unties it.
     return built
+
+
+def remote_code_from(hub: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """`from_config` takes no revision, token or cache, and would fetch a model's code from the main branch."""
+    fetch = partial(auto_factory.get_class_from_dynamic_module, **hub)
+    return mock.patch.object(auto_factory, "get_class_from_dynamic_module", fetch)
 
 
 def language_heads(config: Any) -> dict[str, str]:

@@ -100,7 +100,7 @@ class ModelLoader:
         where = self._job.config.where("model_name_or_path", "config_name", "model_type")
         options = {key: value for key, value in self._options.items() if key == "attn_implementation"}
         trusted = self._options["trust_remote_code"]
-        with as_bad_input("model", "cannot build the model", where):
+        with as_bad_input("model", "cannot build the model", where), weightless.remote_code_from(self._hub):
             options["dtype"] = weightless.dtype_for(self._options.get("dtype"), model_config)
             if not self._job.weights:
                 return weightless.model(auto, model_config, trust_remote_code=trusted, **options)
