@@ -75,6 +75,8 @@ class _Turn(TrainerCallback):
         self._started = 0.0
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # The update's kernels must not run into the next trainer's turn.
         self.seconds.append(time.perf_counter() - self._started)
         self.next.go.release()
         self.go.acquire()
