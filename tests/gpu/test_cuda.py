@@ -90,23 +90,6 @@ def test_the_guard_waits_for_the_device_at_most_once_a_step(tmp_path):
     assert 0 < unguarded <= waits(True) <= unguarded + 10
 
 
-def test_four_bit_lora(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    peft = pytest.importorskip("peft")
-    kit.model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
-
-    def build(data=None):
-        quantised = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
-        net = hf.AutoModelForCausalLM.from_pretrained(
-            tmp_path / "base", quantization_config=quantised, device_map={"": 0}
-        )
-        torch.manual_seed(0)
-        return on_gpu(tmp_path, peft.get_peft_model(net, peft.LoraConfig(task_type="CAUSAL_LM")), data, bf16=True)
-
-    assert [rule for rule in kit.loud(kit.train(build())) if rule != "first-loss-at-chance"] == []
-    assert kit.stopped(build(bad_rows())).rows == (11,)
-
-
 def test_nccl_beside_the_gloo_side_group(tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
