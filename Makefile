@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint test-slow test-oldest test-hub test-gpu docs bench sweep
+.PHONY: demo test lint test-slow test-oldest test-newest test-hub test-gpu docs bench sweep
 
 demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
@@ -26,11 +26,16 @@ test-oldest:
 	$(MAKE) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt .venv-oldest/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile
 
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --upgrade --upgrade-strategy eager -e ".[trl,dev]"
+	OMP_NUM_THREADS=1 .venv-newest/bin/pytest -n 2 --dist loadfile
+
 test-hub: $(READY)
 	$(BIN)/pytest -m hub
 
 test-gpu: $(READY)
-	$(BIN)/pytest -m gpu tests/gpu
+	$(BIN)/pytest -m gpu tests/gpu tests/stacks
 
 docs: $(READY)
 	$(BIN)/python -m docs.rule_pages

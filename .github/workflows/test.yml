@@ -12,6 +12,10 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test, test-oldest, test-newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -20,5 +24,5 @@ jobs:
           cache: pip
           cache-dependency-path: |
             pyproject.toml
-            constraints.txt
-      - run: make test
+            constraints*.txt
+      - run: make ${{ matrix.target }}

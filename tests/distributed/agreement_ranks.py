@@ -177,6 +177,7 @@ def stream(shards=1):
 def cases():
     local_rank = os.environ.pop("LOCAL_RANK")
     yield "alone", loop(cpu=False)
+    yield "joins without LOCAL_RANK", dist.is_initialized()
     os.environ["LOCAL_RANK"] = local_rank
     AcceleratorState._reset_state(reset_partial_state=True)
     yield "unchanged", bool(kit.assert_unchanged(lambda: build(max_steps=18, gradient_accumulation_steps=2)))
@@ -216,8 +217,9 @@ def cases():
     yield "opaque stream", loop(kit.Stream(ROWS))
     yield "own stream", loop(split_dataset_by_node(stream(), RANK, SIZE), split=False)
     yield "tensor parallel", loop(net=tensor_parallel(), wrap=False, split=False)
-    yield "fsdp", loop(net=fsdp(), wrap=False)
-    yield "fsdp unprepared", loop(net=fsdp(), wrap=False, split=False)
+    if hasattr(torch.cpu.Stream, "record_event"):  # Older versions cannot run FSDP on CPUs.
+        yield "fsdp", loop(net=fsdp(), wrap=False)
+        yield "fsdp unprepared", loop(net=fsdp(), wrap=False, split=False)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import trainguard
 from examples import strided_collective
 from tests import kit
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.distributed import default_store
 from trainguard.distributed.strided_buffers import CollectiveWatch
 from trainguard.facts.layout import StridedBuffer
 from trainguard.inspection.heads import read_heads
@@ -66,7 +67,7 @@ def measure():
                     collective(*expected)
                 except RuntimeError:
                     continue  # An older gloo lacks some collectives.
-                watch = CollectiveWatch(facts.append, dist.PrefixStore(case, dist.group.WORLD.get_group_store()))
+                watch = CollectiveWatch(facts.append, dist.PrefixStore(case, default_store()))
                 with Patcher() as patcher:
                     watch.install(patcher)
                     collective(*given)

@@ -1,5 +1,6 @@
 """Correct runs with unusual optimizers and schedules."""
 
+import pytest
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
@@ -72,6 +73,8 @@ def schedule_free_weights_that_move_with_the_mode(folder):
 
 def muon_and_adamw_behind_one_facade(folder):
     """Muon for matrices and AdamW for the rest behind one object, with the embeddings held at rate zero at first."""
+    if not hasattr(torch.optim, "Muon"):
+        pytest.skip("this torch has no Muon")
 
     class Both(torch.optim.Optimizer):
         def __init__(self, *parts):

@@ -80,4 +80,6 @@ def test_one_shift_is_quiet_and_two_are_a_warning(tmp_path, loss):
 
 @pytest.mark.parametrize("loss", [masked_diffusion, a_head_that_looks_further])
 def test_other_objectives_are_quiet(tmp_path, loss):
+    if loss is masked_diffusion and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        pytest.skip("this torch does not tell whether a saved index can be read")
     assert_judged_and_left_alone(lambda: build(tmp_path, loss))
