@@ -1,8 +1,8 @@
 """Observes each optimizer step: its loss, its gradient norm, and what becomes of the weights."""
 
-import threading
 from collections.abc import Callable
 from math import isfinite, nan
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor, as_tensor
@@ -33,6 +33,7 @@ OPENING_STEPS = 2
 RECORDED_STEPS = 16
 """So many steps' losses are judged at once."""
 _OF_WEIGHTS = (GradientReach, Movements, RoundedMovements)
+_Step = tuple[int, float, float | None, tuple[int, ...]]  # Its number, loss, gradient norm and rows.
 
 
 class StepMonitor(Monitor):
@@ -46,11 +47,11 @@ class StepMonitor(Monitor):
         self._weights: WeightWatch | None = None
         self._zero: ZeroStep | None = None
         self._opening: list[float] | None = None
-        self._overflowed, self._skipped = False, 0
+        self._skipped = 0
         self._clipping_thread: int | None = None
         self._clip_patcher = Patcher()
-        self._rows: tuple[int, ...] = ()
-        self._record: list[tuple[int, float, float | None, tuple[int, ...]]] = []
+        self._latest: _Step = (0, 0.0, None, ())
+        self._record: list[_Step] = []
         self._batches: list[Batch] = []
         self._losses: list[Tensor] = []
         self._returned_norm: Any = None
@@ -81,7 +82,6 @@ class StepMonitor(Monitor):
 
     def epoch(self) -> None:
         if self._sees_gradients:
-            self.patcher, self._clip_patcher = (p if p.is_on else Patcher() for p in (self.patcher, self._clip_patcher))
             self._clip_patcher.wrap(self.run.accelerator, "clip_grad_norm_", self._clip)
             self._clip_patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self._clip)
             optimizers.hook_clipping(self.patcher, self._before_scaling)
@@ -90,6 +90,7 @@ class StepMonitor(Monitor):
         self._judge_record()
         if self._zero is None:
             self.close()
+            self.patcher, self._clip_patcher = Patcher(), Patcher()
 
     def forward(self, batch: Batch) -> Any:
         return DONE if self._weights is None else self._weights.forward()
@@ -112,10 +113,9 @@ class StepMonitor(Monitor):
         # Trainer has divided each loss for accumulation by now; a plain loop leaves that to `backward`.
         loss = sum(losses) / (len(losses) if self.trainer is None else 1)
         step, finite_norm = self.reporter.step or 0, norm is None or isfinite(norm)
-        self._rows, self._overflowed = (), not finite_norm
-        for batch in batches:
-            self._rows += batch.rows
-        self._record.append((step, loss, norm, self._rows))
+        rows = batches[0].rows if len(batches) == 1 else tuple(row for batch in batches for row in batch.rows)
+        self._latest = step, loss, norm, rows
+        self._record.append(self._latest)
         finite = finite_norm and isfinite(loss)
         if not finite or step % RECORDED_STEPS == 0 or len(self._record) == RECORDED_STEPS:
             self._judge_record()
@@ -124,7 +124,7 @@ class StepMonitor(Monitor):
         ):
             self._nonfinite.explain(batches, losses, loss, norm)
         if self._opening is not None:
-            self._note_opening(self._opening, step, loss, batches[-1])
+            self._note_opening(self._opening, batches[-1])
         if self._weights is not None and finite_norm:
             self._weights.before_update(norm)
         if self._zero is not None:
@@ -132,11 +132,12 @@ class StepMonitor(Monitor):
 
     def after_update(self) -> Any:
         if self._scaled or self._zero is not None:
+            _, _, norm, rows = self._latest
             # A fused optimizer skips inside its kernel, where accelerate does not see it.
-            skipped = self._overflowed or getattr(self.run.optimizer, "step_was_skipped", False)
+            skipped = not isfinite(norm or 0) or getattr(self.run.optimizer, "step_was_skipped", False)
             self._skipped = self._skipped + 1 if skipped else 0
             if skipped:
-                self.emit(SkippedSteps(self._skipped, self._rows))
+                self.emit(SkippedSteps(self._skipped, rows))
         if self._nonfinite.left_to_optimizer is not None:
             self._nonfinite.check_weights()
         if self._weights is not None:
@@ -177,7 +178,7 @@ class StepMonitor(Monitor):
             self.run.sync.raise_without_sync()
 
     def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._clipping_thread = threading.get_ident()
+        self._clipping_thread = get_ident()
         try:
             norm = original(*args, **kwargs)
         finally:
@@ -186,14 +187,14 @@ class StepMonitor(Monitor):
             self._returned_norm = norm
         elif self._reading is not None and self._only_trainer_clips:
             self._clip_patcher.undo()  # The scaling tells the norm, and in this thread it is always this step's.
-            self._clipping_thread = threading.get_ident()
+            self._clipping_thread = get_ident()
         return norm
 
     def _before_scaling(
         self, scale: Callable[..., Any], parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """torch has the norm, and is about to spread any NaN to all the gradients."""
-        if self._clipping_thread == threading.get_ident():
+        if self._clipping_thread == get_ident():
             try:
                 if type(norm := total_norm) is not Tensor and is_dtensor(norm):
                     norm = optimizers.local(total_norm := optimizers.replicated(norm))
@@ -238,10 +239,11 @@ class StepMonitor(Monitor):
         elif not setup.model.virtual_tokens and gradients.is_pretrained_language_model(self.run.model):
             self._opening = []
 
-    def _note_opening(self, losses: list[float], step: int, loss: float, batch: Batch) -> None:
+    def _note_opening(self, losses: list[float], batch: Batch) -> None:
+        step, loss, _, rows = self._latest
         losses.append(loss)
         if step != len(losses) or "labels" not in batch.columns or not isfinite(loss):
             self._opening = None
         elif step == OPENING_STEPS:
             self._opening = None
-            self.emit(OpeningLoss(tuple(losses), self._rows))
+            self.emit(OpeningLoss(tuple(losses), rows))

@@ -16,6 +16,8 @@ from trainguard.probes.traced_pass import TracedPass, trace_in_dry_run
 from trainguard.runtime.monitor_set import MonitorSet
 from trainguard.tracing.attention import AttentionWatch
 
+NO_BATCH = Batch({}, {})
+
 
 class BatchChecker:
     def __init__(self, reporter: Reporter, run: Run, monitors: MonitorSet, attention: AttentionWatch) -> None:
@@ -32,7 +34,7 @@ class BatchChecker:
             reporter.emit(fact)
             unrepaired |= isinstance(fact, Alias) and fact.outcome in ("rewritten", "untraced")
         if collated.error is not None:
-            return Batch({}, {})
+            return NO_BATCH
         inputs, coverage = collated.inputs, reporter.report.coverage
         if (batch := collated.batch) is None:
             batch = collated.batch = batch_facts(inputs, collated.rows_of(0, self._run.sync.ranks.size))

@@ -61,15 +61,15 @@ class TrainGuardCallback(TrainerCallback):
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None and (guard := self._hooks.guard) and guard.monitors.hooks["after_update"]:
-            self._hooks.send("after_update")
+            guard.monitors.send("after_update")
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:
             self._hooks.log_counts()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._hooks is not None:
-            self._hooks.send("saved")
+        if self._hooks is not None and (guard := self._hooks.guard):
+            guard.monitors.send("saved")
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:

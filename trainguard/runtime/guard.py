@@ -16,21 +16,19 @@ from trainguard.distributed.consistency import ConsistencyVote
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Batch
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.setup import Setup
 from trainguard.inspection.setup import TrainingObjects, module_paths
 from trainguard.layout._listener import listening
 from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import ModelDryRun
-from trainguard.runtime.batch_checks import BatchChecker
+from trainguard.runtime.batch_checks import NO_BATCH, BatchChecker
 from trainguard.runtime.diagnose import diagnose
 from trainguard.runtime.monitor_set import MonitorSet
 from trainguard.tracing.attention import AttentionWatch
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import ForwardTrace
 
-_NO_BATCH = Batch({}, {})
 _Work = Callable[[bool], Any] | None
 _UNTRACEABLE = "the model is compiled or replicated in threads, so each new batch layout is verified once, eagerly"
 
@@ -58,7 +56,7 @@ class Guard:
         self._trace: ForwardTrace | None = None
         self._votes_after_forward = 0
         """Some rank traces this step's batches, so all vote again after each of its forward passes."""
-        self._batch = _NO_BATCH
+        self._batch = NO_BATCH
         self.in_forward: CollatedBatch | None = None
         self.in_step = False
 
@@ -136,7 +134,7 @@ class Guard:
         if (checked := self.checked.pop(id(inputs), None)) is None:
             return
         try:
-            batch = checked.batch or _NO_BATCH
+            batch = checked.batch or NO_BATCH
             self.in_forward, self._batch, self._attention.active = checked, batch, True
             if self._cloner is not None:
                 self._cloner.begin(inputs, batch.rows)
@@ -196,7 +194,7 @@ class Guard:
     def before_update(self) -> None:
         """The last moment at which raising keeps the weights as they are."""
         self.monitors.send("before_update")
-        self._batch = _NO_BATCH  # The run itself decides how long its tensors live.
+        self._batch = NO_BATCH  # The run itself decides how long its tensors live.
         if self.reporter.fatal or (self.reporter.new and not self._several_ranks):
             self.sync.raise_without_sync()
 

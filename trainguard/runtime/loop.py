@@ -70,7 +70,8 @@ class LoopGuard:
         try:
             iterator = iter(loader)
             while (collated := tap.take(iterator)) is not None:
-                reporter.step, reporter.split = self._updates + trains or None, "train" if trains else "eval"
+                reporter.step = self._updates + 1 if trains else self._updates or None
+                reporter.split = "train" if trains else "eval"
                 guard.check_batches([collated])
                 guard.begin(collated.inputs)
                 yield collated.inputs
@@ -111,13 +112,13 @@ class LoopGuard:
             if not guard.monitors.attached:
                 guard.monitors.attach(guard.run)
                 guard.monitors.send("start")
-            guard.monitors.send("epoch")
+            guard.monitors.send_epoch()
 
     def _leave(self, guard: Guard, *, ended: bool) -> None:
         self._watching.pop()
         if not self._watching:
             self._patcher.undo()
-            guard.monitors.pause()
+            guard.monitors.send_last("pause")
             guard.close(ended=ended)
 
     def _forward(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -47,10 +47,6 @@ class MonitorSet:
         self._each_epoch = self.hooks["forward"]
 
     def send(self, name: str, *args: Any) -> None:
-        if name == "epoch":
-            self.hooks["forward"] = self._each_epoch
-        elif name in {"data_end", "end", "close"}:
-            self._send_samples()
         for hook in self.hooks[name]:
             try:
                 if hook(*args) is DONE:
@@ -78,16 +74,20 @@ class MonitorSet:
         if not waits:
             self._send_samples()
 
-    def send_data_end(self) -> None:
-        self.send("data_end", self._batches)
+    def send_epoch(self) -> None:
+        self.hooks["forward"] = self._each_epoch
+        self.send("epoch")
 
-    def pause(self) -> None:
-        """A hand-written loop has left its loaders, and may never come back."""
+    def send_data_end(self) -> None:
+        self.send_last("data_end", self._batches)
+
+    def send_last(self, name: str, *args: Any) -> None:
+        """No further batch may come, so the samples that wait are judged first."""
         self._send_samples()
-        self.send("pause")
+        self.send(name, *args)
 
     def close(self) -> None:
-        self.send("close")
+        self.send_last("close")
         while self._monitors:
             self._monitors.pop().patcher.undo()
         self.hooks, self._each_epoch = dict.fromkeys(_HOOKS, ()), ()

@@ -42,7 +42,8 @@ class TrainerHooks:
         self._tap = LoaderTap(None)
         self._iterator: Any = None
         self._window: list[Any] = []
-        self._exhausted = self._own_sampling = self._unfinished = self.judges_in_callback = False
+        self._exhausted = self._own_sampling = self._unfinished = False
+        self.judges_in_callback = False
         self._epoch_at_start = 0.0
         self._patcher, self._run_patcher = Patcher(), Patcher()
         self._patcher.wrap(trainer, TRAINING_LOOP, self._training_loop)
@@ -57,7 +58,8 @@ class TrainerHooks:
         trainer = self.trainer
         if (guard := self._start(trainer.model_wrapped)) is None:
             return
-        self._own_sampling, self._unfinished = bool(user_method(trainer, "get_batch_samples")), True
+        self._unfinished = True
+        self._own_sampling = bool(user_method(trainer, "get_batch_samples"))
         self._hook(trainer, "get_batch_samples", self._get_batch_samples)
         self._hook(trainer, "training_step", self._training_step)
         self._hook(trainer.accelerator, "backward", guard.backward)
@@ -79,16 +81,13 @@ class TrainerHooks:
     def start_epoch(self, loader: Any) -> None:
         self._open_tap(loader)
         self._epoch_at_start = self.trainer.state.epoch or 0
-        self.send("epoch")
+        if self.guard is not None:
+            self.guard.monitors.send_epoch()
 
     def end_epoch(self) -> None:
         whole = (self.trainer.state.epoch or 0) - self._epoch_at_start >= 1
         if whole and self.guard is not None and self.trainer.args.world_size == 1:
             self.guard.monitors.send_data_end()
-
-    def send(self, hook: str) -> None:
-        if self.guard is not None:
-            self.guard.monitors.send(hook)
 
     def log_counts(self) -> None:
         """They go to the trackers alone: `trainer.log` would add to the history that checkpoints keep."""
@@ -103,7 +102,7 @@ class TrainerHooks:
     def end_training(self) -> None:
         if (guard := self.guard) is not None:
             guard.reporter.split = None
-            guard.monitors.send("end")
+            guard.monitors.send_last("end")
             guard.sync.sync_and_raise(final=True)
             self._unfinished = False
             self._say(f"{summary_line(self._finish(ended=True))}; report in {printable(str(self._folder))}")

@@ -72,8 +72,7 @@ class _LayoutHook(Hook):
         self.reshapes = 0
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        watch = self._watch
-        if not watch.active or is_compiling():
+        if not (watch := self._watch).active or is_compiling():
             return
         # Sizes are left out, or dynamic padding would make every step new.
         layout: Hashable = None
