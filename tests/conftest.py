@@ -22,6 +22,17 @@ def _own_environment():
         yield
 
 
+@pytest.fixture
+def deterministic(monkeypatch):
+    """On a GPU, two runs end with the same weights only if the kernels are told to."""
+    import torch
+
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(torch.cuda.is_available(), warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -50,6 +50,13 @@ def rows(count=16, shortest=5, longest=12, seed=0):
     return [{"input_ids": [*(rng.randrange(5, VOCAB) for _ in range(length - 1)), EOS]} for length in lengths]
 
 
+def bad_rows(*sizes):
+    """Row 11 has an id past the embedding, at position 3."""
+    data = rows(*sizes)
+    data[11]["input_ids"][3] = 999
+    return data
+
+
 def texts(count=16, **kwargs):
     return [" ".join(f"w{i}" for i in row["input_ids"][:-1]) for row in rows(count, **kwargs)]
 
@@ -174,6 +181,15 @@ def line_of(function, text):
 
     lines, first = inspect.getsourcelines(function)
     return f".py:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+class AfterFirstStep(transformers.TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            self.action()
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -21,22 +21,8 @@ def on_gpu(folder, net=None, data=None, collator=kit.collate, **args):
     )
 
 
-def bad_rows():
-    data = kit.rows()
-    data[11]["input_ids"][3] = 999
-    return data
-
-
 def assert_context_is_usable():
     assert torch.ones(2, device="cuda").sum().item() == 2
-
-
-@pytest.fixture
-def deterministic(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +34,7 @@ def test_a_healthy_run_is_unchanged(tmp_path, deterministic, args):
 
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_bad_id_never_reaches_a_kernel(tmp_path, pinned):
-    assert kit.stopped(on_gpu(tmp_path, data=bad_rows(), dataloader_pin_memory=pinned)).rows == (11,)
+    assert kit.stopped(on_gpu(tmp_path, data=kit.bad_rows(), dataloader_pin_memory=pinned)).rows == (11,)
     assert_context_is_usable()
 
 
@@ -58,7 +44,7 @@ def test_a_batch_that_is_collated_on_the_device(tmp_path):
         return {**batch, "labels": batch["input_ids"].masked_fill_(batch["input_ids"] == kit.PAD, -100)}
 
     assert kit.loud(kit.train(on_gpu(tmp_path, collator=aliasing))) == ["labels-alias-inputs"]
-    assert kit.stopped(on_gpu(tmp_path, data=bad_rows(), collator=aliasing)).rows == (11,)
+    assert kit.stopped(on_gpu(tmp_path, data=kit.bad_rows(), collator=aliasing)).rows == (11,)
     assert_context_is_usable()
 
 
@@ -103,7 +89,7 @@ def test_nccl_beside_the_gloo_side_group(tmp_path):
 
 
 if __name__ == "__main__":
-    rank = on_gpu(sys.argv[1], data=bad_rows())
+    rank = on_gpu(sys.argv[1], data=kit.bad_rows())
     assert torch.distributed.get_backend() == "nccl"
     trainguard.attach(rank)
     rank.train()

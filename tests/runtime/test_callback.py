@@ -15,12 +15,6 @@ from trainguard.facts.batch import Batch
 from trainguard.rules.catalogue import catalogue
 
 
-def bad_rows():
-    data = kit.rows()
-    data[11]["input_ids"][3] = 999
-    return data
-
-
 def saved(folder):
     return json.loads((folder / "_trainguard" / "report.json").read_text())
 
@@ -28,7 +22,7 @@ def saved(folder):
 @pytest.mark.parametrize("how", ["argument", "class", "added", "attached"])
 def test_every_way_in_stops_before_the_embedding_and_leaves_a_report(tmp_path, how):
     callbacks = {"argument": [TrainGuardCallback()], "class": [TrainGuardCallback]}.get(how)
-    built = kit.trainer(tmp_path, data=bad_rows(), callbacks=callbacks)
+    built = kit.trainer(tmp_path, data=kit.bad_rows(), callbacks=callbacks)
     {"added": kit.guard, "attached": trainguard.attach}.get(how, id)(built)
     with pytest.raises(TrainGuardError, match="train row 11") as caught:
         built.train()
@@ -57,14 +51,14 @@ def test_evaluation_and_prediction_are_guarded(tmp_path, method, split):
     built = kit.trainer(tmp_path, callbacks=[TrainGuardCallback()])
     getattr(built, method)(kit.rows())
     with pytest.raises(TrainGuardError) as caught:
-        getattr(built, method)(bad_rows())
+        getattr(built, method)(kit.bad_rows())
     finding = caught.value.findings[0]
     assert (finding.split, finding.rows, finding.step) == (split, (11,), None)
 
 
 def test_warn_logs_and_lets_the_runs_own_exception_through(tmp_path, caplog):
     with pytest.raises(IndexError):
-        kit.train(kit.trainer(tmp_path, data=bad_rows()), on_error="warn")
+        kit.train(kit.trainer(tmp_path, data=kit.bad_rows()), on_error="warn")
     assert caplog.text.count("error[token-id-out-of-range]") == 1
     assert saved(tmp_path)["verdict"] == "fail"
 
@@ -134,7 +128,7 @@ def test_out_of_memory_restarts_pass_through(tmp_path):
 
 
 def test_a_removed_callback_does_nothing(tmp_path):
-    built = kit.trainer(tmp_path, data=bad_rows(), callbacks=[TrainGuardCallback()])
+    built = kit.trainer(tmp_path, data=kit.bad_rows(), callbacks=[TrainGuardCallback()])
     built.remove_callback(TrainGuardCallback)
     with pytest.raises(IndexError):
         built.train()

@@ -33,15 +33,6 @@ class Corrupt(Dataset):
         return self.rows[index]
 
 
-class AfterFirstStep(hf.TrainerCallback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 1:
-            self.action()
-
-
 class OwnSampling(hf.Trainer):
     def get_batch_samples(self, *args, **kwargs):
         return super().get_batch_samples(*args, **kwargs)
@@ -82,7 +73,7 @@ def take_an_extra_step(built):
 )
 def test_a_callback_does_not_put_batches_out_of_step_with_their_rows(tmp_path, action, data, rule, row):
     built = kit.trainer(tmp_path, data=data)
-    built.add_callback(AfterFirstStep(lambda: action(built)))
+    built.add_callback(kit.AfterFirstStep(lambda: action(built)))
     finding = kit.stopped(built)
     assert (finding.rule, finding.rows) == (rule, (row,))
 

@@ -20,12 +20,9 @@ QUANTISED = {
 
 
 @pytest.fixture(autouse=True)
-def _deterministic(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(torch.cuda.is_available(), warn_only=True)
+def _quiet(deterministic):
     with warnings.catch_warnings(action="ignore"):
         yield
-    torch.use_deterministic_algorithms(False)
 
 
 def trainer(folder, device, net, data=None, **args):
@@ -33,12 +30,6 @@ def trainer(folder, device, net, data=None, **args):
     args |= {"use_cpu": device == "cpu", "eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps"}
     rows = kit.rows(16, 16, 16) if data is None else data
     return kit.trainer(folder / "run", net, rows, eval_dataset=kit.rows(4, 16, 16, seed=3), args=args)
-
-
-def bad_rows():
-    data = kit.rows(16, 16, 16)
-    data[11]["input_ids"][3] = 999
-    return data
 
 
 def random_states():
@@ -89,7 +80,7 @@ def quantised(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("kind", "optim"), [("4-bit", "adamw_bnb_8bit"), ("8-bit", "adamw_torch")])
 def test_quantised_lora(tmp_path, quantised, device, kind, optim):
     assert_left_alone(lambda: trainer(tmp_path, device, quantised(kind, device), optim=optim))
-    assert_names_the_bad_row(trainer(tmp_path, device, quantised(kind, device), bad_rows(), optim=optim))
+    assert_names_the_bad_row(trainer(tmp_path, device, quantised(kind, device), kit.bad_rows(16, 16, 16), optim=optim))
 
 
 @DEVICES
@@ -103,7 +94,7 @@ def test_a_device_map(tmp_path, device):
         return trainer(tmp_path, device, net, data)
 
     assert_left_alone(build)
-    assert_names_the_bad_row(build(bad_rows()))
+    assert_names_the_bad_row(build(kit.bad_rows(16, 16, 16)))
 
 
 @pytest.fixture
@@ -167,7 +158,7 @@ def test_liger_kernels(tmp_path):
         return trainer(tmp_path, "cuda", kit.model(**WIDE, attn_implementation="eager"), data, use_liger_kernel=True)
 
     assert_left_alone(build)
-    assert_names_the_bad_row(build(bad_rows()))
+    assert_names_the_bad_row(build(kit.bad_rows(16, 16, 16)))
     built = build()
     assert trainguard.check(built).verdict == "pass"
     built.train()

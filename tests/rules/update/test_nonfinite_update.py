@@ -142,20 +142,11 @@ class Repairs(TrainerCallback):
             parameter.grad.nan_to_num_(0.0, 0.0, 0.0)
 
 
-class AfterFirstStep(TrainerCallback):
-    def __init__(self, action):
-        self.action = action
-
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 1:
-            self.action()
-
-
 @pytest.mark.parametrize("late", [False, True])
 def test_a_callback_behind_the_guard_may_repair_the_gradients(tmp_path, late):
     built = with_bad_gradient(tmp_path, [3])
     guard = kit.guard(built)
-    built.add_callback(AfterFirstStep(lambda: built.add_callback(Repairs)) if late else Repairs)
+    built.add_callback(kit.AfterFirstStep(lambda: built.add_callback(Repairs)) if late else Repairs)
     built.train()
     assert finite(built) and kit.loud(guard.report) == []
     assert [step for step, _, norm in guard.report._data.loss_history if norm != norm] == [3]
@@ -163,7 +154,7 @@ def test_a_callback_behind_the_guard_may_repair_the_gradients(tmp_path, late):
 
 def test_the_update_is_still_judged_after_the_callbacks_have_changed(tmp_path):
     built = with_bad_gradient(tmp_path, [3])
-    built.add_callback(AfterFirstStep(lambda: built.pop_callback(AfterFirstStep)))
+    built.add_callback(kit.AfterFirstStep(lambda: built.pop_callback(kit.AfterFirstStep)))
     assert (kit.stopped(built).location, finite(built)) == (BROKEN, True)
 
 
