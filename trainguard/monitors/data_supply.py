@@ -47,9 +47,7 @@ class PreferenceMonitor(Monitor):
 
     def _sides(self, batch: Batch) -> tuple[list[np.ndarray], list[np.ndarray]] | None:
         # Pairs may have the same words and differ in an image.
-        if any(
-            len(column.shape) > 2 and ("chosen" in key or "rejected" in key) for key, column in batch.columns.items()
-        ):
+        if any(value.ndim > 2 and ("chosen" in key or "rejected" in key) for key, value in batch.values.items()):
             return None
         for key in batch.columns:
             if "chosen" in key and "input_ids" in key:

@@ -57,10 +57,8 @@ class BatchChecker:
         return batch
 
     def trace_in_dry_run(self, inputs: Any, batch: Batch, candidates: list[IndexOutOfRange]) -> TracedPass:
-        run, reporter = self._run, self._reporter
-        traced = trace_in_dry_run(
-            run.dry_run, reporter.setup, run.bounds, inputs, batch, candidates, reporter.would_stop
-        )
+        run, setup = self._run, self._reporter.setup
+        traced = trace_in_dry_run(run.dry_run, setup, run.bounds, inputs, batch, candidates, self._reporter.would_stop)
         self.plans.forget()
         return traced
 

@@ -108,6 +108,5 @@ def _learn_tables(bounds: IndexBounds, model: nn.Module) -> None:
     if not bounds.model.encoder_decoder:
         inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
     # A model that needs other inputs keeps the limits that its config declares.
-    trace_in_dry_run(
-        ModelDryRun(model), Setup(bounds.model), bounds, inputs, batch_facts(inputs), [], step=Subject.call
-    )
+    dry_run, setup = ModelDryRun(model), Setup(bounds.model)
+    trace_in_dry_run(dry_run, setup, bounds, inputs, batch_facts(inputs), [], step=Subject.call)

@@ -28,9 +28,7 @@ def judge(mismatch: ChatMismatch, setup: Setup) -> Findings:
     names = " and ".join(given)
     fix = "use the roles that the template knows, in the order that it expects, or set chat_template_path to another"
     if mismatch.meant:
-        fix = "rename " + " and ".join(
-            f"{name} to {meant!r}" for name, meant in zip(given, mismatch.meant, strict=False)
-        )
+        fix = "rename " + " and ".join(f"{old} to {new!r}" for old, new in zip(given, mismatch.meant, strict=False))
     certain = True
     if mismatch.effect == "rejected":
         message = f"the chat template rejects a conversation with {names} messages"
