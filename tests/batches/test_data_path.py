@@ -29,6 +29,25 @@ def test_the_collator_gets_the_datasets_own_objects(tmp_path):
     assert (kit.loud(report), report.coverage.batches) == ([], 4)
 
 
+@pytest.mark.parametrize("strided", [False, True])
+def test_tensors_that_were_checked_can_still_grow(tmp_path, strided):
+    """`Tensor.numpy`, and so `np.asarray`, would forbid that for good."""
+    data, made = [{"input_ids": torch.tensor(row["input_ids"])} for row in kit.rows()], []
+
+    def collate(rows):
+        batch = kit.collate(rows)
+        batch["position_ids"] = batch["attention_mask"].cumsum(1) - 1
+        if strided:
+            batch = {key: value.repeat_interleave(2, 1)[:, ::2] for key, value in batch.items()}
+            batch["labels"] = batch["labels"].contiguous()
+        made.extend(batch.values())
+        return batch
+
+    report = kit.train(kit.trainer(tmp_path, data=data, collator=collate))
+    assert (report.verdict, report.coverage.batches) == ("pass", 4)
+    assert all(tensor.untyped_storage().resizable() for tensor in [*made, *(row["input_ids"] for row in data)])
+
+
 def test_a_collator_that_starts_writing_late_leaves_the_dataset_whole(tmp_path):
     data, calls = kit.rows(), []
     before = copy.deepcopy(data)

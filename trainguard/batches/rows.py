@@ -289,8 +289,9 @@ def _same_memory(first: Any, second: Any) -> bool:
     if not isinstance(second, torch.Tensor | np.ndarray):
         return False
     try:
-        return bool(np.may_share_memory(np.asarray(first), np.asarray(second)))
-    except (TypeError, RuntimeError):
+        first, second = (np.from_dlpack(part) if isinstance(part, torch.Tensor) else part for part in (first, second))
+        return bool(np.may_share_memory(first, second))
+    except (TypeError, RuntimeError, BufferError):
         return False
 
 

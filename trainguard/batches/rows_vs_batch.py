@@ -38,8 +38,8 @@ def ignored_masks(
         return
     if labels.is_floating_point() or not rows or not all(isinstance(row, Mapping) for row in rows):
         return
-    tokens = ids.numpy(force=True).astype(np.int64)
-    trained = labels.numpy(force=True) == tokens
+    tokens = np.from_dlpack(ids.detach().cpu()).astype(np.int64)
+    trained = np.from_dlpack(labels.detach().cpu()) == tokens
     # Labels that were built beside a completion mask have already decided whether it applies.
     for column in (key for key in MASKS if key in rows[0] and (key != "completion_mask" or "labels" not in rows[0])):
         lost, marked, shown = [], 0, ()
@@ -93,7 +93,7 @@ def _integers(value: Any) -> np.ndarray | None:
     if not _is_numeric(value):
         return None
     try:
-        array = np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value)
+        array = np.asarray(value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value)
         return array.astype(np.int64) if array.ndim == 1 and array.size else None
     except (TypeError, ValueError, RuntimeError):
         return None
@@ -114,7 +114,7 @@ def _digest(value: Any, so_far: int, depth: int) -> int:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        value = np.from_dlpack(value.detach().cpu().contiguous().flatten().view(torch.uint8))
     if isinstance(value, list | tuple) and not {int, float, str}.issuperset(map(type, value)):
         for item in value:
             so_far = _digest(item, so_far, depth - 1)

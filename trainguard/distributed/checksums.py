@@ -71,7 +71,7 @@ def batch_digest(batch: Batch) -> int | None:
     for tensor in telling:
         if not tensor.is_cpu:
             return None
-        flat = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).ravel()
+        flat = np.from_dlpack(tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor.detach()).ravel()
         digest = crc32(flat[:: flat.nbytes // _COLUMN_BYTES + 1].tobytes(), digest)
     return digest
 

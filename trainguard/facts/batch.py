@@ -45,7 +45,7 @@ class Batch:
     """Whether the checks that are too slow for every batch get this one."""
 
     def array(self, key: str) -> np.ndarray:
-        return np.asarray(self.values[key].numpy())
+        return np.from_dlpack(self.values[key])
 
     def rows_at(self, key: str, where: np.ndarray) -> tuple[int, ...]:
         """The data set's rows behind the true entries of `where`, a mask over the column or over its first axis."""

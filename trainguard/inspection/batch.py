@@ -1,5 +1,6 @@
 """Measures a batch. This runs on every batch, so it makes as few calls as it can."""
 
+import ctypes
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -10,8 +11,9 @@ from torch import Tensor, strided
 
 from trainguard.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_labels_key
 
-INTEGERS = frozenset({torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8})
+INTEGERS = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "int16", "int8", "uint8")}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_Memory: Any = ctypes.c_char * (1 << 46)
 _new = tuple.__new__  # A named tuple's own constructor is a function in Python.
 
 
@@ -33,7 +35,11 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
         if not tensor.is_cpu and not dtype.is_floating_point:
             tensor = tensor.cpu()
         if integer and role != "other" and 0 not in shape:
-            array = tensor.numpy()
+            # `Tensor.numpy` forbids the tensor's owner ever to resize it, and DLPack is slower than all the checks.
+            if type(tensor) is Tensor and tensor.is_contiguous() and (address := tensor.data_ptr()):
+                array = np.frombuffer(_Memory.from_address(address), INTEGERS[dtype], tensor.numel())
+            else:
+                array = tensor.clone().numpy()
             low, high = min(array.item(array.argmin()), 0), array.item(array.argmax())
             if low == IGNORE and role == "labels":
                 # Read as unsigned, the largest value is the negative one nearest to zero.

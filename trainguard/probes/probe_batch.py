@@ -57,19 +57,19 @@ def documents(batch: Batch, real: np.ndarray) -> tuple[str | None, np.ndarray]:
         if (value := batch.values.get(key)) is None:
             continue
         if key in _OFFSETS:
-            starts = np.isin(np.arange(real.size), value.cpu().numpy()).reshape(real.shape)[:, 1:]
+            starts = np.isin(np.arange(real.size), value.tolist()).reshape(real.shape)[:, 1:]
         elif key == "attention_mask" and (visible := _visible(value, real.shape)) is not None:
-            starts = ~visible.diagonal(-1, 1, 2).numpy()
+            starts = (~visible.diagonal(-1, 1, 2)).numpy()
         elif value.shape != real.shape or value.is_floating_point():
             continue
         elif key == "position_ids":
             # Padding that no mask covers often has position 0 throughout; a document counts up from its start.
-            steps = np.diff(value.numpy(), append=-1)
-            starts = (steps[:, :-1] < 0) & (steps[:, 1:] == 1) & (value.numpy()[:, 1:] <= value.numpy()[:, :1] + 2)
-        elif key == "segment_ids" and not np.any(value.numpy() > 1):
+            steps = np.diff(positions := batch.array(key), append=-1)
+            starts = (steps[:, :-1] < 0) & (steps[:, 1:] == 1) & (positions[:, 1:] <= positions[:, :1] + 2)
+        elif key == "segment_ids" and not (value > 1).any():
             continue  # Two segments are a sentence pair.
         else:
-            starts = value.numpy()[:, 1:] != value.numpy()[:, :-1]
+            starts = np.diff(batch.array(key)) != 0
         if (starts := starts & inside).any():
             return key, np.pad(starts, ((0, 0), (1, 0))).cumsum(1)
     return None, np.zeros(real.shape, int)

@@ -27,7 +27,7 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
         start, other = first.data_ptr(), second.data_ptr()
         return max(start, other) < min(start + first.nbytes, other + second.nbytes)
     if first.is_cpu and second.is_cpu:
-        a, b = first.numpy(), second.numpy()
+        a, b = np.from_dlpack(first), np.from_dlpack(second)
         return bool(np.may_share_memory(a, b) and np.shares_memory(a, b))
     if first.device != second.device or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
         return False
