@@ -26,6 +26,7 @@ VOTES = 500
 
 def vote_seconds() -> float:
     ranks, seconds = Ranks(), []
+    ranks.join()
     for _ in range(VOTES):
         started = time.perf_counter()
         ranks.vote([0, 0])

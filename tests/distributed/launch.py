@@ -16,9 +16,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(script, *arguments, ranks=2, timeout=300, torchrun=False):
+def launch(script, *arguments, ranks=2, timeout=300, torchrun=False, restarts=0):
     if torchrun:
-        command = ["torch.distributed.run", "--nproc_per_node", ranks, "--master_addr", "127.0.0.1", "--master_port"]
+        command = ["torch.distributed.run", "--nproc_per_node", ranks, "--max_restarts", restarts]
+        command += ["--master_addr", "127.0.0.1", "--master_port"]
     else:
         command = ["accelerate.commands.launch", "--config_file", "configs/accelerate/cpu-2-ranks.yaml"]
         command += ["--num_processes", ranks, "--main_process_port"]

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -67,7 +68,7 @@ def measure():
                     collective(*expected)
                 except RuntimeError:
                     continue  # An older gloo lacks some collectives.
-                watch = CollectiveWatch(facts.append, dist.PrefixStore(case, default_store()))
+                watch = CollectiveWatch(facts.append, partial(dist.PrefixStore, case, default_store()))
                 with Patcher() as patcher:
                     watch.install(patcher)
                     collective(*given)

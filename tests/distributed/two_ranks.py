@@ -16,7 +16,8 @@ from transformers import TrainerCallback
 
 import trainguard
 from tests import kit
-from trainguard.distributed import links
+from trainguard.distributed import side_group
+from trainguard.distributed.group import Ranks
 
 LAST = int(os.environ["WORLD_SIZE"]) - 1
 RANK = int(os.environ["RANK"])
@@ -119,10 +120,10 @@ def traffic(folder):
                 callback._hooks.guard.reporter.add([trainguard.Finding("mine", "note", "again")])
 
         built.add_callback(Repeat())
-        gather = dist.all_gather_object
-        dist.all_gather_object = lambda *args, calls=calls, gather=gather: calls.append(1) or gather(*args)
+        gather = Ranks.exchange
+        Ranks.exchange = lambda *args, calls=calls, gather=gather: calls.append(1) or gather(*args)
         built.train()
-        dist.all_gather_object = gather
+        Ranks.exchange = gather
         yield (
             f"traffic {steps}",
             [len(calls), kit.only(callback.report, "mine").count, callback.report.coverage.batches],
@@ -187,7 +188,7 @@ def end(folder, ending):
 if __name__ == "__main__":
     folder, ending, *groups = Path(sys.argv[1]), *sys.argv[2:]
     if LAST > 1 and RANK == 1:  # It has no local sockets, so the votes of this run take both kinds of link.
-        links.sys = SimpleNamespace(platform="darwin")
+        side_group.sys = SimpleNamespace(platform="darwin")
     results = {name: result for group in groups for name, result in globals()[group](folder / "earlier")}
     folder.mkdir(exist_ok=True)
     (folder / f"rank{RANK}.json").write_text(json.dumps(results))

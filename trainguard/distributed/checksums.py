@@ -7,10 +7,14 @@ from zlib import crc32
 import numpy as np
 import torch
 
+from trainguard.compat.torch_.tensors import version
 from trainguard.facts.batch import Batch, is_ids_key
 
 ROUND = 16
 """In how many steps every parameter is read. With one step to arrive and one to vote, a drift is named within 18."""
+
+FROZEN_READS = 2
+"""One read finds a frozen parameter that was loaded differently, and a second one that the loop changes by `.data`."""
 
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.int8))
 _COLUMN_BYTES = 1 << 16
@@ -28,6 +32,26 @@ def bit_sum(parameter: torch.Tensor) -> torch.Tensor:
     width, word = next(pair for pair in _WORDS if flat.nbytes % pair[0] == 0)
     aligned = flat.clone() if flat.storage_offset() * flat.element_size() % width else flat
     return aligned.view(word).sum(dtype=word)
+
+
+class ParameterSums:
+    """Frozen parameters are most of an adapter run's memory, so their sums are kept until torch notes a write."""
+
+    def __init__(self) -> None:
+        self._frozen: dict[int, tuple[int, int, torch.Tensor]] = {}
+        """By a parameter's identity: its version, how often that was read, and its sum."""
+
+    def of(self, parameter: torch.Tensor) -> torch.Tensor:
+        known = self._frozen.pop(id(parameter), None)
+        if parameter.requires_grad:
+            return bit_sum(parameter)
+        now = version(parameter)
+        if known is None or known[0] != now:
+            known = now, 1, bit_sum(parameter)
+        elif known[1] < FROZEN_READS:
+            known = now, known[1] + 1, bit_sum(parameter)
+        self._frozen[id(parameter)] = known
+        return known[2]
 
 
 class Arriving:

@@ -10,12 +10,12 @@ from itertools import compress
 from typing import Any
 
 from trainguard.compat import parallelism
-from trainguard.distributed.checksums import batch_digest, text_digest
-from trainguard.distributed.invariants import RankInvariant, SameDataSet, SamePlan, SameWeights, config_mismatches
+from trainguard.distributed.checksums import batch_digest
+from trainguard.distributed.invariants import RankInvariant, SameDataSet, SamePlan, SameWeights
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
-from trainguard.facts.ranks import ConfigMismatch, SharedBatch
+from trainguard.facts.ranks import SharedBatch
 from trainguard.inspection.setup import TrainingObjects
 
 ABSTAIN = -(2**63)
@@ -29,35 +29,13 @@ _PLACES = 1 << 24
 
 
 class ConsistencyVote:
-    """For runs of several ranks. Creating one is a collective."""
+    """For runs of several ranks."""
 
     def __init__(self, reporter: Reporter, sync: RankSync) -> None:
         self._reporter, self._sync, self._ranks = reporter, sync, sync.ranks
         self.invariants: dict[type[RankInvariant], Any] = {}
         self._turn, self.epoch, self._rows = -1, 0, 0
         self._peers: int | None = None
-        self._compare_settings()
-
-    def _compare_settings(self) -> None:
-        """Before anything is decided: a rank that raised alone would leave the others waiting."""
-        reporter, settings = self._reporter, self._reporter.settings
-        digest = text_digest((settings.on_error, sorted(settings.ignore), sorted(settings.severity.items())))
-        if not _differ(*self._ranks.vote([digest, -digest])):
-            return
-        everyone = self._ranks.exchange((settings.on_error, settings.ignore, dict(settings.severity)))
-        reporter.raises = any(on_error == "raise" for on_error, _, _ in everyone)
-        ignored_by_all = frozenset.intersection(*(ignore for _, ignore, _ in everyone))
-        shown = {
-            rank: {
-                "trainguard's on_error": on_error,
-                "trainguard's ignore": ", ".join(sorted(ignore - ignored_by_all)) or "nothing extra",
-                "trainguard's severity": str(dict(sorted(severity.items()))),
-            }
-            for rank, (on_error, ignore, severity) in enumerate(everyone)
-        }
-        listening = self._ranks.vote([-self._ranks.rank if reporter.wants(ConfigMismatch) else ABSTAIN])
-        for fact in config_mismatches(shown) if listening == [-self._ranks.rank] else ():
-            reporter.emit(fact)
 
     def start(self, run: TrainingObjects) -> None:
         reporter = self._reporter

@@ -1,86 +1,152 @@
-"""How the ranks talk: a vote beside the run's own group, and the process group's store for a rank that cannot vote."""
+"""This rank among the others: whether it can talk to them, and the collectives by which it does."""
 
-import itertools
 import operator
-from collections.abc import Callable
+import sys
+import traceback
+from collections import Counter
 from contextlib import suppress
-from datetime import timedelta
+from itertools import islice
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 
-from trainguard.compat.torch_.distributed import collectives_begun, default_store, default_timeout
-from trainguard.distributed import links
+from trainguard.compat.torch_.distributed import collectives_begun
+from trainguard.distributed.checksums import text_digest
+from trainguard.distributed.joining import Connection, Joining
+from trainguard.distributed.links import Disconnected, Tree
+from trainguard.distributed.store_channel import wait_until
 
-# Ranks that share a gradient norm come within moments of each other.
-BARRIER_TIMEOUT = timedelta(seconds=10)
+PATIENCE_SECONDS = 10.0
+"""How long a rank waits for others that may not come at all. It then goes on without them."""
+LAST_LOOK_SECONDS = 2.0
+"""A guard whose rank has begun to train needs only moments to join."""
+TRAINING = "training"
+_CALLERS = 6
 
-_runs = itertools.count()
-_side_groups: dict[Any, Any] = {}
+_missed: set[str] = set()
+"""The occasions to which not all came last time. Nobody waits for them there again."""
 
 
 class Ranks:
-    """Creating one is a collective. With `alone`, or outside a distributed run, there is a single rank."""
+    """With `alone`, or outside a distributed run, there is a single rank."""
 
     def __init__(self, *, alone: bool = False) -> None:
         self.rank, self.size = 0, 1
-        self._calls = 0
-        if alone or not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-            return
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        if dist.group.WORLD not in _side_groups:
-            # gloo works on CPU memory, so a vote never waits for a GPU.
-            _side_groups.clear()
-            self._group = dist.new_group(backend="gloo", timeout=default_timeout())
-            _side_groups[dist.group.WORLD] = self._group, *links.connect(self._group, self.exchange)
-        self._group, self._parent, self._children = _side_groups[dist.group.WORLD]
-        self.store = dist.PrefixStore(f"trainguard/{next(_runs)}", default_store())
+        if not alone and dist.is_available() and dist.is_initialized():
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._joining: Joining | None = None
+        self._occasion = ""
+        self._calls = self._collectives_at_join = 0
+        self._meetings: Counter[str] = Counter()
+
+    @property
+    def connection(self) -> Connection | None:
+        return None if self._joining is None else self._joining.connection
+
+    @property
+    def connected(self) -> bool:
+        return (connection := self.connection) is not None and not connection.tree.hung_up
+
+    @property
+    def joining_error(self) -> Exception | None:
+        return None if self._joining is None else self._joining.error
+
+    def join(self, occasion: str = TRAINING, moment: int = 0, *, failed: bool = False) -> None:
+        """Look for the guards that come for the same occasion and moment. Late ones join in the background."""
+        if self.size > 1:
+            self._occasion, self._collectives_at_join = occasion, collectives_begun()
+            self._meetings.clear()
+            self._joining = Joining(f"{occasion}/{moment}", self.rank, self.size, failed=failed)
+            self._joining.wait(_patience(occasion))
+
+    def stop_joining(self) -> None:
+        if self._joining is not None:
+            self._joining.stop()
+            (_missed.add if self.connection is None else _missed.discard)(self._occasion)
+
+    def some_are_unguarded(self) -> bool:
+        """Whether the others have taken part in a collective of the run's own, and have still not all joined."""
+        if self._joining is None or self.connection is not None or collectives_begun() == self._collectives_at_join:
+            return False
+        self._joining.wait(LAST_LOOK_SECONDS)
+        return self.connection is None and self.joining_error is None
+
+    def take_turn(self) -> bool:
+        """Call it at each point where all ranks would vote. It tells them alike whether they have all joined."""
+        return self._joining is not None and self._joining.take_turn()
+
+    def all_come(self, occasion: str) -> bool:
+        """For a point that some ranks may never reach: whether all do, in time. All that ask get the same answer."""
+        if self._joining is None or (connection := self.connection) is None or not self.connected:
+            return False
+        store, key = connection.store, self._meeting(occasion)
+        try:
+            everyone = store.add(f"{key}/present", 1) == self.size
+            if not everyone:
+                wait_until(lambda: store.check([key]), _patience(occasion))
+            everyone = store.compare_set(key, "", "all" if everyone else "some") == b"all"
+        except RuntimeError:
+            return False  # The store has gone down with its rank.
+        if not everyone:
+            _missed.add(occasion)
+        return bool(everyone)
+
+    def keep_store_for_others(self) -> None:
+        """After the last collective through the store, which may live in rank 0's process."""
+        if (connection := self.connection) is not None and connection.no_side_group:
+            store, key = connection.store, self._meeting("leaving")
+            with suppress(RuntimeError):
+                store.add(key, 1)
+                if self.rank == 0:
+                    wait_until(lambda: store.add(key, 0) == self.size, PATIENCE_SECONDS)
 
     def vote(self, values: list[int]) -> list[int]:
         """The largest of each value over all ranks."""
-        return self._reduce(values, max) if self.size > 1 else values
+        return self._tree().reduce(values, max) if self.size > 1 else values
 
     def total(self, values: list[int]) -> list[int]:
         """The sum of each value over all ranks."""
-        return self._reduce(values, operator.add) if self.size > 1 else values
-
-    def position(self) -> int:
-        """Grows with every collective that this rank enters, the run's or the guard's."""
-        return self._calls + collectives_begun(except_on=self._group)
-
-    def _reduce(self, values: list[int], combine: Callable[[int, int], int]) -> list[int]:
-        """Gloo reduces around a ring, one hop a rank. Up and down a tree, a rank talks to three others at most."""
-        self._calls += 1
-        if self.size == 2 and (other := self._parent or self._children[0]).local:
-            other.send(values)  # It does not block, so the later of the two ranks never waits.
-            return list(map(combine, values, other.receive(len(values))))
-        for child in self._children:
-            values = list(map(combine, values, child.receive(len(values))))
-        if self._parent is not None:
-            self._parent.send(values)
-            values = self._parent.receive(len(values))
-        for child in self._children:
-            child.send(values)
-        return values
+        return self._tree().reduce(values, operator.add) if self.size > 1 else values
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value. Its cost grows with the number of ranks, so it is not for every step."""
-        values = [value] * self.size
-        if self.size > 1:
-            self._calls += 1
-            dist.all_gather_object(values, value, self._group)
-        return values
+        return self._tree().exchange(value) if self.size > 1 else [value]
 
-    def barrier_with_timeout(self, occasion: str) -> bool:
-        """Whether every rank calls this for the occasion in time. All that call get the same answer."""
-        if self.size == 1:
-            return False
-        answer = f"barrier/{occasion}/answer"
-        try:
-            everyone = self.store.add(f"barrier/{occasion}/present", 1) == self.size
-            if not everyone:
-                with suppress(RuntimeError):
-                    self.store.wait([answer], BARRIER_TIMEOUT)
-            return bool(self.store.compare_set(answer, "", "all" if everyone else "some") == b"all")
-        except RuntimeError:
-            return False  # The store has gone down with its rank.
+    def hang_up(self) -> None:
+        """This rank will miss a collective. The others get `Disconnected` there, and do not wait."""
+        if (connection := self.connection) is not None:
+            connection.tree.hang_up()
+
+    def position(self) -> int:
+        """Grows with every collective that this rank enters, the run's or, while all take part, the guard's."""
+        return collectives_begun() + (self._calls if self.connected else 0)
+
+    def _tree(self) -> Tree:
+        if (connection := self.connection) is None:
+            raise Disconnected("the ranks have not all joined")
+        self._calls += 1
+        return connection.tree
+
+    def _meeting(self, occasion: str) -> str:
+        """A key that the ranks share if they come to the occasion between the same two turns."""
+        assert self._joining is not None
+        turn = f"meeting/{self._joining.turns}/"
+        if not next(iter(self._meetings), turn).startswith(turn):
+            self._meetings.clear()
+        self._meetings[turn + occasion] += 1
+        return f"{turn}{occasion}/{self._meetings[turn + occasion]}"
+
+
+def calling_code() -> str:
+    """An occasion that the ranks share if the same lines of their program have led them here."""
+    frames = (pair for pair in traceback.walk_stack(sys._getframe()) if not _is_own(pair[0]))
+    return str(text_digest([(frame.f_code.co_name, line) for frame, line in islice(frames, _CALLERS)]))
+
+
+def _is_own(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("trainguard.")
+
+
+def _patience(occasion: str) -> float:
+    return 0.0 if occasion in _missed else PATIENCE_SECONDS

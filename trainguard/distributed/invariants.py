@@ -131,6 +131,7 @@ class SameWeights(RankInvariant):
 
     def _watch(self, parameters: dict[str, Any]) -> None:
         self._parameters, self._in_order, self._arriving = parameters, list(parameters.values()), None
+        self._sums = checksums.ParameterSums()
 
     def _stop(self, reason: str) -> None:
         self._watch({})
@@ -150,7 +151,7 @@ class SameWeights(RankInvariant):
             return None
         digest = None if self._arriving is None else self._arriving.digest()
         share = self._in_order[turn % checksums.ROUND :: checksums.ROUND]
-        self._arriving = checksums.Arriving(map(checksums.bit_sum, share))
+        self._arriving = checksums.Arriving(map(self._sums.of, share))
         return digest
 
     def details(self) -> dict[str, tuple[int, bool]] | None:

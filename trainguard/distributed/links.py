@@ -1,65 +1,188 @@
-"""Carries a few integers between a rank and its neighbours in a binary tree of the ranks.
+"""The only code that sends to another rank and waits for it: links between neighbours in a binary tree of the ranks.
 
-Neighbours on one Linux host use a local socket, since each message through gloo has to wake a thread of gloo's own.
+Gloo reduces around a ring, one hop a rank. Up and down a tree, a rank talks to three others at most.
 """
 
+import pickle
 import socket
-import sys
-import uuid
 from array import array
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from trainguard.compat.torch_.distributed import default_timeout
+from trainguard.distributed.store_channel import wait_until
+
+_HEADER_BYTES = 8
+_FRAME_BYTES = 256
+"""Gloo must know a message's size before it arrives, so each begins with a frame of one size. A vote fits into it."""
+
+
+class Disconnected(RuntimeError):
+    """A rank has left, has not come in time, or has sent something else than was expected."""
 
 
 class Link:
-    """A failure is a `RuntimeError` either way, as that of any collective."""
+    """Carries messages to and from one rank. An empty one says that its sender has hung up."""
 
-    def __init__(self, group: Any, rank: int, local: socket.socket | None) -> None:
-        self._group, self._rank, self.local = group, rank, local
-        if local is not None:
-            local.settimeout(default_timeout().total_seconds())
+    def __init__(self, rank: int, seconds: float) -> None:
+        self.rank, self.seconds = rank, seconds
 
-    def send(self, values: list[int]) -> None:
-        if self.local is None:
-            dist.send(torch.tensor(values, dtype=torch.int64, device="cpu"), self._rank, self._group)
-        else:
-            with suppress(OSError):  # The next `receive` tells.
-                self.local.send(array("q", values))
+    def send(self, message: bytes) -> None:
+        raise NotImplementedError
 
-    def receive(self, count: int) -> list[int]:
-        if self.local is None:
-            received = torch.empty(count, dtype=torch.int64, device="cpu")
-            dist.recv(received, self._rank, self._group)
-            return received.tolist()
-        with suppress(OSError):
-            if message := self.local.recv(8 * count):
-                return array("q", message).tolist()
-        raise RuntimeError(f"rank {self._rank} has ended, or did not come to trainguard's vote in time")
+    def receive(self) -> bytes:
+        raise NotImplementedError
+
+    def flush(self) -> None:
+        """Wait until what was sent needs this process no longer."""
+
+    def hang_up(self) -> None:
+        self.send(b"")
 
 
-def connect(group: Any, exchange: Callable[[Any], list[Any]]) -> tuple[Link | None, list[Link]]:
-    """A collective. Returns the link to this rank's parent and those to its children."""
-    rank, size = group.rank(), group.size()
-    parent, children = (rank - 1) // 2, range(2 * rank + 1, min(2 * rank + 3, size))
-    name, servers, upward = f"\0trainguard-{uuid.uuid4().hex}-", {}, None
-    with ExitStack() as cleanup:
-        with suppress(OSError):
-            for child in children if sys.platform == "linux" else ():
-                servers[child] = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-                servers[child].bind(f"{name}{child}")
-                servers[child].listen(1)
-        names = exchange(name)
-        with suppress(OSError):  # The name is unknown on another host.
-            if rank and sys.platform == "linux":
-                client = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-                client.connect(f"{names[parent]}{rank}")
-                upward = client.dup()
-        local = exchange(upward is not None)
-        downward = [Link(group, child, servers[child].accept()[0] if local[child] else None) for child in children]
-    return Link(group, parent, upward) if rank else None, downward
+class SocketLink(Link):
+    """Within one Linux host. It is faster than gloo, where each message has to wake a thread."""
+
+    def __init__(self, rank: int, seconds: float, connection: socket.socket) -> None:
+        super().__init__(rank, seconds)
+        connection.settimeout(seconds)
+        self._socket, self._reader = connection, connection.makefile("rb")
+
+    def send(self, message: bytes) -> None:
+        with suppress(OSError):  # The next `receive` tells.
+            self._socket.sendall(_header(message) + message)
+
+    def receive(self) -> bytes:
+        return self._reader.read(int.from_bytes(self._reader.read(_HEADER_BYTES), "little"))
+
+    def hang_up(self) -> None:
+        self._socket.shutdown(socket.SHUT_RDWR)  # Closing is not enough, as loader workers hold copies of it.
+        self._reader.close()
+        self._socket.close()
+
+
+class GlooLink(Link):
+    """Gloo works on CPU memory, so a message never waits for a GPU."""
+
+    def __init__(self, rank: int, seconds: float, group: Any) -> None:
+        super().__init__(rank, seconds)
+        self._group = group
+        self._sending: list[Any] = []
+
+    def send(self, message: bytes) -> None:
+        data = (_header(message) + message).ljust(_FRAME_BYTES)
+        for part in filter(None, (data[:_FRAME_BYTES], data[_FRAME_BYTES:])):
+            self._sending.append(self._group.send([_tensor(bytearray(part))], self.rank, 0))
+
+    def receive(self) -> bytes:
+        data = self._read(_FRAME_BYTES)
+        end = _HEADER_BYTES + int.from_bytes(data[:_HEADER_BYTES], "little")
+        if end > _FRAME_BYTES:
+            data += self._read(end - _FRAME_BYTES)
+        return data[_HEADER_BYTES:end]
+
+    def flush(self) -> None:
+        while self._sending:
+            self._sending.pop(0).wait(timedelta(seconds=self.seconds))
+
+    def _read(self, count: int) -> bytes:
+        buffer = bytearray(count)
+        self._group.recv([_tensor(buffer)], self.rank, 0).wait(timedelta(seconds=self.seconds))
+        return bytes(buffer)
+
+
+class StoreLink(Link):
+    """Through the process group's store. It works wherever the run does, and is too slow for every step."""
+
+    def __init__(self, rank: int, seconds: float, store: Any, own_rank: int) -> None:
+        super().__init__(rank, seconds)
+        self._store, self._own_rank = store, own_rank
+        self._sent = self._received = 0
+
+    def send(self, message: bytes) -> None:
+        self._sent += 1
+        self._store.set(f"message/{self._own_rank}/{self.rank}/{self._sent}", message)
+
+    def receive(self) -> bytes:
+        self._received += 1
+        key = f"message/{self.rank}/{self._own_rank}/{self._received}"
+        return self._store.get(key) if wait_until(lambda: self._store.check([key]), self.seconds) else b""
+
+
+def parent_of(rank: int) -> int:
+    return (rank - 1) // 2
+
+
+def children_of(rank: int, size: int) -> range:
+    return range(2 * rank + 1, min(2 * rank + 3, size))
+
+
+class Tree:
+    """One rank's links. After any failure it hangs up, and so in turn does every rank that waits for it."""
+
+    def __init__(self, rank: int, size: int, link_to: Callable[[int], Link]) -> None:
+        self.rank, self.size, self.hung_up = rank, size, False
+        self._parent = link_to(parent_of(rank)) if rank else None
+        self._children = [link_to(child) for child in children_of(rank, size)]
+        self._links = self._children if self._parent is None else [self._parent, *self._children]
+
+    def reduce(self, values: list[int], combine: Callable[[int, int], int]) -> list[int]:
+        def merge(own: bytes, other: bytes) -> bytes:
+            if len(own) != len(other):
+                raise Disconnected("the ranks have come to different votes")
+            return array("q", map(combine, array("q", own), array("q", other))).tobytes()
+
+        return array("q", self._combine(array("q", values).tobytes(), merge)).tolist()
+
+    def exchange(self, value: Any) -> list[Any]:
+        def merge(own: bytes, other: bytes) -> bytes:
+            return pickle.dumps(pickle.loads(own) | pickle.loads(other))
+
+        everyone = pickle.loads(self._combine(pickle.dumps({self.rank: value}), merge, small=False))
+        return [everyone[rank] for rank in range(self.size)]
+
+    def hang_up(self) -> None:
+        links, self.hung_up = [] if self.hung_up else self._links, True
+        for link in links:
+            with suppress(OSError, RuntimeError):
+                link.hang_up()
+
+    def _combine(self, message: bytes, merge: Callable[[bytes, bytes], bytes], *, small: bool = True) -> bytes:
+        if self.hung_up:
+            raise Disconnected("this rank has hung up")
+        try:
+            if small and self.size == 2 and type(other := self._links[0]) is SocketLink:
+                other.send(message)  # It does not block, so the later of the two ranks never waits.
+                return merge(message, _next_from(other))
+            for child in self._children:
+                message = merge(message, _next_from(child))
+            if self._parent is not None:
+                self._parent.send(message)
+                message = _next_from(self._parent)
+            for child in self._children:
+                child.send(message)
+            for link in self._links:
+                link.flush()
+        except BaseException as error:
+            self.hang_up()
+            if isinstance(error, Exception):
+                raise Disconnected(str(error)) from error
+            raise
+        return message
+
+
+def _next_from(link: Link) -> bytes:
+    if not (message := link.receive()):
+        raise Disconnected(f"rank {link.rank} has left")
+    return message
+
+
+def _header(message: bytes) -> bytes:
+    return len(message).to_bytes(_HEADER_BYTES, "little")
+
+
+def _tensor(buffer: bytearray) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)

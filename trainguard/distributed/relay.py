@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import StallWatch
@@ -25,9 +26,9 @@ STUCK_SECONDS = 5.0
 
 
 class FindingRelay:
-    def __init__(self, ranks: Ranks, reporter: Reporter) -> None:
-        self._ranks, self._reporter = ranks, reporter
-        self._channel, self._watchdog = StoreChannel(ranks.store, ranks.rank), Watchdog(ranks.position)
+    def __init__(self, ranks: Ranks, store: Any, reporter: Reporter) -> None:
+        self._ranks, self._store, self._reporter = ranks, store, reporter
+        self._channel, self._watchdog = StoreChannel(store, ranks.rank), Watchdog(ranks.position)
         self._stalls: StallWatch | None = None
         self._reading = threading.RLock()
         self._senders: set[int] = set()
@@ -51,7 +52,7 @@ class FindingRelay:
 
     def watch_for_stalls(self, emit: Callable[[Stall], None]) -> None:
         if self._stalls is None:
-            stalls = StallWatch(self._ranks, self._watchdog, emit)
+            stalls = StallWatch(self._ranks, self._store, self._watchdog, emit)
             stalls.announce()
             self._stalls = stalls
 

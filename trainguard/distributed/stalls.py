@@ -41,8 +41,8 @@ def stall_seconds() -> float:
 class StallWatch:
     """A rank that stands still says where. One of those that have stood for the whole time reads what all have said."""
 
-    def __init__(self, ranks: Ranks, watchdog: Watchdog, emit: Callable[[Stall], None]) -> None:
-        self._ranks, self._watchdog, self._emit = ranks, watchdog, emit
+    def __init__(self, ranks: Ranks, store: Any, watchdog: Watchdog, emit: Callable[[Stall], None]) -> None:
+        self._ranks, self._store, self._watchdog, self._emit = ranks, store, watchdog, emit
         self._timeout = default_timeout().total_seconds()
         self._seconds = stall_seconds()
         self._said: tuple[int, int, bool] | None = None
@@ -75,10 +75,10 @@ class StallWatch:
                 self._inquire()
 
     def announce(self, **state: Any) -> None:
-        self._ranks.store.set(f"at/{self._ranks.rank}", json.dumps({"position": self._watchdog.position, **state}))
+        self._store.set(f"at/{self._ranks.rank}", json.dumps({"position": self._watchdog.position, **state}))
 
     def _is_first(self, matter: str) -> bool:
-        return bool(self._ranks.store.add(matter, 1) == 1)
+        return bool(self._store.add(matter, 1) == 1)
 
     def _inquire(self) -> None:
         if not (suspects := self._last()[0]):
@@ -94,7 +94,7 @@ class StallWatch:
 
     def _last(self) -> tuple[dict[int, Any], int]:
         """The ranks that are furthest behind this one with no excuse, and how many are ahead of them."""
-        store, keys = self._ranks.store, [f"at/{rank}" for rank in range(self._ranks.size)]
+        store, keys = self._store, [f"at/{rank}" for rank in range(self._ranks.size)]
         if not store.check(keys):
             return {}, 0  # Some rank has not begun this run.
         states = [json.loads(text) for text in store.multi_get(keys)]

@@ -29,9 +29,9 @@ _MAX_LAYOUTS = 1024
 
 
 class CollectiveWatch:
-    """`emit` judges a fact, and raises to keep the collective from running. `store` is shared by the ranks."""
+    """`emit` judges a fact, and raises to keep the collective from running. `store` gives the ranks' store."""
 
-    def __init__(self, emit: Callable[[Any], None], store: Any) -> None:
+    def __init__(self, emit: Callable[[Any], None], store: Callable[[], Any | None]) -> None:
         self._emit, self._store = emit, store
         self._calls: Counter[tuple[str, str]] = Counter()
         self._layouts: set[Any] = set()
@@ -86,16 +86,19 @@ class CollectiveWatch:
         if len(self._layouts) >= _MAX_LAYOUTS:
             reason = f"ranks compare only their first {_MAX_LAYOUTS} layouts"
             return UnjudgedBuffer(collective, place(*site), reason) if transposed else None
+        if (store := self._store()) is None:
+            reason = "the guards of the other ranks have not all joined"
+            return UnjudgedBuffer(collective, place(*site), reason) if transposed else None
         self._layouts.add(layout)
         call = f"order/{group.group_name}/{collective}/{self._calls[group.group_name, collective]}"
-        self._store.set(f"{call}/{group.rank()}", text)
+        store.set(f"{call}/{group.rank()}", text)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for rank in range(group.size()) if transposed else ():
-            while not self._store.check([f"{call}/{rank}"]):
+            while not store.check([f"{call}/{rank}"]):
                 if time.monotonic() > deadline:
                     return UnjudgedBuffer(collective, place(*site), "another rank did not say how it orders its own")
                 time.sleep(0.005)
-            for slot, shape, order in json.loads(self._store.get(f"{call}/{rank}")):
+            for slot, shape, order in json.loads(store.get(f"{call}/{rank}")):
                 for tensor, own_slot, _ in transposed:
                     if (own_slot, list(tensor.shape)) == (slot, shape) and _order(tensor) != order:
                         other = collectives.global_rank(group, rank)

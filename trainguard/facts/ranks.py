@@ -62,6 +62,14 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class UnguardedRanks:
+    """Ranks take part in the run's collectives, and no guard of theirs has joined this rank's."""
+
+    rank: int
+    size: int
+
+
+@dataclass(frozen=True)
 class ConfigMismatch:
     """A setting that differs between ranks."""
 

@@ -44,7 +44,11 @@ def read_plan(accelerator: Any, trainer: Any | None, loader: Any | None) -> dict
         steps = trainer.state.max_steps - trainer.state.global_step
         return plan | {"steps to go": steps} | {name: getattr(trainer.args, name) for name in names}
     plan["gradient_accumulation_steps"] = accelerator.gradient_accumulation_steps
+    return plan if (length := loader_length(loader)) is None else plan | {"batches in an epoch": length}
+
+
+def loader_length(loader: Any) -> int | None:
     if isinstance(loader, Sized):
         with suppress(TypeError):  # A stream's loader has the method, and no length.
-            return plan | {"batches in an epoch": len(loader)}
-    return plan
+            return len(loader)
+    return None

@@ -13,6 +13,7 @@ from trainguard.compat.deepspeed_ import ZeroStep
 from trainguard.compat.models import device_of, hookable, is_sharded
 from trainguard.compat.optimizers import local
 from trainguard.compat.ownership import user_optimizer_code
+from trainguard.distributed.sync import Vote
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import NonfiniteOrigin, NonfiniteStep
@@ -73,14 +74,11 @@ class NonfiniteDiagnosis:
                 self._run.sync.raise_without_sync()
 
     def _report(self, fact: NonfiniteStep, batches: list[Batch], suspects: list[Batch], affected: list[str]) -> None:
-        sync = self._run.sync
-        together = sync.ranks.barrier_with_timeout(f"nonfinite/{self._reporter.step}")
-        with self._reporter.catch_internal(NonfiniteStep):
-            fact = replace(fact, origin=self._origin(suspects, affected))
-        if (own := self._blame(fact, batches, suspected=bool(suspects)) if together else fact) is not None:
-            self._reporter.emit(own)
-        if together:
-            sync.sync_and_raise()
+        with self._run.sync.meeting(f"nonfinite/{self._reporter.step}") as vote:
+            with self._reporter.catch_internal(NonfiniteStep):
+                fact = replace(fact, origin=self._origin(suspects, affected))
+            if (own := fact if vote is None else self._blame(vote, fact, batches, bool(suspects))) is not None:
+                self._reporter.emit(own)
 
     def _affected(self) -> list[str]:
         if self._zero is None:
@@ -89,10 +87,9 @@ class NonfiniteDiagnosis:
         self.before_clipping = gradients.nonfinite((name, shards.get(id(p))) for name, p in self._parameters)
         return self.before_clipping
 
-    def _blame(self, fact: NonfiniteStep, batches: list[Batch], *, suspected: bool) -> NonfiniteStep | None:
-        """A collective. Reduction has spread the fault to all; only the ranks that had it first speak, if any did."""
-        ranks = self._run.sync.ranks
-        (known,) = ranks.vote([suspected])
+    def _blame(self, vote: Vote, fact: NonfiniteStep, batches: list[Batch], suspected: bool) -> NonfiniteStep | None:
+        """Reduction has spread the fault to all; only the ranks that had it first speak, if any did."""
+        (known,) = vote([suspected])
         if not known and self._zero is None:
             with self._reporter.catch_internal(NonfiniteStep):
                 if failing := _fails_alone(self._run.dry_run, batches, stops=self._reporter.would_stop(fact)):
@@ -100,7 +97,7 @@ class NonfiniteDiagnosis:
         # Each rank holds a part of a sharded gradient, so the last affected parameter may be known to one alone.
         names = [name for name, _ in self._parameters]
         own = fact.origin.name if fact.origin is not None and fact.origin.kind == "gradient" else None
-        known, last = ranks.vote([suspected, names.index(own) if own is not None else -1])
+        known, last = vote([suspected, names.index(own) if own is not None else -1])
         if known and not suspected:
             return None
         if 0 <= last < len(names) and (own is not None or fact.origin is None):

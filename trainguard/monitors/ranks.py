@@ -49,8 +49,8 @@ class CollectiveMonitor(Monitor):
     facts = (StridedBuffer,)
 
     def start(self) -> None:
-        if (ranks := self.run.sync.ranks).size > 1:
-            CollectiveWatch(self._emit_now, ranks.store).install(self.patcher)
+        if (sync := self.run.sync).ranks.size > 1:
+            CollectiveWatch(self._emit_now, lambda: sync.store).install(self.patcher)
 
     def _emit_now(self, fact: Any) -> None:
         """The other ranks may be inside the collective, so a fault is not voted on."""

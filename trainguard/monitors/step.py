@@ -48,6 +48,7 @@ class StepMonitor(Monitor):
         self._zero: ZeroStep | None = None
         self._opening: list[float] | None = None
         self._skipped = 0
+        self._was_unclipped = False
         self._clipping_thread: int | None = None
         self._clip_patcher = Patcher()
         self._latest: _Step = (0, 0.0, None, ())
@@ -77,6 +78,9 @@ class StepMonitor(Monitor):
                 self._weights = WeightWatch(run, self.reporter, self._parameters)
             else:
                 self.skip("the parameters are flattened and sharded", *_OF_WEIGHTS)
+        self._needs_common_norm = self._sharded and self._sees_gradients and not self._scaled
+        self._needs_common_norm &= self.wants(NonfiniteStep)
+        run.sync.said.unclipped = self._needs_common_norm  # Until a step has shown that it clips.
         self._nonfinite = NonfiniteDiagnosis(run, self.reporter, self._zero)
         self._expect_opening()
 
@@ -107,7 +111,7 @@ class StepMonitor(Monitor):
         if not self._losses:
             return
         losses, norm = self._reading or self._read(self._norm())
-        if self._sharded and self._reading is None and self._returned_norm is None:
+        if self._needs_common_norm:
             norm = self._agreed(norm)
         batches, self._batches, self._losses, self._reading, self._returned_norm = self._batches, [], [], None, None
         # Trainer has divided each loss for accumulation by now; a plain loop leaves that to `backward`.
@@ -164,12 +168,11 @@ class StepMonitor(Monitor):
         self.emit(StepLosses([(step, loss, rows) for step, loss, norm, rows in record if isfinite(loss + (norm or 0))]))
 
     def _agreed(self, norm: float | None) -> float | None:
-        """A collective. Unclipped shards have no common norm, and a rank whose own are sound would update them."""
-        if self._scaled or not (self._sees_gradients and self.wants(NonfiniteStep)):
-            return norm
-        own = norm is not None and not isfinite(norm) and bool(gradients.nonfinite_gradients(self._parameters))
-        (anywhere,) = self.run.sync.ranks.vote([own])
-        return nan if anywhere else norm
+        """Unclipped shards have no common norm, and a rank whose own are sound would update them."""
+        unclipped = self._reading is None and self._returned_norm is None
+        self.run.sync.said.unclipped = self._was_unclipped = self._was_unclipped or unclipped
+        own = unclipped and not isfinite(norm or 0) and bool(gradients.nonfinite_gradients(self._parameters))
+        return nan if self.run.sync.vote_before_update(nonfinite=own) else norm
 
     def _before_zero_update(self) -> None:
         with self.reporter.catch_internal(NonfiniteStep):

@@ -3,8 +3,8 @@
 A step is `check_batches`, then `begin`, `end_forward` and `backward` for each batch, then `before_update`.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -13,9 +13,10 @@ from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.input_cloner import InputCloner
 from trainguard.compat import models
 from trainguard.distributed.consistency import ConsistencyVote
-from trainguard.distributed.group import Ranks
+from trainguard.distributed.group import TRAINING, Ranks
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
+from trainguard.facts.batch import Batch
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.setup import Setup
 from trainguard.inspection.setup import TrainingObjects, module_paths
@@ -56,13 +57,17 @@ class Guard:
         self._trace: ForwardTrace | None = None
         self._votes_after_forward = 0
         """Some rank traces this step's batches, so all vote again after each of its forward passes."""
+        self._owes_vote = False
+        """One of those is due for the pass that has begun, however that ends."""
         self._batch = NO_BATCH
         self.in_forward: CollatedBatch | None = None
         self.in_step = False
 
     @classmethod
-    def create(cls, reporter: Reporter, objects: TrainingObjects, read_setup: Callable[[], Setup]) -> "Guard | None":
-        """A collective. None after a bug of trainguard's own, which is then in the report."""
+    def create(
+        cls, reporter: Reporter, objects: TrainingObjects, read_setup: Callable[[], Setup], occasion: str = TRAINING
+    ) -> "Guard | None":
+        """None after a bug of trainguard's own, which is then in the report, and which the other ranks are told of."""
         ranks = Ranks(alone=objects.accelerator.num_processes == 1)
         reporter.rank = ranks.rank if ranks.size > 1 else None
         with reporter.catch_internal("batch"):
@@ -70,13 +75,17 @@ class Guard:
             guard = cls(reporter, ranks, objects)
             reporter.emit(reporter.setup)
             return guard
+        with reporter.catch_internal("ranks"):
+            ranks.join(occasion, failed=True)
+            ranks.stop_joining()
         reporter.close(ended=False)
         return None
 
-    def open(self, model: nn.Module) -> None:
+    def open(self, model: nn.Module, occasion: str = TRAINING, moment: int = 0) -> None:
         """A loop begins. The model is given as the loop calls it, with all its wrappers."""
+        with self.reporter.catch_internal("ranks"):
+            self.sync.open(occasion, moment)
         with self.reporter.catch_internal("batch"):
-            self.sync.open()
             self._install(model)
 
     def close(self, *, ended: bool) -> None:
@@ -84,6 +93,16 @@ class Guard:
         self._attention.remove()
         self.checked.clear()
         self.sync.close(ended=ended)
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Other batches pass in the middle of a step, perhaps on this rank alone. The step's votes wait meanwhile."""
+        step = self.checked, self._votes_after_forward, self._owes_vote, self.sync.heard
+        self.checked, self._votes_after_forward, self._owes_vote, self.sync.heard = {}, 0, False, None
+        try:
+            yield
+        finally:
+            self.checked, self._votes_after_forward, self._owes_vote, self.sync.heard = step
 
     def _install(self, model: nn.Module) -> None:
         self._installed.enter_context(listening(self._on_contract_fact))
@@ -100,13 +119,15 @@ class Guard:
     def check_batches(
         self, batches: list[CollatedBatch], *, vote: bool = True, further: bool = False, before_vote: _Work = None
     ) -> Any:
-        """Judge the batches of one step, or `further` ones for the same step. With `vote` it is a collective.
+        """Judge the batches of one step, or `further` ones for the same step. With `vote`, all ranks must call it.
 
         `before_vote` is told whether this rank's batches are sound, and its result is returned.
         """
         reporter, failure, traced, first = self.reporter, None, False, None
         if not further:
-            self.checked, self._votes_after_forward = {}, 0
+            if self._owes_vote:  # The last pass ended in an exception that the loop caught.
+                self._pay_vote()
+            self.checked, self._votes_after_forward, self.sync.heard = {}, 0, None
         for collated in batches:
             failure = failure or collated.error
             self.checked[id(collated.inputs)] = collated
@@ -116,12 +137,8 @@ class Guard:
             except Exception as error:
                 reporter.failed(error, "batch")
         result = before_vote and before_vote(failure is None and not reporter.fatal)
-        if self.run.consistency is not None and vote:
-            anywhere, *outcome = self.sync.sync_and_raise(traced, *self.run.consistency.digests(first), cause=failure)
-            self._votes_after_forward = len(batches) if anywhere else 0
-            self.run.consistency.count(outcome)
-            if anywhere and failure is None and any(collated.shared_rows is not None for collated in batches):
-                self._learn_rows(batches)
+        if self._several_ranks and vote:
+            self._vote_on_step(batches, first, failure, traced=traced)
         elif reporter.fatal or (reporter.new and not self._several_ranks):
             self.sync.raise_without_sync(failure)
         if failure is not None:
@@ -131,6 +148,8 @@ class Guard:
     def begin(self, inputs: Any) -> None:
         """The batch is about to go through the model and the loss."""
         self.in_step = True
+        if self._votes_after_forward and not self._owes_vote:
+            self._votes_after_forward, self._owes_vote = self._votes_after_forward - 1, True
         if (checked := self.checked.pop(id(inputs), None)) is None:
             return
         try:
@@ -148,6 +167,7 @@ class Guard:
     def end_forward(self) -> None:
         """The loss is computed, and nothing has been done with it yet."""
         if self.in_forward is None:
+            self._pay_vote()
             return
         reporter, trace = self.reporter, self._trace
         self.in_forward, self._trace, self._attention.active = None, None, False
@@ -163,9 +183,8 @@ class Guard:
                 self.checker.plans.forget()
         except Exception as error:
             reporter.failed(error, "batch")
-        if self._votes_after_forward:
-            self._votes_after_forward -= 1
-            self.sync.sync_and_raise()
+        if self._owes_vote:
+            self._pay_vote()
         elif reporter.fatal or (reporter.new and not self._several_ranks):
             self.sync.raise_without_sync()
 
@@ -180,6 +199,7 @@ class Guard:
     def backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
         """Stands in for the accelerator's `backward`."""
         if not self.in_step:
+            self._pay_vote()
             return original(loss, **kwargs)
         self.end_forward()
         self.monitors.send("loss", loss, self._batch)
@@ -195,6 +215,9 @@ class Guard:
         """The last moment at which raising keeps the weights as they are."""
         self.monitors.send("before_update")
         self._batch = NO_BATCH  # The run itself decides how long its tensors live.
+        if self._several_ranks:
+            self.sync.vote_before_update()  # The monitor that votes there may be off on this rank.
+            self.sync.look_for_unguarded()
         if self.reporter.fatal or (self.reporter.new and not self._several_ranks):
             self.sync.raise_without_sync()
 
@@ -204,11 +227,31 @@ class Guard:
         self.abort()
         diagnose(error, self.reporter, self.sync, self.checker, checked, trace)
 
+    def _vote_on_step(
+        self, batches: list[CollatedBatch], first: Batch | None, failure: BaseException | None, *, traced: bool
+    ) -> None:
+        sync, consistency = self.sync, self.run.consistency
+        if consistency is None or not sync.may_vote():
+            sync.share(failure)
+            return
+        with sync.talking():
+            sync.said.traced = traced
+            sync.said.shared_rows = any(collated.shared_rows is not None for collated in batches)
+            consistency.count(sync.vote_on_step(consistency.digests(first), failure))
+            if sync.heard is not None and sync.heard.traced:
+                self._votes_after_forward = len(batches)
+                if sync.heard.shared_rows:
+                    self._learn_rows(batches)
+
+    def _pay_vote(self) -> None:
+        if self._owes_vote:
+            self._owes_vote = False
+            self.sync.sync_and_raise()
+
     def _learn_rows(self, batches: list[CollatedBatch]) -> None:
         """Where rank 0 loads for all, only it knows the rows that a finding would name."""
-        ranks = self.sync.ranks
-        shares = [[collated.rows_of(rank, ranks.size) for collated in batches] for rank in range(ranks.size)]
-        own = ranks.exchange(shares if ranks.rank == 0 else None)[0][ranks.rank]
+        size = self.sync.ranks.size
+        own = self.sync.own_share([[collated.rows_of(rank, size) for collated in batches] for rank in range(size)])
         for collated, rows in zip(batches, own, strict=True):
             if collated.batch is not None:
                 collated.batch.rows = rows
@@ -227,6 +270,6 @@ class Guard:
 
     def _stop_if_fatal(self, fact: Any) -> bool:
         self.reporter.emit(fact)
-        if self.reporter.fatal and self._trace is not None and not self._votes_after_forward:
+        if self.reporter.fatal and self._trace is not None and not self._owes_vote:
             self.sync.raise_without_sync()
         return bool(self.reporter.fatal)

@@ -9,9 +9,11 @@ from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.patcher import Patcher
+from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.setup import Setup
 from trainguard.findings import Report, skip
+from trainguard.inspection.launch import loader_length
 from trainguard.inspection.setup import TrainingObjects, find_tokenizer, read_model, read_tokenizer
 from trainguard.inspection.source import caller
 from trainguard.runtime.guard import Guard
@@ -47,11 +49,12 @@ class LoopGuard:
 
     def watch(self, loader: Iterable[Any]) -> Iterator[Any]:
         """The loader's batches, each checked before you get it. Use it for evaluation loaders too."""
+        code = calling_code()
         if self._enabled and self._guard is None:
-            self._guard = self._create(caller())
-        return iter(loader) if self._guard is None else self._batches(self._guard, loader)
+            self._guard = self._create(caller(), TRAINING if self._is_for_training(loader) else code)
+        return iter(loader) if self._guard is None else self._batches(self._guard, loader, code)
 
-    def _create(self, loop: str | None) -> Guard | None:
+    def _create(self, loop: str | None, occasion: str) -> Guard | None:
         accelerator, model = self._run.accelerator, self._run.model
         folder = Path(accelerator.project_dir) / "_trainguard" if accelerator.project_dir else None
         loop, self._enabled = loop or "the training loop", False
@@ -59,56 +62,72 @@ class LoopGuard:
             Reporter(self._settings, self.report, live=True, folder=folder),
             self._run,
             lambda: Setup(read_model(model), read_tokenizer(self._tokenizer), loop, custom_update=loop),
+            occasion,
         )
 
-    def _batches(self, guard: Guard, loader: Iterable[Any]) -> Iterator[Any]:
+    def _batches(self, guard: Guard, loader: Iterable[Any], code: str) -> Iterator[Any]:
         reporter, trains = guard.reporter, self._is_for_training(loader)
         outer = reporter.step, reporter.split, guard.in_step
-        guard.end_forward()  # An evaluation may begin in the middle of a training batch.
-        self._enter(guard, loader, trains=trains)
-        tap, whole = LoaderTap(loader), False
-        try:
-            iterator = iter(loader)
-            while (collated := tap.take(iterator)) is not None:
-                reporter.step = self._updates + 1 if trains else self._updates or None
-                reporter.split = "train" if trains else "eval"
-                guard.check_batches([collated])
-                guard.begin(collated.inputs)
-                yield collated.inputs
-                guard.end_forward()
-            if tap.dispatched:
-                guard.check_batches([])
-            if trains and guard.sync.ranks.size == 1:
-                guard.monitors.send_data_end()
+        with guard.aside():
+            guard.end_forward()  # An evaluation may begin in the middle of a training batch.
+            self._enter(guard, loader, TRAINING if trains else code)
+            tap, whole = LoaderTap(loader), False
+            try:
+                yield from self._pass(guard, loader, tap, code, trains=trains)
+                whole = True
+            except GeneratorExit:
+                whole = True  # A `break` and an exception in the loop's body look the same from here.
+                raise
+            finally:
+                guard.abort()
+                tap.close()
+                reporter.step, reporter.split, guard.in_step = outer
+                self._leave(guard, ended=whole)
+
+    def _pass(self, guard: Guard, loader: Iterable[Any], tap: LoaderTap, code: str, *, trains: bool) -> Iterator[Any]:
+        """A loader that is not known to train may be read on one rank alone, or be longer on some."""
+        reporter, ranks = guard.reporter, guard.sync.ranks
+        together = ranks.size == 1 or (trains and (self._has_trained(loader) or not self._training_loaders))
+        together = together or ranks.all_come(f"{code}/{loader_length(loader)}")
+        iterator = iter(loader)
+        while (collated := tap.take(iterator)) is not None:
+            reporter.step = self._updates + 1 if trains else self._updates or None
+            reporter.split = "train" if trains else "eval"
+            guard.check_batches([collated], vote=together)
+            guard.begin(collated.inputs)
+            yield collated.inputs
+            guard.end_forward()
+            together = together or (trains and self._has_trained(loader))
+        if tap.dispatched:
+            guard.check_batches([], vote=together)
+        if trains and ranks.size == 1:
+            guard.monitors.send_data_end()
+        if together:
             guard.sync.sync_and_raise(final=True)
-            whole = True
-        except GeneratorExit:
-            whole = True  # A `break` and an exception in the loop's body look the same from here.
-            raise
-        finally:
-            guard.abort()
-            tap.close()
-            reporter.step, reporter.split, guard.in_step = outer
-            self._leave(guard, ended=whole)
+        else:
+            guard.sync.share()
+
+    def _has_trained(self, loader: Any) -> bool:
+        return any(loader is other for other in self._training_loaders)
 
     def _is_for_training(self, loader: Any) -> bool:
         """A model that was never put into training mode may still be trained, by its first loader."""
         if not torch.is_grad_enabled():
             return False
-        known = any(loader is other for other in self._training_loaders)
+        known = self._has_trained(loader)
         if known or self._watching:
             return known
         return self._run.model.training or not self._training_loaders
 
-    def _enter(self, guard: Guard, loader: Any, *, trains: bool) -> None:
+    def _enter(self, guard: Guard, loader: Any, occasion: str) -> None:
         self._watching.append(loader)
         if len(self._watching) == 1:
-            guard.open(self._run.model)
+            guard.open(self._run.model, occasion, self._updates)
             self._patcher = Patcher()
             self._patcher.wrap(self._run.accelerator, "backward", self._backward)
             self._patcher.wrap(self._run.optimizer, "step", self._step)
             self._patcher.wrap(self._run.model, "_call_impl", self._forward)  # That is outside the model's hooks.
-        if trains:
+        if occasion == TRAINING:
             if not guard.monitors.attached:
                 guard.monitors.attach(guard.run)
                 guard.monitors.send("start")
@@ -138,7 +157,7 @@ class LoopGuard:
     def _backward(self, original: Callable[..., Any], loss: Any, **kwargs: Any) -> Any:
         assert self._guard is not None
         self._guard.in_step = True  # The loop may have caught an exception of its first try.
-        if not any(self._watching[-1] is other for other in self._training_loaders):
+        if not self._has_trained(self._watching[-1]):
             self._training_loaders = [*self._training_loaders[-3:], self._watching[-1]]
         return self._explaining(self._guard.backward, original, loss, **kwargs)
 

@@ -14,6 +14,7 @@ from trainguard.compat.ownership import is_user_defined, user_callback, user_met
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callbacks
+from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.distributed.stalls import chosen_stall_seconds
 from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
@@ -56,7 +57,7 @@ class TrainerHooks:
     def start_training(self) -> None:
         """Training may begin several times: with `auto_find_batch_size`, or with a new model."""
         trainer = self.trainer
-        if (guard := self._start(trainer.model_wrapped)) is None:
+        if (guard := self._start(trainer.model_wrapped, TRAINING)) is None:
             return
         self._unfinished = True
         self._own_sampling = bool(user_method(trainer, "get_batch_samples"))
@@ -111,16 +112,16 @@ class TrainerHooks:
     def _folder(self) -> Path:
         return Path(self.trainer.args.output_dir) / "_trainguard"
 
-    def _start(self, model: Any) -> Guard | None:
+    def _start(self, model: Any, occasion: str) -> Guard | None:
         self._finish(ended=False)
         if not self._is_on():
             return None
         trainer = self.trainer
         reporter = Reporter(self._settings, self.report, live=True, folder=self._folder, on_finding=self._on_finding)
         objects = TrainingObjects(trainer.accelerator, model, trainer.optimizer, trainer)
-        self.guard = Guard.create(reporter, objects, partial(read_setup, trainer))
+        self.guard = Guard.create(reporter, objects, partial(read_setup, trainer), occasion)
         if self.guard is not None:
-            self.guard.open(model)
+            self.guard.open(model, occasion)
         return self.guard
 
     def _finish(self, *, ended: bool) -> Report:
@@ -234,8 +235,9 @@ class TrainerHooks:
         reporter, occasion = guard.reporter, (guard.reporter.step, guard.reporter.split)
         reporter.step, reporter.split = self.trainer.state.global_step or None, "eval"
         try:
-            guard.check_batches([LoaderTap(None).claim(inputs)], vote=False, further=True)
-            return _step(guard, original, model, inputs, *args, **kwargs)
+            with guard.aside():
+                guard.check_batches([LoaderTap(None).claim(inputs)], vote=False)
+                return _step(guard, original, model, inputs, *args, **kwargs)
         finally:
             reporter.step, reporter.split = occasion
 
@@ -252,10 +254,12 @@ class TrainerHooks:
         return control
 
     def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        alone = self.guard is None
-        if (guard := self._start(self.trainer.model) if alone else self.guard) is None or guard.in_step:
+        alone, caller = self.guard is None, calling_code()
+        if (guard := self._start(self.trainer.model, caller) if alone else self.guard) is None or guard.in_step:
             return original(*args, **kwargs)
         reporter, stock, stepped = guard.reporter, not is_user_defined(original), False
+        # The user's own loop may take other batches on each rank, and any code may call the stock one on a single rank.
+        together = guard.sync.ranks.size == 1 or (stock and guard.sync.ranks.all_come(caller))
         loader = args[0] if args else kwargs.get("dataloader")
         description = args[1] if len(args) > 1 else kwargs.get("description")
         occasion, coverage = (reporter.step, reporter.split), reporter.report.coverage
@@ -269,8 +273,7 @@ class TrainerHooks:
                 return step(model, inputs, *args, **kwargs)
             if not stepped:  # The batches that were checked early come here too, and count once.
                 stepped, (coverage.batches, coverage.rows, coverage.tokens) = True, counted
-            # The user's own loop may run on some ranks only, so it must not vote.
-            guard.check_batches([tap.claim(inputs, in_order=stock)], vote=stock)
+            guard.check_batches([tap.claim(inputs, in_order=stock)], vote=together)
             return _step(guard, step, model, inputs, *args, **kwargs)
 
         def check_early(collated: CollatedBatch) -> bool:
@@ -285,11 +288,13 @@ class TrainerHooks:
 
         tap, ended = LoaderTap(loader, check_early), False
         try:
-            with Patcher() as patcher:
+            with guard.aside(), Patcher() as patcher:
                 patcher.wrap(self.trainer, "prediction_step", prediction_step)
                 output = original(*args, **kwargs)
-            if stock or guard.sync.ranks.size == 1:
+            if together:
                 guard.sync.sync_and_raise(final=alone)
+            else:
+                guard.sync.share()
             ended = True
         except Exception as error:
             self._explain_exit(error, tap)

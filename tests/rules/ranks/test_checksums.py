@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainguard.distributed.checksums import Arriving, batch_digest, bit_sum
+from trainguard.distributed.checksums import FROZEN_READS, Arriving, ParameterSums, batch_digest, bit_sum
 from trainguard.inspection.batch import batch_facts
 
 
@@ -53,3 +53,14 @@ def test_batches_with_one_prompt_differ_by_their_images_or_their_rows():
     assert digest(0.5) == digest(0.5)
     assert len({digest(0.5), digest(0.25), digest(0.5, (1, 2))}) == 3
     assert batch_digest(batch_facts({"x": torch.empty(2, device="meta"), "labels": torch.ones(2).long()})) is None
+
+
+def test_a_frozen_parameter_is_read_again_once_it_is_written_to_or_trained():
+    sums, weight = ParameterSums(), torch.nn.Parameter(torch.ones(4), requires_grad=False)
+    for _ in range(FROZEN_READS):
+        kept = sums.of(weight)
+    assert sums.of(weight) is kept
+    weight.mul_(2)
+    assert sums.of(weight) == bit_sum(weight) != kept
+    weight.requires_grad_().data.mul_(2)
+    assert sums.of(weight) == bit_sum(weight)

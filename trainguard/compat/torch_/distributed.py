@@ -29,12 +29,17 @@ def default_timeout() -> timedelta:
         return timedelta(minutes=30)
 
 
-def collectives_begun(*, except_on: Any) -> int:
-    """How many collectives this rank has entered, on all its groups but one. The backends count them anyway."""
+def gloo_group(store: Any, rank: int, size: int, seconds: float) -> Any:
+    """Unlike `new_group`, this leaves nothing in torch's tables, and does not advance its count of groups."""
+    return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=seconds))
+
+
+def collectives_begun() -> int:
+    """How many collectives this rank has entered, on all its groups. The backends count them anyway."""
     count = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with suppress(AttributeError, RuntimeError):  # Not every backend counts.
-            if group is not except_on and group.size() > 1:
+            if group.size() > 1:
                 count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
 

@@ -7,6 +7,7 @@ Why: each of these starts without complaint.
 - The ranks have different numbers of steps to go, so some would wait for ever (an error).
 - The ranks differ in batch size, accumulation, learning rate, precision, a loop's length or trainguard's settings. If
   they differ in `on_error`, all of them raise.
+- trainguard is on for only some ranks. Each of those checks its own batches, and the verdict is `incomplete`.
 
 Example:
     WORLD_SIZE=2 RANK=1 python train.py   # no LOCAL_RANK, so accelerate runs alone: two runs in one folder
@@ -17,7 +18,7 @@ Fix:
 Quiet for: ranks with different seeds or paths, and unwrapped models whose gradients you average yourself.
 """
 
-from trainguard.facts.ranks import ConfigMismatch, Launch, UnjoinedDrift
+from trainguard.facts.ranks import ConfigMismatch, Launch, UnguardedRanks, UnjoinedDrift
 from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.wording import listed
 
@@ -45,6 +46,16 @@ def judge_launch(launch: Launch, setup: Setup) -> Findings:
             location=launch.unmet_sharding,
             evidence={"asked": launch.unmet_sharding, "strategy": launch.strategy},
         )
+
+
+def judge_guards(unguarded: UnguardedRanks, setup: Setup) -> Findings:
+    yield RULE.warning(
+        f"trainguard is on for only some ranks: rank {unguarded.rank} has it, but not all {unguarded.size} do, so the "
+        "others' batches are not checked and the ranks are not compared",
+        fix="add the guard on every rank, not under a test of the rank, and give all nodes the same TRAINGUARD",
+        location="trainguard",
+        evidence={"ranks": unguarded.size},
+    )
 
 
 def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Findings:

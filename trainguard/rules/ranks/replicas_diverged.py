@@ -3,7 +3,8 @@
 Why: DDP copies the weights once and from then on only averages gradients. A weight that one rank changes, or a pass
 that goes around the wrapper, leaves each rank training a model of its own, and only rank 0's is saved. Each step
 compares a checksum of one in sixteen of the parameters, so each is covered in 16 steps and a drift is named
-within 18. A run that ends sooner is covered in part. A difference in frozen parameters alone is a warning.
+within 18. A run that ends sooner is covered in part. A frozen parameter is read twice, and again only after torch has
+noted a write to it. A difference in frozen parameters alone is a warning.
 
 Example:
     loss = model.module(**batch).loss   # gradients are never averaged

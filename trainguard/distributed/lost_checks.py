@@ -1,0 +1,37 @@
+"""Lists and logs what is lost when the ranks cannot vote at every step."""
+
+from trainguard.engine.errors import InternalError
+from trainguard.engine.log import logger
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, SharedBatch, Stall, UnguardedRanks
+from trainguard.findings import skip
+
+_COMPARED = (ConfigMismatch, DoubleSplit, Drift, SharedBatch)
+
+
+def without_side_group(reporter: Reporter, cause: str) -> None:
+    known = len(reporter.report.skipped)
+    reporter.skip("the ranks are not compared, as the gloo side group could not form", *_COMPARED)
+    if not reporter.rank and (len(reporter.report.skipped) > known or not reporter.wants(*_COMPARED)):
+        logger.warning(
+            "trainguard goes on without its gloo side group, which could not form (%s). Each rank still checks its own "
+            "batches and steps, but the ranks are not compared (%s), and an error stops one rank before the others. "
+            "If GLOO_SOCKET_IFNAME names an interface that all nodes reach, nothing is lost.",
+            " ".join(cause.split()),
+            ", ".join(reporter.rules.readers(*_COMPARED)) or "those rules are off",
+        )
+
+
+def without_others(reporter: Reporter) -> None:
+    reporter.skip("the guards of the other ranks did not all take part", *_COMPARED, Stall)
+
+
+def with_unguarded_ranks(reporter: Reporter, rank: int, size: int) -> None:
+    reporter.emit(UnguardedRanks(rank, size))
+    without_others(reporter)
+    skip(reporter.report, "batch", "the batches of the ranks that have no guard were not seen", incomplete=True)
+
+
+def after_own_trouble(reporter: Reporter, trouble: str) -> None:
+    without_others(reporter)
+    reporter.emit(InternalError("ranks", f"{trouble}, so each rank's guard goes on alone"))
