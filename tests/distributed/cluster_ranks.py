@@ -21,8 +21,9 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import context_parallel
 from torch.utils.data import DataLoader
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 import trainguard
 from tests import kit
@@ -47,9 +48,10 @@ class Lines(logging.Handler):
         self.lines.append(record.getMessage())
 
 
-def trainer(guarded, callback=None, prepare=None, ignore=DRY_RUNS, **args):
+def trainer(guarded, callback=None, prepare=None, ignore=DRY_RUNS, parts=dict, **args):
     args = {"ddp_find_unused_parameters": False, "max_steps": 3, "logging_strategy": "no", **args}
-    built = kit.trainer(FOLDER / "run", kit.PlainLM(), kit.rows(48), args=args, eval_dataset=kit.rows(12))
+    usual = {"net": kit.PlainLM(), "data": kit.rows(48), "eval_dataset": kit.rows(12)}
+    built = kit.trainer(FOLDER / "run", args=args, **usual | parts())
     if callback is not None:
         built.add_callback(callback(built))
     if prepare is not None:
@@ -258,6 +260,72 @@ def frozen():
     yield "frozen", compared(partial(trainer, prepare=freeze, max_steps=64), counting) | {"reads": reads}
 
 
+LENGTH = 12 * SIZE
+
+
+def answers(rows, prompt):
+    ids = torch.tensor([row["input_ids"] for row in rows])
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(LENGTH) < prompt, -100)}
+
+
+def stretch(rows, prompt):
+    """What DeepSpeed's Ulysses hands this rank: its stretch of the rows, with labels that were shifted before."""
+    batch = answers(rows, prompt)
+    batch["position_ids"] = torch.arange(LENGTH).expand_as(batch["labels"])
+    batch["shift_labels"] = batch["labels"] = torch.nn.functional.pad(batch["labels"], (0, 1), value=-100)[:, 1:]
+    return {key: value.chunk(SIZE, dim=1)[RANK].clone() for key, value in batch.items()}
+
+
+class ContextParallel(Trainer):
+    """accelerate refuses context parallelism on CPU ranks, so this enters torch's as Trainer would."""
+
+    def _prepare_context_parallel_inputs(self, model, inputs):
+        inputs["shift_labels"] = torch.nn.functional.pad(inputs["labels"], (0, 1), value=-100)[:, 1:].contiguous()
+        buffers = list(inputs.values())
+        options = {"buffers": buffers, "buffer_seq_dims": [1] * len(buffers), "no_restore_buffers": set(buffers)}
+        return partial(context_parallel, self.mesh, **options), inputs
+
+
+class OwnLoss(ContextParallel):
+    def compute_loss(self, model, inputs, **kwargs):
+        return super().compute_loss(model, inputs, **kwargs)
+
+
+class InBatchNegatives(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words = torch.nn.Embedding(kit.VOCAB, 8)
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        own = self.words(input_ids).mean(1)
+        everyone = [torch.empty_like(own) for _ in range(SIZE)]
+        dist.all_gather(everyone, own.detach())
+        everyone[RANK] = own
+        targets = torch.arange(len(own)) + len(own) * RANK
+        return {"loss": torch.nn.functional.cross_entropy(own @ torch.cat(everyone).T, targets)}
+
+
+def cut_rows():
+    def run(collate, prompt, cls=Trainer, steps=3):
+        def parts():
+            net, data = kit.model(), kit.rows(48, LENGTH, LENGTH)
+            net.set_attn_implementation("eager")  # Ring attention has no CPU kernel.
+            collator = partial(collate, prompt=prompt)
+            return {"net": net, "data": data, "collator": collator, "cls": cls, "processing_class": kit.tokenizer()}
+
+        return compared(partial(trainer, parts=parts, max_steps=steps))
+
+    ContextParallel.mesh = init_device_mesh("cpu", (SIZE,))
+    yield "sequence", run(stretch, LENGTH - 4)
+    yield "sequence, no targets", run(stretch, LENGTH)
+    yield "context", run(answers, LENGTH - 4, ContextParallel, steps=20)
+    yield "context, own loss", run(answers, LENGTH - 4, OwnLoss)
+    yield "context, own loss, no targets", run(answers, LENGTH, OwnLoss)
+    gathering = partial(trainer, parts=lambda: {"net": InBatchNegatives()}, eval_strategy="epoch")
+    yield "gather in forward", compared(gathering, ignore=[])
+
+
 def end_without_side_group():
     """A bad id on the last rank in step 2, where there is no vote."""
     data = kit.rows(16 * SIZE, 8, 8)
@@ -277,7 +345,7 @@ if __name__ == "__main__":
         side_group.sys = SimpleNamespace(platform="darwin")
     group.PATIENCE_SECONDS = side_group.FORMING_SECONDS = 120  # The machine may be busy.
     results = {}
-    for cases in (side_groups, late_ranks, single_rank_paths, bugs, some_guards, frozen):
+    for cases in (side_groups, late_ranks, single_rank_paths, bugs, some_guards, frozen, cut_rows):
         for name, result in cases():
             results[name] = result
             (FOLDER / f"rank{RANK}.json").write_text(json.dumps(results))

@@ -108,6 +108,19 @@ def test_frozen_weights_are_read_twice_and_trained_ones_in_every_round(cluster):
         assert set(reads.values()) == {64 // ROUND}
 
 
+@pytest.mark.parametrize("case", ["sequence", "context", "context, own loss", "gather in forward"])
+def test_rows_that_ranks_share_train_without_an_alarm(cluster, case):
+    for record in unchanged(cluster, case):
+        assert (record["verdict"], record["loud"]) == ("pass", [])
+        assert "nothing-supervised" not in skipped(record) and record["batches"] >= 3 * len(cluster.seen)
+
+
+@pytest.mark.parametrize("case", ["sequence, no targets", "context, own loss, no targets"])
+def test_cut_rows_without_a_target_on_any_rank_are_named(cluster, case):
+    for record in unchanged(cluster, case):
+        assert ["nothing-supervised", None] in record["loud"]
+
+
 @pytest.mark.parametrize("late", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_an_elastic_restart_begins_afresh(tmp_path, late):
     result = launch("tests/distributed/restart_ranks.py", tmp_path, late, torchrun=True, restarts=1)

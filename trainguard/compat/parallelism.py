@@ -68,6 +68,11 @@ def batch_peers(model: nn.Module, accelerator: Any, ddp: DistributedDataParallel
     return 1
 
 
+def sequence_ranks(accelerator: Any) -> int:
+    """Among how many ranks the loader cuts each row. Context parallelism cuts later, within the step."""
+    return int(getattr(getattr(accelerator, "parallelism_config", None), "sp_size", None) or 1)
+
+
 def training_loader(accelerator: Any, trainer: Any | None) -> Any | None:
     """In a hand-written loop, only a prepared loader is known, and only while it is read."""
     if trainer is not None:

@@ -38,10 +38,8 @@ class Signals:
     """Only rank 0 knows the rows of the batches."""
     unclipped: int = False
     """The gradients are sharded and may have no common norm, so all vote again before the update."""
-    cut_rows: int = False
-    """The batches hold only a stretch of each row."""
     targets: int = True
-    """The batches may have a target."""
+    """The batches so far may have had a target."""
 
 
 class RankSync:

@@ -22,6 +22,8 @@ class Supervision:
     """What has a target: the next token, each token itself, a decoder's tokens, or a whole row."""
     trained: np.ndarray | None = field(default=None, repr=False)
     """For `causal` and `tokens`: over `ids`, whether the token there is a target. Else over `labels`."""
+    cut: bool = False
+    """Whether these may be stretches of longer rows, whose other tokens and targets go to other ranks."""
 
     def rows(self, where: np.ndarray) -> tuple[int, ...]:
         return self.batch.rows_at("labels" if self.ids is None else "input_ids", where)
@@ -45,6 +47,13 @@ class Alignment:
     wanted: tuple[int, ...]
     """A few consecutive input tokens, and the targets of the outputs there."""
     rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class NoTargetYet:
+    """The rows are cut, and so far no stretch of them has had a target, on any of so many ranks."""
+
+    ranks: int
 
 
 @dataclass(frozen=True)

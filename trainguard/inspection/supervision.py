@@ -64,6 +64,32 @@ def assumed_targets(batch: Batch) -> np.ndarray | None:
     return None
 
 
+def has_target(batch: Batch) -> bool:
+    """Also true where the labels do not tell."""
+    key = "shift_labels" if "shift_labels" in batch.columns else "labels"
+    if (column := batch.columns.get(key)) is None or column.high is None:
+        return True
+    return bool((batch.array(key) != IGNORE).any())
+
+
+def could_be_cut(batch: Batch) -> bool:
+    """A stretch of a row needs its positions, and labels that were shifted before the cut."""
+    columns = (batch.columns.get(key) for key in ("shift_labels", "position_ids"))
+    return all(column is not None and column.high is not None and len(column.shape) == 2 for column in columns)
+
+
+def shows_cut(batch: Batch) -> bool:
+    """Whether a row begins in the middle of its text, or its last token is trained towards one that is elsewhere."""
+    if not could_be_cut(batch):
+        return False
+    return bool((batch.array("position_ids")[:, 0] > 0).any() or (batch.array("shift_labels")[:, -1] != IGNORE).any())
+
+
+def was_cut_in_place(batch: Batch) -> bool:
+    """Context parallelism shrinks the batch's own tensors as the pass begins."""
+    return "input_ids" in batch.values and batch.values["input_ids"].shape != batch.columns["input_ids"].shape
+
+
 def text_columns(batch: Batch) -> dict[str, Any]:
     """Without the images and sounds, which are large."""
     return {

@@ -116,10 +116,10 @@ class NonfiniteDiagnosis:
         return NonfiniteOrigin("gradient", affected[-1]) if affected else None
 
     def _has_target(self, batch: Batch) -> bool:
-        labels = batch.values.get("labels")
+        labels = batch.values.get("shift_labels", batch.values.get("labels"))
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
             return True
-        shifted = self._reporter.setup.model.causal and labels.ndim == 2
+        shifted = self._reporter.setup.model.causal and labels.ndim == 2 and "shift_labels" not in batch.values
         return bool(((labels[:, 1:] if shifted else labels) != IGNORE).any())
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.compat.parallelism import sequence_ranks
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import IGNORE, Batch
-from trainguard.facts.labels import Alignment, AllDataSeen, Supervision
+from trainguard.facts.labels import Alignment, AllDataSeen, NoTargetYet, Supervision
 from trainguard.inspection import supervision as read
 from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import Unavailable, user_code
@@ -41,6 +42,7 @@ class SupervisionMonitor(Monitor):
         self._measures = MEASURED_BATCHES if model.causal or not model.stock else 0
         self._padding_unmeasured = self._own_loss
         """Labels on padding would be a finding, and the user's loss may be the one that leaves them out."""
+        self._cut = self.live and sequence_ranks(self.run.accelerator) > 1
         self._judged = 0
         self._waiting: dict[int, Batch] = {}
         """By their number, copies of the batches whose pass is to be measured. The pass may write into the batch."""
@@ -65,7 +67,7 @@ class SupervisionMonitor(Monitor):
         return None if self._measures or self._padding_unmeasured else DONE
 
     def sample(self, batch: Batch) -> None:
-        if batch.number not in self._measured:
+        if batch.number not in self._measured and not read.was_cut_in_place(batch):
             self._judge(batch, None)
 
     def forward(self, batch: Batch) -> Any:
@@ -114,12 +116,15 @@ class SupervisionMonitor(Monitor):
         # Several heads, or a head beside the model's own, may each look their own way ahead.
         judged = not term.extra_head and sum(other.ids is term.ids for other in terms) == 1
         ids, width = batch.array("input_ids"), term.ids.shape[1]
-        if np.array_equal(ids[:, :width], term.ids):
+        shared = self.run.sync.ranks.size > 1 and _has_labels_beyond(batch, width)
+        if np.array_equal(ids[:, :width], term.ids) and not shared:
             targets = np.pad(term.targets, ((0, 0), (0, ids.shape[1] - width)), constant_values=IGNORE)
             return self._learn(batch, targets, judged=judged)
         if judged:
             self.emit(alignment)
-        self._follows_labels &= not self._own_loss
+        # Of a pass that took a part of each row, only the absence of targets can be held against the labels.
+        empty = width < ids.shape[1] and not (alignment.targets or read.has_target(batch))
+        self._follows_labels = empty or (self._follows_labels and not self._own_loss)
         return None
 
     def _learn(self, batch: Batch, targets: np.ndarray | None, *, judged: bool = True) -> np.ndarray | None:
@@ -160,6 +165,8 @@ class SupervisionMonitor(Monitor):
         self._judged += 1
         findings = self.reporter.report.findings
         supervision, known = self._supervision(batch, targets), len(findings)
+        self._cut = self._cut or read.shows_cut(batch)
+        supervision.cut = self._cut or (read.could_be_cut(batch) and not read.has_target(batch))
         self.emit(supervision)
         self._samples.take(supervision, findings[known:])
 
@@ -200,6 +207,40 @@ class SupervisionMonitor(Monitor):
             with user_code():
                 torch.autograd.grad(loss.sum(), terms.stand_ins, allow_unused=True)
         return terms.read()
+
+
+class CutRowsMonitor(Monitor):
+    """A rank's stretch of the rows may be all prompt, so only all ranks together can tell that nothing is trained."""
+
+    facts = (NoTargetYet,)
+
+    def prepare(self) -> None:
+        self._waiting = True
+
+    def batch(self, inputs: Any, batch: Batch) -> Any:
+        cut = sequence_ranks(self.run.accelerator) > 1 or read.could_be_cut(batch)
+        self._waiting = self._waiting and self.live and cut and not read.has_target(batch)
+        self.run.sync.said.targets = not self._waiting
+        return None if self._waiting else DONE
+
+    def before_update(self) -> Any:
+        sync = self.run.sync
+        if self._waiting and sync.ranks.size > 1:
+            if sync.heard is None:
+                self.skip("the rows are cut among ranks that could not vote on this step", NoTargetYet)
+            self._waiting = sync.heard is not None and not sync.heard.targets
+        if not self._waiting:
+            return DONE
+        self.emit(NoTargetYet(sync.ranks.size))
+        return None
+
+
+def _has_labels_beyond(batch: Batch, width: int) -> bool:
+    """Whether a pass over the first `width` tokens leaves targets to other ranks, as under context parallelism."""
+    labels = batch.columns.get("labels")
+    if labels is None or labels.high is None or len(labels.shape) != 2:
+        return False
+    return bool((batch.array("labels")[:, width + 1 :] != IGNORE).any())
 
 
 def _cropped(batch: Batch, padding: np.ndarray) -> Batch:

@@ -11,7 +11,8 @@ Example:
 Fix: raise the limit, shorten the prompts from the left, or filter such rows out. Check that the marker tokenizes the
 same inside a text as on its own.
 
-Quiet for: a stray row, MLM on short rows, blank rows, and losses that use no labels.
+Quiet for: a stray row, MLM on short rows, blank rows, and losses that use no labels. Under sequence parallelism a
+rank's stretch of a row may be all prompt, so there it warns only when no rank has any target in the opening batches.
 
 Reports: https://github.com/huggingface/trl/issues/6548, https://github.com/unslothai/unsloth/pull/11333
 """
@@ -21,13 +22,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainguard.facts.data import LabelColumn
-from trainguard.facts.labels import AllDataSeen, Supervision
+from trainguard.facts.labels import AllDataSeen, NoTargetYet, Supervision
 from trainguard.findings import MAX_ROWS
 from trainguard.rules.labels._tokens import spell
 from trainguard.rules.protocol import Findings, Rule, Setup
 
 # With one stray row in twenty, this many in a row happen once in 160,000 runs.
 OPENING_ROWS = 4
+# Where no other rank tells of the rest of the rows, half of the stretches may be prompt: once in 65,000 runs.
+OPENING_STRETCHES = 16
 # MLM at 15% leaves this many tokens all unchosen once in 30,000 runs.
 OPENING_TOKENS = 64
 # A real share: one that is above a twentieth by three standard deviations, and more than a handful of rows.
@@ -58,7 +61,7 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     counted = supervision.real.sum(axis=1) > BLANK_TOKENS if per_token else np.ones(len(supervision.trained), bool)
     empty = counted & ~supervision.trained.any(axis=1)
     tally.rows += int(np.count_nonzero(counted))
-    if not np.count_nonzero(empty):
+    if not np.count_nonzero(empty) or (supervision.cut and supervision.trained.any()):
         return
     tally.empty += int(empty.sum())
     tally.tokens += int(supervision.real[empty].sum()) if per_token else 0
@@ -71,7 +74,17 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     opening = tally.empty == tally.rows >= OPENING_ROWS and (not by_chance or tally.tokens >= OPENING_TOKENS)
     expected = STRAY_SHARE * tally.rows
     common = supervision.kind in ("causal", "seq2seq") and tally.empty >= max(FEWEST_ROWS, expected + 3 * expected**0.5)
-    if (opening or common) and not tally.told:
+    if (opening or common) and not supervision.cut:
+        yield from _warn_once(tally)
+
+
+def judge_cut(cut: NoTargetYet, setup: Setup, tally: Tally) -> Findings:
+    if tally.empty == tally.rows >= (OPENING_ROWS if cut.ranks > 1 else OPENING_STRETCHES):
+        yield from _warn_once(tally)
+
+
+def _warn_once(tally: Tally) -> Findings:
+    if not tally.told:
         tally.told = True
         message = (
             f"{tally.empty} of the first {tally.rows} rows have no target: all their labels are -100{tally.ending}"

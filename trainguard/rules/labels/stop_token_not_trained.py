@@ -58,6 +58,10 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if (is_stop & trained).any():
         tally.settled = True
         return
+    if supervision.cut:
+        if trained.any():
+            yield RULE.skipped("the rows are cut among ranks, and this rank's stretch may not hold their ends")
+        return
     pad = pad_id(setup)
     ends = ids.shape[1] - trailing(~supervision.real if supervision.mask is not None else ids == pad)
     if trained.shape[1] > 1 and trained[:, 1].all() and not is_stop.any():  # Plain text, with no stop token to judge.
