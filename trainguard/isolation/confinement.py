@@ -30,6 +30,8 @@ _EFFECTS = re.compile(
 _CHANGES = {"os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod", "os.utime", "shutil.rmtree"}
 _REACHES_OUT = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 
+_confined = False
+
 
 class Refused(BaseException):
     """Ends a dry run, past any `except Exception`, because the code did what a dry run must not."""
@@ -38,6 +40,10 @@ class Refused(BaseException):
 def is_its_effect(error: BaseException) -> bool:
     """Whether the confinement may have caused the exception, so that it says nothing about the real run."""
     return any(isinstance(cause, MemoryError) or _EFFECTS.search(str(cause)) for cause in causes(error))
+
+
+def is_confined() -> bool:
+    return _confined
 
 
 def detach(*, keep: int, silent: bool) -> None:
@@ -67,6 +73,8 @@ def detach(*, keep: int, silent: bool) -> None:
 
 def confine(scratch: str) -> None:
     """From here on, the child writes only below `scratch`, and reaches no other program."""
+    global _confined
+    _confined = True
     tempfile.tempdir, sys.dont_write_bytecode = scratch, True
     allowed = (os.path.realpath(scratch) + os.sep, os.devnull)
 

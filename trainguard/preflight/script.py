@@ -1,10 +1,12 @@
 """Preflight of a script: run it up to its first `trainer.train()`, and check that trainer."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,14 +15,20 @@ from trainguard.compat.script_mode.models import patch_device_moves, patch_from_
 from trainguard.compat.script_mode.trainers import IdleTrainers
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report, skip
-from trainguard.inspection.source import place, raised_at
+from trainguard.inspection.source import caller, place, raised_at
+from trainguard.isolation.confinement import is_confined
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
+from trainguard.preflight.harmless.children import Children
+from trainguard.preflight.harmless.journal import undoing_writes
+from trainguard.preflight.harmless.no_training import forbid_training
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import check_into, skip_packed_leak
 from trainguard.runtime.callback import TrainGuardCallback
 from trainguard.runtime.run_script import launch
 from trainguard.settings import Settings, resolve
 from trainguard.tracing.kernel_errors import load_failure
+
+_NO_LOOPS = "`check` needs one; guard a loop of your own with trainguard.LoopGuard"
 
 
 class _Checked(BaseException):
@@ -43,7 +51,11 @@ def check_script(
     switched_off: list[str] = []
     outcome: Future[Report] = Future()  # It holds what the check itself raises, which the script must not get to catch.
 
+    process = os.getpid()
+
     def check(trainer: Any) -> NoReturn:
+        if os.getpid() != process:
+            children.end_this_one()
         if not outcome.done():
             try:
                 known = Reporter(_settings(trainer, reporter, ignore), reporter.report)
@@ -55,18 +67,36 @@ def check_script(
                 outcome.set_exception(error)
         raise _Checked
 
-    with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, ExitStack() as cleanup, Patcher() as patcher:
-        trainers = IdleTrainers(patcher, Path(scratch), cleanup, switched_off, check)
+    def refuse(action: str) -> NoReturn:
+        if os.getpid() != process:
+            children.end_this_one()
+        if not outcome.done():
+            outcome.set_exception(BadInput("script", f"the script was stopped, as it {action}", caller() or target))
+        raise _Checked
+
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainguard-")))
+        journal = stack.enter_context(undoing_writes())
+        journal.record(stack.enter_context(Patcher()), unless=is_confined)
+        patcher, children = stack.enter_context(Patcher()), Children(journal)
+        stack.enter_context(children.watched(patcher, refuse))
+        forbid_training(patcher, partial(refuse, f"trains without a Trainer. {_NO_LOOPS}"))
+        trainers = IdleTrainers(patcher, scratch, switched_off, journal.protect, check)
         patch_from_pretrained(patcher, switched_off, weights=load_weights)
         patch_device_moves(patcher)
+        failure = None
         try:
             with watching_preparation(reporter):
                 launch(target, arguments, module=module)
         except BadInput:
             raise
         except (_Checked, Exception, SystemExit) as error:
-            if not outcome.done():
-                raise _explained(error, target, reporter, load_weights=load_weights) from error
+            failure = error
+        if not outcome.done() and (command := children.one_that_trains):
+            message = f"the script trains in another process, which was stopped; check what that runs: {command}"
+            raise BadInput("script", message, target)
+        if not outcome.done() and failure is not None:
+            raise _explained(failure, target, reporter, load_weights=load_weights) from failure
     if not outcome.done():
         what = "built a Trainer, but never called its train()" if trainers.built else "built no Trainer"
         raise BadInput("script", f"the script never trains: it ran to its end and {what}", target)
@@ -99,5 +129,6 @@ def _explained(error: BaseException, target: str, reporter: Reporter, *, load_we
         if reporter.has_error("stale-extension"):
             return Reported("script", message, where)
     if not load_weights and " meta" in str(error).lower():
-        message += " (the model has no weights here; if the script needs them, pass --load-weights)"
+        message += " (the model has no weights here; if the script needs them, pass --load-weights."
+        message += f" If it trains without a Trainer: {_NO_LOOPS})"
     return BadInput("script", message, where)

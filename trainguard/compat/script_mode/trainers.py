@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,14 @@ from trainguard.compat.transformers_ import weightless
 Method = Callable[..., Any]
 
 _WRITERS = ("save_model", "push_to_hub", "create_model_card", "init_hf_repo")
+_OF_TRL = ("precompute_ref_log_probs", "activation_offloading")
 
 
 class IdleTrainers:
     def __init__(
-        self, patcher: Patcher, scratch: Path, cleanup: ExitStack, switched_off: list[str], on_train: Method
+        self, patcher: Patcher, scratch: Path, switched_off: list[str], on_output_dir: Method, on_train: Method
     ) -> None:
-        self._patcher, self._scratch, self._cleanup = patcher, scratch, cleanup
+        self._patcher, self._scratch, self._on_output_dir = patcher, scratch, on_output_dir
         self._switched_off, self._on_train = switched_off, on_train
         self._output_dirs: set[str] = set()
         self.built = 0
@@ -54,34 +55,24 @@ class IdleTrainers:
                 value.report_to = []
         original(trainer, *args, **kwargs)
         self.built += 1
-        for folder in self._output_dirs:
-            self._lend(Path(folder).absolute())
+        for folder in self._output_dirs:  # Trainer makes its output folder, and a script may count on that.
+            with suppress(OSError):
+                Path(folder).mkdir(parents=True, exist_ok=True)
 
     def _neutralise(self, args: Any) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
-        defaults["precompute_ref_log_probs"] = False  # TRL would run the model over the whole data set.
+        defaults |= dict.fromkeys(_OF_TRL, False)
         given = {name: getattr(args, name) for name in defaults if hasattr(args, name)}
         kept, switched_off = weightless.arguments(given, self._scratch)
         if args.output_dir and args.output_dir != str(self._scratch):
             self._output_dirs.add(args.output_dir)
+            self._on_output_dir(args.output_dir)
         dropped = {name: defaults[name] for name in given.keys() - kept.keys()}
         if hasattr(args, "distributed_state"):  # Trainer has filled these in, and reads them as it left them.
             dropped = {name: value for name, value in dropped.items() if isinstance(value, bool)}
             switched_off = [name for name in switched_off if name in dropped]
         vars(args).update(dropped | kept)
         self._switched_off += switched_off
-
-    def _lend(self, folder: Path) -> None:
-        """Trainer makes its output folder, and a script may count on that. It is removed again if it stays empty."""
-        for path in (*reversed(folder.parents), folder):
-            with suppress(OSError):
-                path.mkdir()
-                self._cleanup.callback(_remove_if_empty, path)
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
 
 
 def _evaluate(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""On the PYTHONPATH of the programs that a checked script starts."""
