@@ -45,6 +45,26 @@ class Skipped:
     reason: str
 
 
+class LiveOnly(Skipped):
+    """What preflight never judges, and leaves to the live guard."""
+
+
+class NotApplicable(Skipped):
+    """The job has nothing that the rule is about. It holds only as long as the rule has judged nothing."""
+
+
+@dataclass
+class Accounts:
+    """What is known of each rule, beside its findings and its `skipped` entries."""
+
+    judged: set[str] = field(default_factory=set)
+    inapplicable: dict[str, str] = field(default_factory=dict)
+    live_only: set[Skipped] = field(default_factory=set)
+    failed: set[str] = field(default_factory=set)
+    """The rules of the families that are listed as skipped for a failure of trainguard's own."""
+    examined_batches: bool = False
+
+
 @dataclass
 class Coverage:
     """How much was looked at."""
@@ -55,23 +75,48 @@ class Coverage:
     attention_reshapes: int = 0
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
     """Everything known about one run or one preflight."""
 
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
-    _ended: bool = field(default=False, repr=False)
-    _incomplete: bool = field(default=False, repr=False)
-    _summary: dict[str, Any] = field(default_factory=dict, repr=False)
-    _data: ReportData = field(default_factory=ReportData, repr=False, compare=False)
+    _ended: bool = False
+    _incomplete: bool = False
+    _summary: dict[str, Any] = field(default_factory=dict)
+    _data: ReportData = field(default_factory=ReportData, compare=False)
+    _accounts: Accounts = field(default_factory=Accounts)
 
     @property
     def verdict(self) -> Verdict:
         if any(finding.severity == "error" for finding in self.findings):
             return "fail"
         return "pass" if self._ended and not self._incomplete else "incomplete"
+
+    @property
+    def checked(self) -> list[str]:
+        """The ids of the rules that were judged. One that skipped a part is here only if it has a finding."""
+        return sorted((self._accounts.judged - self._with_gaps()) | {finding.rule for finding in self.findings})
+
+    @property
+    def not_applicable(self) -> list[Skipped]:
+        """The rules that had nothing to judge in this job, each with the reason."""
+        others, reasons = {*self.checked, *self._with_gaps()}, self._accounts.inapplicable
+        return [Skipped(rule, reasons[rule]) for rule in sorted(reasons.keys() - others)]
+
+    def _with_gaps(self) -> set[str]:
+        return self._accounts.failed | {entry.rule for entry in self.skipped}
+
+    def __repr__(self) -> str:
+        from trainguard.render.text import report_text
+
+        return report_text(self)
+
+    def _repr_html_(self) -> str:
+        from trainguard.render.html_report import notebook_html
+
+        return notebook_html(self)
 
 
 def identity(finding: Finding) -> tuple[str, str | None, str | None]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 Role = Literal["trained", "masked", "padding", "trained padding", "input"]
@@ -60,8 +61,18 @@ class LossHistory:
             self._data.latest, self._seen = point, self._seen + 1
 
 
+@dataclass(frozen=True)
+class Job:
+    """What is trained on what, in words."""
+
+    model: str = ""
+    data: str = ""
+
+
 @dataclass
 class ReportData:
+    job: Job = Job()
+    began: datetime = field(default_factory=lambda: datetime.now().astimezone())
     wanted_rows: int = 4
     abridged: bool = True
     """Whether long rows are shortened."""

@@ -58,6 +58,8 @@ class CollatedBatch:
     error: BaseException | None = None
     shared_rows: tuple[int, ...] | None = None
     """Where rank 0 loads for all: the rows that it divides among the ranks. The others know of none."""
+    saw_rows = False
+    """Whether the collator's call was watched."""
     candidates: list[IndexOutOfRange] | None = None
     """Set once it is checked, if its real pass is to be traced: the indices that look out of range."""
 
@@ -128,6 +130,7 @@ class Collation:
             collated.error = error
         try:
             rows, flat, snapshot, state = call.noted or (None,) * 4
+            collated.saw_rows = call.noted is not None
             if flat is not None and flat.fits and (snapshot := flat.if_changed(self.columns)):
                 call.noted, self.flat = (rows, None, snapshot, state), False
             try:  # A sampler may yield anything, such as a generator or a list of lists.

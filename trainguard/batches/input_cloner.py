@@ -40,10 +40,13 @@ class InputCloner:
         self._log: WriteLog | None = None
         self._trace: Trace | None = None
         self._first = True
+        self._bugs: list[Exception] = []
 
     def hook(self, model: nn.Module, cleanup: ExitStack) -> None:
-        cleanup.push(model.register_forward_pre_hook(Hook(self._before_model), with_kwargs=True, prepend=True))
-        cleanup.push(model.register_forward_hook(Hook(self._after_model), prepend=True))
+        cleanup.push(
+            model.register_forward_pre_hook(Hook(self._before_model, self._bugs), with_kwargs=True, prepend=True)
+        )
+        cleanup.push(model.register_forward_hook(Hook(self._after_model, self._bugs), prepend=True))
 
     def begin(self, inputs: Any, rows: tuple[int, ...]) -> None:
         self._rows, self._reported = rows, False
@@ -62,6 +65,9 @@ class InputCloner:
         for ids in watched.values() if report else ():
             self._is_masked(ids, at_model=False)
         self._log = self._trace = None
+        if report and self._bugs:
+            bug, self._bugs[:] = self._bugs[0], []
+            raise bug
 
     def _before_model(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._watched:

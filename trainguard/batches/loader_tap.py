@@ -43,7 +43,8 @@ class LoaderTap:
         self._arrivals = Collation(None)
         self._taking = self._closed = self._paired = False
         self._patcher = Patcher()
-        for base in compat.loaders_in(loader):
+        self._bases = list(compat.loaders_in(loader))
+        for base in self._bases:
             if isinstance(inbox := getattr(compat.persistent_iterator(base), compat.NEXT_FROM_WORKERS, None), _Inbox):
                 inbox.tap = self
             self._patcher.wrap(base, compat.CREATES_ITERATOR, partial(self._create_iterator, base))
@@ -75,6 +76,7 @@ class LoaderTap:
         joined.inputs, joined.facts = inputs, tuple(fact for part in parts for fact in part.facts)
         joined.error = next((part.error for part in parts if part.error is not None), None)
         joined.shared_rows = tuple(row for part in parts if part.batch for row in part.batch.rows)
+        joined.saw_rows = True  # By rank 0, which loads for all.
         joined.batch = parts[0].batch if len(parts) == 1 and not torch.distributed.is_initialized() else None
         return joined
 
@@ -82,6 +84,12 @@ class LoaderTap:
         """The batch whose building raised this exception, or the one that it stems from."""
         raised = list(causes(error))
         return next((c for c in self._waiting if any(c.error is cause for cause in raised)), None)
+
+    def builder(self) -> Callable[[list[int]], Any] | None:
+        """What builds the batch of some rows anew, for a dry run. None where the loader may do more than that."""
+        if not self.transparent:
+            return None
+        return compat.new_fetcher(self._bases[0].dataset, self._bases[0].collate_fn).fetch
 
     def close(self) -> None:
         self._closed = True
@@ -109,7 +117,7 @@ class LoaderTap:
             return arrived
         while self._waiting:
             if (earlier := self._waiting.popleft()).error is None:
-                arrived.facts = earlier.facts + arrived.facts
+                arrived.facts, arrived.saw_rows = earlier.facts + arrived.facts, earlier.saw_rows
                 if earlier.batch is not None and earlier.batch.values:
                     self._recent.append((_identity(earlier.batch), earlier.batch.rows, earlier.batch.offsets))
         if self._recent and (batch := arrived.batch) is not None and batch.values:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from trainguard.compat.torch_.devices import address
 from trainguard.facts.batch import IGNORE, Batch, is_labels_key
 from trainguard.inspection.batch import INTEGERS, batch_facts
 from trainguard.tracing.writes import WriteLog, overlap
@@ -117,4 +118,4 @@ def _summary(clean: Any, log: WriteLog) -> tuple[dict[str, Tensor], list[str | N
 def _shared(first: Tensor, second: Tensor) -> bool:
     if first.dtype in INTEGERS and second.dtype in INTEGERS:
         return overlap(first, second)
-    return first.numel() > 0 and first.data_ptr() == second.data_ptr()
+    return first.numel() > 0 and address(first) == address(second)

@@ -11,10 +11,10 @@ from trainguard.report_data import TokenRow
 
 _STYLES = {
     r"(?m)^(error(\[.*?\])?|fail):": "bold red",
-    r"(?m)^(warning\[.*?\]|incomplete):": "bold yellow",
-    r"(?m)^(note\[.*?\]|not checked):": "bold cyan",
+    r"(?m)^(warning\[.*?\]|incomplete|passed with .*?|not checked):": "bold yellow",
+    r"(?m)^note\[.*?\]:": "bold cyan",
     r"(?m)^pass:": "bold green",
-    r"(?m)^  (where|fix):": "dim",
+    r"(?m)^(  (where|fix):|during training:.*)": "dim",
 }
 
 

@@ -7,15 +7,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainguard.engine import accounting
 from trainguard.engine.errors import InternalError, internal_error
 from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Report, Skipped, TrainGuardError, identity, record, set_ended, skip
+from trainguard.findings import (
+    Finding,
+    LiveOnly,
+    NotApplicable,
+    Report,
+    Skipped,
+    TrainGuardError,
+    identity,
+    record,
+    set_ended,
+    skip,
+)
 from trainguard.render.text import error_for
 from trainguard.rules.catalogue import catalogue
 from trainguard.settings import Settings, resolve
+
+_NONE: frozenset[str] = frozenset()
 
 
 class Reporter:
@@ -50,8 +64,11 @@ class Reporter:
 
     def emit(self, fact: Any, split: str | None = None) -> None:
         """Judge a fact, or list a `Skipped` or an `InternalError`."""
+        idle: Any = ()
         if results := self.rules.judge(fact, self.setup):
             self.add(results, split)
+            idle = [result.rule for result in results if isinstance(result, NotApplicable)]
+        self.report._accounts.judged |= self.rules.by_fact.get(type(fact), _NONE).difference(idle)
 
     def add(self, results: Iterable[Finding | Skipped], split: str | None = None) -> None:
         for result in results:
@@ -71,6 +88,17 @@ class Reporter:
     def skip(self, reason: str, *fact_types: type) -> None:
         self.add(Skipped(rule, reason) for rule in self.rules.readers(*fact_types))
 
+    def leave_to_run(self, reason: str, *fact_types: type) -> None:
+        """In preflight: only the live guard can observe these."""
+        self.add(LiveOnly(rule, reason) for rule in self.rules.readers(*fact_types))
+
+    def checked(self, *parts: str | type) -> None:
+        """For these rules, or those of these facts: the fault was looked for, whether or not a fact came of it."""
+        self.report._accounts.judged.update(set(self._names(parts)) - self.settings.ignore)
+
+    def not_applicable(self, reason: str, *parts: str | type) -> None:
+        self.add(NotApplicable(rule, reason) for rule in self._names(parts))
+
     def has_error(self, *rules: str) -> bool:
         return any(finding.rule in rules and finding.severity == "error" for finding in self.report.findings)
 
@@ -89,8 +117,7 @@ class Reporter:
             self.failed(error, *parts)
 
     def failed(self, error: Exception, *parts: str | type) -> None:
-        names = [name for part in parts for name in ([part] if isinstance(part, str) else self.rules.readers(part))]
-        self.add(internal_error(name, error) for name in dict.fromkeys(names))
+        self.add(internal_error(name, error) for name in dict.fromkeys(self._names(parts)))
 
     def receive(self, findings: Iterable[Finding]) -> None:
         """Take in findings that have their place already, such as those of another rank or another thread."""
@@ -139,21 +166,35 @@ class Reporter:
 
     def open(self) -> None:
         set_ended(self.report, False)
+        accounting.reopen(self.report)
         self._save()
 
     def close(self, *, ended: bool) -> None:
         set_ended(self.report, ended)
+        self.report._data.job = self.setup.job
+        accounting.settle(self.report, self.settings, live=self.live)
         self._save(page=True)
+
+    def _names(self, parts: Iterable[str | type]) -> list[str]:
+        return [name for part in parts for name in ([part] if isinstance(part, str) else self.rules.readers(part))]
 
     def _is_symptom(self, finding: Finding) -> bool:
         causes = rule.suppressed_by if (rule := catalogue().get(finding.rule)) else ()
         return any(known.rule in causes for known in self.report.findings)
 
     def _list(self, entry: Skipped) -> None:
-        incomplete = isinstance(entry, InternalError)
+        accounts, incomplete = self.report._accounts, isinstance(entry, InternalError)
+        if isinstance(entry, NotApplicable):
+            accounts.inapplicable.setdefault(entry.rule, entry.reason)
+            return
+        if isinstance(entry, LiveOnly):
+            accounts.live_only.add(Skipped(entry.rule, entry.reason))
+        if incomplete:
+            accounts.failed.update(rule.id for rule in catalogue().values() if entry.rule in (rule.family, "all"))
         if skip(self.report, entry.rule, entry.reason, incomplete=incomplete):
             skip(self.unsent, entry.rule, entry.reason, incomplete=incomplete)
-            if incomplete:
+            is_first = sum(known.reason == entry.reason for known in self.report.skipped) == 1
+            if incomplete and is_first:
                 logger.warning("trainguard skipped %s: %s", entry.rule, entry.reason)
 
     def _as_reported(self, findings: list[Finding]) -> list[Finding]:

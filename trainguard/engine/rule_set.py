@@ -23,6 +23,7 @@ class RuleSet:
                 state = (rule.state(),) if rule.state else ()
                 for fact_type, check in rule.checks.items():
                     self._checks.setdefault(fact_type, []).append((rule.id, check, state))
+        self.by_fact = {fact_type: frozenset(self.readers(fact_type)) for fact_type in self._checks}
 
     def readers(self, *fact_types: type) -> list[str]:
         """The rules that judge any of these types."""

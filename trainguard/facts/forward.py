@@ -35,6 +35,18 @@ class Crash:
 
 
 @dataclass(frozen=True)
+class FailedPass:
+    """An exception of the model or the loss that has ended the run, or would, and that no other fact explains."""
+
+    error: str
+    location: str | None
+    rows: tuple[int, ...]
+    """Those of the batch that fail alone, if some do and some do not. Otherwise all its rows."""
+    narrowed: bool
+    shapes: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
 class StrideOrigin:
     """The operation that gave a tensor its strides."""
 

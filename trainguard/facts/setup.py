@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainguard.report_data import Job
+
 
 @dataclass(frozen=True)
 class Table:
@@ -73,6 +75,7 @@ class Setup:
     label_smoothing: bool = False
     args: Any = field(default=None, repr=False)
     """The TrainingArguments, for users' own rules."""
+    job: Job = field(default_factory=Job)
 
     @property
     def library_pass(self) -> bool:

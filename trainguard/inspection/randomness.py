@@ -7,13 +7,15 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from trainguard.compat.torch_.devices import generators_in_use
+
 
 class RandomState:
     def __init__(self, *, devices: bool = False) -> None:
         self._python = random.getstate()
         self._numpy = np.random.get_state()
         self._torch = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state() if devices and torch.cuda.is_initialized() else None
+        self._devices = [(each, each.get_state()) for each in generators_in_use()] if devices else []
 
     def has_moved(self) -> bool:
         """Whether anything has been drawn on the CPU since."""
@@ -25,8 +27,8 @@ class RandomState:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda)
+        for generator, state in self._devices:
+            generator.set_state(state)
 
 
 @contextmanager
@@ -36,3 +38,10 @@ def randomness_kept(*, devices: bool = True) -> Iterator[None]:
         yield
     finally:
         state.restore()
+
+
+def seed(device: torch.device) -> None:
+    """Make the next pass on this device repeatable. Only for a dry run, or inside `randomness_kept`."""
+    torch.default_generator.manual_seed(0)
+    for generator in generators_in_use() if device.type != "cpu" else ():
+        generator.manual_seed(0)

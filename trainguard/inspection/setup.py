@@ -14,6 +14,7 @@ from trainguard.compat.ownership import is_library_model, is_user_defined
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
 from trainguard.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
+from trainguard.inspection.job import read_job
 from trainguard.inspection.source import defined_at
 
 _TOKEN_SETTING = re.compile(r"_token_(id|index)$")
@@ -41,6 +42,7 @@ def read_setup(trainer: Any) -> Setup:
         fused_loss=loss is None and has_trl_loss(trainer),
         args=trainer.args,
         label_smoothing=trainer.args.label_smoothing_factor > 0,
+        job=read_job(trainer.model, trainer.train_dataset),
     )
 
 

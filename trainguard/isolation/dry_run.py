@@ -20,9 +20,10 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Any, NoReturn, TypeVar
 
+from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.patcher import Patcher
 from trainguard.inspection.randomness import RandomState
-from trainguard.inspection.source import describe, raised_at
+from trainguard.inspection.source import causes, describe, raised_at
 from trainguard.isolation import confinement
 from trainguard.isolation.confinement import Refused
 
@@ -43,12 +44,32 @@ class Stalled(Unavailable):
     """It ran out of time, as the next one with the same code would."""
 
 
+class NoResources(Unavailable):
+    """The machine had no memory, process or folder for it. That is trainguard's own failure, and says nothing else."""
+
+
 class UserCodeError(Unavailable):
     """The user's code raised. The message describes the exception."""
 
     def __init__(self, message: str, location: str | None = None) -> None:
         super().__init__(message)
         self.location = location
+
+
+class _OwnBug(BaseException):
+    """Carries an exception of trainguard's own through the user's code."""
+
+
+def own_code(hook: Callable[..., T]) -> Callable[..., T]:
+    """For a hook that an experiment has the user's code call: its exceptions must not pass for the user's."""
+
+    def call(*args: Any) -> T:
+        try:
+            return hook(*args)
+        except Exception as error:
+            raise _OwnBug from error
+
+    return call
 
 
 @contextmanager
@@ -58,7 +79,11 @@ def user_code() -> Iterator[None]:
         yield
     except Unavailable:
         raise
+    except _OwnBug as bug:
+        raise bug.__cause__ or bug from None
     except Exception as error:
+        if any(map(is_out_of_memory, causes(error))):
+            raise NoResources(f"trainguard ran out of memory ({describe(error)})") from error
         if is_isolated() and confinement.is_its_effect(error):
             raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
         raise UserCodeError(describe(error), raised_at(error, prefer_own=True)) from error
@@ -107,12 +132,17 @@ class DryRun:
                 randomness = RandomState()  # Python seeds its generator anew in a child.
                 pid = _fork()
             except OSError as error:
-                raise Unavailable(f"no process could be started for a dry run ({describe(error)})") from None
+                raise NoResources(f"no process could be started for a dry run ({describe(error)})") from None
             if pid == 0:
                 self._work(experiment, writer, scratch, randomness)
-            cleanup.callback(_end, pid)
-            writer.close()
-            kind, value = self._wait(reader)
+            try:
+                writer.close()
+                kind, value = self._wait(reader)
+            finally:
+                was_killed = _end(pid)
+        if kind == "died":
+            reason = "the process of the dry run died"
+            raise NoResources(f"{reason}, probably for lack of memory") if was_killed else Unavailable(reason)
         if kind == "bug":
             raise RuntimeError(value)
         if kind == "unavailable":
@@ -127,7 +157,7 @@ class DryRun:
                 try:
                     kind, value = pickle.loads(reader.recv_bytes())
                 except (EOFError, OSError):
-                    return "unavailable", Unavailable("the process of the dry run died")
+                    return "died", None
                 if kind != "message":
                     return kind, value
                 if self.on_message is not None:
@@ -154,7 +184,11 @@ class DryRun:
             except BaseException as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 answer = pickle.dumps(("bug", f"{describe(error)}, in a dry run at {place.filename}:{place.lineno}"))
-                if isinstance(error, SystemExit) or confinement.is_its_effect(error):
+                if is_out_of_memory(error):
+                    answer = pickle.dumps(
+                        ("unavailable", NoResources(f"trainguard ran out of memory ({describe(error)})"))
+                    )
+                elif isinstance(error, SystemExit) or confinement.is_its_effect(error):
                     answer = pickle.dumps(("unavailable", Unavailable(f"it ends in {describe(error)}")))
             _flush()
             pipe.send_bytes(answer)
@@ -181,10 +215,12 @@ def _flush() -> None:
         sys.stderr.flush()
 
 
-def _end(pid: int) -> None:
+def _end(pid: int) -> bool:
+    """Whether it ended by SIGKILL. If it was dead already, that is how the kernel answers a lack of memory."""
     with suppress(ProcessLookupError, ChildProcessError):
         os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+    return False
 
 
 def _give_up_when_idle(child: _Child, seconds: float, parent: int) -> None:

@@ -22,6 +22,9 @@ class AdapterMonitor(Monitor):
             self.emit(targets)
         if self.wants(SplitTie) and (tie := self._split_tie(model)):
             self.emit(tie)
+        if any(adapters.adapter_configs(model)):
+            self.reporter.checked(UnmatchedTargets)
+        self.reporter.not_applicable("the model has no adapter", UnmatchedTargets)
 
     preflight = start
 
@@ -31,11 +34,13 @@ class AdapterMonitor(Monitor):
         embedding, head = named_layer(model, "get_input_embeddings"), named_layer(model, "get_output_embeddings")
         paths = {layer: adapters.plain_path(path) for layer, path in module_paths(base).items()}
         if embedding is None or head is None or not saving.declares_tie(base, paths.get(head, "")):
+            self.reporter.not_applicable("the model ties no head to its embedding", SplitTie)
             return None
+        self.reporter.checked(SplitTie)
         names = paths.get(embedding, ""), paths.get(head, "")
         first, second = (adapters.stored_layer(layer).weight for layer in (embedding, head))
         comparable = has_values(first) and has_values(second) and not models.is_sharded(model)
-        if first is second or (comparable and first.data_ptr() == second.data_ptr()):
+        if first is second or (comparable and saving.memory_of(first) == saving.memory_of(second)):
             if adapted := tuple(paths[layer] for layer in (embedding, head) if adapters.has_trained_delta(layer)):
                 shared = len(adapted) == 2 and adapters.keeps_tie(model)
                 return SplitTie(*names, "shared adapter" if shared else "adapter", adapted)

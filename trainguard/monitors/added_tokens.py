@@ -40,6 +40,9 @@ class AddedTokenMonitor(Monitor):
             self._layer: Any = layer
             self._fresh = self._fresh_rows(table)
             self._ids = np.array(sorted(self._fresh), dtype=np.int64)
+            self.reporter.checked(FrozenTokens)
+        else:
+            self.reporter.not_applicable("the token embedding is trained", FrozenTokens)
 
     preflight = start
 

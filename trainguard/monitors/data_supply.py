@@ -17,7 +17,7 @@ from trainguard.facts.batch import Batch
 from trainguard.facts.data import ChatMismatch, Truncation
 from trainguard.facts.labels import DroppedColumns, IgnoredMask, Pairs, WorkerBatch
 from trainguard.inspection.chat import read_mismatches
-from trainguard.inspection.source import describe
+from trainguard.isolation.dry_run import Unavailable, user_code
 from trainguard.monitors.base import DONE, Monitor
 
 _SHOWN_TOKENS = 8
@@ -35,6 +35,7 @@ class PreferenceMonitor(Monitor):
 
     def sample(self, batch: Batch) -> Any:
         if (sides := self._sides(batch)) is None:
+            self.reporter.not_applicable("the batches hold no preference pairs of text", Pairs)
             return None if self._stacked or any("chosen" in key for key in batch.columns) else DONE
         equal = np.array([np.array_equal(*pair) for pair in zip(*sides, strict=True)])
         if not equal.any():
@@ -110,15 +111,18 @@ class WorkerMonitor(Monitor):
 
     facts = (WorkerBatch,)
 
+    def prepare(self) -> None:
+        self.reporter.not_applicable("no stream is read by several loader workers", WorkerBatch)
+
     def preflight(self) -> None:
         trainer = self.trainer
         if trainer is None or not isinstance(trainer.train_dataset, IterableDataset):
             return
         try:
             with warnings.catch_warnings(action="ignore"):
-                drawn = _draw(base_loader(trainer.get_train_dataloader()))
-        except Exception as error:
-            self.skip(f"the loader's workers could not read the stream ({describe(error)})", WorkerBatch)
+                drawn = _draw(trainer)
+        except Unavailable as error:
+            self.skip(f"the loader's workers could not read the stream ({error})", WorkerBatch)
         else:
             for fact in drawn:
                 self.emit(fact, "train")
@@ -134,7 +138,9 @@ class _Digests:
         return list(rows_vs_batch.worker_batch(rows, self.built - 1))
 
 
-def _draw(real: DataLoader | None) -> list[WorkerBatch]:
+def _draw(trainer: Any) -> list[WorkerBatch]:
+    with user_code():
+        real = base_loader(trainer.get_train_dataloader())
     if real is None or real.num_workers < 2:
         return []
     loader = DataLoader(
@@ -145,7 +151,8 @@ def _draw(real: DataLoader | None) -> list[WorkerBatch]:
         worker_init_fn=real.worker_init_fn,
         multiprocessing_context=real.multiprocessing_context,
     )
-    return [fact for facts in islice(loader, COMPARED_BATCHES * real.num_workers) for fact in facts]
+    with user_code():
+        return [fact for facts in islice(loader, COMPARED_BATCHES * real.num_workers) for fact in facts]
 
 
 class PreparationMonitor(Monitor):
@@ -155,7 +162,12 @@ class PreparationMonitor(Monitor):
 
     def preflight(self) -> None:
         trainer = self.trainer
-        if trainer is None or not prepares_rows(trainer) or trainer in WATCHED:
+        if trainer is None or not prepares_rows(trainer):
+            self.reporter.not_applicable("the trainer does not prepare its rows itself", *self.facts)
+            return
+        self.reporter.not_applicable("the trainer cuts no row", Truncation)
+        self.reporter.not_applicable("the trainer applies no chat template", ChatMismatch)
+        if trainer in WATCHED:
             return
         args, rows = trainer.args, trainer.train_dataset
         packing = getattr(args, "packing", False)
@@ -169,3 +181,4 @@ class PreparationMonitor(Monitor):
             template = getattr(trainer, "chat_template", None)
             for mismatch in read_mismatches(rows, trainer.processing_class, template, None):
                 self.emit(mismatch)
+            self.reporter.checked(ChatMismatch)

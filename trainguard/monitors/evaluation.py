@@ -25,6 +25,7 @@ from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
+from trainguard.probes.steps import evaluation_step
 from trainguard.probes.traced_pass import trace_in_dry_run
 from trainguard.tracing.bounds import IndexBounds
 
@@ -48,6 +49,8 @@ class EvaluationMonitor(Monitor):
     def prepare(self) -> None:
         trainer = self.trainer
         self._due = trainer is not None and trainer.args.eval_strategy != "no" and trainer.eval_dataset is not None
+        if not self._due:
+            self.reporter.not_applicable("no evaluation is scheduled", EvalFailure)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         self._control = copy_to(inputs) if self._due and self.live else None
@@ -77,6 +80,7 @@ class EvaluationMonitor(Monitor):
                 self._pass_on(split, failure, certain=stock_data and (self._stock_collator or stored))
             elif self.live or self.setup.custom_loss:
                 self._run_batches(split, dataset, opening, stock=stock_data and self.setup.library_pass)
+            self.reporter.checked(EvalFailure)
         except Unavailable as reason:
             self.skip(str(reason), EvalFailure)
         return opening.labelled
@@ -85,12 +89,13 @@ class EvaluationMonitor(Monitor):
         if not opening.to_run:
             raise Unavailable("the evaluation batch holds objects that cannot leave a dry run")
         stock_step, bounds = evaluating.has_stock_step(self.trainer), IndexBounds(self.setup)
-        step = partial(_step, stock_step)
         for inputs, rows in opening.to_run:
             batch = batch_facts(inputs, rows)
             if not (candidates := bounds.candidates(batch)) and not stock_step:
                 continue
-            traced = trace_in_dry_run(self.run.dry_run, self.setup, bounds, inputs, batch, candidates, step=step)
+            traced = trace_in_dry_run(
+                self.run.dry_run, self.setup, bounds, inputs, batch, candidates, step=evaluation_step
+            )
             if traced.unavailable:
                 raise Unavailable(traced.unavailable)
             for fact in (*traced.facts, *traced.of_exception):
@@ -135,14 +140,6 @@ class EvaluationMonitor(Monitor):
             return
         computes, adds = trainer.compute_metrics is not None, evaluating.trainer_adds_metrics(trainer)
         self.emit(BestMetric(name, labelled, tuple(trainer.label_names), computes, adds))
-
-
-def _step(stock_step: bool, subject: Subject, inputs: Any) -> Any:
-    subject.model.eval()
-    if not stock_step:
-        return subject.loss(inputs)
-    with user_code():
-        return evaluating.step(subject.trainer, subject.model, inputs)
 
 
 def _is_stored(index: IndexOutOfRange, dataset: Any) -> bool:

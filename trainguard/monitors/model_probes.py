@@ -23,6 +23,7 @@ PATIENCE = 32
 """How many batches a probe waits for one that has a second row, padding or a document border."""
 # Most models take a fixed number of tokens for each pixel, and need one pass. Those that tile images could need many.
 MOST_PASSES = 16
+_PLACEHOLDER_RULE = "image-token-mismatch"
 
 
 class HeadMonitor(Monitor):
@@ -32,6 +33,7 @@ class HeadMonitor(Monitor):
         model = self.run.dry_run.model
         for heads in read_heads(model, planned_size(model, getattr(self.trainer, "args", self.run.accelerator))):
             self.emit(heads)
+        self.reporter.not_applicable("no module of the model declares attention heads", Heads)
 
     preflight = start
 
@@ -57,29 +59,42 @@ class ProbeMonitor(Monitor):
                 if kinds := kinds & self._open:
                     self._open -= kinds
                     self._probe(batch, kinds)
-        return DONE if not self._open or self._batches == PATIENCE else None
+        if self._batches == PATIENCE and self.live:
+            self._give_up(set(), f"none of the first {PATIENCE} batches has the rows, padding or borders to show it")
+        return None if self._open else DONE
+
+    def close(self) -> None:
+        if self._batches:
+            self.reporter.not_applicable("no batch has the rows, padding or borders to show it", *self._open)
 
     def _begin(self, batch: Batch) -> None:
         try:
             for fact in probe_axes(self.run.dry_run, batch, self.setup) if self.wants(Scramble, LatentView) else ():
                 self.emit(fact)
                 if isinstance(fact, Scramble) and self.wants(Scramble):
-                    self._open.clear()  # Scrambled axes leak in every direction.
+                    self._give_up(set(), "axes that a reshape mixes leak in every direction")
+            self.reporter.checked(Scramble)
         except Unavailable as reason:
             self.skip(f"the model cannot be probed ({reason})", Scramble)
         if ids_shape(batch) is None:
             self._give_up(set(), "the batch has no input_ids of shape (rows, tokens)")
         elif self._open:
-            self._open &= leaks.possible(batch, self.run.dry_run.model)
+            possible = leaks.possible(batch, self.run.dry_run.model)
+            self.reporter.not_applicable("the batches mark no padding or borders for the model", *self._open - possible)
+            self._open &= possible
 
     def _probe(self, batch: Batch, kinds: set[type[Leak]]) -> None:
         try:
-            for leak in leaks.probe_leaks(self.run.dry_run, batch, self.setup, kinds):
-                if leak.module not in self._blamed:
-                    self._blamed.add(leak.module)
-                    self.emit(leak)
+            outcomes = leaks.probe_leaks(self.run.dry_run, batch, self.setup, kinds)
         except Unavailable as reason:
             self._give_up(kinds, f"the model cannot be probed ({reason})")
+            return
+        self.reporter.checked(*outcomes)
+        self.reporter.not_applicable("no output of this model is to be kept from such inputs", *kinds)
+        for leak in filter(None, outcomes.values()):
+            if leak.module not in self._blamed:
+                self._blamed.add(leak.module)
+                self.emit(leak)
 
     def _give_up(self, kinds: set[type[Leak]], reason: str) -> None:
         unanswered, self._open = kinds | self._open, set()
@@ -95,8 +110,9 @@ class PlaceholderMonitor(Monitor):
     facts = (Crash,)
 
     def prepare(self) -> None:
-        self._ids = [] if self.live else list(self.setup.model.placeholder_ids)
+        self._ids = list(self.setup.model.placeholder_ids)
         self._rates: set[Fraction] = set()
+        self.reporter.not_applicable("the batches hold no images beside text", _PLACEHOLDER_RULE)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         if not self._ids:
@@ -104,7 +120,10 @@ class PlaceholderMonitor(Monitor):
         ids = batch.columns.get("input_ids")
         pixels = sum(prod(column.shape) for key, column in batch.columns.items() if "pixel_values" in key)
         if ids is None or ids.high is None or not pixels:
-            return None
+            return DONE if self.live and batch.number >= PATIENCE else None
+        self.reporter.checked(_PLACEHOLDER_RULE)
+        if self.live:  # The real pass shows it.
+            return DONE
         rate = Fraction(int(np.isin(batch.array("input_ids"), self._ids).sum()), pixels)
         if rate not in self._rates and len(self._rates) >= MOST_PASSES:
             self.skip(f"only the first {MOST_PASSES} ratios of image tokens to pixels were run", Crash)

@@ -41,14 +41,18 @@ class ScheduleMonitor(Monitor):
                 base = top_rate(trainer.optimizer, "initial_lr") or top_rate(trainer.optimizer)
             if base == 0:
                 self.emit(RatePlan(_planned_steps(trainer) or 0, ((1, 0.0),), 0.0))
-        if not known:
-            self.skip("the schedule is only known once the run uses it", RatePlan)
+        if known:
+            self.reporter.checked(RatePlan)
+        else:
+            self.reporter.leave_to_run("the schedule is only known once the run uses it", RatePlan)
 
     def before_update(self) -> Any:
         self._updates += 1
-        if self._updates == 1 and self._updated_by_hooks():
-            self.skip("the weights are updated inside the backward pass", *self.facts)
-            return DONE
+        if self._updates == 1:
+            if self._updated_by_hooks():
+                self.skip("the weights are updated inside the backward pass", *self.facts)
+                return DONE
+            self.reporter.checked(ZeroRate)
         if self._weights is not None:
             outcomes, self._weights = self._weights.after(), None
             if outcomes is not None and outcomes.max().item() == 1:

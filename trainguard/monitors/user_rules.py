@@ -11,7 +11,7 @@ class UserRuleMonitor(Monitor):
 
     def preflight(self) -> None:
         self.start()
-        self.skip("it needs a running optimizer", AtStep)
+        self.reporter.leave_to_run("it needs a running optimizer", AtStep)
 
     def start(self) -> None:
         self.emit(AtStart())

@@ -1,21 +1,28 @@
 """Preflight of a built Trainer."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pickle import PicklingError
 from typing import Any
 
+from trainguard.compat.patcher import Patcher
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
+from trainguard.facts.config import KeyProblem, Recipe, WrongValue
+from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.facts.moments import Moment
-from trainguard.findings import Report, set_ended, skip
+from trainguard.findings import Report, skip
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup
+from trainguard.isolation.confinement import is_confined
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
+from trainguard.preflight.harmless.journal import undoing_writes
 from trainguard.preflight.scan.splits import scan
 from trainguard.runtime.guard import Guard
 from trainguard.settings import Settings, resolve
+
+_OF_A_CONFIG = (KeyProblem, WrongValue, Recipe, Unreadable, Misread, AbsentColumns)
 
 
 def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Report:
@@ -24,10 +31,16 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
     Takes the callback's settings, and raises for no finding. The data and the model are run in a forked process, so
     the trainer stays as it was. `max_rows` limits how many rows of each split are read.
     """
-    resolved = resolve(**settings)
-    if not can_fork():
+    reporter = Reporter(resolve(**settings))
+    with reporter.catch_internal("all"):
+        if can_fork():
+            return _check_in_child(reporter.settings, trainer, max_rows)
         with randomness_kept():
-            return check_into(Reporter(resolved), trainer, max_rows)
+            return check_into(reporter, trainer, max_rows)
+    return reporter.report
+
+
+def _check_in_child(resolved: Settings, trainer: Any, max_rows: int | None) -> Report:
     # The user's own rules are meant to run, so they run here, where what they do lasts.
     guard = _guard(Report(), trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))  # type: ignore[arg-type]
     guard.run.dry_run.copy_to_host()
@@ -39,9 +52,15 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
         own.split = moment.split
         own.add(own.rules.judge(moment, own.setup, only=rule))
 
+    def in_child() -> Report:
+        journal.record(Patcher(), unless=is_confined)
+        return _scan(guard, trainer, max_rows)
+
     try:
-        report = DryRun(confined=False, on_message=receive).run(lambda: _scan(guard, trainer, max_rows))
-    except Unavailable as reason:
+        with undoing_writes() as journal:
+            journal.protect(trainer.args.output_dir)
+            report = DryRun(confined=False, on_message=receive).run(in_child)
+    except (Unavailable, OSError) as reason:
         own.emit(InternalError("all", f"the check could not run in a process of its own ({reason})"))
         return own.report
     merged = Reporter(resolved, report)
@@ -52,7 +71,9 @@ def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Repo
 
 def check_into(known: Reporter, trainer: Any, max_rows: int | None = None) -> Report:
     """`check` in this process, for a trainer that will not train. It adds to what is already known about the job."""
-    return _scan(_guard(known.report, trainer, known.settings), trainer, max_rows)
+    with known.catch_internal("all"):
+        _scan(_guard(known.report, trainer, known.settings), trainer, max_rows)
+    return known.report
 
 
 def skip_packed_leak(reporter: Reporter, kernel: str) -> None:
@@ -73,13 +94,12 @@ def _guard(report: Report, trainer: Any, settings: Settings) -> Guard:
 def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
     reporter = guard.reporter
     reporter.emit(reporter.setup)
-    try:
+    reporter.not_applicable("it is about a config and the files that it names", *_OF_A_CONFIG)
+    with reporter.catch_internal("all"), closing(guard.monitors):
         guard.monitors.attach(guard.run)
         guard.monitors.send("preflight")
         scan(trainer, guard, max_rows)
-    finally:
-        guard.monitors.close()
-    set_ended(reporter.report)
+    reporter.close(ended=True)
     return reporter.report
 
 

@@ -18,8 +18,9 @@ from trainguard.compat.models import device_of, virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.inspection.batch import copy_to
+from trainguard.inspection.randomness import seed
 from trainguard.inspection.setup import module_paths, token_tables
-from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, user_code
+from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, own_code, user_code
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.probe_batch import ProbeBatch
 from trainguard.probes.traced_pass import Halt
@@ -143,14 +144,12 @@ class Dependence:
             return output
 
         device = device_of(self._model)
-        torch.default_generator.manual_seed(0)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(0)
+        seed(device)
         with ExitStack() as hooks, suppress(Halt):
             for module in self._model.modules():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(after))
+                    hooks.enter_context(module.register_forward_pre_hook(own_code(before), with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(own_code(after)))
             self._step(copy_to(self._batch.inputs, device))
         return run
 

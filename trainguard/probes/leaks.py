@@ -29,6 +29,8 @@ FULL_WIDTH = 256
 
 Dependency = tuple[Positions, Positions, dict[str, Any]]
 """The outputs to watch, the inputs that they must not see, and details for the fact."""
+Outcomes = dict[type[Leak], Leak | None]
+"""For each kind that the model and the batch let be tried: the leak, if there is one."""
 
 
 def possible(batch: Batch, model: nn.Module) -> set[type[Leak]]:
@@ -59,10 +61,10 @@ def shown(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
     return found.intersection(kinds)
 
 
-def probe_leaks(dry_run: ModelDryRun, batch: Batch, setup: Setup, kinds: Collection[type[Leak]]) -> list[Leak]:
-    """The leaks of these kinds. Raises `Unavailable` if the model cannot be probed."""
+def probe_leaks(dry_run: ModelDryRun, batch: Batch, setup: Setup, kinds: Collection[type[Leak]]) -> Outcomes:
+    """Raises `Unavailable` if the model cannot be probed."""
 
-    def attempt(width: int) -> list[Leak]:
+    def attempt(width: int) -> Outcomes:
         if (small := cutting.probe_batch(batch, setup.model, width)) is None:
             raise Unavailable("the batch holds no text")
         small = replace(small, inputs=copy_to(small.inputs))
@@ -79,8 +81,9 @@ def probe_leaks(dry_run: ModelDryRun, batch: Batch, setup: Setup, kinds: Collect
 
 def _probe(
     small: ProbeBatch, offset: int | None, setup: Setup, kinds: Collection[type[Leak]], subject: Subject
-) -> list[Leak]:
-    leaks, model = [], subject.model
+) -> Outcomes:
+    outcomes: Outcomes = {}
+    model = subject.model
     for parameter in model.parameters():
         parameter.requires_grad = False
     with plain_autograd():
@@ -93,12 +96,13 @@ def _probe(
         }
         for kind in filter(kinds.__contains__, KINDS):
             for watched, forbidden, details in forbidden_by_kind[kind]:
+                outcomes[kind] = None
                 if found := dependence.find(watched, forbidden):
                     module, change = found
                     place = module_paths(model)[module], type(module).__name__, defined_at(type(module).forward)
-                    leaks.append(kind(*place, change, tiny=subject.weights == "tiny", **details))
+                    outcomes[kind] = kind(*place, change, tiny=subject.weights == "tiny", **details)
                     break
-    return leaks
+    return outcomes
 
 
 def _real_in_row(small: ProbeBatch, row: int) -> Positions:

@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from trainguard.compat.transformers_.trainer import prepare_for_dry_run
 from trainguard.compat.transformers_.weightless import needs_kernels
 from trainguard.facts.batch import Batch
 from trainguard.inspection.randomness import randomness_kept
-from trainguard.isolation.dry_run import DryRun, Stalled, Unavailable, can_fork, is_isolated, user_code
+from trainguard.isolation.dry_run import DryRun, NoResources, Stalled, Unavailable, can_fork, is_isolated, user_code
 from trainguard.probes.fake_weights import fake_weights, replace_tensors
 from trainguard.probes.tiny_model import tiny_model
 
@@ -30,6 +30,8 @@ COPIED_BYTES = 1 << 30
 """A child cannot read an accelerator's memory. A model up to this size is copied to the host for it."""
 SMALL_PASS = 2 * 10**9
 """Parameters times input elements. Up to this, a real pass takes less time than the first one on fake tensors."""
+TOKEN_PAIRS = 1 << 21
+"""Rows times the square of their length. Beyond this, fake weights come first, as they need no memory for attention."""
 LONGEST_ROW = 4096
 """Attention over longer rows may take more memory on the host than the run has."""
 
@@ -62,6 +64,8 @@ class ModelDryRun:
         self.model, self.trainer = models.unwrapped(model), trainer
         self._host_copies: dict[int, torch.Tensor] | None = None
         self._stalled: Stalled | None = None
+        self.on_failure: Callable[[str], Any] = str
+        """Is told of an experiment that was given up for lack of memory or of a process."""
 
     @property
     def on_host(self) -> bool:
@@ -80,14 +84,18 @@ class ModelDryRun:
 
     def cheapest(self, batch: Batch) -> tuple[Weights, ...]:
         """For a pass without values. Real weights serve where they cost less, or where it needs them after all."""
-        shapes = [column.shape for column in batch.columns.values()]
         if any(column.integer and column.shape[-1:] > (LONGEST_ROW,) for column in batch.columns.values()):
             return ("fake",)
-        if self.on_host and self.has_real_weights:
-            size = sum(p.numel() for p in self.model.parameters() if not nn.parameter.is_lazy(p))
-            if size * max(map(prod, shapes), default=1) <= SMALL_PASS:
-                return ("real",)
-        return "fake", "real"
+        return ("real",) if self.work_of(batch) <= SMALL_PASS else ("fake", "real")
+
+    def work_of(self, batch: Batch) -> float:
+        """For a pass on the real weights. Infinite if it cannot run on the host, or takes much memory there."""
+        columns = batch.columns.values()
+        pairs = [prod(column.shape) * column.shape[-1] for column in columns if column.integer and column.shape]
+        if max(pairs, default=0) > TOKEN_PAIRS or not (self.on_host and self.has_real_weights):
+            return inf
+        size = sum(p.numel() for p in self.model.parameters() if not nn.parameter.is_lazy(p))
+        return size * max((prod(column.shape) for column in columns), default=1)
 
     def run(self, experiment: Callable[[Subject], T], *order: Weights) -> T:
         """The experiment's value on the first kind of weights on which it runs. Raises `Unavailable` otherwise."""
@@ -105,7 +113,9 @@ class ModelDryRun:
                 raise
             except Unavailable as error:
                 failures.append(error)
-        raise failures[-1] if failures else obstacles[0]
+        if lack := next((failure for failure in failures if isinstance(failure, NoResources)), None):
+            self.on_failure(str(lack))
+        raise lack or (failures[-1] if failures else obstacles[0])
 
     def run_before_stopping(self, experiment: Callable[[Subject], T], *, stops: bool) -> T:
         """On the real weights. If the run `stops` anyway, a library's model may be run on its accelerator."""

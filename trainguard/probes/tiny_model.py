@@ -9,7 +9,7 @@ from torch import nn
 
 from trainguard.compat.models import without_adapters
 from trainguard.compat.torch_.probing import own_class, own_classes
-from trainguard.isolation.dry_run import Unavailable
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 
 MAX_PARAMETERS = 80_000_000
 
@@ -28,7 +28,7 @@ def tiny_model(model: nn.Module, device: torch.device) -> nn.Module:
     kind, needed = own_class(base), own_classes(base)
     torch.default_generator.manual_seed(0)
     for head_size, depth in ((16, 2), (16, 8), (None, 2)) if hasattr(getattr(base, "config", None), "to_dict") else ():
-        with suppress(Exception):  # A config may refuse these sizes in any way it likes.
+        with suppress(UserCodeError), user_code():  # A config may refuse these sizes in any way it likes.
             config = copy.deepcopy(base.config)
             _shrink(config, head_size, depth)
             with torch.device("meta"):

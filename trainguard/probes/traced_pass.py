@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainguard.batches.input_cloner import InputCloner
 from trainguard.compat.models import without_adapters
@@ -21,7 +22,7 @@ from trainguard.isolation.confinement import Refused
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.layout._listener import listening
 from trainguard.probes.fake_weights import needs_values
-from trainguard.probes.model_dry_run import ModelDryRun, Subject
+from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import Emit, ForwardTrace
 
@@ -30,6 +31,20 @@ Step = Callable[[Subject, Any], Any]
 
 class Halt(BaseException):
     """Ends a pass early, past any `except Exception` in the model."""
+
+
+class ModelEnd:
+    """Notes that the model has returned. Its hooks end with the dry run."""
+
+    def __init__(self, model: nn.Module, setup: Setup) -> None:
+        self.reached, self._halts = False, setup.fused_loss
+        for last in {model, getattr(without_adapters(model), "base_model", model) if setup.fused_loss else model}:
+            last.register_forward_hook(lambda *_: self._note())
+
+    def _note(self) -> None:
+        self.reached = True
+        if self._halts:
+            raise Halt  # All that follows is TRL's own loss, which is slow on fake tensors and needs no check.
 
 
 @dataclass
@@ -42,6 +57,7 @@ class TracedPass:
     bounds: IndexBounds | None = None
     exception: UserCodeError | None = None
     unavailable: str | None = None
+    weights: Weights | None = None
 
 
 def trace_in_dry_run(
@@ -60,7 +76,7 @@ def trace_in_dry_run(
     inputs = inputs if dry_run.on_host else copy_to(inputs)
 
     def experiment(subject: Subject) -> TracedPass:
-        result = TracedPass(bounds=bounds)
+        result = TracedPass(bounds=bounds, weights=subject.weights)
         may_retry = has_fallback and subject.weights == "fake"
 
         def emit(fact: Any) -> bool:
@@ -102,16 +118,7 @@ def _run(
     subject: Subject, setup: Setup, trace: ForwardTrace, emit: Emit, step: Step, inputs: Any
 ) -> tuple[BaseException | None, bool | None]:
     """What ended the pass early, and if anything did, whether the model had returned by then."""
-    model, returned = subject.model, False
-
-    def after_model(*_: Any) -> None:
-        nonlocal returned
-        returned = True
-        if setup.fused_loss:
-            raise Halt  # All that follows is TRL's own loss, which is slow on fake tensors and needs no check.
-
-    for last in {model, getattr(without_adapters(model), "base_model", model) if setup.fused_loss else model}:
-        last.register_forward_hook(after_model)
+    model, end = subject.model, ModelEnd(subject.model, setup)
     cloner = InputCloner(setup.custom_loss, emit)
     inputs = copy_to(inputs)
     if setup.custom_loss:
@@ -124,7 +131,7 @@ def _run(
             return None, None
         return None, True
     except (Unavailable, Refused) as error:
-        return error, returned
+        return error, end.reached
     finally:
         trace.stop()
         cloner.end()

@@ -1,4 +1,11 @@
-"""The Jinja template of the HTML report."""
+"""The Jinja templates of the HTML report, and of its short form for a notebook."""
+
+CELL = """<div>
+<b style="color: {{ {'pass': '#1a8f46', 'fail': '#e5484d'}.get(tone, '#b7791f') }}">trainguard: {{ headline }}</b>
+<span>{{ summary }}</span>
+{% if text %}<pre style="white-space: pre-wrap">{{ text }}</pre>{% endif %}
+</div>
+"""
 
 PAGE = """<!doctype html>
 <html lang="en">
@@ -6,7 +13,7 @@ PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>trainguard: {{ verdict }}</title>
+<title>trainguard: {{ headline }}</title>
 <style>
 :root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --soft: #59636e; --rule: #d5dae0; --panel: #f5f7f9;
   --error: #c0262d; --warning: #946200; --note: #1464c0; --pass: #17753a; --on: #c9efd2; --bad: #ffd4d2;
@@ -85,12 +92,15 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 </svg>
 </figure>
 {% endmacro %}
+{% macro listing(by_reason) %}
+{% for reason, rules in by_reason.items() %}
+<p><code>{{ rules|join(', ') }}</code><br><span class="soft">{{ reason }}</span></p>
+{% endfor %}
+{% endmacro %}
 
-<h1>trainguard: <b class="{{ verdict }}">{{ verdict }}</b></h1>
+<h1>trainguard: <b class="{{ tone }}">{{ headline }}</b></h1>
 <p>{{ summary }}</p>
-{% if figures %}
 <dl>{% for name, text in figures.items() %}<dt>{{ name }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
-{% endif %}
 
 <h2>Findings</h2>
 {% for finding in findings %}
@@ -113,7 +123,7 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% endfor %}
 
 {% if curves %}
-<h2>Loss and gradient norm</h2>
+<h2>The course of the run</h2>
 {% for c in curves %}{{ chart(c) }}{% endfor %}
 {% endif %}
 
@@ -154,11 +164,12 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% endif %}
 
 <h2>Not checked</h2>
-{% for reason, rules in skipped.items() %}
-<p><code>{{ rules|join(', ') }}</code><br><span class="soft">{{ reason }}</span></p>
-{% else %}
-<p>No rule reported anything that it could not judge.</p>
-{% endfor %}
+{% if skipped %}{{ listing(skipped) }}{% else %}<p>No rule reported anything that it could not judge.</p>{% endif %}
+{% if later %}<details><summary>Left to the live guard</summary>{{ listing(later) }}</details>{% endif %}
+{% if inapplicable %}<details><summary>Not applicable</summary>{{ listing(inapplicable) }}</details>{% endif %}
+
+<h2>Checked</h2>
+<p><code>{{ checked|join(', ') or 'No rule.' }}</code></p>
 
 <footer>{% for name, version in versions.items() %}{{ name }} {{ version }}{{ "" if loop.last else ", " }}{% endfor %}
 </footer>

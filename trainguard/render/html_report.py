@@ -8,9 +8,20 @@ from typing import Any
 
 from trainguard.findings import SEVERITIES, Finding, Report
 from trainguard.render import charts, tokens
-from trainguard.render.html_page import PAGE
+from trainguard.render.html_page import CELL, PAGE
 from trainguard.render.json_report import plain, versions
-from trainguard.render.text import counted, figures_text, occasion, printable, skipped_by_reason, summary_line
+from trainguard.render.text import (
+    by_reason,
+    counted,
+    details,
+    figures_text,
+    gaps,
+    headline,
+    left_to_run,
+    occasion,
+    printable,
+    report_text,
+)
 from trainguard.report_data import ReportData
 
 MAX_EVIDENCE = 4000
@@ -20,22 +31,37 @@ MAX_EVIDENCE = 4000
 def report_html(report: Report) -> str:
     findings = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     data = report._data
-    return _template().render(
-        verdict=report.verdict,
-        summary=summary_line(report).partition(": ")[2],
+    job = {"model": data.job.model, "data": data.job.data, "date": f"{data.began:%Y-%m-%d %H:%M %Z}"}
+    return _template(PAGE).render(
+        headline=headline(report),
+        tone=_tone(report),
+        summary=details(report),
         findings=findings,
-        figures={name: figures_text(value) for name, value in report._summary.items()},
+        figures={name: figures_text(value) for name, value in (job | report._summary).items() if value},
         rows=data.rows,
         roles=tokens.roles_in(data.rows),
         histograms=list(_histograms(report)),
         curves=list(_curves(data, findings)),
-        skipped=skipped_by_reason(report),
+        skipped=by_reason(gaps(report)),
+        later=by_reason(left_to_run(report)),
+        inapplicable=by_reason(report.not_applicable),
+        checked=report.checked,
         versions=versions(),
     )
 
 
+def notebook_html(report: Report) -> str:
+    """A fragment, which leaves the styles of the page around it alone."""
+    text = report_text(report).rpartition("\n")[0].strip()
+    return _template(CELL).render(headline=headline(report), tone=_tone(report), summary=details(report), text=text)
+
+
+def _tone(report: Report) -> str:
+    return report.verdict if headline(report) == report.verdict else "warning"
+
+
 @cache
-def _template() -> Any:
+def _template(source: str) -> Any:
     import jinja2
 
     environment = jinja2.Environment(
@@ -43,7 +69,7 @@ def _template() -> Any:
     )
     environment.filters |= {"occasion": occasion, "evidence": _evidence, "spelled": tokens.spelled}
     environment.filters["tally"] = tokens.tally
-    return environment.from_string(PAGE, globals={"box": charts})
+    return environment.from_string(source, globals={"box": charts})
 
 
 def _safe(value: Any) -> Any:

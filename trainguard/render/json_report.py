@@ -20,6 +20,8 @@ def report_json(report: Report) -> str:
         "schema": SCHEMA,
         "verdict": report.verdict,
         "findings": [plain(vars(finding)) for finding in report.findings],
+        "checked": report.checked,
+        "not_applicable": [asdict(entry) for entry in report.not_applicable],
         "skipped": [asdict(entry) for entry in report.skipped],
         "coverage": asdict(report.coverage) | ({"summary": plain(report._summary)} if report._summary else {}),
         "versions": versions(),

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
+from trainguard.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
 
 # Control characters and bidirectional overrides: training text must not be able to steer a terminal.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,32 +39,52 @@ def error_for(findings: Iterable[Finding]) -> TrainGuardError:
     return TrainGuardError("\n".join(map(finding_text, findings)), findings)
 
 
+def headline(report: Report) -> str:
+    """The verdict. A pass with warnings must not read like one without."""
+    warnings = sum(finding.severity == "warning" for finding in report.findings)
+    return f"passed with {counted(warnings, 'warning')}" if report.verdict == "pass" and warnings else report.verdict
+
+
+def details(report: Report) -> str:
+    """What was found, unless the headline has said it, and how much was looked at."""
+    tally, seen = Counter(finding.severity for finding in report.findings), report.coverage
+    if headline(report) != report.verdict:
+        del tally["warning"]
+    found = ", ".join(counted(tally[level], level) for level in SEVERITIES if tally[level])
+    amounts = [counted(seen.batches, "batch", "batches"), counted(seen.rows, "row")]
+    amounts += [counted(seen.tokens, "token")] if seen.tokens else []
+    parts = found if report.findings else "no findings", f"checked {', '.join(amounts)}"
+    return "; ".join(filter(None, parts))
+
+
 def summary_line(report: Report) -> str:
-    tally = Counter(finding.severity for finding in report.findings)
-    found = ", ".join(counted(tally[level], level) for level in SEVERITIES if tally[level]) or "no findings"
-    seen = report.coverage
-    return (
-        f"{report.verdict}: {found}; checked {counted(seen.batches, 'batch', 'batches')}, {counted(seen.rows, 'row')}, "
-        f"{counted(seen.tokens, 'token')}, {counted(seen.attention_reshapes, 'attention reshape')}"
-    )
+    return f"{headline(report)}: {details(report)}"
 
 
 def report_text(report: Report) -> str:
     ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     blocks = [finding_text(finding) for finding in ordered]
-    if by_reason := skipped_by_reason(report):
-        lines = [f"  {', '.join(rules)}: {reason}" for reason, rules in by_reason.items()]
-        blocks.append(printable("\n".join(["not checked:", *lines])))
-    if figures := [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]:
-        blocks.append(printable("\n".join(figures)))
-    return "\n\n".join([*blocks, summary_line(report)])
+    lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
+    if later := {entry.rule for entry in left_to_run(report)}:
+        lines.append(f"during training: {counted(len(later), 'more rule')}, which only the live guard can judge")
+    lines += [f"not checked: {', '.join(rules)}: {reason}" for reason, rules in by_reason(gaps(report)).items()]
+    return "\n\n".join([*blocks, printable("\n".join([*lines, summary_line(report)]))])
 
 
-def skipped_by_reason(report: Report) -> dict[str, list[str]]:
-    by_reason: dict[str, list[str]] = {}
-    for entry in report.skipped:
-        by_reason.setdefault(entry.reason, []).append(entry.rule)
-    return by_reason
+def left_to_run(report: Report) -> list[Skipped]:
+    return [entry for entry in report.skipped if entry in report._accounts.live_only]
+
+
+def gaps(report: Report) -> list[Skipped]:
+    """What could have been checked by now, and was not."""
+    return [entry for entry in report.skipped if entry not in report._accounts.live_only]
+
+
+def by_reason(entries: Iterable[Skipped]) -> dict[str, list[str]]:
+    rules: dict[str, list[str]] = {}
+    for entry in entries:
+        rules.setdefault(entry.reason, []).append(entry.rule)
+    return rules
 
 
 def figures_text(value: object) -> str:

@@ -12,6 +12,8 @@ judges the type of fact with which its first parameter is annotated:
 A rule that must remember passes `state=SomeClass`; its functions then get one instance a run as a third argument.
 `suppressed_by` names the rules after whose findings this one's would only be symptoms. The step, split and rank
 of a finding are filled in by the caller.
+
+A rule that is given a fact counts as checked, unless it yields `RULE.skipped` or `RULE.not_applicable` for it.
 """
 
 import inspect
@@ -21,7 +23,7 @@ from functools import cached_property
 from typing import Any
 
 from trainguard.facts.setup import Setup as Setup
-from trainguard.findings import Finding, Severity, Skipped
+from trainguard.findings import Finding, NotApplicable, Severity, Skipped
 
 SECTIONS = ("Why", "Example", "Fix", "Quiet for")
 
@@ -72,3 +74,6 @@ class Rule:
 
     def skipped(self, reason: str) -> Skipped:
         return Skipped(self.id, reason)
+
+    def not_applicable(self, reason: str) -> NotApplicable:
+        return NotApplicable(self.id, reason)

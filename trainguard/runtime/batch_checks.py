@@ -1,22 +1,36 @@
 """Has the batch rules judge each batch, and decides whether its pass has to be traced."""
 
+from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.plan import BatchPlans
+from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Alias, Batch
-from trainguard.facts.forward import IllegalView, IndexOutOfRange
+from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
+from trainguard.facts.forward import FailedPass, IllegalView, IndexOutOfRange
+from trainguard.facts.kernels import Breach, LoadFailure
+from trainguard.facts.labels import DroppedColumns, IgnoredMask
 from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.moments import AtBatch
 from trainguard.inspection.batch import batch_facts
 from trainguard.monitors.base import Run
-from trainguard.probes.traced_pass import TracedPass, trace_in_dry_run
+from trainguard.probes.model_dry_run import Subject
+from trainguard.probes.traced_pass import Step, TracedPass, trace_in_dry_run
 from trainguard.runtime.monitor_set import MonitorSet
 from trainguard.tracing.attention import AttentionWatch
 
 NO_BATCH = Batch({}, {})
+
+_OF_ROWS = (RowWrite, DroppedColumns, IgnoredMask)
+_OF_A_TRACE = (IllegalView, LinearCall, DeclaredShape, Breach)
+_RANGE_RULES = {
+    "token": "token-id-out-of-range",
+    "position": "position-out-of-range",
+    "token type": "token-type-out-of-range",
+    "label": "label-out-of-range",
+}
 
 
 class BatchChecker:
@@ -26,10 +40,13 @@ class BatchChecker:
         self.has_compiled_parts = False
         """A trace of the real pass does not see into those, so an index is followed in a dry run."""
         self._has_user_rules = reporter.wants(AtBatch)
+        self.last_trace: TracedPass | None = None
+        """In preflight: the dry run of the latest batch, if it had one."""
+        run.dry_run.on_failure = lambda reason: reporter.emit(InternalError("dry run", reason))
 
     def check(self, collated: CollatedBatch, *, will_pass: bool = True) -> Batch:
         """Without `will_pass`, the guard will not see the batch go through the model."""
-        reporter, unrepaired = self._reporter, False
+        reporter, unrepaired, self.last_trace = self._reporter, False, None
         for fact in collated.facts:
             reporter.emit(fact)
             unrepaired |= isinstance(fact, Alias) and fact.outcome in ("rewritten", "untraced")
@@ -56,14 +73,40 @@ class BatchChecker:
             self._monitors.send_batch(inputs, batch)
         return batch
 
-    def trace_in_dry_run(self, inputs: Any, batch: Batch, candidates: list[IndexOutOfRange]) -> TracedPass:
-        run, setup = self._run, self._reporter.setup
-        traced = trace_in_dry_run(run.dry_run, setup, run.bounds, inputs, batch, candidates, self._reporter.would_stop)
+    def trace_in_dry_run(
+        self, inputs: Any, batch: Batch, candidates: list[IndexOutOfRange], step: Step = Subject.loss
+    ) -> TracedPass:
+        run, setup, stops = self._run, self._reporter.setup, self._reporter.would_stop
+        traced = trace_in_dry_run(run.dry_run, setup, run.bounds, inputs, batch, candidates, stops, step)
         self.plans.forget()
         return traced
 
+    def learn(self, reshapes: Mapping[str, int], attending: Collection[str], batch: Batch) -> None:
+        """A traced pass of the batch has ended well, real or dry."""
+        self._attention.learn(reshapes, attending)
+        self._reporter.checked(*_OF_A_TRACE)
+        self._account_for_ranges(batch)
+
+    def _account(self, collated: CollatedBatch, batch: Batch) -> None:
+        """Batches that take the fast path are like one that has come here."""
+        reporter = self._reporter
+        reporter.report._accounts.examined_batches = True
+        reporter.checked(Batch, Alias, BuildFailure, *(_OF_ROWS if collated.saw_rows else ()))
+        if not collated.saw_rows and reporter.split == "train" and not self._monitors.batches:
+            reporter.skip("the loader does not show the rows of which it makes its batches", *_OF_ROWS)
+        if reporter.live:  # Each exception of a pass is diagnosed.
+            reporter.checked(FailedPass, LoadFailure)
+        else:
+            reporter.leave_to_run("native kernels run only in training", LoadFailure)
+        self._account_for_ranges(batch)
+
+    def _account_for_ranges(self, batch: Batch) -> None:
+        self._reporter.checked(*(_RANGE_RULES[kind] for kind in self._run.bounds.limited(batch)))
+        self._reporter.not_applicable("no such index goes into a table of limited size", IndexOutOfRange)
+
     def _judge(self, collated: CollatedBatch, batch: Batch, *, will_pass: bool) -> None:
         reporter = self._reporter
+        self._account(collated, batch)
         reporter.add(faults := reporter.rules.judge(batch, reporter.setup))
         candidates = self._run.bounds.candidates(batch) if reporter.wants(IndexOutOfRange) else []
         new = self.plans.is_new() and reporter.wants(IndexOutOfRange, IllegalView, LinearCall, DeclaredShape)
@@ -78,7 +121,8 @@ class BatchChecker:
             late = [fact for fact in traced.of_exception if not reporter.live or isinstance(fact, IndexOutOfRange)]
             for fact in traced.facts + late:
                 reporter.emit(fact)
-            if traced.unavailable is None:
-                self._attention.learn(traced.reshapes, traced.attending)
-            else:
-                reporter.skip(traced.unavailable, IllegalView)
+            if traced.unavailable is not None:
+                reporter.skip(traced.unavailable, *_OF_A_TRACE)
+            elif traced.exception is None:
+                self.learn(traced.reshapes, traced.attending, batch)
+            self.last_trace = None if reporter.live else traced

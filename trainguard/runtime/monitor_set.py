@@ -28,7 +28,7 @@ class MonitorSet:
         self.hooks: dict[str, tuple[Callable[..., Any], ...]] = dict.fromkeys(_HOOKS, ())
         self._each_epoch: tuple[Callable[..., Any], ...] = ()
         self._step_may_write = not reporter.setup.library_pass
-        self._batches = 0
+        self.batches = 0
         self._samples: list[tuple[Batch, int | None]] = []
 
     def attach(self, run: Run) -> None:
@@ -37,7 +37,7 @@ class MonitorSet:
             import_module(module.name)
         for kind in sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__):
             if kind.live_only and not self._reporter.live:
-                self._reporter.skip(kind.live_only, *kind.facts)
+                self._reporter.leave_to_run(kind.live_only, *kind.facts)
             elif self._reporter.wants(*kind.facts):
                 with self._reporter.catch_internal(*kind.facts):
                     self._monitors.append(monitor := kind(run, self._reporter))
@@ -58,7 +58,7 @@ class MonitorSet:
 
     def send_batch(self, inputs: Any, batch: Batch) -> None:
         """The later opening batches are sampled in groups, which costs less, as their code is then in the caches."""
-        self._batches = batch.number = number = self._batches + 1
+        self.batches = batch.number = number = self.batches + 1
         live = self._reporter.live
         batch.sampled = not live or number <= OPENING_BATCHES or number % SAMPLED_EVERY == 0
         if self.hooks["batch"]:
@@ -79,7 +79,7 @@ class MonitorSet:
         self.send("epoch")
 
     def send_data_end(self) -> None:
-        self.send_last("data_end", self._batches)
+        self.send_last("data_end", self.batches)
 
     def send_last(self, name: str, *args: Any) -> None:
         """No further batch may come, so the samples that wait are judged first."""

@@ -51,6 +51,14 @@ class IndexBounds:
             found.append(IndexOutOfRange("position", length, room, location, longest, batch, proven=False))
         return found
 
+    def limited(self, batch: Batch) -> set[IndexKind]:
+        """The kinds of index that the batch has, and for which the model has a limit."""
+        bounds = [self._bound(key) for key, column in batch.columns.items() if column.high is not None]
+        kinds: set[IndexKind] = {bound[0] for bound in bounds if bound is not None}
+        if self._reach is not None and _sequence_key(batch):
+            kinds.add("position")
+        return kinds
+
     def allowed(self, key: str) -> int | None:
         """One more than the largest value that the column may hold, as far as is known."""
         bound = self._bound("input_ids" if key in ("prompt_ids", "chosen_ids", "rejected_ids") else key)

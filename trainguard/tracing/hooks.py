@@ -9,11 +9,19 @@ from torch.compiler import is_compiling
 
 
 class Hook:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    """With `bugs`, an exception is kept there for the hook's owner to raise later, and the pass goes on."""
+
+    def __init__(self, function: Callable[..., Any], bugs: list[Exception] | None = None) -> None:
+        self._function, self._bugs = function, bugs
 
     def __call__(self, *args: Any) -> Any:
-        return None if is_compiling() else self._function(*args)
+        try:
+            return None if is_compiling() else self._function(*args)
+        except Exception as error:
+            if self._bugs is None:
+                raise
+            self._bugs.append(error)
+            return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Logging at level 0 takes any arguments and does nothing, so a copy is inert and loads without trainguard.

@@ -63,6 +63,7 @@ class LossTerms:
         self._virtual, self._stand_in = facts.virtual_tokens, stand_in
         self._lookups: list[tuple[int, np.ndarray]] = []
         self._terms: list[_Term] = []
+        self._bugs: list[Exception] = []
         self._extra_outputs: set[Any] = set()
         self.stand_ins: list[torch.Tensor] = []
         modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
@@ -73,9 +74,9 @@ class LossTerms:
         heads = {m for m in modules if m is self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
         self.hooks = ExitStack()
         for head in heads:
-            self.hooks.push(head.register_forward_hook(Hook(self._after_head)))
+            self.hooks.push(head.register_forward_hook(Hook(self._after_head, self._bugs)))
         if table is not None:
-            self.hooks.push(table.register_forward_pre_hook(Hook(self._before_table)))
+            self.hooks.push(table.register_forward_pre_hook(Hook(self._before_table, self._bugs)))
 
     def follow(self, loss: Any) -> None:
         self.hooks.close()
@@ -87,6 +88,8 @@ class LossTerms:
     def read(self) -> list[Targets]:
         """Terms that agree wherever both have a target, such as the chunks of one loss, are joined."""
         self.hooks.close()
+        if self._bugs:
+            raise self._bugs[0]
         found: list[Targets] = []
         for term in self._terms:
             if (targets := _hard_targets(term)) is None:
@@ -125,9 +128,9 @@ class LossTerms:
         if term := self._trace_back(source, output, list(rows.reshape(len(shape), -1))):
             self._terms.append(term)
             if graph.kind(node) == "Gather":
-                node.register_hook(lambda gradients, _: _note_peaks(term, axis, gradients))
+                node.register_hook(Hook(lambda gradients, _: _note_peaks(term, axis, gradients), self._bugs))
             else:
-                node.register_prehook(partial(_note_peaks, term, axis))
+                node.register_prehook(Hook(partial(_note_peaks, term, axis), self._bugs))
 
     def _trace_back(self, node: Any, output: int, at: list[np.ndarray]) -> _Term | None:
         """Follow the elements `at` these coordinates of the node's output back to the hidden states."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.compat.torch_.devices import address
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.facts.batch import IGNORE
 from trainguard.inspection.batch import INTEGERS
@@ -24,12 +25,12 @@ def names_ignore(values: Iterable[Any]) -> bool:
 def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Whether two tensors have an element in common."""
     if first.is_contiguous() and second.is_contiguous() and first.device == second.device:
-        start, other = first.data_ptr(), second.data_ptr()
+        start, other = address(first), address(second)
         return max(start, other) < min(start + first.nbytes, other + second.nbytes)
     if first.is_cpu and second.is_cpu:
         a, b = np.from_dlpack(first), np.from_dlpack(second)
         return bool(np.may_share_memory(a, b) and np.shares_memory(a, b))
-    if first.device != second.device or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+    if first.untyped_storage() is not second.untyped_storage():
         return False
     a, b = (_addresses(tensor) for tensor in (first, second))
     return bool(np.isin(a, b).any())

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainguard.compat.datasets_ import is_arrow, is_plain_arrow
 from trainguard.compat.ownership import user_callback, user_method
-from trainguard.compat.transformers_.trainer import STEP_EVENTS
+from trainguard.compat.transformers_.trainer import STEP_EVENTS, count_of_labels
 
 _TRANSFORMERS = ("transformers",)
 
@@ -59,8 +59,7 @@ def step(trainer: Any, model: Any, inputs: Any) -> None:
         if not with_loss:
             model(**inputs)
             return
-        counts = "labels" in inputs and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
-        count = inputs["labels"].ne(-100).sum() if counts and hasattr(inputs["labels"], "ne") else None
+        count = count_of_labels(trainer, inputs)
         result = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
     if getattr(result, "ndim", None) == 0:
         raise NoOutputsError(NoOutputsError.TEXT)

@@ -81,6 +81,12 @@ def prepare_for_dry_run(trainer: Any, patcher: Patcher) -> None:
         patcher.set(type(owner), "device", property(lambda _: torch.device("cpu")))
 
 
+def count_of_labels(trainer: Any, inputs: Any) -> torch.Tensor | None:
+    """`num_items_in_batch` for one batch, without the collective."""
+    counts = "labels" in inputs and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)
+    return inputs["labels"].ne(-100).sum() if counts and hasattr(inputs["labels"], "ne") else None
+
+
 def expected_columns(trainer: Any) -> Collection[str]:
     """The columns that the trainer, or its model, says it reads."""
     before = trainer._signature_columns

@@ -10,23 +10,25 @@ from torch.utils.data import IterableDataset
 
 from trainguard.compat.torch_.loader import new_fetcher
 from trainguard.facts.data import Overlap
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 from trainguard.preflight.scan.arrow import signatures, token_columns
 
 # Rows as short as "Thanks!" or a blank line recur in any corpus.
 SHORTEST_TOKENS, SHORTEST_TEXT = 8, 32
 _READ_ROWS = 256
+_NOT_COMPARABLE = "only indexed rows of token ids or text can be compared"
 
 
-def find_overlap(train: Any, held_out: Any, max_rows: int | None) -> Overlap | None:
-    """None if the rows cannot be compared: a stream, or rows that are neither token ids nor text."""
+def find_overlap(train: Any, held_out: Any, max_rows: int | None) -> Overlap:
+    """Raises `Unavailable` for a stream, for rows that are neither token ids nor text, and for rows that raise."""
     splits = train, held_out
     if not all(isinstance(split, Sized) and not isinstance(split, IterableDataset) and len(split) for split in splits):
-        return None
+        raise Unavailable(_NOT_COMPARABLE)
     counts = [min(len(split), max_rows or len(split)) for split in splits]
     train_rows: Iterable[int] = range(counts[0])
     eval_rows: Iterable[int] = range(counts[1])
-    if _content(new_fetcher(held_out, list).fetch([0])[0]) is None:
-        return None
+    if _content(_read(held_out, [0])[0]) is None:
+        raise Unavailable(_NOT_COMPARABLE)
     if shared := [name for name in token_columns(train) if name in token_columns(held_out)]:
         train_rows, eval_rows = _candidates(train, held_out, counts, shared[0])
     wanted: dict[bytes, list[int]] = {}
@@ -55,9 +57,17 @@ def _candidates(train: Any, held_out: Any, counts: list[int], column: str) -> tu
 def _digests(dataset: Any, rows: Iterable[int]) -> Iterator[tuple[int, bytes]]:
     remaining = iter(rows)
     while numbers := list(islice(remaining, _READ_ROWS)):
-        for number, row in zip(numbers, new_fetcher(dataset, list).fetch(numbers), strict=True):
+        for number, row in zip(numbers, _read(dataset, numbers), strict=True):
             if content := _content(row):
                 yield number, blake2b(content, digest_size=16).digest()
+
+
+def _read(dataset: Any, rows: list[int]) -> list[Any]:
+    try:
+        with user_code():
+            return new_fetcher(dataset, list).fetch(rows)
+    except UserCodeError as error:
+        raise Unavailable(f"the rows cannot be read one by one ({error})") from None
 
 
 def _content(row: Any) -> bytes | None:
@@ -65,7 +75,8 @@ def _content(row: Any) -> bytes | None:
     if not isinstance(row, Mapping) or any(key.endswith(("_values", "_features", "image", "images")) for key in row):
         return None
     if keys := sorted(key for key in row if key.endswith("_ids") and key != "label_ids"):
-        parts = [np.asarray(row[key] if row[key] is not None else []).ravel() for key in keys]
+        with user_code():  # They may be ragged.
+            parts = [np.asarray(row[key] if row[key] is not None else []).ravel() for key in keys]
         mask = row.get("attention_mask")
         real = sum(map(len, parts)) if mask is None else np.count_nonzero(mask)
         return repr([part.tolist() for part in parts]).encode() if real >= SHORTEST_TOKENS else b""

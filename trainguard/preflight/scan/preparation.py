@@ -53,6 +53,7 @@ def _try_template(reporter: Reporter, preparation: Preparation, rows: Any, files
     sources = files or [Path(name) for name in rows.info.download_checksums or ()]
     for mismatch in read_mismatches(rows, preparation.tokenizer, preparation.template, preparation.text_column):
         reporter.emit(replace(mismatch, location=_locate(mismatch.texts, sources)), preparation.split)
+    reporter.checked(ChatMismatch)
 
 
 def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:

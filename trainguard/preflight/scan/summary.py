@@ -14,13 +14,12 @@ _HISTOGRAM_BINS = 32
 
 class SplitStats:
     def __init__(self) -> None:
-        self._rows = self._slots = self._real = 0
+        self.rows = self._slots = self._real = 0
         self._trained: int | None = None
         self._lengths: Counter[int] = Counter()
 
-    def add(self, batch: Batch, rows: int) -> None:
+    def add(self, batch: Batch) -> None:
         """Count a batch that stands for the data: not one of rows picked for being extreme."""
-        self._rows += rows
         if (ids := batch.columns.get("input_ids")) is None or len(ids.shape) < 2 or ids.high is None:
             return
         mask = batch.columns.get("attention_mask")
@@ -39,7 +38,7 @@ class SplitStats:
     def summary(self, scan: ArrowScan | None, limit: int | None) -> dict[str, Any]:
         """With a `scan`, counts and lengths are of all rows, and the shares are of the batches that were added."""
         lengths = self._lengths if scan is None else {size: n for size, n in enumerate(scan.lengths) if n}
-        summary: dict[str, Any] = {"rows": self._rows if scan is None else scan.rows, "collated_rows": self._rows}
+        summary: dict[str, Any] = {"rows": self.rows if scan is None else scan.rows, "collated_rows": self.rows}
         if not lengths or not self._real:
             return summary
         sizes, counts = np.array(sorted(lengths.items()), np.int64).T

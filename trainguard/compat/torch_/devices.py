@@ -1,0 +1,34 @@
+"""What differs between accelerators: their random streams, and the addresses of their tensors."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Where its first element is. On XLA `data_ptr` is 0 for all, so each storage gets a range that is made up."""
+    return tensor.data_ptr() or (id(tensor.untyped_storage()) << 48) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def generators_in_use() -> list[Any]:
+    """The global generator of each device, with the methods of `torch.Generator`. It starts no accelerator."""
+    found: list[Any] = []
+    for name in ("cuda", "xpu", "npu", "mlu", "musa"):
+        module: Any = getattr(torch, name, None)
+        if module is not None and module.is_initialized():
+            found += module.default_generators
+    if torch.backends.mps.is_available():
+        found.append(torch.mps._get_default_mps_generator())
+    if "torch_xla" in sys.modules and sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized():
+        found.append(_XlaGenerator())
+    return found
+
+
+class _XlaGenerator:
+    """XLA's state is a seed, from which each step derives the next (torch_xla 2.6)."""
+
+    def __init__(self) -> None:
+        model = sys.modules["torch_xla.core.xla_model"]
+        self.get_state, self.set_state = model.get_rng_state, model.set_rng_state
+        self.manual_seed = model.set_rng_state

@@ -1,0 +1,139 @@
+"""Finds a batch on which the model or the loss raises, and decides whether the real run would too.
+
+A dry run differs from the run: it has no GPU, perhaps no weights, and training has not begun. An exception counts only
+once each of those is ruled out as its cause.
+"""
+
+import re
+from dataclasses import replace
+from math import prod
+from typing import Any, NamedTuple
+
+from trainguard.compat.transformers_ import evaluating
+from trainguard.engine.errors import InternalError
+from trainguard.facts.batch import Batch
+from trainguard.facts.forward import Crash, FailedPass
+from trainguard.isolation.dry_run import Unavailable, UserCodeError
+from trainguard.probes.failing_rows import Build, Passes, is_like
+from trainguard.probes.model_dry_run import SMALL_PASS, Subject
+from trainguard.probes.steps import evaluation_step, training_step
+from trainguard.probes.traced_pass import TracedPass
+from trainguard.runtime.guard import Guard
+
+MOST_BATCHES = 64
+"""So many opening batches are run, as long as together they cost no more than one pass on fake weights."""
+_NEEDS_MACHINE = re.compile(
+    r"cuda|\bgpus?\b|device|nvidia|triton|flash.att|\bhalf\b|float16|\bmeta\b|process group|'CPU'|No module named",
+    re.IGNORECASE,
+)
+
+
+class _Drawn(NamedTuple):
+    inputs: Any
+    batch: Batch
+
+
+class PassCheck:
+    """Give it each batch of a split right after the guard has checked it, and then call `conclude`."""
+
+    def __init__(self, guard: Guard, build: Build | None) -> None:
+        self._guard, self._reporter, self._build = guard, guard.reporter, build
+        self._dry_run, self._trains = guard.run.dry_run, guard.reporter.split == "train"
+        self._passes = Passes(self._dry_run, guard.reporter.setup, training_step if self._trains else evaluation_step)
+        self._opening: list[_Drawn] = []
+        self._work = 0.0
+        self._largest: _Drawn | None = None
+        """Unless it has had its pass. A limit of the model's shows in it first."""
+        self._largest_size = 0
+        self._raised: _Drawn | None = None
+        self._sound: _Drawn | None = None
+
+    def add(self, inputs: Any, batch: Batch) -> None:
+        if not batch.columns:
+            return
+        drawn, traced = _Drawn(inputs, batch), self._guard.checker.last_trace
+        if (size := sum(prod(column.shape) for column in batch.columns.values())) > self._largest_size:
+            self._largest_size, self._largest = size, drawn if traced is None else None
+        if traced is None:
+            self._keep_if_cheap(drawn)
+        elif traced.unavailable is not None:
+            self._reporter.skip(traced.unavailable, FailedPass)
+        elif traced.exception is None:
+            self._sound = self._sound or drawn
+        elif _is_unexplained(traced):
+            self._raised = self._raised or drawn
+
+    def conclude(self) -> None:
+        reporter, trainer = self._reporter, self._guard.run.trainer
+        if reporter.report.verdict == "fail" or not reporter.wants(FailedPass):
+            return
+        if not self._trains and (evaluating.has_own_evaluation(trainer) or not evaluating.has_stock_step(trainer)):
+            return  # Only that code knows what it does with a batch.
+        try:
+            if suspect := self._raised or self._first_to_raise():
+                self._judge(suspect)
+            elif self._sound or self._opening:
+                reporter.checked(FailedPass)
+        except Unavailable as reason:
+            reporter.skip(f"the model cannot be run in a dry run ({reason})", FailedPass)
+
+    def _keep_if_cheap(self, drawn: _Drawn) -> None:
+        if len(self._opening) < MOST_BATCHES and self._work <= SMALL_PASS:
+            self._work += self._dry_run.work_of(drawn.batch)
+            if self._work <= SMALL_PASS:
+                self._opening.append(drawn)
+
+    def _first_to_raise(self) -> _Drawn | None:
+        largest = (
+            [] if self._largest is None or any(self._largest is each for each in self._opening) else [self._largest]
+        )
+        passes = replace(self._passes, step=Subject.loss) if self._trains else self._passes
+        for group in filter(None, (self._opening, largest)):
+            errors = passes.exceptions([each.inputs for each in group], *self._dry_run.cheapest(group[0].batch))
+            if any(errors):
+                return next(each for each, error in zip(group, errors, strict=True) if error is not None)
+        return None
+
+    def _judge(self, suspect: _Drawn) -> None:
+        reporter, checker = self._reporter, self._guard.checker
+        traced = checker.trace_in_dry_run(*suspect, [], self._passes.step)
+        if traced.unavailable is not None:
+            self._leave_open(f"the forward pass raises, and as training would run it, {traced.unavailable}")
+            return
+        for fact in (*traced.facts, *traced.of_exception):
+            reporter.emit(fact)
+        if (error := traced.exception) is None:
+            checker.learn(traced.reshapes, traced.attending, suspect.batch)
+            reporter.checked(FailedPass)
+        elif _is_unexplained(traced):
+            failure = self._passes.fact_for(error, suspect.batch, self._build)
+            if failure.narrowed or self._is_certain(error, suspect, traced):
+                reporter.emit(failure)
+
+    def _is_certain(self, error: UserCodeError, suspect: _Drawn, traced: TracedPass) -> bool:
+        if self._sound and self._passes.exceptions([self._sound.inputs], traced.weights or "fake") == [None]:
+            return True
+        if _NEEDS_MACHINE.search(str(error)):
+            raise Unavailable(f"it needs the training machine: {error}")
+        if not (self._trains or self._reporter.setup.library_pass):
+            raise Unavailable(f"evaluation may need what training prepares: {error}")
+        if traced.weights == "real":
+            return True
+        try:
+            (with_values,) = self._passes.exceptions([suspect.inputs], "tiny")
+        except Unavailable:
+            self._leave_open(
+                f"without weights the forward pass raises {error}; --load-weights tells if it would with them"
+            )
+            return False
+        if not is_like(with_values, error):
+            raise Unavailable(f"on fake tensors, {error}")
+        return True
+
+    def _leave_open(self, reason: str) -> None:
+        """An exception that has been seen, and not explained, allows no pass."""
+        self._reporter.add(InternalError(rule, reason) for rule in self._reporter.rules.readers(FailedPass))
+
+
+def _is_unexplained(traced: TracedPass) -> bool:
+    return any(isinstance(fact, Crash) for fact in traced.of_exception)
