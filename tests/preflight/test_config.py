@@ -180,7 +180,7 @@ def test_the_step_count_follows_the_launch(check):
 def test_launch_and_deepspeed_against_the_recipe(check):
     Path("ds.json").write_text(
         '{"train_batch_size": 32,\n"gradient_accumulation_steps": 2,\n"gradient_clipping": "auto",\n'
-        '"fp16": {\n"enabled": true}}'
+        '"fp16": {\n"enabled": true},\n"zero_optimization": {"stage": 2}}'
     )
     launch = LAUNCH + "distributed_type: DEEPSPEED\nnum_gpus: 4\ndeepspeed_config:\n  deepspeed_config_file: ds.json\n"
     _, report = check(UNREACHABLE + "bf16: true", launch=launch + "  zero_stage: 3\n")

@@ -30,6 +30,18 @@ class WrongValue:
 
 
 @dataclass(frozen=True)
+class Conflict:
+    """A setting that the program refuses, given the other settings, the model or the data."""
+
+    key: str
+    where: str
+    problem: str
+    fix: str
+    certain: bool = True
+    """False where only the unchanged example script refuses it, and other programs of the dialect train it."""
+
+
+@dataclass(frozen=True)
 class ConfigValues:
     """One file's settings. Nested keys are dotted."""
 
@@ -46,9 +58,24 @@ class ConfigValues:
 
 
 @dataclass(frozen=True)
+class Sharding:
+    """DeepSpeed or FSDP as the recipe and its launch set it up."""
+
+    kind: Literal["DeepSpeed", "FSDP"] | None = None
+    zero_stage: int | None = None
+    checkpoints_activations: bool = False
+    """The recipe's own `fsdp_config` asks for it."""
+    saves_shards: bool = False
+    wrapped_classes: tuple[str, ...] = ()
+    refusals: tuple[Conflict, ...] = ()
+    """What the libraries' own validation refuses."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     training: ConfigValues
     launch: ConfigValues = field(default_factory=ConfigValues)
     deepspeed: ConfigValues = field(default_factory=ConfigValues)
     processes: int | None = None
     """None where no launch settings say."""
+    sharding: Sharding = Sharding()

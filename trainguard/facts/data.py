@@ -46,6 +46,18 @@ class AbsentColumns:
     location: str | None
     fallback: str | None = None
     """The column that the run takes instead, silently."""
+    setting: str | None = None
+    """The config's key that names other columns."""
+
+
+@dataclass(frozen=True)
+class UnseenLabels:
+    """Labels of a held-out split that no training row has, where the classes are those of the training rows."""
+
+    labels: tuple[str, ...]
+    classes: tuple[str, ...]
+    rows: tuple[int, ...]
+    location: str
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ class SaveFailure:
     live: bool
     certain: bool = True
     """False where the code that failed is the user's own."""
+    saved_at_end: bool = False
+    """The program is known to save the model after training."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,19 @@ class BestMetric:
     label_names: tuple[str, ...]
     computes_metrics: bool
     trainer_adds_metrics: bool
+
+
+@dataclass(frozen=True)
+class ScriptMetrics:
+    """The metric that a config asks for after each evaluation, and those that its script computes."""
+
+    name: str
+    where: str
+    script: str
+    computed: tuple[str, ...] | None
+    """None if they are not known."""
+    switch: str | None = None
+    """The setting without which the script computes none of them, if the config lacks it."""
 
 
 @dataclass(frozen=True)

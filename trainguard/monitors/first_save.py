@@ -1,9 +1,11 @@
 """Tries the first save in a dry run, and sees whether the output folder can take the checkpoints."""
 
+import errno
 import os
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from math import ceil, prod
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.transformers_ import saving
+from trainguard.compat.transformers_.real_run import begin_training, real_run
 from trainguard.facts.run import DiskRoom, SaveFailure, SavePart
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
@@ -27,7 +30,8 @@ class FirstSaveMonitor(Monitor):
         if self.live and not trainer.args.should_save:
             return
         self._scheduled = trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer)
-        self._check_folder(Path(trainer.args.output_dir))
+        run = real_run(trainer)
+        self._check_folder(Path(run.output_dir))
         writers: list[tuple[SavePart, str, saving.Writer, Any]] = []
         if self._scheduled:
             writers += saving.checkpoint_writers(trainer, live=self.live)
@@ -38,30 +42,47 @@ class FirstSaveMonitor(Monitor):
             if not saving.has_local_weights(trainer):
                 self.skip("sharded weights are not gathered to try their saving", SaveFailure)
         try:
-            errors = DryRun().run(lambda: [_attempt(write) for _, _, write, _ in writers]) if writers else []
+            errors = DryRun().run(lambda: self._attempt_all([write for _, _, write, _ in writers])) if writers else []
         except Unavailable as reason:
             self.skip(f"saving cannot be tried in a dry run ({reason})", SaveFailure)
             return
         for (part, location, _, code), error in zip(writers, errors, strict=True):
             if isinstance(error, UserCodeError):
                 text, certain = str(error).removeprefix("Unsavable: "), not is_user_defined(code)
-                self.emit(SaveFailure(part, text, location, self._scheduled, self.live, certain))
+                self.emit(SaveFailure(part, text, location, self._scheduled, self.live, certain, run.saves_at_end))
             elif error is not None:
                 self.skip(f"the {part} could not be written to a scratch folder ({error})", SaveFailure)
 
     preflight = start
 
+    def _attempt_all(self, writers: list[saving.Writer]) -> list[Unavailable | None]:
+        if not self.live:
+            with suppress(Exception):  # Then training will not begin, which says nothing about saving.
+                begin_training(self.trainer)
+        return list(map(_attempt, writers))
+
     def _check_folder(self, folder: Path) -> None:
         """Creates no folder, and leaves no file."""
         try:
             existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
-            tempfile.TemporaryFile(dir=existing).close()
+            if self.live:
+                tempfile.TemporaryFile(dir=existing).close()
+            else:
+                _require_writable(existing)
         except (OSError, ValueError) as error:
             text = f"{folder} ({getattr(error, 'strerror', None) or error})"
             self.emit(SaveFailure("folder", text, "args.output_dir", self._scheduled, self.live))
             return
         if (usage := shutil.disk_usage(existing)).total:  # Object stores that are mounted as folders report no size.
-            self.emit(_disk_room(self.trainer, usage.free, live=self.live))
+            self.emit(_disk_room(self.trainer, folder, usage.free, live=self.live))
+
+
+def _require_writable(folder: Path) -> None:
+    """Asks the system, as a check writes nothing in the user's folders, even for a moment."""
+    if not folder.is_dir():
+        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def _attempt(write: saving.Writer) -> Unavailable | None:
@@ -75,7 +96,7 @@ def _attempt(write: saving.Writer) -> Unavailable | None:
     return None
 
 
-def _disk_room(trainer: Any, free: int, *, live: bool) -> DiskRoom:
+def _disk_room(trainer: Any, folder: Path, free: int, *, live: bool) -> DiskRoom:
     args, model = trainer.args, unwrapped(trainer.model)
     sizes = [(prod(full_shape(p)) * p.element_size(), p.requires_grad) for p in model.parameters()]
     trained = sum(size for size, trains in sizes if trains)
@@ -87,9 +108,9 @@ def _disk_room(trainer: Any, free: int, *, live: bool) -> DiskRoom:
     count = _saves(trainer, live=live)
     if args.save_total_limit:
         # The oldest is deleted only once the newest is written.
-        present = len(list(Path(args.output_dir).glob("checkpoint-*")))
+        present = len(list(folder.glob("checkpoint-*")))
         count = min(count, max(args.save_total_limit + 1 - present, 1))
-    return DiskRoom(str(args.output_dir), free, size, count, live)
+    return DiskRoom(str(folder), free, size, count, live)
 
 
 def _saves(trainer: Any, *, live: bool) -> int:

@@ -1,6 +1,9 @@
 """Preflight of a config file: check its keys, then build its Trainer without weights and check that too."""
 
+import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +12,12 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import ConfigValues
 from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_files.keys import check_keys
-from trainguard.preflight.config_files.launch import read_recipe, step_size
+from trainguard.preflight.config_files.launch import read_recipe, step_count, step_size
 from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.sharding import check_against_job
 from trainguard.preflight.dialects import DIALECTS, Dialect
-from trainguard.preflight.dialects.detect import recognise
+from trainguard.preflight.dialects.detect import identify
+from trainguard.preflight.dialects.refusal import Refused
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.user_collator import import_collator
 
@@ -20,6 +25,7 @@ from trainguard.preflight.user_collator import import_collator
 _SOURCES = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "datasets", "train_file")
 # Kept even in a conflict: without them the check would download the whole dataset.
 _STREAMS = ("streaming", "dataset_streaming")
+_DEFAULT_OUTPUT = "trainer_output"
 
 
 def check_config(
@@ -36,8 +42,8 @@ def check_config(
         raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect_name!r}")
     report = reporter.report
     collator = import_collator(collator_name) if collator_name else None
-    dialect = DIALECTS[dialect_name] if dialect_name else recognise(config)
-    summarise(report, "dialect", dialect_name or f"{dialect.name} (recognised; --dialect chooses another)")
+    dialect, ground = (DIALECTS[dialect_name], None) if dialect_name else identify(config)
+    summarise(report, "dialect", f"{dialect.name} ({ground}; --dialect chooses another)" if ground else dialect.name)
     training = _check_training_keys(config, dialect, reporter)
     recipe = read_recipe(config, training, launch, reporter, launches=dialect.is_trl)
     reporter.emit(recipe)
@@ -45,11 +51,27 @@ def check_config(
 
     with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
         valid = _valid_part(config, training, report)
-        job = dialect.build(valid, scratch=Path(scratch), collator=collator, reporter=reporter, weights=load_weights)
-        from trainguard.preflight.trainer import check_into  # Imports torch, which bad input need not wait for.
+        with _reporting_refusals(reporter, is_whole=report.verdict != "fail"):
+            job = dialect.build(
+                valid,
+                scratch=Path(scratch),
+                collator=collator,
+                reporter=reporter,
+                weights=load_weights,
+                max_rows=max_rows,
+            )
+        # These import torch, which bad input need not wait for.
+        from trainguard.compat.transformers_.real_run import RealRun, stand_for
+        from trainguard.preflight.trainer import check_into
 
-        summarise(report, "steps", step_size(recipe, job.trainer.train_dataset))
+        rows = None if job.source.cut else job.trainer.train_dataset
+        summarise(report, "steps", step_size(recipe, rows))
+        check_against_job(recipe, job.trainer.model, step_count(recipe, rows), reporter)
+        output_dir = os.path.expanduser(training["output_dir"] or _DEFAULT_OUTPUT)  # noqa: PTH111 (as Trainer does)
+        stand_for(job.trainer, RealRun(output_dir, saves_at_end=True))
         check_into(reporter, job.trainer, max_rows)
+    if names := ", ".join(dict.fromkeys(job.source.cut)):
+        skip(report, "data", f"with --max-rows, only the first rows of {names} were downloaded")
     for reason in job.unread:
         skip(report, "config", reason)
     if job.disabled:
@@ -67,6 +89,18 @@ def record_problem(report: Report, problem: BadInput) -> bool:
     reason = "the rest of the job cannot be built until the errors are fixed" if is_told else str(problem)
     skip(report, problem.subject, reason, incomplete=True)
     return is_told
+
+
+@contextmanager
+def _reporting_refusals(reporter: Reporter, *, is_whole: bool) -> Iterator[None]:
+    """A job that lacks some of the config's keys may be refused for that alone, which is then no finding."""
+    try:
+        yield
+    except Refused as refusal:
+        if not is_whole:
+            raise
+        reporter.emit(refusal.fact)
+        raise Reported(refusal.subject, refusal.message, refusal.where) from refusal
 
 
 def _check_training_keys(config: Config, dialect: Dialect, reporter: Reporter) -> ConfigValues:

@@ -1,7 +1,7 @@
 """A model without weights, and a Trainer around it that needs no hardware and reaches no service."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +17,8 @@ from trainguard.facts.config import EXCLUSIVE
 
 # `from_pretrained` defaults to float32 in 4.x, and to the checkpoint's dtype since. Goes with transformers 4.57.
 _LOADS_SAVED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5
+# Since 5.0 a model's config drops generation settings, and loading reads them from its file. Goes with 4.57 too.
+_REREADS_CONFIG_FILE = _LOADS_SAVED_DTYPE
 
 # Arguments that need hardware, a package or a service. Trainer's default for each is "off".
 _NEEDS_MACHINE = (
@@ -80,6 +82,20 @@ def model(auto_class: Any, config: Any, **options: Any) -> Any:
     return built
 
 
+def read_generation_config(built: Any, source: str, hub: Mapping[str, Any]) -> None:
+    """Gives a model that `from_config` built the generation config that `from_pretrained` would load."""
+    if not built.can_generate():
+        return
+    options = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    load = partial(transformers.GenerationConfig.from_pretrained, source, **options)
+    try:
+        built.generation_config = load()
+    except OSError:
+        if _REREADS_CONFIG_FILE:
+            with suppress(OSError):
+                built.generation_config = load(config_file_name="config.json", _from_model_config=True)
+
+
 def remote_code_from(hub: Mapping[str, Any]) -> AbstractContextManager[Any]:
     """`from_config` takes no revision, token or cache, and would fetch a model's code from the main branch."""
     fetch = partial(auto_factory.get_class_from_dynamic_module, **hub)
@@ -96,6 +112,16 @@ def language_heads(config: Any) -> dict[str, str]:
     remote = getattr(config, "auto_map", None) or {}
     names = {kind: remote.get(auto) or table.get(config.model_type) for kind, (auto, table) in tables.items()}
     return {kind: name.rpartition(".")[2] for kind, name in names.items() if name}
+
+
+def head_kind(settings: Mapping[str, Any]) -> str | None:
+    """`encoder-decoder`, `masked` or `causal`, from the contents of a config.json. None if they do not tell."""
+    heads = language_heads(SimpleNamespace(model_type=settings.get("model_type"), auto_map=settings.get("auto_map")))
+    if heads.get("causal") in (settings.get("architectures") or ()):
+        return "causal"
+    if settings.get("is_encoder_decoder"):
+        return "encoder-decoder"
+    return next(iter(heads), None)
 
 
 def trl_auto_class(config: Any) -> Any:

@@ -19,7 +19,7 @@ from trainguard.preflight.errors import BadInput
 T = TypeVar("T")
 
 # One or two typos in a key of ordinary length. Below it, different settings begin to match each other.
-_NEAR_MISS = 0.85
+NEAR_MISS = 0.85
 # More than any recipe has keys. A file that is no recipe at all is still answered quickly.
 _MAX_REPORTED = 200
 _SHORTHAND = {
@@ -63,6 +63,7 @@ def check_keys(
         reporter.emit(wrong)
         values[wrong.key] = _default(fields[wrong.key])
         del places[wrong.key]
+    reporter.checked(KeyProblem, WrongValue)
     return ConfigValues(values, places)
 
 
@@ -101,7 +102,7 @@ def _unread_key(key: str, where: str, known: Collection[str], reader: str) -> Ke
     if plain in config_keys.REMOVED:
         return KeyProblem(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
     nearest = next(iter(difflib.get_close_matches(plain, known, n=1)), "")
-    close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= _NEAR_MISS or sorted(plain) == sorted(nearest)
+    close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= NEAR_MISS or sorted(plain) == sorted(nearest)
     return KeyProblem(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)
 
 

@@ -4,6 +4,8 @@ import json
 import math
 import reprlib
 from collections.abc import Iterator, Sized
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from trainguard.facts.config import ConfigValues, KeyProblem, Recipe, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_files.keys import capped, emit_repeats
 from trainguard.preflight.config_files.read import Config, read_config
+from trainguard.preflight.config_files.sharding import read_sharding
 from trainguard.preflight.errors import BadInput
 from trainguard.render.text import counted
 
@@ -57,6 +60,9 @@ def read_recipe(
     source = training["deepspeed"]
     if not source and given["distributed_type"] == "DEEPSPEED":
         source = given["deepspeed_config.deepspeed_config_file"]
+    if isinstance(source, str) and source.startswith("{"):
+        with suppress(ValueError):
+            source = json.loads(source)
     if isinstance(source, dict):
         places = {key: config.places.get(f"deepspeed.{key}", config.where("deepspeed")) for key, _ in _flat(source)}
         deepspeed = ConfigValues(dict(_flat(source)), places)
@@ -67,25 +73,41 @@ def read_recipe(
     each, machines = (str(own[key].value) if key in own else "" for key in ("nproc_per_node", "nnodes"))
     if each.isdecimal() and (machines or "1").isdecimal():
         processes = int(each) * int(machines or 1)
-    return Recipe(training, given, deepspeed, processes or None)
+    recipe = Recipe(training, given, deepspeed, processes or None)
+    return replace(recipe, sharding=read_sharding(recipe, reporter))
 
 
 def step_size(recipe: Recipe, dataset: Any = None) -> str:
     """The effective batch size and, where the data or `max_steps` tells, the number of optimizer steps."""
     given, processes = recipe.training, recipe.processes or 1
     batch, accumulation = given["per_device_train_batch_size"], given["gradient_accumulation_steps"]
-    options = given["accelerator_config"]
-    split = isinstance(options, dict) and options.get("split_batches")
-    rows = batch if split else batch * processes
     ranks = counted(processes, "process", "processes")
-    parts = f"{batch} split over {ranks}" if split else f"{batch} a device x {ranks}"
-    text = f"effective batch size {rows * accumulation:,} ({parts} x {accumulation} accumulated)"
-    if (steps := given["max_steps"]) <= 0:
-        if not isinstance(dataset, Sized) or not math.isfinite(given["num_train_epochs"]):
-            return text
-        batches = len(dataset) // rows if given["dataloader_drop_last"] else math.ceil(len(dataset) / rows)
-        steps = math.ceil(given["num_train_epochs"] * max(math.ceil(batches / accumulation), 1))
-    return f"{text}; {counted(steps, 'optimizer step')}"
+    parts = f"{batch} split over {ranks}" if _splits_batches(given) else f"{batch} a device x {ranks}"
+    text = f"effective batch size {_batch_rows(recipe) * accumulation:,} ({parts} x {accumulation} accumulated)"
+    steps = step_count(recipe, dataset)
+    return text if steps is None else f"{text}; {counted(steps, 'optimizer step')}"
+
+
+def step_count(recipe: Recipe, dataset: Any) -> int | None:
+    """Without launch settings, it counts for one process."""
+    given, rows = recipe.training, _batch_rows(recipe)
+    if given["max_steps"] > 0:
+        return given["max_steps"]
+    if not isinstance(dataset, Sized) or not math.isfinite(given["num_train_epochs"]):
+        return None
+    batches = len(dataset) // rows if given["dataloader_drop_last"] else math.ceil(len(dataset) / rows)
+    return math.ceil(given["num_train_epochs"] * max(math.ceil(batches / given["gradient_accumulation_steps"]), 1))
+
+
+def _splits_batches(given: ConfigValues) -> bool:
+    options = given["accelerator_config"]
+    return isinstance(options, dict) and bool(options.get("split_batches"))
+
+
+def _batch_rows(recipe: Recipe) -> int:
+    """The rows that all processes together take for one forward pass."""
+    batch = recipe.training["per_device_train_batch_size"]
+    return batch if _splits_batches(recipe.training) else batch * (recipe.processes or 1)
 
 
 def _read(path: Path, reporter: Reporter, *, incomplete: bool) -> Config | None:

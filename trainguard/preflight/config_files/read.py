@@ -33,6 +33,8 @@ class Entry:
     """A YAML scalar as it was written: `no` and `1.10` are text to a key that wants text."""
     curly: str | None = None
     """A scalar in the value that is written between curly quotes, which YAML keeps as text."""
+    is_reset: bool = False
+    """It is `--set KEY=`, which asks for the default."""
 
 
 @dataclass
@@ -171,7 +173,7 @@ def _override(text: str) -> tuple[str, Entry]:
         raise BadInput("config", f"--set takes KEY=VALUE, not {shortened(text)!r}")
     where = f"--set {key}"
     node = _compose(value, where)
-    return key, Entry(None, where) if node is None else _entry(node, where)
+    return key, Entry(None, where, is_reset=True) if node is None else _entry(node, where)
 
 
 def _entry(node: yaml.Node, where: str) -> Entry:

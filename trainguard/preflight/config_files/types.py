@@ -27,6 +27,7 @@ _COUNTS = (
     "max_length max_source_length max_target_length max_train_samples max_eval_samples preprocessing_num_workers "
     "val_max_target_length num_beams lora_r torch_empty_cache_steps"
 )
+_LIMITS = ("max_length", "max_prompt_length", "max_completion_length")
 _AMOUNTS = "learning_rate weight_decay adam_epsilon warmup_steps dataloader_num_workers"
 _SHARES = "warmup_ratio lora_dropout mlm_probability label_smoothing_factor"
 _RANGES: dict[str, tuple[float, float, str]] = {
@@ -52,12 +53,18 @@ def declared_fields(schema: type) -> list[dataclasses.Field[Any]]:
 
 
 def typed_values(config: Config, schema: type) -> dict[str, Any]:
-    """The config's values for the fields of `schema`, as copies that it may change. A null leaves the default."""
-    return {
-        field.name: copy.deepcopy(typed(field.name, entry, field.type))
-        for field in declared_fields(schema)
-        if field.init and (entry := config.entries.get(field.name)) and entry.value is not None
-    }
+    """The config's values for the fields of `schema`, as copies that it may change.
+
+    A null leaves the default, except where it lifts a limit.
+    """
+    values = {}
+    for field in declared_fields(schema):
+        if field.init and (entry := config.entries.get(field.name)):
+            if entry.value is not None:
+                values[field.name] = copy.deepcopy(typed(field.name, entry, field.type))
+            elif field.name in _LIMITS and not entry.is_reset:
+                values[field.name] = None
+    return values
 
 
 def typed(key: str, entry: Entry, annotation: Any) -> Any:

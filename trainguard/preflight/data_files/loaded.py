@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles
+from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles, Unreadable
 from trainguard.preflight.data_files import csv_file, json_file
 from trainguard.preflight.data_files.lines import format_of, head, other_file
 from trainguard.preflight.data_files.loading import Files, diagnosing, split_name, stop
@@ -29,11 +29,12 @@ def inspect_loaded(
     *,
     or_first: bool = False,
     nullable: Collection[str] = (),
+    setting: str | None = None,
 ) -> None:
     """Checks one loaded split.
 
     `or_first` says that the run takes the first column where the wanted one is absent. `nullable` names wanted columns
-    that must be there, but whose values are not checked.
+    that must be there, but whose values are not checked. `setting` is the config's key that names other columns.
     """
     if reporter is None:
         return
@@ -59,6 +60,7 @@ def inspect_loaded(
             problems += _wrapped(rows, names, paths)
         else:
             problems += _value_problems(dataset, rows, [name for name in needed if name not in nullable], paths, limit)
+    reporter.checked(Unreadable, Misread, AbsentColumns)
     for problem in problems:
         reporter.emit(Misread(problem), label)
     fatal = next((problem for problem in problems if problem.fatal), None)
@@ -66,7 +68,7 @@ def inspect_loaded(
         stop(reporter, fatal, "data-file-misread")
     if needed is None:
         fallback = columns[0] if or_first and columns else None
-        reporter.emit(AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _top(paths), fallback), label)
+        reporter.emit(AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _top(paths), fallback, setting), label)
         if reporter.has_error("column-missing") or not or_first:
             stop(reporter, FileProblem(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
 

@@ -17,7 +17,7 @@ from trainguard.preflight.errors import BadInput, EmptySplit, Reported, cause
 Files = dict[str, list[Path]]
 
 # Under any other name, `data_files` are paths within a repository on the hub.
-_FILE_LOADERS = (None, "", "csv", "json", "text", "parquet", "arrow")
+FILE_LOADERS = (None, "", "csv", "json", "text", "parquet", "arrow")
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
 
 
@@ -26,7 +26,7 @@ def local_files(dataset_name: str | None, data_files: Any) -> Files:
     from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
 
     is_folder = bool(dataset_name) and Path(str(dataset_name)).is_dir()
-    if not is_folder and (not data_files or dataset_name not in _FILE_LOADERS):
+    if not is_folder and (not data_files or dataset_name not in FILE_LOADERS):
         return {}
     here = Path.cwd()
     base = Path(str(dataset_name)).resolve() if is_folder else here

@@ -10,8 +10,15 @@ from typing import Any
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.config_files.types import typed_values
-from trainguard.preflight.dialects.keys import ClassificationKeys, LanguageModelingKeys, Seq2SeqKeys, TrlKeys
-from trainguard.preflight.errors import as_bad_input
+from trainguard.preflight.data_files.remote import FirstRows
+from trainguard.preflight.dialects.keys import (
+    RUN_CLASSIFICATION_KEYS,
+    ClassificationKeys,
+    LanguageModelingKeys,
+    Seq2SeqKeys,
+    TrlKeys,
+)
+from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input
 
 
 @dataclass
@@ -25,6 +32,8 @@ class Job:
     collator: Callable[..., Any] | None
     reporter: Reporter | None
     weights: bool
+    source: FirstRows
+    """Loads the data."""
     trainer: Any = None
     unread: list[str] = field(default_factory=list)
     """A sentence for each known key that has no effect on this job."""
@@ -40,7 +49,7 @@ class Dialect:
     library_schemas: tuple[str, ...]
     """The libraries' dataclasses whose fields are keys too, as `module:name`."""
     markers: str
-    """The keys, old ones included, that only this dialect has."""
+    """The keys, old ones included, that no other dialect has."""
 
     @property
     def is_trl(self) -> bool:
@@ -62,13 +71,21 @@ class Dialect:
         collator: Callable[..., Any] | None = None,
         reporter: Reporter | None = None,
         weights: bool = False,
+        max_rows: int | None = None,
     ) -> Job:
         """With a `scratch` folder the job is for checking, and has no `weights` unless asked."""
         keys = self.keys(**typed_values(config, self.keys))
         keys.validate(config)  # This comes first, so that a mistake in the keys does not wait for torch.
-        job = Job(config, self.schemas(config), scratch, collator, reporter, weights or scratch is None)
+        has_weights = weights or scratch is None
+        job = Job(config, self.schemas(config), scratch, collator, reporter, has_weights, FirstRows(max_rows))
         module = "trl" if self.is_trl else self.name.replace("-", "_")  # Of this package.
-        job.trainer = resolve_name(f"{__name__}.{module}:build")(job, keys)
+        try:
+            job.trainer = resolve_name(f"{__name__}.{module}:build")(job, keys)
+        except EmptySplit as empty:
+            if not job.source.cut:
+                raise
+            message = f"the first rows of {job.source.cut[0]!r} leave the {empty.split} split empty: raise --max-rows"
+            raise BadInput("data", message, empty.where) from empty
         return job
 
 
@@ -83,15 +100,15 @@ CLASSIFICATION = Dialect(
     "classification",
     ClassificationKeys,
     ("transformers:TrainingArguments",),
-    markers="task_name text_column_names text_column_delimiter label_column_name do_regression metric_name "
-    "remove_columns shuffle_train_dataset train_split_name validation_split_name ignore_mismatched_sizes",
+    markers=" ".join(("task_name", "ignore_mismatched_sizes", *RUN_CLASSIFICATION_KEYS)),
 )
 SEQ2SEQ = Dialect(
     "seq2seq",
     Seq2SeqKeys,
     ("transformers:Seq2SeqTrainingArguments",),
     markers="source_lang target_lang source_prefix max_source_length max_target_length val_max_target_length num_beams "
-    "text_column summary_column predict_with_generate generation_max_length generation_num_beams forced_bos_token",
+    "text_column summary_column predict_with_generate generation_max_length generation_num_beams forced_bos_token "
+    "ignore_pad_token_for_loss resize_position_embeddings sortish_sampler",
 )
 TRL_SFT = Dialect(
     "trl-sft",
@@ -105,6 +122,6 @@ TRL_DPO = Dialect(
     TrlKeys,
     ("trl:ScriptArguments", "trl:DPOConfig", "trl:ModelConfig", "trl:DatasetMixtureConfig"),
     markers="beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
-    "sync_ref_model rpo_alpha ld_alpha reference_free",
+    "sync_ref_model rpo_alpha ld_alpha reference_free discopop_tau use_weighting precompute_ref_batch_size",
 )
 DIALECTS = {dialect.name: dialect for dialect in (LANGUAGE_MODELING, CLASSIFICATION, SEQ2SEQ, TRL_SFT, TRL_DPO)}

@@ -1,80 +1,176 @@
-"""Tells from a config's keys which program it is for. Imports no training library."""
+"""Tells which program a config is for: from its keys, and where they leave it open, from its data and its model."""
 
+import difflib
 import re
-import shlex
+from collections.abc import Iterable, Set
+from itertools import islice
 
-from trainguard.preflight.config_files.launch import RECIPE_KEYS, is_deepspeed, is_launch
+from trainguard.preflight.config_files.keys import NEAR_MISS
 from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.dialects import DIALECTS, TRL_DPO, TRL_SFT, Dialect
+from trainguard.preflight.dialects import (
+    CLASSIFICATION,
+    DIALECTS,
+    LANGUAGE_MODELING,
+    SEQ2SEQ,
+    TRL_DPO,
+    TRL_SFT,
+    Dialect,
+    foreign,
+)
+from trainguard.preflight.dialects.clues import Clues
+from trainguard.preflight.dialects.foreign import names
+from trainguard.preflight.errors import BadInput
 
-
-def _keys(names: str) -> frozenset[str]:
-    return frozenset(names.split())
-
+Choice = tuple[Dialect, str]
+"""A dialect, and the ground on which it was chosen."""
 
 # Keys, old ones included, that tell Transformers' scripts from TRL's. Keys that both have are in neither set.
-_SCRIPTS = _keys("train_file validation_file test_file config_name tokenizer_name max_train_samples overwrite_cache")
-_TRL = _keys(
-    "use_peft lora_r lora_alpha lora_dropout lora_target_modules load_in_4bit load_in_8bit datasets dataset_mixer "
-    "dataset_mixture dataset_splits dataset_config dataset_train_split dataset_test_split dataset_num_proc "
-    "dataset_streaming max_length padding_free model_init_kwargs chat_template env accelerate_config num_processes "
-    "nproc_per_node num_machines loss_type"
+_SCRIPTS = names(
+    "train_file validation_file test_file config_name tokenizer_name max_train_samples max_eval_samples "
+    "max_predict_samples overwrite_cache pad_to_max_length use_fast_tokenizer"
 )
+_TRL = names(
+    "use_peft lora_r lora_alpha lora_dropout lora_target_modules lora_modules_to_save lora_task_type use_dora "
+    "use_rslora load_in_4bit load_in_8bit datasets dataset_mixer dataset_mixture dataset_splits dataset_config "
+    "dataset_train_split dataset_test_split dataset_num_proc dataset_streaming max_length padding_free pad_token "
+    "model_init_kwargs chat_template env accelerate_config num_processes nproc_per_node num_machines loss_type "
+    "activation_offloading shuffle_dataset disable_dropout truncation_mode"
+)
+_DATA = names("train_file dataset_name datasets dataset_mixer dataset_mixture task_name")
+_MARKERS = {dialect: names(dialect.markers) for dialect in DIALECTS.values()}
+# Markers that TRL's other trainers and Transformers' other scripts have too.
+_WIDELY_SHARED = names(
+    "beta sync_ref_model precompute_ref_log_probs precompute_ref_batch_size max_prompt_length chat_template_path "
+    "eos_token label_column_name ignore_mismatched_sizes task_name loss_type"
+)
+# Trainer's own keys that are spelt nearly as one of the above.
+_LOOKALIKES = names("accelerator_config")
+_KNOWN = _SCRIPTS.union(_TRL, _DATA, _LOOKALIKES, *_MARKERS.values())
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
-
-# Each entry has a program, keys of which any two identify it, and the arguments of its own entry point.
-_UNSUPPORTED = (
-    (
-        "an Axolotl",
-        _keys("base_model sequence_len micro_batch_size val_set_size sample_packing dataset_prepared_path adapter"),
-        "axolotl.cli.train",
-    ),
-    (
-        "a LLaMA-Factory",
-        _keys("stage finetuning_type cutoff_len template lora_target dataset_dir plot_loss pref_beta"),
-        "llamafactory.cli train",
-    ),
-    (
-        "a TRL GRPO",
-        _keys("num_generations reward_funcs reward_weights use_vllm vllm_mode scale_rewards"),
-        "trl.scripts.grpo --config",
-    ),
-    ("a TRL KTO", _keys("desirable_weight undesirable_weight"), "trl.scripts.kto --config"),
-)
-_MODEL = _keys("architectures transformers_version vocab_size hidden_size")
+_SFT_COLUMNS = names("messages conversations completion input_ids")
+_OTHER_TASK_COLUMNS = names("ner_tags pos_tags answers image img audio")
+_MAX_KEYS = 500
+_BY_KEYS, _ASSUMED = "recognised", "assumed, as nothing in the config or its data rules out another"
 
 
 def recognise(config: Config) -> Dialect:
-    """Raises `BadInput`, with the command to use, for a file that is in no dialect."""
-    _refuse_unsupported(config)
-    keys = config.entries.keys()
-    own = {dialect: len(keys & _keys(dialect.markers)) for dialect in DIALECTS.values()}
-    own[TRL_DPO] += config.value("loss_type") not in _SFT_LOSSES and not own[TRL_SFT]
-    script = max((dialect for dialect in own if not dialect.is_trl), key=own.__getitem__)
-    trl = max(TRL_SFT, TRL_DPO, key=own.__getitem__)
-    for_script, for_trl = len(keys & _SCRIPTS) + own[script], len(keys & _TRL) + own[trl]
-    # Where the keys leave it open, a command in a comment or a word of the file's name decides.
-    hint = re.search(r"#.*\btrl (sft|dpo)\b", config.text) or re.search(
-        r"(?<![a-z])(sft|dpo)(?![a-z])", config.path.name.lower()
+    return identify(config)[0]
+
+
+def identify(config: Config) -> Choice:
+    """Raises `BadInput`, with the command to use, for a file that is in no dialect or may be in several."""
+    foreign.refuse_other_frameworks(config)
+    keys = as_meant(config.entries)
+    own = {dialect: keys & markers for dialect, markers in _MARKERS.items()}
+    if config.value("loss_type") not in _SFT_LOSSES and not own[TRL_SFT] - _WIDELY_SHARED:
+        own[TRL_DPO] |= {"loss_type"}
+    foreign.refuse_other_trainers(config, keys, against=frozenset().union(*own.values()) - _WIDELY_SHARED)
+
+    scripts = {dialect: found for dialect, found in own.items() if not dialect.is_trl}
+    recipes = {dialect: found for dialect, found in own.items() if dialect.is_trl}
+    for_script = len(keys & _SCRIPTS) + max(map(len, scripts.values()))
+    for_trl = len(keys & _TRL) + max(map(len, recipes.values()))
+    if not (for_script or for_trl or keys & _DATA):
+        raise _cannot_tell(config, "it names no data with train_file, dataset_name or datasets")
+    clues, hint = Clues(config), re.search(r"#.*\btrl (sft|dpo)\b", config.text)
+    is_trl = for_trl > for_script or (not for_script and bool(hint or clues.columns & {*_SFT_COLUMNS, "chosen"}))
+    if is_trl:
+        return _recipe(config, recipes, clues, hint and DIALECTS[f"trl-{hint[1]}"])
+    return _script(config, scripts, clues)
+
+
+def as_meant(given: Iterable[str]) -> frozenset[str]:
+    """The config's keys, with each misspelt one replaced by the telling key that it is nearest to."""
+    keys = (key[:100] for key in islice(given, _MAX_KEYS))
+    return frozenset(next(iter(difflib.get_close_matches(key, _KNOWN, 1, NEAR_MISS)), key) for key in keys)
+
+
+def _leaders(own: dict[Dialect, frozenset[str]]) -> list[Dialect]:
+    """The dialects of which the config has most markers. None, if it has none."""
+    most = max(map(len, own.values()))
+    return [dialect for dialect, found in own.items() if most and len(found) == most]
+
+
+def _recipe(config: Config, own: dict[Dialect, frozenset[str]], clues: Clues, hint: Dialect | None) -> Choice:
+    certain = _leaders({dialect: found - _WIDELY_SHARED for dialect, found in own.items()})
+    if len(certain) == 1 and len(own[certain[0]]) >= max(map(len, own.values())):
+        return certain[0], _BY_KEYS
+    leaders = [TRL_DPO] if own[TRL_DPO] and not certain else _leaders(own)
+    if hint and (hint in leaders or not own[TRL_DPO]):
+        return hint, _BY_KEYS
+
+    columns = clues.columns
+    has_pairs = bool(columns & {"chosen", "rejected"})
+    has_texts = bool(columns & {*_SFT_COLUMNS, "text"})
+    if {"completion", "label"} <= columns and not has_pairs:
+        raise foreign.KTO.refusal(config, "the columns completion and label")
+    if columns == {"prompt"}:
+        raise foreign.ONLINE.refusal(config, "its one column, prompt")
+    if has_pairs and not own[TRL_DPO]:
+        if clues.architecture.endswith("ForSequenceClassification") or clues.kind == "masked":
+            raise foreign.REWARD.refusal(config, f"its preference pairs and a {clues.architecture or 'masked'} model")
+        if has_texts:
+            raise _cannot_tell(config, "its data has both texts and preference pairs", [TRL_SFT, TRL_DPO])
+        if own[TRL_SFT]:
+            raise foreign.REWARD.refusal(config, f"its preference pairs and the key {min(own[TRL_SFT])}")
+        return TRL_DPO, "by its preference pairs, though trl reward takes these keys too"
+    # A loss that SFT does not know may be a misspelt one of its own.
+    if len(leaders) == 1 and not (own[TRL_DPO] == {"loss_type"} and has_texts and not has_pairs):
+        return leaders[0], _BY_KEYS
+    if has_pairs != has_texts:
+        return TRL_DPO if has_pairs else TRL_SFT, "by its columns"
+    if leaders:
+        raise _cannot_tell(config, "it has keys of both", leaders)
+    return TRL_SFT, _ASSUMED
+
+
+def _script(config: Config, own: dict[Dialect, frozenset[str]], clues: Clues) -> Choice:
+    leaders = _leaders(own)
+    if len(leaders) == 1 and (own[leaders[0]] - _WIDELY_SHARED or config.value("task_name")):
+        return leaders[0], _BY_KEYS
+    if other := clues.columns & _OTHER_TASK_COLUMNS:
+        raise foreign.OTHER_SCRIPT.refusal(config, f"the column {min(other)}")
+    if len(leaders) == 1:
+        return leaders[0], _BY_KEYS
+    dialect, ground = _by_data_and_model(config, clues)
+    if leaders and (dialect not in leaders or ground == _ASSUMED):
+        raise _cannot_tell(config, "it has keys of each", leaders)
+    return dialect, ground
+
+
+def _by_data_and_model(config: Config, clues: Clues) -> Choice:
+    columns, keys = clues.columns, config.entries.keys()
+    if not columns:
+        return LANGUAGE_MODELING, _ASSUMED
+    if "label" in columns and len(columns) > 1:
+        if clues.architecture.endswith("ForSequenceClassification") or _may_classify(keys, clues):
+            return CLASSIFICATION, "by its label column"
+        if clues.kind != "causal":
+            reason = "its data has labels, but it evaluates without the validation_file that classification needs"
+            raise _cannot_tell(config, reason, [CLASSIFICATION, LANGUAGE_MODELING])
+    if "translation" in columns or (clues.kind == "encoder-decoder" and len(columns) > 1):
+        return SEQ2SEQ, "by its columns and its model"
+    if clues.architecture.endswith("ForSequenceClassification"):
+        return CLASSIFICATION, "by its model"
+    near = sorted(name for name in columns if name.strip().lower() in ("label", "labels"))
+    if near and clues.kind == "masked":
+        raise _cannot_tell(config, f"its column {near[0]!r} may hold classes", [CLASSIFICATION, LANGUAGE_MODELING])
+    return LANGUAGE_MODELING, "by its columns and its model"
+
+
+def _may_classify(keys: Set[str], clues: Clues) -> bool:
+    """Whether nothing speaks against classification. Causal models are also trained on the text of labelled data."""
+    if clues.kind == "causal" and not keys & {"max_seq_length", "pad_to_max_length", "test_file"}:
+        return False
+    value = clues.config.value
+    evaluates = value("do_eval") is True or value("eval_strategy") not in (None, False, "no")
+    return not (evaluates and value("train_file") and not value("validation_file"))
+
+
+def _cannot_tell(config: Config, reason: str, candidates: list[Dialect] | None = None) -> BadInput:
+    choices = " or ".join(f"--dialect {dialect.name}" for dialect in candidates or ())
+    choices = choices or f"--dialect and one of {', '.join(DIALECTS)}"
+    return config.error(
+        f"cannot tell which program this config is for: {reason}. "
+        f"Pass {choices}; or check the program itself with: trainguard check SCRIPT.py ARGS"
     )
-    if (for_script and for_script >= for_trl) or not (for_trl or hint):
-        return script
-    return DIALECTS[f"trl-{hint[1]}"] if hint and not own[trl] else trl
-
-
-def _refuse_unsupported(config: Config) -> None:
-    keys, path = config.entries.keys(), shlex.quote(str(config.path))
-    for program, markers, entry_point in _UNSUPPORTED:
-        alone = "base_model" in markers & keys and "model_name_or_path" not in keys
-        if len(keys & markers) >= 2 or alone:
-            raise config.error(
-                f"this is {program} config, which only its own entry point can turn into a job. "
-                f"Check it with: trainguard check -m {entry_point} {path}"
-            )
-    if is_launch(config) or is_deepspeed(config):
-        kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
-        advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
-        raise config.error(f"this is {kind} config, not a training recipe. {advice}")
-    if keys & _MODEL and not keys & RECIPE_KEYS:
-        advice = f"Name its folder in one: model_name_or_path: {config.path.parent}"
-        raise config.error(f"this is a model's config, not a training recipe. {advice}")

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainguard.facts.data import FileProblem, Unreadable
 from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.dialects.refusal import Refused, conflict, wrong_value
 from trainguard.preflight.errors import BadInput, EmptySplit
 
 LOADERS = {".txt": "text", ".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
@@ -16,6 +18,21 @@ GLUE_COLUMNS = {
     "qnli": ("question", "sentence"),
     "qqp": ("question1", "question2"),
 }
+# `run_classification.py` has these keys, and `run_glue.py` does not.
+RUN_CLASSIFICATION_KEYS = (
+    "do_regression",
+    "text_column_names",
+    "text_column_delimiter",
+    "label_column_name",
+    "train_split_name",
+    "validation_split_name",
+    "test_split_name",
+    "remove_splits",
+    "remove_columns",
+    "shuffle_train_dataset",
+    "shuffle_seed",
+    "metric_name",
+)
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 _NO_MODEL = "no model is named: set model_name_or_path"
 
@@ -93,16 +110,31 @@ class LanguageModelingKeys(ScriptKeys):
         super().validate(config)
         if self.config_overrides and (self.model_name_or_path or self.config_name):
             message = "config_overrides goes with model_type, not with model_name_or_path or config_name"
-            raise config.error(message, "config_overrides")
+            raise conflict("config_overrides", config.where("config_overrides"), message, "keep one of them")
         if (dtype := self.dtype) not in (None, *_DTYPES):
-            raise config.error(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}", "dtype", "torch_dtype")
+            message = f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r:.80}"
+            raise wrong_value("dtype", config.where("dtype", "torch_dtype"), message)
 
 
 @dataclass
-class ClassificationKeys(ScriptKeys):
-    task_name: str | None = None
+class LabelledKeys(ScriptKeys):
+    """The keys of the scripts whose rows pair an input with its answer."""
+
     test_file: str | None = None
     max_predict_samples: int | None = None
+
+    def validate(self, config: Config) -> None:
+        super().validate(config)
+        # The training file is here, so this is the machine that has the data.
+        if self.test_file and self.files and _is_plain_path(self.test_file) and not Path(self.test_file).exists():
+            cause = f"test_file {self.test_file!r} {_absent(self.test_file)}"
+            problem = FileProblem(config.where("test_file"), cause, "correct the path, or remove test_file")
+            raise Refused(Unreadable(problem), cause, problem.location)
+
+
+@dataclass
+class ClassificationKeys(LabelledKeys):
+    task_name: str | None = None
     max_seq_length: int = 128
     pad_to_max_length: bool = True
     ignore_mismatched_sizes: bool = False
@@ -125,22 +157,15 @@ class ClassificationKeys(ScriptKeys):
             self.task_name = self.task_name.lower()
             self.dataset_name, self.dataset_config_name = "nyu-mll/glue", self.task_name
 
-    @property
-    def names_its_columns(self) -> bool:
-        """`run_classification.py` joins the named columns into one text. `run_glue.py` finds a pair by itself."""
-        return bool(self.text_column_names or self.label_column_name or self.remove_columns)
-
     def validate(self, config: Config) -> None:
         if self.task_name and self.task_name not in GLUE_COLUMNS:
             message = f"task_name must be one of {', '.join(sorted(GLUE_COLUMNS))}, not {self.task_name!r:.80}"
-            raise config.error(message, "task_name")
+            raise wrong_value("task_name", config.where("task_name"), message)
         super().validate(config)
 
 
 @dataclass
-class Seq2SeqKeys(ScriptKeys):
-    test_file: str | None = None
-    max_predict_samples: int | None = None
+class Seq2SeqKeys(LabelledKeys):
     max_source_length: int = 1024
     max_target_length: int = 128
     val_max_target_length: int | None = None
@@ -161,7 +186,9 @@ class Seq2SeqKeys(ScriptKeys):
     def validate(self, config: Config) -> None:
         super().validate(config)
         if bool(self.source_lang) != bool(self.target_lang):
-            raise config.error("set both source_lang and target_lang", "source_lang", "target_lang")
+            key = "source_lang" if self.source_lang else "target_lang"
+            problem = f"{key} is set alone, and a translation has two languages"
+            raise conflict(key, config.where(key), problem, "set both source_lang and target_lang")
 
 
 @dataclass
@@ -183,13 +210,17 @@ def require_model_path(source: str, key: str, config: Config) -> None:
 
 def _require_data(file: str, split: str, where: str) -> None:
     path = Path(file)
-    is_plain_path = "://" not in file and not any(wildcard in file for wildcard in "*?[")
+    is_plain_path = _is_plain_path(file)
     if is_plain_path and not path.exists():
         raise BadInput("data", f"{split}_file {file!r} {_absent(file)}", where)
     if path.suffix.lower() not in LOADERS:
         raise BadInput("data", f"{split}_file must be a file that ends in {', '.join(LOADERS)}, not {file!r}", where)
     if is_plain_path and path.stat().st_size == 0:
         raise EmptySplit(f"{file} has no rows", split, where)
+
+
+def _is_plain_path(file: str) -> bool:
+    return "://" not in file and not any(wildcard in file for wildcard in "*?[")
 
 
 def _absent(path: str) -> str:

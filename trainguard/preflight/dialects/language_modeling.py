@@ -12,7 +12,7 @@ from trainguard.compat.transformers_ import weightless
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import local_files
-from trainguard.preflight.dialects import Job, loading
+from trainguard.preflight.dialects import Job, loading, metrics
 from trainguard.preflight.dialects.keys import LOADERS
 from trainguard.preflight.dialects.keys import LanguageModelingKeys as Keys
 from trainguard.preflight.dialects.loading import Columns, ModelLoader
@@ -21,6 +21,8 @@ from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_i
 _MASKED_ONLY = ("line_by_line", "pad_to_max_length", "mlm_probability")
 _CAUSAL_ONLY = ("keep_linebreaks",)
 _FALLBACK_LENGTH = 1024
+# More than tokenizers take for ordinary text, so that the first rows of remote data fill the blocks that are asked for.
+_BYTES_A_TOKEN = 8
 
 
 def build(job: Job, keys: Keys) -> Any:
@@ -30,6 +32,7 @@ def build(job: Job, keys: Keys) -> Any:
     masked = _is_masked(model_config, loader.where)
     tokenizer = loader.tokenizer(keys.tokenizer_name, use_fast=keys.use_fast_tokenizer)
     length = _length(keys, tokenizer, model_config, masked=masked)
+    job.source.size = (job.source.rows or 0) * length * _BYTES_A_TOKEN
     with args.main_process_first(desc="preparing the data"):
         raw = _load_splits(job, keys, masked=masked, evaluates=args.do_eval)
         rows = {split: _prepare(raw[split], split, job.config, keys, tokenizer, length, masked) for split in raw}
@@ -46,7 +49,8 @@ def build(job: Job, keys: Keys) -> Any:
     job.unread += _unread(job.config, keys, masked=masked)
     transformers.set_seed(args.seed)
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
-    return loading.make_trainer(job, args, loader.model(auto, model_config), tokenizer, collator, rows)
+    compute_metrics = metrics.declare(job, args, "run_mlm.py" if masked else "run_clm.py", metrics.ACCURACY)
+    return loading.make_trainer(job, args, loader.model(auto, model_config), tokenizer, collator, rows, compute_metrics)
 
 
 def _model_config(loader: ModelLoader, keys: Keys) -> Any:
@@ -95,15 +99,15 @@ def _load_splits(job: Job, keys: Keys, *, masked: bool, evaluates: bool) -> dict
     splits, stops = {}, []
     if keys.dataset_name:
         where = job.config.where("dataset_name")
-        splits = loading.load_data(reporter, keys.dataset_name, files, where, name=keys.dataset_config_name, **options)
-        loading.pick_split(splits, "train", where)
+        splits = loading.load_data(job, keys.dataset_name, files, where, name=keys.dataset_config_name, **options)
+        loading.pick_split(splits, "train", "dataset_name", where, "name data that has one")
     for split in ("train", "validation"):
         where = job.config.where("dataset_name", f"{split}_file")
         try:
             if file := keys.files.get(split):
                 form, own = LOADERS[Path(file).suffix.lower()], {split: files.get(split, [])}
                 extra = {"keep_linebreaks": keys.keep_linebreaks} if form == "text" and not masked else {}
-                loaded = loading.load_data(reporter, form, own, where, data_files=file, **options, **extra)
+                loaded = loading.load_data(job, form, own, where, data_files=file, **options, **extra)
                 splits[split] = loaded["train"]
             if split in splits and (split == "train" or evaluates):
                 with as_bad_input("data", f"cannot load the data {file or keys.dataset_name!r}", where):

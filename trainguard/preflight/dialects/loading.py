@@ -1,20 +1,18 @@
 """Loads a job's arguments, model, tokenizer and splits, in the same way for every dialect."""
 
-from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import datasets
 import transformers
 
 from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
-from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.types import typed_values
-from trainguard.preflight.data_files.loaded import inspect_loaded
-from trainguard.preflight.data_files.loading import Files, diagnosing, local_files
+from trainguard.preflight.data_files.loading import Files, diagnosing
 from trainguard.preflight.dialects import Job
-from trainguard.preflight.dialects.keys import LOADERS, ScriptKeys
+from trainguard.preflight.dialects.keys import ScriptKeys
+from trainguard.preflight.dialects.refusal import as_refusal, conflict
 from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input
 from trainguard.preflight.user_collator import make_collator
 
@@ -28,7 +26,7 @@ _NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", 
 
 def load_arguments(job: Job, schema: type, reader: str = "Trainer") -> Any:
     values = typed_values(job.config, schema)
-    with as_bad_input("config", f"{reader} refuses these arguments", str(job.config.path)):
+    with as_refusal(f"{reader} refuses these arguments", job.config, job.disabled):
         if job.scratch and issubclass(schema, transformers.TrainingArguments):
             values, disabled = weightless.arguments(values, job.scratch)
             values["bf16"] = False  # TRL turns it on unless it is told not to.
@@ -41,16 +39,19 @@ def pad_multiple(job: Job) -> int | None:
     return 8 if typed_values(job.config, transformers.TrainingArguments).get("fp16") else None
 
 
-def make_trainer(job: Job, args: Any, model: Any, tokenizer: Any, collator: Any, rows: dict[str, Any]) -> Any:
+def make_trainer(
+    job: Job, args: Any, model: Any, tokenizer: Any, collator: Any, rows: dict[str, Any], compute_metrics: Any
+) -> Any:
     """The user's collator, if there is one, replaces the script's `collator`."""
     kind = transformers.Seq2SeqTrainer if type(args) is transformers.Seq2SeqTrainingArguments else transformers.Trainer
-    with as_bad_input("config", "Trainer refuses this job", str(job.config.path)):
+    with as_refusal("Trainer refuses this job", job.config, job.disabled):
         return (weightless.for_checking(kind) if job.scratch else kind)(
             model=model,
             args=args,
             train_dataset=rows["train"],
             eval_dataset=rows.get("validation"),
             processing_class=tokenizer,
+            compute_metrics=compute_metrics,
             data_collator=make_collator(job.collator, tokenizer) if job.collator else collator,
         )
 
@@ -102,14 +103,16 @@ class ModelLoader:
         trusted = self._options["trust_remote_code"]
         with as_bad_input("model", "cannot build the model", where), weightless.remote_code_from(self._hub):
             options["dtype"] = weightless.dtype_for(self._options.get("dtype"), model_config)
-            if not self._job.weights:
-                return weightless.model(auto, model_config, trust_remote_code=trusted, **options)
-            if self.has_weights:
+            if self._job.weights and self.has_weights:
                 return auto.from_pretrained(self._name, config=model_config, **options, **loading, **self._hub)
-            return auto.from_config(model_config, trust_remote_code=trusted, **options)
+            build = auto.from_config if self._job.weights else partial(weightless.model, auto)
+            built = build(model_config, trust_remote_code=trusted, **options)
+            if self._name:
+                weightless.read_generation_config(built, self._name, self._hub)
+            return built
 
 
-def load_data(reporter: Reporter | None, path: str, files: Files, where: str, **options: Any) -> Any:
+def load_data(job: Job, path: str, files: Files, where: str, **options: Any) -> Any:
     """Calls `load_dataset(path, **options)`, and explains a failure from the local `files` that the call reads."""
     source = options.get("data_files") or path
     if isinstance(source, dict):
@@ -117,8 +120,8 @@ def load_data(reporter: Reporter | None, path: str, files: Files, where: str, **
     split = "validation" if list(files) == ["validation"] else "train"
     with as_bad_input("data", f"cannot load the data {source!r}", where):
         try:
-            with diagnosing(reporter, files), no_download_count():
-                loaded = datasets.load_dataset(path, **options)
+            with diagnosing(job.reporter, files), no_download_count():
+                loaded = job.source.load(path, **options)
                 if options.get("streaming"):  # A stream fails only once it is read.
                     next(iter(loaded.get("train", ()) if isinstance(loaded, dict) else loaded), None)
             return loaded
@@ -128,10 +131,11 @@ def load_data(reporter: Reporter | None, path: str, files: Files, where: str, **
             raise
 
 
-def pick_split(loaded: dict[str, Any], name: str, where: str, advice: str = "") -> Any:
+def pick_split(loaded: dict[str, Any], name: str, key: str, where: str, fix: str) -> Any:
+    """`key` is the setting that asks for the split."""
     if name not in loaded:
-        message = f"the run needs a split named {name!r}, and the data has only {', '.join(map(str, loaded))}{advice}"
-        raise BadInput("data", message, where)
+        problem = f"the run needs a split named {name!r}, and the data has only {', '.join(map(str, loaded))}"
+        raise conflict(key, where, problem, fix)
     return loaded[name]
 
 
@@ -140,40 +144,3 @@ def texts(batch: Columns, column: str) -> list[str]:
         if not isinstance(text, str):
             raise ValueError(f"a row holds {text!r:.60} in the column {column!r}, which is not text")
     return batch[column]
-
-
-class LabelledSplits:
-    """The splits of a script whose rows pair an input with its answer. It loads all of its files in one call."""
-
-    def __init__(self, job: Job, keys: ScriptKeys) -> None:
-        self._config, self._keys, self._reporter = job.config, keys, job.reporter or Reporter()
-        self._files = local_files(keys.dataset_name, keys.files)
-        path = keys.dataset_name or LOADERS[Path(keys.files["train"]).suffix.lower()]
-        options: dict[str, Any] = {"cache_dir": keys.cache_dir, "token": keys.token}
-        options |= {"name": keys.dataset_config_name} if keys.dataset_name else {"data_files": keys.files}
-        self.raw = dict(load_data(self._reporter, path, self._files, self.where("train"), **options))
-
-    def where(self, split: str) -> str:
-        return self._config.where("task_name", "dataset_name", f"{split}_file", "train_file")
-
-    def choose(self, *, evaluates: bool, train: str | None = None, validation: str | None = None) -> None:
-        """Keeps the splits that the run reads. `train` and `validation` are their names in the data."""
-        names = {"train": train or "train"} | ({"validation": validation or "validation"} if evaluates else {})
-        self.raw = {split: pick_split(self.raw, name, self.where(split)) for split, name in names.items()}
-        self._files = {split: self._files.get(name, []) for split, name in names.items()}
-
-    def require(self, columns: Sequence[str]) -> None:
-        """Raises `BadInput` for a split that lacks one of the columns, even where the rule is ignored."""
-        for split, rows in self.raw.items():
-            inspect_loaded(self._reporter, rows, self._files, split, [tuple(columns)])
-
-    def mapped(self, encode: Callable[[Columns], Columns], *, keep_columns: bool) -> dict[str, Any]:
-        keys, prepared = self._keys, {}
-        for split, rows in self.raw.items():
-            with as_bad_input("data", f"cannot tokenize the {split} split", self.where(split)):
-                options = keys.map_options | {"remove_columns": None if keep_columns else rows.column_names}
-                prepared[split] = keys.first_rows(rows, split).map(encode, batched=True, **options)
-            if len(prepared[split]) == 0:
-                reason = f"the {split} split has no row with both an input and an answer"
-                raise EmptySplit(reason, split, self.where(split))
-        return prepared

@@ -6,9 +6,12 @@ from typing import Any
 import transformers
 
 from trainguard.facts.batch import IGNORE
-from trainguard.preflight.dialects import Job, loading
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.dialects import Job, loading, metrics
 from trainguard.preflight.dialects.keys import Seq2SeqKeys
-from trainguard.preflight.dialects.loading import Columns, LabelledSplits, ModelLoader, texts
+from trainguard.preflight.dialects.labelled import LabelledSplits
+from trainguard.preflight.dialects.loading import Columns, ModelLoader, texts
+from trainguard.preflight.dialects.refusal import conflict
 from trainguard.preflight.errors import as_bad_input
 
 # The summarization script knows these datasets, whose first two columns are not the text and its summary.
@@ -31,13 +34,22 @@ def build(job: Job, keys: Seq2SeqKeys) -> Any:
     transformers.set_seed(args.seed)
     model = loader.model(transformers.AutoModelForSeq2SeqLM, model_config)
     with as_bad_input("model", "cannot fit the model to this job", loader.where):
-        _fit(model, tokenizer, keys)
+        _fit(model, tokenizer, keys, job.config)
 
-    splits = LabelledSplits(job, keys)
-    splits.choose(evaluates=args.do_eval)
+    splits = LabelledSplits(job, keys, args, test_file=keys.test_file)
+    splits.choose()
     columns = _columns(keys, splits.raw["train"].column_names)
-    splits.require(columns)
-    rows = splits.mapped(partial(_encode, keys=keys, tokenizer=tokenizer, columns=columns), keep_columns=False)
+    if keys.source_lang:
+        splits.require(columns)
+        _require_languages(splits, keys, job.config)
+    elif columns[0] == "translation" and not keys.text_column:
+        problem = "the data holds translations, and no languages are named"
+        raise conflict("source_lang", splits.where("train"), problem, "set source_lang and target_lang")
+    else:
+        splits.require(columns, "text_column and summary_column", drops_gaps=True)
+    encode = partial(_encode, keys=keys, tokenizer=tokenizer, columns=columns)
+    lengths = {"train": keys.max_target_length, "validation": keys.val_max_target_length or keys.max_target_length}
+    rows = {split: splits.mapped(split, partial(encode, target_length=lengths[split])) for split in splits.for_trainer}
 
     if keys.source_lang and keys.pad_to_max_length:
         collator = transformers.default_data_collator
@@ -46,10 +58,11 @@ def build(job: Job, keys: Seq2SeqKeys) -> Any:
         collator = transformers.DataCollatorForSeq2Seq(
             tokenizer, model=model, label_pad_token_id=padding, pad_to_multiple_of=loading.pad_multiple(job)
         )
-    return loading.make_trainer(job, args, model, tokenizer, collator, rows)
+    script = ("run_translation.py", metrics.BLEU) if keys.source_lang else ("run_summarization.py", metrics.ROUGE)
+    return loading.make_trainer(job, args, model, tokenizer, collator, rows, metrics.declare(job, args, *script))
 
 
-def _fit(model: Any, tokenizer: Any, keys: Seq2SeqKeys) -> None:
+def _fit(model: Any, tokenizer: Any, keys: Seq2SeqKeys, config: Config) -> None:
     if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=model.device.type != "meta")
     target = keys.target_lang or keys.lang
@@ -62,12 +75,24 @@ def _fit(model: Any, tokenizer: Any, keys: Seq2SeqKeys) -> None:
     positions = getattr(model.config, "max_position_embeddings", keys.max_source_length)
     if not keys.source_lang and positions < keys.max_source_length:
         too_long = f"max_source_length is {keys.max_source_length}, and the model has {positions} positions"
+        where, fix = config.where("max_source_length"), f"set max_source_length: {positions}"
         if keys.resize_position_embeddings is False:
-            raise ValueError(too_long)
+            raise conflict("max_source_length", where, too_long, fix)
         try:
             model.resize_position_embeddings(keys.max_source_length)
         except NotImplementedError:
-            raise ValueError(f"{too_long}, which it cannot extend") from None
+            raise conflict("max_source_length", where, f"{too_long}, which it cannot extend", fix) from None
+
+
+def _require_languages(splits: LabelledSplits, keys: Seq2SeqKeys, config: Config) -> None:
+    rows = splits.raw["train"]
+    first = rows[0]["translation"] if len(rows) else None
+    if not isinstance(first, dict):
+        return
+    for key in ("source_lang", "target_lang"):
+        if (code := getattr(keys, key).partition("_")[0]) not in first:
+            problem = f"{key} asks for {code!r}, and the translations are in {', '.join(first)}"
+            raise conflict(key, config.where(key), problem, "name one of those")
 
 
 def _columns(keys: Seq2SeqKeys, present: list[str]) -> tuple[str, ...]:
@@ -77,7 +102,9 @@ def _columns(keys: Seq2SeqKeys, present: list[str]) -> tuple[str, ...]:
     return keys.text_column or source, keys.summary_column or target
 
 
-def _encode(batch: Columns, *, keys: Seq2SeqKeys, tokenizer: Any, columns: tuple[str, ...]) -> Columns:
+def _encode(
+    batch: Columns, *, keys: Seq2SeqKeys, tokenizer: Any, columns: tuple[str, ...], target_length: int
+) -> Columns:
     if keys.source_lang and keys.target_lang:
         columns = tuple(code.partition("_")[0] for code in (keys.source_lang, keys.target_lang))
         batch = {code: [(row or {}).get(code) for row in batch["translation"]] for code in columns}
@@ -90,7 +117,7 @@ def _encode(batch: Columns, *, keys: Seq2SeqKeys, tokenizer: Any, columns: tuple
     options = {"padding": "max_length" if keys.pad_to_max_length else False, "truncation": True}
     prefix = keys.source_prefix or ""
     encoded = tokenizer([prefix + text for text in sources], max_length=keys.max_source_length, **options)
-    labels = tokenizer(text_target=targets, max_length=keys.max_target_length, **options)["input_ids"]
+    labels = tokenizer(text_target=targets, max_length=target_length, **options)["input_ids"]
     if keys.pad_to_max_length and keys.ignore_pad_token_for_loss:
         labels = [[IGNORE if token == tokenizer.pad_token_id else token for token in row] for row in labels]
     return {**encoded, "labels": labels}

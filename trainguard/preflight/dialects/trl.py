@@ -5,19 +5,20 @@ from collections.abc import Sized
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
 import trl
 
 from trainguard.compat.datasets_ import no_download_count
 from trainguard.compat.transformers_ import weightless
-from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import Files, local_files
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split
+from trainguard.preflight.dialects.refusal import as_refusal
 from trainguard.preflight.errors import EmptySplit, Reported, as_bad_input, cause
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import skip_packed_leak
@@ -62,7 +63,7 @@ def build(job: Job, keys: TrlKeys) -> Any:
     }
     kind = trl.DPOTrainer if isinstance(args, trl.DPOConfig) else trl.SFTTrainer
     transformers.set_seed(args.seed)
-    with as_bad_input("config", "TRL refuses this job", str(config.path)), ExitStack() as stack:
+    with as_refusal("TRL refuses this job", config, job.disabled), ExitStack() as stack:
         if job.scratch or not loader.has_weights:
             args.model_init_kwargs = None
             for role in ("model", "ref_model") if kind is trl.DPOTrainer and peft_config is None else ("model",):
@@ -106,23 +107,27 @@ def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[s
         if not all(isinstance(getattr(part, "path", None), str) for part in mixture.datasets):
             message = "each entry of datasets must be a mapping with a path, such as `- path: json`"
             raise config.error(message, "datasets")
-        paths = [path for part in mixture.datasets for path in _inspect_part(reporter, part, mixture, wanted, where)]
-        with as_bad_input("data", "cannot load the mixture", where), no_download_count():
+        if job.source.rows and (mixture.test_split_size or 0) >= 1:
+            job.source.rows += int(mixture.test_split_size)
+        paths = [path for part in mixture.datasets for path in _inspect_part(job, part, mixture, wanted, where)]
+        loader = mock.patch("datasets.load_dataset", job.source.load)
+        with as_bad_input("data", "cannot load the mixture", where), no_download_count(), loader:
             loaded = trl.get_dataset(mixture)
     elif script.dataset_name:
         files = local_files(script.dataset_name, None)
         paths = [path for name in names.values() for path in files.get(name, ())]
         options = {"name": script.dataset_config, "streaming": script.dataset_streaming}
-        loaded = load_data(reporter, script.dataset_name, files, where, **options)
+        job.source.splits = set(names.values())
+        loaded = load_data(job, script.dataset_name, files, where, **options)
     else:
         raise config.error("no training data is named: set dataset_name or datasets", "dataset_name")
 
     splits = {}
     for split, name in names.items():
         key = "dataset_train_split" if split == "train" else "dataset_test_split"
-        advice = f": set {'test_split_size' if mixture.datasets and split == 'eval' else key}"
+        fix = f"set {'test_split_size' if mixture.datasets and split == 'eval' else key}"
         place = config.where(key, "eval_strategy" if split == "eval" else "dataset_name")
-        rows = splits[split] = pick_split(loaded, name, place, advice)
+        rows = splits[split] = pick_split(loaded, name, key, place, fix)
         if isinstance(rows, Sized) and len(rows) == 0:
             raise EmptySplit(f"{name!r} has no rows", split, where)
         if not mixture.datasets:
@@ -130,16 +135,14 @@ def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[s
     return splits, paths
 
 
-def _inspect_part(
-    reporter: Reporter | None, part: Any, mixture: Any, wanted: list[tuple[str, ...]], where: str
-) -> list[Path]:
+def _inspect_part(job: Job, part: Any, mixture: Any, wanted: list[tuple[str, ...]], where: str) -> list[Path]:
     """Loads one dataset of a mixture alone, while its rows still match its lines. TRL then finds it in the cache."""
-    if reporter is None:
+    if (reporter := job.reporter) is None:
         return []
     with as_bad_input("data", f"cannot find the data {part.path!r}", where):
         files = {} if part.data_dir else local_files(part.path, part.data_files)
     options = {name: getattr(part, name) for name in ("name", "data_dir", "data_files", "split")}
-    rows = load_data(reporter, part.path, files, where, streaming=mixture.streaming, **options)
+    rows = load_data(job, part.path, files, where, streaming=mixture.streaming, **options)
     is_whole = part.split in files
     needed = [tuple(part.columns)] if part.columns else wanted
     optional = [column for column in part.columns or () if not any(column in group for group in wanted)]

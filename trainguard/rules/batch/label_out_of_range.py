@@ -1,7 +1,8 @@
 """A label is neither the ignore index nor one of the head's outputs.
 
 Why: the loss fails with "Target is out of bounds" or a device-side assert. The usual causes are classes counted from
-1, a `num_labels` left at its default of 2, and -1 for rows without a label.
+1, a `num_labels` left at its default of 2, and -1 for rows without a label. `run_glue.py` takes its classes from the
+training rows, and stops with a KeyError on any other label.
 
 Example:
     AutoModelForSequenceClassification.from_pretrained(name)   # 2 outputs, for labels 0 to 4
@@ -12,9 +13,11 @@ Fix:
 Quiet for: regression, multi-label targets, span positions, and a custom loss that gives labels its own meaning.
 """
 
+from trainguard.facts.data import UnseenLabels
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.rules.batch._where import locate, spot
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.wording import some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -39,4 +42,16 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         fix=fix,
         rows=rows,
         evidence={"label": value, "outputs": outputs, **evidence},
+    )
+
+
+def judge_unseen(unseen: UnseenLabels, setup: Setup) -> Findings:
+    yield RULE.error(
+        f"no training row has the label {some(unseen.labels, 5)}, so run_glue.py stops with a KeyError; "
+        f"its classes are {some(unseen.classes, 10)}",
+        fix="correct or drop these rows, or add training rows with the label; "
+        "run_classification.py takes the classes of all splits, and text_column_names marks a config as its own",
+        rows=unseen.rows,
+        location=unseen.location,
+        evidence={"labels": list(unseen.labels[:20]), "outputs": len(unseen.classes)},
     )

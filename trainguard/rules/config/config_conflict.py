@@ -1,7 +1,7 @@
-"""Settings cannot hold together, within the recipe or with its accelerate and DeepSpeed configs.
+"""Settings cannot hold together, within the recipe or with its launch configs, its model or its data.
 
 Why: each is valid alone. Together they stop the job on the cluster (an error), or one silently overrules the other
-(a warning).
+(a warning). What only an unchanged example script of Transformers would refuse is a note.
 
 Example:
     dtype: float16
@@ -21,11 +21,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from trainguard.facts.config import EXCLUSIVE, ConfigValues, Recipe
+from trainguard.facts.config import EXCLUSIVE, ConfigValues, Conflict, Recipe
 from trainguard.findings import Finding, Severity
 from trainguard.rules.protocol import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", "note")
 
 # accelerate refuses these beside a `deepspeed_config_file`.
 _OWNED_BY_FILE = (
@@ -41,12 +41,22 @@ _OWNED_BY_FILE = (
 
 def judge(recipe: Recipe, setup: Setup) -> Findings:
     by_place: dict[str | None, Finding] = {}  # A second finding at one place would be counted as a repeat.
-    found = chain(_arguments(recipe.training), _weights(recipe), _launch(recipe), _deepspeed(recipe))
+    found = chain(_arguments(recipe.training), _weights(recipe), _launch(recipe), _sharding(recipe))
     for finding in sorted(found, key=lambda finding: finding.severity != "error"):
         if first := by_place.get(finding.location):
             finding = replace(first, message=f"{first.message}\n{finding.message}", fix=f"{first.fix}\n{finding.fix}")
         by_place[finding.location] = finding
     yield from by_place.values()
+
+
+def judge_conflict(conflict: Conflict, setup: Setup) -> Findings:
+    yield _finding(conflict)
+
+
+def _finding(conflict: Conflict) -> Finding:
+    severity: Severity = "error" if conflict.certain else "note"
+    evidence = {"key": conflict.key}
+    return RULE.finding(severity, conflict.problem, fix=conflict.fix, location=conflict.where, evidence=evidence)
 
 
 def _conflict(values: ConfigValues, key: str, message: str, fix: str, severity: Severity = "error") -> Finding:
@@ -126,12 +136,6 @@ def _launch(recipe: Recipe) -> Iterator[Finding]:
             message = f"the recipe sets {key} ({given.where(key)}), but the launch is {strategy}"
             yield _conflict(launch, "distributed_type", message, "shard with DeepSpeed or with FSDP, not both")
 
-    key = "fsdp_config.fsdp_activation_checkpointing"
-    ours = "gradient_checkpointing" if given["activation_checkpointing"] is None else "activation_checkpointing"
-    if kind == "FSDP" and launch[key] is True and given[ours]:
-        message = f"FSDP checkpoints activations, and Trainer refuses to do so too, but {_stated(given, ours)}"
-        yield _conflict(launch, key, message, f"set {ours}: false in the recipe")
-
     other = {"fp16": "bf16", "bf16": "fp16"}.get(precision)
     if other and given[other]:
         message = f"the launch asks for {precision}, but in the recipe {_stated(given, other)}"
@@ -160,29 +164,32 @@ def _launch(recipe: Recipe) -> Iterator[Finding]:
                 yield _conflict(launch, f"deepspeed_config.{name}", message, "write auto here", "warning")
 
 
-def _deepspeed(recipe: Recipe) -> Iterator[Finding]:
-    """Trainer refuses a DeepSpeed value that is neither "auto" nor its own."""
-    given = recipe.training
-    batch, accumulation = "per_device_train_batch_size", "gradient_accumulation_steps"
-    counterparts = {
-        accumulation: accumulation,
-        "gradient_clipping": "max_grad_norm",
-        "optimizer.params.lr": "learning_rate",
-        "optimizer.params.eps": "adam_epsilon",
-        "optimizer.params.weight_decay": "weight_decay",
-        "scheduler.params.warmup_max_lr": "learning_rate",
-    }
-    wanted = {name: (given[key], _stated(given, key)) for name, key in counterparts.items()}
-    betas = [given["adam_beta1"], given["adam_beta2"]]
-    wanted["optimizer.params.betas"] = betas, f"adam_beta1 and adam_beta2 are {betas}"
-    for key in ("fp16", "bf16"):
-        wanted[f"{key}.enabled"] = bool(given[key] or given[f"{key}_full_eval"]), _stated(given, key)
-    if not given["auto_find_batch_size"] and given[batch] and given[accumulation]:
-        wanted["train_micro_batch_size_per_gpu"] = given[batch], _stated(given, batch)
-        if recipe.processes:
-            total = given[batch] * given[accumulation] * recipe.processes
-            wanted["train_batch_size"] = total, f"the effective batch size is {total}"
-    for name, (value, stated) in wanted.items():
-        if value is not None and recipe.deepspeed[name] not in (None, "auto", value):
-            message = f"DeepSpeed's {name} is {recipe.deepspeed[name]!r:.80}, but in the recipe {stated}"
-            yield _conflict(recipe.deepspeed, name, message, 'write "auto" here')
+def _sharding(recipe: Recipe) -> Iterator[Finding]:
+    """Trainer makes these tests only once it has started DeepSpeed or FSDP, so they cannot be asked of it."""
+    given, launch, sharding = recipe.training, recipe.launch, recipe.sharding
+    yield from map(_finding, sharding.refusals)
+
+    key = "save_only_model"
+    if given[key] and sharding.kind and given["load_best_model_at_end"]:
+        message = f"{sharding.kind} needs whole checkpoints for load_best_model_at_end, so Trainer refuses {key}"
+        yield _conflict(given, key, message, f"remove {key} or load_best_model_at_end")
+    if given[key] and sharding.saves_shards:
+        message = f"Trainer refuses {key} where FSDP saves a SHARDED_STATE_DICT"
+        yield _conflict(given, key, message, f"remove {key}, or set FSDP's state dict type to FULL_STATE_DICT")
+
+    key = "auto_find_batch_size"
+    if given[key] and sharding.zero_stage == 3:
+        yield _conflict(given, key, f"Trainer refuses {key} under ZeRO stage 3", "remove it, or use stage 2 or FSDP")
+
+    if given["fsdp"] and launch["distributed_type"] == "NO" and recipe.processes == 1:
+        message = f"fsdp ({given.where('fsdp')}) needs a distributed launch, and distributed_type is NO"
+        yield _conflict(launch, "distributed_type", message, "set distributed_type: MULTI_GPU, or remove fsdp")
+
+    ours = "gradient_checkpointing" if given["activation_checkpointing"] is None else "activation_checkpointing"
+    if sharding.kind == "FSDP" and given[ours]:
+        message = f"FSDP checkpoints activations, and Trainer refuses to do so too, but {_stated(given, ours)}"
+        fix = f"set {ours}: false in the recipe"
+        if sharding.checkpoints_activations:
+            yield _conflict(given, "fsdp_config", message, fix)
+        elif launch[key := "fsdp_config.fsdp_activation_checkpointing"] is True:
+            yield _conflict(launch, key, message, fix)

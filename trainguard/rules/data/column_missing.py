@@ -34,11 +34,12 @@ def judge(fact: AbsentColumns, setup: Setup) -> Findings:
     wanted = " or ".join(" with ".join(map(repr, names)) for names in fact.wanted)
     present = some([repr(name[:NAME_CHARS]) for name in fact.present], MAX_COLUMNS) or "no columns"
     instead = f"; the run would take the first column, {fact.fallback[:NAME_CHARS]!r}" if fact.fallback else ""
+    fix = f"rename or add columns so that the data has {' and '.join(map(repr, absent))}"
+    if len(renames) == len(absent):
+        fix = f"rename {' and '.join(renames)} in the data"
     yield RULE.error(
         f"the column {wanted} is wanted, and the data has {present}{instead}",
-        fix=f"rename {' and '.join(renames)} in the data"
-        if len(renames) == len(absent)
-        else f"rename or add columns so that the data has {' and '.join(map(repr, absent))}",
+        fix=f"{fix}, or set {fact.setting}" if fact.setting else fix,
         location=fact.location,
     )
 

@@ -10,12 +10,13 @@ Example:
 
 Fix: repair the rows or the code that the finding names; name a metric that the evaluation reports.
 
-Quiet for: names that `compute_metrics`, a callback or a trainer subclass may add; runs that schedule no evaluation.
+Quiet for: names that `compute_metrics`, a callback or a trainer subclass may add; in a config, the names that its
+script computes; runs that schedule no evaluation.
 
 Reports: https://github.com/hiyouga/LlamaFactory/issues/7906, https://github.com/urchade/GLiNER/issues/140
 """
 
-from trainguard.facts.run import BestMetric, EvalFailure
+from trainguard.facts.run import BestMetric, EvalFailure, ScriptMetrics
 from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
@@ -38,6 +39,7 @@ def judge(failure: EvalFailure, setup: Setup) -> Findings:
 def judge_metric(metric: BestMetric, setup: Setup) -> Findings:
     name = metric.name if metric.name.startswith("eval_") else f"eval_{metric.name}"
     if metric.trainer_adds_metrics and name != "eval_loss":
+        yield RULE.skipped(f"whether this trainer reports {name!r} is known only after an evaluation")
         return
     owners = [prefix for prefix in metric.labelled if name.startswith(f"{prefix}_")]
     if any(_may_exist(metric, prefix, name.removeprefix(f"{prefix}_")) for prefix in owners):
@@ -59,6 +61,26 @@ def judge_metric(metric: BestMetric, setup: Setup) -> Findings:
         fix=fix,
         location="args.metric_for_best_model",
         evidence={"metric": name},
+    )
+
+
+def judge_script_metrics(metrics: ScriptMetrics, setup: Setup) -> Findings:
+    key = metrics.name.removeprefix("eval_")
+    if key == "loss" or key.startswith(_ALWAYS):
+        return
+    if metrics.computed is None:
+        yield RULE.skipped(f"whether the metric of {metrics.script} reports {key!r} is known only after an evaluation")
+        return
+    reported = ("loss",) if metrics.switch else ("loss", *metrics.computed)
+    if key in reported:
+        return
+    fix = f"name one of those; if your copy of the script computes {key!r}, use trainguard check SCRIPT.py ARGS"
+    yield RULE.error(
+        f"the first evaluation will end in a KeyError: metric_for_best_model asks for {metrics.name!r}, "
+        f"but with this config {metrics.script} reports only {', '.join(reported)}",
+        fix=f"set {metrics.switch}" if key in metrics.computed else fix,
+        location=metrics.where,
+        evidence={"metric": f"eval_{key}"},
     )
 
 

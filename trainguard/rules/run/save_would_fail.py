@@ -1,9 +1,9 @@
 """The first save will raise, or the checkpoints will not fit on the disk.
 
 Why: nothing is validated until it is written, so the run dies at its first checkpoint, or after its last step, and
-takes its weights with it. This is an error if the Trainer is going to save, and a warning if only a final
-`save_model()` would fail, or if the code that fails is your own. Preflight may run on another machine, so there the
-folder and the disk are notes.
+takes its weights with it. This is an error if the Trainer or a config's script is going to save, and a warning if
+only a final `save_model()` of yours would fail, or if the code that fails is your own. Preflight may run on another
+machine, so there the folder and the disk are notes.
 
 Example:
     model.generation_config.temperature = 0.6  # while do_sample is False
@@ -25,7 +25,8 @@ RULE = Rule(__name__, __doc__, "error", "warning", "note")
 _FIXES = {
     "folder": "set output_dir to a folder that this process can write",
     "config": "keep only valid JSON values in model.config",
-    "generation config": "correct model.generation_config: for sampling flags, set do_sample=True or unset them",
+    "generation config": "correct model.generation_config, which is loaded from the model's generation_config.json: "
+    "for sampling flags, set do_sample=True or unset them",
     "adapter config": "keep only JSON values in the adapter's config",
     "weights": "keep only dense tensors in the state dict, and each only once; a PreTrainedModel may instead "
     "declare shared ones in _tied_weights_keys",
@@ -37,7 +38,8 @@ _FIXES = {
 
 
 def judge(failure: SaveFailure, setup: Setup) -> Findings:
-    severity: Severity = "error" if failure.scheduled and failure.certain else "warning"
+    will_save = failure.scheduled or failure.saved_at_end
+    severity: Severity = "error" if will_save and failure.certain else "warning"
     when = "the first checkpoint will fail" if failure.scheduled else "saving the trained model would fail"
     if failure.part == "folder" and not failure.live:
         severity, when = "note", "on this machine, saving would fail"

@@ -1,0 +1,35 @@
+"""What a trainer that is only checked lacks of the run that it stands for (transformers 4.57 to 5.27)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, trainer_utils
+
+
+@dataclass(frozen=True)
+class RealRun:
+    output_dir: str
+    """The trainer's own is a scratch folder."""
+    saves_at_end: bool = False
+    """The program is known to call `save_model` after training."""
+
+
+def stand_for(trainer: Any, run: RealRun) -> None:
+    trainer._trainguard_real_run = run
+
+
+def real_run(trainer: Any) -> RealRun:
+    return getattr(trainer, "_trainguard_real_run", None) or RealRun(trainer.args.output_dir)
+
+
+def begin_training(trainer: Any) -> None:
+    """Changes the model's configs as `train` first does, so it is only for a dry run.
+
+    Transformers 5 saves a faulty generation config as long as it is as it was loaded, which it then no longer is.
+    """
+    processor = trainer.processing_class
+    if isinstance(processor, PreTrainedTokenizerBase | ProcessorMixin) and hasattr(trainer.model, "config"):
+        if hasattr(trainer_utils, "align_special_tokens"):
+            trainer_utils.align_special_tokens(trainer.model, processor)
+        else:  # Goes with transformers 4.57.
+            trainer._align_special_tokens()

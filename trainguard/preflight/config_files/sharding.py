@@ -1,0 +1,149 @@
+"""Finds what Trainer would refuse in a recipe's DeepSpeed and FSDP settings, which the check itself switches off."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.config import Conflict, Recipe, Sharding
+from trainguard.findings import skip
+from trainguard.preflight.errors import cause
+
+if TYPE_CHECKING:
+    from trainguard.compat.transformers_.sharding import DeepSpeedComparison, Mismatch
+
+# How the libraries refuse a value, or a name that is not among their choices.
+_REFUSALS = (ValueError, KeyError)
+# These may be due to a setting of the wrong form, or to a library that has changed, and so prove nothing.
+_UNCLEAR = (TypeError, AttributeError)
+_LAUNCH_CLASSES = "fsdp_config.fsdp_transformer_layer_cls_to_wrap"
+_TOTAL_STEPS, _WARMUP_STEPS = "scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps"
+# With any of these, the number of steps does not follow from the rows and the processes alone.
+_CHANGE_THE_STEPS = ("accelerator_config", "auto_find_batch_size", "parallelism_config")
+
+
+def read_sharding(recipe: Recipe, reporter: Reporter) -> Sharding:
+    try:
+        return _sharding(recipe, reporter)
+    except _UNCLEAR as error:
+        skip(reporter.report, "config", f"the sharding settings cannot be validated: {cause(error)}", incomplete=True)
+        return Sharding()
+
+
+def _sharding(recipe: Recipe, reporter: Reporter) -> Sharding:
+    launched = recipe.launch["distributed_type"]
+    if recipe.deepspeed.values:
+        return _deepspeed(recipe)
+    if recipe.training["deepspeed"]:  # Its file is not on this machine.
+        return Sharding("DeepSpeed")
+    if launched == "DEEPSPEED":
+        return Sharding("DeepSpeed", zero_stage=recipe.launch["deepspeed_config.zero_stage"])
+    if recipe.training["fsdp"] or launched == "FSDP":
+        return _fsdp(recipe, reporter)
+    return Sharding()
+
+
+def check_against_job(recipe: Recipe, model: Any, steps: int | None, reporter: Reporter) -> None:
+    """The refusals that come only when training starts, as they depend on the model or on the number of steps."""
+    conflicts = list(_unknown_classes(recipe, model))
+    if recipe.sharding.kind and recipe.deepspeed.values:
+        conflicts += _deepspeed_schedule(recipe, model, steps, reporter)
+    for conflict in conflicts:
+        reporter.emit(conflict)
+
+
+def _comparison(recipe: Recipe) -> "DeepSpeedComparison":
+    from trainguard.compat.transformers_.sharding import DeepSpeedComparison
+
+    config = {key: value for key, value in recipe.deepspeed.values.items() if "." not in key}
+    return DeepSpeedComparison(config, recipe.training.values, recipe.processes or 1)
+
+
+def _deepspeed(recipe: Recipe) -> Sharding:
+    refusals, stage = [], None
+    try:
+        comparison = _comparison(recipe)
+        for mismatch in comparison.before_the_model():
+            if recipe.processes or mismatch.name != "train_batch_size":
+                refusals.append(_mismatch(recipe, mismatch))
+        stage = comparison.zero_stage()
+    except _REFUSALS as error:
+        has_zero = "zero_optimization" in recipe.deepspeed.values
+        fix = "correct the DeepSpeed config" if has_zero else 'add "zero_optimization": {"stage": 0}, or a higher stage'
+        refusals.append(_refused_deepspeed(recipe, error, fix))
+    return Sharding("DeepSpeed", zero_stage=stage, refusals=tuple(refusals))
+
+
+def _deepspeed_schedule(recipe: Recipe, model: Any, steps: int | None, reporter: Reporter) -> Iterator[Conflict]:
+    given = recipe.training
+    is_exact = given["max_steps"] > 0 or (
+        steps is not None and recipe.processes and not any(given[key] for key in _CHANGE_THE_STEPS)
+    )
+    warms_up_by_share = given["warmup_steps"] < 1 and (given["warmup_steps"] or given["warmup_ratio"])
+    unknown = [] if is_exact else [_TOTAL_STEPS, _WARMUP_STEPS] if warms_up_by_share else [_TOTAL_STEPS]
+    for name in unknown:
+        if recipe.deepspeed[name] not in (None, "auto"):
+            reason = f"DeepSpeed's {name} must fit the number of steps, which is not known here"
+            skip(reporter.report, "config", f'{recipe.deepspeed.where(name)}: {reason}; "auto" always fits')
+    try:
+        mismatches = _comparison(recipe).with_the_model(model, steps or 1)
+    except _REFUSALS as error:
+        if not recipe.sharding.refusals:
+            yield _refused_deepspeed(recipe, error, "correct the DeepSpeed config")
+        return
+    yield from (_mismatch(recipe, mismatch) for mismatch in mismatches if mismatch.name not in unknown)
+
+
+def _mismatch(recipe: Recipe, mismatch: "Mismatch") -> Conflict:
+    name, place = mismatch.name, recipe.training.where(*re.findall(r"\w+", mismatch.source))
+    ours = f"{mismatch.source} is {mismatch.wanted}" + (f" ({place})" if place else "")
+    problem = f"DeepSpeed's {name} is {recipe.deepspeed[name]!r:.80}, but in the recipe {ours}"
+    return Conflict(name, str(recipe.deepspeed.where(name)), problem, 'write "auto" here')
+
+
+def _refused_deepspeed(recipe: Recipe, error: Exception, fix: str) -> Conflict:
+    where = recipe.training.where("deepspeed") or recipe.launch.where("deepspeed_config.deepspeed_config_file")
+    where = where or next(iter(recipe.deepspeed.places.values()))
+    return Conflict("deepspeed", where, f"Trainer refuses this DeepSpeed config: {cause(error)}", fix)
+
+
+def _fsdp(recipe: Recipe, reporter: Reporter) -> Sharding:
+    from trainguard.compat.transformers_.sharding import FsdpSettings, fsdp_settings
+
+    given, launch, own = recipe.training, recipe.launch, FsdpSettings()
+    if given["fsdp"]:
+        where = str(given.where("fsdp_config", "fsdp"))
+        try:
+            own = fsdp_settings(given["fsdp"], given["fsdp_config"])
+        except OSError as error:  # The file may exist only on the cluster.
+            skip(reporter.report, "config", f"{where}: cannot read {given['fsdp_config']}: {error.strerror}")
+        except _REFUSALS as error:
+            problem = f"Trainer refuses these FSDP settings: {cause(error)}"
+            return Sharding("FSDP", refusals=(Conflict("fsdp", where, problem, "correct fsdp or fsdp_config"),))
+
+    state_dict, classes = own.state_dict_type, own.wrapped_classes
+    if launch["distributed_type"] == "FSDP":
+        default = "SHARDED_STATE_DICT" if launch["fsdp_config.fsdp_version"] == 2 else None
+        state_dict = state_dict or launch["fsdp_config.fsdp_state_dict_type"] or default
+        if not given["fsdp"] and launch["fsdp_config.fsdp_auto_wrap_policy"] == "TRANSFORMER_BASED_WRAP":
+            classes = str(launch[_LAUNCH_CLASSES] or "")
+    return Sharding(
+        "FSDP",
+        checkpoints_activations=own.checkpoints_activations,
+        saves_shards=str(state_dict).upper() == "SHARDED_STATE_DICT",
+        wrapped_classes=tuple(filter(None, classes.split(","))),
+    )
+
+
+def _unknown_classes(recipe: Recipe, model: Any) -> Iterator[Conflict]:
+    given = recipe.training
+    if given["use_peft"] or given["use_liger_kernel"]:  # PEFT brings its own policy, and Liger its own classes.
+        return
+    present = {type(module).__name__ for module in model.modules()}
+    if absent := [name for name in recipe.sharding.wrapped_classes if name not in present]:
+        where = given.where("fsdp_config", "fsdp") if given["fsdp"] else recipe.launch.where(_LAUNCH_CLASSES)
+        layers = sorted(present.intersection(getattr(model, "_no_split_modules", None) or ()))
+        meant = ",".join(layers or difflib.get_close_matches(absent[0], present, n=1, cutoff=0))
+        problem = f"FSDP is to wrap the class {absent[0]!r:.80}, and {type(model).__name__} has no such module"
+        yield Conflict("transformer_layer_cls_to_wrap", str(where), problem, f"name {meant} instead")

@@ -1,0 +1,127 @@
+"""Recognises the configs of programs that have no dialect, and says how each can be checked."""
+
+import re
+import shlex
+from collections.abc import Set
+from dataclasses import dataclass
+
+from trainguard.preflight.config_files.launch import RECIPE_KEYS, is_deepspeed, is_launch
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.errors import BadInput
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+@dataclass(frozen=True)
+class Program:
+    title: str
+    command: str
+    """What follows `trainguard check`. `{}` stands for the config."""
+    markers: frozenset[str]
+    """Keys that no dialect has."""
+
+    def refusal(self, config: Config, ground: str) -> BadInput:
+        command = self.command.format(shlex.quote(str(config.path)))
+        return config.error(
+            f"going by {ground}, this is {self.title}, for which there is no dialect. "
+            f"Check it with: trainguard check {command} (or, if that guess is wrong, name its dialect with --dialect)"
+        )
+
+
+def _trl(name: str, title: str, markers: str) -> Program:
+    return Program(f"a TRL {title} recipe", f"-m trl.scripts.{name} --config {{}}", names(markers))
+
+
+AXOLOTL = Program(
+    "an Axolotl config",
+    "-m axolotl.cli.train {}",
+    names("base_model sequence_len micro_batch_size val_set_size sample_packing dataset_prepared_path adapter"),
+)
+SWIFT = Program(
+    "an ms-swift config",
+    "-m swift.cli.sft --KEY VALUE ...",
+    names(
+        "dataset template tuner_type train_type rlhf_type use_hf check_model add_version split_dataset_ratio "
+        "val_dataset lora_rank target_modules truncation_strategy loss_scale"
+    ),
+)
+LLAMA_FACTORY = Program(
+    "a LLaMA-Factory config",
+    "-m llamafactory.cli train {}",
+    names("stage finetuning_type cutoff_len template lora_target dataset dataset_dir plot_loss pref_beta"),
+)
+KTO = _trl("kto", "KTO", "desirable_weight undesirable_weight")
+REWARD = _trl("reward", "reward-model", "center_rewards_coefficient")
+GRPO = _trl(
+    "grpo", "GRPO", "scale_rewards importance_sampling_level top_entropy_quantile vllm_importance_sampling_correction"
+)
+RLOO = _trl("rloo", "RLOO", "normalize_advantages reward_clip_range rloo_k")
+ONLINE = Program(
+    "a TRL GRPO or RLOO recipe",
+    "-m trl.scripts.grpo --config {0}, or -m trl.scripts.rloo --config {0}",
+    names(
+        "reward_funcs reward_model_name_or_path reward_weights num_generations num_iterations steps_per_generation "
+        "generation_batch_size use_vllm vllm_mode log_completions mask_truncated_completions epsilon_high"
+    ),
+)
+DISTILLATION = _trl("distillation", "distillation", "teacher_model_name_or_path teacher_model_init_kwargs lmbda")
+OTHER_SCRIPT = Program(
+    "a config for another training script",
+    "SCRIPT.py {}",
+    names(
+        "doc_stride n_best_size max_answer_length version_2_with_negative label_all_tokens return_entity_level_metrics "
+        "image_column_name audio_column_name plm_probability max_span_length fim_rate cpo_alpha simpo_gamma"
+    ),
+)
+_COMMANDS = {"kto": KTO, "reward": REWARD, "grpo": GRPO, "rloo": RLOO, "distillation": DISTILLATION}
+_BY_VALUE = {
+    ("loss_type", "kto"): KTO,
+    ("loss_type", "apo_zero_unpaired"): KTO,
+    **{("loss_type", loss): GRPO for loss in ("grpo", "dr_grpo", "bnpo", "dapo", "cispo", "sapo")},
+    ("lora_task_type", "SEQ_CLS"): REWARD,
+    **{("task_name", task): OTHER_SCRIPT for task in ("ner", "pos", "chunk")},
+}
+_MODEL = names("architectures transformers_version vocab_size hidden_size")
+
+
+def refuse_other_frameworks(config: Config) -> None:
+    """Raises `BadInput` for the file of a framework, of a launcher or of a model."""
+    keys, path = config.entries.keys(), shlex.quote(str(config.path))
+    names_model = "model_name_or_path" in keys
+    if len(keys & AXOLOTL.markers) >= 2 or ("base_model" in keys and not names_model):
+        raise AXOLOTL.refusal(config, _the_keys(keys & AXOLOTL.markers))
+    if "model" in keys and not keys & RECIPE_KEYS and isinstance(config.value("model"), str) and keys & SWIFT.markers:
+        raise SWIFT.refusal(config, _the_keys(keys & (SWIFT.markers | {"model"})))
+    if len(keys & LLAMA_FACTORY.markers) >= 2:
+        raise LLAMA_FACTORY.refusal(config, _the_keys(keys & LLAMA_FACTORY.markers))
+    if is_launch(config) or is_deepspeed(config):
+        kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
+        advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
+        raise config.error(f"this is {kind} config, not a training recipe. {advice}")
+    if keys & _MODEL and not keys & RECIPE_KEYS:
+        advice = f"Name its folder in one: model_name_or_path: {config.path.parent}"
+        raise config.error(f"this is a model's config, not a training recipe. {advice}")
+
+
+def refuse_other_trainers(config: Config, keys: Set[str], against: Set[str]) -> None:
+    """Raises `BadInput` for a config of another trainer or script of Transformers or TRL.
+
+    `against` holds the config's keys that those do not have. One stray key does not outweigh them.
+    """
+    for (key, value), program in _BY_VALUE.items():
+        if config.value(key) == value and not against:
+            raise program.refusal(config, f"{key}: {value}")
+    commands = set(re.findall(r"#.*\btrl (\w+)", config.text))
+    if len(commands) == 1 and (command := commands.pop()) in _COMMANDS and not against:
+        raise _COMMANDS[command].refusal(config, f"`trl {command}` in its comment")
+    for program in (KTO, REWARD, DISTILLATION, RLOO, GRPO, ONLINE, OTHER_SCRIPT):
+        shared = ONLINE.markers if program in (RLOO, GRPO) else frozenset()
+        found = keys & (program.markers | shared)
+        if keys & program.markers and (len(found) >= 2 or not against):
+            raise program.refusal(config, _the_keys(found))
+
+
+def _the_keys(keys: Set[str]) -> str:
+    return f"the key{'s' if len(keys) > 1 else ''} {', '.join(sorted(keys)[:3])}"
