@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint test-slow test-oldest test-newest test-hub test-gpu docs bench sweep
+.PHONY: demo test lint test-slow test-oldest test-newest test-xla test-hub test-gpu docs bench sweep
 
 demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
@@ -30,6 +30,12 @@ test-newest:
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --upgrade --upgrade-strategy eager -e ".[trl,dev]"
 	OMP_NUM_THREADS=1 .venv-newest/bin/pytest -n 2 --dist loadfile
+
+# torch_xla changes what Transformers does wherever it can be imported, so it gets a folder of its own.
+test-xla:
+	$(MAKE) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt .venv-oldest/.installed
+	test -d build/xla || .venv-oldest/bin/pip install --target build/xla --no-deps "torch_xla==2.6.*" absl-py
+	PJRT_DEVICE=CPU PYTHONPATH=build/xla .venv-oldest/bin/pytest tests/stacks/test_devices.py
 
 test-hub: $(READY)
 	$(BIN)/pytest -m hub

@@ -161,7 +161,7 @@ def outcome(built):
     return weights, losses, random_state()
 
 
-def assert_unchanged(build, **settings):
+def assert_unchanged(build, verdict="pass", **settings):
     """The trainer that `build()` makes trains the same with and without the guard, which raises no alarm."""
     plain = build()
     plain.train()
@@ -170,7 +170,7 @@ def assert_unchanged(build, **settings):
     report = train(guarded, **settings)
     assert outcome(guarded) == expected
     assert loud(report) == [], report.findings
-    assert report.verdict == "pass"
+    assert report.verdict == verdict
     assert report.coverage.batches > 0
     return report
 

@@ -116,7 +116,7 @@ def test_without_dry_runs_the_run_is_unchanged_and_the_report_says_so(tmp_path, 
         monkeypatch.delattr(os, "fork")
     else:
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    report = kit.assert_unchanged(lambda: evaluated(tmp_path))
+    report = kit.assert_unchanged(lambda: evaluated(tmp_path), "pass" if lacking == "fork" else "incomplete")
     assert "eval-would-fail" in {entry.rule for entry in report.skipped}
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import trainguard
 from tests import kit
-from trainguard.preflight.scan import splits as scan
+from trainguard.preflight.scan import reader as scan
 from trainguard.preflight.scan.arrow import scan_arrow
 from trainguard.render.text import report_text
 

@@ -5,6 +5,7 @@ import pytest
 import trainguard
 from tests import kit
 from tests.recipes import checkpoints, tiny
+from trainguard.engine.accounting import UNREACHED
 
 RECIPES = [
     *(pytest.param(build, id=name) for name, build in tiny.RECIPES.items()),
@@ -14,7 +15,10 @@ RECIPES = [
 
 @pytest.mark.parametrize("build", RECIPES)
 def test_a_healthy_recipe_passes_unchanged(tmp_path, build):
-    kit.assert_unchanged(lambda: build(tmp_path))
+    verdict = "incomplete" if build is tiny.RECIPES["grpo"] else "pass"  # Its batches are lists of prompts.
+    live = kit.assert_unchanged(lambda: build(tmp_path), verdict)
     report = trainguard.check(build(tmp_path))
     assert kit.loud(report) == [], report.findings
-    assert report.verdict == "pass"
+    assert report.verdict == verdict
+    for each in (live, report) if verdict == "pass" else ():
+        assert [entry.rule for entry in each.skipped if entry.reason == UNREACHED] == []

@@ -29,7 +29,16 @@ def test_every_way_in_stops_before_the_embedding_and_leaves_a_report(tmp_path, h
     assert pickle.loads(pickle.dumps(caught.value)).findings == caught.value.findings
     assert caught.value.findings[0].step == built.state.global_step + 1
     report = saved(tmp_path)
-    assert list(report) == ["schema", "verdict", "findings", "skipped", "coverage", "versions"]
+    assert list(report) == [
+        "schema",
+        "verdict",
+        "findings",
+        "checked",
+        "not_applicable",
+        "skipped",
+        "coverage",
+        "versions",
+    ]
     assert (report["verdict"], report["findings"][0]["rows"]) == ("fail", [11])
 
 
@@ -134,13 +143,30 @@ def test_a_removed_callback_does_nothing(tmp_path):
         built.train()
 
 
-def test_batches_that_are_no_mappings_pass_untouched(tmp_path):
+def test_batches_without_tensors_are_untouched_and_do_not_pass(tmp_path):
     class TakesLists(hf.Trainer):
         def compute_loss(self, model, inputs, **kwargs):
             return model(**kit.collate(inputs)).loss
 
-    report = kit.assert_unchanged(lambda: kit.trainer(tmp_path, collator=lambda rows: rows, cls=TakesLists))
-    assert "token-id-out-of-range" in {entry.rule for entry in report.skipped}
+    def build():
+        return kit.trainer(tmp_path, collator=lambda rows: rows, cls=TakesLists)
+
+    for report in (kit.assert_unchanged(build, verdict="incomplete"), trainguard.check(build())):
+        assert report.verdict == "incomplete"
+        assert "token-id-out-of-range" in {entry.rule for entry in report.skipped} - set(report.checked)
+
+
+def test_the_tensors_of_a_tuple_are_followed_to_their_tables(tmp_path):
+    class TakesTuples(hf.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return model(inputs[0], labels=inputs[1]).loss
+
+    def build(data):
+        return kit.trainer(tmp_path, None, data, lambda rows: [*kit.collate(rows).values()][::2], cls=TakesTuples)
+
+    assert "token-id-out-of-range" in kit.assert_unchanged(lambda: build(kit.rows())).checked
+    finding = kit.stopped(build(kit.bad_rows()))
+    assert (finding.rule, finding.rows) == ("token-id-out-of-range", (11,))
 
 
 def test_memory_does_not_grow_with_steps(tmp_path):

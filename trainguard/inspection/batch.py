@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -13,15 +14,17 @@ from trainguard.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_l
 
 INTEGERS = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "int16", "int8", "uint8")}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_MOST_PARTS = 8
+"""A longer sequence is a list of rows, which has no columns."""
 _Memory: Any = ctypes.c_char * (1 << 46)
 _new = tuple.__new__  # A named tuple's own constructor is a function in Python.
 
 
 def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...] = (), prefix: str = "") -> Batch:
-    """Of the dense tensors in a mapping, where nested mappings give dotted keys. Anything else has no columns."""
+    """Of the dense tensors in a mapping, where nested mappings give dotted keys."""
     columns: dict[str, Column] = {}
     values: dict[str, Tensor] = {}
-    for key, tensor in inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else ():
+    for key, tensor in inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else _parts(inputs):
         if not isinstance(tensor, Tensor):
             if isinstance(tensor, Mapping):
                 inner = batch_facts(tensor, prefix=f"{prefix}{key}.")
@@ -47,6 +50,13 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
                 low = 0 if nearest == IGNORE else nearest
         columns[name], values[name] = _new(Column, (shape, integer, role, low, high)), tensor
     return Batch(columns, values, rows, offsets)
+
+
+def _parts(inputs: Any) -> list[tuple[str, Any]]:
+    """Of a short sequence or a dataclass. Their keys are dotted, as the model is not known to get them by name."""
+    if isinstance(inputs, tuple | list) and len(inputs) <= _MOST_PARTS:
+        return [("batch", dict(zip(getattr(inputs, "_fields", map(str, range(len(inputs)))), inputs, strict=True)))]
+    return [("batch", getattr(inputs, "__dict__", {}))] if is_dataclass(inputs) else []
 
 
 @lru_cache(maxsize=256)

@@ -1,5 +1,6 @@
 """A monitor watches a run for the facts of one topic."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,6 +9,7 @@ from trainguard.distributed.consistency import ConsistencyVote
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
+from trainguard.findings import TrainGuardError
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.tracing.bounds import IndexBounds
@@ -44,6 +46,28 @@ class Monitor:
         self.reporter, self.emit, self.skip, self.wants = reporter, reporter.emit, reporter.skip, reporter.wants
         self.patcher = Patcher()
         self.prepare()
+
+    def contained(self, around: Callable[..., Any]) -> Callable[..., Any]:
+        """For `patcher.wrap`. Whatever `around` itself raises, the original is called once and its result returned."""
+
+        def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            began, results = False, []
+
+            def noting(*args: Any, **kwargs: Any) -> Any:
+                nonlocal began
+                began = True
+                results.append(original(*args, **kwargs))
+                return results[0]
+
+            try:
+                return around(noting, *args, **kwargs)
+            except Exception as error:
+                if (began and not results) or isinstance(error, TrainGuardError):
+                    raise
+                self.reporter.failed(error, *self.facts)
+            return results[0] if began else original(*args, **kwargs)
+
+        return call
 
     def prepare(self) -> None:
         """Initialise attributes."""

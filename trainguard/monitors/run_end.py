@@ -17,7 +17,7 @@ class RunEndMonitor(Monitor):
 
     def start(self) -> None:
         if self.trainer is not None:
-            self.patcher.wrap(self.trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
+            self.patcher.wrap(self.trainer.callback_handler, "on_epoch_end", self.contained(self._on_epoch_end))
         else:
             self.reporter.not_applicable("a loop of your own has no planned length", Ending)
 

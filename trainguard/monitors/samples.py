@@ -11,7 +11,8 @@ from trainguard.engine.log import logger
 from trainguard.facts.batch import IGNORE, Batch, is_ids_key
 from trainguard.facts.labels import Supervision
 from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Report
+from trainguard.findings import Finding, Report, skip
+from trainguard.inspection.source import describe
 from trainguard.inspection.token_decoder import TokenDecoder
 from trainguard.probes.probe_batch import documents
 from trainguard.report_data import Role, Span, Token, TokenRow
@@ -26,6 +27,7 @@ class SampleCollector:
     """Keeps the first rows, and one for each finding that a batch leads to."""
 
     def __init__(self, report: Report, setup: Setup, *, live: bool) -> None:
+        self._report = report
         self._data = data = report._data
         data.rows.clear()
         data.lengths.clear()
@@ -42,9 +44,11 @@ class SampleCollector:
                 self._data.lengths.update(_lengths(supervision))
             if self._wanted or (findings and self._named):
                 self._keep(supervision, number, findings)
-        except Exception as error:  # A picture is not worth a check.
+        except Exception as error:  # The label rules go on without the picture.
             self._wanted = self._named = self._measured = 0
-            logger.warning("trainguard cannot show the rows of this run: %r", error)
+            reason = f"trainguard itself failed to show the rows: {describe(error)}"
+            skip(self._report, "report", reason, incomplete=True)
+            logger.warning("%s", reason)
 
     def _keep(self, supervision: Supervision, number: int, findings: list[Finding]) -> None:
         available, rows = _places(supervision), supervision.batch.rows

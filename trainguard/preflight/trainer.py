@@ -99,6 +99,7 @@ def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
         guard.monitors.attach(guard.run)
         guard.monitors.send("preflight")
         scan(trainer, guard, max_rows)
+    reporter.report.findings[:] = [replace(each, rows=tuple(sorted(each.rows))) for each in reporter.report.findings]
     reporter.close(ended=True)
     return reporter.report
 

@@ -85,9 +85,10 @@ class Dependence:
             return None
         if outputs.isnan().any():
             raise Unavailable("its outputs are not finite")
+        weights = _noise(outputs)
         with user_code():
             gradients = torch.autograd.grad(
-                outputs, self._pass.embeddings, _noise(outputs), retain_graph=True, allow_unused=True
+                outputs, self._pass.embeddings, weights, retain_graph=True, allow_unused=True
             )
         inside, largest = 0.0, 0.0
         for gradient in gradients:

@@ -10,6 +10,7 @@ from torch import nn
 from trainguard.compat.models import has_weights
 from trainguard.compat.torch_.tensors import FakeTensorMode, TorchDispatchMode, has_values, tensors_in, tree_leaves
 from trainguard.inspection.source import causes
+from trainguard.isolation.dry_run import own_code
 
 DEEP = 8
 _LONG, _LARGE = 2048, 1 << 22
@@ -63,16 +64,23 @@ class _FakeWhenLarge(TorchDispatchMode):
         self._mode = mode
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves, kwargs = tree_leaves((args, kwargs)), kwargs or {}
-        tensors = list(tensors_in(leaves))
-        if all(map(has_values, tensors)) and not func._schema.is_mutable:
-            sizes = [size for tensor in tensors for size in tensor.shape] + [n for n in leaves if type(n) is int]
-            if any(size >= _LONG for size in sizes):
-                with suppress(Exception), self._mode:  # The operator may need values, and then it gets them.
-                    result = func(*args, **kwargs)
-                    if any(tensor.numel() > _LARGE for tensor in tensors_in(result)):
-                        return result
+        kwargs = kwargs or {}
+        if _may_be_large(func, args, kwargs):
+            with suppress(Exception), self._mode:  # The operator may need values, and then it gets them.
+                result = func(*args, **kwargs)
+                if any(tensor.numel() > _LARGE for tensor in tensors_in(result)):
+                    return result
         return func(*args, **kwargs)
+
+
+@own_code
+def _may_be_large(func: Any, args: Any, kwargs: Any) -> bool:
+    leaves = tree_leaves((args, kwargs))
+    tensors = list(tensors_in(leaves))
+    if func._schema.is_mutable or not all(map(has_values, tensors)):
+        return False
+    sizes = [size for tensor in tensors for size in tensor.shape] + [n for n in leaves if type(n) is int]
+    return any(size >= _LONG for size in sizes)
 
 
 def fold_repeated_layers(module: nn.Module) -> None:
@@ -104,9 +112,13 @@ def _once_a_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
     results: dict[Hashable, Any] = {}
 
     def remembering(*args: Any, **kwargs: Any) -> Any:
-        shapes = tuple((tensor.shape, tensor.stride(), tensor.requires_grad) for tensor in tensors_in((args, kwargs)))
-        if shapes not in results:
+        if (shapes := _shapes_of(args, kwargs)) not in results:
             results[shapes] = forward(*args, **kwargs)
         return results[shapes]
 
     return remembering
+
+
+@own_code
+def _shapes_of(*arguments: Any) -> Hashable:
+    return tuple((tensor.shape, tensor.stride(), tensor.requires_grad) for tensor in tensors_in(arguments))

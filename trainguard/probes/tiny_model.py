@@ -28,15 +28,17 @@ def tiny_model(model: nn.Module, device: torch.device) -> nn.Module:
     kind, needed = own_class(base), own_classes(base)
     torch.default_generator.manual_seed(0)
     for head_size, depth in ((16, 2), (16, 8), (None, 2)) if hasattr(getattr(base, "config", None), "to_dict") else ():
-        with suppress(UserCodeError), user_code():  # A config may refuse these sizes in any way it likes.
-            config = copy.deepcopy(base.config)
+        with suppress(UserCodeError):  # A config may refuse these sizes in any way it likes.
+            with user_code():
+                config = copy.deepcopy(base.config)
             _shrink(config, head_size, depth)
-            with torch.device("meta"):
+            with user_code(), torch.device("meta"):
                 outline = kind(copy.deepcopy(config))
             if needed <= own_classes(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
                 # These kernels take only half precision, on an accelerator.
                 flash = "flash" in str(getattr(config, "_attn_implementation", ""))
-                return kind(config).to(device, torch.bfloat16) if flash else kind(config).to(device)
+                with user_code():
+                    return kind(config).to(device, torch.bfloat16) if flash else kind(config).to(device)
     raise Unavailable("its weights are sharded, absent or too large, and no tiny model of its classes can be built")
 
 
@@ -47,12 +49,12 @@ def _shrink(config: Any, head_size: int | None, depth: int) -> None:
             _shrink(part, head_size, depth)
 
     def size(name: str) -> int:
-        value = getattr(config, name, None)
+        value = _setting(config, name)
         return value if type(value) is int else 0
 
     def cap(name: str, most: int) -> None:
         if size(name) > most and not isinstance(getattr(type(config), name, None), property):
-            setattr(config, name, most)
+            _change(config, name, most)
 
     if (heads := next(filter(None, map(size, _HEADS)), 0)) and size("hidden_size"):
         if head_size is None or _divides_its_heads(config):
@@ -71,12 +73,22 @@ def _shrink(config: Any, head_size: int | None, depth: int) -> None:
     layers = size("num_hidden_layers")
     for name, value in list(vars(config).items()):
         if isinstance(value, list | tuple) and len(value) == layers > depth and "layer" in name:
-            setattr(config, name, value[:depth])
+            _change(config, name, value[:depth])
     for name in _DEPTHS:
         cap(name, depth)
 
 
 def _divides_its_heads(config: Any) -> bool:
     """Whether other settings give sizes for the parts of a head, which would no longer add up."""
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    return hasattr(config, "qk_rope_head_dim") or any(isinstance(value, list) for value in rope.values())
+    rope = _setting(config, "rope_parameters") or _setting(config, "rope_scaling") or {}
+    return _setting(config, "qk_rope_head_dim") is not None or any(isinstance(part, list) for part in rope.values())
+
+
+def _setting(config: Any, name: str) -> Any:
+    with user_code():
+        return getattr(config, name, None)
+
+
+def _change(config: Any, name: str, value: Any) -> None:
+    with user_code():
+        setattr(config, name, value)

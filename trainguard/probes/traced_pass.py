@@ -19,7 +19,7 @@ from trainguard.facts.setup import Setup
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.isolation.confinement import Refused
-from trainguard.isolation.dry_run import Unavailable, UserCodeError
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code
 from trainguard.layout._listener import listening
 from trainguard.probes.fake_weights import needs_values
 from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
@@ -39,9 +39,9 @@ class ModelEnd:
     def __init__(self, model: nn.Module, setup: Setup) -> None:
         self.reached, self._halts = False, setup.fused_loss
         for last in {model, getattr(without_adapters(model), "base_model", model) if setup.fused_loss else model}:
-            last.register_forward_hook(lambda *_: self._note())
+            last.register_forward_hook(own_code(self._note))
 
-    def _note(self) -> None:
+    def _note(self, *_: Any) -> None:
         self.reached = True
         if self._halts:
             raise Halt  # All that follows is TRL's own loss, which is slow on fake tensors and needs no check.

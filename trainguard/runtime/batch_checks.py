@@ -11,7 +11,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
 from trainguard.facts.forward import FailedPass, IllegalView, IndexOutOfRange
 from trainguard.facts.kernels import Breach, LoadFailure
-from trainguard.facts.labels import DroppedColumns, IgnoredMask
+from trainguard.facts.labels import DroppedColumns, IgnoredMask, Supervision
 from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.moments import AtBatch
 from trainguard.inspection.batch import batch_facts
@@ -64,7 +64,7 @@ class BatchChecker:
         if self._has_user_rules:
             reporter.emit(AtBatch(batch.values or inputs, reporter.step, reporter.split, batch.rows))
         if not batch.columns:
-            reporter.skip("the batch is no mapping of tensors", Batch, IndexOutOfRange, Alias)
+            reporter.skip("the batch holds no tensors that can be read", Batch, IndexOutOfRange, Alias)
             return batch
         # If the loss code is the user's own, it may yet take the ignore index out of the inputs.
         if not (unrepaired and (reporter.setup.library_pass or not reporter.live)) and not self.plans.passes(batch):
@@ -92,6 +92,8 @@ class BatchChecker:
         reporter = self._reporter
         reporter.report._accounts.examined_batches = True
         reporter.checked(Batch, Alias, BuildFailure, *(_OF_ROWS if collated.saw_rows else ()))
+        if not isinstance(collated.inputs, Mapping):
+            reporter.skip("the batch is no mapping, so its labels are not known", Batch, Alias, Supervision)
         if not collated.saw_rows and reporter.split == "train" and not self._monitors.batches:
             reporter.skip("the loader does not show the rows of which it makes its batches", *_OF_ROWS)
         if reporter.live:  # Each exception of a pass is diagnosed.

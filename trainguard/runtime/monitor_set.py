@@ -17,7 +17,8 @@ from trainguard.monitors.base import DONE, Monitor, Run
 # Faults in labels come from code, so they show in most batches. After the opening, a live run is only sampled.
 OPENING_BATCHES, SAMPLED_EVERY = 64, 16
 
-_HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in ("__init__", "prepare")]
+_NO_HOOKS = ("__init__", "contained", "prepare")
+_HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in _NO_HOOKS]
 
 
 class MonitorSet:

@@ -120,7 +120,10 @@ def test_targets_are_dropped(tmp_path, name):
     data = [{**row, name: i % 2} for i, row in enumerate(kit.rows())]
     with pytest.raises(ValueError, match="did not return a loss"):
         classifier(tmp_path, data).train()
-    assert f"rename {name!r} to 'labels'" in fires("column-dropped", lambda: classifier(tmp_path, data)).fix
+    report = trainguard.check(classifier(tmp_path, data))
+    assert kit.loud(report) == ["column-dropped", "forward-failed"]
+    assert f"rename {name!r} to 'labels'" in report.findings[0].fix
+    assert kit.stopped(classifier(tmp_path, data), severity={"column-dropped": "error"}).step == 1
 
 
 def test_columns_that_are_not_for_the_loss(tmp_path):

@@ -83,6 +83,7 @@ def test_other_operators_run_once_a_step_and_change_nothing(tmp_path, name):
     assert calls == [name] * 4
     reasons = [entry.reason for entry in report.skipped if entry.rule == "declared-shape-mismatch"]
     assert [("not yet" in reason) for reason in reasons] == [True] * (name == "broken")
+    assert ("declared-shape-mismatch" in report.checked) == (name != "broken")
 
 
 def test_without_weights_a_declaration_is_skipped(tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from accelerate import data_loader
 from accelerate.data_loader import DataLoaderDispatcher, IterableDatasetShard
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader
@@ -40,6 +41,13 @@ def base_loader(loader: Any) -> DataLoader | None:
     """The DataLoader that does the work. Setting anything on a prepared loader itself has no effect."""
     base = vars(loader).get("base_dataloader", loader) if isinstance(loader, DataLoader) else None
     return base if hasattr(base, CREATES_ITERATOR) else None
+
+
+def before_device(loader: Any) -> Any:
+    """The loader without the layers that only move its batches to a device. On XLA there are two."""
+    if isinstance(loader, getattr(data_loader, "MpDeviceLoaderWrapper", ())):
+        loader = loader._loader
+    return base_loader(loader) if is_transparent(loader) else loader
 
 
 def dispatch_width(loader: Any) -> int | None:

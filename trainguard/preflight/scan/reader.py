@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from trainguard.batches.collate import CollatedBatch, Collation
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.batches.loader_tap import LoaderTap
-from trainguard.compat.torch_.loader import base_loader, is_transparent, new_fetcher, unsharded
+from trainguard.compat.torch_.loader import before_device, is_transparent, new_fetcher, unsharded
 from trainguard.facts.batch import Batch, BuildFailure, EmptyData
 from trainguard.facts.data import LabelColumn
 from trainguard.facts.forward import IndexOutOfRange
@@ -38,11 +38,8 @@ class SplitReader:
     def __init__(self, guard: Guard, loader: Any) -> None:
         self._guard, self._reporter = guard, guard.reporter
         self._stats, self._is_train = SplitStats(), guard.reporter.split == "train"
-        # The prepared loader would move its batches to a device.
-        self._loader: Any = loader
-        if is_transparent(loader):
-            self._loader = base_loader(loader)
-        is_known = is_transparent(loader) and self._loader.batch_sampler is not None
+        self._loader = before_device(loader)
+        is_known = is_transparent(self._loader) and self._loader.batch_sampler is not None
         self.dataset: Any = unsharded(self._loader.dataset) if is_known else None
         """None if only iterating the loader itself tells what its batches are."""
         is_indexed = is_known and not isinstance(self.dataset, IterableDataset)

@@ -1,0 +1,144 @@
+"""A bug or a failed allocation of trainguard's own costs no run, is blamed on nobody else, and allows no pass."""
+
+import os
+import signal
+
+import datasets
+import pytest
+import torch
+import transformers as hf
+
+import trainguard
+from tests import injection, kit
+from trainguard.monitors.base import Monitor
+from trainguard.probes import leaks
+
+OBSERVERS = ("monitors", "probes", "preflight/scan")
+# They only take the place of a call of the user's, so their exceptions are that call's. What they decide is tried.
+STAND_INS = ("contained.<locals>.call", "<locals>.noting", "__torch_dispatch__", "<locals>.remembering")
+HOOKS = [name for name in vars(Monitor) if not name.startswith("_")]
+
+
+@pytest.fixture(autouse=True)
+def _as_users_run_it(monkeypatch):
+    monkeypatch.delenv("TRAINGUARD_RERAISE")
+
+
+def stock(folder):
+    """It evaluates, saves, and reads Arrow data."""
+    train, held_out = (datasets.Dataset.from_list(kit.rows(n, 9, seed=n)) for n in (12, 4))
+    args = {"eval_strategy": "steps", "eval_steps": 3, "save_strategy": "steps", "save_steps": 3, "max_steps": 3}
+    net = kit.model(num_hidden_layers=1)
+    return kit.trainer(folder, net, train, eval_dataset=held_out, processing_class=kit.tokenizer(), args=args)
+
+
+class OwnLoss(hf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+
+def adapted(folder):
+    """LoRA under a loss of the user's, with accumulation, on packed rows, for long enough to judge its updates."""
+    peft = pytest.importorskip("peft")
+    net = peft.get_peft_model(kit.model(num_hidden_layers=1, use_cache=False), peft.LoraConfig(task_type="CAUSAL_LM"))
+    args = {"max_steps": 17, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}
+    collator = hf.DataCollatorWithFlattening()
+    return kit.trainer(folder, net, collator=collator, cls=OwnLoss, processing_class=kit.tokenizer(), args=args)
+
+
+def weightless(folder):
+    from trainguard.compat.transformers_ import weightless
+
+    net = weightless.model(hf.AutoModelForCausalLM, kit.model(num_hidden_layers=10).config)
+    rows = datasets.Dataset.from_list(kit.rows(2100))
+    args = {"per_device_train_batch_size": 512}
+    return kit.trainer(folder, net, rows, cls=weightless.for_checking(hf.Trainer), args=args)
+
+
+def harm_of_bugs(folder, build, mode, choose):
+    """For each chosen function that the job calls: what went wrong when it raised."""
+
+    def job():
+        built = build(folder / "run")
+        if mode == "check":
+            return trainguard.check(built), None
+        return kit.train(built), kit.outcome(built)
+
+    expected = None
+    if mode == "live":
+        (plain := build(folder / "run")).train()
+        expected = kit.outcome(plain)
+    assert job()[0].verdict == "pass"
+    names = choose(injection.functions_called(job, OBSERVERS, folder / "calls"))
+    assert names
+    harm = {}
+    for name in names:
+        try:
+            with injection.failing(name):
+                report, outcome = job()
+        except Exception as error:
+            harm[name] = f"raised {error!r}"
+            continue
+        if outcome != expected:
+            harm[name] = "changed the run"
+        elif report.verdict != "incomplete" or kit.loud(report):
+            harm[name] = f"{report.verdict} with {kit.loud(report)}"
+        elif not any("trainguard itself failed" in entry.reason for entry in report.skipped):
+            harm[name] = f"not owned up to: {report.skipped}"
+    return harm
+
+
+def one_of_each(names):
+    """A hook of each monitor, and the function by which each probe or scan is begun."""
+    hooks = {name.rpartition(".")[0]: name for name in names if "Monitor." in name and name.split(".")[-1] in HOOKS}
+    begin = ("probe_axes", "probe_leaks", "trace_in_dry_run", "scan_arrow", "find_overlap", "PassCheck.conclude")
+    return [*hooks.values(), *(name for name in names if name.partition(":")[2] in begin)]
+
+
+@pytest.mark.parametrize("mode", ["live", "check"])
+def test_a_bug_in_each_monitor_probe_and_scan(tmp_path, mode):
+    assert harm_of_bugs(tmp_path, stock, mode, one_of_each) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["live", "check"])
+def test_a_bug_in_every_function_of_them(tmp_path, mode):
+    tried, harm = set(), {}
+
+    def new(names):
+        fresh = [name for name in names if name not in tried and not name.endswith(STAND_INS)]
+        tried.update(fresh)
+        return fresh
+
+    for build in (stock, adapted, *([weightless] if mode == "check" else [])):
+        harm |= harm_of_bugs(tmp_path, build, mode, new)
+    print(f"{mode}: {len(tried)} functions", *(f"{name}: {what}" for name, what in harm.items()), sep="\n")
+    assert harm == {}
+    assert {kind.__name__ for kind in Monitor.__subclasses__() if mode == "live" or not kind.live_only} - {
+        name.partition(":")[2].partition(".")[0] for name in tried
+    } <= ({"PreparationMonitor"} if mode == "live" else {"CollectiveMonitor"})
+
+
+def too_much(*args):
+    torch.empty(1 << 50)
+
+
+def killed(*args):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("run", [trainguard.check, kit.train])
+@pytest.mark.parametrize("failure", [too_much, killed])
+def test_a_dry_run_without_memory(tmp_path, monkeypatch, run, failure):
+    monkeypatch.setattr(leaks, "Dependence", failure)
+    report = run(kit.trainer(tmp_path))
+    assert (report.verdict, report.findings) == ("incomplete", [])
+    assert "cross-row-leak" not in report.checked
+    assert "memory" in next(entry.reason for entry in report.skipped if entry.rule == "cross-row-leak")
+
+
+def test_memory_that_the_model_cannot_get_in_a_check_is_not_its_fault(tmp_path):
+    net = kit.model()
+    net.register_forward_pre_hook(too_much)
+    report = trainguard.check(kit.trainer(tmp_path, net))
+    assert (report.verdict, report.findings) == ("incomplete", [])
