@@ -9,7 +9,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -81,9 +81,14 @@ def loop(guarded, before=None, during=None, after=None, shard=False, ignore=DRY_
     return [(p.to_local() if shard else p).tolist() for p in net.parameters()], guard and guard.report
 
 
+@cache
+def unguarded(run):
+    return run(False)[0]
+
+
 def compared(run, *changes, guarded=True, **options):
     """A run under the changes, held against the same run without them and without a guard."""
-    expected, _ = run(False)
+    expected = unguarded(run)
     lines = Lines()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(group, "_missed", set()))
