@@ -166,9 +166,7 @@ def late_ranks():
     for late in (0, LAST):
         early = nullcontext() if late == RANK else mock.patch.object(group, "PATIENCE_SECONDS", 0.1)
         patient = mock.patch.object(group, "LAST_LOOK_SECONDS", 120)
-        run = partial(
-            trainer, learning_rate=1e-3 * (1 + (RANK == LAST)), max_steps=2, average_tokens_across_devices=False
-        )
+        run = partial(trainer, per_device_train_batch_size=4 - (RANK == LAST), average_tokens_across_devices=False)
         yield f"late {min(late, 1)}", compared(run, patient, early, prepare=partial(in_step_1, late=late))
 
 
@@ -345,6 +343,7 @@ def end_without_side_group():
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
     faulthandler.dump_traceback_later(500, exit=True)
     if SIZE > 2:  # As between nodes, every link is gloo's.
         side_group.sys = SimpleNamespace(platform="darwin")

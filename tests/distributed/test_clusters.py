@@ -17,7 +17,7 @@ def cluster(request, tmp_path_factory):
     """No launcher ends these ranks, and rank 0 holds the store."""
     folder, ranks = tmp_path_factory.mktemp("cluster"), range(request.param)
     codes, outputs = launch_nodes("tests/distributed/cluster_ranks.py", folder, ranks=len(ranks), timeout=600)
-    assert "THE ENDING" in outputs[0], outputs
+    assert "THE ENDING" in outputs[0], (codes, outputs)
     seen = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in ranks]
     return SimpleNamespace(folder=folder, seen=seen, codes=codes, outputs=outputs)
 
@@ -56,7 +56,7 @@ def test_without_a_side_group_an_error_ends_every_rank_before_the_update(cluster
 @pytest.mark.parametrize("case", ["late 0", "late 1"])
 def test_a_late_rank_joins_and_is_compared(cluster, case):
     for record in unchanged(cluster, case):
-        assert (record["verdict"], record["loud"]) == ("pass", [["launch-mismatch", "learning_rate"]])
+        assert (record["verdict"], record["loud"]) == ("pass", [["launch-mismatch", "per_device_train_batch_size"]])
         assert not skipped(record) & COMPARED
 
 
@@ -121,7 +121,8 @@ def test_cut_rows_without_a_target_on_any_rank_are_named(cluster, case):
         assert ["nothing-supervised", None] in record["loud"]
 
 
-@pytest.mark.parametrize("late", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("late", [0, 1])
 def test_an_elastic_restart_begins_afresh(tmp_path, late):
     result = launch("tests/distributed/restart_ranks.py", tmp_path, late, torchrun=True, restarts=1)
     assert result.returncode == 0, result.stdout

@@ -84,6 +84,7 @@ class ConsistencyVote:
                 shape = next(iter(batch.columns.values())).shape
                 self._rows = len(batch.rows) or (shape[0] if shape else 1)
                 if (digest := batch_digest(batch)) is not None:
+                    self._reporter.checked(SharedBatch)
                     place, base = self._ranks.rank // self._peers, digest * _PLACES
                     return [base + place, base + _PLACES - 1 - place, -digest, -self._ranks.rank]
                 self._reporter.skip("the batches are on a device before they can be compared", SharedBatch)

@@ -80,6 +80,7 @@ class SameDataSet(RankInvariant):
             return None
         accelerator, model = self.run.accelerator, self.run.model
         if (loader := parallelism.training_loader(accelerator, self.run.trainer)) is None:
+            self.reporter.not_applicable("accelerate does not split the loader", DoubleSplit)
             return None
         peers = parallelism.batch_peers(model, accelerator, parallelism.ddp_around(model, accelerator))
         if split := parallelism.double_split(loader, accelerator, accelerator.num_processes // peers if peers else 1):
@@ -88,6 +89,8 @@ class SameDataSet(RankInvariant):
         if (ways := parallelism.index_split(loader)) == 1:
             if parallelism.splits_opaque_stream(loader):
                 self.reporter.skip(_OPAQUE, DoubleSplit)
+            else:
+                self.reporter.checked(DoubleSplit)
             return None
         rows = []
         with suppress(IndexError):
@@ -97,6 +100,7 @@ class SameDataSet(RankInvariant):
             self.reporter.skip(_OPAQUE, DoubleSplit)
             return None
         self._ways = ways
+        self.reporter.checked(DoubleSplit)
         return checksums.text_digest(content)
 
     def details(self) -> int | None:
@@ -150,6 +154,8 @@ class SameWeights(RankInvariant):
         if not self._parameters:
             return None
         digest = None if self._arriving is None else self._arriving.digest()
+        if turn == 1 and self._ddp is not None:
+            self.reporter.checked(Drift)
         share = self._in_order[turn % checksums.ROUND :: checksums.ROUND]
         self._arriving = checksums.Arriving(map(self._sums.of, share))
         return digest

@@ -227,6 +227,7 @@ class RankSync:
         relay.open()
         if self._reporter.wants(Stall):
             relay.watch_for_stalls(self._warn_of_stall)
+            self._reporter.checked(Stall)
 
     def _go_on_alone(self, trouble: str) -> None:
         if not self._told:

@@ -51,6 +51,7 @@ class CollectiveMonitor(Monitor):
     def start(self) -> None:
         if (sync := self.run.sync).ranks.size > 1:
             CollectiveWatch(self._emit_now, lambda: sync.store).install(self.patcher)
+            self.reporter.checked(StridedBuffer)
 
     def _emit_now(self, fact: Any) -> None:
         """The other ranks may be inside the collective, so a fault is not voted on."""
