@@ -156,6 +156,11 @@ CASES = {
 }
 # The default suite has time for about forty. These are close to one of them, or have a test of their own.
 SLOW = {
+    "clm-on-labelled-text",
+    "glue-idle-test-file",
+    "summaries-plain-keys",
+    "sft-answers-lora",
+    "dpo-typo",
     "clm",
     "clm-sampling",
     "clm-unused-metric",

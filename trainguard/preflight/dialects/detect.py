@@ -43,8 +43,8 @@ _WIDELY_SHARED = names(
     "beta sync_ref_model precompute_ref_log_probs precompute_ref_batch_size max_prompt_length chat_template_path "
     "eos_token label_column_name ignore_mismatched_sizes task_name loss_type"
 )
-# Trainer's own keys that are spelt nearly as one of the above.
-_LOOKALIKES = names("accelerator_config")
+# Valid keys that are spelt nearly as one of the above.
+_LOOKALIKES = names("accelerator_config ref_model_init_kwargs")
 _KNOWN = _SCRIPTS.union(_TRL, _DATA, _LOOKALIKES, *_MARKERS.values())
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
 _SFT_COLUMNS = names("messages conversations completion input_ids")
