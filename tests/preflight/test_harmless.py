@@ -48,6 +48,7 @@ def state(top="runs"):
     return {str(p): p.is_file() and (p.read_bytes(), p.stat().st_mtime) for p in Path(top).rglob("*")}
 
 
+FORK = "(p := multiprocessing.get_context('fork').Process(%s)).start(); p.join()"
 WRITES = {
     "overwrites": "open('runs/out/adapter_config.json', 'w').write('new')",
     "appends": "open('runs/out/log.txt', 'a').write('two')",
@@ -62,7 +63,7 @@ WRITES = {
     "empties a folder": "os.remove('runs/out/checkpoint-5/optimizer.pt'); os.rmdir('runs/out/checkpoint-5')",
     "moves it away": "os.rename('runs/out', 'runs/old'); os.mkdir('runs/out'); open('runs/out/log.txt', 'w')",
     "replaces a file": "Path('draft').write_text('new'); os.replace('draft', 'runs/out/config.json')",
-    "writes in a fork": "(p := multiprocessing.get_context('fork').Process(target=open, args=('runs/out/log.txt', 'w'))).start(); p.join()",  # noqa: E501
+    "writes in a fork": FORK % "target=open, args=('runs/out/log.txt', 'w')",
     "writes in a child": "subprocess.run([sys.executable, '-c', 'open(\"runs/out/log.txt\", \"w\")'], check=True)",
 }
 
@@ -146,7 +147,7 @@ TRAINER = (
         ("subprocess.run([sys.executable, 'job.py'], env={'PYTHONPATH': 'lib'})", BY_HAND),
         ("os.system(f'{sys.executable} -m torch.distributed.run --standalone job.py')", WITH_OPTIMIZER),
         (
-            "(p := multiprocessing.get_context('fork').Process(target=runpy.run_path, args=['job.py'])).start(); p.join()",
+            FORK % "target=runpy.run_path, args=['job.py']",
             TRAINER,
         ),
     ],

@@ -1,4 +1,4 @@
-"""Accelerators other than CUDA: XLA (`make test-xla`), MPS, and torch's lazy tensors, which like XLA's have no address."""
+"""Accelerators other than CUDA: XLA (`make test-xla`), MPS, and torch's lazy tensors, which have no address either."""
 
 import importlib.util
 

@@ -208,8 +208,10 @@ def test_a_loop_of_ones_own(catches):
         for batch in guard.watch(loader):
             try:
                 accelerator.backward(net(**batch)["loss"])
-            except BadRow if catches else ():
-                continue
+            except BadRow:
+                if catches:
+                    continue
+                raise
             optimizer.step()
             optimizer.zero_grad()
 

@@ -14,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped
 from trainguard.compat.ownership import user_method
+from trainguard.compat.torch_.devices import address
 from trainguard.facts.run import SavePart
 
 Writer = Callable[[str], Any]
@@ -122,7 +123,7 @@ def memory_of(tensor: torch.Tensor) -> Any:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     if not plain or is_dtensor(tensor) or tensor.is_meta or not tensor.numel():
         return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.numel()
+    return tensor.device, address(tensor), tensor.numel()
 
 
 def stored_name(name: str, adapters: dict[str, Any]) -> str:
