@@ -70,7 +70,9 @@ def test_a_run_that_is_stopped_early_does_not_claim_what_comes_later(tmp_path):
     guard = trainguard.attach(built)
     with pytest.raises(trainguard.TrainGuardError):
         built.train()
-    assert {"nonfinite-update", "loss-spike"} < {entry.rule for entry in guard.report.skipped if entry.reason == UNREACHED}
+    assert {"nonfinite-update", "loss-spike"} < {
+        entry.rule for entry in guard.report.skipped if entry.reason == UNREACHED
+    }
 
 
 def test_a_training_accounts_for_what_an_evaluation_before_it_could_not(tmp_path):
@@ -82,7 +84,9 @@ def test_a_training_accounts_for_what_an_evaluation_before_it_could_not(tmp_path
     assert "nonfinite-update" in accounts(guard.report)[0]
 
 
-@pytest.mark.parametrize("wrap", [iter, enumerate, lambda batches: tqdm(batches, disable=True)], ids=["bare", "enumerate", "tqdm"])
+@pytest.mark.parametrize(
+    "wrap", [iter, enumerate, lambda batches: tqdm(batches, disable=True)], ids=["bare", "enumerate", "tqdm"]
+)
 @pytest.mark.parametrize(("ending", "verdict"), [("break", "pass"), ("return", "pass"), ("interrupt", "incomplete")])
 def test_a_loop_of_ones_own_that_is_interrupted_does_not_pass(wrap, ending, verdict):
     accelerator, net = Accelerator(cpu=True), kit.PlainLM()
@@ -114,7 +118,14 @@ def test_a_healthy_check_takes_six_lines(capfd, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert cli.run(["check", "configs/tiny-causal.yaml"]) == 0
     lines = capfd.readouterr().out.splitlines()
-    assert [line.partition(":")[0] for line in lines] == ["dialect", "steps", "train", "eval", "during training", "pass"]
+    assert [line.partition(":")[0] for line in lines] == [
+        "dialect",
+        "steps",
+        "train",
+        "eval",
+        "during training",
+        "pass",
+    ]
     assert "reshape" not in lines[-1]
     assert cli.run(["check", "--max-rows", "8", "configs/tiny-causal.yaml"]) == 0
     assert re.search(r"(?m)^not checked: .*only the first 8 of 47 train rows", capfd.readouterr().out)

@@ -1,15 +1,15 @@
-"""What a report shows beside its findings: rows token by token, their lengths, and the history of the loss."""
+"""What a report shows beside its findings: rows token by token, their lengths, and the course of a run."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 Role = Literal["trained", "masked", "padding", "trained padding", "input"]
 """`input` is a token that has no target of its own, or of which that is not known."""
 
-Point = tuple[int, float, float | None]
-"""Step, loss and gradient norm."""
+Point = tuple[Any, ...]
+"""A step, and what was measured in it."""
 
 
 class Token(NamedTuple):
@@ -41,24 +41,30 @@ class TokenRow:
     """How many tokens follow the last span."""
 
 
-class LossHistory:
+class History:
     """Evenly spaced steps, in bounded memory. When it is full, every other point goes and the spacing doubles."""
 
     CAPACITY = 1024
 
-    def __init__(self, data: "ReportData") -> None:
-        self._data, self._seen, self._every = data, 0, 1
-        data.loss_history, data.latest = [], None
+    def __init__(self) -> None:
+        self._kept: list[Point] = []
+        self._latest: list[Point] = []
+        self._seen, self._every = 0, 1
 
     def extend(self, new: list[Point]) -> None:
-        points = self._data.loss_history
         for point in new:
             if self._seen % self._every == 0:
-                points.append(point)
-                if len(points) > self.CAPACITY:
-                    del points[1::2]
+                self._kept.append(point)
+                if len(self._kept) > self.CAPACITY:
+                    del self._kept[1::2]
                     self._every *= 2
-            self._data.latest, self._seen = point, self._seen + 1
+            self._seen += 1
+        self._latest = new[-1:] or self._latest
+
+    @property
+    def points(self) -> list[Point]:
+        """The step that ended a run is never left out."""
+        return self._kept + [point for point in self._latest if point is not self._kept[-1]]
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class ReportData:
     """The length at which the trainer cuts rows."""
     positions: int | None = None
     """The longest row that the model is made for."""
-    loss_history: list[Point] = field(default_factory=list)
-    latest: Point | None = None
-    """The history is thinned out as it grows, and the step that ended a run must not be missing."""
+    losses: History = field(default_factory=History)
+    """Step, loss and gradient norm."""
+    rates: History = field(default_factory=History)
+    """Step and learning rate."""

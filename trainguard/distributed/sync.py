@@ -264,7 +264,7 @@ class RankSync:
         reporter.unsent = Report()
 
     def _raise(self, cause: BaseException | None) -> NoReturn:
-        error = self._reporter.take_error()
+        error = self._reporter.take_error(cause)
         if self.ranks.size > 1:
             _exit_without_traceback(error)
         raise error from cause

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.engine import accounting
-from trainguard.engine.errors import InternalError, internal_error
+from trainguard.engine.errors import InternalError, also_like, internal_error
 from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.rule_set import RuleSet
+from trainguard.facts.forward import FailedPass
 from trainguard.facts.setup import Setup
 from trainguard.findings import (
     Finding,
@@ -156,13 +157,15 @@ class Reporter:
             except Exception as error:
                 self._list(InternalError("on_finding", f"it raised {error!r}"))
 
-    def take_error(self) -> TrainGuardError:
+    def take_error(self, cause: BaseException | None = None) -> TrainGuardError:
         """The exception for the fatal findings. A fault that was raised for before is reported where it is now."""
         fatal, self.fatal = self.fatal, []
         latest = {identity(finding): finding for finding in reversed(fatal)}
-        return error_for(
+        error = error_for(
             known if known.step == (now := latest[identity(known)]).step else now for known in self._as_reported(fatal)
         )
+        is_own = {finding.rule for finding in fatal} <= self.rules.by_fact.get(FailedPass, _NONE)
+        return also_like(error, cause) if is_own and cause is not None else error
 
     def open(self) -> None:
         set_ended(self.report, False)

@@ -27,6 +27,7 @@ class AccumulationMonitor(Monitor):
 
     def prepare(self) -> None:
         self._code: Any = None if self.trainer is None else self._own_code()
+        self.reporter.not_applicable("Trainer leaves the scaling of no accumulated loss to your code", LossScaling)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         trainer = self.trainer
@@ -37,7 +38,7 @@ class AccumulationMonitor(Monitor):
         if user_method(trainer, "training_step"):
             self.skip("training_step is overridden, and may scale the loss itself", LossScaling)
         elif self.run.traceable:
-            self.patcher.wrap(trainer, "compute_loss", self._in_the_step)
+            self.patcher.wrap(trainer, "compute_loss", self.contained(self._in_the_step))
         else:
             count = (batch.values["labels"].cpu() != IGNORE).sum() * steps if "labels" in batch.columns else None
             try:
@@ -65,13 +66,12 @@ class AccumulationMonitor(Monitor):
             return original(*args, **kwargs)
         with Trace(scaling := ScalingTrace(count, steps)) as trace:
             loss = original(*args, **kwargs)
-        with self.reporter.catch_internal(LossScaling):
-            if trace.bug is not None:
-                raise trace.bug
-            if trace.met_compiled_code and not scaling.compensates:
-                self.skip("a part of the pass is compiled, and may scale the loss itself", LossScaling)
-            else:
-                self._report(scaling.averages, scaling.compensates, steps)
+        if trace.bug is not None:
+            raise trace.bug
+        if trace.met_compiled_code and not scaling.compensates:
+            self.skip("a part of the pass is compiled, and may scale the loss itself", LossScaling)
+        else:
+            self._report(scaling.averages, scaling.compensates, steps)
         return loss
 
     def _report(self, averages: bool, compensates: bool, steps: int) -> None:
@@ -83,8 +83,10 @@ class AccumulationMonitor(Monitor):
 
 
 def _in_a_dry_run(inputs: Any, count: torch.Tensor | None, steps: int, subject: Subject) -> tuple[bool, bool]:
-    with torch.no_grad(), Trace(scaling := ScalingTrace(count, steps)):
+    with torch.no_grad(), Trace(scaling := ScalingTrace(count, steps)) as trace:
         subject.loss(inputs, num_items_in_batch=count)
+    if trace.bug is not None:
+        raise trace.bug
     return scaling.averages, scaling.compensates
 
 

@@ -24,6 +24,9 @@ class CheckpointMonitor(Monitor):
     facts = (Checkpoint,)
     live_only = "no checkpoint is written before training"
 
+    def start(self) -> None:
+        self.reporter.not_applicable("no Trainer wrote a checkpoint in this process", Checkpoint)
+
     def saved(self) -> None:
         if (trainer := self.trainer) is None or not trainer.args.should_save:
             return
@@ -47,6 +50,9 @@ class CheckpointMonitor(Monitor):
 
 class ResumeMonitor(Monitor):
     facts = (Resume,)
+
+    def prepare(self) -> None:
+        self.reporter.not_applicable("no Trainer resumes a checkpoint in this process", Resume)
 
     def preflight(self) -> None:
         if (trainer := self.trainer) is not None and (folder := resuming.planned_resume(trainer.args)):

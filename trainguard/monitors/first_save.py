@@ -28,6 +28,7 @@ class FirstSaveMonitor(Monitor):
             self.skip("the loop does its own saving", SaveFailure)
             return
         if self.live and not trainer.args.should_save:
+            self.reporter.not_applicable("another rank does the saving", SaveFailure)
             return
         self._scheduled = trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer)
         run = real_run(trainer)
@@ -46,6 +47,7 @@ class FirstSaveMonitor(Monitor):
         except Unavailable as reason:
             self.skip(f"saving cannot be tried in a dry run ({reason})", SaveFailure)
             return
+        self.reporter.checked(SaveFailure)
         for (part, location, _, code), error in zip(writers, errors, strict=True):
             if isinstance(error, UserCodeError):
                 text, certain = str(error).removeprefix("Unsavable: "), not is_user_defined(code)

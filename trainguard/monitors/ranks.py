@@ -6,9 +6,11 @@ from trainguard.distributed.invariants import SameWeights
 from trainguard.distributed.strided_buffers import CollectiveWatch
 from trainguard.facts.batch import Batch
 from trainguard.facts.layout import StridedBuffer
-from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch
+from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch, Stall
 from trainguard.inspection.launch import read_launch
 from trainguard.monitors.base import DONE, Monitor
+
+_ONE_PROCESS = "the run has one process"
 
 
 class LaunchMonitor(Monitor):
@@ -25,11 +27,13 @@ class ConsistencyMonitor(Monitor):
     facts = (ConfigMismatch, DoubleSplit, Drift, SharedBatch)
 
     def preflight(self) -> None:
-        self.skip("ranks are compared only in a live run", DoubleSplit, Drift, SharedBatch)
+        self.reporter.leave_to_run("ranks are compared only in a live run", DoubleSplit, Drift, SharedBatch, Stall)
 
     def start(self) -> None:
         if (vote := self.run.consistency) is not None:
             vote.start(self.run)
+        else:
+            self.reporter.not_applicable(_ONE_PROCESS, *self.facts, Stall)
         self._weights = vote and vote.invariants.get(SameWeights)
 
     def epoch(self) -> None:
@@ -47,11 +51,14 @@ class CollectiveMonitor(Monitor):
     """Watches the tensors that the user's code hands to collectives."""
 
     facts = (StridedBuffer,)
+    live_only = "collectives are called only in a live run"
 
     def start(self) -> None:
         if (sync := self.run.sync).ranks.size > 1:
             CollectiveWatch(self._emit_now, lambda: sync.store).install(self.patcher)
             self.reporter.checked(StridedBuffer)
+        else:
+            self.reporter.not_applicable(_ONE_PROCESS, StridedBuffer)
 
     def _emit_now(self, fact: Any) -> None:
         """The other ranks may be inside the collective, so a fault is not voted on."""

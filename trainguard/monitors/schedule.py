@@ -9,10 +9,12 @@ from trainguard.compat.ownership import user_method, user_optimizer_code
 from trainguard.facts.update import RatePlan, ZeroRate
 from trainguard.inspection.gradients import WeightSamples, top_rate, trainable
 from trainguard.monitors.base import DONE, Monitor
+from trainguard.report_data import History, Point
 
 PLANNED_POINTS = 200
 FOLLOWED_STEPS = 3
 _SAMPLED_TENSORS = 8
+_RECORDED_STEPS = 16
 
 
 class ScheduleMonitor(Monitor):
@@ -21,6 +23,8 @@ class ScheduleMonitor(Monitor):
     def prepare(self) -> None:
         self._planned: int | None = None
         self._zeros = self._updates = 0
+        self._history = self.reporter.report._data.rates = History()
+        self._rates: list[Point] = []
         self._optimizer = optimizers.innermost(self.run.optimizer)
         self._weights: WeightSamples | None = None
         # The user's code may set the rate itself, so its plan counts only once the first steps have followed it.
@@ -62,15 +66,27 @@ class ScheduleMonitor(Monitor):
             self._plans_at = min(self._plans_at, self._planned)
             if self._updates == self._plans_at and not user_optimizer_code(self.run.optimizer):
                 self._plan(trainer.lr_scheduler, self._planned, top_rate(self.run.optimizer))
+        if len(self._rates) == _RECORDED_STEPS:
+            self.pause()
         for group in (groups := getattr(self._optimizer, "param_groups", ())):
-            if not isinstance(rate := group.get("lr"), (float, int)) or rate:
+            if not isinstance(rate := group.get("lr"), (float, int)):
                 return None
+            if rate:
+                self._rates.append((self.reporter.step or 0, rate))
+                return None
+        self._rates += [(self.reporter.step or 0, 0.0)] if groups else []
         if groups and not user_optimizer_code(self.run.optimizer):
             self._count_zero()
         elif groups:  # The user's optimizer may have a rate of its own, which shows in the weights a step later.
             self._weights = WeightSamples(trainable(self.run.model)[-_SAMPLED_TENSORS:])
             self._weights.before()
         return None
+
+    def pause(self) -> None:
+        self._history.extend(self._rates)
+        self._rates = []
+
+    close = pause
 
     def _updated_by_hooks(self) -> bool:
         return any(p.grad is None and optimizers.steps_in_backward(p) for p in self.run.model.parameters())

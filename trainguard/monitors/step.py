@@ -27,7 +27,7 @@ from trainguard.inspection import gradients
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.monitors.nonfinite import NonfiniteDiagnosis
 from trainguard.monitors.weights import WeightWatch
-from trainguard.report_data import LossHistory
+from trainguard.report_data import History
 
 OPENING_STEPS = 2
 RECORDED_STEPS = 16
@@ -43,7 +43,7 @@ class StepMonitor(Monitor):
     live_only = "it needs a running optimizer"
 
     def prepare(self) -> None:
-        self._history = LossHistory(self.reporter.report._data)
+        self._history = self.reporter.report._data.losses = History()
         self._weights: WeightWatch | None = None
         self._zero: ZeroStep | None = None
         self._opening: list[float] | None = None
@@ -86,9 +86,9 @@ class StepMonitor(Monitor):
 
     def epoch(self) -> None:
         if self._sees_gradients:
-            self._clip_patcher.wrap(self.run.accelerator, "clip_grad_norm_", self._clip)
-            self._clip_patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self._clip)
-            optimizers.hook_clipping(self.patcher, self._before_scaling)
+            self._clip_patcher.wrap(self.run.accelerator, "clip_grad_norm_", self.contained(self._clip))
+            self._clip_patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self.contained(self._clip))
+            optimizers.hook_clipping(self.patcher, self.contained(self._before_scaling))
 
     def pause(self) -> None:
         self._judge_record()
@@ -164,7 +164,10 @@ class StepMonitor(Monitor):
 
     def _judge_record(self) -> None:
         record, self._record = self._record, []
+        if not record:
+            return
         self._history.extend([entry[:3] for entry in record])
+        self.reporter.checked(NonfiniteStep)
         self.emit(StepLosses([(step, loss, rows) for step, loss, norm, rows in record if isfinite(loss + (norm or 0))]))
 
     def _agreed(self, norm: float | None) -> float | None:
@@ -233,6 +236,7 @@ class StepMonitor(Monitor):
 
     def _expect_opening(self) -> None:
         setup = self.setup
+        self.reporter.not_applicable("the run does not open with two steps of a pretrained language model", OpeningLoss)
         if not (self.wants(OpeningLoss) and setup.model.vocabulary and setup.model.stock):
             return
         if self.trainer is None or setup.custom_loss or setup.label_smoothing:

@@ -49,6 +49,8 @@ class SupervisionMonitor(Monitor):
         self._measured: set[int] = set()
         self._terms: tuple[LossTerms, Batch] | None = None
         self._samples = SampleCollector(self.reporter.report, self.setup, live=self.live)
+        if not model.causal:
+            self.reporter.not_applicable("the loss is not seen to predict the next token", Alignment)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         ids = batch.columns.get("input_ids")
@@ -113,6 +115,7 @@ class SupervisionMonitor(Monitor):
         if not aligned:
             return self._learn(batch, None)
         alignment, term = max(aligned, key=lambda pair: (pair[0].matches[1] > _MATCHED, pair[0].targets))
+        self.reporter.checked(Alignment)
         # Several heads, or a head beside the model's own, may each look their own way ahead.
         judged = not term.extra_head and sum(other.ids is term.ids for other in terms) == 1
         ids, width = batch.array("input_ids"), term.ids.shape[1]

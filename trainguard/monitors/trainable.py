@@ -96,6 +96,7 @@ class TrainableMonitor(Monitor):
         if flags == self._flags:
             return
         self._flags, self._frozen, optimizers = flags, None, self._optimizers()
+        self.reporter.checked(AllFrozen)
         if not any(tensor.requires_grad for tensor in (*self._model.parameters(), *_held_tensors(optimizers).values())):
             idle = (
                 name for name, config, _ in adapter_configs(self._model) if getattr(config, "inference_mode", False)
@@ -103,7 +104,7 @@ class TrainableMonitor(Monitor):
             self._frozen = AllFrozen(len(list(self._model.parameters())), tuple(idle))
             self.emit(self._frozen, "train")  # As the proof that may follow has it, so that both are one finding.
         elif self.run.optimizer is None:
-            self.skip("the optimizer is built when training starts", OptimizerGap)
+            self.reporter.leave_to_run("the optimizer is built when training starts", OptimizerGap)
         elif not optimizers or getattr(self.run.accelerator.state, "deepspeed_plugin", None) is not None:
             self.skip("the optimizer does not show which parameters it updates", OptimizerGap)
         else:
@@ -111,6 +112,7 @@ class TrainableMonitor(Monitor):
 
     def _report_gap(self, optimizers: list[Any]) -> None:
         held, parameters = _held_tensors(optimizers), dict(self._model.named_parameters())
+        self.reporter.checked(OptimizerGap)
         trainable = {name: p for name, p in parameters.items() if p.requires_grad}
         missed = {name: p for name, p in trainable.items() if id(p) not in held and not steps_in_backward(p)}
         if self._versions:

@@ -39,6 +39,9 @@ class WeightWatch:
         self._sampled = not reporter.wants(Movements, RoundedMovements)
         self.unread: torch.Tensor | None = None
         """The outcome of the last sampled update, which waits for the next step's read."""
+        self._has_16_bits = any(p.element_size() == 2 for _, p in self._parameters)
+        if not self._has_16_bits:
+            reporter.not_applicable("no trained weight has 16 bits", RoundedMovements)
 
     @property
     def done(self) -> bool:
@@ -78,7 +81,7 @@ class WeightWatch:
     def end(self) -> None:
         if self._steps < REACH_STEPS:
             self._reporter.skip(f"the run had fewer than {REACH_STEPS} updates", GradientReach)
-        if not self._sampled and any(p.element_size() == 2 for _, p in self._parameters):
+        if not self._sampled and self._has_16_bits:
             self._reporter.skip("the run had too few updates at its full learning rate", RoundedMovements)
 
     def _owner(self, name: str) -> nn.Module:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from trainguard.compat import config_keys
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.config import ConfigValues
+from trainguard.facts.config import ConfigValues, KeyProblem, WrongValue
+from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_count, step_size
@@ -69,6 +70,7 @@ def check_config(
         check_against_job(recipe, job.trainer.model, step_count(recipe, rows), reporter)
         output_dir = os.path.expanduser(training["output_dir"] or _DEFAULT_OUTPUT)  # noqa: PTH111 (as Trainer does)
         stand_for(job.trainer, RealRun(output_dir, saves_at_end=True))
+        reporter.checked(KeyProblem, WrongValue, Unreadable, Misread, AbsentColumns)
         check_into(reporter, job.trainer, max_rows)
     if names := ", ".join(dict.fromkeys(job.source.cut)):
         skip(report, "data", f"with --max-rows, only the first rows of {names} were downloaded")

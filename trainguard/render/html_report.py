@@ -106,9 +106,7 @@ def _limit(cut: int | None, positions: int | None, longest: int) -> tuple[int | 
 
 
 def _curves(data: ReportData, findings: list[Finding]) -> Iterator[charts.Chart]:
-    course = list(data.loss_history)
-    if data.latest is not None and (not course or course[-1][0] != data.latest[0]):
-        course.append(data.latest)
+    course = data.losses.points
     marks: dict[int, charts.Mark] = {}
     for number, finding in enumerate(findings, 1):
         if (step := finding.step) in marks:
@@ -121,3 +119,5 @@ def _curves(data: ReportData, findings: list[Finding]) -> Iterator[charts.Chart]
         yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in course], list(marks.values()))
     if norms := [(step, norm) for step, _, norm in course if norm is not None]:
         yield charts.curve("Gradient norm", "Before clipping.", norms, list(marks.values()))
+    if rates := data.rates.points:
+        yield charts.curve("Learning rate", "Of the first parameter group that has one.", rates, list(marks.values()))

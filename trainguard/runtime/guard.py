@@ -25,6 +25,7 @@ from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.runtime.batch_checks import NO_BATCH, BatchChecker
 from trainguard.runtime.diagnose import diagnose
+from trainguard.runtime.failed_step import FailedStep
 from trainguard.runtime.monitor_set import MonitorSet
 from trainguard.tracing.attention import AttentionWatch
 from trainguard.tracing.bounds import IndexBounds
@@ -62,6 +63,8 @@ class Guard:
         self._batch = NO_BATCH
         self.in_forward: CollatedBatch | None = None
         self.in_step = False
+        self.failed_step: FailedStep | None = None
+        """The latest pass that raised, until the next update."""
 
     @classmethod
     def create(
@@ -178,7 +181,7 @@ class Guard:
                 self._cloner.end()
             if trace is not None:
                 trace.conclude()
-                self._attention.learn(trace.views.reshapes, trace.views.attending)
+                self.checker.learn(trace.views.reshapes, trace.views.attending, self._batch)
                 self.checker.has_compiled_parts |= trace.mode.met_compiled_code
                 self.checker.plans.forget()
         except Exception as error:
@@ -214,7 +217,7 @@ class Guard:
     def before_update(self) -> None:
         """The last moment at which raising keeps the weights as they are."""
         self.monitors.send("before_update")
-        self._batch = NO_BATCH  # The run itself decides how long its tensors live.
+        self._batch, self.failed_step = NO_BATCH, None  # The run itself decides how long its tensors live.
         if self._several_ranks:
             self.sync.vote_before_update()  # The monitor that votes there may be off on this rank.
             self.sync.look_for_unguarded()
@@ -226,6 +229,9 @@ class Guard:
         checked, trace = self.in_forward, self._trace
         self.abort()
         diagnose(error, self.reporter, self.sync, self.checker, checked, trace)
+        if checked is not None:
+            with self.reporter.catch_internal("batch"):
+                self.failed_step = FailedStep.of(error, checked.batch or NO_BATCH, self.reporter)
 
     def _vote_on_step(
         self, batches: list[CollatedBatch], first: Batch | None, failure: BaseException | None, *, traced: bool

@@ -8,11 +8,14 @@ import torch
 from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.compat.for_loop import ForLoop
 from trainguard.compat.patcher import Patcher
 from trainguard.distributed.group import TRAINING, calling_code
+from trainguard.engine.log import log_finding
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.setup import Setup
-from trainguard.findings import Report, skip
+from trainguard.findings import Report, TrainGuardError, skip
+from trainguard.inspection.job import read_job
 from trainguard.inspection.launch import loader_length
 from trainguard.inspection.setup import TrainingObjects, find_tokenizer, read_model, read_tokenizer
 from trainguard.inspection.source import caller
@@ -40,6 +43,8 @@ class LoopGuard:
         self._guard: Guard | None = None
         self._enabled = live_guard_enabled()
         self._updates = 0
+        self._unfinished = False
+        """No evaluation completes an interrupted training."""
         self._training_loaders: list[Any] = []
         self._watching: list[Any] = []
         self._patcher = Patcher()
@@ -61,7 +66,9 @@ class LoopGuard:
         return Guard.create(
             Reporter(self._settings, self.report, live=True, folder=folder),
             self._run,
-            lambda: Setup(read_model(model), read_tokenizer(self._tokenizer), loop, custom_update=loop),
+            lambda: Setup(
+                read_model(model), read_tokenizer(self._tokenizer), loop, custom_update=loop, job=read_job(model)
+            ),
             occasion,
         )
 
@@ -71,18 +78,21 @@ class LoopGuard:
         with guard.aside():
             guard.end_forward()  # An evaluation may begin in the middle of a training batch.
             self._enter(guard, loader, TRAINING if trains else code)
-            tap, whole = LoaderTap(loader), False
+            tap, loop, whole = LoaderTap(loader), ForLoop(), False
             try:
                 yield from self._pass(guard, loader, tap, code, trains=trains)
                 whole = True
             except GeneratorExit:
-                whole = True  # A `break` and an exception in the loop's body look the same from here.
+                whole = not loop.was_interrupted()
+                if not whole:
+                    _report_failed_step(guard, tap)
                 raise
             finally:
                 guard.abort()
                 tap.close()
                 reporter.step, reporter.split, guard.in_step = outer
-                self._leave(guard, ended=whole)
+                self._unfinished = not whole if trains else self._unfinished
+                self._leave(guard, ended=whole and not self._unfinished)
 
     def _pass(self, guard: Guard, loader: Iterable[Any], tap: LoaderTap, code: str, *, trains: bool) -> Iterator[Any]:
         """A loader that is not known to train may be read on one rank alone, or be longer on some."""
@@ -96,6 +106,7 @@ class LoopGuard:
             guard.check_batches([collated], vote=together)
             guard.begin(collated.inputs)
             yield collated.inputs
+            guard.failed_step = None  # The loop has caught it.
             guard.end_forward()
             together = together or (trains and self._has_trained(loader))
         if tap.dispatched:
@@ -172,3 +183,16 @@ class LoopGuard:
         guard.monitors.send("after_update")
         self._updates += 1
         return result
+
+
+def _report_failed_step(guard: Guard, tap: LoaderTap) -> None:
+    """The exception is past the guard by now, so the finding is logged beside it."""
+    if (step := guard.failed_step) is None:
+        return
+    step.build = tap.builder()
+    step.report(guard.reporter, guard.run.dry_run)
+    try:
+        guard.sync.raise_without_sync()
+    except TrainGuardError as error:
+        for finding in error.findings if guard.sync.ranks.size == 1 else ():
+            log_finding(finding)

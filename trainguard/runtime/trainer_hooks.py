@@ -147,7 +147,7 @@ class TrainerHooks:
             return call(*args, **kwargs)
         except BaseException as error:
             try:
-                self._explain_exit(error, self._tap)
+                self._explain_exit(error, self._tap, ends_run=True)
             finally:
                 self._finish(ended=False)
             raise
@@ -176,11 +176,15 @@ class TrainerHooks:
             self.in_loop = False
             self._finish(ended=False)
 
-    def _explain_exit(self, error: BaseException, tap: LoaderTap) -> None:
-        """A batch may have failed to build. Or a collective has failed, and another rank's diagnosis is the cause."""
+    def _explain_exit(self, error: BaseException, tap: LoaderTap, *, ends_run: bool) -> None:
+        """A batch may have failed to build, or its pass has. Or a collective has, for another rank's diagnosis."""
         if self.guard is not None and isinstance(error, Exception) and not isinstance(error, TrainGuardError):
             if (failed := tap.failure(error)) is not None:
                 self.guard.checker.check(failed)
+            if (step := self.guard.failed_step) is not None and step.is_behind(error):
+                step.build = step.build or tap.builder()
+                if ends_run:
+                    step.report(self.guard.reporter, self.guard.run.dry_run)
             self.guard.sync.raise_without_sync(error)
 
     def _get_batch_samples(self, original: Method, iterator: Any, count: int, *args: Any, **kwargs: Any) -> Any:
@@ -297,7 +301,7 @@ class TrainerHooks:
                 guard.sync.share()
             ended = True
         except Exception as error:
-            self._explain_exit(error, tap)
+            self._explain_exit(error, tap, ends_run=alone)
             raise
         finally:
             tap.close()

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import Trainer, TrainerCallback
 
 from tests import kit
-from trainguard.report_data import LossHistory, ReportData
+from trainguard.report_data import History
 
 RULE = "nonfinite-update"
 BROKEN = "model.layers.0.mlp.up_proj.weight"
@@ -120,11 +120,11 @@ def test_one_read_from_the_device_a_step(tmp_path, args):
 
 
 def test_the_history_is_bounded_and_evenly_spaced():
-    history = LossHistory(data := ReportData())
+    history = History()
     for step in range(1, 5001):
         history.extend([(step, 1.0, None)])
-    assert len(data.loss_history) <= LossHistory.CAPACITY
-    assert [point[0] for point in data.loss_history] == list(range(1, 5001, 8))
+    assert len(history.points) <= History.CAPACITY
+    assert [point[0] for point in history.points] == [*range(1, 5001, 8), 5000]
 
 
 def test_an_optimizer_that_trainer_offers_is_stopped_before_its_update(tmp_path):
@@ -149,7 +149,7 @@ def test_a_callback_behind_the_guard_may_repair_the_gradients(tmp_path, late):
     built.add_callback(kit.AfterFirstStep(lambda: built.add_callback(Repairs)) if late else Repairs)
     built.train()
     assert finite(built) and kit.loud(guard.report) == []
-    assert [step for step, _, norm in guard.report._data.loss_history if norm != norm] == [3]
+    assert [step for step, _, norm in guard.report._data.losses.points if norm != norm] == [3]
 
 
 def test_the_update_is_still_judged_after_the_callbacks_have_changed(tmp_path):

@@ -15,6 +15,7 @@ from huggingface_hub import constants
 from trainguard.compat.models import has_weights
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import weightless
+from trainguard.compat.transformers_.real_run import RealRun, stand_for
 
 Method = Callable[..., Any]
 
@@ -28,7 +29,7 @@ class IdleTrainers:
     ) -> None:
         self._patcher, self._scratch, self._on_output_dir = patcher, scratch, on_output_dir
         self._switched_off, self._on_train = switched_off, on_train
-        self._output_dirs: set[str] = set()
+        self._output_dirs: list[str] = []
         self.built = 0
         patcher.set(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         patcher.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
@@ -55,6 +56,8 @@ class IdleTrainers:
                 value.report_to = []
         original(trainer, *args, **kwargs)
         self.built += 1
+        if self._output_dirs:
+            stand_for(trainer, RealRun(str(Path(self._output_dirs[-1]).absolute())))
         for folder in self._output_dirs:  # Trainer makes its output folder, and a script may count on that.
             with suppress(OSError):
                 Path(folder).mkdir(parents=True, exist_ok=True)
@@ -65,7 +68,7 @@ class IdleTrainers:
         given = {name: getattr(args, name) for name in defaults if hasattr(args, name)}
         kept, switched_off = weightless.arguments(given, self._scratch)
         if args.output_dir and args.output_dir != str(self._scratch):
-            self._output_dirs.add(args.output_dir)
+            self._output_dirs.append(args.output_dir)
             self._on_output_dir(args.output_dir)
         dropped = {name: defaults[name] for name in given.keys() - kept.keys()}
         if hasattr(args, "distributed_state"):  # Trainer has filled these in, and reads them as it left them.

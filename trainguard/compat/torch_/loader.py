@@ -45,7 +45,7 @@ def base_loader(loader: Any) -> DataLoader | None:
 
 def before_device(loader: Any) -> Any:
     """The loader without the layers that only move its batches to a device. On XLA there are two."""
-    if isinstance(loader, getattr(data_loader, "MpDeviceLoaderWrapper", ())):
+    if type(loader) is getattr(data_loader, "MpDeviceLoaderWrapper", None):
         loader = loader._loader
     return base_loader(loader) if is_transparent(loader) else loader
 

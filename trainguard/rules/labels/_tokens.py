@@ -4,6 +4,8 @@ import numpy as np
 
 from trainguard.facts.labels import Supervision, run_length
 from trainguard.facts.setup import Setup
+from trainguard.findings import Skipped
+from trainguard.rules.protocol import Rule
 
 _AROUND = 6
 
@@ -42,3 +44,10 @@ def around(setup: Setup, row: np.ndarray, position: int) -> str:
 def name(setup: Setup, token_id: int) -> str:
     token = setup.tokenizer.token(token_id) if setup.tokenizer else None
     return f"{token!r} (id {token_id})" if token else f"id {token_id}"
+
+
+def without_targets(rule: Rule, supervision: Supervision) -> Skipped:
+    """For a batch in which a rule does not find the kind of target that it judges."""
+    if supervision.kind == "unknown" and supervision.ids is not None:
+        return rule.skipped("which tokens the loss trains is not known")
+    return rule.not_applicable("the loss has no targets of its kind")

@@ -29,8 +29,10 @@ _FROM_LENGTHS = "use the tokenizer's attention_mask, or build it from the rows' 
 
 def judge(supervision: Supervision, setup: Setup) -> Findings:
     if supervision.ids is None or not setup.model.takes_mask or is_packed(supervision):
+        yield RULE.not_applicable("the model gets no padded rows of tokens with a mask")
         return
     if supervision.mask is None and "attention_mask" in supervision.batch.columns:
+        yield RULE.not_applicable("the attention mask does not have one entry a token")
         return
     hides = supervision.mask is not None and not supervision.mask.all()
     if fault := (_hidden_text if hides else _visible_padding)(supervision, supervision.ids, setup):

@@ -38,8 +38,10 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     bos = setup.tokenizer.bos_id if setup.tokenizer else setup.model.bos_id
     if supervision.ids is None or bos is None or supervision.ids.shape[1] < 3:
+        yield RULE.not_applicable("there are no rows of tokens, or no BOS token")
         return
     if bos == pad_id(setup) and supervision.mask is None:
+        yield RULE.not_applicable("without a mask, a BOS token is the same as padding")
         return
     if np.count_nonzero(is_bos := supervision.ids == bos) < 2 or not (is_bos[:, 1:] & is_bos[:, :-1]).any():
         tally.rows += len(is_bos)

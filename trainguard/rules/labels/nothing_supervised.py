@@ -24,7 +24,7 @@ import numpy as np
 from trainguard.facts.data import LabelColumn
 from trainguard.facts.labels import AllDataSeen, NoTargetYet, Supervision
 from trainguard.findings import MAX_ROWS
-from trainguard.rules.labels._tokens import spell
+from trainguard.rules.labels._tokens import spell, without_targets
 from trainguard.rules.protocol import Findings, Rule, Setup
 
 # With one stray row in twenty, this many in a row happen once in 160,000 runs.
@@ -56,6 +56,7 @@ RULE = Rule(__name__, __doc__, "error", "warning", state=Tally)
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if supervision.trained is None:
+        yield without_targets(RULE, supervision)
         return
     per_token = supervision.kind in ("causal", "tokens")
     counted = supervision.real.sum(axis=1) > BLANK_TOKENS if per_token else np.ones(len(supervision.trained), bool)

@@ -17,7 +17,7 @@ Reports: https://github.com/01-ai/Yi/issues/110, https://github.com/meta-llama/l
 import numpy as np
 
 from trainguard.facts.labels import Supervision, run_length
-from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
+from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing, without_targets
 from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
@@ -28,6 +28,7 @@ PAD_RUN = 3
 
 def judge(supervision: Supervision, setup: Setup) -> Findings:
     if supervision.trained is None or supervision.kind == "rows":
+        yield without_targets(RULE, supervision)
         return
     tokens = supervision.batch.array("labels") if supervision.kind == "seq2seq" else supervision.ids
     if tokens is None or tokens.shape != supervision.trained.shape:

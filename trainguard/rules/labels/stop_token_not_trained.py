@@ -21,7 +21,7 @@ from functools import reduce
 import numpy as np
 
 from trainguard.facts.labels import Supervision
-from trainguard.rules.labels._tokens import around, name, pad_id, stop_ids, trailing
+from trainguard.rules.labels._tokens import around, name, pad_id, stop_ids, trailing, without_targets
 from trainguard.rules.protocol import Findings, Rule, Setup
 
 # Chat templates put a line break or two after the stop token.
@@ -50,9 +50,13 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     ids, trained = supervision.ids, supervision.trained
-    if tally.settled or supervision.kind != "causal" or ids is None or trained is None:
+    if tally.settled:
+        return
+    if supervision.kind != "causal" or ids is None or trained is None:
+        yield without_targets(RULE, supervision)
         return
     if not (stops := stop_ids(setup)):
+        yield RULE.not_applicable("neither the model nor the tokenizer names a stop token")
         return
     is_stop = reduce(np.logical_or, map(ids.__eq__, stops))
     if (is_stop & trained).any():

@@ -1,0 +1,56 @@
+"""An exception of a forward pass that no rule has explained. It is a finding only if it goes on to end the run."""
+
+import re
+from dataclasses import dataclass, replace
+
+from trainguard.compat.models import is_out_of_memory
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.batch import Batch
+from trainguard.facts.forward import FailedPass
+from trainguard.findings import Finding, TrainGuardError
+from trainguard.inspection.source import causes, describe, raised_at
+from trainguard.isolation.dry_run import UserCodeError
+from trainguard.probes.failing_rows import Build, Passes
+from trainguard.probes.model_dry_run import ModelDryRun, Subject
+from trainguard.probes.steps import evaluation_step
+
+_OF_THE_CLUSTER = re.compile(r"gloo|nccl|DistBackendError|DistNetworkError|SignalException", re.IGNORECASE)
+
+
+@dataclass
+class FailedStep:
+    """It does not keep the exception, whose frames hold the pass's tensors."""
+
+    identity: int
+    error: UserCodeError
+    batch: Batch
+    step: int | None
+    split: str | None
+    build: Build | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, batch: Batch, reporter: Reporter) -> "FailedStep | None":
+        """None for an exception that says nothing about the model or the data."""
+        if not isinstance(error, Exception) or isinstance(error, TrainGuardError) or is_out_of_memory(error):
+            return None
+        if _OF_THE_CLUSTER.search(text := describe(error)):
+            return None
+        described = UserCodeError(text, raised_at(error, prefer_own=True))
+        return cls(id(error), described, batch, reporter.step, reporter.split)
+
+    def is_behind(self, error: BaseException) -> bool:
+        return any(id(cause) == self.identity and describe(cause) == str(self.error) for cause in causes(error))
+
+    def report(self, reporter: Reporter, dry_run: ModelDryRun) -> None:
+        if not reporter.wants(FailedPass) or any(self._is_at_this_step(known) for known in reporter.report.findings):
+            return
+        passes = Passes(dry_run, reporter.setup, Subject.loss if self.split == "train" else evaluation_step)
+        fact = passes.fact_for(self.error, self.batch, None)
+        with reporter.catch_internal(FailedPass):
+            fact = passes.fact_for(self.error, self.batch, self.build)
+        results = reporter.rules.judge(fact, reporter.setup)
+        reporter.add((replace(r, step=self.step) if isinstance(r, Finding) else r for r in results), self.split)
+
+    def _is_at_this_step(self, known: Finding) -> bool:
+        """With `on_error="warn"` the run goes on into the exception that an error has foretold."""
+        return known.severity == "error" and (known.step, known.split) == (self.step, self.split)
