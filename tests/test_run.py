@@ -38,6 +38,12 @@ def test_signals_end_it_as_they_would(tmp_path, name):
     assert result.returncode == -getattr(signal, name)
 
 
+def test_a_script_without_a_trainer_is_told_that_nothing_was_guarded(tmp_path):
+    result = run(tmp_path, "print('trained')", "job.py")
+    assert (result.returncode, result.stdout) == (0, "trained\n")
+    assert "guarded nothing" in result.stderr and "LoopGuard" in result.stderr
+
+
 def test_a_missing_script(tmp_path):
     result = run(tmp_path, "", "absent.py")
     assert result.returncode == 2

@@ -1,6 +1,7 @@
 """The GPU path. These tests need neither the hub, nor datasets, nor TRL: `make test-gpu`."""
 
 import json
+import os
 import subprocess
 import sys
 import warnings
@@ -9,7 +10,6 @@ import pytest
 import torch
 import transformers as hf
 
-import trainguard
 from tests import kit
 
 pytestmark = pytest.mark.gpu
@@ -76,20 +76,73 @@ def test_the_guard_waits_for_the_device_at_most_once_a_step(tmp_path):
     assert 0 < unguarded <= waits(True) <= unguarded + 10
 
 
-def test_nccl_beside_the_gloo_side_group(tmp_path):
+def on_two_devices(job, folder, **environment):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two CUDA devices")
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    result = subprocess.run(
-        [*command, "-m", "tests.gpu.test_cuda", tmp_path], capture_output=True, text=True, timeout=300
-    )
+    command += ["-m", "tests.gpu.test_cuda", job.__name__, folder]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | environment)
+
+
+def bad_row(folder):
+    rank = on_gpu(folder, data=kit.bad_rows())
+    assert torch.distributed.get_backend() == "nccl"
+    kit.train(rank)
+
+
+def healthy(folder):
+    kit.assert_unchanged(lambda: on_gpu(folder))
+
+
+def cut_among_ranks(folder, **sizes):
+    """The first rank's half of each row is all prompt."""
+    from accelerate import ParallelismConfig
+
+    def collate(rows):
+        ids = kit.padded(rows)["input_ids"]
+        labels = ids.masked_fill(torch.arange(32) < 20, -100)
+        return {"input_ids": ids, "labels": labels, "position_ids": torch.arange(32).repeat(len(ids), 1)}
+
+    net = kit.model(hidden_size=64, attention_dropout=0.0, use_cache=False, attn_implementation="sdpa")
+    args = {"bf16": True, "max_steps": 20, "parallelism_config": ParallelismConfig(**sizes)}
+    if "cp_size" in sizes:
+        args |= {"fsdp": True, "fsdp_config": {"version": 2}}
+    else:
+        automatic = {"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"}}
+        args["deepspeed"] = {**automatic, "zero_optimization": {"stage": 2}}
+    report = kit.train(on_gpu(folder, net, kit.rows(96, 32, 32), collate, **args))
+    assert (report.verdict, kit.loud(report)) == ("pass", [])
+
+
+def context_parallel(folder):
+    cut_among_ranks(folder, cp_size=2)
+
+
+def sequence_parallel(folder):
+    cut_among_ranks(folder, sp_size=2, sp_backend="deepspeed")
+
+
+@kit.needs_transformers_5
+@pytest.mark.parametrize("job", [context_parallel, sequence_parallel])
+def test_rows_that_are_cut_among_devices(tmp_path, job):
+    if job is sequence_parallel:
+        pytest.importorskip("deepspeed")
+    result = on_two_devices(job, tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_nccl_without_the_gloo_side_group(tmp_path):
+    result = on_two_devices(healthy, tmp_path, GLOO_SOCKET_IFNAME="absent0")
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("goes on without its gloo side group") == 1
+
+
+def test_nccl_beside_the_gloo_side_group(tmp_path):
+    result = on_two_devices(bad_row, tmp_path)
     assert result.returncode != 0
     assert result.stderr.count("error[token-id-out-of-range]") == 1, result.stderr
     assert json.loads((tmp_path / "_trainguard" / "report.json").read_text())["findings"][0]["rows"] == [11]
 
 
 if __name__ == "__main__":
-    rank = on_gpu(sys.argv[1], data=kit.bad_rows())
-    assert torch.distributed.get_backend() == "nccl"
-    trainguard.attach(rank)
-    rank.train()
+    globals()[sys.argv[1]](sys.argv[2])

@@ -1,7 +1,7 @@
 """`trainguard run`."""
 
+import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -11,6 +11,11 @@ from trainguard.cli import output
 from trainguard.cli.check import IgnoreOption
 from trainguard.runtime import run_script
 from trainguard.runtime.autopatch import guard_every_trainer
+
+_NOTHING_GUARDED = (
+    "trainguard guarded nothing: the program built no Trainer in this process. "
+    "A loop of your own needs trainguard.LoopGuard."
+)
 
 
 def command(
@@ -33,6 +38,12 @@ def command(
     except ValueError as error:
         output.problem(str(error))
         raise typer.Exit(2) from None
-    guard_every_trainer(ignore=ignored, on_error=on_error)
+    trainers = guard_every_trainer(ignore=ignored, on_error=on_error)
+
+    def launch() -> None:
+        run_script.launch(target, arguments or [], module=module)
+        if not trainers and "trainguard.runtime.loop" not in sys.modules:
+            output.text(_NOTHING_GUARDED, stderr=True)
+
     # It is started outside the command line's parser, which would take its exceptions and Ctrl-C for its own.
-    return partial(run_script.launch, target, arguments or [], module=module)
+    return launch
