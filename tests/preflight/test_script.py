@@ -203,3 +203,20 @@ def test_packing_is_not_blamed_for_the_kernel_that_was_switched_off():
     report = check(script % "flash_attention_2")
     assert "packed-sample-leak" not in kit.loud(report)
     assert "packed-sample-leak" in [entry.rule for entry in report.skipped]
+
+
+def test_activation_offloading_is_switched_off():
+    pytest.importorskip("trl")
+    kit.tokenizer().save_pretrained("model")
+    report = check("""
+        import datasets, trl
+        args = trl.SFTConfig("runs/out", activation_offloading=True, max_length=32)
+        trl.SFTTrainer("model", args, train_dataset=datasets.Dataset.from_dict({"text": kit.texts()})).train()
+    """)
+    assert report.verdict == "pass", report
+    assert any("activation_offloading" in entry.reason for entry in report.skipped)
+
+
+def test_the_folder_that_is_judged_is_the_scripts_own():
+    Path("runs").write_text("a file")
+    assert "runs/out" in kit.only(check(LOAD + "build(model).train()"), "save-would-fail").message

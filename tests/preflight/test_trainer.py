@@ -6,6 +6,7 @@ import transformers as hf
 
 import trainguard
 from tests import kit
+from trainguard.compat.torch_.tensors import has_values
 
 
 def test_check_leaves_the_run_as_it_would_have_been(tmp_path):
@@ -65,3 +66,16 @@ def test_very_long_rows_are_traced_without_their_mask_in_memory(tmp_path):
     report = trainguard.check(kit.trainer(tmp_path, net, data))
     assert report.verdict == "pass"
     assert report.coverage.attention_reshapes or "noncontiguous-view" in {entry.rule for entry in report.skipped}
+
+
+@pytest.mark.parametrize("length", [2048, 16384])
+def test_nothing_real_grows_with_the_square_of_the_length(tmp_path, length):
+    def refuse_real_attention(module, args, kwargs):
+        for tensor in (kwargs["hidden_states"], kwargs["attention_mask"]):
+            assert tensor is None or max(tensor.shape) < length or not has_values(tensor)
+
+    net = kit.model(max_position_embeddings=length)
+    net.model.layers[0].self_attn.register_forward_pre_hook(refuse_real_attention, with_kwargs=True)
+    report = trainguard.check(kit.trainer(tmp_path, net, [*kit.rows(3, length, length), *kit.rows(1)]))
+    assert (report.verdict, report.findings) == ("pass", [])
+    assert {"forward-failed", "noncontiguous-view"} < set(report.checked)

@@ -1,6 +1,7 @@
 """Preflight of a script: run it up to its first `trainer.train()`, and check that trainer."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -8,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 from trainguard.compat.patcher import Patcher
@@ -15,7 +17,7 @@ from trainguard.compat.script_mode.models import patch_device_moves, patch_from_
 from trainguard.compat.script_mode.trainers import IdleTrainers
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report, skip
-from trainguard.inspection.source import caller, place, raised_at
+from trainguard.inspection.source import innermost_line, place, raised_at
 from trainguard.isolation.confinement import is_confined
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
 from trainguard.preflight.harmless.children import Children
@@ -71,7 +73,8 @@ def check_script(
         if os.getpid() != process:
             children.end_this_one()
         if not outcome.done():
-            outcome.set_exception(BadInput("script", f"the script was stopped, as it {action}", caller() or target))
+            where = innermost_line(reversed(list(walk_stack(sys._getframe()))), prefer_own=True)
+            outcome.set_exception(BadInput("script", f"the script was stopped, as it {action}", where or target))
         raise _Checked
 
     with ExitStack() as stack:

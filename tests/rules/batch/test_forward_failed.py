@@ -117,7 +117,7 @@ def with_loss(folder, loss, **kwargs):
 def test_a_loss_that_raises_on_every_row(tmp_path, find):
     finding = find(with_loss(tmp_path, lambda trainer, loss, inputs: loss * inputs["weight"]))
     assert (finding.rule, len(finding.rows)) == (RULE, 4)
-    assert "KeyError: 'weight'; the batch has input_ids" in finding.message
+    assert finding.message.startswith("on a batch of input_ids (4, ") and finding.message.endswith("KeyError: 'weight'")
 
 
 def test_the_programs_own_except_clause_still_holds(tmp_path):
