@@ -131,7 +131,8 @@ def warned(built, rule):
     with pytest.raises(Exception) as caught:
         built.train()
     finding = only(callback.report, rule)
-    assert finding.severity == "warning" and not isinstance(caught.value, TrainGuardError)
+    assert finding.severity == "warning"
+    assert [each.rule for each in getattr(caught.value, "findings", ())] in ([], ["forward-failed"])
     return finding
 
 

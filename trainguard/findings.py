@@ -53,12 +53,19 @@ class NotApplicable(Skipped):
     """The job has nothing that the rule is about. It holds only as long as the rule has judged nothing."""
 
 
+class Unknown(NotApplicable):
+    """The rule could not judge this fact. If it judges none, it is skipped for this reason."""
+
+
 @dataclass
 class Accounts:
     """What is known of each rule, beside its findings and its `skipped` entries."""
 
     judged: set[str] = field(default_factory=set)
     inapplicable: dict[str, str] = field(default_factory=dict)
+    unknown: dict[str, str] = field(default_factory=dict)
+    settled: list[Skipped] = field(default_factory=list)
+    """The `skipped` entries that only say how far the last loop got."""
     live_only: set[Skipped] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
     """The rules of the families that are listed as skipped for a failure of trainguard's own."""

@@ -112,7 +112,8 @@ def test_frozen_weights_are_read_twice_and_trained_ones_in_every_round(cluster):
 def test_rows_that_ranks_share_train_without_an_alarm(cluster, case):
     for record in unchanged(cluster, case):
         assert (record["verdict"], record["loud"]) == ("pass", [])
-        assert "nothing-supervised" not in skipped(record) and record["batches"] >= 3 * len(cluster.seen)
+        assert record["batches"] >= 3 * len(cluster.seen)
+        assert ("nothing-supervised" in skipped(record)) == (case not in ("sequence", "context"))  # Targets unknown.
 
 
 @pytest.mark.parametrize("case", ["sequence, no targets", "context, own loss, no targets"])

@@ -21,6 +21,7 @@ OLD = {
     "extra.pt": b"state",
     "log.txt": b"one\n",
     "checkpoint-5/optimizer.pt": b"moments",
+    "../backup/log.txt": b"zero",
 }
 LOOP = """
 import torch
@@ -32,6 +33,9 @@ open("trained", "w")
 """
 WITH_OPTIMIZER = LOOP % "torch.optim.SGD(net.parameters(), 0.1).step(); open('trained', 'w')"
 BY_HAND = LOOP % "net.weight.data -= net.weight.grad"
+WITH_GRAD = BY_HAND.replace(
+    "net(torch.ones(2)).sum().backward()", "(net.weight.grad,) = torch.autograd.grad(net.weight.sum(), net.weight)"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +49,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def state(top="runs"):
-    return {str(p): p.is_file() and (p.read_bytes(), p.stat().st_mtime) for p in Path(top).rglob("*")}
+    return {str(p): p.is_file() and (p.read_bytes(), p.stat().st_mtime, p.stat().st_mode) for p in Path(top).rglob("*")}
 
 
 FORK = "(p := multiprocessing.get_context('fork').Process(%s)).start(); p.join()"
@@ -63,6 +67,13 @@ WRITES = {
     "empties a folder": "os.remove('runs/out/checkpoint-5/optimizer.pt'); os.rmdir('runs/out/checkpoint-5')",
     "moves it away": "os.rename('runs/out', 'runs/old'); os.mkdir('runs/out'); open('runs/out/log.txt', 'w')",
     "replaces a file": "Path('draft').write_text('new'); os.replace('draft', 'runs/out/config.json')",
+    "leaves a file open": "sys.log = open('runs/out/log.txt', 'a'); sys.log.write('two')",
+    "cleans up at exit": "import atexit; atexit.register(shutil.rmtree, 'runs/out/checkpoint-5')",
+    "empties it": "[os.remove(p) for p in Path('runs/out').glob('*.*')]; assert len(os.listdir('runs/out')) == 1",
+    "rotates it": "shutil.rmtree('runs/backup'); os.rename('runs/out', 'runs/backup')",
+    "changes a mode": "os.chmod('runs/out/log.txt', 0o400)",
+    "writes a table": "import pandas; pandas.DataFrame({'a': [1]}).to_parquet('runs/out/extra.pt')",
+    "opens a database": "import sqlite3; sqlite3.connect('runs/out/runs.db').execute('create table t (a)')",
     "writes in a fork": FORK % "target=open, args=('runs/out/log.txt', 'w')",
     "writes in a child": "subprocess.run([sys.executable, '-c', 'open(\"runs/out/log.txt\", \"w\")'], check=True)",
 }
@@ -75,6 +86,7 @@ def test_the_output_folder_stays_as_it_was(write, early):
     imports = "import multiprocessing, os, shutil, subprocess\nfrom pathlib import Path\n"
     report = check(imports + LOAD + "\n".join([*lines[:: -1 if early else 1], "trainer.train()"]), load_weights=True)
     assert report.verdict == "pass"
+    vars(sys).pop("log", None)
     assert state() == before
     assert sorted(os.listdir()) == ["model", "runs", "train.py"]  # noqa: PTH208
 
@@ -103,12 +115,32 @@ def test_what_a_real_run_writes_there_meanwhile_stays():
     assert Path("runs/out/log.txt").read_text() == "one\ntwo"
 
 
-def test_a_shell_command_on_the_output_folder_is_not_run():
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "trainer = build(model)\nos.system('echo new > runs/out/log.txt')",
+        "trainer = build(model)\nsubprocess.run('rm -rf checkpoint-*', shell=True, cwd='runs/out')",
+        "trainer = build(model)\nsubprocess.run(['rm', '-r', 'runs'])",
+        "os.system('rm -rf runs/out')\ntrainer = build(model)",
+    ],
+)
+def test_a_shell_command_on_the_output_folder_is_not_run(lines):
     before = state()
-    with pytest.raises(BadInput, match=r"train.py:\d+: .*rm -r runs/out/\*.*could change the output folder"):
-        check(LOAD + "trainer = build(model)\nimport os; os.system('rm -r runs/out/*')\ntrainer.train()")
+    with pytest.raises(BadInput, match=r"train.py:\d+: .*could change the output folder"):
+        check(f"import os, subprocess\n{LOAD}{lines}\ntrainer.train()")
     assert state() == before
-    assert check(LOAD + "trainer = build(model)\nimport os; os.system('ls model')\ntrainer.train()").verdict == "pass"
+
+
+def test_harmless_shell_commands_are_run():
+    commands = "os.system('mkdir -p runs/out && du -s runs/out; cp train.py copy; rm -f copy absent') == 0"
+    assert check(f"import os\n{LOAD}trainer = build(model)\nassert {commands}\ntrainer.train()").verdict == "pass"
+
+
+def test_a_check_that_is_terminated_puts_the_folder_back():
+    before = state()
+    with pytest.raises(KeyboardInterrupt):
+        check("import shutil, signal\nshutil.rmtree('runs')\nsignal.raise_signal(signal.SIGTERM)", head="")
+    assert state() == before
 
 
 def test_a_collator_that_writes_there_under_check_of_a_trainer():
@@ -121,7 +153,7 @@ def test_a_collator_that_writes_there_under_check_of_a_trainer():
     assert state() == before
 
 
-@pytest.mark.parametrize("loop", [WITH_OPTIMIZER, BY_HAND], ids=["optimizer", "by hand"])
+@pytest.mark.parametrize("loop", [WITH_OPTIMIZER, BY_HAND, WITH_GRAD], ids=["optimizer", "by hand", "grad"])
 def test_a_loop_without_a_trainer_is_stopped(loop):
     with pytest.raises(BadInput, match=r"train.py:\d: .*trains without a Trainer.*LoopGuard"):
         check(loop, head="", load_weights=True)

@@ -78,4 +78,4 @@ def test_nothing_real_grows_with_the_square_of_the_length(tmp_path, length):
     net.model.layers[0].self_attn.register_forward_pre_hook(refuse_real_attention, with_kwargs=True)
     report = trainguard.check(kit.trainer(tmp_path, net, [*kit.rows(3, length, length), *kit.rows(1)]))
     assert (report.verdict, report.findings) == ("pass", [])
-    assert {"forward-failed", "noncontiguous-view"} < set(report.checked)
+    assert {"linear-shape-mismatch", "noncontiguous-view"} < set(report.checked)

@@ -38,7 +38,7 @@ def test_a_healthy_run_leaves_its_rows_curves_and_lengths(tmp_path):
     assert tokens_of(page, "masked") == [f"w{ids[0]}" for ids in shown]
     assert tokens_of(page, "trained") == [text for ids in shown for text in (*(f"w{i}" for i in ids[1:-1]), "</s>")]
     assert report._data.lengths == Counter(len(row["input_ids"]) for row in data)
-    assert [len(line.split()) for line in re.findall('<polyline points="(.*?)"', page)] == [4, 4]
+    assert [len(line.split()) for line in re.findall('<polyline points="(.*?)"', page)] == [4, 4, 4]
     assert "trainguard: pass" in page
 
 
@@ -53,7 +53,7 @@ def test_a_stopped_run_marks_its_finding_on_the_curves(tmp_path):
     finding = kit.stopped(kit.trainer(tmp_path, net))
     page = page_in(tmp_path)
     assert finding.rule in page
-    assert (page.count('href="#finding-1"'), page.count('class="nonfinite"')) == (2, 1)
+    assert (page.count('href="#finding-1"'), page.count('class="nonfinite"')) == (3, 1)
 
 
 def test_a_run_that_crashes_in_its_first_pass_still_shows_its_rows(tmp_path):
@@ -79,7 +79,7 @@ def test_a_failure_to_draw_costs_the_run_nothing(tmp_path, monkeypatch, owner, n
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
     (tmp_path / "_trainguard").mkdir()
     (tmp_path / "_trainguard" / "report.html").write_text("an earlier run")
-    assert kit.train(kit.trainer(tmp_path)).verdict == "pass"
+    assert kit.train(kit.trainer(tmp_path)).verdict == ("pass" if owner is report_files else "incomplete")
     assert not any("an earlier run" in path.read_text() for path in (tmp_path / "_trainguard").iterdir())
 
 

@@ -1,30 +1,31 @@
 """Each rule ends as checked, not applicable or skipped. One of which nothing is known is skipped."""
 
-from trainguard.findings import Report, skip
+from trainguard.findings import Report, Skipped, set_ended
 from trainguard.rules.catalogue import catalogue
 from trainguard.settings import Settings
 
 UNREACHED = "the job did not get as far as anything that it judges"
-NO_BATCH = "no batch could be examined"
 _BEFORE_TRAINING = ("config", "data")
 
 
 def settle(report: Report, settings: Settings, *, live: bool) -> None:
     """A loop or a preflight is over."""
+    reopen(report)
     accounts, own = report._accounts, [rule.id for rule in settings.rules]
     for rule in catalogue().values():
         if live and rule.family in _BEFORE_TRAINING:
             accounts.inapplicable[rule.id] = "it is judged before training, by `trainguard check`"
     accounts.inapplicable |= dict.fromkeys(settings.ignore.intersection([*catalogue(), *own]), "it is ignored")
-    known = {*report.checked, *accounts.inapplicable, *accounts.failed, *(entry.rule for entry in report.skipped)}
-    for name in (*catalogue(), *own):
-        if name not in known:
-            skip(report, name, UNREACHED)
+    known = {*report.checked, *accounts.failed, *(entry.rule for entry in report.skipped)}
+    known |= accounts.inapplicable.keys() - accounts.unknown.keys()
+    rest = [name for name in (*catalogue(), *own) if name not in known]
+    accounts.settled = [Skipped(name, accounts.unknown.get(name, UNREACHED)) for name in rest]
     if report.verdict == "pass" and not accounts.examined_batches:
-        report._ended = False
-        skip(report, "batch", NO_BATCH)
+        set_ended(report, False)
+        accounts.settled.append(Skipped("batch", "no batch could be examined"))
+    report.skipped += accounts.settled
 
 
 def reopen(report: Report) -> None:
     """Another loop begins, which may get further."""
-    report.skipped[:] = [entry for entry in report.skipped if entry.reason not in (UNREACHED, NO_BATCH)]
+    report.skipped[:] = [entry for entry in report.skipped if entry not in report._accounts.settled]

@@ -21,6 +21,7 @@ from trainguard.findings import (
     Report,
     Skipped,
     TrainGuardError,
+    Unknown,
     identity,
     record,
     set_ended,
@@ -188,7 +189,9 @@ class Reporter:
     def _list(self, entry: Skipped) -> None:
         accounts, incomplete = self.report._accounts, isinstance(entry, InternalError)
         if isinstance(entry, NotApplicable):
-            accounts.inapplicable.setdefault(entry.rule, entry.reason)
+            (accounts.unknown if isinstance(entry, Unknown) else accounts.inapplicable).setdefault(
+                entry.rule, entry.reason
+            )
             return
         if isinstance(entry, LiveOnly):
             accounts.live_only.add(Skipped(entry.rule, entry.reason))

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -24,7 +24,9 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
     """Of the dense tensors in a mapping, where nested mappings give dotted keys."""
     columns: dict[str, Column] = {}
     values: dict[str, Tensor] = {}
-    for key, tensor in inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else _parts(inputs):
+    for key, tensor in (
+        inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else [("batch", _named(inputs))]
+    ):
         if not isinstance(tensor, Tensor):
             if isinstance(tensor, Mapping):
                 inner = batch_facts(tensor, prefix=f"{prefix}{key}.")
@@ -52,11 +54,15 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
     return Batch(columns, values, rows, offsets)
 
 
-def _parts(inputs: Any) -> list[tuple[str, Any]]:
-    """Of a short sequence or a dataclass. Their keys are dotted, as the model is not known to get them by name."""
-    if isinstance(inputs, tuple | list) and len(inputs) <= _MOST_PARTS:
-        return [("batch", dict(zip(getattr(inputs, "_fields", map(str, range(len(inputs)))), inputs, strict=True)))]
-    return [("batch", getattr(inputs, "__dict__", {}))] if is_dataclass(inputs) else []
+def _named(value: Any, depth: int = 2) -> Any:
+    """A short sequence or a dataclass as a dict. Its keys get dotted, as the model may not be given them by name."""
+    if depth and isinstance(value, tuple | list) and len(value) <= _MOST_PARTS:
+        parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif depth and is_dataclass(value):
+        parts = {field.name: getattr(value, field.name, None) for field in fields(value)}
+    else:
+        return value
+    return {name: _named(part, depth - 1) for name, part in parts.items()}
 
 
 @lru_cache(maxsize=256)

@@ -21,6 +21,7 @@ from trainguard.inspection.source import innermost_line, place, raised_at
 from trainguard.isolation.confinement import is_confined
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
 from trainguard.preflight.harmless.children import Children
+from trainguard.preflight.harmless.exits import ending_here
 from trainguard.preflight.harmless.journal import undoing_writes
 from trainguard.preflight.harmless.no_training import forbid_training
 from trainguard.preflight.scan.preparation import watching_preparation
@@ -83,10 +84,11 @@ def check_script(
         journal.record(stack.enter_context(Patcher()), unless=is_confined)
         patcher, children = stack.enter_context(Patcher()), Children(journal)
         stack.enter_context(children.watched(patcher, refuse))
-        forbid_training(patcher, partial(refuse, f"trains without a Trainer. {_NO_LOOPS}"))
+        forbid_training(patcher, stack, partial(refuse, f"trains without a Trainer. {_NO_LOOPS}"))
         trainers = IdleTrainers(patcher, scratch, switched_off, journal.protect, check)
         patch_from_pretrained(patcher, switched_off, weights=load_weights)
         patch_device_moves(patcher)
+        stack.enter_context(ending_here())
         failure = None
         try:
             with watching_preparation(reporter):

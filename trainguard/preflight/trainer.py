@@ -18,6 +18,7 @@ from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.isolation.confinement import is_confined
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
 from trainguard.preflight.harmless.journal import undoing_writes
+from trainguard.preflight.opening import prepare_as_training_would
 from trainguard.preflight.scan.splits import scan
 from trainguard.runtime.guard import Guard
 from trainguard.settings import Settings, resolve
@@ -96,10 +97,10 @@ def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
     reporter.emit(reporter.setup)
     reporter.not_applicable("it is about a config and the files that it names", *_OF_A_CONFIG)
     with reporter.catch_internal("all"), closing(guard.monitors):
+        prepare_as_training_would(trainer)
         guard.monitors.attach(guard.run)
         guard.monitors.send("preflight")
         scan(trainer, guard, max_rows)
-    reporter.report.findings[:] = [replace(each, rows=tuple(sorted(each.rows))) for each in reporter.report.findings]
     reporter.close(ended=True)
     return reporter.report
 

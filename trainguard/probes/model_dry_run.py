@@ -14,7 +14,7 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.compat.ownership import is_library_model
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.transformers_.trainer import prepare_for_dry_run
+from trainguard.compat.transformers_.trainer import own_preparation, prepare_for_dry_run
 from trainguard.compat.transformers_.weightless import needs_kernels
 from trainguard.facts.batch import Batch
 from trainguard.inspection.randomness import randomness_kept
@@ -47,7 +47,9 @@ class Subject:
     def loss(self, inputs: Any, **options: Any) -> Any:
         """Without a trainer only the model can be called, with the columns that its `forward` names."""
         if self.trainer is not None:
+            prepares = own_preparation(self.trainer)
             with user_code():
+                inputs = prepares(inputs) if prepares else inputs
                 return self.trainer.compute_loss(self.model, inputs, **options)
         accepted = inspect.signature(type(models.without_adapters(self.model)).forward).parameters
         return self.call({key: value for key, value in inputs.items() if key in accepted or key.startswith("cu_seq")})

@@ -2,17 +2,17 @@
 
 from typing import Any
 
+from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, rehearsal
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 from trainguard.probes.model_dry_run import Subject
+from trainguard.probes.traced_pass import Step
 
 
 def training_step(subject: Subject, inputs: Any) -> Any:
     """As the first step of the run would, with all that the user's code prepares for it."""
     if (trainer := subject.trainer) is None:
         return subject.loss(inputs)
-    if not trainer.is_in_train and rehearsal.has_own_loop(trainer):
-        raise Unavailable("the trainer has a training loop of its own")
     try:
         with user_code():
             rehearsal.begin(trainer)
@@ -20,6 +20,11 @@ def training_step(subject: Subject, inputs: Any) -> Any:
         raise Unavailable(f"the start of training raises {error}") from None
     with user_code():
         return rehearsal.forward_only(trainer, subject.model, inputs)
+
+
+def opening_step(trainer: Any) -> Step:
+    """For preflight's training batches. A step of the user's own may do anything to a batch before the loss."""
+    return training_step if user_method(trainer, "training_step") else Subject.loss
 
 
 def evaluation_step(subject: Subject, inputs: Any) -> Any:

@@ -17,6 +17,7 @@ from trainguard.facts.moments import AtBatch
 from trainguard.inspection.batch import batch_facts
 from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import Subject
+from trainguard.probes.steps import opening_step
 from trainguard.probes.traced_pass import Step, TracedPass, trace_in_dry_run
 from trainguard.runtime.monitor_set import MonitorSet
 from trainguard.tracing.attention import AttentionWatch
@@ -118,7 +119,10 @@ class BatchChecker:
         elif self._run.traceable and will_pass and not (candidates and self.has_compiled_parts):
             collated.candidates = candidates
         else:
-            traced = self.trace_in_dry_run(collated.inputs, batch, candidates)
+            step = opening_step(self._run.trainer) if reporter.split == "train" and not reporter.live else Subject.loss
+            traced = self.trace_in_dry_run(collated.inputs, batch, candidates, step)
+            if traced.unavailable is not None and step is not Subject.loss:
+                traced = self.trace_in_dry_run(collated.inputs, batch, candidates)
             # Live, an exception is left to the real step, whose own is proof. An index must not get that far.
             late = [fact for fact in traced.of_exception if not reporter.live or isinstance(fact, IndexOutOfRange)]
             for fact in traced.facts + late:

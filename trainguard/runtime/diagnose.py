@@ -22,8 +22,12 @@ def diagnose(
     checker: BatchChecker,
     checked: CollatedBatch | None,
     trace: ForwardTrace | None,
-) -> None:
-    """Raises the diagnosis if there is one. `checked` is the batch that was in its forward pass, if any was."""
+) -> bool:
+    """Raises the diagnosis if the settings let it, and else returns whether there is one.
+
+    `checked` is the batch that was in its forward pass, if any was.
+    """
+    explained = True
     if isinstance(error, TrainGuardError):
         _adopt(error, reporter, sync)
     elif isinstance(error, Exception) and not is_out_of_memory(error):
@@ -31,15 +35,16 @@ def diagnose(
             if not (reporter.fatal or is_view_error(error)) and (fault := kernel_fault(error)):
                 reporter.emit(fault)
             elif trace is not None:
-                trace.explain(error)
+                explained = trace.explain(error)
             elif not reporter.fatal:
-                _explain_untraced(error, reporter, checker, checked)
+                explained = _explain_untraced(error, reporter, checker, checked)
         sync.raise_without_sync(error)
+    return explained
 
 
 def _explain_untraced(
     error: Exception, reporter: Reporter, checker: BatchChecker, checked: CollatedBatch | None
-) -> None:
+) -> bool:
     """A traced dry run of the same batch may show the cause. It counts only if it is of the exception's kind."""
     view = is_view_error(error)
     kind = IllegalView if view else IndexOutOfRange if isinstance(error, IndexError) else None
@@ -51,6 +56,7 @@ def _explain_untraced(
         reporter.emit(cause or untraced_view(error))
     elif checked is not None and checked.batch is not None:
         reporter.emit(Crash(describe(error), checked.batch))
+    return cause is not None or view
 
 
 def _adopt(error: TrainGuardError, reporter: Reporter, sync: RankSync) -> None:

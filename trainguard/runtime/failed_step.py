@@ -1,4 +1,4 @@
-"""An exception of a forward pass that no rule has explained. It is a finding only if it goes on to end the run."""
+"""An exception of the model or the loss that no rule has explained. It is a finding only if it ends the run."""
 
 import re
 from dataclasses import dataclass, replace

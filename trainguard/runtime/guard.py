@@ -226,12 +226,11 @@ class Guard:
 
     def fail(self, error: BaseException) -> None:
         """The step raised. Raises the diagnosis if there is one, and else leaves the exception to the caller."""
-        checked, trace = self.in_forward, self._trace
+        checked, trace, had_batch = self.in_forward, self._trace, self.in_step
         self.abort()
-        diagnose(error, self.reporter, self.sync, self.checker, checked, trace)
-        if checked is not None:
+        if not diagnose(error, self.reporter, self.sync, self.checker, checked, trace) and had_batch:
             with self.reporter.catch_internal("batch"):
-                self.failed_step = FailedStep.of(error, checked.batch or NO_BATCH, self.reporter)
+                self.failed_step = FailedStep.of(error, self._batch, self.reporter)
 
     def _vote_on_step(
         self, batches: list[CollatedBatch], first: Batch | None, failure: BaseException | None, *, traced: bool

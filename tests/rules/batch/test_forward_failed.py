@@ -60,7 +60,7 @@ def in_check(built):
 
 def assert_quiet(report):
     assert (report.verdict, kit.loud(report)) == ("pass", [])
-    assert RULE in report.checked
+    assert RULE in report._accounts.judged
 
 
 @pytest.mark.parametrize("find", [in_check, kit.stopped])
@@ -103,6 +103,19 @@ def test_check_runs_the_longest_row_however_late_it_comes(tmp_path):
 
     rows = [*kit.rows(1000), *kit.rows(1, 21, 21)]
     assert in_check(kit.trainer(tmp_path, Short(), rows, args={"per_device_train_batch_size": 2})).rows == (1000,)
+
+
+def test_it_counts_as_checked_only_if_every_batch_was_run(tmp_path):
+    assert RULE in trainguard.check(kit.trainer(tmp_path, Picky())).checked
+    report = trainguard.check(kit.trainer(tmp_path, Picky(), kit.rows(300)))
+    assert RULE in {entry.rule for entry in report.skipped} - set(report.checked)
+
+
+def test_a_backward_pass_that_raises(tmp_path):
+    net = kit.model()
+    net.lm_head.weight.register_hook(lambda gradient: 1 / 0)
+    finding = kit.stopped(kit.trainer(tmp_path, net))
+    assert (finding.rule, finding.step, len(finding.rows)) == (RULE, 1, 4)
 
 
 def with_loss(folder, loss, **kwargs):

@@ -66,9 +66,9 @@ def build(folder, loss, *args):
     return kit.trainer(folder, net, data, unmasked, cls=Own, processing_class=kit.tokenizer())
 
 
-def assert_judged_and_left_alone(build):
+def assert_judged_and_left_alone(build, also=("padding-in-loss",)):
     report = kit.assert_unchanged(build)
-    assert not {"label-shift", "padding-in-loss"} & {entry.rule for entry in report.skipped}
+    assert {"label-shift", *also} <= set(report.checked)
 
 
 @pytest.mark.parametrize("loss", [masked_in_the_loss, with_a_regulariser, shortened_logits, in_chunks, gathered])
@@ -82,4 +82,4 @@ def test_one_shift_is_quiet_and_two_are_a_warning(tmp_path, loss):
 def test_other_objectives_are_quiet(tmp_path, loss):
     if loss is masked_diffusion and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         pytest.skip("this torch does not tell whether a saved index can be read")
-    assert_judged_and_left_alone(lambda: build(tmp_path, loss))
+    assert_judged_and_left_alone(lambda: build(tmp_path, loss), also=())

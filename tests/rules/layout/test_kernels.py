@@ -144,9 +144,10 @@ def test_a_missing_symbol(tmp_path, namespace, rules):
     callback = kit.guard(built)
     with pytest.raises(TrainGuardError if rules else ImportError):
         built.train()
-    assert [(found.rule, found.evidence["library"]) for found in callback.report.findings] == [
-        (rule, str(library)) for rule in rules
-    ]
+    (found,) = callback.report.findings
+    assert (found.rule, found.evidence.get("library")) == (
+        (*rules, str(library)) if rules else ("forward-failed", None)
+    )
 
 
 @pytest.mark.parametrize(

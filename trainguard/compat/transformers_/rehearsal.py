@@ -1,5 +1,6 @@
 """The first training step as far as its loss, for a dry run. Needed while Trainer offers none (transformers 5.27)."""
 
+import copy
 from math import ceil
 from typing import Any, NoReturn
 
@@ -11,26 +12,39 @@ from trainguard.compat.transformers_.trainer import TRAINING_LOOP, count_of_labe
 
 _ANY_LENGTH = 1000
 """A loss may read how long the run is, and how long does not matter in its first step."""
+OPENING_EVENTS = ("on_train_begin", "on_epoch_begin", "on_step_begin")
 
 
 def has_own_loop(trainer: Any) -> bool:
-    return user_method(trainer, "train", TRAINING_LOOP, "_run_epoch", "get_batch_samples") is not None
+    return user_method(trainer, TRAINING_LOOP, "_run_epoch", "get_batch_samples") is not None
+
+
+def set_state(trainer: Any) -> None:
+    """As the first epoch finds it. `train` makes a new one."""
+    args, state = trainer.args, trainer.state
+    if not state.max_steps:
+        state.epoch, state.num_train_epochs = 0, ceil(args.num_train_epochs)
+        state.max_steps = args.max_steps if args.max_steps > 0 else _ANY_LENGTH
+
+
+def tell_callbacks(trainer: Any) -> None:
+    """Once: the user's own callbacks hear that training, an epoch and a step begin."""
+    handler = copy.copy(trainer.callback_handler)
+    handler.callbacks = [each for each in handler.callbacks if user_method(each, *OPENING_EVENTS)]
+    handler.callbacks = [each for each in handler.callbacks if each not in tracker_callbacks(trainer)]
+    handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
+    for event in () if vars(trainer).get("_trainguard_told") else OPENING_EVENTS:
+        trainer.control = getattr(type(handler), event)(handler, trainer.args, trainer.state, trainer.control)
+    trainer._trainguard_told = True
 
 
 def begin(trainer: Any) -> None:
     """Give the trainer the state, the optimizer and the callbacks' preparations that its first step would find."""
-    if trainer.is_in_train:
-        return
-    args, state, handler = trainer.args, trainer.state, trainer.callback_handler
-    trainer.is_in_train, state.epoch = True, 0
-    state.max_steps = args.max_steps if args.max_steps > 0 else _ANY_LENGTH
-    state.num_train_epochs = ceil(args.num_train_epochs)
-    trainer.create_optimizer_and_scheduler(state.max_steps)
-    trackers = tracker_callbacks(trainer)
-    handler.callbacks = [callback for callback in handler.callbacks if callback not in trackers]
-    handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-    for event in (handler.on_train_begin, handler.on_epoch_begin, handler.on_step_begin):
-        trainer.control = event(args, state, trainer.control)
+    if not trainer.is_in_train:
+        trainer.is_in_train = True
+        set_state(trainer)
+        trainer.create_optimizer_and_scheduler(trainer.state.max_steps)
+        tell_callbacks(trainer)
 
 
 class _AtBackward(BaseException):

@@ -44,6 +44,11 @@ def own_loss_code(trainer: Any) -> Callable[..., Any] | None:
     return user_method(trainer, *methods) or getattr(trainer, "compute_loss_func", None)
 
 
+def own_preparation(trainer: Any) -> Callable[[Any], Any] | None:
+    """What a step does to a batch before the loss, if the user's code has a part in that."""
+    return trainer._prepare_inputs if user_method(trainer, "_prepare_inputs", "_prepare_input") else None
+
+
 def own_step_code(trainer: Any) -> Callable[..., Any] | None:
     return user_method(trainer, "training_step", TRAINING_LOOP, "_run_epoch", "_clip_grad_norm")
 

@@ -1,1 +1,1 @@
-"""Keeps the code that a check runs from training and from changing the output folder. It needs only Python itself."""
+"""Keeps the code that a check runs from training and from changing the output folder."""

@@ -4,17 +4,20 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 from trainguard.compat.patcher import Patcher
+from trainguard.preflight.harmless.audit import listen
 from trainguard.preflight.harmless.journal import WriteJournal
 from trainguard.preflight.harmless.no_training import forbid_training
 from trainguard.runtime.after_import import after_import
 
 _VARIABLE = "TRAINGUARD_CHECK_FOLDER"
 _STARTUP = str(Path(__file__).with_name("startup"))
+_HARMLESS = ("cat", "df", "du", "echo", "grep", "head", "ls", "mkdir", "tail", "tree", "wc")
 _SKIPS_STARTUP = re.compile(r"\bpython[\d.]*(\s+-\w+)*?\s+-[a-zA-Z]*[IES]\b|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 
 
@@ -35,12 +38,7 @@ class Children:
     @contextmanager
     def watched(self, patcher: Patcher, refuse: Callable[[str], NoReturn]) -> Iterator[None]:
         """`refuse` is told what the script is about to do that could not be kept harmless."""
-
-        def audit(event: str, args: tuple[Any, ...]) -> None:
-            if event in ("os.exec", "os.system", "subprocess.Popen") and patcher.is_on:
-                self._before_start(event, args, refuse)
-
-        sys.addaudithook(audit)
+        listen(patcher, ("os.exec", "os.system", "subprocess.Popen"), partial(self._before_start, refuse))
         before = {name: os.environ.get(name) for name in (_VARIABLE, "PYTHONPATH")}
         self._pass_on(os.environ)
         try:
@@ -53,18 +51,29 @@ class Children:
         others = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", _STARTUP)]
         environment.update({_VARIABLE: str(self._journal.folder), "PYTHONPATH": os.pathsep.join([_STARTUP, *others])})
 
-    def _before_start(self, event: str, args: tuple[Any, ...], refuse: Callable[[str], NoReturn]) -> None:
+    def _before_start(self, refuse: Callable[[str], NoReturn], event: str, args: tuple[Any, ...]) -> None:
         given = args[0 if event == "os.system" else 1]
         command = " ".join(map(os.fsdecode, given if isinstance(given, list | tuple) else [given]))
         if event == "os.exec":
             refuse(f"replaces itself with `{command}`")
         if _SKIPS_STARTUP.search(command):
             refuse(f"runs `{command}`, which could not be kept from training")
-        words = [word.strip("'\"") for word in re.split(r"[\s=;&|<>]+", command)]
-        is_python = Path(words[0]).name.startswith("python")
-        if not is_python and any(self._journal.holds_files(word.rstrip("*")) for word in words[1:] if word):
+        if self._may_change_output(command, Path(os.fsdecode(args[2] or ".") if event == "subprocess.Popen" else ".")):
             refuse(f"runs `{command}`, which could change the output folder")
         self._pass_on(args[3] if event == "subprocess.Popen" and args[3] is not None else os.environ)
+
+    def _may_change_output(self, command: str, folder: Path) -> bool:
+        """Nothing that a program other than Python writes can be undone."""
+        for part in re.split(r"[;&|\n]+", re.sub(r"^\S*sh -c ", "", command)):
+            program, *words = [word.strip("'\"") for word in re.split(r"[\s=<>]+", part.strip())]
+            paths = [folder / re.sub(r"[^/]*[*?].*", "", word) for word in words if word and not word.startswith("-")]
+            name = Path(program).name
+            if name in ("rm", "mv") and any(map(self._journal.may_be_output, paths)):
+                return True
+            is_harmless = (name.startswith("python") or name in _HARMLESS) and ">" not in part
+            if not is_harmless and any(map(self._journal.holds_files, paths)):
+                return True
+        return False
 
 
 def start_child() -> None:
@@ -80,7 +89,7 @@ def start_child() -> None:
         journal.protect(args.output_dir)
 
     journal.record(patcher)
-    forbid_training(patcher, stop)
+    forbid_training(patcher, ExitStack(), stop)
     after_import("transformers.trainer", lambda module: patcher.wrap(module.Trainer, "train", lambda *_, **__: stop()))
     after_import(
         "transformers.training_args", lambda module: patcher.wrap(module.TrainingArguments, "__post_init__", protect)

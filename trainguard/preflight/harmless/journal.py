@@ -1,13 +1,12 @@
 """Records what a check's own processes do to files, and afterwards undoes it in the run's output folders.
 
 A script may write there before it tells which folder that is, and may read back what it wrote. So each write goes
-through, and what it replaces is kept beside it. A snapshot of the folder would also undo a real run's writes.
+through, and what it replaces is kept. A snapshot of the folder would also undo a real run's writes.
 """
 
 import json
 import os
 import shutil
-import sys
 import tempfile
 import threading
 import uuid
@@ -18,17 +17,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainguard.compat.patcher import Patcher
+from trainguard.preflight.harmless.audit import listen
 from trainguard.runtime.after_import import after_import
 
 _KEPT = ".trainguard-kept-"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-_EVENTS = frozenset({"open", "os.truncate", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "shutil.rmtree"})
+_REMOVALS = ("os.remove", "os.rmdir", "shutil.rmtree")
+_EVENTS = ("open", "os.truncate", "os.chmod", "sqlite3.connect", "os.mkdir", "os.rename", *_REMOVALS)
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME")
 # They open their file past Python's audit hook: module, function, and the place and name of the file's argument.
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
     ("safetensors.torch", "serialize_file", 1, "filename"),
     ("tokenizers", "Tokenizer.save", 1, "path"),
+    ("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where"),
 )
 
 
@@ -41,12 +43,12 @@ class _Entry(NamedTuple):
 
 @contextmanager
 def undoing_writes() -> Iterator["WriteJournal"]:
-    with tempfile.TemporaryDirectory(prefix="trainguard-") as folder:
-        journal = WriteJournal(Path(folder))
-        try:
-            yield journal
-        finally:
-            journal.undo()
+    journal = WriteJournal(Path(tempfile.mkdtemp(prefix="trainguard-")))
+    try:
+        yield journal
+    finally:
+        journal.undo()
+        shutil.rmtree(journal.folder, ignore_errors=True)  # Not if that has failed, as originals may be in it.
 
 
 class WriteJournal:
@@ -54,7 +56,7 @@ class WriteJournal:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._file = folder, folder / "journal"
-        self._own = threading.local()
+        self._own, self._recorded, self._start = threading.local(), False, Path.cwd()
         self._safe: set[Path] = set()
         """What this process has made, or has kept the original of."""
         caches: list[str | Path] = [Path.home() / ".cache", *filter(None, map(os.environ.get, _CACHES))]
@@ -64,18 +66,26 @@ class WriteJournal:
         with self._unrecorded():
             self._add("protect", os.path.realpath(folder))
 
-    def holds_files(self, name: str) -> bool:
+    def holds_files(self, name: Path) -> bool:
         """Whether this is in an output folder in which there is something to lose."""
         path = Path(os.path.realpath(name))
-        folders = [Path(entry.path) for entry in self._entries() if entry.action == "protect"]
-        inside = [folder for folder in folders if path.is_relative_to(folder) and not Path.cwd().is_relative_to(folder)]
+        inside = [
+            each for each in self._folders() if path.is_relative_to(each) and not self._start.is_relative_to(each)
+        ]
         return any(folder.is_dir() and any(folder.iterdir()) for folder in inside)
 
+    def may_be_output(self, name: Path) -> bool:
+        """Whether this was there before the check, and either lies around an output folder or none is named yet."""
+        path, folders = Path(os.path.realpath(name)), self._folders()
+        is_old = os.path.lexists(path) and path not in self._safe and not self._is_left_alone(path)
+        return is_old and (not folders or any(folder.is_relative_to(path) for folder in folders))
+
     def record(self, patcher: Patcher, unless: Callable[[], bool] = bool) -> None:
-        """Until the patcher is undone. Python cannot remove an audit hook, so no training process may call this."""
+        """Until the patcher is undone. No training process may call this."""
+        self._recorded = True
 
         def audit(event: str, args: tuple[Any, ...]) -> None:
-            if event in _EVENTS and patcher.is_on and not (getattr(self._own, "busy", False) or unless()):
+            if not (getattr(self._own, "busy", False) or unless()):
                 with self._unrecorded():
                     self._before(event, args)
 
@@ -88,40 +98,42 @@ class WriteJournal:
             if patcher.is_on:
                 patcher.wrap(getattr(module, owner) if owner else module, function, partial(write, place, keyword))
 
-        sys.addaudithook(audit)
+        listen(patcher, _EVENTS, audit)
         for module, name, place, keyword in _NATIVE_WRITERS:
             after_import(module, partial(patch, name, place, keyword))
 
     def undo(self) -> None:
         """Where no output folder was ever named, whatever was replaced or removed anywhere is put back."""
-        entries = self._entries()
-        folders = [Path(entry.path) for entry in entries if entry.action == "protect"]
+        folders = self._folders()
         with self._unrecorded():
-            for entry in reversed(entries):
+            for entry in reversed(self._entries()):
                 paths = [Path(entry.path), *([Path(entry.other)] if entry.action == "moved" else [])]
                 touches = any(_overlap(path, folder) for path in paths for folder in folders)
                 if touches or (not folders and entry.action != "new"):
+                    if entry.action == "written" and self._recorded:
+                        _disconnect(Path(entry.path))
                     _reverse(entry)
+                    folders += paths if folders and entry.action == "moved" else []  # What it replaced comes back too.
                 elif entry.action in ("written", "removed"):
                     _delete(Path(entry.other))
 
     def _before(self, event: str, args: tuple[Any, ...]) -> None:
         if not isinstance(args[0], str | bytes | os.PathLike) or (event == "open" and not args[2] & _WRITING):
             return
-        if event in ("os.remove", "os.rmdir", "shutil.rmtree", "os.mkdir") and args[-1] not in (-1, None):
+        if event in (*_REMOVALS, "os.mkdir", "os.chmod") and args[-1] not in (-1, None):
             return  # Relative to a descriptor, as inside `shutil.rmtree`.
         path, target = _absolute(args[0]), _absolute(args[1 if event == "os.rename" else 0])
         if self._is_left_alone(path) and self._is_left_alone(target):
             return
         if event == "os.rename":
             self._before_move(path, target)
-        elif event in ("os.remove", "os.rmdir", "shutil.rmtree"):
+        elif event in _REMOVALS:
             self._before_removal(event, path)
         elif not os.path.lexists(path):
             self._add("new", path)
             self._safe.add(path)
         elif event != "os.mkdir" and path.is_file() and path not in self._safe:
-            self._add("written", path, shutil.copy2(path, _beside(path)))
+            self._add("written", path, shutil.copy2(path, self._place_for(path)))
             self._safe.add(path)
 
     def _is_left_alone(self, path: Path) -> bool:
@@ -129,7 +141,7 @@ class WriteJournal:
 
     def _before_move(self, source: Path, target: Path) -> None:
         if target.is_file() and target not in self._safe:  # It must stay where it is, as the move may fail.
-            self._add("removed", target, shutil.copy2(target, _beside(target), follow_symlinks=False))
+            self._add("removed", target, shutil.copy2(target, self._place_for(target), follow_symlinks=False))
         if source in self._safe and not source.is_dir():
             self._add("new", target)
             self._safe.add(target)
@@ -146,8 +158,16 @@ class WriteJournal:
             return  # It will fail.
         if event == "os.rmdir" and any(not child.name.startswith(_KEPT) for child in path.iterdir()):
             return
-        self._add("removed", path, path.rename(_beside(path)))
+        self._add("removed", path, shutil.move(path, self._place_for(path)))
         path.mkdir() if is_folder else path.touch()
+
+    def _place_for(self, path: Path) -> Path:
+        """Where an original is kept. A move within one file system copies nothing."""
+        folder = self.folder if self.folder.stat().st_dev == path.parent.stat().st_dev else path.parent
+        return folder / f"{_KEPT}{uuid.uuid4().hex[:8]}-{path.name[:100]}"
+
+    def _folders(self) -> list[Path]:
+        return [Path(entry.path) for entry in self._entries() if entry.action == "protect"]
 
     def _add(self, action: str, path: str | Path, other: str | Path = "") -> None:
         with self._file.open("a") as file:
@@ -179,10 +199,19 @@ def _reverse(entry: _Entry) -> None:
         other.unlink()
     elif entry.action == "removed":
         _delete(path)
-        other.rename(path)
+        shutil.move(other, path)
     elif not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(other, path)
+
+
+def _disconnect(path: Path) -> None:
+    """A file that the script has left open would be flushed into the original, once that is back."""
+    with suppress(OSError), Path(os.devnull).open("r+") as nowhere:
+        for number in [int(each.name) for each in Path("/dev/fd").iterdir()]:
+            with suppress(OSError):
+                if number > 2 and os.path.samestat(os.fstat(number), path.stat()):
+                    os.dup2(nowhere.fileno(), number)
 
 
 def _overlap(first: Path, second: Path) -> bool:
@@ -197,7 +226,3 @@ def _absolute(name: Any) -> Path:
     """With its folder's links resolved, but not its own."""
     path = Path(os.fsdecode(name))
     return Path(os.path.realpath(path)) if path.name in ("", "..") else Path(os.path.realpath(path.parent), path.name)
-
-
-def _beside(path: Path) -> Path:
-    return path.with_name(f"{_KEPT}{uuid.uuid4().hex[:8]}-{path.name[:100]}")

@@ -1,6 +1,7 @@
 """Stops a loop that no Trainer runs, before its first update."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from itertools import count
 from typing import Any, NoReturn
 
@@ -8,7 +9,7 @@ from trainguard.compat.patcher import Patcher
 from trainguard.runtime.after_import import after_import
 
 
-def forbid_training(patcher: Patcher, stop: Callable[[], NoReturn]) -> None:
+def forbid_training(patcher: Patcher, cleanup: ExitStack, stop: Callable[[], NoReturn]) -> None:
     """One backward pass may be a trial of the model. A second is a loop, which may update without an optimizer."""
     passes = count()
 
@@ -19,6 +20,7 @@ def forbid_training(patcher: Patcher, stop: Callable[[], NoReturn]) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
         patcher.wrap(torch.autograd, "backward", backward)
-        register_optimizer_step_pre_hook(lambda *_: stop() if patcher.is_on else None)
+        patcher.wrap(torch.autograd, "grad", backward)
+        cleanup.enter_context(register_optimizer_step_pre_hook(lambda *_: stop() if patcher.is_on else None))
 
     after_import("torch", patch)

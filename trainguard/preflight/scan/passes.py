@@ -9,19 +9,22 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
-from trainguard.compat.transformers_ import evaluating
+from trainguard.compat.ownership import user_method
+from trainguard.compat.transformers_ import evaluating, rehearsal
 from trainguard.engine.errors import InternalError
 from trainguard.facts.batch import Batch
 from trainguard.facts.forward import Crash, FailedPass
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.probes.failing_rows import Build, Passes, is_like
-from trainguard.probes.model_dry_run import SMALL_PASS, Subject
-from trainguard.probes.steps import evaluation_step, training_step
+from trainguard.probes.model_dry_run import SMALL_PASS
+from trainguard.probes.steps import evaluation_step, opening_step, training_step
 from trainguard.probes.traced_pass import TracedPass
 from trainguard.runtime.guard import Guard
 
 MOST_BATCHES = 64
 """So many opening batches are run, as long as together they cost no more than one pass on fake weights."""
+WITHOUT_WEIGHTS = 8
+"""So many are run on fake weights where the user's own code, which may raise for a value, is part of the pass."""
 _NEEDS_MACHINE = re.compile(
     r"cuda|\bgpus?\b|device|nvidia|triton|flash.att|\bhalf\b|float16|\bmeta\b|process group|'CPU'|No module named",
     re.IGNORECASE,
@@ -47,11 +50,15 @@ class PassCheck:
         self._largest_size = 0
         self._raised: _Drawn | None = None
         self._sound: _Drawn | None = None
+        self._all_are_run = self._dry_run.has_real_weights
 
-    def add(self, inputs: Any, batch: Batch) -> None:
-        if not batch.columns:
-            return
+    def add(self, inputs: Any, batch: Batch, *, is_real: bool) -> None:
+        """Unless it `is_real`, the run makes no such batch, and may rightly fail on it."""
         drawn, traced = _Drawn(inputs, batch), self._guard.checker.last_trace
+        if not batch.columns or not (is_real or (traced and traced.exception is None)):
+            self._all_are_run = False
+            return
+        self._all_are_run &= traced is None or traced.weights == "real"
         if (size := sum(prod(column.shape) for column in batch.columns.values())) > self._largest_size:
             self._largest_size, self._largest = size, drawn if traced is None else None
         if traced is None:
@@ -73,23 +80,30 @@ class PassCheck:
             if suspect := self._raised or self._first_to_raise():
                 self._judge(suspect)
             elif self._sound or self._opening:
-                reporter.checked(FailedPass)
+                self._found_nothing()
         except Unavailable as reason:
             reporter.skip(f"the model cannot be run in a dry run ({reason})", FailedPass)
 
+    def _found_nothing(self) -> None:
+        self._reporter.checked(FailedPass)
+        if not self._all_are_run:
+            self._reporter.leave_to_run("only the run itself takes every batch through the real weights", FailedPass)
+
     def _keep_if_cheap(self, drawn: _Drawn) -> None:
-        if len(self._opening) < MOST_BATCHES and self._work <= SMALL_PASS:
+        if self._work <= SMALL_PASS:
             self._work += self._dry_run.work_of(drawn.batch)
-            if self._work <= SMALL_PASS:
-                self._opening.append(drawn)
+        is_cheap = len(self._opening) < MOST_BATCHES and self._work <= SMALL_PASS
+        self._all_are_run &= is_cheap
+        if is_cheap or (len(self._opening) < WITHOUT_WEIGHTS and not self._reporter.setup.library_pass):
+            self._opening.append(drawn)
 
     def _first_to_raise(self) -> _Drawn | None:
         largest = (
             [] if self._largest is None or any(self._largest is each for each in self._opening) else [self._largest]
         )
-        passes = replace(self._passes, step=Subject.loss) if self._trains else self._passes
+        passes = replace(self._passes, step=opening_step(self._guard.run.trainer)) if self._trains else self._passes
         for group in filter(None, (self._opening, largest)):
-            errors = passes.exceptions([each.inputs for each in group], *self._dry_run.cheapest(group[0].batch))
+            errors = passes.exceptions([each.inputs for each in group], *self._dry_run.cheapest(group[-1].batch))
             if any(errors):
                 return next(each for each, error in zip(group, errors, strict=True) if error is not None)
         return None
@@ -104,7 +118,10 @@ class PassCheck:
             reporter.emit(fact)
         if (error := traced.exception) is None:
             checker.learn(traced.reshapes, traced.attending, suspect.batch)
-            reporter.checked(FailedPass)
+            self._all_are_run = False
+            self._found_nothing()
+        elif _is_unexplained(traced) and rehearsal.has_own_loop(self._guard.run.trainer):
+            self._leave_open(f"outside the trainer's own training loop, the forward pass raises {error}")
         elif _is_unexplained(traced):
             failure = self._passes.fact_for(error, suspect.batch, self._build)
             if failure.narrowed or self._is_certain(error, suspect, traced):
@@ -115,6 +132,9 @@ class PassCheck:
             return True
         if _NEEDS_MACHINE.search(str(error)):
             raise Unavailable(f"it needs the training machine: {error}")
+        if user_method(self._guard.run.trainer, "train"):
+            self._leave_open(f"without what the trainer's own `train` prepares, the forward pass raises {error}")
+            return False
         if not (self._trains or self._reporter.setup.library_pass):
             raise Unavailable(f"evaluation may need what training prepares: {error}")
         if traced.weights == "real":

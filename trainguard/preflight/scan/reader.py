@@ -44,6 +44,8 @@ class SplitReader:
         """None if only iterating the loader itself tells what its batches are."""
         is_indexed = is_known and not isinstance(self.dataset, IterableDataset)
         self._fetcher = new_fetcher(self.dataset, self._loader.collate_fn) if is_indexed else None
+        self._fewest_rows = 0
+        """A batch with fewer is the end of what was read, and not one that the run would make."""
         self._passes = PassCheck(guard, self._fetcher and self._fetcher.fetch)
 
     def read(self, max_rows: int | None, limit: int | None) -> dict[str, Any]:
@@ -62,6 +64,8 @@ class SplitReader:
         total, scanned = len(self.dataset), None
         count = min(total, max_rows or total)
         sampling = Sampling(self._loader, total, max_rows, most=max(total, STREAM_ROWS))
+        if sampling.is_plain and (sampling.was_cut or self._ends_within_an_epoch()):
+            self._fewest_rows = self._loader.batch_sampler.batch_size
         fetch = GuardedFetcher(self._fetcher, lambda built: built).fetch
         if token_columns(self.dataset):
             with self._progress("scanning", count) as bar:
@@ -75,6 +79,10 @@ class SplitReader:
         if sampling.was_cut:
             self._note_partial(f"{count:,} of {total:,}" if count < total else f"{self._stats.rows:,} sampled")
         return scanned
+
+    def _ends_within_an_epoch(self) -> bool:
+        args = self._guard.run.trainer.args
+        return self._is_train and 0 < args.max_steps * args.gradient_accumulation_steps < len(self._loader)
 
     def _read_sample(
         self, scanned: ArrowScan, sampling: Sampling, fetch: Callable[[Any], CollatedBatch], wanted: int
@@ -104,6 +112,7 @@ class SplitReader:
 
     def _streamed(self, limit: int) -> Iterator[tuple[CollatedBatch, int]]:
         collation, size = Collation(self._loader.collate_fn, self.dataset), self._loader.batch_size
+        self._fewest_rows = size
         with user_code():
             stream = islice(self.dataset, limit)
         while True:
@@ -136,7 +145,7 @@ class SplitReader:
                 self._stats.rows += size
                 with self._reporter.catch_internal("batch"):
                     batch = self._guard.checker.check(collated)
-                    self._passes.add(collated.inputs, batch)
+                    self._passes.add(collated.inputs, batch, is_real=(len(batch.rows) or size) >= self._fewest_rows)
                     if size:
                         self._stats.add(batch)
                 bar.update(size)

@@ -29,13 +29,15 @@ class Sampling:
         """Each batch's indices, and how many new rows it has."""
         if not self.is_plain:
             return ((batch, len(flat(batch))) for batch in self._drawn())
-        return self._in_batches(list(self._sampler.sampler if self._max_rows is None else range(self._count)))
+        rows = list(self._sampler.sampler if self._max_rows is None else range(self._count))
+        return self._in_batches(rows, full=self._sampler.drop_last)
 
     def some(self, wanted: int, odd: list[int]) -> tuple[list[Any], list[Any]]:
         """Batches of about so many rows that stand for the data, and batches that hold the `odd` rows."""
         if self.is_plain:
             sample = np.random.default_rng(0).choice(self._count, wanted, replace=False).tolist()
-            return [batch for batch, _ in self._in_batches(sample)], [batch for batch, _ in self._in_batches(odd)]
+            first, second = ([batch for batch, _ in self._in_batches(rows, full=True)] for rows in (sample, odd))
+            return first, second
         typical, others, missing = [], [], set(odd)
         for batch in self._drawn():
             rows = flat(batch)
@@ -47,13 +49,13 @@ class Sampling:
             missing.difference_update(rows)
         return typical, others
 
-    def _in_batches(self, rows: list[int]) -> Iterator[tuple[list[int], int]]:
-        """With `drop_last` the model never gets a short batch, while another epoch may draw the rows that are left."""
+    def _in_batches(self, rows: list[int], *, full: bool) -> Iterator[tuple[list[int], int]]:
+        """With `full` the last is filled up, since the model may never get a short batch, but will get those rows."""
         size = self._sampler.batch_size
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
             spare = [row for row in range(min(self._count, 2 * size)) if row not in batch] if len(batch) < size else []
-            yield (batch + spare)[:size] if self._sampler.drop_last else batch, len(batch)
+            yield (batch + spare)[:size] if full else batch, len(batch)
 
     def _drawn(self) -> Iterator[Any]:
         with user_code():

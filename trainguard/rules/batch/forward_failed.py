@@ -21,11 +21,11 @@ RULE = Rule(__name__, __doc__, "error", suppressed_by=("batch-shape-mismatch", "
 def judge(failure: FailedPass, setup: Setup) -> Findings:
     if failure.narrowed:
         subject = "this row" if len(failure.rows) == 1 else "these rows"
-        message = f"on {subject}, and on no other of the batch, the forward pass raises {failure.error}"
+        message = f"on {subject}, and on no other of the batch, the model or its loss raises {failure.error}"
         fix = f"repair or filter out {subject}, or make the code at this line allow for such data"
     else:
         shapes = ", ".join(f"{key} {shape}" for key, shape in failure.shapes.items())
-        message = (f"on a batch of {shapes}, " if shapes else "") + f"the forward pass raises {failure.error}"
+        message = (f"on a batch of {shapes}, " if shapes else "") + f"the model or its loss raises {failure.error}"
         fix = "give the code at this line the batch that it expects, or correct that code"
     evidence = {"error": failure.error, "shapes": {key: list(shape) for key, shape in failure.shapes.items()}}
     yield RULE.error(message, fix=fix, location=failure.location, rows=failure.rows, evidence=evidence)

@@ -4,7 +4,7 @@ import numpy as np
 
 from trainguard.facts.labels import Supervision, run_length
 from trainguard.facts.setup import Setup
-from trainguard.findings import Skipped
+from trainguard.findings import Skipped, Unknown
 from trainguard.rules.protocol import Rule
 
 _AROUND = 6
@@ -49,5 +49,5 @@ def name(setup: Setup, token_id: int) -> str:
 def without_targets(rule: Rule, supervision: Supervision) -> Skipped:
     """For a batch in which a rule does not find the kind of target that it judges."""
     if supervision.kind == "unknown" and supervision.ids is not None:
-        return rule.skipped("which tokens the loss trains is not known")
+        return Unknown(rule.id, "which tokens the loss trains is not known")
     return rule.not_applicable("the loss has no targets of its kind")

@@ -1,0 +1,29 @@
+"""Data and models may count on what the start of training does: the trainer's state, and the user's own callbacks."""
+
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from io import StringIO
+from typing import Any
+
+from trainguard.compat.ownership import user_callback
+from trainguard.compat.transformers_ import rehearsal
+from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, user_code
+
+
+def prepare_as_training_would(trainer: Any) -> None:
+    """For a trainer that will not train. Its callbacks run only if a dry run shows that they leave no trace."""
+    if not can_fork():
+        return  # Then it may be the user's own, which has yet to train.
+
+    def tell_callbacks() -> None:
+        with user_code():
+            rehearsal.tell_callbacks(trainer)
+
+    rehearsal.set_state(trainer)
+    with suppress(Unavailable):
+        if user_callback(trainer, *rehearsal.OPENING_EVENTS):
+            DryRun().run(tell_callbacks)
+            with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # They may announce that training begins.
+                tell_callbacks()
+    with suppress(Unavailable), user_code():
+        if hasattr(trainer.train_dataset, "set_epoch"):
+            trainer.train_dataset.set_epoch(0)
