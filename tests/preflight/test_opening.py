@@ -28,6 +28,18 @@ def callback_sets_the_length(folder):
     return kit.trainer(folder, collator=collate, callbacks=[on("on_epoch_begin", lambda: limit.update(length=32))])
 
 
+def callback_orders_the_data(folder):
+    class Ordered(list):
+        def __getitem__(self, index):
+            return super().__getitem__(self.order[index])
+
+    class Orders(hf.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, train_dataloader, **kwargs):
+            train_dataloader.dataset.order = range(15, -1, -1)
+
+    return kit.trainer(folder, data=Ordered(kit.rows()), callbacks=[Orders()])
+
+
 def stream_is_told_its_epoch(folder):
     class Stream(torch.utils.data.IterableDataset):
         def set_epoch(self, epoch):
@@ -81,6 +93,7 @@ def batch_norm(folder, max_steps=4):
 JOBS = [
     collator_reads_the_state,
     callback_sets_the_length,
+    callback_orders_the_data,
     stream_is_told_its_epoch,
     callback_unfreezes,
     inputs_are_cut,

@@ -44,6 +44,10 @@ class BatchPlans:
         if self._signature in self._plans:
             self._plans[self._signature] = bounds.safe_ranges(batch)
 
+    def start_over(self) -> None:
+        """A traced pass has raised, so its signature has yet to be traced."""
+        self._plans = {}
+
     def forget(self) -> None:
         """The bounds have changed."""
         self._plans = dict.fromkeys(self._plans)

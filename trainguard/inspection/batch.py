@@ -14,6 +14,8 @@ from trainguard.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_l
 
 INTEGERS = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "int16", "int8", "uint8")}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+PARTS = "batch."
+"""Begins the key of a tensor in a tuple or the like, of which it is not known under what name the model gets it."""
 _MOST_PARTS = 8
 """A longer sequence is a list of rows, which has no columns."""
 _Memory: Any = ctypes.c_char * (1 << 46)
@@ -24,9 +26,7 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
     """Of the dense tensors in a mapping, where nested mappings give dotted keys."""
     columns: dict[str, Column] = {}
     values: dict[str, Tensor] = {}
-    for key, tensor in (
-        inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else [("batch", _named(inputs))]
-    ):
+    for key, tensor in inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else ():
         if not isinstance(tensor, Tensor):
             if isinstance(tensor, Mapping):
                 inner = batch_facts(tensor, prefix=f"{prefix}{key}.")
@@ -51,18 +51,22 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
                 nearest = array.item(array.view(_UNSIGNED[array.itemsize]).argmax())
                 low = 0 if nearest == IGNORE else nearest
         columns[name], values[name] = _new(Column, (shape, integer, role, low, high)), tensor
+    if not (columns or prefix):
+        return batch_facts(_as_dicts(inputs), rows, offsets, PARTS)
     return Batch(columns, values, rows, offsets)
 
 
-def _named(value: Any, depth: int = 2) -> Any:
-    """A short sequence or a dataclass as a dict. Its keys get dotted, as the model may not be given them by name."""
-    if depth and isinstance(value, tuple | list) and len(value) <= _MOST_PARTS:
+def _as_dicts(value: Any, depth: int = 3) -> Any:
+    """With dicts in place of short sequences and dataclasses."""
+    if depth and isinstance(value, Mapping):
+        parts = dict(value)
+    elif depth and isinstance(value, tuple | list) and len(value) <= _MOST_PARTS:
         parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     elif depth and is_dataclass(value):
         parts = {field.name: getattr(value, field.name, None) for field in fields(value)}
     else:
         return value
-    return {name: _named(part, depth - 1) for name, part in parts.items()}
+    return {name: _as_dicts(part, depth - 1) for name, part in parts.items()}
 
 
 @lru_cache(maxsize=256)

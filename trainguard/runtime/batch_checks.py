@@ -14,7 +14,7 @@ from trainguard.facts.kernels import Breach, LoadFailure
 from trainguard.facts.labels import DroppedColumns, IgnoredMask, Supervision
 from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.moments import AtBatch
-from trainguard.inspection.batch import batch_facts
+from trainguard.inspection.batch import PARTS, batch_facts
 from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import opening_step
@@ -93,8 +93,8 @@ class BatchChecker:
         reporter = self._reporter
         reporter.report._accounts.examined_batches = True
         reporter.checked(Batch, Alias, BuildFailure, *(_OF_ROWS if collated.saw_rows else ()))
-        if not isinstance(collated.inputs, Mapping):
-            reporter.skip("the batch is no mapping, so its labels are not known", Batch, Alias, Supervision)
+        if next(iter(batch.columns)).startswith(PARTS):
+            reporter.skip("the batch is no mapping of tensors, so its labels are not known", Batch, Alias, Supervision)
         if not collated.saw_rows and reporter.split == "train" and not self._monitors.batches:
             reporter.skip("the loader does not show the rows of which it makes its batches", *_OF_ROWS)
         if reporter.live:  # Each exception of a pass is diagnosed.

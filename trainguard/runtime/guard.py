@@ -228,6 +228,8 @@ class Guard:
         """The step raised. Raises the diagnosis if there is one, and else leaves the exception to the caller."""
         checked, trace, had_batch = self.in_forward, self._trace, self.in_step
         self.abort()
+        if trace is not None:
+            self.checker.plans.start_over()
         if not diagnose(error, self.reporter, self.sync, self.checker, checked, trace) and had_batch:
             with self.reporter.catch_internal("batch"):
                 self.failed_step = FailedStep.of(error, self._batch, self.reporter)

@@ -197,7 +197,17 @@ def test_quiet_for_a_step_that_catches_the_exception(tmp_path, run):
             except BadRow:
                 return torch.zeros(())
 
-    assert_quiet(run(kit.trainer(tmp_path, Picky(), data(), cls=Skips)))
+    report = run(
+        kit.trainer(
+            tmp_path,
+            Picky(),
+            [*data()[11:12] * 12, *kit.rows(20)],
+            cls=Skips,
+            args={"max_steps": 16, "per_device_train_batch_size": 2},
+        )
+    )
+    assert_quiet(report)
+    assert "linear-shape-mismatch" in report.checked
 
 
 def test_quiet_for_a_callback_that_catches_its_evaluations_exception(tmp_path):

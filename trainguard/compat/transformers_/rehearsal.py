@@ -32,6 +32,8 @@ def tell_callbacks(trainer: Any) -> None:
     handler = copy.copy(trainer.callback_handler)
     handler.callbacks = [each for each in handler.callbacks if user_method(each, *OPENING_EVENTS)]
     handler.callbacks = [each for each in handler.callbacks if each not in tracker_callbacks(trainer)]
+    if handler.callbacks and trainer.train_dataset is not None:
+        handler.train_dataloader = trainer.get_train_dataloader()
     handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
     for event in () if vars(trainer).get("_trainguard_told") else OPENING_EVENTS:
         trainer.control = getattr(type(handler), event)(handler, trainer.args, trainer.state, trainer.control)

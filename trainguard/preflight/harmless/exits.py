@@ -1,6 +1,7 @@
 """Brings the end of a checked script forward, to before its writes are undone."""
 
 import atexit
+import logging
 import signal
 import sys
 import threading
@@ -24,10 +25,17 @@ def ending_here() -> Iterator[None]:
             handlers.callback(_run_quietly, function, args, kwargs)
             return function
 
+        handlers.callback(_flush_logs)
         patcher.wrap(atexit, "register", register)
         if threading.current_thread() is threading.main_thread():
             handlers.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         yield
+
+
+def _flush_logs() -> None:
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        for handler in getattr(logger, "handlers", ()):
+            _run_quietly(handler.flush, (), {})
 
 
 def _run_quietly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -31,6 +31,7 @@ _NATIVE_WRITERS = (
     ("safetensors.torch", "serialize_file", 1, "filename"),
     ("tokenizers", "Tokenizer.save", 1, "path"),
     ("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where"),
+    ("pandas", "DataFrame.to_parquet", 1, "path"),
 )
 
 
