@@ -1,6 +1,7 @@
 """`check` never trains, and leaves the run's output folder as it was."""
 
 import os
+import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -12,6 +13,7 @@ from tests import kit
 from tests.distributed.launch import ROOT
 from tests.preflight.test_script import LOAD, check
 from trainguard.preflight.errors import BadInput
+from trainguard.preflight.harmless import journal
 
 OLD = {
     "adapter_config.json": b"{}",
@@ -96,6 +98,18 @@ def test_it_stays_as_it_was_when_the_script_dies_before_it_names_it():
     with pytest.raises(BadInput, match="ZeroDivisionError"):
         check("open('runs/out/adapter_config.json', 'w')\n1 / 0", head="")
     assert state() == before
+
+
+def test_large_files_are_copied_only_if_they_may_be_output(monkeypatch):
+    monkeypatch.setattr(journal, "_ALWAYS_KEPT_BYTES", 0)
+    monkeypatch.setenv("HF_HOME", "runs")  # The folders beside a cache are no cache.
+    copied, copy = [], shutil.copy2
+    monkeypatch.setattr(shutil, "copy2", lambda source, target: copied.append(source.name) or copy(source, target))
+    Path("rows.bin").write_text("data")
+    before, opens = state(), "open('rows.bin', 'r+'); open('runs/out/extra.pt', 'w')\n"
+    check(f"{opens}{LOAD}trainer = build(model)\n{opens}open('runs/out/log.txt', 'a').write('two')\ntrainer.train()")
+    assert state() == before
+    assert copied[:2] == ["extra.pt", "log.txt"] and "rows.bin" not in copied
 
 
 def test_what_the_script_does_elsewhere_happens():

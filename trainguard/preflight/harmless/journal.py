@@ -24,7 +24,8 @@ _KEPT = ".trainguard-kept-"
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _REMOVALS = ("os.remove", "os.rmdir", "shutil.rmtree")
 _EVENTS = ("open", "os.truncate", "os.chmod", "sqlite3.connect", "os.mkdir", "os.rename", *_REMOVALS)
-_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "XDG_CACHE_HOME")
+_ALWAYS_KEPT_BYTES = 64 << 20
+"""A larger file may be a data set that is only opened for writing, so it is copied only if it may be output."""
 # They open their file past Python's audit hook: module, function, and the place and name of the file's argument.
 _NATIVE_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0, "name_or_buffer"),
@@ -60,8 +61,7 @@ class WriteJournal:
         self._own, self._recorded, self._start = threading.local(), False, Path.cwd()
         self._safe: set[Path] = set()
         """What this process has made, or has kept the original of."""
-        caches: list[str | Path] = [Path.home() / ".cache", *filter(None, map(os.environ.get, _CACHES))]
-        self._left_alone = [Path(os.path.realpath(path)) for path in [*caches, folder]]
+        self._left_alone = [Path(os.path.realpath(path)) for path in [*_caches(), folder]]
 
     def protect(self, folder: str | Path) -> None:
         with self._unrecorded():
@@ -91,7 +91,7 @@ class WriteJournal:
                     self._before(event, args)
 
         def write(place: int, keyword: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            audit("open", (args[place] if place < len(args) else kwargs.get(keyword), "w", _WRITING))
+            audit("open", (args[place] if place < len(args) else kwargs.get(keyword), "w", _WRITING | os.O_TRUNC))
             return original(*args, **kwargs)
 
         def patch(name: str, place: int, keyword: str, module: Any) -> None:
@@ -134,6 +134,12 @@ class WriteJournal:
             self._add("new", path)
             self._safe.add(path)
         elif event != "os.mkdir" and path.is_file() and path not in self._safe:
+            self._before_change(path, empties=event == "open" and bool(args[2] & os.O_TRUNC))
+
+    def _before_change(self, path: Path, *, empties: bool) -> None:
+        folders = self._folders()
+        may_be_output = any(map(path.is_relative_to, folders)) if folders else empties
+        if may_be_output or path.stat().st_size <= _ALWAYS_KEPT_BYTES:
             self._add("written", path, shutil.copy2(path, self._place_for(path)))
             self._safe.add(path)
 
@@ -159,7 +165,12 @@ class WriteJournal:
             return  # It will fail.
         if event == "os.rmdir" and any(not child.name.startswith(_KEPT) for child in path.iterdir()):
             return
-        self._add("removed", path, shutil.move(path, self._place_for(path)))
+        place = self._place_for(path)
+        try:
+            kept = path.rename(place)
+        except OSError:  # Another mount of the same device. A mount point cannot be moved at all, and so stays whole.
+            kept = path.rename(path.with_name(place.name))
+        self._add("removed", path, kept)
         path.mkdir() if is_folder else path.touch()
 
     def _place_for(self, path: Path) -> Path:
@@ -186,6 +197,13 @@ class WriteJournal:
             yield
         finally:
             self._own.busy = False
+
+
+def _caches() -> list[Path]:
+    """Where the hub and `datasets` keep their downloads."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
+    chosen = filter(None, map(os.environ.get, ("HF_HUB_CACHE", "HF_DATASETS_CACHE")))
+    return [*(Path(home, name) for name in ("hub", "datasets", "modules", "xet")), *map(Path, chosen)]
 
 
 def _reverse(entry: _Entry) -> None:
