@@ -24,6 +24,11 @@ def _as_users_run_it(monkeypatch):
     monkeypatch.delenv("TRAINGUARD_RERAISE")
 
 
+@trainguard.rule("test/quiet", on="start")
+def quiet(context):
+    return ()
+
+
 def stock(folder):
     """It evaluates, saves, and reads Arrow data."""
     train, held_out = (datasets.Dataset.from_list(kit.rows(n, 9, seed=n)) for n in (12, 4))
@@ -61,8 +66,8 @@ def harm_of_bugs(folder, build, mode, choose):
     def job():
         built = build(folder / "run")
         if mode == "check":
-            return trainguard.check(built), None
-        return kit.train(built), kit.outcome(built)
+            return trainguard.check(built, rules=[quiet]), None
+        return kit.train(built, rules=[quiet]), kit.outcome(built)
 
     expected = None
     if mode == "live":
@@ -114,9 +119,9 @@ def test_a_bug_in_every_function_of_them(tmp_path, mode):
         harm |= harm_of_bugs(tmp_path, build, mode, new)
     print(f"{mode}: {len(tried)} functions", *(f"{name}: {what}" for name, what in harm.items()), sep="\n")
     assert harm == {}
-    assert {kind.__name__ for kind in Monitor.__subclasses__() if mode == "live" or not kind.live_only} - {
-        name.partition(":")[2].partition(".")[0] for name in tried
-    } <= ({"PreparationMonitor"} if mode == "live" else {"CollectiveMonitor"})
+    monitors = {kind.__name__ for kind in Monitor.__subclasses__() if mode == "live" or not kind.live_only}
+    untried = monitors - {name.partition(":")[2].partition(".")[0] for name in tried}
+    assert untried == ({"PreparationMonitor"} if mode == "live" else set())  # It has no part in a live run.
 
 
 def too_much(*args):
