@@ -142,6 +142,18 @@ def test_a_dry_run_without_memory(tmp_path, monkeypatch, run, failure):
     assert "memory" in next(entry.reason for entry in report.skipped if entry.rule == "cross-row-leak")
 
 
+def test_a_model_that_refuses_large_batches_as_a_gpu_would_is_no_failure_of_trainguards(tmp_path):
+    def small_device(module, args, kwargs):
+        if len(kwargs["input_ids"]) > 4:  # The reshape probe has more rows.
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    net = kit.model()
+    net.register_forward_pre_hook(small_device, with_kwargs=True)
+    report = kit.train(kit.trainer(tmp_path, net))
+    assert report.verdict == "pass"
+    assert "reshape-mixes-axes" in {entry.rule for entry in report.skipped}
+
+
 def test_memory_that_the_model_cannot_get_in_a_check_is_not_its_fault(tmp_path):
     net = kit.model()
     net.register_forward_pre_hook(too_much)

@@ -82,11 +82,18 @@ def user_code() -> Iterator[None]:
     except _OwnBug as bug:
         raise bug.__cause__ or bug from None
     except Exception as error:
-        if any(map(is_out_of_memory, causes(error))):
+        if _lacks_memory(error):
             raise NoResources(f"trainguard ran out of memory ({describe(error)})") from error
         if is_isolated() and confinement.is_its_effect(error):
             raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
         raise UserCodeError(describe(error), raised_at(error, prefer_own=True)) from error
+
+
+def _lacks_memory(error: BaseException) -> bool:
+    """A child allocates on no device, so there such an exception can only be one that the user's code has made up."""
+    if is_isolated():
+        return any(isinstance(cause, MemoryError) or "allocate mem" in str(cause) for cause in causes(error))
+    return any(map(is_out_of_memory, causes(error)))
 
 
 @dataclass
@@ -184,7 +191,7 @@ class DryRun:
             except BaseException as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 answer = pickle.dumps(("bug", f"{describe(error)}, in a dry run at {place.filename}:{place.lineno}"))
-                if is_out_of_memory(error):
+                if _lacks_memory(error):
                     answer = pickle.dumps(
                         ("unavailable", NoResources(f"trainguard ran out of memory ({describe(error)})"))
                     )

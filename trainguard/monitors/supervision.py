@@ -55,6 +55,8 @@ class SupervisionMonitor(Monitor):
     def batch(self, inputs: Any, batch: Batch) -> Any:
         ids = batch.columns.get("input_ids")
         if not batch.sampled or ids is None or len(ids.shape) != 2 or ids.high is None:
+            if batch.number == 1 and self._model.causal:
+                self.skip("the batch has no input_ids of shape (rows, tokens)", Alignment)
             return None
         padding = self._padding_unmeasured and self._follows_labels and self._trained_padding(batch).any()
         if self._measures or padding:

@@ -172,7 +172,7 @@ def test_quiet_for_a_loss_that_needs_training_to_have_begun(tmp_path, loss):
 def test_a_loss_that_needs_a_gpu_is_listed_as_not_checked(tmp_path):
     report = trainguard.check(with_loss(tmp_path, lambda trainer, loss, inputs: loss.cuda()))
     assert (report.verdict, kit.loud(report)) == ("pass", [])
-    assert any(entry.rule == RULE and "training machine" in entry.reason for entry in report.skipped)
+    assert any(entry.rule == RULE and "cannot be run in a dry run" in entry.reason for entry in report.skipped)
 
 
 def test_an_exception_that_cannot_be_explained_allows_no_pass(tmp_path):
