@@ -11,7 +11,7 @@ from trainguard.findings import TrainGuardError
 from trainguard.inspection.source import describe
 from trainguard.runtime.batch_checks import BatchChecker
 from trainguard.tracing.forward import ForwardTrace
-from trainguard.tracing.kernel_errors import kernel_fault
+from trainguard.tracing.kernel_errors import kernel_fault, was_told
 from trainguard.tracing.views import is_view_error, untraced_view
 
 
@@ -39,7 +39,7 @@ def diagnose(
             elif not reporter.fatal:
                 explained = _explain_untraced(error, reporter, checker, checked)
         sync.raise_without_sync(error)
-    return explained
+    return explained or was_told(error)
 
 
 def _explain_untraced(

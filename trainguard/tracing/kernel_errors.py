@@ -48,6 +48,10 @@ def keep(error: BaseException, fact: Refusal | None) -> None:
     vars(error)[_KEPT] = fact
 
 
+def was_told(error: BaseException) -> bool:
+    return vars(error).get(_KEPT, False) is None
+
+
 def kernel_fault(error: BaseException) -> Refusal | LoadFailure | None:
     """What the exception says about a compiled extension, if anything."""
     if _KEPT in vars(error):
