@@ -82,18 +82,20 @@ def user_code() -> Iterator[None]:
     except _OwnBug as bug:
         raise bug.__cause__ or bug from None
     except Exception as error:
-        if _lacks_memory(error):
-            raise NoResources(f"trainguard ran out of memory ({describe(error)})") from error
+        if lack := _lack_of_memory(error):
+            raise lack from error
         if is_isolated() and confinement.is_its_effect(error):
             raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
         raise UserCodeError(describe(error), raised_at(error, prefer_own=True)) from error
 
 
-def _lacks_memory(error: BaseException) -> bool:
+def _lack_of_memory(error: BaseException) -> NoResources | None:
     """A child allocates on no device, so there such an exception can only be one that the user's code has made up."""
     if is_isolated():
-        return any(isinstance(cause, MemoryError) or "allocate mem" in str(cause) for cause in causes(error))
-    return any(map(is_out_of_memory, causes(error)))
+        lacks = any(isinstance(cause, MemoryError) or "allocate mem" in str(cause) for cause in causes(error))
+    else:
+        lacks = any(map(is_out_of_memory, causes(error)))
+    return NoResources(f"trainguard ran out of memory ({describe(error)})") if lacks else None
 
 
 @dataclass
@@ -191,10 +193,8 @@ class DryRun:
             except BaseException as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 answer = pickle.dumps(("bug", f"{describe(error)}, in a dry run at {place.filename}:{place.lineno}"))
-                if _lacks_memory(error):
-                    answer = pickle.dumps(
-                        ("unavailable", NoResources(f"trainguard ran out of memory ({describe(error)})"))
-                    )
+                if lack := _lack_of_memory(error):
+                    answer = pickle.dumps(("unavailable", lack))
                 elif isinstance(error, SystemExit) or confinement.is_its_effect(error):
                     answer = pickle.dumps(("unavailable", Unavailable(f"it ends in {describe(error)}")))
             _flush()

@@ -29,13 +29,15 @@ def set_state(trainer: Any) -> None:
 
 def tell_callbacks(trainer: Any) -> None:
     """Once: the user's own callbacks hear that training, an epoch and a step begin."""
-    handler = copy.copy(trainer.callback_handler)
-    handler.callbacks = [each for each in handler.callbacks if user_method(each, *OPENING_EVENTS)]
-    handler.callbacks = [each for each in handler.callbacks if each not in tracker_callbacks(trainer)]
+    if vars(trainer).get("_trainguard_told"):
+        return
+    handler, trackers = copy.copy(trainer.callback_handler), tracker_callbacks(trainer)
+    own = [each for each in handler.callbacks if user_method(each, *OPENING_EVENTS)]
+    handler.callbacks = [each for each in own if each not in trackers]
     if handler.callbacks and trainer.train_dataset is not None:
         handler.train_dataloader = trainer.get_train_dataloader()
     handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-    for event in () if vars(trainer).get("_trainguard_told") else OPENING_EVENTS:
+    for event in OPENING_EVENTS:
         trainer.control = getattr(type(handler), event)(handler, trainer.args, trainer.state, trainer.control)
     trainer._trainguard_told = True
 
