@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -46,12 +46,17 @@ def check_script(
     max_rows: int | None,
     load_weights: bool,
     ignore: Sequence[str] = (),
+    *,
+    switched_off: list[str] | None = None,
+    protected: Sequence[str] = (),
+    on_trainer: Callable[[Any], None] = lambda trainer: None,
 ) -> None:
     """Fills `reporter.report`. Raises `BadInput` where the script does not get as far as training.
 
-    `ignore` is what the command line adds to the settings of the script's own guard.
+    `ignore` is what the command line adds to the settings of the script's own guard. A caller that has written the
+    arguments itself tells what it has `switched_off` in them, and which further folders are `protected`.
     """
-    switched_off: list[str] = []
+    switched_off = [] if switched_off is None else switched_off
     outcome: Future[Report] = Future()  # It holds what the check itself raises, which the script must not get to catch.
 
     process = os.getpid()
@@ -61,6 +66,7 @@ def check_script(
             children.end_this_one()
         if not outcome.done():
             try:
+                on_trainer(trainer)
                 known = Reporter(_settings(trainer, reporter, ignore), reporter.report)
                 if "attn_implementation" in switched_off:
                     skip_packed_leak(known, "the script's attention kernel")
@@ -81,6 +87,8 @@ def check_script(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trainguard-")))
         journal = stack.enter_context(undoing_writes())
+        for folder in protected:
+            journal.protect(folder)
         journal.record(stack.enter_context(Patcher()), unless=is_confined)
         patcher, children = stack.enter_context(Patcher()), Children(journal)
         stack.enter_context(children.watched(patcher, refuse))
