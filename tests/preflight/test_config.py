@@ -11,7 +11,7 @@ import transformers
 
 from trainguard import cli
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.dialects.detect import recognise
+from trainguard.preflight.dialects.detect import choose
 
 ROOT = Path(__file__).parents[2]
 ASSETS = ROOT / "examples/assets"
@@ -160,7 +160,7 @@ def test_without_trl_the_extra_is_named(check, monkeypatch):
 )
 def test_recognition(tmp_path, keys, dialect):
     (tmp_path / "c.yaml").write_text(keys)
-    assert recognise(read_config(tmp_path / "c.yaml")).name == dialect
+    assert choose(read_config(tmp_path / "c.yaml"), None)[0].name == dialect
 
 
 def test_a_forced_dialect_judges_by_its_own_keys(check):
@@ -234,7 +234,7 @@ def test_public_configs(check, path):
 
     _, report = check(content)
     config = read_config(Path("c.yaml"))
-    assert recognise(config).name == f"trl-{path.name[:3]}"
+    assert choose(config, None)[0].name == f"trl-{path.name[:3]}"
     parser = {"sft": sft, "dpo": dpo}[path.name[:3]].make_parser()
     dropped = parser.set_defaults_with_config(**dict.fromkeys(config.entries))[::2]
     named = {f["evidence"]["key"] for f in report["findings"] if f["evidence"].get("kind") in ("renamed", "removed")}

@@ -11,14 +11,14 @@ from tests.preflight.jobs import files, mixture
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.config_files.types import declared_fields
 from trainguard.preflight.dialects import DIALECTS
-from trainguard.preflight.dialects.detect import as_meant, recognise
+from trainguard.preflight.dialects.detect import as_meant, choose
 
 pytestmark = pytest.mark.usefixtures("in_jobs_folder")
 
 
 def dialect_of(config, name="job.yaml"):
     Path(name).write_text(yaml.safe_dump(config))
-    return recognise(read_config(Path(name))).name
+    return choose(read_config(Path(name)), None)[0].name
 
 
 @pytest.mark.parametrize(

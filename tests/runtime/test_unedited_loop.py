@@ -75,12 +75,12 @@ def attacks(loop):
 def test_a_healthy_loop_is_guarded_and_unchanged(tmp_path, body):
     body(plain := Loop(False))
     expected = plain.weights(), kit.random_state()
-    with closing(AutoGuard()) as auto:
+    with closing(AutoGuard((told := []).append)) as auto:
         body(loop := Loop(False, project_dir=tmp_path))
         auto.end_loop()
     assert (loop.weights(), kit.random_state()) == expected
     seen = report(tmp_path)
-    assert (seen["verdict"], seen["findings"], auto.found_nothing) == ("pass", [], False)
+    assert (seen["verdict"], seen["findings"], told) == ("pass", [], ["guarded"])
     assert {"token-id-out-of-range", "nonfinite-update"} <= set(seen["checked"])
     assert body is attacks or "padding-leak" in seen["checked"]  # Its first passes have no token ids to probe with.
     assert "_call_impl" not in vars(loop.model)

@@ -12,6 +12,7 @@ from trainguard.cli import check, output, rules, show, verify
 from trainguard.cli import run as run_command
 from trainguard.findings import Report, Skipped
 from trainguard.render.json_report import report_json
+from trainguard.runtime.guarded_program import drop_inherited_guard
 
 # Typer does not export click's UsageError, and newer versions carry their own copy of it.
 _UsageError: Any = typer.BadParameter.__base__
@@ -31,7 +32,7 @@ app.command("rules")(rules.command)
 
 
 def _with_separator(arguments: list[str]) -> list[str]:
-    """Put `--` before a script or module, so that nothing after it is read as an option of ours."""
+    """Put `--` before a program, so that nothing after it is read as an option of ours."""
     group: Any = typer.main.get_command(app)
     if not arguments or arguments[0] not in group.commands:
         return arguments
@@ -41,9 +42,10 @@ def _with_separator(arguments: list[str]) -> list[str]:
     while index < len(arguments) and arguments[index].startswith("-") and arguments[index] != "--":
         module |= arguments[index] == "-m"
         index += 2 if arguments[index] in with_value else 1
-    if index < len(arguments) and arguments[index] != "--" and (module or check.is_script(arguments[index])):
-        return [*arguments[:index], "--", *arguments[index:]]
-    return arguments
+    if index >= len(arguments) or arguments[index] == "--":
+        return arguments
+    is_program = module or arguments[0] == "run" or check.is_script(arguments[index])
+    return [*arguments[:index], "--", *arguments[index:]] if is_program else arguments
 
 
 def run(arguments: Sequence[str]) -> int | Callable[[], None]:
@@ -59,6 +61,7 @@ def run(arguments: Sequence[str]) -> int | Callable[[], None]:
 
 
 def main() -> None:
+    drop_inherited_guard()
     status = run(sys.argv[1:])
     if callable(status):
         status()

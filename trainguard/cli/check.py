@@ -15,7 +15,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
 from trainguard.preflight.config import check_config, record_problem
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.dialects import DIALECTS
+from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
@@ -35,7 +35,7 @@ CollatorOption = Annotated[
     str | None, typer.Option(metavar="MODULE:NAME", help="Your collator, imported from the working directory.")
 ]
 DialectOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(DIALECTS)}.")
+    str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(NAMES)}.")
 ]
 
 

@@ -1,53 +1,115 @@
 """`trainguard run`."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable
-from typing import Annotated
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from trainguard import settings
 from trainguard.cli import output
-from trainguard.cli.check import IgnoreOption
+from trainguard.cli.check import DialectOption, IgnoreOption, is_script
+from trainguard.preflight.config_files.read import read_config
+from trainguard.preflight.errors import BadInput
+from trainguard.preflight.training import Program, program_for
 from trainguard.runtime import run_script
-from trainguard.runtime.autopatch import AutoGuard
+from trainguard.runtime.guarded_program import Notes, guard_this_process, guarding_children
 
-_NOTHING_GUARDED = (
-    "trainguard guarded nothing: in this process, the program neither built a Trainer "
-    "nor trained a model that accelerate had prepared."
-)
+_CONFIGS = (".yaml", ".yml", ".json")
+_CANNOT_START = 126
 
 
 def command(
-    target: Annotated[str, typer.Argument(metavar="SCRIPT", help="A script, or with -m a module.")],
+    target: Annotated[
+        str, typer.Argument(metavar="COMMAND|SCRIPT|CONFIG", help="A program, a script, a config, or with -m a module.")
+    ],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on as they are.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     ignore: IgnoreOption = None,
     on_error: Annotated[str | None, typer.Option(metavar="raise|warn", help="Whether an error stops the run.")] = None,
+    dialect: DialectOption = None,
 ) -> Callable[[], None]:
-    """Run a script with every Trainer and accelerate loop guarded, without editing it.
+    """Run a command, a script or a config with every Trainer and accelerate loop guarded, in all its processes.
 
-    Under a launcher: accelerate launch -m trainguard run train.py
+    For example: trainguard run axolotl train config.yaml, or trainguard run torchrun --nproc-per-node 8 train.py
     """
-    ignored = settings.listed(ignore)
+    given: dict[str, Any] = {"ignore": settings.listed(ignore), "on_error": on_error}
     try:
-        settings.resolve(ignore=ignored, on_error=on_error)
+        settings.resolve(**given)
         settings.live_guard_enabled()
-        if reason := run_script.missing(target, module=module):
-            raise ValueError(reason)
-    except ValueError as error:
+        program = _program(target, arguments or [], dialect, module=module)
+    except (ValueError, BadInput) as error:
         output.problem(str(error))
         raise typer.Exit(2) from None
-    guard = AutoGuard(ignore=ignored, on_error=on_error)
+    # It is started outside the command line's parser, which would take its exceptions and Ctrl-C for its own.
+    return partial(_run_child if program.kind == "command" else _run_here, program, given)
 
-    def launch() -> None:
+
+def _program(target: str, arguments: list[str], dialect: str | None, *, module: bool) -> Program:
+    if not module and target.lower().endswith(_CONFIGS):
+        program = program_for(read_config(Path(target)), dialect, arguments)
+        if program.kind == "command":  # It starts this environment's launcher by name.
+            os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+        return program
+    if dialect:
+        raise ValueError("--dialect goes with a config")
+    if not module and not is_script(target) and shutil.which(target) and not _is_python_source(Path(target)):
+        return Program("command", target, arguments)
+    if module or is_script(target):
+        if reason := run_script.missing(target, module=module):
+            raise ValueError(reason)
+    elif not Path(target).is_file():
+        raise ValueError(f"{target!r} is no program on the PATH, and does not exist as a file")
+    elif not _is_python_source(Path(target)):
+        raise ValueError(
+            f"{target!r} is no Python script; run it as ./{target} once it is executable, or name its shell"
+        )
+    return Program("module" if module else "script", target, arguments)
+
+
+def _is_python_source(file: Path) -> bool:
+    """Unless it is an executable that names its own Python."""
+    if not file.is_file() or file.suffix == ".sh" or not os.access(file, os.R_OK):
+        return False
+    with file.open("rb") as opened:
+        first = opened.readline(200)
+    if first.startswith(b"#!"):
+        return b"python" in first and not (os.sep in str(file) and os.access(file, os.X_OK))
+    return b"\0" not in first
+
+
+def _run_here(program: Program, given: dict[str, Any]) -> None:
+    with guarding_children(given) as notes:
+        guard = guard_this_process(given, notes)
         try:
-            run_script.launch(target, arguments or [], module=module)
+            run_script.launch(program.target, program.arguments, module=program.kind == "module")
         except BaseException as error:
-            guard.end_loop(None if isinstance(error, SystemExit) and not error.code else error)
+            guard.end_loop(None if (is_success := isinstance(error, SystemExit) and not error.code) else error)
+            if is_success:
+                _say_if_nothing_was_guarded(notes)
             raise
         guard.end_loop()
-        if guard.found_nothing:
-            output.text(_NOTHING_GUARDED, stderr=True)
+        _say_if_nothing_was_guarded(notes)
 
-    # It is started outside the command line's parser, which would take its exceptions and Ctrl-C for its own.
-    return launch
+
+def _run_child(program: Program, given: dict[str, Any]) -> None:
+    from trainguard.runtime import run_command  # It needs POSIX, which nothing else here does.
+
+    with guarding_children(given) as notes:
+        try:
+            status = run_command.wait_for([program.target, *program.arguments])
+        except OSError as error:
+            output.problem(f"{program.target!r} cannot be started: {error.strerror or error}")
+            status = _CANNOT_START
+        else:
+            _say_if_nothing_was_guarded(notes)
+    run_command.end_with(status)
+
+
+def _say_if_nothing_was_guarded(notes: Notes) -> None:
+    if reason := notes.why_nothing_was_guarded():
+        output.text(f"trainguard guarded nothing: {reason}.", stderr=True)

@@ -16,10 +16,11 @@ from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_count, step_size
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.config_files.sharding import check_against_job
-from trainguard.preflight.dialects import DIALECTS, Dialect
-from trainguard.preflight.dialects.detect import identify
+from trainguard.preflight.dialects import Dialect
+from trainguard.preflight.dialects.detect import choose
 from trainguard.preflight.dialects.refusal import Refused
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
+from trainguard.preflight.frameworks.check import check_framework
 from trainguard.preflight.user_collator import import_collator
 
 # Without one of these, the job that could be built is not the user's.
@@ -39,12 +40,16 @@ def check_config(
     load_weights: bool = False,
 ) -> None:
     """Fills `reporter.report`. Raises `BadInput` where no Trainer can be built; what was found until then stays."""
-    if dialect_name not in (None, *DIALECTS):
-        raise BadInput("usage", f"--dialect must be one of {', '.join(DIALECTS)}, not {dialect_name!r}")
     report = reporter.report
     collator = import_collator(collator_name) if collator_name else None
-    dialect, ground = (DIALECTS[dialect_name], None) if dialect_name else identify(config)
+    dialect, ground = choose(config, dialect_name)
     summarise(report, "dialect", f"{dialect.name} ({ground}; --dialect chooses another)" if ground else dialect.name)
+    if not isinstance(dialect, Dialect):
+        if collator or launch:
+            option = "--collator" if collator else "--accelerate-config"
+            raise BadInput("usage", f"{option} does not go with a config for {dialect.title}")
+        check_framework(dialect, config, reporter, max_rows, load_weights)
+        return
     training = _check_training_keys(config, dialect, reporter)
     recipe = read_recipe(config, training, launch, reporter, launches=dialect.is_trl)
     reporter.emit(recipe)

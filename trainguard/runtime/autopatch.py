@@ -1,7 +1,10 @@
 """Guards every Trainer and accelerate loop of a program, without importing either library before the program does."""
 
+import logging
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from traceback import walk_stack
 from types import ModuleType
@@ -9,32 +12,29 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from trainguard.compat.patcher import Patcher
-from trainguard.engine.errors import internal_error
 from trainguard.runtime import own_guards
 from trainguard.runtime.after_import import after_import
-from trainguard.settings import live_guard_enabled, resolve
 
 Method = Callable[..., Any]
+GUARDED = "guarded"
+_OLDEST_TRANSFORMERS = [4, 57]
 
 
 class AutoGuard:
-    """It keeps nothing of the program's alive, which may go on to load another model."""
+    """It keeps nothing of the program's alive, which may go on to load another model.
 
-    def __init__(self, **settings: Any) -> None:
-        self._settings, self._patcher = settings, Patcher()
-        self._found_one = False
+    `tell` is given `GUARDED` for each Trainer or loop, or else why one is not guarded.
+    """
+
+    def __init__(self, tell: Callable[[str], Any] = str, **settings: Any) -> None:
+        self._tell, self._settings, self._patcher = tell, settings, Patcher()
         self._prepared: WeakKeyDictionary[Any, list[ref[Any]]] = WeakKeyDictionary()
         self._loaders: WeakSet[Any] = WeakSet()
         self._self_guarded: WeakSet[Any] = WeakSet()
         self._loop: Callable[[], Any] = lambda: None
-        after_import("transformers.trainer", lambda module: self._patcher.wrap(module.Trainer, "__init__", self._build))
+        after_import("transformers.trainer", self._patch_trainer)
         own_guards.listeners.append(self._leave_alone)
-        if live_guard_enabled():
-            after_import("accelerate.accelerator", self._patch_accelerate)
-
-    @property
-    def found_nothing(self) -> bool:
-        return not self._found_one
+        after_import("accelerate.accelerator", self._patch_accelerate)
 
     def end_loop(self, error: BaseException | None = None) -> None:
         if (loop := self._loop()) is not None:
@@ -45,7 +45,7 @@ class AutoGuard:
         own_guards.listeners.remove(self._leave_alone)
 
     def _leave_alone(self, accelerator: Any) -> None:
-        self._found_one = True
+        self._tell(GUARDED)
         self._self_guarded.add(accelerator)
         self._end_loop_of(accelerator)
 
@@ -53,13 +53,32 @@ class AutoGuard:
         if (loop := self._loop()) is not None and loop.run.accelerator is accelerator:
             loop.end(None)
 
-    def _build(self, initialise: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-        from trainguard.runtime.callback import TrainGuardCallback, attach
+    def _patch_trainer(self, module: ModuleType) -> None:
+        self._patcher.wrap(module.Trainer, "__init__", self._build)
 
+    def _build(self, initialise: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         initialise(trainer, *args, **kwargs)
-        self._found_one = True
-        if not any(isinstance(callback, TrainGuardCallback) for callback in trainer.callback_handler.callbacks):
-            attach(trainer, **self._settings)
+        with self._contained("this Trainer"):
+            version = sys.modules["transformers"].__version__
+            if [int(part) for part in version.split(".")[:2]] < _OLDEST_TRANSFORMERS:
+                raise ImportError(f"Transformers {version} is older than trainguard supports")
+            from trainguard.runtime.callback import TrainGuardCallback, attach
+
+            if not any(isinstance(callback, TrainGuardCallback) for callback in trainer.callback_handler.callbacks):
+                attach(trainer, **self._settings)
+            self._tell(GUARDED)
+
+    @contextmanager
+    def _contained(self, subject: str) -> Iterator[None]:
+        """A child process may lack trainguard's dependencies, so this imports none."""
+        try:
+            yield
+        except Exception as error:
+            if os.environ.get("TRAINGUARD_RERAISE") == "1":
+                raise
+            reason = f"{subject} is not guarded, as trainguard failed in {sys.executable}: {error!r}"
+            logging.getLogger("trainguard").warning(reason)
+            self._tell(reason)
 
     def _patch_accelerate(self, module: ModuleType) -> None:
         self._patcher.wrap(module.Accelerator, "prepare", self._prepare)
@@ -69,13 +88,9 @@ class AutoGuard:
 
     def _prepare(self, prepare: Method, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = prepare(accelerator, *args, **kwargs)
-        try:
+        with self._contained("this loop"):
             if accelerator not in self._self_guarded and not _is_in_a_trainer():
                 self._note(accelerator, [result] if len(args) == 1 else result)
-        except Exception as error:
-            from trainguard.engine.log import logger
-
-            logger.warning("this loop is not guarded, as %s", internal_error("all", error).reason)
         return result
 
     def _note(self, accelerator: Any, parts: Any) -> None:
@@ -83,17 +98,19 @@ class AutoGuard:
 
         from trainguard.runtime.prepared import loop_among, tokenizer_of
         from trainguard.runtime.unedited_loop import UneditedLoop
+        from trainguard.settings import live_guard_enabled, resolve
 
+        if not live_guard_enabled():
+            self._tell("TRAINGUARD is off")
+            return
         self._loaders.update(part for part in parts if isinstance(part, utils.data.DataLoader))
         known = self._prepared.setdefault(accelerator, [])
         known += [ref(part) for part in parts if isinstance(part, nn.Module | optim.Optimizer)]
         if (run := loop_among(accelerator, [part() for part in known])) is not None:
             known.clear()
             self.end_loop()
-            self._loop = ref(UneditedLoop(run, tokenizer_of(self._loaders), resolve(**self._settings), self._found))
-
-    def _found(self) -> None:
-        self._found_one = True
+            on_start = partial(self._tell, GUARDED)
+            self._loop = ref(UneditedLoop(run, tokenizer_of(self._loaders), resolve(**self._settings), on_start))
 
     def _free_memory(self, free: Method, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._end_loop_of(accelerator)

@@ -58,7 +58,7 @@ def check_keys(
         elif key != "env" and key not in passed_on:
             unknown.append(key)
     for key in capped(unknown, config, reporter):
-        reporter.emit(_unread_key(key, config.where(key), fields, reader))
+        reporter.emit(unread_key(key, config.where(key), fields, reader))
     for wrong in list(_intervals(ConfigValues(values, places))):
         reporter.emit(wrong)
         values[wrong.key] = _default(fields[wrong.key])
@@ -92,7 +92,7 @@ def _default(field: dataclasses.Field[Any]) -> Any:
     return default.value if isinstance(default, Enum) else default
 
 
-def _unread_key(key: str, where: str, known: Collection[str], reader: str) -> KeyProblem:
+def unread_key(key: str, where: str, known: Collection[str], reader: str) -> KeyProblem:
     plain = re.sub(r"[\W_]+", "_", key[:100].lower()).strip("_")
     new, advice = config_keys.RENAMED.get(plain, ("", ""))
     if (meant := plain if plain in known else _SHORTHAND.get(plain, "")) in known:

@@ -20,7 +20,9 @@ from trainguard.preflight.dialects import (
 from trainguard.preflight.dialects.clues import Clues
 from trainguard.preflight.dialects.foreign import names
 from trainguard.preflight.errors import BadInput
+from trainguard.preflight.frameworks import FRAMEWORKS, Framework
 
+NAMES = (*DIALECTS, *FRAMEWORKS)
 Choice = tuple[Dialect, str]
 """A dialect, and the ground on which it was chosen."""
 
@@ -53,13 +55,23 @@ _MAX_KEYS = 500
 _BY_KEYS, _ASSUMED = "recognised", "assumed, as nothing in the config or its data rules out another"
 
 
-def recognise(config: Config) -> Dialect:
-    return identify(config)[0]
+def choose(config: Config, name: str | None) -> tuple[Dialect | Framework, str | None]:
+    """The dialect of that name, or else the one that is recognised, with the ground for it.
+
+    Raises `BadInput`, with the command to use, for a file that is in no dialect or may be in several.
+    """
+    if name is not None:
+        if name not in NAMES:
+            raise BadInput("usage", f"--dialect must be one of {', '.join(NAMES)}, not {name!r}")
+        return DIALECTS.get(name) or FRAMEWORKS[name], None
+    for framework in FRAMEWORKS.values():
+        if framework.recognises(config):
+            return framework, _BY_KEYS
+    return _identify(config)
 
 
-def identify(config: Config) -> Choice:
-    """Raises `BadInput`, with the command to use, for a file that is in no dialect or may be in several."""
-    foreign.refuse_other_frameworks(config)
+def _identify(config: Config) -> Choice:
+    foreign.refuse_other_files(config)
     keys = as_meant(config.entries)
     own = {dialect: keys & markers for dialect, markers in _MARKERS.items()}
     if config.value("loss_type") not in _SFT_LOSSES and not own[TRL_SFT] - _WIDELY_SHARED:
@@ -169,7 +181,7 @@ def _may_classify(keys: Set[str], clues: Clues) -> bool:
 
 def _cannot_tell(config: Config, reason: str, candidates: list[Dialect] | None = None) -> BadInput:
     choices = " or ".join(f"--dialect {dialect.name}" for dialect in candidates or ())
-    choices = choices or f"--dialect and one of {', '.join(DIALECTS)}"
+    choices = choices or f"--dialect and one of {', '.join(NAMES)}"
     return config.error(
         f"cannot tell which program this config is for: {reason}. "
         f"Pass {choices}; or check the program itself with: trainguard check SCRIPT.py ARGS"

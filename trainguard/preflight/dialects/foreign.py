@@ -34,24 +34,6 @@ def _trl(name: str, title: str, markers: str) -> Program:
     return Program(f"a TRL {title} recipe", f"-m trl.scripts.{name} --config {{}}", names(markers))
 
 
-AXOLOTL = Program(
-    "an Axolotl config",
-    "-m axolotl.cli.train {}",
-    names("base_model sequence_len micro_batch_size val_set_size sample_packing dataset_prepared_path adapter"),
-)
-SWIFT = Program(
-    "an ms-swift config",
-    "-m swift.cli.sft --KEY VALUE ...",
-    names(
-        "dataset template tuner_type train_type rlhf_type use_hf check_model add_version split_dataset_ratio "
-        "val_dataset lora_rank target_modules truncation_strategy loss_scale"
-    ),
-)
-LLAMA_FACTORY = Program(
-    "a LLaMA-Factory config",
-    "-m llamafactory.cli train {}",
-    names("stage finetuning_type cutoff_len template lora_target dataset dataset_dir plot_loss pref_beta"),
-)
 KTO = _trl("kto", "KTO", "desirable_weight undesirable_weight")
 REWARD = _trl("reward", "reward-model", "center_rewards_coefficient")
 GRPO = _trl(
@@ -86,16 +68,9 @@ _BY_VALUE = {
 _MODEL = names("architectures transformers_version vocab_size hidden_size")
 
 
-def refuse_other_frameworks(config: Config) -> None:
-    """Raises `BadInput` for the file of a framework, of a launcher or of a model."""
+def refuse_other_files(config: Config) -> None:
+    """Raises `BadInput` for the file of a launcher or of a model."""
     keys, path = config.entries.keys(), shlex.quote(str(config.path))
-    names_model = "model_name_or_path" in keys
-    if len(keys & AXOLOTL.markers) >= 2 or ("base_model" in keys and not names_model):
-        raise AXOLOTL.refusal(config, _the_keys(keys & AXOLOTL.markers))
-    if "model" in keys and not keys & RECIPE_KEYS and isinstance(config.value("model"), str) and keys & SWIFT.markers:
-        raise SWIFT.refusal(config, _the_keys(keys & (SWIFT.markers | {"model"})))
-    if len(keys & LLAMA_FACTORY.markers) >= 2:
-        raise LLAMA_FACTORY.refusal(config, _the_keys(keys & LLAMA_FACTORY.markers))
     if is_launch(config) or is_deepspeed(config):
         kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
         advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"

@@ -13,10 +13,10 @@ from trainguard.compat.patcher import Patcher
 from trainguard.preflight.harmless.audit import listen
 from trainguard.preflight.harmless.journal import WriteJournal
 from trainguard.preflight.harmless.no_training import forbid_training
+from trainguard.runtime import startup
 from trainguard.runtime.after_import import after_import
 
 _VARIABLE = "TRAINGUARD_CHECK_FOLDER"
-_STARTUP = str(Path(__file__).with_name("startup"))
 _HARMLESS = ("cat", "df", "du", "echo", "grep", "head", "ls", "mkdir", "tail", "tree", "wc")
 _SKIPS_STARTUP = re.compile(r"\bpython[\d.]*(\s+-\w+)*?\s+-[a-zA-Z]*[IES]\b|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)")
 
@@ -48,8 +48,8 @@ class Children:
                 os.environ.pop(name, None) if value is None else os.environ.update({name: value})
 
     def _pass_on(self, environment: MutableMapping[str, str]) -> None:
-        others = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", _STARTUP)]
-        environment.update({_VARIABLE: str(self._journal.folder), "PYTHONPATH": os.pathsep.join([_STARTUP, *others])})
+        environment[_VARIABLE] = str(self._journal.folder)
+        startup.put_on_path(environment)
 
     def _before_start(self, refuse: Callable[[str], NoReturn], event: str, args: tuple[Any, ...]) -> None:
         given = args[0 if event == "os.system" else 1]
@@ -77,9 +77,7 @@ class Children:
 
 
 def start_child() -> None:
-    if (folder := os.environ.get(_VARIABLE)) is None:
-        return
-    patcher, journal = Patcher(), WriteJournal(Path(folder))
+    patcher, journal = Patcher(), WriteJournal(Path(os.environ[_VARIABLE]))
     stop = Children(journal).end_this_one
     if not journal.folder.is_dir():
         stop()

@@ -1,0 +1,109 @@
+"""Preflight of a framework's config: the framework's own code loads a copy of it, up to its trainer's `train`."""
+
+import os
+import tempfile
+import traceback
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainguard.compat.patcher import Patcher
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.config import Conflict, KeyProblem, WrongValue
+from trainguard.findings import summarise
+from trainguard.preflight.config_files.keys import capped, emit_repeats, unread_key
+from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.errors import BadInput, Reported, as_bad_input, cause
+from trainguard.preflight.frameworks.base import Framework, Values
+
+
+def check_framework(
+    framework: Framework, config: Config, reporter: Reporter, max_rows: int | None, load_weights: bool
+) -> None:
+    """Fills `reporter.report`. Raises `BadInput` where the framework does not get as far as training."""
+    framework.require_installed(config)
+    values = {key: entry.value for key, entry in config.entries.items() if not entry.is_reset}
+    with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, Patcher() as patcher:
+        with as_bad_input("config", f"cannot load {framework.title}", str(config.path)):
+            os.environ.update(framework.environment(values) | os.environ)
+            known = _with_known_keys(framework, config, values, reporter)
+            if not load_weights:
+                framework.keep_weights_away(patcher)
+        checked, switched_off = _for_checking(framework, known, Path(scratch))
+        (copy := Path(scratch, "config.yaml")).write_text(yaml.safe_dump(checked, sort_keys=False), encoding="utf-8")
+        # These import torch, which bad input need not wait for.
+        from trainguard.compat.transformers_.real_run import RealRun, stand_for
+        from trainguard.preflight.script import check_script
+
+        output_dir, prepared = framework.output_dir(known), known.get(framework.prepared_key or "")
+
+        def on_trainer(trainer: Any) -> None:
+            stand_for(trainer, RealRun(output_dir, saves_at_end=True))
+            size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
+            summarise(reporter.report, "steps", f"{size} a device x {steps} accumulated, in each process")
+
+        module, *arguments = framework.one_process(str(copy), checked)
+        options: dict[str, Any] = {"switched_off": switched_off, "on_trainer": on_trainer}
+        options["protected"] = [output_dir, *([str(prepared)] if prepared else [])]
+        try:
+            check_script(module, arguments, True, reporter, max_rows, load_weights, **options)
+        except BadInput as problem:
+            raise _explained(problem, framework, config, reporter, switched_off) from problem.__cause__
+
+
+def _with_known_keys(framework: Framework, config: Config, values: Values, reporter: Reporter) -> Values:
+    """Reports the others, so that the same run can check the model and the data."""
+    known, refused = framework.known_keys(values), []
+    emit_repeats(config, reporter)
+    for key in capped([key for key in values if key not in known], config, reporter):
+        problem = unread_key(key, config.where(key), known, framework.title)
+        if framework.refuses_unknown_keys and problem.kind in ("unknown", "removed"):
+            problem = KeyProblem(key, problem.where, "refused", framework.title)
+        reporter.emit(problem)
+        refused += [key] if framework.refuses_unknown_keys else []
+    reporter.checked(KeyProblem, WrongValue, Conflict)
+    return {key: value for key, value in values.items() if key not in refused}
+
+
+def _for_checking(framework: Framework, values: Values, scratch: Path) -> tuple[Values, list[str]]:
+    """The config to check, and the hardware keys that were switched off in it."""
+
+    def among(patterns: tuple[str, ...]) -> list[str]:
+        return [key for key in values if any(fnmatchcase(key, pattern) for pattern in patterns)]
+
+    hardware, services = among(framework.needs_machine), among(framework.reaches_out)
+    kept = {key: value for key, value in values.items() if key not in (*hardware, *services)}
+    kept |= framework.for_checking(kept, scratch) | {"output_dir": str(scratch / "output")}
+    attention = ["attn_implementation"] if framework.asks_for_attention_kernel(values) else []
+    return kept, [*(key for key in hardware if values[key]), *attention]
+
+
+def _explained(
+    problem: BadInput, framework: Framework, config: Config, reporter: Reporter, switched_off: list[str]
+) -> BadInput:
+    """What the framework's own validation refuses fails the check, unless the check's changes may be the cause."""
+    if isinstance(problem, Reported) or (error := problem.__cause__) is None:
+        return problem
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    text = cause(error)
+    is_validation = isinstance(error, ValueError) and frame.f_globals.get("__name__", "").startswith(
+        framework.validators
+    )
+    has_changes = bool(switched_off) and any(word in text.lower() for word in _stems(switched_off))
+    if not is_validation or has_changes or reporter.has_error("unknown-config-key"):
+        message = problem.message.replace("the script", framework.title, 1)
+        return BadInput("config", message, str(config.path))
+    key = min((key for key in config.entries if key.lower() in text.lower()), key=lambda key: -len(key), default="")
+    reporter.emit(Conflict(key, config.where(key), f"{framework.title} refuses this config: {text}", _FIX))
+    return Reported("config", text, config.where(key))
+
+
+_FIX = "change the settings that it names"
+_OTHER_NAMES = {"attn_implementation": ("attention", "attn"), "load_in_4bit": ("4bit", "4-bit", "qlora")}
+
+
+def _stems(keys: list[str]) -> set[str]:
+    """The words by which a message may speak of these keys."""
+    return {word for key in keys for word in (key, key.split("_")[0][:5], *_OTHER_NAMES.get(key, ()))}

@@ -1,1 +1,0 @@
-"""On the PYTHONPATH of the programs that a checked script starts."""

@@ -1,0 +1,65 @@
+"""Trains a config of Transformers' or TRL's dialects under the guard, as the job that `check` builds."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from trainguard.engine.reporter import Reporter
+from trainguard.findings import TrainGuardError
+from trainguard.preflight.config_files.keys import check_keys
+from trainguard.preflight.config_files.read import read_config
+from trainguard.preflight.dialects import DIALECTS, Dialect, Job
+from trainguard.preflight.dialects.detect import choose
+from trainguard.preflight.errors import BadInput, EmptySplit
+from trainguard.preflight.user_collator import import_collator
+from trainguard.render.text import printable
+
+
+def key_problems(job: Job) -> list[str]:
+    reporter = Reporter()
+    check_keys(job.config, job.schemas, reporter, reader="this script")
+    return [f"{finding.location}: {finding.message}" for finding in reporter.report.findings]
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Train a model from a YAML or JSON config, under the guard.")
+    parser.add_argument("config", type=Path)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the config")
+    parser.add_argument("--collator", metavar="MODULE:NAME", help="your collator, from the working directory")
+    parser.add_argument("--dialect", choices=DIALECTS, help="whose keys the config has (default: recognised)")
+    options = parser.parse_args(arguments)
+
+    try:
+        config = read_config(options.config, options.set)
+        collator = import_collator(options.collator) if options.collator else None
+        if not isinstance(dialect := choose(config, options.dialect)[0], Dialect):
+            raise config.error(f"this is a config for {dialect.title}; train it with `trainguard run`")
+        job = dialect.build(config, collator=collator)
+    except BadInput as problem:
+        print(printable(f"error: {problem}"), file=sys.stderr)
+        return 1 if isinstance(problem, EmptySplit) else 2
+
+    from trainguard.runtime.callback import TrainGuardCallback  # Imports torch, which bad input need not wait for.
+
+    trainer = job.trainer
+    if not any(isinstance(callback, TrainGuardCallback) for callback in trainer.callback_handler.callbacks):
+        trainer.add_callback(TrainGuardCallback())
+    speaks = trainer.is_world_process_zero()
+    if speaks:
+        for reason in [*key_problems(job), *job.unread]:
+            print(printable(f"warning: {reason}"), file=sys.stderr)
+        print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}")
+    try:
+        trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
+        trainer.save_model()
+        if trainer.args.do_eval and trainer.eval_dataset is not None:
+            trainer.evaluate()
+    except TrainGuardError as error:
+        if speaks:
+            print(f"trainguard stopped the run:\n{error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
