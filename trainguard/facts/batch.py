@@ -43,6 +43,8 @@ class Batch:
     """Its place among the run's training batches, from 1."""
     sampled: bool = True
     """Whether the checks that are too slow for every batch get this one."""
+    shortens_logits: bool = False
+    """It has a `logits_to_keep`, so its labels may be shorter than its ids. Only set for the batch rules."""
 
     def array(self, key: str) -> np.ndarray:
         return np.from_dlpack(self.values[key])

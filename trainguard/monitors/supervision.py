@@ -70,7 +70,7 @@ class SupervisionMonitor(Monitor):
                 self._waiting[batch.number] = replace(batch, values=copy_to(read.text_columns(batch)))
                 self._measured.add(batch.number)
             else:
-                self._measure_in_dry_run(batch)
+                self._measure_in_dry_run(inputs, batch)
         return None if self._measures or self._padding_unmeasured else DONE
 
     def sample(self, batch: Batch) -> None:
@@ -195,7 +195,9 @@ class SupervisionMonitor(Monitor):
 
     def _supervision(self, batch: Batch, targets: np.ndarray | None) -> Supervision:
         if self._follows_labels:
-            return read.from_labels(batch, self._model, self._loss_shift)
+            labelled = read.from_labels(batch, self._model, self._loss_shift)
+            if labelled.trained is not None or targets is None:  # Labels that were cut with the logits tell nothing.
+                return labelled
         if (
             targets is not None
             and self._model.causal
@@ -208,28 +210,33 @@ class SupervisionMonitor(Monitor):
         tokenizer = self.setup.tokenizer
         return read.labels_on_padding(batch, self._model.pad_id if tokenizer is None else tokenizer.pad_id)
 
-    def _measure_in_dry_run(self, batch: Batch) -> None:
+    def _measure_in_dry_run(self, inputs: Any, batch: Batch) -> None:
         small, terms = _cropped(batch, self._trained_padding(batch)), []
         if self.trainer is not None:
             try:
                 dry_run = self.run.dry_run
-                terms = dry_run.run(partial(self._measure, copy_to(small.values)), *dry_run.cheapest(small))
+                values = inputs if small is batch and isinstance(inputs, Mapping) else small.values
+                terms = dry_run.run(partial(self._measure, copy_to(values)), *dry_run.cheapest(small))
             except Unavailable:
                 terms = []  # The run's own pass reports whatever is wrong with the batch.
         self._learn_from_terms(small, terms)
 
-    def _measure(self, inputs: Any, subject: Subject) -> list[Targets]:
+    def _measure(self, inputs: Any, subject: Subject, *, hidden_states: bool = False) -> list[Targets]:
+        """The graph of the hidden states takes memory, so it is recorded only if the logits do not tell enough."""
         for parameter in subject.model.parameters():
             parameter.requires_grad = False
         terms = LossTerms(subject.model, self._model, stand_in=True)
+        if hidden_states:
+            terms.record_hidden_states()
         with torch.enable_grad():
-            loss = subject.loss(inputs)
+            loss = subject.loss(copy_to(inputs))
             if not (terms.stand_ins and isinstance(loss, torch.Tensor) and has_values(loss) and loss.requires_grad):
                 raise Unavailable("the loss is not computed from the logits alone")
             terms.follow(loss)
             with user_code():
                 torch.autograd.grad(loss.sum(), terms.stand_ins, allow_unused=True)
-        return terms.read()
+        found = terms.read()
+        return found if found or hidden_states else self._measure(inputs, subject, hidden_states=True)
 
 
 class CutRowsMonitor(Monitor):

@@ -110,6 +110,7 @@ class BatchChecker:
     def _judge(self, collated: CollatedBatch, batch: Batch, *, will_pass: bool) -> None:
         reporter = self._reporter
         self._account(collated, batch)
+        batch.shortens_logits = isinstance(collated.inputs, Mapping) and "logits_to_keep" in collated.inputs
         reporter.add(faults := reporter.rules.judge(batch, reporter.setup))
         candidates = self._run.bounds.candidates(batch) if reporter.wants(IndexOutOfRange) else []
         new = self.plans.is_new() and reporter.wants(IndexOutOfRange, IllegalView, LinearCall, DeclaredShape)

@@ -65,10 +65,13 @@ class LossTerms:
         self._terms: list[_Term] = []
         self._bugs: list[Exception] = []
         self._extra_outputs: set[Any] = set()
+        self._head_inputs: dict[Any, tuple[Any, int]] = {}
+        """By the node of a stand-in, the node and the output that the head was given."""
         self.stand_ins: list[torch.Tensor] = []
         modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
         table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
+        self._table = table
         self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
         self._named = models.ask(models.without_adapters(model), "get_output_embeddings")
         heads = {m for m in modules if m is self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
@@ -77,6 +80,11 @@ class LossTerms:
             self.hooks.push(head.register_forward_hook(Hook(self._after_head, self._bugs)))
         if table is not None:
             self.hooks.push(table.register_forward_pre_hook(Hook(self._before_table, self._bugs)))
+
+    def record_hidden_states(self) -> None:
+        """Give a frozen model a graph, which says at which positions the logits are computed if not at all of them."""
+        if self._table is not None:
+            self.hooks.push(self._table.register_forward_hook(Hook(_with_graph, self._bugs)))
 
     def follow(self, loss: Any) -> None:
         self.hooks.close()
@@ -112,7 +120,9 @@ class LossTerms:
             return None
         if self._stand_in and torch.is_grad_enabled():
             self.stand_ins.append(torch.zeros(logits.shape, requires_grad=True))
-            logits = self.stand_ins[-1].clone()
+            hidden, logits = next(iter(args), None), self.stand_ins[-1].clone()
+            if isinstance(hidden, torch.Tensor) and hidden.grad_fn and hidden.shape[:-1] == logits.shape[:-1]:
+                self._head_inputs[logits.grad_fn] = hidden.grad_fn, hidden.output_nr
         if self._named is not None and head not in set(self._named.modules()):
             self._extra_outputs.add(logits.grad_fn)
         return logits if self._stand_in else None
@@ -143,12 +153,19 @@ class LossTerms:
             matches = len(shape) == 3 and shape[:2] == (len(ids), ids.shape[1] + self._virtual)
             if matches and (found is None or not past_head):
                 found = _Term(ids, (at[0], at[1] - self._virtual), extra)
+            if node in self._head_inputs:
+                (node, output), at, past_head = self._head_inputs[node], [*at[:-1], 0 * at[-1]], True
+                continue
             is_head = graph.kind(node) in graph.PRODUCTS
             step = None if past_head and not graph.only_moves_elements(node) else graph.step_back(node, output, at)
             if step is None:
                 return found if past_head or is_head or graph.is_opaque(node) else None
             (node, output, at), past_head = step, past_head or is_head
         return None
+
+
+def _with_graph(table: nn.Module, args: Any, embeddings: torch.Tensor) -> torch.Tensor:
+    return embeddings.detach().requires_grad_().clone()  # A model may write into them, which a leaf does not allow.
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:

@@ -49,7 +49,8 @@ def is_opaque(node: Any) -> bool:
 
 
 def only_moves_elements(node: Any) -> bool:
-    return kind(node) in _RESHAPES or kind(node) in _SELECTIONS
+    name = kind(node)
+    return name in _RESHAPES or name in _SELECTIONS or (name == "Expand" and input_shape(node) == output_shape(node, 0))
 
 
 def next_sequence_number() -> int:
@@ -81,7 +82,10 @@ def step_back(node: Any, output: int, at: Coordinates) -> tuple[Any, int, Coordi
     if name in ("Mm", "Addmm"):
         source, number = node.next_functions[name == "Addmm"]
         return None if source is None else (source, number, [at[0], 0 * at[0]])
-    if name in _ELEMENTWISE:
+    if name == "Bmm":  # A frozen layer multiplies like this if its input is a slice.
+        source, number = node.next_functions[0]
+        return None if source is None else (source, number, [at[0], at[1], 0 * at[0]])
+    if name in _ELEMENTWISE or name == "Expand":
         return next(((*source, at) for source in sources if output_shape(*source) == shape), None)
     if not sources or not only_moves_elements(node):
         return None

@@ -9,8 +9,8 @@ Example:
 Fix:
     {"input_ids": pad(prompt + answer), "labels": pad([-100] * len(prompt) + answer)}
 
-Quiet for: seq2seq labels, 4-D masks, multiple choice, flattened batches, audio and image inputs, and any batch that a
-custom model or loss runs without raising.
+Quiet for: seq2seq labels, labels that are cut to `logits_to_keep`, 4-D masks, multiple choice, flattened batches, audio
+and image inputs, and any batch that a custom model or loss runs without raising.
 """
 
 import re
@@ -60,7 +60,7 @@ def _fault(batch: Batch, setup: Setup, *, crashed: bool) -> tuple[str, str] | No
         if key != "labels":
             wrong = len(other) == 2 and (text_only or crashed) and other != (1, shape[1])
         else:
-            per_token = len(other) == 2 and column.integer and not model.encoder_decoder
+            per_token = len(other) == 2 and column.integer and not (model.encoder_decoder or batch.shortens_logits)
             per_token &= bool(model.vocabulary and text_only) or (crashed and other[-1] not in (1, model.classes))
             wrong = per_token or (other[0] != shape[0] and (crashed or (text_only and shape[0] > 1)))
         if wrong:
