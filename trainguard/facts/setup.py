@@ -104,6 +104,8 @@ class Setup:
     """Where the user's own loss or training step is defined, if there is one."""
     custom_update: str | None = None
     """Where the user's code is defined that runs during a step, and may change the weights or the rate itself."""
+    plain_loop: bool = False
+    """Whether a hand-written loop has no accelerator, so that a fix must do without one."""
     fused_loss: bool = False
     """Whether the loss is TRL's own, which predicts the next token and may never build the logits."""
     label_smoothing: bool = False

@@ -10,6 +10,7 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.models import ask
+from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.ownership import is_library_model, is_user_defined
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
@@ -55,6 +56,7 @@ def read_loop_setup(run: TrainingObjects, tokenizer: Any, loader: Any, loop: str
         tokenizer=read_tokenizer(tokenizer),
         custom_loss=loop,
         custom_update=loop,
+        plain_loop=isinstance(run.accelerator, NoAccelerator),
         job=read_job(run.model),
         hyperparameters=hyperparameters.of_loop(run.accelerator, run.model, run.optimizer, loader),
     )

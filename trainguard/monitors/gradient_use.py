@@ -78,7 +78,10 @@ class GradientUseMonitor(Monitor):
             return DONE
         self._passes += 1
         if self._parameter is None:
-            reached = (p for _, p in reversed(gradients.trainable(self.run.model)) if p.grad is not None)
+            reached = [p for _, p in reversed(gradients.trainable(self.run.model)) if p.grad is not None]
+            # An optimizer that the guard is not told of may use and clear its own gradients first.
+            held = {id(p) for group in optimizers.innermost(self.run.optimizer).param_groups for p in group["params"]}
+            reached.sort(key=lambda p: id(p) not in held)
             self._parameter = next((p for p in reached if not p.grad.is_sparse), None)  # type: ignore[union-attr]
         if self._parameter is not None and (gradient := self._parameter.grad) is not None:
             self._waiting += 1

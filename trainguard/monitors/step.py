@@ -65,8 +65,6 @@ class StepMonitor(Monitor):
         self._own_parameters = set(map(id, run.model.parameters()))
         self._sharded = is_sharded(run.model)
         self._only_trainer_clips = not (self.trainer is None or self._sharded or own_step_code(self.trainer))
-        scaler = getattr(run.accelerator, "scaler", None)
-        self._scaled = scaler is not None and scaler.is_enabled()
         self._sees_gradients = not optimizers.updates_in_backward(run.accelerator, run.optimizer)
         if not self._sees_gradients and ZeroStep.fits(run.optimizer):
             self._zero = ZeroStep(run.optimizer, self.patcher, self._before_zero_update)
@@ -86,6 +84,8 @@ class StepMonitor(Monitor):
         self._expect_opening()
 
     def epoch(self) -> None:
+        if self.setup.plain_loop:  # It calls torch's clipping itself.
+            self._clipping_thread = get_ident()
         if self._sees_gradients:
             self._clip_patcher.wrap(self.run.accelerator, "clip_grad_norm_", self.contained(self._clip))
             self._clip_patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self.contained(self._clip))
@@ -162,6 +162,11 @@ class StepMonitor(Monitor):
         self._clip_patcher.undo()
         if self._weights is not None:
             self._weights.hooks.close()
+
+    @property
+    def _scaled(self) -> bool:
+        """A plain loop's scaler is known only from its first pass on."""
+        return (scaler := getattr(self.run.accelerator, "scaler", None)) is not None and scaler.is_enabled()
 
     def _judge_record(self) -> None:
         record, self._record = self._record, []

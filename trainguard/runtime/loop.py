@@ -1,4 +1,4 @@
-"""The guard for hand-written accelerate loops."""
+"""The guard for hand-written loops."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.for_loop import ForLoop
+from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.patcher import Patcher
 from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.findings import Report, skip
@@ -27,13 +28,15 @@ class LoopGuard:
             ...
 
     Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. With a `project_dir` on the
-    accelerator, the report is kept in `_trainguard/report.json` there.
+    accelerator, the report is kept in `_trainguard/report.json` there. A plain PyTorch loop passes None for the
+    accelerator.
     """
 
     def __init__(
-        self, accelerator: Any, model: nn.Module, optimizer: Any, tokenizer: Any = None, **settings: Any
+        self, accelerator: Any | None, model: nn.Module, optimizer: Any, tokenizer: Any = None, **settings: Any
     ) -> None:
         self._settings = resolve(**settings)
+        accelerator = NoAccelerator() if accelerator is None else accelerator
         self._run = TrainingObjects(accelerator, model, optimizer, None)
         self._tokenizer = find_tokenizer(tokenizer)
         self._hooks: LoopHooks | None = None
@@ -132,6 +135,8 @@ class LoopGuard:
             self._patcher = Patcher()
             self._patcher.wrap(self._run.model, "_call_impl", hooks.call_model)  # That is outside the model's hooks.
         if occasion == TRAINING:
+            if isinstance(self._run.accelerator, NoAccelerator):
+                self._run.accelerator.gradient_state.active_dataloader = loader
             hooks.begin_epoch()
 
     def _leave(self, hooks: LoopHooks, *, ended: bool) -> None:

@@ -5,6 +5,8 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from functools import partial, wraps
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ import torch
 
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.models import named_arguments
+from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number, may_reach_weights
+from trainguard.compat.torch_.scaling import LossScaling
 from trainguard.engine.log import log_finding
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report, TrainGuardError
@@ -33,6 +37,9 @@ class LoopHooks:
         self._patcher = Patcher()
         self._calls: Counter[str | None] = Counter()
         self._in_backward = False
+        self._passes_at_update = 0
+        self._scaling: LossScaling | None = None
+        """In a loop without an accelerator, while it is open."""
         self._owner = os.getpid(), threading.get_ident()
 
     @classmethod
@@ -51,7 +58,10 @@ class LoopHooks:
         run = self.guard.run
         self.guard.open(run.model, occasion, self.updates)
         self._patcher, self._owner = Patcher(), (os.getpid(), threading.get_ident())
-        self._patcher.wrap(run.accelerator, "backward", self._backward)
+        if isinstance(run.accelerator, NoAccelerator):
+            self._scaling = LossScaling(self._patcher, partial(setattr, run.accelerator, "scaler"), self._scaled_step)
+        else:
+            self._patcher.wrap(run.accelerator, "backward", self._backward)
         self._patcher.wrap(torch.Tensor, "backward", self._bare_backward)
         self._patcher.wrap(run.optimizer, "step", self._step)
 
@@ -63,6 +73,7 @@ class LoopHooks:
 
     def close(self, *, ended: bool) -> None:
         self._patcher.undo()
+        self._scaling = None
         self.guard.monitors.send_last("pause")
         self.guard.close(ended=ended)
 
@@ -131,6 +142,11 @@ class LoopHooks:
             return original(loss, *args, **kwargs)
         if not may_reach_weights(loss, ()):  # As for cached representations, whose own pass follows.
             return original(loss, *args, **kwargs)
+        if self._scaling is not None:
+            unscaled = loss
+            with guard.reporter.catch_internal("update"):
+                unscaled = self._scaling.unscaled(loss)
+            return self._backward(lambda _: original(loss, **kwargs), unscaled)
         # In `accelerator.backward(model(...).loss)`, the method may be looked up before the guard has wrapped it.
         if not str(sys._getframe(2).f_globals.get("__name__")).startswith("accelerate."):
             guard.monitors.send("bare_backward")
@@ -138,11 +154,43 @@ class LoopHooks:
 
     def _step(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         guard = self.guard
+        closure = args[0] if len(args) == 1 else kwargs.get("closure")
+        is_due = guard.run.accelerator.sync_gradients
+        if is_due and callable(closure) and self.backward_passes == self._passes_at_update:
+            return self._step_with(closure, original, kwargs, by_name=not args)
         guard.end_forward()
-        if not guard.run.accelerator.sync_gradients:
+        if not is_due:
             return original(*args, **kwargs)
         guard.before_update()
         result = original(*args, **kwargs)
-        guard.monitors.send("after_update")
-        self.updates += 1
+        self._after_update()
         return result
+
+    def _step_with(self, closure: Method, step: Method, options: dict[str, Any], *, by_name: bool) -> Any:
+        """The closure's first pass makes the step's gradients. Its further ones, as in L-BFGS, are not followed."""
+        guard, calls = self.guard, count()
+
+        @wraps(closure)
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            if not next(calls):
+                guard.end_forward()
+                guard.before_update()
+                guard.in_step = False
+            return loss
+
+        result = step(**options | {"closure": followed}) if by_name else step(followed, **options)
+        guard.in_step = True
+        self._after_update()
+        return result
+
+    def _scaled_step(self, original: Method, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """After an overflow the scaler does not call the optimizer. That is a step too, as it is under accelerate."""
+        updates, result = self.updates, original(scaler, optimizer, *args, **kwargs)
+        if optimizer is self.guard.run.optimizer and self.updates == updates and self.is_in_the_loop():
+            self._step(lambda: None)
+        return result
+
+    def _after_update(self) -> None:
+        self.guard.monitors.send("after_update")
+        self.updates, self._passes_at_update = self.updates + 1, self.backward_passes

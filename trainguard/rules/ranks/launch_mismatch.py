@@ -29,12 +29,14 @@ _SHOWN_VALUES = 4
 
 def judge_launch(launch: Launch, setup: Setup) -> Findings:
     if launch.launched > 1 and launch.joined == 1:
+        join = "start with torchrun or accelerate launch and keep its LOCAL_RANK; on CPUs, set use_cpu=True"
+        if setup.plain_loop:
+            join = "call torch.distributed.init_process_group(), and wrap the model in DistributedDataParallel"
         yield RULE.finding(
             "error" if launch.by_launcher else "warning",
             f"{launch.launched} processes were launched, but this one has not joined the others: each trains its own "
             "copy of the model on all the data",
-            fix="start with torchrun or accelerate launch and keep its LOCAL_RANK; on CPUs, set use_cpu=True; "
-            "for separate runs, unset WORLD_SIZE",
+            fix=f"{join}; for separate runs, unset WORLD_SIZE",
             location="WORLD_SIZE",
             evidence={"launched": launch.launched, "joined": launch.joined},
         )
@@ -73,11 +75,11 @@ def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Findings:
 
 
 def judge_copies(unjoined: UnjoinedDrift, setup: Setup) -> Findings:
-    drift = unjoined.drift
+    drift, wrap = unjoined.drift, "DistributedDataParallel" if setup.plain_loop else "accelerator.prepare"
     yield RULE.warning(
         f"the ranks train independent copies: the model is neither wrapped in DDP nor sharded, and "
         f"{len(drift.names):,} of its {drift.compared:,} parameters differ between them, {drift.names[0]} first",
-        fix="model = accelerator.prepare(model), and call the model that it returns",
+        fix=f"model = {wrap}(model), and call the model that it returns",
         location=drift.names[0],
         ranks=sorted(rank for group in drift.groups for rank in group),
         evidence={"differing": len(drift.names), "compared": drift.compared},

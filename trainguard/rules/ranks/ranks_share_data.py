@@ -47,10 +47,11 @@ def judge(batch: SharedBatch, setup: Setup, streak: Streak) -> Findings:
     rows = sum(streak.rows.values())
     if not streak.told and len(streak.rows) >= FEWEST_BATCHES and rows >= FEWEST_ROWS:
         streak.told = True
+        split = "split the loader" if setup.plain_loop else "pass the loader through accelerator.prepare, or split it"
         yield RULE.warning(
             f"{listed(batch.ranks)} train on the same data: {len(streak.rows)} batches in a row ({rows} rows) were "
             "each given to more than one rank",
-            fix="pass the loader through accelerator.prepare, or split it by the global rank with a DistributedSampler",
+            fix=f"{split} by the global rank with a DistributedSampler",
             ranks=batch.ranks,
             evidence={"batches": len(streak.rows), "rows": rows},
         )

@@ -1,8 +1,8 @@
 """In your own loop, gradients are not each used in exactly one update.
 
 Why: without `zero_grad`, every update applies all earlier gradients again. With `zero_grad` between `backward` and
-`step`, or at the top of an accumulation, batches are computed and thrown away. Without `step` nothing is trained. A
-bare `loss.backward()` misses the accelerator's scaling, and is a note where there is none to miss.
+`step`, or at the top of an accumulation, batches are computed and thrown away. Without `step` nothing is trained. In
+a loop with an accelerator, a bare `loss.backward()` misses its scaling, and is a note where there is none to miss.
 
 Example:
     with accelerator.accumulate(model):
@@ -49,10 +49,11 @@ def judge(use: GradientUse, setup: Setup) -> Findings:
 def judge_wait(wait: NoUpdate, setup: Setup) -> Findings:
     if wait.batches >= max(FEWEST_BATCHES, 2 * wait.accumulation):
         missing = "optimizer.step()" if wait.has_backward else "backward or optimizer.step()"
+        backward = "loss.backward()" if setup.plain_loop else "accelerator.backward(loss)"
         yield RULE.warning(
             f"{wait.batches:,} batches have gone through the model, but {missing} is never called, and the weights are "
             "as they were",
-            fix="call accelerator.backward(loss), optimizer.step() and optimizer.zero_grad() for each batch",
+            fix=f"call {backward}, optimizer.step() and optimizer.zero_grad() for each batch",
             location=setup.custom_update,
             evidence={"batches": wait.batches},
         )
