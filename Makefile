@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint test-slow test-oldest test-newest test-xla test-hub test-gpu docs bench sweep
+.PHONY: demo test lint test-slow test-oldest test-newest test-xla test-frameworks test-hub test-gpu docs bench sweep
 
 demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
@@ -36,6 +36,28 @@ test-xla:
 	$(MAKE) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt .venv-oldest/.installed
 	test -d build/xla || .venv-oldest/bin/pip install --target build/xla --no-deps "torch_xla==2.6.*" absl-py
 	PJRT_DEVICE=CPU PYTHONPATH=build/xla .venv-oldest/bin/pytest tests/stacks/test_devices.py
+
+# They need different releases of Transformers, so each gets an environment of its own. `make -j 2` runs two at a time.
+FRAMEWORKS := axolotl llamafactory swift sentence-transformers
+axolotl := axolotl==0.19.0
+llamafactory := llamafactory==0.9.5
+swift := ms-swift==4.6.0
+sentence-transformers := sentence-transformers[train]==6.3.0
+
+test-frameworks: $(FRAMEWORKS:%=test-frameworks-%)
+
+test-frameworks-%: build/frameworks/%/.installed
+	OMP_NUM_THREADS=1 build/frameworks/$*/bin/pytest -m frameworks -p no:cacheprovider tests/frameworks
+
+# LLaMA-Factory imports torchaudio, which a text model never uses.
+.PRECIOUS: build/frameworks/%/.installed
+build/frameworks/%/.installed: pyproject.toml $(CONSTRAINTS) tests/frameworks/without-gpu.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -c $(CONSTRAINTS) torch uv
+	$(@D)/bin/uv pip install -p $(@D) --override tests/frameworks/without-gpu.txt \
+		"$$(grep '^torch==' $(CONSTRAINTS))" "$($*)" pytest -e .
+	test $* != llamafactory || touch "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/torchaudio.py"
+	touch $@
 
 test-hub: $(READY)
 	$(BIN)/pytest -m hub

@@ -1,8 +1,10 @@
 """`trainguard run`, in real processes."""
 
+import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -85,3 +87,85 @@ def test_an_unedited_loop_is_guarded_under_a_launcher(tmp_path, token, said):
     (tmp_path / "job.py").write_text(LOOP)
     result = launch("-m", "trainguard", "run", tmp_path / "job.py", token)
     assert (result.returncode == 0, result.stdout.count(said)) == (token == 7, 1), result.stdout
+
+
+def run_command(folder, *words, **variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), **variables}
+    command = [sys.executable, "-m", "trainguard", "run", *words]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_a_commands_arguments_output_and_status_pass_through(tmp_path):
+    result = run_command(tmp_path, "sh", "-c", 'printf "%s|" "$@"; exit 7', "sh", "--help", "a b", "--", "-m", "$HOME")
+    assert (result.returncode, result.stdout) == (7, "--help|a b|--|-m|$HOME|")
+    assert "guarded nothing: the command started no Python" in result.stderr
+
+
+def test_a_python_of_the_command_starts_as_it_would(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'mine'")
+    code = "import sys, sitecustomize; print(sitecustomize.MARK, sys.path, {'numpy', 'torch'} & set(sys.modules))"
+    result = run_command(tmp_path, "python", "-c", code, PYTHONPATH=str(tmp_path))
+    plain = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert result.stdout == plain.decode() and result.stdout.startswith("mine")
+    assert "guarded nothing: on this machine, the program neither built a Trainer" in result.stderr
+
+
+def test_a_signal_reaches_the_command_once_and_its_death_shows(tmp_path):
+    handler = "lambda *_: (print('saving', flush=True), os.kill(os.getpid(), signal.SIGKILL))"
+    code = f"import os, signal, time; signal.signal(signal.SIGTERM, {handler}); print(flush=True); time.sleep(60)"
+    command = [sys.executable, "-m", "trainguard", "run", sys.executable, "-c", code]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as running:
+        running.stdout.readline()
+        running.terminate()
+        assert (running.stdout.read(), running.wait(60)) == ("saving\n", -signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["no-such-program", "train"], "no program on the PATH"),
+        (["job.sh"], "no Python script"),
+        (["absent.yaml"], "cannot read the config"),
+        (["axolotl.yaml"], "Axolotl, which is not installed"),
+    ],
+)
+def test_what_cannot_be_run_is_named(tmp_path, words, said):
+    (tmp_path / "job.sh").write_text("echo trained")
+    (tmp_path / "axolotl.yaml").write_text("base_model: a")
+    result = run_command(tmp_path, *words)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1) and said in result.stderr
+
+
+def test_a_launchers_ranks_are_guarded_with_the_settings(tmp_path):
+    (tmp_path / "job.py").write_text(LOOP)
+    launcher = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "job.py", "7"]
+    result = run_command(tmp_path, "--ignore", "labels", *launcher, GLOO_SOCKET_IFNAME="lo")
+    assert (result.returncode, result.stderr.count("trainguard pass: ")) == (0, 1), result.stderr
+    assert "guarded nothing" not in result.stderr
+
+
+def test_a_trainer_behind_a_script_and_a_shell_is_guarded_with_the_settings(tmp_path):
+    (tmp_path / "job.py").write_text(TRAINS)
+    (tmp_path / "outer.py").write_text("import os; os.system('python job.py out')")
+    result = run_command(tmp_path, "--ignore", "double-bos", "outer.py")
+    assert "train row 11" in result.stderr and "guarded nothing" not in result.stderr
+    assert "it is ignored" in (tmp_path / "out/_trainguard/report.json").read_text()
+
+
+def test_a_python_in_which_the_guard_cannot_start_trains_unguarded(tmp_path):
+    stand_in = "class Trainer:\n    def __init__(self): print('built')\n"
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers/__init__.py").write_text("__version__ = '4.30.2'")
+    (tmp_path / "transformers/trainer.py").write_text(stand_in)
+    code = "from transformers.trainer import Trainer; Trainer()"
+    result = run_command(tmp_path, "python", "-c", code, TRAINGUARD_RERAISE="0")
+    assert (result.returncode, result.stdout) == (0, "built\n")
+    assert "guarded nothing" in result.stderr and "4.30.2 is older" in result.stderr
+
+
+def test_a_config_is_trained(tmp_path):
+    options = ["--set", f"output_dir={tmp_path}", "--set", "max_steps=2"]
+    result = run_command(ROOT, "configs/tiny-causal.yaml", *options)
+    assert result.returncode == 0 and "trainguard pass: " in result.stderr, result.stderr
+    assert (tmp_path / "model.safetensors").is_file() and "guarded nothing" not in result.stderr

@@ -97,6 +97,15 @@ class Hyperparameters:
 
 
 @dataclass(frozen=True)
+class Framework:
+    name: str
+    """As its dialect is called."""
+    length_key: str
+    length_limit: int | None
+    """How many tokens it leaves of a row."""
+
+
+@dataclass(frozen=True)
 class Setup:
     model: ModelFacts = ModelFacts()
     tokenizer: TokenizerFacts | None = None
@@ -113,6 +122,10 @@ class Setup:
     """The TrainingArguments, for users' own rules."""
     job: Job = field(default_factory=Job)
     hyperparameters: Hyperparameters = Hyperparameters()
+    framework: Framework | None = None
+    """The one that has built the trainer, in whose keys fixes are given."""
+    own_chat: str | None = None
+    """For an instruction-tuned model, what stands before an answer in the format that it was tuned on."""
 
     @property
     def library_pass(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat import models
+from trainguard.compat.frameworks import framework_of
 from trainguard.compat.models import ask
 from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.ownership import is_library_model, is_user_defined
@@ -16,6 +17,7 @@ from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
 from trainguard.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
 from trainguard.inspection import hyperparameters
+from trainguard.inspection.chat_format import read_answer_marker
 from trainguard.inspection.job import read_job
 from trainguard.inspection.source import defined_at, names_in
 
@@ -36,9 +38,10 @@ class TrainingObjects:
 
 def read_setup(trainer: Any) -> Setup:
     loss, update = own_loss_code(trainer), own_update_code(trainer)
+    tokenizer = find_tokenizer(trainer.processing_class, trainer.data_collator)
     return Setup(
         model=_as_trainer_aligns(read_model(trainer.model), trainer),
-        tokenizer=read_tokenizer(find_tokenizer(trainer.processing_class, trainer.data_collator)),
+        tokenizer=read_tokenizer(tokenizer),
         custom_loss=None if loss is None else defined_at(loss) or "the loss",
         custom_update=None if update is None else defined_at(update) or "the training step",
         fused_loss=loss is None and has_trl_loss(trainer),
@@ -46,6 +49,8 @@ def read_setup(trainer: Any) -> Setup:
         label_smoothing=trainer.args.label_smoothing_factor > 0,
         job=read_job(trainer.model, trainer.train_dataset),
         hyperparameters=hyperparameters.of_trainer(trainer),
+        framework=framework_of(trainer),
+        own_chat=_own_chat(trainer.model, tokenizer),
     )
 
 
@@ -59,7 +64,12 @@ def read_loop_setup(run: TrainingObjects, tokenizer: Any, loader: Any, loop: str
         plain_loop=isinstance(run.accelerator, NoAccelerator),
         job=read_job(run.model),
         hyperparameters=hyperparameters.of_loop(run.accelerator, run.model, run.optimizer, loader),
+        own_chat=_own_chat(run.model, tokenizer),
     )
+
+
+def _own_chat(model: nn.Module, tokenizer: Any) -> str | None:
+    return read_answer_marker(getattr(models.without_adapters(model), "config", None), tokenizer)
 
 
 def _as_trainer_aligns(model: ModelFacts, trainer: Any) -> ModelFacts:

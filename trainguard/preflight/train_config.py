@@ -39,11 +39,10 @@ def main(arguments: list[str] | None = None) -> int:
         print(printable(f"error: {problem}"), file=sys.stderr)
         return 1 if isinstance(problem, EmptySplit) else 2
 
-    from trainguard.runtime.callback import TrainGuardCallback  # Imports torch, which bad input need not wait for.
+    from trainguard.runtime.callback import attach_if_unguarded  # Imports torch, which bad input need not wait for.
 
     trainer = job.trainer
-    if not any(isinstance(callback, TrainGuardCallback) for callback in trainer.callback_handler.callbacks):
-        trainer.add_callback(TrainGuardCallback())
+    attach_if_unguarded(trainer)
     speaks = trainer.is_world_process_zero()
     if speaks:
         for reason in [*key_problems(job), *job.unread]:

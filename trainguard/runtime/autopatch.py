@@ -62,10 +62,9 @@ class AutoGuard:
             version = sys.modules["transformers"].__version__
             if [int(part) for part in version.split(".")[:2]] < _OLDEST_TRANSFORMERS:
                 raise ImportError(f"Transformers {version} is older than trainguard supports")
-            from trainguard.runtime.callback import TrainGuardCallback, attach
+            from trainguard.runtime.callback import attach_if_unguarded
 
-            if not any(isinstance(callback, TrainGuardCallback) for callback in trainer.callback_handler.callbacks):
-                attach(trainer, **self._settings)
+            attach_if_unguarded(trainer, **self._settings)
             self._tell(GUARDED)
 
     @contextmanager

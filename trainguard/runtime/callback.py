@@ -125,3 +125,8 @@ def attach(trainer: Any, **settings: Any) -> TrainGuardCallback:
     trainer.add_callback(callback)
     callback._wire(trainer)
     return callback
+
+
+def attach_if_unguarded(trainer: Any, **settings: Any) -> None:
+    if not any(isinstance(callback, TrainGuardCallback) for callback in trainer.callback_handler.callbacks):
+        attach(trainer, **settings)

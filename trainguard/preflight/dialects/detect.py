@@ -50,7 +50,6 @@ _LOOKALIKES = names("accelerator_config ref_model_init_kwargs")
 _KNOWN = _SCRIPTS.union(_TRL, _DATA, _LOOKALIKES, *_MARKERS.values())
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
 _SFT_COLUMNS = names("messages conversations completion input_ids")
-_OTHER_TASK_COLUMNS = names("ner_tags pos_tags answers image img audio")
 _MAX_KEYS = 500
 _BY_KEYS, _ASSUMED = "recognised", "assumed, as nothing in the config or its data rules out another"
 
@@ -140,8 +139,8 @@ def _script(config: Config, own: dict[Dialect, frozenset[str]], clues: Clues) ->
     leaders = _leaders(own)
     if len(leaders) == 1 and (own[leaders[0]] - _WIDELY_SHARED or config.value("task_name")):
         return leaders[0], _BY_KEYS
-    if other := clues.columns & _OTHER_TASK_COLUMNS:
-        raise foreign.OTHER_SCRIPT.refusal(config, f"the column {min(other)}")
+    if other := clues.columns & foreign.BY_COLUMN.keys():
+        raise foreign.BY_COLUMN[min(other)].refusal(config, f"the column {min(other)}")
     if len(leaders) == 1:
         return leaders[0], _BY_KEYS
     dialect, ground = _by_data_and_model(config, clues)

@@ -49,13 +49,20 @@ ONLINE = Program(
     ),
 )
 DISTILLATION = _trl("distillation", "distillation", "teacher_model_name_or_path teacher_model_init_kwargs lmbda")
+NER = Program(
+    "a config for Transformers' token classification script (run_ner.py)",
+    "SCRIPT.py {}",
+    names("label_all_tokens return_entity_level_metrics"),
+)
+QUESTION_ANSWERING = Program(
+    "a config for Transformers' question answering script (run_qa.py)",
+    "SCRIPT.py {}",
+    names("doc_stride n_best_size max_answer_length version_2_with_negative null_score_diff_threshold"),
+)
 OTHER_SCRIPT = Program(
     "a config for another training script",
     "SCRIPT.py {}",
-    names(
-        "doc_stride n_best_size max_answer_length version_2_with_negative label_all_tokens return_entity_level_metrics "
-        "image_column_name audio_column_name plm_probability max_span_length fim_rate cpo_alpha simpo_gamma"
-    ),
+    names("image_column_name audio_column_name plm_probability max_span_length fim_rate cpo_alpha simpo_gamma"),
 )
 _COMMANDS = {"kto": KTO, "reward": REWARD, "grpo": GRPO, "rloo": RLOO, "distillation": DISTILLATION}
 _BY_VALUE = {
@@ -63,7 +70,12 @@ _BY_VALUE = {
     ("loss_type", "apo_zero_unpaired"): KTO,
     **{("loss_type", loss): GRPO for loss in ("grpo", "dr_grpo", "bnpo", "dapo", "cispo", "sapo")},
     ("lora_task_type", "SEQ_CLS"): REWARD,
-    **{("task_name", task): OTHER_SCRIPT for task in ("ner", "pos", "chunk")},
+    **{("task_name", task): NER for task in ("ner", "pos", "chunk")},
+}
+BY_COLUMN = {
+    **dict.fromkeys(("ner_tags", "pos_tags"), NER),
+    "answers": QUESTION_ANSWERING,
+    **dict.fromkeys(("image", "img", "audio"), OTHER_SCRIPT),
 }
 _MODEL = names("architectures transformers_version vocab_size hidden_size")
 
@@ -91,7 +103,7 @@ def refuse_other_trainers(config: Config, keys: Set[str], against: Set[str]) -> 
     commands = set(re.findall(r"#.*\btrl (\w+)", config.text))
     if len(commands) == 1 and (command := commands.pop()) in _COMMANDS and not against:
         raise _COMMANDS[command].refusal(config, f"`trl {command}` in its comment")
-    for program in (KTO, REWARD, DISTILLATION, RLOO, GRPO, ONLINE, OTHER_SCRIPT):
+    for program in (KTO, REWARD, DISTILLATION, RLOO, GRPO, ONLINE, NER, QUESTION_ANSWERING, OTHER_SCRIPT):
         shared = ONLINE.markers if program in (RLOO, GRPO) else frozenset()
         found = keys & (program.markers | shared)
         if keys & program.markers and (len(found) >= 2 or not against):

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import traceback
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import yaml
 from trainguard.compat.patcher import Patcher
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import Conflict, KeyProblem, WrongValue
-from trainguard.findings import summarise
+from trainguard.findings import Finding, summarise
 from trainguard.preflight.config_files.keys import capped, emit_repeats, unread_key
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.errors import BadInput, Reported, as_bad_input, cause
@@ -39,8 +40,11 @@ def check_framework(
 
         output_dir, prepared = framework.output_dir(known), known.get(framework.prepared_key or "")
 
+        own = list(switched_off)
+
         def on_trainer(trainer: Any) -> None:
             stand_for(trainer, RealRun(output_dir, saves_at_end=True))
+            switched_off[:] = own  # The others are the framework's defaults, which say nothing of this job.
             size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
             summarise(reporter.report, "steps", f"{size} a device x {steps} accumulated, in each process")
 
@@ -50,7 +54,14 @@ def check_framework(
         try:
             check_script(module, arguments, True, reporter, max_rows, load_weights, **options)
         except BadInput as problem:
-            raise _explained(problem, framework, config, reporter, switched_off) from problem.__cause__
+            raise _explained(problem, framework, config, reporter, own) from problem.__cause__
+    reporter.report.findings[:] = [_at_its_key(finding, config) for finding in reporter.report.findings]
+
+
+def _at_its_key(finding: Finding, config: Config) -> Finding:
+    key = finding.evidence.get("key")
+    is_unplaced = finding.location in (None, f"args.{key}")
+    return replace(finding, location=config.where(key)) if is_unplaced and key in config.entries else finding
 
 
 def _with_known_keys(framework: Framework, config: Config, values: Values, reporter: Reporter) -> Values:

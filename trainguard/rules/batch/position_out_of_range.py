@@ -25,14 +25,17 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         return
     virtual = setup.model.virtual_tokens
     room = index.limit - virtual
-    given = "position_ids" in index.batch.columns
+    given = f"{index.batch.prefix(index.key)}position_ids" in index.batch.columns
     share = f", {virtual} of them for prompt-tuning tokens," if virtual else ""
+    fix = f"truncate or split rows to at most {room} tokens: tokenizer(..., truncation=True, max_length={room})"
+    if setup.framework:
+        fix = f"set `{setup.framework.length_key}: {room}`, or less"
+    elif given:
+        fix = f"keep position_ids below {room}, restarting them at each document"
     yield RULE.finding(
         "error" if index.proven else "warning",
         f"the batch needs {index.value} positions{share} and the model's position table holds {index.limit}",
-        fix=f"keep position_ids below {room}, restarting them at each document"
-        if given
-        else f"truncate or split rows to at most {room} tokens: tokenizer(..., truncation=True, max_length={room})",
+        fix=fix,
         location=index.location,
         rows=_long_rows(index, room),
         evidence={"length": index.value, "positions": index.limit, "virtual_tokens": virtual},
@@ -41,10 +44,11 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
 
 def _long_rows(index: IndexOutOfRange, room: int) -> tuple[int, ...]:
     batch = index.batch
-    if "position_ids" in batch.columns:
-        return batch.rows_at("position_ids", batch.array("position_ids") >= room) or batch.rows
-    mask = batch.columns.get("attention_mask")
+    positions, mask_key = (batch.prefix(index.key) + name for name in ("position_ids", "attention_mask"))
+    if positions in batch.columns:
+        return batch.rows_at(positions, batch.array(positions) >= room) or batch.rows
+    mask = batch.columns.get(mask_key)
     if mask is not None and mask.integer and len(mask.shape) == 2:
-        lengths = np.count_nonzero(batch.array("attention_mask"), axis=-1)
-        return batch.rows_at("attention_mask", lengths > room) or batch.rows
+        lengths = np.count_nonzero(batch.array(mask_key), axis=-1)
+        return batch.rows_at(mask_key, lengths > room) or batch.rows
     return batch.rows

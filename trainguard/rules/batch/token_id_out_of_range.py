@@ -17,6 +17,7 @@ from trainguard.facts.batch import IGNORE
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.rules.batch._where import locate, spot
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.remedies import for_missing_rows
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -51,7 +52,7 @@ def _cause(index: IndexOutOfRange, setup: Setup) -> tuple[str, str]:
     if tokenizer is not None and value in tokenizer.added and tokenizer.size - len(tokenizer.added) <= index.limit:
         return (
             "the token was added to the tokenizer, and the model was not resized",
-            "call model.resize_token_embeddings(len(tokenizer)) after adding tokens",
+            for_missing_rows(setup, "call model.resize_token_embeddings(len(tokenizer)) after adding tokens"),
         )
     if tokenizer is not None and value < tokenizer.size:
         return (

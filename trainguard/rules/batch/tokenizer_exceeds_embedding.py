@@ -12,8 +12,10 @@ Quiet for: a table that is padded larger than the tokenizer, and the model's own
 """
 
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.remedies import for_missing_rows
 
 RULE = Rule(__name__, __doc__, "warning")
+_FIX = "call model.resize_token_embeddings(len(tokenizer)), or load the model's own tokenizer"
 
 
 def judge(start: Setup, setup: Setup) -> Findings:
@@ -29,7 +31,7 @@ def judge(start: Setup, setup: Setup) -> Findings:
         yield RULE.warning(
             f"the tokenizer has {tokenizer.size} ids and the embedding {table.rows} rows, so the run fails at the "
             f"first use of {', '.join(map(repr, tokens))}{' or others' if len(beyond) > 5 else ''}",
-            fix="call model.resize_token_embeddings(len(tokenizer)), or load the model's own tokenizer",
+            fix=for_missing_rows(setup, _FIX),
             location=table.path,
             evidence={"tokenizer_size": tokenizer.size, "embedding_rows": table.rows, "tokens": tokens},
         )

@@ -11,7 +11,8 @@ Fix:
 
 Quiet for: plain text, which has no answers, and packing that carries the rest of a row over (`wrapped`, `bfd_split`).
 Where rows are already cut, as they are live, it shows in answers that pile up at one length: without the stop token
-that the shorter ones have, or at a round length that few answers come near.
+that the shorter ones have, or at a round length that few answers come near. Under Axolotl, LLaMA-Factory and
+ms-swift the limit is known, and the first 256 rows are read, also from packed batches and preference pairs.
 
 Reports: https://github.com/huggingface/trl/issues/3927, https://github.com/huggingface/trl/issues/6668
 """
@@ -21,6 +22,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainguard.facts.answers import Documents
 from trainguard.facts.data import Truncation
 from trainguard.facts.labels import Supervision
 from trainguard.rules.labels._tokens import is_packed, is_past_the_opening, stop_ids
@@ -32,6 +34,8 @@ CUT_SHARE = 0.05
 LOST_SHARE = 0.5
 # Of rows that are already cut, so many are read, and this share of them must be cut.
 READ_ROWS, PILED_SHARE = 64, 0.25
+# Where the limit is known, a few rows tell.
+FEWEST_ROWS, FEWEST_CUT = 8, 4
 
 
 @dataclass
@@ -42,6 +46,9 @@ class Lengths:
     unfinished_answers: Counter[int] = field(default_factory=Counter)
     """The same without the prompts, which may have a limit of their own."""
     settled: bool = False
+    documents: int = 0
+    full: int = 0
+    """Of those, how many fill a limit that is known, and have no stop token at their end."""
 
 
 RULE = Rule(__name__, __doc__, "warning", "error", state=Lengths)
@@ -66,6 +73,31 @@ def judge(cut: Truncation, setup: Setup, lengths: Lengths) -> Findings:
             "source_rows": list(cut.examples),
         },
     )
+
+
+def judge_at_limit(documents: Documents, setup: Setup, lengths: Lengths) -> Findings:
+    if lengths.settled or not (framework := setup.framework) or not (limit := framework.length_limit):
+        yield RULE.not_applicable("no framework sets a length limit")
+        return
+    stops, rows = list(stop_ids(setup)), list[int]()
+    for ids, answer, its_rows in documents.each:
+        if not len(answer) or answer[0] > 1:  # Plain text has no answer to cut.
+            is_cut = limit - 1 <= len(ids) <= limit and not (
+                len(answer) and np.isin(ids[answer[-1] :][:3], stops).any()
+            )
+            is_cut = is_cut and not np.isin(ids[answer[-3:]], stops).any()
+            lengths.documents, lengths.full = lengths.documents + 1, lengths.full + is_cut
+            rows += its_rows if is_cut else ()
+    cut, seen = lengths.full, lengths.documents
+    if seen >= FEWEST_ROWS and cut >= max(FEWEST_CUT, (CUT_SHARE if documents.are_the_last else PILED_SHARE) * seen):
+        lengths.settled = True
+        yield RULE.warning(
+            f"{framework.length_key} {limit:,} cuts the answer in {cut} of the first {seen} rows, which lose their "
+            "ending and their stop token",
+            fix=f"raise `{framework.length_key}`, or remove the long rows",
+            rows=tuple(dict.fromkeys(rows)),
+            evidence={"share": cut / seen, "cut": cut, "limit": limit, "key": framework.length_key},
+        )
 
 
 def judge_cut_rows(supervision: Supervision, setup: Setup, lengths: Lengths) -> Findings:

@@ -26,6 +26,7 @@ from trainguard.facts.labels import AllDataSeen, NoTargetYet, Supervision
 from trainguard.findings import MAX_ROWS
 from trainguard.rules.labels._tokens import spell, without_targets
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.remedies import remedy
 
 # With one stray row in twenty, this many in a row happen once in 160,000 runs.
 OPENING_ROWS = 4
@@ -76,21 +77,26 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     expected = STRAY_SHARE * tally.rows
     common = supervision.kind in ("causal", "seq2seq") and tally.empty >= max(FEWEST_ROWS, expected + 3 * expected**0.5)
     if (opening or common) and not supervision.cut:
-        yield from _warn_once(tally)
+        yield from _warn_once(tally, setup)
 
 
 def judge_cut(cut: NoTargetYet, setup: Setup, tally: Tally) -> Findings:
     if tally.empty == tally.rows >= (OPENING_ROWS if cut.ranks > 1 else OPENING_STRETCHES):
-        yield from _warn_once(tally)
+        yield from _warn_once(tally, setup)
 
 
-def _warn_once(tally: Tally) -> Findings:
+def _warn_once(tally: Tally, setup: Setup) -> Findings:
     if not tally.told:
         tally.told = True
         message = (
             f"{tally.empty} of the first {tally.rows} rows have no target: all their labels are -100{tally.ending}"
         )
-        yield RULE.warning(message, fix=_FIX, rows=tally.examples, evidence={"rows": tally.rows, "empty": tally.empty})
+        yield RULE.warning(
+            message,
+            fix=remedy(setup, "roles", _FIX),
+            rows=tally.examples,
+            evidence={"rows": tally.rows, "empty": tally.empty},
+        )
 
 
 def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Findings:
@@ -99,7 +105,7 @@ def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Findings:
         yield RULE.finding(
             "error" if column.empty == column.rows and tally.empty == tally.rows and setup.library_pass else "warning",
             f"{column.empty:,} of {column.rows:,} rows have no target: all their labels are -100{tally.ending}",
-            fix=_FIX,
+            fix=remedy(setup, "roles", _FIX),
             rows=column.examples,
             evidence={"rows": column.rows, "empty": column.empty},
         )
@@ -110,5 +116,9 @@ def judge_all(end: AllDataSeen, setup: Setup, tally: Tally) -> Findings:
         message = f"none of the {tally.rows} rows has a target, so the run learns nothing{tally.ending}"
         evidence = {"rows": tally.rows, "empty": tally.empty}
         yield RULE.finding(
-            "error" if setup.library_pass else "warning", message, fix=_FIX, rows=tally.examples, evidence=evidence
+            "error" if setup.library_pass else "warning",
+            message,
+            fix=remedy(setup, "roles", _FIX),
+            rows=tally.examples,
+            evidence=evidence,
         )

@@ -27,6 +27,7 @@ import numpy as np
 from trainguard.facts.labels import Supervision, run_length
 from trainguard.rules.labels._tokens import around, is_packed, name, pad_id, stop_ids, trailing, without_targets
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.remedies import remedy
 
 # Chat templates put a line break or two after the stop token.
 TAIL_TOKENS = 3
@@ -55,7 +56,8 @@ class Tally:
     """The last token of each distinct one."""
 
 
-RULE = Rule(__name__, __doc__, "warning", state=Tally)
+RULE = Rule(__name__, __doc__, "warning", state=Tally, suppressed_by=("answers-truncated",))
+_APPEND = "append tokenizer.eos_token to each answer, and see that the length limit does not cut it off"
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
@@ -122,13 +124,14 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if masked.any() and tally.masked >= max(fewest, share * tally.rows):
         stop = int(ids[example])
         cause = ", and it is also the pad token" if stop == pad else ""
+        fix = "keep the label of the stop token that ends each answer"
+        if stop == pad:
+            fix = "pad with another token than the stop token, or mask by position: labels[attention_mask == 0] = -100"
         tally.settled = True
         yield RULE.warning(
             f"{tally.masked} of {tally.rows} rows end in {name(setup, stop)}, but its label is always -100{cause}, "
             f"so the model will not learn to stop: {text}",
-            fix="pad with another token than the stop token, or mask by position: labels[attention_mask == 0] = -100"
-            if stop == pad
-            else "keep the label of the stop token that ends each answer",
+            fix=remedy(setup, "stop token", fix),
             rows=supervision.rows(masked),
             evidence={"stop_id": stop, "pad_id": pad, "rows": tally.rows, "masked": tally.masked, "text": text},
         )
@@ -137,7 +140,7 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
         yield RULE.warning(
             f"the prompts are masked, and none of {len(tally.answers)} answers ends in a stop token such as "
             f"{name(setup, min(stops))}, so the model will not learn to stop: {text}",
-            fix="append tokenizer.eos_token to each answer, and see that the length limit does not cut it off",
+            fix=remedy(setup, "stop token", _APPEND),
             rows=supervision.rows(unfinished),
             evidence={"stop_ids": sorted(stops), "rows": len(tally.answers), "text": text},
         )

@@ -15,6 +15,7 @@ Quiet for: plain concatenation that marks no borders.
 
 from trainguard.facts.layout import PackedLeak
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.remedies import remedy
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -29,7 +30,7 @@ def judge(leak: PackedLeak, setup: Setup) -> Findings:
     yield RULE.warning(
         f"the batch marks document borders in {leak.marked_by}, but a document sees the one before it: "
         f"changing the earlier document {leak.proof}",
-        fix=fix,
+        fix=remedy(setup, "separate documents", fix),
         location=leak.location,
         evidence={**leak.evidence, "marked_by": leak.marked_by},
     )

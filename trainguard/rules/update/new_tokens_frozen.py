@@ -19,6 +19,7 @@ Reports: https://github.com/axolotl-ai-cloud/axolotl/issues/1570, https://github
 
 from trainguard.facts.update import FrozenTokens
 from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.remedies import remedy
 from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "warning")
@@ -47,7 +48,7 @@ def judge(frozen: FrozenTokens, setup: Setup) -> Findings:
         )
     yield RULE.warning(
         f"the data uses tokens whose embedding rows are untrained and frozen, so they cannot be learnt: {some(named)}",
-        fix=fix,
+        fix=remedy(setup, "train new tokens", fix) if frozen.adapters else fix,
         rows=frozen.rows,
         location=frozen.table,
         evidence={"ids": ids, "tokens": list(texts.values()), "count": len(frozen.tokens)},

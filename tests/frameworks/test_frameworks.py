@@ -1,0 +1,175 @@
+"""Axolotl, LLaMA-Factory and ms-swift through their usual commands. Each needs an environment of its own."""
+
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.frameworks.jobs import COMMANDS, LIMIT_KEYS, TEMPLATE_KEYS, Job, write_files
+
+pytestmark = pytest.mark.frameworks
+INSTALLED = [name for name in COMMANDS if find_spec(name)]
+CALLBACKS = Path(__file__).parents[2] / "callbacks"
+RECIPES = ["sft", "packed", "dpo"]
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    write_files(folder := tmp_path_factory.mktemp("files"))
+    return folder
+
+
+@pytest.fixture
+def recipe():
+    return "sft"
+
+
+@pytest.fixture(params=INSTALLED)
+def job(request, recipe, files, tmp_path):
+    return Job(request.param, recipe, files, tmp_path)
+
+
+def alarms(report):
+    return {finding["rule"]: finding for finding in report["findings"] if finding["severity"] != "note"}
+
+
+def assert_healthy(report):
+    assert (report["verdict"], alarms(report)) == ("pass", {}), report["skipped"]
+    assert {"token-id-out-of-range", "answers-truncated", "chat-template-foreign"} <= set(report["checked"])
+
+
+def require_training(job):
+    import torch
+
+    if (job.framework, job.recipe) == ("swift", "packed") and not torch.cuda.is_available():
+        pytest.skip("ms-swift packs only with flash attention")
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_healthy_job_passes_and_its_output_folder_is_untouched(job):
+    job.write()
+    (job.folder / "out").mkdir()
+    for name in ("adapter_config.json", "args.json", "debug.log", "tokenizer_config.json"):
+        (job.folder / "out" / name).write_text('{"finished": true}')
+    before = job.contents()
+    assert_healthy(report := job.check(FORCE_TORCHRUN="1", NPROC_PER_NODE="2"))
+    assert report["coverage"]["summary"]["dialect"].startswith(job.framework)
+    assert job.contents() == before
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_healthy_run_is_quiet_and_has_the_unguarded_weights(job):
+    require_training(job)
+    job.write()
+    unguarded = job.weights(job.run(*job.command))
+    done = job.run("trainguard", "run", *job.command)
+    assert_healthy(job.report(done))
+    assert job.weights(done) == unguarded
+    assert "guarded nothing" not in done.stderr
+
+
+@pytest.mark.parametrize("way", ["check", "live"])
+@pytest.mark.parametrize("fault", ["added token", "short limit", "wrong template"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_fault_is_named_in_the_frameworks_keys(job, fault, way):
+    job.write(fault)
+    if way == "live":
+        require_training(job)
+    report = job.check() if way == "check" else job.report(job.run("trainguard", "run", *job.command))
+    rule, key = {
+        "added token": {
+            "axolotl": ("new-tokens-frozen", "lora_modules_to_save"),  # It resizes the embedding by itself.
+            "llamafactory": ("token-id-out-of-range", "resize_vocab"),
+            "swift": ("token-id-out-of-range", "new_special_tokens"),
+        }[job.framework],
+        "short limit": ("answers-truncated", LIMIT_KEYS[job.framework]),
+        "wrong template": ("chat-template-foreign", TEMPLATE_KEYS[job.framework]),
+    }[fault]
+    found = alarms(report)
+    assert rule in found, (found, report["skipped"])
+    assert f"`{key}" in found[rule]["fix"]
+    assert not any("resize_token_embeddings" in finding["fix"] for finding in found.values())
+
+
+def test_two_ranks(job):
+    job.write(**({} if job.framework == "axolotl" else {"use_cpu": True, "ddp_backend": "gloo"}))
+    if job.framework != "llamafactory":
+        pytest.skip("one framework stands for all")
+    launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
+    unguarded = job.weights(job.run(*job.command, **launch))
+    done = job.run("trainguard", "run", *job.command, **launch)
+    assert_healthy(report := job.report(done))
+    assert {"replicas-diverged", "ranks-share-data"} <= set(report["checked"])
+    assert job.weights(done) == unguarded
+
+
+def test_run_trains_the_config(job):
+    job.write()
+    done = job.run("trainguard", "run", "--ignore", "double-bos", "job.yaml")
+    assert_healthy(report := job.report(done))
+    assert "double-bos" not in report["checked"] and job.weights(done)
+
+
+def test_the_native_hook(job):
+    if job.framework == "axolotl":
+        job.write(plugins=["trainguard.integrations.axolotl.TrainGuardPlugin"])
+        done = job.run(*job.command)
+    elif job.framework == "swift":
+        job.write()
+        done = job.run(*job.command, "--external_plugins", str(CALLBACKS / "ms_swift.py"), "--callbacks", "trainguard")
+    else:
+        job.write()
+        done = job.run(sys.executable, shutil.copy(CALLBACKS / "llama_factory.py", job.folder), "job.yaml")
+    assert_healthy(job.report(done))
+    assert job.weights(done)
+
+
+def test_show_prints_the_frameworks_own_rows(job):
+    job.write()
+    done = job.run("trainguard", "show", "-n", "2", "job.yaml")
+    assert done.returncode == 0 and "<|im_start|>" in done.stdout, done.stderr[-3000:]
+
+
+def test_a_misspelt_key_is_named_and_the_rest_is_checked(job):
+    job.write(warmup_step=2)
+    report = job.check()
+    (finding,) = alarms(report).values()
+    assert (finding["rule"], finding["fix"], finding["location"][:9]) == (
+        "unknown-config-key",
+        "write warmup_steps",
+        "job.yaml:",
+    )
+    assert "token-id-out-of-range" in report["checked"]
+
+
+def test_what_the_framework_refuses_fails(job):
+    refused = {"axolotl": {"batch_size": 4}, "llamafactory": {"template": "chat-ml"}, "swift": {"packing": True}}
+    job.write(**refused[job.framework])
+    report = job.check()
+    assert (report["verdict"], list(alarms(report))) == ("fail", ["config-conflict"]), report["skipped"]
+
+
+def test_a_config_for_gpus_is_checked_without_them(job):
+    changes = {
+        "axolotl": {"adapter": "qlora", "load_in_4bit": True, "attn_implementation": "flash_attention_2"}
+        | {"plugins": ["axolotl.integrations.liger.LigerPlugin"], "liger_rms_norm": True, "wandb_project": "a"},
+        "llamafactory": {"quantization_bit": 4, "flash_attn": "fa2", "enable_liger_kernel": True},
+        "swift": {"quant_method": "bnb", "quant_bits": 4, "attn_impl": "flash_attn", "torch_dtype": "bfloat16"},
+    }
+    job.write(bf16=True, deepspeed="zero2.json", **changes[job.framework])
+    assert_healthy(report := job.check())
+    assert any("deepspeed" in entry["reason"] and "attn" in entry["reason"] for entry in report["skipped"])
+
+
+@pytest.mark.parametrize("recipe", ["packed"])
+def test_packing_that_lets_documents_see_each_other(job):
+    if job.framework == "swift":
+        pytest.skip("it refuses such packing")
+    changes, fix = {
+        "axolotl": ({"attn_implementation": None, "micro_batch_size": 1}, "attn_implementation"),
+        "llamafactory": ({"neat_packing": False, "packing": True}, "neat_packing: true"),
+    }[job.framework]
+    job.write(**changes)
+    assert fix in alarms(job.check())["packed-sample-leak"]["fix"]

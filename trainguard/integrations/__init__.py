@@ -1,0 +1,1 @@
+"""Plugins that a framework loads by name."""

@@ -1,0 +1,62 @@
+"""Splits the opening batches into their documents, and reads where each declares its answer to be."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trainguard.facts.answers import Document, Documents
+from trainguard.facts.batch import IGNORE, Batch
+from trainguard.inspection.supervision import could_be_cut, read_inputs
+from trainguard.monitors.base import DONE, Monitor
+
+MOST_DOCUMENTS = 256
+_OUTSIDE = {"completion_mask": 0, "labels": IGNORE}
+"""The columns that mark answers, each with its value for the other tokens."""
+
+
+class AnswerMonitor(Monitor):
+    facts = (Documents,)
+
+    def prepare(self) -> None:
+        framework = self.setup.framework
+        is_wanted = self.setup.own_chat or (framework and framework.length_limit)
+        self._left = MOST_DOCUMENTS if is_wanted and self.setup.tokenizer and self.setup.model.causal else 0
+        if not self._left:
+            self.reporter.not_applicable(
+                "the model is not known to be tuned on a chat template", "chat-template-foreign"
+            )
+
+    def batch(self, inputs: Any, batch: Batch) -> Any:
+        if self._left <= 0:
+            return DONE
+        if documents := () if could_be_cut(batch) else tuple(_documents(batch)):
+            self._left -= len(documents)
+            self.emit(Documents(documents, are_the_last=self._left <= 0))
+        else:
+            self._left = 0
+            self.reporter.not_applicable("the batches mark no answers in whole rows of tokens", "chat-template-foreign")
+        return None if self._left > 0 else DONE
+
+    def data_end(self, batches: int) -> None:
+        if 0 < self._left < MOST_DOCUMENTS:
+            self._left = 0
+            self.emit(Documents((), are_the_last=True))
+
+
+def _documents(batch: Batch) -> Iterator[Document]:
+    inputs = read_inputs(batch)
+    if (ids := inputs.ids) is None:
+        return
+    alike = {key for key, column in batch.columns.items() if column.shape == ids.shape and column.integer}
+    if (key := next((key for key in _OUTSIDE if key in alike), None)) is None:
+        return
+    asked = batch.array(key) != _OUTSIDE[key]
+    for row, real in enumerate(inputs.real):
+        places = np.flatnonzero(real)
+        positions = batch.array("position_ids")[row, places] if "position_ids" in alike else places - places[:1]
+        rows = batch.rows_at("input_ids", np.arange(len(ids)) == row)
+        for start, end in pairwise(sorted({0, *np.flatnonzero(positions == 0), len(places)})):
+            if len(part := places[start:end]) > 1:
+                yield Document(ids[row, part], np.flatnonzero(asked[row, part]), rows)
