@@ -8,17 +8,22 @@ import torch
 
 from trainguard.compat import models, optimizers
 from trainguard.compat.ownership import user_method
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.transformers_.trainer import in_stock_step, own_training_steps
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import LossScaling
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.source import defined_at, names_in
-from trainguard.isolation.dry_run import Unavailable
+from trainguard.isolation.dry_run import Unavailable, own_code
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
+from trainguard.probes.steps import training_step
 from trainguard.tracing.mode import Call, Listener, Trace
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 _PRODUCTS = ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
+Seen = tuple[bool, bool] | None
+"""Whether the loss is a mean, and whether it allows for accumulation. None if Trainer's own step did not ask for it."""
 
 
 class AccumulationMonitor(Monitor):
@@ -34,15 +39,13 @@ class AccumulationMonitor(Monitor):
             return DONE
         if not optimizers.assumes_scaled_loss(trainer, counted="labels" in batch.columns):
             return DONE
-        if user_method(trainer, "training_step"):
-            self.skip("training_step is overridden, and may scale the loss itself", LossScaling)
-        elif self.run.traceable:
+        if self.run.traceable:
             self.patcher.wrap(trainer, "compute_loss", self.contained(self._in_the_step))
         else:
             count = (batch.values["labels"].cpu() != IGNORE).sum() * steps if "labels" in batch.columns else None
             try:
                 experiment = partial(_in_a_dry_run, copy_to(inputs), count, steps)
-                self._report(*self.run.dry_run.run(experiment, *self.run.dry_run.cheapest(batch)), steps)
+                self._report(self.run.dry_run.run(experiment, *self.run.dry_run.cheapest(batch), "tiny"), steps)
             except Unavailable as reason:
                 self.skip(f"the loss cannot be computed in a dry run ({reason})", LossScaling)
         return DONE
@@ -58,6 +61,9 @@ class AccumulationMonitor(Monitor):
         self.patcher.undo()
         trainer, count = self.trainer, kwargs.get("num_items_in_batch")
         steps = getattr(trainer, "current_gradient_accumulation_steps", trainer.args.gradient_accumulation_steps)
+        if user_method(trainer, "training_step") and not in_stock_step():
+            self._report(None, steps)
+            return original(*args, **kwargs)
         if steps == 1 or not optimizers.assumes_scaled_loss(trainer, counted=count is not None):
             return original(*args, **kwargs)
         if not isinstance(count, torch.Tensor | None):
@@ -70,22 +76,50 @@ class AccumulationMonitor(Monitor):
         if trace.met_compiled_code and not scaling.compensates:
             self.skip("a part of the pass is compiled, and may scale the loss itself", LossScaling)
         else:
-            self._report(scaling.averages, scaling.compensates, steps)
+            self._report((scaling.averages, scaling.compensates), steps)
         return loss
 
-    def _report(self, averages: bool, compensates: bool, steps: int) -> None:
+    def _report(self, seen: Seen, steps: int) -> None:
+        if seen is None:
+            self.skip("training_step does not leave the loss to Trainer's own step, and may scale it", LossScaling)
+            return
         # Arithmetic on plain numbers is hidden from a trace, but the attribute's name stands in the code.
-        compensates = compensates or any(name.endswith("gradient_accumulation_steps") for name in names_in(self._code))
+        names = (name for code in (self._code, *own_training_steps(self.trainer)) for name in names_in(code))
+        compensates = seen[1] or any(name.endswith("gradient_accumulation_steps") for name in names)
         declaration = optimizers.scaling_declaration(self.trainer)
-        self.emit(LossScaling(steps, averages, compensates, defined_at(self._code), declaration))
+        self.emit(LossScaling(steps, seen[0], compensates, defined_at(self._code), declaration))
 
 
-def _in_a_dry_run(inputs: Any, count: torch.Tensor | None, steps: int, subject: Subject) -> tuple[bool, bool]:
+def _in_a_dry_run(inputs: Any, count: torch.Tensor | None, steps: int, subject: Subject) -> Seen:
+    if user_method(subject.trainer, "training_step"):
+        return _in_a_dry_step(inputs, steps, subject)
     with torch.no_grad(), Trace(scaling := ScalingTrace(count, steps)) as trace:
         subject.loss(inputs, num_items_in_batch=count)
     if trace.bug is not None:
         raise trace.bug
     return scaling.averages, scaling.compensates
+
+
+def _in_a_dry_step(inputs: Any, steps: int, subject: Subject) -> Seen:
+    traces: list[tuple[Trace, ScalingTrace]] = []
+
+    def compute_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        count = kwargs.get("num_items_in_batch")
+        assumed = optimizers.assumes_scaled_loss(subject.trainer, counted=count is not None)
+        if not (own_code(in_stock_step)() and assumed and isinstance(count, torch.Tensor | None)):
+            return original(*args, **kwargs)
+        with Trace(scaling := ScalingTrace(count, steps)) as trace:
+            traces.append((trace, scaling))
+            return original(*args, **kwargs)
+
+    with Patcher() as patcher:
+        patcher.wrap(subject.trainer, "compute_loss", compute_loss)
+        training_step(subject, inputs)
+    for trace, scaling in traces:
+        if trace.bug is not None:
+            raise trace.bug
+        return scaling.averages, scaling.compensates
+    return None
 
 
 class ScalingTrace(Listener):

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from trainguard.inspection.source import defined_at, describe
 from trainguard.monitors.base import DONE, Monitor
 
 Names = tuple[str, ...]
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
 _NO_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 
@@ -53,11 +54,12 @@ class ResumabilityMonitor(Monitor):
     facts = (Resumability,)
 
     def preflight(self) -> None:
+        if self.trainer is None:
+            self.skip("the loop does its own saving", Resumability)
+            return
         self.reporter.leave_to_run(CheckpointMonitor.live_only, Resumability)
-        trainer = self.trainer
-        own = user_method(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler")
-        if not own and (folder := resuming.planned_resume(trainer.args)):
-            self.emit(resuming.read_resumability(trainer, folder))
+        if folder := resuming.planned_resume(self.trainer.args):
+            self._report(resuming.read_resumability(self.trainer, folder))
 
     def start(self) -> None:
         self.reporter.not_applicable("no Trainer wrote a whole checkpoint in this process", Resumability)
@@ -66,16 +68,30 @@ class ResumabilityMonitor(Monitor):
         if (trainer := self.trainer) is None or not trainer.args.should_save or trainer.args.save_only_model:
             return DONE
         folder, model = saving.checkpoint_folder(trainer), unwrapped(trainer.model)
-        own = user_method(trainer, "_load_from_checkpoint", "_load_optimizer_and_scheduler")
-        own = own or saving.own_model_saving(trainer) or saving.own_checkpointing(trainer)
-        if own or user_method(model, "load_state_dict") or not (folder.is_dir() and saving.has_local_weights(trainer)):
-            self.skip("the checkpoint is sharded, or code of your own saves or resumes it", Resumability)
+        if not (folder.is_dir() and saving.has_local_weights(trainer)):
+            self.skip("the checkpoint is sharded, or is not in the folder that Trainer gives it", Resumability)
             return DONE
         renamed: Names = ()
         if resuming.loads_by_exact_name(model, folder) and (headers := _read_headers(folder)) and not headers.damage:
             renamed = _compare(model, self.run.optimizer, headers, renames=False)[1]
-        self.emit(resuming.read_resumability(trainer, folder, renamed))
+        found = resuming.read_resumability(trainer, folder, renamed)
+        own = saving.own_model_saving(trainer) or saving.own_checkpointing(trainer)
+        # Code that writes further files of weights has a counterpart that reads them, wherever that is.
+        self._report(found, own if own and len(_weight_files(folder)) > 1 else None)
         return DONE
+
+    def _report(self, found: Resumability, own_weights: Any = None) -> None:
+        """What Trainer's own code could not resume, code of the user's may. Anything else is judged by the files."""
+        trainer = self.trainer
+        own_weights = own_weights or user_method(trainer, "_load_from_checkpoint")
+        own_weights = own_weights or user_method(unwrapped(trainer.model), "load_state_dict")
+        if own_weights and (found.renamed or found.adapter_in_plain_model):
+            self.skip(f"only the code at {defined_at(own_weights)} may know how to resume the weights", Resumability)
+            found = replace(found, renamed=(), adapter_in_plain_model=False)
+        if found.refused and (own := user_method(trainer, "_load_optimizer_and_scheduler")):
+            self.skip(f"only the code at {defined_at(own)} may know how to resume the optimizer", Resumability)
+            found = replace(found, refused={})
+        self.emit(found)
 
 
 class ResumeMonitor(Monitor):
@@ -135,10 +151,7 @@ def _read_headers(folder: Path) -> Headers | None:
     """None if the weights are not in safetensors files."""
     files = {*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")}
     headers = Headers()
-    headers.other_formats = any(
-        path.suffix in (".bin", ".pt", ".pth", ".ckpt", ".distcp") and not path.name.startswith(_NO_WEIGHTS)
-        for path in (*folder.glob("*"), *folder.glob("*/*"))
-    )
+    headers.other_formats = any(path.suffix != ".safetensors" for path in _weight_files(folder))
     path = folder
     try:
         for path in folder.glob("*.safetensors.index.json"):
@@ -150,6 +163,11 @@ def _read_headers(folder: Path) -> Headers | None:
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         headers.damage = f"{path.name} ({describe(error)})"
     return None if headers.other_formats and not files else headers
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return [path for path in paths if path.suffix in _WEIGHTS and not path.name.startswith(_NO_WEIGHTS)]
 
 
 def _has_weights_of(model: Any, folder: Path) -> bool:

@@ -2,22 +2,32 @@
 
 import errno
 import os
+import re
 import shutil
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from math import ceil, prod
 from pathlib import Path
 from typing import Any
 
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import is_user_defined
-from trainguard.compat.transformers_ import saving
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.transformers_ import own_saving, saving
 from trainguard.compat.transformers_.real_run import begin_training, real_run
-from trainguard.facts.run import DiskRoom, SaveFailure, SavePart
+from trainguard.compat.transformers_.trainer import prepare_for_dry_run
+from trainguard.facts.run import DiskRoom, SaveFailure
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
 from trainguard.monitors.base import Monitor
+from trainguard.probes.fake_weights import replace_tensors
+
+_OF_CHECKPOINTS = ("state", "scheduler")
+_ABOUT_WEIGHTS = re.compile(r"share memory|shared tensors|non contiguous|expected torch.Tensor")
+"""How safetensors and Transformers refuse a state dict."""
 
 
 class FirstSaveMonitor(Monitor):
@@ -30,20 +40,18 @@ class FirstSaveMonitor(Monitor):
         if self.live and not trainer.args.should_save:
             self.reporter.not_applicable("another rank does the saving", SaveFailure)
             return
-        self._scheduled = trainer.args.save_strategy != "no" and not saving.own_checkpointing(trainer)
+        saves = trainer.args.save_strategy != "no"
+        self._scheduled = saves and not saving.own_checkpointing(trainer)
         run = real_run(trainer)
         self._check_folder(Path(run.output_dir))
-        writers: list[tuple[SavePart, str, saving.Writer, Any]] = []
-        if self._scheduled:
-            writers += saving.checkpoint_writers(trainer, live=self.live)
-        if own := saving.own_model_saving(trainer):
-            self.skip(f"the model is saved by the code at {defined_at(own)}", SaveFailure)
-        else:
-            writers += saving.model_writers(trainer)
-            if not saving.has_local_weights(trainer):
-                self.skip("sharded weights are not gathered to try their saving", SaveFailure)
+        writers = [
+            *(saving.checkpoint_writers(trainer, live=self.live) if saves else ()),
+            *saving.model_writers(trainer),
+        ]
+        if not saving.has_local_weights(trainer):
+            self.skip("sharded weights are not gathered to try their saving", SaveFailure)
         try:
-            errors = DryRun().run(lambda: self._attempt_all([write for _, _, write, _ in writers])) if writers else []
+            errors = DryRun().run(lambda: self._attempt_all([write for _, _, write, _ in writers]))
         except Unavailable as reason:
             self.skip(f"saving cannot be tried in a dry run ({reason})", SaveFailure)
             return
@@ -51,11 +59,43 @@ class FirstSaveMonitor(Monitor):
         for (part, location, _, code), error in zip(writers, errors, strict=True):
             if isinstance(error, UserCodeError):
                 text, certain = str(error).removeprefix("Unsavable: "), not is_user_defined(code)
-                self.emit(SaveFailure(part, text, location, self._scheduled, self.live, certain, run.saves_at_end))
+                failure = SaveFailure(part, text, location, self._scheduled, self.live, certain, run.saves_at_end)
+                if (
+                    own := saving.own_checkpointing(trainer)
+                    if part in _OF_CHECKPOINTS
+                    else saving.own_model_saving(trainer)
+                ):
+                    self._confirm(replace(failure, certain=False), own)
+                else:
+                    self.emit(failure)
             elif error is not None:
                 self.skip(f"the {part} could not be written to a scratch folder ({error})", SaveFailure)
 
     preflight = start
+
+    def _confirm(self, failure: SaveFailure, own: Any) -> None:
+        """The user's code may leave the part out, or write it in another way. Only the same exception counts."""
+        unknown = f"the {failure.part} is saved by the code at {defined_at(own)}"
+        if not saving.has_local_weights(self.trainer):
+            self.skip(f"{unknown}, which is not tried on sharded weights", SaveFailure)
+            return
+        try:
+            DryRun().run(partial(self._save_in_own_way, checkpoint=failure.part in _OF_CHECKPOINTS))
+        except Unavailable as error:
+            same = failure.error in str(error) or (failure.part == "weights" and _ABOUT_WEIGHTS.search(str(error)))
+            if isinstance(error, UserCodeError) and same:
+                self.emit(failure)
+            else:
+                self.skip(f"{unknown}, which does not get through a dry run ({error})", SaveFailure)
+
+    def _save_in_own_way(self, *, checkpoint: bool) -> None:
+        self._attempt_all([])
+        with Patcher() as patcher:
+            prepare_for_dry_run(self.trainer, patcher)
+            own_saving.prepare(self.trainer, tempfile.gettempdir(), patcher)
+            replaced = replace_tensors(self.trainer.model, own_saving.shrinker())  # noqa: F841 (a child must not free an accelerator's memory)
+            with user_code():
+                own_saving.save(self.trainer, checkpoint=checkpoint)
 
     def _attempt_all(self, writers: list[saving.Writer]) -> list[Unavailable | None]:
         if not self.live:

@@ -27,10 +27,10 @@ from trainguard.inspection import gradients
 from trainguard.inspection.opening_loss import explain_opening
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.monitors.nonfinite import NonfiniteDiagnosis
+from trainguard.monitors.opening import OPENING_STEPS, expects_opening
 from trainguard.monitors.weights import WeightWatch
 from trainguard.report_data import History
 
-OPENING_STEPS = 2
 RECORDED_STEPS = 16
 """So many steps' losses are judged at once."""
 _OF_WEIGHTS = (GradientReach, Movements, RoundedMovements)
@@ -81,7 +81,7 @@ class StepMonitor(Monitor):
         self._needs_common_norm &= self.wants(NonfiniteStep)
         run.sync.said.unclipped = self._needs_common_norm  # Until a step has shown that it clips.
         self._nonfinite = NonfiniteDiagnosis(run, self.reporter, self._zero)
-        self._expect_opening()
+        self._opening = [] if not self.setup.custom_loss and expects_opening(self) else None
 
     def epoch(self) -> None:
         if self.setup.plain_loop:  # It calls torch's clipping itself.
@@ -239,18 +239,6 @@ class StepMonitor(Monitor):
         if self._weights is not None and samples is not None:
             self._weights.receive(values[len(scalars) :])
         return values[: len(self._losses)], None if norm is None else values[len(self._losses)]
-
-    def _expect_opening(self) -> None:
-        setup = self.setup
-        self.reporter.not_applicable("the run does not open with two steps of a pretrained language model", OpeningLoss)
-        if not (self.wants(OpeningLoss) and setup.model.vocabulary and setup.model.stock):
-            return
-        if self.trainer is None or setup.custom_loss or setup.label_smoothing:
-            self.skip("the loss is not known to be a mean cross-entropy", OpeningLoss)
-        elif not optimizers.MARKS_LOADED:
-            self.skip("transformers 4.57 does not record which weights it loaded", OpeningLoss)
-        elif not setup.model.virtual_tokens and gradients.is_pretrained_language_model(self.run.model):
-            self._opening = []
 
     def _note_opening(self, losses: list[float], batch: Batch) -> None:
         step, loss, _, rows = self._latest

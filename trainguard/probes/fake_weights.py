@@ -1,5 +1,6 @@
 """Weights that have shapes and strides but no memory. They are only ever put into a model in a dry run."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,6 +14,7 @@ from trainguard.inspection.source import causes
 from trainguard.isolation.dry_run import own_code
 
 DEEP = 8
+_ABOUT_FAKES = re.compile("fake|not supported for tensor subclasses", re.IGNORECASE)
 _LONG, _LARGE = 2048, 1 << 22
 
 
@@ -51,7 +53,7 @@ def replace_tensors(model: nn.Module, replacement: Callable[[torch.Tensor], torc
 def needs_values(error: BaseException) -> bool:
     """Whether the exception is a limit of fake tensors, and says nothing about the model."""
     return any(
-        type(cause).__module__.startswith(("torch._subclasses", "torch.fx")) or "fake" in str(cause).lower()
+        type(cause).__module__.startswith(("torch._subclasses", "torch.fx")) or _ABOUT_FAKES.search(str(cause))
         for cause in causes(error)
     )
 

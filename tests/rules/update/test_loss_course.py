@@ -3,7 +3,7 @@ from math import log
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from tests import kit
 from trainguard.compat.optimizers import MARKS_LOADED
@@ -38,6 +38,42 @@ def test_a_pretrained_model_given_another_vocabulary(tmp_path, checkpoint):
     args = {"gradient_accumulation_steps": 8}
     right = kit.trainer(tmp_path, AutoModelForCausalLM.from_pretrained(checkpoint), counting(1), args=args)
     assert kit.loud(kit.train(right)) == []
+
+
+def passed_on(model, inputs, count):
+    return model(**inputs, num_items_in_batch=count).loss
+
+
+def scaled_up(model, inputs, count):
+    loss = model(**inputs).loss
+    loss *= 100 * inputs["labels"].numel() / count
+    return loss
+
+
+def towards_noise(model, inputs, count):
+    noise = torch.randint_like(inputs["labels"], 5, kit.VOCAB)
+    return model(**inputs | {"labels": noise}, num_items_in_batch=count).loss
+
+
+def with_own_loss(folder, checkpoint, loss, direction):
+    class Own(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return loss(model, inputs, num_items_in_batch)
+
+    net, args = AutoModelForCausalLM.from_pretrained(checkpoint), {"gradient_accumulation_steps": 2, "max_steps": 2}
+    return kit.trainer(folder, net, counting(direction), cls=Own, args=args)
+
+
+@pytest.mark.skipif(not MARKS_LOADED, reason="transformers 4.57 does not record which weights it loaded")
+def test_the_models_own_loss_is_judged_under_loss_code_of_the_users(tmp_path, checkpoint):
+    plain = with_own_loss(tmp_path, checkpoint, passed_on, 17)
+    plain.train()
+    for loss in (passed_on, scaled_up):
+        finding = kit.only(kit.train(with_own_loss(tmp_path, checkpoint, loss, 17)), CHANCE)
+        assert finding.evidence["losses"][0] == pytest.approx(plain.state.log_history[0]["loss"], abs=1e-3)
+    kit.quiet(kit.assert_unchanged(lambda: with_own_loss(tmp_path, checkpoint, scaled_up, 1)), CHANCE)
+    unlearning = kit.train(with_own_loss(tmp_path, checkpoint, towards_noise, 1))
+    assert CHANCE in {entry.rule for entry in unlearning.skipped} - set(kit.loud(unlearning))
 
 
 def test_quiet_for_a_new_head_and_for_saved_random_weights(tmp_path, checkpoint):

@@ -75,6 +75,12 @@ def saved(node: Any, name: str) -> int:
     return int((getattr(node, f"_saved_{name}") or 0) + 2**63) % 2**64 - 2**63
 
 
+def reduction(node: Any) -> str | None:
+    """Of a cross-entropy with hard targets. None for any other node."""
+    is_loss = node is not None and kind(node) == "NllLoss"
+    return ("none", "mean", "sum")[saved(node, "reduction")] if is_loss else None
+
+
 def step_back(node: Any, output: int, at: Coordinates) -> tuple[Any, int, Coordinates] | None:
     """Where these elements of the node's output came from. For a matrix product: the start of their input rows."""
     name, shape = kind(node), output_shape(node, output)

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from trainguard.compat.ownership import user_callback, user_method, user_model_code, user_optimizer_code
+from trainguard.compat.ownership import (
+    is_user_defined,
+    user_callback,
+    user_method,
+    user_model_code,
+    user_optimizer_code,
+)
 from trainguard.compat.patcher import Patcher
 
 TRAINING_LOOP = "_inner_training_loop"
@@ -51,6 +57,20 @@ def own_preparation(trainer: Any) -> Callable[[Any], Any] | None:
 
 def own_step_code(trainer: Any) -> Callable[..., Any] | None:
     return user_method(trainer, "training_step", TRAINING_LOOP, "_run_epoch", "_clip_grad_norm")
+
+
+def own_training_steps(trainer: Any) -> list[Callable[..., Any]]:
+    """Each override of `training_step`, as one may call the next."""
+    steps = (trainer.training_step, *(vars(kind).get("training_step") for kind in type(trainer).__mro__))
+    return [step for step in steps if step is not None and is_user_defined(step)]
+
+
+def in_stock_step() -> bool:
+    """Whether Trainer's own `training_step` is further up the stack, so that it is the one to scale the loss."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(
+        f.f_code.co_name == "training_step" and f.f_globals.get("__name__") == Trainer.__module__ for f in frames
+    )
 
 
 def own_update_code(trainer: Any) -> Callable[..., Any] | None:

@@ -9,7 +9,8 @@ Example:
 Fix:
     model = get_peft_model(model, LoraConfig())
 
-Quiet for: `save_only_model`. Code of your own that saves or resumes, FSDP and DeepSpeed are skipped.
+Quiet for: `save_only_model`. FSDP and DeepSpeed are skipped, and so is a file that Trainer could not read if you resume
+it with code of your own.
 
 Reports: https://github.com/huggingface/transformers/issues/34660
 """

@@ -11,7 +11,7 @@ Example:
 Fix: correct the part that the finding names, here with `model.generation_config.do_sample = True`.
 
 Quiet for: tied weights that the model declares; the base model's configs under an adapter, which are not saved; a
-trainer or model with its own saving code, whose parts are listed as skipped.
+trainer or model whose own saving code leaves the faulty part out, or writes it in another way.
 
 Reports: https://github.com/huggingface/transformers/issues/29665, https://github.com/haotian-liu/LLaVA/issues/1144
 """

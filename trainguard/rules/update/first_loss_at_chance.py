@@ -10,8 +10,8 @@ Example:
 Fix: the finding names the cause that holds: another vocabulary than the checkpoint's, weights that were not loaded, a
 changed config, an adapter that changes the model from the start, or else the rows themselves.
 
-Quiet for: training from scratch, checkpoints of random weights, a new head, virtual tokens, custom losses and resumed
-runs.
+Quiet for: training from scratch, checkpoints of random weights, a new head, virtual tokens and resumed runs. Under loss
+code of your own, the loss that the model returns is judged, and the rule is skipped if that is not trained on.
 
 Reports: https://github.com/haotian-liu/LLaVA/issues/256, https://github.com/huggingface/transformers/issues/6513
 """
