@@ -18,8 +18,11 @@ class BatchPlans:
     def passes(self, batch: Batch) -> bool:
         """Whether the batch rules would find nothing. The other methods are about the batch that was given here."""
         columns = batch.columns
-        first = (columns.get("input_ids") or next(iter(columns.values()))).shape
+        ids = columns.get("input_ids")
+        first = (ids or next(iter(columns.values()))).shape
         signature: list[Hashable] = [1 in first, 0 in first]
+        if ids is None:
+            signature += (excess < 0 for excess in batch.mask_excess().values())
         for key, (shape, integer, _, _, high) in columns.items():
             agreement = shape == first or (shape[:1] == first[:1], shape[1:] == first[1:], shape[:1] == (1,))
             signature += key, len(shape), integer, high is None, agreement

@@ -9,6 +9,7 @@ import numpy as np
 IGNORE = -100
 """The label that PyTorch's and Transformers' losses leave out."""
 Role = Literal["ids", "labels", "indices", "other"]
+_OF_ONE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 def is_ids_key(key: str) -> bool:
@@ -49,6 +50,24 @@ class Batch:
     def array(self, key: str) -> np.ndarray:
         return np.from_dlpack(self.values[key])
 
+    def prefix(self, key: str | None) -> str:
+        """`anchor_` for `anchor_attention_mask`, if there is an `anchor_input_ids`. Empty for any other column."""
+        prefixes = (key.removesuffix(name) for name in _OF_ONE_TEXT if key and key.endswith(name))
+        return next((prefix for prefix in prefixes if f"{prefix}input_ids" in self.columns), "")
+
+    def unprefixed(self, key: str) -> str:
+        return key.removeprefix(self.prefix(key))
+
+    def mask_excess(self) -> dict[str, int]:
+        """For each prefix, by how many tokens its attention mask is longer than its ids."""
+        found = {}
+        for key, mask in self.columns.items():
+            if key.endswith("_attention_mask") and len(mask.shape) == 2:
+                ids = self.columns.get(f"{(prefix := key.removesuffix('attention_mask'))}input_ids")
+                if ids is not None and ids.shape[:-1] == mask.shape[:-1]:
+                    found[prefix] = mask.shape[1] - ids.shape[1]
+        return found
+
     def rows_at(self, key: str, where: np.ndarray) -> tuple[int, ...]:
         """The data set's rows behind the true entries of `where`, a mask over the column or over its first axis."""
         size = self.columns[key].shape[0] if self.columns[key].shape else 0
@@ -59,6 +78,13 @@ class Batch:
         if not self.rows or size not in (len(self.rows), 2 * len(self.rows)):
             return self.rows
         return tuple(self.rows[i % len(self.rows)] for i in np.flatnonzero(where.reshape(size, -1).any(axis=1)))
+
+
+@dataclass(frozen=True)
+class TakenBatch:
+    """A traced pass of this batch has ended without an exception."""
+
+    batch: Batch
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.plan import BatchPlans
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite
+from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite, TakenBatch
 from trainguard.facts.forward import FailedPass, IllegalView, IndexOutOfRange
 from trainguard.facts.kernels import Breach, LoadFailure
 from trainguard.facts.labels import DroppedColumns, IgnoredMask, Supervision
@@ -86,6 +86,8 @@ class BatchChecker:
         """A traced pass of the batch has ended well, real or dry."""
         self._attention.learn(reshapes, attending)
         self._reporter.checked(*_OF_A_TRACE)
+        if batch.columns:
+            self._reporter.emit(TakenBatch(batch))
         self._account_for_ranges(batch)
 
     def _account(self, collated: CollatedBatch, batch: Batch) -> None:

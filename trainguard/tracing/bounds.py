@@ -38,7 +38,7 @@ class IndexBounds:
     def candidates(self, batch: Batch) -> list[IndexOutOfRange]:
         found = []
         for key, (_, _, _, low, high) in batch.columns.items():
-            if high is None or low is None or (bound := self._bound(key)) is None:
+            if high is None or low is None or (bound := self._bound(key, batch)) is None:
                 continue
             kind, limit, location = bound
             if low < 0 or high >= limit:
@@ -53,7 +53,7 @@ class IndexBounds:
 
     def limited(self, batch: Batch) -> set[IndexKind]:
         """The kinds of index that the batch has, and for which the model has a limit."""
-        bounds = [self._bound(key) for key, column in batch.columns.items() if column.high is not None]
+        bounds = [self._bound(key, batch) for key, column in batch.columns.items() if column.high is not None]
         kinds: set[IndexKind] = {bound[0] for bound in bounds if bound is not None}
         if self._reach is not None and _sequence_key(batch):
             kinds.add("position")
@@ -72,8 +72,8 @@ class IndexBounds:
         longest = inf if self._reach is None else max(self._reach, min(self._cleared_lengths))
         ranges = []
         for key, column in batch.columns.items():
-            bound = self._bound(key)
-            limit = min(inf if bound is None else bound[1], longest if key == "position_ids" else inf)
+            bound, are_positions = self._bound(key, batch), batch.unprefixed(key) == "position_ids"
+            limit = min(inf if bound is None else bound[1], longest if are_positions else inf)
             length = longest if len(column.shape) > 1 and key.endswith(_SEQUENCE_KEYS) else inf
             if column.high is not None and min(limit, length) < inf:
                 ranges.append((key, limit, length))
@@ -83,7 +83,7 @@ class IndexBounds:
         """How many positions the batch needs."""
         size, last, real = _lengths(batch, key)
         skips_padding = self.positions is not None and self.positions[0].padding_index is not None
-        length = last if "position_ids" in batch.columns else real if skips_padding else size
+        length = last if f"{batch.prefix(key)}position_ids" in batch.columns else real if skips_padding else size
         return length + self.model.virtual_tokens
 
     def clear(self, candidates: Iterable[IndexOutOfRange], *, saw_loss: bool) -> None:
@@ -117,22 +117,23 @@ class IndexBounds:
 
     def _is_longest(self, batch: Batch, key: str) -> bool:
         size = batch.columns[key].shape[-1]
-        last = _last_position(batch) or size
+        last = _last_position(batch, key) or size
         if max(size, last) <= (self._reach or 0) or max(size, last) <= min(self._cleared_lengths):
             return False
         return any(now > before for now, before in zip(_lengths(batch, key), self._cleared_lengths, strict=True))
 
-    def _bound(self, key: str) -> tuple[IndexKind, int, str | None] | None:
+    def _bound(self, key: str, batch: Batch | None = None) -> tuple[IndexKind, int, str | None] | None:
         model, table = self.model, self.tables.get(key)
         if key in _LABEL_KEYS:
             return ("label", self.classes, None) if self.classes and key not in self._free_labels else None
         if table is None and is_ids_key(key):
             table = model.decoder_tokens if key.startswith("decoder_") else model.tokens
-        if table is None and key == "token_type_ids":
+        are_types = (key if batch is None else batch.unprefixed(key)) == "token_type_ids"
+        if table is None and are_types:
             table = min(model.other_tables, key=lambda other: other.rows, default=None)
         if table is None:
             return None
-        return "token type" if key == "token_type_ids" else "token", table.rows, table.path
+        return "token type" if are_types else "token", table.rows, table.path
 
 
 def _declared_positions(model: ModelFacts) -> tuple[Table, int] | None:
@@ -157,16 +158,16 @@ def _sequence_key(batch: Batch) -> str | None:
     return longest
 
 
-def _last_position(batch: Batch) -> int:
-    column = batch.columns.get("position_ids")
+def _last_position(batch: Batch, key: str) -> int:
+    column = batch.columns.get(f"{batch.prefix(key)}position_ids")
     return 0 if column is None or column.high is None else column.high + 1
 
 
 def _lengths(batch: Batch, key: str) -> tuple[int, int, int]:
     """A model may count positions by the padded length, by `position_ids` or by the real tokens."""
     shape = batch.columns[key].shape
-    mask = batch.columns.get("attention_mask")
+    mask = batch.columns.get(mask_key := f"{batch.prefix(key)}attention_mask")
     real = shape[-1]
     if mask is not None and mask.shape == shape and mask.integer:
-        real = int(np.count_nonzero(batch.array("attention_mask"), axis=-1).max())
-    return shape[-1], _last_position(batch) or shape[-1], real
+        real = int(np.count_nonzero(batch.array(mask_key), axis=-1).max())
+    return shape[-1], _last_position(batch, key) or shape[-1], real

@@ -1,7 +1,7 @@
 """One traced pass of one batch: follows its indices to their tables, and explains the exception if it ends in one."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -134,7 +134,10 @@ class ForwardTrace:
         is_vocabulary = table in (bounds.model.tokens, bounds.model.decoder_tokens)
         index = lookup.index.clone().numpy(force=True)
         key = self._source(index)
-        if key is not None and key != "position_ids" and path is not None:
+        name = key and batch.unprefixed(key)
+        if key is None and path is not None:
+            bounds.tables |= dict.fromkeys(self._joined_sources(index), table)
+        if key is not None and name != "position_ids" and path is not None:
             if table.rows <= bounds.tables.get(key, table).rows:
                 bounds.tables[key] = table
             bounds.learn_role(table)
@@ -145,9 +148,12 @@ class ForwardTrace:
             bounds.learn_role(table)
         if bad is None:
             return None
-        if key == "position_ids" and not is_vocabulary:
+        if name == "position_ids" and not is_vocabulary:
             return IndexOutOfRange("position", bad + (bad >= 0), table.rows, table.path, key, batch)
-        kind: IndexKind = "token type" if key == "token_type_ids" else "token"
+        for candidate in self._candidates if key is None else ():
+            if (candidate.kind, candidate.value, candidate.location) == ("token type", bad, path):
+                return replace(candidate, proven=True)
+        kind: IndexKind = "token type" if name == "token_type_ids" else "token"
         return IndexOutOfRange(kind, bad, lookup.limit, path, key or self._holder(bad, "ids", "label"), batch)
 
     def _behind_gather(self, lookup: Lookup, bad: int, path: str | None) -> IndexOutOfRange | None:
@@ -177,10 +183,20 @@ class ForwardTrace:
         for key, column in self._batch.columns.items():
             if column.high is None or key.endswith(("labels", "label")) or np.prod(column.shape) != index.size:
                 continue
-            telling = key == "token_type_ids" or is_ids_key(key) or (index.size and np.ptp(index))
+            telling = (
+                self._batch.unprefixed(key) == "token_type_ids" or is_ids_key(key) or (index.size and np.ptp(index))
+            )
             if telling and np.array_equal(self._batch.array(key).ravel(), index.ravel()):
                 return key
         return None
+
+    def _joined_sources(self, index: np.ndarray) -> Iterator[str]:
+        """The columns of ids without a known table whose first row is in this index. A loss may join or split them."""
+        for key, column in self._batch.columns.items() if index.ndim == 2 and index.size else ():
+            if column.role == "ids" and column.high and len(column.shape) == 2 and self._bounds.allowed(key) is None:
+                first = self._batch.array(key)[0, : index.shape[1]]
+                if np.ptp(first) and (index[:, : len(first)] == first).all(axis=1).any():
+                    yield key
 
     def _holder(self, value: int, *words: str) -> str | None:
         """A column that holds the value, and has one of the words in its name. Earlier words are preferred."""

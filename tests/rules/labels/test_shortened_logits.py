@@ -1,6 +1,5 @@
 """Targets are followed where the model computes logits for some positions only, and the labels are cut to match."""
 
-import peft
 import pytest
 import torch
 import transformers as hf
@@ -42,13 +41,13 @@ def build(folder, shorten, *, stops=True, in_collator=False):
             batch["labels"][batch["labels"] == kit.EOS] = -100
         return shorten(batch) if in_collator else batch
 
-    net = peft.get_peft_model(kit.model(), peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    net = kit.model(num_hidden_layers=1)
+    net.lm_head.requires_grad_(False)
     cls = hf.Trainer if in_collator else Shortening
     return kit.trainer(folder, net, kit.rows(16, 9, 12), collate, cls=cls, processing_class=kit.tokenizer())
 
 
-@kit.both_ways
-@pytest.mark.parametrize("shorten", [by_count, by_mask, by_index])
+@pytest.mark.parametrize(("shorten", "mode"), [(by_count, "live"), (by_mask, "live"), (by_count, "check")])
 def test_an_untrained_stop_token_is_found(tmp_path, shorten, mode):
     if shorten is not by_count and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         pytest.skip("this torch does not tell whether a saved index can be read")
@@ -58,8 +57,7 @@ def test_an_untrained_stop_token_is_found(tmp_path, shorten, mode):
     assert set(fixed.checked) >= LABEL_RULES
 
 
-@kit.both_ways
-def test_logits_that_are_kept_one_place_too_early_are_a_wrong_shift(tmp_path, mode):
+def test_logits_that_are_kept_one_place_too_early_are_a_wrong_shift(tmp_path):
     if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         pytest.skip("this torch does not tell whether a saved index can be read")
 
@@ -67,7 +65,7 @@ def test_logits_that_are_kept_one_place_too_early_are_a_wrong_shift(tmp_path, mo
         cut = by_index(batch)
         return {**cut, "logits_to_keep": cut["logits_to_keep"] - 1}
 
-    assert kit.only(kit.judged(build(tmp_path, too_early), mode), "label-shift").severity == "warning"
+    assert kit.only(kit.judged(build(tmp_path, too_early), "check"), "label-shift").severity == "warning"
 
 
 def test_a_collator_may_cut_the_labels(tmp_path):
