@@ -115,9 +115,14 @@ INFERENCE_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Tr
 """In evaluation mode these run other kernels, with other rounding, unless a hook or a function mode is present."""
 
 
+def unscripted(model: nn.Module) -> list[nn.Module]:
+    """Its modules, without the scripted ones, which take no hooks and whose code cannot be read."""
+    return [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+
+
 def hookable(model: nn.Module) -> set[nn.Module]:
     """The modules on which a hook changes nothing."""
-    modules = {module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)}
+    modules = set(unscripted(model))
     fast = [module for module in modules if isinstance(module, INFERENCE_FAST_PATHS)]
     return modules - {inner for module in fast for inner in module.modules() if not is_user_defined(inner)}
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.compat.models import device_of, virtual_tokens
+from trainguard.compat.models import device_of, unscripted, virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.inspection.batch import copy_to
@@ -147,10 +147,9 @@ class Dependence:
         device = device_of(self._model)
         seed(device)
         with ExitStack() as hooks, suppress(Halt):
-            for module in self._model.modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(own_code(before), with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(own_code(after)))
+            for module in unscripted(self._model):
+                hooks.enter_context(module.register_forward_pre_hook(own_code(before), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(own_code(after)))
             self._step(copy_to(self._batch.inputs, device))
         return run
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.compat.models import unscripted
 from trainguard.compat.torch_.probing import plain_autograd
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.layout import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
@@ -187,6 +188,6 @@ def _padding(small: ProbeBatch) -> Iterator[Dependency]:
 
 
 def _takes_mask(model: nn.Module) -> bool:
-    forwards = {type(module).forward for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)}
+    forwards = {type(module).forward for module in unscripted(model)}
     own = (forward for forward in forwards if not getattr(forward, "__module__", "").startswith("peft."))
     return any("attention_mask" in inspect.signature(forward).parameters for forward in own)

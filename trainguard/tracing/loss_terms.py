@@ -68,7 +68,7 @@ class LossTerms:
         self._head_inputs: dict[Any, tuple[Any, int]] = {}
         """By the node of a stand-in, the node and the output that the head was given."""
         self.stand_ins: list[torch.Tensor] = []
-        modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        modules = models.unscripted(model)
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
         table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
         self._table = table
