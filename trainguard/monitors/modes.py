@@ -30,8 +30,10 @@ class ModeMonitor(Monitor):
         self._modules = {path: module for path, module in self._model.named_modules() if _minds_the_mode(module)}
         self._has_trained = self._in_train_mode = False
         self._updates = self._evaluated = 0
-        if self.trainer is None and self._modules:
+        if self.trainer is None and self._modules and self.live:
             self.reporter.checked(TrainedInEvalMode)
+        elif self.trainer is None and self._modules:
+            self.reporter.leave_to_run("only the run shows in which mode the loop trains", TrainedInEvalMode)
         self.reporter.not_applicable("Trainer sets the mode, or the model has no part that minds it", TrainedInEvalMode)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:

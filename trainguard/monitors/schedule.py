@@ -15,6 +15,7 @@ PLANNED_POINTS = 200
 FOLLOWED_STEPS = 3
 _SAMPLED_TENSORS = 8
 _RECORDED_STEPS = 16
+_ONLY_LIVE = "the schedule is only known once the run uses it"
 
 
 class ScheduleMonitor(Monitor):
@@ -31,7 +32,9 @@ class ScheduleMonitor(Monitor):
         self._plans_at = 1 if self.setup.custom_update is None else FOLLOWED_STEPS
 
     def preflight(self) -> None:
-        trainer = self.trainer
+        if (trainer := self.trainer) is None:
+            self.reporter.leave_to_run(_ONLY_LIVE, RatePlan)
+            return
         scheduler = optimizers.given_scheduler(trainer)
         own = user_method(trainer, "create_optimizer", "create_scheduler", "create_optimizer_and_scheduler")
         if user_optimizer_code(trainer.optimizer) or self._updated_by_hooks():
@@ -48,7 +51,7 @@ class ScheduleMonitor(Monitor):
         if known:
             self.reporter.checked(RatePlan)
         else:
-            self.reporter.leave_to_run("the schedule is only known once the run uses it", RatePlan)
+            self.reporter.leave_to_run(_ONLY_LIVE, RatePlan)
 
     def before_update(self) -> Any:
         self._updates += 1

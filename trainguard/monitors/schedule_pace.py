@@ -24,7 +24,9 @@ class SchedulePaceMonitor(Monitor):
 
     def preflight(self) -> None:
         trainer, steps = self.trainer, self.setup.hyperparameters.steps
-        if steps and (length := length_of(optimizers.given_scheduler(trainer))) is not None:
+        if trainer is None:
+            self.reporter.leave_to_run("only the run shows how the loop steps its scheduler", *self.facts)
+        elif steps and (length := length_of(optimizers.given_scheduler(trainer))) is not None:
             # Preflight does not know how many processes will share the data.
             if self.live or trainer.args.max_steps > 0 or length.steps > steps:
                 self.emit(ScheduleSize(*length, steps, trainer.args.gradient_accumulation_steps))

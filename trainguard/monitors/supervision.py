@@ -212,7 +212,7 @@ class SupervisionMonitor(Monitor):
 
     def _measure_in_dry_run(self, inputs: Any, batch: Batch) -> None:
         small, terms = _cropped(batch, self._trained_padding(batch)), []
-        if self.trainer is not None:
+        if self.trainer is not None or self.run.dry_run.loop_loss is not None:
             try:
                 dry_run = self.run.dry_run
                 values = inputs if small is batch and isinstance(inputs, Mapping) else small.values

@@ -48,7 +48,8 @@ class TrainableMonitor(Monitor):
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         # A callback may unfreeze the model before its first step, and no dry run calls one.
-        if self._passes and not self.live and not (self._frozen and user_callback(self.trainer, *STEP_EVENTS)):
+        may_thaw = self._frozen and self.trainer is not None and user_callback(self.trainer, *STEP_EVENTS)
+        if self._passes and not self.live and not may_thaw:
             self._follow_in_dry_run(inputs)
         return DONE
 
@@ -164,7 +165,7 @@ class TrainableMonitor(Monitor):
 
         if self.setup.model.stock and not self.setup.custom_loss:
             return
-        if user_method(self.trainer, "training_step"):
+        if user_method(self.trainer, "training_step") or (self.trainer is None and self.setup.custom_loss):
             self.skip("only the run itself shows which gradients its training step makes", LossCutOff)
             return
         copies = copy_to(inputs)

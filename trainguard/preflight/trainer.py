@@ -85,6 +85,17 @@ def skip_packed_leak(reporter: Reporter, kernel: str) -> None:
         skip(reporter.report, rule, f"{kernel} does not run in a check; the live guard judges it")
 
 
+def open_check(guard: Guard) -> None:
+    """Judges what is known before any data is read."""
+    reporter = guard.reporter
+    reporter.emit(reporter.setup)
+    reporter.not_applicable("it is about a config and the files that it names", *_OF_A_CONFIG)
+    if guard.run.trainer is not None:
+        prepare_as_training_would(guard.run.trainer)
+    guard.monitors.attach(guard.run)
+    guard.monitors.send("preflight")
+
+
 def _guard(report: Report, trainer: Any, settings: Settings) -> Guard:
     reporter = Reporter(settings, report)
     reporter.setup = read_setup(trainer)
@@ -94,12 +105,8 @@ def _guard(report: Report, trainer: Any, settings: Settings) -> Guard:
 
 def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
     reporter = guard.reporter
-    reporter.emit(reporter.setup)
-    reporter.not_applicable("it is about a config and the files that it names", *_OF_A_CONFIG)
     with reporter.catch_internal("all"), closing(guard.monitors):
-        prepare_as_training_would(trainer)
-        guard.monitors.attach(guard.run)
-        guard.monitors.send("preflight")
+        open_check(guard)
         scan(trainer, guard, max_rows)
     reporter.close(ended=True)
     return reporter.report

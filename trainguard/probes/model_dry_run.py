@@ -25,6 +25,8 @@ from trainguard.probes.tiny_model import tiny_model
 T = TypeVar("T")
 Weights = Literal["fake", "real", "tiny"]
 """Fake tensors in the weights' places, the weights themselves, or a small model of the same classes."""
+LoopLoss = Callable[[nn.Module, Any], Any]
+"""Calls a model with a batch as a checked loop does. It returns the output where the loop's loss is not known."""
 
 COPIED_BYTES = 1 << 30
 """A child cannot read an accelerator's memory. A model up to this size is copied to the host for it."""
@@ -43,6 +45,7 @@ class Subject:
     model: nn.Module
     weights: Weights
     trainer: Any | None
+    loop_loss: LoopLoss | None = None
 
     def loss(self, inputs: Any, **options: Any) -> Any:
         """Without a trainer only the model can be called, with the columns that its `forward` names."""
@@ -51,6 +54,9 @@ class Subject:
             with user_code():
                 inputs = prepares(inputs) if prepares else inputs
                 return self.trainer.compute_loss(self.model, inputs, **options)
+        if self.loop_loss is not None:
+            with user_code():
+                return self.loop_loss(self.model, inputs)
         if not isinstance(inputs, Mapping):
             raise Unavailable("only the loop knows how it calls the model with a batch that is no mapping")
         accepted = inspect.signature(models.forward_of(models.without_adapters(self.model))).parameters
@@ -66,6 +72,7 @@ class Subject:
 class ModelDryRun:
     def __init__(self, model: nn.Module, trainer: Any | None = None) -> None:
         self.model, self.trainer = models.unwrapped(model), trainer
+        self.loop_loss: LoopLoss | None = None
         self._host_copies: dict[int, torch.Tensor] | None = None
         self._stalled: Stalled | None = None
         self.on_failure: Callable[[str], Any] = str
@@ -174,15 +181,17 @@ class ModelDryRun:
             if trainer is not None:
                 prepare_for_dry_run(trainer, patcher)
             if weights == "tiny":
-                return experiment(Subject(tiny_model(model, torch.device("cpu")).train(), weights, trainer))
+                return experiment(
+                    Subject(tiny_model(model, torch.device("cpu")).train(), weights, trainer, self.loop_loss)
+                )
             replaced = replace_tensors(model, lambda tensor: copies.get(id(tensor), tensor))  # noqa: F841 (a child must not free an accelerator's memory)
             if weights == "real":
-                return experiment(Subject(model.train(), weights, trainer))
+                return experiment(Subject(model.train(), weights, trainer, self.loop_loss))
             for config in filter(None, (vars(module).get("config") for module in model.modules())):
                 if needs_kernels(getattr(config, "_attn_implementation", None)):
                     config._attn_implementation = "eager"
             with fake_weights(model):
-                return experiment(Subject(model.train(), weights, trainer))
+                return experiment(Subject(model.train(), weights, trainer, self.loop_loss))
 
     def _copies(self, *, weights: bool) -> dict[int, torch.Tensor]:
         copies = {id(buffer): buffer.cpu() for buffer in self.model.buffers() if not (buffer.is_cpu or buffer.is_meta)}

@@ -28,7 +28,8 @@ def loop_among(accelerator: Any, prepared: list[Any]) -> TrainingObjects | None:
 
 def tokenizer_of(loaders: Iterable[Any]) -> Any | None:
     """A collator's, or else the only one among the variables of the calling code."""
-    if (found := find_tokenizer(*(base.collate_fn for base in map(base_loader, loaders) if base))) is not None:
+    collators = (base.collate_fn for base in map(base_loader, loaders) if base is not None)
+    if (found := find_tokenizer(*collators)) is not None:
         return found
     frames = [frame for frame, _ in walk_stack(sys._getframe())][:_CALLERS]
     values = [value for frame in frames for value in frame.f_locals.values()]

@@ -23,6 +23,7 @@ from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, version
 from trainguard.distributed.group import TRAINING
 from trainguard.engine.log import logger
 from trainguard.findings import Report, skip
+from trainguard.inspection.batch import tensors_in
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.render.text import summary_line
 from trainguard.runtime.loop_hooks import LoopHooks, Method
@@ -78,7 +79,7 @@ class UneditedLoop:
             while (collated := offer.tap.take(iterator)) is not None:
                 if collated.error is not None:
                     self._raise_for(collated)
-                offer.collated, offer.versions = collated, _versions(_tensors(collated.inputs))
+                offer.collated, offer.versions = collated, _versions(tensors_in(collated.inputs))
                 yield collated.inputs
             whole = True
             if offer.split == "train" and self._is_open and self._hooks and self._hooks.guard.sync.ranks.size == 1:
@@ -160,7 +161,7 @@ class UneditedLoop:
 
     def _take(self, hooks: LoopHooks, args: Any, kwargs: Any) -> tuple[CollatedBatch, str] | None:
         """The call's batch and split. None if it repeats the last call's inputs, or is no pass of a batch."""
-        given, has_graph = _tensors([args, kwargs]), torch.is_grad_enabled()
+        given, has_graph = tensors_in([args, kwargs]), torch.is_grad_enabled()
         offers = (each for each in self._offers.values() if each.collated is not None)
         offer = next((each for each in offers if not each.versions.keys().isdisjoint(map(id, given))), None)
         repeats = offer is None and self._voted_at == hooks.updates and given and self._latest() is given[0]
@@ -265,13 +266,6 @@ def _pass(hooks: LoopHooks, collated: CollatedBatch, forward: Callable[[], Any])
     output = forward()
     hooks.guard.end_forward()
     return output
-
-
-def _tensors(value: Any, depth: int = 3) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
-    return [tensor for part in parts if depth for tensor in _tensors(part, depth - 1)]
 
 
 def _versions(tensors: list[torch.Tensor]) -> dict[int, int]:

@@ -173,6 +173,22 @@ def patch_device_moves(patcher: Patcher) -> None:
         patcher.wrap(torch.cuda, "get_device_capability", lambda original, device=None: _FIRST_WITH_BF16)
 
 
+def keep_batches_on_host(patcher: Patcher) -> None:
+    """A loop moves its batches to a GPU, or to its model's device, which is the meta device here."""
+
+    def to(original: Method, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        device = args[0] if args else kwargs.get("device")
+        if isinstance(device, str | torch.device) and torch.device(device).type == "meta":
+            if isinstance(tensor, nn.Parameter):  # Another model is being built without weights.
+                return original(tensor, *args, **kwargs)
+            dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
+            return original(tensor, dtype) if isinstance(dtype, torch.dtype) else tensor
+        return _to(original, tensor, *args, **kwargs)
+
+    patcher.wrap(torch.Tensor, "to", to)
+    patcher.wrap(torch.Tensor, "cuda", _stay)
+
+
 def _stay(original: Method, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
     return subject
 
@@ -185,4 +201,4 @@ def _to(original: Method, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
     if kind == "meta" or (kind == "cpu" and not (isinstance(subject, nn.Module) and not has_weights(subject))):
         return original(subject, *args, **kwargs)
     dtype = args[1] if len(args) > 1 else kwargs.get("dtype")
-    return subject if dtype is None else original(subject, dtype)
+    return original(subject, dtype) if isinstance(dtype, torch.dtype) else subject

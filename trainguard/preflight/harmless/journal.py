@@ -61,11 +61,16 @@ class WriteJournal:
         self._own, self._recorded, self._start = threading.local(), False, Path.cwd()
         self._safe: set[Path] = set()
         """What this process has made, or has kept the original of."""
+        self._suspected: list[Path] = []
         self._left_alone = [Path(os.path.realpath(path)) for path in [*_caches(), folder]]
 
     def protect(self, folder: str | Path) -> None:
         with self._unrecorded():
             self._add("protect", os.path.realpath(folder))
+
+    def suspect(self, folder: str | Path) -> None:
+        """It may be an output folder. Writes there are undone, and those elsewhere as if no folder were named."""
+        self._suspected.append(Path(os.path.realpath(folder)))
 
     def holds_files(self, name: Path) -> bool:
         """Whether this is in an output folder in which there is something to lose."""
@@ -109,7 +114,7 @@ class WriteJournal:
         with self._unrecorded():
             for entry in reversed(self._entries()):
                 paths = [Path(entry.path), *([Path(entry.other)] if entry.action == "moved" else [])]
-                touches = any(_overlap(path, folder) for path in paths for folder in folders)
+                touches = any(_overlap(path, folder) for path in paths for folder in (*folders, *self._suspected))
                 if touches or (not folders and entry.action != "new"):
                     if entry.action == "written" and self._recorded:
                         _disconnect(Path(entry.path))

@@ -74,7 +74,9 @@ class PassCheck:
         reporter, trainer = self._reporter, self._guard.run.trainer
         if reporter.report.verdict == "fail" or not reporter.wants(FailedPass):
             return
-        if not self._trains and (evaluating.has_own_evaluation(trainer) or not evaluating.has_stock_step(trainer)):
+        if not self._trains and (
+            trainer is None or evaluating.has_own_evaluation(trainer) or not evaluating.has_stock_step(trainer)
+        ):
             return  # Only that code knows what it does with a batch.
         try:
             if suspect := self._raised or self._first_to_raise():

@@ -20,6 +20,7 @@ from trainguard.facts.batch import Batch, BuildFailure, EmptyData
 from trainguard.facts.data import LabelColumn
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.labels import Supervision
+from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.source import describe, raised_at
 from trainguard.isolation.dry_run import UserCodeError, user_code
 from trainguard.preflight.scan.arrow import ArrowScan, scan_arrow, token_columns
@@ -34,9 +35,13 @@ SAMPLE_ROWS, SAMPLE_TOKENS, SMALLEST_SAMPLE = 2048, 500_000, 64
 """How much of a scanned data set is collated. One that is no larger is collated whole."""
 
 
+Arguments = Callable[[Any], dict[str, Any]]
+"""What a loop passes to the model of a batch, where that is not all of its columns by their names."""
+
+
 class SplitReader:
-    def __init__(self, guard: Guard, loader: Any) -> None:
-        self._guard, self._reporter = guard, guard.reporter
+    def __init__(self, guard: Guard, loader: Any, arguments: Arguments | None = None) -> None:
+        self._guard, self._reporter, self._arguments = guard, guard.reporter, arguments
         self._stats, self._is_train = SplitStats(), guard.reporter.split == "train"
         self._loader = before_device(loader)
         is_known = is_transparent(self._loader) and self._loader.batch_sampler is not None
@@ -46,7 +51,7 @@ class SplitReader:
         self._fetcher = new_fetcher(self.dataset, self._loader.collate_fn) if is_indexed else None
         self._fewest_rows = 0
         """A batch with fewer is the end of what was read, and not one that the run would make."""
-        self._passes = PassCheck(guard, self._fetcher and self._fetcher.fetch)
+        self._passes = PassCheck(guard, self._build if is_indexed else None)
 
     def read(self, max_rows: int | None, limit: int | None) -> dict[str, Any]:
         scanned = None
@@ -60,6 +65,11 @@ class SplitReader:
         self._passes.conclude()
         return self._stats.summary(scanned, limit)
 
+    def _build(self, rows: list[int]) -> Any:
+        assert self._fetcher is not None
+        batch = self._fetcher.fetch(rows)
+        return batch if self._arguments is None else self._arguments(batch)
+
     def _read_indexed(self, max_rows: int | None) -> ArrowScan | None:
         total, scanned = len(self.dataset), None
         count = min(total, max_rows or total)
@@ -67,7 +77,7 @@ class SplitReader:
         if sampling.is_plain and (sampling.was_cut or self._ends_within_an_epoch()):
             self._fewest_rows = self._loader.batch_sampler.batch_size
         fetch = GuardedFetcher(self._fetcher, lambda built: built).fetch
-        if token_columns(self.dataset):
+        if self._arguments is None and token_columns(self.dataset):
             with self._progress("scanning", count) as bar:
                 scanned = scan_arrow(self.dataset, count, self._guard.run.bounds.allowed, bar.update)
         if scanned is not None and (wanted := _sample_size(scanned)) < count:
@@ -81,7 +91,9 @@ class SplitReader:
         return scanned
 
     def _ends_within_an_epoch(self) -> bool:
-        args = self._guard.run.trainer.args
+        if (trainer := self._guard.run.trainer) is None:
+            return False
+        args = trainer.args
         return self._is_train and 0 < args.max_steps * args.gradient_accumulation_steps < len(self._loader)
 
     def _read_sample(
@@ -144,6 +156,9 @@ class SplitReader:
             for collated, size in batches:
                 self._stats.rows += size
                 with self._reporter.catch_internal("batch"):
+                    if self._arguments is not None and (built := collated.batch) is not None:
+                        collated.inputs = self._arguments(collated.inputs)
+                        collated.batch = batch_facts(collated.inputs, built.rows, built.offsets)
                     batch = self._guard.checker.check(collated)
                     self._passes.add(collated.inputs, batch, is_real=(len(batch.rows) or size) >= self._fewest_rows)
                     if size:

@@ -1,8 +1,8 @@
-"""Goes through a Trainer's splits, and compares those that are held out with the training data."""
+"""Goes through a job's splits, and compares those that are held out with the training data."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
@@ -13,14 +13,26 @@ from trainguard.findings import summarise
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.samples import length_limit
 from trainguard.preflight.scan.overlap import find_overlap
-from trainguard.preflight.scan.reader import SplitReader, read_failure
+from trainguard.preflight.scan.reader import Arguments, SplitReader, read_failure
 from trainguard.runtime.guard import Guard
 
 
+class Split(NamedTuple):
+    name: str
+    dataset: Any
+    get_loader: Callable[[], Any]
+    arguments: Arguments | None = None
+
+
 def scan(trainer: Any, guard: Guard, max_rows: int | None) -> None:
+    scan_splits(_splits(trainer), guard, max_rows, length_limit(trainer.args))
+
+
+def scan_splits(splits: Iterable[Split], guard: Guard, max_rows: int | None, limit: int | None = None) -> None:
+    """The training split comes first. `limit` is the length at which its rows were cut."""
     reporter, train = guard.reporter, None
     reporter.not_applicable("the job has no evaluation data", Overlap)
-    for split, dataset, get_loader in _splits(trainer):
+    for split, dataset, get_loader, arguments in splits:
         reporter.split = split
         if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) == 0:
             reporter.emit(EmptyData())
@@ -31,8 +43,8 @@ def scan(trainer: Any, guard: Guard, max_rows: int | None) -> None:
             reporter.emit(read_failure(error))
             continue
         with reporter.catch_internal("batch"):
-            reader = SplitReader(guard, loader)
-            summarise(reporter.report, split, reader.read(max_rows, length_limit(trainer.args)))
+            reader = SplitReader(guard, loader, arguments)
+            summarise(reporter.report, split, reader.read(max_rows, limit))
             dataset = dataset if reader.dataset is None else reader.dataset
         if split == "train":
             train = dataset
@@ -42,14 +54,14 @@ def scan(trainer: Any, guard: Guard, max_rows: int | None) -> None:
     reporter.split = None
 
 
-def _splits(trainer: Any) -> Iterator[tuple[str, Any, Callable[[], Any]]]:
+def _splits(trainer: Any) -> Iterator[Split]:
     if trainer.train_dataset is not None or user_method(trainer, "get_train_dataloader"):
-        yield "train", trainer.train_dataset, trainer.get_train_dataloader
+        yield Split("train", trainer.train_dataset, trainer.get_train_dataloader)
     if isinstance(trainer.eval_dataset, dict):
         for name, dataset in trainer.eval_dataset.items():
-            yield f"eval_{name}", dataset, partial(trainer.get_eval_dataloader, name)
+            yield Split(f"eval_{name}", dataset, partial(trainer.get_eval_dataloader, name))
     elif trainer.eval_dataset is not None:
-        yield "eval", trainer.eval_dataset, trainer.get_eval_dataloader
+        yield Split("eval", trainer.eval_dataset, trainer.get_eval_dataloader)
 
 
 def _compare(guard: Guard, train: Any, held_out: Any, max_rows: int | None) -> None:

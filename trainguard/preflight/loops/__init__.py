@@ -1,0 +1,1 @@
+"""Preflight of a script whose loop no Trainer runs."""
