@@ -90,6 +90,7 @@ def test_a_healthy_script_passes(data, load_weights):
     report = check(data, load_weights=load_weights)
     assert (report.verdict, report.findings, report.coverage.rows) == ("pass", [], 32)
     assert {"token-id-out-of-range", "label-out-of-range", "optimizer-misses-parameters"} <= set(report.checked)
+    assert "arguments-swapped" in report.checked
     assert ("label-shift" in report.checked) == (not data)
     assert "its own evaluation" in reasons(report, "eval-would-fail")
     assert [entry.rule for entry in report.skipped if entry.reason == UNREACHED] == []
@@ -136,6 +137,12 @@ def test_the_parts_of_a_tuple_are_followed_to_their_arguments():
     data = TOPICS + "rows[22]['labels'] = 3; collate = lambda rows: tuple(kit.labelled(rows).values())\n"
     report = check(data, "loss = model(batch[0], attention_mask=batch[1], token_type_ids=None, labels=batch[2])[0]")
     assert errors(report) == [("label-out-of-range", "train", (22,))]
+
+
+def test_a_column_that_is_passed_as_another():
+    step = "loss = model(batch['input_ids'], token_type_ids=batch['attention_mask'], labels=batch['labels']).loss"
+    finding = kit.only(check(TOPICS, step), "arguments-swapped")
+    assert step in Path("train.py").read_text().splitlines()[int(finding.location.split(":")[1]) - 1]
 
 
 def test_another_loader_may_have_labels_that_never_reach_the_model():

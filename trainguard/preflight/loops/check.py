@@ -17,11 +17,12 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
 from trainguard.facts.data import Overlap
 from trainguard.facts.forward import FailedPass, IndexOutOfRange
-from trainguard.facts.labels import Alignment, Supervision, WorkerBatch
+from trainguard.facts.labels import Alignment, MisplacedColumn, Supervision, WorkerBatch
 from trainguard.facts.run import EvalFailure
 from trainguard.findings import Report, skip
 from trainguard.inspection.job import read_job
 from trainguard.inspection.setup import read_loop_setup
+from trainguard.monitors.base import ModelCall
 from trainguard.preflight.loops.search import FoundLoop
 from trainguard.preflight.scan.passes import PassCheck
 from trainguard.preflight.scan.splits import Split, scan_splits
@@ -40,6 +41,7 @@ def check_loop(known: Reporter, loop: FoundLoop, max_rows: int | None) -> Report
         reporter = guard.reporter
         with reporter.catch_internal("all"), closing(guard.monitors):
             open_check(guard)
+            _compare_arguments(guard, loop)
             if loop.route is not None:
                 _scan_loaders(guard, loop, max_rows)
             elif loop.loader is not None:
@@ -71,6 +73,15 @@ def _guard(reporter: Reporter, loop: FoundLoop) -> Guard:
 
     guard.run.dry_run.loop_loss = loss
     return guard
+
+
+def _compare_arguments(guard: Guard, loop: FoundLoop) -> None:
+    reporter = guard.reporter
+    if loop.route is None and reporter.setup.model.stock:
+        reporter.leave_to_run("the batch behind the model's call is not known", MisplacedColumn)
+    known, reporter.split = len(findings := reporter.report.findings), "train"
+    guard.monitors.send("called", ModelCall(loop.batch, loop.arguments, None))
+    findings[known:] = [replace(finding, location=loop.place) for finding in findings[known:]]  # That call is over.
 
 
 def _scan_loaders(guard: Guard, loop: FoundLoop, max_rows: int | None) -> None:

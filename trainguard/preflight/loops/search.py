@@ -42,8 +42,9 @@ class FoundLoop:
     """Of its first call of the model. Empty if the loader has raised before that."""
     positional: tuple[str, ...] = ()
     loader: Any = None
+    batch: Any = None
     route: Route | None = None
-    """If the arguments were a batch of that loader."""
+    """If the arguments were parts of that batch, which came from that loader."""
     read_loss: Callable[[Any], Any] | None = None
     """Takes the loss from the model's output, if that is all that the loop trains on."""
     prepared: list[Any] = field(default_factory=list)
@@ -129,7 +130,7 @@ class LoopSearch:
         self._called = called = replace(loop, place=_line(), arguments=arguments, positional=tuple(names))
         for handed in self._handed.values():
             if route := handed.route_to(arguments):
-                is_used_up = isinstance(handed.loader, Iterator)
+                called.batch, is_used_up = handed.batch, isinstance(handed.loader, Iterator)
                 called.route, called.loader = (
                     route,
                     chain([handed.batch], handed.loader) if is_used_up else handed.loader,
