@@ -22,12 +22,13 @@ from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import Unavailable, user_code
 from trainguard.monitors.base import DONE, ModelCall, Monitor
 from trainguard.monitors.samples import SampleCollector
+from trainguard.probes.fake_weights import LARGE
 from trainguard.probes.model_dry_run import Subject
 from trainguard.tracing.loss_terms import LossTerms, Targets
 
 # Measuring a loss reads from the device, so a loss that makes its own targets is followed for a few batches only.
 MEASURED_BATCHES = 4
-# The stand-in logits of a dry run take rows x tokens x vocabulary floats.
+# The stand-in logits of a dry run take rows x tokens x vocabulary floats, and have values only up to `LARGE`.
 _DRY_ROWS, _DRY_TOKENS = 4, 48
 _FEW_TARGETS = 8
 _MATCHED = 0.9
@@ -211,7 +212,7 @@ class SupervisionMonitor(Monitor):
         return read.labels_on_padding(batch, self._model.pad_id if tokenizer is None else tokenizer.pad_id)
 
     def _measure_in_dry_run(self, inputs: Any, batch: Batch) -> None:
-        small, terms = _cropped(batch, self._trained_padding(batch)), []
+        small, terms = _cropped(batch, self._trained_padding(batch), self._model.vocabulary or 1), []
         if self.trainer is not None or self.run.dry_run.loop_loss is not None:
             try:
                 dry_run = self.run.dry_run
@@ -273,16 +274,19 @@ def _has_labels_beyond(batch: Batch, width: int) -> bool:
     return bool((batch.array("labels")[:, width + 1 :] != IGNORE).any())
 
 
-def _cropped(batch: Batch, padding: np.ndarray) -> Batch:
+def _cropped(batch: Batch, padding: np.ndarray, vocabulary: int) -> Batch:
     """A few rows around the first labels on padding, or else the first labels, for a batch of text and nothing else."""
     shape = batch.columns["input_ids"].shape
     if any(column.shape != shape for column in batch.columns.values()):
         return batch
+    tokens = max(min(_DRY_TOKENS, shape[1], LARGE // vocabulary), 1)
+    rows = max(min(_DRY_ROWS, LARGE // vocabulary // tokens), 1)
     row, start = 0, 0
     if padding.any():
-        row, start = np.argwhere(padding)[0] - (0, _DRY_TOKENS // 2)
+        row, start = np.argwhere(padding)[0] - (0, tokens // 2)
     elif "labels" in batch.columns and (trained := batch.array("labels")[:_DRY_ROWS] != IGNORE).any():
-        start = trained.any(axis=0).argmax() - 2
-    row, start = max(min(int(row), shape[0] - _DRY_ROWS), 0), max(int(start), 0)
-    values = {key: value[row : row + _DRY_ROWS, start : start + _DRY_TOKENS] for key, value in batch.values.items()}
-    return batch_facts({key: value.contiguous() for key, value in values.items()}, batch.rows[row : row + _DRY_ROWS])
+        first, earliest = np.argwhere(trained.T)[0]
+        row, start = 0 if earliest < rows else earliest, first - 2
+    row, start = max(min(int(row), shape[0] - rows), 0), max(int(start), 0)
+    values = {key: value[row : row + rows, start : start + tokens] for key, value in batch.values.items()}
+    return batch_facts({key: value.contiguous() for key, value in values.items()}, batch.rows[row : row + rows])

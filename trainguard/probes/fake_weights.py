@@ -15,7 +15,9 @@ from trainguard.isolation.dry_run import own_code
 
 DEEP = 8
 _ABOUT_FAKES = re.compile("fake|not supported for tensor subclasses", re.IGNORECASE)
-_LONG, _LARGE = 2048, 1 << 22
+_LONG = 2048
+LARGE = 1 << 22
+"""Beside fake weights, a result of more elements is fake too."""
 
 
 @contextmanager
@@ -70,7 +72,7 @@ class _FakeWhenLarge(TorchDispatchMode):
         if _may_be_large(func, args, kwargs):
             with suppress(Exception), self._mode:  # The operator may need values, and then it gets them.
                 result = func(*args, **kwargs)
-                if any(tensor.numel() > _LARGE for tensor in tensors_in(result)):
+                if any(tensor.numel() > LARGE for tensor in tensors_in(result)):
                     return result
         return func(*args, **kwargs)
 

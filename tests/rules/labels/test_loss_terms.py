@@ -5,7 +5,10 @@ import torch
 import transformers as hf
 from torch.nn import functional as F
 
+import trainguard
 from tests import kit
+
+LEAKS = ["cross-row-leak", "future-token-leak", "packed-sample-leak", "padding-leak", "reshape-mixes-axes"]
 
 
 def entropy(logits, targets):
@@ -83,3 +86,13 @@ def test_other_objectives_are_quiet(tmp_path, loss):
     if loss is masked_diffusion and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         pytest.skip("this torch does not tell whether a saved index can be read")
     assert_judged_and_left_alone(lambda: build(tmp_path, loss), also=())
+
+
+def test_a_check_follows_the_loss_of_a_model_with_a_large_vocabulary(tmp_path):
+    class Own(hf.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return masked_in_the_loss(model, inputs["input_ids"], 2)
+
+    net = kit.model(vocab_size=150_000, hidden_size=128, num_hidden_layers=1, tie_word_embeddings=True)
+    built = kit.trainer(tmp_path, net, kit.rows(4, 40, 48), cls=Own)
+    assert "shifted twice" in kit.only(trainguard.check(built, ignore=LEAKS), "label-shift").message
