@@ -69,12 +69,24 @@ class _FakeWhenLarge(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.aten.index.Tensor and not has_values(args[0]):
+            args = args[0], _without_masks(args[1])
         if _may_be_large(func, args, kwargs):
             with suppress(Exception), self._mode:  # The operator may need values, and then it gets them.
                 result = func(*args, **kwargs)
                 if any(tensor.numel() > LARGE for tensor in tensors_in(result)):
                     return result
         return func(*args, **kwargs)
+
+
+@own_code
+def _without_masks(indices: Any) -> list[torch.Tensor | None]:
+    """A fake tensor takes a real mask for a fake one, and then cannot tell how much it selects."""
+    plain: list[torch.Tensor | None] = []
+    for index in indices:
+        is_mask = index is not None and index.dtype is torch.bool and index.ndim and has_values(index)
+        plain += index.nonzero().unbind(1) if is_mask else [index]
+    return plain
 
 
 @own_code

@@ -6,6 +6,7 @@ import transformers as hf
 from torch.nn import functional as F
 
 from tests import kit
+from trainguard.compat.transformers_ import weightless
 
 PROMPT = 4
 LABEL_RULES = {"label-shift", "padding-in-loss", "nothing-supervised", "stop-token-not-trained"}
@@ -27,7 +28,7 @@ def by_index(batch):
     return {**cut, "logits_to_keep": cut["logits_to_keep"].nonzero().flatten()}
 
 
-def build(folder, shorten, *, stops=True, in_collator=False):
+def build(folder, shorten, *, stops=True, in_collator=False, weights=True):
     """The head is frozen, which makes torch multiply a slice in another way."""
 
     class Shortening(hf.Trainer):
@@ -42,17 +43,20 @@ def build(folder, shorten, *, stops=True, in_collator=False):
         return shorten(batch) if in_collator else batch
 
     net = kit.model(num_hidden_layers=1)
+    net = net if weights else weightless.model(hf.AutoModelForCausalLM, net.config)
     net.lm_head.requires_grad_(False)
-    cls = hf.Trainer if in_collator else Shortening
+    cls = hf.Trainer if in_collator else Shortening if weights else weightless.for_checking(Shortening)
     return kit.trainer(folder, net, kit.rows(16, 9, 12), collate, cls=cls, processing_class=kit.tokenizer())
 
 
-@pytest.mark.parametrize(("shorten", "mode"), [(by_count, "live"), (by_mask, "live"), (by_count, "check")])
+@pytest.mark.parametrize(("shorten", "mode"), [(by_count, "live"), (by_mask, "live"), (by_mask, "check")])
 def test_an_untrained_stop_token_is_found(tmp_path, shorten, mode):
     if shorten is not by_count and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         pytest.skip("this torch does not tell whether a saved index can be read")
-    assert kit.loud(kit.judged(build(tmp_path, shorten, stops=False), mode)) == ["stop-token-not-trained"]
-    fixed = kit.judged(build(tmp_path, shorten), mode)
+    assert kit.loud(kit.judged(build(tmp_path, shorten, stops=False, weights=mode == "live"), mode)) == [
+        "stop-token-not-trained"
+    ]
+    fixed = kit.judged(build(tmp_path, shorten, weights=mode == "live"), mode)
     assert kit.loud(fixed) == []
     assert set(fixed.checked) >= LABEL_RULES
 
