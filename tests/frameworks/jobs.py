@@ -15,6 +15,15 @@ NEW_TOKEN = "<lookup>"
 STEPS = 6
 COMMANDS = {"axolotl": "axolotl train", "llamafactory": "llamafactory-cli train", "swift": "swift sft"}
 
+# Axolotl draws the adapter's weights before it sets the seed, so no two of its runs are alike without this.
+_SEEDING = """
+import torch
+from axolotl.integrations.base import BasePlugin
+
+class Plugin(BasePlugin):
+    def pre_model_load(self, cfg):
+        torch.manual_seed(0)
+"""
 _NOUNS = ["harbour", "meadow", "lantern", "engine", "valley", "garden", "bridge", "winter", "letter", "market"]
 
 
@@ -78,6 +87,7 @@ def write_files(folder):
             "ranking": True,
             "columns": {"prompt": "ask", "chosen": "good", "rejected": "bad"},
         }
+    (folder / "seeding.py").write_text(_SEEDING)
     (folder / "dataset_info.json").write_text(json.dumps(described))
 
 
@@ -85,7 +95,7 @@ def _axolotl(files, name, recipe):
     data = {"path": f"{files}/{name}-chats.jsonl", "ds_type": "json", "type": "chat_template"}
     keys = {"base_model": f"{files}/{name}", "datasets": [data], "dataset_num_proc": 1, "sequence_len": 256}
     keys |= {"adapter": "lora", "lora_r": 4, "lora_alpha": 8, "lora_target_linear": True, "micro_batch_size": 2}
-    keys |= {"optimizer": "adamw_torch", "bf16": False, "attn_implementation": "sdpa", "seed": 1}
+    keys |= {"optimizer": "adamw_torch", "bf16": False, "attn_implementation": "sdpa", "plugins": ["seeding.Plugin"]}
     keys |= {f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")}
     keys |= {"excess_length_strategy": "truncate", "sample_packing": recipe == "packed", "save_steps": STEPS}
     if recipe == "dpo":
@@ -163,6 +173,7 @@ class Job:
             "PYTHONHASHSEED": "0",
         }
         environment |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(self.folder.parent / "datasets"), **variables}
+        environment["PYTHONPATH"] = str(self.files)
         return subprocess.run(words, cwd=self.folder, env=environment, capture_output=True, text=True, timeout=900)
 
     def check(self, *options, **variables):

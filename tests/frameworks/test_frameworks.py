@@ -1,17 +1,20 @@
 """Axolotl, LLaMA-Factory and ms-swift through their usual commands. Each needs an environment of its own."""
 
+import json
 import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.frameworks.jobs import COMMANDS, LIMIT_KEYS, TEMPLATE_KEYS, Job, write_files
 
 pytestmark = pytest.mark.frameworks
 INSTALLED = [name for name in COMMANDS if find_spec(name)]
 CALLBACKS = Path(__file__).parents[2] / "callbacks"
+PUBLIC = Path(__file__).parents[3] / "shared" / "public-configs"
 RECIPES = ["sft", "packed", "dpo"]
 
 
@@ -93,10 +96,9 @@ def test_a_fault_is_named_in_the_frameworks_keys(job, fault, way):
     assert not any("resize_token_embeddings" in finding["fix"] for finding in found.values())
 
 
+@pytest.mark.parametrize("job", [name for name in INSTALLED if name == "llamafactory"], indirect=True)
 def test_two_ranks(job):
-    job.write(**({} if job.framework == "axolotl" else {"use_cpu": True, "ddp_backend": "gloo"}))
-    if job.framework != "llamafactory":
-        pytest.skip("one framework stands for all")
+    job.write(use_cpu=True, ddp_backend="gloo")
     launch = {"FORCE_TORCHRUN": "1", "NPROC_PER_NODE": "2"}
     unguarded = job.weights(job.run(*job.command, **launch))
     done = job.run("trainguard", "run", *job.command, **launch)
@@ -173,3 +175,30 @@ def test_packing_that_lets_documents_see_each_other(job):
     }[job.framework]
     job.write(**changes)
     assert fix in alarms(job.check())["packed-sample-leak"]["fix"]
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="the public configs are not beside this clone")
+@pytest.mark.parametrize(
+    "path", [path for name in INSTALLED for path in sorted(PUBLIC.glob(f"{name}/*"))], ids=lambda path: path.name
+)
+def test_a_public_config_passes_with_a_model_and_data_at_hand(path, files, tmp_path):
+    job = Job(path.parent.name, "dpo" if "dpo" in path.name else "sft", files, tmp_path)
+    job.write()
+    own = yaml.safe_load((tmp_path / "job.yaml").read_text())
+    shutil.copy(path, tmp_path / "job.yaml")
+    keys = ("base_model", "datasets", "special_tokens", "chat_template")
+    if job.framework == "llamafactory":
+        keys = ("model_name_or_path", "dataset_dir", "dataset", "template")
+    options = [word for key in keys for word in ("--set", f"{key}={json.dumps(own[key]) if key in own else ''}")]
+    if job.framework == "axolotl":  # So few rows are too few to evaluate in packs.
+        options += ["--set", "eval_sample_packing=false"]
+    assert_healthy(job.check(*options))
+
+
+def test_a_model_that_cannot_be_reached_is_no_fault_of_the_config(job):
+    job.write(
+        **{{"axolotl": "base_model", "llamafactory": "model_name_or_path", "swift": "model"}[job.framework]: "no/model"}
+    )
+    report = job.check()
+    assert (report["verdict"], report["findings"]) == ("incomplete", [])
+    assert any("stopped before training" in entry["reason"] for entry in report["skipped"])

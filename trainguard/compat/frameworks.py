@@ -11,13 +11,13 @@ from trainguard.facts.setup import Framework
 def framework_of(trainer: Any) -> Framework | None:
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     if "axolotl" in packages:
-        return Framework("axolotl", "sequence_len", _limit(trainer.args, "max_seq_length", "max_length"))
+        return Framework("axolotl", _limit(trainer.args, "max_seq_length", "max_length"))
     if "swift" in packages:
-        return Framework("swift", "max_length", _limit(vars(trainer).get("template"), "max_length"))
+        return Framework("swift", _limit(vars(trainer).get("template"), "max_length"))
     if "llamafactory" in packages:
         held = (vars(callback).get("data_args") for callback in trainer.callback_handler.callbacks)
         limit = _limit(data := next(filter(None, held), None), "cutoff_len")
-        return Framework("llamafactory", "cutoff_len", limit and limit + bool(getattr(data, "packing", False)))
+        return Framework("llamafactory", limit and limit + bool(getattr(data, "packing", False)))
     return None
 
 

@@ -100,9 +100,12 @@ class Hyperparameters:
 class Framework:
     name: str
     """As its dialect is called."""
-    length_key: str
-    length_limit: int | None
+    length_limit: int | None = None
     """How many tokens it leaves of a row."""
+
+    @property
+    def length_key(self) -> str:
+        return {"axolotl": "sequence_len", "llamafactory": "cutoff_len", "swift": "max_length"}[self.name]
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ class PreferenceMonitor(Monitor):
         names = " ".join(expected_columns(self.trainer)) if self.trainer is not None else ""
         # A trainer that reads both sides from a row gets the chosen ones stacked on the rejected ones.
         self._stacked = "chosen" in names and "rejected" in names
+        self._stacked |= not names and self.trainer is not None and "ref_model" in vars(self.trainer)
 
     def sample(self, batch: Batch) -> Any:
         if (sides := self._sides(batch)) is None:
@@ -83,7 +84,7 @@ class RemovedColumnMonitor(Monitor):
             return
         self._kept = expected_columns(trainer)
         self._removed = {name for name in trainer.train_dataset.column_names if name not in self._kept}
-        if self._removed and trainer.args.remove_unused_columns and len(trainer.train_dataset):
+        if self._kept and self._removed and trainer.args.remove_unused_columns and len(trainer.train_dataset):
             # Arrow's own format runs no transform and decodes no image.
             self._table = trainer.train_dataset.with_format("arrow")
             self._left = COMPARED_BATCHES
@@ -171,7 +172,7 @@ class PreparationMonitor(Monitor):
             return
         args, rows = trainer.args, trainer.train_dataset
         packing = getattr(args, "packing", False)
-        if length_limit(args, packing) is not None:
+        if length_limit(args, packing) is not None and not self.setup.framework:
             self.skip("the trainer has already cut its rows; check its script or its config", Truncation)
         if packing:
             self.skip("packed rows no longer have their messages; check the script or the config", ChatMismatch)

@@ -118,6 +118,8 @@ def expected_columns(trainer: Any) -> Collection[str]:
     try:
         trainer._set_signature_columns_if_needed()
         return trainer._signature_columns or ()
+    except AttributeError:  # A subclass that passes over its base's `__init__` never asks.
+        return ()
     finally:
         trainer._signature_columns = before
 

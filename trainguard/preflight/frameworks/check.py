@@ -13,6 +13,8 @@ import yaml
 from trainguard.compat.patcher import Patcher
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import Conflict, KeyProblem, WrongValue
+from trainguard.facts.setup import Framework as FrameworkFacts
+from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, summarise
 from trainguard.preflight.config_files.keys import capped, emit_repeats, unread_key
 from trainguard.preflight.config_files.read import Config
@@ -25,6 +27,7 @@ def check_framework(
 ) -> None:
     """Fills `reporter.report`. Raises `BadInput` where the framework does not get as far as training."""
     framework.require_installed(config)
+    reporter.setup = Setup(framework=FrameworkFacts(framework.name))
     values = {key: entry.value for key, entry in config.entries.items() if not entry.is_reset}
     with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, Patcher() as patcher:
         with as_bad_input("config", f"cannot load {framework.title}", str(config.path)):

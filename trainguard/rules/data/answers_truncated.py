@@ -59,11 +59,12 @@ def judge(cut: Truncation, setup: Setup, lengths: Lengths) -> Findings:
     share = cut.cut / cut.rows
     if share < CUT_SHARE:
         return
+    key = f"`{setup.framework.length_key}`" if setup.framework else cut.setting
     lost = f"; {cut.lost:,} lose all of it, and teach no answer" if cut.lost else ""
     yield RULE.finding(
         "error" if cut.lost > LOST_SHARE * cut.rows else "warning",
-        f"{cut.setting} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows ({share:.0%}){lost}",
-        fix=f"set {cut.setting} to {cut.enough}, which keeps 99% of the answers whole, or remove the long rows",
+        f"{key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows ({share:.0%}){lost}",
+        fix=f"set {key} to {cut.enough}, which keeps 99% of the answers whole, or remove the long rows",
         evidence={
             "share": share,
             "cut": cut.cut,

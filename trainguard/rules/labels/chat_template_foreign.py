@@ -23,7 +23,7 @@ from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
 from trainguard.rules.remedies import OWN_TEMPLATE, remedy
 
 # So many tokens before an answer hold its marker, even one that is in pieces.
-MARKER_TOKENS = 16
+MARKER_TOKENS = 32
 # Where the prompt is trained too, a marker may be part of the text, so it takes this many rows.
 WHOLE_ROWS = 8
 READ_ROWS, END_TOKENS = 32, 1024
@@ -53,7 +53,7 @@ def judge(documents: Documents, setup: Setup, tally: Tally) -> Findings:
             tally.rows = READ_ROWS
             return
         if is_masked:  # The marker may be the first thing that is trained.
-            text = tokenizer.decode(document.ids[max(start - MARKER_TOKENS, 0) : start + MARKER_TOKENS // 4])
+            text = tokenizer.decode(document.ids[max(start - MARKER_TOKENS, 0) : start + 4])
         marker = ANSWER_MARKER.search(text)
         tally.rows, tally.marked = tally.rows + 1, tally.marked + bool(marker)
         if marker and (is_masked or tally.marked == tally.rows >= WHOLE_ROWS):
