@@ -69,6 +69,11 @@ def test_a_gpu_script_passes_and_leaves_nothing():
     )
 
 
+def test_no_repository_is_made():
+    make = "import huggingface_hub as hub; hub.create_repo('a/b'); assert hub.HfApi().create_repo('a/b').repo_id\n"
+    assert check(f"{make}{LOAD}build(model).train()").verdict == "pass"  # The hub is offline, and would raise.
+
+
 def test_an_own_train_method_and_a_catch_all_do_not_get_past_the_check():
     report = check(f"""
         class Own(Trainer):

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
-
+from trainguard.compat.transformers_.loading import saved_text
 from trainguard.facts.answers import ANSWER_MARKER
 
 _TURNS = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
@@ -23,9 +22,7 @@ def read_answer_marker(config: Any, tokenizer: Any) -> str | None:
         return None
 
     def stored(name: str) -> str:
-        revision = getattr(config, "_commit_hash", None)
-        path = Path(source, name) if Path(source).is_dir() else try_to_load_from_cache(source, name, revision=revision)
-        return Path(path).read_text(encoding="utf-8") if isinstance(path, str | Path) and Path(path).is_file() else ""
+        return saved_text(source, name, getattr(config, "_commit_hash", None)) or ""
 
     try:
         template = stored("chat_template.jinja") or json.loads(stored("tokenizer_config.json"))["chat_template"]

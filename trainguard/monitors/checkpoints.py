@@ -13,13 +13,12 @@ from safetensors import SafetensorError, safe_open
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import user_callback, user_method
 from trainguard.compat.transformers_ import resuming, saving
+from trainguard.compat.weight_files import holds_weights
 from trainguard.facts.run import Checkpoint, Restart, Resumability, Resume
 from trainguard.inspection.source import defined_at, describe
 from trainguard.monitors.base import DONE, Monitor
 
 Names = tuple[str, ...]
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp")
-_NO_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
 
 
 class CheckpointMonitor(Monitor):
@@ -167,7 +166,7 @@ def _read_headers(folder: Path) -> Headers | None:
 
 def _weight_files(folder: Path) -> list[Path]:
     paths = (*folder.glob("*"), *folder.glob("*/*"))
-    return [path for path in paths if path.suffix in _WEIGHTS and not path.name.startswith(_NO_WEIGHTS)]
+    return list(filter(holds_weights, paths))
 
 
 def _has_weights_of(model: Any, folder: Path) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
+from trainguard.compat.optimizers import MARKS_LOADED
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import loading, saving
@@ -29,7 +30,7 @@ class LoadedWeightMonitor(Monitor):
         model = models.unwrapped(self.run.model)
         if not models.has_weights(model) and not self.live:
             self.reporter.leave_to_run(_NEEDS_WEIGHTS, *self.facts)
-        elif not loading.MARKS_LOADED or models.is_sharded(model):
+        elif not MARKS_LOADED or models.is_sharded(model):
             self.skip("transformers 4.57 and sharding keep no record of which weights were loaded", *self.facts)
         elif (part := loading.built_from_saved_config(model)) is not None and norm_spread(part) == 0:
             self._report_never_loaded(part)

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
+from trainguard.compat.weight_files import holds_weights
 from trainguard.preflight.errors import BadInput, as_bad_input
 
 _SETTINGS = ("config", "adapter_config", "generation_config", "tokenizer_config", "tokenizer", "special_tokens_map")
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
-_NO_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "random_states", "record-")
 
 
 class Consent(NamedTuple):
@@ -45,7 +44,7 @@ class Folder:
     @property
     def has_other_weights(self) -> bool:
         found = (*self.path.glob("*"), *self.path.glob("*/*"))
-        return any(_is_weights(file) and file not in self.files and step_of(file.parent) is None for file in found)
+        return any(holds_weights(file) and file not in self.files and step_of(file.parent) is None for file in found)
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -62,7 +61,7 @@ def open_folder(path: Path, consent: Consent) -> Folder:
     path = _with_weights(path)
     settings = {stem: _json(file) for stem in _SETTINGS if (file := path / f"{stem}.json").exists()}
     whole, adapter = _files(path, "model", "pytorch_model"), _files(path, "adapter_model", "adapter_model")
-    files = whole or adapter or sorted(path.glob("*.safetensors")) or sorted(filter(_is_weights, path.iterdir()))
+    files = whole or adapter or sorted(path.glob("*.safetensors")) or sorted(filter(holds_weights, path.iterdir()))
     if not files:
         raise BadInput("folder", "it holds no weights: no safetensors file and no checkpoint", str(path))
     if adapter and not whole and "adapter_config" not in settings:
@@ -79,7 +78,7 @@ def open_folder(path: Path, consent: Consent) -> Folder:
 
 def _with_weights(path: Path) -> Path:
     """The folder itself, or else the only model or adapter inside it, or else its last checkpoint."""
-    if any(map(_is_weights, path.iterdir())):
+    if any(map(holds_weights, path.iterdir())):
         return path
     if shard := min([*path.glob("*.distcp"), *path.glob("*model*/*.distcp")], default=None):
         command = shlex.join(["accelerate", "merge-weights", str(shard.parent), str(path)])
@@ -89,16 +88,12 @@ def _with_weights(path: Path) -> Path:
         raise BadInput("folder", f"it holds the shards of a ZeRO checkpoint; merge them: {command}", str(path))
     checkpoints = [inner for inner in path.iterdir() if step_of(inner) is not None and inner.is_dir()]
     saved = {file.parent for name in ("config.json", "adapter_config.json") for file in path.glob(f"*/{name}")}
-    saved = {inner for inner in saved.difference(checkpoints) if any(map(_is_weights, inner.iterdir()))}
+    saved = {inner for inner in saved.difference(checkpoints) if any(map(holds_weights, inner.iterdir()))}
     if len(saved) == 1:
         return saved.pop()
     if saved:
         raise BadInput("folder", f"it holds several models or adapters; name one, such as {min(saved)}", str(path))
     return _with_weights(max(checkpoints, key=lambda inner: step_of(inner) or 0)) if checkpoints else path
-
-
-def _is_weights(file: Path) -> bool:
-    return file.suffix in _WEIGHTS and not file.name.startswith(_NO_WEIGHTS)
 
 
 def _files(path: Path, safe: str, pickled: str) -> list[Path]:

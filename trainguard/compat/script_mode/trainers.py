@@ -7,8 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import huggingface_hub
 import transformers
 from huggingface_hub import constants
 
@@ -32,6 +34,8 @@ class IdleTrainers:
         self._output_dirs: list[str] = []
         self.built = 0
         patcher.set(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        patcher.set(huggingface_hub, "create_repo", _no_repository)
+        patcher.set(huggingface_hub.HfApi, "create_repo", staticmethod(_no_repository))
         patcher.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
         patcher.wrap(transformers.Trainer, "__init__", self._construct)
         self._stop(transformers.Trainer)
@@ -76,6 +80,11 @@ class IdleTrainers:
             switched_off = [name for name in switched_off if name in dropped]
         vars(args).update(dropped | kept)
         self._switched_off += switched_off
+
+
+def _no_repository(repo_id: str, *args: Any, **kwargs: Any) -> Any:
+    """With `--push_to_hub`, a script makes its repository before it trains."""
+    return SimpleNamespace(repo_id=repo_id)
 
 
 def _evaluate(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

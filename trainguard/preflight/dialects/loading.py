@@ -8,6 +8,7 @@ import transformers
 
 from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
+from trainguard.compat.weight_files import holds_weights
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files.loading import Files, diagnosing
 from trainguard.preflight.dialects import Job
@@ -18,7 +19,6 @@ from trainguard.preflight.user_collator import make_collator
 
 Columns = dict[str, list[Any]]
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json")
 _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
 _NEEDS_MACHINE = ("quantization_config", "device_map", "use_kernels", "tp_plan", "max_memory")
 _NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", "attn_implementation")
@@ -64,7 +64,7 @@ class ModelLoader:
         self._hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
         self.where = job.config.where("config_name", "model_name_or_path", "model_type")
         folder = Path(name or "")
-        self.has_weights = bool(name) and (not folder.is_dir() or any(any(folder.glob(f)) for f in _WEIGHT_FILES))
+        self.has_weights = bool(name) and (not folder.is_dir() or any(map(holds_weights, folder.iterdir())))
         if job.scratch:
             if weightless.needs_kernels(options.get("attn_implementation")):
                 self._options["attn_implementation"] = None
