@@ -107,6 +107,13 @@ def test_two_ranks(job):
     assert job.weights(done) == unguarded
 
 
+@pytest.mark.parametrize("job", [name for name in INSTALLED if name == "llamafactory"], indirect=True)
+def test_a_command_that_would_launch_is_checked_in_one_process(job):
+    job.write()
+    assert_healthy(job.check("-m", "llamafactory.cli", "train", FORCE_TORCHRUN="1"))
+    assert not (job.folder / "out").exists()
+
+
 def test_run_trains_the_config(job):
     job.write()
     done = job.run("trainguard", "run", "--ignore", "double-bos", "job.yaml")

@@ -1,4 +1,8 @@
+import shutil
+
 import pytest
+
+from tests.verification import runs
 
 
 @pytest.fixture
@@ -6,3 +10,14 @@ def tmp_path(tmp_path):
     """`verify` looks for a record beside the folder, where another test's run may have left the same weights."""
     (alone := tmp_path / "alone").mkdir()
     return alone
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    runs.trained(folder := tmp_path_factory.mktemp("finished") / "run")
+    return folder
+
+
+@pytest.fixture
+def saved(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")

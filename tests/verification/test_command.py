@@ -19,17 +19,6 @@ from trainguard.verification import memory
 RECORD = "_trainguard/record-final.safetensors"
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    runs.trained(folder := tmp_path_factory.mktemp("finished") / "run")
-    return folder
-
-
-@pytest.fixture
-def saved(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
-
-
 @pytest.fixture
 def verify(capfd):
     def verify(*arguments):

@@ -15,17 +15,6 @@ from tests.verification.runs import MODEL, clean, named, rewrite
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    runs.trained(folder := tmp_path_factory.mktemp("finished") / "run")
-    return folder
-
-
-@pytest.fixture
-def saved(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
-
-
 def configure(folder, **values):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
 

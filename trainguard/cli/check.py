@@ -1,6 +1,7 @@
 """`trainguard check`, and the options that other subcommands have too."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -17,6 +18,7 @@ from trainguard.preflight.config import check_config, record_problem
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.errors import BadInput, as_bad_input
+from trainguard.preflight.frameworks import past_the_launcher
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import report_text
@@ -93,7 +95,10 @@ def command(
                     raise BadInput("script", reason)
                 from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
 
-                check_script(target, arguments or [], module, reporter, max_rows, load_weights, listed(ignore) or [])
+                target, arguments = past_the_launcher(target, arguments or []) if module else (target, arguments or [])
+                check_script(target, arguments, module, reporter, max_rows, load_weights, listed(ignore) or [])
+            elif arguments and shutil.which(target) and not Path(target).exists():
+                raise BadInput("usage", f"check takes the config or the script itself, without {target!r} before it")
             elif arguments:
                 raise BadInput("usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE")
             else:

@@ -6,3 +6,10 @@ from trainguard.preflight.frameworks.llamafactory import LlamaFactory
 from trainguard.preflight.frameworks.swift import Swift
 
 FRAMEWORKS: dict[str, Framework] = {each.name: each for each in (Axolotl(), Swift(), LlamaFactory())}
+_LAUNCHED = {("llamafactory.cli", "train"): "llamafactory.launcher", ("axolotl.cli.main", "train"): "axolotl.cli.train"}
+
+
+def past_the_launcher(module: str, arguments: list[str]) -> tuple[str, list[str]]:
+    """What a framework's command would start in other processes, which a check runs in its own."""
+    launched = _LAUNCHED.get((module, next(iter(arguments), "")))
+    return (launched, arguments[1:]) if launched else (module, arguments)

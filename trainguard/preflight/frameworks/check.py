@@ -54,6 +54,7 @@ def check_framework(
         module, *arguments = framework.one_process(str(copy), checked)
         options: dict[str, Any] = {"switched_off": switched_off, "on_trainer": on_trainer}
         options["protected"] = [output_dir, *([str(prepared)] if prepared else [])]
+        options["ignore"] = [rule for rule in reporter.settings.ignore if "/" not in rule]  # For a config with a hook.
         try:
             check_script(module, arguments, True, reporter, max_rows, load_weights, **options)
         except BadInput as problem:
