@@ -24,6 +24,12 @@ class Plugin(BasePlugin):
     def pre_model_load(self, cfg):
         torch.manual_seed(0)
 """
+# ms-swift packs only with flash attention. On a CPU, SDPA keeps the documents apart by their positions too.
+_PACKING = """
+from swift.arguments import SftArguments
+
+SftArguments._check_padding_free = lambda args: setattr(args, "padding_free", True)
+"""
 _NOUNS = ["harbour", "meadow", "lantern", "engine", "valley", "garden", "bridge", "winter", "letter", "market"]
 
 
@@ -87,6 +93,7 @@ def write_files(folder):
             "ranking": True,
             "columns": {"prompt": "ask", "chosen": "good", "rejected": "bad"},
         }
+    (folder / "packing.py").write_text(_PACKING)
     (folder / "seeding.py").write_text(_SEEDING)
     (folder / "dataset_info.json").write_text(json.dumps(described))
 
@@ -134,7 +141,7 @@ def _swift(files, name, recipe):
     keys |= {"truncation_strategy": "right", "use_cpu": True, "fp16": False}
     if recipe == "dpo":
         keys |= {"rlhf_type": "dpo", "dataset": f"{files}/{name}-rejections.jsonl"}
-    return keys | ({"packing": True, "attn_impl": "flash_attn"} if recipe == "packed" else {})
+    return keys | ({"packing": True, "external_plugins": f"{files}/packing.py"} if recipe == "packed" else {})
 
 
 _KEYS = {"axolotl": _axolotl, "llamafactory": _llamafactory, "swift": _swift}

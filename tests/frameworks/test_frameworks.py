@@ -43,13 +43,6 @@ def assert_healthy(report):
     assert {"token-id-out-of-range", "answers-truncated", "chat-template-foreign"} <= set(report["checked"])
 
 
-def require_training(job):
-    import torch
-
-    if (job.framework, job.recipe) == ("swift", "packed") and not torch.cuda.is_available():
-        pytest.skip("ms-swift packs only with flash attention")
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_healthy_job_passes_and_its_output_folder_is_untouched(job):
     job.write()
@@ -64,7 +57,6 @@ def test_a_healthy_job_passes_and_its_output_folder_is_untouched(job):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_healthy_run_is_quiet_and_has_the_unguarded_weights(job):
-    require_training(job)
     job.write()
     unguarded = job.weights(job.run(*job.command))
     done = job.run("trainguard", "run", *job.command)
@@ -78,8 +70,6 @@ def test_a_healthy_run_is_quiet_and_has_the_unguarded_weights(job):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_fault_is_named_in_the_frameworks_keys(job, fault, way):
     job.write(fault)
-    if way == "live":
-        require_training(job)
     report = job.check() if way == "check" else job.report(job.run("trainguard", "run", *job.command))
     rule, key = {
         "added token": {
@@ -165,7 +155,7 @@ def test_a_config_for_gpus_is_checked_without_them(job):
         "axolotl": {"adapter": "qlora", "load_in_4bit": True, "attn_implementation": "flash_attention_2"}
         | {"plugins": ["axolotl.integrations.liger.LigerPlugin"], "liger_rms_norm": True, "wandb_project": "a"},
         "llamafactory": {"quantization_bit": 4, "flash_attn": "fa2", "enable_liger_kernel": True},
-        "swift": {"quant_method": "bnb", "quant_bits": 4, "attn_impl": "flash_attn", "torch_dtype": "bfloat16"},
+        "swift": {"quant_method": "bnb", "quant_bits": 4, "attn_impl": "flash_attn", "packing": True},
     }
     job.write(bf16=True, deepspeed="zero2.json", **changes[job.framework])
     assert_healthy(report := job.check())

@@ -11,7 +11,7 @@ from trainguard.facts.setup import Framework
 def framework_of(trainer: Any) -> Framework | None:
     packages = {kind.__module__.partition(".")[0] for kind in type(trainer).__mro__}
     if "axolotl" in packages:
-        return Framework("axolotl", _limit(trainer.args, "max_seq_length", "max_length"))
+        return Framework("axolotl", _limit(trainer.args, "max_length", "max_seq_length"))
     if "swift" in packages:
         return Framework("swift", _limit(vars(trainer).get("template"), "max_length"))
     if "llamafactory" in packages:
