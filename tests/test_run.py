@@ -137,6 +137,7 @@ def test_what_cannot_be_run_is_named(tmp_path, words, said):
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and said in result.stderr
 
 
+@pytest.mark.slow
 def test_a_launchers_ranks_are_guarded_with_the_settings(tmp_path):
     (tmp_path / "job.py").write_text(LOOP)
     launcher = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "job.py", "7"]

@@ -1,6 +1,6 @@
 # Two processes on one machine's CPUs, talking through gloo. The training config must set `use_cpu: true`.
 #
-#   accelerate launch --config_file configs/accelerate/cpu-2-ranks.yaml examples/train.py configs/tiny-causal.yaml
+#   accelerate launch --config_file configs/accelerate/cpu-2-ranks.yaml -m trainguard run configs/tiny-causal.yaml
 #
 # MULTI_GPU is what makes accelerate start several processes: without MPI, MULTI_CPU starts only one.
 compute_environment: LOCAL_MACHINE

@@ -1,6 +1,6 @@
 # Data parallelism on one machine. Pass --num_processes for another number of GPUs.
 #
-#   accelerate launch --config_file configs/accelerate/multi-gpu.yaml examples/train.py configs/distilgpt2.yaml
+#   accelerate launch --config_file configs/accelerate/multi-gpu.yaml -m trainguard run configs/distilgpt2.yaml
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU
 num_machines: 1

@@ -69,6 +69,18 @@ def test_a_gpu_script_passes_and_leaves_nothing():
     )
 
 
+def test_an_8_bit_optimizer_does_not_keep_an_own_step_from_being_run():
+    pytest.importorskip("bitsandbytes")
+    own = """
+class Own(Trainer):
+    def training_step(self, *args, **kwargs):
+        return super().training_step(*args, **kwargs)
+build(model, Own, optim="adamw_bnb_8bit").train()
+"""
+    report = check(LOAD + own)
+    assert report.verdict == "pass" and "noncontiguous-view" in report.checked, report.skipped
+
+
 def test_no_repository_is_made():
     make = "import huggingface_hub as hub; hub.create_repo('a/b'); assert hub.HfApi().create_repo('a/b').repo_id\n"
     assert check(f"{make}{LOAD}build(model).train()").verdict == "pass"  # The hub is offline, and would raise.

@@ -5,6 +5,7 @@ from typing import Any
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, rehearsal
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
+from trainguard.probes.fake_weights import needs_values
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.traced_pass import Step
 
@@ -15,7 +16,7 @@ def training_step(subject: Subject, inputs: Any) -> Any:
         return subject.loss(inputs)
     try:
         with user_code():
-            rehearsal.begin(trainer)
+            rehearsal.begin(trainer, needs_values)
     except UserCodeError as error:
         raise Unavailable(f"the start of training raises {error}") from None
     with user_code():

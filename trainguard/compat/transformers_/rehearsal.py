@@ -1,6 +1,7 @@
 """The first training step as far as its loss, for a dry run. Needed while Trainer offers none (transformers 5.27)."""
 
 import copy
+from collections.abc import Callable
 from math import ceil
 from typing import Any, NoReturn
 
@@ -42,12 +43,19 @@ def tell_callbacks(trainer: Any) -> None:
     trainer._trainguard_told = True
 
 
-def begin(trainer: Any) -> None:
+def begin(trainer: Any, needs_values: Callable[[Exception], bool]) -> None:
     """Give the trainer the state, the optimizer and the callbacks' preparations that its first step would find."""
     if not trainer.is_in_train:
         trainer.is_in_train = True
         set_state(trainer)
-        trainer.create_optimizer_and_scheduler(trainer.state.max_steps)
+        try:
+            trainer.create_optimizer_and_scheduler(trainer.state.max_steps)
+        except Exception as error:
+            if not needs_values(error):
+                raise
+            # Building an 8-bit optimizer reads the weights' addresses. The rehearsal ends before any update.
+            trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), trainer.args.learning_rate)
+            trainer.create_scheduler(trainer.state.max_steps, trainer.optimizer)
         tell_callbacks(trainer)
 
 
