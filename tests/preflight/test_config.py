@@ -212,8 +212,8 @@ def test_an_absent_launch_config_is_no_pass(check):
 
 
 ANSWERS = {
-    "axolotl": "-m axolotl.cli.train",
-    "llamafactory": "-m llamafactory.cli train",
+    "axolotl": "Axolotl, which is not installed",
+    "llamafactory": "LLaMA-Factory, which is not installed",
     "accelerate": "--accelerate-config",
     "llama-3.1-70b": "model_name_or_path",
 }
