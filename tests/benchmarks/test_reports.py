@@ -9,6 +9,7 @@ def test_a_report_is_named_only_by_a_message_about_its_cause_that_its_twin_does_
     assert reports.naming(case, faulty, faulty) == reports.naming(case, [("other", "the loss is high")], []) == []
 
 
-def test_each_sample_has_25_reports():
-    for sample in reports.FOLDER.glob("sample_*"):
-        assert len({case.url for case in reports.cases_of(sample.name).values()}) == 25
+def test_each_case_of_a_sample_is_another_report():
+    samples = {path.name: reports.cases_of(path.name).values() for path in reports.FOLDER.glob("sample_*")}
+    counts = {name: len({case.url for case in cases}) for name, cases in samples.items()}
+    assert counts == {"sample_1": 25, "sample_2": 25, "sample_3": 25, "sample_post_training": 10}
