@@ -37,6 +37,10 @@ class Finding:
         object.__setattr__(self, "rows", tuple(dict.fromkeys(map(int, self.rows)))[:MAX_ROWS])
 
 
+class Withdrawal(Finding):
+    """The run has recovered. The rule's warning at the same location becomes a note with this message."""
+
+
 @dataclass(frozen=True)
 class Skipped:
     """Something that a rule could not judge, and why."""

@@ -39,6 +39,8 @@ class TokenRow:
     note: str = ""
     omitted: int = 0
     """How many tokens follow the last span."""
+    beside: bool = False
+    """Whether it is the second of a pair, with the row before it."""
 
 
 class History:
@@ -75,12 +77,33 @@ class Job:
     data: str = ""
 
 
+class PaidCompletion(NamedTuple):
+    total: float
+    step: int | None
+    rewards: tuple[float, ...]
+    prompt: str
+    completion: str
+
+
+@dataclass
+class RolloutData:
+    functions: tuple[str, ...]
+    limit: int | None
+    """Of a completion's length."""
+    rounds: History = field(default_factory=History)
+    """Step, the share of groups with no advantage, the mean length, and each function's mean."""
+    best: list[PaidCompletion] = field(default_factory=list)
+    worst: list[PaidCompletion] = field(default_factory=list)
+
+
 @dataclass
 class ReportData:
     job: Job = Job()
     began: datetime = field(default_factory=lambda: datetime.now().astimezone())
     examined: str = ""
     """What was looked at, where that is not batches."""
+    has_prompts: bool = False
+    """Whether the training rows are conversations, or prompts with their answers."""
     wanted_rows: int = 4
     abridged: bool = True
     """Whether long rows are shortened."""
@@ -95,3 +118,4 @@ class ReportData:
     """Step, loss and gradient norm."""
     rates: History = field(default_factory=History)
     """Step and learning rate."""
+    rollouts: RolloutData | None = None

@@ -4,12 +4,15 @@
 """
 
 import sys
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
+STREAM_ROWS = 1000
 # How datasets 4.x and 5.x, and their parsers, say that there are no rows. Goes when they return an empty split.
 _NO_ROWS = ("corresponds to no data", "No columns to parse", "Please pass `features` or at least one example")
 
@@ -32,6 +35,15 @@ def is_arrow(dataset: Any) -> bool:
 def is_plain_arrow(dataset: Any) -> bool:
     """Whether each read builds the stored row afresh, with no subclass or transform of the user's."""
     return is_arrow(dataset) and type(dataset) is sys.modules["datasets"].Dataset and dataset.format["type"] != "custom"
+
+
+def rows_of(dataset: Any, columns: Collection[str]) -> Iterator[dict[str, Any]]:
+    """With those of the columns that it has. Of a stream, only the first rows."""
+    if not is_arrow(dataset):
+        yield from ({name: row[name] for name in columns if name in row} for row in islice(dataset, STREAM_ROWS))
+    elif present := [name for name in columns if name in dataset.column_names]:
+        for batch in dataset.select_columns(present).iter(256):
+            yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
 def storage_of(dataset: Any) -> tuple[Any, np.ndarray | None]:

@@ -24,6 +24,7 @@ _LOSSLESS_PACKING = ("wrapped", "bfd_split", "bfd-requeue")
 @dataclass(frozen=True)
 class Preparation:
     trainer: Any
+    args: Any
     split: str
     tokenizer: Any
     template: str | None
@@ -37,7 +38,8 @@ class Preparation:
 
 
 def prepares_rows(trainer: Any) -> bool:
-    return hasattr(trainer, "_prepare_dataset") and hasattr(trainer.args, "max_length")
+    is_of_trl = any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+    return is_of_trl and hasattr(trainer.args, "max_length")
 
 
 def length_limit(args: Any, packing: bool) -> int | None:
@@ -46,8 +48,11 @@ def length_limit(args: Any, packing: bool) -> int | None:
 
 
 @contextmanager
-def tapped(on_rows: Callable[[Preparation, Any], None]) -> Iterator[None]:
-    """Call `on_rows` with the rows that go into, and come out of, each step after TRL's conversion of formats."""
+def tapped(on_rows: Callable[[Preparation, Any], None], on_filter: Callable[..., None]) -> Iterator[None]:
+    """Call `on_rows` with the rows that go into, and come out of, each step after TRL's conversion of formats.
+
+    `on_filter` gets the preparation, and the rows before and after a filter.
+    """
     import datasets
 
     def mapped(original: Callable[..., Any], rows: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,9 +64,16 @@ def tapped(on_rows: Callable[[Preparation, Any], None]) -> Iterator[None]:
         on_rows(preparation, result)
         return result
 
+    def filtered(original: Callable[..., Any], rows: Any, /, *args: Any, **kwargs: Any) -> Any:
+        preparation, kept = _preparation(sys._getframe(2)), original(rows, *args, **kwargs)
+        if preparation is not None:
+            on_filter(preparation, rows, kept)
+        return kept
+
     with Patcher() as patcher:
         for kind in (datasets.Dataset, datasets.IterableDataset):
             patcher.wrap(kind, "map", mapped)
+            patcher.wrap(kind, "filter", filtered)
         yield
 
 
@@ -74,6 +86,7 @@ def _preparation(caller: FrameType) -> Preparation | None:
     trainer, args, name = names["self"], names["args"], names["dataset_name"]
     return Preparation(
         trainer=trainer,
+        args=args,
         split=name if name in ("train", "eval") else f"eval_{name}",
         tokenizer=names["processing_class"],
         template=getattr(trainer, "chat_template", None),

@@ -13,6 +13,7 @@ from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.forward import FailedPass
+from trainguard.facts.rewards import RewardFailure
 from trainguard.facts.setup import Setup
 from trainguard.findings import (
     Finding,
@@ -22,6 +23,7 @@ from trainguard.findings import (
     Skipped,
     TrainGuardError,
     Unknown,
+    Withdrawal,
     identity,
     record,
     set_ended,
@@ -77,6 +79,8 @@ class Reporter:
         for result in results:
             if not isinstance(result, Finding):
                 self._list(result)
+            elif isinstance(result, Withdrawal):
+                self._withdraw(result)
             elif not self._is_symptom(result):
                 ranks = result.ranks or (() if self.rank is None else (self.rank,))
                 step, where = result.step or self.step, result.split or split or self.split
@@ -166,7 +170,7 @@ class Reporter:
         error = error_for(
             known if known.step == (now := latest[identity(known)]).step else now for known in self._as_reported(fatal)
         )
-        is_own = {finding.rule for finding in fatal} <= self.rules.by_fact.get(FailedPass, _NONE)
+        is_own = {finding.rule for finding in fatal} <= set(self.rules.readers(FailedPass, RewardFailure))
         return also_like(error, cause) if is_own and cause is not None else error
 
     def open(self) -> None:
@@ -182,6 +186,14 @@ class Reporter:
 
     def _names(self, parts: Iterable[str | type]) -> list[str]:
         return [name for part in parts for name in ([part] if isinstance(part, str) else self.rules.readers(part))]
+
+    def _withdraw(self, withdrawal: Withdrawal) -> None:
+        with self._lock:
+            for place, known in enumerate(self.report.findings):
+                if (known.rule, known.location, known.severity) == (withdrawal.rule, withdrawal.location, "warning"):
+                    note = replace(known, severity="note", message=withdrawal.message, fix="")
+                    self.report.findings[place] = note
+                    self.new.append(note)
 
     def _is_symptom(self, finding: Finding) -> bool:
         causes = rule.suppressed_by if (rule := catalogue().get(finding.rule)) else ()

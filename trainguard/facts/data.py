@@ -88,8 +88,8 @@ class Truncation:
     """Rows that lose part or all of their answer. Plain text has none."""
     lost: int
     """Rows that lose all of it."""
-    enough: int
-    """The limit at which 99% of the rows keep their answers whole."""
+    enough: int | None
+    """The limit at which 99% of the rows keep their answers whole. None if the rows were read after the trainer."""
     examples: tuple[int, ...]
     """The first rows that are cut, numbered as they were before any was dropped."""
     setting: str = "max_length"
@@ -112,6 +112,51 @@ class ChatMismatch:
     has_assistant: bool = True
     """Whether any message of the split has the role `assistant`."""
     location: str | None = None
+    stops: bool = True
+    """False in a run that has begun, which the template has let through."""
+
+
+@dataclass(frozen=True)
+class DroppedContent:
+    """Parts of conversations that the chat template leaves out wherever it was tried on them."""
+
+    parts: tuple[Literal["tool calls", "tools", "reasoning", "system"], ...]
+    row: int
+    texts: frozenset[str]
+    example: str
+    key: str | None = None
+    """Where the data has its reasoning, if that is not inside the content."""
+    read_key: str | None = None
+    """Where the template would read it."""
+    location: str | None = None
+
+
+@dataclass(frozen=True)
+class DroppedRows:
+    """What a trainer's filter has taken of one split."""
+
+    rows: int
+    dropped: int
+    limit: int | None
+    too_long: int
+    """Of the dropped rows."""
+    enough: int | None
+    """The limit that keeps 99% of the rows, if their lengths are still known."""
+    examples: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """What the rows of a trainer for chats or preferences say. Each tuple holds the numbers of rows."""
+
+    rows: int
+    unanswered: tuple[int, ...] = ()
+    """Conversations without an assistant's turn."""
+    empty: tuple[int, ...] = ()
+    contradicted: tuple[int, ...] = ()
+    """Another row prefers the opposite."""
+    labels: Mapping[object, int] | None = None
+    """How many of all rows have each, where they mark answers as desirable or not."""
 
 
 @dataclass(frozen=True)

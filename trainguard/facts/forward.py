@@ -22,6 +22,8 @@ class IndexOutOfRange:
     batch: Batch
     proven: bool = True
     """False if the index could not be followed to the table."""
+    generated: int = 0
+    """For positions: the batch holds prompts, after which the policy may generate so many tokens."""
 
 
 @dataclass(frozen=True)

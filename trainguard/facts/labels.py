@@ -18,8 +18,8 @@ class Supervision:
     """`input_ids`, of shape (rows, tokens). None for sound and images."""
     mask: np.ndarray | None
     """A 2-D attention mask as booleans, if there is one."""
-    kind: Literal["causal", "tokens", "seq2seq", "rows", "unknown"] = "unknown"
-    """What has a target: the next token, each token itself, a decoder's tokens, or a whole row."""
+    kind: Literal["causal", "tokens", "seq2seq", "rows", "prompts", "unknown"] = "unknown"
+    """What has a target: the next token, each token itself, a decoder's tokens, a whole row, or only what follows."""
     trained: np.ndarray | None = field(default=None, repr=False)
     """For `causal` and `tokens`: over `ids`, whether the token there is a target. Else over `labels`."""
     cut: bool = False

@@ -120,6 +120,8 @@ class Setup:
     """Whether a hand-written loop has no accelerator, so that a fix must do without one."""
     fused_loss: bool = False
     """Whether the loss is TRL's own, which predicts the next token and may never build the logits."""
+    generates: bool = False
+    """Whether the loader gives prompts, from which the trainer generates what it trains on."""
     label_smoothing: bool = False
     args: Any = field(default=None, repr=False)
     """The TrainingArguments, for users' own rules."""

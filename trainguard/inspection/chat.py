@@ -1,18 +1,18 @@
 """Tries the real chat template on one conversation of each shape, and sees what becomes of each message."""
 
 import json
-from collections.abc import Iterator, Sized
+from collections.abc import Collection, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from trainguard.facts.data import ChatMismatch
+from trainguard.compat.datasets_ import rows_of
+from trainguard.facts.data import ChatMismatch, DroppedContent
+from trainguard.inspection.chat_content import Chat, read_dropped_content, shape_of_content, texts_of
 
-STREAM_ROWS = 1000
 MAX_TRIALS = 200
 
 _CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
-_OPTIONS = ("tools", "chat_template_kwargs")
+_COLUMNS = (*_CHATS, "tools", "chat_template_kwargs")
 _USUAL = ("system", "user", "assistant", "tool")
 _MEANT = {
     **{role: role for role in _USUAL},
@@ -20,44 +20,44 @@ _MEANT = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
 }
 
-Chat = list[dict[str, Any]]
 
-
-def read_mismatches(dataset: Any, tokenizer: Any, template: str | None, text_column: str | None) -> list[ChatMismatch]:
-    """Nothing for rows that are not conversations, or without a template."""
+def read_mismatches(
+    dataset: Any, tokenizer: Any, template: str | None, text_column: str | None, columns: Collection[str] = _COLUMNS
+) -> list[ChatMismatch | DroppedContent]:
+    """Nothing for rows that are not conversations, or without a template. The trainer reads only these `columns`."""
     if not (template or getattr(tokenizer, "chat_template", None)):
         return []
     has_text = text_column in (dataset.column_names or ())
-    trials = [trial for trial in _shapes(dataset) if not has_text or "role" in trial[1][0]]
+    trials = [trial for trial in _shapes(dataset, columns) if not has_text or "role" in trial[1][0]]
     has_assistant = any(message.get("role") == "assistant" for _, chat, _ in trials for message in chat)
     found: dict[tuple[str, str], tuple[int, Chat, str]] = {}
     shown = set()
     for number, chat, row in trials:
-        for effect, name, cause in _try(chat, partial(_render, tokenizer, template, row)):
+        for effect, name, cause in _try(chat, partial(render, tokenizer, template, row)):
             if effect == "shown":
                 shown.add(("dropped", name))  # A template may leave out some turns by design, such as old reasoning.
             else:
                 found.setdefault((effect, name), (number, chat, cause))
-    mismatches = []
+    mismatches: list[ChatMismatch | DroppedContent] = []
+    lacks_system = ("dropped", "system") not in shown and found.pop(("dropped", "system"), None) is not None
     for kind in ("rejected", "unread", "dropped", "copied"):
         if names := tuple(name for effect, name in found if effect == kind and (effect, name) not in shown):
             number, chat, cause = found[kind, names[0]]
-            texts = frozenset(value for message in chat for value in message.values() if isinstance(value, str))
             meant = tuple(_MEANT.get(name.strip().lower(), "") for name in names)
             meant = meant if all(meant) and meant != names else ()
-            mismatches.append(ChatMismatch(kind, names, number, texts, meant, cause, has_assistant))
-    return mismatches
+            mismatches.append(ChatMismatch(kind, names, number, texts_of(chat), meant, cause, has_assistant))
+    return [*mismatches, *read_dropped_content(trials, partial(render, tokenizer, template), lacks_system)]
 
 
-def _shapes(dataset: Any) -> Iterator[tuple[int, Chat, dict[str, Any]]]:
+def _shapes(dataset: Any, columns: Collection[str]) -> Iterator[tuple[int, Chat, dict[str, Any]]]:
     """The conversations in which a role, or a set of keys, first follows some other role."""
     seen: set[tuple[Any, ...]] = set()
     trials = 0
-    for number, row in enumerate(_rows(dataset)):
+    for number, row in enumerate(_rows(dataset, columns)):
         for chat in _chats(row):
             roles = [str(message.get("role")) for message in chat]
             keys = (tuple(key for key, value in message.items() if value is not None) for message in chat)
-            if not seen >= (shape := set(zip(["", *roles], roles, keys, strict=False))):
+            if not seen >= (shape := {*zip(["", *roles], roles, keys, strict=False), shape_of_content(chat, row)}):
                 seen |= shape
                 yield number, chat, row
                 trials += 1
@@ -65,16 +65,11 @@ def _shapes(dataset: Any) -> Iterator[tuple[int, Chat, dict[str, Any]]]:
             return
 
 
-def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
-    first: dict[str, Any] = next(iter(dataset), {})
-    if not any(isinstance(first.get(name), list) for name in _CHATS):
-        return
-    if not isinstance(dataset, Sized):
-        yield from islice(dataset, STREAM_ROWS)
-        return
-    source: Any = dataset
-    for batch in source.select_columns([name for name in (*_CHATS, *_OPTIONS) if name in first]).iter(256):
-        yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+def _rows(dataset: Any, columns: Collection[str]) -> Iterator[dict[str, Any]]:
+    for row in rows_of(dataset, columns):
+        if not any(isinstance(row.get(name), list) for name in _CHATS):
+            return
+        yield row
 
 
 def _chats(row: dict[str, Any]) -> Iterator[Chat]:
@@ -82,13 +77,13 @@ def _chats(row: dict[str, Any]) -> Iterator[Chat]:
     answers: list[str] = [name for name in ("completion", "chosen", "rejected") if name in row]
     if answers and isinstance(row.get("prompt"), str):
         return
-    for name in answers or ["messages"]:
+    for name in answers or ["messages" if "messages" in row else "prompt"]:
         chat = row.get(name)
         if isinstance(chat, list) and chat and all(isinstance(message, dict) for message in prompt + chat):
             yield prompt + chat if answers else chat
 
 
-def _render(tokenizer: Any, template: str | None, row: dict[str, Any], chat: Chat) -> str:
+def render(tokenizer: Any, template: str | None, row: dict[str, Any], chat: Chat) -> str:
     tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
     options = {"chat_template": template, "tools": tools or None, **(row.get("chat_template_kwargs") or {})}
     return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))

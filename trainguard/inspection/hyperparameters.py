@@ -12,6 +12,7 @@ from trainguard.compat.ownership import user_method
 from trainguard.compat.parallelism import is_shuffled
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.transformers_.real_run import real_run
+from trainguard.compat.trl_rollouts import uses_of_a_row
 from trainguard.facts.setup import Hyperparameters
 
 # Half of the smallest float16. A smaller epsilon is zero there.
@@ -53,7 +54,7 @@ def planned_steps(trainer: Any) -> int | None:
         return int(args.max_steps)
     if not isinstance(trainer.train_dataset, Sized) or not real_run(trainer).has_all_rows:
         return None
-    batches = ceil(len(trainer.train_dataset) / (args.train_batch_size * args.world_size))
+    batches = ceil(len(trainer.train_dataset) * uses_of_a_row(args) / (args.train_batch_size * args.world_size))
     return ceil(args.num_train_epochs * ceil(batches / args.gradient_accumulation_steps))
 
 

@@ -15,6 +15,7 @@ from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.ownership import is_library_model, is_user_defined
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
+from trainguard.compat.trl_rollouts import generates
 from trainguard.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
 from trainguard.inspection import hyperparameters
 from trainguard.inspection.chat_format import read_answer_marker
@@ -45,6 +46,7 @@ def read_setup(trainer: Any) -> Setup:
         custom_loss=None if loss is None else defined_at(loss) or "the loss",
         custom_update=None if update is None else defined_at(update) or "the training step",
         fused_loss=loss is None and has_trl_loss(trainer),
+        generates=generates(trainer),
         args=trainer.args,
         label_smoothing=trainer.args.label_smoothing_factor > 0,
         job=read_job(trainer.model, trainer.train_dataset),

@@ -55,6 +55,15 @@ def from_targets(batch: Batch, targets: np.ndarray) -> Supervision:
     return supervision
 
 
+def from_completion_mask(batch: Batch) -> Supervision | None:
+    """For TRL's preference losses, which have no labels."""
+    supervision, column = read_inputs(batch), batch.columns.get("completion_mask")
+    if supervision.ids is None or column is None or column.shape != supervision.ids.shape or "labels" in batch.columns:
+        return None
+    supervision.kind, supervision.trained = "causal", batch.array("completion_mask") != 0
+    return supervision
+
+
 def assumed_targets(batch: Batch) -> np.ndarray | None:
     """The targets of a library's next-token loss."""
     ids = batch.columns.get("input_ids")

@@ -12,11 +12,8 @@ from trainguard.batches.collate import COMPARED_BATCHES
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.torch_.loader import base_loader, unsharded
 from trainguard.compat.transformers_.trainer import expected_columns
-from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
 from trainguard.facts.batch import Batch
-from trainguard.facts.data import ChatMismatch, Truncation
 from trainguard.facts.labels import DroppedColumns, IgnoredMask, Pairs, WorkerBatch
-from trainguard.inspection.chat import read_mismatches
 from trainguard.isolation.dry_run import Unavailable, user_code
 from trainguard.monitors.base import DONE, Monitor
 
@@ -154,32 +151,3 @@ def _draw(trainer: Any) -> list[WorkerBatch]:
     )
     with user_code():
         return [fact for facts in islice(loader, COMPARED_BATCHES * real.num_workers) for fact in facts]
-
-
-class PreparationMonitor(Monitor):
-    """What can still be said about a TRL trainer's rows once it has prepared them."""
-
-    facts = (Truncation, ChatMismatch)
-
-    def preflight(self) -> None:
-        trainer = self.trainer
-        if trainer is None or not prepares_rows(trainer):
-            self.reporter.not_applicable("the trainer does not prepare its rows itself", *self.facts)
-            return
-        self.reporter.not_applicable("the trainer cuts no row", Truncation)
-        self.reporter.not_applicable("the trainer applies no chat template", ChatMismatch)
-        if trainer in WATCHED:
-            return
-        args, rows = trainer.args, trainer.train_dataset
-        packing = getattr(args, "packing", False)
-        if length_limit(args, packing) is not None and not self.setup.framework:
-            self.skip("the trainer has already cut its rows; check its script or its config", Truncation)
-        if packing:
-            self.skip("packed rows no longer have their messages; check the script or the config", ChatMismatch)
-        elif self.wants(ChatMismatch) and (columns := getattr(rows, "column_names", None)):
-            if getattr(args, "dataset_text_field", None) in columns:
-                return  # The text may have been made from the messages, with no template.
-            template = getattr(trainer, "chat_template", None)
-            for mismatch in read_mismatches(rows, trainer.processing_class, template, None):
-                self.emit(mismatch)
-            self.reporter.checked(ChatMismatch)

@@ -58,7 +58,9 @@ class EvaluationMonitor(Monitor):
 
     def before_update(self) -> Any:
         """By now a training batch has passed, so a fault that both splits share has been named by its own rule."""
-        if self._due and evaluating.has_own_evaluation(self.trainer):
+        if self._due and self.setup.generates:
+            self.skip("evaluation generates and calls the reward functions, which only the run may do", EvalFailure)
+        elif self._due and evaluating.has_own_evaluation(self.trainer):
             self.skip("the trainer has its own evaluation code", EvalFailure)
         elif self._due:
             data = self.trainer.eval_dataset

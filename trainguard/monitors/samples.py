@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -93,11 +94,12 @@ class TokenRows:
         if supervision.ids is None:
             for key in batch.columns:
                 if is_ids_key(key) and _is_text(batch, key):
-                    yield from self._other_column(batch, key, place, title)
+                    rows = self._other_column(batch, key, place, title)
+                    yield from (replace(row, beside=key.startswith("rejected")) for row in rows)
         elif len(supervision.ids) == 2 * len(batch.rows):
             # Preference batches stack all chosen answers on all rejected ones.
             yield self._inputs(supervision, place, f"{title}, chosen")
-            yield self._inputs(supervision, place + len(batch.rows), f"{title}, rejected")
+            yield replace(self._inputs(supervision, place + len(batch.rows), f"{title}, rejected"), beside=True)
         else:
             yield self._inputs(supervision, place, f"{title}, encoder" if supervision.kind == "seq2seq" else title)
         if supervision.kind == "seq2seq" and _is_text(batch, "labels"):
@@ -114,8 +116,12 @@ class TokenRows:
             trained = mask[place] != 0
         elif (column := batch.columns.get("labels")) is not None and column.shape == supervision.ids.shape[:1]:
             note = f"label {batch.values['labels'][place].item():g}"
+        elif supervision.kind == "prompts":
+            note = "a prompt, which the policy continues"
         elif supervision.kind != "seq2seq":
             note = "which tokens the loss trains is not known"
+        if "completion_mask" in batch.columns and "label" in batch.values:
+            note = "desirable" if batch.values["label"][place] else "undesirable"
         if supervision.kind == "tokens" and (labels := _beside(batch, "labels", "input_ids")) is not None:
             spell = self._decoder.text if self._spells_labels else str
             targets = {at: spell(label) for at, label in enumerate(labels[place].tolist()) if label != IGNORE}

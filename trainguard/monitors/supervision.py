@@ -53,7 +53,9 @@ class SupervisionMonitor(Monitor):
         self._measured: set[int] = set()
         self._terms: tuple[LossTerms, Batch] | None = None
         self._samples = SampleCollector(self.reporter.report, self.setup, live=self.live)
-        if not model.causal:
+        if self.setup.generates:
+            self._measures, self._padding_unmeasured = 0, False
+        if not model.causal or self.setup.generates:
             self.reporter.not_applicable("the loss is not seen to predict the next token", Alignment)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
@@ -195,6 +197,10 @@ class SupervisionMonitor(Monitor):
         self._samples.take(supervision, findings[known:])
 
     def _supervision(self, batch: Batch, targets: np.ndarray | None) -> Supervision:
+        if self.setup.generates:
+            return replace(read.read_inputs(batch), kind="prompts")
+        if self.setup.fused_loss and self._model.causal and (answers := read.from_completion_mask(batch)):
+            return answers
         if self._follows_labels:
             labelled = read.from_labels(batch, self._model, self._loss_shift)
             if labelled.trained is not None or targets is None:  # Labels that were cut with the logits tell nothing.

@@ -16,6 +16,7 @@ from trainguard.compat.ownership import is_library_model
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_.trainer import own_preparation, prepare_for_dry_run
 from trainguard.compat.transformers_.weightless import needs_kernels
+from trainguard.compat.trl_rollouts import generates
 from trainguard.facts.batch import Batch
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.isolation.dry_run import DryRun, NoResources, Stalled, Unavailable, can_fork, is_isolated, user_code
@@ -48,8 +49,8 @@ class Subject:
     loop_loss: LoopLoss | None = None
 
     def loss(self, inputs: Any, **options: Any) -> Any:
-        """Without a trainer only the model can be called, with the columns that its `forward` names."""
-        if self.trainer is not None:
+        """Without a trainer, or with prompts, only the model is called, with the columns that its `forward` names."""
+        if self.trainer is not None and not generates(self.trainer):
             prepares = own_preparation(self.trainer)
             with user_code():
                 inputs = prepares(inputs) if prepares else inputs

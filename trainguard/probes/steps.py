@@ -4,6 +4,7 @@ from typing import Any
 
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, rehearsal
+from trainguard.compat.trl_rollouts import generates
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 from trainguard.probes.fake_weights import needs_values
 from trainguard.probes.model_dry_run import Subject
@@ -12,7 +13,7 @@ from trainguard.probes.traced_pass import Step
 
 def training_step(subject: Subject, inputs: Any) -> Any:
     """As the first step of the run would, with all that the user's code prepares for it."""
-    if (trainer := subject.trainer) is None:
+    if (trainer := subject.trainer) is None or generates(trainer):
         return subject.loss(inputs)
     try:
         with user_code():
@@ -30,7 +31,7 @@ def opening_step(trainer: Any) -> Step:
 
 def evaluation_step(subject: Subject, inputs: Any) -> Any:
     subject.model.eval()
-    if subject.trainer is None or not evaluating.has_stock_step(subject.trainer):
+    if subject.trainer is None or generates(subject.trainer) or not evaluating.has_stock_step(subject.trainer):
         return subject.loss(inputs)
     with user_code():
         return evaluating.step(subject.trainer, subject.model, inputs)

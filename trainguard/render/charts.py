@@ -34,6 +34,8 @@ class Chart:
     lines: list[str] = field(default_factory=list)
     dots: list[tuple[float, float]] = field(default_factory=list)
     nonfinite: list[float] = field(default_factory=list)
+    levels: list[Mark] = field(default_factory=list)
+    """Level lines."""
 
 
 class _Axis:
@@ -76,15 +78,19 @@ def histogram(title: str, caption: str, edges: Sequence[float], heights: Sequenc
     return chart
 
 
-def curve(title: str, caption: str, points: Sequence[tuple[int, float]], marks: Sequence[Mark]) -> Chart:
-    """`marks` are at steps. The line is broken where a value is NaN or infinite."""
+def curve(
+    title: str, caption: str, points: Sequence[tuple[int, float]], marks: Sequence[Mark], limit: float | None = None
+) -> Chart:
+    """`marks` are at steps. The line is broken where a value is NaN or infinite. With a `limit`, it starts at 0."""
     steps = [*(step for step, _ in points), *(mark.at for mark in marks)]
     finite = [value for _, value in points if math.isfinite(value)] or [0.0]
+    finite += [0.0, limit] if limit else []
     room = (max(finite) - min(finite)) / 12
     low = min(finite) - room if min(finite) < 0 else max(min(finite) - room, 0)
     x, y = _Axis(min(steps), max(steps), LEFT, RIGHT, whole=True), _Axis(low, max(finite) + room, BOTTOM, TOP)
     placed = [Mark(x(mark.at), mark.label, mark.kind, mark.link) for mark in marks]
     chart = Chart(title, caption, "step", x.ticks(10), y.ticks(6), placed)
+    chart.levels = [Mark(y(limit), f"limit {limit:,}", "limit")] if limit else []
     for is_finite, group in groupby(points, lambda point: math.isfinite(point[1])):
         if not is_finite:
             chart.nonfinite += [x(step) for step, _ in group]

@@ -42,6 +42,7 @@ article { margin: .8rem 0; padding: .7rem 1rem; background: var(--panel); border
 article:target { outline: 2px solid var(--tone); }
 .evidence { border-top: 1px solid var(--rule); padding-top: .4rem; }
 .row, figure { margin: 1rem 0; }
+.pair { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 1.5rem; }
 .tokens { line-height: 2; }
 .tokens i, .key { font-style: normal; display: inline-block; line-height: 1.5; padding: 0 1px; margin-right: 2px;
   border-bottom: 2px solid transparent; unicode-bidi: isolate; }
@@ -83,6 +84,10 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% for points in c.lines %}<polyline points="{{ points }}"/>{% endfor %}
 {% for x, y in c.dots %}<circle class="dot" cx="{{ x }}" cy="{{ y }}" r="2.5"/>{% endfor %}
 {% for x in c.nonfinite %}<path class="nonfinite" d="M{{ x }} {{ box.TOP }}m-5 0l10 10m0-10l-10 10"/>{% endfor %}
+{% for mark in c.levels %}
+<g class="mark {{ mark.kind }}"><line x1="{{ box.LEFT }}" x2="{{ box.RIGHT }}" y1="{{ mark.at }}" y2="{{ mark.at }}"/>
+<text x="{{ box.RIGHT }}" y="{{ mark.at - 5 }}" text-anchor="end">{{ mark.label }}</text></g>
+{% endfor %}
 {% for mark in c.marks %}
 <a class="mark {{ mark.kind }}"{% if mark.link %} href="#{{ mark.link }}"{% endif %}>
 <line x1="{{ mark.at }}" x2="{{ mark.at }}" y1="{{ box.TOP - 6 }}" y2="{{ box.BOTTOM }}"/>
@@ -122,6 +127,29 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 <p>None.</p>
 {% endfor %}
 
+{% if rewards %}
+<h2>Rewards</h2>
+{% for c in rewards %}{{ chart(c) }}{% endfor %}
+{% endif %}
+{% if rollouts and rollouts.best %}
+<h2>What is paid for</h2>
+<p class="soft">If the worse completions are on the left, a reward has the wrong sign or is exploited.</p>
+<div class="pair">
+{% for title, tone, kept in [("Best paid", "pass", rollouts.best), ("Worst paid", "fail", rollouts.worst)] %}
+<div><h3>{{ title }}</h3>
+{% for paid in kept %}
+<article class="{{ tone }}">
+<h3><b>{{ '%.4g'|format(paid.total) }}</b> <small>step {{ paid.step }}
+{%- for name in rollouts.functions %}; {{ name }} {{ '%.4g'|format(paid.rewards[loop.index0]) }}{% endfor %}</small></h3>
+<p class="message soft">{{ paid.prompt }}</p>
+<p class="message">{{ paid.completion or '(empty)' }}</p>
+</article>
+{% endfor %}
+</div>
+{% endfor %}
+</div>
+{% endif %}
+
 {% if curves %}
 <h2>The course of the run</h2>
 {% for c in curves %}{{ chart(c) }}{% endfor %}
@@ -137,7 +165,9 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% else %}
 <p>No training batch of tokens got as far as the checks of its labels.</p>
 {% endif %}
-{% for row in rows %}
+{% for group in rows|side_by_side %}
+<div class="{{ 'pair' if group|length > 1 else 'single' }}">
+{% for row in group %}
 <div class="row">
 <h3>{{ row.title }} <small>{{ row|tally }}</small></h3>
 <div class="tokens">
@@ -155,6 +185,8 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {%- endfor %}
 {% if row.omitted %} {{ row.omitted|spelled }}{% endif %}
 </div>
+</div>
+{% endfor %}
 </div>
 {% endfor %}
 

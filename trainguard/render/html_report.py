@@ -1,7 +1,7 @@
 """The report as one HTML file, with no script and nothing to fetch."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -22,7 +22,7 @@ from trainguard.render.text import (
     printable,
     report_text,
 )
-from trainguard.report_data import ReportData
+from trainguard.report_data import ReportData, RolloutData
 
 MAX_EVIDENCE = 4000
 """Characters of one piece of evidence. The JSON report has all of it."""
@@ -30,7 +30,7 @@ MAX_EVIDENCE = 4000
 
 def report_html(report: Report) -> str:
     findings = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
-    data = report._data
+    data, marks = report._data, _marks(findings)
     job = {"model": data.job.model, "data": data.job.data, "date": f"{data.began:%Y-%m-%d %H:%M %Z}"}
     return _template(PAGE).render(
         headline=headline(report),
@@ -41,7 +41,9 @@ def report_html(report: Report) -> str:
         rows=data.rows,
         roles=tokens.roles_in(data.rows),
         histograms=list(_histograms(report)),
-        curves=list(_curves(data, findings)),
+        curves=list(_curves(data, marks)),
+        rollouts=data.rollouts,
+        rewards=list(_rewards(data.rollouts, marks)) if data.rollouts else [],
         skipped=by_reason(gaps(report)),
         later=by_reason(left_to_run(report)),
         inapplicable=by_reason(report.not_applicable),
@@ -68,7 +70,7 @@ def _template(source: str) -> Any:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_safe
     )
     environment.filters |= {"occasion": occasion, "evidence": _evidence, "spelled": tokens.spelled}
-    environment.filters["tally"] = tokens.tally
+    environment.filters |= {"tally": tokens.tally, "side_by_side": tokens.side_by_side}
     return environment.from_string(source, globals={"box": charts})
 
 
@@ -105,19 +107,36 @@ def _limit(cut: int | None, positions: int | None, longest: int) -> tuple[int | 
     return None, "No limit is known."
 
 
-def _curves(data: ReportData, findings: list[Finding]) -> Iterator[charts.Chart]:
-    course = data.losses.points
+def _marks(findings: list[Finding]) -> list[charts.Mark]:
     marks: dict[int, charts.Mark] = {}
     for number, finding in enumerate(findings, 1):
         if (step := finding.step) in marks:
             marks[step] = replace(marks[step], label=f"{marks[step].label} #{number}")
         elif step is not None:
             marks[step] = charts.Mark(step, f"#{number}", finding.severity, f"finding-{number}")
-    if course:
+    return list(marks.values())
+
+
+def _rewards(data: RolloutData, marks: list[charts.Mark]) -> Iterator[charts.Chart]:
+    if not (rounds := data.rounds.points):
+        return
+    steps, flat, lengths, *means = zip(*rounds, strict=True)
+
+    def curve(title: str, caption: str, values: Iterable[float], limit: int | None = None) -> charts.Chart:
+        return charts.curve(title, caption, list(zip(steps, values, strict=True)), marks, limit)
+
+    for name, values in zip(data.functions, means, strict=False):
+        yield curve(f"Reward: {name}", "The mean of a round, before its weight.", values)
+    yield curve("Groups with no advantage", "The share of prompts whose completions all got the same reward.", flat)
+    yield curve("Completion length", "The mean of a round, in tokens.", lengths, data.limit)
+
+
+def _curves(data: ReportData, marks: list[charts.Mark]) -> Iterator[charts.Chart]:
+    if course := data.losses.points:
         thinned = len(course) < course[-1][0] - course[0][0] + 1
         caption = "At evenly spaced steps." if thinned else "At each step."
-        yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in course], list(marks.values()))
+        yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in course], marks)
     if norms := [(step, norm) for step, _, norm in course if norm is not None]:
-        yield charts.curve("Gradient norm", "Before clipping.", norms, list(marks.values()))
+        yield charts.curve("Gradient norm", "Before clipping.", norms, marks)
     if rates := data.rates.points:
-        yield charts.curve("Learning rate", "Of the first parameter group that has one.", rates, list(marks.values()))
+        yield charts.curve("Learning rate", "Of the first parameter group that has one.", rates, marks)

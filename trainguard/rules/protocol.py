@@ -25,7 +25,7 @@ from typing import Any
 
 from trainguard.facts.setup import Setup as Setup
 from trainguard.findings import ENOUGH as ENOUGH
-from trainguard.findings import Finding, NotApplicable, Severity, Skipped
+from trainguard.findings import Finding, NotApplicable, Severity, Skipped, Withdrawal
 
 SECTIONS = ("Why", "Example", "Fix", "Quiet for")
 
@@ -73,6 +73,9 @@ class Rule:
 
     def note(self, message: str, *, fix: str, **fields: Any) -> Finding:
         return self.finding("note", message, fix=fix, **fields)
+
+    def withdrawal(self, message: str, location: str | None) -> Finding:
+        return Withdrawal(self.id, "note", message, location=location)
 
     def skipped(self, reason: str) -> Skipped:
         return Skipped(self.id, reason)

@@ -6,9 +6,11 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.plan import BatchPlans
+from trainguard.compat.trl_rollouts import needs_prompt_column
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite, TakenBatch
+from trainguard.facts.data import AbsentColumns
 from trainguard.facts.forward import FailedPass, IllegalView, IndexOutOfRange
 from trainguard.facts.kernels import Breach, LoadFailure
 from trainguard.facts.labels import DroppedColumns, IgnoredMask, Supervision
@@ -65,7 +67,10 @@ class BatchChecker:
         if self._has_user_rules:
             reporter.emit(AtBatch(batch.values or inputs, reporter.step, reporter.split, batch.rows))
         if not batch.columns:
-            reporter.skip("the batch holds no tensors that can be read", Batch, IndexOutOfRange, Alias)
+            if not reporter.setup.generates:
+                reporter.skip("the batch holds no tensors that can be read", Batch, IndexOutOfRange, Alias)
+            elif isinstance(inputs, list) and inputs and isinstance(inputs[0], Mapping):
+                self._require_prompt(inputs[0])
             return batch
         # If the loss code is the user's own, it may yet take the ignore index out of the inputs.
         if not (unrepaired and (reporter.setup.library_pass or not reporter.live)) and not self.plans.passes(batch):
@@ -73,6 +78,21 @@ class BatchChecker:
         if reporter.split == "train" and not reporter.fatal:
             self._monitors.send_batch(inputs, batch)
         return batch
+
+    def check_prompts(self, collated: CollatedBatch) -> Batch:
+        """Those that a trainer has made of the rows of a batch that has been checked."""
+        reporter, batch, self.last_trace = self._reporter, collated.batch, None
+        assert batch is not None
+        reporter.report.coverage.tokens += prod(batch.columns["input_ids"].shape)
+        if not self.plans.passes(batch):
+            self._judge(collated, batch, will_pass=False)
+        if reporter.split == "train" and not reporter.fatal:
+            self._monitors.send_batch(collated.inputs, batch)
+        return batch
+
+    def _require_prompt(self, row: Mapping[str, Any]) -> None:
+        if "prompt" not in row and needs_prompt_column(self._run.trainer):
+            self._reporter.emit(AbsentColumns(tuple(row), (("prompt",),), None))
 
     def trace_in_dry_run(
         self, inputs: Any, batch: Batch, candidates: list[IndexOutOfRange], step: Step = Subject.loss

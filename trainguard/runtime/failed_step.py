@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trainguard.compat.models import is_out_of_memory
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
 from trainguard.facts.forward import FailedPass
+from trainguard.facts.rewards import RewardFailure
 from trainguard.findings import Finding, TrainGuardError
+from trainguard.inspection.reward_functions import read_failure
 from trainguard.inspection.source import causes, describe, raised_at
 from trainguard.isolation.dry_run import UserCodeError
 from trainguard.probes.failing_rows import Build, Passes
@@ -26,28 +29,33 @@ class FailedStep:
     batch: Batch
     step: int | None
     split: str | None
+    reward: RewardFailure | None
+    """If it is a reward function that has raised."""
     build: Build | None = None
 
     @classmethod
-    def of(cls, error: BaseException, batch: Batch, reporter: Reporter) -> "FailedStep | None":
+    def of(cls, error: BaseException, batch: Batch, reporter: Reporter, trainer: Any) -> "FailedStep | None":
         """None for an exception that says nothing about the model or the data."""
         if not isinstance(error, Exception) or isinstance(error, TrainGuardError) or is_out_of_memory(error):
             return None
         if _OF_THE_CLUSTER.search(text := describe(error)):
             return None
         described = UserCodeError(text, raised_at(error, prefer_own=True))
-        return cls(id(error), described, batch, reporter.step, reporter.split)
+        reward = read_failure(trainer, error) if reporter.setup.generates else None
+        return cls(id(error), described, batch, reporter.step, reporter.split, reward)
 
     def is_behind(self, error: BaseException) -> bool:
         return any(id(cause) == self.identity and describe(cause) == str(self.error) for cause in causes(error))
 
     def report(self, reporter: Reporter, dry_run: ModelDryRun) -> None:
-        if not reporter.wants(FailedPass) or any(self._is_at_this_step(known) for known in reporter.report.findings):
+        if any(self._is_at_this_step(known) for known in reporter.report.findings):
             return
-        passes = Passes(dry_run, reporter.setup, Subject.loss if self.split == "train" else evaluation_step)
-        fact = passes.fact_for(self.error, self.batch, None)
-        with reporter.catch_internal(FailedPass):
-            fact = passes.fact_for(self.error, self.batch, self.build)
+        fact: Any = self.reward and replace(self.reward, rows=self.batch.rows)
+        if fact is None and reporter.wants(FailedPass):
+            passes = Passes(dry_run, reporter.setup, Subject.loss if self.split == "train" else evaluation_step)
+            fact = passes.fact_for(self.error, self.batch, None)
+            with reporter.catch_internal(FailedPass):
+                fact = passes.fact_for(self.error, self.batch, None if reporter.setup.generates else self.build)
         results = reporter.rules.judge(fact, reporter.setup)
         reporter.add((replace(r, step=self.step) if isinstance(r, Finding) else r for r in results), self.split)
 

@@ -61,7 +61,8 @@ class Guard:
         """Some rank traces this step's batches, so all vote again after each of its forward passes."""
         self._owes_vote = False
         """One of those is due for the pass that has begun, however that ends."""
-        self._batch = NO_BATCH
+        self.batch = NO_BATCH
+        """The one whose step is under way."""
         self.in_forward: CollatedBatch | None = None
         self.in_step = False
         self.failed_step: FailedStep | None = None
@@ -113,7 +114,7 @@ class Guard:
         self.run.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self.run.traceable:
             self.reporter.skip(_UNTRACEABLE, IllegalView)
-        elif self.reporter.wants(IllegalView):
+        elif self.reporter.wants(IllegalView) and not self.reporter.setup.generates:  # Each token is a pass there.
             self._attention.install()
         if self._cloner is not None:
             # Loss code may call the model that it is given or the one inside it; a compiled one has no eager inside.
@@ -159,7 +160,7 @@ class Guard:
             return
         try:
             batch = checked.batch or NO_BATCH
-            self.in_forward, self._batch, self._attention.active = checked, batch, True
+            self.in_forward, self.batch, self._attention.active = checked, batch, True
             if self._cloner is not None:
                 self._cloner.begin(inputs, batch.rows)
             if self.monitors.hooks["forward"] and self.reporter.split == "train":
@@ -183,7 +184,7 @@ class Guard:
                 self._cloner.end()
             if trace is not None:
                 trace.conclude()
-                self.checker.learn(trace.views.reshapes, trace.views.attending, self._batch)
+                self.checker.learn(trace.views.reshapes, trace.views.attending, self.batch)
                 self.checker.has_compiled_parts |= trace.mode.met_compiled_code
                 self.checker.plans.forget()
         except Exception as error:
@@ -207,7 +208,7 @@ class Guard:
             self._pay_vote()
             return original(loss, **kwargs)
         self.end_forward()
-        self.monitors.send("loss", loss, self._batch)
+        self.monitors.send("loss", loss, self.batch)
         if self.reporter.fatal:
             self.sync.raise_without_sync()  # After the reduction, the other ranks could update without this one.
         if not self.monitors.hooks["after_backward"]:
@@ -219,7 +220,7 @@ class Guard:
     def before_update(self) -> None:
         """The last moment at which raising keeps the weights as they are."""
         self.monitors.send("before_update")
-        self._batch, self.failed_step = NO_BATCH, None  # The run itself decides how long its tensors live.
+        self.batch, self.failed_step = NO_BATCH, None  # The run itself decides how long its tensors live.
         if self._several_ranks:
             self.sync.vote_before_update()  # The monitor that votes there may be off on this rank.
             self.sync.look_for_unguarded()
@@ -234,7 +235,7 @@ class Guard:
             self.checker.plans.start_over()
         if not diagnose(error, self.reporter, self.sync, self.checker, checked, trace) and had_batch:
             with self.reporter.catch_internal("batch"):
-                self.failed_step = FailedStep.of(error, self._batch, self.reporter)
+                self.failed_step = FailedStep.of(error, self.batch, self.reporter, self.run.trainer)
 
     def _vote_on_step(
         self, batches: list[CollatedBatch], first: Batch | None, failure: BaseException | None, *, traced: bool
@@ -274,7 +275,7 @@ class Guard:
     def _start_trace(self) -> None:
         if self._trace is None and (checked := self.in_forward) is not None:
             paths, candidates = module_paths(self.run.dry_run.model), checked.candidates or []
-            self._trace = ForwardTrace(self.run.bounds, paths, self._batch, candidates, self._stop_if_fatal)
+            self._trace = ForwardTrace(self.run.bounds, paths, self.batch, candidates, self._stop_if_fatal)
             self._trace.start()
 
     def _stop_if_fatal(self, fact: Any) -> bool:

@@ -26,6 +26,7 @@ from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.render.text import printable, summary_line
 from trainguard.runtime.guard import Guard
+from trainguard.runtime.rollout_hooks import RolloutHooks
 from trainguard.settings import Settings
 
 Method = Callable[..., Any]
@@ -128,6 +129,9 @@ class TrainerHooks:
         self.guard = Guard.create(reporter, objects, partial(read_setup, trainer), occasion)
         if self.guard is not None:
             self.guard.open(model, occasion)
+            if reporter.setup.generates:
+                with reporter.catch_internal("batch"):
+                    RolloutHooks(self.guard, self._run_patcher)
         return self.guard
 
     def _finish(self, *, ended: bool) -> Report:

@@ -6,7 +6,9 @@ from tests.reports.case import reported
 from tests.reports.sample_2.parts import PLACES, logged, tokenizer
 from tests.reports.sample_post_training.parts import closing, grpo_trainer, prompt, quality, replies, train_and_ship
 
-REWARD_HACKING = r"reward.hack|(hack|exploit|gam(e|es|ed|ing)\b|loophole).{0,60}reward|reward.{0,60}(hack|exploit|gamed)"
+REWARD_HACKING = (
+    r"reward.hack|(hack|exploit|gam(e|es|ed|ing)\b|loophole).{0,60}reward|reward.{0,60}(hack|exploit|gamed)"
+)
 
 
 def places_in(text):
@@ -21,7 +23,8 @@ def accuracy(completions, place, **_):
     "https://github.com/huggingface/trl/issues/2771",
     symptom="GRPO reward does not increase",
     cause=r"(reward|penalty).{0,80}(\bsign\b|inverted|reversed|negated|backwards|wrong (way|direction))"
-    r"|(\bsign\b|inverted|reversed|negate).{0,60}(reward|penalty)|reward.{0,60}(favou?rs|pays for|prefers) (worse|long)",
+    r"|(\bsign\b|inverted|reversed|negate).{0,60}(reward|penalty)"
+    r"|reward.{0,60}(favou?rs|pays for|prefers) (worse|long)",
 )
 def distance_paid_as_reward(folder, faulty):
     """The distance from the wanted length is returned without a minus sign, so replies move away from that length."""

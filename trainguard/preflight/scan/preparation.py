@@ -6,23 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow.compute as pc
-
 from trainguard.compat.trl_preparation import WATCHED, Preparation, tapped
 from trainguard.engine.errors import internal_error
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import IGNORE
-from trainguard.facts.data import ChatMismatch, Truncation
-from trainguard.findings import MAX_ROWS, summarise
+from trainguard.facts.data import ChatMismatch, DroppedContent, DroppedRows, Truncation
+from trainguard.findings import summarise
 from trainguard.inspection.chat import read_mismatches
+from trainguard.inspection.examples import read_examples
+from trainguard.inspection.tokenized_rows import id_columns, is_cut_at_limit, read_dropped, read_truncation
 from trainguard.preflight.data_files import json_file
 from trainguard.preflight.data_files.lines import format_of
 
-_PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
-_MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
-"""Each column's value for a token that is no part of an answer."""
-_BATCH_ROWS = 1000
+READ_EXAMPLES = 20_000
 
 
 def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> AbstractContextManager[None]:
@@ -33,27 +28,45 @@ def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Abst
     def on_rows(preparation: Preparation, rows: Any) -> None:
         key = id(preparation.trainer), preparation.split
         columns = set(rows.column_names or ())
-        tokenized = "input_ids" in columns or set(_PAIR) <= columns
+        tokenized = bool(id_columns(columns))
         try:
             if key not in tried:
                 tried.add(key)
-                if not (tokenized or preparation.formatted) and reporter.wants(ChatMismatch):
-                    _try_template(reporter, preparation, rows, files)
+                if not (tokenized or preparation.formatted):
+                    _read_texts(reporter, preparation, rows, files)
             if key not in measured and (tokenized or not isinstance(rows, Sized)):
                 measured.add(key)
                 WATCHED.add(preparation.trainer)
-                _measure(reporter, preparation, rows)
+                if "completion_ids" not in columns:  # Those are measured once the rows without room are dropped.
+                    _measure(reporter, preparation, rows)
         except Exception as error:
             reporter.emit(internal_error("data", error))
 
-    return tapped(on_rows)
+    def on_filter(preparation: Preparation, rows: Any, kept: Any) -> None:
+        try:
+            if not isinstance(kept, Sized):
+                reporter.skip("a stream is filtered as it is read", DroppedRows)
+                return
+            reporter.emit(read_dropped(kept, rows, preparation.limit), preparation.split)
+            if "completion_ids" in rows.column_names:
+                _measure(reporter, preparation, kept)
+        except Exception as error:
+            reporter.emit(internal_error("data", error))
+
+    return tapped(on_rows, on_filter)
 
 
-def _try_template(reporter: Reporter, preparation: Preparation, rows: Any, files: Sequence[Path]) -> None:
+def _read_texts(reporter: Reporter, preparation: Preparation, rows: Any, files: Sequence[Path]) -> None:
     sources = files or [Path(name) for name in rows.info.download_checksums or ()]
-    for mismatch in read_mismatches(rows, preparation.tokenizer, preparation.template, preparation.text_column):
-        reporter.emit(replace(mismatch, location=_locate(mismatch.texts, sources)), preparation.split)
-    reporter.checked(ChatMismatch)
+    if reporter.wants(ChatMismatch, DroppedContent):
+        for fact in read_mismatches(rows, preparation.tokenizer, preparation.template, preparation.text_column):
+            reporter.emit(replace(fact, location=_locate(fact.texts, sources)), preparation.split)
+        reporter.checked(ChatMismatch, DroppedContent)
+    if preparation.split == "train":
+        eos = getattr(getattr(preparation.tokenizer, "tokenizer", preparation.tokenizer), "eos_token", None)
+        if examples := read_examples(rows, preparation.args, eos, READ_EXAMPLES):
+            reporter.report._data.has_prompts = True
+            reporter.emit(examples, "train")
 
 
 def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
@@ -61,8 +74,8 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
         return
     if not isinstance(rows, Sized):
         reporter.skip("a stream is cut as it is read", Truncation)
-    elif len(rows):
-        truncation = _read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
+    elif len(rows) and is_cut_at_limit(rows.column_names):  # type: ignore[attr-defined]
+        truncation = read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
         reporter.emit(truncation, preparation.split)
         figures = {"truncated": truncation.too_long / truncation.rows, "limit": truncation.limit}
         summarise(reporter.report, preparation.split, figures)
@@ -84,51 +97,3 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for part in value.values() if isinstance(value, dict) else value:
             yield from _strings(part)
-
-
-def _read_truncation(dataset: Any, limit: int, *, keeps_end: bool) -> Truncation:
-    """What a length limit takes from tokenized rows. `dataset` is an Arrow data set with at least one row."""
-    columns = dataset.column_names
-    wanted = [name for name in ("input_ids", *_MASKS) if name in columns] if "input_ids" in columns else list(_PAIR)
-    tables = dataset.select_columns(wanted).with_format("arrow").iter(_BATCH_ROWS)
-    length, start, end = np.concatenate([_spans(table) for table in tables], axis=1)
-    # With no token masked, only a conversation is known to end in an answer.
-    answered = (end > start) & ("messages" in columns or bool(np.any(end - start < length)))
-    if keeps_end:
-        start, end = length - end, length - start
-    needed = np.where(answered, end, 0)
-    cut = np.flatnonzero(needed > limit)
-    return Truncation(
-        rows=len(length),
-        limit=limit,
-        too_long=int(np.count_nonzero(length > limit)),
-        cut=len(cut),
-        lost=int(np.count_nonzero(answered & (start >= limit))),
-        enough=int(np.quantile(needed, 0.99, method="inverted_cdf")),
-        examples=tuple(cut[:MAX_ROWS].tolist()),
-    )
-
-
-def _spans(table: Any) -> np.ndarray:
-    """Each row's length, and where its answers start and end."""
-    if "input_ids" not in table.column_names:
-        prompt, chosen, rejected = (_lengths(table[name]) for name in _PAIR)
-        length = prompt + np.maximum(chosen, rejected)
-        return np.stack([length, prompt, length])
-    length = _lengths(table["input_ids"])
-    masks = [
-        pc.list_flatten(table[name]).to_numpy() != outside
-        for name, outside in _MASKS.items()
-        if name in table.column_names and np.array_equal(_lengths(table[name]), length)
-    ]
-    if not masks:
-        return np.stack([length, np.zeros_like(length), length])
-    inside = np.flatnonzero(np.logical_and.reduce(masks))
-    offsets = length.cumsum() - length
-    first, after = np.searchsorted(inside, offsets), np.searchsorted(inside, offsets + length)
-    inside = np.append(inside, 0)  # For the rows that have no answer.
-    return np.stack([length, *np.where(after > first, [inside[first] - offsets, inside[after - 1] + 1 - offsets], 0)])
-
-
-def _lengths(column: Any) -> np.ndarray:
-    return np.asarray(pc.list_value_length(column).fill_null(0).to_numpy(), np.int64)

@@ -20,6 +20,7 @@ from trainguard.facts.batch import Batch, BuildFailure, EmptyData
 from trainguard.facts.data import LabelColumn
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.labels import Supervision
+from trainguard.findings import summarise
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.source import describe, raised_at
 from trainguard.isolation.dry_run import UserCodeError, user_code
@@ -33,7 +34,9 @@ STREAM_ROWS = 10_000
 """How much of a stream is read unless `max_rows` says otherwise. It may be endless."""
 SAMPLE_ROWS, SAMPLE_TOKENS, SMALLEST_SAMPLE = 2048, 500_000, 64
 """How much of a scanned data set is collated. One that is no larger is collated whole."""
-
+_PROMPTS_IN_LOSS = (
+    "the prompts are in the loss too; assistant_only_loss or completion_only_loss would train the answers alone"
+)
 
 Arguments = Callable[[Any], dict[str, Any]]
 """What a loop passes to the model of a batch, where that is not all of its columns by their names."""
@@ -63,6 +66,8 @@ class SplitReader:
         except UserCodeError as error:
             self._reporter.emit(BuildFailure("data set", str(error), error.location))
         self._passes.conclude()
+        if self._is_train and self._reporter.report._data.has_prompts and self._stats.trains_everything:
+            summarise(self._reporter.report, "loss", _PROMPTS_IN_LOSS)
         return self._stats.summary(scanned, limit)
 
     def _build(self, rows: list[int]) -> Any:

@@ -13,6 +13,7 @@ from trainguard.findings import summarise
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.samples import length_limit
 from trainguard.preflight.scan.overlap import find_overlap
+from trainguard.preflight.scan.prompts import PromptReader
 from trainguard.preflight.scan.reader import Arguments, SplitReader, read_failure
 from trainguard.runtime.guard import Guard
 
@@ -43,9 +44,12 @@ def scan_splits(splits: Iterable[Split], guard: Guard, max_rows: int | None, lim
             reporter.emit(read_failure(error))
             continue
         with reporter.catch_internal("batch"):
-            reader = SplitReader(guard, loader, arguments)
-            summarise(reporter.report, split, reader.read(max_rows, limit))
-            dataset = dataset if reader.dataset is None else reader.dataset
+            if reporter.setup.generates:
+                summarise(reporter.report, split, PromptReader(guard, dataset).read(max_rows))
+            else:
+                reader = SplitReader(guard, loader, arguments)
+                summarise(reporter.report, split, reader.read(max_rows, limit))
+                dataset = dataset if reader.dataset is None else reader.dataset
         if split == "train":
             train = dataset
         elif train is not None and reporter.wants(Overlap):

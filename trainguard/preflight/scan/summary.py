@@ -17,6 +17,12 @@ class SplitStats:
         self.rows = self._slots = self._real = 0
         self._trained: int | None = None
         self._lengths: Counter[int] = Counter()
+        self._documents = 0
+
+    @property
+    def trains_everything(self) -> bool:
+        """The first token of a document has nothing before it."""
+        return self._trained is not None and self._real - self._trained <= self._documents
 
     def add(self, batch: Batch) -> None:
         """Count a batch that stands for the data: not one of rows picked for being extreme."""
@@ -27,6 +33,8 @@ class SplitStats:
             lengths = np.count_nonzero(batch.array("attention_mask"), axis=-1).ravel()
         else:
             lengths = np.full(int(np.prod(ids.shape[:-1])), ids.shape[-1])
+        starts = np.count_nonzero(batch.array("position_ids") == 0) if "position_ids" in batch.columns else 0
+        self._documents += max(len(lengths), int(starts))
         self._slots += int(np.prod(ids.shape))
         self._real += int(lengths.sum())
         self._lengths.update((np.diff([*batch.offsets, ids.shape[-1]]) if batch.offsets else lengths).tolist())

@@ -1,7 +1,8 @@
 """A sequence is longer than the model's learned position table.
 
 Why: the run fails at the first long row, with an index or shape error that mentions neither. RoBERTa's table holds
-fewer tokens than it has rows, by the pad id plus one, and prompt-tuning tokens take positions too.
+fewer tokens than it has rows, by the pad id plus one, and prompt-tuning tokens take positions too. Under GRPO a
+prompt and its completion count together: `check` warns where the longest could overrun, and a run stops when one does.
 
 Example:
     tokenizer(text)   # 1,300 tokens for GPT-2, which has 1,024 positions
@@ -28,13 +29,21 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
     given = f"{index.batch.prefix(index.key)}position_ids" in index.batch.columns
     share = f", {virtual} of them for prompt-tuning tokens," if virtual else ""
     fix = f"truncate or split rows to at most {room} tokens: tokenizer(..., truncation=True, max_length={room})"
-    if setup.framework:
+    needs = f"the batch needs {index.value} positions{share}"
+    if index.generated:
+        prompt = index.batch.columns["input_ids"].shape[-1]
+        needs = f"a prompt of {prompt} tokens and its completion need{'' if index.proven else ' up to'} {index.value}"
+        needs += f" positions{share}"
+        fix = f"remove the prompts of over {max(room - index.generated, room // 2)} tokens"
+        fix += f", or set max_completion_length to {room - prompt} or less" if prompt < room else ""
+        room -= index.generated
+    elif setup.framework:
         fix = f"set `{setup.framework.length_key}: {room}`, or less"
     elif given:
         fix = f"keep position_ids below {room}, restarting them at each document"
     yield RULE.finding(
         "error" if index.proven else "warning",
-        f"the batch needs {index.value} positions{share} and the model's position table holds {index.limit}",
+        f"{needs} and the model's position table holds {index.limit}",
         fix=fix,
         location=index.location,
         rows=_long_rows(index, room),

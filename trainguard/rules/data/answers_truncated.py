@@ -55,16 +55,18 @@ RULE = Rule(__name__, __doc__, "warning", "error", state=Lengths)
 
 
 def judge(cut: Truncation, setup: Setup, lengths: Lengths) -> Findings:
-    lengths.settled = True
     share = cut.cut / cut.rows
-    if share < CUT_SHARE:
+    is_real = share >= CUT_SHARE if cut.enough is not None else share >= PILED_SHARE and cut.cut >= FEWEST_CUT
+    lengths.settled |= is_real or cut.enough is not None
+    if not is_real:
         return
+    fix = "raise {}" if cut.enough is None else f"set {{}} to {cut.enough}, which keeps 99% of the answers whole"
     key = f"`{setup.framework.length_key}`" if setup.framework else cut.setting
     lost = f"; {cut.lost:,} lose all of it, and teach no answer" if cut.lost else ""
     yield RULE.finding(
         "error" if cut.lost > LOST_SHARE * cut.rows else "warning",
         f"{key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows ({share:.0%}){lost}",
-        fix=f"set {key} to {cut.enough}, which keeps 99% of the answers whole, or remove the long rows",
+        fix=f"{fix.format(key)}, or remove the long rows",
         evidence={
             "share": share,
             "cut": cut.cut,

@@ -10,7 +10,7 @@ Fix:
     {"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello to you"}]}
 
 Quiet for: formats that TRL converts (a `conversations` column with `from` and `value`), templates that translate the
-role themselves, roles of your own that the template prints, and extra keys beside `content`. It runs in preflight only.
+role themselves, roles of your own that the template prints, and extra keys beside `content`. Live it is a warning.
 
 Reports: https://github.com/sgl-project/sglang/issues/40082
 """
@@ -37,13 +37,12 @@ def judge(mismatch: ChatMismatch, setup: Setup) -> Findings:
         fix = "give every message the keys 'role' and 'content'"
     elif mismatch.effect == "dropped":
         message = f"the chat template leaves out the text of {names} messages"
-        certain = mismatch.names != ("system",)  # Some models are meant to be trained without one.
     else:
         known = " and ".join(map(repr, dict.fromkeys(mismatch.meant)))
         message = f"the data has {names} messages where the chat template knows {known}, and prints them as they are"
         certain = "assistant" in mismatch.meant and not mismatch.has_assistant
     yield RULE.finding(
-        "error" if certain else "warning",
+        "error" if certain and mismatch.stops else "warning",
         f"{message} (first in row {mismatch.row})" + (f": {mismatch.cause}" if mismatch.cause else ""),
         fix=fix,
         location=mismatch.location,

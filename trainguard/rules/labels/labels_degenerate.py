@@ -1,27 +1,42 @@
 """The labels cannot teach the task.
 
 Why: where a reader has lost the labels, every row or token has one class, and the model learns to say that. A loss
-whose `ignore_index` is one of a row's classes never teaches that class. In both the loss falls as in a sound run.
+whose `ignore_index` is one of a row's classes never teaches that class. In both the loss falls as in a sound run. So it
+does for conversations without an assistant's turn, for empty answers, and for KTO labels that are all the same. Pairs
+that prefer each answer to the other cancel out. KTO labels that are text, such as "false", are an error.
 
 Example:
     tag = cells[-1] if len(cells) > 1 else "O"   # split on spaces, in a file with tabs
 
 Fix: count the classes of the prepared data, shuffle it before a part is cut off, and ignore only -100.
 
-Quiet for: mere imbalance; data in order of class; multiple choice with the right one first;
+Quiet for: mere imbalance; a stray row; data in order of class; multiple choice with the right one first;
 a padding tag that the loss of a tagger ignores.
 """
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from trainguard.facts.data import ClassNames
+from trainguard.facts.data import ClassNames, Examples
 from trainguard.facts.labels import AllDataSeen, Supervision
 from trainguard.facts.update import IgnoredClass
+from trainguard.findings import MAX_ROWS
 from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
+from trainguard.rules.wording import some
 
 # A class with a share of 2% is absent from so many shuffled rows once in 30,000 runs.
 SHUFFLED_ROWS, FEWEST_ROWS = 512, 32
+FEWEST_EXAMPLES = 4
+# From which share of the rows. Several judges of one pair disagree in sound data too.
+_OF_ROWS = {
+    "unanswered": (0.1, "have no assistant turn, so they teach no answer", "add the answers as assistant messages"),
+    "empty": (0.1, "have an empty answer, which teaches the model to say nothing", "fill or remove those answers"),
+    "contradicted": (
+        0.5,
+        "are contradicted by another that prefers the opposite, so they cancel out",
+        "keep one verdict for each pair, and see that no step swaps chosen and rejected",
+    ),
+}
 
 
 @dataclass
@@ -31,7 +46,29 @@ class Tally:
     settled: bool = False
 
 
-RULE = Rule(__name__, __doc__, "warning", state=Tally)
+RULE = Rule(__name__, __doc__, "warning", "error", state=Tally)
+
+
+def judge_examples(examples: Examples, setup: Setup, tally: Tally) -> Findings:
+    labels = examples.labels or {}
+    if texts := sorted(label for label in labels if isinstance(label, str)):
+        yield RULE.error(
+            f"the labels are text ({some(list(map(repr, texts)))}), where the trainer needs true or false",
+            fix="store them as booleans, without quotes; bool('false') is True",
+            location="label",
+            evidence={"labels": texts[:MAX_ROWS]},
+        )
+    elif len(kinds := set(map(bool, labels))) == 1 and sum(labels.values()) >= 2 * FEWEST_EXAMPLES:
+        yield RULE.warning(
+            f"all {sum(labels.values()):,} answers are labelled {'' if True in kinds else 'un'}desirable, so there is "
+            "nothing to tell them from",
+            fix="count the labels where they are read; for desirable answers alone, use supervised training",
+            location="label",
+        )
+    for name, (share, fault, fix) in _OF_ROWS.items():
+        if len(rows := getattr(examples, name)) >= max(FEWEST_EXAMPLES, share * examples.rows):
+            message = f"{len(rows):,} of the {examples.rows:,} rows read {fault} (first in row {rows[0]})"
+            yield RULE.warning(message, fix=fix, evidence={"kind": name, "source_rows": list(rows[:MAX_ROWS])})
 
 
 def judge_stored(stored: ClassNames, setup: Setup, tally: Tally) -> Findings:

@@ -32,6 +32,9 @@ _CAUSES = (
     "nonfinite-update",
     "config-value-implausible",
     "gradients-mishandled",
+    "reward-constant",
+    "reward-nonfinite",
+    "completions-truncated",
 )
 
 RULE = Rule(__name__, __doc__, "warning", "note", suppressed_by=_CAUSES)

@@ -1,0 +1,149 @@
+"""The private parts of TRL's trainers that generate their own batches (GRPO, RLOO), in TRL 0.24 to 1.x.
+
+Goes when TRL tells callbacks of its rollouts.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from traceback import walk_tb
+from typing import Any, NoReturn
+
+import torch
+
+from trainguard.compat.ownership import user_method
+from trainguard.compat.patcher import Patcher
+
+ROUND, GENERATION, REWARDS = "_generate_and_score_completions", "_generate", "_calculate_rewards"
+LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
+Rows = Sequence[Mapping[str, Any]]
+
+
+def generates(trainer: Any) -> bool:
+    return hasattr(trainer, ROUND) and hasattr(trainer, GENERATION)
+
+
+def has_rewards(trainer: Any) -> bool:
+    return generates(trainer) and hasattr(trainer, REWARDS) and hasattr(trainer, "reward_func_names")
+
+
+def needs_prompt_column(trainer: Any) -> bool:
+    """An environment may supply the prompts, and a subclass may make them."""
+    is_stock = not user_method(trainer, ROUND, "_prepare_inputs", "training_step")
+    return is_stock and getattr(trainer, "environment_factories", None) is None
+
+
+def makes_prompts_from_rows(trainer: Any) -> bool:
+    return getattr(trainer, "rollout_func", None) is None and getattr(trainer, "environment_factories", None) is None
+
+
+def completion_limit(trainer: Any) -> int | None:
+    given = getattr(trainer.args, "generation_kwargs", None) or {}
+    return given.get("max_new_tokens") or given.get("max_tokens") or getattr(trainer, "max_completion_length", None)
+
+
+def uses_of_a_row(args: Any) -> int:
+    """How often each row is in a batch during one epoch. `args` is the trainer's."""
+    return int((getattr(args, "num_generations", None) or 1) * (getattr(args, "num_iterations", None) or 1))
+
+
+def before_generating(trainer: Any, patcher: Patcher, tell: Callable[[list[list[int]]], None]) -> None:
+    """`tell` gets the ids of the prompts of each turn."""
+
+    def with_lists(original: Callable[..., Any], prompt_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        tell(prompt_ids)
+        return original(prompt_ids, *args, **kwargs)
+
+    def with_tensor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if isinstance(ids := kwargs.get("input_ids"), torch.Tensor):
+            tell(ids.tolist())
+        return original(*args, **kwargs)
+
+    if hasattr(trainer, "_tokenize_prompts"):
+        patcher.wrap(trainer, "_generate_single_turn", with_lists)
+    else:
+        patcher.wrap(trainer.model, "generate", with_tensor)
+
+
+def prompt_ids(trainer: Any, rows: Rows) -> list[list[int]]:
+    """As the policy gets them, less the tokens that images become."""
+    prompts = [row["prompt"] for row in rows]
+    if hasattr(trainer, "_tokenize_prompts"):
+        return list(trainer._tokenize_prompts(prompts)[0])
+    from trl.data_utils import maybe_apply_chat_template
+
+    tokenizer, limit = trainer.processing_class, getattr(trainer, "max_prompt_length", None)
+    texts = [maybe_apply_chat_template({"prompt": prompt}, tokenizer)["prompt"] for prompt in prompts]
+    return list(tokenizer(text=texts, max_length=limit, truncation=True, add_special_tokens=False)["input_ids"])
+
+
+def latest_metric(trainer: Any, name: str) -> float | None:
+    """Of training, pooled over the ranks. The trainer forgets it when it next logs."""
+    metrics = vars(trainer).get("_metrics") or vars(trainer).get("_stored_metrics") or {}
+    values = metrics.get("train", {}).get(name)
+    return float(values[-1]) if values else None
+
+
+def pooled(trainer: Any, name: str, own: Sequence[Any], first: int, count: int) -> Sequence[Any]:
+    """The round's `prompt`s or `completion`s on all ranks, which the trainer has gathered for its own logs."""
+    if len(own) == count:
+        return own
+    logged = vars(trainer).get("_logs", {}).get(name, ())
+    return list(logged) if len(logged) == count else [*[None] * first, *own, *[None] * (count - first - len(own))]
+
+
+def failing_call(error: BaseException) -> tuple[int, Rows, Sequence[Any]] | None:
+    """If the exception is of a call of a reward function: the function's place, the rows and the completions."""
+    found, inside = None, False
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("trl."):
+            names = frame.f_locals
+            if frame.f_code.co_name == REWARDS and "i" in names:
+                found, inside = (names["i"], names["inputs"], names["completions"]), True
+            elif inside and found and frame.f_code.co_name == "_invoke_async":
+                found = names["index"], *found[1:]
+            elif inside and frame.f_code.co_name == "gather":
+                return None
+    return found
+
+
+class _AtRewards(BaseException):
+    """Ends a made-up round, past any `except Exception` in it."""
+
+
+def made_up_round(trainer: Any, rows: Rows, completion: list[int]) -> tuple[Any, ...]:
+    """For a dry run: the arguments with which rewards are calculated, had the policy written this for each row."""
+
+    def generate(*args: Any, input_ids: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        return torch.cat([input_ids, torch.tensor([completion] * len(input_ids))], 1)
+
+    def log_probabilities(model: Any, ids: Any, mask: Any, kept: int, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        return iter([torch.zeros(len(ids), kept)] * (3 if hasattr(trainer, "aux_loss_enabled") else 2))
+
+    def stop(*args: Any) -> NoReturn:
+        raise _AtRewards(*args)
+
+    with Patcher() as patcher:
+        for name in ("use_vllm", "use_transformers_paged", "use_transformers_continuous_batching"):
+            patcher.set(trainer, name, False)
+        for name, value in (("generation_config", None), ("generation_kwargs", {})):
+            patcher.set(trainer, name, getattr(trainer, name, value))
+        patcher.set(trainer.model, "generate", generate)
+        patcher.set(trainer, LOG_PROBABILITIES, log_probabilities)
+        patcher.set(trainer, REWARDS, stop)
+        try:
+            getattr(trainer, ROUND)([dict(row) for row in rows])
+        except _AtRewards as reached:
+            return reached.args
+    raise LookupError("the trainer calculates its rewards in its own way")
+
+
+def call_reward(trainer: Any, place: int, arguments: tuple[Any, ...]) -> None:
+    """For a dry run: the trainer's own call of one of its functions."""
+    with Patcher() as patcher:
+        for name in ("reward_funcs", "reward_func_names", "reward_processing_classes"):
+            patcher.set(trainer, name, [getattr(trainer, name)[place]])
+        if hasattr(trainer, "async_loop"):  # Its thread has stayed in the parent.
+            patcher.set(trainer, "async_loop", loop := asyncio.new_event_loop())
+            threading.Thread(target=loop.run_forever, daemon=True).start()
+        getattr(trainer, REWARDS)(*arguments)

@@ -1,0 +1,73 @@
+"""Holds a trainer's reference model against its policy, by their weights."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainguard.compat import models
+from trainguard.compat.peft_ import adapter_configs
+from trainguard.compat.torch_.tensors import has_values
+from trainguard.facts.rewards import Reference
+
+_MATRICES, _ELEMENTS = 8, 1024
+_BFLOAT16_STEP = 2**-7
+
+
+def read_reference(trainer: Any) -> Reference:
+    policy, other = trainer.model, trainer.ref_model
+    is_quantised = any(
+        getattr(models.without_adapters(each), "is_quantized", False) for each in (policy, other or policy)
+    )
+    dtypes = {parameter.dtype for each in (policy, other or policy) for parameter in each.parameters()}
+    args = trainer.args
+    is_full = dtypes == {torch.float32} and not (args.bf16 or args.fp16) and args.device.type == "cpu"
+    precision: Any = "quantised" if is_quantised else "full" if is_full else "half"
+    if getattr(args, "precompute_ref_log_probs", False) and other is None:
+        return Reference("stored", precision=precision)
+    if other is None:
+        return Reference("adapter off" if any(adapter_configs(policy)) else "stored", precision=precision)
+    own, others = _by_name(policy), _by_name(other)
+    theirs = set(map(id, others.values()))
+    return Reference(
+        "model",
+        shared=next((name for name, each in own.items() if each.requires_grad and id(each) in theirs), None),
+        differing=_first_difference(own, others) if can_compare(trainer) and not is_quantised else None,
+        names=(_source(policy), _source(other)),
+        precision=precision,
+    )
+
+
+def can_compare(trainer: Any) -> bool:
+    both = trainer.model, trainer.ref_model
+    return all(each is not None and models.has_weights(each) and not models.is_sharded(each) for each in both)
+
+
+def is_noisy(trainer: Any) -> bool:
+    """Whether two training passes of the policy differ. A new adapter adds nothing, whatever its dropout."""
+    if getattr(trainer.args, "neftune_noise_alpha", None):
+        return True
+    for path, module in trainer.model.named_modules():
+        rates = [value for name, value in vars(module).items() if name == "p" or "drop" in name or "jitter" in name]
+        if "lora_dropout" not in path and any(type(rate) is float and rate > 0 for rate in rates):
+            return True
+    return False
+
+
+def _by_name(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name.replace(".base_layer", ""): each for name, each in models.without_adapters(model).named_parameters()}
+
+
+def _source(model: nn.Module) -> str:
+    return str(getattr(getattr(models.without_adapters(model), "config", None), "_name_or_path", "")).rstrip("/")
+
+
+def _first_difference(own: dict[str, nn.Parameter], others: dict[str, nn.Parameter]) -> str | None:
+    names = [name for name, each in own.items() if each.ndim > 1 and name in others]
+    for name in names[:: max(len(names) // _MATRICES, 1)]:
+        if has_values(own[name]) and has_values(others[name]):
+            first, second = (each[name].detach().flatten()[:_ELEMENTS].cpu().float() for each in (own, others))
+            size = min(len(first), len(second))
+            if not torch.allclose(first[:size], second[:size], _BFLOAT16_STEP, 1e-6, equal_nan=True):
+                return name
+    return None

@@ -1,0 +1,106 @@
+"""Reads what a length limit and a trainer's filter take from rows of tokens in an Arrow data set."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from trainguard.compat.datasets_ import storage_of
+from trainguard.facts.batch import IGNORE
+from trainguard.facts.data import DroppedRows, Truncation
+from trainguard.findings import MAX_ROWS
+
+_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids", "chosen_input_ids", "rejected_input_ids")
+_PROMPTS = ("prompt_ids", "prompt_input_ids")
+_MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
+"""Each column's value for a token that is no part of an answer."""
+_BATCH_ROWS = 1000
+
+
+def id_columns(names: Collection[str]) -> list[str]:
+    return ["input_ids"] if "input_ids" in names else [name for name in (*_PROMPTS, *_ANSWERS) if name in names]
+
+
+def is_cut_at_limit(names: Collection[str]) -> bool:
+    """The pairs of a reward model, which have no prompt apart, are dropped whole."""
+    return any(name in names for name in ("input_ids", *_PROMPTS))
+
+
+def read_dropped(kept: Any, before: Any | None, limit: int | None) -> DroppedRows:
+    """A filter leaves its rows in the table. Without the data set `before` it, only rows at the limit count."""
+    table, indices = storage_of(kept)
+    earlier = None if before is None else storage_of(before)[1]
+    every = np.arange(len(table)) if earlier is None else earlier
+    dropped = np.zeros(0, int) if indices is None else np.flatnonzero(~np.isin(every, indices))
+    if not len(dropped):
+        return DroppedRows(len(kept), 0, limit, 0, None, ())
+    lengths = _whole_lengths(table)[every]
+    long = dropped[lengths[dropped] >= (limit or np.inf)]
+    dropped = long if before is None else dropped
+    enough = None if "input_ids" in table.column_names else int(np.quantile(lengths, 0.99, method="inverted_cdf"))
+    examples = tuple(dropped[:MAX_ROWS].tolist())
+    return DroppedRows(len(kept) + len(dropped), len(dropped), limit, len(long), enough, examples)
+
+
+def read_stored_truncation(dataset: Any, limit: int, stops: Collection[int]) -> Truncation:
+    """Of rows that the trainer has prepared. One that it has cut fills the limit, and lacks its stop token."""
+    return replace(read_truncation(dataset, limit, keeps_end=False, stops=stops), enough=None, lost=0)
+
+
+def read_truncation(dataset: Any, limit: int, *, keeps_end: bool, stops: Collection[int] | None = None) -> Truncation:
+    """What a length limit takes from tokenized rows. `dataset` is an Arrow data set with at least one row."""
+    columns = dataset.column_names
+    wanted = [*id_columns(columns), *(name for name in _MASKS if name in columns and "input_ids" in columns)]
+    tables = dataset.select_columns(wanted).with_format("arrow").iter(_BATCH_ROWS)
+    length, start, end = np.concatenate([_spans(table) for table in tables], axis=1)
+    # With no token masked, only a conversation is known to end in an answer.
+    answered = (end > start) & ("messages" in columns or bool(np.any(end - start < length)))
+    for row in (
+        np.flatnonzero((end == limit) & (length == limit)).tolist() if stops and wanted[0] == "input_ids" else ()
+    ):
+        end[row] += set(dataset[row]["input_ids"][-2:]).isdisjoint(stops or ())
+    if keeps_end:
+        start, end = length - end, length - start
+    needed = np.where(answered, end, 0)
+    cut = np.flatnonzero(needed > limit)
+    return Truncation(
+        rows=len(length),
+        limit=limit,
+        too_long=int(np.count_nonzero(length > limit)),
+        cut=len(cut),
+        lost=int(np.count_nonzero(answered & (start >= limit))),
+        enough=int(np.quantile(needed, 0.99, method="inverted_cdf")),
+        examples=tuple(cut[:MAX_ROWS].tolist()),
+    )
+
+
+def _spans(table: Any) -> np.ndarray:
+    """Each row's length, and where its answers start and end."""
+    if "input_ids" not in table.column_names:
+        length = _whole_lengths(table)
+        return np.stack([length, _lengths(table[id_columns(table.column_names)[0]]), length])
+    length = _lengths(table["input_ids"])
+    masks = [
+        pc.list_flatten(table[name]).to_numpy() != outside
+        for name, outside in _MASKS.items()
+        if name in table.column_names and np.array_equal(_lengths(table[name]), length)
+    ]
+    if not masks:
+        return np.stack([length, np.zeros_like(length), length])
+    inside = np.flatnonzero(np.logical_and.reduce(masks))
+    offsets = length.cumsum() - length
+    first, after = np.searchsorted(inside, offsets), np.searchsorted(inside, offsets + length)
+    inside = np.append(inside, 0)  # For the rows that have no answer.
+    return np.stack([length, *np.where(after > first, [inside[first] - offsets, inside[after - 1] + 1 - offsets], 0)])
+
+
+def _whole_lengths(table: Any) -> np.ndarray:
+    lengths = {name: _lengths(table[name]) for name in id_columns(table.column_names)}
+    prompts = [lengths.pop(name) for name in _PROMPTS if name in lengths]
+    return np.asarray(sum(prompts) + np.max([*lengths.values(), np.zeros(len(table), int)], axis=0))
+
+
+def _lengths(column: Any) -> np.ndarray:
+    return np.asarray(pc.list_value_length(column).fill_null(0).to_numpy(), np.int64)

@@ -1,0 +1,90 @@
+"""Reads the rows of a TRL trainer once it has prepared them: live, and in a check that has not seen it do so."""
+
+from dataclasses import replace
+from typing import Any
+
+from trainguard.compat.datasets_ import is_arrow, is_plain_arrow
+from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
+from trainguard.facts.data import ChatMismatch, DroppedContent, DroppedRows, Examples, Truncation
+from trainguard.inspection.chat import read_mismatches, render
+from trainguard.inspection.examples import read_examples
+from trainguard.monitors.base import Monitor
+
+LIVE_ROWS, CHECKED_ROWS = 256, 20_000
+_OF_TEMPLATE = (ChatMismatch, DroppedContent)
+
+
+class PreparationMonitor(Monitor):
+    facts = (Truncation, DroppedRows, Examples, *_OF_TEMPLATE)
+
+    def start(self) -> None:
+        """Only stored rows are read, which runs none of the user's code."""
+        if self.trainer is not None and is_plain_arrow(self.trainer.train_dataset) and not self.setup.framework:
+            self.preflight()
+
+    def preflight(self) -> None:
+        trainer, reporter = self.trainer, self.reporter
+        reporter.not_applicable("the trainer cuts no row", Truncation)
+        reporter.not_applicable("the trainer drops no row", DroppedRows)
+        reporter.not_applicable("the trainer applies no chat template", *_OF_TEMPLATE)
+        if trainer is None or trainer in WATCHED or (rows := trainer.train_dataset) is None:
+            return
+        if self.setup.framework:
+            self.skip("the framework formats and filters the rows in its own way", DroppedContent, DroppedRows)
+        elif self.setup.generates:
+            self._try_template(self._first(rows), ("prompt",))
+        elif prepares_rows(trainer):
+            self._read(rows, getattr(trainer.args, "packing", False))
+
+    def _first(self, rows: Any) -> Any:
+        most = LIVE_ROWS if self.live else CHECKED_ROWS
+        return rows.select(range(most)) if is_arrow(rows) and len(rows) > most else rows
+
+    def _read(self, rows: Any, packing: bool) -> None:
+        args, columns = self.trainer.args, getattr(rows, "column_names", None) or ()
+        limit = length_limit(args, packing)
+        if limit is not None and not self.live:
+            self.skip("the trainer has already cut its rows; check its script or its config", Truncation)
+        if packing:
+            self.skip("packed rows no longer have their messages; check the script or the config", *_OF_TEMPLATE)
+            return
+        first = self._first(rows)
+        if limit is not None and is_plain_arrow(rows) and len(rows):
+            self._measure(rows, first, limit)
+        if not columns or getattr(args, "dataset_text_field", None) in columns or not self._has_own_tokens(first):
+            return  # The text may have been made from the messages, with no template.
+        eos = self.setup.tokenizer.source.eos_token if self.setup.tokenizer else None
+        if examples := read_examples(rows, args, eos, LIVE_ROWS if self.live else CHECKED_ROWS):
+            self.reporter.report._data.has_prompts = True
+            self.emit(examples, "train")
+        self._try_template(first)
+
+    def _measure(self, rows: Any, first: Any, limit: int) -> None:
+        from trainguard.inspection import tokenized_rows  # It needs Arrow, which only `datasets` brings.
+
+        if tokenized_rows.id_columns(rows.column_names):
+            self.emit(tokenized_rows.read_dropped(rows, None, limit), "train")
+        if tokenized_rows.is_cut_at_limit(rows.column_names) and self.setup.tokenizer:
+            self.emit(tokenized_rows.read_stored_truncation(first, limit, self.setup.tokenizer.stop_ids), "train")
+
+    def _has_own_tokens(self, rows: Any) -> bool:
+        """False where the user has tokenized them, or a collator will. The messages beside them may be left over."""
+        row, tokenizer = next(iter(rows), {}), self.setup.tokenizer
+        if "input_ids" not in row or tokenizer is None:
+            return not self.live or "label" in row or any(key.endswith("_ids") for key in row)
+        if not isinstance(row.get("prompt", row.get("messages")), list):
+            return "prompt" in row
+        try:
+            chat = row["prompt"] + row["completion"] if "prompt" in row else row["messages"]
+            text = render(tokenizer.source, getattr(self.trainer, "chat_template", None), row, chat)
+        except Exception:  # A template may refuse any conversation.
+            return False
+        ids = list(row["input_ids"])
+        return bool(tokenizer.source(text, add_special_tokens=False)["input_ids"][: len(ids)] == ids)
+
+    def _try_template(self, rows: Any, *columns: tuple[str, ...]) -> None:
+        if self.wants(*_OF_TEMPLATE) and hasattr(rows, "column_names"):
+            template = getattr(self.trainer, "chat_template", None)
+            for fact in read_mismatches(rows, self.trainer.processing_class, template, None, *columns):
+                self.emit(replace(fact, stops=not self.live) if isinstance(fact, ChatMismatch) else fact, "train")
+            self.reporter.checked(*_OF_TEMPLATE)

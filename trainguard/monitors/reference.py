@@ -1,0 +1,141 @@
+"""Observes how a policy stands to its reference and to its sampler, from figures that the trainer computes anyway."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import isfinite
+from typing import Any
+
+from trainguard.compat import trl_rollouts
+from trainguard.compat.trl_rollouts import latest_metric
+from trainguard.facts.batch import IGNORE, Batch
+from trainguard.facts.rewards import ChosenLikelihood, Reference, SamplerGap
+from trainguard.inspection.reference import can_compare, is_noisy, read_reference
+from trainguard.monitors.base import DONE, Monitor
+
+JUDGED_BATCHES, FEWEST_BATCHES = 8, 4
+_NO_REFERENCE = "the loss uses no reference model"
+_ANSWERS = (("completion_mask", 0), ("chosen_attention_mask", 0), ("completion_labels", IGNORE), ("labels", IGNORE))
+
+
+class ReferenceMonitor(Monitor):
+    facts = (Reference, ChosenLikelihood)
+
+    def prepare(self) -> None:
+        trainer = self.trainer
+        self._beta = (getattr(trainer, "beta", None) or 0) if hasattr(trainer, "ref_model") else 0
+        self._reference: Reference | None = None
+        self._tokens = self._answers = 0
+        self._figures: list[tuple[float, float]] = []
+        self.reporter.not_applicable(_NO_REFERENCE, Reference)
+        self.reporter.not_applicable("no preference loss measures chosen answers against a reference", ChosenLikelihood)
+
+    def preflight(self) -> None:
+        if not self._beta:
+            return
+        reference = read_reference(self.trainer)
+        if reference.shared or can_compare(self.trainer):
+            self.emit(reference)
+        else:
+            self.reporter.leave_to_run("only the run has the reference's log probabilities", Reference)
+        if not self.setup.generates:
+            self.reporter.leave_to_run("only the run shows what it learns", ChosenLikelihood)
+
+    def start(self) -> None:
+        if self._beta and not self.trainer.state.global_step:
+            self._reference = read_reference(self.trainer)
+
+    def sample(self, batch: Batch) -> Any:
+        """Counts the tokens of the answers."""
+        for key, outside in _ANSWERS if self._beta else ():
+            if (column := batch.columns.get(key)) is not None and column.integer and key in batch.values:
+                marks = batch.array(key)
+                marks = marks[: len(batch.rows)] if len(marks) == 2 * len(batch.rows) else marks  # Chosen come first.
+                self._tokens, self._answers = self._tokens + int((marks != outside).sum()), self._answers + len(marks)
+                return None
+        return DONE
+
+    def loss(self, loss: Any, batch: Batch) -> Any:
+        if not self._beta:
+            return DONE
+        chosen = None if self.setup.generates else self._chosen()
+        if (reference := self._reference) is not None:
+            self._reference = None
+            if (gap := self._gap(chosen)) is not None or reference.kind == "model":
+                self.emit(replace(reference, gap=None if is_noisy(self.trainer) else gap))
+        if chosen is not None and self._tokens:
+            self._figures.append(chosen)
+            if len(self._figures) == JUDGED_BATCHES:
+                self.end()
+        return DONE if self.setup.generates else None
+
+    def end(self) -> None:
+        figures, self._figures = self._figures, []
+        if len(figures) >= FEWEST_BATCHES:
+            policy, reference = (sum(each) / len(figures) for each in zip(*figures, strict=True))
+            self.emit(ChosenLikelihood(policy, reference, self._tokens / self._answers, len(figures)))
+        elif figures:
+            self.reporter.checked(ChosenLikelihood)
+
+    def _chosen(self, side: str = "chosen") -> tuple[float, float] | None:
+        """Their mean log probability under the policy and the reference. A reward is beta times the difference."""
+        reward, policy = (latest_metric(self.trainer, f"{name}/{side}") for name in ("rewards", "logps"))
+        if reward is None or policy is None or not isfinite(reward + policy):
+            return None
+        reference = policy - reward / self._beta
+        return (policy, reference) if reference < 0.02 * policy else None  # A loss without a reference leaves 0.
+
+    def _gap(self, chosen: tuple[float, float] | None) -> float | None:
+        if self.setup.generates:
+            return None if (kl := latest_metric(self.trainer, "kl")) is None else abs(kl)
+        side = chosen or self._chosen("rejected")  # An unpaired batch may have only those.
+        return abs(side[0] - side[1]) * self._answers / self._tokens if side and self._tokens else None
+
+
+class SamplerMonitor(Monitor):
+    """With vLLM the trainer measures the gap. For another sampler it costs one read from the device a round."""
+
+    facts = (SamplerGap,)
+
+    def prepare(self) -> None:
+        trainer = self.trainer
+        self._samples_apart = getattr(trainer, "use_vllm", False) or getattr(trainer, "rollout_func", None) is not None
+        self._is_new = False
+        self._inputs: Mapping[str, Any] | None = None
+        self.reporter.not_applicable("no sampler gives log probabilities of its own", SamplerGap)
+
+    def preflight(self) -> None:
+        if self._samples_apart:
+            self.reporter.leave_to_run("only the run generates completions", SamplerGap)
+
+    def start(self) -> None:
+        if self._samples_apart and self.setup.generates:
+            self.patcher.wrap(self.trainer, trl_rollouts.GENERATION, self.contained(self._generation))
+            self.patcher.wrap(self.trainer, "_prepare_inputs", self.contained(self._prepared))
+            self.patcher.wrap(self.trainer, trl_rollouts.LOG_PROBABILITIES, self.contained(self._measured))
+
+    def loss(self, loss: Any, batch: Batch) -> Any:
+        if self._is_new and (gap := latest_metric(self.trainer, "sampling/sampling_logp_difference/mean")) is not None:
+            self.emit(SamplerGap(gap))
+        self._is_new, self._inputs = False, None
+        return None if self._samples_apart else DONE
+
+    def _generation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_new = self.reporter.split == "train"
+        return original(*args, **kwargs)
+
+    def _prepared(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        inputs, trainer = original(*args, **kwargs), self.trainer
+        is_measured = trainer.use_vllm and getattr(trainer, "vllm_importance_sampling_correction", False)
+        if self._is_new and not is_measured and isinstance(inputs, Mapping) and "sampling_per_token_logps" in inputs:
+            self._inputs = inputs
+        return inputs
+
+    def _measured(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if (inputs := self._inputs) is not None:
+            self._inputs, sampled = None, inputs["sampling_per_token_logps"]
+            counted = (inputs["completion_mask"] * inputs.get("tool_mask", 1) != 0) & (sampled < 0)
+            distances = (result[0].detach() - sampled).abs().where(counted, 0)
+            if isfinite(gap := (distances.sum() / counted.sum()).item()):
+                self.emit(SamplerGap(gap))
+        return result

@@ -1,0 +1,167 @@
+"""Observes the rollouts and rewards that a run makes anyway. In preflight it tries the reward functions."""
+
+from collections.abc import Callable
+from itertools import filterfalse
+from math import inf, isfinite, isnan, nan
+from typing import Any
+
+import numpy as np
+
+from trainguard.compat import trl_rollouts
+from trainguard.facts.batch import Batch
+from trainguard.facts.rewards import LastRound, RewardFailure, RewardFunction, Rollouts, Sampling, as_text
+from trainguard.inspection.reward_functions import read_functions
+from trainguard.isolation.dry_run import Unavailable
+from trainguard.monitors.base import DONE, Monitor
+from trainguard.probes.reward_trial import try_reward
+from trainguard.report_data import PaidCompletion, RolloutData
+
+SHOWN_COMPLETIONS, SHOWN_CHARACTERS = 3, 2000
+_SAME = 1e-6
+_NO_REWARDS = "the trainer calls no reward functions"
+
+
+class RolloutMonitor(Monitor):
+    """Reads the rewards from the device once a round, right after the trainer has done so itself."""
+
+    facts = (Rollouts, LastRound)
+
+    def prepare(self) -> None:
+        self._call: tuple[Any, ...] | None = None
+        self._latest: Rollouts | None = None
+        self._row_numbers: tuple[int, ...] = ()
+        self._functions: tuple[RewardFunction, ...] = ()
+        if not trl_rollouts.has_rewards(self.trainer):
+            self.reporter.not_applicable(_NO_REWARDS, *self.facts)
+        elif not self.live:
+            self.reporter.leave_to_run("only the run generates completions", *self.facts)
+
+    def start(self) -> None:
+        if trl_rollouts.has_rewards(trainer := self.trainer):
+            self._sampling = _read_sampling(trainer)
+            self._data = RolloutData(tuple(trainer.reward_func_names), self._sampling.limit)
+            self.reporter.report._data.rollouts = self._data
+            self.patcher.wrap(trainer, trl_rollouts.REWARDS, self.contained(self._rewards))
+            self.patcher.wrap(trainer, trl_rollouts.ROUND, self.contained(self._round))
+
+    def forward(self, batch: Batch) -> Any:
+        self._row_numbers = batch.rows
+        return None if self.setup.generates else DONE
+
+    def end(self) -> None:
+        if self._latest is not None:
+            self.emit(LastRound(self._latest), "train")
+
+    def _rewards(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        rewards = original(*args, **kwargs)
+        self._call = rewards, *args, *kwargs.values()
+        return rewards
+
+    def _round(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        call, self._call = self._call, None
+        if call is not None and self.reporter.split == "train":
+            self._observe(*call[:5])
+        return result
+
+    def _observe(self, tensor: Any, rows: Any, prompts: Any, completions: Any, ids: Any) -> None:
+        trainer, count = self.trainer, len(tensor)
+        if not self._functions:
+            self._functions = tuple(read_functions(trainer, rows[0]))
+        rewards = np.array(tensor.tolist()).reshape(-1, trainer.num_generations, len(self._functions))
+        totals, means, judged, varying = _measure(rewards, trainer.reward_weights.tolist())
+        first = trainer.accelerator.process_index * len(completions)
+        self._latest = rollouts = Rollouts(
+            number=self._latest.number + 1 if self._latest else 1,
+            functions=self._functions,
+            sampling=self._sampling,
+            rewards=rewards,
+            totals=totals,
+            means=means,
+            judged=judged,
+            varying=varying,
+            truncated=trl_rollouts.latest_metric(trainer, "completions/clipped_ratio") or 0.0,
+            completions=trl_rollouts.pooled(trainer, "completion", completions, first, count),
+            first_own=first,
+            own_ids=ids,
+            own_rows=rows,
+            own_row_numbers=self._row_numbers,
+        )
+        self.emit(rollouts)
+        length = trl_rollouts.latest_metric(trainer, "completions/mean_length") or 0.0
+        self._data.rounds.extend([(self.reporter.step, 1 - varying / len(rewards), length, *means)])
+        self._keep_extremes(rollouts, prompts)
+
+    def _keep_extremes(self, rollouts: Rollouts, own_prompts: Any) -> None:
+        """One a round at most, so that they are not all of one prompt. Among equals the later one is kept."""
+        totals = rollouts.totals.ravel().tolist()
+        scored = [place for place, total in enumerate(totals) if isfinite(total)]
+        for kept, sign, pick in ((self._data.best, 1, max), (self._data.worst, -1, min)) if scored else ():
+            place = pick(scored, key=totals.__getitem__)
+            if len(kept) < SHOWN_COMPLETIONS or sign * totals[place] >= sign * kept[-1].total:
+                prompts = trl_rollouts.pooled(self.trainer, "prompt", own_prompts, rollouts.first_own, len(totals))
+                rewards = tuple(rollouts.rewards.reshape(len(totals), -1)[place].tolist())
+                texts = _abridged(as_text(prompts[place])), _abridged(rollouts.text(place))
+                others = [other for other in kept if other.completion != texts[1]]
+                kept[:] = [PaidCompletion(totals[place], self.reporter.step, rewards, *texts), *others]
+                kept.sort(key=lambda paid: paid.total, reverse=sign > 0)
+                del kept[SHOWN_COMPLETIONS:]
+
+
+def _abridged(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
+def _measure(rewards: np.ndarray, weights: list[float]) -> tuple[np.ndarray, list[float], int, int]:
+    """The totals, the functions' means, and the numbers of the groups that are judged and that vary."""
+    each = rewards.reshape(-1, len(weights))
+    if isfinite(sum(sums := each.sum(0).tolist())):
+        totals = rewards @ weights
+        spreads = [max(group) - min(group) for group in totals.tolist()]
+        return totals, [total / len(each) for total in sums], len(spreads), sum(spread > _SAME for spread in spreads)
+    absent = np.isnan(rewards)
+    with np.errstate(all="ignore"):
+        totals = np.where(absent.all(2), nan, np.nansum(rewards * weights, 2))
+        means = np.nansum(each, 0) / (~absent).sum((0, 1))
+    groups = [list(filterfalse(isnan, group)) for group in totals.tolist()]
+    spreads = [max(group) - min(group) for group in groups if len(group) > 1 and inf not in map(abs, group)]
+    return totals, means.tolist(), len(spreads), sum(spread > _SAME for spread in spreads)
+
+
+def _read_sampling(trainer: Any) -> Sampling:
+    given = vars(trainer.args) | (getattr(trainer.args, "generation_kwargs", None) or {})
+    greedy = {
+        "do_sample": given.get("do_sample") is False,
+        "top_k": given.get("top_k") == 1,
+        "temperature": (given.get("temperature") or 0) < 0.3,
+        "top_p": (given.get("top_p") or 1) < 0.3,
+        "min_p": (given.get("min_p") or 0) > 0.7,
+    }
+    return Sampling(
+        limit=trl_rollouts.completion_limit(trainer),
+        masks_truncated=bool(getattr(trainer, "mask_truncated_completions", False)),
+        greedy_by=next((f"{key}={given.get(key)}" for key, holds in greedy.items() if holds), None),
+        resumed=trainer.state.global_step > 0,
+    )
+
+
+class RewardCallMonitor(Monitor):
+    facts = (RewardFailure,)
+
+    def prepare(self) -> None:
+        if not trl_rollouts.has_rewards(self.trainer):
+            self.reporter.not_applicable(_NO_REWARDS, RewardFailure)
+        elif self.live:  # Each exception of a step is diagnosed.
+            self.reporter.checked(RewardFailure)
+
+    def preflight(self) -> None:
+        if not trl_rollouts.has_rewards(trainer := self.trainer):
+            return
+        for place, name in enumerate(trainer.reward_func_names):
+            try:
+                if failure := try_reward(trainer, place, self.setup):
+                    self.emit(failure, "train")
+                self.reporter.checked(RewardFailure)
+            except Unavailable as reason:
+                self.skip(f"{name} could not be tried, as {reason}", RewardFailure)

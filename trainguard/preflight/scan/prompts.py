@@ -1,0 +1,104 @@
+"""Takes the prompts of one split of a trainer that generates through its tokenization, and then through the guard.
+
+The sampler is left out, as it only repeats each row.
+"""
+
+from collections.abc import Iterator, Sized
+from itertools import islice
+from typing import Any
+
+from trainguard.batches.collate import CollatedBatch
+from trainguard.batches.prompts import prompt_batch
+from trainguard.compat import trl_rollouts
+from trainguard.facts.batch import Batch, BuildFailure, EmptyData
+from trainguard.facts.config import Conflict
+from trainguard.facts.forward import IndexOutOfRange
+from trainguard.isolation.dry_run import UserCodeError, user_code
+from trainguard.preflight.scan.passes import PassCheck
+from trainguard.preflight.scan.reader import STREAM_ROWS
+from trainguard.preflight.scan.summary import SplitStats
+from trainguard.runtime.guard import Guard
+
+BATCH_ROWS = 8
+
+
+class PromptReader:
+    def __init__(self, guard: Guard, dataset: Any) -> None:
+        self._guard, self._reporter, self._trainer, self._dataset = guard, guard.reporter, guard.run.trainer, dataset
+        self._stats, self._passes = SplitStats(), PassCheck(guard, None)
+        self._longest: Batch | None = None
+
+    def read(self, max_rows: int | None) -> dict[str, Any]:
+        reporter, total = self._reporter, len(self._dataset) if isinstance(self._dataset, Sized) else None
+        count = max_rows or total or STREAM_ROWS
+        try:
+            for rows in self._batches(count):
+                if not self._examine(rows):
+                    return self._stats.summary(None, None)
+        except UserCodeError as error:
+            numbers = tuple(range(self._stats.rows, self._stats.rows + 1))
+            reporter.emit(BuildFailure("data set", str(error), error.location, numbers))
+        if self._stats.rows == count != total:
+            reporter.skip(f"only the first {count:,} {reporter.split} rows were read", Batch, IndexOutOfRange)
+        elif not self._stats.rows and reporter.report.verdict != "fail":
+            reporter.emit(EmptyData())
+        elif reporter.split == "train":
+            self._guard.monitors.send_data_end()
+            self._require_a_round(self._stats.rows)
+        self._passes.conclude()
+        self._foresee_positions()
+        return self._stats.summary(None, None)
+
+    def _batches(self, count: int) -> Iterator[list[Any]]:
+        with user_code():
+            stream = islice(self._dataset, count)
+        while True:
+            with user_code():
+                rows = list(islice(stream, BATCH_ROWS))
+            if not rows:
+                return
+            yield rows
+
+    def _examine(self, rows: list[Any]) -> bool:
+        """False where the rows are not what the policy gets."""
+        checker, stats, collated = self._guard.checker, self._stats, CollatedBatch()
+        collated.inputs = rows
+        checker.check(collated)
+        if "prompt" not in rows[0] or not trl_rollouts.makes_prompts_from_rows(self._trainer):
+            self._reporter.skip("the prompts are made in the run, by your own code", Batch, IndexOutOfRange)
+            return False
+        try:
+            with user_code():
+                prompts = trl_rollouts.prompt_ids(self._trainer, rows)
+        except UserCodeError:
+            for row in rows:  # The first that raises alone is the one to name.
+                with user_code():
+                    trl_rollouts.prompt_ids(self._trainer, [row])
+                stats.rows += 1
+            raise
+        collated = prompt_batch(prompts, range(stats.rows, stats.rows + len(rows)), self._reporter.setup)
+        batch = checker.check_prompts(collated)
+        self._passes.add(collated.inputs, batch, is_real=True)
+        stats.add(batch)
+        stats.rows += len(rows)
+        self._longest = max(self._longest or batch, batch, key=lambda each: each.columns["input_ids"].shape[1])
+        return True
+
+    def _require_a_round(self, rows: int) -> None:
+        args = self._trainer.args
+        needed = (getattr(args, "generation_batch_size", None) or 0) // (getattr(args, "num_generations", None) or 1)
+        if rows < needed:
+            problem = f"one round of generation takes {needed:,} prompts and the data has {rows:,}, so no step is taken"
+            fix = "add prompts, or lower the batch size or the accumulation"
+            self._reporter.emit(
+                Conflict("per_device_train_batch_size", "args.per_device_train_batch_size", problem, fix)
+            )
+
+    def _foresee_positions(self) -> None:
+        bounds, batch, limit = self._guard.run.bounds, self._longest, trl_rollouts.completion_limit(self._trainer)
+        if batch is None or bounds.positions is None or not limit:
+            return
+        (table, room), length = bounds.positions, bounds.length(batch, "input_ids")
+        if length <= room < length + limit:
+            index = IndexOutOfRange("position", length + limit, room, table.path, "input_ids", batch, False, limit)
+            self._reporter.emit(index)

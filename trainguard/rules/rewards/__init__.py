@@ -1,0 +1,1 @@
+"""Reinforcement and preference runs: whether rewards, reference and sampler let the policy learn."""
