@@ -14,7 +14,7 @@ import typer
 from trainguard.cli import output
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
-from trainguard.preflight.config import check_config, record_problem
+from trainguard.preflight.config import check_config, check_keys_of_module, record_problem
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.errors import BadInput, as_bad_input
@@ -96,6 +96,8 @@ def command(
                 from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
 
                 target, arguments = past_the_launcher(target, arguments or []) if module else (target, arguments or [])
+                if module:
+                    check_keys_of_module(target, arguments, reporter)
                 check_script(target, arguments, module, reporter, max_rows, load_weights, listed(ignore) or [])
             elif arguments and shutil.which(target) and not Path(target).exists():
                 raise BadInput("usage", f"check takes the config or the script itself, without {target!r} before it")

@@ -41,11 +41,13 @@ RENAMED: dict[str, tuple[str, str]] = {
 }
 REMOVED = {
     "overwrite_output_dir": "Trainer writes into an existing folder without it",
-    "max_prompt_length": "max_length limits prompt and completion together",
+    "max_prompt_length": "no prompt is cut by it, so filter out those that are too long",
     "max_completion_length": "max_length limits prompt and completion together",
     "logging_dir": "set TENSORBOARD_LOGGING_DIR in the environment",
     "save_safetensors": "weights are always saved as safetensors",
 }
+# Projects that extend TRL's scripts define these old keys themselves.
+KEPT_BY_SCRIPTS = ("chat_template", "dataset_mixer", "dataset_mixture")
 RENAMED_VALUES = {("packing_strategy", "ffd"): "bfd"}
 # Still accepted, though not among the field's choices. Goes with TRL 1.x.
 UNLISTED_VALUES = {("packing_strategy", "bfd-requeue")}

@@ -13,7 +13,7 @@ class KeyProblem:
 
     key: str
     where: str
-    kind: Literal["renamed", "misspelt", "removed", "unknown", "refused", "repeated", "deprecated"]
+    kind: Literal["renamed", "misspelt", "removed", "unknown", "own", "refused", "repeated", "deprecated"]
     reader: str
     """The program whose keys it was compared with."""
     other: str = ""
@@ -37,8 +37,8 @@ class Conflict:
     where: str
     problem: str
     fix: str
-    certain: bool = True
-    """False where only the unchanged example script refuses it, and other programs of the dialect train it."""
+    severity: Literal["error", "warning", "note"] = "error"
+    """A warning where it depends on the launch. A note where only the unchanged example script refuses it."""
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,8 @@ class PreparationMonitor(Monitor):
 
     def _has_own_tokens(self, rows: Any) -> bool:
         """False where the user has tokenized them, or a collator will. The messages beside them may be left over."""
-        row, tokenizer = next(iter(rows), {}), self.setup.tokenizer
-        if "input_ids" not in row or tokenizer is None:
+        row: dict[str, Any] = next(iter(rows), {})
+        if "input_ids" not in row or (tokenizer := self.setup.tokenizer) is None:
             return not self.live or "label" in row or any(key.endswith("_ids") for key in row)
         if not isinstance(row.get("prompt", row.get("messages")), list):
             return "prompt" in row

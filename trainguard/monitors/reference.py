@@ -104,7 +104,7 @@ class SamplerMonitor(Monitor):
         self.reporter.not_applicable("no sampler gives log probabilities of its own", SamplerGap)
 
     def preflight(self) -> None:
-        if self._samples_apart:
+        if trl_rollouts.has_rewards(self.trainer):  # A check switches vLLM off.
             self.reporter.leave_to_run("only the run generates completions", SamplerGap)
 
     def start(self) -> None:

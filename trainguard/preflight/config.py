@@ -14,9 +14,9 @@ from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_count, step_size
-from trainguard.preflight.config_files.read import Config
+from trainguard.preflight.config_files.read import Config, read_config
 from trainguard.preflight.config_files.sharding import check_against_job
-from trainguard.preflight.dialects import Dialect
+from trainguard.preflight.dialects import DIALECTS, Dialect
 from trainguard.preflight.dialects.detect import choose
 from trainguard.preflight.dialects.refusal import Refused
 from trainguard.preflight.errors import BadInput, EmptySplit, Reported
@@ -65,6 +65,7 @@ def check_config(
                 reporter=reporter,
                 weights=load_weights,
                 max_rows=max_rows,
+                processes=recipe.processes,
             )
         # These import torch, which bad input need not wait for.
         from trainguard.compat.transformers_.real_run import RealRun, stand_for
@@ -85,6 +86,16 @@ def check_config(
     if job.disabled:
         keys = ", ".join(job.disabled)
         skip(report, "config", f"switched off for the check, as they need the training machine: {keys}")
+
+
+def check_keys_of_module(module: str, arguments: list[str], reporter: Reporter) -> None:
+    """TRL's scripts drop the keys of their `--config` that they do not know, without a word."""
+    dialect = DIALECTS.get(module.replace("trl.scripts.", "trl-")) if module.startswith("trl.scripts.") else None
+    if dialect is not None and "--config" in arguments[:-1]:
+        config = read_config(Path(arguments[arguments.index("--config") + 1]))
+        training = _check_training_keys(config, dialect, reporter, may_be_extended=False)
+        if len(arguments) == 2:  # Further arguments override its values.
+            reporter.emit(read_recipe(config, training, None, reporter, launches=False))
 
 
 def record_problem(report: Report, problem: BadInput) -> bool:
@@ -121,12 +132,18 @@ def _reporting_refusals(reporter: Reporter, *, is_whole: bool) -> Iterator[None]
         raise Reported(refusal.subject, refusal.message, refusal.where) from refusal
 
 
-def _check_training_keys(config: Config, dialect: Dialect, reporter: Reporter) -> ConfigValues:
+def _check_training_keys(
+    config: Config, dialect: Dialect, reporter: Reporter, may_be_extended: bool = True
+) -> ConfigValues:
     schemas = dialect.schemas(config)
     if not dialect.is_trl:
         return check_keys(config, schemas, reporter, reader=f"the {dialect.name} dialect")
     reader = f"`{dialect.name.replace('-', ' ')}`"
-    given = check_keys(config, schemas, reporter, reader=reader, passed_on=config_keys.launcher_keys())
+    from trainguard.preflight.dialects.reward_names import own_names  # It imports torch, as the schemas have.
+
+    is_extended = may_be_extended and bool(own_names(config.value("reward_funcs")))
+    launcher = config_keys.launcher_keys()
+    given = check_keys(config, schemas, reporter, reader=reader, passed_on=launcher, has_own_script=is_extended)
     return ConfigValues({**given.values, **config_keys.trl_defaults(given.values)}, given.places)
 
 

@@ -180,6 +180,8 @@ def _explained(error: BaseException, target: str, reporter: Reporter, *, load_we
         how = f"status {error.code or 0}" if isinstance(error.code, int | None) else repr(shortened(str(error.code)))
         return BadInput("script", f"the script never trains: it exited with {how}", where)
     message = f"the script stopped before training: {cause(error)}"
+    if reporter.has_error("labels-degenerate"):
+        return Reported("script", message, where)
     if fact := load_failure(error):
         reporter.emit(fact)
         if reporter.has_error("stale-extension"):

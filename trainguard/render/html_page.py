@@ -140,7 +140,8 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% for paid in kept %}
 <article class="{{ tone }}">
 <h3><b>{{ '%.4g'|format(paid.total) }}</b> <small>step {{ paid.step }}
-{%- for name in rollouts.functions %}; {{ name }} {{ '%.4g'|format(paid.rewards[loop.index0]) }}{% endfor %}</small></h3>
+{%- for name in rollouts.functions %}; {{ name }} {{ '%.4g'|format(paid.rewards[loop.index0]) }}{% endfor -%}
+</small></h3>
 <p class="message soft">{{ paid.prompt }}</p>
 <p class="message">{{ paid.completion or '(empty)' }}</p>
 </article>

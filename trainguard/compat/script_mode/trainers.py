@@ -22,7 +22,12 @@ from trainguard.compat.transformers_.real_run import RealRun, stand_for
 Method = Callable[..., Any]
 
 _WRITERS = ("save_model", "push_to_hub", "create_model_card", "init_hf_repo")
-_OF_TRL = ("precompute_ref_log_probs", "activation_offloading")
+_OF_TRL = {
+    "precompute_ref_log_probs": False,
+    "activation_offloading": False,
+    "use_vllm": False,
+    "log_completions_hub_repo": None,
+}
 
 
 class IdleTrainers:
@@ -68,7 +73,7 @@ class IdleTrainers:
 
     def _neutralise(self, args: Any) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
-        defaults |= dict.fromkeys(_OF_TRL, False)
+        defaults |= _OF_TRL
         given = {name: getattr(args, name) for name in defaults if hasattr(args, name)}
         kept, switched_off = weightless.arguments(given, self._scratch)
         if args.output_dir and args.output_dir != str(self._scratch):

@@ -38,8 +38,9 @@ _NEEDS_MACHINE = (
     "use_liger_kernel",
     "activation_offloading",
     "precompute_ref_log_probs",
+    "use_vllm",
 )
-_REACHES_OUT = ("push_to_hub", "enable_jit_checkpoint", "local_rank")
+_REACHES_OUT = ("push_to_hub", "enable_jit_checkpoint", "local_rank", "log_completions_hub_repo")
 _EXCLUSIVE_IN_TRL = ("precompute_ref_log_probs", "sync_ref_model")
 
 

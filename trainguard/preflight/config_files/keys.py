@@ -36,7 +36,13 @@ _INTERVALS = {"logging_steps": "logging_strategy", "eval_steps": "eval_strategy"
 
 
 def check_keys(
-    config: Config, schemas: Sequence[type], reporter: Reporter, *, reader: str, passed_on: Collection[str] = ()
+    config: Config,
+    schemas: Sequence[type],
+    reporter: Reporter,
+    *,
+    reader: str,
+    passed_on: Collection[str] = (),
+    has_own_script: bool = False,
 ) -> ConfigValues:
     """Report what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
     fields = {field.name: field for schema in schemas for field in declared_fields(schema) if field.init}
@@ -58,13 +64,23 @@ def check_keys(
         elif key != "env" and key not in passed_on:
             unknown.append(key)
     for key in capped(unknown, config, reporter):
-        reporter.emit(unread_key(key, config.where(key), fields, reader))
+        problem = unread_key(key, config.where(key), fields, reader)
+        if has_own_script and _is_of_own_script(problem, config):
+            problem = KeyProblem(key, problem.where, "own", reader)
+        reporter.emit(problem)
     for wrong in list(_intervals(ConfigValues(values, places))):
         reporter.emit(wrong)
         values[wrong.key] = _default(fields[wrong.key])
         del places[wrong.key]
     reporter.checked(KeyProblem, WrongValue)
     return ConfigValues(values, places)
+
+
+def _is_of_own_script(problem: KeyProblem, config: Config) -> bool:
+    """A script that extends the library's has keys of its own, which may resemble a known one beside them."""
+    if problem.kind == "misspelt":
+        return problem.other in config.entries
+    return problem.kind == "unknown" or problem.key in config_keys.KEPT_BY_SCRIPTS
 
 
 def emit_repeats(config: Config, reporter: Reporter) -> None:
@@ -103,6 +119,7 @@ def unread_key(key: str, where: str, known: Collection[str], reader: str) -> Key
         return KeyProblem(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
     nearest = next(iter(difflib.get_close_matches(plain, known, n=1)), "")
     close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= NEAR_MISS or sorted(plain) == sorted(nearest)
+    close &= not set(nearest.split("_")) < set(plain.split("_"))  # A further word makes it another setting.
     return KeyProblem(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)
 
 

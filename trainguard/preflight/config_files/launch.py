@@ -96,6 +96,11 @@ def step_count(recipe: Recipe, dataset: Any) -> int | None:
     if not isinstance(dataset, Sized) or not math.isfinite(given["num_train_epochs"]):
         return None
     batches = len(dataset) // rows if given["dataloader_drop_last"] else math.ceil(len(dataset) / rows)
+    if group := given["num_generations"]:  # Only whole rounds of generation are made.
+        size = given["generation_batch_size"] or rows * (
+            given["steps_per_generation"] or given["gradient_accumulation_steps"]
+        )
+        batches = len(dataset) * group // size * (size // rows) * (given["num_iterations"] or 1)
     return math.ceil(given["num_train_epochs"] * max(math.ceil(batches / given["gradient_accumulation_steps"]), 1))
 
 

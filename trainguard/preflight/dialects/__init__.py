@@ -34,6 +34,8 @@ class Job:
     weights: bool
     source: FirstRows
     """Loads the data."""
+    processes: int | None = None
+    """How many the real job has, where its launch settings say."""
     trainer: Any = None
     unread: list[str] = field(default_factory=list)
     """A sentence for each known key that has no effect on this job."""
@@ -72,12 +74,14 @@ class Dialect:
         reporter: Reporter | None = None,
         weights: bool = False,
         max_rows: int | None = None,
+        processes: int | None = None,
     ) -> Job:
         """With a `scratch` folder the job is for checking, and has no `weights` unless asked."""
         keys = self.keys(**typed_values(config, self.keys))
         keys.validate(config)  # This comes first, so that a mistake in the keys does not wait for torch.
         has_weights = weights or scratch is None
-        job = Job(config, self.schemas(config), scratch, collator, reporter, has_weights, FirstRows(max_rows))
+        source = FirstRows(max_rows)
+        job = Job(config, self.schemas(config), scratch, collator, reporter, has_weights, source, processes)
         module = "trl" if self.is_trl else self.name.replace("-", "_")  # Of this package.
         try:
             job.trainer = resolve_name(f"{__name__}.{module}:build")(job, keys)
@@ -110,18 +114,47 @@ SEQ2SEQ = Dialect(
     "text_column summary_column predict_with_generate generation_max_length generation_num_beams forced_bos_token "
     "ignore_pad_token_for_loss resize_position_embeddings sortish_sampler",
 )
-TRL_SFT = Dialect(
-    "trl-sft",
-    TrlKeys,
-    ("trl:ScriptArguments", "trl:SFTConfig", "trl:ModelConfig", "trl:DatasetMixtureConfig"),
-    markers="packing packing_strategy eval_packing dataset_text_field dataset_kwargs completion_only_loss "
+
+
+def _of_trl(command: str, arguments: str, markers: str, script: str = "trl:ScriptArguments") -> Dialect:
+    schemas = script, f"trl:{arguments}", "trl:ModelConfig", "trl:DatasetMixtureConfig"
+    return Dialect(f"trl-{command}", TrlKeys, schemas, markers)
+
+
+TRL_SFT = _of_trl(
+    "sft",
+    "SFTConfig",
+    "packing packing_strategy eval_packing dataset_text_field dataset_kwargs completion_only_loss "
     "assistant_only_loss chat_template_path eos_token",
 )
-TRL_DPO = Dialect(
-    "trl-dpo",
-    TrlKeys,
-    ("trl:ScriptArguments", "trl:DPOConfig", "trl:ModelConfig", "trl:DatasetMixtureConfig"),
-    markers="beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
+TRL_DPO = _of_trl(
+    "dpo",
+    "DPOConfig",
+    "beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
     "sync_ref_model rpo_alpha ld_alpha reference_free discopop_tau use_weighting precompute_ref_batch_size",
 )
-DIALECTS = {dialect.name: dialect for dialect in (LANGUAGE_MODELING, CLASSIFICATION, SEQ2SEQ, TRL_SFT, TRL_DPO)}
+TRL_KTO = _of_trl("kto", "KTOConfig", "desirable_weight undesirable_weight")
+TRL_REWARD = _of_trl("reward", "RewardConfig", "center_rewards_coefficient")
+TRL_GRPO = _of_trl(
+    "grpo",
+    "GRPOConfig",
+    "scale_rewards importance_sampling_level top_entropy_quantile vllm_importance_sampling_correction",
+    script="trl.scripts.grpo:GRPOScriptArguments",
+)
+TRL_RLOO = _of_trl(
+    "rloo", "RLOOConfig", "normalize_advantages reward_clip_range rloo_k", script="trl.scripts.rloo:RLOOScriptArguments"
+)
+DIALECTS = {
+    dialect.name: dialect
+    for dialect in (
+        LANGUAGE_MODELING,
+        CLASSIFICATION,
+        SEQ2SEQ,
+        TRL_SFT,
+        TRL_DPO,
+        TRL_KTO,
+        TRL_REWARD,
+        TRL_GRPO,
+        TRL_RLOO,
+    )
+}

@@ -196,7 +196,7 @@ def _note_script_limits(job: Job, keys: ClassificationKeys, script: str, columns
     if job.reporter and needs:
         problem = f"an unchanged {script} stops without {', and without '.join(needs)}"
         where = job.config.where("dataset_name", "train_file")
-        job.reporter.emit(Conflict("train_file", where, problem, "; ".join(needs.values()), certain=False))
+        job.reporter.emit(Conflict("train_file", where, problem, "; ".join(needs.values()), severity="note"))
 
 
 def _require_same_head(model_config: Any, labels: Labels, where: str) -> None:

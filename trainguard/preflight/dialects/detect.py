@@ -13,6 +13,10 @@ from trainguard.preflight.dialects import (
     LANGUAGE_MODELING,
     SEQ2SEQ,
     TRL_DPO,
+    TRL_GRPO,
+    TRL_KTO,
+    TRL_REWARD,
+    TRL_RLOO,
     TRL_SFT,
     Dialect,
     foreign,
@@ -39,7 +43,19 @@ _TRL = names(
     "activation_offloading shuffle_dataset disable_dropout truncation_mode"
 )
 _DATA = names("train_file dataset_name datasets dataset_mixer dataset_mixture task_name")
-_MARKERS = {dialect: names(dialect.markers) for dialect in DIALECTS.values()}
+# These share most of their keys with SFT or DPO, so one key of their own tells more.
+_NARROW = {dialect: names(dialect.markers) for dialect in (TRL_KTO, TRL_REWARD, TRL_RLOO, TRL_GRPO)}
+_MARKERS = {dialect: names(dialect.markers) for dialect in DIALECTS.values() if dialect not in _NARROW}
+_GENERATING = names(
+    "reward_funcs reward_model_name_or_path reward_weights num_generations num_generations_eval num_iterations "
+    "steps_per_generation generation_batch_size use_vllm vllm_mode log_completions mask_truncated_completions "
+    "epsilon_high"
+)
+_BY_VALUE = {
+    **{("loss_type", loss): TRL_KTO for loss in ("kto", "apo_zero_unpaired")},
+    **{("loss_type", loss): TRL_GRPO for loss in ("grpo", "dr_grpo", "bnpo", "dapo", "cispo", "sapo")},
+    ("lora_task_type", "SEQ_CLS"): TRL_REWARD,
+}
 # Markers that TRL's other trainers and Transformers' other scripts have too.
 _WIDELY_SHARED = names(
     "beta sync_ref_model precompute_ref_log_probs precompute_ref_batch_size max_prompt_length chat_template_path "
@@ -47,11 +63,12 @@ _WIDELY_SHARED = names(
 )
 # Valid keys that are spelt nearly as one of the above.
 _LOOKALIKES = names("accelerator_config ref_model_init_kwargs")
-_KNOWN = _SCRIPTS.union(_TRL, _DATA, _LOOKALIKES, *_MARKERS.values())
+_KNOWN = _SCRIPTS.union(_TRL, _DATA, _LOOKALIKES, _GENERATING, *_MARKERS.values(), *_NARROW.values())
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
 _SFT_COLUMNS = names("messages conversations completion input_ids")
 _MAX_KEYS = 500
 _BY_KEYS, _ASSUMED = "recognised", "assumed, as nothing in the config or its data rules out another"
+_OR_RLOO = ", though trl rloo takes these keys too"
 
 
 def choose(config: Config, name: str | None) -> tuple[Dialect | Framework, str | None]:
@@ -75,7 +92,10 @@ def _identify(config: Config) -> Choice:
     own = {dialect: keys & markers for dialect, markers in _MARKERS.items()}
     if config.value("loss_type") not in _SFT_LOSSES and not own[TRL_SFT] - _WIDELY_SHARED:
         own[TRL_DPO] |= {"loss_type"}
-    foreign.refuse_other_trainers(config, keys, against=frozenset().union(*own.values()) - _WIDELY_SHARED)
+    against = frozenset().union(*own.values()) - _WIDELY_SHARED
+    foreign.refuse_other_trainers(config, keys, against)
+    if choice := _narrow_recipe(config, keys, against):
+        return choice
 
     scripts = {dialect: found for dialect, found in own.items() if not dialect.is_trl}
     recipes = {dialect: found for dialect, found in own.items() if dialect.is_trl}
@@ -88,6 +108,22 @@ def _identify(config: Config) -> Choice:
     if is_trl:
         return _recipe(config, recipes, clues, hint and DIALECTS[f"trl-{hint[1]}"])
     return _script(config, scripts, clues)
+
+
+def _narrow_recipe(config: Config, keys: Set[str], against: Set[str]) -> Choice | None:
+    """`against` holds the config's keys of other dialects. One stray key does not outweigh them."""
+    for (key, value), dialect in _BY_VALUE.items():
+        if config.value(key) == value and not against:
+            return dialect, _BY_KEYS
+    if (named := DIALECTS.get(f"trl-{foreign.command_in_comments(config)}")) in _NARROW and not against:
+        return named, _BY_KEYS
+    for dialect, markers in _NARROW.items():
+        found = keys & (markers | _GENERATING if dialect in (TRL_GRPO, TRL_RLOO) else markers)
+        if keys & markers and (len(found) >= 2 or not against):
+            return dialect, _BY_KEYS
+    if (found := keys & _GENERATING) and (len(found) >= 2 or not against):
+        return TRL_GRPO, f"recognised{_OR_RLOO}"
+    return None
 
 
 def as_meant(given: Iterable[str]) -> frozenset[str]:
@@ -114,16 +150,16 @@ def _recipe(config: Config, own: dict[Dialect, frozenset[str]], clues: Clues, hi
     has_pairs = bool(columns & {"chosen", "rejected"})
     has_texts = bool(columns & {*_SFT_COLUMNS, "text"})
     if {"completion", "label"} <= columns and not has_pairs:
-        raise foreign.KTO.refusal(config, "the columns completion and label")
+        return TRL_KTO, "by its columns"
     if columns == {"prompt"}:
-        raise foreign.ONLINE.refusal(config, "its one column, prompt")
+        return TRL_GRPO, f"by its column{_OR_RLOO}"
     if has_pairs and not own[TRL_DPO]:
         if clues.architecture.endswith("ForSequenceClassification") or clues.kind == "masked":
-            raise foreign.REWARD.refusal(config, f"its preference pairs and a {clues.architecture or 'masked'} model")
+            return TRL_REWARD, "by its preference pairs and its model"
         if has_texts:
             raise _cannot_tell(config, "its data has both texts and preference pairs", [TRL_SFT, TRL_DPO])
         if own[TRL_SFT]:
-            raise foreign.REWARD.refusal(config, f"its preference pairs and the key {min(own[TRL_SFT])}")
+            return TRL_REWARD, f"by its preference pairs and the key {min(own[TRL_SFT])}"
         return TRL_DPO, "by its preference pairs, though trl reward takes these keys too"
     # A loss that SFT does not know may be a misspelt one of its own.
     if len(leaders) == 1 and not (own[TRL_DPO] == {"loss_type"} and has_texts and not has_pairs):

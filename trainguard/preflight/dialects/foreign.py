@@ -30,25 +30,11 @@ class Program:
         )
 
 
-def _trl(name: str, title: str, markers: str) -> Program:
-    return Program(f"a TRL {title} recipe", f"-m trl.scripts.{name} --config {{}}", names(markers))
-
-
-KTO = _trl("kto", "KTO", "desirable_weight undesirable_weight")
-REWARD = _trl("reward", "reward-model", "center_rewards_coefficient")
-GRPO = _trl(
-    "grpo", "GRPO", "scale_rewards importance_sampling_level top_entropy_quantile vllm_importance_sampling_correction"
+DISTILLATION = Program(
+    "a TRL distillation recipe",
+    "-m trl.scripts.distillation --config {}",
+    names("teacher_model_name_or_path teacher_model_init_kwargs lmbda"),
 )
-RLOO = _trl("rloo", "RLOO", "normalize_advantages reward_clip_range rloo_k")
-ONLINE = Program(
-    "a TRL GRPO or RLOO recipe",
-    "-m trl.scripts.grpo --config {0}, or -m trl.scripts.rloo --config {0}",
-    names(
-        "reward_funcs reward_model_name_or_path reward_weights num_generations num_iterations steps_per_generation "
-        "generation_batch_size use_vllm vllm_mode log_completions mask_truncated_completions epsilon_high"
-    ),
-)
-DISTILLATION = _trl("distillation", "distillation", "teacher_model_name_or_path teacher_model_init_kwargs lmbda")
 NER = Program(
     "a config for Transformers' token classification script (run_ner.py)",
     "SCRIPT.py {}",
@@ -64,14 +50,6 @@ OTHER_SCRIPT = Program(
     "SCRIPT.py {}",
     names("image_column_name audio_column_name plm_probability max_span_length fim_rate cpo_alpha simpo_gamma"),
 )
-_COMMANDS = {"kto": KTO, "reward": REWARD, "grpo": GRPO, "rloo": RLOO, "distillation": DISTILLATION}
-_BY_VALUE = {
-    ("loss_type", "kto"): KTO,
-    ("loss_type", "apo_zero_unpaired"): KTO,
-    **{("loss_type", loss): GRPO for loss in ("grpo", "dr_grpo", "bnpo", "dapo", "cispo", "sapo")},
-    ("lora_task_type", "SEQ_CLS"): REWARD,
-    **{("task_name", task): NER for task in ("ner", "pos", "chunk")},
-}
 BY_COLUMN = {
     **dict.fromkeys(("ner_tags", "pos_tags"), NER),
     "answers": QUESTION_ANSWERING,
@@ -97,17 +75,19 @@ def refuse_other_trainers(config: Config, keys: Set[str], against: Set[str]) -> 
 
     `against` holds the config's keys that those do not have. One stray key does not outweigh them.
     """
-    for (key, value), program in _BY_VALUE.items():
-        if config.value(key) == value and not against:
-            raise program.refusal(config, f"{key}: {value}")
-    commands = set(re.findall(r"#.*\btrl (\w+)", config.text))
-    if len(commands) == 1 and (command := commands.pop()) in _COMMANDS and not against:
-        raise _COMMANDS[command].refusal(config, f"`trl {command}` in its comment")
-    for program in (KTO, REWARD, DISTILLATION, RLOO, GRPO, ONLINE, NER, QUESTION_ANSWERING, OTHER_SCRIPT):
-        shared = ONLINE.markers if program in (RLOO, GRPO) else frozenset()
-        found = keys & (program.markers | shared)
-        if keys & program.markers and (len(found) >= 2 or not against):
+    if (task := config.value("task_name")) in ("ner", "pos", "chunk") and not against:
+        raise NER.refusal(config, f"task_name: {task}")
+    if command_in_comments(config) == "distillation" and not against:
+        raise DISTILLATION.refusal(config, "`trl distillation` in its comment")
+    for program in (DISTILLATION, NER, QUESTION_ANSWERING, OTHER_SCRIPT):
+        if (found := keys & program.markers) and (len(found) >= 2 or not against):
             raise program.refusal(config, _the_keys(found))
+
+
+def command_in_comments(config: Config) -> str | None:
+    """Of TRL's, if they name only one."""
+    commands = set(re.findall(r"#.*\btrl (\w+)", config.text))
+    return commands.pop() if len(commands) == 1 else None
 
 
 def _the_keys(keys: Set[str]) -> str:

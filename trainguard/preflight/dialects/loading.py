@@ -30,7 +30,9 @@ def load_arguments(job: Job, schema: type, reader: str = "Trainer") -> Any:
         if job.scratch and issubclass(schema, transformers.TrainingArguments):
             values, disabled = weightless.arguments(values, job.scratch)
             values["bf16"] = False  # TRL turns it on unless it is told not to.
-            job.disabled += disabled
+            job.disabled += [key for key in disabled if key not in job.disabled]
+            if "use_vllm" in disabled:  # The arguments' own validation of its settings needs no vLLM.
+                schema(**values, use_vllm=True)
         return schema(**values)
 
 

@@ -11,7 +11,7 @@ from trainguard.preflight.errors import BadInput, as_bad_input, cause
 
 _VALIDATORS = ("trl.", "peft.", "transformers.trainer", "transformers.training_args")
 # Nothing that these modules refuse is due to one of the following being switched off.
-_NEVER_THE_CAUSE = frozenset({"bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "tf32", "torch_compile"})
+_NEVER_THE_CAUSE = frozenset({"bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "tf32", "torch_compile", "use_vllm"})
 
 
 class Refused(BadInput):

@@ -1,8 +1,9 @@
-"""Builds TRL's own trainer from a recipe, as `trl sft` and `trl dpo` do."""
+"""Builds TRL's own trainer from a recipe, as `trl sft`, `trl grpo` and its other commands do."""
 
 import os
 from collections.abc import Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,6 +12,8 @@ import transformers
 import trl
 
 from trainguard.compat.datasets_ import no_download_count
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
 from trainguard.compat.transformers_ import weightless
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files.loaded import inspect_loaded
@@ -18,13 +21,24 @@ from trainguard.preflight.data_files.loading import Files, local_files
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split
-from trainguard.preflight.dialects.refusal import as_refusal
-from trainguard.preflight.errors import EmptySplit, Reported, as_bad_input, cause
+from trainguard.preflight.dialects.refusal import Refused, as_refusal
+from trainguard.preflight.dialects.reward_names import load_rewards, own_names
+from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input, cause
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import skip_packed_leak
 from trainguard.preflight.user_collator import make_collator
 
-_SFT_COLUMNS = (("messages",), ("prompt", "completion"), ("conversations",), ("input_ids",))
+_PAIRS = ("chosen", "rejected")
+_COLUMNS: dict[str, list[tuple[str, ...]]] = {
+    "SFT": [("messages",), ("prompt", "completion"), ("conversations",), ("input_ids",)],
+    "DPO": [_PAIRS],
+    "KTO": [("prompt", "completion", "label"), _PAIRS],
+    "Reward": [_PAIRS, ("chosen_ids", "rejected_ids"), ("chosen_input_ids", "rejected_input_ids")],
+    "GRPO": [("prompt",)],
+    "RLOO": [("prompt",)],
+}
+_OF_ROWS = ("chat-role-unknown", "data-file-misread", "column-missing", "labels-degenerate")
+_USUAL_PROCESSES = (2, 4, 8, 16, 32, 64)
 
 
 def build(job: Job, keys: TrlKeys) -> Any:
@@ -35,7 +49,9 @@ def build(job: Job, keys: TrlKeys) -> Any:
             os.environ.update({key: str(value) for key, value in (keys.env or {}).items()})
         with as_bad_input("config", "TRL refuses this mixture", config.where("datasets")):
             mixture = trl.DatasetMixtureConfig(**typed_values(config, trl.DatasetMixtureConfig))
-        script, args, model_args = (load_arguments(job, schema, "TRL") for schema in job.schemas[1:4])
+        script, model_args = (load_arguments(job, job.schemas[place], "TRL") for place in (1, 3))
+        method, generates = job.schemas[2].__name__.removesuffix("Config"), hasattr(script, "reward_funcs")
+        args = _for_processes(job) if generates and job.scratch else load_arguments(job, job.schemas[2], "TRL")
         peft_config = trl.get_peft_config(model_args)
         options = {
             "revision": model_args.model_revision,
@@ -48,30 +64,39 @@ def build(job: Job, keys: TrlKeys) -> Any:
     if job.scratch:
         job.disabled += [key for key in ("load_in_4bit", "load_in_8bit", "env") if given.get(key)]
 
-    # The data comes first, so that its faults are found even where the model cannot be reached.
-    rows, files = _load_splits(job, script, mixture, args)
+    # These come first, so that their faults are found even where the model cannot be reached.
+    with as_bad_input("config", "cannot load the rewards", config.where("reward_funcs")):
+        rewards = load_rewards(job, script) if generates else None
+    rows, files = _load_splits(job, script, mixture, args, _wanted_columns(method, script, args))
     require_model_path(model_args.model_name_or_path, "model_name_or_path", config)
-    has_vision = "vision_config" in loader.config().sub_configs
+    has_vision = "vision_config" in loader.config().sub_configs and method != "Reward"
     tokenizer = loader.tokenizer(auto=transformers.AutoProcessor if has_vision else transformers.AutoTokenizer)
     parts = {
         "args": args,
         "train_dataset": rows["train"],
         "eval_dataset": rows.get("eval"),
         "processing_class": tokenizer,
-        "data_collator": make_collator(job.collator, tokenizer) if job.collator else None,
         "peft_config": peft_config,
     }
-    kind = trl.DPOTrainer if isinstance(args, trl.DPOConfig) else trl.SFTTrainer
+    if rewards is None:
+        parts["data_collator"] = make_collator(job.collator, tokenizer) if job.collator else None
+    else:
+        parts["reward_funcs"] = rewards
+        _prepare_for_prompts(job, parts)
+    kind = getattr(trl, f"{method}Trainer")
     transformers.set_seed(args.seed)
     with as_refusal("TRL refuses this job", config, job.disabled), ExitStack() as stack:
         if job.scratch or not loader.has_weights:
             args.model_init_kwargs = None
-            for role in ("model", "ref_model") if kind is trl.DPOTrainer and peft_config is None else ("model",):
+            for role in ("model", "ref_model") if method in ("DPO", "KTO") and peft_config is None else ("model",):
                 transformers.set_seed(args.seed)
-                model_config = loader.config()
-                parts[role] = loader.model(weightless.trl_auto_class(model_config), model_config)
+                parts[role] = _model(loader, scores=method == "Reward")
                 if not job.weights:
                     stack.enter_context(weightless.without_values(parts[role]))
+            if generates and job.scratch:  # The trainer loads its reference and its reward model by their names.
+                args.model_init_kwargs = dict(options)
+                patch_from_pretrained(patcher := stack.enter_context(Patcher()), job.disabled, weights=job.weights)
+                patch_device_moves(patcher)
         else:
             quantisation = trl.get_quantization_config(model_args)
             args.model_init_kwargs = options | ({"quantization_config": quantisation} if quantisation else {})
@@ -81,7 +106,7 @@ def build(job: Job, keys: TrlKeys) -> Any:
         try:
             trainer = (weightless.for_checking(kind) if job.scratch else kind)(**parts)
         except Exception as error:
-            if reporter and reporter.has_error("chat-role-unknown", "data-file-misread", "column-missing"):
+            if reporter and reporter.has_error(*_OF_ROWS):
                 raise Reported("data", f"TRL cannot prepare the rows: {cause(error)}") from error
             raise
 
@@ -92,16 +117,59 @@ def build(job: Job, keys: TrlKeys) -> Any:
     return trainer
 
 
-def _load_splits(job: Job, script: Any, mixture: Any, args: Any) -> tuple[dict[str, Any], list[Path]]:
+def _for_processes(job: Job) -> Any:
+    """The arguments of a trainer that generates. The batches of all processes together must hold whole groups."""
+
+    def load(processes: int) -> Any:
+        with mock.patch.object(transformers.TrainingArguments, "world_size", processes):
+            return load_arguments(job, job.schemas[2], "TRL")
+
+    try:
+        return load(job.processes or 1)
+    except Refused as refusal:
+        for count in () if job.processes or job.config.value("use_cpu") else _USUAL_PROCESSES:
+            with suppress(Refused):
+                args, fix = load(count), "change those settings, or give num_processes or --accelerate-config"
+                problem = f"this needs {count} processes or a multiple, as on one {refusal.message}"
+                if job.reporter:
+                    job.reporter.emit(replace(refusal.fact, problem=problem, fix=fix, severity="warning"))
+                return args
+        raise
+
+
+def _wanted_columns(method: str, script: Any, args: Any) -> list[tuple[str, ...]]:
+    if own_names(getattr(script, "reward_funcs", None)):
+        return []  # The project's own script may make the prompts.
+    return [(args.dataset_text_field,), *_COLUMNS[method]] if method == "SFT" else _COLUMNS[method]
+
+
+def _prepare_for_prompts(job: Job, parts: dict[str, Any]) -> None:
+    if job.collator:
+        raise BadInput("usage", "--collator does not go with a trainer that generates its batches")
+    if "prompt" not in next(iter(parts["train_dataset"])):
+        message = "the data has no column 'prompt', and the rewards are not TRL's, so the project has its own script"
+        raise BadInput("data", f"{message}; check that with: trainguard check SCRIPT.py ARGS", str(job.config.path))
+    tokenizer = getattr(parts["processing_class"], "tokenizer", parts["processing_class"])
+    tokenizer.padding_side = tokenizer.truncation_side = "left"
+
+
+def _model(loader: ModelLoader, *, scores: bool) -> Any:
+    model_config = loader.config()
+    if not scores:
+        return loader.model(weightless.trl_auto_class(model_config), model_config)
+    model_config.num_labels = 1
+    return loader.model(transformers.AutoModelForSequenceClassification, model_config)
+
+
+def _load_splits(
+    job: Job, script: Any, mixture: Any, args: Any, wanted: list[tuple[str, ...]]
+) -> tuple[dict[str, Any], list[Path]]:
     """The `train` rows, the `eval` rows if the run evaluates, and the local files that they come from."""
     config, reporter = job.config, job.reporter
     where = config.where("datasets" if mixture.datasets else "dataset_name")
     names = {"train": script.dataset_train_split}
     if args.eval_strategy != "no":
         names["eval"] = script.dataset_test_split
-    wanted: list[tuple[str, ...]] = [("chosen", "rejected")]
-    if not isinstance(args, trl.DPOConfig):
-        wanted = [(args.dataset_text_field,), *_SFT_COLUMNS]
     files: Files = {}
     if mixture.datasets:
         if not all(isinstance(getattr(part, "path", None), str) for part in mixture.datasets):

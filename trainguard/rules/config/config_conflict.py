@@ -92,9 +92,8 @@ def _problem_type(supervision: Supervision, setup: Setup) -> Findings:
 
 
 def _finding(conflict: Conflict) -> Finding:
-    severity: Severity = "error" if conflict.certain else "note"
-    evidence = {"key": conflict.key}
-    return RULE.finding(severity, conflict.problem, fix=conflict.fix, location=conflict.where, evidence=evidence)
+    place, evidence = conflict.where, {"key": conflict.key}
+    return RULE.finding(conflict.severity, conflict.problem, fix=conflict.fix, location=place, evidence=evidence)
 
 
 def _conflict(values: ConfigValues, key: str, message: str, fix: str, severity: Severity = "error") -> Finding:

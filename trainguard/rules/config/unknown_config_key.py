@@ -3,7 +3,7 @@
 Why: TRL's scripts drop such a key in silence, so the job trains with the default: no warm-up, another length, another
 dtype. `trl sft` and Transformers' scripts stop on it, once the job has left the queue. Of two equal keys only the last
 counts. A renamed, misspelt or repeated key is an error, any other a warning, and one that is deprecated but still read
-a note.
+a note. So is an unknown key in a recipe whose reward names show that the project has a script of its own.
 
 Example:
     max_seq_length: 8192    # in a recipe for `trl sft`
@@ -29,6 +29,7 @@ _WORDING: dict[str, tuple[Severity, str, str]] = {
     "refused": ("error", "{reader} refuses the unknown key {key!r}", "remove it"),
     "removed": ("warning", "{key!r} is no longer read by {reader}", "remove it"),
     "unknown": ("warning", "{key!r} is not read by {reader}", "remove it, or name the right dialect with --dialect"),
+    "own": ("note", "{key!r} is not read by {reader}, and is taken for a key of your own script", "none, if it is"),
     "deprecated": ("note", "{key!r} is deprecated, but still read", "replace it before you upgrade"),
 }
 

@@ -1,0 +1,83 @@
+"""The reward functions that a GRPO or RLOO recipe names."""
+
+import difflib
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from trainguard.facts.config import WrongValue
+from trainguard.isolation.dry_run import Unavailable
+from trainguard.preflight.config_files.keys import NEAR_MISS
+from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects.refusal import conflict
+from trainguard.preflight.errors import cause
+
+_KEY = "reward_funcs"
+_NAMES = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward", "get_soft_overlong_punishment")
+
+
+def registry() -> dict[str, Callable[..., Any]]:
+    """As TRL's scripts have it, in 0.24 to 1.x. It is local to their `main`."""
+    from trl import rewards
+
+    known = {name: getattr(rewards, name) for name in _NAMES if hasattr(rewards, name)}
+    return known | {_NAMES[-1]: known[_NAMES[-1]](max_completion_len=1280, soft_punish_cache=256)}
+
+
+def own_names(names: Any) -> list[str]:
+    """Those that are neither TRL's, nor nearly so, nor import paths. Only the project's own script knows them."""
+    given = [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+    return [name for name in given if "." not in name and not _nearest(name)]
+
+
+def load_rewards(job: Job, script: Any) -> list[Any]:
+    """In a check, a function that cannot be had has a stand-in, so that the rest of the job is still built."""
+    rewards = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
+    known = registry()
+    rewards += [known.get(name) or _load(job, name) for name in script.reward_funcs or ()]
+    if not rewards:
+        fix = f"set {_KEY}, or reward_model_name_or_path"
+        raise conflict(_KEY, job.config.where(_KEY), "the recipe names no reward", fix)
+    return rewards
+
+
+def _nearest(name: str) -> str | None:
+    return next(iter(difflib.get_close_matches(name[:100], _NAMES, 1, NEAR_MISS)), None)
+
+
+def _load(job: Job, name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    reason, fix = "TRL has no reward of that name", None
+    if module:
+        if str(Path.cwd()) not in sys.path:
+            sys.path.insert(0, str(Path.cwd()))
+        try:
+            return getattr(import_module(module), attribute)
+        except Exception as error:
+            reason = f"it cannot be imported here ({cause(error)})"
+            if _is_absent(error, module, attribute):
+                fix = "correct the path, which starts from the working directory"
+    elif (nearest := _nearest(name)) and nearest != name:
+        fix = f"write {nearest}"
+    else:
+        reason = "only the project's own script knows it; check that with: trainguard check SCRIPT.py ARGS"
+    problem = f"the reward {name[:100]!r} cannot be loaded: {reason}"
+    if job.reporter is None:
+        raise job.config.error(problem, _KEY)
+    if fix:
+        job.reporter.emit(WrongValue(_KEY, job.config.where(_KEY), problem, fix))
+
+    def stand_in(**_: Any) -> NoReturn:
+        raise Unavailable(reason)
+
+    stand_in.__name__ = name
+    return stand_in
+
+
+def _is_absent(error: Exception, module: str, attribute: str) -> bool:
+    """Otherwise the module is there, and lacks what the training machine may have."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"{module}.".startswith(f"{error.name}.")
+    return isinstance(error, SyntaxError) or (isinstance(error, AttributeError) and error.name == attribute)
