@@ -20,12 +20,16 @@ _BATCH_ROWS = 1000
 
 
 def id_columns(names: Collection[str]) -> list[str]:
+    if (
+        "chosen_labels" in names or "completion_labels" in names
+    ):  # Those answers have their prompts in them, and are cut.
+        return []
     return ["input_ids"] if "input_ids" in names else [name for name in (*_PROMPTS, *_ANSWERS) if name in names]
 
 
 def is_cut_at_limit(names: Collection[str]) -> bool:
     """The pairs of a reward model, which have no prompt apart, are dropped whole."""
-    return any(name in names for name in ("input_ids", *_PROMPTS))
+    return any(name in ("input_ids", *_PROMPTS) for name in id_columns(names))
 
 
 def read_dropped(kept: Any, before: Any | None, limit: int | None) -> DroppedRows:

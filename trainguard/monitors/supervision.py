@@ -67,7 +67,10 @@ class SupervisionMonitor(Monitor):
         padding = self._padding_unmeasured and self._follows_labels and self._trained_padding(batch).any()
         if self._measures or padding:
             self._measures -= bool(self._measures)
-            if self.setup.fused_loss:
+            if self.setup.fused_loss and read.from_completion_mask(batch):
+                self._measures, self._padding_unmeasured = 0, False
+                self.reporter.not_applicable("TRL's own loss takes its targets from the inputs", Alignment)
+            elif self.setup.fused_loss:
                 self._learn(batch, read.assumed_targets(batch))
             elif self.run.traceable:
                 self._waiting[batch.number] = replace(batch, values=copy_to(read.text_columns(batch)))
@@ -201,6 +204,8 @@ class SupervisionMonitor(Monitor):
             return replace(read.read_inputs(batch), kind="prompts")
         if self.setup.fused_loss and self._model.causal and (answers := read.from_completion_mask(batch)):
             return answers
+        if self.setup.fused_loss and self._model.classes == 1 and "labels" not in batch.columns:  # A reward model.
+            return replace(read.read_inputs(batch), kind="rows")
         if self._follows_labels:
             labelled = read.from_labels(batch, self._model, self._loss_shift)
             if labelled.trained is not None or targets is None:  # Labels that were cut with the logits tell nothing.

@@ -65,7 +65,8 @@ class PromptReader:
         collated.inputs = rows
         checker.check(collated)
         if "prompt" not in rows[0] or not trl_rollouts.makes_prompts_from_rows(self._trainer):
-            self._reporter.skip("the prompts are made in the run, by your own code", Batch, IndexOutOfRange)
+            if not self._reporter.has_error("column-missing"):
+                self._reporter.skip("the prompts are made in the run, by your own code", Batch, IndexOutOfRange)
             return False
         try:
             with user_code():
