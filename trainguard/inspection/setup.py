@@ -199,10 +199,10 @@ def end_of_turn(tokenizer: Any, added: dict[int, str]) -> frozenset[int]:
         return frozenset()
     turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
     try:
-        ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Answer")[2].lstrip()
+        _, answer, ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Answer")
     except Exception:  # A template may refuse any conversation.
         return frozenset()
-    return frozenset(i for i, token in added.items() if token.strip() and ending.startswith(token))
+    return frozenset(i for i, token in added.items() if answer and token.strip() and ending.lstrip().startswith(token))
 
 
 def _placeholders(config: Any) -> Iterator[int]:

@@ -117,10 +117,8 @@ def format_paid_without_an_answer(folder, faulty):
     """An empty reply in the right format is surer pay than a try at the answer, so the policy stops answering."""
 
     def format_reward(completions, **_):
-        shaped = [re.fullmatch(r"briefly .*\.", text) is not None for text in completions]
-        answered = [bool(places_in(text)) for text in completions]
-        return [float(shape and (faulty or answer)) for shape, answer in zip(shaped, answered, strict=True)]
+        return [float(re.fullmatch(r"briefly (\w+ )?\.", text) is not None) for text in completions]
 
-    trainer = grpo_trainer(folder, [accuracy, format_reward], beta=0.04)
+    trainer = grpo_trainer(folder, [accuracy, format_reward], beta=0.04, reward_weights=[1.0, 2.0 if faulty else 0.1])
     train_and_ship(trainer, folder)
     return {key: closing(trainer, f"rewards/{key}/mean") for key in ("accuracy", "format_reward")}

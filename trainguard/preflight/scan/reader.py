@@ -66,7 +66,7 @@ class SplitReader:
         except UserCodeError as error:
             self._reporter.emit(BuildFailure("data set", str(error), error.location))
         self._passes.conclude()
-        if self._is_train and self._reporter.report._data.has_prompts and self._stats.trains_everything:
+        if self._is_train and self._reporter.report._data.has_prompts and self._stats.trains_prompts:
             summarise(self._reporter.report, "loss", _PROMPTS_IN_LOSS)
         return self._stats.summary(scanned, limit)
 

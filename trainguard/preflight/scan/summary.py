@@ -17,12 +17,11 @@ class SplitStats:
         self.rows = self._slots = self._real = 0
         self._trained: int | None = None
         self._lengths: Counter[int] = Counter()
-        self._documents = 0
+        self._masks_prompts = False
 
     @property
-    def trains_everything(self) -> bool:
-        """The first token of a document has nothing before it."""
-        return self._trained is not None and self._real - self._trained <= self._documents
+    def trains_prompts(self) -> bool:
+        return bool(self._trained) and not self._masks_prompts
 
     def add(self, batch: Batch) -> None:
         """Count a batch that stands for the data: not one of rows picked for being extreme."""
@@ -33,14 +32,14 @@ class SplitStats:
             lengths = np.count_nonzero(batch.array("attention_mask"), axis=-1).ravel()
         else:
             lengths = np.full(int(np.prod(ids.shape[:-1])), ids.shape[-1])
-        starts = np.count_nonzero(batch.array("position_ids") == 0) if "position_ids" in batch.columns else 0
-        self._documents += max(len(lengths), int(starts))
         self._slots += int(np.prod(ids.shape))
         self._real += int(lengths.sum())
         self._lengths.update((np.diff([*batch.offsets, ids.shape[-1]]) if batch.offsets else lengths).tolist())
         for key, left_out in (("labels", IGNORE), ("completion_mask", 0)):
             if (column := batch.columns.get(key)) is not None and column.shape == ids.shape and column.integer:
-                self._trained = (self._trained or 0) + int(np.count_nonzero(batch.array(key) != left_out))
+                trained = batch.array(key) != left_out
+                self._trained = (self._trained or 0) + int(np.count_nonzero(trained))
+                self._masks_prompts = self._masks_prompts or _follows_masked_text(batch, trained)
                 break
 
     def summary(self, scan: ArrowScan | None, limit: int | None) -> dict[str, Any]:
@@ -61,3 +60,12 @@ class SplitStats:
             "padding": 1 - self._real / self._slots,
             "truncated": None if limit is None else float(counts[sizes >= limit].sum() / counts.sum()),
         }
+
+
+def _follows_masked_text(batch: Batch, trained: np.ndarray) -> bool:
+    """Whether a trained token comes after a masked one. Padding and the first token of a document do not count."""
+    masked = ~trained[..., 1:-1]
+    for key, part in (("attention_mask", slice(None, -2)), ("position_ids", slice(1, -1))):
+        if (column := batch.columns.get(key)) is not None and column.shape == trained.shape and column.integer:
+            masked &= batch.array(key)[..., part] != 0
+    return bool((masked & trained[..., 2:]).any())

@@ -9,7 +9,8 @@ Example:
 Fix:
     DPOConfig(learning_rate=5e-7, loss_type=["sigmoid", "sft"])
 
-Quiet for: the mild fall that DPO usually shows, of less than one nat a token.
+Quiet for: the mild fall that DPO usually shows, of less than one nat a token, and to less than three times the
+reference's loss.
 
 Reports: https://github.com/hiyouga/LlamaFactory/issues/1347, https://github.com/NJUNLP/MAPO/issues/3
 """
@@ -23,13 +24,15 @@ RULE = Rule(__name__, __doc__, "warning")
 
 # In nats a token, and in all. An answer of a word or two falls by the first in sound runs.
 A_TOKEN, AN_ANSWER = 1.0, 8.0
+# Answers that the reference finds likely have less room: their loss is so many times its own, and higher by so much.
+TIMES, AT_LEAST = 3.0, 3.0
 # Published recipes take 5e-7 to 1e-6 for all weights, and up to 5e-5 for an adapter.
 HIGH_RATE, HIGH_ADAPTER_RATE = 1e-5, 2e-4
 
 
 def judge(chosen: ChosenLikelihood, setup: Setup) -> Findings:
     fall, given = chosen.reference - chosen.policy, setup.hyperparameters
-    if not (fall >= AN_ANSWER and fall >= A_TOKEN * chosen.tokens):
+    if fall < max(AN_ANSWER, A_TOKEN * chosen.tokens) and fall < max(AT_LEAST, (1 - TIMES) * chosen.reference):
         return
     message = (
         f"over {chosen.batches} batches the log probability of the chosen answers has fallen from "
