@@ -9,7 +9,7 @@ import gc
 import logging
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from time import perf_counter
 from types import FrameType
@@ -53,7 +53,8 @@ _BACK_TO_THE_RUN = (
 
 
 class Timers:
-    def __init__(self) -> None:
+    def __init__(self, further_ways_back: Sequence[tuple[Any, str]]) -> None:
+        self._ways_back = (*_BACK_TO_THE_RUN, *further_ways_back)
         self.steps: list[Counter[str]] = []
         self.untimed: set[str] = set()
         self._spent: Any = Counter()
@@ -94,16 +95,16 @@ class Timers:
                 owner.__call__ = self.timed(owner.__call__, owner._name)
             elif type(owner) is GuardedFetcher:
                 vars(owner)["fetch"] = self.timed(owner.fetch, "collation")
-        for owner, name in _BACK_TO_THE_RUN:
+        for owner, name in self._ways_back:
             setattr(owner, name, self.timed(getattr(owner, name), RUN))
         vars(loader_tap)["next"] = self.timed(next, RUN)
 
 
-def main(steps: int = 400) -> None:
-    timers, guard = Timers(), TrainGuardCallback()
+def measure(make: Callable[..., Trainer], steps: int, further_ways_back: Sequence[tuple[Any, str]] = ()) -> None:
+    timers, guard = Timers(further_ways_back), TrainGuardCallback()
     for module, name in _SCALING:
         setattr(module, name, timers.timed(getattr(module, name), RUN))
-    trainer = make_trainer(WARM_UP_STEPS + steps, [guard])
+    trainer = make(WARM_UP_STEPS + steps, [guard])
     trainer._maybe_log_save_evaluate = timers.end_step
     trainer.train()
     if guard.report.verdict != "pass":
@@ -114,10 +115,14 @@ def main(steps: int = 400) -> None:
     parts = {name: np.array([step[name] for step in timed]) * 1e6 for name in dict.fromkeys(sum(timed, Counter()))}
     own = parts.pop(RUN)
     total = sum(parts.values(), np.zeros(len(timed)))
-    print(f"{'microseconds a step':24} median   mean")
+    print(f"{'microseconds a step':32} median   mean")
     for name, values in (*parts.items(), ("the guard in all", total), (RUN, own)):
-        print(f"{name:24} {np.median(values):6.0f} {values.mean():6.0f}")
+        print(f"{name:32} {np.median(values):6.0f} {values.mean():6.0f}")
     print(f"the guard's share: {total.mean() / own.mean():.2%}")
+
+
+def main(steps: int = 400) -> None:
+    measure(make_trainer, steps)
 
 
 if __name__ == "__main__":

@@ -41,12 +41,16 @@ def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
 
 
-def make_trainer(steps: int, callbacks: Sequence[Any] = (), *, batch: int = 4, length: int = 64) -> Trainer:
+def make_model() -> LlamaForCausalLM:
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=VOCABULARY, hidden_size=128, intermediate_size=256, num_hidden_layers=4, num_attention_heads=4
     )
-    arguments = TrainingArguments(
+    return LlamaForCausalLM(config)
+
+
+def make_arguments(steps: int, batch: int, kind: Any = TrainingArguments, **more: Any) -> Any:
+    return kind(
         tempfile.mkdtemp(prefix="trainguard-bench-"),
         max_steps=steps,
         per_device_train_batch_size=batch,
@@ -56,11 +60,14 @@ def make_trainer(steps: int, callbacks: Sequence[Any] = (), *, batch: int = 4, l
         disable_tqdm=True,
         use_cpu=True,
         dataloader_pin_memory=False,
+        **more,
     )
+
+
+def make_trainer(steps: int, callbacks: Sequence[Any] = (), *, batch: int = 4, length: int = 64) -> Trainer:
+    model, arguments = make_model(), make_arguments(steps, batch)
     rows = make_rows(steps * batch * arguments.world_size, length)
-    trainer = Trainer(
-        LlamaForCausalLM(config), arguments, collate, rows, None, make_tokenizer(), callbacks=list(callbacks)
-    )
+    trainer = Trainer(model, arguments, collate, rows, None, make_tokenizer(), callbacks=list(callbacks))
     trainer.remove_callback(PrinterCallback)
     return trainer
 

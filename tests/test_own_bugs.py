@@ -10,6 +10,7 @@ import transformers as hf
 
 import trainguard
 from tests import injection, kit
+from tests.rules.rewards import runs
 from trainguard.monitors.base import Monitor
 from trainguard.probes import leaks
 
@@ -49,6 +50,14 @@ def adapted(folder):
     args = {"max_steps": 17, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}
     collator = hf.DataCollatorWithFlattening()
     return kit.trainer(folder, net, collator=collator, cls=OwnLoss, processing_class=kit.tokenizer(), args=args)
+
+
+def reinforced(folder):
+    return runs.grpo(folder, max_steps=2)
+
+
+def preferring(folder):
+    return runs.dpo(folder, max_steps=4)
 
 
 def weightless(folder):
@@ -115,13 +124,13 @@ def test_a_bug_in_every_function_of_them(tmp_path, mode):
         tried.update(fresh)
         return fresh
 
-    for build in (stock, adapted, *([weightless] if mode == "check" else [])):
+    for build in (stock, adapted, reinforced, preferring, *([weightless] if mode == "check" else [])):
         harm |= harm_of_bugs(tmp_path, build, mode, new)
     print(f"{mode}: {len(tried)} functions", *(f"{name}: {what}" for name, what in harm.items()), sep="\n")
     assert harm == {}
     monitors = {kind.__name__ for kind in Monitor.__subclasses__() if mode == "live" or not kind.live_only}
     untried = monitors - {name.partition(":")[2].partition(".")[0] for name in tried}
-    assert untried == ({"PreparationMonitor"} if mode == "live" else set())  # It has no part in a live run.
+    assert untried == set()
 
 
 def too_much(*args):

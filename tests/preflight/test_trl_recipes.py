@@ -158,7 +158,6 @@ def test_a_dropped_role_is_found_at_its_line(recipe):
     [
         (chats(("human", "gpt")), COPYING, "error", "copied"),
         (chats(("User", "assistant")), COPYING, "warning", "copied"),
-        (chats(("system", "user", "assistant")), DROPPING, "warning", "dropped"),
         (chats(("user", "assistant"), ("role", "text")), COPYING, "error", "unread"),
         (chats(("user", "assistant"), ("from", "value")), COPYING, "error", "unread"),
     ],

@@ -15,10 +15,9 @@ RECIPES = [
 
 @pytest.mark.parametrize("build", RECIPES)
 def test_a_healthy_recipe_passes_unchanged(tmp_path, build):
-    verdict = "incomplete" if build is tiny.RECIPES["grpo"] else "pass"  # Its batches are lists of prompts.
-    live = kit.assert_unchanged(lambda: build(tmp_path), verdict)
+    live = kit.assert_unchanged(lambda: build(tmp_path))
     report = trainguard.check(build(tmp_path))
     assert kit.loud(report) == [], report.findings
-    assert report.verdict == verdict
-    for each in (live, report) if verdict == "pass" else ():
+    assert report.verdict == "pass"
+    for each in (live, report):
         assert [entry.rule for entry in each.skipped if entry.reason == UNREACHED] == []

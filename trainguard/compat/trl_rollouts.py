@@ -138,12 +138,10 @@ def made_up_round(trainer: Any, rows: Rows, completion: list[int]) -> tuple[Any,
     raise LookupError("the trainer calculates its rewards in its own way")
 
 
-def call_reward(trainer: Any, place: int, arguments: tuple[Any, ...]) -> None:
-    """For a dry run: the trainer's own call of one of its functions."""
-    with Patcher() as patcher:
-        for name in ("reward_funcs", "reward_func_names", "reward_processing_classes"):
-            patcher.set(trainer, name, [getattr(trainer, name)[place]])
-        if hasattr(trainer, "async_loop"):  # Its thread has stayed in the parent.
-            patcher.set(trainer, "async_loop", loop := asyncio.new_event_loop())
-            threading.Thread(target=loop.run_forever, daemon=True).start()
-        getattr(trainer, REWARDS)(*arguments)
+def keep_one_reward(trainer: Any, place: int) -> None:
+    """For a dry run: the trainer is left with one of its functions."""
+    for name in ("reward_funcs", "reward_func_names", "reward_processing_classes"):
+        setattr(trainer, name, [getattr(trainer, name)[place]])
+    if hasattr(trainer, "async_loop"):  # Its thread has stayed in the parent.
+        trainer.async_loop = asyncio.new_event_loop()
+        threading.Thread(target=trainer.async_loop.run_forever, daemon=True).start()

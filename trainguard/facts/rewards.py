@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import numpy as np
-
 
 @dataclass(frozen=True)
 class RewardFunction:
@@ -35,16 +33,20 @@ class Rollouts:
     number: int
     functions: tuple[RewardFunction, ...]
     sampling: Sampling
-    rewards: np.ndarray
-    """By group, completion and function. NaN stands for None too."""
-    totals: np.ndarray
-    """The weighted sums, by group and completion. NaN where no function gave a number."""
+    size: int
+    """Of a group."""
+    rewards: list[list[float]]
+    """By completion and function. NaN stands for None too. For a few numbers, lists cost a step less than arrays."""
+    totals: list[float]
+    """The weighted sums. NaN where no function gave a number."""
     means: list[float]
     """For each function. NaN if it gave no number."""
     judged: int
     """The groups with two totals or more, none of them infinite."""
     varying: int
     """Those of them whose totals differ."""
+    finite: bool
+    """Whether every reward is."""
     truncated: float
     """The share of the completions that reached the limit."""
     completions: Sequence[Any] = field(repr=False)
@@ -54,6 +56,10 @@ class Rollouts:
     own_ids: Sequence[Sequence[int]] = field(repr=False)
     own_rows: Sequence[Mapping[str, Any]] = field(repr=False)
     own_row_numbers: tuple[int, ...]
+
+    @property
+    def groups(self) -> int:
+        return len(self.totals) // self.size
 
     def text(self, place: int) -> str:
         return as_text(self.completions[place])

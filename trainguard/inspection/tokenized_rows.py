@@ -61,9 +61,7 @@ def read_truncation(dataset: Any, limit: int, *, keeps_end: bool, stops: Collect
     length, start, end = np.concatenate([_spans(table) for table in tables], axis=1)
     # With no token masked, only a conversation is known to end in an answer.
     answered = (end > start) & ("messages" in columns or bool(np.any(end - start < length)))
-    for row in (
-        np.flatnonzero((end == limit) & (length == limit)).tolist() if stops and wanted[0] == "input_ids" else ()
-    ):
+    for row in np.flatnonzero((end == limit) & (length == limit)).tolist() if stops else ():
         end[row] += set(dataset[row]["input_ids"][-2:]).isdisjoint(stops or ())
     if keeps_end:
         start, end = length - end, length - start

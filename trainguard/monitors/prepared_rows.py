@@ -65,7 +65,7 @@ class PreparationMonitor(Monitor):
         if tokenized_rows.id_columns(rows.column_names):
             self.emit(tokenized_rows.read_dropped(rows, None, limit), "train")
         keeps_start = getattr(self.trainer.args, "truncation_mode", "keep_start") == "keep_start"
-        if tokenized_rows.is_cut_at_limit(rows.column_names) and self.setup.tokenizer and keeps_start:
+        if "input_ids" in rows.column_names and self.setup.tokenizer and keeps_start:
             self.emit(tokenized_rows.read_stored_truncation(first, limit, self.setup.tokenizer.stop_ids), "train")
 
     def _has_own_tokens(self, rows: Any) -> bool:

@@ -1,11 +1,10 @@
 """Observes the rollouts and rewards that a run makes anyway. In preflight it tries the reward functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import filterfalse
-from math import inf, isfinite, isnan, nan
+from math import isfinite, isnan, nan
+from operator import mul
 from typing import Any
-
-import numpy as np
 
 from trainguard.compat import trl_rollouts
 from trainguard.facts.batch import Batch
@@ -68,18 +67,30 @@ class RolloutMonitor(Monitor):
         trainer, count = self.trainer, len(tensor)
         if not self._functions:
             self._functions = tuple(read_functions(trainer, rows[0]))
-        rewards = np.array(tensor.tolist()).reshape(-1, trainer.num_generations, len(self._functions))
-        totals, means, judged, varying = _measure(rewards, trainer.reward_weights.tolist())
+        values, size = tensor.tolist(), trainer.num_generations
+        means = [sum(column) / count for column in zip(*values, strict=True)]
+        weights, finite = trainer.reward_weights.tolist(), isfinite(sum(means))
+        if finite:
+            totals = [sum(map(mul, each, weights)) for each in values]
+        else:
+            means = [sum(given) / len(given) if given else nan for given in map(_numbers, zip(*values, strict=True))]
+            totals = [sum(_numbers(map(mul, each, weights)) or [nan]) for each in values]
+        groups = [totals[start : start + size] for start in range(0, count, size)]
+        if not finite:
+            groups = [group for group in map(_numbers, groups) if len(group) > 1 and isfinite(sum(group))]
+        varying = sum(max(group) - min(group) > _SAME for group in groups)
         first = trainer.accelerator.process_index * len(completions)
         self._latest = rollouts = Rollouts(
             number=self._latest.number + 1 if self._latest else 1,
             functions=self._functions,
             sampling=self._sampling,
-            rewards=rewards,
+            size=size,
+            rewards=values,
             totals=totals,
             means=means,
-            judged=judged,
+            judged=len(groups),
             varying=varying,
+            finite=finite,
             truncated=trl_rollouts.latest_metric(trainer, "completions/clipped_ratio") or 0.0,
             completions=trl_rollouts.pooled(trainer, "completion", completions, first, count),
             first_own=first,
@@ -89,18 +100,18 @@ class RolloutMonitor(Monitor):
         )
         self.emit(rollouts)
         length = trl_rollouts.latest_metric(trainer, "completions/mean_length") or 0.0
-        self._data.rounds.extend([(self.reporter.step, 1 - varying / len(rewards), length, *means)])
+        self._data.rounds.extend([(self.reporter.step, 1 - varying / rollouts.groups, length, *means)])
         self._keep_extremes(rollouts, prompts)
 
     def _keep_extremes(self, rollouts: Rollouts, own_prompts: Any) -> None:
         """One a round at most, so that they are not all of one prompt. Among equals the later one is kept."""
-        totals = rollouts.totals.ravel().tolist()
-        scored = [place for place, total in enumerate(totals) if isfinite(total)]
+        totals = rollouts.totals
+        scored = totals if rollouts.finite else list(filter(isfinite, totals))
         for kept, sign, pick in ((self._data.best, 1, max), (self._data.worst, -1, min)) if scored else ():
-            place = pick(scored, key=totals.__getitem__)
+            place = totals.index(pick(scored))
             if len(kept) < SHOWN_COMPLETIONS or sign * totals[place] >= sign * kept[-1].total:
                 prompts = trl_rollouts.pooled(self.trainer, "prompt", own_prompts, rollouts.first_own, len(totals))
-                rewards = tuple(rollouts.rewards.reshape(len(totals), -1)[place].tolist())
+                rewards = tuple(rollouts.rewards[place])
                 texts = _abridged(as_text(prompts[place])), _abridged(rollouts.text(place))
                 others = [other for other in kept if other.completion != texts[1]]
                 kept[:] = [PaidCompletion(totals[place], self.reporter.step, rewards, *texts), *others]
@@ -113,20 +124,8 @@ def _abridged(text: str) -> str:
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
 
 
-def _measure(rewards: np.ndarray, weights: list[float]) -> tuple[np.ndarray, list[float], int, int]:
-    """The totals, the functions' means, and the numbers of the groups that are judged and that vary."""
-    each = rewards.reshape(-1, len(weights))
-    if isfinite(sum(sums := each.sum(0).tolist())):
-        totals = rewards @ weights
-        spreads = [max(group) - min(group) for group in totals.tolist()]
-        return totals, [total / len(each) for total in sums], len(spreads), sum(spread > _SAME for spread in spreads)
-    absent = np.isnan(rewards)
-    with np.errstate(all="ignore"):
-        totals = np.where(absent.all(2), nan, np.nansum(rewards * weights, 2))
-        means = np.nansum(each, 0) / (~absent).sum((0, 1))
-    groups = [list(filterfalse(isnan, group)) for group in totals.tolist()]
-    spreads = [max(group) - min(group) for group in groups if len(group) > 1 and inf not in map(abs, group)]
-    return totals, means.tolist(), len(spreads), sum(spread > _SAME for spread in spreads)
+def _numbers(values: Iterable[float]) -> list[float]:
+    return list(filterfalse(isnan, values))
 
 
 def _read_sampling(trainer: Any) -> Sampling:

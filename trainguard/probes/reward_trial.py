@@ -12,7 +12,7 @@ from trainguard.compat import trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import rehearsal
 from trainguard.compat.transformers_.trainer import prepare_for_dry_run
-from trainguard.facts.rewards import RewardFailure
+from trainguard.facts.rewards import RewardFailure, as_text
 from trainguard.facts.setup import Setup
 from trainguard.inspection.reward_functions import read_failure
 from trainguard.inspection.source import causes
@@ -24,7 +24,8 @@ COMPLETIONS = (
     "I am not sure.",
     "4",
 )
-_PROMPTS = 2
+"""The end of a real prompt is tried too, as the tokenizer may know none of these words."""
+_PROMPTS, _ECHOED = 2, 80
 _NEEDS_MACHINE = re.compile(
     r"cuda|\bgpus?\b|\bmeta\b|process group|ImportError|ModuleNotFound|api.?key|credential|FileNotFound", re.IGNORECASE
 )
@@ -43,24 +44,26 @@ def try_reward(trainer: Any, place: int, setup: Setup) -> RewardFailure | None:
 def _trial(trainer: Any, place: int, setup: Setup) -> RewardFailure | None:
     prepare_for_dry_run(trainer, Patcher())
     trainer.model.train()
+    try:
+        with user_code():
+            rehearsal.begin(trainer, needs_values)
+            rows = [row for row in islice(trainer.train_dataset, _PROMPTS) for _ in range(trainer.num_generations)]
+            texts = [*COMPLETIONS, as_text(rows[0].get("prompt"))[-_ECHOED:]]
+            rounds = [trl_rollouts.made_up_round(trainer, rows, _ids_of(text, setup)) for text in texts]
+    except UserCodeError as error:
+        raise Unavailable(f"no round could be made up ({error})") from None
+    trl_rollouts.keep_one_reward(trainer, place)
     failures = []
-    for text in COMPLETIONS:
+    for text, arguments in zip(texts, rounds, strict=True):
         try:
             with user_code():
-                rehearsal.begin(trainer, needs_values)
-                rows = [row for row in islice(trainer.train_dataset, _PROMPTS) for _ in range(trainer.num_generations)]
-                arguments = trl_rollouts.made_up_round(trainer, rows, _ids_of(text, setup))
-        except UserCodeError as error:
-            raise Unavailable(f"no round could be made up ({error})") from None
-        try:
-            with user_code():
-                trl_rollouts.call_reward(trainer, place, arguments)
+                getattr(trainer, trl_rollouts.REWARDS)(*arguments)
         except UserCodeError as error:
             failures.append((text, _explained(trainer, error)))
     if not failures:
         return None
-    text, failure = failures[0]
-    is_always = len(failures) == len(COMPLETIONS) and len({each.error for _, each in failures}) == 1
+    text, failure = max(failures, key=lambda each: each[1].wrong_form)
+    is_always = len(failures) == len(texts) and len({each.error for _, each in failures}) == 1
     if failure.missing or failure.wrong_form or (is_always and not _OF_PARSING.search(failure.error)):
         return failure
     return replace(failure, completion=text)

@@ -83,7 +83,6 @@ class BatchChecker:
         """Those that a trainer has made of the rows of a batch that has been checked."""
         reporter, batch, self.last_trace = self._reporter, collated.batch, None
         assert batch is not None
-        reporter.report.coverage.tokens += prod(batch.columns["input_ids"].shape)
         if not self.plans.passes(batch):
             self._judge(collated, batch, will_pass=False)
         if reporter.split == "train" and not reporter.fatal:

@@ -75,6 +75,14 @@ class MonitorSet:
         if not waits:
             self._send_samples()
 
+    def passes_over_batch(self) -> bool:
+        """Counts the next batch of a live run, if no monitor would be told of it, so that it need not be built."""
+        number = self.batches + 1
+        if self.hooks["batch"] or number <= OPENING_BATCHES or number % SAMPLED_EVERY == 0:
+            return False
+        self.batches = number
+        return True
+
     def send_epoch(self) -> None:
         self.hooks["forward"] = self._each_epoch
         self.send("epoch")

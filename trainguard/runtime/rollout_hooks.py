@@ -58,9 +58,11 @@ class RolloutHooks:
         doubtful = None
         if self._may_overrun([*prompts, *completions], length):
             doubtful = self._batch_of([[*first, *rest] for first, rest in zip(prompts, completions, strict=True)])
-        self._doubtful[self._reporter.split == "train"] = doubtful
-        self._reporter.report.coverage.tokens += sum(map(len, completions))
-        self._guard.checker.check_prompts(prompt_batch(prompts, self._guard.batch.rows, self._reporter.setup))
+        guard, trains = self._guard, self._reporter.split == "train"
+        self._doubtful[trains] = doubtful
+        self._reporter.report.coverage.tokens += sum(map(len, prompts)) + sum(map(len, completions))
+        if doubtful or not trains or not guard.monitors.passes_over_batch():
+            guard.checker.check_prompts(prompt_batch(prompts, guard.batch.rows, self._reporter.setup))
 
     def _log_probabilities(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         if (batch := self._doubtful.get(self._reporter.split == "train")) is None:

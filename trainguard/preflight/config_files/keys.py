@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from enum import Enum
 from typing import Any, TypeVar
@@ -119,7 +120,7 @@ def unread_key(key: str, where: str, known: Collection[str], reader: str) -> Key
         return KeyProblem(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
     nearest = next(iter(difflib.get_close_matches(plain, known, n=1)), "")
     close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= NEAR_MISS or sorted(plain) == sorted(nearest)
-    close &= not set(nearest.split("_")) < set(plain.split("_"))  # A further word makes it another setting.
+    close &= not Counter(nearest.split("_")) < Counter(plain.split("_"))  # A further word makes it another setting.
     return KeyProblem(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)
 
 

@@ -79,6 +79,7 @@ class PromptReader:
             raise
         collated = prompt_batch(prompts, range(stats.rows, stats.rows + len(rows)), self._reporter.setup)
         batch = checker.check_prompts(collated)
+        self._reporter.report.coverage.tokens += sum(map(len, prompts))
         self._passes.add(collated.inputs, batch, is_real=True)
         stats.add(batch)
         stats.rows += len(rows)

@@ -15,99 +15,99 @@ rises. If the reward comes back, the warning becomes a note.
 Reports: https://github.com/huggingface/open-r1/issues/373
 """
 
-from collections import defaultdict
 from dataclasses import dataclass, field
-from math import isfinite
+
+import numpy as np
 
 from trainguard.facts.rewards import Rollouts
+from trainguard.findings import Finding
 from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.rewards._rounds import OPENING_ROUNDS, example
 from trainguard.rules.update._suspects import high_rate
 
 PERIOD_GROUPS = 16
 """Rewards are averaged over periods of at least five rounds and so many prompts."""
-# Its best period had this share of its highest value. Of that, so little is left in so many periods in a row.
-EARNED, LEFT, PERIODS = 0.1, 0.05, 2
+# At its earlier rate so many prompts would have earned the reward in full, and only this share of that is left. Even if
+# each prompt earns all or nothing, chance does that about once in 10,000 times.
+EXPECTED, LEFT = 20, 0.25
 
 
 @dataclass
 class Level:
-    total: float = 0.0
-    rounds: int = 0
     highest: float = 0.0
     is_signed: bool = False
-    peak: float = 0.0
-    at_peak: list[float] = field(default_factory=list)
-    """The means of all functions in its best period."""
-    low_periods: int = 0
+    earlier: np.ndarray | None = None
+    """The means of all functions, over the periods in which this one was earned."""
+    periods: int = 0
+    low_groups: int = 0
+    told: bool = False
 
 
 @dataclass
 class Period:
+    rewards: list[list[float]] = field(default_factory=list)
     rounds: int = 0
     groups: int = 0
-    levels: dict[int, Level] = field(default_factory=lambda: defaultdict(Level))
+    levels: dict[int, Level] = field(default_factory=dict)
 
 
 RULE = Rule(__name__, __doc__, "warning", state=Period)
 
 
 def judge(rollouts: Rollouts, setup: Setup, period: Period) -> Findings:
-    period.rounds, period.groups = period.rounds + 1, period.groups + len(rollouts.totals)
-    for place, mean in enumerate(rollouts.means):
-        if isfinite(mean):
-            level = period.levels[place]
-            level.total, level.rounds = level.total + mean, level.rounds + 1
+    period.rewards += rollouts.rewards
+    period.rounds, period.groups = period.rounds + 1, period.groups + rollouts.groups
     if period.rounds < OPENING_ROUNDS or period.groups < PERIOD_GROUPS:
         return
-    period.rounds = period.groups = 0
-    levels = [period.levels[place] for place in range(len(rollouts.functions))]
-    means = [level.total / max(level.rounds, 1) for level in levels]
-    for place, level in enumerate(levels):
-        if level.rounds and rollouts.functions[place].weight > 0:
-            yield from _follow(rollouts, setup, place, level, means)
-        level.total, level.rounds = 0.0, 0
+    each, groups = np.array(period.rewards), period.groups
+    period.rewards, period.rounds, period.groups = [], 0, 0
+    given = np.isfinite(each)
+    each = np.where(given, each, 0)
+    means = each.sum(0) / np.maximum(given.sum(0), 1)
+    for place, (low, high, share) in enumerate(zip(each.min(0), each.max(0), given.mean(0), strict=True)):
+        level = period.levels.setdefault(place, Level())
+        level.highest, level.is_signed = max(level.highest, high), level.is_signed or low < 0
+        if share and rollouts.functions[place].weight > 0 and not level.is_signed:
+            yield from _follow(rollouts, setup, place, level, means, int(groups * share))
 
 
-def _follow(rollouts: Rollouts, setup: Setup, place: int, level: Level, means: list[float]) -> Findings:
-    function, mean, values = rollouts.functions[place], means[place], rollouts.rewards[..., place]
-    level.highest = max([level.highest, mean, *values[values > 0].tolist()])
-    level.is_signed |= mean < 0 or bool((values < 0).any())
-    if mean > level.peak:
-        level.peak, level.at_peak = mean, means
-    if level.is_signed or level.peak <= EARNED * level.highest:
-        return
-    if mean > LEFT * level.peak:
-        if level.low_periods >= PERIODS and mean > level.peak / 2:
+def _follow(rollouts: Rollouts, setup: Setup, place: int, level: Level, means: np.ndarray, groups: int) -> Findings:
+    function, earlier = rollouts.functions[place], means if level.earlier is None else level.earlier
+    if means[place] >= LEFT * earlier[place]:
+        if level.told and means[place] >= earlier[place] / 2:
+            level.told = False
             yield RULE.withdrawal(
-                f"{function.name} had fallen to nothing, and is back at {mean:.3g}", function.location
+                f"{function.name} had collapsed, and is back at {means[place]:.3g}", function.location
             )
-        if level.low_periods < PERIODS or mean > level.peak / 2:
-            level.low_periods = 0
+        level.periods, level.low_groups = level.periods + 1, 0
+        level.earlier = earlier + (means - earlier) / level.periods
         return
-    level.low_periods += 1
-    gains = [
-        each.weight * (now - then) for each, now, then in zip(rollouts.functions, means, level.at_peak, strict=True)
-    ]
-    if level.low_periods != PERIODS or (sum(gains) > 0 and not function.columns):
-        return
-    message = f"{function.name} has fallen from {level.peak:.3g} to {mean:.2g}"
-    if max(gains) > 0:
-        other = rollouts.functions[at := gains.index(max(gains))].name
-        message += (
-            f", while {other} has risen from {level.at_peak[at]:.2g} to {means[at]:.2g}: the policy has given up "
-        )
-        message += "one reward for another"
+    level.low_groups += groups
+    if not level.told and level.low_groups * earlier[place] >= EXPECTED * level.highest:
+        gains = (means - earlier) * [each.weight for each in rollouts.functions]
+        if function.columns or gains.sum() <= 0:
+            level.told = True
+            yield _collapse(rollouts, setup, place, earlier, means, gains)
+
+
+def _collapse(
+    rollouts: Rollouts, setup: Setup, place: int, earlier: np.ndarray, means: np.ndarray, gains: np.ndarray
+) -> Finding:
+    function, at = rollouts.functions[place], int(gains.argmax())
+    message = f"{function.name} has fallen from {earlier[place]:.2g} to {means[place]:.2g}"
+    if gains[at] > -LEFT * gains[place]:
+        other = rollouts.functions[at].name
+        message += f" while {other} has risen from {earlier[at]:.2g} to {means[at]:.2g}"
+        message += ", so the policy has given up one reward for another"
         fix = f"let {other} pay only for a completion that tries the task, or lower its weight in reward_weights"
     else:
         suspect = high_rate(setup.hyperparameters)
-        message += ", and no other reward has risen: the policy has collapsed" + (
-            f", as {suspect.cause}" if suspect else ""
-        )
+        message += ", and no other reward has risen, so the policy has collapsed"
+        message += f": {suspect.cause}" if suspect else ""
         fix = "go back to an earlier checkpoint, with a lower learning rate or a higher beta"
-    yield RULE.warning(
+    return RULE.warning(
         f"{message}. A completion now is {example(rollouts)}",
         fix=fix,
         location=function.location,
-        evidence={"function": function.name, "peak": level.peak, "mean": mean},
+        evidence={"function": function.name, "earlier": float(earlier[place]), "mean": float(means[place])},
     )

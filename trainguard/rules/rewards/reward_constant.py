@@ -19,7 +19,8 @@ Reports: https://github.com/modelscope/ms-swift/issues/4547, https://github.com/
 """
 
 from dataclasses import dataclass, field
-from math import inf, isnan
+from math import inf, isfinite, isnan
+from statistics import fmean
 
 import numpy as np
 
@@ -73,7 +74,7 @@ def judge(rollouts: Rollouts, setup: Setup, course: Course) -> Findings:
         if flat.rounds:
             course.flat = Stretch()
         if course.opening is None:
-            course.opening = float(_finite(rollouts).mean())
+            course.opening = fmean(_finite(rollouts))
     elif rollouts.judged and not flat.told:
         _extend(flat, rollouts)
         is_long = flat.rounds >= LATER_ROUNDS and flat.groups >= LATER_GROUPS
@@ -90,13 +91,13 @@ def judge_last(last: LastRound, setup: Setup, course: Course) -> Findings:
         yield from _idle_functions(last.rollouts, course)
 
 
-def _finite(rollouts: Rollouts) -> np.ndarray:
-    return rollouts.totals[np.isfinite(rollouts.totals)]
+def _finite(rollouts: Rollouts) -> list[float]:
+    return list(filter(isfinite, rollouts.totals))
 
 
 def _extend(flat: Stretch, rollouts: Rollouts) -> None:
-    groups, size = rollouts.totals.shape
-    totals, texts = _finite(rollouts).tolist(), rollouts.completions
+    groups, size = rollouts.groups, rollouts.size
+    totals, texts = _finite(rollouts), rollouts.completions
     flat.rounds, flat.groups = flat.rounds + 1, flat.groups + groups
     flat.identical += sum(texts[at : at + size].count(texts[at]) == size for at in range(0, groups * size, size))
     flat.truncated += rollouts.truncated
@@ -129,7 +130,7 @@ def _no_advantage(rollouts: Rollouts, course: Course) -> Findings:
 
 
 def _cause(rollouts: Rollouts, flat: Stretch) -> tuple[str, str]:
-    names, size = some([function.name for function in rollouts.functions]), rollouts.totals.shape[1]
+    names, size = some([function.name for function in rollouts.functions]), rollouts.size
     if flat.identical >= 0.9 * flat.groups:
         same = f"the {size} completions of a prompt are the same text"
         if setting := rollouts.sampling.greedy_by:
@@ -138,7 +139,8 @@ def _cause(rollouts: Rollouts, flat: Stretch) -> tuple[str, str]:
             f"{same}, as the policy is all but deterministic",
             "raise the temperature, or start from an earlier model",
         )
-    if (np.fmax.reduce(rollouts.rewards, 1) > np.fmin.reduce(rollouts.rewards, 1)).any():
+    rewards = np.reshape(rollouts.rewards, (rollouts.groups, size, -1))
+    if (np.fmax.reduce(rewards, 1) > np.fmin.reduce(rewards, 1)).any():
         weights = [function.weight for function in rollouts.functions]
         return f"the rewards of {names} vary, but cancel under the weights {weights}", "correct reward_weights"
     if flat.high > flat.low:
@@ -155,7 +157,7 @@ def _cause(rollouts: Rollouts, flat: Stretch) -> tuple[str, str]:
 
 
 def _follow_functions(rollouts: Rollouts, course: Course) -> Findings:
-    each = rollouts.rewards.reshape(-1, len(rollouts.functions))
+    each = np.array(rollouts.rewards)
     lows, highs = np.fmin.reduce(each).tolist(), np.fmax.reduce(each).tolist()
     if course.idle is None:
         course.idle = {at: lows[at] for at, function in enumerate(rollouts.functions) if function.weight}

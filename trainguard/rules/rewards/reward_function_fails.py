@@ -1,7 +1,7 @@
 """A reward function asks for a column that the data lacks, raises, or returns the wrong number of rewards.
 
 Why: it is first called once the models are loaded and the first completions are generated. `check` has the trainer call
-each function in a forked process, on three made-up completions with the columns of the first rows. An exception that
+each function in a forked process, on four made-up completions with the columns of the first rows. An exception that
 may be due to what a completion says is a warning there. Live, the exception that ends the run gets this diagnosis.
 
 Example:

@@ -18,7 +18,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from trainguard.facts.rewards import Rollouts, as_text
-from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
 from trainguard.rules.rewards._rounds import quoted
 from trainguard.rules.wording import some
 
@@ -43,10 +43,11 @@ RULE = Rule(__name__, __doc__, "warning", state=dict)
 def judge(rollouts: Rollouts, setup: Setup, functions: dict[int, Paid]) -> Findings:
     if not any(function.columns for function in rollouts.functions):
         yield RULE.not_applicable("no reward function reads a column of the data")
+        yield ENOUGH
     for place, function in enumerate(rollouts.functions):
         if not function.columns or function.weight <= 0 or function.may_be_penalty:
             continue
-        mean, values = rollouts.means[place], rollouts.rewards[..., place].ravel().tolist()
+        mean, values = rollouts.means[place], [each[place] for each in rollouts.rewards]
         paid = functions.setdefault(place, Paid(float("inf"), 0.0))
         paid.lowest, paid.highest = min(paid.lowest, mean), max([paid.highest, *values])
         if paid.told or not paid.lowest < SHARE * paid.highest <= mean:

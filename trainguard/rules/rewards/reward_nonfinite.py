@@ -22,9 +22,9 @@ RULE = Rule(__name__, __doc__, "warning")
 
 
 def judge(rollouts: Rollouts, setup: Setup) -> Findings:
-    if np.isfinite(rollouts.totals).all():
+    if rollouts.finite:
         return
-    each = rollouts.rewards.reshape(-1, len(rollouts.functions))
+    each = np.array(rollouts.rewards)
     for function, values in zip(rollouts.functions, each.T, strict=True):
         if places := np.flatnonzero(np.isinf(values)).tolist():
             yield RULE.warning(

@@ -1,0 +1,230 @@
+"""The rules that read a run's rollouts: each fault, its fix and its look-alikes."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+import trainguard
+from tests import kit
+from tests.rules.rewards import runs
+from tests.rules.rewards.runs import grpo, varied, warning, zero
+from trainguard.engine.accounting import UNREACHED
+
+
+def by_round(values):
+    """A reward function that calls `values(round, place)` for each completion."""
+    rounds = itertools.count(1)
+
+    def scripted(completions, **_):
+        number = next(rounds)
+        return [values(number, place) for place in range(len(completions))]
+
+    return scripted
+
+
+@pytest.mark.parametrize("method", ["GRPO", "RLOO"])
+def test_a_healthy_run_is_unchanged_and_makes_no_further_call(tmp_path, method):
+    calls = []
+
+    def build():
+        calls.append(counts := {"rewards": 0, "generations": 0})
+
+        def counted(**columns):
+            counts["rewards"] += 1
+            return varied(**columns)
+
+        def generate(*args, **kwargs):
+            counts["generations"] += 1
+            return type(built.model).generate(built.model, *args, **kwargs)
+
+        options = {"beta": 0.04, "num_iterations": 2, "gradient_accumulation_steps": 2}
+        built = grpo(tmp_path, [counted], runs.prompts(chat=True), runs.saved_policy(), method=method, **options)
+        built.model.generate = generate
+        return built
+
+    report = kit.assert_unchanged(build)
+    assert calls == [{"rewards": 3, "generations": 3}] * 2
+    assert {"reward-constant", "reward-nonfinite", "reference-mismatch", "token-id-out-of-range"} <= set(report.checked)
+    assert [entry.rule for entry in report.skipped if entry.reason == UNREACHED] == []
+
+
+@pytest.mark.parametrize("method", ["GRPO", "RLOO"])
+def test_a_constant_reward_is_named_in_the_fifth_round_and_only_once(tmp_path, method):
+    built = grpo(tmp_path, [zero], method=method, max_steps=18)
+    before = kit.outcome(built)[0]
+    finding = warning(kit.train(built), "reward-constant")
+    assert kit.outcome(built)[0] == before
+    assert finding.step == 5 and "zero is always 0" in finding.message
+    assert finding.evidence["completion"].startswith("w") and repr(finding.evidence["completion"]) in finding.message
+
+
+@pytest.mark.parametrize(
+    ("rewards", "args", "cause"),
+    [
+        ([varied], {"top_k": 1}, "same text, as top_k=1"),
+        ([varied, varied], {"reward_weights": [1.0, -1.0]}, "cancel under the weights"),
+        ([lambda answer, **_: list(map(float, answer))], {}, "differs between prompts"),
+    ],
+)
+def test_the_cause_of_no_advantage(tmp_path, rewards, args, cause):
+    assert cause in warning(kit.train(grpo(tmp_path, rewards, **args)), "reward-constant").message
+
+
+def test_a_sparse_reward_is_quiet(tmp_path):
+    sparse = by_round(lambda number, place: float(number % 9 == 4 and place == 0))
+    kit.quiet(kit.train(grpo(tmp_path, [sparse], max_steps=24)), "reward-constant")
+
+
+def test_the_warning_is_withdrawn_when_a_hard_task_begins_to_pay(tmp_path):
+    told = []
+    late = by_round(lambda number, place: float(number > 6 and place == 0))
+    guard = trainguard.TrainGuardCallback()
+    guard.on_finding = told.append
+    built = grpo(tmp_path, [late], parts={"callbacks": [guard]}, max_steps=8)
+    built.train()
+    kit.quiet(guard.report, "reward-constant")
+    assert [each.severity for each in told if each.rule == "reward-constant"] == ["warning", "note"]
+
+
+def overlong(completion_ids, **_):
+    return [-1.0 if len(ids) > 99 else 0.0 for ids in completion_ids]
+
+
+def test_one_function_that_never_varies(tmp_path):
+    finding = warning(kit.train(grpo(tmp_path, [varied, zero])), "reward-constant")
+    assert finding.message.startswith("zero has given 0") and finding.location.endswith(kit.line_of(zero, "def"))
+
+
+def test_a_saturated_format_a_penalty_and_a_function_that_is_only_logged_are_quiet(tmp_path):
+    rewards = [varied, by_round(lambda *_: 1.0), overlong, zero]
+    kit.quiet(kit.train(grpo(tmp_path, rewards, reward_weights=[1.0, 1.0, 1.0, 0.0])), "reward-constant")
+
+
+@pytest.mark.parametrize(
+    ("value", "text"), [(None, "only None or NaN"), (math.nan, "only None"), (math.inf, "gave inf")]
+)
+def test_rewards_that_are_no_numbers(tmp_path, value, text):
+    reward = by_round(lambda number, place: value if place == 5 else float(place))
+    guard = kit.guard(built := grpo(tmp_path, [reward], max_steps=1), ignore=["nonfinite-update"])
+    built.train()
+    finding = warning(guard.report, "reward-nonfinite")
+    assert text in finding.message and len(finding.rows) == 1
+
+
+def test_none_from_a_function_that_does_not_apply_is_quiet(tmp_path):
+    some = by_round(lambda number, place: None if place < 4 else float(place))
+    kit.quiet(kit.train(grpo(tmp_path, [varied, some])), "reward-nonfinite")
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_cut_completions_are_a_fault_where_they_are_masked(tmp_path, masked):
+    endless = {"min_new_tokens": 4, "suppress_tokens": [kit.PAD]}
+    report = kit.train(grpo(tmp_path, mask_truncated_completions=masked, generation_kwargs=endless))
+    if masked:
+        assert warning(report, "completions-truncated").step == 5
+    else:
+        kit.quiet(report, "completions-truncated")
+
+
+def test_generation_that_goes_on_after_the_end_of_the_turn(tmp_path):
+    runs_on = {"eos_token_id": 63, "sequence_bias": [[[kit.EOS], 5.0], [[7], 4.0]], "max_new_tokens": 8}
+    built = grpo(tmp_path, generation_kwargs=runs_on)
+    built.eos_token_ids, built.eos_token_id = [63], 63
+    assert "does not stop at '</s>'" in warning(kit.train(built), "completions-truncated").message
+
+
+def correct_until(last):
+    rounds = itertools.count(1)
+
+    def correct(answer, **_):
+        is_paid = next(rounds) <= last
+        return [float(is_paid and place % 4 > 0) for place, _ in enumerate(answer)]
+
+    return correct
+
+
+@pytest.mark.parametrize("last", [5, 99])
+def test_a_reward_that_is_given_up_for_another(tmp_path, last):
+    form = by_round(lambda number, place: float(place % 4 == 0 or (number > 5 and place % 4 < 3)))
+    report = kit.train(grpo(tmp_path, [correct_until(last), form], per_device_train_batch_size=16, max_steps=15))
+    if last == 5:
+        assert "from 0.75 to 0 while scripted has risen" in warning(report, "reward-collapses").message
+    else:
+        kit.quiet(report, "reward-collapses")
+
+
+@pytest.mark.parametrize("lenient", [True, False])
+def test_one_completion_that_is_paid_for_every_answer(tmp_path, lenient):
+    def mentions(completions, answer, **_):
+        wanted = [f"w{10 + each}" for each in answer]
+        return [
+            float(word in text if lenient else text.startswith(word))
+            for text, word in zip(completions, wanted, strict=True)
+        ]
+
+    def generate(input_ids, **kwargs):
+        """The policy learns at once to list all the answers."""
+        rest = torch.randint(10, 14, (len(input_ids), 1)).repeat(1, 4)
+        if built.state.global_step > 1:
+            rest[1:] = torch.arange(10, 14)
+        return torch.cat([input_ids, rest], 1)
+
+    built = grpo(tmp_path, [mentions], max_steps=8)
+    built.model.generate = generate
+    report = kit.train(built)
+    if lenient:
+        assert "'w10 w11 w12 w13', which gets 1 whether answer is" in warning(report, "reward-hacked").message
+    else:
+        kit.quiet(report, "reward-hacked")
+
+
+def sampler(temperature=1.0, stale=False):
+    """Samples with the policy's own passes, and tells their log probabilities."""
+    first = runs.policy(initializer_range=0.5)
+
+    @torch.no_grad()
+    def rollout(prompts, trainer):
+        found = {"prompt_ids": trainer.processing_class(prompts)["input_ids"], "completion_ids": [], "logprobs": []}
+        for prompt in found["prompt_ids"]:
+            ids, chances = list(prompt), []
+            for _ in range(3):
+                logits = (first if stale else trainer.model)(torch.tensor([ids])).logits[0, -1] / temperature
+                ids.append(torch.multinomial(logits.softmax(0), 1).item())
+                chances.append(logits.log_softmax(0)[ids[-1]].item())
+            found["completion_ids"].append(ids[len(prompt) :])
+            found["logprobs"].append(chances)
+        return found
+
+    return rollout
+
+
+@runs.needs_trl_1
+@pytest.mark.parametrize(
+    ("options", "cause"), [({}, None), ({"temperature": 0.3}, "temperature"), ({"stale": True}, "stale")]
+)
+def test_a_sampler_that_is_not_the_policy(tmp_path, options, cause):
+    net, parts = runs.policy(initializer_range=0.5), {"rollout_func": sampler(**options)}
+    report = kit.train(grpo(tmp_path, net=net, parts=parts, learning_rate=0.03, lr_scheduler_type="constant"))
+    if cause:
+        assert cause in warning(report, "sampler-mismatch").message
+    else:
+        kit.quiet(report, "sampler-mismatch")
+
+
+def test_the_page_plots_the_rewards_and_shows_what_is_paid_for_as_text(tmp_path):
+    data = [{"prompt": f"{text} <script>"} for text in kit.texts()]
+    kit.train(grpo(tmp_path, [varied, overlong], data))
+    page = (tmp_path / "_trainguard" / "report.html").read_text()
+    titles = "Reward: varied", "Reward: overlong", "Groups with no advantage", "Completion length"
+    assert [title for title in titles if f'aria-label="{title}"' not in page] == []
+    best, worst = page.split("What is paid for")[1].split("<h2>")[0].split("Worst paid")
+    assert "<b>6</b>" in best and "<b>0</b>" in worst and "<b>0</b>" not in best
+    assert "limit 4" in page and "&lt;script&gt;" in best and "<script>" not in page
+
+
+def test_a_check_leaves_the_rollouts_to_the_run(tmp_path):
+    report = trainguard.check(grpo(tmp_path, [zero]))
+    assert (report.verdict, kit.loud(report)) == ("pass", [])
+    assert "reward-constant" in {entry.rule for entry in report.skipped}
