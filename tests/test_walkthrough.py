@@ -72,3 +72,19 @@ def test_the_proposed_fixes_lead_to_a_clean_run(tmp_path):
     assert report["verdict"] == "pass"
     assert report["coverage"]["batches"] == 2
     assert (tmp_path / "tuned/adapter_model.safetensors").exists()
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("reward", ["brevity", "mentions_the_sea"])
+def test_a_grpo_run_from_its_check_to_its_report(tmp_path, reward):
+    pytest.importorskip("trl")
+    root, changes = CHATS.parents[2], [f"output_dir={tmp_path}", f"reward_funcs=[examples.rewards.{reward}]"]
+    recipe = ["configs/smollm2-grpo-lora.yaml", *(part for change in changes for part in ("--set", change))]
+    checked = json.loads(trainguard(root, "check", "--format", "json", *recipe, status=0))
+    assert fixes(checked) == {} and "reward-function-fails" in checked["checked"]
+    logged = trainguard(root, "run", *recipe, status=0)
+    report = json.loads((tmp_path / "_trainguard/report.json").read_text())
+    assert (report["verdict"], fixes(report)) == ("pass", {}) and "reward-constant" in report["checked"]
+    assert f"Reward: {reward}" in (tmp_path / "_trainguard/report.html").read_text()
+    means = [float(mean) for mean in re.findall(r"'reward': '?([\d.e-]+)", logged)]
+    assert means[-1] > 1.2 * means[0] if reward == "brevity" else 0 < means[0] < 0.25

@@ -79,6 +79,7 @@ def test_vllm_is_switched_off_and_a_reward_model_has_no_weights():
         ({"reward_funcs": ["think_format_rewrd"]}, "config-value-invalid", "write think_format_reward"),
         ({"reward_funcs": ["own_rewards.lenght"]}, "config-value-invalid", "correct the path"),
         ({"reward_funcs": ["own_reward.length"]}, "config-value-invalid", "correct the path"),
+        ({"reward_funcs": "own_rewards.length"}, "config-value-invalid", "write [own_rewards.length]"),
         ({"reward_funcs": None}, "config-conflict", "names no reward"),
         ({"reward_weights": [1.0, 2.0]}, "config-conflict", "reward weights"),
         ({"num_generations": 3}, "config-conflict", "divisible"),
@@ -104,11 +105,11 @@ def test_the_steps_count_each_prompt_once_for_each_completion():
 
 def test_a_projects_own_keys_and_rewards_are_told_from_typos():
     own = {"system_prompt": "w9", "hub_model_revision": "main", "repetition_max_penalty": -1, "max_completion_len": 9}
-    report = check(grpo(reward_funcs=["accuracy", "format", "tag_count"], lerning_rate=1e-6, **own))
+    report = check(grpo(reward_funcs=["accuracy", "format", "accuracy_reward_v2"], lerning_rate=1e-6, **own))
     severities = {each["evidence"]["key"]: each["severity"] for each in report["findings"] if "key" in each["evidence"]}
     assert severities == dict.fromkeys(own, "note") | {"lerning_rate": "error"}
     skipped = [entry["reason"].split()[0] for entry in report["skipped"] if entry["rule"] == "reward-function-fails"]
-    assert skipped == ["accuracy", "format", "tag_count"]
+    assert skipped == ["accuracy", "format", "accuracy_reward_v2"]
 
 
 def test_keys_are_checked_under_the_scripts_own_module():

@@ -33,8 +33,9 @@ def needs_prompt_column(trainer: Any) -> bool:
     return is_stock and getattr(trainer, "environment_factories", None) is None
 
 
-def makes_prompts_from_rows(trainer: Any) -> bool:
-    return getattr(trainer, "rollout_func", None) is None and getattr(trainer, "environment_factories", None) is None
+def has_own_rollouts(trainer: Any) -> bool:
+    """Then the user's code may format the prompts, or add to them."""
+    return any(getattr(trainer, name, None) is not None for name in ("rollout_func", "environment_factories"))
 
 
 def completion_limit(trainer: Any) -> int | None:
@@ -69,7 +70,10 @@ def prompt_ids(trainer: Any, rows: Rows) -> list[list[int]]:
     """As the policy gets them, less the tokens that images become."""
     prompts = [row["prompt"] for row in rows]
     if hasattr(trainer, "_tokenize_prompts"):
-        return list(trainer._tokenize_prompts(prompts)[0])
+        with Patcher() as patcher:
+            names = [row.get("environment") if vars(trainer).get("_multi_environment") else None for row in rows]
+            patcher.set(trainer, "_batch_environments", names)
+            return list(trainer._tokenize_prompts(prompts)[0])
     from trl.data_utils import maybe_apply_chat_template
 
     tokenizer, limit = trainer.processing_class, getattr(trainer, "max_prompt_length", None)
@@ -114,7 +118,8 @@ class _AtRewards(BaseException):
 def made_up_round(trainer: Any, rows: Rows, completion: list[int]) -> tuple[Any, ...]:
     """For a dry run: the arguments with which rewards are calculated, had the policy written this for each row."""
 
-    def generate(*args: Any, input_ids: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    def generate(inputs: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        input_ids = kwargs.get("input_ids", inputs)
         return torch.cat([input_ids, torch.tensor([completion] * len(input_ids))], 1)
 
     def log_probabilities(model: Any, ids: Any, mask: Any, kept: int, *args: Any, **kwargs: Any) -> Iterator[Any]:

@@ -96,6 +96,8 @@ class RewardFailure:
     missing: tuple[str, ...] = ()
     """The columns that it asks for, and that the data lacks."""
     columns: tuple[str, ...] = ()
+    source: Literal["function", "result", "model", "library"] = "function"
+    """What has raised: the function, the trainer over its call or its result, a reward model, or one of TRL's own."""
     gets_messages: bool = False
     wrong_form: bool = False
     """It takes completions in the other form: texts for messages, or the reverse."""

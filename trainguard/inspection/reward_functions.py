@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat import trl_rollouts
+from trainguard.compat.ownership import is_user_defined
 from trainguard.facts.rewards import RewardFailure, RewardFunction
 from trainguard.inspection.source import defined_at, describe, outside_torch, raised_at
 
@@ -70,11 +71,18 @@ def read_failure(trainer: Any, error: BaseException) -> RewardFailure | None:
         missing = [error.args[0]]
     gets_messages = isinstance(completions[0], list)
     return RewardFailure(
-        name=trainer.reward_func_names[place],
+        name=trainer.reward_func_names[place] or type(function).__name__,
         error=describe(error),
         location=defined_at(function) if is_call else raised_at(error, prefer_own=True),
         missing=tuple(missing),
         columns=columns,
+        source="model"
+        if isinstance(function, nn.Module)
+        else "result"
+        if is_call
+        else "function"
+        if is_user_defined(function)
+        else "library",
         gets_messages=gets_messages,
         wrong_form=bool((_LIST_FOR_TEXT if gets_messages else _TEXT_FOR_LIST).search(text)),
     )

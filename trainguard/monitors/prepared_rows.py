@@ -5,6 +5,7 @@ from typing import Any
 
 from trainguard.compat.datasets_ import is_arrow, is_plain_arrow
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
+from trainguard.compat.trl_rollouts import has_own_rollouts
 from trainguard.facts.data import ChatMismatch, DroppedContent, DroppedRows, Examples, Truncation
 from trainguard.inspection.chat import read_mismatches, render
 from trainguard.inspection.examples import read_examples
@@ -31,6 +32,8 @@ class PreparationMonitor(Monitor):
             return
         if self.setup.framework:
             self.skip("the framework formats and filters the rows in its own way", DroppedContent, DroppedRows)
+        elif self.setup.generates and has_own_rollouts(trainer):
+            self.skip("your own code may format the prompts", *_OF_TEMPLATE)
         elif self.setup.generates:
             self._try_template(self._first(rows), ("prompt",))
         elif prepares_rows(trainer):
@@ -57,7 +60,7 @@ class PreparationMonitor(Monitor):
         if examples := read_examples(rows, args, eos, LIVE_ROWS if self.live else CHECKED_ROWS):
             self.reporter.report._data.has_prompts = True
             self.emit(examples, "train")
-        self._try_template(first)
+        self._try_template(first if self.live else rows)
 
     def _measure(self, rows: Any, first: Any, limit: int) -> None:
         from trainguard.inspection import tokenized_rows  # It needs Arrow, which only `datasets` brings.

@@ -6,6 +6,7 @@ from math import isfinite
 from typing import Any
 
 from trainguard.compat import trl_rollouts
+from trainguard.compat.optimizers import innermost
 from trainguard.compat.trl_rollouts import latest_metric
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.rewards import ChosenLikelihood, Reference, SamplerGap
@@ -13,7 +14,6 @@ from trainguard.inspection.reference import can_compare, is_noisy, read_referenc
 from trainguard.monitors.base import DONE, Monitor
 
 JUDGED_BATCHES, FEWEST_BATCHES = 8, 4
-_NO_REFERENCE = "the loss uses no reference model"
 _ANSWERS = (("completion_mask", 0), ("chosen_attention_mask", 0), ("completion_labels", IGNORE), ("labels", IGNORE))
 
 
@@ -24,9 +24,9 @@ class ReferenceMonitor(Monitor):
         trainer = self.trainer
         self._beta = (getattr(trainer, "beta", None) or 0) if hasattr(trainer, "ref_model") else 0
         self._reference: Reference | None = None
-        self._tokens = self._answers = 0
+        self._has_reference, self._tokens, self._answers = False, 0, 0
         self._figures: list[tuple[float, float]] = []
-        self.reporter.not_applicable(_NO_REFERENCE, Reference)
+        self.reporter.not_applicable("the loss uses no reference model, or the policy has been trained", Reference)
         self.reporter.not_applicable("no preference loss measures chosen answers against a reference", ChosenLikelihood)
 
     def preflight(self) -> None:
@@ -41,7 +41,8 @@ class ReferenceMonitor(Monitor):
             self.reporter.leave_to_run("only the run shows what it learns", ChosenLikelihood)
 
     def start(self) -> None:
-        if self._beta and not self.trainer.state.global_step:
+        """An optimizer with a state has trained the policy before, in an earlier call of `train`."""
+        if self._beta and not (self.trainer.state.global_step or getattr(innermost(self.run.optimizer), "state", None)):
             self._reference = read_reference(self.trainer)
 
     def sample(self, batch: Batch) -> Any:
@@ -82,7 +83,8 @@ class ReferenceMonitor(Monitor):
         if reward is None or policy is None or not isfinite(reward + policy):
             return None
         reference = policy - reward / self._beta
-        return (policy, reference) if reference < 0.02 * policy else None  # A loss without a reference leaves 0.
+        self._has_reference |= reference < 0.02 * policy  # A loss without one leaves 0, to the precision of bfloat16.
+        return (policy, reference) if self._has_reference else None
 
     def _gap(self, chosen: tuple[float, float] | None) -> float | None:
         if self.setup.generates:

@@ -47,7 +47,7 @@ def main(arguments: list[str] | None = None) -> int:
     if speaks:
         for reason in [*key_problems(job), *job.unread]:
             print(printable(f"warning: {reason}"), file=sys.stderr)
-        print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}")
+        print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}, as {dialect.name}")
     try:
         trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
         trainer.save_model()

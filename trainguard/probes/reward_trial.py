@@ -64,7 +64,8 @@ def _trial(trainer: Any, place: int, setup: Setup) -> RewardFailure | None:
         return None
     text, failure = max(failures, key=lambda each: each[1].wrong_form)
     is_always = len(failures) == len(texts) and len({each.error for _, each in failures}) == 1
-    if failure.missing or failure.wrong_form or (is_always and not _OF_PARSING.search(failure.error)):
+    may_be_of_text = failure.source != "result" and _OF_PARSING.search(failure.error)
+    if failure.missing or failure.wrong_form or (is_always and not may_be_of_text):
         return failure
     return replace(failure, completion=text)
 

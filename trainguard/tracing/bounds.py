@@ -124,6 +124,8 @@ class IndexBounds:
 
     def _bound(self, key: str, batch: Batch | None = None) -> tuple[IndexKind, int, str | None] | None:
         model, table = self.model, self.tables.get(key)
+        if key == "label" and model.vocabulary:  # No target of a language model, but a verdict on the row, as in KTO.
+            return None
         if key in _LABEL_KEYS:
             return ("label", self.classes, None) if self.classes and key not in self._free_labels else None
         if table is None and is_ids_key(key):

@@ -77,6 +77,7 @@ BUILDS = {
     "an empty answer": lambda folder: sft(folder, chats(turn("assistant", " "))),
     "prefers the opposite": lambda folder: dpo(folder, runs.pairs() + swapped(runs.pairs()), max_steps=1),
     "labelled desirable": lambda folder: dpo(folder, runs.thumbs(lambda at: True), method="KTO", max_steps=1),
+    "desirable (1, -1)": lambda folder: dpo(folder, runs.thumbs(lambda at: 1 - at % 2 * 2), method="KTO", max_steps=1),
     "a stray row": lambda folder: sft(folder, chats([])[:1] + chats(turn("assistant", "w9"))),
     "a few disagreements": lambda folder: dpo(folder, runs.pairs() + swapped(runs.pairs()[:4]), max_steps=1),
     "imbalance": lambda folder: dpo(folder, runs.thumbs(lambda at: at < 30), method="KTO", max_steps=1),

@@ -1,6 +1,7 @@
 """The batch rules on what a trainer that generates gives its policy."""
 
 import pytest
+import torch
 from tokenizers import processors
 
 import trainguard
@@ -79,3 +80,14 @@ def test_the_start_of_a_prompt(tmp_path, mode, start, rule):
         assert "<s>" in warning(report, rule).message
     else:
         kit.quiet(report, "bos-missing")
+
+
+@runs.needs_trl_1
+def test_a_check_reads_the_stored_prompts_of_a_run_with_rollouts_of_its_own(tmp_path):
+    def rollout(prompts, trainer):
+        ids = trainer.model.generate(torch.tensor([[7, 8]] * len(prompts)), max_new_tokens=2).tolist()
+        return {"prompt_ids": [row[:2] for row in ids], "completion_ids": [row[2:] for row in ids], "logprobs": None}
+
+    report = trainguard.check(grpo(tmp_path, parts={"rollout_func": rollout}))
+    kit.quiet(report, "reward-function-fails")
+    assert report.verdict == "pass" and any("other prompts" in entry.reason for entry in report.skipped)

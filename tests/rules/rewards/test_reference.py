@@ -97,3 +97,21 @@ def test_pairs_whose_answers_are_all_masked(tmp_path):
     collate = built.data_collator
     built.data_collator = lambda rows: (batch := collate(rows)) | {"completion_mask": 0 * batch["completion_mask"]}
     assert "nothing-supervised" in kit.loud(kit.train(built))
+
+
+def test_a_second_call_of_train_is_no_fresh_run(tmp_path):
+    guard = kit.guard(built := dpo(tmp_path, max_steps=2))
+    built.train()
+    kit.quiet(guard.report, RULE)
+    built.train()
+    assert kit.loud(guard.report) == []
+
+
+def test_a_fall_from_near_certainty(tmp_path):
+    """The reference's log probability ends as less than a fiftieth of the policy's."""
+    data = [row | {"chosen": " w9 w9 </s>", "rejected": " w9 w9 w9 </s>"} for row in runs.pairs()]
+    (fitting := dpo(tmp_path, data, loss_type="sft", learning_rate=0.05, max_steps=40)).train()
+    fitting.model.save_pretrained(tmp_path / "fitted")
+    built = dpo(tmp_path, data, loaded(tmp_path / "fitted"), parts={}, max_steps=9)
+    built.add_callback(kit.AfterFirstStep(lambda: built.model.lm_head.weight.data.neg_()))
+    assert kit.only(kit.train(built), "chosen-likelihood-falls").step == 8

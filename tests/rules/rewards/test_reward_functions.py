@@ -38,6 +38,10 @@ def too_few(completions, **_):
     return [0.0, 1.0]
 
 
+def returns_nothing(**_):
+    pass
+
+
 def misspelt(completions, **_):
     return [math_.sqrt(len(text)) for text in completions]  # noqa: F821
 
@@ -56,6 +60,7 @@ async def awaited(completions, solution, **_):
         (wants_messages, False, "use the completion as it is"),
         (takes_no_more, False, "**kwargs"),
         (too_few, False, "one number, or None, for each completion"),
+        (returns_nothing, False, "returns no list"),
         (misspelt, False, "NameError"),
         pytest.param(awaited, False, "'solution'", marks=runs.needs_trl_1),
     ],
@@ -107,3 +112,9 @@ def test_a_function_that_needs_what_a_check_lacks_is_skipped(tmp_path):
         report = trainguard.check(grpo(tmp_path, [judged, keyed, varied]))
     assert (report.verdict, kit.loud(report)) == ("pass", [])
     assert [entry.reason.split()[0] for entry in report.skipped if entry.rule == RULE] == ["judged", "keyed"]
+
+
+def test_a_reward_model_that_raises_is_not_told_to_return_a_list(tmp_path):
+    scorer = kit.classifier(num_labels=1, vocab_size=8)
+    finding = kit.stopped(grpo(tmp_path, [scorer], parts={"reward_processing_classes": [kit.tokenizer()]}))
+    assert finding.rule == RULE and "its own tokenizer" in finding.fix

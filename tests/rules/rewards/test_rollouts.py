@@ -115,7 +115,7 @@ def test_rewards_that_are_no_numbers(tmp_path, value, text):
 
 def test_none_from_a_function_that_does_not_apply_is_quiet(tmp_path):
     some = by_round(lambda number, place: None if place < 4 else float(place))
-    kit.quiet(kit.train(grpo(tmp_path, [varied, some])), "reward-nonfinite")
+    kit.quiet(kit.train(grpo(tmp_path, [varied, some, by_round(lambda *_: None)])), "reward-nonfinite")
 
 
 @pytest.mark.parametrize("masked", [True, False])

@@ -119,9 +119,13 @@ def unread_key(key: str, where: str, known: Collection[str], reader: str) -> Key
     if plain in config_keys.REMOVED:
         return KeyProblem(key, where, "removed", reader, advice=config_keys.REMOVED[plain])
     nearest = next(iter(difflib.get_close_matches(plain, known, n=1)), "")
-    close = difflib.SequenceMatcher(None, plain, nearest).ratio() >= NEAR_MISS or sorted(plain) == sorted(nearest)
-    close &= not Counter(nearest.split("_")) < Counter(plain.split("_"))  # A further word makes it another setting.
-    return KeyProblem(key, where, "misspelt" if nearest and close else "unknown", reader, nearest)
+    return KeyProblem(key, where, "misspelt" if nearest and is_typo(plain, nearest) else "unknown", reader, nearest)
+
+
+def is_typo(name: str, known: str) -> bool:
+    """A further word makes it another name."""
+    is_close = difflib.SequenceMatcher(None, name, known).ratio() >= NEAR_MISS or sorted(name) == sorted(known)
+    return is_close and not Counter(known.split("_")) < Counter(name.split("_"))
 
 
 def _value(entry: Entry, field: dataclasses.Field[Any]) -> Any:

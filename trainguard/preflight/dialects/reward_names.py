@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from trainguard.facts.config import WrongValue
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.preflight.config_files.keys import NEAR_MISS
+from trainguard.preflight.config_files.keys import is_typo
 from trainguard.preflight.dialects import Job
-from trainguard.preflight.dialects.refusal import conflict
+from trainguard.preflight.dialects.refusal import conflict, wrong_value
 from trainguard.preflight.errors import cause
 
 _KEY = "reward_funcs"
@@ -35,6 +35,10 @@ def own_names(names: Any) -> list[str]:
 def load_rewards(job: Job, script: Any) -> list[Any]:
     """In a check, a function that cannot be had has a stand-in, so that the rest of the job is still built."""
     rewards = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
+    if isinstance(name := job.config.value(_KEY), str):
+        raise wrong_value(
+            _KEY, job.config.where(_KEY), f"TRL reads a single name letter by letter; write [{name[:100]}]"
+        )
     known = registry()
     rewards += [known.get(name) or _load(job, name) for name in script.reward_funcs or ()]
     if not rewards:
@@ -44,7 +48,9 @@ def load_rewards(job: Job, script: Any) -> list[Any]:
 
 
 def _nearest(name: str) -> str | None:
-    return next(iter(difflib.get_close_matches(name[:100], _NAMES, 1, NEAR_MISS)), None)
+    return next(
+        (known for known in difflib.get_close_matches(name[:100], _NAMES, 1) if is_typo(name[:100], known)), None
+    )
 
 
 def _load(job: Job, name: str) -> Any:

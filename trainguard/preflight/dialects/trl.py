@@ -94,7 +94,12 @@ def build(job: Job, keys: TrlKeys) -> Any:
                 if not job.weights:
                     stack.enter_context(weightless.without_values(parts[role]))
             if generates and job.scratch:  # The trainer loads its reference and its reward model by their names.
-                args.model_init_kwargs = dict(options)
+                if (
+                    options["revision"] not in (None, "main")
+                    or options["trust_remote_code"]
+                    or given.get("model_init_kwargs")
+                ):
+                    args.model_init_kwargs = dict(options)
                 patch_from_pretrained(patcher := stack.enter_context(Patcher()), job.disabled, weights=job.weights)
                 patch_device_moves(patcher)
         else:

@@ -64,14 +64,17 @@ class PromptReader:
         checker, stats, collated = self._guard.checker, self._stats, CollatedBatch()
         collated.inputs = rows
         checker.check(collated)
-        if "prompt" not in rows[0] or not trl_rollouts.makes_prompts_from_rows(self._trainer):
-            if not self._reporter.has_error("column-missing"):
-                self._reporter.skip("the prompts are made in the run, by your own code", Batch, IndexOutOfRange)
+        is_own = trl_rollouts.has_own_rollouts(self._trainer) or not trl_rollouts.needs_prompt_column(self._trainer)
+        if is_own:
+            self._reporter.skip("in the run, your own code may make other prompts of the rows", Batch, IndexOutOfRange)
+        if "prompt" not in rows[0]:
             return False
         try:
             with user_code():
                 prompts = trl_rollouts.prompt_ids(self._trainer, rows)
         except UserCodeError:
+            if is_own:
+                return False
             for row in rows:  # The first that raises alone is the one to name.
                 with user_code():
                     trl_rollouts.prompt_ids(self._trainer, [row])

@@ -34,8 +34,9 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         prompt = index.batch.columns["input_ids"].shape[-1]
         needs = f"a prompt of {prompt} tokens and its completion need{'' if index.proven else ' up to'} {index.value}"
         needs += f" positions{share}"
-        fix = f"remove the prompts of over {max(room - index.generated, room // 2)} tokens"
-        fix += f", or set max_completion_length to {room - prompt} or less" if prompt < room else ""
+        ways = [f"set max_completion_length to {room - prompt} or less"] if prompt < room else []
+        ways += [f"remove the prompts of over {room - index.generated} tokens"] if room > index.generated else []
+        fix = ", or ".join(ways) or f"shorten the prompts and max_completion_length to {room} tokens together"
         room -= index.generated
     elif setup.framework:
         fix = f"set `{setup.framework.length_key}: {room}`, or less"

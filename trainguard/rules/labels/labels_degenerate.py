@@ -60,9 +60,9 @@ def judge_examples(examples: Examples, setup: Setup, tally: Tally) -> Findings:
         )
     elif len(kinds := set(map(bool, labels))) == 1 and sum(labels.values()) >= 2 * FEWEST_EXAMPLES:
         yield RULE.warning(
-            f"all {sum(labels.values()):,} answers are labelled {'' if True in kinds else 'un'}desirable, so there is "
-            "nothing to tell them from",
-            fix="count the labels where they are read; for desirable answers alone, use supervised training",
+            f"all {sum(labels.values()):,} answers are labelled {'' if True in kinds else 'un'}desirable "
+            f"({some(sorted(labels, key=str, reverse=True))}), so there is nothing to tell them from",
+            fix="give both kinds, as true and false; every number but 0 counts as true",
             location="label",
         )
     for name, (share, fault, fix) in _OF_ROWS.items():

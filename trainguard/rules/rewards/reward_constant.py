@@ -12,7 +12,7 @@ Fix: call the function by hand on the completion that the finding quotes. If the
 policy earns now and then, or fine-tune on a few solutions first.
 
 Quiet for: a sparse reward, and a function that stays at a value above 0, as a format reward does once it is learned. A
-penalty that stays at 0 is a note. The warning comes after five rounds without any advantage, and for one function of
+penalty that stays at 0 is a note, and so is one function's None. The warning comes after five rounds without any advantage, and for one function of
 several after twenty. If the rewards vary later, as on a hard task, it becomes a note.
 
 Reports: https://github.com/modelscope/ms-swift/issues/4547, https://github.com/modelscope/ms-swift/issues/4570
@@ -180,12 +180,13 @@ def _idle_functions(rollouts: Rollouts, course: Course) -> Findings:
 
 
 def _idle(function: RewardFunction, value: float, rollouts: Rollouts) -> Findings:
-    may_be_best = value == 0 and function.may_be_penalty
+    may_be_meant = isnan(value) or (value == 0 and function.may_be_penalty)
+    purpose = "applies only to other rows" if isnan(value) else "is a penalty"
     yield RULE.finding(
-        "note" if may_be_best else "warning",
+        "note" if may_be_meant else "warning",
         f"{function.name} has given {'None or NaN' if isnan(value) else f'{value:g}'} for every completion of "
         f"{rollouts.number} rounds, so only the other rewards teach. One is {example(rollouts)}",
-        fix="nothing, if it is a penalty" if may_be_best else f"call {function.name} by hand on this completion",
+        fix=f"nothing, if it {purpose}" if may_be_meant else f"call {function.name} by hand on this completion",
         location=function.location,
         evidence={"function": function.name, "rounds": rollouts.number},
     )

@@ -39,6 +39,9 @@ def judge(failure: RewardFailure, setup: Setup) -> Findings:
 
 def _diagnosis(failure: RewardFailure) -> tuple[str, str]:
     error = failure.error
+    if failure.source == "model":
+        fix = "give it its own tokenizer in reward_processing_classes, and keep prompt and completion within its positions"
+        return f"is a model, whose pass over prompt and completion raises {error}", fix
     if failure.missing:
         wanted, others = failure.missing[0], [column for column in failure.columns if column != "prompt"]
         nearest = get_close_matches(wanted, others, 1) or (others if len(others) == 1 else [])
@@ -53,10 +56,13 @@ def _diagnosis(failure: RewardFailure) -> tuple[str, str]:
         cause = "it takes a completion for a text, and as the prompts are conversations, each is a list of messages"
         return f"raises {error}: {cause}", 'read the text as completion[-1]["content"]'
     if failure.wrong_form:
-        return f"raises {error}: it takes a completion for messages, and each is a text", "use the completion as it is"
+        fix = "make the prompts conversations" + (", or use the completion as it is" * (failure.source != "library"))
+        return f"raises {error}: it takes a completion for messages, and each is a text", fix
     if "unexpected keyword argument" in error:
         return f"raises {error}: the trainer passes each column, and arguments of its own", "let it take **kwargs"
     if failure.completion is not None:
         fix = "return a low reward for a completion that cannot be parsed, as the policy may write anything"
         return f"raises {error} for the made-up completion {quoted(failure.completion)}", fix
-    return f"fails with {error}", "have it return a list with one number, or None, for each completion"
+    if failure.source == "result":
+        return f"returns no list of rewards ({error})", "return one number, or None, for each completion"
+    return f"raises {error}", "correct it, or catch what may fail in it and return None for that completion"
