@@ -162,4 +162,6 @@ def test_show_prints_a_prompt_as_the_policy_gets_it():
 def test_show_prints_a_pair_side_by_side():
     Path("job.json").write_text(json.dumps(jobs.mixture("pairs", beta=0.1)))
     status, text = run("show", "-n", "1", "job.json")
-    assert status == 0 and ["chosen", "rejected"] in [line.split() for line in text.splitlines()]
+    assert status == 0 and ["chosen", "rejected"] in [
+        line.replace("_input_ids", "").split() for line in text.splitlines()
+    ]

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from trainguard.compat.datasets_ import is_arrow, is_plain_arrow
+from trainguard.compat.datasets_ import is_arrow
+from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
 from trainguard.compat.trl_rollouts import has_own_rollouts
 from trainguard.facts.data import ChatMismatch, DroppedContent, DroppedRows, Examples, Truncation
@@ -20,7 +21,7 @@ class PreparationMonitor(Monitor):
 
     def start(self) -> None:
         """Only stored rows are read, which runs none of the user's code."""
-        if self.trainer is not None and is_plain_arrow(self.trainer.train_dataset) and not self.setup.framework:
+        if self.trainer is not None and _is_stored(self.trainer.train_dataset) and not self.setup.framework:
             self.preflight()
 
     def preflight(self) -> None:
@@ -52,7 +53,7 @@ class PreparationMonitor(Monitor):
             self.skip("packed rows no longer have their messages; check the script or the config", *_OF_TEMPLATE)
             return
         first = self._first(rows)
-        if limit is not None and is_plain_arrow(rows) and len(rows):
+        if limit is not None and _is_stored(rows) and len(rows):
             self._measure(rows, first, limit)
         if not columns or getattr(args, "dataset_text_field", None) in columns or not self._has_own_tokens(first):
             return  # The text may have been made from the messages, with no template.
@@ -92,3 +93,8 @@ class PreparationMonitor(Monitor):
             for fact in read_mismatches(rows, self.trainer.processing_class, template, None, *columns):
                 self.emit(replace(fact, stops=not self.live) if isinstance(fact, ChatMismatch) else fact, "train")
             self.reporter.checked(*_OF_TEMPLATE)
+
+
+def _is_stored(rows: Any) -> bool:
+    """TRL 0.x puts a transform of its own on them."""
+    return is_arrow(rows) and not any(map(is_user_defined, (rows, rows.format["format_kwargs"].get("transform"))))

@@ -87,8 +87,8 @@ BUILDS = {
 @kit.both_ways
 @pytest.mark.parametrize("name", BUILDS)
 def test_rows_that_cannot_teach(tmp_path, mode, name):
-    if runs.TRL_0 and name in ("prefers the opposite", "a few disagreements"):
-        pytest.skip("this TRL keeps no text of its pairs")
+    if runs.TRL_0 and name in ("prefers the opposite", "a few disagreements", "desirable (1, -1)"):
+        pytest.skip("this TRL keeps no text of its pairs, and trains on neither of those labels")
     report = kit.judged(BUILDS[name](tmp_path), mode)
     if name in ("a stray row", "a few disagreements", "imbalance"):
         kit.quiet(report, "labels-degenerate")

@@ -12,8 +12,9 @@ Fix: call the function by hand on the completion that the finding quotes. If the
 policy earns now and then, or fine-tune on a few solutions first.
 
 Quiet for: a sparse reward, and a function that stays at a value above 0, as a format reward does once it is learned. A
-penalty that stays at 0 is a note, and so is one function's None. The warning comes after five rounds without any advantage, and for one function of
-several after twenty. If the rewards vary later, as on a hard task, it becomes a note.
+penalty that stays at 0 is a note, and so is one function's None. The warning comes after five rounds without any
+advantage, and for one function of several after twenty. If the rewards vary later, as on a hard task, it becomes a
+note.
 
 Reports: https://github.com/modelscope/ms-swift/issues/4547, https://github.com/modelscope/ms-swift/issues/4570
 """

@@ -40,7 +40,7 @@ def judge(failure: RewardFailure, setup: Setup) -> Findings:
 def _diagnosis(failure: RewardFailure) -> tuple[str, str]:
     error = failure.error
     if failure.source == "model":
-        fix = "give it its own tokenizer in reward_processing_classes, and keep prompt and completion within its positions"
+        fix = "pass its own tokenizer in reward_processing_classes, and keep the texts within its positions"
         return f"is a model, whose pass over prompt and completion raises {error}", fix
     if failure.missing:
         wanted, others = failure.missing[0], [column for column in failure.columns if column != "prompt"]
