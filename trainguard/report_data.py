@@ -96,6 +96,42 @@ class RolloutData:
     worst: list[PaidCompletion] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Memory:
+    """Allocated bytes on one device."""
+
+    peak: int
+    weights: int
+    gradients: int
+    optimizer: int
+    batch: str = ""
+    """The one with which the peak is reached, in words."""
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """Activations are all that the peak has beyond the others."""
+        others = {"weights": self.weights, "gradients": self.gradients, "optimizer": self.optimizer}
+        return others | {"activations": max(self.peak - self.state, 0)}
+
+
+@dataclass
+class Plan:
+    parameters: int
+    trainable_parameters: int
+    steps: int | None = None
+    tokens: int | None = None
+    """That the whole run trains on."""
+    memory: Memory | None = None
+    device: str = ""
+    """What the memory is counted for, or why it is not."""
+    device_bytes: int | None = None
+    uncounted: tuple[str, ...] = ()
+
+
 @dataclass
 class ReportData:
     job: Job = Job()
@@ -119,3 +155,6 @@ class ReportData:
     rates: History = field(default_factory=History)
     """Step and learning rate."""
     rollouts: RolloutData | None = None
+    plan: Plan | None = None
+    gpu_memory: float | None = None
+    """In GiB: what a check was told of the device."""

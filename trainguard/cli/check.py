@@ -1,5 +1,6 @@
 """`trainguard check`, and the options that other subcommands have too."""
 
+import math
 import os
 import shutil
 import sys
@@ -16,6 +17,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
 from trainguard.preflight.config import check_config, check_keys_of_module, record_problem
 from trainguard.preflight.config_files.read import read_config
+from trainguard.preflight.deployment import visible_gpu_memory
 from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.frameworks import past_the_launcher
@@ -70,6 +72,9 @@ def command(
         typer.Option("--accelerate-config", metavar="FILE", help="A launch or DeepSpeed config to check against."),
     ] = None,
     load_weights: Annotated[bool, typer.Option("--load-weights", help="Load the model's real weights.")] = False,
+    gpu_memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="The memory of one device. By default, that of a visible GPU.")
+    ] = None,
 ) -> None:
     """Check a training job, without weights or a GPU.
 
@@ -80,7 +85,10 @@ def command(
         page = page.absolute()  # A script may change the working directory.
         if os.path.realpath(page) == os.path.realpath(target):
             raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
+    if gpu_memory is not None and not 0 < gpu_memory < math.inf:
+        raise typer.BadParameter("it must be a number of GiB above 0", param_hint="--gpu-memory")
     report, has_more_to_say = Report(), True
+    report._data.gpu_memory = gpu_memory or visible_gpu_memory()
     try:
         with checking("the check stopped"):
             try:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from trainguard.compat.models import without_adapters
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
 
@@ -109,6 +110,34 @@ def failing_call(error: BaseException) -> tuple[int, Rows, Sequence[Any]] | None
             elif inside and frame.f_code.co_name == "gather":
                 return None
     return found
+
+
+def longest_inputs(trainer: Any, prompt_length: int, rows: int) -> dict[str, Any]:
+    """What the loss gets if each completion runs to the limit."""
+    prompts, completions = (
+        torch.ones(rows, size, dtype=torch.long) for size in (prompt_length, completion_limit(trainer) or 1)
+    )
+    return {
+        **dict.fromkeys(("prompt_ids", "prompt_mask"), prompts),
+        **dict.fromkeys(("completion_ids", "completion_mask"), completions),
+        **dict.fromkeys(("advantages", "old_logps"), torch.ones(rows)),
+        "ref_per_token_logps": completions.float(),
+        "num_items_in_batch": completions.sum(),
+    }
+
+
+def has_chunked_loss(trainer: Any) -> bool:
+    """TRL 1.x gives the model a forward pass that never builds all logits."""
+    forward = vars(without_adapters(trainer.model)).get("forward")
+    return getattr(getattr(forward, "__code__", None), "co_name", "") == "_fused_forward"
+
+
+def store_reference(trainer: Any, inputs: dict[str, Any]) -> None:
+    """For a dry run: makes a batch of DPO or KTO look as it does under `precompute_ref_log_probs`."""
+    trainer.precompute_ref_logps = trainer.precompute_ref_log_probs = True
+    rows = len(next(iter(inputs.values()))) // (2 if "input_ids" in inputs and "label" not in inputs else 1)
+    names = ("ref_logps", "ref_KL_logps") if "label" in inputs else ("ref_chosen_logps", "ref_rejected_logps")
+    inputs |= dict.fromkeys(names, torch.zeros(rows))
 
 
 class _AtRewards(BaseException):

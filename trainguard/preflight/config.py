@@ -16,6 +16,7 @@ from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_count, step_size
 from trainguard.preflight.config_files.read import Config, read_config
 from trainguard.preflight.config_files.sharding import check_against_job
+from trainguard.preflight.deployment import of_recipe
 from trainguard.preflight.dialects import DIALECTS, Dialect
 from trainguard.preflight.dialects.detect import choose
 from trainguard.preflight.dialects.refusal import Refused
@@ -75,7 +76,8 @@ def check_config(
         summarise(report, "steps", step_size(recipe, rows))
         check_against_job(recipe, job.trainer.model, step_count(recipe, rows), reporter)
         output_dir = os.path.expanduser(training["output_dir"] or _DEFAULT_OUTPUT)  # noqa: PTH111 (as Trainer does)
-        stand_for(job.trainer, RealRun(output_dir, saves_at_end=True, has_all_rows=rows is not None))
+        real = RealRun(output_dir, True, rows is not None, step_count(recipe, rows), of_recipe(recipe))
+        stand_for(job.trainer, real)
         reporter.checked(KeyProblem, WrongValue, Unreadable, Misread, AbsentColumns)
         check_into(reporter, job.trainer, max_rows)
     report.findings[:] = [_at_its_key(finding, training) for finding in report.findings]

@@ -131,7 +131,7 @@ def check_script(
         )
         loops = LoopSearch(patcher, stack, lambda loop: conclude(partial(check_own_loop, loop)), lambda: trainers.built)
         accelerators = IdleAccelerators(patcher, switched_off, loops.note_prepared)
-        patch_from_pretrained(patcher, switched_off, weights=load_weights)
+        patch_from_pretrained(patcher, switched_off, trainers.given, weights=load_weights)
         patch_device_moves(patcher)
         stack.enter_context(ending_here())
         failure = None

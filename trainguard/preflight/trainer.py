@@ -2,6 +2,7 @@
 
 from contextlib import closing, suppress
 from dataclasses import replace
+from math import inf
 from pickle import PicklingError
 from typing import Any
 
@@ -11,14 +12,17 @@ from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import KeyProblem, Recipe, WrongValue
 from trainguard.facts.data import AbsentColumns, Misread, Unreadable
+from trainguard.facts.memory import MemoryNeed
 from trainguard.facts.moments import Moment
 from trainguard.findings import Report, skip
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.isolation.confinement import is_confined
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
+from trainguard.preflight.deployment import visible_gpu_memory
 from trainguard.preflight.harmless.journal import undoing_writes
 from trainguard.preflight.opening import prepare_as_training_would
+from trainguard.preflight.plan import make_plan
 from trainguard.preflight.scan.splits import scan
 from trainguard.runtime.guard import Guard
 from trainguard.settings import Settings, resolve
@@ -26,24 +30,28 @@ from trainguard.settings import Settings, resolve
 _OF_A_CONFIG = (KeyProblem, WrongValue, Recipe, Unreadable, Misread, AbsentColumns)
 
 
-def check(trainer: Any, *, max_rows: int | None = None, **settings: Any) -> Report:
+def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None = None, **settings: Any) -> Report:
     """Check a Trainer's data, model and arguments without training.
 
     Takes the callback's settings, and raises for no finding. The data and the model are run in a forked process, so
-    the trainer stays as it was. `max_rows` limits how many rows of each split are read.
+    the trainer stays as it was. `max_rows` limits how many rows of each split are read. `gpu_memory` is the
+    memory of one device in GiB; without it, that of a visible GPU is taken.
     """
+    if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < inf):
+        raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
     reporter = Reporter(resolve(**settings))
+    reporter.report._data.gpu_memory = gpu_memory or (None if trainer.args.use_cpu else visible_gpu_memory())
     with reporter.catch_internal("all"):
         if can_fork():
-            return _check_in_child(reporter.settings, trainer, max_rows)
+            return _check_in_child(reporter.settings, reporter.report, trainer, max_rows)
         with randomness_kept():
             return check_into(reporter, trainer, max_rows)
     return reporter.report
 
 
-def _check_in_child(resolved: Settings, trainer: Any, max_rows: int | None) -> Report:
+def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: int | None) -> Report:
     # The user's own rules are meant to run, so they run here, where what they do lasts.
-    guard = _guard(Report(), trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))  # type: ignore[arg-type]
+    guard = _guard(empty, trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))  # type: ignore[arg-type]
     guard.run.dry_run.copy_to_host()
     own = Reporter(resolved)
     own.setup = guard.reporter.setup
@@ -107,7 +115,9 @@ def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
     reporter = guard.reporter
     with reporter.catch_internal("all"), closing(guard.monitors):
         open_check(guard)
-        scan(trainer, guard, max_rows)
+        worst = scan(trainer, guard, max_rows)
+        with reporter.catch_internal(MemoryNeed):
+            make_plan(reporter, trainer, worst)
     reporter.close(ended=True)
     return reporter.report
 

@@ -37,6 +37,8 @@ dd { margin: 0; }
 dd, .message, .tokens { white-space: pre-wrap; }
 .error, .fail { --tone: var(--error); } .warning, .incomplete { --tone: var(--warning); }
 .note { --tone: var(--note); } .pass { --tone: var(--pass); } .limit { --tone: var(--error); }
+.weights { --tone: var(--note); } .gradients { --tone: var(--pass); } .optimizer { --tone: var(--warning); }
+.activations { --tone: var(--soft); } .part { fill: var(--tone); }
 b { color: var(--tone); }
 article { margin: .8rem 0; padding: .7rem 1rem; background: var(--panel); border-left: 4px solid var(--tone); }
 article:target { outline: 2px solid var(--tone); }
@@ -106,6 +108,23 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 <h1>trainguard: <b class="{{ tone }}">{{ headline }}</b></h1>
 <p>{{ summary }}</p>
 <dl>{% for name, text in figures.items() %}<dt>{{ name }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
+
+{% if memory %}
+<figure>
+<svg height="34" role="img" aria-label="Peak memory by part" style="height: 34px">
+{% for name, size, start, width in memory.parts %}
+<rect class="part {{ name }}" x="{{ start }}%" y="5" width="{{ width }}%" height="24"/>
+{% endfor %}
+{% if memory.device %}
+<g class="mark limit"><line x1="{{ memory.device[1] }}%" x2="{{ memory.device[1] }}%" y1="0" y2="34"/></g>
+{% endif %}
+</svg>
+<figcaption class="soft">
+{% for name, size, _, _ in memory.parts %}<b class="{{ name }}">&#9632;</b> {{ name }} {{ size }} &ensp;{% endfor %}
+{% if memory.device %}<b class="limit">&#9482;</b> the device, {{ memory.device[0] }}{% endif %}
+</figcaption>
+</figure>
+{% endif %}
 
 <h2>Findings</h2>
 {% for finding in findings %}

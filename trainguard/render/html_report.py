@@ -10,6 +10,7 @@ from trainguard.findings import SEVERITIES, Finding, Report
 from trainguard.render import charts, tokens
 from trainguard.render.html_page import CELL, PAGE
 from trainguard.render.json_report import plain, versions
+from trainguard.render.plan import plan_lines
 from trainguard.render.text import (
     by_reason,
     counted,
@@ -22,7 +23,8 @@ from trainguard.render.text import (
     printable,
     report_text,
 )
-from trainguard.report_data import ReportData, RolloutData
+from trainguard.report_data import Plan, ReportData, RolloutData
+from trainguard.rules.wording import in_bytes
 
 MAX_EVIDENCE = 4000
 """Characters of one piece of evidence. The JSON report has all of it."""
@@ -37,7 +39,12 @@ def report_html(report: Report) -> str:
         tone=_tone(report),
         summary=details(report),
         findings=findings,
-        figures={name: figures_text(value) for name, value in (job | report._summary).items() if value},
+        figures={
+            name: figures_text(value)
+            for name, value in (job | report._summary | plan_lines(data.plan)).items()
+            if value
+        },
+        memory=_memory_bar(data.plan),
         rows=data.rows,
         roles=tokens.roles_in(data.rows),
         histograms=list(_histograms(report)),
@@ -82,6 +89,18 @@ def _safe(value: Any) -> Any:
 def _evidence(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(plain(value), ensure_ascii=False)
     return text if len(text) <= MAX_EVIDENCE else f"{text[:MAX_EVIDENCE]} ..."
+
+
+def _memory_bar(plan: Plan | None) -> dict[str, Any] | None:
+    """Each part's name, size, start and width, and where the device ends, in percent of the bar."""
+    if plan is None or plan.memory is None:
+        return None
+    whole, start, parts = max(plan.memory.peak, plan.device_bytes or 0, 1), 0, []
+    for name, size in plan.memory.parts.items():
+        parts.append((name, in_bytes(size), round(100 * start / whole, 2), round(100 * size / whole, 2)))
+        start += size
+    device = plan.device_bytes and (in_bytes(plan.device_bytes), round(100 * plan.device_bytes / whole, 2))
+    return {"parts": parts, "device": device}
 
 
 def _histograms(report: Report) -> Iterator[charts.Chart]:

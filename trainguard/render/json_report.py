@@ -11,6 +11,7 @@ from importlib import metadata
 from typing import Any
 
 from trainguard.findings import Report
+from trainguard.render.plan import plan_json
 
 SCHEMA = 1
 
@@ -24,6 +25,7 @@ def report_json(report: Report) -> str:
         "not_applicable": [asdict(entry) for entry in report.not_applicable],
         "skipped": [asdict(entry) for entry in report.skipped],
         "coverage": asdict(report.coverage) | ({"summary": plain(report._summary)} if report._summary else {}),
+        **({"plan": plan_json(report._data.plan)} if report._data.plan else {}),
         "versions": versions(),
     }
     return json.dumps(document, indent=2, allow_nan=False)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from trainguard.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
+from trainguard.render.plan import plan_lines
 
 # Control characters and bidirectional overrides: training text must not be able to steer a terminal.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -65,6 +66,7 @@ def report_text(report: Report) -> str:
     ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     blocks = [finding_text(finding) for finding in ordered]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
+    lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items()]
     if later := {entry.rule for entry in left_to_run(report)}:
         lines.append(f"during training: {counted(len(later), 'more rule')}, which only the live guard can judge")
     lines += [f"not checked: {', '.join(rules)}: {reason}" for reason, rules in by_reason(gaps(report)).items()]

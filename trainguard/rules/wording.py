@@ -17,3 +17,10 @@ def listed(ranks: Sequence[int]) -> str:
 def fields_of(fact: Any, *names: str) -> dict[str, Any]:
     """Fields of a fact as evidence, which has lists for tuples, as it does once it has been through JSON."""
     return {name: list(value) if isinstance(value := getattr(fact, name), tuple) else value for name in names}
+
+
+def in_bytes(size: float) -> str:
+    unit, name = next(
+        ((1 << power, name) for power, name in ((30, "GiB"), (20, "MiB")) if size >= 1 << power), (1024, "KiB")
+    )
+    return f"{size / unit:,.1f} {name}"

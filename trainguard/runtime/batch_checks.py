@@ -1,5 +1,6 @@
 """Has the batch rules judge each batch, and decides whether its pass has to be traced."""
 
+from collections import deque
 from collections.abc import Collection, Mapping
 from math import prod
 from typing import Any
@@ -15,6 +16,7 @@ from trainguard.facts.forward import FailedPass, IllegalView, IndexOutOfRange
 from trainguard.facts.kernels import Breach, LoadFailure
 from trainguard.facts.labels import DroppedColumns, IgnoredMask, Supervision
 from trainguard.facts.layout import DeclaredShape, LinearCall
+from trainguard.facts.memory import OutOfMemory
 from trainguard.facts.moments import AtBatch
 from trainguard.inspection.batch import PARTS, batch_facts
 from trainguard.monitors.base import Run
@@ -26,6 +28,7 @@ from trainguard.tracing.attention import AttentionWatch
 
 NO_BATCH = Batch({}, {})
 
+_REMEMBERED_WIDTHS = 64
 _OF_ROWS = (RowWrite, DroppedColumns, IgnoredMask)
 _OF_A_TRACE = (IllegalView, LinearCall, DeclaredShape, Breach)
 _RANGE_RULES = {
@@ -40,6 +43,8 @@ class BatchChecker:
     def __init__(self, reporter: Reporter, run: Run, monitors: MonitorSet, attention: AttentionWatch) -> None:
         self._reporter, self._run, self._monitors, self._attention = reporter, run, monitors, attention
         self.plans = BatchPlans()
+        self.widths: deque[int] = deque(maxlen=_REMEMBERED_WIDTHS)
+        """Of the latest batches of tokens."""
         self.has_compiled_parts = False
         """A trace of the real pass does not see into those, so an index is followed in a dry run."""
         self._has_user_rules = reporter.wants(AtBatch)
@@ -63,6 +68,7 @@ class BatchChecker:
             size = size or (shape[0] if shape else 0)
             if role == "ids":
                 coverage.tokens += prod(shape)
+                self.widths += shape[-1:]
         coverage.batches, coverage.rows = coverage.batches + 1, coverage.rows + size
         if self._has_user_rules:
             reporter.emit(AtBatch(batch.values or inputs, reporter.step, reporter.split, batch.rows))
@@ -119,7 +125,7 @@ class BatchChecker:
         if not collated.saw_rows and reporter.split == "train" and not self._monitors.batches:
             reporter.skip("the loader does not show the rows of which it makes its batches", *_OF_ROWS)
         if reporter.live:  # Each exception of a pass is diagnosed.
-            reporter.checked(FailedPass, LoadFailure)
+            reporter.checked(FailedPass, LoadFailure, OutOfMemory)
         else:
             reporter.leave_to_run("native kernels run only in training", LoadFailure)
         self._account_for_ranges(batch)

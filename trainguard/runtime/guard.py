@@ -63,6 +63,7 @@ class Guard:
         """One of those is due for the pass that has begun, however that ends."""
         self.batch = NO_BATCH
         """The one whose step is under way."""
+        self.batch_split: str | None = "train"
         self.in_forward: CollatedBatch | None = None
         self.in_step = False
         self.failed_step: FailedStep | None = None
@@ -161,6 +162,7 @@ class Guard:
         try:
             batch = checked.batch or NO_BATCH
             self.in_forward, self.batch, self._attention.active = checked, batch, True
+            self.batch_split = self.reporter.split
             if self._cloner is not None:
                 self._cloner.begin(inputs, batch.rows)
             if self.monitors.hooks["forward"] and self.reporter.split == "train":

@@ -11,6 +11,7 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.ownership import is_user_defined, user_callback, user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
@@ -21,10 +22,12 @@ from trainguard.distributed.stalls import chosen_stall_seconds
 from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
 from trainguard.engine.reporter import Reporter
+from trainguard.facts.memory import OutOfMemory
 from trainguard.facts.run import Resumability
 from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.render.text import printable, summary_line
+from trainguard.runtime import out_of_memory
 from trainguard.runtime.guard import Guard
 from trainguard.runtime.rollout_hooks import RolloutHooks
 from trainguard.settings import Settings
@@ -207,6 +210,9 @@ class TrainerHooks:
                 step.build = step.build or tap.builder()
                 if ends_run:
                     step.report(self.guard.reporter, self.guard.run.dry_run)
+            if ends_run and is_out_of_memory(error):
+                with self.guard.reporter.catch_internal(OutOfMemory):
+                    out_of_memory.explain(self.guard, error, self.guard.batch, self.guard.batch_split)
             self.guard.sync.raise_without_sync(error)
 
     def _get_batch_samples(self, original: Method, iterator: Any, count: int, *args: Any, **kwargs: Any) -> Any:

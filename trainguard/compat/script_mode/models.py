@@ -37,16 +37,25 @@ _LOADER_ONLY = (
 )
 
 
-def patch_from_pretrained(patcher: Patcher, switched_off: list[str], *, weights: bool) -> None:
-    """Adds the name of each argument that it drops to `switched_off`."""
+def patch_from_pretrained(patcher: Patcher, switched_off: list[str], given: dict[str, Any], *, weights: bool) -> None:
+    """Adds the name of each argument that it drops to `switched_off`, and its value to `given`."""
     base = transformers.PreTrainedModel
 
+    def note_attention(config: Any, kwargs: dict[str, Any]) -> None:
+        if weightless.needs_kernels(
+            kernel := str(kwargs.get("attn_implementation") or getattr(config, "_attn_implementation", ""))
+        ):
+            given["attn_implementation"] = kernel
+
     def from_pretrained(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given.update({name: kwargs[name] for name in _NEEDS_MACHINE if kwargs.get(name)})
+        note_attention(kwargs.get("config"), kwargs)
         switched_off.extend(name for name in _NEEDS_MACHINE if kwargs.pop(name, None))
         _plain_attention(kwargs.get("config"), kwargs, switched_off)
         return (original if weights else _without_weights)(cls, *args, **kwargs)
 
     def from_config(original: Method, cls: Any, /, config: Any, **kwargs: Any) -> Any:
+        note_attention(config, kwargs)
         _plain_attention(config, kwargs, switched_off)
         return original(cls, config, **kwargs)
 

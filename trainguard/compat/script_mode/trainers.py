@@ -38,6 +38,8 @@ class IdleTrainers:
         self._switched_off, self._on_train = switched_off, on_train
         self._output_dirs: list[str] = []
         self.built = 0
+        self.given: dict[str, Any] = {}
+        """What the script has asked for, of all that a check changes."""
         patcher.set(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         patcher.set(huggingface_hub, "create_repo", _no_repository)
         patcher.set(huggingface_hub.HfApi, "create_repo", staticmethod(_no_repository))
@@ -53,6 +55,9 @@ class IdleTrainers:
 
     def _arguments(self, original: Method, args: Any) -> None:
         precision = {"bf16": args.bf16, "fp16": args.fp16}
+        self.given |= {"use_cpu": args.use_cpu}
+        if args.bf16 is None and not args.fp16:  # TRL turns it on.
+            self.given["bf16"] = True
         self._neutralise(args)
         original(args)
         vars(args).update(precision)  # Scripts choose the model's dtype by these.
@@ -65,8 +70,8 @@ class IdleTrainers:
                 value.report_to = []
         original(trainer, *args, **kwargs)
         self.built += 1
-        if self._output_dirs:
-            stand_for(trainer, RealRun(str(Path(self._output_dirs[-1]).absolute())))
+        folder = str(Path(self._output_dirs[-1]).absolute()) if self._output_dirs else trainer.args.output_dir
+        stand_for(trainer, RealRun(folder, given=self.given))
         for folder in self._output_dirs:  # Trainer makes its output folder, and a script may count on that.
             with suppress(OSError):
                 Path(folder).mkdir(parents=True, exist_ok=True)
@@ -83,6 +88,7 @@ class IdleTrainers:
         if hasattr(args, "distributed_state"):  # Trainer has filled these in, and reads them as it left them.
             dropped = {name: value for name, value in dropped.items() if isinstance(value, bool)}
             switched_off = [name for name in switched_off if name in dropped]
+        self.given |= {name: given[name] for name in switched_off}
         vars(args).update(dropped | kept)
         self._switched_off += switched_off
 

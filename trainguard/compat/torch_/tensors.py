@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._mode_utils import no_dispatch as without_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["FakeTensorMode", "TorchDispatchMode", "tree_leaves", "tree_map_only", "without_dispatch"]
 
+_CPU = torch.device("cpu")
 SWITCHES_COMPILER = "_maybe_set_eval_frame"
 """A compiled function calls this as it begins, with the compiler's callback, and again as it returns."""
 
@@ -21,6 +23,11 @@ SWITCHES_COMPILER = "_maybe_set_eval_frame"
 def compiler_module() -> ModuleType | None:
     """The module that has `SWITCHES_COMPILER`, if the program has loaded the compiler."""
     return sys.modules.get("torch._dynamo.eval_frame")
+
+
+def wrapper_tensor(kind: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Any:
+    """Of a subclass that handles all operators itself. It has no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=_CPU)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -1,9 +1,12 @@
 """What a trainer that is only checked lacks of the run that it stands for (transformers 4.57 to 5.27)."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, trainer_utils
+
+from trainguard.facts.memory import Deployment
 
 
 @dataclass(frozen=True)
@@ -13,6 +16,11 @@ class RealRun:
     saves_at_end: bool = False
     """The program is known to call `save_model` after training."""
     has_all_rows: bool = True
+    steps: int | None = None
+    """For all its processes together, where those are known."""
+    deployment: Deployment | None = None
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """Without a `deployment`: the arguments that a script has given, and that the check has changed."""
 
 
 def stand_for(trainer: Any, run: RealRun) -> None:

@@ -59,6 +59,24 @@ def begin(trainer: Any, needs_values: Callable[[Exception], bool]) -> None:
         tell_callbacks(trainer)
 
 
+def enable_checkpointing(trainer: Any, *, always: bool) -> None:
+    """As `train` does. With `always`, whether or not the arguments ask for it."""
+    model, (is_on, options) = trainer.model, checkpointing(trainer.args)
+    if not (is_on or always):
+        return
+    options = {"use_reentrant": False} | options
+    options.pop("offload", None)
+    layers = {"every_n_layers": options.pop("every_n_layers")} if "every_n_layers" in options else {}
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable(options, **layers)
+
+
+def checkpointing(args: Any) -> tuple[bool, dict[str, Any]]:
+    """Whether it is on, and its options. Their names have changed in Transformers 5."""
+    name = "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+    return bool(getattr(args, name)), dict(getattr(args, f"{name}_kwargs") or {})
+
+
 class _AtBackward(BaseException):
     """Ends the step, past any `except Exception` in it."""
 

@@ -100,7 +100,7 @@ def build(job: Job, keys: TrlKeys) -> Any:
                     or given.get("model_init_kwargs")
                 ):
                     args.model_init_kwargs = dict(options)
-                patch_from_pretrained(patcher := stack.enter_context(Patcher()), job.disabled, weights=job.weights)
+                patch_from_pretrained(patcher := stack.enter_context(Patcher()), job.disabled, {}, weights=job.weights)
                 patch_device_moves(patcher)
         else:
             quantisation = trl.get_quantization_config(model_args)

@@ -13,6 +13,7 @@ import yaml
 from trainguard.compat.patcher import Patcher
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import Conflict, KeyProblem, WrongValue
+from trainguard.facts.memory import Deployment
 from trainguard.facts.setup import Framework as FrameworkFacts
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, summarise
@@ -46,7 +47,9 @@ def check_framework(
         own = list(switched_off)
 
         def on_trainer(trainer: Any) -> None:
-            stand_for(trainer, RealRun(output_dir, saves_at_end=True))
+            unknown = f"{framework.title} chooses its dtypes and kernels by the hardware, which a check lacks"
+            deployment = Deployment(on_gpu=False) if known.get("use_cpu") and not own else Deployment(unknown=unknown)
+            stand_for(trainer, RealRun(output_dir, saves_at_end=True, deployment=deployment))
             switched_off[:] = own  # The others are the framework's defaults, which say nothing of this job.
             size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
             summarise(reporter.report, "steps", f"{size} a device x {steps} accumulated, in each process")

@@ -18,12 +18,14 @@ from trainguard.facts.batch import Batch
 from trainguard.facts.data import Overlap
 from trainguard.facts.forward import FailedPass, IndexOutOfRange
 from trainguard.facts.labels import Alignment, MisplacedColumn, Supervision, WorkerBatch
+from trainguard.facts.memory import MemoryNeed
 from trainguard.facts.run import EvalFailure
 from trainguard.findings import Report, skip
 from trainguard.inspection.job import read_job
 from trainguard.inspection.setup import read_loop_setup
 from trainguard.monitors.base import ModelCall
 from trainguard.preflight.loops.search import FoundLoop
+from trainguard.preflight.plan import begin_plan, leave_uncounted
 from trainguard.preflight.scan.passes import PassCheck
 from trainguard.preflight.scan.splits import Split, scan_splits
 from trainguard.preflight.trainer import open_check
@@ -48,6 +50,9 @@ def check_loop(known: Reporter, loop: FoundLoop, max_rows: int | None) -> Report
                 scan_splits([_split("train", loop.loader, _nothing)], guard, max_rows)
             else:
                 _judge_call(guard, loop)
+        with reporter.catch_internal(MemoryNeed):
+            begin_plan(reporter, loop.run.model)
+            leave_uncounted(reporter, "a check ends a hand-written loop at its first call of the model")
         _list_unseen(reporter, loop)
         reporter.close(ended=True)
     return known.report

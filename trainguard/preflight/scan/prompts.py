@@ -3,7 +3,8 @@
 The sampler is left out, as it only repeats each row.
 """
 
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -48,6 +49,12 @@ class PromptReader:
         self._passes.conclude()
         self._foresee_positions()
         return self._stats.summary(None, None)
+
+    def worst(self) -> Callable[[int], Any] | None:
+        """The longest prompt with completions that run to the limit, for so many rows."""
+        if self._longest is None:
+            return None
+        return partial(trl_rollouts.longest_inputs, self._trainer, self._longest.columns["input_ids"].shape[1])
 
     def _batches(self, count: int) -> Iterator[list[Any]]:
         with user_code():

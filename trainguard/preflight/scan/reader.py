@@ -28,6 +28,7 @@ from trainguard.preflight.scan.arrow import ArrowScan, scan_arrow, token_columns
 from trainguard.preflight.scan.passes import PassCheck
 from trainguard.preflight.scan.sampling import Sampling, flat
 from trainguard.preflight.scan.summary import SplitStats
+from trainguard.preflight.scan.worst_batch import WorstBatch
 from trainguard.runtime.guard import Guard
 
 STREAM_ROWS = 10_000
@@ -55,6 +56,8 @@ class SplitReader:
         self._fewest_rows = 0
         """A batch with fewer is the end of what was read, and not one that the run would make."""
         self._passes = PassCheck(guard, self._build if is_indexed else None)
+        size = getattr(getattr(self._loader, "batch_sampler", None), "batch_size", None) or 0
+        self.worst = WorstBatch(None, size)
 
     def read(self, max_rows: int | None, limit: int | None) -> dict[str, Any]:
         scanned = None
@@ -79,6 +82,8 @@ class SplitReader:
         total, scanned = len(self.dataset), None
         count = min(total, max_rows or total)
         sampling = Sampling(self._loader, total, max_rows, most=max(total, STREAM_ROWS))
+        if sampling.is_plain:
+            self.worst = WorstBatch(self._build, self._loader.batch_sampler.batch_size)
         if sampling.is_plain and (sampling.was_cut or self._ends_within_an_epoch()):
             self._fewest_rows = self._loader.batch_sampler.batch_size
         fetch = GuardedFetcher(self._fetcher, lambda built: built).fetch
@@ -166,6 +171,7 @@ class SplitReader:
                         collated.batch = batch_facts(collated.inputs, built.rows, built.offsets)
                     batch = self._guard.checker.check(collated)
                     self._passes.add(collated.inputs, batch, is_real=(len(batch.rows) or size) >= self._fewest_rows)
+                    self.worst.add(collated.inputs, batch)
                     if size:
                         self._stats.add(batch)
                 bar.update(size)

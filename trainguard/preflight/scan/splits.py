@@ -25,13 +25,17 @@ class Split(NamedTuple):
     arguments: Arguments | None = None
 
 
-def scan(trainer: Any, guard: Guard, max_rows: int | None) -> None:
-    scan_splits(_splits(trainer), guard, max_rows, length_limit(trainer.args))
+WorstBatches = dict[str, Callable[[int], Any]]
+"""By split, what makes its worst batch with so many rows."""
 
 
-def scan_splits(splits: Iterable[Split], guard: Guard, max_rows: int | None, limit: int | None = None) -> None:
+def scan(trainer: Any, guard: Guard, max_rows: int | None) -> WorstBatches:
+    return scan_splits(_splits(trainer), guard, max_rows, length_limit(trainer.args))
+
+
+def scan_splits(splits: Iterable[Split], guard: Guard, max_rows: int | None, limit: int | None = None) -> WorstBatches:
     """The training split comes first. `limit` is the length at which its rows were cut."""
-    reporter, train = guard.reporter, None
+    reporter, train, worst = guard.reporter, None, WorstBatches()
     reporter.not_applicable("the job has no evaluation data", Overlap)
     for split, dataset, get_loader, arguments in splits:
         reporter.split = split
@@ -45,17 +49,22 @@ def scan_splits(splits: Iterable[Split], guard: Guard, max_rows: int | None, lim
             continue
         with reporter.catch_internal("batch"):
             if reporter.setup.generates:
-                summarise(reporter.report, split, PromptReader(guard, dataset).read(max_rows))
+                summarise(reporter.report, split, (prompts := PromptReader(guard, dataset)).read(max_rows))
+                if split == "train" and (longest := prompts.worst()):
+                    worst[split] = longest
             else:
                 reader = SplitReader(guard, loader, arguments)
                 summarise(reporter.report, split, reader.read(max_rows, limit))
                 dataset = dataset if reader.dataset is None else reader.dataset
+                if reader.worst:
+                    worst[split] = reader.worst.of
         if split == "train":
             train = dataset
         elif train is not None and reporter.wants(Overlap):
             with reporter.catch_internal(Overlap):
                 _compare(guard, train, dataset, max_rows)
     reporter.split = None
+    return worst
 
 
 def _splits(trainer: Any) -> Iterator[Split]:

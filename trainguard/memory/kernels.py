@@ -1,0 +1,182 @@
+"""Stand-ins for a GPU's kernels. They compute nothing, and allocate and keep what the real ones do."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from trainguard.compat.patcher import Patcher
+from trainguard.memory.counting import empty
+
+_FUSED = "trainguard_fused"
+# CUDA's autocast runs these in float32, and the CPU's leaves them as they are.
+_IN_FLOAT32 = (
+    *((functional, name) for name in ("layer_norm", "group_norm", "softmax", "log_softmax", "softplus")),
+    *((torch, name) for name in ("softmax", "log_softmax", "pow")),
+    *((Tensor, name) for name in ("softmax", "log_softmax")),
+)
+
+
+class _Kernel(torch.autograd.Function):
+    """`make` gives the output and what is kept for the backward pass, in which `scratch` bytes are needed too."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], tuple[Tensor, ...]], scratch: int, *inputs: Tensor) -> Tensor:
+        output, *kept = make()
+        ctx.save_for_backward(*kept)
+        ctx.scratch, ctx.layouts = scratch, [(each.shape, each.dtype) for each in inputs]
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        held = ctx.saved_tensors, empty((ctx.scratch,), torch.uint8)  # noqa: F841 (until the gradients exist)
+        wanted = zip(ctx.layouts, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(empty(*layout) if is_needed else None for layout, is_needed in wanted)
+
+
+def _half(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else tensor
+
+
+def use_gpu_operators(patcher: Patcher) -> None:
+    def in_float32(original: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
+        casts = torch.is_autocast_enabled("cpu") and isinstance(value, Tensor) and value.is_floating_point()
+        return original(value.float() if casts and kwargs.get("dtype") is None else value, *args, **kwargs)
+
+    def dropout(_: Any, tensor: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+        return torch.native_dropout(tensor, p, True)[0] if training and p else tensor
+
+    for owner, name in _IN_FLOAT32:
+        patcher.set(owner, name, _function(in_float32, getattr(owner, name)))
+    patcher.wrap(functional, "dropout", dropout)
+    patcher.wrap(functional, "scaled_dot_product_attention", _sdpa)
+    for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):  # TRL's chunked loss does these in place there.
+        patcher.wrap(sys.modules.get("trl.kernels.chunked_logprob"), name, lambda *_, **__: None)
+
+
+def shorten_chunked_loss() -> None:
+    """Each round of its loops allocates the same, so two of each will do."""
+    if module := sys.modules.get("trl.kernels.chunked_logprob"):
+        vars(module)["range"] = lambda *bounds: range(*bounds)[:2]
+
+
+def _function(around: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: around(original, *args, **kwargs)
+
+
+def _sdpa(
+    _: Any, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *a: Any, **k: Any
+) -> Tensor:
+    """Flash or memory-efficient attention. The latter keeps a mask, which each call first makes additive."""
+    query, key, value = map(_half, (query, key, value))
+    if query.dtype is torch.float32 and key.shape[1] != query.shape[1]:  # No fused kernel has groups in float32.
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        return torch.softmax(query @ key.transpose(-1, -2), -1) @ value
+    masks = [] if attn_mask is None else [attn_mask.to(query.dtype)]
+    return _attend(query, key, value, *masks).transpose(1, 2)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> Tensor:
+    """Of shape (rows, tokens, heads, width). The backward pass sums the query's gradient in float32."""
+    rows, heads, length, _ = query.shape
+
+    def make() -> tuple[Tensor, ...]:
+        output = empty((rows, length, heads, value.shape[-1]), query.dtype)
+        return output, output, empty((rows, heads, length), torch.float32), query, key, value, *masks
+
+    return _Kernel.apply(make, 4 * query.numel(), query, key, value, *masks)
+
+
+def use_flash_attention(model: nn.Module) -> bool:
+    """It needs no square mask, and Transformers builds none for an attention function that it does not know."""
+    from transformers import AttentionInterface
+
+    def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
+        return _attend(*map(_half, (query, key, value))), None
+
+    AttentionInterface.register(_FUSED, attend)
+    parts = [part for part in model.modules() if getattr(part, "_supports_attention_backend", False)]
+    for part in parts:
+        part.config._attn_implementation_internal = _FUSED  # type: ignore[union-attr]
+    return bool(parts)
+
+
+def quantise(layer: Any, shape: tuple[int, int], bits: int, *, double: bool) -> None:
+    """As bitsandbytes does. The weight is unpacked for each product, and not kept. `shape` is outputs by inputs."""
+    count = prod(shape)
+    scales = 4 * shape[0] if bits == 8 else count // 64 + count // 4096 if double else count // 16
+    stored = layer.weight
+    dtype = stored.dtype if stored.is_floating_point() else torch.bfloat16
+    layer._parameters["weight"] = nn.Parameter(empty(shape, dtype, count * bits // 8 + scales), requires_grad=False)
+
+    def forward(inputs: Tensor) -> Tensor:
+        computed = _half(inputs)
+        unpacked = count * computed.element_size()
+
+        def make() -> tuple[Tensor]:
+            weight = empty((unpacked,), torch.uint8)  # noqa: F841 (until the output exists)
+            return (empty((*inputs.shape[:-1], shape[0]), computed.dtype),)
+
+        return _Kernel.apply(make, unpacked, computed).to(inputs.dtype)
+
+    layer.forward = forward
+
+
+def use_liger(model: Any) -> None:
+    """Its norms keep their input, its gates their two factors, and its loss makes the logits in chunks."""
+    for part in model.modules():
+        if type(part).__name__.endswith("RMSNorm") and isinstance(getattr(part, "weight", None), Tensor):
+            part.forward = partial(_norm, part)
+        elif {"gate_proj", "up_proj", "down_proj"} <= part._modules.keys():
+            part.forward = partial(_gated, part)
+    if (head := model.get_output_embeddings()) is not None and model.can_generate():
+        _fuse_loss(model, head)
+
+
+def _norm(norm: Any, inputs: Tensor) -> Tensor:
+    def make() -> tuple[Tensor, ...]:
+        return empty(inputs.shape, inputs.dtype), inputs, empty(inputs.shape[:-1], torch.float32)
+
+    return _Kernel.apply(make, 0, inputs, norm.weight)
+
+
+def _gated(block: Any, inputs: Tensor) -> Any:
+    gate, up = block.gate_proj(inputs), block.up_proj(inputs)
+    return block.down_proj(_Kernel.apply(lambda: (empty(gate.shape, gate.dtype), gate, up), 0, gate, up))
+
+
+def _fuse_loss(model: Any, head: Any) -> None:
+    hidden: list[Tensor] = []
+    fuses, plain_head, plain_loss = False, head.forward, model.loss_function
+
+    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal fuses
+        fuses = model.training and kwargs.get("labels") is not None
+        return original(*args, **kwargs)
+
+    def logits(states: Tensor) -> Any:
+        if not fuses:
+            return plain_head(states)
+        hidden.append(states)
+        return empty((*states.shape[:-1], 0), states.dtype)
+
+    def loss(*args: Any, **kwargs: Any) -> Any:
+        if not hidden:
+            return plain_loss(*args, **kwargs)
+        states, (vocabulary, width) = hidden.pop(), head.weight.shape
+        tokens = -(-states.numel() // width // -(-vocabulary // width))
+
+        def make() -> tuple[Tensor, ...]:
+            gradients = [empty(each.shape, each.dtype) for each in (states, head.weight) if each.requires_grad]
+            chunk = empty((1 << (tokens - 1).bit_length(), vocabulary), _half(states).dtype)  # noqa: F841
+            share = [empty(head.weight.shape, torch.float32)] if head.weight.requires_grad else []  # noqa: F841
+            return empty((), torch.float32), *gradients
+
+        return _Kernel.apply(make, 0, states, head.weight)
+
+    model.forward, head.forward, model.loss_function = partial(forward, model.forward), logits, loss

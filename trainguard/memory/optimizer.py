@@ -1,0 +1,60 @@
+"""The job's optimizer on counted weights. Its own `step` is run, unless that needs a kernel of its own."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainguard.compat.optimizers import innermost
+from trainguard.memory.counting import empty
+
+_OWN_KERNELS = re.compile(r"[48]_?bit|32bit|bnb|paged|bitsandbytes|apex")
+_STATES = {"lion": 1, "rmsprop": 1, "sgd": 1, "adagrad": 1, "ademamix": 3}
+_SMALLEST_PACKED, _SCALED_TOGETHER = 4096, 256
+
+
+class CountedOptimizer:
+    def __init__(self, trainer: Any, replaced: dict[int, Tensor], *, on_gpu: bool) -> None:
+        given = trainer.optimizer and innermost(trainer.optimizer)
+        name = f"{type(given).__module__}.{type(given).__name__}" if given else trainer.args.optim
+        self._name = str(getattr(name, "value", name)).lower()
+        self._model, self._packed = trainer.model, list[Tensor]()
+        self._real: Any = None
+        if _OWN_KERNELS.search(self._name):
+            trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+            self._bits = getattr(getattr(given, "args", None), "optim_bits", None)
+            return
+        for group in given.param_groups if given else ():
+            group["params"] = [replaced.get(id(each), each) for each in group["params"]]
+        self._real = given or trainer.create_optimizer()
+        self._real.state.clear()
+        for group in self._real.param_groups:
+            if on_gpu and group.get("foreach", False) is None and not group.get("fused"):
+                group["foreach"] = True  # As torch chooses for CUDA. It needs a copy of a whole state.
+
+    def step(self) -> None:
+        if self._real is not None:
+            getattr(self._real, "train", lambda: None)()
+            self._real.step()
+        elif not self._packed:
+            self._packed = [empty((self._packed_size(),), torch.uint8)]
+
+    def state(self) -> list[Any]:
+        return (
+            self._packed
+            if self._real is None
+            else [each for part in self._real.state.values() for each in part.values()]
+        )
+
+    def _packed_size(self) -> int:
+        """Trainer keeps the state of embeddings in 32 bits, and bitsandbytes that of small tensors."""
+        named = re.search(r"(\d+)_?bit", self._name)
+        bits = int(named[1]) if named else self._bits or 32
+        states = next((count for kind, count in _STATES.items() if kind in self._name), 2)
+        tables = {id(part.weight) for part in self._model.modules() if isinstance(part, nn.Embedding)}
+        size = 0.0
+        for each in self._model.parameters():
+            is_packed = bits < 32 and each.numel() >= _SMALLEST_PACKED and id(each) not in tables
+            size += each.requires_grad * each.numel() * (bits / 8 + 4 / _SCALED_TOGETHER if is_packed else 4)
+        return int(states * size)

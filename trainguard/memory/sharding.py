@@ -1,0 +1,61 @@
+"""What one device holds of a step that was counted whole. This part is computed from the strategies' definitions."""
+
+from dataclasses import dataclass
+
+from trainguard.facts.memory import Deployment
+from trainguard.report_data import Memory
+
+_MASTER_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Count:
+    """In bytes, unless a name says otherwise."""
+
+    peak: int
+    weights: int
+    """Of all models, as the pass reads them."""
+    gradients: int
+    optimizer: int
+    passing: int
+    """The peak of all that is neither of those three."""
+    trained_elements: int
+    stored_weights: int
+    """In the dtype in which FSDP keeps them between passes."""
+    gathered: int
+    """The weights outside the layers and those of two layers, with the gradients of the former and of one layer."""
+    width: int
+    batch: str
+
+
+def on_one_device(count: Count, deployment: Deployment) -> Memory:
+    processes = deployment.processes or 1
+    if deployment.sharding is None or (deployment.sharding == "FSDP" and not deployment.stage):
+        buckets = count.gradients if processes > 1 else 0  # DDP keeps a copy of all gradients.
+        return Memory(count.peak + buckets, count.weights, count.gradients + buckets, count.optimizer, count.batch)
+    split = (_deepspeed if deployment.sharding == "DeepSpeed" else _fsdp)(count, deployment, processes)
+    weights, gradients, optimizer, in_pass, in_update = split
+    peak = weights + gradients + optimizer + max(count.passing + in_pass, in_update)
+    return Memory(peak, weights, gradients, optimizer, count.batch)
+
+
+def _fsdp(count: Count, deployment: Deployment, processes: int) -> tuple[int, int, int, int, int]:
+    """Under mixed precision accelerate keeps what is trained in float32. Offloading takes all three to the host."""
+    gradients = _MASTER_BYTES * count.trained_elements if deployment.autocast else count.gradients
+    kept = [
+        0 if deployment.offloads_weights else size // processes
+        for size in (count.stored_weights, gradients, count.optimizer)
+    ]
+    return kept[0], kept[1], kept[2], count.gathered + (count.weights if deployment.stage < 3 else 0), 0
+
+
+def _deepspeed(count: Count, deployment: Deployment, processes: int) -> tuple[int, int, int, int, int]:
+    stage, offloads = deployment.stage, deployment.offloads_optimizer
+    weights = count.weights if stage < 3 else 0 if deployment.offloads_weights else count.weights // processes
+    gradients = count.gradients if stage < 2 else 0 if offloads else count.gradients // processes
+    master = 0 if offloads else _MASTER_BYTES * count.trained_elements // (processes if stage else 1)
+    optimizer = 0 if offloads else count.optimizer // (processes if stage else 1) + master
+    bucket = min(deployment.bucket_elements or count.width**2, count.trained_elements)
+    in_pass = bucket * count.gradients // max(count.trained_elements, 1) + (count.gathered if stage == 3 else 0)
+    # The update casts a rank's gradients to float32. Stage 3 does so for a billion elements at a time.
+    return weights, gradients, optimizer, in_pass, master if stage < 3 else min(master, _MASTER_BYTES * 10**9)

@@ -1,0 +1,223 @@
+"""Runs one optimizer step and one evaluation batch of a trainer on counted tensors, in a dry run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+import torch
+from accelerate.utils import convert_outputs_to_fp32
+from torch import nn
+
+from trainguard.compat import models, trl_rollouts
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.tensors import tensors_in, tree_map_only
+from trainguard.compat.transformers_ import rehearsal
+from trainguard.compat.transformers_.trainer import count_of_labels, has_trl_loss, prepare_for_dry_run
+from trainguard.facts.memory import Deployment
+from trainguard.isolation.dry_run import DryRun, user_code
+from trainguard.memory import kernels, weights
+from trainguard.memory.counting import Counting, empty
+from trainguard.memory.ledger import Ledger
+from trainguard.memory.optimizer import CountedOptimizer
+from trainguard.memory.sharding import Count
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: Any
+    deployment: Deployment
+    batch: Callable[[int], Any]
+    """The worst training batch of so many rows."""
+    rows: int
+    accumulation: int
+    evaluation: Callable[[int], Any] | None = None
+    """The same for evaluation, if the run has one."""
+    rows_at_once: int = 0
+    evaluated_rows: int = 0
+    has_later_steps: bool = True
+    """The first step begins without the optimizer's state."""
+    with_lora: bool = False
+
+
+def count(job: Job) -> Count:
+    """Raises `Unavailable` where the step needs values, or a kernel of its own."""
+    return DryRun().run(lambda: _Step(job).count())
+
+
+class _Step:
+    def __init__(self, job: Job) -> None:
+        self._job, self._trainer, self._deployment = job, job.trainer, job.deployment
+        self._ledger = Ledger(on_gpu=job.deployment.on_gpu)
+        self._shards = job.deployment.sharding == "DeepSpeed" or bool(job.deployment.stage)
+        self._half = getattr(torch, job.deployment.autocast) if job.deployment.autocast else None
+        self._others = [
+            each
+            for each in (
+                *map(vars(job.trainer).get, ("ref_model", "teacher_model")),
+                *vars(job.trainer).get("reward_funcs", ()),
+            )
+            if isinstance(each, nn.Module) and each is not job.trainer.model
+        ]
+
+    def count(self) -> Count:
+        job, ledger = self._job, self._ledger
+        prepare_for_dry_run(self._trainer, Patcher())
+        with user_code():
+            batch, evaluated = job.batch(job.rows), job.evaluation and job.evaluation(job.rows_at_once)
+            with Counting(ledger, max((each.numel() for each in tensors_in([batch, evaluated])), default=0)):
+                optimizer, stored = self._prepare()
+                trained = [each for each in self._trainer.model.parameters() if each.requires_grad]
+                began = ledger.now
+                gradients = self._train(batch, optimizer, trained)
+                in_training, began_evaluation = ledger.peak(began), ledger.now
+                if evaluated is not None:
+                    self._evaluate(evaluated)
+        held, state = self._weights(), weights.blocks(optimizer.state())
+        outside, *layers = weights.units(self._trainer.model)
+        layer = max(layers, key=self._size, default=[])
+        in_evaluation = evaluated is not None and ledger.peak(began_evaluation) > in_training
+        config = models.ask(getattr(self._trainer.model, "config", None), "get_text_config")
+        return Count(
+            peak=ledger.peak(began),
+            weights=ledger.total(held),
+            gradients=ledger.total(gradients),
+            optimizer=ledger.total(state),
+            passing=ledger.peak(began, held | gradients | state),
+            trained_elements=sum(each.numel() for each in trained),
+            stored_weights=stored,
+            gathered=sum(map(self._size, (outside, layer, layer, [p for p in (*outside, *layer) if p.requires_grad]))),
+            width=getattr(config, "hidden_size", 0),
+            batch=_in_words(evaluated, "an evaluation") if in_evaluation else _in_words(batch, "a"),
+        )
+
+    def _size(self, tensors: Any) -> int:
+        return self._ledger.total(weights.blocks(tensors))
+
+    def _weights(self) -> set[int]:
+        every = (self._trainer.model, *self._others)
+        return weights.blocks(each for model in every for each in (*model.parameters(), *model.buffers()))
+
+    def _prepare(self) -> tuple[CountedOptimizer, int]:
+        """Up to where a step begins. Also returns the size of the weights before any is cast for the pass."""
+        trainer, deployment = self._trainer, self._deployment
+        if deployment.stored_reference:
+            self._others = [each for each in self._others if each is not trainer.ref_model]
+        replaced = weights.count_weights(trainer.model)
+        if self._job.with_lora:
+            self._add_lora()
+        for model in (trainer.model, *self._others):
+            weights.count_weights(model)
+            weights.quantise(model if model is trainer.model else model.requires_grad_(False), deployment)
+        master = torch.float32 if deployment.sharding == "DeepSpeed" or (self._shards and self._half) else None
+        adapters = self._half if deployment.bits and has_trl_loss(trainer) else None  # TRL casts them for QLoRA.
+        if dtype := master or adapters:
+            recast = weights.count_weights(trainer.model, dtype, only_trained=True)
+            replaced = {old: recast.get(id(new), new) for old, new in replaced.items()}
+        optimizer = CountedOptimizer(trainer, replaced, on_gpu=deployment.on_gpu)
+        replaced.clear()
+        if self._job.has_later_steps or self._shards:
+            self._fill_gradients()
+            optimizer.step()
+            trainer.model.zero_grad()
+        stored = self._ledger.total(self._weights())
+        for model in (trainer.model, *self._others):
+            if self._shards and self._half:
+                weights.count_weights(model, self._half)
+            self._use_kernels(model)
+        if deployment.on_gpu:
+            kernels.use_gpu_operators(Patcher())
+        kernels.shorten_chunked_loss()
+        rehearsal.enable_checkpointing(trainer, always=deployment.checkpointing)
+        rehearsal.begin(trainer, lambda error: True)
+        trainer.current_gradient_accumulation_steps = self._job.accumulation
+        return optimizer, stored
+
+    def _add_lora(self) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        model, self._trainer.optimizer = self._trainer.model, None
+        inject_adapter_in_model(LoraConfig(r=16, target_modules="all-linear"), model, low_cpu_mem_usage=True)
+        weights.count_weights(model, torch.float32, only_trained=True)
+
+    def _use_kernels(self, model: Any) -> None:
+        deployment, base = self._deployment, models.without_adapters(model)
+        if deployment.flash_attention:
+            kernels.use_flash_attention(base)
+        if deployment.liger and hasattr(base, "get_output_embeddings"):
+            self._trainer.args.use_liger_kernel = True
+            kernels.use_liger(base)
+        if self._half and deployment.sharding != "DeepSpeed":  # As accelerate prepares a model.
+            model.forward = convert_outputs_to_fp32(torch.autocast("cpu", self._half)(model.forward))
+
+    def _fill_gradients(self) -> None:
+        for parameter in self._trainer.model.parameters():
+            if parameter.requires_grad:
+                parameter.grad = empty(parameter.shape, parameter.dtype)
+
+    def _on_device(self, batch: Any) -> Any:
+        """A copy that is counted."""
+        return tree_map_only(torch.Tensor, _copy, dict(batch) if isinstance(batch, Mapping) else batch)
+
+    def _train(self, batch: Any, optimizer: CountedOptimizer, trained: list[nn.Parameter]) -> set[int]:
+        """The last pass of the step, and its update. Returns the blocks of the gradients."""
+        trainer, job = self._trainer, self._job
+        if trl_rollouts.generates(trainer):
+            self._generate(batch)
+        if job.accumulation > 1:
+            self._fill_gradients()
+        inputs = self._on_device(batch)
+        waiting = empty((self._size(tensors_in(inputs)) * (job.accumulation - 1),), torch.uint8)  # noqa: F841
+        if self._deployment.stored_reference:
+            trl_rollouts.store_reference(trainer, inputs)
+        if trl_rollouts.generates(trainer):
+            trainer.compute_loss(trainer.model.train(), inputs).backward()
+        else:
+            trainer.training_step(trainer.model, inputs, count_of_labels(trainer, inputs))
+        gradients = weights.blocks(each.grad for each in trained)
+        if not self._shards:
+            if trainer.args.max_grad_norm:
+                nn.utils.clip_grad_norm_(trained, trainer.args.max_grad_norm)
+            optimizer.step()
+        trainer.model.zero_grad()
+        return gradients
+
+    @torch.no_grad()
+    def _generate(self, batch: Mapping[str, Any]) -> None:
+        """The prompts of a round are read into a cache, which then grows by the completions."""
+        if "vLLM" in self._deployment.uncounted:
+            return
+        (rows, length), limit = batch["prompt_ids"].shape, batch["completion_ids"].shape[1]
+        rounds = (self._trainer.args.steps_per_generation or 1) * self._trainer.args.per_device_train_batch_size
+        ids, before = batch["prompt_ids"][:1].expand(max(rounds, rows), length), self._ledger.held
+        cache = self._trainer.model.eval()(input_ids=ids, use_cache=True, logits_to_keep=1).get("past_key_values")
+        empty(((self._ledger.held - before) * limit // length,), torch.uint8)
+        del cache
+
+    def _evaluate(self, batch: Any) -> None:
+        """For `compute_metrics` the outputs of all batches stay on the device, and are joined to a copy each time."""
+        trainer, args = self._trainer, self._trainer.args
+        keeps = trainer.compute_metrics is not None and not (
+            args.prediction_loss_only or vars(args).get("predict_with_generate")
+        )
+        _, outputs, labels = trainer.prediction_step(trainer.model.eval(), self._on_device(batch), not keeps)
+        if outputs is not None and trainer.preprocess_logits_for_metrics is not None:
+            outputs = trainer.preprocess_logits_for_metrics(outputs, labels)
+        batches = 1 if args.batch_eval_metrics else ceil(self._job.evaluated_rows / self._job.rows_at_once)
+        if self._deployment.on_gpu and args.eval_accumulation_steps:
+            batches = min(batches, args.eval_accumulation_steps * (self._deployment.processes or 1))
+        size = sum(each.numel() * each.element_size() for each in tensors_in([outputs, labels]))
+        empty((size * (2 * batches - 1) if batches > 1 else 0,), torch.uint8)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.is_cpu else empty(tensor.shape, tensor.dtype)
+
+
+def _in_words(batch: Any, article: str) -> str:
+    if isinstance(batch, Mapping) and "completion_ids" in batch and "prompt_ids" in batch:
+        rows, length = batch["prompt_ids"].shape
+        return f"{article} batch of {rows:,} x {length + batch['completion_ids'].shape[1]:,}"
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    largest = ids if isinstance(ids, torch.Tensor) else max(tensors_in(batch), key=torch.Tensor.numel)
+    return f"{article} batch of {' x '.join(f'{size:,}' for size in largest.shape)}"

@@ -1,0 +1,84 @@
+"""Puts counted tensors in the places of a model's weights, as the job will hold them."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainguard.compat import models
+from trainguard.compat.peft_ import adapter_parts
+from trainguard.facts.memory import Deployment
+from trainguard.memory import kernels
+from trainguard.memory.counting import Counted, Counting, block_of, empty
+from trainguard.probes.fake_weights import replace_tensors
+
+_kept: list[Tensor] = []
+"""The real ones, as a child must not free an accelerator's memory."""
+
+
+def count_weights(
+    model: nn.Module, dtype: torch.dtype | None = None, *, only_trained: bool = False
+) -> dict[int, Tensor]:
+    """With `dtype`, floating parameters are cast to it. Returns the new tensors by the ids of the old ones."""
+    new: dict[int, Tensor] = {}
+
+    def counted(tensor: Tensor) -> Tensor:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        casts = dtype and is_parameter and tensor.is_floating_point() and (tensor.requires_grad or not only_trained)
+        if type(tensor) is Counted and not (casts and tensor.dtype is not dtype and not _is_packed(tensor)):
+            return tensor
+        if not is_parameter and tensor.is_cpu:
+            Counting.current.enter(tensor)
+            return tensor
+        made: Tensor = empty(models.full_shape(tensor), dtype if dtype and casts else tensor.dtype)
+        new[id(tensor)] = made = nn.Parameter(made, tensor.requires_grad) if is_parameter else made
+        return made
+
+    _kept.extend(tensor for tensor in replace_tensors(model, counted) if type(tensor) is not Counted)
+    return new
+
+
+def _is_packed(tensor: Counted) -> bool:
+    return Counting.current.ledger.sizes[tensor.block.number] < tensor.numel() * tensor.element_size()
+
+
+def quantise(model: nn.Module, deployment: Deployment) -> None:
+    """The frozen linear layers, except the head."""
+    base = models.without_adapters(model)
+    body = getattr(base, "base_model", base)
+    adapters = adapter_parts(model)
+    for layer in body.modules() if deployment.bits else ():
+        shape = (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else None
+        if type(layer).__name__ == "Conv1D":
+            shape = layer.nf, layer.weight.shape[0]
+        if shape and layer not in adapters and not layer.weight.requires_grad:
+            kernels.quantise(layer, shape, deployment.bits or 0, double=deployment.double_quantisation)
+
+
+def blocks(tensors: Any) -> set[int]:
+    return {block.number for each in tensors if isinstance(each, Tensor) and (block := block_of(each)) is not None}
+
+
+def units(model: nn.Module) -> Iterator[list[nn.Parameter]]:
+    """What a sharded run gathers together: first the parameters outside the repeated layers, then each layer's."""
+    stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) > 1]
+    inner = {id(part) for stack in stacks for layer in stack for part in layer.modules()}
+    layers = [list(layer.parameters()) for stack in stacks if id(stack) not in inner for layer in stack]
+    inside = {id(parameter) for layer in layers for parameter in layer}
+    yield [parameter for parameter in model.parameters() if id(parameter) not in inside]
+    yield from layers
+
+
+def parameter_counts(model: nn.Module) -> tuple[int, int]:
+    """All, and the trainable ones. bitsandbytes packs two 4-bit weights into a byte."""
+    sizes = [
+        (
+            prod(getattr(getattr(each, "quant_state", None), "shape", None) or models.full_shape(each)),
+            each.requires_grad,
+        )
+        for each in model.parameters()
+        if not nn.parameter.is_lazy(each)
+    ]
+    return sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)

@@ -1,0 +1,35 @@
+"""The plan of a job, in words and as JSON."""
+
+from typing import Any
+
+from trainguard.report_data import Plan
+from trainguard.rules.wording import in_bytes
+
+
+def _amount(number: int) -> str:
+    unit, name = next(((10**power, name) for power, name in ((9, "B"), (6, "M")) if number >= 10**power), (1, ""))
+    return f"{number / unit:,.1f}{name}" if name else f"{number:,}"
+
+
+def plan_lines(plan: Plan | None) -> dict[str, str]:
+    if plan is None:
+        return {}
+    share = plan.trainable_parameters / max(plan.parameters, 1)
+    parts = [f"{_amount(plan.parameters)} parameters, {100 * share:.3g}% of them trained"]
+    parts += [f"{_amount(n)} {noun}{'s' * (n != 1)}" for n, noun in ((plan.steps, "step"), (plan.tokens, "token")) if n]
+    if (memory := plan.memory) is None:
+        return {"plan": "; ".join(parts), "memory": f"not counted: {plan.device}"}
+    sizes = ", ".join(f"{name} {in_bytes(size)}" for name, size in memory.parts.items())
+    text = f"about {in_bytes(memory.peak)} {plan.device}, with {memory.batch} ({sizes})"
+    return {
+        "plan": "; ".join(parts),
+        "memory": text + (f"; not counted: {', '.join(plan.uncounted)}" * bool(plan.uncounted)),
+    }
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    counts = {name: getattr(plan, name) for name in ("parameters", "trainable_parameters", "steps", "tokens")}
+    if (memory := plan.memory) is None:
+        return counts | {"memory": None}
+    sizes = {f"{name}_bytes": size for name, size in {"peak": memory.peak, **memory.parts}.items()}
+    return counts | {"memory": sizes | {"device_bytes": plan.device_bytes, "not_counted": list(plan.uncounted)}}

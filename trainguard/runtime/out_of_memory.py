@@ -1,0 +1,48 @@
+"""Explains the out-of-memory error that ends a run. The error stays as it is, for code that tries again."""
+
+from statistics import median
+from typing import Any
+
+import torch
+
+from trainguard.compat import models, optimizers
+from trainguard.compat.transformers_ import rehearsal
+from trainguard.facts.batch import Batch
+from trainguard.facts.memory import OutOfMemory
+from trainguard.inspection.source import describe
+from trainguard.render.text import finding_text
+from trainguard.runtime.guard import Guard
+
+
+def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None) -> None:
+    reporter, trainer = guard.reporter, guard.run.trainer
+    if trainer.args.auto_find_batch_size and trainer._train_batch_size > 1 and split == "train":
+        return  # Trainer begins again.
+    parameters, args = list(trainer.model.parameters()), trainer.args
+    states = getattr(optimizers.innermost(trainer.optimizer), "state", {}).values()
+    ids, device = batch.columns.get("input_ids"), models.device_of(trainer.model)
+    fact = OutOfMemory(
+        error=describe(error),
+        rows=batch.rows,
+        shape=ids.shape if ids else (),
+        usual_length=int(median(guard.checker.widths)) if guard.checker.widths else None,
+        weights=_size(parameters),
+        gradients=_size(each.grad for each in parameters),
+        optimizer=_size(each for state in states for each in state.values()),
+        device=torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None,
+        checkpointing=rehearsal.checkpointing(args)[0],
+        adapter=reporter.setup.hyperparameters.adapter,
+        batch_size=args.per_device_train_batch_size,
+        accumulation=args.gradient_accumulation_steps,
+        in_evaluation=split != "train",
+    )
+    known, fatal = len(reporter.report.findings), reporter.fatal[:]
+    reporter.emit(fact, split)
+    reporter.fatal = fatal
+    for finding in reporter.report.findings[known:]:
+        error.add_note(f"trainguard {finding_text(finding)}")
+
+
+def _size(tensors: Any) -> int:
+    """On this device."""
+    return sum(optimizers.local(each).nbytes for each in tensors if isinstance(each, torch.Tensor))
