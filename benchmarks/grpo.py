@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -35,15 +34,13 @@ def make_trainer(steps: int, callbacks: Sequence[Any] = ()) -> GRPOTrainer:
     prompts = [
         {"prompt": " ".join(f"w{i}" for i in row["input_ids"]), "answer": row["input_ids"][0] % 4} for row in rows
     ]
-    tokenizer = small_step.make_tokenizer()
-    tokenizer.backend_tokenizer.pre_tokenizer = WhitespaceSplit()
     options = {"num_generations": 4, "max_completion_length": 8, "bf16": False, "gradient_checkpointing": False}
     trainer = GRPOTrainer(
         small_step.make_model(),
         [has_answer, variety],
         small_step.make_arguments(steps, 8, GRPOConfig, **options),
         Dataset.from_list(prompts),
-        processing_class=tokenizer,
+        processing_class=small_step.make_tokenizer(),
         callbacks=list(callbacks),
     )
     trainer.remove_callback(PrinterCallback)

@@ -20,6 +20,11 @@ SEVENTY_BILLION = {
     "vocab_size": 128256,
 }
 TINY = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 400}
+_LONG = {"packing": True, "packing_strategy": "wrapped", "max_length": 131_072, "per_device_train_batch_size": 1}
+COUNTED: dict[str, tuple[int, dict[str, object]]] = {
+    "in full": (200, {}),
+    "LoRA on all layers at 128k tokens": (600, {"use_peft": True, "lora_target_modules": "all-linear", **_LONG}),
+}
 
 PREPARE = """
 import sys, datasets, transformers, trl
@@ -68,6 +73,14 @@ def main() -> None:
         print(
             f"70B with LoRA: {seconds:.1f} s, {seconds / floor:.2f}x importing Trainer ({floor:.1f} s), {memory:.2f} GB"
         )
+        for name, (rows, keys) in COUNTED.items():
+            job = write_job(Path(scratch, name), SEVENTY_BILLION, rows, dtype="bfloat16", bf16=True, **keys)
+            without, (seconds, memory) = run(job, *CHECK, "--ignore", "memory-would-not-fit"), run(job, *CHECK)
+            if "memory: about" not in (job / "log").read_text():
+                raise SystemExit((job / "log").read_text())
+            print(
+                f"70B, {name}: counting its memory adds {seconds - without[0]:.1f} s and {memory - without[1]:.2f} GB"
+            )
         text = write_job(Path(scratch, "text"), TINY, 25_000)
         floor, _ = run(text, "-c", PREPARE, repeats=1)
         seconds, _ = run(text, *CHECK, repeats=1)

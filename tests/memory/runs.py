@@ -58,19 +58,6 @@ def plan_of(built, **options):
     return trainguard.check(built, **options)._data.plan
 
 
-def measured_peak(built):
-    """Of the bytes that torch's allocator has handed out, with the weights that were there before."""
-    nets = [net for net in (built.model, getattr(built, "ref_model", None)) if net is not None]
-    held = most = sum(each.nbytes for net in nets for each in (*net.parameters(), *net.buffers()))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        built.train()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        most = max(most, held)
-    return most
-
-
 CPU_RUNS = {
     "full": trainer,
     "short rows and tied weights": lambda folder: trainer(folder, model(tie_word_embeddings=True), rows(length=8)),

@@ -35,7 +35,7 @@ class Counted(Tensor):
     def data_ptr(self) -> int:
         raise RuntimeError("a kernel of its own asks for a tensor's memory")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(shape={tuple(self.shape)})"
 
 

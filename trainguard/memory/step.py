@@ -83,9 +83,9 @@ class _Step:
             weights=ledger.total(held),
             gradients=ledger.total(gradients),
             optimizer=ledger.total(state),
-            passing=ledger.peak(began, held | gradients | state),
+            passing=ledger.peak(began, held | stored | gradients | state),
             trained_elements=sum(each.numel() for each in trained),
-            stored_weights=stored,
+            stored_weights=ledger.total(stored),
             gathered=sum(map(self._size, (outside, layer, layer, [p for p in (*outside, *layer) if p.requires_grad]))),
             width=getattr(config, "hidden_size", 0),
             batch=_in_words(evaluated, "an evaluation") if in_evaluation else _in_words(batch, "a"),
@@ -98,8 +98,8 @@ class _Step:
         every = (self._trainer.model, *self._others)
         return weights.blocks(each for model in every for each in (*model.parameters(), *model.buffers()))
 
-    def _prepare(self) -> tuple[CountedOptimizer, int]:
-        """Up to where a step begins. Also returns the size of the weights before any is cast for the pass."""
+    def _prepare(self) -> tuple[CountedOptimizer, set[int]]:
+        """Up to where a step begins. Also returns the blocks of the weights before any is cast for the pass."""
         trainer, deployment = self._trainer, self._deployment
         if deployment.stored_reference:
             self._others = [each for each in self._others if each is not trainer.ref_model]
@@ -120,7 +120,7 @@ class _Step:
             self._fill_gradients()
             optimizer.step()
             trainer.model.zero_grad()
-        stored = self._ledger.total(self._weights())
+        stored = self._weights()
         for model in (trainer.model, *self._others):
             if self._shards and self._half:
                 weights.count_weights(model, self._half)
