@@ -11,7 +11,7 @@ demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -55,7 +55,7 @@ build/frameworks/%/.installed: pyproject.toml $(CONSTRAINTS) tests/frameworks/wi
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -c $(CONSTRAINTS) torch uv
 	$(@D)/bin/uv pip install -p $(@D) --override tests/frameworks/without-gpu.txt \
-		"$$(grep '^torch==' $(CONSTRAINTS))" "$($*)" pytest -e .
+		--compile-bytecode "$$(grep '^torch==' $(CONSTRAINTS))" "$($*)" pytest -e .
 	test $* != llamafactory || touch "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/torchaudio.py"
 	touch $@
 

@@ -5,6 +5,7 @@ that only a GPU can train.
 """
 
 import argparse
+import gc
 import logging
 import multiprocessing
 import statistics
@@ -155,6 +156,7 @@ def measured_peak(trainer: hf.Trainer) -> int:
         torch.cuda.reset_peak_memory_stats()
         trainer.train()
         return torch.cuda.max_memory_allocated()
+    gc.collect()  # What an earlier run has left would be released during this one.
     nets: list[Any] = [net for net in (trainer.model, getattr(trainer, "ref_model", None)) if net is not None]
     held = most = sum(each.nbytes for net in nets for each in (*net.parameters(), *net.buffers()))
     profile: Any = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)

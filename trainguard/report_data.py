@@ -158,3 +158,4 @@ class ReportData:
     plan: Plan | None = None
     gpu_memory: float | None = None
     """In GiB: what a check was told of the device."""
+    visible_gpu_memory: float | None = None

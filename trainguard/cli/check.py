@@ -88,7 +88,7 @@ def command(
     if gpu_memory is not None and not 0 < gpu_memory < math.inf:
         raise typer.BadParameter("it must be a number of GiB above 0", param_hint="--gpu-memory")
     report, has_more_to_say = Report(), True
-    report._data.gpu_memory = gpu_memory or visible_gpu_memory()
+    report._data.gpu_memory, report._data.visible_gpu_memory = gpu_memory, visible_gpu_memory()
     try:
         with checking("the check stopped"):
             try:

@@ -228,6 +228,12 @@ def _sum_of_gradients(first: Tensor, second: Any, **_: Any) -> Tensor | None:
     return None
 
 
+def _ctc_loss(scores: Tensor, targets: Tensor, _: Tensor, lengths: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """The meta device has none."""
+    frames, rows, _classes = scores.shape
+    return empty((rows,), scores.dtype), empty((rows, frames, 2 * int(lengths.max()) + 1), scores.dtype)
+
+
 _SPECIAL: dict[Any, Any] = {
     aten._local_scalar_dense.default: _number,
     aten.equal.default: lambda *_: True,
@@ -236,6 +242,8 @@ _SPECIAL: dict[Any, Any] = {
     aten.nonzero.default: lambda tensor: empty((tensor.numel(), tensor.ndim), torch.int64),
     aten.masked_select.default: lambda tensor, mask: empty((tensor.numel(),), tensor.dtype),
     aten.topk.default: _top,
+    aten._ctc_loss.Tensor: _ctc_loss,
+    aten._ctc_loss_backward.Tensor: lambda _, scores, *rest: empty(scores.shape, scores.dtype),
     aten.add.Tensor: _sum_of_gradients,
     **({aten._grouped_mm.default: _grouped_product} if hasattr(aten, "_grouped_mm") else {}),
 }

@@ -134,7 +134,11 @@ def use_liger(model: Any) -> None:
             part.forward = partial(_norm, part)
         elif {"gate_proj", "up_proj", "down_proj"} <= part._modules.keys():
             part.forward = partial(_gated, part)
-    if (head := model.get_output_embeddings()) is not None and model.can_generate():
+    if (
+        (head := model.get_output_embeddings()) is not None
+        and model.can_generate()
+        and not model.config.is_encoder_decoder
+    ):
         _fuse_loss(model, head)
 
 

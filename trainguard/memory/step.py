@@ -137,7 +137,7 @@ class _Step:
         from peft import LoraConfig, inject_adapter_in_model
 
         model, self._trainer.optimizer = self._trainer.model, None
-        inject_adapter_in_model(LoraConfig(r=16, target_modules="all-linear"), model, low_cpu_mem_usage=True)
+        inject_adapter_in_model(LoraConfig(r=16, target_modules="all-linear"), model)
         weights.count_weights(model, torch.float32, only_trained=True)
 
     def _use_kernels(self, model: Any) -> None:

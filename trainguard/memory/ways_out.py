@@ -25,6 +25,7 @@ class WaysOut:
     def __init__(self, job: Job, first: Count, room: int, *, parameters: int, can_fuse_loss: bool) -> None:
         self._job, self._first, self._room, self._parameters = job, first, room, parameters
         self._memory = on_one_device(first, job.deployment)
+        self._peaks = {"": self._memory.peak}
         self._lighter: list[_Change] = []
         """The changes that spare activations, and train the same weights."""
         model, deployment = job.trainer.model, job.deployment
@@ -42,7 +43,12 @@ class WaysOut:
             singles = (self.largest_batch(), *(self._try(change) for change in self._lighter))
             if ways := tuple(filter(None, singles)) or tuple(filter(None, [self._try(*self._lighter, *smallest)])):
                 return ways
-        lean = [*self._lighter, *smallest] if self._memory.parts["activations"] > self._room / 4 else []
+        lean = [*self._lighter, *smallest]
+        if self._first.passing < self._room / 2 and (ways := self._with_less_state([])):
+            return ways
+        return self._with_less_state(lean)
+
+    def _with_less_state(self, lean: list[_Change]) -> tuple[WayOut, ...]:
         return tuple(filter(None, (*self._adapters(lean), self._shards(lean))))
 
     def largest_batch(self) -> WayOut | None:
@@ -84,7 +90,8 @@ class WaysOut:
             yield self._try(*lora, _Change("load_in_4bit: true", _deployed(bits=4)), *lean)
 
     def _shards(self, lean: list[_Change]) -> WayOut | None:
-        deployment = self._job.deployment
+        if not (deployment := self._job.deployment).on_gpu:
+            return None
         kind = deployment.sharding or "FSDP"
         job = _applied(self._job, [*lean, _Change("", _deployed(sharding=kind, stage=3))])
         try:
@@ -100,13 +107,13 @@ class WaysOut:
         return None
 
     def _try(self, *changes: _Change) -> WayOut | None:
-        job = _applied(self._job, changes)
-        try:
-            memory = on_one_device(count(job), job.deployment)
-        except Unavailable:
-            return None
-        is_way = changes and memory.peak <= self._room
-        return WayOut(", ".join(change.words for change in changes), memory.peak) if is_way else None
+        job, words = _applied(self._job, changes), ", ".join(change.words for change in changes)
+        if words not in self._peaks:
+            try:
+                self._peaks[words] = on_one_device(count(job), job.deployment).peak
+            except Unavailable:
+                return None
+        return WayOut(words, peak) if (peak := self._peaks[words]) <= self._room else None
 
 
 def _deployed(**changes: object) -> Callable[[Job], Job]:

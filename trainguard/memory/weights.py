@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from trainguard.compat import models
-from trainguard.compat.peft_ import adapter_parts
 from trainguard.facts.memory import Deployment
 from trainguard.memory import kernels
 from trainguard.memory.counting import Counted, Counting, block_of, empty
@@ -48,12 +47,11 @@ def quantise(model: nn.Module, deployment: Deployment) -> None:
     """The frozen linear layers, except the head."""
     base = models.without_adapters(model)
     body = getattr(base, "base_model", base)
-    adapters = adapter_parts(model)
     for layer in body.modules() if deployment.bits else ():
         shape = (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else None
         if type(layer).__name__ == "Conv1D":
             shape = layer.nf, layer.weight.shape[0]
-        if shape and layer not in adapters and not layer.weight.requires_grad:
+        if shape and not layer.weight.requires_grad:
             kernels.quantise(layer, shape, deployment.bits or 0, double=deployment.double_quantisation)
 
 

@@ -23,16 +23,18 @@ CONTEXT, ALLOCATOR = 3 * GIB // 4, 0.1
 _OF_THE_CONFIG = {"quantization_config": "quantization_config", "attn_implementation": "_attn_implementation"}
 
 
-def begin_plan(reporter: Reporter, model: Any) -> Plan:
+def begin_plan(reporter: Reporter, model: Any, *, on_gpu: bool = True) -> Plan:
     data = reporter.report._data
     data.plan = plan = Plan(*parameter_counts(models.unwrapped(model)), reporter.setup.hyperparameters.steps)
-    plan.device_bytes = int(data.gpu_memory * GIB) if data.gpu_memory else None
+    size = data.gpu_memory or (data.visible_gpu_memory if on_gpu else None)
+    plan.device_bytes = int(size * GIB) if size else None
     reporter.not_applicable("the memory of the device is not known; --gpu-memory gives it", MemoryNeed)
     return plan
 
 
 def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
-    plan, deployment = begin_plan(reporter, trainer.model), _deployment(trainer)
+    deployment = _deployment(trainer)
+    plan = begin_plan(reporter, trainer.model, on_gpu=deployment.on_gpu)
     plan.steps = real_run(trainer).steps or plan.steps
     plan.tokens = _tokens(reporter, trainer, plan.steps, deployment.processes or 1)
     try:

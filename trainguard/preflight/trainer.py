@@ -40,7 +40,7 @@ def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None
     if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < inf):
         raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
     reporter = Reporter(resolve(**settings))
-    reporter.report._data.gpu_memory = gpu_memory or (None if trainer.args.use_cpu else visible_gpu_memory())
+    reporter.report._data.gpu_memory, reporter.report._data.visible_gpu_memory = gpu_memory, visible_gpu_memory()
     with reporter.catch_internal("all"):
         if can_fork():
             return _check_in_child(reporter.settings, reporter.report, trainer, max_rows)
