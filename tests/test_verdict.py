@@ -119,7 +119,7 @@ def test_a_loop_of_ones_own_that_is_interrupted_does_not_pass(wrap, ending, verd
     assert guard.report.verdict == verdict
 
 
-def test_a_healthy_check_takes_six_lines(capfd, monkeypatch):
+def test_a_healthy_check_takes_six_lines_and_two_for_its_plan(capfd, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert cli.run(["check", "configs/tiny-causal.yaml"]) == 0
     lines = capfd.readouterr().out.splitlines()
