@@ -128,6 +128,8 @@ def test_a_healthy_check_takes_six_lines_and_two_for_its_plan(capfd, monkeypatch
         "steps",
         "train",
         "eval",
+        "plan",
+        "memory",
         "during training",
         "pass",
     ]
