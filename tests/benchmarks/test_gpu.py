@@ -7,6 +7,7 @@ import transformers as hf
 from benchmarks import gpu
 
 
+@pytest.mark.slow
 def test_every_recipe_runs_when_it_is_tiny(capsys):
     pytest.importorskip("peft")
     gpu.main(["--tiny", "--steps", "2"])

@@ -130,6 +130,7 @@ def test_a_nan_gradient_under_torchrun_is_printed_once(four):
     assert errors(four.folder) == [("nonfinite-update", [3])]
 
 
+@pytest.mark.slow
 def test_nodes_that_share_nothing_end_even_if_the_collective_never_fails(tmp_path):
     codes, outputs = launch_nodes(SCRIPT, tmp_path, "stranded")
     assert codes == [1, 1], outputs

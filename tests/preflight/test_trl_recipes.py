@@ -106,7 +106,7 @@ def test_a_gpu_recipe_is_checked_without_weights_and_leaves_nothing(recipe, tmp_
 def test_dpo_needs_no_weights_for_its_reference(recipe, keys):
     _, report = checked(recipe(pairs(*[4] * 8), **keys), TRL_DPO)
     assert kit.loud(report) == [] and report.coverage.rows == 8
-    assert ("answers-truncated" in skipped(report)) == TRL_0
+    assert "answers-truncated" in report.checked
 
 
 @pytest.mark.parametrize("keys", [{}, {"packing": True}, {"padding_free": True, "max_length": None}])
@@ -189,15 +189,15 @@ def test_chats_that_only_look_foreign(recipe, rows, chat_template):
 
 @pytest.mark.parametrize(("dialect", "make"), [(TRL_SFT, answers), (TRL_DPO, pairs)])
 def test_cut_answers_and_the_limit_that_keeps_them(recipe, dialect, make):
-    if TRL_0 and dialect is TRL_DPO:
-        pytest.skip("TRL 0.x cuts pairs in the loss")
     rows = make(*[4] * 7, 10, 10, 20)
-    job, reporter = prepared(recipe(rows, max_length=12), dialect)
+    # TRL 0.x keeps the end of a pair by default, and gives each answer one more stop token.
+    keys, enough = ({"truncation_mode": "keep_start"}, 26) if TRL_0 and dialect is TRL_DPO else ({}, 25)
+    job, reporter = prepared(recipe(rows, max_length=12, **keys), dialect)
     assert len(job.trainer.train_dataset) == (10 if TRL_0 else 9)
     finding = kit.only(reporter.report, "answers-truncated")
     assert finding.severity == "warning" and reporter.report._summary["train"]["truncated"] == 0.3
-    assert [finding.evidence[key] for key in ("cut", "lost", "limit_for_99_percent")] == [3, 1, 25]
-    assert prepared(recipe(rows, max_length=25), dialect)[1].report.findings == []
+    assert [finding.evidence[key] for key in ("cut", "lost", "limit_for_99_percent")] == [3, 1, enough]
+    assert prepared(recipe(rows, max_length=enough, **keys), dialect)[1].report.findings == []
 
 
 def test_losing_most_answers_is_an_error_with_packing_too(recipe):

@@ -219,13 +219,17 @@ def _grouped_product(
     return empty((*groups, first.shape[-2], second.shape[-1]), out_dtype or first.dtype)
 
 
-def _sum_of_gradients(first: Tensor, second: Any, **_: Any) -> Tensor | None:
-    """Autograd adds in place to a gradient that nothing else views, except under a mode such as this one."""
-    if type(first) is Counted and type(second) is Counted and first.layout_key[::2] == second.layout_key[::2]:
-        is_sole = sys.getrefcount(first.block) == 2 and first.is_contiguous()
-        if is_sole and not torch.is_grad_enabled() and backward_number() >= 0:
-            return counted(first.layout_key, first.block)
+def _into_gradient(first: Tensor, *_: Any, **__: Any) -> Tensor | None:
+    """Autograd writes in place to a gradient that nothing else views, except under a mode such as this one."""
+    is_sole = type(first) is Counted and sys.getrefcount(first.block) == 2 and first.is_contiguous()
+    if is_sole and not torch.is_grad_enabled() and backward_number() >= 0:
+        return counted(first.layout_key, first.block)  # type: ignore[attr-defined]
     return None
+
+
+def _sum_of_gradients(first: Tensor, second: Any, **_: Any) -> Tensor | None:
+    are_alike = type(first) is Counted and type(second) is Counted and first.layout_key[::2] == second.layout_key[::2]
+    return _into_gradient(first) if are_alike else None
 
 
 def _ctc_loss(scores: Tensor, targets: Tensor, _: Tensor, lengths: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
@@ -245,5 +249,6 @@ _SPECIAL: dict[Any, Any] = {
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._ctc_loss_backward.Tensor: lambda _, scores, *rest: empty(scores.shape, scores.dtype),
     aten.add.Tensor: _sum_of_gradients,
+    **dict.fromkeys((aten.scatter_add.default, aten.index_add.default, aten.index_put.default), _into_gradient),
     **({aten._grouped_mm.default: _grouped_product} if hasattr(aten, "_grouped_mm") else {}),
 }
