@@ -17,6 +17,7 @@ from trainguard.probes import leaks
 OBSERVERS = ("monitors", "probes", "preflight/scan")
 # They only take the place of a call of the user's, so their exceptions are that call's. What they decide is tried.
 STAND_INS = ("contained.<locals>.call", "<locals>.noting", "__torch_dispatch__", "<locals>.remembering")
+STAND_INS += ("SplitReader._build",)
 HOOKS = [name for name in vars(Monitor) if not name.startswith("_")]
 
 

@@ -63,16 +63,16 @@ class _Step:
     def count(self) -> Count:
         job, ledger = self._job, self._ledger
         prepare_for_dry_run(self._trainer, Patcher())
-        with user_code():
-            batch, evaluated = job.batch(job.rows), job.evaluation and job.evaluation(job.rows_at_once)
-            with Counting(ledger, max((each.numel() for each in tensors_in([batch, evaluated])), default=0)):
-                optimizer, stored = self._prepare()
-                trained = [each for each in self._trainer.model.parameters() if each.requires_grad]
-                began = ledger.now
-                gradients = self._train(batch, optimizer, trained)
-                in_training, began_evaluation = ledger.peak(began), ledger.now
-                if evaluated is not None:
-                    self._evaluate(evaluated)
+        batch, evaluated = job.batch(job.rows), job.evaluation and job.evaluation(job.rows_at_once)
+        largest = max((each.numel() for each in tensors_in([batch, evaluated])), default=0)
+        with user_code(), Counting(ledger, largest):
+            optimizer, stored = self._prepare()
+            trained = [each for each in self._trainer.model.parameters() if each.requires_grad]
+            began = ledger.now
+            gradients = self._train(batch, optimizer, trained)
+            in_training, began_evaluation = ledger.peak(began), ledger.now
+            if evaluated is not None:
+                self._evaluate(evaluated)
         held, state = self._weights(), weights.blocks(optimizer.state())
         outside, *layers = weights.units(self._trainer.model)
         layer = max(layers, key=self._size, default=[])

@@ -49,7 +49,9 @@ def _trial(trainer: Any, place: int, setup: Setup) -> RewardFailure | None:
             rehearsal.begin(trainer, needs_values)
             rows = [row for row in islice(trainer.train_dataset, _PROMPTS) for _ in range(trainer.num_generations)]
             texts = [*COMPLETIONS, as_text(rows[0].get("prompt"))[-_ECHOED:]]
-            rounds = [trl_rollouts.made_up_round(trainer, rows, _ids_of(text, setup)) for text in texts]
+        completions = [_ids_of(text, setup) for text in texts]
+        with user_code():
+            rounds = [trl_rollouts.made_up_round(trainer, rows, ids) for ids in completions]
     except UserCodeError as error:
         raise Unavailable(f"no round could be made up ({error})") from None
     trl_rollouts.keep_one_reward(trainer, place)
@@ -74,7 +76,8 @@ def _ids_of(text: str, setup: Setup) -> list[int]:
     assert setup.tokenizer is not None
     tokenizer = setup.tokenizer.source
     ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return [*tokenizer(text, add_special_tokens=False)["input_ids"], *ending]
+    with user_code():
+        return [*tokenizer(text, add_special_tokens=False)["input_ids"], *ending]
 
 
 def _explained(trainer: Any, error: UserCodeError) -> RewardFailure:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from trainguard.facts.batch import Batch
+from trainguard.isolation.dry_run import user_code
 from trainguard.probes.failing_rows import Build
 
 
@@ -44,9 +45,11 @@ class WorstBatch:
             rows = [row for _, row in self._longest[:size]]
             if self._is_padded and len(rows) > 1:
                 rows[-1] = self._shortest[1]
-            return self._build(rows)
+            with user_code():
+                return self._build(rows)
         if self._build is not None and size < len(batch.rows):
-            return self._build(list(batch.rows[:size]))
+            with user_code():
+                return self._build(list(batch.rows[:size]))
         if size >= self._size or not isinstance(inputs, Mapping):
             return inputs
         return {
