@@ -74,6 +74,7 @@ bench: $(READY)
 sweep: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.architectures --fresh
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.planted --fresh
+	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.memory --fresh
 
 $(READY): pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

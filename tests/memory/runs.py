@@ -54,6 +54,12 @@ def evaluating(folder):
     return trainer(folder, parts=parts, eval_strategy="steps", eval_steps=2, per_device_eval_batch_size=8)
 
 
+def with_unused_tower(folder, **args):
+    net = model()
+    net.tower = torch.nn.Linear(1024, 1024)
+    return trainer(folder, net, rows(length=16), **args)
+
+
 def plan_of(built, **options):
     return trainguard.check(built, **options)._data.plan
 
@@ -68,6 +74,8 @@ CPU_RUNS = {
     "adafactor": lambda folder: trainer(folder, data=rows(length=16), optim="adafactor"),
     "gpt2 with dropout": lambda folder: trainer(folder, model("gpt2")),
     "experts": lambda folder: trainer(folder, model("mixtral", num_key_value_heads=2, num_local_experts=4)),
+    "an unused tower": with_unused_tower,
+    "an unused tower, accumulated": lambda folder: with_unused_tower(folder, gradient_accumulation_steps=2),
     "evaluation": evaluating,
     "sft": lambda folder: of_trl(folder, "SFT"),
     "dpo": lambda folder: of_trl(folder, "DPO"),

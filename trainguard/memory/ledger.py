@@ -30,6 +30,11 @@ class Ledger:
         self._events.append(number)
         return Block(number, self._events)
 
+    def cancel(self, blocks: Collection[int]) -> None:
+        """As if they had never been allocated."""
+        for number in blocks:
+            self.sizes[number] = 0
+
     @property
     def now(self) -> int:
         return len(self._events)

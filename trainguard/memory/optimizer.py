@@ -1,6 +1,7 @@
 """The job's optimizer on counted weights. Its own `step` is run, unless that needs a kernel of its own."""
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ class CountedOptimizer:
         given = trainer.optimizer and innermost(trainer.optimizer)
         name = f"{type(given).__module__}.{type(given).__name__}" if given else trainer.args.optim
         self._name = str(getattr(name, "value", name)).lower()
-        self._model, self._packed = trainer.model, list[Tensor]()
+        self._model, self._packed = trainer.model, dict[Tensor, dict[str, Tensor]]()
         self._real: Any = None
         if _OWN_KERNELS.search(self._name):
             trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
@@ -38,23 +39,19 @@ class CountedOptimizer:
             getattr(self._real, "train", lambda: None)()
             self._real.step()
         elif not self._packed:
-            self._packed = [empty((self._packed_size(),), torch.uint8)]
+            self._packed = {each: {"packed": empty((size,), torch.uint8)} for each, size in self._packed_sizes()}
 
-    def state(self) -> list[Any]:
-        return (
-            self._packed
-            if self._real is None
-            else [each for part in self._real.state.values() for each in part.values()]
-        )
+    def state(self, only: Iterable[Tensor] | None = None) -> list[Any]:
+        states = self._packed if self._real is None else self._real.state
+        return [value for each in (states if only is None else only) for value in states.get(each, {}).values()]
 
-    def _packed_size(self) -> int:
+    def _packed_sizes(self) -> Iterator[tuple[Tensor, int]]:
         """Trainer keeps the state of embeddings in 32 bits, and bitsandbytes that of small tensors."""
         named = re.search(r"(\d+)_?bit", self._name)
         bits = int(named[1]) if named else self._bits or 32
         states = next((count for kind, count in _STATES.items() if kind in self._name), 2)
         tables = {id(part.weight) for part in self._model.modules() if isinstance(part, nn.Embedding)}
-        size = 0.0
         for each in self._model.parameters():
             is_packed = bits < 32 and each.numel() >= _SMALLEST_PACKED and id(each) not in tables
-            size += each.requires_grad * each.numel() * (bits / 8 + 4 / _SCALED_TOGETHER if is_packed else 4)
-        return int(states * size)
+            if each.grad is not None:
+                yield each, int(states * each.numel() * (bits / 8 + 4 / _SCALED_TOGETHER if is_packed else 4))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate.utils import convert_outputs_to_fp32
-from torch import nn
+from torch import Tensor, nn
 
 from trainguard.compat import models, trl_rollouts
 from trainguard.compat.patcher import Patcher
@@ -157,7 +157,7 @@ class _Step:
 
     def _on_device(self, batch: Any) -> Any:
         """A copy that is counted."""
-        return tree_map_only(torch.Tensor, _copy, dict(batch) if isinstance(batch, Mapping) else batch)
+        return tree_map_only(Tensor, _copy, dict(batch) if isinstance(batch, Mapping) else batch)
 
     def _train(self, batch: Any, optimizer: CountedOptimizer, trained: list[nn.Parameter]) -> set[int]:
         """The last pass of the step, and its update. Returns the blocks of the gradients."""
@@ -170,10 +170,15 @@ class _Step:
         waiting = empty((self._size(tensors_in(inputs)) * (job.accumulation - 1),), torch.uint8)  # noqa: F841
         if self._deployment.stored_reference:
             trl_rollouts.store_reference(trainer, inputs)
+        reached: set[Tensor] = set()
+        for each in trained:
+            each.register_post_accumulate_grad_hook(reached.add)
         if trl_rollouts.generates(trainer):
             trainer.compute_loss(trainer.model.train(), inputs).backward()
         else:
             trainer.training_step(trainer.model, inputs, count_of_labels(trainer, inputs))
+        if not self._shards:
+            self._leave_out(weights.unused(trainer.model, reached), optimizer)
         gradients = weights.blocks(each.grad for each in trained)
         if not self._shards:
             if trainer.args.max_grad_norm:
@@ -181,6 +186,12 @@ class _Step:
             optimizer.step()
         trainer.model.zero_grad()
         return gradients
+
+    def _leave_out(self, unused: list[nn.Parameter], optimizer: CountedOptimizer) -> None:
+        """A weight that the loss does not reach never gets a gradient, nor a state in the optimizer."""
+        self._ledger.cancel(weights.blocks([*optimizer.state(unused), *(each.grad for each in unused)]))
+        for each in unused:
+            each.grad = None
 
     @torch.no_grad()
     def _generate(self, batch: Mapping[str, Any]) -> None:
@@ -210,7 +221,7 @@ class _Step:
         empty((size * (2 * batches - 1) if batches > 1 else 0,), torch.uint8)
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
+def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_cpu else empty(tensor.shape, tensor.dtype)
 
 
@@ -219,5 +230,5 @@ def _in_words(batch: Any, article: str) -> str:
         rows, length = batch["prompt_ids"].shape
         return f"{article} batch of {rows:,} x {length + batch['completion_ids'].shape[1]:,}"
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    largest = ids if isinstance(ids, torch.Tensor) else max(tensors_in(batch), key=torch.Tensor.numel)
+    largest = ids if isinstance(ids, Tensor) else max(tensors_in(batch), key=Tensor.numel)
     return f"{article} batch of {' x '.join(f'{size:,}' for size in largest.shape)}"

@@ -1,6 +1,7 @@
 """Puts counted tensors in the places of a model's weights, as the job will hold them."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from math import prod
 from typing import Any
 
@@ -80,3 +81,10 @@ def parameter_counts(model: nn.Module) -> tuple[int, int]:
         if not nn.parameter.is_lazy(each)
     ]
     return sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if is_trained)
+
+
+def unused(model: nn.Module, reached: Collection[Tensor]) -> list[nn.Parameter]:
+    """Such as a vision tower's under text. An expert or a layer that one pass left out has siblings that it reached."""
+    kinds = {each: re.sub(r"\d+", "", name) for name, each in model.named_parameters() if each.requires_grad}
+    used = {kind for each, kind in kinds.items() if each in reached}
+    return [each for each, kind in kinds.items() if kind not in used]
