@@ -247,8 +247,9 @@ def test_only_training_to_the_end_completes_an_interrupted_run(tmp_path, interru
 def test_a_callback_that_is_added_guards_at_once_and_leaves_the_class_as_it_was(tmp_path):
     gc.collect()
     built = kit.trainer(tmp_path)
-    before = type(built).add_callback
+    handler = type(built.callback_handler)
+    before = handler.add_callback
     TrainGuardCallback()  # Never added.
-    callback = kit.guard(built)
+    built.add_callback(callback := TrainGuardCallback())  # The method is looked up before the callback is made.
     built.evaluate(kit.rows(4))
-    assert (callback.report.coverage.batches, type(built).add_callback) == (1, before)
+    assert (callback.report.coverage.batches, handler.add_callback) == (1, before)

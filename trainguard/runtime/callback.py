@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_.trainer import calling_trainer, has_callback
@@ -107,15 +108,18 @@ class TrainGuardCallback(TrainerCallback):
 
 
 def _wait_to_be_added(callback: TrainGuardCallback) -> Callable[[], Any]:
-    """`add_callback` sends no event, and `train` loads a checkpoint before its first. Returns what ends the wait."""
+    """`add_callback` sends no event, and `train` loads a checkpoint before its first. Returns what ends the wait.
+
+    The handler is patched, as `trainer.add_callback(TrainGuardCallback())` has looked the trainer's method up by now.
+    """
     patcher, waiting = Patcher(), weakref.ref(callback)
 
-    def add_callback(original: Callable[..., Any], trainer: Any, callback: Any) -> None:
-        original(trainer, callback)
-        if (own := waiting()) is not None and callback is own:
+    def add_callback(original: Callable[..., Any], handler: Any, callback: Any) -> None:
+        original(handler, callback)
+        if (own := waiting()) is not None and callback is own and (trainer := calling_trainer(own)) is not None:
             own._wire(trainer)
 
-    patcher.wrap(Trainer, "add_callback", add_callback)
+    patcher.wrap(CallbackHandler, "add_callback", add_callback)
     return weakref.finalize(callback, patcher.undo)
 
 
