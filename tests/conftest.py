@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from unittest import mock
 
@@ -20,6 +21,13 @@ def _own_environment():
     """On transformers 4.57, `TrainingArguments` leaves its precision and compiler in the environment."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_logging():
+    """The benchmarks switch logging off."""
+    yield
+    logging.disable(logging.NOTSET)
 
 
 @pytest.fixture

@@ -83,6 +83,7 @@ accelerator.end_training()
 
 
 @pytest.mark.parametrize(("token", "said"), [(7, "trainguard pass: "), (999, "error[token-id-out-of-range]")])
+@pytest.mark.slow
 def test_an_unedited_loop_is_guarded_under_a_launcher(tmp_path, token, said):
     (tmp_path / "job.py").write_text(LOOP)
     result = launch("-m", "trainguard", "run", tmp_path / "job.py", token)

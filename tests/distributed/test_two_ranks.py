@@ -109,19 +109,23 @@ def test_a_bad_stall_time_is_refused(tmp_path, monkeypatch, value):
         ("nan gradient", "nonfinite-update", [44, 45, 46, 47]),
     ],
 )
+@pytest.mark.slow
 def test_four_ranks_all_name_the_one_at_fault_and_keep_their_weights(four, fault, rule, rows):
     assert [seen[fault] for seen in four.seen] == [[rule, [3], rows, 3, 2, True]] * 4
 
 
+@pytest.mark.slow
 def test_a_run_that_only_warns_names_the_same_rank(four):
     assert [seen["warned"] for seen in four.seen] == [[[3], [44, 45, 46, 47]]] * 4
 
 
+@pytest.mark.slow
 def test_a_fault_common_to_all_ranks_is_one_finding(four):
     assert [seen["common"][1] for seen in four.seen] == [[0, 1, 2, 3]] * 4
     assert four.earlier.count("error[token-id-out-of-range]") == 2  # This and the fault on one rank.
 
 
+@pytest.mark.slow
 def test_a_nan_gradient_under_torchrun_is_printed_once(four):
     assert four.code != 0
     assert four.ending.count("error[nonfinite-update]") == 1, four.ending
@@ -139,6 +143,7 @@ def test_nodes_that_share_nothing_end_even_if_the_collective_never_fails(tmp_pat
     assert not (tmp_path / "node1" / "_trainguard").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_leaves_the_other_with_the_backend_s_own_error(tmp_path):
     codes, outputs = launch_nodes(SCRIPT, tmp_path, "killed")
     assert codes == [1, -signal.SIGKILL], outputs

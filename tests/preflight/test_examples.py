@@ -64,6 +64,7 @@ def test_the_demo_shows_what_it_claims(tmp_path, capsys):
     assert "error[token-id-out-of-range]" in out and f"train row {demo.BAD_ROW}" in out
 
 
+@pytest.mark.slow
 def test_the_cpu_launch_config_starts_two_ranks(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
