@@ -10,7 +10,8 @@ os.environ["TRAINGUARD_RERAISE"] = "1"
 import pytest
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_objects():
     """Each `train()` collects garbage, which would otherwise walk all the imported libraries every time."""
     gc.collect()
     gc.freeze()

@@ -59,6 +59,7 @@ def test_an_unedited_script_is_guarded_alone(tmp_path):
     assert (tmp_path / "out" / "_trainguard" / "report.json").is_file()
 
 
+@pytest.mark.slow
 def test_an_unedited_script_is_guarded_under_a_launcher(tmp_path):
     (tmp_path / "job.py").write_text(TRAINS)
     result = launch("-m", "trainguard", "run", tmp_path / "job.py", tmp_path)

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-oldest, test-newest]
+        target: [test, test-slow, test-oldest, test-newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,8 +1,11 @@
 from dataclasses import replace
 
+import pytest
+
 from benchmarks.compare import cases, tables, trial
 
 
+@pytest.mark.slow
 def test_a_crash_is_told_from_a_diagnosis_and_a_tool_that_did_not_run_is_absent():
     tools = ["Trainer", "trainguard"]
     trial.warm_up(tools)

@@ -5,6 +5,7 @@ import pytest
 from tests.distributed.launch import launch
 
 
+@pytest.mark.slow
 def test_rewards_are_pooled_over_the_ranks_and_a_failure_on_one_ends_both(tmp_path):
     pytest.importorskip("trl")
     result = launch("tests/distributed/grpo_ranks.py", tmp_path, ranks=2)

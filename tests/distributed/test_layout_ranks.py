@@ -5,6 +5,8 @@ import torch
 
 from tests.distributed.launch import launch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -32,7 +32,7 @@ def cache_two_revisions(cache):
     (repository / "refs/main").write_text(MAIN)
 
 
-@pytest.mark.parametrize("cache", ["home/hub", "elsewhere"])
+@pytest.mark.parametrize("cache", ["home/hub", pytest.param("elsewhere", marks=pytest.mark.slow)])
 def test_only_the_pinned_code_runs(tmp_path, cache):
     cache_two_revisions(tmp_path / cache)
     (tmp_path / "text.txt").write_text("\n".join(kit.texts(64)))

@@ -7,6 +7,7 @@ from tests.distributed.launch import launch
 from tests.verification.runs import clean, named
 
 pytest.importorskip("transformers", minversion="5.27")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
