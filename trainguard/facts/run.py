@@ -173,6 +173,25 @@ class Resumability:
     renamed: tuple[str, ...]
     refused: dict[str, tuple[str, ...]]
     """By file, the classes that will not be unpickled."""
+    misshapen: tuple[str, ...] = ()
+    """Tensors that the checkpoint has in another size than the model."""
+    planned: bool = False
+    """The job that is being checked resumes from it."""
+
+
+@dataclass(frozen=True)
+class UnusableCheckpoint:
+    """The checkpoint that a job asks to resume is not there, or is not whole."""
+
+    asked: str | bool
+    output_dir: str
+    folder: str | None
+    """None if there is none."""
+    faults: tuple[str, ...]
+    whole: str | None
+    """The last checkpoint that could be resumed in its place."""
+    certain: bool = True
+    """False if there is no such folder, and the trainer has a `train` of its own, which may know what is meant."""
 
 
 @dataclass(frozen=True)

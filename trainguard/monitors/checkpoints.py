@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import user_callback, user_method
-from trainguard.compat.transformers_ import resuming, saving
+from trainguard.compat.transformers_ import checkpoint_files, resuming, saving
 from trainguard.compat.weight_files import holds_weights
-from trainguard.facts.run import Checkpoint, Restart, Resumability, Resume
+from trainguard.facts.run import Checkpoint, Restart, Resumability, Resume, UnusableCheckpoint
 from trainguard.inspection.source import defined_at, describe
 from trainguard.monitors.base import DONE, Monitor
 
@@ -57,8 +57,11 @@ class ResumabilityMonitor(Monitor):
             self.skip("the loop does its own saving", Resumability)
             return
         self.reporter.leave_to_run(CheckpointMonitor.live_only, Resumability)
-        if folder := resuming.planned_resume(self.trainer.args):
-            self._report(resuming.read_resumability(self.trainer, folder))
+        if isinstance(planned := resuming.planned_resume(self.trainer), UnusableCheckpoint):
+            self.emit(planned)
+        elif planned is not None:
+            found = resuming.read_resumability(self.trainer, planned)
+            self._report(replace(found, misshapen=_misshapen(self.trainer.model, planned), planned=True))
 
     def start(self) -> None:
         self.reporter.not_applicable("no Trainer wrote a whole checkpoint in this process", Resumability)
@@ -84,9 +87,9 @@ class ResumabilityMonitor(Monitor):
         trainer = self.trainer
         own_weights = own_weights or user_method(trainer, "_load_from_checkpoint")
         own_weights = own_weights or user_method(unwrapped(trainer.model), "load_state_dict")
-        if own_weights and (found.renamed or found.adapter_in_plain_model):
+        if own_weights and (found.renamed or found.misshapen or found.adapter_in_plain_model):
             self.skip(f"only the code at {defined_at(own_weights)} may know how to resume the weights", Resumability)
-            found = replace(found, renamed=(), adapter_in_plain_model=False)
+            found = replace(found, renamed=(), misshapen=(), adapter_in_plain_model=False)
         if found.refused and (own := user_method(trainer, "_load_optimizer_and_scheduler")):
             self.skip(f"only the code at {defined_at(own)} may know how to resume the optimizer", Resumability)
             found = replace(found, refused={})
@@ -100,8 +103,11 @@ class ResumeMonitor(Monitor):
         self.reporter.not_applicable("no Trainer resumes a checkpoint in this process", Resume)
 
     def preflight(self) -> None:
-        if (trainer := self.trainer) is not None and (folder := resuming.planned_resume(trainer.args)):
-            self._report(trainer, folder)
+        planned = None if self.trainer is None else resuming.planned_resume(self.trainer)
+        if isinstance(planned, UnusableCheckpoint):
+            self.skip("there is no whole checkpoint to compare the job with", Resume)
+        elif planned is not None:
+            self._report(self.trainer, planned)
 
     def start(self) -> None:
         trainer = self.trainer
@@ -113,10 +119,8 @@ class ResumeMonitor(Monitor):
                     self.emit(Restart(str(folder), step, trainer.state.max_steps))
 
     def _report(self, trainer: Any, folder: Path) -> None:
-        try:
-            step = resuming.saved_step(folder)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            self.skip(f"the checkpoint to resume cannot be read here ({describe(error)})", Resume)
+        if (step := checkpoint_files.saved_step(folder)) is None:
+            self.skip("the checkpoint's trainer_state.json cannot be read here", Resume)
             return
         saved, now = resuming.step_sizes(trainer, folder, live=self.live)
         if saved is None:
@@ -141,6 +145,8 @@ class ResumeMonitor(Monitor):
 class Headers:
     sizes: dict[str, int] = field(default_factory=dict)
     """The number of elements of each stored tensor."""
+    packed: set[str] = field(default_factory=set)
+    """The tensors of whole numbers, which may hold several values in each element."""
     damage: str | None = None
     other_formats: bool = False
     """Weights may also be in files that have no header to read."""
@@ -159,6 +165,8 @@ def _read_headers(folder: Path) -> Headers | None:
             with safe_open(path, framework="numpy") as file:
                 for name in file.keys():  # noqa: SIM118 (it is no mapping)
                     headers.sizes[name] = prod(file.get_slice(name).get_shape())
+                    if file.get_slice(name).get_dtype().startswith(("I", "U")):
+                        headers.packed.add(name)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         headers.damage = f"{path.name} ({describe(error)})"
     return None if headers.other_formats and not files else headers
@@ -167,6 +175,21 @@ def _read_headers(folder: Path) -> Headers | None:
 def _weight_files(folder: Path) -> list[Path]:
     paths = (*folder.glob("*"), *folder.glob("*/*"))
     return list(filter(holds_weights, paths))
+
+
+def _misshapen(model: Any, folder: Path) -> Names:
+    """Resuming raises for them. Only trained ones count, as a check does not build the others as a quantiser would."""
+    model, headers = unwrapped(model), _read_headers(folder)
+    adapters = saving.saved_adapters(model)
+    if headers is None or len(adapters) > 1:
+        return ()
+    stored = {saving.stored_name(key, adapters): n for key, n in headers.sizes.items() if key not in headers.packed}
+    trained = {saving.stored_name(name, adapters): p for name, p in model.named_parameters() if p.requires_grad}
+    return tuple(
+        name
+        for name, tensor in trained.items()
+        if stored.get(name, 0) not in (0, prod(full_shape(tensor))) and not saving.is_condensed(name, adapters)
+    )
 
 
 def _has_weights_of(model: Any, folder: Path) -> bool:

@@ -76,7 +76,8 @@ def check_config(
         summarise(report, "steps", step_size(recipe, rows))
         check_against_job(recipe, job.trainer.model, step_count(recipe, rows), reporter)
         output_dir = os.path.expanduser(training["output_dir"] or _DEFAULT_OUTPUT)  # noqa: PTH111 (as Trainer does)
-        real = RealRun(output_dir, True, rows is not None, step_count(recipe, rows), of_recipe(recipe))
+        steps, resume = step_count(recipe, rows), job.trainer.args.resume_from_checkpoint
+        real = RealRun(output_dir, True, rows is not None, steps, of_recipe(recipe), resume=resume)
         stand_for(job.trainer, real)
         reporter.checked(KeyProblem, WrongValue, Unreadable, Misread, AbsentColumns)
         check_into(reporter, job.trainer, max_rows)

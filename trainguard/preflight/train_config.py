@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from trainguard.engine.reporter import Reporter
+from trainguard.facts.run import UnusableCheckpoint
 from trainguard.findings import TrainGuardError
 from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.read import read_config
@@ -12,7 +13,7 @@ from trainguard.preflight.dialects import DIALECTS, Dialect, Job
 from trainguard.preflight.dialects.detect import choose
 from trainguard.preflight.errors import BadInput, EmptySplit
 from trainguard.preflight.user_collator import import_collator
-from trainguard.render.text import printable
+from trainguard.render.text import error_for, printable
 
 
 def key_problems(job: Job) -> list[str]:
@@ -39,7 +40,9 @@ def main(arguments: list[str] | None = None) -> int:
         print(printable(f"error: {problem}"), file=sys.stderr)
         return 1 if isinstance(problem, EmptySplit) else 2
 
-    from trainguard.runtime.callback import attach_if_unguarded  # Imports torch, which bad input need not wait for.
+    # These import torch, which bad input need not wait for.
+    from trainguard.compat.transformers_.resuming import planned_resume
+    from trainguard.runtime.callback import attach_if_unguarded
 
     trainer = job.trainer
     attach_if_unguarded(trainer)
@@ -49,6 +52,10 @@ def main(arguments: list[str] | None = None) -> int:
             print(printable(f"warning: {reason}"), file=sys.stderr)
         print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}, as {dialect.name}")
     try:
+        if isinstance(planned := planned_resume(trainer), UnusableCheckpoint):
+            (reporter := Reporter()).emit(planned)
+            if reporter.report.verdict == "fail":
+                raise error_for(reporter.report.findings)
         trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
         trainer.save_model()
         if trainer.args.do_eval and trainer.eval_dataset is not None:

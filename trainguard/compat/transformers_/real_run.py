@@ -21,6 +21,8 @@ class RealRun:
     deployment: Deployment | None = None
     given: Mapping[str, Any] = field(default_factory=dict)
     """Without a `deployment`: the arguments that a script has given, and that the check has changed."""
+    resume: str | bool | None = None
+    """The argument `resume_from_checkpoint` of `trainer.train`."""
 
 
 def stand_for(trainer: Any, run: RealRun) -> None:
@@ -28,7 +30,11 @@ def stand_for(trainer: Any, run: RealRun) -> None:
 
 
 def real_run(trainer: Any) -> RealRun:
-    return getattr(trainer, "_trainguard_real_run", None) or RealRun(trainer.args.output_dir)
+    """Of a trainer that stands for no other, its arguments tell what `train` will be given."""
+    args = trainer.args
+    return getattr(trainer, "_trainguard_real_run", None) or RealRun(
+        args.output_dir, resume=args.resume_from_checkpoint
+    )
 
 
 def begin_training(trainer: Any) -> None:

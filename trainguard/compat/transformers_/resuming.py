@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import pickletools
 import traceback
 import zipfile
@@ -14,7 +15,10 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from trainguard.compat.models import unwrapped
-from trainguard.facts.run import Resumability, StepSize
+from trainguard.compat.ownership import user_method
+from trainguard.compat.transformers_ import checkpoint_files
+from trainguard.compat.transformers_.real_run import real_run
+from trainguard.facts.run import Resumability, StepSize, UnusableCheckpoint
 
 _LARGEST_ARGUMENTS = 1 << 22
 """Pickled arguments take a few kilobytes; megabytes are something else."""
@@ -32,15 +36,28 @@ def running_resume(trainer: Any) -> Path | None:
     return None
 
 
-def planned_resume(args: Any) -> Path | None:
-    folder = args.resume_from_checkpoint
-    if folder is True:
-        folder = get_last_checkpoint(args.output_dir) if Path(args.output_dir).is_dir() else None
-    return Path(folder) if folder else None
-
-
-def saved_step(folder: Path) -> int:
-    return int(json.loads((folder / "trainer_state.json").read_bytes())["global_step"])
+def planned_resume(trainer: Any) -> Path | UnusableCheckpoint | None:
+    """What `train` will find when it is given its argument `resume_from_checkpoint`."""
+    run = real_run(trainer)
+    if run.resume is None or run.resume is False:
+        return None
+    asked, output = run.resume is True or str(run.resume), Path(run.output_dir)
+    if isinstance(asked, bool):
+        folder = next(iter(checkpoint_files.checkpoints_in(output)), None)
+    else:
+        folder = Path(asked) if os.path.isdir(asked) else None  # noqa: PTH112 (false for "" and for an overlong name)
+    faults: list[str] = []
+    if folder is not None:
+        own = user_method(trainer, "_load_from_checkpoint")
+        faults = [*([] if own else checkpoint_files.weight_faults(folder)), *checkpoint_files.state_faults(folder)]
+        if not faults:
+            return folder
+    places = [output] if folder is None else [folder, folder.parent, output]
+    whole = next(filter(None, map(checkpoint_files.last_whole, places)), None)
+    certain = folder is not None or not user_method(trainer, "train")
+    return UnusableCheckpoint(
+        asked, str(output), str(folder) if folder else None, tuple(faults), str(whole) if whole else None, certain
+    )
 
 
 def unfinished_runs(trainer: Any) -> Iterator[tuple[Path, int]]:
@@ -57,7 +74,7 @@ def unfinished_runs(trainer: Any) -> Iterator[tuple[Path, int]]:
                 and has_optimizer_state(folder)
             ):
                 yield folder, state["global_step"]
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             continue
 
 

@@ -21,11 +21,16 @@ Columns = dict[str, list[Any]]
 
 _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolder", "local_files_only")
 _NEEDS_MACHINE = ("quantization_config", "device_map", "use_kernels", "tp_plan", "max_memory")
+_RESUME = "resume_from_checkpoint"
 _NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", "attn_implementation")
 
 
 def load_arguments(job: Job, schema: type, reader: str = "Trainer") -> Any:
     values = typed_values(job.config, schema)
+    # The parsers of TRL and Transformers hand on a file's `true` as it is. On a command line it is a folder's name.
+    if _RESUME in values and isinstance(resume := job.config.value(_RESUME), bool):
+        is_option = job.config.where(_RESUME).startswith("--set")
+        values[_RESUME] = values[_RESUME] if is_option and resume else resume
     with as_refusal(f"{reader} refuses these arguments", job.config, job.disabled):
         if job.scratch and issubclass(schema, transformers.TrainingArguments):
             values, disabled = weightless.arguments(values, job.scratch)
