@@ -3,13 +3,14 @@ import json
 import pytest
 from transformers import TrainingArguments
 
-from trainguard.preflight.config_files.read import MAX_BYTES, read_config
+from trainguard.preflight.config_files.read import MAX_BYTES, inline_json, read_config
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects.keys import LanguageModelingKeys
 from trainguard.preflight.errors import BadInput
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))
 MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{i}: &a{i} {{<<: [*a{i - 1}, *a{i - 1}]}}\n" for i in range(1, 30))
+LONG = f"a: &a {'x' * 150_000}\n"
 ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}]\n" for i in range(1, 50))
 
 
@@ -90,6 +91,12 @@ REFUSED = {
     "depth by alias": ("c.yaml", ALIAS_TOWER, "nested at most"),
     "bomb": ("c.yaml", BOMB, "aliases expanded"),
     "merge bomb": ("c.yaml", MERGE_BOMB, "aliases expanded"),
+    "repeated text": ("c.yaml", f"{LONG}b: [{'*a, ' * 15_000}]\n", r"c.yaml:1: .*1,000,000 characters"),
+    "repeated text in nested aliases": ("c.yaml", f"{LONG}b: &b [*a, *a, *a]\nc: [*b, *b]\n", "1,000,000 characters"),
+    "merged text": ("c.yaml", f"a: &a {{k: {'x' * 150_000}}}\nb: [{'{<<: *a}, ' * 9}]\n", "1,000,000 characters"),
+    "repeated key": ("c.yaml", f"{LONG}b: [{'{*a : 1}, ' * 9}]\n", "1,000,000 characters"),
+    "long key": ("c.yaml", f"? {'x' * 2000}\n: {{a: 1}}\n", "c.yaml:1: a key may have at most 1,000"),
+    "long json key": ("c.json", json.dumps({"x" * 100_000: dict.fromkeys(range(9000), 1)}), "at most 1,000 char"),
     "cycle": ("c.yaml", "a: &a [*a]\n", "contains itself"),
 }
 
@@ -99,6 +106,19 @@ def test_refused(read, case):
     name, content, message = REFUSED[case]
     with pytest.raises(BadInput, match=message):
         read(content, name)
+
+
+def test_the_limits_hold_for_an_override_and_for_json_in_a_value(read):
+    with pytest.raises(BadInput, match=r"--set a:1: .*1,000,000 characters"):
+        read("seed: 1", overrides=[f"a=[&a {'x' * 50_000}{', *a' * 30}]"])
+    assert inline_json('{"a": {"b": 1}}', "here") == {"a": {"b": 1}}
+    with pytest.raises(BadInput, match=r"here: .*nested at most"):
+        inline_json('{"a": ' + "[" * 5000, "here")
+
+
+def test_a_long_template_may_be_shared_by_alias(read):
+    config = read(f"a: &a {'x' * 10_000}\nb: [{'{template: *a}, ' * 50}]\n")
+    assert config.value("b") == [{"template": "x" * 10_000}] * 50
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def of_values(given: Mapping[str, Any]) -> Deployment:
 
 def _read(config: Any) -> dict[str, Any]:
     if isinstance(config, str | Path):
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, RecursionError):
             config = json.loads(str(config) if str(config).startswith("{") else Path(config).read_bytes())
     return dict(config) if isinstance(config, Mapping) else {}
 

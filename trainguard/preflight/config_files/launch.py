@@ -4,7 +4,6 @@ import json
 import math
 import reprlib
 from collections.abc import Iterator, Sized
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import ConfigValues, KeyProblem, Recipe, WrongValue
 from trainguard.findings import skip
 from trainguard.preflight.config_files.keys import capped, emit_repeats
-from trainguard.preflight.config_files.read import Config, read_config
+from trainguard.preflight.config_files.read import Config, inline_json, read_config
 from trainguard.preflight.config_files.sharding import read_sharding
 from trainguard.preflight.errors import BadInput
 from trainguard.render.text import counted
@@ -61,8 +60,11 @@ def read_recipe(
     if not source and given["distributed_type"] == "DEEPSPEED":
         source = given["deepspeed_config.deepspeed_config_file"]
     if isinstance(source, str) and source.startswith("{"):
-        with suppress(ValueError):
-            source = json.loads(source)
+        try:
+            source = inline_json(source, config.where("deepspeed"))
+        except BadInput as refusal:
+            source = None
+            skip(reporter.report, "config", str(refusal), incomplete=True)
     if isinstance(source, dict):
         places = {key: config.places.get(f"deepspeed.{key}", config.where("deepspeed")) for key, _ in _flat(source)}
         deepspeed = ConfigValues(dict(_flat(source)), places)

@@ -16,11 +16,15 @@ from trainguard.preflight.errors import BadInput, cause, shortened
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
-"""With aliases expanded."""
+MAX_CHARACTERS = 1_000_000
+"""Of all keys and values. Both limits hold with aliases expanded."""
+MAX_KEY = 1_000
+"""Characters of a key together with its parents, as its place is kept under that dotted name."""
 
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+"?)(\s*:)?|[][{}]', re.DOTALL)
 _CURLY = "\u201c\u201d\u201e\u2018\u2019"
 _TOO_DEEP = f"a config may be nested at most {MAX_DEPTH} deep"
+_TOO_LONG = f"a key may have at most {MAX_KEY:,} characters, together with the keys that it is nested in"
 _NOT_A_MAPPING = "a config must be a mapping of keys to values, such as `model_name_or_path: distilbert/distilgpt2`"
 
 
@@ -67,6 +71,14 @@ def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     return config
 
 
+def inline_json(text: str, where: str) -> dict[str, Any]:
+    """A config that is given as JSON text in a value, under the limits of a file. Raises `BadInput`."""
+    try:
+        return {key: entry.value for key, entry in _json_entries(Config(Path(), text=text))}
+    except BadInput as error:
+        raise BadInput("config", error.message, where) from None
+
+
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -85,12 +97,14 @@ def _text(path: Path) -> str:
     return text
 
 
-def _locate(config: Config, keys: list[tuple[tuple[str, ...], int, int]]) -> dict[tuple[int, int], str]:
+def _locate(config: Config, keys: Iterable[tuple[tuple[str, ...], int, int]]) -> dict[tuple[int, int], str]:
     """Note each key's place, from its path, line and column. Keys that share a line are told apart by the column."""
     places: dict[tuple[int, int], str] = {}
     latest: dict[tuple[str, ...], tuple[int, int]] = {}
     lines: set[int] = set()
     for path, line, column in keys:
+        if sum(map(len, path)) > MAX_KEY:
+            raise BadInput("config", _TOO_LONG, f"{config.path}:{line}")
         if (line, column) not in places:
             places[line, column] = f"{config.path}:{line}" + (f":{column}" if line in lines else "")
         lines.add(line)
@@ -134,7 +148,7 @@ def _json_entries(config: Config) -> Iterator[tuple[str, Entry]]:
         raise BadInput("config", f"not valid JSON: {cause(error)}", str(path)) from None
     if not isinstance(values, dict):
         raise BadInput("config", _NOT_A_MAPPING, str(path))
-    _locate(config, [(tuple(str(json.loads(part)) for part in parts), row, column) for parts, row, column in keys])
+    _locate(config, ((tuple(str(json.loads(part)) for part in parts), row, column) for parts, row, column in keys))
     for key, value in values.items():
         yield key, Entry(value, config.places[key])
 
@@ -160,7 +174,7 @@ def _yaml_entries(config: Config) -> Iterator[tuple[str, Entry]]:
     root = _compose(config.text, str(path))
     if not isinstance(root, yaml.MappingNode):
         raise BadInput("config", _NOT_A_MAPPING, str(path))
-    places = _locate(config, list(_yaml_keys(root)))
+    places = _locate(config, _yaml_keys(root))
     _construct(root, str(path))  # Resolves `<<` in place: the merged pairs come first.
     for key, value in root.value:
         line, column = key.start_mark.line + 1, key.start_mark.column + 1
@@ -220,6 +234,7 @@ def _invalid_yaml(error: Exception, source: str, text: str = "") -> BadInput:
 
 def _limit_expansion(root: yaml.Node, source: str) -> None:
     """Aliases share their nodes until the values are built, so the size is measured before that."""
+    characters = 0
     for count, (node, parents) in enumerate(_walk(root), 1):
         where = f"{source}:{node.start_mark.line + 1}"
         if node in parents:
@@ -228,6 +243,10 @@ def _limit_expansion(root: yaml.Node, source: str) -> None:
             raise BadInput("config", _TOO_DEEP, where)
         if count > MAX_VALUES:
             raise BadInput("config", f"a config may have at most {MAX_VALUES:,} values, with aliases expanded", where)
+        characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if characters > MAX_CHARACTERS:
+            message = f"a config may have at most {MAX_CHARACTERS:,} characters, with aliases expanded"
+            raise BadInput("config", f"{message}; aliases repeat this value too often", where)
 
 
 def _walk(node: yaml.Node, parents: tuple[yaml.Node, ...] = ()) -> Iterator[tuple[yaml.Node, tuple[yaml.Node, ...]]]:
