@@ -97,8 +97,10 @@ class DeclaredShape:
     """A size that is no integer was left open, and matches any."""
     actual: Shape
     location: str | None
-    believed_by: Literal["this run", "compiled code", "a library's compiled code"] = "this run"
+    believed_by: Literal["this run", "compiled code"] = "this run"
     """Only a compiler reads a fake kernel, so an eager run is sound whatever that says."""
+    of_library: bool = False
+    """The declaration is in an installed package, where the user cannot correct it."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,7 @@ class UncheckedOperator:
 
     operator: str
     reason: str
+    of_library: bool = False
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ class ModelFacts:
     """Whether `forward` is Transformers' own, so that its conventions for a batch hold."""
     library: bool = False
     """Whether all its modules and hooks are the libraries' own too."""
+    compiled: bool = False
 
 
 @dataclass(frozen=True)

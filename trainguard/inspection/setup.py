@@ -150,6 +150,7 @@ def read_model(model: nn.Module) -> ModelFacts:
         placeholder_ids=frozenset(_placeholders(config)),
         stock=models.forward_of(base).__module__.startswith("transformers.") and not is_user_defined(base.forward),
         library=is_library_model(model),
+        compiled=models.is_compiled(model),
     )
 
 

@@ -48,13 +48,15 @@ class OperatorTrace(ModelListener):
             self._check_shard(tensor)
         if operator is None:
             return
-        name = operator.name()
+        name, of_library = operator.name(), _is_of_library(operator, caller())
         if any(tensor.is_nested or tensor.layout != torch.strided or is_dtensor(tensor) for tensor in tensors):
-            self._emit(UncheckedOperator(name, "its arguments are not plain dense tensors"))
+            self._emit(UncheckedOperator(name, "its arguments are not plain dense tensors", of_library))
         elif not all(map(has_values, tensors)):
             if self._needs_values and operators.runs_on(operator, tensors[0].device):
                 raise Refused(f"{name} cannot be checked on fake tensors")
-            self._emit(UncheckedOperator(name, "it ran on fake tensors only, so its real output is unknown"))
+            self._emit(
+                UncheckedOperator(name, "it ran on fake tensors only, so its real output is unknown", of_library)
+            )
         else:
             options = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, int | str)]
             if (key := (name, *(tuple(tensor.shape) for tensor in tensors), *options)) not in self._invocations:
@@ -79,7 +81,10 @@ class OperatorTrace(ModelListener):
         try:
             facts = DryRun().run(lambda: [fact for each in ran for fact in _declarations(each)]) if ran else []
         except Unavailable as reason:
-            facts = [UncheckedOperator(each.operator.name(), str(reason)) for each in ran]
+            facts = [
+                UncheckedOperator(each.operator.name(), str(reason), _is_of_library(each.operator, each.location))
+                for each in ran
+            ]
         for fact in facts:
             self._emit(fact)
 
@@ -102,19 +107,24 @@ class OperatorTrace(ModelListener):
             self._emit(DeclaredShape("this rank's shard", claim, *shapes, caller()))
 
 
+def _is_of_library(operator: Any, called_at: str | None) -> bool:
+    return is_installed(operators.declared_at(operator) or called_at)
+
+
 def _declarations(invocation: _Invocation) -> list[Any]:
     name, actual, location = invocation.operator.name(), invocation.shapes or [], invocation.location
+    of_library = _is_of_library(invocation.operator, location)
     try:
         with user_code():
             declared = operators.declared_shapes(invocation.operator, invocation.outline)
     except Unavailable as error:
-        return [UncheckedOperator(name, f"its fake kernel raised {error}")]
+        return [UncheckedOperator(name, f"its fake kernel raised {error}", of_library)]
     if len(actual) != len(declared):
-        return [UncheckedOperator(name, f"its fake kernel gives {len(declared)} tensors, and it gives {len(actual)}")]
+        reason = f"its fake kernel gives {len(declared)} tensors, and it gives {len(actual)}"
+        return [UncheckedOperator(name, reason, of_library)]
     outputs = [name] if len(actual) == 1 else [f"{name} (output {index})" for index in range(len(actual))]
-    reader: Any = "a library's compiled code" if is_installed(location) else "compiled code"
     return [
-        DeclaredShape(output, "its fake kernel", claimed, real, location, reader)
+        DeclaredShape(output, "its fake kernel", claimed, real, location, "compiled code", of_library)
         for output, claimed, real in zip(outputs, declared, actual, strict=True)
     ]
 

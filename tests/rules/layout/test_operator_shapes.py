@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -140,3 +141,15 @@ def test_a_wrong_dtype_is_not_blamed_on_shapes(tmp_path):
     with pytest.raises(RuntimeError, match="dtype") as caught:
         kit.train(build(tmp_path, lambda x, weight, bias: functional.linear(x.double(), weight[0], bias[:1])))
     assert "linear-shape-mismatch" not in str(caught.value)
+
+
+def test_a_librarys_wrong_declaration_is_a_note_only_in_a_compiled_run(tmp_path):
+    namespace = {}
+    exec(compile("def fake(x): return x.clone()", f"{Path(torch.__file__).parents[1]}/other.py", "exec"), namespace)
+    compute = operator("installed", namespace["fake"])
+    report = kit.train(build(tmp_path, compute))
+    assert report.findings == [] and "declared-shape-mismatch" in report.checked
+    built = build(tmp_path, compute)
+    built.args.torch_compile = True
+    finding = kit.only(trainguard.check(built), "declared-shape-mismatch")
+    assert finding.severity == "note" and "upgrade the library" in finding.fix

@@ -33,6 +33,14 @@ def library_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return None if custom is not None and custom._abstract_fn is None else func
 
 
+def declared_at(operator: Any) -> str | None:
+    """The file of its fake kernel. None for a meta kernel, which is registered without a place."""
+    if (custom := torch._library.custom_ops._maybe_get_opdef(operator)) is not None:
+        return getattr(getattr(custom._abstract_fn, "__code__", None), "co_filename", None)
+    kernel = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
+    return None if kernel is None else kernel.source
+
+
 def runs_on(operator: Any, device: torch.device) -> bool:
     return _has_kernel(operator, device.type.upper()) or _has_kernel(operator, "CompositeExplicitAutograd")
 
