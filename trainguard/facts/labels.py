@@ -59,6 +59,8 @@ class Alignment:
     wanted: tuple[int, ...]
     """A few consecutive input tokens, and the targets of the outputs there."""
     rows: tuple[int, ...]
+    added_head: bool = False
+    """The outputs are of a head that was added beside a language model's own, or on top of a frozen model."""
 
 
 @dataclass(frozen=True)

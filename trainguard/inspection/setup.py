@@ -100,6 +100,31 @@ def named_layer(model: nn.Module, getter: str) -> Any | None:
     return layer if isinstance(layer, nn.Module) and has_matrix(layer) else None
 
 
+def named_heads(model: nn.Module) -> set[nn.Module]:
+    """The head that the model names, or else those of the library's language models that it wraps."""
+    inner = (part for part in model.modules() if type(part).__module__.startswith("transformers."))
+    for owners in ([models.without_adapters(model)], inner):
+        named = (ask(owner, "get_output_embeddings") for owner in owners)
+        if heads := {head for head in named if isinstance(head, nn.Module)}:
+            return heads
+    return set()
+
+
+def trains_added_parts(model: nn.Module) -> bool:
+    """Whether the embedding and the layers beside it are frozen, and more than a named head is trained on top."""
+    tables = [(path, part) for path, part in model.named_modules() if isinstance(part, nn.Embedding)]
+    if not tables or models.virtual_tokens(model):
+        return False
+    path, _ = max(tables, key=lambda table: table[1].num_embeddings)
+    holders = (model.get_submodule(path.rsplit(".", up)[0]) for up in range(1, path.count(".") + 1))
+    backbone = next(
+        (part for part in holders if any(isinstance(each, nn.ModuleList) for each in part.modules())), model
+    )
+    trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    of_heads = {id(parameter) for head in named_heads(model) for parameter in head.parameters()}
+    return bool(trained - of_heads) and trained.isdisjoint(map(id, backbone.parameters()))
+
+
 def has_matrix(module: Any) -> bool:
     weight = getattr(stored_layer(module), "weight", None)
     return hasattr(weight, "shape") and len(models.full_shape(weight)) >= 2

@@ -19,6 +19,7 @@ from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.labels import Alignment, AllDataSeen, NoTargetYet, Supervision
 from trainguard.inspection import supervision as read
 from trainguard.inspection.batch import batch_facts, copy_to
+from trainguard.inspection.setup import trains_added_parts
 from trainguard.isolation.dry_run import Unavailable, user_code
 from trainguard.monitors.base import DONE, ModelCall, Monitor
 from trainguard.monitors.samples import SampleCollector
@@ -141,20 +142,24 @@ class SupervisionMonitor(Monitor):
         alignment, term = max(aligned, key=lambda pair: (pair[0].matches[1] > _MATCHED, pair[0].targets))
         self.reporter.checked(Alignment)
         # Several heads, or a head beside the model's own, may each look their own way ahead.
-        judged = not term.extra_head and sum(other.ids is term.ids for other in terms) == 1
+        judged = not (term.extra_head and self.setup.model.vocabulary)
+        judged &= sum(other.ids is term.ids for other in terms) == 1
+        added = alignment.matches[2] > _MATCHED and (term.extra_head or trains_added_parts(self.run.dry_run.model))
         ids, width = batch.array("input_ids"), term.ids.shape[1]
         shared = self.run.sync.ranks.size > 1 and _has_labels_beyond(batch, width)
         if np.array_equal(ids[:, :width], term.ids) and not shared:
             targets = np.pad(term.targets, ((0, 0), (0, ids.shape[1] - width)), constant_values=IGNORE)
-            return self._learn(batch, targets, judged=judged)
+            return self._learn(batch, targets, judged=judged, added_head=added)
         if judged:
-            self.emit(alignment)
+            self.emit(replace(alignment, added_head=added))
         # Of a pass that took a part of each row, only the absence of targets can be held against the labels.
         empty = width < ids.shape[1] and not (alignment.targets or read.has_target(batch))
         self._follows_labels = empty or (self._follows_labels and not self._own_loss)
         return None
 
-    def _learn(self, batch: Batch, targets: np.ndarray | None, *, judged: bool = True) -> np.ndarray | None:
+    def _learn(
+        self, batch: Batch, targets: np.ndarray | None, *, judged: bool = True, added_head: bool = False
+    ) -> np.ndarray | None:
         if targets is None:
             self._measures, self._padding_unmeasured = 0, False
             self._follows_labels &= not self._own_loss
@@ -165,8 +170,8 @@ class SupervisionMonitor(Monitor):
             return None
         alignment = read.align(batch.array("input_ids"), targets, batch.rows, read.loss_shift(batch, targets))
         if judged:
-            self.emit(alignment)
-        if alignment.loss_shift is None:
+            self.emit(replace(alignment, added_head=added_head))
+        if alignment.loss_shift is None or _labels_lead(alignment) > 1:
             self._follows_labels &= not self._own_loss
             self._padding_unmeasured &= bool(self._measures)
             return targets
@@ -186,7 +191,7 @@ class SupervisionMonitor(Monitor):
             self._model = replace(self._model, causal=False)  # Some models that can generate are trained by MLM.
         # Labels that are shifted once too often or too seldom still mark the tokens that were meant.
         if self._model.causal and following < max(same, after_next):
-            self._loss_shift = 0 if after_next > same else 1
+            self._loss_shift = 0 if _labels_lead(alignment) > 0 else 1
 
     def _judge(self, batch: Batch, targets: np.ndarray | None) -> None:
         self._judged += 1
@@ -275,6 +280,12 @@ class CutRowsMonitor(Monitor):
             return DONE
         self.emit(NoTargetYet(sync.ranks.size))
         return None
+
+
+def _labels_lead(alignment: Alignment) -> int:
+    """By how many positions the collator has shifted the labels. 0 where the targets are not the input tokens."""
+    best = max(alignment.matches)
+    return alignment.matches.index(best) - (alignment.loss_shift or 0) if best > _MATCHED else 0
 
 
 def _has_labels_beyond(batch: Batch, width: int) -> bool:

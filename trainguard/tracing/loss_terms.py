@@ -23,7 +23,7 @@ from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.facts.batch import IGNORE
 from trainguard.facts.setup import ModelFacts
-from trainguard.inspection.setup import token_tables
+from trainguard.inspection.setup import named_heads, token_tables
 from trainguard.inspection.source import running_modules
 from trainguard.tracing.hooks import Hook
 
@@ -42,7 +42,7 @@ class Targets:
     targets: np.ndarray
     """For the output at each of those positions, or `IGNORE`."""
     extra_head: bool
-    """The model names another layer as its head."""
+    """The model, or a language model inside it, names another layer as its head."""
 
 
 @dataclass
@@ -73,8 +73,8 @@ class LossTerms:
         table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
         self._table = table
         self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
-        self._named = models.ask(models.without_adapters(model), "get_output_embeddings")
-        heads = {m for m in modules if m is self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
+        self._named = named_heads(model)
+        heads = {m for m in modules if m in self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
         self.hooks = ExitStack()
         for head in heads:
             self.hooks.push(head.register_forward_hook(Hook(self._after_head, self._bugs)))
@@ -123,7 +123,7 @@ class LossTerms:
             hidden, logits = next(iter(args), None), self.stand_ins[-1].clone()
             if isinstance(hidden, torch.Tensor) and hidden.grad_fn and hidden.shape[:-1] == logits.shape[:-1]:
                 self._head_inputs[logits.grad_fn] = hidden.grad_fn, hidden.output_nr
-        if self._named is not None and head not in set(self._named.modules()):
+        if self._named and not any(head in named.modules() for named in self._named):
             self._extra_outputs.add(logits.grad_fn)
         return logits if self._stand_in else None
 

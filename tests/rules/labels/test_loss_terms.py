@@ -96,3 +96,51 @@ def test_a_check_follows_the_loss_of_a_model_with_a_large_vocabulary(tmp_path):
     net = kit.model(vocab_size=150_000, hidden_size=128, num_hidden_layers=1, tie_word_embeddings=True)
     built = kit.trainer(tmp_path, net, kit.rows(4, 40, 48), cls=Own)
     assert "shifted twice" in kit.only(trainguard.check(built, ignore=LEAKS), "label-shift").message
+
+
+class AddedHead(torch.nn.Module):
+    """A head on top of a language model, as Medusa has."""
+
+    def __init__(self, shift, auto=hf.AutoModelForCausalLM, frozen=True, shared=False):
+        super().__init__()
+        self.base, self.shift, self.shared = kit.model(auto=auto).requires_grad_(not frozen), shift, shared
+        self.head = torch.nn.Linear(16, 16 if shared else kit.VOCAB)
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = self.head(self.base.base_model(input_ids, attention_mask=attention_mask)[0])
+        logits = self.base.lm_head(logits) if self.shared else logits
+        return {"loss": entropy(logits[:, : logits.shape[1] - self.shift], labels[:, self.shift :])}
+
+
+def with_head(folder, net, lead=0):
+    def collator(rows):
+        batch = kit.collate(rows)
+        return batch | {"labels": F.pad(batch["labels"][:, lead:], (0, lead), value=-100)}
+
+    return kit.trainer(folder, net, collator=collator, processing_class=kit.tokenizer())
+
+
+@kit.both_ways
+@pytest.mark.parametrize(
+    ("options", "lead"),
+    [
+        ({"shift": 2}, 0),
+        ({"shift": 0}, 2),
+        ({"shift": 2, "auto": hf.AutoModel}, 0),
+        ({"shift": 2, "shared": True}, 0),
+    ],
+)
+def test_an_added_head_may_look_further_ahead(tmp_path, mode, options, lead):
+    report = kit.judged(with_head(tmp_path, AddedHead(**options), lead), mode)
+    assert kit.loud(report) == []
+    assert "label-shift" in report.checked or (mode, options.get("auto")) == ("check", hf.AutoModel)
+
+
+@pytest.mark.parametrize(
+    ("options", "lead"),
+    [({"shift": 1}, 1), ({"shift": 2, "shared": True, "frozen": False}, 0)],
+)
+def test_a_double_shift_in_a_wrapped_model_is_the_only_warning(tmp_path, options, lead):
+    report = kit.train(with_head(tmp_path, AddedHead(**options), lead))
+    assert kit.loud(report) == ["label-shift"]
+    assert "shifted twice" in kit.only(report, "label-shift").message

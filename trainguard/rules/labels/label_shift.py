@@ -13,7 +13,7 @@ Fix:
     {"input_ids": ids, "labels": ids.clone()}
 
 Quiet for: `shift_labels`, a custom loss that matches its labels, masked language models, masked
-diffusion, and extra heads that look further ahead.
+diffusion, and added heads that look further ahead, as Medusa's do.
 
 Reports: https://github.com/huggingface/transformers/issues/17960,
 https://github.com/huggingface/transformers/pull/44642
@@ -37,6 +37,8 @@ def judge(alignment: Alignment, setup: Setup) -> Findings:
     # The user's own loss may take a teacher's guesses, or denoise a few tokens, so it has to match without exception.
     needed = WRONG_SHARE if setup.library_pass else 1.0
     if after_next >= needed:
+        if alignment.added_head and alignment.loss_shift != 1:
+            return  # It is meant to look further ahead, unless the collator and the loss have each made one shift.
         fault, share = "shifted twice, so each position learns the token after next", after_next
         fix = "shift once only: pass labels equal to input_ids, or pass shifted ones as shift_labels"
     elif same >= needed and setup.model.causal:
