@@ -107,3 +107,36 @@ def test_the_scan_agrees_with_plain_python(rows):
     outside = {row for reason, found in scanned.odd.items() if reason[-1] == "outside" for row in found}
     assert outside == {i for i, row in enumerate(rows) if any(not 0 <= value < 10 for value in row)}
     assert scanned.tokens == sum(map(len, rows))
+
+
+MASKS = {
+    "bool": lambda mask: mask.bool(),
+    "float": lambda mask: mask.float(),
+    "bfloat16": lambda mask: mask.bfloat16(),
+}
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_a_mask_gives_the_same_figures_in_every_dtype(tmp_path, kind):
+    def figures(cast):
+        def collator(rows):
+            batch = kit.collate(rows)
+            return batch | {"attention_mask": cast(batch["attention_mask"])}
+
+        report = trainguard.check(kit.trainer(tmp_path, collator=collator, processing_class=kit.tokenizer()))
+        return report._summary["train"], report._data.rows, report.checked, report.findings
+
+    expected = figures(lambda mask: mask)
+    assert expected[0]["padding"] > 0 and expected[0]["lengths"]["min"] == 5
+    assert figures(MASKS[kind]) == expected
+
+
+@pytest.mark.parametrize("cast", [*MASKS.values(), lambda mask: (1.0 - mask) * -1e9])
+def test_only_the_rows_that_are_too_long_are_named_whatever_the_mask(tmp_path, cast):
+    def collator(rows):
+        batch = kit.collate(rows)
+        return batch | {"attention_mask": cast(batch["attention_mask"])}
+
+    data = kit.rows()
+    data[6] = kit.rows(1, 40, 40)[0]
+    assert kit.stopped(kit.trainer(tmp_path, kit.model("gpt2"), data, collator)).rows == (6,)

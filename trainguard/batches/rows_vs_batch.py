@@ -93,7 +93,7 @@ def _integers(value: Any) -> np.ndarray | None:
     if not _is_numeric(value):
         return None
     try:
-        array = np.asarray(value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value)
+        array = np.asarray(value.to("cpu", torch.int64, copy=True) if isinstance(value, torch.Tensor) else value)
         return array.astype(np.int64) if array.ndim == 1 and array.size else None
     except (TypeError, ValueError, RuntimeError):
         return None

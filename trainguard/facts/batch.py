@@ -50,6 +50,14 @@ class Batch:
     def array(self, key: str) -> np.ndarray:
         return np.from_dlpack(self.values[key])
 
+    def mask(self, key: str) -> np.ndarray:
+        """A mask of any dtype, as booleans. An additive one, which has negative values, is 0 on the tokens it keeps."""
+        if self.columns[key].integer:
+            return self.array(key) != 0
+        values = self.values[key].detach().cpu()
+        is_additive = values.is_floating_point() and bool((values < 0).any())
+        return (values >= 0 if is_additive else values != 0).numpy()
+
     def prefix(self, key: str | None) -> str:
         """`anchor_` for `anchor_attention_mask`, if there is an `anchor_input_ids`. Empty for any other column."""
         prefixes = (key.removesuffix(name) for name in _OF_ONE_TEXT if key and key.endswith(name))

@@ -17,12 +17,7 @@ def read_inputs(batch: Batch) -> Supervision:
         return Supervision(batch, None, None)
     if mask is None or mask.shape != ids.shape:
         return Supervision(batch, batch.array("input_ids"), None)
-    if mask.integer:
-        return Supervision(batch, batch.array("input_ids"), batch.array("attention_mask") != 0)
-    values = batch.values["attention_mask"].detach().cpu()
-    # An additive mask is zero where tokens are visible.
-    visible = values >= 0 if values.is_floating_point() and bool(values.min() < 0) else values != 0
-    return Supervision(batch, batch.array("input_ids"), visible.numpy())
+    return Supervision(batch, batch.array("input_ids"), batch.mask("attention_mask"))
 
 
 def from_labels(batch: Batch, model: ModelFacts, shift: int | None = None) -> Supervision:
@@ -60,8 +55,17 @@ def from_completion_mask(batch: Batch) -> Supervision | None:
     supervision, column = read_inputs(batch), batch.columns.get("completion_mask")
     if supervision.ids is None or column is None or column.shape != supervision.ids.shape or "labels" in batch.columns:
         return None
-    supervision.kind, supervision.trained = "causal", batch.array("completion_mask") != 0
+    supervision.kind, supervision.trained = "causal", batch.mask("completion_mask")
     return supervision
+
+
+def trained_tokens(batch: Batch, key: str) -> np.ndarray | None:
+    """Where a column of labels, or a mask such as `completion_mask`, marks a token as trained."""
+    if (column := batch.columns.get(key)) is None:
+        return None
+    if key.endswith("mask"):
+        return batch.mask(key)
+    return batch.array(key) != IGNORE if column.integer else None
 
 
 def assumed_targets(batch: Batch) -> np.ndarray | None:

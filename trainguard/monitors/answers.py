@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from trainguard.facts.answers import Document, Documents
-from trainguard.facts.batch import IGNORE, Batch
-from trainguard.inspection.supervision import could_be_cut, read_inputs
+from trainguard.facts.batch import Batch
+from trainguard.inspection.supervision import could_be_cut, read_inputs, trained_tokens
 from trainguard.monitors.base import DONE, Monitor
 
 MOST_DOCUMENTS = 256
-_OUTSIDE = {"completion_mask": 0, "labels": IGNORE}
-"""The columns that mark answers, each with its value for the other tokens."""
 
 
 class AnswerMonitor(Monitor):
@@ -49,10 +47,10 @@ def _documents(batch: Batch) -> Iterator[Document]:
     inputs = read_inputs(batch)
     if (ids := inputs.ids) is None:
         return
-    alike = {key for key, column in batch.columns.items() if column.shape == ids.shape and column.integer}
-    if (key := next((key for key in _OUTSIDE if key in alike), None)) is None:
+    alike = {key for key, column in batch.columns.items() if column.shape == ids.shape}
+    marks = (trained_tokens(batch, key) for key in ("completion_mask", "labels") if key in alike)
+    if (asked := next(marks, None)) is None:
         return
-    asked = batch.array(key) != _OUTSIDE[key]
     for row, real in enumerate(inputs.real):
         places = np.flatnonzero(real)
         positions = batch.array("position_ids")[row, places] if "position_ids" in alike else places - places[:1]

@@ -66,8 +66,7 @@ def _tokens(batch: Batch, key: str) -> list[np.ndarray]:
     mask_key = key.replace("input_ids", "attention_mask")
     if (mask := batch.columns.get(mask_key)) is None or mask.shape != column.shape:
         return list(batch.array(key))
-    visible = (batch.values[mask_key] != 0).cpu().numpy()
-    return [row[real] for row, real in zip(batch.array(key), visible, strict=True)]
+    return [row[real] for row, real in zip(batch.array(key), batch.mask(mask_key), strict=True)]
 
 
 class RemovedColumnMonitor(Monitor):

@@ -8,13 +8,14 @@ from typing import Any
 from trainguard.compat import trl_rollouts
 from trainguard.compat.optimizers import innermost
 from trainguard.compat.trl_rollouts import latest_metric
-from trainguard.facts.batch import IGNORE, Batch
+from trainguard.facts.batch import Batch
 from trainguard.facts.rewards import ChosenLikelihood, Reference, SamplerGap
 from trainguard.inspection.reference import can_compare, is_noisy, read_reference
+from trainguard.inspection.supervision import trained_tokens
 from trainguard.monitors.base import DONE, Monitor
 
 JUDGED_BATCHES, FEWEST_BATCHES = 8, 4
-_ANSWERS = (("completion_mask", 0), ("chosen_attention_mask", 0), ("completion_labels", IGNORE), ("labels", IGNORE))
+_ANSWERS = ("completion_mask", "chosen_attention_mask", "completion_labels", "labels")
 
 
 class ReferenceMonitor(Monitor):
@@ -47,11 +48,10 @@ class ReferenceMonitor(Monitor):
 
     def sample(self, batch: Batch) -> Any:
         """Counts the tokens of the answers."""
-        for key, outside in _ANSWERS if self._beta else ():
-            if (column := batch.columns.get(key)) is not None and column.integer and key in batch.values:
-                marks = batch.array(key)
+        for key in _ANSWERS if self._beta else ():
+            if key in batch.values and (marks := trained_tokens(batch, key)) is not None:
                 marks = marks[: len(batch.rows)] if len(marks) == 2 * len(batch.rows) else marks  # Chosen come first.
-                self._tokens, self._answers = self._tokens + int((marks != outside).sum()), self._answers + len(marks)
+                self._tokens, self._answers = self._tokens + int(marks.sum()), self._answers + len(marks)
                 return None
         return DONE
 

@@ -113,7 +113,7 @@ class TokenRows:
         if supervision.kind in ("causal", "tokens") and supervision.trained is not None:
             trained = supervision.trained[place]
         elif (mask := _beside(batch, "completion_mask", "input_ids")) is not None:
-            trained = mask[place] != 0
+            trained = mask[place]
         elif (column := batch.columns.get("labels")) is not None and column.shape == supervision.ids.shape[:1]:
             note = f"label {batch.values['labels'][place].item():g}"
         elif supervision.kind == "prompts":
@@ -131,7 +131,7 @@ class TokenRows:
     def _other_column(self, batch: Batch, key: str, place: int, title: str) -> Iterator[TokenRow]:
         if place < len(ids := batch.array(key)):
             mask = _beside(batch, key.replace("input_ids", "attention_mask"), key)
-            real = np.ones(ids.shape[1], bool) if mask is None else mask[place] != 0
+            real = np.ones(ids.shape[1], bool) if mask is None else mask[place]
             yield self._row(f"{title}, {key}", ids[place], _roles(real, None))
 
     def _row(
@@ -187,6 +187,7 @@ def _is_text(batch: Batch, key: str) -> bool:
 
 
 def _beside(batch: Batch, key: str, ids_key: str) -> np.ndarray | None:
-    """An integer column, if it has a value for each token."""
-    column = batch.columns.get(key)
-    return batch.array(key) if column and column.integer and column.shape == batch.columns[ids_key].shape else None
+    """A mask or an integer column, if it has a value for each token."""
+    if (column := batch.columns.get(key)) is None or column.shape != batch.columns[ids_key].shape:
+        return None
+    return batch.mask(key) if key.endswith("mask") else batch.array(key) if column.integer else None

@@ -47,7 +47,13 @@ def possible(batch: Batch, model: nn.Module) -> set[type[Leak]]:
 def shown(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
     """Those of the kinds that this batch can show. It is cheap."""
     mask = batch.values.get("attention_mask")
-    if kinds == {PaddingLeak} and mask is not None and mask.ndim == 2 and mask.is_cpu and mask.all():
+    if (
+        kinds == {PaddingLeak}
+        and mask is not None
+        and mask.ndim == 2
+        and mask.is_cpu
+        and batch.mask("attention_mask").all()
+    ):
         return set()  # Data that is never padded comes here for many steps.
     shape = cutting.ids_shape(batch)
     if shape is None or shape[1] < cutting.MIN_WIDTH:

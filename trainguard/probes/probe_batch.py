@@ -39,7 +39,7 @@ def ids_shape(batch: Batch) -> tuple[int, int] | None:
 def real_tokens(batch: Batch) -> np.ndarray:
     shape, mask = batch.columns["input_ids"].shape, batch.values.get("attention_mask")
     if mask is not None and mask.shape == shape:
-        return (mask.cpu() != 0).numpy()
+        return batch.mask("attention_mask")
     visible = _visible(mask, shape)
     return np.ones(shape, bool) if visible is None else visible.any(1).numpy()
 
@@ -60,7 +60,7 @@ def documents(batch: Batch, real: np.ndarray) -> tuple[str | None, np.ndarray]:
             starts = np.isin(np.arange(real.size), value.tolist()).reshape(real.shape)[:, 1:]
         elif key == "attention_mask" and (visible := _visible(value, real.shape)) is not None:
             starts = (~visible.diagonal(-1, 1, 2)).numpy()
-        elif value.shape != real.shape or value.is_floating_point():
+        elif value.shape != real.shape or (value.is_floating_point() and key != "attention_mask"):
             continue
         elif key == "position_ids":
             # Padding that no mask covers often has position 0 throughout; a document counts up from its start.
@@ -69,7 +69,7 @@ def documents(batch: Batch, real: np.ndarray) -> tuple[str | None, np.ndarray]:
         elif key == "segment_ids" and not (value > 1).any():
             continue  # Two segments are a sentence pair.
         else:
-            starts = np.diff(batch.array(key)) != 0
+            starts = (value[:, 1:] != value[:, :-1]).cpu().numpy()
         if (starts := starts & inside).any():
             return key, np.pad(starts, ((0, 0), (1, 0))).cumsum(1)
     return None, np.zeros(real.shape, int)

@@ -170,6 +170,6 @@ def _lengths(batch: Batch, key: str) -> tuple[int, int, int]:
     shape = batch.columns[key].shape
     mask = batch.columns.get(mask_key := f"{batch.prefix(key)}attention_mask")
     real = shape[-1]
-    if mask is not None and mask.shape == shape and mask.integer:
-        real = int(np.count_nonzero(batch.array(mask_key), axis=-1).max())
+    if mask is not None and mask.shape == shape:
+        real = int(np.count_nonzero(batch.mask(mask_key), axis=-1).max())
     return shape[-1], _last_position(batch, key) or shape[-1], real

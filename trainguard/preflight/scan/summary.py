@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.facts.batch import IGNORE, Batch
+from trainguard.facts.batch import Batch
+from trainguard.inspection.supervision import trained_tokens
 from trainguard.preflight.scan.arrow import ArrowScan
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -28,16 +29,15 @@ class SplitStats:
         if (ids := batch.columns.get("input_ids")) is None or len(ids.shape) < 2 or ids.high is None:
             return
         mask = batch.columns.get("attention_mask")
-        if mask is not None and mask.shape == ids.shape and mask.integer:
-            lengths = np.count_nonzero(batch.array("attention_mask"), axis=-1).ravel()
+        if mask is not None and mask.shape == ids.shape:
+            lengths = np.count_nonzero(batch.mask("attention_mask"), axis=-1).ravel()
         else:
             lengths = np.full(int(np.prod(ids.shape[:-1])), ids.shape[-1])
         self._slots += int(np.prod(ids.shape))
         self._real += int(lengths.sum())
         self._lengths.update((np.diff([*batch.offsets, ids.shape[-1]]) if batch.offsets else lengths).tolist())
-        for key, left_out in (("labels", IGNORE), ("completion_mask", 0)):
-            if (column := batch.columns.get(key)) is not None and column.shape == ids.shape and column.integer:
-                trained = batch.array(key) != left_out
+        for key in ("labels", "completion_mask"):
+            if (trained := trained_tokens(batch, key)) is not None and trained.shape == ids.shape:
                 self._trained = (self._trained or 0) + int(np.count_nonzero(trained))
                 self._masks_prompts = self._masks_prompts or _follows_masked_text(batch, trained)
                 break
@@ -66,6 +66,6 @@ def _follows_masked_text(batch: Batch, trained: np.ndarray) -> bool:
     """Whether a trained token comes after a masked one. Padding and the first token of a document do not count."""
     masked = ~trained[..., 1:-1]
     for key, part in (("attention_mask", slice(None, -2)), ("position_ids", slice(1, -1))):
-        if (column := batch.columns.get(key)) is not None and column.shape == trained.shape and column.integer:
-            masked &= batch.array(key)[..., part] != 0
+        if (column := batch.columns.get(key)) is not None and column.shape == trained.shape:
+            masked &= batch.mask(key)[..., part]
     return bool((masked & trained[..., 2:]).any())

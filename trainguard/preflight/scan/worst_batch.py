@@ -68,6 +68,6 @@ def _lengths(batch: Batch) -> list[int]:
     if len(batch.offsets) == count:
         return list(np.diff([*batch.offsets, ids.shape[1]]).tolist())
     mask = batch.columns.get("attention_mask")
-    if mask is None or mask.shape != ids.shape or not mask.integer or ids.shape[0] % count:
+    if mask is None or mask.shape != ids.shape or ids.shape[0] % count:
         return []
-    return list(np.count_nonzero(batch.array("attention_mask"), axis=1).reshape(-1, count).max(0).tolist())
+    return list(np.count_nonzero(batch.mask("attention_mask"), axis=1).reshape(-1, count).max(0).tolist())

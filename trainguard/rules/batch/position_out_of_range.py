@@ -58,7 +58,7 @@ def _long_rows(index: IndexOutOfRange, room: int) -> tuple[int, ...]:
     if positions in batch.columns:
         return batch.rows_at(positions, batch.array(positions) >= room) or batch.rows
     mask = batch.columns.get(mask_key)
-    if mask is not None and mask.integer and len(mask.shape) == 2:
-        lengths = np.count_nonzero(batch.array(mask_key), axis=-1)
+    if mask is not None and len(mask.shape) == 2:
+        lengths = np.count_nonzero(batch.mask(mask_key), axis=-1)
         return batch.rows_at(mask_key, lengths > room) or batch.rows
     return batch.rows
