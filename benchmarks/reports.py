@@ -24,6 +24,7 @@ from benchmarks.compare.tables import table
 from benchmarks.compare.tools import TOOLS, Alarms, Reader
 from trainguard.compat.patcher import Patcher
 from trainguard.engine.reporter import Reporter
+from trainguard.engine.run_folder import runs_of
 from trainguard.runtime.autopatch import AutoGuard
 
 FOLDER = Path(__file__).parents[1] / "tests" / "reports"
@@ -94,7 +95,7 @@ def _trainguard(folder: Path) -> Reader:
         guard.end_loop()
         gc.collect()
         if (folder / "final").is_dir():
-            run = folder / "run" if any(folder.glob("run/_trainguard/record-*")) else None
+            run = folder / "run" if any(any(each.path.glob("record-*")) for each in runs_of(folder / "run")) else None
             findings.extend(trainguard.verify(folder / "final", run=run, allow_pickle=True).findings)
         return [(found.rule, found.message) for found in findings if found.severity != "note"]
 

@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from pathlib import Path
 from unittest import mock
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +16,19 @@ def _frozen_objects():
     """Each `train()` collects garbage, which would otherwise walk all the imported libraries every time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _own_working_directory(tmp_path_factory):
+    """A guarded run writes into the working directory or the state folder. The links keep relative paths valid."""
+    folder = tmp_path_factory.mktemp("work")
+    for name in ("benchmarks", "callbacks", "configs", "examples", "sweeps", "tests"):
+        (folder / name).symlink_to(Path(__file__).parents[1] / name)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("TRAINGUARD_REPORT_DIR", raising=False)
+        yield
 
 
 @pytest.fixture(autouse=True)

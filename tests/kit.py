@@ -1,6 +1,8 @@
 """Tiny real models, data and Trainers for the tests."""
 
+import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 from trainguard import TrainGuardCallback, TrainGuardError
+from trainguard.engine.run_folder import runs_of
 
 PAD, BOS, EOS, MASK, UNK = range(5)
 VOCAB = 64
@@ -115,6 +118,15 @@ def train(built, **settings):
     callback = trainguard.attach(built, **settings)
     built.train()
     return callback.report
+
+
+def run_folder(output):
+    """The folder of the latest guarded run that had this output folder."""
+    return runs_of(Path(output))[0].path
+
+
+def saved_report(output):
+    return json.loads((run_folder(output) / "report.json").read_text())
 
 
 def stopped(built, **settings):

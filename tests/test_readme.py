@@ -1,6 +1,5 @@
 """The README's snippets, run as they are written."""
 
-import json
 import shlex
 import shutil
 import subprocess
@@ -59,7 +58,7 @@ def test_a_python_block_runs(code, tmp_path):
     }
     exec(compile(code, "README.md", "exec"), names)
     if ".train()" in code:
-        report = json.loads((tmp_path / "trained/_trainguard/report.json").read_text())
+        report = kit.saved_report(tmp_path / "trained")
         assert report["verdict"] == "pass"
         assert report["coverage"]["batches"] > 0
 

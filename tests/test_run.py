@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import kit
 from tests.distributed.launch import ROOT, launch
 
 TRAINS = """
@@ -56,7 +57,7 @@ def test_an_unedited_script_is_guarded_alone(tmp_path):
     result = run(tmp_path, f"import sys; sys.path.append({str(ROOT)!r}){TRAINS}", "job.py", "out")
     assert result.returncode == 1
     assert "train row 11" in result.stderr
-    assert (tmp_path / "out" / "_trainguard" / "report.json").is_file()
+    assert kit.saved_report(tmp_path / "out")["verdict"] == "fail"
 
 
 @pytest.mark.slow
@@ -153,7 +154,7 @@ def test_a_trainer_behind_a_script_and_a_shell_is_guarded_with_the_settings(tmp_
     (tmp_path / "outer.py").write_text("import os; os.system('python job.py out')")
     result = run_command(tmp_path, "--ignore", "double-bos", "outer.py")
     assert "train row 11" in result.stderr and "guarded nothing" not in result.stderr
-    assert "it is ignored" in (tmp_path / "out/_trainguard/report.json").read_text()
+    assert "it is ignored" in (kit.run_folder(tmp_path / "out") / "report.json").read_text()
 
 
 def test_a_python_in_which_the_guard_cannot_start_trains_unguarded(tmp_path):
@@ -169,6 +170,6 @@ def test_a_python_in_which_the_guard_cannot_start_trains_unguarded(tmp_path):
 
 def test_a_config_is_trained(tmp_path):
     options = ["--set", f"output_dir={tmp_path}", "--set", "max_steps=2"]
-    result = run_command(ROOT, "configs/tiny-causal.yaml", *options)
+    result = run_command(Path.cwd(), "configs/tiny-causal.yaml", *options)
     assert result.returncode == 0 and "trainguard pass: " in result.stderr, result.stderr
     assert (tmp_path / "model.safetensors").is_file() and "guarded nothing" not in result.stderr

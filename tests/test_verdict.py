@@ -1,7 +1,6 @@
 """`pass` means checked: each rule is accounted for, and the verdict reads as what it is."""
 
 import html
-import json
 import re
 from datetime import date
 
@@ -43,7 +42,7 @@ def test_a_run_accounts_for_every_rule(tmp_path):
     assert {"token-id-out-of-range", "noncontiguous-view", "label-shift", "padding-leak", "nonfinite-update"} < checked
     assert {"double-bos", "token-type-out-of-range", "packed-sample-leak", "replicas-diverged"} < inapplicable
     assert skipped <= ({"first-loss-at-chance", *OF_LOADING} if IS_4 else set())
-    saved = json.loads((tmp_path / "_trainguard" / "report.json").read_text())
+    saved = kit.saved_report(tmp_path)
     assert saved["checked"] == report.checked
     assert {"rule": "double-bos", "reason": "it is ignored"} in saved["not_applicable"]
 
@@ -140,7 +139,7 @@ def test_a_healthy_check_takes_six_lines_and_two_for_its_plan(capfd, monkeypatch
 
 def passed(*severities):
     findings = [Finding(f"team/{number}", level, "<b>bad</b>") for number, level in enumerate(severities)]
-    return Report(findings, coverage=Coverage(2, 30, 8), _ended=True)
+    return Report(findings, coverage=Coverage(2, 30, 8), _unfinished=None)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +173,7 @@ def test_the_page_opens_with_the_job_and_plots_the_learning_rate(tmp_path):
     kit.model().save_pretrained(tmp_path / "base")
     net, before = type(kit.model()).from_pretrained(tmp_path / "base"), date.today()
     report = kit.train(kit.trainer(tmp_path, net, args={"max_steps": 20, "warmup_steps": 4}))
-    page = html.unescape((tmp_path / "_trainguard" / "report.html").read_text())
+    page = html.unescape((kit.run_folder(tmp_path) / "report.html").read_text())
     head = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", page.partition("<h2>")[0]))
     assert head["model"] == f"{tmp_path / 'base'} (LlamaForCausalLM, {net.num_parameters():,} parameters)"
     assert head["data"] == "list (16 rows)"

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests import kit
+
 CHATS = Path(__file__).parents[1] / "examples/assets/keeper-chat.jsonl"
 
 RECIPE = {
@@ -83,8 +85,8 @@ def test_a_grpo_run_from_its_check_to_its_report(tmp_path, reward):
     checked = json.loads(trainguard(root, "check", "--format", "json", *recipe, status=0))
     assert fixes(checked) == {} and "reward-function-fails" in checked["checked"]
     logged = trainguard(root, "run", *recipe, status=0)
-    report = json.loads((tmp_path / "_trainguard/report.json").read_text())
+    report = kit.saved_report(tmp_path)
     assert (report["verdict"], fixes(report)) == ("pass", {}) and "reward-constant" in report["checked"]
-    assert f"Reward: {reward}" in (tmp_path / "_trainguard/report.html").read_text()
+    assert f"Reward: {reward}" in (kit.run_folder(tmp_path) / "report.html").read_text()
     means = [float(mean) for mean in re.findall(r"'reward': '?([\d.e-]+)", logged)]
     assert means[-1] > 1.2 * means[0] if reward == "brevity" else 0 < means[0] < 0.25

@@ -12,6 +12,7 @@ Verdict = Literal["pass", "fail", "incomplete"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 MAX_ROWS = 20
+UNFINISHED = "it did not get to its end"
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,10 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     coverage: Coverage = field(default_factory=Coverage)
-    _ended: bool = False
-    _incomplete: bool = False
+    _unfinished: str | None = UNFINISHED
+    """Why it has not ended."""
+    _causes: list[Skipped] = field(default_factory=list)
+    """The `skipped` entries that make it incomplete."""
     _summary: dict[str, Any] = field(default_factory=dict)
     _data: ReportData = field(default_factory=ReportData, compare=False)
     _accounts: Accounts = field(default_factory=Accounts)
@@ -107,7 +110,17 @@ class Report:
     def verdict(self) -> Verdict:
         if any(finding.severity == "error" for finding in self.findings):
             return "fail"
-        return "pass" if self._ended and not self._incomplete else "incomplete"
+        return "incomplete" if self._reasons() else "pass"
+
+    @property
+    def incomplete_reasons(self) -> list[str]:
+        """Why the verdict is `incomplete`. Empty for any other verdict."""
+        return self._reasons() if self.verdict == "incomplete" else []
+
+    def _reasons(self) -> list[str]:
+        reasons = list(dict.fromkeys(entry.reason for entry in self._causes))
+        is_explained = bool(reasons) and self._unfinished == UNFINISHED
+        return reasons if self._unfinished is None or is_explained else [self._unfinished, *reasons]
 
     @property
     def checked(self) -> list[str]:
@@ -158,8 +171,9 @@ def record(report: Report, finding: Finding) -> bool:
 
 def skip(report: Report, rule: str, reason: str, *, incomplete: bool = False) -> bool:
     """List what was not checked. With `incomplete` it should have been, and the verdict says so."""
-    report._incomplete |= incomplete
     entry = Skipped(rule, reason)
+    if incomplete and entry not in report._causes:
+        report._causes.append(entry)
     if entry in report.skipped:
         return False
     report.skipped.append(entry)
@@ -172,8 +186,8 @@ def summarise(report: Report, name: str, value: Any) -> None:
     report._summary[name] = value | known if isinstance(value, dict) and isinstance(known, dict) else value
 
 
-def set_ended(report: Report, ended: bool = True) -> None:
-    report._ended = ended
+def set_ended(report: Report, ended: bool = True, why_not: str = UNFINISHED) -> None:
+    report._unfinished = None if ended else why_not
 
 
 class TrainGuardError(RuntimeError):

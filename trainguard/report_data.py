@@ -132,6 +132,17 @@ class Plan:
     uncounted: tuple[str, ...] = ()
 
 
+class PartSummary(NamedTuple):
+    """One of a run's starts: the first, a resume, or a later evaluation."""
+
+    name: str
+    kind: str
+    began: str
+    resumed_at: int
+    verdict: str
+    batches: int
+
+
 @dataclass
 class ReportData:
     job: Job = Job()
@@ -155,6 +166,8 @@ class ReportData:
     rates: History = field(default_factory=History)
     """Step and learning rate."""
     rollouts: RolloutData | None = None
+    parts: list[PartSummary] = field(default_factory=list)
+    """Empty if the run was started only once."""
     plan: Plan | None = None
     gpu_memory: float | None = None
     """In GiB: what a check was told of the device."""

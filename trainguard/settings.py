@@ -12,6 +12,7 @@ from trainguard.rules.catalogue import catalogue, unknown_rule
 from trainguard.rules.custom import CustomRule
 
 _KEYS = ("on_error", "ignore", "severity")
+REPORT_DIR = "TRAINGUARD_REPORT_DIR"
 _SWITCH = {"": True, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
 
@@ -22,6 +23,7 @@ class Settings:
     """Rule ids, with families expanded."""
     severity: Mapping[str, Severity] = field(default_factory=dict)
     rules: tuple[CustomRule, ...] = ()
+    report_dir: Path | None = None
 
 
 def resolve(
@@ -30,6 +32,7 @@ def resolve(
     ignore: Iterable[str] | None = None,
     severity: Mapping[str, str] | None = None,
     rules: Iterable[Any] = (),
+    report_dir: str | os.PathLike[str] | None = None,
 ) -> Settings:
     """Validate the settings. `None` means not given. Raises `ValueError` for any that is wrong."""
     given = {"on_error": on_error, "ignore": ignore, "severity": severity}
@@ -47,7 +50,7 @@ def resolve(
                 values[key] = parse(stored[key], known | _custom_ids(stored[key]))
             except ValueError as error:
                 raise ValueError(f"{path}: [tool.trainguard]: {error}") from None
-    return Settings(**values)
+    return Settings(**values, report_dir=_report_dir(report_dir))
 
 
 def listed(options: list[str] | None) -> list[str] | None:
@@ -82,6 +85,14 @@ def _custom_ids(stored: Any) -> dict[str, str]:
     """pyproject.toml serves many programs, and may name a user's rule that this one was not given."""
     names = stored if isinstance(stored, list | dict) else ()
     return {name: name.partition("/")[0] for name in names if isinstance(name, str) and "/" in name}
+
+
+def _report_dir(value: Any) -> Path | None:
+    if value is None and not (value := os.environ.get(REPORT_DIR)):
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
+        raise ValueError(f"report_dir must be the path of a folder, not {value!r}")
+    return Path(os.path.expanduser(value)).absolute()  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
 def _on_error(value: Any, known: Mapping[str, str]) -> str:

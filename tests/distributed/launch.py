@@ -21,7 +21,7 @@ def launch(script, *arguments, ranks=2, timeout=300, torchrun=False, restarts=0)
         command = ["torch.distributed.run", "--nproc_per_node", ranks, "--max_restarts", restarts]
         command += ["--master_addr", "127.0.0.1", "--master_port"]
     else:
-        command = ["accelerate.commands.launch", "--config_file", "configs/accelerate/cpu-2-ranks.yaml"]
+        command = ["accelerate.commands.launch", "--config_file", ROOT / "configs/accelerate/cpu-2-ranks.yaml"]
         command += ["--num_processes", ranks, "--main_process_port"]
     with _start(["-m", *command, free_port(), script, *arguments], subprocess.PIPE) as process:
         try:
@@ -50,4 +50,4 @@ def launch_nodes(script, folder, *arguments, ranks=2, timeout=300):
 def _start(arguments, output, **variables):
     environment = {**os.environ, **ENVIRONMENT, **{name: str(value) for name, value in variables.items()}}
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, stdout=output, stderr=subprocess.STDOUT)
+    return subprocess.Popen(command, env=environment, text=True, stdout=output, stderr=subprocess.STDOUT)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from tests import kit
 from tests.distributed.launch import launch, launch_nodes
 from trainguard.distributed.stalls import stall_seconds
+from trainguard.engine.run_folder import runs_of
 
 SCRIPT = "tests/distributed/two_ranks.py"
 
@@ -22,7 +23,7 @@ def run(folder, *arguments, ranks=2, **options):
 
 
 def errors(folder):
-    report = json.loads((folder / "_trainguard" / "report.json").read_text())
+    report = kit.saved_report(folder)
     assert report["verdict"] == "fail"
     return [(finding["rule"], finding["ranks"]) for finding in report["findings"] if finding["severity"] == "error"]
 
@@ -140,7 +141,7 @@ def test_nodes_that_share_nothing_end_even_if_the_collective_never_fails(tmp_pat
     assert codes == [1, 1], outputs
     assert [output.count("error[noncontiguous-view]") for output in outputs] == [1, 0], outputs
     assert errors(tmp_path / "node0") == [("noncontiguous-view", [1])]
-    assert not (tmp_path / "node1" / "_trainguard").exists()
+    assert runs_of(tmp_path / "node1") == []
 
 
 @pytest.mark.slow
@@ -148,4 +149,4 @@ def test_a_killed_rank_leaves_the_other_with_the_backend_s_own_error(tmp_path):
     codes, outputs = launch_nodes(SCRIPT, tmp_path, "killed")
     assert codes == [1, -signal.SIGKILL], outputs
     assert "RuntimeError" in outputs[0] and "TrainGuardError" not in outputs[0]
-    assert json.loads((tmp_path / "node0" / "_trainguard" / "report.json").read_text())["verdict"] == "incomplete"
+    assert kit.saved_report(tmp_path / "node0")["verdict"] == "incomplete"

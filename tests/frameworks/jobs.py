@@ -189,9 +189,9 @@ class Job:
         return json.loads(done.stdout)
 
     def report(self, done):
-        path = self.folder / "out" / "_trainguard" / "report.json"
-        assert path.is_file(), (done.stdout + done.stderr)[-3000:]
-        return json.loads(path.read_text())
+        paths = sorted(self.folder.glob(".trainguard/*/report.json"))
+        assert paths, (done.stdout + done.stderr)[-3000:]
+        return json.loads(paths[-1].read_text())
 
     def weights(self, done):
         """Those of the last checkpoint, after which the output folder is moved out of the next run's way."""

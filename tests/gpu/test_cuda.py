@@ -1,6 +1,5 @@
 """The GPU path. These tests need neither the hub, nor datasets, nor TRL: `make test-gpu`."""
 
-import json
 import os
 import subprocess
 import sys
@@ -141,7 +140,7 @@ def test_nccl_beside_the_gloo_side_group(tmp_path):
     result = on_two_devices(bad_row, tmp_path)
     assert result.returncode != 0
     assert result.stderr.count("error[token-id-out-of-range]") == 1, result.stderr
-    assert json.loads((tmp_path / "_trainguard" / "report.json").read_text())["findings"][0]["rows"] == [11]
+    assert kit.saved_report(tmp_path)["findings"][0]["rows"] == [11]
 
 
 if __name__ == "__main__":

@@ -8,18 +8,8 @@ from pathlib import Path
 import pytest
 
 from examples import demo, train
+from tests import kit
 from trainguard import cli
-
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def in_root(monkeypatch):
-    monkeypatch.chdir(ROOT)
-
-
-def report_in(folder):
-    return json.loads((folder / "_trainguard/report.json").read_text())
 
 
 @pytest.mark.parametrize("recipe", ["tiny-causal", "tiny-masked", pytest.param("distilgpt2", marks=pytest.mark.hub)])
@@ -29,7 +19,7 @@ def test_a_recipe_checks_and_trains_without_a_finding(recipe, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["findings"] == []
     assert list(tmp_path.iterdir()) == []
     assert train.main(arguments) == 0
-    assert (report_in(tmp_path)["verdict"], report_in(tmp_path)["findings"]) == ("pass", [])
+    assert (kit.saved_report(tmp_path)["verdict"], kit.saved_report(tmp_path)["findings"]) == ("pass", [])
     assert (tmp_path / "model.safetensors").is_file()
 
 
@@ -82,4 +72,4 @@ def test_the_cpu_launch_config_starts_two_ranks(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "world size 2" in done.stdout
-    assert report_in(tmp_path)["verdict"] == "pass"
+    assert kit.saved_report(tmp_path)["verdict"] == "pass"

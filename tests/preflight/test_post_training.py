@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import kit
 from tests.preflight import jobs
 from tests.preflight.jobs import check, found, mixture
 from tests.rules.rewards.runs import needs_trl_1
@@ -62,7 +63,7 @@ def test_a_valid_recipe_passes_and_trains(dialect, tmp_path):
     from trainguard.preflight import train_config
 
     assert train_config.main(["job.json"]) == 0
-    assert json.loads((tmp_path / "out/_trainguard/report.json").read_text())["verdict"] == "pass"
+    assert kit.saved_report(tmp_path / "out")["verdict"] == "pass"
 
 
 def test_vllm_is_switched_off_and_a_reward_model_has_no_weights():

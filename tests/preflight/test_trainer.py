@@ -7,6 +7,7 @@ import transformers as hf
 import trainguard
 from tests import kit
 from trainguard.compat.torch_.tensors import has_values
+from trainguard.engine.run_folder import runs_of
 
 
 def test_check_leaves_the_run_as_it_would_have_been(tmp_path):
@@ -18,7 +19,7 @@ def test_check_leaves_the_run_as_it_would_have_been(tmp_path):
             report = trainguard.check(built)
             assert (report.verdict, report.coverage.rows) == ("pass", 21)
             assert not net.training
-            assert not (tmp_path / "_trainguard").exists()
+            assert runs_of(tmp_path) == []
         built.train()
         return kit.outcome(built)
 

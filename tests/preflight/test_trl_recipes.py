@@ -242,4 +242,4 @@ def test_a_malformed_mixture_is_named_at_its_line(recipe, entry):
 def test_the_example_trains_from_a_recipe(recipe, dialect, rows, tmp_path):
     config = recipe(rows, max_steps=2, bf16=False, use_cpu=True, report_to="none", save_strategy="no")
     assert train.main([str(config.path), "--dialect", dialect.name]) == 0
-    assert json.loads((tmp_path / "out/_trainguard/report.json").read_text())["verdict"] == "pass"
+    assert kit.saved_report(tmp_path / "out")["verdict"] == "pass"

@@ -22,7 +22,7 @@ MARKUP = "</script></title></style>\"'><img src=x onerror=\"document.title='run'
 
 
 def page_in(folder):
-    return (folder / "_trainguard" / "report.html").read_text()
+    return (kit.run_folder(folder) / "report.html").read_text()
 
 
 def tokens_of(page, role):
@@ -77,10 +77,8 @@ def test_the_row_that_a_finding_names_is_shown(tmp_path):
 @pytest.mark.parametrize(("owner", "name"), [(report_files, "report_html"), (samples.TokenRows, "of")])
 def test_a_failure_to_draw_costs_the_run_nothing(tmp_path, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
-    (tmp_path / "_trainguard").mkdir()
-    (tmp_path / "_trainguard" / "report.html").write_text("an earlier run")
     assert kit.train(kit.trainer(tmp_path)).verdict == ("pass" if owner is report_files else "incomplete")
-    assert not any("an earlier run" in path.read_text() for path in (tmp_path / "_trainguard").glob("*report*"))
+    assert (kit.run_folder(tmp_path) / "report.html").exists() == (owner is not report_files)
 
 
 def test_a_long_row_is_abridged(tmp_path):

@@ -1,5 +1,4 @@
 import gc
-import json
 import pickle
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from trainguard.rules.catalogue import catalogue
 
 
 def saved(folder):
-    return json.loads((folder / "_trainguard" / "report.json").read_text())
+    return kit.saved_report(folder)
 
 
 @pytest.mark.parametrize("how", ["argument", "class", "added", "attached"])
@@ -118,9 +117,9 @@ def test_wrong_settings(settings, words):
 def test_neither_a_crashing_rule_nor_an_unwritable_report_costs_the_run(tmp_path, monkeypatch):
     monkeypatch.delenv("TRAINGUARD_RERAISE")
     monkeypatch.setitem(catalogue()["batch-shape-mismatch"].checks, Batch, lambda *args: 1 / 0)
-    (tmp_path / "_trainguard").write_text("a file in the folder's place")
+    (tmp_path / "report").write_text("a file in the folder's place")
     built = kit.trainer(tmp_path)
-    report = kit.train(built)
+    report = kit.train(built, report_dir=tmp_path / "report")
     assert built.state.global_step == 4
     assert {"batch-shape-mismatch", "report"} <= {entry.rule for entry in report.skipped}
     assert report.verdict == "incomplete"
@@ -227,7 +226,7 @@ def test_only_training_to_the_end_completes_an_interrupted_run(tmp_path, interru
                 raise interruption
 
     def verdicts():
-        return guard.report.verdict, json.loads((tmp_path / "_trainguard/report.json").read_text())["verdict"]
+        return guard.report.verdict, kit.saved_report(tmp_path)["verdict"]
 
     guard = TrainGuardCallback()
     built = kit.trainer(tmp_path, eval_dataset=kit.rows(4, seed=1), callbacks=[guard, Interrupts()])

@@ -1,5 +1,4 @@
 import copy
-import json
 import pickle
 
 import pytest
@@ -69,7 +68,7 @@ def test_a_healthy_loop_is_unchanged(tmp_path, options):
     loop = Loop(project_dir=tmp_path, **options)
     assert loop.run() == Loop(False, **options).run()
     assert (loop.guard.report.findings, loop.guard.report.coverage.batches) == ([], 12)
-    assert json.loads((tmp_path / "_trainguard" / "report.json").read_text())["verdict"] == "pass"
+    assert kit.saved_report(tmp_path)["verdict"] == "pass"
     assert "_call_impl" not in vars(loop.model)
 
 

@@ -1,7 +1,6 @@
 """Accelerate loops under `trainguard run`, which know nothing of the guard."""
 
 import gc
-import json
 import weakref
 from contextlib import closing
 from itertools import cycle, islice
@@ -24,7 +23,7 @@ def auto():
 
 
 def report(folder):
-    return json.loads((folder / "_trainguard" / "report.json").read_text())
+    return kit.saved_report(folder)
 
 
 def update(loop, loss):
@@ -119,7 +118,7 @@ def test_an_interrupted_loop_is_incomplete(auto, tmp_path):
 def test_a_loop_with_a_guard_of_its_own_is_guarded_once(auto, caplog):
     (loop := Loop()).run()
     assert loop.guard.report.coverage.batches == 12
-    assert "watching this loop" not in caplog.text
+    assert caplog.text.count("watching this loop") == 1
 
 
 def test_a_trainer_is_no_such_loop(auto, tmp_path, caplog):

@@ -14,7 +14,8 @@ def tmp_path(tmp_path):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    runs.trained(folder := tmp_path_factory.mktemp("finished") / "run")
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    runs.trained(folder, report_dir=folder / "_trainguard")  # So that a copy of the folder has its record.
     return folder
 
 

@@ -14,11 +14,11 @@ SAVING = {"save_strategy": "steps", "save_steps": 2}
 OTHER_RULES = ["layout", "update", "run", "labels"]
 
 
-def trained(folder, net=None, data=None, *, tokenizer=None, args=None, **kwargs):
+def trained(folder, net=None, data=None, *, tokenizer=None, args=None, report_dir=None, **kwargs):
     """A guarded run that saves into its output_dir."""
     args = {"learning_rate": 1e-2, **(args or {})}
     built = kit.trainer(folder, net, data, processing_class=tokenizer or kit.tokenizer(), args=args, **kwargs)
-    assert kit.train(built, ignore=OTHER_RULES).verdict == "pass"
+    assert kit.train(built, ignore=OTHER_RULES, report_dir=report_dir).verdict == "pass"
     built.save_model()
     return built
 

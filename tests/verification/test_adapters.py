@@ -19,7 +19,8 @@ FILE = "adapter_model.safetensors"
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
-    runs.trained(folder / "run", runs.lora(runs.base(folder / "base")), args=runs.SAVING)
+    net = runs.lora(runs.base(folder / "base"))
+    runs.trained(folder / "run", net, args=runs.SAVING, report_dir=folder / "run" / "_trainguard")
     return folder
 
 
@@ -29,7 +30,7 @@ def saved(finished, tmp_path):
 
 
 def forget(folder):
-    shutil.rmtree(folder / "_trainguard")
+    shutil.rmtree(folder / "_trainguard" if (folder / "_trainguard").exists() else kit.run_folder(folder))
     (folder / "training_args.bin").unlink()
 
 
@@ -117,7 +118,8 @@ def test_a_merged_copy_beside_two_runs_gets_its_own(tmp_path):
         runs.trained(
             tmp_path / name, runs.lora(runs.base(tmp_path / "base")), args={"bf16": True, "learning_rate": rate}
         )
-    assert str(tmp_path / "first") in clean(merge(tmp_path / "first", tmp_path / "merged"))._summary["record"]
+    report = clean(merge(tmp_path / "first", tmp_path / "merged"))
+    assert str(kit.run_folder(tmp_path / "first")) in report._summary["record"]
 
 
 def test_a_resized_embedding(tmp_path):

@@ -23,7 +23,7 @@ from trainguard.records import outputs, record
 
 
 def kept(folder):
-    return sorted(path.stem for path in (folder / "_trainguard").glob("*record*"))
+    return sorted(path.stem for path in kit.run_folder(folder).glob("*record*"))
 
 
 def test_records_come_and_go_with_their_checkpoints(tmp_path):
@@ -40,7 +40,7 @@ def test_records_come_and_go_with_their_checkpoints(tmp_path):
     built.save_model(str(tmp_path / "final"))
     assert str(tmp_path / "final") in clean(tmp_path)._summary["folder"]
     kit.stopped(kit.trainer(tmp_path, data=kit.bad_rows()))
-    assert "record-final" not in kept(tmp_path)
+    assert kept(tmp_path) == []
 
 
 def test_the_final_record_is_of_the_best_model(tmp_path):
@@ -59,7 +59,7 @@ def test_folders_elsewhere(tmp_path):
     best = shutil.copytree(run / "checkpoint-2", run / "best", copy_function=shutil.copy)
     assert "step 2" in clean(best)._summary["record"]
     built.save_model(str(far := tmp_path / "far" / "away"))
-    assert str(run) in clean(far)._summary["record"]
+    assert str(kit.run_folder(run)) in clean(far)._summary["record"]
     (far / "training_args.bin").unlink()
     clean(far, outputs=False)
     clean(far, run=run)
@@ -157,10 +157,10 @@ def test_a_loop_of_ones_own(tmp_path):
             accelerator.backward(net(**batch).loss)
             optimizer.step()
             optimizer.zero_grad()
-        written = record.read(tmp_path / "_trainguard" / record.FINAL).time
+        written = record.read(kit.run_folder(tmp_path) / record.FINAL).time
         with torch.no_grad():
             list(guard.watch(loader))
-        assert record.read(tmp_path / "_trainguard" / record.FINAL).time == written
+        assert record.read(kit.run_folder(tmp_path) / record.FINAL).time == written
         net.save_pretrained(tmp_path / f"epoch-{epoch}")
     clean(tmp_path / "epoch-1", [MODEL])
     clean(tmp_path / "epoch-0", [MODEL], outputs=False)

@@ -31,6 +31,10 @@ def command(
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     ignore: IgnoreOption = None,
     on_error: Annotated[str | None, typer.Option(metavar="raise|warn", help="Whether an error stops the run.")] = None,
+    report_dir: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="For the report and records. Default: in .trainguard/"),
+    ] = None,
     dialect: DialectOption = None,
 ) -> Callable[[], None]:
     """Run a command, a script or a config with every Trainer and accelerate loop guarded, in all its processes.
@@ -39,7 +43,8 @@ def command(
     """
     given: dict[str, Any] = {"ignore": settings.listed(ignore), "on_error": on_error}
     try:
-        settings.resolve(**given)
+        if (folder := settings.resolve(**given, report_dir=report_dir).report_dir) is not None:
+            given["report_dir"] = os.environ[settings.REPORT_DIR] = str(folder)  # The program's own guards read it too.
         settings.live_guard_enabled()
         program = _program(target, arguments or [], dialect, module=module)
     except (ValueError, BadInput) as error:

@@ -260,7 +260,7 @@ class RankSync:
             if rank != self.ranks.rank:
                 reporter.receive(other.findings)
                 for entry in other.skipped:
-                    skip(reporter.report, entry.rule, entry.reason, incomplete=other._incomplete)
+                    skip(reporter.report, entry.rule, entry.reason, incomplete=entry in other._causes)
         reporter.unsent = Report()
 
     def _raise(self, cause: BaseException | None) -> NoReturn:

@@ -1,10 +1,13 @@
 """Each rule ends as checked, not applicable or skipped. One of which nothing is known is skipped."""
 
+from dataclasses import replace
+
 from trainguard.findings import Report, Skipped, set_ended
 from trainguard.rules.catalogue import catalogue
 from trainguard.settings import Settings
 
 UNREACHED = "the job did not get as far as anything that it judges"
+NO_BATCH = "no batch could be examined"
 _BEFORE_TRAINING = ("config", "data")
 _AFTER_SAVING = "saved"
 
@@ -24,9 +27,16 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
     rest = [name for name in (*catalogue(), *own) if name not in known]
     accounts.settled = [Skipped(name, accounts.unknown.get(name, UNREACHED)) for name in rest]
     if report.verdict == "pass" and not accounts.examined_batches:
-        set_ended(report, False)
-        accounts.settled.append(Skipped("batch", "no batch could be examined"))
+        set_ended(report, False, NO_BATCH)
+        accounts.settled.append(Skipped("batch", NO_BATCH))
     report.skipped += accounts.settled
+
+
+def so_far(report: Report, settings: Settings) -> Report:
+    """A live run's report as it would be if the run were killed now."""
+    accounts = replace(report._accounts, inapplicable=dict(report._accounts.inapplicable))
+    settle(copy := replace(report, skipped=list(report.skipped), _accounts=accounts), settings, live=True)
+    return copy
 
 
 def settle_verification(report: Report, settings: Settings) -> None:
@@ -44,4 +54,5 @@ def settle_verification(report: Report, settings: Settings) -> None:
 
 def reopen(report: Report) -> None:
     """Another loop begins, which may get further."""
-    report.skipped[:] = [entry for entry in report.skipped if entry not in report._accounts.settled]
+    settled, report._accounts.settled = set(report._accounts.settled), []
+    report.skipped[:] = [entry for entry in report.skipped if entry not in settled]

@@ -1,6 +1,8 @@
 """Takes facts, has the rules judge them, keeps the report, and tells the user each thing once."""
 
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,12 +12,13 @@ from typing import Any
 from trainguard.engine import accounting
 from trainguard.engine.errors import InternalError, also_like, internal_error
 from trainguard.engine.log import log_finding, logger
-from trainguard.engine.report_files import ReportFiles
+from trainguard.engine.report_files import Pace, ReportFiles
 from trainguard.engine.rule_set import RuleSet
 from trainguard.facts.forward import FailedPass
 from trainguard.facts.rewards import RewardFailure
 from trainguard.facts.setup import Setup
 from trainguard.findings import (
+    UNFINISHED,
     Finding,
     LiveOnly,
     NotApplicable,
@@ -29,11 +32,12 @@ from trainguard.findings import (
     set_ended,
     skip,
 )
-from trainguard.render.text import error_for
+from trainguard.render.text import describe, error_for
 from trainguard.rules.catalogue import catalogue
 from trainguard.settings import Settings, resolve
 
 _NONE: frozenset[str] = frozenset()
+_GOING_ON = "the run had not ended when this was written: it is still going, or was killed"
 
 
 class Reporter:
@@ -45,7 +49,7 @@ class Reporter:
         report: Report | None = None,
         *,
         live: bool = False,
-        folder: Path | None = None,
+        files: ReportFiles | None = None,
         on_finding: Callable[[Finding], None] | None = None,
     ) -> None:
         settings = settings or resolve()
@@ -63,9 +67,14 @@ class Reporter:
         """What the other ranks have not been told of."""
         self.rank: int | None = None
         """Set in a run of several ranks."""
-        self.folder = folder
-        self._on_finding, self._files = on_finding, None if folder is None else ReportFiles(folder)
+        self.files, self.pace = files, Pace()
+        self._on_finding, self.is_open = on_finding, False
         self._lock = threading.RLock()
+
+    @property
+    def folder(self) -> Path | None:
+        """The run's folder, on rank 0 of a live run."""
+        return None if self.files is None else self.files.folder
 
     def emit(self, fact: Any, split: str | None = None) -> None:
         """Judge a fact, or list a `Skipped` or an `InternalError`."""
@@ -174,13 +183,21 @@ class Reporter:
         return also_like(error, cause) if is_own and cause is not None else error
 
     def open(self) -> None:
-        set_ended(self.report, False)
+        set_ended(self.report, False, _GOING_ON if self.live else UNFINISHED)
         accounting.reopen(self.report)
-        self._save()
+        self.is_open, self.report._data.job = True, self.setup.job
+        self._save(page=False)
 
-    def close(self, *, ended: bool) -> None:
-        set_ended(self.report, ended)
-        self.report._data.job = self.setup.job
+    def save_progress(self, *, page: bool = False) -> None:
+        """Call it when `pace.due` has come, and before a checkpoint is written."""
+        began = time.monotonic()
+        self._save(page=page or self.pace.is_past_first_steps or None)
+        self.pace.note(time.monotonic() - began)
+
+    def close(self, *, ended: bool, cause: BaseException | None = None) -> None:
+        """Without a `cause`, the exception that is being handled counts as one."""
+        set_ended(self.report, ended, _interruption(cause or sys.exception()) if self.live else UNFINISHED)
+        self.is_open, self.report._data.job = False, self.setup.job
         accounting.settle(self.report, self.settings, live=self.live)
         self._save(page=True)
 
@@ -221,7 +238,15 @@ class Reporter:
         keys = set(map(identity, findings))
         return [known for known in self.report.findings if identity(known) in keys]
 
-    def _save(self, *, page: bool = False) -> None:
+    def _save(self, *, page: bool | None = None) -> None:
         with self._lock:
-            if self._files and not self.rank and (failure := self._files.save(self.report, page=page)):
-                self._list(failure)
+            if self.files is not None:
+                report = accounting.so_far(self.report, self.settings) if self.is_open else self.report
+                if failure := self.files.save(report, page=page):
+                    self._list(failure)
+
+
+def _interruption(cause: BaseException | None) -> str:
+    if cause is None or isinstance(cause, GeneratorExit):
+        return "the run was interrupted before its end"
+    return f"the run was interrupted by {describe(cause).removesuffix(': ')}"

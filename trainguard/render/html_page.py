@@ -108,6 +108,14 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 <h1>trainguard: <b class="{{ tone }}">{{ headline }}</b></h1>
 <p>{{ summary }}</p>
 <dl>{% for name, text in figures.items() %}<dt>{{ name }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
+{% if parts %}
+<ol>
+{% for part in parts %}
+<li>{{ part.began }}: {{ part.kind }}{% if part.resumed_at %}, resumed from step {{ part.resumed_at }}{% endif %};
+<b class="{{ part.verdict }}">{{ part.verdict }}</b>; batches: {{ part.batches }}</li>
+{% endfor %}
+</ol>
+{% endif %}
 
 {% if memory %}
 <figure>

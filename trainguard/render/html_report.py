@@ -44,6 +44,7 @@ def report_html(report: Report) -> str:
             for name, value in (job | report._summary | plan_lines(data.plan)).items()
             if value
         },
+        parts=data.parts,
         memory=_memory_bar(data.plan),
         rows=data.rows,
         roles=tokens.roles_in(data.rows),

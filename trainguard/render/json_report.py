@@ -17,18 +17,27 @@ SCHEMA = 1
 
 
 def report_json(report: Report) -> str:
-    document = {
+    return json_text(report_document(report))
+
+
+def json_text(document: Any, indent: int | None = 2) -> str:
+    return json.dumps(plain(document), indent=indent, allow_nan=False)
+
+
+def report_document(report: Report) -> dict[str, Any]:
+    return {
         "schema": SCHEMA,
         "verdict": report.verdict,
-        "findings": [plain(vars(finding)) for finding in report.findings],
+        **({"incomplete_reasons": reasons} if (reasons := report.incomplete_reasons) else {}),
+        "findings": [vars(finding) for finding in report.findings],
         "checked": report.checked,
-        "not_applicable": [asdict(entry) for entry in report.not_applicable],
-        "skipped": [asdict(entry) for entry in report.skipped],
-        "coverage": asdict(report.coverage) | ({"summary": plain(report._summary)} if report._summary else {}),
+        "not_applicable": [vars(entry) for entry in report.not_applicable],
+        "skipped": [vars(entry) for entry in report.skipped],
+        "coverage": asdict(report.coverage) | ({"summary": report._summary} if report._summary else {}),
         **({"plan": plan_json(report._data.plan)} if report._data.plan else {}),
+        **({"parts": [part._asdict() for part in report._data.parts]} if report._data.parts else {}),
         "versions": versions(),
     }
-    return json.dumps(document, indent=2, allow_nan=False)
 
 
 def plain(value: Any) -> Any:

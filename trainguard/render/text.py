@@ -18,8 +18,12 @@ def printable(text: str) -> str:
 
 def describe(error: BaseException) -> str:
     """The exception in one bounded line."""
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:400]}{'...' if len(text) > 400 else ''}"
+    return f"{type(error).__name__}: {_one_line(str(error))}"
+
+
+def _one_line(text: str) -> str:
+    text = " ".join(text.split())
+    return f"{text[:400]}{'...' if len(text) > 400 else ''}"
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
@@ -55,7 +59,15 @@ def details(report: Report) -> str:
     amounts = [counted(seen.batches, "batch", "batches"), counted(seen.rows, "row")]
     amounts += [counted(seen.tokens, "token")] if seen.tokens else []
     parts = found if report.findings else "no findings", f"checked {report._data.examined or ', '.join(amounts)}"
-    return "; ".join(filter(None, parts))
+    return "; ".join(filter(None, [*parts, _why_incomplete(report)]))
+
+
+def _why_incomplete(report: Report) -> str:
+    """One line of bounded length. The entries under "not checked" have the rest."""
+    if not (reasons := report.incomplete_reasons):
+        return ""
+    more = f" (and {counted(len(reasons) - 1, 'more reason')})" if reasons[1:] else ""
+    return f"reason: {_one_line(reasons[0])}{more}"
 
 
 def summary_line(report: Report) -> str:

@@ -1,5 +1,6 @@
 """The public way into the live guard."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -20,7 +21,8 @@ class TrainGuardCallback(TrainerCallback):
 
     `on_error` is "raise" (the default) or "warn". `ignore` lists rule ids or families to turn off. `severity` maps a
     rule id to "error", "warning" or "note". What is not given comes from `[tool.trainguard]` in pyproject.toml.
-    `rules` adds functions decorated with `@trainguard.rule`.
+    `rules` adds functions decorated with `@trainguard.rule`. `report_dir` is the folder for the report and the
+    records, in place of a new one under `.trainguard/`.
     """
 
     def __init__(
@@ -30,8 +32,11 @@ class TrainGuardCallback(TrainerCallback):
         ignore: Iterable[str] | None = None,
         severity: Mapping[str, str] | None = None,
         rules: Iterable[Any] = (),
+        report_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._settings = resolve(on_error=on_error, ignore=ignore, severity=severity, rules=rules)
+        self._settings = resolve(
+            on_error=on_error, ignore=ignore, severity=severity, rules=rules, report_dir=report_dir
+        )
         self._enabled = live_guard_enabled()
         self._hooks: TrainerHooks | None = None
         self._idle_report = Report()
@@ -67,6 +72,10 @@ class TrainGuardCallback(TrainerCallback):
         if self._hooks is not None and (guard := self._hooks.guard) and guard.monitors.hooks["after_update"]:
             guard.monitors.send("after_update")
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_save and self._hooks is not None:
+            self._hooks.before_checkpoint()
+
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:
             self._hooks.log_counts()
@@ -78,6 +87,8 @@ class TrainGuardCallback(TrainerCallback):
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:
             self._hooks.end_epoch()
+            if control.should_save:
+                self._hooks.before_checkpoint()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:

@@ -5,6 +5,7 @@ A step is `check_batches`, then `begin`, `end_forward` and `backward` for each b
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from time import monotonic
 from typing import Any
 
 from torch import nn
@@ -150,6 +151,8 @@ class Guard:
             self.sync.raise_without_sync(failure)
         if failure is not None:
             raise failure
+        if monotonic() >= reporter.pace.due:
+            reporter.save_progress()
         return result
 
     def begin(self, inputs: Any) -> None:

@@ -27,9 +27,8 @@ class LoopGuard:
         for batch in guard.watch(loader):
             ...
 
-    Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. With a `project_dir` on the
-    accelerator, the report is kept in `_trainguard/report.json` there. A plain PyTorch loop passes None for the
-    accelerator.
+    Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. A plain PyTorch loop passes
+    None for the accelerator. The verdict is printed when the guard is deleted, or else when the program ends.
     """
 
     def __init__(

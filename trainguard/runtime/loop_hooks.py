@@ -18,7 +18,9 @@ from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number, may_reach_weights
 from trainguard.compat.torch_.scaling import LossScaling
-from trainguard.engine.log import log_finding
+from trainguard.engine.closing_line import closing_line
+from trainguard.engine.log import log_finding, logger
+from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report, TrainGuardError
 from trainguard.inspection.setup import TrainingObjects, read_loop_setup
@@ -41,17 +43,23 @@ class LoopHooks:
         self._scaling: LossScaling | None = None
         """In a loop without an accelerator, while it is open."""
         self._owner = os.getpid(), threading.get_ident()
+        self._earlier_uncaught = id(getattr(sys, "last_value", None))
 
     @classmethod
     def create(
         cls, run: TrainingObjects, tokenizer: Any, loader: Any, settings: Settings, report: Report, occasion: str
     ) -> "LoopHooks | None":
         """None after a bug of trainguard's own."""
-        folder = Path(run.accelerator.project_dir) / "_trainguard" if run.accelerator.project_dir else None
-        reporter = Reporter(settings, report, live=True, folder=folder)
+        files, project = None, run.accelerator.project_dir
+        if run.accelerator.is_main_process:
+            files = ReportFiles(Path(project) if project else None, settings.report_dir)
+            files.begin("training", stops_on_error=settings.on_error == "raise")
+        reporter = Reporter(settings, report, live=True, files=files)
         guard = Guard.create(
             reporter, run, lambda: read_loop_setup(run, tokenizer, loader, caller() or "the training loop"), occasion
         )
+        if files is not None:
+            logger.info("trainguard %s", "is watching this loop" if guard else closing_line(files, can_verify=False))
         return None if guard is None else cls(guard)
 
     def open(self, occasion: str) -> None:
@@ -77,15 +85,22 @@ class LoopHooks:
         self.guard.monitors.send_last("pause")
         self.guard.close(ended=ended)
 
-    def conclude(self) -> None:
-        """After `close`: the loop will not come back. Nothing is left to stop, so nothing is raised."""
-        reporter = self.guard.reporter
-        if os.getpid() == self._owner[0] and self.guard.monitors.attached and reporter.report.verdict == "pass":
+    def conclude(self, error: BaseException | None = None) -> None:
+        """The loop will not come back. Nothing is left to stop, so nothing is raised."""
+        if os.getpid() != self._owner[0]:
+            return
+        reporter, uncaught = self.guard.reporter, getattr(sys, "last_value", None)
+        if error is None and id(uncaught) != self._earlier_uncaught:
+            error = uncaught  # Python sets it as it prints the exception that ends the program.
+        if error is not None or reporter.is_open:
+            reporter.close(ended=False, cause=error)
+        elif self.guard.monitors.attached and reporter.report.verdict == "pass":
             reporter.raises, reporter.step, reporter.split = False, None, None
             self.guard.monitors.send_last("end")
-            if reporter.new:
-                reporter.flush()
-                reporter.close(ended=True)
+            reporter.flush()
+            reporter.close(ended=True)
+        if reporter.files is not None:
+            logger.info("trainguard %s", closing_line(reporter.files, can_verify=False))
 
     def is_in_the_loop(self) -> bool:
         """Not in a dry run, a loader's worker, another thread or a recomputation."""

@@ -3,7 +3,6 @@
 Only the two loops and the loading of a checkpoint stay wrapped. All else is wrapped while a loop runs.
 """
 
-import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,14 +18,15 @@ from trainguard.compat.transformers_ import resuming
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callbacks
 from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.distributed.stalls import chosen_stall_seconds
+from trainguard.engine.closing_line import closing_line
 from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
+from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.memory import OutOfMemory
 from trainguard.facts.run import Resumability
 from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
 from trainguard.inspection.setup import TrainingObjects, read_setup
-from trainguard.render.text import printable, summary_line
 from trainguard.runtime import out_of_memory
 from trainguard.runtime.guard import Guard
 from trainguard.runtime.rollout_hooks import RolloutHooks
@@ -43,6 +43,7 @@ class TrainerHooks:
         chosen_stall_seconds()  # Refuses a bad value before anything is trained.
         self.trainer, self.report = trainer, Report()
         self._settings, self._on_finding, self._is_on = settings, on_finding, is_on
+        self._files: ReportFiles | None = None
         self.guard: Guard | None = None
         """Present while the trainer trains, evaluates or predicts."""
         self.in_loop = False
@@ -50,7 +51,7 @@ class TrainerHooks:
         self._tap = LoaderTap(None)
         self._iterator: Any = None
         self._window: list[Any] = []
-        self._exhausted = self._own_sampling = self._unfinished = False
+        self._exhausted = self._own_sampling = self._unfinished = self._trains = False
         self.judges_in_callback = False
         self._epoch_at_start = 0.0
         self._patcher, self._run_patcher = Patcher(), Patcher()
@@ -67,7 +68,7 @@ class TrainerHooks:
         trainer = self.trainer
         if (guard := self._start(trainer.model_wrapped, TRAINING)) is None:
             return
-        self._unfinished = True
+        self._unfinished = self._trains = True
         self._own_sampling = bool(user_method(trainer, "get_batch_samples"))
         self._hook(trainer, "get_batch_samples", self._get_batch_samples)
         self._hook(trainer, "training_step", self._training_step)
@@ -114,20 +115,32 @@ class TrainerHooks:
             guard.monitors.send_last("end")
             guard.sync.sync_and_raise(final=True)
             self._unfinished = False
-            line = f"{summary_line(self._finish(ended=True))}; report in {self._folder}"
-            command = shlex.join(["trainguard", "verify", str(self._folder.parent)])
-            self._say(printable(f"{line}; once the model is saved, run: {command}"))
+            self._finish(ended=True)
 
-    @property
-    def _folder(self) -> Path:
-        return Path(self.trainer.args.output_dir) / "_trainguard"
+    def before_checkpoint(self) -> None:
+        if self.guard is not None:
+            self.guard.reporter.save_progress(page=True)
+
+    def _begin_files(self, *, trains: bool) -> ReportFiles | None:
+        trainer, stops = self.trainer, self._settings.on_error == "raise"
+        if trainer.args.process_index != 0:
+            return None
+        output = Path(trainer.args.output_dir)
+        if self._files is None or self._files.output != output:
+            self._files = ReportFiles(output, self._settings.report_dir)
+        if trains:
+            step, checkpoint = trainer.state.global_step, resuming.running_resume(trainer)
+            self._files.begin("training", stops_on_error=stops, resumed_at=step, checkpoint=checkpoint)
+        else:
+            self._files.begin("evaluation", stops_on_error=stops)
+        return self._files
 
     def _start(self, model: Any, occasion: str) -> Guard | None:
         self._finish(ended=False)
         if not self._is_on():
             return None
-        trainer = self.trainer
-        reporter = Reporter(self._settings, self.report, live=True, folder=self._folder, on_finding=self._on_finding)
+        trainer, files = self.trainer, self._begin_files(trains=occasion == TRAINING)
+        reporter = Reporter(self._settings, self.report, live=True, files=files, on_finding=self._on_finding)
         objects = TrainingObjects(trainer.accelerator, model, trainer.optimizer, trainer)
         self.guard = Guard.create(reporter, objects, partial(read_setup, trainer), occasion)
         if self.guard is not None:
@@ -137,7 +150,7 @@ class TrainerHooks:
                     RolloutHooks(self.guard, self._run_patcher)
         return self.guard
 
-    def _finish(self, *, ended: bool) -> Report:
+    def _finish(self, *, ended: bool) -> None:
         if not ended and self.report.verdict == "fail":
             self.log_counts()
         guard, self.guard = self.guard, None
@@ -147,7 +160,9 @@ class TrainerHooks:
         if guard is not None:
             guard.monitors.close()
             guard.close(ended=ended and not self._unfinished)  # No evaluation completes an interrupted training.
-        return self.report
+            trained, self._trains = self._trains, False
+            if trained and self._files is not None:
+                self._say(closing_line(self._files, can_verify=ended))
 
     def _hook(self, owner: Any, name: str, around: Method) -> None:
         hooked = self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around))

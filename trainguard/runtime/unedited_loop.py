@@ -25,7 +25,6 @@ from trainguard.engine.log import logger
 from trainguard.findings import Report, skip
 from trainguard.inspection.batch import tensors_in
 from trainguard.inspection.setup import TrainingObjects
-from trainguard.render.text import summary_line
 from trainguard.runtime.loop_hooks import LoopHooks, Method
 from trainguard.settings import Settings
 
@@ -100,9 +99,7 @@ class UneditedLoop:
         """The program is over, or done with this model."""
         if self._patcher.is_on and os.getpid() == self._process and (hooks := self._hooks) is not None:
             self._close(LoaderTap(None), whole=error is None)
-            if error is None:
-                hooks.conclude()
-                self._say(summary_line(self.report))
+            hooks.conclude(error)
         self._patcher.undo()
         self._compiler.undo()
 
@@ -156,7 +153,6 @@ class UneditedLoop:
             self._patcher.undo()
         else:
             self._open(self._hooks)
-            self._say("is watching this loop")
         return self._hooks
 
     def _take(self, hooks: LoopHooks, args: Any, kwargs: Any) -> tuple[CollatedBatch, str] | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainguard.compat.transformers_.resuming import saved_output_dir
+from trainguard.engine import run_folder
 from trainguard.facts.saved import Comparison
 from trainguard.preflight.errors import BadInput
 from trainguard.records import record as records
@@ -31,7 +32,7 @@ class Search:
         self._checkpoint = next((p for p in (self._path, self._path.parent) if step_of(p) is not None), None)
         self._home = next((home for home in self._homes(run) if any(home.glob("record-*.safetensors"))), None)
         if run is not None and self._home is None:
-            raise BadInput("record", f"it has no record in {FOLDER}/; only a guarded run keeps one", str(run))
+            raise BadInput("record", "it has no record; only a guarded run keeps one", str(run))
         self.why_none = f"none was found; {_ELSEWHERE}"
         self.expected = self._expected()
         """The one that the folder should match, by its place."""
@@ -43,7 +44,7 @@ class Search:
             return expected
         if (other := self._matching(compare)) or expected is None:
             return other
-        is_inside = not self._is_named and self._home != self._path / FOLDER
+        is_inside = not self._is_named and self._home not in _homes_of(self._path)
         if is_inside and "config" in self._folder.settings and not expected.comparison.tensors:
             self.why_none = f"none applies: {expected.path} is of another model"
         elif expected.comparison.differs and self._folder.written < expected.record.time:
@@ -70,13 +71,14 @@ class Search:
 
     def _homes(self, run: Path | None) -> Iterator[Path]:
         if run is not None:
-            yield run if run.name == FOLDER else run / FOLDER
+            yield from (run, *_homes_of(run))
             return
-        yield (self._path if self._checkpoint is None else self._checkpoint.parent) / FOLDER
+        yield from _homes_of(self._path if self._checkpoint is None else self._checkpoint.parent)
         if output_dir := saved_output_dir(self._path):
             # A relative one is from a working directory that is not known.
-            yield from (start / output_dir / FOLDER for start in (*self._path.parents, Path.cwd()))
-        yield self._path.parent / FOLDER
+            for start in (*self._path.parents, Path.cwd()):
+                yield from _homes_of(start / output_dir)
+        yield from _homes_of(self._path.parent)
 
     def _expected(self) -> tuple[Path, Record] | None:
         if self._home is None:
@@ -111,8 +113,16 @@ class Search:
         if self._home is not None:
             yield from _newest_first(self._home.glob(OF_CHECKPOINTS))
         if not self._is_named:
-            beside = self._path.parent.glob(f"*/{FOLDER}/record-*.safetensors")
+            homes = [
+                run.path for run in run_folder.runs(self._path) if run.output and run.output.parent == self._path.parent
+            ]
+            homes += self._path.parent.glob(f"*/{FOLDER}")
+            beside = (path for home in homes for path in home.glob("record-*.safetensors"))
             yield from (path for path in _newest_first(beside) if path.parent != self._home)
+
+
+def _homes_of(output: Path) -> list[Path]:
+    return [*(run.path for run in run_folder.runs_of(output)), output / FOLDER]
 
 
 def _newest_first(paths: Iterator[Path]) -> list[Path]:

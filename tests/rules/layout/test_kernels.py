@@ -1,7 +1,5 @@
 """kernel-contract and stale-extension, on extensions that are really compiled."""
 
-import json
-
 import pytest
 import torch
 
@@ -59,7 +57,7 @@ class TestRotary:
         assert (finding.rule, finding.step, finding.count) == ("kernel-contract", 1, 1)
         assert len(finding.evidence["shapes"]["tokens"]) == 3
         assert finding.location.endswith(kit.line_of(Rotate.forward, "kernel(tokens"))
-        assert json.loads((tmp_path / "_trainguard/report.json").read_text())["verdict"] == "fail"
+        assert kit.saved_report(tmp_path)["verdict"] == "fail"
 
     def test_the_extension_is_stale(self, tmp_path, stale, wrap):
         with pytest.raises(TrainGuardError) as caught:

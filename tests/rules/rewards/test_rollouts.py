@@ -216,7 +216,7 @@ def test_a_sampler_that_is_not_the_policy(tmp_path, options, cause):
 def test_the_page_plots_the_rewards_and_shows_what_is_paid_for_as_text(tmp_path):
     data = [{"prompt": f"{text} <script>"} for text in kit.texts()]
     kit.train(grpo(tmp_path, [varied, overlong], data))
-    page = (tmp_path / "_trainguard" / "report.html").read_text()
+    page = (kit.run_folder(tmp_path) / "report.html").read_text()
     titles = "Reward: varied", "Reward: overlong", "Groups with no advantage", "Completion length"
     assert [title for title in titles if f'aria-label="{title}"' not in page] == []
     best, worst = page.split("What is paid for")[1].split("<h2>")[0].split("Worst paid")

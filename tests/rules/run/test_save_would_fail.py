@@ -134,4 +134,4 @@ def test_the_dry_run_changes_nothing(tmp_path):
     kit.assert_unchanged(
         lambda: kit.trainer(tmp_path, kit.model("gpt2"), args=SAVING, processing_class=kit.tokenizer())
     )
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["_trainguard", "checkpoint-2"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2"]
