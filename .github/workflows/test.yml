@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # A new release of a library may move a hook while nothing changes here.
+  schedule:
+    - cron: "17 5 * * 1"
 
 permissions:
   contents: read
@@ -15,7 +18,9 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-slow, test-oldest, test-newest]
+        target: >-
+          ${{ fromJSON(github.event_name == 'schedule' && '["test-newest"]'
+          || '["test", "test-slow", "test-oldest", "test-newest"]') }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from trainguard.compat.hook_lookup import note_failed_patch
+
 _ABSENT = object()
 _covered: dict[int, tuple[Any, Any]] = {}
 """Wrappers that were undone while a later one lay over them, each with what it had replaced."""
@@ -20,10 +22,14 @@ class Patcher:
         """Someone may have kept a wrapper, or wrapped it in turn. Once it is undone, it only passes calls on."""
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
-        """Route `owner.name(...)` through `around(original, ...)`. False if there is no such function."""
+        """Route `owner.name(...)` through `around(original, ...)`. False if there is no such function.
+
+        The target must be listed in `hook_points.py`, through which a missing one makes the report incomplete.
+        """
         if (id(owner), name) in self._patches:
             return True
         if getattr(owner, name, None) is None or not hasattr(owner, "__dict__"):
+            note_failed_patch(owner, name)
             return False
         if isinstance(owner, type | ModuleType):
             self.set(owner, name, self._function(inspect.getattr_static(owner, name), around))

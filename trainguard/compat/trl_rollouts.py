@@ -11,21 +11,24 @@ from typing import Any, NoReturn
 
 import torch
 
+from trainguard.compat.hook_lookup import declared
 from trainguard.compat.models import without_adapters
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
 
 ROUND, GENERATION, REWARDS = "_generate_and_score_completions", "_generate", "_calculate_rewards"
 LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
+_OF_THE_LOSS = (ROUND, "training_step", "compute_loss", "_compute_loss", "get_batch_loss_metrics", "store_metrics")
 Rows = Sequence[Mapping[str, Any]]
 
 
 def generates(trainer: Any) -> bool:
-    return hasattr(trainer, ROUND) and hasattr(trainer, GENERATION)
+    """Also if a method has been renamed, so that the trainer's lists of rows are not judged as batches of tokens."""
+    return (hasattr(trainer, ROUND) and hasattr(trainer, GENERATION)) or declared(trainer, ROUND) is not None
 
 
 def has_rewards(trainer: Any) -> bool:
-    return generates(trainer) and hasattr(trainer, REWARDS) and hasattr(trainer, "reward_func_names")
+    return all(getattr(trainer, name, None) is not None for name in (ROUND, REWARDS, "reward_func_names"))
 
 
 def needs_prompt_column(trainer: Any) -> bool:
@@ -84,9 +87,21 @@ def prompt_ids(trainer: Any, rows: Rows) -> list[list[int]]:
 
 def latest_metric(trainer: Any, name: str) -> float | None:
     """Of training, pooled over the ranks. The trainer forgets it when it next logs."""
-    metrics = vars(trainer).get("_metrics") or vars(trainer).get("_stored_metrics") or {}
-    values = metrics.get("train", {}).get(name)
+    values = _training_metrics(trainer).get(name)
     return float(values[-1]) if values else None
+
+
+def must_log(trainer: Any, name: str) -> bool:
+    """Whether the code that logs this key is TRL's own, and has run."""
+    if name.startswith("completions/"):  # An override that calls TRL's method leaves the others.
+        has_others = any(key.startswith("completions/") for key in _training_metrics(trainer))
+        return has_others or not user_method(trainer, ROUND, GENERATION)
+    return not (user_method(trainer, *_OF_THE_LOSS) or getattr(trainer.args, "use_liger_kernel", False))
+
+
+def _training_metrics(trainer: Any) -> Mapping[str, Sequence[Any]]:
+    metrics = vars(trainer).get("_metrics") or vars(trainer).get("_stored_metrics") or {}
+    return metrics.get("train", {})
 
 
 def pooled(trainer: Any, name: str, own: Sequence[Any], first: int, count: int) -> Sequence[Any]:
@@ -106,7 +121,7 @@ def failing_call(error: BaseException) -> tuple[int, Rows, Sequence[Any]] | None
             if frame.f_code.co_name == REWARDS and "i" in names:
                 found, inside = (names["i"], names["inputs"], names["completions"]), True
             elif inside and found and frame.f_code.co_name == "_invoke_async":
-                found = names["index"], *found[1:]
+                found = names[frame.f_code.co_varnames[0]], *found[1:]  # `index`, or `i` from TRL 1.21.
             elif inside and frame.f_code.co_name == "gather":
                 return None
     return found

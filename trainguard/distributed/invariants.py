@@ -160,8 +160,7 @@ class SameWeights(RankInvariant):
             return original(*args, **kwargs)
 
         if self._ddp is not None and not is_compiled(self.run.model):
-            patcher.wrap(self._ddp, "_pre_forward", entered)
-            self._sees_wrapper = True
+            self._sees_wrapper = patcher.wrap(self._ddp, "_pre_forward", entered)
 
     def backward(self) -> None:
         self._unsynced = self._ddp is not None and not self._ddp.require_backward_grad_sync

@@ -16,6 +16,8 @@ class RuleSet:
 
     def __init__(self, settings: Settings) -> None:
         self._severity = settings.severity
+        self.unproven: set[str] = set()
+        """The rules whose facts may be wrong, as a library lacks a name that is read. Their errors become warnings."""
         self._checks: dict[type, list[tuple[str, Check, tuple[Any, ...]]]] = {}
         rules: list[Any] = [*catalogue().values(), *settings.rules]
         for rule in rules:
@@ -41,6 +43,8 @@ class RuleSet:
                         self.by_fact[type(fact)] -= {rule}
                         break
                     level = self._severity.get(rule)
+                    if rule in self.unproven and (level or getattr(result, "severity", None)) == "error":
+                        level = "warning"
                     results.append(replace(result, severity=level) if level and isinstance(result, Finding) else result)
             except Exception as error:
                 results.append(internal_error(rule, error))

@@ -55,8 +55,9 @@ def use_gpu_operators(patcher: Patcher) -> None:
         patcher.set(owner, name, _function(in_float32, getattr(owner, name)))
     patcher.wrap(functional, "dropout", dropout)
     patcher.wrap(functional, "scaled_dot_product_attention", _sdpa)
-    for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):  # TRL's chunked loss does these in place there.
-        patcher.wrap(sys.modules.get("trl.kernels.chunked_logprob"), name, lambda *_, **__: None)
+    if module := sys.modules.get("trl.kernels.chunked_logprob"):  # TRL's chunked loss does these in place there.
+        for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
+            patcher.wrap(module, name, lambda *_, **__: None)
 
 
 def shorten_chunked_loss() -> None:

@@ -10,12 +10,14 @@ from trainguard.compat.optimizers import innermost
 from trainguard.compat.trl_rollouts import latest_metric
 from trainguard.facts.batch import Batch
 from trainguard.facts.rewards import ChosenLikelihood, Reference, SamplerGap
+from trainguard.inspection.missing_hooks import logged
 from trainguard.inspection.reference import can_compare, is_noisy, read_reference
 from trainguard.inspection.supervision import trained_tokens
 from trainguard.monitors.base import DONE, Monitor
 
 JUDGED_BATCHES, FEWEST_BATCHES = 8, 4
 _ANSWERS = ("completion_mask", "chosen_attention_mask", "completion_labels", "labels")
+_FIGURES = ("rewards", "logps")
 
 
 class ReferenceMonitor(Monitor):
@@ -26,6 +28,7 @@ class ReferenceMonitor(Monitor):
         self._beta = (getattr(trainer, "beta", None) or 0) if hasattr(trainer, "ref_model") else 0
         self._reference: Reference | None = None
         self._has_reference, self._tokens, self._answers = False, 0, 0
+        self._is_unpaired = hasattr(trainer, "desirable_weight")
         self._figures: list[tuple[float, float]] = []
         self.reporter.not_applicable("the loss uses no reference model, or the policy has been trained", Reference)
         self.reporter.not_applicable("no preference loss measures chosen answers against a reference", ChosenLikelihood)
@@ -79,7 +82,11 @@ class ReferenceMonitor(Monitor):
 
     def _chosen(self, side: str = "chosen") -> tuple[float, float] | None:
         """Their mean log probability under the policy and the reference. A reward is beta times the difference."""
-        reward, policy = (latest_metric(self.trainer, f"{name}/{side}") for name in ("rewards", "logps"))
+        other = "rejected" if side == "chosen" else "chosen"
+        has_side = any(latest_metric(self.trainer, f"{name}/{side}") is not None for name in _FIGURES)
+        if not has_side and self._is_unpaired and latest_metric(self.trainer, f"rewards/{other}") is not None:
+            return None
+        reward, policy = (logged(self.reporter, self.trainer, f"{name}/{side}") for name in _FIGURES)
         if reward is None or policy is None or not isfinite(reward + policy):
             return None
         reference = policy - reward / self._beta
@@ -88,7 +95,7 @@ class ReferenceMonitor(Monitor):
 
     def _gap(self, chosen: tuple[float, float] | None) -> float | None:
         if self.setup.generates:
-            return None if (kl := latest_metric(self.trainer, "kl")) is None else abs(kl)
+            return None if (kl := logged(self.reporter, self.trainer, "kl")) is None else abs(kl)
         side = chosen or self._chosen("rejected")  # An unpaired batch may have only those.
         return abs(side[0] - side[1]) * self._answers / self._tokens if side and self._tokens else None
 
@@ -110,24 +117,28 @@ class SamplerMonitor(Monitor):
             self.reporter.leave_to_run("only the run generates completions", SamplerGap)
 
     def start(self) -> None:
-        if self._samples_apart and self.setup.generates:
+        if self._samples_apart and trl_rollouts.has_rewards(self.trainer):
             self.patcher.wrap(self.trainer, trl_rollouts.GENERATION, self.contained(self._generation))
             self.patcher.wrap(self.trainer, "_prepare_inputs", self.contained(self._prepared))
             self.patcher.wrap(self.trainer, trl_rollouts.LOG_PROBABILITIES, self.contained(self._measured))
 
     def loss(self, loss: Any, batch: Batch) -> Any:
-        if self._is_new and (gap := latest_metric(self.trainer, "sampling/sampling_logp_difference/mean")) is not None:
-            self.emit(SamplerGap(gap))
+        if self._is_new and self._trainer_measures():
+            gap = logged(self.reporter, self.trainer, "sampling/sampling_logp_difference/mean")
+            if gap is not None:
+                self.emit(SamplerGap(gap))
         self._is_new, self._inputs = False, None
         return None if self._samples_apart else DONE
+
+    def _trainer_measures(self) -> bool:
+        return bool(self.trainer.use_vllm and getattr(self.trainer, "vllm_importance_sampling_correction", False))
 
     def _generation(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._is_new = self.reporter.split == "train"
         return original(*args, **kwargs)
 
     def _prepared(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        inputs, trainer = original(*args, **kwargs), self.trainer
-        is_measured = trainer.use_vllm and getattr(trainer, "vllm_importance_sampling_correction", False)
+        inputs, is_measured = original(*args, **kwargs), self._trainer_measures()
         if self._is_new and not is_measured and isinstance(inputs, Mapping) and "sampling_per_token_logps" in inputs:
             self._inputs = inputs
         return inputs

@@ -7,8 +7,11 @@ from operator import mul
 from typing import Any
 
 from trainguard.compat import trl_rollouts
+from trainguard.compat.hook_lookup import declared
+from trainguard.compat.ownership import user_method
 from trainguard.facts.batch import Batch
 from trainguard.facts.rewards import LastRound, RewardFailure, RewardFunction, Rollouts, Sampling, as_text
+from trainguard.inspection.missing_hooks import logged, report_missing
 from trainguard.inspection.reward_functions import read_functions
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.base import DONE, Monitor
@@ -28,6 +31,8 @@ class RolloutMonitor(Monitor):
     def prepare(self) -> None:
         self._call: tuple[Any, ...] | None = None
         self._latest: Rollouts | None = None
+        self._truncated: float | None = None
+        self._length: float | None = None
         self._row_numbers: tuple[int, ...] = ()
         self._functions: tuple[RewardFunction, ...] = ()
         if not trl_rollouts.has_rewards(self.trainer):
@@ -52,6 +57,9 @@ class RolloutMonitor(Monitor):
             self.emit(LastRound(self._latest), "train")
 
     def _rewards(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.reporter.split == "train":  # Read first, as a reward function may call `log`, which clears them.
+            self._truncated = logged(self.reporter, self.trainer, "completions/clipped_ratio")
+            self._length = logged(self.reporter, self.trainer, "completions/mean_length")
         rewards = original(*args, **kwargs)
         self._call = rewards, *args, *kwargs.values()
         return rewards
@@ -61,6 +69,11 @@ class RolloutMonitor(Monitor):
         call, self._call = self._call, None
         if call is not None and self.reporter.split == "train":
             self._observe(*call[:5])
+        elif call is None and (point := declared(self.trainer, trl_rollouts.REWARDS)):
+            if user_method(self.trainer, trl_rollouts.ROUND):
+                self.skip("the trainer calculates its rewards in its own way", *self.facts)
+            else:
+                report_missing(self.reporter, [point])
         return result
 
     def _observe(self, tensor: Any, rows: Any, prompts: Any, completions: Any, ids: Any) -> None:
@@ -91,7 +104,7 @@ class RolloutMonitor(Monitor):
             judged=len(groups),
             varying=varying,
             finite=finite,
-            truncated=trl_rollouts.latest_metric(trainer, "completions/clipped_ratio") or 0.0,
+            truncated=self._truncated or 0.0,
             completions=trl_rollouts.pooled(trainer, "completion", completions, first, count),
             first_own=first,
             own_ids=ids,
@@ -99,7 +112,7 @@ class RolloutMonitor(Monitor):
             own_row_numbers=self._row_numbers,
         )
         self.emit(rollouts)
-        length = trl_rollouts.latest_metric(trainer, "completions/mean_length") or 0.0
+        length = sum(map(len, ids)) / len(ids) if self._length is None else self._length
         self._data.rounds.extend([(self.reporter.step, 1 - varying / rollouts.groups, length, *means)])
         self._keep_extremes(rollouts, prompts)
 

@@ -87,8 +87,10 @@ class StepMonitor(Monitor):
         if self.setup.plain_loop:  # It calls torch's clipping itself.
             self._clipping_thread = get_ident()
         if self._sees_gradients:
-            self._clip_patcher.wrap(self.run.accelerator, "clip_grad_norm_", self.contained(self._clip))
-            self._clip_patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self.contained(self._clip))
+            if not self.setup.plain_loop:
+                self._clip_patcher.wrap(self.run.accelerator, "clip_grad_norm_", self.contained(self._clip))
+            if self.trainer is not None:
+                self._clip_patcher.wrap(self.trainer, optimizers.MIXED_MESH_NORM, self.contained(self._clip))
             optimizers.hook_clipping(self.patcher, self.contained(self._before_scaling))
 
     def pause(self) -> None:

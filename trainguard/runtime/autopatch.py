@@ -82,8 +82,9 @@ class AutoGuard:
     def _patch_accelerate(self, module: ModuleType) -> None:
         self._patcher.wrap(module.Accelerator, "prepare", self._prepare)
         self._patcher.wrap(module.Accelerator, "free_memory", self._free_memory)
-        for name in ("DataLoaderShard", "DataLoaderDispatcher"):
-            self._patcher.wrap(getattr(sys.modules["accelerate.data_loader"], name), "__iter__", self._iterate)
+        with self._contained("a loop of your own"):
+            for name in ("DataLoaderShard", "DataLoaderDispatcher"):
+                self._patcher.wrap(getattr(sys.modules["accelerate.data_loader"], name), "__iter__", self._iterate)
 
     def _prepare(self, prepare: Method, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = prepare(accelerator, *args, **kwargs)

@@ -21,6 +21,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
 from trainguard.facts.forward import IllegalView
 from trainguard.facts.setup import Setup
+from trainguard.inspection.missing_hooks import HookCheck
 from trainguard.inspection.setup import TrainingObjects, module_paths
 from trainguard.layout._listener import listening
 from trainguard.monitors.base import Run
@@ -41,6 +42,8 @@ class Guard:
     def __init__(self, reporter: Reporter, ranks: Ranks, objects: TrainingObjects) -> None:
         self.reporter, self.sync = reporter, RankSync(reporter, ranks)
         self._several_ranks = ranks.size > 1
+        self._hook_check = HookCheck(reporter, objects, several_ranks=self._several_ranks)
+        self._hook_check.report()
         consistency = ConsistencyVote(reporter, self.sync) if self._several_ranks else None
         dry_run = ModelDryRun(objects.model if objects.trainer is None else objects.trainer.model, objects.trainer)
         self.run = Run(
@@ -99,6 +102,8 @@ class Guard:
         self._installed.close()
         self._attention.remove()
         self.checked.clear()
+        with self.reporter.catch_internal("all"):
+            self._hook_check.report()
         self.sync.close(ended=ended)
 
     @contextmanager

@@ -27,7 +27,8 @@ class RolloutHooks:
         self._doubtful: dict[bool, Batch | None] = {}
         """For training and for evaluation: the latest round, if an index of it may be out of range."""
         patcher.wrap(trainer, trl_rollouts.GENERATION, self._generate)
-        patcher.wrap(trainer, trl_rollouts.LOG_PROBABILITIES, self._log_probabilities)
+        if hasattr(trainer, trl_rollouts.LOG_PROBABILITIES):  # A trainer that distils has none.
+            patcher.wrap(trainer, trl_rollouts.LOG_PROBABILITIES, self._log_probabilities)
         trl_rollouts.before_generating(trainer, patcher, self._before_turn)
 
     def _generate(self, original: Method, *args: Any, **kwargs: Any) -> Any:

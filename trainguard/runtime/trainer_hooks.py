@@ -10,6 +10,7 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.compat.hook_lookup import missing
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.ownership import is_user_defined, user_callback, user_method
 from trainguard.compat.patcher import Patcher
@@ -19,13 +20,13 @@ from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callb
 from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.distributed.stalls import chosen_stall_seconds
 from trainguard.engine.closing_line import closing_line
-from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
 from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.memory import OutOfMemory
 from trainguard.facts.run import Resumability
 from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
+from trainguard.inspection.missing_hooks import report_missing
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.runtime import out_of_memory
 from trainguard.runtime.guard import Guard
@@ -165,9 +166,7 @@ class TrainerHooks:
                 self._say(closing_line(self._files, can_verify=ended))
 
     def _hook(self, owner: Any, name: str, around: Method) -> None:
-        hooked = self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around))
-        if not hooked and self.guard is not None:
-            self.guard.reporter.emit(InternalError("batch", f"this Trainer has no {name} to hook"))
+        self._run_patcher.wrap(owner, name, around if self.in_loop else partial(self._guarded, around))
 
     def _guarded(self, call: Method, /, *args: Any, **kwargs: Any) -> Any:
         """An exception ends the run. This goes around the training loop, or if it is too late for that, its parts."""
@@ -210,7 +209,8 @@ class TrainerHooks:
         self.in_loop = True
         try:
             with Patcher() as patcher:
-                patcher.wrap(self.trainer.callback_handler, "on_train_begin", after_callbacks)
+                if not patcher.wrap(self.trainer.callback_handler, "on_train_begin", after_callbacks):
+                    report_missing(Reporter(self._settings, self.report), missing({"trainer"}, self.trainer))
                 return self._guarded(original, *args, **kwargs)
         finally:
             self.in_loop = False

@@ -66,7 +66,8 @@ class Trace(TorchFunctionMode):
         """What a listener raised. The listeners are off from then on, and the pass goes on."""
 
     def __enter__(self) -> "Trace":
-        self._patcher.wrap(compiler_module(), SWITCHES_COMPILER, self._switch_compiler)
+        if (compiler := compiler_module()) is not None:
+            self._patcher.wrap(compiler, SWITCHES_COMPILER, self._switch_compiler)
         for kind in INFERENCE_FAST_PATHS:
             self._patcher.wrap(kind, "forward", self._forward_untraced)
         return super().__enter__()

@@ -101,8 +101,8 @@ class WriteJournal:
 
         def patch(name: str, place: int, keyword: str, module: Any) -> None:
             owner, _, function = name.rpartition(".")
-            if patcher.is_on:
-                patcher.wrap(getattr(module, owner) if owner else module, function, partial(write, place, keyword))
+            if patcher.is_on and hasattr(target := getattr(module, owner) if owner else module, function):
+                patcher.wrap(target, function, partial(write, place, keyword))
 
         listen(patcher, _EVENTS, audit)
         for module, name, place, keyword in _NATIVE_WRITERS:
