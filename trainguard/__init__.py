@@ -43,11 +43,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name == "layout":
-        return _import_module("trainguard.layout")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'trainguard' has no attribute {name!r}")
-    return getattr(_import_module(f"trainguard.{_HOMES[name]}"), name)
+    with _import_module("trainguard.runtime.late_import").without_drawing():
+        module = _import_module(f"trainguard.{_HOMES.get(name, name)}")
+    globals()[name] = value = getattr(module, name) if name in _HOMES else module
+    return value
 
 
 def __dir__() -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from trainguard.masking import masked, masked_data
 from trainguard.report_data import ReportData
 
 Severity = Literal["error", "warning", "note"]
@@ -157,7 +158,7 @@ def record(report: Report, finding: Finding) -> bool:
     for index, known in enumerate(report.findings):
         if identity(known) == identity(finding):
             worse = SEVERITIES.index(finding.severity) < SEVERITIES.index(known.severity)
-            kept, other = (finding, known) if worse else (known, finding)
+            kept, other = (_without_secrets(finding), known) if worse else (known, finding)
             # A repeat on a rank that is already listed costs the same however many ranks are.
             place = bisect_left(known.ranks, finding.ranks[0]) if finding.ranks else 0
             listed = known.ranks[place : place + len(finding.ranks)] == finding.ranks
@@ -165,13 +166,19 @@ def record(report: Report, finding: Finding) -> bool:
             count, rows = known.count + finding.count, kept.rows + other.rows
             report.findings[index] = replace(kept, count=count, ranks=ranks, rows=rows)
             return worse
-    report.findings.append(finding)
+    report.findings.append(_without_secrets(finding))
     return True
+
+
+def _without_secrets(finding: Finding) -> Finding:
+    """A finding also goes to `on_finding`, and to other processes, which do not know this one's secrets."""
+    message, fix, evidence = masked_data((finding.message, finding.fix, dict(finding.evidence)))
+    return replace(finding, message=message, fix=fix, evidence=evidence)
 
 
 def skip(report: Report, rule: str, reason: str, *, incomplete: bool = False) -> bool:
     """List what was not checked. With `incomplete` it should have been, and the verdict says so."""
-    entry = Skipped(rule, reason)
+    entry = Skipped(rule, masked(reason))
     if incomplete and entry not in report._causes:
         report._causes.append(entry)
     if entry in report.skipped:

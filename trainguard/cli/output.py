@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from trainguard.render.text import printable
-from trainguard.render.tokens import rows_text
+from trainguard.render.token_lines import rows_text
 from trainguard.report_data import TokenRow
 
 _STYLES = {

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import sysconfig
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +19,7 @@ from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput
 from trainguard.preflight.training import Program, program_for
 from trainguard.runtime import run_script
-from trainguard.runtime.guarded_program import Notes, guard_this_process, guarding_children
+from trainguard.runtime.guarded_program import guard_programs
 
 _CONFIGS = (".yaml", ".yml", ".json")
 _CANNOT_START = 126
@@ -88,33 +90,33 @@ def _is_python_source(file: Path) -> bool:
 
 
 def _run_here(program: Program, given: dict[str, Any]) -> None:
-    with guarding_children(given) as notes:
-        guard = guard_this_process(given, notes)
-        try:
-            run_script.launch(program.target, program.arguments, module=program.kind == "module")
-        except BaseException as error:
-            guard.end_loop(None if (is_success := isinstance(error, SystemExit) and not error.code) else error)
-            if is_success:
-                _say_if_nothing_was_guarded(notes)
-            raise
-        guard.end_loop()
-        _say_if_nothing_was_guarded(notes)
+    """A new Python takes this process over, so the program finds none of this command's imports or state."""
+    target = ["-m", program.target] if program.kind == "module" else ["--", program.target]
+    command = [sys.executable, *_interpreter_options(), *target, *program.arguments]
+    notes = guard_programs(given, in_this_process=os.name == "posix")
+    if os.name == "posix":
+        os.execv(sys.executable, command)
+    status = subprocess.call(command)
+    notes.finish()
+    sys.exit(status)
+
+
+def _interpreter_options() -> list[str]:
+    """This Python's, except those that would keep the new one from reading PYTHONPATH."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    is_unbuffered = getattr(sys.__stdout__, "write_through", False)
+    return [option for option in options if option not in ("-I", "-E", "-S")] + ["-u"] * is_unbuffered
 
 
 def _run_child(program: Program, given: dict[str, Any]) -> None:
     from trainguard.runtime import run_command  # It needs POSIX, which nothing else here does.
 
-    with guarding_children(given) as notes:
-        try:
-            status = run_command.wait_for([program.target, *program.arguments])
-        except OSError as error:
-            output.problem(f"{program.target!r} cannot be started: {error.strerror or error}")
-            status = _CANNOT_START
-        else:
-            _say_if_nothing_was_guarded(notes)
+    notes = guard_programs(given, in_this_process=False)
+    try:
+        status = run_command.wait_for([program.target, *program.arguments])
+    except OSError as error:
+        output.problem(f"{program.target!r} cannot be started: {error.strerror or error}")
+        notes.finish(quietly=True)
+        sys.exit(_CANNOT_START)
+    notes.finish()
     run_command.end_with(status)
-
-
-def _say_if_nothing_was_guarded(notes: Notes) -> None:
-    if reason := notes.why_nothing_was_guarded():
-        output.text(f"trainguard guarded nothing: {reason}.", stderr=True)

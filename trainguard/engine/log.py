@@ -6,6 +6,7 @@ import sys
 from tqdm.auto import tqdm
 
 from trainguard.findings import Finding
+from trainguard.masking import masked
 from trainguard.render.text import finding_text
 
 logger = logging.getLogger("trainguard")
@@ -21,7 +22,13 @@ class _Console(logging.Handler):
                 self.handleError(record)
 
 
+def _mask(record: logging.LogRecord) -> bool:
+    record.msg, record.args = masked(record.getMessage()), None
+    return True
+
+
 logger.addHandler(_Console())
+logger.addFilter(_mask)
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 

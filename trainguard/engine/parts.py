@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any, Literal
 
 from trainguard.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
-from trainguard.render.json_report import json_text, report_document
+from trainguard.masking import masked_data
+from trainguard.render.json_report import plain, report_document
 from trainguard.report_data import History, Job, PartSummary
 
 Kind = Literal["training", "evaluation"]
@@ -35,9 +36,8 @@ def part_json(part: Part) -> str:
         "unreached": [asdict(entry) for entry in report._accounts.settled],
         "job": asdict(data.job),
     }
-    # Numbers need no masking, and a loss may be NaN.
-    curves = json.dumps({"losses": data.losses.points, "rates": data.rates.points}, default=float)
-    return json_text(report_document(report) | {"part": own | {"curves": curves}}, indent=None)
+    document = masked_data(plain(report_document(report) | {"part": own}))
+    return json.dumps(document | {"losses": data.losses.points, "rates": data.rates.points}, default=float)
 
 
 def parse_part(name: str, text: bytes) -> Part | None:
@@ -108,7 +108,7 @@ def _parsed(name: str, document: dict[str, Any]) -> Part:
         set_ended(report, document["verdict"] == "pass")
         return Part(name, "training", report)
     report._unfinished = own["unfinished"]
-    data.began, data.job, curves = datetime.fromisoformat(own["began"]), Job(**own["job"]), json.loads(own["curves"])
-    data.losses.extend(list(map(tuple, curves["losses"])))
-    data.rates.extend(list(map(tuple, curves["rates"])))
+    data.began, data.job = datetime.fromisoformat(own["began"]), Job(**own["job"])
+    data.losses.extend(list(map(tuple, document["losses"])))
+    data.rates.extend(list(map(tuple, document["rates"])))
     return Part(name, own["kind"], report, int(own["resumed_at"]), own["stops_on_error"])

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from trainguard.facts.setup import Setup
 from trainguard.findings import Finding, Report, skip
 from trainguard.inspection.source import describe
 from trainguard.inspection.token_decoder import TokenDecoder
+from trainguard.masking import MASK, secrets_in
 from trainguard.probes.probe_batch import documents
 from trainguard.report_data import Role, Span, Token, TokenRow
 
@@ -150,7 +151,7 @@ class TokenRows:
         for start, end in pairwise([*starts, len(keys)]):
             if self._abridged and shown >= _ROW_TOKENS:
                 return TokenRow(title, dict(Counter(roles)), tuple(spans), note, len(keys) - start)
-            spans.append(Span(*keys[start], self._tokens(ids[start:end].tolist(), start, targets or {})))
+            spans.append(Span(*keys[start], _masked(self._tokens(ids[start:end].tolist(), start, targets or {}))))
             shown += len(spans[-1].tokens)
         return TokenRow(title, dict(Counter(roles)), tuple(spans), note)
 
@@ -162,6 +163,16 @@ class TokenRows:
         if start in targets:
             return tuple(Token(self._decoder.text(i), (i,), targets.get(at)) for at, i in enumerate(ids, start))
         return tuple(self._decoder.tokens(ids))
+
+
+def _masked(tokens: tuple[Token | int, ...]) -> tuple[Token | int, ...]:
+    """A secret in the training text is spread over many tokens, whose ids would give it away too."""
+    texts = [token.text if isinstance(token, Token) else "..." for token in tokens]
+    secrets, places = secrets_in("".join(texts)), pairwise(accumulate(map(len, texts), initial=0))
+    return tuple(
+        Token(MASK, ()) if any(start < last and first < end for first, last in secrets) else token
+        for token, (start, end) in zip(tokens, places, strict=True)
+    )
 
 
 def _roles(real: np.ndarray, trained: np.ndarray | None) -> list[Role]:

@@ -11,17 +11,14 @@ from importlib import metadata
 from typing import Any
 
 from trainguard.findings import Report
+from trainguard.masking import masked_data
 from trainguard.render.plan import plan_json
 
 SCHEMA = 1
 
 
 def report_json(report: Report) -> str:
-    return json_text(report_document(report))
-
-
-def json_text(document: Any, indent: int | None = 2) -> str:
-    return json.dumps(plain(document), indent=indent, allow_nan=False)
+    return json.dumps(masked_data(plain(report_document(report))), indent=2, allow_nan=False)
 
 
 def report_document(report: Report) -> dict[str, Any]:

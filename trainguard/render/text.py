@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from trainguard.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
+from trainguard.masking import masked
 from trainguard.render.plan import plan_lines
 
 # Control characters and bidirectional overrides: training text must not be able to steer a terminal.
@@ -13,7 +14,8 @@ _INDENT = " " * 9
 
 
 def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    """All text for a terminal or a page passes through here, which masks secrets too."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), masked(text))
 
 
 def describe(error: BaseException) -> str:
@@ -22,7 +24,7 @@ def describe(error: BaseException) -> str:
 
 
 def _one_line(text: str) -> str:
-    text = " ".join(text.split())
+    text = " ".join(masked(text).split())
     return f"{text[:400]}{'...' if len(text) > 400 else ''}"
 
 

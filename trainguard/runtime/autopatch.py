@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 from trainguard.compat.patcher import Patcher
 from trainguard.runtime import own_guards
 from trainguard.runtime.after_import import after_import
+from trainguard.runtime.late_import import without_drawing
 
 Method = Callable[..., Any]
 GUARDED = "guarded"
@@ -62,7 +63,8 @@ class AutoGuard:
             version = sys.modules["transformers"].__version__
             if [int(part) for part in version.split(".")[:2]] < _OLDEST_TRANSFORMERS:
                 raise ImportError(f"Transformers {version} is older than trainguard supports")
-            from trainguard.runtime.callback import attach_if_unguarded
+            with without_drawing():
+                from trainguard.runtime.callback import attach_if_unguarded
 
             attach_if_unguarded(trainer, **self._settings)
             self._tell(GUARDED)
@@ -96,9 +98,10 @@ class AutoGuard:
     def _note(self, accelerator: Any, parts: Any) -> None:
         from torch import nn, optim, utils
 
-        from trainguard.runtime.prepared import loop_among, tokenizer_of
-        from trainguard.runtime.unedited_loop import UneditedLoop
-        from trainguard.settings import live_guard_enabled, resolve
+        with without_drawing():
+            from trainguard.runtime.prepared import loop_among, tokenizer_of
+            from trainguard.runtime.unedited_loop import UneditedLoop
+            from trainguard.settings import live_guard_enabled, resolve
 
         if not live_guard_enabled():
             self._tell("TRAINGUARD is off")

@@ -6,14 +6,15 @@ Every Python of the program imports this as it starts, so it imports only the st
 import atexit
 import json
 import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
+from trainguard.masking import masked
 from trainguard.runtime import startup
 from trainguard.runtime.autopatch import GUARDED, AutoGuard
 
@@ -35,15 +36,26 @@ _NO_TRAINING = (
 class Notes:
     """What the processes of one program have done, as files in a folder. Other machines do not have that."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
+    def __init__(self, folder: str, outer: str | None = None) -> None:
+        """`outer` is the folder of a `trainguard run` around this one."""
+        self.folder, self.outer, self._folder = folder, outer, Path(folder)
 
     def add(self, text: str) -> None:
         """`text` is what has happened, or else why a Trainer or a loop is not guarded."""
         with suppress(OSError):
             (self._folder / (text if text in (_STARTED, GUARDED) else _PROBLEM)).write_text(text, errors="replace")
 
-    def why_nothing_was_guarded(self) -> str | None:
+    def finish(self, *, quietly: bool = False) -> None:
+        """The program is over."""
+        if (reason := self._why_nothing_was_guarded()) is None:
+            if self.outer is not None:
+                Notes(self.outer).add(GUARDED)
+        elif not quietly:
+            with suppress(OSError, ValueError):  # The program may have closed the stream.
+                print(f"trainguard guarded nothing: {masked(reason)}.", file=sys.stderr)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _why_nothing_was_guarded(self) -> str | None:
         if (self._folder / GUARDED).exists() or not self._folder.is_dir():
             return None
         if (self._folder / _PROBLEM).exists():
@@ -51,30 +63,21 @@ class Notes:
         return _NO_TRAINING if (self._folder / _STARTED).exists() else _NO_PYTHON
 
 
-@contextmanager
-def guarding_children(settings: dict[str, Any]) -> Iterator[Notes]:
-    """Sets this process's environment for good."""
-    with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as folder:
-        outer = os.environ.get(_VARIABLE)
-        os.environ[_VARIABLE] = quote(json.dumps([folder, settings]))
-        startup.put_on_path(os.environ)
-        try:
-            yield Notes(folder)
-        finally:
-            if outer and Notes(folder).why_nothing_was_guarded() is None:
-                Notes(json.loads(unquote(outer))[0]).add(GUARDED)
-
-
-def guard_this_process(settings: dict[str, Any], notes: Notes) -> AutoGuard:
-    notes.add(_STARTED)
-    return AutoGuard(notes.add, **settings)
+def guard_programs(settings: dict[str, Any], *, in_this_process: bool) -> Notes:
+    """Sets this process's environment for good. With `in_this_process`, the Python that replaces it calls `finish`."""
+    notes = Notes(tempfile.mkdtemp(prefix="trainguard-"), _given()[0] if _VARIABLE in os.environ else None)
+    os.environ[_VARIABLE] = quote(json.dumps([notes.folder, notes.outer, settings, in_this_process and os.getpid()]))
+    startup.put_on_path(os.environ)
+    return notes
 
 
 def start_child() -> None:
-    if (given := os.environ.get(_VARIABLE)) is not None:
-        folder, settings = json.loads(unquote(given))
-        _inherited.append(guard_this_process(settings, Notes(folder)))
-        atexit.register(_end_child)
+    if _VARIABLE in os.environ:
+        folder, outer, settings, finisher = _given()
+        notes = Notes(folder, outer)
+        notes.add(_STARTED)
+        _inherited.append(AutoGuard(notes.add, **settings))
+        atexit.register(_end_child, notes, finisher)  # The first to be registered runs last.
 
 
 def drop_inherited_guard() -> None:
@@ -83,6 +86,13 @@ def drop_inherited_guard() -> None:
         _inherited.pop().close()
 
 
-def _end_child() -> None:
+def _given() -> Any:
+    return json.loads(unquote(os.environ[_VARIABLE]))
+
+
+def _end_child(notes: Notes, finisher: int) -> None:
+    uncaught = getattr(sys, "last_value", None)  # Python sets that as it prints an uncaught exception.
     for guard in _inherited:
-        guard.end_loop(getattr(sys, "last_value", None))  # Python sets that as it prints an uncaught exception.
+        guard.end_loop(uncaught)
+    if os.getpid() == finisher:
+        notes.finish(quietly=uncaught is not None)

@@ -1,6 +1,7 @@
 """Finds the monitors, and calls their hooks until they retire."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
@@ -13,6 +14,7 @@ from trainguard.findings import TrainGuardError
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.supervision import text_columns
 from trainguard.monitors.base import DONE, Monitor, Run
+from trainguard.runtime.late_import import without_drawing
 
 # Faults in labels come from code, so they show in most batches. After the opening, a live run is only sampled.
 OPENING_BATCHES, SAMPLED_EVERY = 64, 16
@@ -35,7 +37,9 @@ class MonitorSet:
     def attach(self, run: Run) -> None:
         self.attached = True
         for module in pkgutil.iter_modules(monitors.__path__, f"{monitors.__name__}."):
-            import_module(module.name)
+            if module.name not in sys.modules:
+                with without_drawing():
+                    import_module(module.name)
         for kind in sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__):
             if kind.live_only and not self._reporter.live:
                 self._reporter.leave_to_run(kind.live_only, *kind.facts)

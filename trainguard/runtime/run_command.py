@@ -5,25 +5,49 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+# It runs with those signals blocked. Given a signal's number, it answers whether it has just got that signal too.
+_LISTENER = """
+import os, select, signal, time
+got = {}
+while True:
+    asked = os.read(0, 1) if select.select([0], [], [], 1)[0] else None
+    if asked == b"":
+        break
+    if asked:
+        time.sleep(0.1)  # A scheduler signals the processes of a job one after the other.
+    for number in signal.sigpending():
+        got[signal.sigwait([number])] = time.monotonic()
+    if asked:
+        os.write(1, b"1" if time.monotonic() - got.pop(asked[0], float("-inf")) < 5 else b"0")
+"""
 
 
 def wait_for(command: Sequence[str]) -> int:
-    """The exit status, or minus the signal that ended it. Raises `OSError` if it cannot be started."""
-    child = subprocess.Popen(command, close_fds=False)
+    """The exit status, or minus the signal that ended it. Raises `OSError` if it cannot be started.
 
-    def pass_on(number: int, frame: Any) -> None:
-        if not (number in _FROM_KEYS and _is_in_the_foreground()):  # Then the terminal has sent it to the child too.
-            child.send_signal(number)
+    A signal does not say whether it was sent to this process alone, or to its whole group or job and so to the child
+    too. A second child, which nobody would signal by itself, tells the two apart.
+    """
+    with _blocked():  # The listener's command line holds the child's, so that `pkill -f` matches both or neither.
+        listening = [sys.executable, "-I", "-S", "-c", _LISTENER, *command]
+        listener = subprocess.Popen(listening, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with listener:
+        child = subprocess.Popen(command, close_fds=False)
 
-    for number in (*_PASSED_ON, *_FROM_KEYS):
-        signal.signal(number, pass_on)
-    return child.wait()
+        def pass_on(number: int, frame: Any) -> None:
+            with _blocked(), suppress(ProcessLookupError):
+                if not (_has_got(listener, number) and os.getpgid(child.pid) == os.getpgrp()):
+                    child.send_signal(number)
+
+        for number in _PASSED_ON:
+            signal.signal(number, pass_on)
+        return child.wait()
 
 
 def end_with(status: int) -> NoReturn:
@@ -36,7 +60,17 @@ def end_with(status: int) -> NoReturn:
     sys.exit(status)
 
 
-def _is_in_the_foreground() -> bool:
-    with suppress(OSError), open(os.ctermid(), "rb", buffering=0) as terminal:  # noqa: PTH123
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+def _has_got(listener: Any, number: int) -> bool:
+    with suppress(OSError, ValueError):  # It has been killed, or has ended.
+        listener.stdin.write(bytes([number]))
+        return bool(listener.stdout.read(1) == b"1")
     return False
+
+
+@contextmanager
+def _blocked() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

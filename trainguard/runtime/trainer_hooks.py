@@ -28,6 +28,7 @@ from trainguard.facts.run import Resumability
 from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
 from trainguard.inspection.missing_hooks import report_missing
 from trainguard.inspection.setup import TrainingObjects, read_setup
+from trainguard.masking import remember
 from trainguard.runtime import out_of_memory
 from trainguard.runtime.guard import Guard
 from trainguard.runtime.rollout_hooks import RolloutHooks
@@ -142,6 +143,7 @@ class TrainerHooks:
             return None
         trainer, files = self.trainer, self._begin_files(trains=occasion == TRAINING)
         reporter = Reporter(self._settings, self.report, live=True, files=files, on_finding=self._on_finding)
+        remember(vars(trainer.args))
         objects = TrainingObjects(trainer.accelerator, model, trainer.optimizer, trainer)
         self.guard = Guard.create(reporter, objects, partial(read_setup, trainer), occasion)
         if self.guard is not None:

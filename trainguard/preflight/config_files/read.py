@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from trainguard.masking import remember
 from trainguard.preflight.errors import BadInput, cause, shortened
 
 MAX_BYTES = 256 * 1024
@@ -68,6 +69,7 @@ def read_config(path: Path, overrides: Iterable[str] = ()) -> Config:
     parse = _json_entries if path.suffix.lower() == ".json" else _yaml_entries
     config.entries.update(parse(config))
     config.entries.update(map(_override, overrides))
+    remember({key: entry.value for key, entry in config.entries.items()})
     return config
 
 
