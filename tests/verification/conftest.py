@@ -5,10 +5,12 @@ import pytest
 from tests.verification import runs
 
 
-@pytest.fixture
-def tmp_path(tmp_path):
-    """`verify` looks for a record beside the folder, where another test's run may have left the same weights."""
+@pytest.fixture(autouse=True)
+def tmp_path(tmp_path, monkeypatch):
+    """`verify` knows a run by its weights, and another test's run may have had the same ones."""
     (alone := tmp_path / "alone").mkdir()
+    monkeypatch.chdir(alone)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     return alone
 
 

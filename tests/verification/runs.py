@@ -1,5 +1,7 @@
 """Tiny guarded runs that save, and what the tests ask of a verification."""
 
+import re
+
 import pytest
 import torch
 import transformers as hf
@@ -14,12 +16,13 @@ SAVING = {"save_strategy": "steps", "save_steps": 2}
 OTHER_RULES = ["layout", "update", "run", "labels"]
 
 
-def trained(folder, net=None, data=None, *, tokenizer=None, args=None, report_dir=None, **kwargs):
+def trained(folder, net=None, data=None, *, tokenizer=None, args=None, report_dir=None, save=True, **kwargs):
     """A guarded run that saves into its output_dir."""
     args = {"learning_rate": 1e-2, **(args or {})}
     built = kit.trainer(folder, net, data, processing_class=tokenizer or kit.tokenizer(), args=args, **kwargs)
     assert kit.train(built, ignore=OTHER_RULES, report_dir=report_dir).verdict == "pass"
-    built.save_model()
+    if save:
+        built.save_model()
     return built
 
 
@@ -51,13 +54,28 @@ def clean(folder, rules=(MODEL, INFERENCE), *, outputs=True, **settings):
     return report
 
 
-def named(folder, rule=MODEL, **settings):
+def named(folder, rule=MODEL, verdict=None, **settings):
     """The one finding, as its message and its fix."""
     report = trainguard.verify(folder, **settings)
     assert kit.loud(report) == [rule], report
-    assert report.verdict == ("fail" if rule == MODEL else "pass")
+    assert report.verdict == (verdict or ("fail" if rule == MODEL else "pass")), report
     finding = kit.only(report, rule)
     return f"{finding.message} | {finding.fix}"
+
+
+def undecided(folder, rule=MODEL, **settings):
+    """Why the verdict is `incomplete`."""
+    report = trainguard.verify(folder, **settings)
+    assert (report.verdict, kit.loud(report)) == ("incomplete", []), report
+    return "; ".join(entry.reason for entry in report.skipped if entry.rule == rule)
+
+
+def last_line(report):
+    return repr(report).splitlines()[-1]
+
+
+def step_in(report):
+    return int(re.search(r"; the weights are those of step (\d+)", last_line(report))[1])
 
 
 def classified(count=16, classes=3):

@@ -6,10 +6,11 @@ import shutil
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 
 from tests import kit
 from tests.verification import runs
-from tests.verification.runs import MODEL, clean, named, rewrite
+from tests.verification.runs import MODEL, clean, named, rewrite, step_in, undecided
 
 peft = pytest.importorskip("peft")
 
@@ -56,8 +57,40 @@ def test_a_merge_that_lost_the_adapter(finished, saved, dtype):
     assert "the adapter is lost: 4 tensors (model.layers.0.self_attn.q_proj.weight" in named(saved / "merged")
     # Beside the run, it could as well be the base itself.
     fresh.save_pretrained(beside := saved.parent / "beside")
-    assert "--run" in clean(beside, [MODEL], outputs=False)._summary["record"]
+    assert "without its adapter" in undecided(beside)
+    clean(finished / "base", outputs=False)
     assert "the adapter is lost" in named(beside, run=saved)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_merge_of_an_earlier_step(saved, dtype):
+    for adapter, step in ((saved / "checkpoint-2", 2), (saved, 4)):
+        net = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=dtype).merge_and_unload()
+        net.save_pretrained(merged := saved.parent / f"merged-{step}")
+        kit.tokenizer().save_pretrained(merged)
+        report = clean(merged)
+        assert step_in(report) == step
+        assert [each.message[:26] for each in report.findings] == ["this is step 2, not step 4"] * (step == 2)
+
+
+@pytest.mark.parametrize("fault", ["twice", "one layer"])
+def test_a_wrong_merge_that_the_outputs_in_16_bits_do_not_show(finished, saved, fault):
+    merged, base = merge(saved, saved / "merged"), load_file(finished / "base/model.safetensors")
+    names = list(base) if fault == "twice" else ["model.layers.1.self_attn.q_proj.weight"]
+    rewrite(merged / "model.safetensors", lambda x: x | {name: 2 * x[name] - base[name] for name in names})
+    rewrite(merged / "model.safetensors", lambda x: {name: tensor.bfloat16() for name, tensor in x.items()})
+    text = named(merged)
+    assert f"{4 if fault == 'twice' else 1} of 4 merged layers are not" in text and "off by" not in text
+
+
+def test_a_merge_is_compared_where_no_outputs_were_recorded(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainguard.records.outputs.LARGEST_ON_HOST", 0)
+    for name, dora in (("lora", False), ("dora", True)):
+        net = runs.base(tmp_path / "base", net=kit.model("gpt2"))
+        runs.trained(name, runs.lora(net, use_dora=dora, fan_in_fan_out=True))
+        merge(name, f"{name}/merged")
+    assert step_in(clean("lora/merged", outputs=False)) == 4
+    assert "verify the adapter itself" in undecided("dora/merged")
 
 
 def test_a_model_saved_with_the_adapters_layers(saved):
@@ -209,6 +242,9 @@ def test_a_4_bit_base(tmp_path, kind):
     config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     runs.trained(tmp_path / "run", runs.lora(runs.base(tmp_path / "base", net=net, quantization_config=config)))
     assert "quantised" in clean(tmp_path / "run")._summary["outputs"]
+    assert step_in(clean(merge(tmp_path / "run", tmp_path / "merged", torch.bfloat16))) == 4
+    hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base").save_pretrained(tmp_path / "run/lost")
+    assert "the adapter is lost" in named(tmp_path / "run/lost")
 
 
 def test_a_named_adapter_beside_an_idle_one(tmp_path):
@@ -217,4 +253,4 @@ def test_a_named_adapter_beside_an_idle_one(tmp_path):
     net.add_adapter("reference", peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
     runs.trained(run := tmp_path / "run", net)
     clean(run / "policy")
-    assert "of the adapter 'policy'" in clean(run / "reference", [MODEL], outputs=False)._summary["record"]
+    assert "of the adapter 'policy'" in undecided(run / "reference")

@@ -28,7 +28,8 @@ def stop_at(folder, *ids):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    runs.trained(folder := tmp_path_factory.mktemp("finished") / "run", data=answers(END), tokenizer=chatting())
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    runs.trained(folder, data=answers(END), tokenizer=chatting(), report_dir=folder / "_trainguard")
     return folder
 
 
@@ -79,6 +80,12 @@ def test_another_tokenizer(saved, tokenizer, words):
     (saved / "chat_template.jinja").unlink()
     tokenizer().save_pretrained(saved)
     assert words in named(saved, INFERENCE)
+
+
+def test_each_difference_is_named(saved):
+    (saved / "chat_template.jinja").unlink()
+    chatting(chat_template=None, eos_token="<mask>").save_pretrained(saved)
+    assert "no chat template" in (text := named(saved, INFERENCE)) and "eos_token_id is 3" in text
 
 
 def test_a_template_that_is_only_written_otherwise(saved):

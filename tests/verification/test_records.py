@@ -1,5 +1,6 @@
 """What a run records, what that leaves alone, and how `verify` finds it."""
 
+import gc
 import logging
 import os
 import shlex
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 import trainguard
 from tests import kit
 from tests.verification import runs
-from tests.verification.runs import MODEL, clean, named
+from tests.verification.runs import MODEL, clean, last_line, named, step_in, undecided
 from trainguard.monitors import records as monitor
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.records import outputs, record
@@ -32,9 +33,10 @@ def test_records_come_and_go_with_their_checkpoints(tmp_path):
     assert not list(tmp_path.glob("checkpoint-*/**/*record*"))
     assert "step 4" in clean(tmp_path / "checkpoint-4")._summary["record"]
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "checkpoint-4")
-    assert "other values" in named(tmp_path / "checkpoint-4")
-    (tmp_path / "checkpoint-4/trainer_state.json").write_text("{}")
-    assert "another run" in clean(tmp_path / "checkpoint-4", outputs=False)._summary["record"]
+    assert "holds the weights of step 6: 21 of 21 trained tensors" in named(tmp_path / "checkpoint-4")
+    kit.model().save_pretrained(tmp_path / "checkpoint-4")
+    (tmp_path / "checkpoint-4/trainer_state.json").write_text('{"global_step": 4}')
+    assert "another run" in undecided(tmp_path / "checkpoint-4")
     (tmp_path / "model.safetensors").unlink()
     assert "checkpoint-6" in clean(tmp_path)._summary["folder"]
     built.save_model(str(tmp_path / "final"))
@@ -48,23 +50,24 @@ def test_the_final_record_is_of_the_best_model(tmp_path):
     args = {**runs.SAVING, **best, "eval_strategy": "steps", "eval_steps": 2}
     built = runs.trained(tmp_path, args=args, eval_dataset=kit.rows())
     assert built.state.best_model_checkpoint.endswith("checkpoint-2")
-    assert "record-final" in clean(tmp_path)._summary["record"]
+    report = clean(tmp_path)
+    assert not report.findings and last_line(report).endswith("step 2, the best checkpoint of 4 steps")
 
 
 def test_folders_elsewhere(tmp_path):
     net = kit.model()
     callbacks = [kit.AfterFirstStep(lambda: net.save_pretrained(tmp_path / "run" / "early"))]
     built = runs.trained(run := tmp_path / "run", net, args=runs.SAVING, callbacks=callbacks)
-    assert "saved before the run's end" in clean(run / "early", [MODEL], outputs=False)._summary["record"]
+    assert "saved before the run's end" in undecided(run / "early")
     best = shutil.copytree(run / "checkpoint-2", run / "best", copy_function=shutil.copy)
     assert "step 2" in clean(best)._summary["record"]
     built.save_model(str(far := tmp_path / "far" / "away"))
     assert str(kit.run_folder(run)) in clean(far)._summary["record"]
     (far / "training_args.bin").unlink()
-    clean(far, outputs=False)
+    clean(far)
     clean(far, run=run)
     kit.model("gpt2", tie_word_embeddings=True, n_embd=8).base_model.save_pretrained(run / "other")
-    assert "another model" in clean(run / "other", [MODEL], outputs=False)._summary["record"]
+    assert "another model" in undecided(run / "other")
     kit.model().save_pretrained(tmp_path / "unrelated")
     clean(tmp_path / "unrelated", [MODEL], outputs=False)
 
@@ -162,8 +165,33 @@ def test_a_loop_of_ones_own(tmp_path):
             list(guard.watch(loader))
         assert record.read(kit.run_folder(tmp_path) / record.FINAL).time == written
         net.save_pretrained(tmp_path / f"epoch-{epoch}")
-    clean(tmp_path / "epoch-1", [MODEL])
-    clean(tmp_path / "epoch-0", [MODEL], outputs=False)
+        kit.tokenizer().save_pretrained(tmp_path / f"epoch-{epoch}")
+    assert not clean(tmp_path / "epoch-1").findings
+    assert "this is step 2, not step 4" in kit.only(clean(tmp_path / "epoch-0"), MODEL).message
+
+
+def test_short_epochs_are_recorded_without_a_dry_run_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(record, "MOST_PAUSES", 5)
+    monkeypatch.setattr(monitor, "_SPACING", 10**6)
+    monkeypatch.setattr(monitor, "record_outputs", passes := mock.Mock(wraps=monitor.record_outputs))
+    accelerator, net = Accelerator(cpu=True, project_dir="out"), kit.model().train()
+    optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+    net, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(kit.rows(4), 4, collate_fn=kit.collate))
+    guard = trainguard.LoopGuard(accelerator, net, optimizer, ignore=runs.OTHER_RULES)
+    for epoch in range(1, 13):
+        for batch in guard.watch(loader):
+            accelerator.backward(net(**batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        if epoch in (9, 12):
+            net.save_pretrained(f"out/epoch-{epoch}")
+    assert (passes.call_count, len(kept("out"))) == (3, 6)
+    assert step_in(clean("out/epoch-9", [MODEL], outputs=False)) == 9
+    del guard
+    gc.collect()
+    assert step_in(clean("out/epoch-12", [MODEL])) == 12
+    kit.model().save_pretrained("out/epoch-12")
+    assert "other values" in named("out/epoch-12")
 
 
 @pytest.mark.slow

@@ -17,7 +17,10 @@ from trainguard.settings import listed, resolve
 def command(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A saved model, adapter or checkpoint.")],
     run: Annotated[
-        Path | None, typer.Option("--run", metavar="OUTPUT_DIR", help="The run to hold it against, if it is not found.")
+        Path | None,
+        typer.Option(
+            "--run", metavar="RUN", help="The run to compare it with: its output folder, or its folder in .trainguard/."
+        ),
     ] = None,
     form: FormatOption = Format.text,
     page: PageOption = None,
@@ -28,7 +31,7 @@ def command(
 ) -> None:
     """Load a saved model as its next user would, and compare it with the one that was trained.
 
-    Exits 0 on a pass, 1 on any error, and 2 where the folder could not be examined.
+    Exits 0 on a pass, 1 on any error, and 2 where the folder could not be examined, or compared with its run.
     """
     report, has_more_to_say = Report(), True
     try:

@@ -58,6 +58,10 @@ def read(folder: Path) -> RunFolder | None:
     try:
         described = json.loads((folder / DESCRIPTION).read_bytes())
         output = described["output_dir"]
+        if (relative := described.get("relative_output_dir")) and folder.parent.name == HOME:
+            output = (
+                folder.parent.parent.resolve() / relative
+            )  # The project may have moved, or be a container's volume.
         return RunFolder(folder, None if output is None else Path(output), float(described["began"]))
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
@@ -103,6 +107,8 @@ def _new_folder(home: Path, name: str) -> Path:
 
 def _described(run: RunFolder) -> RunFolder:
     described = {"output_dir": run.output and str(run.output), "began": run.began}
+    if run.output and run.place.parent.name == HOME and run.output.is_relative_to(project := run.place.parent.parent):
+        described["relative_output_dir"] = run.output.relative_to(project).as_posix()
     (run.place / DESCRIPTION).write_text(json.dumps(described, indent=2))
     return run
 

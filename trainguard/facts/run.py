@@ -85,6 +85,17 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class SavedCheckpoint:
+    """A checkpoint that `verify` was given."""
+
+    folder: str
+    faults: tuple[str, ...]
+    """Of the files besides the weights."""
+    certain: bool
+    """False if only its name makes it a checkpoint."""
+
+
+@dataclass(frozen=True)
 class StepSize:
     batch: int
     accumulation: int

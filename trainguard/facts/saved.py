@@ -21,6 +21,21 @@ class Comparison:
     tensors: int = 0
     """How many were compared, and `trained` how many of those the run trained."""
     trained: int = 0
+    frozen: int = 0
+    recognised: int = 0
+    """The trained tensors that have the recorded values, without those whose values are all alike."""
+    gap: float = 0.0
+    """The summed difference of the trained values that no cast explains."""
+    by_shape: int = 0
+    """Trained tensors that are quantised, or that another rank held."""
+    uncompared: Names = ()
+    """Trained or merged tensors that may be there, and whose values could not be compared."""
+    unread: Names = ()
+    """Files of the folder that may hold them."""
+    renamed: Names = ()
+    """Trained tensors that were found by their values, under other names."""
+    other_names: bool = False
+    """The files have tensors of the shapes of the absent ones, with other names and other values."""
     absent: Names = ()
     changed: Names = ()
     """Both are trained tensors."""
@@ -28,6 +43,10 @@ class Comparison:
     """Trained and stored, and no part of the loaded model or of its outputs."""
     changed_frozen: Names = ()
     changed_buffers: Names = ()
+    altered: Names = ()
+    """Tensors that a whole model's files lack, and frozen ones that were loaded with other values."""
+    second_adapter: bool = False
+    """Loading has applied an adapter that lies beside the model, and that the run did not have on these weights."""
     other_base: bool = False
     """Most of the frozen tensors differ."""
     outside_adapter: Names = ()
@@ -36,6 +55,11 @@ class Comparison:
     merged: bool = False
     not_merged_into: Names = ()
     """The layers that had an adapter, if they all still hold the base's values."""
+    looks_unmerged: bool = False
+    """All of their sampled values are the base's, which some kinds of adapter leave so."""
+    merged_layers: int = 0
+    """How many were compared with the base plus the adapter, and `mismerged` those that differ from that."""
+    mismerged: Names = ()
     tied: tuple[str, str] | None = None
     """A head and an embedding that were apart in the run, and are one now."""
     part: str = ""
@@ -60,7 +84,42 @@ class Comparison:
         """Equal outputs clear a tensor that was not trained, such as a pooler that nothing reads."""
         untrained = self.other_base or (self.distance is None and (self.changed_frozen or self.changed_buffers))
         weights = self.absent or self.changed or self.reshaped or self.not_merged_into or untrained
-        return bool(weights or self.rescaled or self.outputs_differ)
+        files = self.altered or self.mismerged or self.second_adapter
+        return bool(weights or files or self.rescaled or self.outputs_differ)
+
+    @property
+    def outputs_vouch(self) -> bool:
+        """Whether equal outputs stand in for tensors that were not compared. A lost adapter must not fit in them."""
+        is_fine = self.precision == "float32" or (self.precision == "16-bit" and not self.looks_unmerged)
+        return self.distance is not None and is_fine
+
+
+Place = Literal["output folder", "checkpoint", "inside", "elsewhere"]
+"""Where a folder is, seen from a run's output folder."""
+
+
+@dataclass(frozen=True)
+class OtherStep:
+    """The folder holds the weights of a recorded step, and the run ended with others."""
+
+    step: int | None
+    final: int | None
+    is_expected: bool
+    """False if the user asked for what the run left in its output folder."""
+
+
+@dataclass(frozen=True)
+class Stale:
+    """The weights were there before the last run into the same output folder began, and are not that run's."""
+
+    origin: str | None
+    """Whose they are, if that is known."""
+    written: str
+    began: str
+    has_ended: bool
+    place: Place
+    saved_nearby: bool
+    """Weights have been saved beside them since that run began."""
 
 
 @dataclass
@@ -87,7 +146,15 @@ class Reloaded:
     """The folder holds a whole model and an adapter too."""
     beyond_embedding: Change | None = None
     """The embedding's rows, and the tokenizer's size."""
+    lacks_config: str | None = None
+    """The run's class, if `from_pretrained` cannot build it from the folder."""
+    shadowed: tuple[str, str] | None = None
+    """The file that loading reads, and a newer one that it passes over."""
     comparison: Comparison | None = None
+    other_step: OtherStep | None = None
+    holds_step: int | None = None
+    """For a checkpoint that has the weights of another."""
+    stale: Stale | None = None
 
 
 @dataclass
@@ -97,6 +164,13 @@ class Inference:
     """Why the folder's tokenizer does not load."""
     stand_in: str | None = None
     """Where the tokenizer is from, if the folder has none."""
+    lost: Names = ()
+    """What the Trainer saved with the model, and the folder no longer has."""
+    unsaved: Names = ()
+    """What the run had, and a whole model was saved without."""
+    processor: tuple[Change, ...] = ()
+    """Settings for images, sound or video."""
+    broken_template: str | None = None
     vocabulary: Change | None = None
     """The size, or the id of an added token."""
     special: tuple[Change, ...] = ()

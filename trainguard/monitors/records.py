@@ -2,28 +2,35 @@
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainguard.compat import models
 from trainguard.compat.ownership import user_model_code
 from trainguard.compat.torch_.probing import own_class
+from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.saving import checkpoint_folder
 from trainguard.engine.errors import InternalError
 from trainguard.facts.batch import Batch
 from trainguard.facts.saved import Inference, Reloaded
 from trainguard.findings import Skipped
+from trainguard.inspection.setup import find_tokenizer
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, NoResources, Unavailable, user_code
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.records import tokens
-from trainguard.records.model import precision_of, settings_of, state_digest
+from trainguard.records.model import precision_of, settings_of, source_of, state_digest
 from trainguard.records.outputs import record_outputs
-from trainguard.records.record import FINAL, OF_CHECKPOINTS, Record, Tokens, name_for, write
+from trainguard.records.processor import media_processors, processor_settings
+from trainguard.records.record import FINAL, OF_CHECKPOINTS, Record, Tokens, name_for, set_aside_final, write
 from trainguard.records.rows import Rows, cut_rows, made_up_inputs
-from trainguard.records.weights import adapter_names, read_weights
+from trainguard.records.weights import adapter_names, have_same_values, read_deltas, read_weights
 
 _TAIL_TOKENS = 8
+_FULL_PAUSES, _SPACING = 3, 50
+"""After so many epochs of a loop, outputs are recorded only once so many times the cost of a record has passed."""
+_TOO_OFTEN = "the loop's epochs are too short to run the model after each"
 
 
 class RecordMonitor(Monitor):
@@ -31,7 +38,9 @@ class RecordMonitor(Monitor):
 
     def prepare(self) -> None:
         self._folder = self.reporter.folder if self.live and self.run.accelerator.is_main_process else None
-        self._rows, self._updated, self._in_epoch = Rows(), False, False
+        self._rows, self._updates, self._in_epoch = Rows(), 0, False
+        self._began, self._last = time.time(), cast("Record | None", None)
+        self._pauses, self._next_full = 0, 0.0
         if self._folder and models.device_of(self.run.dry_run.model).type == "xla":
             self._folder = None
             self.emit(Skipped("record", "none is kept on XLA, where a read by one rank may wait for the others"))
@@ -41,7 +50,7 @@ class RecordMonitor(Monitor):
         self._in_epoch = True
         if self._folder is not None:
             with suppress(OSError):
-                (self._folder / FINAL).unlink()
+                set_aside_final(self._folder)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         if self._folder is not None:
@@ -52,29 +61,54 @@ class RecordMonitor(Monitor):
         return DONE
 
     def after_update(self) -> Any:
-        self._updated = True
-        return DONE
+        self._updates += 1
+        return None if self.trainer is None else DONE
 
     def saved(self) -> None:
-        step = self.trainer.state.global_step
-        self._keep(name_for(step), step, checkpoint_folder(self.trainer))
+        if self._folder is not None:
+            record = self._record()
+            record.state = state_digest(checkpoint_folder(self.trainer))
+            self._keep(name_for(self.trainer.state.global_step), self._completed(record))
 
     def end(self) -> None:
-        self._keep(FINAL, self.trainer and self.trainer.state.global_step)
+        if self._folder is None:
+            return
+        record, last = self._record(), self._last
+        if self.trainer is not None:
+            if self.trainer.args.load_best_model_at_end and (best := self.trainer.state.best_model_checkpoint):
+                record.best_step = step_of(Path(best))
+        elif last is not None and have_same_values(last.weights, record.weights):
+            if last.no_outputs != _TOO_OFTEN:
+                return
+            record.time = last.time  # What the script has saved since then should be these weights.
+        elif last is not None and last.updates == record.updates:  # The script has loaded, averaged or merged them.
+            record.updates = None
+            with suppress(OSError):
+                set_aside_final(self._folder)
+        self._keep(FINAL, self._completed(record))
 
     def pause(self) -> None:
-        trained, self._in_epoch = self._in_epoch and self._updated, False
+        trained, self._in_epoch = self._in_epoch and self._updates, False
         stopped = self.reporter.raises and self.reporter.report.verdict == "fail"
-        if self.trainer is None and trained and not stopped:
-            self._keep(FINAL, None)
-
-    def _keep(self, name: str, step: int | None, checkpoint: Path | None = None) -> None:
-        if (folder := self._folder) is None:
+        if self._folder is None or self.trainer is not None or not trained or stopped:
             return
+        record, began = self._record(), time.monotonic()
+        self._pauses += 1
+        if self._last is None or self._pauses <= _FULL_PAUSES or began >= self._next_full:
+            self._completed(record)
+            self._next_full = began + _SPACING * (time.monotonic() - began)
+        else:
+            tokenized = {
+                name: getattr(self._last, name) for name in ("tokens", "no_tokens", "endings", "trained_specials")
+            }
+            record = replace(record, no_outputs=_TOO_OFTEN, **tokenized)
+        self._keep(FINAL, record)
+
+    def _keep(self, name: str, record: Record) -> None:
+        folder, self._last = self._folder, record
+        assert folder is not None
         try:
             (folder / name).unlink(missing_ok=True)  # If this one fails, that of an earlier run must not pass for it.
-            record = self._record(step)
-            record.state = state_digest(checkpoint) if checkpoint else None
             write(record, folder / name)
             for path in folder.glob(OF_CHECKPOINTS) if self.trainer is not None else ():
                 if not checkpoint_folder(self.trainer).with_name(path.stem.removeprefix("record-")).is_dir():
@@ -82,27 +116,39 @@ class RecordMonitor(Monitor):
         except OSError as error:
             self.emit(InternalError("record", f"{folder} cannot be written: {error.strerror or error}"))
 
-    def _record(self, step: int | None) -> Record:
-        model, accelerator = self.run.dry_run.model, self.run.accelerator
+    def _record(self) -> Record:
+        """The part that needs no dry run."""
+        model, trainer = self.run.dry_run.model, self.trainer
         base, own = models.without_adapters(model), user_model_code(model)
-        active, idle = adapter_names(model)
-        record = Record(
+        config = getattr(vars(base).get("config"), "__dict__", {})
+        (active, idle), weights = adapter_names(model), read_weights(self.run.model)
+        revision = config.get("_commit_hash")
+        return Record(
             time=time.time(),
-            step=step,
+            step=trainer and trainer.state.global_step,
             model_class=own_class(base).__name__,
             classes=self.setup.model.classes,
-            precision=precision_of(model, mixed=accelerator.mixed_precision != "no"),
+            precision=precision_of(model, mixed=self.run.accelerator.mixed_precision != "no"),
             attention=getattr(vars(base).get("config"), "_attn_implementation", None),
             settings=settings_of(model),
             adapters=active,
             idle_adapters=idle,
             own_code=own and (defined_at(own) or "a module or a hook"),
-            weights=read_weights(self.run.model),
+            weights=weights,
             endings=tokens.endings(self._rows.targets, self.setup.model.stop_ids),
+            began=self._began,
+            updates=self._updates if trainer is None else None,
+            base=source_of(config.get("_name_or_path")) or None,
+            base_revision=revision if isinstance(revision, str) else None,
+            deltas=read_deltas(self.run.model, weights),
+            saves_tokenizer=trainer is not None
+            and (trainer.processing_class is None or find_tokenizer(trainer.processing_class) is not None),
         )
+
+    def _completed(self, record: Record) -> Record:
         try:
             inputs = self._rows.inputs or made_up_inputs(self.setup.model)
-            record.outputs, record.inputs = record_outputs(self.run.dry_run, inputs, accelerator), inputs
+            record.outputs, record.inputs = record_outputs(self.run.dry_run, inputs, self.run.accelerator), inputs
         except Unavailable as reason:
             record.no_outputs = self._noted(reason)
         try:
@@ -111,6 +157,9 @@ class RecordMonitor(Monitor):
             record.tokens, record.endings, record.trained_specials = DryRun().run(self._tokenized)
         except Unavailable as reason:
             record.no_tokens = self._noted(reason)
+        for part in media_processors(self.trainer and self.trainer.processing_class):
+            with suppress(TypeError, ValueError):  # Settings that are no JSON cannot be saved either.
+                record.processors[type(part).__name__] = processor_settings(part)
         return record
 
     def _tokenized(self) -> tuple[Tokens, list[list[int]], list[int]]:

@@ -1,5 +1,6 @@
 """What a model is, apart from its weights. It calls none of the model's code."""
 
+import os
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,12 @@ def settings_of(model: nn.Module) -> dict[str, Any]:
         if name in active[:1]:
             found |= _plain(config, "adapter_config.")
     return found
+
+
+def source_of(name_or_path: object) -> str:
+    """A hub id as it is, and a folder so that it is found from any working directory."""
+    name = str(name_or_path or "")
+    return str(Path(name).resolve()) if os.path.isdir(name) else name  # noqa: PTH112 (false for "")
 
 
 def state_digest(checkpoint: Path) -> str | None:

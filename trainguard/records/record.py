@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +14,9 @@ FORMAT = 1
 FOLDER = "_trainguard"
 FINAL = "record-final.safetensors"
 OF_CHECKPOINTS = "record-checkpoint-*.safetensors"
+OF_PAUSES = "record-step-*.safetensors"
+"""Earlier final records of a run that went on: after an epoch of a loop, or with a resume."""
+MOST_PAUSES = 100
 SAMPLES = 16
 
 Precision = Literal["float32", "16-bit", "quantised"]
@@ -85,6 +88,26 @@ class Record:
     endings: list[list[int]] = field(default_factory=list)
     """The runs of special tokens that rows were trained to end in, if most rows have one."""
     trained_specials: list[int] = field(default_factory=list)
+    # trainguard 0.1.0 wrote none of the following.
+    began: float | None = None
+    """When this call of `train`, or this loop, began."""
+    updates: int | None = None
+    """Of a hand-written loop, which has no `step`."""
+    best_step: int | None = None
+    """The checkpoint whose weights the Trainer loaded at the end."""
+    base: str | None = None
+    """Where the model was loaded from."""
+    base_revision: str | None = None
+    deltas: dict[str, torch.Tensor] = field(default_factory=dict)
+    """What merging the adapter adds to the sampled values of each weight, where that is known."""
+    saves_tokenizer: bool = True
+    """Whether the Trainer's `save_model` writes the tokenizer. One whose `processing_class` has none does not."""
+    processors: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The settings for images, sound and video, by class."""
+
+    @property
+    def weights_step(self) -> int | None:
+        return self.best_step or self.step or self.updates
 
 
 def name_for(step: int) -> str:
@@ -97,6 +120,9 @@ def write(record: Record, path: Path) -> None:
     tensors["weights"] = torch.stack(sampled) if sampled else torch.zeros(1, SAMPLES)
     document = {name: value for name, value in vars(record).items() if name != "inputs"}
     document["weights"] = {name: [w.shape, w.role, w.part, w.tied_to] for name, w in record.weights.items()}
+    document["deltas"] = list(record.deltas)
+    if record.deltas:
+        tensors["deltas"] = torch.stack(list(record.deltas.values()))
     document["tokens"] = record.tokens and vars(record.tokens)
     if (outputs := record.outputs) is not None:
         tensors |= {"outputs.values": outputs.values.contiguous(), "outputs.indices": outputs.indices.contiguous()}
@@ -109,6 +135,18 @@ def write(record: Record, path: Path) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def set_aside_final(folder: Path) -> None:
+    """Training goes on. What was saved so far can still be recognised."""
+    if not (final := folder / FINAL).exists():
+        return
+    try:
+        final.replace(folder / OF_PAUSES.replace("*", str(read(final).weights_step or 0)))
+    except Unreadable:
+        final.unlink()
+    for path in sorted(folder.glob(OF_PAUSES), key=lambda path: (len(path.name), path.name))[:-MOST_PAUSES]:
+        path.unlink()
 
 
 def read(path: Path) -> Record:
@@ -134,5 +172,9 @@ def _parsed(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Recor
         "inputs": {key.removeprefix("inputs."): value for key, value in tensors.items() if key.startswith("inputs.")},
         "outputs": outputs and Outputs(tensors["outputs.values"], tensors["outputs.indices"], **outputs),
         "tokens": tokens and Tokens(**tokens),
+        "deltas": {name: tensors["deltas"][row] for row, name in enumerate(document.get("deltas", ()))},
     }
-    return Record(**document | parts)
+    if any(each.shape[1:] != (SAMPLES,) for each in (tensors["weights"], tensors.get("deltas", tensors["weights"]))):
+        raise ValueError("the samples have another size")
+    known = {each.name for each in fields(Record)}
+    return Record(**{name: value for name, value in document.items() if name in known} | parts)

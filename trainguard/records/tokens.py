@@ -6,6 +6,7 @@ from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
+from trainguard.records.model import source_of
 from trainguard.records.record import Tokens
 
 SENTENCE = "The keeper's 2 lamps,\nlit at Dusk."
@@ -20,7 +21,7 @@ _SPECIAL = ("bos", "eos", "unk", "sep", "cls", "mask", "pad")
 def read_tokens(tokenizer: Any, texts: list[str]) -> Tokens:
     template = getattr(tokenizer, "chat_template", None)
     return Tokens(
-        source=str(getattr(tokenizer, "name_or_path", "")),
+        source=source_of(getattr(tokenizer, "name_or_path", "")),
         size=len(tokenizer),
         special={f"{kind}_token": getattr(tokenizer, f"{kind}_token_id", None) for kind in _SPECIAL},
         added={str(token): int(number) for number, token in getattr(tokenizer, "added_tokens_decoder", {}).items()},

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainguard.compat import models
+from trainguard.compat.lora import plain_lora_layers
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.shards import Held, held_tensors
 from trainguard.compat.transformers_ import saving
@@ -74,6 +75,32 @@ def read_weights(model: nn.Module) -> dict[str, Weight]:
         for (weight, _), values in zip(pairs, torch.stack([values for _, values in pairs]).cpu(), strict=True):
             weight.values = values
     return weights
+
+
+def have_same_values(old: dict[str, Weight], new: dict[str, Weight]) -> bool:
+    values = [[weight.values.tolist() for weight in each.values() if weight.values is not None] for each in (old, new)]
+    return old.keys() == new.keys() and values[0] == values[1]
+
+
+def read_deltas(model: nn.Module, weights: dict[str, Weight]) -> dict[str, torch.Tensor]:
+    """What merging a LoRA adds at the sampled places. Only those values are computed, with one read a device."""
+    active, _ = adapter_names(model)
+    if len(active) != 1 or models.is_sharded(model):
+        return {}
+    factors = {id(base): each for base, each in plain_lora_layers(model, active[0])}
+    tied = {name for key, weight in weights.items() if weight.tied_to for name in (key, weight.tied_to)}
+    taken: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, (held, _) in named_tensors(model).items() if factors else ():
+        if id(held.source) in factors and name not in tied:
+            a, b, scale = factors[id(held.source)]
+            if (len(b), a.shape[1]) == held.shape and not a.is_meta:
+                places, width = spread(prod(held.shape), SAMPLES, a.device), held.shape[1]
+                taken[a.device][name] = (b[places // width].float() * a.T[places % width].float()).sum(1) * scale
+    return {
+        name: values
+        for found in taken.values()
+        for name, values in zip(found, torch.stack(list(found.values())).cpu(), strict=True)
+    }
 
 
 def values_of(tensor: torch.Tensor, part: Collection[int]) -> torch.Tensor:

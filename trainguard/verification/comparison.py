@@ -1,6 +1,7 @@
-"""Holds a loaded model's weights and outputs against a record."""
+"""Compares a saved model's weights and outputs with a record."""
 
 from collections import Counter
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
@@ -11,48 +12,64 @@ from trainguard.compat.shards import Held
 from trainguard.facts.saved import Change, Comparison
 from trainguard.isolation.dry_run import NoResources, Unavailable
 from trainguard.records.model import precision_of, settings_of
-from trainguard.records.outputs import distance, first_output
-from trainguard.records.record import Precision, Record, Role, Weight
-from trainguard.records.weights import named_tensors, plain_names, spread, values_of
-from trainguard.verification.folder import Folder
-from trainguard.verification.loading import Loaded, plain_key
+from trainguard.records.outputs import distance
+from trainguard.records.record import SAMPLES, Precision, Record, Weight
+from trainguard.records.weights import spread
+from trainguard.verification import values
+from trainguard.verification.loading import plain_key
+from trainguard.verification.subject import Subject, Tensors, held
 
 TOLERANCES: dict[Precision, float] = {"float32": 0.001, "16-bit": 0.2, "quantised": 0.5}
 """Of the outputs' scale, from the finest to the coarsest. docs/verify.md has the measurements."""
-_HALVES = (torch.bfloat16, torch.float16)
 _SCALES = ("adapter_config.lora_alpha", "adapter_config.use_rslora")
 _TRAINED = ("trained", "adapter")
 
-Tensors = dict[str, tuple[Held, Role]]
+
+@dataclass
+class _Pairs:
+    """The recorded values of some tensors, and those that are now at their places."""
+
+    names: list[str] = field(default_factory=list)
+    rows: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+
+    def add(self, name: str, old: torch.Tensor, new: torch.Tensor) -> None:
+        self.names.append(name)
+        self.rows.append((old, new))
+
+    def stacked(self) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.rows:
+            return torch.zeros(0, SAMPLES), torch.zeros(0, SAMPLES)
+        return torch.stack([old for old, _ in self.rows]), torch.stack([new for _, new in self.rows])
+
+    def where(self, marks: torch.Tensor) -> list[str]:
+        return [name for name, mark in zip(self.names, marks.tolist(), strict=True) if mark]
 
 
-def compare(folder: Folder, loaded: Loaded, record: Record, *, outputs: bool = True) -> Comparison:
-    tensors = _of_files(folder, record) if loaded.model is None else named_tensors(loaded.model)
+def compare(subject: Subject, record: Record, *, outputs: bool = True) -> Comparison:
+    folder, loaded, tensors = subject.folder, subject.loaded, dict(subject.tensors(record))
     result = Comparison(part=_part(tensors, record), own_code=record.own_code)
     prefix = f"{result.part}." if result.part else ""
     weights = {name.removeprefix(prefix): w for name, w in record.weights.items() if name.startswith(prefix)}
-    result.merged = bool(record.adapters) and not any(role == "adapter" for _, role in tensors.values())
-    result.merged &= not folder.is_adapter
+    outside = {name: weight for name, weight in record.weights.items() if not name.startswith(prefix)}
+    has_adapter = any(role == "adapter" for _, role in tensors.values())
+    adapted = [name for name, weight in weights.items() if weight.role == "adapted" and name in tensors]
+    result.merged = bool(record.adapters) and not (has_adapter or folder.is_adapter)
+    result.merged &= loaded.model is not None or bool(adapted)
     if result.merged:
         weights = {name: weight for name, weight in weights.items() if weight.role != "adapter"}
-    cleared = _cleared_rows(loaded.model)
     shared = [name for name in weights if name in tensors]
-    pairs = {name: pair for name in shared if (pair := _pair(tensors[name][0], weights[name], cleared))}
-    own = {name for name, weight in weights.items() if not (result.merged and weight.role == "adapted")}
     reshaped = [name for name in shared if not _has_shape(tensors[name][0], weights[name])]
-    unequal = [name for name, pair in pairs.items() if name in own and not _same(*pair)]
-    result.tensors = len(own & pairs.keys())
-    result.trained = sum(weights[name].role in _TRAINED for name in pairs)
-    result.absent = _absent(weights, tensors, loaded)
-    if result.part and not folder.has_other_weights:
-        result.absent += tuple(n for n, w in record.weights.items() if w.role == "trained" and not n.startswith(prefix))
+    pairs = _Pairs()
+    for name in shared:
+        if not (result.merged and name in adapted) and (pair := _pair(subject, tensors[name][0], weights[name])):
+            pairs.add(name, *pair)
+    unequal = _compare_values(result, pairs, weights)
+    result.by_shape = sum(weights[name].role in _TRAINED for name in {*shared} - {*pairs.names, *reshaped})
 
-    rounded = folder.has_16_bits or any(not torch.equal(*pairs[name]) for name in (own & pairs.keys()) - set(unequal))
+    old, new = pairs.stacked()
+    rounded = folder.has_16_bits or not set(pairs.where((old != new).any(1))) <= set(unequal)
     if outputs:
-        _compare_outputs(result, loaded, record, rounded=rounded)
-    if not result.outputs_differ:  # A head for training alone is in the file, and the class leaves it out.
-        result.left_in_file = tuple(name for name in result.absent if name in loaded.fact.unused)
-        result.absent = tuple(name for name in result.absent if name not in result.left_in_file)
+        _compare_outputs(result, subject, record, rounded=rounded)
     converted = not result.outputs_differ and any(weights[name].role == "adapter" for name in reshaped)
     if converted and result.distance is not None:
         # PEFT can save a PiSSA or OLoRA adapter as a plain one of twice the rank.
@@ -64,25 +81,26 @@ def compare(folder: Folder, loaded: Loaded, record: Record, *, outputs: bool = T
     result.changed = tuple(name for name in unequal if weights[name].role in _TRAINED)
     result.changed_frozen = tuple(name for name in unequal if weights[name].role in ("frozen", "adapted"))
     result.changed_buffers = tuple(name for name in unequal if weights[name].role == "buffer")
-    frozen = {name for name in pairs if weights[name].role == "frozen"}
+    frozen = {name for name in pairs.names if weights[name].role == "frozen"}
+    result.frozen = len(frozen)
     result.other_base = len(frozen.intersection(unequal).difference(loaded.fact.unloaded)) > len(frozen) / 2
+    result.altered = _altered(subject, record, weights, prefix, unequal, pairs.names)
+    result.second_adapter = loaded.fact.beside_adapter and bool(not record.adapters or result.changed_frozen)
     if folder.is_adapter:
         stored = set(map(plain_key, folder.shapes))
         moved = [name for name in result.changed if weights[name].role == "trained"]
         moved += () if result.changed_frozen else result.changed_buffers
         result.outside_adapter = tuple(name for name in moved if name not in stored)
+    present = {weights[name].tied_to or prefix + name for name in shared}
+    lacking = {
+        name: w for name, w in weights.items() if name not in tensors and (w.tied_to or prefix + name) not in present
+    }
+    lacking |= {name: w for name, w in outside.items() if w.role in _TRAINED and (w.tied_to or name) not in present}
+    _look_for(result, subject, lacking, [tensor for name, (tensor, _) in tensors.items() if name not in weights])
     if result.merged:
-        result.not_merged_into = _not_merged_into(record, prefix, pairs, outputs_differ=result.outputs_differ)
+        _compare_merged(result, subject, record, {prefix + name: tensors[name][0] for name in adapted})
     result.tied = _new_tie(weights, tensors, unequal)
     return result
-
-
-def _of_files(folder: Folder, record: Record) -> Tensors:
-    stored = folder.tensors
-    return {
-        plain: (Held(tuple(stored[name].shape), stored[name] if stored[name].numel() else None, stored[name]), role)
-        for name, (plain, role) in plain_names(stored, record.adapters, record.idle_adapters).items()
-    }
 
 
 def _part(tensors: Tensors, record: Record) -> str:
@@ -97,49 +115,153 @@ def _part(tensors: Tensors, record: Record) -> str:
     return best if votes[best] >= 50 * len(tensors) else ""
 
 
-def _has_shape(held: Held, weight: Weight) -> bool:
+def _has_shape(tensor: Held, weight: Weight) -> bool:
     """bitsandbytes transposes the matrices of GPT-2's layers."""
-    packed = held.leading is None or weight.part is None
-    return weight.shape == list(held.shape) or (packed and weight.shape == list(held.shape)[::-1])
+    packed = tensor.leading is None or weight.part is None
+    return weight.shape == list(tensor.shape) or (packed and weight.shape == list(tensor.shape)[::-1])
 
 
-def _cleared_rows(model: Any) -> dict[int, int]:
-    """Loading zeroes the padding row of some embeddings, which a tied head has trained. By the weight's `id`."""
-    tables = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)] if model is not None else []
-    return {id(m.weight): row for m in tables if (row := m.padding_idx) is not None and not m.weight[row].any()}
-
-
-def _pair(held: Held, weight: Weight, cleared: dict[int, int]) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """The recorded values, and those that are now at their places."""
-    if held.leading is None or weight.part is None or weight.values is None or list(held.shape) != weight.shape:
+def _pair(subject: Subject, tensor: Held, weight: Weight) -> tuple[torch.Tensor, torch.Tensor] | None:
+    if tensor.leading is None or weight.part is None or weight.values is None or list(tensor.shape) != weight.shape:
         return None
-    values = values_of(held.leading, weight.part)
-    if id(held.source) not in cleared:
-        return weight.values, values
-    width = weight.part[-1] if len(weight.part) == 2 else held.shape[-1]
-    kept = spread(prod(weight.part), len(values), values.device) // width != cleared[id(held.source)]
-    return weight.values[kept], values[kept]
+    new = subject.sample(tensor, weight.part)
+    if (row := subject.cleared_rows.get(id(tensor.source))) is None:
+        return weight.values, new
+    width = weight.part[-1] if len(weight.part) == 2 else tensor.shape[-1]
+    kept = spread(prod(weight.part), len(new), new.device) // width != row
+    return weight.values * kept, new
 
 
-def _same(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Values that all fit into 16 bits may have been rounded to them."""
-    coarse = any(torch.equal(values.to(dtype).float(), values) for values in (old, new) for dtype in _HALVES)
-    return torch.allclose(old, new, rtol=2**-7 if coarse else 1e-6, atol=1e-7 if coarse else 1e-9, equal_nan=True)
+def _compare_values(result: Comparison, pairs: _Pairs, weights: dict[str, Weight]) -> list[str]:
+    """Adds these tensors to the counts, and returns those that differ."""
+    old, new = pairs.stacked()
+    equal = values.same(old, new)
+    trained = torch.tensor([weights[name].role in _TRAINED for name in pairs.names], dtype=torch.bool)
+    result.tensors += len(pairs.names)
+    result.trained += int(trained.sum())
+    # Any two models may have a bias of zeros or a scale of ones in common.
+    result.recognised += int((equal & trained & (old != old[:, :1]).any(1)).sum())
+    result.gap += float(values.gaps(old[trained], new[trained]).sum()) if trained.any() else 0.0
+    return pairs.where(~equal)
 
 
-def _absent(weights: dict[str, Weight], tensors: Tensors, loaded: Loaded) -> tuple[str, ...]:
-    """Tied tensors are stored once. Others may be there under new names, after a change of version or a quantiser."""
-    present = {weights[name].tied_to or name for name in weights if name in tensors}
-    lacking = {name: w for name, w in weights.items() if name not in tensors and (w.tied_to or name) not in present}
-    size = sum(prod(weight.shape) for weight in lacking.values() if not weight.tied_to)
-    unknown = sum(prod(held.shape) for name, (held, _) in tensors.items() if name not in weights)
-    if size == unknown or (loaded.model is not None and precision_of(loaded.model) == "quantised"):
+def _altered(
+    subject: Subject, record: Record, weights: dict[str, Weight], prefix: str, unequal: list[str], compared: list[str]
+) -> tuple[str, ...]:
+    """Tensors that are wrong in the files, however close the outputs are on a few short rows."""
+    loaded = subject.loaded
+    if loaded.model is None or precision_of(loaded.model) == "quantised":  # A quantiser may rescale other tensors.
         return ()
-    return tuple(name for name, weight in lacking.items() if weight.role in _TRAINED)
+    # Merging into an embedding changes the head that is tied to it.
+    tied = {name for key, w in record.weights.items() if w.tied_to for name in (key, w.tied_to) if record.adapters}
+    frozen = [n for n in unequal if weights[n].role == "frozen" and n not in loaded.drawn and prefix + n not in tied]
+    lost = [n for n in loaded.fact.unloaded if n in weights and (n in unequal or n not in compared)]
+    return (*frozen, *(() if subject.folder.is_adapter else lost))
 
 
-def _compare_outputs(result: Comparison, loaded: Loaded, record: Record, *, rounded: bool) -> None:
-    model = loaded.model
+def _look_for(result: Comparison, subject: Subject, lacking: dict[str, Weight], unknown: list[Held]) -> None:
+    """Finds trained tensors by their values: under other names, unused in the file, or in the folder's other files."""
+    wanted = {name: weight for name, weight in lacking.items() if weight.role in _TRAINED and not weight.tied_to}
+    if not wanted:
+        return
+    loaded, pairs, left = subject.loaded, _Pairs(), []
+    # A head for training alone is in the file, and the class leaves it out.
+    unused = {
+        name: held(subject.folder.tensors[name])
+        for name in wanted
+        if name in loaded.fact.unused and name in subject.folder.shapes
+    }
+    companions, result.unread = subject.companions
+    places = {"renamed": _Unclaimed(subject, unknown), "apart": _Unclaimed(subject, companions)}
+    renamed = []
+    for name, weight in wanted.items():
+        if name in unused and not result.outputs_differ:
+            result.left_in_file += (name,)
+            if pair := _pair(subject, unused[name], weight):
+                pairs.add(name, *pair)
+        elif pair := places["renamed"].claim(weight):
+            pairs.add(name, *pair)
+            renamed.append(name)
+        elif not result.outputs_differ and (pair := places["apart"].claim(weight)):
+            pairs.add(name, *pair)
+        else:
+            left.append(name)
+    result.changed += tuple(_compare_values(result, pairs, wanted))
+    result.renamed = tuple(renamed) if loaded.model is None else ()
+    spare = Counter(tensor.shape for tensor in places["renamed"].rest)
+    needed = Counter(tuple(wanted[name].shape) for name in left)
+    is_quantised = loaded.model is not None and precision_of(loaded.model) == "quantised"
+    # Another version of a library may fuse, split or transpose them.
+    size = sum(prod(weight.shape) for weight in lacking.values() if not weight.tied_to)
+    is_rearranged = size == sum(prod(tensor.shape) for tensor in unknown) and not needed <= spare
+    has_no_values = all(wanted[name].values is None for name in left) and needed <= spare
+    if is_quantised or is_rearranged or has_no_values or (result.unread and not result.outputs_differ):
+        result.uncompared += tuple(left)
+    else:
+        result.absent = tuple(left)
+        result.other_names = bool(left) and needed <= spare
+
+
+class _Unclaimed:
+    """Stored tensors whose names the record does not have. Each can be the counterpart of one recorded tensor."""
+
+    def __init__(self, subject: Subject, tensors: list[Held]) -> None:
+        self._subject = subject
+        self._by_shape: dict[tuple[int, ...], list[Held]] = {}
+        for tensor in tensors:
+            self._by_shape.setdefault(tensor.shape, []).append(tensor)
+
+    @property
+    def rest(self) -> list[Held]:
+        return [tensor for tensors in self._by_shape.values() for tensor in tensors]
+
+    def claim(self, weight: Weight) -> tuple[torch.Tensor, torch.Tensor] | None:
+        alike = self._by_shape.get(tuple(weight.shape), [])
+        places = [place for place, tensor in enumerate(alike) if tensor.leading is not None]
+        if not places or weight.values is None or weight.part is None:
+            return None
+        new = torch.stack([self._subject.sample(alike[place], weight.part) for place in places])
+        for row in values.same(weight.values.expand_as(new), new).nonzero().flatten().tolist():
+            del alike[places[row]]
+            return weight.values, new[row]
+        return None
+
+
+def _compare_merged(result: Comparison, subject: Subject, record: Record, layers: dict[str, Held]) -> None:
+    """Each layer that had an adapter must hold the base's values plus the adapter's."""
+    weights = record.weights
+    layers = {name: tensor for name, tensor in layers.items() if not name.endswith(".bias")}
+    packed = {name: tensor for name, tensor in layers.items() if weights[name].values is None}
+    bases = subject.beside_base(record, packed) if packed and record.precision == "quantised" else {}
+    pairs = _Pairs()
+    for name, tensor in layers.items():
+        if pair := bases.get(name) or _pair(subject, tensor, weights[name]):
+            pairs.add(name, *pair)
+    old, new = pairs.stacked()
+    kept = set(pairs.where(values.is_cast_of(old, new)))
+    # A LoRA whose second factor is not zero changes every value of its layer. Of other adapters that is not known.
+    factors = {name: weights.get(name.removesuffix("weight") + "lora_B.weight") for name in pairs.names}
+    moving = [n for n, b in factors.items() if result.outputs_differ or (b and b.values is not None and b.values.any())]
+    result.not_merged_into = tuple(moving) if kept.issuperset(moving) else ()
+    result.looks_unmerged = not layers or (bool(kept) and len(kept) == len(pairs.names))
+
+    known = torch.tensor([name in record.deltas for name in pairs.names], dtype=torch.bool)
+    names = pairs.where(known)
+    if names:
+        old, new, added = old[known], new[known], torch.stack([record.deltas[name] for name in names])
+        wrong = [name for name, fits in zip(names, values.is_merged(old, new, added).tolist(), strict=True) if not fits]
+        if wrong and bases:  # An adapter may as well be merged into the base as the run had it, after quantising.
+            names = []
+        else:
+            result.tensors += len(names)
+            result.trained += len(names)
+            result.merged_layers, result.mismerged = len(names), tuple(wrong)
+            result.gap += float(values.gaps(old, new, added).sum())
+    result.uncompared += tuple(sorted(layers.keys() - set(names)))
+
+
+def _compare_outputs(result: Comparison, subject: Subject, record: Record, *, rounded: bool) -> None:
+    model = subject.loaded.model
     if record.outputs is None:
         result.no_outputs = f"none were recorded: {record.no_outputs}"
     elif model is None:
@@ -150,10 +272,7 @@ def _compare_outputs(result: Comparison, loaded: Loaded, record: Record, *, roun
         precision = max(record.precision, precision_of(model, mixed=rounded), key=list(TOLERANCES).index)
         result.precision, result.tolerance = precision, TOLERANCES[precision]
         try:
-            # One at a time, as a classifier without a pad id refuses more.
-            count = len(next(iter(record.inputs.values())))
-            rows = [{key: value[row : row + 1] for key, value in record.inputs.items()} for row in range(count)]
-            result.distance = distance(record.outputs, torch.cat([first_output(model, row) for row in rows]))
+            result.distance = distance(record.outputs, subject.output(record.inputs))
         except Unavailable as error:
             if isinstance(error, NoResources) or precision_of(model) == "quantised":
                 result.no_outputs = f"the model cannot be run here: {error}"
@@ -167,27 +286,10 @@ def _settings(record: Record, now: dict[str, Any]) -> tuple[Change, ...]:
     return tuple([change for change in changed if not change.name.endswith("_token_id")] or changed)
 
 
-def _not_merged_into(
-    record: Record, prefix: str, pairs: dict[str, tuple[torch.Tensor, torch.Tensor]], *, outputs_differ: bool
-) -> tuple[str, ...]:
-    """A LoRA whose second factor is not zero changes every value of its layer. Of other adapters that is not known."""
-    names = []
-    for name in pairs:
-        factor = record.weights.get(prefix + name.removesuffix("weight") + "lora_B.weight")
-        moves = factor is not None and factor.values is not None and bool(factor.values.any())
-        if moves or (outputs_differ and record.weights[prefix + name].role == "adapted"):
-            names.append(name)
-    dtypes = (torch.float32, *_HALVES)
-    kept = (
-        any(torch.equal(old.to(dtype).float(), new) for dtype in dtypes) for old, new in map(pairs.__getitem__, names)
-    )
-    return tuple(names) if all(kept) else ()
-
-
 def _new_tie(weights: dict[str, Weight], tensors: Tensors, unequal: list[str]) -> tuple[str, str] | None:
     first_names: dict[int, str] = {}
-    for name, (held, _) in tensors.items():
-        first = first_names.setdefault(id(held.source), name)
+    for name, (tensor, _) in tensors.items():
+        first = first_names.setdefault(id(tensor.source), name)
         if first != name and {name, first} <= weights.keys() and {name, first} & set(unequal):
             one, other = weights[name], weights[first]
             if (one.tied_to or name) != (other.tied_to or first) or "adapted" in (one.role, other.role):

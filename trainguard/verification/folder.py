@@ -1,7 +1,7 @@
 """What a folder holds, by its file names and headers. Raises `BadInput` for one that cannot be examined."""
 
 import json
-import re
+import os
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
+from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.weight_files import holds_weights
 from trainguard.preflight.errors import BadInput, as_bad_input
 
-_SETTINGS = ("config", "adapter_config", "generation_config", "tokenizer_config", "tokenizer", "special_tokens_map")
+_OF_TOKENIZER = ("tokenizer_config", "tokenizer", "special_tokens_map")
+_OF_PROCESSOR = ("preprocessor_config", "processor_config", "video_preprocessor_config")
+_SETTINGS = ("config", "adapter_config", "generation_config", *_OF_TOKENIZER, *_OF_PROCESSOR)
+_VOCABULARIES = ("tokenizer.json", "*vocab*", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "tekken.json")
+_NAMES = {"model": "pytorch_model", "adapter_model": "adapter_model"}
+"""Of the files that `from_pretrained` reads, as safetensors and pickled."""
 
 
 class Consent(NamedTuple):
@@ -32,6 +38,8 @@ class Folder:
     settings: dict[str, dict[str, Any]]
     """The JSON files by stem."""
     is_adapter: bool
+    has_standard_names: bool
+    """`from_pretrained` would find the files."""
 
     @property
     def written(self) -> float:
@@ -42,30 +50,62 @@ class Folder:
         return bool({"tokenizer_config", "tokenizer"} & self.settings.keys())
 
     @property
-    def has_other_weights(self) -> bool:
-        found = (*self.path.glob("*"), *self.path.glob("*/*"))
-        return any(holds_weights(file) and file not in self.files and step_of(file.parent) is None for file in found)
+    def has_vocabulary(self) -> bool:
+        return any(any(self.path.glob(pattern)) for pattern in _VOCABULARIES)
+
+    @property
+    def has_processor(self) -> bool:
+        return not self.settings.keys().isdisjoint(_OF_PROCESSOR)
+
+    @property
+    def is_from_trainer(self) -> bool:
+        """`save_model` writes this file, after the tokenizer or processor."""
+        return (self.path / "training_args.bin").exists()
+
+    @property
+    def is_accelerate_state(self) -> bool:
+        """`accelerator.save_state` writes weights without a config, for `load_state`."""
+        return any(self.path.glob("random_states_*.pkl"))
+
+    @property
+    def other_weights(self) -> list[Path]:
+        found = filter(holds_weights, sorted((*self.path.glob("*"), *self.path.glob("*/*"))))
+        return [
+            file
+            for file in found
+            if file not in self.files and (file.parent == self.path or step_of(file.parent) is None)
+        ]
+
+    @property
+    def shadowed(self) -> Path | None:
+        """Newer weights, which `from_pretrained` passes over for those that it finds first."""
+        names = _file_names("adapter_model" if self.is_adapter else "model") if self.has_standard_names else []
+        present = [self.path / name for name in names if (self.path / name).is_file()]
+        return next((file for file in present[1:] if file.stat().st_mtime > self.written), None)
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: tensor for file in self.files for name, tensor in _read(file).items()}
 
 
-def step_of(path: Path) -> int | None:
-    return int(match[1]) if (match := re.fullmatch(r"checkpoint-(\d+)", path.name)) else None
-
-
 def open_folder(path: Path, consent: Consent) -> Folder:
     if not path.is_dir():
         raise BadInput("folder", "it is a file; name its folder" if path.exists() else "no such folder", str(path))
     path = _with_weights(path)
-    settings = {stem: _json(file) for stem in _SETTINGS if (file := path / f"{stem}.json").exists()}
-    whole, adapter = _files(path, "model", "pytorch_model"), _files(path, "adapter_model", "adapter_model")
-    files = whole or adapter or sorted(path.glob("*.safetensors")) or sorted(filter(holds_weights, path.iterdir()))
+    settings = {stem: _json(file) for stem in _SETTINGS if os.path.lexists(file := path / f"{stem}.json")}
+    whole, adapter = _files(path, "model"), _files(path, "adapter_model")
+    if not (whole or adapter) and any(path.glob("model-*-of-*.safetensors")):
+        message = "it is missing, so the shards cannot be loaded; the save did not finish"
+        raise BadInput("folder", message, str(path / "model.safetensors.index.json"))
+    # Where files of other names hold the same tensor, the newest counts.
+    others = sorted(filter(holds_weights, path.iterdir()), key=lambda file: (file.lstat().st_mtime, file))
+    files = whole or adapter or [file for file in others if file.suffix == ".safetensors"] or others
     if not files:
         raise BadInput("folder", "it holds no weights: no safetensors file and no checkpoint", str(path))
     if adapter and not whole and "adapter_config" not in settings:
         raise BadInput("folder", "it holds an adapter's weights without their adapter_config.json", str(path))
+    if "adapter_config" in settings and not (whole or adapter):
+        raise BadInput("folder", "it holds an adapter_config.json without adapter_model.safetensors", str(path))
     if not (whole or adapter):
         settings.pop("config", None)  # `from_pretrained` would not find files of these names.
     if not consent.pickle and (pickled := [file for file in files + adapter if file.suffix != ".safetensors"]):
@@ -73,7 +113,30 @@ def open_folder(path: Path, consent: Consent) -> Folder:
     headers = {name: header for file in files for name, header in _headers(file).items()}
     has_16_bits = any(dtype.endswith(("F16", "float16")) for _, dtype in headers.values())
     shapes = {name: shape for name, (shape, _) in headers.items()}
-    return Folder(path, files, shapes, has_16_bits, settings, is_adapter=bool(adapter and not whole))
+    if not shapes:
+        raise BadInput("folder", "it holds no tensors", str(files[0]))
+    return Folder(path, files, shapes, has_16_bits, settings, bool(adapter and not whole), bool(whole or adapter))
+
+
+def other_tensors(folder: Folder, consent: Consent) -> tuple[list[torch.Tensor], tuple[str, ...]]:
+    """Those in the folder's other files of weights, and the files that cannot be read. Other copies are left out."""
+    tensors: list[torch.Tensor] = []
+    unread = []
+    for file in folder.other_weights:
+        try:
+            if file.suffix != ".safetensors" and not consent.pickle:
+                raise ValueError("it is a pickle")
+            found = _read(file)
+        except Exception:
+            unread.append(file.relative_to(folder.path).as_posix())
+        else:
+            tensors += found.values() if folder.shapes.keys().isdisjoint(found) else ()
+    return tensors, tuple(unread)
+
+
+def shards_of(index: Path) -> list[Path]:
+    with as_bad_input("folder", "it is no index of weights", str(index)):
+        return sorted({index.parent / shard for shard in _json(index)["weight_map"].values()})
 
 
 def _with_weights(path: Path) -> Path:
@@ -96,26 +159,30 @@ def _with_weights(path: Path) -> Path:
     return _with_weights(max(checkpoints, key=lambda inner: step_of(inner) or 0)) if checkpoints else path
 
 
-def _files(path: Path, safe: str, pickled: str) -> list[Path]:
-    for name in (f"{safe}.safetensors", f"{pickled}.bin"):
-        if (path / name).exists():
-            return [path / name]
-        if (index := path / f"{name}.index.json").exists():
-            with as_bad_input("folder", "it is no index of weights", str(index)):
-                return sorted({path / shard for shard in _json(index)["weight_map"].values()})
+def _file_names(stem: str) -> list[str]:
+    """In the order in which `from_pretrained` tries them."""
+    return [name + index for name in (f"{stem}.safetensors", f"{_NAMES[stem]}.bin") for index in ("", ".index.json")]
+
+
+def _files(path: Path, stem: str) -> list[Path]:
+    for name in _file_names(stem):
+        if os.path.lexists(file := path / name):
+            return shards_of(file) if name.endswith(".json") else [file]
     return []
 
 
 def _json(file: Path) -> dict[str, Any]:
-    with as_bad_input("folder", "it is truncated or no JSON", str(file)):
-        content = json.loads(file.read_bytes())
+    if not file.is_file():
+        raise BadInput("folder", "it is no file, or a link to one that is gone", str(file))
+    with as_bad_input("folder", "it is truncated, or no JSON in UTF-8", str(file)):
+        content = json.loads(file.read_text(encoding="utf-8"))  # As Transformers reads it.
     if not isinstance(content, dict):
         raise BadInput("folder", "it holds no JSON object", str(file))
     return content
 
 
 def _headers(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
-    if not file.exists():
+    if not file.is_file():
         raise BadInput("folder", "this file of weights is missing", str(file))
     with as_bad_input("folder", "it is truncated or no file of weights", str(file)):
         if file.suffix != ".safetensors":
@@ -128,6 +195,10 @@ def _headers(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
 def _read(file: Path, device: str = "cpu") -> dict[str, torch.Tensor]:
     if file.suffix != ".safetensors":
         content = torch.load(file, map_location=device, weights_only=True)
+        nested = [
+            content[key] for key in ("state_dict", "model_state_dict", "model") if isinstance(content.get(key), dict)
+        ]
+        content = next(iter(nested), content)
         return {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
     with safe_open(file, framework="pt") as opened:
         return {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (it is no mapping)

@@ -1,19 +1,23 @@
-"""Holds the tokenizer and the stop tokens that the next user gets against those of the run."""
+"""Compares the tokenizer, the processor and the stop tokens that the next user gets with those of the run."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
+from jinja2 import TemplateSyntaxError
 
 from trainguard.facts.saved import Change, Inference
 from trainguard.inspection.setup import end_of_turn
 from trainguard.preflight.errors import cause
+from trainguard.records.processor import load_processor, processor_settings
 from trainguard.records.record import Record, Tokens
-from trainguard.records.tokens import read_tokens
+from trainguard.records.tokens import CONVERSATION, read_tokens
 from trainguard.verification.folder import Consent, Folder
 from trainguard.verification.loading import Loaded
 
 _SHOWN_IDS = 8
+_NO_VOCABULARY = "tokenizer_config.json is there, and tokenizer.json or another file with the vocabulary is missing"
 
 
 @dataclass
@@ -29,35 +33,53 @@ def own_tokenizer(folder: Folder, consent: Consent) -> Opened:
     if not folder.has_tokenizer:
         return Opened(obstacle="the folder has none")
     try:
-        return Opened(transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=consent.remote_code))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=consent.remote_code)
     except Exception as error:
+        name = folder.settings.get("tokenizer_config", {}).get("tokenizer_class")
         if "trust_remote_code" in str(error):
             return Opened(obstacle="it is code that comes with the model, which is run only with --trust-remote-code")
+        if name and not hasattr(transformers, str(name)):
+            return Opened(obstacle=f"its class {name} is not in this version of Transformers")
+        if not folder.has_vocabulary:
+            return Opened(failure=_NO_VOCABULARY)
         if isinstance(error, ImportError) or "install" in str(error):
             return Opened(obstacle=f"it cannot be loaded here: {cause(error)}")
         return Opened(failure=cause(error))
+    return Opened(failure=_NO_VOCABULARY) if _is_empty(tokenizer) and not folder.has_vocabulary else Opened(tokenizer)
 
 
-def stand_in_tokenizer(source: str, consent: Consent) -> Opened:
-    """For a folder without one, the next user takes the base's, or the one that the run began with."""
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=consent.remote_code)
-    except Exception:
-        tokenizer = None
-    # Transformers 5 makes up a tokenizer of special tokens alone for a folder that only has a config.
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        return Opened(obstacle=f"the folder has none, and none can be loaded from {source}")
-    return Opened(tokenizer, source)
+def stand_in_tokenizer(sources: Iterable[str], consent: Consent) -> Opened:
+    """For a folder without one, the next user takes the base's, or the one that the run began with or saved."""
+    for source in sources:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=consent.remote_code)
+        except Exception:
+            continue
+        if not _is_empty(tokenizer):
+            return Opened(tokenizer, source)
+    return Opened(obstacle="the folder has none, and none was found with the run's base or in its output folder")
+
+
+def _is_empty(tokenizer: Any) -> bool:
+    """Transformers 5 makes up a tokenizer of special tokens alone for a folder that only has a config."""
+    return bool(len(tokenizer) <= len(getattr(tokenizer, "added_tokens_decoder", ())) + 1)
 
 
 def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: Opened) -> Inference | None:
     """None if there is nothing to compare."""
     fact, tokenizer = Inference(str(folder.path), opened.failure, opened.stand_in), opened.tokenizer
+    if record is not None:
+        _look_for_missing(fact, folder, loaded, record)
     if tokenizer is not None and record is not None and record.tokens is not None:
         _compare_tokens(fact, record.tokens, read_tokens(tokenizer, record.tokens.texts))
+    elif tokenizer is not None:
+        fact.broken_template = _syntax_error(tokenizer)
+    has_fault = bool(opened.failure or fact.lost or fact.unsaved or fact.broken_template)
     stops = _stops(folder, loaded)
     if stops is None:
-        return fact if opened.failure or (tokenizer is not None and record and record.tokens) else None
+        return (
+            fact if has_fault or (record and (record.processors or (tokenizer is not None and record.tokens))) else None
+        )
     fact.stops, fact.stops_from = stops
     added = {int(i): str(token) for i, token in getattr(tokenizer, "added_tokens_decoder", {}).items()}
     if record is not None and record.endings:
@@ -69,7 +91,48 @@ def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: Ope
     if record is not None and record.tokens is not None:
         added = {number: token for token, number in record.tokens.added.items()}
     fact.ends = tuple((end, added.get(end, "")) for end in dict.fromkeys(ends))
-    return fact if opened.failure or tokenizer is not None or fact.ends_trained else None
+    return fact if has_fault or tokenizer is not None or fact.ends_trained or (record and record.processors) else None
+
+
+def _look_for_missing(fact: Inference, folder: Folder, loaded: Loaded, record: Record) -> None:
+    """An adapter may rely on its base's."""
+    if folder.is_adapter:
+        return
+    has = {"tokenizer": folder.has_tokenizer, "processor": folder.has_processor}
+    had = {"tokenizer": record.tokens is not None, "processor": bool(record.processors)}
+    missing = tuple(part for part in has if had[part] and not has[part])
+    if folder.is_from_trainer and record.step is not None and (record.saves_tokenizer or "processor" in missing):
+        fact.lost = missing
+    elif loaded.model is not None:
+        fact.unsaved = missing
+
+
+def compare_processors(fact: Inference, folder: Folder, loaded: Loaded, record: Record) -> str | None:
+    """Returns why they could not be compared, if so."""
+    source = str(folder.path) if folder.has_processor else loaded.fact.base or record.base
+    if not source:
+        return "the folder has none"
+    for name, before in record.processors.items():
+        try:
+            now = processor_settings(load_processor(name, source))
+        except Exception as error:
+            if isinstance(error, ImportError) or not folder.has_processor:
+                return f"none can be loaded from {source}: {cause(error)}"
+            fact.processor += (Change(name, "one that loads", None),)
+        else:
+            fact.processor += tuple(
+                Change(key, old, now[key]) for key, old in before.items() if now.get(key, old) != old
+            )
+    return None
+
+
+def _syntax_error(tokenizer: Any) -> str | None:
+    try:
+        if getattr(tokenizer, "chat_template", None):
+            tokenizer.apply_chat_template(CONVERSATION, tokenize=False)
+    except Exception as error:  # A template may refuse any conversation.
+        return cause(error) if isinstance(error, TemplateSyntaxError) else None
+    return None
 
 
 def _compare_tokens(fact: Inference, old: Tokens, new: Tokens) -> None:

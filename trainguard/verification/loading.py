@@ -41,6 +41,8 @@ class Loaded:
     """None for plain weights, and after a failure."""
     base_rows: Change | None = None
     """An adapter's base, if the adapter holds no embedding: its rows before and after loading."""
+    drawn: frozenset[str] = frozenset()
+    """The tensors that no file holds, whether or not the model reads them."""
 
 
 def load(folder: Folder, record: Record | None, consent: Consent, tokenizer_size: int) -> Loaded:
@@ -55,7 +57,7 @@ def load(folder: Folder, record: Record | None, consent: Consent, tokenizer_size
             config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=consent.remote_code)
         size = sum(map(prod, folder.shapes.values()))
         with _noting_failure(loaded, config):
-            loaded.model = _pretrained(kind, str(folder.path), config, size, loaded.fact, record, consent)
+            loaded.model = _pretrained(kind, str(folder.path), config, size, loaded, record, consent)
     fact = loaded.fact
     if fact.failure or fact.unloaded or fact.unloaded_adapter:
         fact.prefix = wrapper_prefix(fact.unused or tuple(folder.shapes))
@@ -73,23 +75,24 @@ def nonfinite(tensors: dict[str, torch.Tensor]) -> tuple[str, ...]:
     return tuple(name for name, tensor in plain.items() if not torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
-def _library_class(name: object) -> Any | None:
+def library_class(name: object) -> Any | None:
     kind = getattr(transformers, name.removeprefix("FSDP"), None) if isinstance(name, str) else None
     return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else None
 
 
 def _class_of(folder: Folder, consent: Consent) -> Any | None:
     config = folder.settings.get("config", {})
-    name = next(iter(config.get("architectures") or ()), None)
-    autos = [auto for auto, code in (config.get("auto_map") or {}).items() if str(code).endswith(f".{name}")]
+    with as_bad_input("model", "its config.json cannot be read", str(folder.path)):
+        name = next(iter(config.get("architectures") or ()), None)
+        autos = [auto for auto, code in (config.get("auto_map") or {}).items() if str(code).endswith(f".{name}")]
     if autos and consent.remote_code and autos[0].startswith("AutoModel"):
         return getattr(transformers, autos[0])
-    if autos and _library_class(name) is None:
+    if autos and library_class(name) is None:
         message = f"{name} is code that comes with the model, which is run only with --trust-remote-code"
         raise BadInput("model", message, str(folder.path))
-    if name is None and config.get("model_type") in transformers.CONFIG_MAPPING:
+    if name is None and str(config.get("model_type")) in transformers.CONFIG_MAPPING:
         return transformers.AutoModel
-    return _library_class(name)
+    return library_class(name)
 
 
 @contextmanager
@@ -106,8 +109,9 @@ def _noting_failure(loaded: Loaded, config: Any) -> Iterator[None]:
 
 
 def _pretrained(
-    kind: Any, source: str, config: Any, size: int, fact: Reloaded, record: Record | None, consent: Consent, **more: Any
+    kind: Any, source: str, config: Any, size: int, loaded: Loaded, record: Record | None, consent: Consent, **more: Any
 ) -> Any:
+    fact = loaded.fact
     model, info = kind.from_pretrained(
         source,
         config=config,
@@ -126,6 +130,7 @@ def _pretrained(
     fact.unloaded = tuple(sorted(name for name in info["missing_keys"] if not name.startswith(unread)))
     fact.unused = tuple(sorted(info["unexpected_keys"]))
     fact.misshapen = tuple(sorted(key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]))
+    loaded.drawn = frozenset((*info["missing_keys"], *fact.misshapen))
     return model
 
 
@@ -149,7 +154,7 @@ def _adapter(folder: Folder, record: Record | None, consent: Consent, tokenizer_
     kind, config, size = _base(folder, base, record, consent)
     loaded = Loaded(fact := Reloaded(where, "adapter", base))
     with _noting_failure(loaded, config):
-        model = _pretrained(kind, base, config, size, fact, record, consent, revision=revision)
+        model = _pretrained(kind, base, config, size, loaded, record, consent, revision=revision)
         stored = {plain_key(name): shape for name, shape in folder.shapes.items()}
         fact.unloaded = tuple(name for name in fact.unloaded + fact.misshapen if name not in stored)
         fact.unused = fact.misshapen = ()
@@ -186,9 +191,9 @@ def _base(folder: Folder, base: str, record: Record | None, consent: Consent) ->
     if classes := next(iter(heads), record and record.classes):
         config.num_labels = classes
     named = record and record.model_class, (settings.get("auto_mapping") or {}).get("base_model_class")
-    kind = next(filter(None, map(_library_class, named)), None)
+    kind = next(filter(None, map(library_class, named)), None)
     kind = kind or getattr(transformers, _TASKS.get(settings.get("task_type") or "", "_"), None)
-    kind = kind or _library_class(next(iter(config.architectures or ()), None)) or transformers.AutoModel
+    kind = kind or library_class(next(iter(config.architectures or ()), None)) or transformers.AutoModel
     with as_bad_input("model", absent, where):
         with torch.device("meta"):
             is_auto = hasattr(kind, "from_config")

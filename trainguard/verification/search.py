@@ -1,105 +1,96 @@
-"""Finds the record that belongs to a folder."""
+"""Finds the record that belongs to a folder: by the folder's place, and by its weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
-from trainguard.compat.transformers_.resuming import saved_output_dir
-from trainguard.engine import run_folder
-from trainguard.facts.saved import Comparison
+from trainguard.compat.transformers_.checkpoint_files import is_checkpoint, step_of
+from trainguard.compat.weight_files import holds_weights
+from trainguard.facts.saved import Comparison, OtherStep, Stale
 from trainguard.preflight.errors import BadInput
 from trainguard.records import record as records
 from trainguard.records.model import state_digest
-from trainguard.records.record import FINAL, FOLDER, OF_CHECKPOINTS, Record, name_for
-from trainguard.verification.folder import Folder, step_of
+from trainguard.records.record import FINAL, Record, name_for
+from trainguard.verification.comparison import compare
+from trainguard.verification.folder import Folder
+from trainguard.verification.runs import Run, checkpoint_of, find_runs
+from trainguard.verification.subject import Subject
 
 MOST_PASSES = 8
-"""So many records are tried by their outputs, which takes a pass through the model for each."""
-_ELSEWHERE = "if a guarded run made this folder, name it with --run OUTPUT_DIR"
+"""So many runs are tried by their outputs, which takes a pass through the model for each."""
+CLOSER = 0.5
+"""A record displaces a likelier one if its difference is less than this share of that one's."""
 
 
 @dataclass
 class Found:
+    run: Run
     path: Path
     record: Record
     comparison: Comparison
+    is_source: bool = False
+    """The weights or the outputs show that the folder was saved from the recorded model."""
+
+
+@dataclass
+class Choice:
+    found: Found | None = None
+    why_none: str = "none was found; if a guarded run made this folder, name it with --run"
+    is_undecided: bool = False
+    """There is no record, though the folder belongs to a run or may do so."""
+    other_step: OtherStep | None = None
+    holds_step: int | None = None
+    stale: Stale | None = None
+
+
+def when(time: float) -> str:
+    return f"{datetime.fromtimestamp(time):%Y-%m-%d %H:%M:%S}"
 
 
 class Search:
-    def __init__(self, folder: Folder, run: Path | None) -> None:
-        self._folder, self._path, self._is_named = folder, folder.path.resolve(), run is not None
-        self._checkpoint = next((p for p in (self._path, self._path.parent) if step_of(p) is not None), None)
-        self._home = next((home for home in self._homes(run) if any(home.glob("record-*.safetensors"))), None)
-        if run is not None and self._home is None:
-            raise BadInput("record", "it has no record; only a guarded run keeps one", str(run))
-        self.why_none = f"none was found; {_ELSEWHERE}"
+    def __init__(self, folder: Folder, asked: Path, named: Path | None, report_dir: Path | None) -> None:
+        self._folder, self._path = folder, folder.path.resolve()
+        self._checkpoint = checkpoint_of(self._path)
+        self._runs = find_runs(self._path, asked.resolve(), named, report_dir)
+        self._why_none = ""
+        self._resembled: str | None = None
         self.expected = self._expected()
-        """The one that the folder should match, by its place."""
+        """The record that the folder should match, by its place."""
 
-    def choose(self, compare: Callable[..., Comparison]) -> Found | None:
-        """Any other than the expected one must prove itself by the weights."""
-        expected = Found(*self.expected, compare(self.expected[1])) if self.expected else None
-        if expected and (self._checkpoint or _matches(expected.comparison)):
-            return expected
-        if (other := self._matching(compare)) or expected is None:
-            return other
-        is_inside = not self._is_named and self._home not in _homes_of(self._path)
-        if is_inside and "config" in self._folder.settings and not expected.comparison.tensors:
-            self.why_none = f"none applies: {expected.path} is of another model"
-        elif expected.comparison.differs and self._folder.written < expected.record.time:
-            self.why_none = (
-                f"none applies: the weights were saved before the run's end, and differ from {expected.path}"
-            )
-        else:
-            return expected
-        return None
+    def choose(self, subject: Subject) -> Choice:
+        source = self._source(subject)
+        if source is not None and not self._is_wrong_checkpoint(source):
+            source.comparison = compare(subject, source.record)
+            stale = self._stale(source)
+            return Choice(source, stale=stale, other_step=None if stale else self._other_step(source))
+        if self.expected is not None:
+            expected = Found(*self.expected, compare(subject, self.expected[2]))
+            if source is not None:
+                return Choice(expected, holds_step=source.record.weights_step)
+            return self._by_place(expected)
+        why = self._why_none or self._resembled
+        return Choice(why_none=why, is_undecided=True) if why else Choice()
 
-    def _matching(self, compare: Callable[..., Comparison]) -> Found | None:
-        undecided = []
-        for path in self._others():
-            with suppress(records.Unreadable):
-                if not self._is_other_adapter(record := records.read(path)):
-                    weights = compare(record, outputs=False)
-                    if weights.trained and _matches(weights):
-                        return Found(path, record, compare(record))
-                    if not weights.trained and not weights.differs:
-                        undecided.append((path, record))
-        tried = [Found(path, record, compare(record)) for path, record in undecided[:MOST_PASSES]]
-        fitting = [found for found in tried if _matches(found.comparison)]
-        return min(fitting, key=lambda found: found.comparison.distance or 0.0, default=None)
-
-    def _homes(self, run: Path | None) -> Iterator[Path]:
-        if run is not None:
-            yield from (run, *_homes_of(run))
-            return
-        yield from _homes_of(self._path if self._checkpoint is None else self._checkpoint.parent)
-        if output_dir := saved_output_dir(self._path):
-            # A relative one is from a working directory that is not known.
-            for start in (*self._path.parents, Path.cwd()):
-                yield from _homes_of(start / output_dir)
-        yield from _homes_of(self._path.parent)
-
-    def _expected(self) -> tuple[Path, Record] | None:
-        if self._home is None:
+    def _expected(self) -> tuple[Run, Path, Record] | None:
+        if not self._runs.tied:
             return None
-        step = step_of(self._checkpoint) if self._checkpoint else None
-        path = self._home / (FINAL if step is None else name_for(step))
-        if not path.exists():
-            self.why_none = (
-                f"none applies: {self._home} has none of {'the end of the run' if step is None else f'step {step}'}"
-            )
-            return None
-        try:
-            record = records.read(path)
-        except records.Unreadable as error:
-            raise BadInput("record", str(error), str(path)) from None
-        if self._checkpoint and record.state and state_digest(self._checkpoint) not in (None, record.state):
-            self.why_none = f"none applies: {path} is of another run's checkpoint"
-        elif self._is_other_adapter(record):
-            self.why_none = f"none applies: {path} is of the adapter {record.adapters[0]!r}"
-        else:
-            return path, record
+        last, step = self._runs.tied[0], step_of(self._checkpoint) if self._checkpoint else None
+        what = "its end" if step is None else f"step {step}"
+        self._why_none = f"the run {last.folder} has no record of {what}, and no other record has these weights"
+        for run in self._runs.tied if self._checkpoint else [last]:
+            if not (path := run.folder / (FINAL if step is None else name_for(step))).exists():
+                continue
+            try:
+                record = records.read(path)
+            except records.Unreadable as error:
+                raise BadInput("record", str(error), str(path)) from None
+            if self._checkpoint and record.state and state_digest(self._checkpoint) not in (None, record.state):
+                self._why_none = f"{path} is of another run's checkpoint"
+            elif self._is_other_adapter(record):
+                self._why_none = f"{path} is of the adapter {record.adapters[0]!r}"
+            else:
+                return run, path, record
         return None
 
     def _is_other_adapter(self, record: Record) -> bool:
@@ -107,33 +98,113 @@ class Search:
         name = self._path.name if self._path.name in record.adapters + record.idle_adapters else "default"
         return self._folder.is_adapter and name in record.idle_adapters
 
-    def _others(self) -> Iterator[Path]:
-        if self._checkpoint:
-            return
-        if self._home is not None:
-            yield from _newest_first(self._home.glob(OF_CHECKPOINTS))
-        if not self._is_named:
-            homes = [
-                run.path for run in run_folder.runs(self._path) if run.output and run.output.parent == self._path.parent
-            ]
-            homes += self._path.parent.glob(f"*/{FOLDER}")
-            beside = (path for home in homes for path in home.glob("record-*.safetensors"))
-            yield from (path for path in _newest_first(beside) if path.parent != self._home)
+    def _candidates(self) -> Iterator[tuple[Run, Path, Record]]:
+        """From the most likely."""
+        if self.expected is not None:
+            yield self.expected
+        for run in self._runs.tied:
+            yield from ((run, path, record) for path, record in run.records.items())
+        for run in self._runs.others:
+            yield from ((run, path, record) for path, record in run.read())
+
+    def _source(self, subject: Subject) -> Found | None:
+        """The record of the model from which the folder was saved."""
+        best, undecided = None, []
+        for run, path, record in self._candidates():
+            if self._is_other_adapter(record):
+                continue
+            found = Found(run, path, record, weights := compare(subject, record, outputs=False), is_source=True)
+            # What is older than a run, such as its base, is not of it. But archives and clocks can change a time.
+            is_possible = run in self._runs.tied or self._folder.written >= run.began
+            if _has_weights(weights, subject) and (is_possible or not (weights.gap or weights.differs)):
+                if best is None or _mean_gap(weights) < CLOSER * _mean_gap(best.comparison):
+                    best = found
+                if not weights.gap:
+                    break
+            elif is_possible:
+                if not (weights.trained or weights.differs) and weights.frozen:
+                    undecided.append(found)
+                self._resembled = self._resembled or _resemblance(found)
+        return best or self._by_outputs(subject, undecided)
+
+    def _by_outputs(self, subject: Subject, undecided: list[Found]) -> Found | None:
+        """Frozen weights prove nothing, as all runs on one base share them."""
+        best, nearest = None, float("inf")
+        runs = list(dict.fromkeys(found.run for found in undecided))[:MOST_PASSES]
+        for found in undecided:
+            if found.run in runs:
+                compared = compare(subject, found.record)
+                if compared.outputs_vouch and not compared.differs and (compared.distance or 0.0) < CLOSER * nearest:
+                    best, nearest = found, compared.distance or 0.0
+        return best
+
+    def _is_wrong_checkpoint(self, source: Found) -> bool:
+        """Its trainer_state.json is that of the expected record, and its weights are another's."""
+        if self._checkpoint is None or self.expected is None or state_digest(self._checkpoint) is None:
+            return False
+        return source.path != self.expected[1] and source.run is self.expected[0]
+
+    def _by_place(self, expected: Found) -> Choice:
+        """No record has the folder's weights."""
+        record, compared, written = expected.record, expected.comparison, self._folder.written
+        if self._checkpoint or not compared.differs:
+            return Choice(expected)
+        if self._runs.place == "output folder" and record.began is not None and written < record.began:
+            return Choice(expected, stale=self._described(None, expected.run))
+        if self._runs.place == "inside" and "config" in self._folder.settings and not compared.tensors:
+            return Choice(why_none=f"{expected.path} is of another model", is_undecided=True)
+        if written < record.time:
+            why = f"the weights were saved before the run's end, at a step of which {expected.run.folder} has no record"
+            return Choice(why_none=why, is_undecided=True)
+        return Choice(expected)
+
+    def _stale(self, source: Found) -> Stale | None:
+        if not self._runs.tied:
+            return None
+        last, step = self._runs.tied[0], source.record.weights_step
+        at_step = "" if step is None else f"step {step:,} of "
+        if source.run is not last and source.run.last_began < last.last_began:
+            return self._described(f"{at_step}an earlier run ({source.run.folder})", last)
+        is_final_save = self._runs.place == "output folder" and self._checkpoint is None
+        was_resumed = source.run is last and (source.record.began or last.last_began) < last.last_began
+        if is_final_save and was_resumed and self._folder.written < last.last_began and source.path.name != FINAL:
+            return self._described(f"{at_step}the run before it was resumed", last)
+        return None
+
+    def _described(self, origin: str | None, last: Run) -> Stale:
+        nearby = [*self._path.parent.glob("*/*"), *(last.output.glob("*") if last.output else ())]
+        saved = [file for file in nearby if holds_weights(file) and step_of(file.parent) is None and file.is_file()]
+        is_saved = any(file.stat().st_mtime >= last.last_began for file in saved if file.parent != self._path)
+        times = when(self._folder.written), when(last.last_began)
+        return Stale(origin, *times, last.final is not None, self._runs.place, is_saved)
+
+    def _other_step(self, source: Found) -> OtherStep | None:
+        final, step = source.run.final, source.record.weights_step
+        is_whole_run = self._runs.place == "output folder" and self._checkpoint is not None
+        if final is None or final.weights_step in (None, step):
+            return None
+        if (self._checkpoint or is_checkpoint(self._path)) and not is_whole_run:
+            return None
+        return OtherStep(step, final.weights_step, is_expected=not is_whole_run)
 
 
-def _homes_of(output: Path) -> list[Path]:
-    return [*(run.path for run in run_folder.runs_of(output)), output / FOLDER]
+def _has_weights(compared: Comparison, subject: Subject) -> bool:
+    """Whatever else is wrong with the folder, the trained values that it holds are the record's."""
+    if compared.recognised:
+        return subject.loaded.drawn.issuperset(compared.changed)
+    return bool(compared.merged_layers) and not (compared.mismerged or compared.not_merged_into or compared.changed)
 
 
-def _newest_first(paths: Iterator[Path]) -> list[Path]:
-    try:
-        return sorted(paths, key=lambda path: -path.stat().st_mtime)
-    except OSError:  # Another user's folder, or a run that is rotating its checkpoints.
-        return []
+def _mean_gap(compared: Comparison) -> float:
+    return compared.gap / compared.trained
 
 
-def _matches(comparison: Comparison) -> bool:
-    """Frozen weights prove nothing, as all runs on one base share them. A merged adapter shows only in the outputs."""
-    if comparison.trained:
-        return not (comparison.changed or comparison.absent)
-    return comparison.distance is not None and not comparison.differs
+def _resemblance(found: Found) -> str | None:
+    """Why the folder may be a faulty copy of this run's model."""
+    compared, option = found.comparison, f"if it was made from that run, compare it with --run {found.run.folder}"
+    if compared.merged and compared.frozen and not (compared.changed_frozen or compared.reshaped):
+        state = "without its adapter" if compared.not_merged_into else "and its adapter was not recognised in it"
+        return f"the folder has the base model of a guarded run, {state}; {option}"
+    if 2 * compared.recognised > compared.trained:
+        return f"{compared.recognised:,} of {compared.trained:,} trained tensors are those of a guarded run; {option}"
+    return None

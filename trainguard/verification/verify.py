@@ -4,31 +4,31 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.utils import logging as library_logging
 
+from trainguard.compat.transformers_ import checkpoint_files
 from trainguard.engine import accounting
 from trainguard.engine.reporter import Reporter
+from trainguard.facts.run import SavedCheckpoint
 from trainguard.facts.saved import Change, Inference
-from trainguard.findings import Report, Skipped, set_ended, summarise
-from trainguard.inspection.job import read_job
+from trainguard.findings import Report, Skipped, set_ended
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import read_model, read_tokenizer
 from trainguard.preflight.config import record_problem
 from trainguard.preflight.errors import BadInput
 from trainguard.records.record import Record
-from trainguard.render.text import counted
 from trainguard.settings import resolve
-from trainguard.verification.comparison import compare
+from trainguard.verification.coverage import describe, not_compared
 from trainguard.verification.folder import Consent, Folder, open_folder
-from trainguard.verification.inference import Opened, inference, own_tokenizer, stand_in_tokenizer
-from trainguard.verification.loading import Loaded, load, nonfinite, wrapper_prefix
-from trainguard.verification.search import Found, Search
+from trainguard.verification.inference import Opened, compare_processors, inference, own_tokenizer, stand_in_tokenizer
+from trainguard.verification.loading import Loaded, library_class, load, nonfinite, wrapper_prefix
+from trainguard.verification.runs import checkpoint_of
+from trainguard.verification.search import Choice, Found, Search
+from trainguard.verification.subject import Subject
 
 _SEED = 0x7E51F1
 """With the run's own seed, a head that was never saved could be drawn again as it was."""
@@ -44,8 +44,9 @@ def verify(
 ) -> Report:
     """Load a saved model, adapter or checkpoint on the CPU, and compare it with the model that was trained.
 
-    `run` is the `output_dir` of the guarded run, if its record is not found from the folder. Takes the callback's
-    settings, and raises for no finding. A folder that cannot be examined gives an incomplete report that says why.
+    `run` is the guarded run's `output_dir` or its folder in `.trainguard/`, if it is not found. Takes the callback's
+    settings, and raises for no finding. A folder that cannot be examined, or that belongs to a run and cannot be
+    compared with it, gives an incomplete report that says why.
     """
     reporter = Reporter(resolve(**settings))
     try:
@@ -61,7 +62,7 @@ def verify_into(reporter: Reporter, path: Path, run: Path | None, consent: Conse
     try:
         with _quietly(), randomness_kept(devices=False):
             torch.default_generator.manual_seed(_SEED)
-            _examine(reporter, open_folder(path, consent), run, consent)
+            _examine(reporter, path, run, consent)
         set_ended(reporter.report)
     except BadInput:
         raise
@@ -75,43 +76,87 @@ def verify_into(reporter: Reporter, path: Path, run: Path | None, consent: Conse
         accounting.settle_verification(reporter.report, reporter.settings)
 
 
-def _examine(reporter: Reporter, folder: Folder, run: Path | None, consent: Consent) -> None:
-    search, opened = Search(folder, run), own_tokenizer(folder, consent)
+def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent) -> None:
+    folder = open_folder(asked, consent)
+    _check_checkpoint(reporter, folder)
+    search, opened = Search(folder, asked, run, reporter.settings.report_dir), own_tokenizer(folder, consent)
     size = 0 if opened.tokenizer is None else len(opened.tokenizer)
-    loaded = load(folder, search.expected and search.expected[1], consent, size)
-    fact, has_weights = loaded.fact, loaded.fact.failure is None
-    found = search.choose(partial(compare, folder, loaded)) if has_weights else None
-    record, fact.comparison = (found.record, found.comparison) if found else (None, None)
+    loaded = load(folder, search.expected and search.expected[2], consent, size)
+    fact = loaded.fact
+    choice = Choice(why_none="none was used") if fact.failure else search.choose(Subject(folder, loaded, consent))
+    record, fact.comparison = (choice.found.record, choice.found.comparison) if choice.found else (None, None)
+    fact.other_step, fact.holds_step, fact.stale = choice.other_step, choice.holds_step, choice.stale
+    if (newer := folder.shadowed) is not None:
+        fact.shadowed = folder.files[0].name, newer.name
     if fact.kind == "weights":
         if record is None:
             lack = "names no class of Transformers" if "config" in folder.settings else "is missing"
-            message = f"its config.json {lack}, so its weights need a record to be compared with, and {search.why_none}"
-            raise BadInput("model", message, str(folder.path))
+            message = f"its config.json {lack}, so nothing was loaded, and nothing was compared for lack of a record"
+            raise BadInput("model", f"{message}: {choice.why_none}", str(folder.path))
         _read_plain_weights(folder, loaded, record)
     _measure_embedding(loaded, record, opened)
     reporter.emit(fact)
+    compared = _check_inference(reporter, folder, loaded, choice.found, opened, consent)
+    describe(reporter, folder, loaded, choice, compared)
 
-    source = fact.base or (record and record.tokens and record.tokens.source)
-    if not folder.has_tokenizer and source and reporter.wants(Inference):
-        opened = stand_in_tokenizer(source, consent)
-    if (use := inference(folder, loaded, record, opened)) is not None:
+
+def _check_checkpoint(reporter: Reporter, folder: Folder) -> None:
+    """Whether it could be resumed, whatever it is called by now."""
+    path = folder.path.resolve()
+    if checkpoint := next(filter(checkpoint_files.is_checkpoint, (path, checkpoint_of(path) or path)), None):
+        shown = str(folder.path if checkpoint == path else checkpoint)
+        certain = checkpoint_files.has_training_state(checkpoint) or (checkpoint / checkpoint_files.STATE).exists()
+        reporter.emit(SavedCheckpoint(shown, tuple(checkpoint_files.state_faults(checkpoint)), certain))
+
+
+def _check_inference(
+    reporter: Reporter, folder: Folder, loaded: Loaded, found: Found | None, opened: Opened, consent: Consent
+) -> list[str]:
+    """Returns which of the tokenizer and the processor were compared with the run's."""
+    record, compared = found.record if found else None, []
+    if not reporter.wants(Inference):
+        return []
+    if not folder.has_tokenizer:
+        of_run = (record.tokens.source, record.base, found.run.output) if found and record and record.tokens else ()
+        if sources := [str(source) for source in (loaded.fact.base, *of_run) if source]:
+            opened = stand_in_tokenizer(dict.fromkeys(sources), consent)
+    use = inference(folder, loaded, record, opened)
+    # Nothing says what belongs beside the weights of a class of the user's.
+    is_needed = loaded.model is not None
+    if record is not None and record.tokens is not None and opened.tokenizer is not None:
+        compared.append("the tokenizer" if opened.stand_in is None else f"the tokenizer of {opened.stand_in}")
+    elif record is not None and record.tokens is not None and opened.obstacle:
+        not_compared(reporter, Inference, "tokenizer", opened.obstacle, is_needed=is_needed)
+    elif record is not None and folder.has_tokenizer and (reason := opened.obstacle or record.no_tokens):
+        reporter.emit(Skipped("tokenizer", reason))
+    if use is not None and record is not None and record.processors:
+        if obstacle := compare_processors(use, folder, loaded, record):
+            not_compared(reporter, Inference, "processor", obstacle, is_needed=is_needed)
+        else:
+            compared.append("the processor")
+    if use is not None:
         reporter.emit(use)
     elif opened.tokenizer is None and not folder.has_tokenizer and not (record and record.tokens):
         reporter.not_applicable("the folder has no tokenizer", Inference)
-    elif opened.tokenizer is None or not has_weights:
+    elif opened.tokenizer is None or loaded.fact.failure:
         reporter.skip("there is no tokenizer and model to try", Inference)
     else:
         reporter.not_applicable("the model does not generate, and no tokenizer was recorded", Inference)
-    _describe(reporter, folder, loaded, found, opened, search.why_none if has_weights else "none was used")
+    return compared
 
 
 def _read_plain_weights(folder: Folder, loaded: Loaded, record: Record) -> None:
-    tensors = folder.tensors
+    tensors, fact = folder.tensors, loaded.fact
     # A buffer may be a mask of infinities.
     buffers = {name for name, weight in record.weights.items() if weight.role == "buffer"}
-    loaded.fact.nonfinite = nonfinite({name: tensor for name, tensor in tensors.items() if name not in buffers})
+    fact.nonfinite = nonfinite({name: tensor for name, tensor in tensors.items() if name not in buffers})
     if (prefix := wrapper_prefix(tuple(tensors))) and wrapper_prefix(tuple(record.weights)) != prefix:
-        loaded.fact.prefix = prefix
+        fact.prefix = prefix
+    is_library = library_class(record.model_class) is not None and record.own_code is None
+    is_pretrained = is_library or record.outputs is not None
+    names_own_class = bool(folder.settings.get("config", {}).get("architectures"))
+    if is_pretrained and folder.has_standard_names and not (names_own_class or folder.is_accelerate_state):
+        fact.lacks_config = record.model_class
 
 
 def _measure_embedding(loaded: Loaded, record: Record | None, opened: Opened) -> None:
@@ -126,40 +171,6 @@ def _measure_embedding(loaded: Loaded, record: Record | None, opened: Opened) ->
         beyond = set(range(model.tokens.rows, tokenizer.size)) - tokenizer.placeholder_ids - model.placeholder_ids
         if beyond:
             loaded.fact.beyond_embedding = Change(model.tokens.path, model.tokens.rows, tokenizer.size)
-
-
-def _describe(
-    reporter: Reporter, folder: Folder, loaded: Loaded, found: Found | None, opened: Opened, why_none: str
-) -> None:
-    report, fact = reporter.report, loaded.fact
-    kinds = {"adapter": f"an adapter on {fact.base}", "model": "a model", "weights": "weights"}
-    merged = found is not None and found.comparison.merged
-    summarise(report, "folder", f"{folder.path}, as {'a merged model' if merged else kinds[fact.kind]}")
-    if loaded.model is not None:
-        report._data.job = read_job(loaded.model)
-    if found is None:
-        summarise(report, "record", why_none)
-        report._data.examined = f"the loading of {counted(len(folder.shapes), 'tensor')}"
-        reporter.emit(Skipped("outputs", "without a record, no weights, outputs or token ids are compared with a run"))
-        return
-    record, compared = found.record, found.comparison
-    step = f"step {record.step}, " if record.step else ""
-    summarise(report, "record", f"{found.path} ({step}{datetime.fromtimestamp(record.time):%Y-%m-%d %H:%M})")
-    examined = [counted(compared.tensors, "tensor")]
-    if compared.distance is not None:
-        figures = f"off by {compared.distance:.2g} of their scale; {compared.precision} allows {compared.tolerance:g}"
-        summarise(report, "outputs", figures)
-        report.coverage.rows = len(next(iter(record.inputs.values())))
-        examined.append(f"the outputs on {counted(report.coverage.rows, 'row')}")
-    elif compared.no_outputs:
-        reporter.emit(Skipped("outputs", compared.no_outputs))
-    if compared.part and folder.has_other_weights:
-        reporter.emit(Skipped("weights", f"only `{compared.part}` of the run's model is compared"))
-    if record.tokens is not None and opened.tokenizer is not None:
-        examined.append("the tokenizer")
-    elif (folder.has_tokenizer or record.tokens is not None) and (reason := opened.obstacle or record.no_tokens):
-        reporter.emit(Skipped("tokenizer", reason))
-    report._data.examined = ", ".join(examined)
 
 
 @contextmanager

@@ -41,8 +41,11 @@ def saved_step(folder: Path) -> int | None:
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether a Trainer began to write a checkpoint here, whatever the folder is called by now."""
-    has_state = any((folder / name).exists() for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"))
-    return (folder / "training_args.bin").exists() and (has_state or step_of(folder) is not None)
+    return (folder / "training_args.bin").exists() and (has_training_state(folder) or step_of(folder) is not None)
+
+
+def has_training_state(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _TRAINING_STATE)
 
 
 def weight_faults(folder: Path) -> list[str]:

@@ -1,7 +1,8 @@
-"""A checkpoint that was just written lacks trained tensors, holds empty ones, or cannot be read.
+"""A checkpoint lacks trained tensors, holds empty ones, cannot be read, or was written only in part.
 
 Why: saving succeeds and loading only logs the missing keys, so the training of those tensors is lost unnoticed. It
 is a warning where the user's own code takes part in saving, or a distributed checkpoint lies beside the file.
+`trainguard verify` reports a checkpoint whose Trainer state is missing or whose optimizer state is cut off.
 
 Example:
     model = get_peft_model(model, LoraConfig())
@@ -15,7 +16,7 @@ split or fused on saving. Formats other than safetensors are listed as skipped.
 Reports: https://github.com/huggingface/peft/issues/2892, https://github.com/huggingface/peft/issues/2450
 """
 
-from trainguard.facts.run import Checkpoint
+from trainguard.facts.run import Checkpoint, SavedCheckpoint
 from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.wording import KEPT, some
 
@@ -47,3 +48,14 @@ def judge(checkpoint: Checkpoint, setup: Setup) -> Findings:
             "empty": list(checkpoint.empty[:KEPT]),
         },
     )
+
+
+def judge_saved(checkpoint: SavedCheckpoint, setup: Setup) -> Findings:
+    if checkpoint.faults:
+        yield RULE.finding(
+            "error" if checkpoint.certain else "warning",
+            f"the checkpoint is not whole, so Trainer cannot resume from it: {some(checkpoint.faults)}",
+            fix=f"resume from another checkpoint; if you need only the weights, verify with --ignore {RULE.id}",
+            location=checkpoint.folder,
+            evidence={"checkpoint": checkpoint.folder, "faults": list(checkpoint.faults)},
+        )

@@ -1,10 +1,11 @@
 """A saved model, adapter or checkpoint does not load, or is not the model that was trained.
 
 Why: loading only logs the weights that it could not find, and fills them with random values. A merge or a tie can
-drop what was trained without any message. `trainguard verify` loads the folder, and compares its weights and its
-outputs on a few real rows with the record that a guarded run keeps. Without a record, it looks for weights that are
-missing or not finite, an adapter at its initial values, and a tokenizer that is larger than the embedding. Stored
-weights that the model does not use are a note.
+drop what was trained without any message, and a final save that never happened leaves an earlier run's weights in
+place. `trainguard verify` loads the folder, and compares its weights and its outputs on a few real rows with the record
+that a guarded run keeps. Without a record, it looks for weights that are missing or not finite, an adapter at its
+initial values, and a tokenizer that is larger than the embedding. The weights of an earlier step, stored weights that
+the model does not use, and config values that changed no output are a note.
 
 Example:
     model.resize_token_embeddings(len(tokenizer))
@@ -14,18 +15,22 @@ Example:
 Fix: the finding names the cause. Save again, or go back to a checkpoint that verifies.
 
 Quiet for: rounding to the saved dtype; another device or attention kernel; a merged adapter; a quantised base, within
-its tolerance; a folder that was saved before the run's end, to which no record applies.
+its tolerance; the best checkpoint, loaded at the end; a head that is saved in a file of its own.
 """
 
-from trainguard.facts.saved import Comparison, Reloaded
+from collections.abc import Iterator, Sequence
+
+from trainguard.facts.saved import Change, Comparison, OtherStep, Reloaded, Stale
+from trainguard.findings import Severity
 from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.wording import KEPT, some
 
-RULE = Rule(__name__, __doc__, "error", "note")
+RULE = Rule(__name__, __doc__, "error", "warning", "note")
 
 _Cause = tuple[str, str] | None
+_Remark = tuple[Severity, str, str]
 _NAMES = ("unloaded", "unused", "unloaded_adapter", "misshapen", "nonfinite")
-_COMPARED = ("absent", "changed", "changed_frozen", "changed_buffers", "not_merged_into")
+_COMPARED = ("absent", "changed", "changed_frozen", "changed_buffers", "not_merged_into", "mismerged")
 
 
 def judge(saved: Reloaded, setup: Setup) -> Findings:
@@ -33,8 +38,13 @@ def judge(saved: Reloaded, setup: Setup) -> Findings:
     cause = _in_the_files(saved) or (_without_record(saved) if compared is None else _against_record(saved, compared))
     lists = {name: getattr(saved, name) for name in _NAMES} | {name: getattr(compared, name, ()) for name in _COMPARED}
     evidence: dict[str, object] = {name: list(names[:KEPT]) for name, names in lists.items() if names}
-    if cause is not None:
+    if saved.stale and (cause is None or saved.stale.origin is None):
+        severity, message, fix = _stale(saved.stale)
+        yield RULE.finding(severity, message + _passed_over(saved), fix=fix, location=saved.folder, evidence=evidence)
+    elif cause is not None:
         message, fix = cause
+        if saved.holds_step is not None:
+            message = f"the checkpoint holds the weights of step {saved.holds_step:,}: {message}"
         if compared is not None and compared.distance is not None:
             evidence |= {"distance": compared.distance, "tolerance": compared.tolerance}
             if compared.outputs_differ and compared.distance < float("inf"):
@@ -42,14 +52,76 @@ def judge(saved: Reloaded, setup: Setup) -> Findings:
                     f"; its outputs are off by {compared.distance:.2g} of their scale, where {compared.precision} "
                     f"rounding explains {compared.tolerance:g}"
                 )
-        yield RULE.error(message, fix=fix, location=saved.folder, evidence=evidence)
-    elif unused := saved.unused if compared is None else compared.left_in_file:
-        yield RULE.note(
+        yield RULE.error(message + _passed_over(saved), fix=fix, location=saved.folder, evidence=evidence)
+    elif remarks := list(_remarks(saved)):
+        severity = "warning" if any(level == "warning" for level, _, _ in remarks) else "note"
+        if saved.other_step:
+            evidence |= {"step": saved.other_step.step, "final_step": saved.other_step.final}
+        message, fix = ("; ".join(texts) for texts in list(zip(*remarks, strict=True))[1:])
+        yield RULE.finding(severity, message, fix=fix, location=saved.folder, evidence=evidence)
+
+
+def _remarks(saved: Reloaded) -> Iterator[_Remark]:
+    compared = saved.comparison
+    if saved.other_step:
+        yield _other_step(saved.other_step)
+    if saved.shadowed and (
+        saved.other_step or (compared is None and saved.shadowed[1].endswith("safetensors.index.json"))
+    ):
+        yield "warning", _passed_over(saved).removeprefix("; "), "delete the weights that you do not want"
+    if unused := saved.unused if compared is None else compared.left_in_file:
+        yield (
+            "note",
             f"the model that the config names does not use {_tensors(unused)}",
-            fix="if you need them, load the folder with the class that has them",
-            location=saved.folder,
-            evidence=evidence,
+            "if you need them, load the folder with the class that has them",
         )
+    if compared is not None and compared.renamed:
+        yield (
+            "note",
+            f"the trained values of {_tensors(compared.renamed)} are stored under other names",
+            "load them with code that expects those names",
+        )
+    if compared is not None and (
+        settings := [each for each in compared.settings if not each.name.endswith("_token_id")]
+    ):
+        seen = "no outputs were compared" if compared.distance is None else "the outputs on short rows are the run's"
+        yield "note", f"{_listed(settings)}; {seen}", "if you did not mean it, write the run's value into the config"
+
+
+def _other_step(other: OtherStep) -> _Remark:
+    held = "an earlier step" if other.step is None else f"step {other.step:,}"
+    final = "its last step" if other.final is None else f"step {other.final:,}"
+    return (
+        "note" if other.is_expected else "warning",
+        f"this is {held}, not {final}, whose weights the run ended with",
+        "if you want the final model, save or merge that one",
+    )
+
+
+def _stale(stale: Stale) -> _Remark:
+    whose = f"those of {stale.origin}" if stale.origin else "from before the run"
+    message = (
+        f"the weights are {whose}: they were written at {stale.written}, and the last run into that output folder "
+        f"began at {stale.began}"
+    )
+    if not stale.has_ended:
+        message += " and has not ended"
+    if stale.place == "output folder" or (stale.place == "inside" and not stale.saved_nearby):
+        return (
+            "error",
+            message,
+            "save the model after training, with trainer.save_model(), or use a checkpoint of that run",
+        )
+    severity: Severity = "note" if stale.saved_nearby and stale.place != "checkpoint" else "warning"
+    return severity, message, "if you want the last run's model, use what that run saved"
+
+
+def _passed_over(saved: Reloaded) -> str:
+    return "; loading reads {}, and passes over the newer {}".format(*saved.shadowed) if saved.shadowed else ""
+
+
+def _listed(settings: Sequence[Change]) -> str:
+    return some([f"{name} was {before!r} in the run and is {now!r}" for name, before, now in settings])
 
 
 def _tensors(names: tuple[str, ...]) -> str:
@@ -57,6 +129,11 @@ def _tensors(names: tuple[str, ...]) -> str:
 
 
 def _in_the_files(saved: Reloaded) -> _Cause:
+    if saved.lacks_config:
+        return (
+            f"config.json is missing or names no model, so from_pretrained cannot build the run's {saved.lacks_config}",
+            "save with model.save_pretrained(folder), or add the config with model.config.save_pretrained(folder)",
+        )
     if saved.prefix:
         return (
             f"the stored names have a wrapper's `{saved.prefix}` in them, so loading does not find those weights",
@@ -140,13 +217,13 @@ def _against_record(saved: Reloaded, compared: Comparison) -> _Cause:
     if not compared.differs:
         return None
     unequal = {*compared.changed, *compared.changed_frozen, *compared.changed_buffers}
-    unequal |= {change.name for change in compared.reshaped}
+    unequal |= {*compared.altered, *(change.name for change in compared.reshaped)}
     if lost := tuple(name for name in saved.unloaded if name in unequal):
         return _not_saved(saved, lost)
     if saved.beside_adapter:
         return (
-            "the folder holds a whole model and an adapter, and from_pretrained applies the adapter again",
-            "save the merged model into a folder of its own",
+            "the folder holds a whole model and an adapter, and from_pretrained applies that adapter to it",
+            "save each model and each adapter into a folder of its own",
         )
     if compared.not_merged_into:
         return (
@@ -166,6 +243,11 @@ def _other_weights(saved: Reloaded, compared: Comparison) -> _Cause:
         name, before, now = compared.reshaped[0]
         more = f", and {len(compared.reshaped) - 1:,} more shapes differ" if len(compared.reshaped) > 1 else ""
         return f"{name} was {before} in the run, and is {now} after loading{more}", "save the model that was trained"
+    if compared.other_names:
+        return (
+            f"no stored tensor has the name or the trained values of {_tensors(compared.absent)}",
+            "save the trained model's own tensors, after training",
+        )
     if compared.absent:
         where = (
             f"the folder holds only `{compared.part}` of the run's model, and" if compared.part else "the loaded model"
@@ -185,6 +267,12 @@ def _other_weights(saved: Reloaded, compared: Comparison) -> _Cause:
             f"{some(compared.changed)}",
             "save the trained model itself, before anything else changes its weights",
         )
+    if compared.mismerged:
+        return (
+            f"{len(compared.mismerged):,} of {compared.merged_layers:,} merged layers are not the run's base plus its "
+            f"adapter, at any recorded step: {some(compared.mismerged)}",
+            "merge the trained adapter once, into a float32 copy of the base that it was trained on",
+        )
     if untrained := compared.changed_frozen + compared.changed_buffers:
         return (
             f"the run had other values in {_tensors(untrained)}, which it did not train",
@@ -195,8 +283,7 @@ def _other_weights(saved: Reloaded, compared: Comparison) -> _Cause:
 
 def _other_outputs(compared: Comparison) -> _Cause:
     if compared.settings:
-        listed = [f"{name} was {before!r} in the run and is {now!r}" for name, before, now in compared.settings]
-        return some(listed), "write the run's value into the saved config"
+        return _listed(compared.settings), "write the run's value into the saved config"
     if compared.failure:
         return f"the loaded model fails on a training row: {compared.failure}", "save the model that was trained"
     if compared.own_code:

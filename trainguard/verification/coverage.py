@@ -1,0 +1,78 @@
+"""Says what a verification compared and what it did not, and makes the report incomplete where that is too little."""
+
+from trainguard.engine.reporter import Reporter
+from trainguard.facts.saved import Comparison, Reloaded
+from trainguard.findings import Skipped, skip, summarise
+from trainguard.inspection.job import read_job
+from trainguard.records.record import Record
+from trainguard.render.text import counted
+from trainguard.rules.wording import some
+from trainguard.verification.folder import Folder
+from trainguard.verification.loading import Loaded
+from trainguard.verification.search import Choice, when
+
+
+def not_compared(reporter: Reporter, fact_type: type, part: str, reason: str, *, is_needed: bool) -> None:
+    """Without a part that is needed, the rules of that fact are not checked, and the verdict is not `pass`."""
+    if not is_needed:
+        reporter.emit(Skipped(part, reason))
+    for rule in reporter.rules.readers(fact_type) if is_needed else ():
+        skip(reporter.report, rule, f"{part} not compared: {reason}", incomplete=True)
+
+
+def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice, also_compared: list[str]) -> None:
+    report, fact, found = reporter.report, loaded.fact, choice.found
+    kinds = {"adapter": f"an adapter on {fact.base}", "model": "a model", "weights": "weights"}
+    merged = found is not None and found.comparison.merged
+    summarise(report, "folder", f"{folder.path}, as {'a merged model' if merged else kinds[fact.kind]}")
+    if loaded.model is not None:
+        report._data.job = read_job(loaded.model)
+    if found is None:
+        summarise(report, "record", "none applies" if choice.is_undecided else choice.why_none)
+        report._data.examined = (
+            f"the loading of {counted(len(folder.shapes), 'tensor')}; nothing was compared with a run"
+        )
+        if choice.is_undecided:
+            not_compared(reporter, Reloaded, "weights", choice.why_none, is_needed=True)
+        else:
+            reporter.emit(
+                Skipped("outputs", "without a record, no weights, outputs or token ids are compared with a run")
+            )
+        return
+    record, compared = found.record, found.comparison
+    summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)})")
+    examined = [counted(compared.tensors, "tensor")]
+    if compared.distance is not None:
+        figures = f"off by {compared.distance:.2g} of their scale; {compared.precision} allows {compared.tolerance:g}"
+        summarise(report, "outputs", figures)
+        report.coverage.rows = len(next(iter(record.inputs.values())))
+        examined.append(f"the outputs on {counted(report.coverage.rows, 'row')}")
+    elif compared.no_outputs:
+        reporter.emit(Skipped("outputs", compared.no_outputs))
+    _list_gaps(reporter, compared)
+    ending = "the weights are those of" if found.is_source else "compared with"
+    report._data.examined = f"{', '.join(examined + also_compared)}; {ending} {_step(record)}"
+
+
+def _list_gaps(reporter: Reporter, compared: Comparison) -> None:
+    is_needed = not (compared.outputs_vouch or compared.differs)
+    if names := compared.uncompared:
+        reason = f"the values of {counted(len(names), 'trained tensor')} ({some(names)})"
+        if compared.unread:
+            reason += f" may be in {some(compared.unread)}, which is damaged or needs --allow-pickle"
+        elif compared.merged:
+            reason += " after merging are not known; verify the adapter itself"
+        else:
+            reason += " are stored in another form"
+        not_compared(reporter, Reloaded, "weights", reason, is_needed=is_needed)
+    elif not (compared.trained or compared.absent):
+        not_compared(reporter, Reloaded, "weights", "no value that the run trained was found", is_needed=is_needed)
+    if compared.by_shape:
+        reason = f"{counted(compared.by_shape, 'trained tensor')} were compared by shape alone (quantised or sharded)"
+        reporter.emit(Skipped("weights", reason))
+
+
+def _step(record: Record) -> str:
+    if record.best_step is not None and record.best_step != record.step:
+        return f"step {record.best_step:,}, the best checkpoint of {record.step:,} steps"
+    return "the end of the run" if record.weights_step is None else f"step {record.weights_step:,}"

@@ -1,0 +1,123 @@
+"""The guarded runs that a saved folder may come from, and those to which its place ties it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from trainguard.compat.transformers_.checkpoint_files import step_of
+from trainguard.compat.transformers_.resuming import saved_output_dir
+from trainguard.engine import run_folder
+from trainguard.facts.saved import Place
+from trainguard.preflight.errors import BadInput
+from trainguard.records import record as records
+from trainguard.records.record import FINAL, FOLDER, Record
+
+
+@dataclass(eq=False)
+class Run:
+    folder: Path
+    output: Path | None
+    began: float
+
+    def read(self) -> list[tuple[Path, Record]]:
+        """The final record, and then the others from the newest. A running job may delete one at any moment."""
+        found = []
+        for path in self.folder.glob("record-*.safetensors"):
+            with suppress(records.Unreadable):
+                found.append((path, records.read(path)))
+        return sorted(found, key=lambda pair: (pair[0].name != FINAL, -pair[1].time))
+
+    @cached_property
+    def records(self) -> dict[Path, Record]:
+        return dict(self.read())
+
+    @property
+    def final(self) -> Record | None:
+        return self.records.get(self.folder / FINAL)
+
+    @property
+    def last_began(self) -> float:
+        """A resumed run has begun more than once."""
+        return max([self.began, *(record.began or 0.0 for record in self.records.values())])
+
+
+@dataclass
+class Candidates:
+    tied: list[Run]
+    """Those that the user named, or that have the folder's output folder. The last one first."""
+    others: list[Run]
+    place: Place
+
+
+def checkpoint_of(path: Path) -> Path | None:
+    """The folder itself or, for a named adapter, its parent."""
+    return next((each for each in (path, path.parent) if step_of(each) is not None), None)
+
+
+def find_runs(path: Path, asked: Path, named: Path | None, report_dir: Path | None) -> Candidates:
+    """`asked` is the folder that the user gave, and `path` the one in it that has the weights. Both are resolved."""
+    places = list(_places(path, asked))
+    if named is not None:
+        tied = _named(named)
+        fitting: list[Place] = [place for folder, place in places if any(run.output == folder for run in tied)]
+        return Candidates(_last_first(tied), [], fitting[0] if fitting else "elsewhere")
+    homes = [folder / FOLDER for folder, _ in places] + sorted(path.parent.glob(f"*/{FOLDER}"))
+    homes += [report_dir.resolve()] if report_dir else []
+    found = [Run(run.place, run.output, run.began) for run in run_folder.runs(path)]
+    found += [run for home in dict.fromkeys(homes) for run in _kept_in(home)]
+    for folder, place in places:
+        if tied := [run for run in found if run.output == folder]:
+            return Candidates(_last_first(tied), [run for run in found if run not in tied], place)
+    return Candidates([], found, "elsewhere")
+
+
+def _places(path: Path, asked: Path) -> Iterator[tuple[Path, Place]]:
+    """The folders that may be the run's output folder, from the most likely."""
+    yield from ((folder, "output folder") for folder in (path, asked))
+    if checkpoint := checkpoint_of(path):
+        yield checkpoint.parent, "checkpoint"
+    yield path.parent, "inside"
+    if output := saved_output_dir(path):
+        # A relative one is from a working directory that is not known.
+        for start in (*path.parents, Path.cwd()):
+            with suppress(OSError, ValueError, RuntimeError):
+                yield (start / output).resolve(), "elsewhere"
+
+
+def _named(given: Path) -> list[Run]:
+    """An output folder may be gone, and a run's folder may have been copied from another machine."""
+    folder = given.resolve()
+    found = _kept_in(folder)
+    if not found:
+        found += [Run(run.place, run.output, run.began) for run in run_folder.runs_of(folder)]
+        found += _kept_in(folder / FOLDER)
+    if not any(any(run.folder.glob("record-*.safetensors")) for run in found):
+        message = (
+            "it has no record: it is neither the output folder of a guarded run nor a run's folder in .trainguard/"
+        )
+        raise BadInput("record", message, str(given))
+    return found
+
+
+def _kept_in(folder: Path) -> list[Run]:
+    """The run of a `report_dir` and the earlier ones in it, or that of a `_trainguard/` of trainguard 0.1.0."""
+    found: list[Run] = []
+    with suppress(OSError):
+        for each in (folder, *filter(Path.is_dir, sorted(folder.iterdir()))):
+            if each != folder and not found:
+                break
+            run, files = run_folder.read(each), list(each.glob("record-*.safetensors"))
+            # A `_trainguard/` moves with its output folder.
+            output = folder.parent if folder.name == FOLDER else run.output if run else None
+            if run is not None:
+                found.append(Run(each, output, run.began))
+            elif files:
+                times = [record.time for _, record in Run(each, None, 0.0).read()]
+                found.append(Run(each, output, min(times, default=0.0)))
+    return found
+
+
+def _last_first(runs: list[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: -run.last_began)
