@@ -5,6 +5,7 @@ trainer.train(resume_from_checkpoint="<output_dir>/_rescue")   # once the fault 
 
 An error is raised before the update, so the weights are those of the step before. The random state is not saved. For
 one device or DDP: findings arrive on rank 0 only, so the batches are rank 0's, and `finding.json` names the rows.
+The batches are training data: delete the folder before you upload the output folder.
 """
 
 import json
@@ -33,6 +34,10 @@ class Rescue(TrainGuardCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run = Path(args.output_dir) / "_rescue", state, kwargs
         super().on_train_begin(args, state, control, **kwargs)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_end(args, state, control, **kwargs)
+        self._batches, self._run = [], None  # So that `del trainer` frees the model.
 
     def on_finding(self, finding: Finding) -> None:
         if finding.severity != "error" or self._run is None:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from tests import kit
 from tests.distributed.launch import ROOT, launch
 
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 TRAINS = """
 import sys
 assert "transformers" not in sys.modules
@@ -122,6 +124,71 @@ def test_a_signal_reaches_the_command_once_and_its_death_shows(tmp_path):
         running.stdout.readline()
         running.terminate()
         assert (running.stdout.read(), running.wait(60)) == ("saving\n", -signal.SIGKILL)
+
+
+COUNTS_SIGNALS = """
+import signal, sys, time
+got = []
+signal.signal(signal.SIGTERM, lambda *_: (got.append(1), print("got", flush=True)))
+print("ready", flush=True)
+sys.stdin.read()
+time.sleep(0.5)
+print(len(got))
+"""
+
+
+def descendants(pid):
+    return [int(each) for each in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+@pytest.mark.parametrize("receiver", ["group", pytest.param("each process", marks=ON_LINUX), "trainguard"])
+def test_two_signals_arrive_as_two(receiver):
+    command = [sys.executable, "-m", "trainguard", "run", sys.executable, "-c", COUNTS_SIGNALS]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes, start_new_session=True) as running:
+        assert running.stdout.readline() == "ready\n"
+        if receiver == "trainguard":
+            running.terminate()
+            assert running.stdout.readline() == "got\n"
+        else:
+            running.send_signal(signal.SIGSTOP)  # Or its copy of the signal could merge with the program's own.
+            for pid in [-running.pid] if receiver == "group" else [running.pid, *descendants(running.pid)]:
+                os.kill(pid, signal.SIGTERM)
+            assert running.stdout.readline() == "got\n"
+            running.send_signal(signal.SIGCONT)
+        time.sleep(0.5)
+        running.terminate()
+        assert running.communicate(timeout=60)[0] == "got\n2\n"
+
+
+SAVES_LATE = """
+import atexit, pickle, sys, threading
+class Net: ...
+def save(when):
+    threading.main_thread().join() if when == "thread" else None
+    print(when, type(pickle.loads(pickle.dumps(Net()))).__name__, sys.argv[1:], sys.path[0])
+atexit.register(save, "exit")
+threading.Thread(target=save, args=["thread"]).start()
+print(sys.flags.optimize, sorted({"rich", "typer", "yaml", "numpy"} & set(sys.modules)))
+"""
+
+
+@pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
+def test_a_script_finds_python_as_it_would_until_its_very_end(tmp_path, target):
+    (tmp_path / "job.py").write_text(SAVES_LATE)
+    plain, guarded = (
+        subprocess.check_output([sys.executable, "-B", "-O", *way, *target, "a"], cwd=tmp_path, text=True, timeout=60)
+        for way in ([], ["-m", "trainguard", "run"])
+    )
+    assert guarded == plain and plain.startswith("1 []\nthread Net ['a']") and "exit Net" in plain
+
+
+def test_no_temporary_file_is_left(tmp_path):
+    (tmp_path / "job.py").write_text("raise SystemExit(3)")
+    (scratch := tmp_path / "tmp").mkdir()
+    for words in (["job.py"], ["python", "job.py"]):
+        assert run_command(tmp_path, *words, TMPDIR=str(scratch)).returncode == 3
+        assert list(scratch.iterdir()) == []
 
 
 @pytest.mark.parametrize(

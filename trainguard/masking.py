@@ -41,6 +41,8 @@ _NAME = re.compile(
     r"(?<![\w.-])(?P<dashes>-{0,2})(?P<name>[A-Za-z_][\w.-]{0,100}+)\\?['\"]?(?P<link> ?= ?|: ?|,? (?=\S))"
 )
 _VALUE = re.compile(r"[bru]?(?P<quote>\\?['\"])(?P<quoted>.{0,4096}?)(?:(?P=quote)|$)|(?P<bare>[^\s'\"]+)", re.M)
+_TAIL = re.compile(r"\.\.\.[^\s'\"]+")
+"""What follows where a message has left out the middle of a value."""
 _remembered: set[str] = set()
 
 
@@ -86,7 +88,7 @@ def _masked(text: str, known: frozenset[str]) -> str:
     for start, end in sorted([*found, *_by_value(text, known)]):
         if start >= position:
             parts += [text[position:start], MASK]
-        position = max(position, end)
+        position = max(position, tail.end() if (tail := _TAIL.match(text, end)) else end)
     return "".join([*parts, text[position:]])
 
 
@@ -133,7 +135,7 @@ def _by_name(text: str) -> Iterator[tuple[int, int]]:
         value = text[start:end]
         if found["bare"]:
             is_query = text[named.start() - 1 : named.start()] in ("?", "&")
-            value = (value.partition("&")[0] if is_query else value).rstrip(",;)]}`")
+            value = (value.partition("&")[0] if is_query else value).rstrip(",:;)]}`")
             end = start + len(value)
             is_prose = link == ":" and value.isalpha() and re.match(r" [a-z]", text[end : end + 2])
             if is_prose or value.startswith("--"):

@@ -180,7 +180,7 @@ class Job:
             "PYTHONHASHSEED": "0",
         }
         environment |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(self.folder.parent / "datasets"), **variables}
-        environment["PYTHONPATH"] = str(self.files)
+        environment["PYTHONPATH"] = os.pathsep.join([str(self.files), str(Path(__file__).parents[2])])
         return subprocess.run(words, cwd=self.folder, env=environment, capture_output=True, text=True, timeout=900)
 
     def check(self, *options, **variables):

@@ -43,6 +43,13 @@ def assert_healthy(report):
     assert {"token-id-out-of-range", "answers-truncated", "chat-template-foreign"} <= set(report["checked"])
 
 
+def assert_opens_and_closes(done):
+    said = done.stdout + done.stderr
+    assert [said.count(line) for line in ("trainguard is watching this run", "trainguard pass: ")] == [1, 1], said[
+        -3000:
+    ]
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_healthy_job_passes_and_its_output_folder_is_untouched(job):
     job.write()
@@ -63,6 +70,7 @@ def test_a_healthy_run_is_quiet_and_has_the_unguarded_weights(job):
     assert_healthy(job.report(done))
     assert job.weights(done) == unguarded
     assert "guarded nothing" not in done.stderr
+    assert_opens_and_closes(done)
 
 
 @pytest.mark.parametrize("way", ["check", "live"])
@@ -123,6 +131,7 @@ def test_the_native_hook(job):
         done = job.run(sys.executable, shutil.copy(CALLBACKS / "llama_factory.py", job.folder), "job.yaml")
     assert_healthy(job.report(done))
     assert job.weights(done)
+    assert_opens_and_closes(done)
 
 
 def test_show_prints_the_frameworks_own_rows(job):

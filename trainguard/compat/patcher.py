@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -35,7 +36,7 @@ class Patcher:
             self.set(owner, name, self._function(inspect.getattr_static(owner, name), around))
         else:
             self.set(owner, name, PatchedMethod(self, owner, name, around))
-            vars(owner)["__getstate__"] = functools.partial(_state_without_patches, owner)
+            vars(owner).setdefault("__getstate__", functools.partial(_state_without_patches, owner))
         return True
 
     def set(self, owner: Any, name: str, value: Any) -> None:
@@ -43,25 +44,29 @@ class Patcher:
         _store(owner, name, value)
 
     def undo(self) -> None:
-        patches, self.is_on = self._patches.items() if self.is_on else (), False
-        for (_, name), (owner, previous, value) in patches:
+        """Each wrapper refers to this patcher, so it lets go of them, or their owners would stay in a cycle."""
+        patches, self._patches, self.is_on = self._patches, {}, False
+        for (_, name), (owner, previous, value) in patches.items():
             if vars(owner).get(name) is value:
                 while id(previous) in _covered:
                     previous = _covered.pop(id(previous))[1]
                 _store(owner, name, previous)
             elif isinstance(owner, type | ModuleType):
                 _covered[id(value)] = value, previous
-            if isinstance(value, PatchedMethod) and PatchedMethod not in map(type, vars(owner).values()):
+            if isinstance(value, PatchedMethod) and not any(
+                issubclass(type(each), PatchedMethod) for each in vars(owner).values()
+            ):
                 vars(owner).pop("__getstate__", None)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """Without the patches of classes and modules, for a while."""
+        patches = self._patches
         self.undo()
         try:
             yield
         finally:
-            self.is_on = True
+            self._patches, self.is_on = patches, True
             for (_, name), (owner, previous, value) in self._patches.items():
                 _covered.pop(id(value), None)
                 if vars(owner).get(name, _ABSENT) is previous:
@@ -102,14 +107,50 @@ class PatchedMethod:
 
     @property
     def __wrapped__(self) -> Any:
-        own = self.previous
-        return getattr(type(self._owner), self._name).__get__(self._owner) if own is _ABSENT else own
+        return _unpatched(self._owner, self._name, self.previous)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.__wrapped__,)
+
+
+class _WeakPatchedMethod(PatchedMethod):
+    __slots__ = ()
+
+    def __init__(self, patcher: Patcher, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        alive, previous = weakref.ref(owner), vars(owner).get(name, _ABSENT)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            original = _unpatched(alive(), name, previous)
+            return around(original, *args, **kwargs) if patcher.is_on else original(*args, **kwargs)
+
+        self.__call__, self._owner, self._name, self.previous = call, alive, name, previous
+
+    @property
+    def __wrapped__(self) -> Any:
+        return _unpatched(self._owner(), self._name, self.previous)
+
+
+class WeakPatcher(Patcher):
+    """For methods that stay wrapped as long as their instance lives, which `del` must still free at once.
+
+    After `undo` they only pass calls on.
+    """
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
+        if getattr(owner, name, None) is None:
+            note_failed_patch(owner, name)
+            return False
+        alive = weakref.ref(owner)
+        vars(owner)[name] = _WeakPatchedMethod(self, owner, name, around)
+        vars(owner)["__getstate__"] = lambda: _state_without_patches(alive())
+        return True
+
+
+def _unpatched(owner: Any, name: str, previous: Any) -> Any:
+    return getattr(type(owner), name).__get__(owner) if previous is _ABSENT else previous
 
 
 def _store(owner: Any, name: str, value: Any) -> None:

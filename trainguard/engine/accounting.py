@@ -8,6 +8,7 @@ from trainguard.settings import Settings
 
 UNREACHED = "the job did not get as far as anything that it judges"
 NO_BATCH = "no batch could be examined"
+_NO_TENSORS = "none held tensors; the training step may tokenize or generate by itself"
 _BEFORE_TRAINING = ("config", "data")
 _AFTER_SAVING = "saved"
 
@@ -27,7 +28,9 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
     rest = [name for name in (*catalogue(), *own) if name not in known]
     accounts.settled = [Skipped(name, accounts.unknown.get(name, UNREACHED)) for name in rest]
     if report.verdict == "pass" and not accounts.examined_batches:
-        set_ended(report, False, NO_BATCH)
+        set_ended(
+            report, False, f"{NO_BATCH}, as {_NO_TENSORS if report.coverage.batches else 'none reached the guard'}"
+        )
         accounts.settled.append(Skipped("batch", NO_BATCH))
     report.skipped += accounts.settled
 

@@ -52,7 +52,7 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
                 low = 0 if nearest == IGNORE else nearest
         columns[name], values[name] = _new(Column, (shape, integer, role, low, high)), tensor
     if not (columns or prefix):
-        return batch_facts(_as_dicts(inputs), rows, offsets, PARTS)
+        return batch_facts(_as_dicts([inputs] if isinstance(inputs, Tensor) else inputs), rows, offsets, PARTS)
     return Batch(columns, values, rows, offsets)
 
 

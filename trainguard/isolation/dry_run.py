@@ -155,7 +155,10 @@ class DryRun:
         if kind == "bug":
             raise RuntimeError(value)
         if kind == "unavailable":
-            raise value
+            try:
+                raise value
+            finally:
+                del value  # Its traceback holds this frame, and that cycle would keep the callers' frames alive.
         return value
 
     def _wait(self, reader: Any) -> tuple[str, Any]:

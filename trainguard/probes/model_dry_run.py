@@ -117,12 +117,21 @@ class ModelDryRun:
 
     def run(self, experiment: Callable[[Subject], T], *order: Weights) -> T:
         """The experiment's value on the first kind of weights on which it runs. Raises `Unavailable` otherwise."""
-        obstacles, failures = [], []
+        failures: list[Unavailable] = []
+        try:
+            return self._first_value(experiment, order, failures)
+        finally:
+            failures.clear()  # Their tracebacks hold these frames, and that cycle would keep the callers' alive.
+
+    def _first_value(
+        self, experiment: Callable[[Subject], T], order: tuple[Weights, ...], failures: list[Unavailable]
+    ) -> T:
+        obstacles = []
         for weights in order:
             if self._stalled is not None:
                 raise self._stalled
             if obstacle := self._obstacle(weights):
-                obstacles.append(Unavailable(obstacle))
+                obstacles.append(obstacle)
                 continue
             try:
                 return self._attempt(experiment, weights)
@@ -131,9 +140,10 @@ class ModelDryRun:
                 raise
             except Unavailable as error:
                 failures.append(error)
-        if lack := next((failure for failure in failures if isinstance(failure, NoResources)), None):
-            self.on_failure(str(lack))
-        raise lack or (failures[-1] if failures else obstacles[0])
+        if lack := next((str(failure) for failure in failures if isinstance(failure, NoResources)), None):
+            self.on_failure(lack)
+            raise NoResources(lack)
+        raise failures[-1] if failures else Unavailable(obstacles[0])
 
     def run_before_stopping(self, experiment: Callable[[Subject], T], *, stops: bool) -> T:
         """On the real weights. If the run `stops` anyway, a library's model may be run on its accelerator."""

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from transformers import TrainerCallback
@@ -99,7 +100,7 @@ class TrainGuardCallback(TrainerCallback):
         return {**vars(self), "_hooks": None, "_stop_waiting": tuple}
 
     def _wire(self, trainer: Any | None) -> None:
-        if not self._enabled or (self._hooks is not None and self._hooks.trainer is trainer):
+        if not self._enabled or (self._hooks is not None and trainer is not None and self._hooks.trainer is trainer):
             return
         if trainer is None:
             reason = "the callback cannot find its Trainer; use trainguard.attach(trainer)"
@@ -110,12 +111,19 @@ class TrainGuardCallback(TrainerCallback):
         if self._hooks is not None:
             self._hooks.detach()
 
-        def is_on() -> bool:
-            """Of several guards on one trainer the last counts, and one that was removed does not."""
-            guards = [c for c in trainer.callback_handler.callbacks if isinstance(c, TrainGuardCallback)]
-            return has_callback(trainer, self) and guards[-1] is self
+        own = weakref.ref(self)  # A subclass may keep the model, which must not end up in a cycle.
+        self._hooks = TrainerHooks(trainer, self._settings, partial(_pass_on, own), partial(_is_on, own))
 
-        self._hooks = TrainerHooks(trainer, self._settings, self.on_finding, is_on)
+
+def _pass_on(own: "weakref.ref[TrainGuardCallback]", finding: Finding) -> None:
+    if (callback := own()) is not None:
+        callback.on_finding(finding)
+
+
+def _is_on(own: "weakref.ref[TrainGuardCallback]", trainer: Any) -> bool:
+    """Of several guards on one trainer the last counts, and one that was removed does not."""
+    guards = [each for each in trainer.callback_handler.callbacks if isinstance(each, TrainGuardCallback)]
+    return (callback := own()) is not None and has_callback(trainer, callback) and guards[-1] is callback
 
 
 def _wait_to_be_added(callback: TrainGuardCallback) -> Callable[[], Any]:

@@ -3,6 +3,7 @@
 A step is `check_batches`, then `begin`, `end_forward` and `backward` for each batch, then `before_update`.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import monotonic
@@ -105,6 +106,11 @@ class Guard:
         with self.reporter.catch_internal("all"):
             self._hook_check.report()
         self.sync.close(ended=ended)
+
+    def release(self) -> Callable[[], Any]:
+        """After the last `close`. Breaks the cycles that would keep the model alive, and returns a way to tell."""
+        self._attention.release()
+        return weakref.ref(self.run)
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -92,15 +92,17 @@ class LoopHooks:
         reporter, uncaught = self.guard.reporter, getattr(sys, "last_value", None)
         if error is None and id(uncaught) != self._earlier_uncaught:
             error = uncaught  # Python sets it as it prints the exception that ends the program.
+        reporter.raises, reporter.step, reporter.split = False, None, None
         if error is not None or reporter.is_open:
             reporter.close(ended=False, cause=error)
         elif self.guard.monitors.attached and reporter.report.verdict == "pass":
-            reporter.raises, reporter.step, reporter.split = False, None, None
             self.guard.monitors.send_last("end")
             reporter.flush()
             reporter.close(ended=True)
         if reporter.files is not None:
             logger.info("trainguard %s", closing_line(reporter.files, can_verify=False))
+        self.guard.monitors.close()
+        self.guard.release()
 
     def is_in_the_loop(self) -> bool:
         """Not in a dry run, a loader's worker, another thread or a recomputation."""

@@ -3,6 +3,8 @@
 Only the two loops and the loading of a checkpoint stay wrapped. All else is wrapped while a loop runs.
 """
 
+import gc
+import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +15,7 @@ from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.hook_lookup import missing
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.ownership import is_user_defined, user_callback, user_method
-from trainguard.compat.patcher import Patcher
+from trainguard.compat.patcher import Patcher, WeakPatcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
 from trainguard.compat.transformers_ import resuming
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callbacks
@@ -40,10 +42,10 @@ _BEFORE_UPDATE = "on_pre_optimizer_step"
 
 class TrainerHooks:
     def __init__(
-        self, trainer: Any, settings: Settings, on_finding: Callable[[Finding], None], is_on: Callable[[], bool]
+        self, trainer: Any, settings: Settings, on_finding: Callable[[Finding], None], is_on: Callable[[Any], bool]
     ) -> None:
         chosen_stall_seconds()  # Refuses a bad value before anything is trained.
-        self.trainer, self.report = trainer, Report()
+        self._trainer, self.report = weakref.ref(trainer), Report()
         self._settings, self._on_finding, self._is_on = settings, on_finding, is_on
         self._files: ReportFiles | None = None
         self.guard: Guard | None = None
@@ -51,18 +53,24 @@ class TrainerHooks:
         self.in_loop = False
         """False in a run whose callback was added to a built Trainer, and first heard of it inside the loop."""
         self._tap = LoaderTap(None)
+        self._released: Callable[[], Any] = lambda: None
         self._iterator: Any = None
         self._window: list[Any] = []
         self._exhausted = self._own_sampling = self._unfinished = self._trains = False
         self.judges_in_callback = False
         self._epoch_at_start = 0.0
-        self._patcher, self._run_patcher = Patcher(), Patcher()
+        self._patcher, self._run_patcher = WeakPatcher(), Patcher()
         self._patcher.wrap(trainer, TRAINING_LOOP, self._training_loop)
         self._patcher.wrap(trainer, "evaluation_loop", self._evaluation_loop)
         self._patcher.wrap(trainer, "_load_from_checkpoint", self._load_from_checkpoint)
 
+    @property
+    def trainer(self) -> Any:
+        """The trainer holds these hooks, so `del trainer` would free nothing if they held it."""
+        return self._trainer()
+
     def detach(self) -> None:
-        self._is_on = lambda: False
+        self._is_on = lambda trainer: False
         self._patcher.undo()
 
     def start_training(self) -> None:
@@ -139,7 +147,7 @@ class TrainerHooks:
 
     def _start(self, model: Any, occasion: str) -> Guard | None:
         self._finish(ended=False)
-        if not self._is_on():
+        if not self._is_on(self.trainer):
             return None
         trainer, files = self.trainer, self._begin_files(trains=occasion == TRAINING)
         reporter = Reporter(self._settings, self.report, live=True, files=files, on_finding=self._on_finding)
@@ -163,6 +171,7 @@ class TrainerHooks:
         if guard is not None:
             guard.monitors.close()
             guard.close(ended=ended and not self._unfinished)  # No evaluation completes an interrupted training.
+            self._released = guard.release()
             trained, self._trains = self._trains, False
             if trained and self._files is not None:
                 self._say(closing_line(self._files, can_verify=ended))
@@ -196,7 +205,7 @@ class TrainerHooks:
             return original(*args, **kwargs)
         except Exception:
             reporter = Reporter(self._settings, self.report, live=True, on_finding=self._on_finding)
-            if self._is_on() and args and self.trainer.args.process_index == 0:
+            if self._is_on(self.trainer) and args and self.trainer.args.process_index == 0:
                 with reporter.catch_internal(Resumability):
                     reporter.emit(resuming.read_resumability(self.trainer, Path(args[0])))
                     reporter.flush()
@@ -213,10 +222,13 @@ class TrainerHooks:
             with Patcher() as patcher:
                 if not patcher.wrap(self.trainer.callback_handler, "on_train_begin", after_callbacks):
                     report_missing(Reporter(self._settings, self.report), missing({"trainer"}, self.trainer))
-                return self._guarded(original, *args, **kwargs)
+                output = self._guarded(original, *args, **kwargs)
         finally:
             self.in_loop = False
             self._finish(ended=False)
+        if self._released() is not None:  # A cycle is left, such as a caught exception makes with its frames.
+            gc.collect()
+        return output
 
     def _explain_exit(self, error: BaseException, tap: LoaderTap, *, ends_run: bool) -> None:
         """A batch may have failed to build, or its pass has. Or a collective has, for another rank's diagnosis."""
@@ -243,7 +255,8 @@ class TrainerHooks:
             self._iterator = iterator
         tap, inputs = self._tap, []
         batches: list[CollatedBatch] = []
-        guard.reporter.step, guard.reporter.split = self.trainer.state.global_step + 1, "train"
+        trainer: Any = self._trainer()
+        guard.reporter.step, guard.reporter.split = trainer.state.global_step + 1, "train"
         if self._own_sampling:  # It gets the loader's own iterator, and what it makes of that is judged.
             result = original(iterator, count, *args, **kwargs)
             drawn = result[0] if isinstance(result, tuple) and result and type(result[0]) is list else []

@@ -15,17 +15,10 @@ _HEAD_COUNTS = {"num_heads", "n_head", "n_heads", "heads", "num_attention_heads"
 
 def declared_attention(model: nn.Module) -> list[nn.Module]:
     """The innermost modules that have heads and weights. A trace finds the others by what they compute."""
-    found: list[nn.Module] = []
-
-    def search(module: nn.Module) -> bool:
-        below = [search(child) for child in module.children()]
-        if not any(below) and _HEAD_COUNTS & vars(module).keys() and any(p.ndim != 1 for p in module.parameters()):
-            found.append(module)
-            return True
-        return any(below)
-
-    search(model)
-    return found
+    below = [module for child in model.children() for module in declared_attention(child)]
+    if not below and _HEAD_COUNTS & vars(model).keys() and any(p.ndim != 1 for p in model.parameters()):
+        return [model]
+    return below
 
 
 class AttentionWatch:
@@ -48,6 +41,10 @@ class AttentionWatch:
         for handle in (self._handles or {}).values():
             handle.remove()
         self._handles = None
+
+    def release(self) -> None:
+        """For good. The hooks and the guard refer to this watch."""
+        self._hooks, self.unverified, self.on_new_layout = {}, [], lambda: None
 
     def learn(self, reshapes: Mapping[str, int], attending: Collection[str]) -> None:
         """A traced pass has ended well. Both arguments go by the modules' paths."""

@@ -75,6 +75,7 @@ class Trace(TorchFunctionMode):
     def __exit__(self, *exception: Any) -> None:
         leave_mode(self)
         self._patcher.undo()
+        self._listeners = ()  # They may refer to the owner of this trace.
 
     start, stop = __enter__, __exit__
 
