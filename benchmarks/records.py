@@ -71,15 +71,15 @@ def measure(name: str, precision: str, folder: Path) -> None:
     )
     trainer = hf.Trainer(model, args, hf.default_data_collator, data, processing_class=tokenizer)
     trainer.remove_callback(hf.PrinterCallback)
-    trainguard.attach(trainer, ignore=["layout", "run"])
-    seconds, keep = [], RecordMonitor._keep
+    trainguard.attach(trainer, ignore=["layout", "run"], report_dir=folder / FOLDER)
+    seconds, keep = [], RecordMonitor.saved
 
     def timed(*arguments: Any) -> None:
         began = time.perf_counter()
         keep(*arguments)
         seconds.append(time.perf_counter() - began)
 
-    with mock.patch.object(RecordMonitor, "_keep", timed):
+    with mock.patch.object(RecordMonitor, "saved", timed):
         trainer.train()
     trainer.save_model()
     if precision == "nf4":

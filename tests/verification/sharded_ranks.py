@@ -39,6 +39,7 @@ def train(folder, shard):
         optimizer.zero_grad()
     weights = gathered(model)
     if accelerator.is_main_process:
+        folder.mkdir(exist_ok=True)
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
     dist.barrier()
 

@@ -1,5 +1,6 @@
 """Files that are missing, half-written or left from before."""
 
+import json
 import os
 import shutil
 
@@ -62,6 +63,12 @@ def test_a_tokenizer_that_is_gone(saved):
     (saved / "tokenizer_config.json").unlink()
     assert "the Trainer saves the run's with the model" in named(saved, INFERENCE, "fail")
     assert "tokenizer not compared" in undecided(bare, INFERENCE)
+
+
+def test_a_tokenizer_that_loads_and_cannot_encode(saved):
+    config = saved / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_max_length": "512"}))
+    assert "raises for a text" in named(saved, INFERENCE, "fail")
 
 
 def test_a_run_that_had_no_tokenizer():

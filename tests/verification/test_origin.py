@@ -51,6 +51,15 @@ def test_an_earlier_runs_folders_in_the_output_folder():
     assert not clean("out/second").findings
 
 
+def test_an_earlier_runs_model_outside_the_output_folder():
+    runs.trained("out", save=False).model.save_pretrained("final")
+    kit.tokenizer().save_pretrained("final")
+    built = retrained("out")
+    assert "an earlier run" in named("final", verdict="pass")
+    built.save_model()
+    assert "an earlier run" in kit.only(clean("final"), MODEL).message
+
+
 def test_a_resumed_run_that_did_not_save_again():
     runs.trained("out", args={**SAVING, "max_steps": 2})
     built = kit.trainer("out", processing_class=kit.tokenizer(), args={**SAVING, "save_total_limit": 1})

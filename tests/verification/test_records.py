@@ -145,6 +145,13 @@ def test_a_record_that_cannot_be_written_costs_no_run(tmp_path, monkeypatch):
     assert "No space left" in next(entry.reason for entry in report.skipped if entry.rule == "record")
 
 
+def test_a_run_that_is_stopped_right_after_a_checkpoint(monkeypatch):
+    monkeypatch.setattr(monitor, "record_outputs", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        runs.trained("out", args=runs.SAVING)
+    assert step_in(clean("out", outputs=False)) == 2
+
+
 def test_no_record_is_kept_if_its_rules_are_off(tmp_path):
     kit.train(kit.trainer(tmp_path), ignore=["saved", *runs.OTHER_RULES])
     assert kept(tmp_path) == []

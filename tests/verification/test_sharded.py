@@ -10,6 +10,11 @@ pytest.importorskip("transformers", minversion="5.27")
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def tmp_path():
+    """These tests stay in the working directory in which the ranks left their records."""
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     result = launch("tests/verification/sharded_ranks.py", folder := tmp_path_factory.mktemp("sharded"))

@@ -30,6 +30,7 @@ from trainguard.records.weights import adapter_names, have_same_values, read_del
 _TAIL_TOKENS = 8
 _FULL_PAUSES, _SPACING = 3, 50
 """After so many epochs of a loop, outputs are recorded only once so many times the cost of a record has passed."""
+_KILLED = "the run was stopped while it wrote the record"
 _TOO_OFTEN = "the loop's epochs are too short to run the model after each"
 
 
@@ -68,7 +69,10 @@ class RecordMonitor(Monitor):
         if self._folder is not None:
             record = self._record()
             record.state = state_digest(checkpoint_folder(self.trainer))
-            self._keep(name_for(self.trainer.state.global_step), self._completed(record))
+            name = name_for(self.trainer.state.global_step)
+            # A job is often killed soon after a checkpoint, and the dry runs take a while.
+            self._keep(name, replace(record, no_outputs=_KILLED, no_tokens=_KILLED))
+            self._keep(name, self._completed(record))
 
     def end(self) -> None:
         if self._folder is None:
@@ -108,12 +112,13 @@ class RecordMonitor(Monitor):
         folder, self._last = self._folder, record
         assert folder is not None
         try:
-            (folder / name).unlink(missing_ok=True)  # If this one fails, that of an earlier run must not pass for it.
             write(record, folder / name)
             for path in folder.glob(OF_CHECKPOINTS) if self.trainer is not None else ():
                 if not checkpoint_folder(self.trainer).with_name(path.stem.removeprefix("record-")).is_dir():
                     path.unlink()
         except OSError as error:
+            with suppress(OSError):
+                (folder / name).unlink()  # An earlier one must not pass for it.
             self.emit(InternalError("record", f"{folder} cannot be written: {error.strerror or error}"))
 
     def _record(self) -> Record:

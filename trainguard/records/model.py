@@ -16,7 +16,13 @@ from trainguard.records.weights import adapter_names
 # They differ between a run and a reload, and change no output.
 _INCIDENTAL = ("_", "name_or_path", "architectures", "use_cache", "dtype", "torch_dtype", "transformers_version")
 _OF_THE_LOSS = ("problem_type", "loss_type", "label2id", "id2label")
-_INCIDENTAL_TO_ADAPTERS = ("inference_mode", "base_model_name_or_path", "peft_version", "auto_mapping")
+_INCIDENTAL_TO_ADAPTERS = (
+    "inference_mode",
+    "base_model_name_or_path",
+    "peft_version",
+    "auto_mapping",
+    "fan_in_fan_out",
+)
 
 
 def precision_of(model: nn.Module, *, mixed: bool = False) -> Precision:

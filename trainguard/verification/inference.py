@@ -71,10 +71,15 @@ def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: Ope
     if record is not None:
         _look_for_missing(fact, folder, loaded, record)
     if tokenizer is not None and record is not None and record.tokens is not None:
-        _compare_tokens(fact, record.tokens, read_tokens(tokenizer, record.tokens.texts))
+        try:
+            now = read_tokens(tokenizer, record.tokens.texts)
+        except Exception as error:
+            fact.failure = f"it raises for a text that the run's encoded: {cause(error)}"
+        else:
+            _compare_tokens(fact, record.tokens, now)
     elif tokenizer is not None:
         fact.broken_template = _syntax_error(tokenizer)
-    has_fault = bool(opened.failure or fact.lost or fact.unsaved or fact.broken_template)
+    has_fault = bool(fact.failure or fact.lost or fact.unsaved or fact.broken_template)
     stops = _stops(folder, loaded)
     if stops is None:
         return (

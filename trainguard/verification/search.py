@@ -159,9 +159,9 @@ class Search:
         return Choice(expected)
 
     def _stale(self, source: Found) -> Stale | None:
-        if not self._runs.tied:
-            return None
-        last, step = self._runs.tied[0], source.record.weights_step
+        output = source.run.output
+        runs = self._runs.tied or [run for run in self._runs.others if output is not None and run.output == output]
+        last, step = max(runs, key=lambda run: run.last_began, default=source.run), source.record.weights_step
         at_step = "" if step is None else f"step {step:,} of "
         if source.run is not last and source.run.last_began < last.last_began:
             return self._described(f"{at_step}an earlier run ({source.run.folder})", last)

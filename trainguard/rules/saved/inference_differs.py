@@ -32,7 +32,7 @@ _SHOWN = 60
 def judge(saved: Inference, setup: Setup) -> Findings:
     faults = "; ".join(_of_tokenizer(saved))
     if saved.failure or "tokenizer" in saved.lost:
-        fault = f"the saved tokenizer does not load: {saved.failure}" if saved.failure else _gone("tokenizer")
+        fault = f"the saved tokenizer cannot be used: {saved.failure}" if saved.failure else _gone("tokenizer")
         yield RULE.error(fault, fix=_saving("tokenizer", saved), location=saved.folder)
     elif faults:
         changed = f"the run's tokenizer was changed and not saved, and in that of {saved.stand_in}"

@@ -112,7 +112,8 @@ def _stale(stale: Stale) -> _Remark:
             message,
             "save the model after training, with trainer.save_model(), or use a checkpoint of that run",
         )
-    severity: Severity = "note" if stale.saved_nearby and stale.place != "checkpoint" else "warning"
+    is_in_doubt = stale.place == "checkpoint" or (stale.has_ended and not stale.saved_nearby)
+    severity: Severity = "warning" if is_in_doubt else "note"
     return severity, message, "if you want the last run's model, use what that run saved"
 
 
