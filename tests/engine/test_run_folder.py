@@ -69,6 +69,11 @@ def test_a_run_that_is_stopped_adds_nothing_to_the_output_folder():
     assert names("out") == [] and kit.saved_report("out")["verdict"] == "fail"
 
 
+def test_checking_a_guarded_trainer_is_no_run(work):
+    trainguard.attach(built := kit.trainer("out", eval_dataset=kit.rows(4, seed=1), args={"eval_strategy": "steps"}))
+    assert trainguard.check(built).verdict == "pass" and names(work) == ["out"]
+
+
 @pytest.mark.parametrize("output", [".", "..", "../link"])
 def test_a_working_directory_that_is_shipped_gets_nothing(work, tmp_path_factory, monkeypatch, output):
     monkeypatch.setenv("XDG_STATE_HOME", str(state := tmp_path_factory.mktemp("state")))

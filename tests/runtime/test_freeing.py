@@ -1,6 +1,7 @@
 """`del trainer` frees the model at once, as it does without the guard."""
 
 import gc
+import multiprocessing
 import weakref
 
 import pytest
@@ -52,6 +53,15 @@ def test_the_model_goes_with_the_trainer_although_the_callback_is_kept(tmp_path,
     guard = trainguard.TrainGuardCallback()
     assert is_freed(build, tmp_path, calls, guard)
     assert guard.report.verdict == ("pass" if calls else "incomplete")
+
+
+def test_persistent_workers_end_with_the_trainer(tmp_path):
+    args = {**EVERYTHING, "dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    others = set(multiprocessing.active_children())
+    kit.train(built := kit.trainer(tmp_path, eval_dataset=kit.rows(4, seed=1), args=args))
+    assert set(multiprocessing.active_children()) > others
+    del built
+    assert set(multiprocessing.active_children()) <= others
 
 
 class Keeps(trainguard.TrainGuardCallback):

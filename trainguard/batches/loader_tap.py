@@ -87,12 +87,13 @@ class LoaderTap:
 
     def builder(self) -> Callable[[list[int]], Any] | None:
         """What builds the batch of some rows anew, for a dry run. None where the loader may do more than that."""
-        if not self.transparent:
+        if not (self.transparent and self._bases):
             return None
         return compat.new_fetcher(self._bases[0].dataset, self._bases[0].collate_fn).fetch
 
     def close(self) -> None:
-        self._closed = True
+        """Persistent workers keep their last tap, which therefore lets go of their loader and of the guard."""
+        self._closed, self._bases, self._on_built = True, [], None
         self._patcher.undo()
         self._waiting.clear()
 

@@ -90,8 +90,8 @@ class LoopHooks:
         if os.getpid() != self._owner[0]:
             return
         reporter, uncaught = self.guard.reporter, getattr(sys, "last_value", None)
-        if error is None and id(uncaught) != self._earlier_uncaught:
-            error = uncaught  # Python sets it as it prints the exception that ends the program.
+        if error is None and id(uncaught) != self._earlier_uncaught and not hasattr(sys, "ps1"):
+            error = uncaught  # Python sets it as it prints the exception that ends the program, or at a prompt.
         reporter.raises, reporter.step, reporter.split = False, None, None
         if error is not None or reporter.is_open:
             reporter.close(ended=False, cause=error)
