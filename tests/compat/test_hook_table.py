@@ -116,7 +116,7 @@ def test_patching_a_missing_target_that_is_not_in_the_table_raises():
 
 PATCHING = ("wrap", "set", "_hook")
 # Names of trainguard's own or of the standard library.
-NOT_OF_A_LIBRARY = {"register", "watch", "waits_for_its_own"}
+NOT_OF_A_LIBRARY = {"watch", "waits_for_its_own"}
 NOT_HOOKS = {
     # Parts of names
     *("_as", "_attention_mask", "_bytes", "_device", "_features", "_ffn_dim", "_file", "_id", "_ids", "_idx"),
@@ -134,7 +134,7 @@ NOT_HOOKS = {
 def sources():
     """The sandbox wraps the standard library's file functions from a table of its own."""
     paths = (path for path in sorted(PACKAGE.rglob("*.py")) if "sandbox" not in path.relative_to(PACKAGE).parts)
-    left_out = ("hook_points.py", "patcher.py", "journal.py")
+    left_out = ("hook_points.py", "patcher.py")
     return {path: ast.parse(path.read_text()) for path in paths if path.name not in left_out}
 
 

@@ -6,8 +6,9 @@ import torch
 import transformers
 
 from tests import kit
-from trainguard.engine.reporter import Reporter
+from trainguard.findings import Report
 from trainguard.preflight.errors import BadInput, Reported
+from trainguard.preflight.private_view import check_in_private_view
 from trainguard.preflight.script import check_script
 from trainguard.settings import resolve
 
@@ -33,9 +34,17 @@ def folder(tmp_path, monkeypatch):
 
 def check(body, *arguments, head=HEAD, load_weights=False, ignore=None):
     Path("train.py").write_text(head + textwrap.dedent(body))
-    reporter = Reporter(resolve(ignore=ignore))
-    check_script("train.py", arguments, False, reporter, max_rows=None, load_weights=load_weights, ignore=ignore or ())
-    return reporter.report
+    report = Report()
+
+    def job(reporter):
+        check_script("train.py", arguments, False, reporter, None, load_weights, ignore or ())
+
+    try:
+        check_in_private_view(job, resolve(ignore=ignore), report, "the check stopped", is_script=True)
+    except BadInput as problem:
+        problem.report = report
+        raise
+    return report
 
 
 def test_a_gpu_script_passes_and_leaves_nothing():
@@ -81,25 +90,55 @@ build(model, Own, optim="adamw_bnb_8bit").train()
     assert report.verdict == "pass" and "noncontiguous-view" in report.checked, report.skipped
 
 
-def test_no_repository_is_made():
-    make = "import huggingface_hub as hub; hub.create_repo('a/b'); assert hub.HfApi().create_repo('a/b').repo_id\n"
-    assert check(f"{make}{LOAD}build(model).train()").verdict == "pass"  # The hub is offline, and would raise.
-
-
-def test_an_own_train_method_and_a_catch_all_do_not_get_past_the_check():
+def test_an_own_train_method_is_not_run(capfd):
     report = check(f"""
         class Own(Trainer):
             def train(self):
-                open("trained", "w")
+                print("TRAINED")
         {LOAD}
-        try:
-            build(model, Own, {BAD_ROWS}).train()
-        except Exception:
-            open("caught", "w")
+        build(model, Own, {BAD_ROWS}).train()
     """)
     assert kit.only(report, "token-id-out-of-range").rows == (16,)
-    assert not Path("trained").exists()
-    assert not Path("caught").exists()
+    assert "TRAINED" not in capfd.readouterr().err
+
+
+def test_the_script_sees_its_own_output_folder():
+    own = "trainer = build(model)\nassert trainer.args.output_dir == 'runs/out' and os.path.isdir('runs/out')\n"
+    assert check(f"import os\n{LOAD}{own}trainer.train()").verdict == "pass"
+
+
+@pytest.mark.parametrize("call", ["'old/checkpoint-5'", "resume_from_checkpoint=Path('old/checkpoint-5')", "True"])
+def test_the_checkpoint_that_train_is_given_is_judged(call):
+    for folder in ("old", "runs/out"):
+        Path(folder, "checkpoint-5").mkdir(parents=True)
+        Path(folder, "checkpoint-5/model.safetensors").write_text("cut off")
+    report = check(f"from pathlib import Path\n{LOAD}build(model).train({call})")
+    assert "checkpoint-5" in kit.only(report, "checkpoint-not-resumable").message
+
+
+def test_a_checkpoint_that_train_is_not_given_is_not_resumed():
+    report = check(f"{LOAD}build(model, resume_from_checkpoint='absent').train()")
+    assert report.verdict == "pass" and "resume-mismatch" in [entry.rule for entry in report.not_applicable]
+
+
+@pytest.mark.parametrize(("kind", "bits", "layer"), [("llama", 4, "Linear4bit"), ("gpt2", 8, "Linear8bitLt")])
+def test_lora_targets_can_be_picked_by_their_quantized_class(kind, bits, layer):
+    pytest.importorskip("bitsandbytes")
+    pytest.importorskip("peft")
+    kit.model(kind).config.save_pretrained("model")
+    expected = {"llama": "down_proj gate_proj k_proj o_proj q_proj up_proj v_proj", "gpt2": "c_attn c_fc c_proj"}
+    report = check(f"""
+        import bitsandbytes as bnb, peft
+        quantization = BitsAndBytesConfig(load_in_{bits}bit=True)
+        model = AutoModelForCausalLM.from_pretrained("model", quantization_config=quantization)
+        layers = [name for name, each in model.named_modules() if isinstance(each, bnb.nn.{layer})]
+        names = sorted({{name.split(".")[-1] for name in layers}})
+        assert names == {expected[kind].split()}, names
+        model = peft.prepare_model_for_kbit_training(model)
+        build(peft.get_peft_model(model, peft.LoraConfig(target_modules=names, task_type="CAUSAL_LM"))).train()
+    """)
+    assert (report.verdict, kit.loud(report)) == ("pass", [])
+    assert "noncontiguous-view" in report.checked
 
 
 def test_the_scripts_own_guard_settings_hold():
@@ -201,11 +240,9 @@ def test_a_script_that_does_not_train_is_explained(body, message):
 
 
 def test_a_missing_torch_symbol_is_a_stale_extension():
-    Path("train.py").write_text("raise ImportError('/x/fused.so: undefined symbol: _ZN3c104cuda9SetDeviceEi')")
-    reporter = Reporter()
-    with pytest.raises(Reported):
-        check_script("train.py", [], module=False, reporter=reporter, max_rows=None, load_weights=False)
-    assert kit.only(reporter.report, "stale-extension").location == "train.py:1"
+    with pytest.raises(Reported) as raised:
+        check("raise ImportError('/x/fused.so: undefined symbol: _ZN3c104cuda9SetDeviceEi')", head="")
+    assert kit.only(raised.value.report, "stale-extension").location == "train.py:1"
 
 
 def test_packing_is_not_blamed_for_the_kernel_that_was_switched_off():

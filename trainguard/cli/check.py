@@ -3,12 +3,11 @@
 import math
 import os
 import shutil
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -20,7 +19,9 @@ from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.deployment import visible_gpu_memory
 from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.errors import BadInput, as_bad_input
-from trainguard.preflight.frameworks import past_the_launcher
+from trainguard.preflight.frameworks import FRAMEWORKS, past_the_launcher
+from trainguard.preflight.frameworks.check import for_its_command
+from trainguard.preflight.private_view import check_in_private_view
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import report_text
@@ -28,6 +29,7 @@ from trainguard.runtime.run_script import missing
 from trainguard.settings import listed, resolve
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
+_FAILURE = "the check stopped"
 
 IgnoreOption = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
@@ -81,45 +83,61 @@ def command(
     Options come before a script: all that follows it is the script's.
     Exits 0 on a pass, 1 on any error, and 2 where the check could not be completed.
     """
-    if page is not None:
-        page = page.absolute()  # A script may change the working directory.
-        if os.path.realpath(page) == os.path.realpath(target):
-            raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
+    if page is not None and os.path.realpath(page) == os.path.realpath(target):
+        raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
     if gpu_memory is not None and not 0 < gpu_memory < math.inf:
         raise typer.BadParameter("it must be a number of GiB above 0", param_hint="--gpu-memory")
     report, has_more_to_say = Report(), True
     report._data.gpu_memory, report._data.visible_gpu_memory = gpu_memory, visible_gpu_memory()
     try:
-        with checking("the check stopped"):
+        with as_bad_input("preflight", _FAILURE):
             try:
-                reporter = Reporter(resolve(ignore=listed(ignore)), report)
+                settings = resolve(ignore=listed(ignore))
             except ValueError as error:
                 raise BadInput("usage", str(error)) from None
-            if module or is_script(target):
+            job: Callable[[Reporter], None]
+            if is_program := module or is_script(target):
                 for_configs = {"--set": overrides, "--collator": collator, "--dialect": dialect}
                 if given := [name for name, value in (for_configs | {"--accelerate-config": launch}).items() if value]:
                     raise BadInput("usage", f"{given[0]} goes with a config, not with a script")
                 if reason := missing(target, module=module):
                     raise BadInput("script", reason)
-                from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
-
-                target, arguments = past_the_launcher(target, arguments or []) if module else (target, arguments or [])
-                if module:
-                    check_keys_of_module(target, arguments, reporter)
-                check_script(target, arguments, module, reporter, max_rows, load_weights, listed(ignore) or [])
+                job = partial(_check_program, target, arguments or [], module, max_rows, load_weights, listed(ignore))
             elif arguments and shutil.which(target) and not Path(target).exists():
                 raise BadInput("usage", f"check takes the config or the script itself, without {target!r} before it")
             elif arguments:
                 raise BadInput("usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE")
             else:
+                options = {"max_rows": max_rows, "launch": launch, "load_weights": load_weights}
                 config = read_config(Path(target), overrides or [])
-                check_config(config, reporter, dialect, collator, max_rows, launch, load_weights)
+                job = partial(check_config, config, dialect_name=dialect, collator_name=collator, **options)  # type: ignore[arg-type]
+        check_in_private_view(job, settings, report, _FAILURE, is_script=is_program)
     except BadInput as problem:
         if not record_problem(report, problem):
             output.problem(str(problem))
         has_more_to_say = bool(report.findings) or len(report.skipped) != 1
 
     conclude(report, form, page, strict=strict, has_more_to_say=has_more_to_say)
+
+
+def _check_program(
+    target: str,
+    arguments: list[str],
+    module: bool,
+    max_rows: int | None,
+    load_weights: bool,
+    ignore: list[str] | None,
+    reporter: Reporter,
+) -> None:
+    from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
+
+    options: dict[str, Any] = {}
+    if module:
+        target, arguments = past_the_launcher(target, arguments)
+        check_keys_of_module(target, arguments, reporter)
+        if framework := FRAMEWORKS.get(target.partition(".")[0]):
+            options["on_trainer"] = for_its_command(framework, reporter)
+    check_script(target, arguments, module, reporter, max_rows, load_weights, ignore or [], **options)
 
 
 def conclude(report: Report, form: Format, page: Path | None, *, strict: bool, has_more_to_say: bool) -> NoReturn:
@@ -149,26 +167,3 @@ def _write_page(report: Report, page: Path) -> None:
 
 def is_script(target: str) -> bool:
     return target.lower().endswith(".py")
-
-
-@contextmanager
-def checking(failure: str) -> Iterator[None]:
-    """Sends all that libraries, the user's code and their child processes print to standard error.
-
-    Whatever they raise becomes a `BadInput` that begins with `failure`.
-    """
-    if "datasets" not in sys.modules:  # These are read at import.
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        os.environ.setdefault("DATASETS_VERBOSITY", "critical")
-        if not sys.stderr.isatty():
-            os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr), as_bad_input("preflight", failure):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -1,17 +1,18 @@
 """`trainguard show`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.check import CollatorOption, DialectOption, OverridesOption, checking, is_script
-from trainguard.engine.reporter import Reporter
+from trainguard.cli.check import CollatorOption, DialectOption, OverridesOption, is_script
 from trainguard.findings import Report
 from trainguard.preflight.config import check_config, record_problem
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.errors import BadInput
+from trainguard.preflight.errors import BadInput, as_bad_input
+from trainguard.preflight.private_view import check_in_private_view
 from trainguard.render.text import finding_text
 from trainguard.report_data import ReportData
 from trainguard.settings import resolve
@@ -19,6 +20,7 @@ from trainguard.settings import resolve
 MAX_ROWS = 1000
 # Rows are padded to the longest of their batch, so the last batch that is shown has to be whole.
 _REST_OF_BATCH = 256
+_FAILURE = "the batches could not be built"
 _NOT_ABOUT_BATCHES = ["layout", "ranks", "run", "update"]
 
 
@@ -36,11 +38,12 @@ def command(
     report = Report(_data=ReportData(wanted_rows=rows, abridged=False))
     problem = "the job has no training batch of tokens to show"
     try:
-        with checking("the batches could not be built"):
+        with as_bad_input("preflight", _FAILURE):
             if is_script(config):
                 raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
-            reporter = Reporter(resolve(ignore=_NOT_ABOUT_BATCHES), report)
-            check_config(read_config(Path(config), overrides or []), reporter, dialect, collator, rows + _REST_OF_BATCH)
+            settings, read = resolve(ignore=_NOT_ABOUT_BATCHES), read_config(Path(config), overrides or [])
+        job = partial(check_config, read, dialect_name=dialect, collator_name=collator, max_rows=rows + _REST_OF_BATCH)
+        check_in_private_view(job, settings, report, _FAILURE, is_script=False)
     except BadInput as error:
         if not record_problem(report, error):
             problem = str(error)

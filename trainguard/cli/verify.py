@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.check import Format, FormatOption, IgnoreOption, PageOption, StrictOption, checking, conclude
+from trainguard.cli.check import Format, FormatOption, IgnoreOption, PageOption, StrictOption, conclude
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
 from trainguard.preflight.config import record_problem
 from trainguard.preflight.errors import BadInput
+from trainguard.preflight.quiet import checking
 from trainguard.settings import listed, resolve
 
 

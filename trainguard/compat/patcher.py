@@ -3,8 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -57,20 +56,6 @@ class Patcher:
                 issubclass(type(each), PatchedMethod) for each in vars(owner).values()
             ):
                 vars(owner).pop("__getstate__", None)
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        """Without the patches of classes and modules, for a while."""
-        patches = self._patches
-        self.undo()
-        try:
-            yield
-        finally:
-            self._patches, self.is_on = patches, True
-            for (_, name), (owner, previous, value) in self._patches.items():
-                _covered.pop(id(value), None)
-                if vars(owner).get(name, _ABSENT) is previous:
-                    _store(owner, name, value)
 
     def __enter__(self) -> "Patcher":
         return self

@@ -7,7 +7,6 @@ import os
 import re
 import signal
 import stat
-import struct
 import sys
 import tempfile
 import warnings
@@ -20,6 +19,7 @@ import torch
 from trainguard.compat.torch_.collectives import replace_collectives
 from trainguard.compat.torch_.tensors import keep_fakes_from_kernels
 from trainguard.inspection.source import causes
+from trainguard.isolation.landlock import restrict_writes
 
 _COPIED_BYTES = 256 << 20
 """So much shared memory is copied. The rest becomes read-only."""
@@ -30,8 +30,6 @@ _EFFECTS = re.compile(
 _CHANGES = {"os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod", "os.utime", "shutil.rmtree"}
 _REACHES_OUT = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 
-_confined = False
-
 
 class Refused(BaseException):
     """Ends a dry run, past any `except Exception`, because the code did what a dry run must not."""
@@ -40,10 +38,6 @@ class Refused(BaseException):
 def is_its_effect(error: BaseException) -> bool:
     """Whether the confinement may have caused the exception, so that it says nothing about the real run."""
     return any(isinstance(cause, MemoryError) or _EFFECTS.search(str(cause)) for cause in causes(error))
-
-
-def is_confined() -> bool:
-    return _confined
 
 
 def detach(*, keep: int, silent: bool) -> None:
@@ -73,8 +67,6 @@ def detach(*, keep: int, silent: bool) -> None:
 
 def confine(scratch: str) -> None:
     """From here on, the child writes only below `scratch`, and reaches no other program."""
-    global _confined
-    _confined = True
     tempfile.tempdir, sys.dont_write_bytecode = scratch, True
     allowed = (os.path.realpath(scratch) + os.sep, os.devnull)
 
@@ -90,8 +82,7 @@ def confine(scratch: str) -> None:
             if not (harmless or (path + os.sep).startswith(allowed)):
                 _refuse(f"it writes to {path}")
 
-    if sys.platform == "linux":
-        _restrict_native_writes(scratch)
+    restrict_writes([scratch, os.devnull])  # `torch.save` and safetensors open files past the audit hook.
     sys.addaudithook(audit)
 
 
@@ -134,18 +125,3 @@ def _unshare_memory() -> None:
             ctypes.memmove(address, content, size)
         else:
             libc.mprotect(address, ctypes.c_size_t(size), mmap.PROT_READ)
-
-
-def _restrict_native_writes(scratch: str) -> None:
-    """`torch.save` and safetensors open files past Python's audit hook. Linux's Landlock stops them, from 5.13 on."""
-    create_ruleset, add_rule, restrict_self, no_new_privileges = 444, 445, 446, 38
-    write_file, remove_or_make, truncate = 0x2, 0x1FF0, 0x4000
-    libc = ctypes.CDLL(None)
-    if (version := libc.syscall(create_ruleset, None, ctypes.c_size_t(0), 1)) < 1:
-        return
-    on_files = write_file | (truncate if version >= 3 else 0)
-    ruleset = libc.syscall(create_ruleset, struct.pack("Q", on_files | remove_or_make), ctypes.c_size_t(8), 0)
-    for path, access in ((scratch, on_files | remove_or_make), (os.devnull, on_files)):
-        libc.syscall(add_rule, ruleset, 1, struct.pack("=Qi", access, os.open(path, os.O_RDONLY)), 0)
-    libc.prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    libc.syscall(restrict_self, ruleset, 0)

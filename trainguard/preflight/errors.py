@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 MAX_CAUSE_CHARS = 400
 
@@ -14,6 +15,9 @@ class BadInput(Exception):
         self.subject = subject
         self.message = message
         self.where = where
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BaseException.__new__, (type(self), *self.args), vars(self)
 
 
 class EmptySplit(BadInput):

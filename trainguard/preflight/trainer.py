@@ -6,7 +6,6 @@ from math import inf
 from pickle import PicklingError
 from typing import Any
 
-from trainguard.compat.patcher import Patcher
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
@@ -15,16 +14,16 @@ from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.facts.memory import MemoryNeed
 from trainguard.facts.moments import Moment
 from trainguard.findings import Report, skip
-from trainguard.inspection.randomness import randomness_kept
+from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup
-from trainguard.isolation.confinement import is_confined
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
 from trainguard.preflight.deployment import visible_gpu_memory
-from trainguard.preflight.harmless.journal import undoing_writes
 from trainguard.preflight.opening import prepare_as_training_would
 from trainguard.preflight.plan import make_plan
+from trainguard.preflight.private_view import refused
 from trainguard.preflight.scan.splits import scan
 from trainguard.runtime.guard import Guard
+from trainguard.sandbox import inside, supervisor
 from trainguard.settings import Settings, resolve
 
 _OF_A_CONFIG = (KeyProblem, WrongValue, Recipe, Unreadable, Misread, AbsentColumns)
@@ -34,8 +33,8 @@ def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None
     """Check a Trainer's data, model and arguments without training.
 
     Takes the callback's settings, and raises for no finding. The data and the model are run in a forked process, so
-    the trainer stays as it was. `max_rows` limits how many rows of each split are read. `gpu_memory` is the
-    memory of one device in GiB; without it, that of a visible GPU is taken.
+    the trainer and your files stay as they were. `max_rows` limits how many rows of each split are read.
+    `gpu_memory` is the memory of one device in GiB; without it, that of a visible GPU is taken.
     """
     if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < inf):
         raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
@@ -61,14 +60,23 @@ def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: i
         own.split = moment.split
         own.add(own.rules.judge(moment, own.setup, only=rule))
 
-    def in_child() -> Report:
-        journal.record(Patcher(), unless=is_confined)
-        return _scan(guard, trainer, max_rows)
+    def in_view(results: list[Report | Unavailable]) -> None:
+        randomness.restore()  # Python seeds its generator anew in a child.
+        try:
+            results.append(DryRun(confined=False, on_message=inside.send).run(lambda: _scan(guard, trainer, max_rows)))
+        except Unavailable as reason:
+            results.append(reason)
 
+    randomness = RandomState()
+    nothing: list[Report | Unavailable] = []
     try:
-        with undoing_writes() as journal:
-            journal.protect(trainer.args.output_dir)
-            report = DryRun(confined=False, on_message=receive).run(in_child)
+        outcome = supervisor.run(in_view, nothing, inherits_memory=True, on_message=receive)
+        if outcome.refusal is not None:
+            skip(own.report, "all", str(refused(outcome.refusal, "the check")), incomplete=True)
+            return own.report
+        report = outcome.result[0] if outcome.result else Unavailable(f"it ended {outcome.death}")
+        if isinstance(report, Unavailable):
+            raise report
     except (Unavailable, OSError) as reason:
         own.emit(InternalError("all", f"the check could not run in a process of its own ({reason})"))
         return own.report

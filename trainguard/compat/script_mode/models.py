@@ -37,8 +37,13 @@ _LOADER_ONLY = (
 )
 
 
-def patch_from_pretrained(patcher: Patcher, switched_off: list[str], given: dict[str, Any], *, weights: bool) -> None:
-    """Adds the name of each argument that it drops to `switched_off`, and its value to `given`."""
+def patch_from_pretrained(
+    patcher: Patcher, switched_off: list[str], given: dict[str, Any], *, weights: bool, on_loaded: Method | None = None
+) -> None:
+    """Adds the name of each argument that it drops to `switched_off`, and its value to `given`.
+
+    `on_loaded` gets each model, with the quantization that was dropped from it.
+    """
     base = transformers.PreTrainedModel
 
     def note_attention(config: Any, kwargs: dict[str, Any]) -> None:
@@ -50,9 +55,13 @@ def patch_from_pretrained(patcher: Patcher, switched_off: list[str], given: dict
     def from_pretrained(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         given.update({name: kwargs[name] for name in _NEEDS_MACHINE if kwargs.get(name)})
         note_attention(kwargs.get("config"), kwargs)
-        switched_off.extend(name for name in _NEEDS_MACHINE if kwargs.pop(name, None))
+        dropped = {name: value for name in _NEEDS_MACHINE if (value := kwargs.pop(name, None))}
+        switched_off.extend(dropped)
         _plain_attention(kwargs.get("config"), kwargs, switched_off)
-        return (original if weights else _without_weights)(cls, *args, **kwargs)
+        loaded = original(cls, *args, **kwargs) if weights else _without_weights(cls, dropped, *args, **kwargs)
+        if on_loaded is not None:
+            on_loaded(loaded[0] if isinstance(loaded, tuple) else loaded, dropped.get("quantization_config", dropped))
+        return loaded
 
     def from_config(original: Method, cls: Any, /, config: Any, **kwargs: Any) -> Any:
         note_attention(config, kwargs)
@@ -72,8 +81,7 @@ def patch_from_pretrained(patcher: Patcher, switched_off: list[str], given: dict
         owners.append(PeftModel)
         patcher.wrap(PeftModel, "load_adapter", partial(_if_weightless, _add_peft_adapter))
     for owner in owners:
-        for name in ("save_pretrained", "push_to_hub"):  # These would put an empty model in a real one's place.
-            patcher.wrap(owner, name, partial(_if_weightless, lambda *args, **kwargs: None))
+        patcher.wrap(owner, "save_pretrained", partial(_if_weightless, lambda *args, **kwargs: None))
 
 
 def _if_weightless(instead: Method, original: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +102,10 @@ def _without_the_package(original: Method, config: Any) -> None:
         original(config)
 
 
-def _without_weights(cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_weights(
+    cls: Any, dropped: dict[str, Any], /, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Adds the checkpoint's own quantization to `dropped`."""
     source = pretrained_model_name_or_path
     hub = {name: value for name in _HUB if (value := kwargs.pop(name, None)) is not None}
     kwargs = {name: value for name, value in kwargs.items() if name not in _LOADER_ONLY}
@@ -111,7 +122,8 @@ def _without_weights(cls: Any, /, pretrained_model_name_or_path: Any, *args: Any
     else:
         config, kwargs = cls.config_class.from_pretrained(config or source, return_unused_kwargs=True, **hub, **kwargs)
     config.name_or_path = source
-    vars(config).pop("quantization_config", None)
+    if saved := vars(config).pop("quantization_config", None):
+        dropped["quantization_config"] = saved
     dtype = weightless.dtype_for(dtypes[0] or dtypes[1], config)
 
     def construct(config: Any, **options: Any) -> Any:

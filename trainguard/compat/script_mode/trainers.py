@@ -1,23 +1,21 @@
-"""A script's own Trainer, made to need no hardware, reach no service, write nothing and stop at `train`."""
+"""A script's own Trainer, made to need no hardware, reach no tracker, and stop at `train`."""
 
 import dataclasses
 import math
+import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-import huggingface_hub
 import transformers
 from huggingface_hub import constants
 
 from trainguard.compat.models import has_weights
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import weightless
-from trainguard.compat.transformers_.real_run import RealRun, stand_for
+from trainguard.compat.transformers_.real_run import RealRun, real_run, stand_for
 
 Method = Callable[..., Any]
 
@@ -31,27 +29,30 @@ _OF_TRL = {
 
 
 class IdleTrainers:
-    def __init__(
-        self, patcher: Patcher, scratch: Path, switched_off: list[str], on_output_dir: Method, on_train: Method
-    ) -> None:
-        self._patcher, self._scratch, self._on_output_dir = patcher, scratch, on_output_dir
+    def __init__(self, patcher: Patcher, scratch: Path, switched_off: list[str], on_train: Method) -> None:
+        self._patcher, self._scratch = patcher, scratch
         self._switched_off, self._on_train = switched_off, on_train
-        self._output_dirs: list[str] = []
         self.built = 0
         self.given: dict[str, Any] = {}
         """What the script has asked for, of all that a check changes."""
         patcher.set(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        patcher.set(huggingface_hub, "create_repo", _no_repository)
-        patcher.set(huggingface_hub.HfApi, "create_repo", staticmethod(_no_repository))
         patcher.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
         patcher.wrap(transformers.Trainer, "__init__", self._construct)
         self._stop(transformers.Trainer)
 
     def _stop(self, cls: type) -> None:
-        self._patcher.wrap(cls, "train", lambda original, trainer, /, *args, **kwargs: self._on_train(trainer))
+        self._patcher.wrap(cls, "train", self._train)
         self._patcher.wrap(cls, "evaluate", _evaluate)
         for name in _WRITERS:
             self._patcher.wrap(cls, name, lambda *args, **kwargs: None)
+
+    def _train(self, original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        resume = kwargs.get("resume_from_checkpoint", args[0] if args else None)
+        resume = os.fspath(resume) if isinstance(resume, os.PathLike) else resume
+        known = real_run(trainer)
+        folder = known.output_dir if trainer.args.output_dir == str(self._scratch) else trainer.args.output_dir
+        stand_for(trainer, RealRun(folder, given=self.given, resume=resume if isinstance(resume, str | bool) else None))
+        self._on_train(trainer)
 
     def _arguments(self, original: Method, args: Any) -> None:
         precision = {"bf16": args.bf16, "fp16": args.fp16}
@@ -64,26 +65,25 @@ class IdleTrainers:
 
     def _construct(self, original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
         self._stop(type(trainer))  # A subclass's `train` need not call Trainer's.
+        folder = None
         for value in (*args, *kwargs.values()):
             if isinstance(value, transformers.TrainingArguments):
                 self._neutralise(value)  # The script may have changed them since.
-                value.report_to = []
+                value.report_to, folder = [], value.output_dir
+                try:
+                    Path(folder).mkdir(parents=True, exist_ok=True)
+                except OSError:  # Trainer would raise. The check goes on, and `save-would-fail` reports it.
+                    value.output_dir = str(self._scratch)
         original(trainer, *args, **kwargs)
         self.built += 1
-        folder = str(Path(self._output_dirs[-1]).absolute()) if self._output_dirs else trainer.args.output_dir
-        stand_for(trainer, RealRun(folder, given=self.given))
-        for folder in self._output_dirs:  # Trainer makes its output folder, and a script may count on that.
-            with suppress(OSError):
-                Path(folder).mkdir(parents=True, exist_ok=True)
+        stand_for(trainer, RealRun(folder or trainer.args.output_dir, given=self.given))
 
     def _neutralise(self, args: Any) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
         defaults |= _OF_TRL
         given = {name: getattr(args, name) for name in defaults if hasattr(args, name)}
         kept, switched_off = weightless.arguments(given, self._scratch)
-        if args.output_dir and args.output_dir != str(self._scratch):
-            self._output_dirs.append(args.output_dir)
-            self._on_output_dir(args.output_dir)
+        kept["output_dir"] = args.output_dir
         dropped = {name: defaults[name] for name in given.keys() - kept.keys()}
         if hasattr(args, "distributed_state"):  # Trainer has filled these in, and reads them as it left them.
             dropped = {name: value for name, value in dropped.items() if isinstance(value, bool)}
@@ -91,11 +91,6 @@ class IdleTrainers:
         self.given |= {name: given[name] for name in switched_off}
         vars(args).update(dropped | kept)
         self._switched_off += switched_off
-
-
-def _no_repository(repo_id: str, *args: Any, **kwargs: Any) -> Any:
-    """With `--push_to_hub`, a script makes its repository before it trains."""
-    return SimpleNamespace(repo_id=repo_id)
 
 
 def _evaluate(original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -51,9 +51,6 @@ class Axolotl(Framework):
             key for each in schemas for name, field in each.model_fields.items() for key in (name, field.alias or name)
         }
 
-    def output_dir(self, values: Values) -> str:
-        return str(values.get("output_dir") or "model-out")
-
     def asks_for_attention_kernel(self, values: Values) -> bool:
         return any(map(values.get, _ATTENTION)) or _is_kernel(values.get("attn_implementation"))
 

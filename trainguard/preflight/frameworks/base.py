@@ -51,14 +51,11 @@ class Framework(ABC):
         """This imports the framework."""
 
     @abstractmethod
-    def output_dir(self, values: Values) -> str: ...
-
-    @abstractmethod
     def asks_for_attention_kernel(self, values: Values) -> bool: ...
 
     @abstractmethod
     def for_checking(self, values: Values, scratch: Path) -> Values:
-        """What to set so that it runs on a CPU, and writes to `scratch`. The keys above are left out already."""
+        """What to set so that it runs on a CPU, with prepared data in `scratch`. The keys above are left out."""
 
     def environment(self, values: Values) -> Mapping[str, str]:
         return {}

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -38,31 +39,47 @@ def check_framework(
                 framework.keep_weights_away(patcher)
         checked, switched_off = _for_checking(framework, known, Path(scratch))
         (copy := Path(scratch, "config.yaml")).write_text(yaml.safe_dump(checked, sort_keys=False), encoding="utf-8")
-        # These import torch, which bad input need not wait for.
-        from trainguard.compat.transformers_.real_run import RealRun, stand_for
-        from trainguard.preflight.script import check_script
-
-        output_dir, prepared = framework.output_dir(known), known.get(framework.prepared_key or "")
+        from trainguard.preflight.script import check_script  # It imports torch, which bad input need not wait for.
 
         own = list(switched_off)
 
         def on_trainer(trainer: Any) -> None:
-            unknown = f"{framework.title} chooses its dtypes and kernels by the hardware, which a check lacks"
-            deployment = Deployment(on_gpu=False) if known.get("use_cpu") and not own else Deployment(unknown=unknown)
-            stand_for(trainer, RealRun(output_dir, saves_at_end=True, deployment=deployment))
+            _describe_run(framework, trainer, reporter, is_on_cpu=bool(known.get("use_cpu")) and not own)
             switched_off[:] = own  # The others are the framework's defaults, which say nothing of this job.
-            size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
-            summarise(reporter.report, "steps", f"{size} a device x {steps} accumulated, in each process")
+
+        def on_checked() -> None:
+            reporter.report.findings[:] = [_at_its_key(finding, config) for finding in reporter.report.findings]
 
         module, *arguments = framework.one_process(str(copy), checked)
-        options: dict[str, Any] = {"switched_off": switched_off, "on_trainer": on_trainer}
-        options["protected"] = [output_dir, *([str(prepared)] if prepared else [])]
+        options: dict[str, Any] = {"switched_off": switched_off, "on_trainer": on_trainer, "on_checked": on_checked}
         options["ignore"] = [rule for rule in reporter.settings.ignore if "/" not in rule]  # For a config with a hook.
         try:
             check_script(module, arguments, True, reporter, max_rows, load_weights, **options)
         except BadInput as problem:
             raise _explained(problem, framework, config, reporter, own) from problem.__cause__
-    reporter.report.findings[:] = [_at_its_key(finding, config) for finding in reporter.report.findings]
+
+
+def for_its_command(framework: Framework, reporter: Reporter) -> Callable[[Any], None]:
+    """The `on_trainer` of `check_script`, for a framework that is checked as a module."""
+
+    def on_trainer(trainer: Any) -> None:
+        from trainguard.compat.transformers_.real_run import real_run
+
+        given = real_run(trainer).given
+        is_on_cpu = bool(given.get("use_cpu")) and not any(given.get(key) for key in ("bf16", "fp16", "deepspeed"))
+        _describe_run(framework, trainer, reporter, is_on_cpu=is_on_cpu)
+
+    return on_trainer
+
+
+def _describe_run(framework: Framework, trainer: Any, reporter: Reporter, *, is_on_cpu: bool) -> None:
+    from trainguard.compat.transformers_.real_run import real_run, stand_for
+
+    unknown = f"{framework.title} chooses its dtypes and kernels by the hardware, which a check lacks"
+    deployment = Deployment(on_gpu=False) if is_on_cpu else Deployment(unknown=unknown)
+    stand_for(trainer, replace(real_run(trainer), saves_at_end=True, deployment=deployment, given={}))
+    size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
+    summarise(reporter.report, "steps", f"{size} a device x {steps} accumulated, in each process")
 
 
 def _at_its_key(finding: Finding, config: Config) -> Finding:
@@ -93,7 +110,7 @@ def _for_checking(framework: Framework, values: Values, scratch: Path) -> tuple[
 
     hardware, services = among(framework.needs_machine), among(framework.reaches_out)
     kept = {key: value for key, value in values.items() if key not in (*hardware, *services)}
-    kept |= framework.for_checking(kept, scratch) | {"output_dir": str(scratch / "output")}
+    kept |= framework.for_checking(kept, scratch)
     attention = ["attn_implementation"] if framework.asks_for_attention_kernel(values) else []
     return kept, [*(key for key in hardware if values[key]), *attention]
 

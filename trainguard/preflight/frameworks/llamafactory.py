@@ -37,9 +37,6 @@ class LlamaFactory(Framework):
 
         return {field.name for schema in _TRAIN_ARGS for field in dataclasses.fields(schema) if field.init}
 
-    def output_dir(self, values: Values) -> str:
-        return str(values.get("output_dir") or "trainer_output")
-
     def asks_for_attention_kernel(self, values: Values) -> bool:
         return str(values.get("flash_attn")).startswith("fa")
 

@@ -51,9 +51,6 @@ class Swift(Framework):
         schema = RLHFArguments if _task(values) == "rlhf" else SftArguments
         return {_ENVIRONMENT, *(field.name for field in dataclasses.fields(schema) if field.init)}
 
-    def output_dir(self, values: Values) -> str:
-        return str(values.get("output_dir") or "output")
-
     def asks_for_attention_kernel(self, values: Values) -> bool:
         return str(values.get("attn_impl")).startswith("flash")
 

@@ -1,1 +1,1 @@
-"""Keeps the code that a check runs from training and from changing the output folder."""
+"""Keeps a checked script from training and from uploading. `trainguard.sandbox` keeps it off the user's files."""

@@ -18,7 +18,7 @@ def _start() -> None:
     try:
         if sys.version_info >= _OLDEST:
             _load_package(here.parents[1])
-            is_checked = "TRAINGUARD_CHECK_FOLDER" in os.environ
+            is_checked = "TRAINGUARD_CHECK" in os.environ
             module = "trainguard.preflight.harmless.children" if is_checked else "trainguard.runtime.guarded_program"
             import_module(module).start_child()
     finally:

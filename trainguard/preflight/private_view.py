@@ -1,0 +1,72 @@
+"""Runs a command's check in a private view of the file system, and brings its report back."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from trainguard.engine.reporter import Reporter
+from trainguard.findings import Report
+from trainguard.preflight.errors import BadInput, as_bad_input
+from trainguard.preflight.quiet import checking
+from trainguard.sandbox import inside, supervisor
+from trainguard.sandbox.session import Refusal
+from trainguard.settings import Settings
+
+
+@dataclass
+class _Result:
+    report: Report
+    failure: str
+    problem: BadInput | None = None
+
+
+def check_in_private_view(
+    job: Callable[[Reporter], None], settings: Settings, report: Report, failure: str, *, is_script: bool
+) -> None:
+    """Fills `report`. Whatever the job raises becomes a `BadInput` that begins with `failure`; its findings stay."""
+    if not supervisor.is_supported():
+        if is_script:
+            raise BadInput("script", "a script cannot be kept from changing your files on this system. Use WSL")
+        with checking(failure):
+            job(Reporter(settings, report))
+        return
+    with as_bad_input("preflight", failure):
+        # A script's `map` may hold values that the check has made up, so its datasets are not cached.
+        work = partial(_work, job, settings)
+        outcome = supervisor.run(work, _Result(report, failure), with_prepared_datasets=not is_script)
+    vars(report).update(vars(outcome.result.report))
+    subject = "the script" if is_script else "the check"
+    if outcome.refusal is not None:
+        raise refused(outcome.refusal, subject)
+    if outcome.death is not None:
+        hint = ", probably for lack of memory" if outcome.death.endswith("SIGKILL") else ""
+        raise BadInput("preflight", f"{failure}: the process that ran {subject} ended {outcome.death}{hint}")
+    if outcome.result.problem is not None:
+        raise outcome.result.problem
+
+
+def refused(refusal: Refusal, subject: str) -> BadInput:
+    where = refusal.where and refusal.where.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    return BadInput("script", f"{subject} was stopped, as it {refusal.action}", where)
+
+
+@contextmanager
+def recording_problem() -> Iterator[None]:
+    """For the worker: keeps what is raised for the command, so that a script further up the stack never sees it."""
+    result = inside.this.result
+    try:
+        with as_bad_input("preflight", result.failure):
+            yield
+    except BadInput as problem:
+        result.problem = problem
+    except BaseException as error:
+        result.problem = BadInput("preflight", f"{result.failure}: {type(error).__name__}")
+
+
+def _work(job: Callable[[Reporter], None], settings: Settings, result: _Result) -> None:
+    with checking(result.failure):
+        with recording_problem():
+            job(Reporter(settings, result.report))
+        inside.finish()

@@ -1,0 +1,52 @@
+"""Answers questions about free space and about write access to folders from the real file system.
+
+The view would answer for the temporary folder, and a check would miss a full or read-only output folder.
+"""
+
+import os
+import stat
+from collections.abc import Callable
+from typing import Any
+
+from trainguard.sandbox import raw
+from trainguard.sandbox.effects import Effect
+from trainguard.sandbox.link_tree import LinkTree
+from trainguard.sandbox.replacing import Replacements
+
+_real_root: list[str] = []
+
+
+def keep() -> None:
+    """To be called before the process enters an overlay. Other programs do not inherit the descriptor."""
+    _real_root.append(f"/proc/self/fd/{os.open(os.sep, os.O_PATH)}")
+
+
+def replacements(tree: LinkTree | None) -> Replacements:
+    def real(path: Any) -> str:
+        prefix = _real_root[0] if _real_root and raw.mode_of(_real_root[0]) else ""
+        return prefix + os.path.realpath(os.fsdecode(path))
+
+    def actual(path: Any, effect: Effect) -> Any:
+        return tree.locate(os.fsdecode(path), effect).actual if tree and path else path
+
+    def statvfs(original: Callable[..., Any], path: Any) -> Any:
+        if isinstance(path, int):
+            return original(path)
+        original(actual(path, Effect.READ))
+        existing = real(path)
+        while not raw.mode_of(existing):
+            existing = existing.rpartition("/")[0] or "/"
+        return original(existing)
+
+    def access(original: Callable[..., Any], path: Any, mode: int, **options: Any) -> bool:
+        if options.get("dir_fd") is not None:
+            return bool(original(path, mode, **options))
+        try:
+            seen = actual(path, Effect.READ if options.get("follow_symlinks", True) else Effect.READ_LINK)
+        except OSError:
+            return False
+        if mode & os.W_OK and all(stat.S_ISDIR(raw.mode_of(each, follow=True)) for each in (seen, real(path))):
+            seen = real(path)
+        return bool(original(seen, mode, **options))
+
+    return {os.statvfs: statvfs, os.access: access}

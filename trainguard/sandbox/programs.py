@@ -1,0 +1,176 @@
+"""Starts other programs inside the view, or refuses to."""
+
+import errno
+import inspect
+import os
+import re
+import shlex
+import shutil
+import stat
+import subprocess
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any
+
+from trainguard.runtime import startup
+from trainguard.sandbox import commands, inside, raw
+from trainguard.sandbox.effects import Effect
+from trainguard.sandbox.link_tree import LinkTree
+from trainguard.sandbox.redirect import locate
+from trainguard.sandbox.replacing import Replacements
+from trainguard.sandbox.session import STARTED_AT, VARIABLE, Session, calling_line, is_called_by_a_library
+
+Function = Callable[..., Any]
+
+_ABSOLUTE = re.compile(r"""(?:(?<=[\s'"=<>(;|&])|^)/[^\s'"`;|&<>()]+""")
+_INHERITED = ("PYTHONDONTWRITEBYTECODE", "TMPDIR")
+before_start: list[Callable[[dict[str, str]], None]] = []
+"""Each may add to the environment of a program that is about to start."""
+
+
+@dataclass
+class _Start:
+    arguments: list[str]
+    environment: dict[str, str]
+    cwd: str | None = None
+
+
+def replacements(session: Session, tree: LinkTree | None) -> Replacements:
+    programs = _Programs(session, tree)
+    original = subprocess.Popen.__init__
+    subprocess.Popen.__init__ = wraps(original)(lambda *args, **kwargs: programs.popen(original, *args, **kwargs))  # type: ignore[method-assign]
+    subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc] # Or a program would be prepared twice.
+    execute = partial(programs.execute, os.execve)
+    spawns: Replacements = {os.system: programs.system, os.posix_spawn: programs.spawn, os.posix_spawnp: programs.spawn}
+    return spawns | {os.execv: execute, os.execve: execute}
+
+
+class _Programs:
+    def __init__(self, session: Session, tree: LinkTree | None) -> None:
+        self._session, self._tree, self._popen = session, tree, subprocess.Popen.__init__
+
+    def popen(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        given = bound.arguments
+        asked = given["args"]
+        words = [asked] if isinstance(asked, str | bytes | os.PathLike) else list(asked)
+        program = given.get("executable")
+        if given.get("shell"):
+            words = ["/bin/sh", "-c", *words]
+        start = self._prepare([program or words[0], *words[1:]], given.get("env"), given.get("cwd"))
+        arguments = [words[0], *start.arguments[1:]] if program else start.arguments
+        given.update(args=arguments, executable=program and start.arguments[0], shell=False)
+        given.update(env=start.environment, cwd=start.cwd)
+        original(*bound.args, **bound.kwargs)
+        args[0].args = asked
+
+    def system(self, original: Function, /, command: Any) -> int:
+        code = subprocess.call(os.fsdecode(command), shell=True)
+        return code << 8 if code >= 0 else -code
+
+    def spawn(self, original: Function, path: Any, argv: Any, env: Any, /, **options: Any) -> int:
+        start = self._prepare([path, *argv[1:]], env, None)
+        if self._tree and any(action[0] == os.POSIX_SPAWN_OPEN for action in options.get("file_actions") or ()):
+            self._require_confinement(start.arguments)
+        return int(original(start.arguments[0], [argv[0], *start.arguments[1:]], start.environment, **options))
+
+    def execute(self, execve: Function, original: Function, /, path: Any, argv: Any, env: Any = None) -> None:
+        os.stat(path)  # `execvp` tries each folder of the PATH.
+        if inside.is_worker():
+            inside.refuse(f"replaces itself with `{' '.join(map(os.fsdecode, argv))}`")
+        start = self._prepare([path, *argv[1:]], env, None)
+        execve(start.arguments[0], [argv[0], *start.arguments[1:]], start.environment)
+
+    def _prepare(self, words: list[Any], environment: Mapping[Any, Any] | None, cwd: Any) -> _Start:
+        given = os.environ if environment is None else environment
+        start = _Start(
+            list(map(os.fsdecode, words)),
+            {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()},
+            None if cwd is None else os.fsdecode(cwd),
+        )
+        if commands.skips_startup(start.arguments):
+            self._refuse(start.arguments, "whose Python would not load trainguard, and could train")
+        start.environment |= {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
+            VARIABLE: self._session.to_json(),
+            STARTED_AT: os.environ.get(STARTED_AT) or calling_line() or "",
+        }
+        startup.put_on_path(start.environment)
+        for change in before_start:
+            change(start.environment)
+        if self._tree is not None:
+            self._place_in_tree(self._tree, start)
+        return start
+
+    def _place_in_tree(self, tree: LinkTree, start: _Start) -> None:
+        """Only Python's file functions are redirected, so any other program is given the tree's own paths."""
+        cwd = tree.locate(start.cwd or ".", Effect.READ).path
+        os.stat(start.cwd or ".")
+        start.cwd = locate(tree, cwd, Effect.MODIFY).actual
+        programs, search_path = commands.programs_in(start.arguments), start.environment.get("PATH", os.defpath)
+        programs = programs and [each for each in programs if not commands.is_missing(each, search_path)]
+        others = [each for each in programs or () if not commands.is_this_python(each, search_path)]
+        if programs is not None and not others:
+            start.arguments = [self._in_tree(tree, each, only=".py") for each in start.arguments]
+            return
+        line = commands.shell_line(start.arguments)
+        words = commands.words_of(line) if line else start.arguments[1:]
+        parts = {re.sub(r"[^/]*[*?[].*", "", part) or "." for word in words for part in word.split("=") if part}
+        named = [os.path.join(cwd, os.path.expanduser(part)) for part in parts if "\0" not in part]
+        named = [path for path in named if os.path.exists(path) or raw.mode_of(path)]
+        if programs is not None and all(map(commands.only_reads, others)):
+            is_git = any(os.path.basename(each[0]) == "git" for each in others)
+            is_unchanged = all((found := tree.locate(path, Effect.READ)).actual == found.path for path in named)
+            if raw.mode_of(cwd) and (is_git or (named and is_unchanged)):
+                start.cwd = cwd  # To git and to `find`, a placeholder is not the file.
+                if is_git:
+                    self._with_private_index(start)
+                return
+        else:
+            self._require_confinement(start.arguments)
+        start.arguments = [self._in_tree(tree, each) for each in start.arguments]
+        if home := start.environment.get("HOME"):
+            start.environment["HOME"] = tree.link_target(home)
+        for path in named:
+            if not _is_program(path) and not path.startswith("/dev/"):
+                tree.make_private(path)
+
+    def _in_tree(self, tree: LinkTree, word: str, only: str = "") -> str:
+        def moved(found: re.Match[str]) -> str:
+            path = found[0]
+            is_path = os.path.isdir("/" + path.split("/")[1]) and path.strip("/") and not path.startswith("/dev/")
+            if not is_path or not path.endswith(only) or tree.is_shared(path):
+                return path
+            if (only or _is_program(path)) and not tree.locate(path, Effect.READ).actual.startswith(tree.root):
+                return path
+            return tree.root + path
+
+        return _ABSOLUTE.sub(moved, word)
+
+    def _with_private_index(self, start: _Start) -> None:
+        """Even `git status` and `git diff` write the index."""
+        ask = subprocess.Popen.__new__(subprocess.Popen)
+        with suppress(OSError):
+            words = commands.words_of(commands.shell_line(start.arguments) or shlex.join(start.arguments))
+            folder = words[words.index("-C") : words.index("-C") + 2] if "-C" in words else []
+            command = ["git", *folder, "rev-parse", "--absolute-git-dir"]
+            self._popen(ask, command, cwd=start.cwd, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            index = f"{os.fsdecode(ask.communicate()[0]).strip()}/index"
+            start.environment["GIT_INDEX_FILE"] = shutil.copy2(index, f"{self._session.shared}/index-{os.getpid()}")
+        start.environment["GIT_OPTIONAL_LOCKS"] = "0"
+
+    def _require_confinement(self, arguments: list[str]) -> None:
+        if not self._session.confines_programs:
+            self._refuse(arguments, "and this system cannot keep other programs from changing your files")
+
+    def _refuse(self, arguments: list[str], reason: str) -> None:
+        command = commands.shell_line(arguments) or " ".join(arguments)
+        if is_called_by_a_library():  # Libraries look for compilers and drivers in this way, and do without them.
+            raise FileNotFoundError(errno.ENOENT, f"trainguard did not start `{command}`, {reason}")
+        inside.refuse(f"runs `{command}`, {reason}")
+
+
+def _is_program(path: str) -> bool:
+    mode = raw.mode_of(path, follow=True)
+    return stat.S_ISREG(mode) and os.path.basename(os.path.dirname(path)) in ("bin", "sbin")
