@@ -69,7 +69,7 @@ docs: $(READY)
 	$(BIN)/python -m docs.rule_pages
 
 bench: $(READY)
-	for name in in_place overhead grpo ranks startup scan preflight; do OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in in_place overhead grpo ranks startup scan preflight private_view; do OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name || exit; done
 
 sweep: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.architectures --fresh

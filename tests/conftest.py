@@ -46,6 +46,21 @@ def _own_logging():
 
 
 @pytest.fixture
+def configs_in_this_process(monkeypatch):
+    """Checks a config as where there is no `fork`. A worker would pay for the libraries' first use in every test."""
+    from trainguard.cli import check, show
+
+    original = check.check_in_private_view
+
+    def run(*arguments):
+        with mock.patch("trainguard.sandbox.supervisor.is_supported", lambda: arguments[-1] is None):
+            original(*arguments)
+
+    for command in (check, show):
+        monkeypatch.setattr(command, "check_in_private_view", run)
+
+
+@pytest.fixture
 def deterministic(monkeypatch):
     """On a GPU, two runs end with the same weights only if the kernels are told to."""
     import torch

@@ -40,7 +40,7 @@ def check(body, *arguments, head=HEAD, load_weights=False, ignore=None):
         check_script("train.py", arguments, False, reporter, None, load_weights, ignore or ())
 
     try:
-        check_in_private_view(job, resolve(ignore=ignore), report, "the check stopped", is_script=True)
+        check_in_private_view(job, resolve(ignore=ignore), report, "the check stopped", None)
     except BadInput as problem:
         problem.report = report
         raise

@@ -96,7 +96,8 @@ def command(
             except ValueError as error:
                 raise BadInput("usage", str(error)) from None
             job: Callable[[Reporter], None]
-            if is_program := module or is_script(target):
+            config = None
+            if module or is_script(target):
                 for_configs = {"--set": overrides, "--collator": collator, "--dialect": dialect}
                 if given := [name for name, value in (for_configs | {"--accelerate-config": launch}).items() if value]:
                     raise BadInput("usage", f"{given[0]} goes with a config, not with a script")
@@ -111,7 +112,7 @@ def command(
                 options = {"max_rows": max_rows, "launch": launch, "load_weights": load_weights}
                 config = read_config(Path(target), overrides or [])
                 job = partial(check_config, config, dialect_name=dialect, collator_name=collator, **options)  # type: ignore[arg-type]
-        check_in_private_view(job, settings, report, _FAILURE, is_script=is_program)
+        check_in_private_view(job, settings, report, _FAILURE, config)
     except BadInput as problem:
         if not record_problem(report, problem):
             output.problem(str(problem))

@@ -43,7 +43,7 @@ def command(
                 raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
             settings, read = resolve(ignore=_NOT_ABOUT_BATCHES), read_config(Path(config), overrides or [])
         job = partial(check_config, read, dialect_name=dialect, collator_name=collator, max_rows=rows + _REST_OF_BATCH)
-        check_in_private_view(job, settings, report, _FAILURE, is_script=False)
+        check_in_private_view(job, settings, report, _FAILURE, read)
     except BadInput as error:
         if not record_problem(report, error):
             problem = str(error)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
+from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.quiet import checking
 from trainguard.sandbox import inside, supervisor
@@ -23,21 +25,21 @@ class _Result:
 
 
 def check_in_private_view(
-    job: Callable[[Reporter], None], settings: Settings, report: Report, failure: str, *, is_script: bool
+    job: Callable[[Reporter], None], settings: Settings, report: Report, failure: str, config: Config | None
 ) -> None:
-    """Fills `report`. Whatever the job raises becomes a `BadInput` that begins with `failure`; its findings stay."""
+    """Fills `report`. Whatever the job raises becomes a `BadInput` that begins with `failure`; its findings stay.
+
+    Without a `config`, the job runs a script. Its datasets are not cached, as they may hold values that were made up.
+    """
     if not supervisor.is_supported():
-        if is_script:
-            raise BadInput("script", "a script cannot be kept from changing your files on this system. Use WSL")
         with checking(failure):
             job(Reporter(settings, report))
         return
     with as_bad_input("preflight", failure):
-        # A script's `map` may hold values that the check has made up, so its datasets are not cached.
-        work = partial(_work, job, settings)
-        outcome = supervisor.run(work, _Result(report, failure), with_prepared_datasets=not is_script)
+        work, result, cache_dir = partial(_work, job, settings), _Result(report, failure), _cache_dir(config)
+        outcome = supervisor.run(work, result, with_prepared_datasets=config is not None, cache_dir=cache_dir)
     vars(report).update(vars(outcome.result.report))
-    subject = "the script" if is_script else "the check"
+    subject = "the script" if config is None else "the check"
     if outcome.refusal is not None:
         raise refused(outcome.refusal, subject)
     if outcome.death is not None:
@@ -47,8 +49,15 @@ def check_in_private_view(
         raise outcome.result.problem
 
 
+def _cache_dir(config: Config | None) -> str | None:
+    if config is None or not isinstance(cache := config.value("cache_dir"), str) or "\0" in cache:
+        return None
+    holds_output = Path(str(config.value("output_dir"))).absolute().is_relative_to(Path(cache).absolute())
+    return None if holds_output else cache
+
+
 def refused(refusal: Refusal, subject: str) -> BadInput:
-    where = refusal.where and refusal.where.removeprefix(os.getcwd() + os.sep)  # noqa: PTH109
+    where = refusal.where and refusal.where.removeprefix(f"{Path.cwd()}{os.sep}")
     return BadInput("script", f"{subject} was stopped, as it {refusal.action}", where)
 
 

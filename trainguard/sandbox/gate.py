@@ -17,8 +17,6 @@ from trainguard.sandbox.seccomp import Call
 from trainguard.sandbox.session import Session
 
 _SHARED_MEMORY = "/dev/shm"
-_NEEDS_NO_COPY = (Effect.CREATE, Effect.WRITE, Effect.OVERWRITE, Effect.MODIFY)
-"""For a path that already leads to a private file."""
 _MOVED_BYTES = 1 << 30
 """An overlay can rename an existing folder only by copying it. For a larger one, a link tree is used."""
 
@@ -43,17 +41,16 @@ class LinkTreeGate:
                 if is_placeholder and stat.S_ISDIR(raw.mode_of(path)):
                     self._tree.locate(given, Effect.MODIFY)
                 continue
-            is_allowed = self._is_allowed(path, effect)
-            # The kernel would follow a placeholder to the original, or take one of a folder for a file.
-            if raw.is_within(given, self._session.scratch) and not (is_allowed and effect in _NEEDS_NO_COPY):
+            is_allowed = self._is_allowed(call, path, effect)
+            # The kernel would follow a placeholder to the original, or take that of a folder for a file.
+            needs_folder = effect is Effect.REPLACE or call.removes_folder
+            if raw.is_within(given, self._session.scratch) and (needs_folder or not is_allowed):
                 self._tree.locate(given, effect)
                 path = raw.real_path(given, follow=effect.follows_link, process=call.process)
-                is_allowed = self._is_allowed(path, effect)
+                is_allowed = self._is_allowed(call, path, effect)
             if not is_allowed:
-                is_unchanged = bool(raw.mode_of(self._tree.locate(path, Effect.READ_LINK).actual)) == bool(
-                    raw.mode_of(path)
-                )
-                if is_unchanged and (error := natural_error(path, effect)):
+                seen = self._tree.locate(path, Effect.READ_LINK).actual
+                if bool(raw.mode_of(seen)) == bool(raw.mode_of(path)) and (error := natural_error(path, effect)):
                     return error
                 raise outside_the_view(path)
         return None
@@ -63,8 +60,8 @@ class LinkTreeGate:
             with suppress(OSError):
                 raw.unlink(segment)
 
-    def _is_allowed(self, path: str, effect: Effect) -> bool:
-        if path.rpartition("/")[0] == _SHARED_MEMORY and not raw.mode_of(path):
+    def _is_allowed(self, call: Call, path: str, effect: Effect) -> bool:
+        if path.rpartition("/")[0] == _SHARED_MEMORY and not raw.mode_of(path) and "mkdir" not in call.name:
             if effect in (Effect.CREATE, Effect.WRITE):
                 self._segments.add(path)
             return effect not in (Effect.OVERWRITE, Effect.REPLACE)

@@ -25,6 +25,7 @@ from trainguard.sandbox.session import STARTED_AT, VARIABLE, Session, calling_li
 Function = Callable[..., Any]
 
 _ABSOLUTE = re.compile(r"""(?:(?<=[\s'"=<>(;|&])|^)/[^\s'"`;|&<>()]+""")
+_DEVICE = re.compile(r"/dev/(?!shm\b)")
 _INHERITED = ("PYTHONDONTWRITEBYTECODE", "TMPDIR")
 before_start: list[Callable[[dict[str, str]], None]] = []
 """Each may add to the environment of a program that is about to start."""
@@ -133,13 +134,13 @@ class _Programs:
         if home := start.environment.get("HOME"):
             start.environment["HOME"] = tree.link_target(home)
         for path in named:
-            if not _is_program(path) and not path.startswith("/dev/"):
+            if not _is_program(path) and not _DEVICE.match(path):
                 tree.make_private(path)
 
     def _in_tree(self, tree: LinkTree, word: str, only: str = "") -> str:
         def moved(found: re.Match[str]) -> str:
             path = found[0]
-            is_path = os.path.isdir("/" + path.split("/")[1]) and path.strip("/") and not path.startswith("/dev/")
+            is_path = os.path.isdir("/" + path.split("/")[1]) and path.strip("/") and not _DEVICE.match(path)
             if not is_path or not path.endswith(only) or tree.is_shared(path):
                 return path
             if (only or _is_program(path)) and not tree.locate(path, Effect.READ).actual.startswith(tree.root):

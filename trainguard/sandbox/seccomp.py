@@ -15,7 +15,7 @@ from trainguard.sandbox.effects import WRITE_FLAGS, Effect, of_open
 
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 """The column in `_CALLS`, the audit architecture, and the number of `seccomp`."""
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x400
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = -100, 0x100, 0x200, 0x400
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _PATH_MAX = 4096
 
@@ -83,6 +83,10 @@ class Call(NamedTuple):
     process: int
     name: str
     arguments: tuple[int, ...]
+
+    @property
+    def removes_folder(self) -> bool:
+        return self.name == "rmdir" or (self.name == "unlinkat" and bool(self.arguments[2] & _AT_REMOVEDIR))
 
     def paths(self) -> list[tuple[str, Effect]]:
         """Absolute, with their symlinks. Raises `OSError` if the process or one of its descriptors is gone."""

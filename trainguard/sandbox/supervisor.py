@@ -60,15 +60,17 @@ def run(
     result: T,
     *,
     with_prepared_datasets: bool = False,
+    cache_dir: str | None = None,
     inherits_memory: bool = sys.platform == "linux",
     on_message: Callable[[Any], object] = lambda message: None,
 ) -> Outcome[T]:
     """Calls `job(result)` in a worker. Raises `OSError` if none can be started.
 
     With `inherits_memory` the worker is forked. Otherwise it is a new Python, as macOS' system libraries need, and
-    the job must pickle. `with_prepared_datasets` counts the whole cache of `datasets` as a download cache.
+    the job must pickle. `with_prepared_datasets` counts the whole cache of `datasets`, and `cache_dir`, as
+    download caches.
     """
-    found = caches.Caches(caches.find(with_prepared_datasets=with_prepared_datasets), time.time())
+    found = caches.Caches(caches.find(with_prepared_datasets=with_prepared_datasets, chosen=cache_dir), time.time())
     views = [View.OVERLAY, View.WATCHED_LINK_TREE, View.LINK_TREE] if sys.platform == "linux" else [View.LINK_TREE]
     reason = ""
     for view in [View.INHERITED] if inside.this.session is not None else views:
