@@ -14,6 +14,8 @@ from tests import kit
 from tests.memory import runs
 from trainguard import cli
 
+pytestmark = pytest.mark.usefixtures("configs_in_this_process")
+
 RULE = "memory-would-not-fit"
 GIB = 1 << 30
 EIGHT_BILLION = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -25,7 +25,7 @@ needs_trl = pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="need
 
 
 @pytest.fixture
-def check(tmp_path, monkeypatch, capfd):
+def check(tmp_path, monkeypatch, capfd, configs_in_this_process):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)

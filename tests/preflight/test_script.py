@@ -1,4 +1,5 @@
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from trainguard.preflight.errors import BadInput, Reported
 from trainguard.preflight.private_view import check_in_private_view
 from trainguard.preflight.script import check_script
 from trainguard.settings import resolve
+
+with suppress(ImportError):  # Or each worker would import them.
+    from trl import DPOTrainer, SFTTrainer  # noqa: F401
 
 HEAD = """\
 import pickle, sys, torch, transformers

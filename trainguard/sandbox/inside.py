@@ -37,7 +37,7 @@ def is_worker() -> bool:
 def send(message: Any) -> None:
     """Passes a message to the `on_message` of `supervisor.run`."""
     assert this.pipe is not None
-    this.pipe.send(message)
+    this.pipe.send_bytes(pickle.dumps(message))  # `send` would pass tensors through shared memory.
 
 
 def refuse(action: str) -> NoReturn:

@@ -194,12 +194,12 @@ class _Watch:
 
     def _receive(self) -> bool:
         try:
-            message = self._pipe.recv()
+            message = self._pipe.recv_bytes()
         except (EOFError, OSError):
             with suppress(KeyError):
                 self._poll.unregister(self._pipe)
             return False
-        self._on_message(message)
+        self._on_message(pickle.loads(message))
         return True
 
     def _answer(self) -> None:
