@@ -82,10 +82,10 @@ def test_a_misspelt_key_fails_and_the_rest_is_still_checked(check):
 
 @pytest.mark.parametrize("target", [["train.py"], ["-m", "train"]])
 def test_all_after_a_script_is_the_scripts(check, target):
-    Path("train.py").write_text("import json, sys\njson.dump(sys.argv[1:], open('argv.json', 'w'))\n")
     theirs = ["--strict", "--format", "x", "-m", "--", "--help", "other.py"]
+    Path("train.py").write_text(f"import sys\nsys.exit(7 if sys.argv[1:] == {theirs} else 1)\n")
     status, report = check("--max-rows", "4", *target, *theirs)
-    assert json.loads(Path("argv.json").read_text()) == theirs
+    assert "exited with status 7" in report["incomplete_reasons"][0]
     assert (status, report["verdict"]) == (2, "incomplete")
 
 

@@ -304,7 +304,7 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_for_scripts(_ACCELERATOR, "__init__ prepare prepare_model save save_model save_state load_state"),
     *_for_scripts(_PREPARED, "__iter__"),
     *_for_scripts("torch.autograd", "backward grad"),
-    *_for_scripts(_MODULE, "to cuda xpu cpu _call_impl"),
+    *_for_scripts(_MODULE, "to cuda xpu cpu _call_impl _save_to_state_dict _load_from_state_dict"),
     *_for_scripts("torch:Tensor", "to cuda backward"),
     *_for_scripts("torch.cuda", "current_device set_device get_device_capability"),
     *_for_scripts("swift.hub:HFHub swift.hub:MSHub", "download_model"),
