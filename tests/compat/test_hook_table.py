@@ -120,7 +120,7 @@ NOT_OF_A_LIBRARY = {"watch", "waits_for_its_own"}
 NOT_HOOKS = {
     # Parts of names
     *("_as", "_attention_mask", "_bytes", "_device", "_features", "_ffn_dim", "_file", "_id", "_ids", "_idx"),
-    *("_intermediate_size", "_split_name", "_token", "_token_id", "_values", "_fields"),
+    *("_intermediate_size", "_split_name", "_token", "_token_id", "_values", "_fields", "_class", "_type"),
     # Attributes of trainguard's own
     *("_hooks", "_reporter"),
     # Arguments of `from_pretrained` that a check drops if they are given
