@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+import platformdirs
+
 HOME = ".trainguard"
 DESCRIPTION = "run.json"
 _CONTENTS = ("report.json", "report.html", "parts", "record-*.safetensors", DESCRIPTION)
@@ -82,8 +84,7 @@ def runs_of(output: Path) -> list[RunFolder]:
 
 
 def state_folder() -> Path:
-    base = os.environ.get("XDG_STATE_HOME", "").strip() or os.path.expanduser("~/.local/state")  # noqa: PTH111
-    return Path(base, "trainguard")
+    return platformdirs.user_state_path("trainguard", appauthor=False)
 
 
 def _name(output: Path | None, began: float, *, exact: bool = False) -> str:
