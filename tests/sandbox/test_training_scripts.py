@@ -160,3 +160,17 @@ def test_a_check_after_a_run_passes_and_keeps_its_output(script, system, trained
 def test_a_check_before_any_run_passes_and_leaves_no_cache(script, system, tmp_path, monkeypatch):
     require(system)
     assert_passes_and_changes_nothing(Project(tmp_path, script), system, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_a_check_passes_in_a_process_that_has_imported_no_library_yet(system, tmp_path):
+    require(system)
+    project = Project(tmp_path, "kfold_classifier")
+    env = os.environ | {"HF_DATASETS_CACHE": str(project.cache), "PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, "-m", "tests.sandbox.systems", system, sys.executable, "-m", "trainguard", "check"]
+    before = state(project.top)
+    ran = subprocess.run([*command, "train.py"], cwd=project.folder, env=env, capture_output=True, text=True)
+    assert state(project.top) == before
+    assert ran.returncode == 0, ran.stderr[-3000:]
+    assert "pass: " in ran.stdout
