@@ -117,7 +117,7 @@ def test_a_command_that_would_launch_is_checked_in_one_process(job):
 def test_a_command_and_its_config_get_the_same_memory_answer(job, keys):
     def answer(report):
         skipped = [each for each in report["skipped"] + report["not_applicable"] if "memory" in each["rule"]]
-        return report.get("memory"), report["coverage"]["summary"].get("memory"), skipped
+        return report.get("memory"), skipped, "memory-would-not-fit" in report["checked"]
 
     job.write(**keys)
     of_config = answer(job.check("--gpu-memory", "24"))

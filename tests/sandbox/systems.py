@@ -76,7 +76,7 @@ class Ended:
 
     @property
     def reason(self):
-        return " ".join(self.report["incomplete_reasons"])
+        return " ".join(self.report.get("incomplete_reasons", ()))
 
 
 class Check:

@@ -1,4 +1,4 @@
-"""Ordinary training scripts pass a check on each system, and their project's folder stays as it was."""
+"""Ten model-written training scripts pass a check on each system, and their project's folder stays as it was."""
 
 import json
 import os
@@ -10,19 +10,18 @@ import zipfile
 from contextlib import closing
 from pathlib import Path
 
-import datasets
 import pandas as pd
 import pytest
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
-import trainguard.preflight.script  # noqa: F401 (the forks need not import it)
 from tests import kit
-from tests.sandbox.systems import Check, require, state
+from tests.sandbox.systems import Ended, require, state
 
+ROOT = Path(__file__).parents[2]
 FOLDER = Path(__file__).with_name("scripts")
 SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py"))
 SYSTEMS = ["namespaces", "docker", "no kernel support"]
-QUICK = [("kfold_classifier", "namespaces"), ("memmap_pretraining", "docker"), ("instruction_tuning", SYSTEMS[2])]
+QUICK = [("memmap_pretraining", "docker"), ("instruction_tuning", SYSTEMS[2])]
 ARGUMENTS = {
     "grouped_text": [
         *("--model_name_or_path", "models/causal", "--train_file", "data/corpus.txt", "--output_dir", "out/clm"),
@@ -80,7 +79,6 @@ class Project:
     def __init__(self, top, script):
         self.top, self.folder, self.cache, self.script = top, top / "project", top / "datasets", script
         self.command = ["train.py", *ARGUMENTS.get(script, ())]
-        (self.cache / "downloads").mkdir(parents=True)  # A check really writes here, and would create it.
         write_models(self.folder / "models")
         write_data(self.folder / "data")
         shutil.copy(FOLDER / f"{script}.py", self.folder / "train.py")
@@ -112,11 +110,15 @@ def trained(tmp_path_factory):
     return get
 
 
-def assert_passes_and_changes_nothing(project, system, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(project.cache))
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", project.cache)
+def assert_passes_and_changes_nothing(project, system):
+    """In a fresh process, where the libraries are imported inside the view."""
+    env = os.environ | {"HF_DATASETS_CACHE": str(project.cache), "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", "tests.sandbox.systems", system, sys.executable, "-m", "trainguard", "check"]
     before = state(project.top)
-    ended = Check(system, *project.command, cwd=project.folder).wait()
+    ran = subprocess.run(
+        [*command, "--format", "json", *project.command], cwd=project.folder, env=env, capture_output=True, text=True
+    )
+    ended = Ended(ran.returncode, json.loads(ran.stdout or "null"), ran.stderr)
     assert state(project.top) == before
     assert ended.report, ended.printed[-3000:]
     if system == "no kernel support" and project.script in SHELL_WRITES:
@@ -141,6 +143,14 @@ def test_a_script_trains_and_saves_when_python_runs_it(script, trained):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("system", SYSTEMS)
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_check_after_a_run_passes_and_keeps_its_output(script, system, trained):
+    require(system)
+    assert_passes_and_changes_nothing(trained(script), system)
+
+
 @pytest.mark.parametrize(
     ("script", "system"),
     [
@@ -149,28 +159,6 @@ def test_a_script_trains_and_saves_when_python_runs_it(script, trained):
         for system in SYSTEMS
     ],
 )
-def test_a_check_after_a_run_passes_and_keeps_its_output(script, system, trained, monkeypatch):
+def test_a_check_before_any_run_passes_and_leaves_no_cache(script, system, tmp_path):
     require(system)
-    assert_passes_and_changes_nothing(trained(script), system, monkeypatch)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("system", SYSTEMS)
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_a_check_before_any_run_passes_and_leaves_no_cache(script, system, tmp_path, monkeypatch):
-    require(system)
-    assert_passes_and_changes_nothing(Project(tmp_path, script), system, monkeypatch)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("system", SYSTEMS)
-def test_a_check_passes_in_a_process_that_has_imported_no_library_yet(system, tmp_path):
-    require(system)
-    project = Project(tmp_path, "kfold_classifier")
-    env = os.environ | {"HF_DATASETS_CACHE": str(project.cache), "PYTHONPATH": str(Path(__file__).parents[2])}
-    command = [sys.executable, "-m", "tests.sandbox.systems", system, sys.executable, "-m", "trainguard", "check"]
-    before = state(project.top)
-    ran = subprocess.run([*command, "train.py"], cwd=project.folder, env=env, capture_output=True, text=True)
-    assert state(project.top) == before
-    assert ran.returncode == 0, ran.stderr[-3000:]
-    assert "pass: " in ran.stdout
+    assert_passes_and_changes_nothing(Project(tmp_path, script), system)

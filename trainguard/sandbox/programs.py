@@ -163,7 +163,8 @@ class _Programs:
 
     def _require_confinement(self, arguments: list[str]) -> None:
         if not self._session.confines_programs:
-            self._refuse(arguments, "and this system cannot keep other programs from changing your files")
+            reason = "and this system cannot keep other programs from changing your files"
+            self._refuse(arguments, f"{reason}. Do that step in Python, or check on Linux 5.19 or later")
 
     def _refuse(self, arguments: list[str], reason: str) -> None:
         command = commands.shell_line(arguments) or " ".join(arguments)

@@ -8,12 +8,13 @@ from typing import Any
 
 Replacements = dict[Any, Callable[..., Any]]
 """For each original, the function to call instead. It gets the original as its first argument."""
+_CAN_BE_SUBCLASSED = 1 << 10
 _WITH_CLASSES = ("tempfile", "glob", "pathlib")
 """Their classes keep file functions as attributes or as default arguments."""
 
 
 class Replacement:
-    """Stands for a built-in function or for a class. Like them, it does not become a method in a class."""
+    """Stands for a function. Like a built-in one, it does not become a method in a class."""
 
     def __init__(self, original: Any, instead: Callable[..., Any]) -> None:
         update_wrapper(self, original, updated=())
@@ -28,25 +29,32 @@ class Replacement:
     def __reduce__(self) -> str:
         return str(self._original.__qualname__)
 
-    def __instancecheck__(self, instance: Any) -> bool:
-        return isinstance(instance, self._original)
 
-    def __subclasscheck__(self, kind: type) -> bool:
-        return issubclass(kind, self._original)
+class _ReplacedClass(type):
+    """The type of a class that stands for a native one. Calling it gives an instance of the original."""
 
-    def __mro_entries__(self, bases: Any) -> tuple[type]:
-        return (self._original,)
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return (vars(cls).get("_replacement") or super().__call__)(*args, **kwargs)
 
-    def __or__(self, other: Any) -> Any:
-        return self._original | getattr(other, "_original", other)
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return cls.__subclasscheck__(type(instance))
 
-    def __ror__(self, other: Any) -> Any:
-        return other | self._original
+    def __subclasscheck__(cls, kind: type) -> bool:
+        own = vars(cls).get("_replacement")
+        return issubclass(kind, own.__wrapped__) if own else super().__subclasscheck__(kind)
+
+
+def _stand_in(original: Any, instead: Callable[..., Any]) -> Any:
+    replacement = Replacement(original, instead)
+    if not isinstance(original, type):
+        return replacement
+    bases = (original,) if original.__flags__ & _CAN_BE_SUBCLASSED else ()
+    return _ReplacedClass(original.__name__, bases, {"_replacement": replacement, "__module__": original.__module__})
 
 
 def rebind(replacements: Replacements) -> None:
     """In all modules that are loaded. Later imports get the new names from these."""
-    new = {id(original): Replacement(original, instead) for original, instead in replacements.items()}
+    new = {id(original): _stand_in(original, instead) for original, instead in replacements.items()}
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and name != "trainguard.sandbox.raw":
             values = object.__getattribute__(module, "__dict__")
@@ -61,7 +69,7 @@ def rebind(replacements: Replacements) -> None:
                     _rebind_in_class(value, new)
 
 
-def _rebind_in_class(kind: type, new: Mapping[int, Replacement]) -> None:
+def _rebind_in_class(kind: type, new: Mapping[int, Any]) -> None:
     for key, value in list(vars(kind).items()):
         if id(function := getattr(value, "__func__", value)) in new:
             setattr(kind, key, new[id(function)])
