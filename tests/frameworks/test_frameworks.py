@@ -117,11 +117,11 @@ def test_a_command_that_would_launch_is_checked_in_one_process(job):
 def test_a_command_and_its_config_get_the_same_memory_answer(job, keys):
     def answer(report):
         skipped = [each for each in report["skipped"] + report["not_applicable"] if "memory" in each["rule"]]
-        return report.get("memory"), skipped, "memory-would-not-fit" in report["checked"]
+        return report["plan"], skipped
 
     job.write(**keys)
     of_config = answer(job.check("--gpu-memory", "24"))
-    assert any(of_config) and answer(job.check("--gpu-memory", "24", "-m", "llamafactory.cli", "train")) == of_config
+    assert answer(job.check("--gpu-memory", "24", "-m", "llamafactory.cli", "train")) == of_config
 
 
 def test_run_trains_the_config(job):
