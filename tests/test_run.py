@@ -1,5 +1,6 @@
 """`trainguard run`, in real processes."""
 
+import json
 import os
 import signal
 import subprocess
@@ -92,6 +93,17 @@ def test_an_unedited_loop_is_guarded_under_a_launcher(tmp_path, token, said):
     (tmp_path / "job.py").write_text(LOOP)
     result = launch("-m", "trainguard", "run", tmp_path / "job.py", token)
     assert (result.returncode == 0, result.stdout.count(said)) == (token == 7, 1), result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "verdict"), [("", "pass"), ("import os; os.kill(os.getpid(), 9)", "incomplete"), ("1 / 0", "incomplete")]
+)
+def test_a_loop_passes_only_once_its_program_has_ended(tmp_path, ending, verdict):
+    result = run(tmp_path, f"import sys; sys.path.append({str(ROOT)!r}){LOOP}{ending}", "job.py", "7")
+    (path,) = tmp_path.glob(".trainguard/*/report.json")
+    report = json.loads(path.read_text())
+    assert (report["verdict"], report["coverage"]["batches"]) == (verdict, 16), result.stderr
 
 
 def run_command(folder, *words, **variables):

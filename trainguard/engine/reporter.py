@@ -69,6 +69,8 @@ class Reporter:
         """Set in a run of several ranks."""
         self.files, self.pace = files, Pace()
         self._on_finding, self.is_open = on_finding, False
+        self.may_go_on = False
+        """A loop may follow one that has ended, so the saved report does not say `pass` yet."""
         self._lock = threading.RLock()
 
     @property
@@ -242,6 +244,8 @@ class Reporter:
         with self._lock:
             if self.files is not None:
                 report = accounting.so_far(self.report, self.settings) if self.is_open else self.report
+                if self.may_go_on and report.verdict == "pass":
+                    report = replace(report, _unfinished=_GOING_ON)
                 if failure := self.files.save(report, page=page):
                     self._list(failure)
 

@@ -26,6 +26,7 @@ from trainguard.findings import Report, TrainGuardError
 from trainguard.inspection.setup import TrainingObjects, read_loop_setup
 from trainguard.inspection.source import caller
 from trainguard.monitors.base import ModelCall
+from trainguard.runtime import own_guards
 from trainguard.runtime.guard import Guard
 from trainguard.settings import Settings
 
@@ -55,6 +56,7 @@ class LoopHooks:
             files = ReportFiles(Path(project) if project else None, settings.report_dir)
             files.begin("training", stops_on_error=settings.on_error == "raise")
         reporter = Reporter(settings, report, live=True, files=files)
+        reporter.may_go_on = own_guards.is_under_run
         guard = Guard.create(
             reporter, run, lambda: read_loop_setup(run, tokenizer, loader, caller() or "the training loop"), occasion
         )
@@ -92,10 +94,10 @@ class LoopHooks:
         reporter, uncaught = self.guard.reporter, getattr(sys, "last_value", None)
         if error is None and id(uncaught) != self._earlier_uncaught and not hasattr(sys, "ps1"):
             error = uncaught  # Python sets it as it prints the exception that ends the program, or at a prompt.
-        reporter.raises, reporter.step, reporter.split = False, None, None
+        reporter.raises, reporter.may_go_on, reporter.step, reporter.split = False, False, None, None
         if error is not None or reporter.is_open:
             reporter.close(ended=False, cause=error)
-        elif self.guard.monitors.attached and reporter.report.verdict == "pass":
+        elif reporter.report.verdict == "pass":
             self.guard.monitors.send_last("end")
             reporter.flush()
             reporter.close(ended=True)
