@@ -119,6 +119,7 @@ def test_children_share_the_view(system):
         """
         import multiprocessing
         if __name__ == "__main__":
+            os.environ["PYTHONPATH"] = "src"
             child = multiprocessing.get_context("spawn").Process(target=shutil.move, args=("out/log.txt", "moved"))
             child.start(), child.join()
             Path("out/made.py").write_text("import os; TEXT = open('moved').read(); os.mkdir(__name__)")
@@ -128,6 +129,17 @@ def test_children_share_the_view(system):
             assert made.TEXT == "old" and os.path.isdir("__main__") and os.listdir("out") == ["made.py"]
         """,
     )
+
+
+def test_a_python_without_any_package_joins_the_view():
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "../bare"], check=True)
+    write = "subprocess.run(['../bare/bin/python', '-c', 'open(\"out/log.txt\", \"a\").write(\"er\")'], check=True)"
+    runs_to_its_end(SYSTEMS[-1], f"{write}\nassert Path('out/log.txt').read_text() == 'older'")
+
+
+def test_a_python_that_the_shell_could_take_out_of_the_view_is_not_started():
+    found = reason(SYSTEMS[-1], "os.system(f'unset PYTHONPATH; {sys.executable} -m zipfile -c out/log.txt train.py')")
+    assert found.startswith("train.py:2: the script was stopped, as it runs `unset PYTHONPATH")
 
 
 def test_a_program_removes_folders_that_it_sees_as_symlinks():

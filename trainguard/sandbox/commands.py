@@ -28,8 +28,9 @@ _READS_WITH = {
     **dict.fromkeys(("nvcc", "gcc", "g++", "cc", "c++", "clang", "ninja", "ffmpeg"), r"-V|--?version|-dumpversion"),
 }
 _OF_THE_SHELL = {
-    *(".", "alias", "builtin", "case", "command", "coproc", "eval", "exec", "export", "for", "function", "if", "set"),
-    *("source", "time", "trap", "until", "while"),
+    *(".", "alias", "builtin", "case", "command", "coproc", "declare", "enable", "eval", "exec", "export", "fc", "for"),
+    *("function", "hash", "history", "if", "let", "local", "read", "readonly", "select", "set", "source", "time"),
+    *("trap", "typeset", "unset", "until", "while"),
 }
 _SKIPS_STARTUP = re.compile(
     r"""\bpython[\d.]*['"]?(\s+-[XW]\s+\S+|\s+-(?![cm])\w+)*?\s+-[a-zA-Z]*[IES]\b"""

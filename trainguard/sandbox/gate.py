@@ -76,8 +76,8 @@ class OverlayGate:
         self._descriptor = os.open(f"/proc/{session.worker}/root", os.O_PATH)
         self._root = f"/proc/self/fd/{self._descriptor}"
         """The view, from outside. A path below it must have no symlinks, as an absolute one would lead out of it."""
-        has_own_users = raw.readlink(f"/proc/{session.worker}/ns/user") != raw.readlink("/proc/self/ns/user")
-        self._only_owner = (os.geteuid(), os.getegid()) if has_own_users else None
+        knows_all_users = Path(f"/proc/{session.worker}/uid_map").read_text().split()[-1] == str(2**32 - 1)
+        self._only_owner = None if knows_all_users else (os.geteuid(), os.getegid())
 
     def judge(self, call: Call) -> int | None:
         private = []

@@ -8,10 +8,12 @@ import shlex
 import shutil
 import stat
 import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, wraps
+from importlib import import_module
 from typing import Any
 
 from trainguard.runtime import startup
@@ -45,7 +47,11 @@ def replacements(session: Session, tree: LinkTree | None) -> Replacements:
     subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc] # Or a program would be prepared twice.
     execute = partial(programs.execute, os.execve)
     spawns: Replacements = {os.system: programs.system, os.posix_spawn: programs.spawn, os.posix_spawnp: programs.spawn}
-    return spawns | {os.execv: execute, os.execve: execute}
+    return spawns | {
+        os.execv: execute,
+        os.execve: execute,
+        import_module("_posixsubprocess").fork_exec: programs.fork_exec,
+    }
 
 
 class _Programs:
@@ -83,6 +89,15 @@ class _Programs:
             inside.refuse(f"replaces itself with `{' '.join(map(os.fsdecode, argv))}`")
         start = self._prepare([path, *argv[1:]], env, None)
         execve(start.arguments[0], [argv[0], *start.arguments[1:]], start.environment)
+
+    def fork_exec(self, original: Function, /, *args: Any) -> int:
+        """`multiprocessing` and joblib start their Pythons with this, past `Popen`."""
+        words, executables, close, passed, cwd, entries, *rest = args
+        if sys._getframe(2).f_globals.get("__name__") != "subprocess":
+            given = None if entries is None else dict(entry.split(b"=", 1) for entry in entries)
+            environment = self._prepare([executables[0], *words[1:]], given, cwd).environment
+            entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
+        return int(original(words, executables, close, passed, cwd, entries, *rest))
 
     def _prepare(self, words: list[Any], environment: Mapping[Any, Any] | None, cwd: Any) -> _Start:
         given = os.environ if environment is None else environment

@@ -29,9 +29,6 @@ _OF_THE_HUB = (
 # These do nothing, so that a script that publishes before it trains goes on.
 _SKIPPED = {
     "huggingface_hub.hf_api": (*_OF_THE_HUB, *(f"HfApi.{name}" for name in _OF_THE_HUB)),
-    "transformers.utils.hub": ("PushToHubMixin.push_to_hub",),
-    "transformers.modeling_utils": ("PreTrainedModel.push_to_hub",),
-    "transformers.tokenization_utils_base": ("PreTrainedTokenizerBase.push_to_hub",),
     "datasets": ("Dataset.push_to_hub", "DatasetDict.push_to_hub"),
 }
 # Programs that act on another machine or through a daemon, with the shell patterns of the arguments that make them.
@@ -53,6 +50,7 @@ def forbid_uploads() -> None:
         os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{inside.session().shared}/mlflow.db"
     for module, names in _SKIPPED.items():
         after_import(module, partial(_replace, dict.fromkeys(names, _skip)))
+    after_import("transformers.utils.hub", lambda module: _skip_pushes(module.PushToHubMixin))
     after_import("http.client", partial(_replace, {"HTTPConnection.putrequest": _put_request}))
     after_import("aiohttp", partial(_replace, {"ClientSession._request": _put_request}))
     after_import("smtplib", partial(_replace, {"SMTP.sendmail": lambda *_, **__: _refuse("an email")}))
@@ -68,6 +66,14 @@ def forbid_uploads() -> None:
 def stop_program() -> None:
     """What a stub runs."""
     inside.refuse(f"runs `{' '.join(sys.argv[1:])}`, which could upload or act outside the check")
+
+
+def _skip_pushes(kind: type) -> None:
+    """Transformers 4.57 copies the method into the subclasses."""
+    if "push_to_hub" in vars(kind):
+        _replace({"push_to_hub": _skip}, kind)
+    for each in kind.__subclasses__():
+        _skip_pushes(each)
 
 
 def _replace(replacements: dict[str, Function], module: Any) -> None:

@@ -15,12 +15,17 @@ _OLDEST = (3, 11)
 def _start() -> None:
     here = Path(__file__).parent
     sys.path[:] = [entry for entry in sys.path if Path(entry) != here]
+    is_checked = "TRAINGUARD_CHECK" in os.environ
     try:
         if sys.version_info >= _OLDEST:
             _load_package(here.parents[1])
-            is_checked = "TRAINGUARD_CHECK" in os.environ
             module = "trainguard.preflight.harmless.children" if is_checked else "trainguard.runtime.guarded_program"
             import_module(module).start_child()
+    except Exception as error:
+        if is_checked:  # Python would print the error and go on, outside the private view.
+            print(f"trainguard cannot run this Python in a check: {error!r}", file=sys.stderr, flush=True)
+            os._exit(1)
+        raise
     finally:
         this = sys.modules.pop(__name__)
         sys.modules[__name__] = import_module(__name__) if find_spec(__name__) else this
