@@ -48,7 +48,9 @@ def functions_called(job, folders, notes):
                     print(name_of(code), file=file)
 
     notes.write_text("")
-    with mock.patch.object(confinement, "confine"), traced(note):  # A confined child could not write the notes.
+    # Neither a confined child nor one in a private view could write the notes.
+    really_written = mock.patch("trainguard.sandbox.caches.find", return_value=(str(notes.parent),))
+    with mock.patch.object(confinement, "confine"), really_written, traced(note):
         job()
     return sorted(set(notes.read_text().split()))
 
