@@ -68,7 +68,7 @@ def stop_program() -> None:
     inside.refuse(f"runs `{' '.join(sys.argv[1:])}`, which could upload or act outside the check")
 
 
-def _skip_pushes(kind: type) -> None:
+def _skip_pushes(kind: Any) -> None:
     """Transformers 4.57 copies the method into the subclasses."""
     if "push_to_hub" in vars(kind):
         _replace({"push_to_hub": _skip}, kind)
