@@ -14,7 +14,9 @@ _CACHE_ENTRY = re.compile(
     r"(models|datasets|spaces|kernels)--.+|\..+|.+\.lock|tmp\w{8}|blobs|downloads|CACHEDIR\.TAG|version\w*\.txt"
 )
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
-_DOWNLOADED = re.compile(r"/\w+--[^/]+$|/(blobs|snapshots|refs)(/.*)?(?<!\.incomplete)(?<!\.lock)$")
+_DOWNLOADED = re.compile(
+    r"/\w+--[^/]+$|/(blobs|snapshots|refs|downloads|checkpoints)(/.*)?(?<!\.incomplete)(?<!\.lock)$"
+)
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,13 @@ class Caches:
 
     def allow(self, path: str, effect: Effect) -> bool:
         """Whether the path is in a cache. A script may add to one, but may not delete or change earlier downloads."""
-        if not any(raw.is_within(path, folder) for folder in self.folders):
+        if not (holding := [folder for folder in self.folders if raw.is_within(path, folder)]):
             return False
+        inner = path.removeprefix(min(holding).rpartition("/")[0])
         is_removed = effect is Effect.REMOVE
-        is_rewritten = effect in (Effect.WRITE, Effect.OVERWRITE) and "/blobs/" in path
+        is_rewritten = effect in (Effect.WRITE, Effect.OVERWRITE) and "/blobs/" in inner
         if (is_removed or is_rewritten) and raw.mode_of(path):
-            is_earlier = _DOWNLOADED.search(path) and raw.lstat(path).st_ctime < self.started
+            is_earlier = _DOWNLOADED.search(inner) and raw.lstat(path).st_ctime < self.started
             if is_earlier or path in self.folders:
                 raise CannotRedirect(f"would {'delete' if is_removed else 'overwrite'} {path} in the download cache")
         return True

@@ -41,6 +41,8 @@ _ACT_ELSEWHERE = {
     "curl": '*" -"[TdFX]*|*" -"[a-zA-Z][TdFX]" "*|*" --"upload*|*" --"data*|*" --"form*|*" --"json*|*" --"request*',
     "wget": '*" --"post-*|*" --"method*',
 }
+_ONLY_ASKS = '" config "*|" auth "*|" account "*|" --version "'
+"""Libraries look for a cloud's credentials with these."""
 
 
 def forbid_uploads() -> None:
@@ -51,6 +53,7 @@ def forbid_uploads() -> None:
     for module, names in _SKIPPED.items():
         after_import(module, partial(_replace, dict.fromkeys(names, _skip)))
     after_import("transformers.utils.hub", lambda module: _skip_pushes(module.PushToHubMixin))
+    after_import("wandb", partial(_replace, {"init": _init_disabled}))
     after_import("http.client", partial(_replace, {"HTTPConnection.putrequest": _put_request}))
     after_import("aiohttp", partial(_replace, {"ClientSession._request": _put_request}))
     after_import("smtplib", partial(_replace, {"SMTP.sendmail": lambda *_, **__: _refuse("an email")}))
@@ -94,6 +97,11 @@ def _skip(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return SimpleNamespace(repo_id=name, url="", commit_url="", oid="")
 
 
+def _init_disabled(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """The argument comes before the variable, and wandb sends from a program of its own."""
+    return original(*args, **kwargs | {"mode": "disabled"})
+
+
 def _put_request(original: Function, connection: Any, /, method: str, url: Any, *args: Any, **kwargs: Any) -> Any:
     _require_reading(method, str(url), getattr(connection, "host", None) or getattr(url, "host", "a server"))
     return original(connection, method, url, *args, **kwargs)
@@ -122,7 +130,7 @@ def _put_stubs_first(environment: dict[str, str]) -> None:
     stop = shlex.join([sys.executable, "-c", f"import {__name__} as stub; stub.stop_program()"])
     for name, pattern in _ACT_ELSEWHERE.items():
         if not (folder / name).exists() and (real := shutil.which(name, path=search_path)):
-            lines = ["#!/bin/sh", f'case " $* " in {pattern}) exec {stop} {name} "$@";; esac']
+            lines = ["#!/bin/sh", f'case " $* " in {_ONLY_ASKS}) ;; {pattern}) exec {stop} {name} "$@";; esac']
             (folder / name).write_text("\n".join([*lines, f'exec {shlex.quote(real)} "$@"\n']))
             (folder / name).chmod(0o755)
     environment["PATH"] = f"{folder}{os.pathsep}{search_path}"
