@@ -21,7 +21,7 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20
 WAITS = "say('waiting'); time.sleep(600)\n"
 
 
-@pytest.fixture(params=SYSTEMS)
+@pytest.fixture(params=[pytest.param(each, marks=[pytest.mark.slow] * (each in SYSTEMS[1::2])) for each in SYSTEMS])
 def system(request, tmp_path, monkeypatch):
     require(request.param)
     (tmp_path / "tmp").mkdir()

@@ -6,6 +6,7 @@ An entry for a library that is not installed, or for a function that a release l
 import inspect
 import os
 import stat
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce, wraps
@@ -90,12 +91,24 @@ OPENERS: dict[str, list[Opener]] = {
 }
 
 
-def redirect_libraries(tree: LinkTree) -> None:
-    for module, openers in OPENERS.items():
-        after_import(module, partial(_redirect_module, tree, openers))
+def replacements(tree: LinkTree) -> Replacements:
+    """For the libraries that are loaded. The others are redirected as they are imported."""
+
+    def redirect(openers: list[Opener], module: Any) -> None:
+        if functions := _of_module(tree, openers, module):
+            rebind(functions)
+
+    found: Replacements = {}
+    for name, openers in OPENERS.items():
+        if name in sys.modules:
+            found |= _of_module(tree, openers, sys.modules[name])
+        else:
+            after_import(name, partial(redirect, openers))
+    return found
 
 
-def _redirect_module(tree: LinkTree, openers: list[Opener], module: Any) -> None:
+def _of_module(tree: LinkTree, openers: list[Opener], module: Any) -> Replacements:
+    """Methods are replaced at once, as they have only one name."""
     functions: Replacements = {}
     for opener in openers:
         *parents, name = opener.name.split(".")
@@ -105,8 +118,7 @@ def _redirect_module(tree: LinkTree, openers: list[Opener], module: Any) -> None
                 _wrap_method(owner, name, instead)
             else:
                 functions[getattr(owner, name)] = instead
-    if functions:
-        rebind(functions)
+    return functions
 
 
 def _wrap_method(owner: type, name: str, instead: Callable[..., Any]) -> None:

@@ -1,7 +1,7 @@
 """Replaces functions and classes under every name that a module has given them."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import update_wrapper
 from types import FunctionType, ModuleType
 from typing import Any
@@ -52,10 +52,11 @@ def _stand_in(original: Any, instead: Callable[..., Any]) -> Any:
     return _ReplacedClass(original.__name__, bases, {"_replacement": replacement, "__module__": original.__module__})
 
 
-def rebind(replacements: Replacements) -> None:
-    """In all modules that are loaded. Later imports get the new names from these."""
+def rebind(replacements: Replacements, modules: Iterable[str] | None = None) -> None:
+    """In all modules that are loaded, or in the given ones. Later imports get the new names from these."""
     new = {id(original): _stand_in(original, instead) for original, instead in replacements.items()}
-    for name, module in list(sys.modules.items()):
+    for name in list(sys.modules if modules is None else modules):
+        module = sys.modules.get(name)
         if isinstance(module, ModuleType) and name != "trainguard.sandbox.raw":
             values = object.__getattribute__(module, "__dict__")
             if name not in _WITH_CLASSES and new.keys().isdisjoint(map(id, list(values.values()))):

@@ -124,9 +124,9 @@ def _patch(session: Session) -> None:
     tree = LinkTree(session.scratch, session.caches.folders) if session.has_link_tree else None
     replacements = originals.replacements(tree) | programs.replacements(session, tree)
     if tree is not None:
-        replacements |= redirect.replacements(tree)
+        replacements |= redirect.replacements(tree) | native.replacements(tree)
         redirect.forbid_other_writes(session)
-    rebind(replacements)
+    # Under an overlay, an original that some module has kept can do no harm, and the search for those is slow.
+    rebind(replacements, ("os", "posix", "subprocess", "_posixsubprocess") if tree is None else None)
     if tree is not None:
-        native.redirect_libraries(tree)
         os.chdir(tree.cwd())
