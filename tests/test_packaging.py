@@ -105,7 +105,7 @@ def test_an_installed_copy_checks_and_trains(source, extra, repository, wheel, p
     assert json.loads(checked.stdout)["verdict"] == "pass"
 
     call(programs / "python", "-c", TRAINING, cwd=tmp_path)
-    (written,) = (tmp_path / "trained").rglob("report.json")
+    (written,) = (tmp_path / ".trainguard").rglob("report.json")
     report = json.loads(written.read_text())
     assert report["verdict"] == "pass"
     assert report["coverage"]["batches"] == 2
