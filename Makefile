@@ -12,6 +12,7 @@ demo: $(READY)
 
 test: lint
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile
+	$(MAKE) test-gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -19,8 +20,13 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# On a real GPU where there is one, and else on the emulated device.
+test-gpu: $(READY)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --gpu -n 2 --dist loadfile
+
 test-slow: $(READY)
-	$(BIN)/pytest -m "slow and not hub"
+	$(BIN)/pytest -m "slow and not hub and not frameworks"
+	$(BIN)/pytest --gpu -m "slow and not hub and not frameworks"
 
 test-oldest:
 	$(MAKE) VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt .venv-oldest/.installed
@@ -44,7 +50,22 @@ llamafactory := llamafactory==0.9.5
 swift := ms-swift==4.6.0
 sentence-transformers := sentence-transformers[train]==6.3.0
 
-test-frameworks: $(FRAMEWORKS:%=test-frameworks-%)
+# These go beside .venv, without their dependencies, as those would bring a CUDA build of torch.
+STACKS := deepspeed liger unsloth
+deepspeed := deepspeed==0.20.4 einops hjson msgpack ninja py-cpuinfo
+liger := liger-kernel==0.8.7 triton==3.9.0
+unsloth := unsloth==2026.10.9 unsloth_zoo==2026.12.13 triton==3.9.0 requests urllib3 certifi charset-normalizer
+
+test-frameworks: $(FRAMEWORKS:%=test-frameworks-%) $(STACKS:%=test-frameworks-%)
+
+$(STACKS:%=test-frameworks-%): test-frameworks-%: build/stacks/%/.installed
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/build/stacks/$* $(BIN)/pytest --gpu -m frameworks tests/frameworks/test_$*.py
+
+.PRECIOUS: build/stacks/%/.installed
+build/stacks/%/.installed: $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --target $(@D) --no-deps --no-build-isolation $($*)
+	touch $@
 
 test-frameworks-%: build/frameworks/%/.installed
 	OMP_NUM_THREADS=1 build/frameworks/$*/bin/pytest -m frameworks -p no:cacheprovider tests/frameworks
@@ -61,9 +82,6 @@ build/frameworks/%/.installed: pyproject.toml $(CONSTRAINTS) tests/frameworks/wi
 
 test-hub: $(READY)
 	$(BIN)/pytest -m hub
-
-test-gpu: $(READY)
-	$(BIN)/pytest -m gpu tests/gpu tests/stacks
 
 docs: $(READY)
 	$(BIN)/python -m docs.rule_pages

@@ -10,6 +10,8 @@ os.environ["TRAINGUARD_RERAISE"] = "1"
 
 import pytest
 
+from tests import emulated_cuda
+
 
 @pytest.fixture(autouse=True, scope="module")
 def _frozen_objects():
@@ -71,9 +73,51 @@ def deterministic(monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture
+def too_large_to_copy(monkeypatch):
+    """No real language model is small enough to be copied from its GPU for a dry run."""
+    monkeypatch.setattr("trainguard.probes.model_dry_run.COPIED_BYTES", 0)
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+
+@pytest.fixture
+def two_devices():
+    import torch
+
+    if not emulated_cuda.is_installed():
+        yield pytest.skip("needs two GPUs") if torch.cuda.device_count() < 2 else None
+        return
+    emulated_cuda.state().devices = 2
+    yield
+    emulated_cuda.state().devices = 1
+
+
+@pytest.fixture(autouse=True)
+def _usable_device():
+    """A bad index ends a device's context. The emulated one is revived, so that only the test at fault fails."""
+    yield
+    if emulated_cuda.is_installed() and emulated_cuda.state().asserted:
+        emulated_cuda.state().asserted = False
+        pytest.fail("a bad index has reached a kernel")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, on a real or an emulated device")
+
+
+def pytest_configure(config):
+    """A process has a CUDA device or has none, so the two kinds of test run apart."""
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif emulated_cuda.obstacle() is None:
+        emulated_cuda.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    is_wanted = {item: bool(item.get_closest_marker("gpu")) == config.getoption("gpu") for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])
+    items[:] = filter(is_wanted.get, items)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := emulated_cuda.obstacle()):
+        pytest.skip(reason)

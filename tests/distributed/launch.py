@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 def free_port():
@@ -23,7 +24,11 @@ def launch(script, *arguments, ranks=2, timeout=300, torchrun=False, restarts=0)
     else:
         command = ["accelerate.commands.launch", "--config_file", ROOT / "configs/accelerate/cpu-2-ranks.yaml"]
         command += ["--num_processes", ranks, "--main_process_port"]
-    with _start(["-m", *command, free_port(), script, *arguments], subprocess.PIPE) as process:
+    return run_launcher([*command, free_port(), script, *arguments], timeout)
+
+
+def run_launcher(module_and_arguments, timeout):
+    with _start(["-m", *module_and_arguments], subprocess.PIPE) as process:
         try:
             output, _ = process.communicate(timeout=timeout)
         finally:

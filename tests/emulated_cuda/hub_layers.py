@@ -1,0 +1,47 @@
+"""The layers that Transformers takes from the hub for CUDA, in plain torch. Like those, they need the device."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def _on_device(tensor: Tensor) -> Tensor:
+    if not tensor.is_cuda:
+        raise ValueError("Pointer argument (at 0) cannot be accessed from Triton (cpu tensor?)")
+    return tensor
+
+
+def _rotated(states: Tensor) -> Tensor:
+    first, second = states.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+class LigerRMSNorm(nn.Module):
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        wide = _on_device(hidden_states).float()
+        wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)
+        return self.weight * wide.to(hidden_states.dtype)
+
+
+class Silu(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.silu(_on_device(input))
+
+
+class Gelu(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.gelu(_on_device(input))
+
+
+class NewGELU(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.gelu(_on_device(input), approximate="tanh")
+
+
+class apply_rotary_transformers(nn.Module):
+    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> tuple[Tensor, Tensor]:
+        cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+        return _on_device(q) * cos + _rotated(q) * sin, k * cos + _rotated(k) * sin

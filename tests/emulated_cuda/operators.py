@@ -1,0 +1,64 @@
+"""Operators that CUDA has and the CPU lacks, or that torch chooses by the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+_library = torch.library.Library("aten", "IMPL")
+
+
+def _addmm(
+    start: Tensor, left: Tensor, right: Tensor, out_dtype: torch.dtype, *, out: Tensor | None = None, **factors: Any
+) -> Tensor:
+    result = torch.addmm(start.to(out_dtype), left.to(out_dtype), right.to(out_dtype), **factors)
+    return result if out is None else out.copy_(result)
+
+
+def _mm(left: Tensor, right: Tensor, out_dtype: torch.dtype, *, out: Tensor | None = None) -> Tensor:
+    return _addmm(left.new_zeros(()), left, right, out_dtype, out=out)
+
+
+def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """The router of a mixture of experts counts integers, which the CPU's kernel does not take."""
+    counts = values.new_empty(bins, dtype=torch.float64)
+    return aten.histc.out(values.double(), bins, min, max, out=counts).to(values.dtype)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The CPU's fused kernel where it applies. Like a GPU's, it keeps no attention matrix for the backward pass."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
+    fused = (
+        not dropout_p
+        and all(each.ndim == 4 and each.numel() and each.stride(-1) == 1 for each in (query, key, value))
+        and all(each.shape[::3] == query.shape[::3] for each in (key, value))
+        and key.shape == value.shape
+        and (enable_gqa or key.shape[1] == query.shape[1])
+        and (attn_mask is None or (attn_mask.ndim in (2, 4) and not attn_mask.requires_grad))
+    )
+    if fused:
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu
+        return kernel(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    kernel = aten._scaled_dot_product_attention_math
+    return kernel(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def install() -> None:
+    for name in ("dtype", "dtype_out"):
+        _library.impl(f"addmm.{name}", _addmm, "CUDA")
+        _library.impl(f"mm.{name}", _mm, "CUDA")
+    _library.impl("histc", _histc, "CUDA")
+    for key in ("AutogradCUDA", "CUDA"):
+        _library.impl("scaled_dot_product_attention", _attention, key)
