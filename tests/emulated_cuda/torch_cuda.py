@@ -140,6 +140,7 @@ def install() -> None:
         default_stream=Stream,
         stream=lambda stream: contextlib.nullcontext(),
     )
+    vars(torch.cuda.nvtx).update(range_push=_nothing, range_pop=_nothing)  # DeepSpeed marks its steps for profilers.
     for name, method in (("resize_", _resize_storage), ("clone", _clone_storage)):
         setattr(torch.UntypedStorage, name, method)
     vars(torch.storage)["_to"] = _copy_storage

@@ -13,6 +13,13 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128}
 # The saved weights are random, and pass for pretrained ones.
 UNTRAINED = {"ignore": ["first-loss-at-chance"]}
 
+# Options of `accelerate launch`. Make the `TrainingArguments` before the model, or it is not sharded as it loads.
+DDP = ("--multi_gpu",)
+FSDP2 = ("--use_fsdp", "--fsdp_version=2", "--fsdp_auto_wrap_policy=TRANSFORMER_BASED_WRAP")
+FSDP2 += ("--fsdp_reshard_after_forward=true", "--fsdp_cpu_ram_efficient_loading=true")
+ZERO2 = ("--use_deepspeed", "--zero_stage=2")
+ZERO3 = ("--use_deepspeed", "--zero_stage=3", "--zero3_init_flag=true", "--zero3_save_16bit_model=true")
+
 
 def saved(folder, kind="llama", auto=hf.AutoModelForCausalLM, **config):
     """The folder of a tiny checkpoint, with its tokenizer."""
@@ -36,7 +43,7 @@ def trainer(folder, net=None, data=None, collator=kit.collate, *, args=None, **o
     return kit.trainer(folder / "run", net, data, collator, args={"use_cpu": False} | (args or {}), **options)
 
 
-def launch(*program, ranks=2, options=("--multi_gpu",), timeout=300):
+def launch(*program, ranks=2, options=DDP, timeout=300):
     """Runs `SCRIPT ARGS` or `-m MODULE ARGS` under `accelerate launch`, with one device a rank."""
     command = ["accelerate.commands.launch", *options, "--num_processes", ranks, "--main_process_port", free_port()]
     return run_launcher([*command, "-m", "tests.emulated_cuda", *program], timeout)
