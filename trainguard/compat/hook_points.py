@@ -144,6 +144,9 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(SET, _MODEL, "_supports_sdpa", _RECORD),
     *_each(SET, "transformers.configuration_utils", "_attn_implementation", "packed-sample-leak padding-leak"),
     *_each(SET, "transformers.configuration_utils", "_name_or_path _commit_hash", "chat-template-foreign"),
+    # Code that Accelerate and `kernels` put into a model
+    *_each(SET, "accelerate.hooks", "_hf_hook _old_forward", _LEAKS),
+    *_each(SET, "kernels._internals.layer.layer", "_kernel_repo _kernel_funcs _CACHED_LAYER", _LEAKS, since="0.19"),
     # TRL: trainers that generate
     *_each(PATCHED, _ONLINE, "_generate_and_score_completions", _REWARDS),
     *_each(PATCHED, _ONLINE, "_calculate_rewards", _REWARDS),

@@ -2,25 +2,19 @@
 
 import functools
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
-LIBRARIES = frozenset(
-    {
-        "transformers",
-        "trl",
-        "peft",
-        "accelerate",
-        "datasets",
-        "bitsandbytes",
-        "deepspeed",
-        "liger_kernel",
-        "torchdata",
-        "kernels",
-    }
+from trainguard.compat.generated_code import has_local_kernel, package_of
+
+LIBRARIES = frozenset[str]().union(
+    ("transformers", "trl", "peft", "accelerate", "datasets", "deepspeed", "torchdata", "unsloth", "unsloth_zoo"),
+    # Kernels and quantized layers that those put into a model
+    ("kernels", "liger_kernel", "flash_attn", "flash_attn_interface", "xformers", "triton", "cut_cross_entropy"),
+    ("causal_conv1d", "mamba_ssm", "fla", "bitsandbytes", "gptqmodel", "awq", "hqq", "compressed_tensors"),
 )
 # Trainer builds optimizers of these packages for `optim=`. None of them skips or repairs a gradient.
 _OPTIMIZER_LIBRARIES = LIBRARIES.union(
@@ -33,22 +27,33 @@ _MAX_WRAPPERS = 16
 
 def is_user_defined(code: Any, libraries: Collection[str] = LIBRARIES) -> bool:
     """For a function with all its decorators, a class, or an object, which stands for its class."""
+    waiting = [code]
     for _ in range(_MAX_WRAPPERS):
+        code = waiting.pop()
         if isinstance(code, MethodType):
-            code = code.__func__
+            waiting.append(code.__func__)
             continue
-        # `functools.wraps` copies `__module__`, so a patch would pass for the function that it replaces.
-        if isinstance(code, FunctionType):
-            module = code.__globals__.get("__name__")
-        else:
-            module = (code if isinstance(code, type) else type(code)).__module__
-        package = str(module).partition(".")[0]
-        if package not in _ALWAYS and package not in libraries:
+        if not is_library_module(_namespace(code), libraries):
             return True
-        inner = getattr(code, "__wrapped__", None)
-        if (code := code.func if inner is None and isinstance(code, functools.partial) else inner) is None:
+        inner = getattr(code, "__wrapped__", None), code.func if isinstance(code, functools.partial) else None
+        waiting.extend(each for each in inner if each is not None)
+        if not waiting:
             return False
     return True
+
+
+def is_library_module(namespace: Mapping[str, Any], libraries: Collection[str] = LIBRARIES) -> bool:
+    """For the globals of a module, a function or a frame."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    return package in _ALWAYS or package in libraries or package_of(namespace) in libraries
+
+
+def _namespace(code: Any) -> Mapping[str, Any]:
+    # `functools.wraps` copies `__module__`, so a patch would pass for the function that it replaces.
+    if isinstance(code, FunctionType):
+        return code.__globals__
+    name = (code if isinstance(code, type) else type(code)).__module__
+    return getattr(sys.modules.get(name), "__dict__", {"__name__": name})
 
 
 def user_method(owner: Any, *names: str, libraries: Collection[str] = LIBRARIES) -> Any | None:
@@ -64,12 +69,27 @@ def user_callback(trainer: Any, *events: str, libraries: Collection[str] = LIBRA
 
 
 def user_model_code(model: nn.Module) -> Any | None:
-    """The first code of the user's that a forward pass runs, in a module or in a hook."""
+    """The first code of the user's that a forward pass runs: in a module, a hook, a kernel or an attention function."""
     for module in model.modules():
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        if code := user_method(module, "forward") or next(filter(is_user_defined, hooks), None):
+        for part in (module, *vars(module).get("_kernel_funcs", {}).values()):
+            if code := part.forward if has_local_kernel(part) else user_method(part, "forward"):
+                return code
+        if code := next(filter(is_user_defined, _called_with(module)), None):
             return code
     return None
+
+
+def _called_with(module: nn.Module) -> Iterator[Any]:
+    """What runs when a module is called, besides its `forward`."""
+    yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    own = vars(module)
+    if (hook := own.get("_hf_hook")) is not None:  # Accelerate's, for a `device_map`.
+        yield own.get("_old_forward")
+        for each in getattr(hook, "hooks", (hook,)):
+            yield from (getattr(each, name, None) for name in ("pre_forward", "post_forward"))
+    attention = getattr(own.get("config"), "_attn_implementation", None)
+    if isinstance(attention, str) and (modeling := sys.modules.get("transformers.modeling_utils")):
+        yield modeling.ALL_ATTENTION_FUNCTIONS.get(attention)
 
 
 def is_library_model(model: nn.Module) -> bool:

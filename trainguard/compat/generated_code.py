@@ -1,0 +1,41 @@
+"""Modules that a library loads under a name that is not its own: hub kernels, and the files that Unsloth generates.
+
+As of kernels 0.19 and Unsloth 2026.10.
+"""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+_HUB_REPOSITORIES = ("LayerRepository", "LockedLayerRepository", "FuncRepository", "LockedFuncRepository")
+_UNSLOTH_HEADER = "__UNSLOTH_VERSIONING__"
+
+
+def package_of(namespace: Mapping[str, Any]) -> str:
+    """The package that the module with these globals belongs to, or that has downloaded or generated it."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    if _UNSLOTH_HEADER in str(namespace.get("__doc__")):
+        return "unsloth"
+    return "kernels" if package in _hub_packages() else package
+
+
+def has_local_kernel(module: Any) -> bool:
+    """Whether `kernels` has given a module a `forward` that does not come from the hub."""
+    repository = vars(module).get("_kernel_repo")
+    return repository is not None and not _is_on_the_hub(repository)
+
+
+def _is_on_the_hub(repository: Any) -> bool:
+    return any(type(repository) is getattr(sys.modules["kernels"], name, None) for name in _HUB_REPOSITORIES)
+
+
+def _hub_packages() -> set[str]:
+    """Each is named after its build. One from a local folder is the user's, also if it overrides one of the hub's."""
+    kernels = sys.modules.get("kernels")
+    if kernels is None or not hasattr(kernels, "LayerRepository"):  # The user's own package may have that name.
+        return set()
+    layers = getattr(sys.modules[kernels.LayerRepository.__module__], "_CACHED_LAYER", {})
+    packages = {layer.__module__.partition(".")[0]: _is_on_the_hub(source) for source, layer in list(layers.items())}
+    for loaded in getattr(kernels, "get_loaded_kernels", list)():
+        packages[loaded.module.__name__] = getattr(loaded, "repo_info", None) is not None
+    return {package for package, is_on_the_hub in packages.items() if is_on_the_hub}
