@@ -239,6 +239,9 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(SET, _MODULE, "_compiled_call_impl", _TRACED),
     *_each(PATCHED, "torch.serialization", "_open_zipfile_writer", "save-would-fail", "trainer"),
     *_each(PATCHED, "safetensors.torch", "serialize_file", "save-would-fail", "trainer"),
+    # Dry runs beside a GPU
+    *_each(PATCHED, "torch._C", "_current_graph_task_id", _LEAKS),
+    *_each(PATCHED, "torch.utils.checkpoint:_CheckpointFrame", "get_inputs", _MEMORY, "check", since="2.13"),
     # torch: the count of memory
     *_each(
         PATCHED,

@@ -22,6 +22,7 @@ from typing import Any, NoReturn, TypeVar
 
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.backward import keep_backward_working
 from trainguard.inspection.randomness import RandomState
 from trainguard.inspection.source import causes, describe, raised_at
 from trainguard.isolation import confinement
@@ -183,6 +184,7 @@ class DryRun:
             gc.freeze()  # Finalisers of the parent's garbage would close its files and stop its workers.
             try:
                 confinement.detach(keep=pipe.fileno(), silent=self.confined)
+                keep_backward_working()
                 if self.confined:
                     confinement.confine(scratch)
                 idle = IDLE_SECONDS if self.confined else IDLE_SECONDS_UNCONFINED
