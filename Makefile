@@ -59,7 +59,7 @@ unsloth := unsloth==2026.10.9 unsloth_zoo==2026.12.13 triton==3.9.0 requests url
 test-frameworks: $(FRAMEWORKS:%=test-frameworks-%) $(STACKS:%=test-frameworks-%)
 
 $(STACKS:%=test-frameworks-%): test-frameworks-%: build/stacks/%/.installed
-	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/build/stacks/$* $(BIN)/pytest --gpu -m frameworks tests/frameworks/test_$*.py
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/build/stacks/$* $(BIN)/pytest --gpu -m frameworks tests/frameworks/test_$**.py
 
 .PRECIOUS: build/stacks/%/.installed
 build/stacks/%/.installed: $(READY)

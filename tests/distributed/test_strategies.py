@@ -51,11 +51,11 @@ def test_a_healthy_run_equals_its_unguarded_twin(ranks, case):
     assert_healthy(ranks, case)
 
 
-def test_the_guard_gathers_nothing(ranks):
+def test_the_guard_gathers_only_for_one_forward_pass_at_the_end(ranks):
     for results in ranks:
         plain, guarded = results["fsdp2 gathers"]
-        assert plain
-        assert guarded == plain
+        assert len(plain) > 3
+        assert guarded == plain + plain[:3]  # The root and the two layers, for the record's outputs.
 
 
 @pytest.mark.parametrize("strategy", ["fsdp2", "fully_shard", "split", "sft", "loop", "fsdp1", "fsdp1 flat"])

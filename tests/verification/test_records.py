@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import os
 import shlex
 import shutil
 from unittest import mock
@@ -19,8 +18,8 @@ from tests import kit
 from tests.verification import runs
 from tests.verification.runs import MODEL, clean, last_line, named, step_in, undecided
 from trainguard.monitors import records as monitor
-from trainguard.probes.model_dry_run import ModelDryRun
-from trainguard.records import outputs, record
+from trainguard.records import record
+from trainguard.records.passes import OutputRecorder
 
 
 def kept(folder):
@@ -104,41 +103,6 @@ def test_the_tokenizer_keeps_its_state(tmp_path):
     clean(tmp_path)
 
 
-@pytest.fixture
-def passes_here(monkeypatch):
-    """As on an accelerator. Lists the recording passes that run in the training process."""
-    passes, real, run = [], outputs.first_output, monitor.record_outputs
-
-    def as_on_a_device(*args):
-        with mock.patch.object(ModelDryRun, "on_host", False):
-            return run(*args)
-
-    monkeypatch.setattr(outputs, "first_output", lambda *args: passes.append(os.getpid()) or real(*args))
-    monkeypatch.setattr(monitor, "record_outputs", as_on_a_device)
-    return passes
-
-
-def test_a_librarys_model_on_an_accelerator_runs_in_place_and_stays_as_it_was(tmp_path, passes_here):
-    def build():
-        rope = {"max_position_embeddings": 40, "rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}
-        data = [*kit.rows(2, 60, 60), *kit.rows(14, 45, 50)]
-        args = {**runs.SAVING, "save_steps": 1, "per_device_train_batch_size": 2}
-        built = kit.trainer(tmp_path, kit.model(**rope), data, args=args)
-        built._get_train_sampler = torch.utils.data.SequentialSampler
-        return built
-
-    kit.assert_unchanged(build, ignore=runs.OTHER_RULES)
-    assert len(passes_here) == 5
-    clean(tmp_path / "checkpoint-2", [MODEL])
-
-
-def test_the_users_model_on_an_accelerator_runs_in_a_child(tmp_path, passes_here):
-    (net := kit.model()).lm_head.register_forward_hook(lambda *args: None)
-    runs.trained(tmp_path, net)
-    assert passes_here == []
-    clean(tmp_path)
-
-
 def test_a_record_that_cannot_be_written_costs_no_run(tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "write", mock.Mock(side_effect=OSError(28, "No space left on device")))
     report = kit.assert_unchanged(lambda: kit.trainer(tmp_path), "incomplete", ignore=runs.OTHER_RULES)
@@ -146,7 +110,7 @@ def test_a_record_that_cannot_be_written_costs_no_run(tmp_path, monkeypatch):
 
 
 def test_a_run_that_is_stopped_right_after_a_checkpoint(monkeypatch):
-    monkeypatch.setattr(monitor, "record_outputs", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(OutputRecorder, "record", mock.Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         runs.trained("out", args=runs.SAVING)
     assert step_in(clean("out", outputs=False)) == 2
@@ -180,7 +144,8 @@ def test_a_loop_of_ones_own(tmp_path):
 def test_short_epochs_are_recorded_without_a_dry_run_each(tmp_path, monkeypatch):
     monkeypatch.setattr(record, "MOST_PAUSES", 5)
     monkeypatch.setattr(monitor, "_SPACING", 10**6)
-    monkeypatch.setattr(monitor, "record_outputs", passes := mock.Mock(wraps=monitor.record_outputs))
+    passes = mock.create_autospec(OutputRecorder.record, side_effect=OutputRecorder.record)
+    monkeypatch.setattr(OutputRecorder, "record", passes)
     accelerator, net = Accelerator(cpu=True, project_dir="out"), kit.model().train()
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)
     net, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(kit.rows(4), 4, collate_fn=kit.collate))

@@ -1,4 +1,4 @@
-"""A run on two real FSDP ranks is verified by the weights that rank 0 held."""
+"""A run on two real FSDP ranks is verified by the weights that rank 0 held, and by its outputs."""
 
 import pytest
 
@@ -29,12 +29,12 @@ def test_a_sharded_run(runs, name, tensors):
     config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(folder)
     kit.tokenizer().save_pretrained(folder)
-    text = repr(clean(folder, outputs=False))
-    assert "the run was sharded" in text and f"checked {tensors} tensors" in text
+    text = repr(clean(folder))
+    assert f"checked {tensors} tensors" in text
     kit.model().save_pretrained(folder)
     assert f"{tensors} of {tensors} trained tensors have other values" in named(folder)
 
 
 @pytest.mark.parametrize("name", ["trainer", "trainer/checkpoint-2"])
 def test_what_a_sharded_trainer_saves(runs, name):
-    assert "checked 21 tensors" in repr(clean(runs / name, outputs=False))
+    assert "checked 21 tensors" in repr(clean(runs / name))

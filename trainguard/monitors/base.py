@@ -27,6 +27,8 @@ class Run(TrainingObjects):
     consistency: ConsistencyVote | None = None
     traceable: bool = False
     """Whether the real pass can be hooked. It cannot in preflight, when compiled, or under `nn.DataParallel`."""
+    interrupted: bool = False
+    """Whether an exception has ended a hand-written loop's latest pass over its loader."""
 
 
 class ModelCall(NamedTuple):

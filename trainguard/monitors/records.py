@@ -20,8 +20,9 @@ from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, NoResources, Unavailable, user_code
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.records import tokens
+from trainguard.records.evaluated import EvaluatedRow
 from trainguard.records.model import precision_of, settings_of, source_of, state_digest
-from trainguard.records.outputs import record_outputs
+from trainguard.records.passes import OutputRecorder
 from trainguard.records.processor import media_processors, processor_settings
 from trainguard.records.record import FINAL, OF_CHECKPOINTS, Record, Tokens, name_for, set_aside_final, write
 from trainguard.records.rows import Rows, cut_rows, made_up_inputs
@@ -42,9 +43,19 @@ class RecordMonitor(Monitor):
         self._rows, self._updates, self._in_epoch = Rows(), 0, False
         self._began, self._last = time.time(), cast("Record | None", None)
         self._pauses, self._next_full = 0, 0.0
-        if self._folder and models.device_of(self.run.dry_run.model).type == "xla":
-            self._folder = None
-            self.emit(Skipped("record", "none is kept on XLA, where a read by one rank may wait for the others"))
+        self._outputs = OutputRecorder(self.run, self.run.dry_run, self.run.sync, self.setup.model)
+        self._evaluated: EvaluatedRow | None = None
+        self._joins_pass = self.live and self._folder is None and self._outputs.needs_all_ranks
+        if models.device_of(self.run.dry_run.model).type == "xla":
+            if self._folder is not None:
+                self.emit(Skipped("record", "none is kept on XLA, where a read by one rank may wait for the others"))
+            self._folder, self._joins_pass = None, False
+
+    def start(self) -> None:
+        takes_hook = self._folder is not None and self.trainer is not None and self.run.traceable
+        if takes_hook and self._outputs.needs_real_pass and not self.setup.model.encoder_decoder:
+            self._evaluated = EvaluatedRow(self.run.model, lambda error: self.reporter.failed(error, *self.facts))
+            self.patcher.wrap(self.trainer, "evaluation_loop", self.contained(self._evaluated.around_evaluation))
 
     def epoch(self) -> None:
         """From here on, a final record is one of earlier weights."""
@@ -63,18 +74,24 @@ class RecordMonitor(Monitor):
 
     def after_update(self) -> Any:
         self._updates += 1
+        if self._updates == 1:
+            self._outputs.has_trained()
         return None if self.trainer is None else DONE
 
     def saved(self) -> None:
-        if self._folder is not None:
+        if self._joins_pass:
+            self._outputs.join()
+        elif self._folder is not None:
             record = self._record()
             record.state = state_digest(checkpoint_folder(self.trainer))
             name = name_for(self.trainer.state.global_step)
             # A job is often killed soon after a checkpoint, and the dry runs take a while.
             self._keep(name, replace(record, no_outputs=_KILLED, no_tokens=_KILLED))
-            self._keep(name, self._completed(record))
+            self._keep(name, self._completed(record, together=True))
 
     def end(self) -> None:
+        if self._joins_pass and self.trainer is not None:
+            self._outputs.join()
         if self._folder is None:
             return
         record, last = self._record(), self._last
@@ -89,17 +106,22 @@ class RecordMonitor(Monitor):
             record.updates = None
             with suppress(OSError):
                 set_aside_final(self._folder)
-        self._keep(FINAL, self._completed(record))
+        self._keep(FINAL, self._completed(record, together=self.trainer is not None))
 
     def pause(self) -> None:
         trained, self._in_epoch = self._in_epoch and self._updates, False
         stopped = self.reporter.raises and self.reporter.report.verdict == "fail"
-        if self._folder is None or self.trainer is not None or not trained or stopped:
+        if self.trainer is not None or not trained or stopped:
+            return
+        if self._joins_pass and not self.run.interrupted:
+            self._outputs.join()
+        if self._folder is None:
             return
         record, began = self._record(), time.monotonic()
         self._pauses += 1
-        if self._last is None or self._pauses <= _FULL_PAUSES or began >= self._next_full:
-            self._completed(record)
+        is_due = self._pauses <= _FULL_PAUSES or began >= self._next_full or self._outputs.needs_all_ranks
+        if self._last is None or is_due:
+            self._completed(record, together=not self.run.interrupted)
             self._next_full = began + _SPACING * (time.monotonic() - began)
         else:
             tokenized = {
@@ -150,12 +172,15 @@ class RecordMonitor(Monitor):
             and (trainer.processing_class is None or find_tokenizer(trainer.processing_class) is not None),
         )
 
-    def _completed(self, record: Record) -> Record:
+    def _completed(self, record: Record, *, together: bool) -> Record:
         try:
             inputs = self._rows.inputs or made_up_inputs(self.setup.model)
-            record.outputs, record.inputs = record_outputs(self.run.dry_run, inputs, self.run.accelerator), inputs
+            record.inputs, record.outputs = self._outputs.record(inputs, together=together)
         except Unavailable as reason:
-            record.no_outputs = self._noted(reason)
+            if row := self._evaluated and self._evaluated.for_weights(record.weights):
+                record.inputs, record.outputs = row
+            else:
+                record.no_outputs = self._noted(reason)
         try:
             if self.setup.tokenizer is None:
                 raise Unavailable("the guard was given no tokenizer")

@@ -58,7 +58,8 @@ def cut_rows(batch: Batch, model: nn.Module, facts: ModelFacts, *, on_host: bool
         kept = kept[: 1 if has_media or budget < 2 * MOST_TOKENS else 2]
         rows.texts = [ids[row, at[:TEXT_TOKENS]].tolist() for row, at in kept]
         if kept:
-            rows.inputs = _cropped(ids, others, kept, min(budget, MOST_TOKENS, len(kept[-1][1])))
+            width = min(budget, MOST_TOKENS, len(kept[-1][1]), facts.max_positions or MOST_TOKENS)
+            rows.inputs = _cropped(ids, others, kept, width)
             if facts.takes_mask:
                 rows.inputs["attention_mask"] = torch.ones_like(rows.inputs["input_ids"])
     else:
@@ -79,6 +80,12 @@ def made_up_inputs(facts: ModelFacts) -> dict[str, torch.Tensor]:
         return {}
     ids = torch.arange(1, FEWEST_TOKENS + 1) * facts.tokens.rows // (2 * FEWEST_TOKENS)
     return {"input_ids": ids[_safe(ids, torch.arange(len(ids)), facts)][None]}
+
+
+def shortest(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """One row, and of a text its last few tokens."""
+    text = inputs["input_ids"].shape if "input_ids" in inputs else None
+    return {key: value[:1, -FEWEST_TOKENS:] if value.shape[:2] == text else value[:1] for key, value in inputs.items()}
 
 
 def _real_rows(batch: Batch, key: str) -> list[tuple[int, torch.Tensor]]:

@@ -82,8 +82,8 @@ class TrainGuardCallback(TrainerCallback):
             self._hooks.log_counts()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._hooks is not None and (guard := self._hooks.guard):
-            guard.monitors.send("saved")
+        if self._hooks is not None:
+            self._hooks.after_checkpoint()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:

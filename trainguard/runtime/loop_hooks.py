@@ -83,7 +83,7 @@ class LoopHooks:
 
     def close(self, *, ended: bool) -> None:
         self._patcher.undo()
-        self._scaling = None
+        self._scaling, self.guard.run.interrupted = None, not ended
         self.guard.monitors.send_last("pause")
         self.guard.close(ended=ended)
 

@@ -13,7 +13,7 @@ from typing import Any
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.hook_lookup import missing
-from trainguard.compat.models import is_out_of_memory
+from trainguard.compat.models import is_out_of_memory, is_sharded
 from trainguard.compat.ownership import is_user_defined, user_callback, user_method
 from trainguard.compat.patcher import Patcher, WeakPatcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
@@ -130,6 +130,12 @@ class TrainerHooks:
     def before_checkpoint(self) -> None:
         if self.guard is not None:
             self.guard.reporter.save_progress(page=True)
+
+    def after_checkpoint(self) -> None:
+        if (guard := self.guard) is not None:
+            if is_sharded(self.trainer.model):  # All ranks save such a model, and rank 0 may take minutes longer.
+                guard.sync.sync_and_raise(rare=True)
+            guard.monitors.send("saved")
 
     def _begin_files(self, *, trains: bool) -> ReportFiles | None:
         trainer, stops = self.trainer, self._settings.on_error == "raise"

@@ -1,0 +1,194 @@
+"""Runs the model on a record's rows: in a dry run, in place on its accelerator, or on all ranks if it is sharded."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import prod
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from trainguard.compat import models
+from trainguard.compat.ownership import is_library_model, is_user_defined
+from trainguard.compat.resharding import can_reshard, entry_module, resharded_afterwards
+from trainguard.distributed.sync import RankSync
+from trainguard.facts.setup import ModelFacts
+from trainguard.inspection.randomness import randomness_kept
+from trainguard.inspection.setup import TrainingObjects
+from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError
+from trainguard.probes.model_dry_run import ModelDryRun
+from trainguard.records.outputs import first_output, summary
+from trainguard.records.record import Outputs
+from trainguard.records.room import Room
+from trainguard.records.rows import shortest
+
+Inputs = dict[str, torch.Tensor]
+
+LARGEST_ON_HOST = 10**9
+"""Parameters. On one core, even a few tokens through a larger model take seconds."""
+_LOGIT_BYTES = 8
+"""For each of a pass's logits: in 16 bits, scaled or capped, and cast to float32."""
+_CHECKED = {"input_ids", "attention_mask", "decoder_input_ids", "token_type_ids"}
+"""A record's rows have these only with values that are within the model's tables."""
+_NO_ROOM = "the device has too little free memory for a forward pass"
+_NOT_TOGETHER = "the model is sharded, and not all ranks were there to run it"
+
+
+class OutputRecorder:
+    def __init__(self, objects: TrainingObjects, dry_run: ModelDryRun, sync: RankSync, facts: ModelFacts) -> None:
+        self._objects, self._dry_run, self._sync, self._facts = objects, dry_run, sync, facts
+        self._device = getattr(objects.accelerator, "device", None) or models.device_of(dry_run.model)
+        self._room: Room | None = None
+        self._trial: str | None = None
+        self.needs_all_ranks = models.is_sharded(dry_run.model)
+
+    @property
+    def needs_real_pass(self) -> bool:
+        """Whether it is a model whose own code cannot be run again, neither here nor in a dry run."""
+        model = self._dry_run.model
+        is_loadable = isinstance(models.without_adapters(model), PreTrainedModel) and not self._is_cut()
+        return is_loadable and not (self._dry_run.has_real_weights or _is_wholly_library(model))
+
+    def has_trained(self) -> None:
+        """The first update is over, so the model is set up and the run's peak of memory is known."""
+        self._room = Room({self._device, *(parameter.device for parameter in self._dry_run.model.parameters())})
+
+    def record(self, inputs: Inputs, *, together: bool) -> tuple[Inputs, Outputs]:
+        """The rows that were run, and their outputs. Raises `Unavailable`, with the reason why there are none.
+
+        `together` says that the other ranks are at the same point of their program, and call `join` there.
+        """
+        if obstacle := self._obstacle():
+            raise Unavailable(obstacle)
+        if self.needs_all_ranks:
+            if not together:
+                raise Unavailable(_NOT_TOGETHER)
+            return self._on_all_ranks(inputs)
+        if not self._dry_run.on_host and _is_wholly_library(self._dry_run.model):
+            inputs = self._fit_for_process(inputs)
+            return inputs, summary(_in_place(self._dry_run.model, inputs))
+        _require_rows(inputs)
+        self._require_quick_on_host()
+        return inputs, self._dry_run.run(lambda subject: summary(first_output(subject.model, inputs)), "real")
+
+    def join(self) -> None:
+        """What the other ranks do while rank 0 calls `record`."""
+        with suppress(Unavailable):
+            self.record({}, together=True)
+
+    def _obstacle(self) -> str | None:
+        """All ranks find the same."""
+        model = self._dry_run.model
+        if self._is_cut():
+            return "the ranks share each row or each layer in a way that only the training step sets up"
+        if not isinstance(models.without_adapters(model), PreTrainedModel):
+            return "the run's model is no PreTrainedModel"
+        if self.needs_all_ranks and not can_reshard(self._objects.model):
+            return "the model is sharded by ZeRO-3, and the guard was not given its engine"
+        if self.needs_all_ranks and not _is_wholly_library(model):
+            return "the model is sharded and has code of your own, which only an evaluation of these weights may run"
+        return None
+
+    def _is_cut(self) -> bool:
+        sizes = getattr(self._objects.accelerator, "parallelism_config", None)
+        rows = any(getattr(sizes, name, 1) > 1 for name in ("cp_size", "sp_size"))
+        layers = getattr(sizes, "non_data_parallel_size", 1) > 1 and not self.needs_all_ranks
+        modules = self._dry_run.model.modules()
+        return rows or layers or any(type(module).__module__.startswith("deepspeed.") for module in modules)
+
+    def _require_quick_on_host(self) -> None:
+        if sum(prod(models.full_shape(each)) for each in self._dry_run.model.parameters()) > LARGEST_ON_HOST:
+            raise Unavailable("the model is too large for a quick pass on the run's CPU")
+
+    def _on_all_ranks(self, inputs: Inputs) -> tuple[Inputs, Outputs]:
+        """All run rank 0's rows, so that they take the same path through the model, or none runs."""
+        ranks, said = self._sync.ranks, None
+        if self._device.type == "cpu":
+            self._require_quick_on_host()
+        if ranks.size > 1 and not ranks.all_come("record"):
+            raise Unavailable(_NOT_TOGETHER)
+        with self._sync.talking():
+            said = ranks.exchange(self._proposal(inputs))
+        if said is None or (ranks.size > 1 and not ranks.all_come("record pass")):
+            raise Unavailable(_NOT_TOGETHER)
+        if refusal := next((each for each in said if isinstance(each, str)), None):
+            raise Unavailable(refusal)
+        with resharded_afterwards(self._objects.model):
+            output = _in_place(entry_module(self._objects.model), said[0])
+        if models.is_dtensor(output) or self._facts.vocabulary not in (None, output.shape[-1]):
+            raise Unavailable("each rank holds only a part of the model's output")
+        return said[0], summary(output)
+
+    def _proposal(self, inputs: Inputs) -> Inputs | str:
+        """This rank's reason to refuse, or else rank 0's rows."""
+        try:
+            if self._room is None or not self._room.holds_a_step():
+                raise Unavailable(_NO_ROOM if self._room else "the model is sharded, and the run made no update")
+            return self._fit_for_process(inputs) if self._sync.ranks.rank == 0 else {}
+        except Unavailable as reason:
+            return str(reason)
+
+    def _fit_for_process(self, inputs: Inputs) -> Inputs:
+        """Rows that neither raise the run's peak of memory nor end the device's context."""
+        _require_rows(inputs)
+        if self._trial is None:
+            self._trial = self._try_on_tiny_model(inputs)
+        if self._trial:
+            raise Unavailable(self._trial)
+        for rows in (inputs, shortest(inputs)):
+            tokens = rows.get("decoder_input_ids", rows.get("input_ids", torch.empty(0))).numel()
+            if self._room is not None and self._room.holds(tokens * (self._facts.vocabulary or 0) * _LOGIT_BYTES):
+                return rows
+        raise Unavailable(_NO_ROOM if self._room else "the run made no update")
+
+    def _try_on_tiny_model(self, inputs: Inputs) -> str:
+        """Why the real one must not get these rows. Other integers may be indices, and shards outlast no exception."""
+        are_checked = all(key in _CHECKED or value.is_floating_point() for key, value in inputs.items())
+        if are_checked and not self.needs_all_ranks:
+            return ""
+        try:
+            self._dry_run.run(lambda subject: first_output(subject.model, inputs).shape, "tiny")
+        except Unavailable as reason:
+            is_plain_text = inputs.keys() <= _CHECKED and self._facts.causal
+            if isinstance(reason, UserCodeError) or not is_plain_text:
+                return f"the rows could not be tried on a tiny model first ({reason})"
+        return ""
+
+
+def _in_place(model: nn.Module, inputs: Inputs) -> torch.Tensor:
+    try:
+        with _left_as_it_was(model), randomness_kept(), warnings.catch_warnings(action="ignore"):
+            return first_output(model, inputs)
+    except NoResources as lack:
+        raise Unavailable(_NO_ROOM) from lack
+
+
+def _require_rows(inputs: Inputs) -> None:
+    if not inputs:
+        raise Unavailable("the first batch had no small row that the model takes as it is")
+
+
+def _is_wholly_library(model: nn.Module) -> bool:
+    names = {getattr(vars(module).get("config"), "_attn_implementation", None) for module in model.modules()}
+    attention = (ALL_ATTENTION_FUNCTIONS[name] for name in names if name in ALL_ATTENTION_FUNCTIONS)
+    return is_library_model(model) and not any(map(is_user_defined, attention))
+
+
+@contextmanager
+def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Besides the modes: a short row resets a dynamic RoPE's buffers, and makes BigBird swap its attention layers."""
+    places: list[Any] = [
+        place for module in model.modules() for place in (vars(module), module._buffers, module._modules)
+    ]
+    before = [dict(place.items()) for place in places]
+    try:
+        yield
+    finally:
+        for place, content in zip(places, before, strict=True):
+            for key in set(place.keys()) - content.keys():
+                del place[key]
+            for key, value in content.items():
+                place[key] = value
