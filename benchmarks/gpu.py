@@ -1,7 +1,7 @@
 """What the guard costs on a GPU, with real-sized models and random weights: `python -m benchmarks.gpu [RECIPE ...]`.
 
 It needs about 60 GB of device memory, as three trainers of one recipe take turns. `--tiny` shrinks the models, and then
-it also runs on a CPU, which shows that the benchmark works and nothing else.
+it also runs on the emulated device, where only the syncs and the peak of memory mean anything.
 """
 
 import argparse
@@ -10,8 +10,9 @@ import logging
 import sys
 import tempfile
 import time
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,12 @@ import torch
 import transformers as hf
 
 from benchmarks.small_step import WARM_UP_STEPS, added, collate, step_times
+from tests.gpu import devices
 from trainguard import TrainGuardCallback
 
 COUNTED_STEPS = 16
 """Host syncs are counted over so many steps after the warm-up, one of which judges the sampled batches."""
+_OF_RANDOM_WEIGHTS = ["first-loss-at-chance"]
 _TINY = {"vocab_size": 600, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 _TINY_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2}
 
@@ -54,6 +57,7 @@ RECIPES = {
 class Figures(hf.TrainerCallback):
     """Of a run that has the device to itself."""
 
+    syncs_so_far: Callable[[], int]
     began: float = 0.0
     ended: float = 0.0
     peak_bytes: int = 0
@@ -63,10 +67,10 @@ class Figures(hf.TrainerCallback):
         self.began = self.began or time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if torch.cuda.is_available():
-            if state.global_step == 1:
-                torch.cuda.synchronize()
-            torch.cuda.set_sync_debug_mode(int(WARM_UP_STEPS <= state.global_step < state.max_steps))
+        if state.global_step == 1:
+            torch.cuda.synchronize()
+        if state.global_step in (WARM_UP_STEPS, state.max_steps):
+            self.syncs = self.syncs_so_far() - self.syncs
         self.ended = self.ended or time.perf_counter()
 
 
@@ -78,10 +82,14 @@ def mask_tokens(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
 
 
 def make_trainer(recipe: Recipe, steps: int, folder: str, callbacks: list[Any], *, tiny: bool) -> hf.Trainer:
-    torch.manual_seed(0)
+    """The model is saved and then loaded as users load theirs, so that it gets Transformers' hub kernels."""
     config = hf.AutoConfig.for_model(recipe.model_type, **recipe.sizes | (_TINY | _TINY_HEADS if tiny else {}))
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = (hf.AutoModelForMaskedLM if recipe.masked else hf.AutoModelForCausalLM).from_config(config)
+    auto, saved = hf.AutoModelForMaskedLM if recipe.masked else hf.AutoModelForCausalLM, Path(folder, recipe.model_type)
+    if not saved.exists():
+        with torch.device("cuda"):
+            auto.from_config(config).save_pretrained(saved)
+    model = auto.from_pretrained(saved, device_map={"": 0})
+    torch.manual_seed(0)
     if recipe.lora:
         import peft
 
@@ -90,12 +98,11 @@ def make_trainer(recipe: Recipe, steps: int, folder: str, callbacks: list[Any], 
         folder,
         max_steps=steps,
         per_device_train_batch_size=recipe.rows,
-        bf16=torch.cuda.is_available(),
+        bf16=True,
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        dataloader_pin_memory=torch.cuda.is_available(),
     )
     ids = np.random.default_rng(0).integers(5, config.vocab_size, (steps * recipe.rows, 16 if tiny else recipe.length))
     rows = [{"input_ids": row} for row in ids.tolist()]
@@ -105,17 +112,16 @@ def make_trainer(recipe: Recipe, steps: int, folder: str, callbacks: list[Any], 
 
 
 def alone(recipe: Recipe, folder: str, guards: list[TrainGuardCallback], *, tiny: bool) -> Figures:
-    gc.collect()
-    figures = Figures()
-    trainer = make_trainer(recipe, WARM_UP_STEPS + COUNTED_STEPS, folder, [*guards, figures], tiny=tiny)
-    if torch.cuda.is_available():
+    with devices.counting_syncs() as syncs_so_far:
+        figures = Figures(syncs_so_far)
+        trainer = make_trainer(recipe, WARM_UP_STEPS + COUNTED_STEPS, folder, [*guards, figures], tiny=tiny)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
-    started = time.perf_counter()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+        started = time.perf_counter()
         trainer.train()
-    syncs = sum("called a synchronizing" in str(warning.message) for warning in caught or ())
-    peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
-    return Figures(figures.began - started, figures.ended - started, peak, syncs)
+    figures.began, figures.ended = figures.began - started, figures.ended - started
+    figures.peak_bytes = torch.cuda.max_memory_allocated()
+    return figures
 
 
 def require_sound(guard: TrainGuardCallback) -> None:
@@ -125,7 +131,7 @@ def require_sound(guard: TrainGuardCallback) -> None:
 
 
 def measure(name: str, steps: int, folder: str, *, tiny: bool) -> None:
-    recipe, first, second = RECIPES[name], TrainGuardCallback(), TrainGuardCallback()
+    recipe, first, second = RECIPES[name], *(TrainGuardCallback(ignore=_OF_RANDOM_WEIGHTS) for _ in range(2))
     alone(recipe, folder, [], tiny=tiny)  # The first run loads the kernels.
     plain, guarded = alone(recipe, folder, [], tiny=tiny), alone(recipe, folder, [first], tiny=tiny)
     require_sound(first)
@@ -139,11 +145,10 @@ def measure(name: str, steps: int, folder: str, *, tiny: bool) -> None:
     print(
         f"  the first step:     begins {guarded.began - plain.began:+.2f} s, ends {guarded.ended - plain.ended:+.2f} s"
     )
-    if torch.cuda.is_available():
-        more = guarded.peak_bytes - plain.peak_bytes
-        print(f"  peak memory:        {plain.peak_bytes / 2**20:,.0f} MiB, and {more / 2**20:+,.2f} MiB with the guard")
-        counts = plain.syncs / COUNTED_STEPS, guarded.syncs / COUNTED_STEPS
-        print(f"  host syncs a step:  {counts[0]:.1f}, and {counts[1]:.1f} with the guard")
+    more = guarded.peak_bytes - plain.peak_bytes
+    print(f"  peak memory:        {plain.peak_bytes / 2**20:,.1f} MiB, and {more:+,} bytes with the guard")
+    counts = plain.syncs / COUNTED_STEPS, guarded.syncs / COUNTED_STEPS
+    print(f"  host syncs a step:  {counts[0]:.1f}, and {counts[1]:.1f} with the guard")
 
 
 def main(arguments: list[str]) -> None:
@@ -156,9 +161,9 @@ def main(arguments: list[str]) -> None:
         parser.error(f"there is no recipe {min(unknown)!r}; the recipes are {', '.join(RECIPES)}")
     if options.steps < 2:
         parser.error("--steps must be at least 2")
-    if not (torch.cuda.is_available() or options.tiny):
-        parser.error("no CUDA device is visible; --tiny tries the benchmark out on the CPU")
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU; to try it out, run `python -m tests.emulated_cuda -m benchmarks.gpu --tiny`")
+    device = devices.description()
     print(f"{device}, torch {torch.__version__}, transformers {hf.__version__}{', tiny models' * options.tiny}")
     with tempfile.TemporaryDirectory(prefix="trainguard-bench-") as folder:
         for name in options.recipes or RECIPES:

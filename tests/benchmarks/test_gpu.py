@@ -8,12 +8,14 @@ from benchmarks import gpu
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_every_recipe_runs_when_it_is_tiny(capsys):
     pytest.importorskip("peft")
     gpu.main(["--tiny", "--steps", "2"])
     printed = capsys.readouterr().out
     assert all(f"{name}, unguarded:" in printed for name in gpu.RECIPES)
     assert printed.count("the guard adds:") == printed.count("the first step:") == len(gpu.RECIPES)
+    assert printed.count("and +0 bytes with the guard") == len(gpu.RECIPES), printed
 
 
 @pytest.mark.parametrize(("name", "billions"), list(zip(gpu.RECIPES, (0.11, 0.49, 1.24, 0.59), strict=True)))
