@@ -41,6 +41,7 @@ def install() -> None:
     if reason := obstacle():
         raise RuntimeError(reason)
     os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    importlib.import_module(f"{__name__}.triton_").install()
     if find_spec("bitsandbytes"):  # Imported before there is a device, it serves "cuda" with its plain torch operators.
         uncompiled = mock.patch("torch.compile", lambda code=None, **_: code or (lambda code: code))
         with uncompiled, mock.patch.object(logging.Logger, "warning"):  # It looks for a kernel on the hub.

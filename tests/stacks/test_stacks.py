@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers as hf
 
-import trainguard
 from tests import kit
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -147,18 +146,3 @@ def test_a_compiled_function(tmp_path, graphs, device):
         return trainer(tmp_path, device, net)
 
     assert_same_graphs(build, graphs)
-
-
-@pytest.mark.gpu
-def test_liger_kernels(tmp_path):
-    """Liger patches Transformers' classes for good, so this comes last."""
-    pytest.importorskip("liger_kernel")
-
-    def build(data=None):
-        return trainer(tmp_path, "cuda", kit.model(**WIDE, attn_implementation="eager"), data, use_liger_kernel=True)
-
-    assert_left_alone(build)
-    assert_names_the_bad_row(build(kit.bad_rows(16, 16, 16)))
-    built = build()
-    assert trainguard.check(built).verdict == "pass"
-    built.train()

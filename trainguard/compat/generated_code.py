@@ -9,14 +9,21 @@ from typing import Any
 
 _HUB_REPOSITORIES = ("LayerRepository", "LockedLayerRepository", "FuncRepository", "LockedFuncRepository")
 _UNSLOTH_HEADER = "__UNSLOTH_VERSIONING__"
+_UNSLOTH_COPIES = ("unsloth_cached_moe_utils", "moe_utils")
+"""One file of `unsloth_zoo` is copied into the cache as it is. The user may have a module of the second name."""
 
 
 def package_of(namespace: Mapping[str, Any]) -> str:
     """The package that the module with these globals belongs to, or that has downloaded or generated it."""
     package = str(namespace.get("__name__")).partition(".")[0]
-    if _UNSLOTH_HEADER in str(namespace.get("__doc__")):
+    if is_generated_by_unsloth(namespace) or (package in _UNSLOTH_COPIES and "install_to_cache" in namespace):
         return "unsloth"
     return "kernels" if package in _hub_packages() else package
+
+
+def is_generated_by_unsloth(namespace: Mapping[str, Any]) -> bool:
+    """It writes changed copies of TRL's trainers and of Transformers' models."""
+    return _UNSLOTH_HEADER in str(namespace.get("__doc__"))
 
 
 def has_local_kernel(module: Any) -> bool:

@@ -141,12 +141,14 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(SET, _MODEL, "_tp_plan _tp_size", f"heads-not-divisible {_RECORD}", "ranks"),
     *_each(SET, _MODEL, "_no_split_modules", "config-conflict", "check"),
     *_each(SET, _MODEL, "_supports_attention_backend", _MEMORY, "check"),
+    *_each(SET, _MODEL, "_loss_function", "label-shift"),
     *_each(SET, _MODEL, "_supports_sdpa", _RECORD),
     *_each(SET, "transformers.configuration_utils", "_attn_implementation", "packed-sample-leak padding-leak"),
     *_each(SET, "transformers.configuration_utils", "_name_or_path _commit_hash", "chat-template-foreign"),
     # Code that Accelerate and `kernels` put into a model
     *_each(SET, "accelerate.hooks", "_hf_hook _old_forward", _LEAKS),
     *_each(SET, "kernels._internals.layer.layer", "_kernel_repo _kernel_funcs _CACHED_LAYER", _LEAKS, since="0.19"),
+    *_each(SET, "unsloth.models._utils", "_unsloth_training_step", "", since="2026.10"),
     # TRL: trainers that generate
     *_each(PATCHED, _ONLINE, "_generate_and_score_completions", _REWARDS),
     *_each(PATCHED, _ONLINE, "_calculate_rewards", _REWARDS),

@@ -1,6 +1,7 @@
 """Whose code is it? What the libraries' code will do can be predicted, and what the user's will do cannot."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from types import FunctionType, MethodType
@@ -48,6 +49,12 @@ def is_library_module(namespace: Mapping[str, Any], libraries: Collection[str] =
     return package in _ALWAYS or package in libraries or package_of(namespace) in libraries
 
 
+def package_of_function(function: Any) -> str:
+    """Behind its decorators."""
+    function = inspect.unwrap(function)
+    return package_of(_namespace(getattr(function, "__func__", function)))
+
+
 def _namespace(code: Any) -> Mapping[str, Any]:
     # `functools.wraps` copies `__module__`, so a patch would pass for the function that it replaces.
     if isinstance(code, FunctionType):
@@ -74,9 +81,18 @@ def user_model_code(model: nn.Module) -> Any | None:
         for part in (module, *vars(module).get("_kernel_funcs", {}).values()):
             if code := part.forward if has_local_kernel(part) else user_method(part, "forward"):
                 return code
-        if code := next(filter(is_user_defined, _called_with(module)), None):
+        if code := next(filter(is_user_defined, _called_with(module)), None) or user_loss_function(module):
             return code
     return None
+
+
+def user_loss_function(module: nn.Module) -> Any | None:
+    """What the user has put in place of a Transformers model's `loss_function`, whose getter may log a warning."""
+    if (declared := getattr(type(module), "loss_function", None)) is None:
+        return None
+    losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
+    chosen = getattr(module, "_loss_function", None) or losses.get(getattr(module, "loss_type", None))
+    return next(filter(is_user_defined, (getattr(declared, "fget", declared), chosen)), None)
 
 
 def _called_with(module: nn.Module) -> Iterator[Any]:

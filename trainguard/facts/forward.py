@@ -24,6 +24,8 @@ class IndexOutOfRange:
     """False if the index could not be followed to the table."""
     generated: int = 0
     """For positions: the batch holds prompts, after which the policy may generate so many tokens."""
+    fused: bool = False
+    """For a label: it went into an `autograd.Function` of the user's, which cannot be seen into."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,11 @@ class ModelFacts:
     pools_by_pad: bool = False
     """Whether a classifier reads the last token that is not its config's pad token."""
     stock: bool = False
-    """Whether `forward` is Transformers' own, so that its conventions for a batch hold."""
+    """Whether `forward` is Transformers' own, or Liger's or Unsloth's, so that its conventions for a batch hold."""
+    fuses_loss: bool = False
+    """Whether it is Liger's or Unsloth's for a causal model, which shifts the labels and may never build the logits."""
+    own_loss: bool = False
+    """Whether the user has replaced the `loss_function` that it calls."""
     library: bool = False
     """Whether all its modules and hooks are the libraries' own too."""
     compiled: bool = False

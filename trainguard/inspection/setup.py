@@ -12,7 +12,7 @@ from trainguard.compat import models
 from trainguard.compat.frameworks import framework_of
 from trainguard.compat.models import ask
 from trainguard.compat.no_accelerator import NoAccelerator
-from trainguard.compat.ownership import is_library_model, is_user_defined
+from trainguard.compat.ownership import is_library_model, is_user_defined, package_of_function, user_loss_function
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
 from trainguard.compat.trl_rollouts import generates
@@ -23,6 +23,7 @@ from trainguard.inspection.job import read_job
 from trainguard.inspection.source import defined_at, names_in
 
 _TOKEN_SETTING = re.compile(r"_token_(id|index)$")
+_REPLACE_FORWARD = ("liger_kernel", "unsloth", "unsloth_zoo")
 _TEXT_TOKENS = ("pad_", "bos_", "eos_", "sep_", "cls_", "mask_", "unk_", "decoder_start_", "forced_")
 
 
@@ -152,6 +153,10 @@ def read_model(model: nn.Module) -> ModelFacts:
     causality = {vars(module)["is_causal"] for module in paths if isinstance(vars(module).get("is_causal"), bool)}
     generation = getattr(base, "generation_config", None)
     starts = _ids(generation, "decoder_start_token_id") or _ids(generation, "bos_token_id")
+    forwards = {package_of_function(forward) for forward in (models.forward_of(base), base.forward)}
+    of_transformers = models.forward_of(base).__module__.startswith("transformers.")
+    stock = (of_transformers or not forwards.isdisjoint(_REPLACE_FORWARD)) and not is_user_defined(base.forward)
+    own_loss = user_loss_function(base) is not None
     return ModelFacts(
         tokens=table(tokens),
         decoder_tokens=table(decoder_tokens),
@@ -173,7 +178,9 @@ def read_model(model: nn.Module) -> ModelFacts:
         problem_type=getattr(config, "problem_type", None) or "" if _classifies_rows(base) else None,
         pools_by_pad=vocabulary is None and "pad_token_id" in names_in(models.forward_of(base)),
         placeholder_ids=frozenset(_placeholders(config)),
-        stock=models.forward_of(base).__module__.startswith("transformers.") and not is_user_defined(base.forward),
+        stock=stock,
+        fuses_loss=stock and causal and not own_loss and not forwards.isdisjoint(_REPLACE_FORWARD),
+        own_loss=own_loss,
         library=is_library_model(model),
         compiled=models.is_compiled(model),
     )

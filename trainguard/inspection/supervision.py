@@ -23,7 +23,7 @@ def read_inputs(batch: Batch) -> Supervision:
 def from_labels(batch: Batch, model: ModelFacts, shift: int | None = None) -> Supervision:
     """For a loss that trains exactly the labels that are not -100."""
     supervision = read_inputs(batch)
-    key = "shift_labels" if "shift_labels" in batch.columns else "labels"
+    key = _labels_key(batch)
     if (column := batch.columns.get(key)) is None or column.high is None or len(column.shape) not in (1, 2):
         return supervision
     trained = batch.array(key) != IGNORE
@@ -38,7 +38,7 @@ def from_labels(batch: Batch, model: ModelFacts, shift: int | None = None) -> Su
     else:
         # A label belongs to the token at its own position, unless the collator has already shifted it.
         ahead = key == "shift_labels" or shift == 0
-        supervision.kind, supervision.trained = "causal", _moved(trained, -1, False) if ahead else trained
+        supervision.kind, supervision.trained = "causal", moved(trained, -1, False) if ahead else trained
         supervision.trained[:, 0] = False
     return supervision
 
@@ -46,7 +46,7 @@ def from_labels(batch: Batch, model: ModelFacts, shift: int | None = None) -> Su
 def from_targets(batch: Batch, targets: np.ndarray) -> Supervision:
     """For next-token targets that were measured."""
     supervision = read_inputs(batch)
-    supervision.kind, supervision.trained = "causal", _moved(targets != IGNORE, -1, False)
+    supervision.kind, supervision.trained = "causal", moved(targets != IGNORE, -1, False)
     return supervision
 
 
@@ -73,13 +73,13 @@ def assumed_targets(batch: Batch) -> np.ndarray | None:
     ids = batch.columns.get("input_ids")
     for key, shift in (("shift_labels", 0), ("labels", 1)):
         if (column := batch.columns.get(key)) and ids and column.shape == ids.shape and len(ids.shape) == 2:
-            return _moved(batch.array(key), shift, IGNORE)
+            return moved(batch.array(key), shift, IGNORE)
     return None
 
 
 def has_target(batch: Batch) -> bool:
     """Also true where the labels do not tell."""
-    key = "shift_labels" if "shift_labels" in batch.columns else "labels"
+    key = _labels_key(batch)
     if (column := batch.columns.get(key)) is None or column.high is None:
         return True
     return bool((batch.array(key) != IGNORE).any())
@@ -125,8 +125,8 @@ def align(ids: np.ndarray, targets: np.ndarray, rows: tuple[int, ...] = (), shif
     trained = targets != IGNORE
     shares = []
     for ahead in range(3):
-        comparable = trained & _moved(np.ones_like(trained), ahead, False)
-        shares.append(float((targets == _moved(ids, ahead, IGNORE))[comparable].mean()) if comparable.any() else 0.0)
+        comparable = trained & moved(np.ones_like(trained), ahead, False)
+        shares.append(float((targets == moved(ids, ahead, IGNORE))[comparable].mean()) if comparable.any() else 0.0)
     row, start = np.argwhere(trained)[0] if trained.any() else (0, 0)
     shown = slice(start, start + _SHOWN_TOKENS)
     return Alignment(
@@ -139,18 +139,28 @@ def align(ids: np.ndarray, targets: np.ndarray, rows: tuple[int, ...] = (), shif
     )
 
 
-def loss_shift(batch: Batch, targets: np.ndarray) -> int | None:
-    """How far the loss moves the batch's labels. None if its targets are not those."""
-    key = "shift_labels" if "shift_labels" in batch.columns else "labels"
+def token_labels(batch: Batch) -> np.ndarray | None:
+    """The batch's labels, if it has one for each token."""
+    ids, column = batch.columns.get("input_ids"), batch.columns.get(key := _labels_key(batch))
+    return batch.array(key) if ids and column and column.shape == ids.shape and column.high is not None else None
+
+
+def loss_shift(batch: Batch, targets: np.ndarray, left_out: Any = False) -> int | None:
+    """How far the loss moves the batch's labels, less those `left_out`. None if its targets are not those."""
+    key = _labels_key(batch)
     if (column := batch.columns.get(key)) is None or column.shape != targets.shape or column.high is None:
         return None
     for shift in (1, 0, 2):
-        if np.array_equal(_moved(batch.array(key), shift, IGNORE), targets):
+        if np.array_equal(moved(np.where(left_out, IGNORE, batch.array(key)), shift, IGNORE), targets):
             return shift
     return None
 
 
-def _moved(values: np.ndarray, by: int, fill: Any) -> np.ndarray:
+def _labels_key(batch: Batch) -> str:
+    return "shift_labels" if "shift_labels" in batch.columns else "labels"
+
+
+def moved(values: np.ndarray, by: int, fill: Any) -> np.ndarray:
     """Each position takes the value `by` positions to its right."""
     moved = np.full_like(values, fill)
     width = values.shape[1] - abs(by)

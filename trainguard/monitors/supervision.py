@@ -1,7 +1,7 @@
 """Observes which tokens the model is trained on.
 
 The targets are measured on the loss that really runs, for the first few batches. If they are the batch's labels, the
-labels stand for them from then on.
+labels stand for them from then on. The fused losses of TRL, Liger and Unsloth are known to train the next label.
 """
 
 from collections.abc import Mapping
@@ -40,12 +40,18 @@ class SupervisionMonitor(Monitor):
 
     def prepare(self) -> None:
         self._model = model = self.setup.model
-        self._own_loss = not model.stock or bool(self.setup.custom_loss)
+        self._own_loss = not model.stock or model.own_loss or bool(self.setup.custom_loss)
+        self._next_label = self.setup.fused_loss or (
+            model.fuses_loss and not (self._own_loss or self.setup.label_smoothing)
+        )
         self._follows_labels = not self._own_loss
         self._loss_shift: int | None = None
         self._measures = MEASURED_BATCHES if model.causal or not model.stock else 0
-        self._padding_unmeasured = self._own_loss
-        """Labels on padding would be a finding, and the user's loss may be the one that leaves them out."""
+        self._padding_unmeasured = self._own_loss or model.fuses_loss
+        """Labels on padding would be a finding, and a loss may leave them out, as Unsloth's does with images."""
+        self._leaves_out_padding = False
+        self._unseen_loss = False
+        """Nothing could be learned of the loss, so the labels are judged only for as long as they are all -100."""
         self._cut = self.live and sequence_ranks(self.run.accelerator) > 1
         self._judged = self._rows = 0
         self._models_loss: Any = None
@@ -71,7 +77,7 @@ class SupervisionMonitor(Monitor):
             if self.setup.fused_loss and read.from_completion_mask(batch):
                 self._measures, self._padding_unmeasured = 0, False
                 self.reporter.not_applicable("TRL's own loss takes its targets from the inputs", Alignment)
-            elif self.setup.fused_loss:
+            elif self._next_label and not (padding and self.run.traceable):
                 self._learn(batch, read.assumed_targets(batch))
             elif self.run.traceable:
                 self._waiting[batch.number] = replace(batch, values=copy_to(read.text_columns(batch)))
@@ -112,7 +118,9 @@ class SupervisionMonitor(Monitor):
     def after_backward(self) -> Any:
         if self._terms is not None:
             (terms, batch), self._terms = self._terms, None
-            self._judge(batch, self._learn_from_terms(batch, terms.read()))
+            found = terms.read(*self._sources(batch))
+            self._unseen_loss = not found and terms.hides_its_targets
+            self._judge(batch, self._learn_from_terms(batch, found))
         return self._retirement()
 
     def data_end(self, batches: int) -> None:
@@ -138,7 +146,7 @@ class SupervisionMonitor(Monitor):
         """Returns the targets at the batch's positions, if the model got the batch's own ids."""
         aligned = [(read.align(term.ids, term.targets, batch.rows), term) for term in terms]
         if not aligned:
-            return self._learn(batch, None)
+            return self._learn(batch, read.assumed_targets(batch) if self._next_label else None)
         alignment, term = max(aligned, key=lambda pair: (pair[0].matches[1] > _MATCHED, pair[0].targets))
         self.reporter.checked(Alignment)
         # Several heads, or a head beside the model's own, may each look their own way ahead.
@@ -168,7 +176,10 @@ class SupervisionMonitor(Monitor):
                     "the loss has no term with hard targets that can be followed to the model's inputs", Alignment
                 )
             return None
-        alignment = read.align(batch.array("input_ids"), targets, batch.rows, read.loss_shift(batch, targets))
+        shift, padding = read.loss_shift(batch, targets), self._trained_padding(batch)
+        if shift is None and read.loss_shift(batch, targets, padding) == 1:
+            shift, self._leaves_out_padding = 1, True
+        alignment = read.align(batch.array("input_ids"), targets, batch.rows, shift)
         if judged:
             self.emit(replace(alignment, added_head=added_head))
         if alignment.loss_shift is None or _labels_lead(alignment) > 1:
@@ -176,7 +187,7 @@ class SupervisionMonitor(Monitor):
             self._padding_unmeasured &= bool(self._measures)
             return targets
         self._follows_labels = True
-        self._padding_unmeasured &= not self._trained_padding(batch).any()
+        self._padding_unmeasured &= not padding.any()
         if alignment.targets >= _FEW_TARGETS:
             self._measures = 0
             self._adopt_shift(alignment)
@@ -211,8 +222,11 @@ class SupervisionMonitor(Monitor):
             return answers
         if self.setup.fused_loss and self._model.classes == 1 and "labels" not in batch.columns:  # A reward model.
             return replace(read.read_inputs(batch), kind="rows")
-        if self._follows_labels:
+        self._unseen_loss = self._unseen_loss and not read.has_target(batch)
+        if self._follows_labels or self._unseen_loss:
             labelled = read.from_labels(batch, self._model, self._loss_shift)
+            if self._leaves_out_padding and labelled.trained is not None:
+                labelled.trained &= ~self._trained_padding(batch)
             if labelled.trained is not None or targets is None:  # Labels that were cut with the logits tell nothing.
                 return labelled
         if (
@@ -227,18 +241,26 @@ class SupervisionMonitor(Monitor):
         tokenizer = self.setup.tokenizer
         return read.labels_on_padding(batch, self._model.pad_id if tokenizer is None else tokenizer.pad_id)
 
+    def _sources(self, batch: Batch) -> tuple[np.ndarray, list[np.ndarray]]:
+        """What a fused loss may take its targets from: the ids, and the labels with and without those on padding."""
+        labels = read.token_labels(batch)
+        forms = [] if labels is None else [labels, np.where(self._trained_padding(batch), IGNORE, labels)]
+        return batch.array("input_ids"), forms
+
     def _measure_in_dry_run(self, inputs: Any, batch: Batch) -> None:
         small, terms = _cropped(batch, self._trained_padding(batch), self._model.vocabulary or 1), []
         if self.trainer is not None or self.run.dry_run.loop_loss is not None:
             try:
                 dry_run = self.run.dry_run
                 values = inputs if small is batch and isinstance(inputs, Mapping) else small.values
-                terms = dry_run.run(partial(self._measure, copy_to(values)), *dry_run.cheapest(small))
+                terms = dry_run.run(
+                    partial(self._measure, copy_to(values), self._sources(small)), *dry_run.cheapest(small)
+                )
             except Unavailable:
-                terms = []  # The run's own pass reports whatever is wrong with the batch.
+                self._unseen_loss = self._judged == 0  # The run's own pass reports whatever is wrong with the batch.
         self._learn_from_terms(small, terms)
 
-    def _measure(self, inputs: Any, subject: Subject, *, hidden_states: bool = False) -> list[Targets]:
+    def _measure(self, inputs: Any, sources: Any, subject: Subject, *, hidden_states: bool = False) -> list[Targets]:
         """The graph of the hidden states takes memory, so it is recorded only if the logits do not tell enough."""
         for parameter in subject.model.parameters():
             parameter.requires_grad = False
@@ -247,13 +269,18 @@ class SupervisionMonitor(Monitor):
             terms.record_hidden_states()
         with torch.enable_grad():
             loss = subject.loss(copy_to(inputs))
-            if not (terms.stand_ins and isinstance(loss, torch.Tensor) and has_values(loss) and loss.requires_grad):
+            terms.hooks.close()
+            # A fused loss does not call the head, so only the real weights show what it does.
+            leaves = terms.stand_ins or (terms.embeddings if subject.weights == "real" else [])
+            if not (leaves or hidden_states) and subject.weights == "real":
+                return self._measure(inputs, sources, subject, hidden_states=True)
+            if not (leaves and isinstance(loss, torch.Tensor) and has_values(loss) and loss.requires_grad):
                 raise Unavailable("the loss is not computed from the logits alone")
             terms.follow(loss)
             with user_code():
-                torch.autograd.grad(loss.sum(), terms.stand_ins, allow_unused=True)
-        found = terms.read()
-        return found if found or hidden_states else self._measure(inputs, subject, hidden_states=True)
+                torch.autograd.grad(loss.sum(), leaves, allow_unused=True)
+        found = terms.read(*sources)
+        return found if found or hidden_states else self._measure(inputs, sources, subject, hidden_states=True)
 
 
 class CutRowsMonitor(Monitor):

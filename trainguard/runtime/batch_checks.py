@@ -141,7 +141,9 @@ class BatchChecker:
         reporter.add(faults := reporter.rules.judge(batch, reporter.setup))
         candidates = self._run.bounds.candidates(batch) if reporter.wants(IndexOutOfRange) else []
         new = self.plans.is_new() and reporter.wants(IndexOutOfRange, IllegalView, LinearCall, DeclaredShape)
-        if not (candidates or new):
+        if label := self._run.bounds.certain(candidates):
+            reporter.emit(label)
+        elif not (candidates or new):
             if not faults:
                 self.plans.approve(batch, self._run.bounds)
         elif self._run.traceable and will_pass and not (candidates and self.has_compiled_parts):

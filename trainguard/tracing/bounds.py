@@ -5,6 +5,7 @@ clears or learns about the model is kept here, so that the same question is not 
 """
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from math import inf
 
 import numpy as np
@@ -24,6 +25,7 @@ class IndexBounds:
     def __init__(self, setup: Setup) -> None:
         self.model = model = setup.model
         self.library_pass = setup.library_pass
+        self._fuses_loss = setup.library_pass and bool(model.vocabulary) and (setup.fused_loss or model.fuses_loss)
         self.tables: dict[str, Table] = {}
         """The table that each column was seen to be looked up in."""
         self.classes = model.vocabulary or model.classes
@@ -50,6 +52,12 @@ class IndexBounds:
             length, location = self.length(batch, longest), table.path if table else None
             found.append(IndexOutOfRange("position", length, room, location, longest, batch, proven=False))
         return found
+
+    def certain(self, candidates: list[IndexOutOfRange]) -> IndexOutOfRange | None:
+        """A label that a library's fused loss would hand to its kernel. An id that is out of range comes first."""
+        if not self._fuses_loss or any(candidate.kind == "token" for candidate in candidates):
+            return None
+        return next((replace(each, proven=True) for each in candidates if each.kind == "label"), None)
 
     def limited(self, batch: Batch) -> set[IndexKind]:
         """The kinds of index that the batch has, and for which the model has a limit."""

@@ -15,6 +15,7 @@ from trainguard.facts.forward import Crash, IndexKind, IndexOutOfRange
 from trainguard.facts.setup import Table
 from trainguard.inspection.source import causes, describe
 from trainguard.tracing.bounds import IndexBounds
+from trainguard.tracing.fused_labels import FusedLabelTrace
 from trainguard.tracing.indices import IndexTrace, Lookup, inspect_index
 from trainguard.tracing.mode import Trace
 from trainguard.tracing.operators import OperatorTrace
@@ -45,7 +46,10 @@ class ForwardTrace:
         self._hooks = ExitStack()
         self.views = ViewTrace(paths)
         self._operators = OperatorTrace(paths, emit, needs_values=needs_values)
-        self.mode = Trace(IndexTrace(self._handle, gathers=bool(candidates)), self.views, self._operators)
+        labels = [candidate for candidate in candidates if candidate.kind == "label"]
+        self._fused = FusedLabelTrace(labels, self._prove)
+        indices = [self._fused] * bool(labels) + [IndexTrace(self._handle, gathers=bool(candidates))]
+        self.mode = Trace(*indices, self.views, self._operators)
 
     def start(self) -> None:
         self.mode.start()
@@ -71,6 +75,8 @@ class ForwardTrace:
             if candidate.kind == "label" and not self._saw_loss and model.vocabulary and self._bounds.library_pass:
                 # A fused loss calls no kernel that can be watched, but a language model's head has no such output.
                 self._prove(replace(candidate, proven=True))
+            elif candidate is self._fused.in_user_code and candidate.value > 0 and not self._saw_loss:
+                self._prove(replace(candidate, fused=True))  # A negative one may mark what it leaves out.
             elif candidate.kind == "label" and not (self._saw_loss or reached_loss):
                 self._prove(candidate)
         if not (self._proven or self.mode.met_compiled_code):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, Literal
 
 import torch
@@ -43,6 +44,12 @@ def inspect_index(
     return index.masked_fill(outside, 0) if clamp else index
 
 
+def _takes_one_axis(index: Any) -> bool:
+    return type(index) in (int, slice) or (
+        isinstance(index, torch.Tensor) and index.dtype in (torch.int64, torch.int32)
+    )
+
+
 class IndexTrace(Listener):
     def __init__(self, handle: Handler, *, gathers: bool) -> None:
         self._handle, self._gathers = handle, gathers
@@ -63,9 +70,11 @@ class IndexTrace(Listener):
             else:
                 call.kwargs = {**kwargs, "index": self._inspect("gather", kwargs["index"], size)}
         elif call.name == "__getitem__":
-            first, *rest = args[1] if isinstance(args[1], tuple) and args[1] else (args[1],)
-            if isinstance(first, torch.Tensor):
-                call.args = (args[0], (self._inspect("gather", first, args[0].shape[0]), *rest))
+            indices = list(args[1]) if isinstance(args[1], tuple) and args[1] else [args[1]]
+            for axis, index in enumerate(takewhile(_takes_one_axis, indices[: args[0].ndim])):
+                if isinstance(index, torch.Tensor):
+                    indices[axis] = self._inspect("gather", index, args[0].shape[axis])
+                    call.args = (args[0], tuple(indices))
 
     def _inspect(self, operation: Operation, index: Any, limit: int, allowed: int | None = None) -> Any:
         return inspect_index(self._handle, operation, next(running_modules(), None), index, limit, allowed)

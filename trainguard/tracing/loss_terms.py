@@ -3,10 +3,12 @@
 A *term* is a softmax over the vocabulary, or a gather from the logits, in the loss's autograd graph. For a loss with
 hard targets, the gradient that reaches it in the backward pass has one peak a row, at the target, and is zero where
 the row is left out. A regulariser's has no such peak. The graph also says how the logits were sliced, masked and
-flattened, which leads each row back to its position in the ids that the embedding received.
+flattened, which leads each row back to its position in the ids that the embedding received. A loss without
+such a term may be fused, and is then left to `fused_terms.py`.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +21,14 @@ import torch
 from torch import nn
 
 from trainguard.compat import models
+from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.facts.batch import IGNORE
 from trainguard.facts.setup import ModelFacts
 from trainguard.inspection.setup import named_heads, token_tables
 from trainguard.inspection.source import running_modules
+from trainguard.tracing.fused_terms import FusedTerm, Head, fused_targets
 from trainguard.tracing.hooks import Hook
 
 _MAX_NODES = 4096
@@ -63,11 +67,15 @@ class LossTerms:
         self._virtual, self._stand_in = facts.virtual_tokens, stand_in
         self._lookups: list[tuple[int, np.ndarray]] = []
         self._terms: list[_Term] = []
+        self._fused: list[FusedTerm] = []
+        self._is_opaque = False
         self._bugs: list[Exception] = []
         self._extra_outputs: set[Any] = set()
         self._head_inputs: dict[Any, tuple[Any, int]] = {}
         """By the node of a stand-in, the node and the output that the head was given."""
         self.stand_ins: list[torch.Tensor] = []
+        self.embeddings: list[torch.Tensor] = []
+        """Where the graph begins after `record_hidden_states`."""
         modules = models.unscripted(model)
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
         table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
@@ -75,6 +83,7 @@ class LossTerms:
         self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
         self._named = named_heads(model)
         heads = {m for m in modules if m in self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
+        self._heads = [module for module in modules if module in heads]
         self.hooks = ExitStack()
         for head in heads:
             self.hooks.push(head.register_forward_hook(Hook(self._after_head, self._bugs)))
@@ -84,7 +93,7 @@ class LossTerms:
     def record_hidden_states(self) -> None:
         """Give a frozen model a graph, which says at which positions the logits are computed if not at all of them."""
         if self._table is not None:
-            self.hooks.push(self._table.register_forward_hook(Hook(_with_graph, self._bugs)))
+            self.hooks.push(self._table.register_forward_hook(Hook(self._with_graph, self._bugs)))
 
     def follow(self, loss: Any) -> None:
         self.hooks.close()
@@ -92,9 +101,19 @@ class LossTerms:
         for node in islice(nodes, _MAX_NODES):
             if graph.kind(node) in (*_SOFTMAXES, "Gather"):
                 self._add_term(node)
+        if not self._terms:
+            self._follow_fused(loss)
 
-    def read(self) -> list[Targets]:
-        """Terms that agree wherever both have a target, such as the chunks of one loss, are joined."""
+    @property
+    def hides_its_targets(self) -> bool:
+        """Whether the loss has a function that cannot be seen into, and was not seen to train any position."""
+        return self._is_opaque and not any(term.used is not None and term.used.any() for term in self._fused)
+
+    def read(self, ids: np.ndarray | None = None, labels: Sequence[np.ndarray] = ()) -> list[Targets]:
+        """Terms that agree wherever both have a target, such as the chunks of one loss, are joined.
+
+        `ids` and `labels` are the batch's, from which a fused loss may take its targets.
+        """
         self.hooks.close()
         if self._bugs:
             raise self._bugs[0]
@@ -108,7 +127,45 @@ class LossTerms:
                     break
             else:
                 found.append(Targets(term.ids, targets, term.extra_head))
-        return found
+        return found or list(self._read_fused(ids, labels))
+
+    def _read_fused(self, batch_ids: np.ndarray | None, labels: Sequence[np.ndarray]) -> Iterator[Targets]:
+        for _, ids in self._lookups:
+            if terms := [term for term in self._fused if term.ids is ids and term.used is not None]:
+                own = labels if batch_ids is not None and np.array_equal(ids, batch_ids) else ()
+                if found := fused_targets(terms, own, list(self._readable_heads())):
+                    yield Targets(ids, *found)
+
+    def _readable_heads(self) -> Iterator[Head]:
+        """A model without a head may score its tokens with the embedding."""
+        yield from (Head(None, width) for width in self._widths if width)
+        for head in self._heads or filter(None, [self._table]):
+            matrix = getattr(stored_layer(head), "weight", None)
+            if type(matrix) is nn.Parameter and is_plain(matrix.data) and matrix.is_floating_point():
+                yield from [Head(matrix.data, matrix.shape[1], self._is_extra(head))] if matrix.ndim == 2 else ()
+
+    def _is_extra(self, head: nn.Module) -> bool:
+        return bool(self._named) and not any(head in named.modules() for named in self._named)
+
+    def _follow_fused(self, loss: Any) -> None:
+        """To the first functions written in Python that are given hidden states or logits."""
+        ends: set[Any] = set()
+        for node in islice(graph.nodes(loss, stop_at=(*_SOFTMAXES, *graph.PRODUCTS), ends=ends), _MAX_NODES):
+            if not graph.is_opaque(node):
+                continue
+            for place, (source, output) in enumerate(node.next_functions):
+                self._is_opaque = True
+                if source is None or not self._lookups or len(shape := graph.output_shape(source, output)) < 2:
+                    continue
+                rows = np.indices([*shape[:-1], 1]).reshape(len(shape), -1)
+                if rows.size and (term := self._trace_back(source, output, list(rows), may_be_hidden=True)):
+                    self._fused.append(fused := FusedTerm(term.ids, term.positions, term.extra_head))
+                    node.register_hook(Hook(partial(_note_gradient, fused, place), self._bugs))
+                    ends.add(node)
+
+    def _with_graph(self, table: nn.Module, args: Any, embeddings: torch.Tensor) -> torch.Tensor:
+        self.embeddings.append(embeddings.detach().requires_grad_())
+        return self.embeddings[-1].clone()  # A model may write into them, which a leaf does not allow.
 
     def _before_table(self, table: nn.Module, args: tuple[Any, ...]) -> None:
         # Loss code that embeds the ids itself may change the embeddings before the model gets them.
@@ -123,7 +180,7 @@ class LossTerms:
             hidden, logits = next(iter(args), None), self.stand_ins[-1].clone()
             if isinstance(hidden, torch.Tensor) and hidden.grad_fn and hidden.shape[:-1] == logits.shape[:-1]:
                 self._head_inputs[logits.grad_fn] = hidden.grad_fn, hidden.output_nr
-        if self._named and not any(head in named.modules() for named in self._named):
+        if self._is_extra(head):
             self._extra_outputs.add(logits.grad_fn)
         return logits if self._stand_in else None
 
@@ -142,7 +199,7 @@ class LossTerms:
             else:
                 node.register_prehook(Hook(partial(_note_peaks, term, axis), self._bugs))
 
-    def _trace_back(self, node: Any, output: int, at: list[np.ndarray]) -> _Term | None:
+    def _trace_back(self, node: Any, output: int, at: list[np.ndarray], *, may_be_hidden: bool = False) -> _Term | None:
         """Follow the elements `at` these coordinates of the node's output back to the hidden states."""
         found, past_head, extra = None, False, False
         while node is not None and graph.kind(node) not in graph.MOVERS:
@@ -159,13 +216,13 @@ class LossTerms:
             is_head = graph.kind(node) in graph.PRODUCTS
             step = None if past_head and not graph.only_moves_elements(node) else graph.step_back(node, output, at)
             if step is None:
-                return found if past_head or is_head or graph.is_opaque(node) else None
+                return found if may_be_hidden or past_head or is_head or graph.is_opaque(node) else None
             (node, output, at), past_head = step, past_head or is_head
         return None
 
 
-def _with_graph(table: nn.Module, args: Any, embeddings: torch.Tensor) -> torch.Tensor:
-    return embeddings.detach().requires_grad_().clone()  # A model may write into them, which a leaf does not allow.
+def _note_gradient(term: FusedTerm, place: int, gradients: tuple[torch.Tensor | None, ...], _: Any) -> None:
+    term.note(gradients[place])
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:

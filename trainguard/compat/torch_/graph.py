@@ -32,14 +32,14 @@ def kind(node: Any) -> str:
     return re.sub(r"Backward\d*$", "", node.name()).rpartition("::")[2]
 
 
-def nodes(loss: Any, *, stop_at: Container[str] = ()) -> Iterator[Any]:
-    """Each node behind the loss once, except those that lie behind one of the kinds in `stop_at`."""
+def nodes(loss: Any, *, stop_at: Container[str] = (), ends: Container[Any] = ()) -> Iterator[Any]:
+    """Each node behind the loss once, except those behind one of the kinds in `stop_at` or of the nodes in `ends`."""
     pending, seen = [getattr(loss, "grad_fn", None)], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             yield node
-            if not (stop_at and kind(node) in stop_at):
+            if not (stop_at and kind(node) in stop_at) and node not in ends:
                 pending += [source for source, _ in node.next_functions]
 
 

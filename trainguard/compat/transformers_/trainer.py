@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from trainguard.compat.generated_code import is_generated_by_unsloth
 from trainguard.compat.ownership import (
     is_user_defined,
     user_callback,
@@ -69,7 +70,9 @@ def in_stock_step() -> bool:
     """Whether Trainer's own `training_step` is further up the stack, so that it is the one to scale the loss."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return any(
-        f.f_code.co_name == "training_step" and f.f_globals.get("__name__") == Trainer.__module__ for f in frames
+        f.f_code.co_name == "_unsloth_training_step"
+        or (f.f_code.co_name == "training_step" and f.f_globals.get("__name__") == Trainer.__module__)
+        for f in frames
     )
 
 
@@ -86,7 +89,9 @@ def own_update_code(trainer: Any) -> Callable[..., Any] | None:
 
 
 def has_trl_loss(trainer: Any) -> bool:
-    return str(type(trainer).compute_loss.__module__).startswith("trl.")
+    """Also in the copy of TRL's trainer that Unsloth makes."""
+    loss = type(trainer).compute_loss
+    return str(loss.__module__).startswith("trl.") or is_generated_by_unsloth(getattr(loss, "__globals__", {}))
 
 
 def tracker_callbacks(trainer: Any) -> list[Any]:

@@ -1,8 +1,8 @@
 """A label is neither the ignore index nor one of the head's outputs.
 
-Why: the loss fails with "Target is out of bounds" or a device-side assert. The usual causes are classes counted from
-1, a `num_labels` left at its default of 2, and -1 for rows without a label. `run_glue.py` takes its classes from the
-training rows, and stops with a KeyError on any other label.
+Why: the loss fails with "Target is out of bounds" or a device-side assert, and a fused loss may read other memory and
+go on. The usual causes are classes counted from 1, a `num_labels` left at its default of 2, and -1 for rows without a
+label. `run_glue.py` takes its classes from the training rows, and stops with a KeyError on any other label.
 
 Example:
     AutoModelForSequenceClassification.from_pretrained(name)   # 2 outputs, for labels 0 to 4
@@ -25,7 +25,7 @@ RULE = Rule(__name__, __doc__, "error", "warning")
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
     if index.kind != "label":
         return
-    if not index.proven and (setup.custom_loss or not setup.model.vocabulary):
+    if not (index.proven or index.fused) and (setup.custom_loss or not setup.model.vocabulary):
         yield RULE.skipped("labels beyond the head's outputs could not be followed to the loss")
         return
     rows, evidence = locate(index)
@@ -36,9 +36,10 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         fix = "tokenize with the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer))"
     else:
         fix = f"number the classes from 0, or load the model with num_labels={value + 1} or more"
+    doubt = ", and goes into a fused loss, which may not check it" if index.fused else ""
     yield RULE.finding(
         "error" if index.proven else "warning",
-        f"label {value}{spot(evidence)} is outside the head's {outputs} outputs (0 to {outputs - 1})",
+        f"label {value}{spot(evidence)} is outside the head's {outputs} outputs (0 to {outputs - 1}){doubt}",
         fix=fix,
         rows=rows,
         evidence={"label": value, "outputs": outputs, **evidence},

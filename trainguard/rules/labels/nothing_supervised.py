@@ -53,6 +53,7 @@ class Tally:
 
 
 RULE = Rule(__name__, __doc__, "error", "warning", state=Tally)
+_NO_ROWS = RULE.not_applicable("the loss has no targets of its kind")
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
@@ -81,7 +82,9 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
 
 
 def judge_cut(cut: NoTargetYet, setup: Setup, tally: Tally) -> Findings:
-    if tally.empty == tally.rows >= (OPENING_ROWS if cut.ranks > 1 else OPENING_STRETCHES):
+    if not tally.rows:
+        yield _NO_ROWS
+    elif tally.empty == tally.rows >= (OPENING_ROWS if cut.ranks > 1 else OPENING_STRETCHES):
         yield from _warn_once(tally, setup)
 
 
@@ -101,7 +104,9 @@ def _warn_once(tally: Tally, setup: Setup) -> Findings:
 
 def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Findings:
     """The collated sample must agree, since a collator or a loss may put the column aside."""
-    if tally.empty and (column.empty == column.rows or column.empty > STRAY_SHARE * column.rows):
+    if not tally.rows:
+        yield _NO_ROWS
+    elif tally.empty and (column.empty == column.rows or column.empty > STRAY_SHARE * column.rows):
         yield RULE.finding(
             "error" if column.empty == column.rows and tally.empty == tally.rows and setup.library_pass else "warning",
             f"{column.empty:,} of {column.rows:,} rows have no target: all their labels are -100{tally.ending}",
@@ -112,7 +117,9 @@ def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Findings:
 
 
 def judge_all(end: AllDataSeen, setup: Setup, tally: Tally) -> Findings:
-    if tally.empty == tally.rows > 0:
+    if not tally.rows:
+        yield _NO_ROWS
+    elif tally.empty == tally.rows:
         message = f"none of the {tally.rows} rows has a target, so the run learns nothing{tally.ending}"
         evidence = {"rows": tally.rows, "empty": tally.empty}
         yield RULE.finding(

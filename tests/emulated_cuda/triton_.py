@@ -1,0 +1,16 @@
+"""Where Triton is installed, its kernels run in its interpreter. Call `install` before it is imported."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+
+def install() -> None:
+    if not find_spec("triton"):
+        return
+    # Without a path for libcuda, Unsloth runs `ldconfig` if it is imported by root.
+    os.environ |= {"TRITON_INTERPRET": "1", "TRITON_LIBCUDA_PATH": os.devnull}
+    if find_spec("unsloth"):  # It compiles with Inductor, which has no interpreter.
+        os.environ |= {"TORCHDYNAMO_DISABLE": "1", "UNSLOTH_COMPILE_DISABLE": "1"}
+        vars(torch._C)["_cuda_getCurrentRawStream"], torch.version.cuda = lambda index: 0, "12.8"

@@ -1,0 +1,105 @@
+"""Learns the targets of a fused loss, which is one node in the autograd graph, from the gradient that it returns.
+
+That gradient is zero at the positions that are left out. At the others, a cross-entropy moves the hidden state towards
+the head's row for the target, or raises the target's logit. So each way to take targets from the labels or the ids is
+held against the gradient at a few positions. The head's matrix may be sharded, and then only the positions tell.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from trainguard.compat.torch_.tensors import is_plain
+from trainguard.facts.batch import IGNORE
+from trainguard.inspection.supervision import moved
+
+_SAMPLES, _ROWS_FOR_THE_MEAN = 32, 256
+# The cosine between the gradient and its target's row is 0.5 to 1, and that with another row is near zero.
+_LOWEST_COSINE, _DEVIATIONS, _POSITIVE = 0.3, 4, 0.95
+_SHIFTS = (1, 0, 2)
+
+
+@dataclass
+class FusedTerm:
+    """One input of the node."""
+
+    ids: np.ndarray
+    positions: tuple[np.ndarray, np.ndarray]
+    """For each row of the input, its place in `ids`."""
+    extra_head: bool
+    used: np.ndarray | None = None
+    sampled: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    descent: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
+    """The negative gradient of the sampled rows, on the host."""
+
+    def note(self, gradient: torch.Tensor | None) -> None:
+        """The largest rows are sampled, as rounding hides the direction where a token is predicted perfectly."""
+        if gradient is None or not is_plain(gradient):
+            return
+        gradient = gradient.detach()
+        # Unlike a norm, these need no copy, and do not overflow.
+        sizes = np.maximum(*(np.abs(end(-1).flatten().tolist()) for end in (gradient.amax, gradient.amin)))
+        self.used = np.isfinite(sizes) & (sizes > 0) & (self.positions[1] >= 0)
+        self.sampled = np.argsort(-np.where(self.used, sizes, 0))[: min(_SAMPLES, int(self.used.sum()))]
+        self.descent = -gradient[np.unravel_index(self.sampled, gradient.shape[:-1])].cpu().float()
+
+
+@dataclass(frozen=True)
+class Head:
+    matrix: torch.Tensor | None
+    """None stands for a loss that is given the logits."""
+    width: int
+    """Of what goes into the loss."""
+    is_extra: bool = False
+
+
+def fused_targets(
+    terms: Sequence[FusedTerm], labels: Sequence[np.ndarray], heads: Sequence[Head]
+) -> tuple[np.ndarray, bool] | None:
+    """The targets, and whether they are of an extra head. None for a loss of another kind, such as distillation.
+
+    The terms are of one pass, and `labels` are the batch's, in each form that the loss may give them.
+    """
+    ids, used = terms[0].ids, np.zeros(terms[0].ids.shape, bool)
+    for term in terms:
+        used[tuple(axis[term.used] for axis in term.positions)] = True
+    of_labels = [moved(each, shift, IGNORE) for each in labels for shift in _SHIFTS]
+    is_extra = any(term.extra_head for term in terms)
+    if not used.any():
+        return next(((each, is_extra) for each in of_labels if (each == IGNORE).all()), None)
+    if not (heads := [head for head in heads if any(term.descent.shape[-1] == head.width for term in terms)]):
+        exact = (each for each in of_labels if np.array_equal(each != IGNORE, used))
+        # Distillation uses the positions of the labels as they are, which would look like a missing shift.
+        return next(((each, is_extra) for each in exact if not np.array_equal(each[used], ids[used])), None)
+    candidates = [each for each in of_labels if (each[used] != IGNORE).all()]
+    candidates += [moved(ids, shift, IGNORE) for shift in _SHIFTS]
+    scores = [(_agreement(terms, each, head), each, head) for each in candidates for head in heads]
+    score, targets, head = max(scores, key=lambda entry: entry[0])
+    return (np.where(used, targets, IGNORE), is_extra or head.is_extra) if score else None
+
+
+def _agreement(terms: Sequence[FusedTerm], targets: np.ndarray, head: Head) -> float:
+    """The mean cosine, or 0 if chance or a teacher's guesses could explain it."""
+    cosines = torch.cat([torch.zeros(0), *_cosines(terms, targets, head)])
+    if not len(cosines) or (cosines > 0).float().mean() < _POSITIVE:
+        return 0
+    mean = float(cosines.mean())
+    return mean if mean >= max(_LOWEST_COSINE, _DEVIATIONS / (head.width * len(cosines)) ** 0.5) else 0
+
+
+def _cosines(terms: Sequence[FusedTerm], targets: np.ndarray, head: Head) -> Iterator[torch.Tensor]:
+    for term in terms:
+        tokens = torch.as_tensor(targets[tuple(axis[term.sampled] for axis in term.positions)], device="cpu")
+        known = (tokens >= 0) & (tokens < (head.width if head.matrix is None else len(head.matrix)))
+        if term.descent.shape[-1] != head.width or not known.any():
+            continue
+        descent, tokens = functional.normalize(term.descent[known].double(), eps=1e-300), tokens[known].long()
+        if (matrix := head.matrix) is None:
+            yield descent.gather(1, tokens[:, None])[:, 0].float()
+        else:  # The rows of a trained head have much in common, which cancels in the gradient.
+            common = matrix[:: max(len(matrix) // _ROWS_FOR_THE_MEAN, 1)].cpu().float().mean(0)
+            rows = matrix[tokens.to(matrix.device)].cpu().float() - common
+            yield (descent.float() * functional.normalize(rows)).sum(1)
