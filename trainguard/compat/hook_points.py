@@ -92,6 +92,7 @@ _PREPARATION = "answers-truncated rows-dropped chat-role-unknown chat-content-dr
 _MEMORY = "memory-would-not-fit"
 _RECORD = "saved-model-differs"
 _LEAKS = "future-token-leak cross-row-leak padding-leak packed-sample-leak"
+_DRY_RUNS = f"{_LEAKS} reshape-mixes-axes eval-would-fail"
 _STRIDES = "noncontiguous-collective"
 _SHARDS = f"replicas-diverged {_RECORD}"
 
@@ -242,6 +243,15 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(PATCHED, "torch.serialization", "_open_zipfile_writer", "save-would-fail", "trainer"),
     *_each(PATCHED, "safetensors.torch", "serialize_file", "save-would-fail", "trainer"),
     # Dry runs beside a GPU
+    *_each(PATCHED, "torch.autograd", "_engine_run_backward", _LEAKS),
+    *_each(PATCHED, "torch.amp.autocast_mode:autocast", "__init__ __enter__", _DRY_RUNS),
+    *_each(PATCHED, "torch.cuda", "is_available current_device synchronize empty_cache", _DRY_RUNS),
+    *_each(PATCHED, "transformers.modeling_flash_attention_utils", "lazy_import_flash_attention", _LEAKS),
+    *_each(PATCHED, _MODEL, "_check_and_adjust_attn_implementation", _LEAKS),
+    *_each(SET, "transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref", _LEAKS),
+    *_each(SET, _MODEL, "_use_kernels", _DRY_RUNS, since="5.0"),
+    *_each(SET, _MODEL, "_gradient_checkpointing_func _loss_function", _DRY_RUNS),
+    *_each(SET, _TRAINER, "model", _LEAKS),
     *_each(PATCHED, "torch._C", "_current_graph_task_id", _LEAKS),
     *_each(PATCHED, "torch.utils.checkpoint:_CheckpointFrame", "get_inputs", _MEMORY, "check", since="2.13"),
     # torch: the count of memory

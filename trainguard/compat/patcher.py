@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +41,12 @@ class Patcher:
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._patches[id(owner), name] = owner, vars(owner).get(name, _ABSENT), value
         _store(owner, name, value)
+
+    def update(self, owner: Any, values: Mapping[str, Any]) -> None:
+        """For names that were found by looking at the owner, and so cannot be missing."""
+        for name, value in values.items():
+            if (id(owner), name) not in self._patches:
+                self.set(owner, name, value)
 
     def undo(self) -> None:
         """Each wrapper refers to this patcher, so it lets go of them, or their owners would stay in a cycle."""

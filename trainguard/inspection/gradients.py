@@ -55,7 +55,13 @@ def shared_norm(norm: Any, parameters: Named) -> torch.Tensor:
 def nonfinite(tensors: Iterable[tuple[str, torch.Tensor | None]]) -> list[str]:
     """The names of the tensors that hold a NaN or an infinity. It reads each one, so it is for after a failure."""
     floats = ((name, t) for name, t in tensors if t is not None and t.is_floating_point() and t.element_size() > 1)
-    return [name for name, tensor in floats if not tensor.is_meta and not tensor.isfinite().all()]
+    return [name for name, tensor in floats if not tensor.is_meta and not _is_finite(tensor)]
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """The extremes keep a NaN, and need no memory of the tensor's size."""
+    values = tensor.detach().coalesce().values() if tensor.is_sparse else tensor.detach()
+    return not values.numel() or bool(torch.stack([values.amin(), values.amax()]).isfinite().all())
 
 
 def nonfinite_gradients(parameters: Named) -> list[str]:

@@ -38,10 +38,3 @@ def randomness_kept(*, devices: bool = True) -> Iterator[None]:
         yield
     finally:
         state.restore()
-
-
-def seed(device: torch.device) -> None:
-    """Make the next pass on this device repeatable. Only for a dry run, or inside `randomness_kept`."""
-    torch.default_generator.manual_seed(0)
-    for generator in generators_in_use() if device.type != "cpu" else ():
-        generator.manual_seed(0)

@@ -6,6 +6,7 @@ No list of things to save and restore can cover the places where Python code kee
 import gc
 import os
 import pickle
+import re
 import shutil
 import signal
 import sys
@@ -14,7 +15,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
@@ -23,6 +24,7 @@ from typing import Any, NoReturn, TypeVar
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.backward import keep_backward_working
+from trainguard.compat.torch_.host import in_place_of_a_device
 from trainguard.inspection.randomness import RandomState
 from trainguard.inspection.source import causes, describe, raised_at
 from trainguard.isolation import confinement
@@ -35,6 +37,7 @@ IDLE_SECONDS = 2.0
 """A child has none of its parent's threads. Code that waits for one uses no processor time, and is given up soon."""
 IDLE_SECONDS_UNCONFINED = 120.0
 """Here the wait may be for a download."""
+_DEVICE_WORDS = re.compile(r"(?<![a-z])(cuda|gpu|triton|xpu|mps|xla|npu|cpu'? backend|on cpu)(?![a-z])", re.IGNORECASE)
 
 
 class Unavailable(Exception):
@@ -87,7 +90,19 @@ def user_code() -> Iterator[None]:
             raise lack from error
         if is_isolated() and confinement.is_its_effect(error):
             raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
+        if _this_child is not None and _this_child.replaces_a_device and _is_about_a_device(error):
+            raise Unavailable(f"it runs only on an accelerator ({describe(error)})") from error
         raise UserCodeError(describe(error), raised_at(error, prefer_own=True)) from error
+
+
+def _is_about_a_device(error: BaseException) -> bool:
+    """By its message, or by the line that raised it, such as `assert x.is_cuda`."""
+    texts = [text for cause in causes(error) for text in (str(cause), _line_of(cause))]
+    return any(map(_DEVICE_WORDS.search, texts))
+
+
+def _line_of(error: BaseException) -> str:
+    return next((frame.line or "" for frame in reversed(traceback.extract_tb(error.__traceback__))), "")
 
 
 def _lack_of_memory(error: BaseException) -> NoResources | None:
@@ -103,6 +118,7 @@ def _lack_of_memory(error: BaseException) -> NoResources | None:
 class _Child:
     pipe: Any
     waits_for_its_own: bool = False
+    replaces_a_device: bool = False
 
 
 _this_child: _Child | None = None
@@ -114,6 +130,15 @@ def can_fork() -> bool:
 
 def is_isolated() -> bool:
     return _this_child is not None
+
+
+@contextmanager
+def without_the_device(copies: Mapping[int, Any]) -> Iterator[None]:
+    """In a child: the CPU takes the accelerator's place, and code that needs a real one makes it `Unavailable`."""
+    assert _this_child is not None
+    _this_child.replaces_a_device = True
+    with in_place_of_a_device(copies):
+        yield
 
 
 def send_to_parent(message: Any) -> None:
@@ -180,7 +205,7 @@ class DryRun:
     def _work(self, experiment: Callable[[], Any], pipe: Any, scratch: str, randomness: RandomState) -> NoReturn:
         global _this_child
         try:
-            _this_child = child = _Child(pipe)
+            _this_child = child = _Child(pipe, replaces_a_device=bool(_this_child and _this_child.replaces_a_device))
             gc.freeze()  # Finalisers of the parent's garbage would close its files and stop its workers.
             try:
                 confinement.detach(keep=pipe.fileno(), silent=self.confined)

@@ -2,9 +2,8 @@
 
 import pickle
 from collections.abc import Mapping, Sized
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.utils.data import IterableDataset
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.compat.models import is_sharded
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker
 from trainguard.compat.transformers_ import evaluating
@@ -22,7 +22,7 @@ from trainguard.facts.run import BestMetric, EvalFailure, UnseenLabelColumn
 from trainguard.facts.setup import Setup
 from trainguard.findings import Finding
 from trainguard.inspection.batch import batch_facts, copy_to
-from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
+from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code, without_the_device
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import evaluation_step
@@ -76,7 +76,7 @@ class EvaluationMonitor(Monitor):
         """Returns whether its batches yield a loss."""
         opening, stock_data = OpeningBatches(), evaluating.has_stock_data(self.trainer, dataset)
         try:
-            opening = _opening_batches(self.trainer, dataset, self.setup)
+            opening = _opening_batches(self.trainer, dataset, self.setup, on_host=self.run.dry_run.on_host)
             if (failure := opening.failure) is not None:
                 stored = failure.fault is not None and failure.fault.kind == "none"
                 self._pass_on(split, failure, certain=stock_data and (self._stock_collator or stored))
@@ -124,7 +124,8 @@ class EvaluationMonitor(Monitor):
             dry_run.run(self._run_control, "real" if dry_run.has_real_weights else "fake")
         except Unavailable as reason:
             raise Unavailable(f"the loss does not run in a dry run ({reason})") from None
-        self.emit(EvalFailure(split, str(error), None, error.location, rows, certain=certain and dry_run.on_host))
+        is_as_in_the_run = dry_run.on_host and not is_sharded(dry_run.model)
+        self.emit(EvalFailure(split, str(error), None, error.location, rows, certain=certain and is_as_in_the_run))
 
     def _run_control(self, subject: Subject) -> None:
         with torch.no_grad():
@@ -153,13 +154,18 @@ def _is_stored(index: IndexOutOfRange, dataset: Any) -> bool:
     return any(isinstance(row, Mapping) and np.isin(index.value, row.get(index.key or "", ())) for row in rows)
 
 
-def _opening_batches(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
+def _opening_batches(trainer: Any, dataset: Any, setup: Setup, *, on_host: bool) -> OpeningBatches:
     if evaluating.has_own_loader(trainer):
         raise Unavailable("the trainer builds its own evaluation loader")
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise Unavailable("reading the evaluation stream might use it up")
+
+    def build() -> OpeningBatches:
+        with nullcontext() if on_host else without_the_device({}):  # A collator may put its batch on the device.
+            return _build(trainer, dataset, setup)
+
     try:
-        return DryRun().run(partial(_build, trainer, dataset, setup))
+        return DryRun().run(build)
     except UserCodeError as error:
         return OpeningBatches(BuildFailure("data set", str(error), error.location))
 

@@ -58,7 +58,7 @@ class ProbeMonitor(Monitor):
                     self._begin(batch)
                 if kinds := kinds & self._open:
                     self._open -= kinds
-                    self._probe(batch, kinds)
+                    self._probe(inputs, batch, kinds)
         if self._batches == PATIENCE and self.live:
             self._give_up(set(), f"none of the first {PATIENCE} batches has the rows, padding or borders to show it")
         return None if self._open else DONE
@@ -83,9 +83,13 @@ class ProbeMonitor(Monitor):
             self.reporter.not_applicable("the batches mark no padding or borders for the model", *self._open - possible)
             self._open &= possible
 
-    def _probe(self, batch: Batch, kinds: set[type[Leak]]) -> None:
+    def _probe(self, inputs: Any, batch: Batch, kinds: set[type[Leak]]) -> None:
+        if unknown := kinds & leaks.left_to_kernels(batch, self.run.dry_run.model):
+            self.skip("a library has replaced the attention layers with code that runs only on a GPU", *unknown)
+        if not (kinds := kinds - unknown):
+            return
         try:
-            outcomes = leaks.probe_leaks(self.run.dry_run, batch, self.setup, kinds)
+            outcomes = leaks.probe_leaks(self.run.dry_run, inputs, batch, self.setup, kinds)
         except Unavailable as reason:
             self._give_up(kinds, f"the model cannot be probed ({reason})")
             return

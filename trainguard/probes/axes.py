@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.compat.models import device_of, has_weights, without_adapters
+from trainguard.compat.models import has_weights, without_adapters
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import Batch, is_labels_key
 from trainguard.facts.forward import IllegalView
@@ -104,7 +104,7 @@ def _trace(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) -> tu
     for module in subject.model.modules():
         if isinstance(getattr(module, "layerdrop", None), float):
             vars(module)["layerdrop"] = 0.0
-    copies = copy_to(inputs, device_of(subject.model))
+    copies = copy_to(inputs)
     try:
         with torch.no_grad(), Trace(listener) as trace:
             subject.call(copies)
@@ -128,6 +128,7 @@ def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> 
             continue
         if ids is not None and key not in _TEXT_KEYS and not seq2seq_target and value.shape == ids.shape:
             continue  # Something for the loss, such as a completion mask.
+        value = value.cpu()
         # Where the rows' images are stacked along the first axis, only whole batches can be repeated.
         value = (
             value[torch.arange(rows) % size] if value.shape[0] == size else value.repeat(rows, *[1] * (value.ndim - 1))
@@ -141,7 +142,7 @@ def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> 
                 value = torch.ones_like(value)
             elif key == "position_ids":
                 value = torch.arange(wanted).expand_as(value)
-        inputs[key] = value.cpu()
+        inputs[key] = value
     return inputs
 
 

@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.compat.models import device_of, unscripted, virtual_tokens
+from trainguard.compat.models import unscripted, virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.inspection.batch import copy_to
-from trainguard.inspection.randomness import seed
 from trainguard.inspection.setup import module_paths, token_tables
 from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, own_code, user_code
 from trainguard.probes.model_dry_run import Subject
@@ -76,7 +75,7 @@ class Dependence:
             return None
         # The cross-entropy's gradient is negative at the target alone.
         pull, target = by_token.min(-1)
-        return target.masked_fill(~(pull < 0), -1).cpu() if (pull < 0).any() else None
+        return target.masked_fill(~(pull < 0), -1) if (pull < 0).any() else None
 
     def find(self, watched: Positions, forbidden: Positions) -> tuple[nn.Module, float] | None:
         """If watched outputs depend on forbidden inputs: the module where that begins, and the relative change."""
@@ -94,7 +93,7 @@ class Dependence:
         for gradient in gradients:
             for width, mask in forbidden.items():
                 if gradient is not None and (by_token := self._by_token(gradient, width, flat=True)) is not None:
-                    size = by_token.float().abs().amax(-1).cpu()
+                    size = by_token.float().abs().amax(-1)
                     if not size.isfinite().all():
                         return self._confirm(watched, forbidden)
                     inside, largest = max(inside, float((size * mask).max())), max(largest, float(size.max()))
@@ -144,13 +143,12 @@ class Dependence:
                 raise Halt  # The loss may wait for other ranks.
             return output
 
-        device = device_of(self._model)
-        seed(device)
+        torch.default_generator.manual_seed(0)
         with ExitStack() as hooks, suppress(Halt):
             for module in unscripted(self._model):
                 hooks.enter_context(module.register_forward_pre_hook(own_code(before), with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(own_code(after)))
-            self._step(copy_to(self._batch.inputs, device))
+            self._step(copy_to(self._batch.inputs))
         return run
 
     def _embedded(self, run: _Pass, table: nn.Module, args: Any, output: Any) -> Any:
@@ -167,12 +165,12 @@ class Dependence:
         for width in {self._width, self.output_width}:
             if output.shape[:-1] != ids.shape or (seen := self._by_token(ids[..., None], width, flat=True)) is None:
                 continue
-            verbatim = torch.equal(seen[..., 0].cpu().long(), self._batch.inputs["input_ids"].long())
+            verbatim = torch.equal(seen[..., 0].long(), self._batch.inputs["input_ids"].long())
             if verbatim or table._parameters.get("weight") in self._tables:
                 run.verbatim |= verbatim
                 values = output.detach().clone(memory_format=torch.contiguous_format)
                 if width in run.changed and (by_token := self._by_token(values, width, flat=True)) is not None:
-                    mask = run.changed[width].to(values.device)
+                    mask = run.changed[width]
                     by_token[mask] += _noise(by_token[mask]) * 2 * (float(values.float().std()) or 1.0)
                 run.embeddings.append(values.requires_grad_())
                 return values.clone()
@@ -182,7 +180,7 @@ class Dependence:
         """Where the batch's ids are in longer rows: a model may pad them to a window, or put a prompt first."""
         if ids.ndim != 2 or len(ids) != self._rows or ids.shape[1] <= self._width:
             return None
-        windows = ids.cpu().unfold(1, self._width, 1)
+        windows = ids.unfold(1, self._width, 1)
         matches = (windows == self._batch.inputs["input_ids"][:, None]).all(2).all(0)
         return int(matches.int().argmax()) if matches.any() else None
 
@@ -197,7 +195,7 @@ class Dependence:
         for index, tensor in enumerate(_floats(value)):
             for width, mask in run.watched.items():
                 if (by_token := self._by_token(tensor, width)) is not None:
-                    values = by_token.detach()[mask.to(tensor.device)]
+                    values = by_token.detach()[mask]
                     run.trail[event, run.calls[event], index] = (maker, values)
 
     def _by_token(self, tensor: torch.Tensor, width: int, *, flat: bool = False) -> torch.Tensor | None:
@@ -225,7 +223,7 @@ class Dependence:
         return hidden
 
     def _select(self, output: torch.Tensor, watched: Positions) -> torch.Tensor:
-        mask = watched[self.output_width].to(output.device)
+        mask = watched[self.output_width]
         return output[mask if output.ndim == 3 else mask.any(1)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.compat.models import has_weights
+from trainguard.compat.models import full_shape
 from trainguard.compat.torch_.tensors import FakeTensorMode, TorchDispatchMode, has_values, tensors_in, tree_leaves
 from trainguard.inspection.source import causes
 from trainguard.isolation.dry_run import own_code
@@ -23,18 +23,21 @@ LARGE = 1 << 22
 @contextmanager
 def fake_weights(model: nn.Module) -> Iterator[None]:
     """Everything else stays real, so ids, masks and positions keep their values up to the tables and the loss."""
-    if not has_weights(model):
-        fold_repeated_layers(model)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(tensor: torch.Tensor) -> torch.Tensor:
         if not (isinstance(tensor, nn.Parameter) or tensor.is_meta):
             return tensor
+        shape, strides, dtype = full_shape(tensor), tensor.stride(), tensor.dtype
+        is_whole = shape == tensor.shape
         with mode:
-            empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+            if is_whole:
+                empty = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            else:
+                empty = torch.empty(shape, dtype=dtype, device="cpu")
             return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
-    replace_tensors(model, fake)
+    replaced = replace_tensors(model, fake)  # noqa: F841 (a child must not free an accelerator's memory)
     with _FakeWhenLarge(mode):
         yield
 

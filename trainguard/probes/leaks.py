@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import unscripted
+from trainguard.compat.plain_layers import has_replaced_attention
 from trainguard.compat.torch_.probing import plain_autograd
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.layout import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
@@ -68,11 +69,23 @@ def shown(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
     return found.intersection(kinds)
 
 
-def probe_leaks(dry_run: ModelDryRun, batch: Batch, setup: Setup, kinds: Collection[type[Leak]]) -> Outcomes:
+def left_to_kernels(batch: Batch, model: nn.Module) -> set[type[Leak]]:
+    """A probe runs Transformers' attention, which says nothing about what another does with borders and padding.
+
+    No causal attention reaches padding on the right.
+    """
+    if not has_replaced_attention(model):
+        return set()
+    return {PackedLeak} if cutting.real_tokens(batch)[:, 0].all() else {PackedLeak, PaddingLeak}
+
+
+def probe_leaks(
+    dry_run: ModelDryRun, inputs: Any, batch: Batch, setup: Setup, kinds: Collection[type[Leak]]
+) -> Outcomes:
     """Raises `Unavailable` if the model cannot be probed."""
 
     def attempt(width: int) -> Outcomes:
-        if (small := cutting.probe_batch(batch, setup.model, width)) is None:
+        if (small := cutting.probe_batch(inputs, batch, setup.model, width)) is None:
             raise Unavailable("the batch holds no text")
         small = replace(small, inputs=copy_to(small.inputs))
         experiment = partial(_probe, small, cutting.label_offset(batch), setup, kinds)

@@ -1,27 +1,43 @@
-"""Dry runs of a model and its loss: chooses the weights to run on, and puts them in place in the child."""
+"""Dry runs of a model and its loss: chooses the weights to run on, and puts them in place on the child's CPU."""
 
 import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from math import inf, prod
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
-from trainguard.compat import models
-from trainguard.compat.ownership import is_library_model
+from trainguard.compat import models, plain_layers
+from trainguard.compat.ownership import is_library_model, is_user_defined
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.replaced_code import restore_code
+from trainguard.compat.torch_.host import is_on_host
+from trainguard.compat.torch_.probing import without_compiling
+from trainguard.compat.transformers_.building import leave_zero_init, use_eager_attention
+from trainguard.compat.transformers_.flash import use_plain_flash_attention
 from trainguard.compat.transformers_.trainer import own_preparation, prepare_for_dry_run
-from trainguard.compat.transformers_.weightless import needs_kernels
 from trainguard.compat.trl_rollouts import generates
 from trainguard.facts.batch import Batch
 from trainguard.inspection.randomness import randomness_kept
-from trainguard.isolation.dry_run import DryRun, NoResources, Stalled, Unavailable, can_fork, is_isolated, user_code
-from trainguard.probes.fake_weights import fake_weights, replace_tensors
-from trainguard.probes.tiny_model import tiny_model
+from trainguard.isolation.dry_run import (
+    DryRun,
+    NoResources,
+    Stalled,
+    Unavailable,
+    can_fork,
+    user_code,
+    without_the_device,
+)
+from trainguard.probes.device_budget import BelowThePeak
+from trainguard.probes.fake_weights import fake_weights, fold_repeated_layers, replace_tensors
+from trainguard.probes.host_copies import HostCopies
+from trainguard.probes.tiny_model import MAX_PARAMETERS, outline_of, randomise, tiny_model
 
 T = TypeVar("T")
 Weights = Literal["fake", "real", "tiny"]
@@ -37,6 +53,8 @@ TOKEN_PAIRS = 1 << 21
 """Rows times the square of their length. Beyond this, fake weights come first, as they need no memory for attention."""
 LONGEST_ROW = 4096
 """Attention over longer rows may take more memory on the host than the run has."""
+_BORDERS = ("cu_seq", "max_length_", "seq_idx")
+"""Transformers' models take these through `**kwargs`."""
 
 
 @dataclass
@@ -61,27 +79,25 @@ class Subject:
         if not isinstance(inputs, Mapping):
             raise Unavailable("only the loop knows how it calls the model with a batch that is no mapping")
         accepted = inspect.signature(models.forward_of(models.without_adapters(self.model))).parameters
-        return self.call({key: value for key, value in inputs.items() if key in accepted or key.startswith("cu_seq")})
+        return self.call({key: value for key, value in inputs.items() if key in accepted or key.startswith(_BORDERS)})
 
     def call(self, inputs: Any) -> Any:
-        # A cache would hide document borders from the model, and a sharded run trains without one.
-        cached = self.weights == "tiny" and getattr(self.model.config, "use_cache", False)
         with user_code():
-            return self.model(**inputs, **{"use_cache": False} if cached else {})
+            return self.model(**inputs)
 
 
 class ModelDryRun:
     def __init__(self, model: nn.Module, trainer: Any | None = None) -> None:
         self.model, self.trainer = models.unwrapped(model), trainer
         self.loop_loss: LoopLoss | None = None
-        self._host_copies: dict[int, torch.Tensor] | None = None
+        self._host_copies: HostCopies | None = None
         self._stalled: Stalled | None = None
         self.on_failure: Callable[[str], Any] = str
         """Is told of an experiment that was given up for lack of memory or of a process."""
 
     @property
     def on_host(self) -> bool:
-        return all(parameter.device.type in ("cpu", "meta") for parameter in self.model.parameters())
+        return all(map(is_on_host, self.model.parameters()))
 
     @property
     def has_real_weights(self) -> bool:
@@ -89,16 +105,16 @@ class ModelDryRun:
 
     @property
     def smallest_faithful(self) -> tuple[Weights, ...]:
-        """For a probe that needs values. Only the tiny model of a library's can use an accelerator's kernels."""
+        """For a probe that needs values. A library's large model is not copied for what a tiny one shows as well."""
         if self.on_host and self.has_real_weights and can_fork():
             return ("real",)
-        return ("tiny", "real") if self._runs_in_process("tiny") else ("real", "tiny")
+        is_large = plain_layers.parameter_count(self.model) > MAX_PARAMETERS
+        return ("tiny", "real") if is_large and is_library_model(self.model) else ("real", "tiny")
 
     @property
     def for_unseen_batches(self) -> tuple[Weights, ...]:
         """`cheapest`, for batches that only the experiment builds."""
-        size = sum(p.numel() for p in self.model.parameters() if not nn.parameter.is_lazy(p))
-        return ("real",) if self.on_host and self.has_real_weights and size * LONGEST_ROW <= SMALL_PASS else ("fake",)
+        return ("real",) if self._work_an_element() * LONGEST_ROW <= SMALL_PASS else ("fake",)
 
     def cheapest(self, batch: Batch) -> tuple[Weights, ...]:
         """For a pass without values. Real weights serve where they cost less, or where it needs them after all."""
@@ -110,10 +126,9 @@ class ModelDryRun:
         """For a pass on the real weights. Infinite if it cannot run on the host, or takes much memory there."""
         columns = batch.columns.values()
         pairs = [prod(column.shape) * column.shape[-1] for column in columns if column.integer and column.shape]
-        if max(pairs, default=0) > TOKEN_PAIRS or not (self.on_host and self.has_real_weights):
+        if max(pairs, default=0) > TOKEN_PAIRS:
             return inf
-        size = sum(p.numel() for p in self.model.parameters() if not nn.parameter.is_lazy(p))
-        return size * max((prod(column.shape) for column in columns), default=1)
+        return self._work_an_element() * max([1, *(prod(column.shape) for column in columns)])
 
     def run(self, experiment: Callable[[Subject], T], *order: Weights) -> T:
         """The experiment's value on the first kind of weights on which it runs. Raises `Unavailable` otherwise."""
@@ -145,10 +160,14 @@ class ModelDryRun:
             raise NoResources(lack)
         raise failures[-1] if failures else Unavailable(obstacles[0])
 
-    def run_before_stopping(self, experiment: Callable[[Subject], T], *, stops: bool) -> T:
-        """On the real weights. If the run `stops` anyway, a library's model may be run on its accelerator."""
-        if stops and not self.on_host and not models.is_sharded(self.model) and is_library_model(self.model):
-            with randomness_kept():
+    def run_before_stopping(self, experiment: Callable[[Subject], T], batch: Batch, *, stops: bool) -> T:
+        """On the real weights, with a batch that they have just taken, so that its indices are valid.
+
+        If the run `stops` anyway and the host would be slow, a library's model is run on its accelerator.
+        """
+        if stops and self.work_of(batch) > SMALL_PASS and self._may_run_on_its_device():
+            devices = {parameter.device for parameter in self.model.parameters()}
+            with suppress(Unavailable), randomness_kept(), without_compiling(), BelowThePeak(devices):
                 return experiment(Subject(self.model, "real", None))
         return self.run(experiment, "real")
 
@@ -156,56 +175,111 @@ class ModelDryRun:
         """Call this before a fork whose child is to make dry runs of its own."""
         self._host_copies = self._copies(weights=self.has_real_weights)
 
+    def _may_run_on_its_device(self) -> bool:
+        hooks = [hook for parameter in self.model.parameters() for hook in (parameter._backward_hooks or {}).values()]
+        for module in self.model.modules():
+            hooks += [*module._backward_hooks.values(), *module._backward_pre_hooks.values()]
+        is_whole = not (self.on_host or models.is_sharded(self.model))
+        return is_whole and is_library_model(self.model) and not any(map(is_user_defined, hooks))
+
+    def _work_an_element(self) -> float:
+        return sum(map(plain_layers.parameter_count, self._with_companions())) if self.has_real_weights else inf
+
+    def _with_companions(self) -> list[nn.Module]:
+        """The model, and others that the loss may run and that must leave their devices too, such as a teacher."""
+        found = [self.model]
+        for other in vars(self.trainer).values() if self.trainer is not None and self._must_move() else ():
+            if isinstance(other, nn.Module) and models.unwrapped(other) not in found:
+                found += [models.unwrapped(other)] if plain_layers.has_whole_layers(other) else []
+        return found
+
+    def _must_move(self) -> bool:
+        return not self.on_host or models.is_sharded(self.model)
+
     def _obstacle(self, weights: Weights) -> str | None:
-        if weights != "tiny" and models.is_sharded(self.model):
+        if weights == "tiny":
+            return None
+        if models.is_sharded(self.model) and (weights == "real" or not plain_layers.has_whole_layers(self.model)):
             return "a sharded model cannot be run by one rank alone"
-        if weights != "real":
+        if weights == "fake":
             return None
         if not models.has_weights(self.model):
             return "the model has no weights"
         parameters = [] if self.on_host else list(self.model.parameters())
-        if sum(p.nbytes for p in parameters) > COPIED_BYTES or any(type(p) is not nn.Parameter for p in parameters):
+        if any(type(p) is not nn.Parameter for p in parameters) or sum(p.nbytes for p in parameters) > COPIED_BYTES:
             return "the model is quantised or too large to be copied from its accelerator"
         return None
 
-    def _runs_in_process(self, weights: Weights) -> bool:
-        """The user's code never does, unless the model has no weights, so that this is no training process."""
-        if weights == "tiny" and is_library_model(self.model):
-            return not (can_fork() and (self.on_host or is_isolated()))
-        return not can_fork() and not models.has_weights(self.model)
-
     def _attempt(self, experiment: Callable[[Subject], T], weights: Weights) -> T:
-        if self._runs_in_process(weights):
-            with randomness_kept(), warnings.catch_warnings(action="ignore"):
-                if weights == "tiny":
-                    return experiment(Subject(tiny_model(self.model, models.device_of(self.model)), weights, None))
-                return self._on(copy.deepcopy(self.model), experiment, weights, {})
-        copies = self._host_copies
-        if copies is None:
-            copies = {} if weights == "tiny" or self.on_host else self._copies(weights=weights == "real")
-        return DryRun().run(lambda: self._on(self.model, experiment, weights, copies))
+        if not can_fork():
+            return self._in_this_process(experiment, weights)
+        copies = self._host_copies or self._copies(weights=weights == "real")
+        in_child = partial(self._on, self.model, experiment, weights, copies)
+        try:
+            return DryRun().run(partial(in_child, self.trainer))
+        except Unavailable as error:
+            # The loss may need the model's real size or its adapters, or run another large model first.
+            if weights != "tiny" or self.trainer is None or copies is None or isinstance(error, Stalled | NoResources):
+                raise
+        return DryRun().run(partial(in_child, None))
 
-    def _on(self, model: nn.Module, experiment: Callable[[Subject], T], weights: Weights, copies: dict[int, Any]) -> T:
-        # Beside a model that is sharded or on an accelerator, the loss may run another such model first.
-        trainer = None if weights == "tiny" and (models.is_sharded(model) or not self.on_host) else self.trainer
-        with Patcher() as patcher:
+    def _in_this_process(self, experiment: Callable[[Subject], T], weights: Weights) -> T:
+        """The user's code is run only if the model has no weights, so that this is no training process."""
+        with randomness_kept(), without_compiling(), warnings.catch_warnings(action="ignore"):
+            if weights == "tiny" and is_library_model(self.model):
+                return self._on(self.model, experiment, weights, None, None)
+            if self.on_host and not models.has_weights(self.model):
+                return self._on(copy.deepcopy(self.model), experiment, weights, None, self.trainer)
+        raise Unavailable("this system cannot fork a process for a dry run")
+
+    def _on(
+        self,
+        model: nn.Module,
+        experiment: Callable[[Subject], T],
+        weights: Weights,
+        copies: HostCopies | None,
+        trainer: Any | None,
+    ) -> T:
+        """With `copies`, the model has to leave its devices or its ranks."""
+        together = nn.ModuleList([model, *self._with_companions()[1:]])
+        is_rebuilt = weights == "tiny" and not self._is_its_own_tiny_model()
+        is_weightless = not models.has_weights(model)
+        replaced = []  # A child must not free an accelerator's memory.
+        with Patcher() as patcher, ExitStack() as contexts:
             if trainer is not None:
                 prepare_for_dry_run(trainer, patcher)
-            if weights == "tiny":
-                return experiment(
-                    Subject(tiny_model(model, torch.device("cpu")).train(), weights, trainer, self.loop_loss)
-                )
-            replaced = replace_tensors(model, lambda tensor: copies.get(id(tensor), tensor))  # noqa: F841 (a child must not free an accelerator's memory)
-            if weights == "real":
-                return experiment(Subject(model.train(), weights, trainer, self.loop_loss))
-            for config in filter(None, (vars(module).get("config") for module in model.modules())):
-                if needs_kernels(getattr(config, "_attn_implementation", None)):
-                    config._attn_implementation = "eager"
-            with fake_weights(model):
-                return experiment(Subject(model.train(), weights, trainer, self.loop_loss))
+            restore_code(together, patcher)
+            use_plain_flash_attention(together, patcher)
+            if copies is not None:
+                leave_zero_init()
+                plain_layers.leave_device(together)
+                replaced += replace_tensors(together, lambda tensor: copies.by_id.get(id(tensor), tensor))
+                contexts.enter_context(without_the_device(copies.by_id))
+            if is_rebuilt:
+                model = tiny_model(model, torch.device("cpu"))
+                together = nn.ModuleList([model])
+                if trainer is not None and copies is not None:
+                    patcher.set(trainer, "model", model)
+            else:
+                for each in together:
+                    replaced += plain_layers.restore_layers(each, partial(outline_of, each))
+                replaced += plain_layers.dequantise_shapes(together) if weights != "real" else []
+                replaced += randomise(model) if weights == "tiny" else []
+            if weights != "real" or copies is not None:
+                use_eager_attention(together, keep_flash=weights != "fake")
+            if weights == "fake":
+                if is_weightless:
+                    fold_repeated_layers(model)
+                contexts.enter_context(fake_weights(together))
+            return experiment(Subject(model.train(), weights, trainer, self.loop_loss))
 
-    def _copies(self, *, weights: bool) -> dict[int, torch.Tensor]:
-        copies = {id(buffer): buffer.cpu() for buffer in self.model.buffers() if not (buffer.is_cpu or buffer.is_meta)}
-        for parameter in self.model.parameters() if weights and not self.on_host else ():
-            copies[id(parameter)] = nn.Parameter(parameter.detach().cpu(), parameter.requires_grad)
-        return copies
+    def _is_its_own_tiny_model(self) -> bool:
+        """A config does not rebuild the user's layers and hooks, so a small model keeps them, with random weights."""
+        if not (self._must_move() and plain_layers.has_whole_layers(self.model)):
+            return False
+        has_config = hasattr(getattr(models.without_adapters(self.model), "config", None), "to_dict")
+        is_small = plain_layers.parameter_count(self.model) <= MAX_PARAMETERS
+        return is_small and can_fork() and not (has_config and is_library_model(self.model))
+
+    def _copies(self, *, weights: bool) -> HostCopies | None:
+        return HostCopies(self.model, [self.trainer, self.loop_loss], weights=weights) if self._must_move() else None

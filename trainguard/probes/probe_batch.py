@@ -1,5 +1,6 @@
 """Cuts a few short rows out of a real batch, keeping its keys, padding side, masks and document borders."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,8 +90,8 @@ def label_offset(batch: Batch) -> int | None:
     return 0 if "completion_mask" in batch.columns and "labels" not in batch.columns else None
 
 
-def probe_batch(batch: Batch, model: ModelFacts, width: int = WIDTH) -> ProbeBatch | None:
-    """At most two rows of at most `width` tokens. None if the batch has no row with text in it."""
+def probe_batch(given: Any, batch: Batch, model: ModelFacts, width: int) -> ProbeBatch | None:
+    """At most two rows of at most `width` tokens, on the host. None if the batch has no row with text in it."""
     real = real_tokens(batch)
     marked_by, document = documents(batch, real)
     media = np.isin(batch.array("input_ids"), list(model.placeholder_ids))
@@ -110,15 +111,18 @@ def probe_batch(batch: Batch, model: ModelFacts, width: int = WIDTH) -> ProbeBat
     second = kept_real & (kept_document > first)
 
     answer = _decoder_columns(batch, rows, width) if model.encoder_decoder else None
-    inputs: dict[str, Any] = {}
+    plain = dict(given) if isinstance(given, Mapping) else {}
+    inputs: dict[str, Any] = {key: value for key, value in plain.items() if type(value) is bool}
     for key, value in batch.values.items():
         if "." in key or (key.startswith(_MEDIA) and (media.any() or model.placeholder_ids)):
             continue
+        value = value.cpu()
         if key in _OFFSETS:
             starts = torch.cat([torch.ones_like(second[:, :1]), second[:, 1:] & ~second[:, :-1]], 1)
             offsets = torch.tensor([*starts.flatten().nonzero().flatten().tolist(), second.numel()])
             inputs[key] = offsets.to(value.dtype)
-            if key.startswith("cu_seq_lens_"):
+            # Flash attention reads the offsets only if it is given these too.
+            if key.startswith("cu_seq_lens_") and plain.get(f"max_length_{key[-1]}") is not None:
                 inputs[f"max_length_{key[-1]}"] = int(offsets.diff().max())
         elif answer is not None and (key == "labels" or key.startswith("decoder_")):
             inputs[key] = value[picked, answer] if value.ndim == 2 else value[rows]
@@ -173,7 +177,7 @@ def _renumbered(positions: torch.Tensor, real: torch.Tensor, second: torch.Tenso
 def _square(mask: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
     if mask is None or mask.ndim not in (3, 4) or mask.shape[-2:] != (shape[1],) * 2 or len(mask) not in (1, shape[0]):
         return None
-    return mask.expand(shape[0], *mask.shape[1:])
+    return mask.cpu().expand(shape[0], *mask.shape[1:])
 
 
 def _visible(mask: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
@@ -181,4 +185,4 @@ def _visible(mask: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
         return None
     additive = square.is_floating_point() and bool(square.min() < 0 or square.max() == 0)
     visible = square > -1e3 if additive else square != 0
-    return (visible.any(1) if visible.ndim == 4 else visible).cpu()
+    return visible.any(1) if visible.ndim == 4 else visible

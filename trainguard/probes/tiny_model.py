@@ -5,11 +5,16 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from torch import nn
 
-from trainguard.compat.models import without_adapters
+from trainguard.compat.models import full_shape, is_sharded, without_adapters
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.replaced_code import is_replacement, original_class, restore_code
 from trainguard.compat.torch_.probing import own_class, own_classes
+from trainguard.compat.transformers_.building import prepare_for_building
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
+from trainguard.probes.fake_weights import replace_tensors
 
 MAX_PARAMETERS = 80_000_000
 
@@ -25,21 +30,69 @@ def tiny_model(model: nn.Module, device: torch.device) -> nn.Module:
     Raises `Unavailable` if the model is not built from a config, or has modules that its config does not rebuild.
     """
     base = without_adapters(model)
-    kind, needed = own_class(base), own_classes(base)
+    needed = _class_names(base)
     torch.default_generator.manual_seed(0)
     for head_size, depth in ((16, 2), (16, 8), (None, 2)) if hasattr(getattr(base, "config", None), "to_dict") else ():
         with suppress(UserCodeError):  # A config may refuse these sizes in any way it likes.
             with user_code():
                 config = copy.deepcopy(base.config)
             _shrink(config, head_size, depth)
-            with user_code(), torch.device("meta"):
-                outline = kind(copy.deepcopy(config))
-            if needed <= own_classes(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
-                # These kernels take only half precision, on an accelerator.
-                flash = "flash" in str(getattr(config, "_attn_implementation", ""))
-                with user_code():
-                    return kind(config).to(device, torch.bfloat16) if flash else kind(config).to(device)
+            with torch.device("meta"):
+                outline = _built_like(base, config)
+            if needed <= _class_names(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
+                tiny = _built_like(base, config).to(device)
+                _copy_switches(base, tiny)
+                return tiny
     raise Unavailable("its weights are sharded, absent or too large, and no tiny model of its classes can be built")
+
+
+def outline_of(model: nn.Module) -> nn.Module:
+    """The model as its config describes it, with buffers but without weights."""
+    base = without_adapters(model)
+    if not hasattr(getattr(base, "config", None), "to_dict"):
+        raise Unavailable("it has layers that run only on an accelerator")
+    with init_empty_weights(include_buffers=False):
+        return _built_like(base, base.config)
+
+
+def randomise(model: nn.Module) -> list[torch.Tensor]:
+    """Gives a small model random weights in place of those that cannot be read. Returns the tensors that were there."""
+    torch.default_generator.manual_seed(0)
+
+    def random(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return tensor
+        noise = torch.randn(shape := full_shape(tensor))
+        values = noise * max(shape[-1], 1) ** -0.5 if len(shape) > 1 else 0.5 + 0.1 * noise
+        return nn.Parameter(values.to(tensor.dtype), tensor.requires_grad)
+
+    return replace_tensors(model, random)
+
+
+def _built_like(base: nn.Module, config: Any) -> nn.Module:
+    with Patcher() as patcher:
+        restore_code(base, patcher)
+        prepare_for_building(patcher)
+        kind = original_class(own_class(base), base)
+        with user_code():
+            return kind(copy.deepcopy(config))
+
+
+def _class_names(model: nn.Module) -> set[tuple[str, str]]:
+    """By name, as a class that Liger had replaced is defined anew."""
+    return {(kind.__module__, kind.__qualname__) for kind in own_classes(model) if not is_replacement(kind)}
+
+
+def _copy_switches(base: nn.Module, tiny: nn.Module) -> None:
+    """What decides which tokens attend to which, and is not in the config."""
+    real = dict(base.named_modules())
+    # A cache would hide document borders from the model, and these runs train without one.
+    uncached = is_sharded(base) or any(vars(module).get("gradient_checkpointing") is True for module in real.values())
+    for path, module in tiny.named_modules():
+        if path in real and "is_causal" in vars(real[path]):
+            vars(module)["is_causal"] = real[path].is_causal
+        if uncached and getattr(vars(module).get("config"), "use_cache", False):
+            _change(module.config, "use_cache", False)
 
 
 def _shrink(config: Any, head_size: int | None, depth: int) -> None:

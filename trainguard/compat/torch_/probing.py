@@ -1,7 +1,7 @@
 """Private parts of torch that a probe has to reach into, as of 2.6 to 2.13."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from torch.nn.modules.dropout import _DropoutNd
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.tensors import compiler_module
 
-_ADDED_LATER = ("torch.", "peft.", "deepspeed.", "bitsandbytes.", "accelerate.")
+_ADDED_LATER = ("torch.", "peft.", "deepspeed.", "accelerate.", "transformers.integrations.")
+_QUANTISERS = ("bitsandbytes.", "gptqmodel.", "awq.", "hqq.", "compressed_tensors.")
 
 
 def set_probing_mode(model: nn.Module) -> None:
@@ -28,11 +29,14 @@ def set_probing_mode(model: nn.Module) -> None:
             module.running_var = like.new_ones(module.num_features)
 
 
+def without_compiling() -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if compiler_module() else nullcontext()
+
+
 @contextmanager
 def plain_autograd() -> Iterator[None]:
     """Compiles nothing, and runs reentrant checkpoints as plain calls, because they refuse `torch.autograd.grad`."""
-    eager = torch.compiler.set_stance("force_eager") if compiler_module() else nullcontext()
-    with Patcher() as patcher, eager, torch.inference_mode(False), torch.enable_grad():
+    with Patcher() as patcher, without_compiling(), torch.inference_mode(False), torch.enable_grad():
         plain_call = staticmethod(lambda run, _preserve_rng_state, *args: run(*args))
         patcher.set(torch.utils.checkpoint.CheckpointFunction, "apply", plain_call)
         yield
@@ -46,4 +50,5 @@ def own_class(module: nn.Module) -> Any:
 
 def own_classes(model: nn.Module) -> set[type]:
     """The classes of the modules that are the architecture's own, and no adapter, quantiser or wrapper."""
-    return {kind for kind in map(own_class, model.modules()) if not kind.__module__.startswith(_ADDED_LATER)} - {object}
+    kinds = set(map(own_class, model.modules())) - {object}
+    return {kind for kind in kinds if not kind.__module__.startswith((*_ADDED_LATER, *_QUANTISERS))}

@@ -1,6 +1,6 @@
 """How a Trainer evaluates. Needed while it offers no dry run (transformers 5.27)."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 
 from trainguard.compat.datasets_ import is_arrow, is_plain_arrow
 from trainguard.compat.ownership import user_callback, user_method
+from trainguard.compat.torch_.tensors import tree_map_only
 from trainguard.compat.transformers_.trainer import STEP_EVENTS, count_of_labels
 
 _TRANSFORMERS = ("transformers",)
@@ -66,6 +67,20 @@ def step(trainer: Any, model: Any, inputs: Any) -> None:
         result = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=count)
     if getattr(result, "ndim", None) == 0:
         raise NoOutputsError(NoOutputsError.TEXT)
+
+
+def act_for_all_ranks(trainer: Any, with_values: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """For good, in a forked child: every other rank is taken to have the same tensors, so no collective is needed."""
+    accelerator = trainer.accelerator
+    ranks = accelerator.num_processes
+
+    def gather(data: Any, **_: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda part: torch.cat([torch.atleast_1d(with_values(part))] * ranks), data)
+
+    def reduce(data: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        return tree_map_only(torch.Tensor, lambda part: part * (ranks if reduction == "sum" else 1), data)
+
+    vars(accelerator).update(gather=gather, gather_for_metrics=gather, reduce=reduce)
 
 
 def has_stock_data(trainer: Any, dataset: Any) -> bool:
