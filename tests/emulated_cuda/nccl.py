@@ -8,6 +8,7 @@ from torch.distributed import Backend
 from torch.distributed import distributed_c10d as c10d
 
 _new_group = c10d._new_process_group_helper
+_all_gather = c10d.ProcessGroup.all_gather_single
 
 
 def _new_group_on_gloo(size: int, rank: int, ranks: list[int], backend: str, *args: Any, **options: Any) -> Any:
@@ -19,7 +20,15 @@ def _new_group_on_gloo(size: int, rank: int, ranks: list[int], backend: str, *ar
     return group, store
 
 
+def _all_gather_of_any_shape(group: Any, output: torch.Tensor, given: torch.Tensor, *args: Any, **options: Any) -> Any:
+    """NCCL asks only for the right number of elements, and gloo for the right shape."""
+    if given.is_cuda and given.is_contiguous() and output.is_contiguous():
+        output, given = output.view(-1), given.view(-1)
+    return _all_gather(group, output, given, *args, **options)
+
+
 def install() -> None:
+    c10d.ProcessGroup.all_gather_single = _all_gather_of_any_shape  # type: ignore[method-assign, assignment]
     vars(c10d).update(_new_process_group_helper=_new_group_on_gloo, _NCCL_AVAILABLE=True)
     vars(torch.cuda.nccl)["version"] = lambda: (0, 0, 0)
     # DDP has no timer for this device.
