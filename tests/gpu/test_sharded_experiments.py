@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.gpu import kit as gpu
-from tests.gpu.sharded_experiments import RULES, __name__ as program
+from tests.gpu.sharded_experiments import RULES
+from tests.gpu.sharded_experiments import __name__ as program
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

@@ -34,9 +34,9 @@ from trainguard.isolation.dry_run import (
     user_code,
     without_the_device,
 )
-from trainguard.probes.device_budget import BelowThePeak
 from trainguard.probes.fake_weights import fake_weights, fold_repeated_layers, replace_tensors
 from trainguard.probes.host_copies import HostCopies
+from trainguard.probes.room import BelowThePeak
 from trainguard.probes.tiny_model import MAX_PARAMETERS, outline_of, randomise, tiny_model
 
 T = TypeVar("T")

@@ -1,0 +1,71 @@
+"""How much of its devices' memory a run leaves unused, and a limit that keeps a pass within that."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from trainguard.compat.torch_.tensors import TorchDispatchMode, tensors_in, tree_map_only
+from trainguard.isolation.dry_run import Unavailable
+
+_MARGIN = 2
+"""A kernel may take as much again as its results while it runs."""
+_BLOCK = 512
+
+
+class Room:
+    """Make it after a training step, as the program may reset torch's peak later. Reading these waits for no device."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        self._peaks = {device: _api(device).max_memory_allocated(device) for device in devices if _api(device)}
+
+    def holds(self, size: int) -> bool:
+        """Whether so many more bytes are free on each device, and stay below the run's own peak."""
+        return all(size <= min(self._below_peak(device), _free(device)) for device in self._peaks)
+
+    def holds_a_step(self) -> bool:
+        return all(self._below_peak(device) <= _free(device) for device in self._peaks)
+
+    def _below_peak(self, device: torch.device) -> int:
+        peak = max(self._peaks[device], _api(device).max_memory_allocated(device))
+        return int(peak - _api(device).memory_allocated(device))
+
+
+class BelowThePeak(TorchDispatchMode):
+    """Raises `Unavailable` before an operator whose results might raise the peak, or not fit into the free memory."""
+
+    def __init__(self, devices: set[torch.device]) -> None:
+        super().__init__()
+        used = {device for device in devices if device.type not in ("cpu", "meta")}
+        if not all(map(_api, used)):
+            raise Unavailable("it is not known how much memory the device has free")
+        self._rooms = {device: Room({device}) for device in used}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if needed := _MARGIN * _new_bytes(func, args, kwargs):
+            named = {kwargs.get("device"), *(tensor.device for tensor in tensors_in(args))} & self._rooms.keys()
+            if not all(self._rooms[device].holds(needed) for device in named or self._rooms):
+                raise Unavailable("it would raise the device's peak of memory, or that is nearly full")
+        return func(*args, **kwargs)
+
+
+def _new_bytes(func: Any, args: Any, kwargs: Any) -> int:
+    if all(result.alias_info is not None for result in func._schema.returns):
+        return 0
+    results = (args, kwargs)  # The guess for an operator that needs values to tell.
+    with suppress(Exception):
+        shapes, options = tree_map_only(torch.Tensor, lambda it: torch.empty_like(it, device="meta"), (args, kwargs))
+        results = func(*shapes, **options | ({"device": "meta"} if "device" in options else {}))
+    return sum(tensor.nbytes + _BLOCK for tensor in tensors_in(results))
+
+
+def _api(device: torch.device) -> Any:
+    """None for a device that keeps no such counts, such as the CPU and MPS."""
+    module = getattr(torch, device.type, None)
+    return module if hasattr(module, "max_memory_allocated") and hasattr(module, "mem_get_info") else None
+
+
+def _free(device: torch.device) -> int:
+    api = _api(device)
+    return int(api.mem_get_info(device)[0] + api.memory_reserved(device) - api.memory_allocated(device))
