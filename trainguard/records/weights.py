@@ -107,7 +107,12 @@ def values_of(tensor: torch.Tensor, part: Collection[int]) -> torch.Tensor:
     """Evenly spaced, from the first element of the part to its last."""
     if len(part) == tensor.ndim:
         tensor = tensor[tuple(map(slice, part))]
-    return tensor.take(spread(prod(part), SAMPLES, tensor.device)).float()
+    places = spread(prod(part), SAMPLES, tensor.device)
+    index: list[torch.Tensor] = []
+    for size in reversed(tensor.shape or (1,)):  # MPS has no `take`, and `flatten` would copy a strided tensor.
+        index.insert(0, places % size)
+        places = places // size
+    return torch.atleast_1d(tensor)[tuple(index)].float()
 
 
 def spread(size: int, count: int, device: torch.device) -> torch.Tensor:
