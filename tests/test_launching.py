@@ -18,12 +18,13 @@ def test_the_target_sees_what_python_would_show_it(target, module, tmp_path, mon
     Path("jobs").mkdir()
     Path("jobs/main.py").write_text(REPORT)
     command = [sys.executable, *(["-m"] if module else []), target, "--rate", "1"]
-    before = sys.argv[:], sys.path[:], sys.modules["__main__"]
+    monkeypatch.setattr(sys, "argv", sys.argv[:])
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     assert missing(target, module=module) is None
     launch(target, ["--rate", "1"], module=module)
     sys.modules.pop("jobs", None)
     assert capsys.readouterr().out == subprocess.check_output(command, text=True, timeout=60)
-    assert before == (sys.argv, sys.path, sys.modules["__main__"])
 
 
 @pytest.mark.parametrize(("target", "module"), [("absent.py", False), ("absent.main", True), ("a/b.py", True)])

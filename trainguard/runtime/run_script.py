@@ -13,7 +13,7 @@ def missing(target: str, *, module: bool) -> str | None:
     """Why there is nothing to run, if that can be told without running any of it."""
     if not module:
         return None if Path(target).is_file() else f"the script {target!r} does not exist, or is not a file"
-    if not all(target.split(".")) or target.endswith(".py") or os.sep in target:
+    if not all(target.split(".")) or target.endswith(".py") or os.sep in target or "/" in target:
         return f"{target!r} is not a module's name, such as package.train"
     top, path = target.partition(".")[0], sys.path
     sys.path = [str(Path.cwd()), *path]
@@ -25,18 +25,14 @@ def missing(target: str, *, module: bool) -> str | None:
 
 
 def launch(target: str, arguments: Sequence[str], *, module: bool) -> None:
-    """Whatever the target raises comes through. `sys.argv`, `sys.path` and `__main__` are put back afterwards."""
-    argv, path, main = sys.argv, sys.path[:], sys.modules["__main__"]
+    """For a process that ends with the target, as it keeps `sys.argv`, `sys.path` and `__main__`."""
     sys.argv = ["-m" if module else target, *arguments]
     sys.path.insert(0, str(Path.cwd()) if module else str(Path(target).resolve().parent))
     importlib.invalidate_caches()
-    try:
-        if module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            _run_file(str(Path(target).absolute()))
-    finally:
-        sys.argv, sys.path[:], sys.modules["__main__"] = argv, path, main
+    if module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        _run_file(str(Path(target).absolute()))
 
 
 def _run_file(file: str) -> None:
