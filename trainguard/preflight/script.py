@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -97,12 +96,12 @@ def check_script(
         loops.end_at_call()
         inside.refuse(f"trains without a Trainer. {_FINDS_LOOPS}")
 
-    patcher, cleanup, quantized = Patcher(), ExitStack(), QuantizedLayers()
+    patcher, quantized = Patcher(), QuantizedLayers()
     forbid_uploads()
-    forbid_training(patcher, cleanup, stop_training)
+    forbid_training(patcher, stop_training)
     scratch = Path(tempfile.mkdtemp(dir=inside.session().shared))
     trainers = IdleTrainers(patcher, scratch, switched_off, lambda trainer: conclude(check_trainer, trainer))
-    loops = LoopSearch(patcher, cleanup, lambda loop: conclude(check_own_loop, loop), lambda: trainers.built)
+    loops = LoopSearch(patcher, lambda loop: conclude(check_own_loop, loop), lambda: trainers.built)
     accelerators = IdleAccelerators(patcher, switched_off, loops.note_prepared)
     patch_from_pretrained(patcher, switched_off, trainers.given, weights=load_weights, on_loaded=quantized.imitate)
     patch_device_moves(patcher)

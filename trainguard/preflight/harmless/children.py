@@ -1,7 +1,6 @@
 """Each Python that a checked script starts joins the private view, and ends the check where it would train."""
 
 import sys
-from contextlib import ExitStack
 from typing import NoReturn
 
 from trainguard.compat.patcher import Patcher
@@ -19,7 +18,7 @@ def start_child() -> None:
     worker.join()
     patcher = Patcher()
     forbid_uploads()
-    forbid_training(patcher, ExitStack(), stop_in_child)
+    forbid_training(patcher, stop_in_child)
     after_import(
         "transformers.trainer", lambda module: patcher.wrap(module.Trainer, "train", lambda *_, **__: stop_in_child())
     )

@@ -1,7 +1,6 @@
 """Stops a loop that no Trainer runs, before its first update."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from itertools import count
 from typing import Any, NoReturn
 
@@ -9,7 +8,7 @@ from trainguard.compat.patcher import Patcher
 from trainguard.runtime.after_import import after_import
 
 
-def forbid_training(patcher: Patcher, cleanup: ExitStack, stop: Callable[[], NoReturn]) -> None:
+def forbid_training(patcher: Patcher, stop: Callable[[], NoReturn]) -> None:
     """One backward pass may be a trial of the model. A second is a loop, which may update without an optimizer."""
     passes = count()
 
@@ -21,6 +20,6 @@ def forbid_training(patcher: Patcher, cleanup: ExitStack, stop: Callable[[], NoR
 
         patcher.wrap(torch.autograd, "backward", backward)
         patcher.wrap(torch.autograd, "grad", backward)
-        cleanup.enter_context(register_optimizer_step_pre_hook(lambda *_: stop() if patcher.is_on else None))
+        register_optimizer_step_pre_hook(lambda *_: stop() if patcher.is_on else None)
 
     after_import("torch", patch)

@@ -54,11 +54,9 @@ class FoundLoop:
 class LoopSearch:
     """`on_found` checks the loop, and ends the script. No loop is looked for once the script `has_trainer`."""
 
-    def __init__(
-        self, patcher: Patcher, cleanup: ExitStack, on_found: Callable[[FoundLoop], NoReturn], has_trainer: Method
-    ) -> None:
+    def __init__(self, patcher: Patcher, on_found: Callable[[FoundLoop], NoReturn], has_trainer: Method) -> None:
         self._on_found, self._has_trainer = on_found, has_trainer
-        self._watching = cleanup.enter_context(ExitStack())
+        self._watching = ExitStack()
         self._loop: FoundLoop | None = None
         self._prepared: list[Any] = []
         self._handed: dict[int, Handed] = {}
