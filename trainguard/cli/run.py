@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -18,10 +18,11 @@ from trainguard.cli.check import DialectOption, IgnoreOption, is_script
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.errors import BadInput
 from trainguard.preflight.training import Program, program_for
-from trainguard.runtime import run_script
+from trainguard.runtime import run_command, run_script
 from trainguard.runtime.guarded_program import guard_programs
 
 _CONFIGS = (".yaml", ".yml", ".json")
+_OF_SHELLS = (".sh", ".bat", ".cmd", ".ps1")
 _CANNOT_START = 126
 
 
@@ -80,7 +81,7 @@ def _program(target: str, arguments: list[str], dialect: str | None, *, module: 
 
 def _is_python_source(file: Path) -> bool:
     """Unless it is an executable that names its own Python."""
-    if not file.is_file() or file.suffix == ".sh" or not os.access(file, os.R_OK):
+    if not file.is_file() or file.suffix.lower() in _OF_SHELLS or not os.access(file, os.R_OK):
         return False
     with file.open("rb") as opened:
         first = opened.readline(200)
@@ -93,12 +94,10 @@ def _run_here(program: Program, given: dict[str, Any]) -> None:
     """A new Python takes this process over, so the program finds none of this command's imports or state."""
     target = ["-m", program.target] if program.kind == "module" else ["--", program.target]
     command = [sys.executable, *_interpreter_options(), *target, *program.arguments]
-    notes = guard_programs(given, in_this_process=os.name == "posix")
-    if os.name == "posix":
-        os.execv(sys.executable, command)
-    status = subprocess.call(command)
-    notes.finish()
-    sys.exit(status)
+    if not run_command.IS_POSIX:  # Windows' `exec` starts another process, and ends this one at once.
+        _run_child(Program("command", command[0], command[1:]), given)
+    guard_programs(given, in_this_process=True)
+    os.execv(sys.executable, command)
 
 
 def _interpreter_options() -> list[str]:
@@ -108,9 +107,7 @@ def _interpreter_options() -> list[str]:
     return [option for option in options if option not in ("-I", "-E", "-S")] + ["-u"] * is_unbuffered
 
 
-def _run_child(program: Program, given: dict[str, Any]) -> None:
-    from trainguard.runtime import run_command  # It needs POSIX, which nothing else here does.
-
+def _run_child(program: Program, given: dict[str, Any]) -> NoReturn:
     notes = guard_programs(given, in_this_process=False)
     try:
         status = run_command.wait_for([program.target, *program.arguments])

@@ -64,7 +64,8 @@ class ReportFiles:
             self.whole = joined(sorted([*_parts(folder, but=own.name), own], key=lambda part: part.name), report)
             _write_atomically(folder / JSON, report_json(self.whole))
             if page is not None:
-                (folder / PAGE).unlink(missing_ok=True)
+                with suppress(PermissionError):  # A reader has it open, on Windows.
+                    (folder / PAGE).unlink(missing_ok=True)
         except OSError as error:
             return _unwritable(folder, error)
         except Exception as error:
@@ -146,6 +147,11 @@ def _write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        draft.replace(path)
+        try:
+            draft.replace(path)
+        except PermissionError:  # Windows replaces no file that a reader or a virus scanner has open.
+            if not path.is_file():
+                raise
+            shutil.copyfile(draft, path)
     finally:
         draft.unlink(missing_ok=True)

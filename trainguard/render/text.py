@@ -1,6 +1,9 @@
 """Findings and reports as plain text."""
 
+import os
 import re
+import shlex
+import subprocess
 from collections import Counter
 from collections.abc import Iterable
 
@@ -26,6 +29,11 @@ def describe(error: BaseException) -> str:
 def _one_line(text: str) -> str:
     text = " ".join(masked(text).split())
     return f"{text[:400]}{'...' if len(text) > 400 else ''}"
+
+
+def command_line(*words: object) -> str:
+    """Quoted for this system's shell."""
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(list(map(str, words)))
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

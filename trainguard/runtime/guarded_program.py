@@ -43,7 +43,9 @@ class Notes:
     def add(self, text: str) -> None:
         """`text` is what has happened, or else why a Trainer or a loop is not guarded."""
         with suppress(OSError):
-            (self._folder / (text if text in (_STARTED, GUARDED) else _PROBLEM)).write_text(text, errors="replace")
+            (self._folder / (text if text in (_STARTED, GUARDED) else _PROBLEM)).write_text(
+                text, "utf-8", errors="replace"
+            )
 
     def finish(self, *, quietly: bool = False) -> None:
         """The program is over."""
@@ -59,7 +61,7 @@ class Notes:
         if (self._folder / GUARDED).exists() or not self._folder.is_dir():
             return None
         if (self._folder / _PROBLEM).exists():
-            return (self._folder / _PROBLEM).read_text()
+            return (self._folder / _PROBLEM).read_text("utf-8")
         return _NO_TRAINING if (self._folder / _STARTED).exists() else _NO_PYTHON
 
 

@@ -1,7 +1,7 @@
 """Runs a program as a child that seems to be this process: it gets the streams and signals, and sets the status."""
 
 import os
-import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+IS_POSIX = hasattr(signal, "pthread_sigmask")
+_NAMES = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2") if IS_POSIX else ()
+_PASSED_ON = tuple(getattr(signal, name) for name in _NAMES)
 
 # It runs with those signals blocked. Given a signal's number, it answers whether it has just got that signal too.
 _LISTENER = """
@@ -34,6 +36,8 @@ def wait_for(command: Sequence[str]) -> int:
     A signal does not say whether it was sent to this process alone, or to its whole group or job and so to the child
     too. A second child, which nobody would signal by itself, tells the two apart.
     """
+    if not IS_POSIX:
+        return _wait_on_windows(command)
     with _blocked():  # The listener's command line holds the child's, so that `pkill -f` matches both or neither.
         listening = [sys.executable, "-I", "-S", "-c", _LISTENER, *command]
         listener = subprocess.Popen(listening, 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -51,13 +55,24 @@ def wait_for(command: Sequence[str]) -> int:
 
 
 def end_with(status: int) -> NoReturn:
-    if status < 0:
+    if status < 0 and IS_POSIX:
+        import resource
+
         sys.stderr.flush()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file of this process would replace the child's.
         with suppress(OSError):  # SIGKILL has no handler.
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-    sys.exit(status)
+    sys.exit(status - (status >> 31 << 32) if status > 0 else status)  # Windows' has 32 bits, and Python wants a sign.
+
+
+def _wait_on_windows(command: Sequence[str]) -> int:
+    """The console sends Ctrl-C to the child too, which may take its time to save. A `.bat` needs its full name."""
+    child = subprocess.Popen([shutil.which(command[0]) or command[0], *command[1:]])
+    for name in ("SIGINT", "SIGBREAK"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    return child.wait()
 
 
 def _has_got(listener: Any, number: int) -> bool:

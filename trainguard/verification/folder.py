@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from safetensors import safe_open
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.weight_files import holds_weights
 from trainguard.preflight.errors import BadInput, as_bad_input
+from trainguard.render.text import command_line
 
 _OF_TOKENIZER = ("tokenizer_config", "tokenizer", "special_tokens_map")
 _OF_PROCESSOR = ("preprocessor_config", "processor_config", "video_preprocessor_config")
@@ -144,10 +144,10 @@ def _with_weights(path: Path) -> Path:
     if any(map(holds_weights, path.iterdir())):
         return path
     if shard := min([*path.glob("*.distcp"), *path.glob("*model*/*.distcp")], default=None):
-        command = shlex.join(["accelerate", "merge-weights", str(shard.parent), str(path)])
+        command = command_line("accelerate", "merge-weights", shard.parent, path)
         raise BadInput("folder", f"it holds the shards of a distributed checkpoint; merge them: {command}", str(path))
     if any(path.glob("global_step*/*_states.pt")):
-        command = shlex.join(["python", str(path / "zero_to_fp32.py"), str(path), str(path), "--safe_serialization"])
+        command = command_line("python", path / "zero_to_fp32.py", path, path, "--safe_serialization")
         raise BadInput("folder", f"it holds the shards of a ZeRO checkpoint; merge them: {command}", str(path))
     checkpoints = [inner for inner in path.iterdir() if step_of(inner) is not None and inner.is_dir()]
     saved = {file.parent for name in ("config.json", "adapter_config.json") for file in path.glob(f"*/{name}")}

@@ -1,13 +1,13 @@
 """Recognises the configs of programs that have no dialect, and says how each can be checked."""
 
 import re
-import shlex
 from collections.abc import Set
 from dataclasses import dataclass
 
 from trainguard.preflight.config_files.launch import RECIPE_KEYS, is_deepspeed, is_launch
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.errors import BadInput
+from trainguard.render.text import command_line
 
 
 def names(text: str) -> frozenset[str]:
@@ -23,7 +23,7 @@ class Program:
     """Keys that no dialect has."""
 
     def refusal(self, config: Config, ground: str) -> BadInput:
-        command = self.command.format(shlex.quote(str(config.path)))
+        command = self.command.format(command_line(config.path))
         return config.error(
             f"going by {ground}, this is {self.title}, for which there is no dialect. "
             f"Check it with: trainguard check {command} (or, if that guess is wrong, name its dialect with --dialect)"
@@ -60,7 +60,7 @@ _MODEL = names("architectures transformers_version vocab_size hidden_size")
 
 def refuse_other_files(config: Config) -> None:
     """Raises `BadInput` for the file of a launcher or of a model."""
-    keys, path = config.entries.keys(), shlex.quote(str(config.path))
+    keys, path = config.entries.keys(), command_line(config.path)
     if is_launch(config) or is_deepspeed(config):
         kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
         advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
