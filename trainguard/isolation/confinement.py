@@ -102,11 +102,19 @@ def _replace_descriptors(kept: set[int]) -> None:
             source = nowhere
             if readable and stat.S_ISREG(mode) and number not in (1, 2):
                 with suppress(OSError):
-                    source = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
+                    source = os.open(_path_of(number), os.O_RDONLY)
                     os.lseek(source, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
             os.dup2(source, number)
             if source != nowhere:
                 os.close(source)
+
+
+def _path_of(descriptor: int) -> str | bytes:
+    import fcntl
+
+    if (on_macos := getattr(fcntl, "F_GETPATH", None)) is not None:
+        return fcntl.fcntl(descriptor, on_macos, bytes(1024)).rstrip(b"\0")
+    return f"/proc/self/fd/{descriptor}"
 
 
 def _unshare_memory() -> None:
