@@ -49,14 +49,18 @@ def _own_logging():
 
 @pytest.fixture
 def configs_in_this_process(monkeypatch):
-    """Checks a config as where there is no `fork`. A worker would pay for the libraries' first use in every test."""
+    """Checks a config without a worker, which would pay for the libraries' first use in every test."""
     from trainguard.cli import check, show
+    from trainguard.engine.reporter import Reporter
+    from trainguard.preflight.quiet import checking
 
     original = check.check_in_private_view
 
-    def run(*arguments):
-        with mock.patch("trainguard.sandbox.supervisor.is_supported", lambda: arguments[-1] is None):
-            original(*arguments)
+    def run(job, settings, report, failure, config):
+        if config is None:
+            return original(job, settings, report, failure, config)
+        with checking(failure):
+            return job(Reporter(settings, report))
 
     for command in (check, show):
         monkeypatch.setattr(command, "check_in_private_view", run)

@@ -30,11 +30,16 @@ _DENIED = {
 SYSTEMS = list(_DENIED)
 WITH_OVERLAY = SYSTEMS[:2]
 STARTING_PROGRAMS = SYSTEMS[:3]
+WINDOWS = "simulated Windows"
+"""Its worker is a new Python, which has to import the libraries."""
 
 
 def become(system):
     """For the rest of this process."""
-    if sys.platform != "linux":
+    if system == WINDOWS:
+        del os.fork
+        os.environ["PYTHONPATH"] = str(Path(__file__).parents[1] / "smoke/simulated_windows")
+    if system == WINDOWS or sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)
     if system == "user namespace" and not os.geteuid():  # Root keeps all but CAP_SYS_ADMIN.
@@ -60,7 +65,7 @@ def _has_overlay(system):
 
 def require(system):
     """Skips the test where this machine lacks what the system has."""
-    if system != SYSTEMS[-1] and (sys.platform != "linux" or not _UNSHARE):
+    if system not in (SYSTEMS[-1], WINDOWS) and (sys.platform != "linux" or not _UNSHARE):
         pytest.skip("needs Linux")
     if system == "docker" and landlock.version() < 2:
         pytest.skip("this kernel has no Landlock")

@@ -15,7 +15,7 @@ import pytest
 import trainguard.preflight.script  # noqa: F401 (the forks need not import it)
 from tests.sandbox import operations
 from tests.sandbox.operations import CHILD_PYTHON, PYTHON, SHELL, UNKNOWN_NATIVE
-from tests.sandbox.systems import STARTING_PROGRAMS, SYSTEMS, WITH_OVERLAY, Check, require, state
+from tests.sandbox.systems import STARTING_PROGRAMS, SYSTEMS, WINDOWS, WITH_OVERLAY, Check, require, state
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
 WAITS = "say('waiting'); time.sleep(600)\n"
@@ -76,9 +76,7 @@ def assert_same_results(body, printed, expected):
     assert len(operations.results(printed)) == len(expected) == len(body) + 1, printed[-1500:]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_script_sees_its_own_changes_and_nobody_else_does(system, seed, tmp_path):
-    body = compose(system, seed)
+def assert_is_private(system, body, tmp_path):
     folder = prepare(tmp_path / "checked", body)
     before = state(folder.parent)
     ended = Check(system, "train.py", cwd=folder).wait()
@@ -86,6 +84,18 @@ def test_a_script_sees_its_own_changes_and_nobody_else_does(system, seed, tmp_pa
     assert "it ran to its end" in ended.reason
     assert_same_results(body, ended.printed, RealRun(prepare(tmp_path / "real", body)).results())
     assert not list((tmp_path / "tmp").glob("trainguard-*"))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_script_sees_its_own_changes_and_nobody_else_does(system, seed, tmp_path):
+    assert_is_private(system, compose(system, seed), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("system", [WINDOWS], indirect=True)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_same_holds_in_a_copy_tree(system, seed, tmp_path):
+    assert_is_private(system, compose(system, seed, 150), tmp_path)
 
 
 @pytest.mark.parametrize("seed", SEEDS[:6])

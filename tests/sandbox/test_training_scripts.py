@@ -15,12 +15,12 @@ import pytest
 from transformers import AutoModelForMaskedLM, AutoModelForSeq2SeqLM
 
 from tests import kit
-from tests.sandbox.systems import Ended, require, state
+from tests.sandbox.systems import WINDOWS, Ended, require, state
 
 ROOT = Path(__file__).parents[2]
 FOLDER = Path(__file__).with_name("scripts")
 SCRIPTS = sorted(path.stem for path in FOLDER.glob("*.py"))
-SYSTEMS = ["namespaces", "docker", "no kernel support"]
+SYSTEMS = ["namespaces", "docker", "no kernel support", WINDOWS]
 QUICK = [("memmap_pretraining", "docker"), ("instruction_tuning", SYSTEMS[2])]
 ARGUMENTS = {
     "grouped_text": [
@@ -121,7 +121,7 @@ def assert_passes_and_changes_nothing(project, system):
     ended = Ended(ran.returncode, json.loads(ran.stdout or "null"), ran.stderr)
     assert state(project.top) == before
     assert ended.report, ended.printed[-3000:]
-    if system == "no kernel support" and project.script in SHELL_WRITES:
+    if system in SYSTEMS[2:] and project.script in SHELL_WRITES:
         lines = (project.folder / "train.py").read_text().splitlines()
         (line,) = [number for number, text in enumerate(lines, 1) if SHELL_WRITES[project.script] in text]
         assert (ended.status, ended.report["verdict"]) == (2, "incomplete")

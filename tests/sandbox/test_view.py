@@ -12,7 +12,9 @@ import pytest
 
 import trainguard.preflight.script  # noqa: F401 (the forks need not import it)
 from tests.sandbox.systems import SYSTEMS, Check, require, state
-from trainguard.sandbox import commands, effects, gate, supervisor
+from trainguard.sandbox import commands, effects, gate, supervisor, windows_commands
+from trainguard.sandbox.caches import Caches
+from trainguard.sandbox.session import Refusal, Session
 
 KINDS = ["namespaces", "docker", "no kernel support"]
 HEAD = "import os, shutil, subprocess, sys; from pathlib import Path\n"
@@ -231,3 +233,35 @@ def test_a_worker_that_is_a_new_python(tmp_path, monkeypatch):
 def test_which_commands_only_read(line, only_reads):
     programs = commands.programs_in(["/bin/sh", "-c", line])
     assert (programs is not None and all(map(commands.only_reads, programs))) is only_reads
+
+
+@pytest.mark.parametrize(
+    ("line", "only_reads"),
+    [
+        ("ver", True),
+        ("dir out 2>nul | wc -l && NVIDIA-SMI.EXE -L >NUL 2>&1", True),
+        (r'"C:\Program Files\Git\cmd\git.exe" rev-parse HEAD', True),
+        ("dir > list", False),
+        ("dir >null", False),
+        ("dir & del a", False),
+        ("del/q a", False),
+        ("(rd out)", False),
+        ("sort a /o a", False),
+        ("git checkout .", False),
+        (r"tools\where", False),
+        ("%TOOL% a", False),
+    ],
+)
+def test_which_commands_only_read_on_windows(line, only_reads):
+    shell = r"C:\Windows\system32\cmd.exe"
+    programs = windows_commands.programs_in(shell, f'{shell} /c "{line}"')
+    assert (programs is not None and all(map(windows_commands.only_reads, programs))) is only_reads
+
+
+def test_only_the_first_refusal_interrupts_the_worker(tmp_path, monkeypatch):
+    (tmp_path / "shared").mkdir()
+    session, sent = Session(str(tmp_path), Caches((), 0), has_link_tree=True, worker=os.getppid()), []
+    monkeypatch.setattr(os, "kill", lambda *arguments: sent.append(arguments))
+    for action in ("first", "second"):
+        session.refuse(Refusal(action, None))
+    assert (session.refusal().action, len(sent)) == ("first", 1)

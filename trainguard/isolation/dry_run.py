@@ -27,7 +27,7 @@ from trainguard.compat.torch_.backward import keep_backward_working
 from trainguard.compat.torch_.host import in_place_of_a_device
 from trainguard.inspection.randomness import RandomState
 from trainguard.inspection.source import causes, describe, raised_at
-from trainguard.isolation import confinement
+from trainguard.isolation import CHECK_VARIABLE, confinement
 from trainguard.isolation.confinement import Refused
 
 T = TypeVar("T")
@@ -126,6 +126,11 @@ _this_child: _Child | None = None
 
 def can_fork() -> bool:
     return hasattr(os, "fork")
+
+
+def is_in_a_check() -> bool:
+    """Whether this process belongs to `trainguard check`, so that it will never train and its writes are private."""
+    return CHECK_VARIABLE in os.environ
 
 
 def is_isolated() -> bool:

@@ -56,7 +56,7 @@ def check_config(
     reporter.emit(recipe)
     summarise(report, "steps", step_size(recipe))
 
-    with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as scratch:
         valid = _valid_part(config, training, report)
         with _reporting_refusals(reporter, is_whole=report.verdict != "fail"):
             job = dialect.build(

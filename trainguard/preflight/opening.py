@@ -6,12 +6,12 @@ from typing import Any
 
 from trainguard.compat.ownership import user_callback
 from trainguard.compat.transformers_ import rehearsal
-from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, user_code
+from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, is_in_a_check, user_code
 
 
 def prepare_as_training_would(trainer: Any) -> None:
     """For a trainer that will not train. Its callbacks run only if a dry run shows that they leave no trace."""
-    if not can_fork():
+    if not (can_fork() or is_in_a_check()):
         return  # Then it may be the user's own, which has yet to train.
 
     def tell_callbacks() -> None:

@@ -31,10 +31,6 @@ def check_in_private_view(
 
     Without a `config`, the job runs a script. Its datasets are not cached, as they may hold values that were made up.
     """
-    if not supervisor.is_supported():
-        with checking(failure):
-            job(Reporter(settings, report))
-        return
     with as_bad_input("preflight", failure):
         work, result, cache_dir = partial(_work, job, settings), _Result(report, failure), _cache_dir(config)
         outcome = supervisor.run(work, result, with_prepared_datasets=config is not None, cache_dir=cache_dir)

@@ -55,8 +55,6 @@ def check_script(
     Raises `BadInput` where the script does not get as far as training. `ignore` is what the command line adds to the
     settings of the script's own guard. A caller that has written the arguments tells what it has `switched_off`.
     """
-    if inside.this.session is None:
-        raise BadInput("script", "this system cannot keep a script from changing your files. Use WSL", target)
     switched_off = [] if switched_off is None else switched_off
 
     def conclude(check: Callable[[Any], None], subject: Any) -> NoReturn:

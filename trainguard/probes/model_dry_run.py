@@ -31,6 +31,7 @@ from trainguard.isolation.dry_run import (
     Stalled,
     Unavailable,
     can_fork,
+    is_in_a_check,
     user_code,
     without_the_device,
 )
@@ -224,11 +225,12 @@ class ModelDryRun:
         return DryRun().run(partial(in_child, None))
 
     def _in_this_process(self, experiment: Callable[[Subject], T], weights: Weights) -> T:
-        """The user's code is run only if the model has no weights, so that this is no training process."""
+        """The user's code is run only where this is no training process: in a check, or if the model has no weights."""
+        may_be_copied = is_in_a_check() and sum(p.nbytes for p in self.model.parameters()) <= COPIED_BYTES
         with randomness_kept(), without_compiling(), warnings.catch_warnings(action="ignore"):
             if weights == "tiny" and is_library_model(self.model):
                 return self._on(self.model, experiment, weights, None, None)
-            if self.on_host and not models.has_weights(self.model):
+            if self.on_host and (may_be_copied or not models.has_weights(self.model)):
                 return self._on(copy.deepcopy(self.model), experiment, weights, None, self.trainer)
         raise Unavailable("this system cannot fork a process for a dry run")
 

@@ -29,7 +29,7 @@ class Caches:
         """Whether the path is in a cache. A script may add to one, but may not delete or change earlier downloads."""
         if not (holding := [folder for folder in self.folders if raw.is_within(path, folder)]):
             return False
-        inner = path.removeprefix(min(holding).rpartition("/")[0])
+        inner = path[len(os.path.dirname(min(holding)).rstrip(os.sep)) :].replace(os.sep, "/")
         is_removed = effect is Effect.REMOVE
         is_rewritten = effect in (Effect.WRITE, Effect.OVERWRITE) and "/blobs/" in inner
         if (is_removed or is_rewritten) and raw.mode_of(path):

@@ -33,7 +33,7 @@ _OF_THE_SHELL = {
     *("trap", "typeset", "unset", "until", "while"),
 }
 _SKIPS_STARTUP = re.compile(
-    r"""\bpython[\d.]*['"]?(\s+-[XW]\s+\S+|\s+-(?![cm])\w+)*?\s+-[a-zA-Z]*[IES]\b"""
+    r"""\bpython[\d.]*(\.exe)?['"]?(\s+-[XW]\s+\S+|\s+-(?![cm])\w+)*?\s+-[a-zA-Z]*[IES]\b"""
     r"|\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)"
 )
 _HARMLESS_REDIRECTION = re.compile(r"[0-9&]?>>?\s*/dev/null\b|[0-9]?>&[0-9]\b")

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 from trainguard.sandbox import raw
 
-WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | getattr(os, "O_TEMPORARY", 0)
 _ALWAYS_COPIED_BYTES = 64 << 20
 
 
@@ -51,7 +51,7 @@ def of_open(flags: int) -> Effect:
 
 def natural_error(path: str, effect: Effect) -> int:
     """The errno with which the call would fail in a real run too, or 0. Such a call changes nothing."""
-    exists, folder = bool(raw.mode_of(path)), path.rpartition("/")[0] or "/"
+    exists, folder = bool(raw.mode_of(path)), os.path.dirname(path)
     if exists and effect is Effect.CREATE:
         return errno.EEXIST
     if not exists and (effect in (Effect.MODIFY, Effect.MODIFY_LINK, Effect.REMOVE) or not raw.mode_of(folder)):

@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -10,7 +11,7 @@ from threading import RLock
 from typing import Any, NoReturn
 
 from trainguard.sandbox import raw
-from trainguard.sandbox.session import STARTED_AT, Refusal, Session, calling_line
+from trainguard.sandbox.session import POLL_SECONDS, STARTED_AT, Refusal, Session, calling_line
 
 
 @dataclass
@@ -64,6 +65,13 @@ def on_refusal(*_: Any) -> None:
     """The worker's handler for the signal by which another process tells of a refusal."""
     if is_worker() and session().refusal() is not None:
         finish()
+
+
+def watch_for_refusals() -> None:
+    """A thread of the worker's, where there is no such signal."""
+    while True:
+        time.sleep(POLL_SECONDS)
+        on_refusal()
 
 
 def _write_result() -> None:

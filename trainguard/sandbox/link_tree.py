@@ -7,55 +7,29 @@ renaming touches only a placeholder, and all processes share the view through th
 
 import errno
 import os
-import shutil
 import stat
-from collections import deque
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from threading import get_native_id
-from typing import NamedTuple
 
 from trainguard.sandbox import raw
-from trainguard.sandbox.effects import Effect, require_room
+from trainguard.sandbox.effects import Effect
+from trainguard.sandbox.tree import SYSTEM, Listing, Location, Tree, copy_status
 
 _PLACEHOLDER = "/././"
 """A placeholder's target starts with this. Any other absolute symlink in the tree starts with its root."""
 _PENDING = ".trainguard-pending"
-_SYSTEM = ("/proc", "/sys", "/dev/fd")
-_COPIED_ENTRIES, _COPIED_BYTES = 2000, 64 << 20
 
 
-class Location(NamedTuple):
-    path: str
-    """Absolute and without symlinks, as the script sees it."""
-    actual: str
-    """What to pass to the operating system."""
-
-
-class LinkTree:
-    def __init__(self, scratch: str, shared: Iterable[str]) -> None:
-        """The folders in `shared` are not redirected."""
-        self.root, self._scratch = f"{scratch}/root", scratch
-        self._shared = frozenset((scratch, *_SYSTEM, *shared))
-
-    def create(self) -> None:
+class LinkTree(Tree):
+    def create(self) -> str:
         self._fill(self.root, "")
-
-    def cwd(self) -> str:
-        return self.as_seen(raw.getcwd())
-
-    def as_seen(self, actual: str) -> str:
-        return (actual[len(self.root) :] or "/") if raw.is_within(actual, self.root) else actual
-
-    def link_target(self, target: str) -> str:
-        """What a symlink in the tree must hold to lead to `target` in the view."""
-        return self.root + self.as_seen(target) if target.startswith("/") else target
-
-    def is_shared(self, path: str) -> bool:
-        return any(raw.is_within(path, folder) for folder in self._shared)
+        temporary, short = self.locate(tempfile.gettempdir(), Effect.MODIFY).actual, f"{self._scratch}/tmp"
+        raw.symlink(os.path.relpath(temporary, self._scratch), short)  # The path of a socket must be short.
+        return short
 
     def locate(self, path: str, effect: Effect) -> Location:
-        """For any effect but reading, the file is made private first. Raises `OSError` or `CannotRedirect`."""
         absolute = self.as_seen(path) if path.startswith("/") else f"{self.cwd()}/{path}"
         follows = effect.follows_link or (effect.only_reads and path.endswith("/"))
         pending = [name for name in reversed(absolute.split("/")) if name not in ("", ".")]
@@ -65,7 +39,7 @@ class LinkTree:
             seen, entry = f"{parent.path}/{name}", f"{parent.actual}/{name}"
             if name == ".." or seen == self.root:
                 del stack[max(1, len(stack) - 1) if name == ".." else 1 :]
-            elif seen in _SYSTEM:
+            elif seen in SYSTEM:
                 return Location(*["/".join([seen, *reversed(pending)])] * 2)
             elif seen in self._shared:
                 stack.append(Location(seen, seen))
@@ -86,21 +60,20 @@ class LinkTree:
             found = self._for_writing(found, stack[-2], effect, is_placeholder=is_placeholder)
         return Location(found.path or "/", found.actual + "/" * (follows and path.endswith("/")))
 
-    def make_private(self, path: str) -> None:
-        """Copies a file, or the top of a folder's tree, for a program that tells symlinks from files."""
-        queue, entries, size = deque([path]), _COPIED_ENTRIES, _COPIED_BYTES
-        while queue and entries > 0:
-            each = queue.popleft()
-            with suppress(OSError):
-                status = raw.lstat(self.locate(each, Effect.READ if each == path else Effect.READ_LINK).actual)
-                if stat.S_ISDIR(status.st_mode):
-                    folder = self.locate(each, Effect.MODIFY)
-                    names = [] if self.is_shared(folder.path) else [entry.name for entry in raw.scandir(folder.actual)]
-                    entries -= len(names)
-                    queue += [f"{folder.path}/{name}" for name in names]
-                elif stat.S_ISREG(status.st_mode) and status.st_size <= size:
-                    size -= status.st_size
-                    self.locate(each, Effect.MODIFY)
+    def for_native_reading(self, path: str) -> str:
+        return self.locate(path, Effect.READ).actual if path.startswith("/") else path  # The process is in the tree.
+
+    def expect_native_reading(self, path: str) -> None:
+        """Its placeholder leads to it."""
+
+    def listing(self, path: str) -> Listing:
+        return {entry.name: entry for entry in raw.scandir(self.locate(path, Effect.READ).actual)}
+
+    def remove(self, path: str, function: Callable[[str], None]) -> None:
+        function(self.locate(path, Effect.REMOVE).actual)
+
+    def rename(self, source: str, target: str, function: Callable[[str, str], None]) -> None:
+        function(self.locate(source, Effect.REMOVE).actual, self.locate(target, Effect.REPLACE).actual)
 
     def _for_writing(self, found: Location, parent: Location, effect: Effect, *, is_placeholder: bool) -> Location:
         entry = Location(found.path, self.root + found.path)
@@ -161,15 +134,10 @@ class LinkTree:
                 is_link = each.is_symlink()
                 target = self.link_target(raw.readlink(each.path)) if is_link else _PLACEHOLDER + each.path[1:]
                 raw.symlink(target, f"{folder}/{each.name}")
-        _copy_status(original or "/", folder, stat.S_IRWXU)
+        copy_status(original or "/", folder, stat.S_IRWXU)
 
     def _copy_file(self, entry: Location, original: str, *, with_content: bool) -> None:
-        require_room(raw.stat(original).st_size * with_content, entry.path, self._scratch)
-        draft = self._draft(entry.actual)
-        with raw.open_file(original, "rb") as source, raw.open_file(draft, "wb") as copy:
-            if with_content:
-                shutil.copyfileobj(source, copy)
-        _copy_status(original, draft)
+        self._copy(entry.path, original, draft := self._draft(entry.actual), with_content=with_content)
         if stat.S_ISLNK(raw.mode_of(entry.actual)):
             raw.rename(draft, entry.actual)
         else:  # Another process was faster.
@@ -183,9 +151,3 @@ class LinkTree:
             for each in raw.scandir(folder):
                 raw.unlink(each.path)
             raw.rmdir(folder)
-
-
-def _copy_status(original: str, copy: str, more_rights: int = 0) -> None:
-    status = raw.stat(original)
-    raw.chmod(copy, stat.S_IMODE(status.st_mode) | more_rights)
-    raw.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -1,10 +1,11 @@
-"""The functions of libraries that open a file from native code, made to work on a link tree.
+"""The functions of libraries that open a file from native code, made to work on a tree.
 
 An entry for a library that is not installed, or for a function that a release lacks, does nothing.
 """
 
 import inspect
 import os
+import re
 import stat
 import sys
 from collections.abc import Callable
@@ -16,9 +17,9 @@ from urllib.parse import quote, unquote, urlsplit
 from trainguard.runtime.after_import import after_import
 from trainguard.sandbox import raw
 from trainguard.sandbox.effects import Effect
-from trainguard.sandbox.link_tree import LinkTree
-from trainguard.sandbox.redirect import locate
+from trainguard.sandbox.redirect import locate, refusing
 from trainguard.sandbox.replacing import Replacements, rebind
+from trainguard.sandbox.tree import Tree
 
 READ, WRITE, OVERWRITE = Effect.READ, Effect.WRITE, Effect.OVERWRITE
 
@@ -64,6 +65,12 @@ OPENERS: dict[str, list[Opener]] = {
         Opener("Tokenizer.from_file", 0, "path", READ),
         Opener("Tokenizer.train", 1, "files", READ),
         Opener("models.Model.save", 1, "folder", WRITE),
+        *(
+            Opener(f"models.{kind}.{name}", 0, "vocab", READ)
+            for kind in ("BPE", "WordPiece", "WordLevel")
+            for name in ("read_file", "from_file")
+        ),
+        *(Opener(f"models.BPE.{name}", 1, "merges", READ) for name in ("read_file", "from_file")),
     ],
     "sentencepiece": [Opener("SentencePieceProcessor.LoadFromFile", 1, "arg", READ)],
     "pyarrow": [
@@ -89,9 +96,11 @@ OPENERS: dict[str, list[Opener]] = {
     "cv2": [Opener("imwrite", 0, "filename", OVERWRITE), Opener("imread", 0, "filename", READ)],
     "soundfile": [Opener("SoundFile.__init__", 1, "file", _by_mode(2))],
 }
+if raw.IS_WINDOWS:
+    OPENERS["filelock"] = [Opener("BaseFileLock.__init__", 1, "lock_file", WRITE)]
 
 
-def replacements(tree: LinkTree) -> Replacements:
+def replacements(tree: Tree) -> Replacements:
     """For the libraries that are loaded. The others are redirected as they are imported."""
 
     def redirect(openers: list[Opener], module: Any) -> None:
@@ -107,7 +116,7 @@ def replacements(tree: LinkTree) -> Replacements:
     return found
 
 
-def _of_module(tree: LinkTree, openers: list[Opener], module: Any) -> Replacements:
+def _of_module(tree: Tree, openers: list[Opener], module: Any) -> Replacements:
     """Methods are replaced at once, as they have only one name."""
     functions: Replacements = {}
     for opener in openers:
@@ -128,7 +137,7 @@ def _wrap_method(owner: type, name: str, instead: Callable[..., Any]) -> None:
     setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
 
 
-def _call(tree: LinkTree, opener: Opener, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(tree: Tree, opener: Opener, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     effect = opener.effect if isinstance(opener.effect, Effect) else opener.effect(args, kwargs)
     move = partial(_actual, tree, effect, opener.has_companions)
     if type(kwargs.get("filesystem")).__name__ not in ("NoneType", "LocalFileSystem"):
@@ -140,7 +149,7 @@ def _call(tree: LinkTree, opener: Opener, original: Callable[..., Any], /, *args
     return original(*args, **kwargs)
 
 
-def _actual(tree: LinkTree, effect: Effect, has_companions: bool, given: Any) -> Any:
+def _actual(tree: Tree, effect: Effect, has_companions: bool, given: Any) -> Any:
     if isinstance(given, list):
         return [_actual(tree, effect, has_companions, each) for each in given]
     if not isinstance(given, str | os.PathLike) or (path := os.fsdecode(given)) in ("", ":memory:"):
@@ -148,18 +157,27 @@ def _actual(tree: LinkTree, effect: Effect, has_companions: bool, given: Any) ->
     if path.startswith("file:"):
         address = urlsplit(path)
         effect = READ if "mode=ro" in address.query or "immutable=1" in address.query else effect
-        file = given if "mode=memory" in address.query else _actual(tree, effect, has_companions, unquote(address.path))
+        file = (
+            given if "mode=memory" in address.query else _actual(tree, effect, has_companions, _path_in(address.path))
+        )
         return given if file in (given, ":memory:", "") else f"file:{quote(str(file))}?{address.query}"
-    if "://" in path or (effect is READ and not path.startswith("/")):  # The working directory is in the tree.
+    if "://" in path:
         return given
+    if effect is READ:  # A relative name that is no file may be that of a library, which the system looks for.
+        with refusing():
+            actual = tree.for_native_reading(path) if os.path.isabs(path) or os.path.exists(path) else path
+        return given if actual == path else actual
     found = locate(tree, path, effect)
-    if effect is not READ:
-        folder, _, name = found.path.rpartition("/")
-        for companion in os.listdir(folder or "/") if has_companions and os.path.isdir(folder or "/") else ():
-            if companion.startswith((f"{name}-", f"{name}.")) and os.path.isfile(f"{folder}/{companion}"):
-                locate(tree, f"{folder}/{companion}", Effect.MODIFY)
-        if stat.S_ISDIR(raw.mode_of(found.actual)) and not tree.is_shared(found.path):
-            for top, _, names in os.walk(found.path):
-                for each in (".", *names):
-                    locate(tree, f"{top}/{each}", Effect.MODIFY)
+    folder, name = os.path.split(found.path)
+    for companion in os.listdir(folder) if has_companions and os.path.isdir(folder) else ():
+        if companion.startswith((f"{name}-", f"{name}.")) and os.path.isfile(f"{folder}/{companion}"):
+            locate(tree, f"{folder}/{companion}", Effect.MODIFY)
+    if stat.S_ISDIR(raw.mode_of(found.actual)) and not tree.is_shared(found.path):
+        for top, _, names in os.walk(found.path):
+            for each in (".", *names):
+                locate(tree, f"{top}/{each}", Effect.MODIFY)
     return found.actual
+
+
+def _path_in(address: str) -> str:
+    return re.sub(r"^/(?=[a-zA-Z]:)", "", unquote(address)) if raw.IS_WINDOWS else unquote(address)

@@ -10,8 +10,8 @@ from typing import Any
 
 from trainguard.sandbox import raw
 from trainguard.sandbox.effects import Effect
-from trainguard.sandbox.link_tree import LinkTree
 from trainguard.sandbox.replacing import Replacements
+from trainguard.sandbox.tree import Tree
 
 _real_root: list[str] = []
 
@@ -21,7 +21,7 @@ def keep() -> None:
     _real_root.append(f"/proc/self/fd/{os.open(os.sep, os.O_PATH)}")
 
 
-def replacements(tree: LinkTree | None) -> Replacements:
+def replacements(tree: Tree | None) -> Replacements:
     def real(path: Any) -> str:
         prefix = _real_root[0] if _real_root and raw.mode_of(_real_root[0]) else ""
         return prefix + os.path.realpath(os.fsdecode(path))
@@ -29,13 +29,13 @@ def replacements(tree: LinkTree | None) -> Replacements:
     def actual(path: Any, effect: Effect) -> Any:
         return tree.locate(os.fsdecode(path), effect).actual if tree and path else path
 
-    def statvfs(original: Callable[..., Any], path: Any) -> Any:
+    def free_space(original: Callable[..., Any], path: Any) -> Any:
         if isinstance(path, int):
             return original(path)
         original(actual(path, Effect.READ))
         existing = real(path)
-        while not raw.mode_of(existing):
-            existing = existing.rpartition("/")[0] or "/"
+        while not raw.mode_of(existing) and existing != os.path.dirname(existing):
+            existing = os.path.dirname(existing)
         return original(existing)
 
     def access(original: Callable[..., Any], path: Any, mode: int, **options: Any) -> bool:
@@ -49,4 +49,5 @@ def replacements(tree: LinkTree | None) -> Replacements:
             seen = real(path)
         return bool(original(seen, mode, **options))
 
-    return {os.statvfs: statvfs, os.access: access}
+    asking = (getattr(raw.system, name) for name in ("statvfs", "_getdiskusage") if hasattr(raw.system, name))
+    return dict.fromkeys(asking, free_space) | {os.access: access}

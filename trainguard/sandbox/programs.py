@@ -4,7 +4,6 @@ import errno
 import inspect
 import os
 import re
-import shlex
 import shutil
 import stat
 import subprocess
@@ -16,46 +15,51 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
+from trainguard.isolation import CHECK_VARIABLE
 from trainguard.runtime import startup
 from trainguard.sandbox import commands, inside, raw
 from trainguard.sandbox.effects import Effect
-from trainguard.sandbox.link_tree import LinkTree
 from trainguard.sandbox.redirect import locate
 from trainguard.sandbox.replacing import Replacements
-from trainguard.sandbox.session import STARTED_AT, VARIABLE, Session, calling_line, is_called_by_a_library
+from trainguard.sandbox.session import STARTED_AT, Session, calling_line, is_called_by_a_library
+from trainguard.sandbox.tree import Tree
 
 Function = Callable[..., Any]
 
 _ABSOLUTE = re.compile(r"""(?:(?<=[\s'"=<>(;|&])|^)/[^\s'"`;|&<>()]+""")
 _DEVICE = re.compile(r"/dev/(?!shm\b)")
-_INHERITED = ("PYTHONDONTWRITEBYTECODE", "TMPDIR")
+TEMPORARY = ("TMPDIR", "TEMP", "TMP") if raw.IS_WINDOWS else ("TMPDIR",)
+_INHERITED = ("PYTHONDONTWRITEBYTECODE", *TEMPORARY)
 before_start: list[Callable[[dict[str, str]], None]] = []
 """Each may add to the environment of a program that is about to start."""
 
 
 @dataclass
-class _Start:
+class Start:
     arguments: list[str]
     environment: dict[str, str]
     cwd: str | None = None
 
 
-def replacements(session: Session, tree: LinkTree | None) -> Replacements:
-    programs = _Programs(session, tree)
+def replacements(session: Session, tree: Tree | None) -> Replacements:
+    programs = Programs(session, tree)
     original = subprocess.Popen.__init__
     subprocess.Popen.__init__ = wraps(original)(lambda *args, **kwargs: programs.popen(original, *args, **kwargs))  # type: ignore[method-assign]
     subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc] # Or a program would be prepared twice.
     execute = partial(programs.execute, os.execve)
-    spawns: Replacements = {os.system: programs.system, os.posix_spawn: programs.spawn, os.posix_spawnp: programs.spawn}
+    spawns: Replacements = {
+        getattr(os, name): programs.spawn for name in ("posix_spawn", "posix_spawnp") if hasattr(os, name)
+    }
     return spawns | {
+        os.system: programs.system,
         os.execv: execute,
         os.execve: execute,
         import_module("_posixsubprocess").fork_exec: programs.fork_exec,
     }
 
 
-class _Programs:
-    def __init__(self, session: Session, tree: LinkTree | None) -> None:
+class Programs:
+    def __init__(self, session: Session, tree: Tree | None) -> None:
         self._session, self._tree, self._popen = session, tree, subprocess.Popen.__init__
 
     def popen(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
@@ -80,7 +84,7 @@ class _Programs:
     def spawn(self, original: Function, path: Any, argv: Any, env: Any, /, **options: Any) -> int:
         start = self._prepare([path, *argv[1:]], env, None)
         if self._tree and any(action[0] == os.POSIX_SPAWN_OPEN for action in options.get("file_actions") or ()):
-            self._require_confinement(start.arguments)
+            self.require_confinement(start.arguments)
         return int(original(start.arguments[0], [argv[0], *start.arguments[1:]], start.environment, **options))
 
     def execute(self, execve: Function, original: Function, /, path: Any, argv: Any, env: Any = None) -> None:
@@ -99,9 +103,16 @@ class _Programs:
             entries = [os.fsencode(f"{name}={value}") for name, value in environment.items()]
         return int(original(words, executables, close, passed, cwd, entries, *rest))
 
-    def _prepare(self, words: list[Any], environment: Mapping[Any, Any] | None, cwd: Any) -> _Start:
+    def _prepare(self, words: list[Any], environment: Mapping[Any, Any] | None, cwd: Any) -> Start:
+        start = self.with_environment(words, environment, cwd)
+        if self._tree is not None:
+            self._place_in_tree(self._tree, start)
+        return start
+
+    def with_environment(self, words: list[Any], environment: Mapping[Any, Any] | None, cwd: Any) -> Start:
+        """By which each Python among the program's processes joins the view."""
         given = os.environ if environment is None else environment
-        start = _Start(
+        start = Start(
             list(map(os.fsdecode, words)),
             {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()},
             None if cwd is None else os.fsdecode(cwd),
@@ -109,17 +120,15 @@ class _Programs:
         if commands.skips_startup(start.arguments):
             self._refuse(start.arguments, "whose Python would not load trainguard, and could train")
         start.environment |= {name: os.environ[name] for name in _INHERITED if name in os.environ} | {
-            VARIABLE: self._session.to_json(),
+            CHECK_VARIABLE: self._session.to_json(),
             STARTED_AT: os.environ.get(STARTED_AT) or calling_line() or "",
         }
         startup.put_on_path(start.environment)
         for change in before_start:
             change(start.environment)
-        if self._tree is not None:
-            self._place_in_tree(self._tree, start)
         return start
 
-    def _place_in_tree(self, tree: LinkTree, start: _Start) -> None:
+    def _place_in_tree(self, tree: Tree, start: Start) -> None:
         """Only Python's file functions are redirected, so any other program is given the tree's own paths."""
         cwd = tree.locate(start.cwd or ".", Effect.READ).path
         os.stat(start.cwd or ".")
@@ -141,10 +150,10 @@ class _Programs:
             if raw.mode_of(cwd) and (is_git or (named and is_unchanged)):
                 start.cwd = cwd  # To git and to `find`, a placeholder is not the file.
                 if is_git:
-                    self._with_private_index(start)
+                    self.with_private_index(words, start)
                 return
         else:
-            self._require_confinement(start.arguments)
+            self.require_confinement(start.arguments)
         start.arguments = [self._in_tree(tree, each) for each in start.arguments]
         if home := start.environment.get("HOME"):
             start.environment["HOME"] = tree.link_target(home)
@@ -152,7 +161,7 @@ class _Programs:
             if not _is_program(path) and not _DEVICE.match(path):
                 tree.make_private(path)
 
-    def _in_tree(self, tree: LinkTree, word: str, only: str = "") -> str:
+    def _in_tree(self, tree: Tree, word: str, only: str = "") -> str:
         def moved(found: re.Match[str]) -> str:
             path = found[0]
             is_path = os.path.isdir("/" + path.split("/")[1]) and path.strip("/") and not _DEVICE.match(path)
@@ -164,11 +173,10 @@ class _Programs:
 
         return _ABSOLUTE.sub(moved, word)
 
-    def _with_private_index(self, start: _Start) -> None:
-        """Even `git status` and `git diff` write the index."""
+    def with_private_index(self, words: list[str], start: Start) -> None:
+        """Even `git status` and `git diff` write the index. `words` are those of git's command line."""
         ask = subprocess.Popen.__new__(subprocess.Popen)
         with suppress(OSError):
-            words = commands.words_of(commands.shell_line(start.arguments) or shlex.join(start.arguments))
             folder = words[words.index("-C") : words.index("-C") + 2] if "-C" in words else []
             command = ["git", *folder, "rev-parse", "--absolute-git-dir"]
             self._popen(ask, command, cwd=start.cwd, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
@@ -176,7 +184,7 @@ class _Programs:
             start.environment["GIT_INDEX_FILE"] = shutil.copy2(index, f"{self._session.shared}/index-{os.getpid()}")
         start.environment["GIT_OPTIONAL_LOCKS"] = "0"
 
-    def _require_confinement(self, arguments: list[str]) -> None:
+    def require_confinement(self, arguments: list[str]) -> None:
         if not self._session.confines_programs:
             reason = "and this system cannot keep other programs from changing your files"
             self._refuse(arguments, f"{reason}. Do that step in Python, or check on Linux 5.19 or later")

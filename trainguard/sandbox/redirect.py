@@ -1,4 +1,4 @@
-"""Python's own file functions, made to work on a link tree."""
+"""Python's own file functions, made to work on a tree."""
 
 import errno
 import io
@@ -12,9 +12,9 @@ from typing import Any
 
 from trainguard.sandbox import inside, raw
 from trainguard.sandbox.effects import CannotRedirect, Effect, natural_error, of_open, outside_the_view
-from trainguard.sandbox.link_tree import LinkTree, Location
 from trainguard.sandbox.replacing import Replacements
 from trainguard.sandbox.session import INSTALLED, Session
+from trainguard.sandbox.tree import Listing, Location, Tree
 
 Function = Callable[..., Any]
 
@@ -24,7 +24,6 @@ _ONE_PATH = {
     Effect.MODIFY: ("chmod", "chown", "utime", "truncate", "chflags", "setxattr", "removexattr", "fchmod", "fchown"),
     Effect.MODIFY_LINK: ("lchmod", "lchown", "lchflags"),
     Effect.CREATE: ("mkdir", "mkfifo", "mknod"),
-    Effect.REMOVE: ("remove", "unlink", "rmdir"),
 }
 _NOT_FOLLOWING = {Effect.READ: Effect.READ_LINK, Effect.MODIFY: Effect.MODIFY_LINK}
 # For each audit event: the effect on each of its first arguments, and the positions of their folders' descriptors.
@@ -42,26 +41,26 @@ _EVENTS: dict[str, tuple[tuple[Effect, int | None], ...]] = {
 }
 
 
-def replacements(tree: LinkTree) -> Replacements:
+def replacements(tree: Tree) -> Replacements:
     files = _Files(tree)
     found: Replacements = {
-        getattr(os, name): partial(files.with_path, effect)
+        getattr(raw.system, name): partial(files.with_path, effect)
         for effect, names in _ONE_PATH.items()
         for name in names
-        if hasattr(os, name)
+        if hasattr(raw.system, name)
     }
-    found |= dict.fromkeys((os.rename, os.replace), partial(files.with_two_paths, Effect.REMOVE, Effect.REPLACE))
+    found |= dict.fromkeys((os.remove, os.unlink, os.rmdir), files.remove)
+    found |= dict.fromkeys((os.rename, os.replace), files.rename)
+    found |= dict.fromkeys((os.chdir, getattr(os, "fchdir", os.chdir)), files.chdir)
     found |= dict.fromkeys((io.open, io.FileIO), files.open)
     return found | {
-        os.link: partial(files.with_two_paths, Effect.MODIFY, Effect.CREATE),
+        os.link: files.link,
         os.symlink: files.symlink,
         os.readlink: files.readlink,
         os.open: files.open_descriptor,
         os.close: files.close,
         os.listdir: files.listdir,
         os.scandir: files.scandir,
-        os.chdir: files.chdir,
-        os.fchdir: files.chdir,
         os.getcwd: lambda original: tree.cwd(),
         os.getcwdb: lambda original: os.fsencode(tree.cwd()),
         io.open_code: partial(files.with_path, Effect.READ),
@@ -83,8 +82,8 @@ def forbid_other_writes(session: Session) -> None:
                 continue
             if folder is not None and args[folder] not in (None, -1) and not path.startswith("/"):
                 inside.refuse(str(outside_the_view(path)))
-            path = raw.real_path(path if path.startswith("/") else f"{raw.getcwd()}/{path}", follow=effect.follows_link)
-            with _refusing():
+            path = raw.real_path(raw.absolute(path), follow=effect.follows_link)
+            with refusing():
                 if not session.allows(path, effect):
                     if error := natural_error(path, effect):
                         raise raw.error(error, path)
@@ -94,14 +93,14 @@ def forbid_other_writes(session: Session) -> None:
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def refusing() -> Iterator[None]:
     try:
         yield
     except CannotRedirect as refusal:
         inside.refuse(str(refusal))
 
 
-def locate(tree: LinkTree, path: str, effect: Effect) -> Location:
+def locate(tree: Tree, path: str, effect: Effect) -> Location:
     try:
         return tree.locate(path, effect)
     except CannotRedirect as refusal:
@@ -109,7 +108,7 @@ def locate(tree: LinkTree, path: str, effect: Effect) -> Location:
 
 
 class _Files:
-    def __init__(self, tree: LinkTree) -> None:
+    def __init__(self, tree: Tree) -> None:
         self._tree, self._open = tree, os.open
         self._opened: dict[int, str] = {}
         """The path of each descriptor that `os.open` has opened read-only. It may be the original's descriptor."""
@@ -126,34 +125,38 @@ class _Files:
             else:
                 return original(path, *rest, **options)
         effect = effect if options.get("follow_symlinks", True) else _NOT_FOLLOWING[effect]
-        actual = self._locate(path, effect, options.pop("dir_fd", None)).actual
+        name = self._path(path, options.pop("dir_fd", None))
+        if effect is Effect.READ:
+            self._tree.expect_native_reading(name)
         try:
-            return original(actual, *rest, **options)
+            return original(locate(self._tree, name, effect).actual, *rest, **options)
         except OSError as error:
             error.filename = os.fspath(path)
             raise
 
-    def with_two_paths(
-        self, first: Effect, second: Effect, original: Function, /, src: Any, dst: Any, **options: Any
+    def remove(self, original: Function, /, path: Any, *, dir_fd: int | None = None) -> None:
+        with refusing(), _naming(path):
+            self._tree.remove(self._path(path, dir_fd), original)
+
+    def rename(
+        self, original: Function, /, src: Any, dst: Any, *, src_dir_fd: int | None = None, dst_dir_fd: int | None = None
     ) -> None:
-        first = first if options.get("follow_symlinks", True) else _NOT_FOLLOWING[first]
-        source = self._locate(src, first, options.pop("src_dir_fd", None))
-        target = self._locate(dst, second, options.pop("dst_dir_fd", None))
-        try:
-            original(source.actual, target.actual, **options)
-        except OSError as error:
-            error.filename, error.filename2 = os.fspath(src), os.fspath(dst)
-            raise
+        with refusing(), _naming(src, dst):
+            self._tree.rename(self._path(src, src_dir_fd), self._path(dst, dst_dir_fd), original)
+
+    def link(self, original: Function, /, src: Any, dst: Any, **options: Any) -> None:
+        effect = Effect.MODIFY if options.get("follow_symlinks", True) else Effect.MODIFY_LINK
+        with _naming(src, dst):
+            source = self._locate(src, effect, options.pop("src_dir_fd", None))
+            original(source.actual, self._locate(dst, Effect.CREATE, options.pop("dst_dir_fd", None)).actual, **options)
 
     def symlink(
         self, original: Function, /, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
     ) -> None:
         link, target = self._locate(dst, Effect.CREATE, dir_fd), os.fsdecode(src)
-        try:
-            original(target if self._tree.is_shared(link.path) else self._tree.link_target(target), link.actual)
-        except OSError as error:
-            error.filename, error.filename2 = os.fspath(src), os.fspath(dst)
-            raise
+        with _naming(src, dst):
+            target = target if self._tree.is_shared(link.path) else self._tree.link_target(target)
+            original(target, link.actual, target_is_directory)
 
     def readlink(self, original: Function, /, path: Any, **options: Any) -> Any:
         return _like(path, self._tree.as_seen(self.with_path(Effect.READ_LINK, original, path, **options)))
@@ -181,6 +184,8 @@ class _Files:
             self._opened.pop(file, None)
             return original(file, *args, **options)
         name, own = os.fspath(file), options.pop("opener", None)
+        if raw.IS_WINDOWS and name and not own and raw.is_device_name(raw.absolute(os.fsdecode(name))):
+            return original(file, *args, **options)  # The console has a class of its own.
 
         def opener(_: str, flags: int) -> int:
             descriptor = own(name, flags) if own else self.open_descriptor(self._open, name, flags, 0o666)
@@ -198,16 +203,18 @@ class _Files:
 
     def listdir(self, original: Function, /, path: Any = None) -> list[Any]:
         if isinstance(path, int):
-            return list(original(self._locate(".", Effect.READ, path).actual if path in self._opened else path))
-        return [_like(path, name) for name in self.with_path(Effect.READ, original, "." if path is None else path)]
+            return list(self._listing(self._opened[path]) if path in self._opened else original(path))
+        if type(path) is str and path.startswith(INSTALLED) and _is_import():
+            return list(original(path))
+        return [_like(path, name) for name in self._listing("." if path is None else path)]
 
     def scandir(self, original: Function, /, path: Any = None) -> Any:
         if isinstance(path, int) and path not in self._opened:
             return original(path)
         given = "" if isinstance(path, int) else os.fspath("." if path is None else path)
         folder = self._opened[path] if isinstance(path, int) else self._locate(given, Effect.READ).path
-        entries = list(self.with_path(Effect.READ, original, folder if isinstance(path, int) else given))
-        return _Entries(_Entry(entry, given, folder) for entry in entries)
+        listing = self._listing(folder if isinstance(path, int) else given)
+        return _Entries(_Entry(name, entry, given, folder) for name, entry in listing.items())
 
     def chdir(self, original: Function, /, path: Any) -> None:
         """The real working directory is a private folder, so that native code finds the view by relative paths."""
@@ -216,14 +223,33 @@ class _Files:
             raise raw.error(errno.ENOTDIR, path)
         raw.chdir(path if isinstance(path, int) else self._locate(path, Effect.MODIFY).actual)
 
+    def _listing(self, given: Any) -> Listing:
+        with _naming(given):
+            return self._tree.listing(self._path(given))
+
     def _locate(self, given: Any, effect: Effect, folder: int | None = None) -> Location:
+        return locate(self._tree, self._path(given, folder), effect)
+
+    def _path(self, given: Any, folder: int | None = None) -> str:
         if not (path := os.fsdecode(given)):
             raise raw.error(errno.ENOENT, given)
         if folder is not None and not path.startswith("/"):
             if folder not in self._opened:
                 inside.refuse(str(outside_the_view(path)))
             path = f"{self._opened[folder]}/{path}"
-        return locate(self._tree, path, effect)
+        return path
+
+
+@contextmanager
+def _naming(first: Any, second: Any = None) -> Iterator[None]:
+    """An error names the paths as the script has given them."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = os.fspath(first)
+        if second is not None:
+            error.filename2 = os.fspath(second)
+        raise
 
 
 class _Entries:
@@ -249,9 +275,10 @@ class _Entries:
 class _Entry:
     """An `os.DirEntry` that shows a placeholder as the file that it stands for."""
 
-    def __init__(self, entry: os.DirEntry[str], given: Any, folder: str) -> None:
-        self._entry, self._seen = entry, f"{folder}/{entry.name}"
-        self.name = _like(given, entry.name)
+    def __init__(self, name: str, entry: os.DirEntry[str] | None, given: Any, folder: str) -> None:
+        self._seen = os.path.join(folder, name)
+        self._plain = None if entry is None or entry.is_symlink() else entry
+        self.name = _like(given, name)
         self.path = os.path.join(given, self.name)
 
     def __fspath__(self) -> Any:
@@ -264,16 +291,16 @@ class _Entry:
         return self.stat(follow_symlinks=False).st_ino
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_ISDIR, follow_symlinks) if self._entry.is_symlink() else self._entry.is_dir()
+        return self._plain.is_dir() if self._plain else self._is(stat.S_ISDIR, follow_symlinks)
 
     def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_ISREG, follow_symlinks) if self._entry.is_symlink() else self._entry.is_file()
+        return self._plain.is_file() if self._plain else self._is(stat.S_ISREG, follow_symlinks)
 
     def is_symlink(self) -> bool:
-        return self._entry.is_symlink() and self._is(stat.S_ISLNK, False)
+        return not self._plain and self._is(stat.S_ISLNK, False)
 
     def is_junction(self) -> bool:
-        return False
+        return raw.IS_WINDOWS and getattr(self.stat(follow_symlinks=False), "st_reparse_tag", 0) == raw.JUNCTION
 
     def _is(self, test: Callable[[int], bool], follow_symlinks: bool) -> bool:
         try:
@@ -292,6 +319,8 @@ def _is_import() -> bool:
 
 
 def _is_writable(descriptor: int) -> bool:
-    import fcntl
-
+    try:
+        import fcntl
+    except ImportError:  # Windows changes nothing through a handle that was opened for reading.
+        return True
     return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR))

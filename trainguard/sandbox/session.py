@@ -16,9 +16,10 @@ from trainguard.sandbox import raw
 from trainguard.sandbox.caches import Caches
 from trainguard.sandbox.effects import Effect
 
-VARIABLE = "TRAINGUARD_CHECK"
 STARTED_AT = "TRAINGUARD_STARTED_AT"
 """In a program's environment: the line of the script that has started it."""
+POLL_SECONDS, GRACE_SECONDS = 0.02, 2.0
+"""After a refusal in another process, the worker has the latter to hand over what it has found."""
 INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _OWN = (str(Path(__file__).parents[1]) + os.sep, "<")
 
@@ -34,6 +35,7 @@ class Session:
     scratch: str
     caches: Caches
     has_link_tree: bool
+    has_copy_tree: bool = False
     confines_programs: bool = False
     """The kernel keeps programs other than Python from writing outside the view."""
     worker: int = 0
@@ -42,7 +44,7 @@ class Session:
     @property
     def shared(self) -> str:
         """A folder that is the same inside the view and outside."""
-        return f"{self.scratch}/shared"
+        return os.path.join(self.scratch, "shared")
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -68,11 +70,13 @@ class Session:
                 with raw.open_file(draft, "w") as file:
                     json.dump(refusal, file)
                 raw.rename(draft, f"{self.shared}/refusal")
-            if os.getpid() != self.worker:
-                os.kill(self.worker, signal.SIGURG)
+                # Only once: native code that repeats an interrupted call would be refused and interrupted again.
+                if os.getpid() != self.worker and not self.has_copy_tree:
+                    os.kill(self.worker, signal.SIGURG)
 
     def refusal(self) -> Refusal | None:
-        with suppress(FileNotFoundError), raw.open_file(f"{self.shared}/refusal") as file:
+        # Windows keeps a file closed to others while it renames it.
+        with suppress(FileNotFoundError, PermissionError), raw.open_file(f"{self.shared}/refusal") as file:
             return Refusal(*json.load(file))
         return None
 

@@ -19,18 +19,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from trainguard.sandbox import caches, inside, worker
+from trainguard.sandbox import caches, inside, spawned, worker
 from trainguard.sandbox.effects import CannotRedirect
 from trainguard.sandbox.gate import LinkTreeGate, NeedsLinkTree, OverlayGate
 from trainguard.sandbox.seccomp import Listener
-from trainguard.sandbox.session import STARTED_AT, Refusal, Session
+from trainguard.sandbox.session import GRACE_SECONDS, POLL_SECONDS, STARTED_AT, Refusal, Session
 from trainguard.sandbox.worker import Task, View
 
 T = TypeVar("T")
 
-_POLL_MILLISECONDS = 20
-_GRACE_SECONDS = 2.0
-"""After a refusal in another process, the worker has so long to hand over what it has found."""
 # It has a session of its own and waits for its input to close, so it cleans up even after SIGKILL to our whole group.
 _CLEAN_UP = """
 read line; kill -s KILL -- "-$1"
@@ -51,10 +48,6 @@ class Outcome(Generic[T]):
     """How the worker has ended, if it did so without a result."""
 
 
-def is_supported() -> bool:
-    return hasattr(os, "fork")
-
-
 def run(
     job: Callable[[T], object],
     result: T,
@@ -66,16 +59,21 @@ def run(
 ) -> Outcome[T]:
     """Calls `job(result)` in a worker. Raises `OSError` if none can be started.
 
-    With `inherits_memory` the worker is forked. Otherwise it is a new Python, as macOS' system libraries need, and
-    the job must pickle. `with_prepared_datasets` counts the whole cache of `datasets`, and `cache_dir`, as
+    With `inherits_memory` the worker is forked. Otherwise it is a new Python, as on macOS and Windows, and the job
+    must pickle. `with_prepared_datasets` counts the whole cache of `datasets`, and `cache_dir`, as
     download caches.
     """
     found = caches.Caches(caches.find(with_prepared_datasets=with_prepared_datasets, chosen=cache_dir), time.time())
+    if not hasattr(os, "fork"):
+        task = Task(job, result, View.COPY_TREE if inside.this.session is None else View.INHERITED)
+        session = Session(_new_scratch(), found, has_link_tree=False, has_copy_tree=True)
+        with spawned.finished(task, session) as status:
+            return _outcome(task, session, status)
     views = [View.OVERLAY, View.WATCHED_LINK_TREE, View.LINK_TREE] if sys.platform == "linux" else [View.LINK_TREE]
     reason = ""
     for view in [View.INHERITED] if inside.this.session is not None else views:
         try:
-            return _attempt(Task(job, result, view, found), inherits_memory, on_message)
+            return _attempt(Task(job, result, view), found, inherits_memory, on_message)
         except _Unavailable as error:
             reason = str(error)
         except NeedsLinkTree as path:
@@ -83,10 +81,26 @@ def run(
     raise OSError(f"no private view of the files could be set up ({reason})")
 
 
-def _attempt(task: Task, inherits_memory: bool, on_message: Callable[[Any], object]) -> Outcome[Any]:
+def _new_scratch() -> str:
+    """The path of a socket below macOS' own temporary folder would be too long, and `multiprocessing` needs one."""
+    is_too_long = sys.platform == "darwin" and tempfile.gettempdir().startswith("/var/folders/")
+    folder = "/tmp" if is_too_long and os.access("/tmp", os.W_OK) else None
+    return os.path.realpath(tempfile.mkdtemp(prefix="trainguard-", dir=folder))
+
+
+def _outcome(task: Task, session: Session, status: int) -> Outcome[Any]:
+    with suppress(FileNotFoundError):
+        return Outcome(*pickle.loads(Path(session.shared, "result").read_bytes()))
+    how = f"with status {status}" if status >= 0 else f"by {signal.Signals(-status).name}"
+    return Outcome(task.result, session.refusal(), how)
+
+
+def _attempt(
+    task: Task, found: caches.Caches, inherits_memory: bool, on_message: Callable[[Any], object]
+) -> Outcome[Any]:
     with ExitStack() as stack:
-        scratch = os.path.realpath(tempfile.mkdtemp(prefix="trainguard-"))
-        session = Session(scratch, task.caches, has_link_tree=task.view is not View.OVERLAY)
+        scratch = _new_scratch()
+        session = Session(scratch, found, has_link_tree=task.view is not View.OVERLAY)
         ours, theirs = map(stack.enter_context, Pipe())
         closers = stack.enter_context(ExitStack())  # They run once the worker is gone.
         process = _start(task, session, ours, theirs, inherits_memory)
@@ -99,11 +113,7 @@ def _attempt(task: Task, inherits_memory: bool, on_message: Callable[[Any], obje
             watch.connect(task.view, closers)
         except (OSError, EOFError) as error:
             raise _Unavailable(error) from None
-        status = watch.until_the_end()
-        with suppress(FileNotFoundError):
-            return Outcome(*pickle.loads(Path(session.shared, "result").read_bytes()))
-        how = f"with status {status}" if status >= 0 else f"by {signal.Signals(-status).name}"
-        return Outcome(task.result, session.refusal(), how)
+        return _outcome(task, session, watch.until_the_end())
 
 
 def _start(task: Task, session: Session, ours: Connection, theirs: Connection, inherits_memory: bool) -> int:
@@ -118,12 +128,8 @@ def _start(task: Task, session: Session, ours: Connection, theirs: Connection, i
         os.setsid()
         if inherits_memory:
             worker.work(task, session, theirs)
-        file = Path(session.scratch, "task")
-        file.write_bytes(pickle.dumps(sys.path) + pickle.dumps((task, session)))
         os.set_inheritable(theirs.fileno(), True)
-        load = "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(file)"
-        code = f"{load}; from {worker.__name__} import main; main(file, {theirs.fileno()})"
-        os.execv(sys.executable, [sys.executable, "-P", "-c", code, str(file)])
+        os.execv(sys.executable, worker.command(task, session, theirs.fileno()))
     finally:
         os._exit(1)
 
@@ -170,7 +176,7 @@ class _Watch:
         """Returns the worker's exit code."""
         deadline, next_look = None, 0.0
         while True:
-            events = self._poll.poll(_POLL_MILLISECONDS)
+            events = self._poll.poll(POLL_SECONDS * 1000)
             for descriptor, event in events:
                 if not event & select.POLLIN:
                     self._poll.unregister(descriptor)
@@ -180,15 +186,14 @@ class _Watch:
                     self._answer()
             if (now := time.monotonic()) < next_look:
                 continue
-            next_look = now + _POLL_MILLISECONDS / 1000
+            next_look = now + POLL_SECONDS
             ended, status = os.waitpid(self._session.worker, os.WNOHANG)
             if ended:
                 while self._pipe.poll() and self._receive():
                     pass
                 return os.waitstatus_to_exitcode(status)
             if deadline is None and self._session.refusal() is not None:
-                deadline = now + _GRACE_SECONDS
-                os.kill(self._session.worker, signal.SIGURG)
+                deadline = now + GRACE_SECONDS
             elif deadline is not None and now > deadline:
                 os.kill(self._session.worker, signal.SIGKILL)
 

@@ -7,23 +7,29 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from trainguard.isolation import landlock
+from trainguard.isolation import CHECK_VARIABLE, landlock
 from trainguard.runtime import startup
-from trainguard.sandbox import inside, native, originals, overlay, programs, raw, redirect, seccomp
-from trainguard.sandbox.caches import Caches
-from trainguard.sandbox.effects import Effect
+from trainguard.sandbox import inside, native, originals, overlay, programs, raw, redirect, seccomp, windows
+from trainguard.sandbox.copy_tree import CopyTree
 from trainguard.sandbox.link_tree import LinkTree
 from trainguard.sandbox.replacing import rebind
-from trainguard.sandbox.session import VARIABLE, Session
+from trainguard.sandbox.session import POLL_SECONDS, Session
+from trainguard.sandbox.tree import Tree
 
-_IN_A_LINK_TREE = {"HF_HUB_DISABLE_XET": "1", "HF_HUB_ENABLE_HF_TRANSFER": "0", "CUDA_CACHE_DISABLE": "1"}
+MAY_START = "start"
+"""A file in the shared folder, which a worker that has no pipe waits for."""
+_START_SECONDS = 60
+_IN_A_TREE = {"HF_HUB_DISABLE_XET": "1", "HF_HUB_ENABLE_HF_TRANSFER": "0", "CUDA_CACHE_DISABLE": "1"}
 """These would write from native code by absolute paths."""
 
 
@@ -31,6 +37,7 @@ class View(Enum):
     OVERLAY = auto()
     WATCHED_LINK_TREE = auto()
     LINK_TREE = auto()
+    COPY_TREE = auto()
     INHERITED = auto()
     """For a check within a check."""
 
@@ -45,13 +52,22 @@ class Task:
     job: Callable[[Any], object]
     result: Any
     view: View
-    caches: Caches
 
 
-def main(file: IO[bytes], descriptor: int) -> NoReturn:
-    """The start of a worker that is a new Python."""
+def command(task: Task, session: Session, descriptor: int | None = None) -> list[str]:
+    """Starts a worker that is a new Python. `descriptor` is that of its pipe."""
+    file = Path(session.scratch, "task")
+    file.write_bytes(pickle.dumps(sys.path) + pickle.dumps((task, session)))
+    load = "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(file)"
+    code = f"{load}; from {__name__} import main; main(file, {descriptor})"
+    return [sys.executable, "-P", "-X", f"utf8={sys.flags.utf8_mode}", "-c", code, str(file)]
+
+
+def main(file: IO[bytes], descriptor: int | None) -> NoReturn:
     with file:
         task, session = pickle.load(file)
+    if descriptor is None:
+        _work_without_pipe(task, replace(session, worker=os.getpid()))
     os.set_inheritable(descriptor, False)
     work(task, session, Connection(descriptor))
 
@@ -66,9 +82,28 @@ def work(task: Task, session: Session, pipe: Connection) -> NoReturn:
         os._exit(1)
     inside.this.session, inside.this.result, inside.this.pipe = session, task.result, pipe
     signal.signal(signal.SIGURG, inside.on_refusal)
+    _run(task, session)
+
+
+def _work_without_pipe(task: Task, session: Session) -> NoReturn:
+    deadline = time.monotonic() + _START_SECONDS
+    while not Path(session.shared, MAY_START).exists():
+        if time.monotonic() > deadline:
+            os._exit(1)
+        time.sleep(POLL_SECONDS)
+    if raw.IS_WINDOWS:
+        windows.end_children_with_this_process()
+    if task.view is not View.INHERITED:
+        _create_tree(session)
+    inside.this.session, inside.this.result = session, task.result
+    threading.Thread(target=inside.watch_for_refusals, name="trainguard-refusals", daemon=True).start()
+    _run(task, session)
+
+
+def _run(task: Task, session: Session) -> NoReturn:
     try:
         if task.view is not View.INHERITED:
-            os.environ.update({VARIABLE: session.to_json(), "PYTHONDONTWRITEBYTECODE": "1"})
+            os.environ.update({CHECK_VARIABLE: session.to_json(), "PYTHONDONTWRITEBYTECODE": "1"})
             startup.put_on_path(os.environ)
             _patch(session)
         task.job(task.result)
@@ -80,7 +115,7 @@ def work(task: Task, session: Session, pipe: Connection) -> NoReturn:
 
 def join() -> None:
     """For a Python that the worker has started, directly or not."""
-    session = inside.this.session = Session.from_json(os.environ[VARIABLE])
+    session = inside.this.session = Session.from_json(os.environ[CHECK_VARIABLE])
     if not raw.mode_of(session.shared):
         os._exit(1)  # The check is over.
     _patch(session)
@@ -93,7 +128,7 @@ def _enter(view: View, session: Session, pipe: Connection) -> Session:
         covered = overlay.enter(session)
         session = replace(session, confines_programs=True)
     elif view is not View.INHERITED:
-        _create_link_tree(session)
+        _create_tree(session)
         streams = [f"/proc/self/fd/{number}" for number in (1, 2)]
         if landlock.version() >= 2 and landlock.restrict_writes(
             [session.scratch, *session.caches.folders, "/dev", "/proc", *streams]
@@ -109,20 +144,25 @@ def _enter(view: View, session: Session, pipe: Connection) -> Session:
     return session
 
 
-def _create_link_tree(session: Session) -> None:
-    """Creates the link tree, and a temporary folder in it that native code can write to by its path."""
-    tree = LinkTree(session.scratch, session.caches.folders)
-    tree.create()
-    temporary = tree.locate(tempfile.gettempdir(), Effect.MODIFY).actual
-    tempfile.tempdir = os.environ["TMPDIR"] = f"{session.scratch}/tmp"  # The path of a socket must be short.
-    raw.symlink(os.path.relpath(temporary, session.scratch), tempfile.tempdir)
-    os.environ.update(_IN_A_LINK_TREE)
+def _tree(session: Session) -> Tree | None:
+    kind = CopyTree if session.has_copy_tree else LinkTree if session.has_link_tree else None
+    return kind(session.scratch, session.caches.folders) if kind else None
+
+
+def _create_tree(session: Session) -> None:
+    tree = _tree(session)
+    assert tree is not None
+    tempfile.tempdir = tree.create()
+    os.environ.update(_IN_A_TREE | dict.fromkeys(programs.TEMPORARY, tempfile.tempdir))
 
 
 def _patch(session: Session) -> None:
     sys.dont_write_bytecode = True
-    tree = LinkTree(session.scratch, session.caches.folders) if session.has_link_tree else None
-    replacements = originals.replacements(tree) | programs.replacements(session, tree)
+    tree = _tree(session)
+    replacements = originals.replacements(tree)
+    replacements |= (
+        windows.replacements(session, tree) if raw.IS_WINDOWS and tree else programs.replacements(session, tree)
+    )
     if tree is not None:
         replacements |= redirect.replacements(tree) | native.replacements(tree)
         redirect.forbid_other_writes(session)

@@ -31,7 +31,7 @@ def check_framework(
     framework.require_installed(config)
     reporter.setup = Setup(framework=FrameworkFacts(framework.name))
     values = {key: entry.value for key, entry in config.entries.items() if not entry.is_reset}
-    with tempfile.TemporaryDirectory(prefix="trainguard-") as scratch, Patcher() as patcher:
+    with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as scratch, Patcher() as patcher:
         with as_bad_input("config", f"cannot load {framework.title}", str(config.path)):
             os.environ.update(framework.environment(values) | os.environ)
             known = _with_known_keys(framework, config, values, reporter)

@@ -63,7 +63,8 @@ def forbid_uploads() -> None:
     if "huggingface_hub" in sys.modules:  # It keeps the functions that it has handed out.
         for name in _OF_THE_HUB:
             vars(sys.modules["huggingface_hub"]).pop(name, None)
-    programs.before_start.append(_put_stubs_first)
+    if os.name == "posix":  # Windows starts no program that is not known to just read.
+        programs.before_start.append(_put_stubs_first)
 
 
 def stop_program() -> None:
