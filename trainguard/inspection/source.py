@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from traceback import walk_stack, walk_tb
@@ -13,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.inspection.installed import INSTALLED, innermost
 from trainguard.render.text import describe as describe
 
 _PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def place(filename: str, line: int) -> str:
@@ -51,9 +50,8 @@ def raised_at(error: BaseException, *, prefer_own: bool = False) -> str | None:
 
 
 def innermost_line(stack: Iterable[tuple[FrameType, int]], *, prefer_own: bool) -> str | None:
-    lines = [(name, line) for frame, line in stack if not (name := frame.f_code.co_filename).startswith(_PLUMBING)]
-    own = [line for line in lines if prefer_own and not line[0].startswith(_INSTALLED)]
-    return place(*(own or lines)[-1]) if lines else None
+    found = innermost(stack, _PLUMBING, prefer_own=prefer_own)
+    return found and place(*found)
 
 
 def defined_at(function: Any) -> str | None:
@@ -79,4 +77,4 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def is_installed(location: str | None) -> bool:
     """Whether a place is in an installed package, where the user cannot correct it."""
-    return location is not None and str(Path(location).absolute()).startswith(_INSTALLED)
+    return location is not None and str(Path(location).absolute()).startswith(INSTALLED)

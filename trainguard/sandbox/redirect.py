@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from trainguard.inspection.installed import INSTALLED
 from trainguard.sandbox import inside, raw
 from trainguard.sandbox.effects import CannotRedirect, Effect, natural_error, of_open, outside_the_view
 from trainguard.sandbox.replacing import Replacements
-from trainguard.sandbox.session import INSTALLED, Session
+from trainguard.sandbox.session import Session
 from trainguard.sandbox.tree import Listing, Location, Tree
 
 Function = Callable[..., Any]

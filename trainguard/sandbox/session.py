@@ -12,6 +12,7 @@ from threading import get_native_id
 from traceback import walk_stack, walk_tb
 from typing import NamedTuple
 
+from trainguard.inspection.installed import INSTALLED, innermost
 from trainguard.sandbox import raw
 from trainguard.sandbox.caches import Caches
 from trainguard.sandbox.effects import Effect
@@ -20,7 +21,6 @@ STARTED_AT = "TRAINGUARD_STARTED_AT"
 """In a program's environment: the line of the script that has started it."""
 POLL_SECONDS, GRACE_SECONDS = 0.02, 2.0
 """After a refusal in another process, the worker has the latter to hand over what it has found."""
-INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _OWN = (str(Path(__file__).parents[1]) + os.sep, "<")
 
 
@@ -83,11 +83,9 @@ class Session:
 
 def calling_line(error: BaseException | None = None) -> str | None:
     """The innermost line of the user's code, or else of a library: on the stack, or where `error` was raised."""
-    raised = reversed(list(walk_tb(error.__traceback__))) if error else ()
-    lines = [(frame.f_code.co_filename, line) for frame, line in (*raised, *walk_stack(sys._getframe()))]
-    lines = [line for line in lines if not line[0].startswith(_OWN)]
-    own = [line for line in lines if not line[0].startswith(INSTALLED)]
-    return "{}:{}".format(*(own or lines)[0]) if lines else None
+    stack = [*reversed(list(walk_stack(sys._getframe()))), *walk_tb(None if error is None else error.__traceback__)]
+    found = innermost(stack, _OWN, prefer_own=True)
+    return found and "{}:{}".format(*found)
 
 
 def is_called_by_a_library() -> bool:
