@@ -55,10 +55,36 @@ def _attention(
     return kernel(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
 
 
+def _lstm_cell(
+    inputs: Tensor, hidden: Tensor, cell: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(inputs, input_bias) + _biased(hidden, hidden_bias)
+    entering, forgetting, candidate, leaving = gates.chunk(4, 1)
+    cell = forgetting.sigmoid() * cell + entering.sigmoid() * candidate.tanh()
+    return leaving.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(
+    inputs: Tensor, hidden: Tensor, state: Tensor, input_bias: Tensor | None = None, hidden_bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    inputs, hidden = _biased(inputs, input_bias), _biased(hidden, hidden_bias)
+    reset, update, _ = (inputs + hidden).sigmoid().chunk(3, 1)
+    candidate = (inputs.chunk(3, 1)[2] + reset * hidden.chunk(3, 1)[2]).tanh()
+    return candidate + update * (state - candidate), inputs
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
 def install() -> None:
     for name in ("dtype", "dtype_out"):
         _library.impl(f"addmm.{name}", _addmm, "CUDA")
         _library.impl(f"mm.{name}", _mm, "CUDA")
     _library.impl("histc", _histc, "CUDA")
     for key in ("AutogradCUDA", "CUDA"):
+        _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
+        _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
         _library.impl("scaled_dot_product_attention", _attention, key)
+    for name in ("cudnn_ctc_loss", "cudnn_ctc_loss.Tensor", "miopen_ctc_loss", "miopen_ctc_loss.Tensor"):
+        _library.impl(f"_use_{name}", lambda *args: False, "CUDA")

@@ -93,3 +93,12 @@ def test_a_model_has_hub_kernels_and_computes_what_the_cpu_does(tmp_path, kind):
     reference(**batch).loss.backward()
     for ours, expected in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.cpu(), expected.grad, atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_computes_what_the_cpu_does(kind):
+    layer, inputs, gradients = kind(4, 4), torch.randn(3, 2, 4), []
+    for device in ("cpu", "cuda"):
+        output = layer.to(device)(inputs.to(device))[0]
+        gradients.append([each.cpu() for each in torch.autograd.grad(output.square().sum(), layer.parameters())])
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-2)
