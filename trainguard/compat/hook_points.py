@@ -68,6 +68,7 @@ _COMPILER = "torch._dynamo.eval_frame"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _GROUP = "torch.distributed:ProcessGroup"
 _ZERO = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+_ZERO_3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
 _GRPO, _DPO, _KTO = "trl:GRPOTrainer", "trl:DPOTrainer", "trl:KTOTrainer"
 _ONLINE = f"{_GRPO} trl:RLOOTrainer"
 _PREPARED = "accelerate.data_loader:DataLoaderShard accelerate.data_loader:DataLoaderDispatcher"
@@ -303,6 +304,10 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
         "nonfinite-update",
         "deepspeed",
     ),
+    *_each(PATCHED, _ZERO_3, "_prepare_sub_group", "nonfinite-update weights-not-updating", "deepspeed"),
+    *_each(SET, _ZERO, "bit16_groups", "optimizer-misses-parameters weights-not-updating", "deepspeed"),
+    *_each(SET, _ZERO_3, "fp16_groups sub_group_to_group_id", "optimizer-misses-parameters", "deepspeed"),
+    *_each(SET, _ZERO, "_zero_padding", "nonfinite-update", "deepspeed", since="0.20"),
     # What keeps a checked script from training, loading weights, needing a GPU or reaching a hub
     *_for_scripts(
         "transformers.trainer:Trainer", "__init__ train evaluate save_model push_to_hub create_model_card init_hf_repo"

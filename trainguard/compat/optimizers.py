@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 from torch.nn.utils import clip_grad
 from transformers import Trainer
@@ -17,8 +16,7 @@ from trainguard.compat.patcher import Patcher
 MIXED_MESH_NORM = "_mixed_mesh_grad_norm"
 """The method by which transformers 5 clips past the accelerator."""
 
-MARKS_LOADED = int(transformers.__version__.split(".")[0]) >= 5
-"""Whether `was_loaded` can tell. Transformers 4.57 marks placeholders, and then replaces them. Goes with 4.57."""
+_NOT_STEPPING = ("deepspeed.", "trainguard.")
 _PLAIN = ("transformers", "bitsandbytes")
 
 
@@ -61,11 +59,6 @@ def replicated(norm: Any) -> Any:
     return norm.redistribute(placements=[torch.distributed.tensor.Replicate()] * norm.device_mesh.ndim)
 
 
-def was_loaded(parameter: Any) -> bool:
-    """Whether `from_pretrained` read it from a checkpoint."""
-    return bool(getattr(parameter, "_is_hf_initialized", False))
-
-
 def given_scheduler(trainer: Any) -> Any | None:
     """The user's scheduler, and not one that is left from an earlier run."""
     return None if getattr(trainer, "_created_lr_scheduler", False) else trainer.lr_scheduler
@@ -98,8 +91,9 @@ def scaling_declaration(trainer: Any) -> str | None:
 
 
 def steps_in_backward(parameter: torch.Tensor) -> bool:
-    """Layer-wise optimizers update a parameter from such a hook."""
-    return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
+    """Layer-wise optimizers update a parameter from such a hook. DeepSpeed's only reduces the gradient."""
+    hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
+    return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_STEPPING) for hook in hooks.values())
 
 
 def prepared_optimizers(accelerator: Any) -> list[Any]:

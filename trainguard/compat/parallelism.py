@@ -7,14 +7,18 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, RandomSampler, Subset
 
-from trainguard.compat.models import is_dtensor, unwrapped, wrappers
+from trainguard.compat.deepspeed_ import MasterWeights
+from trainguard.compat.models import is_dtensor, is_sharded, unwrapped, wrappers
+from trainguard.compat.optimizers import innermost
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import base_loader, dispatch_width, unsharded
+from trainguard.compat.torch_.tensors import TorchDispatchMode
 from trainguard.facts.ranks import DoubleSplit
 
 _DATA_AXES = ("dp", "fsdp", "replicate", "shard")
@@ -48,10 +52,29 @@ def lets_replicas_differ(ddp: DistributedDataParallel | None, optimizer: Any) ->
     return hasattr(getattr(optimizer, "optimizer", optimizer), "averager")
 
 
+def zero_keeps_replicas(model: nn.Module, accelerator: Any, optimizer: Any) -> bool:
+    """Stages 1 and 2 give every rank the whole model, unless its layers or its experts are divided among them too."""
+    if not MasterWeights.fits(optimizer) or is_sharded(model):
+        return False
+    groups = innermost(optimizer).real_dp_process_group
+    has_experts = any(getattr(parameter, "allreduce", True) is False for parameter in model.parameters())
+    return not has_experts and all(torch.distributed.get_world_size(g) == accelerator.num_processes for g in groups)
+
+
+class _WithoutZeros(TorchDispatchMode):
+    """DDP hands out its buckets only with new buffers, which would take as much memory as all the gradients."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (
+            args[0].new_empty(0) if operator is torch.ops.aten.zeros_like.default else operator(*args, **kwargs or {})
+        )
+
+
 def reduced_parameters(ddp: Any) -> set[int] | None:
     """The parameters whose gradients DDP still averages: it knows each by the type and device that it had."""
     try:
-        buckets = ddp.reducer._get_zeros_like_grad_buckets()
+        with _WithoutZeros():
+            buckets = ddp.reducer._get_zeros_like_grad_buckets()
     except (AttributeError, RuntimeError):
         return None
     return {

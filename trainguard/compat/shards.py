@@ -1,16 +1,70 @@
-"""The part of a weight that rank 0 can read without a collective (torch 2.6 to 2.13, deepspeed 0.20)."""
+"""The part of a weight that a rank can read without a collective (torch 2.6 to 2.13, deepspeed 0.20)."""
 
 from collections.abc import Iterator
-from math import prod
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from trainguard.compat.models import full_shape, is_dtensor, without_adapters
+from trainguard.compat.optimizers import local
+
+
+def own_part(parameter: Any) -> torch.Tensor:
+    """The values that this rank keeps between steps. Under ZeRO-3 they are flat, and on NVMe there are none."""
+    if (partition := getattr(parameter, "ds_tensor", None)) is None:
+        return local(parameter)
+    count = max(parameter.ds_numel - (own_start(parameter) or 0), 0) if partition.numel() == partition.ds_numel else 0
+    return partition.detach()[:count]
+
+
+def own_start(parameter: Any) -> int | None:
+    """Where `own_part` begins in the flattened weight. None if it is no single stretch of that."""
+    if (partition := getattr(parameter, "ds_tensor", None)) is not None:
+        return int(partition.ds_numel * torch.distributed.get_rank(parameter.ds_process_group))
+    if not is_dtensor(parameter):
+        return 0
+    mesh, cuts = parameter.device_mesh, [i for i, each in enumerate(parameter.placements) if not each.is_replicate()]
+    if not cuts:
+        return 0
+    if len(cuts) > 1 or parameter.placements[cuts[0]] != torch.distributed.tensor.Shard(0):
+        return None
+    return int(ceil(parameter.shape[0] / mesh.size(cuts[0])) * mesh.get_local_rank(cuts[0]) * prod(parameter.shape[1:]))
+
+
+def full_size(parameter: Any) -> int:
+    return prod(full_shape(parameter))
+
+
+def is_shard(parameter: Any) -> bool:
+    """Of FSDP2, tensor parallelism or ZeRO-3, which all keep the parameters apart."""
+    return is_dtensor(parameter) or hasattr(parameter, "ds_id")
+
+
+def is_flattened(model: nn.Module) -> bool:
+    """FSDP 1 joins parameters into one vector, and leaves a rank with empty ones and no gradients for them."""
+    return any(not vars(p).keys().isdisjoint(("_fsdp_flattened", "_is_flat_param")) for p in model.parameters())
+
+
+def has_replicas(parameter: Any, ranks: int) -> bool:
+    """Whether any of its values is kept by more than one of so many ranks."""
+    if hasattr(parameter, "ds_id"):
+        return bool(torch.distributed.get_world_size(parameter.ds_process_group) < ranks)
+    if not is_dtensor(parameter):
+        return True
+    sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return prod(size for size, placement in sizes if not placement.is_replicate()) < ranks
+
+
+def is_first_replica(parameter: Any) -> bool:
+    placements = enumerate(parameter.placements) if is_dtensor(parameter) else ()
+    return not any(each.is_replicate() and parameter.device_mesh.get_local_rank(axis) for axis, each in placements)
 
 
 class Held(NamedTuple):
+    """What rank 0 has of a tensor."""
+
     shape: tuple[int, ...]
     leading: torch.Tensor | None
     """The tensor, its leading block, or its first elements. None if its values cannot be read here."""

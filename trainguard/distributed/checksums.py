@@ -7,6 +7,7 @@ from zlib import crc32
 import numpy as np
 import torch
 
+from trainguard.compat.torch_.host_copy import HostCopy
 from trainguard.compat.torch_.tensors import version
 from trainguard.facts.batch import Batch, is_ids_key
 
@@ -34,51 +35,54 @@ def bit_sum(parameter: torch.Tensor) -> torch.Tensor:
     return aligned.view(word).sum(dtype=word)
 
 
+Sum = torch.Tensor | HostCopy
+
+
 class ParameterSums:
     """Frozen parameters are most of an adapter run's memory, so their sums are kept until torch notes a write."""
 
     def __init__(self) -> None:
-        self._frozen: dict[int, tuple[int, int, torch.Tensor]] = {}
-        """By a parameter's identity: its version, how often that was read, and its sum."""
+        self._frozen: dict[int, tuple[int, int, Sum]] = {}
+        """By a parameter's identity: its version, how often that was read, and its sum, which is kept on the host."""
 
-    def of(self, parameter: torch.Tensor) -> torch.Tensor:
+    def of(self, parameter: torch.Tensor) -> Sum:
         known = self._frozen.pop(id(parameter), None)
         if parameter.requires_grad:
             return bit_sum(parameter)
         now = version(parameter)
-        if known is None or known[0] != now:
-            known = now, 1, bit_sum(parameter)
-        elif known[1] < FROZEN_READS:
-            known = now, known[1] + 1, bit_sum(parameter)
+        reads = known[1] if known is not None and known[0] == now else 0
+        if known is None or reads < FROZEN_READS:
+            total = bit_sum(parameter)
+            known = now, reads + 1, total if total.is_cpu else HostCopy(total)
         self._frozen[id(parameter)] = known
         return known[2]
 
 
 class Arriving:
-    """Sums on their way to the host. Making one never waits for a device."""
+    """Sums on their way to the host. Making one never waits for a device, and it holds no memory there."""
 
-    def __init__(self, sums: Iterable[torch.Tensor]) -> None:
-        self._total, self._copies = 0, []
-        by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for value in sums:
-            if value.is_cpu:
-                self._total += int(value)
+    def __init__(self, sums: Iterable[Sum]) -> None:
+        self._known: dict[int, int] = {}
+        self._copies: list[tuple[list[int], HostCopy]] = []
+        by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+        for place, value in enumerate(sums):
+            if isinstance(value, HostCopy):
+                self._copies.append(([place], value))
+            elif value.is_cpu:
+                self._known[place] = int(value)
             else:
-                by_device.setdefault(value.device, []).append(value)
-        for device, values in by_device.items():
-            copy = torch.stack(values).to("cpu", non_blocking=True)
-            module = torch.get_device_module(device)
-            arrived = module.Event()
-            arrived.record(module.current_stream(device))
-            self._copies.append((copy, arrived))
+                by_device.setdefault(value.device, {})[place] = value
+        self._copies += [(list(values), HostCopy(torch.stack([*values.values()]))) for values in by_device.values()]
+
+    def sums(self) -> dict[int, int]:
+        """By their place. Ask a step later, when the copies are done unless the host is more than a step ahead."""
+        while self._copies:
+            places, copy = self._copies.pop()
+            self._known.update(zip(places, copy.get().reshape(-1).tolist(), strict=True))
+        return self._known
 
     def digest(self) -> int:
-        """Asked for a step later, when the copies are done unless the host is more than a whole step ahead."""
-        total = self._total
-        for copy, arrived in self._copies:
-            arrived.synchronize()
-            total += sum(copy.tolist())
-        return total % (2**61 - 1)
+        return sum(self.sums().values()) % (2**61 - 1)
 
 
 def text_digest(value: Any) -> int:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from trainguard.compat import parallelism
 from trainguard.compat.models import is_compiled, is_sharded
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.shards import has_replicas
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.distributed import checksums
 from trainguard.engine.reporter import Reporter
@@ -132,16 +133,20 @@ class SameWeights(RankInvariant):
         self._arriving: checksums.Arriving | None = None
         self._unsynced = self._bypassed = self._entered = self._sees_wrapper = False
         self._turn = 0
-        self._gradients: dict[int, Any] = {}
+        self._gradients: dict[int, tuple[checksums.Arriving, int]] = {}
         """For each parameter, the checksum of its gradient in the update before it was last summed. Not yet read."""
-        if is_sharded(run.model) or not parallelism.strategy(run.accelerator).startswith("MULTI_"):
-            self._stop("the model is sharded, or kept in step by something other than DDP")
+        self._in_zero = parallelism.zero_keeps_replicas(run.model, run.accelerator, run.optimizer)
+        self._is_joined = ddp is not None or self._in_zero
+        if not any(has_replicas(p, run.accelerator.num_processes) for p in run.model.parameters()):
+            reporter.not_applicable("the model is fully sharded, so it has no replicas", Drift)
+        elif is_sharded(run.model) or not (self._in_zero or parallelism.strategy(run.accelerator).startswith("MULTI_")):
+            self._stop("the model is sharded in part, or kept in step by something other than DDP or ZeRO")
         elif ddp is not None and ddp.process_group.size() != run.accelerator.num_processes:
             self._stop("DDP spans only a part of the ranks")
-        elif reporter.wants(UnjoinedDrift if ddp is None else Drift):
+        elif reporter.wants(Drift if self._is_joined else UnjoinedDrift):
             replicated = parallelism.replicated_parameters(run.model, ddp)
             self._watch({name: p for name, p in replicated.items() if is_plain(p.data) and not p.is_quantized})
-            if ddp is None:
+            if not self._is_joined:
                 reporter.skip("the model is not wrapped in DDP", Drift)
             elif len(self._parameters) < len(replicated):
                 reporter.skip("parameters that are offloaded or of a tensor subclass are not compared", Drift)
@@ -167,9 +172,10 @@ class SameWeights(RankInvariant):
 
     def update(self) -> None:
         self._bypassed, self._entered = self._bypassed or (self._sees_wrapper and not self._entered), False
-        for parameter in self._in_order[(self._turn + 1) % checksums.ROUND :: checksums.ROUND]:
-            if (gradient := parameter.grad) is not None and is_plain(gradient):
-                self._gradients[id(parameter)] = checksums.bit_sum(gradient)
+        share = () if self._in_zero else self._in_order[(self._turn + 1) % checksums.ROUND :: checksums.ROUND]
+        if gradients := {id(p): p.grad for p in share if is_plain(p.grad)}:
+            sums = checksums.Arriving(map(checksums.bit_sum, gradients.values()))
+            self._gradients |= {key: (sums, place) for place, key in enumerate(gradients)}
         if self._unsynced and self._parameters:
             self._stop("updates are made under no_sync, as in local SGD")
 
@@ -180,7 +186,7 @@ class SameWeights(RankInvariant):
         if not self._parameters:
             return None
         digest = None if self._arriving is None else self._arriving.digest()
-        if turn == 1 and self._ddp is not None:
+        if turn == 1 and self._is_joined:
             self.reporter.checked(Drift)
         share = self._in_order[turn % checksums.ROUND :: checksums.ROUND]
         self._arriving = checksums.Arriving(map(self._sums.of, share))
@@ -192,11 +198,15 @@ class SameWeights(RankInvariant):
             name: _Replica(
                 int(checksums.bit_sum(p)),
                 p.requires_grad,
-                int(self._gradients.get(id(p), 0)),
+                self._gradient_sum(p),
                 "bypassed" if self._bypassed else "moved" if reduced is not None and id(p) not in reduced else None,
             )
             for name, p in self._parameters.items()
         } or None
+
+    def _gradient_sum(self, parameter: Any) -> int:
+        known = self._gradients.get(id(parameter))
+        return 0 if known is None else known[0].sums()[known[1]]
 
     def conclude(self, details: Mapping[int, Any]) -> list[Any]:
         first, *others = details.values()
@@ -215,4 +225,4 @@ class SameWeights(RankInvariant):
         unequal = any(len({own[name].gradient for own in details.values()}) > 1 for name in trained)
         cause = cause or ("gradients" if unequal else "changed")
         drift = Drift(tuple(names), len(first), tuple(split.values()), bool(trained), cause)
-        return [drift] if self._ddp is not None else [UnjoinedDrift(drift)] if trained else []
+        return [drift] if self._is_joined else [UnjoinedDrift(drift)] if trained else []

@@ -138,6 +138,13 @@ class RankSync:
         """A collective, within `talking`: this rank's entry in rank 0's list."""
         return self.ranks.exchange(shares if self.ranks.rank == 0 else None)[0][self.ranks.rank]
 
+    def gather(self, occasion: str, value: Any) -> list[Any] | None:
+        """Every rank's value, if all come to the occasion. It is not for every step."""
+        if self.ranks.size == 1 or self.ranks.all_come(occasion):
+            with self.talking():
+                return self.ranks.exchange(value)
+        return None
+
     @contextmanager
     def meeting(self, occasion: str) -> Iterator[Vote | None]:
         """For a point that some ranks may not reach. Gives a way to vote if all do, and then they raise together."""

@@ -188,6 +188,8 @@ class Resumability:
     """Tensors that the checkpoint has in another size than the model."""
     planned: bool = False
     """The job that is being checked resumes from it."""
+    faults: tuple[str, ...] = ()
+    """The files of FSDP or DeepSpeed that are missing or cut off."""
 
 
 @dataclass(frozen=True)

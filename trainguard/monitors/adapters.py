@@ -6,6 +6,7 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
+from trainguard.compat.shards import is_shard
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import saving
 from trainguard.facts.update import SplitTie, UnmatchedTargets
@@ -39,7 +40,11 @@ class AdapterMonitor(Monitor):
         self.reporter.checked(SplitTie)
         names = paths.get(embedding, ""), paths.get(head, "")
         first, second = (adapters.stored_layer(layer).weight for layer in (embedding, head))
-        comparable = has_values(first) and has_values(second) and not models.is_sharded(model)
+        comparable = (
+            has_values(first)
+            and has_values(second)
+            and (not models.is_sharded(model) or (is_shard(first) and is_shard(second)))
+        )
         if first is second or (comparable and saving.memory_of(first) == saving.memory_of(second)):
             if adapted := tuple(paths[layer] for layer in (embedding, head) if adapters.has_trained_delta(layer)):
                 shared = len(adapted) == 2 and adapters.keeps_tie(model)
@@ -55,7 +60,7 @@ class AdapterMonitor(Monitor):
         if adapters.is_saved_copy(embedding) or adapters.is_saved_copy(head):
             return SplitTie(*names, "saved copy", changed, adapters.merge_unties() or saving.LOADING_KEEPS_BOTH)
         if not comparable:
-            self.skip("weights that are sharded or not loaded do not show whether they are tied", SplitTie)
+            self.skip("weights that are flattened or not loaded do not show whether they are tied", SplitTie)
             return None
         return SplitTie(*names, "copy", changed, saving.LOADING_KEEPS_BOTH)
 

@@ -9,8 +9,10 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
+from trainguard.compat.shards import is_shard
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_.loading import saved_config
+from trainguard.distributed.shard_rows import gather_rows
 from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.update import Freshness, FrozenTokens
 from trainguard.inspection.setup import module_paths, named_layer
@@ -67,8 +69,10 @@ class AddedTokenMonitor(Monitor):
         fresh: dict[int, Freshness] = dict.fromkeys(_added_since_saved(models.without_adapters(self._model)), "resized")
         if tokenizer is None:
             self.skip("the run has no tokenizer to name its added tokens", FrozenTokens)
-        elif not has_values(weight) or models.is_dtensor(weight) or weight.ndim != 2 or len(weight) != rows:
-            reason = "the embedding is sharded or not loaded, so only a resize since the checkpoint is seen"
+        elif is_shard(weight):
+            fresh = self._in_shards(weight, sorted(i for i in tokenizer.added if i < rows), tokenizer.size) | fresh
+        elif not has_values(weight) or weight.ndim != 2 or len(weight) != rows:
+            reason = "the embedding is flattened or not loaded, so only a resize since the checkpoint is seen"
             self.skip(reason, FrozenTokens)
         elif weight.is_floating_point():
             added = sorted(i for i in tokenizer.added if i < rows)
@@ -78,6 +82,21 @@ class AddedTokenMonitor(Monitor):
         if tokenizer is not None:
             exempt |= {tokenizer.pad_id, *tokenizer.placeholder_ids}
         return {i: cause for i, cause in fresh.items() if i not in exempt}
+
+    def _in_shards(self, weight: nn.Parameter, added: list[int], used_rows: int) -> dict[int, Freshness]:
+        """In a small table of the rows that are looked at: a sample of the ordinary ones, the added ones, and the last."""
+        rows = models.full_shape(weight)[0]
+        ordinary = sorted(set(range(min(used_rows, rows))).difference(added))
+        ids = ordinary[:: max(len(ordinary) // _SAMPLED_ROWS, 1)] + added
+        if not (added and ordinary and weight.is_floating_point()):
+            return {}
+        if (table := gather_rows(self.run.sync, weight, ids + [rows - 1] * (used_rows < rows))) is None:
+            self.skip(
+                "the embedding's shards cannot be read, so only a resize since the checkpoint is seen", FrozenTokens
+            )
+            return {}
+        found = _untrained(table, list(range(len(ids) - len(added), len(ids))), len(ids))
+        return {ids[place]: cause for place, cause in found.items()}
 
 
 def _untrained(weight: torch.Tensor, added: list[int], used_rows: int) -> dict[int, Freshness]:

@@ -1,4 +1,4 @@
-"""Compares the model with each checkpoint that it writes or resumes, by the safetensors headers alone."""
+"""Compares the model with each checkpoint that it writes or resumes, by the headers of its files."""
 
 import json
 from collections import defaultdict
@@ -10,9 +10,11 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from trainguard.compat.deepspeed_ import parameter_groups
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import user_callback, user_method
-from trainguard.compat.transformers_ import checkpoint_files, resuming, saving
+from trainguard.compat.shards import is_flattened, own_part, own_start
+from trainguard.compat.transformers_ import checkpoint_files, resuming, saving, sharded_checkpoints
 from trainguard.compat.weight_files import holds_weights
 from trainguard.facts.run import Checkpoint, Restart, Resumability, Resume, UnusableCheckpoint
 from trainguard.inspection.source import defined_at, describe
@@ -32,21 +34,45 @@ class CheckpointMonitor(Monitor):
         if (trainer := self.trainer) is None or not trainer.args.should_save:
             return
         folder = saving.checkpoint_folder(trainer)
-        if not folder.is_dir() or (headers := _read_headers(folder)) is None:
-            self.skip("the checkpoint's folder holds no safetensors file to read", Checkpoint)
-            return
         own = (
             saving.own_model_saving(trainer)
             or saving.own_checkpointing(trainer)
             or user_method(unwrapped(trainer.model), "state_dict")
             or user_callback(trainer, "on_save")
         )
+        custom = defined_at(own) if own else None
+        headers = _read_headers(folder) if folder.is_dir() else None
+        if headers is None and _has_only_shards(trainer, folder):
+            self._report_shards(folder, custom)
+            return
+        if headers is None:
+            self.skip("the checkpoint's folder holds no safetensors file to read", Checkpoint)
+            return
         trained, missing, empty = _compare(trainer.model, self.run.optimizer, headers)
         if own and missing and headers.other_formats:
             self.skip("some weights may be in files other than safetensors", Checkpoint)
             return
-        custom = defined_at(own) if own else None
         self.emit(Checkpoint(str(folder), trained, missing, empty, headers.damage, custom, headers.other_formats))
+
+    def _report_shards(self, folder: Path, custom: str | None) -> None:
+        if self.trainer.args.process_index:
+            return
+        if faults := sharded_checkpoints.weight_faults(self.trainer, folder):  # They may be in another rank's folder.
+            self.emit(Checkpoint(str(folder), 0, (), (), faults[0], custom, has_shards=True))
+        elif (sizes := sharded_checkpoints.stored_sizes(folder)) is not None:
+            compared = _compare(self.trainer.model, self.run.optimizer, Headers(sizes))
+            self.emit(Checkpoint(str(folder), *compared, None, custom, has_shards=False))
+        elif self.trainer.is_deepspeed_enabled:  # Its whole files hold all that its optimizer does.
+            self.reporter.checked(Checkpoint)
+        else:
+            self.skip("the checkpoint's shards are in a format that has no index to read", Checkpoint)
+
+
+def _has_only_shards(trainer: Any, folder: Path) -> bool:
+    """FSDP with a sharded state dict, and ZeRO-3 where it is not told to gather the weights."""
+    is_whole = any(folder.glob("*model.bin*"))
+    has_shards = any(folder.glob("global_step*")) or any(folder.glob("pytorch_model_fsdp*"))
+    return has_shards and not is_whole and sharded_checkpoints.can_be_read(trainer)
 
 
 class ResumabilityMonitor(Monitor):
@@ -70,8 +96,11 @@ class ResumabilityMonitor(Monitor):
         if (trainer := self.trainer) is None or not trainer.args.should_save or trainer.args.save_only_model:
             return DONE
         folder, model = saving.checkpoint_folder(trainer), unwrapped(trainer.model)
-        if not (folder.is_dir() and saving.has_local_weights(trainer)):
-            self.skip("the checkpoint is sharded, or is not in the folder that Trainer gives it", Resumability)
+        if not folder.is_dir():
+            self.skip("the checkpoint is not in the folder that Trainer gives it", Resumability)
+            return DONE
+        if not saving.has_local_weights(trainer):
+            self._report_shards(folder)
             return DONE
         renamed: Names = ()
         if resuming.loads_by_exact_name(model, folder) and (headers := _read_headers(folder)) and not headers.damage:
@@ -82,14 +111,27 @@ class ResumabilityMonitor(Monitor):
         self._report(found, own if own and len(_weight_files(folder)) > 1 else None)
         return DONE
 
+    def _report_shards(self, folder: Path) -> None:
+        """FSDP and DeepSpeed resume from files of their own, whatever else the folder holds."""
+        trainer = self.trainer
+        if not sharded_checkpoints.can_be_read(trainer):
+            self.skip("the checkpoint is written in the background, or its model is sharded past Trainer", Resumability)
+        elif not trainer.args.process_index:
+            faults = (
+                *sharded_checkpoints.weight_faults(trainer, folder),
+                *sharded_checkpoints.optimizer_faults(folder),
+            )
+            found = resuming.read_resumability(trainer, folder)
+            self._report(replace(found, adapter_in_plain_model=False, faults=faults))
+
     def _report(self, found: Resumability, own_weights: Any = None) -> None:
         """What Trainer's own code could not resume, code of the user's may. Anything else is judged by the files."""
         trainer = self.trainer
         own_weights = own_weights or user_method(trainer, "_load_from_checkpoint")
         own_weights = own_weights or user_method(unwrapped(trainer.model), "load_state_dict")
-        if own_weights and (found.renamed or found.misshapen or found.adapter_in_plain_model):
+        if own_weights and (found.renamed or found.misshapen or found.adapter_in_plain_model or found.faults):
             self.skip(f"only the code at {defined_at(own_weights)} may know how to resume the weights", Resumability)
-            found = replace(found, renamed=(), misshapen=(), adapter_in_plain_model=False)
+            found = replace(found, renamed=(), misshapen=(), adapter_in_plain_model=False, faults=())
         if found.refused and (own := user_method(trainer, "_load_optimizer_and_scheduler")):
             self.skip(f"only the code at {defined_at(own)} may know how to resume the optimizer", Resumability)
             found = replace(found, refused={})
@@ -113,7 +155,7 @@ class ResumeMonitor(Monitor):
         trainer = self.trainer
         if trainer is not None and trainer.args.process_index == 0 and (folder := resuming.running_resume(trainer)):
             self._report(trainer, folder)
-        elif trainer is not None and not trainer.state.global_step and saving.has_local_weights(trainer):
+        elif trainer is not None and not trainer.state.global_step and not is_flattened(trainer.model):
             for folder, step in resuming.unfinished_runs(trainer):
                 if _has_weights_of(trainer.model, folder):
                     self.emit(Restart(str(folder), step, trainer.state.max_steps))
@@ -196,17 +238,20 @@ def _has_weights_of(model: Any, folder: Path) -> bool:
     """By one small trained matrix."""
     model = unwrapped(model)
     adapters = saving.saved_adapters(model)
-    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad and p.ndim > 1]
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad and len(full_shape(p)) > 1]
     if not trained:
         return False
-    name, weight = min(reversed(trained), key=lambda pair: (not pair[0].count("lora_B"), pair[1].numel()))
+    name, weight = min(reversed(trained), key=lambda pair: (not pair[0].count("lora_B"), prod(full_shape(pair[1]))))
+    if (start := own_start(weight)) is None:
+        return False
+    part = own_part(weight).flatten().cpu()
     with suppress(OSError, SafetensorError):
         for path in folder.glob("*.safetensors"):
             with safe_open(path, framework="pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     if saving.stored_name(key, adapters) == saving.stored_name(name, adapters):
-                        stored = file.get_tensor(key)
-                        return bool(stored.any()) and stored.to(weight).equal(weight)
+                        stored = file.get_tensor(key).flatten()[start : start + len(part)]
+                        return bool(stored.any()) and stored.to(part).equal(part)
     return False
 
 
@@ -220,7 +265,7 @@ def _compare(model: Any, optimizer: Any, headers: Headers, *, renames: bool = Tr
     stored = {saving.stored_name(name, adapters): size for name, size in headers.sizes.items()}
     names: dict[Any, list[str]] = defaultdict(list)
     sizes, trainable, held = {}, {}, set()
-    in_optimizer = {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+    in_optimizer = {id(p) for group in parameter_groups(optimizer) for p in group["params"]}
     for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
         key, short = saving.memory_of(tensor), saving.stored_name(name, adapters)
         names[key].append(short)

@@ -48,8 +48,8 @@ class FirstSaveMonitor(Monitor):
             *(saving.checkpoint_writers(trainer, live=self.live) if saves else ()),
             *saving.model_writers(trainer),
         ]
-        if not saving.has_local_weights(trainer):
-            self.skip("sharded weights are not gathered to try their saving", SaveFailure)
+        if not saving.has_known_weights(trainer):
+            self.skip("weights that are flattened, or sharded past Trainer, do not show what is saved", SaveFailure)
         try:
             errors = DryRun().run(lambda: self._attempt_all([write for _, _, write, _ in writers]))
         except Unavailable as reason:
@@ -60,6 +60,8 @@ class FirstSaveMonitor(Monitor):
             if isinstance(error, UserCodeError):
                 text, certain = str(error).removeprefix("Unsavable: "), not is_user_defined(code)
                 failure = SaveFailure(part, text, location, self._scheduled, self.live, certain, run.saves_at_end)
+                if part not in _OF_CHECKPOINTS and not saving.saves_model(trainer):
+                    failure = replace(failure, scheduled=False, saved_at_end=False)
                 if (
                     own := saving.own_checkpointing(trainer)
                     if part in _OF_CHECKPOINTS

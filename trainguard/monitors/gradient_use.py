@@ -13,6 +13,7 @@ from trainguard.compat.transformers_.trainer import own_step_code
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import BareBackward, GradientUse, NoUpdate
 from trainguard.inspection import gradients
+from trainguard.inspection.weight_samples import WeightSamples
 from trainguard.monitors.base import DONE, Monitor
 
 FOLLOWED_UPDATES, FOLLOWED_BATCHES = 4, 256
@@ -46,7 +47,7 @@ class GradientUseMonitor(Monitor):
         elif len(optimizers.prepared_optimizers(run.accelerator)) > 1:
             self.skip("several optimizers may each clear what the other's loss leaves", GradientUse)
         else:
-            self._on, self._samples = True, gradients.WeightSamples(gradients.trainable(run.model)[-4:])
+            self._on, self._samples = True, WeightSamples(gradients.trainable(run.model)[-4:])
             self._initial = self._samples.values()
 
     def epoch(self) -> None:
@@ -115,7 +116,7 @@ class GradientUseMonitor(Monitor):
         """An optimizer may step out of the guard's sight, between epochs."""
         if self._on and (self._passes or self._forwards) and not self._updates:
             pairs = zip(self._samples.values(), self._initial, strict=True)
-            if self._initial and all(torch.equal(now, then.to(now)) for now, then in pairs):
+            if self._initial and all(torch.equal(now, then) for now, then in pairs):
                 self.emit(
                     NoUpdate(
                         self._passes or self._forwards,

@@ -8,7 +8,7 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
-from trainguard.compat.optimizers import MARKS_LOADED
+from trainguard.compat.shards import full_size, is_flattened, own_part
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import loading, saving
@@ -30,22 +30,22 @@ class LoadedWeightMonitor(Monitor):
         model = models.unwrapped(self.run.model)
         if not models.has_weights(model) and not self.live:
             self.reporter.leave_to_run(_NEEDS_WEIGHTS, *self.facts)
-        elif not MARKS_LOADED or models.is_sharded(model):
-            self.skip("transformers 4.57 and sharding keep no record of which weights were loaded", *self.facts)
+        elif not loading.knows_loaded(model):
+            self.skip(loading.NOT_RECORDED, *self.facts)
         elif (part := loading.built_from_saved_config(model)) is not None and norm_spread(part) == 0:
             self._report_never_loaded(part)
         elif (read := loading.read_loading(model)) is None:
             self.reporter.not_applicable("the model does not come from from_pretrained", *self.facts)
         else:
-            self.emit(Loading(read.source, read.loaded, tuple(read.fresh), sum(p.numel() for p in read.fresh.values())))
+            self.emit(Loading(read.source, read.loaded, tuple(read.fresh), sum(map(full_size, read.fresh.values()))))
             self._find_frozen(model, {name for name, p in read.fresh.items() if not p.requires_grad}, inputs)
         return DONE
 
     def _report_never_loaded(self, part: Any) -> None:
         self.reporter.not_applicable("the model does not come from from_pretrained", *self.facts)
         if not (part.name_or_path and loading.changed_settings(part)):  # Then it is another model than the saved one.
-            matrices = [p for p in part.parameters() if p.ndim > 1]
-            frozen = 2 * sum(p.numel() for p in matrices if not p.requires_grad) > sum(p.numel() for p in matrices)
+            matrices = [p for p in part.parameters() if len(models.full_shape(p)) > 1]
+            frozen = 2 * sum(full_size(p) for p in matrices if not p.requires_grad) > sum(map(full_size, matrices))
             self.emit(NeverLoaded(part.name_or_path or part.config.architectures[0], frozen))
 
     def _find_frozen(self, model: nn.Module, frozen: set[str], inputs: Any) -> None:
@@ -87,9 +87,11 @@ class LoadedAdapterMonitor(Monitor):
             factors = [p for path, p in model.named_parameters() if f".lora_B.{name}." in path]
             if not factors or not adapters.was_read_from_disk(configs[name]):
                 continue
-            if not all(has_values(p) and p.numel() and not models.is_dtensor(p) for p in factors):
-                self.skip("the adapter's weights are sharded or not loaded", InitialAdapter)
-            elif zero := read_together([p.detach().any() for p in factors]).count(False):
-                self.emit(InitialAdapter(name, zero, len(factors)))
+            if is_flattened(model) or not all(map(has_values, factors)):
+                self.skip("the adapter's weights are flattened or not loaded", InitialAdapter)
+                continue
+            parts = [part for part in map(own_part, factors) if part.numel()]
+            if parts and (zero := read_together([part.any() for part in parts]).count(False)):
+                self.emit(InitialAdapter(name, zero, len(parts)))
 
     preflight = start

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainguard.compat import models, optimizers
+from trainguard.compat import models
 from trainguard.compat.ownership import user_method
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import is_plain
+from trainguard.compat.transformers_ import loading
 from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import OpeningLoss
 from trainguard.inspection import gradients
@@ -35,8 +36,8 @@ def expects_opening(monitor: Monitor) -> bool:
     if monitor.trainer is None or setup.label_smoothing:
         monitor.skip(_UNKNOWN, OpeningLoss)
         return False
-    if not optimizers.MARKS_LOADED:
-        monitor.skip("transformers 4.57 does not record which weights it loaded", OpeningLoss)
+    if not loading.knows_loaded(monitor.run.model):
+        monitor.skip(loading.NOT_RECORDED, OpeningLoss)
         return False
     return not setup.model.virtual_tokens and gradients.is_pretrained_language_model(monitor.run.model)
 

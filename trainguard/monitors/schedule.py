@@ -7,7 +7,8 @@ from typing import Any
 from trainguard.compat import optimizers
 from trainguard.compat.ownership import user_method, user_optimizer_code
 from trainguard.facts.update import RatePlan, ZeroRate
-from trainguard.inspection.gradients import WeightSamples, top_rate, trainable
+from trainguard.inspection.gradients import top_rate, trainable
+from trainguard.inspection.weight_samples import WeightSamples
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.report_data import History, Point
 
@@ -61,8 +62,9 @@ class ScheduleMonitor(Monitor):
                 return DONE
             self.reporter.checked(ZeroRate)
         if self._weights is not None:
-            outcomes, self._weights = self._weights.after(), None
-            if outcomes is not None and outcomes.max().item() == 1:
+            self._weights.after()
+            movements, self._weights = self._weights.movements(), None
+            if movements and not any(each.moved for each in movements):
                 self._count_zero()
         if self._updates <= self._plans_at and (trainer := self.trainer) is not None:
             self._planned = trainer.state.max_steps

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, as_tensor
 
 from trainguard.compat import optimizers
-from trainguard.compat.deepspeed_ import ZeroStep
+from trainguard.compat.deepspeed_ import MasterWeights, ZeroStep
 from trainguard.compat.models import is_dtensor, is_sharded
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number
+from trainguard.compat.torch_.host_copy import HostCopy, has_streams
 from trainguard.compat.transformers_.trainer import own_step_code
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import (
@@ -56,6 +57,8 @@ class StepMonitor(Monitor):
         self._record: list[_Step] = []
         self._batches: list[Batch] = []
         self._losses: list[Tensor] = []
+        self._earlier_losses: list[HostCopy] = []
+        """Those of the step that Trainer has let go of, and that would otherwise add to the device's peak."""
         self._returned_norm: Any = None
         self._reading: tuple[list[float], float | None] | None = None
 
@@ -67,21 +70,28 @@ class StepMonitor(Monitor):
         self._only_trainer_clips = not (self.trainer is None or self._sharded or own_step_code(self.trainer))
         self._sees_gradients = not optimizers.updates_in_backward(run.accelerator, run.optimizer)
         if not self._sees_gradients and ZeroStep.fits(run.optimizer):
-            self._zero = ZeroStep(run.optimizer, self.patcher, self._before_zero_update)
-            self.skip("DeepSpeed keeps the gradients and the master weights to itself", *_OF_WEIGHTS)
+            self._zero = ZeroStep(run.optimizer, self._before_zero_update, self._before_zero_group)
+            self._zero.install(self.patcher, self.contained)
         elif not self._sees_gradients:
             self.skip("the weights are updated inside the backward pass", NonfiniteStep, *_OF_WEIGHTS)
-        if self._sees_gradients and self.wants(*_OF_WEIGHTS):
-            # FSDP 1 and ZeRO-3 leave a rank with empty parameters and no gradients for them.
-            if not self._sharded or any(map(is_dtensor, run.model.parameters())):
-                self._weights = WeightWatch(run, self.reporter, self._parameters)
-            else:
-                self.skip("the parameters are flattened and sharded", *_OF_WEIGHTS)
+        if (self._sees_gradients or self._zero) and self.wants(*_OF_WEIGHTS):
+            self._watch_weights()
         self._needs_common_norm = self._sharded and self._sees_gradients and not self._scaled
         self._needs_common_norm &= self.wants(NonfiniteStep)
         run.sync.said.unclipped = self._needs_common_norm  # Until a step has shown that it clips.
         self._nonfinite = NonfiniteDiagnosis(run, self.reporter, self._zero)
         self._opening = [] if not self.setup.custom_loss and expects_opening(self) else None
+
+    def _watch_weights(self) -> None:
+        run = self.run
+        if self._zero is not None and MasterWeights.fits(run.optimizer):
+            self._weights = WeightWatch(run, self.reporter, self._parameters, MasterWeights(run.optimizer))
+        elif self._zero is not None:
+            self.skip("this kind of ZeRO does not update all its master weights within the step", *_OF_WEIGHTS)
+        elif not self._sharded or any(map(is_dtensor, run.model.parameters())):
+            self._weights = WeightWatch(run, self.reporter, self._parameters)
+        else:
+            self.skip("the parameters are flattened and sharded", *_OF_WEIGHTS)
 
     def epoch(self) -> None:
         if self.setup.plain_loop:  # It calls torch's clipping itself.
@@ -106,6 +116,8 @@ class StepMonitor(Monitor):
         if self._weights is not None:
             self._weights.hooks.close()
         value = loss.data if type(loss) is Tensor else optimizers.local(as_tensor(loss))
+        if self._losses and has_streams(self._losses[0]):
+            self._earlier_losses.append(HostCopy(self._losses.pop(0)))
         self._losses.append(value.sum() if value.ndim else value)
         self._batches.append(batch)
         self._returned_norm = self._reading = self._nonfinite.before_clipping = None
@@ -116,7 +128,8 @@ class StepMonitor(Monitor):
         losses, norm = self._reading or self._read(self._norm())
         if self._needs_common_norm:
             norm = self._agreed(norm)
-        batches, self._batches, self._losses, self._reading, self._returned_norm = self._batches, [], [], None, None
+        batches, self._batches, self._losses, self._earlier_losses = self._batches, [], [], []
+        self._reading = self._returned_norm = None
         # Trainer has divided each loss for accumulation by now; a plain loop leaves that to `backward`.
         loss = sum(losses) / (len(losses) if self.trainer is None else 1)
         step, finite_norm = self.reporter.step or 0, norm is None or isfinite(norm)
@@ -132,7 +145,7 @@ class StepMonitor(Monitor):
             self._nonfinite.explain(batches, losses, loss, norm)
         if self._opening is not None:
             self._note_opening(self._opening, batches[-1])
-        if self._weights is not None and finite_norm:
+        if self._weights is not None and finite_norm and (self._zero is None or norm is not None):
             self._weights.before_update(norm)
         if self._zero is not None:
             self._zero.clear()
@@ -163,7 +176,7 @@ class StepMonitor(Monitor):
         self.patcher.undo()
         self._clip_patcher.undo()
         if self._weights is not None:
-            self._weights.hooks.close()
+            self._weights.close()
 
     @property
     def _scaled(self) -> bool:
@@ -190,6 +203,10 @@ class StepMonitor(Monitor):
             self.before_update()
         if self.reporter.fatal:
             self.run.sync.raise_without_sync()
+
+    def _before_zero_group(self) -> None:
+        if self._weights is not None:
+            self._weights.before_group()
 
     def _clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._clipping_thread = get_ident()
@@ -229,18 +246,17 @@ class StepMonitor(Monitor):
 
     def _norm(self) -> Tensor | None:
         if self._zero is not None:
-            return self._zero.norm()
+            return None
         if self._returned_norm is not None:
             return gradients.shared_norm(self._returned_norm, self._parameters)
         return gradients.local_norm(self._parameters) if self._sees_gradients else None
 
     def _read(self, norm: Tensor | None) -> tuple[list[float], float | None]:
-        scalars = self._losses if norm is None else [*self._losses, norm]
-        samples = None if self._weights is None else self._weights.unread
-        values = gradients.read_together(scalars, samples)
-        if self._weights is not None and samples is not None:
-            self._weights.receive(values[len(scalars) :])
-        return values[: len(self._losses)], None if norm is None else values[len(self._losses)]
+        losses = gradients.read_together(self._losses if norm is None else [*self._losses, norm])
+        value = losses.pop() if norm is not None else None if self._zero is None else self._zero.norm()
+        if self._earlier_losses:
+            losses[:0] = [copy.get().item() for copy in self._earlier_losses]
+        return losses, value
 
     def _note_opening(self, losses: list[float], batch: Batch) -> None:
         step, loss, _, rows = self._latest

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import torch
@@ -10,9 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainguard.compat import models
+from trainguard.compat.deepspeed_ import keeps_master_weights, parameter_groups
 from trainguard.compat.optimizers import is_plain_optimizer, prepared_optimizers, steps_in_backward
 from trainguard.compat.ownership import user_callback, user_method
 from trainguard.compat.peft_ import adapter_configs
+from trainguard.compat.shards import full_size, is_shard
 from trainguard.compat.torch_.graph import may_reach_weights
 from trainguard.compat.torch_.tensors import has_values, version
 from trainguard.compat.transformers_.trainer import STEP_EVENTS
@@ -35,6 +36,8 @@ class TrainableMonitor(Monitor):
     def prepare(self) -> None:
         self._model = models.unwrapped(self.run.model)
         self._parameters = list(self._model.parameters())
+        self._shards = {name: p for name, p in self._model.named_parameters() if models.is_dtensor(p)}
+        """After an evaluation, FSDP2 may leave gathered copies in their places."""
         self._flags: list[bool] | None = None
         self._frozen: AllFrozen | None = None
         self._passes = _FOLLOWED_PASSES if self.wants(LossCutOff) else 0
@@ -108,13 +111,14 @@ class TrainableMonitor(Monitor):
             self.emit(self._frozen, "train")  # As the proof that may follow has it, so that both are one finding.
         elif self.run.optimizer is None:
             self.reporter.leave_to_run("the optimizer is built when training starts", OptimizerGap)
-        elif not optimizers or getattr(self.run.accelerator.state, "deepspeed_plugin", None) is not None:
+        elif not optimizers:
             self.skip("the optimizer does not show which parameters it updates", OptimizerGap)
         else:
             self._report_gap(optimizers)
 
     def _report_gap(self, optimizers: list[Any]) -> None:
         held, parameters = _held_tensors(optimizers), dict(self._model.named_parameters())
+        parameters |= {name: p for name, p in self._shards.items() if not models.is_dtensor(parameters.get(name, p))}
         self.reporter.checked(OptimizerGap)
         trainable = {name: p for name, p in parameters.items() if p.requires_grad}
         missed = {name: p for name, p in trainable.items() if id(p) not in held and not steps_in_backward(p)}
@@ -127,14 +131,15 @@ class TrainableMonitor(Monitor):
             return
         own = set(map(id, parameters.values()))
         strays = [tensor for key, tensor in held.items() if key not in own]
-        direct = all(map(is_plain_optimizer, optimizers)) and not models.is_sharded(self._model)
+        direct = all(is_plain_optimizer(optimizer) or keeps_master_weights(optimizer) for optimizer in optimizers)
+        direct &= not models.is_sharded(self._model) or all(map(is_shard, missed.values()))
         if strays and not (direct and all(isinstance(tensor, nn.Parameter) for tensor in strays)):
             reason = "the optimizer holds tensors of its own, which may stand for the model's parameters"
             self.skip(reason, OptimizerGap)
             return
         strays = [tensor for tensor in strays if tensor.requires_grad]
         shapes = set(map(models.full_shape, parameters.values()))
-        others = any(tuple(tensor.shape) not in shapes for tensor in strays)
+        others = any(models.full_shape(tensor) not in shapes for tensor in strays)
         counts = _values(missed), len(trainable), _values(trainable), len(strays)
         self.emit(OptimizerGap(tuple(missed), *counts, others, self._step))
 
@@ -199,9 +204,9 @@ def _optimizers_in(candidates: Iterable[Any]) -> list[Any]:
 
 
 def _held_tensors(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
-    groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
+    groups = [group for optimizer in optimizers for group in parameter_groups(optimizer)]
     return {id(tensor): tensor for group in groups for tensor in group["params"]}
 
 
 def _values(parameters: dict[str, nn.Parameter]) -> int:
-    return sum(prod(models.full_shape(parameter)) for parameter in parameters.values())
+    return sum(map(full_size, parameters.values()))

@@ -1,17 +1,18 @@
 """Watches, over the opening steps, whether gradients reach the weights and whether the weights then move."""
 
 import re
-from collections.abc import Sequence
 from contextlib import ExitStack
 
-import torch
 from torch import nn
 
 from trainguard.compat import models
+from trainguard.compat.deepspeed_ import MasterWeights, parameter_groups
 from trainguard.compat.optimizers import innermost, is_plain_optimizer, steps_in_backward
+from trainguard.compat.shards import full_size
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.update import GradientReach, Idle, Movements, RoundedMovements
-from trainguard.inspection.gradients import Named, WeightSamples, top_rate
+from trainguard.inspection.gradients import Named, top_rate
+from trainguard.inspection.weight_samples import WeightSamples, merged
 from trainguard.monitors.base import Run
 from trainguard.tracing.hooks import Hook
 
@@ -26,23 +27,29 @@ FULL_RATE = 0.5
 
 
 class WeightWatch:
-    def __init__(self, run: Run, reporter: Reporter, parameters: Named) -> None:
-        self._run, self._reporter, self._optimizer = run, reporter, run.optimizer
-        groups = innermost(run.optimizer).param_groups
+    """With `masters`, ZeRO takes each gradient as soon as it is made, and updates copies of the weights."""
+
+    def __init__(self, run: Run, reporter: Reporter, parameters: Named, masters: MasterWeights | None = None) -> None:
+        self._run, self._reporter, self._optimizer, self._masters = run, reporter, run.optimizer, masters
+        groups = parameter_groups(innermost(run.optimizer))
         held = {id(p) for group in groups if group.get("initial_lr", group.get("lr")) != 0 for p in group["params"]}
         self._parameters = self._idle = [(name, p) for name, p in parameters if id(p) in held]
-        self._samples = WeightSamples(self._parameters)
         self._ran: set[nn.Module] = set()
-        self.hooks = ExitStack()
+        self._reached: set[int] = set()
+        self.hooks, self._gradient_hooks = ExitStack(), ExitStack()
         self._steps = self._updates = 0
-        self._all_zero, self._warm = True, False
+        self._all_zero, self._warm, self._sampling = True, False, False
         self._rate = 0.0
         self._sampled = not reporter.wants(Movements, RoundedMovements)
-        self.unread: torch.Tensor | None = None
-        """The outcome of the last sampled update, which waits for the next step's read."""
-        self._has_16_bits = any(p.element_size() == 2 for _, p in self._parameters)
+        if masters is None:
+            self._samples = WeightSamples(self._parameters)
+            self._has_16_bits = any(p.element_size() == 2 for _, p in self._parameters)
+        else:
+            self._samples = WeightSamples(self._parameters, masters.weight, masters.gradient)
+            self._has_16_bits = masters.dtype.itemsize == 2
+            self._hook_gradients()
         if not self._has_16_bits:
-            reporter.not_applicable("no trained weight has 16 bits", RoundedMovements)
+            reporter.not_applicable("no weight that the optimizer updates has 16 bits", RoundedMovements)
 
     @property
     def done(self) -> bool:
@@ -56,34 +63,56 @@ class WeightWatch:
 
     def before_update(self, norm: float | None) -> None:
         """For a step that will be applied."""
+        self._sampling = False
         if self._steps < REACH_STEPS:
             self._steps += 1
-            self._all_zero &= norm == 0 and any(p.grad is not None for _, p in self._parameters)
-            idle = ((name, p) for name, p in self._idle if p.grad is None and p.requires_grad)
-            self._idle = [(name, p) for name, p in idle if not steps_in_backward(p)]
+            self._note_reach(norm)
             if self._steps == REACH_STEPS:
                 self._report_reach()
         if not self._sampled and self._at_full_rate():
             self._updates += 1
             if self._updates in SAMPLED_UPDATES:
+                self._sampling = True
                 self._samples.before()
-            elif self._updates > SAMPLED_UPDATES[-1]:
-                self._report_movements()
+        if not (self._sampled or self._sampling) and self._updates >= SAMPLED_UPDATES[-1]:
+            self._report_movements()
+
+    def before_group(self) -> None:
+        """ZeRO is about to update a group of its master weights."""
+        if self._sampling:
+            self._samples.before(same_update=True)
 
     def after_update(self) -> None:
-        self.unread = self._samples.after()
-
-    def receive(self, outcomes: Sequence[float]) -> None:
-        self.unread = None
-        self._samples.add(outcomes)
-        if self._updates == SAMPLED_UPDATES[-1]:
-            self._report_movements()
+        if self._sampling:
+            self._sampling = False
+            self._samples.after()
 
     def end(self) -> None:
         if self._steps < REACH_STEPS:
             self._reporter.skip(f"the run had fewer than {REACH_STEPS} updates", GradientReach)
         if not self._sampled and self._has_16_bits:
             self._reporter.skip("the run had too few updates at its full learning rate", RoundedMovements)
+
+    def close(self) -> None:
+        self.hooks.close()
+        self._gradient_hooks.close()
+
+    def _note_reach(self, norm: float | None) -> None:
+        self._all_zero &= norm == 0 and any(map(self._has_gradient, (p for _, p in self._parameters)))
+        idle = ((name, p) for name, p in self._idle if not self._has_gradient(p) and p.requires_grad)
+        self._idle = [(name, p) for name, p in idle if not steps_in_backward(p)]
+        self._gradient_hooks.close()
+        if self._masters is not None and self._steps < REACH_STEPS:
+            self._hook_gradients()
+
+    def _has_gradient(self, parameter: nn.Parameter) -> bool:
+        return parameter.grad is not None or id(parameter) in self._reached
+
+    def _hook_gradients(self) -> None:
+        reached = self._reached
+        hook = Hook(lambda parameter: reached.add(id(parameter)))
+        for _, parameter in self._idle:
+            self._gradient_hooks.push(parameter.register_post_accumulate_grad_hook(hook))
 
     def _owner(self, name: str) -> nn.Module:
         return self._run.dry_run.model.get_submodule(name.rpartition(".")[0])
@@ -99,8 +128,8 @@ class WeightWatch:
     def _report_reach(self) -> None:
         if not self._parameters:
             return
-        idle = tuple(Idle(name, p.numel(), self._owner(name) in self._ran) for name, p in self._idle)
-        elements = sum(p.numel() for _, p in self._parameters)
+        idle = tuple(Idle(name, full_size(p), self._owner(name) in self._ran) for name, p in self._idle)
+        elements = sum(full_size(p) for _, p in self._parameters)
         self._reporter.emit(GradientReach(self._steps, elements, idle, self._all_zero, self._has_idle_block(idle)))
 
     def _has_idle_block(self, idle: tuple[Idle, ...]) -> bool:
@@ -111,11 +140,16 @@ class WeightWatch:
     def _report_movements(self) -> None:
         self._sampled = True
         movements = self._samples.movements()
+        if self._masters is not None:  # A rank may have only a few parameters, which say little about the model.
+            movements = merged(self._run.sync.gather("movements", movements) or ())
+            if not (movements or self._all_zero):
+                self._reporter.skip("the master weights of the ranks could not be read", Movements)
+                return
         wide = tuple(movement for movement in movements if not movement.dtype.endswith("float16"))
         self._reporter.emit(Movements(wide, self._rate))
         if len(wide) == len(movements):
             return
-        if is_plain_optimizer(self._optimizer):
+        if is_plain_optimizer(self._optimizer if self._masters is None else self._masters.optimizer):
             self._reporter.emit(RoundedMovements(movements, self._rate))
         else:
             self._reporter.skip("this optimizer may make up for the rounding of 16-bit weights", RoundedMovements)

@@ -13,6 +13,7 @@ from trainguard.facts.batch import Batch
 from trainguard.facts.update import Displacement, PlannedUpdates
 from trainguard.findings import Unknown
 from trainguard.inspection import gradients
+from trainguard.inspection.weight_samples import WeightSamples
 from trainguard.monitors.base import DONE, Monitor
 
 _COUNTED_BATCHES = 64
@@ -22,7 +23,7 @@ class WholeRunMonitor(Monitor):
     facts = (Displacement, PlannedUpdates)
 
     def prepare(self) -> None:
-        self._samples: gradients.WeightSamples | None = None
+        self._samples: WeightSamples | None = None
         self._labels: list[torch.Tensor] = []
         self._supervised = False
 
@@ -39,7 +40,7 @@ class WholeRunMonitor(Monitor):
         if self.trainer is None:
             rules = self.reporter.rules.readers(Displacement)
             self.reporter.add(Unknown(rule, "it is judged once the loop's guard is gone") for rule in rules)
-        self._samples = gradients.WeightSamples(gradients.trainable(self.run.model))
+        self._samples = WeightSamples(gradients.trainable(self.run.model))
         self._initial = self._samples.values()
         self._pretrained = (
             bool(self.setup.model.classes) and (gradients.norm_spread(self.run.model) or 0) > gradients.TRAINED_SPREAD
@@ -76,10 +77,10 @@ class WholeRunMonitor(Monitor):
         elif not history:
             self.skip("the losses of the steps were not read", Displacement)
         elif not now or [len(each) for each in now] != [len(each) for each in self._initial]:
-            self.skip("the weights are flattened, sharded or replaced, so their change is not seen", Displacement)
+            self.skip("the weights are flattened, offloaded or replaced, so their change is not seen", Displacement)
         else:
-            moves = [(new - old.to(new)).square().mean().sqrt() for new, old in zip(now, self._initial, strict=True)]
-            distance = max(gradients.read_together(moves))
+            moves = [(new - old).square().mean().sqrt().item() for new, old in zip(now, self._initial, strict=True)]
+            distance = max(moves)
             self.emit(
                 Displacement(
                     history[-1][0], tuple(point[1] for point in history), distance, self._guess(), self._pretrained

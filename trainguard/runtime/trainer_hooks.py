@@ -6,6 +6,7 @@ Only the two loops and the loading of a checkpoint stay wrapped. All else is wra
 import gc
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from trainguard.compat.models import is_out_of_memory, is_sharded
 from trainguard.compat.ownership import is_user_defined, user_callback, user_method
 from trainguard.compat.patcher import Patcher, WeakPatcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
-from trainguard.compat.transformers_ import resuming
+from trainguard.compat.transformers_ import loading, resuming
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callbacks
 from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.distributed.stalls import chosen_stall_seconds
@@ -223,6 +224,7 @@ class TrainerHooks:
             self.start_training()  # Only now, as a callback may still change the model.
             return control
 
+        self._note_loaded()
         self.in_loop = True
         try:
             with Patcher() as patcher:
@@ -235,6 +237,12 @@ class TrainerHooks:
         if self._released() is not None:  # A cycle is left, such as a caught exception makes with its frames.
             gc.collect()
         return output
+
+    def _note_loaded(self) -> None:
+        """Either loop may begin by sharding the model."""
+        with suppress(Exception):  # The rules that need it are then listed as skipped.
+            if self.trainer.is_fsdp_enabled or is_sharded(self.trainer.model):
+                loading.note_loaded(self.trainer.model)
 
     def _explain_exit(self, error: BaseException, tap: LoaderTap, *, ends_run: bool) -> None:
         """A batch may have failed to build, or its pass has. Or a collective has, for another rank's diagnosis."""
@@ -323,6 +331,8 @@ class TrainerHooks:
 
     def _evaluation_loop(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         alone, caller = self.guard is None, calling_code()
+        if alone:
+            self._note_loaded()
         if (guard := self._start(self.trainer.model, caller) if alone else self.guard) is None or guard.in_step:
             return original(*args, **kwargs)
         reporter, stock, stepped = guard.reporter, not is_user_defined(original), False

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from tests import kit
-from trainguard.compat.optimizers import MARKS_LOADED
+from trainguard.compat.transformers_.loading import MARKS_LOADED
 from trainguard.facts.setup import Setup
 from trainguard.facts.update import StepLosses
 from trainguard.rules.update import loss_spike

@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -63,16 +64,29 @@ def weight_faults(folder: Path) -> list[str]:
         files += [folder / name for name in sorted(set(shards.values()))]
     config = folder / "config.json"
     faults = [f"{config.name} is cut off or damaged"] if config.exists() and _object(config) is None else []
-    return [*_faults(folder, files), *faults]
+    return [*file_faults(folder, files), *faults]
 
 
 def state_faults(folder: Path) -> list[str]:
     """Of the other files. A checkpoint may be without the optimizer's, but not without the Trainer's state."""
-    faults = list(_faults(folder, [file for pattern in _TRAINING_STATE for file in sorted(folder.glob(pattern))]))
-    for shards in sorted({file.parent for file in folder.glob("*/*.distcp")}):
-        faults += [] if (shards / ".metadata").exists() else [f"{shards.name}/.metadata is missing"]
+    faults = list(file_faults(folder, [file for pattern in _TRAINING_STATE for file in sorted(folder.glob(pattern))]))
+    faults += missing_shards(folder, len(list(folder.glob("rng_state_*.pth"))))
     if saved_step(folder) is None:
         faults.insert(0, f"{STATE} is {'cut off or damaged' if (folder / STATE).exists() else 'missing'}")
+    return faults
+
+
+def missing_shards(folder: Path, ranks: int) -> list[str]:
+    """Of FSDP's and DeepSpeed's folders, into which so many ranks should each have written a file."""
+    faults = []
+    for pattern in ("*/*.distcp", "global_step*/*_optim_states.pt"):
+        for shards, count in sorted(Counter(file.parent for file in folder.glob(pattern)).items()):
+            if count < ranks:
+                faults.append(f"{shards.name} has the files of only {count} of {ranks} ranks")
+            if pattern.endswith(".distcp") and not (shards / ".metadata").exists():
+                faults.append(f"{shards.name}/.metadata is missing")
+    if any(folder.glob("global_step*/*_optim_states.pt")) and not any(folder.glob("latest*")):
+        faults.append("latest is missing")
     return faults
 
 
@@ -84,7 +98,7 @@ def _object(file: Path) -> dict[str, Any] | None:
     return content if isinstance(content, dict) else None
 
 
-def _faults(folder: Path, files: list[Path]) -> Iterator[str]:
+def file_faults(folder: Path, files: list[Path]) -> Iterator[str]:
     for file in files:
         name = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else str(file)
         try:

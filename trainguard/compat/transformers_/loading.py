@@ -4,17 +4,25 @@ import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from huggingface_hub import try_to_load_from_cache
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, __version__
 from transformers.pytorch_utils import Conv1D
 
 from trainguard.compat import models
-from trainguard.compat.optimizers import was_loaded
 from trainguard.compat.peft_ import adapter_parts
+from trainguard.compat.shards import full_size, is_flattened
 from trainguard.compat.weight_files import holds_weights
 
+MARKS_LOADED = int(__version__.split(".")[0]) >= 5
+"""Whether `was_loaded` can tell. Transformers 4.57 marks placeholders, and then replaces them. Goes with 4.57."""
+NOT_RECORDED = (
+    "transformers 4.57 keeps no record of the weights that it loaded, and sharding without a Trainer loses it"
+)
+_noted: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+"""The names of each module's loaded parameters. FSDP2 keeps the modules, and replaces the parameters."""
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv1D)
 _SHAPES_THE_PASS = re.compile(
     r"_size$|_dim$|layers?$|heads?$|^n_|_act$|activation|rope_theta|_eps|tie_word|sliding_window"
@@ -29,26 +37,60 @@ class Loaded(NamedTuple):
     """The matrices of plain layers that have their initial values."""
 
 
+def was_loaded(module: nn.Module, name: str = "weight") -> bool:
+    """Whether `from_pretrained` read this parameter from a checkpoint."""
+    return _is_marked(module._parameters.get(name)) or name in _noted.get(module, ())
+
+
+def note_loaded(model: nn.Module) -> None:
+    """Call it before FSDP2 shards the model."""
+    if _has_its_marks(model):
+        for module in model.modules():
+            _noted[module] = {name for name in module._parameters if was_loaded(module, name)}
+
+
+def knows_loaded(model: nn.Module) -> bool:
+    """Whether `was_loaded` can tell for this model."""
+    is_noted = not is_flattened(model) and any(module in _noted for module in model.modules())
+    return MARKS_LOADED and (is_noted or _has_its_marks(model))
+
+
+def _has_its_marks(model: nn.Module) -> bool:
+    """The shards of a model that Transformers has sharded as it loaded are marked, and so are those of ZeRO-3."""
+    shards = list(filter(models.is_dtensor, model.parameters()))
+    return any(map(_is_marked, shards)) if shards else not is_flattened(model)
+
+
+def _is_marked(parameter: Any) -> bool:
+    return bool(getattr(parameter, "_is_hf_initialized", False))
+
+
+def _loaded_parameters(model: nn.Module) -> list[nn.Parameter]:
+    pairs = ((module, *named) for module in model.modules() for named in module.named_parameters(recurse=False))
+    return list({id(p): p for module, name, p in pairs if was_loaded(module, name)}.values())
+
+
 def read_loading(model: nn.Module) -> Loaded | None:
     """None where no part came from `from_pretrained`, or a copy or a conversion has lost the marks."""
-    if (part := _pretrained_part(model)) is None or not any(map(was_loaded, part.parameters())):
+    if (part := _pretrained_part(model)) is None or not (loaded := _loaded_parameters(part)):
         return None
     names, fresh = {id(p): name for name, p in model.named_parameters()}, {}
     head = models.active_layer(models.ask(part, "get_output_embeddings"))  # Resizing replaces it.
     added = adapter_parts(part)
     for module in part.modules():
-        is_plain = type(module) in _LAYERS and module is not head and module not in added
-        if is_plain and type(weight := module.weight) is nn.Parameter and not was_loaded(weight):
-            fresh[names[id(weight)]] = weight
-    loaded = sum(p.numel() for p in part.parameters() if was_loaded(p) and p.ndim > 1)
-    return Loaded(str(part.name_or_path), loaded, fresh)
+        kind = next(base for base in type(module).__mro__ if not base.__module__.startswith("torch.distributed."))
+        if kind in _LAYERS and module is not head and module not in added and not was_loaded(module):
+            if type(weight := module.weight) is nn.Parameter or models.is_dtensor(weight):
+                fresh[names[id(weight)]] = weight
+    matrices = (p for p in loaded if len(models.full_shape(p)) > 1)
+    return Loaded(str(part.name_or_path), sum(map(full_size, matrices)), fresh)
 
 
 def built_from_saved_config(model: nn.Module) -> PreTrainedModel | None:
     """The part that has a saved model's config, in which saving wrote `architectures`, and was not itself loaded."""
     part = _pretrained_part(model)
     is_built = part is not None and part.config.architectures and "_weight_conversions" not in vars(part)
-    if part is None or not is_built or any(map(was_loaded, model.parameters())):
+    if part is None or not is_built or _loaded_parameters(model):
         return None
     return None if _has_no_weights(part.name_or_path) else part
 

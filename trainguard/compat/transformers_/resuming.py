@@ -104,7 +104,8 @@ def _would_miss_adapter(model: Any, folder: Path) -> bool:
 
 def _refused(folder: Path) -> dict[str, tuple[str, ...]]:
     """Only the files' pickles are read, and nothing is unpickled."""
-    files = [folder / name for name in ("optimizer.pt", "scheduler.pt") if zipfile.is_zipfile(folder / name)]
+    names = ("optimizer.pt", "optimizer.bin", "scheduler.pt")
+    files = [folder / name for name in names if zipfile.is_zipfile(folder / name)]
     found = {file.name: torch.serialization.get_unsafe_globals_in_checkpoint(file) for file in files}
     return {name: tuple(sorted(classes)) for name, classes in found.items() if classes}
 

@@ -14,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped
 from trainguard.compat.ownership import user_method
+from trainguard.compat.shards import full_size, is_flattened
 from trainguard.compat.torch_.devices import address
 from trainguard.facts.run import SavePart
 
@@ -60,7 +61,7 @@ def model_writers(trainer: Any) -> Iterator[tuple[SavePart, str, Writer, Any]]:
     for part, location, saved in parts:
         yield part, location, partial(_save, saved), getattr(saved, "save_pretrained", None)
     yield "arguments", "args", lambda _: torch.save(trainer.args, io.BytesIO()), None
-    if has_local_weights(trainer):
+    if has_known_weights(trainer):
         yield "weights", "model.state_dict()", lambda _: _check_weights(trainer), model.state_dict
 
 
@@ -93,6 +94,30 @@ def has_local_weights(trainer: Any) -> bool:
     return not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or is_sharded(trainer.model))
 
 
+def has_known_weights(trainer: Any) -> bool:
+    """Whether the parameters show what the gathered state dict will be like."""
+    gathers = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    return not is_flattened(trainer.model) if gathers else not is_sharded(trainer.model)
+
+
+def saves_model(trainer: Any) -> bool:
+    """With a sharded state dict, FSDP's `save_model` writes nothing."""
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None) if trainer.is_fsdp_enabled else None
+    return plugin is None or "FULL_STATE_DICT" in str(plugin.state_dict_type)
+
+
+def _state_of(model: Any) -> dict[str, Any]:
+    """The hooks of a sharded model's `state_dict` may use the device."""
+    if not is_sharded(model):
+        return dict(model.state_dict(keep_vars=True))
+    state: dict[str, Any] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        module._save_to_state_dict(state, f"{path}." if path else "", True)
+    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):  # ZeRO-3 gathers nothing but tensors.
+        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    return state
+
+
 def _check_weights(trainer: Any) -> None:
     model = unwrapped(trainer.model)
     if saved_adapters(model) or not getattr(trainer.args, "save_safetensors", True):
@@ -100,7 +125,8 @@ def _check_weights(trainer: Any) -> None:
     pretrained = isinstance(model, PreTrainedModel)
     declared = modeling_utils._get_tied_weight_keys(model) if pretrained else []
     groups = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    is_copied = not has_local_weights(trainer)  # Gathering copies each tensor. Only ZeRO-3 keeps parameters shared.
+    for name, tensor in _state_of(model).items():
         if pretrained and name in never_saved(model):
             continue
         if not isinstance(tensor, torch.Tensor):
@@ -108,7 +134,9 @@ def _check_weights(trainer: Any) -> None:
                 raise Unsavable(f"{name} is a {type(tensor).__name__}, not a tensor")
         elif not pretrained and (tensor.layout != torch.strided or not tensor.is_contiguous()):
             raise Unsavable(f"{name} is not contiguous")
-        elif tensor.numel() and not any(re.search(pattern, name) for pattern in declared):
+        elif is_copied and not hasattr(tensor, "ds_id"):
+            continue
+        elif full_size(tensor) and not any(re.search(pattern, name) for pattern in declared):
             groups[memory_of(tensor)].append(name)
     if shared := next((names for names in groups.values() if len(names) > 1), None):
         raise Unsavable(f"{' and '.join(shared[:4])} share memory")

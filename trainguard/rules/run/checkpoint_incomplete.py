@@ -11,7 +11,8 @@ Example:
 Fix: with an adapter, list such layers in `modules_to_save`. With sharded weights, gather them before saving.
 
 Quiet for: tied weights, stored once; frozen weights; adapter-only saves; files in shards; tensors that are renamed,
-split or fused on saving. Formats other than safetensors are listed as skipped.
+split or fused on saving. Formats other than safetensors and the shards of FSDP and DeepSpeed are listed
+as skipped.
 
 Reports: https://github.com/huggingface/peft/issues/2892, https://github.com/huggingface/peft/issues/2450
 """
@@ -27,6 +28,8 @@ def judge(checkpoint: Checkpoint, setup: Setup) -> Findings:
     if checkpoint.damage:
         fault = f"cannot be read: {checkpoint.damage}"
         fix = "check the disk, and that no two processes write the same folder (save_on_each_node)"
+        if checkpoint.has_shards:
+            fix = "check the disk, and give every rank the same output_dir"
     elif checkpoint.empty:
         fault = f"holds empty tensors: {some(checkpoint.empty)}"
         fix = "gather sharded weights before saving (for ZeRO-3, stage3_gather_16bit_weights_on_model_save)"

@@ -3,7 +3,8 @@
 Why: that shows only after the job has been pre-empted and has waited for its machine again. `check` follows
 `resume_from_checkpoint`, and gives an error for a checkpoint that is missing, half-written or of another model. In a
 live run, the first checkpoint is compared with what resuming does: which weight files it reads for this kind of model,
-and which classes it will unpickle. That is a warning.
+and which classes it will unpickle. Under FSDP and DeepSpeed, the shards of the first machine must be there and whole.
+That is a warning.
 
 Example:
     model.add_adapter(LoraConfig())   # it is saved as an adapter, and resumed as a whole model
@@ -11,8 +12,7 @@ Example:
 Fix:
     model = get_peft_model(model, LoraConfig())
 
-Quiet for: `save_only_model`. FSDP and DeepSpeed are skipped, and so is a file that Trainer could not read if you resume
-it with code of your own.
+Quiet for: `save_only_model`. A file that Trainer could not read is skipped if you resume it with code of your own.
 
 Reports: https://github.com/huggingface/transformers/issues/34660
 """
@@ -28,6 +28,13 @@ RULE = Rule(__name__, __doc__, "error", "warning", suppressed_by=("checkpoint-in
 def judge(found: Resumability, setup: Setup) -> Findings:
     opening, evidence = f"Trainer cannot resume from {found.folder}", {"checkpoint": found.folder}
     severity: Severity = "error" if found.planned else "warning"
+    if found.faults:
+        yield RULE.warning(
+            f"{opening}: {some(found.faults)}",
+            fix="give every rank the same output_dir, check the disk, and keep the files that FSDP or DeepSpeed writes",
+            location="args.output_dir",
+            evidence={**evidence, "faults": list(found.faults)},
+        )
     if found.misshapen:
         yield RULE.finding(
             severity,
