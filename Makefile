@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint test-slow test-oldest test-newest test-xla test-frameworks test-hub test-gpu docs bench sweep
+.PHONY: demo test lint test-slow test-oldest test-newest test-xla test-frameworks test-hub test-gpu docs bench bench-stacks sweep
 
 demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
@@ -88,6 +88,9 @@ docs: $(READY)
 
 bench: $(READY)
 	for name in in_place overhead grpo ranks startup scan preflight private_view; do OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name || exit; done
+
+bench-stacks: build/stacks/deepspeed/.installed
+	PYTHONPATH=$(CURDIR)/build/stacks/deepspeed $(BIN)/python -m benchmarks.stacks
 
 sweep: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.architectures --fresh

@@ -22,6 +22,9 @@ from torch import nn
 import trainguard
 from tests import kit
 from tests.distributed.strategy_ranks import data, shards
+from tests.gpu.devices import peak_of
+from trainguard.compat.parallelism import reduced_parameters
+from trainguard.probes import model_dry_run
 
 LAYER = "model.layers.0.mlp.down_proj"
 LONG = {"max_steps": 20}
@@ -85,6 +88,10 @@ def lora(net, **settings):
     return get_peft_model(net, LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], **settings))
 
 
+def is_sound(net):
+    return all(part.cpu().isfinite().all() for part in shards(net))
+
+
 class At(hf.TrainerCallback):
     def __init__(self, event, action):
         setattr(self, event, lambda args, state, control, model, **_: action(model, state, args) and None)
@@ -109,7 +116,8 @@ class Stack:
             cls, arguments, collator = SFTTrainer, SFTConfig, None
             rows, evaluation = map(Dataset.from_list, (rows, evaluation))
         args = kit.arguments(output, arguments, **options)  # They come first, so that the model is sharded as it loads.
-        net = hf.AutoModelForCausalLM.from_pretrained(self.folder / source, dtype=dtype)
+        device_map = {"": args.device} if self.name == "ddp" else None  # With it, the model gets hub kernels.
+        net = hf.AutoModelForCausalLM.from_pretrained(self.folder / source, dtype=dtype, device_map=device_map)
         net = (change and change(net)) or net
         more |= {"optimizers": (optimizer(net), None)} if optimizer else {}
         more["processing_class"] = hf.AutoTokenizer.from_pretrained(self.folder / source)
@@ -133,7 +141,7 @@ class Stack:
             "findings": [[f.rule, f.step, list(f.ranks), sorted(set(f.rows)), f.location] for f in findings],
             "messages": [each.message for each in findings],
             "stopped": bool(stopped),
-            "sound": all(part.isfinite().all() for part in shards(built.model)),
+            "sound": is_sound(built.model),
             "verdict": report.verdict,
             "checked": list(report.checked),
             "skipped": {entry.rule: entry.reason for entry in report.skipped},
@@ -146,7 +154,7 @@ class Stack:
             built.train(resume_from_checkpoint=resume)
         except Exception as caught:
             error = repr(caught)
-        return {"error": error, "sound": all(part.isfinite().all() for part in shards(built.model))}
+        return {"error": error, "sound": is_sound(built.model)}
 
     def twins(self, *how, **more):
         def outcome(built):
@@ -154,11 +162,12 @@ class Stack:
             losses = [(entry.get("loss"), entry.get("eval_loss")) for entry in built.state.log_history]
             return weights, losses, kit.random_state(), torch.cuda.get_rng_state().tolist()
 
-        (plain := self.build(*how, **more)).train()
-        expected = outcome(plain)
+        plain, result = self.build(*how, **more), {}
+        peak, expected = peak_of(plain.train), outcome(plain)
         del plain
-        result = self.train(guarded := self.build(*how, **more))
-        return result | {"same": outcome(guarded) == expected}
+        guarded = self.build(*how, **more)
+        added = peak_of(lambda: result.update(self.train(guarded))) - peak
+        return result | {"same": outcome(guarded) == expected, "added bytes": added}
 
 
 CASES = {}
@@ -335,9 +344,6 @@ def one_rank_changes_a_weight(stack):
 
 @case("ddp")
 def memory_of_naming_a_drift(stack):
-    from tests.gpu.devices import peak_of
-    from trainguard.compat.parallelism import reduced_parameters
-
     net, found = kit.model().cuda(), []
     ddp = nn.parallel.DistributedDataParallel(net)
     net.lm_head.bfloat16()
@@ -470,5 +476,6 @@ def main(folder, *wanted):
 
 if __name__ == "__main__":
     torch.use_deterministic_algorithms(True, warn_only=True)
+    model_dry_run.COPIED_BYTES = 0  # No real model is small enough to be copied to the host for a dry run.
     gc.freeze()
     main(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,4 +1,4 @@
-"""Follows a few evenly spaced elements of each parameter. The samples wait on the host, and taking them waits for nothing."""
+"""Follows a few evenly spaced elements of each parameter. The samples are kept on the host."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace

@@ -84,7 +84,7 @@ class AddedTokenMonitor(Monitor):
         return {i: cause for i, cause in fresh.items() if i not in exempt}
 
     def _in_shards(self, weight: nn.Parameter, added: list[int], used_rows: int) -> dict[int, Freshness]:
-        """In a small table of the rows that are looked at: a sample of the ordinary ones, the added ones, and the last."""
+        """In a table of only the rows that count: a sample of the ordinary ones, the added ones, and the last."""
         rows = models.full_shape(weight)[0]
         ordinary = sorted(set(range(min(used_rows, rows))).difference(added))
         ids = ordinary[:: max(len(ordinary) // _SAMPLED_ROWS, 1)] + added

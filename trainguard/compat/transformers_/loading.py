@@ -79,9 +79,9 @@ def read_loading(model: nn.Module) -> Loaded | None:
     added = adapter_parts(part)
     for module in part.modules():
         kind = next(base for base in type(module).__mro__ if not base.__module__.startswith("torch.distributed."))
-        if kind in _LAYERS and module is not head and module not in added and not was_loaded(module):
-            if type(weight := module.weight) is nn.Parameter or models.is_dtensor(weight):
-                fresh[names[id(weight)]] = weight
+        is_fresh = kind in _LAYERS and module is not head and module not in added and not was_loaded(module)
+        if is_fresh and (type(weight := module.weight) is nn.Parameter or models.is_dtensor(weight)):
+            fresh[names[id(weight)]] = weight
     matrices = (p for p in loaded if len(models.full_shape(p)) > 1)
     return Loaded(str(part.name_or_path), sum(map(full_size, matrices)), fresh)
 
