@@ -33,14 +33,14 @@ REALISTIC = LONG | {"eval_strategy": "steps", "eval_steps": 10, "save_strategy":
 NEW_TOKEN = kit.VOCAB
 
 
-def zero(stage, bf16=True, **settings):
+def zero(stage, bf16=True, more=(), **settings):
     automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
     optimization = {"stage": stage, "reduce_bucket_size": 4096, "allgather_bucket_size": 4096}
     optimization |= {"stage3_gather_16bit_weights_on_model_save": True} if stage == 3 else {}
     config = {**automatic, "gradient_clipping": "auto", "zero_allow_untested_optimizer": True}
     config |= {"bf16": {"enabled": bf16, "check_grad_overflow": False} | settings.pop("precision", {})}
     config |= {"zero_optimization": optimization | settings, "zero_force_ds_cpu_optimizer": False}
-    return {"deepspeed": config, "bf16": bf16}
+    return {"deepspeed": config | dict(more), "bf16": bf16}
 
 
 def fsdp(bf16=True, **settings):
@@ -92,6 +92,11 @@ def is_sound(net):
     return all(part.cpu().isfinite().all() for part in shards(net))
 
 
+def create_optimizer(trainer, make):
+    trainer.optimizer = make(trainer.model)
+    return trainer.optimizer
+
+
 class At(hf.TrainerCallback):
     def __init__(self, event, action):
         setattr(self, event, lambda args, state, control, model, **_: action(model, state, args) and None)
@@ -119,10 +124,11 @@ class Stack:
         device_map = {"": args.device} if self.name == "ddp" else None  # With it, the model gets hub kernels.
         net = hf.AutoModelForCausalLM.from_pretrained(self.folder / source, dtype=dtype, device_map=device_map)
         net = (change and change(net)) or net
-        more |= {"optimizers": (optimizer(net), None)} if optimizer else {}
         more["processing_class"] = hf.AutoTokenizer.from_pretrained(self.folder / source)
         built = cls(net, args, collator, rows, evaluation, **more)
         built.remove_callback(hf.PrinterCallback)
+        if optimizer:  # FSDP refuses one that is passed in, and DeepSpeed drops it.
+            built.create_optimizer = partial(create_optimizer, built, optimizer)
         built._get_train_sampler = lambda dataset=None: torch.utils.data.SequentialSampler(rows)
         return built
 
@@ -140,6 +146,7 @@ class Stack:
         return {
             "findings": [[f.rule, f.step, list(f.ranks), sorted(set(f.rows)), f.location] for f in findings],
             "messages": [each.message for each in findings],
+            "notes": [each.rule for each in report.findings if each.severity == "note"],
             "stopped": bool(stopped),
             "sound": is_sound(built.model),
             "verdict": report.verdict,
@@ -290,6 +297,12 @@ def nan_in_float32(stack):
     return [poisoned(stack, part, run, bf16=False) for part, run in runs]
 
 
+@case("zero2")
+def nan_in_float16(stack):
+    built = partial(stack.guarded, args={"fp16": True, "bf16": False})
+    return poisoned(stack, "gradient", built, bf16=False, more={"fp16": {"enabled": True, "initial_scale_power": 4}})
+
+
 @case()
 def optimizer_misses_a_layer(stack):
     def optimizer(net):
@@ -324,7 +337,8 @@ def rate_of_zero(stack):
 @case()
 def updates_lost(stack):
     """Nothing keeps float32 weights: accelerate does so only in mixed precision, and ZeRO unless it is told not to."""
-    settings = {"bf16": False} if stack.name == "fsdp2" else {"precision": {"bf16_master_weights_and_grads": True}}
+    halved = dict.fromkeys(("bf16_master_weights_and_grads", "bf16_optimizer_states"), True)
+    settings = {"bf16": False} if stack.name == "fsdp2" else {"precision": halved}
     return stack.guarded(dtype=torch.bfloat16, stack=settings, args=LONG | {"learning_rate": 1e-5})
 
 
@@ -441,7 +455,6 @@ def head_left_out_of_the_checkpoint(stack):
 def a_folder_for_each_rank(stack):
     """As with a time in the folder's name."""
     output = stack.folder / f"{stack.name}-of-rank-{dist.get_rank()}"
-    (output / "checkpoint-2" / "global_step2").mkdir(parents=True) if stack.name != "fsdp2" else None
     return stack.guarded(output=output, stack=ONLY_SHARDS.get(stack.name, {}), args=SAVING)
 
 

@@ -112,6 +112,12 @@ class ZeroStep:
     def fits(optimizer: Any) -> bool:
         return all(hasattr(innermost(optimizer), name) for name in (_NORM, _CLIP))
 
+    @property
+    def scales_loss(self) -> bool:
+        """Then an overflow now and then is how the scale is found."""
+        own = vars(self._optimizer)
+        return own.get("dtype") == torch.float16 or own.get("torch_autocast_gradscaler") is not None
+
     def norm(self) -> float | None:
         """The same on every rank. None if the step was given up before its norm was known."""
         norms = [float(copy.get()) / scale for copy, scale in self._norms]

@@ -51,6 +51,14 @@ class SkippedSteps:
 
 
 @dataclass(frozen=True)
+class DroppedStep:
+    """DeepSpeed has skipped a step for its gradients, in a run that has no loss scale to explain an overflow."""
+
+    loss: float
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class OpeningLoss:
     """The mean cross-entropy of the first steps of a language model whose trained weights were loaded."""
 

@@ -16,6 +16,7 @@ from trainguard.compat.torch_.host_copy import HostCopy, has_streams
 from trainguard.compat.transformers_.trainer import own_step_code
 from trainguard.facts.batch import Batch
 from trainguard.facts.update import (
+    DroppedStep,
     GradientReach,
     Movements,
     NonfiniteStep,
@@ -41,7 +42,7 @@ _Step = tuple[int, float, float | None, tuple[int, ...]]  # Its number, loss, gr
 class StepMonitor(Monitor):
     """Makes the one read from the device that a step is allowed."""
 
-    facts = (StepLosses, NonfiniteStep, SkippedSteps, OpeningLoss, *_OF_WEIGHTS)
+    facts = (StepLosses, NonfiniteStep, SkippedSteps, DroppedStep, OpeningLoss, *_OF_WEIGHTS)
     live_only = "it needs a running optimizer"
 
     def prepare(self) -> None:
@@ -156,7 +157,9 @@ class StepMonitor(Monitor):
             # A fused optimizer skips inside its kernel, where accelerate does not see it.
             skipped = not isfinite(norm or 0) or getattr(self.run.optimizer, "step_was_skipped", False)
             self._skipped = self._skipped + 1 if skipped else 0
-            if skipped:
+            if skipped and self._zero is not None and not self._zero.scales_loss:
+                self._report_dropped()
+            elif skipped:
                 self.emit(SkippedSteps(self._skipped, rows))
         if self._nonfinite.left_to_optimizer is not None:
             self._nonfinite.check_weights()
@@ -190,6 +193,13 @@ class StepMonitor(Monitor):
         self._history.extend([entry[:3] for entry in record])
         self.reporter.checked(NonfiniteStep)
         self.emit(StepLosses([(step, loss, rows) for step, loss, norm, rows in record if isfinite(loss + (norm or 0))]))
+
+    def _report_dropped(self) -> None:
+        """All ranks skip together. Only those whose own loss was not finite are named, if there are any."""
+        _, loss, _, rows = self._latest
+        sound = self.run.sync.gather("dropped step", isfinite(loss)) or ()
+        if all(sound) or not isfinite(loss):
+            self.emit(DroppedStep(loss, rows))
 
     def _agreed(self, norm: float | None) -> float | None:
         """Unclipped shards have no common norm, and a rank whose own are sound would update them."""

@@ -2,8 +2,9 @@
 
 Why: one such update ruins the weights and the optimizer's state for good. Trainer goes on, logs the loss as 0.0, and
 saves checkpoints full of NaN. The error is raised before the update. It is a warning when the loss or the norm is not
-finite but the gradients are, and when the fp16 scaler skips step after step. An optimizer of your own may skip the
-update, so there it is a warning first, and an error right after the update if the weights are no longer finite.
+finite but the gradients are, when the fp16 scaler skips step after step, and when DeepSpeed skips a step in bf16 or
+float32. An optimizer of your own may skip the update, so there it is a warning first, and an error right after the
+update if the weights are no longer finite.
 
 Example:
     loss = outputs.loss + distance.sqrt().mean()   # the gradient is infinite where distance is 0
@@ -18,7 +19,7 @@ Reports: https://github.com/AnswerDotAI/ModernBERT/issues/233, https://github.co
 
 from math import isfinite
 
-from trainguard.facts.update import NonfiniteStep, SkippedSteps
+from trainguard.facts.update import DroppedStep, NonfiniteStep, SkippedSteps
 from trainguard.findings import Severity
 from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.update._suspects import half_weights, high_rate
@@ -75,6 +76,16 @@ def judge(step: NonfiniteStep, setup: Setup) -> Findings:
     elif kind == "weight" and not step.first:
         fix = "it was sound in the steps before, so look at the optimizer and at the code that changes it between steps"
     yield RULE.finding(severity, message, fix=fix, rows=rows, location=location, evidence=evidence)
+
+
+def judge_dropped(step: DroppedStep, setup: Setup) -> Findings:
+    yield RULE.warning(
+        f"DeepSpeed has skipped this step, as a gradient is NaN or infinite (loss {step.loss:.4g}); the weights are "
+        "unharmed, and learn nothing from such steps",
+        fix=_FIX,
+        rows=step.rows,
+        evidence={"loss": str(step.loss)},
+    )
 
 
 def judge_skips(skips: SkippedSteps, setup: Setup) -> Findings:
