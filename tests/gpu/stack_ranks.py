@@ -71,11 +71,14 @@ def write_checkpoints(folder):
         weights["model.embed_tokens.weight"][NEW_TOKEN] = weights["model.embed_tokens.weight"][5:NEW_TOKEN].mean(0)
         return weights
 
+    def as_if_trained(weights):
+        return {key: value + 0.1 * torch.randn_like(value) * (value.ndim == 1) for key, value in weights.items()}
+
     write("base")
     write("tied", tie_word_embeddings=True)
     write("renamed", lambda weights: {key.replace("layers", "blocks"): value for key, value in weights.items()})
     write("lacking", lambda weights: {key: value for key, value in weights.items() if LAYER not in key})
-    write("at chance", lambda weights: {k: v + torch.randn_like(v) * 0.1 * (v.ndim == 1) for k, v in weights.items()})
+    write("at chance", as_if_trained, vocab_size=300)
     (extended := kit.tokenizer()).add_tokens(["<tool>"])
     write("new token", with_mean_row, extended, vocab_size=NEW_TOKEN + 1)
     lora(kit.model()).save_pretrained(folder / "empty adapter")
@@ -193,6 +196,11 @@ def healthy(stack):
     return stack.twins(args=REALISTIC)
 
 
+@case("ddp")
+def healthy_briefly(stack):
+    return stack.guarded(args={"max_steps": 16})
+
+
 @case()
 def healthy_lora(stack):
     return stack.twins("tied", lora, sft=True, args=REALISTIC | {"gradient_accumulation_steps": 2})
@@ -227,6 +235,11 @@ def healthy_resumed(stack):
 @case(*STACKS)
 def bad_id(stack):
     return stack.guarded(rows=data("id"))
+
+
+@case("zero2", "zero3")
+def bad_id_in_float32(stack):
+    return stack.guarded(rows=data("id"), stack={"bf16": False})
 
 
 @case()

@@ -125,7 +125,7 @@ class ZeroStep:
 
     def gradients(self) -> dict[int, torch.Tensor]:
         """This rank's part of each gradient, by the `id` of its parameter. Offloaded ones are not among them."""
-        found = {}
+        found: dict[int, torch.Tensor] = {}
         for gradients, parameters in self._shards:
             unpadded = (gradient for gradient in gradients if not getattr(gradient, "_zero_padding", False))
             found |= dict(zip(map(id, parameters), unpadded, strict=False))

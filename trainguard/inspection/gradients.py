@@ -17,14 +17,17 @@ Named = list[tuple[str, nn.Parameter]]
 TRAINED_SPREAD = 0.02
 
 
-def read_together(scalars: list[torch.Tensor]) -> list[float]:
-    """In one read."""
-    if len(scalars) == 1:
+def read_together(scalars: list[torch.Tensor], vector: torch.Tensor | None = None) -> list[float]:
+    """The scalars and then the vector, in one read."""
+    if vector is not None and vector.is_cpu and not scalars[0].is_cpu:
+        return read_together(scalars) + vector.tolist()
+    if vector is None and len(scalars) == 1:
         return [scalars[0].item()]
     try:
-        return torch.stack(scalars).tolist()
+        values = torch.stack(scalars)
     except RuntimeError:  # They are on several devices.
-        return torch.stack([scalar.to(scalars[0].device) for scalar in scalars]).tolist()
+        values = torch.stack([scalar.to(scalars[0].device) for scalar in scalars])
+    return (values if vector is None else torch.cat([values, vector.to(values.device)])).tolist()
 
 
 def trainable(model: nn.Module) -> Named:

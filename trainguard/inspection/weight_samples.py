@@ -1,6 +1,6 @@
 """Follows a few evenly spaced elements of each parameter. The samples are kept on the host."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,7 +24,6 @@ class _Update:
     sizes: list[int]
     gradients: HostCopy
     before: HostCopy
-    after: HostCopy | None = None
 
 
 def _own_gradient(parameter: nn.Parameter) -> torch.Tensor | None:
@@ -43,40 +42,51 @@ class WeightSamples:
             (name, p, part.dtype) for name, p in parameters if _can_sample(part := weight_of(p)) and part is not None
         ]
         self._parameters = plain[:: len(plain) // (SAMPLED_TENSORS + 1) + 1]
-        self._updates: list[_Update] = []
+        self._counts = np.zeros((len(self._parameters), 2), int)
+        self._begun: list[_Update] = []
+        self._ended: list[tuple[_Update, HostCopy]] = []
 
     def before(self, *, same_update: bool = False) -> None:
         """Where the gradients of an update come group by group, call it for each group."""
         if not same_update:
-            self._updates = [update for update in self._updates if update.after is not None]
-        taken = {place for update in self._updates if update.after is None for place in update.places}
+            self._begun = []
+        taken = {place for update in self._begun for place in update.places}
         gradients = {i: self._gradient_of(p) for i, (_, p, _) in enumerate(self._parameters) if i not in taken}
         if samples := {i: _sample(each) for i, each in gradients.items() if each is not None and _can_sample(each)}:
             sizes = [len(sample) for sample in samples.values()]
-            self._updates.append(_Update(list(samples), sizes, _joined(samples.values()), self._weights(samples)))
+            self._begun.append(_Update(list(samples), sizes, _joined(samples.values()), self._weights(samples)))
 
     def after(self) -> None:
-        for update in self._updates:
-            update.after = update.after or self._weights(update.places)
+        begun, self._begun = self._begun, []
+        self._ended += [(update, self._weights(update.places)) for update in begun]
+
+    def unread(self) -> torch.Tensor | None:
+        """For each element: 0 if it had no gradient, 1 if it stayed as it was, and 2 if it moved. Ask a step later."""
+        self._ended = [(update, after) for update, after in self._ended if len(after.get()) == sum(update.sizes)]
+        parts = [(u.gradients.get() != 0) * (1 + (after.get() != u.before.get())) for u, after in self._ended]
+        return torch.cat([part.to(parts[0].device) for part in parts]) if parts else None
+
+    def add(self, outcomes: Sequence[float]) -> None:
+        """Count what `unread` returned, once it has been read."""
+        ended, self._ended = self._ended, []
+        places = [place for update, _ in ended for place in update.places]
+        values, starts = np.asarray(outcomes), np.cumsum([0, *(size for update, _ in ended for size in update.sizes)])
+        np.add.at(self._counts, places, np.add.reduceat(np.stack([values > 0, values > 1], 1).astype(int), starts[:-1]))
 
     def values(self) -> list[torch.Tensor]:
         """Copies on the host. It waits for the device."""
         now = (self._weight_of(parameter) for _, parameter, _ in self._parameters)
         if not (samples := [_sample(part) for part in now if part is not None and _can_sample(part)]):
             return []
-        return list(_joined(samples).get().to(torch.float32, copy=True).split([len(sample) for sample in samples]))
+        return list(
+            _joined(samples).get().to("cpu", torch.float32, copy=True).split([len(sample) for sample in samples])
+        )
 
     def movements(self) -> tuple[Movement, ...]:
         """Of the parameters whose samples have had a gradient."""
-        counts = np.zeros((len(self._parameters), 2), int)
-        for update in self._updates:
-            if update.after is not None and len(after := update.after.get()) == sum(update.sizes):
-                pushed = update.gradients.get() != 0
-                outcomes = torch.stack([pushed, pushed & (after != update.before.get())], 1).numpy().astype(int)
-                counts[update.places] += np.add.reduceat(outcomes, np.cumsum([0, *update.sizes[:-1]]))
         return tuple(
             Movement(name, full_size(p), str(dtype).removeprefix("torch."), int(pushed), int(moved))
-            for (name, p, dtype), (pushed, moved) in zip(self._parameters, counts, strict=True)
+            for (name, p, dtype), (pushed, moved) in zip(self._parameters, self._counts, strict=True)
             if pushed
         )
 

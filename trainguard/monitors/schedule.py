@@ -63,8 +63,8 @@ class ScheduleMonitor(Monitor):
             self.reporter.checked(ZeroRate)
         if self._weights is not None:
             self._weights.after()
-            movements, self._weights = self._weights.movements(), None
-            if movements and not any(each.moved for each in movements):
+            outcomes, self._weights = self._weights.unread(), None
+            if outcomes is not None and outcomes.max().item() == 1:
                 self._count_zero()
         if self._updates <= self._plans_at and (trainer := self.trainer) is not None:
             self._planned = trainer.state.max_steps

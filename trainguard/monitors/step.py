@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import isfinite, nan
+from statistics import mean
 from threading import get_ident
 from typing import Any
 
@@ -262,17 +263,26 @@ class StepMonitor(Monitor):
         return gradients.local_norm(self._parameters) if self._sees_gradients else None
 
     def _read(self, norm: Tensor | None) -> tuple[list[float], float | None]:
-        losses = gradients.read_together(self._losses if norm is None else [*self._losses, norm])
-        value = losses.pop() if norm is not None else None if self._zero is None else self._zero.norm()
+        scalars = self._losses if norm is None else [*self._losses, norm]
+        samples = None if self._weights is None else self._weights.samples.unread()
+        values = gradients.read_together(scalars, samples)
+        if self._weights is not None and samples is not None:
+            self._weights.samples.add(values[len(scalars) :])
+        losses = values[: len(self._losses)]
         if self._earlier_losses:
             losses[:0] = [copy.get().item() for copy in self._earlier_losses]
-        return losses, value
+        if self._zero is not None:
+            return losses, self._zero.norm()
+        return losses, None if norm is None else values[len(self._losses)]
 
     def _note_opening(self, losses: list[float], batch: Batch) -> None:
         step, loss, _, rows = self._latest
         losses.append(loss)
-        if step != len(losses) or "labels" not in batch.columns or not isfinite(loss):
+        if step != len(losses) or "labels" not in batch.columns:
             self._opening = None
         elif step == OPENING_STEPS:
             self._opening = None
-            self.emit(explain_opening(OpeningLoss(tuple(losses), rows), self.run.model, self.setup))
+            # Trainer weighs each rank's loss by its share of the targets, so only their mean is a cross-entropy.
+            means = tuple(map(mean, zip(*self.run.sync.gather("opening", losses) or [losses], strict=True)))
+            if all(map(isfinite, means)):
+                self.emit(explain_opening(OpeningLoss(means, rows), self.run.model, self.setup))

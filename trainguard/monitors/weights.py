@@ -42,10 +42,10 @@ class WeightWatch:
         self._rate = 0.0
         self._sampled = not reporter.wants(Movements, RoundedMovements)
         if masters is None:
-            self._samples = WeightSamples(self._parameters)
+            self.samples = WeightSamples(self._parameters)
             self._has_16_bits = any(p.element_size() == 2 for _, p in self._parameters)
         else:
-            self._samples = WeightSamples(self._parameters, masters.weight, masters.gradient)
+            self.samples = WeightSamples(self._parameters, masters.weight, masters.gradient)
             self._has_16_bits = masters.dtype.itemsize == 2
             self._hook_gradients()
         if not self._has_16_bits:
@@ -73,19 +73,19 @@ class WeightWatch:
             self._updates += 1
             if self._updates in SAMPLED_UPDATES:
                 self._sampling = True
-                self._samples.before()
+                self.samples.before()
         if not (self._sampled or self._sampling) and self._updates >= SAMPLED_UPDATES[-1]:
             self._report_movements()
 
     def before_group(self) -> None:
         """ZeRO is about to update a group of its master weights."""
         if self._sampling:
-            self._samples.before(same_update=True)
+            self.samples.before(same_update=True)
 
     def after_update(self) -> None:
         if self._sampling:
             self._sampling = False
-            self._samples.after()
+            self.samples.after()
 
     def end(self) -> None:
         if self._steps < REACH_STEPS:
@@ -139,7 +139,7 @@ class WeightWatch:
 
     def _report_movements(self) -> None:
         self._sampled = True
-        movements = self._samples.movements()
+        movements = self.samples.movements()
         if self._masters is not None:  # A rank may have only a few parameters, which say little about the model.
             movements = merged(self._run.sync.gather("movements", movements) or ())
             if not (movements or self._all_zero):

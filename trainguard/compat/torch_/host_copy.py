@@ -4,7 +4,7 @@ import torch
 
 
 class HostCopy:
-    """A device without streams, such as MPS or XLA, keeps a copy instead, and `get` reads that."""
+    """A device without streams, such as MPS or XLA, keeps a copy instead, which is best read with other values."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._arrived = None
@@ -19,7 +19,7 @@ class HostCopy:
         """After any later read from the same stream, this waits for nothing."""
         if self._arrived is not None:
             self._arrived.synchronize()
-        return self._tensor.cpu()
+        return self._tensor
 
 
 def has_streams(tensor: torch.Tensor) -> bool:

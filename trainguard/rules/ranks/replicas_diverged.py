@@ -1,4 +1,4 @@
-"""Parameters that DDP is meant to keep equal differ between ranks.
+"""Parameters that DDP or ZeRO is meant to keep equal differ between ranks.
 
 Why: DDP copies the weights once and from then on only averages gradients. A weight that one rank changes, or a pass
 that goes around the wrapper, leaves each rank training a model of its own, and only rank 0's is saved. Each step
@@ -14,9 +14,10 @@ Fix:
     loss = model(**batch).loss
     Make any change to the weights on every rank, with the same values, and set `requires_grad` before wrapping.
 
-Quiet for: buffers and parameters that DDP is told to ignore. Sharded models (FSDP, tensor parallel, DeepSpeed), DDP
-over a part of the ranks, a communication hook of your own and local SGD (updates under `no_sync`, or a model averager)
-are listed as skipped. Ignore the rule for local SGD that is written by calling the unwrapped model.
+Quiet for: buffers and parameters that DDP is told to ignore. A fully sharded model (FSDP2, ZeRO-3) has no replicas.
+Other sharded models, DDP over a part of the ranks, a communication hook of your own and local SGD (updates under
+`no_sync`, or a model averager) are listed as skipped. Ignore the rule for local SGD that is written by calling the
+unwrapped model.
 
 Reports: https://github.com/k2-fsa/icefall/issues/226, https://github.com/pytorch/pytorch/issues/104336
 """

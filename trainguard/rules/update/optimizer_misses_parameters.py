@@ -15,8 +15,7 @@ Fix:
     optimizer = AdamW(model.parameters())
 
 Quiet for: wrapped and layer-wise optimizers, and several optimizers that share the work; teachers.
-One that holds master copies
-or flat buffers is skipped.
+One that holds master copies or flat buffers is skipped, unless it is DeepSpeed's.
 
 Reports: https://github.com/adapter-hub/adapters/issues/260, https://github.com/huggingface/transformers/pull/3532
 """
