@@ -57,14 +57,17 @@ def _tensors_around(model: nn.Module, others: Iterable[Any]) -> Iterator[Tensor]
         seen.add(id(value))
         if issubclass(type(value), Tensor):
             yield value
+        elif issubclass(type(value), nn.Module):
+            weights = [each for each in nn.Module.parameters(value) if not nn.parameter.is_lazy(each)]
+            if sum(each.nbytes for each in weights) > OTHER_BYTES:  # Half of a teacher's weights would be of no use.
+                seen.update(map(id, weights))
+            pending += [*nn.Module.buffers(value), *_parts(value)]
         elif _is_followed(value):
             pending += _parts(value)
 
 
 def _is_followed(value: Any) -> bool:
     kind = type(value)
-    if issubclass(kind, nn.Module):  # Half of a teacher's weights would be of no use.
-        return sum(p.nbytes for p in nn.Module.parameters(value) if not nn.parameter.is_lazy(p)) <= OTHER_BYTES
     if issubclass(kind, torch.optim.Optimizer | ModuleType):
         return False
     if issubclass(kind, list | tuple | dict | partial | MethodType):
