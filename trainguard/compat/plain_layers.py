@@ -37,11 +37,13 @@ def leave_device(model: nn.Module) -> None:
             name = "_old_forward" if "_hf_hook" in vars(part) else "forward"
             if "_kernel_repo" in vars(part) and not (has_local_kernel(part) or is_user_defined(getattr(part, name))):
                 vars(part)[name] = MethodType(type(part).forward, part)
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
-            for key in [
-                key for key, hook in hooks.items() if str(getattr(hook, "__module__", "")).startswith(_SHARDERS)
-            ]:
-                del hooks[key]
+        _remove_hooks(module, lambda hook: str(getattr(hook, "__module__", "")).startswith(_SHARDERS))
+
+
+def _remove_hooks(module: nn.Module, is_chosen: Callable[[Any], bool]) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if is_chosen(hook)]:
+            del hooks[key]
 
 
 def has_whole_layers(model: nn.Module) -> bool:
@@ -123,6 +125,7 @@ def restore_layers(model: nn.Module, build_plain: Callable[[], nn.Module]) -> li
         own = vars(module)
         for name in own.keys() & {"forward", "_old_forward"}:
             own[name] = _without_replacement(own[name], module)
+        _remove_hooks(module, is_replacement)
         if is_replacement(own.get("_gradient_checkpointing_func")):
             own["_gradient_checkpointing_func"] = lambda run, *args, **kwargs: run(*args, **kwargs)
         if is_replacement(own.get("_loss_function")):

@@ -8,10 +8,12 @@ from torch.utils.data import IterableDataset
 
 from trainguard.compat.datasets_ import is_arrow, is_plain_arrow
 from trainguard.compat.ownership import user_callback, user_method
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.tensors import tree_map_only
 from trainguard.compat.transformers_.trainer import STEP_EVENTS, count_of_labels
 
 _TRANSFORMERS = ("transformers",)
+_WITH_UNSLOTH = (*_TRANSFORMERS, "unsloth")
 _DEFAULT_LENGTH = 20
 
 
@@ -20,7 +22,12 @@ def has_own_evaluation(trainer: Any) -> bool:
 
 
 def has_own_loader(trainer: Any) -> bool:
-    return user_method(trainer, "get_eval_dataloader", "_get_dataloader", libraries=_TRANSFORMERS) is not None
+    return user_method(trainer, "get_eval_dataloader", "_get_dataloader", libraries=_WITH_UNSLOTH) is not None
+
+
+def _has_wrapped_loader(trainer: Any) -> bool:
+    """Unsloth cuts the rows and changes the collator around Transformers' own method."""
+    return user_method(trainer, "get_eval_dataloader", libraries=_TRANSFORMERS) is not None
 
 
 def has_stock_step(trainer: Any) -> bool:
@@ -38,10 +45,15 @@ def trainer_adds_metrics(trainer: Any) -> bool:
 
 
 def loader_parts(trainer: Any, dataset: Any) -> tuple[Any, Any]:
-    """The data set and collator of an evaluation loader. A real one would be registered, and might keep workers."""
+    """In a dry run: the data set and collator of an evaluation loader. A real one might keep workers."""
+    collator = trainer.data_collator
+    if _has_wrapped_loader(trainer):
+        with Patcher() as patcher:
+            patcher.set(trainer, "_get_dataloader", lambda dataset, **_: (dataset, trainer.data_collator))
+            dataset, collator = trainer.get_eval_dataloader(dataset)
     if is_arrow(dataset):
-        return trainer._remove_unused_columns(dataset, description="Evaluation"), trainer.data_collator
-    return dataset, trainer._get_collator_with_removed_columns(trainer.data_collator, description="Evaluation")
+        return trainer._remove_unused_columns(dataset, description="Evaluation"), collator
+    return dataset, trainer._get_collator_with_removed_columns(collator, description="Evaluation")
 
 
 def yields_loss(trainer: Any, inputs: Mapping[str, Any]) -> bool:
@@ -85,7 +97,8 @@ def act_for_all_ranks(trainer: Any, with_values: Callable[[torch.Tensor], torch.
 
 def has_stock_data(trainer: Any, dataset: Any) -> bool:
     """Whether the rows are stored as they will be read, and no code of the user's can swap them before then."""
-    return (is_plain_arrow(dataset) or type(dataset) in (list, tuple)) and user_callback(trainer, *STEP_EVENTS) is None
+    is_stored = is_plain_arrow(dataset) or type(dataset) in (list, tuple)
+    return is_stored and not _has_wrapped_loader(trainer) and user_callback(trainer, *STEP_EVENTS) is None
 
 
 def generates(trainer: Any) -> bool:
