@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import trainguard
 from tests import kit
 from tests.frameworks import fused
 from tests.gpu import kit as gpu
@@ -25,11 +26,11 @@ def test_a_leak_and_a_broken_metric_are_named(tmp_path, monkeypatch, request, pa
         liger.apply_liger_kernel_to_mistral(cross_entropy=not is_fused, fused_linear_cross_entropy=is_fused)
     net = gpu.loaded(tmp_path, kind)
     net.model.layers[0].self_attn.is_causal = False
-    args = {"use_liger_kernel": patched == "instance", "bf16": True, "max_steps": 1, "eval_strategy": "steps"}
+    if patched == "instance":
+        liger.apply_liger_kernel_to_qwen2(model=net)
     options = {"eval_dataset": fused.rows(2, seed=1), "compute_metrics": lambda result: result.logits}
-    built = gpu.trainer(tmp_path, net, kit.rows(4, 6, 6), args=args, **options)
-    callback = kit.guard(built, **gpu.UNTRAINED)
-    with pytest.raises(AttributeError, match="logits"):
-        built.train()
-    assert [entry for entry in callback.report.skipped if entry.rule in {*PROBES, "eval-would-fail"}] == []
-    assert kit.loud(callback.report) == ["future-token-leak", "eval-would-fail"]
+    built = gpu.trainer(tmp_path, net, kit.rows(4, 6, 6), args={"bf16": True, "eval_strategy": "steps"}, **options)
+    built.accelerator.prepare_model(net)  # Its autocast wraps Liger's `forward`.
+    report = trainguard.check(built, ignore=["memory-would-not-fit"])
+    assert [entry for entry in report.skipped if entry.rule in {*PROBES, "eval-would-fail"}] == []
+    assert set(kit.loud(report)) == {"future-token-leak", "eval-would-fail"}

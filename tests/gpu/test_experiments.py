@@ -14,10 +14,13 @@ import trainguard
 from tests import kit
 from tests.gpu import devices
 from tests.gpu import kit as gpu
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.transformers_.flash import use_plain_flash_attention
 from trainguard.facts.layout import FutureLeak, PaddingLeak, RowLeak
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.setup import read_setup
 from trainguard.isolation.dry_run import Unavailable
+from trainguard.monitors.nonfinite import _fails_alone
 from trainguard.probes.axes import probe_axes
 from trainguard.probes.leaks import probe_leaks
 from trainguard.probes.model_dry_run import ModelDryRun
@@ -115,10 +118,11 @@ def test_a_loss_that_drops_the_mask_under_flash_attention(tmp_path, flash, too_l
 
 
 @pytest.mark.slow
-def test_attention_that_was_made_bidirectional(tmp_path, flash, too_large_to_copy):
-    net = gpu.loaded(tmp_path, **FLASH)
-    net.model.layers[1].self_attn.is_causal = False
-    assert probed(tmp_path, net) == [("future-token-leak", "model.layers.1.self_attn")]
+@pytest.mark.parametrize(("kind", "path"), [("llama", "model.layers.1.self_attn"), ("gpt2", "transformer.h.1.attn")])
+def test_attention_that_was_made_bidirectional(tmp_path, flash, too_large_to_copy, kind, path):
+    net = gpu.loaded(tmp_path, kind, **FLASH)
+    net.get_submodule(path).is_causal = False
+    assert probed(tmp_path, net) == [("future-token-leak", path)]
 
 
 class Attention(nn.Module):
@@ -303,3 +307,25 @@ def test_a_pass_on_the_device_stays_below_the_peak_and_within_the_free_memory(tm
     assert replay() > 0
     with devices.free_memory(1024):
         is_skipped()
+
+
+def test_the_batch_whose_gradients_fail_on_this_rank_is_found(tmp_path, size):
+    net = gpu.loaded(tmp_path)
+    net.model.embed_tokens.weight.data[9] = torch.nan
+    sound, failing = (batch_facts(kit.collate([{"input_ids": [5, 6, 7, last]}])) for last in (8, 9))
+    torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    assert [batch is failing for batch in _fails_alone(ModelDryRun(net), [sound, failing], stops=True)] == [True]
+    assert all(parameter.grad is None for parameter in net.parameters())
+
+
+def test_the_plain_flash_attention_computes_what_the_kernel_does(flash):
+    import flash_attn
+
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(9, heads, 16, device="cuda").half() for heads in (4, 2, 2))
+    offsets = torch.tensor([0, 4, 9], dtype=torch.int32, device="cuda")
+    expected = flash_attn.flash_attn_varlen_func(q, k, v, offsets, offsets, 5, 5, causal=True)
+    with Patcher() as patcher:
+        use_plain_flash_attention(nn.Identity(), patcher)
+        found = flash_attn.flash_attn_varlen_func(q.cpu(), k.cpu(), v.cpu(), offsets, offsets, 5, 5, causal=True)
+    torch.testing.assert_close(found, expected.cpu(), atol=5e-3, rtol=0)

@@ -121,6 +121,7 @@ def restore_layers(model: nn.Module, build_plain: Callable[[], nn.Module]) -> li
             module.__class__ = type(original)
             vars(module).update(vars(original) | vars(module))
             module._buffers.update(original._buffers)
+            module._modules.update(original._modules | module._modules)
     for module in filter(_is_eager, model.modules()):
         own = vars(module)
         for name in own.keys() & {"forward", "_old_forward"}:

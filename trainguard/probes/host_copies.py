@@ -49,7 +49,7 @@ def _tensors_around(model: nn.Module, others: Iterable[Any]) -> Iterator[Tensor]
     """The nearest first. It only reads, and calls no code of the objects that it passes."""
     modules, others = list(model.modules()), [other for other in others if other is not None]
     seen = {id(each) for each in (*modules, *model.parameters(), *others)}
-    pending = deque([*model.buffers(), *(part for owner in (*modules, *others) for part in _parts(owner))])
+    pending: deque[Any] = deque([*model.buffers(), *(part for owner in (*modules, *others) for part in _parts(owner))])
     left = len(pending) + _MOST_OBJECTS
     while pending and (left := left - 1) >= 0:
         if id(value := pending.popleft()) in seen:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import modeling_flash_attention_utils as flash_utils
+from transformers.integrations import flash_attention
 
 from trainguard.compat.patcher import Patcher
 
@@ -19,6 +20,8 @@ from trainguard.compat.patcher import Patcher
 def use_plain_flash_attention(model: nn.Module, patcher: Patcher) -> None:
     """Also where the model's own code calls flash-attn's functions."""
     patcher.wrap(flash_utils, "lazy_import_flash_attention", _with_plain_kernels)
+    if hasattr(flash_attention, "get_target_dtype"):  # It looks for a half precision to cast to, and may find none.
+        patcher.set(flash_attention, "get_target_dtype", lambda *_: None)
     if (package := sys.modules.get("flash_attn")) is None:
         return
     kernels = {"flash_attn_func": _attention, "flash_attn_varlen_func": _attention_by_document}
