@@ -1,6 +1,7 @@
 """Where Triton is installed, its kernels run in its interpreter. Call `install` before it is imported."""
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -11,6 +12,9 @@ def install() -> None:
         return
     # Without a path for libcuda, Unsloth runs `ldconfig` if it is imported by root.
     os.environ |= {"TRITON_INTERPRET": "1", "TRITON_LIBCUDA_PATH": os.devnull}
+    language, libdevice = import_module("triton.language"), import_module("triton.language.extra.libdevice")
+    # The interpreter has none of libdevice's functions.
+    vars(libdevice).update(rsqrt=lambda x: language.rsqrt(x), tanh=lambda x: 2 / (1 + language.exp(-2 * x)) - 1)
     if find_spec("unsloth"):  # It compiles with Inductor, which has no interpreter.
         os.environ |= {"TORCHDYNAMO_DISABLE": "1", "UNSLOTH_COMPILE_DISABLE": "1"}
         vars(torch._C)["_cuda_getCurrentRawStream"], torch.version.cuda = lambda index: 0, "12.8"
