@@ -18,6 +18,8 @@ def package_of(namespace: Mapping[str, Any]) -> str:
     package = str(namespace.get("__name__")).partition(".")[0]
     if is_generated_by_unsloth(namespace) or (package in _UNSLOTH_COPIES and "install_to_cache" in namespace):
         return "unsloth"
+    if package == "kernels" and _kernels() is None:
+        return "the user's kernels"
     return "kernels" if package in _hub_packages() else package
 
 
@@ -32,14 +34,18 @@ def has_local_kernel(module: Any) -> bool:
     return repository is not None and not _is_on_the_hub(repository)
 
 
+def _kernels() -> Any | None:
+    """The library, if it is imported. The user's own package may have that name."""
+    return module if hasattr(module := sys.modules.get("kernels"), "LayerRepository") else None
+
+
 def _is_on_the_hub(repository: Any) -> bool:
-    return any(type(repository) is getattr(sys.modules["kernels"], name, None) for name in _HUB_REPOSITORIES)
+    return any(type(repository) is getattr(_kernels(), name, None) for name in _HUB_REPOSITORIES)
 
 
 def _hub_packages() -> set[str]:
     """Each is named after its build. One from a local folder is the user's, also if it overrides one of the hub's."""
-    kernels = sys.modules.get("kernels")
-    if kernels is None or not hasattr(kernels, "LayerRepository"):  # The user's own package may have that name.
+    if (kernels := _kernels()) is None:
         return set()
     layers = getattr(sys.modules[kernels.LayerRepository.__module__], "_CACHED_LAYER", {})
     packages = {layer.__module__.partition(".")[0]: _is_on_the_hub(source) for source, layer in list(layers.items())}

@@ -11,12 +11,13 @@ from torch import nn
 
 from trainguard.compat.generated_code import has_local_kernel, package_of
 
-LIBRARIES = frozenset[str]().union(
-    ("transformers", "trl", "peft", "accelerate", "datasets", "deepspeed", "torchdata", "unsloth", "unsloth_zoo"),
-    # Kernels and quantized layers that those put into a model
+# These put kernels, quantized layers or code of their own into a model.
+KERNEL_LIBRARIES = frozenset[str]().union(
     ("kernels", "liger_kernel", "flash_attn", "flash_attn_interface", "xformers", "triton", "cut_cross_entropy"),
     ("causal_conv1d", "mamba_ssm", "fla", "bitsandbytes", "gptqmodel", "awq", "hqq", "compressed_tensors"),
+    ("unsloth", "unsloth_zoo"),
 )
+LIBRARIES = KERNEL_LIBRARIES | {"transformers", "trl", "peft", "accelerate", "datasets", "deepspeed", "torchdata"}
 # Trainer builds optimizers of these packages for `optim=`. None of them skips or repairs a gradient.
 _OPTIMIZER_LIBRARIES = LIBRARIES.union(
     ("apex", "apollo_torch", "galore_torch", "grokadamw", "lomo_optim", "optimi", "schedulefree"),
@@ -46,7 +47,8 @@ def is_user_defined(code: Any, libraries: Collection[str] = LIBRARIES) -> bool:
 def is_library_module(namespace: Mapping[str, Any], libraries: Collection[str] = LIBRARIES) -> bool:
     """For the globals of a module, a function or a frame."""
     package = str(namespace.get("__name__")).partition(".")[0]
-    return package in _ALWAYS or package in libraries or package_of(namespace) in libraries
+    is_known = package in _ALWAYS or (package in libraries and package != "kernels")
+    return is_known or package_of(namespace) in libraries
 
 
 def package_of_function(function: Any) -> str:

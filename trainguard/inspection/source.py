@@ -3,19 +3,24 @@
 import functools
 import inspect
 import os
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from traceback import walk_stack, walk_tb
-from types import FrameType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainguard.inspection.installed import INSTALLED, innermost
+from trainguard.compat.generated_code import package_of
+from trainguard.compat.ownership import KERNEL_LIBRARIES, LIBRARIES, is_library_module, package_of_function
+from trainguard.inspection.installed import INSTALLED
 from trainguard.render.text import describe as describe
 
 _PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
+_Line = tuple[FrameType, int]
 
 
 def place(filename: str, line: int) -> str:
@@ -23,10 +28,10 @@ def place(filename: str, line: int) -> str:
     return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{line}"
 
 
-def caller() -> str | None:
-    """The nearest line on the stack outside torch and trainguard."""
-    lines = ((frame.f_code.co_filename, line) for frame, line in walk_stack(inspect.currentframe()))
-    return next((place(filename, line) for filename, line in lines if not filename.startswith(_PLUMBING)), None)
+def caller(*, past_kernels: bool = True) -> str | None:
+    """The nearest line on the stack outside torch and trainguard, and outside a kernel that the user's code calls."""
+    lines = _outside_plumbing(walk_stack(inspect.currentframe()))
+    return _past_kernels(lines) if past_kernels else _place_of(next(lines, None))
 
 
 def running_modules() -> Iterator[nn.Module]:
@@ -49,17 +54,51 @@ def raised_at(error: BaseException, *, prefer_own: bool = False) -> str | None:
     return innermost_line(walk_tb(error.__traceback__), prefer_own=prefer_own)
 
 
-def innermost_line(stack: Iterable[tuple[FrameType, int]], *, prefer_own: bool) -> str | None:
-    found = innermost(stack, _PLUMBING, prefer_own=prefer_own)
-    return found and place(*found)
+def innermost_line(stack: Iterable[_Line], *, prefer_own: bool) -> str | None:
+    lines = list(_outside_plumbing(stack))[::-1]
+    own = next((line for line in lines if prefer_own and _is_own(line[0])), None)
+    return _place_of(own) or _past_kernels(iter(lines))
+
+
+def _outside_plumbing(stack: Iterable[_Line]) -> Iterator[_Line]:
+    return (line for line in stack if not line[0].f_code.co_filename.startswith(_PLUMBING))
+
+
+def _past_kernels(lines: Iterator[_Line]) -> str | None:
+    """The first line, or the user's that has called the kernel, the generated file or the hook in which it is."""
+    if (first := next(lines, None)) is None or not _is_put_into_models(first[0]):
+        return _place_of(first)
+    outside = next((line for line in lines if not _is_put_into_models(line[0])), first)
+    return _place_of(outside if _is_own(outside[0]) else first)
+
+
+def _is_put_into_models(frame: FrameType) -> bool:
+    return package_of(frame.f_globals) in KERNEL_LIBRARIES or frame.f_globals.get("__name__") == "accelerate.hooks"
+
+
+def _is_own(frame: FrameType) -> bool:
+    """A library may be in a checkout, on `PYTHONPATH`, in a cache, or made from a string."""
+    return not frame.f_code.co_filename.startswith(INSTALLED) and package_of(frame.f_globals) not in LIBRARIES
+
+
+def _place_of(line: _Line | None) -> str | None:
+    return None if line is None else place(line[0].f_code.co_filename, line[1])
 
 
 def defined_at(function: Any) -> str | None:
+    """Of a library's function that the user has wrapped, the wrapper's place."""
     while isinstance(function, functools.partial):
         function = function.func
-    function = inspect.unwrap(function)
+    inner = inspect.unwrap(function)
+    if package_of_function(inner) in LIBRARIES:
+        inner = inspect.unwrap(function, stop=_is_own_function)
+    function = inner
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return None if code is None else place(code.co_filename, code.co_firstlineno)
+
+
+def _is_own_function(function: Any) -> bool:
+    return hasattr(function, "__globals__") and not is_library_module(function.__globals__)
 
 
 def names_in(function: Any) -> tuple[str, ...]:
@@ -76,5 +115,15 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def is_installed(location: str | None) -> bool:
-    """Whether a place is in an installed package, where the user cannot correct it."""
-    return location is not None and str(Path(location).absolute()).startswith(INSTALLED)
+    """Whether a file, or a place in it, is an installed package's or a library's, which the user cannot correct."""
+    if location is None:
+        return False
+    file = str(Path(re.sub(r":\d+$", "", location)).absolute())
+    return file.startswith(INSTALLED) or _is_file_of_a_library(file)
+
+
+@functools.cache
+def _is_file_of_a_library(file: str) -> bool:
+    modules = (vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType)
+    files = ((each, each["__file__"]) for each in modules if isinstance(each.get("__file__"), str))
+    return any(package_of(each) in LIBRARIES for each, own in files if str(Path(own).absolute()) == file)

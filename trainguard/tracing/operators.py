@@ -48,7 +48,7 @@ class OperatorTrace(ModelListener):
             self._check_shard(tensor)
         if operator is None:
             return
-        name, of_library = operator.name(), _is_of_library(operator, caller())
+        name, of_library = operator.name(), _is_of_library(operator, caller(past_kernels=False))
         if any(tensor.is_nested or tensor.layout != torch.strided or is_dtensor(tensor) for tensor in tensors):
             self._emit(UncheckedOperator(name, "its arguments are not plain dense tensors", of_library))
         elif not all(map(has_values, tensors)):
