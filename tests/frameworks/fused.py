@@ -38,25 +38,24 @@ def relabelled(change):
 
 
 shifted = relabelled(lambda labels, ids: F.pad(labels[:, 1:], (0, 1), value=-100))
+empty = relabelled(lambda labels, ids: torch.full_like(labels, -100))
 bad_label = relabelled(lambda labels, ids: labels.index_fill(1, torch.tensor([2]), 999))
 FAULTS = pytest.mark.parametrize(
     ("collator", "rule", "severity"),
     [
         (aliasing, "labels-alias-inputs", "warning"),
-        (relabelled(lambda labels, ids: torch.full_like(labels, -100)), "nothing-supervised", "error"),
         (shifted, "label-shift", "error"),
         (relabelled(lambda labels, ids: ids.clone()), "padding-in-loss", "warning"),
     ],
-    ids=["aliasing", "empty", "shifted", "padding"],
+    ids=["aliasing", "shifted", "padding"],
 )
 
 
 def assert_named(built, rule, severity):
-    """The trainer runs for one epoch."""
     if severity == "error":
-        assert kit.stopped(built, **gpu.UNTRAINED).rule == rule
+        assert (finding := kit.stopped(built, **gpu.UNTRAINED)).rule == rule, finding
     else:
-        assert kit.loud(kit.train(built, **gpu.UNTRAINED)) == [rule]
+        assert kit.loud(report := kit.train(built, **gpu.UNTRAINED)) == [rule], report.findings
 
 
 @contextmanager

@@ -14,8 +14,9 @@ pytestmark = [pytest.mark.frameworks, pytest.mark.gpu]
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    pytest.importorskip("liger_kernel")
+    liger = pytest.importorskip("liger_kernel.transformers")
     gpu.saved(folder := tmp_path_factory.mktemp("liger"), **fused.SIZES)
+    liger.apply_liger_kernel_to_llama(fused_linear_cross_entropy=False)  # Or the first model would differ from the rest.
     return folder
 
 
@@ -44,6 +45,13 @@ def test_a_healthy_run_is_unchanged_and_judged_in_full(build):
 @fused.FAULTS
 def test_a_fault_in_the_labels_is_named(build, collator, rule, severity):
     fused.assert_named(build(collator), rule, severity)
+
+
+def test_empty_labels_are_named_and_so_is_the_nan_that_they_lead_to(build):
+    guard = kit.guard(built := build(fused.empty), **gpu.UNTRAINED)
+    with pytest.raises(trainguard.TrainGuardError, match="All labels of this step are -100"):
+        built.train()
+    assert sorted(kit.loud(guard.report)) == ["nonfinite-update", "nothing-supervised"]
 
 
 def test_a_bad_id_or_label_reaches_no_kernel(build):

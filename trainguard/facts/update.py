@@ -40,6 +40,8 @@ class NonfiniteStep:
     """No update has been made yet."""
     applied: bool = False
     """That optimizer has stepped, and the weights are no longer finite."""
+    no_targets: bool = False
+    """Whether every label of the step is -100."""
 
 
 @dataclass(frozen=True)

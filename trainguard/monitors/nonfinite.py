@@ -52,7 +52,7 @@ class NonfiniteDiagnosis:
         elif not suspects:
             return
         fact = NonfiniteStep(loss, norm, poisoned, _rows_of(suspects or batches), own_optimizer=self.own_optimizer)
-        fact = replace(fact, first=self._reporter.step == 1)
+        fact = replace(fact, first=self._reporter.step == 1, no_targets=not any(map(self._has_target, batches)))
         if not poisoned:
             if not self.before_clipping:
                 self._reporter.emit(fact)

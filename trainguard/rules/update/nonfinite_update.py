@@ -64,7 +64,10 @@ def judge(step: NonfiniteStep, setup: Setup) -> Findings:
         message += f"; {place.format(origin.name)}"
         rows, location, evidence["origin"] = origin.rows or rows, origin.name, origin.kind
     given, kind = setup.hyperparameters, step.origin and step.origin.kind
-    if (
+    if step.no_targets and not isfinite(step.loss):
+        message += ". All labels of this step are -100, so a loss that divides by their number divides by zero"
+        fix = "raise the length limit so that answers survive, check that their marker is found, or filter such rows"
+    elif (
         not step.first
         and kind != "input"
         and (suspect := half_weights(given) or (kind == "weight" and high_rate(given)))

@@ -1,0 +1,41 @@
+"""Keeps a checked script from importing Unsloth, which runs kernels on a GPU as it loads (Unsloth 2026.10)."""
+
+import importlib.abc
+import importlib.machinery
+import sys
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+
+
+class UnslothNeedsDeviceError(ImportError):
+    """A script that can do without Unsloth catches it, and is checked as it runs without."""
+
+    TEXT = (
+        "a script that uses Unsloth cannot be checked from outside, as Unsloth needs a GPU and loads the weights "
+        "itself. Start it with `trainguard run`, which judges its batches and labels from the first step, or call "
+        "`trainguard.check(trainer)` in it before `trainer.train()`"
+    )
+
+
+class _Refusal(importlib.abc.Loader):
+    """It is still found, as a library may only ask whether it is installed."""
+
+    def __init__(self, switched_off: list[str]) -> None:
+        self._switched_off = switched_off
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name) if name in ("unsloth", "unsloth_zoo") else None
+        if spec is None or spec.loader is None:  # A folder of that name, such as a script's output, is no package.
+            return None
+        spec.loader = self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._switched_off.append("Unsloth")
+        raise UnslothNeedsDeviceError(UnslothNeedsDeviceError.TEXT)
+
+
+def refuse_unsloth(cleanup: ExitStack, switched_off: list[str]) -> None:
+    sys.meta_path.insert(0, finder := _Refusal(switched_off))
+    cleanup.callback(sys.meta_path.remove, finder)
