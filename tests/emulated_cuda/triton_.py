@@ -30,6 +30,7 @@ def install() -> None:
     # The interpreter has none of libdevice's functions.
     vars(libdevice).update(rsqrt=lambda x: language.rsqrt(x), tanh=lambda x: 2 / (1 + language.exp(-2 * x)) - 1)
     vars(libdevice).update(expm1=lambda x: language.exp(x) - 1, log1p=lambda x: language.log(1 + x))
+    vars(libdevice).update(mul_rn=lambda x, y: x * y)
     _pass_floats_as_tensors(import_module("triton.runtime.interpreter"), language)
     if find_spec("unsloth"):  # It compiles with Inductor, which has no interpreter.
         os.environ |= {"TORCHDYNAMO_DISABLE": "1", "UNSLOTH_COMPILE_DISABLE": "1"}

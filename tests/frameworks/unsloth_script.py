@@ -6,11 +6,13 @@ from unsloth.chat_templates import train_on_responses_only  # isort: skip
 import random
 import sys
 
+import torch
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 base, output = sys.argv[1:]
-model, tokenizer = FastLanguageModel.from_pretrained(base, max_seq_length=64, load_in_4bit=False)
+# Triton's interpreter cannot compute in bfloat16.
+model, tokenizer = FastLanguageModel.from_pretrained(base, max_seq_length=64, dtype=torch.float16, load_in_4bit=False)
 model = FastLanguageModel.get_peft_model(model, r=8)
 
 
@@ -26,6 +28,7 @@ args = SFTConfig(
     per_device_train_batch_size=2,
     gradient_accumulation_steps=1,
     learning_rate=1e-3,
+    fp16=True,
     optim="adamw_torch",
     eval_strategy="steps",
     eval_steps=10,

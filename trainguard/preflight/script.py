@@ -12,10 +12,11 @@ from trainguard.compat.script_mode.accelerators import IdleAccelerators
 from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
 from trainguard.compat.script_mode.quantized import QuantizedLayers
 from trainguard.compat.script_mode.trainers import IdleTrainers
+from trainguard.compat.script_mode.unsloth_ import UnslothNeedsDeviceError, refuse_unsloth
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.run import Resume
 from trainguard.findings import skip
-from trainguard.inspection.source import place, raised_at
+from trainguard.inspection.source import causes, place, raised_at
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
 from trainguard.preflight.harmless.children import stop_in_child
 from trainguard.preflight.harmless.no_training import forbid_training
@@ -103,6 +104,7 @@ def check_script(
     accelerators = IdleAccelerators(patcher, switched_off, loops.note_prepared)
     patch_from_pretrained(patcher, switched_off, trainers.given, weights=load_weights, on_loaded=quantized.imitate)
     patch_device_moves(patcher)
+    refuse_unsloth(switched_off)
     if reasons := missing_for_scripts():  # The script could train, or load its weights.
         raise BadInput("script", "; ".join(reasons), target)
     failure = None
@@ -140,6 +142,8 @@ def _explained(error: BaseException, target: str, reporter: Reporter, *, load_we
     where = raised_at(error, prefer_own=True) or target
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         where = place(error.filename, error.lineno)
+    if any(isinstance(each, UnslothNeedsDeviceError) for each in causes(error)):
+        return BadInput("script", UnslothNeedsDeviceError.TEXT, where)
     if isinstance(error, SystemExit):
         how = f"status {error.code or 0}" if isinstance(error.code, int | None) else repr(shortened(str(error.code)))
         return BadInput("script", f"the script never trains: it exited with {how}", where)

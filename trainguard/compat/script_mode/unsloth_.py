@@ -3,7 +3,6 @@
 import importlib.abc
 import importlib.machinery
 import sys
-from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -36,6 +35,6 @@ class _Refusal(importlib.abc.Loader):
         raise UnslothNeedsDeviceError(UnslothNeedsDeviceError.TEXT)
 
 
-def refuse_unsloth(cleanup: ExitStack, switched_off: list[str]) -> None:
-    sys.meta_path.insert(0, finder := _Refusal(switched_off))
-    cleanup.callback(sys.meta_path.remove, finder)
+def refuse_unsloth(switched_off: list[str]) -> None:
+    """For the rest of the process."""
+    sys.meta_path.insert(0, _Refusal(switched_off))
