@@ -16,7 +16,9 @@ def _pass_floats_as_tensors(interpreter: Any, language: Any) -> None:
     def converted(value: Any) -> Any:
         if type(value) is not float:
             return convert(value)
-        return language.tensor(interpreter.TensorHandle(np.array([value], np.float32), language.float32), language.float32)
+        return language.tensor(
+            interpreter.TensorHandle(np.array([value], np.float32), language.float32), language.float32
+        )
 
     interpreter._implicit_cvt = converted
 

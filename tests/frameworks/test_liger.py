@@ -16,7 +16,9 @@ pytestmark = [pytest.mark.frameworks, pytest.mark.gpu]
 def base(tmp_path_factory):
     liger = pytest.importorskip("liger_kernel.transformers")
     gpu.saved(folder := tmp_path_factory.mktemp("liger"), **fused.SIZES)
-    liger.apply_liger_kernel_to_llama(fused_linear_cross_entropy=False)  # Or the first model would differ from the rest.
+    liger.apply_liger_kernel_to_llama(
+        fused_linear_cross_entropy=False
+    )  # Or the first model would differ from the rest.
     return folder
 
 

@@ -83,7 +83,9 @@ def build(load, tmp_path):
     def build(collator=None, data=None, kind="llama", options=None, **args):
         trl, (model, tokenizer) = import_module("trl"), load(kind, **options or {})
         usual = {"use_cpu": False, "fp16": True, "optim": "adamw_torch", "max_steps": 2, "dataset_num_proc": 1}
-        args = kit.arguments(tmp_path, trl.SFTConfig, **usual | {"gradient_accumulation_steps": 1} | args)
+        args = kit.arguments(
+            tmp_path, trl.SFTConfig, **usual | {"gradient_accumulation_steps": 1, "warmup_steps": 0} | args
+        )
         train, test = map(datasets.Dataset.from_list, (data or fused.rows(), fused.rows(2, seed=1)))
         return trl.SFTTrainer(model, args, collator, train, test, tokenizer)
 
@@ -122,9 +124,10 @@ def test_the_callback_in_a_plain_trainer(load, tmp_path):
 
 
 def test_a_check_of_the_trainer(build):
-    assert kit.only(trainguard.check(build(fused.shifted)), "label-shift").severity == "error"
+    report = trainguard.check(build(fused.shifted))
+    assert (report.verdict, kit.loud(report)) == ("fail", ["label-shift"]), report.skipped
     report = trainguard.check(built := build())
-    assert (report.verdict, kit.loud(report)) == ("pass", []), report
+    assert (report.verdict, kit.loud(report)) == ("pass", []), report.skipped
     assert built.train().global_step == 2
 
 
@@ -138,5 +141,6 @@ def test_a_model_that_it_generates_code_for(build):
     assert is_library_model(built.model)
     assert any("unsloth_compiled_module" in type(each).forward.__code__.co_filename for each in built.model.modules())
     fused.assert_named(built, "label-shift", "error")
-    kit.assert_unchanged(lambda: build(kit.collate, kind="olmo2"), **gpu.UNTRAINED)
+    wide = {"options": {"dtype": torch.float32}, "fp16": False}  # Its first steps overflow float16, and are skipped.
+    kit.assert_unchanged(lambda: build(kit.collate, kind="olmo2", **wide), **gpu.UNTRAINED)
     fused.assert_stopped_before_any_kernel(build(fused.bad_label, kind="olmo2"), "label-out-of-range")

@@ -1,5 +1,6 @@
 """Code that a library puts into a model is not the user's, and code that the user puts there is."""
 
+import inspect
 import json
 from functools import partial, update_wrapper
 from types import MethodType
@@ -12,6 +13,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from tests import kit
 from tests.gpu import kit as gpu
 from trainguard.compat.ownership import is_library_model, is_user_defined
+from trainguard.inspection.source import is_installed
 
 pytestmark = pytest.mark.gpu
 kernels = pytest.importorskip("kernels", minversion="0.19")
@@ -77,6 +79,18 @@ def test_what_the_user_puts_over_a_hub_kernel_is_the_users(tmp_path, change, wit
     assert is_library_model(net)
     change(net.model.norm)
     assert not is_library_model(net)
+
+
+def test_an_exception_in_a_hub_kernel_is_placed_at_the_users_line(tmp_path):
+    net = gpu.loaded(tmp_path)
+    add_hook_to_module(net.model.norm, ModelHook())
+
+    def loss(outputs, labels, **_):
+        return net.model.norm(outputs.logits[..., :3]).sum()
+
+    finding = kit.stopped(gpu.trainer(tmp_path, net, compute_loss_func=loss), **gpu.UNTRAINED)
+    assert finding.rule == "forward-failed" and finding.location.endswith(kit.line_of(loss, "net.model.norm"))
+    assert is_installed(inspect.getfile(net.model.norm._old_forward)) and not is_installed(__file__)
 
 
 def test_a_kernel_from_a_local_folder_is_the_users(tmp_path):

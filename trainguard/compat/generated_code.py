@@ -5,6 +5,7 @@ As of kernels 0.19 and Unsloth 2026.10.
 
 import sys
 from collections.abc import Mapping
+from types import FrameType, FunctionType
 from typing import Any
 
 _HUB_REPOSITORIES = ("LayerRepository", "LockedLayerRepository", "FuncRepository", "LockedFuncRepository")
@@ -21,6 +22,14 @@ def package_of(namespace: Mapping[str, Any]) -> str:
     if package == "kernels" and _kernels() is None:
         return "the user's kernels"
     return "kernels" if package in _hub_packages() else package
+
+
+def globals_of(code: FunctionType | FrameType) -> Mapping[str, Any]:
+    """Unsloth also runs changed source in a copy of the globals of the module that it has taken it from."""
+    block, namespace = (
+        (code.f_code, code.f_globals) if isinstance(code, FrameType) else (code.__code__, code.__globals__)
+    )
+    return {"__name__": "unsloth"} if block.co_filename.startswith("<unsloth") else namespace
 
 
 def is_generated_by_unsloth(namespace: Mapping[str, Any]) -> bool:

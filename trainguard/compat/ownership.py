@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from trainguard.compat.generated_code import has_local_kernel, package_of
+from trainguard.compat.generated_code import globals_of, has_local_kernel, package_of
 
 # These put kernels, quantized layers or code of their own into a model.
 KERNEL_LIBRARIES = frozenset[str]().union(
@@ -60,7 +60,7 @@ def package_of_function(function: Any) -> str:
 def _namespace(code: Any) -> Mapping[str, Any]:
     # `functools.wraps` copies `__module__`, so a patch would pass for the function that it replaces.
     if isinstance(code, FunctionType):
-        return code.__globals__
+        return globals_of(code)
     name = (code if isinstance(code, type) else type(code)).__module__
     return getattr(sys.modules.get(name), "__dict__", {"__name__": name})
 

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from traceback import walk_stack, walk_tb
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
 import torch
 from torch import nn
 
-from trainguard.compat.generated_code import package_of
+from trainguard.compat.generated_code import globals_of, package_of
 from trainguard.compat.ownership import KERNEL_LIBRARIES, LIBRARIES, is_library_module, package_of_function
 from trainguard.inspection.installed import INSTALLED
 from trainguard.render.text import describe as describe
@@ -73,12 +73,12 @@ def _past_kernels(lines: Iterator[_Line]) -> str | None:
 
 
 def _is_put_into_models(frame: FrameType) -> bool:
-    return package_of(frame.f_globals) in KERNEL_LIBRARIES or frame.f_globals.get("__name__") == "accelerate.hooks"
+    return package_of(globals_of(frame)) in KERNEL_LIBRARIES or frame.f_globals.get("__name__") == "accelerate.hooks"
 
 
 def _is_own(frame: FrameType) -> bool:
     """A library may be in a checkout, on `PYTHONPATH`, in a cache, or made from a string."""
-    return not frame.f_code.co_filename.startswith(INSTALLED) and package_of(frame.f_globals) not in LIBRARIES
+    return not frame.f_code.co_filename.startswith(INSTALLED) and package_of(globals_of(frame)) not in LIBRARIES
 
 
 def _place_of(line: _Line | None) -> str | None:
@@ -98,7 +98,7 @@ def defined_at(function: Any) -> str | None:
 
 
 def _is_own_function(function: Any) -> bool:
-    return hasattr(function, "__globals__") and not is_library_module(function.__globals__)
+    return isinstance(function, FunctionType) and not is_library_module(globals_of(function))
 
 
 def names_in(function: Any) -> tuple[str, ...]:

@@ -1,7 +1,8 @@
 """Observes which tokens the model is trained on.
 
 The targets are measured on the loss that really runs, for the first few batches. If they are the batch's labels, the
-labels stand for them from then on. The fused losses of TRL, Liger and Unsloth are known to train the next label.
+labels stand for them from then on. Where a fused loss of TRL's, Liger's or Unsloth's is not measured, it is known to
+train the next label.
 """
 
 from collections.abc import Mapping
@@ -77,7 +78,7 @@ class SupervisionMonitor(Monitor):
             if self.setup.fused_loss and read.from_completion_mask(batch):
                 self._measures, self._padding_unmeasured = 0, False
                 self.reporter.not_applicable("TRL's own loss takes its targets from the inputs", Alignment)
-            elif self._next_label and not (padding and self.run.traceable):
+            elif self._next_label and not (self.run.traceable and (padding or self._model.fuses_loss)):
                 self._learn(batch, read.assumed_targets(batch))
             elif self.run.traceable:
                 self._waiting[batch.number] = replace(batch, values=copy_to(read.text_columns(batch)))
@@ -242,9 +243,9 @@ class SupervisionMonitor(Monitor):
         return read.labels_on_padding(batch, self._model.pad_id if tokenizer is None else tokenizer.pad_id)
 
     def _sources(self, batch: Batch) -> tuple[np.ndarray, list[np.ndarray]]:
-        """What a fused loss may take its targets from: the ids, and the labels with and without those on padding."""
+        """What a fused loss may take its targets from: the ids, and the labels without and with those on padding."""
         labels = read.token_labels(batch)
-        forms = [] if labels is None else [labels, np.where(self._trained_padding(batch), IGNORE, labels)]
+        forms = [] if labels is None else [np.where(self._trained_padding(batch), IGNORE, labels), labels]
         return batch.array("input_ids"), forms
 
     def _measure_in_dry_run(self, inputs: Any, batch: Batch) -> None:

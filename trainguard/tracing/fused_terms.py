@@ -19,6 +19,7 @@ from trainguard.inspection.supervision import moved
 _SAMPLES, _ROWS_FOR_THE_MEAN = 32, 256
 # The cosine between the gradient and its target's row is 0.5 to 1, and that with another row is near zero.
 _LOWEST_COSINE, _DEVIATIONS, _POSITIVE = 0.3, 4, 0.95
+_FAINT = 1e-3
 _SHIFTS = (1, 0, 2)
 
 
@@ -31,6 +32,8 @@ class FusedTerm:
     """For each row of the input, its place in `ids`."""
     extra_head: bool
     used: np.ndarray | None = None
+    sizes: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """The largest magnitude in each row's gradient."""
     sampled: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     descent: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
     """The negative gradient of the sampled rows, on the host."""
@@ -42,7 +45,7 @@ class FusedTerm:
         gradient = gradient.detach()
         # Unlike a norm, these need no copy, and do not overflow.
         sizes = np.maximum(*(np.abs(end(-1).flatten().tolist()) for end in (gradient.amax, gradient.amin)))
-        self.used = np.isfinite(sizes) & (sizes > 0) & (self.positions[1] >= 0)
+        self.sizes, self.used = sizes, np.isfinite(sizes) & (sizes > 0) & (self.positions[1] >= 0)
         self.sampled = np.argsort(-np.where(self.used, sizes, 0))[: min(_SAMPLES, int(self.used.sum()))]
         self.descent = -gradient[np.unravel_index(self.sampled, gradient.shape[:-1])].cpu().float()
 
@@ -66,6 +69,8 @@ def fused_targets(
     ids, used = terms[0].ids, np.zeros(terms[0].ids.shape, bool)
     for term in terms:
         used[tuple(axis[term.used] for axis in term.positions)] = True
+    if not np.isfinite(sizes := np.concatenate([term.sizes for term in terms])).all():
+        return None
     of_labels = [moved(each, shift, IGNORE) for each in labels for shift in _SHIFTS]
     is_extra = any(term.extra_head for term in terms)
     if not used.any():
@@ -78,7 +83,10 @@ def fused_targets(
     candidates += [moved(ids, shift, IGNORE) for shift in _SHIFTS]
     scores = [(_agreement(terms, each, head), each, head) for each in candidates for head in heads]
     score, targets, head = max(scores, key=lambda entry: entry[0])
-    return (np.where(used, targets, IGNORE), is_extra or head.is_extra) if score else None
+    # Beside rows this faint, one of zeros may be a token that is predicted so well that its gradient has underflowed.
+    if not (sizes[sizes > 0].min() < _FAINT * sizes.max() and any(targets is each for each in of_labels)):
+        targets = np.where(used, targets, IGNORE)
+    return (targets, is_extra or head.is_extra) if score else None
 
 
 def _agreement(terms: Sequence[FusedTerm], targets: np.ndarray, head: Head) -> float:

@@ -173,6 +173,21 @@ def test_a_wrong_shift_in_the_users_function_is_a_warning(tmp_path, mode, loss, 
     assert found(kit.judged(built, mode)) == [("label-shift", "warning")]
 
 
+def test_a_gradient_that_underflows_or_overflows_hides_no_target(tmp_path):
+    def scaled(at_stop):
+        def loss(model, inputs):
+            hidden, targets = states(model, inputs)[:, :-1], inputs["labels"][:, 1:]
+            scale = torch.where(targets == kit.EOS, at_stop, 0.1 ** (targets % 6))[..., None]
+            value = Kernel.apply(hidden, model.lm_head.weight, targets, -100)
+            value.grad_fn.gradients = value.grad_fn.gradients[0] * scale, value.grad_fn.gradients[1]
+            return value
+
+        return kit.train(build(tmp_path, loss, max_steps=6), on_error="warn", **PROBES)
+
+    kit.quiet(scaled(0.0), "stop-token-not-trained")
+    assert kit.loud(scaled(torch.inf)) == ["nonfinite-update"]
+
+
 def test_a_loss_function_of_the_users_may_take_shifted_labels(tmp_path):
     net = kit.model()
     net.loss_function = lambda logits, labels, **_: Kernel.apply(logits, torch.eye(kit.VOCAB), labels, -100)
