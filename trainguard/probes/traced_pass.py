@@ -98,7 +98,7 @@ def trace_in_dry_run(
                 raise error
         elif returned and not (may_retry and isinstance(error, Refused) and "fake" in str(error)):
             trace.conclude(reached_loss=False)
-        else:
+        elif not any(isinstance(fact, IndexOutOfRange) and fact.proven for fact in result.facts):
             raise Unavailable(f"{'on fake tensors, ' * (subject.weights == 'fake')}{error}")
         result.reshapes, result.attending = dict(trace.views.reshapes), trace.views.attending
         return result
