@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -93,7 +94,8 @@ def main(arguments: list[str]) -> None:
         parser.error(obstacle)
     if torch.cuda.device_count() == 1 and set(stacks) != {"one"}:
         parser.error("there is one GPU, and every stack but 'one' needs two")
-    with tempfile.TemporaryDirectory(prefix="trainguard-bench-") as folder:
+    # DeepSpeed logs to the standard output as it is imported.
+    with tempfile.TemporaryDirectory(prefix="trainguard-bench-") as folder, redirect_stdout(sys.stderr):
         results = {STACKS[stack]: launch(stack, Path(folder)) for stack in stacks}
     print(f"On {next(iter(results.values()))[0]['device']}. Where the ranks differ, each has its own figures.\n")
     print(_line(*_COLUMNS), _line(*["---"] * len(_COLUMNS)), *(row(*each) for each in results.items()), sep="\n")

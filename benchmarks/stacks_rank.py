@@ -38,6 +38,8 @@ def build(source: Path, folder: Path, rows: list[dict[str, list[int]]]) -> Any:
     schedule = {"eval_strategy": "steps", "eval_steps": STEPS // 2, "save_strategy": "steps", "save_steps": STEPS // 2}
     # The arguments come first, so that the model is sharded as it loads.
     args = kit.arguments(folder, use_cpu=False, bf16=True, dataloader_pin_memory=True, max_steps=STEPS, **schedule)
+    if args.deepspeed_plugin is not None:  # The default bucket of 1 GB would hide all else behind its peak.
+        args.deepspeed_plugin.deepspeed_config["zero_optimization"]["reduce_bucket_size"] = "auto"
     model = hf.AutoModelForCausalLM.from_pretrained(source, device_map="auto" if args.world_size == 1 else None)
     trainer = hf.Trainer(model, args, kit.collate, rows, kit.rows(8, seed=1), hf.AutoTokenizer.from_pretrained(source))
     trainer.remove_callback(hf.PrinterCallback)
