@@ -39,6 +39,12 @@ def test_a_checkpoint_of_shards_alone_is_checked(results):
     results.assert_healthy("zero3", "healthy_with_only_shards", OF_THE_CHECKPOINTS)
 
 
+def test_shards_that_a_callback_removes_raise_no_alarm(results):
+    result = results.of("zero2", "healthy_without_its_shards")[0]
+    assert (result["findings"], "checkpoint-incomplete" in result["checked"]) == ([], True)
+    assert "elsewhere" in result["skipped"]["checkpoint-not-resumable"]
+
+
 @both
 def test_a_bad_id_stops_both_ranks(results, stage):
     results.assert_bad_id_is_named(stage)

@@ -6,6 +6,7 @@ Each case trains a model that is loaded as users load theirs, and returns what t
 import gc
 import json
 import os
+import shutil
 import sys
 import traceback
 from functools import partial
@@ -480,6 +481,15 @@ def optimizer_state_cut_off(stack):
 
     output = stack.folder / f"{stack.name}-cut"
     return stack.guarded(output=output, callbacks=[At("on_save", cut)], args=SAVING)
+
+
+@case("zero2")
+def healthy_without_its_shards(stack):
+    def free_the_disk(model, state, args):
+        if dist.get_rank() == 0:
+            shutil.rmtree(Path(args.output_dir, "checkpoint-2", "global_step2"))
+
+    return stack.guarded(callbacks=[At("on_save", free_the_disk)], args=SAVING)
 
 
 def main(folder, *wanted):

@@ -90,10 +90,9 @@ class AddedTokenMonitor(Monitor):
         ids = ordinary[:: max(len(ordinary) // _SAMPLED_ROWS, 1)] + added
         if not (added and ordinary and weight.is_floating_point()):
             return {}
-        if (table := gather_rows(self.run.sync, weight, ids + [rows - 1] * (used_rows < rows))) is None:
-            self.skip(
-                "the embedding's shards cannot be read, so only a resize since the checkpoint is seen", FrozenTokens
-            )
+        last = [rows - 1] * (used_rows < rows)
+        if not self.live or (table := gather_rows(self.run.sync, weight, ids + last)) is None:
+            self.skip("the embedding's shards were not read, so only a resize of it is seen", FrozenTokens)
             return {}
         found = _untrained(table, list(range(len(ids) - len(added), len(ids))), len(ids))
         return {ids[place]: cause for place, cause in found.items()}

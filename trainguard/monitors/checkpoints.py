@@ -70,9 +70,11 @@ class CheckpointMonitor(Monitor):
 
 def _has_only_shards(trainer: Any, folder: Path) -> bool:
     """FSDP with a sharded state dict, and ZeRO-3 where it is not told to gather the weights."""
-    is_whole = any(folder.glob("*model.bin*"))
-    has_shards = any(folder.glob("global_step*")) or any(folder.glob("pytorch_model_fsdp*"))
-    return has_shards and not is_whole and sharded_checkpoints.can_be_read(trainer)
+    return _has_shards(folder) and not any(folder.glob("*model.bin*")) and sharded_checkpoints.can_be_read(trainer)
+
+
+def _has_shards(folder: Path) -> bool:
+    return any(folder.glob("global_step*")) or any(folder.glob("pytorch_model_fsdp*"))
 
 
 class ResumabilityMonitor(Monitor):
@@ -114,15 +116,15 @@ class ResumabilityMonitor(Monitor):
     def _report_shards(self, folder: Path) -> None:
         """FSDP and DeepSpeed resume from files of their own, whatever else the folder holds."""
         trainer = self.trainer
+        own = saving.own_checkpointing(trainer) or user_callback(trainer, "on_save")
         if not sharded_checkpoints.can_be_read(trainer):
             self.skip("the checkpoint is written in the background, or its model is sharded past Trainer", Resumability)
+        elif own and not _has_shards(folder):
+            self.skip(f"the code at {defined_at(own)} may keep the checkpoint's shards elsewhere", Resumability)
         elif not trainer.args.process_index:
-            faults = (
-                *sharded_checkpoints.weight_faults(trainer, folder),
-                *sharded_checkpoints.optimizer_faults(folder),
-            )
+            faults = sharded_checkpoints.weight_faults(trainer, folder) + sharded_checkpoints.optimizer_faults(folder)
             found = resuming.read_resumability(trainer, folder)
-            self._report(replace(found, adapter_in_plain_model=False, faults=faults))
+            self._report(replace(found, adapter_in_plain_model=False, faults=tuple(faults)))
 
     def _report(self, found: Resumability, own_weights: Any = None) -> None:
         """What Trainer's own code could not resume, code of the user's may. Anything else is judged by the files."""
