@@ -54,8 +54,8 @@ def test_a_healthy_run_equals_its_unguarded_twin(ranks, case):
 def test_the_guard_gathers_only_for_one_forward_pass_at_the_end(ranks):
     for results in ranks:
         plain, guarded = results["fsdp2 gathers"]
-        assert len(plain) > 3
-        assert guarded == plain + plain[:3]  # The root and the two layers, for the record's outputs.
+        assert len(plain) > 8
+        assert guarded == plain + plain[:8]  # The whole and the shard of the embedding, two layers and the head.
 
 
 @pytest.mark.parametrize("strategy", ["fsdp2", "fully_shard", "split", "sft", "loop", "fsdp1", "fsdp1 flat"])
@@ -78,7 +78,7 @@ def test_a_sharded_embedding_returns_zeros_for_a_bad_id_without_the_guard(ranks)
 
 
 def test_a_bad_evaluation_row_is_named(ranks):
-    assert diagnosis(ranks, "fsdp2 evaluation eval")[:4] == ("token-id-out-of-range", 2, [1], [BAD_ROW])
+    assert diagnosis(ranks, "fsdp2 evaluation eval")[:4] == ("eval-would-fail", 1, [0, 1], [BAD_ROW])
     for results in ranks:
         ((rule, step, _, rows, _),) = results["evaluation eval"]["findings"]
         assert (rule, step, set(rows)) == ("eval-would-fail", 1, {BAD_ROW})
