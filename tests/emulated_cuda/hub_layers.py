@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tests.emulated_cuda.fused import fused
+
 
 def _on_device(tensor: Tensor) -> Tensor:
     if not tensor.is_cuda:
@@ -21,9 +23,12 @@ class LigerRMSNorm(nn.Module):
     variance_epsilon: float
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        wide = _on_device(hidden_states).float()
-        wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)
-        return self.weight * wide.to(hidden_states.dtype)
+        def normalise(states: Tensor, weight: Tensor) -> Tensor:
+            wide = states.float()
+            wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)
+            return (weight * wide.to(states.dtype)).to(states.dtype)
+
+        return fused(normalise, _on_device(hidden_states), self.weight)
 
 
 class Silu(nn.Module):
@@ -39,6 +44,19 @@ class Gelu(nn.Module):
 class NewGELU(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         return functional.gelu(_on_device(input), approximate="tanh")
+
+
+class GeluTanh(NewGELU):
+    pass
+
+
+class FastGELU(NewGELU):
+    pass
+
+
+class QuickGELU(nn.Module):
+    def forward(self, input: Tensor) -> Tensor:
+        return fused(lambda values: values * torch.sigmoid(1.702 * values), _on_device(input))
 
 
 class apply_rotary_transformers(nn.Module):

@@ -1,9 +1,13 @@
 """Operators that CUDA has and the CPU lacks, or that torch chooses by the device."""
 
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tests.emulated_cuda.fused import fused, in_one_kernel
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
@@ -12,8 +16,11 @@ _library = torch.library.Library("aten", "IMPL")
 def _addmm(
     start: Tensor, left: Tensor, right: Tensor, out_dtype: torch.dtype, *, out: Tensor | None = None, **factors: Any
 ) -> Tensor:
-    result = torch.addmm(start.to(out_dtype), left.to(out_dtype), right.to(out_dtype), **factors)
-    return result if out is None else out.copy_(result)
+    with in_one_kernel(left.device.index):
+        result = torch.addmm(start.to(out_dtype), left.to(out_dtype), right.to(out_dtype), **factors)
+        if out is not None:
+            result = out.copy_(result)
+    return result
 
 
 def _mm(left: Tensor, right: Tensor, out_dtype: torch.dtype, *, out: Tensor | None = None) -> Tensor:
@@ -37,22 +44,28 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """The CPU's fused kernel where it applies. Like a GPU's, it keeps no attention matrix for the backward pass."""
+    """Like a GPU's fused kernels, it keeps no attention matrix. The CPU's takes no dropout and trains no mask."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
-    fused = (
-        not dropout_p
-        and all(each.ndim == 4 and each.numel() and each.stride(-1) == 1 for each in (query, key, value))
+    can_fuse = (
+        all(each.ndim == 4 and each.numel() and each.stride(-1) == 1 for each in (query, key, value))
         and all(each.shape[::3] == query.shape[::3] for each in (key, value))
         and key.shape == value.shape
         and (enable_gqa or key.shape[1] == query.shape[1])
-        and (attn_mask is None or (attn_mask.ndim in (2, 4) and not attn_mask.requires_grad))
+        and (attn_mask is None or attn_mask.ndim in (2, 4))
     )
-    if fused:
+    if can_fuse and not (dropout_p or (attn_mask is not None and attn_mask.requires_grad)):
         kernel = aten._scaled_dot_product_flash_attention_for_cpu
         return kernel(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
-    kernel = aten._scaled_dot_product_attention_math
-    return kernel(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+    def plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        kernel = aten._scaled_dot_product_attention_math
+        return kernel(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+    inputs = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    if not can_fuse:
+        return plain(*inputs)
+    return fused(lambda *given: plain(*given).transpose(1, 2).contiguous(), *inputs, keeps_output=True).transpose(1, 2)
 
 
 def _lstm_cell(
@@ -77,7 +90,18 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
+def _as_one_kernel(update: Callable[..., None]) -> Callable[..., None]:
+    def update_step(optimizer: Any, group: Any, parameter: Tensor, *indices: int) -> None:
+        with in_one_kernel(parameter.device.index or 0):
+            update(optimizer, group, parameter, *indices)
+
+    return update_step
+
+
 def install() -> None:
+    if optimizers := sys.modules.get("bitsandbytes.optim.optimizer"):
+        for kind in (optimizers.Optimizer1State, optimizers.Optimizer2State):
+            kind.update_step = _as_one_kernel(kind.update_step)
     for name in ("dtype", "dtype_out"):
         _library.impl(f"addmm.{name}", _addmm, "CUDA")
         _library.impl(f"mm.{name}", _mm, "CUDA")
