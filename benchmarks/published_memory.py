@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 from benchmarks.compare.tables import table
-from benchmarks.memory import collate, counted_peak, make_config, make_rows
+from benchmarks.memory import collate, counted, make_config, make_rows
 from trainguard.compat.transformers_ import weightless
 
 ATTENTION, MLP = ["q_proj", "v_proj"], ["gate_proj", "up_proj", "down_proj"]
@@ -37,7 +37,7 @@ def main() -> None:
             arguments = hf.TrainingArguments(
                 folder, per_device_train_batch_size=4, optim="adamw_torch", report_to="none"
             )
-            peak = counted_peak(weightless.for_checking(hf.Trainer)(model, arguments, collate, make_rows(16, 768)))
+            peak = counted(weightless.for_checking(hf.Trainer)(model, arguments, collate, make_rows(16, 768))).peak
         lines.append([name, f"{peak / 2**30:.1f}", f"{published / 2**30:.1f}", f"{peak / published - 1:+.0%}"])
     print(table(["Run", "Counted, GiB", "Published, GiB", "Difference"], lines))
 

@@ -130,6 +130,7 @@ class Plan:
     """What the memory is counted for, or why it is not."""
     device_bytes: int | None = None
     uncounted: tuple[str, ...] = ()
+    assumed: tuple[str, ...] = ()
 
 
 class PartSummary(NamedTuple):
@@ -171,4 +172,5 @@ class ReportData:
     plan: Plan | None = None
     gpu_memory: float | None = None
     """In GiB: what a check was told of the device."""
-    visible_gpu_memory: float | None = None
+    gpus: dict[str, float] = field(default_factory=dict)
+    """In GiB: the GPUs of this machine, by the names that `CUDA_VISIBLE_DEVICES` takes."""

@@ -2,69 +2,17 @@
 
 import json
 import re
-from contextlib import redirect_stdout
-from io import StringIO
 
 import pytest
 import torch
-import transformers as hf
 
 import trainguard
 from tests import kit
 from tests.memory import runs
+from tests.memory.jobs import GIB, LAYERS, LENGTH, PARAMETERS, PROJECTIONS, ROWS, RULE, finding_of, memory
 from trainguard import cli
 
 pytestmark = pytest.mark.usefixtures("configs_in_this_process")
-
-RULE = "memory-would-not-fit"
-GIB = 1 << 30
-EIGHT_BILLION = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-LAYERS, ROWS, LENGTH = 4, 4, 1024
-PARAMETERS = 2 * 128_256 * 4096 + LAYERS * 218_112_000 + 4096
-PROJECTIONS = LAYERS * 218_103_808
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Four layers of an 8B Llama without weights, and rows of which one is long."""
-    pytest.importorskip("trl")
-    folder = tmp_path_factory.mktemp("plan")
-    ids = {"vocab_size": 128_256, "eos_token_id": kit.EOS, "bos_token_id": kit.BOS, "num_hidden_layers": LAYERS}
-    hf.LlamaConfig(architectures=["LlamaForCausalLM"], **EIGHT_BILLION, **ids).save_pretrained(folder / "model")
-    kit.tokenizer().save_pretrained(folder / "model")
-    texts = ["w9 " * (LENGTH - 1 if at == 17 else 20 + at) + "</s>" for at in range(32)]
-    (folder / "rows.json").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    pairs = [{"prompt": text[:-4], "chosen": " w7 </s>", "rejected": " w8 </s>"} for text in texts[:8]]
-    (folder / "pairs.json").write_text("".join(json.dumps(row) + "\n" for row in pairs))
-    return folder
-
-
-@pytest.fixture
-def check(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-
-    def run(*options, data="rows", target="job.json", **keys):
-        recipe = {"model_name_or_path": "model", "datasets": [{"path": "json", "data_files": f"{data}.json"}]}
-        recipe |= {
-            "dtype": "bfloat16",
-            "per_device_train_batch_size": ROWS,
-            "max_length": LENGTH,
-            "save_strategy": "no",
-        }
-        (folder / "job.json").write_text(json.dumps(recipe | {"num_train_epochs": 2} | keys))
-        with redirect_stdout(StringIO()) as out:
-            cli.run(["check", "--format", "json", "--ignore", "layout,labels,save-would-fail", *options, target])
-        return json.loads(out.getvalue())
-
-    return run
-
-
-def memory(report):
-    return report["plan"]["memory"]
-
-
-def finding_of(report):
-    return next((each for each in report["findings"] if each["rule"] == RULE), None)
 
 
 def test_the_plan_in_json_and_on_the_page(check, folder):

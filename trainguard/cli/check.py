@@ -14,9 +14,9 @@ import typer
 from trainguard.cli import output
 from trainguard.engine.reporter import Reporter
 from trainguard.findings import Report
+from trainguard.memory import gpus
 from trainguard.preflight.config import check_config, check_keys_of_module, record_problem
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.deployment import visible_gpu_memory
 from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.frameworks import FRAMEWORKS, past_the_launcher
@@ -75,7 +75,7 @@ def command(
     ] = None,
     load_weights: Annotated[bool, typer.Option("--load-weights", help="Load the model's real weights.")] = False,
     gpu_memory: Annotated[
-        float | None, typer.Option(metavar="GIB", help="The memory of one device. By default, that of a visible GPU.")
+        float | None, typer.Option(metavar="GIB", help="The memory of each GPU. By default, that of the visible ones.")
     ] = None,
 ) -> None:
     """Check a training job, without weights or a GPU.
@@ -88,7 +88,7 @@ def command(
     if gpu_memory is not None and not 0 < gpu_memory < math.inf:
         raise typer.BadParameter("it must be a number of GiB above 0", param_hint="--gpu-memory")
     report, has_more_to_say = Report(), True
-    report._data.gpu_memory, report._data.visible_gpu_memory = gpu_memory, visible_gpu_memory()
+    report._data.gpu_memory, report._data.gpus = gpu_memory, gpus.of_this_machine()
     try:
         with as_bad_input("preflight", _FAILURE):
             try:

@@ -143,6 +143,7 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(SET, _MODEL, "_tp_plan _tp_size", f"heads-not-divisible {_RECORD}", "ranks"),
     *_each(SET, _MODEL, "_no_split_modules", "config-conflict", "check"),
     *_each(SET, _MODEL, "_supports_attention_backend", _MEMORY, "check"),
+    *_each(READ, "trl.trainer.utils", "create_model_from_path", _MEMORY, "check trl", since="1.0"),
     *_each(SET, _MODEL, "_loss_function", "label-shift"),
     *_each(SET, _MODEL, "_supports_sdpa", _RECORD),
     *_each(SET, "transformers.configuration_utils", "_attn_implementation", "packed-sample-leak padding-leak"),
@@ -266,6 +267,7 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     ),
     *_each(PATCHED, "torch.nn.functional torch torch:Tensor", "softmax log_softmax", _MEMORY, "check"),
     *_each(PATCHED, "torch", "pow", _MEMORY, "check"),
+    *_each(PATCHED, "torch.autograd.function:FunctionCtx", "set_materialize_grads", _MEMORY, "check"),
     # torch and DeepSpeed: several ranks
     *_each(
         PATCHED,

@@ -131,6 +131,11 @@ def has_weights(model: nn.Module) -> bool:
     return not any(parameter.is_meta for parameter in model.parameters())
 
 
+def is_mostly_float32(model: nn.Module) -> bool:
+    sizes = [(p.numel(), p.dtype) for p in model.parameters() if p.is_floating_point() and not nn.parameter.is_lazy(p)]
+    return 2 * sum(size for size, dtype in sizes if dtype is torch.float32) > sum(size for size, _ in sizes)
+
+
 def device_of(model: nn.Module) -> torch.device:
     first = next(model.parameters(), None)
     return torch.device("cpu") if first is None or first.is_meta else first.device

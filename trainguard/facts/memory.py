@@ -1,9 +1,24 @@
 """How a job is run on its devices, and the memory that it takes on one of them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from trainguard.report_data import Memory
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `from_pretrained` that decide where a model is, and which kernels it has."""
+
+    device_map: Any = None
+    max_memory: Any = None
+    use_kernels: bool | None = None
+    by_trl: bool = False
+    """TRL loads it, and may choose the `device_map`."""
+    is_default: bool = False
+    """TRL has chosen it."""
+    prefix: str = ""
+    """The path of the module whose parts a finished `device_map` names."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +44,32 @@ class Deployment:
     """Beside what the trainer's arguments say."""
     stored_reference: bool = False
     """The reference's log probabilities are computed before training."""
+    in_bfloat16: bool = False
+    """Weights that the checked model has in float32 are counted as if they had been loaded so."""
+    loading: LoadOptions | None = None
+    """Of all models of a recipe. Otherwise each model tells."""
+    may_spread: bool = True
+    """The job leaves the `device_map` to TRL, where that loads the model."""
+    visible_devices: str | None = None
+    """The recipe's own value of `CUDA_VISIBLE_DEVICES`."""
+    gpus: tuple[int, ...] = ()
+    """The bytes of each. With `use_cpu`, those of one process."""
+    knows_gpus: bool = True
+    """False where only their size is given, and one stands for any number."""
+    has_triton: bool = True
+    """torch brings it along on Linux."""
+    is_recipe: bool = False
+    dtype_key: str | None = None
+    """The key by which the recipe sets the weights' dtype."""
+    offloads_activations: bool = False
     uncounted: tuple[str, ...] = ()
     unknown: str | None = None
     """Why no count can stand for the job."""
+
+    @property
+    def is_one_gpu_process(self) -> bool:
+        """Only there does a `device_map` spread or offload a model that is trained."""
+        return self.on_gpu and not self.sharding and (self.processes or 1) == 1
 
 
 @dataclass(frozen=True)
@@ -48,6 +86,12 @@ class MemoryNeed:
     room: int
     """The highest peak that leaves the device enough for its context and its allocator."""
     ways: tuple[WayOut, ...] = ()
+    place: str = ""
+    """Which of several GPUs it is."""
+    more_gpus_would_do: bool = False
+    """A `device_map` spreads the model over GPUs whose number is not known, and it was counted on one."""
+    untrained: int = 0
+    """The bytes of weights that are to be trained, and that a `device_map` offloads."""
 
 
 @dataclass(frozen=True)
@@ -68,3 +112,5 @@ class OutOfMemory:
     batch_size: int
     accumulation: int
     in_evaluation: bool
+    in_float32: bool = False
+    """Most weights are, and they are on a GPU."""

@@ -154,10 +154,14 @@ class MetricsReturned:
 
 @dataclass(frozen=True)
 class KeptOutputs:
-    """The bytes that an evaluation gathers for `compute_metrics`, and those that this machine has."""
+    """The bytes that an evaluation gathers for `compute_metrics`, and those that there are for them."""
 
     size: int
     memory: int
+    on_device: bool = False
+    """Otherwise they are in the host's memory."""
+    is_joined: bool = False
+    """Each batch is joined to a copy of all before it, so that they take twice their size."""
 
 
 @dataclass(frozen=True)

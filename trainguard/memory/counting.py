@@ -60,6 +60,12 @@ def empty(shape: Any, dtype: torch.dtype, size: int | None = None) -> Counted:
     return counted((tuple(shape), strides, dtype), Counting.current.ledger.allocate(size))
 
 
+def beside(tensor: Tensor) -> None:
+    """The next blocks are on its device."""
+    if (ledger := Counting.current.ledger).is_spread and type(tensor) is Counted:
+        ledger.device = max(ledger.devices[tensor.block.number], 0)
+
+
 def block_of(tensor: Tensor) -> Block | None:
     return tensor.block if type(tensor) is Counted else getattr(tensor.untyped_storage(), "counted_block", None)
 
@@ -94,6 +100,8 @@ class Counting(TorchDispatchMode):
             return func(*args, **kwargs) if has_values else _in_place(func, args, kwargs)
         if has_values:
             return self._with_values(key, func, args, kwargs, tensors)
+        if self.ledger.is_spread:
+            beside(next(each for each in tensors if type(each) is Counted))
         if (special := _SPECIAL.get(func)) is not None and (result := special(*args, **kwargs)) is not None:
             return result
         if (results := self._results.get(key)) is None:
@@ -105,7 +113,12 @@ class Counting(TorchDispatchMode):
             viewed = None if results.viewed is None else block_of(tensors[results.viewed])
             return counted(results.layout_key, viewed or self.ledger.allocate(results.size))
         if isinstance(results, tuple | list):
-            return type(results)(self._make(each, tensors) for each in results)
+            made = []
+            for place, each in enumerate(results):
+                if place < len(tensors):  # A `foreach` operator takes tensors of several devices.
+                    beside(tensors[place])
+                made.append(self._make(each, tensors))
+            return type(results)(made)
         return results
 
     def _with_values(self, key: Any, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainguard.compat.patcher import Patcher
-from trainguard.memory.counting import empty
+from trainguard.compat.transformers_ import placing
+from trainguard.memory.counting import beside, empty
 
+FUSED_HUB_LAYERS = ("RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU", "QuickGELU")
 _FUSED = "trainguard_fused"
 # CUDA's autocast runs these in float32, and the CPU's leaves them as they are.
 _IN_FLOAT32 = (
@@ -27,14 +29,17 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, make: Callable[[], tuple[Tensor, ...]], scratch: int, *inputs: Tensor) -> Tensor:
+        beside(inputs[0])
         output, *kept = make()
         ctx.save_for_backward(*kept)
         ctx.scratch, ctx.layouts = scratch, [(each.shape, each.dtype) for each in inputs]
         return output
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        held = ctx.saved_tensors, empty((ctx.scratch,), torch.uint8)  # noqa: F841 (until the gradients exist)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # A checkpoint runs its layer again here.
+        beside(gradient)
+        held = saved, empty((ctx.scratch,), torch.uint8)  # noqa: F841 (until the gradients exist)
         wanted = zip(ctx.layouts, ctx.needs_input_grad[2:], strict=True)
         return None, None, *(empty(*layout) if is_needed else None for layout, is_needed in wanted)
 
@@ -43,7 +48,7 @@ def _half(tensor: Tensor) -> Tensor:
     return tensor.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else tensor
 
 
-def use_gpu_operators(patcher: Patcher) -> None:
+def use_gpu_operators(patcher: Patcher, *, triton: bool) -> None:
     def in_float32(original: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
         casts = torch.is_autocast_enabled("cpu") and isinstance(value, Tensor) and value.is_floating_point()
         return original(value.float() if casts and kwargs.get("dtype") is None else value, *args, **kwargs)
@@ -56,7 +61,7 @@ def use_gpu_operators(patcher: Patcher) -> None:
     patcher.wrap(functional, "dropout", dropout)
     patcher.wrap(functional, "scaled_dot_product_attention", _sdpa)
     if module := sys.modules.get("trl.kernels.chunked_logprob"):  # TRL's chunked loss does these in place there.
-        for name in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
+        for name in ("_forward_tile", "_backward_tile", "_addmm_fp32") if triton else ("_addmm_fp32",):
             patcher.wrap(module, name, lambda *_, **__: None)
 
 
@@ -128,6 +133,22 @@ def quantise(layer: Any, shape: tuple[int, int], bits: int, *, double: bool) -> 
     layer.forward = forward
 
 
+def use_hub_kernels(model: nn.Module) -> set[str]:
+    """Returns the names of the layers and functions that get one. Those of `FUSED_HUB_LAYERS` keep only their input."""
+    names = set()
+    for part in model.modules():
+        names.update(placing.hub_function_names(part))
+        if name := placing.hub_layer_name(part):
+            names.add(name)
+        if name in FUSED_HUB_LAYERS:
+            part.forward = partial(_norm, part) if name == "RMSNorm" else _activation
+    return names
+
+
+def _activation(inputs: Tensor) -> Tensor:
+    return _Kernel.apply(lambda: (empty(inputs.shape, inputs.dtype), inputs), 0, inputs)
+
+
 def use_liger(model: Any) -> None:
     """Its norms keep their input, its gates their two factors, and its loss makes the logits in chunks."""
     for part in model.modules():
@@ -147,7 +168,7 @@ def _norm(norm: Any, inputs: Tensor) -> Tensor:
     def make() -> tuple[Tensor, ...]:
         return empty(inputs.shape, inputs.dtype), inputs, empty(inputs.shape[:-1], torch.float32)
 
-    return _Kernel.apply(make, 0, inputs, norm.weight)
+    return _Kernel.apply(make, 0, inputs, *norm.parameters())
 
 
 def _gated(block: Any, inputs: Tensor) -> Any:

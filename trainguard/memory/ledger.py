@@ -1,7 +1,10 @@
 """The allocations and releases of a counted step, in their order."""
 
+from collections import Counter
 from collections.abc import Collection
 
+HOST = -1
+"""In a device's place, for offloaded weights."""
 _GPU_BLOCK = 512
 
 
@@ -20,6 +23,11 @@ class Block:
 class Ledger:
     def __init__(self, *, on_gpu: bool) -> None:
         self.sizes: list[int] = []
+        self.devices: list[int] = []
+        self.device = 0
+        """Of the next block."""
+        self.is_spread = False
+        """Whether any weight is on another device than the first."""
         self._events: list[int] = []
         """The number of a block for its allocation, and that number's complement for its release."""
         self._rounding = _GPU_BLOCK if on_gpu else 1
@@ -27,6 +35,7 @@ class Ledger:
     def allocate(self, size: int) -> Block:
         number = len(self.sizes)
         self.sizes.append(size + -size % self._rounding)
+        self.devices.append(self.device)
         self._events.append(number)
         return Block(number, self._events)
 
@@ -39,17 +48,25 @@ class Ledger:
     def now(self) -> int:
         return len(self._events)
 
-    @property
-    def held(self) -> int:
-        return sum(self.sizes[event] if event >= 0 else -self.sizes[~event] for event in self._events)
+    def held(self) -> Counter[int]:
+        """By device, as are the results of `by_device` and `peaks`."""
+        return self.peaks(self.now)
 
     def total(self, blocks: Collection[int]) -> int:
         return sum(self.sizes[number] for number in blocks)
 
-    def peak(self, since: int, without: Collection[int] = ()) -> int:
-        held = most = 0
+    def by_device(self, blocks: Collection[int]) -> Counter[int]:
+        totals = Counter[int]()
+        for number in blocks:
+            totals[self.devices[number]] += self.sizes[number]
+        return totals
+
+    def peaks(self, since: int, without: Collection[int] = ()) -> Counter[int]:
+        held, most = Counter[int](), Counter[int]()
         for moment, event in enumerate(self._events):
             if (number := max(event, ~event)) not in without:
-                held += self.sizes[number] if event >= 0 else -self.sizes[number]
-                most = held if moment < since else max(most, held)
+                device = self.devices[number]
+                held[device] += self.sizes[number] if event >= 0 else -self.sizes[number]
+                if moment < since or held[device] > most[device]:
+                    most[device] = held[device]
         return most

@@ -1,6 +1,7 @@
 """The job's optimizer on counted weights. Its own `step` is run, unless that needs a kernel of its own."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from trainguard.compat.optimizers import innermost
-from trainguard.memory.counting import empty
+from trainguard.isolation.dry_run import Unavailable
+from trainguard.memory.counting import beside, empty
 
-_OWN_KERNELS = re.compile(r"[48]_?bit|32bit|bnb|paged|bitsandbytes|apex")
+_OWN_KERNELS = re.compile(r"[48]_?bit|32bit|bnb|paged|bitsandbytes|apex|ademamix")
 _STATES = {"lion": 1, "rmsprop": 1, "sgd": 1, "adagrad": 1, "ademamix": 3}
-_SMALLEST_PACKED, _SCALED_TOGETHER = 4096, 256
+_LESS_STATE = re.compile(r"galore.*8_?bit|layerwise|lomo|offload")
+"""These keep fewer gradients or less state on the device than their parameters show."""
+_SMALLEST_PACKED, _SCALED_TOGETHER, _SMALLEST_PAGED = 4096, 256, 100_000
 
 
 class CountedOptimizer:
@@ -22,6 +26,10 @@ class CountedOptimizer:
         self._name = str(getattr(name, "value", name)).lower()
         self._model, self._packed = trainer.model, dict[Tensor, dict[str, Tensor]]()
         self._real: Any = None
+        self._is_paged = on_gpu and ("paged" in self._name or getattr(given, "is_paged", False))
+        self._paged: dict[Tensor, int] = {}
+        if _LESS_STATE.search(self._name):
+            raise Unavailable(f"the state of the optimizer {self._name} is not counted")
         if _OWN_KERNELS.search(self._name):
             trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
             self._bits = getattr(getattr(given, "args", None), "optim_bits", None)
@@ -29,7 +37,8 @@ class CountedOptimizer:
         for group in given.param_groups if given else ():
             group["params"] = [replaced.get(id(each), each) for each in group["params"]]
         self._real = given or trainer.create_optimizer()
-        self._real.state.clear()
+        # A child must not free an accelerator's memory.
+        self._earlier_state, self._real.state = self._real.state, defaultdict(dict)
         for group in self._real.param_groups:
             if on_gpu and group.get("foreach", False) is None and not group.get("fused"):
                 group["foreach"] = True  # As torch chooses for CUDA. It needs a copy of a whole state.
@@ -39,7 +48,15 @@ class CountedOptimizer:
             getattr(self._real, "train", lambda: None)()
             self._real.step()
         elif not self._packed:
-            self._packed = {each: {"packed": empty((size,), torch.uint8)} for each, size in self._packed_sizes()}
+            for each, size in self._packed_sizes():
+                self._paged[each] = size if self._is_paged and each.numel() >= _SMALLEST_PAGED else 0
+                beside(each)
+                self._packed[each] = {"packed": empty((size - self._paged[each],), torch.uint8)}
+
+    @property
+    def paged(self) -> int:
+        """The bytes of state in managed memory, which the driver moves to the host as the device fills."""
+        return sum(self._paged.values())
 
     def state(self, only: Iterable[Tensor] | None = None) -> list[Any]:
         states = self._packed if self._real is None else self._real.state

@@ -26,6 +26,8 @@ class Count:
     """The weights outside the layers and those of two layers, with the gradients of the former and of one layer."""
     width: int
     batch: str
+    kept_outputs: int = 0
+    """The most that an evaluation keeps for `compute_metrics`."""
 
 
 def on_one_device(count: Count, deployment: Deployment) -> Memory:

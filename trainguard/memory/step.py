@@ -1,7 +1,7 @@
 """Runs one optimizer step and one evaluation batch of a trainer on counted tensors, in a dry run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
 
@@ -9,17 +9,20 @@ import torch
 from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 
-from trainguard.compat import models, trl_rollouts
+from trainguard.compat import models, plain_layers, trl_rollouts
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_.tensors import tensors_in, tree_map_only
-from trainguard.compat.transformers_ import rehearsal
+from trainguard.compat.transformers_ import placing, rehearsal
 from trainguard.compat.transformers_.trainer import count_of_labels, has_trl_loss, prepare_for_dry_run
-from trainguard.facts.memory import Deployment
+from trainguard.facts.memory import Deployment, LoadOptions
 from trainguard.isolation.dry_run import DryRun, user_code
 from trainguard.memory import kernels, weights
-from trainguard.memory.counting import Counting, empty
-from trainguard.memory.ledger import Ledger
+from trainguard.memory.counting import Counting, beside, empty
+from trainguard.memory.fit import Counts
+from trainguard.memory.ledger import HOST, Ledger
 from trainguard.memory.optimizer import CountedOptimizer
+from trainguard.memory.placement import Placement
 from trainguard.memory.sharding import Count
 
 
@@ -39,8 +42,15 @@ class Job:
     """The first step begins without the optimizer's state."""
     with_lora: bool = False
 
+    def loading(self, model: nn.Module) -> LoadOptions:
+        """With the `device_map` that TRL chooses."""
+        options = self.deployment.loading or placing.loading_of(model)
+        if options.by_trl and options.device_map is None and self.deployment.may_spread:
+            return replace(options, device_map="auto", is_default=True) if placing.trl_spreads_by_default() else options
+        return options
 
-def count(job: Job) -> Count:
+
+def count(job: Job) -> Counts:
     """Raises `Unavailable` where the step needs values, or a kernel of its own."""
     return DryRun().run(lambda: _Step(job).count())
 
@@ -59,10 +69,16 @@ class _Step:
             )
             if isinstance(each, nn.Module) and each is not job.trainer.model
         ]
+        self._loading = {model: job.loading(model) for model in (job.trainer.model, *self._others)}
+        self._placements: dict[nn.Module, Placement] = {}
+        self._hub_layers: set[str] = set()
 
-    def count(self) -> Count:
+    def count(self) -> Counts:
         job, ledger = self._job, self._ledger
-        prepare_for_dry_run(self._trainer, Patcher())
+        prepare_for_dry_run(self._trainer, patcher := Patcher())
+        patcher.set(torch.cuda, "is_available", lambda: False)  # An optimizer would ask for CUDA's stream.
+        for model in self._loading:
+            plain_layers.leave_device(model)
         batch, evaluated = job.batch(job.rows), job.evaluation and job.evaluation(job.rows_at_once)
         largest = max((each.numel() for each in tensors_in([batch, evaluated])), default=0)
         with user_code(), Counting(ledger, largest):
@@ -70,25 +86,40 @@ class _Step:
             trained = [each for each in self._trainer.model.parameters() if each.requires_grad]
             began = ledger.now
             gradients = self._train(batch, optimizer, trained)
-            in_training, began_evaluation = ledger.peak(began), ledger.now
-            if evaluated is not None:
-                self._evaluate(evaluated)
+            in_training, began_evaluation = ledger.peaks(began), ledger.now
+            kept = 0 if evaluated is None else self._evaluate(evaluated)
         held, state = self._weights(), weights.blocks(optimizer.state())
         outside, *layers = weights.units(self._trainer.model)
         layer = max(layers, key=self._size, default=[])
-        in_evaluation = evaluated is not None and ledger.peak(began_evaluation) > in_training
+        gathered = sum(map(self._size, (outside, layer, layer, [p for p in (*outside, *layer) if p.requires_grad])))
         config = models.ask(getattr(self._trainer.model, "config", None), "get_text_config")
-        return Count(
-            peak=ledger.peak(began),
-            weights=ledger.total(held),
-            gradients=ledger.total(gradients),
-            optimizer=ledger.total(state),
-            passing=ledger.peak(began, held | stored | gradients | state),
-            trained_elements=sum(each.numel() for each in trained),
-            stored_weights=ledger.total(stored),
-            gathered=sum(map(self._size, (outside, layer, layer, [p for p in (*outside, *layer) if p.requires_grad]))),
-            width=getattr(config, "hidden_size", 0),
-            batch=_in_words(evaluated, "an evaluation") if in_evaluation else _in_words(batch, "a"),
+        in_evaluation, passing = ledger.peaks(began_evaluation), ledger.peaks(began, held | stored | gradients | state)
+        sizes, of_gradients, of_state = map(ledger.by_device, (held, gradients, state))
+        by_gpu = {
+            gpu: Count(
+                peak=max(in_training[gpu], in_evaluation[gpu]),
+                weights=sizes[gpu],
+                gradients=of_gradients[gpu],
+                optimizer=of_state[gpu],
+                passing=passing[gpu],
+                trained_elements=sum(each.numel() for each in trained),
+                stored_weights=ledger.total(stored),
+                gathered=gathered,
+                width=getattr(config, "hidden_size", 0),
+                batch=_in_words(evaluated, "an evaluation")
+                if in_evaluation[gpu] > in_training[gpu]
+                else _in_words(batch, "a"),
+                kept_outputs=kept if gpu == 0 else 0,
+            )
+            for gpu in sorted({0, *sizes} - {HOST})
+        }
+        return Counts(
+            by_gpu,
+            paged=optimizer.paged,
+            offloaded=sizes[HOST],
+            untrained=self._placements[self._trainer.model].untrained,
+            cannot_offload=any(each.cannot_offload for each in self._placements.values()),
+            hub_layers=tuple(sorted(self._hub_layers)),
         )
 
     def _size(self, tensors: Any) -> int:
@@ -103,17 +134,10 @@ class _Step:
         trainer, deployment = self._trainer, self._deployment
         if deployment.stored_reference:
             self._others = [each for each in self._others if each is not trainer.ref_model]
-        replaced = weights.count_weights(trainer.model)
-        if self._job.with_lora:
-            self._add_lora()
+        originals = {name: id(each) for name, each in trainer.model.named_parameters()}
         for model in (trainer.model, *self._others):
-            weights.count_weights(model)
-            weights.quantise(model if model is trainer.model else model.requires_grad_(False), deployment)
-        master = torch.float32 if deployment.sharding == "DeepSpeed" or (self._shards and self._half) else None
-        adapters = self._half if deployment.bits and has_trl_loss(trainer) else None  # TRL casts them for QLoRA.
-        if dtype := master or adapters:
-            recast = weights.count_weights(trainer.model, dtype, only_trained=True)
-            replaced = {old: recast.get(id(new), new) for old, new in replaced.items()}
+            self._load(model if model is trainer.model else model.requires_grad_(False))
+        replaced = {originals[name]: each for name, each in trainer.model.named_parameters() if name in originals}
         optimizer = CountedOptimizer(trainer, replaced, on_gpu=deployment.on_gpu)
         replaced.clear()
         if self._job.has_later_steps or self._shards:
@@ -126,37 +150,58 @@ class _Step:
                 weights.count_weights(model, self._half)
             self._use_kernels(model)
         if deployment.on_gpu:
-            kernels.use_gpu_operators(Patcher())
+            kernels.use_gpu_operators(Patcher(), triton=deployment.has_triton)
         kernels.shorten_chunked_loss()
         rehearsal.enable_checkpointing(trainer, always=deployment.checkpointing)
         rehearsal.begin(trainer, lambda error: True)
         trainer.current_gradient_accumulation_steps = self._job.accumulation
         return optimizer, stored
 
+    def _load(self, model: nn.Module) -> None:
+        """Gives it counted weights, in the dtypes and on the devices of the job."""
+        deployment, is_adapted = self._deployment, any(adapter_configs(model))
+        weights.count_weights(model)
+        if deployment.in_bfloat16:
+            weights.count_weights(model, torch.bfloat16, lambda each: not (is_adapted and each.requires_grad))
+        if self._job.with_lora and model is self._trainer.model:
+            self._add_lora()
+        weights.quantise(model, deployment)
+        master = torch.float32 if deployment.sharding == "DeepSpeed" or (self._shards and self._half) else None
+        adapters = self._half if deployment.bits and has_trl_loss(self._trainer) else None  # TRL casts them for QLoRA.
+        if dtype := master or adapters:
+            weights.count_weights(model, dtype, _is_trained)
+        self._ledger.device = 0
+        self._placements[model] = Placement(model, self._loading[model], deployment)
+
     def _add_lora(self) -> None:
         from peft import LoraConfig, inject_adapter_in_model
 
         model, self._trainer.optimizer = self._trainer.model, None
         inject_adapter_in_model(LoraConfig(r=16, target_modules="all-linear"), model)
-        weights.count_weights(model, torch.float32, only_trained=True)
+        weights.count_weights(model, torch.float32, _is_trained)
 
     def _use_kernels(self, model: Any) -> None:
         deployment, base = self._deployment, models.without_adapters(model)
+        if deployment.on_gpu and placing.has_hub_kernels(self._loading[model]):
+            self._hub_layers |= kernels.use_hub_kernels(model)
         if deployment.flash_attention:
             kernels.use_flash_attention(base)
         if deployment.liger and hasattr(base, "get_output_embeddings"):
             self._trainer.args.use_liger_kernel = True
             kernels.use_liger(base)
+        self._placements[model].add_moves()
         if self._half and deployment.sharding != "DeepSpeed":  # As accelerate prepares a model.
             model.forward = convert_outputs_to_fp32(torch.autocast("cpu", self._half)(model.forward))
 
     def _fill_gradients(self) -> None:
         for parameter in self._trainer.model.parameters():
             if parameter.requires_grad:
+                beside(parameter)
                 parameter.grad = empty(parameter.shape, parameter.dtype)
 
     def _on_device(self, batch: Any) -> Any:
         """A copy that is counted."""
+        self._ledger.device = 0
         return tree_map_only(Tensor, _copy, dict(batch) if isinstance(batch, Mapping) else batch)
 
     def _train(self, batch: Any, optimizer: CountedOptimizer, trained: list[nn.Parameter]) -> set[int]:
@@ -200,13 +245,15 @@ class _Step:
             return
         (rows, length), limit = batch["prompt_ids"].shape, batch["completion_ids"].shape[1]
         rounds = (self._trainer.args.steps_per_generation or 1) * self._trainer.args.per_device_train_batch_size
-        ids, before = batch["prompt_ids"][:1].expand(max(rounds, rows), length), self._ledger.held
+        ids, before = batch["prompt_ids"][:1].expand(max(rounds, rows), length), self._ledger.held()
         cache = self._trainer.model.eval()(input_ids=ids, use_cache=True, logits_to_keep=1).get("past_key_values")
-        empty(((self._ledger.held - before) * limit // length,), torch.uint8)
+        for device, size in (self._ledger.held() - before).items():
+            self._ledger.device = device
+            empty((size * limit // length,), torch.uint8)
         del cache
 
-    def _evaluate(self, batch: Any) -> None:
-        """For `compute_metrics` the outputs of all batches stay on the device, and are joined to a copy each time."""
+    def _evaluate(self, batch: Any) -> int:
+        """Returns the most bytes of outputs that stay on the device for `compute_metrics`."""
         trainer, args = self._trainer, self._trainer.args
         keeps = trainer.compute_metrics is not None and not (
             args.prediction_loss_only or vars(args).get("predict_with_generate")
@@ -218,7 +265,14 @@ class _Step:
         if self._deployment.on_gpu and args.eval_accumulation_steps:
             batches = min(batches, args.eval_accumulation_steps * (self._deployment.processes or 1))
         size = sum(each.numel() * each.element_size() for each in tensors_in([outputs, labels]))
-        empty((size * (2 * batches - 1) if batches > 1 else 0,), torch.uint8)
+        copies = 2 if args.eval_do_concat_batches and batches > 1 else 1
+        self._ledger.device = 0
+        empty((size * (copies * batches - 1),), torch.uint8)
+        return size * batches if batches > 1 else 0
+
+
+def _is_trained(tensor: Tensor) -> bool:
+    return tensor.requires_grad
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from trainguard.compat.transformers_ import rehearsal
 from trainguard.facts.memory import WayOut
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.memory.sharding import Count, on_one_device
+from trainguard.memory.fit import Counts, fits
 from trainguard.memory.step import Job, count
+from trainguard.memory.weights import is_loaded_in_float32, parameter_counts
 
 _MOST_DEVICES = 512
 # With a few layers and tables that stay whole, 4-bit weights take at least this many bytes each.
@@ -22,29 +23,56 @@ class _Change(NamedTuple):
 
 
 class WaysOut:
-    def __init__(self, job: Job, first: Count, room: int, *, parameters: int, can_fuse_loss: bool) -> None:
-        self._job, self._first, self._room, self._parameters = job, first, room, parameters
-        self._memory = on_one_device(first, job.deployment)
-        self._peaks = {"": self._memory.peak}
+    def __init__(self, job: Job, counts: Counts, *, can_fuse_loss: bool) -> None:
+        self._job, self._counts, self._can_fuse_loss = job, counts, can_fuse_loss
+        self._all = fits(counts, job.deployment)
+        self._memory, self._room = self._all[0].memory, self._all[0].room
+        self._tried: dict[str, Counts] = {"": counts}
         self._lighter: list[_Change] = []
         """The changes that spare activations, and train the same weights."""
         model, deployment = job.trainer.model, job.deployment
         is_on = rehearsal.checkpointing(job.trainer.args)[0] or deployment.checkpointing
         if not is_on and getattr(model, "supports_gradient_checkpointing", False):
-            self._lighter.append(_Change("gradient_checkpointing: true", _deployed(checkpointing=True)))
+            self._lighter.append(_Change(self._set("gradient_checkpointing", True), _deployed(checkpointing=True)))
         if can_fuse_loss and deployment.on_gpu and not deployment.liger:
-            self._lighter.append(_Change("use_liger_kernel: true", _deployed(liger=True)))
+            self._lighter.append(_Change(self._set("use_liger_kernel", True), _deployed(liger=True)))
+
+    def _set(self, key: str, value: object) -> str:
+        return f"{key}: {str(value).lower()}" if self._job.deployment.is_recipe else f"{key}={value}"
 
     def find(self) -> tuple[WayOut, ...]:
         if self._memory.batch.startswith("an evaluation") and (ways := self._in_evaluation()):
             return ways
+        job, half = self._job, self._half()
+        if not (job.deployment.on_gpu and is_loaded_in_float32(job.trainer.model, job.deployment)):
+            return self._in_its_dtype()
+        if way := self._try(half):
+            return way, *self._in_its_dtype()
+        if (counts := self._tried.get(half.words)) is None:
+            return self._in_its_dtype()
+        halved = WaysOut(half.apply(job), counts, can_fuse_loss=self._can_fuse_loss)
+        ways = tuple(replace(way, change=f"{half.words}, {way.change}") for way in halved._in_its_dtype())
+        return ways[:1] + self._in_its_dtype() if self._memory.state <= self._room else ways
+
+    def _half(self) -> _Change:
+        deployment = self._job.deployment
+        words = (
+            f"{deployment.dtype_key}: bfloat16" if deployment.dtype_key else "dtype=torch.bfloat16 in from_pretrained"
+        )
+        if deployment.autocast != "float16":
+            return _Change(words, _deployed(in_bfloat16=True))
+        # The loss scaler of fp16 takes no gradients in half precision.
+        words += f" with {self._set('bf16', True)} and {self._set('fp16', False)}"
+        return _Change(words, _deployed(in_bfloat16=True, autocast="bfloat16"))
+
+    def _in_its_dtype(self) -> tuple[WayOut, ...]:
         smallest = [self._batch(1)] if self._job.rows > 1 else []
-        if self._memory.state <= self._room:
+        if self._memory.state <= self._room and not self._counts.untrained:
             singles = (self.largest_batch(), *(self._try(change) for change in self._lighter))
             if ways := tuple(filter(None, singles)) or tuple(filter(None, [self._try(*self._lighter, *smallest)])):
                 return ways
         lean = [*self._lighter, *smallest]
-        if self._first.passing < self._room / 2 and (ways := self._with_less_state([])):
+        if self._all[0].count.passing < self._room / 2 and (ways := self._with_less_state([])):
             return ways
         return self._with_less_state(lean)
 
@@ -63,19 +91,21 @@ class WaysOut:
 
     def _batch(self, rows: int) -> _Change:
         steps = self._job.rows * self._job.accumulation // rows
-        words = f"per_device_train_batch_size: {rows} with gradient_accumulation_steps: {steps}"
+        words = (
+            f"{self._set('per_device_train_batch_size', rows)} with {self._set('gradient_accumulation_steps', steps)}"
+        )
         return _Change(words, lambda job: replace(job, rows=rows, accumulation=steps))
 
     def _in_evaluation(self) -> tuple[WayOut, ...]:
         def lighten(job: Job) -> Job:
             return replace(job, rows_at_once=1, evaluated_rows=1)
 
-        words = "per_device_eval_batch_size: 1 with eval_accumulation_steps: 1"
+        words = f"{self._set('per_device_eval_batch_size', 1)} with {self._set('eval_accumulation_steps', 1)}"
         return tuple(filter(None, [self._try(_Change(words, lighten))]))
 
     def _adapters(self, lean: list[_Change]) -> Iterator[WayOut | None]:
-        job, deployment = self._job, self._job.deployment
-        is_adapted = self._first.trained_elements < self._parameters / 2
+        deployment, (parameters, trained) = self._job.deployment, parameter_counts(self._job.trainer.model)
+        is_adapted = trained < parameters / 2
         if not (is_adapted or find_spec("peft")):
             return
         lora = (
@@ -84,10 +114,11 @@ class WaysOut:
             else [_Change("LoRA of rank 16 on all linear layers", lambda each: replace(each, with_lora=True))]
         )
         share = (deployment.processes or 1) if deployment.stage == 3 else 1
-        if lora and self._memory.weights <= self._room and (way := self._try(*lora, *lean)):
+        weights, room = sum(each.memory.weights for each in self._all), sum(each.room for each in self._all)
+        if lora and weights <= room and (way := self._try(*lora, *lean)):
             yield way
-        elif job.deployment.on_gpu and not deployment.bits and _FOUR_BITS * self._parameters / share < self._room:
-            yield self._try(*lora, _Change("load_in_4bit: true", _deployed(bits=4)), *lean)
+        elif deployment.on_gpu and not deployment.bits and _FOUR_BITS * parameters / share < room:
+            yield self._try(*lora, _Change(self._set("load_in_4bit", True), _deployed(bits=4)), *lean)
 
     def _shards(self, lean: list[_Change]) -> WayOut | None:
         if not (deployment := self._job.deployment).on_gpu:
@@ -95,25 +126,28 @@ class WaysOut:
         kind = deployment.sharding or "FSDP"
         job = _applied(self._job, [*lean, _Change("", _deployed(sharding=kind, stage=3))])
         try:
-            counted = self._first if deployment.stage and not lean else count(job)
+            counts = self._counts if deployment.stage and not lean else count(job)
         except Unavailable:
             return None
         processes = max(deployment.processes or 1, 2)
         while processes <= _MOST_DEVICES:
-            if (peak := on_one_device(counted, replace(job.deployment, processes=processes)).peak) <= self._room:
+            (fit,) = fits(counts, replace(job.deployment, processes=processes))
+            if fit.memory.peak <= fit.room:
                 words = f"{'FSDP' if kind == 'FSDP' else 'ZeRO-3'} over {processes} devices"
-                return WayOut(", ".join([words, *(change.words for change in lean)]), peak)
+                return WayOut(", ".join([words, *(change.words for change in lean)]), fit.memory.peak)
             processes *= 2
         return None
 
     def _try(self, *changes: _Change) -> WayOut | None:
         job, words = _applied(self._job, changes), ", ".join(change.words for change in changes)
-        if words not in self._peaks:
+        if words not in self._tried:
             try:
-                self._peaks[words] = on_one_device(count(job), job.deployment).peak
+                self._tried[words] = count(job)
             except Unavailable:
                 return None
-        return WayOut(words, peak) if (peak := self._peaks[words]) <= self._room else None
+        fit = fits(counts := self._tried[words], job.deployment)[0]
+        is_enough = fit.memory.peak <= fit.room and not (counts.untrained or counts.cannot_offload)
+        return WayOut(words, fit.memory.peak) if is_enough else None
 
 
 def _deployed(**changes: object) -> Callable[[Job], Job]:

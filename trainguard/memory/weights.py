@@ -1,7 +1,7 @@
 """Puts counted tensors in the places of a model's weights, as the job will hold them."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from math import prod
 from typing import Any
 
@@ -19,29 +19,33 @@ _kept: list[Tensor] = []
 
 
 def count_weights(
-    model: nn.Module, dtype: torch.dtype | None = None, *, only_trained: bool = False
-) -> dict[int, Tensor]:
-    """With `dtype`, floating parameters are cast to it. Returns the new tensors by the ids of the old ones."""
-    new: dict[int, Tensor] = {}
+    model: nn.Module, dtype: torch.dtype | None = None, only: Callable[[Tensor], bool] = lambda _: True
+) -> None:
+    """With `dtype`, floating parameters are cast to it."""
 
     def counted(tensor: Tensor) -> Tensor:
         is_parameter = isinstance(tensor, nn.Parameter)
-        casts = dtype and is_parameter and tensor.is_floating_point() and (tensor.requires_grad or not only_trained)
+        casts = dtype and is_parameter and tensor.is_floating_point() and only(tensor)
         if type(tensor) is Counted and not (casts and tensor.dtype is not dtype and not _is_packed(tensor)):
             return tensor
         if not is_parameter and tensor.is_cpu:
             Counting.current.enter(tensor)
             return tensor
         made: Tensor = empty(models.full_shape(tensor), dtype if dtype and casts else tensor.dtype)
-        new[id(tensor)] = made = nn.Parameter(made, tensor.requires_grad) if is_parameter else made
-        return made
+        return nn.Parameter(made, tensor.requires_grad) if is_parameter else made
 
     _kept.extend(tensor for tensor in replace_tensors(model, counted) if type(tensor) is not Counted)
-    return new
 
 
 def _is_packed(tensor: Counted) -> bool:
     return Counting.current.ledger.sizes[tensor.block.number] < tensor.numel() * tensor.element_size()
+
+
+def is_loaded_in_float32(model: nn.Module, deployment: Deployment) -> bool:
+    """PEFT casts what a quantised model has left to float32, whatever it was loaded in."""
+    if deployment.bits and getattr(getattr(model, "config", None), "dtype", None) in (torch.bfloat16, torch.float16):
+        return False
+    return models.is_mostly_float32(model)
 
 
 def quantise(model: nn.Module, deployment: Deployment) -> None:

@@ -33,6 +33,13 @@ class AddedTokenMonitor(Monitor):
         self._model = models.unwrapped(self.run.model)
         self._fresh: dict[int, Freshness] = {}
 
+    def read_weights(self) -> dict[int, Freshness]:
+        layer, tokenizer = named_layer(self._model, "get_input_embeddings"), self.setup.tokenizer
+        weight = None if layer is None else getattr(adapters.stored_layer(layer), "weight", None)
+        if tokenizer is None or type(weight) is not nn.Parameter or not has_values(weight) or weight.ndim != 2:
+            return {}
+        return _untrained(weight.detach(), sorted(i for i in tokenizer.added if i < len(weight)), tokenizer.size)
+
     def start(self) -> None:
         layer = named_layer(self._model, "get_input_embeddings")
         if layer is None or isinstance(table := adapters.stored_layer(layer), nn.Linear):
@@ -75,8 +82,7 @@ class AddedTokenMonitor(Monitor):
             reason = "the embedding is flattened or not loaded, so only a resize since the checkpoint is seen"
             self.skip(reason, FrozenTokens)
         elif weight.is_floating_point():
-            added = sorted(i for i in tokenizer.added if i < rows)
-            fresh = _untrained(weight.detach(), added, tokenizer.size) | fresh
+            fresh = self.reading | fresh
         exempt = {getattr(table, "padding_idx", None), model.pad_id, *model.placeholder_ids}
         exempt |= adapters.trained_token_ids(self._layer) or set()
         if tokenizer is not None:

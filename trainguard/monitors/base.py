@@ -1,7 +1,7 @@
 """A monitor watches a run for the facts of one topic."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from trainguard.compat.patcher import Patcher
@@ -27,6 +27,8 @@ class Run(TrainingObjects):
     consistency: ConsistencyVote | None = None
     traceable: bool = False
     """Whether the real pass can be hooked. It cannot in preflight, when compiled, or under `nn.DataParallel`."""
+    readings: dict[type, Any] = field(default_factory=dict)
+    """What each monitor's `read_weights` has returned before a check forked."""
     interrupted: bool = False
     """Whether an exception has ended a hand-written loop's latest pass over its loader."""
 
@@ -81,6 +83,14 @@ class Monitor:
 
     def prepare(self) -> None:
         """Initialise attributes."""
+
+    def read_weights(self) -> Any:
+        """For `reading`: all that preflight needs of the weights' values. It emits nothing and changes nothing."""
+
+    @property
+    def reading(self) -> Any:
+        """A check reads before it forks, as its child cannot read an accelerator."""
+        return self.run.readings[type(self)] if type(self) in self.run.readings else self.read_weights()
 
     def preflight(self) -> Any:
         """Preflight only: before the data is scanned. The model may have no weights."""

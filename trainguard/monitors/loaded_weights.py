@@ -26,13 +26,17 @@ _NEEDS_WEIGHTS = "only the loaded model shows which weights the checkpoint had"
 class LoadedWeightMonitor(Monitor):
     facts = (FrozenRandom, Loading, NeverLoaded)
 
+    def read_weights(self) -> float | None:
+        part = loading.built_from_saved_config(models.unwrapped(self.run.model))
+        return None if part is None else norm_spread(part)
+
     def batch(self, inputs: Any, batch: Batch) -> Any:
         model = models.unwrapped(self.run.model)
         if not models.has_weights(model) and not self.live:
             self.reporter.leave_to_run(_NEEDS_WEIGHTS, *self.facts)
         elif not loading.knows_loaded(model):
             self.skip(loading.NOT_RECORDED, *self.facts)
-        elif (part := loading.built_from_saved_config(model)) is not None and norm_spread(part) == 0:
+        elif (part := loading.built_from_saved_config(model)) is not None and self.reading == 0:
             self._report_never_loaded(part)
         elif (read := loading.read_loading(model)) is None:
             self.reporter.not_applicable("the model does not come from from_pretrained", *self.facts)
@@ -75,23 +79,32 @@ def _in_the_loss(names: set[str], inputs: Any, subject: Subject) -> list[str]:
 class LoadedAdapterMonitor(Monitor):
     facts = (InitialAdapter, NestedAdapters)
 
-    def start(self) -> None:
-        model = models.unwrapped(self.run.model)
-        self.reporter.not_applicable("the model has no adapter", InitialAdapter)
-        if not (configs := {name: config for name, config, _ in adapters.adapter_configs(model)}):
-            return
-        self.emit(NestedAdapters(adapters.wrapper_depth(model)))
-        if self.trainer is not None and self.trainer.state.global_step:
-            return
-        for name in (name for name in adapters.active_adapters(model) if name in configs):
+    def read_weights(self) -> dict[str, list[Any] | None]:
+        """For each active adapter that was read from disk: whether each of its B matrices is other than zero."""
+        model, nonzero = models.unwrapped(self.run.model), dict[str, list[Any] | None]()
+        configs = {name: config for name, config, _ in adapters.adapter_configs(model)}
+        for name in (name for name in adapters.active_adapters(model) if name in configs) if configs else ():
             factors = [p for path, p in model.named_parameters() if f".lora_B.{name}." in path]
             if not factors or not adapters.was_read_from_disk(configs[name]):
                 continue
             if is_flattened(model) or not all(map(has_values, factors)):
+                nonzero[name] = None
+            elif parts := [part.any() for part in map(own_part, factors) if part.numel()]:
+                nonzero[name] = read_together(parts)
+        return nonzero
+
+    def start(self) -> None:
+        model = models.unwrapped(self.run.model)
+        self.reporter.not_applicable("the model has no adapter", InitialAdapter)
+        if not any(adapters.adapter_configs(model)):
+            return
+        self.emit(NestedAdapters(adapters.wrapper_depth(model)))
+        if self.trainer is not None and self.trainer.state.global_step:
+            return
+        for name, nonzero in self.reading.items():
+            if nonzero is None:
                 self.skip("the adapter's weights are flattened or not loaded", InitialAdapter)
-                continue
-            parts = [part for part in map(own_part, factors) if part.numel()]
-            if parts and (zero := read_together([part.any() for part in parts]).count(False)):
-                self.emit(InitialAdapter(name, zero, len(parts)))
+            elif zero := nonzero.count(False):
+                self.emit(InitialAdapter(name, zero, len(nonzero)))
 
     preflight = start

@@ -1,18 +1,28 @@
 """Tries `compute_metrics` in a dry run, and observes what the evaluation will generate, keep and choose by."""
 
-import os
 from functools import partial
+from math import ceil
+from statistics import fmean
 from typing import Any
 
+import psutil
+import torch
+
+from trainguard.compat.optimizers import local
 from trainguard.compat.transformers_ import evaluating
+from trainguard.compat.transformers_.real_run import real_run
 from trainguard.facts.run import GenerationLength, KeptOutputs, MetricChoice, MetricsFailure, MetricsReturned
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.metrics_trial import try_metrics
+from trainguard.probes.room import free_bytes
 
 
 class MetricsMonitor(Monitor):
     facts = (MetricsFailure, MetricsReturned, KeptOutputs, GenerationLength)
+
+    _on_device: tuple[int, bool, str] | None = None
+    """The most bytes of outputs that stay on the accelerator, whether they are joined there, and their split."""
 
     def before_update(self) -> Any:
         """After `EvaluationMonitor`, which names a batch that cannot be built or run."""
@@ -23,7 +33,7 @@ class MetricsMonitor(Monitor):
         args, data = trainer.args, trainer.eval_dataset
         if args.prediction_loss_only or args.batch_eval_metrics or evaluating.is_declared(trainer.compute_metrics):
             return DONE
-        if any(finding.rule == "eval-would-fail" for finding in self.reporter.report.findings):
+        if self._warnings():
             return DONE
         split, dataset = next(((f"eval_{k}", v) for k, v in data.items())) if isinstance(data, dict) else ("eval", data)
         try:
@@ -35,6 +45,11 @@ class MetricsMonitor(Monitor):
 
     preflight = before_update
 
+    def after_update(self) -> Any:
+        """By now the optimizer has its state."""
+        self._judge_device()
+        return DONE
+
     def _try(self, split: str, dataset: Any) -> None:
         trainer, dry_run = self.trainer, self.run.dry_run
         if not evaluating.can_be_rehearsed(trainer, dataset):
@@ -43,13 +58,42 @@ class MetricsMonitor(Monitor):
         if trial.targets:
             self.emit(GenerationLength(evaluating.default_length(trainer), trial.targets), split)
         if trial.kept_bytes:
-            self.emit(KeptOutputs(trial.kept_bytes, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")), split)
+            self._judge_outputs(trial.kept_bytes, split, len(dataset))
         if trial.failure is not None:
             self.emit(trial.failure, split)
         elif trial.untried is not None:
             self.skip(trial.untried, MetricsFailure)
         elif trial.names is not None and split == "eval" and not evaluating.may_add_metrics(trainer):
             self.emit(MetricsReturned(trial.names, trainer.args.metric_for_best_model, trial.location))
+
+    def _judge_outputs(self, sizes: tuple[int, ...], split: str, rows: int) -> None:
+        """They stay on the device until `eval_accumulation_steps` or the last batch moves them to the host.
+
+        In preflight the plan holds them against the device, as only it knows what else will be there.
+        """
+        args = self.trainer.args
+        batches = ceil(rows / (args.eval_batch_size * args.world_size))
+        at_once, joins = min(args.eval_accumulation_steps or batches, batches), args.eval_do_concat_batches
+        size = max(sizes) if joins else int(fmean(sizes))  # Joining pads all rows to the longest.
+        on_cpu = real_run(self.trainer).given.get("use_cpu", args.device.type == "cpu")
+        is_joined = joins and batches > (1 if on_cpu else at_once)
+        self.emit(KeptOutputs(size, psutil.virtual_memory().total, is_joined=is_joined), split)
+        if self.live and not on_cpu:
+            self._on_device = size * at_once // batches, joins and at_once > 1, split
+            self._judge_device()
+
+    def _judge_device(self) -> None:
+        """The gradients will have been freed."""
+        if self._on_device is None or any("bytes" in each.evidence for each in self._warnings()):
+            return
+        (size, is_joined, split), device = self._on_device, self.trainer.args.device
+        if (free := free_bytes(device)) is not None:
+            gradients = (each.grad for each in self.trainer.model.parameters() if isinstance(each.grad, torch.Tensor))
+            free += sum(each.nbytes for each in map(local, gradients) if each.device == device)
+            self.emit(KeptOutputs(size, free, on_device=True, is_joined=is_joined), split)
+
+    def _warnings(self) -> list[Any]:
+        return [finding for finding in self.reporter.report.findings if finding.rule == "eval-would-fail"]
 
 
 class BestMetricMonitor(Monitor):

@@ -33,10 +33,13 @@ class ReferenceMonitor(Monitor):
         self.reporter.not_applicable("the loss uses no reference model, or the policy has been trained", Reference)
         self.reporter.not_applicable("no preference loss measures chosen answers against a reference", ChosenLikelihood)
 
+    def read_weights(self) -> Reference | None:
+        return read_reference(self.trainer) if self._beta else None
+
     def preflight(self) -> None:
-        if not self._beta:
+        if not self._beta or self._has_trained():
             return
-        reference = read_reference(self.trainer)
+        reference = self.reading
         if reference.shared or can_compare(self.trainer):
             self.emit(reference)
         else:
@@ -45,9 +48,12 @@ class ReferenceMonitor(Monitor):
             self.reporter.leave_to_run("only the run shows what it learns", ChosenLikelihood)
 
     def start(self) -> None:
-        """An optimizer with a state has trained the policy before, in an earlier call of `train`."""
-        if self._beta and not (self.trainer.state.global_step or getattr(innermost(self.run.optimizer), "state", None)):
+        if self._beta and not self._has_trained():
             self._reference = read_reference(self.trainer)
+
+    def _has_trained(self) -> bool:
+        """An optimizer with a state has trained the policy before, in an earlier call of `train`."""
+        return bool(self.trainer.state.global_step or getattr(innermost(self.run.optimizer), "state", None))
 
     def sample(self, batch: Batch) -> Any:
         """Counts the tokens of the answers."""

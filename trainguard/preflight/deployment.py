@@ -1,9 +1,6 @@
 """How the real job is run, by its recipe or by the arguments of its trainer and its model."""
 
 import json
-import os
-import shutil
-import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,27 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.facts.config import Recipe
-from trainguard.facts.memory import Deployment
+from trainguard.facts.memory import Deployment, LoadOptions
 
 _UNCOUNTED = {
     "use_vllm": "vLLM",
     "torch_compile": "what compilation saves",
-    "activation_offloading": "what offloading activations saves",
     "predict_with_generate": "generation in evaluation",
-    "use_kernels": "kernels from the hub",
 }
 _FSDP_STAGES = {"NO_SHARD": 0, "SHARD_GRAD_OP": 2, "HYBRID_SHARD_ZERO2": 2, "FALSE": 2}
 _DEFAULT_BUCKET = 500_000_000
-
-
-def visible_gpu_memory() -> float | None:
-    """In GiB. It asks the driver's own program, as a process that has begun to use CUDA cannot fork well."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    if first and (program := shutil.which("nvidia-smi")):
-        command = [program, "--query-gpu=memory.total", "--format=csv,noheader,nounits", f"--id={first}"]
-        with suppress(OSError, ValueError, subprocess.SubprocessError):
-            return int(subprocess.run(command, capture_output=True, check=True, timeout=10).stdout) / 1024
-    return None
+_OF_THE_CONFIG = {"quantization_config": "quantization_config", "attn_implementation": "_attn_implementation"}
 
 
 def of_recipe(recipe: Recipe) -> Deployment:
@@ -39,7 +25,19 @@ def of_recipe(recipe: Recipe) -> Deployment:
     given |= given.get("model_init_kwargs") or {}
     if not (given.get("bf16") or given.get("fp16")) and launch["mixed_precision"] in ("bf16", "fp16"):
         given[launch["mixed_precision"]] = True
-    deployment = replace(of_values(given | {"deepspeed": None, "fsdp": None}), processes=recipe.processes)
+    variable = given["env"].get("CUDA_VISIBLE_DEVICES") if isinstance(given.get("env"), Mapping) else None
+    dtype_key = "model_init_kwargs.dtype" if "dtype" in (given.get("model_init_kwargs") or {}) else "dtype"
+    kernels = given.get("use_kernels") if given.get("model_name_or_path") else False
+    deployment = replace(
+        of_values(given | {"deepspeed": None, "fsdp": None}),
+        processes=recipe.processes,
+        loading=LoadOptions(
+            given.get("device_map"), given.get("max_memory"), kernels, by_trl="model_init_kwargs" in given
+        ),
+        visible_devices=None if variable is None else str(variable),
+        is_recipe=True,
+        dtype_key=dtype_key if "dtype" in given else None,
+    )
     if recipe.sharding.kind == "DeepSpeed":
         prefixed = {key.removeprefix("deepspeed_config."): value for key, value in launch.values.items()}
         zero = recipe.deepspeed["zero_optimization"] or {
@@ -53,6 +51,20 @@ def of_recipe(recipe: Recipe) -> Deployment:
     return deployment
 
 
+def of_trainer(trainer: Any, given: Mapping[str, Any]) -> Deployment:
+    """`given` has what a check has changed of its arguments. `accelerate launch` leaves its own in the accelerator."""
+    args, config, state = trainer.args, getattr(trainer.model, "config", None), trainer.accelerator.state
+    loading = {key: getattr(config, name, None) for key, name in _OF_THE_CONFIG.items()}
+    launched = {state.mixed_precision: True} if state.mixed_precision in ("bf16", "fp16") else {}
+    if deepspeed := getattr(state, "deepspeed_plugin", None):
+        launched["deepspeed"] = deepspeed.deepspeed_config
+    elif fsdp := getattr(state, "fsdp_plugin", None):
+        offloads = getattr(fsdp.cpu_offload, "offload_params", "CPUOffload" in type(fsdp.cpu_offload).__name__)
+        launched |= {"fsdp": True, "fsdp_config": vars(fsdp) | {"cpu_offload": offloads or fsdp.cpu_offload is True}}
+    deployment = of_values(vars(args) | launched | loading | dict(given))
+    return replace(deployment, processes=args.world_size if args.world_size > 1 else None)
+
+
 def of_values(given: Mapping[str, Any]) -> Deployment:
     """`given` has the names of a trainer's arguments, and of those with which a model is loaded."""
     value, packing = given.get, given.get("quantization_config") or {}
@@ -63,6 +75,7 @@ def of_values(given: Mapping[str, Any]) -> Deployment:
         if value("quantization_config") and not (four or eight)
         else None
     )
+    checkpointing = [_read(value(f"{name}_checkpointing_kwargs")) for name in ("gradient", "activation")]
     deployment = Deployment(
         on_gpu=not value("use_cpu"),
         autocast="bfloat16" if value("bf16") else "float16" if value("fp16") else None,
@@ -71,6 +84,8 @@ def of_values(given: Mapping[str, Any]) -> Deployment:
         bits=4 if four else 8 if eight else None,
         double_quantisation=bool(packing.get("bnb_4bit_use_double_quant") or value("use_bnb_nested_quant")),
         stored_reference=bool(value("precompute_ref_log_probs")),
+        may_spread="device_map" not in (value("model_init_kwargs") or {}),
+        offloads_activations=bool(value("activation_offloading") or any(each.get("offload") for each in checkpointing)),
         uncounted=tuple(words for key, words in _UNCOUNTED.items() if value(key)),
         unknown="tensor, context and sequence parallelism are not counted"
         if value("parallelism_config") or value("tp_plan")
@@ -92,16 +107,17 @@ def _under_deepspeed(deployment: Deployment, zero: Any) -> Deployment:
     if not isinstance(zero, Mapping) or not isinstance(stage := zero.get("stage"), int):
         return replace(deployment, unknown="the stage of ZeRO is not known here")
 
-    def offloads(name: str) -> bool:
-        return isinstance(part := zero.get(name), Mapping) and part.get("device") in ("cpu", "nvme")
+    def offloads(name: str, older_name: str) -> bool:
+        device = part.get("device") if isinstance(part := zero.get(name), Mapping) else None
+        return device in ("cpu", "nvme") or bool(zero.get(older_name))
 
     bucket = zero.get("reduce_bucket_size", _DEFAULT_BUCKET)
     return replace(
         deployment,
         sharding="DeepSpeed",
         stage=stage,
-        offloads_optimizer=offloads("offload_optimizer"),
-        offloads_weights=offloads("offload_param"),
+        offloads_optimizer=offloads("offload_optimizer", "cpu_offload"),
+        offloads_weights=offloads("offload_param", "cpu_offload_param"),
         bucket_elements=int(bucket) if isinstance(bucket, int | float) else 0,
     )
 

@@ -1,41 +1,43 @@
 """The plan of a checked job: its parameters, steps and tokens, and whether its memory fits the device."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from trainguard.compat import models, trl_rollouts
 from trainguard.compat.transformers_.real_run import real_run
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.memory import Deployment, MemoryNeed
+from trainguard.facts.run import KeptOutputs
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.memory.sharding import on_one_device
+from trainguard.memory import gpus
+from trainguard.memory.fit import Counts, Fit, fits
+from trainguard.memory.kernels import FUSED_HUB_LAYERS
+from trainguard.memory.placement import STRATEGIES
 from trainguard.memory.step import Job, count
 from trainguard.memory.ways_out import WaysOut
 from trainguard.memory.weights import parameter_counts
-from trainguard.preflight import deployment as deployments
+from trainguard.preflight.deployment import of_trainer
 from trainguard.preflight.scan.splits import WorstBatches
+from trainguard.render.text import counted
 from trainguard.report_data import Plan
-
-GIB = 1 << 30
-CONTEXT, ALLOCATOR = 3 * GIB // 4, 0.1
-"""What CUDA takes for itself, and the share that the caching allocator reserves beyond what it has handed out."""
-_OF_THE_CONFIG = {"quantization_config": "quantization_config", "attn_implementation": "_attn_implementation"}
+from trainguard.rules.wording import in_bytes
 
 
-def begin_plan(reporter: Reporter, model: Any, *, on_gpu: bool = True) -> Plan:
-    data = reporter.report._data
-    data.plan = plan = Plan(*parameter_counts(models.unwrapped(model)), reporter.setup.hyperparameters.steps)
-    size = data.gpu_memory or (data.visible_gpu_memory if on_gpu else None)
-    plan.device_bytes = int(size * GIB) if size else None
+def begin_plan(reporter: Reporter, model: Any, deployment: Deployment | None = None) -> Plan:
+    plan = Plan(*parameter_counts(models.unwrapped(model)), reporter.setup.hyperparameters.steps)
+    plan.device_bytes = next(iter((deployment or _with_gpus(reporter, Deployment())).gpus), None)
+    reporter.report._data.plan = plan
     reporter.not_applicable("the memory of the device is not known; --gpu-memory gives it", MemoryNeed)
     return plan
 
 
 def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
-    deployment = _deployment(trainer)
-    plan = begin_plan(reporter, trainer.model, on_gpu=deployment.on_gpu)
-    plan.steps = real_run(trainer).steps or plan.steps
+    run = real_run(trainer)
+    deployment = _with_gpus(reporter, run.deployment or of_trainer(trainer, run.given))
+    plan = begin_plan(reporter, trainer.model, deployment)
+    plan.steps = run.steps or plan.steps
     plan.tokens = _tokens(reporter, trainer, plan.steps, deployment.processes or 1)
     try:
         if not reporter.wants(MemoryNeed):
@@ -43,31 +45,40 @@ def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
         if reason := deployment.unknown or ("" if "train" in worst else "no training batch was made"):
             raise Unavailable(reason)
         job = _job(reporter, trainer, deployment, worst, plan.steps)
-        first = count(job)
+        counts = count(job)
     except Unavailable as error:
         leave_uncounted(reporter, str(error))
         return
-    plan.memory = memory = on_one_device(first, deployment)
-    plan.device, plan.uncounted = _device(deployment), deployment.uncounted
-    if plan.device_bytes is None:
+    fit = fits(counts, deployment)[0]
+    plan.memory, plan.device_bytes, plan.device = fit.memory, fit.size or None, _device(deployment, counts, fit)
+    plan.uncounted = deployment.uncounted + ("what offloading activations saves",) * deployment.offloads_activations
+    plan.assumed = tuple(_assumptions(job, counts))
+    if not fit.size:
         return
     if deployment.stage and deployment.processes is None:
         reporter.skip("the job is sharded over processes whose number is not known; give its launch config", MemoryNeed)
-        return
-    room = plan.device_bytes
-    if deployment.on_gpu:
-        room = int((room - min(CONTEXT, room // 10)) / (1 + ALLOCATOR))
-    need = MemoryNeed(memory, plan.device_bytes, room)
-    if memory.peak > room:
-        can_fuse_loss = (
-            reporter.setup.model.causal and reporter.setup.model.stock and not trl_rollouts.has_chunked_loss(trainer)
-        )
-        ways = WaysOut(job, first, room, parameters=plan.parameters, can_fuse_loss=can_fuse_loss)
+    elif deployment.offloads_activations and fit.memory.state <= fit.room < fit.memory.peak:
+        reporter.skip("the job fits only if offloading activations saves enough, which is not counted", MemoryNeed)
+    else:
+        _judge(reporter, job, counts, fit)
+
+
+def _judge(reporter: Reporter, job: Job, counts: Counts, fit: Fit) -> None:
+    trainer, model = job.trainer, reporter.setup.model
+    place = f"GPU {fit.gpu}" if len(counts.by_gpu) > 1 else ""
+    need = MemoryNeed(fit.memory, fit.size, fit.room, (), place, _has_unknown_gpus(job), counts.untrained)
+    if fit.memory.peak > fit.room or counts.untrained:
+        can_fuse_loss = model.causal and model.stock and not trl_rollouts.has_chunked_loss(trainer)
+        ways = WaysOut(job, counts, can_fuse_loss=can_fuse_loss)
         if trainer.args.auto_find_batch_size and ways.largest_batch():
             reporter.checked(MemoryNeed)
             return
         need = replace(need, ways=ways.find())
     reporter.emit(need)
+    for each in fits(counts, job.deployment) if job.deployment.on_gpu else ():
+        free = each.size - each.memory.weights - each.memory.optimizer
+        if each.count.kept_outputs and each.memory.state <= each.size:
+            reporter.emit(KeptOutputs(each.count.kept_outputs, free, True, trainer.args.eval_do_concat_batches), "eval")
 
 
 def leave_uncounted(reporter: Reporter, reason: str) -> None:
@@ -78,13 +89,50 @@ def leave_uncounted(reporter: Reporter, reason: str) -> None:
         reporter.skip(f"the memory could not be counted: {reason}", MemoryNeed)
 
 
-def _deployment(trainer: Any) -> Deployment:
-    if (known := real_run(trainer).deployment) is not None:
-        return known
-    args, config = trainer.args, getattr(trainer.model, "config", None)
-    loading = {key: getattr(config, name, None) for key, name in _OF_THE_CONFIG.items()}
-    deployment = deployments.of_values(vars(args) | loading | dict(real_run(trainer).given))
-    return replace(deployment, processes=args.world_size if args.world_size > 1 else None)
+def _with_gpus(reporter: Reporter, deployment: Deployment) -> Deployment:
+    data = reporter.report._data
+    if not deployment.on_gpu:
+        return replace(deployment, gpus=(int(data.gpu_memory * gpus.GIB),) if data.gpu_memory else ())
+    machine = data.gpus or gpus.known_to_torch()
+    sizes, is_known = gpus.visible(machine, data.gpu_memory, deployment.visible_devices)
+    has_triton = not machine or find_spec("triton") is not None  # A machine without a GPU is not the one that trains.
+    return replace(deployment, gpus=tuple(sizes), knows_gpus=is_known and bool(sizes), has_triton=has_triton)
+
+
+def _is_spread(job: Job) -> bool:
+    deployment, device_map = job.deployment, job.loading(job.trainer.model).device_map
+    return deployment.is_one_gpu_process and isinstance(device_map, str) and device_map in STRATEGIES
+
+
+def _has_unknown_gpus(job: Job) -> bool:
+    """The job itself asks for all GPUs, and nothing tells how many there are."""
+    options = job.loading(job.trainer.model)
+    return _is_spread(job) and not (job.deployment.knows_gpus or options.max_memory or options.is_default)
+
+
+def _assumptions(job: Job, counts: Counts) -> Iterator[str]:
+    deployment, options = job.deployment, job.loading(job.trainer.model)
+    if _is_spread(job):
+        words = f'device_map="{options.device_map}"' + ", TRL's default in one process," * options.is_default
+        if options.max_memory:
+            yield f"{words} keeps to max_memory"
+        elif deployment.knows_gpus:
+            yield f"{words} finds {counted(len(deployment.gpus), 'free GPU')}"
+        else:
+            yield f"{words} finds one GPU (CUDA_VISIBLE_DEVICES can name more)"
+    if counts.cannot_offload:
+        yield "the layers that it would offload stay on the GPU, as this job cannot train with them offloaded"
+    if counts.offloaded:
+        yield f"{in_bytes(counts.offloaded)} of weights are offloaded to the CPU or to disk"
+    if deployment.offloads_weights or deployment.offloads_optimizer:
+        yield f"the host has room for what {deployment.sharding} offloads"
+    if counts.paged:
+        yield f"{in_bytes(counts.paged)} of optimizer state are paged to the host as the GPU fills"
+    if counts.hub_layers:
+        plain = [name for name in counts.hub_layers if name not in FUSED_HUB_LAYERS]
+        fused = [name for name in counts.hub_layers if name in FUSED_HUB_LAYERS]
+        parts = [f"{', '.join(fused)} counted as fused"] * bool(fused)
+        yield f"hub kernels ({' and '.join(parts + [', '.join(plain) + ' counted as plain torch'] * bool(plain))})"
 
 
 def _job(reporter: Reporter, trainer: Any, deployment: Deployment, worst: WorstBatches, steps: int | None) -> Job:
@@ -109,7 +157,9 @@ def _tokens(reporter: Reporter, trainer: Any, steps: int | None, processes: int)
     return round(rows * figures["tokens"] / figures["rows"])
 
 
-def _device(deployment: Deployment) -> str:
+def _device(deployment: Deployment, counts: Counts, fit: Fit) -> str:
+    if len(counts.by_gpu) > 1:
+        return f"on GPU {fit.gpu}, the fullest of the {len(counts.by_gpu)} that device_map uses"
     kind, processes = "GPU" if deployment.on_gpu else "CPU process", deployment.processes or 1
     if processes == 1 and not deployment.sharding:
         return f"on one {kind}"

@@ -17,6 +17,8 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.run import Resume
 from trainguard.findings import skip
 from trainguard.inspection.source import causes, place, raised_at
+from trainguard.memory import gpus
+from trainguard.preflight.beside_a_gpu import HostData
 from trainguard.preflight.errors import BadInput, Reported, cause, shortened
 from trainguard.preflight.harmless.children import stop_in_child
 from trainguard.preflight.harmless.no_training import forbid_training
@@ -63,7 +65,9 @@ def check_script(
             stop_in_child()
         with recording_problem():
             loops.stop()
-            check(subject)
+            reporter.report._data.gpus = reporter.report._data.gpus or gpus.known_to_torch()
+            with HostData().in_place():
+                check(subject)
             if names := ", ".join(dict.fromkeys(switched_off)):
                 skip(reporter.report, "script", f"switched off for the check, as they need hardware: {names}")
             on_checked()

@@ -17,7 +17,8 @@ from trainguard.findings import Report, skip
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
-from trainguard.preflight.deployment import visible_gpu_memory
+from trainguard.memory import gpus
+from trainguard.preflight.beside_a_gpu import HostData
 from trainguard.preflight.opening import prepare_as_training_would
 from trainguard.preflight.plan import make_plan
 from trainguard.preflight.private_view import refused
@@ -34,12 +35,12 @@ def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None
 
     Takes the callback's settings, and raises for no finding. The data and the model are run in a forked process, so
     the trainer and your files stay as they were. `max_rows` limits how many rows of each split are read.
-    `gpu_memory` is the memory of one device in GiB; without it, that of a visible GPU is taken.
+    `gpu_memory` is the memory of each GPU in GiB; without it, that of the visible ones is taken.
     """
     if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < inf):
         raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
     reporter = Reporter(resolve(**settings))
-    reporter.report._data.gpu_memory, reporter.report._data.visible_gpu_memory = gpu_memory, visible_gpu_memory()
+    reporter.report._data.gpu_memory, reporter.report._data.gpus = gpu_memory, gpus.of_this_machine()
     with reporter.catch_internal("all"):
         if can_fork():
             return _check_in_child(reporter.settings, reporter.report, trainer, max_rows)
@@ -52,6 +53,8 @@ def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: i
     # The user's own rules are meant to run, so they run here, where what they do lasts.
     guard = _guard(empty, trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))  # type: ignore[arg-type]
     guard.run.dry_run.copy_to_host()
+    guard.monitors.read_weights(guard.run)
+    data = HostData()
     own = Reporter(resolved)
     own.setup = guard.reporter.setup
 
@@ -60,10 +63,14 @@ def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: i
         own.split = moment.split
         own.add(own.rules.judge(moment, own.setup, only=rule))
 
+    def in_child() -> Report:
+        with data.in_place():
+            return _scan(guard, trainer, max_rows)
+
     def in_view(results: list[Report | Unavailable]) -> None:
         randomness.restore()  # Python seeds its generator anew in a child.
         try:
-            results.append(DryRun(confined=False, on_message=inside.send).run(lambda: _scan(guard, trainer, max_rows)))
+            results.append(DryRun(confined=False, on_message=inside.send).run(in_child))
         except Unavailable as reason:
             results.append(reason)
 

@@ -34,8 +34,8 @@ _OF_THE_CODE = ("NameError", "UnboundLocalError", "AttributeError", "TypeError",
 class Trial:
     targets: tuple[int, ...] = ()
     """Under generation, the lengths of the labels."""
-    kept_bytes: int = 0
-    """Of the outputs of the whole evaluation."""
+    kept_bytes: tuple[int, ...] = ()
+    """Of the outputs of the whole evaluation, if all its batches were like one of those that were tried."""
     names: tuple[str, ...] | None = None
     failure: MetricsFailure | None = None
     untried: str | None = None
@@ -90,7 +90,7 @@ def _outputs(subject: Subject, inputs: Any, trial: Trial, repeats: float) -> dic
         return None
     outputs = [part for part in tree_leaves(logits) if isinstance(part, torch.Tensor)]
     if trainer.preprocess_logits_for_metrics is None:
-        trial.kept_bytes = max(trial.kept_bytes, int(repeats * sum(part.nbytes for part in outputs)))
+        trial.kept_bytes += (int(repeats * sum(part.nbytes for part in outputs)),)
     if sum(part.numel() for part in outputs) > 4 * MOST_ELEMENTS:
         trial.untried = "the outputs of one batch are too large to try compute_metrics on"
         return None
@@ -98,6 +98,7 @@ def _outputs(subject: Subject, inputs: Any, trial: Trial, repeats: float) -> dic
     if trainer.preprocess_logits_for_metrics is not None:
         with user_code():
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        trial.kept_bytes += (int(repeats * sum(getattr(part, "nbytes", 0) for part in tree_leaves(logits))),)
     parts = {"predictions": logits, "label_ids": labels}
     if "inputs" in trainer.args.include_for_metrics:
         parts["inputs"] = inputs[getattr(trainer.model, "main_input_name", "input_ids")]

@@ -66,6 +66,11 @@ def _api(device: torch.device) -> Any:
     return module if hasattr(module, "max_memory_allocated") and hasattr(module, "mem_get_info") else None
 
 
+def free_bytes(device: torch.device) -> int | None:
+    """What this process can still allocate there. None for a device that keeps no such count."""
+    return _free(device) if _api(device) else None
+
+
 def _free(device: torch.device) -> int:
     api = _api(device)
     return int(api.mem_get_info(device)[0] + api.memory_reserved(device) - api.memory_allocated(device))

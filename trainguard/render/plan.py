@@ -24,6 +24,7 @@ def plan_lines(plan: Plan | None) -> dict[str, str]:
     return {
         "plan": "; ".join(parts),
         "memory": text + (f"; not counted: {', '.join(plan.uncounted)}" * bool(plan.uncounted)),
+        **({"assumed": "; ".join(plan.assumed)} if plan.assumed else {}),
     }
 
 
@@ -32,4 +33,5 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     if (memory := plan.memory) is None:
         return counts | {"memory": None}
     sizes = {f"{name}_bytes": size for name, size in {"peak": memory.peak, **memory.parts}.items()}
-    return counts | {"memory": sizes | {"device_bytes": plan.device_bytes, "not_counted": list(plan.uncounted)}}
+    notes = {"device_bytes": plan.device_bytes, "not_counted": list(plan.uncounted), "assumed": list(plan.assumed)}
+    return counts | {"memory": sizes | notes}

@@ -19,8 +19,16 @@ from trainguard.runtime.late_import import without_drawing
 # Faults in labels come from code, so they show in most batches. After the opening, a live run is only sampled.
 OPENING_BATCHES, SAMPLED_EVERY = 64, 16
 
-_NO_HOOKS = ("__init__", "contained", "prepare")
+_NO_HOOKS = ("__init__", "contained", "prepare", "read_weights")
 _HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in _NO_HOOKS]
+
+
+def _kinds() -> list[type[Monitor]]:
+    for module in pkgutil.iter_modules(monitors.__path__, f"{monitors.__name__}."):
+        if module.name not in sys.modules:
+            with without_drawing():
+                import_module(module.name)
+    return sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__)
 
 
 class MonitorSet:
@@ -36,11 +44,7 @@ class MonitorSet:
 
     def attach(self, run: Run) -> None:
         self.attached = True
-        for module in pkgutil.iter_modules(monitors.__path__, f"{monitors.__name__}."):
-            if module.name not in sys.modules:
-                with without_drawing():
-                    import_module(module.name)
-        for kind in sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__):
+        for kind in _kinds():
             if kind.live_only and not self._reporter.live:
                 self._reporter.leave_to_run(kind.live_only, *kind.facts)
             elif self._reporter.wants(*kind.facts):
@@ -50,6 +54,13 @@ class MonitorSet:
                         if getattr(kind, name) is not getattr(Monitor, name):
                             self.hooks[name] += (getattr(monitor, name),)
         self._each_epoch = self.hooks["forward"]
+
+    def read_weights(self, run: Run) -> None:
+        """Before a fork whose child will `attach`."""
+        for kind in _kinds():
+            if kind.read_weights is not Monitor.read_weights and self._reporter.wants(*kind.facts):
+                with self._reporter.catch_internal(*kind.facts):
+                    run.readings[kind] = kind(run, self._reporter).read_weights()
 
     def send(self, name: str, *args: Any) -> None:
         for hook in self.hooks[name]:

@@ -35,6 +35,7 @@ def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None)
         batch_size=args.per_device_train_batch_size,
         accumulation=args.gradient_accumulation_steps,
         in_evaluation=split != "train",
+        in_float32=device.type != "cpu" and models.is_mostly_float32(trainer.model) and not args.fp16,
     )
     known, fatal = len(reporter.report.findings), reporter.fatal[:]
     reporter.emit(fact, split)

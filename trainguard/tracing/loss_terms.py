@@ -176,7 +176,8 @@ class LossTerms:
         if not isinstance(logits, torch.Tensor):
             return None
         if self._stand_in and torch.is_grad_enabled():
-            self.stand_ins.append(torch.zeros(logits.shape, requires_grad=True))
+            dtype = logits.dtype if self._is_extra(head) else None  # It may be an inner layer of the same width.
+            self.stand_ins.append(torch.zeros(logits.shape, dtype=dtype, requires_grad=True))
             hidden, logits = next(iter(args), None), self.stand_ins[-1].clone()
             if isinstance(hidden, torch.Tensor) and hidden.grad_fn and hidden.shape[:-1] == logits.shape[:-1]:
                 self._head_inputs[logits.grad_fn] = hidden.grad_fn, hidden.output_nr

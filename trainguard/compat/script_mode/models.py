@@ -17,7 +17,7 @@ from transformers.utils import find_adapter_config_file
 
 from trainguard.compat.models import has_weights
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.transformers_ import weightless
+from trainguard.compat.transformers_ import placing, weightless
 
 Method = Callable[..., Any]
 
@@ -55,12 +55,14 @@ def patch_from_pretrained(
     def from_pretrained(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         given.update({name: kwargs[name] for name in _NEEDS_MACHINE if kwargs.get(name)})
         note_attention(kwargs.get("config"), kwargs)
+        asked = dict(kwargs)
         dropped = {name: value for name in _NEEDS_MACHINE if (value := kwargs.pop(name, None))}
         switched_off.extend(dropped)
         _plain_attention(kwargs.get("config"), kwargs, switched_off)
         loaded = original(cls, *args, **kwargs) if weights else _without_weights(cls, dropped, *args, **kwargs)
+        placing.note_loading(model := loaded[0] if isinstance(loaded, tuple) else loaded, asked)
         if on_loaded is not None:
-            on_loaded(loaded[0] if isinstance(loaded, tuple) else loaded, dropped.get("quantization_config", dropped))
+            on_loaded(model, dropped.get("quantization_config", dropped))
         return loaded
 
     def from_config(original: Method, cls: Any, /, config: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Variable
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import _CheckpointFrame
 
@@ -32,6 +32,13 @@ def keep_backward_working() -> None:
     """For good, in a forked child."""
     if not isinstance(Variable._execution_engine, _Engine):
         Variable._execution_engine = _Engine(Variable._execution_engine)  # type: ignore[assignment]
+        Patcher().wrap(FunctionCtx, "set_materialize_grads", _note_materializing)
+
+
+def _note_materializing(original: Callable[..., None], ctx: Any, value: bool) -> None:
+    """The setting cannot be read back."""
+    ctx._trainguard_takes_none = not value
+    original(ctx, value)
 
 
 class _Engine:
@@ -165,8 +172,10 @@ def _call(node: Any, given: Gradients) -> Gradients:
         results = node(*given)
         return results if isinstance(results, tuple) else (results,)
     function: Any = node
-    pairs = zip(given, function._input_metadata, strict=True)
-    results = function.apply(*(torch.zeros(like.shape, dtype=like.dtype) if it is None else it for it, like in pairs))
+    if not vars(function).get("_trainguard_takes_none"):
+        pairs = zip(given, function._input_metadata, strict=True)
+        given = tuple(torch.zeros(like.shape, dtype=like.dtype) if it is None else it for it, like in pairs)
+    results = function.apply(*given)
     # It answers for each argument of its `forward`, and has an edge for each tensor among them.
     pairs = zip(results if isinstance(results, tuple | list) else (results,), function.needs_input_grad, strict=False)
     needed = (result for result, is_needed in pairs if is_needed)

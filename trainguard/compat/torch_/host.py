@@ -63,7 +63,7 @@ class _OnHost(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _copied(self, value: Any) -> Any:
-        if type(value) in (tuple, list):
+        if self._copies and type(value) in (tuple, list):
             return type(value)(map(self._copied, value))
         return self._copies.get(id(value), value)
 

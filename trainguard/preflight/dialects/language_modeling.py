@@ -50,7 +50,15 @@ def build(job: Job, keys: Keys) -> Any:
     transformers.set_seed(args.seed)
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     compute_metrics = metrics.declare(job, args, "run_mlm.py" if masked else "run_clm.py", metrics.ACCURACY)
-    return loading.make_trainer(job, args, loader.model(auto, model_config), tokenizer, collator, rows, compute_metrics)
+    model = loader.model(auto, model_config)
+    trainer = loading.make_trainer(job, args, model, tokenizer, collator, rows, compute_metrics)
+    trainer.preprocess_logits_for_metrics = _likeliest_tokens if compute_metrics else None
+    return trainer
+
+
+def _likeliest_tokens(logits: Any, labels: Any) -> Any:
+    """All that the scripts keep for their accuracy."""
+    return (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
 
 
 def _model_config(loader: ModelLoader, keys: Keys) -> Any:

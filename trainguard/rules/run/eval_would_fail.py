@@ -5,7 +5,7 @@ the checkpoint that would have kept the work. Live, its opening batches get a dr
 preflight the batch rules read all evaluation rows and name the bad ones themselves. It is an error where the failure
 follows from stored rows and the libraries' code, and a warning where your own code may behave differently by then.
 `compute_metrics` is tried on a few batches, padded and joined as Trainer does it, and the outputs that would be kept
-for it are held against the machine's memory.
+for it are held against the GPU's free memory, or the host's where `eval_accumulation_steps` moves them there.
 
 Example:
     TrainingArguments(eval_strategy="epoch", metric_for_best_model="accuracy")  # and no compute_metrics
@@ -28,7 +28,7 @@ from trainguard.facts.run import (
     UnseenLabelColumn,
 )
 from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import some
+from trainguard.rules.wording import in_bytes, some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
@@ -136,14 +136,22 @@ def judge_names(returned: MetricsReturned, setup: Setup) -> Findings:
 
 
 def judge_outputs(kept: KeptOutputs, setup: Setup) -> Findings:
-    if kept.size > kept.memory:
-        yield RULE.warning(
-            f"the first evaluation is likely to run out of memory: it keeps all logits for compute_metrics, about "
-            f"{kept.size / 2**30:,.0f} GiB, and this machine has {kept.memory / 2**30:,.0f}",
-            fix="pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)",
-            location="compute_metrics",
-            evidence={"bytes": kept.size},
-        )
+    if kept.size * (2 if kept.is_joined else 1) <= kept.memory:
+        return
+    size = in_bytes(kept.size) + " and twice that while it joins them" * kept.is_joined
+    fix = "pass preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1)"
+    if kept.on_device:
+        room = f"the GPU has {in_bytes(max(kept.memory, 0))} left for them"
+        fix += ", or set eval_accumulation_steps=1 to keep them on the host"
+    else:
+        room = f"this machine has {in_bytes(kept.memory)}"
+    yield RULE.warning(
+        f"the first evaluation is likely to run out of memory: it keeps all logits for compute_metrics, about {size}, "
+        f"and {room}",
+        fix=fix,
+        location="compute_metrics",
+        evidence={"bytes": kept.size},
+    )
 
 
 def _may_exist(metric: BestMetric, prefix: str, key: str) -> bool:

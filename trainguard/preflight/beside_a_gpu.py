@@ -1,0 +1,50 @@
+"""Lets a check go on in a process that cannot use the GPU on which the trainer's model and data may be."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainguard.compat.torch_.host import in_place_of_a_device
+from trainguard.isolation.dry_run import is_isolated, without_the_device
+
+COPIED_BYTES = 1 << 30
+
+
+class HostData:
+    """Make it before the fork. It copies the tensors on a GPU that are no weights, such as rows and class weights."""
+
+    def __init__(self) -> None:
+        self._is_needed = torch.cuda.is_initialized()
+        tensors = sorted(_data_on_gpus(), key=lambda each: each.nbytes) if self._is_needed else []
+        sizes = accumulate(each.nbytes for each in tensors)
+        self._copies = [(each, each.cpu()) for each, size in zip(tensors, sizes, strict=True) if size <= COPIED_BYTES]
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """For good, so only in a process that will not train."""
+        if not self._is_needed:
+            yield
+            return
+        originals = [tensor.data for tensor, _ in self._copies]  # noqa: F841 (a child must not free a GPU's memory)
+        for tensor, copy in self._copies:
+            tensor.data = copy
+        with (without_the_device if is_isolated() else in_place_of_a_device)({}):
+            yield
+
+
+def _data_on_gpus() -> list[Tensor]:
+    """Without weights, gradients and optimizer state."""
+    objects = gc.get_objects()
+    others: list[Any] = [each.grad for each in objects if issubclass(type(each), nn.Parameter)]
+    for each in objects:
+        if issubclass(type(each), torch.optim.Optimizer):
+            states = vars(each).get("state", {}).values()
+            others += [value for state in states if isinstance(state, dict) for value in state.values()]
+    known = set(map(id, others))
+    plain = (each for each in objects if type(each) is Tensor and id(each) not in known)
+    return [each for each in plain if each.is_cuda and each.layout is torch.strided and not each.requires_grad]
