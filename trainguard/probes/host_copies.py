@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.host import is_on_host
+from trainguard.inspection.source import describe
+from trainguard.isolation.dry_run import Unavailable
 
 OTHER_BYTES = 256 << 20
 """So much is copied besides the model's parameters: buffers, attributes, and what the user's functions refer to."""
@@ -35,7 +37,10 @@ class HostCopies:
     def _copy(self, tensor: Tensor) -> int:
         if is_on_host(tensor):
             return 0
-        copy = tensor.detach().cpu()
+        try:
+            copy = tensor.detach().cpu()
+        except RuntimeError as error:  # The run's own step may have ended the device's context.
+            raise Unavailable(f"the model cannot be copied from its accelerator ({describe(error)})") from None
         if isinstance(tensor, nn.Parameter):
             copy = nn.Parameter(copy, tensor.requires_grad)
             for hook in (tensor._backward_hooks or {}).values() if tensor.requires_grad else ():
