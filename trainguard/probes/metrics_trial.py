@@ -22,7 +22,7 @@ from trainguard.compat.transformers_ import evaluating
 from trainguard.facts.batch import IGNORE
 from trainguard.facts.run import MetricsFailure
 from trainguard.inspection.source import defined_at
-from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code, user_code
 from trainguard.probes.model_dry_run import Subject
 
 BATCHES = {"real": 8, "fake": 2}
@@ -51,7 +51,7 @@ def try_metrics(dataset: Any, subject: Subject) -> Trial:
     batches, gathered, rows = ceil(total / size), None, 0
     fetcher = GuardedFetcher(new_fetcher(dataset, collate), _inputs)
     subject.model.eval()
-    evaluating.act_for_all_ranks(trainer, _with_values)
+    evaluating.act_for_all_ranks(trainer, own_code(_with_values))
     for number in sorted(set(np.linspace(0, batches - 1, min(batches, BATCHES[subject.weights])).astype(int).tolist())):
         chosen = list(range(number * size, min(number * size + size, total)))
         with user_code():
