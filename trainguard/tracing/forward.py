@@ -47,9 +47,9 @@ class ForwardTrace:
         self.views = ViewTrace(paths)
         self._operators = OperatorTrace(paths, emit, needs_values=needs_values)
         labels = [candidate for candidate in candidates if candidate.kind == "label"]
-        self._fused = FusedLabelTrace(labels, self._prove)
-        indices = [self._fused] * bool(labels) + [IndexTrace(self._handle, gathers=bool(candidates))]
-        self.mode = Trace(*indices, self.views, self._operators)
+        self._in_user_function: list[IndexOutOfRange] = []
+        fused = [FusedLabelTrace(labels, self._prove, self._in_user_function.append)] if labels else []
+        self.mode = Trace(*fused, IndexTrace(self._handle, gathers=bool(candidates)), self.views, self._operators)
 
     def start(self) -> None:
         self.mode.start()
@@ -76,7 +76,7 @@ class ForwardTrace:
             if candidate.kind == "label" and not self._saw_loss and model.vocabulary and self._bounds.library_pass:
                 # A fused loss calls no kernel that can be watched, but a language model's head has no such output.
                 self._prove(replace(candidate, proven=True))
-            elif candidate is self._fused.in_user_code and candidate.value > 0 and not self._saw_loss:
+            elif candidate.value > 0 and not self._saw_loss and any(candidate is it for it in self._in_user_function):
                 self._prove(replace(candidate, fused=True))  # A negative one may mark what it leaves out.
             elif candidate.kind == "label" and not (self._saw_loss or reached_loss):
                 self._prove(candidate)

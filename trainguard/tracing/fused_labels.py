@@ -14,19 +14,19 @@ from trainguard.facts.forward import IndexOutOfRange
 from trainguard.tracing.mode import Call, Listener
 
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_Tell = Callable[[IndexOutOfRange], Any]
 
 
 class FusedLabelTrace(Listener):
     """An `autograd.Function` is no operation of torch's, so it is found on the stack of the first one that it calls.
 
     `prove` returns whether the label is to be replaced, so that the pass can go on to where the ranks agree.
+    `suspect` is told of one that the user's own function is given, which may know what to do with it.
     """
 
-    def __init__(self, candidates: list[IndexOutOfRange], prove: Callable[[IndexOutOfRange], bool]) -> None:
-        self._candidates, self._prove = candidates, prove
+    def __init__(self, candidates: list[IndexOutOfRange], prove: _Tell, suspect: _Tell) -> None:
+        self._candidates, self._prove, self._suspect = candidates, prove, suspect
         self._inspected: Any = None
-        self.in_user_code: IndexOutOfRange | None = None
-        """One that the user's own function was given. That may know what to do with it."""
 
     def before(self, call: Call) -> None:
         if torch.is_grad_enabled():
@@ -53,6 +53,6 @@ class FusedLabelTrace(Listener):
                 if not (labels == candidate.value).any():
                     continue
                 if is_user_defined(function):
-                    self.in_user_code = candidate
+                    self._suspect(candidate)
                 elif self._prove(replace(candidate, proven=True)):
                     labels.masked_fill_((labels >= candidate.limit) | (labels == candidate.value), 0)
