@@ -60,7 +60,6 @@ class ForwardTrace:
 
     def stop(self) -> None:
         self.mode.stop()
-        self._fused.end()
         self._hooks.close()
 
     def _finish(self) -> None:

@@ -36,10 +36,6 @@ class FusedLabelTrace(Listener):
             self._inspected = arguments
             self._inspect(frame.f_locals["cls"], arguments)
 
-    def end(self) -> None:
-        """`prove` refers to the owner of this listener, and that cycle would keep the model alive."""
-        self._prove, self._inspected = lambda _: False, None
-
     def _inspect(self, function: type, arguments: tuple[Any, ...]) -> None:
         if function.__module__.startswith(("torch.", "deepspeed.")):  # Checkpointing, which runs any code.
             return
