@@ -63,7 +63,10 @@ def context_parallel(folder):
 
 
 def sequence_parallel(folder):
-    cut_among_ranks(folder, sp_size=2, sp_backend="deepspeed")
+    from accelerate.utils import DeepSpeedSequenceParallelConfig
+
+    handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
+    cut_among_ranks(folder, sp_size=2, sp_backend="deepspeed", sp_handler=handler)
 
 
 @kit.needs_transformers_5
