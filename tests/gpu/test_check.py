@@ -197,3 +197,13 @@ def test_the_command_on_a_machine_with_a_device(tmp_path, target):
         assert report["verdict"] == "pass" and "memory-would-not-fit" in report["checked"]
         assert not [each for each in report["skipped"] if re.search("CUDA|accelerator|dry run", each["reason"])]
         assert report["plan"]["memory"]["device_bytes"] == pytest.approx(torch.cuda.mem_get_info()[1], rel=0.03)
+
+
+@slow
+def test_the_sharding_that_accelerate_launches_is_counted(tmp_path, two_devices):
+    gpu.saved(tmp_path)
+    ended = gpu.launch("-m", "tests.gpu.check_ranks", tmp_path, options=(*gpu.FSDP2, "--fsdp_offload_params=true"))
+    assert ended.returncode == 0, ended.stdout
+    verdict, text, plan = json.loads((tmp_path / "plan.json").read_text())
+    assert verdict == "pass" and "on one GPU of 2 under FSDP" in text, text
+    assert plan["memory"]["optimizer_bytes"] == 0 and "FSDP offloads" in plan["memory"]["assumed"][0]

@@ -110,6 +110,8 @@ def test_the_plan_says_what_it_has_assumed(check, machine):
     sizes = memory(check("--gpu-memory", "12", optim="paged_adamw_32bit", **SHORT))
     assert sizes["device_bytes"] == 12 * GIB and sizes["optimizer_bytes"] < GIB / 100
     assert re.search("TRL's default in one process, finds 2 free GPUs.*14.3 GiB.*paged", " ".join(sizes["assumed"]))
+    assert "hub kernels are on" in sizes["assumed"][-1]
+    assert "nn.DataParallel on 2 GPUs" in memory(check(**SHORT | loading(device_map=None)))["assumed"][-1]
     assert "hub kernels" not in str(memory(check(**SHORT | loading(use_kernels=False)))["assumed"])
 
 

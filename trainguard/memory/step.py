@@ -22,7 +22,7 @@ from trainguard.memory.counting import Counting, beside, empty
 from trainguard.memory.fit import Counts
 from trainguard.memory.ledger import HOST, Ledger
 from trainguard.memory.optimizer import CountedOptimizer
-from trainguard.memory.placement import Placement
+from trainguard.memory.placement import STRATEGIES, Placement
 from trainguard.memory.sharding import Count
 
 
@@ -49,6 +49,13 @@ class Job:
             return replace(options, device_map="auto", is_default=True) if placing.trl_spreads_by_default() else options
         return options
 
+    @property
+    def is_data_parallel(self) -> bool:
+        """Trainer wraps a model that is on one of several GPUs in `nn.DataParallel`, and takes its hub kernels out."""
+        given, deployment = self.loading(self.trainer.model).device_map, self.deployment
+        is_spread = len(set(map(str, given.values()))) > 1 if isinstance(given, dict) else given in STRATEGIES
+        return deployment.is_one_gpu_process and len(deployment.gpus) > 1 and not (is_spread or deployment.bits)
+
 
 def count(job: Job) -> Counts:
     """Raises `Unavailable` where the step needs values, or a kernel of its own."""
@@ -70,6 +77,7 @@ class _Step:
             if isinstance(each, nn.Module) and each is not job.trainer.model
         ]
         self._loading = {model: job.loading(model) for model in (job.trainer.model, *self._others)}
+        self._is_data_parallel = job.is_data_parallel
         self._placements: dict[nn.Module, Placement] = {}
         self._hub_layers: set[str] = set()
 
@@ -182,7 +190,7 @@ class _Step:
 
     def _use_kernels(self, model: Any) -> None:
         deployment, base = self._deployment, models.without_adapters(model)
-        if deployment.on_gpu and placing.has_hub_kernels(self._loading[model]):
+        if deployment.on_gpu and placing.has_hub_kernels(self._loading[model]) and not self._is_data_parallel:
             self._hub_layers |= kernels.use_hub_kernels(model)
         if deployment.flash_attention:
             kernels.use_flash_attention(base)

@@ -55,7 +55,8 @@ def of_trainer(trainer: Any, given: Mapping[str, Any]) -> Deployment:
     """`given` has what a check has changed of its arguments. `accelerate launch` leaves its own in the accelerator."""
     args, config, state = trainer.args, getattr(trainer.model, "config", None), trainer.accelerator.state
     loading = {key: getattr(config, name, None) for key, name in _OF_THE_CONFIG.items()}
-    launched = {state.mixed_precision: True} if state.mixed_precision in ("bf16", "fp16") else {}
+    precision = vars(args).get("mixed_precision")
+    launched: dict[str, Any] = {precision: True} if precision in ("bf16", "fp16") else {}
     if deepspeed := getattr(state, "deepspeed_plugin", None):
         launched["deepspeed"] = deepspeed.deepspeed_config
     elif fsdp := getattr(state, "fsdp_plugin", None):

@@ -120,8 +120,10 @@ def _assumptions(job: Job, counts: Counts) -> Iterator[str]:
             yield f"{words} finds {counted(len(deployment.gpus), 'free GPU')}"
         else:
             yield f"{words} finds one GPU (CUDA_VISIBLE_DEVICES can name more)"
+    if job.is_data_parallel:
+        yield f"one process runs nn.DataParallel on {len(deployment.gpus)} GPUs, without the outputs that it gathers"
     if counts.cannot_offload:
-        yield "the layers that it would offload stay on the GPU, as this job cannot train with them offloaded"
+        yield "no layer is offloaded, as this job could not train it there"
     if counts.offloaded:
         yield f"{in_bytes(counts.offloaded)} of weights are offloaded to the CPU or to disk"
     if deployment.offloads_weights or deployment.offloads_optimizer:
@@ -129,10 +131,8 @@ def _assumptions(job: Job, counts: Counts) -> Iterator[str]:
     if counts.paged:
         yield f"{in_bytes(counts.paged)} of optimizer state are paged to the host as the GPU fills"
     if counts.hub_layers:
-        plain = [name for name in counts.hub_layers if name not in FUSED_HUB_LAYERS]
-        fused = [name for name in counts.hub_layers if name in FUSED_HUB_LAYERS]
-        parts = [f"{', '.join(fused)} counted as fused"] * bool(fused)
-        yield f"hub kernels ({' and '.join(parts + [', '.join(plain) + ' counted as plain torch'] * bool(plain))})"
+        plain = ", ".join(name for name in counts.hub_layers if name not in FUSED_HUB_LAYERS)
+        yield "hub kernels are on" + f", with {plain} counted as plain torch" * bool(plain)
 
 
 def _job(reporter: Reporter, trainer: Any, deployment: Deployment, worst: WorstBatches, steps: int | None) -> Job:
