@@ -33,6 +33,11 @@ def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> T
     return aten.histc.out(values.double(), bins, min, max, out=counts).to(values.dtype)
 
 
+def _silu_backward(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """Without a kernel for the device, torch would take it apart into operators with temporaries."""
+    return aten.silu_backward.grad_input(gradient, inputs, grad_input=torch.empty_like(gradient))
+
+
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -106,6 +111,7 @@ def install() -> None:
         _library.impl(f"addmm.{name}", _addmm, "CUDA")
         _library.impl(f"mm.{name}", _mm, "CUDA")
     _library.impl("histc", _histc, "CUDA")
+    _library.impl("silu_backward", _silu_backward, "CUDA")
     for key in ("AutogradCUDA", "CUDA"):
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
