@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -75,8 +76,10 @@ class Project:
 
 
 @pytest.fixture(params=SYSTEMS)
-def project(request, tmp_path):
-    return Project(tmp_path, request.param)
+def project(request):
+    """The path of a worker's socket must be short, and pytest's own folders on macOS are not."""
+    with tempfile.TemporaryDirectory(dir="/tmp" if os.name == "posix" else None, ignore_cleanup_errors=True) as top:
+        yield Project(Path(top).resolve(), request.param)
 
 
 def test_the_rules_are_listed(project):
@@ -124,8 +127,8 @@ def test_the_python_interface(project):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "darwin", reason="needs macOS")
-def test_the_python_interface_on_mps(tmp_path):
-    project = Project(tmp_path, "this system")
+@pytest.mark.parametrize("project", ["this system"], indirect=True)
+def test_the_python_interface_on_mps(project):
     if subprocess.run([sys.executable, "-c", "import torch; torch.ones(2, device='mps').sum().item()"]).returncode:
         pytest.skip("this machine has no usable MPS device")
     assert "all parts have run" in project.python("api.py")[0]
