@@ -8,6 +8,7 @@ from tests.distributed.launch import launch
 from tests.distributed.strategy_ranks import BAD_ROW, PARAMETER
 
 pytest.importorskip("transformers", minversion="5.27")
+pytestmark = pytest.mark.slow
 
 ROWS_OF_RANK_1 = [20, 21, 22, 23]
 HEALTHY = [

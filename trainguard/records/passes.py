@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from trainguard.compat import models
-from trainguard.compat.ownership import is_library_model, is_user_defined
+from trainguard.compat.ownership import is_library_model
 from trainguard.compat.resharding import can_reshard, entry_module, resharded_afterwards
 from trainguard.distributed.sync import RankSync
 from trainguard.facts.setup import ModelFacts
@@ -50,7 +49,7 @@ class OutputRecorder:
         """Whether it is a model whose own code cannot be run again, neither here nor in a dry run."""
         model = self._dry_run.model
         is_loadable = isinstance(models.without_adapters(model), PreTrainedModel) and not self._is_cut()
-        return is_loadable and not (self._dry_run.has_real_weights or _is_wholly_library(model))
+        return is_loadable and not (self._dry_run.has_real_weights or is_library_model(model))
 
     def has_trained(self) -> None:
         """The first update is over, so the model is set up and the run's peak of memory is known."""
@@ -67,7 +66,7 @@ class OutputRecorder:
             if not together:
                 raise Unavailable(_NOT_TOGETHER)
             return self._on_all_ranks(inputs)
-        if not self._dry_run.on_host and _is_wholly_library(self._dry_run.model):
+        if not self._dry_run.on_host and is_library_model(self._dry_run.model):
             inputs = self._fit_for_process(inputs)
             return inputs, summary(_in_place(self._dry_run.model, inputs))
         _require_rows(inputs)
@@ -88,7 +87,7 @@ class OutputRecorder:
             return "the run's model is no PreTrainedModel"
         if self.needs_all_ranks and not can_reshard(self._objects.model):
             return "the model is sharded by ZeRO-3, and the guard was not given its engine"
-        if self.needs_all_ranks and not _is_wholly_library(model):
+        if self.needs_all_ranks and not is_library_model(model):
             return "the model is sharded and has code of your own, which only an evaluation of these weights may run"
         return None
 
@@ -169,12 +168,6 @@ def _in_place(model: nn.Module, inputs: Inputs) -> torch.Tensor:
 def _require_rows(inputs: Inputs) -> None:
     if not inputs:
         raise Unavailable("the first batch had no small row that the model takes as it is")
-
-
-def _is_wholly_library(model: nn.Module) -> bool:
-    names = {getattr(vars(module).get("config"), "_attn_implementation", None) for module in model.modules()}
-    attention = (ALL_ATTENTION_FUNCTIONS[name] for name in names if name in ALL_ATTENTION_FUNCTIONS)
-    return is_library_model(model) and not any(map(is_user_defined, attention))
 
 
 @contextmanager
