@@ -68,6 +68,13 @@ def test_a_check_of_the_script_says_what_to_do_instead(bases, tmp_path):
     assert "unsloth_script.py:3: a script that uses Unsloth cannot be checked" in output and "trainguard run" in output
 
 
+def test_a_script_that_can_do_without_it_is_checked_without(bases, tmp_path):
+    lines = ("import contextlib", "with contextlib.suppress(ImportError): import unsloth", "from tests import kit")
+    (script := tmp_path / "train.py").write_text("\n".join([*lines, "kit.trainer('out').train()"]))
+    status, output = command("trainguard", "check", "--format", "json", script)
+    assert status == 0 and "as they need hardware: Unsloth" in output, output
+
+
 @pytest.fixture
 def load(unsloth, bases, deterministic, too_large_to_copy):
     def load(kind="llama", **options):
