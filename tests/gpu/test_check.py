@@ -165,6 +165,17 @@ def test_a_collator_that_runs_a_model_on_the_device_is_not_blamed(tmp_path):
     assert any("a process of its own" in entry.reason for entry in report.skipped)
 
 
+@slow
+def test_reward_functions_are_tried(tmp_path, too_large_to_copy):
+    args = {"use_cpu": False, "bf16": True, "num_generations": 2, "max_completion_length": 8}
+    data, parts = [{"prompt": text} for text in kit.texts()], {"reward_funcs": lambda completions, answer, **_: answer}
+    built = trl_trainer(
+        tmp_path / "run", trl.GRPOTrainer, trl.GRPOConfig, data, gpu.loaded(tmp_path), None, args, **parts
+    )
+    assert "answer" in kit.only(report := trainguard.check(built), "reward-function-fails").message
+    assert "hub kernels are on" in report._data.plan.assumed[0] and built.model.use_kernels
+
+
 SCRIPT = """
 import torch, transformers as hf, peft
 from tests import kit

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainguard.compat import plain_layers
 from trainguard.compat.torch_.host import in_place_of_a_device
+from trainguard.compat.transformers_ import placing
 from trainguard.isolation.dry_run import is_isolated, without_the_device
 
 COPIED_BYTES = 1 << 30
@@ -25,14 +27,19 @@ class HostData:
         self._copies = [(each, each.cpu()) for each, size in zip(tensors, sizes, strict=True) if size <= COPIED_BYTES]
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """For good, so only in a process that will not train."""
+    def in_place(self, trainer: Any = None) -> Iterator[None]:
+        """For good, so only in a process that will not train. The trainer's models lose their hub kernels."""
         if not self._is_needed:
             yield
             return
         originals = [tensor.data for tensor, _ in self._copies]  # noqa: F841 (a child must not free a GPU's memory)
         for tensor, copy in self._copies:
             tensor.data = copy
+        models = [each for each in vars(trainer).values() if isinstance(each, nn.Module)] if trainer else []
+        for model in models:
+            placing.keep_loading(model)
+        for model in models:
+            plain_layers.leave_device(model)
         with (without_the_device if is_isolated() else in_place_of_a_device)({}):
             yield
 

@@ -64,7 +64,7 @@ def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: i
         own.add(own.rules.judge(moment, own.setup, only=rule))
 
     def in_child() -> Report:
-        with data.in_place():
+        with data.in_place(trainer):
             return _scan(guard, trainer, max_rows)
 
     def in_view(results: list[Report | Unavailable]) -> None:

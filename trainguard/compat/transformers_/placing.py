@@ -25,6 +25,11 @@ def note_loading(model: nn.Module, given: Mapping[str, Any]) -> None:
     vars(model)["_trainguard_loading"] = options
 
 
+def keep_loading(model: nn.Module) -> None:
+    """Call it before the model's kernels are taken out."""
+    vars(model)["_trainguard_loading"] = loading_of(model)
+
+
 def loading_of(model: nn.Module) -> LoadOptions:
     """As a checked script has asked for it, or else as the model is."""
     parts = [vars(part) for part in model.modules() if isinstance(part, PreTrainedModel) or part is model]
