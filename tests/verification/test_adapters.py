@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from safetensors.torch import load_file
 
+import trainguard
 from tests import kit
 from tests.verification import runs
 from tests.verification.runs import MODEL, clean, named, rewrite, step_in, undecided
@@ -254,3 +255,20 @@ def test_a_named_adapter_beside_an_idle_one(tmp_path):
     runs.trained(run := tmp_path / "run", net)
     clean(run / "policy")
     assert "of the adapter 'policy'" in undecided(run / "reference")
+
+
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_the_values_of_a_prompt_are_compared(kind):
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    runs.trained("out", peft.get_peft_model(runs.base("base"), config))
+    clean("out")
+    runs.rewrite("out/adapter_model.safetensors", lambda tensors: {name: 1.1 * x for name, x in tensors.items()})
+    assert "prompt_embeddings" in named("out")
+
+
+def test_norms_that_have_stayed_close_to_one_do_not_make_a_run_the_source():
+    runs.trained("other", kit.model(), args={"learning_rate": 1e-4}, save=False)
+    (net := kit.model()).save_pretrained("unrelated")
+    kept = {name: tensor for name, tensor in net.state_dict().items() if "norm" in name}
+    runs.rewrite("unrelated/model.safetensors", lambda _: kept)
+    assert "other" not in trainguard.verify("unrelated")._summary["record"]

@@ -23,6 +23,15 @@ def adapter_configs(model: nn.Module) -> Iterator[tuple[str, Any, nn.Module]]:
                 yield name, config, module
 
 
+def saved_prompt(model: nn.Module, adapter: str) -> nn.Parameter | None:
+    """What prompt or prefix tuning saves as `prompt_embeddings`. None if a network computes that."""
+    encoders = model._modules.get("prompt_encoder")
+    parameters = (
+        list(encoders[adapter].parameters()) if isinstance(encoders, nn.ModuleDict) and adapter in encoders else []
+    )
+    return parameters[0] if len(parameters) == 1 else None
+
+
 def plain_path(path: str) -> str:
     """A module's path without the parts that wrappers insert."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPER_NAMES)

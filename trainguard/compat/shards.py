@@ -79,7 +79,7 @@ def held_tensors(model: nn.Module) -> Iterator[tuple[str, Held]]:
     may_be_cut = (vars(base).get("_tp_size") or 1) > 1
     for path, module in base.named_modules(remove_duplicate=False):
         found = {
-            name: _held(module, name, tensor)
+            name: held_tensor(module, name, tensor)
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None
             and not (
@@ -99,7 +99,7 @@ def _is_packed(module: nn.Module) -> bool:
     return type(module).__module__.startswith("bitsandbytes.") and isinstance(module, nn.Linear)
 
 
-def _held(module: Any, name: str, tensor: Any) -> Held:
+def held_tensor(module: Any, name: str, tensor: Any) -> Held:
     if name == "weight" and _is_packed(module):
         return Held((module.out_features, module.in_features), None, tensor)
     shape, leading = full_shape(tensor), tensor
@@ -132,7 +132,7 @@ def _flattened(model: nn.Module) -> dict[nn.Module, dict[str, Held]]:
                 leading = flat._local_shard.detach()[shard.offset_in_shard :][: shard.numel_in_shard]
             held = Held(tuple(shape), _readable(leading), source)
             if name == "weight" and _is_packed(module):
-                held = _held(module, name, source)
+                held = held_tensor(module, name, source)
             found.setdefault(module, {})[name] = held
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             found.setdefault(module, {})[name] = found[first_module][first_name]

@@ -10,8 +10,8 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.lora import plain_lora_layers
-from trainguard.compat.peft_ import adapter_configs
-from trainguard.compat.shards import Held, held_tensors
+from trainguard.compat.peft_ import adapter_configs, saved_prompt
+from trainguard.compat.shards import Held, held_tensor, held_tensors
 from trainguard.compat.transformers_ import saving
 from trainguard.records.record import SAMPLES, Role, Weight
 
@@ -57,6 +57,9 @@ def named_tensors(model: nn.Module) -> dict[str, tuple[Held, Role]]:
             tensor = held[name]
             trained = tensor.source.requires_grad and plain not in unsaved
             found[plain] = tensor, role or ("buffer" if tensor.is_buffer else "trained" if trained else "frozen")
+    for name in adapter_names(model)[0][:1]:
+        if (prompt := saved_prompt(outer := models.unwrapped(model), name)) is not None:
+            found["prompt_embeddings"] = held_tensor(outer, "prompt_embeddings", prompt), "adapter"
     return found
 
 

@@ -139,8 +139,9 @@ def _compare_values(result: Comparison, pairs: _Pairs, weights: dict[str, Weight
     trained = torch.tensor([weights[name].role in _TRAINED for name in pairs.names], dtype=torch.bool)
     result.tensors += len(pairs.names)
     result.trained += int(trained.sum())
-    # Any two models may have a bias of zeros or a scale of ones in common.
-    result.recognised += int((equal & trained & (old != old[:, :1]).any(1)).sum())
+    # Any two models may have a bias of zeros or a scale of ones in common, also within rounding.
+    varied = (old != old[:, :1]).any(1) & (new != new[:, :1]).any(1)
+    result.recognised += int((equal & trained & varied).sum())
     result.gap += float(values.gaps(old[trained], new[trained]).sum()) if trained.any() else 0.0
     return pairs.where(~equal)
 
