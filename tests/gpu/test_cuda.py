@@ -6,7 +6,9 @@ import pytest
 import torch
 import transformers as hf
 
+import trainguard
 from tests import kit
+from tests.verification.runs import clean
 
 pytestmark = pytest.mark.gpu
 
@@ -70,3 +72,18 @@ def test_the_guard_waits_for_the_device_at_most_once_a_step(tmp_path):
 
     unguarded = waits(False)
     assert 0 < unguarded <= waits(True) <= unguarded + 10
+
+
+def test_the_device_may_be_the_default_one(tmp_path, deterministic):
+    def train(built):
+        with torch.device("cuda"):
+            return kit.train(built)
+
+    args = {"train_sampling_strategy": "sequential", "eval_strategy": "steps", "eval_steps": 4}
+    args |= {"save_strategy": "steps", "save_steps": 4, "use_cpu": False}
+    parts = {"eval_dataset": kit.rows(4, seed=3), "processing_class": kit.tokenizer(), "args": args}
+    usual, report = (how(kit.trainer(tmp_path, **parts)) for how in (kit.train, train))
+    assert (report.verdict, kit.loud(report), report.skipped) == ("pass", [], usual.skipped)
+    clean(tmp_path / "checkpoint-4")
+    with torch.device("cuda"):
+        assert trainguard.check(kit.trainer(tmp_path, **parts)).verdict == "pass"

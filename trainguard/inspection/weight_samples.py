@@ -92,7 +92,7 @@ class WeightSamples:
 
     def _weights(self, places: Iterable[int]) -> HostCopy:
         parts = (self._weight_of(self._parameters[place][1]) for place in places)
-        return _joined([_sample(part) for part in parts if part is not None] or [torch.empty(0)])
+        return _joined([_sample(part) for part in parts if part is not None] or [torch.empty(0, device="cpu")])
 
 
 def merged(of_ranks: Iterable[Iterable[Movement]]) -> tuple[Movement, ...]:

@@ -24,6 +24,7 @@ from typing import Any, NoReturn, TypeVar
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.backward import keep_backward_working
+from trainguard.compat.torch_.devices import host_as_default
 from trainguard.compat.torch_.host import in_place_of_a_device
 from trainguard.inspection.randomness import RandomState
 from trainguard.inspection.source import causes, describe, raised_at
@@ -170,11 +171,12 @@ class DryRun:
                 cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
                 reader, writer = map(cleanup.enter_context, Pipe(duplex=False))
                 randomness = RandomState()  # Python seeds its generator anew in a child.
+                default_device = host_as_default()  # Asking for it may use the device, which a child cannot.
                 pid = _fork()
             except OSError as error:
                 raise NoResources(f"no process could be started for a dry run ({describe(error)})") from None
             if pid == 0:
-                self._work(experiment, writer, scratch, randomness)
+                self._work(experiment, writer, scratch, randomness, default_device)
             try:
                 writer.close()
                 kind, value = self._wait(reader)
@@ -207,7 +209,9 @@ class DryRun:
                     self.on_message(value)
         return "unavailable", Stalled(f"the dry run took over {SECONDS:g} s")
 
-    def _work(self, experiment: Callable[[], Any], pipe: Any, scratch: str, randomness: RandomState) -> NoReturn:
+    def _work(
+        self, experiment: Callable[[], Any], pipe: Any, scratch: str, randomness: RandomState, default_device: Any
+    ) -> NoReturn:
         global _this_child
         try:
             _this_child = child = _Child(pipe, replaces_a_device=bool(_this_child and _this_child.replaces_a_device))
@@ -220,7 +224,8 @@ class DryRun:
                 idle = IDLE_SECONDS if self.confined else IDLE_SECONDS_UNCONFINED
                 threading.Thread(target=_give_up_when_idle, args=(child, idle, os.getppid()), daemon=True).start()
                 randomness.restore()
-                answer = pickle.dumps(("value", experiment()))
+                with default_device:
+                    answer = pickle.dumps(("value", experiment()))
             except Unavailable as error:
                 answer = pickle.dumps(("unavailable", error))
             except Refused as refusal:

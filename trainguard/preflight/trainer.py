@@ -6,6 +6,7 @@ from math import inf
 from pickle import PicklingError
 from typing import Any
 
+from trainguard.compat.torch_.devices import host_as_default
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
@@ -41,7 +42,7 @@ def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None
         raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
     reporter = Reporter(resolve(**settings))
     reporter.report._data.gpu_memory, reporter.report._data.gpus = gpu_memory, gpus.of_this_machine()
-    with reporter.catch_internal("all"):
+    with reporter.catch_internal("all"), host_as_default():
         if can_fork():
             return _check_in_child(reporter.settings, reporter.report, trainer, max_rows)
         with randomness_kept():

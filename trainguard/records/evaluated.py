@@ -70,7 +70,7 @@ def _row_of_call(arguments: Mapping[str, Any], result: Any) -> Row | None:
     if logits.shape[:-1] not in (ids.shape, ids.shape[:1]):
         return None
     columns = {key: value.cpu() for key, value in columns.items()}
-    real = columns.get("attention_mask", torch.ones(ids.shape)) != 0
+    real = columns.get("attention_mask", torch.ones_like(columns["input_ids"])) != 0
     lengths = real.sum(1).tolist()
     fit = [(size, row) for row, size in enumerate(lengths) if 0 < size <= MOST_TOKENS and real[row, :size].all()]
     if not fit:

@@ -78,7 +78,7 @@ class LoopHooks:
     def begin_epoch(self) -> None:
         if not (monitors := self.guard.monitors).attached:
             monitors.attach(self.guard.run)
-            monitors.send("start")
+            monitors.send_rare("start")
         monitors.send_epoch()
 
     def close(self, *, ended: bool) -> None:

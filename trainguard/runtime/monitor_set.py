@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from trainguard import monitors
+from trainguard.compat.torch_.devices import host_as_default
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
 from trainguard.findings import TrainGuardError
@@ -40,6 +41,7 @@ class MonitorSet:
         self._each_epoch: tuple[Callable[..., Any], ...] = ()
         self._step_may_write = not reporter.setup.library_pass
         self.batches = 0
+        self._default_device = host_as_default()
         self._samples: list[tuple[Batch, int | None]] = []
 
     def attach(self, run: Run) -> None:
@@ -72,13 +74,19 @@ class MonitorSet:
             except Exception as error:
                 self._turn_off(hook.__self__, error)  # type: ignore[attr-defined]
 
+    def send_rare(self, name: str, *args: Any) -> None:
+        """For the hooks that a usual step does not have, and that may make tensors of their own."""
+        with host_as_default():
+            self.send(name, *args)
+
     def send_batch(self, inputs: Any, batch: Batch) -> None:
         """The later opening batches are sampled in groups, which costs less, as their code is then in the caches."""
         self.batches = batch.number = number = self.batches + 1
         live = self._reporter.live
         batch.sampled = not live or number <= OPENING_BATCHES or number % SAMPLED_EVERY == 0
         if self.hooks["batch"]:
-            self.send("batch", inputs, batch)
+            with self._default_device:
+                self.send("batch", inputs, batch)
         if not batch.sampled:
             return
         waits = live and number > SAMPLED_EVERY and number % SAMPLED_EVERY
@@ -99,7 +107,7 @@ class MonitorSet:
         return True
 
     def send_epoch(self) -> None:
-        self.hooks["forward"] = self._each_epoch
+        self.hooks["forward"], self._default_device = self._each_epoch, host_as_default()
         self.send("epoch")
 
     def send_data_end(self) -> None:
@@ -108,7 +116,7 @@ class MonitorSet:
     def send_last(self, name: str, *args: Any) -> None:
         """No further batch may come, so the samples that wait are judged first."""
         self._send_samples()
-        self.send(name, *args)
+        self.send_rare(name, *args)
 
     def close(self) -> None:
         self.send_last("close")
@@ -122,7 +130,7 @@ class MonitorSet:
         try:
             for batch, step in samples:
                 reporter.step, reporter.split = step, "train"
-                self.send("sample", batch)
+                self.send_rare("sample", batch)
         finally:
             reporter.step, reporter.split = now
 

@@ -96,7 +96,7 @@ class TrainerHooks:
             self._run_patcher.wrap(owner, name, self._guarded)
         self._say("is watching this run")
         guard.monitors.attach(guard.run)
-        self._guarded(guard.monitors.send, "start")
+        self._guarded(guard.monitors.send_rare, "start")
         self._guarded(guard.sync.sync_and_raise)
 
     def start_epoch(self, loader: Any) -> None:
@@ -136,7 +136,7 @@ class TrainerHooks:
         if (guard := self.guard) is not None:
             if is_sharded(self.trainer.model):  # All ranks save such a model, and rank 0 may take minutes longer.
                 guard.sync.sync_and_raise(rare=True)
-            guard.monitors.send("saved")
+            guard.monitors.send_rare("saved")
 
     def _begin_files(self, *, trains: bool) -> ReportFiles | None:
         trainer, stops = self.trainer, self._settings.on_error == "raise"

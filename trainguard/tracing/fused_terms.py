@@ -35,7 +35,7 @@ class FusedTerm:
     sizes: np.ndarray = field(default_factory=lambda: np.zeros(0))
     """The largest magnitude in each row's gradient."""
     sampled: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
-    descent: torch.Tensor = field(default_factory=lambda: torch.zeros(0))
+    descent: torch.Tensor = field(default_factory=lambda: torch.zeros(0, device="cpu"))
     """The negative gradient of the sampled rows, on the host."""
 
     def note(self, gradient: torch.Tensor | None) -> None:
@@ -91,7 +91,7 @@ def fused_targets(
 
 def _agreement(terms: Sequence[FusedTerm], targets: np.ndarray, head: Head) -> float:
     """The mean cosine, or 0 if chance or a teacher's guesses could explain it."""
-    cosines = torch.cat([torch.zeros(0), *_cosines(terms, targets, head)])
+    cosines = torch.cat([torch.zeros(0, device="cpu"), *_cosines(terms, targets, head)])
     if not len(cosines) or (cosines > 0).float().mean() < _POSITIVE:
         return 0
     mean = float(cosines.mean())

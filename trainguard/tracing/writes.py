@@ -37,7 +37,7 @@ def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _addresses(tensor: torch.Tensor) -> np.ndarray:
-    cells = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size())
+    cells = torch.arange(tensor.untyped_storage().nbytes() // tensor.element_size(), device="cpu")
     return cells.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).numpy()
 
 
