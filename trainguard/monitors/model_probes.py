@@ -10,11 +10,13 @@ from trainguard.compat.torch_.tensor_parallel import planned_size
 from trainguard.facts.batch import Batch
 from trainguard.facts.forward import Crash
 from trainguard.facts.layout import Heads, LatentView, Leak, Scramble
+from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.heads import read_heads
-from trainguard.isolation.dry_run import Unavailable
+from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.layout._listener import listening
-from trainguard.monitors.base import DONE, Monitor
+from trainguard.monitors.base import DONE, ModelCall, Monitor
 from trainguard.probes import leaks
+from trainguard.probes.arguments import why_not_callable
 from trainguard.probes.axes import probe_axes
 from trainguard.probes.probe_batch import ids_shape
 from trainguard.probes.traced_pass import trace_in_dry_run
@@ -45,8 +47,27 @@ class ProbeMonitor(Monitor):
         self._open = {kind for kind in leaks.KINDS if self.wants(kind)}
         self._blamed: set[str] = set()
         self._batches = 0
+        self._may_await_call, self._awaits_call = self.live and self.trainer is None, False
+        """Only the loop's own call shows under which names the model gets the parts of its batches."""
+
+    def called(self, call: ModelCall) -> None:
+        if self._awaits_call and self.reporter.split == "train":
+            self._awaits_call = False
+            self.batch(call.arguments, batch_facts(call.arguments))
+            if not self._batches:
+                self._skip_all("an id in the loop's first call of the model may be out of range")
+            self._give_up(set(), "the loop's first call of the model lacks the rows, padding or borders to show it")
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
+        if self._awaits_call:
+            self.close()
+        elif self._may_await_call:
+            self._may_await_call = False
+            self._awaits_call = why_not_callable(self.run.dry_run.model, batch.columns) is not None
+            if self._awaits_call:
+                return None
+        if self._batches and not self._open:
+            return DONE
         kinds = leaks.shown(batch, self._open)
         will_probe = kinds or not self._batches
         if will_probe and any(each.kind in ("token", "token type") for each in self.run.bounds.candidates(batch)):
@@ -64,7 +85,9 @@ class ProbeMonitor(Monitor):
         return None if self._open else DONE
 
     def close(self) -> None:
-        if self._batches:
+        if self._awaits_call:
+            self._skip_all("trainguard did not see the loop call the model, and cannot tell how from its batches")
+        elif self._batches:
             self.reporter.not_applicable("no batch has the rows, padding or borders to show it", *self._open)
 
     def _begin(self, batch: Batch) -> None:
@@ -75,7 +98,7 @@ class ProbeMonitor(Monitor):
                     self._give_up(set(), "axes that a reshape mixes leak in every direction")
             self.reporter.checked(Scramble)
         except Unavailable as reason:
-            self.skip(f"the model cannot be probed ({reason})", Scramble)
+            self.skip(_not_probed(reason), Scramble)
         if ids_shape(batch) is None:
             self._give_up(set(), "the batch has no input_ids of shape (rows, tokens)")
         elif self._open:
@@ -91,7 +114,7 @@ class ProbeMonitor(Monitor):
         try:
             outcomes = leaks.probe_leaks(self.run.dry_run, inputs, batch, self.setup, kinds)
         except Unavailable as reason:
-            self._give_up(kinds, f"the model cannot be probed ({reason})")
+            self._give_up(kinds, _not_probed(reason))
             return
         self.reporter.checked(*outcomes)
         self.reporter.not_applicable("no output of this model is to be kept from such inputs", *kinds)
@@ -100,9 +123,20 @@ class ProbeMonitor(Monitor):
                 self._blamed.add(leak.module)
                 self.emit(leak)
 
+    def _skip_all(self, reason: str) -> None:
+        self._awaits_call, self._batches = False, 1
+        self.skip(reason, Scramble)
+        self._give_up(set(), reason)
+
     def _give_up(self, kinds: set[type[Leak]], reason: str) -> None:
         unanswered, self._open = kinds | self._open, set()
         self.skip(reason, *filter(unanswered.__contains__, leaks.KINDS))
+
+
+def _not_probed(reason: Unavailable) -> str:
+    if isinstance(reason, UserCodeError):
+        return f"trainguard could not run the model on the probe's own batch, which differs from yours ({reason})"
+    return f"the model cannot be probed ({reason})"
 
 
 class PlaceholderMonitor(Monitor):

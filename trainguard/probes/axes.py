@@ -5,6 +5,8 @@ A reshape keeps the order of elements, so an axis must have the same number of e
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from math import isqrt, prod
 from typing import Any
@@ -13,6 +15,7 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import has_weights, without_adapters
+from trainguard.compat.ownership import is_library_model
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.facts.batch import Batch, is_labels_key
 from trainguard.facts.forward import IllegalView
@@ -22,8 +25,10 @@ from trainguard.findings import Skipped
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import caller, running_modules
-from trainguard.isolation.dry_run import Unavailable, UserCodeError
+from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError
+from trainguard.probes.arguments import accepted, why_not_callable
 from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
+from trainguard.probes.probe_batch import MEDIA
 from trainguard.tracing.mode import Call, Trace
 from trainguard.tracing.views import RESHAPES, ViewTrace
 
@@ -31,6 +36,10 @@ RULE = "reshape-mixes-axes"
 # Three is left out, as the count of fused projections.
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "mm_token_type_ids")
+_HEAVY = 100_000
+"""Elements of an image or sound input, above which a pass with values is slow."""
+
+Traced = tuple[list[Scramble], IllegalView | None]
 
 
 class _AxisTrace(ViewTrace):
@@ -71,6 +80,27 @@ class _AxisTrace(ViewTrace):
 
 def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     """Raises `Unavailable` if the model does not run on the probe's batch."""
+    if reason := why_not_callable(dry_run.model, batch.columns):
+        raise Unavailable(reason)
+    batch = _only(batch, accepted(dry_run.model, batch.columns))
+    if not (setup.model.placeholder_ids and "input_ids" in batch.columns and _has_media(batch)):
+        return _probe(dry_run, batch, setup)
+    # A model that reads text beside images or sound runs on the text alone too.
+    size = sum(prod(column.shape) for key, column in batch.columns.items() if key.startswith(MEDIA))
+    if not (_is_stacked(batch) and size > _HEAVY):
+        try:
+            return _probe(dry_run, batch, setup)
+        except NoResources:
+            raise
+        except Unavailable:
+            pass
+    facts = _probe(dry_run, _text_of(batch, setup), setup)
+    if not is_library_model(dry_run.model):
+        facts.append(Skipped(RULE, "trainguard could probe the model with text only, and not with images or sound"))
+    return facts
+
+
+def _probe(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     main = next((shape for key, (shape, *_) in batch.columns.items() if shape and not is_labels_key(key)), None)
     if main is None or (sizes := _free_primes(dry_run.model, batch, setup)) is None:
         raise Unavailable("no probe could be fitted to this model and batch")
@@ -80,10 +110,10 @@ def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
         axes |= {length: "sequence"} | ({target: "target sequence"} if setup.model.encoder_decoder else {})
     elif _has_media(batch) and ids:
         length = ids.shape[-1]
-    inputs = _inputs(batch, setup, rows, length, target)
+    inputs = _calls(batch, setup, rows, length, target)
     # Fake weights serve where real ones are absent, or would cost more than the run's own step.
     order: tuple[Weights, ...] = (*dry_run.smallest_faithful, "fake")
-    heavy = any(value.is_floating_point() and value.numel() > 100_000 for value in inputs.values())
+    heavy = any(value.is_floating_point() and value.numel() > _HEAVY for value in inputs[0].values())
     if heavy or not has_weights(dry_run.model):
         order = ("fake", *dry_run.smallest_faithful)
     scrambles, view = dry_run.run(partial(_trace, inputs, axes), *order)
@@ -93,13 +123,21 @@ def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     # If the view fails for the run's own batch too, the run's pass reports it.
     one_row, one_token = main[0] == 1, main[1:] == (1,)
     if one_row or one_token:
-        inputs = _inputs(batch, setup, 1 if one_row else rows, 1 if one_token else length, target)
+        inputs = _calls(batch, setup, 1 if one_row else rows, 1 if one_token else length, target)
         if dry_run.run(partial(_trace, inputs, {}), *order)[1] is None:
             facts.insert(0, LatentView(view, "batch" if one_row else "sequence"))
     return facts
 
 
-def _trace(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) -> tuple[list[Scramble], IllegalView | None]:
+def _trace(calls: list[dict[str, Any]], axes: dict[int, str], subject: Subject) -> Traced:
+    """Of the first call that the model takes."""
+    for inputs in calls[:-1]:
+        with suppress(UserCodeError):
+            return _trace_call(inputs, axes, subject)
+    return _trace_call(calls[-1], axes, subject)
+
+
+def _trace_call(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) -> Traced:
     listener, view = _AxisTrace(module_paths(subject.model), axes), None
     for module in subject.model.modules():
         if isinstance(getattr(module, "layerdrop", None), float):
@@ -116,24 +154,31 @@ def _trace(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) -> tu
     return listener.scrambles, view
 
 
-def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> dict[str, Any]:
+def _calls(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> list[dict[str, Any]]:
+    """Without what only a loss reads, and then with it, for a model that always computes its loss."""
+    bare, whole = (_inputs(batch, setup, rows, length, target, for_loss=each) for each in (False, True))
+    return [bare] if bare.keys() == whole.keys() else [bare, whole]
+
+
+def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int, *, for_loss: bool) -> dict[str, Any]:
     """The batch's own columns, repeated or cut to the probe's sizes."""
     ids = batch.columns.get("input_ids")
     reshape_text = ids is not None and not _has_media(batch)
-    size = next(column.shape[0] for column in batch.columns.values() if column.shape)
+    size, is_stacked = _rows(batch), _is_stacked(batch)
     inputs: dict[str, Any] = {}
     for key, value in batch.values.items():
         seq2seq_target = setup.model.encoder_decoder and (key == "labels" or key.startswith("decoder_"))
-        if (is_labels_key(key) and not seq2seq_target) or key.startswith(("cu_seq", "seq_idx")) or not value.ndim:
+        is_extra = ids is not None and key not in _TEXT_KEYS and value.shape == ids.shape  # Such as a completion mask.
+        is_for_loss = (is_labels_key(key) or is_extra or not value.ndim) and not seq2seq_target
+        if (is_for_loss and not for_loss) or key.startswith(("cu_seq", "seq_idx")):
             continue
-        if ids is not None and key not in _TEXT_KEYS and not seq2seq_target and value.shape == ids.shape:
-            continue  # Something for the loss, such as a completion mask.
         value = value.cpu()
-        # Where the rows' images are stacked along the first axis, only whole batches can be repeated.
-        value = (
-            value[torch.arange(rows) % size] if value.shape[0] == size else value.repeat(rows, *[1] * (value.ndim - 1))
-        )
-        if reshape_text and ids is not None and (seq2seq_target or value.shape[-1] == ids.shape[-1]):
+        if not value.ndim:
+            inputs[key] = value
+            continue
+        by_row = value.shape[0] == size and not is_stacked
+        value = value[torch.arange(rows) % size] if by_row else value.repeat(rows, *[1] * (value.ndim - 1))
+        if reshape_text and ids and value.ndim > 1 and (seq2seq_target or value.shape[-1] == ids.shape[-1]):
             if key.endswith("attention_mask") and value.ndim > len(ids.shape):
                 continue
             wanted = target if seq2seq_target else length
@@ -148,9 +193,43 @@ def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> 
 
 def _has_media(batch: Batch) -> bool:
     """Images and sound have sizes of their own, and placeholders in the text must keep matching them."""
-    return any(
-        not column.integer and len(column.shape) > 2 and "mask" not in key for key, column in batch.columns.items()
+    return (
+        _is_stacked(batch)
+        or any(
+            not column.integer and len(column.shape) > 2 and "mask" not in key for key, column in batch.columns.items()
+        )
+        or any(key.startswith("pixel_values") for key in batch.columns)
     )
+
+
+def _is_stacked(batch: Batch) -> bool:
+    """Whether the rows' images or patches share the first axis, so that only whole batches can be repeated."""
+    shapes = [column.shape for key, column in batch.columns.items() if key.startswith(MEDIA) and column.shape]
+    return any(shape[0] != _rows(batch) for shape in shapes)
+
+
+def _rows(batch: Batch) -> int:
+    columns = (batch.columns.get("input_ids"), *batch.columns.values())
+    return next(column.shape[0] for column in columns if column and column.shape)
+
+
+def _only(batch: Batch, keys: Sequence[str]) -> Batch:
+    return replace(batch, columns={k: batch.columns[k] for k in keys}, values={k: batch.values[k] for k in keys})
+
+
+def _text_of(batch: Batch, setup: Setup) -> Batch:
+    """Without images and sound, and with a token of the text in place of each placeholder."""
+    ids = batch.values["input_ids"].cpu()
+    is_text = ~torch.isin(ids, torch.tensor(list(setup.model.placeholder_ids)))
+    if not is_text.any():
+        raise Unavailable("the batch holds no text")
+    keys = [
+        key
+        for key, column in batch.columns.items()
+        if column.shape == ids.shape or is_labels_key(key) or key.startswith("decoder_")
+    ]
+    text = _only(batch, [key for key in keys if not key.startswith((*MEDIA, "mm_"))])
+    return replace(text, values={**text.values, "input_ids": ids.where(is_text, ids[is_text].max())})
 
 
 def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int, int] | None:
@@ -159,6 +238,9 @@ def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int
         size for parameter in model.parameters() if not nn.parameter.is_lazy(parameter) for size in parameter.shape
     }
     taken |= {size for column in batch.columns.values() if _has_media(batch) for size in column.shape[1:]}
+    for key, column in batch.columns.items() if _is_stacked(batch) else ():
+        if key.startswith(MEDIA) and column.integer:  # The sizes of the images, or of their grids of patches.
+            taken |= set(batch.values[key].unique().tolist())
     config = getattr(without_adapters(model), "config", None)
     settings = [vars(module) for module in model.modules()] + [getattr(config, "__dict__", {})]
     taken |= {v for group in settings for k, v in group.items() if type(v) is int and not k.endswith(("_id", "_idx"))}

@@ -15,7 +15,7 @@ MIN_WIDTH = 4
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens")
 _SEGMENTS = ("seq_idx", "segment_ids", "document_ids", "sequence_ids")
-_MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
+MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def probe_batch(given: Any, batch: Batch, model: ModelFacts, width: int) -> Prob
     plain = dict(given) if isinstance(given, Mapping) else {}
     inputs: dict[str, Any] = {key: value for key, value in plain.items() if type(value) is bool}
     for key, value in batch.values.items():
-        if "." in key or (key.startswith(_MEDIA) and (media.any() or model.placeholder_ids)):
+        if "." in key or (key.startswith(MEDIA) and (media.any() or model.placeholder_ids)):
             continue
         value = value.cpu()
         if key in _OFFSETS:

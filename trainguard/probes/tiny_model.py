@@ -27,6 +27,7 @@ _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 def tiny_model(model: nn.Module, device: torch.device) -> nn.Module:
     """The same classes, vocabulary and attention implementation, with few and narrow layers and random weights.
 
+    All its parts have one dtype, to which its inputs are cast.
     Raises `Unavailable` if the model is not built from a config, or has modules that its config does not rebuild.
     """
     base = without_adapters(model)
@@ -42,6 +43,7 @@ def tiny_model(model: nn.Module, device: torch.device) -> nn.Module:
             if needed <= _class_names(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
                 tiny = _built_like(base, config).to(device)
                 _copy_switches(base, tiny)
+                tiny.register_forward_pre_hook(_cast_inputs, with_kwargs=True)
                 return tiny
     raise Unavailable("its weights are sharded, absent or too large, and no tiny model of its classes can be built")
 
@@ -78,6 +80,16 @@ def _built_like(base: nn.Module, config: Any) -> nn.Module:
             return kind(copy.deepcopy(config))
 
 
+def _cast_inputs(tiny: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Images and sound come in the dtype of the real weights, or rely on an autocast that the tiny model lacks."""
+
+    def cast(value: Any) -> Any:
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        return value.to(torch.get_default_dtype()) if is_float else value
+
+    return tuple(map(cast, args)), {name: cast(value) for name, value in kwargs.items()}
+
+
 def _class_names(model: nn.Module) -> set[tuple[str, str]]:
     """By name, as a class that Liger had replaced is defined anew."""
     return {(kind.__module__, kind.__qualname__) for kind in own_classes(model) if not is_replacement(kind)}
@@ -100,6 +112,9 @@ def _shrink(config: Any, head_size: int | None, depth: int) -> None:
     for part in vars(config).values():
         if hasattr(part, "to_dict") and hasattr(part, "model_type"):
             _shrink(part, head_size, depth)
+    # A part that is built from a sub-config takes the dtype that it names, and the rest takes the default.
+    if _setting(config, "dtype") is not None:
+        _change(config, "dtype", torch.get_default_dtype())
 
     def size(name: str) -> int:
         value = _setting(config, name)
