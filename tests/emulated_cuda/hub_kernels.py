@@ -11,7 +11,8 @@ _BUILD_NAME = "_liger_kernels_cuda_0a1b2c3"
 
 def _load(repository: Any) -> type:
     if _BUILD_NAME not in sys.modules:
-        spec = importlib.util.spec_from_file_location(_BUILD_NAME, Path(__file__).with_name("hub_layers.py"))
+        file = Path(__file__).with_name("hub_layers.py")
+        spec = importlib.util.spec_from_file_location(_BUILD_NAME, file, submodule_search_locations=[str(file.parent)])
         assert spec and spec.loader
         sys.modules[_BUILD_NAME] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[_BUILD_NAME])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tests.emulated_cuda.fused import fused
+from .fused import fused  # As a part of the kernel's own package.
 
 
 def _on_device(tensor: Tensor) -> Tensor:

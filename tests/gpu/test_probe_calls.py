@@ -61,7 +61,6 @@ def test_patches_of_all_rows_along_one_axis(tmp_path, too_large_to_copy, side):
         return batch | images | {"image_grid_thw": torch.tensor([[1, side, side]] * len(rows))}
 
     net = reloaded(tmp_path, hf.Qwen2_5_VLForConditionalGeneration(config), torch.bfloat16)
-    net.model.visual.requires_grad_(False)
     assert probed(tmp_path, net, collate) == []
 
 

@@ -42,6 +42,7 @@ class RecordMonitor(Monitor):
         self._folder = self.reporter.folder if self.live and self.run.accelerator.is_main_process else None
         self._rows, self._updates, self._in_epoch = Rows(), 0, False
         self._began, self._last = time.time(), cast("Record | None", None)
+        self._is_mixed = self.run.accelerator.mixed_precision != "no"  # Its state may be reset before a loop's end.
         self._pauses, self._next_full = 0, 0.0
         self._outputs = OutputRecorder(self.run, self.run.dry_run, self.run.sync, self.setup.model)
         self._evaluated: EvaluatedRow | None = None
@@ -155,7 +156,7 @@ class RecordMonitor(Monitor):
             step=trainer and trainer.state.global_step,
             model_class=own_class(base).__name__,
             classes=self.setup.model.classes,
-            precision=precision_of(model, mixed=self.run.accelerator.mixed_precision != "no"),
+            precision=precision_of(model, mixed=self._is_mixed),
             attention=getattr(vars(base).get("config"), "_attn_implementation", None),
             settings=settings_of(model),
             adapters=active,

@@ -212,6 +212,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("set_.source_Tensor", set_tensor);
   library.impl("set_", set_nothing);
   library.impl("record_stream", record_stream);
+  for (auto* name : {"convolution", "convolution_backward"})  // Their generic forms choose kernels that only CUDA has.
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   for (auto* name : {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&softmax>());
 }
