@@ -14,6 +14,7 @@ class BatchPlans:
     def __init__(self) -> None:
         self._plans: dict[Hashable, list[tuple[str, float, float]] | None] = {}
         self._signature: Hashable = None
+        self._refusing_ignore: dict[Hashable, list[str]] = {}
 
     def passes(self, batch: Batch) -> bool:
         """Whether the batch rules would find nothing. The other methods are about the batch that was given here."""
@@ -33,6 +34,9 @@ class BatchPlans:
             shape, _, _, low, high = columns[key]
             if low or high >= limit or (shape and shape[-1] > longest):  # type: ignore[operator]
                 return False
+        for key in self._refusing_ignore[self._signature]:  # noqa: SIM110 (A generator is one more call a step.)
+            if columns[key].high is not None and batch.array(key).min() < 0:
+                return False
         return True
 
     def is_new(self) -> bool:
@@ -46,6 +50,7 @@ class BatchPlans:
         """It had no fault."""
         if self._signature in self._plans:
             self._plans[self._signature] = bounds.safe_ranges(batch)
+            self._refusing_ignore[self._signature] = bounds.met.refusing_ignore(batch)
 
     def start_over(self) -> None:
         """A traced pass has raised, so its signature has yet to be traced."""

@@ -26,6 +26,8 @@ class IndexOutOfRange:
     """For positions: the batch holds prompts, after which the policy may generate so many tokens."""
     fused: bool = False
     """For a label: it went into an `autograd.Function` of the user's, which cannot be seen into."""
+    gathered_at: str | None = None
+    """For a label: the line at which it selects from a tensor, as in `gather`, and not from a loss's classes."""
 
 
 @dataclass(frozen=True)

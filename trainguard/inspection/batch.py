@@ -56,6 +56,22 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
     return Batch(columns, values, rows, offsets)
 
 
+def columns_in(inputs: Any, batch: Batch) -> dict[str, Tensor]:
+    """The tensors of the inputs, wherever they are now, behind those columns of their batch that have a range."""
+    are_parts = next(iter(batch.columns), "").startswith(PARTS)
+    tree = _as_dicts([inputs] if isinstance(inputs, Tensor) else inputs) if are_parts else inputs
+    found, pending = {}, [(PARTS if are_parts else "", tree)]
+    while pending:
+        prefix, mapping = pending.pop()
+        for key, value in mapping.items() if isinstance(mapping, Mapping) else ():
+            column = batch.columns.get(name := f"{prefix}{key}")
+            if not isinstance(value, Tensor):
+                pending.append((f"{name}.", value))
+            elif column is not None and column.high is not None:
+                found[name] = value
+    return found
+
+
 def _as_dicts(value: Any, depth: int = 3) -> Any:
     """With dicts in place of short sequences and dataclasses."""
     if depth and isinstance(value, Mapping):

@@ -74,6 +74,7 @@ def trace_in_dry_run(
     order = dry_run.cheapest(batch)
     has_fallback = "real" in order and dry_run.has_real_weights
     inputs = inputs if dry_run.on_host else copy_to(inputs)
+    on_device = not dry_run.on_host
 
     def experiment(subject: Subject) -> TracedPass:
         result = TracedPass(bounds=bounds, weights=subject.weights)
@@ -84,7 +85,8 @@ def trace_in_dry_run(
             result.facts.append(replace(fact, batch=None) if isinstance(fact, IndexOutOfRange | Crash) else fact)  # type: ignore[arg-type]
             return isinstance(fact, IndexOutOfRange)
 
-        trace = ForwardTrace(bounds, module_paths(subject.model), batch, candidates, emit, needs_values=may_retry)
+        paths = module_paths(subject.model)
+        trace = ForwardTrace(bounds, paths, batch, candidates, emit, needs_values=may_retry, on_device=on_device)
         with listening(lambda fact: (emit(fact), stops(fact))[1]):
             error, returned = _run(subject, setup, trace, emit, step, inputs)
         if error is None:
@@ -124,6 +126,7 @@ def _run(
     if setup.custom_loss:
         cloner.hook(model, ExitStack())  # The model ends with the dry run.
         cloner.begin(inputs, ())
+    trace.follow(inputs)
     trace.start()
     try:
         with torch.no_grad(), suppress(Halt):

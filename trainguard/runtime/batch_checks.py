@@ -141,12 +141,13 @@ class BatchChecker:
         reporter.add(faults := reporter.rules.judge(batch, reporter.setup))
         candidates = self._run.bounds.candidates(batch) if reporter.wants(IndexOutOfRange) else []
         new = self.plans.is_new() and reporter.wants(IndexOutOfRange, IllegalView, LinearCall, DeclaredShape)
+        beyond = reporter.wants(IndexOutOfRange) and self._run.bounds.met.are_exceeded(batch)
         if label := self._run.bounds.certain(candidates):
             reporter.emit(label)
-        elif not (candidates or new):
+        elif not (candidates or new or beyond):
             if not faults:
                 self.plans.approve(batch, self._run.bounds)
-        elif self._run.traceable and will_pass and not (candidates and self.has_compiled_parts):
+        elif self._run.traceable and will_pass and not ((candidates or beyond) and self.has_compiled_parts):
             collated.candidates = candidates
         else:
             step = opening_step(self._run.trainer) if reporter.split == "train" and not reporter.live else Subject.loss
@@ -159,6 +160,7 @@ class BatchChecker:
                 reporter.emit(fact)
             if traced.unavailable is not None:
                 reporter.skip(traced.unavailable, *_OF_A_TRACE)
+                self._run.bounds.met.learn(batch, ())
             elif traced.exception is None:
                 self.learn(traced.reshapes, traced.attending, batch)
             self.last_trace = None if reporter.live else traced

@@ -291,7 +291,11 @@ class Guard:
     def _start_trace(self) -> None:
         if self._trace is None and (checked := self.in_forward) is not None:
             paths, candidates = module_paths(self.run.dry_run.model), checked.candidates or []
-            self._trace = ForwardTrace(self.run.bounds, paths, self.batch, candidates, self._stop_if_fatal)
+            on_device = not self.run.dry_run.on_host
+            self._trace = ForwardTrace(
+                self.run.bounds, paths, self.batch, candidates, self._stop_if_fatal, on_device=on_device
+            )
+            self._trace.follow(checked.inputs)
             self._trace.start()
 
     def _stop_if_fatal(self, fact: Any) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from trainguard.facts.batch import IGNORE, Batch, is_ids_key
 from trainguard.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.facts.setup import ModelFacts, Setup, Table
+from trainguard.tracing.column_limits import ColumnLimits
 
 # Position tables keep a few rows back (two in OPT, BART and RoBERTa), so lengths this close to the end are followed.
 _RESERVED_POSITIONS = 4
@@ -28,6 +29,7 @@ class IndexBounds:
         self._fuses_loss = setup.library_pass and bool(model.vocabulary) and (setup.fused_loss or model.fuses_loss)
         self.tables: dict[str, Table] = {}
         """The table that each column was seen to be looked up in."""
+        self.met = ColumnLimits()
         self.classes = model.vocabulary or model.classes
         self.positions = _declared_positions(model)
         """The learned position table, and how many tokens it holds."""
@@ -81,7 +83,7 @@ class IndexBounds:
         ranges = []
         for key, column in batch.columns.items():
             bound, are_positions = self._bound(key, batch), batch.unprefixed(key) == "position_ids"
-            limit = min(inf if bound is None else bound[1], longest if are_positions else inf)
+            limit = min(inf if bound is None else bound[1], longest if are_positions else inf, self.met.size(key))
             length = longest if len(column.shape) > 1 and key.endswith(_SEQUENCE_KEYS) else inf
             if column.high is not None and min(limit, length) < inf:
                 ranges.append((key, limit, length))

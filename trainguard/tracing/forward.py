@@ -13,12 +13,15 @@ from trainguard.compat.models import is_dtensor, is_out_of_memory
 from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.forward import Crash, IndexKind, IndexOutOfRange
 from trainguard.facts.setup import Table
-from trainguard.inspection.source import causes, describe
+from trainguard.inspection.batch import columns_in
+from trainguard.inspection.source import caller, causes, describe
 from trainguard.tracing.bounds import IndexBounds
+from trainguard.tracing.column_limits import Limit
 from trainguard.tracing.fused_labels import FusedLabelTrace
 from trainguard.tracing.indices import IndexTrace, Lookup, inspect_index
 from trainguard.tracing.mode import Trace
 from trainguard.tracing.operators import OperatorTrace
+from trainguard.tracing.origins import Origins
 from trainguard.tracing.views import ViewTrace, is_view_error, untraced_view
 
 _ABOUT_SIZES = re.compile(r"size|shape|index|length|range|bound|dimension", re.IGNORECASE)
@@ -37,7 +40,11 @@ class ForwardTrace:
         emit: Emit,
         *,
         needs_values: bool = False,
+        on_device: bool = False,
     ) -> None:
+        """`on_device`: the run is on an accelerator, where no exception comes in time to explain a bad index."""
+        self._on_device, self._origins = on_device, Origins()
+        self._met: set[Limit] = set()
         self._bounds, self._paths, self._batch, self._emit = bounds, paths, batch, emit
         self._candidates = list(candidates)
         self._proven = self._clamps = self._saw_loss = False
@@ -49,7 +56,13 @@ class ForwardTrace:
         labels = [candidate for candidate in candidates if candidate.kind == "label"]
         self._in_user_function: list[IndexOutOfRange] = []
         fused = [FusedLabelTrace(labels, self._prove, self._in_user_function.append)] if labels else []
-        self.mode = Trace(*fused, IndexTrace(self._handle, gathers=bool(candidates)), self.views, self._operators)
+        indices = IndexTrace(self._handle, gathers=on_device or bool(candidates))
+        self.mode = Trace(*fused, indices, self.views, self._operators, *([self._origins] if on_device else []))
+
+    def follow(self, inputs: Any) -> None:
+        """The pass is about to get these, which are the batch's tensors on any device."""
+        if self._on_device:
+            self._origins.follow(columns_in(inputs, self._batch))
 
     def start(self) -> None:
         self.mode.start()
@@ -79,6 +92,8 @@ class ForwardTrace:
                 self._prove(replace(candidate, fused=True))  # A negative one may mark what it leaves out.
             elif candidate.kind == "label" and not (self._saw_loss or reached_loss):
                 self._prove(candidate)
+        if not self._proven:
+            self._bounds.met.learn(self._batch, self._met)
         if not (self._proven or self.mode.met_compiled_code):
             self._bounds.clear(self._candidates, saw_loss=self._saw_loss)
 
@@ -120,7 +135,21 @@ class ForwardTrace:
         return (inspect_index(self._handle, "embedding", module, args[0], rows), *args[1:]) if args else args
 
     def _handle(self, lookup: Lookup) -> bool:
-        return (found := self._attribute(lookup)) is not None and self._prove(found)
+        keys = self._origins.of(lookup.index)
+        if not self._is_along_sequence(lookup):
+            self._met.update(Limit(key, lookup.lowest, lookup.limit, lookup.ignored) for key in keys)
+        if (found := self._attribute(lookup)) is None:
+            return False
+        if found.kind != "position" and found.key not in keys:
+            holders = (key for key in keys if (self._batch.array(key) == found.value).any())
+            found = replace(found, key=next(holders, found.key))
+        return self._prove(found)
+
+    def _is_along_sequence(self, lookup: Lookup) -> bool:
+        """Such a limit is the batch's own length, and says nothing about the next batch."""
+        shapes = (column.shape for column in self._batch.columns.values() if column.integer and column.shape[1:])
+        is_vocabulary = lookup.limit == self._bounds.model.vocabulary
+        return lookup.operation == "gather" and not is_vocabulary and any(lookup.limit == s[-1] for s in shapes)
 
     def _attribute(self, lookup: Lookup) -> IndexOutOfRange | None:
         """Learn from the lookup, and say whose index it is if it is out of range."""
@@ -170,7 +199,9 @@ class ForwardTrace:
                 return replace(candidate, proven=True)
             if candidate.kind == "position" and lookup.limit == self._bounds.model.max_positions:
                 return replace(candidate, limit=lookup.limit, location=path, proven=True)
-        return None
+        if not self._on_device:
+            return None
+        return IndexOutOfRange("label", bad, lookup.limit, None, None, self._batch, gathered_at=caller() or "")
 
     def _too_many_positions(self, table: Table, excess: int) -> IndexOutOfRange:
         room = self._bounds.positions[1] if self._bounds.positions else table.rows

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from trainguard.inspection.source import running_modules
 from trainguard.tracing.mode import Call, Listener
 
 Operation = Literal["embedding", "loss", "gather"]
+_ALONG_AN_AXIS = ("gather", "index_select", "scatter", "scatter_add", "scatter_reduce", "index_add")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Lookup:
     limit: int
     bad: int | None
     """The first value outside the range."""
+    lowest: int = 0
+    ignored: int | None = None
 
 
 Handler = Callable[[Lookup], bool]
@@ -31,17 +35,26 @@ Handler = Callable[[Lookup], bool]
 
 
 def inspect_index(
-    handle: Handler, operation: Operation, module: nn.Module | None, index: Any, limit: int, allowed: int | None = None
+    handle: Handler,
+    operation: Operation,
+    module: nn.Module | None,
+    index: Any,
+    limit: int,
+    allowed: int | None = None,
+    *,
+    lowest: int = 0,
 ) -> Any:
-    """The index that the kernel is to get."""
+    """The index that the kernel is to get. It is compared on the host, which takes no memory on its device."""
     if not is_plain(index) or index.dtype not in (torch.int64, torch.int32) or limit == 0:
         return index
-    outside = (index < (-limit if operation == "gather" else 0)) | (index >= limit)
+    unexpanded = index[tuple(slice(None if stride else 1) for stride in index.stride())]
+    values = unexpanded.to("cpu")
+    outside = (values < lowest) | (values >= limit)
     if allowed is not None:
-        outside &= index != allowed
-    wrong = index[outside]
-    clamp = handle(Lookup(operation, module, index, limit, int(wrong[0]) if len(wrong) else None))
-    return index.masked_fill(outside, 0) if clamp else index
+        outside &= values != allowed
+    bad = int(values[outside][0]) if outside.any() else None
+    clamp = handle(Lookup(operation, module, index, limit, bad, lowest, allowed))
+    return index.masked_fill(outside.to(index.device), 0) if clamp else index
 
 
 def _takes_one_axis(index: Any) -> bool:
@@ -61,20 +74,42 @@ class IndexTrace(Listener):
         elif call.function in (functional.cross_entropy, functional.nll_loss) and len(args) >= 2 and args[0].ndim:
             classes = args[0].shape[1 if args[0].ndim > 1 else 0]
             call.args = (args[0], self._inspect("loss", args[1], classes, kwargs.get("ignore_index", -100)), *args[2:])
-        elif not (self._gathers and args and isinstance(args[0], torch.Tensor) and args[0].ndim) or args[0].is_nested:
+        elif not (self._gathers and args and isinstance(args[0], torch.Tensor)) or args[0].is_nested:
             return
-        elif call.name in ("gather", "index_select"):
-            size = args[0].shape[args[1] if len(args) > 1 else kwargs["dim"]]
-            if len(args) > 2:
-                call.args = (*args[:2], self._inspect("gather", args[2], size), *args[3:])
-            else:
-                call.kwargs = {**kwargs, "index": self._inspect("gather", kwargs["index"], size)}
-        elif call.name == "__getitem__":
+        elif call.name == "one_hot":
+            if (classes := args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) > 0:
+                call.args = (self._inspect("gather", args[0], int(classes)), *args[1:])
+        elif not (args[0].ndim and args[0].numel()):
+            return
+        elif call.name.removesuffix("_") in _ALONG_AN_AXIS:
+            if type(axis := args[1] if len(args) > 1 else kwargs.get("dim")) is int:
+                self._inspect_argument(call, 2, "index", axis, wraps=False)
+        elif call.name == "take_along_dim":
+            if type(axis := args[2] if len(args) > 2 else kwargs.get("dim")) is int:
+                self._inspect_argument(call, 1, "indices", axis, wraps=True)
+        elif call.name in ("__getitem__", "__setitem__"):
             indices = list(args[1]) if isinstance(args[1], tuple) and args[1] else [args[1]]
+            if any(isinstance(index, torch.Tensor) and not index.numel() for index in indices):
+                return
             for axis, index in enumerate(takewhile(_takes_one_axis, indices[: args[0].ndim])):
                 if isinstance(index, torch.Tensor):
-                    indices[axis] = self._inspect("gather", index, args[0].shape[axis])
-                    call.args = (args[0], tuple(indices))
+                    size = args[0].shape[axis]
+                    indices[axis] = self._inspect("gather", index, size, lowest=-size)
+                    call.args = (args[0], tuple(indices), *args[2:])
 
-    def _inspect(self, operation: Operation, index: Any, limit: int, allowed: int | None = None) -> Any:
-        return inspect_index(self._handle, operation, next(running_modules(), None), index, limit, allowed)
+    def _inspect_argument(self, call: Call, place: int, name: str, axis: int, *, wraps: bool) -> None:
+        args = call.args
+        if not -args[0].ndim <= axis < args[0].ndim:
+            return
+        size = args[0].shape[axis]
+        inspect = partial(self._inspect, "gather", limit=size, lowest=-size if wraps else 0)
+        if len(args) > place:
+            call.args = (*args[:place], inspect(args[place]), *args[place + 1 :])
+        elif name in call.kwargs:
+            call.kwargs = {**call.kwargs, name: inspect(call.kwargs[name])}
+
+    def _inspect(
+        self, operation: Operation, index: Any, limit: int, allowed: int | None = None, lowest: int = 0
+    ) -> Any:
+        module = next(running_modules(), None)
+        return inspect_index(self._handle, operation, module, index, limit, allowed, lowest=lowest)

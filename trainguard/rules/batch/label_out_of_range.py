@@ -13,6 +13,7 @@ Fix:
 Quiet for: regression, multi-label targets, span positions, and a custom loss that gives labels its own meaning.
 """
 
+from trainguard.facts.batch import IGNORE
 from trainguard.facts.data import UnseenLabels
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.rules.batch._where import locate, spot
@@ -30,7 +31,20 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         return
     rows, evidence = locate(index)
     value, outputs = index.value, index.limit
-    if value < 0:
+    if index.gathered_at is not None:
+        yield RULE.error(
+            f"index {value}{spot(evidence)} is outside the {outputs} entries that it selects from (0 to {outputs - 1})",
+            fix="only a loss such as cross_entropy leaves out -100: index with labels.clamp(min=0), and mask the result"
+            if value == IGNORE
+            else "correct or filter out these rows, or the code that computes the index",
+            location=index.gathered_at or None,
+            rows=rows,
+            evidence={"label": value, "outputs": outputs, **evidence},
+        )
+        return
+    if value == IGNORE:
+        fix = "mark what has no label with the loss's own ignore_index, or leave that at -100"
+    elif value < 0:
         fix = "mark what has no label with -100, or filter those rows out"
     elif setup.model.vocabulary:
         fix = "tokenize with the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer))"

@@ -1,0 +1,60 @@
+"""The limits that a batch's columns met in traced passes, whatever the columns are called.
+
+On an accelerator a bad index ends the context, so a later batch with a value beyond such a limit is traced too.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from trainguard.facts.batch import IGNORE, Batch
+
+MOST_TRACES = 16
+"""A column that went beyond its limits in so many healthy passes is not bound by them."""
+
+
+class Limit(NamedTuple):
+    key: str
+    lowest: int
+    size: int
+    ignored: int | None
+
+
+class ColumnLimits:
+    def __init__(self) -> None:
+        self._harmless: dict[Limit, set[int]] = {}
+        """For each limit, the values beyond it that the column held in a healthy pass."""
+        self._traces: Counter[str] = Counter()
+
+    def are_exceeded(self, batch: Batch) -> bool:
+        return any(self._beyond(limit, batch) for limit in self._harmless)
+
+    def size(self, key: str) -> float:
+        return min((limit.size for limit in self._harmless if limit.key == key), default=inf)
+
+    def refusing_ignore(self, batch: Batch) -> list[str]:
+        """The columns of labels in which `IGNORE` is beyond a limit. Their ranges do not show that value."""
+        return [
+            limit.key
+            for limit, harmless in self._harmless.items()
+            if limit.key in batch.columns and batch.columns[limit.key].role == "labels"
+            if limit.lowest > IGNORE and limit.ignored != IGNORE and IGNORE not in harmless
+        ]
+
+    def learn(self, batch: Batch, met: Collection[Limit]) -> None:
+        """A pass of the batch has met these limits, and no bad index."""
+        self._traces.update({limit.key for limit in self._harmless if self._beyond(limit, batch)})
+        for limit in met:
+            self._harmless.setdefault(limit, set()).update(self._beyond(limit, batch))
+        self._harmless = {k: v for k, v in self._harmless.items() if self._traces[k.key] < MOST_TRACES}
+
+    def _beyond(self, limit: Limit, batch: Batch) -> set[int]:
+        column = batch.columns.get(limit.key)
+        if column is None or column.high is None:
+            return set()
+        values = batch.array(limit.key).astype(np.int64, copy=False)
+        outside = values[(values < limit.lowest) | (values >= limit.size)]
+        return set(np.unique(outside).tolist()) - self._harmless.get(limit, set()) - {limit.ignored}
