@@ -1,4 +1,4 @@
-"""An index that reaches the user's own loss is stopped before its kernel, and a lost device is not trainguard's fault."""
+"""An index in the user's own loss is stopped before its kernel, and a lost device is not trainguard's fault."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests import kit
+from tests import emulated_cuda, kit
 from tests.gpu.devices import assert_usable, counting_syncs
 from trainguard import LoopGuard, TrainGuardError
 
@@ -108,3 +108,59 @@ def test_a_value_that_was_harmless_once_costs_no_further_sync():
 
     targets = torch.arange(32) % 5
     assert syncs(targets.masked_fill(targets == 4, -1)) == syncs(targets)
+
+
+@pytest.fixture
+def device():
+    """The state of a device that can be revived."""
+    if not emulated_cuda.is_installed():
+        pytest.skip("a real device's context would stay lost")
+    yield emulated_cuda.state()
+    was_lost, emulated_cuda.state().asserted = emulated_cuda.state().asserted, False
+    assert was_lost
+
+
+def computed(logits, y):
+    return functional.cross_entropy(logits, y + 1)
+
+
+def assert_not_blamed(report):
+    assert report.verdict == "fail"
+    assert not [entry for entry in report.skipped if "itself" in entry.reason]
+
+
+def test_a_computed_index_is_found_on_the_host_after_its_kernel(tmp_path, device):
+    built = two_heads(tmp_path, computed, 4)
+    callback = kit.guard(built)
+    with pytest.raises(TrainGuardError):
+        built.train()
+    found = kit.only(callback.report, "label-out-of-range")
+    assert (found.step, found.evidence["label"]) == (4, 5) and 13 in found.rows
+    assert_not_blamed(callback.report)
+
+
+def test_a_loop_that_loses_its_device_gets_a_finding(device):
+    targets = torch.arange(24) % 4
+    targets[13] = 4
+    guard, train = loop(targets, computed)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        train()
+    found = kit.only(guard.report, "forward-failed")
+    assert found.rows == (12, 13, 14, 15) and "batch.1 0 to 4" in found.message
+    assert_not_blamed(guard.report)
+
+
+def test_a_fault_that_surfaces_at_the_guards_own_read_is_the_runs(device):
+    net = TwoHeads().cuda()
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    guard = LoopGuard(None, net, optimizer)
+    data = TensorDataset(torch.arange(144).view(-1, 6) % 31, torch.arange(24) % 5)
+    with pytest.raises(TrainGuardError, match="a kernel of the run has failed"):
+        for number, (ids, y) in enumerate(guard.watch(DataLoader(data, batch_size=4))):
+            functional.cross_entropy(net(ids.cuda()), y.cuda()).backward()
+            device.asserted = number == 3
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert kit.only(guard.report, "forward-failed").rows == tuple(range(8, 16))
+    assert_not_blamed(guard.report)

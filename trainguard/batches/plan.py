@@ -34,7 +34,7 @@ class BatchPlans:
             shape, _, _, low, high = columns[key]
             if low or high >= limit or (shape and shape[-1] > longest):  # type: ignore[operator]
                 return False
-        for key in self._refusing_ignore[self._signature]:  # noqa: SIM110 (A generator is one more call a step.)
+        for key in self._refusing_ignore[self._signature]:
             if columns[key].high is not None and batch.array(key).min() < 0:
                 return False
         return True

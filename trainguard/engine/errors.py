@@ -1,6 +1,7 @@
 """Keeps trainguard's own bugs from costing a run."""
 
 import os
+import re
 from typing import Any
 
 from trainguard.findings import Skipped, TrainGuardError
@@ -9,6 +10,21 @@ from trainguard.render.text import describe
 
 class InternalError(Skipped):
     """An exception inside trainguard, which makes the report incomplete."""
+
+
+class LostDevice(InternalError):
+    """trainguard was the first to hear that a kernel of the run has failed. The reason ends in the device's error."""
+
+
+LOST = "a kernel of the run has failed, and the device can no longer be used: "
+_DEVICE_FAULT = re.compile(
+    r"\b(CUDA|HIP)\b.*(device-side assert|illegal (memory access|instruction)|misaligned address|launch failure)"
+)
+
+
+def is_device_fault(text: str) -> bool:
+    """Whether it is one of the errors that end a device's context, and that each later call to it raises again."""
+    return _DEVICE_FAULT.search(text) is not None
 
 
 def also_like(error: TrainGuardError, cause: BaseException) -> TrainGuardError:
@@ -32,6 +48,8 @@ def also_like(error: TrainGuardError, cause: BaseException) -> TrainGuardError:
 
 def internal_error(rule: str, error: Exception) -> InternalError:
     """The test suite sets TRAINGUARD_RERAISE, so that no bug hides behind this."""
+    if is_device_fault(text := describe(error)):
+        return LostDevice(rule, LOST + text)
     if os.environ.get("TRAINGUARD_RERAISE") == "1":
         raise error
-    return InternalError(rule, f"trainguard itself failed: {describe(error)}")
+    return InternalError(rule, f"trainguard itself failed: {text}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.engine import accounting
-from trainguard.engine.errors import InternalError, also_like, internal_error
+from trainguard.engine.errors import LOST, InternalError, LostDevice, also_like, internal_error
 from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import Pace, ReportFiles
 from trainguard.engine.rule_set import RuleSet
@@ -71,6 +71,7 @@ class Reporter:
         self._on_finding, self.is_open = on_finding, False
         self.may_go_on = False
         """A loop may follow one that has ended, so the saved report does not say `pass` yet."""
+        self.on_lost_device: Callable[[str], Any] = str
         self._lock = threading.RLock()
 
     @property
@@ -232,8 +233,10 @@ class Reporter:
         if skip(self.report, entry.rule, entry.reason, incomplete=incomplete):
             skip(self.unsent, entry.rule, entry.reason, incomplete=incomplete)
             is_first = sum(known.reason == entry.reason for known in self.report.skipped) == 1
-            if incomplete and is_first:
+            if incomplete and is_first and not isinstance(entry, LostDevice):
                 logger.warning("trainguard skipped %s: %s", entry.rule, entry.reason)
+        if isinstance(entry, LostDevice):
+            self.on_lost_device(entry.reason.removeprefix(LOST))
 
     def _as_reported(self, findings: list[Finding]) -> list[Finding]:
         """The findings as the report has them, with their repeats counted."""

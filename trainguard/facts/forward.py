@@ -50,6 +50,8 @@ class FailedPass:
     """Those of the batch that fail alone, if some do and some do not. Otherwise all its rows."""
     narrowed: bool
     shapes: dict[str, tuple[int, ...]]
+    ranges: dict[str, tuple[int, int]] | None = None
+    """Only if a kernel has ended the device's context: the least and greatest value of each integer column."""
 
 
 @dataclass(frozen=True)

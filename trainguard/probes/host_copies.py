@@ -23,8 +23,12 @@ _SCALARS = (int, float, bool, str, bytes, type(None))
 
 
 class HostCopies:
-    def __init__(self, model: nn.Module, others: Iterable[Any], *, weights: bool) -> None:
-        """`others` are the trainer and the like. Without `weights`, the model's parameters are left out."""
+    def __init__(self, model: nn.Module, others: Iterable[Any], *, weights: bool, blank: bool = False) -> None:
+        """`others` are the trainer and the like. Without `weights`, the model's parameters are left out.
+
+        With `blank`, the device is not read, and the copies are zeros.
+        """
+        self._blank = blank
         self.by_id: dict[int, Tensor] = {}
         self._originals: list[Tensor] = []  # While they live, no other object has their ids.
         for parameter in model.parameters() if weights else ():
@@ -38,7 +42,7 @@ class HostCopies:
         if is_on_host(tensor):
             return 0
         try:
-            copy = tensor.detach().cpu()
+            copy = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") if self._blank else tensor.detach().cpu()
         except RuntimeError as error:  # The run's own step may have ended the device's context.
             raise Unavailable(f"the model cannot be copied from its accelerator ({describe(error)})") from None
         if isinstance(tensor, nn.Parameter):

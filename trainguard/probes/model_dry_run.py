@@ -93,6 +93,7 @@ class ModelDryRun:
         self.loop_loss: LoopLoss | None = None
         self._host_copies: HostCopies | None = None
         self._stalled: Stalled | None = None
+        self.device_is_lost = False
         self.on_failure: Callable[[str], Any] = str
         """Is told of an experiment that was given up for lack of memory or of a process."""
 
@@ -204,6 +205,8 @@ class ModelDryRun:
             return "a sharded model cannot be run by one rank alone"
         if weights == "fake":
             return None
+        if self.device_is_lost:
+            return "the weights are on a device that can no longer be used"
         if not models.has_weights(self.model):
             return "the model has no weights"
         parameters = [] if self.on_host else list(self.model.parameters())
@@ -284,4 +287,6 @@ class ModelDryRun:
         return is_small and can_fork() and not (has_config and is_library_model(self.model))
 
     def _copies(self, *, weights: bool) -> HostCopies | None:
-        return HostCopies(self.model, [self.trainer, self.loop_loss], weights=weights) if self._must_move() else None
+        if not self._must_move():
+            return None
+        return HostCopies(self.model, [self.trainer, self.loop_loss], weights=weights, blank=self.device_is_lost)

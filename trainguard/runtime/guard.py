@@ -4,6 +4,7 @@ A step is `check_batches`, then `begin`, `end_forward` and `backward` for each b
 """
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import monotonic
@@ -20,13 +21,15 @@ from trainguard.distributed.group import TRAINING, Ranks
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.batch import Batch
-from trainguard.facts.forward import IllegalView
+from trainguard.facts.forward import FailedPass, IllegalView
 from trainguard.facts.setup import Setup
+from trainguard.findings import TrainGuardError
 from trainguard.inspection.missing_hooks import HookCheck
 from trainguard.inspection.setup import TrainingObjects, module_paths
 from trainguard.layout._listener import listening
 from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import ModelDryRun
+from trainguard.runtime import lost_device
 from trainguard.runtime.batch_checks import NO_BATCH, BatchChecker
 from trainguard.runtime.diagnose import diagnose
 from trainguard.runtime.failed_step import FailedStep
@@ -73,6 +76,9 @@ class Guard:
         self.in_step = False
         self.failed_step: FailedStep | None = None
         """The latest pass that raised, until the next update."""
+        self._passes: deque[tuple[int, ...]] = deque(maxlen=lost_device.MOST_PASSES)
+        """The rows of the batches since the last update. In an evaluation, those of the last two."""
+        reporter.on_lost_device = self._lose_device
 
     @classmethod
     def create(
@@ -110,6 +116,7 @@ class Guard:
     def release(self) -> Callable[[], Any]:
         """After the last `close`. Breaks the cycles that would keep the model alive, and returns a way to tell."""
         self._attention.release()
+        self.reporter.on_lost_device = str
         return weakref.ref(self.run)
 
     @contextmanager
@@ -176,7 +183,12 @@ class Guard:
         try:
             batch = checked.batch or NO_BATCH
             self.in_forward, self.batch, self._attention.active = checked, batch, True
+            if self.batch_split != self.reporter.split:
+                self._passes.clear()
+            elif self.batch_split != "train" and len(self._passes) > 1:
+                self._passes.popleft()
             self.batch_split = self.reporter.split
+            self._passes.append(batch.rows)
             if self._cloner is not None:
                 self._cloner.begin(inputs, batch.rows)
             if self.monitors.hooks["forward"] and self.reporter.split == "train":
@@ -236,7 +248,10 @@ class Guard:
     def before_update(self) -> None:
         """The last moment at which raising keeps the weights as they are."""
         self.monitors.send("before_update")
+        if self.run.dry_run.device_is_lost:
+            self.sync.raise_without_sync()
         self.batch, self.failed_step = NO_BATCH, None  # The run itself decides how long its tensors live.
+        self._passes.clear()
         if self._several_ranks:
             self.sync.vote_before_update()  # The monitor that votes there may be off on this rank.
             self.sync.look_for_unguarded()
@@ -249,9 +264,33 @@ class Guard:
         self.abort()
         if trace is not None:
             self.checker.plans.start_over()
-        if not diagnose(error, self.reporter, self.sync, self.checker, checked, trace) and had_batch:
+        if isinstance(error, Exception) and self.has_lost_device(error):
+            self.sync.raise_without_sync(error)
+        elif not diagnose(error, self.reporter, self.sync, self.checker, checked, trace) and had_batch:
             with self.reporter.catch_internal("batch"):
                 self.failed_step = FailedStep.of(error, self.batch, self.reporter, self.run.trainer)
+
+    def has_lost_device(self, error: BaseException | None) -> bool:
+        """After an exception, which may be unknown. If a kernel has ended the device's context, that is reported."""
+        dry_run = self.run.dry_run
+        if not (
+            dry_run.device_is_lost
+            or isinstance(error, TrainGuardError)
+            or (error is not None and models.is_out_of_memory(error))
+        ):
+            with self.reporter.catch_internal("batch"):
+                if fault := lost_device.device_fault(error, dry_run.model):
+                    self._lose_device(fault)
+        return dry_run.device_is_lost
+
+    def _lose_device(self, fault: str) -> None:
+        if self.run.dry_run.device_is_lost:
+            return
+        self.run.dry_run.device_is_lost, self.failed_step = True, None
+        self.abort()
+        self.monitors.stop()
+        with self.reporter.catch_internal(FailedPass):
+            lost_device.explain(fault, self.reporter, self.run, self.batch, self._passes)
 
     def _vote_on_step(
         self, batches: list[CollatedBatch], first: Batch | None, failure: BaseException | None, *, traced: bool

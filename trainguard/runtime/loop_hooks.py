@@ -126,10 +126,11 @@ class LoopHooks:
     def report_failed_step(self, tap: LoaderTap) -> None:
         """The exception is past the guard by now, so the finding is logged beside it."""
         guard = self.guard
-        if (step := guard.failed_step) is None:
-            return
-        step.build = tap.builder()
-        step.report(guard.reporter, guard.run.dry_run)
+        if not guard.has_lost_device(None):
+            if (step := guard.failed_step) is None:
+                return
+            step.build = tap.builder()
+            step.report(guard.reporter, guard.run.dry_run)
         try:
             guard.sync.raise_without_sync()
         except TrainGuardError as error:

@@ -73,6 +73,13 @@ class MonitorSet:
                 raise
             except Exception as error:
                 self._turn_off(hook.__self__, error)  # type: ignore[attr-defined]
+                if not self.hooks[name]:
+                    return
+
+    def stop(self) -> None:
+        """From now on the monitors only undo their patches."""
+        self.hooks = {name: hooks if name in ("pause", "close") else () for name, hooks in self.hooks.items()}
+        self._each_epoch, self._samples = (), []
 
     def send_rare(self, name: str, *args: Any) -> None:
         """For the hooks that a usual step does not have, and that may make tensors of their own."""

@@ -247,6 +247,7 @@ class TrainerHooks:
     def _explain_exit(self, error: BaseException, tap: LoaderTap, *, ends_run: bool) -> None:
         """A batch may have failed to build, or its pass has. Or a collective has, for another rank's diagnosis."""
         if self.guard is not None and isinstance(error, Exception) and not isinstance(error, TrainGuardError):
+            self.guard.has_lost_device(error)
             if (failed := tap.failure(error)) is not None:
                 self.guard.checker.check(failed)
             if (step := self.guard.failed_step) is not None and step.is_behind(error):

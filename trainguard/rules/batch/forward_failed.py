@@ -19,7 +19,14 @@ RULE = Rule(__name__, __doc__, "error", suppressed_by=("batch-shape-mismatch", "
 
 
 def judge(failure: FailedPass, setup: Setup) -> Findings:
-    if failure.narrowed:
+    if failure.ranges is not None:
+        ranges = ", ".join(f"{key} {low} to {high}" for key, (low, high) in failure.ranges.items())
+        message = f"a kernel of the run has failed, and the device can no longer be used ({failure.error})"
+        message += "; the usual cause is an index out of range" + (
+            f", and the last batch has {ranges}" if ranges else ""
+        )
+        fix = "run these rows on the CPU, or with CUDA_LAUNCH_BLOCKING=1, where the exception names the line"
+    elif failure.narrowed:
         subject = "this row" if len(failure.rows) == 1 else "these rows"
         message = f"on {subject}, and on no other of the batch, the model or its loss raises {failure.error}"
         fix = f"repair or filter out {subject}, or make the code at this line allow for such data"
