@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.memory.jobs import GIB, PARAMETERS, RULE, finding_of, memory
+from tests.rules.rewards.runs import needs_trl_1
 from trainguard.memory import gpus
 
 pytestmark = pytest.mark.usefixtures("configs_in_this_process")
@@ -67,7 +68,7 @@ def case(name, *values, marks=slow):
 @pytest.mark.parametrize(
     ("sizes", "keys", "expected"),
     [
-        case("TRL's default", [12, 12, 12], {}, None, marks=()),
+        case("TRL's default", [12, 12, 12], {}, None, marks=needs_trl_1),
         case("auto", [12, 12, 12], loading(device_map="auto"), None),
         case("too few", [6, 6], loading(device_map="auto"), "error"),
         case("no map", [12, 12, 12], loading(device_map=None), "error"),
