@@ -145,6 +145,19 @@ class RankSync:
                 return self.ranks.exchange(value)
         return None
 
+    def agree(self, occasion: str, propose: Callable[[], Any]) -> list[Any] | None:
+        """Before collectives of the run's own: either all ranks get every rank's proposal, or none does.
+
+        `propose` is called once all have come, so it may take longer than they would wait for that.
+        """
+        if self.ranks.size == 1:
+            return [propose()]
+        proposals = None
+        if self.ranks.all_come(occasion):
+            with self.talking():
+                proposals = self.ranks.exchange(propose())
+        return proposals if proposals is not None and self.ranks.all_come(f"{occasion} agreed") else None
+
     @contextmanager
     def meeting(self, occasion: str) -> Iterator[Vote | None]:
         """For a point that some ranks may not reach. Gives a way to vote if all do, and then they raise together."""

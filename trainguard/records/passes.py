@@ -104,14 +104,9 @@ class OutputRecorder:
 
     def _on_all_ranks(self, inputs: Inputs) -> tuple[Inputs, Outputs]:
         """All run rank 0's rows, so that they take the same path through the model, or none runs."""
-        ranks, said = self._sync.ranks, None
         if self._device.type == "cpu":
             self._require_quick_on_host()
-        if ranks.size > 1 and not ranks.all_come("record"):
-            raise Unavailable(_NOT_TOGETHER)
-        with self._sync.talking():
-            said = ranks.exchange(self._proposal(inputs))
-        if said is None or (ranks.size > 1 and not ranks.all_come("record pass")):
+        if (said := self._sync.agree("record", lambda: self._proposal(inputs))) is None:
             raise Unavailable(_NOT_TOGETHER)
         if refusal := next((each for each in said if isinstance(each, str)), None):
             raise Unavailable(refusal)
