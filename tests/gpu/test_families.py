@@ -174,3 +174,12 @@ def test_a_mixture_of_experts(tmp_path):
     assert "cross-row-leak" in report.checked
     runs.clean(tmp_path / "run/checkpoint-4")
     assert kit.stopped(experts(kit.bad_rows())).rows == (11,)
+
+
+def test_the_record_of_a_mixture_of_experts_needs_no_more_memory(tmp_path):
+    def peak(how):
+        net = gpu.loaded(tmp_path, "mixtral", config={"num_key_value_heads": 2})
+        built = gpu.trainer(tmp_path, net, kit.rows(16, 32, 32), args={"max_steps": 2})
+        return devices.peak_of(lambda: how(built))
+
+    assert peak(trained) <= peak(hf.Trainer.train)

@@ -249,6 +249,7 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(PATCHED, "torch.amp.autocast_mode:autocast", "__init__ __enter__", _DRY_RUNS),
     *_each(PATCHED, "torch.cuda", "is_available current_device synchronize empty_cache", _DRY_RUNS),
     *_each(PATCHED, "transformers.modeling_flash_attention_utils", "lazy_import_flash_attention", _LEAKS),
+    *_each(PATCHED, "transformers.integrations.moe", "get_best_experts_implementation", _RECORD, since="5.27"),
     *_each(PATCHED, "transformers.integrations.flash_attention", "get_target_dtype", _LEAKS, since="5.27"),
     *_each(PATCHED, _MODEL, "_check_and_adjust_attn_implementation", _LEAKS),
     *_each(SET, "transformers.integrations.deepspeed", "_hf_deepspeed_config_weak_ref", _LEAKS),

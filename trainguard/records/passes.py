@@ -12,7 +12,9 @@ from transformers import PreTrainedModel
 
 from trainguard.compat import models
 from trainguard.compat.ownership import is_library_model
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.resharding import can_reshard, entry_module, resharded_afterwards
+from trainguard.compat.transformers_.experts import use_trainings_experts
 from trainguard.distributed.sync import RankSync
 from trainguard.facts.setup import ModelFacts
 from trainguard.inspection.randomness import randomness_kept
@@ -154,7 +156,8 @@ class OutputRecorder:
 
 def _in_place(model: nn.Module, inputs: Inputs) -> torch.Tensor:
     try:
-        with _left_as_it_was(model), randomness_kept(), warnings.catch_warnings(action="ignore"):
+        with Patcher() as patcher, _left_as_it_was(model), randomness_kept(), warnings.catch_warnings(action="ignore"):
+            use_trainings_experts(patcher)
             return first_output(model, inputs)
     except NoResources as lack:
         raise Unavailable(_NO_ROOM) from lack
