@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainguard.compat import models
 from trainguard.facts.memory import Deployment
+from trainguard.isolation.dry_run import own_code, user_code
 from trainguard.memory import kernels
 from trainguard.memory.counting import Counted, Counting, block_of, empty
 from trainguard.probes.fake_weights import replace_tensors
@@ -34,7 +35,8 @@ def count_weights(
         made: Tensor = empty(models.full_shape(tensor), dtype if dtype and casts else tensor.dtype)
         return nn.Parameter(made, tensor.requires_grad) if is_parameter else made
 
-    _kept.extend(tensor for tensor in replace_tensors(model, counted) if type(tensor) is not Counted)
+    replaced = own_code(replace_tensors)(model, user_code()(counted))  # A tensor may be of a kind that has no count.
+    _kept.extend(tensor for tensor in replaced if type(tensor) is not Counted)
 
 
 def _is_packed(tensor: Counted) -> bool:

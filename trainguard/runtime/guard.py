@@ -65,6 +65,7 @@ class Guard:
         self._installed = ExitStack()
         self.checked: dict[int, CollatedBatch] = {}
         self._trace: ForwardTrace | None = None
+        self._on_device = False
         self._votes_after_forward = 0
         """Some rank traces this step's batches, so all vote again after each of its forward passes."""
         self._owes_vote = False
@@ -130,6 +131,7 @@ class Guard:
             self.checked, self._votes_after_forward, self._owes_vote, self.sync.heard = step
 
     def _install(self, model: nn.Module) -> None:
+        self._on_device = not self.run.dry_run.on_host
         self._installed.enter_context(listening(self._on_contract_fact))
         self.run.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
         if not self.run.traceable:
@@ -330,9 +332,8 @@ class Guard:
     def _start_trace(self) -> None:
         if self._trace is None and (checked := self.in_forward) is not None:
             paths, candidates = module_paths(self.run.dry_run.model), checked.candidates or []
-            on_device = not self.run.dry_run.on_host
             self._trace = ForwardTrace(
-                self.run.bounds, paths, self.batch, candidates, self._stop_if_fatal, on_device=on_device
+                self.run.bounds, paths, self.batch, candidates, self._stop_if_fatal, on_device=self._on_device
             )
             self._trace.follow(checked.inputs)
             self._trace.start()
