@@ -26,7 +26,7 @@ from benchmarks.compare.tables import table
 from benchmarks.small_step import make_tokenizer
 from tests import emulated_cuda
 from tests.gpu import devices
-from trainguard.report_data import Memory
+from trainguard.core.report_data import Memory
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _GROUPS = "num_key_value_heads"

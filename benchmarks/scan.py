@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainguard.preflight.scan.arrow import scan_arrow
+from trainguard.inspection.arrow import scan_arrow
 
 LENGTH, VOCABULARY, CHUNK = 1000, 50_000, 1000
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from trainguard.rules.catalogue import catalogue
+from trainguard.core.catalogue import catalogue
 
 STACKS = {"one": "One process", "ddp": "DDP", "fsdp2": "FSDP2", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 BAD_ROW = 21

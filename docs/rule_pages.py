@@ -7,8 +7,8 @@ from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 
-from trainguard.rules.catalogue import catalogue, families
-from trainguard.rules.protocol import SECTIONS, Rule
+from trainguard.core.catalogue import catalogue, families
+from trainguard.core.rule import SECTIONS, Rule
 
 FOLDER = Path(__file__).parent / "rules"
 
@@ -27,7 +27,7 @@ def pages() -> dict[str, str]:
     blocks = {"README.md": index}
     for family in sorted(families()):
         rules = [rule for _, rule in sorted(catalogue().items()) if rule.family == family]
-        about = _prose((import_module(f"trainguard.rules.{family}").__doc__ or "").strip())
+        about = _prose((import_module(".".join(rules[0]._module.split(".")[:3])).__doc__ or "").strip())
         index += [f"## [{family}]({family}.md)", about, _table(rules, f"{family}.md")]
         blocks[f"{family}.md"] = [
             f"# Rules: {family}",

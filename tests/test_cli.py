@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 
 from trainguard import cli
-from trainguard.rules.catalogue import catalogue
+from trainguard.core.catalogue import catalogue
 
 ASSETS = Path(__file__).parents[1] / "examples/assets"
 COLLATORS = """

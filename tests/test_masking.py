@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import trainguard
 from tests import kit
-from trainguard import Finding, cli, masking
-from trainguard.masking import masked, masked_data
+from trainguard import Finding, cli
+from trainguard.core import masking
+from trainguard.core.masking import masked, masked_data
 
 ROOT = Path(__file__).parents[1]
 SECRET = "c0rrect-h0rse-battery"

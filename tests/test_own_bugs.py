@@ -11,7 +11,7 @@ import transformers as hf
 import trainguard
 from tests import injection, kit
 from tests.rules.rewards import runs
-from trainguard.monitors.base import Monitor
+from trainguard.checks.monitor import Monitor
 from trainguard.probes import leaks
 
 OBSERVERS = ("monitors", "probes", "preflight/scan")

@@ -7,7 +7,7 @@ import transformers
 
 from tests import kit
 from trainguard import cli
-from trainguard.facts.setup import TokenizerFacts
+from trainguard.core.facts.setup import TokenizerFacts
 from trainguard.inspection.token_decoder import TokenDecoder
 
 ASSETS = Path(__file__).parents[1] / "examples/assets"

@@ -15,11 +15,11 @@ import trainguard
 from tests import kit
 from tests.distributed.launch import ROOT
 from trainguard import Finding, Report, cli
+from trainguard.core.catalogue import catalogue
+from trainguard.core.findings import Coverage
 from trainguard.engine.accounting import UNREACHED
-from trainguard.findings import Coverage
 from trainguard.render.html_report import report_html
 from trainguard.render.text import summary_line
-from trainguard.rules.catalogue import catalogue
 
 IS_4 = transformers.__version__.startswith("4.")
 OF_LOADING = ("random-weights-frozen", "weights-not-loaded")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from trainguard import layout
-    from trainguard.findings import Finding, Report, TrainGuardError
+    from trainguard.core.custom_rules import rule
+    from trainguard.core.findings import Finding, Report, TrainGuardError
     from trainguard.preflight.trainer import check
-    from trainguard.rules.custom import rule
     from trainguard.runtime.callback import TrainGuardCallback, attach
     from trainguard.runtime.collator import GuardedCollator
     from trainguard.runtime.loop import LoopGuard
@@ -29,14 +29,14 @@ __all__ = [
 
 # Names load on first use, so that importing the package does not import torch.
 _HOMES = {
-    "Finding": "findings",
-    "Report": "findings",
-    "TrainGuardError": "findings",
+    "Finding": "core.findings",
+    "Report": "core.findings",
+    "TrainGuardError": "core.findings",
     "TrainGuardCallback": "runtime.callback",
     "attach": "runtime.callback",
     "GuardedCollator": "runtime.collator",
     "LoopGuard": "runtime.loop",
-    "rule": "rules.custom",
+    "rule": "core.custom_rules",
     "check": "preflight.trainer",
     "verify": "verification.verify",
 }

@@ -17,10 +17,10 @@ from tests.compat.renaming import rename_on_disk
 from trainguard.compat import hook_lookup
 from trainguard.compat.hook_points import HOOK_POINTS, Use
 from trainguard.compat.patcher import Patcher
+from trainguard.core.catalogue import catalogue, families
+from trainguard.core.findings import set_ended
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import set_ended
 from trainguard.inspection.missing_hooks import report_missing
-from trainguard.rules.catalogue import catalogue, families
 
 PACKAGE = Path(trainguard.__file__).parent
 NAMES = {point.name for point in HOOK_POINTS}

@@ -22,9 +22,9 @@ from transformers import Trainer, TrainerCallback
 
 import trainguard
 from tests import kit
+from trainguard.core.catalogue import catalogue
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.invariants import SameWeights
-from trainguard.rules.catalogue import catalogue
 
 RANK, SIZE, FOLDER = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(sys.argv[1])
 OTHERS = [rule.id for rule in catalogue().values() if rule.family != "ranks"]

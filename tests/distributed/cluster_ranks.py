@@ -27,9 +27,9 @@ from transformers import Trainer, TrainerCallback
 
 import trainguard
 from tests import kit
+from trainguard.checks.monitor import Monitor
 from trainguard.distributed import checksums, group, side_group
 from trainguard.distributed.store_channel import wait_until
-from trainguard.monitors.base import Monitor
 from trainguard.monitors.step import StepMonitor
 from trainguard.runtime import guard as guard_module
 

@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 import trainguard
 from tests import kit
 from trainguard import Finding, Report, TrainGuardError
+from trainguard.core.findings import set_ended, skip
 from trainguard.engine.run_folder import runs_of
-from trainguard.findings import set_ended, skip
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import summary_line

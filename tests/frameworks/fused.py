@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tests import kit
 from tests.gpu import kit as gpu
-from trainguard.rules.catalogue import catalogue
+from trainguard.core.catalogue import catalogue
 
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"num_key_value_heads": 1, "head_dim": 16, "attention_dropout": 0.0, "max_position_embeddings": 64}

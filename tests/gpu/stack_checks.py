@@ -5,7 +5,7 @@ import json
 from tests.distributed.strategy_ranks import BAD_ROW
 from tests.gpu import kit as gpu
 from tests.gpu.stack_ranks import LAYER
-from trainguard.rules.catalogue import catalogue
+from trainguard.core.catalogue import catalogue
 
 WEIGHT = f"{LAYER}.weight"
 ROWS_OF_RANK_1 = [20, 21, 22, 23]

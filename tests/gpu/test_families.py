@@ -10,7 +10,7 @@ from tests.gpu import devices
 from tests.gpu import kit as gpu
 from tests.recipes.parts import trl_trainer
 from tests.verification import runs
-from trainguard.rules.catalogue import catalogue, families
+from trainguard.core.catalogue import catalogue, families
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("too_large_to_copy", "deterministic")]
 

@@ -8,12 +8,12 @@ import datasets
 import pytest
 
 from trainguard.compat.datasets_ import no_download_count
+from trainguard.core.settings import resolve
+from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.data_files import lines
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import diagnosing, local_files
-from trainguard.preflight.errors import BadInput, Reported
-from trainguard.settings import resolve
 
 TEXTS = ["Tea is at four.", "The café is shut.", "Bring a coat."]
 CSV = "text,topic\n" + "".join(f"{text},news\n" for text in TEXTS)
@@ -277,9 +277,9 @@ CAPPED = """
 import resource, sys
 from pathlib import Path
 from trainguard.preflight.data_files.loading import diagnosing
-from trainguard.preflight.errors import BadInput
+from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
-from trainguard.settings import resolve
+from trainguard.core.settings import resolve
 reporter = Reporter()
 now = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (now + 2**25,) * 2)

@@ -14,7 +14,7 @@ from tests import kit
 from tests.distributed.launch import ROOT
 from tests.preflight.test_script import LOAD, check
 from tests.sandbox.systems import state
-from trainguard.preflight.errors import BadInput
+from trainguard.engine.bad_input import BadInput
 
 FORK = "(p := multiprocessing.get_context('fork').Process(%s)).start(); p.join()"
 LOOP = """

@@ -5,11 +5,11 @@ import datasets
 import pytest
 import torch
 
+from trainguard.core.settings import resolve
+from trainguard.engine.bad_input import BadInput, EmptySplit, Reported
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import LANGUAGE_MODELING
-from trainguard.preflight.errors import BadInput, EmptySplit, Reported
-from trainguard.settings import resolve
 
 ROOT = Path(__file__).parents[2]
 TEXT = ROOT / "examples/assets/lighthouse.txt"

@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState, GradientState
 from tests import kit
 from tests.preflight import test_script
 from trainguard.engine.accounting import UNREACHED
-from trainguard.preflight.errors import BadInput
+from trainguard.engine.bad_input import BadInput
 
 HEAD = """\
 import os, datasets, torch, transformers

@@ -7,12 +7,12 @@ import transformers
 from tokenizers import processors
 
 from tests import kit
+from trainguard.core.settings import resolve
+from trainguard.engine.bad_input import BadInput, EmptySplit, Reported
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import CLASSIFICATION, SEQ2SEQ
-from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.trainer import check_into
-from trainguard.settings import resolve
 
 PAIRS = list(zip(kit.texts(), kit.texts(seed=1), strict=True))
 SUMMARIES = [{"text": text, "summary": summary} for text, summary in PAIRS]

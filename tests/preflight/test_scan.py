@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import trainguard
 from tests import kit
+from trainguard.inspection.arrow import scan_arrow
 from trainguard.preflight.scan import reader as scan
-from trainguard.preflight.scan.arrow import scan_arrow
 from trainguard.render.text import report_text
 
 ROWS = 3000

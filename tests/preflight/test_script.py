@@ -7,11 +7,11 @@ import torch
 import transformers
 
 from tests import kit
-from trainguard.findings import Report
-from trainguard.preflight.errors import BadInput, Reported
+from trainguard.core.findings import Report
+from trainguard.core.settings import resolve
+from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.preflight.private_view import check_in_private_view
 from trainguard.preflight.script import check_script
-from trainguard.settings import resolve
 
 with suppress(ImportError):  # Or each worker would import them.
     from trl import DPOTrainer, SFTTrainer  # noqa: F401

@@ -1,6 +1,6 @@
 import pytest
 
-from trainguard.preflight.errors import BadInput
+from trainguard.engine.bad_input import BadInput
 from trainguard.preflight.user_collator import import_collator, make_collator
 
 

@@ -11,12 +11,12 @@ from transformers import Trainer
 import trainguard
 from tests import kit
 from trainguard import Finding, Report
+from trainguard.core.findings import Skipped
+from trainguard.core.report_data import Span, Token, TokenRow
 from trainguard.engine import report_files
-from trainguard.findings import Skipped
 from trainguard.monitors import samples
 from trainguard.render import charts
 from trainguard.render.html_report import report_html
-from trainguard.report_data import Span, Token, TokenRow
 
 MARKUP = "</script></title></style>\"'><img src=x onerror=\"document.title='run'\">{{ 7 * 7 }}"
 

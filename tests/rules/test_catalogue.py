@@ -1,9 +1,9 @@
 import pytest
 
 from trainguard import Finding
+from trainguard.core.catalogue import catalogue
+from trainguard.core.rule import SECTIONS
 from trainguard.render.text import finding_text
-from trainguard.rules.catalogue import catalogue
-from trainguard.rules.protocol import SECTIONS
 
 
 @pytest.mark.parametrize("rule", catalogue().values(), ids=catalogue())

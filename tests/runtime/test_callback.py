@@ -10,8 +10,8 @@ import transformers as hf
 import trainguard
 from tests import kit
 from trainguard import TrainGuardCallback, TrainGuardError
-from trainguard.facts.batch import Batch
-from trainguard.rules.catalogue import catalogue
+from trainguard.core.catalogue import catalogue
+from trainguard.core.facts.batch import Batch
 
 
 def saved(folder):
@@ -186,7 +186,7 @@ def test_memory_does_not_grow_with_steps(tmp_path):
     ("code", "module", "loaded"),
     [
         (
-            "import trainguard; trainguard.Finding; from trainguard.rules.catalogue import catalogue; catalogue()",
+            "import trainguard; trainguard.Finding; from trainguard.core.catalogue import catalogue; catalogue()",
             "torch",
             False,
         ),

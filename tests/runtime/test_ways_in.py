@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.distributed.launch import ENVIRONMENT
-from trainguard.rules.catalogue import catalogue
+from trainguard.core.catalogue import catalogue
 
 SCRIPT = str(Path(__file__).with_name("ways_in.py"))
 RUN = ("-m", "trainguard", "run")

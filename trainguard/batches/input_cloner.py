@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from trainguard.compat.torch_.tensors import is_plain, version
-from trainguard.facts.batch import IGNORE, Alias, is_ids_key
+from trainguard.core.facts.batch import IGNORE, is_ids_key
+from trainguard.facts.batch import Alias
 from trainguard.inspection.batch import INTEGERS
 from trainguard.tracing.hooks import Hook
 from trainguard.tracing.mode import Trace

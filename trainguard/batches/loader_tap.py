@@ -18,7 +18,8 @@ from trainguard.batches.fetcher import FromWorker, GuardedFetcher, WorkerSetup
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import loader as compat
-from trainguard.facts.batch import Batch, BuildFailure
+from trainguard.core.facts.batch import Batch
+from trainguard.facts.batch import BuildFailure
 from trainguard.inspection.source import causes
 
 _MAX_WAITING = 4096

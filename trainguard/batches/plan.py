@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.tracing.bounds import IndexBounds
 
 MAX_SIGNATURES = 256

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from trainguard.batches.collate import CollatedBatch
-from trainguard.facts.setup import Setup
+from trainguard.core.facts.setup import Setup
 from trainguard.inspection.batch import batch_facts
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trainguard.compat.torch_.devices import address
-from trainguard.facts.batch import IGNORE, Batch, is_labels_key
+from trainguard.core.facts.batch import IGNORE, Batch, is_labels_key
 from trainguard.inspection.batch import INTEGERS, batch_facts
 from trainguard.tracing.writes import WriteLog, overlap
 

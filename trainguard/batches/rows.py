@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from trainguard.compat.torch_.tensors import base_of, is_plain, version
-from trainguard.facts.batch import is_labels_key
+from trainguard.core.facts.batch import is_labels_key
 from trainguard.isolation.dry_run import DryRun, Unavailable, user_code
 
 ALWAYS_COPIED_BYTES = 1 << 17

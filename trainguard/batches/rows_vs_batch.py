@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from trainguard.facts.batch import IGNORE
+from trainguard.core.facts.batch import IGNORE
 from trainguard.facts.labels import DroppedColumns, IgnoredMask, WorkerBatch
 
 MASKS = ("labels", "assistant_masks", "assistant_mask", "completion_mask", "loss_mask")

@@ -10,7 +10,7 @@ import typer
 
 from trainguard.cli import check, output, rules, show, verify
 from trainguard.cli import run as run_command
-from trainguard.findings import Report, Skipped
+from trainguard.core.findings import Report, Skipped
 from trainguard.render.json_report import report_json
 from trainguard.runtime.guarded_program import drop_inherited_guard
 

@@ -12,13 +12,14 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from trainguard.cli import output
+from trainguard.core.findings import Report
+from trainguard.core.settings import listed, resolve
+from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import Report
 from trainguard.memory import gpus
 from trainguard.preflight.config import check_config, check_keys_of_module, record_problem
 from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects.detect import NAMES
-from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.frameworks import FRAMEWORKS, past_the_launcher
 from trainguard.preflight.frameworks.check import for_its_command
 from trainguard.preflight.private_view import check_in_private_view
@@ -26,7 +27,6 @@ from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import report_text
 from trainguard.runtime.run_script import missing
-from trainguard.settings import listed, resolve
 
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
 _FAILURE = "the check stopped"

@@ -5,9 +5,9 @@ import os
 from rich.console import Console
 from rich.text import Text
 
+from trainguard.core.report_data import TokenRow
 from trainguard.render.text import printable
 from trainguard.render.token_lines import rows_text
-from trainguard.report_data import TokenRow
 
 _STYLES = {
     r"(?m)^(error(\[.*?\])?|fail):": "bold red",

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.rules.catalogue import catalogue, families, unknown_rule
+from trainguard.core.catalogue import catalogue, families, unknown_rule
 
 
 def command(

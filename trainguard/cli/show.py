@@ -8,14 +8,14 @@ import typer
 
 from trainguard.cli import output
 from trainguard.cli.check import CollatorOption, DialectOption, OverridesOption, is_script
-from trainguard.findings import Report
+from trainguard.core.findings import Report
+from trainguard.core.report_data import ReportData
+from trainguard.core.settings import resolve
+from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.preflight.config import check_config, record_problem
 from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.private_view import check_in_private_view
 from trainguard.render.text import finding_text
-from trainguard.report_data import ReportData
-from trainguard.settings import resolve
 
 MAX_ROWS = 1000
 # Rows are padded to the longest of their batch, so the last batch that is shown has to be whole.

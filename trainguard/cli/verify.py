@@ -7,12 +7,12 @@ import typer
 
 from trainguard.cli import output
 from trainguard.cli.check import Format, FormatOption, IgnoreOption, PageOption, StrictOption, conclude
+from trainguard.core.findings import Report
+from trainguard.core.settings import listed, resolve
+from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import Report
 from trainguard.preflight.config import record_problem
-from trainguard.preflight.errors import BadInput
 from trainguard.preflight.quiet import checking
-from trainguard.settings import listed, resolve
 
 
 def command(

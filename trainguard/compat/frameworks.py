@@ -5,7 +5,7 @@ As of Axolotl 0.19, LLaMA-Factory 0.9 and ms-swift 4.6.
 
 from typing import Any
 
-from trainguard.facts.setup import Framework
+from trainguard.core.facts.setup import Framework
 
 
 def framework_of(trainer: Any) -> Framework | None:

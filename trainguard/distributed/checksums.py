@@ -9,7 +9,7 @@ import torch
 
 from trainguard.compat.torch_.host_copy import HostCopy
 from trainguard.compat.torch_.tensors import version
-from trainguard.facts.batch import Batch, is_ids_key
+from trainguard.core.facts.batch import Batch, is_ids_key
 
 ROUND = 16
 """In how many steps every parameter is read. With one step to arrive and one to vote, a drift is named within 18."""

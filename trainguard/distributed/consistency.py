@@ -10,11 +10,11 @@ from itertools import compress
 from typing import Any
 
 from trainguard.compat import parallelism
+from trainguard.core.facts.batch import Batch
 from trainguard.distributed.checksums import batch_digest
 from trainguard.distributed.invariants import RankInvariant, SameDataSet, SamePlan, SameWeights
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Batch
 from trainguard.facts.ranks import SharedBatch
 from trainguard.inspection.setup import TrainingObjects
 

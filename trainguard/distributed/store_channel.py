@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from trainguard.findings import Finding
+from trainguard.core.findings import Finding
 from trainguard.render.json_report import plain
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from trainguard.findings import Report, Skipped, set_ended
-from trainguard.rules.catalogue import catalogue
-from trainguard.settings import Settings
+from trainguard.core.catalogue import catalogue
+from trainguard.core.findings import Report, Skipped, set_ended
+from trainguard.core.settings import Settings
 
 UNREACHED = "the job did not get as far as anything that it judges"
 NO_BATCH = "no batch could be examined"

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from trainguard.findings import Skipped, TrainGuardError
+from trainguard.core.findings import Skipped, TrainGuardError
 from trainguard.render.text import describe
 
 

@@ -8,8 +8,8 @@ import sys
 
 from tqdm.auto import tqdm
 
-from trainguard.findings import Finding
-from trainguard.masking import masked
+from trainguard.core.findings import Finding
+from trainguard.core.masking import masked
 from trainguard.render.text import finding_text
 
 _is_new = "trainguard" not in logging.root.manager.loggerDict

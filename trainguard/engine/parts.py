@@ -5,10 +5,10 @@ from dataclasses import asdict, astuple, dataclass, fields, replace
 from datetime import datetime
 from typing import Any, Literal
 
-from trainguard.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
-from trainguard.masking import masked_data
+from trainguard.core.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
+from trainguard.core.masking import masked_data
+from trainguard.core.report_data import History, Job, PartSummary
 from trainguard.render.json_report import plain, report_document
-from trainguard.report_data import History, Job, PartSummary
 
 Kind = Literal["training", "evaluation"]
 _FINDING_FIELDS = [field.name for field in fields(Finding)]

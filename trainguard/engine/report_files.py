@@ -8,12 +8,12 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from trainguard.core.findings import Report
 from trainguard.engine import run_folder
 from trainguard.engine.errors import InternalError, internal_error
 from trainguard.engine.log import logger
 from trainguard.engine.parts import Kind, Part, joined, parse_part, part_json
 from trainguard.engine.run_folder import RunFolder
-from trainguard.findings import Report
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import describe

@@ -9,15 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainguard.engine import accounting
-from trainguard.engine.errors import LOST, InternalError, LostDevice, also_like, internal_error
-from trainguard.engine.log import log_finding, logger
-from trainguard.engine.report_files import Pace, ReportFiles
-from trainguard.engine.rule_set import RuleSet
-from trainguard.facts.forward import FailedPass
-from trainguard.facts.rewards import RewardFailure
-from trainguard.facts.setup import Setup
-from trainguard.findings import (
+from trainguard.core.catalogue import catalogue
+from trainguard.core.facts.setup import Setup
+from trainguard.core.findings import (
     UNFINISHED,
     Finding,
     LiveOnly,
@@ -32,9 +26,15 @@ from trainguard.findings import (
     set_ended,
     skip,
 )
+from trainguard.core.settings import Settings, resolve
+from trainguard.engine import accounting
+from trainguard.engine.errors import LOST, InternalError, LostDevice, also_like, internal_error
+from trainguard.engine.log import log_finding, logger
+from trainguard.engine.report_files import Pace, ReportFiles
+from trainguard.engine.rule_set import RuleSet
+from trainguard.facts.forward import FailedPass
+from trainguard.facts.rewards import RewardFailure
 from trainguard.render.text import describe, error_for
-from trainguard.rules.catalogue import catalogue
-from trainguard.settings import Settings, resolve
 
 _NONE: frozenset[str] = frozenset()
 _GOING_ON = "the run had not ended when this was written: it is still going, or was killed"

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from trainguard.core.catalogue import catalogue
+from trainguard.core.facts.setup import Setup
+from trainguard.core.findings import ENOUGH, Finding, Skipped
+from trainguard.core.rule import Check
+from trainguard.core.settings import Settings
 from trainguard.engine.errors import internal_error
-from trainguard.facts.setup import Setup
-from trainguard.findings import ENOUGH, Finding, Skipped
-from trainguard.rules.catalogue import catalogue
-from trainguard.rules.protocol import Check
-from trainguard.settings import Settings
 
 
 class RuleSet:

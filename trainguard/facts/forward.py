@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 
 IndexKind = Literal["token", "position", "token type", "label"]
 
@@ -28,16 +28,6 @@ class IndexOutOfRange:
     """For a label: it went into an `autograd.Function` of the user's, which cannot be seen into."""
     gathered_at: str | None = None
     """For a label: the line at which it selects from a tensor, as in `gather`, and not from a loss's classes."""
-
-
-@dataclass(frozen=True)
-class Crash:
-    """The model or the loss raised, and no index or view explains it."""
-
-    error: str
-    batch: Batch
-    earlier: tuple[str, ...] = ()
-    """The exceptions that led to it, or were being handled."""
 
 
 @dataclass(frozen=True)

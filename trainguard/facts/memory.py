@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainguard.report_data import Memory
+from trainguard.core.report_data import Memory
 
 
 @dataclass(frozen=True)

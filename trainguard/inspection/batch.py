@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, strided
 
-from trainguard.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_labels_key
+from trainguard.core.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_labels_key
 
 INTEGERS = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "int16", "int8", "uint8")}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}

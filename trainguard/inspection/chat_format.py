@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.compat.transformers_.loading import saved_text
-from trainguard.facts.answers import ANSWER_MARKER
+from trainguard.core.facts.answers import ANSWER_MARKER
 
 _TURNS = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
 _CALLED_BASE = re.compile(r"(^|[-_.])(base|pt)($|[-_.])", re.IGNORECASE)

@@ -13,7 +13,7 @@ from trainguard.compat.parallelism import is_shuffled
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.transformers_.real_run import real_run
 from trainguard.compat.trl_rollouts import uses_of_a_row
-from trainguard.facts.setup import Hyperparameters
+from trainguard.core.facts.setup import Hyperparameters
 
 # Half of the smallest float16. A smaller epsilon is zero there.
 _LEAST_HALF = 3e-8

@@ -8,8 +8,8 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.datasets_ import is_arrow
+from trainguard.core.report_data import Job
 from trainguard.render.text import counted
-from trainguard.report_data import Job
 
 _NAMED_FILES = 3
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from trainguard.compat import hook_lookup, trl_rollouts
 from trainguard.compat.hook_points import HookPoint, Use
+from trainguard.core.catalogue import catalogue
+from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import Skipped
 from trainguard.inspection.setup import TrainingObjects
-from trainguard.rules.catalogue import catalogue
 
 
 class HookCheck:

@@ -8,7 +8,7 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.transformers_.loading import changed_settings, read_loading, saved_json
-from trainguard.facts.setup import Setup, TokenizerFacts
+from trainguard.core.facts.setup import Setup, TokenizerFacts
 from trainguard.facts.update import OpeningLoss
 
 _COMPARED_TOKENS = 200

@@ -16,7 +16,7 @@ from trainguard.compat.ownership import is_library_model, is_user_defined, packa
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
 from trainguard.compat.trl_rollouts import generates
-from trainguard.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
+from trainguard.core.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
 from trainguard.inspection import hyperparameters
 from trainguard.inspection.chat_format import read_answer_marker
 from trainguard.inspection.job import read_job

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.facts.batch import IGNORE, Batch
-from trainguard.facts.labels import Alignment, Supervision
-from trainguard.facts.setup import ModelFacts
+from trainguard.core.facts.batch import IGNORE, Batch
+from trainguard.core.facts.setup import ModelFacts
+from trainguard.core.facts.supervision import Supervision
+from trainguard.facts.labels import Alignment
 
 _SHOWN_TOKENS = 6
 

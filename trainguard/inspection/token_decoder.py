@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import groupby
 
-from trainguard.facts.setup import TokenizerFacts
-from trainguard.report_data import Token
+from trainguard.core.facts.setup import TokenizerFacts
+from trainguard.core.report_data import Token
 
 _BROKEN = "\ufffd"
 _LONGEST_CHARACTER = 4

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from trainguard.compat.datasets_ import storage_of
-from trainguard.facts.batch import IGNORE
+from trainguard.core.facts.batch import IGNORE
+from trainguard.core.findings import MAX_ROWS
 from trainguard.facts.data import DroppedRows, Truncation
-from trainguard.findings import MAX_ROWS
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids", "chosen_input_ids", "rejected_input_ids")
 _PROMPTS = ("prompt_ids", "prompt_input_ids")

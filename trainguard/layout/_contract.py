@@ -8,9 +8,9 @@ import torch
 
 from trainguard.compat.torch_.extensions import kernel_name
 from trainguard.compat.torch_.tensors import has_values
+from trainguard.core.findings import TrainGuardError
 from trainguard.facts.kernels import Breach, Call, Miscomputation, Refusal
 from trainguard.facts.layout import DeclaredShape
-from trainguard.findings import TrainGuardError
 from trainguard.inspection.source import caller
 from trainguard.layout import _reference
 from trainguard.layout._axes import Shape

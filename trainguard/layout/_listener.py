@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from trainguard.core.facts.setup import Setup
+from trainguard.core.findings import Finding
+from trainguard.core.settings import Settings
 from trainguard.engine.rule_set import RuleSet
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.render.text import error_for
-from trainguard.settings import Settings
 
 Listener = Callable[[Any], bool]
 """Returns True to have the fact raised. Otherwise it has dealt with the fact, and the call goes on."""

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from trainguard.core.report_data import Memory
 from trainguard.facts.memory import Deployment
 from trainguard.memory.gpus import GIB
 from trainguard.memory.sharding import Count, on_one_device
-from trainguard.report_data import Memory
 
 CONTEXT, ALLOCATOR = 3 * GIB // 4, 0.1
 """What CUDA takes for itself, and the share that the caching allocator reserves beyond what it has handed out."""

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models, optimizers
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_.trainer import in_stock_step, own_training_steps
-from trainguard.facts.batch import IGNORE, Batch
+from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.facts.update import LossScaling
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.source import defined_at, names_in
 from trainguard.isolation.dry_run import Unavailable, own_code
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import training_step
 from trainguard.tracing.mode import Call, Listener, Trace

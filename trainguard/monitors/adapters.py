@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from trainguard.checks.monitor import Monitor
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
 from trainguard.compat.shards import is_shard
@@ -11,7 +12,6 @@ from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import saving
 from trainguard.facts.update import SplitTie, UnmatchedTargets
 from trainguard.inspection.setup import has_matrix, module_paths, named_layer
-from trainguard.monitors.base import Monitor
 
 
 class AdapterMonitor(Monitor):

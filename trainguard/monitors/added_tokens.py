@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
 from trainguard.compat.shards import is_shard
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_.loading import saved_config
+from trainguard.core.facts.batch import Batch, is_ids_key
 from trainguard.distributed.shard_rows import gather_rows
-from trainguard.facts.batch import Batch, is_ids_key
 from trainguard.facts.update import Freshness, FrozenTokens
 from trainguard.inspection.setup import module_paths, named_layer
-from trainguard.monitors.base import DONE, Monitor
 
 # The mean of this many rows misses the table's by about 3% of the distance at which a typical row lies.
 _SAMPLED_ROWS = 1024

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.facts.answers import Document, Documents
-from trainguard.facts.batch import Batch
+from trainguard.checks.monitor import DONE, Monitor
+from trainguard.core.facts.answers import Document, Documents
+from trainguard.core.facts.batch import Batch
 from trainguard.inspection.supervision import could_be_cut, read_inputs, trained_tokens
-from trainguard.monitors.base import DONE, Monitor
 
 MOST_DOCUMENTS = 256
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.deepspeed_ import parameter_groups
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import user_callback, user_method
@@ -18,7 +19,6 @@ from trainguard.compat.transformers_ import checkpoint_files, resuming, saving, 
 from trainguard.compat.weight_files import holds_weights
 from trainguard.facts.run import Checkpoint, Restart, Resumability, Resume, UnusableCheckpoint
 from trainguard.inspection.source import defined_at, describe
-from trainguard.monitors.base import DONE, Monitor
 
 Names = tuple[str, ...]
 

@@ -12,18 +12,19 @@ from torch.utils.data import IterableDataset
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.models import is_sharded
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker
 from trainguard.compat.transformers_ import evaluating
-from trainguard.facts.batch import Batch, BuildFailure, is_labels_key
+from trainguard.core.facts.batch import Batch, is_labels_key
+from trainguard.core.facts.setup import Setup
+from trainguard.core.findings import Finding
+from trainguard.facts.batch import BuildFailure
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.run import BestMetric, EvalFailure, UnseenLabelColumn
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding
 from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code, without_the_device
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import evaluation_step
 from trainguard.probes.traced_pass import trace_in_dry_run

@@ -13,6 +13,7 @@ from math import ceil, prod
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.monitor import Monitor
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.patcher import Patcher
@@ -22,7 +23,6 @@ from trainguard.compat.transformers_.trainer import prepare_for_dry_run
 from trainguard.facts.run import DiskRoom, SaveFailure
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
-from trainguard.monitors.base import Monitor
 from trainguard.probes.fake_weights import replace_tensors
 
 _OF_CHECKPOINTS = ("state", "scheduler")

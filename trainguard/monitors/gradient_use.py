@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models, optimizers
 from trainguard.compat.torch_.tensors import version
 from trainguard.compat.transformers_.trainer import own_step_code
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.update import BareBackward, GradientUse, NoUpdate
 from trainguard.inspection import gradients
 from trainguard.inspection.weight_samples import WeightSamples
-from trainguard.monitors.base import DONE, Monitor
 
 FOLLOWED_UPDATES, FOLLOWED_BATCHES = 4, 256
 # A loop that accumulates by hand over more batches than this, in one epoch, is told that no update comes.

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
 from trainguard.compat.shards import full_size, is_flattened, own_part
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import loading, saving
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.update import FrozenRandom, InitialAdapter, Loading, NestedAdapters, NeverLoaded
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.gradients import norm_spread, read_together
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
 
 _NEEDS_WEIGHTS = "only the loaded model shows which weights the checkpoint had"

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models
 from trainguard.compat.torch_ import graph
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.update import IgnoredClass, LossInput, StrayParameters
 from trainguard.inspection.batch import copy_to
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
 
 _EXPECTS = {

@@ -8,12 +8,12 @@ from typing import Any
 import psutil
 import torch
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.optimizers import local
 from trainguard.compat.transformers_ import evaluating
 from trainguard.compat.transformers_.real_run import real_run
 from trainguard.facts.run import GenerationLength, KeptOutputs, MetricChoice, MetricsFailure, MetricsReturned
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.metrics_trial import try_metrics
 from trainguard.probes.room import free_bytes
 

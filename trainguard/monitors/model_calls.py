@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.torch_.tensors import has_values
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.labels import MisplacedColumn, UnshiftedDecoder
 from trainguard.inspection.source import caller
-from trainguard.monitors.base import DONE, ModelCall, Monitor
 
 _NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")
 _FEWEST_TARGETS = 8

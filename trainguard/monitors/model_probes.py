@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.torch_.tensor_parallel import planned_size
-from trainguard.facts.batch import Batch
-from trainguard.facts.forward import Crash
+from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.crash import Crash
 from trainguard.facts.layout import Heads, LatentView, Leak, Scramble
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.heads import read_heads
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.layout._listener import listening
-from trainguard.monitors.base import DONE, ModelCall, Monitor
 from trainguard.probes import leaks
 from trainguard.probes.arguments import why_not_callable
 from trainguard.probes.axes import probe_axes

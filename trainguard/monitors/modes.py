@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.update import DropoutInEvaluation, EvaluatedInTrainMode, TrainedInEvalMode
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.source import caller
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
 from trainguard.tracing.mode import Call, Listener, Trace
 

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.monitor import Run
 from trainguard.compat.deepspeed_ import ZeroStep
 from trainguard.compat.models import device_of, hookable, is_sharded
 from trainguard.compat.optimizers import local
 from trainguard.compat.ownership import user_optimizer_code
+from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.distributed.sync import Vote
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import IGNORE, Batch
 from trainguard.facts.update import NonfiniteOrigin, NonfiniteStep
 from trainguard.inspection import gradients
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import Unavailable, user_code
-from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import ModelDryRun, Subject
 from trainguard.probes.traced_pass import Halt
 

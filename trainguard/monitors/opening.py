@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models
 from trainguard.compat.ownership import user_method
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.compat.transformers_ import loading
-from trainguard.facts.batch import IGNORE, Batch
+from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.facts.update import OpeningLoss
 from trainguard.inspection import gradients
 from trainguard.inspection.opening_loss import explain_opening
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.tracing.hooks import Hook
 
 OPENING_STEPS = 2

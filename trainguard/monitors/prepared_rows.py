@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from trainguard.checks.monitor import Monitor
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
@@ -10,7 +11,6 @@ from trainguard.compat.trl_rollouts import has_own_rollouts
 from trainguard.facts.data import ChatMismatch, DroppedContent, DroppedRows, Examples, Truncation
 from trainguard.inspection.chat import read_mismatches, render
 from trainguard.inspection.examples import read_examples
-from trainguard.monitors.base import Monitor
 
 LIVE_ROWS, CHECKED_ROWS = 256, 20_000
 _OF_TEMPLATE = (ChatMismatch, DroppedContent)

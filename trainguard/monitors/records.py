@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models
 from trainguard.compat.ownership import user_model_code
 from trainguard.compat.torch_.probing import own_class
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.saving import checkpoint_folder
+from trainguard.core.facts.batch import Batch
+from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError
-from trainguard.facts.batch import Batch
 from trainguard.facts.saved import Inference, Reloaded
-from trainguard.findings import Skipped
 from trainguard.inspection.setup import find_tokenizer
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, NoResources, Unavailable, user_code
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.records import tokens
 from trainguard.records.evaluated import EvaluatedRow
 from trainguard.records.model import precision_of, settings_of, source_of, state_digest

@@ -5,15 +5,15 @@ from dataclasses import replace
 from math import isfinite
 from typing import Any
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import trl_rollouts
 from trainguard.compat.optimizers import innermost
 from trainguard.compat.trl_rollouts import latest_metric
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.rewards import ChosenLikelihood, Reference, SamplerGap
 from trainguard.inspection.missing_hooks import logged
 from trainguard.inspection.reference import can_compare, is_noisy, read_reference
 from trainguard.inspection.supervision import trained_tokens
-from trainguard.monitors.base import DONE, Monitor
 
 JUDGED_BATCHES, FEWEST_BATCHES = 8, 4
 _ANSWERS = ("completion_mask", "chosen_attention_mask", "completion_labels", "labels")

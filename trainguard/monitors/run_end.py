@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from trainguard.checks.monitor import Monitor
 from trainguard.facts.run import Ending
-from trainguard.monitors.base import Monitor
 
 
 class RunEndMonitor(Monitor):

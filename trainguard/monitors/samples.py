@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.core.facts.batch import IGNORE, Batch, is_ids_key
+from trainguard.core.facts.setup import Setup
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.findings import Finding, Report, skip
+from trainguard.core.masking import MASK, secrets_in
+from trainguard.core.report_data import Role, Span, Token, TokenRow
 from trainguard.engine.log import logger
-from trainguard.facts.batch import IGNORE, Batch, is_ids_key
-from trainguard.facts.labels import Supervision
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, Report, skip
 from trainguard.inspection.source import describe
 from trainguard.inspection.token_decoder import TokenDecoder
-from trainguard.masking import MASK, secrets_in
 from trainguard.probes.probe_batch import documents
-from trainguard.report_data import Role, Span, Token, TokenRow
 
 MEASURED_BATCHES = 64
 MAX_NAMED_ROWS = 4

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from math import ceil
 from typing import Any
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import optimizers
 from trainguard.compat.ownership import user_method, user_optimizer_code
+from trainguard.core.report_data import History, Point
 from trainguard.facts.update import RatePlan, ZeroRate
 from trainguard.inspection.gradients import top_rate, trainable
 from trainguard.inspection.weight_samples import WeightSamples
-from trainguard.monitors.base import DONE, Monitor
-from trainguard.report_data import History, Point
 
 PLANNED_POINTS = 200
 FOLLOWED_STEPS = 3

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import optimizers
 from trainguard.compat.torch_.schedulers import length_of, scheduler_of
 from trainguard.facts.run import LoopEnding
 from trainguard.facts.update import SchedulePace, ScheduleSize
 from trainguard.inspection.gradients import top_rate
-from trainguard.monitors.base import DONE, Monitor
 
 EVERY = 8
 """Updates between two looks at a loop's scheduler."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, as_tensor
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import optimizers
 from trainguard.compat.deepspeed_ import MasterWeights, ZeroStep
 from trainguard.compat.models import is_dtensor, is_sharded
@@ -15,7 +16,8 @@ from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number
 from trainguard.compat.torch_.host_copy import HostCopy, has_streams
 from trainguard.compat.transformers_.trainer import own_step_code
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
+from trainguard.core.report_data import History
 from trainguard.facts.update import (
     DroppedStep,
     GradientReach,
@@ -28,11 +30,9 @@ from trainguard.facts.update import (
 )
 from trainguard.inspection import gradients
 from trainguard.inspection.opening_loss import explain_opening
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.monitors.nonfinite import NonfiniteDiagnosis
 from trainguard.monitors.opening import OPENING_STEPS, expects_opening
 from trainguard.monitors.weights import WeightWatch
-from trainguard.report_data import History
 
 RECORDED_STEPS = 16
 """So many steps' losses are judged at once."""

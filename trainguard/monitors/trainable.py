@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat import models
 from trainguard.compat.deepspeed_ import keeps_master_weights, parameter_groups
 from trainguard.compat.optimizers import is_plain_optimizer, prepared_optimizers, steps_in_backward
@@ -17,11 +18,10 @@ from trainguard.compat.shards import full_size, is_shard
 from trainguard.compat.torch_.graph import may_reach_weights
 from trainguard.compat.torch_.tensors import has_values, version
 from trainguard.compat.transformers_.trainer import STEP_EVENTS
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.update import AllFrozen, LossCutOff, OptimizerGap
 from trainguard.inspection.batch import copy_to
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.monitors.base import DONE, Monitor
 from trainguard.probes.model_dry_run import Subject
 
 # Loss code often returns a constant of zero, or next to it, for a batch that has no targets.

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from torch import nn
 
+from trainguard.checks.monitor import Run
 from trainguard.compat import models
 from trainguard.compat.deepspeed_ import MasterWeights, parameter_groups
 from trainguard.compat.optimizers import innermost, is_plain_optimizer, steps_in_backward
@@ -13,7 +14,6 @@ from trainguard.engine.reporter import Reporter
 from trainguard.facts.update import GradientReach, Idle, Movements, RoundedMovements
 from trainguard.inspection.gradients import Named, top_rate
 from trainguard.inspection.weight_samples import WeightSamples, merged
-from trainguard.monitors.base import Run
 from trainguard.tracing.hooks import Hook
 
 # A layer that is dropped half of the time is missed for this many steps once in 65,000 runs.

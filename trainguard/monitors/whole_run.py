@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.special import entr
 
-from trainguard.facts.batch import Batch
+from trainguard.checks.monitor import DONE, Monitor
+from trainguard.core.facts.batch import Batch
+from trainguard.core.findings import Unknown
 from trainguard.facts.update import Displacement, PlannedUpdates
-from trainguard.findings import Unknown
 from trainguard.inspection import gradients
 from trainguard.inspection.weight_samples import WeightSamples
-from trainguard.monitors.base import DONE, Monitor
 
 _COUNTED_BATCHES = 64
 

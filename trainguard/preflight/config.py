@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainguard.compat import config_keys
+from trainguard.core.findings import Finding, Report, record, skip, summarise
+from trainguard.engine.bad_input import BadInput, EmptySplit, Reported
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import ConfigValues, KeyProblem, WrongValue
 from trainguard.facts.data import AbsentColumns, Misread, Unreadable
-from trainguard.findings import Finding, Report, record, skip, summarise
 from trainguard.preflight.config_files.keys import check_keys
 from trainguard.preflight.config_files.launch import read_recipe, step_count, step_size
 from trainguard.preflight.config_files.read import Config, read_config
@@ -20,7 +21,6 @@ from trainguard.preflight.deployment import of_recipe
 from trainguard.preflight.dialects import DIALECTS, Dialect
 from trainguard.preflight.dialects.detect import choose
 from trainguard.preflight.dialects.refusal import Refused
-from trainguard.preflight.errors import BadInput, EmptySplit, Reported
 from trainguard.preflight.frameworks.check import check_framework
 from trainguard.preflight.user_collator import import_collator
 

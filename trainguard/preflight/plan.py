@@ -7,6 +7,8 @@ from typing import Any
 
 from trainguard.compat import models, trl_rollouts
 from trainguard.compat.transformers_.real_run import real_run
+from trainguard.core.report_data import Plan
+from trainguard.core.wording import in_bytes
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.memory import Deployment, MemoryNeed
 from trainguard.facts.run import KeptOutputs
@@ -21,8 +23,6 @@ from trainguard.memory.weights import parameter_counts
 from trainguard.preflight.deployment import of_trainer
 from trainguard.preflight.scan.splits import WorstBatches
 from trainguard.render.text import counted
-from trainguard.report_data import Plan
-from trainguard.rules.wording import in_bytes
 
 
 def begin_plan(reporter: Reporter, model: Any, deployment: Deployment | None = None) -> Plan:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from trainguard.core.findings import Report
+from trainguard.core.settings import Settings
+from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import Report
 from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.errors import BadInput, as_bad_input
 from trainguard.preflight.quiet import checking
 from trainguard.sandbox import inside, supervisor
 from trainguard.sandbox.session import Refusal
-from trainguard.settings import Settings
 
 
 @dataclass

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 
-from trainguard.preflight.errors import as_bad_input
+from trainguard.engine.bad_input import as_bad_input
 
 
 @contextmanager

@@ -13,13 +13,14 @@ from trainguard.compat.script_mode.models import patch_device_moves, patch_from_
 from trainguard.compat.script_mode.quantized import QuantizedLayers
 from trainguard.compat.script_mode.trainers import IdleTrainers
 from trainguard.compat.script_mode.unsloth_ import UnslothNeedsDeviceError, refuse_unsloth
+from trainguard.core.findings import skip
+from trainguard.core.settings import Settings, resolve
+from trainguard.engine.bad_input import BadInput, Reported, cause, shortened
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.run import Resume
-from trainguard.findings import skip
 from trainguard.inspection.source import causes, place, raised_at
 from trainguard.memory import gpus
 from trainguard.preflight.beside_a_gpu import HostData
-from trainguard.preflight.errors import BadInput, Reported, cause, shortened
 from trainguard.preflight.harmless.children import stop_in_child
 from trainguard.preflight.harmless.no_training import forbid_training
 from trainguard.preflight.harmless.no_uploads import forbid_uploads
@@ -31,7 +32,6 @@ from trainguard.preflight.trainer import check_into, skip_packed_leak
 from trainguard.runtime.callback import TrainGuardCallback
 from trainguard.runtime.run_script import launch
 from trainguard.sandbox import inside
-from trainguard.settings import Settings, resolve
 from trainguard.tracing.kernel_errors import load_failure
 
 _FINDS_LOOPS = (

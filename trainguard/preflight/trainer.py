@@ -7,14 +7,15 @@ from pickle import PicklingError
 from typing import Any
 
 from trainguard.compat.torch_.devices import host_as_default
+from trainguard.core.facts.moments import Moment
+from trainguard.core.findings import Report, skip
+from trainguard.core.settings import Settings, resolve
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import KeyProblem, Recipe, WrongValue
 from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.facts.memory import MemoryNeed
-from trainguard.facts.moments import Moment
-from trainguard.findings import Report, skip
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent
@@ -26,7 +27,6 @@ from trainguard.preflight.private_view import refused
 from trainguard.preflight.scan.splits import scan
 from trainguard.runtime.guard import Guard
 from trainguard.sandbox import inside, supervisor
-from trainguard.settings import Settings, resolve
 
 _OF_A_CONFIG = (KeyProblem, WrongValue, Recipe, Unreadable, Misread, AbsentColumns)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
-from trainguard.preflight.errors import BadInput, as_bad_input
+from trainguard.engine.bad_input import BadInput, as_bad_input
 
 _TOKENIZER_NAMES = ("tokenizer", "tok", "processing_class")
 

@@ -12,9 +12,9 @@ from torch import nn
 from trainguard.compat.models import unscripted
 from trainguard.compat.plain_layers import has_replaced_attention
 from trainguard.compat.torch_.probing import plain_autograd
-from trainguard.facts.batch import IGNORE, Batch
+from trainguard.core.facts.batch import IGNORE, Batch
+from trainguard.core.facts.setup import Setup
 from trainguard.facts.layout import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
-from trainguard.facts.setup import Setup
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import defined_at

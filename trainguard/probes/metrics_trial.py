@@ -19,7 +19,7 @@ from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.compat.torch_.loader import new_fetcher
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import evaluating
-from trainguard.facts.batch import IGNORE
+from trainguard.core.facts.batch import IGNORE
 from trainguard.facts.run import MetricsFailure
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code, user_code

@@ -23,7 +23,7 @@ from trainguard.compat.transformers_.building import leave_zero_init, use_eager_
 from trainguard.compat.transformers_.flash import use_plain_flash_attention
 from trainguard.compat.transformers_.trainer import own_preparation, prepare_for_dry_run
 from trainguard.compat.trl_rollouts import generates
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.isolation.dry_run import (
     DryRun,

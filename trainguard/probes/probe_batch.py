@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.facts.batch import IGNORE, Batch
-from trainguard.facts.setup import ModelFacts
+from trainguard.core.facts.batch import IGNORE, Batch
+from trainguard.core.facts.setup import ModelFacts
 
 WIDTH = 11
 MIN_WIDTH = 4

@@ -12,8 +12,8 @@ from trainguard.compat import trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import rehearsal
 from trainguard.compat.transformers_.trainer import prepare_for_dry_run
+from trainguard.core.facts.setup import Setup
 from trainguard.facts.rewards import RewardFailure, as_text
-from trainguard.facts.setup import Setup
 from trainguard.inspection.reward_functions import read_failure
 from trainguard.inspection.source import causes
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code

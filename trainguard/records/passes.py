@@ -15,8 +15,8 @@ from trainguard.compat.ownership import is_library_model
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.resharding import can_reshard, entry_module, resharded_afterwards
 from trainguard.compat.transformers_.experts import use_trainings_experts
+from trainguard.core.facts.setup import ModelFacts
 from trainguard.distributed.sync import RankSync
-from trainguard.facts.setup import ModelFacts
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError

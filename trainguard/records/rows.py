@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from trainguard.compat import models
-from trainguard.facts.batch import IGNORE, Batch, is_ids_key, is_labels_key
-from trainguard.facts.setup import ModelFacts
+from trainguard.core.facts.batch import IGNORE, Batch, is_ids_key, is_labels_key
+from trainguard.core.facts.setup import ModelFacts
 
 WORK = 2 * 10**9
 """Parameters times tokens of a pass on the host, where it has one core."""

@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from trainguard.findings import SEVERITIES, Finding, Report
+from trainguard.core.findings import SEVERITIES, Finding, Report
+from trainguard.core.report_data import Plan, ReportData, RolloutData
+from trainguard.core.wording import in_bytes
 from trainguard.render import charts, tokens
 from trainguard.render.html_page import CELL, PAGE
 from trainguard.render.json_report import plain, versions
@@ -23,8 +25,6 @@ from trainguard.render.text import (
     printable,
     report_text,
 )
-from trainguard.report_data import Plan, ReportData, RolloutData
-from trainguard.rules.wording import in_bytes
 
 MAX_EVIDENCE = 4000
 """Characters of one piece of evidence. The JSON report has all of it."""

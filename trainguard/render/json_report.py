@@ -10,8 +10,8 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from trainguard.findings import Report
-from trainguard.masking import masked_data
+from trainguard.core.findings import Report
+from trainguard.core.masking import masked_data
 from trainguard.render.plan import plan_json
 
 SCHEMA = 1

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from trainguard.report_data import Plan
-from trainguard.rules.wording import in_bytes
+from trainguard.core.report_data import Plan
+from trainguard.core.wording import in_bytes
 
 
 def _amount(number: int) -> str:

@@ -7,8 +7,8 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterable
 
-from trainguard.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
-from trainguard.masking import masked
+from trainguard.core.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
+from trainguard.core.masking import masked
 from trainguard.render.plan import plan_lines
 
 # Control characters and bidirectional overrides: training text must not be able to steer a terminal.

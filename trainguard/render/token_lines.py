@@ -9,8 +9,8 @@ from itertools import zip_longest
 from rich.cells import cell_len
 from rich.text import Text
 
+from trainguard.core.report_data import Span, TokenRow
 from trainguard.render.tokens import roles_in, side_by_side, spelled, tally
-from trainguard.report_data import Span, TokenRow
 
 _STYLES = {"trained": "green", "masked": "yellow", "padding": "dim", "trained padding": "bold red", "input": "cyan"}
 _NARROWEST = 30

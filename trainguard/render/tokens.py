@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from trainguard.core.report_data import Role, Token, TokenRow
 from trainguard.render.text import counted, printable
-from trainguard.report_data import Role, Token, TokenRow
 
 MEANINGS: dict[Role, str] = {
     "trained": "the loss asks for this token",

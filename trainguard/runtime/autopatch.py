@@ -99,9 +99,9 @@ class AutoGuard:
         from torch import nn, optim, utils
 
         with without_drawing():
+            from trainguard.core.settings import live_guard_enabled, resolve
             from trainguard.runtime.prepared import loop_among, tokenizer_of
             from trainguard.runtime.unedited_loop import UneditedLoop
-            from trainguard.settings import live_guard_enabled, resolve
 
         if not live_guard_enabled():
             self._tell("TRAINGUARD is off")

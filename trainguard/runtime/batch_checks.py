@@ -7,19 +7,21 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.plan import BatchPlans
+from trainguard.checks.monitor import Run
 from trainguard.compat.trl_rollouts import needs_prompt_column
+from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.moments import AtBatch
+from trainguard.core.facts.supervision import Supervision
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Alias, Batch, BuildFailure, RowWrite, TakenBatch
+from trainguard.facts.batch import Alias, BuildFailure, RowWrite, TakenBatch
 from trainguard.facts.data import AbsentColumns
 from trainguard.facts.forward import FailedPass, IllegalView, IndexOutOfRange
 from trainguard.facts.kernels import Breach, LoadFailure
-from trainguard.facts.labels import DroppedColumns, IgnoredMask, Supervision
+from trainguard.facts.labels import DroppedColumns, IgnoredMask
 from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.memory import OutOfMemory
-from trainguard.facts.moments import AtBatch
 from trainguard.inspection.batch import PARTS, batch_facts
-from trainguard.monitors.base import Run
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import opening_step
 from trainguard.probes.traced_pass import Step, TracedPass, trace_in_dry_run

@@ -11,10 +11,10 @@ from transformers.trainer_callback import CallbackHandler
 
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_.trainer import calling_trainer, has_callback
+from trainguard.core.findings import Finding, Report, skip
+from trainguard.core.settings import live_guard_enabled, resolve
 from trainguard.engine.log import logger
-from trainguard.findings import Finding, Report, skip
 from trainguard.runtime.trainer_hooks import TrainerHooks
-from trainguard.settings import live_guard_enabled, resolve
 
 
 class TrainGuardCallback(TrainerCallback):

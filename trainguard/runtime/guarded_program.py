@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from trainguard.masking import masked
+from trainguard.core.masking import masked
 from trainguard.runtime import own_guards, startup
 from trainguard.runtime.autopatch import GUARDED, AutoGuard
 

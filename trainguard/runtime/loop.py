@@ -11,13 +11,13 @@ from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.for_loop import ForLoop
 from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.patcher import Patcher
+from trainguard.core.findings import Report, skip
+from trainguard.core.settings import live_guard_enabled, resolve
 from trainguard.distributed.group import TRAINING, calling_code
-from trainguard.findings import Report, skip
 from trainguard.inspection.launch import loader_length
 from trainguard.inspection.setup import TrainingObjects, find_tokenizer
 from trainguard.runtime import own_guards
 from trainguard.runtime.loop_hooks import LoopHooks
-from trainguard.settings import live_guard_enabled, resolve
 
 
 class LoopGuard:

@@ -13,22 +13,22 @@ from typing import Any
 import torch
 
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.checks.monitor import ModelCall
 from trainguard.compat.models import named_arguments
 from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number, may_reach_weights
 from trainguard.compat.torch_.scaling import LossScaling
+from trainguard.core.findings import Report, TrainGuardError
+from trainguard.core.settings import Settings
 from trainguard.engine.closing_line import closing_line
 from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
-from trainguard.findings import Report, TrainGuardError
 from trainguard.inspection.setup import TrainingObjects, read_loop_setup
 from trainguard.inspection.source import caller
-from trainguard.monitors.base import ModelCall
 from trainguard.runtime import own_guards
 from trainguard.runtime.guard import Guard
-from trainguard.settings import Settings
 
 Method = Callable[..., Any]
 OPENING_CALLS = 2

@@ -1,20 +1,19 @@
 """Finds the monitors, and calls their hooks until they retire."""
 
-import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from trainguard import monitors
+from trainguard.checks.monitor import DONE, Monitor, Run
 from trainguard.compat.torch_.devices import host_as_default
+from trainguard.core.facts.batch import Batch
+from trainguard.core.findings import TrainGuardError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Batch
-from trainguard.findings import TrainGuardError
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.supervision import text_columns
-from trainguard.monitors.base import DONE, Monitor, Run
 from trainguard.runtime.late_import import without_drawing
 
 # Faults in labels come from code, so they show in most batches. After the opening, a live run is only sampled.
@@ -25,10 +24,11 @@ _HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and
 
 
 def _kinds() -> list[type[Monitor]]:
-    for module in pkgutil.iter_modules(monitors.__path__, f"{monitors.__name__}."):
-        if module.name not in sys.modules:
+    root = Path(__file__).parents[1]
+    for path in [*root.glob("monitors/*.py"), *root.glob("checks/*/monitors/*.py"), root / "checks/user_rules.py"]:
+        if (name := ".".join(path.relative_to(root.parent).with_suffix("").parts)) not in sys.modules:
             with without_drawing():
-                import_module(module.name)
+                import_module(name)
     return sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from trainguard.compat import models, optimizers
 from trainguard.compat.transformers_ import rehearsal
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.facts.memory import OutOfMemory
 from trainguard.inspection.source import describe
 from trainguard.render.text import finding_text

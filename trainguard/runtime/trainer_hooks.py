@@ -20,6 +20,9 @@ from trainguard.compat.patcher import Patcher, WeakPatcher
 from trainguard.compat.torch_.loader import is_loader_iterator, loader_behind
 from trainguard.compat.transformers_ import loading, resuming
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, tracker_callbacks
+from trainguard.core.findings import SEVERITIES, Finding, Report, TrainGuardError
+from trainguard.core.masking import remember
+from trainguard.core.settings import Settings
 from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.distributed.stalls import chosen_stall_seconds
 from trainguard.engine.closing_line import closing_line
@@ -28,14 +31,11 @@ from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.memory import OutOfMemory
 from trainguard.facts.run import Resumability
-from trainguard.findings import SEVERITIES, Finding, Report, TrainGuardError
 from trainguard.inspection.missing_hooks import report_missing
 from trainguard.inspection.setup import TrainingObjects, read_setup
-from trainguard.masking import remember
 from trainguard.runtime import out_of_memory
 from trainguard.runtime.guard import Guard
 from trainguard.runtime.rollout_hooks import RolloutHooks
-from trainguard.settings import Settings
 
 Method = Callable[..., Any]
 _BEFORE_UPDATE = "on_pre_optimizer_step"

@@ -20,13 +20,13 @@ from trainguard.compat import models
 from trainguard.compat.for_loop import ForLoop
 from trainguard.compat.patcher import PatchedMethod, Patcher
 from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, version
+from trainguard.core.findings import Report, skip
+from trainguard.core.settings import Settings
 from trainguard.distributed.group import TRAINING
 from trainguard.engine.log import logger
-from trainguard.findings import Report, skip
 from trainguard.inspection.batch import tensors_in
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.runtime.loop_hooks import LoopHooks, Method
-from trainguard.settings import Settings
 
 
 @dataclass

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from trainguard.compat.models import hookable
-from trainguard.findings import Coverage
+from trainguard.core.findings import Coverage
 from trainguard.tracing.hooks import Hook
 
 _HEAD_COUNTS = {"num_heads", "n_head", "n_heads", "heads", "num_attention_heads", "head_dim", "num_key_value_groups"}

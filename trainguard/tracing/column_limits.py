@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainguard.facts.batch import IGNORE, Batch
+from trainguard.core.facts.batch import IGNORE, Batch
 
 MOST_TRACES = 16
 """A column that went beyond its limits in so many healthy passes is not bound by them."""

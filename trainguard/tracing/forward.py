@@ -10,9 +10,10 @@ import numpy as np
 from torch import nn
 
 from trainguard.compat.models import is_dtensor, is_out_of_memory
-from trainguard.facts.batch import Batch, is_ids_key
-from trainguard.facts.forward import Crash, IndexKind, IndexOutOfRange
-from trainguard.facts.setup import Table
+from trainguard.core.facts.batch import Batch, is_ids_key
+from trainguard.core.facts.crash import Crash
+from trainguard.core.facts.setup import Table
+from trainguard.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.inspection.batch import columns_in
 from trainguard.inspection.source import caller, causes, describe
 from trainguard.tracing.bounds import IndexBounds

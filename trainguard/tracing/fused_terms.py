@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional
 
 from trainguard.compat.torch_.tensors import is_plain
-from trainguard.facts.batch import IGNORE
+from trainguard.core.facts.batch import IGNORE
 from trainguard.inspection.supervision import moved
 
 _SAMPLES, _ROWS_FOR_THE_MEAN = 32, 256

@@ -24,8 +24,8 @@ from trainguard.compat import models
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import is_plain
-from trainguard.facts.batch import IGNORE
-from trainguard.facts.setup import ModelFacts
+from trainguard.core.facts.batch import IGNORE
+from trainguard.core.facts.setup import ModelFacts
 from trainguard.inspection.setup import named_heads, token_tables
 from trainguard.inspection.source import running_modules
 from trainguard.tracing.fused_terms import FusedTerm, Head, fused_targets

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from trainguard.compat.models import INFERENCE_FAST_PATHS
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, compiler_module, leave_mode
-from trainguard.findings import TrainGuardError
+from trainguard.core.findings import TrainGuardError
 from trainguard.inspection.source import causes, running_modules
 
 

@@ -9,7 +9,7 @@ import torch
 
 from trainguard.compat.torch_.devices import address
 from trainguard.compat.torch_.tensors import is_plain
-from trainguard.facts.batch import IGNORE
+from trainguard.core.facts.batch import IGNORE
 from trainguard.inspection.batch import INTEGERS
 from trainguard.inspection.source import caller
 from trainguard.tracing.mode import Call, Listener

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.weight_files import holds_weights
-from trainguard.preflight.errors import BadInput, as_bad_input
+from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.render.text import command_line
 
 _OF_TOKENIZER = ("tokenizer_config", "tokenizer", "special_tokens_map")

@@ -14,9 +14,9 @@ from transformers.utils import cached_file
 
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.transformers_.saving import stored_name
+from trainguard.engine.bad_input import BadInput, as_bad_input, cause
 from trainguard.facts.saved import Change, Reloaded
 from trainguard.inspection.setup import read_model
-from trainguard.preflight.errors import BadInput, as_bad_input, cause
 from trainguard.records.record import Record
 from trainguard.verification.folder import Consent, Folder
 from trainguard.verification.memory import fitting_dtype

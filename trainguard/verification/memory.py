@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from trainguard.preflight.errors import BadInput
+from trainguard.engine.bad_input import BadInput
 
 HEADROOM = 1.2
 """For the buffers of loading, and for one short pass."""

@@ -9,8 +9,8 @@ from pathlib import Path
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.resuming import saved_output_dir
 from trainguard.engine import run_folder
+from trainguard.engine.bad_input import BadInput
 from trainguard.facts.saved import Place
-from trainguard.preflight.errors import BadInput
 from trainguard.records import record as records
 from trainguard.records.record import FINAL, FOLDER, Record
 

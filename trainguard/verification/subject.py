@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from trainguard.compat.shards import Held
-from trainguard.preflight.errors import BadInput
+from trainguard.engine.bad_input import BadInput
 from trainguard.records.outputs import first_output
 from trainguard.records.record import Record, Role
 from trainguard.records.weights import named_tensors, plain_names, values_of

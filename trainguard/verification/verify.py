@@ -11,17 +11,17 @@ import torch
 from transformers.utils import logging as library_logging
 
 from trainguard.compat.transformers_ import checkpoint_files
+from trainguard.core.findings import Report, Skipped, set_ended
+from trainguard.core.settings import resolve
 from trainguard.engine import accounting
+from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.run import SavedCheckpoint
 from trainguard.facts.saved import Change, Inference
-from trainguard.findings import Report, Skipped, set_ended
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import read_model, read_tokenizer
 from trainguard.preflight.config import record_problem
-from trainguard.preflight.errors import BadInput
 from trainguard.records.record import Record
-from trainguard.settings import resolve
 from trainguard.verification.coverage import describe, not_compared
 from trainguard.verification.folder import Consent, Folder, open_folder
 from trainguard.verification.inference import Opened, compare_processors, inference, own_tokenizer, stand_in_tokenizer

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from tests import kit
 from trainguard.compat.transformers_.loading import MARKS_LOADED
-from trainguard.facts.setup import Setup
+from trainguard.core.facts.setup import Setup
 from trainguard.facts.update import StepLosses
 from trainguard.rules.update import loss_spike
 

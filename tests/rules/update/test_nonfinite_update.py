@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import Trainer, TrainerCallback
 
 from tests import kit
-from trainguard.report_data import History
+from trainguard.core.report_data import History
 
 RULE = "nonfinite-update"
 BROKEN = "model.layers.0.mlp.up_proj.weight"

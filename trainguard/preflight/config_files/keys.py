@@ -10,12 +10,12 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from trainguard.compat import config_keys
+from trainguard.core.findings import skip
+from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import ConfigValues, KeyProblem, WrongValue
-from trainguard.findings import skip
 from trainguard.preflight.config_files.read import Config, Entry
 from trainguard.preflight.config_files.types import declared_fields, typed
-from trainguard.preflight.errors import BadInput
 
 T = TypeVar("T")
 

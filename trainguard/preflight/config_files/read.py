@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from trainguard.masking import remember
-from trainguard.preflight.errors import BadInput, cause, shortened
+from trainguard.core.masking import remember
+from trainguard.engine.bad_input import BadInput, cause, shortened
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32

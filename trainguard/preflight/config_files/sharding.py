@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from trainguard.core.findings import skip
+from trainguard.engine.bad_input import cause
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import Conflict, Recipe, Sharding
-from trainguard.findings import skip
-from trainguard.preflight.errors import cause
 
 if TYPE_CHECKING:
     from trainguard.compat.transformers_.sharding import DeepSpeedComparison, Mismatch

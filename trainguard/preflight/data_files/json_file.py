@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trainguard.engine.bad_input import shortened
 from trainguard.facts.data import FileProblem
 from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text, problem_at
-from trainguard.preflight.errors import shortened
 
 _KINDS = {str: "a text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
 _DUMPS = "write each row with json.dumps(row), one on a line"

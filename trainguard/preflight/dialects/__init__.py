@@ -7,6 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from trainguard.engine.bad_input import BadInput, EmptySplit, as_bad_input
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.config_files.types import typed_values
@@ -18,7 +19,6 @@ from trainguard.preflight.dialects.keys import (
     Seq2SeqKeys,
     TrlKeys,
 )
-from trainguard.preflight.errors import BadInput, EmptySplit, as_bad_input
 
 
 @dataclass

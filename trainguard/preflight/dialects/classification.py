@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import transformers
 
+from trainguard.engine.bad_input import BadInput
 from trainguard.facts.config import Conflict
 from trainguard.facts.data import UnseenLabels
 from trainguard.facts.run import EvalFailure
@@ -15,7 +16,6 @@ from trainguard.preflight.dialects.keys import GLUE_COLUMNS, RUN_CLASSIFICATION_
 from trainguard.preflight.dialects.labelled import LabelledSplits
 from trainguard.preflight.dialects.loading import Columns, ModelLoader, texts
 from trainguard.preflight.dialects.refusal import conflict
-from trainguard.preflight.errors import BadInput
 
 GLUE, GENERAL = "run_glue.py", "run_classification.py"
 _REGRESSION, _ONE_LABEL, _MANY_LABELS = "regression", "single_label_classification", "multi_label_classification"

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Set
 from itertools import islice
 
+from trainguard.engine.bad_input import BadInput
 from trainguard.preflight.config_files.keys import NEAR_MISS
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import (
@@ -23,7 +24,6 @@ from trainguard.preflight.dialects import (
 )
 from trainguard.preflight.dialects.clues import Clues
 from trainguard.preflight.dialects.foreign import names
-from trainguard.preflight.errors import BadInput
 from trainguard.preflight.frameworks import FRAMEWORKS, Framework
 
 NAMES = (*DIALECTS, *FRAMEWORKS)

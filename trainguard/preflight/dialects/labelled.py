@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainguard.engine.bad_input import EmptySplit, as_bad_input
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import FileProblem, Misread
 from trainguard.preflight.data_files.loaded import inspect_loaded
@@ -12,7 +13,6 @@ from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import LOADERS, LabelledKeys
 from trainguard.preflight.dialects.loading import Columns, load_data, pick_split
 from trainguard.preflight.dialects.refusal import conflict
-from trainguard.preflight.errors import EmptySplit, as_bad_input
 
 
 class LabelledSplits:

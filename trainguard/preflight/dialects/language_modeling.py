@@ -9,6 +9,7 @@ import datasets
 import transformers
 
 from trainguard.compat.transformers_ import weightless
+from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import local_files
@@ -16,7 +17,6 @@ from trainguard.preflight.dialects import Job, loading, metrics
 from trainguard.preflight.dialects.keys import LOADERS
 from trainguard.preflight.dialects.keys import LanguageModelingKeys as Keys
 from trainguard.preflight.dialects.loading import Columns, ModelLoader
-from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input
 
 _MASKED_ONLY = ("line_by_line", "pad_to_max_length", "mlm_probability")
 _CAUSAL_ONLY = ("keep_linebreaks",)

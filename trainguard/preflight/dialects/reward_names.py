@@ -7,12 +7,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from trainguard.engine.bad_input import cause
 from trainguard.facts.config import WrongValue
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.preflight.config_files.keys import is_typo
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.refusal import conflict, wrong_value
-from trainguard.preflight.errors import cause
 
 _KEY = "reward_funcs"
 _NAMES = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward", "get_soft_overlong_punishment")

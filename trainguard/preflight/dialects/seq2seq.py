@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import transformers
 
-from trainguard.facts.batch import IGNORE
+from trainguard.core.facts.batch import IGNORE
+from trainguard.engine.bad_input import as_bad_input
 from trainguard.facts.data import Truncation
 from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import Job, loading, metrics
@@ -14,7 +15,6 @@ from trainguard.preflight.dialects.keys import Seq2SeqKeys
 from trainguard.preflight.dialects.labelled import LabelledSplits
 from trainguard.preflight.dialects.loading import Columns, ModelLoader, texts
 from trainguard.preflight.dialects.refusal import conflict
-from trainguard.preflight.errors import as_bad_input
 
 # The summarization script knows these datasets, whose first two columns are not the text and its summary.
 _MEASURED_ROWS = 2000

@@ -15,6 +15,7 @@ from trainguard.compat.datasets_ import no_download_count
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
 from trainguard.compat.transformers_ import weightless
+from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input, cause
 from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import Files, local_files
@@ -23,7 +24,6 @@ from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split
 from trainguard.preflight.dialects.refusal import Refused, as_refusal
 from trainguard.preflight.dialects.reward_names import load_rewards, own_names
-from trainguard.preflight.errors import BadInput, EmptySplit, Reported, as_bad_input, cause
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import skip_packed_leak
 from trainguard.preflight.user_collator import make_collator

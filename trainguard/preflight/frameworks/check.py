@@ -12,15 +12,15 @@ from typing import Any
 import yaml
 
 from trainguard.compat.patcher import Patcher
+from trainguard.core.facts.setup import Framework as FrameworkFacts
+from trainguard.core.facts.setup import Setup
+from trainguard.core.findings import Finding, summarise
+from trainguard.engine.bad_input import BadInput, Reported, as_bad_input, cause
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.config import Conflict, KeyProblem, WrongValue
 from trainguard.facts.memory import Deployment
-from trainguard.facts.setup import Framework as FrameworkFacts
-from trainguard.facts.setup import Setup
-from trainguard.findings import Finding, summarise
 from trainguard.preflight.config_files.keys import capped, emit_repeats, unread_key
 from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.errors import BadInput, Reported, as_bad_input, cause
 from trainguard.preflight.frameworks.base import Framework, Values
 
 

@@ -10,20 +10,21 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.checks.monitor import ModelCall
 from trainguard.compat.script_mode.progress import remove_bars
 from trainguard.compat.torch_.loader import unsharded
+from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.findings import Report, skip
 from trainguard.distributed.group import Ranks
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Batch
 from trainguard.facts.data import Overlap
 from trainguard.facts.forward import FailedPass, IndexOutOfRange
-from trainguard.facts.labels import Alignment, MisplacedColumn, Supervision, WorkerBatch
+from trainguard.facts.labels import Alignment, MisplacedColumn, WorkerBatch
 from trainguard.facts.memory import MemoryNeed
 from trainguard.facts.run import EvalFailure
-from trainguard.findings import Report, skip
 from trainguard.inspection.job import read_job
 from trainguard.inspection.setup import read_loop_setup
-from trainguard.monitors.base import ModelCall
 from trainguard.preflight.loops.search import FoundLoop
 from trainguard.preflight.plan import begin_plan, leave_uncounted
 from trainguard.preflight.scan.passes import PassCheck

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from trainguard.compat import models
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.models import keep_batches_on_host
+from trainguard.core.settings import Settings
 from trainguard.inspection.batch import tensors_in
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.inspection.source import causes, innermost_line
@@ -24,7 +25,6 @@ from trainguard.preflight.loops.route import Handed, Route
 from trainguard.preflight.loops.stand_in import StandInOutput, loss_reader
 from trainguard.runtime.loop import LoopGuard
 from trainguard.runtime.prepared import loop_among, tokenizer_of
-from trainguard.settings import Settings
 
 Method = Callable[..., Any]
 MOST_CALLS = 3

@@ -10,8 +10,8 @@ from torch.utils.data import IterableDataset
 
 from trainguard.compat.torch_.loader import new_fetcher
 from trainguard.facts.data import Overlap
+from trainguard.inspection.arrow import signatures, token_columns
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
-from trainguard.preflight.scan.arrow import signatures, token_columns
 
 # Rows as short as "Thanks!" or a blank line recur in any corpus.
 SHORTEST_TOKENS, SHORTEST_TEXT = 8, 32

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, rehearsal
+from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.crash import Crash
 from trainguard.engine.errors import InternalError
-from trainguard.facts.batch import Batch
-from trainguard.facts.forward import Crash, FailedPass
+from trainguard.facts.forward import FailedPass
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.probes.failing_rows import Build, Passes, is_like
 from trainguard.probes.model_dry_run import SMALL_PASS

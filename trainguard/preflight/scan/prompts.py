@@ -11,7 +11,8 @@ from typing import Any
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.prompts import prompt_batch
 from trainguard.compat import trl_rollouts
-from trainguard.facts.batch import Batch, BuildFailure, EmptyData
+from trainguard.core.facts.batch import Batch
+from trainguard.facts.batch import BuildFailure, EmptyData
 from trainguard.facts.config import Conflict
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.isolation.dry_run import UserCodeError, user_code

@@ -16,15 +16,16 @@ from trainguard.batches.collate import CollatedBatch, Collation
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat.torch_.loader import before_device, is_transparent, new_fetcher, unsharded
-from trainguard.facts.batch import Batch, BuildFailure, EmptyData
+from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.findings import summarise
+from trainguard.facts.batch import BuildFailure, EmptyData
 from trainguard.facts.data import LabelColumn
 from trainguard.facts.forward import IndexOutOfRange
-from trainguard.facts.labels import Supervision
-from trainguard.findings import summarise
+from trainguard.inspection.arrow import ArrowScan, scan_arrow, token_columns
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.source import describe, raised_at
 from trainguard.isolation.dry_run import UserCodeError, user_code
-from trainguard.preflight.scan.arrow import ArrowScan, scan_arrow, token_columns
 from trainguard.preflight.scan.passes import PassCheck
 from trainguard.preflight.scan.sampling import Sampling, flat
 from trainguard.preflight.scan.summary import SplitStats

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
+from trainguard.inspection.arrow import ArrowScan
 from trainguard.inspection.supervision import trained_tokens
-from trainguard.preflight.scan.arrow import ArrowScan
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _HISTOGRAM_BINS = 32

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainguard.facts.batch import Batch
+from trainguard.core.facts.batch import Batch
 from trainguard.isolation.dry_run import user_code
 from trainguard.probes.failing_rows import Build
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.facts.batch import IGNORE
+from trainguard.core.facts.batch import IGNORE
 from trainguard.facts.forward import IndexOutOfRange
 
 

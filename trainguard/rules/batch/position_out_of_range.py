@@ -15,8 +15,8 @@ Quiet for: rotary, ALiBi and relative positions, and packed rows whose `position
 
 import numpy as np
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.forward import IndexOutOfRange
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

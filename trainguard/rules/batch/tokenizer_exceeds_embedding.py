@@ -11,8 +11,8 @@ Fix:
 Quiet for: a table that is padded larger than the tokenizer, and the model's own placeholder tokens.
 """
 
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.remedies import for_missing_rows
+from trainguard.core.remedies import for_missing_rows
+from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 _FIX = "call model.resize_token_embeddings(len(tokenizer)), or load the model's own tokenizer"

@@ -11,8 +11,8 @@ Fix:
 Quiet for: `2e-5`, which YAML reads as text and the trainer as a number; `eval_strategy: no`; a null.
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.config import WrongValue
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 

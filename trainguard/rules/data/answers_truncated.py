@@ -22,11 +22,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainguard.facts.answers import Documents
+from trainguard.core.facts.answers import Documents
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.facts.data import Truncation
-from trainguard.facts.labels import Supervision
 from trainguard.rules.labels._tokens import is_packed, is_past_the_opening, stop_ids
-from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
 
 # Healthy recipes truncate a few long rows to save memory.
 CUT_SHARE = 0.05

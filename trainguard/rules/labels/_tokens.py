@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from trainguard.facts.labels import Supervision, run_length
-from trainguard.facts.setup import Setup
-from trainguard.findings import Skipped, Unknown
-from trainguard.rules.protocol import Rule
+from trainguard.core.facts.setup import Setup
+from trainguard.core.facts.supervision import Supervision, run_length
+from trainguard.core.findings import Skipped, Unknown
+from trainguard.core.rule import Rule
 
 _AROUND = 6
 OPENING_ROWS = 64

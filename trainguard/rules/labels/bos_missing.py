@@ -15,9 +15,9 @@ model adapts.
 Reports: https://github.com/huggingface/trl/issues/3520
 """
 
-from trainguard.facts.labels import Supervision
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.rules.labels._tokens import name, spell
-from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 

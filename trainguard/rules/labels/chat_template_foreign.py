@@ -18,9 +18,9 @@ conversations in the model's own format that quote another.
 
 from dataclasses import dataclass
 
-from trainguard.facts.answers import ANSWER_MARKER, Document, Documents
-from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.remedies import OWN_TEMPLATE, remedy
+from trainguard.core.facts.answers import ANSWER_MARKER, Document, Documents
+from trainguard.core.remedies import OWN_TEMPLATE, remedy
+from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 
 # So many tokens before an answer hold its marker, even one that is in pieces.
 MARKER_TOKENS = 32

@@ -18,8 +18,8 @@ import re
 
 import numpy as np
 
-from trainguard.facts.forward import Crash
-from trainguard.rules.protocol import Findings, Rule, Setup
+from trainguard.core.facts.crash import Crash
+from trainguard.core.rule import Findings, Rule, Setup
 
 _COMPLAINT = re.compile(
     r"(image|video) (features and \w+ tokens do not match|placeholder tokens.*(not match|truncated))", re.IGNORECASE

@@ -16,9 +16,9 @@ note.
 Reports: https://github.com/macabdul9/CASA-Dialogue-Act-Classifier/issues/10
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import some
 from trainguard.facts.data import ClassNames
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import some
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

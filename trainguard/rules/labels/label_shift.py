@@ -19,9 +19,9 @@ Reports: https://github.com/huggingface/transformers/issues/17960,
 https://github.com/huggingface/transformers/pull/44642
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.labels import Alignment, UnshiftedDecoder
 from trainguard.rules.labels._tokens import spell
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

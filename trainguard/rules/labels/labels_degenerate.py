@@ -17,12 +17,13 @@ a padding tag that the loss of a tagger ignores.
 from collections import Counter
 from dataclasses import dataclass, field
 
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.findings import MAX_ROWS
+from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.wording import some
 from trainguard.facts.data import ClassNames, Examples
-from trainguard.facts.labels import AllDataSeen, Supervision
+from trainguard.facts.labels import AllDataSeen
 from trainguard.facts.update import IgnoredClass
-from trainguard.findings import MAX_ROWS
-from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.wording import some
 
 # A class with a share of 2% is absent from so many shuffled rows once in 30,000 runs.
 SHUFFLED_ROWS, FEWEST_ROWS = 512, 32

@@ -21,12 +21,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.findings import MAX_ROWS
+from trainguard.core.remedies import remedy
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.data import LabelColumn
-from trainguard.facts.labels import AllDataSeen, NoTargetYet, Supervision
-from trainguard.findings import MAX_ROWS
+from trainguard.facts.labels import AllDataSeen, NoTargetYet
 from trainguard.rules.labels._tokens import spell, without_targets
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.remedies import remedy
 
 # With one stray row in twenty, this many in a row happen once in 160,000 runs.
 OPENING_ROWS = 4

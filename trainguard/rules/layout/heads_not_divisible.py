@@ -17,9 +17,9 @@ again or whose heads are replicated; FSDP shards.
 from dataclasses import asdict
 from math import gcd
 
+from trainguard.core.findings import Severity
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.layout import Heads
-from trainguard.findings import Severity
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -13,9 +13,9 @@ Quiet for: folding the batch into the heads, windows, repeated KV heads, expert 
 positions. For images and sound only the batch axis is followed.
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import fields_of
 from trainguard.facts.layout import Scramble
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "warning")
 

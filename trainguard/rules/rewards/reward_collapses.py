@@ -19,9 +19,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainguard.core.findings import Finding
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.rewards import Rollouts
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.rewards._rounds import OPENING_ROUNDS, example
 from trainguard.rules.update._suspects import high_rate
 

@@ -14,8 +14,8 @@ round; and a `rollout_func` that returns zeros in place of log probabilities.
 
 from dataclasses import dataclass
 
+from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.facts.rewards import SamplerGap
-from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
 
 FAR, ROUNDS = 0.2, 2
 

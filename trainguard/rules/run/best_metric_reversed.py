@@ -18,8 +18,8 @@ Reports: https://github.com/huggingface/transformers/pull/31142
 
 import re
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.run import MetricChoice
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 

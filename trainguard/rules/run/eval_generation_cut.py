@@ -15,8 +15,8 @@ get a note.
 
 from statistics import median
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.run import GenerationLength
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

@@ -20,9 +20,9 @@ whose tokenizer is its base's.
 
 from collections.abc import Iterator
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import some
 from trainguard.facts.saved import Change, Inference
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import some
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 

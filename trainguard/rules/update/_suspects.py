@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from trainguard.facts.setup import Hyperparameters
+from trainguard.core.facts.setup import Hyperparameters
 
 # Adam moves each weight by up to the rate in a step, and pretrained weights are of the order of 0.02.
 HIGH_RATE, HIGH_ADAPTER_RATE = 1e-3, 5e-3

@@ -14,8 +14,8 @@ Quiet for: a fresh adapter; one that is not active; a second adapter made by `ad
 was saved before its first update cannot be told from one that failed to load.
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import InitialAdapter, NestedAdapters
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", suppressed_by=("nothing-trainable",))
 

@@ -18,9 +18,9 @@ Reports: https://github.com/haotian-liu/LLaVA/issues/256, https://github.com/hug
 
 from math import log
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import some
 from trainguard.facts.update import OpeningLoss
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import some
 
 # A model that knows nothing scatters a little to both sides of the uniform loss.
 OF_CHANCE = 0.98

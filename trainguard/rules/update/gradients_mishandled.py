@@ -18,8 +18,8 @@ several optimizers it is skipped.
 Reports: https://github.com/huggingface/accelerate/issues/1299
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import BareBackward, GradientUse, NoUpdate
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

@@ -15,9 +15,9 @@ A run whose weights are updated from gradient hooks is skipped.
 
 from dataclasses import dataclass
 
+from trainguard.core.findings import Severity
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import RatePlan, ZeroRate
-from trainguard.findings import Severity
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 # A correct schedule may be zero in its first step and in its last.
 NORMAL_ZEROS = 2

@@ -17,9 +17,9 @@ Reports: https://github.com/huggingface/peft/issues/1959, https://github.com/bgh
 
 from difflib import get_close_matches
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import KEPT
 from trainguard.facts.update import UnmatchedTargets
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import KEPT
 
 RULE = Rule(__name__, __doc__, "warning")
 

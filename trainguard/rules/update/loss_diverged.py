@@ -21,10 +21,10 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-from trainguard.facts.labels import Supervision
+from trainguard.core.facts.supervision import Supervision
+from trainguard.core.findings import Finding
+from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.facts.update import StepLosses
-from trainguard.findings import Finding
-from trainguard.rules.protocol import ENOUGH, Findings, Rule, Setup
 from trainguard.rules.update._suspects import WRECKING_RATE, half_weights, high_rate
 
 # If losses are independent, 16 in a row all exceed the highest of 3 once in 1,000 tries, before any margin.

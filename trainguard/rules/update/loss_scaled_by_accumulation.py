@@ -17,8 +17,8 @@ and a plain sum.
 Reports: https://github.com/MakazhanAlpamys/Soup/issues/720, https://github.com/huggingface/transformers/issues/37766
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import LossScaling
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -18,9 +18,9 @@ https://github.com/stas00/ml-engineering/issues/32
 from collections import deque
 from dataclasses import dataclass, field, replace
 
+from trainguard.core.findings import Finding
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import StepLoss, StepLosses
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.update._suspects import high_rate
 
 # If losses are independent, 10 in a row all exceed 32 earlier ones once in 1.5 billion steps, even with no margin.

@@ -16,8 +16,8 @@ Quiet for: float32 master weights and adapters, stochastic rounding, warm-up, an
 Reports: https://github.com/pytorch/ao/pull/1124, https://github.com/pytorch/pytorch/issues/120376
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import RoundedMovements
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 # Some updates are near zero at any rate. Above a half, rounding decides more than the optimizer does.
 LOST_SHARE = 0.5

@@ -17,10 +17,10 @@ Quiet for: an embedding that is trained in full, through `modules_to_save` or by
 Reports: https://github.com/axolotl-ai-cloud/axolotl/issues/1570, https://github.com/Code-kunkun/LamRA/issues/4
 """
 
+from trainguard.core.remedies import remedy
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import KEPT, some
 from trainguard.facts.update import FrozenTokens
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.remedies import remedy
-from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "warning")
 

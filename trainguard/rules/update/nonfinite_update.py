@@ -19,9 +19,9 @@ Reports: https://github.com/AnswerDotAI/ModernBERT/issues/233, https://github.co
 
 from math import isfinite
 
+from trainguard.core.findings import Severity
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import DroppedStep, NonfiniteStep, SkippedSteps
-from trainguard.findings import Severity
-from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.update._suspects import half_weights, high_rate
 
 # The scale starts at 2**16 and halves with each skip, so after this many even unscaled gradients would overflow.

@@ -16,9 +16,9 @@ design. A trial of under 24 steps gets a note.
 from math import sqrt
 from statistics import fmean, pvariance
 
+from trainguard.core.findings import Severity
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import Displacement, PlannedUpdates
-from trainguard.findings import Severity
-from trainguard.rules.protocol import Findings, Rule, Setup
 from trainguard.rules.update._suspects import USUAL_RATES, WRECKING_RATE, high_rate
 
 WINDOW, TRIAL_STEPS, COLLAPSE_STEPS = 64, 24, 48

@@ -16,9 +16,9 @@ and losses that fill the gradients themselves or from a hook.
 Reports: https://github.com/microsoft/LoRA/issues/120, https://github.com/lm-sys/FastChat/issues/581
 """
 
+from trainguard.core.findings import Severity
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import AllFrozen, LossCutOff
-from trainguard.findings import Severity
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -20,9 +20,9 @@ One that holds master copies or flat buffers is skipped, unless it is DeepSpeed'
 Reports: https://github.com/adapter-hub/adapters/issues/260, https://github.com/huggingface/transformers/pull/3532
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import KEPT, some
 from trainguard.facts.update import OptimizerGap, StrayParameters
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -16,9 +16,9 @@ modules of your own. It needs transformers 5.
 Reports: https://github.com/huggingface/peft/issues/2171
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import KEPT, some
 from trainguard.facts.update import FrozenRandom
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "warning", suppressed_by=("nothing-trainable", "weights-not-loaded"))
 

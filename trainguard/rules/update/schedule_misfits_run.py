@@ -17,9 +17,9 @@ epochs. A schedule that is merely longer than a Trainer's run is a note.
 
 from dataclasses import dataclass
 
+from trainguard.core.findings import Finding
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import SchedulePace, ScheduleSize
-from trainguard.findings import Finding
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 # A schedule may be out by a few steps of rounding.
 SLACK, FEWEST_STEPS = 1.2, 8

@@ -15,8 +15,8 @@ Quiet for: log-softmax twice, which changes nothing; a softmax that feeds a furt
 Reports: https://github.com/illiterate/BertClassifier/issues/2
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import LossInput
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -16,8 +16,8 @@ copies in `modules_to_save` that the installed libraries keep. One adapter that 
 Reports: https://github.com/huggingface/transformers/issues/45127, https://github.com/huggingface/peft/pull/2972
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import SplitTie
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

@@ -19,8 +19,8 @@ design.
 Reports: https://github.com/shubhamagarwal92/mmd/issues/14
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import DropoutInEvaluation, EvaluatedInTrainMode, TrainedInEvalMode
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

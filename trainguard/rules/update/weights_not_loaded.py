@@ -14,9 +14,9 @@ Quiet for: a new head or pooler; a config of your own, or a resized one; weights
 It needs transformers 5.
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import KEPT, some
 from trainguard.facts.update import Loading, NeverLoaded
-from trainguard.rules.protocol import Findings, Rule, Setup
-from trainguard.rules.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

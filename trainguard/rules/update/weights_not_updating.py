@@ -15,8 +15,8 @@ Quiet for: LoRA's A matrices at the start, warm-up, idle experts, and groups wit
 Reports: https://github.com/locuslab/open-unlearning/issues/178, https://github.com/microsoft/LoRA/issues/120
 """
 
+from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.update import GradientReach, Movements
-from trainguard.rules.protocol import Findings, Rule, Setup
 
 # A pooler or a spare head runs without reaching the loss too, but is a few tensors and a small part of what trains.
 CUT_OFF_SHARE, CUT_OFF_TENSORS = 0.1, 5

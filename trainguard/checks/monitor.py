@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from trainguard.compat.patcher import Patcher
+from trainguard.core.facts.batch import Batch
+from trainguard.core.findings import TrainGuardError
 from trainguard.distributed.consistency import ConsistencyVote
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Batch
-from trainguard.findings import TrainGuardError
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.tracing.bounds import IndexBounds

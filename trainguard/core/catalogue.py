@@ -1,24 +1,22 @@
 """Finds the built-in rules, so that adding one takes a single file."""
 
 import difflib
-import pkgutil
 from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
-from trainguard import rules
-from trainguard.rules.protocol import Rule
+from trainguard.core.rule import Rule
 
 
 @cache
 def catalogue() -> dict[str, Rule]:
     """Every built-in rule by id. Files that start with an underscore hold a family's shared code."""
     found = {}
-    for module in pkgutil.walk_packages(rules.__path__, f"{rules.__name__}."):
-        parts = module.name.split(".")
-        if len(parts) == 4 and not parts[-1].startswith("_"):
-            rule = import_module(module.name).RULE
-            found[rule.id] = rule
+    root = Path(__file__).parents[1]
+    for path in sorted([*root.glob("rules/*/[!_]*.py"), *root.glob("checks/*/rules/[!_]*.py")]):
+        rule = import_module(".".join(path.relative_to(root.parent).with_suffix("").parts)).RULE
+        found[rule.id] = rule
     return found
 
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainguard.compat.datasets_ import is_arrow, storage_of
-from trainguard.facts.batch import IGNORE, is_labels_key
-from trainguard.findings import MAX_ROWS
+from trainguard.core.facts.batch import IGNORE, is_labels_key
+from trainguard.core.findings import MAX_ROWS
 
 CHUNK_ROWS = 1000
 _MAX_ODD_VALUES = 64

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainguard.report_data import Job
+from trainguard.core.report_data import Job
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from trainguard.facts.setup import Setup
+from trainguard.core.facts.setup import Setup
 
 Remedy = Literal["resize", "train new tokens", "own template", "stop token", "separate documents", "roles"]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from trainguard.masking import masked, masked_data
-from trainguard.report_data import ReportData
+from trainguard.core.masking import masked, masked_data
+from trainguard.core.report_data import ReportData
 
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "incomplete"]

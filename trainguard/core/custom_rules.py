@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainguard.facts.moments import AtBatch, AtStart, AtStep, Moment
-from trainguard.facts.setup import Setup
-from trainguard.findings import SEVERITIES, Finding, Severity
+from trainguard.core.facts.moments import AtBatch, AtStart, AtStep, Moment
+from trainguard.core.facts.setup import Setup
+from trainguard.core.findings import SEVERITIES, Finding, Severity
 
 _MOMENTS: dict[str, type[Moment]] = {"start": AtStart, "batch": AtBatch, "step": AtStep}
 _ID = re.compile(r"[\w.-]+(/[\w.-]+)+")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainguard.findings import SEVERITIES, Severity
-from trainguard.rules.catalogue import catalogue, unknown_rule
-from trainguard.rules.custom import CustomRule
+from trainguard.core.catalogue import catalogue, unknown_rule
+from trainguard.core.custom_rules import CustomRule
+from trainguard.core.findings import SEVERITIES, Severity
 
 _KEYS = ("on_error", "ignore", "severity")
 REPORT_DIR = "TRAINGUARD_REPORT_DIR"

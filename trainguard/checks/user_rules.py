@@ -1,8 +1,8 @@
 """Gives users' own rules their turn at the start and before each update. The guard gives them each batch."""
 
-from trainguard.facts.batch import Batch
-from trainguard.facts.moments import AtStart, AtStep
-from trainguard.monitors.base import Monitor
+from trainguard.checks.monitor import Monitor
+from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.moments import AtStart, AtStep
 
 
 class UserRuleMonitor(Monitor):

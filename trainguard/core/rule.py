@@ -23,9 +23,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from trainguard.facts.setup import Setup as Setup
-from trainguard.findings import ENOUGH as ENOUGH
-from trainguard.findings import Finding, NotApplicable, Severity, Skipped, Withdrawal
+from trainguard.core.facts.setup import Setup as Setup
+from trainguard.core.findings import ENOUGH as ENOUGH
+from trainguard.core.findings import Finding, NotApplicable, Severity, Skipped, Withdrawal
 
 SECTIONS = ("Why", "Example", "Fix", "Quiet for")
 
@@ -42,7 +42,7 @@ class Rule:
         state: Callable[[], Any] | None = None,
         suppressed_by: tuple[str, ...] = (),
     ) -> None:
-        self.family, name = module.split(".")[-2:]
+        self.family, name = module.split(".")[2], module.split(".")[-1]
         self.id = name.replace("_", "-")
         self.doc = (doc or "").strip()
         self.severities = severities

@@ -1,0 +1,1 @@
+"""What all rules share: findings, the report, settings, the form of a rule, and common facts. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Facts that rules of several families judge."""
