@@ -11,7 +11,7 @@ import torch
 from transformers import PrinterCallback
 
 from trainguard import TrainGuardCallback, TrainGuardError, cli
-from trainguard.preflight.config_files.read import read_config
+from trainguard.checks.config.readers.read import read_config
 from trainguard.preflight.dialects import LANGUAGE_MODELING
 
 CONFIG = "configs/tiny-causal.yaml"

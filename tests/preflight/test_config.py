@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from trainguard import cli
-from trainguard.preflight.config_files.read import read_config
+from trainguard.checks.config.readers.read import read_config
 from trainguard.preflight.dialects.detect import choose
 
 ROOT = Path(__file__).parents[2]

@@ -3,9 +3,9 @@ import json
 import pytest
 from transformers import TrainingArguments
 
+from trainguard.checks.config.readers.read import MAX_BYTES, inline_json, read_config
+from trainguard.checks.config.readers.types import typed_values
 from trainguard.engine.bad_input import BadInput
-from trainguard.preflight.config_files.read import MAX_BYTES, inline_json, read_config
-from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.dialects.keys import LanguageModelingKeys
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 30))

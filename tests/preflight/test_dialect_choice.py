@@ -8,8 +8,8 @@ import yaml
 
 from tests.preflight import jobs
 from tests.preflight.jobs import files, mixture
-from trainguard.preflight.config_files.read import read_config
-from trainguard.preflight.config_files.types import declared_fields
+from trainguard.checks.config.readers.read import read_config
+from trainguard.checks.config.readers.types import declared_fields
 from trainguard.preflight.dialects import DIALECTS
 from trainguard.preflight.dialects.detect import as_meant, choose
 

@@ -5,10 +5,10 @@ import datasets
 import pytest
 import torch
 
+from trainguard.checks.config.readers.read import read_config
 from trainguard.core.settings import resolve
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import LANGUAGE_MODELING
 
 ROOT = Path(__file__).parents[2]

@@ -7,10 +7,10 @@ import transformers
 from tokenizers import processors
 
 from tests import kit
+from trainguard.checks.config.readers.read import read_config
 from trainguard.core.settings import resolve
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import CLASSIFICATION, SEQ2SEQ
 from trainguard.preflight.trainer import check_into
 

@@ -8,9 +8,9 @@ import yaml
 import trainguard
 from examples import train
 from tests import kit
+from trainguard.checks.config.readers.read import read_config
 from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects import TRL_DPO, TRL_SFT
 from trainguard.preflight.trainer import check_into
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
 from trainguard.core.findings import Report
 from trainguard.core.settings import listed, resolve
@@ -18,7 +19,6 @@ from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
 from trainguard.memory import gpus
 from trainguard.preflight.config import check_config, check_keys_of_module, record_problem
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.frameworks import FRAMEWORKS, past_the_launcher
 from trainguard.preflight.frameworks.check import for_its_command

@@ -12,11 +12,11 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
 from trainguard.cli.check import DialectOption, IgnoreOption, is_script
 from trainguard.core import settings
 from trainguard.engine.bad_input import BadInput
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.training import Program, program_for
 from trainguard.runtime import run_command, run_script
 from trainguard.runtime.guarded_program import guard_programs

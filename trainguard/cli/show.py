@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
 from trainguard.cli.check import CollatorOption, DialectOption, OverridesOption, is_script
 from trainguard.core.findings import Report
@@ -13,7 +14,6 @@ from trainguard.core.report_data import ReportData
 from trainguard.core.settings import resolve
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.preflight.config import check_config, record_problem
-from trainguard.preflight.config_files.read import read_config
 from trainguard.preflight.private_view import check_in_private_view
 from trainguard.render.text import finding_text
 

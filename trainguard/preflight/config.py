@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from trainguard.checks.config.facts import ConfigValues, KeyProblem, WrongValue
+from trainguard.checks.config.readers.keys import check_keys
+from trainguard.checks.config.readers.launch import read_recipe, step_count, step_size
+from trainguard.checks.config.readers.read import Config, read_config
+from trainguard.checks.config.readers.sharding import check_against_job
 from trainguard.compat import config_keys
 from trainguard.core.findings import Finding, Report, record, skip, summarise
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.config import ConfigValues, KeyProblem, WrongValue
 from trainguard.facts.data import AbsentColumns, Misread, Unreadable
-from trainguard.preflight.config_files.keys import check_keys
-from trainguard.preflight.config_files.launch import read_recipe, step_count, step_size
-from trainguard.preflight.config_files.read import Config, read_config
-from trainguard.preflight.config_files.sharding import check_against_job
 from trainguard.preflight.deployment import of_recipe
 from trainguard.preflight.dialects import DIALECTS, Dialect
 from trainguard.preflight.dialects.detect import choose

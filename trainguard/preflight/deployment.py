@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trainguard.facts.config import Recipe
+from trainguard.checks.config.facts import Recipe
 from trainguard.facts.memory import Deployment, LoadOptions
 
 _UNCOUNTED = {

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from trainguard.checks.config.readers.read import Config
 from trainguard.core.findings import Report
 from trainguard.core.settings import Settings
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.quiet import checking
 from trainguard.sandbox import inside, supervisor
 from trainguard.sandbox.session import Refusal

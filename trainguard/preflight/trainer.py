@@ -6,6 +6,7 @@ from math import inf
 from pickle import PicklingError
 from typing import Any
 
+from trainguard.checks.config.facts import KeyProblem, Recipe, WrongValue
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.facts.moments import Moment
 from trainguard.core.findings import Report, skip
@@ -13,7 +14,6 @@ from trainguard.core.settings import Settings, resolve
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.config import KeyProblem, Recipe, WrongValue
 from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.facts.memory import MemoryNeed
 from trainguard.inspection.randomness import RandomState, randomness_kept

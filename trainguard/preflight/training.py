@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Literal, NamedTuple
 
-from trainguard.preflight.config_files.read import Config
+from trainguard.checks.config.readers.read import Config
 from trainguard.preflight.dialects import Dialect
 from trainguard.preflight.dialects.detect import choose
 

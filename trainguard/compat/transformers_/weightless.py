@@ -13,7 +13,7 @@ import transformers
 from accelerate import init_empty_weights
 from transformers.models.auto import auto_factory, modeling_auto
 
-from trainguard.facts.config import EXCLUSIVE
+from trainguard.checks.config.facts import EXCLUSIVE
 
 # `from_pretrained` defaults to float32 in 4.x, and to the checkpoint's dtype since. Goes with transformers 4.57.
 _LOADS_SAVED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5

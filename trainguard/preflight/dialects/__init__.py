@@ -7,10 +7,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from trainguard.checks.config.readers.read import Config
+from trainguard.checks.config.readers.types import typed_values
 from trainguard.engine.bad_input import BadInput, EmptySplit, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.config_files.read import Config
-from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files.remote import FirstRows
 from trainguard.preflight.dialects.keys import (
     RUN_CLASSIFICATION_KEYS,

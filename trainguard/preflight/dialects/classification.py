@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import transformers
 
+from trainguard.checks.config.facts import Conflict
 from trainguard.engine.bad_input import BadInput
-from trainguard.facts.config import Conflict
 from trainguard.facts.data import UnseenLabels
 from trainguard.facts.run import EvalFailure
 from trainguard.preflight.dialects import Job, loading, metrics

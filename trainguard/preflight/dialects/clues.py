@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.config.readers.read import Config
 from trainguard.compat.datasets_ import no_download_count
-from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
 from trainguard.preflight.data_files.loading import local_files
 from trainguard.preflight.dialects.keys import LOADERS

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Set
 from itertools import islice
 
+from trainguard.checks.config.readers.keys import NEAR_MISS
+from trainguard.checks.config.readers.read import Config
 from trainguard.engine.bad_input import BadInput
-from trainguard.preflight.config_files.keys import NEAR_MISS
-from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects import (
     CLASSIFICATION,
     DIALECTS,

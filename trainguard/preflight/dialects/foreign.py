@@ -4,9 +4,9 @@ import re
 from collections.abc import Set
 from dataclasses import dataclass
 
+from trainguard.checks.config.readers.launch import RECIPE_KEYS, is_deepspeed, is_launch
+from trainguard.checks.config.readers.read import Config
 from trainguard.engine.bad_input import BadInput
-from trainguard.preflight.config_files.launch import RECIPE_KEYS, is_deepspeed, is_launch
-from trainguard.preflight.config_files.read import Config
 from trainguard.render.text import command_line
 
 

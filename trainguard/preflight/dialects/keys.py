@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.config.readers.read import Config
 from trainguard.engine.bad_input import BadInput, EmptySplit
 from trainguard.facts.data import FileProblem, Unreadable
-from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.dialects.refusal import Refused, conflict, wrong_value
 
 LOADERS = {".txt": "text", ".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}

@@ -8,9 +8,9 @@ from typing import Any
 import datasets
 import transformers
 
+from trainguard.checks.config.readers.read import Config
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input
-from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import local_files
 from trainguard.preflight.dialects import Job, loading, metrics

@@ -6,11 +6,11 @@ from typing import Any
 
 import transformers
 
+from trainguard.checks.config.readers.types import typed_values
 from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
 from trainguard.compat.weight_files import holds_weights
 from trainguard.engine.bad_input import BadInput, EmptySplit, as_bad_input
-from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files.loading import Files, diagnosing
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import ScriptKeys

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from trainguard.checks.config.facts import Conflict, WrongValue
+from trainguard.checks.config.readers.read import Config
 from trainguard.engine.bad_input import BadInput, as_bad_input, cause
-from trainguard.facts.config import Conflict, WrongValue
-from trainguard.preflight.config_files.read import Config
 
 _VALIDATORS = ("trl.", "peft.", "transformers.trainer", "transformers.training_args")
 # Nothing that these modules refuse is due to one of the following being switched off.

@@ -7,10 +7,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from trainguard.checks.config.facts import WrongValue
+from trainguard.checks.config.readers.keys import is_typo
 from trainguard.engine.bad_input import cause
-from trainguard.facts.config import WrongValue
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.preflight.config_files.keys import is_typo
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.refusal import conflict, wrong_value
 

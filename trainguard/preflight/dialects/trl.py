@@ -11,12 +11,12 @@ from unittest import mock
 import transformers
 import trl
 
+from trainguard.checks.config.readers.types import typed_values
 from trainguard.compat.datasets_ import no_download_count
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input, cause
-from trainguard.preflight.config_files.types import typed_values
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import Files, local_files
 from trainguard.preflight.dialects import Job

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 
-from trainguard.preflight.config_files.read import Config
+from trainguard.checks.config.readers.read import Config
 from trainguard.preflight.frameworks.base import Framework, Values
 
 _MARKERS = {

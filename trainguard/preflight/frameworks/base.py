@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from trainguard.checks.config.readers.read import Config
 from trainguard.compat.patcher import Patcher
-from trainguard.preflight.config_files.read import Config
 
 Values = dict[str, Any]
 

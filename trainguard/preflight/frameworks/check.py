@@ -11,16 +11,16 @@ from typing import Any
 
 import yaml
 
+from trainguard.checks.config.facts import Conflict, KeyProblem, WrongValue
+from trainguard.checks.config.readers.keys import capped, emit_repeats, unread_key
+from trainguard.checks.config.readers.read import Config
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.setup import Framework as FrameworkFacts
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Finding, summarise
 from trainguard.engine.bad_input import BadInput, Reported, as_bad_input, cause
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.config import Conflict, KeyProblem, WrongValue
 from trainguard.facts.memory import Deployment
-from trainguard.preflight.config_files.keys import capped, emit_repeats, unread_key
-from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.frameworks.base import Framework, Values
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from pathlib import Path
 
-from trainguard.preflight.config_files.read import Config
+from trainguard.checks.config.readers.read import Config
 from trainguard.preflight.frameworks.base import Framework, Values
 
 _MARKERS = {

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.config.readers.launch import RECIPE_KEYS
+from trainguard.checks.config.readers.read import Config
 from trainguard.compat.patcher import Patcher
-from trainguard.preflight.config_files.launch import RECIPE_KEYS
-from trainguard.preflight.config_files.read import Config
 from trainguard.preflight.frameworks.base import Framework, Values
 
 _MARKERS = {

@@ -10,10 +10,10 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.prompts import prompt_batch
+from trainguard.checks.config.facts import Conflict
 from trainguard.compat import trl_rollouts
 from trainguard.core.facts.batch import Batch
 from trainguard.facts.batch import BuildFailure, EmptyData
-from trainguard.facts.config import Conflict
 from trainguard.facts.forward import IndexOutOfRange
 from trainguard.isolation.dry_run import UserCodeError, user_code
 from trainguard.preflight.scan.passes import PassCheck

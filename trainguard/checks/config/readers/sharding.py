@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from trainguard.checks.config.facts import Conflict, Recipe, Sharding
 from trainguard.core.findings import skip
 from trainguard.engine.bad_input import cause
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.config import Conflict, Recipe, Sharding
 
 if TYPE_CHECKING:
     from trainguard.compat.transformers_.sharding import DeepSpeedComparison, Mismatch

@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterator, Sequence
 from enum import Enum
 from typing import Any, TypeVar
 
+from trainguard.checks.config.facts import ConfigValues, KeyProblem, WrongValue
+from trainguard.checks.config.readers.read import Config, Entry
+from trainguard.checks.config.readers.types import declared_fields, typed
 from trainguard.compat import config_keys
 from trainguard.core.findings import skip
 from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.config import ConfigValues, KeyProblem, WrongValue
-from trainguard.preflight.config_files.read import Config, Entry
-from trainguard.preflight.config_files.types import declared_fields, typed
 
 T = TypeVar("T")
 

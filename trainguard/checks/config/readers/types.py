@@ -10,8 +10,8 @@ import typing
 from enum import Enum
 from typing import Any
 
+from trainguard.checks.config.readers.read import Config, Entry
 from trainguard.engine.bad_input import BadInput
-from trainguard.preflight.config_files.read import Config, Entry
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.config.facts import ConfigValues, KeyProblem, Recipe, WrongValue
+from trainguard.checks.config.readers.keys import capped, emit_repeats
+from trainguard.checks.config.readers.read import Config, inline_json, read_config
+from trainguard.checks.config.readers.sharding import read_sharding
 from trainguard.compat import config_keys
 from trainguard.core.findings import skip
 from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.config import ConfigValues, KeyProblem, Recipe, WrongValue
-from trainguard.preflight.config_files.keys import capped, emit_repeats
-from trainguard.preflight.config_files.read import Config, inline_json, read_config
-from trainguard.preflight.config_files.sharding import read_sharding
 from trainguard.render.text import counted
 
 _COUNTS = ("num_processes", "num_machines")

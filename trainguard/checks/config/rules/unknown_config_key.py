@@ -16,9 +16,9 @@ Quiet for: `env`, the launcher keys that TRL passes on (such as `num_processes`)
 Reports: https://github.com/hiyouga/LlamaFactory/issues/8133
 """
 
+from trainguard.checks.config.facts import KeyProblem
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.config import KeyProblem
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 

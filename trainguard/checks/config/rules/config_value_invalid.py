@@ -11,8 +11,8 @@ Fix:
 Quiet for: `2e-5`, which YAML reads as text and the trainer as a number; `eval_strategy: no`; a null.
 """
 
+from trainguard.checks.config.facts import WrongValue
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.config import WrongValue
 
 RULE = Rule(__name__, __doc__, "error")
 

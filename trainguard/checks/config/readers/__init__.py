@@ -1,0 +1,1 @@
+"""Each reads facts from live objects or files."""
