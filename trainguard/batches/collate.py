@@ -20,13 +20,13 @@ from torch.utils.data import IterableDataset
 from trainguard.batches import repair, rows_vs_batch
 from trainguard.batches import rows as row_tools
 from trainguard.batches.failures import column_fault, failing_alone
+from trainguard.checks.batch.facts import Alias, BuildFailure, RowWrite
 from trainguard.compat.datasets_ import is_plain_arrow
 from trainguard.compat.transformers_.trainer import kept_by
 from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.findings import MAX_ROWS
 from trainguard.engine.errors import InternalError, internal_error
-from trainguard.facts.batch import Alias, BuildFailure, RowWrite
-from trainguard.facts.forward import IndexOutOfRange
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.source import defined_at, describe, raised_at

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trainguard.facts.batch import ColumnFault
+from trainguard.checks.batch.facts import ColumnFault
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
 
 

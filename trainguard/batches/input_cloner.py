@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.batch.facts import Alias
 from trainguard.compat.torch_.tensors import is_plain, version
 from trainguard.core.facts.batch import IGNORE, is_ids_key
-from trainguard.facts.batch import Alias
 from trainguard.inspection.batch import INTEGERS
 from trainguard.tracing.hooks import Hook
 from trainguard.tracing.mode import Trace

@@ -15,11 +15,11 @@ import torch
 
 from trainguard.batches.collate import CollatedBatch, Collation
 from trainguard.batches.fetcher import FromWorker, GuardedFetcher, WorkerSetup
+from trainguard.checks.batch.facts import BuildFailure
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import loader as compat
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.batch import BuildFailure
 from trainguard.inspection.source import causes
 
 _MAX_WAITING = 4096

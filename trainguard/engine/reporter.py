@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.core.catalogue import catalogue
+from trainguard.core.facts.forward import FailedPass
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import (
     UNFINISHED,
@@ -32,7 +33,6 @@ from trainguard.engine.errors import LOST, InternalError, LostDevice, also_like,
 from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import Pace, ReportFiles
 from trainguard.engine.rule_set import RuleSet
-from trainguard.facts.forward import FailedPass
 from trainguard.facts.rewards import RewardFailure
 from trainguard.render.text import describe, error_for
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainguard.facts.forward import IllegalView
+from trainguard.core.facts.forward import IllegalView
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ from torch.utils.data import IterableDataset
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.checks.batch.facts import BuildFailure
 from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.models import is_sharded
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker
 from trainguard.compat.transformers_ import evaluating
 from trainguard.core.facts.batch import Batch, is_labels_key
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Finding
-from trainguard.facts.batch import BuildFailure
-from trainguard.facts.forward import IndexOutOfRange
 from trainguard.facts.run import BestMetric, EvalFailure, UnseenLabelColumn
 from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code, without_the_device

@@ -18,9 +18,9 @@ from trainguard.compat.models import has_weights, without_adapters
 from trainguard.compat.ownership import is_library_model
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.facts.batch import Batch, is_labels_key
+from trainguard.core.facts.forward import IllegalView
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Skipped
-from trainguard.facts.forward import IllegalView
 from trainguard.facts.layout import LatentView, Scramble
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths

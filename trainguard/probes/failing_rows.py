@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.forward import FailedPass
 from trainguard.core.facts.setup import Setup
-from trainguard.facts.forward import FailedPass
 from trainguard.inspection.batch import copy_to
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 from trainguard.probes.fake_weights import needs_values

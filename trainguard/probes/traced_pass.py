@@ -15,8 +15,8 @@ from trainguard.batches.input_cloner import InputCloner
 from trainguard.compat.models import without_adapters
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.crash import Crash
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.facts.setup import Setup
-from trainguard.facts.forward import IndexOutOfRange
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.isolation.confinement import Refused

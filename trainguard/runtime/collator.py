@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from trainguard.batches.collate import Collation, is_collating
+from trainguard.checks.batch.facts import Alias
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.facts.moments import AtBatch
 from trainguard.core.facts.setup import ModelFacts, Setup
 from trainguard.core.settings import live_guard_enabled, resolve
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.batch import Alias
-from trainguard.facts.forward import IndexOutOfRange
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.setup import find_tokenizer, read_model, read_tokenizer
 from trainguard.probes.model_dry_run import ModelDryRun, Subject

@@ -5,10 +5,10 @@ from dataclasses import replace
 from trainguard.batches.collate import CollatedBatch
 from trainguard.compat.models import is_out_of_memory
 from trainguard.core.facts.crash import Crash
+from trainguard.core.facts.forward import IllegalView, IndexOutOfRange
 from trainguard.core.findings import TrainGuardError
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.forward import IllegalView, IndexOutOfRange
 from trainguard.inspection.source import describe
 from trainguard.runtime.batch_checks import BatchChecker
 from trainguard.tracing.forward import ForwardTrace

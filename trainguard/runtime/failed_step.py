@@ -6,9 +6,9 @@ from typing import Any
 
 from trainguard.compat.models import is_out_of_memory
 from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.forward import FailedPass
 from trainguard.core.findings import Finding, TrainGuardError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.forward import FailedPass
 from trainguard.facts.rewards import RewardFailure
 from trainguard.inspection.reward_functions import read_failure
 from trainguard.inspection.source import causes, describe, raised_at

@@ -18,13 +18,13 @@ from trainguard.batches.input_cloner import InputCloner
 from trainguard.checks.monitor import Run
 from trainguard.compat import models
 from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.forward import FailedPass, IllegalView
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import TrainGuardError
 from trainguard.distributed.consistency import ConsistencyVote
 from trainguard.distributed.group import TRAINING, Ranks
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.forward import FailedPass, IllegalView
 from trainguard.inspection.missing_hooks import HookCheck
 from trainguard.inspection.setup import TrainingObjects, module_paths
 from trainguard.layout._listener import listening

@@ -7,9 +7,9 @@ import torch
 from trainguard.checks.monitor import Run
 from trainguard.compat.torch_.host import is_on_host
 from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.forward import FailedPass, IndexOutOfRange
 from trainguard.engine.errors import is_device_fault
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.forward import FailedPass, IndexOutOfRange
 from trainguard.inspection.source import causes, describe
 from trainguard.probes.traced_pass import trace_in_dry_run
 

@@ -8,7 +8,7 @@ from trainguard.batches.prompts import prompt_batch
 from trainguard.compat import trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.forward import IndexOutOfRange
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.runtime.guard import Guard
 from trainguard.tracing.tables import may_overrun, watching_tables
 

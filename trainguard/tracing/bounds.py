@@ -11,8 +11,8 @@ from math import inf
 import numpy as np
 
 from trainguard.core.facts.batch import IGNORE, Batch, is_ids_key
+from trainguard.core.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.core.facts.setup import ModelFacts, Setup, Table
-from trainguard.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.tracing.column_limits import ColumnLimits
 
 # Position tables keep a few rows back (two in OPT, BART and RoBERTa), so lengths this close to the end are followed.

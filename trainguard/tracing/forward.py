@@ -12,8 +12,8 @@ from torch import nn
 from trainguard.compat.models import is_dtensor, is_out_of_memory
 from trainguard.core.facts.batch import Batch, is_ids_key
 from trainguard.core.facts.crash import Crash
+from trainguard.core.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.core.facts.setup import Table
-from trainguard.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.inspection.batch import columns_in
 from trainguard.inspection.source import caller, causes, describe
 from trainguard.tracing.bounds import IndexBounds

@@ -10,7 +10,7 @@ import torch
 
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.tensors import is_plain, tensors_in
-from trainguard.facts.forward import IndexOutOfRange
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.tracing.mode import Call, Listener
 
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.forward import IndexOutOfRange
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.indices import IndexTrace, Lookup
 from trainguard.tracing.mode import Trace

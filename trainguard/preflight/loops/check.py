@@ -14,12 +14,12 @@ from trainguard.checks.monitor import ModelCall
 from trainguard.compat.script_mode.progress import remove_bars
 from trainguard.compat.torch_.loader import unsharded
 from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.forward import FailedPass, IndexOutOfRange
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Report, skip
 from trainguard.distributed.group import Ranks
 from trainguard.engine.reporter import Reporter
 from trainguard.facts.data import Overlap
-from trainguard.facts.forward import FailedPass, IndexOutOfRange
 from trainguard.facts.labels import Alignment, MisplacedColumn, WorkerBatch
 from trainguard.facts.memory import MemoryNeed
 from trainguard.facts.run import EvalFailure

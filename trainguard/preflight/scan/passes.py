@@ -13,8 +13,8 @@ from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, rehearsal
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.crash import Crash
+from trainguard.core.facts.forward import FailedPass
 from trainguard.engine.errors import InternalError
-from trainguard.facts.forward import FailedPass
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.probes.failing_rows import Build, Passes, is_like
 from trainguard.probes.model_dry_run import SMALL_PASS

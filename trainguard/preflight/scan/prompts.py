@@ -10,11 +10,11 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.prompts import prompt_batch
+from trainguard.checks.batch.facts import BuildFailure, EmptyData
 from trainguard.checks.config.facts import Conflict
 from trainguard.compat import trl_rollouts
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.batch import BuildFailure, EmptyData
-from trainguard.facts.forward import IndexOutOfRange
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.isolation.dry_run import UserCodeError, user_code
 from trainguard.preflight.scan.passes import PassCheck
 from trainguard.preflight.scan.reader import STREAM_ROWS

@@ -15,13 +15,13 @@ from tqdm.auto import tqdm
 from trainguard.batches.collate import CollatedBatch, Collation
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.checks.batch.facts import BuildFailure, EmptyData
 from trainguard.compat.torch_.loader import before_device, is_transparent, new_fetcher, unsharded
 from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import summarise
-from trainguard.facts.batch import BuildFailure, EmptyData
 from trainguard.facts.data import LabelColumn
-from trainguard.facts.forward import IndexOutOfRange
 from trainguard.inspection.arrow import ArrowScan, scan_arrow, token_columns
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.source import describe, raised_at

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from trainguard.checks.batch.facts import EmptyData
 from trainguard.compat.ownership import user_method
 from trainguard.core.findings import summarise
-from trainguard.facts.batch import EmptyData
 from trainguard.facts.data import Overlap
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.samples import length_limit

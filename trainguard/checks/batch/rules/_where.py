@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from trainguard.core.facts.batch import IGNORE
-from trainguard.facts.forward import IndexOutOfRange
+from trainguard.core.facts.forward import IndexOutOfRange
 
 
 def locate(index: IndexOutOfRange) -> tuple[tuple[int, ...], dict[str, Any]]:

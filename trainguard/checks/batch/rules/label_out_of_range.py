@@ -13,12 +13,12 @@ Fix:
 Quiet for: regression, multi-label targets, span positions, and a custom loss that gives labels its own meaning.
 """
 
+from trainguard.checks.batch.rules._where import locate, spot
 from trainguard.core.facts.batch import IGNORE
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 from trainguard.facts.data import UnseenLabels
-from trainguard.facts.forward import IndexOutOfRange
-from trainguard.rules.batch._where import locate, spot
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -16,11 +16,11 @@ texts, such as `anchor_input_ids`, has a mask that is too short.
 
 import re
 
+from trainguard.checks.batch.facts import TakenBatch
 from trainguard.core.facts.batch import Batch, is_ids_key
 from trainguard.core.facts.crash import Crash
 from trainguard.core.findings import Finding
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.batch import TakenBatch
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

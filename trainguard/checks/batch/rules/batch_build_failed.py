@@ -11,8 +11,8 @@ Fix: repair or filter the rows that the finding names. For ragged columns, use a
 Quiet for: any batch that can be built.
 """
 
+from trainguard.checks.batch.facts import BuildFailure, EmptyData
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.batch import BuildFailure, EmptyData
 
 RULE = Rule(__name__, __doc__, "error")
 

@@ -13,11 +13,11 @@ Quiet for: placeholder ids that the model or the loss swaps out before the looku
 and sharded weights. An id that cannot be followed to the table is only a warning.
 """
 
+from trainguard.checks.batch.rules._where import locate, spot
 from trainguard.core.facts.batch import IGNORE
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.remedies import for_missing_rows
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.forward import IndexOutOfRange
-from trainguard.rules.batch._where import locate, spot
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -12,8 +12,8 @@ Quiet for: an exception that your own code catches, running out of memory, and i
 GPU or of weights brings about.
 """
 
+from trainguard.core.facts.forward import FailedPass
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.forward import FailedPass
 
 RULE = Rule(__name__, __doc__, "error", suppressed_by=("batch-shape-mismatch", "image-token-mismatch"))
 

@@ -15,8 +15,8 @@ Quiet for: rotary, ALiBi and relative positions, and packed rows whose `position
 
 import numpy as np
 
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.forward import IndexOutOfRange
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

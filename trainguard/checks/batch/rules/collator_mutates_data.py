@@ -15,8 +15,8 @@ Quiet for: rows that are built afresh on each read, as Arrow data sets do, and p
 replaced by a tensor of the same values; a new number under a key that is no label, such as a count of visits.
 """
 
+from trainguard.checks.batch.facts import RowWrite
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.batch import RowWrite
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -11,9 +11,9 @@ Fix:
 Quiet for: models that ignore token types, or look them up in the token embedding as GPT-2 does.
 """
 
+from trainguard.checks.batch.rules._where import locate, spot
+from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.forward import IndexOutOfRange
-from trainguard.rules.batch._where import locate, spot
 
 RULE = Rule(__name__, __doc__, "error")
 

@@ -16,10 +16,10 @@ Quiet for: equal values in separate memory, and disjoint slices of one buffer. O
 and `x[:, 1:]` are aliases.
 """
 
+from trainguard.checks.batch.facts import Alias
 from trainguard.core.facts.setup import ModelFacts
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.batch import Alias
 
 RULE = Rule(__name__, __doc__, "note", "warning", "error")
 
