@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
+from trainguard.checks.data.facts import ClassNames, SplitClasses
 from trainguard.checks.monitor import Monitor
 from trainguard.compat import models
 from trainguard.compat.datasets_ import is_plain_arrow, storage_of
-from trainguard.facts.data import ClassNames, SplitClasses
 
 _COLUMNS = ("labels", "label", "ner_tags")
 MOST_ROWS = 1_000_000

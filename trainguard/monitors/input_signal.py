@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.checks.data.facts import InputSignal
 from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.data import InputSignal
 
 ROWS, BATCHES, ELEMENTS = 16, 16, 1024
 MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "input_values")

@@ -12,11 +12,11 @@ from trainguard.checks.config.readers.keys import check_keys
 from trainguard.checks.config.readers.launch import read_recipe, step_count, step_size
 from trainguard.checks.config.readers.read import Config, read_config
 from trainguard.checks.config.readers.sharding import check_against_job
+from trainguard.checks.data.facts import AbsentColumns, Misread, Unreadable
 from trainguard.compat import config_keys
 from trainguard.core.findings import Finding, Report, record, skip, summarise
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.preflight.deployment import of_recipe
 from trainguard.preflight.dialects import DIALECTS, Dialect
 from trainguard.preflight.dialects.detect import choose

@@ -7,6 +7,7 @@ from pickle import PicklingError
 from typing import Any
 
 from trainguard.checks.config.facts import KeyProblem, Recipe, WrongValue
+from trainguard.checks.data.facts import AbsentColumns, Misread, Unreadable
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.facts.moments import Moment
 from trainguard.core.findings import Report, skip
@@ -14,7 +15,6 @@ from trainguard.core.settings import Settings, resolve
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.data import AbsentColumns, Misread, Unreadable
 from trainguard.facts.memory import MemoryNeed
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup

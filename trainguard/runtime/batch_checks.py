@@ -8,6 +8,7 @@ from typing import Any
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.plan import BatchPlans
 from trainguard.checks.batch.facts import Alias, BuildFailure, RowWrite, TakenBatch
+from trainguard.checks.data.facts import AbsentColumns
 from trainguard.checks.monitor import Run
 from trainguard.compat.trl_rollouts import needs_prompt_column
 from trainguard.core.facts.batch import Batch
@@ -16,7 +17,6 @@ from trainguard.core.facts.moments import AtBatch
 from trainguard.core.facts.supervision import Supervision
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.data import AbsentColumns
 from trainguard.facts.kernels import Breach, LoadFailure
 from trainguard.facts.labels import DroppedColumns, IgnoredMask
 from trainguard.facts.layout import DeclaredShape, LinearCall

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
+from trainguard.checks.data.facts import FileProblem
 from trainguard.engine.bad_input import shortened
-from trainguard.facts.data import FileProblem
 from trainguard.preflight.data_files.lines import MAX_LINE_BYTES, Tally, open_text, problem_at, suffix
 
 # What `pandas.read_csv` documents as missing, quoted or not.

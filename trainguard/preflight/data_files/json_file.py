@@ -11,8 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.data.facts import FileProblem
 from trainguard.engine.bad_input import shortened
-from trainguard.facts.data import FileProblem
 from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text, problem_at
 
 _KINDS = {str: "a text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from trainguard.checks.data.facts import FileProblem
 from trainguard.engine.bad_input import BadInput
-from trainguard.facts.data import FileProblem
 
 MIB = 1 << 20
 # Some 15 million tokens: a hundred long books. The loaders hold a line in memory several times over.

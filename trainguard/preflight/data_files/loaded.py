@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.data.facts import AbsentColumns, FileProblem, Misread, SplitFiles, Unreadable
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.data import AbsentColumns, FileProblem, Misread, SplitFiles, Unreadable
 from trainguard.preflight.data_files import csv_file, json_file
 from trainguard.preflight.data_files.lines import format_of, head, other_file
 from trainguard.preflight.data_files.loading import Files, diagnosing, split_name, stop

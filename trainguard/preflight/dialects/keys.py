@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.config.readers.read import Config
+from trainguard.checks.data.facts import FileProblem, Unreadable
 from trainguard.engine.bad_input import BadInput, EmptySplit
-from trainguard.facts.data import FileProblem, Unreadable
 from trainguard.preflight.dialects.refusal import Refused, conflict, wrong_value
 
 LOADERS = {".txt": "text", ".csv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}

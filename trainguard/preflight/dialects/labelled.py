@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.data.facts import FileProblem, Misread
 from trainguard.engine.bad_input import EmptySplit, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.data import FileProblem, Misread
 from trainguard.preflight.data_files.loaded import inspect_loaded
 from trainguard.preflight.data_files.loading import local_files, split_name
 from trainguard.preflight.dialects import Job

@@ -7,9 +7,9 @@ import numpy as np
 import transformers
 
 from trainguard.checks.config.readers.read import Config
+from trainguard.checks.data.facts import Truncation
 from trainguard.core.facts.batch import IGNORE
 from trainguard.engine.bad_input import as_bad_input
-from trainguard.facts.data import Truncation
 from trainguard.preflight.dialects import Job, loading, metrics
 from trainguard.preflight.dialects.keys import Seq2SeqKeys
 from trainguard.preflight.dialects.labelled import LabelledSplits

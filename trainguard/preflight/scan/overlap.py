@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from trainguard.checks.data.facts import Overlap
 from trainguard.compat.torch_.loader import new_fetcher
-from trainguard.facts.data import Overlap
 from trainguard.inspection.arrow import signatures, token_columns
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 

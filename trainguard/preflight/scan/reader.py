@@ -16,12 +16,12 @@ from trainguard.batches.collate import CollatedBatch, Collation
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.checks.batch.facts import BuildFailure, EmptyData
+from trainguard.checks.data.facts import LabelColumn
 from trainguard.compat.torch_.loader import before_device, is_transparent, new_fetcher, unsharded
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import summarise
-from trainguard.facts.data import LabelColumn
 from trainguard.inspection.arrow import ArrowScan, scan_arrow, token_columns
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.source import describe, raised_at

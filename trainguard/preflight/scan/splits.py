@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from trainguard.checks.batch.facts import EmptyData
+from trainguard.checks.data.facts import Overlap
 from trainguard.compat.ownership import user_method
 from trainguard.core.findings import summarise
-from trainguard.facts.data import Overlap
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.monitors.samples import length_limit
 from trainguard.preflight.scan.overlap import find_overlap

@@ -16,8 +16,8 @@ of your own, which may rescale them. Live, values that are not finite are left t
 Reports: https://github.com/huggingface/transformers/pull/25688
 """
 
+from trainguard.checks.data.facts import InputSignal
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import InputSignal
 
 RULE = Rule(__name__, __doc__, "warning")
 

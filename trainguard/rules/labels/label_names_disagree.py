@@ -16,9 +16,9 @@ note.
 Reports: https://github.com/macabdul9/CASA-Dialogue-Act-Classifier/issues/10
 """
 
+from trainguard.checks.data.facts import ClassNames
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.data import ClassNames
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

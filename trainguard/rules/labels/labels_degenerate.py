@@ -17,11 +17,11 @@ a padding tag that the loss of a tagger ignores.
 from collections import Counter
 from dataclasses import dataclass, field
 
+from trainguard.checks.data.facts import ClassNames, Examples
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.data import ClassNames, Examples
 from trainguard.facts.labels import AllDataSeen
 from trainguard.facts.update import IgnoredClass
 

@@ -21,11 +21,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainguard.checks.data.facts import LabelColumn
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.remedies import remedy
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import LabelColumn
 from trainguard.facts.labels import AllDataSeen, NoTargetYet
 from trainguard.rules.labels._tokens import spell, without_targets
 

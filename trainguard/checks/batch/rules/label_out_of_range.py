@@ -14,11 +14,11 @@ Quiet for: regression, multi-label targets, span positions, and a custom loss th
 """
 
 from trainguard.checks.batch.rules._where import locate, spot
+from trainguard.checks.data.facts import UnseenLabels
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.data import UnseenLabels
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

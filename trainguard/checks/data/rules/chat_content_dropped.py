@@ -12,8 +12,8 @@ Quiet for: reasoning that is dropped from earlier turns only; ids and other meta
 spell out. Live, the first 256 rows are read, unless they are packed.
 """
 
+from trainguard.checks.data.facts import DroppedContent
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import DroppedContent
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from trainguard.facts.data import DroppedContent
+from trainguard.checks.data.facts import DroppedContent
 
 Chat = list[dict[str, Any]]
 Row = dict[str, Any]

@@ -4,9 +4,9 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
+from trainguard.checks.data.facts import Examples
+from trainguard.checks.data.readers.chat_content import REASONING_KEYS
 from trainguard.compat.datasets_ import rows_of
-from trainguard.facts.data import Examples
-from trainguard.inspection.chat_content import REASONING_KEYS
 
 _ASKING = ("system", "developer", "user")
 

@@ -13,8 +13,8 @@ Quiet for: every file that the loader reads. The file is examined only after the
 Reports: https://github.com/huggingface/datasets/issues/5955, https://github.com/huggingface/datasets/issues/6460
 """
 
+from trainguard.checks.data.facts import Unreadable
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import Unreadable
 
 RULE = Rule(__name__, __doc__, "error")
 

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from trainguard.checks.data.facts import ChatMismatch, DroppedContent, DroppedRows, Examples, Truncation
+from trainguard.checks.data.readers.chat import read_mismatches, render
+from trainguard.checks.data.readers.examples import read_examples
 from trainguard.checks.monitor import Monitor
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
 from trainguard.compat.trl_rollouts import has_own_rollouts
-from trainguard.facts.data import ChatMismatch, DroppedContent, DroppedRows, Examples, Truncation
-from trainguard.inspection.chat import read_mismatches, render
-from trainguard.inspection.examples import read_examples
 
 LIVE_ROWS, CHECKED_ROWS = 256, 20_000
 _OF_TEMPLATE = (ChatMismatch, DroppedContent)
@@ -64,7 +64,7 @@ class PreparationMonitor(Monitor):
         self._try_template(first if self.live else rows)
 
     def _measure(self, rows: Any, first: Any, limit: int) -> None:
-        from trainguard.inspection import tokenized_rows  # It needs Arrow, which only `datasets` brings.
+        from trainguard.checks.data.readers import tokenized_rows  # It needs Arrow, which only `datasets` brings.
 
         if tokenized_rows.id_columns(rows.column_names):
             self.emit(tokenized_rows.read_dropped(rows, None, limit), "train")

@@ -15,8 +15,8 @@ role themselves, roles of your own that the template prints, and extra keys besi
 Reports: https://github.com/sgl-project/sglang/issues/40082
 """
 
+from trainguard.checks.data.facts import ChatMismatch
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import ChatMismatch
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -21,8 +21,8 @@ Reports: https://github.com/huggingface/datasets/issues/4467
 import re
 from pathlib import PurePath
 
+from trainguard.checks.data.facts import Misread, SplitFiles
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import Misread, SplitFiles
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -12,8 +12,8 @@ Quiet for: under a twentieth of the rows, packing, and a last short batch. Where
 limit, this adds nothing. Live, it shows only while the data set still has the dropped rows in its table.
 """
 
+from trainguard.checks.data.facts import DroppedRows
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import DroppedRows
 
 RULE = Rule(__name__, __doc__, "warning", suppressed_by=("answers-truncated", "chat-role-unknown"))
 

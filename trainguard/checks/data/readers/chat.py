@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import Any
 
+from trainguard.checks.data.facts import ChatMismatch, DroppedContent
+from trainguard.checks.data.readers.chat_content import Chat, read_dropped_content, shape_of_content, texts_of
 from trainguard.compat.datasets_ import rows_of
-from trainguard.facts.data import ChatMismatch, DroppedContent
-from trainguard.inspection.chat_content import Chat, read_dropped_content, shape_of_content, texts_of
 
 MAX_TRIALS = 200
 

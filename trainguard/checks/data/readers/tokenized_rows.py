@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from trainguard.checks.data.facts import DroppedRows, Truncation
 from trainguard.compat.datasets_ import storage_of
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.findings import MAX_ROWS
-from trainguard.facts.data import DroppedRows, Truncation
 
 _ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids", "chosen_input_ids", "rejected_input_ids")
 _PROMPTS = ("prompt_ids", "prompt_input_ids")

@@ -16,9 +16,9 @@ Reports: https://github.com/huggingface/open-r1/issues/454, https://github.com/a
 
 from difflib import get_close_matches
 
+from trainguard.checks.data.facts import AbsentColumns
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.data import AbsentColumns
 
 RULE = Rule(__name__, __doc__, "error")
 

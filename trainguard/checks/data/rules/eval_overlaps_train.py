@@ -12,9 +12,9 @@ Quiet for: very short rows, and the odd duplicate that any large corpus has. Row
 as text, so near-duplicates and overlapping chunks are not found. It runs in preflight only.
 """
 
+from trainguard.checks.data.facts import Overlap
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.data import Overlap
 
 RULE = Rule(__name__, __doc__, "warning")
 
