@@ -7,8 +7,8 @@ import transformers
 
 from tests import kit
 from trainguard import cli
+from trainguard.checks.labels.readers.token_decoder import TokenDecoder
 from trainguard.core.facts.setup import TokenizerFacts
-from trainguard.inspection.token_decoder import TokenDecoder
 
 ASSETS = Path(__file__).parents[1] / "examples/assets"
 COLLATORS = """

@@ -11,10 +11,10 @@ from transformers import Trainer
 import trainguard
 from tests import kit
 from trainguard import Finding, Report
+from trainguard.checks.labels.monitors import samples
 from trainguard.core.findings import Skipped
 from trainguard.core.report_data import Span, Token, TokenRow
 from trainguard.engine import report_files
-from trainguard.monitors import samples
 from trainguard.render import charts
 from trainguard.render.html_report import report_html
 

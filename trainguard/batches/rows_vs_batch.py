@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from trainguard.checks.labels.facts import DroppedColumns, IgnoredMask, WorkerBatch
 from trainguard.core.facts.batch import IGNORE
-from trainguard.facts.labels import DroppedColumns, IgnoredMask, WorkerBatch
 
 MASKS = ("labels", "assistant_masks", "assistant_mask", "completion_mask", "loss_mask")
 """The columns in which a row may say which of its tokens to train on."""

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.checks.labels.facts import Alignment
 from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.core.facts.setup import ModelFacts
 from trainguard.core.facts.supervision import Supervision
-from trainguard.facts.labels import Alignment
 
 _SHOWN_TOKENS = 6
 

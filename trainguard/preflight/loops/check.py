@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.checks.data.facts import Overlap
+from trainguard.checks.labels.facts import Alignment, MisplacedColumn, WorkerBatch
 from trainguard.checks.monitor import ModelCall
 from trainguard.compat.script_mode.progress import remove_bars
 from trainguard.compat.torch_.loader import unsharded
@@ -20,7 +21,6 @@ from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Report, skip
 from trainguard.distributed.group import Ranks
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.labels import Alignment, MisplacedColumn, WorkerBatch
 from trainguard.facts.memory import MemoryNeed
 from trainguard.facts.run import EvalFailure
 from trainguard.inspection.job import read_job

@@ -8,10 +8,10 @@ from torch.utils.data import IterableDataset
 
 from trainguard.checks.batch.facts import EmptyData
 from trainguard.checks.data.facts import Overlap
+from trainguard.checks.labels.monitors.samples import length_limit
 from trainguard.compat.ownership import user_method
 from trainguard.core.findings import summarise
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.monitors.samples import length_limit
 from trainguard.preflight.scan.overlap import find_overlap
 from trainguard.preflight.scan.prompts import PromptReader
 from trainguard.preflight.scan.reader import Arguments, SplitReader, read_failure

@@ -15,10 +15,10 @@ same reward, `reward-constant` is the warning, and this is a note. So is a polic
 from collections import deque
 from dataclasses import dataclass, field
 
+from trainguard.checks.labels.rules._tokens import name, stop_ids
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.facts.rewards import LastRound, Rollouts
-from trainguard.rules.labels._tokens import name, stop_ids
 from trainguard.rules.rewards._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
 
 NEARLY_ALL = 0.9

@@ -23,10 +23,10 @@ from dataclasses import replace
 from itertools import chain
 
 from trainguard.checks.config.facts import EXCLUSIVE, ConfigValues, Conflict, Recipe
+from trainguard.checks.labels.rules._tokens import is_past_the_opening
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import is_past_the_opening
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 

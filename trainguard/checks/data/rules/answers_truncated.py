@@ -23,10 +23,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainguard.checks.data.facts import Truncation
+from trainguard.checks.labels.rules._tokens import is_packed, is_past_the_opening, stop_ids
 from trainguard.core.facts.answers import Documents
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import is_packed, is_past_the_opening, stop_ids
 
 # Healthy recipes truncate a few long rows to save memory.
 CUT_SHARE = 0.05

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainguard.checks.labels.rules._tokens import around, is_past_the_opening, name, pad_id, stop_ids
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import around, is_past_the_opening, name, pad_id, stop_ids
 
 TARGET_SHARE, INPUT_SHARE, FEWEST = 0.05, 0.5, 32
 

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trainguard.checks.labels.rules._tokens import name, pad_id, spell, stop_ids
 from trainguard.core.facts.supervision import Supervision, run_length
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.rules.labels._tokens import name, pad_id, spell, stop_ids
 
 # Where BOS also separates documents or pads, two may meet by chance. The fault doubles it in nearly every row.
 FEWEST_ROWS, SHARE = 2, 0.9

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.checks.labels.readers.token_decoder import TokenDecoder
 from trainguard.core.facts.batch import IGNORE, Batch, is_ids_key
 from trainguard.core.facts.setup import Setup
 from trainguard.core.facts.supervision import Supervision
@@ -16,7 +17,6 @@ from trainguard.core.masking import MASK, secrets_in
 from trainguard.core.report_data import Role, Span, Token, TokenRow
 from trainguard.engine.log import logger
 from trainguard.inspection.source import describe
-from trainguard.inspection.token_decoder import TokenDecoder
 from trainguard.probes.probe_batch import documents
 
 MEASURED_BATCHES = 64

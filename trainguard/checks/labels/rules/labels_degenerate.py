@@ -18,11 +18,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from trainguard.checks.data.facts import ClassNames, Examples
+from trainguard.checks.labels.facts import AllDataSeen
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.labels import AllDataSeen
 from trainguard.facts.update import IgnoredClass
 
 # A class with a share of 2% is absent from so many shuffled rows once in 30,000 runs.

@@ -16,9 +16,9 @@ Reports: https://github.com/locuslab/open-unlearning/issues/128, https://github.
 
 import numpy as np
 
+from trainguard.checks.labels.rules._tokens import around, is_packed, pad_id, stop_ids, trailing
 from trainguard.core.facts.supervision import Supervision, run_length
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -15,9 +15,9 @@ model adapts.
 Reports: https://github.com/huggingface/trl/issues/3520
 """
 
+from trainguard.checks.labels.rules._tokens import name, spell
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import name, spell
 
 RULE = Rule(__name__, __doc__, "warning")
 

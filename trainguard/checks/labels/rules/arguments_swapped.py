@@ -12,8 +12,8 @@ Fix:
 Quiet for: inputs that are also the labels; models of your own, whose parameters may mean anything.
 """
 
+from trainguard.checks.labels.facts import MisplacedColumn
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.labels import MisplacedColumn
 
 RULE = Rule(__name__, __doc__, "warning")
 

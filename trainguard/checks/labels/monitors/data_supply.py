@@ -9,12 +9,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainguard.batches import rows_vs_batch
 from trainguard.batches.collate import COMPARED_BATCHES
+from trainguard.checks.labels.facts import DroppedColumns, IgnoredMask, Pairs, WorkerBatch
 from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.torch_.loader import base_loader, unsharded
 from trainguard.compat.transformers_.trainer import expected_columns
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.labels import DroppedColumns, IgnoredMask, Pairs, WorkerBatch
 from trainguard.isolation.dry_run import Unavailable, user_code
 
 _SHOWN_TOKENS = 8

@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainguard.checks.labels.rules._tokens import is_past_the_opening, spell, without_targets
 from trainguard.core.facts.setup import TokenizerFacts
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import is_past_the_opening, spell, without_targets
 
 READ_ROWS, SHARE = 16, 0.8
 # So many tokens before the first target are compared among the rows, and the marker ends at most 2 before it.

@@ -17,9 +17,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainguard.checks.labels.rules._tokens import is_past_the_opening, text_rows
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import is_past_the_opening, text_rows
 
 READ_ROWS, FEWEST_ROWS, SHARE = 16, 8, 0.75
 # Markers stand at the ends of a row, and decoding costs time.

@@ -19,9 +19,9 @@ Reports: https://github.com/huggingface/transformers/issues/17960,
 https://github.com/huggingface/transformers/pull/44642
 """
 
+from trainguard.checks.labels.facts import Alignment, UnshiftedDecoder
+from trainguard.checks.labels.rules._tokens import spell
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.labels import Alignment, UnshiftedDecoder
-from trainguard.rules.labels._tokens import spell
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

@@ -16,9 +16,9 @@ Reports: https://github.com/01-ai/Yi/issues/110, https://github.com/meta-llama/l
 
 import numpy as np
 
+from trainguard.checks.labels.rules._tokens import around, is_packed, pad_id, stop_ids, trailing, without_targets
 from trainguard.core.facts.supervision import Supervision, run_length
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.rules.labels._tokens import around, is_packed, pad_id, stop_ids, trailing, without_targets
 
 RULE = Rule(__name__, __doc__, "warning")
 

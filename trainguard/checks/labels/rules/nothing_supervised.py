@@ -22,12 +22,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainguard.checks.data.facts import LabelColumn
+from trainguard.checks.labels.facts import AllDataSeen, NoTargetYet
+from trainguard.checks.labels.rules._tokens import spell, without_targets
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.remedies import remedy
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.labels import AllDataSeen, NoTargetYet
-from trainguard.rules.labels._tokens import spell, without_targets
 
 # With one stray row in twenty, this many in a row happen once in 160,000 runs.
 OPENING_ROWS = 4

@@ -15,9 +15,9 @@ Quiet for: labels that mask only padding, masked language modelling, and a mask 
 Reports: https://github.com/huggingface/trl/issues/1507, https://github.com/huggingface/trl/issues/3279
 """
 
+from trainguard.checks.labels.facts import IgnoredMask
+from trainguard.checks.labels.rules._tokens import spell
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.labels import IgnoredMask
-from trainguard.rules.labels._tokens import spell
 
 # The fault is in code, so it loses every mask. A collator that unmasks some rows does so on purpose.
 SHARE = 0.9

@@ -24,10 +24,10 @@ from functools import reduce
 
 import numpy as np
 
+from trainguard.checks.labels.rules._tokens import around, is_packed, name, pad_id, stop_ids, trailing, without_targets
 from trainguard.core.facts.supervision import Supervision, run_length
 from trainguard.core.remedies import remedy
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.rules.labels._tokens import around, is_packed, name, pad_id, stop_ids, trailing, without_targets
 
 # Chat templates put a line break or two after the stop token.
 TAIL_TOKENS = 3

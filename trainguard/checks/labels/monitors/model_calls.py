@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.labels.facts import MisplacedColumn, UnshiftedDecoder
 from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.labels import MisplacedColumn, UnshiftedDecoder
 from trainguard.inspection.source import caller
 
 _NAMES = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "labels")

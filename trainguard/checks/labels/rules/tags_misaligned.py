@@ -19,11 +19,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from trainguard.checks.labels.rules._tokens import is_past_the_opening, spell, without_targets
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.setup import TokenizerFacts
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import is_past_the_opening, spell, without_targets
 
 READ_ROWS, LONGEST_ROW, FEWEST = 48, 128, 8
 

@@ -18,8 +18,8 @@ Reports: https://github.com/huggingface/datasets/issues/3423, https://github.com
 
 from dataclasses import dataclass, field
 
+from trainguard.checks.labels.facts import WorkerBatch
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.labels import WorkerBatch
 
 # Fewer different rows in the same order may be a tiny data set that is cycled through.
 FEWEST_ROWS = 8

@@ -17,8 +17,8 @@ Reports: https://github.com/huggingface/transformers/issues/19599, https://githu
 
 import re
 
+from trainguard.checks.labels.facts import DroppedColumns
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.labels import DroppedColumns
 
 _TARGETS = re.compile(r"(\w+_)?(labels?|targets?)|y", re.IGNORECASE)
 _HAS_TARGETS = re.compile(r"label|target|^y$|_positions$", re.IGNORECASE)

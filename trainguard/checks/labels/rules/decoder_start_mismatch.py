@@ -15,9 +15,9 @@ Quiet for: BART's `</s><s>`; labels that begin with BOS; a language token in the
 Reports: https://github.com/yeyupiaoling/Whisper-Finetune/issues/110
 """
 
+from trainguard.checks.labels.rules._tokens import name, pad_id, stop_ids
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.rules.labels._tokens import name, pad_id, stop_ids
 
 RULE = Rule(__name__, __doc__, "warning", suppressed_by=("label-shift",))
 

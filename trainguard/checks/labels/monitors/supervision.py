@@ -13,18 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.checks.labels.facts import Alignment, AllDataSeen, NoTargetYet
+from trainguard.checks.labels.monitors.samples import SampleCollector
 from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.parallelism import sequence_ranks
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.core.facts.supervision import Supervision
-from trainguard.facts.labels import Alignment, AllDataSeen, NoTargetYet
 from trainguard.inspection import supervision as read
 from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.inspection.setup import trains_added_parts
 from trainguard.isolation.dry_run import Unavailable, user_code
-from trainguard.monitors.samples import SampleCollector
 from trainguard.probes.fake_weights import LARGE
 from trainguard.probes.model_dry_run import Subject
 from trainguard.tracing.loss_terms import LossTerms, Targets

@@ -15,10 +15,10 @@ Reports: https://github.com/huggingface/trl/issues/1311
 
 from dataclasses import dataclass
 
+from trainguard.checks.labels.facts import Pairs
+from trainguard.checks.labels.rules._tokens import spell
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.labels import Pairs
-from trainguard.rules.labels._tokens import spell
 
 # A real share: one that is above a twentieth by three standard deviations, and more than a handful of pairs.
 STRAY_SHARE, FEWEST_PAIRS = 0.05, 4
