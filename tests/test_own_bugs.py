@@ -11,8 +11,8 @@ import transformers as hf
 import trainguard
 from tests import injection, kit
 from tests.rules.rewards import runs
+from trainguard.checks.layout.readers import leaks
 from trainguard.checks.monitor import Monitor
-from trainguard.probes import leaks
 
 OBSERVERS = ("monitors", "probes", "preflight/scan")
 # They only take the place of a call of the user's, so their exceptions are that call's. What they decide is tried.

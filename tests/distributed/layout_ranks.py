@@ -19,11 +19,11 @@ from transformers import AutoModelForCausalLM
 import trainguard
 from examples import strided_collective
 from tests import kit
+from trainguard.checks.layout.facts import StridedBuffer
+from trainguard.checks.layout.readers.heads import read_heads
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.distributed import default_store
 from trainguard.distributed.strided_buffers import CollectiveWatch
-from trainguard.facts.layout import StridedBuffer
-from trainguard.inspection.heads import read_heads
 
 RANK = int(os.environ["RANK"])
 ONE, TWO = (4, 6), (8, 6)

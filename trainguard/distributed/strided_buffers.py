@@ -16,11 +16,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainguard.checks.layout.facts import Harm, StridedBuffer, UnjudgedBuffer
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import collectives
 from trainguard.compat.torch_.collectives import RawBuffer
 from trainguard.engine.errors import internal_error
-from trainguard.facts.layout import Harm, StridedBuffer, UnjudgedBuffer
 from trainguard.inspection.source import place
 
 _OWN = tuple(str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))

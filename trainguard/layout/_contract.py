@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.layout.facts import DeclaredShape
+from trainguard.checks.layout.facts.kernels import Breach, Call, Miscomputation, Refusal
 from trainguard.compat.torch_.extensions import kernel_name
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.findings import TrainGuardError
-from trainguard.facts.kernels import Breach, Call, Miscomputation, Refusal
-from trainguard.facts.layout import DeclaredShape
 from trainguard.inspection.source import caller
 from trainguard.layout import _reference
 from trainguard.layout._axes import Shape

@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from trainguard.facts import strides
+from trainguard.checks.layout.facts import strides
 
 
 def explain_view(tensor: torch.Tensor, shape: Sequence[int] | int) -> str | None:

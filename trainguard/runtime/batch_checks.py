@@ -10,6 +10,8 @@ from trainguard.batches.plan import BatchPlans
 from trainguard.checks.batch.facts import Alias, BuildFailure, RowWrite, TakenBatch
 from trainguard.checks.data.facts import AbsentColumns
 from trainguard.checks.labels.facts import DroppedColumns, IgnoredMask
+from trainguard.checks.layout.facts import DeclaredShape, LinearCall
+from trainguard.checks.layout.facts.kernels import Breach, LoadFailure
 from trainguard.checks.monitor import Run
 from trainguard.compat.trl_rollouts import needs_prompt_column
 from trainguard.core.facts.batch import Batch
@@ -18,8 +20,6 @@ from trainguard.core.facts.moments import AtBatch
 from trainguard.core.facts.supervision import Supervision
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.kernels import Breach, LoadFailure
-from trainguard.facts.layout import DeclaredShape, LinearCall
 from trainguard.facts.memory import OutOfMemory
 from trainguard.inspection.batch import PARTS, batch_facts
 from trainguard.probes.model_dry_run import Subject

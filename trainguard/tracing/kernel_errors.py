@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.layout.facts.kernels import Argument, Call, LoadFailure, Refusal
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.torch_.extensions import kernel_name, library_of, parameter_names
 from trainguard.compat.torch_.tensors import has_values
-from trainguard.facts.kernels import Argument, Call, LoadFailure, Refusal
 from trainguard.inspection.source import causes, raised_at
 from trainguard.tracing.failed_call import UNKNOWN, failed_call
 

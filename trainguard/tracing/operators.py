@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from trainguard.checks.layout.facts import DeclaredShape, LinearCall, UncheckedOperator
 from trainguard.compat.models import is_dtensor
 from trainguard.compat.torch_ import operators
 from trainguard.compat.torch_.tensor_parallel import shard_shapes
 from trainguard.compat.torch_.tensors import has_values, tensors_in
-from trainguard.facts.layout import DeclaredShape, LinearCall, UncheckedOperator
 from trainguard.inspection.source import caller, is_installed
 from trainguard.isolation.confinement import Refused
 from trainguard.isolation.dry_run import DryRun, Unavailable, user_code

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainguard.checks.layout.facts import strides
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.core.facts.forward import IllegalView, StrideOrigin
-from trainguard.facts import strides
 from trainguard.inspection.source import caller, causes, raised_at, running_modules
 from trainguard.tracing.mode import Call, ModelListener
 

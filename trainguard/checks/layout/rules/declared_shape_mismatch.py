@@ -18,8 +18,8 @@ operators that declare nothing; a library's operators in an eager run; DTensor s
 `torch.chunk` makes them.
 """
 
+from trainguard.checks.layout.facts import DeclaredShape, UncheckedOperator
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.layout import DeclaredShape, UncheckedOperator
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 

@@ -15,8 +15,8 @@ Quiet for: a kernel that is right to refuse, a complaint that cannot be tested a
 in Python, and missing symbols that are not torch's.
 """
 
+from trainguard.checks.layout.facts.kernels import LoadFailure, Miscomputation, Refusal
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.kernels import LoadFailure, Miscomputation, Refusal
 
 RULE = Rule(__name__, __doc__, "error")
 

@@ -13,8 +13,8 @@ Fix:
 Quiet for: right padding in a causal model, models that take no mask, and data that is never padded.
 """
 
+from trainguard.checks.layout.facts import PaddingLeak
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.layout import PaddingLeak
 
 RULE = Rule(__name__, __doc__, "warning")
 

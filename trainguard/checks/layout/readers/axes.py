@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.layout.facts import LatentView, Scramble
+from trainguard.checks.layout.readers.arguments import accepted, why_not_callable
 from trainguard.compat.models import has_weights, without_adapters
 from trainguard.compat.ownership import is_library_model
 from trainguard.compat.torch_.tensors import has_values
@@ -21,12 +23,10 @@ from trainguard.core.facts.batch import Batch, is_labels_key
 from trainguard.core.facts.forward import IllegalView
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Skipped
-from trainguard.facts.layout import LatentView, Scramble
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import caller, running_modules
 from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError
-from trainguard.probes.arguments import accepted, why_not_callable
 from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
 from trainguard.probes.probe_batch import MEDIA
 from trainguard.tracing.mode import Call, Trace

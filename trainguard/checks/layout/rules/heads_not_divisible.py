@@ -17,9 +17,9 @@ again or whose heads are replicated; FSDP shards.
 from dataclasses import asdict
 from math import gcd
 
+from trainguard.checks.layout.facts import Heads
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.layout import Heads
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

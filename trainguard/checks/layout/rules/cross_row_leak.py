@@ -13,8 +13,8 @@ Fix:
 Quiet for: BatchNorm, experts with a capacity limit, and outputs that compare each row with each other row.
 """
 
+from trainguard.checks.layout.facts import RowLeak
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.layout import RowLeak
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.layout.facts import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
+from trainguard.checks.layout.readers.dependence import Dependence, Positions
 from trainguard.compat.models import unscripted
 from trainguard.compat.plain_layers import has_replaced_attention
 from trainguard.compat.torch_.probing import plain_autograd
 from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.core.facts.setup import Setup
-from trainguard.facts.layout import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.probes import probe_batch as cutting
-from trainguard.probes.dependence import Dependence, Positions
 from trainguard.probes.model_dry_run import ModelDryRun, Subject
 from trainguard.probes.probe_batch import ProbeBatch
 

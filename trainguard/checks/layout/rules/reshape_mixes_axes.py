@@ -13,9 +13,9 @@ Quiet for: folding the batch into the heads, windows, repeated KV heads, expert 
 positions. For images and sound only the batch axis is followed.
 """
 
+from trainguard.checks.layout.facts import Scramble
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import fields_of
-from trainguard.facts.layout import Scramble
 
 RULE = Rule(__name__, __doc__, "warning")
 

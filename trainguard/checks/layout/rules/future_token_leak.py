@@ -14,8 +14,8 @@ Quiet for: encoders, a prompt that is read in both directions but not trained on
 marks as bidirectional with a 4-D mask or token types.
 """
 
+from trainguard.checks.layout.facts import FutureLeak
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.layout import FutureLeak
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.checks.layout.facts import Heads, LatentView, Leak, Scramble
+from trainguard.checks.layout.readers import leaks
+from trainguard.checks.layout.readers.arguments import why_not_callable
+from trainguard.checks.layout.readers.axes import probe_axes
+from trainguard.checks.layout.readers.heads import read_heads
 from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.torch_.tensor_parallel import planned_size
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.crash import Crash
-from trainguard.facts.layout import Heads, LatentView, Leak, Scramble
 from trainguard.inspection.batch import batch_facts
-from trainguard.inspection.heads import read_heads
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.layout._listener import listening
-from trainguard.probes import leaks
-from trainguard.probes.arguments import why_not_callable
-from trainguard.probes.axes import probe_axes
 from trainguard.probes.probe_batch import ids_shape
 from trainguard.probes.traced_pass import trace_in_dry_run
 

@@ -13,9 +13,9 @@ Fix:
 Quiet for: plain concatenation that marks no borders.
 """
 
+from trainguard.checks.layout.facts import PackedLeak
 from trainguard.core.remedies import remedy
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.layout import PackedLeak
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -18,11 +18,10 @@ turns the view into a reshape, because writes through a copy would be lost.
 
 from typing import Any
 
+from trainguard.checks.layout.facts import LatentView, strides
 from trainguard.core.facts.forward import IllegalView
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import fields_of
-from trainguard.facts import strides
-from trainguard.facts.layout import LatentView
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

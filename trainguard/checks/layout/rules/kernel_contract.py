@@ -15,8 +15,8 @@ Quiet for: odd strides on dimensions of size 1, which a contract makes canonical
 arguments, which is `stale-extension`; exceptions of torch's own operators and of Python code.
 """
 
+from trainguard.checks.layout.facts.kernels import Breach, Miscomputation, Refusal
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.kernels import Breach, Miscomputation, Refusal
 
 RULE = Rule(__name__, __doc__, "error")
 

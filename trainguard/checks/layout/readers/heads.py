@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from trainguard.checks.layout.facts import Heads
 from trainguard.compat import models
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_ import tensor_parallel
-from trainguard.facts.layout import Heads
 
 _SIZE = ("head_dim", "attention_head_size", "head_size")
 _QUERY = ("num_heads", "n_heads", "n_head", "num_attention_heads")

@@ -8,7 +8,7 @@ from examples import extension, toy
 from examples.rotary_kernel import Rotary, Rotate, with_contract
 from tests import kit
 from trainguard import TrainGuardError
-from trainguard.facts.kernels import Argument, Call, Refusal
+from trainguard.checks.layout.facts.kernels import Argument, Call, Refusal
 from trainguard.layout import contract, linear_shape
 from trainguard.tracing.kernel_errors import kernel_fault
 
