@@ -13,13 +13,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset, RandomSampler, Subset
 
+from trainguard.checks.ranks.facts import DoubleSplit
 from trainguard.compat.deepspeed_ import MasterWeights
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped, wrappers
 from trainguard.compat.optimizers import innermost
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import base_loader, dispatch_width, unsharded
 from trainguard.compat.torch_.tensors import TorchDispatchMode
-from trainguard.facts.ranks import DoubleSplit
 
 _DATA_AXES = ("dp", "fsdp", "replicate", "shard")
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from itertools import compress
 from typing import Any
 
+from trainguard.checks.ranks.facts import SharedBatch
 from trainguard.compat import parallelism
 from trainguard.core.facts.batch import Batch
 from trainguard.distributed.checksums import batch_digest
 from trainguard.distributed.invariants import RankInvariant, SameDataSet, SamePlan, SameWeights
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.ranks import SharedBatch
 from trainguard.inspection.setup import TrainingObjects
 
 ABSTAIN = -(2**63)

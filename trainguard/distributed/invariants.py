@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
+from trainguard.checks.ranks.facts import ConfigMismatch, DoubleSplit, Drift, UnjoinedDrift
 from trainguard.compat import parallelism
 from trainguard.compat.models import is_compiled, is_sharded
 from trainguard.compat.patcher import Patcher
@@ -12,7 +13,6 @@ from trainguard.compat.shards import has_replicas
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.distributed import checksums
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, UnjoinedDrift
 from trainguard.inspection.launch import read_plan
 from trainguard.inspection.setup import TrainingObjects
 

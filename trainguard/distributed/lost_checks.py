@@ -1,10 +1,10 @@
 """Lists and logs what is lost when the ranks cannot vote at every step."""
 
+from trainguard.checks.ranks.facts import ConfigMismatch, DoubleSplit, Drift, SharedBatch, Stall, UnguardedRanks
 from trainguard.core.findings import skip
 from trainguard.engine.errors import InternalError
 from trainguard.engine.log import logger
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, SharedBatch, Stall, UnguardedRanks
 
 _COMPARED = (ConfigMismatch, DoubleSplit, Drift, SharedBatch)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from trainguard.checks.ranks.facts import Stall
 from trainguard.core.findings import Finding
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.stalls import StallWatch
@@ -15,7 +16,6 @@ from trainguard.distributed.store_channel import StoreChannel, wait_until
 from trainguard.distributed.watchdog import Watchdog
 from trainguard.engine.log import log_finding
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.ranks import Stall
 
 # Ranks that meet one fault meet it at about the same time. Rank 0 waits this long for the rest before it speaks.
 GATHER_SECONDS = 1.0

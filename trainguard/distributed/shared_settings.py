@@ -1,10 +1,10 @@
 """Compares trainguard's own settings between the ranks, before anything is decided by them."""
 
+from trainguard.checks.ranks.facts import ConfigMismatch
 from trainguard.distributed.checksums import text_digest
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.invariants import config_mismatches
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.ranks import ConfigMismatch
 
 
 def compare_settings(reporter: Reporter, ranks: Ranks) -> None:

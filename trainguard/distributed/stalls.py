@@ -9,10 +9,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from trainguard.checks.ranks.facts import Stall
 from trainguard.compat.torch_.distributed import default_timeout
 from trainguard.distributed.group import Ranks
 from trainguard.distributed.watchdog import TICK_SECONDS, Watchdog
-from trainguard.facts.ranks import Stall
 from trainguard.inspection.source import innermost_line, place
 
 # Longer than a slow shard download or a restart of the loader's workers, and far from the default timeout of 30 min.

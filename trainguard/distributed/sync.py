@@ -11,6 +11,7 @@ from dataclasses import astuple, dataclass, replace
 from types import TracebackType
 from typing import Any, NoReturn
 
+from trainguard.checks.ranks.facts import Stall
 from trainguard.core.findings import Coverage, Finding, Report, TrainGuardError, skip
 from trainguard.distributed import lost_checks
 from trainguard.distributed.group import TRAINING, Ranks
@@ -19,7 +20,6 @@ from trainguard.distributed.relay import FindingRelay
 from trainguard.distributed.shared_settings import compare_settings
 from trainguard.engine.log import log_finding
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.ranks import Stall
 from trainguard.render.text import describe
 
 # What a vote leads to: nothing, a sum of the counts of what was checked, or an exchange of findings.

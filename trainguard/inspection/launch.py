@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from trainguard.checks.ranks.facts import Launch
 from trainguard.compat.models import is_sharded
 from trainguard.compat.parallelism import strategy
-from trainguard.facts.ranks import Launch
 
 
 def read_launch(accelerator: Any, model: Any, trainer: Any | None) -> Launch:

@@ -18,9 +18,9 @@ Fix:
 Quiet for: ranks with different seeds or paths, and unwrapped models whose gradients you average yourself.
 """
 
+from trainguard.checks.ranks.facts import ConfigMismatch, Launch, UnguardedRanks, UnjoinedDrift
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import listed
-from trainguard.facts.ranks import ConfigMismatch, Launch, UnguardedRanks, UnjoinedDrift
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

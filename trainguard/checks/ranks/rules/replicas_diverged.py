@@ -22,9 +22,9 @@ unwrapped model.
 Reports: https://github.com/k2-fsa/icefall/issues/226, https://github.com/pytorch/pytorch/issues/104336
 """
 
+from trainguard.checks.ranks.facts import Drift
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import listed
-from trainguard.facts.ranks import Drift
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

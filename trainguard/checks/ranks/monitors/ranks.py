@@ -4,11 +4,11 @@ from typing import Any
 
 from trainguard.checks.layout.facts import StridedBuffer
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.ranks.facts import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch, Stall
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.batch import Batch
 from trainguard.distributed.invariants import SameWeights
 from trainguard.distributed.strided_buffers import CollectiveWatch
-from trainguard.facts.ranks import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch, Stall
 from trainguard.inspection.launch import read_launch
 
 _ONE_PROCESS = "the run has one process"

@@ -19,9 +19,9 @@ https://github.com/huggingface/accelerate/issues/1136
 
 from dataclasses import dataclass, field
 
+from trainguard.checks.ranks.facts import SharedBatch
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import listed
-from trainguard.facts.ranks import SharedBatch
 
 # One shared batch may be an epoch's last, filled up with rows that another rank has.
 FEWEST_BATCHES = 2

@@ -17,8 +17,8 @@ Quiet for: loaders that accelerate leaves alone, and a single data-parallel rank
 Reports: https://github.com/huggingface/transformers/issues/34365, https://github.com/huggingface/accelerate/issues/3520
 """
 
+from trainguard.checks.ranks.facts import DoubleSplit
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.ranks import DoubleSplit
 
 RULE = Rule(__name__, __doc__, "warning")
 

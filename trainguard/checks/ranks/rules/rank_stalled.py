@@ -15,8 +15,8 @@ Quiet for: saving, evaluating or compiling that is slow on all ranks, and a rank
 Reports: https://github.com/haotian-liu/LLaVA/issues/447, https://github.com/Lightning-AI/pytorch-lightning/issues/19487
 """
 
+from trainguard.checks.ranks.facts import Stall
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.ranks import Stall
 
 RULE = Rule(__name__, __doc__, "warning")
 
