@@ -10,7 +10,7 @@ import transformers as hf
 
 import trainguard
 from tests import injection, kit
-from tests.rules.rewards import runs
+from tests.checks.rewards import runs
 from trainguard.checks.layout.readers import leaks
 from trainguard.checks.monitor import Monitor
 

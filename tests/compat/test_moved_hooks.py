@@ -10,9 +10,9 @@ from transformers.trainer_callback import CallbackHandler
 
 import trainguard
 from tests import kit
+from tests.checks.rewards import runs
+from tests.checks.rewards.runs import trl
 from tests.compat.renaming import rename, rename_on_disk
-from tests.rules.rewards import runs
-from tests.rules.rewards.runs import trl
 from trainguard.compat import hook_lookup
 
 SHORT = {"max_steps": 3}

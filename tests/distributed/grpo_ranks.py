@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trainguard
 from tests import kit
-from tests.rules.rewards import runs
+from tests.checks.rewards import runs
 
 RANK = int(os.environ["RANK"])
 

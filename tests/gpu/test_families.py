@@ -82,7 +82,7 @@ def data(folder, faulty):
 
 def rewards(folder, faulty):
     trl = pytest.importorskip("trl")
-    from tests.rules.rewards import runs
+    from tests.checks.rewards import runs
 
     args = {"use_cpu": False, "bf16": True, "max_steps": 6, "num_generations": 4, "max_completion_length": 4}
     args |= {"per_device_train_batch_size": 8}

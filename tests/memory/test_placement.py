@@ -6,8 +6,8 @@ import re
 
 import pytest
 
+from tests.checks.rewards.runs import needs_trl_1
 from tests.memory.jobs import GIB, PARAMETERS, RULE, finding_of, memory
-from tests.rules.rewards.runs import needs_trl_1
 from trainguard.memory import gpus
 
 pytestmark = pytest.mark.usefixtures("configs_in_this_process")

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests import kit
+from tests.checks.rewards.runs import needs_trl_1
 from tests.preflight import jobs
 from tests.preflight.jobs import check, found, mixture
-from tests.rules.rewards.runs import needs_trl_1
 from trainguard import cli
 
 pytestmark = pytest.mark.usefixtures("in_jobs_folder")

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trainguard.checks.rewards.facts import RewardFailure
 from trainguard.core.catalogue import catalogue
 from trainguard.core.facts.forward import FailedPass
 from trainguard.core.facts.setup import Setup
@@ -33,7 +34,6 @@ from trainguard.engine.errors import LOST, InternalError, LostDevice, also_like,
 from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import Pace, ReportFiles
 from trainguard.engine.rule_set import RuleSet
-from trainguard.facts.rewards import RewardFailure
 from trainguard.render.text import describe, error_for
 
 _NONE: frozenset[str] = frozenset()

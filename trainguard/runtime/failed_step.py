@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainguard.checks.rewards.facts import RewardFailure
+from trainguard.checks.rewards.readers.reward_functions import read_failure
 from trainguard.compat.models import is_out_of_memory
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.forward import FailedPass
 from trainguard.core.findings import Finding, TrainGuardError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.rewards import RewardFailure
-from trainguard.inspection.reward_functions import read_failure
 from trainguard.inspection.source import causes, describe, raised_at
 from trainguard.isolation.dry_run import UserCodeError
 from trainguard.probes.failing_rows import Build, Passes

@@ -5,9 +5,9 @@ import transformers
 
 import trainguard
 from tests import kit
+from tests.checks.rewards import runs
+from tests.checks.rewards.runs import TEMPLATE, dpo, trl, turn, warning
 from tests.recipes.parts import trl_trainer
-from tests.rules.rewards import runs
-from tests.rules.rewards.runs import TEMPLATE, dpo, trl, turn, warning
 
 DROPPED = "chat-content-dropped"
 TOOL = {"type": "function", "function": {"name": "w20", "description": "w21"}}

@@ -6,13 +6,13 @@ from math import isfinite
 from typing import Any
 
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.rewards.facts import ChosenLikelihood, Reference, SamplerGap
+from trainguard.checks.rewards.readers.reference import can_compare, is_noisy, read_reference
 from trainguard.compat import trl_rollouts
 from trainguard.compat.optimizers import innermost
 from trainguard.compat.trl_rollouts import latest_metric
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.rewards import ChosenLikelihood, Reference, SamplerGap
 from trainguard.inspection.missing_hooks import logged
-from trainguard.inspection.reference import can_compare, is_noisy, read_reference
 from trainguard.inspection.supervision import trained_tokens
 
 JUDGED_BATCHES, FEWEST_BATCHES = 8, 4

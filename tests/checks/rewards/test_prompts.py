@@ -6,8 +6,8 @@ from tokenizers import processors
 
 import trainguard
 from tests import kit
-from tests.rules.rewards import runs
-from tests.rules.rewards.runs import grpo, warning
+from tests.checks.rewards import runs
+from tests.checks.rewards.runs import grpo, warning
 
 
 def fault(built, mode, rule):

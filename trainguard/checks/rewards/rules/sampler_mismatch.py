@@ -14,8 +14,8 @@ round; and a `rollout_func` that returns zeros in place of log probabilities.
 
 from dataclasses import dataclass
 
+from trainguard.checks.rewards.facts import SamplerGap
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.facts.rewards import SamplerGap
 
 FAR, ROUNDS = 0.2, 2
 

@@ -8,8 +8,8 @@ import pytest
 
 import trainguard
 from tests import kit
-from tests.rules.rewards import runs
-from tests.rules.rewards.runs import grpo, varied, warning
+from tests.checks.rewards import runs
+from tests.checks.rewards.runs import grpo, varied, warning
 
 RULE = "reward-function-fails"
 

@@ -17,10 +17,10 @@ Reports: https://github.com/Liuziyu77/Visual-RFT/issues/79
 from collections import Counter
 from dataclasses import dataclass, field
 
+from trainguard.checks.rewards.facts import Rollouts, as_text
+from trainguard.checks.rewards.rules._rounds import quoted
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.rewards import Rollouts, as_text
-from trainguard.rules.rewards._rounds import quoted
 
 # One text is this share of a round, and has had the full reward for so many different answers.
 SHARE, ANSWERS = 0.75, 3

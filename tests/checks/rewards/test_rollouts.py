@@ -8,8 +8,8 @@ import torch
 
 import trainguard
 from tests import kit
-from tests.rules.rewards import runs
-from tests.rules.rewards.runs import grpo, varied, warning, zero
+from tests.checks.rewards import runs
+from tests.checks.rewards.runs import grpo, varied, warning, zero
 from trainguard.engine.accounting import UNREACHED
 
 

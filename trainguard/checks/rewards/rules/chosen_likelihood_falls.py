@@ -17,8 +17,8 @@ Reports: https://github.com/hiyouga/LlamaFactory/issues/1347, https://github.com
 
 from math import exp
 
+from trainguard.checks.rewards.facts import ChosenLikelihood
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
-from trainguard.facts.rewards import ChosenLikelihood
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -7,16 +7,16 @@ from operator import mul
 from typing import Any
 
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.rewards.facts import LastRound, RewardFailure, RewardFunction, Rollouts, Sampling, as_text
+from trainguard.checks.rewards.readers.reward_functions import read_functions
+from trainguard.checks.rewards.readers.reward_trial import try_reward
 from trainguard.compat import trl_rollouts
 from trainguard.compat.hook_lookup import declared
 from trainguard.compat.ownership import user_method
 from trainguard.core.facts.batch import Batch
 from trainguard.core.report_data import PaidCompletion, RolloutData
-from trainguard.facts.rewards import LastRound, RewardFailure, RewardFunction, Rollouts, Sampling, as_text
 from trainguard.inspection.missing_hooks import logged, report_missing
-from trainguard.inspection.reward_functions import read_functions
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.probes.reward_trial import try_reward
 
 SHOWN_COMPLETIONS, SHOWN_CHARACTERS = 3, 2000
 _SAME = 1e-6

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from tests import kit
-from tests.rules.rewards import runs
-from tests.rules.rewards.runs import dpo, grpo, policy, warning
+from tests.checks.rewards import runs
+from tests.checks.rewards.runs import dpo, grpo, policy, warning
 
 RULE = "reference-mismatch"
 

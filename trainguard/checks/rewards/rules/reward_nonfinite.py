@@ -13,10 +13,10 @@ Quiet for: None from a function that does not apply to a row, as long as another
 
 import numpy as np
 
+from trainguard.checks.rewards.facts import Rollouts
+from trainguard.checks.rewards.rules._rounds import quoted
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.rewards import Rollouts
-from trainguard.rules.rewards._rounds import quoted
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from trainguard.checks.rewards.facts import RewardFailure, RewardFunction
 from trainguard.compat import trl_rollouts
 from trainguard.compat.ownership import is_user_defined
-from trainguard.facts.rewards import RewardFailure, RewardFunction
 from trainguard.inspection.source import defined_at, describe, outside_torch, raised_at
 
 _CALLED_PENALTY = re.compile("penal|punish", re.IGNORECASE)

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from trainguard.checks.rewards.facts import RewardFailure, as_text
+from trainguard.checks.rewards.readers.reward_functions import read_failure
 from trainguard.compat import trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import rehearsal
 from trainguard.compat.transformers_.trainer import prepare_for_dry_run
 from trainguard.core.facts.setup import Setup
-from trainguard.facts.rewards import RewardFailure, as_text
-from trainguard.inspection.reward_functions import read_failure
 from trainguard.inspection.source import causes
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
 from trainguard.probes.fake_weights import needs_values

@@ -19,10 +19,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from trainguard.checks.rewards.facts import Rollouts
+from trainguard.checks.rewards.rules._rounds import OPENING_ROUNDS, example
 from trainguard.core.findings import Finding
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.rewards import Rollouts
-from trainguard.rules.rewards._rounds import OPENING_ROUNDS, example
 from trainguard.rules.update._suspects import high_rate
 
 PERIOD_GROUPS = 16

@@ -1,6 +1,6 @@
 """Shared by the rules about rollouts."""
 
-from trainguard.facts.rewards import Rollouts
+from trainguard.checks.rewards.facts import Rollouts
 
 OPENING_ROUNDS = 5
 """A run that cannot learn is told so after this many."""

@@ -16,8 +16,8 @@ is taken as meant, and is a note. `check` compares weights only where it has the
 Reports: https://github.com/YiyangZhou/POVID/issues/11
 """
 
+from trainguard.checks.rewards.facts import Reference
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.rewards import Reference
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

@@ -25,11 +25,11 @@ from statistics import fmean
 
 import numpy as np
 
+from trainguard.checks.rewards.facts import LastRound, RewardFunction, Rollouts
+from trainguard.checks.rewards.rules._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.rewards import LastRound, RewardFunction, Rollouts
-from trainguard.rules.rewards._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
 
 # Once rewards have varied, so many rounds and groups must pass without. A sparse reward has long gaps.
 LATER_ROUNDS, LATER_GROUPS = 20, 256

@@ -16,10 +16,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from trainguard.checks.labels.rules._tokens import name, stop_ids
+from trainguard.checks.rewards.facts import LastRound, Rollouts
+from trainguard.checks.rewards.rules._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.rewards import LastRound, Rollouts
-from trainguard.rules.rewards._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
 
 NEARLY_ALL = 0.9
 _LOCATION = "args.max_completion_length"

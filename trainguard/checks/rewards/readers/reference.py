@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.rewards.facts import Reference
 from trainguard.compat import models
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_.tensors import has_values
-from trainguard.facts.rewards import Reference
 
 _MATRICES, _ELEMENTS = 8, 1024
 _BFLOAT16_STEP = 2**-7

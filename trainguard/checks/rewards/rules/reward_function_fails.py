@@ -17,10 +17,10 @@ lacks; and reward models. `check` lists those as skipped.
 
 from difflib import get_close_matches
 
+from trainguard.checks.rewards.facts import RewardFailure
+from trainguard.checks.rewards.rules._rounds import quoted
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.rewards import RewardFailure
-from trainguard.rules.rewards._rounds import quoted
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
