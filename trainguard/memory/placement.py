@@ -8,11 +8,11 @@ import torch
 from accelerate.utils import convert_file_size_to_int
 from torch import Tensor, nn
 
+from trainguard.checks.run.facts.memory import Deployment, LoadOptions
 from trainguard.compat import models
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_.tensors import tree_map_only, without_dispatch
 from trainguard.compat.transformers_.placing import infer_device_map
-from trainguard.facts.memory import Deployment, LoadOptions
 from trainguard.memory.counting import Counted, Counting, block_of, empty
 from trainguard.memory.fit import usable
 from trainguard.memory.ledger import HOST

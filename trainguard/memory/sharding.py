@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from trainguard.checks.run.facts.memory import Deployment
 from trainguard.core.report_data import Memory
-from trainguard.facts.memory import Deployment
 
 _MASTER_BYTES = 4
 

@@ -9,13 +9,13 @@ import torch
 from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 
+from trainguard.checks.run.facts.memory import Deployment, LoadOptions
 from trainguard.compat import models, plain_layers, trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_.tensors import tensors_in, tree_map_only
 from trainguard.compat.transformers_ import placing, rehearsal
 from trainguard.compat.transformers_.trainer import count_of_labels, has_trl_loss, prepare_for_dry_run
-from trainguard.facts.memory import Deployment, LoadOptions
 from trainguard.isolation.dry_run import DryRun, user_code
 from trainguard.memory import kernels, weights
 from trainguard.memory.counting import Counting, beside, empty

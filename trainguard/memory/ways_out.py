@@ -5,8 +5,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from trainguard.checks.run.facts.memory import WayOut
 from trainguard.compat.transformers_ import rehearsal
-from trainguard.facts.memory import WayOut
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.memory.fit import Counts, fits
 from trainguard.memory.step import Job, count

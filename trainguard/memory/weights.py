@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainguard.checks.run.facts.memory import Deployment
 from trainguard.compat import models
-from trainguard.facts.memory import Deployment
 from trainguard.isolation.dry_run import own_code, user_code
 from trainguard.memory import kernels
 from trainguard.memory.counting import Counted, Counting, block_of, empty

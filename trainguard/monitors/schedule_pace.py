@@ -3,9 +3,9 @@
 from typing import Any
 
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.run.facts import LoopEnding
 from trainguard.compat import optimizers
 from trainguard.compat.torch_.schedulers import length_of, scheduler_of
-from trainguard.facts.run import LoopEnding
 from trainguard.facts.update import SchedulePace, ScheduleSize
 from trainguard.inspection.gradients import top_rate
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.config.facts import Recipe
-from trainguard.facts.memory import Deployment, LoadOptions
+from trainguard.checks.run.facts.memory import Deployment, LoadOptions
 
 _UNCOUNTED = {
     "use_vllm": "vLLM",

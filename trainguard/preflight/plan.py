@@ -5,13 +5,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+from trainguard.checks.run.facts import KeptOutputs
+from trainguard.checks.run.facts.memory import Deployment, MemoryNeed
 from trainguard.compat import models, trl_rollouts
 from trainguard.compat.transformers_.real_run import real_run
 from trainguard.core.report_data import Plan
 from trainguard.core.wording import in_bytes
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.memory import Deployment, MemoryNeed
-from trainguard.facts.run import KeptOutputs
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.memory import gpus
 from trainguard.memory.fit import Counts, Fit, fits

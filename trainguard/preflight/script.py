@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from trainguard.checks.run.facts import Resume
 from trainguard.compat.hook_lookup import missing_for_scripts
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.accelerators import IdleAccelerators
@@ -17,7 +18,6 @@ from trainguard.core.findings import skip
 from trainguard.core.settings import Settings, resolve
 from trainguard.engine.bad_input import BadInput, Reported, cause, shortened
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.run import Resume
 from trainguard.inspection.source import causes, place, raised_at
 from trainguard.memory import gpus
 from trainguard.preflight.beside_a_gpu import HostData

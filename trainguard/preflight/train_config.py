@@ -6,10 +6,10 @@ from pathlib import Path
 
 from trainguard.checks.config.readers.keys import check_keys
 from trainguard.checks.config.readers.read import read_config
+from trainguard.checks.run.facts import UnusableCheckpoint
 from trainguard.core.findings import TrainGuardError
 from trainguard.engine.bad_input import BadInput, EmptySplit
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.run import UnusableCheckpoint
 from trainguard.preflight.dialects import DIALECTS, Dialect, Job
 from trainguard.preflight.dialects.detect import choose
 from trainguard.preflight.user_collator import import_collator

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainguard.checks.config.facts import KeyProblem, Recipe, WrongValue
 from trainguard.checks.data.facts import AbsentColumns, Misread, Unreadable
+from trainguard.checks.run.facts.memory import MemoryNeed
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.facts.moments import Moment
 from trainguard.core.findings import Report, skip
@@ -15,7 +16,6 @@ from trainguard.core.settings import Settings, resolve
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.memory import MemoryNeed
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, send_to_parent

@@ -13,6 +13,7 @@ from trainguard.checks.labels.facts import DroppedColumns, IgnoredMask
 from trainguard.checks.layout.facts import DeclaredShape, LinearCall
 from trainguard.checks.layout.facts.kernels import Breach, LoadFailure
 from trainguard.checks.monitor import Run
+from trainguard.checks.run.facts.memory import OutOfMemory
 from trainguard.compat.trl_rollouts import needs_prompt_column
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.forward import FailedPass, IllegalView, IndexOutOfRange
@@ -20,7 +21,6 @@ from trainguard.core.facts.moments import AtBatch
 from trainguard.core.facts.supervision import Supervision
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.memory import OutOfMemory
 from trainguard.inspection.batch import PARTS, batch_facts
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import opening_step

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.run.facts.memory import OutOfMemory
 from trainguard.compat import models, optimizers
 from trainguard.compat.transformers_ import rehearsal
 from trainguard.core.facts.batch import Batch
-from trainguard.facts.memory import OutOfMemory
 from trainguard.inspection.source import describe
 from trainguard.render.text import finding_text
 from trainguard.runtime.guard import Guard

@@ -13,6 +13,8 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.checks.run.facts import Resumability
+from trainguard.checks.run.facts.memory import OutOfMemory
 from trainguard.compat.hook_lookup import missing
 from trainguard.compat.models import is_out_of_memory, is_sharded
 from trainguard.compat.ownership import is_user_defined, user_callback, user_method
@@ -29,8 +31,6 @@ from trainguard.engine.closing_line import closing_line
 from trainguard.engine.log import logger
 from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.memory import OutOfMemory
-from trainguard.facts.run import Resumability
 from trainguard.inspection.missing_hooks import report_missing
 from trainguard.inspection.setup import TrainingObjects, read_setup
 from trainguard.runtime import out_of_memory

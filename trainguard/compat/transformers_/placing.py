@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-from trainguard.facts.memory import LoadOptions
+from trainguard.checks.run.facts.memory import LoadOptions
 
 _TRL_LOADER = "create_model_from_path"
 

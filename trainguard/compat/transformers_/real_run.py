@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, trainer_utils
 
-from trainguard.facts.memory import Deployment
+from trainguard.checks.run.facts.memory import Deployment
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
+from trainguard.checks.run.facts import Resumability, StepSize, UnusableCheckpoint
 from trainguard.compat.models import unwrapped
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import checkpoint_files
 from trainguard.compat.transformers_.real_run import real_run
-from trainguard.facts.run import Resumability, StepSize, UnusableCheckpoint
 
 _LARGEST_ARGUMENTS = 1 << 22
 """Pickled arguments take a few kilobytes; megabytes are something else."""

@@ -12,11 +12,11 @@ import torch
 from transformers import PreTrainedModel, __version__, modeling_utils
 from transformers.trainer_callback import ExportableState
 
+from trainguard.checks.run.facts import SavePart
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped
 from trainguard.compat.ownership import user_method
 from trainguard.compat.shards import full_size, is_flattened
 from trainguard.compat.torch_.devices import address
-from trainguard.facts.run import SavePart
 
 Writer = Callable[[str], Any]
 # Since 5.0 loading leaves two saved matrices apart if they differ. Goes with transformers 4.57.

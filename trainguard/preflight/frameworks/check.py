@@ -14,13 +14,13 @@ import yaml
 from trainguard.checks.config.facts import Conflict, KeyProblem, WrongValue
 from trainguard.checks.config.readers.keys import capped, emit_repeats, unread_key
 from trainguard.checks.config.readers.read import Config
+from trainguard.checks.run.facts.memory import Deployment
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.setup import Framework as FrameworkFacts
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Finding, summarise
 from trainguard.engine.bad_input import BadInput, Reported, as_bad_input, cause
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.memory import Deployment
 from trainguard.preflight.frameworks.base import Framework, Values
 
 

@@ -13,6 +13,8 @@ from trainguard.batches.loader_tap import LoaderTap
 from trainguard.checks.data.facts import Overlap
 from trainguard.checks.labels.facts import Alignment, MisplacedColumn, WorkerBatch
 from trainguard.checks.monitor import ModelCall
+from trainguard.checks.run.facts import EvalFailure
+from trainguard.checks.run.facts.memory import MemoryNeed
 from trainguard.compat.script_mode.progress import remove_bars
 from trainguard.compat.torch_.loader import unsharded
 from trainguard.core.facts.batch import Batch
@@ -21,8 +23,6 @@ from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Report, skip
 from trainguard.distributed.group import Ranks
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.memory import MemoryNeed
-from trainguard.facts.run import EvalFailure
 from trainguard.inspection.job import read_job
 from trainguard.inspection.setup import read_loop_setup
 from trainguard.preflight.loops.search import FoundLoop

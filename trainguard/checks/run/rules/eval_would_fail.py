@@ -18,9 +18,7 @@ script computes; runs that schedule no evaluation; metrics that fail only on few
 Reports: https://github.com/hiyouga/LlamaFactory/issues/7906, https://github.com/urchade/GLiNER/issues/140
 """
 
-from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.core.wording import in_bytes, some
-from trainguard.facts.run import (
+from trainguard.checks.run.facts import (
     BestMetric,
     EvalFailure,
     KeptOutputs,
@@ -29,6 +27,8 @@ from trainguard.facts.run import (
     ScriptMetrics,
     UnseenLabelColumn,
 )
+from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.wording import in_bytes, some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

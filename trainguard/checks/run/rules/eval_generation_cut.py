@@ -15,8 +15,8 @@ get a note.
 
 from statistics import median
 
+from trainguard.checks.run.facts import GenerationLength
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.run import GenerationLength
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

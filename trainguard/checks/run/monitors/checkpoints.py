@@ -11,13 +11,13 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.run.facts import Checkpoint, Restart, Resumability, Resume, UnusableCheckpoint
 from trainguard.compat.deepspeed_ import parameter_groups
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import user_callback, user_method
 from trainguard.compat.shards import is_flattened, own_part, own_start
 from trainguard.compat.transformers_ import checkpoint_files, resuming, saving, sharded_checkpoints
 from trainguard.compat.weight_files import holds_weights
-from trainguard.facts.run import Checkpoint, Restart, Resumability, Resume, UnusableCheckpoint
 from trainguard.inspection.source import defined_at, describe
 
 Names = tuple[str, ...]

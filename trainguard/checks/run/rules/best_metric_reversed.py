@@ -18,8 +18,8 @@ Reports: https://github.com/huggingface/transformers/pull/31142
 
 import re
 
+from trainguard.checks.run.facts import MetricChoice
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.facts.run import MetricChoice
 
 RULE = Rule(__name__, __doc__, "warning")
 

@@ -16,11 +16,11 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.checks.run.facts import MetricsFailure
 from trainguard.compat.torch_.loader import new_fetcher
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import evaluating
 from trainguard.core.facts.batch import IGNORE
-from trainguard.facts.run import MetricsFailure
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code, user_code
 from trainguard.probes.model_dry_run import Subject

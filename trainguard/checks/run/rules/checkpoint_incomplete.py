@@ -17,9 +17,9 @@ as skipped.
 Reports: https://github.com/huggingface/peft/issues/2892, https://github.com/huggingface/peft/issues/2450
 """
 
+from trainguard.checks.run.facts import Checkpoint, SavedCheckpoint
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
-from trainguard.facts.run import Checkpoint, SavedCheckpoint
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

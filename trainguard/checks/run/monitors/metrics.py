@@ -9,12 +9,12 @@ import psutil
 import torch
 
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.run.facts import GenerationLength, KeptOutputs, MetricChoice, MetricsFailure, MetricsReturned
+from trainguard.checks.run.readers.metrics_trial import try_metrics
 from trainguard.compat.optimizers import local
 from trainguard.compat.transformers_ import evaluating
 from trainguard.compat.transformers_.real_run import real_run
-from trainguard.facts.run import GenerationLength, KeptOutputs, MetricChoice, MetricsFailure, MetricsReturned
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.probes.metrics_trial import try_metrics
 from trainguard.probes.room import free_bytes
 
 

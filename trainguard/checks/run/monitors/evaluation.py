@@ -14,6 +14,7 @@ from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.checks.batch.facts import BuildFailure
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.run.facts import BestMetric, EvalFailure, UnseenLabelColumn
 from trainguard.compat.models import is_sharded
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker
@@ -22,7 +23,6 @@ from trainguard.core.facts.batch import Batch, is_labels_key
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Finding
-from trainguard.facts.run import BestMetric, EvalFailure, UnseenLabelColumn
 from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code, without_the_device
 from trainguard.probes.model_dry_run import Subject

@@ -15,9 +15,9 @@ Quiet for: a device whose size is not known; state that a paged optimizer, FSDP 
 `auto_find_batch_size` where a smaller batch fits.
 """
 
+from trainguard.checks.run.facts.memory import MemoryNeed, OutOfMemory
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import in_bytes
-from trainguard.facts.memory import MemoryNeed, OutOfMemory
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 

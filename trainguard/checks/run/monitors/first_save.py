@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.monitor import Monitor
+from trainguard.checks.run.facts import DiskRoom, SaveFailure
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import own_saving, saving
 from trainguard.compat.transformers_.real_run import begin_training, real_run
 from trainguard.compat.transformers_.trainer import prepare_for_dry_run
-from trainguard.facts.run import DiskRoom, SaveFailure
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
 from trainguard.probes.fake_weights import replace_tensors
