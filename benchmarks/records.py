@@ -15,7 +15,7 @@ import torch
 import transformers as hf
 
 import trainguard
-from trainguard.monitors.records import RecordMonitor
+from trainguard.checks.saved.monitors.records import RecordMonitor
 from trainguard.records.record import FINAL, FOLDER
 
 ASSETS = Path(__file__).parents[1] / "examples/assets"

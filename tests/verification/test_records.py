@@ -17,7 +17,7 @@ import trainguard
 from tests import kit
 from tests.verification import runs
 from tests.verification.runs import MODEL, clean, last_line, named, step_in, undecided
-from trainguard.monitors import records as monitor
+from trainguard.checks.saved.monitors import records as monitor
 from trainguard.records import record
 from trainguard.records.passes import OutputRecorder
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from trainguard.checks.saved.facts import Change, Comparison
 from trainguard.compat.models import without_adapters
 from trainguard.compat.shards import Held
-from trainguard.facts.saved import Change, Comparison
 from trainguard.isolation.dry_run import NoResources, Unavailable
 from trainguard.records.model import precision_of, settings_of
 from trainguard.records.outputs import distance

@@ -1,9 +1,9 @@
 """Says what a verification compared and what it did not, and makes the report incomplete where that is too little."""
 
+from trainguard.checks.saved.facts import Comparison, Reloaded
 from trainguard.core.findings import Skipped, skip, summarise
 from trainguard.core.wording import some
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.saved import Comparison, Reloaded
 from trainguard.inspection.job import read_job
 from trainguard.records.record import Record
 from trainguard.render.text import counted

@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 from jinja2 import TemplateSyntaxError
 
+from trainguard.checks.saved.facts import Change, Inference
 from trainguard.engine.bad_input import cause
-from trainguard.facts.saved import Change, Inference
 from trainguard.inspection.setup import end_of_turn
 from trainguard.records.processor import load_processor, processor_settings
 from trainguard.records.record import Record, Tokens

@@ -12,10 +12,10 @@ import torch
 import transformers
 from transformers.utils import cached_file
 
+from trainguard.checks.saved.facts import Change, Reloaded
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.transformers_.saving import stored_name
 from trainguard.engine.bad_input import BadInput, as_bad_input, cause
-from trainguard.facts.saved import Change, Reloaded
 from trainguard.inspection.setup import read_model
 from trainguard.records.record import Record
 from trainguard.verification.folder import Consent, Folder

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from trainguard.checks.saved.facts import Place
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.resuming import saved_output_dir
 from trainguard.engine import run_folder
 from trainguard.engine.bad_input import BadInput
-from trainguard.facts.saved import Place
 from trainguard.records import record as records
 from trainguard.records.record import FINAL, FOLDER, Record
 

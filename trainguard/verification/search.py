@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from trainguard.checks.saved.facts import Comparison, OtherStep, Stale
 from trainguard.compat.transformers_.checkpoint_files import is_checkpoint, step_of
 from trainguard.compat.weight_files import holds_weights
 from trainguard.engine.bad_input import BadInput
-from trainguard.facts.saved import Comparison, OtherStep, Stale
 from trainguard.records import record as records
 from trainguard.records.model import state_digest
 from trainguard.records.record import FINAL, Record, name_for

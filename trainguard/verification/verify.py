@@ -11,13 +11,13 @@ import torch
 from transformers.utils import logging as library_logging
 
 from trainguard.checks.run.facts import SavedCheckpoint
+from trainguard.checks.saved.facts import Change, Inference
 from trainguard.compat.transformers_ import checkpoint_files
 from trainguard.core.findings import Report, Skipped, set_ended
 from trainguard.core.settings import resolve
 from trainguard.engine import accounting
 from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
-from trainguard.facts.saved import Change, Inference
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import read_model, read_tokenizer
 from trainguard.preflight.config import record_problem

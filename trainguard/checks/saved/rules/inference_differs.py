@@ -20,9 +20,9 @@ whose tokenizer is its base's.
 
 from collections.abc import Iterator
 
+from trainguard.checks.saved.facts import Change, Inference
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.saved import Change, Inference
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 

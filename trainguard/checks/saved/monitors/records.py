@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.saved.facts import Inference, Reloaded
 from trainguard.compat import models
 from trainguard.compat.ownership import user_model_code
 from trainguard.compat.torch_.probing import own_class
@@ -15,7 +16,6 @@ from trainguard.compat.transformers_.saving import checkpoint_folder
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError
-from trainguard.facts.saved import Inference, Reloaded
 from trainguard.inspection.setup import find_tokenizer
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, NoResources, Unavailable, user_code

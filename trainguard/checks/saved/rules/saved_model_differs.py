@@ -20,10 +20,10 @@ its tolerance; the best checkpoint, loaded at the end; a head that is saved in a
 
 from collections.abc import Iterator, Sequence
 
+from trainguard.checks.saved.facts import Change, Comparison, OtherStep, Reloaded, Stale
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
-from trainguard.facts.saved import Change, Comparison, OtherStep, Reloaded, Stale
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
 
