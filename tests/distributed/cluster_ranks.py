@@ -28,9 +28,9 @@ from transformers import Trainer, TrainerCallback
 import trainguard
 from tests import kit
 from trainguard.checks.monitor import Monitor
+from trainguard.checks.update.monitors.step import StepMonitor
 from trainguard.distributed import checksums, group, side_group
 from trainguard.distributed.store_channel import wait_until
-from trainguard.monitors.step import StepMonitor
 from trainguard.runtime import guard as guard_module
 
 RANK, SIZE, FOLDER = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(sys.argv[1]).parent

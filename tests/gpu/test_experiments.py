@@ -17,12 +17,12 @@ from tests.gpu import kit as gpu
 from trainguard.checks.layout.facts import FutureLeak, PaddingLeak, RowLeak
 from trainguard.checks.layout.readers.axes import probe_axes
 from trainguard.checks.layout.readers.leaks import probe_leaks
+from trainguard.checks.update.monitors.nonfinite import _fails_alone
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_.flash import use_plain_flash_attention
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.setup import read_setup
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.monitors.nonfinite import _fails_alone
 from trainguard.probes.model_dry_run import ModelDryRun
 
 pytestmark = pytest.mark.gpu

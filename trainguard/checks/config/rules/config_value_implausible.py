@@ -17,9 +17,9 @@ of 0 that only switches a penalty off. A long warm-up in a trial of under 16 ste
 from collections.abc import Iterator
 
 from trainguard.checks.config.facts import Recipe
+from trainguard.checks.update.rules._suspects import USUAL_RATES, half_weights
 from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.rules.update._suspects import USUAL_RATES, half_weights
 
 RULE = Rule(__name__, __doc__, "warning", "note")
 

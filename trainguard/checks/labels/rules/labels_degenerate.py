@@ -19,11 +19,11 @@ from dataclasses import dataclass, field
 
 from trainguard.checks.data.facts import ClassNames, Examples
 from trainguard.checks.labels.facts import AllDataSeen
+from trainguard.checks.update.facts import IgnoredClass
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
 from trainguard.core.wording import some
-from trainguard.facts.update import IgnoredClass
 
 # A class with a share of 2% is absent from so many shuffled rows once in 30,000 runs.
 SHUFFLED_ROWS, FEWEST_ROWS = 512, 32

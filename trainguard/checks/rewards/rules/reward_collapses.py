@@ -21,9 +21,9 @@ import numpy as np
 
 from trainguard.checks.rewards.facts import Rollouts
 from trainguard.checks.rewards.rules._rounds import OPENING_ROUNDS, example
+from trainguard.checks.update.rules._suspects import high_rate
 from trainguard.core.findings import Finding
 from trainguard.core.rule import Findings, Rule, Setup
-from trainguard.rules.update._suspects import high_rate
 
 PERIOD_GROUPS = 16
 """Rewards are averaged over periods of at least five rounds and so many prompts."""

@@ -1,0 +1,1 @@
+"""Monitors turn the events of a run into facts."""

@@ -1,0 +1,119 @@
+"""Follows a few evenly spaced elements of each parameter. The samples are kept on the host."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainguard.checks.update.facts import Movement
+from trainguard.checks.update.readers.gradients import Named
+from trainguard.compat.optimizers import local
+from trainguard.compat.shards import full_size, own_part
+from trainguard.compat.torch_.host_copy import HostCopy
+
+SAMPLED_TENSORS, SAMPLED_ELEMENTS = 256, 64
+
+PartOf = Callable[[nn.Parameter], torch.Tensor | None]
+
+
+@dataclass
+class _Update:
+    places: list[int]
+    sizes: list[int]
+    gradients: HostCopy
+    before: HostCopy
+
+
+def _own_gradient(parameter: nn.Parameter) -> torch.Tensor | None:
+    """The gradient of a tensor-parallel weight may be cut in another way than the weight, or not at all."""
+    if (gradient := parameter.grad) is None or hasattr(parameter, "ds_id"):
+        return None
+    return local(gradient) if getattr(gradient, "placements", None) == getattr(parameter, "placements", None) else None
+
+
+class WeightSamples:
+    """`weight_of` and `gradient_of` give this rank's part of what the optimizer updates for a parameter."""
+
+    def __init__(self, parameters: Named, weight_of: PartOf = own_part, gradient_of: PartOf = _own_gradient) -> None:
+        self._weight_of, self._gradient_of = weight_of, gradient_of
+        plain = [
+            (name, p, part.dtype) for name, p in parameters if _can_sample(part := weight_of(p)) and part is not None
+        ]
+        self._parameters = plain[:: len(plain) // (SAMPLED_TENSORS + 1) + 1]
+        self._counts = np.zeros((len(self._parameters), 2), int)
+        self._begun: list[_Update] = []
+        self._ended: list[tuple[_Update, HostCopy]] = []
+
+    def before(self, *, same_update: bool = False) -> None:
+        """Where the gradients of an update come group by group, call it for each group."""
+        if not same_update:
+            self._begun = []
+        taken = {place for update in self._begun for place in update.places}
+        gradients = {i: self._gradient_of(p) for i, (_, p, _) in enumerate(self._parameters) if i not in taken}
+        if samples := {i: _sample(each) for i, each in gradients.items() if each is not None and _can_sample(each)}:
+            sizes = [len(sample) for sample in samples.values()]
+            self._begun.append(_Update(list(samples), sizes, _joined(samples.values()), self._weights(samples)))
+
+    def after(self) -> None:
+        begun, self._begun = self._begun, []
+        self._ended += [(update, self._weights(update.places)) for update in begun]
+
+    def unread(self) -> torch.Tensor | None:
+        """For each element: 0 if it had no gradient, 1 if it stayed as it was, and 2 if it moved. Ask a step later."""
+        self._ended = [(update, after) for update, after in self._ended if len(after.get()) == sum(update.sizes)]
+        parts = [(u.gradients.get() != 0) * (1 + (after.get() != u.before.get())) for u, after in self._ended]
+        return torch.cat([part.to(parts[0].device) for part in parts]) if parts else None
+
+    def add(self, outcomes: Sequence[float]) -> None:
+        """Count what `unread` returned, once it has been read."""
+        ended, self._ended = self._ended, []
+        places = [place for update, _ in ended for place in update.places]
+        values, starts = np.asarray(outcomes), np.cumsum([0, *(size for update, _ in ended for size in update.sizes)])
+        np.add.at(self._counts, places, np.add.reduceat(np.stack([values > 0, values > 1], 1).astype(int), starts[:-1]))
+
+    def values(self) -> list[torch.Tensor]:
+        """Copies on the host. It waits for the device."""
+        now = (self._weight_of(parameter) for _, parameter, _ in self._parameters)
+        if not (samples := [_sample(part) for part in now if part is not None and _can_sample(part)]):
+            return []
+        return list(
+            _joined(samples).get().to("cpu", torch.float32, copy=True).split([len(sample) for sample in samples])
+        )
+
+    def movements(self) -> tuple[Movement, ...]:
+        """Of the parameters whose samples have had a gradient."""
+        return tuple(
+            Movement(name, full_size(p), str(dtype).removeprefix("torch."), int(pushed), int(moved))
+            for (name, p, dtype), (pushed, moved) in zip(self._parameters, self._counts, strict=True)
+            if pushed
+        )
+
+    def _weights(self, places: Iterable[int]) -> HostCopy:
+        parts = (self._weight_of(self._parameters[place][1]) for place in places)
+        return _joined([_sample(part) for part in parts if part is not None] or [torch.empty(0, device="cpu")])
+
+
+def merged(of_ranks: Iterable[Iterable[Movement]]) -> tuple[Movement, ...]:
+    found: dict[str, Movement] = {}
+    for each in (each for movements in of_ranks for each in movements):
+        known = found.get(each.name) or replace(each, pushed=0, moved=0)
+        found[each.name] = replace(known, pushed=known.pushed + each.pushed, moved=known.moved + each.moved)
+    return tuple(found.values())
+
+
+def _can_sample(tensor: torch.Tensor | None) -> bool:
+    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+        return False
+    return tensor.numel() > 0 and tensor.is_floating_point() and tensor.is_contiguous()
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    # An odd stride does not stay in one column of a matrix whose width is even.
+    return tensor.view(-1)[:: (tensor.numel() - 1) // SAMPLED_ELEMENTS + 1 | 1]
+
+
+def _joined(samples: Iterable[torch.Tensor]) -> HostCopy:
+    first, *others = samples
+    return HostCopy(torch.cat([first, *(sample.to(first.device) for sample in others)]))

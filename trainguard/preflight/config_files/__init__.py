@@ -1,1 +1,0 @@
-"""Reads a config file, and checks its keys, values and launch settings."""

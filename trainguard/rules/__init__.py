@@ -1,1 +1,0 @@
-"""The built-in rules: one folder a family, one file a rule. Facts in, findings out."""
