@@ -12,7 +12,7 @@ from trainguard.core.rule import SECTIONS, Rule
 
 FOLDER = Path(__file__).parent / "rules"
 
-_NOTICE = "<!-- Generated from the docstrings in trainguard/rules/ by `make docs`. -->"
+_NOTICE = "<!-- Generated from the docstrings in trainguard/checks/*/rules/ by `make docs`. -->"
 _HEADING = re.compile(rf"^({'|'.join([*SECTIONS, 'Reports'])}):")
 _CODE_OR_MARKUP = re.compile(r"(`[^`]*`|https?://\S+)|([<*]|(?<!\w)_|_(?!\w))")
 
@@ -22,12 +22,12 @@ def pages() -> dict[str, str]:
     index = [
         "# Rules",
         f"{len(catalogue())} rules in {len(families())} families. `trainguard rules ID` prints the same text."
-        " `ignore` takes the id of a rule or the name of a family.",
+        " `select` and `ignore` take the id of a rule or the name of a family.",
     ]
     blocks = {"README.md": index}
     for family in sorted(families()):
         rules = [rule for _, rule in sorted(catalogue().items()) if rule.family == family]
-        about = _prose((import_module(".".join(rules[0]._module.split(".")[:3])).__doc__ or "").strip())
+        about = _prose((import_module(f"trainguard.checks.{family}").__doc__ or "").strip())
         index += [f"## [{family}]({family}.md)", about, _table(rules, f"{family}.md")]
         blocks[f"{family}.md"] = [
             f"# Rules: {family}",

@@ -17,7 +17,7 @@ from tests.distributed.launch import ROOT
 from trainguard import Finding, Report, cli
 from trainguard.core.catalogue import catalogue
 from trainguard.core.findings import Coverage
-from trainguard.engine.accounting import UNREACHED
+from trainguard.engine.accounting import NO_INPUT
 from trainguard.render.html_report import report_html
 from trainguard.render.text import summary_line
 
@@ -75,7 +75,7 @@ def test_a_run_that_is_stopped_early_does_not_claim_what_comes_later(tmp_path):
     with pytest.raises(trainguard.TrainGuardError):
         built.train()
     assert {"nonfinite-update", "loss-spike"} < {
-        entry.rule for entry in guard.report.skipped if entry.reason == UNREACHED
+        entry.rule for entry in guard.report.skipped if entry.reason == NO_INPUT
     }
 
 

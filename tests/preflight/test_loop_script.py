@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, GradientState
 
 from tests import kit
 from tests.preflight import test_script
-from trainguard.engine.accounting import UNREACHED
+from trainguard.engine.accounting import NO_INPUT
 from trainguard.engine.bad_input import BadInput
 
 HEAD = """\
@@ -93,7 +93,7 @@ def test_a_healthy_script_passes(data, load_weights):
     assert "arguments-swapped" in report.checked
     assert ("label-shift" in report.checked) == (not data)
     assert "its own evaluation" in reasons(report, "eval-would-fail")
-    assert [entry.rule for entry in report.skipped if entry.reason == UNREACHED] == []
+    assert [entry.rule for entry in report.skipped if entry.reason == NO_INPUT] == []
     assert before == (Accelerator.__init__, torch.Tensor.backward, torch.Tensor.to)
 
 

@@ -5,7 +5,7 @@ import pytest
 import trainguard
 from tests import kit
 from tests.recipes import checkpoints, tiny
-from trainguard.engine.accounting import UNREACHED
+from trainguard.engine.accounting import NO_INPUT
 
 RECIPES = [
     *(pytest.param(build, id=name) for name, build in tiny.RECIPES.items()),
@@ -20,4 +20,4 @@ def test_a_healthy_recipe_passes_unchanged(tmp_path, build):
     assert kit.loud(report) == [], report.findings
     assert report.verdict == "pass"
     for each in (live, report):
-        assert [entry.rule for entry in each.skipped if entry.reason == UNREACHED] == []
+        assert [entry.rule for entry in each.skipped if entry.reason == NO_INPUT] == []

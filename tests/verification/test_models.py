@@ -179,4 +179,4 @@ def test_every_rule_is_accounted_for(saved, tmp_path):
     assert accounts(trainguard.verify(tmp_path / "nowhere"))[2] >= {MODEL, runs.INFERENCE}
     for report in (kit.train(kit.trainer(tmp_path)), trainguard.check(kit.trainer(tmp_path))):
         reasons = {entry.rule: entry.reason for entry in report.not_applicable}
-        assert reasons[MODEL] == reasons[runs.INFERENCE] == "it is judged by `trainguard verify`"
+        assert reasons[MODEL] == reasons[runs.INFERENCE] == "it is checked by `trainguard verify`"

@@ -1,21 +1,19 @@
 """A monitor watches a run for the facts of one topic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import TrainGuardError
+from trainguard.core.rule import DONE as DONE
 from trainguard.distributed.consistency import ConsistencyVote
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.tracing.bounds import IndexBounds
-
-DONE = True
-"""A hook returns this when it need not be called again."""
 
 
 @dataclass
@@ -44,6 +42,7 @@ class ModelCall(NamedTuple):
 class Monitor:
     """One is made for each training run or preflight. Only the hooks that a subclass overrides are called.
 
+    Monitors are called in the order of `checks.FAMILIES`, and within a family in that of its `MONITORS`.
     An exception in a hook turns the monitor off. Findings are decided at the next vote, which follows `start`,
     `batch`, `before_update` (in a single process) and `end`.
     """
@@ -52,6 +51,8 @@ class Monitor:
     """What it emits. If no rule that is on judges any of these, it is not made."""
     live_only: ClassVar[str] = ""
     """Why preflight cannot observe any of them, if it cannot."""
+    live_only_facts: ClassVar[Mapping[type, str]] = {}
+    """The same for single facts, where preflight can observe the others."""
 
     def __init__(self, run: Run, reporter: Reporter) -> None:
         self.run, self.trainer, self.setup, self.live = run, run.trainer, reporter.setup, reporter.live

@@ -1,4 +1,4 @@
-"""Gives users' own rules their turn at the start and before each update. The guard gives them each batch."""
+"""Runs custom rules at the start and before each update. The guard runs them on each batch."""
 
 from trainguard.checks.monitor import Monitor
 from trainguard.core.facts.batch import Batch
@@ -7,11 +7,11 @@ from trainguard.core.facts.moments import AtStart, AtStep
 
 class UserRuleMonitor(Monitor):
     facts = (AtStart, AtStep)
+    live_only_facts = {AtStep: "it needs a running optimizer"}
     _latest: Batch | None = None
 
     def preflight(self) -> None:
         self.start()
-        self.reporter.leave_to_run("it needs a running optimizer", AtStep)
 
     def start(self) -> None:
         self.emit(AtStart())

@@ -14,6 +14,7 @@ import typer
 from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
 from trainguard.core.findings import Report
+from trainguard.core.catalogue import catalogue
 from trainguard.core.settings import listed, resolve
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
@@ -31,6 +32,9 @@ from trainguard.runtime.run_script import missing
 _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
 _FAILURE = "the check stopped"
 
+SelectOption = Annotated[
+    list[str] | None, typer.Option(metavar="RULE", help="Run only these rule ids or families. Repeat it, or use commas.")
+]
 IgnoreOption = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
 ]
@@ -63,6 +67,7 @@ def command(
     module: Annotated[bool, typer.Option("-m", help="The target is a module, as in `python -m`.")] = False,
     form: FormatOption = Format.text,
     page: PageOption = None,
+    select: SelectOption = None,
     ignore: IgnoreOption = None,
     strict: StrictOption = False,
     overrides: OverridesOption = None,
@@ -92,7 +97,7 @@ def command(
     try:
         with as_bad_input("preflight", _FAILURE):
             try:
-                settings = resolve(ignore=listed(ignore))
+                settings = resolve(select=listed(select), ignore=listed(ignore))
             except ValueError as error:
                 raise BadInput("usage", str(error)) from None
             job: Callable[[Reporter], None]
@@ -103,7 +108,8 @@ def command(
                     raise BadInput("usage", f"{given[0]} goes with a config, not with a script")
                 if reason := missing(target, module=module):
                     raise BadInput("script", reason)
-                job = partial(_check_program, target, arguments or [], module, max_rows, load_weights, listed(ignore))
+                off = sorted(settings.ignore.intersection(catalogue())) if select else listed(ignore)
+                job = partial(_check_program, target, arguments or [], module, max_rows, load_weights, off)
             elif arguments and shutil.which(target) and not Path(target).exists():
                 raise BadInput("usage", f"check takes the config or the script itself, without {target!r} before it")
             elif arguments:

@@ -14,7 +14,7 @@ import typer
 
 from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
-from trainguard.cli.check import DialectOption, IgnoreOption, is_script
+from trainguard.cli.check import DialectOption, IgnoreOption, SelectOption, is_script
 from trainguard.core import settings
 from trainguard.engine.bad_input import BadInput
 from trainguard.preflight.training import Program, program_for
@@ -32,6 +32,7 @@ def command(
     ],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on as they are.")] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
+    select: SelectOption = None,
     ignore: IgnoreOption = None,
     on_error: Annotated[str | None, typer.Option(metavar="raise|warn", help="Whether an error stops the run.")] = None,
     report_dir: Annotated[
@@ -44,7 +45,7 @@ def command(
 
     For example: trainguard run axolotl train config.yaml, or trainguard run torchrun --nproc-per-node 8 train.py
     """
-    given: dict[str, Any] = {"ignore": settings.listed(ignore), "on_error": on_error}
+    given: dict[str, Any] = {"select": settings.listed(select), "ignore": settings.listed(ignore), "on_error": on_error}
     try:
         if (folder := settings.resolve(**given, report_dir=report_dir).report_dir) is not None:
             given["report_dir"] = os.environ[settings.REPORT_DIR] = str(folder)  # The program's own guards read it too.

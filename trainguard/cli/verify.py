@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.check import Format, FormatOption, IgnoreOption, PageOption, StrictOption, conclude
+from trainguard.cli.check import Format, FormatOption, IgnoreOption, SelectOption, PageOption, StrictOption, conclude
 from trainguard.core.findings import Report
 from trainguard.core.settings import listed, resolve
 from trainguard.engine.bad_input import BadInput
@@ -25,6 +25,7 @@ def command(
     ] = None,
     form: FormatOption = Format.text,
     page: PageOption = None,
+    select: SelectOption = None,
     ignore: IgnoreOption = None,
     strict: StrictOption = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
@@ -38,7 +39,7 @@ def command(
     try:
         with checking("the verification stopped"):
             try:
-                reporter = Reporter(resolve(ignore=listed(ignore)), report)
+                reporter = Reporter(resolve(select=listed(select), ignore=listed(ignore)), report)
             except ValueError as error:
                 raise BadInput("usage", str(error)) from None
             from trainguard.verification.folder import Consent  # `--help` need not wait for torch.

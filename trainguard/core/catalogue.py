@@ -14,7 +14,7 @@ def catalogue() -> dict[str, Rule]:
     """Every built-in rule by id. Files that start with an underscore hold a family's shared code."""
     found = {}
     root = Path(__file__).parents[1]
-    for path in sorted([*root.glob("rules/*/[!_]*.py"), *root.glob("checks/*/rules/[!_]*.py")]):
+    for path in sorted(root.glob("checks/*/rules/[!_]*.py")):
         rule = import_module(".".join(path.relative_to(root.parent).with_suffix("").parts)).RULE
         found[rule.id] = rule
     return found

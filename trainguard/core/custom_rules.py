@@ -1,4 +1,4 @@
-"""Users' own rules."""
+"""Custom rules."""
 
 import functools
 import re
@@ -9,6 +9,7 @@ from typing import Any
 from trainguard.core.facts.moments import AtBatch, AtStart, AtStep, Moment
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import SEVERITIES, Finding, Severity
+from trainguard.core.rule import Command
 
 _MOMENTS: dict[str, type[Moment]] = {"start": AtStart, "batch": AtBatch, "step": AtStep}
 _ID = re.compile(r"[\w.-]+(/[\w.-]+)+")
@@ -29,7 +30,8 @@ Function = Callable[[Context], Iterable[Finding | str] | None]
 class CustomRule:
     """Has what `RuleSet` uses of a built-in rule. Calling it calls the user's function."""
 
-    state = None
+    state, needs, otherwise, once = None, (), "", False
+    commands: tuple[Command, ...] = ("check", "run")
 
     def __init__(self, function: Function, name: str, severity: Severity, moment: type[Moment]) -> None:
         functools.update_wrapper(self, function)

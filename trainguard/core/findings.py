@@ -1,4 +1,4 @@
-"""What trainguard says: findings, the report that collects them, and the error that stops a run."""
+"""Findings, the report that collects them, and the error that stops a run."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ Verdict = Literal["pass", "fail", "incomplete"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 MAX_ROWS = 20
-UNFINISHED = "it did not get to its end"
+UNFINISHED = "it did not finish"
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,6 @@ class NotApplicable(Skipped):
 
 class Unknown(NotApplicable):
     """The rule could not judge this fact. If it judges none, it is skipped for this reason."""
-
-
-ENOUGH = Skipped("", "")
-"""A rule's function yields this when it need not be given its kind of fact again."""
 
 
 @dataclass
@@ -203,3 +199,6 @@ class TrainGuardError(RuntimeError):
     def __init__(self, message: str = "", findings: Iterable[Finding] = ()) -> None:
         super().__init__(message)
         self.findings = list(findings)
+
+
+TrainGuardError.__module__ = "trainguard"  # Tracebacks show the public name.

@@ -9,44 +9,76 @@ judges the type of fact with which its first parameter is annotated:
     def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         yield RULE.error("what is wrong", fix="what to do")
 
-A rule that must remember passes `state=SomeClass`; its functions then get one instance a run as a third argument.
-`suppressed_by` names the rules after whose findings this one's would only be symptoms. The step, split and rank
-of a finding are filled in by the caller.
-
-A rule that is given a fact counts as checked, unless it yields `RULE.skipped` or `RULE.not_applicable` for it. A
-function that yields `ENOUGH` is not called again in that run.
+The caller fills in a finding's step, split and rank. A rule that is given a fact counts as checked, unless it yields
+`RULE.skipped` or `RULE.not_applicable` for it. A function that yields `DONE` is not called again in that run.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, Final, Literal, NamedTuple
 
 from trainguard.core.facts.setup import Setup as Setup
-from trainguard.core.findings import ENOUGH as ENOUGH
 from trainguard.core.findings import Finding, NotApplicable, Severity, Skipped, Withdrawal
 
 SECTIONS = ("Why", "Example", "Fix", "Quiet for")
 
-Findings = Iterator[Finding | Skipped]
-Check = Callable[..., Iterable[Finding | Skipped]]
+Command = Literal["check", "run", "verify"]
+
+
+class _Signal(Enum):
+    DONE = "done"
+
+
+DONE: Final = _Signal.DONE
+"""A rule's function yields this, and a monitor's hook returns it, when it need not be called again."""
+
+Findings = Iterator[Finding | Skipped | Literal[_Signal.DONE]]
+Check = Callable[..., Findings]
+
+
+class Need(NamedTuple):
+    """A prerequisite of a rule."""
+
+    is_met: Callable[[Setup], object]
+    reason: str
+    """Why the rule is not applicable without it, such as "there is no tokenizer"."""
 
 
 class Rule:
+    """A rule's id, documentation and options.
+
+    Args:
+        state: Makes one object for each run, which the rule's functions get as a third argument.
+        needs: If one of these is not met, the rule is not applicable and gets no facts.
+        otherwise: Why the rule is not applicable to a job that gives it no fact. Without this, it counts as skipped.
+        commands: Where the rule is expected to run. Elsewhere it is not applicable, unless it gets a fact.
+        once: Report a finding once for each location, and do not count its repeats.
+        suppressed_by: The rules after whose findings this one's would only be symptoms.
+        explains_exception: The rule explains an exception of the run. Its error is then of that exception's type too.
+    """
+
     def __init__(
         self,
         module: str,
         doc: str | None,
         *severities: Severity,
         state: Callable[[], Any] | None = None,
+        needs: tuple[Need, ...] = (),
+        otherwise: str = "",
+        commands: tuple[Command, ...] = ("check", "run"),
+        once: bool = False,
         suppressed_by: tuple[str, ...] = (),
+        explains_exception: bool = False,
     ) -> None:
         self.family, name = module.split(".")[2], module.split(".")[-1]
         self.id = name.replace("_", "-")
         self.doc = (doc or "").strip()
         self.severities = severities
-        self.state, self.suppressed_by = state, suppressed_by
+        self.state, self.needs, self.otherwise, self.commands = state, needs, otherwise, commands
+        self.once, self.suppressed_by, self.explains_exception = once, suppressed_by, explains_exception
         self._module = module
 
     @property

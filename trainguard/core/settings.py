@@ -11,7 +11,7 @@ from trainguard.core.catalogue import catalogue, unknown_rule
 from trainguard.core.custom_rules import CustomRule
 from trainguard.core.findings import SEVERITIES, Severity
 
-_KEYS = ("on_error", "ignore", "severity")
+_KEYS = ("on_error", "select", "ignore", "severity")
 REPORT_DIR = "TRAINGUARD_REPORT_DIR"
 _SWITCH = {"": True, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
@@ -20,7 +20,7 @@ _SWITCH = {"": True, "on": True, "1": True, "true": True, "off": False, "0": Fal
 class Settings:
     on_error: str = "raise"
     ignore: frozenset[str] = frozenset()
-    """Rule ids, with families expanded."""
+    """The ids of the rules that are off: those that `ignore` names, and those that `select` does not."""
     severity: Mapping[str, Severity] = field(default_factory=dict)
     rules: tuple[CustomRule, ...] = ()
     report_dir: Path | None = None
@@ -29,20 +29,22 @@ class Settings:
 def resolve(
     *,
     on_error: str | None = None,
+    select: Iterable[str] | None = None,
     ignore: Iterable[str] | None = None,
     severity: Mapping[str, str] | None = None,
     rules: Iterable[Any] = (),
     report_dir: str | os.PathLike[str] | None = None,
 ) -> Settings:
     """Validate the settings. `None` means not given. Raises `ValueError` for any that is wrong."""
-    given = {"on_error": on_error, "ignore": ignore, "severity": severity}
+    given = {"on_error": on_error, "select": select, "ignore": ignore, "severity": severity}
     path, stored = _stored()
     values: dict[str, Any] = {"rules": tuple(rules) if isinstance(rules, Iterable) else (rules,)}
     for rule in values["rules"]:
         if not isinstance(rule, CustomRule):
             raise ValueError(f"rules must be functions decorated with @trainguard.rule, not {rule!r}")
     known = {rule.id: rule.family for rule in (*catalogue().values(), *values["rules"])}
-    for key, parse in {"on_error": _on_error, "ignore": _ignore, "severity": _severity}.items():
+    parsers: dict[str, Any] = {"on_error": _on_error, "select": _select, "ignore": _ignore, "severity": _severity}
+    for key, parse in parsers.items():
         if given[key] is not None:
             values[key] = parse(given[key], known)
         elif key in stored:
@@ -50,6 +52,8 @@ def resolve(
                 values[key] = parse(stored[key], known | _custom_ids(stored[key]))
             except ValueError as error:
                 raise ValueError(f"{path}: [tool.trainguard]: {error}") from None
+    if "select" in values:
+        values["ignore"] = frozenset(known) - values.pop("select") | values.get("ignore", frozenset())
     return Settings(**values, report_dir=_report_dir(report_dir))
 
 
@@ -101,9 +105,19 @@ def _on_error(value: Any, known: Mapping[str, str]) -> str:
     return str(value)
 
 
+def _select(value: Any, known: Mapping[str, str]) -> frozenset[str]:
+    if not (ids := _rule_ids("select", value, known)):
+        raise ValueError("select is empty, so nothing would be checked; leave it out to run every rule")
+    return ids
+
+
 def _ignore(value: Any, known: Mapping[str, str]) -> frozenset[str]:
+    return _rule_ids("ignore", value, known)
+
+
+def _rule_ids(setting: str, value: Any, known: Mapping[str, str]) -> frozenset[str]:
     if not isinstance(value, Iterable):
-        raise ValueError(f"ignore must be a list of rule ids or families, not {value!r}")
+        raise ValueError(f"{setting} must be a list of rule ids or families, not {value!r}")
     ids: set[str] = set()
     for name in [value] if isinstance(value, str) else value:
         matches = {rule for rule, family in known.items() if name in (rule, family)}

@@ -59,7 +59,7 @@ class FindingRelay:
     def warn(self, findings: list[Finding]) -> None:
         """From the watching thread. Rank 0 may be the one that does not answer."""
         if self._ranks.rank == 0:
-            self._reporter.receive(findings)
+            self._reporter.pending.receive(findings)
             self._reporter.flush()
         elif not self._send(findings):
             for finding in findings:
@@ -73,7 +73,7 @@ class FindingRelay:
                     self._channel.post([])
                     self._channel.sign()
                 self._read()
-                if self._reporter.errors():
+                if self._reporter.pending.errors():
                     # The store may live in this process.
                     wait_until(self._channel.all_signed, GATHER_SECONDS)
             self._reporter.flush()
@@ -104,15 +104,15 @@ class FindingRelay:
         with self._reading:
             if not self._collect():
                 return
-            if self._reporter.errors():
+            if self._reporter.pending.errors():
                 wait_until(self._have_all_posted, GATHER_SECONDS)
             self._reporter.flush()
-            self._channel.answer(self._reporter.errors())
+            self._channel.answer(self._reporter.pending.errors())
 
     def _collect(self) -> bool:
         posts = self._channel.unread()
         for rank, findings in posts:
-            self._reporter.receive(findings)
+            self._reporter.pending.receive(findings)
             if rank == 0 or any(finding.severity == "error" for finding in findings):
                 self._senders.add(rank)
         return bool(posts)

@@ -15,7 +15,7 @@ def compare_settings(reporter: Reporter, ranks: Ranks) -> None:
     if highest == -negated_lowest:
         return
     everyone = ranks.exchange((settings.on_error, settings.ignore, dict(settings.severity)))
-    reporter.raises = any(on_error == "raise" for on_error, _, _ in everyone)
+    reporter.pending.raises = any(on_error == "raise" for on_error, _, _ in everyone)
     ignored_by_all = frozenset.intersection(*(ignore for _, ignore, _ in everyone))
     shown = {
         rank: {

@@ -193,7 +193,7 @@ class RankSync:
 
     def share(self, cause: BaseException | None = None) -> None:
         """Where no vote will follow, this does what it can in its place."""
-        if self._reporter.new or self._reporter.fatal:
+        if self._reporter.pending.new or self._reporter.pending.fatal:
             self.raise_without_sync(cause)
             self._reporter.flush()
 
@@ -206,15 +206,15 @@ class RankSync:
             own, reporter.unsent.findings = reporter.unsent.findings, []
             errors = self._relay.conclude(own)
             if self.ranks.rank != 0:
-                reporter.adopt(errors)
-        if reporter.fatal:
+                reporter.pending.adopt(errors)
+        if reporter.pending.fatal:
             self.ranks.hang_up()
             self._raise(cause)
 
     def _vote_and_raise(self, values: list[int], cause: BaseException | None, *, final: bool = False) -> list[int]:
         reporter = self._reporter
         unsent = final and (reporter.unsent.findings or reporter.unsent.skipped)
-        wish = _EXCHANGE if reporter.new or reporter.fatal or unsent else _SUM if final else _QUIET
+        wish = _EXCHANGE if reporter.pending.new or reporter.pending.fatal or unsent else _SUM if final else _QUIET
         decision, *outcome = self.ranks.vote([wish, *values])
         if decision == _QUIET:
             return outcome
@@ -224,9 +224,9 @@ class RankSync:
                 self._exchange_findings()
         reporter.flush()
         # The launcher kills rank 0 as soon as another rank exits, so this also waits until it has printed.
-        if decision == _EXCHANGE and self.ranks.vote([bool(reporter.fatal)])[0]:
+        if decision == _EXCHANGE and self.ranks.vote([bool(reporter.pending.fatal)])[0]:
             self.ranks.keep_store_for_others()
-            if reporter.fatal:
+            if reporter.pending.fatal:
                 self._raise(cause)
             self.raise_without_sync(cause)  # The error was posted to rank 0 during the vote.
         return outcome
@@ -256,7 +256,7 @@ class RankSync:
 
     def _tell_alone(self) -> None:
         """Nothing reaches rank 0, so each rank prints its own findings."""
-        for finding in self._reporter.new if self.ranks.rank else ():
+        for finding in self._reporter.pending.new if self.ranks.rank else ():
             log_finding(finding)
         self._reporter.flush()
 
@@ -278,7 +278,7 @@ class RankSync:
         reporter = self._reporter
         for rank, other in enumerate(self.ranks.exchange(reporter.unsent)):
             if rank != self.ranks.rank:
-                reporter.receive(other.findings)
+                reporter.pending.receive(other.findings)
                 for entry in other.skipped:
                     skip(reporter.report, entry.rule, entry.reason, incomplete=entry in other._causes)
         reporter.unsent = Report()

@@ -1,32 +1,41 @@
-"""Each rule ends as checked, not applicable or skipped. One of which nothing is known is skipped."""
+"""Each rule ends as checked, not applicable or skipped. A rule with no other status is skipped."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from trainguard.core.catalogue import catalogue
-from trainguard.core.findings import Report, Skipped, set_ended
+from trainguard.core.findings import LiveOnly, NotApplicable, Report, Skipped, Unknown, set_ended, skip
+from trainguard.core.rule import Command
 from trainguard.core.settings import Settings
+from trainguard.engine.errors import InternalError
 
-UNREACHED = "the job did not get as far as anything that it judges"
+NO_INPUT = "the run ended before this rule received input"
 NO_BATCH = "no batch could be examined"
 _NO_TENSORS = "none held tensors; the training step may tokenize or generate by itself"
-_BEFORE_TRAINING = ("config", "data")
-_AFTER_SAVING = "saved"
+
+
+def add_status(report: Report, entry: Skipped) -> bool:
+    """Record why a rule judged nothing. Returns whether that adds an entry to `report.skipped`."""
+    accounts = report._accounts
+    if isinstance(entry, NotApplicable):
+        (accounts.unknown if isinstance(entry, Unknown) else accounts.inapplicable).setdefault(entry.rule, entry.reason)
+        return False
+    if isinstance(entry, LiveOnly):
+        accounts.live_only.add(Skipped(entry.rule, entry.reason))
+    if isinstance(entry, InternalError):
+        accounts.failed.update(rule.id for rule in catalogue().values() if entry.rule in (rule.family, "all"))
+    return skip(report, entry.rule, entry.reason, incomplete=isinstance(entry, InternalError))
 
 
 def settle(report: Report, settings: Settings, *, live: bool) -> None:
     """A loop or a preflight is over."""
     reopen(report)
-    accounts, own = report._accounts, [rule.id for rule in settings.rules]
-    for rule in catalogue().values():
-        if live and rule.family in _BEFORE_TRAINING:
-            accounts.inapplicable[rule.id] = "it is judged before training, by `trainguard check`"
-        elif rule.family == _AFTER_SAVING:
-            accounts.inapplicable[rule.id] = "it is judged by `trainguard verify`"
-    accounts.inapplicable |= dict.fromkeys(settings.ignore.intersection([*catalogue(), *own]), "it is ignored")
+    accounts = report._accounts
+    _exclude(report, settings, "run" if live else "check")
     known = {*report.checked, *accounts.failed, *(entry.rule for entry in report.skipped)}
     known |= accounts.inapplicable.keys() - accounts.unknown.keys()
-    rest = [name for name in (*catalogue(), *own) if name not in known]
-    accounts.settled = [Skipped(name, accounts.unknown.get(name, UNREACHED)) for name in rest]
+    rest = [name for name in _all_ids(settings) if name not in known]
+    accounts.settled = [Skipped(name, accounts.unknown.get(name, NO_INPUT)) for name in rest]
     if report.verdict == "pass" and not accounts.examined_batches:
         set_ended(
             report, False, f"{NO_BATCH}, as {_NO_TENSORS if report.coverage.batches else 'none reached the guard'}"
@@ -44,14 +53,8 @@ def so_far(report: Report, settings: Settings) -> Report:
 
 def settle_verification(report: Report, settings: Settings) -> None:
     """`verify` is over, whether or not it could load the folder."""
-    accounts = report._accounts
-    for rule in catalogue().values():
-        if rule.id in settings.ignore:
-            accounts.inapplicable[rule.id] = "it is ignored"
-        elif rule.family != _AFTER_SAVING:
-            accounts.inapplicable[rule.id] = "it is about a training job, and not about a saved model"
-    accounts.inapplicable |= {rule.id: "it is about a training job" for rule in settings.rules}
-    known = {*report.checked, *accounts.inapplicable, *(entry.rule for entry in report.skipped)}
+    _exclude(report, settings, "verify")
+    known = {*report.checked, *report._accounts.inapplicable, *(entry.rule for entry in report.skipped)}
     report.skipped += [Skipped(name, "the folder could not be examined") for name in catalogue() if name not in known]
 
 
@@ -59,3 +62,23 @@ def reopen(report: Report) -> None:
     """Another loop begins, which may get further."""
     settled, report._accounts.settled = set(report._accounts.settled), []
     report.skipped[:] = [entry for entry in report.skipped if entry not in settled]
+
+
+def _all_ids(settings: Settings) -> list[str]:
+    return [*catalogue(), *(rule.id for rule in settings.rules)]
+
+
+def _exclude(report: Report, settings: Settings, command: Command) -> None:
+    """Rules that are ignored, or that belong to another command, are not applicable."""
+    reasons = report._accounts.inapplicable
+    for rule in (*catalogue().values(), *settings.rules):
+        if rule.id in settings.ignore:
+            reasons[rule.id] = "it is ignored"
+        elif command not in rule.commands:
+            reasons[rule.id] = _elsewhere(rule.commands)
+
+
+def _elsewhere(commands: Iterable[Command]) -> str:
+    if "run" in commands:
+        return "it checks a training job, not a saved model"
+    return f"it is checked by `trainguard {min(commands)}`"

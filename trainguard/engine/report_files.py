@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -102,24 +101,6 @@ class ReportFiles:
                 _write_atomically(folder / JSON, report_json(joined(rest, rest[-1].report)))
                 (folder / PAGE).unlink(missing_ok=True)
                 (folder / PARTS / f"{rest[-1].name}.html").rename(folder / PAGE)
-
-
-class Pace:
-    """When to save a report that has no new finding: at each of the first steps, and later now and then."""
-
-    FIRST_STEPS, SHORTEST_PAUSE, PAUSE_PER_SECOND_SPENT = 16, 10.0, 500
-
-    def __init__(self) -> None:
-        self.due, self._saves = 0.0, 0
-
-    @property
-    def is_past_first_steps(self) -> bool:
-        return self._saves >= self.FIRST_STEPS
-
-    def note(self, seconds: float) -> None:
-        self._saves += 1
-        if self.is_past_first_steps:
-            self.due = time.monotonic() + max(self.SHORTEST_PAUSE, self.PAUSE_PER_SECOND_SPENT * seconds)
 
 
 def _parts(folder: Path, but: str = "") -> list[Part]:

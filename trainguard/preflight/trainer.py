@@ -122,7 +122,7 @@ def open_check(guard: Guard) -> None:
 
 def _guard(report: Report, trainer: Any, settings: Settings) -> Guard:
     reporter = Reporter(settings, report)
-    reporter.setup = read_setup(trainer)
+    reporter.set_job(read_setup(trainer))
     objects = TrainingObjects(trainer.accelerator, trainer.model, trainer.optimizer, trainer)
     return Guard(reporter, Ranks(alone=True), objects)
 

@@ -83,7 +83,7 @@ class BatchChecker:
         # If the loss code is the user's own, it may yet take the ignore index out of the inputs.
         if not (unrepaired and (reporter.setup.library_pass or not reporter.live)) and not self.plans.passes(batch):
             self._judge(collated, batch, will_pass=will_pass)
-        if reporter.split == "train" and not reporter.fatal:
+        if reporter.split == "train" and not reporter.pending.fatal:
             self._monitors.send_batch(inputs, batch)
         return batch
 
@@ -93,7 +93,7 @@ class BatchChecker:
         assert batch is not None
         if not self.plans.passes(batch):
             self._judge(collated, batch, will_pass=False)
-        if reporter.split == "train" and not reporter.fatal:
+        if reporter.split == "train" and not reporter.pending.fatal:
             self._monitors.send_batch(collated.inputs, batch)
         return batch
 

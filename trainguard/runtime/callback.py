@@ -20,8 +20,10 @@ from trainguard.runtime.trainer_hooks import TrainerHooks
 class TrainGuardCallback(TrainerCallback):
     """Checks every batch and every step of the Trainer that it is given to.
 
-    `on_error` is "raise" (the default) or "warn". `ignore` lists rule ids or families to turn off. `severity` maps a
-    rule id to "error", "warning" or "note". What is not given comes from `[tool.trainguard]` in pyproject.toml.
+    `on_error` is "raise" (the default) or "warn". `select` lists the rule ids or families to run, by default all, and
+    `ignore` those to turn off. `severity` maps a rule id to "error", "warning" or "note". What is not given comes from
+    `[tool.trainguard]` in pyproject.toml.
+
     `rules` adds functions decorated with `@trainguard.rule`. `report_dir` is the folder for the report and the
     records, in place of a new one under `.trainguard/`.
     """
@@ -30,13 +32,14 @@ class TrainGuardCallback(TrainerCallback):
         self,
         *,
         on_error: str | None = None,
+        select: Iterable[str] | None = None,
         ignore: Iterable[str] | None = None,
         severity: Mapping[str, str] | None = None,
         rules: Iterable[Any] = (),
         report_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._settings = resolve(
-            on_error=on_error, ignore=ignore, severity=severity, rules=rules, report_dir=report_dir
+            on_error=on_error, select=select, ignore=ignore, severity=severity, rules=rules, report_dir=report_dir
         )
         self._enabled = live_guard_enabled()
         self._hooks: TrainerHooks | None = None

@@ -65,7 +65,7 @@ class GuardedCollator:
         if collated.error is None:
             reporter.emit(AtBatch(collated.inputs))
         reporter.flush()
-        if reporter.fatal:
+        if reporter.pending.fatal:
             raise reporter.take_error() from collated.error
         if collated.error is not None:
             raise collated.error

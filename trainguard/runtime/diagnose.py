@@ -33,11 +33,11 @@ def diagnose(
         _adopt(error, reporter, sync)
     elif isinstance(error, Exception) and not is_out_of_memory(error):
         with reporter.catch_internal("batch"):
-            if not (reporter.fatal or is_view_error(error)) and (fault := kernel_fault(error)):
+            if not (reporter.pending.fatal or is_view_error(error)) and (fault := kernel_fault(error)):
                 reporter.emit(fault)
             elif trace is not None:
                 explained = trace.explain(error)
-            elif not reporter.fatal:
+            elif not reporter.pending.fatal:
                 explained = _explain_untraced(error, reporter, checker, checked)
         sync.raise_without_sync(error)
     return explained or was_told(error)

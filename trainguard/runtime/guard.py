@@ -89,7 +89,7 @@ class Guard:
         ranks = Ranks(alone=objects.accelerator.num_processes == 1)
         reporter.rank = ranks.rank if ranks.size > 1 else None
         with reporter.catch_internal("batch"):
-            reporter.setup = read_setup()
+            reporter.set_job(read_setup())
             guard = cls(reporter, ranks, objects)
             reporter.emit(reporter.setup)
             return guard
@@ -164,14 +164,14 @@ class Guard:
                 traced, first = traced or collated.candidates is not None, first or batch
             except Exception as error:
                 reporter.failed(error, "batch")
-        result = before_vote and before_vote(failure is None and not reporter.fatal)
+        result = before_vote and before_vote(failure is None and not reporter.pending.fatal)
         if self._several_ranks and vote:
             self._vote_on_step(batches, first, failure, traced=traced)
-        elif reporter.fatal or (reporter.new and not self._several_ranks):
+        elif reporter.pending.fatal or (reporter.pending.new and not self._several_ranks):
             self.sync.raise_without_sync(failure)
         if failure is not None:
             raise failure
-        if monotonic() >= reporter.pace.due:
+        if monotonic() >= reporter.saver.due:
             reporter.save_progress()
         return result
 
@@ -221,7 +221,7 @@ class Guard:
             reporter.failed(error, "batch")
         if self._owes_vote:
             self._pay_vote()
-        elif reporter.fatal or (reporter.new and not self._several_ranks):
+        elif reporter.pending.fatal or (reporter.pending.new and not self._several_ranks):
             self.sync.raise_without_sync()
 
     def abort(self) -> None:
@@ -239,7 +239,7 @@ class Guard:
             return original(loss, **kwargs)
         self.end_forward()
         self.monitors.send("loss", loss, self.batch)
-        if self.reporter.fatal:
+        if self.reporter.pending.fatal:
             self.sync.raise_without_sync()  # After the reduction, the other ranks could update without this one.
         if not self.monitors.hooks["after_backward"]:
             return original(loss, **kwargs)
@@ -257,7 +257,7 @@ class Guard:
         if self._several_ranks:
             self.sync.vote_before_update()  # The monitor that votes there may be off on this rank.
             self.sync.look_for_unguarded()
-        if self.reporter.fatal or (self.reporter.new and not self._several_ranks):
+        if self.reporter.pending.fatal or (self.reporter.pending.new and not self._several_ranks):
             self.sync.raise_without_sync()
 
     def fail(self, error: BaseException) -> None:
@@ -340,6 +340,6 @@ class Guard:
 
     def _stop_if_fatal(self, fact: Any) -> bool:
         self.reporter.emit(fact)
-        if self.reporter.fatal and self._trace is not None and not self._owes_vote:
+        if self.reporter.pending.fatal and self._trace is not None and not self._owes_vote:
             self.sync.raise_without_sync()
-        return bool(self.reporter.fatal)
+        return bool(self.reporter.pending.fatal)

@@ -56,7 +56,7 @@ class LoopHooks:
             files = ReportFiles(Path(project) if project else None, settings.report_dir)
             files.begin("training", stops_on_error=settings.on_error == "raise")
         reporter = Reporter(settings, report, live=True, files=files)
-        reporter.may_go_on = own_guards.is_under_run
+        reporter.saver.may_continue = own_guards.is_under_run
         guard = Guard.create(
             reporter, run, lambda: read_loop_setup(run, tokenizer, loader, caller() or "the training loop"), occasion
         )
@@ -94,15 +94,15 @@ class LoopHooks:
         reporter, uncaught = self.guard.reporter, getattr(sys, "last_value", None)
         if error is None and id(uncaught) != self._earlier_uncaught and not hasattr(sys, "ps1"):
             error = uncaught  # Python sets it as it prints the exception that ends the program, or at a prompt.
-        reporter.raises, reporter.may_go_on, reporter.step, reporter.split = False, False, None, None
-        if error is not None or reporter.is_open:
+        reporter.pending.raises, reporter.saver.may_continue, reporter.step, reporter.split = False, False, None, None
+        if error is not None or reporter.saver.is_open:
             reporter.close(ended=False, cause=error)
         elif reporter.report.verdict == "pass":
             self.guard.monitors.send_last("end")
             reporter.flush()
             reporter.close(ended=True)
-        if reporter.files is not None:
-            logger.info("trainguard %s", closing_line(reporter.files, can_verify=False))
+        if reporter.saver.files is not None:
+            logger.info("trainguard %s", closing_line(reporter.saver.files, can_verify=False))
         self.guard.monitors.close()
         self.guard.release()
 

@@ -1,13 +1,15 @@
 """Finds the monitors, and calls their hooks until they retire."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
-from pathlib import Path
+from importlib.util import find_spec
+from functools import cache
 from typing import Any
 
+from trainguard.checks import FAMILIES
 from trainguard.checks.monitor import DONE, Monitor, Run
+from trainguard.checks.user_rules import UserRuleMonitor
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import TrainGuardError
@@ -23,13 +25,11 @@ _NO_HOOKS = ("__init__", "contained", "prepare", "read_weights")
 _HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in _NO_HOOKS]
 
 
-def _kinds() -> list[type[Monitor]]:
-    root = Path(__file__).parents[1]
-    for path in [*root.glob("monitors/*.py"), *root.glob("checks/*/monitors/*.py"), root / "checks/user_rules.py"]:
-        if (name := ".".join(path.relative_to(root.parent).with_suffix("").parts)) not in sys.modules:
-            with without_drawing():
-                import_module(name)
-    return sorted(Monitor.__subclasses__(), key=lambda kind: kind.__name__)
+@cache
+def _kinds() -> tuple[type[Monitor], ...]:
+    names = (f"trainguard.checks.{family}.monitors" for family in FAMILIES)
+    with without_drawing():
+        return (*(kind for name in names if find_spec(name) for kind in import_module(name).MONITORS), UserRuleMonitor)
 
 
 class MonitorSet:
@@ -47,6 +47,8 @@ class MonitorSet:
     def attach(self, run: Run) -> None:
         self.attached = True
         for kind in _kinds():
+            for fact_type, reason in () if self._reporter.live else kind.live_only_facts.items():
+                self._reporter.leave_to_run(reason, fact_type)
             if kind.live_only and not self._reporter.live:
                 self._reporter.leave_to_run(kind.live_only, *kind.facts)
             elif self._reporter.wants(*kind.facts):
@@ -133,13 +135,9 @@ class MonitorSet:
 
     def _send_samples(self) -> None:
         reporter, samples, self._samples = self._reporter, self._samples, []
-        now = reporter.step, reporter.split
-        try:
-            for batch, step in samples:
-                reporter.step, reporter.split = step, "train"
+        for batch, step in samples:
+            with reporter.at(step, "train"):
                 self.send_rare("sample", batch)
-        finally:
-            reporter.step, reporter.split = now
 
     def _turn_off(self, monitor: Monitor, error: Exception) -> None:
         for name, hooks in self.hooks.items():

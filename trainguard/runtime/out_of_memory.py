@@ -37,9 +37,9 @@ def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None)
         in_evaluation=split != "train",
         in_float32=device.type != "cpu" and models.is_mostly_float32(trainer.model) and not args.fp16,
     )
-    known, fatal = len(reporter.report.findings), reporter.fatal[:]
+    known, fatal = len(reporter.report.findings), reporter.pending.fatal[:]
     reporter.emit(fact, split)
-    reporter.fatal = fatal
+    reporter.pending.fatal = fatal
     for finding in reporter.report.findings[known:]:
         error.add_note(f"trainguard {finding_text(finding)}")
 

@@ -41,7 +41,7 @@ class RolloutHooks:
             self._judge(*result[:2])
         except Exception as error:
             self._reporter.failed(error, "batch")
-        if self._reporter.fatal:
+        if self._reporter.pending.fatal:
             self._guard.sync.raise_without_sync()
         return result
 
@@ -82,5 +82,5 @@ class RolloutHooks:
 
     def _stop(self, index: IndexOutOfRange) -> None:
         self._reporter.emit(index)
-        if self._reporter.fatal:
+        if self._reporter.pending.fatal:
             self._guard.sync.raise_without_sync()

@@ -361,7 +361,7 @@ class TrainerHooks:
                 return False
             with reporter.catch_internal("batch"):
                 guard.checker.check(collated, will_pass=False)
-            if reporter.fatal:
+            if reporter.pending.fatal:
                 guard.sync.raise_without_sync()
             return True
 

@@ -10,7 +10,7 @@ import trainguard
 from tests import kit
 from tests.checks.rewards import runs
 from tests.checks.rewards.runs import grpo, varied, warning, zero
-from trainguard.engine.accounting import UNREACHED
+from trainguard.engine.accounting import NO_INPUT
 
 
 def by_round(values):
@@ -47,7 +47,7 @@ def test_a_healthy_run_is_unchanged_and_makes_no_further_call(tmp_path, method):
     report = kit.assert_unchanged(build)
     assert calls == [{"rewards": 3, "generations": 3}] * 2
     assert {"reward-constant", "reward-nonfinite", "reference-mismatch", "token-id-out-of-range"} <= set(report.checked)
-    assert [entry.rule for entry in report.skipped if entry.reason == UNREACHED] == []
+    assert [entry.rule for entry in report.skipped if entry.reason == NO_INPUT] == []
 
 
 @pytest.mark.parametrize("method", ["GRPO", "RLOO"])

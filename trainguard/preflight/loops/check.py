@@ -62,7 +62,7 @@ def check_loop(known: Reporter, loop: FoundLoop, max_rows: int | None) -> Report
 def _guard(reporter: Reporter, loop: FoundLoop) -> Guard:
     setup = read_loop_setup(loop.run, loop.tokenizer, loop.loader, loop.place)
     job = read_job(loop.run.model, _dataset(loop.loader))
-    reporter.setup = replace(setup, job=job, custom_loss=None if loop.read_loss else loop.place)
+    reporter.set_job(replace(setup, job=job, custom_loss=None if loop.read_loss else loop.place))
     guard = Guard(reporter, Ranks(alone=True), loop.run)
     given = loop.route.places if loop.route else [name for name, value in loop.arguments.items() if _has_rows(value)]
     options = {name: value for name, value in loop.arguments.items() if name not in given}

@@ -26,9 +26,9 @@ from trainguard.checks.config.facts import EXCLUSIVE, ConfigValues, Conflict, Re
 from trainguard.checks.labels.rules._tokens import is_past_the_opening
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Finding, Severity
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning", "note")
+RULE = Rule(__name__, __doc__, "error", "warning", "note", commands=("check",))
 
 # accelerate refuses these beside a `deepspeed_config_file`.
 _OWNED_BY_FILE = (
@@ -58,7 +58,7 @@ def judge_conflict(conflict: Conflict, setup: Setup) -> Findings:
 
 def judge_batch(supervision: Supervision, setup: Setup) -> Findings:
     if is_past_the_opening(supervision):
-        yield ENOUGH
+        yield DONE
         return
     if setup.library_pass and supervision.batch.number == 1:
         yield from _problem_type(supervision, setup)

@@ -21,7 +21,7 @@ from trainguard.checks.update.rules._suspects import USUAL_RATES, half_weights
 from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning", "note")
+RULE = Rule(__name__, __doc__, "warning", "note", commands=("check",))
 
 # One step of Adam at this rate replaces a weight by noise.
 ABSURD_RATE = 0.5

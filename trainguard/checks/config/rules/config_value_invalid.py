@@ -14,7 +14,7 @@ Quiet for: `2e-5`, which YAML reads as text and the trainer as a number; `eval_s
 from trainguard.checks.config.facts import WrongValue
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", commands=("check",))
 
 
 def judge(wrong: WrongValue, setup: Setup) -> Findings:

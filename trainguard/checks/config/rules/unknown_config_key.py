@@ -20,7 +20,7 @@ from trainguard.checks.config.facts import KeyProblem
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning", "note")
+RULE = Rule(__name__, __doc__, "error", "warning", "note", commands=("check",))
 
 _WORDING: dict[str, tuple[Severity, str, str]] = {
     "renamed": ("error", "{key!r} is not read by {reader}; today it is {other!r}", "write {other}"),

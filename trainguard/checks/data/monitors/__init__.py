@@ -1,1 +1,7 @@
-"""Monitors turn the events of a run into facts."""
+"""Monitors turn the events of a run into facts. They are called in this order."""
+
+from trainguard.checks.data.monitors.prepared_rows import PreparationMonitor
+
+MONITORS = (
+    PreparationMonitor,
+)

@@ -26,7 +26,7 @@ from trainguard.checks.data.facts import Truncation
 from trainguard.checks.labels.rules._tokens import is_packed, is_past_the_opening, stop_ids
 from trainguard.core.facts.answers import Documents
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 # Healthy recipes truncate a few long rows to save memory.
 CUT_SHARE = 0.05
@@ -51,7 +51,7 @@ class Lengths:
     """Of those, how many fill a limit that is known, and have no stop token at their end."""
 
 
-RULE = Rule(__name__, __doc__, "warning", "error", state=Lengths)
+RULE = Rule(__name__, __doc__, "warning", "error", state=Lengths, commands=("check",))
 
 
 def judge(cut: Truncation, setup: Setup, lengths: Lengths) -> Findings:
@@ -105,7 +105,7 @@ def judge_at_limit(documents: Documents, setup: Setup, lengths: Lengths) -> Find
 
 def judge_cut_rows(supervision: Supervision, setup: Setup, lengths: Lengths) -> Findings:
     if lengths.settled or (is_past_the_opening(supervision) and not (lengths.finished or lengths.unfinished)):
-        yield ENOUGH
+        yield DONE
         return
     written = supervision.written(None) if supervision.kind in ("causal", "seq2seq") else None
     if written is None or supervision.cut or is_packed(supervision) or not (stops := list(stop_ids(setup))):

@@ -15,7 +15,7 @@ spell out. Live, the first 256 rows are read, unless they are packed.
 from trainguard.checks.data.facts import DroppedContent
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(__name__, __doc__, "warning", commands=("check",))
 
 _PARTS = {
     "tool calls": "the assistant's tool calls",

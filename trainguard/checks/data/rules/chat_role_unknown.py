@@ -18,7 +18,7 @@ Reports: https://github.com/sgl-project/sglang/issues/40082
 from trainguard.checks.data.facts import ChatMismatch
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", commands=("check",))
 
 MAX_NAMES = 6
 

@@ -20,7 +20,7 @@ from trainguard.checks.data.facts import AbsentColumns
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", commands=("check",))
 
 # Enough to recognise the dataset by, and still one line.
 MAX_COLUMNS, NAME_CHARS = 12, 40

@@ -24,7 +24,7 @@ from pathlib import PurePath
 from trainguard.checks.data.facts import Misread, SplitFiles
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", commands=("check",))
 
 TRAINING = frozenset({"train", "training"})
 HELD_OUT = frozenset({"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"})

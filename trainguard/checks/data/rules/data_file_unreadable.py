@@ -16,7 +16,7 @@ Reports: https://github.com/huggingface/datasets/issues/5955, https://github.com
 from trainguard.checks.data.facts import Unreadable
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", commands=("check",))
 
 
 def judge(fact: Unreadable, setup: Setup) -> Findings:

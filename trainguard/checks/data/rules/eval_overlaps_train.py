@@ -16,7 +16,7 @@ from trainguard.checks.data.facts import Overlap
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(__name__, __doc__, "warning", commands=("check",))
 
 # Less than this moves no metric by more than its noise.
 SHARE = 0.01

@@ -15,7 +15,7 @@ limit, this adds nothing. Live, it shows only while the data set still has the d
 from trainguard.checks.data.facts import DroppedRows
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning", suppressed_by=("answers-truncated", "chat-role-unknown"))
+RULE = Rule(__name__, __doc__, "warning", suppressed_by=("answers-truncated", "chat-role-unknown"), commands=("check",))
 
 SHARE = 0.05
 

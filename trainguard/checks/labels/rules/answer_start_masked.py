@@ -20,7 +20,7 @@ import numpy as np
 from trainguard.checks.labels.rules._tokens import is_past_the_opening, spell, without_targets
 from trainguard.core.facts.setup import TokenizerFacts
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 READ_ROWS, SHARE = 16, 0.8
 # So many tokens before the first target are compared among the rows, and the marker ends at most 2 before it.
@@ -39,7 +39,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Borders)
 
 def judge(supervision: Supervision, setup: Setup, borders: Borders) -> Findings:
     if len(borders.rows) >= READ_ROWS or is_past_the_opening(supervision):
-        yield ENOUGH
+        yield DONE
         return
     ids, trained, tokenizer = supervision.ids, supervision.trained, setup.tokenizer
     if supervision.kind != "causal" or ids is None or trained is None or supervision.cut:

@@ -17,7 +17,7 @@ Reports: https://github.com/huggingface/trl/issues/3520
 
 from trainguard.checks.labels.rules._tokens import name, spell
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -37,4 +37,4 @@ def judge(supervision: Supervision, setup: Setup) -> Findings:
             evidence={"bos_id": bos},
         )
     if supervision.batch.number > 1:
-        yield ENOUGH
+        yield DONE

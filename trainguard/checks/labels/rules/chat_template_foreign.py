@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from trainguard.core.facts.answers import ANSWER_MARKER, Document, Documents
 from trainguard.core.remedies import OWN_TEMPLATE, remedy
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 # So many tokens before an answer hold its marker, even one that is in pieces.
 MARKER_TOKENS = 32
@@ -43,7 +43,7 @@ def judge(documents: Documents, setup: Setup, tally: Tally) -> Findings:
         yield RULE.not_applicable("the model is not known to be tuned on a chat template")
         return
     if tally.rows >= READ_ROWS:
-        yield ENOUGH
+        yield DONE
         return
     for document in documents.each:
         start = int(document.answer[0]) if len(document.answer) else 0

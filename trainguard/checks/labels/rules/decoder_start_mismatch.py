@@ -17,14 +17,14 @@ Reports: https://github.com/yeyupiaoling/Whisper-Finetune/issues/110
 
 from trainguard.checks.labels.rules._tokens import name, pad_id, stop_ids
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", suppressed_by=("label-shift",))
 
 
 def judge(supervision: Supervision, setup: Setup) -> Findings:
     if supervision.batch.number > 4:
-        yield ENOUGH
+        yield DONE
         return
     batch, model, tokenizer = supervision.batch, setup.model, setup.tokenizer
     if supervision.kind != "seq2seq" or (start := model.decoder_start) is None or "labels" not in batch.columns:

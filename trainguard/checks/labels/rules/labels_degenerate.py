@@ -22,7 +22,7 @@ from trainguard.checks.labels.facts import AllDataSeen
 from trainguard.checks.update.facts import IgnoredClass
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 from trainguard.core.wording import some
 
 # A class with a share of 2% is absent from so many shuffled rows once in 30,000 runs.
@@ -79,7 +79,7 @@ def judge_stored(stored: ClassNames, setup: Setup, tally: Tally) -> Findings:
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if supervision.batch.number > 1 and (tally.settled or (setup.model.classes or 0) < 2):
-        yield ENOUGH
+        yield DONE
         return
     has_choices = supervision.ids is None and "input_ids" in supervision.batch.columns
     if supervision.kind not in ("rows", "tokens") or (setup.model.classes or 0) < 2 or has_choices:

@@ -19,7 +19,7 @@ import numpy as np
 
 from trainguard.checks.labels.rules._tokens import is_past_the_opening, text_rows
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 READ_ROWS, FEWEST_ROWS, SHARE = 16, 8, 0.75
 # Markers stand at the ends of a row, and decoding costs time.
@@ -37,7 +37,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if tally.rows >= READ_ROWS or is_past_the_opening(supervision):
-        yield ENOUGH
+        yield DONE
         return
     if not (tokenizer := setup.tokenizer) or not (rows := text_rows(supervision)):
         yield RULE.not_applicable("there are no rows of text, or no tokenizer")

@@ -23,7 +23,7 @@ from trainguard.checks.labels.rules._tokens import is_past_the_opening, spell, w
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.setup import TokenizerFacts
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 READ_ROWS, LONGEST_ROW, FEWEST = 48, 128, 8
 
@@ -45,7 +45,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if tally.rows >= READ_ROWS or is_past_the_opening(supervision):
-        yield ENOUGH
+        yield DONE
         return
     ids, tokenizer = supervision.ids, setup.tokenizer
     if (

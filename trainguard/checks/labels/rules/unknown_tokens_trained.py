@@ -17,7 +17,7 @@ import numpy as np
 
 from trainguard.checks.labels.rules._tokens import around, is_past_the_opening, name, pad_id, stop_ids
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 TARGET_SHARE, INPUT_SHARE, FEWEST = 0.05, 0.5, 32
 
@@ -33,7 +33,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if tally.told or is_past_the_opening(supervision):
-        yield ENOUGH
+        yield DONE
         return
     unknown = setup.tokenizer and setup.tokenizer.unknown_id
     if not setup.tokenizer or unknown in (None, pad_id(setup), setup.tokenizer.bos_id, *stop_ids(setup)):

@@ -70,5 +70,5 @@ class CollectiveMonitor(Monitor):
     def _emit_now(self, fact: Any) -> None:
         """The other ranks may be inside the collective, so a fault is not voted on."""
         self.emit(fact)
-        if isinstance(fact, StridedBuffer) and self.reporter.fatal:
+        if isinstance(fact, StridedBuffer) and self.reporter.pending.fatal:
             self.run.sync.raise_without_sync()

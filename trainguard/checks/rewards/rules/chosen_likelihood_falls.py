@@ -18,7 +18,7 @@ Reports: https://github.com/hiyouga/LlamaFactory/issues/1347, https://github.com
 from math import exp
 
 from trainguard.checks.rewards.facts import ChosenLikelihood
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")
 
@@ -45,4 +45,4 @@ def judge(chosen: ChosenLikelihood, setup: Setup) -> Findings:
         fix = f"lower the learning rate to about {'1e-5' if given.adapter else '5e-7'}, or {fix}"
     evidence = {"policy": chosen.policy, "reference": chosen.reference, "tokens": chosen.tokens}
     yield RULE.warning(message, fix=fix, evidence=evidence)
-    yield ENOUGH
+    yield DONE

@@ -22,7 +22,7 @@ from trainguard.checks.rewards.rules._rounds import quoted
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", explains_exception=True)
 
 
 def judge(failure: RewardFailure, setup: Setup) -> Findings:

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from trainguard.checks.rewards.facts import Rollouts, as_text
 from trainguard.checks.rewards.rules._rounds import quoted
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 from trainguard.core.wording import some
 
 # One text is this share of a round, and has had the full reward for so many different answers.
@@ -43,7 +43,7 @@ RULE = Rule(__name__, __doc__, "warning", state=dict)
 def judge(rollouts: Rollouts, setup: Setup, functions: dict[int, Paid]) -> Findings:
     if not any(function.columns for function in rollouts.functions):
         yield RULE.not_applicable("no reward function reads a column of the data")
-        yield ENOUGH
+        yield DONE
     for place, function in enumerate(rollouts.functions):
         if not function.columns or function.weight <= 0 or function.may_be_penalty:
             continue

@@ -15,7 +15,7 @@ round; and a `rollout_func` that returns zeros in place of log probabilities.
 from dataclasses import dataclass
 
 from trainguard.checks.rewards.facts import SamplerGap
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 FAR, ROUNDS = 0.2, 2
 
@@ -44,4 +44,4 @@ def judge(gap: SamplerGap, setup: Setup, gaps: Gaps) -> Findings:
         fix=fix,
         evidence={"gap": gap.nats, "first_gap": gaps.first},
     )
-    yield ENOUGH
+    yield DONE

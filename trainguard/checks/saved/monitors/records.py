@@ -111,7 +111,7 @@ class RecordMonitor(Monitor):
 
     def pause(self) -> None:
         trained, self._in_epoch = self._in_epoch and self._updates, False
-        stopped = self.reporter.raises and self.reporter.report.verdict == "fail"
+        stopped = self.reporter.pending.raises and self.reporter.report.verdict == "fail"
         if self.trainer is not None or not trained or stopped:
             return
         if self._joins_pass and not self.run.interrupted:

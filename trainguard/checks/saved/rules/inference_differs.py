@@ -24,7 +24,7 @@ from trainguard.checks.saved.facts import Change, Inference
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-RULE = Rule(__name__, __doc__, "error", "warning", "note")
+RULE = Rule(__name__, __doc__, "error", "warning", "note", commands=("verify",))
 
 _SHOWN = 60
 

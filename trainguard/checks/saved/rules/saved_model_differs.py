@@ -25,7 +25,7 @@ from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
 
-RULE = Rule(__name__, __doc__, "error", "warning", "note")
+RULE = Rule(__name__, __doc__, "error", "warning", "note", commands=("verify",))
 
 _Cause = tuple[str, str] | None
 _Remark = tuple[Severity, str, str]

@@ -71,7 +71,7 @@ class NonfiniteDiagnosis:
         if fact is not None and gradients.nonfinite((name, local(weight)) for name, weight in self._parameters):
             self.reported = True
             self._reporter.emit(replace(fact, applied=True))
-            if self._reporter.fatal:
+            if self._reporter.pending.fatal:
                 self._run.sync.raise_without_sync()
 
     def _report(self, fact: NonfiniteStep, batches: list[Batch], suspects: list[Batch], affected: list[str]) -> None:

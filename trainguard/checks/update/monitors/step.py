@@ -212,7 +212,7 @@ class StepMonitor(Monitor):
     def _before_zero_update(self) -> None:
         with self.reporter.catch_internal(NonfiniteStep):
             self.before_update()
-        if self.reporter.fatal:
+        if self.reporter.pending.fatal:
             self.run.sync.raise_without_sync()
 
     def _before_zero_group(self) -> None:

@@ -1,7 +1,4 @@
-"""Observes how far the whole run moves the weights, or in preflight how far it could.
-
-Monitors are told of the end in the order of their names, so the last losses have been judged when this one speaks.
-"""
+"""Observes how far the whole run moves the weights, or in preflight how far it could."""
 
 from math import isfinite
 from typing import Any

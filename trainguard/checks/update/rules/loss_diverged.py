@@ -25,7 +25,7 @@ from trainguard.checks.update.facts import StepLosses
 from trainguard.checks.update.rules._suspects import WRECKING_RATE, half_weights, high_rate
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Finding
-from trainguard.core.rule import ENOUGH, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 # If losses are independent, 16 in a row all exceed the highest of 3 once in 1,000 tries, before any margin.
 OPENING_STEPS, HIGH_STEPS = 3, 16
@@ -50,7 +50,7 @@ RULE = Rule(__name__, __doc__, "warning", "note", state=Course, suppressed_by=_C
 
 def note_labels(supervision: Supervision, setup: Setup, course: Course) -> Findings:
     if supervision.batch.number > 1:
-        yield ENOUGH
+        yield DONE
         return
     course.supervised = course.supervised or any(c.role == "labels" for c in supervision.batch.columns.values())
     yield RULE.not_applicable("the loss is not taken against labels")
