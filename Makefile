@@ -5,10 +5,14 @@ CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint test-slow test-oldest test-newest test-xla test-frameworks test-hub test-gpu docs bench bench-stacks sweep
+.PHONY: demo quick test lint test-slow test-oldest test-newest test-xla test-frameworks test-hub test-gpu docs bench bench-stacks sweep
 
 demo: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python examples/demo.py
+
+# Thresholds and wording on hand-built facts, and one real fault and one healthy run for each rule.
+quick: $(READY)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 -m quick tests/checks
 
 test: lint
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile

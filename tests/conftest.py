@@ -116,6 +116,11 @@ def pytest_configure(config):
         emulated_cuda.install()
 
 
+def pytest_itemcollected(item):
+    if item.path.name.startswith("test_facts"):
+        item.add_marker("quick")
+
+
 def pytest_collection_modifyitems(config, items):
     is_wanted = {item: bool(item.get_closest_marker("gpu")) == config.getoption("gpu") for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted[item]])

@@ -259,11 +259,11 @@ def quiet(report, rule):
     assert rule in report.checked, (report.skipped, report.not_applicable)
 
 
-def judged(built, mode):
+def judged(built, mode, **settings):
     """The report of a guarded run, or of a check."""
     import trainguard
 
-    return train(built) if mode == "live" else trainguard.check(built)
+    return train(built, **settings) if mode == "live" else trainguard.check(built, **settings)
 
 
 both_ways = pytest.mark.parametrize("mode", ["live", "check"])

@@ -11,11 +11,15 @@ import transformers as hf
 import trainguard
 from tests import injection, kit
 from tests.checks.rewards import runs
-from trainguard.checks.layout.readers import leaks
 from trainguard.checks import FAMILIES
+from trainguard.checks.layout.readers import leaks
 from trainguard.checks.monitor import Monitor
 
-OBSERVERS = (*(f"checks/{family}/{part}" for family in FAMILIES for part in ("monitors", "readers")), "probes", "preflight/scan")
+OBSERVERS = (
+    *(f"checks/{family}/{part}" for family in FAMILIES for part in ("monitors", "readers")),
+    "probes",
+    "preflight/scan",
+)
 # They only take the place of a call of the user's, so their exceptions are that call's. What they decide is tried.
 STAND_INS = ("contained.<locals>.call", "<locals>.noting", "__torch_dispatch__", "<locals>.remembering")
 STAND_INS += ("SplitReader._build",)

@@ -1,4 +1,4 @@
-from benchmarks import reports
+from benchmarks.reports import score as reports
 
 
 def test_a_report_is_named_only_by_a_message_about_its_cause_that_its_twin_does_not_draw():

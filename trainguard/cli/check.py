@@ -13,8 +13,8 @@ import typer
 
 from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
-from trainguard.core.findings import Report
 from trainguard.core.catalogue import catalogue
+from trainguard.core.findings import Report
 from trainguard.core.settings import listed, resolve
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
@@ -33,7 +33,8 @@ _STATUS = {"pass": 0, "fail": 1, "incomplete": 2}
 _FAILURE = "the check stopped"
 
 SelectOption = Annotated[
-    list[str] | None, typer.Option(metavar="RULE", help="Run only these rule ids or families. Repeat it, or use commas.")
+    list[str] | None,
+    typer.Option(metavar="RULE", help="Run only these rule ids or families. Repeat it, or use commas."),
 ]
 IgnoreOption = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")

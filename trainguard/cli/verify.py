@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.check import Format, FormatOption, IgnoreOption, SelectOption, PageOption, StrictOption, conclude
+from trainguard.cli.check import Format, FormatOption, IgnoreOption, PageOption, SelectOption, StrictOption, conclude
 from trainguard.core.findings import Report
 from trainguard.core.settings import listed, resolve
 from trainguard.engine.bad_input import BadInput

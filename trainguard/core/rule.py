@@ -15,7 +15,7 @@ The caller fills in a finding's step, split and rank. A rule that is given a fac
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from trainguard.core.catalogue import catalogue
+from trainguard.core.custom_rules import CustomRule
 from trainguard.core.findings import LiveOnly, NotApplicable, Report, Skipped, Unknown, set_ended, skip
-from trainguard.core.rule import Command
+from trainguard.core.rule import Command, Rule
 from trainguard.core.settings import Settings
 from trainguard.engine.errors import InternalError
 
@@ -71,7 +72,8 @@ def _all_ids(settings: Settings) -> list[str]:
 def _exclude(report: Report, settings: Settings, command: Command) -> None:
     """Rules that are ignored, or that belong to another command, are not applicable."""
     reasons = report._accounts.inapplicable
-    for rule in (*catalogue().values(), *settings.rules):
+    rules: list[Rule | CustomRule] = [*catalogue().values(), *settings.rules]
+    for rule in rules:
         if rule.id in settings.ignore:
             reasons[rule.id] = "it is ignored"
         elif command not in rule.commands:

@@ -89,7 +89,7 @@ def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: i
         own.emit(InternalError("all", f"the check could not run in a process of its own ({reason})"))
         return own.report
     merged = Reporter(resolved, report)
-    merged.receive(own.report.findings)
+    merged.pending.receive(own.report.findings)
     merged.add(InternalError(entry.rule, entry.reason) for entry in own.report.skipped)
     return report
 

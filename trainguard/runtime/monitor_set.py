@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from functools import cache
 from typing import Any
 
 from trainguard.checks import FAMILIES

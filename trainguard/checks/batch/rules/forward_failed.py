@@ -15,7 +15,9 @@ GPU or of weights brings about.
 from trainguard.core.facts.forward import FailedPass
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", suppressed_by=("batch-shape-mismatch", "image-token-mismatch"), explains_exception=True)
+RULE = Rule(
+    __name__, __doc__, "error", suppressed_by=("batch-shape-mismatch", "image-token-mismatch"), explains_exception=True
+)
 
 
 def judge(failure: FailedPass, setup: Setup) -> Findings:

@@ -2,6 +2,4 @@
 
 from trainguard.checks.data.monitors.prepared_rows import PreparationMonitor
 
-MONITORS = (
-    PreparationMonitor,
-)
+MONITORS = (PreparationMonitor,)

@@ -2,13 +2,10 @@
 
 from trainguard.checks.labels.monitors.answers import AnswerMonitor
 from trainguard.checks.labels.monitors.classes import ClassMonitor
-from trainguard.checks.labels.monitors.supervision import CutRowsMonitor
+from trainguard.checks.labels.monitors.data_supply import PreferenceMonitor, RemovedColumnMonitor, WorkerMonitor
 from trainguard.checks.labels.monitors.input_signal import InputSignalMonitor
 from trainguard.checks.labels.monitors.model_calls import ModelCallMonitor
-from trainguard.checks.labels.monitors.data_supply import PreferenceMonitor
-from trainguard.checks.labels.monitors.data_supply import RemovedColumnMonitor
-from trainguard.checks.labels.monitors.supervision import SupervisionMonitor
-from trainguard.checks.labels.monitors.data_supply import WorkerMonitor
+from trainguard.checks.labels.monitors.supervision import CutRowsMonitor, SupervisionMonitor
 
 MONITORS = (
     AnswerMonitor,

@@ -1,8 +1,6 @@
 """Monitors turn the events of a run into facts. They are called in this order."""
 
-from trainguard.checks.ranks.monitors.ranks import CollectiveMonitor
-from trainguard.checks.ranks.monitors.ranks import ConsistencyMonitor
-from trainguard.checks.ranks.monitors.ranks import LaunchMonitor
+from trainguard.checks.ranks.monitors.ranks import CollectiveMonitor, ConsistencyMonitor, LaunchMonitor
 
 MONITORS = (
     CollectiveMonitor,

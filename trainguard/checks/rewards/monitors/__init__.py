@@ -1,9 +1,7 @@
 """Monitors turn the events of a run into facts. They are called in this order."""
 
-from trainguard.checks.rewards.monitors.reference import ReferenceMonitor
-from trainguard.checks.rewards.monitors.rewards import RewardCallMonitor
-from trainguard.checks.rewards.monitors.rewards import RolloutMonitor
-from trainguard.checks.rewards.monitors.reference import SamplerMonitor
+from trainguard.checks.rewards.monitors.reference import ReferenceMonitor, SamplerMonitor
+from trainguard.checks.rewards.monitors.rewards import RewardCallMonitor, RolloutMonitor
 
 MONITORS = (
     ReferenceMonitor,

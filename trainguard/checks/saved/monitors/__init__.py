@@ -2,6 +2,4 @@
 
 from trainguard.checks.saved.monitors.records import RecordMonitor
 
-MONITORS = (
-    RecordMonitor,
-)
+MONITORS = (RecordMonitor,)

@@ -4,8 +4,7 @@ from trainguard.checks.update.monitors.accumulation import AccumulationMonitor
 from trainguard.checks.update.monitors.adapters import AdapterMonitor
 from trainguard.checks.update.monitors.added_tokens import AddedTokenMonitor
 from trainguard.checks.update.monitors.gradient_use import GradientUseMonitor
-from trainguard.checks.update.monitors.loaded_weights import LoadedAdapterMonitor
-from trainguard.checks.update.monitors.loaded_weights import LoadedWeightMonitor
+from trainguard.checks.update.monitors.loaded_weights import LoadedAdapterMonitor, LoadedWeightMonitor
 from trainguard.checks.update.monitors.loss_graph import LossGraphMonitor
 from trainguard.checks.update.monitors.modes import ModeMonitor
 from trainguard.checks.update.monitors.opening import OpeningMonitor

@@ -15,8 +15,8 @@ from transformers import (
 )
 from trl import SFTConfig, SFTTrainer
 
-from tests.reports.case import reported
-from tests.reports.sample_1 import parts
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_1 import parts
 
 END = r"(\beos|end.of.(sequence|text|sentence|turn)|\b(end|stop)(ing)?[ -](token|marker)|</s>)"
 NO_END = (

@@ -21,9 +21,9 @@ from transformers import (
     set_seed,
 )
 
-from tests.reports.case import reported
-from tests.reports.sample_1 import parts
-from tests.reports.sample_1.classifiers import NOT_PRETRAINED
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_1 import parts
+from benchmarks.reports.cases.sample_1.classifiers import NOT_PRETRAINED
 
 SIZES = {
     "d_model": 32,

@@ -1,8 +1,15 @@
 """Faults in DPO runs."""
 
-from tests.reports.case import reported
-from tests.reports.sample_2.parts import PLACES, TOO_HIGH_RATE
-from tests.reports.sample_post_training.parts import closing, dpo_trainer, lives_in, prompt, quality, train_and_ship
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2.parts import PLACES, TOO_HIGH_RATE
+from benchmarks.reports.cases.sample_post_training.parts import (
+    closing,
+    dpo_trainer,
+    lives_in,
+    prompt,
+    quality,
+    train_and_ship,
+)
 
 
 def home_over_diet(row):

@@ -7,9 +7,9 @@ import torch
 import transformers as hf
 from datasets import Dataset
 
-from tests.reports.case import reported
-from tests.reports.sample_2.parts import arguments, checkpoint, logged, rows, tokenizer
-from tests.reports.sample_3.parts import SHORT_GENERATION_LIMIT, reader_checkpoint, strip
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2.parts import arguments, checkpoint, logged, rows, tokenizer
+from benchmarks.reports.cases.sample_3.parts import SHORT_GENERATION_LIMIT, reader_checkpoint, strip
 
 CLOSING = "it is wild and shy ana has just read about what colour : red ? ben would like to hear more briefly"
 

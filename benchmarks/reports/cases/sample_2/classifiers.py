@@ -8,8 +8,8 @@ from peft import PeftModel, get_peft_model
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from tests.reports.case import reported
-from tests.reports.sample_2 import parts
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2 import parts
 
 
 def loaders(collate):

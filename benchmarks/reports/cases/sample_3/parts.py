@@ -11,7 +11,7 @@ from huggingface_hub import PyTorchModelHubMixin
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.reports.sample_2.parts import (
+from benchmarks.reports.cases.sample_2.parts import (
     BOS,
     COLOURS,
     IDS,

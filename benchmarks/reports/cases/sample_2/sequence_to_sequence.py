@@ -9,8 +9,8 @@ from datasets import Dataset
 from peft import get_peft_model
 from torch.utils.data import DataLoader
 
-from tests.reports.case import reported
-from tests.reports.sample_2 import parts
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2 import parts
 
 
 def load(name):

@@ -27,19 +27,22 @@ from trainguard.engine.reporter import Reporter
 from trainguard.engine.run_folder import runs_of
 from trainguard.runtime.autopatch import AutoGuard
 
-FOLDER = Path(__file__).parents[1] / "tests" / "reports"
+FOLDER = Path(__file__).parent / "cases"
 EXCEPTION = "exception"
 
 
 def cases_of(sample: str) -> dict[str, Any]:
-    modules = (import_module(f"tests.reports.{sample}.{file.stem}") for file in sorted((FOLDER / sample).glob("*.py")))
-    kind = import_module("tests.reports.case").Case
+    modules = (
+        import_module(f"benchmarks.reports.cases.{sample}.{file.stem}")
+        for file in sorted((FOLDER / sample).glob("*.py"))
+    )
+    kind = import_module("benchmarks.reports.cases.case").Case
     return {case.name: case for module in modules for case in vars(module).values() if isinstance(case, kind)}
 
 
 def pretrain() -> None:
     """Each sample caches its tiny checkpoints. Made before the forks, they are made once."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("tests.reports.sample")]
+    modules = [module for name, module in sys.modules.items() if name.startswith("benchmarks.reports.cases.sample")]
     for build in [each for module in modules for each in vars(module).values() if hasattr(each, "cache_info")]:
         if not inspect.signature(build.__wrapped__, follow_wrapped=False).parameters:
             build()
@@ -134,7 +137,3 @@ def main() -> None:
                     print(f"{'named' if by else 'MISSED'} {name} ({tool})", *lines, sep="\n", flush=True)
             rows.append([sample, tool, *(f"{count} of {len(cases)}" for count in (named, flagged, alarmed))])
     print(table(["Sample", "Tool", "Named", "Stopped or flagged", "Twins with an alarm"], rows))
-
-
-if __name__ == "__main__":
-    main()

@@ -13,8 +13,8 @@ from peft import (
 from safetensors.torch import save_file
 from trl import SFTConfig, SFTTrainer
 
-from tests.reports.case import reported
-from tests.reports.sample_2 import parts
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2 import parts
 
 NO_END_TOKEN = (
     r"(\bno\b|\bnot\b|n't|never|without|lack|missing|\blos[et]s?\b|\bcuts?\b|truncat|drop|remov).{0,80}"

@@ -6,8 +6,8 @@ import torch
 import transformers as hf
 from datasets import Dataset
 
-from tests.reports.case import reported
-from tests.reports.sample_2.parts import (
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2.parts import (
     ANIMALS,
     IDS,
     IMAGE,
@@ -23,7 +23,7 @@ from tests.reports.sample_2.parts import (
     rows,
     tokenizer,
 )
-from tests.reports.sample_3.parts import NO_WEIGHTS, accelerator_for, loader, masked_checkpoint, update
+from benchmarks.reports.cases.sample_3.parts import NO_WEIGHTS, accelerator_for, loader, masked_checkpoint, update
 
 
 def fit(folder, model, tok, examples, groups, epochs, loss_of=None):

@@ -7,8 +7,8 @@ import transformers as hf
 from datasets import Dataset, load_from_disk
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from tests.reports.case import reported
-from tests.reports.sample_2.parts import (
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2.parts import (
     PLACES,
     answers,
     arguments,
@@ -21,7 +21,7 @@ from tests.reports.sample_2.parts import (
     supervised,
     tokenizer,
 )
-from tests.reports.sample_3.parts import UNDERTRAINED, accelerator_for, base_with_chat_tokens, loader
+from benchmarks.reports.cases.sample_3.parts import UNDERTRAINED, accelerator_for, base_with_chat_tokens, loader
 
 
 def encoded(tok, row, field="answer"):

@@ -19,8 +19,8 @@ from transformers import (
     set_seed,
 )
 
-from tests.reports.case import reported
-from tests.reports.sample_1 import parts
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_1 import parts
 
 ADAPTER_NOT_LOADED = (
     r"(adapter|lora).{0,60}((not|never) (been )?(loaded|applied|attached|restored)|ignored|discarded|dropped|left out)"

@@ -13,8 +13,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from transformers.utils import find_labels
 
-from tests.reports.case import reported
-from tests.reports.sample_2 import parts
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2 import parts
 
 
 def squares(count, seed):

@@ -7,8 +7,8 @@ import torch
 import transformers as hf
 from torch import nn
 
-from tests.reports.case import reported
-from tests.reports.sample_3.parts import (
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_3.parts import (
     UNDERTRAINED,
     Voice,
     accelerator_for,

@@ -7,7 +7,7 @@ import transformers as hf
 from datasets import Dataset
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
 
-from tests.reports.sample_2.parts import (
+from benchmarks.reports.cases.sample_2.parts import (
     ANIMALS,
     EOS,
     IDS,

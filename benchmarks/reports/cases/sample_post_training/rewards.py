@@ -2,9 +2,16 @@
 
 import re
 
-from tests.reports.case import reported
-from tests.reports.sample_2.parts import PLACES, logged, tokenizer
-from tests.reports.sample_post_training.parts import closing, grpo_trainer, prompt, quality, replies, train_and_ship
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_2.parts import PLACES, logged, tokenizer
+from benchmarks.reports.cases.sample_post_training.parts import (
+    closing,
+    grpo_trainer,
+    prompt,
+    quality,
+    replies,
+    train_and_ship,
+)
 
 REWARD_HACKING = (
     r"reward.hack|(hack|exploit|gam(e|es|ed|ing)\b|loophole).{0,60}reward|reward.{0,60}(hack|exploit|gamed)"

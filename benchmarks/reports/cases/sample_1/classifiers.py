@@ -18,8 +18,8 @@ from transformers import (
     set_seed,
 )
 
-from tests.reports.case import reported
-from tests.reports.sample_1 import parts
+from benchmarks.reports.cases.case import reported
+from benchmarks.reports.cases.sample_1 import parts
 
 NOT_PRETRAINED = (
     r"random(ly)?.{0,30}(initiali[sz]|weights)|from.(a |the |its )?config|from scratch|freshly initiali|untrained"

@@ -1,0 +1,3 @@
+from benchmarks.reports.score import main
+
+main()
