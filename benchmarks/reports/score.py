@@ -23,7 +23,7 @@ import trainguard
 from benchmarks.compare.tables import table
 from benchmarks.compare.tools import TOOLS, Alarms, Reader
 from trainguard.compat.patcher import Patcher
-from trainguard.engine.reporter import Reporter
+from trainguard.engine.pending import PendingFindings
 from trainguard.engine.run_folder import runs_of
 from trainguard.runtime.autopatch import AutoGuard
 
@@ -86,9 +86,9 @@ def _trainguard(folder: Path) -> Reader:
     """`check` before each Trainer trains, `run` around the program, and `verify` on what it ships."""
     findings: list[trainguard.Finding] = []
 
-    def receive(original: Callable[..., Any], reporter: Reporter, new: Any) -> None:
+    def receive(original: Callable[..., Any], pending: PendingFindings, new: Any) -> None:
         findings.extend(new := list(new))
-        original(reporter, new)
+        original(pending, new)
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         findings.extend(trainguard.check(trainer).findings)
@@ -103,7 +103,7 @@ def _trainguard(folder: Path) -> Reader:
         return [(found.rule, found.message) for found in findings if found.severity != "note"]
 
     guard, patcher = AutoGuard(), Patcher()
-    patcher.wrap(Reporter, "receive", receive)
+    patcher.wrap(PendingFindings, "receive", receive)
     patcher.wrap(Trainer, "train", train)
     return read
 

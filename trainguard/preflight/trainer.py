@@ -10,6 +10,7 @@ from trainguard.checks.config.facts import KeyProblem, Recipe, WrongValue
 from trainguard.checks.data.facts import AbsentColumns, Misread, Unreadable
 from trainguard.checks.run.facts.memory import MemoryNeed
 from trainguard.compat.torch_.devices import host_as_default
+from trainguard.core.custom_rules import CustomRule
 from trainguard.core.facts.moments import Moment
 from trainguard.core.findings import Report, skip
 from trainguard.core.settings import Settings, resolve
@@ -52,7 +53,7 @@ def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None
 
 def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: int | None) -> Report:
     # The user's own rules are meant to run, so they run here, where what they do lasts.
-    guard = _guard(empty, trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))  # type: ignore[arg-type]
+    guard = _guard(empty, trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))
     guard.run.dry_run.copy_to_host()
     guard.monitors.read_weights(guard.run)
     data = HostData()
@@ -138,13 +139,12 @@ def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
     return reporter.report
 
 
-class _Forwarded:
+class _Forwarded(CustomRule):
     """Takes the place of a user's rule in the forked process, and sends its turns to the parent."""
 
-    state = None
-
-    def __init__(self, rule: Any) -> None:
-        self.id, self.checks, self._own = rule.id, dict.fromkeys(rule.checks, self._forward), rule.checks
+    def __init__(self, rule: CustomRule) -> None:
+        vars(self).update(vars(rule), checks=dict.fromkeys(rule.checks, self._forward))
+        self._own = rule.checks
 
     def _forward(self, moment: Moment, setup: Any) -> Any:
         with suppress(PicklingError, TypeError, AttributeError):  # Then the batch cannot leave this process.
