@@ -26,7 +26,7 @@ from benchmarks.compare.tables import table
 from benchmarks.small_step import make_tokenizer
 from tests import emulated_cuda
 from tests.gpu import devices
-from trainguard.core.report_data import Memory
+from trainguard.core.report_data import MemoryUse
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _GROUPS = "num_key_value_heads"
@@ -207,7 +207,7 @@ def measured_peak(trainer: hf.Trainer) -> int:
     return most
 
 
-def counted(trainer: hf.Trainer) -> Memory:
+def counted(trainer: hf.Trainer) -> MemoryUse:
     report = trainguard.check(trainer, ignore=["layout"])
     if (plan := report._data.plan) is None or plan.memory is None:
         raise RuntimeError(f"the memory was not counted: {plan.device if plan else report.skipped[-1].reason}")
@@ -223,7 +223,7 @@ def _held_by_others() -> int:
     return torch.cuda.memory_allocated()
 
 
-def count_and_measure(recipe: Recipe, tiny: bool) -> tuple[Memory, int]:
+def count_and_measure(recipe: Recipe, tiny: bool) -> tuple[MemoryUse, int]:
     logging.disable(logging.WARNING)
     before = _held_by_others()
     with tempfile.TemporaryDirectory(prefix="trainguard-bench-") as folder:

@@ -97,7 +97,7 @@ class RolloutData:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     """Allocated bytes on one device."""
 
     peak: int
@@ -125,7 +125,7 @@ class Plan:
     steps: int | None = None
     tokens: int | None = None
     """That the whole run trains on."""
-    memory: Memory | None = None
+    memory: MemoryUse | None = None
     device: str = ""
     """What the memory is counted for, or why it is not."""
     device_bytes: int | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainguard.checks.run.facts.memory import Deployment
-from trainguard.core.report_data import Memory
+from trainguard.core.report_data import MemoryUse
 from trainguard.memory.gpus import GIB
 from trainguard.memory.sharding import Count, on_one_device
 
@@ -32,7 +32,7 @@ class Counts:
 class Fit:
     gpu: int
     count: Count
-    memory: Memory
+    memory: MemoryUse
     size: int
     """0 where it is not known."""
     room: int

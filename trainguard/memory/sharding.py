@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainguard.checks.run.facts.memory import Deployment
-from trainguard.core.report_data import Memory
+from trainguard.core.report_data import MemoryUse
 
 _MASTER_BYTES = 4
 
@@ -30,15 +30,15 @@ class Count:
     """The most that an evaluation keeps for `compute_metrics`."""
 
 
-def on_one_device(count: Count, deployment: Deployment) -> Memory:
+def on_one_device(count: Count, deployment: Deployment) -> MemoryUse:
     processes = deployment.processes or 1
     if deployment.sharding is None or (deployment.sharding == "FSDP" and not deployment.stage):
         buckets = count.gradients if processes > 1 else 0  # DDP keeps a copy of all gradients.
-        return Memory(count.peak + buckets, count.weights, count.gradients + buckets, count.optimizer, count.batch)
+        return MemoryUse(count.peak + buckets, count.weights, count.gradients + buckets, count.optimizer, count.batch)
     split = (_deepspeed if deployment.sharding == "DeepSpeed" else _fsdp)(count, deployment, processes)
     weights, gradients, optimizer, in_pass, in_update = split
     peak = weights + gradients + optimizer + max(count.passing + in_pass, in_update)
-    return Memory(peak, weights, gradients, optimizer, count.batch)
+    return MemoryUse(peak, weights, gradients, optimizer, count.batch)
 
 
 def _fsdp(count: Count, deployment: Deployment, processes: int) -> tuple[int, int, int, int, int]:

@@ -18,7 +18,7 @@ from trainguard.memory.fit import Counts, Fit, fits
 from trainguard.memory.kernels import FUSED_HUB_LAYERS
 from trainguard.memory.placement import STRATEGIES
 from trainguard.memory.step import Job, count
-from trainguard.memory.ways_out import WaysOut
+from trainguard.memory.suggestions import Suggestions
 from trainguard.memory.weights import parameter_counts
 from trainguard.preflight.deployment import of_trainer
 from trainguard.preflight.scan.splits import WorstBatches
@@ -69,7 +69,7 @@ def _judge(reporter: Reporter, job: Job, counts: Counts, fit: Fit) -> None:
     need = MemoryNeed(fit.memory, fit.size, fit.room, (), place, _has_unknown_gpus(job), counts.untrained)
     if fit.memory.peak > fit.room or counts.untrained:
         can_fuse_loss = model.causal and model.stock and not trl_rollouts.has_chunked_loss(trainer)
-        ways = WaysOut(job, counts, can_fuse_loss=can_fuse_loss)
+        ways = Suggestions(job, counts, can_fuse_loss=can_fuse_loss)
         if trainer.args.auto_find_batch_size and ways.largest_batch():
             reporter.checked(MemoryNeed)
             return

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from trainguard.core.report_data import Memory
+from trainguard.core.report_data import MemoryUse
 
 
 @dataclass(frozen=True)
@@ -73,19 +73,19 @@ class Deployment:
 
 
 @dataclass(frozen=True)
-class WayOut:
+class Suggestion:
     change: str
     peak: int
 
 
 @dataclass(frozen=True)
 class MemoryNeed:
-    memory: Memory
+    memory: MemoryUse
     device: int
     """In bytes, as all sizes here."""
     room: int
     """The highest peak that leaves the device enough for its context and its allocator."""
-    ways: tuple[WayOut, ...] = ()
+    ways: tuple[Suggestion, ...] = ()
     place: str = ""
     """Which of several GPUs it is."""
     more_gpus_would_do: bool = False

@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from trainguard.checks.run.facts.memory import WayOut
+from trainguard.checks.run.facts.memory import Suggestion
 from trainguard.compat.transformers_ import rehearsal
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.memory.fit import Counts, fits
@@ -22,7 +22,7 @@ class _Change(NamedTuple):
     apply: Callable[[Job], Job]
 
 
-class WaysOut:
+class Suggestions:
     def __init__(self, job: Job, counts: Counts, *, can_fuse_loss: bool) -> None:
         self._job, self._counts, self._can_fuse_loss = job, counts, can_fuse_loss
         self._all = fits(counts, job.deployment)
@@ -40,7 +40,7 @@ class WaysOut:
     def _set(self, key: str, value: object) -> str:
         return f"{key}: {str(value).lower()}" if self._job.deployment.is_recipe else f"{key}={value}"
 
-    def find(self) -> tuple[WayOut, ...]:
+    def find(self) -> tuple[Suggestion, ...]:
         if self._memory.batch.startswith("an evaluation") and (ways := self._in_evaluation()):
             return ways
         job, half = self._job, self._half()
@@ -50,7 +50,7 @@ class WaysOut:
             return way, *self._in_its_dtype()
         if (counts := self._tried.get(half.words)) is None:
             return self._in_its_dtype()
-        halved = WaysOut(half.apply(job), counts, can_fuse_loss=self._can_fuse_loss)
+        halved = Suggestions(half.apply(job), counts, can_fuse_loss=self._can_fuse_loss)
         ways = tuple(replace(way, change=f"{half.words}, {way.change}") for way in halved._in_its_dtype())
         return ways[:1] + self._in_its_dtype() if self._memory.state <= self._room else ways
 
@@ -65,7 +65,7 @@ class WaysOut:
         words += f" with {self._set('bf16', True)} and {self._set('fp16', False)}"
         return _Change(words, _deployed(in_bfloat16=True, autocast="bfloat16"))
 
-    def _in_its_dtype(self) -> tuple[WayOut, ...]:
+    def _in_its_dtype(self) -> tuple[Suggestion, ...]:
         smallest = [self._batch(1)] if self._job.rows > 1 else []
         if self._memory.state <= self._room and not self._counts.untrained:
             singles = (self.largest_batch(), *(self._try(change) for change in self._lighter))
@@ -76,10 +76,10 @@ class WaysOut:
             return ways
         return self._with_less_state(lean)
 
-    def _with_less_state(self, lean: list[_Change]) -> tuple[WayOut, ...]:
+    def _with_less_state(self, lean: list[_Change]) -> tuple[Suggestion, ...]:
         return tuple(filter(None, (*self._adapters(lean), self._shards(lean))))
 
-    def largest_batch(self) -> WayOut | None:
+    def largest_batch(self) -> Suggestion | None:
         """Memory grows about in step with the rows, so the sizes are tried from where that predicts a fit."""
         job, total = self._job, self._job.rows * self._job.accumulation
         if job.rows == 1 or (single := self._try(self._batch(1))) is None:
@@ -96,14 +96,14 @@ class WaysOut:
         )
         return _Change(words, lambda job: replace(job, rows=rows, accumulation=steps))
 
-    def _in_evaluation(self) -> tuple[WayOut, ...]:
+    def _in_evaluation(self) -> tuple[Suggestion, ...]:
         def lighten(job: Job) -> Job:
             return replace(job, rows_at_once=1, evaluated_rows=1)
 
         words = f"{self._set('per_device_eval_batch_size', 1)} with {self._set('eval_accumulation_steps', 1)}"
         return tuple(filter(None, [self._try(_Change(words, lighten))]))
 
-    def _adapters(self, lean: list[_Change]) -> Iterator[WayOut | None]:
+    def _adapters(self, lean: list[_Change]) -> Iterator[Suggestion | None]:
         deployment, (parameters, trained) = self._job.deployment, parameter_counts(self._job.trainer.model)
         is_adapted = trained < parameters / 2
         if not (is_adapted or find_spec("peft")):
@@ -120,7 +120,7 @@ class WaysOut:
         elif deployment.on_gpu and not deployment.bits and _FOUR_BITS * parameters / share < room:
             yield self._try(*lora, _Change(self._set("load_in_4bit", True), _deployed(bits=4)), *lean)
 
-    def _shards(self, lean: list[_Change]) -> WayOut | None:
+    def _shards(self, lean: list[_Change]) -> Suggestion | None:
         if not (deployment := self._job.deployment).on_gpu:
             return None
         kind = deployment.sharding or "FSDP"
@@ -134,11 +134,11 @@ class WaysOut:
             (fit,) = fits(counts, replace(job.deployment, processes=processes))
             if fit.memory.peak <= fit.room:
                 words = f"{'FSDP' if kind == 'FSDP' else 'ZeRO-3'} over {processes} devices"
-                return WayOut(", ".join([words, *(change.words for change in lean)]), fit.memory.peak)
+                return Suggestion(", ".join([words, *(change.words for change in lean)]), fit.memory.peak)
             processes *= 2
         return None
 
-    def _try(self, *changes: _Change) -> WayOut | None:
+    def _try(self, *changes: _Change) -> Suggestion | None:
         job, words = _applied(self._job, changes), ", ".join(change.words for change in changes)
         if words not in self._tried:
             try:
@@ -147,7 +147,7 @@ class WaysOut:
                 return None
         fit = fits(counts := self._tried[words], job.deployment)[0]
         is_enough = fit.memory.peak <= fit.room and not (counts.untrained or counts.cannot_offload)
-        return WayOut(words, fit.memory.peak) if is_enough else None
+        return Suggestion(words, fit.memory.peak) if is_enough else None
 
 
 def _deployed(**changes: object) -> Callable[[Job], Job]:
