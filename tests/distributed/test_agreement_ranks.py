@@ -5,7 +5,7 @@ import torch
 
 from tests.distributed.launch import launch
 from trainguard.distributed.consistency import SLOTS
-from trainguard.distributed.sync import Signals
+from trainguard.distributed.sync import StepFlags
 
 DIVERGED, SHARED, TWICE, LAUNCH = "replicas-diverged", "ranks-share-data", "data-sharded-twice", "launch-mismatch"
 
@@ -33,7 +33,7 @@ def test_a_healthy_step_is_unchanged_and_costs_one_vote(ranks):
     assert ranks[0]["unchanged"]
     short, long = ranks[0]["traffic"]
     assert len(long) - len(short) == 4
-    assert long.count(1 + len(vars(Signals())) + SLOTS) == 7
+    assert long.count(1 + len(vars(StepFlags())) + SLOTS) == 7
 
 
 def test_one_bit_on_one_rank_is_named_within_20_steps(ranks):

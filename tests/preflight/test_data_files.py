@@ -7,13 +7,13 @@ from pathlib import Path
 import datasets
 import pytest
 
+from trainguard.checks.data.readers.files import lines
+from trainguard.checks.data.readers.files.loaded import inspect_loaded
+from trainguard.checks.data.readers.files.loading import diagnosing, local_files
 from trainguard.compat.datasets_ import no_download_count
 from trainguard.core.settings import resolve
 from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.data_files import lines
-from trainguard.preflight.data_files.loaded import inspect_loaded
-from trainguard.preflight.data_files.loading import diagnosing, local_files
 
 TEXTS = ["Tea is at four.", "The café is shut.", "Bring a coat."]
 CSV = "text,topic\n" + "".join(f"{text},news\n" for text in TEXTS)
@@ -276,7 +276,7 @@ def test_the_limit_is_on_the_line_and_not_on_the_file(name, monkeypatch):
 CAPPED = """
 import resource, sys
 from pathlib import Path
-from trainguard.preflight.data_files.loading import diagnosing
+from trainguard.checks.data.readers.files.loading import diagnosing
 from trainguard.engine.bad_input import BadInput
 from trainguard.engine.reporter import Reporter
 from trainguard.core.settings import resolve

@@ -61,7 +61,7 @@ class ConsistencyVote:
             slots += (ABSTAIN, ABSTAIN) if digest is None else (digest, -digest)
         return slots + self._batch_slots(batch)
 
-    def count(self, outcome: list[int]) -> None:
+    def act_on(self, outcome: list[int]) -> None:
         """Act on the vote. A collective where the ranks disagree, and then all of them raise or none."""
         if outcome[-1] != ABSTAIN:
             self._count_batches(*outcome[-_BATCH_SLOTS:])

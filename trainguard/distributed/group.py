@@ -76,7 +76,7 @@ class Ranks:
         """Call it at each point where all ranks would vote. It tells them alike whether they have all joined."""
         return self._joining is not None and self._joining.take_turn()
 
-    def all_come(self, occasion: str) -> bool:
+    def all_arrive(self, occasion: str) -> bool:
         """For a point that some ranks may never reach: whether all do, in time. All that ask get the same answer."""
         if self._joining is None or (connection := self.connection) is None or not self.connected:
             return False

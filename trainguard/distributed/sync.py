@@ -1,7 +1,7 @@
 """Stops a run: all ranks agree on their findings and raise together. With one rank it only raises.
 
 Whether a collective takes place depends only on what all ranks share: a point that all reach, the outcome of an
-earlier vote, or `Ranks.all_come`. A rank that cannot keep to that hangs up, and every guard goes on alone.
+earlier vote, or `Ranks.all_arrive`. A rank that cannot keep to that hangs up, and every guard goes on alone.
 """
 
 import sys
@@ -29,7 +29,7 @@ Vote = Callable[[list[int]], list[int]]
 
 
 @dataclass
-class Signals:
+class StepFlags:
     """What a rank says of a step in its vote. All hear whether any rank said so."""
 
     traced: int = False
@@ -45,8 +45,8 @@ class Signals:
 class RankSync:
     def __init__(self, reporter: Reporter, ranks: Ranks) -> None:
         self.ranks, self._reporter = ranks, reporter
-        self.said = Signals()
-        self.heard: Signals | None = None
+        self.local_flags = StepFlags()
+        self.reduced_flags: StepFlags | None = None
         """The outcome of this step's vote, if there was one."""
         self._shared_coverage = astuple(reporter.report.coverage)
         self._relay: FindingRelay | None = None
@@ -101,7 +101,7 @@ class RankSync:
             return False
         if not self._greeted:
             self._greeted = self._absence_known = True
-            with self.talking():
+            with self.communicating():
                 self._greet(connection.failed_rank, connection.no_side_group)
         if connection.tree.hung_up:
             self._go_on_alone("the ranks have lost touch")
@@ -111,7 +111,7 @@ class RankSync:
     def sync_and_raise(self, *, final: bool = False, rare: bool = False) -> None:
         """At a point that all ranks reach: every rank raises, or none."""
         if self.may_vote(rare=rare or final):
-            with self.talking():
+            with self.communicating():
                 self._vote_and_raise([], None, final=final)
                 if final:
                     self.ranks.keep_store_for_others()
@@ -119,29 +119,29 @@ class RankSync:
             self.share()
 
     def vote_on_step(self, digests: list[int], cause: BaseException | None) -> list[int]:
-        """After `may_vote`, within `talking`. Sets `heard`, and returns the largest of each digest over the ranks."""
-        said = list(vars(self.said).values())
-        self.said.targets = True
-        outcome = self._vote_and_raise([*said, *digests], cause)
-        self.heard = Signals(*outcome[: len(said)])
-        return outcome[len(said) :]
+        """After `may_vote`, within `communicating`. Sets `reduced_flags`, and returns the maximum of each digest."""
+        flags = list(vars(self.local_flags).values())
+        self.local_flags.targets = True
+        outcome = self._vote_and_raise([*flags, *digests], cause)
+        self.reduced_flags = StepFlags(*outcome[: len(flags)])
+        return outcome[len(flags) :]
 
     def vote_before_update(self, *, nonfinite: bool = False) -> bool:
         """Whether any rank's gradients are not finite. Only a step's first call votes, and only if a rank has asked."""
-        if self.heard is not None and self.heard.unclipped:
-            self.heard.unclipped = False
-            with self.talking():
+        if self.reduced_flags is not None and self.reduced_flags.unclipped:
+            self.reduced_flags.unclipped = False
+            with self.communicating():
                 return bool(self.ranks.vote([nonfinite])[0])
         return nonfinite
 
-    def own_share(self, shares: list[Any]) -> Any:
-        """A collective, within `talking`: this rank's entry in rank 0's list."""
+    def scatter(self, shares: list[Any]) -> Any:
+        """A collective, within `communicating`: this rank's entry in rank 0's list."""
         return self.ranks.exchange(shares if self.ranks.rank == 0 else None)[0][self.ranks.rank]
 
     def gather(self, occasion: str, value: Any) -> list[Any] | None:
         """Every rank's value, if all come to the occasion. It is not for every step."""
-        if self.ranks.size == 1 or self.ranks.all_come(occasion):
-            with self.talking():
+        if self.ranks.size == 1 or self.ranks.all_arrive(occasion):
+            with self.communicating():
                 return self.ranks.exchange(value)
         return None
 
@@ -153,20 +153,20 @@ class RankSync:
         if self.ranks.size == 1:
             return [propose()]
         proposals = None
-        if self.ranks.all_come(occasion):
-            with self.talking():
+        if self.ranks.all_arrive(occasion):
+            with self.communicating():
                 proposals = self.ranks.exchange(propose())
-        return proposals if proposals is not None and self.ranks.all_come(f"{occasion} agreed") else None
+        return proposals if proposals is not None and self.ranks.all_arrive(f"{occasion} agreed") else None
 
     @contextmanager
     def meeting(self, occasion: str) -> Iterator[Vote | None]:
         """For a point that some ranks may not reach. Gives a way to vote if all do, and then they raise together."""
-        if not self.ranks.all_come(occasion):
+        if not self.ranks.all_arrive(occasion):
             yield None
             return
 
         def vote(values: list[int]) -> list[int]:
-            with self.talking():
+            with self.communicating():
                 return self.ranks.vote(values)
             return values
 
@@ -178,7 +178,7 @@ class RankSync:
         self.sync_and_raise(rare=True)
 
     @contextmanager
-    def talking(self) -> Iterator[None]:
+    def communicating(self) -> Iterator[None]:
         """Goes around collectives. If they fail, another rank's diagnosis is raised, or else the run goes on."""
         try:
             yield

@@ -123,12 +123,12 @@ class Guard:
     @contextmanager
     def aside(self) -> Iterator[None]:
         """Other batches pass in the middle of a step, perhaps on this rank alone. The step's votes wait meanwhile."""
-        step = self.checked, self._votes_after_forward, self._owes_vote, self.sync.heard
-        self.checked, self._votes_after_forward, self._owes_vote, self.sync.heard = {}, 0, False, None
+        step = self.checked, self._votes_after_forward, self._owes_vote, self.sync.reduced_flags
+        self.checked, self._votes_after_forward, self._owes_vote, self.sync.reduced_flags = {}, 0, False, None
         try:
             yield
         finally:
-            self.checked, self._votes_after_forward, self._owes_vote, self.sync.heard = step
+            self.checked, self._votes_after_forward, self._owes_vote, self.sync.reduced_flags = step
 
     def _install(self, model: nn.Module) -> None:
         self._on_device = not self.run.dry_run.on_host
@@ -155,7 +155,7 @@ class Guard:
         if not further:
             if self._owes_vote:  # The last pass ended in an exception that the loop caught.
                 self._pay_vote()
-            self.checked, self._votes_after_forward, self.sync.heard = {}, 0, None
+            self.checked, self._votes_after_forward, self.sync.reduced_flags = {}, 0, None
         for collated in batches:
             failure = failure or collated.error
             self.checked[id(collated.inputs)] = collated
@@ -301,13 +301,13 @@ class Guard:
         if consistency is None or not sync.may_vote():
             sync.share(failure)
             return
-        with sync.talking():
-            sync.said.traced = traced
-            sync.said.shared_rows = any(collated.shared_rows is not None for collated in batches)
-            consistency.count(sync.vote_on_step(consistency.digests(first), failure))
-            if sync.heard is not None and sync.heard.traced:
+        with sync.communicating():
+            sync.local_flags.traced = traced
+            sync.local_flags.shared_rows = any(collated.shared_rows is not None for collated in batches)
+            consistency.act_on(sync.vote_on_step(consistency.digests(first), failure))
+            if sync.reduced_flags is not None and sync.reduced_flags.traced:
                 self._votes_after_forward = len(batches)
-                if sync.heard.shared_rows:
+                if sync.reduced_flags.shared_rows:
                     self._learn_rows(batches)
 
     def _pay_vote(self) -> None:
@@ -318,7 +318,7 @@ class Guard:
     def _learn_rows(self, batches: list[CollatedBatch]) -> None:
         """Where rank 0 loads for all, only it knows the rows that a finding would name."""
         size = self.sync.ranks.size
-        own = self.sync.own_share([[collated.rows_of(rank, size) for collated in batches] for rank in range(size)])
+        own = self.sync.scatter([[collated.rows_of(rank, size) for collated in batches] for rank in range(size)])
         for collated, rows in zip(batches, own, strict=True):
             if collated.batch is not None:
                 collated.batch.rows = rows

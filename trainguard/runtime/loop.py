@@ -90,7 +90,7 @@ class LoopGuard:
         guard = hooks.guard
         reporter, ranks = guard.reporter, guard.sync.ranks
         together = ranks.size == 1 or (trains and (self._has_trained(loader) or not self._training_loaders))
-        together = together or ranks.all_come(f"{code}/{loader_length(loader)}")
+        together = together or ranks.all_arrive(f"{code}/{loader_length(loader)}")
         iterator = iter(loader)
         while (collated := tap.take(iterator)) is not None:
             reporter.step = hooks.updates + 1 if trains else hooks.updates or None

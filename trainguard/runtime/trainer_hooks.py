@@ -338,7 +338,7 @@ class TrainerHooks:
             return original(*args, **kwargs)
         reporter, stock, stepped = guard.reporter, not is_user_defined(original), False
         # The user's own loop may take other batches on each rank, and any code may call the stock one on a single rank.
-        together = guard.sync.ranks.size == 1 or (stock and guard.sync.ranks.all_come(caller))
+        together = guard.sync.ranks.size == 1 or (stock and guard.sync.ranks.all_arrive(caller))
         loader = args[0] if args else kwargs.get("dataloader")
         description = args[1] if len(args) > 1 else kwargs.get("description")
         occasion, coverage = (reporter.step, reporter.split), reporter.report.coverage

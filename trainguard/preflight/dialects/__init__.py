@@ -11,7 +11,6 @@ from trainguard.checks.config.readers.read import Config
 from trainguard.checks.config.readers.types import typed_values
 from trainguard.engine.bad_input import BadInput, EmptySplit, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.data_files.remote import FirstRows
 from trainguard.preflight.dialects.keys import (
     RUN_CLASSIFICATION_KEYS,
     ClassificationKeys,
@@ -19,6 +18,7 @@ from trainguard.preflight.dialects.keys import (
     Seq2SeqKeys,
     TrlKeys,
 )
+from trainguard.preflight.remote_data import FirstRows
 
 
 @dataclass

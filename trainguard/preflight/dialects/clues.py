@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.config.readers.read import Config
+from trainguard.checks.data.readers.files.lines import format_of, refuse_long_lines
+from trainguard.checks.data.readers.files.loading import local_files
 from trainguard.compat.datasets_ import no_download_count
-from trainguard.preflight.data_files.lines import format_of, refuse_long_lines
-from trainguard.preflight.data_files.loading import local_files
 from trainguard.preflight.dialects.keys import LOADERS
 
 

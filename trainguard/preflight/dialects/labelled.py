@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.data.facts import FileProblem, Misread
+from trainguard.checks.data.readers.files.loaded import inspect_loaded
+from trainguard.checks.data.readers.files.loading import local_files, split_name
 from trainguard.engine.bad_input import EmptySplit, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.data_files.loaded import inspect_loaded
-from trainguard.preflight.data_files.loading import local_files, split_name
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import LOADERS, LabelledKeys
 from trainguard.preflight.dialects.loading import Columns, load_data, pick_split

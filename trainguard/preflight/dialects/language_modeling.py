@@ -9,10 +9,10 @@ import datasets
 import transformers
 
 from trainguard.checks.config.readers.read import Config
+from trainguard.checks.data.readers.files.loaded import inspect_loaded
+from trainguard.checks.data.readers.files.loading import local_files
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input
-from trainguard.preflight.data_files.loaded import inspect_loaded
-from trainguard.preflight.data_files.loading import local_files
 from trainguard.preflight.dialects import Job, loading, metrics
 from trainguard.preflight.dialects.keys import LOADERS
 from trainguard.preflight.dialects.keys import LanguageModelingKeys as Keys

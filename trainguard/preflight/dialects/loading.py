@@ -7,11 +7,11 @@ from typing import Any
 import transformers
 
 from trainguard.checks.config.readers.types import typed_values
+from trainguard.checks.data.readers.files.loading import Files, diagnosing
 from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
 from trainguard.compat.weight_files import holds_weights
 from trainguard.engine.bad_input import BadInput, EmptySplit, as_bad_input
-from trainguard.preflight.data_files.loading import Files, diagnosing
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import ScriptKeys
 from trainguard.preflight.dialects.refusal import as_refusal, conflict

@@ -12,13 +12,13 @@ import transformers
 import trl
 
 from trainguard.checks.config.readers.types import typed_values
+from trainguard.checks.data.readers.files.loaded import inspect_loaded
+from trainguard.checks.data.readers.files.loading import Files, local_files
 from trainguard.compat.datasets_ import no_download_count
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input, cause
-from trainguard.preflight.data_files.loaded import inspect_loaded
-from trainguard.preflight.data_files.loading import Files, local_files
 from trainguard.preflight.dialects import Job
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split

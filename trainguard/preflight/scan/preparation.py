@@ -9,13 +9,13 @@ from typing import Any
 from trainguard.checks.data.facts import ChatMismatch, DroppedContent, DroppedRows, Truncation
 from trainguard.checks.data.readers.chat import read_mismatches
 from trainguard.checks.data.readers.examples import read_examples
+from trainguard.checks.data.readers.files import json_file
+from trainguard.checks.data.readers.files.lines import format_of
 from trainguard.checks.data.readers.tokenized_rows import id_columns, is_cut_at_limit, read_dropped, read_truncation
 from trainguard.compat.trl_preparation import WATCHED, Preparation, tapped
 from trainguard.core.findings import summarise
 from trainguard.engine.errors import internal_error
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.data_files import json_file
-from trainguard.preflight.data_files.lines import format_of
 
 READ_EXAMPLES = 20_000
 

@@ -296,15 +296,15 @@ class CutRowsMonitor(Monitor):
     def batch(self, inputs: Any, batch: Batch) -> Any:
         cut = sequence_ranks(self.run.accelerator) > 1 or read.could_be_cut(batch)
         self._waiting = self._waiting and self.live and cut and not read.has_target(batch)
-        self.run.sync.said.targets = not self._waiting
+        self.run.sync.local_flags.targets = not self._waiting
         return None if self._waiting else DONE
 
     def before_update(self) -> Any:
         sync = self.run.sync
         if self._waiting and sync.ranks.size > 1:
-            if sync.heard is None:
+            if sync.reduced_flags is None:
                 self.skip("the rows are cut among ranks that could not vote on this step", NoTargetYet)
-            self._waiting = sync.heard is not None and not sync.heard.targets
+            self._waiting = sync.reduced_flags is not None and not sync.reduced_flags.targets
         if not self._waiting:
             return DONE
         self.emit(NoTargetYet(sync.ranks.size))

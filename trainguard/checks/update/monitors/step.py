@@ -80,7 +80,7 @@ class StepMonitor(Monitor):
             self._watch_weights()
         self._needs_common_norm = self._sharded and self._sees_gradients and not self._scaled
         self._needs_common_norm &= self.wants(NonfiniteStep)
-        run.sync.said.unclipped = self._needs_common_norm  # Until a step has shown that it clips.
+        run.sync.local_flags.unclipped = self._needs_common_norm  # Until a step has shown that it clips.
         self._nonfinite = NonfiniteDiagnosis(run, self.reporter, self._zero)
         self._opening = [] if not self.setup.custom_loss and expects_opening(self) else None
 
@@ -205,7 +205,7 @@ class StepMonitor(Monitor):
     def _agreed(self, norm: float | None) -> float | None:
         """Unclipped shards have no common norm, and a rank whose own are sound would update them."""
         unclipped = self._reading is None and self._returned_norm is None
-        self.run.sync.said.unclipped = self._was_unclipped = self._was_unclipped or unclipped
+        self.run.sync.local_flags.unclipped = self._was_unclipped = self._was_unclipped or unclipped
         own = unclipped and not isfinite(norm or 0) and bool(gradients.nonfinite_gradients(self._parameters))
         return nan if self.run.sync.vote_before_update(nonfinite=own) else norm
 

@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 
 from trainguard.checks.data.facts import FileProblem
+from trainguard.checks.data.readers.files.lines import MAX_LINE_BYTES, Tally, open_text, problem_at, suffix
 from trainguard.engine.bad_input import shortened
-from trainguard.preflight.data_files.lines import MAX_LINE_BYTES, Tally, open_text, problem_at, suffix
 
 # What `pandas.read_csv` documents as missing, quoted or not.
 _MISSING = frozenset(

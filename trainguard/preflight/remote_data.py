@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trainguard.preflight.data_files.loading import FILE_LOADERS
+from trainguard.checks.data.readers.files.loading import FILE_LOADERS
 
 FEWEST_ROWS = 100
 """So many are read in any case, which leaves rows on both sides where a share is held out."""

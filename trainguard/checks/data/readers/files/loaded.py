@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.data.facts import AbsentColumns, FileProblem, Misread, SplitFiles, Unreadable
+from trainguard.checks.data.readers.files import csv_file, json_file
+from trainguard.checks.data.readers.files.lines import format_of, head, other_file
+from trainguard.checks.data.readers.files.loading import Files, diagnosing, split_name, stop
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.data_files import csv_file, json_file
-from trainguard.preflight.data_files.lines import format_of, head, other_file
-from trainguard.preflight.data_files.loading import Files, diagnosing, split_name, stop
 
 # A stream has no Arrow table, so only this many of its rows are examined.
 STREAM_ROWS = 1000

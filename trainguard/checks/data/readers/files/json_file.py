@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.data.facts import FileProblem
+from trainguard.checks.data.readers.files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text, problem_at
 from trainguard.engine.bad_input import shortened
-from trainguard.preflight.data_files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text, problem_at
 
 _KINDS = {str: "a text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
 _DUMPS = "write each row with json.dumps(row), one on a line"

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from trainguard.checks.data.facts import FileProblem, Unreadable
+from trainguard.checks.data.readers.files import csv_file, json_file
+from trainguard.checks.data.readers.files.lines import format_of, not_utf8, other_file, refuse_long_lines
 from trainguard.compat.datasets_ import means_no_rows
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, cause
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.data_files import csv_file, json_file
-from trainguard.preflight.data_files.lines import format_of, not_utf8, other_file, refuse_long_lines
 
 Files = dict[str, list[Path]]
 
