@@ -27,7 +27,7 @@ from trainguard.memory.sharding import Count
 
 
 @dataclass(frozen=True)
-class Job:
+class MemoryJob:
     trainer: Any
     deployment: Deployment
     batch: Callable[[int], Any]
@@ -57,13 +57,13 @@ class Job:
         return deployment.is_one_gpu_process and len(deployment.gpus) > 1 and not (is_spread or deployment.bits)
 
 
-def count(job: Job) -> Counts:
+def count(job: MemoryJob) -> Counts:
     """Raises `Unavailable` where the step needs values, or a kernel of its own."""
     return DryRun().run(lambda: _Step(job).count())
 
 
 class _Step:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: MemoryJob) -> None:
         self._job, self._trainer, self._deployment = job, job.trainer, job.deployment
         self._ledger = Ledger(on_gpu=job.deployment.on_gpu)
         self._shards = job.deployment.sharding == "DeepSpeed" or bool(job.deployment.stage)

@@ -9,7 +9,7 @@ from trainguard.checks.run.facts.memory import Suggestion
 from trainguard.compat.transformers_ import rehearsal
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.memory.fit import Counts, fits
-from trainguard.memory.step import Job, count
+from trainguard.memory.step import MemoryJob, count
 from trainguard.memory.weights import is_loaded_in_float32, parameter_counts
 
 _MOST_DEVICES = 512
@@ -19,11 +19,11 @@ _FOUR_BITS = 0.5
 
 class _Change(NamedTuple):
     words: str
-    apply: Callable[[Job], Job]
+    apply: Callable[[MemoryJob], MemoryJob]
 
 
 class Suggestions:
-    def __init__(self, job: Job, counts: Counts, *, can_fuse_loss: bool) -> None:
+    def __init__(self, job: MemoryJob, counts: Counts, *, can_fuse_loss: bool) -> None:
         self._job, self._counts, self._can_fuse_loss = job, counts, can_fuse_loss
         self._all = fits(counts, job.deployment)
         self._memory, self._room = self._all[0].memory, self._all[0].room
@@ -97,7 +97,7 @@ class Suggestions:
         return _Change(words, lambda job: replace(job, rows=rows, accumulation=steps))
 
     def _in_evaluation(self) -> tuple[Suggestion, ...]:
-        def lighten(job: Job) -> Job:
+        def lighten(job: MemoryJob) -> MemoryJob:
             return replace(job, rows_at_once=1, evaluated_rows=1)
 
         words = f"{self._set('per_device_eval_batch_size', 1)} with {self._set('eval_accumulation_steps', 1)}"
@@ -150,11 +150,11 @@ class Suggestions:
         return Suggestion(words, fit.memory.peak) if is_enough else None
 
 
-def _deployed(**changes: object) -> Callable[[Job], Job]:
+def _deployed(**changes: object) -> Callable[[MemoryJob], MemoryJob]:
     return lambda job: replace(job, deployment=replace(job.deployment, **changes))  # type: ignore[arg-type]
 
 
-def _applied(job: Job, changes: Iterable[_Change]) -> Job:
+def _applied(job: MemoryJob, changes: Iterable[_Change]) -> MemoryJob:
     for change in changes:
         job = change.apply(job)
     return job

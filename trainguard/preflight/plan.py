@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from trainguard.checks.run.facts import KeptOutputs
+from trainguard.checks.run.facts.evaluation import KeptOutputs
 from trainguard.checks.run.facts.memory import Deployment, MemoryNeed
 from trainguard.compat import models, trl_rollouts
 from trainguard.compat.transformers_.real_run import real_run
@@ -17,7 +17,7 @@ from trainguard.memory import gpus
 from trainguard.memory.fit import Counts, Fit, fits
 from trainguard.memory.kernels import FUSED_HUB_LAYERS
 from trainguard.memory.placement import STRATEGIES
-from trainguard.memory.step import Job, count
+from trainguard.memory.step import MemoryJob, count
 from trainguard.memory.suggestions import Suggestions
 from trainguard.memory.weights import parameter_counts
 from trainguard.preflight.deployment import of_trainer
@@ -63,7 +63,7 @@ def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
         _judge(reporter, job, counts, fit)
 
 
-def _judge(reporter: Reporter, job: Job, counts: Counts, fit: Fit) -> None:
+def _judge(reporter: Reporter, job: MemoryJob, counts: Counts, fit: Fit) -> None:
     trainer, model = job.trainer, reporter.setup.model
     place = f"GPU {fit.gpu}" if len(counts.by_gpu) > 1 else ""
     need = MemoryNeed(fit.memory, fit.size, fit.room, (), place, _has_unknown_gpus(job), counts.untrained)
@@ -99,18 +99,18 @@ def _with_gpus(reporter: Reporter, deployment: Deployment) -> Deployment:
     return replace(deployment, gpus=tuple(sizes), knows_gpus=is_known and bool(sizes), has_triton=has_triton)
 
 
-def _is_spread(job: Job) -> bool:
+def _is_spread(job: MemoryJob) -> bool:
     deployment, device_map = job.deployment, job.loading(job.trainer.model).device_map
     return deployment.is_one_gpu_process and isinstance(device_map, str) and device_map in STRATEGIES
 
 
-def _has_unknown_gpus(job: Job) -> bool:
+def _has_unknown_gpus(job: MemoryJob) -> bool:
     """The job itself asks for all GPUs, and nothing tells how many there are."""
     options = job.loading(job.trainer.model)
     return _is_spread(job) and not (job.deployment.knows_gpus or options.max_memory or options.is_default)
 
 
-def _assumptions(job: Job, counts: Counts) -> Iterator[str]:
+def _assumptions(job: MemoryJob, counts: Counts) -> Iterator[str]:
     deployment, options = job.deployment, job.loading(job.trainer.model)
     if _is_spread(job):
         words = f'device_map="{options.device_map}"' + ", TRL's default in one process," * options.is_default
@@ -135,9 +135,11 @@ def _assumptions(job: Job, counts: Counts) -> Iterator[str]:
         yield "hub kernels are on" + f", with {plain} counted as plain torch" * bool(plain)
 
 
-def _job(reporter: Reporter, trainer: Any, deployment: Deployment, worst: WorstBatches, steps: int | None) -> Job:
+def _job(reporter: Reporter, trainer: Any, deployment: Deployment, worst: WorstBatches, steps: int | None) -> MemoryJob:
     args, summary = trainer.args, reporter.report._summary
-    job = Job(trainer, deployment, worst["train"], args.per_device_train_batch_size, args.gradient_accumulation_steps)
+    job = MemoryJob(
+        trainer, deployment, worst["train"], args.per_device_train_batch_size, args.gradient_accumulation_steps
+    )
     held_out = [name for name in worst if name != "train"] if args.eval_strategy != "no" or args.do_eval else []
     if held_out:
         name = max(held_out, key=lambda each: summary[each].get("lengths", {}).get("max", 0))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from trainguard.checks.run.facts import Resume
+from trainguard.checks.run.facts.resuming import Resume
 from trainguard.compat.hook_lookup import missing_for_scripts
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.accelerators import IdleAccelerators

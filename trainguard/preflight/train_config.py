@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainguard.checks.config.readers.keys import check_keys
 from trainguard.checks.config.readers.read import read_config
-from trainguard.checks.run.facts import UnusableCheckpoint
+from trainguard.checks.run.facts.resuming import UnusableCheckpoint
 from trainguard.core.findings import TrainGuardError
 from trainguard.engine.bad_input import BadInput, EmptySplit
 from trainguard.engine.reporter import Reporter

@@ -13,8 +13,8 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
-from trainguard.checks.run.facts import Resumability
 from trainguard.checks.run.facts.memory import OutOfMemory
+from trainguard.checks.run.facts.resuming import Resumability
 from trainguard.compat.hook_lookup import missing
 from trainguard.compat.models import is_out_of_memory, is_sharded
 from trainguard.compat.ownership import is_user_defined, user_callback, user_method

@@ -17,7 +17,7 @@ from trainguard.records.record import SAMPLES, Precision, Record, Weight
 from trainguard.records.weights import spread
 from trainguard.verification import values
 from trainguard.verification.loading import plain_key
-from trainguard.verification.subject import Subject, Tensors, held
+from trainguard.verification.saved_model import SavedModel, Tensors, held
 
 TOLERANCES: dict[Precision, float] = {"float32": 0.001, "16-bit": 0.2, "quantised": 0.5}
 """Of the outputs' scale, from the finest to the coarsest. docs/verify.md has the measurements."""
@@ -45,8 +45,8 @@ class _Pairs:
         return [name for name, mark in zip(self.names, marks.tolist(), strict=True) if mark]
 
 
-def compare(subject: Subject, record: Record, *, outputs: bool = True) -> Comparison:
-    folder, loaded, tensors = subject.folder, subject.loaded, dict(subject.tensors(record))
+def compare(saved: SavedModel, record: Record, *, outputs: bool = True) -> Comparison:
+    folder, loaded, tensors = saved.folder, saved.loaded, dict(saved.tensors(record))
     result = Comparison(part=_part(tensors, record), own_code=record.own_code)
     prefix = f"{result.part}." if result.part else ""
     weights = {name.removeprefix(prefix): w for name, w in record.weights.items() if name.startswith(prefix)}
@@ -61,7 +61,7 @@ def compare(subject: Subject, record: Record, *, outputs: bool = True) -> Compar
     reshaped = [name for name in shared if not _has_shape(tensors[name][0], weights[name])]
     pairs = _Pairs()
     for name in shared:
-        if not (result.merged and name in adapted) and (pair := _pair(subject, tensors[name][0], weights[name])):
+        if not (result.merged and name in adapted) and (pair := _pair(saved, tensors[name][0], weights[name])):
             pairs.add(name, *pair)
     unequal = _compare_values(result, pairs, weights)
     result.by_shape = sum(weights[name].role in _TRAINED for name in {*shared} - {*pairs.names, *reshaped})
@@ -69,7 +69,7 @@ def compare(subject: Subject, record: Record, *, outputs: bool = True) -> Compar
     old, new = pairs.stacked()
     rounded = folder.has_16_bits or not set(pairs.where((old != new).any(1))) <= set(unequal)
     if outputs:
-        _compare_outputs(result, subject, record, rounded=rounded)
+        _compare_outputs(result, saved, record, rounded=rounded)
     converted = not result.outputs_differ and any(weights[name].role == "adapter" for name in reshaped)
     if converted and result.distance is not None:
         # PEFT can save a PiSSA or OLoRA adapter as a plain one of twice the rank.
@@ -84,7 +84,7 @@ def compare(subject: Subject, record: Record, *, outputs: bool = True) -> Compar
     frozen = {name for name in pairs.names if weights[name].role == "frozen"}
     result.frozen = len(frozen)
     result.other_base = len(frozen.intersection(unequal).difference(loaded.fact.unloaded)) > len(frozen) / 2
-    result.altered = _altered(subject, record, weights, prefix, unequal, pairs.names)
+    result.altered = _altered(saved, record, weights, prefix, unequal, pairs.names)
     result.second_adapter = loaded.fact.beside_adapter and bool(not record.adapters or result.changed_frozen)
     if folder.is_adapter:
         stored = set(map(plain_key, folder.shapes))
@@ -96,9 +96,9 @@ def compare(subject: Subject, record: Record, *, outputs: bool = True) -> Compar
         name: w for name, w in weights.items() if name not in tensors and (w.tied_to or prefix + name) not in present
     }
     lacking |= {name: w for name, w in outside.items() if w.role in _TRAINED and (w.tied_to or name) not in present}
-    _look_for(result, subject, lacking, [tensor for name, (tensor, _) in tensors.items() if name not in weights])
+    _look_for(result, saved, lacking, [tensor for name, (tensor, _) in tensors.items() if name not in weights])
     if result.merged:
-        _compare_merged(result, subject, record, {prefix + name: tensors[name][0] for name in adapted})
+        _compare_merged(result, saved, record, {prefix + name: tensors[name][0] for name in adapted})
     result.tied = _new_tie(weights, tensors, unequal)
     return result
 
@@ -121,11 +121,11 @@ def _has_shape(tensor: Held, weight: Weight) -> bool:
     return weight.shape == list(tensor.shape) or (packed and weight.shape == list(tensor.shape)[::-1])
 
 
-def _pair(subject: Subject, tensor: Held, weight: Weight) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _pair(saved: SavedModel, tensor: Held, weight: Weight) -> tuple[torch.Tensor, torch.Tensor] | None:
     if tensor.leading is None or weight.part is None or weight.values is None or list(tensor.shape) != weight.shape:
         return None
-    new = subject.sample(tensor, weight.part)
-    if (row := subject.cleared_rows.get(id(tensor.source))) is None:
+    new = saved.sample(tensor, weight.part)
+    if (row := saved.cleared_rows.get(id(tensor.source))) is None:
         return weight.values, new
     width = weight.part[-1] if len(weight.part) == 2 else tensor.shape[-1]
     kept = spread(prod(weight.part), len(new), new.device) // width != row
@@ -147,38 +147,38 @@ def _compare_values(result: Comparison, pairs: _Pairs, weights: dict[str, Weight
 
 
 def _altered(
-    subject: Subject, record: Record, weights: dict[str, Weight], prefix: str, unequal: list[str], compared: list[str]
+    saved: SavedModel, record: Record, weights: dict[str, Weight], prefix: str, unequal: list[str], compared: list[str]
 ) -> tuple[str, ...]:
     """Tensors that are wrong in the files, however close the outputs are on a few short rows."""
-    loaded = subject.loaded
+    loaded = saved.loaded
     if loaded.model is None or precision_of(loaded.model) == "quantised":  # A quantiser may rescale other tensors.
         return ()
     # Merging into an embedding changes the head that is tied to it.
     tied = {name for key, w in record.weights.items() if w.tied_to for name in (key, w.tied_to) if record.adapters}
     frozen = [n for n in unequal if weights[n].role == "frozen" and n not in loaded.drawn and prefix + n not in tied]
     lost = [n for n in loaded.fact.unloaded if n in weights and (n in unequal or n not in compared)]
-    return (*frozen, *(() if subject.folder.is_adapter else lost))
+    return (*frozen, *(() if saved.folder.is_adapter else lost))
 
 
-def _look_for(result: Comparison, subject: Subject, lacking: dict[str, Weight], unknown: list[Held]) -> None:
+def _look_for(result: Comparison, saved: SavedModel, lacking: dict[str, Weight], unknown: list[Held]) -> None:
     """Finds trained tensors by their values: under other names, unused in the file, or in the folder's other files."""
     wanted = {name: weight for name, weight in lacking.items() if weight.role in _TRAINED and not weight.tied_to}
     if not wanted:
         return
-    loaded, pairs, left = subject.loaded, _Pairs(), []
+    loaded, pairs, left = saved.loaded, _Pairs(), []
     # A head for training alone is in the file, and the class leaves it out.
     unused = {
-        name: held(subject.folder.tensors[name])
+        name: held(saved.folder.tensors[name])
         for name in wanted
-        if name in loaded.fact.unused and name in subject.folder.shapes
+        if name in loaded.fact.unused and name in saved.folder.shapes
     }
-    companions, result.unread = subject.companions
-    places = {"renamed": _Unclaimed(subject, unknown), "apart": _Unclaimed(subject, companions)}
+    companions, result.unread = saved.companions
+    places = {"renamed": _Unclaimed(saved, unknown), "apart": _Unclaimed(saved, companions)}
     renamed = []
     for name, weight in wanted.items():
         if name in unused and not result.outputs_differ:
             result.left_in_file += (name,)
-            if pair := _pair(subject, unused[name], weight):
+            if pair := _pair(saved, unused[name], weight):
                 pairs.add(name, *pair)
         elif pair := places["renamed"].claim(weight):
             pairs.add(name, *pair)
@@ -206,8 +206,8 @@ def _look_for(result: Comparison, subject: Subject, lacking: dict[str, Weight], 
 class _Unclaimed:
     """Stored tensors whose names the record does not have. Each can be the counterpart of one recorded tensor."""
 
-    def __init__(self, subject: Subject, tensors: list[Held]) -> None:
-        self._subject = subject
+    def __init__(self, saved: SavedModel, tensors: list[Held]) -> None:
+        self._saved = saved
         self._by_shape: dict[tuple[int, ...], list[Held]] = {}
         for tensor in tensors:
             self._by_shape.setdefault(tensor.shape, []).append(tensor)
@@ -221,22 +221,22 @@ class _Unclaimed:
         places = [place for place, tensor in enumerate(alike) if tensor.leading is not None]
         if not places or weight.values is None or weight.part is None:
             return None
-        new = torch.stack([self._subject.sample(alike[place], weight.part) for place in places])
+        new = torch.stack([self._saved.sample(alike[place], weight.part) for place in places])
         for row in values.same(weight.values.expand_as(new), new).nonzero().flatten().tolist():
             del alike[places[row]]
             return weight.values, new[row]
         return None
 
 
-def _compare_merged(result: Comparison, subject: Subject, record: Record, layers: dict[str, Held]) -> None:
+def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layers: dict[str, Held]) -> None:
     """Each layer that had an adapter must hold the base's values plus the adapter's."""
     weights = record.weights
     layers = {name: tensor for name, tensor in layers.items() if not name.endswith(".bias")}
     packed = {name: tensor for name, tensor in layers.items() if weights[name].values is None}
-    bases = subject.beside_base(record, packed) if packed and record.precision == "quantised" else {}
+    bases = saved.beside_base(record, packed) if packed and record.precision == "quantised" else {}
     pairs = _Pairs()
     for name, tensor in layers.items():
-        if pair := bases.get(name) or _pair(subject, tensor, weights[name]):
+        if pair := bases.get(name) or _pair(saved, tensor, weights[name]):
             pairs.add(name, *pair)
     old, new = pairs.stacked()
     kept = set(pairs.where(values.is_cast_of(old, new)))
@@ -261,8 +261,8 @@ def _compare_merged(result: Comparison, subject: Subject, record: Record, layers
     result.uncompared += tuple(sorted(layers.keys() - set(names)))
 
 
-def _compare_outputs(result: Comparison, subject: Subject, record: Record, *, rounded: bool) -> None:
-    model = subject.loaded.model
+def _compare_outputs(result: Comparison, saved: SavedModel, record: Record, *, rounded: bool) -> None:
+    model = saved.loaded.model
     if record.outputs is None:
         result.no_outputs = f"none were recorded: {record.no_outputs}"
     elif model is None:
@@ -273,7 +273,7 @@ def _compare_outputs(result: Comparison, subject: Subject, record: Record, *, ro
         precision = max(record.precision, precision_of(model, mixed=rounded), key=list(TOLERANCES).index)
         result.precision, result.tolerance = precision, TOLERANCES[precision]
         try:
-            result.distance = distance(record.outputs, subject.output(record.inputs))
+            result.distance = distance(record.outputs, saved.output(record.inputs))
         except Unavailable as error:
             if isinstance(error, NoResources) or precision_of(model) == "quantised":
                 result.no_outputs = f"the model cannot be run here: {error}"

@@ -16,7 +16,7 @@ from trainguard.records.record import FINAL, FOLDER, Record
 
 
 @dataclass(eq=False)
-class Run:
+class RecordedRun:
     folder: Path
     output: Path | None
     began: float
@@ -45,9 +45,9 @@ class Run:
 
 @dataclass
 class Candidates:
-    tied: list[Run]
+    tied: list[RecordedRun]
     """Those that the user named, or that have the folder's output folder. The last one first."""
-    others: list[Run]
+    others: list[RecordedRun]
     place: Place
 
 
@@ -65,7 +65,7 @@ def find_runs(path: Path, asked: Path, named: Path | None, report_dir: Path | No
         return Candidates(_last_first(tied), [], fitting[0] if fitting else "elsewhere")
     homes = [folder / FOLDER for folder, _ in places] + sorted(path.parent.glob(f"*/{FOLDER}"))
     homes += [report_dir.resolve()] if report_dir else []
-    found = [Run(run.place, run.output, run.began) for run in run_folder.runs(path)]
+    found = [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs(path)]
     found += [run for home in dict.fromkeys(homes) for run in _kept_in(home)]
     for folder, place in places:
         if tied := [run for run in found if run.output == folder]:
@@ -86,12 +86,12 @@ def _places(path: Path, asked: Path) -> Iterator[tuple[Path, Place]]:
                 yield (start / output).resolve(), "elsewhere"
 
 
-def _named(given: Path) -> list[Run]:
+def _named(given: Path) -> list[RecordedRun]:
     """An output folder may be gone, and a run's folder may have been copied from another machine."""
     folder = given.resolve()
     found = _kept_in(folder)
     if not found:
-        found += [Run(run.place, run.output, run.began) for run in run_folder.runs_of(folder)]
+        found += [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs_of(folder)]
         found += _kept_in(folder / FOLDER)
     if not any(any(run.folder.glob("record-*.safetensors")) for run in found):
         message = (
@@ -101,9 +101,9 @@ def _named(given: Path) -> list[Run]:
     return found
 
 
-def _kept_in(folder: Path) -> list[Run]:
+def _kept_in(folder: Path) -> list[RecordedRun]:
     """The run of a `report_dir` and the earlier ones in it, or that of a `_trainguard/` of trainguard 0.1.0."""
-    found: list[Run] = []
+    found: list[RecordedRun] = []
     with suppress(OSError):
         for each in (folder, *filter(Path.is_dir, sorted(folder.iterdir()))):
             if each != folder and not found:
@@ -112,12 +112,12 @@ def _kept_in(folder: Path) -> list[Run]:
             # A `_trainguard/` moves with its output folder.
             output = folder.parent if folder.name == FOLDER else run.output if run else None
             if run is not None:
-                found.append(Run(each, output, run.began))
+                found.append(RecordedRun(each, output, run.began))
             elif files:
-                times = [record.time for _, record in Run(each, None, 0.0).read()]
-                found.append(Run(each, output, min(times, default=0.0)))
+                times = [record.time for _, record in RecordedRun(each, None, 0.0).read()]
+                found.append(RecordedRun(each, output, min(times, default=0.0)))
     return found
 
 
-def _last_first(runs: list[Run]) -> list[Run]:
+def _last_first(runs: list[RecordedRun]) -> list[RecordedRun]:
     return sorted(runs, key=lambda run: -run.last_began)

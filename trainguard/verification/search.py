@@ -14,8 +14,8 @@ from trainguard.records.model import state_digest
 from trainguard.records.record import FINAL, Record, name_for
 from trainguard.verification.comparison import compare
 from trainguard.verification.folder import Folder
-from trainguard.verification.runs import Run, checkpoint_of, find_runs
-from trainguard.verification.subject import Subject
+from trainguard.verification.runs import RecordedRun, checkpoint_of, find_runs
+from trainguard.verification.saved_model import SavedModel
 
 MOST_PASSES = 8
 """So many runs are tried by their outputs, which takes a pass through the model for each."""
@@ -25,7 +25,7 @@ CLOSER = 0.5
 
 @dataclass
 class Found:
-    run: Run
+    run: RecordedRun
     path: Path
     record: Record
     comparison: Comparison
@@ -58,21 +58,21 @@ class Search:
         self.expected = self._expected()
         """The record that the folder should match, by its place."""
 
-    def choose(self, subject: Subject) -> Choice:
-        source = self._source(subject)
+    def choose(self, saved: SavedModel) -> Choice:
+        source = self._source(saved)
         if source is not None and not self._is_wrong_checkpoint(source):
-            source.comparison = compare(subject, source.record)
+            source.comparison = compare(saved, source.record)
             stale = self._stale(source)
             return Choice(source, stale=stale, other_step=None if stale else self._other_step(source))
         if self.expected is not None:
-            expected = Found(*self.expected, compare(subject, self.expected[2]))
+            expected = Found(*self.expected, compare(saved, self.expected[2]))
             if source is not None:
                 return Choice(expected, holds_step=source.record.weights_step)
             return self._by_place(expected)
         why = self._why_none or self._resembled
         return Choice(why_none=why, is_undecided=True) if why else Choice()
 
-    def _expected(self) -> tuple[Run, Path, Record] | None:
+    def _expected(self) -> tuple[RecordedRun, Path, Record] | None:
         if not self._runs.tied:
             return None
         last, step = self._runs.tied[0], step_of(self._checkpoint) if self._checkpoint else None
@@ -98,7 +98,7 @@ class Search:
         name = self._path.name if self._path.name in record.adapters + record.idle_adapters else "default"
         return self._folder.is_adapter and name in record.idle_adapters
 
-    def _candidates(self) -> Iterator[tuple[Run, Path, Record]]:
+    def _candidates(self) -> Iterator[tuple[RecordedRun, Path, Record]]:
         """From the most likely."""
         if self.expected is not None:
             yield self.expected
@@ -107,16 +107,16 @@ class Search:
         for run in self._runs.others:
             yield from ((run, path, record) for path, record in run.read())
 
-    def _source(self, subject: Subject) -> Found | None:
+    def _source(self, saved: SavedModel) -> Found | None:
         """The record of the model from which the folder was saved."""
         best, undecided = None, []
         for run, path, record in self._candidates():
             if self._is_other_adapter(record):
                 continue
-            found = Found(run, path, record, weights := compare(subject, record, outputs=False), is_source=True)
+            found = Found(run, path, record, weights := compare(saved, record, outputs=False), is_source=True)
             # What is older than a run, such as its base, is not of it. But archives and clocks can change a time.
             is_possible = run in self._runs.tied or self._folder.written >= run.began
-            if _has_weights(weights, subject) and (is_possible or not (weights.gap or weights.differs)):
+            if _has_weights(weights, saved) and (is_possible or not (weights.gap or weights.differs)):
                 if best is None or _mean_gap(weights) < CLOSER * _mean_gap(best.comparison):
                     best = found
                 if not weights.gap:
@@ -125,15 +125,15 @@ class Search:
                 if not (weights.trained or weights.differs) and weights.frozen:
                     undecided.append(found)
                 self._resembled = self._resembled or _resemblance(found)
-        return best or self._by_outputs(subject, undecided)
+        return best or self._by_outputs(saved, undecided)
 
-    def _by_outputs(self, subject: Subject, undecided: list[Found]) -> Found | None:
+    def _by_outputs(self, saved: SavedModel, undecided: list[Found]) -> Found | None:
         """Frozen weights prove nothing, as all runs on one base share them."""
         best, nearest = None, float("inf")
         runs = list(dict.fromkeys(found.run for found in undecided))[:MOST_PASSES]
         for found in undecided:
             if found.run in runs:
-                compared = compare(subject, found.record)
+                compared = compare(saved, found.record)
                 if compared.outputs_vouch and not compared.differs and (compared.distance or 0.0) < CLOSER * nearest:
                     best, nearest = found, compared.distance or 0.0
         return best
@@ -171,7 +171,7 @@ class Search:
             return self._described(f"{at_step}the run before it was resumed", last)
         return None
 
-    def _described(self, origin: str | None, last: Run) -> Stale:
+    def _described(self, origin: str | None, last: RecordedRun) -> Stale:
         nearby = [*self._path.parent.glob("*/*"), *(last.output.glob("*") if last.output else ())]
         saved = [file for file in nearby if holds_weights(file) and step_of(file.parent) is None and file.is_file()]
         is_saved = any(file.stat().st_mtime >= last.last_began for file in saved if file.parent != self._path)
@@ -188,10 +188,10 @@ class Search:
         return OtherStep(step, final.weights_step, is_expected=not is_whole_run)
 
 
-def _has_weights(compared: Comparison, subject: Subject) -> bool:
+def _has_weights(compared: Comparison, saved: SavedModel) -> bool:
     """Whatever else is wrong with the folder, the trained values that it holds are the record's."""
     if compared.recognised:
-        return subject.loaded.drawn.issuperset(compared.changed)
+        return saved.loaded.drawn.issuperset(compared.changed)
     return bool(compared.merged_layers) and not (compared.mismerged or compared.not_merged_into or compared.changed)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.utils import logging as library_logging
 
-from trainguard.checks.run.facts import SavedCheckpoint
+from trainguard.checks.run.facts.saving import SavedCheckpoint
 from trainguard.checks.saved.facts import Change, Inference
 from trainguard.compat.transformers_ import checkpoint_files
 from trainguard.core.findings import Report, Skipped, set_ended
@@ -27,8 +27,8 @@ from trainguard.verification.folder import Consent, Folder, open_folder
 from trainguard.verification.inference import Opened, compare_processors, inference, own_tokenizer, stand_in_tokenizer
 from trainguard.verification.loading import Loaded, library_class, load, nonfinite, wrapper_prefix
 from trainguard.verification.runs import checkpoint_of
+from trainguard.verification.saved_model import SavedModel
 from trainguard.verification.search import Choice, Found, Search
-from trainguard.verification.subject import Subject
 
 _SEED = 0x7E51F1
 """With the run's own seed, a head that was never saved could be drawn again as it was."""
@@ -83,7 +83,7 @@ def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent
     size = 0 if opened.tokenizer is None else len(opened.tokenizer)
     loaded = load(folder, search.expected and search.expected[2], consent, size)
     fact = loaded.fact
-    choice = Choice(why_none="none was used") if fact.failure else search.choose(Subject(folder, loaded, consent))
+    choice = Choice(why_none="none was used") if fact.failure else search.choose(SavedModel(folder, loaded, consent))
     record, fact.comparison = (choice.found.record, choice.found.comparison) if choice.found else (None, None)
     fact.other_step, fact.holds_step, fact.stale = choice.other_step, choice.holds_step, choice.stale
     if (newer := folder.shadowed) is not None:

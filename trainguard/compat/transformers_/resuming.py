@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
-from trainguard.checks.run.facts import Resumability, StepSize, UnusableCheckpoint
+from trainguard.checks.run.facts.resuming import Resumability, StepSize, UnusableCheckpoint
 from trainguard.compat.models import unwrapped
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import checkpoint_files

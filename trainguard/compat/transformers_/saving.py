@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel, __version__, modeling_utils
 from transformers.trainer_callback import ExportableState
 
-from trainguard.checks.run.facts import SavePart
+from trainguard.checks.run.facts.saving import SavePart
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped
 from trainguard.compat.ownership import user_method
 from trainguard.compat.shards import full_size, is_flattened

@@ -9,7 +9,7 @@ import transformers
 
 from trainguard.checks.config.facts import Conflict
 from trainguard.checks.data.facts import UnseenLabels
-from trainguard.checks.run.facts import EvalFailure
+from trainguard.checks.run.facts.evaluation import EvalFailure
 from trainguard.engine.bad_input import BadInput
 from trainguard.preflight.dialects import Job, loading, metrics
 from trainguard.preflight.dialects.keys import GLUE_COLUMNS, RUN_CLASSIFICATION_KEYS, ClassificationKeys

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from trainguard.checks.run.facts import ScriptMetrics
+from trainguard.checks.run.facts.evaluation import ScriptMetrics
 from trainguard.preflight.dialects import Job
 
 ACCURACY = ("accuracy",)

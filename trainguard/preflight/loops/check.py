@@ -13,7 +13,7 @@ from trainguard.batches.loader_tap import LoaderTap
 from trainguard.checks.data.facts import Overlap
 from trainguard.checks.labels.facts import Alignment, MisplacedColumn, WorkerBatch
 from trainguard.checks.monitor import ModelCall
-from trainguard.checks.run.facts import EvalFailure
+from trainguard.checks.run.facts.evaluation import EvalFailure
 from trainguard.checks.run.facts.memory import MemoryNeed
 from trainguard.compat.script_mode.progress import remove_bars
 from trainguard.compat.torch_.loader import unsharded

@@ -11,7 +11,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.run.facts import Checkpoint, Restart, Resumability, Resume, UnusableCheckpoint
+from trainguard.checks.run.facts.resuming import Restart, Resumability, Resume, UnusableCheckpoint
+from trainguard.checks.run.facts.saving import Checkpoint
 from trainguard.compat.deepspeed_ import parameter_groups
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import user_callback, user_method

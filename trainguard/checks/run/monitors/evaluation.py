@@ -14,7 +14,7 @@ from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.checks.batch.facts import BuildFailure
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.run.facts import BestMetric, EvalFailure, UnseenLabelColumn
+from trainguard.checks.run.facts.evaluation import BestMetric, EvalFailure, UnseenLabelColumn
 from trainguard.compat.models import is_sharded
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.monitor import Monitor
-from trainguard.checks.run.facts import DiskRoom, SaveFailure
+from trainguard.checks.run.facts.saving import DiskRoom, SaveFailure
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.patcher import Patcher

@@ -9,7 +9,13 @@ import psutil
 import torch
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.run.facts import GenerationLength, KeptOutputs, MetricChoice, MetricsFailure, MetricsReturned
+from trainguard.checks.run.facts.evaluation import (
+    GenerationLength,
+    KeptOutputs,
+    MetricChoice,
+    MetricsFailure,
+    MetricsReturned,
+)
 from trainguard.checks.run.readers.metrics_trial import try_metrics
 from trainguard.compat.optimizers import local
 from trainguard.compat.transformers_ import evaluating

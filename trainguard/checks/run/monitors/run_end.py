@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trainguard.checks.monitor import Monitor
-from trainguard.checks.run.facts import Ending
+from trainguard.checks.run.facts.ending import Ending
 
 
 class RunEndMonitor(Monitor):

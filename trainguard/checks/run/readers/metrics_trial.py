@@ -16,7 +16,7 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.fetcher import GuardedFetcher
-from trainguard.checks.run.facts import MetricsFailure
+from trainguard.checks.run.facts.evaluation import MetricsFailure
 from trainguard.compat.torch_.loader import new_fetcher
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import evaluating

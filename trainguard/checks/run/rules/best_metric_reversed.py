@@ -18,7 +18,7 @@ Reports: https://github.com/huggingface/transformers/pull/31142
 
 import re
 
-from trainguard.checks.run.facts import MetricChoice
+from trainguard.checks.run.facts.evaluation import MetricChoice
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")

@@ -17,7 +17,7 @@ as skipped.
 Reports: https://github.com/huggingface/peft/issues/2892, https://github.com/huggingface/peft/issues/2450
 """
 
-from trainguard.checks.run.facts import Checkpoint, SavedCheckpoint
+from trainguard.checks.run.facts.saving import Checkpoint, SavedCheckpoint
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
 

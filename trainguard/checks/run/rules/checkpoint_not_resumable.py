@@ -17,7 +17,7 @@ Quiet for: `save_only_model`. A file that Trainer could not read is skipped if y
 Reports: https://github.com/huggingface/transformers/issues/34660
 """
 
-from trainguard.checks.run.facts import Resumability, UnusableCheckpoint
+from trainguard.checks.run.facts.resuming import Resumability, UnusableCheckpoint
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some

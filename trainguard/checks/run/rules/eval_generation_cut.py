@@ -15,7 +15,7 @@ get a note.
 
 from statistics import median
 
-from trainguard.checks.run.facts import GenerationLength
+from trainguard.checks.run.facts.evaluation import GenerationLength
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note")

@@ -18,7 +18,7 @@ script computes; runs that schedule no evaluation; metrics that fail only on few
 Reports: https://github.com/hiyouga/LlamaFactory/issues/7906, https://github.com/urchade/GLiNER/issues/140
 """
 
-from trainguard.checks.run.facts import (
+from trainguard.checks.run.facts.evaluation import (
     BestMetric,
     EvalFailure,
     KeptOutputs,

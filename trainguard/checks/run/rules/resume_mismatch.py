@@ -16,7 +16,7 @@ Quiet for: more steps added; a batch size that accumulation makes up for; a deli
 Reports: https://github.com/huggingface/transformers/pull/43718, https://github.com/huggingface/transformers/pull/27568
 """
 
-from trainguard.checks.run.facts import Restart, Resume, StepSize
+from trainguard.checks.run.facts.resuming import Restart, Resume, StepSize
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
 

@@ -15,7 +15,7 @@ Quiet for: early stopping, time limits, and any other callback that ends the run
 Reports: https://github.com/huggingface/transformers/issues/26413, https://github.com/RUC-GSAI/YuLan-IR/issues/5
 """
 
-from trainguard.checks.run.facts import Ending, LoopEnding
+from trainguard.checks.run.facts.ending import Ending, LoopEnding
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note", suppressed_by=("schedule-misfits-run",))

@@ -16,7 +16,7 @@ trainer or model whose own saving code leaves the faulty part out, or writes it 
 Reports: https://github.com/huggingface/transformers/issues/29665, https://github.com/haotian-liu/LLaVA/issues/1144
 """
 
-from trainguard.checks.run.facts import DiskRoom, SaveFailure
+from trainguard.checks.run.facts.saving import DiskRoom, SaveFailure
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 

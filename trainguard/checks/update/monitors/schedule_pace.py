@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.run.facts import LoopEnding
+from trainguard.checks.run.facts.ending import LoopEnding
 from trainguard.checks.update.facts import SchedulePace, ScheduleSize
 from trainguard.checks.update.readers.gradients import top_rate
 from trainguard.compat import optimizers

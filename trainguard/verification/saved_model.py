@@ -22,7 +22,7 @@ from trainguard.verification.loading import Loaded
 Tensors = dict[str, tuple[Held, Role]]
 
 
-class Subject:
+class SavedModel:
     def __init__(self, folder: Folder, loaded: Loaded, consent: Consent) -> None:
         self.folder, self.loaded, self._consent = folder, loaded, consent
         self._samples: dict[Any, torch.Tensor] = {}

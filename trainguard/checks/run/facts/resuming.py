@@ -1,0 +1,66 @@
+"""Facts about resuming from a checkpoint."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StepSize:
+    batch: int
+    accumulation: int
+    processes: int
+
+    @property
+    def rows(self) -> int:
+        return self.batch * self.accumulation * self.processes
+
+
+@dataclass(frozen=True)
+class Resume:
+    folder: str
+    step: int
+    optimizer_restored: bool
+    unloaded: tuple[str, ...]
+    saved: StepSize | None
+    now: StepSize
+    skips_data: bool
+
+
+@dataclass(frozen=True)
+class Restart:
+    """A run begins at step 0 with the weights of an unfinished one of the same length."""
+
+    folder: str
+    step: int
+    planned: int
+
+
+@dataclass(frozen=True)
+class Resumability:
+    """What stands in the way of resuming from a checkpoint."""
+
+    folder: str
+    adapter_in_plain_model: bool
+    renamed: tuple[str, ...]
+    refused: dict[str, tuple[str, ...]]
+    """By file, the classes that will not be unpickled."""
+    misshapen: tuple[str, ...] = ()
+    """Tensors that the checkpoint has in another size than the model."""
+    planned: bool = False
+    """The job that is being checked resumes from it."""
+    faults: tuple[str, ...] = ()
+    """The files of FSDP or DeepSpeed that are missing or cut off."""
+
+
+@dataclass(frozen=True)
+class UnusableCheckpoint:
+    """The checkpoint that a job asks to resume is not there, or is not whole."""
+
+    asked: str | bool
+    output_dir: str
+    folder: str | None
+    """None if there is none."""
+    faults: tuple[str, ...]
+    whole: str | None
+    """The last checkpoint that could be resumed in its place."""
+    certain: bool = True
+    """False if there is no such folder, and the trainer has a `train` of its own, which may know what is meant."""
