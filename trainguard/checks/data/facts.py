@@ -157,34 +157,3 @@ class Examples:
     """Another row prefers the opposite."""
     labels: Mapping[object, int] | None = None
     """How many of all rows have each, where they mark answers as desirable or not."""
-
-
-@dataclass(frozen=True)
-class SplitClasses:
-    names: tuple[str, ...]
-    """By their number. Empty if the data names none."""
-    counts: Mapping[int, int]
-    """Empty unless each row has one class."""
-
-
-@dataclass(frozen=True)
-class ClassNames:
-    train: SplitClasses
-    held_out: Mapping[str, SplitClasses]
-    model: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class InputSignal:
-    """One column of the opening rows."""
-
-    key: str
-    count: int
-    rows: tuple[int, ...]
-    low: float
-    high: float
-    spread: float
-    """The widest range of any channel."""
-    identical: bool
-    labels_differ: bool
-    nonfinite: bool

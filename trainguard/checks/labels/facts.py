@@ -1,5 +1,6 @@
 """What the rows of a batch train the model on, and how much of the dataset reaches the batch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -99,3 +100,34 @@ class UnshiftedDecoder:
 
     equal: bool
     rows: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SplitClasses:
+    names: tuple[str, ...]
+    """By their number. Empty if the data names none."""
+    counts: Mapping[int, int]
+    """Empty unless each row has one class."""
+
+
+@dataclass(frozen=True)
+class ClassNames:
+    train: SplitClasses
+    held_out: Mapping[str, SplitClasses]
+    model: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class InputSignal:
+    """One column of the opening rows."""
+
+    key: str
+    count: int
+    rows: tuple[int, ...]
+    low: float
+    high: float
+    spread: float
+    """The widest range of any channel."""
+    identical: bool
+    labels_differ: bool
+    nonfinite: bool

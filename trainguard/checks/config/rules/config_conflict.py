@@ -23,7 +23,7 @@ from dataclasses import replace
 from itertools import chain
 
 from trainguard.checks.config.facts import EXCLUSIVE, ConfigValues, Conflict, Recipe
-from trainguard.checks.labels.rules._tokens import is_past_the_opening
+from trainguard.checks.labels.rules._tokens import is_past_first_rows
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.rule import DONE, Findings, Rule, Setup
@@ -57,7 +57,7 @@ def judge_conflict(conflict: Conflict, setup: Setup) -> Findings:
 
 
 def judge_batch(supervision: Supervision, setup: Setup) -> Findings:
-    if is_past_the_opening(supervision):
+    if is_past_first_rows(supervision):
         yield DONE
         return
     if setup.library_pass and supervision.batch.number == 1:

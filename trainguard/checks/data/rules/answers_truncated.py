@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainguard.checks.data.facts import Truncation
-from trainguard.checks.labels.rules._tokens import is_packed, is_past_the_opening, stop_ids
+from trainguard.checks.labels.rules._tokens import is_packed, is_past_first_rows, stop_ids
 from trainguard.core.facts.answers import Documents
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Rule, Setup
@@ -104,7 +104,7 @@ def judge_at_limit(documents: Documents, setup: Setup, lengths: Lengths) -> Find
 
 
 def judge_cut_rows(supervision: Supervision, setup: Setup, lengths: Lengths) -> Findings:
-    if lengths.settled or (is_past_the_opening(supervision) and not (lengths.finished or lengths.unfinished)):
+    if lengths.settled or (is_past_first_rows(supervision) and not (lengths.finished or lengths.unfinished)):
         yield DONE
         return
     written = supervision.written(None) if supervision.kind in ("causal", "seq2seq") else None

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from trainguard.checks.data.facts import ClassNames, SplitClasses
+from trainguard.checks.labels.facts import ClassNames, SplitClasses
 from trainguard.checks.monitor import Monitor
 from trainguard.compat import models
 from trainguard.compat.datasets_ import is_plain_arrow, storage_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainguard.checks.data.facts import InputSignal
+from trainguard.checks.labels.facts import InputSignal
 from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.facts.batch import Batch

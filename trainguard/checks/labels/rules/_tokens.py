@@ -42,7 +42,7 @@ def around(setup: Setup, row: np.ndarray, position: int) -> str:
     return spell(setup, row[max(position - _AROUND, 0) : position + _AROUND // 2])
 
 
-def name(setup: Setup, token_id: int) -> str:
+def describe_token(setup: Setup, token_id: int) -> str:
     token = setup.tokenizer.token(token_id) if setup.tokenizer else None
     return f"{token!r} (id {token_id})" if token else f"id {token_id}"
 
@@ -65,6 +65,6 @@ def text_rows(supervision: Supervision) -> list[np.ndarray]:
     )
 
 
-def is_past_the_opening(supervision: Supervision) -> bool:
+def is_past_first_rows(supervision: Supervision) -> bool:
     """For a fault that most rows have. A loop's first batch comes before its loss has shown what it trains."""
     return supervision.rows_before >= OPENING_ROWS and supervision.batch.number > 3

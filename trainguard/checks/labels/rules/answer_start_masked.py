@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainguard.checks.labels.rules._tokens import is_past_the_opening, spell, without_targets
+from trainguard.checks.labels.rules._tokens import is_past_first_rows, spell, without_targets
 from trainguard.core.facts.setup import TokenizerFacts
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Rule, Setup
@@ -38,7 +38,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Borders)
 
 
 def judge(supervision: Supervision, setup: Setup, borders: Borders) -> Findings:
-    if len(borders.rows) >= READ_ROWS or is_past_the_opening(supervision):
+    if len(borders.rows) >= READ_ROWS or is_past_first_rows(supervision):
         yield DONE
         return
     ids, trained, tokenizer = supervision.ids, supervision.trained, setup.tokenizer

@@ -15,7 +15,7 @@ model adapts.
 Reports: https://github.com/huggingface/trl/issues/3520
 """
 
-from trainguard.checks.labels.rules._tokens import name, spell
+from trainguard.checks.labels.rules._tokens import describe_token, spell
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Rule, Setup
 
@@ -30,7 +30,8 @@ def judge(supervision: Supervision, setup: Setup) -> Findings:
         yield RULE.not_applicable("the tokenizer adds no BOS token")
     elif bos not in ids[supervision.real]:
         yield RULE.warning(
-            f"the tokenizer starts each text with the BOS token {name(setup, bos)}, but the prompts reach the policy "
+            "the tokenizer starts each text with the BOS token "
+            f"{describe_token(setup, bos)}, but the prompts reach the policy "
             f"without it: {spell(setup, ids[0][supervision.real[0]][:12])}",
             fix="begin the chat template with {{ bos_token }}, or plain prompts with that token",
             rows=supervision.batch.rows,

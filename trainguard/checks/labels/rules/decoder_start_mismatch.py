@@ -15,7 +15,7 @@ Quiet for: BART's `</s><s>`; labels that begin with BOS; a language token in the
 Reports: https://github.com/yeyupiaoling/Whisper-Finetune/issues/110
 """
 
-from trainguard.checks.labels.rules._tokens import name, pad_id, stop_ids
+from trainguard.checks.labels.rules._tokens import describe_token, pad_id, stop_ids
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Rule, Setup
 
@@ -39,8 +39,9 @@ def judge(supervision: Supervision, setup: Setup) -> Findings:
     is_language = given is not None and (tokenizer is None or firsts <= tokenizer.added.keys() - plain)
     if start not in firsts and not is_language:
         yield RULE.warning(
-            f"the decoder is trained from the start token {name(setup, min(firsts))}, but generation starts it with "
-            f"{name(setup, start)}",
+            "the decoder is trained from the start token "
+            f"{describe_token(setup, min(firsts))}, but generation starts it with "
+            f"{describe_token(setup, start)}",
             fix=f"set model.generation_config.decoder_start_token_id = {min(firsts)}"
             if given is None
             else "leave decoder_input_ids out, so that the model makes them by shifting the labels",
@@ -53,7 +54,8 @@ def judge(supervision: Supervision, setup: Setup) -> Findings:
         and (labels[:, 0] == start).all()
     ):
         yield RULE.warning(
-            f"the labels begin with the decoder's start token {name(setup, start)}, which the model puts before them "
+            "the labels begin with the decoder's start token "
+            f"{describe_token(setup, start)}, which the model puts before them "
             "too, so it is trained on that token twice, and generation gives it once",
             fix="cut model.config.decoder_start_token_id off the labels in the collator: labels = labels[:, 1:]",
             rows=batch.rows,

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainguard.checks.labels.rules._tokens import name, pad_id, spell, stop_ids
+from trainguard.checks.labels.rules._tokens import describe_token, pad_id, spell, stop_ids
 from trainguard.core.facts.supervision import Supervision, run_length
 from trainguard.core.rule import Findings, Rule, Setup
 
@@ -56,7 +56,7 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if doubled.any() and (not ambiguous or tally.doubled >= max(FEWEST_ROWS, SHARE * tally.rows)):
         row = int(doubled.argmax())
         yield RULE.warning(
-            f"{tally.doubled} of {tally.rows} rows start with {name(setup, bos)} twice: "
+            f"{tally.doubled} of {tally.rows} rows start with {describe_token(setup, bos)} twice: "
             f"{spell(setup, supervision.ids[row, starts[row] : starts[row] + 8])}",
             fix="tokenize text that already has its special tokens with add_special_tokens=False",
             rows=supervision.rows(doubled),

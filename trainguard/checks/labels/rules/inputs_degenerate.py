@@ -16,7 +16,7 @@ of your own, which may rescale them. Live, values that are not finite are left t
 Reports: https://github.com/huggingface/transformers/pull/25688
 """
 
-from trainguard.checks.data.facts import InputSignal
+from trainguard.checks.labels.facts import InputSignal
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning")

@@ -16,7 +16,7 @@ note.
 Reports: https://github.com/macabdul9/CASA-Dialogue-Act-Classifier/issues/10
 """
 
-from trainguard.checks.data.facts import ClassNames
+from trainguard.checks.labels.facts import ClassNames
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 

@@ -17,8 +17,8 @@ a padding tag that the loss of a tagger ignores.
 from collections import Counter
 from dataclasses import dataclass, field
 
-from trainguard.checks.data.facts import ClassNames, Examples
-from trainguard.checks.labels.facts import AllDataSeen
+from trainguard.checks.data.facts import Examples
+from trainguard.checks.labels.facts import AllDataSeen, ClassNames
 from trainguard.checks.update.facts import IgnoredClass
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainguard.checks.labels.rules._tokens import is_past_the_opening, text_rows
+from trainguard.checks.labels.rules._tokens import is_past_first_rows, text_rows
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Rule, Setup
 
@@ -36,7 +36,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
-    if tally.rows >= READ_ROWS or is_past_the_opening(supervision):
+    if tally.rows >= READ_ROWS or is_past_first_rows(supervision):
         yield DONE
         return
     if not (tokenizer := setup.tokenizer) or not (rows := text_rows(supervision)):

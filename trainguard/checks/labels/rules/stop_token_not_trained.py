@@ -24,7 +24,15 @@ from functools import reduce
 
 import numpy as np
 
-from trainguard.checks.labels.rules._tokens import around, is_packed, name, pad_id, stop_ids, trailing, without_targets
+from trainguard.checks.labels.rules._tokens import (
+    around,
+    describe_token,
+    is_packed,
+    pad_id,
+    stop_ids,
+    trailing,
+    without_targets,
+)
 from trainguard.core.facts.supervision import Supervision, run_length
 from trainguard.core.remedies import remedy
 from trainguard.core.rule import Findings, Rule, Setup
@@ -129,7 +137,8 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
             fix = "pad with another token than the stop token, or mask by position: labels[attention_mask == 0] = -100"
         tally.settled = True
         yield RULE.warning(
-            f"{tally.masked} of {tally.rows} rows end in {name(setup, stop)}, but its label is always -100{cause}, "
+            f"{tally.masked} of {tally.rows} rows end in "
+            f"{describe_token(setup, stop)}, but its label is always -100{cause}, "
             f"so the model will not learn to stop: {text}",
             fix=remedy(setup, "stop token", fix),
             rows=supervision.rows(masked),
@@ -139,7 +148,7 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
         tally.settled = True
         yield RULE.warning(
             f"the prompts are masked, and none of {len(tally.answers)} answers ends in a stop token such as "
-            f"{name(setup, min(stops))}, so the model will not learn to stop: {text}",
+            f"{describe_token(setup, min(stops))}, so the model will not learn to stop: {text}",
             fix=remedy(setup, "stop token", _APPEND),
             rows=supervision.rows(unfinished),
             evidence={"stop_ids": sorted(stops), "rows": len(tally.answers), "text": text},
@@ -173,7 +182,8 @@ def _judge_texts(texts: list[np.ndarray], batch: Supervision, setup: Setup, tall
         tally.settled, text = True, around(setup, example, len(example))
         yield RULE.warning(
             f"none of {tally.texts.total()} texts ends in an EOS or stop token such as "
-            f"{name(setup, min(stop_ids(setup)))}, though most are whole, so the model will not learn to stop: {text}",
+            f"{describe_token(setup, min(stop_ids(setup)))}"
+            f", though most are whole, so the model will not learn to stop: {text}",
             fix="append tokenizer.eos_token to each text",
             rows=batch.batch.rows,
             evidence={"stop_ids": sorted(stop_ids(setup)), "rows": tally.texts.total(), "text": text},
@@ -183,8 +193,8 @@ def _judge_texts(texts: list[np.ndarray], batch: Supervision, setup: Setup, tall
 def _judge_generation(trained: set[int], setup: Setup) -> Findings:
     if (stops := setup.model.generation_stops) and trained.isdisjoint(stops):
         yield RULE.warning(
-            f"the model is trained to end with {name(setup, min(trained))}, but generation stops only at the "
-            f"eos_token_id of its generation config, {name(setup, min(stops))}, so it will write on",
+            f"the model is trained to end with {describe_token(setup, min(trained))}, but generation stops only at the "
+            f"eos_token_id of its generation config, {describe_token(setup, min(stops))}, so it will write on",
             fix=f"set model.generation_config.eos_token_id = {sorted(stops | trained)}",
             location="model.generation_config.eos_token_id",
             evidence={"stop_id": min(trained), "generation_stops": sorted(stops)},

@@ -19,7 +19,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from trainguard.checks.labels.rules._tokens import is_past_the_opening, spell, without_targets
+from trainguard.checks.labels.rules._tokens import is_past_first_rows, spell, without_targets
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.setup import TokenizerFacts
 from trainguard.core.facts.supervision import Supervision
@@ -44,7 +44,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
-    if tally.rows >= READ_ROWS or is_past_the_opening(supervision):
+    if tally.rows >= READ_ROWS or is_past_first_rows(supervision):
         yield DONE
         return
     ids, tokenizer = supervision.ids, setup.tokenizer

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trainguard.checks.labels.rules._tokens import around, is_past_the_opening, name, pad_id, stop_ids
+from trainguard.checks.labels.rules._tokens import around, describe_token, is_past_first_rows, pad_id, stop_ids
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Rule, Setup
 
@@ -32,7 +32,7 @@ RULE = Rule(__name__, __doc__, "warning", state=Tally)
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
-    if tally.told or is_past_the_opening(supervision):
+    if tally.told or is_past_first_rows(supervision):
         yield DONE
         return
     unknown = setup.tokenizer and setup.tokenizer.unknown_id
@@ -51,7 +51,8 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
             tally.told, (row, position) = True, np.argwhere(where)[0]
             yield RULE.warning(
                 f"{count:,} of {total:,} {side} ({count / total:.0%}) are the unknown token "
-                f"{name(setup, int(tokens[row, position]))}, as the tokenizer's vocabulary lacks their characters: "
+                f"{describe_token(setup, int(tokens[row, position]))}"
+                ", as the tokenizer's vocabulary lacks their characters: "
                 f"{around(setup, tokens[row], position)}",
                 fix="use a tokenizer that covers this text, or bring the text into the case and script that it has",
                 rows=supervision.rows(where.any(axis=1)),

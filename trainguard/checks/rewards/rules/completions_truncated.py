@@ -15,7 +15,7 @@ same reward, `reward-constant` is the warning, and this is a note. So is a polic
 from collections import deque
 from dataclasses import dataclass, field
 
-from trainguard.checks.labels.rules._tokens import name, stop_ids
+from trainguard.checks.labels.rules._tokens import describe_token, stop_ids
 from trainguard.checks.rewards.facts import LastRound, Rollouts
 from trainguard.checks.rewards.rules._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
 from trainguard.core.findings import Finding, Severity
@@ -68,7 +68,7 @@ def _diagnose(rollouts: Rollouts, setup: Setup, shares: Shares, share: float) ->
         )
 
     if rollouts.number <= OPENING_ROUNDS and (stop := _passed_stop(rollouts, setup)) is not None:
-        cause = f", as generation does not stop at {name(setup, stop)}, with which the policy ends its turn"
+        cause = f", as generation does not stop at {describe_token(setup, stop)}, with which the policy ends its turn"
         yield finding("warning", cause, "make that token the tokenizer's eos_token, or add it to eos_token_id")
     elif rollouts.sampling.masks_truncated:
         cause = ", and mask_truncated_completions leaves those out of the loss, so next to nothing is trained"
