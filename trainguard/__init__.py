@@ -45,7 +45,7 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'trainguard' has no attribute {name!r}")
-    with _import_module("trainguard.runtime.late_import").without_drawing():
+    with _import_module("trainguard.runtime.late_import").preserve_rng_state():
         module = _import_module(f"trainguard.{_HOMES.get(name, name)}")
     globals()[name] = value = getattr(module, name) if name in _HOMES else module
     return value

@@ -12,7 +12,7 @@ import transformers
 import trainguard
 from tests import kit
 from tests.preflight import jobs
-from trainguard.compat.transformers_.real_run import RealRun, stand_for
+from trainguard.compat.transformers_.real_run import RealRun, set_real_run
 from trainguard.preflight import train_config
 
 RULE = "checkpoint-not-resumable"
@@ -64,7 +64,7 @@ def test_a_checkpoint_that_is_not_whole(out, fault):
 def test_the_argument_of_train_counts_and_not_the_trainers_own(out, tmp_path):
     def check(output_dir, resume):
         built = kit.trainer(tmp_path / "scratch", args={"resume_from_checkpoint": "unused", "max_steps": 6})
-        stand_for(built, RealRun(str(output_dir), resume=resume))
+        set_real_run(built, RealRun(str(output_dir), resume=resume))
         return trainguard.check(built)
 
     kit.quiet(check(out, True), "resume-mismatch")

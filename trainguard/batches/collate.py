@@ -247,7 +247,7 @@ class Collation:
             places = failing_alone(lambda index: make(self.collate, [index]), indices)
         at_fault = tuple(numbers[place] for place in places if place < len(numbers)) or numbers
         stage: Any = "data set" if call.noted is None else "collator"
-        return BuildFailure(stage, describe(error), raised_at(error, prefer_own=True), at_fault, fault)
+        return BuildFailure(stage, describe(error), raised_at(error, prefer_user_code=True), at_fault, fault)
 
     @property
     def _location(self) -> str | None:

@@ -101,7 +101,7 @@ def is_compiled(model: nn.Module) -> bool:
     return any(map(compiled, model.modules()))
 
 
-def runs_in_threads(model: nn.Module) -> bool:
+def uses_data_parallel(model: nn.Module) -> bool:
     return any(isinstance(layer, nn.DataParallel) and len(layer.device_ids) > 1 for layer in wrappers(model))
 
 

@@ -18,14 +18,14 @@ from trainguard.compat.generated_code import has_local_kernel
 from trainguard.compat.models import full_shape, is_dtensor, without_adapters
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.replaced_code import is_replacement, may_be_replaced
-from trainguard.compat.torch_.probing import own_class
+from trainguard.compat.torch_.probing import architecture_class
 
 _SHARDERS = ("torch.distributed.", "deepspeed.")
 _QUANTISERS = ("bitsandbytes.", "transformers.integrations.")
 _WRAPPED = (".base_layer", ".original_module", "._checkpoint_wrapped_module", "._orig_mod")
 
 
-def leave_device(model: nn.Module) -> None:
+def remove_device_code(model: nn.Module) -> None:
     """Takes out the hub's kernels, and the hooks that move tensors between devices or gather shards."""
     for module in model.modules():
         own = vars(module)
@@ -111,7 +111,7 @@ def restore_layers(model: nn.Module, build_plain: Callable[[], nn.Module]) -> li
     if not may_be_replaced():
         return []
     had, base = [], without_adapters(model)
-    foreign = {path: module for path, module in base.named_modules() if is_replacement(own_class(module))}
+    foreign = {path: module for path, module in base.named_modules() if is_replacement(architecture_class(module))}
     plain = dict(build_plain().named_modules()) if foreign else {}
     for path, module in foreign.items():
         for part in _WRAPPED:

@@ -11,16 +11,20 @@ from trainguard.compat.models import full_shape, is_dtensor, without_adapters
 from trainguard.compat.optimizers import local
 
 
-def own_part(parameter: Any) -> torch.Tensor:
+def local_shard(parameter: Any) -> torch.Tensor:
     """The values that this rank keeps between steps. Under ZeRO-3 they are flat, and on NVMe there are none."""
     if (partition := getattr(parameter, "ds_tensor", None)) is None:
         return local(parameter)
-    count = max(parameter.ds_numel - (own_start(parameter) or 0), 0) if partition.numel() == partition.ds_numel else 0
+    count = (
+        max(parameter.ds_numel - (local_shard_offset(parameter) or 0), 0)
+        if partition.numel() == partition.ds_numel
+        else 0
+    )
     return partition.detach()[:count]
 
 
-def own_start(parameter: Any) -> int | None:
-    """Where `own_part` begins in the flattened weight. None if it is no single stretch of that."""
+def local_shard_offset(parameter: Any) -> int | None:
+    """Where `local_shard` begins in the flattened weight. None if it is no single stretch of that."""
     if (partition := getattr(parameter, "ds_tensor", None)) is not None:
         return int(partition.ds_numel * torch.distributed.get_rank(parameter.ds_process_group))
     if not is_dtensor(parameter):

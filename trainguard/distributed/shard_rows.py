@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from trainguard.compat.models import full_shape
-from trainguard.compat.shards import is_first_replica, own_part, own_start
+from trainguard.compat.shards import is_first_replica, local_shard, local_shard_offset
 from trainguard.distributed.sync import RankSync
 
 MOST_BYTES = 128 << 20
@@ -12,7 +12,7 @@ MOST_BYTES = 128 << 20
 
 def gather_rows(sync: RankSync, weight: nn.Parameter, rows: list[int]) -> torch.Tensor | None:
     """Every rank must call it. None if the rows are too many, or the ranks' parts do not add up to them."""
-    width, start, part = full_shape(weight)[1], own_start(weight), own_part(weight).flatten()
+    width, start, part = full_shape(weight)[1], local_shard_offset(weight), local_shard(weight).flatten()
     if start is None or len(rows) * width * weight.element_size() > MOST_BYTES:
         return None
     spans, pieces = [], []

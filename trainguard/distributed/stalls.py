@@ -68,7 +68,7 @@ class StallWatch:
         if self._said != (state := (watchdog.position, quarters, excused)):
             self._said = state
             stack = [(frame, frame.f_lineno) for frame in reversed(watchdog.frames())]
-            self.announce(excused=excused, stack=_shown(stack), location=innermost_line(stack, prefer_own=True))
+            self.announce(excused=excused, stack=_shown(stack), location=innermost_line(stack, prefer_user_code=True))
         if quarters >= 4 and self._asked != (turn := (watchdog.position, quarters // 2)):
             self._asked = turn
             if self._is_first(f"ask/{turn}"):

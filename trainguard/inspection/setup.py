@@ -14,7 +14,7 @@ from trainguard.compat.models import ask
 from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.ownership import is_library_model, is_user_defined, package_of_function, user_loss_function
 from trainguard.compat.peft_ import stored_layer
-from trainguard.compat.transformers_.trainer import has_trl_loss, own_loss_code, own_update_code
+from trainguard.compat.transformers_.trainer import custom_loss_code, custom_update_code, has_trl_loss
 from trainguard.compat.trl_rollouts import generates
 from trainguard.core.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
 from trainguard.inspection import hyperparameters
@@ -39,7 +39,7 @@ class TrainingObjects:
 
 
 def read_setup(trainer: Any) -> Setup:
-    loss, update = own_loss_code(trainer), own_update_code(trainer)
+    loss, update = custom_loss_code(trainer), custom_update_code(trainer)
     tokenizer = find_tokenizer(trainer.processing_class, trainer.data_collator)
     return Setup(
         model=_as_trainer_aligns(read_model(trainer.model), trainer),
@@ -87,7 +87,7 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
     return {module: path for path, module in models.unwrapped(model).named_modules()}
 
 
-def token_tables(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
+def token_embeddings(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
     """The tables that the model names for its inputs and for its decoder's."""
     base = models.without_adapters(model)
     decoder = ask(base, "get_decoder") if getattr(getattr(base, "config", None), "is_encoder_decoder", False) else None
@@ -135,7 +135,7 @@ def read_model(model: nn.Module) -> ModelFacts:
     base = models.without_adapters(model)
     config = getattr(base, "config", None)
     paths = module_paths(model)
-    tokens, decoder_tokens = token_tables(model)
+    tokens, decoder_tokens = token_embeddings(model)
 
     def table(module: Any) -> Table | None:
         if module is None:

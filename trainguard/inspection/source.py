@@ -49,14 +49,14 @@ def outside_torch(entry: TracebackType | None) -> Iterator[TracebackType]:
         entry = entry.tb_next
 
 
-def raised_at(error: BaseException, *, prefer_own: bool = False) -> str | None:
-    """The innermost line of the traceback outside torch. `prefer_own` looks outside installed packages first."""
-    return innermost_line(walk_tb(error.__traceback__), prefer_own=prefer_own)
+def raised_at(error: BaseException, *, prefer_user_code: bool = False) -> str | None:
+    """The innermost line of the traceback outside torch. `prefer_user_code` looks outside installed packages first."""
+    return innermost_line(walk_tb(error.__traceback__), prefer_user_code=prefer_user_code)
 
 
-def innermost_line(stack: Iterable[_Line], *, prefer_own: bool) -> str | None:
+def innermost_line(stack: Iterable[_Line], *, prefer_user_code: bool) -> str | None:
     lines = list(_outside_plumbing(stack))[::-1]
-    own = next((line for line in lines if prefer_own and _is_own(line[0])), None)
+    own = next((line for line in lines if prefer_user_code and _is_own(line[0])), None)
     return _place_of(own) or _past_kernels(iter(lines))
 
 

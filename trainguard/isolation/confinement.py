@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from trainguard.compat.torch_.collectives import replace_collectives
-from trainguard.compat.torch_.tensors import keep_fakes_from_kernels
+from trainguard.compat.torch_.tensors import forbid_fake_data_pointers
 from trainguard.inspection.source import causes
 from trainguard.isolation.landlock import restrict_writes
 
@@ -56,7 +56,7 @@ def detach(*, keep: int, silent: bool) -> None:
     torch.set_num_threads(1)  # OpenMP's threads are gone, and so are those of the tokenizers library.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     replace_collectives(lambda name: _refuse(f"it calls the collective {name}"))
-    keep_fakes_from_kernels()
+    forbid_fake_data_pointers()
     if "torch._dynamo" in sys.modules:
         torch.compiler.set_stance("force_eager")
     if silent:

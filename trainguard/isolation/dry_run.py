@@ -25,7 +25,7 @@ from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.backward import keep_backward_working
 from trainguard.compat.torch_.devices import host_as_default
-from trainguard.compat.torch_.host import in_place_of_a_device
+from trainguard.compat.torch_.host import cpu_as_device
 from trainguard.inspection.randomness import RandomState
 from trainguard.inspection.source import causes, describe, raised_at
 from trainguard.isolation import CHECK_VARIABLE, confinement
@@ -93,7 +93,7 @@ def user_code() -> Iterator[None]:
             raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
         if _this_child is not None and _this_child.replaces_a_device and _is_about_a_device(error):
             raise Unavailable(f"it runs only on an accelerator ({describe(error)})") from error
-        raise UserCodeError(describe(error), raised_at(error, prefer_own=True)) from error
+        raise UserCodeError(describe(error), raised_at(error, prefer_user_code=True)) from error
 
 
 def _is_about_a_device(error: BaseException) -> bool:
@@ -143,7 +143,7 @@ def without_the_device(copies: Mapping[int, Any]) -> Iterator[None]:
     """In a child: the CPU takes the accelerator's place, and code that needs a real one makes it `Unavailable`."""
     assert _this_child is not None
     _this_child.replaces_a_device = True
-    with in_place_of_a_device(copies):
+    with cpu_as_device(copies):
         yield
 
 

@@ -86,7 +86,7 @@ class _Step:
         prepare_for_dry_run(self._trainer, patcher := Patcher())
         patcher.set(torch.cuda, "is_available", lambda: False)  # An optimizer would ask for CUDA's stream.
         for model in self._loading:
-            plain_layers.leave_device(model)
+            plain_layers.remove_device_code(model)
         batch, evaluated = job.batch(job.rows), job.evaluation and job.evaluation(job.rows_at_once)
         largest = max((each.numel() for each in tensors_in([batch, evaluated])), default=0)
         with user_code(), Counting(ledger, largest):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trainguard.compat import plain_layers
-from trainguard.compat.torch_.host import in_place_of_a_device
+from trainguard.compat.torch_.host import cpu_as_device
 from trainguard.compat.transformers_ import placing
 from trainguard.isolation.dry_run import is_isolated, without_the_device
 
@@ -39,8 +39,8 @@ class HostData:
         for model in models:
             placing.keep_loading(model)
         for model in models:
-            plain_layers.leave_device(model)
-        with (without_the_device if is_isolated() else in_place_of_a_device)({}):
+            plain_layers.remove_device_code(model)
+        with (without_the_device if is_isolated() else cpu_as_device)({}):
             yield
 
 

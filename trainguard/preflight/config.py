@@ -69,7 +69,7 @@ def check_config(
                 processes=recipe.processes,
             )
         # These import torch, which bad input need not wait for.
-        from trainguard.compat.transformers_.real_run import RealRun, stand_for
+        from trainguard.compat.transformers_.real_run import RealRun, set_real_run
         from trainguard.preflight.trainer import check_into
 
         rows = None if job.source.cut else job.trainer.train_dataset
@@ -78,7 +78,7 @@ def check_config(
         output_dir = os.path.expanduser(training["output_dir"] or _DEFAULT_OUTPUT)  # noqa: PTH111 (as Trainer does)
         steps, resume = step_count(recipe, rows), job.trainer.args.resume_from_checkpoint
         real = RealRun(output_dir, True, rows is not None, steps, of_recipe(recipe), resume=resume)
-        stand_for(job.trainer, real)
+        set_real_run(job.trainer, real)
         reporter.checked(KeyProblem, WrongValue, Unreadable, Misread, AbsentColumns)
         check_into(reporter, job.trainer, max_rows)
     report.findings[:] = [_at_its_key(finding, training) for finding in report.findings]

@@ -14,16 +14,16 @@ def prepare_as_training_would(trainer: Any) -> None:
     if not (can_fork() or is_in_a_check()):
         return  # Then it may be the user's own, which has yet to train.
 
-    def tell_callbacks() -> None:
+    def send_begin_events() -> None:
         with user_code():
-            rehearsal.tell_callbacks(trainer)
+            rehearsal.send_begin_events(trainer)
 
     rehearsal.set_state(trainer)
     with suppress(Unavailable):
         if user_callback(trainer, *rehearsal.OPENING_EVENTS):
-            DryRun().run(tell_callbacks)
+            DryRun().run(send_begin_events)
             with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # They may announce that training begins.
-                tell_callbacks()
+                send_begin_events()
     with suppress(Unavailable), user_code():
         if hasattr(trainer.train_dataset, "set_epoch"):
             trainer.train_dataset.set_epoch(0)

@@ -143,7 +143,7 @@ def _settings(own: Settings | None, reporter: Reporter, ignore: Sequence[str]) -
 
 
 def _explained(error: BaseException, target: str, reporter: Reporter, *, load_weights: bool) -> BadInput:
-    where = raised_at(error, prefer_own=True) or target
+    where = raised_at(error, prefer_user_code=True) or target
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         where = place(error.filename, error.lineno)
     if any(isinstance(each, UnslothNeedsDeviceError) for each in causes(error)):

@@ -21,7 +21,7 @@ from trainguard.compat.torch_.host import is_on_host
 from trainguard.compat.torch_.probing import without_compiling
 from trainguard.compat.transformers_.building import leave_zero_init, use_eager_attention
 from trainguard.compat.transformers_.flash import use_plain_flash_attention
-from trainguard.compat.transformers_.trainer import own_preparation, prepare_for_dry_run
+from trainguard.compat.transformers_.trainer import custom_preparation, prepare_for_dry_run
 from trainguard.compat.trl_rollouts import generates
 from trainguard.core.facts.batch import Batch
 from trainguard.inspection.randomness import randomness_kept
@@ -70,7 +70,7 @@ class Subject:
     def loss(self, inputs: Any, **options: Any) -> Any:
         """Without a trainer, or with prompts, only the model is called, with the columns that its `forward` names."""
         if self.trainer is not None and not generates(self.trainer):
-            prepares = own_preparation(self.trainer)
+            prepares = custom_preparation(self.trainer)
             with user_code():
                 inputs = prepares(inputs) if prepares else inputs
                 return self.trainer.compute_loss(self.model, inputs, **options)
@@ -257,7 +257,7 @@ class ModelDryRun:
             use_plain_flash_attention(together, patcher)
             if copies is not None:
                 leave_zero_init()
-                plain_layers.leave_device(together)
+                plain_layers.remove_device_code(together)
                 replaced += replace_tensors(together, lambda tensor: copies.by_id.get(id(tensor), tensor))
                 contexts.enter_context(without_the_device(copies.by_id))
             if is_rebuilt:

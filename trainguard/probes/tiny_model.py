@@ -11,7 +11,7 @@ from torch import nn
 from trainguard.compat.models import full_shape, is_sharded, without_adapters
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.replaced_code import is_replacement, original_class, restore_code
-from trainguard.compat.torch_.probing import own_class, own_classes
+from trainguard.compat.torch_.probing import architecture_class, architecture_classes
 from trainguard.compat.transformers_.building import prepare_for_building
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code, user_code
 from trainguard.probes.fake_weights import replace_tensors
@@ -75,7 +75,7 @@ def _built_like(base: nn.Module, config: Any) -> nn.Module:
     with Patcher() as patcher:
         restore_code(base, patcher)
         prepare_for_building(patcher)
-        kind = original_class(own_class(base), base)
+        kind = original_class(architecture_class(base), base)
         with user_code():
             return kind(copy.deepcopy(config))
 
@@ -92,7 +92,7 @@ def _cast_inputs(tiny: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _class_names(model: nn.Module) -> set[tuple[str, str]]:
     """By name, as a class that Liger had replaced is defined anew."""
-    return {(kind.__module__, kind.__qualname__) for kind in own_classes(model) if not is_replacement(kind)}
+    return {(kind.__module__, kind.__qualname__) for kind in architecture_classes(model) if not is_replacement(kind)}
 
 
 def _copy_switches(base: nn.Module, tiny: nn.Module) -> None:

@@ -14,7 +14,7 @@ from trainguard.compat import models
 from trainguard.compat.ownership import is_library_model
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.resharding import can_reshard, entry_module, resharded_afterwards
-from trainguard.compat.transformers_.experts import use_trainings_experts
+from trainguard.compat.transformers_.experts import use_grouped_experts
 from trainguard.core.facts.setup import ModelFacts
 from trainguard.distributed.sync import RankSync
 from trainguard.inspection.randomness import randomness_kept
@@ -157,7 +157,7 @@ class OutputRecorder:
 def _in_place(model: nn.Module, inputs: Inputs) -> torch.Tensor:
     try:
         with Patcher() as patcher, _left_as_it_was(model), randomness_kept(), warnings.catch_warnings(action="ignore"):
-            use_trainings_experts(patcher)
+            use_grouped_experts(patcher)
             return first_output(model, inputs)
     except NoResources as lack:
         raise Unavailable(_NO_ROOM) from lack

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 from trainguard.compat.patcher import Patcher
 from trainguard.runtime import own_guards
 from trainguard.runtime.after_import import after_import
-from trainguard.runtime.late_import import without_drawing
+from trainguard.runtime.late_import import preserve_rng_state
 
 Method = Callable[..., Any]
 GUARDED = "guarded"
@@ -63,7 +63,7 @@ class AutoGuard:
             version = sys.modules["transformers"].__version__
             if [int(part) for part in version.split(".")[:2]] < _OLDEST_TRANSFORMERS:
                 raise ImportError(f"Transformers {version} is older than trainguard supports")
-            with without_drawing():
+            with preserve_rng_state():
                 from trainguard.runtime.callback import attach_if_unguarded
 
             attach_if_unguarded(trainer, **self._settings)
@@ -98,7 +98,7 @@ class AutoGuard:
     def _note(self, accelerator: Any, parts: Any) -> None:
         from torch import nn, optim, utils
 
-        with without_drawing():
+        with preserve_rng_state():
             from trainguard.core.settings import live_guard_enabled, resolve
             from trainguard.runtime.prepared import loop_among, tokenizer_of
             from trainguard.runtime.unedited_loop import UneditedLoop

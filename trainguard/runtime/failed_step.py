@@ -40,7 +40,7 @@ class FailedStep:
             return None
         if _OF_THE_CLUSTER.search(text := describe(error)):
             return None
-        described = UserCodeError(text, raised_at(error, prefer_own=True))
+        described = UserCodeError(text, raised_at(error, prefer_user_code=True))
         reward = read_failure(trainer, error) if reporter.setup.generates else None
         return cls(id(error), described, batch, reporter.step, reporter.split, reward)
 

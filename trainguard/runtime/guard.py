@@ -133,7 +133,7 @@ class Guard:
     def _install(self, model: nn.Module) -> None:
         self._on_device = not self.run.dry_run.on_host
         self._installed.enter_context(listening(self._on_contract_fact))
-        self.run.traceable = not (models.is_compiled(model) or models.runs_in_threads(model))
+        self.run.traceable = not (models.is_compiled(model) or models.uses_data_parallel(model))
         if not self.run.traceable:
             self.reporter.skip(_UNTRACEABLE, IllegalView)
         elif self.reporter.wants(IllegalView) and not self.reporter.setup.generates:  # Each token is a pass there.

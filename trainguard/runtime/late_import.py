@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 
 @contextmanager
-def without_drawing() -> Iterator[None]:
+def preserve_rng_state() -> Iterator[None]:
     """A library that is not imported yet has not been seeded."""
     with ExitStack() as restoring:
         restoring.callback(random.setstate, random.getstate())

@@ -16,7 +16,7 @@ from trainguard.core.findings import TrainGuardError
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.supervision import text_columns
-from trainguard.runtime.late_import import without_drawing
+from trainguard.runtime.late_import import preserve_rng_state
 
 # Faults in labels come from code, so they show in most batches. After the opening, a live run is only sampled.
 OPENING_BATCHES, SAMPLED_EVERY = 64, 16
@@ -28,7 +28,7 @@ _HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and
 @cache
 def _kinds() -> tuple[type[Monitor], ...]:
     names = (f"trainguard.checks.{family}.monitors" for family in FAMILIES)
-    with without_drawing():
+    with preserve_rng_state():
         return (*(kind for name in names if find_spec(name) for kind in import_module(name).MONITORS), UserRuleMonitor)
 
 
@@ -107,7 +107,7 @@ class MonitorSet:
         if not waits:
             self._send_samples()
 
-    def passes_over_batch(self) -> bool:
+    def skip_unsampled_batch(self) -> bool:
         """Counts the next batch of a live run, if no monitor would be told of it, so that it need not be built."""
         number = self.batches + 1
         if self.hooks["batch"] or number <= OPENING_BATCHES or number % SAMPLED_EVERY == 0:

@@ -62,7 +62,7 @@ class RolloutHooks:
         guard, trains = self._guard, self._reporter.split == "train"
         self._doubtful[trains] = doubtful
         self._reporter.report.coverage.tokens += sum(map(len, prompts)) + sum(map(len, completions))
-        if doubtful or not trains or not guard.monitors.passes_over_batch():
+        if doubtful or not trains or not guard.monitors.skip_unsampled_batch():
             guard.checker.check_prompts(prompt_batch(prompts, guard.batch.rows, self._reporter.setup))
 
     def _log_probabilities(self, original: Method, *args: Any, **kwargs: Any) -> Any:

@@ -84,7 +84,7 @@ class Session:
 def calling_line(error: BaseException | None = None) -> str | None:
     """The innermost line of the user's code, or else of a library: on the stack, or where `error` was raised."""
     stack = [*reversed(list(walk_stack(sys._getframe()))), *walk_tb(None if error is None else error.__traceback__)]
-    found = innermost(stack, _OWN, prefer_own=True)
+    found = innermost(stack, _OWN, prefer_user_code=True)
     return found and "{}:{}".format(*found)
 
 

@@ -26,7 +26,7 @@ from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.setup import ModelFacts
-from trainguard.inspection.setup import named_heads, token_tables
+from trainguard.inspection.setup import named_heads, token_embeddings
 from trainguard.inspection.source import running_modules
 from trainguard.tracing.fused_terms import FusedTerm, Head, fused_targets
 from trainguard.tracing.hooks import Hook
@@ -78,7 +78,7 @@ class LossTerms:
         """Where the graph begins after `record_hidden_states`."""
         modules = models.unscripted(model)
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
-        table = token_tables(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
+        table = token_embeddings(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
         self._table = table
         self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
         self._named = named_heads(model)

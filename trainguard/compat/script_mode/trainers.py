@@ -15,7 +15,7 @@ from huggingface_hub import constants
 from trainguard.compat.models import has_weights
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import weightless
-from trainguard.compat.transformers_.real_run import RealRun, real_run, stand_for
+from trainguard.compat.transformers_.real_run import RealRun, real_run, set_real_run
 
 Method = Callable[..., Any]
 
@@ -51,7 +51,9 @@ class IdleTrainers:
         resume = os.fspath(resume) if isinstance(resume, os.PathLike) else resume
         known = real_run(trainer)
         folder = known.output_dir if trainer.args.output_dir == str(self._scratch) else trainer.args.output_dir
-        stand_for(trainer, RealRun(folder, given=self.given, resume=resume if isinstance(resume, str | bool) else None))
+        set_real_run(
+            trainer, RealRun(folder, given=self.given, resume=resume if isinstance(resume, str | bool) else None)
+        )
         self._on_train(trainer)
 
     def _arguments(self, original: Method, args: Any) -> None:
@@ -76,7 +78,7 @@ class IdleTrainers:
                     value.output_dir = str(self._scratch)
         original(trainer, *args, **kwargs)
         self.built += 1
-        stand_for(trainer, RealRun(folder or trainer.args.output_dir, given=self.given))
+        set_real_run(trainer, RealRun(folder or trainer.args.output_dir, given=self.given))
 
     def _neutralise(self, args: Any) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}

@@ -18,7 +18,7 @@ def is_on_host(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def in_place_of_a_device(copies: Mapping[int, Tensor]) -> Iterator[None]:
+def cpu_as_device(copies: Mapping[int, Tensor]) -> Iterator[None]:
     """Every device means the CPU, also for autocast. `copies` stand in for the device's tensors, by their ids."""
     mode = _OnHost(copies)
 

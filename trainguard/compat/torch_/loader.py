@@ -108,7 +108,7 @@ def new_fetcher(dataset: Any, collate: Callable[[Any], Any]) -> Any:
     return _DatasetKind.create_fetcher(_DatasetKind.Map, dataset, True, collate, False)
 
 
-def pose_as_worker(dataset: Any, workers: int) -> None:
+def simulate_worker(dataset: Any, workers: int) -> None:
     """For good, in a forked child: `get_worker_info` answers as it does in a loader's first worker."""
     worker._worker_info = worker.WorkerInfo(id=0, num_workers=workers, seed=0, dataset=dataset)
 

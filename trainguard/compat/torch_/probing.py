@@ -42,13 +42,13 @@ def plain_autograd() -> Iterator[None]:
         yield
 
 
-def own_class(module: nn.Module) -> Any:
+def architecture_class(module: nn.Module) -> Any:
     """The module's class, without the subclass that `fully_shard` and parametrizations put on top."""
     kind = type(module)
     return next((base for base in kind.__mro__ if not base.__module__.startswith("torch.")), kind)
 
 
-def own_classes(model: nn.Module) -> set[type]:
+def architecture_classes(model: nn.Module) -> set[type]:
     """The classes of the modules that are the architecture's own, and no adapter, quantiser or wrapper."""
-    kinds = set(map(own_class, model.modules())) - {object}
+    kinds = set(map(architecture_class, model.modules())) - {object}
     return {kind for kind in kinds if not kind.__module__.startswith((*_ADDED_LATER, *_QUANTISERS))}

@@ -71,7 +71,7 @@ def leave_mode(mode: TorchFunctionMode) -> bool:
     return mode in stack
 
 
-def keep_fakes_from_kernels() -> None:
+def forbid_fake_data_pointers() -> None:
     """For good, in a forked child. A fake tensor's address is otherwise 0, which a raw kernel would write to."""
     import torch._functorch.config
 

@@ -30,7 +30,7 @@ def checkpoints_in(output_dir: Path) -> list[Path]:
     return sorted(found, key=lambda path: -(step_of(path) or 0))
 
 
-def last_whole(output_dir: Path) -> Path | None:
+def last_complete(output_dir: Path) -> Path | None:
     whole = (path for path in checkpoints_in(output_dir) if not (weight_faults(path) or state_faults(path)))
     return next(whole, None)
 

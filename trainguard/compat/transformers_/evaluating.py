@@ -17,11 +17,11 @@ _WITH_UNSLOTH = (*_TRANSFORMERS, "unsloth")
 _DEFAULT_LENGTH = 20
 
 
-def has_own_evaluation(trainer: Any) -> bool:
+def has_custom_evaluation(trainer: Any) -> bool:
     return user_method(trainer, "evaluate", "_evaluate", "evaluation_loop", "_maybe_log_save_evaluate") is not None
 
 
-def has_own_loader(trainer: Any) -> bool:
+def has_custom_loader(trainer: Any) -> bool:
     return user_method(trainer, "get_eval_dataloader", "_get_dataloader", libraries=_WITH_UNSLOTH) is not None
 
 
@@ -81,7 +81,7 @@ def step(trainer: Any, model: Any, inputs: Any) -> None:
         raise NoOutputsError(NoOutputsError.TEXT)
 
 
-def act_for_all_ranks(trainer: Any, with_values: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def simulate_collectives(trainer: Any, with_values: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """For good, in a forked child: every other rank is taken to have the same tensors, so no collective is needed."""
     accelerator = trainer.accelerator
     ranks = accelerator.num_processes
@@ -110,8 +110,8 @@ def is_declared(compute_metrics: Any) -> bool:
     return str(getattr(compute_metrics, "__module__", "")).startswith("trainguard.")
 
 
-def can_be_rehearsed(trainer: Any, dataset: Any) -> bool:
-    own = has_own_evaluation(trainer) or has_own_loader(trainer) or user_method(trainer, "prediction_step")
+def can_dry_run(trainer: Any, dataset: Any) -> bool:
+    own = has_custom_evaluation(trainer) or has_custom_loader(trainer) or user_method(trainer, "prediction_step")
     return not own and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
 
 

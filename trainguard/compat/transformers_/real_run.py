@@ -25,7 +25,7 @@ class RealRun:
     """The argument `resume_from_checkpoint` of `trainer.train`."""
 
 
-def stand_for(trainer: Any, run: RealRun) -> None:
+def set_real_run(trainer: Any, run: RealRun) -> None:
     trainer._trainguard_real_run = run
 
 

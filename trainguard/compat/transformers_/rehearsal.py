@@ -16,7 +16,7 @@ _ANY_LENGTH = 1000
 OPENING_EVENTS = ("on_train_begin", "on_epoch_begin", "on_step_begin")
 
 
-def has_own_loop(trainer: Any) -> bool:
+def has_custom_loop(trainer: Any) -> bool:
     return user_method(trainer, TRAINING_LOOP, "_run_epoch", "get_batch_samples") is not None
 
 
@@ -28,7 +28,7 @@ def set_state(trainer: Any) -> None:
         state.max_steps = args.max_steps if args.max_steps > 0 else _ANY_LENGTH
 
 
-def tell_callbacks(trainer: Any) -> None:
+def send_begin_events(trainer: Any) -> None:
     """Once: the user's own callbacks hear that training, an epoch and a step begin."""
     if vars(trainer).get("_trainguard_told"):
         return
@@ -56,7 +56,7 @@ def begin(trainer: Any, needs_values: Callable[[Exception], bool]) -> None:
             # Building an 8-bit optimizer reads the weights' addresses. The rehearsal ends before any update.
             trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), trainer.args.learning_rate)
             trainer.create_scheduler(trainer.state.max_steps, trainer.optimizer)
-        tell_callbacks(trainer)
+        send_begin_events(trainer)
 
 
 def enable_checkpointing(trainer: Any, *, always: bool) -> None:

@@ -53,7 +53,7 @@ def planned_resume(trainer: Any) -> Path | UnusableCheckpoint | None:
         if not faults:
             return folder
     places = [output] if folder is None else [folder, folder.parent, output]
-    whole = next(filter(None, map(checkpoint_files.last_whole, places)), None)
+    whole = next(filter(None, map(checkpoint_files.last_complete, places)), None)
     certain = folder is not None or not user_method(trainer, "train")
     return UnusableCheckpoint(
         asked, str(output), str(folder) if folder else None, tuple(faults), str(whole) if whole else None, certain

@@ -24,11 +24,11 @@ LOADING_KEEPS_BOTH = int(__version__.split(".")[0]) >= 5
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
 
-def own_model_saving(trainer: Any) -> Any | None:
+def custom_model_saving(trainer: Any) -> Any | None:
     return user_method(trainer, "_save", "save_model") or user_method(unwrapped(trainer.model), "save_pretrained")
 
 
-def own_checkpointing(trainer: Any) -> Any | None:
+def custom_checkpointing(trainer: Any) -> Any | None:
     return user_method(trainer, "_save_checkpoint", "_save_optimizer_and_scheduler")
 
 

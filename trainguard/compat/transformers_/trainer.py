@@ -45,22 +45,22 @@ def has_callback(trainer: Any, callback: object) -> bool:
     return any(known is callback for known in getattr(getattr(trainer, "callback_handler", None), "callbacks", ()))
 
 
-def own_loss_code(trainer: Any) -> Callable[..., Any] | None:
+def custom_loss_code(trainer: Any) -> Callable[..., Any] | None:
     """The user's own code between the batch and the loss, if there is any."""
     methods = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_prepare_input")
     return user_method(trainer, *methods) or getattr(trainer, "compute_loss_func", None)
 
 
-def own_preparation(trainer: Any) -> Callable[[Any], Any] | None:
+def custom_preparation(trainer: Any) -> Callable[[Any], Any] | None:
     """What a step does to a batch before the loss, if the user's code has a part in that."""
     return trainer._prepare_inputs if user_method(trainer, "_prepare_inputs", "_prepare_input") else None
 
 
-def own_step_code(trainer: Any) -> Callable[..., Any] | None:
+def custom_step_code(trainer: Any) -> Callable[..., Any] | None:
     return user_method(trainer, "training_step", TRAINING_LOOP, "_run_epoch", "_clip_grad_norm")
 
 
-def own_training_steps(trainer: Any) -> list[Callable[..., Any]]:
+def custom_training_steps(trainer: Any) -> list[Callable[..., Any]]:
     """Each override of `training_step`, as one may call the next."""
     steps = (trainer.training_step, *(vars(kind).get("training_step") for kind in type(trainer).__mro__))
     return [step for step in steps if step is not None and is_user_defined(step)]
@@ -76,10 +76,10 @@ def in_stock_step() -> bool:
     )
 
 
-def own_update_code(trainer: Any) -> Callable[..., Any] | None:
+def custom_update_code(trainer: Any) -> Callable[..., Any] | None:
     """The user's own code that runs during a step, and so may change the weights or the learning rate itself."""
     return (
-        own_step_code(trainer)
+        custom_step_code(trainer)
         or user_method(trainer, "compute_loss", "compute_loss_func")
         or user_optimizer_code(trainer.optimizer)
         or user_callback(trainer, *STEP_EVENTS)

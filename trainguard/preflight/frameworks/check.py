@@ -73,11 +73,11 @@ def for_its_command(framework: Framework, reporter: Reporter) -> Callable[[Any],
 
 
 def _describe_run(framework: Framework, trainer: Any, reporter: Reporter, *, is_on_cpu: bool) -> None:
-    from trainguard.compat.transformers_.real_run import real_run, stand_for
+    from trainguard.compat.transformers_.real_run import real_run, set_real_run
 
     unknown = f"{framework.title} chooses its dtypes and kernels by the hardware, which a check lacks"
     deployment = Deployment(on_gpu=False) if is_on_cpu else Deployment(unknown=unknown)
-    stand_for(trainer, replace(real_run(trainer), saves_at_end=True, deployment=deployment, given={}))
+    set_real_run(trainer, replace(real_run(trainer), saves_at_end=True, deployment=deployment, given={}))
     size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
     summarise(reporter.report, "steps", f"{size} a device x {steps} accumulated, in each process")
 

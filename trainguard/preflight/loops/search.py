@@ -156,4 +156,4 @@ def _takes(model: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _line() -> str:
-    return innermost_line(reversed(list(walk_stack(sys._getframe()))), prefer_own=True) or "the training loop"
+    return innermost_line(reversed(list(walk_stack(sys._getframe()))), prefer_user_code=True) or "the training loop"

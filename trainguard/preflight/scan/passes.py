@@ -76,7 +76,7 @@ class PassCheck:
         if reporter.report.verdict == "fail" or not reporter.wants(FailedPass):
             return
         if not self._trains and (
-            trainer is None or evaluating.has_own_evaluation(trainer) or not evaluating.has_stock_step(trainer)
+            trainer is None or evaluating.has_custom_evaluation(trainer) or not evaluating.has_stock_step(trainer)
         ):
             return  # Only that code knows what it does with a batch.
         try:
@@ -123,7 +123,7 @@ class PassCheck:
             checker.learn(traced.reshapes, traced.attending, suspect.batch)
             self._all_are_run = False
             self._found_nothing()
-        elif _is_unexplained(traced) and rehearsal.has_own_loop(self._guard.run.trainer):
+        elif _is_unexplained(traced) and rehearsal.has_custom_loop(self._guard.run.trainer):
             self._leave_open(f"outside the trainer's own training loop, the forward pass raises {error}")
         elif _is_unexplained(traced):
             failure = self._passes.fact_for(error, suspect.batch, self._build)

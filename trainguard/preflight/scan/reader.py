@@ -191,4 +191,4 @@ def _sample_size(scanned: ArrowScan) -> int:
 
 
 def read_failure(error: BaseException) -> BuildFailure:
-    return BuildFailure("data set", describe(error), raised_at(error, prefer_own=True))
+    return BuildFailure("data set", describe(error), raised_at(error, prefer_user_code=True))

@@ -18,7 +18,7 @@ from trainguard.compat.models import unscripted, virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.inspection.batch import copy_to
-from trainguard.inspection.setup import module_paths, token_tables
+from trainguard.inspection.setup import module_paths, token_embeddings
 from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, own_code, user_code
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.probe_batch import ProbeBatch
@@ -54,7 +54,7 @@ class Dependence:
         self._rows, self._width = batch.real.shape
         self.output_width = self._width if batch.targets is None else batch.targets.shape[1]
         self._virtual = virtual_tokens(model)
-        self._tables = {table.weight for table in token_tables(model) if table is not None}
+        self._tables = {table.weight for table in token_embeddings(model) if table is not None}
         set_probing_mode(model)
         self._pass = self._run({}, {})
         if not self._pass.embeddings:

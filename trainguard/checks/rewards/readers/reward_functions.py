@@ -73,7 +73,7 @@ def read_failure(trainer: Any, error: BaseException) -> RewardFailure | None:
     return RewardFailure(
         name=trainer.reward_func_names[place] or type(function).__name__,
         error=describe(error),
-        location=defined_at(function) if is_call else raised_at(error, prefer_own=True),
+        location=defined_at(function) if is_call else raised_at(error, prefer_user_code=True),
         missing=tuple(missing),
         columns=columns,
         source="model"

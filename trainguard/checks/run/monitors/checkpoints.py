@@ -16,7 +16,7 @@ from trainguard.checks.run.facts.saving import Checkpoint
 from trainguard.compat.deepspeed_ import parameter_groups
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import user_callback, user_method
-from trainguard.compat.shards import is_flattened, own_part, own_start
+from trainguard.compat.shards import is_flattened, local_shard, local_shard_offset
 from trainguard.compat.transformers_ import checkpoint_files, resuming, saving, sharded_checkpoints
 from trainguard.compat.weight_files import holds_weights
 from trainguard.inspection.source import defined_at, describe
@@ -36,8 +36,8 @@ class CheckpointMonitor(Monitor):
             return
         folder = saving.checkpoint_folder(trainer)
         own = (
-            saving.own_model_saving(trainer)
-            or saving.own_checkpointing(trainer)
+            saving.custom_model_saving(trainer)
+            or saving.custom_checkpointing(trainer)
             or user_method(unwrapped(trainer.model), "state_dict")
             or user_callback(trainer, "on_save")
         )
@@ -109,7 +109,7 @@ class ResumabilityMonitor(Monitor):
         if resuming.loads_by_exact_name(model, folder) and (headers := _read_headers(folder)) and not headers.damage:
             renamed = _compare(model, self.run.optimizer, headers, renames=False)[1]
         found = resuming.read_resumability(trainer, folder, renamed)
-        own = saving.own_model_saving(trainer) or saving.own_checkpointing(trainer)
+        own = saving.custom_model_saving(trainer) or saving.custom_checkpointing(trainer)
         # Code that writes further files of weights has a counterpart that reads them, wherever that is.
         self._report(found, own if own and len(_weight_files(folder)) > 1 else None)
         return DONE
@@ -117,7 +117,7 @@ class ResumabilityMonitor(Monitor):
     def _report_shards(self, folder: Path) -> None:
         """FSDP and DeepSpeed resume from files of their own, whatever else the folder holds."""
         trainer = self.trainer
-        own = saving.own_checkpointing(trainer) or user_callback(trainer, "on_save")
+        own = saving.custom_checkpointing(trainer) or user_callback(trainer, "on_save")
         if not sharded_checkpoints.can_be_read(trainer):
             self.skip("the checkpoint is written in the background, or its model is sharded past Trainer", Resumability)
         elif own and not _has_shards(folder):
@@ -245,9 +245,9 @@ def _has_weights_of(model: Any, folder: Path) -> bool:
     if not trained:
         return False
     name, weight = min(reversed(trained), key=lambda pair: (not pair[0].count("lora_B"), prod(full_shape(pair[1]))))
-    if (start := own_start(weight)) is None:
+    if (start := local_shard_offset(weight)) is None:
         return False
-    part = own_part(weight).flatten().cpu()
+    part = local_shard(weight).flatten().cpu()
     with suppress(OSError, SafetensorError):
         for path in folder.glob("*.safetensors"):
             with safe_open(path, framework="pt") as file:

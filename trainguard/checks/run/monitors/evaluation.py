@@ -17,7 +17,7 @@ from trainguard.checks.monitor import DONE, Monitor
 from trainguard.checks.run.facts.evaluation import BestMetric, EvalFailure, UnseenLabelColumn
 from trainguard.compat.models import is_sharded
 from trainguard.compat.ownership import is_user_defined
-from trainguard.compat.torch_.loader import new_fetcher, pose_as_worker
+from trainguard.compat.torch_.loader import new_fetcher, simulate_worker
 from trainguard.compat.transformers_ import evaluating
 from trainguard.core.facts.batch import Batch, is_labels_key
 from trainguard.core.facts.forward import IndexOutOfRange
@@ -61,7 +61,7 @@ class EvaluationMonitor(Monitor):
         """By now a training batch has passed, so a fault that both splits share has been named by its own rule."""
         if self._due and self.setup.generates:
             self.skip("evaluation generates and calls the reward functions, which only the run may do", EvalFailure)
-        elif self._due and evaluating.has_own_evaluation(self.trainer):
+        elif self._due and evaluating.has_custom_evaluation(self.trainer):
             self.skip("the trainer has its own evaluation code", EvalFailure)
         elif self._due:
             data = self.trainer.eval_dataset
@@ -156,7 +156,7 @@ def _is_stored(index: IndexOutOfRange, dataset: Any) -> bool:
 
 
 def _opening_batches(trainer: Any, dataset: Any, setup: Setup, *, on_host: bool) -> OpeningBatches:
-    if evaluating.has_own_loader(trainer):
+    if evaluating.has_custom_loader(trainer):
         raise Unavailable("the trainer builds its own evaluation loader")
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise Unavailable("reading the evaluation stream might use it up")
@@ -176,7 +176,7 @@ def _build(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
         dataset, collate = evaluating.loader_parts(trainer, dataset)
         size, total = trainer.args.eval_batch_size, len(dataset)
     if trainer.args.dataloader_num_workers:
-        pose_as_worker(dataset, trainer.args.dataloader_num_workers)
+        simulate_worker(dataset, trainer.args.dataloader_num_workers)
     if trainer.args.dataloader_drop_last:
         total -= total % size
     fetcher = GuardedFetcher(new_fetcher(dataset, collate), lambda built: built)

@@ -41,7 +41,7 @@ class FirstSaveMonitor(Monitor):
             self.reporter.not_applicable("another rank does the saving", SaveFailure)
             return
         saves = trainer.args.save_strategy != "no"
-        self._scheduled = saves and not saving.own_checkpointing(trainer)
+        self._scheduled = saves and not saving.custom_checkpointing(trainer)
         run = real_run(trainer)
         self._check_folder(Path(run.output_dir))
         writers = [
@@ -63,9 +63,9 @@ class FirstSaveMonitor(Monitor):
                 if part not in _OF_CHECKPOINTS and not saving.saves_model(trainer):
                     failure = replace(failure, scheduled=False, saved_at_end=False)
                 if (
-                    own := saving.own_checkpointing(trainer)
+                    own := saving.custom_checkpointing(trainer)
                     if part in _OF_CHECKPOINTS
-                    else saving.own_model_saving(trainer)
+                    else saving.custom_model_saving(trainer)
                 ):
                     self._confirm(replace(failure, certain=False), own)
                 else:

@@ -58,7 +58,7 @@ class MetricsMonitor(Monitor):
 
     def _try(self, split: str, dataset: Any) -> None:
         trainer, dry_run = self.trainer, self.run.dry_run
-        if not evaluating.can_be_rehearsed(trainer, dataset):
+        if not evaluating.can_dry_run(trainer, dataset):
             raise Unavailable("the trainer evaluates in its own way, or reads a stream")
         trial = dry_run.run(partial(try_metrics, dataset), *dry_run.for_unseen_batches)
         if trial.targets:

@@ -51,7 +51,7 @@ def try_metrics(dataset: Any, subject: Subject) -> Trial:
     batches, gathered, rows = ceil(total / size), None, 0
     fetcher = GuardedFetcher(new_fetcher(dataset, collate), _inputs)
     subject.model.eval()
-    evaluating.act_for_all_ranks(trainer, own_code(_with_values))
+    evaluating.simulate_collectives(trainer, own_code(_with_values))
     for number in sorted(set(np.linspace(0, batches - 1, min(batches, BATCHES[subject.weights])).astype(int).tolist())):
         chosen = list(range(number * size, min(number * size + size, total)))
         with user_code():

@@ -10,7 +10,7 @@ from trainguard.checks.monitor import DONE, Monitor
 from trainguard.checks.saved.facts import Inference, Reloaded
 from trainguard.compat import models
 from trainguard.compat.ownership import user_model_code
-from trainguard.compat.torch_.probing import own_class
+from trainguard.compat.torch_.probing import architecture_class
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.saving import checkpoint_folder
 from trainguard.core.facts.batch import Batch
@@ -154,7 +154,7 @@ class RecordMonitor(Monitor):
         return Record(
             time=time.time(),
             step=trainer and trainer.state.global_step,
-            model_class=own_class(base).__name__,
+            model_class=architecture_class(base).__name__,
             classes=self.setup.model.classes,
             precision=precision_of(model, mixed=self._is_mixed),
             attention=getattr(vars(base).get("config"), "_attn_implementation", None),

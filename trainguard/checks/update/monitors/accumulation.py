@@ -11,7 +11,7 @@ from trainguard.checks.update.facts import LossScaling
 from trainguard.compat import models, optimizers
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.transformers_.trainer import in_stock_step, own_training_steps
+from trainguard.compat.transformers_.trainer import custom_training_steps, in_stock_step
 from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.source import defined_at, names_in
@@ -84,7 +84,7 @@ class AccumulationMonitor(Monitor):
             self.skip("training_step does not leave the loss to Trainer's own step, and may scale it", LossScaling)
             return
         # Arithmetic on plain numbers is hidden from a trace, but the attribute's name stands in the code.
-        names = (name for code in (self._code, *own_training_steps(self.trainer)) for name in names_in(code))
+        names = (name for code in (self._code, *custom_training_steps(self.trainer)) for name in names_in(code))
         compensates = seen[1] or any(name.endswith("gradient_accumulation_steps") for name in names)
         declaration = optimizers.scaling_declaration(self.trainer)
         self.emit(LossScaling(steps, seen[0], compensates, defined_at(self._code), declaration))

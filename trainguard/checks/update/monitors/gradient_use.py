@@ -13,7 +13,7 @@ from trainguard.checks.update.readers import gradients
 from trainguard.checks.update.readers.weight_samples import WeightSamples
 from trainguard.compat import models, optimizers
 from trainguard.compat.torch_.tensors import version
-from trainguard.compat.transformers_.trainer import own_step_code
+from trainguard.compat.transformers_.trainer import custom_step_code
 from trainguard.core.facts.batch import Batch
 
 FOLLOWED_UPDATES, FOLLOWED_BATCHES = 4, 256
@@ -40,7 +40,7 @@ class GradientUseMonitor(Monitor):
 
     def start(self) -> None:
         run = self.run
-        if self.trainer is not None and not own_step_code(self.trainer):
+        if self.trainer is not None and not custom_step_code(self.trainer):
             self.reporter.not_applicable("Trainer's own step uses and clears the gradients", GradientUse)
         elif optimizers.updates_in_backward(run.accelerator, run.optimizer) or models.is_sharded(run.model):
             self.skip("the gradients are sharded, or used inside the backward pass", GradientUse)

@@ -11,7 +11,7 @@ from trainguard.checks.update.facts import FrozenRandom, InitialAdapter, Loading
 from trainguard.checks.update.readers.gradients import norm_spread, read_together
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
-from trainguard.compat.shards import full_size, is_flattened, own_part
+from trainguard.compat.shards import full_size, is_flattened, local_shard
 from trainguard.compat.torch_ import graph
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import loading, saving
@@ -89,7 +89,7 @@ class LoadedAdapterMonitor(Monitor):
                 continue
             if is_flattened(model) or not all(map(has_values, factors)):
                 nonzero[name] = None
-            elif parts := [part.any() for part in map(own_part, factors) if part.numel()]:
+            elif parts := [part.any() for part in map(local_shard, factors) if part.numel()]:
                 nonzero[name] = read_together(parts)
         return nonzero
 

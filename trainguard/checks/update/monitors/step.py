@@ -30,7 +30,7 @@ from trainguard.compat.models import is_dtensor, is_sharded
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number
 from trainguard.compat.torch_.host_copy import HostCopy, has_streams
-from trainguard.compat.transformers_.trainer import own_step_code
+from trainguard.compat.transformers_.trainer import custom_step_code
 from trainguard.core.facts.batch import Batch
 from trainguard.core.report_data import History
 
@@ -69,7 +69,7 @@ class StepMonitor(Monitor):
         self._parameters = gradients.trainable(run.model)
         self._own_parameters = set(map(id, run.model.parameters()))
         self._sharded = is_sharded(run.model)
-        self._only_trainer_clips = not (self.trainer is None or self._sharded or own_step_code(self.trainer))
+        self._only_trainer_clips = not (self.trainer is None or self._sharded or custom_step_code(self.trainer))
         self._sees_gradients = not optimizers.updates_in_backward(run.accelerator, run.optimizer)
         if not self._sees_gradients and ZeroStep.fits(run.optimizer):
             self._zero = ZeroStep(run.optimizer, self._before_zero_update, self._before_zero_group)

@@ -8,7 +8,7 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.optimizers import local
-from trainguard.compat.shards import own_part
+from trainguard.compat.shards import local_shard
 from trainguard.compat.transformers_.loading import was_loaded
 
 Named = list[tuple[str, nn.Parameter]]
@@ -87,6 +87,6 @@ def is_pretrained_language_model(model: nn.Module) -> bool:
 def norm_spread(model: nn.Module) -> float | None:
     """How far the weights of its last norms differ among themselves. It is 0 until they have been trained."""
     weights = (p for name, p in model.named_parameters() if name.endswith("weight"))
-    scales = [own_part(p) for p in weights if len(models.full_shape(p)) == 1]
+    scales = [local_shard(p) for p in weights if len(models.full_shape(p)) == 1]
     spreads = [scale.float().std() for scale in scales[-8:] if scale.numel() > 1 and not scale.is_meta]
     return max(read_together(spreads)) if spreads else None

@@ -10,7 +10,7 @@ from torch import nn
 from trainguard.checks.update.facts import Movement
 from trainguard.checks.update.readers.gradients import Named
 from trainguard.compat.optimizers import local
-from trainguard.compat.shards import full_size, own_part
+from trainguard.compat.shards import full_size, local_shard
 from trainguard.compat.torch_.host_copy import HostCopy
 
 SAMPLED_TENSORS, SAMPLED_ELEMENTS = 256, 64
@@ -36,7 +36,7 @@ def _own_gradient(parameter: nn.Parameter) -> torch.Tensor | None:
 class WeightSamples:
     """`weight_of` and `gradient_of` give this rank's part of what the optimizer updates for a parameter."""
 
-    def __init__(self, parameters: Named, weight_of: PartOf = own_part, gradient_of: PartOf = _own_gradient) -> None:
+    def __init__(self, parameters: Named, weight_of: PartOf = local_shard, gradient_of: PartOf = _own_gradient) -> None:
         self._weight_of, self._gradient_of = weight_of, gradient_of
         plain = [
             (name, p, part.dtype) for name, p in parameters if _can_sample(part := weight_of(p)) and part is not None
