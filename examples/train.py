@@ -5,7 +5,7 @@ python examples/train.py configs/tiny-causal.yaml [--set KEY=VALUE] [--collator 
 
 import sys
 
-from trainguard.preflight.train_config import main
+from trainguard.training.train_config import main
 
 if __name__ == "__main__":
     sys.exit(main())

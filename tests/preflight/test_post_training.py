@@ -60,7 +60,7 @@ def test_a_valid_recipe_passes_and_trains(dialect, tmp_path):
     assert (report["verdict"], found(report, "error", "warning")) == ("pass", [])
     assert report["coverage"]["summary"]["dialect"].startswith(dialect) and "token-id-out-of-range" in report["checked"]
     assert ("reward-function-fails" in report["checked"]) == ("reward_funcs" in config)
-    from trainguard.preflight import train_config
+    from trainguard.training import train_config
 
     assert train_config.main(["job.json"]) == 0
     assert kit.saved_report(tmp_path / "out")["verdict"] == "pass"

@@ -13,7 +13,7 @@ import trainguard
 from tests import kit
 from tests.preflight import jobs
 from trainguard.compat.transformers_.real_run import RealRun, set_real_run
-from trainguard.preflight import train_config
+from trainguard.training import train_config
 
 RULE = "checkpoint-not-resumable"
 SAVES = {"save_strategy": "steps", "save_steps": 2}

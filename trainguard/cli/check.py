@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
 from trainguard.core.catalogue import catalogue
 from trainguard.core.findings import Report
-from trainguard.core.settings import listed, resolve
+from trainguard.core.settings import CheckOptions, listed, resolve
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
 from trainguard.memory import gpus
@@ -94,13 +95,13 @@ def command(
     if gpu_memory is not None and not 0 < gpu_memory < math.inf:
         raise typer.BadParameter("it must be a number of GiB above 0", param_hint="--gpu-memory")
     report, has_more_to_say = Report(), True
-    report._data.gpu_memory, report._data.gpus = gpu_memory, gpus.of_this_machine()
     try:
         with as_bad_input("preflight", _FAILURE):
             try:
                 settings = resolve(select=listed(select), ignore=listed(ignore))
             except ValueError as error:
                 raise BadInput("usage", str(error)) from None
+            settings = replace(settings, options=CheckOptions(gpu_memory, gpus.of_this_machine()))
             job: Callable[[Reporter], None]
             config = None
             if module or is_script(target):

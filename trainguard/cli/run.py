@@ -17,9 +17,9 @@ from trainguard.cli import output
 from trainguard.cli.check import DialectOption, IgnoreOption, SelectOption, is_script
 from trainguard.core import settings
 from trainguard.engine.bad_input import BadInput
-from trainguard.preflight.training import Program, program_for
 from trainguard.runtime import run_command, run_script
 from trainguard.runtime.guarded_program import guard_programs
+from trainguard.training.program import Program, program_for
 
 _CONFIGS = (".yaml", ".yml", ".json")
 _OF_SHELLS = (".sh", ".bat", ".cmd", ".ps1")

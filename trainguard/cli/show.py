@@ -1,5 +1,6 @@
 """`trainguard show`."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,7 @@ from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
 from trainguard.cli.check import CollatorOption, DialectOption, OverridesOption, is_script
 from trainguard.core.findings import Report
-from trainguard.core.report_data import ReportData
-from trainguard.core.settings import resolve
+from trainguard.core.settings import CheckOptions, resolve
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.preflight.config import check_config, record_problem
 from trainguard.preflight.private_view import check_in_private_view
@@ -35,13 +35,14 @@ def command(
 
     Exits 0 if rows were printed, and 2 if none could be.
     """
-    report = Report(_data=ReportData(wanted_rows=rows, abridged=False))
+    report = Report()
     problem = "the job has no training batch of tokens to show"
     try:
         with as_bad_input("preflight", _FAILURE):
             if is_script(config):
                 raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
             settings, read = resolve(ignore=_NOT_ABOUT_BATCHES), read_config(Path(config), overrides or [])
+        settings = replace(settings, options=CheckOptions(shown_rows=rows, shortens_rows=False))
         job = partial(check_config, read, dialect_name=dialect, collator_name=collator, max_rows=rows + _REST_OF_BATCH)
         check_in_private_view(job, settings, report, _FAILURE, read)
     except BadInput as error:

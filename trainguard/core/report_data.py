@@ -70,7 +70,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobDescription:
     """What is trained on what, in words."""
 
     model: str = ""
@@ -146,15 +146,10 @@ class PartSummary(NamedTuple):
 
 @dataclass
 class ReportData:
-    job: Job = Job()
+    job: JobDescription = JobDescription()
     began: datetime = field(default_factory=lambda: datetime.now().astimezone())
     examined: str = ""
     """What was looked at, where that is not batches."""
-    has_prompts: bool = False
-    """Whether the training rows are conversations, or prompts with their answers."""
-    wanted_rows: int = 4
-    abridged: bool = True
-    """Whether long rows are shortened."""
     rows: list[TokenRow] = field(default_factory=list)
     lengths: Counter[int] = field(default_factory=Counter)
     """Live only: how many rows of the opening batches have each length."""
@@ -170,7 +165,3 @@ class ReportData:
     parts: list[PartSummary] = field(default_factory=list)
     """Empty if the run was started only once."""
     plan: Plan | None = None
-    gpu_memory: float | None = None
-    """In GiB: what a check was told of the device."""
-    gpus: dict[str, float] = field(default_factory=dict)
-    """In GiB: the GPUs of this machine, by the names that `CUDA_VISIBLE_DEVICES` takes."""

@@ -17,6 +17,19 @@ _SWITCH = {"": True, "on": True, "1": True, "true": True, "off": False, "0": Fal
 
 
 @dataclass(frozen=True)
+class CheckOptions:
+    """Inputs of `check` and `show` that do not come from a guard's arguments or from pyproject.toml."""
+
+    gpu_memory: float | None = None
+    """The GiB of each GPU, if the user gave it."""
+    gpus: Mapping[str, float] = field(default_factory=dict)
+    """The GiB of this machine's GPUs, by their names in `CUDA_VISIBLE_DEVICES`."""
+    shown_rows: int = 4
+    """How many training rows the report shows token by token."""
+    shortens_rows: bool = True
+
+
+@dataclass(frozen=True)
 class Settings:
     on_error: str = "raise"
     ignore: frozenset[str] = frozenset()
@@ -24,6 +37,7 @@ class Settings:
     severity: Mapping[str, Severity] = field(default_factory=dict)
     rules: tuple[CustomRule, ...] = ()
     report_dir: Path | None = None
+    options: CheckOptions = CheckOptions()
 
 
 def resolve(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from trainguard.core.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
 from trainguard.core.masking import masked_data
-from trainguard.core.report_data import History, Job, PartSummary
+from trainguard.core.report_data import History, JobDescription, PartSummary
 from trainguard.render.json_report import plain, report_document
 
 Kind = Literal["training", "evaluation"]
@@ -108,7 +108,7 @@ def _parsed(name: str, document: dict[str, Any]) -> Part:
         set_ended(report, document["verdict"] == "pass")
         return Part(name, "training", report)
     report._unfinished = own["unfinished"]
-    data.began, data.job = datetime.fromisoformat(own["began"]), Job(**own["job"])
+    data.began, data.job = datetime.fromisoformat(own["began"]), JobDescription(**own["job"])
     data.losses.extend(list(map(tuple, document["losses"])))
     data.rates.extend(list(map(tuple, document["rates"])))
     return Part(name, own["kind"], report, int(own["resumed_at"]), own["stops_on_error"])

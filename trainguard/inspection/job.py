@@ -8,14 +8,14 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.datasets_ import is_arrow
-from trainguard.core.report_data import Job
+from trainguard.core.report_data import JobDescription
 from trainguard.render.text import counted
 
 _NAMED_FILES = 3
 
 
-def read_job(model: nn.Module, dataset: Any = None) -> Job:
-    return Job(_model_name(model), "" if dataset is None else _data_name(dataset))
+def read_job(model: nn.Module, dataset: Any = None) -> JobDescription:
+    return JobDescription(_model_name(model), "" if dataset is None else _data_name(dataset))
 
 
 def _model_name(model: nn.Module) -> str:

@@ -90,11 +90,11 @@ def leave_uncounted(reporter: Reporter, reason: str) -> None:
 
 
 def _with_gpus(reporter: Reporter, deployment: Deployment) -> Deployment:
-    data = reporter.report._data
+    options = reporter.settings.options
     if not deployment.on_gpu:
-        return replace(deployment, gpus=(int(data.gpu_memory * gpus.GIB),) if data.gpu_memory else ())
-    machine = data.gpus or gpus.known_to_torch()
-    sizes, is_known = gpus.visible(machine, data.gpu_memory, deployment.visible_devices)
+        return replace(deployment, gpus=(int(options.gpu_memory * gpus.GIB),) if options.gpu_memory else ())
+    machine = options.gpus or gpus.known_to_torch()
+    sizes, is_known = gpus.visible(machine, options.gpu_memory, deployment.visible_devices)
     has_triton = not machine or find_spec("triton") is not None  # A machine without a GPU is not the one that trains.
     return replace(deployment, gpus=tuple(sizes), knows_gpus=is_known and bool(sizes), has_triton=has_triton)
 

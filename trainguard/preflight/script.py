@@ -21,13 +21,13 @@ from trainguard.engine.reporter import Reporter
 from trainguard.inspection.source import causes, place, raised_at
 from trainguard.memory import gpus
 from trainguard.preflight.beside_a_gpu import HostData
-from trainguard.preflight.harmless.children import stop_in_child
-from trainguard.preflight.harmless.no_training import forbid_training
-from trainguard.preflight.harmless.no_uploads import forbid_uploads
 from trainguard.preflight.loops.check import check_loop
 from trainguard.preflight.loops.search import FoundLoop, LoopSearch
 from trainguard.preflight.private_view import recording_problem
 from trainguard.preflight.scan.preparation import watching_preparation
+from trainguard.preflight.side_effects.children import stop_in_child
+from trainguard.preflight.side_effects.no_training import forbid_training
+from trainguard.preflight.side_effects.no_uploads import forbid_uploads
 from trainguard.preflight.trainer import check_into, skip_packed_leak
 from trainguard.runtime.callback import TrainGuardCallback
 from trainguard.runtime.run_script import launch
@@ -65,7 +65,8 @@ def check_script(
             stop_in_child()
         with recording_problem():
             loops.stop()
-            reporter.report._data.gpus = reporter.report._data.gpus or gpus.known_to_torch()
+            if not (options := reporter.settings.options).gpus:
+                reporter.settings = replace(reporter.settings, options=replace(options, gpus=gpus.known_to_torch()))
             with HostData().in_place():
                 check(subject)
             if names := ", ".join(dict.fromkeys(switched_off)):
@@ -139,7 +140,8 @@ def _settings(own: Settings | None, reporter: Reporter, ignore: Sequence[str]) -
         return reporter.settings
     findings = reporter.report.findings
     findings[:] = [finding for finding in findings if finding.rule not in own.ignore]
-    return replace(own, on_error=reporter.settings.on_error, ignore=own.ignore | resolve(ignore=ignore).ignore)
+    off = own.ignore | resolve(ignore=ignore).ignore
+    return replace(own, on_error=reporter.settings.on_error, ignore=off, options=reporter.settings.options)
 
 
 def _explained(error: BaseException, target: str, reporter: Reporter, *, load_weights: bool) -> BadInput:

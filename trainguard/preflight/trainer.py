@@ -13,7 +13,7 @@ from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.custom_rules import CustomRule
 from trainguard.core.facts.moments import Moment
 from trainguard.core.findings import Report, skip
-from trainguard.core.settings import Settings, resolve
+from trainguard.core.settings import CheckOptions, Settings, resolve
 from trainguard.distributed.group import Ranks
 from trainguard.engine.errors import InternalError
 from trainguard.engine.reporter import Reporter
@@ -41,8 +41,7 @@ def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None
     """
     if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < inf):
         raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
-    reporter = Reporter(resolve(**settings))
-    reporter.report._data.gpu_memory, reporter.report._data.gpus = gpu_memory, gpus.of_this_machine()
+    reporter = Reporter(replace(resolve(**settings), options=CheckOptions(gpu_memory, gpus.of_this_machine())))
     with reporter.catch_internal("all"), host_as_default():
         if can_fork():
             return _check_in_child(reporter.settings, reporter.report, trainer, max_rows)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainguard.core.report_data import Job
+from trainguard.core.report_data import JobDescription
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class Setup:
     label_smoothing: bool = False
     args: Any = field(default=None, repr=False)
     """The TrainingArguments, for users' own rules."""
-    job: Job = field(default_factory=Job)
+    job: JobDescription = field(default_factory=JobDescription)
     hyperparameters: Hyperparameters = Hyperparameters()
     framework: Framework | None = None
     """The one that has built the trainer, in whose keys fixes are given."""

@@ -22,7 +22,7 @@ from trainguard.preflight.remote_data import FirstRows
 
 
 @dataclass
-class Job:
+class ConfigJob:
     """A config, the way in which it is built, and the real Trainer that results."""
 
     config: Config
@@ -75,13 +75,13 @@ class Dialect:
         weights: bool = False,
         max_rows: int | None = None,
         processes: int | None = None,
-    ) -> Job:
+    ) -> ConfigJob:
         """With a `scratch` folder the job is for checking, and has no `weights` unless asked."""
         keys = self.keys(**typed_values(config, self.keys))
         keys.validate(config)  # This comes first, so that a mistake in the keys does not wait for torch.
         has_weights = weights or scratch is None
         source = FirstRows(max_rows)
-        job = Job(config, self.schemas(config), scratch, collator, reporter, has_weights, source, processes)
+        job = ConfigJob(config, self.schemas(config), scratch, collator, reporter, has_weights, source, processes)
         module = "trl" if self.is_trl else self.name.replace("-", "_")  # Of this package.
         try:
             job.trainer = resolve_name(f"{__name__}.{module}:build")(job, keys)

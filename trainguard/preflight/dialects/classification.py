@@ -11,7 +11,7 @@ from trainguard.checks.config.facts import Conflict
 from trainguard.checks.data.facts import UnseenLabels
 from trainguard.checks.run.facts.evaluation import EvalFailure
 from trainguard.engine.bad_input import BadInput
-from trainguard.preflight.dialects import Job, loading, metrics
+from trainguard.preflight.dialects import ConfigJob, loading, metrics
 from trainguard.preflight.dialects.keys import GLUE_COLUMNS, RUN_CLASSIFICATION_KEYS, ClassificationKeys
 from trainguard.preflight.dialects.labelled import LabelledSplits
 from trainguard.preflight.dialects.loading import Columns, ModelLoader, texts
@@ -40,7 +40,7 @@ class Labels:
         return float(label) if self.problem_type == _REGRESSION else self.ids.get(label, _UNLABELLED)
 
 
-def build(job: Job, keys: ClassificationKeys) -> Any:
+def build(job: ConfigJob, keys: ClassificationKeys) -> Any:
     args = loading.load_arguments(job, transformers.TrainingArguments)
     loader = ModelLoader.for_script(job, keys)
     model_config = loader.config(keys.config_name)
@@ -89,7 +89,7 @@ def build(job: Job, keys: ClassificationKeys) -> Any:
     return loading.make_trainer(job, args, model, tokenizer, collator, rows, compute_metrics)
 
 
-def _load_splits(job: Job, keys: ClassificationKeys, args: Any) -> LabelledSplits:
+def _load_splits(job: ConfigJob, keys: ClassificationKeys, args: Any) -> LabelledSplits:
     if keys.test_file and keys.files and not args.do_predict:
         problem = "the script loads test_file only with do_predict, and then stops because it has no test split"
         raise conflict("test_file", job.config.where("test_file"), problem, "set do_predict: true, or remove test_file")
@@ -109,11 +109,11 @@ def _load_splits(job: Job, keys: ClassificationKeys, args: Any) -> LabelledSplit
     return splits
 
 
-def _has_general_key(job: Job) -> bool:
+def _has_general_key(job: ConfigJob) -> bool:
     return any(job.config.value(key) is not None for key in RUN_CLASSIFICATION_KEYS)
 
 
-def _script(job: Job, keys: ClassificationKeys, train: Any, label: str) -> str:
+def _script(job: ConfigJob, keys: ClassificationKeys, train: Any, label: str) -> str:
     has_lists = label in train.column_names and _is_list(train.data.column(label).type)
     return GENERAL if (_has_general_key(job) or has_lists) and not keys.task_name else GLUE
 
@@ -129,7 +129,7 @@ def _text_columns(keys: ClassificationKeys, has_general_key: bool, present: list
 
 
 def _require_fitting_columns(
-    job: Job, keys: ClassificationKeys, splits: LabelledSplits, script: str, columns: tuple[str, ...]
+    job: ConfigJob, keys: ClassificationKeys, splits: LabelledSplits, script: str, columns: tuple[str, ...]
 ) -> None:
     train = splits.raw["train"]
     for name in keys.remove_columns.split(",") if keys.remove_columns else ():
@@ -143,7 +143,7 @@ def _require_fitting_columns(
             raise conflict("text_column_names", where, problem, f"name the texts in text_column_names, for {GENERAL}")
 
 
-def _read_labels(job: Job, keys: ClassificationKeys, splits: LabelledSplits, script: str, column: str) -> Labels:
+def _read_labels(job: ConfigJob, keys: ClassificationKeys, splits: LabelledSplits, script: str, column: str) -> Labels:
     present = {split: rows for split, rows in splits.raw.items() if column in rows.column_names}
     values = {split: rows.with_format("arrow")[:].column(column) for split, rows in present.items()}
     for split in splits.for_trainer:
@@ -185,7 +185,7 @@ def _report_unseen(splits: LabelledSplits, split: str, values: Any, unseen: set[
         splits.reporter.emit(fact, "eval" if split == "validation" else split)
 
 
-def _note_script_limits(job: Job, keys: ClassificationKeys, script: str, columns: tuple[str, ...]) -> None:
+def _note_script_limits(job: ConfigJob, keys: ClassificationKeys, script: str, columns: tuple[str, ...]) -> None:
     """What the scripts insist on, though `examples/train.py` and adapted copies of them train without it."""
     needs = {}
     endings = {Path(file).suffix for file in keys.files.values()}
@@ -207,7 +207,7 @@ def _require_same_head(model_config: Any, labels: Labels, where: str) -> None:
         raise conflict("ignore_mismatched_sizes", where, problem, "set ignore_mismatched_sizes: true for a new head")
 
 
-def _require_two_classes(job: Job, keys: ClassificationKeys, labels: Labels, rows: Any, args: Any) -> None:
+def _require_two_classes(job: ConfigJob, keys: ClassificationKeys, labels: Labels, rows: Any, args: Any) -> None:
     is_binary_metric = keys.metric_name in metrics.BINARY and not args.prediction_loss_only
     if job.reporter and is_binary_metric and labels.problem_type == _ONE_LABEL:
         count = len(rows.unique("label"))

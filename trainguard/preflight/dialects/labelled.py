@@ -9,7 +9,7 @@ from trainguard.checks.data.readers.files.loaded import inspect_loaded
 from trainguard.checks.data.readers.files.loading import local_files, split_name
 from trainguard.engine.bad_input import EmptySplit, as_bad_input
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects import ConfigJob
 from trainguard.preflight.dialects.keys import LOADERS, LabelledKeys
 from trainguard.preflight.dialects.loading import Columns, load_data, pick_split
 from trainguard.preflight.dialects.refusal import conflict
@@ -19,7 +19,7 @@ class LabelledSplits:
     """Such a script loads all of its files in one call."""
 
     def __init__(
-        self, job: Job, keys: LabelledKeys, args: Any, *, test_file: str | None, also: Collection[str | None] = ()
+        self, job: ConfigJob, keys: LabelledKeys, args: Any, *, test_file: str | None, also: Collection[str | None] = ()
     ) -> None:
         """`also` names the splits that may be chosen besides `train`, `validation` and `test`."""
         self._config, self._keys, self._args = job.config, keys, args

@@ -13,7 +13,7 @@ from trainguard.checks.data.readers.files.loaded import inspect_loaded
 from trainguard.checks.data.readers.files.loading import local_files
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input
-from trainguard.preflight.dialects import Job, loading, metrics
+from trainguard.preflight.dialects import ConfigJob, loading, metrics
 from trainguard.preflight.dialects.keys import LOADERS
 from trainguard.preflight.dialects.keys import LanguageModelingKeys as Keys
 from trainguard.preflight.dialects.loading import Columns, ModelLoader
@@ -25,7 +25,7 @@ _FALLBACK_LENGTH = 1024
 _BYTES_A_TOKEN = 8
 
 
-def build(job: Job, keys: Keys) -> Any:
+def build(job: ConfigJob, keys: Keys) -> Any:
     args = loading.load_arguments(job, transformers.TrainingArguments)
     loader = ModelLoader.for_script(job, keys, dtype=keys.dtype, attn_implementation=keys.attn_implementation)
     model_config = _model_config(loader, keys)
@@ -100,7 +100,7 @@ def _unread(config: Config, keys: Keys, *, masked: bool) -> list[str]:
     return [f"{config.where(key)}: {key!r} is not read, as {why}" for key, why in idle.items() if key in config.entries]
 
 
-def _load_splits(job: Job, keys: Keys, *, masked: bool, evaluates: bool) -> dict[str, Any]:
+def _load_splits(job: ConfigJob, keys: Keys, *, masked: bool, evaluates: bool) -> dict[str, Any]:
     """The raw splits that the run reads. Where there is no `validation`, it is cut from `train`."""
     reporter, options = job.reporter, {"cache_dir": keys.cache_dir, "token": keys.token, "streaming": keys.streaming}
     files = local_files(keys.dataset_name, keys.files) if reporter else {}

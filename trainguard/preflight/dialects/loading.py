@@ -12,7 +12,7 @@ from trainguard.compat.datasets_ import means_no_rows, no_download_count
 from trainguard.compat.transformers_ import weightless
 from trainguard.compat.weight_files import holds_weights
 from trainguard.engine.bad_input import BadInput, EmptySplit, as_bad_input
-from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects import ConfigJob
 from trainguard.preflight.dialects.keys import ScriptKeys
 from trainguard.preflight.dialects.refusal import as_refusal, conflict
 from trainguard.preflight.user_collator import make_collator
@@ -25,7 +25,7 @@ _RESUME = "resume_from_checkpoint"
 _NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", "attn_implementation")
 
 
-def load_arguments(job: Job, schema: type, reader: str = "Trainer") -> Any:
+def load_arguments(job: ConfigJob, schema: type, reader: str = "Trainer") -> Any:
     values = typed_values(job.config, schema)
     # The parsers of TRL and Transformers hand on a file's `true` as it is. On a command line it is a folder's name.
     if _RESUME in values and isinstance(resume := job.config.value(_RESUME), bool):
@@ -41,13 +41,13 @@ def load_arguments(job: Job, schema: type, reader: str = "Trainer") -> Any:
         return schema(**values)
 
 
-def pad_multiple(job: Job) -> int | None:
+def pad_multiple(job: ConfigJob) -> int | None:
     """The scripts pad to a multiple of 8 under fp16. The config tells, since a check switches fp16 off."""
     return 8 if typed_values(job.config, transformers.TrainingArguments).get("fp16") else None
 
 
 def make_trainer(
-    job: Job, args: Any, model: Any, tokenizer: Any, collator: Any, rows: dict[str, Any], compute_metrics: Any
+    job: ConfigJob, args: Any, model: Any, tokenizer: Any, collator: Any, rows: dict[str, Any], compute_metrics: Any
 ) -> Any:
     """The user's collator, if there is one, replaces the script's `collator`."""
     kind = transformers.Seq2SeqTrainer if type(args) is transformers.Seq2SeqTrainingArguments else transformers.Trainer
@@ -66,7 +66,7 @@ def make_trainer(
 class ModelLoader:
     """Loads the config, tokenizer and model. `options` are what the job's script passes to `from_pretrained`."""
 
-    def __init__(self, job: Job, name: str | None, options: dict[str, Any]) -> None:
+    def __init__(self, job: ConfigJob, name: str | None, options: dict[str, Any]) -> None:
         self._job, self._name, self._options = job, name, dict(options)
         self._hub = {key: options[key] for key in _HUB_OPTIONS if options.get(key) is not None}
         self.where = job.config.where("config_name", "model_name_or_path", "model_type")
@@ -79,7 +79,7 @@ class ModelLoader:
             job.disabled += [f"model_init_kwargs.{key}" for key in _NEEDS_MACHINE if options.get(key)]
 
     @classmethod
-    def for_script(cls, job: Job, keys: ScriptKeys, **options: Any) -> "ModelLoader":
+    def for_script(cls, job: ConfigJob, keys: ScriptKeys, **options: Any) -> "ModelLoader":
         hub = {name: getattr(keys, name) for name in ("cache_dir", "token", "trust_remote_code")}
         return cls(job, keys.model_name_or_path, {"revision": keys.model_revision, **hub, **options})
 
@@ -119,7 +119,7 @@ class ModelLoader:
             return built
 
 
-def load_data(job: Job, path: str, files: Files, where: str, **options: Any) -> Any:
+def load_data(job: ConfigJob, path: str, files: Files, where: str, **options: Any) -> Any:
     """Calls `load_dataset(path, **options)`, and explains a failure from the local `files` that the call reads."""
     source = options.get("data_files") or path
     if isinstance(source, dict):

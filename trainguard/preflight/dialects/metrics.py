@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from trainguard.checks.run.facts.evaluation import ScriptMetrics
-from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects import ConfigJob
 
 ACCURACY = ("accuracy",)
 ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum", "gen_len")
@@ -19,7 +19,7 @@ SELF_NAMED = (*BINARY, "accuracy", "mse", "mae", "matthews_correlation", "pearso
 """Metrics of the `evaluate` package that report one value, under their own name."""
 
 
-def declare(job: Job, args: Any, script: str, computed: tuple[str, ...] | None) -> Any:
+def declare(job: ConfigJob, args: Any, script: str, computed: tuple[str, ...] | None) -> Any:
     """Tells the rules what `script` computes. Returns the `compute_metrics` of a trainer that is only checked."""
     if not job.scratch:
         return None

@@ -11,7 +11,7 @@ from trainguard.checks.config.facts import WrongValue
 from trainguard.checks.config.readers.keys import is_typo
 from trainguard.engine.bad_input import cause
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects import ConfigJob
 from trainguard.preflight.dialects.refusal import conflict, wrong_value
 
 _KEY = "reward_funcs"
@@ -32,7 +32,7 @@ def own_names(names: Any) -> list[str]:
     return [name for name in given if "." not in name and not _nearest(name)]
 
 
-def load_rewards(job: Job, script: Any) -> list[Any]:
+def load_rewards(job: ConfigJob, script: Any) -> list[Any]:
     """In a check, a function that cannot be had has a stand-in, so that the rest of the job is still built."""
     rewards = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
     if isinstance(name := job.config.value(_KEY), str):
@@ -53,7 +53,7 @@ def _nearest(name: str) -> str | None:
     )
 
 
-def _load(job: Job, name: str) -> Any:
+def _load(job: ConfigJob, name: str) -> Any:
     module, _, attribute = name.rpartition(".")
     reason, fix = "TRL has no reward of that name", None
     if module:

@@ -10,7 +10,7 @@ from trainguard.checks.config.readers.read import Config
 from trainguard.checks.data.facts import Truncation
 from trainguard.core.facts.batch import IGNORE
 from trainguard.engine.bad_input import as_bad_input
-from trainguard.preflight.dialects import Job, loading, metrics
+from trainguard.preflight.dialects import ConfigJob, loading, metrics
 from trainguard.preflight.dialects.keys import Seq2SeqKeys
 from trainguard.preflight.dialects.labelled import LabelledSplits
 from trainguard.preflight.dialects.loading import Columns, ModelLoader, texts
@@ -27,7 +27,7 @@ _KNOWN_COLUMNS = {
 }
 
 
-def build(job: Job, keys: Seq2SeqKeys) -> Any:
+def build(job: ConfigJob, keys: Seq2SeqKeys) -> Any:
     args = loading.load_arguments(job, transformers.Seq2SeqTrainingArguments)
     args.generation_max_length = args.generation_max_length or keys.val_max_target_length or keys.max_target_length
     args.generation_num_beams = keys.num_beams
@@ -67,7 +67,7 @@ def build(job: Job, keys: Seq2SeqKeys) -> Any:
     return loading.make_trainer(job, args, model, tokenizer, collator, rows, metrics.declare(job, args, *script))
 
 
-def _report_cut_targets(job: Job, splits: LabelledSplits, encode: Any, limit: int) -> None:
+def _report_cut_targets(job: ConfigJob, splits: LabelledSplits, encode: Any, limit: int) -> None:
     sample = splits.raw["train"][:: len(splits.raw["train"]) // _MEASURED_ROWS + 1]
     lengths = np.array([len(row) for row in encode(sample, target_length=None)["labels"]])
     if len(lengths) and job.reporter is not None:

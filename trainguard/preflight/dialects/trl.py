@@ -19,7 +19,7 @@ from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
 from trainguard.compat.transformers_ import weightless
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input, cause
-from trainguard.preflight.dialects import Job
+from trainguard.preflight.dialects import ConfigJob
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split
 from trainguard.preflight.dialects.refusal import Refused, as_refusal
@@ -41,7 +41,7 @@ _OF_ROWS = ("chat-role-unknown", "data-file-misread", "column-missing", "labels-
 _USUAL_PROCESSES = (2, 4, 8, 16, 32, 64)
 
 
-def build(job: Job, keys: TrlKeys) -> Any:
+def build(job: ConfigJob, keys: TrlKeys) -> Any:
     config, reporter = job.config, job.reporter
     given = {key: value for schema in job.schemas for key, value in typed_values(config, schema).items()}
     with as_bad_input("config", "TRL refuses these arguments", str(config.path)):
@@ -122,7 +122,7 @@ def build(job: Job, keys: TrlKeys) -> Any:
     return trainer
 
 
-def _for_processes(job: Job) -> Any:
+def _for_processes(job: ConfigJob) -> Any:
     """The arguments of a trainer that generates. The batches of all processes together must hold whole groups."""
 
     def load(processes: int) -> Any:
@@ -148,7 +148,7 @@ def _wanted_columns(method: str, script: Any, args: Any) -> list[tuple[str, ...]
     return [(args.dataset_text_field,), *_COLUMNS[method]] if method == "SFT" else _COLUMNS[method]
 
 
-def _prepare_for_prompts(job: Job, parts: dict[str, Any]) -> None:
+def _prepare_for_prompts(job: ConfigJob, parts: dict[str, Any]) -> None:
     if job.collator:
         raise BadInput("usage", "--collator does not go with a trainer that generates its batches")
     if "prompt" not in next(iter(parts["train_dataset"])):
@@ -167,7 +167,7 @@ def _model(loader: ModelLoader, *, scores: bool) -> Any:
 
 
 def _load_splits(
-    job: Job, script: Any, mixture: Any, args: Any, wanted: list[tuple[str, ...]]
+    job: ConfigJob, script: Any, mixture: Any, args: Any, wanted: list[tuple[str, ...]]
 ) -> tuple[dict[str, Any], list[Path]]:
     """The `train` rows, the `eval` rows if the run evaluates, and the local files that they come from."""
     config, reporter = job.config, job.reporter
@@ -208,7 +208,7 @@ def _load_splits(
     return splits, paths
 
 
-def _inspect_part(job: Job, part: Any, mixture: Any, wanted: list[tuple[str, ...]], where: str) -> list[Path]:
+def _inspect_part(job: ConfigJob, part: Any, mixture: Any, wanted: list[tuple[str, ...]], where: str) -> list[Path]:
     """Loads one dataset of a mixture alone, while its rows still match its lines. TRL then finds it in the cache."""
     if (reporter := job.reporter) is None:
         return []

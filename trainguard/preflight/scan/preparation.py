@@ -12,7 +12,7 @@ from trainguard.checks.data.readers.examples import read_examples
 from trainguard.checks.data.readers.files import json_file
 from trainguard.checks.data.readers.files.lines import format_of
 from trainguard.checks.data.readers.tokenized_rows import id_columns, is_cut_at_limit, read_dropped, read_truncation
-from trainguard.compat.trl_preparation import WATCHED, Preparation, tapped
+from trainguard.compat.trl_preparation import WATCHED, WITH_PROMPTS, Preparation, tapped
 from trainguard.core.findings import summarise
 from trainguard.engine.errors import internal_error
 from trainguard.engine.reporter import Reporter
@@ -65,7 +65,7 @@ def _read_texts(reporter: Reporter, preparation: Preparation, rows: Any, files: 
     if preparation.split == "train":
         eos = getattr(getattr(preparation.tokenizer, "tokenizer", preparation.tokenizer), "eos_token", None)
         if examples := read_examples(rows, preparation.args, eos, READ_EXAMPLES):
-            reporter.report._data.has_prompts = True
+            WITH_PROMPTS.add(preparation.trainer)
             reporter.emit(examples, "train")
 
 

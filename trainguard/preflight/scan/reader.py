@@ -18,6 +18,7 @@ from trainguard.batches.loader_tap import LoaderTap
 from trainguard.checks.batch.facts import BuildFailure, EmptyData
 from trainguard.checks.data.facts import LabelColumn
 from trainguard.compat.torch_.loader import before_device, is_transparent, new_fetcher, unsharded
+from trainguard.compat.trl_preparation import WITH_PROMPTS
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.facts.supervision import Supervision
@@ -70,7 +71,7 @@ class SplitReader:
         except UserCodeError as error:
             self._reporter.emit(BuildFailure("data set", str(error), error.location))
         self._passes.conclude()
-        if self._is_train and self._reporter.report._data.has_prompts and self._stats.trains_prompts:
+        if self._is_train and self._guard.run.trainer in WITH_PROMPTS and self._stats.trains_prompts:
             summarise(self._reporter.report, "loss", _PROMPTS_IN_LOSS)
         return self._stats.summary(scanned, limit)
 

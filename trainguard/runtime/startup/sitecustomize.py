@@ -19,7 +19,9 @@ def _start() -> None:
     try:
         if sys.version_info >= _OLDEST:
             _load_package(here.parents[1])
-            module = "trainguard.preflight.harmless.children" if is_checked else "trainguard.runtime.guarded_program"
+            module = (
+                "trainguard.preflight.side_effects.children" if is_checked else "trainguard.runtime.guarded_program"
+            )
             import_module(module).start_child()
     except Exception as error:
         if is_checked:  # Python would print the error and go on, outside the private view.

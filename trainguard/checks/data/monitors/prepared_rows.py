@@ -9,7 +9,7 @@ from trainguard.checks.data.readers.examples import read_examples
 from trainguard.checks.monitor import Monitor
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.ownership import is_user_defined
-from trainguard.compat.trl_preparation import WATCHED, length_limit, prepares_rows
+from trainguard.compat.trl_preparation import WATCHED, WITH_PROMPTS, length_limit, prepares_rows
 from trainguard.compat.trl_rollouts import has_own_rollouts
 
 LIVE_ROWS, CHECKED_ROWS = 256, 20_000
@@ -59,7 +59,7 @@ class PreparationMonitor(Monitor):
             return  # The text may have been made from the messages, with no template.
         eos = self.setup.tokenizer.source.eos_token if self.setup.tokenizer else None
         if examples := read_examples(rows, args, eos, LIVE_ROWS if self.live else CHECKED_ROWS):
-            self.reporter.report._data.has_prompts = True
+            WITH_PROMPTS.add(self.trainer)
             self.emit(examples, "train")
         self._try_template(first if self.live else rows)
 

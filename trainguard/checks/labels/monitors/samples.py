@@ -15,6 +15,7 @@ from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import Finding, Report, skip
 from trainguard.core.masking import MASK, secrets_in
 from trainguard.core.report_data import Role, Span, Token, TokenRow
+from trainguard.core.settings import CheckOptions
 from trainguard.engine.log import logger
 from trainguard.inspection.source import describe
 from trainguard.probes.probe_batch import documents
@@ -28,14 +29,14 @@ _SPAN_END, _ROW_TOKENS = 160, 2048
 class SampleCollector:
     """Keeps the first rows, and one for each finding that a batch leads to."""
 
-    def __init__(self, report: Report, setup: Setup, *, live: bool) -> None:
+    def __init__(self, report: Report, setup: Setup, options: CheckOptions, *, live: bool) -> None:
         self._report = report
         self._data = data = report._data
         data.rows.clear()
         data.lengths.clear()
         data.limit, data.positions = length_limit(setup.args), setup.model.max_positions
-        self._layout = TokenRows(setup, abridged=data.abridged)
-        self._wanted, self._named = data.wanted_rows, MAX_NAMED_ROWS if data.abridged else 0
+        self._layout = TokenRows(setup, abridged=options.shortens_rows)
+        self._wanted, self._named = options.shown_rows, MAX_NAMED_ROWS if options.shortens_rows else 0
         self._measured = MEASURED_BATCHES if live else 0
 
     def take(self, supervision: Supervision, findings: list[Finding]) -> None:

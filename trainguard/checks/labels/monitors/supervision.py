@@ -61,7 +61,9 @@ class SupervisionMonitor(Monitor):
         """By their number, copies of the batches whose pass is to be measured. The pass may write into the batch."""
         self._measured: set[int] = set()
         self._terms: tuple[LossTerms, Batch] | None = None
-        self._samples = SampleCollector(self.reporter.report, self.setup, live=self.live)
+        self._samples = SampleCollector(
+            self.reporter.report, self.setup, self.reporter.settings.options, live=self.live
+        )
         if self.setup.generates:
             self._measures, self._padding_unmeasured = 0, False
         if not model.causal or self.setup.generates:

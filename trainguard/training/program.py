@@ -25,7 +25,7 @@ def program_for(config: Config, dialect_name: str | None, arguments: list[str]) 
     if isinstance(dialect, Dialect):
         if dialect.is_trl and not is_launched and any(config.value(key) for key in _LAUNCHES):
             return Program("command", *_first_and_rest([*dialect.name.split("-"), "--config", path, *arguments]))
-        return Program("module", "trainguard.preflight.train_config", [path, "--dialect", dialect.name, *arguments])
+        return Program("module", "trainguard.training.train_config", [path, "--dialect", dialect.name, *arguments])
     dialect.require_installed(config)
     values = {key: entry.value for key, entry in config.entries.items()}
     if is_launched:

@@ -4,8 +4,8 @@ import sys
 from typing import NoReturn
 
 from trainguard.compat.patcher import Patcher
-from trainguard.preflight.harmless.no_training import forbid_training
-from trainguard.preflight.harmless.no_uploads import forbid_uploads
+from trainguard.preflight.side_effects.no_training import forbid_training
+from trainguard.preflight.side_effects.no_uploads import forbid_uploads
 from trainguard.runtime.after_import import after_import
 from trainguard.sandbox import inside, worker
 

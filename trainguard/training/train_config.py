@@ -10,13 +10,13 @@ from trainguard.checks.run.facts.resuming import UnusableCheckpoint
 from trainguard.core.findings import TrainGuardError
 from trainguard.engine.bad_input import BadInput, EmptySplit
 from trainguard.engine.reporter import Reporter
-from trainguard.preflight.dialects import DIALECTS, Dialect, Job
+from trainguard.preflight.dialects import DIALECTS, ConfigJob, Dialect
 from trainguard.preflight.dialects.detect import choose
 from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import error_for, printable
 
 
-def key_problems(job: Job) -> list[str]:
+def key_problems(job: ConfigJob) -> list[str]:
     reporter = Reporter()
     check_keys(job.config, job.schemas, reporter, reader="this script")
     return [f"{finding.location}: {finding.message}" for finding in reporter.report.findings]

@@ -1,0 +1,1 @@
+"""Trains a config for `trainguard run CONFIG`."""
