@@ -169,3 +169,11 @@ def test_quick_answers_import_no_torch(arguments, status):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == status
     assert "typer" in imported and "torch" not in imported
+
+
+def test_verbose_gives_the_status_of_every_rule(check):
+    short, full = check("c.yaml")[1], check("c.yaml", "--verbose")[1]
+    assert "during training: use TrainGuardCallback" in short
+    assert "not applicable" not in short
+    assert [rule for rule in catalogue() if rule not in full] == []
+    assert short.splitlines()[-1] == full.splitlines()[-1]

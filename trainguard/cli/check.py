@@ -40,6 +40,7 @@ SelectOption = Annotated[
 IgnoreOption = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
 ]
+VerboseOption = Annotated[bool, typer.Option("--verbose", help="List the status of every rule, with its reason.")]
 OverridesOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config.")
 ]
@@ -72,6 +73,7 @@ def command(
     select: SelectOption = None,
     ignore: IgnoreOption = None,
     strict: StrictOption = False,
+    verbose: VerboseOption = False,
     overrides: OverridesOption = None,
     collator: CollatorOption = None,
     max_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Look at only N rows a split.")] = None,
@@ -126,7 +128,7 @@ def command(
             output.problem(str(problem))
         has_more_to_say = bool(report.findings) or len(report.skipped) != 1
 
-    conclude(report, form, page, strict=strict, has_more_to_say=has_more_to_say)
+    conclude(report, form, page, strict=strict, verbose=verbose, has_more_to_say=has_more_to_say)
 
 
 def _check_program(
@@ -149,12 +151,14 @@ def _check_program(
     check_script(target, arguments, module, reporter, max_rows, load_weights, ignore or [], **options)
 
 
-def conclude(report: Report, form: Format, page: Path | None, *, strict: bool, has_more_to_say: bool) -> NoReturn:
+def conclude(
+    report: Report, form: Format, page: Path | None, *, strict: bool, verbose: bool, has_more_to_say: bool
+) -> NoReturn:
     """Print the report, write its page, and exit with the status of its verdict."""
     if form is Format.json:
         print(report_json(report))
-    elif has_more_to_say:
-        output.text(report_text(report))
+    elif has_more_to_say or verbose:
+        output.text(report_text(report, verbose=verbose))
     elif "dialect" in report._summary:
         output.text(f"dialect: {report._summary['dialect']}")
     if page is not None:

@@ -6,7 +6,16 @@ from typing import Annotated
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.check import Format, FormatOption, IgnoreOption, PageOption, SelectOption, StrictOption, conclude
+from trainguard.cli.check import (
+    Format,
+    FormatOption,
+    IgnoreOption,
+    PageOption,
+    SelectOption,
+    StrictOption,
+    VerboseOption,
+    conclude,
+)
 from trainguard.core.findings import Report
 from trainguard.core.settings import listed, resolve
 from trainguard.engine.bad_input import BadInput
@@ -28,6 +37,7 @@ def command(
     select: SelectOption = None,
     ignore: IgnoreOption = None,
     strict: StrictOption = False,
+    verbose: VerboseOption = False,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Load weights from .bin files.")] = False,
 ) -> None:
@@ -50,4 +60,4 @@ def command(
         record_problem(report, problem)
         output.problem(str(problem))
         has_more_to_say = bool(report.findings)
-    conclude(report, form, page, strict=strict, has_more_to_say=has_more_to_say)
+    conclude(report, form, page, strict=strict, verbose=verbose, has_more_to_say=has_more_to_say)

@@ -52,7 +52,7 @@ class Skipped:
 
 
 class LiveOnly(Skipped):
-    """What preflight never judges, and leaves to the live guard."""
+    """The rule can only be checked during training, so preflight skips it."""
 
 
 class NotApplicable(Skipped):
@@ -74,7 +74,7 @@ class Accounts:
     """The `skipped` entries that only say how far the last loop got."""
     live_only: set[Skipped] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
-    """The rules of the families that are listed as skipped for a failure of trainguard's own."""
+    """The rules of the families that are listed as skipped for a bug in trainguard."""
     examined_batches: bool = False
 
 

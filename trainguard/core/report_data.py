@@ -1,4 +1,4 @@
-"""What a report shows beside its findings: rows token by token, their lengths, and the course of a run."""
+"""What a report shows beside its findings: rows token by token, their lengths, and training curves."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -100,7 +100,7 @@ def _stored() -> tuple[Path | None, dict[str, Any]]:
 
 
 def _custom_ids(stored: Any) -> dict[str, str]:
-    """pyproject.toml serves many programs, and may name a user's rule that this one was not given."""
+    """pyproject.toml serves many programs, and may name a custom rule that this one was not given."""
     names = stored if isinstance(stored, list | dict) else ()
     return {name: name.partition("/")[0] for name in names if isinstance(name, str) and "/" in name}
 

@@ -8,7 +8,7 @@ MAX_CAUSE_CHARS = 400
 
 
 class BadInput(Exception):
-    """The config, model, data or collator (the `subject`) cannot be reached or understood."""
+    """The config, model, data or collator (the `subject`) cannot be loaded or parsed."""
 
     def __init__(self, subject: str, message: str, where: str | None = None) -> None:
         super().__init__(f"{where}: {message}" if where else message)
@@ -23,8 +23,8 @@ class BadInput(Exception):
 class EmptySplit(BadInput):
     """The data was read, and there is nothing in it to train on."""
 
-    def __init__(self, reason: str, split: str, where: str, fix: str = "name data that has text") -> None:
-        super().__init__("data", f"the data set is empty: {reason}", where)
+    def __init__(self, reason: str, split: str, where: str, fix: str = "Use a dataset that has rows with text") -> None:
+        super().__init__("data", f"the dataset is empty: {reason}", where)
         self.split = split
         self.fix = fix
 

@@ -1,4 +1,4 @@
-"""Keeps trainguard's own bugs from costing a run."""
+"""Keeps a bug in trainguard from stopping a run."""
 
 import os
 import re
@@ -13,7 +13,7 @@ class InternalError(Skipped):
 
 
 class LostDevice(InternalError):
-    """trainguard was the first to hear that a kernel of the run has failed. The reason ends in the device's error."""
+    """A kernel of the run has failed, and the error surfaced in trainguard's code. The reason ends in the device's error."""
 
 
 LOST = "a kernel of the run has failed, and the device can no longer be used: "

@@ -61,7 +61,7 @@ def joined(parts: list[Part], shown: Report) -> Report:
     accounts.settled = [entry for entry in accounts.settled if entry.rule not in accounts.judged]
     reached = {entry.rule for entry in whole.skipped} | accounts.inapplicable.keys()
     whole.skipped += {entry.rule: entry for entry in accounts.settled if entry.rule not in reached}.values()
-    # No evaluation completes an interrupted training.
+    # An evaluation does not complete an interrupted training run.
     last_training = [part for part in parts if part.kind == "training"][-1:]
     unfinished = [part.report._unfinished for part in (*last_training, parts[-1]) if part.report._unfinished]
     set_ended(whole, not unfinished, *unfinished[:1])
@@ -70,12 +70,12 @@ def joined(parts: list[Part], shown: Report) -> Report:
 
 
 def _add(whole: Report, part: Part, resumed_at: int | None) -> None:
-    """`resumed_at` is the step from which a later part trained on, so this part's further steps left no trace."""
+    """`resumed_at` is the step from which a later part resumed, so this part's later steps were discarded."""
     report, accounts = part.report, whole._accounts
     for finding in report.findings:
         is_past = resumed_at is not None and (part.stops_on_error or (finding.step or 0) > resumed_at)
         if finding.severity == "error" and is_past:
-            message = f"an error before the run was resumed from step {resumed_at:,}: {finding.message}"
+            message = f"Earlier error, before the run was resumed from step {resumed_at:,}: {finding.message}"
             finding = replace(finding, severity="note", message=message)
         record(whole, finding)
     for entry in report.skipped:

@@ -14,7 +14,7 @@ _FEW_POINTS = 60
 
 @dataclass(frozen=True)
 class Mark:
-    """An upright line."""
+    """A vertical line."""
 
     at: float
     label: str
@@ -35,7 +35,7 @@ class Chart:
     dots: list[tuple[float, float]] = field(default_factory=list)
     nonfinite: list[float] = field(default_factory=list)
     levels: list[Mark] = field(default_factory=list)
-    """Level lines."""
+    """Horizontal lines."""
 
 
 class _Axis:

@@ -159,18 +159,18 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% for c in rewards %}{{ chart(c) }}{% endfor %}
 {% endif %}
 {% if rollouts and rollouts.best %}
-<h2>What is paid for</h2>
+<h2>Completions with the highest and lowest rewards</h2>
 <p class="soft">If the worse completions are on the left, a reward has the wrong sign or is exploited.</p>
 <div class="pair">
-{% for title, tone, kept in [("Best paid", "pass", rollouts.best), ("Worst paid", "fail", rollouts.worst)] %}
+{% for title, tone, kept in [("Highest reward", "pass", rollouts.best), ("Lowest reward", "fail", rollouts.worst)] %}
 <div><h3>{{ title }}</h3>
-{% for paid in kept %}
+{% for sample in kept %}
 <article class="{{ tone }}">
-<h3><b>{{ '%.4g'|format(paid.total) }}</b> <small>step {{ paid.step }}
-{%- for name in rollouts.functions %}; {{ name }} {{ '%.4g'|format(paid.rewards[loop.index0]) }}{% endfor -%}
+<h3><b>{{ '%.4g'|format(sample.total) }}</b> <small>step {{ sample.step }}
+{%- for name in rollouts.functions %}; {{ name }} {{ '%.4g'|format(sample.rewards[loop.index0]) }}{% endfor -%}
 </small></h3>
-<p class="message soft">{{ paid.prompt }}</p>
-<p class="message">{{ paid.completion or '(empty)' }}</p>
+<p class="message soft">{{ sample.prompt }}</p>
+<p class="message">{{ sample.completion or '(empty)' }}</p>
 </article>
 {% endfor %}
 </div>
@@ -179,7 +179,7 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% endif %}
 
 {% if curves %}
-<h2>The course of the run</h2>
+<h2>Training curves</h2>
 {% for c in curves %}{{ chart(c) }}{% endfor %}
 {% endif %}
 
@@ -191,7 +191,7 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% endfor %}
 </p>
 {% else %}
-<p>No training batch of tokens got as far as the checks of its labels.</p>
+<p>No batch of tokens reached the label checks.</p>
 {% endif %}
 {% for group in rows|side_by_side %}
 <div class="{{ 'pair' if group|length > 1 else 'single' }}">
@@ -224,8 +224,8 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% endif %}
 
 <h2>Not checked</h2>
-{% if skipped %}{{ listing(skipped) }}{% else %}<p>No rule reported anything that it could not judge.</p>{% endif %}
-{% if later %}<details><summary>Left to the live guard</summary>{{ listing(later) }}</details>{% endif %}
+{% if skipped %}{{ listing(skipped) }}{% else %}<p>No rule was skipped.</p>{% endif %}
+{% if later %}<details><summary>Checked only during training</summary>{{ listing(later) }}</details>{% endif %}
 {% if inapplicable %}<details><summary>Not applicable</summary>{{ listing(inapplicable) }}</details>{% endif %}
 
 <h2>Checked</h2>

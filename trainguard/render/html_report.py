@@ -121,7 +121,7 @@ def _histograms(report: Report) -> Iterator[charts.Chart]:
 def _limit(cut: int | None, positions: int | None, longest: int) -> tuple[int | None, str]:
     """The limit to draw, and a sentence about it. One that is far away would squeeze the rows into a single bar."""
     if cut:
-        return cut, f"Rows are cut at {cut:,} tokens."
+        return cut, f"Rows are truncated at {cut:,} tokens."
     if positions:
         return positions if positions <= 4 * longest else None, f"The model has {positions:,} positions."
     return None, "No limit is known."
@@ -146,17 +146,17 @@ def _rewards(data: RolloutData, marks: list[charts.Mark]) -> Iterator[charts.Cha
         return charts.curve(title, caption, list(zip(steps, values, strict=True)), marks, limit)
 
     for name, values in zip(data.functions, means, strict=False):
-        yield curve(f"Reward: {name}", "The mean of a round, before its weight.", values)
+        yield curve(f"Reward: {name}", "Mean for each generation batch, before weighting.", values)
     yield curve("Groups with no advantage", "The share of prompts whose completions all got the same reward.", flat)
-    yield curve("Completion length", "The mean of a round, in tokens.", lengths, data.limit)
+    yield curve("Completion length", "Mean for each generation batch, in tokens.", lengths, data.limit)
 
 
 def _curves(data: ReportData, marks: list[charts.Mark]) -> Iterator[charts.Chart]:
-    if course := data.losses.points:
-        thinned = len(course) < course[-1][0] - course[0][0] + 1
+    if points := data.losses.points:
+        thinned = len(points) < points[-1][0] - points[0][0] + 1
         caption = "At evenly spaced steps." if thinned else "At each step."
-        yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in course], marks)
-    if norms := [(step, norm) for step, _, norm in course if norm is not None]:
+        yield charts.curve("Loss", caption, [(step, loss) for step, loss, _ in points], marks)
+    if norms := [(step, norm) for step, _, norm in points if norm is not None]:
         yield charts.curve("Gradient norm", "Before clipping.", norms, marks)
     if rates := data.rates.points:
-        yield charts.curve("Learning rate", "Of the first parameter group that has one.", rates, marks)
+        yield charts.curve("Learning rate", "First parameter group.", rates, marks)

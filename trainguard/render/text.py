@@ -5,15 +5,16 @@ import re
 import shlex
 import subprocess
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from trainguard.core.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
 from trainguard.core.masking import masked
 from trainguard.render.plan import plan_lines
 
-# Control characters and bidirectional overrides: training text must not be able to steer a terminal.
+# Control characters and bidirectional overrides: training text must not be able to control a terminal.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _INDENT = " " * 9
+MAX_LISTED_RULES = 12
 
 
 def printable(text: str) -> str:
@@ -84,15 +85,33 @@ def summary_line(report: Report) -> str:
     return f"{headline(report)}: {details(report)}"
 
 
-def report_text(report: Report) -> str:
+def report_text(report: Report, *, verbose: bool = False) -> str:
     ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     blocks = [finding_text(finding) for finding in ordered]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
     lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items()]
-    if later := {entry.rule for entry in left_to_run(report)}:
-        lines.append(f"during training: {counted(len(later), 'more rule')}, which only the live guard can judge")
-    lines += [f"not checked: {', '.join(rules)}: {reason}" for reason, rules in by_reason(gaps(report)).items()]
+    lines += _all_statuses(report) if verbose else _main_statuses(report)
     return "\n\n".join([*blocks, printable("\n".join([*lines, summary_line(report)]))])
+
+
+def _main_statuses(report: Report) -> Iterator[str]:
+    if later := {entry.rule for entry in left_to_run(report)}:
+        yield f"during training: use TrainGuardCallback or `trainguard run` to check {counted(len(later), 'more rule')}"
+    for reason, rules in by_reason(gaps(report)).items():
+        names = ", ".join(rules) if len(rules) <= MAX_LISTED_RULES else f"{len(rules)} rules (--verbose lists them)"
+        yield f"not checked: {names}: {reason}"
+
+
+def _all_statuses(report: Report) -> Iterator[str]:
+    if report.checked:
+        yield f"checked: {', '.join(report.checked)}"
+    groups = {
+        "not applicable": report.not_applicable,
+        "during training": left_to_run(report),
+        "not checked": gaps(report),
+    }
+    for title, entries in groups.items():
+        yield from (f"{title}: {', '.join(rules)}: {reason}" for reason, rules in by_reason(entries).items())
 
 
 def left_to_run(report: Report) -> list[Skipped]:

@@ -6,10 +6,10 @@ from trainguard.core.report_data import Role, Token, TokenRow
 from trainguard.render.text import counted, printable
 
 MEANINGS: dict[Role, str] = {
-    "trained": "the loss asks for this token",
+    "trained": "the model is trained to predict this token",
     "masked": "left out of the loss",
     "padding": "hidden by the attention mask",
-    "trained padding": "hidden by the attention mask, yet in the loss",
+    "trained padding": "hidden by the attention mask, but counted in the loss",
     "input": "read by the model",
 }
 

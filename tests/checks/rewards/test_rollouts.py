@@ -219,7 +219,7 @@ def test_the_page_plots_the_rewards_and_shows_what_is_paid_for_as_text(tmp_path)
     page = (kit.run_folder(tmp_path) / "report.html").read_text()
     titles = "Reward: varied", "Reward: overlong", "Groups with no advantage", "Completion length"
     assert [title for title in titles if f'aria-label="{title}"' not in page] == []
-    best, worst = page.split("What is paid for")[1].split("<h2>")[0].split("Worst paid")
+    best, worst = page.split("highest and lowest rewards")[1].split("<h2>")[0].split("Lowest reward")
     assert "<b>6</b>" in best and "<b>0</b>" in worst and "<b>0</b>" not in best
     assert "limit 4" in page and "&lt;script&gt;" in best and "<script>" not in page
 

@@ -1,4 +1,4 @@
-"""The moments at which users' own rules run."""
+"""The moments at which custom rules run."""
 
 from dataclasses import dataclass
 from typing import Any
