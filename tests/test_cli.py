@@ -171,8 +171,11 @@ def test_quick_answers_import_no_torch(arguments, status):
     assert "typer" in imported and "torch" not in imported
 
 
-def test_verbose_gives_the_status_of_every_rule(check):
-    short, full = check("c.yaml")[1], check("c.yaml", "--verbose")[1]
+def test_verbose_gives_the_status_of_every_rule(capfd):
+    assert cli.run(["check", "c.yaml"]) == 0
+    short = capfd.readouterr().out
+    assert cli.run(["check", "c.yaml", "--verbose"]) == 0
+    full = capfd.readouterr().out
     assert "during training: use TrainGuardCallback" in short
     assert "not applicable" not in short
     assert [rule for rule in catalogue() if rule not in full] == []

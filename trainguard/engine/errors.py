@@ -13,7 +13,7 @@ class InternalError(Skipped):
 
 
 class LostDevice(InternalError):
-    """A kernel of the run has failed, and the error surfaced in trainguard's code. The reason ends in the device's error."""
+    """A kernel of the run failed, and trainguard's code got the error. The reason ends in the device's error."""
 
 
 LOST = "a kernel of the run has failed, and the device can no longer be used: "
