@@ -29,8 +29,8 @@ from trainguard import TrainGuardCallback
 from trainguard.batches import loader_tap
 from trainguard.batches.collate import CollatorCall
 from trainguard.batches.fetcher import GuardedFetcher
+from trainguard.checks.layout.readers.attention import _LayoutHook
 from trainguard.compat.patcher import PatchedMethod
-from trainguard.tracing.attention import _LayoutHook
 
 RUN = "the run's own"
 AUDITED_STEPS = WARM_UP_STEPS - 2

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import trainguard
 from examples import strided_collective
 from tests import kit
-from trainguard.checks.layout.facts import StridedBuffer
+from trainguard.checks.layout.facts.buffers import StridedBuffer
 from trainguard.checks.layout.readers.heads import read_heads
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.distributed import default_store

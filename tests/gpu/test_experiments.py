@@ -14,7 +14,7 @@ import trainguard
 from tests import kit
 from tests.gpu import devices
 from tests.gpu import kit as gpu
-from trainguard.checks.layout.facts import FutureLeak, PaddingLeak, RowLeak
+from trainguard.checks.layout.facts.leaks import FutureLeak, PaddingLeak, RowLeak
 from trainguard.checks.layout.readers.axes import probe_axes
 from trainguard.checks.layout.readers.leaks import probe_leaks
 from trainguard.checks.update.monitors.nonfinite import _fails_alone

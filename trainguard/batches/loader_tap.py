@@ -48,7 +48,7 @@ class LoaderTap:
         for base in self._bases:
             if isinstance(inbox := getattr(compat.persistent_iterator(base), compat.NEXT_FROM_WORKERS, None), _Inbox):
                 inbox.tap = self
-            self._patcher.wrap(base, compat.CREATES_ITERATOR, partial(self._create_iterator, base))
+            compat.wrap_iterator_creation(self._patcher, base, partial(self._create_iterator, base))
 
     def take(self, iterator: Iterator[Any]) -> CollatedBatch | None:
         """The next batch, or None at the end."""
@@ -142,7 +142,7 @@ class LoaderTap:
         if user_method(base, compat.CREATES_ITERATOR):
             return create()  # It may wrap the iterator that would have to unpack what the workers send.
         with Patcher() as patcher:
-            patcher.set(base, "worker_init_fn", WorkerSetup(base.worker_init_fn, first_pass))
+            compat.replace_worker_init(patcher, base, WorkerSetup(base.worker_init_fn, first_pass))
             iterator = create()
         setattr(iterator, compat.NEXT_FROM_WORKERS, _Inbox(iterator, self))
         return iterator

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainguard.checks.layout.facts import Harm, StridedBuffer, UnjudgedBuffer
+from trainguard.checks.layout.facts.buffers import Harm, StridedBuffer, UnjudgedBuffer
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import collectives
 from trainguard.compat.torch_.collectives import RawBuffer

@@ -92,13 +92,6 @@ def _role_of(key: str) -> Role:
     return "labels" if is_labels_key(key) else "ids" if is_ids_key(key) else "indices"
 
 
-def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
-    return [tensor for part in parts if depth for tensor in tensors_in(part, depth - 1)]
-
-
 def copy_to(batch: Any, device: torch.device | str = "cpu") -> Any:
     """A copy of the batch that a model may do anything to."""
     if isinstance(batch, Tensor):

@@ -16,13 +16,12 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Any, NoReturn, TypeVar
 
 from trainguard.compat.models import is_out_of_memory
-from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.backward import keep_backward_working
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.compat.torch_.host import cpu_as_device
@@ -118,8 +117,17 @@ def _lack_of_memory(error: BaseException) -> NoResources | None:
 @dataclass
 class _Child:
     pipe: Any
-    waits_for_its_own: bool = False
+    is_waiting: bool = False
     replaces_a_device: bool = False
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """While it waits for a nested dry run, this process does not count as idle."""
+        before, self.is_waiting = self.is_waiting, True
+        try:
+            yield
+        finally:
+            self.is_waiting = before
 
 
 _this_child: _Child | None = None
@@ -195,9 +203,7 @@ class DryRun:
         return value
 
     def _wait(self, reader: Any) -> tuple[str, Any]:
-        with Patcher() as patcher:
-            if _this_child is not None:
-                patcher.set(_this_child, "waits_for_its_own", True)
+        with _this_child.waiting() if _this_child is not None else nullcontext():
             while reader.poll(SECONDS if self.confined else None):
                 try:
                     kind, value = pickle.loads(reader.recv_bytes())
@@ -274,7 +280,7 @@ def _give_up_when_idle(child: _Child, seconds: float, parent: int) -> None:
     used, since = 0.0, time.monotonic()
     while os.getppid() == parent:
         time.sleep(0.25)
-        if (now := time.process_time() - time.thread_time()) > used + 0.01 or child.waits_for_its_own:
+        if (now := time.process_time() - time.thread_time()) > used + 0.01 or child.is_waiting:
             used, since = now, time.monotonic()
         elif time.monotonic() - since > seconds:
             reason = "it waits for a thread or a process that a dry run does not have"

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from trainguard.checks.layout.facts import DeclaredShape
-from trainguard.checks.layout.facts.kernels import Breach, Call, Miscomputation, Refusal
+from trainguard.checks.layout.facts.kernels import ContractViolation, KernelCall, KernelRejection, WrongResult
+from trainguard.checks.layout.facts.shapes import DeclaredShape
 from trainguard.compat.torch_.extensions import kernel_name
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.findings import TrainGuardError
@@ -165,17 +165,17 @@ class Contract:
         expected = _reference.expectation(reference, args, kwargs)
         result = self._checked(self._run(args, kwargs), bound)
         if (difference := _reference.difference(result, [*args, *kwargs.values()], *expected)) is not None:
-            tell(Miscomputation(self._call(args, kwargs), difference))
+            tell(WrongResult(self._call(args, kwargs), difference))
         self._reference = None
         return result
 
-    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Call:
+    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> KernelCall:
         names = [term[0] for term in self._terms]
         values = [(names[at] if at < len(names) else f"argument {at}", value) for at, value in enumerate(args)]
         return call_facts(self._fn, [(name, value, True) for name, value in (*values, *kwargs.items())], caller())
 
     def _report(self, args: list[Any], kwargs: dict[str, Any], breach: tuple[str, str, str]) -> None:
-        tell(Breach(self._call(args, kwargs), *breach))
+        tell(ContractViolation(self._call(args, kwargs), *breach))
 
     def _report_result(self, problem: str) -> None:
         self._report([], {}, ("output", f"it {problem}", "correct the kernel, or the output in its contract"))
@@ -190,7 +190,7 @@ class Contract:
             return
         if (fact := kernel_fault(error) or refusal(error, self._call(args, kwargs))) is None:
             return
-        if isinstance(fact, Refusal) and fact.justified is not False:
+        if isinstance(fact, KernelRejection) and fact.justified is not False:
             error.add_note(f"trainguard: the arguments meet the contract of {fact.call.kernel}: {fact.call.listing}")
             keep(error, fact)
         else:

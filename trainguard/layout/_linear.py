@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from trainguard.checks.layout.facts import LinearCall, Shape
+from trainguard.checks.layout.facts.shapes import LinearCall, Shape
 from trainguard.inspection.source import caller
 from trainguard.layout._listener import raise_for
 

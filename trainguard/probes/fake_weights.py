@@ -95,7 +95,7 @@ def _without_masks(indices: Any) -> list[torch.Tensor | None]:
 @own_code
 def _may_be_large(func: Any, args: Any, kwargs: Any) -> bool:
     leaves = tree_leaves((args, kwargs))
-    tensors = list(tensors_in(leaves))
+    tensors = tensors_in(leaves)
     if func._schema.is_mutable or not all(map(has_values, tensors)):
         return False
     sizes = [size for tensor in tensors for size in tensor.shape] + [n for n in leaves if type(n) is int]

@@ -21,7 +21,7 @@ from trainguard.compat.torch_.host import is_on_host
 from trainguard.compat.torch_.probing import without_compiling
 from trainguard.compat.transformers_.building import leave_zero_init, use_eager_attention
 from trainguard.compat.transformers_.flash import use_plain_flash_attention
-from trainguard.compat.transformers_.trainer import custom_preparation, prepare_for_dry_run
+from trainguard.compat.transformers_.trainer import custom_preparation, prepare_for_dry_run, replace_model
 from trainguard.compat.trl_rollouts import generates
 from trainguard.core.facts.batch import Batch
 from trainguard.inspection.randomness import randomness_kept
@@ -36,8 +36,8 @@ from trainguard.isolation.dry_run import (
     without_the_device,
 )
 from trainguard.probes.fake_weights import fake_weights, fold_repeated_layers, replace_tensors
+from trainguard.probes.free_memory import BelowThePeak
 from trainguard.probes.host_copies import HostCopies
-from trainguard.probes.room import BelowThePeak
 from trainguard.probes.tiny_model import MAX_PARAMETERS, outline_of, randomise, tiny_model
 
 T = TypeVar("T")
@@ -264,7 +264,7 @@ class ModelDryRun:
                 model = tiny_model(model, torch.device("cpu"))
                 together = nn.ModuleList([model])
                 if trainer is not None and copies is not None:
-                    patcher.set(trainer, "model", model)
+                    replace_model(trainer, patcher, model)
             else:
                 for each in together:
                     replaced += plain_layers.restore_layers(each, partial(outline_of, each))

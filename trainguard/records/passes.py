@@ -20,8 +20,8 @@ from trainguard.distributed.sync import RankSync
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError
+from trainguard.probes.free_memory import Room
 from trainguard.probes.model_dry_run import ModelDryRun
-from trainguard.probes.room import Room
 from trainguard.records.outputs import first_output, summary
 from trainguard.records.record import Outputs
 from trainguard.records.rows import shortest

@@ -6,12 +6,13 @@ from math import prod
 from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
-from trainguard.batches.plan import BatchPlans
-from trainguard.checks.batch.facts import Alias, BuildFailure, RowWrite, TakenBatch
+from trainguard.checks.batch.facts import AcceptedBatch, Alias, BuildFailure, RowWrite
+from trainguard.checks.batch.readers.fast_path import BatchPlans
 from trainguard.checks.data.facts import AbsentColumns
 from trainguard.checks.labels.facts import DroppedColumns, IgnoredMask
-from trainguard.checks.layout.facts import DeclaredShape, LinearCall
-from trainguard.checks.layout.facts.kernels import Breach, LoadFailure
+from trainguard.checks.layout.facts.kernels import ContractViolation, LoadFailure
+from trainguard.checks.layout.facts.shapes import DeclaredShape, LinearCall
+from trainguard.checks.layout.readers.attention import AttentionWatch
 from trainguard.checks.monitor import Run
 from trainguard.checks.run.facts.memory import OutOfMemory
 from trainguard.compat.trl_rollouts import needs_prompt_column
@@ -26,13 +27,12 @@ from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import opening_step
 from trainguard.probes.traced_pass import Step, TracedPass, trace_in_dry_run
 from trainguard.runtime.monitor_set import MonitorSet
-from trainguard.tracing.attention import AttentionWatch
 
 NO_BATCH = Batch({}, {})
 
 _REMEMBERED_WIDTHS = 64
 _OF_ROWS = (RowWrite, DroppedColumns, IgnoredMask)
-_OF_A_TRACE = (IllegalView, LinearCall, DeclaredShape, Breach)
+_OF_A_TRACE = (IllegalView, LinearCall, DeclaredShape, ContractViolation)
 _RANGE_RULES = {
     "token": "token-id-out-of-range",
     "position": "position-out-of-range",
@@ -114,7 +114,7 @@ class BatchChecker:
         self._attention.learn(reshapes, attending)
         self._reporter.checked(*_OF_A_TRACE)
         if batch.columns:
-            self._reporter.emit(TakenBatch(batch))
+            self._reporter.emit(AcceptedBatch(batch))
         self._account_for_ranges(batch)
 
     def _account(self, collated: CollatedBatch, batch: Batch) -> None:
@@ -134,7 +134,6 @@ class BatchChecker:
 
     def _account_for_ranges(self, batch: Batch) -> None:
         self._reporter.checked(*(_RANGE_RULES[kind] for kind in self._run.bounds.limited(batch)))
-        self._reporter.not_applicable("no such index goes into a table of limited size", IndexOutOfRange)
 
     def _judge(self, collated: CollatedBatch, batch: Batch, *, will_pass: bool) -> None:
         reporter = self._reporter

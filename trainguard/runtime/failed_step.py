@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trainguard.checks.batch.readers.failing_rows import Build, Passes
 from trainguard.checks.rewards.facts import RewardFailure
 from trainguard.checks.rewards.readers.reward_functions import read_failure
 from trainguard.compat.models import is_out_of_memory
@@ -13,7 +14,6 @@ from trainguard.core.findings import Finding, TrainGuardError
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.source import causes, describe, raised_at
 from trainguard.isolation.dry_run import UserCodeError
-from trainguard.probes.failing_rows import Build, Passes
 from trainguard.probes.model_dry_run import ModelDryRun, Subject
 from trainguard.probes.steps import evaluation_step
 

@@ -15,6 +15,7 @@ from torch.jit import ScriptModule
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.input_cloner import InputCloner
+from trainguard.checks.layout.readers.attention import AttentionWatch
 from trainguard.checks.monitor import Run
 from trainguard.compat import models
 from trainguard.core.facts.batch import Batch
@@ -34,7 +35,6 @@ from trainguard.runtime.batch_checks import NO_BATCH, BatchChecker
 from trainguard.runtime.diagnose import diagnose
 from trainguard.runtime.failed_step import FailedStep
 from trainguard.runtime.monitor_set import MonitorSet
-from trainguard.tracing.attention import AttentionWatch
 from trainguard.tracing.bounds import IndexBounds
 from trainguard.tracing.forward import ForwardTrace
 

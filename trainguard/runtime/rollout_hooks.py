@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from trainguard.batches.prompts import prompt_batch
+from trainguard.checks.batch.readers.generation import may_overrun, watching_tables
 from trainguard.compat import trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.runtime.guard import Guard
-from trainguard.tracing.tables import may_overrun, watching_tables
 
 Method = Callable[..., Any]
 Ids = Sequence[Sequence[int]]

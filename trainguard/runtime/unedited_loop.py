@@ -19,12 +19,11 @@ from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat import models
 from trainguard.compat.for_loop import ForLoop
 from trainguard.compat.patcher import PatchedMethod, Patcher
-from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, version
+from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, tensors_in, version
 from trainguard.core.findings import Report, skip
 from trainguard.core.settings import Settings
 from trainguard.distributed.group import TRAINING
 from trainguard.engine.log import logger
-from trainguard.inspection.batch import tensors_in
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.runtime.loop_hooks import LoopHooks, Method
 

@@ -39,7 +39,7 @@ class FusedLabelTrace(Listener):
     def _inspect(self, function: type, arguments: tuple[Any, ...]) -> None:
         if function.__module__.startswith(("torch.", "deepspeed.")):  # Checkpointing, which runs any code.
             return
-        tensors = list(tensors_in(arguments))
+        tensors = tensors_in(arguments)
         options = (each for value in arguments for each in (value.values() if isinstance(value, Mapping) else [value]))
         numbers = {each for each in options if type(each) is int}  # Among them is its `ignore_index`.
         for candidate in self._candidates:

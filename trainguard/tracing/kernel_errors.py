@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trainguard.checks.layout.facts.kernels import Argument, Call, LoadFailure, Refusal
+from trainguard.checks.layout.facts.kernels import KernelArgument, KernelCall, KernelRejection, LoadFailure
 from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.torch_.extensions import kernel_name, library_of, parameter_names
 from trainguard.compat.torch_.tensors import has_values
@@ -23,27 +23,33 @@ _ABOUT_LAYOUT = re.compile(
 _KEPT = "_trainguard_refusal"
 
 
-def call_facts(kernel: Any, values: Iterable[tuple[str, Any, bool]], location: str | None) -> Call:
+def call_facts(kernel: Any, values: Iterable[tuple[str, Any, bool]], location: str | None) -> KernelCall:
     """`values` holds each argument's name, its value, and whether the name is a declared one."""
     arguments = []
     for name, value, declared in values:
         if value is UNKNOWN or (isinstance(value, torch.Tensor) and (value.is_nested or value.layout != torch.strided)):
-            arguments.append(Argument(name, declared=declared))
+            arguments.append(KernelArgument(name, declared=declared))
         elif isinstance(value, torch.Tensor):
             kind = str(value.dtype).removeprefix("torch."), str(value.device)
-            arguments.append(Argument(name, tuple(value.shape), value.stride(), *kind, value.is_contiguous(), declared))
-    return Call(kernel_name(kernel), tuple(arguments), location, library_of(kernel), str(torch.__version__))
+            arguments.append(
+                KernelArgument(name, tuple(value.shape), value.stride(), *kind, value.is_contiguous(), declared)
+            )
+    return KernelCall(kernel_name(kernel), tuple(arguments), location, library_of(kernel), str(torch.__version__))
 
 
-def refusal(error: BaseException, call: Call) -> Refusal | None:
+def refusal(error: BaseException, call: KernelCall) -> KernelRejection | None:
     """The fact, if a compiled kernel raised this about the layout of its arguments."""
     complaint = str(error).strip().partition("\n")[0][:400]
     if is_out_of_memory(error) or re.search(r"\b(CUDA|HIP) error", complaint):
         return None  # A device reports its faults late, from whichever kernel comes next.
-    return Refusal(call, complaint) if call.library and call.arguments and _ABOUT_LAYOUT.search(complaint) else None
+    return (
+        KernelRejection(call, complaint)
+        if call.library and call.arguments and _ABOUT_LAYOUT.search(complaint)
+        else None
+    )
 
 
-def keep(error: BaseException, fact: Refusal | None) -> None:
+def keep(error: BaseException, fact: KernelRejection | None) -> None:
     """Leave the answer of `kernel_fault` with the exception. None means that it has been told already."""
     vars(error)[_KEPT] = fact
 
@@ -52,7 +58,7 @@ def was_told(error: BaseException) -> bool:
     return vars(error).get(_KEPT, False) is None
 
 
-def kernel_fault(error: BaseException) -> Refusal | LoadFailure | None:
+def kernel_fault(error: BaseException) -> KernelRejection | LoadFailure | None:
     """What the exception says about a compiled extension, if anything."""
     if _KEPT in vars(error):
         return vars(error)[_KEPT]

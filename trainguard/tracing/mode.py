@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from trainguard.compat.models import INFERENCE_FAST_PATHS
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, compiler_module, leave_mode
+from trainguard.compat.torch_.function_mode import wrap_compiler_switch, wrap_inference_fast_paths
+from trainguard.compat.torch_.tensors import leave_mode
 from trainguard.core.findings import TrainGuardError
 from trainguard.inspection.source import causes, running_modules
 
@@ -66,10 +66,8 @@ class Trace(TorchFunctionMode):
         """What a listener raised. The listeners are off from then on, and the pass goes on."""
 
     def __enter__(self) -> "Trace":
-        if (compiler := compiler_module()) is not None:
-            self._patcher.wrap(compiler, SWITCHES_COMPILER, self._switch_compiler)
-        for kind in INFERENCE_FAST_PATHS:
-            self._patcher.wrap(kind, "forward", self._forward_untraced)
+        wrap_compiler_switch(self._patcher, self._switch_compiler)
+        wrap_inference_fast_paths(self._patcher, self._forward_untraced)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from trainguard.checks.layout.facts import DeclaredShape, LinearCall, UncheckedOperator
+from trainguard.checks.layout.facts.shapes import DeclaredShape, LinearCall, UncheckedOperator
 from trainguard.compat.models import is_dtensor
 from trainguard.compat.torch_ import operators
 from trainguard.compat.torch_.tensor_parallel import shard_shapes
@@ -43,7 +43,7 @@ class OperatorTrace(ModelListener):
         operator = operators.library_operator(call.function, call.args, call.kwargs)
         if operator is None and call.name not in _PRODUCTS:
             return
-        tensors = list(tensors_in((call.args, call.kwargs)))
+        tensors = tensors_in((call.args, call.kwargs))
         for tensor in filter(is_dtensor, tensors):
             self._check_shard(tensor)
         if operator is None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests import kit
-from trainguard.tracing.loss_terms import LossTerms
+from trainguard.checks.labels.readers.loss_terms import LossTerms
 
 LABEL_RULES = {"label-shift", "padding-in-loss", "nothing-supervised", "stop-token-not-trained"}
 PROBES = {"ignore": ["layout"]}

@@ -8,7 +8,7 @@ from examples import extension, toy
 from examples.rotary_kernel import Rotary, Rotate, with_contract
 from tests import kit
 from trainguard import TrainGuardError
-from trainguard.checks.layout.facts.kernels import Argument, Call, Refusal
+from trainguard.checks.layout.facts.kernels import KernelArgument, KernelCall, KernelRejection
 from trainguard.layout import contract, linear_shape
 from trainguard.tracing.kernel_errors import kernel_fault
 
@@ -115,8 +115,8 @@ def test_arguments_are_recovered_only_where_that_runs_no_code_of_the_user(fresh,
     ],
 )
 def test_which_complaints_can_be_tested(complaint, justified):
-    arguments = (Argument("q", (1, 2, 3, 4)), Argument("k", (1, 2, 3), contiguous=False))
-    assert Refusal(Call("rope", arguments, None), complaint).justified is justified
+    arguments = (KernelArgument("q", (1, 2, 3, 4)), KernelArgument("k", (1, 2, 3), contiguous=False))
+    assert KernelRejection(KernelCall("rope", arguments, None), complaint).justified is justified
 
 
 def test_an_operator_behind_torch_ops(tmp_path, scaling):

@@ -7,7 +7,7 @@ from trainguard.core.facts.batch import Batch
 
 
 @dataclass(frozen=True)
-class TakenBatch:
+class AcceptedBatch:
     """A traced pass of this batch has ended without an exception."""
 
     batch: Batch

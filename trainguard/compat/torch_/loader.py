@@ -116,3 +116,11 @@ def simulate_worker(dataset: Any, workers: int) -> None:
 def unsharded(dataset: Any) -> Any:
     """The stream before accelerate gave each rank a part of it."""
     return dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
+
+
+def wrap_iterator_creation(patcher: Patcher, base: DataLoader, around: Callable[..., Any]) -> None:
+    patcher.wrap(base, CREATES_ITERATOR, around)
+
+
+def replace_worker_init(patcher: Patcher, base: DataLoader, init: Callable[[int], None]) -> None:
+    patcher.set(base, "worker_init_fn", init)

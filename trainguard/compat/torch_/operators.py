@@ -57,7 +57,7 @@ def declared_shapes(operator: Any, arguments: Any) -> list[tuple[int | None, ...
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True)
     with torch._C.DisableTorchFunction(), torch.no_grad(), mode:
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: _blank(tensor, "cpu"), arguments)
-        outputs = list(tensors_in(operator(*args, **kwargs)))
+        outputs = tensors_in(operator(*args, **kwargs))
         return [tuple(size if isinstance(size, int) else None for size in output.shape) for output in outputs]
 
 

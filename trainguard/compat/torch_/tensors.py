@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -50,14 +50,12 @@ def is_plain(value: Any) -> bool:
     return not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any, depth: int = 8) -> list[torch.Tensor]:
+    """The tensors in nested lists, tuples and mappings. The depth is limited, as a container may contain itself."""
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
+        return [value]
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return [tensor for part in parts if depth for tensor in tensors_in(part, depth - 1)]
 
 
 def leave_mode(mode: TorchFunctionMode) -> bool:

@@ -111,6 +111,10 @@ def prepare_for_dry_run(trainer: Any, patcher: Patcher) -> None:
         patcher.set(type(owner), "device", property(lambda _: torch.device("cpu")))
 
 
+def replace_model(trainer: Any, patcher: Patcher, model: Any) -> None:
+    patcher.set(trainer, "model", model)
+
+
 def count_of_labels(trainer: Any, inputs: Any) -> torch.Tensor | None:
     """`num_items_in_batch` for one batch, without the collective."""
     counts = "labels" in inputs and (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None)

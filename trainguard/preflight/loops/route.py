@@ -7,8 +7,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from trainguard.compat.torch_.tensors import version
-from trainguard.inspection.batch import tensors_in
+from trainguard.compat.torch_.tensors import tensors_in, version
 
 Place = tuple[Any, ...]
 """The keys and indices that lead from a batch to one of its parts."""

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 from trainguard.compat import models
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.models import keep_batches_on_host
+from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.core.settings import Settings
-from trainguard.inspection.batch import tensors_in
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.inspection.source import causes, innermost_line
 from trainguard.preflight.loops.route import Handed, Route

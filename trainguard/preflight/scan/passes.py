@@ -9,6 +9,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
+from trainguard.checks.batch.readers.failing_rows import Build, Passes, is_like
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, rehearsal
 from trainguard.core.facts.batch import Batch
@@ -16,7 +17,6 @@ from trainguard.core.facts.crash import Crash
 from trainguard.core.facts.forward import FailedPass
 from trainguard.engine.errors import InternalError
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
-from trainguard.probes.failing_rows import Build, Passes, is_like
 from trainguard.probes.model_dry_run import SMALL_PASS
 from trainguard.probes.steps import evaluation_step, opening_step, training_step
 from trainguard.probes.traced_pass import TracedPass

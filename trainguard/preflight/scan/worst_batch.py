@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from trainguard.checks.batch.readers.failing_rows import Build
 from trainguard.core.facts.batch import Batch
 from trainguard.isolation.dry_run import user_code
-from trainguard.probes.failing_rows import Build
 
 
 class WorstBatch:

@@ -16,7 +16,7 @@ texts, such as `anchor_input_ids`, has a mask that is too short.
 
 import re
 
-from trainguard.checks.batch.facts import TakenBatch
+from trainguard.checks.batch.facts import AcceptedBatch
 from trainguard.core.facts.batch import Batch, is_ids_key
 from trainguard.core.facts.crash import Crash
 from trainguard.core.findings import Finding
@@ -42,7 +42,7 @@ def judge_crash(crash: Crash, setup: Setup) -> Findings:
         yield _finding(crash.batch, f"{fault[0]}, and the step raised {crash.error}", fault[1])
 
 
-def judge_taken(taken: TakenBatch, setup: Setup) -> Findings:
+def judge_taken(taken: AcceptedBatch, setup: Setup) -> Findings:
     """A loss that joins several texts pads their masks, and so hides the last tokens of one whose mask is short."""
     batch, excess = taken.batch, taken.batch.mask_excess()
     if "input_ids" in batch.columns or 0 not in excess.values():

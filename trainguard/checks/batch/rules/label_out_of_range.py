@@ -20,7 +20,7 @@ from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no batch had integer labels for a head of known size")
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:

@@ -18,7 +18,7 @@ import numpy as np
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no batch had sequences for a model with a position limit")
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:

@@ -19,7 +19,7 @@ from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.remedies import for_missing_rows
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no batch had token ids for a known embedding")
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:

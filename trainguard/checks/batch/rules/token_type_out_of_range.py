@@ -15,7 +15,7 @@ from trainguard.checks.batch.rules._where import locate, spot
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", otherwise="no batch had token_type_ids for a token type embedding")
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.batches.documents import documents
 from trainguard.checks.labels.readers.token_decoder import TokenDecoder
 from trainguard.core.facts.batch import IGNORE, Batch, is_ids_key
 from trainguard.core.facts.setup import Setup
@@ -18,7 +19,6 @@ from trainguard.core.report_data import Role, Span, Token, TokenRow
 from trainguard.core.settings import CheckOptions
 from trainguard.engine.log import logger
 from trainguard.inspection.source import describe
-from trainguard.probes.probe_batch import documents
 
 MEASURED_BATCHES = 64
 MAX_NAMED_ROWS = 4

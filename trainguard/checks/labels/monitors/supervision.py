@@ -15,6 +15,7 @@ import torch
 
 from trainguard.checks.labels.facts import Alignment, AllDataSeen, NoTargetYet
 from trainguard.checks.labels.monitors.samples import SampleCollector
+from trainguard.checks.labels.readers.loss_terms import LossTerms, Targets
 from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.parallelism import sequence_ranks
 from trainguard.compat.torch_ import graph
@@ -27,7 +28,6 @@ from trainguard.inspection.setup import trains_added_parts
 from trainguard.isolation.dry_run import Unavailable, user_code
 from trainguard.probes.fake_weights import LARGE
 from trainguard.probes.model_dry_run import Subject
-from trainguard.tracing.loss_terms import LossTerms, Targets
 
 # Measuring a loss reads from the device, so a loss that makes its own targets is followed for a few batches only.
 MEASURED_BATCHES = 4

@@ -14,7 +14,7 @@ _SUBJECT = re.compile(r"(?:^|: |[Ee]xpected |[Tt]he )['\"`]?(\w+)['\"`]?(?: tens
 
 
 @dataclass(frozen=True)
-class Argument:
+class KernelArgument:
     """One argument of a kernel. `shape` is None if its value could not be recovered."""
 
     name: str
@@ -34,9 +34,9 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: str
-    arguments: tuple[Argument, ...]
+    arguments: tuple[KernelArgument, ...]
     location: str | None
     library: str | None = None
     """The file of a kernel that was compiled against torch."""
@@ -53,28 +53,28 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Breach:
+class ContractViolation:
     """An argument does not meet a contract."""
 
-    call: Call
+    call: KernelCall
     argument: str
     problem: str
     fix: str
 
 
 @dataclass(frozen=True)
-class Miscomputation:
+class WrongResult:
     """A kernel's result differs from that of its reference."""
 
-    call: Call
+    call: KernelCall
     difference: str
 
 
 @dataclass(frozen=True)
-class Refusal:
+class KernelRejection:
     """A compiled kernel raised."""
 
-    call: Call
+    call: KernelCall
     complaint: str
 
     @property

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.checks.layout.facts import LatentView, Scramble
+from trainguard.checks.layout.facts.axes import LatentView, MixedAxes
 from trainguard.checks.layout.readers.arguments import accepted, why_not_callable
+from trainguard.checks.layout.readers.probe_batch import MEDIA
 from trainguard.compat.models import has_weights, without_adapters
 from trainguard.compat.ownership import is_library_model
 from trainguard.compat.torch_.tensors import has_values
@@ -28,7 +29,6 @@ from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import caller, running_modules
 from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError
 from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
-from trainguard.probes.probe_batch import MEDIA
 from trainguard.tracing.mode import Call, Trace
 from trainguard.tracing.views import RESHAPES, ViewTrace
 
@@ -39,7 +39,7 @@ _TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "
 _HEAVY = 100_000
 """Elements of an image or sound input, above which a pass with values is slow."""
 
-Traced = tuple[list[Scramble], IllegalView | None]
+Traced = tuple[list[MixedAxes], IllegalView | None]
 
 
 class _AxisTrace(ViewTrace):
@@ -49,7 +49,7 @@ class _AxisTrace(ViewTrace):
         # Relative positions are shifted into place on purpose, by swapping the length with one of these.
         self._shifted = {k * p + d for p, axis in axes.items() if axis != "batch" for k in (1, 2) for d in (-1, 1)}
         self._merged: dict[int, set[tuple[int, ...]]] = {}
-        self.scrambles: list[Scramble] = []
+        self.scrambles: list[MixedAxes] = []
 
     def after(self, call: Call) -> None:
         super().after(call)
@@ -66,7 +66,7 @@ class _AxisTrace(ViewTrace):
         axis = moved[-1] if moved else self._unmerged_in_another_order(before, after)
         if axis is not None and (module := next(running_modules(), None)) is not None and _varies(tensor):
             shapes = _named(before, self._axes), _named(after, self._axes)
-            self.scrambles.append(Scramble(axis, self.paths.get(module), caller(), *shapes))
+            self.scrambles.append(MixedAxes(axis, self.paths.get(module), caller(), *shapes))
 
     def _unmerged_in_another_order(self, before: tuple[int, ...], after: tuple[int, ...]) -> str | None:
         """Tokens flattened batch first and taken apart sequence first, or the other way round."""

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainguard.checks.layout.readers.probe_batch import ProbeBatch
 from trainguard.compat.models import unscripted, virtual_tokens
 from trainguard.compat.torch_.probing import set_probing_mode
 from trainguard.compat.torch_.tensors import tensors_in
@@ -21,7 +22,6 @@ from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths, token_embeddings
 from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, own_code, user_code
 from trainguard.probes.model_dry_run import Subject
-from trainguard.probes.probe_batch import ProbeBatch
 from trainguard.probes.traced_pass import Halt
 
 ROUNDING = 1e-5

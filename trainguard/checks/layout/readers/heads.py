@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from trainguard.checks.layout.facts import Heads
+from trainguard.checks.layout.facts.heads import Heads
 from trainguard.compat import models
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.torch_ import tensor_parallel

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainguard.checks.layout.facts import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
+from trainguard.batches.documents import documents, may_mark_boundaries, real_tokens
+from trainguard.checks.layout.facts.leaks import FutureLeak, Leak, PackedLeak, PaddingLeak, RowLeak
+from trainguard.checks.layout.readers import probe_batch
 from trainguard.checks.layout.readers.dependence import Dependence, Positions
+from trainguard.checks.layout.readers.probe_batch import ProbeBatch
 from trainguard.compat.models import unscripted
 from trainguard.compat.plain_layers import has_replaced_attention
 from trainguard.compat.torch_.probing import plain_autograd
@@ -20,9 +23,7 @@ from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
-from trainguard.probes import probe_batch as cutting
 from trainguard.probes.model_dry_run import ModelDryRun, Subject
-from trainguard.probes.probe_batch import ProbeBatch
 
 KINDS: tuple[type[Leak], ...] = (RowLeak, FutureLeak, PackedLeak, PaddingLeak)
 """A fault of one kind often shows as those after it too."""
@@ -38,14 +39,14 @@ Outcomes = dict[type[Leak], Leak | None]
 def possible(batch: Batch, model: nn.Module) -> set[type[Leak]]:
     """The leaks that batches with these keys could ever show."""
     kinds: set[type[Leak]] = {RowLeak, FutureLeak}
-    if cutting.may_mark_borders(batch):
+    if may_mark_boundaries(batch):
         kinds.add(PackedLeak)
     if "attention_mask" in batch.columns and _takes_mask(model):
         kinds.add(PaddingLeak)
     return kinds
 
 
-def shown(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
+def testable(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
     """Those of the kinds that this batch can show. It is cheap."""
     mask = batch.values.get("attention_mask")
     if (
@@ -56,27 +57,27 @@ def shown(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
         and batch.mask("attention_mask").all()
     ):
         return set()  # Data that is never padded comes here for many steps.
-    shape = cutting.ids_shape(batch)
-    if shape is None or shape[1] < cutting.MIN_WIDTH:
+    shape = probe_batch.ids_shape(batch)
+    if shape is None or shape[1] < probe_batch.MIN_WIDTH:
         return set()
     found: set[type[Leak]] = {FutureLeak, RowLeak} if shape[0] > 1 else {FutureLeak}
     if PaddingLeak in kinds or PackedLeak in kinds:
-        real = cutting.real_tokens(batch)
+        real = real_tokens(batch)
         if not real.all():
             found.add(PaddingLeak)
-        if PackedLeak in kinds and cutting.documents(batch, real)[0]:
+        if PackedLeak in kinds and documents(batch, real)[0]:
             found.add(PackedLeak)
     return found.intersection(kinds)
 
 
-def left_to_kernels(batch: Batch, model: nn.Module) -> set[type[Leak]]:
+def hidden_by_kernels(batch: Batch, model: nn.Module) -> set[type[Leak]]:
     """A probe runs Transformers' attention, which says nothing about what another does with borders and padding.
 
     No causal attention reaches padding on the right.
     """
     if not has_replaced_attention(model):
         return set()
-    return {PackedLeak} if cutting.real_tokens(batch)[:, 0].all() else {PackedLeak, PaddingLeak}
+    return {PackedLeak} if real_tokens(batch)[:, 0].all() else {PackedLeak, PaddingLeak}
 
 
 def probe_leaks(
@@ -85,16 +86,16 @@ def probe_leaks(
     """Raises `Unavailable` if the model cannot be probed."""
 
     def attempt(width: int) -> Outcomes:
-        if (small := cutting.probe_batch(inputs, batch, setup.model, width)) is None:
+        if (small := probe_batch.probe_batch(inputs, batch, setup.model, width)) is None:
             raise Unavailable("the batch holds no text")
         small = replace(small, inputs=copy_to(small.inputs))
-        experiment = partial(_probe, small, cutting.label_offset(batch), setup, kinds)
+        experiment = partial(_probe, small, probe_batch.label_offset(batch), setup, kinds)
         return dry_run.run(experiment, *dry_run.smallest_faithful)
 
     try:
-        return attempt(cutting.WIDTH)
+        return attempt(probe_batch.WIDTH)
     except UserCodeError:
-        if not cutting.WIDTH < batch.columns["input_ids"].shape[1] <= FULL_WIDTH:
+        if not probe_batch.WIDTH < batch.columns["input_ids"].shape[1] <= FULL_WIDTH:
             raise
     return attempt(FULL_WIDTH)
 

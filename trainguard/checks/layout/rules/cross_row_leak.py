@@ -13,15 +13,15 @@ Fix:
 Quiet for: BatchNorm, experts with a capacity limit, and outputs that compare each row with each other row.
 """
 
-from trainguard.checks.layout.facts import RowLeak
+from trainguard.checks.layout.facts.leaks import RowLeak
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(__name__, __doc__, "warning", otherwise="no batch has two rows of at least 4 tokens")
 
 
 def judge(leak: RowLeak, setup: Setup) -> Findings:
     yield RULE.warning(
-        f"a row's output depends on the other rows of its batch: changing another row {leak.proof}",
+        f"a row's output depends on the other rows of its batch: changing another row {leak.effect}",
         fix="check the dim of each softmax, mean and norm in that module, and whether it expects the batch axis first",
         location=leak.location,
         evidence=leak.evidence,

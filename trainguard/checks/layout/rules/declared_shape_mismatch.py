@@ -18,7 +18,7 @@ operators that declare nothing; a library's operators in an eager run; DTensor s
 `torch.chunk` makes them.
 """
 
-from trainguard.checks.layout.facts import DeclaredShape, UncheckedOperator
+from trainguard.checks.layout.facts.shapes import DeclaredShape, UncheckedOperator
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error", "warning", "note")
@@ -38,7 +38,7 @@ def judge(output: DeclaredShape, setup: Setup) -> Findings:
     if output.of_library:
         fix = "upgrade the library that declares it, or train without torch.compile"
     yield RULE.finding(
-        "error" if output.believed_by == "this run" else "note" if output.of_library else "warning",
+        "error" if output.used_by == "this run" else "note" if output.of_library else "warning",
         f"{output.operator} gives shape {actual}, but {output.declared_by} declares {declared}: {detail}",
         fix=fix,
         location=output.location,

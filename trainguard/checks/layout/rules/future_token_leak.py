@@ -14,15 +14,17 @@ Quiet for: encoders, a prompt that is read in both directions but not trained on
 marks as bidirectional with a 4-D mask or token types.
 """
 
-from trainguard.checks.layout.facts import FutureLeak
+from trainguard.checks.layout.facts.leaks import FutureLeak
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(
+    __name__, __doc__, "warning", otherwise="the probed batch does not train the model to predict the next token"
+)
 
 
 def judge(leak: FutureLeak, setup: Setup) -> Findings:
     yield RULE.warning(
-        f"the model is trained to predict the next token, but can see it: changing later tokens {leak.proof}",
+        f"the model is trained to predict the next token, but can see it: changing later tokens {leak.effect}",
         fix="apply a causal mask in that module (is_causal=True, or is_decoder=True in an encoder's config), "
         "and pad convolutions on the left only",
         location=leak.location,

@@ -17,11 +17,11 @@ again or whose heads are replicated; FSDP shards.
 from dataclasses import asdict
 from math import gcd
 
-from trainguard.checks.layout.facts import Heads
+from trainguard.checks.layout.facts.heads import Heads
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no module of the model declares attention heads")
 
 
 def judge(heads: Heads, setup: Setup) -> Findings:

@@ -15,20 +15,20 @@ Quiet for: odd strides on dimensions of size 1, which a contract makes canonical
 arguments, which is `stale-extension`; exceptions of torch's own operators and of Python code.
 """
 
-from trainguard.checks.layout.facts.kernels import Breach, Miscomputation, Refusal
+from trainguard.checks.layout.facts.kernels import ContractViolation, KernelRejection, WrongResult
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-def judge(breach: Breach, setup: Setup) -> Findings:
+def judge(breach: ContractViolation, setup: Setup) -> Findings:
     call = breach.call
     message = f"the call of {call.kernel} breaks its contract: {breach.problem}\n{call.listing}".strip()
     evidence = {**call.evidence, "argument": breach.argument}
     yield RULE.error(message, fix=breach.fix, location=call.location, evidence=evidence)
 
 
-def judge_refusal(refusal: Refusal, setup: Setup) -> Findings:
+def judge_refusal(refusal: KernelRejection, setup: Setup) -> Findings:
     call, justified = refusal.call, refusal.justified
     if justified is False:
         return
@@ -40,7 +40,7 @@ def judge_refusal(refusal: Refusal, setup: Setup) -> Findings:
     yield RULE.error(f"{message}\n{call.listing}", fix=fix, location=call.location, evidence=evidence)
 
 
-def judge_result(result: Miscomputation, setup: Setup) -> Findings:
+def judge_result(result: WrongResult, setup: Setup) -> Findings:
     call = result.call
     if call.library is None:
         yield RULE.error(

@@ -14,7 +14,7 @@ Quiet for: fused expert weights that are indexed or batched before use, quantise
 (their global shapes count), a bias of shape (1, out), and a failure that the model catches itself.
 """
 
-from trainguard.checks.layout.facts import LinearCall
+from trainguard.checks.layout.facts.shapes import LinearCall
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import fields_of
 

@@ -16,7 +16,7 @@ Quiet for: collectives that copy for themselves, such as gloo's `all_gather`; a 
 alike on every rank; odd strides on size-1 dimensions; a group of one; torch's own calls.
 """
 
-from trainguard.checks.layout.facts import StridedBuffer, UnjudgedBuffer
+from trainguard.checks.layout.facts.buffers import StridedBuffer, UnjudgedBuffer
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import fields_of
 

@@ -18,7 +18,8 @@ turns the view into a reshape, because writes through a copy would be lost.
 
 from typing import Any
 
-from trainguard.checks.layout.facts import LatentView, strides
+from trainguard.checks.layout.facts import strides
+from trainguard.checks.layout.facts.axes import LatentView
 from trainguard.core.facts.forward import IllegalView
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import fields_of

@@ -13,11 +13,16 @@ Fix:
 Quiet for: plain concatenation that marks no borders.
 """
 
-from trainguard.checks.layout.facts import PackedLeak
+from trainguard.checks.layout.facts.leaks import PackedLeak
 from trainguard.core.remedies import remedy
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(
+    __name__,
+    __doc__,
+    "warning",
+    otherwise="no batch marks the boundaries of packed documents, or the model has no output per token",
+)
 
 
 def judge(leak: PackedLeak, setup: Setup) -> Findings:
@@ -29,7 +34,7 @@ def judge(leak: PackedLeak, setup: Setup) -> Findings:
         fix = f"leave the 2-D attention_mask out of the batch, since it hides the borders. If that is not enough, {fix}"
     yield RULE.warning(
         f"the batch marks document borders in {leak.marked_by}, but a document sees the one before it: "
-        f"changing the earlier document {leak.proof}",
+        f"changing the earlier document {leak.effect}",
         fix=remedy(setup, "separate documents", fix),
         location=leak.location,
         evidence={**leak.evidence, "marked_by": leak.marked_by},

@@ -13,14 +13,14 @@ Quiet for: folding the batch into the heads, windows, repeated KV heads, expert 
 positions. For images and sound only the batch axis is followed.
 """
 
-from trainguard.checks.layout.facts import Scramble
+from trainguard.checks.layout.facts.axes import MixedAxes
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "warning")
 
 
-def judge(scramble: Scramble, setup: Setup) -> Findings:
+def judge(scramble: MixedAxes, setup: Setup) -> Findings:
     before, after = (f"({', '.join(shape)})" for shape in (scramble.before, scramble.after))
     yield RULE.warning(
         f"{scramble.module or 'the model'} reshapes {before} to {after}. A reshape moves no data, so the "

@@ -15,13 +15,13 @@ Quiet for: a kernel that is right to refuse, a complaint that cannot be tested a
 in Python, and missing symbols that are not torch's.
 """
 
-from trainguard.checks.layout.facts.kernels import LoadFailure, Miscomputation, Refusal
+from trainguard.checks.layout.facts.kernels import KernelRejection, LoadFailure, WrongResult
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "error")
 
 
-def judge(refusal: Refusal, setup: Setup) -> Findings:
+def judge(refusal: KernelRejection, setup: Setup) -> Findings:
     call = refusal.call
     if refusal.justified is False:
         yield RULE.error(
@@ -33,7 +33,7 @@ def judge(refusal: Refusal, setup: Setup) -> Findings:
         )
 
 
-def judge_result(result: Miscomputation, setup: Setup) -> Findings:
+def judge_result(result: WrongResult, setup: Setup) -> Findings:
     call = result.call
     if call.library is not None:
         yield RULE.error(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainguard.checks.layout.facts import StridedBuffer
+from trainguard.checks.layout.facts.buffers import StridedBuffer
 from trainguard.checks.monitor import DONE, Monitor
 from trainguard.checks.ranks.facts import ConfigMismatch, DoubleSplit, Drift, Launch, SharedBatch, Stall
 from trainguard.compat.patcher import Patcher

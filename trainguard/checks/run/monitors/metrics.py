@@ -21,7 +21,7 @@ from trainguard.compat.optimizers import local
 from trainguard.compat.transformers_ import evaluating
 from trainguard.compat.transformers_.real_run import real_run
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.probes.room import free_bytes
+from trainguard.probes.free_memory import free_bytes
 
 
 class MetricsMonitor(Monitor):

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainguard.batches.documents import OFFSET_KEYS, documents, real_tokens, square_mask, visible_pairs
 from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.core.facts.setup import ModelFacts
 
 WIDTH = 11
 MIN_WIDTH = 4
 
-_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens")
-_SEGMENTS = ("seq_idx", "segment_ids", "document_ids", "sequence_ids")
 MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
 
 
@@ -35,45 +34,6 @@ class ProbeBatch:
 def ids_shape(batch: Batch) -> tuple[int, int] | None:
     column = batch.columns.get("input_ids")
     return (column.shape[0], column.shape[1]) if column and column.integer and len(column.shape) == 2 else None
-
-
-def real_tokens(batch: Batch) -> np.ndarray:
-    shape, mask = batch.columns["input_ids"].shape, batch.values.get("attention_mask")
-    if mask is not None and mask.shape == shape:
-        return batch.mask("attention_mask")
-    visible = _visible(mask, shape)
-    return np.ones(shape, bool) if visible is None else visible.any(1).numpy()
-
-
-def may_mark_borders(batch: Batch) -> bool:
-    mask = batch.values.get("attention_mask")
-    spelled_out = mask is not None and (mask.ndim > 2 or bool((mask > 1).any()))
-    return spelled_out or any(key in batch.values for key in ("position_ids", *_OFFSETS, *_SEGMENTS))
-
-
-def documents(batch: Batch, real: np.ndarray) -> tuple[str | None, np.ndarray]:
-    """The key that marks borders between real tokens, if one does, and each position's document within its row."""
-    inside = real[:, 1:] & real[:, :-1]
-    for key in ("position_ids", *_OFFSETS, *_SEGMENTS, "attention_mask"):
-        if (value := batch.values.get(key)) is None:
-            continue
-        if key in _OFFSETS:
-            starts = np.isin(np.arange(real.size), value.tolist()).reshape(real.shape)[:, 1:]
-        elif key == "attention_mask" and (visible := _visible(value, real.shape)) is not None:
-            starts = (~visible.diagonal(-1, 1, 2)).numpy()
-        elif value.shape != real.shape or (value.is_floating_point() and key != "attention_mask"):
-            continue
-        elif key == "position_ids":
-            # Padding that no mask covers often has position 0 throughout; a document counts up from its start.
-            steps = np.diff(positions := batch.array(key), append=-1)
-            starts = (steps[:, :-1] < 0) & (steps[:, 1:] == 1) & (positions[:, 1:] <= positions[:, :1] + 2)
-        elif key == "segment_ids" and not (value > 1).any():
-            continue  # Two segments are a sentence pair.
-        else:
-            starts = (value[:, 1:] != value[:, :-1]).cpu().numpy()
-        if (starts := starts & inside).any():
-            return key, np.pad(starts, ((0, 0), (1, 0))).cumsum(1)
-    return None, np.zeros(real.shape, int)
 
 
 def label_offset(batch: Batch) -> int | None:
@@ -117,7 +77,7 @@ def probe_batch(given: Any, batch: Batch, model: ModelFacts, width: int) -> Prob
         if "." in key or (key.startswith(MEDIA) and (media.any() or model.placeholder_ids)):
             continue
         value = value.cpu()
-        if key in _OFFSETS:
+        if key in OFFSET_KEYS:
             starts = torch.cat([torch.ones_like(second[:, :1]), second[:, 1:] & ~second[:, :-1]], 1)
             offsets = torch.tensor([*starts.flatten().nonzero().flatten().tolist(), second.numel()])
             inputs[key] = offsets.to(value.dtype)
@@ -126,7 +86,7 @@ def probe_batch(given: Any, batch: Batch, model: ModelFacts, width: int) -> Prob
                 inputs[f"max_length_{key[-1]}"] = int(offsets.diff().max())
         elif answer is not None and (key == "labels" or key.startswith("decoder_")):
             inputs[key] = value[picked, answer] if value.ndim == 2 else value[rows]
-        elif key.endswith("mask") and (square := _square(value, real.shape)) is not None:
+        elif key.endswith("mask") and (square := square_mask(value, real.shape)) is not None:
             inputs[key] = torch.stack([square[r][..., c, :][..., c] for r, c in zip(rows, columns, strict=True)])
         elif value.shape[:2] == real.shape or value.shape == (1, real.shape[1]):
             inputs[key] = value.expand(len(real), *value.shape[1:])[picked, columns]
@@ -137,7 +97,7 @@ def probe_batch(given: Any, batch: Batch, model: ModelFacts, width: int) -> Prob
     targets = None
     if answer is not None:
         targets = inputs["labels"] != IGNORE if "labels" in inputs else torch.ones(answer.shape, dtype=torch.bool)
-    visible = _visible(inputs.get("attention_mask"), kept_real.shape)
+    visible = visible_pairs(inputs.get("attention_mask"), kept_real.shape)
     return ProbeBatch(inputs, kept_real, second, marked_by, visible, targets)
 
 
@@ -172,17 +132,3 @@ def _renumbered(positions: torch.Tensor, real: torch.Tensor, second: torch.Tenso
             if part.any():
                 row[part] = row[part][0] + torch.arange(int(part.sum()), dtype=row.dtype)
     return positions
-
-
-def _square(mask: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
-    if mask is None or mask.ndim not in (3, 4) or mask.shape[-2:] != (shape[1],) * 2 or len(mask) not in (1, shape[0]):
-        return None
-    return mask.cpu().expand(shape[0], *mask.shape[1:])
-
-
-def _visible(mask: Any, shape: tuple[int, ...]) -> torch.Tensor | None:
-    if (square := _square(mask, shape)) is None:
-        return None
-    additive = square.is_floating_point() and bool(square.min() < 0 or square.max() == 0)
-    visible = square > -1e3 if additive else square != 0
-    return visible.any(1) if visible.ndim == 4 else visible

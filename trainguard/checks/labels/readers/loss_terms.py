@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainguard.checks.labels.readers.fused_terms import FusedTerm, Head, fused_targets
 from trainguard.compat import models
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.torch_ import graph
@@ -28,7 +29,6 @@ from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.setup import ModelFacts
 from trainguard.inspection.setup import named_heads, token_embeddings
 from trainguard.inspection.source import running_modules
-from trainguard.tracing.fused_terms import FusedTerm, Head, fused_targets
 from trainguard.tracing.hooks import Hook
 
 _MAX_NODES = 4096
