@@ -55,7 +55,7 @@ RECIPES = {
 
 @dataclass
 class Figures(hf.TrainerCallback):
-    """Of a run that has the device to itself."""
+    """Measured with no other run on the device."""
 
     syncs_so_far: Callable[[], int]
     began: float = 0.0

@@ -188,7 +188,7 @@ def make_trainer(recipe: Recipe, folder: str, *, tiny: bool) -> hf.Trainer:
 
 
 def measured_peak(trainer: hf.Trainer) -> int:
-    """Trains. On the CPU, the profiler tells what torch's allocator hands out beside the weights that are there."""
+    """Trains. On the CPU, the profiler gives what torch allocates in addition to the weights."""
     if trainer.args.device.type == "cuda":
         gc.collect()
         torch.cuda.reset_peak_memory_stats()

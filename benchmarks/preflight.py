@@ -1,4 +1,4 @@
-"""Preflight beside its floors: `python -m benchmarks.preflight`. Needs the `trl` extra, and a Unix for the memory."""
+"""Preflight against its baselines: `python -m benchmarks.preflight`. Needs the `trl` extra, and a Unix for the memory."""
 
 import json
 import os
@@ -51,7 +51,7 @@ def write_job(folder: Path, sizes: dict[str, int], rows: int, **keys: object) ->
 
 
 def run(folder: Path, *arguments: str, repeats: int = 2) -> tuple[float, float]:
-    """The least seconds and the peak GB of a fresh Python process with an empty data set cache."""
+    """The shortest time and the peak GB of a fresh Python process with an empty dataset cache."""
     results = []
     for _ in range(repeats):
         environment = {**os.environ, "HF_DATASETS_CACHE": tempfile.mkdtemp(dir=folder), "HF_HUB_OFFLINE": "1"}

@@ -1,4 +1,4 @@
-"""What a record costs, and how far a sound reload is from it: `python -m benchmarks.records [MODEL...]`."""
+"""What a record costs, and how far a correct reload is from it: `python -m benchmarks.records [MODEL...]`."""
 
 import copy
 import json

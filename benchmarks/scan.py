@@ -1,4 +1,4 @@
-"""The token scan beside its floors: `python -m benchmarks.scan`."""
+"""The token scan against its baselines: `python -m benchmarks.scan`."""
 
 import tempfile
 import time
@@ -18,7 +18,7 @@ LENGTH, VOCABULARY, CHUNK = 1000, 50_000, 1000
 
 
 def write(path: Path, tokens: int) -> Any:
-    """A memory-mapped data set with ids and labels, as `datasets` leaves it on disk."""
+    """A memory-mapped dataset with ids and labels, as `datasets` leaves it on disk."""
     ids = np.random.default_rng(0).integers(0, VOCABULARY, CHUNK * LENGTH, dtype=np.int32)
     labels = np.where(np.arange(len(ids)) % LENGTH < LENGTH // 3, -100, ids).astype(np.int64)
     offsets = pa.array(np.arange(CHUNK + 1, dtype=np.int32) * LENGTH)

@@ -1,4 +1,4 @@
-"""A rule of your own: text that the tokenizer cannot spell.
+"""A custom rule: text that the tokenizer turns into unknown tokens.
 
 trainer = Trainer(..., callbacks=[TrainGuardCallback(rules=[unknown_tokens])])
 """

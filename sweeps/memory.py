@@ -1,4 +1,4 @@
-"""Checks every architecture, and holds its counted peak of memory against that of a real run on the CPU."""
+"""Checks every architecture, and compares its estimated peak memory with that of a real run on the CPU."""
 
 import statistics
 import tempfile

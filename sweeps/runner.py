@@ -1,4 +1,4 @@
-"""Runs one job an architecture, each in a forked process, and keeps the results as JSON lines."""
+"""Runs one job for each architecture, each in a forked process, and keeps the results as JSON lines."""
 
 import argparse
 import gc

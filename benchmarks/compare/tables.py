@@ -25,7 +25,7 @@ def named(case: str, trial: Trial) -> bool:
 
 
 def muted(trials: Mapping[str, Trial]) -> dict[str, Trial]:
-    """A check that fires on the healthy control tells nothing, so it counts neither for its tool nor against it."""
+    """A check that fires on the healthy control is uninformative, so it counts neither for its tool nor against it."""
     noise = dict(trials[CONTROL].alarms)
     return {
         case: replace(trial, alarms=[alarm for alarm in trial.alarms if alarm[0] not in noise])

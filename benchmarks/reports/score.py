@@ -55,7 +55,7 @@ def alarms_of(sample: str, name: str, tool: str, faulty: bool) -> Alarms:
 
 
 def naming(case: Any, faulty: Alarms, twin: Alarms) -> list[str]:
-    """The checks that name the cause. One that the corrected twin draws too tells nothing."""
+    """The checks that name the cause. One that also fires on the corrected program does not count."""
     return [code for code, message in faulty if code not in dict(twin) and re.search(case.cause, message, re.I)]
 
 
