@@ -1,6 +1,6 @@
 """The time that a small step spends in trainguard's code, measured where it is spent: `python -m benchmarks.in_place`.
 
-Each entry point of the guard gets a timer, and so does each call from it back into the training code. A paired benchmark
+Each entry point of the guard gets a timer, and so does each call from it back into the run. A paired benchmark
 has an error near the figure itself, and a tight loop keeps the guard's code in the caches as no real step does.
 During the warm-up, a profiler makes sure that none of that code runs without a timer.
 """

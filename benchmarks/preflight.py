@@ -1,4 +1,4 @@
-"""Preflight against its baselines: `python -m benchmarks.preflight`. Needs the `trl` extra, and a Unix for the memory."""
+"""Preflight against its baselines: `python -m benchmarks.preflight`. Needs the `trl` extra, and Unix for memory."""
 
 import json
 import os
