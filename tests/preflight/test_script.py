@@ -8,10 +8,11 @@ import transformers
 
 from tests import kit
 from trainguard.core.findings import Report
-from trainguard.core.settings import resolve
+from trainguard.core.settings import CheckOptions
 from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.preflight.private_view import check_in_private_view
 from trainguard.preflight.script import check_script
+from trainguard.preflight.script_settings import command_settings
 
 with suppress(ImportError):  # Or each worker would import them.
     from trl import DPOTrainer, SFTTrainer  # noqa: F401
@@ -36,15 +37,15 @@ def folder(tmp_path, monkeypatch):
     kit.model(architectures=["LlamaForCausalLM"]).config.save_pretrained("model")  # No weights: loading any would fail.
 
 
-def check(body, *arguments, head=HEAD, load_weights=False, ignore=None):
+def check(body, *arguments, head=HEAD, load_weights=False, select=None, ignore=None):
     Path("train.py").write_text(head + textwrap.dedent(body))
     report = Report()
 
     def job(reporter):
-        check_script("train.py", arguments, False, reporter, None, load_weights, ignore or ())
+        check_script("train.py", arguments, False, reporter, None, load_weights)
 
     try:
-        check_in_private_view(job, resolve(ignore=ignore), report, "the check stopped", None)
+        check_in_private_view(job, command_settings(select, ignore, CheckOptions()), report, "the check stopped", None)
     except BadInput as problem:
         problem.report = report
         raise
@@ -163,6 +164,33 @@ def test_the_scripts_own_guard_settings_come_before_pyproject():
     guard = "trainguard.TrainGuardCallback(ignore=[], severity={'token-id-out-of-range': 'warning'})"
     report = check(LOAD + f"import trainguard\nbuild(model, data={BAD_ROWS}, callbacks=[{guard}]).train()")
     assert kit.only(report, "token-id-out-of-range").severity == "warning"
+
+
+RANGE = "token-id-out-of-range"
+
+
+@pytest.mark.parametrize(
+    ("stored", "guard", "select", "verdict"),
+    [
+        ("", f"select=['{RANGE}']", None, "fail"),
+        ("select = ['config']", f"select=['{RANGE}']", None, "fail"),
+        ("", "select=['config']", [RANGE], "fail"),
+        ("", "rules=[always]", ["config"], "pass"),
+        ("", f"ignore=['{RANGE}']", [RANGE], "incomplete"),
+    ],
+)
+def test_select_with_the_scripts_guard(stored, guard, select, verdict):
+    Path("pyproject.toml").write_text(f"[tool.trainguard]\n{stored}")
+    script = f"""
+        import trainguard
+        @trainguard.rule("team/always", on="batch")
+        def always(batch):
+            yield trainguard.Finding(message="Found")
+        {LOAD}
+        build(model, data={BAD_ROWS}, callbacks=[trainguard.TrainGuardCallback({guard})]).train()
+    """
+    report = check(script, select=select)
+    assert (report.verdict, kit.loud(report)) == (verdict, [RANGE] if verdict == "fail" else [])
 
 
 @pytest.mark.parametrize(

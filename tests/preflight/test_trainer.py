@@ -66,7 +66,7 @@ def test_very_long_rows_are_traced_without_their_mask_in_memory(tmp_path):
     data = [{"input_ids": [5 + place % 59 for place in range(size)]} for size in (length, length - 5)]
     report = trainguard.check(kit.trainer(tmp_path, net, data))
     assert report.verdict == "pass"
-    assert report.coverage.attention_reshapes or "noncontiguous-view" in {entry.rule for entry in report.skipped}
+    assert "noncontiguous-view" in report.checked and report.coverage.attention_reshapes > 0, report.skipped
 
 
 @pytest.mark.parametrize("length", [2048, 16384])

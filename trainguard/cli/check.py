@@ -4,7 +4,6 @@ import math
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -14,9 +13,8 @@ import typer
 
 from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
-from trainguard.core.catalogue import catalogue
 from trainguard.core.findings import Report
-from trainguard.core.settings import CheckOptions, listed, resolve
+from trainguard.core.settings import CheckOptions, listed
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.engine.reporter import Reporter
 from trainguard.memory import gpus
@@ -25,6 +23,7 @@ from trainguard.preflight.dialects.detect import NAMES
 from trainguard.preflight.frameworks import FRAMEWORKS, past_the_launcher
 from trainguard.preflight.frameworks.check import for_its_command
 from trainguard.preflight.private_view import check_in_private_view
+from trainguard.preflight.script_settings import command_settings
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import report_text
@@ -99,11 +98,11 @@ def command(
     report, has_more_to_say = Report(), True
     try:
         with as_bad_input("preflight", _FAILURE):
+            hardware = CheckOptions(gpu_memory, gpus.of_this_machine())
             try:
-                settings = resolve(select=listed(select), ignore=listed(ignore))
+                settings = command_settings(listed(select), listed(ignore), hardware)
             except ValueError as error:
                 raise BadInput("usage", str(error)) from None
-            settings = replace(settings, options=CheckOptions(gpu_memory, gpus.of_this_machine()))
             job: Callable[[Reporter], None]
             config = None
             if module or is_script(target):
@@ -112,8 +111,7 @@ def command(
                     raise BadInput("usage", f"{given[0]} goes with a config, not with a script")
                 if reason := missing(target, module=module):
                     raise BadInput("script", reason)
-                off = sorted(settings.ignore.intersection(catalogue())) if select else listed(ignore)
-                job = partial(_check_program, target, arguments or [], module, max_rows, load_weights, off)
+                job = partial(_check_program, target, arguments or [], module, max_rows, load_weights)
             elif arguments and shutil.which(target) and not Path(target).exists():
                 raise BadInput("usage", f"check takes the config or the script itself, without {target!r} before it")
             elif arguments:
@@ -137,7 +135,6 @@ def _check_program(
     module: bool,
     max_rows: int | None,
     load_weights: bool,
-    ignore: list[str] | None,
     reporter: Reporter,
 ) -> None:
     from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
@@ -148,7 +145,7 @@ def _check_program(
         check_keys_of_module(target, arguments, reporter)
         if framework := FRAMEWORKS.get(target.partition(".")[0]):
             options["on_trainer"] = for_its_command(framework, reporter)
-    check_script(target, arguments, module, reporter, max_rows, load_weights, ignore or [], **options)
+    check_script(target, arguments, module, reporter, max_rows, load_weights, **options)
 
 
 def conclude(

@@ -10,6 +10,7 @@ import typer
 from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
 from trainguard.cli.check import CollatorOption, DialectOption, OverridesOption, is_script
+from trainguard.core.catalogue import families
 from trainguard.core.findings import Report
 from trainguard.core.settings import CheckOptions, resolve
 from trainguard.engine.bad_input import BadInput, as_bad_input
@@ -41,7 +42,9 @@ def command(
         with as_bad_input("preflight", _FAILURE):
             if is_script(config):
                 raise BadInput("usage", "show takes a config; for a script, use `trainguard check --html FILE SCRIPT`")
-            settings, read = resolve(ignore=_NOT_ABOUT_BATCHES), read_config(Path(config), overrides or [])
+            # The rows are collected for the label rules, so a selection in pyproject.toml must not apply.
+            settings = resolve(select=families(), ignore=_NOT_ABOUT_BATCHES)
+            read = read_config(Path(config), overrides or [])
         settings = replace(settings, options=CheckOptions(shown_rows=rows, shortens_rows=False))
         job = partial(check_config, read, dialect_name=dialect, collator_name=collator, max_rows=rows + _REST_OF_BATCH)
         check_in_private_view(job, settings, report, _FAILURE, read)

@@ -10,6 +10,7 @@ from typing import Any
 from trainguard.core.catalogue import catalogue, unknown_rule
 from trainguard.core.custom_rules import CustomRule
 from trainguard.core.findings import SEVERITIES, Severity
+from trainguard.core.wording import some
 
 _KEYS = ("on_error", "select", "ignore", "severity")
 REPORT_DIR = "TRAINGUARD_REPORT_DIR"
@@ -27,6 +28,12 @@ class CheckOptions:
     shown_rows: int = 4
     """How many training rows the report shows token by token."""
     shortens_rows: bool = True
+    select: frozenset[str] | None = None
+    """The rules that `--select` leaves on, if it is given."""
+    ignore: frozenset[str] = frozenset()
+    """The rules that `--ignore` names."""
+    key_places: Mapping[str, str] = field(default_factory=dict)
+    """The `file:line` of each key of the checked config. A finding about a key is reported there."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Settings:
     severity: Mapping[str, Severity] = field(default_factory=dict)
     rules: tuple[CustomRule, ...] = ()
     report_dir: Path | None = None
+    unselected: frozenset[str] = frozenset()
+    """The part of `ignore` that is off only because `select` does not name it."""
     options: CheckOptions = CheckOptions()
 
 
@@ -67,7 +76,13 @@ def resolve(
             except ValueError as error:
                 raise ValueError(f"{path}: [tool.trainguard]: {error}") from None
     if "select" in values:
-        values["ignore"] = frozenset(known) - values.pop("select") | values.get("ignore", frozenset())
+        selected, ignored = values.pop("select"), values.get("ignore", frozenset())
+        if selected <= ignored:
+            raise ValueError(
+                f"every selected rule is also ignored, so nothing would be checked: {some(sorted(selected))}"
+            )
+        values["unselected"] = frozenset(known) - selected - ignored
+        values["ignore"] = ignored | values["unselected"]
     return Settings(**values, report_dir=_report_dir(report_dir))
 
 

@@ -43,6 +43,7 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
         )
         accounts.settled.append(Skipped("batch", NO_BATCH))
     report.skipped += accounts.settled
+    _require_a_selected_rule(report, settings)
 
 
 def so_far(report: Report, settings: Settings) -> Report:
@@ -57,6 +58,7 @@ def settle_verification(report: Report, settings: Settings) -> None:
     _exclude(report, settings, "verify")
     known = {*report.checked, *report._accounts.inapplicable, *(entry.rule for entry in report.skipped)}
     report.skipped += [Skipped(name, "the folder could not be examined") for name in catalogue() if name not in known]
+    _require_a_selected_rule(report, settings)
 
 
 def reopen(report: Report) -> None:
@@ -69,13 +71,26 @@ def _all_ids(settings: Settings) -> list[str]:
     return [*catalogue(), *(rule.id for rule in settings.rules)]
 
 
+def _require_a_selected_rule(report: Report, settings: Settings) -> None:
+    """If none of the selected rules has run, nothing was checked, and that is not a pass."""
+    if not settings.unselected or report.verdict != "pass":
+        return
+    selected = set(_all_ids(settings)) - settings.ignore
+    if selected.isdisjoint({*report._accounts.judged, *report.checked}):
+        entries = [entry for entry in (*report.skipped, *report.not_applicable) if entry.rule in selected]
+        why = (
+            f"{entries[0].rule}: {entries[0].reason}" if entries else "each is ignored, or not defined in this program"
+        )
+        set_ended(report, False, f"no selected rule could run ({why})")
+
+
 def _exclude(report: Report, settings: Settings, command: Command) -> None:
     """Rules that are ignored, or that belong to another command, are not applicable."""
     reasons = report._accounts.inapplicable
     rules: list[Rule | CustomRule] = [*catalogue().values(), *settings.rules]
     for rule in rules:
         if rule.id in settings.ignore:
-            reasons[rule.id] = "it is ignored"
+            reasons[rule.id] = "it is not selected" if rule.id in settings.unselected else "it is ignored"
         elif command not in rule.commands:
             reasons[rule.id] = _elsewhere(rule.commands)
 

@@ -72,6 +72,10 @@ class Reporter:
         self.add(self.rules.apply_prerequisites(setup))
         self.add(NotApplicable(name, rule.otherwise) for name, rule in self.rules.on.items() if rule.otherwise)
 
+    def set_options(self, **changes: Any) -> None:
+        """Update the `CheckOptions`, which a check passes on to its later reporters with the settings."""
+        self.settings = replace(self.settings, options=replace(self.settings.options, **changes))
+
     @contextmanager
     def at(self, step: int | None, split: str | None) -> Iterator[None]:
         """Findings in the block get this step and split."""
@@ -86,7 +90,7 @@ class Reporter:
         idle: Any = ()
         if results := self.rules.judge(fact, self.setup):
             self.add(results, split)
-            idle = [result.rule for result in results if isinstance(result, NotApplicable)]
+            idle = [result.rule for result in results if isinstance(result, Skipped)]
         self.report._accounts.judged |= self.rules.by_fact.get(type(fact), _NONE).difference(idle)
 
     def add(self, results: Iterable[Finding | Skipped], split: str | None = None) -> None:
@@ -100,7 +104,8 @@ class Reporter:
             elif not self._is_symptom(result):
                 ranks = result.ranks or (() if self.rank is None else (self.rank,))
                 step, where = result.step or self.step, result.split or split or self.split
-                self.pending.receive([finding := replace(result, step=step, split=where, ranks=ranks)])
+                finding = replace(result, step=step, split=where, ranks=ranks, location=self._location(result))
+                self.pending.receive([finding])
                 if self.rank is not None:
                     record(self.unsent, finding)
 
@@ -181,6 +186,12 @@ class Reporter:
 
     def _names(self, parts: Iterable[str | type]) -> list[str]:
         return [name for part in parts for name in ([part] if isinstance(part, str) else self.rules.readers(part))]
+
+    def _location(self, finding: Finding) -> str | None:
+        """A finding about a training argument points at the line that sets it, if a config is being checked."""
+        key = str(finding.evidence.get("key"))
+        is_about_key = finding.location in (None, f"args.{key}")
+        return self.settings.options.key_places.get(key, finding.location) if is_about_key else finding.location
 
     def _is_symptom(self, finding: Finding) -> bool:
         causes = getattr(self.rules.on.get(finding.rule), "suppressed_by", ())

@@ -52,6 +52,7 @@ def check_config(
         check_framework(dialect, config, reporter, max_rows, load_weights)
         return
     training = _check_training_keys(config, dialect, reporter)
+    reporter.set_options(key_places=training.places)
     recipe = read_recipe(config, training, launch, reporter, launches=dialect.is_trl)
     reporter.emit(recipe)
     summarise(report, "steps", step_size(recipe))
@@ -81,7 +82,6 @@ def check_config(
         set_real_run(job.trainer, real)
         reporter.checked(KeyProblem, WrongValue, Unreadable, Misread, AbsentColumns)
         check_into(reporter, job.trainer, max_rows)
-    report.findings[:] = [_at_its_key(finding, training) for finding in report.findings]
     if names := ", ".join(dict.fromkeys(job.source.cut)):
         skip(report, "data", f"with --max-rows, only the first rows of {names} were downloaded")
     for reason in job.unread:
@@ -111,16 +111,6 @@ def record_problem(report: Report, problem: BadInput) -> bool:
     reason = "the rest of the job cannot be built until the errors are fixed" if is_told else str(problem)
     skip(report, problem.subject, reason, incomplete=True)
     return is_told
-
-
-def _at_its_key(finding: Finding, training: ConfigValues) -> Finding:
-    """A finding about one of the Trainer's arguments is placed where the config gives it."""
-    key = finding.evidence.get("key", "")
-    return (
-        replace(finding, location=training.where(key) or finding.location)
-        if finding.location == f"args.{key}"
-        else finding
-    )
 
 
 @contextmanager

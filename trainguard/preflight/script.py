@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +14,7 @@ from trainguard.compat.script_mode.quantized import QuantizedLayers
 from trainguard.compat.script_mode.trainers import IdleTrainers
 from trainguard.compat.script_mode.unsloth_ import UnslothNeedsDeviceError, refuse_unsloth
 from trainguard.core.findings import skip
-from trainguard.core.settings import Settings, resolve
+from trainguard.core.settings import Settings
 from trainguard.engine.bad_input import BadInput, Reported, cause, shortened
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.source import causes, place, raised_at
@@ -25,6 +24,7 @@ from trainguard.preflight.loops.check import check_loop
 from trainguard.preflight.loops.search import FoundLoop, LoopSearch
 from trainguard.preflight.private_view import recording_problem
 from trainguard.preflight.scan.preparation import watching_preparation
+from trainguard.preflight.script_settings import apply_to_earlier_findings, with_script_guard
 from trainguard.preflight.side_effects.children import stop_in_child
 from trainguard.preflight.side_effects.no_training import forbid_training
 from trainguard.preflight.side_effects.no_uploads import forbid_uploads
@@ -47,16 +47,14 @@ def check_script(
     reporter: Reporter,
     max_rows: int | None,
     load_weights: bool,
-    ignore: Sequence[str] = (),
     *,
     switched_off: list[str] | None = None,
     on_trainer: Callable[[Any], None] = lambda trainer: None,
-    on_checked: Callable[[], None] = lambda: None,
 ) -> NoReturn:
     """Fills `reporter.report` and ends the process, which must be in a private view.
 
-    Raises `BadInput` where the script does not get as far as training. `ignore` is what the command line adds to the
-    settings of the script's own guard. A caller that has written the arguments tells what it has `switched_off`.
+    Raises `BadInput` if the script does not reach training. A caller that wrote the script's arguments passes the
+    options that it left out as `switched_off`.
     """
     switched_off = [] if switched_off is None else switched_off
 
@@ -65,20 +63,22 @@ def check_script(
             stop_in_child()
         with recording_problem():
             loops.stop()
-            if not (options := reporter.settings.options).gpus:
-                reporter.settings = replace(reporter.settings, options=replace(options, gpus=gpus.known_to_torch()))
+            reporter.set_options(gpus=reporter.settings.options.gpus or gpus.known_to_torch())
             with HostData().in_place():
                 check(subject)
             if names := ", ".join(dict.fromkeys(switched_off)):
                 skip(reporter.report, "script", f"switched off for the check, as they need hardware: {names}")
-            on_checked()
         inside.finish()
 
-    def reporter_with(own: Settings | None) -> Reporter:
+    def reporter_with(guard_settings: Settings | None) -> Reporter:
         """From here on, the libraries are as in a real run."""
         patcher.undo()
         quantized.restore()
-        known = Reporter(_settings(own, reporter, ignore), reporter.report)
+        settings = reporter.settings
+        if guard_settings is not None:
+            settings = with_script_guard(settings, guard_settings)
+            apply_to_earlier_findings(reporter.report, settings)
+        known = Reporter(settings, reporter.report)
         if "attn_implementation" in switched_off:
             skip_packed_leak(known, "the script's attention kernel")
         return known
@@ -132,16 +132,6 @@ def check_script(
         raise _explained(failure, target, reporter, load_weights=load_weights) from failure
     what = "built a Trainer, but never called its train()" if trainers.built else f"built no Trainer. {_FINDS_LOOPS}"
     raise BadInput("script", f"the script never trains: it ran to its end and {what}", target)
-
-
-def _settings(own: Settings | None, reporter: Reporter, ignore: Sequence[str]) -> Settings:
-    """The script's own guard has already put its arguments before pyproject.toml, as it will in the run."""
-    if own is None:
-        return reporter.settings
-    findings = reporter.report.findings
-    findings[:] = [finding for finding in findings if finding.rule not in own.ignore]
-    off = own.ignore | resolve(ignore=ignore).ignore
-    return replace(own, on_error=reporter.settings.on_error, ignore=off, options=reporter.settings.options)
 
 
 def _explained(error: BaseException, target: str, reporter: Reporter, *, load_weights: bool) -> BadInput:

@@ -18,7 +18,7 @@ from trainguard.checks.run.facts.memory import Deployment
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.setup import Framework as FrameworkFacts
 from trainguard.core.facts.setup import Setup
-from trainguard.core.findings import Finding, summarise
+from trainguard.core.findings import summarise
 from trainguard.engine.bad_input import BadInput, Reported, as_bad_input, cause
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.frameworks.base import Framework, Values
@@ -30,6 +30,7 @@ def check_framework(
     """Fills `reporter.report`. Raises `BadInput` where the framework does not get as far as training."""
     framework.require_installed(config)
     reporter.setup = Setup(framework=FrameworkFacts(framework.name))
+    reporter.set_options(key_places={key: entry.where for key, entry in config.entries.items()})
     values = {key: entry.value for key, entry in config.entries.items() if not entry.is_reset}
     with tempfile.TemporaryDirectory(prefix="trainguard-", ignore_cleanup_errors=True) as scratch, Patcher() as patcher:
         with as_bad_input("config", f"cannot load {framework.title}", str(config.path)):
@@ -47,12 +48,8 @@ def check_framework(
             _describe_run(framework, trainer, reporter, is_on_cpu=bool(known.get("use_cpu")) and not own)
             switched_off[:] = own  # The others are the framework's defaults, which say nothing of this job.
 
-        def on_checked() -> None:
-            reporter.report.findings[:] = [_at_its_key(finding, config) for finding in reporter.report.findings]
-
         module, *arguments = framework.one_process(str(copy), checked)
-        options: dict[str, Any] = {"switched_off": switched_off, "on_trainer": on_trainer, "on_checked": on_checked}
-        options["ignore"] = [rule for rule in reporter.settings.ignore if "/" not in rule]  # For a config with a hook.
+        options: dict[str, Any] = {"switched_off": switched_off, "on_trainer": on_trainer}
         try:
             check_script(module, arguments, True, reporter, max_rows, load_weights, **options)
         except BadInput as problem:
@@ -80,12 +77,6 @@ def _describe_run(framework: Framework, trainer: Any, reporter: Reporter, *, is_
     set_real_run(trainer, replace(real_run(trainer), saves_at_end=True, deployment=deployment, given={}))
     size, steps = trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
     summarise(reporter.report, "steps", f"{size} a device x {steps} accumulated, in each process")
-
-
-def _at_its_key(finding: Finding, config: Config) -> Finding:
-    key = finding.evidence.get("key")
-    is_unplaced = finding.location in (None, f"args.{key}")
-    return replace(finding, location=config.where(key)) if is_unplaced and key in config.entries else finding
 
 
 def _with_known_keys(framework: Framework, config: Config, values: Values, reporter: Reporter) -> Values:

@@ -91,7 +91,7 @@ def emit_repeats(config: Config, reporter: Reporter) -> None:
 
 def capped(keys: list[T], config: Config, reporter: Reporter) -> list[T]:
     """The keys that get a finding each. The report says how many more there are."""
-    if len(keys) > _MAX_REPORTED:
+    if len(keys) > _MAX_REPORTED and reporter.wants(KeyProblem):
         reason = f"{config.path}: {len(keys) - _MAX_REPORTED:,} further unknown or repeated keys are not listed"
         skip(reporter.report, "config", reason, incomplete=True)
     return keys[:_MAX_REPORTED]

@@ -27,7 +27,8 @@ def read_sharding(recipe: Recipe, reporter: Reporter) -> Sharding:
     try:
         return _sharding(recipe, reporter)
     except _UNCLEAR as error:
-        skip(reporter.report, "config", f"the sharding settings cannot be validated: {cause(error)}", incomplete=True)
+        reason = f"the sharding settings cannot be validated: {cause(error)}"
+        skip(reporter.report, "config", reason, incomplete=reporter.wants(Conflict))
         return Sharding()
 
 

@@ -1,0 +1,32 @@
+"""Combines the command line of `check` with the settings of a guard that the checked script creates."""
+
+from dataclasses import replace
+
+from trainguard.core.catalogue import catalogue
+from trainguard.core.findings import Report
+from trainguard.core.settings import CheckOptions, Settings, resolve
+
+
+def command_settings(select: list[str] | None, ignore: list[str] | None, options: CheckOptions) -> Settings:
+    """The settings for `--select` and `--ignore`, which also remember what those options gave."""
+    settings = resolve(select=select, ignore=ignore)
+    selected = None if select is None else frozenset(catalogue().keys() - settings.ignore)
+    ignored = frozenset() if ignore is None else settings.ignore - settings.unselected
+    return replace(settings, options=replace(options, select=selected, ignore=ignored))
+
+
+def with_script_guard(command: Settings, guard: Settings) -> Settings:
+    """The guard's settings apply, as in the run. `--select` replaces its selection, and `--ignore` adds to its list."""
+    options, unselected = command.options, guard.unselected
+    ignored = guard.ignore - guard.unselected | options.ignore
+    if options.select is not None:
+        unselected = frozenset([*catalogue(), *(rule.id for rule in guard.rules)]) - options.select
+    off = ignored | unselected
+    return replace(guard, on_error=command.on_error, ignore=off, unselected=unselected - ignored, options=options)
+
+
+def apply_to_earlier_findings(report: Report, settings: Settings) -> None:
+    """A TRL trainer's dataset is checked while the trainer is built, before the script's guard is known."""
+    kept = [finding for finding in report.findings if finding.rule not in settings.ignore]
+    report.findings[:] = [replace(each, severity=settings.severity.get(each.rule, each.severity)) for each in kept]
+    report._accounts.judged -= settings.ignore
