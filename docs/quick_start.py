@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/quick-start.md"
 PICTURE = ROOT / "docs/report.png"
-PICTURE_SIZE = "980,1400"
+PICTURE_SIZE = "980,1560"
 
 _BLOCK = re.compile(r"^```console\n\$ (?P<command>trainguard .*)\n(?s:.*?)^```$", re.MULTILINE)
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[_ T]\d\d[-:]\d\d([-:]\d\d)?")

@@ -1,14 +1,23 @@
+import dataclasses
+import inspect
 import re
+import tomllib
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import typer
 from markdown_it import MarkdownIt
 
+import trainguard
 from docs import rule_pages
+from trainguard import cli
+from trainguard.core import settings
+from trainguard.core.findings import Finding
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("callbacks/*.md")])
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
 
 
 def tokens(page):
@@ -47,3 +56,30 @@ def test_a_dead_link_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `title`\n[a](#a-title) [b](page.md#other) ![c](gone.png) `[d](code)` [e](https://e.invalid)")
     assert list(dead_links(page)) == ["page.md#other", "gone.png"]
+
+
+def test_every_public_name_flag_and_setting_is_in_the_manual():
+    commands = typer.main.get_command(cli.app).commands
+    options = [each for command in commands.values() for each in command.params if each.param_type_name == "option"]
+    names = [
+        *trainguard.__all__,
+        *(f"trainguard {command}" for command in commands),
+        *(flag for option in options for flag in option.opts),
+        *(f"`{name}`" for name in inspect.signature(settings.resolve).parameters),
+        *(f"`{field.name}`" for field in dataclasses.fields(Finding)),
+    ]
+    assert [name for name in names if not re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", MANUAL)] == []
+
+
+def test_the_design_page_lists_the_layers_in_their_order():
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][0]
+    section = (ROOT / "docs/design.md").read_text(encoding="utf-8").partition("## Layers")[2].partition("\n## ")[0]
+    listed = [re.findall(r"`(\w+)`", line.split("|")[1]) for line in section.splitlines() if line.startswith("| `")]
+    assert listed == [layer.split(" | ") for layer in contract["layers"]]
+
+
+def test_the_code_names_only_pages_that_exist():
+    folders = ("trainguard", "benchmarks", "sweeps", "callbacks", "examples", "tests")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*.py")]
+    named = {name for file in files for name in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", file.read_text("utf-8"))}
+    assert [name for name in named if not (ROOT / name).exists()] == []

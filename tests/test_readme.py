@@ -1,4 +1,4 @@
-"""The README's snippets, run as they are written."""
+"""The README's commands, and the Python blocks of the README and the manual, run as they are written."""
 
 import shlex
 import shutil
@@ -7,36 +7,32 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
+import torch
+from accelerate import Accelerator
 from markdown_it import MarkdownIt
+from torch.utils.data import DataLoader
+from transformers import Trainer
 
+import trainguard
 from tests import kit
 from trainguard import cli
 
 ROOT = Path(__file__).parents[1]
+README = ROOT / "README.md"
 
 
-def blocks(language):
-    tokens = MarkdownIt().parse((ROOT / "README.md").read_text(encoding="utf-8"))
-    found = [token.content for token in tokens if token.type == "fence" and token.info == language]
-    assert found, f"the README has no {language} block"
-    return found
+def blocks(page, language):
+    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
+    return [token for token in tokens if token.type == "fence" and token.info == language]
 
 
-def needs_the_hub(word):
-    if not word.endswith((".yaml", ".json")) or not (ROOT / word).is_file():
-        return False
-    name = yaml.safe_load((ROOT / word).read_text()).get("model_name_or_path", ".")
-    return not (ROOT / name).exists()
-
-
-def commands():
-    lines = "".join(blocks("sh")).replace("\\\n", " ").splitlines()
-    found = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("trainguard ")]
-    assert found, "the README has no trainguard command"
+def python_blocks():
+    assert blocks(README, "python")
+    pages = [README, *sorted(ROOT.glob("docs/*.md"))]
     return [
-        pytest.param(words, id=" ".join(words), marks=[pytest.mark.hub] if any(map(needs_the_hub, words)) else [])
-        for words in found
+        pytest.param(block.content, id=f"{page.name}:{block.map[0] + 1}")
+        for page in pages
+        for block in blocks(page, "python")
     ]
 
 
@@ -47,28 +43,49 @@ def clone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.splitlines()[-1])
+@pytest.mark.parametrize("code", python_blocks())
 def test_a_python_block_runs(code, tmp_path):
+    """A block may use these names without defining them."""
+    model = kit.model().train()
     names = {
-        "model": kit.model(),
+        "trainguard": trainguard,
+        "Trainer": Trainer,
+        "DataLoader": DataLoader,
+        "model": model,
         "args": kit.arguments(tmp_path / "trained"),
         "dataset": kit.rows(),
         "collator": kit.collate,
         "tokenizer": kit.tokenizer(),
+        "trainer": kit.trainer(tmp_path / "trained", processing_class=kit.tokenizer()),
+        "accelerator": Accelerator(cpu=True),
+        "optimizer": torch.optim.AdamW(model.parameters()),
+        "loader": DataLoader(kit.rows(), batch_size=4, collate_fn=kit.collate),
+        "rope_2d": lambda tokens, positions: tokens,
     }
-    exec(compile(code, "README.md", "exec"), names)
+    exec(compile(code, "snippet", "exec"), names)
     if ".train()" in code:
         report = kit.saved_report(tmp_path / "trained")
         assert report["verdict"] == "pass"
         assert report["coverage"]["batches"] > 0
+    if "guard.watch" in code:
+        report = names.pop("guard").report
+        assert (report.verdict, kit.loud(report), report.coverage.batches) == ("pass", [], 4)
+    if "@rule" in code:
+        built = kit.trainer(tmp_path / "short", data=kit.rows(shortest=3, longest=3), callbacks=[names["callback"]])
+        built.train()
+        assert "team/short-rows" in kit.loud(names["callback"].report)
 
 
-@pytest.mark.parametrize("words", commands())
-def test_a_command_succeeds(words, capfd):
-    if words[0] == "run":  # It takes its process over.
-        status = subprocess.run([sys.executable, "-m", "trainguard", *words], timeout=600).returncode
-    else:
-        status = cli.run(words)
-    printed = capfd.readouterr()
-    assert status == 0, printed.out + printed.err
-    assert printed.out.strip()
+def test_the_commands_succeed_in_their_order(capfd):
+    lines = "".join(block.content for block in blocks(README, "sh")).splitlines()
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("trainguard ")]
+    assert [words[0] for words in commands] == ["check", "run", "verify"]
+    for words in commands:
+        if words[0] == "run":  # It takes its process over.
+            status = subprocess.run([sys.executable, "-m", "trainguard", *words], timeout=600).returncode
+        else:
+            status = cli.run(words)
+        printed = capfd.readouterr()
+        assert status == 0, printed.out + printed.err
+        assert printed.out.strip()
+    assert "step 20" in printed.out

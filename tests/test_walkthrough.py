@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from docs import quick_start
 from tests import kit
 
 CHATS = Path(__file__).parents[1] / "examples/assets/keeper-chat.jsonl"
@@ -49,6 +50,15 @@ def fixes(report):
 
 
 @pytest.mark.hub
+def test_the_quick_start_shows_what_its_commands_print(tmp_path):
+    pytest.importorskip("trl")
+    page = quick_start.PAGE.read_text(encoding="utf-8")
+    assert {command.split()[1] for command in quick_start.commands(page)} == {"check", "show", "run", "verify"}
+    real = quick_start.with_real_output(page, tmp_path)
+    assert quick_start.without_times(page) == quick_start.without_times(real), "run `python -m docs.quick_start`"
+
+
+@pytest.mark.hub
 def test_the_proposed_fixes_lead_to_a_clean_run(tmp_path):
     pytest.importorskip("trl")
 
@@ -68,7 +78,7 @@ def test_the_proposed_fixes_lead_to_a_clean_run(tmp_path):
     assert check(recipe, chats, status=0) == {}
 
     trainguard(tmp_path, "run", "-m", "trl.scripts.sft", "--config", "sft.yaml", status=0)
-    (written,) = (tmp_path / "tuned").rglob("report.json")
+    (written,) = tmp_path.glob(".trainguard/*/report.json")
     report = json.loads(written.read_text())
     assert fixes(report) == {}
     assert report["verdict"] == "pass"

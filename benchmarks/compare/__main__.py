@@ -1,4 +1,4 @@
-"""Compare trainguard with its peers: `python -m benchmarks.compare [--overhead]`. See docs/comparison.md."""
+"""Compare trainguard with its peers: `python -m benchmarks.compare [--overhead]`. See docs/measurements.md."""
 
 import argparse
 import gc

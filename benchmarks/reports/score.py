@@ -1,4 +1,4 @@
-"""Score the tools on faults from public bug reports: `python -m benchmarks.reports`. See docs/comparison.md."""
+"""Score the tools on faults from public bug reports: `python -m benchmarks.reports`. See docs/measurements.md."""
 
 import argparse
 import gc

@@ -1,4 +1,20 @@
-"""Emulated CUDA devices for a CPU-only build of torch. docs/gpu.md says what they can and cannot show.
+"""Emulated CUDA devices for a CPU-only build of torch.
+
+There are up to four, called `cuda`, so programs run unedited. They need Linux, g++ and torch 2.13, and are compiled
+into `build/` on first use.
+
+Like a GPU:
+- The host cannot read a tensor's address, and devices cannot be mixed. Reads count as syncs.
+- Allocations are counted in blocks of 512 bytes, and can run out.
+- A bad index ends the context.
+- A forked child can use neither the device nor pinned memory, and autograd has device threads.
+- Hub kernels are on by default. They, flash attention and process groups called `nccl` refuse host tensors.
+
+Unlike a GPU:
+- Each operator is the CPU's, with its rounding and speed. Hub kernels and flash attention are plain torch.
+- Every call finishes before it returns, so races between streams cannot show, and a bad index raises at once.
+- There are no kernel workspaces, caching, fragmentation or paged memory.
+- gloo carries the data of `nccl` groups. Each collective blocks, and there is no NCCL watchdog.
 
 Call `install()` before Transformers is imported, or start a program with `python -m tests.emulated_cuda`.
 Where there is a real GPU, `install()` does nothing.
