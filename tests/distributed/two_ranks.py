@@ -117,7 +117,7 @@ def traffic(folder):
 
         class Repeat(TrainerCallback):
             def on_step_begin(self, *args, callback=callback, **kwargs):
-                callback._hooks.guard.reporter.add([trainguard.Finding("mine", "note", "again")])
+                callback._hooks.session.guard.reporter.add([trainguard.Finding("mine", "note", "again")])
 
         built.add_callback(Repeat())
         gather = Ranks.exchange

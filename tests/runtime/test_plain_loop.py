@@ -163,3 +163,43 @@ def test_ranks_in_a_process_group_of_their_own(tmp_path):
         assert seen["bad id"] == [["token-id-out-of-range", [11], 2]]
         assert "DistributedDataParallel" in seen["unwrapped"]["launch-mismatch"]
         assert "accelerat" not in seen["same data"]["ranks-share-data"]
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_the_given_scheduler_is_checked_where_a_search_finds_two(given):
+    net = kit.model()
+    optimizer = torch.optim.AdamW(net.parameters())
+    unused, scheduler = (get_scheduler("linear", optimizer, 0, steps) for steps in (1000, 4))
+    guard = LoopGuard(None, net, optimizer, scheduler=scheduler if given else None, select=["schedule-misfits-run"])
+    for batch in guard.watch(DataLoader(kit.rows(48), 4, collate_fn=kit.collate)):
+        net(**batch).loss.backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+    assert unused.optimizer is optimizer
+    assert kit.loud(guard.report) == ["schedule-misfits-run"] * given
+
+
+def test_a_scheduler_of_the_wrong_type_is_refused():
+    loop = Loop(False)
+    with pytest.raises(TypeError, match="must be a learning rate scheduler, not str"):
+        LoopGuard(None, loop.model, loop.optimizer, scheduler="linear")
+
+
+class CallsSuper(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, CallsSuper])
+def test_each_optimizer_step_counts_once_and_only_a_custom_optimizer_is_patched(kind):
+    torch.optim.SGD([torch.zeros(1)])  # From now on, `SGD.step` runs the step hooks, also under `super()`.
+    loop = Loop(optimizer=kind, data=kit.rows(12))
+    with pytest.raises(TrainGuardError) as caught:
+        for number, batch in enumerate(loop.watch(loop.loader), 1):
+            assert ("step" in vars(loop.optimizer)) == (kind is CallsSuper)
+            (loop.model(**batch).loss * (torch.nan if number == 3 else 1)).backward()
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+    assert [(finding.rule, finding.step) for finding in caught.value.findings] == [("nonfinite-update", 3)]
+    assert not loop.optimizer._optimizer_step_pre_hooks and "step" not in vars(loop.optimizer)

@@ -52,6 +52,15 @@ def uses_of_a_row(args: Any) -> int:
     return int((getattr(args, "num_generations", None) or 1) * (getattr(args, "num_iterations", None) or 1))
 
 
+def wrap_generation(trainer: Any, patcher: Patcher, around: Callable[..., Any]) -> None:
+    patcher.wrap(trainer, GENERATION, around)
+
+
+def wrap_log_probabilities(trainer: Any, patcher: Patcher, around: Callable[..., Any]) -> None:
+    if hasattr(trainer, LOG_PROBABILITIES):  # A distillation trainer has no such method.
+        patcher.wrap(trainer, LOG_PROBABILITIES, around)
+
+
 def before_generating(trainer: Any, patcher: Patcher, tell: Callable[[list[list[int]]], None]) -> None:
     """`tell` gets the ids of the prompts of each turn."""
 

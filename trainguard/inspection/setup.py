@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -36,6 +36,8 @@ class TrainingObjects:
     """As the loop calls it, with all its wrappers."""
     optimizer: Any
     trainer: Any
+    scheduler: Any = field(default=None, kw_only=True)
+    """The learning rate scheduler, if it was passed to `LoopGuard`."""
 
 
 def read_setup(trainer: Any) -> Setup:

@@ -11,8 +11,10 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
+from trainguard.compat import accelerate_
 from trainguard.compat.patcher import Patcher
-from trainguard.runtime import own_guards
+from trainguard.compat.transformers_ import trainer_patches
+from trainguard.runtime import loop_guards
 from trainguard.runtime.after_import import after_import
 from trainguard.runtime.late_import import preserve_rng_state
 
@@ -22,19 +24,19 @@ _OLDEST_TRANSFORMERS = [4, 57]
 
 
 class AutoGuard:
-    """It keeps nothing of the program's alive, which may go on to load another model.
+    """It keeps none of the program's objects alive, as the program may go on to load another model.
 
-    `tell` is given `GUARDED` for each Trainer or loop, or else why one is not guarded.
+    `on_status` is called for each Trainer or loop, with `GUARDED` or with the reason why it is not guarded.
     """
 
-    def __init__(self, tell: Callable[[str], Any] = str, **settings: Any) -> None:
-        self._tell, self._settings, self._patcher = tell, settings, Patcher()
+    def __init__(self, on_status: Callable[[str], Any] = str, **settings: Any) -> None:
+        self._on_status, self._settings, self._patcher = on_status, settings, Patcher()
         self._prepared: WeakKeyDictionary[Any, list[ref[Any]]] = WeakKeyDictionary()
         self._loaders: WeakSet[Any] = WeakSet()
         self._self_guarded: WeakSet[Any] = WeakSet()
         self._loop: Callable[[], Any] = lambda: None
         after_import("transformers.trainer", self._patch_trainer)
-        own_guards.listeners.append(self._leave_alone)
+        loop_guards.listeners.append(self._on_loop_guard)
         after_import("accelerate.accelerator", self._patch_accelerate)
 
     def end_loop(self, error: BaseException | None = None) -> None:
@@ -43,10 +45,10 @@ class AutoGuard:
 
     def close(self) -> None:
         self._patcher.undo()
-        own_guards.listeners.remove(self._leave_alone)
+        loop_guards.listeners.remove(self._on_loop_guard)
 
-    def _leave_alone(self, accelerator: Any) -> None:
-        self._tell(GUARDED)
+    def _on_loop_guard(self, accelerator: Any) -> None:
+        self._on_status(GUARDED)
         self._self_guarded.add(accelerator)
         self._end_loop_of(accelerator)
 
@@ -55,42 +57,41 @@ class AutoGuard:
             loop.end(None)
 
     def _patch_trainer(self, module: ModuleType) -> None:
-        self._patcher.wrap(module.Trainer, "__init__", self._build)
+        trainer_patches.wrap_trainer_init(self._patcher, module, self._build)
 
-    def _build(self, initialise: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
-        initialise(trainer, *args, **kwargs)
-        with self._contained("this Trainer"):
+    def _build(self, original: Method, trainer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        with self._catching_errors("this Trainer"):
             version = sys.modules["transformers"].__version__
             if [int(part) for part in version.split(".")[:2]] < _OLDEST_TRANSFORMERS:
-                raise ImportError(f"Transformers {version} is older than trainguard supports")
+                raise ImportError(f"Transformers {version} is older than 4.57, the oldest supported version")
             with preserve_rng_state():
                 from trainguard.runtime.callback import attach_if_unguarded
 
             attach_if_unguarded(trainer, **self._settings)
-            self._tell(GUARDED)
+            self._on_status(GUARDED)
 
     @contextmanager
-    def _contained(self, subject: str) -> Iterator[None]:
-        """A child process may lack trainguard's dependencies, so this imports none."""
+    def _catching_errors(self, subject: str) -> Iterator[None]:
+        """A child process may lack trainguard's dependencies, so this imports nothing."""
         try:
             yield
         except Exception as error:
             if os.environ.get("TRAINGUARD_RERAISE") == "1":
                 raise
-            reason = f"{subject} is not guarded, as trainguard failed in {sys.executable}: {error!r}"
+            reason = f"{subject} is not guarded, because trainguard failed in {sys.executable}: {error!r}"
             logging.getLogger("trainguard").warning(reason)
-            self._tell(reason)
+            self._on_status(reason)
 
     def _patch_accelerate(self, module: ModuleType) -> None:
-        self._patcher.wrap(module.Accelerator, "prepare", self._prepare)
-        self._patcher.wrap(module.Accelerator, "free_memory", self._free_memory)
-        with self._contained("a loop of your own"):
-            for name in ("DataLoaderShard", "DataLoaderDispatcher"):
-                self._patcher.wrap(getattr(sys.modules["accelerate.data_loader"], name), "__iter__", self._iterate)
+        accelerate_.wrap_prepare(self._patcher, module, self._prepare)
+        accelerate_.wrap_free_memory(self._patcher, module, self._free_memory)
+        with self._catching_errors("a custom training loop"):
+            accelerate_.wrap_loader_iteration(self._patcher, self._iterate)
 
     def _prepare(self, prepare: Method, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = prepare(accelerator, *args, **kwargs)
-        with self._contained("this loop"):
+        with self._catching_errors("this loop"):
             if accelerator not in self._self_guarded and not _is_in_a_trainer():
                 self._note(accelerator, [result] if len(args) == 1 else result)
         return result
@@ -104,7 +105,7 @@ class AutoGuard:
             from trainguard.runtime.unedited_loop import UneditedLoop
 
         if not live_guard_enabled():
-            self._tell("TRAINGUARD is off")
+            self._on_status("TRAINGUARD is off")
             return
         self._loaders.update(part for part in parts if isinstance(part, utils.data.DataLoader))
         known = self._prepared.setdefault(accelerator, [])
@@ -112,7 +113,7 @@ class AutoGuard:
         if (run := loop_among(accelerator, [part() for part in known])) is not None:
             known.clear()
             self.end_loop()
-            on_start = partial(self._tell, GUARDED)
+            on_start = partial(self._on_status, GUARDED)
             self._loop = ref(UneditedLoop(run, tokenizer_of(self._loaders), resolve(**self._settings), on_start))
 
     def _free_memory(self, free: Method, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +122,7 @@ class AutoGuard:
 
     def _iterate(self, iterate: Method, loader: Any) -> Any:
         if (loop := self._loop()) is not None and loop.is_on and loader in self._loaders:
-            return loop.batches(partial(iterate, loader), loader)
+            return loop.watch(loader, partial(iterate, loader))
         return iterate(loader)
 
 

@@ -1,4 +1,4 @@
-"""The public way into the live guard."""
+"""The Trainer callback that starts the live guard."""
 
 import os
 import weakref
@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any
 
 from transformers import TrainerCallback
-from transformers.trainer_callback import CallbackHandler
 
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.transformers_ import trainer_patches
 from trainguard.compat.transformers_.trainer import calling_trainer, has_callback
 from trainguard.core.findings import Finding, Report, skip
 from trainguard.core.settings import live_guard_enabled, resolve
 from trainguard.engine.log import logger
-from trainguard.runtime.trainer_hooks import TrainerHooks
+from trainguard.runtime.evaluation_hooks import EvaluationHooks
+from trainguard.runtime.trainer_session import TrainerSession
+from trainguard.runtime.training_hooks import TrainingHooks
 
 
 class TrainGuardCallback(TrainerCallback):
@@ -42,7 +44,7 @@ class TrainGuardCallback(TrainerCallback):
             on_error=on_error, select=select, ignore=ignore, severity=severity, rules=rules, report_dir=report_dir
         )
         self._enabled = live_guard_enabled()
-        self._hooks: TrainerHooks | None = None
+        self._hooks: TrainingHooks | None = None
         self._idle_report = Report()
         if not self._enabled:
             skip(self._idle_report, "all", "TRAINGUARD is off")
@@ -50,17 +52,17 @@ class TrainGuardCallback(TrainerCallback):
 
     @property
     def report(self) -> Report:
-        """What is known so far."""
-        return self._idle_report if self._hooks is None else self._hooks.report
+        """The findings and the verdict so far."""
+        return self._idle_report if self._hooks is None else self._hooks.session.report
 
     def on_finding(self, finding: Finding) -> None:
         """Called once for each finding, on rank 0. Override it to pass findings on."""
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._wire(calling_trainer(self))
+        self._connect(calling_trainer(self))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._wire(calling_trainer(self))
+        self._connect(calling_trainer(self))
         if self._hooks is not None and not self._hooks.in_loop:
             self._hooks.start_training()
 
@@ -69,11 +71,11 @@ class TrainGuardCallback(TrainerCallback):
             self._hooks.start_epoch(kwargs.get("train_dataloader"))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (hooks := self._hooks) is not None and hooks.judges_in_callback and hooks.guard is not None:
-            hooks.guard.before_update()
+        if (hooks := self._hooks) is not None and hooks.checks_update_in_callback and (guard := hooks.session.guard):
+            guard.before_update()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._hooks is not None and (guard := self._hooks.guard) and guard.monitors.hooks["after_update"]:
+        if self._hooks is not None and (guard := self._hooks.session.guard) and guard.monitors.hooks["after_update"]:
             guard.monitors.send("after_update")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -82,7 +84,7 @@ class TrainGuardCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:
-            self._hooks.log_counts()
+            self._hooks.session.log_counts()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None:
@@ -99,49 +101,49 @@ class TrainGuardCallback(TrainerCallback):
             self._hooks.end_training()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of a trainer gets a guard of its own."""
+        """A copy of a trainer gets a separate guard."""
         return {**vars(self), "_hooks": None, "_stop_waiting": tuple}
 
-    def _wire(self, trainer: Any | None) -> None:
-        if not self._enabled or (self._hooks is not None and trainer is not None and self._hooks.trainer is trainer):
+    def _connect(self, trainer: Any | None) -> None:
+        if not self._enabled or (
+            self._hooks is not None and trainer is not None and self._hooks.session.trainer() is trainer
+        ):
             return
         if trainer is None:
             reason = "the callback cannot find its Trainer; use trainguard.attach(trainer)"
             if self._hooks is None and skip(self._idle_report, "all", reason, incomplete=True):
-                logger.warning("trainguard checks nothing: %s", reason)
+                logger.warning("trainguard is not checking this run: %s", reason)
             return
         self._stop_waiting()
         if self._hooks is not None:
-            self._hooks.detach()
+            self._hooks.session.detach()
 
-        own = weakref.ref(self)  # A subclass may keep the model, which must not end up in a cycle.
-        self._hooks = TrainerHooks(trainer, self._settings, partial(_pass_on, own), partial(_is_on, own))
+        weak = weakref.ref(self)  # A subclass may hold the model, which must not end up in a reference cycle.
+        session = TrainerSession(trainer, self._settings, partial(_pass_on, weak), partial(_is_on, weak))
+        self._hooks = TrainingHooks(session, EvaluationHooks(session))
 
 
-def _pass_on(own: "weakref.ref[TrainGuardCallback]", finding: Finding) -> None:
-    if (callback := own()) is not None:
+def _pass_on(weak: "weakref.ref[TrainGuardCallback]", finding: Finding) -> None:
+    if (callback := weak()) is not None:
         callback.on_finding(finding)
 
 
-def _is_on(own: "weakref.ref[TrainGuardCallback]", trainer: Any) -> bool:
-    """Of several guards on one trainer the last counts, and one that was removed does not."""
+def _is_on(weak: "weakref.ref[TrainGuardCallback]", trainer: Any) -> bool:
+    """If a trainer has several guards, only the last one runs. One that was removed does not run."""
     guards = [each for each in trainer.callback_handler.callbacks if isinstance(each, TrainGuardCallback)]
-    return (callback := own()) is not None and has_callback(trainer, callback) and guards[-1] is callback
+    return (callback := weak()) is not None and has_callback(trainer, callback) and guards[-1] is callback
 
 
 def _wait_to_be_added(callback: TrainGuardCallback) -> Callable[[], Any]:
-    """`add_callback` sends no event, and `train` loads a checkpoint before its first. Returns what ends the wait.
-
-    The handler is patched, as `trainer.add_callback(TrainGuardCallback())` has looked the trainer's method up by now.
-    """
+    """`add_callback` sends no event, and `train` loads a checkpoint before its first event. Returns the undo."""
     patcher, waiting = Patcher(), weakref.ref(callback)
 
     def add_callback(original: Callable[..., Any], handler: Any, callback: Any) -> None:
         original(handler, callback)
-        if (own := waiting()) is not None and callback is own and (trainer := calling_trainer(own)) is not None:
-            own._wire(trainer)
+        if callback is not None and callback is waiting() and (trainer := calling_trainer(callback)) is not None:
+            callback._connect(trainer)
 
-    patcher.wrap(CallbackHandler, "add_callback", add_callback)
+    trainer_patches.wrap_add_callback(patcher, add_callback)
     return weakref.finalize(callback, patcher.undo)
 
 
@@ -149,7 +151,7 @@ def attach(trainer: Any, **settings: Any) -> TrainGuardCallback:
     """Guard a Trainer that is already built. Takes the callback's settings, and returns the callback."""
     callback = TrainGuardCallback(**settings)
     trainer.add_callback(callback)
-    callback._wire(trainer)
+    callback._connect(trainer)
     return callback
 
 

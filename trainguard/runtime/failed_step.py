@@ -44,7 +44,7 @@ class FailedStep:
         reward = read_failure(trainer, error) if reporter.setup.generates else None
         return cls(id(error), described, batch, reporter.step, reporter.split, reward)
 
-    def is_behind(self, error: BaseException) -> bool:
+    def caused(self, error: BaseException) -> bool:
         return any(id(cause) == self.identity and describe(cause) == str(self.error) for cause in causes(error))
 
     def report(self, reporter: Reporter, dry_run: ModelDryRun) -> None:

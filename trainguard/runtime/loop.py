@@ -2,144 +2,167 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
-from trainguard.compat.for_loop import ForLoop
 from trainguard.compat.no_accelerator import NoAccelerator
-from trainguard.compat.patcher import Patcher
 from trainguard.core.findings import Report, skip
 from trainguard.core.settings import live_guard_enabled, resolve
 from trainguard.distributed.group import TRAINING, calling_code
 from trainguard.inspection.launch import loader_length
 from trainguard.inspection.setup import TrainingObjects, find_tokenizer
-from trainguard.runtime import own_guards
+from trainguard.runtime import loop_guards
+from trainguard.runtime.loop_driver import LoaderPass, LoopDriver
 from trainguard.runtime.loop_hooks import LoopHooks
+
+_REMEMBERED_LOADERS = 4
 
 
 class LoopGuard:
-    """The callback's rules, cloning and probes, for a loop of your own.
+    """Runs the checks of `TrainGuardCallback` in a custom training loop.
 
-        guard = LoopGuard(accelerator, model, optimizer)
+        guard = LoopGuard(accelerator, model, optimizer, scheduler=scheduler)
         for batch in guard.watch(loader):
             ...
 
-    Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. A plain PyTorch loop passes
-    None for the accelerator. The verdict is printed when the guard is deleted, or else when the program ends.
+    Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. In a plain PyTorch loop,
+    pass None as the accelerator. The verdict is printed when the guard is deleted, or else when the program ends.
+
+    `scheduler` is the optimizer's learning rate scheduler. Without it, the guard looks among the accelerator's
+    prepared schedulers and then among all Python objects, and checks the schedule only if it finds exactly one.
     """
 
     def __init__(
-        self, accelerator: Any | None, model: nn.Module, optimizer: Any, tokenizer: Any = None, **settings: Any
+        self,
+        accelerator: Any | None,
+        model: nn.Module,
+        optimizer: Any,
+        tokenizer: Any = None,
+        *,
+        scheduler: Any = None,
+        **settings: Any,
     ) -> None:
+        if scheduler is not None and not callable(getattr(scheduler, "step", None)):
+            raise TypeError(f"scheduler must be a learning rate scheduler, not {type(scheduler).__name__}")
         self._settings = resolve(**settings)
         accelerator = NoAccelerator() if accelerator is None else accelerator
-        self._run = TrainingObjects(accelerator, model, optimizer, None)
+        self._objects = TrainingObjects(accelerator, model, optimizer, None, scheduler=scheduler)
         self._tokenizer = find_tokenizer(tokenizer)
-        self._hooks: LoopHooks | None = None
-        self._enabled = live_guard_enabled()
-        self._unfinished = False
-        """No evaluation completes an interrupted training."""
-        self._training_loaders: list[Any] = []
-        self._watching: list[Any] = []
-        self._patcher = Patcher()
+        self._driver: _WatchedLoop | None = None
+        self._should_start = live_guard_enabled()
         self.report = Report()
-        own_guards.note(accelerator)
-        if not self._enabled:
+        if not self._should_start:
             skip(self.report, "all", "TRAINGUARD is off")
+        for listener in loop_guards.listeners:
+            listener(accelerator)
+        if loop_guards.search is not None:
+            loop_guards.search.note_guard(self._objects, self._tokenizer, self._settings)
 
     def watch(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """The loader's batches, each checked before you get it. Use it for evaluation loaders too."""
-        code = calling_code()
-        if self._enabled:
-            self._enabled, occasion = False, TRAINING if self._is_for_training(loader) else code
-            self._hooks = LoopHooks.create(self._run, self._tokenizer, loader, self._settings, self.report, occasion)
-            if self._hooks is not None:  # Nothing else tells that a loop has had its last epoch.
-                weakref.finalize(self, self._hooks.conclude)
-        return iter(loader) if self._hooks is None else self._batches(self._hooks, loader, code)
+        """Yields the loader's batches, and checks each one first. Use it for evaluation loaders too."""
+        if loop_guards.search is not None:
+            return loop_guards.search.watch(loader)
+        caller = calling_code()
+        if self._should_start:
+            self._should_start, occasion = False, TRAINING if torch.is_grad_enabled() else caller
+            hooks = LoopHooks.create(self._objects, self._tokenizer, loader, self._settings, self.report, occasion)
+            self._driver = None if hooks is None else _WatchedLoop(hooks)
+        return iter(loader) if self._driver is None else self._driver.watch(loader, caller)
 
-    def _batches(self, hooks: LoopHooks, loader: Iterable[Any], code: str) -> Iterator[Any]:
-        guard, trains = hooks.guard, self._is_for_training(loader)
-        reporter = guard.reporter
-        outer = reporter.step, reporter.split, guard.in_step
-        with guard.aside():
+
+@dataclass(eq=False)
+class _WatchedPass(LoaderPass):
+    caller: str = ""
+    """Identifies the call of `watch` across ranks."""
+    trains: bool = False
+    tap: LoaderTap = field(init=False)
+
+
+class _WatchedLoop(LoopDriver[_WatchedPass]):
+    """Checks each batch when the loader yields it. The loop's body counts as that batch's forward pass and loss."""
+
+    def __init__(self, hooks: LoopHooks) -> None:
+        super().__init__()
+        self._hooks = hooks
+        self._training_loaders: dict[int, Any] = {}
+        """The latest loaders whose batches were followed by a backward pass, by their `id`."""
+        weakref.finalize(self, hooks.conclude)  # Nothing else shows that the loop has run its last epoch.
+
+    def watch(self, loader: Iterable[Any], caller: str) -> Iterator[Any]:
+        return self._follow(_WatchedPass(loader, partial(iter, loader), caller=caller))
+
+    @contextmanager
+    def _around_pass(self, current: _WatchedPass) -> Iterator[None]:
+        hooks, guard = self._hooks, self._hooks.guard
+        current.trains = self._is_for_training(current.loader)
+        with guard.suspend_step():
             guard.end_forward()  # An evaluation may begin in the middle of a training batch.
-            self._enter(hooks, loader, TRAINING if trains else code)
-            tap, loop, whole = LoaderTap(loader), ForLoop(), False
             try:
-                yield from self._pass(hooks, loader, tap, code, trains=trains)
-                whole = True
-            except GeneratorExit:
-                whole = not loop.was_interrupted()
-                if not whole:
-                    hooks.report_failed_step(tap)
-                raise
+                self._begin_pass(current)
+                with hooks.keeping_step(), closing(LoaderTap(current.loader)) as current.tap:
+                    try:
+                        yield
+                    finally:
+                        if current.body_raised:
+                            hooks.report_failed_step(current.tap)
             finally:
                 guard.abort()
-                tap.close()
-                reporter.step, reporter.split, guard.in_step = outer
-                self._unfinished = not whole if trains else self._unfinished
-                self._leave(hooks, ended=whole and not self._unfinished)
+                if current.trains:
+                    hooks.training_unfinished = not current.completed
+                if not self._passes:
+                    self._model_patcher.undo()
+                    hooks.close(completed=current.completed)
 
-    def _pass(
-        self, hooks: LoopHooks, loader: Iterable[Any], tap: LoaderTap, code: str, *, trains: bool
-    ) -> Iterator[Any]:
-        """A loader that is not known to train may be read on one rank alone, or be longer on some."""
-        guard = hooks.guard
-        reporter, ranks = guard.reporter, guard.sync.ranks
-        together = ranks.size == 1 or (trains and (self._has_trained(loader) or not self._training_loaders))
-        together = together or ranks.all_arrive(f"{code}/{loader_length(loader)}")
-        iterator = iter(loader)
-        while (collated := tap.take(iterator)) is not None:
-            reporter.step = hooks.updates + 1 if trains else hooks.updates or None
-            reporter.split = "train" if trains else "eval"
-            guard.check_batches([collated], vote=together)
-            guard.begin(collated.inputs)
-            passes = hooks.backward_passes
+    def _begin_pass(self, current: _WatchedPass) -> None:
+        hooks, run = self._hooks, self._hooks.guard.run
+        if not self._passes:
+            hooks.open(TRAINING if current.trains else current.caller)
+            self._watch_model(run.model, hooks.call_model)
+        if current.trains:
+            if isinstance(run.accelerator, NoAccelerator):
+                run.accelerator.gradient_state.active_dataloader = current.loader
+            hooks.begin_epoch()
+
+    def _batches(self, current: _WatchedPass) -> Iterator[Any]:
+        """Unless a loader is known to be for training, it may be read on one rank only, or be longer on some ranks."""
+        hooks, guard, known = self._hooks, self._hooks.guard, self._training_loaders
+        loader, trains, ranks = current.loader, current.trains, guard.sync.ranks
+        on_all_ranks = ranks.size == 1 or (trains and (id(loader) in known or not known))
+        on_all_ranks = on_all_ranks or ranks.all_arrive(f"{current.caller}/{loader_length(loader)}")
+        iterator = current.iterate()
+        while (collated := current.tap.take(iterator)) is not None:
+            hooks.begin_batch(collated, trains=trains, vote=on_all_ranks)
+            backward_passes = hooks.backward_passes
             try:
                 yield collated.inputs
             finally:
-                if hooks.backward_passes != passes and not self._has_trained(loader):
-                    self._training_loaders = [*self._training_loaders[-3:], loader]
-            guard.failed_step = None  # The loop has caught it.
+                if hooks.backward_passes != backward_passes:
+                    known[id(loader)] = loader
+                    if len(known) > _REMEMBERED_LOADERS:
+                        del known[next(iter(known))]
+            guard.failed_step = None  # The loop has caught the exception.
             guard.end_forward()
-            together = together or (trains and self._has_trained(loader))
-        if tap.dispatched:
-            guard.check_batches([], vote=together)
+            on_all_ranks = on_all_ranks or (trains and id(loader) in known)
+        if current.tap.dispatched:
+            guard.check_batches([], vote=on_all_ranks)
         if trains and ranks.size == 1:
             guard.monitors.send_data_end()
-        if together:
+        if on_all_ranks:
             guard.sync.sync_and_raise(final=True)
         else:
             guard.sync.share()
 
-    def _has_trained(self, loader: Any) -> bool:
-        return any(loader is other for other in self._training_loaders)
-
     def _is_for_training(self, loader: Any) -> bool:
-        """A model that was never put into training mode may still be trained, by its first loader."""
+        """The first loader counts even if the model is in eval mode, as a loop need not call `model.train()`."""
         if not torch.is_grad_enabled():
             return False
-        known = self._has_trained(loader)
-        if known or self._watching:
-            return known
-        return self._run.model.training or not self._training_loaders
-
-    def _enter(self, hooks: LoopHooks, loader: Any, occasion: str) -> None:
-        self._watching.append(loader)
-        if len(self._watching) == 1:
-            hooks.open(occasion)
-            self._patcher = Patcher()
-            self._patcher.wrap(self._run.model, "_call_impl", hooks.call_model)  # That is outside the model's hooks.
-        if occasion == TRAINING:
-            if isinstance(self._run.accelerator, NoAccelerator):
-                self._run.accelerator.gradient_state.active_dataloader = loader
-            hooks.begin_epoch()
-
-    def _leave(self, hooks: LoopHooks, *, ended: bool) -> None:
-        self._watching.pop()
-        if not self._watching:
-            self._patcher.undo()
-            hooks.close(ended=ended)
+        is_known = id(loader) in self._training_loaders
+        if is_known or self._passes:
+            return is_known
+        return self._hooks.guard.run.model.training or not self._training_loaders

@@ -13,7 +13,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.inspection.source import causes, describe
 from trainguard.probes.traced_pass import trace_in_dry_run
 
-MOST_PASSES = 256
+MAX_RECENT_BATCHES = 256
 
 
 def device_fault(error: BaseException | None, model: torch.nn.Module) -> str | None:

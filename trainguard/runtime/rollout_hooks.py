@@ -26,9 +26,8 @@ class RolloutHooks:
         self._generation: ExitStack | None = None
         self._doubtful: dict[bool, Batch | None] = {}
         """For training and for evaluation: the latest round, if an index of it may be out of range."""
-        patcher.wrap(trainer, trl_rollouts.GENERATION, self._generate)
-        if hasattr(trainer, trl_rollouts.LOG_PROBABILITIES):  # A trainer that distils has none.
-            patcher.wrap(trainer, trl_rollouts.LOG_PROBABILITIES, self._log_probabilities)
+        trl_rollouts.wrap_generation(trainer, patcher, self._generate)
+        trl_rollouts.wrap_log_probabilities(trainer, patcher, self._log_probabilities)
         trl_rollouts.before_generating(trainer, patcher, self._before_turn)
 
     def _generate(self, original: Method, *args: Any, **kwargs: Any) -> Any:

@@ -15,9 +15,12 @@ class Length(NamedTuple):
     """Whether it stays at a rate above zero after its end."""
 
 
-def scheduler_of(optimizer: Any, prepared: list[Any]) -> Any | None:
-    """The only one that drives it. Nothing refers to one that is not prepared, so that is searched for."""
-    found = [each.scheduler for each in prepared]
+def scheduler_of(optimizer: Any, prepared: list[Any], given: Any = None) -> Any | None:
+    """The optimizer's scheduler, if it has exactly one: the `given` one, else among those that accelerate `prepared`.
+
+    Failing both, the heap is searched, as an optimizer has no reference to its scheduler.
+    """
+    found = [getattr(each, "scheduler", each) for each in (prepared if given is None else [given])]
     if not found and all("initial_lr" in group for group in optimizer.param_groups):
         found = [each for each in gc.get_objects() if issubclass(type(each), lr_scheduler.LRScheduler)]
     found = [each for each in found if _groups_of(each) is optimizer.param_groups]

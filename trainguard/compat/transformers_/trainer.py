@@ -17,8 +17,8 @@ from trainguard.compat.ownership import (
     user_optimizer_code,
 )
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.transformers_.trainer_patches import TRAINING_LOOP as TRAINING_LOOP
 
-TRAINING_LOOP = "_inner_training_loop"
 STEP_EVENTS = (
     "on_epoch_begin",
     "on_step_begin",

@@ -39,7 +39,9 @@ class SchedulePaceMonitor(Monitor):
             return
         optimizer = optimizers.innermost(self.run.optimizer)
         if hasattr(optimizer, "param_groups"):
-            scheduler: Any = scheduler_of(optimizer, optimizers.prepared_schedulers(self.run.accelerator))
+            scheduler: Any = scheduler_of(
+                optimizer, optimizers.prepared_schedulers(self.run.accelerator), self.run.scheduler
+            )
             if (length := length_of(scheduler)) is not None:
                 self._scheduler, self._length, self._first = scheduler, length, scheduler.last_epoch
 

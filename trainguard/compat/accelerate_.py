@@ -1,0 +1,29 @@
+"""The methods of accelerate that the guard wraps, as it has no hooks for them. Imports no library itself."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from trainguard.compat.patcher import Patcher
+
+Around = Callable[..., Any]
+
+
+def wrap_backward(patcher: Patcher, accelerator: Any, around: Around) -> None:
+    patcher.wrap(accelerator, "backward", around)
+
+
+def wrap_prepare(patcher: Patcher, accelerator_module: ModuleType, around: Around) -> None:
+    patcher.wrap(accelerator_module.Accelerator, "prepare", around)
+
+
+def wrap_free_memory(patcher: Patcher, accelerator_module: ModuleType, around: Around) -> None:
+    patcher.wrap(accelerator_module.Accelerator, "free_memory", around)
+
+
+def wrap_loader_iteration(patcher: Patcher, around: Around) -> None:
+    """Of all prepared loaders. accelerate must have been imported."""
+    module = sys.modules["accelerate.data_loader"]
+    for kind in (module.DataLoaderShard, module.DataLoaderDispatcher):
+        patcher.wrap(kind, "__iter__", around)

@@ -1,0 +1,11 @@
+"""How `trainguard run` and `trainguard check` learn of the `LoopGuard`s that a program creates itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+listeners: list[Callable[[Any], None]] = []
+"""Each is called with the accelerator of a new guard, whose loop `trainguard run` must not guard a second time."""
+is_under_run = False
+"""Under `trainguard run`, the end of the program is always observed, unless the process is killed."""
+search: Any = None
+"""In a script that is being checked: the `LoopSearch` that follows the loop in place of the guard."""
