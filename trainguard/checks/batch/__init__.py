@@ -1,1 +1,1 @@
-"""Faults in a batch, found before the model sees it."""
+"""Faults in a batch, most of which are found before the model sees it."""

@@ -1,4 +1,4 @@
-"""Finds an out-of-range value in the batch that it came from."""
+"""Locates an out-of-range value in its batch."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from trainguard.core.facts.forward import IndexOutOfRange
 
 
 def locate(index: IndexOutOfRange) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """The rows at fault, and as evidence the column and the position of the value."""
+    """The rows that hold the value, and its column and position as evidence."""
     batch, key = index.batch, index.key
     if key is None:
         return batch.rows, {}
@@ -25,6 +25,6 @@ def locate(index: IndexOutOfRange) -> tuple[tuple[int, ...], dict[str, Any]]:
     return rows, {"column": key} | ({"position": position} if values.ndim > 1 else {})
 
 
-def spot(evidence: dict[str, Any]) -> str:
+def where_in_batch(evidence: dict[str, Any]) -> str:
     column = f" in {evidence['column']}" if "column" in evidence else ""
     return column + (f" at position {evidence['position']}" if "position" in evidence else "")

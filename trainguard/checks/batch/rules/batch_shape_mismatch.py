@@ -1,7 +1,7 @@
-"""Inputs, mask and labels disagree in shape, ids are floats, or a sequence is empty.
+"""The inputs, the mask and the labels differ in shape, the ids are floats, or the sequences are empty.
 
-Why: most of these fail deep in the model with a message about sizes. A mask of the wrong length can also be cut or
-padded silently.
+Why: most of these faults fail deep inside the model, with a message about sizes. A mask of the wrong length can also be
+truncated or padded silently.
 
 Example:
     {"input_ids": pad(prompt + answer), "labels": pad(answer)}
@@ -9,9 +9,9 @@ Example:
 Fix:
     {"input_ids": pad(prompt + answer), "labels": pad([-100] * len(prompt) + answer)}
 
-Quiet for: seq2seq labels, labels that are cut to `logits_to_keep`, 4-D masks, multiple choice, flattened batches, audio
-and image inputs, and any batch that a custom model or loss runs without raising. There it only warns if one of several
-texts, such as `anchor_input_ids`, has a mask that is too short.
+Quiet for: seq2seq labels, labels that are shortened to `logits_to_keep`, 4-D masks, multiple choice, flattened batches,
+audio and image inputs, and any batch that a custom model or loss runs without an exception. The one exception is a
+warning, for a batch with several texts per row (such as `anchor_input_ids`) of which one has a mask that is too short.
 """
 
 import re
@@ -29,7 +29,7 @@ _TEXT_KEYS = {"input_ids", "attention_mask", "labels", "token_type_ids", "positi
 
 
 def judge(batch: Batch, setup: Setup) -> Findings:
-    # Only Transformers' own models and losses are known to need these agreements.
+    # Only the models and losses of Transformers are known to need matching shapes.
     if setup.library_pass and (fault := _fault(batch, setup, crashed=False)):
         yield _finding(batch, *fault)
 
@@ -39,21 +39,21 @@ def judge_crash(crash: Crash, setup: Setup) -> Findings:
     prefixes = [crash.batch.prefix(key) for key in crash.batch.columns if is_ids_key(key)]
     faults = (_fault(crash.batch, setup, prefix, crashed=True) for prefix in sorted(prefixes, key=len))
     if not judged and _ABOUT_SHAPES.search(crash.error) and (fault := next(filter(None, faults), None)):
-        yield _finding(crash.batch, f"{fault[0]}, and the step raised {crash.error}", fault[1])
+        yield _finding(crash.batch, f"{fault[0]}. The step raised {crash.error}", fault[1])
 
 
-def judge_taken(taken: AcceptedBatch, setup: Setup) -> Findings:
-    """A loss that joins several texts pads their masks, and so hides the last tokens of one whose mask is short."""
-    batch, excess = taken.batch, taken.batch.mask_excess()
+def judge_accepted(accepted: AcceptedBatch, setup: Setup) -> Findings:
+    """A loss that concatenates several texts pads their masks, which hides the last tokens of a short mask's text."""
+    batch, excess = accepted.batch, accepted.batch.mask_excess()
     if "input_ids" in batch.columns or 0 not in excess.values():
         return
     for prefix in excess:
         mask, ids = (batch.columns[prefix + name].shape for name in ("attention_mask", "input_ids"))
         if 1 < mask[1] < ids[1] and "decoder" not in prefix:
             yield RULE.warning(
-                f"{prefix}attention_mask has shape {mask} and {prefix}input_ids has shape {ids}, "
-                "while another text of the batch has a mask for each token",
-                fix=f"pad and truncate {prefix}attention_mask together with {prefix}input_ids",
+                f"The attention mask is too short, so the last tokens may be ignored: {prefix}attention_mask has shape "
+                f"{mask} and {prefix}input_ids has shape {ids}",
+                fix=f"Pad and truncate {prefix}attention_mask together with {prefix}input_ids in the collator",
                 rows=batch.rows,
             )
 
@@ -69,9 +69,9 @@ def _fault(batch: Batch, setup: Setup, prefix: str = "", *, crashed: bool) -> tu
         return None
     shape = ids.shape
     if 0 in shape:
-        return f"{ids_key} has shape {shape}, so the sequences are empty", "filter out rows without tokens"
+        return f"The sequences are empty: {ids_key} has shape {shape}", "Filter out the rows that have no tokens"
     if not ids.integer:
-        return f"{ids_key} holds floats, and an embedding needs integers", "build the ids with dtype=torch.long"
+        return f"{ids_key} holds floats, but an embedding needs integers", "Build the ids with dtype=torch.long"
     text_only = columns.keys() <= _TEXT_KEYS
     for key in (f"{prefix}attention_mask", f"{prefix}token_type_ids", *([] if prefix else ["labels"])):
         if (column := columns.get(key)) is None or column.shape == shape or len(shape) != 2 or not column.shape:
@@ -85,7 +85,8 @@ def _fault(batch: Batch, setup: Setup, prefix: str = "", *, crashed: bool) -> tu
             wrong = per_token or (other[0] != shape[0] and (crashed or (text_only and shape[0] > 1)))
         if wrong:
             return (
-                f"{key} has shape {other} and {ids_key} has shape {shape}",
-                f"pad and truncate {key} together with {ids_key}" + (", padding with -100" if key == "labels" else ""),
+                f"Shapes do not match: {key} has shape {other} and {ids_key} has shape {shape}",
+                f"Pad and truncate {key} together with {ids_key} in the collator"
+                + (", using -100 for positions that have no label" if key == "labels" else ""),
             )
     return None

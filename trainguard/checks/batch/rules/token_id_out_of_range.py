@@ -1,19 +1,20 @@
-"""A token id is negative or beyond the rows of the embedding that looks it up.
+"""A token id is negative, or too large for the embedding that looks it up.
 
 Why: on a GPU this is a device-side assert that names no row and leaves the process unusable. A tensor-parallel
-embedding returns zeros instead, silently. The labels of a seq2seq model count too, as they become decoder inputs.
+embedding silently returns zeros instead. The labels of a seq2seq model are checked too, as they become decoder inputs.
+An id that trainguard cannot trace to the embedding is only a warning.
 
 Example:
-    tokenizer.add_special_tokens({"pad_token": "<pad>"})   # one id more than the model has rows
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})   # one id more than the embedding has rows
 
 Fix:
     model.resize_token_embeddings(len(tokenizer))
 
-Quiet for: placeholder ids that the model or the loss swaps out before the lookup, tables larger than `vocab_size`,
-and sharded weights. An id that cannot be followed to the table is only a warning.
+Quiet for: placeholder ids that the model or the loss replaces before the lookup, embeddings that are larger than
+`vocab_size`, and sharded weights.
 """
 
-from trainguard.checks.batch.rules._where import locate, spot
+from trainguard.checks.batch.rules._where import locate, where_in_batch
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.remedies import for_missing_rows
@@ -23,16 +24,19 @@ RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no batch had token
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
-    if index.kind != "token" or (not index.proven and index.value in setup.model.placeholder_ids):
+    if index.kind != "token":
+        yield RULE.not_applicable(RULE.otherwise)
+        return
+    if not index.proven and index.value in setup.model.placeholder_ids:
         return
     rows, evidence = locate(index)
     token = setup.tokenizer.token(index.value) if setup.tokenizer else None
     cause, fix = _cause(index, setup)
-    doubt = "" if index.proven else " (unless the model swaps it out first, which could not be checked)"
+    doubt = "" if index.proven else ". This is harmless if the model replaces the id before the lookup"
     yield RULE.finding(
         "error" if index.proven else "warning",
-        f"token id {index.value}{f' ({token!r})' if token else ''}{spot(evidence)} is outside the embedding, "
-        f"which has {index.limit} rows{doubt}: {cause}",
+        f"Token id {index.value}{f' ({token!r})' if token else ''}{where_in_batch(evidence)} is out of range for an "
+        f"embedding of {index.limit} rows: {cause}{doubt}",
         fix=fix,
         location=index.location,
         rows=rows,
@@ -44,23 +48,23 @@ def _cause(index: IndexOutOfRange, setup: Setup) -> tuple[str, str]:
     value, tokenizer = index.value, setup.tokenizer
     if value == IGNORE:
         return (
-            "-100 is the ignore index for labels, and was used to pad or mask the inputs",
-            "pad the inputs with tokenizer.pad_token_id, and write -100 only into a copy that serves as the labels",
+            "the inputs were padded or masked with -100, which is only valid in labels",
+            "Pad the inputs with tokenizer.pad_token_id, and write -100 only into a copy that is used as the labels",
         )
     if value < 0:
-        return "no id is negative", "replace the placeholder with a real token id before the model is called"
+        return "token ids cannot be negative", "Replace the placeholder with a real token id before the model is called"
     if tokenizer is not None and value in tokenizer.added and tokenizer.size - len(tokenizer.added) <= index.limit:
         return (
-            "the token was added to the tokenizer, and the model was not resized",
-            for_missing_rows(setup, "call model.resize_token_embeddings(len(tokenizer)) after adding tokens"),
+            "the token was added to the tokenizer, but the embedding was not resized",
+            for_missing_rows(setup, "Call model.resize_token_embeddings(len(tokenizer)) after adding tokens"),
         )
     if tokenizer is not None and value < tokenizer.size:
         return (
-            f"the tokenizer has {tokenizer.size} ids, so it is probably another model's",
-            "load the model's own tokenizer, or call model.resize_token_embeddings(len(tokenizer))",
+            f"the tokenizer has {tokenizer.size} tokens, so it probably belongs to another model",
+            "Load the tokenizer from the same checkpoint as the model, or call model.resize_token_embeddings(len(tokenizer))",
         )
     return (
         "the data was probably tokenized with another model's tokenizer",
-        "tokenize it again with this model's tokenizer; if you added tokens, "
+        "Tokenize the data again with this model's tokenizer. If you added tokens, "
         "call model.resize_token_embeddings(len(tokenizer))",
     )

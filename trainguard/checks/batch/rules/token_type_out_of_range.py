@@ -1,6 +1,7 @@
-"""A token type id is beyond its table.
+"""A token type id is too large for the model's token type embedding.
 
-Why: BERT's tokenizer gives the second text of a pair type 1, and RoBERTa's table has a single row.
+Why: BERT's tokenizer gives the second text of a pair type 1, but RoBERTa's embedding has only type 0. The lookup fails
+with an index error or a device-side assert.
 
 Example:
     BertTokenizer(question, context)   # for a model with type_vocab_size=1
@@ -11,7 +12,7 @@ Fix:
 Quiet for: models that ignore token types, or look them up in the token embedding as GPT-2 does.
 """
 
-from trainguard.checks.batch.rules._where import locate, spot
+from trainguard.checks.batch.rules._where import locate, where_in_batch
 from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.core.rule import Findings, Rule, Setup
 
@@ -20,14 +21,16 @@ RULE = Rule(__name__, __doc__, "error", otherwise="no batch had token_type_ids f
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
     if index.kind != "token type":
+        yield RULE.not_applicable(RULE.otherwise)
         return
     if not index.proven:
-        yield RULE.skipped("token types could not be followed to their table")
+        yield RULE.skipped("token types could not be traced to their embedding")
         return
     rows, evidence = locate(index)
     yield RULE.error(
-        f"token type {index.value}{spot(evidence)} is outside its table, which has {index.limit} row(s)",
-        fix="use the model's own tokenizer, or drop the column: tokenizer(..., return_token_type_ids=False)",
+        f"Token type {index.value}{where_in_batch(evidence)} is out of range: "
+        f"the model has type_vocab_size={index.limit}",
+        fix="Use the model's tokenizer, or drop the column: tokenizer(..., return_token_type_ids=False)",
         location=index.location,
         rows=rows,
         evidence={"id": index.value, "table_rows": index.limit, **evidence},

@@ -1,6 +1,6 @@
-"""The tokenizer can emit ids that the embedding has no rows for.
+"""The tokenizer has more tokens than the model's embedding has rows.
 
-Why: the run goes well until the first row that contains such a token, which may be hours in.
+Why: training works until the first row that contains one of the extra tokens, which may be hours into the run.
 
 Example:
     tokenizer.add_tokens(["<tool>"])
@@ -8,30 +8,30 @@ Example:
 Fix:
     model.resize_token_embeddings(len(tokenizer))
 
-Quiet for: a table that is padded larger than the tokenizer, and the model's own placeholder tokens.
+Quiet for: an embedding that is larger than the vocabulary, and the model's image or audio placeholder tokens.
 """
 
 from trainguard.core.remedies import for_missing_rows
-from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.rule import Findings, Need, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
-_FIX = "call model.resize_token_embeddings(len(tokenizer)), or load the model's own tokenizer"
+RULE = Rule(__name__, __doc__, "warning", needs=(Need(lambda setup: setup.tokenizer, "the run has no tokenizer"),))
+_FIX = "Call model.resize_token_embeddings(len(tokenizer)), or load the tokenizer from the model's checkpoint"
 
 
 def judge(start: Setup, setup: Setup) -> Findings:
     tokenizer, model = setup.tokenizer, setup.model
-    tables = [table for table in (model.tokens, model.decoder_tokens) if table is not None]
-    if tokenizer is None or not tables:
-        yield RULE.skipped("the run has no tokenizer" if tables else "the model names no token embedding")
+    embeddings = [embedding for embedding in (model.tokens, model.decoder_tokens) if embedding is not None]
+    if tokenizer is None or not embeddings:
+        yield RULE.skipped("the model's token embedding could not be found")
         return
-    table = max(tables, key=lambda candidate: candidate.rows)
+    embedding = max(embeddings, key=lambda candidate: candidate.rows)
     placeholders = model.placeholder_ids | tokenizer.placeholder_ids
-    if beyond := [i for i in range(table.rows, tokenizer.size) if i not in placeholders]:
+    if beyond := [i for i in range(embedding.rows, tokenizer.size) if i not in placeholders]:
         tokens = [tokenizer.token(i) for i in beyond[:5]]
         yield RULE.warning(
-            f"the tokenizer has {tokenizer.size} ids and the embedding {table.rows} rows, so the run fails at the "
-            f"first use of {', '.join(map(repr, tokens))}{' or others' if len(beyond) > 5 else ''}",
+            f"The tokenizer is larger than the embedding: {tokenizer.size} tokens but {embedding.rows} rows. Training will "
+            f"fail at the first use of {', '.join(map(repr, tokens))}{' or others' if len(beyond) > 5 else ''}",
             fix=for_missing_rows(setup, _FIX),
-            location=table.path,
-            evidence={"tokenizer_size": tokenizer.size, "embedding_rows": table.rows, "tokens": tokens},
+            location=embedding.path,
+            evidence={"tokenizer_size": tokenizer.size, "embedding_rows": embedding.rows, "tokens": tokens},
         )

@@ -1,7 +1,10 @@
 """The output for one row depends on the other rows of the batch.
 
-Why: the model learns from whichever rows happen to share a batch, and answers differently at another batch size. The
-usual causes are a softmax or a mean over the wrong axis, and a sequence-first layer that is given batch-first input.
+Why: the model learns from whichever rows happen to share a batch, and gives different outputs at another batch size.
+The usual causes are a softmax or a mean over the wrong axis, and a sequence-first layer that gets batch-first input.
+trainguard changes one of two rows of at most 11 tokens in a dry run, and warns if the outputs for the other row change
+by more than 0.001% of the largest output. The probe runs once, on the first batch that has two rows of at least 4
+tokens. A live run waits 32 batches for one.
 
 Example:
     layer = nn.TransformerEncoderLayer(width, heads)
@@ -10,7 +13,7 @@ Example:
 Fix:
     layer = nn.TransformerEncoderLayer(width, heads, batch_first=True)
 
-Quiet for: BatchNorm, experts with a capacity limit, and outputs that compare each row with each other row.
+Quiet for: batch norm, experts with a capacity limit, and outputs that compare every row with every other row.
 """
 
 from trainguard.checks.layout.facts.leaks import RowLeak
@@ -21,8 +24,8 @@ RULE = Rule(__name__, __doc__, "warning", otherwise="no batch has two rows of at
 
 def judge(leak: RowLeak, setup: Setup) -> Findings:
     yield RULE.warning(
-        f"a row's output depends on the other rows of its batch: changing another row {leak.effect}",
-        fix="check the dim of each softmax, mean and norm in that module, and whether it expects the batch axis first",
+        f"A row's output depends on the other rows of its batch: changing another row {leak.effect}",
+        fix="Check the dim of each softmax, mean and norm in that module, and set batch_first=True where a layer has it",
         location=leak.location,
         evidence=leak.evidence,
     )

@@ -1,8 +1,10 @@
-"""A model that is trained to predict the next token can see it.
+"""A model that is trained to predict the next token can see that token.
 
-Why: the model learns to copy the answer. The loss falls quickly, in evaluation too, and generation, where no later
-token exists, gives nonsense. The usual causes are a dropped causal mask, a convolution that is padded on both sides,
-and an encoder with a language-modelling head.
+Why: the model learns to copy the answer. The loss falls quickly, in evaluation too, but generation gives nonsense,
+because no later token exists there. The usual causes are a missing causal mask, a convolution that is padded on both
+sides, and an encoder with a language modeling head. trainguard changes the later tokens of a row of at most 11 tokens
+in a dry run, and warns if the earlier outputs change by more than 0.001% of the largest output. The probe runs once. It
+misses a leak that needs longer rows, or that is behind weights that are still zero.
 
 Example:
     output = F.scaled_dot_product_attention(query, key, value)
@@ -10,8 +12,8 @@ Example:
 Fix:
     output = F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
-Quiet for: encoders, a prompt that is read in both directions but not trained on, and spans that the batch itself
-marks as bidirectional with a 4-D mask or token types.
+Quiet for: encoders, a prompt that is attended to in both directions but not trained on, and spans that the batch marks
+as bidirectional with a 4-D mask or token types.
 """
 
 from trainguard.checks.layout.facts.leaks import FutureLeak
@@ -24,8 +26,8 @@ RULE = Rule(
 
 def judge(leak: FutureLeak, setup: Setup) -> Findings:
     yield RULE.warning(
-        f"the model is trained to predict the next token, but can see it: changing later tokens {leak.effect}",
-        fix="apply a causal mask in that module (is_causal=True, or is_decoder=True in an encoder's config), "
+        f"The model can see the tokens that it is trained to predict: changing later tokens {leak.effect}",
+        fix="Apply a causal mask in that module (is_causal=True, or is_decoder=True in an encoder's config), "
         "and pad convolutions on the left only",
         location=leak.location,
         evidence=leak.evidence,

@@ -1,8 +1,10 @@
-"""A kernel is given a rank, axis size, dtype, device or memory order that it does not accept.
+"""A kernel gets a shape, dtype, device or memory layout that it does not accept.
 
-Why: a compiled kernel reads raw memory. It either refuses with a message that names no shape, or does not check and
-computes nonsense. A `layout.contract` is checked before the kernel runs. Without one, a guarded run adds the real
-shapes to the kernel's own complaint.
+Why: a compiled kernel reads raw memory. It either raises an error that names no shape, or does not check its arguments
+and computes nonsense. A `layout.contract` is checked before the kernel runs. Without one, a guarded run adds the actual
+shapes to the kernel's error message. The rule also reports a Python kernel whose first result differs from the
+`reference` in its contract. The relative tolerance is 1e-6 for float64, 2e-3 for float32, and four times the machine
+epsilon for 16-bit types.
 
 Example:
     rope = contract(kernels.rope_2d, inputs={"tokens": "B N H D", "positions": "B N 2"})
@@ -11,8 +13,8 @@ Example:
 Fix:
     rope(tokens, positions)
 
-Quiet for: odd strides on dimensions of size 1, which a contract makes canonical; a complaint that is untrue of the
-arguments, which is `stale-extension`; exceptions of torch's own operators and of Python code.
+Quiet for: unusual strides on dimensions of size 1, which a contract normalizes; an error message that is false for the
+actual arguments, which is `stale-extension`; exceptions from torch's operators and from Python code.
 """
 
 from trainguard.checks.layout.facts.kernels import ContractViolation, KernelRejection, WrongResult
@@ -21,22 +23,22 @@ from trainguard.core.rule import Findings, Rule, Setup
 RULE = Rule(__name__, __doc__, "error")
 
 
-def judge(breach: ContractViolation, setup: Setup) -> Findings:
-    call = breach.call
-    message = f"the call of {call.kernel} breaks its contract: {breach.problem}\n{call.listing}".strip()
-    evidence = {**call.evidence, "argument": breach.argument}
-    yield RULE.error(message, fix=breach.fix, location=call.location, evidence=evidence)
+def judge(violation: ContractViolation, setup: Setup) -> Findings:
+    call = violation.call
+    message = f"The call to {call.kernel} violates its contract: {violation.problem}\n{call.listing}".strip()
+    evidence = {**call.evidence, "argument": violation.argument}
+    yield RULE.error(message, fix=violation.fix, location=call.location, evidence=evidence)
 
 
-def judge_refusal(refusal: KernelRejection, setup: Setup) -> Findings:
-    call, justified = refusal.call, refusal.justified
+def judge_rejection(rejection: KernelRejection, setup: Setup) -> Findings:
+    call, justified = rejection.call, rejection.justified
     if justified is False:
         return
-    fix = "pass the arguments as the kernel asks"
+    fix = "Change the arguments to what the kernel's error message asks for"
     if justified is None:
-        fix += f"; if they already are, rebuild {call.library} against torch {call.torch}"
-    message = f'{call.kernel} {"rightly " if justified else ""}refused its arguments: "{refusal.complaint}"'
-    evidence = {**call.evidence, "complaint": refusal.complaint}
+        fix += f". If they are already correct, rebuild {call.library} against torch {call.torch}"
+    message = f'{call.kernel} {"got invalid" if justified else "rejected its"} arguments: "{rejection.complaint}"'
+    evidence = {**call.evidence, "complaint": rejection.complaint}
     yield RULE.error(f"{message}\n{call.listing}", fix=fix, location=call.location, evidence=evidence)
 
 
@@ -45,7 +47,7 @@ def judge_result(result: WrongResult, setup: Setup) -> Findings:
     if call.library is None:
         yield RULE.error(
             f"{call.kernel} disagrees with the reference in its contract: {result.difference}\n{call.listing}",
-            fix="correct the kernel or the reference; if the kernel calls a compiled extension, rebuild that first",
+            fix="Correct the kernel or the reference. If the kernel calls a compiled extension, rebuild that first",
             location=call.location,
             evidence=call.evidence,
         )

@@ -1,8 +1,10 @@
-"""A tensor handed to a `torch.distributed` collective has gaps or an order that the backend mishandles.
+"""A `torch.distributed` collective gets a non-contiguous tensor that the backend mishandles.
 
-Why: gloo's `all_reduce`, `reduce`, `broadcast` and `scatter` take a tensor as one block of memory. With gaps they
-miss some of its elements and overwrite their neighbours, and where the ranks order the dimensions differently they
-pair up the wrong elements. No error is raised.
+Why: gloo's `all_reduce`, `reduce`, `broadcast` and `scatter` treat a tensor as one block of memory. If it has gaps,
+they miss some of its elements and overwrite the neighboring ones. If the ranks order the dimensions differently, they
+combine the wrong elements. No error is raised. To compare that order, a rank with a transposed tensor waits up to 5
+seconds for the others. Each layout is compared once, and a run compares at most 1,024. On other backends a
+non-contiguous tensor is listed as skipped. Functional collectives and those inside `torch.compile` are not seen.
 
 Example:
     dist.all_reduce(statistics[:, 0])
@@ -12,8 +14,8 @@ Fix:
     dist.all_reduce(column)
     statistics[:, 0] = column
 
-Quiet for: collectives that copy for themselves, such as gloo's `all_gather`; a tensor without gaps that is transposed
-alike on every rank; odd strides on size-1 dimensions; a group of one; torch's own calls.
+Quiet for: collectives that make their own copy, such as gloo's `all_gather`; a tensor without gaps that is transposed
+the same way on every rank; unusual strides on dimensions of size 1; a group of one rank; calls made by torch itself.
 """
 
 from trainguard.checks.layout.facts.buffers import StridedBuffer, UnjudgedBuffer
@@ -23,23 +25,23 @@ from trainguard.core.wording import fields_of
 RULE = Rule(__name__, __doc__, "error")
 
 _HARM = {
-    "gaps": "it has gaps, and {backend} takes it as one block, so it would miss elements and use their neighbours",
-    "overlap": "its elements share memory, and {backend} takes it as one block, so it would run past their end",
-    "order": "its dimensions are out of order in memory, and {backend} would fill it in memory order",
-    "disagreement": "rank {rank} orders the dimensions differently in memory, so {backend} would pair wrong elements",
-    "refused": "{backend} refuses a tensor that is not contiguous",
+    "gaps": "it has gaps in memory, so {backend} would silently use the wrong elements",
+    "overlap": "its elements share memory, as after expand(), so {backend} would access memory past its end",
+    "order": "it is transposed in memory, so {backend} would write the elements to the wrong places",
+    "disagreement": "rank {rank} orders the dimensions differently in memory, so {backend} would mix up elements",
+    "refused": "{backend} refuses such tensors",
 }
 
 
 def judge(buffer: StridedBuffer, setup: Setup) -> Findings:
     harm = _HARM[buffer.harm].format(backend=buffer.backend, rank=buffer.other_rank)
     yield RULE.error(
-        f"{buffer.collective} gets a tensor of shape {buffer.shape} with strides {buffer.strides}: {harm}",
-        fix="pass buffer = tensor.contiguous(); if the collective writes to it, follow with tensor.copy_(buffer)",
+        f"{buffer.collective} gets a non-contiguous tensor: {harm} (shape {buffer.shape}, strides {buffer.strides})",
+        fix="Pass buffer = tensor.contiguous() instead. If the collective writes to it, then call tensor.copy_(buffer)",
         location=buffer.location,
         evidence=fields_of(buffer, "collective", "backend", "shape", "strides", "harm"),
     )
 
 
 def judge_unchecked(buffer: UnjudgedBuffer, setup: Setup) -> Findings:
-    yield RULE.skipped(f"{buffer.collective} at {buffer.location} gets a strided tensor, and {buffer.reason}")
+    yield RULE.skipped(f"{buffer.collective} at {buffer.location} gets a non-contiguous tensor, and {buffer.reason}")

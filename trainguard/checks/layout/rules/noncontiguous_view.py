@@ -1,9 +1,9 @@
-"""A `view` asks for a shape that the tensor's strides do not allow.
+"""`view` is called with a shape that the tensor's strides do not allow.
 
-Why: splitting, slicing or transposing leaves a tensor's elements apart or out of order in memory, and `view` cannot
-merge such dimensions. A fused QKV projection that is split by groups fails exactly when there is more than one KV
-group and fewer than there are heads, so tests with plain multi-head attention miss it. A view that is legal only
-because the run's batches have one row or one token is a warning.
+Why: splitting, slicing or transposing makes a tensor non-contiguous, and `view` cannot merge dimensions that are not
+adjacent in memory. A fused QKV projection that is split by groups fails only when there is more than one KV group and
+fewer groups than heads, so tests with plain multi-head attention miss it. A view that works only because the run's
+batches have one row or one token is a warning.
 
 Example:
     query, key, value = qkv.view(seq, batch, groups, -1).split(sizes, dim=3)
@@ -12,8 +12,8 @@ Example:
 Fix:
     query = query.reshape(seq, batch, -1, head_dim)
 
-Quiet for: legal views of strided tensors, `reshape`, and a failure that the model catches itself. trainguard never
-turns the view into a reshape, because writes through a copy would be lost.
+Quiet for: legal views of non-contiguous tensors, `reshape`, and an exception that the model catches. trainguard never
+turns the view into a reshape, because writes to the resulting copy would be lost.
 """
 
 from typing import Any
@@ -26,19 +26,19 @@ from trainguard.core.wording import fields_of
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
-_FIX = "use .reshape(...) in place of .view(...), or call .contiguous() first"
+_FIX = "Use .reshape(...) instead of .view(...), or call .contiguous() first"
 
 
 def judge(view: IllegalView, setup: Setup) -> Findings:
     detail, evidence = _explain(view)
-    message = f"illegal view in {view.module or 'the model or the loss'}: {detail}"
+    message = f"Illegal view of a non-contiguous tensor in {view.module or 'the model or the loss'}: {detail}"
     yield RULE.error(message, fix=_FIX, location=view.location, evidence=evidence)
 
 
 def judge_latent(latent: LatentView, setup: Setup) -> Findings:
     detail, evidence = _explain(latent.view)
     yield RULE.warning(
-        f"a view in {latent.view.module or 'the model'} is legal only because the {latent.axis} size is 1. "
+        f"A view in {latent.view.module or 'the model'} works only because the {latent.axis} size is 1. "
         f"With a larger one, {detail}",
         fix=_FIX,
         location=latent.view.location,
@@ -48,7 +48,7 @@ def judge_latent(latent: LatentView, setup: Setup) -> Findings:
 
 def _explain(view: IllegalView) -> tuple[str, dict[str, Any]]:
     if view.shape is None or view.strides is None:
-        return "the tensor is not contiguous in the dimensions that the view merges", {}
+        return "the dimensions that it merges are not adjacent in memory", {}
     detail = str(strides.explain(view.shape, view.strides, view.target))
     evidence = fields_of(view, "module", "shape", "strides", "target")
     evidence["dimensions"] = list(strides.unmergeable(view.shape, view.strides, view.target) or ())

@@ -1,8 +1,11 @@
-"""The batch marks the borders of packed documents, and a document still sees the one before it.
+"""A packed document can see the previous one, although the batch marks the boundaries between them.
 
-Why: each document is trained with an unrelated one as its context, which is what the borders were meant to prevent.
-Transformers reads borders from `position_ids` only if there is no attention mask and no cache, and many architectures
-do not read them at all.
+Why: each document is trained with an unrelated one as its context, which the boundaries were meant to prevent.
+Transformers reads boundaries from `position_ids` only if there is no attention mask and no cache, and many
+architectures do not read them at all. trainguard changes the first of two documents in a row of at most 11 tokens in a
+dry run, and warns if the outputs for the second change by more than 0.001% of the largest output. The probe runs once,
+on the first batch that has a boundary: in `position_ids` that restart, `cu_seq_lens_q`, `seq_idx`, a 4-D attention
+mask, or a 2-D mask that numbers the documents. A live run waits 32 batches for one.
 
 Example:
     batch = {"input_ids": ids, "position_ids": restarting, "attention_mask": torch.ones_like(ids), "labels": labels}
@@ -10,7 +13,7 @@ Example:
 Fix:
     batch = {"input_ids": ids, "position_ids": restarting, "labels": labels}
 
-Quiet for: plain concatenation that marks no borders.
+Quiet for: plain concatenation that marks no boundaries.
 """
 
 from trainguard.checks.layout.facts.leaks import PackedLeak
@@ -27,14 +30,17 @@ RULE = Rule(
 
 def judge(leak: PackedLeak, setup: Setup) -> Findings:
     fix = (
-        "train with use_cache=False and an attention implementation that reads the borders, pass a block-diagonal "
-        "4-D attention_mask, or turn packing off; recurrent and convolutional layers need seq_idx"
+        "Set use_cache=False and use flash attention, or pass a block-diagonal 4-D attention_mask, or turn packing "
+        "off. Recurrent and convolutional layers also need seq_idx"
     )
     if leak.flat_mask:
-        fix = f"leave the 2-D attention_mask out of the batch, since it hides the borders. If that is not enough, {fix}"
+        fix = (
+            "Remove the 2-D attention_mask from the batch, as it makes the model ignore the boundaries. "
+            f"If that is not enough: {fix}"
+        )
     yield RULE.warning(
-        f"the batch marks document borders in {leak.marked_by}, but a document sees the one before it: "
-        f"changing the earlier document {leak.effect}",
+        f"Packed documents can see each other, although {leak.marked_by} marks their boundaries: "
+        f"changing the previous document {leak.effect}",
         fix=remedy(setup, "separate documents", fix),
         location=leak.location,
         evidence={**leak.evidence, "marked_by": leak.marked_by},

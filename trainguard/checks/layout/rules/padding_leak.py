@@ -1,8 +1,10 @@
-"""Real tokens depend on what lies under the padding mask.
+"""The outputs for real tokens depend on padding that the attention mask should hide.
 
-Why: a row's output then changes with the length of the longest row in its batch, and differs again at inference,
-where there is no padding. The usual causes are a mask that is not passed on, and pooling or a convolution that runs
-over the padded positions.
+Why: a row's output then changes with the length of the longest row in its batch, and differs again at inference, where
+there is no padding. The usual causes are a mask that is not passed on, and pooling or a convolution that includes the
+padded positions. trainguard changes the padding of a row of at most 11 tokens in a dry run, and warns if the outputs
+for its real tokens change by more than 0.001% of the largest output. The probe runs once, on the first batch that has
+padding. A live run waits 32 batches for one.
 
 Example:
     pooled = hidden.mean(dim=1)
@@ -20,10 +22,10 @@ RULE = Rule(__name__, __doc__, "warning", otherwise="no batch has padding, or th
 
 
 def judge(leak: PaddingLeak, setup: Setup) -> Findings:
-    fix = "pass attention_mask on to that module, and apply it before attending, pooling or convolving"
+    fix = "Pass attention_mask to that module, and apply it before attention, pooling or convolution"
     yield RULE.warning(
-        f"real tokens see the padding on their {leak.side}: changing what is under the attention mask {leak.effect}",
-        fix=f"{fix}; a causal model can also be padded on the right" if leak.side == "left" else fix,
+        f"Padding affects the outputs for real tokens: changing the masked {leak.side} padding {leak.effect}",
+        fix=f'{fix}. For a causal model, you can set padding_side="right" instead' if leak.side == "left" else fix,
         location=leak.location,
         evidence={**leak.evidence, "side": leak.side},
     )

@@ -1,7 +1,9 @@
-"""A legal reshape scrambles the batch, sequence, head and feature axes.
+"""A reshape without a transpose mixes up the batch, sequence, head and feature axes.
 
-Why: `view` and `reshape` never move data. Splitting or merging heads without the transpose gives the right shape with
-the wrong contents: tokens are mixed with their neighbours, later ones included, and the model still trains.
+Why: `view` and `reshape` never reorder elements. Splitting or merging heads without the transpose gives the right shape
+with the wrong contents: tokens are mixed with other tokens, including later ones, and the model still trains.
+trainguard resizes the first batch to prime numbers of rows and tokens, and follows each axis through every reshape in a
+dry run. After a finding, the leak probes are skipped.
 
 Example:
     query = query.view(batch, heads, length, head_dim)
@@ -9,8 +11,8 @@ Example:
 Fix:
     query = query.view(batch, length, heads, head_dim).transpose(1, 2)
 
-Quiet for: folding the batch into the heads, windows, repeated KV heads, expert routing, and the shift of relative
-positions. For images and sound only the batch axis is followed.
+Quiet for: folding the batch into the heads, attention windows, repeated KV heads, expert routing, and the shift of
+relative positions. For images and audio only the batch axis is followed.
 """
 
 from trainguard.checks.layout.facts.axes import MixedAxes
@@ -20,13 +22,13 @@ from trainguard.core.wording import fields_of
 RULE = Rule(__name__, __doc__, "warning")
 
 
-def judge(scramble: MixedAxes, setup: Setup) -> Findings:
-    before, after = (f"({', '.join(shape)})" for shape in (scramble.before, scramble.after))
+def judge(mixed: MixedAxes, setup: Setup) -> Findings:
+    before, after = (f"({', '.join(shape)})" for shape in (mixed.before, mixed.after))
     yield RULE.warning(
-        f"{scramble.module or 'the model'} reshapes {before} to {after}. A reshape moves no data, so the "
-        f"{scramble.axis} axis is mixed with its neighbours",
-        fix="reorder axes with transpose or permute, and reshape only axes that are side by side: "
+        f"A reshape mixes the {mixed.axis} axis with other axes: {mixed.module or 'the model'} reshapes {before} to "
+        f"{after} without a transpose",
+        fix="Reorder axes with transpose or permute, and reshape only adjacent axes: "
         "x.view(B, L, H, D).transpose(1, 2) to split heads, x.transpose(1, 2).reshape(B, L, H * D) to merge them",
-        location=scramble.location,
-        evidence=fields_of(scramble, "module", "axis", "before", "after"),
+        location=mixed.location,
+        evidence=fields_of(mixed, "module", "axis", "before", "after"),
     )

@@ -1,8 +1,10 @@
-"""A compiled kernel refuses or miscomputes valid arguments, or needs a symbol that this torch does not have.
+"""A compiled extension was built against another version of torch.
 
 Why: torch's C++ interface changes between releases. An extension that was built against another release may fail to
-load. It may also load cleanly and read a tensor's rank from the wrong place, so that it says "tokens must have 4
-dimensions" of a tensor that has four.
+load, as it needs a missing symbol. It may also load and then misread tensors, so that it says "tokens must have 4
+dimensions" of a tensor that has four, or returns wrong results. A result is wrong if it differs from the `reference` in
+a `layout.contract`. The relative tolerance is 1e-6 for float64, 2e-3 for float32, and four times the machine epsilon
+for 16-bit types.
 
 Example:
     pip install ./kernels && pip install --upgrade torch
@@ -11,8 +13,8 @@ Fix:
     rm -r kernels/build
     pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir ./kernels
 
-Quiet for: a kernel that is right to refuse, a complaint that cannot be tested against the arguments, kernels written
-in Python, and missing symbols that are not torch's.
+Quiet for: a kernel that rejects invalid arguments, an error message that cannot be tested against the arguments,
+kernels written in Python, and missing symbols that are not torch's.
 """
 
 from trainguard.checks.layout.facts.kernels import KernelRejection, LoadFailure, WrongResult
@@ -21,15 +23,15 @@ from trainguard.core.rule import Findings, Rule, Setup
 RULE = Rule(__name__, __doc__, "error")
 
 
-def judge(refusal: KernelRejection, setup: Setup) -> Findings:
-    call = refusal.call
-    if refusal.justified is False:
+def judge(rejection: KernelRejection, setup: Setup) -> Findings:
+    call = rejection.call
+    if rejection.justified is False:
         yield RULE.error(
-            f'{call.kernel} says "{refusal.complaint}" of arguments that meet this demand\n{call.listing}\n'
-            f"{call.library} misreads tensors, as an extension does that was built against another torch",
+            f"Extension probably built against another torch version: {call.kernel} in {call.library} rejects valid "
+            f'arguments with "{rejection.complaint}"\n{call.listing}',
             fix=_rebuild(call.torch),
             location=call.location,
-            evidence={**call.evidence, "complaint": refusal.complaint},
+            evidence={**call.evidence, "complaint": rejection.complaint},
         )
 
 
@@ -37,7 +39,8 @@ def judge_result(result: WrongResult, setup: Setup) -> Findings:
     call = result.call
     if call.library is not None:
         yield RULE.error(
-            f"{call.kernel} in {call.library} disagrees with its reference on arguments that meet its contract: "
+            f"Extension may be built against another torch version: {call.kernel} in {call.library} disagrees with "
+            "its reference on valid arguments: "
             f"{result.difference}\n{call.listing}",
             fix=f"{_rebuild(call.torch)}\nIf a fresh build still disagrees, the kernel or the reference has a bug",
             location=call.location,
@@ -47,7 +50,8 @@ def judge_result(result: WrongResult, setup: Setup) -> Findings:
 
 def judge_load(failure: LoadFailure, setup: Setup) -> Findings:
     yield RULE.error(
-        f"{failure.library} was built against another torch: it needs {failure.symbol}, which this one does not have",
+        f"Extension built against another torch version: {failure.library} needs the symbol {failure.symbol}, "
+        f"which torch {failure.torch} does not have",
         fix=_rebuild(failure.torch),
         location=failure.location,
         evidence={"library": failure.library, "symbol": failure.symbol, "torch": failure.torch},
@@ -56,6 +60,6 @@ def judge_load(failure: LoadFailure, setup: Setup) -> Findings:
 
 def _rebuild(version: str) -> str:
     return (
-        f"rebuild it against the running torch {version}: delete its build folder, then\n"
+        f"Rebuild the extension against torch {version}: delete its build folder, then run\n"
         "pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir SOURCE"
     )
