@@ -13,7 +13,7 @@ from tests import kit
 WHOLE_ROWS = {"remove_unused_columns": False}
 
 
-def test_the_collator_gets_the_datasets_own_objects(tmp_path):
+def test_the_collator_gets_the_original_row_objects(tmp_path):
     data, seen = kit.rows(), []
     for row in data:
         row.update(counts=Counter(row["input_ids"]), image=torch.zeros(1 << 17), itself=row)
@@ -48,7 +48,7 @@ def test_tensors_that_were_checked_can_still_grow(tmp_path, strided):
     assert all(tensor.untyped_storage().resizable() for tensor in [*made, *(row["input_ids"] for row in data)])
 
 
-def test_a_collator_that_starts_writing_late_leaves_the_dataset_whole(tmp_path):
+def test_a_collator_that_starts_writing_late_leaves_the_dataset_unchanged(tmp_path):
     data, calls = kit.rows(), []
     before = copy.deepcopy(data)
 
@@ -91,12 +91,12 @@ def editing_trainer(folder, change):
 
 
 @pytest.mark.parametrize("change", [count_visits, convert_once])
-def test_what_a_collator_means_to_keep_in_its_rows_stays_there(tmp_path, change):
+def test_caches_and_counters_that_a_collator_writes_into_rows_are_kept(tmp_path, change):
     kit.assert_unchanged(lambda: editing_trainer(tmp_path, change))
 
 
 @pytest.mark.parametrize(("change", "column"), [(lower_the_label, "label"), (convert_and_shift, "scores")])
-def test_a_changed_label_or_converted_list_is_put_back(tmp_path, change, column):
+def test_a_changed_label_or_converted_list_is_restored(tmp_path, change, column):
     built = editing_trainer(tmp_path, change)
     before = copy.deepcopy(built.train_dataset)
     assert kit.only(kit.train(built), "collator-mutates-data").evidence == {"column": column}

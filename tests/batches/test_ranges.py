@@ -1,4 +1,4 @@
-"""A column's range is read from the tensor's memory, so it is held against torch's own for every layout."""
+"""A column's range is read from the tensor's memory, so it is compared with torch's result for every layout."""
 
 import pytest
 import torch
@@ -23,7 +23,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_the_range_is_that_of_the_tensors_own_elements(dtype, layout):
+def test_the_range_is_that_of_the_tensors_elements_only(dtype, layout):
     limits, generator = torch.iinfo(dtype), torch.Generator().manual_seed(0)
     for _ in range(20):
         ids = LAYOUTS[layout](torch.randint(limits.min, limits.max, (6, 7), generator=generator, dtype=dtype))

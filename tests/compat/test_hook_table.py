@@ -116,7 +116,7 @@ def test_patching_a_missing_target_that_is_not_in_the_table_raises():
 
 PATCHING = ("wrap", "set", "_hook")
 # Names of trainguard's own or of the standard library.
-NOT_OF_A_LIBRARY = {"watch", "waits_for_its_own"}
+NOT_OF_A_LIBRARY = {"watch"}
 NOT_HOOKS = {
     # Parts of names
     *("_as", "_attention_mask", "_bytes", "_device", "_features", "_ffn_dim", "_file", "_id", "_ids", "_idx"),

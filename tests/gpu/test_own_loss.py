@@ -155,7 +155,7 @@ def test_a_fault_that_surfaces_at_the_guards_own_read_is_the_runs(device):
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     guard = LoopGuard(None, net, optimizer)
     data = TensorDataset(torch.arange(144).view(-1, 6) % 31, torch.arange(24) % 5)
-    with pytest.raises(TrainGuardError, match="a kernel of the run has failed"):
+    with pytest.raises(TrainGuardError, match="A GPU kernel failed"):
         for number, (ids, y) in enumerate(guard.watch(DataLoader(data, batch_size=4))):
             functional.cross_entropy(net(ids.cuda()), y.cuda()).backward()
             device.asserted = number == 3

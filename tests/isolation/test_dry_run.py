@@ -30,7 +30,7 @@ def test_the_child_continues_the_random_streams_and_leaves_them_where_they_were(
     assert DryRun().run(draw) == draw()
 
 
-def test_shared_memory_is_the_childs_own(tmp_path):
+def test_shared_memory_is_private_to_the_child(tmp_path):
     value, tensor = multiprocessing.RawValue("i", 1), torch.ones(4).share_memory_()
     mapped = np.memmap(tmp_path / "mapped", np.int32, "w+", shape=4)
 
@@ -71,14 +71,14 @@ def test_open_files_keep_their_content_and_position(tmp_path, capfd):
         (lambda path: sys.exit(3), "SystemExit"),
     ],
 )
-def test_what_would_outlast_the_child_ends_the_experiment(tmp_path, action, words):
+def test_a_lasting_side_effect_ends_the_experiment(tmp_path, action, words):
     (path := tmp_path / "kept").write_text("old")
     with pytest.raises(Unavailable, match=words):
         DryRun().run(lambda: action(path))
     assert path.read_text() == "old"
 
 
-def test_its_own_folder_can_be_written_and_is_removed():
+def test_the_scratch_folder_can_be_written_and_is_removed():
     def write():
         (path := Path(tempfile.gettempdir()) / "note").write_text("text")
         return path
@@ -95,7 +95,7 @@ def test_waiting_for_a_thread_of_the_parent_is_given_up():
     timer.cancel()
 
 
-def test_only_the_users_exception_counts_as_theirs():
+def test_only_an_exception_in_user_code_is_a_user_code_error():
     def theirs():
         with user_code():
             raise KeyError("column")

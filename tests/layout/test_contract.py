@@ -34,7 +34,7 @@ def raised(kernel, *args, **kwargs):
         (TOKENS, [1, 2], "not a tensor"),
     ],
 )
-def test_a_breach_never_reaches_the_kernel(tokens, positions, words):
+def test_an_invalid_argument_never_reaches_the_kernel(tokens, positions, words):
     kernel = contract(pytest.fail, inputs=ROPE, contiguous=["tokens"], dtypes={"positions": torch.long})
     for finding in (raised(kernel, tokens, positions), raised(kernel, positions=positions, tokens=tokens)):
         assert finding.rule == "kernel-contract" and words in finding.message
@@ -72,7 +72,7 @@ def test_a_formula_may_use_an_argument():
     [
         ({"inputs": {"x": "B, N"}}, "commas"),
         ({"inputs": {"x": "*a ..."}}, "more than one"),
-        ({"inputs": {"x": "print(1)"}}, "a formula holds"),
+        ({"inputs": {"x": "print(1)"}}, "a formula may contain"),
         ({"inputs": {"x": "N+1"}}, "no input defines"),
         ({"inputs": {"x": "(" * 999}}, "longer than"),
         ({"inputs": {"x": 4}}, "must be a string"),

@@ -22,7 +22,7 @@ def test_the_shape_is_that_of_one_linear_a_device(devices, batch):
         (((5, 4), (6, 4), ()), "0-D bias is ambiguous"),
         (((5, 4), (2, 6, 4), (3, 6), 1), "should be (2, 6)"),
         (((5, 4), (6, 4), (6, 1)), "should be (6,)"),
-        (((5, 6), (6, 4)), "transpose it"),
+        (((5, 6), (6, 4)), "Transpose the weight"),
         (((), (6, 4)), "0-D input"),
     ],
 )

@@ -25,7 +25,7 @@ def test_it_raises_from_any_loader(workers):
     data = kit.rows()
     data[5]["input_ids"][0] = 999
     loader = DataLoader(data, 4, collate_fn=GuardedCollator(kit.collate, model=kit.model()), num_workers=workers)
-    with pytest.raises(TrainGuardError, match="token id 999"):
+    with pytest.raises(TrainGuardError, match="Token id 999"):
         list(loader)
 
 

@@ -1,1 +1,1 @@
-"""The data path: collation, the one repair, and each batch's way from the loader to the trainer."""
+"""Watches how each batch is built and delivered to the trainer, and repairs labels that alias the inputs."""

@@ -1,7 +1,7 @@
-"""Builds one batch under guard, wherever the loader builds it, and notes what was seen for the trainer.
+"""Watches the building of one batch, in the main process or a worker, and records facts for the trainer.
 
-Nothing here raises for a fault. Collation runs steps ahead of training and often in another process, so the decision
-is taken when the batch is consumed.
+Nothing here raises for a fault. Collation runs several steps ahead of training, often in another process, so the facts
+are judged when the batch is consumed.
 """
 
 import inspect
@@ -36,15 +36,15 @@ from trainguard.tracing.mode import Trace
 from trainguard.tracing.writes import WriteLog, overlap
 
 COMPARED_BATCHES = 8
-"""How many batches are compared with their rows. What a collator or a worker loses, it loses from the start."""
+"""How many batches are compared with their rows. A collator or worker that drops data does so from the start."""
 DIAGNOSED_FAILURES = MAX_ROWS
-"""A loader may skip failing batches on purpose, and each diagnosis takes a dry run. So many fill a finding's rows."""
+"""A loader may skip failing batches on purpose, and each diagnosis takes a dry run. A finding lists no more rows."""
 
 _INDICES = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
 def is_collating() -> bool:
-    """Whether a collator that is already under guard has led here. The stack tells, at no cost to other batches."""
+    """Whether this is called from a guarded collator. It reads the stack, which costs other batches nothing."""
     builds = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_code is Collation.build.__code__)
     return next((frame.f_locals["self"].collate is not None for frame in builds), False)
 
@@ -58,7 +58,7 @@ class CollatedBatch:
     facts: tuple[Any, ...] = ()
     error: BaseException | None = None
     shared_rows: tuple[int, ...] | None = None
-    """Where rank 0 loads for all: the rows that it divides among the ranks. The others know of none."""
+    """If rank 0 loads the data for all ranks: the rows that it distributes. Empty on the other ranks."""
     saw_rows = False
     """Whether the collator's call was watched."""
     candidates: list[IndexOutOfRange] | None = None
@@ -72,7 +72,7 @@ class CollatedBatch:
 
 
 class CollatorCall:
-    """Takes the collator's place for one batch. It notes the rows, and hands them on as they are."""
+    """Replaces the collator for one batch. It takes a snapshot of the rows, and passes them on unchanged."""
 
     _collation: "Collation"
     noted: tuple[Any, row_tools.FlatRows | None, row_tools.RowSnapshot | None, RandomState | None] | None = None
@@ -98,21 +98,21 @@ class CollatorCall:
 
 
 class Collation:
-    """Guards one collator over one pass. Without a collator it guards a loader that cannot be seen into."""
+    """Guards one collator for one pass. Without a collator, it checks the batches of an opaque loader."""
 
     def __init__(self, collate: Any, dataset: Any = None, *, first_pass: bool = True) -> None:
         self.collate, self.columns, self._dataset = collate, kept_by(collate), dataset
         self.copied_bytes = None if is_plain_arrow(dataset) else float(row_tools.ALWAYS_COPIED_BYTES)
         self.flat = self.copied_bytes is not None
-        """Whether the cheaper snapshot will do: the rows fit it, and the collator has not been seen to change them."""
-        # Following writes is slow, so it is done on the first batch, and afterwards only for a collator at fault.
+        """Whether the cheaper snapshot is enough: the rows fit it, and the collator has not changed them so far."""
+        # Tracing writes is slow, so it is done on the first batch, and later only if the collator masks its inputs.
         self.trace_writes = True
         self._caught_masking = False
         # Saving the random state costs as much as all the checks, so it is done only for a collator that draws from it.
         self.draws = False
         self._replay_helps = True
         self._built, self._failures, self._compared = 0, 0, COMPARED_BATCHES if first_pass else 0
-        self._lasting: dict[tuple[Any, int], bool] = {}
+        self._is_persistent: dict[tuple[Any, int], bool] = {}
         """For each column and depth at which the collator has changed rows: whether the dataset keeps them."""
 
     def build(self, make: Callable[[Any, Any], Any], source: Any, *, indexed: bool = False) -> CollatedBatch:
@@ -163,16 +163,20 @@ class Collation:
     ) -> None:
         streamed = isinstance(self._dataset, IterableDataset)
         for entry in changed:
-            if (kind := (entry.key, entry.depth)) not in self._lasting:  # One value answers for its column.
+            if (
+                kind := (entry.key, entry.depth)
+            ) not in self._is_persistent:  # The first value decides for its whole column.
                 if (kept := snapshot.is_kept(entry, self._dataset, streamed=streamed)) is not None:
-                    self._lasting[kind] = kept
+                    self._is_persistent[kind] = kept
                 elif entry.place < len(numbers):
-                    self._lasting[kind] = row_tools.is_read_again(entry.value, self._dataset, numbers[entry.place])
-        if lasting := [entry for entry in changed if self._lasting.get((entry.key, entry.depth))]:
-            column, self.copied_bytes = row_tools.column_of(lasting[0]), inf
+                    self._is_persistent[kind] = row_tools.is_read_again(
+                        entry.value, self._dataset, numbers[entry.place]
+                    )
+        if persistent := [entry for entry in changed if self._is_persistent.get((entry.key, entry.depth))]:
+            column, self.copied_bytes = row_tools.column_of(persistent[0]), inf
             collated.inputs = row_tools.detached(collated.inputs)
-            restored = all([row_tools.restore(entry) for entry in lasting])  # noqa: C419
-            rows = tuple(numbers[entry.place] for entry in lasting if entry.place < len(numbers))
+            restored = all([row_tools.restore(entry) for entry in persistent])  # noqa: C419
+            rows = tuple(numbers[entry.place] for entry in persistent if entry.place < len(numbers))
             collated.facts += (RowWrite(None if column is None else str(column), self._location, rows, restored),)
 
     def _repair(
@@ -193,7 +197,7 @@ class Collation:
         collated.batch = batch_facts(inputs, before.rows, before.offsets)
 
     def _replay(self, call: CollatorCall, make: Callable[[Any, Any], Any], indices: Any) -> repair.Replay | None:
-        """In a dry run, unless the collator has been caught masking into its inputs: then it is needed each batch."""
+        """It uses a dry run, unless the collator is known to mask its inputs and so needs a replay for every batch."""
         if call.noted is None or not self._replay_helps:
             return None
         rows, _, snapshot, state = call.noted

@@ -21,12 +21,12 @@ def real_tokens(batch: Batch) -> np.ndarray:
 
 def may_mark_boundaries(batch: Batch) -> bool:
     mask = batch.values.get("attention_mask")
-    spelled_out = mask is not None and (mask.ndim > 2 or bool((mask > 1).any()))
-    return spelled_out or any(key in batch.values for key in ("position_ids", *OFFSET_KEYS, *_SEGMENT_KEYS))
+    has_structure = mask is not None and (mask.ndim > 2 or bool((mask > 1).any()))
+    return has_structure or any(key in batch.values for key in ("position_ids", *OFFSET_KEYS, *_SEGMENT_KEYS))
 
 
 def documents(batch: Batch, real: np.ndarray) -> tuple[str | None, np.ndarray]:
-    """The key that marks borders between real tokens, if one does, and each position's document within its row."""
+    """The key that marks boundaries between real tokens, if any, and each position's document within its row."""
     inside = real[:, 1:] & real[:, :-1]
     for key in ("position_ids", *OFFSET_KEYS, *_SEGMENT_KEYS, "attention_mask"):
         if (value := batch.values.get(key)) is None:

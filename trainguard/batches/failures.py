@@ -1,4 +1,4 @@
-"""Says which rows, and which column, kept a batch from being built."""
+"""Finds the rows and the column that prevented a batch from being built."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, use
 
 
 def failing_alone(attempt: Callable[[Any], Any], items: Sequence[Any]) -> list[int]:
-    """The places of the items for which the attempt raises, in a dry run. None are known if that cannot be had."""
+    """The indices of the items for which the attempt raises in a dry run. Empty if no dry run is possible."""
 
     def fails(item: Any) -> bool:
         try:
@@ -26,7 +26,7 @@ def failing_alone(attempt: Callable[[Any], Any], items: Sequence[Any]) -> list[i
 
 
 def column_fault(rows: Sequence[Any], error: str) -> tuple[ColumnFault, list[int]] | None:
-    """The likeliest reason why these rows do not collate, and the places of the rows at fault."""
+    """The likeliest reason why these rows do not collate, and the indices of the faulty rows."""
     if not all(isinstance(row, Mapping) for row in rows):
         return None
     keys = list(dict.fromkeys(key for row in rows for key in row))

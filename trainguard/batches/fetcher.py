@@ -1,6 +1,6 @@
-"""Gets between a DataLoader and its fetcher, in the training process or in a worker.
+"""Wraps a DataLoader's fetcher, in the training process or in a worker.
 
-That is outside all of the user's code: the dataset, the sampler, the collator and a patched fetcher see nothing of it.
+The wrapper is outside all user code, so the dataset, the sampler, the collator and a patched fetcher cannot see it.
 """
 
 from collections.abc import Callable
@@ -21,11 +21,11 @@ class GuardedFetcher:
         indexed = fetcher.auto_collation and not isinstance(fetcher.dataset, IterableDataset)
 
         def fetch_with(collate: Callable[[Any], Any], indices: Any) -> Any:
-            own, fetcher.collate_fn = fetcher.collate_fn, collate
+            original, fetcher.collate_fn = fetcher.collate_fn, collate
             try:
                 return fetcher.fetch(indices)
             finally:
-                fetcher.collate_fn = own
+                fetcher.collate_fn = original
 
         vars(self).update(_fetcher=fetcher, fetch=lambda at: deliver(collation.build(fetch_with, at, indexed=indexed)))
 
@@ -38,7 +38,7 @@ class GuardedFetcher:
 
 @dataclass
 class FromWorker:
-    """A `CollatedBatch` on its way from a worker. An exception travels as the loader would send it."""
+    """A `CollatedBatch` on its way from a worker. An exception is wrapped as the loader would wrap it."""
 
     collated: CollatedBatch
     failure: Any = None
@@ -58,14 +58,14 @@ class FromWorker:
 
 @dataclass
 class WorkerSetup:
-    """Takes the place of a loader's `worker_init_fn`."""
+    """Replaces a loader's `worker_init_fn`."""
 
-    own: Callable[[int], Any] | None
+    original: Callable[[int], Any] | None
     first_pass: bool
 
     def __call__(self, worker: int) -> None:
-        if self.own is not None:
-            self.own(worker)
+        if self.original is not None:
+            self.original(worker)
         compat.wrap_worker_fetchers(self._guard)
 
     def _guard(self, fetcher: Any) -> GuardedFetcher:

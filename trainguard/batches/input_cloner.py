@@ -1,7 +1,7 @@
-"""Keeps label masking in the user's own loss code out of the model's inputs.
+"""Keeps label masking in a custom loss from changing the model's inputs.
 
-`labels = inputs["input_ids"]` inside `compute_loss` comes after any cloning by the collator. So the model is handed
-a copy of the ids, with any ignore index that was written into them taken out again, and the code keeps its labels.
+`labels = inputs["input_ids"]` inside `compute_loss` happens after any cloning in the collator. So the model gets a copy
+of the ids in which any ignore index is replaced by the original id, and the loss code keeps its labels.
 """
 
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ class _Ids:
     key: str
     tensor: torch.Tensor
     shape: torch.Size
-    pristine: torch.Tensor
+    unmasked: torch.Tensor
     version: int
 
 
@@ -78,7 +78,7 @@ class InputCloner:
         return args, {key: self._cloned(value) if is_ids_key(key) else value for key, value in kwargs.items()}
 
     def _after_model(self, *_: Any) -> None:
-        """What the model has written into its ids, its caller would have seen."""
+        """Copy any in-place change that the model made to its ids back to the caller's tensor."""
         while self._clones:
             clone, original, before = self._clones.pop()
             if version(clone) != before and clone.shape == original.shape:
@@ -88,18 +88,18 @@ class InputCloner:
         if not is_plain(value) or (ids := self._watched.get(_storage(value))) is None:
             return value
         if self._is_masked(ids, at_model=True):
-            original = ids.pristine.as_strided(value.shape, value.stride(), value.storage_offset())
+            original = ids.unmasked.as_strided(value.shape, value.stride(), value.storage_offset())
             return torch.where(value == IGNORE, original, value)
         clone = value.clone()
         self._clones.append((clone, value, version(clone)))
         return clone
 
     def _is_masked(self, ids: _Ids, *, at_model: bool) -> bool:
-        """Whether labels were masked in place. Other writes alone, such as MLM's corruption, are the code's own."""
+        """Whether labels were masked in place. Other writes alone, such as MLM's corruption, are intentional."""
         if version(ids.tensor) == ids.version or ids.tensor.shape != ids.shape:  # Context parallelism cuts it in place.
             return False
         now = _whole(ids.tensor)
-        changed = now != ids.pristine
+        changed = now != ids.unmasked
         if not bool((changed & (now == IGNORE)).any()):
             return False
         if not self._reported:
@@ -116,6 +116,6 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's memory from the start of its storage, so that any view of it can be laid over a copy."""
+    """The tensor's memory from the start of its storage, so that any view of it can be recreated on a copy."""
     span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((tensor.storage_offset() + span + 1 if tensor.numel() else 0,), (1,), 0)

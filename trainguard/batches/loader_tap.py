@@ -1,8 +1,8 @@
-"""One pass over a loader, with each batch that comes out of it matched to what was seen while it was built.
+"""Matches each batch of one pass over a loader with the facts that were recorded while it was built.
 
-A batch carries nothing extra. Its `CollatedBatch` waits in a queue until the trainer takes the batch. Behind a
-*transparent* loader the two are paired by their order, and the batch was measured before it went to the device. Behind
-any other, the batch is measured as it arrives, since the user's code may have changed, dropped or reordered it.
+Nothing is added to a batch. Its `CollatedBatch` waits in a queue until the trainer takes the batch. With a
+*transparent* loader the two are paired by their order, and the batch was measured before it went to the device. With
+any other loader the batch is measured when it arrives, since user code may have changed, dropped or reordered it.
 """
 
 import weakref
@@ -23,31 +23,33 @@ from trainguard.core.facts.batch import Batch
 from trainguard.inspection.source import causes
 
 _MAX_WAITING = 4096
-_REMEMBERED, _SAMPLED = 16, 256
+_REMEMBERED_BATCHES, _SAMPLED_ELEMENTS = 16, 256
 
-_passed: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The loaders that have begun a pass. Short epochs would otherwise consist of opening batches."""
+_started_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The loaders that have begun a pass. Only a loader's first pass gets the slower checks of its first batches."""
 
 
 class LoaderTap:
     """Create it before the loader's iteration begins. Then call `take` in place of `next`, or `claim` after it."""
 
     def __init__(self, loader: Any | None, on_built: Callable[[CollatedBatch], bool] | None = None) -> None:
-        """`on_built` is offered each batch as the loader builds it, and returns whether it has dealt with it."""
+        """`on_built` is offered each batch as the loader builds it, and returns whether it has handled it."""
         self.transparent = compat.is_transparent(loader)
         self._width = compat.dispatch_width(loader)
         self.dispatched = self._width is not None
-        self._unwanted = compat.skipped_batches(loader) * (self._width or 1) if self.transparent else 0
+        self._to_skip = compat.skipped_batches(loader) * (self._width or 1) if self.transparent else 0
         self._on_built = on_built
         self._waiting: deque[CollatedBatch] = deque(maxlen=_MAX_WAITING)
-        self._recent: deque[tuple[torch.Tensor, tuple[int, ...], tuple[int, ...]]] = deque(maxlen=_REMEMBERED)
+        self._recent: deque[tuple[torch.Tensor, tuple[int, ...], tuple[int, ...]]] = deque(maxlen=_REMEMBERED_BATCHES)
         self._arrivals = Collation(None)
         self._taking = self._closed = self._paired = False
         self._patcher = Patcher()
         self._bases = list(compat.loaders_in(loader))
         for base in self._bases:
-            if isinstance(inbox := getattr(compat.persistent_iterator(base), compat.NEXT_FROM_WORKERS, None), _Inbox):
-                inbox.tap = self
+            if isinstance(
+                receiver := getattr(compat.persistent_iterator(base), compat.NEXT_FROM_WORKERS, None), _WorkerReceiver
+            ):
+                receiver.tap = self
             compat.wrap_iterator_creation(self._patcher, base, partial(self._create_iterator, base))
 
     def take(self, iterator: Iterator[Any]) -> CollatedBatch | None:
@@ -63,10 +65,10 @@ class LoaderTap:
             self._taking = False
 
     def claim(self, inputs: Any, *, in_order: bool = True) -> CollatedBatch:
-        """What is known of a batch that has come out of the loader."""
+        """The `CollatedBatch` for a batch that the loader has returned."""
         if not (self.transparent and in_order and (self._waiting or self._width)):
             arrived = self._arrivals.build(lambda _, source: source, inputs)
-            return arrived if self._paired else self._match(arrived)  # Those that wait are then for later steps.
+            return arrived if self._paired else self._match(arrived)  # Waiting batches belong to later steps.
         self._paired = True
         if self._width is None:
             collated = self._waiting.popleft()
@@ -87,33 +89,33 @@ class LoaderTap:
         return next((c for c in self._waiting if any(c.error is cause for cause in raised)), None)
 
     def builder(self) -> Callable[[list[int]], Any] | None:
-        """What builds the batch of some rows anew, for a dry run. None where the loader may do more than that."""
+        """Rebuilds the batch for given rows in a dry run. None if the loader may also change batches."""
         if not (self.transparent and self._bases):
             return None
         return compat.new_fetcher(self._bases[0].dataset, self._bases[0].collate_fn).fetch
 
     def close(self) -> None:
-        """Persistent workers keep their last tap, which therefore lets go of their loader and of the guard."""
+        """Persistent workers keep their last tap alive, so it drops its references to the loader and the guard."""
         self._closed, self._bases, self._on_built = True, [], None
         self._patcher.undo()
         self._waiting.clear()
 
     def receive(self, collated: CollatedBatch) -> Any:
-        """Stands between a fetcher and its loader."""
-        if self._unwanted and collated.error is None:
-            self._unwanted -= 1
+        """Called with each batch on its way from the fetcher to the loader."""
+        if self._to_skip and collated.error is None:
+            self._to_skip -= 1
         elif not self._closed and not (self._on_built and self._on_built(collated)):
             self._waiting.append(collated)
         if collated.error is None:
             inputs, collated.inputs = collated.inputs, None
             return inputs
-        # accelerate reads a batch ahead, so raising here would blame the step before, and on this rank alone. Where no
-        # code of the user's could catch the exception, the stream ends instead, and `take` delivers the failure.
+        # accelerate reads a batch ahead, so raising here would blame the step before, and only on this rank. If no
+        # user code could catch the exception, the stream ends instead, and `take` delivers the failure.
         raise StopIteration if self._taking and self.transparent else collated.error
 
     def _match(self, arrived: CollatedBatch) -> CollatedBatch:
         if arrived.error is not None:
-            # Only a failure inside a fetcher is the data's. One that the loader has swallowed is none.
+            # Only a failure inside a fetcher is a data fault, and only if the loader has not swallowed it.
             known = self.failure(arrived.error)
             arrived.facts = known.facts if known else tuple(f for f in arrived.facts if not isinstance(f, BuildFailure))
             return arrived
@@ -121,11 +123,11 @@ class LoaderTap:
             if (earlier := self._waiting.popleft()).error is None:
                 arrived.facts, arrived.saw_rows = earlier.facts + arrived.facts, earlier.saw_rows
                 if earlier.batch is not None and earlier.batch.values:
-                    self._recent.append((_identity(earlier.batch), earlier.batch.rows, earlier.batch.offsets))
+                    self._recent.append((_fingerprint(earlier.batch), earlier.batch.rows, earlier.batch.offsets))
         if self._recent and (batch := arrived.batch) is not None and batch.values:
-            identity = _identity(batch)
+            fingerprint = _fingerprint(batch)
             for built, rows, offsets in reversed(self._recent):
-                if torch.equal(identity, built):
+                if torch.equal(fingerprint, built):
                     batch.rows, batch.offsets = rows, offsets
                     break
         return arrived
@@ -133,8 +135,8 @@ class LoaderTap:
     def _create_iterator(self, base: Any, create: Callable[[], Any]) -> Any:
         if self._paired:
             return create()  # The pass is under way, so other code is reading the loader, such as a callback.
-        first_pass = base not in _passed
-        _passed.add(base)
+        first_pass = base not in _started_loaders
+        _started_loaders.add(base)
         if not base.num_workers:
             iterator = create()
             compat.wrap_fetcher(iterator, lambda fetcher: GuardedFetcher(fetcher, self.receive, first_pass=first_pass))
@@ -144,19 +146,19 @@ class LoaderTap:
         with Patcher() as patcher:
             compat.replace_worker_init(patcher, base, WorkerSetup(base.worker_init_fn, first_pass))
             iterator = create()
-        setattr(iterator, compat.NEXT_FROM_WORKERS, _Inbox(iterator, self))
+        setattr(iterator, compat.NEXT_FROM_WORKERS, _WorkerReceiver(iterator, self))
         return iterator
 
 
-def _identity(batch: Batch) -> torch.Tensor:
-    """What a batch is recognised by: its ids, or a sample of its largest column, as media are too large to keep."""
+def _fingerprint(batch: Batch) -> torch.Tensor:
+    """The batch's ids, or a sample of its largest column, as images and audio are too large to keep."""
     if (values := batch.values.get("input_ids")) is None:
         values = max(batch.values.values(), key=torch.numel).detach().flatten()
-        values = values[:: len(values) // _SAMPLED + 1 | 1].nan_to_num()
+        values = values[:: len(values) // _SAMPLED_ELEMENTS + 1 | 1].nan_to_num()
     return values.cpu()
 
 
-class _Inbox:
+class _WorkerReceiver:
     """Unpacks what workers send, for as long as they live. It must not keep the iterator, and so the workers, alive."""
 
     def __init__(self, iterator: Any, tap: LoaderTap) -> None:

@@ -1,4 +1,4 @@
-"""The prompts of a trainer that generates, as the batch with which its policy begins."""
+"""Builds a batch from the prompts of a trainer that generates, as the policy first sees them."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
-"""The one repair: giving labels memory of their own, and taking label masking back out of the inputs.
+"""Repairs labels that share memory with the inputs: clones the labels, and undoes masking in the inputs.
 
-Masking that reached the inputs is undone from the log of writes where that is enough. Otherwise the batch is
-collated again with masking suppressed, and accepted only if it matches the damaged one everywhere else.
+Masking is undone from the log of writes where that is enough. Otherwise the batch is collated again with masking
+suppressed, and the result is accepted only if it matches the damaged batch everywhere else.
 """
 
 from collections.abc import Callable, MutableMapping
@@ -16,7 +16,7 @@ from trainguard.inspection.batch import INTEGERS, batch_facts
 from trainguard.tracing.writes import WriteLog, overlap
 
 Replay = Callable[[Callable[[Any, WriteLog], Any]], Any]
-"""Collates again with masking suppressed, and returns what its argument makes of the batch and the log."""
+"""Collates again with masking suppressed, and returns the given function's result for the batch and the log."""
 Outcome = tuple[Literal["intact", "repaired", "rewritten", "untraced"], str | None]
 
 
@@ -41,7 +41,7 @@ def suspect_pairs(batch: Batch) -> list[tuple[str, str]]:
 def repair(
     batch: MutableMapping[str, Any], labels_key: str, inputs_key: str, log: WriteLog | None, replay: Replay | None
 ) -> Outcome | None:
-    """Leave `batch` as a correct collator would have. None if its inputs were never the labels."""
+    """Change `batch` to what a correct collator would return. None if the inputs and labels never shared memory."""
     labels, inputs = batch[labels_key], batch[inputs_key]
     aliased = _shared(labels, inputs)
     if aliased:
@@ -96,7 +96,7 @@ def _collate_again(batch: MutableMapping[str, Any], labels_key: str, inputs_key:
     for key, value in batch.items():
         if key == inputs_key or is_labels_key(key) or key not in clean:
             continue
-        # A mask made from the wrong one of the two versions of the ids hides nothing.
+        # A mask that was computed from the wrong version of the ids is all ones.
         if not torch.equal(value, clean[key]) and bool(value.all()):
             batch[key] = clean[key]
         elif not torch.equal(value, clean[key]) and not bool(clean[key].all()):

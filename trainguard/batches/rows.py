@@ -1,7 +1,7 @@
-"""Keeps a collator's writes out of the dataset, while the collator gets the dataset's own rows.
+"""Undoes a collator's writes to the dataset, while still giving the collator the original row objects.
 
-What the rows hold is noted before the call, and put back afterwards if the collator changed something that the dataset
-keeps. Large arrays are not copied for that, except in the first batch and once the collator is known to write.
+The rows are saved before the call, and restored afterwards if the collator changed something that the dataset keeps.
+Large arrays are not copied, except in the first batch and once the collator is known to write.
 """
 
 import copy
@@ -20,9 +20,9 @@ from trainguard.isolation.dry_run import DryRun, Unavailable, user_code
 
 ALWAYS_COPIED_BYTES = 1 << 17
 FIRST_COPIED_BYTES = 1 << 24
-_MAX_DEPTH, _MAX_NESTED, _MAX_ITEMS, _SAMPLED = 3, 256, 1 << 18, 256
+_MAX_DEPTH, _MAX_NESTED, _MAX_ITEMS, _SAMPLED_ELEMENTS = 3, 256, 1 << 18, 256
 _NUMBERS = frozenset({int, float, bool, type(None)})
-_ATOMS = _NUMBERS | {str}
+_SCALARS = _NUMBERS | {str}
 _MUTABLE = (list, dict, UserDict, tuple, torch.Tensor, np.ndarray)
 
 
@@ -30,17 +30,17 @@ class _Entry:
     __slots__ = ("depth", "key", "parent", "place", "references", "saved", "value")
     value: Any
     saved: Any
-    """A shallow copy. For a large array, a mark that changes when it is written: see `_mark`."""
+    """A shallow copy. For a large array, a fingerprint that changes when it is written: see `_fingerprint`."""
     parent: "_Entry | None"
     depth: int
     place: int
     key: Any
     references: int
-    """Python's count, less the references from within these rows."""
+    """The reference count, without the references from within these rows."""
 
 
 class RowSnapshot:
-    """Only the `columns` are noted, if any are given. Arrays of up to `copied_bytes` are copied."""
+    """Only the `columns` are saved, if any are given. Arrays of up to `copied_bytes` are copied."""
 
     def __init__(
         self, rows: list[Any], columns: Collection[str] | None, copied_bytes: float, *, counted: bool = True
@@ -91,34 +91,34 @@ class RowSnapshot:
         return found
 
     def is_kept(self, entry: _Entry, dataset: Any, *, streamed: bool) -> bool | None:
-        """Whether the dataset keeps the value, so that a change to it would last. None if this row cannot tell."""
+        """Whether the dataset keeps the value, so that a change to it would last. None if this row cannot show it."""
         if dataset is not None and _holds(dataset, entry.value):
             return True
         if streamed:
             return False  # A stream has rows in its buffers for a while, so references to them say nothing.
         if entry.place == self._count - 1 or not self._counted:
-            return None  # A suspended generator still has its last row in hand.
+            return None  # A suspended generator still holds a reference to its last row.
         if (base := _base(entry.value)) is not None:
             views = [other.value.nbytes for other in self._entries.values() if _base(other.value) is base]
             if len(views) > 1 and base.nbytes > self._count * max(views):
-                return True  # The rows are cut from a table that holds more than this batch.
+                return True  # The rows are slices of an array that holds more than this batch.
         step: _Entry | None = entry
-        while step is not None and step.references <= _UNSHARED[step.depth > 0]:
+        while step is not None and step.references <= _UNSHARED_REFERENCES[step.depth > 0]:
             step = step.parent
         return step is not None
 
     def original(self, value: Any, new_list: Callable[[Any], list[Any]] = list) -> Any:
         """A copy of the value as it was before the call."""
 
-        def noted(part: Any) -> Any:
+        def saved_value(part: Any) -> Any:
             entry = self._entries.get(id(part))
             return part if entry is None or entry.saved is None or isinstance(entry.saved, int | bytes) else entry.saved
 
-        return _copy(value, new_list, noted, _MAX_DEPTH + 1)
+        return _copy(value, new_list, saved_value, _MAX_DEPTH + 1)
 
 
 class FlatRows:
-    """A cheaper snapshot, for rows that are plain dicts of numbers, texts and flat lists. Most rows of tokens are."""
+    """A cheaper snapshot, for rows that are plain dicts of numbers, strings and flat lists, as most are."""
 
     def __init__(self, rows: list[Any]) -> None:
         parts: list[Any] = []
@@ -128,17 +128,17 @@ class FlatRows:
             if type(row) is not dict:
                 return
             for value in row.values():
-                if type(value) is list and 0 < len(value) <= _MAX_ITEMS and type(value[0]) in _ATOMS:
+                if type(value) is list and 0 < len(value) <= _MAX_ITEMS and type(value[0]) in _SCALARS:
                     parts.append(value)
                     copies.append(value[:])
-                elif type(value) not in _ATOMS:
+                elif type(value) not in _SCALARS:
                     return
             parts.append(row)
             copies.append({**row})
         self._rows, self._parts, self._copies, self.fits = rows[:], parts, copies, True
 
     def if_changed(self, columns: Collection[str] | None) -> RowSnapshot | None:
-        """The full snapshot of the rows as they were, but for its counts of references."""
+        """The full snapshot of the rows as they were, without reference counts. None if nothing changed."""
         try:
             if self._parts == self._copies:
                 return None
@@ -161,11 +161,11 @@ def column_of(entry: _Entry) -> Any:
     """The column that was changed: the one that the value is in, or for a row, the first key that was rebound."""
     if entry.key is not None or not isinstance(entry.saved, dict):
         return entry.key
-    return next(key for key in entry.saved if not _keeps(entry.value, key, entry.saved[key]))
+    return next(key for key in entry.saved if not _is_unchanged(entry.value, key, entry.saved[key]))
 
 
 def is_read_again(value: Any, dataset: Any, row: int) -> bool:
-    """Whether a second read of the row, in a dry run, gives this very value."""
+    """Whether a second read of the row, in a dry run, returns the same object."""
 
     def read_again() -> bool:
         with user_code():
@@ -196,44 +196,46 @@ def detached(batch: Any) -> Any:
     return copy.deepcopy(batch) if dataclasses.is_dataclass(batch) else _copy(batch, list, lambda part: part, 6)
 
 
-def _copy(value: Any, new_list: Callable[[Any], list[Any]], noted: Callable[[Any], Any], depth: int) -> Any:
-    content = noted(value)
+def _copy(value: Any, new_list: Callable[[Any], list[Any]], saved_value: Callable[[Any], Any], depth: int) -> Any:
+    content = saved_value(value)
     if isinstance(content, torch.Tensor):
         return content.clone()
     if isinstance(content, np.ndarray):
         return content.copy(order="K")
     if depth and type(value) in (list, tuple):
         nested = content and isinstance(content[0], _MUTABLE)
-        items = [_copy(item, new_list, noted, depth - 1) for item in content] if nested else content
+        items = [_copy(item, new_list, saved_value, depth - 1) for item in content] if nested else content
         return new_list(items) if type(value) is list else tuple(items)
     if depth and isinstance(value, dict | UserDict):
         mapping = copy.copy(value)
         for key, item in content.items():
-            mapping[key] = _copy(item, new_list, noted, depth - 1)
+            mapping[key] = _copy(item, new_list, saved_value, depth - 1)
         return mapping
     return value
 
 
 def _save_array(value: Any, copied_bytes: float) -> Any:
     if isinstance(value, np.ndarray):
-        return None if value.dtype.hasobject else value.copy() if value.nbytes <= copied_bytes else _mark(value)
+        return None if value.dtype.hasobject else value.copy() if value.nbytes <= copied_bytes else _fingerprint(value)
     if not is_plain(value):
         return None
-    return value.detach().clone() if value.is_cpu and value.nbytes <= copied_bytes else _mark(value)
+    return value.detach().clone() if value.is_cpu and value.nbytes <= copied_bytes else _fingerprint(value)
 
 
-def _mark(value: Any) -> int | bytes:
-    """A tensor counts its writes. An array does not, so a sample of its elements stands for it."""
+def _fingerprint(value: Any) -> int | bytes:
+    """A tensor's version counter. An array has none, so a sample of its elements is used."""
     return (
-        version(value) if isinstance(value, torch.Tensor) else value.flat[:: value.size // _SAMPLED + 1 | 1].tobytes()
+        version(value)
+        if isinstance(value, torch.Tensor)
+        else value.flat[:: value.size // _SAMPLED_ELEMENTS + 1 | 1].tobytes()
     )
 
 
 def _differs(value: Any, saved: Any) -> bool:
     if isinstance(saved, int | bytes):
-        return _mark(value) != saved
-    if isinstance(saved, dict):  # A key that was added replaces nothing, and may be the collator's own cache.
-        return not all(_keeps(value, key, item) for key, item in saved.items())
+        return _fingerprint(value) != saved
+    if isinstance(saved, dict):  # A key that was added replaces nothing, and may be the collator's cache.
+        return not all(_is_unchanged(value, key, item) for key, item in saved.items())
     if isinstance(saved, list):
         return len(value) != len(saved) or not all(map(_is_same, value, saved))
     if value.shape != saved.shape or isinstance(saved, np.ndarray):
@@ -241,14 +243,14 @@ def _differs(value: Any, saved: Any) -> bool:
     return not (torch.equal(value, saved) or bool(((value == saved) | (value.isnan() & saved.isnan())).all()))
 
 
-def _keeps(mapping: Any, key: Any, item: Any) -> bool:
+def _is_unchanged(mapping: Any, key: Any, item: Any) -> bool:
     data = mapping if isinstance(mapping, dict) else mapping.data
     if key not in data:
         return False
     now = dict.__getitem__(data, key)
     if type(item) is list and isinstance(now, torch.Tensor | np.ndarray):  # Converted once, to save doing it again.
         return _is_converted(now, item)
-    # A number other than a label is the collator's own count or score, which it means to last.
+    # A number other than a label is a counter or score that the collator updates on purpose.
     return _is_same(now, item) or ({type(now), type(item)} <= _NUMBERS and not is_labels_key(str(key)))
 
 
@@ -296,4 +298,4 @@ def _same_memory(first: Any, second: Any) -> bool:
 
 
 # What `references` is for a row, and for a value, that nothing else refers to. It depends on the interpreter.
-_UNSHARED = [entry.references for entry in RowSnapshot([{"input_ids": []}], None, 0)._entries.values()]
+_UNSHARED_REFERENCES = [entry.references for entry in RowSnapshot([{"input_ids": []}], None, 0)._entries.values()]

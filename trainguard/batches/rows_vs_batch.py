@@ -1,4 +1,4 @@
-"""Compares the rows that a data set supplies with the batch that was made of them."""
+"""Compares the rows of a dataset with the batch that was built from them."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -44,12 +44,12 @@ def ignored_masks(
     for column in (key for key in MASKS if key in rows[0] and (key != "completion_mask" or "labels" not in rows[0])):
         lost, marked, shown = [], 0, ()
         for place, row in enumerate(rows):
-            own = slice(place, place + 1) if len(tokens) == len(rows) else slice(None)
-            if (found := _prompt(row, column, tokens[own])) is not None:
+            span = slice(place, place + 1) if len(tokens) == len(rows) else slice(None)
+            if (found := _prompt(row, column, tokens[span])) is not None:
                 marked += 1
-                if trained[own].ravel()[found].mean() > 0.5:
+                if trained[span].ravel()[found].mean() > 0.5:
                     lost.append(place)
-                    shown = shown or tuple(tokens[own].ravel()[found[:_SHOWN_TOKENS]].tolist())
+                    shown = shown or tuple(tokens[span].ravel()[found[:_SHOWN_TOKENS]].tolist())
         if lost:
             others = any(key not in _USUAL and value.shape[:2] == ids.shape for key, value in tensors.items())
             at_fault = tuple(numbers[place] for place in lost) if numbers else ()
@@ -65,12 +65,12 @@ def worker_batch(rows: Any, number: int) -> Iterator[WorkerBatch]:
     try:
         digests = tuple(_digest(row, 0, _DEPTH) for row in rows)
     except (TypeError, RuntimeError):
-        return  # Rows that cannot be read whole cannot be called equal.
+        return  # Rows that cannot be hashed completely cannot be shown to be equal.
     yield WorkerBatch(worker.seed - worker.id, worker.id, worker.num_workers, number, digests)
 
 
 def _prompt(row: Mapping[str, Any], column: str, tokens: np.ndarray) -> np.ndarray | None:
-    """Where in the flattened `tokens` those of the row lie that it masks ahead of a target."""
+    """The positions, in the flattened `tokens`, of the tokens that the row masks before its last target."""
     ids, mask = _integers(row.get("input_ids")), _integers(row.get(column))
     if ids is None or mask is None or ids.shape != mask.shape:
         return None
@@ -80,7 +80,7 @@ def _prompt(row: Mapping[str, Any], column: str, tokens: np.ndarray) -> np.ndarr
     masked = ~wanted
     if (visible := _integers(row.get("attention_mask"))) is not None and visible.shape == ids.shape:
         masked &= visible != 0
-    # The first token is never a target, and a run of its like is left padding.
+    # The first token is never a target, and repeats of it are left padding.
     masked[: max(int((ids != ids[0]).argmax()), 1)] = False
     end = min(int(np.flatnonzero(wanted)[-1]) + 1, tokens.shape[1])
     start = tokens.tobytes().find(ids[:end].tobytes())

@@ -1,4 +1,4 @@
-"""Runs an experiment where it can leave nothing behind."""
+"""Runs user code in a forked process, so that it has no effect on the training run."""
 
 CHECK_VARIABLE = "TRAINGUARD_CHECK"
-"""Is set in each process of a private view."""
+"""Set in each process that runs in the sandbox of `trainguard check`."""

@@ -1,4 +1,4 @@
-"""Cuts a forked child off from what it still shares with its parent: descriptors, memory maps, signals and files."""
+"""Isolates a forked child from what it shares with its parent: descriptors, memory maps, signals and files."""
 
 import ctypes
 import logging
@@ -22,26 +22,35 @@ from trainguard.inspection.source import causes
 from trainguard.isolation.landlock import restrict_writes
 
 _COPIED_BYTES = 256 << 20
-"""So much shared memory is copied. The rest becomes read-only."""
-_EFFECTS = re.compile(
+"""Shared memory is copied up to this size. The rest becomes read-only."""
+_CONFINEMENT_ERRORS = re.compile(
     r"Bad file descriptor|non-socket|Permission denied|cannot be opened|readonly database|No space left"
     r"|forked subprocess|CUDA error|Autograd-and-Fork|resolve the process group|allocate mem|out of memory"
 )
-_CHANGES = {"os.remove", "os.rename", "os.mkdir", "os.rmdir", "os.truncate", "os.chmod", "os.utime", "shutil.rmtree"}
-_REACHES_OUT = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
+_FILE_EVENTS = {
+    "os.remove",
+    "os.rename",
+    "os.mkdir",
+    "os.rmdir",
+    "os.truncate",
+    "os.chmod",
+    "os.utime",
+    "shutil.rmtree",
+}
+_EXTERNAL_EVENTS = ("socket.connect", "socket.sendto", "subprocess.Popen", "os.system", "os.exec", "os.posix_spawn")
 
 
 class Refused(BaseException):
-    """Ends a dry run, past any `except Exception`, because the code did what a dry run must not."""
+    """Ends a dry run because the code did something that is not allowed there. `except Exception` does not catch it."""
 
 
 def is_its_effect(error: BaseException) -> bool:
     """Whether the confinement may have caused the exception, so that it says nothing about the real run."""
-    return any(isinstance(cause, MemoryError) or _EFFECTS.search(str(cause)) for cause in causes(error))
+    return any(isinstance(cause, MemoryError) or _CONFINEMENT_ERRORS.search(str(cause)) for cause in causes(error))
 
 
 def detach(*, keep: int, silent: bool) -> None:
-    """From here on, nothing that the child has inherited leads back to the parent, the devices or the other ranks."""
+    """Disconnect the child from the parent, the devices and the other ranks."""
     import resource
 
     signal.set_wakeup_fd(-1)
@@ -66,46 +75,46 @@ def detach(*, keep: int, silent: bool) -> None:
 
 
 def confine(scratch: str) -> None:
-    """From here on, the child writes only below `scratch`, and reaches no other program."""
+    """Allow the child to write only inside `scratch`, and forbid connections and subprocesses."""
     tempfile.tempdir, sys.dont_write_bytecode = scratch, True
     allowed = (os.path.realpath(scratch) + os.sep, os.devnull)
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
-        if event in _REACHES_OUT:
+        if event in _EXTERNAL_EVENTS:
             _refuse("it opens a connection or starts a program")
         opens = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)
-        names = args[: 2 if event == "os.rename" else 1] if opens or event in _CHANGES else ()
+        names = args[: 2 if event == "os.rename" else 1] if opens or event in _FILE_EVENTS else ()
         for path in (os.path.realpath(os.fsdecode(name)) for name in names if not isinstance(name, int)):
             harmless = event == "os.mkdir" and Path(path).exists()
-            # `shutil.rmtree` names files relative to a descriptor, and a nested dry run adjusts its own score.
+            # `shutil.rmtree` names files relative to a descriptor, and a nested dry run adjusts its OOM score.
             harmless |= (event in ("os.remove", "os.rmdir") and args[1] != -1) or path.startswith("/proc/")
             if not (harmless or (path + os.sep).startswith(allowed)):
                 _refuse(f"it writes to {path}")
 
-    restrict_writes([scratch, os.devnull])  # `torch.save` and safetensors open files past the audit hook.
+    restrict_writes([scratch, os.devnull])  # `torch.save` and safetensors bypass the audit hook.
     sys.addaudithook(audit)
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise Refused(f"{reason}, which a dry run may not")
+    raise Refused(f"{reason}, which a dry run may not do")
 
 
 def _replace_descriptors(kept: set[int]) -> None:
-    """A readable file is opened again, as the position in it is shared. All else is written to nowhere."""
+    """Reopen readable files, as their position is shared. Redirect all other descriptors to /dev/null."""
     import fcntl
 
     numbers = {int(path.name) for path in Path("/dev/fd").iterdir()}
-    nowhere = os.open(os.devnull, os.O_WRONLY)
-    for number in numbers - kept - {nowhere}:
+    devnull = os.open(os.devnull, os.O_WRONLY)
+    for number in numbers - kept - {devnull}:
         with suppress(OSError):
             mode, readable = os.fstat(number).st_mode, not fcntl.fcntl(number, fcntl.F_GETFL) & os.O_WRONLY
-            source = nowhere
+            source = devnull
             if readable and stat.S_ISREG(mode) and number not in (1, 2):
                 with suppress(OSError):
                     source = os.open(_path_of(number), os.O_RDONLY)
                     os.lseek(source, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
             os.dup2(source, number)
-            if source != nowhere:
+            if source != devnull:
                 os.close(source)
 
 
@@ -121,12 +130,12 @@ def _unshare_memory() -> None:
     """`multiprocessing.Value`, shared tensors and writable file maps stay shared across a fork."""
     if not (maps := Path("/proc/self/maps")).exists():
         return
-    libc, room = ctypes.CDLL(None), _COPIED_BYTES
+    libc, bytes_left = ctypes.CDLL(None), _COPIED_BYTES
     fixed = 0x10  # MAP_FIXED, which Python does not export.
     for start, end, name in re.findall(rb"^(\w+)-(\w+) rw.s \S+ \S+ \S+ *(.*)$", maps.read_bytes(), re.MULTILINE):
         address, size = ctypes.c_void_p(int(start, 16)), int(end, 16) - int(start, 16)
-        if size <= room and re.match(rb"/(dev/shm/|dev/zero|(?!dev/))", name):
-            room -= size
+        if size <= bytes_left and re.match(rb"/(dev/shm/|dev/zero|(?!dev/))", name):
+            bytes_left -= size
             content = ctypes.string_at(address, size)
             flags = fixed | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             libc.mmap(address, ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))

@@ -1,6 +1,6 @@
-"""The one way to run the user's code outside the real step: in a forked child, whose state ends with it.
+"""Runs user code outside the real step. It always does so in a forked child, whose state is then discarded.
 
-No list of things to save and restore can cover the places where Python code keeps state, and a fork needs none.
+Python code can keep state in too many places to save and restore them all. A fork makes that unnecessary.
 """
 
 import gc
@@ -32,11 +32,11 @@ from trainguard.isolation.confinement import Refused
 
 T = TypeVar("T")
 
-SECONDS = 120.0
+TIMEOUT_SECONDS = 120.0
 IDLE_SECONDS = 2.0
-"""A child has none of its parent's threads. Code that waits for one uses no processor time, and is given up soon."""
+"""A child has none of its parent's threads. Code that waits for one uses no CPU time, and is stopped after this."""
 IDLE_SECONDS_UNCONFINED = 120.0
-"""Here the wait may be for a download."""
+"""An unconfined child may be waiting for a download."""
 _DEVICE_WORDS = re.compile(r"(?<![a-z])(cuda|gpu|triton|xpu|mps|xla|npu|cpu'? backend|on cpu)(?![a-z])", re.IGNORECASE)
 
 
@@ -45,49 +45,49 @@ class Unavailable(Exception):
 
 
 class Stalled(Unavailable):
-    """It ran out of time, as the next one with the same code would."""
+    """The dry run timed out, and another one with the same code would too."""
 
 
 class NoResources(Unavailable):
-    """The machine had no memory, process or folder for it. That is trainguard's own failure, and says nothing else."""
+    """There was no memory, process or folder for the dry run. This says nothing about the user's code."""
 
 
 class UserCodeError(Unavailable):
-    """The user's code raised. The message describes the exception."""
+    """The user's code raised an exception. The message describes the exception."""
 
     def __init__(self, message: str, location: str | None = None) -> None:
         super().__init__(message)
         self.location = location
 
 
-class _OwnBug(BaseException):
-    """Carries an exception of trainguard's own through the user's code."""
+class _InternalBug(BaseException):
+    """Carries an exception from trainguard's code through the user's code."""
 
 
 def own_code(hook: Callable[..., T]) -> Callable[..., T]:
-    """For a hook that an experiment has the user's code call: its exceptions must not pass for the user's."""
+    """Wraps a trainguard hook that user code will call, so that its exceptions are not blamed on the user's code."""
 
     def call(*args: Any) -> T:
         try:
             return hook(*args)
         except Exception as error:
-            raise _OwnBug from error
+            raise _InternalBug from error
 
     return call
 
 
 @contextmanager
 def user_code() -> Iterator[None]:
-    """Goes around each call of the user's code in an experiment. An exception anywhere else is trainguard's bug."""
+    """Wraps each call of user code in an experiment. An exception anywhere else is a bug in trainguard."""
     try:
         yield
     except Unavailable:
         raise
-    except _OwnBug as bug:
+    except _InternalBug as bug:
         raise bug.__cause__ or bug from None
     except Exception as error:
-        if lack := _lack_of_memory(error):
-            raise lack from error
+        if out_of_memory := _out_of_memory(error):
+            raise out_of_memory from error
         if is_isolated() and confinement.is_its_effect(error):
             raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
         if _this_child is not None and _this_child.replaces_a_device and _is_about_a_device(error):
@@ -96,7 +96,7 @@ def user_code() -> Iterator[None]:
 
 
 def _is_about_a_device(error: BaseException) -> bool:
-    """By its message, or by the line that raised it, such as `assert x.is_cuda`."""
+    """Decided from the message, or from the line that raised it, such as `assert x.is_cuda`."""
     texts = [text for cause in causes(error) for text in (str(cause), _line_of(cause))]
     return any(map(_DEVICE_WORDS.search, texts))
 
@@ -105,13 +105,13 @@ def _line_of(error: BaseException) -> str:
     return next((frame.line or "" for frame in reversed(traceback.extract_tb(error.__traceback__))), "")
 
 
-def _lack_of_memory(error: BaseException) -> NoResources | None:
-    """A child allocates on no device, so there such an exception can only be one that the user's code has made up."""
+def _out_of_memory(error: BaseException) -> NoResources | None:
+    """A child allocates no device memory, so there a device out-of-memory error can only be raised by user code."""
     if is_isolated():
-        lacks = any(isinstance(cause, MemoryError) or "allocate mem" in str(cause) for cause in causes(error))
+        is_oom = any(isinstance(cause, MemoryError) or "allocate mem" in str(cause) for cause in causes(error))
     else:
-        lacks = any(map(is_out_of_memory, causes(error)))
-    return NoResources(f"trainguard ran out of memory ({describe(error)})") if lacks else None
+        is_oom = any(map(is_out_of_memory, causes(error)))
+    return NoResources(f"trainguard ran out of memory ({describe(error)})") if is_oom else None
 
 
 @dataclass
@@ -148,7 +148,7 @@ def is_isolated() -> bool:
 
 @contextmanager
 def without_the_device(copies: Mapping[int, Any]) -> Iterator[None]:
-    """In a child: the CPU takes the accelerator's place, and code that needs a real one makes it `Unavailable`."""
+    """In a child: the CPU replaces the accelerator, and code that needs a real one raises `Unavailable`."""
     assert _this_child is not None
     _this_child.replaces_a_device = True
     with cpu_as_device(copies):
@@ -163,11 +163,11 @@ def send_to_parent(message: Any) -> None:
 @dataclass(frozen=True)
 class DryRun:
     confined: bool = True
-    """False lets the child print, write new files, open connections and take its time, as a loader worker may."""
+    """False lets the child print, write new files, open connections and run without a timeout, like a loader worker."""
     on_message: Callable[[Any], None] | None = None
 
     def run(self, experiment: Callable[[], T]) -> T:
-        """The experiment's value, which must pickle. Raises `UserCodeError` or another `Unavailable`.
+        """The experiment's return value, which must be picklable. Raises `UserCodeError` or another `Unavailable`.
 
         Its temporary folder is the only one that a confined child can write, and is removed afterwards.
         """
@@ -178,7 +178,7 @@ class DryRun:
                 scratch = tempfile.mkdtemp(prefix="trainguard-")
                 cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
                 reader, writer = map(cleanup.enter_context, Pipe(duplex=False))
-                randomness = RandomState()  # Python seeds its generator anew in a child.
+                randomness = RandomState()  # Python reseeds its generator in a child.
                 default_device = host_as_default()  # Asking for it may use the device, which a child cannot.
                 pid = _fork()
             except OSError as error:
@@ -204,7 +204,7 @@ class DryRun:
 
     def _wait(self, reader: Any) -> tuple[str, Any]:
         with _this_child.waiting() if _this_child is not None else nullcontext():
-            while reader.poll(SECONDS if self.confined else None):
+            while reader.poll(TIMEOUT_SECONDS if self.confined else None):
                 try:
                     kind, value = pickle.loads(reader.recv_bytes())
                 except (EOFError, OSError):
@@ -213,7 +213,7 @@ class DryRun:
                     return kind, value
                 if self.on_message is not None:
                     self.on_message(value)
-        return "unavailable", Stalled(f"the dry run took over {SECONDS:g} s")
+        return "unavailable", Stalled(f"the dry run took over {TIMEOUT_SECONDS:g} s")
 
     def _work(
         self, experiment: Callable[[], Any], pipe: Any, scratch: str, randomness: RandomState, default_device: Any
@@ -239,8 +239,8 @@ class DryRun:
             except BaseException as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 answer = pickle.dumps(("bug", f"{describe(error)}, in a dry run at {place.filename}:{place.lineno}"))
-                if lack := _lack_of_memory(error):
-                    answer = pickle.dumps(("unavailable", lack))
+                if out_of_memory := _out_of_memory(error):
+                    answer = pickle.dumps(("unavailable", out_of_memory))
                 elif isinstance(error, SystemExit) or confinement.is_its_effect(error):
                     answer = pickle.dumps(("unavailable", Unavailable(f"it ends in {describe(error)}")))
             _flush()
@@ -251,14 +251,14 @@ class DryRun:
 
 def _fork() -> int:
     _flush()
-    # Python warns of forking beside other threads, and so does the tokenizers library unless it is told what to do.
-    told = "TOKENIZERS_PARALLELISM" in os.environ
+    # Python warns about forking with threads, and so does the tokenizers library unless this variable is set.
+    was_set = "TOKENIZERS_PARALLELISM" in os.environ
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         with warnings.catch_warnings(action="ignore"):
             return os.fork()
     finally:
-        if not told:
+        if not was_set:
             del os.environ["TOKENIZERS_PARALLELISM"]
 
 
@@ -269,7 +269,7 @@ def _flush() -> None:
 
 
 def _end(pid: int) -> bool:
-    """Whether it ended by SIGKILL. If it was dead already, that is how the kernel answers a lack of memory."""
+    """Kill the child. True if it died of SIGKILL, which for a child that was already dead suggests the OOM killer."""
     with suppress(ProcessLookupError, ChildProcessError):
         os.kill(pid, signal.SIGKILL)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL

@@ -19,7 +19,7 @@ def version() -> int:
 
 
 def restrict_writes(paths: Iterable[str]) -> bool:
-    """From here on, this thread and what it starts write only to these files and folders. False if that has failed."""
+    """Allow this thread and its subprocesses to write only to these files and folders. False if that failed."""
     if not (known := version()):
         return False
     libc = ctypes.CDLL(None)

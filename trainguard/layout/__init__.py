@@ -1,4 +1,4 @@
-"""Stride and shape reasoning, for use in models and kernels."""
+"""Helpers for strides and shapes, for use in models and kernels."""
 
 from trainguard.layout._contract import contract
 from trainguard.layout._linear import linear_shape

@@ -16,11 +16,11 @@ class Axis(NamedTuple):
     text: str
     size: Formula
     """None for any size."""
-    many: bool
+    is_variadic: bool
     broadcasts: bool
 
 
-class Shape:
+class ShapeSpec:
     def __init__(self, text: str, owner: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f'the shape of {owner} must be a string such as "B N D", not {type(text).__name__}')
@@ -31,7 +31,7 @@ class Shape:
             self.axes = tuple(map(_axis, text.split()))
         except ValueError as error:
             raise ValueError(f"the shape of {owner}, {text!r}, is not valid: {error}") from None
-        variadic = [at for at, axis in enumerate(self.axes) if axis.many]
+        variadic = [at for at, axis in enumerate(self.axes) if axis.is_variadic]
         if len(variadic) > 1:
             raise ValueError(f"the shape of {owner}, {text!r}, has more than one of *name and ...")
         self.variadic = variadic[0] if variadic else None
@@ -40,20 +40,20 @@ class Shape:
         self.computed = any(isinstance(axis.size, tuple) for axis in self.axes)
 
     def mismatch(self, shape: Any, bound: dict[str, Any], formulas: bool = True) -> str | None:
-        """Why the shape does not fit, or None. Names met for the first time are added to `bound`."""
+        """Why the shape does not fit, or None. Names that appear for the first time are added to `bound`."""
         spare = len(shape) - len(self.axes)
         if (spare != 0) if self.variadic is None else (spare < -1):
             wanted = len(self.axes) if self.variadic is None else f"at least {len(self.axes) - 1}"
             return f"has {len(shape)} dimensions, not {wanted}"
         at = 0
-        for text, size, many, broadcasts in self.axes:
-            actual = tuple(shape[at : at + spare + 1]) if many else shape[at]
-            at += spare + 1 if many else 1
-            if size is None or (broadcasts and not many and actual == 1):
+        for text, size, is_variadic, broadcasts in self.axes:
+            actual = tuple(shape[at : at + spare + 1]) if is_variadic else shape[at]
+            at += spare + 1 if is_variadic else 1
+            if size is None or (broadcasts and not is_variadic and actual == 1):
                 continue
             if isinstance(size, str):
-                if many:
-                    if not _bind_many(size, actual, broadcasts, bound):
+                if is_variadic:
+                    if not _bind_variadic(size, actual, broadcasts, bound):
                         return f"has {actual} for {text}, which is {bound[size]} elsewhere"
                 elif size not in bound:
                     bound[size] = actual
@@ -69,13 +69,13 @@ class Shape:
         return None
 
     def resolved(self, bound: dict[str, Any], actual: tuple[int, ...]) -> tuple[Any, ...]:
-        """The declared sizes. An axis that is free takes the actual size, or its name where the ranks differ."""
+        """The declared sizes. An unbound axis takes the actual size, or its name where the ranks differ."""
         spare = len(actual) - len(self.axes)
         aligned = spare == 0 if self.variadic is None else spare >= -1
         sizes: list[Any] = []
         for axis in self.axes:
             value = None if axis.size is None else _evaluate(axis.size, bound)
-            if axis.many:
+            if axis.is_variadic:
                 sizes += actual[len(sizes) : len(sizes) + max(spare + 1, 0)] if value is None else value
             elif axis.broadcasts and aligned and actual[len(sizes) : len(sizes) + 1] == (1,):
                 sizes.append(1)
@@ -86,7 +86,7 @@ class Shape:
         return tuple(sizes)
 
 
-def _bind_many(name: str, actual: tuple[int, ...], broadcasts: bool, bound: dict[str, Any]) -> bool:
+def _bind_variadic(name: str, actual: tuple[int, ...], broadcasts: bool, bound: dict[str, Any]) -> bool:
     """`bound[name]` is the broadcast of the shapes so far, and is fixed once one was given without `#`."""
     known, fixed = bound.get(name, actual), bound.get("=" + name, False)
     width = max(len(known), len(actual))
@@ -114,7 +114,7 @@ def _axis(text: str) -> Axis:
     try:
         size = _formula(ast.parse(body, mode="eval").body) if not body.isidentifier() else body
     except SyntaxError:
-        raise ValueError(f"{text!r} is no name, number or formula") from None
+        raise ValueError(f"{text!r} is not a name, number or formula") from None
     if "*" in marks and not isinstance(size, str):
         raise ValueError(f"in {text!r}, * must be followed by a name")
     return Axis(text, f"*{size}" if "*" in marks else size, "*" in marks, "#" in marks)
@@ -130,7 +130,9 @@ def _formula(node: ast.expr) -> Formula:
             return ("+", f"{{{name}}}", 0)
         case ast.BinOp(left, sign, right) if type(sign) in _SIGNS:
             return (_SIGNS[type(sign)], _formula(left), _formula(right))
-    raise ValueError(f"a formula holds names, integers, {{arguments}} and + - * / // %, not {ast.unparse(node)!r}")
+    raise ValueError(
+        f"a formula may contain names, integers, {{arguments}} and + - * / // %, not {ast.unparse(node)!r}"
+    )
 
 
 def _names(formula: Formula) -> set[str]:
@@ -140,7 +142,7 @@ def _names(formula: Formula) -> set[str]:
 
 
 def _evaluate(formula: Formula, bound: dict[str, Any]) -> Any:
-    """None if the formula has no value, as when it rests on an optional argument that was left out."""
+    """None if the formula has no value, as when it depends on an optional argument that was left out."""
     if not isinstance(formula, tuple):
         return bound.get(formula) if isinstance(formula, str) else formula
     sign, left, right = formula[0], _evaluate(formula[1], bound), _evaluate(formula[2], bound)

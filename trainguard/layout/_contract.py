@@ -1,4 +1,4 @@
-"""Holds the calls of a kernel to declared shapes, dtypes and strides."""
+"""Checks the calls of a kernel against declared shapes, dtypes and strides."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,10 +13,10 @@ from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.findings import TrainGuardError
 from trainguard.inspection.source import caller
 from trainguard.layout import _reference
-from trainguard.layout._axes import Shape
-from trainguard.layout._listener import tell
+from trainguard.layout._axes import ShapeSpec
+from trainguard.layout._listener import report_fact
 from trainguard.layout._strides import canonical_strides, restrided
-from trainguard.tracing.kernel_errors import call_facts, keep, kernel_fault, refusal
+from trainguard.tracing.kernel_errors import attach_fault, call_facts, kernel_fault, rejection
 
 Dtypes = torch.dtype | Iterable[torch.dtype]
 
@@ -40,7 +40,7 @@ def contract(
         raise TypeError(f"{'reference' if callable(fn) else 'fn'} must be callable")
     if not isinstance(inputs, Mapping):
         raise TypeError(f'inputs must map names to shapes, as in {{"tokens": "B N D"}}, not {type(inputs).__name__}')
-    shapes = {name: None if text is None else Shape(text, name) for name, text in inputs.items()}
+    shapes = {name: None if text is None else ShapeSpec(text, name) for name, text in inputs.items()}
     dense = [contiguous] if isinstance(contiguous, str) else list(contiguous)
     if not isinstance(dtypes, Mapping):
         dtypes = {} if dtypes is None else dict.fromkeys((name for name in shapes if shapes[name]), _dtypes(dtypes))
@@ -48,7 +48,7 @@ def contract(
         if name not in shapes:
             raise ValueError(f"{name!r} is not one of the inputs: {', '.join(shapes)}")
     texts: Sequence[Any] = output if isinstance(output, tuple | list) else [] if output is None else [output]
-    outputs = tuple(None if text is None else Shape(text, "the output") for text in texts)
+    outputs = tuple(None if text is None else ShapeSpec(text, "the output") for text in texts)
     known = {f"{{{name}}}" for name in shapes}.union(*(shape.binds for shape in shapes.values() if shape))
     for shape in filter(None, (*shapes.values(), *outputs)):
         known |= shape.binds
@@ -66,7 +66,7 @@ def _dtypes(given: Dtypes) -> tuple[torch.dtype, ...]:
 
 
 def _eagerly(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For the path of a call that has already failed, which alone may break a graph."""
+    """Runs the method outside `torch.compile`. Only a call that has already failed may cause a graph break."""
     return torch.compiler.disable(method) if torch.compiler.is_compiling() else method
 
 
@@ -76,8 +76,8 @@ class Contract:
     def __init__(
         self,
         fn: Callable[..., Any],
-        terms: tuple[tuple[str, Shape | None, bool, tuple[torch.dtype, ...]], ...],
-        outputs: tuple[Shape | None, ...],
+        terms: tuple[tuple[str, ShapeSpec | None, bool, tuple[torch.dtype, ...]], ...],
+        outputs: tuple[ShapeSpec | None, ...],
         several: bool,
         reference: Callable[..., Any] | None,
     ) -> None:
@@ -89,16 +89,18 @@ class Contract:
     def __call__(self, /, *given: Any, **kwargs: Any) -> Any:
         args = list(given)
         bound: dict[str, Any] = {}
-        breach = self._admit(args, kwargs, bound)
-        if breach is not None:
-            _eagerly(self._report)(args, kwargs, breach)
+        violation = self._check_arguments(args, kwargs, bound)
+        if violation is not None:
+            _eagerly(self._report)(args, kwargs, violation)
             return self._fn(*args, **kwargs)
-        if not torch.compiler.is_compiling() and self._reference is not None and _are_real(args, kwargs):
+        if not torch.compiler.is_compiling() and self._reference is not None and _have_values(args, kwargs):
             return self._first_call(self._reference, args, kwargs, bound)
-        return self._checked(self._run(args, kwargs), bound)
+        return self._check_result(self._run(args, kwargs), bound)
 
-    def _admit(self, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> tuple[str, str, str] | None:
-        """The argument at fault, the problem and the fix. Puts the canonical tensors in place of the given ones."""
+    def _check_arguments(
+        self, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]
+    ) -> tuple[str, str, str] | None:
+        """The invalid argument, the problem and the fix, if any. Replaces tensors by ones with canonical strides."""
         first, device = "", None
         for at, (name, shape, dense, dtypes) in enumerate(self._terms):
             value = args[at] if at < len(args) else kwargs.get(name)
@@ -107,21 +109,21 @@ class Contract:
             if value is None or (shape is None and not dense and not dtypes):
                 continue
             if not isinstance(value, torch.Tensor):
-                return name, f"{name} is of type {type(value).__name__}, not a tensor", f"pass a tensor as {name}"
+                return name, f"{name} is of type {type(value).__name__}, not a tensor", f"Pass a tensor as {name}"
             if shape is not None and (problem := shape.mismatch(value.shape, bound, False)) is not None:
-                return name, f"{name} {problem}", f'pass {name} with the axes "{shape.text}"'
+                return name, f"{name} {problem}", f'Pass {name} with the axes "{shape.text}"'
             if dtypes and value.dtype not in dtypes:
                 wanted = " or ".join([str(kind) for kind in dtypes])
-                return name, f"{name} has dtype {value.dtype}, not {wanted}", f"pass {name}.to({dtypes[0]})"
+                return name, f"{name} has dtype {value.dtype}, not {wanted}", f"Pass {name}.to({dtypes[0]})"
             if device is None:
                 first, device = name, value.device
             elif value.device != device:
-                return name, f"{name} is on {value.device} and {first} on {device}", f"pass {name}.to({first}.device)"
+                return name, f"{name} is on {value.device} and {first} on {device}", f"Pass {name}.to({first}.device)"
             if dense:
                 if value.layout != torch.strided:
-                    return name, f"{name} has layout {value.layout}", f"pass {name}.to_dense()"
+                    return name, f"{name} has layout {value.layout}", f"Pass {name}.to_dense()"
                 if not value.is_contiguous():
-                    return name, f"{name} is not contiguous", f"pass {name}.contiguous()"
+                    return name, f"{name} is not contiguous", f"Pass {name}.contiguous()"
                 if at < len(args):
                     args[at] = _canonical(value)
                 else:
@@ -132,7 +134,7 @@ class Contract:
             if value is not None and shape is not None and shape.computed:
                 problem = shape.mismatch(value.shape, bound)
                 if problem is not None:
-                    return name, f"{name} {problem}", f'pass {name} with the axes "{shape.text}"'
+                    return name, f"{name} {problem}", f'Pass {name} with the axes "{shape.text}"'
         return None
 
     def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -145,7 +147,7 @@ class Contract:
                 self._explain(error, args, kwargs)
             raise
 
-    def _checked(self, result: Any, bound: dict[str, Any]) -> Any:
+    def _check_result(self, result: Any, bound: dict[str, Any]) -> Any:
         if not self._outputs:
             return result
         results = result if self._several and isinstance(result, tuple | list) else (result,)
@@ -163,9 +165,9 @@ class Contract:
 
     def _first_call(self, reference: Any, args: list[Any], kwargs: dict[str, Any], bound: dict[str, Any]) -> Any:
         expected = _reference.expectation(reference, args, kwargs)
-        result = self._checked(self._run(args, kwargs), bound)
+        result = self._check_result(self._run(args, kwargs), bound)
         if (difference := _reference.difference(result, [*args, *kwargs.values()], *expected)) is not None:
-            tell(WrongResult(self._call(args, kwargs), difference))
+            report_fact(WrongResult(self._call(args, kwargs), difference))
         self._reference = None
         return result
 
@@ -174,37 +176,39 @@ class Contract:
         values = [(names[at] if at < len(names) else f"argument {at}", value) for at, value in enumerate(args)]
         return call_facts(self._fn, [(name, value, True) for name, value in (*values, *kwargs.items())], caller())
 
-    def _report(self, args: list[Any], kwargs: dict[str, Any], breach: tuple[str, str, str]) -> None:
-        tell(ContractViolation(self._call(args, kwargs), *breach))
+    def _report(self, args: list[Any], kwargs: dict[str, Any], violation: tuple[str, str, str]) -> None:
+        report_fact(ContractViolation(self._call(args, kwargs), *violation))
 
     def _report_result(self, problem: str) -> None:
-        self._report([], {}, ("output", f"it {problem}", "correct the kernel, or the output in its contract"))
+        self._report([], {}, ("output", f"it {problem}", "Correct the kernel, or `output` in its contract"))
 
-    def _report_shape(self, shape: Shape, bound: dict[str, Any], value: torch.Tensor) -> None:
+    def _report_shape(self, shape: ShapeSpec, bound: dict[str, Any], value: torch.Tensor) -> None:
         actual = tuple(value.shape)
-        tell(DeclaredShape(kernel_name(self._fn), "its contract", shape.resolved(bound, actual), actual, caller()))
+        report_fact(
+            DeclaredShape(kernel_name(self._fn), "its contract", shape.resolved(bound, actual), actual, caller())
+        )
 
     def _explain(self, error: Exception, args: list[Any], kwargs: dict[str, Any]) -> None:
-        """Raises for a stale extension. A kernel that may be right to refuse keeps its own exception."""
-        if not _are_real(args, kwargs):
+        """Raises for a stale extension. If the arguments may really be invalid, the kernel's exception is kept."""
+        if not _have_values(args, kwargs):
             return
-        if (fact := kernel_fault(error) or refusal(error, self._call(args, kwargs))) is None:
+        if (fact := kernel_fault(error) or rejection(error, self._call(args, kwargs))) is None:
             return
         if isinstance(fact, KernelRejection) and fact.justified is not False:
             error.add_note(f"trainguard: the arguments meet the contract of {fact.call.kernel}: {fact.call.listing}")
-            keep(error, fact)
+            attach_fault(error, fact)
         else:
-            keep(error, None)
-            tell(fact, error)
+            attach_fault(error, None)
+            report_fact(fact, error)
 
 
 def _canonical(dense: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor can have odd strides only if some dimension has size 0 or 1."""
+    """A contiguous tensor can have non-canonical strides only if some dimension has size 0 or 1."""
     if torch.compiler.is_compiling():
         return restrided(dense)  # A graph may not ask for the lazy conjugate and negation bits.
     plain = min(dense.shape, default=2) > 1 and not (dense.is_conj() or dense.is_neg())
     return dense if plain else canonical_strides(dense)
 
 
-def _are_real(args: list[Any], kwargs: dict[str, Any]) -> bool:
+def _have_values(args: list[Any], kwargs: dict[str, Any]) -> bool:
     return all(has_values(value) for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor))

@@ -11,7 +11,7 @@ from trainguard.engine.rule_set import RuleSet
 from trainguard.render.text import error_for
 
 Listener = Callable[[Any], bool]
-"""Returns True to have the fact raised. Otherwise it has dealt with the fact, and the call goes on."""
+"""Returns True to raise the fact as an error. Otherwise it has handled the fact, and the call continues."""
 
 _listeners: list[Listener] = []  # Not a context variable: backward passes and replicas run in other threads.
 
@@ -25,7 +25,7 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
-def tell(fact: Any, cause: BaseException | None = None) -> None:
+def report_fact(fact: Any, cause: BaseException | None = None) -> None:
     if not _listeners or _listeners[-1](fact):
         raise_for(fact, cause)
 

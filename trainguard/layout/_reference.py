@@ -37,7 +37,7 @@ def _compare(actual: Any, expected: Any) -> str | None:
         actual = actual.detach()
         inexact = [tensor.dtype for tensor in (actual, expected) if tensor.is_floating_point() or tensor.is_complex()]
         if inexact and expected.numel():
-            # Kernels sum in another order, and float32 ones may multiply in TF32. A misread tensor is far further off.
+            # Kernels sum in another order, and float32 ones may multiply in TF32. A misread tensor differs far more.
             relative = max(1e-6 if (eps := torch.finfo(kind).eps) < 1e-10 else max(4 * eps, 2e-3) for kind in inexact)
             scale = float(expected.abs().float().nan_to_num(0, 0, 0).mean())
             tolerance = {"rtol": relative, "atol": 2 * relative * scale + 1e-7}

@@ -1,4 +1,4 @@
-"""Questions about one tensor's strides."""
+"""Explains and normalizes a tensor's strides."""
 
 from collections.abc import Sequence
 from math import prod
@@ -18,7 +18,7 @@ def explain_view(tensor: torch.Tensor, shape: Sequence[int] | int) -> str | None
 
 
 def canonical_strides(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values with textbook C strides, size-1 dimensions included.
+    """The same values with standard C-order strides, size-1 dimensions included.
 
     `contiguous()` ignores the stride of a size-1 dimension, and consumers of raw buffers do not. Copies only if the
     memory is not already in that order, or does not hold the values: a lazy conjugate or negation is resolved.
@@ -31,6 +31,6 @@ def canonical_strides(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def restrided(dense: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor with textbook strides. `torch.compile` can trace this."""
+    """A contiguous tensor with standard C-order strides. `torch.compile` can trace this."""
     wanted = tuple(prod([max(size, 1) for size in dense.shape[axis + 1 :]]) for axis in range(dense.ndim))
     return dense if dense.stride() == wanted else dense.as_strided(dense.shape, wanted)

@@ -1,1 +1,1 @@
-"""Experiments on a model that leave no trace."""
+"""Runs a model in a dry run, on real, fake or tiny weights."""

@@ -13,16 +13,16 @@ from trainguard.compat.torch_.tensors import FakeTensorMode, TorchDispatchMode, 
 from trainguard.inspection.source import causes
 from trainguard.isolation.dry_run import own_code
 
-DEEP = 8
+MAX_UNFOLDED_LAYERS = 8
 _ABOUT_FAKES = re.compile("fake|not supported for tensor subclasses", re.IGNORECASE)
-_LONG = 2048
+_MIN_LARGE_DIMENSION = 2048
 LARGE = 1 << 22
-"""Beside fake weights, a result of more elements is fake too."""
+"""With fake weights, a result of more elements is fake too."""
 
 
 @contextmanager
 def fake_weights(model: nn.Module) -> Iterator[None]:
-    """Everything else stays real, so ids, masks and positions keep their values up to the tables and the loss."""
+    """Everything else stays real, so ids, masks and positions keep their values up to the embeddings and the loss."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
     def fake(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,20 +43,22 @@ def fake_weights(model: nn.Module) -> Iterator[None]:
 
 
 def replace_tensors(model: nn.Module, replacement: Callable[[torch.Tensor], torch.Tensor]) -> list[torch.Tensor]:
-    """Of all parameters and buffers. Ties are kept. Returns the tensors that were there."""
+    """Replace all parameters and buffers, keeping tied ones tied. Returns the old tensors."""
     done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    tables: list[Any] = [table for module in model.modules() for table in (module._parameters, module._buffers)]
-    for table in tables:
-        for name, tensor in table.items():
+    containers: list[Any] = [
+        container for module in model.modules() for container in (module._parameters, module._buffers)
+    ]
+    for container in containers:
+        for name, tensor in container.items():
             if tensor is not None and not nn.parameter.is_lazy(tensor):
                 if id(tensor) not in done:
                     done[id(tensor)] = tensor, replacement(tensor)
-                table[name] = done[id(tensor)][1]
+                container[name] = done[id(tensor)][1]
     return [old for old, _ in done.values()]
 
 
 def needs_values(error: BaseException) -> bool:
-    """Whether the exception is a limit of fake tensors, and says nothing about the model."""
+    """Whether the exception comes from a limitation of fake tensors, and says nothing about the model."""
     return any(
         type(cause).__module__.startswith(("torch._subclasses", "torch.fx")) or _ABOUT_FAKES.search(str(cause))
         for cause in causes(error)
@@ -64,7 +66,7 @@ def needs_values(error: BaseException) -> bool:
 
 
 class _FakeWhenLarge(TorchDispatchMode):
-    """A mask is made from real positions, and takes the square of the length. Such a result is made fake instead."""
+    """Makes large results fake. An attention mask, for example, is built from real positions and is quadratic."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
         super().__init__()
@@ -84,7 +86,7 @@ class _FakeWhenLarge(TorchDispatchMode):
 
 @own_code
 def _without_masks(indices: Any) -> list[torch.Tensor | None]:
-    """A fake tensor takes a real mask for a fake one, and then cannot tell how much it selects."""
+    """Turn boolean masks into indices. A fake tensor treats a real mask as fake, and then cannot size its result."""
     plain: list[torch.Tensor | None] = []
     for index in indices:
         is_mask = index is not None and index.dtype is torch.bool and index.ndim and has_values(index)
@@ -99,24 +101,24 @@ def _may_be_large(func: Any, args: Any, kwargs: Any) -> bool:
     if func._schema.is_mutable or not all(map(has_values, tensors)):
         return False
     sizes = [size for tensor in tensors for size in tensor.shape] + [n for n in leaves if type(n) is int]
-    return any(size >= _LONG for size in sizes)
+    return any(size >= _MIN_LARGE_DIMENSION for size in sizes)
 
 
 def fold_repeated_layers(module: nn.Module) -> None:
-    """A deep model then runs as fast as a shallow one, as like layers with like inputs need run only once."""
-    if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > DEEP:
+    """Run identical layers only once for each input shape, so that a deep model is as fast as a shallow one."""
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(module) > MAX_UNFOLDED_LAYERS:
         representatives: dict[Hashable, nn.Module] = {}
         for name, layer in list(module._modules.items())[1:-1]:
-            if layer is not None and layer._modules and (build := _build(layer)) is not None:
-                module._modules[name] = representatives.setdefault(build, layer)
+            if layer is not None and layer._modules and (structure := _structure(layer)) is not None:
+                module._modules[name] = representatives.setdefault(structure, layer)
         for layer in representatives.values():
-            vars(layer)["forward"] = _once_a_shape(layer.forward)
+            vars(layer)["forward"] = _cached_by_shape(layer.forward)
     for child in module.children():
         fold_repeated_layers(child)
 
 
-def _build(layer: nn.Module) -> Hashable | None:
-    """None for a layer with a table of its own, whose every lookup has to be seen."""
+def _structure(layer: nn.Module) -> Hashable | None:
+    """None for a layer that contains an embedding, because every lookup has to be traced."""
     parts = []
     for part in layer.modules():
         if isinstance(part, nn.Embedding):
@@ -127,15 +129,15 @@ def _build(layer: nn.Module) -> Hashable | None:
     return tuple(parts)
 
 
-def _once_a_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _cached_by_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
     results: dict[Hashable, Any] = {}
 
-    def remembering(*args: Any, **kwargs: Any) -> Any:
+    def cached(*args: Any, **kwargs: Any) -> Any:
         if (shapes := _shapes_of(args, kwargs)) not in results:
             results[shapes] = forward(*args, **kwargs)
         return results[shapes]
 
-    return remembering
+    return cached
 
 
 @own_code

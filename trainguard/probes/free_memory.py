@@ -1,4 +1,4 @@
-"""How much of its devices' memory a run leaves unused, and a limit that keeps a pass within that."""
+"""Measures how much device memory a run leaves unused, and keeps a pass within that amount."""
 
 from contextlib import suppress
 from typing import Any
@@ -8,19 +8,19 @@ import torch
 from trainguard.compat.torch_.tensors import TorchDispatchMode, tensors_in, tree_map_only
 from trainguard.isolation.dry_run import Unavailable
 
-_MARGIN = 2
-"""A kernel may take as much again as its results while it runs."""
-_BLOCK = 512
+_SAFETY_FACTOR = 2
+"""While it runs, a kernel may use twice the memory of its results."""
+_ALLOCATION_BYTES = 512
 
 
 class Room:
-    """Make it after a training step, as the program may reset torch's peak later. Reading these waits for no device."""
+    """Create it after a training step, as the program may reset torch's peak later. It never syncs with a device."""
 
     def __init__(self, devices: set[torch.device]) -> None:
         self._peaks = {device: _api(device).max_memory_allocated(device) for device in devices if _api(device)}
 
     def holds(self, size: int) -> bool:
-        """Whether so many more bytes are free on each device, and stay below the run's own peak."""
+        """Whether this many more bytes are free on each device, and stay below the run's peak."""
         return all(size <= min(self._below_peak(device), _free(device)) for device in self._peaks)
 
     def holds_a_step(self) -> bool:
@@ -31,7 +31,7 @@ class Room:
         return int(peak - _api(device).memory_allocated(device))
 
 
-class BelowThePeak(TorchDispatchMode):
+class WithinPeakMemory(TorchDispatchMode):
     """Raises `Unavailable` before an operator whose results might raise the peak, or not fit into the free memory."""
 
     def __init__(self, devices: set[torch.device]) -> None:
@@ -43,21 +43,21 @@ class BelowThePeak(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if needed := _MARGIN * _new_bytes(func, args, kwargs):
+        if needed := _SAFETY_FACTOR * _new_bytes(func, args, kwargs):
             named = {kwargs.get("device"), *(tensor.device for tensor in tensors_in(args))} & self._rooms.keys()
             if not all(self._rooms[device].holds(needed) for device in named or self._rooms):
-                raise Unavailable("it would raise the device's peak of memory, or that is nearly full")
+                raise Unavailable("it would increase the peak memory use, or the device is nearly full")
         return func(*args, **kwargs)
 
 
 def _new_bytes(func: Any, args: Any, kwargs: Any) -> int:
     if all(result.alias_info is not None for result in func._schema.returns):
         return 0
-    results = (args, kwargs)  # The guess for an operator that needs values to tell.
+    results = (args, kwargs)  # The estimate for an operator whose result size depends on values.
     with suppress(Exception):
         shapes, options = tree_map_only(torch.Tensor, lambda it: torch.empty_like(it, device="meta"), (args, kwargs))
         results = func(*shapes, **options | ({"device": "meta"} if "device" in options else {}))
-    return sum(tensor.nbytes + _BLOCK for tensor in tensors_in(results))
+    return sum(tensor.nbytes + _ALLOCATION_BYTES for tensor in tensors_in(results))
 
 
 def _api(device: torch.device) -> Any:

@@ -16,9 +16,9 @@ from trainguard.compat.torch_.host import is_on_host
 from trainguard.inspection.source import describe
 from trainguard.isolation.dry_run import Unavailable
 
-OTHER_BYTES = 256 << 20
-"""So much is copied besides the model's parameters: buffers, attributes, and what the user's functions refer to."""
-_MOST_ITEMS, _MOST_OBJECTS = 256, 20_000
+MAX_OTHER_BYTES = 256 << 20
+"""The limit for copies other than parameters: buffers, attributes, and tensors that user functions refer to."""
+_MAX_ITEMS, _MAX_OBJECTS = 256, 20_000
 _SCALARS = (int, float, bool, str, bytes, type(None))
 
 
@@ -33,17 +33,21 @@ class HostCopies:
         self._originals: list[Tensor] = []  # While they live, no other object has their ids.
         for parameter in model.parameters() if weights else ():
             self._copy(parameter)
-        room = OTHER_BYTES
-        for tensor in _tensors_around(model, others):
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and tensor.nbytes <= room:
-                room -= self._copy(tensor)
+        bytes_left = MAX_OTHER_BYTES
+        for tensor in _reachable_tensors(model, others):
+            if (
+                type(tensor) in (Tensor, nn.Parameter)
+                and tensor.layout is torch.strided
+                and tensor.nbytes <= bytes_left
+            ):
+                bytes_left -= self._copy(tensor)
 
     def _copy(self, tensor: Tensor) -> int:
         if is_on_host(tensor):
             return 0
         try:
             copy = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") if self._blank else tensor.detach().cpu()
-        except RuntimeError as error:  # The run's own step may have ended the device's context.
+        except RuntimeError as error:  # The training step may have made the device unusable.
             raise Unavailable(f"the model cannot be copied from its accelerator ({describe(error)})") from None
         if isinstance(tensor, nn.Parameter):
             copy = nn.Parameter(copy, tensor.requires_grad)
@@ -54,12 +58,12 @@ class HostCopies:
         return copy.nbytes
 
 
-def _tensors_around(model: nn.Module, others: Iterable[Any]) -> Iterator[Tensor]:
-    """The nearest first. It only reads, and calls no code of the objects that it passes."""
+def _reachable_tensors(model: nn.Module, others: Iterable[Any]) -> Iterator[Tensor]:
+    """Breadth-first. It only reads attributes, and runs no code of the objects that it visits."""
     modules, others = list(model.modules()), [other for other in others if other is not None]
     seen = {id(each) for each in (*modules, *model.parameters(), *others)}
     pending: deque[Any] = deque([*model.buffers(), *(part for owner in (*modules, *others) for part in _parts(owner))])
-    left = len(pending) + _MOST_OBJECTS
+    left = len(pending) + _MAX_OBJECTS
     while pending and (left := left - 1) >= 0:
         if id(value := pending.popleft()) in seen:
             continue
@@ -68,7 +72,9 @@ def _tensors_around(model: nn.Module, others: Iterable[Any]) -> Iterator[Tensor]
             yield value
         elif issubclass(type(value), nn.Module):
             weights = [each for each in nn.Module.parameters(value) if not nn.parameter.is_lazy(each)]
-            if sum(each.nbytes for each in weights) > OTHER_BYTES:  # Half of a teacher's weights would be of no use.
+            if (
+                sum(each.nbytes for each in weights) > MAX_OTHER_BYTES
+            ):  # Half of a teacher's weights would be of no use.
                 seen.update(map(id, weights))
             pending += [*nn.Module.buffers(value), *_parts(value)]
         elif _is_followed(value):
@@ -89,7 +95,7 @@ def _parts(value: Any) -> list[Any]:
     parts: list[Any] = []
     for container in (dict, list, tuple):
         if issubclass(kind, container):
-            parts += islice(dict.values(value) if container is dict else container.__iter__(value), _MOST_ITEMS)
+            parts += islice(dict.values(value) if container is dict else container.__iter__(value), _MAX_ITEMS)
     if kind is FunctionType:
         parts += [*map(value.__globals__.get, value.__code__.co_names), value.__defaults__]
         for cell in value.__closure__ or ():

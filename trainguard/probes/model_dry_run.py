@@ -36,13 +36,13 @@ from trainguard.isolation.dry_run import (
     without_the_device,
 )
 from trainguard.probes.fake_weights import fake_weights, fold_repeated_layers, replace_tensors
-from trainguard.probes.free_memory import BelowThePeak
+from trainguard.probes.free_memory import WithinPeakMemory
 from trainguard.probes.host_copies import HostCopies
-from trainguard.probes.tiny_model import MAX_PARAMETERS, outline_of, randomise, tiny_model
+from trainguard.probes.tiny_model import MAX_PARAMETERS, outline_of, randomize, tiny_model
 
 T = TypeVar("T")
 Weights = Literal["fake", "real", "tiny"]
-"""Fake tensors in the weights' places, the weights themselves, or a small model of the same classes."""
+"""Fake tensors instead of the weights, the weights themselves, or a small model of the same classes."""
 LoopLoss = Callable[[nn.Module, Any], Any]
 """Calls a model with a batch as a checked loop does. It returns the output where the loop's loss is not known."""
 
@@ -50,11 +50,11 @@ COPIED_BYTES = 1 << 30
 """A child cannot read an accelerator's memory. A model up to this size is copied to the host for it."""
 SMALL_PASS = 2 * 10**9
 """Parameters times input elements. Up to this, a real pass takes less time than the first one on fake tensors."""
-TOKEN_PAIRS = 1 << 21
+MAX_TOKEN_PAIRS = 1 << 21
 """Rows times the square of their length. Beyond this, fake weights come first, as they need no memory for attention."""
-LONGEST_ROW = 4096
+MAX_ROW_LENGTH = 4096
 """Attention over longer rows may take more memory on the host than the run has."""
-_BORDERS = ("cu_seq", "max_length_", "seq_idx")
+_BOUNDARY_KEYS = ("cu_seq", "max_length_", "seq_idx")
 """Transformers' models take these through `**kwargs`."""
 
 
@@ -78,9 +78,11 @@ class Subject:
             with user_code():
                 return self.loop_loss(self.model, inputs)
         if not isinstance(inputs, Mapping):
-            raise Unavailable("only the loop knows how it calls the model with a batch that is no mapping")
+            raise Unavailable("only the loop knows how it calls the model with a batch that is not a mapping")
         accepted = inspect.signature(models.forward_of(models.without_adapters(self.model))).parameters
-        return self.call({key: value for key, value in inputs.items() if key in accepted or key.startswith(_BORDERS)})
+        return self.call(
+            {key: value for key, value in inputs.items() if key in accepted or key.startswith(_BOUNDARY_KEYS)}
+        )
 
     def call(self, inputs: Any) -> Any:
         with user_code():
@@ -95,7 +97,7 @@ class ModelDryRun:
         self._stalled: Stalled | None = None
         self.device_is_lost = False
         self.on_failure: Callable[[str], Any] = str
-        """Is told of an experiment that was given up for lack of memory or of a process."""
+        """Called when an experiment is abandoned for lack of memory or of a process."""
 
     @property
     def on_host(self) -> bool:
@@ -107,7 +109,7 @@ class ModelDryRun:
 
     @property
     def smallest_faithful(self) -> tuple[Weights, ...]:
-        """For a probe that needs values. A library's large model is not copied for what a tiny one shows as well."""
+        """For a probe that needs values. A large library model is not copied, as a tiny one shows the same."""
         if self.on_host and self.has_real_weights and can_fork():
             return ("real",)
         is_large = plain_layers.parameter_count(self.model) > MAX_PARAMETERS
@@ -116,21 +118,21 @@ class ModelDryRun:
     @property
     def for_unseen_batches(self) -> tuple[Weights, ...]:
         """`cheapest`, for batches that only the experiment builds."""
-        return ("real",) if self._work_an_element() * LONGEST_ROW <= SMALL_PASS else ("fake",)
+        return ("real",) if self._work_per_element() * MAX_ROW_LENGTH <= SMALL_PASS else ("fake",)
 
     def cheapest(self, batch: Batch) -> tuple[Weights, ...]:
-        """For a pass without values. Real weights serve where they cost less, or where it needs them after all."""
-        if any(column.integer and column.shape[-1:] > (LONGEST_ROW,) for column in batch.columns.values()):
+        """The weights for a pass that needs no values. Real ones are used if they are cheaper, or as a fallback."""
+        if any(column.integer and column.shape[-1:] > (MAX_ROW_LENGTH,) for column in batch.columns.values()):
             return ("fake",)
         return ("real",) if self.work_of(batch) <= SMALL_PASS else ("fake", "real")
 
     def work_of(self, batch: Batch) -> float:
-        """For a pass on the real weights. Infinite if it cannot run on the host, or takes much memory there."""
+        """The cost of a pass on the real weights. Infinite if it cannot run on the host, or needs much memory there."""
         columns = batch.columns.values()
         pairs = [prod(column.shape) * column.shape[-1] for column in columns if column.integer and column.shape]
-        if max(pairs, default=0) > TOKEN_PAIRS:
+        if max(pairs, default=0) > MAX_TOKEN_PAIRS:
             return inf
-        return self._work_an_element() * max([1, *(prod(column.shape) for column in columns)])
+        return self._work_per_element() * max([1, *(prod(column.shape) for column in columns)])
 
     def run(self, experiment: Callable[[Subject], T], *order: Weights) -> T:
         """The experiment's value on the first kind of weights on which it runs. Raises `Unavailable` otherwise."""
@@ -157,24 +159,24 @@ class ModelDryRun:
                 raise
             except Unavailable as error:
                 failures.append(error)
-        if lack := next((str(failure) for failure in failures if isinstance(failure, NoResources)), None):
-            self.on_failure(lack)
-            raise NoResources(lack)
+        if shortage := next((str(failure) for failure in failures if isinstance(failure, NoResources)), None):
+            self.on_failure(shortage)
+            raise NoResources(shortage)
         raise failures[-1] if failures else Unavailable(obstacles[0])
 
     def run_before_stopping(self, experiment: Callable[[Subject], T], batch: Batch, *, stops: bool) -> T:
-        """On the real weights, with a batch that they have just taken, so that its indices are valid.
+        """Run on the real weights, with a batch that they have just processed, so that its indices are valid.
 
         If the run `stops` anyway and the host would be slow, a library's model is run on its accelerator.
         """
         if stops and self.work_of(batch) > SMALL_PASS and self._may_run_on_its_device():
             devices = {parameter.device for parameter in self.model.parameters()}
-            with suppress(Unavailable), randomness_kept(), without_compiling(), BelowThePeak(devices):
+            with suppress(Unavailable), randomness_kept(), without_compiling(), WithinPeakMemory(devices):
                 return experiment(Subject(self.model, "real", None))
         return self.run(experiment, "real")
 
     def copy_to_host(self) -> None:
-        """Call this before a fork whose child is to make dry runs of its own."""
+        """Call this before a fork whose child will start nested dry runs."""
         self._host_copies = self._copies(weights=self.has_real_weights)
 
     def _may_run_on_its_device(self) -> bool:
@@ -184,11 +186,11 @@ class ModelDryRun:
         is_whole = not (self.on_host or models.is_sharded(self.model))
         return is_whole and is_library_model(self.model) and not any(map(is_user_defined, hooks))
 
-    def _work_an_element(self) -> float:
-        return sum(map(plain_layers.parameter_count, self._with_companions())) if self.has_real_weights else inf
+    def _work_per_element(self) -> float:
+        return sum(map(plain_layers.parameter_count, self._all_models())) if self.has_real_weights else inf
 
-    def _with_companions(self) -> list[nn.Module]:
-        """The model, and others that the loss may run and that must leave their devices too, such as a teacher."""
+    def _all_models(self) -> list[nn.Module]:
+        """The model, and others that the loss may run and that must be moved to the host too, such as a teacher."""
         found = [self.model]
         for other in vars(self.trainer).values() if self.trainer is not None and self._must_move() else ():
             if isinstance(other, nn.Module) and models.unwrapped(other) not in found:
@@ -211,14 +213,14 @@ class ModelDryRun:
             return "the model has no weights"
         parameters = [] if self.on_host else list(self.model.parameters())
         if any(type(p) is not nn.Parameter for p in parameters) or sum(p.nbytes for p in parameters) > COPIED_BYTES:
-            return "the model is quantised or too large to be copied from its accelerator"
+            return "the model is quantized or too large to be copied from its accelerator"
         return None
 
     def _attempt(self, experiment: Callable[[Subject], T], weights: Weights) -> T:
         if not can_fork():
             return self._in_this_process(experiment, weights)
         copies = self._host_copies or self._copies(weights=weights == "real")
-        in_child = partial(self._on, self.model, experiment, weights, copies)
+        in_child = partial(self._run_on, self.model, experiment, weights, copies)
         try:
             return DryRun().run(partial(in_child, self.trainer))
         except Unavailable as error:
@@ -228,16 +230,16 @@ class ModelDryRun:
         return DryRun().run(partial(in_child, None))
 
     def _in_this_process(self, experiment: Callable[[Subject], T], weights: Weights) -> T:
-        """The user's code is run only where this is no training process: in a check, or if the model has no weights."""
+        """User code runs only if this process will never train: in a check, or if the model has no weights."""
         may_be_copied = is_in_a_check() and sum(p.nbytes for p in self.model.parameters()) <= COPIED_BYTES
         with randomness_kept(), without_compiling(), warnings.catch_warnings(action="ignore"):
             if weights == "tiny" and is_library_model(self.model):
-                return self._on(self.model, experiment, weights, None, None)
+                return self._run_on(self.model, experiment, weights, None, None)
             if self.on_host and (may_be_copied or not models.has_weights(self.model)):
-                return self._on(copy.deepcopy(self.model), experiment, weights, None, self.trainer)
+                return self._run_on(copy.deepcopy(self.model), experiment, weights, None, self.trainer)
         raise Unavailable("this system cannot fork a process for a dry run")
 
-    def _on(
+    def _run_on(
         self,
         model: nn.Module,
         experiment: Callable[[Subject], T],
@@ -245,9 +247,9 @@ class ModelDryRun:
         copies: HostCopies | None,
         trainer: Any | None,
     ) -> T:
-        """With `copies`, the model has to leave its devices or its ranks."""
-        together = nn.ModuleList([model, *self._with_companions()[1:]])
-        is_rebuilt = weights == "tiny" and not self._is_its_own_tiny_model()
+        """With `copies`, the model is moved off its devices and unsharded."""
+        together = nn.ModuleList([model, *self._all_models()[1:]])
+        is_rebuilt = weights == "tiny" and not self._only_needs_random_weights()
         is_weightless = not models.has_weights(model)
         replaced = []  # A child must not free an accelerator's memory.
         with Patcher() as patcher, ExitStack() as contexts:
@@ -269,7 +271,7 @@ class ModelDryRun:
                 for each in together:
                     replaced += plain_layers.restore_layers(each, partial(outline_of, each))
                 replaced += plain_layers.dequantise_shapes(together) if weights != "real" else []
-                replaced += randomise(model) if weights == "tiny" else []
+                replaced += randomize(model) if weights == "tiny" else []
             if weights != "real" or copies is not None:
                 use_eager_attention(together, keep_flash=weights != "fake")
             if weights == "fake":
@@ -278,7 +280,7 @@ class ModelDryRun:
                 contexts.enter_context(fake_weights(together))
             return experiment(Subject(model.train(), weights, trainer, self.loop_loss))
 
-    def _is_its_own_tiny_model(self) -> bool:
+    def _only_needs_random_weights(self) -> bool:
         """A config does not rebuild the user's layers and hooks, so a small model keeps them, with random weights."""
         if not (self._must_move() and plain_layers.has_whole_layers(self.model)):
             return False

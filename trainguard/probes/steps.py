@@ -1,4 +1,4 @@
-"""The ways in which a dry run takes a batch through the model, beside the plain `Subject.loss`."""
+"""Alternatives to `Subject.loss` for running a batch through the model in a dry run."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from trainguard.probes.traced_pass import Step
 
 
 def training_step(subject: Subject, inputs: Any) -> Any:
-    """As the first step of the run would, with all that the user's code prepares for it."""
+    """Run the batch as the first training step would, after the setup that user code does for it."""
     if (trainer := subject.trainer) is None or generates(trainer):
         return subject.loss(inputs)
     try:
@@ -25,7 +25,7 @@ def training_step(subject: Subject, inputs: Any) -> Any:
 
 
 def opening_step(trainer: Any) -> Step:
-    """For preflight's training batches. A step of the user's own may do anything to a batch before the loss."""
+    """The step for preflight's training batches. A custom `training_step` may change a batch before the loss."""
     return training_step if user_method(trainer, "training_step") else Subject.loss
 
 

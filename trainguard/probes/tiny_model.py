@@ -1,4 +1,4 @@
-"""A small model of the user's own class, for when the real one has no weights or cannot be run by one rank."""
+"""A small model of the same class as the user's, for when the real one has no weights or cannot be run by one rank."""
 
 import copy
 from contextlib import suppress
@@ -57,8 +57,8 @@ def outline_of(model: nn.Module) -> nn.Module:
         return _built_like(base, base.config)
 
 
-def randomise(model: nn.Module) -> list[torch.Tensor]:
-    """Gives a small model random weights in place of those that cannot be read. Returns the tensors that were there."""
+def randomize(model: nn.Module) -> list[torch.Tensor]:
+    """Gives a small model random weights instead of those that cannot be read. Returns the old tensors."""
     torch.default_generator.manual_seed(0)
 
     def random(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,7 +81,7 @@ def _built_like(base: nn.Module, config: Any) -> nn.Module:
 
 
 def _cast_inputs(tiny: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Images and sound come in the dtype of the real weights, or rely on an autocast that the tiny model lacks."""
+    """Images and audio come in the dtype of the real weights, or rely on an autocast that the tiny model lacks."""
 
     def cast(value: Any) -> Any:
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
@@ -91,14 +91,14 @@ def _cast_inputs(tiny: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _class_names(model: nn.Module) -> set[tuple[str, str]]:
-    """By name, as a class that Liger had replaced is defined anew."""
+    """By name, as a class that Liger had replaced is defined again."""
     return {(kind.__module__, kind.__qualname__) for kind in architecture_classes(model) if not is_replacement(kind)}
 
 
 def _copy_switches(base: nn.Module, tiny: nn.Module) -> None:
-    """What decides which tokens attend to which, and is not in the config."""
+    """Copy the attributes that decide which tokens attend to which, and that are not in the config."""
     real = dict(base.named_modules())
-    # A cache would hide document borders from the model, and these runs train without one.
+    # A cache would hide document boundaries from the model, and these runs train without one.
     uncached = is_sharded(base) or any(vars(module).get("gradient_checkpointing") is True for module in real.values())
     for path, module in tiny.named_modules():
         if path in real and "is_causal" in vars(real[path]):
@@ -120,9 +120,9 @@ def _shrink(config: Any, head_size: int | None, depth: int) -> None:
         value = _setting(config, name)
         return value if type(value) is int else 0
 
-    def cap(name: str, most: int) -> None:
-        if size(name) > most and not isinstance(getattr(type(config), name, None), property):
-            _change(config, name, most)
+    def cap(name: str, limit: int) -> None:
+        if size(name) > limit and not isinstance(getattr(type(config), name, None), property):
+            _change(config, name, limit)
 
     if (heads := next(filter(None, map(size, _HEADS)), 0)) and size("hidden_size"):
         if head_size is None or _divides_its_heads(config):

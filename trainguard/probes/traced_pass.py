@@ -31,11 +31,11 @@ Step = Callable[[Subject, Any], Any]
 
 
 class Halt(BaseException):
-    """Ends a pass early, past any `except Exception` in the model."""
+    """Ends a pass early. An `except Exception` in the model does not catch it."""
 
 
 class ModelEnd:
-    """Notes that the model has returned. Its hooks end with the dry run."""
+    """Records that the model has returned. Its hooks end with the dry run."""
 
     def __init__(self, model: nn.Module, setup: Setup) -> None:
         self.reached, self._halts = False, setup.fused_loss
@@ -45,7 +45,7 @@ class ModelEnd:
     def _note(self, *_: Any) -> None:
         self.reached = True
         if self._halts:
-            raise Halt  # All that follows is TRL's own loss, which is slow on fake tensors and needs no check.
+            raise Halt  # All that follows is TRL's built-in loss, which is slow on fake tensors and needs no check.
 
 
 @dataclass
@@ -82,7 +82,7 @@ def trace_in_dry_run(
         may_retry = has_fallback and subject.weights == "fake"
 
         def emit(fact: Any) -> bool:
-            # The batch stays behind, as the parent has it.
+            # The batch is not sent back, as the parent has it.
             result.facts.append(replace(fact, batch=None) if isinstance(fact, IndexOutOfRange | Crash) else fact)  # type: ignore[arg-type]
             return isinstance(fact, IndexOutOfRange)
 

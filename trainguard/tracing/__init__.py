@@ -1,1 +1,1 @@
-"""Watches the operations of one pass through a model."""
+"""Traces the operations of one forward pass through a model."""

@@ -1,7 +1,8 @@
-"""Which of a batch's indices look out of range.
+"""Finds the indices in a batch that appear to be out of range.
 
-Such an index is only a candidate, because a model or a loss may remap it first. A `ForwardTrace` follows it; what that
-clears or learns about the model is kept here, so that the same question is not asked on every step.
+Such an index is only a candidate, because the model or the loss may remap it first. A `ForwardTrace` follows it. The
+values that turn out to be valid, and what the trace learns about the model, are kept here so that they are not traced
+again on every step.
 """
 
 from collections.abc import Hashable, Iterable
@@ -15,7 +16,7 @@ from trainguard.core.facts.forward import IndexKind, IndexOutOfRange
 from trainguard.core.facts.setup import ModelFacts, Setup, Table
 from trainguard.tracing.column_limits import ColumnLimits
 
-# Position tables keep a few rows back (two in OPT, BART and RoBERTa), so lengths this close to the end are followed.
+# Position embeddings reserve a few rows (two in OPT, BART and RoBERTa), so lengths this near the limit are traced.
 _RESERVED_POSITIONS = 4
 _MAX_CLEARED_VALUES = 4096
 _SEQUENCE_KEYS = ("ids", "labels", "tokens")
@@ -28,16 +29,16 @@ class IndexBounds:
         self.library_pass = setup.library_pass
         self._fuses_loss = setup.library_pass and bool(model.vocabulary) and (setup.fused_loss or model.fuses_loss)
         self.tables: dict[str, Table] = {}
-        """The table that each column was seen to be looked up in."""
+        """For each column, the embedding in which a trace saw it being looked up."""
         self.met = ColumnLimits()
         self.classes = model.vocabulary or model.classes
         self.positions = _declared_positions(model)
-        """The learned position table, and how many tokens it holds."""
-        self._unexplained = set(model.other_tables)
-        self._reach = self._safe_length()
+        """The learned position embedding, and how many tokens it holds."""
+        self._unknown_embeddings = set(model.other_tables)
+        self._max_safe_length = self._safe_length()
         self._cleared_lengths = (0, 0, 0)
         self._cleared_values: dict[Hashable, set[int]] = {}
-        self._free_labels: set[str] = set()
+        self._unbounded_labels: set[str] = set()
 
     def candidates(self, batch: Batch) -> list[IndexOutOfRange]:
         found = []
@@ -49,14 +50,18 @@ class IndexBounds:
                 cleared = self._cleared_values.get((key, *batch.columns), ())
                 if values := [value for value in _outside(batch, key, kind, limit) if value not in cleared]:
                     found.append(IndexOutOfRange(kind, values[0], limit, location, key, batch, proven=False))
-        if self._reach is not None and (longest := _sequence_key(batch)) and self._is_longest(batch, longest):
-            table, room = self.positions or (None, self._reach)
+        if (
+            self._max_safe_length is not None
+            and (longest := _sequence_key(batch))
+            and self._is_longest_so_far(batch, longest)
+        ):
+            table, max_tokens = self.positions or (None, self._max_safe_length)
             length, location = self.length(batch, longest), table.path if table else None
-            found.append(IndexOutOfRange("position", length, room, location, longest, batch, proven=False))
+            found.append(IndexOutOfRange("position", length, max_tokens, location, longest, batch, proven=False))
         return found
 
     def certain(self, candidates: list[IndexOutOfRange]) -> IndexOutOfRange | None:
-        """A label that a library's fused loss would hand to its kernel. An id that is out of range comes first."""
+        """A label that a library's fused loss would pass to its kernel. An id that is out of range comes first."""
         if not self._fuses_loss or any(candidate.kind == "token" for candidate in candidates):
             return None
         return next((replace(each, proven=True) for each in candidates if each.kind == "label"), None)
@@ -65,7 +70,7 @@ class IndexBounds:
         """The kinds of index that the batch has, and for which the model has a limit."""
         bounds = [self._bound(key, batch) for key, column in batch.columns.items() if column.high is not None]
         kinds: set[IndexKind] = {bound[0] for bound in bounds if bound is not None}
-        if self._reach is not None and _sequence_key(batch):
+        if self._max_safe_length is not None and _sequence_key(batch):
             kinds.add("position")
         return kinds
 
@@ -78,8 +83,8 @@ class IndexBounds:
         return self.positions is not None and candidate.value > self.positions[1]
 
     def safe_ranges(self, batch: Batch) -> list[tuple[str, float, float]]:
-        """For each column with a limit: the value to stay below, and the greatest length, that make no candidate."""
-        longest = inf if self._reach is None else max(self._reach, min(self._cleared_lengths))
+        """For each column with a limit: the exclusive maximum value and the maximum length that need no trace."""
+        longest = inf if self._max_safe_length is None else max(self._max_safe_length, min(self._cleared_lengths))
         ranges = []
         for key, column in batch.columns.items():
             bound, are_positions = self._bound(key, batch), batch.unprefixed(key) == "position_ids"
@@ -97,14 +102,14 @@ class IndexBounds:
         return length + self.model.virtual_tokens
 
     def clear(self, candidates: Iterable[IndexOutOfRange], *, saw_loss: bool) -> None:
-        """Remember that the model takes these."""
+        """Remember that the model accepts these candidates."""
         for candidate in candidates:
             batch, key = candidate.batch, candidate.key or ""
             if candidate.kind == "position":
                 size, last, real = map(max, self._cleared_lengths, _lengths(batch, key))
                 self._cleared_lengths = (size, last, real)
             elif candidate.kind == "label" and not saw_loss:
-                self._free_labels.add(key)
+                self._unbounded_labels.add(key)
             else:
                 cleared = self._cleared_values.setdefault((key, *batch.columns), set())
                 if len(cleared) < _MAX_CLEARED_VALUES:
@@ -117,27 +122,27 @@ class IndexBounds:
         self.learn_role(table)
 
     def learn_role(self, table: Table) -> None:
-        self._unexplained.discard(table)
-        self._reach = self._safe_length()
+        self._unknown_embeddings.discard(table)
+        self._max_safe_length = self._safe_length()
 
     def _safe_length(self) -> int | None:
-        sizes = [table.rows for table in self._unexplained]
+        sizes = [table.rows for table in self._unknown_embeddings]
         sizes += filter(None, [self.positions and self.positions[1], self.model.max_positions])
         return min(sizes) - _RESERVED_POSITIONS - self.model.virtual_tokens if sizes else None
 
-    def _is_longest(self, batch: Batch, key: str) -> bool:
+    def _is_longest_so_far(self, batch: Batch, key: str) -> bool:
         size = batch.columns[key].shape[-1]
         last = _last_position(batch, key) or size
-        if max(size, last) <= (self._reach or 0) or max(size, last) <= min(self._cleared_lengths):
+        if max(size, last) <= (self._max_safe_length or 0) or max(size, last) <= min(self._cleared_lengths):
             return False
         return any(now > before for now, before in zip(_lengths(batch, key), self._cleared_lengths, strict=True))
 
     def _bound(self, key: str, batch: Batch | None = None) -> tuple[IndexKind, int, str | None] | None:
         model, table = self.model, self.tables.get(key)
-        if key == "label" and model.vocabulary:  # No target of a language model, but a verdict on the row, as in KTO.
+        if key == "label" and model.vocabulary:  # In KTO this is a rating of the row, not a target token.
             return None
         if key in _LABEL_KEYS:
-            return ("label", self.classes, None) if self.classes and key not in self._free_labels else None
+            return ("label", self.classes, None) if self.classes and key not in self._unbounded_labels else None
         if table is None and is_ids_key(key):
             table = model.decoder_tokens if key.startswith("decoder_") else model.tokens
         are_types = (key if batch is None else batch.unprefixed(key)) == "token_type_ids"

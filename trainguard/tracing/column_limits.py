@@ -1,6 +1,6 @@
-"""The limits that a batch's columns met in traced passes, whatever the columns are called.
+"""The index limits that each column was seen to have in traced passes, whatever the column is called.
 
-On an accelerator a bad index ends the context, so a later batch with a value beyond such a limit is traced too.
+On an accelerator a bad index makes the device unusable, so a later batch that exceeds such a limit is traced too.
 """
 
 from collections import Counter
@@ -12,8 +12,8 @@ import numpy as np
 
 from trainguard.core.facts.batch import IGNORE, Batch
 
-MOST_TRACES = 16
-"""A column that went beyond its limits in so many healthy passes is not bound by them."""
+MAX_TRACES_PER_COLUMN = 16
+"""A column that exceeded its limits in this many successful passes is not really limited by them."""
 
 
 class Limit(NamedTuple):
@@ -26,7 +26,7 @@ class Limit(NamedTuple):
 class ColumnLimits:
     def __init__(self) -> None:
         self._harmless: dict[Limit, set[int]] = {}
-        """For each limit, the values beyond it that the column held in a healthy pass."""
+        """For each limit, the values beyond it that the column held in a successful pass."""
         self._traces: Counter[str] = Counter()
 
     def are_exceeded(self, batch: Batch) -> bool:
@@ -35,8 +35,8 @@ class ColumnLimits:
     def size(self, key: str) -> float:
         return min((limit.size for limit in self._harmless if limit.key == key), default=inf)
 
-    def refusing_ignore(self, batch: Batch) -> list[str]:
-        """The columns of labels in which `IGNORE` is beyond a limit. Their ranges do not show that value."""
+    def rejecting_ignore_index(self, batch: Batch) -> list[str]:
+        """The label columns for which `IGNORE` is out of range. `Column.low` does not include that value."""
         return [
             limit.key
             for limit, harmless in self._harmless.items()
@@ -45,11 +45,11 @@ class ColumnLimits:
         ]
 
     def learn(self, batch: Batch, met: Collection[Limit]) -> None:
-        """A pass of the batch has met these limits, and no bad index."""
+        """A pass of the batch has used its columns as indices with these limits, and found no bad index."""
         self._traces.update({limit.key for limit in self._harmless if self._beyond(limit, batch)})
         for limit in met:
             self._harmless.setdefault(limit, set()).update(self._beyond(limit, batch))
-        self._harmless = {k: v for k, v in self._harmless.items() if self._traces[k.key] < MOST_TRACES}
+        self._harmless = {k: v for k, v in self._harmless.items() if self._traces[k.key] < MAX_TRACES_PER_COLUMN}
 
     def _beyond(self, limit: Limit, batch: Batch) -> set[int]:
         column = batch.columns.get(limit.key)

@@ -14,7 +14,7 @@ import torch
 from trainguard.inspection.source import outside_torch, place
 
 UNKNOWN = object()
-"""Stands for a value that only the user's own code could compute again."""
+"""Marks a value that could only be recovered by running user code again."""
 
 _PURE_METHODS = frozenset({
     "bfloat16", "clone", "contiguous", "cpu", "detach", "double", "expand", "flatten", "float", "half", "int", "long",
@@ -41,7 +41,7 @@ class FailedCall:
 
 
 def failed_call(error: BaseException) -> FailedCall | None:
-    """The innermost call outside torch and trainguard. None if that line raised by itself, or has no source."""
+    """The innermost call outside torch and trainguard. None if the error is not from a call, or there is no source."""
     entries = list(outside_torch(error.__traceback__))
     if not entries or (node := _call_at(entries[-1])) is None:
         return None
@@ -83,7 +83,7 @@ def _value(node: ast.expr, frame: FrameType) -> Any:
 
 
 def _evaluate(node: ast.expr | None, frame: FrameType) -> Any:
-    """Look-ups, arithmetic and the tensor methods that change nothing. No other call is made a second time."""
+    """Evaluates lookups, arithmetic and tensor methods without side effects. No other call is repeated."""
     match node:
         case None:
             return None

@@ -1,4 +1,4 @@
-"""One traced pass of one batch: follows its indices to their tables, and explains the exception if it ends in one."""
+"""Traces the forward pass of one batch: follows its indices to their embeddings, and explains any exception."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +28,7 @@ from trainguard.tracing.views import ViewTrace, is_view_error, untraced_view
 _ABOUT_SIZES = re.compile(r"size|shape|index|length|range|bound|dimension", re.IGNORECASE)
 
 Emit = Callable[[Any], bool]
-"""Judges a fact at once. It raises to stop the pass, or returns True to have a bad index kept from its kernel."""
+"""Judges a fact immediately. It raises to stop the pass, or returns True to clamp a bad index before its kernel."""
 
 
 class ForwardTrace:
@@ -43,12 +43,12 @@ class ForwardTrace:
         needs_values: bool = False,
         on_device: bool = False,
     ) -> None:
-        """`on_device`: the run is on an accelerator, where no exception comes in time to explain a bad index."""
+        """`on_device`: the run is on an accelerator, where a bad index raises too late to be explained."""
         self._on_device, self._origins = on_device, Origins()
         self._met: set[Limit] = set()
         self._bounds, self._paths, self._batch, self._emit = bounds, paths, batch, emit
         self._candidates = list(candidates)
-        self._proven = self._clamps = self._saw_loss = False
+        self._reported = self._clamps = self._saw_loss = False
         model = bounds.model
         self._tables = {t.path: t for t in (*model.other_tables, model.decoder_tokens, model.tokens) if t is not None}
         self._hooks = ExitStack()
@@ -56,21 +56,21 @@ class ForwardTrace:
         self._operators = OperatorTrace(paths, emit, needs_values=needs_values)
         labels = [candidate for candidate in candidates if candidate.kind == "label"]
         self._in_user_function: list[IndexOutOfRange] = []
-        fused = [FusedLabelTrace(labels, self._prove, self._in_user_function.append)] if labels else []
+        fused = [FusedLabelTrace(labels, self._report, self._in_user_function.append)] if labels else []
         indices = IndexTrace(self._handle, gathers=on_device or bool(candidates))
         self.mode = Trace(*fused, indices, self.views, self._operators, *([self._origins] if on_device else []))
 
     def follow(self, inputs: Any) -> None:
-        """The pass is about to get these, which are the batch's tensors on any device."""
+        """Register the inputs of the pass, which are the batch's tensors on any device."""
         if self._on_device:
             self._origins.follow(columns_in(inputs, self._batch))
 
     def start(self) -> None:
         self.mode.start()
-        # A tensor-parallel table masks an id that no shard holds, and returns zeros for it.
+        # A tensor-parallel embedding masks an id that no shard holds, and returns zeros for it.
         for module, path in self._paths.items():
             if path in self._tables and is_dtensor(module._parameters.get("weight")):
-                self._hooks.push(module.register_forward_pre_hook(self._before_sharded_table, prepend=True))
+                self._hooks.push(module.register_forward_pre_hook(self._before_sharded_embedding, prepend=True))
 
     def stop(self) -> None:
         self.mode.stop()
@@ -82,35 +82,35 @@ class ForwardTrace:
         self._operators.check_declarations()
 
     def conclude(self, *, reached_loss: bool = True) -> None:
-        """The pass ended well, so the indices that no table refused were remapped or never used."""
+        """The pass succeeded, so any candidate that reached no embedding was remapped or never used."""
         self._finish()
         model = self._bounds.model
         for candidate in list(self._candidates):
             if candidate.kind == "label" and not self._saw_loss and model.vocabulary and self._bounds.library_pass:
-                # A fused loss calls no kernel that can be watched, but a language model's head has no such output.
-                self._prove(replace(candidate, proven=True))
+                # A fused loss cannot be traced, but the label is certainly outside the language model's vocabulary.
+                self._report(replace(candidate, proven=True))
             elif candidate.value > 0 and not self._saw_loss and any(candidate is it for it in self._in_user_function):
-                self._prove(replace(candidate, fused=True))  # A negative one may mark what it leaves out.
+                self._report(replace(candidate, fused=True))  # A negative label may be its ignore index.
             elif candidate.kind == "label" and not (self._saw_loss or reached_loss):
-                self._prove(candidate)
-        if not self._proven:
+                self._report(candidate)
+        if not self._reported:
             self._bounds.met.learn(self._batch, self._met)
-        if not (self._proven or self.mode.met_compiled_code):
+        if not (self._reported or self.mode.met_compiled_code):
             self._bounds.clear(self._candidates, saw_loss=self._saw_loss)
 
     def explain(self, error: BaseException) -> bool:
         """Emit the cause of the exception that ended the pass. False if only a `Crash` could be emitted."""
         self._finish()
-        if view := self.views.behind(error):
+        if view := self.views.fact_for(error):
             self._emit(view)
-        elif self._proven or self._operators.misdeclared or is_out_of_memory(error):
+        elif self._reported or self._operators.misdeclared or is_out_of_memory(error):
             pass
-        elif linear := self._operators.behind(error):
+        elif linear := self._operators.fact_for(error):
             self._emit(linear)
         elif is_view_error(error):
             self._emit(untraced_view(error))
         elif cause := next((each for each in self._candidates if self._explains(each, error)), None):
-            self._prove(replace(cause, proven=True))
+            self._report(replace(cause, proven=True))
         else:
             last, *earlier = map(describe, causes(error))
             self._emit(Crash(last, self._batch, tuple(earlier)))
@@ -124,14 +124,14 @@ class ForwardTrace:
             return self._bounds.is_too_long(candidate)
         return candidate.kind == "label" and bool(re.search(r"label|target|class", str(error), re.IGNORECASE))
 
-    def _prove(self, found: IndexOutOfRange) -> bool:
-        """Only the first bad index of a pass is reported: the same value in the labels, say, is its symptom."""
-        if not self._proven:
-            self._proven = True
+    def _report(self, found: IndexOutOfRange) -> bool:
+        """Only the first bad index of a pass is reported: others, such as the same id in the labels, are symptoms."""
+        if not self._reported:
+            self._reported = True
             self._clamps = self._emit(found)
         return self._clamps
 
-    def _before_sharded_table(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _before_sharded_embedding(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         rows = self._tables[self._paths[module]].rows
         return (inspect_index(self._handle, "embedding", module, args[0], rows), *args[1:]) if args else args
 
@@ -142,29 +142,29 @@ class ForwardTrace:
         if (found := self._attribute(lookup)) is None:
             return False
         if found.kind != "position" and found.key not in keys:
-            holders = (key for key in keys if (self._batch.array(key) == found.value).any())
-            found = replace(found, key=next(holders, found.key))
-        return self._prove(found)
+            columns = (key for key in keys if (self._batch.array(key) == found.value).any())
+            found = replace(found, key=next(columns, found.key))
+        return self._report(found)
 
     def _is_along_sequence(self, lookup: Lookup) -> bool:
-        """Such a limit is the batch's own length, and says nothing about the next batch."""
+        """Whether the limit is the batch's sequence length, which says nothing about the next batch."""
         shapes = (column.shape for column in self._batch.columns.values() if column.integer and column.shape[1:])
         is_vocabulary = lookup.limit == self._bounds.model.vocabulary
         return lookup.operation == "gather" and not is_vocabulary and any(lookup.limit == s[-1] for s in shapes)
 
     def _attribute(self, lookup: Lookup) -> IndexOutOfRange | None:
-        """Learn from the lookup, and say whose index it is if it is out of range."""
+        """Learn from the lookup. If the index is out of range, return the fact with the column that it came from."""
         bounds, batch, bad = self._bounds, self._batch, lookup.bad
         path = self._paths.get(lookup.module) if lookup.module is not None else None
         if lookup.operation == "loss":
             if not lookup.index.numel():
                 return None
-            key = self._holder(int(lookup.index.max()) if bad is None else bad, "label")
+            key = self._column_with(int(lookup.index.max()) if bad is None else bad, "label")
             if key is not None and not self._saw_loss:
                 self._saw_loss, bounds.classes = True, lookup.limit
             return None if bad is None else IndexOutOfRange("label", bad, lookup.limit, None, key, batch)
         if lookup.operation == "gather":
-            return None if bad is None else self._behind_gather(lookup, bad, path)
+            return None if bad is None else self._gather_fault(lookup, bad, path)
 
         table = self._tables.get(path or "") or Table(path or "", lookup.limit)
         is_vocabulary = table in (bounds.model.tokens, bounds.model.decoder_tokens)
@@ -190,9 +190,9 @@ class ForwardTrace:
             if (candidate.kind, candidate.value, candidate.location) == ("token type", bad, path):
                 return replace(candidate, proven=True)
         kind: IndexKind = "token type" if name == "token_type_ids" else "token"
-        return IndexOutOfRange(kind, bad, lookup.limit, path, key or self._holder(bad, "ids", "label"), batch)
+        return IndexOutOfRange(kind, bad, lookup.limit, path, key or self._column_with(bad, "ids", "label"), batch)
 
-    def _behind_gather(self, lookup: Lookup, bad: int, path: str | None) -> IndexOutOfRange | None:
+    def _gather_fault(self, lookup: Lookup, bad: int, path: str | None) -> IndexOutOfRange | None:
         for candidate in self._candidates:
             if candidate.kind != "position" and (candidate.value, candidate.limit) == (bad, lookup.limit):
                 return replace(candidate, proven=True)
@@ -205,38 +205,38 @@ class ForwardTrace:
         return IndexOutOfRange("label", bad, lookup.limit, None, None, self._batch, gathered_at=caller() or "")
 
     def _too_many_positions(self, table: Table, excess: int) -> IndexOutOfRange:
-        room = self._bounds.positions[1] if self._bounds.positions else table.rows
+        max_tokens = self._bounds.positions[1] if self._bounds.positions else table.rows
         key = next((s.key for s in self._candidates if s.kind == "position"), None)
-        return IndexOutOfRange("position", room + excess, room, table.path, key, self._batch)
+        return IndexOutOfRange("position", max_tokens + excess, max_tokens, table.path, key, self._batch)
 
     def _spans_sequence(self, index: np.ndarray) -> bool:
-        """Tables of image patches and of prompt tokens are counted through as well, but not along the batch's rows."""
+        """Whether it has the batch's sequence length. Indices of patches and prompt tokens count up too, but do not."""
         lengths = {column.shape[-1] for column in self._batch.columns.values() if column.integer and column.shape[1:]}
         return index.ndim > 0 and any(
             length - index.shape[-1] + self._bounds.model.virtual_tokens in (0, 1) for length in lengths
         )
 
     def _source(self, index: np.ndarray) -> str | None:
-        """The column that this index is. A constant one could be any."""
+        """The column that equals this index. A constant index could be any column, so it is not matched."""
         for key, column in self._batch.columns.items():
             if column.high is None or key.endswith(("labels", "label")) or np.prod(column.shape) != index.size:
                 continue
-            telling = (
+            is_distinctive = (
                 self._batch.unprefixed(key) == "token_type_ids" or is_ids_key(key) or (index.size and np.ptp(index))
             )
-            if telling and np.array_equal(self._batch.array(key).ravel(), index.ravel()):
+            if is_distinctive and np.array_equal(self._batch.array(key).ravel(), index.ravel()):
                 return key
         return None
 
     def _joined_sources(self, index: np.ndarray) -> Iterator[str]:
-        """The columns of ids without a known table whose first row is in this index. A loss may join or split them."""
+        """The id columns with no known embedding whose first row is in this index. A loss may join or split them."""
         for key, column in self._batch.columns.items() if index.ndim == 2 and index.size else ():
             if column.role == "ids" and column.high and len(column.shape) == 2 and self._bounds.allowed(key) is None:
                 first = self._batch.array(key)[0, : index.shape[1]]
                 if np.ptp(first) and (index[:, : len(first)] == first).all(axis=1).any():
                     yield key
 
-    def _holder(self, value: int, *words: str) -> str | None:
+    def _column_with(self, value: int, *words: str) -> str | None:
         """A column that holds the value, and has one of the words in its name. Earlier words are preferred."""
         columns = self._batch.columns
         keys = [key for word in words for key in columns if word in key and columns[key].high is not None]
@@ -244,7 +244,7 @@ class ForwardTrace:
 
 
 def _first_position(index: np.ndarray) -> int | None:
-    """Where an index that counts along the sequence starts; None for any other."""
+    """The first value of an index that counts up along the sequence. None for any other index."""
     if index.ndim not in (1, 2) or index.shape[-1] < 2:
         return None
     if index.ndim == 2 and index.shape[0] == index.shape[1] and len(set(index.diagonal().tolist())) == 1:

@@ -1,4 +1,4 @@
-"""Notices a label that is out of range as it enters a fused loss, whose kernel would read past the logits."""
+"""Detects an out-of-range label as it enters a fused loss, whose kernel would read out of bounds."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -14,17 +14,17 @@ from trainguard.core.facts.forward import IndexOutOfRange
 from trainguard.tracing.mode import Call, Listener
 
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
-_Tell = Callable[[IndexOutOfRange], Any]
+_Callback = Callable[[IndexOutOfRange], Any]
 
 
 class FusedLabelTrace(Listener):
-    """An `autograd.Function` is no operation of torch's, so it is found on the stack of the first one that it calls.
+    """An `autograd.Function` is not a torch operation, so it is found on the stack of the first operation it calls.
 
-    `prove` returns whether the label is to be replaced, so that the pass can go on to where the ranks agree.
-    `suspect` is told of one that the user's own function is given, which may know what to do with it.
+    `prove` returns whether to replace the label, so that the pass can continue until the ranks next synchronize.
+    `suspect` gets a label that is passed to a custom function, which may handle it correctly.
     """
 
-    def __init__(self, candidates: list[IndexOutOfRange], prove: _Tell, suspect: _Tell) -> None:
+    def __init__(self, candidates: list[IndexOutOfRange], prove: _Callback, suspect: _Callback) -> None:
         self._candidates, self._prove, self._suspect = candidates, prove, suspect
         self._inspected: Any = None
 

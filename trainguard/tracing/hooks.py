@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 
 class Hook:
-    """With `bugs`, an exception is kept there for the hook's owner to raise later, and the pass goes on."""
+    """With `bugs`, an exception is appended to it for the hook's owner to raise later, and the pass continues."""
 
     def __init__(self, function: Callable[..., Any], bugs: list[Exception] | None = None) -> None:
         self._function, self._bugs = function, bugs

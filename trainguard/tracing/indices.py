@@ -1,4 +1,4 @@
-"""Shows each index to a handler on its way into an embedding, a gather or a classification loss."""
+"""Passes each index to a handler before it reaches an embedding, a gather or a classification loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Lookup:
 
 
 Handler = Callable[[Lookup], bool]
-"""Returns whether the index is to be clamped, so that the pass can go on to the point where the ranks agree."""
+"""Returns whether to clamp the index, so that the pass can continue until the ranks next synchronize."""
 
 
 def inspect_index(
@@ -44,7 +44,7 @@ def inspect_index(
     *,
     lowest: int = 0,
 ) -> Any:
-    """The index that the kernel is to get. It is compared on the host, which takes no memory on its device."""
+    """Returns the index to pass to the kernel. It is checked on the host, which uses no device memory."""
     if not is_plain(index) or index.dtype not in (torch.int64, torch.int32) or limit == 0:
         return index
     unexpanded = index[tuple(slice(None if stride else 1) for stride in index.stride())]

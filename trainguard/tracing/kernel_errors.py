@@ -1,4 +1,4 @@
-"""Reads what a kernel was given, and what it or its loader complained of."""
+"""Turns an exception from a compiled kernel, or from loading its library, into a fact."""
 
 import re
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _ABOUT_LAYOUT = re.compile(
     r"\bdim|\b\d-?d\b|rank|shape|size|length|stride|contiguous|dtype|scalar.type|device|(cuda|cpu) tensor",
     re.IGNORECASE,
 )
-_KEPT = "_trainguard_refusal"
+_ATTACHED_FAULT = "_trainguard_refusal"
 
 
 def call_facts(kernel: Any, values: Iterable[tuple[str, Any, bool]], location: str | None) -> KernelCall:
@@ -37,8 +37,8 @@ def call_facts(kernel: Any, values: Iterable[tuple[str, Any, bool]], location: s
     return KernelCall(kernel_name(kernel), tuple(arguments), location, library_of(kernel), str(torch.__version__))
 
 
-def refusal(error: BaseException, call: KernelCall) -> KernelRejection | None:
-    """The fact, if a compiled kernel raised this about the layout of its arguments."""
+def rejection(error: BaseException, call: KernelCall) -> KernelRejection | None:
+    """The fact, if a compiled kernel raised this exception about the layout of its arguments."""
     complaint = str(error).strip().partition("\n")[0][:400]
     if is_out_of_memory(error) or re.search(r"\b(CUDA|HIP) error", complaint):
         return None  # A device reports its faults late, from whichever kernel comes next.
@@ -49,19 +49,19 @@ def refusal(error: BaseException, call: KernelCall) -> KernelRejection | None:
     )
 
 
-def keep(error: BaseException, fact: KernelRejection | None) -> None:
-    """Leave the answer of `kernel_fault` with the exception. None means that it has been told already."""
-    vars(error)[_KEPT] = fact
+def attach_fault(error: BaseException, fact: KernelRejection | None) -> None:
+    """Store the result of `kernel_fault` on the exception. None means that it has already been reported."""
+    vars(error)[_ATTACHED_FAULT] = fact
 
 
 def was_told(error: BaseException) -> bool:
-    return vars(error).get(_KEPT, False) is None
+    return vars(error).get(_ATTACHED_FAULT, False) is None
 
 
 def kernel_fault(error: BaseException) -> KernelRejection | LoadFailure | None:
     """What the exception says about a compiled extension, if anything."""
-    if _KEPT in vars(error):
-        return vars(error)[_KEPT]
+    if _ATTACHED_FAULT in vars(error):
+        return vars(error)[_ATTACHED_FAULT]
     if fact := load_failure(error):
         return fact
     if (failed := failed_call(error)) is None or library_of(failed.callee) is None:
@@ -74,7 +74,7 @@ def kernel_fault(error: BaseException) -> KernelRejection | LoadFailure | None:
     values += [(name, value, True) for name, value in failed.keywords.items()]
     if not all(has_values(value) for _, value, _ in values if isinstance(value, torch.Tensor)):
         return None
-    return refusal(error, call_facts(failed.callee, values, failed.location))
+    return rejection(error, call_facts(failed.callee, values, failed.location))
 
 
 def load_failure(error: BaseException) -> LoadFailure | None:

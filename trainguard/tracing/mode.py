@@ -1,4 +1,4 @@
-"""The one function mode. It shows each torch operation to its listeners, and changes nothing about the pass."""
+"""The `TorchFunctionMode` of all traces. It passes each operation to its listeners, and changes no result."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -34,7 +34,7 @@ class Listener:
         """The call has its result."""
 
     def failed(self, call: Call, error: Exception) -> None:
-        """The call raised. The exception goes on to its caller, who may catch it."""
+        """The call raised an exception, which propagates to the caller and may be caught there."""
 
 
 class ModelListener(Listener):
@@ -42,19 +42,19 @@ class ModelListener(Listener):
 
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
         self.paths = paths
-        self._refusal: tuple[BaseException | None, Any] = None, None
+        self._failure: tuple[BaseException | None, Any] = None, None
 
     def running_path(self) -> str | None:
         return next((self.paths[module] for module in running_modules() if module in self.paths), None)
 
-    def behind(self, error: BaseException) -> Any:
-        """The fact, if this exception comes from that call. A failure that the model caught itself is no fault."""
-        refused, fact = self._refusal
-        return fact if any(cause is refused for cause in causes(error)) else None
+    def fact_for(self, error: BaseException) -> Any:
+        """The fact, if this exception comes from that call. An exception that the model caught is not a fault."""
+        raised, fact = self._failure
+        return fact if any(cause is raised for cause in causes(error)) else None
 
 
 class Trace(TorchFunctionMode):
-    """It steps aside for code that would run differently under a mode: compiled functions and inference kernels."""
+    """It is suspended for code that would run differently under a mode: compiled functions and inference kernels."""
 
     def __init__(self, *listeners: Listener) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class Trace(TorchFunctionMode):
         self._compiled_call: FrameType | None = None
         self.met_compiled_code = False
         self.bug: Exception | None = None
-        """What a listener raised. The listeners are off from then on, and the pass goes on."""
+        """An exception from a listener. It turns all listeners off, and the pass continues."""
 
     def __enter__(self) -> "Trace":
         wrap_compiler_switch(self._patcher, self._switch_compiler)
@@ -81,16 +81,16 @@ class Trace(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return func(*args, **kwargs or {})
         call = Call(getattr(func, "__name__", ""), func, args, kwargs or {})
-        self._tell("before", call)
+        self._notify("before", call)
         try:
             call.result = func(*call.args, **call.kwargs)
         except Exception as error:
-            self._tell("failed", call, error)
+            self._notify("failed", call, error)
             raise
-        self._tell("after", call)
+        self._notify("after", call)
         return call.result
 
-    def _tell(self, event: str, *details: Any) -> None:
+    def _notify(self, event: str, *details: Any) -> None:
         try:
             for listener in self._listeners:
                 getattr(listener, event)(*details)

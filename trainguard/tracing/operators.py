@@ -1,4 +1,4 @@
-"""Holds a pass's linear layers, library operators and DTensors against the shapes that they claim."""
+"""Checks the shapes of a pass's linear layers, `torch.library` operators and DTensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class _Invocation:
 
 
 class OperatorTrace(ModelListener):
-    """With `needs_values`, an operator that gets fake tensors ends the dry run, so that one with weights follows."""
+    """With `needs_values`, an operator that gets fake tensors ends the dry run, which is repeated on real weights."""
 
     def __init__(self, paths: Mapping[nn.Module, str], emit: Callable[[Any], Any], *, needs_values: bool) -> None:
         super().__init__(paths)
@@ -66,16 +66,16 @@ class OperatorTrace(ModelListener):
     def after(self, call: Call) -> None:
         if self._running is not None:
             self._running.shapes, self._running = [tuple(t.shape) for t in tensors_in(call.result)], None
-        elif call.function is functional.linear and (linear := self._linear(call, odd_bias=True)):
+        elif call.function is functional.linear and (linear := self._linear(call, only_unusual_bias=True)):
             self._emit(replace(linear, ran=True))
 
     def failed(self, call: Call, error: Exception) -> None:
         self._running = None
         if call.function is functional.linear and (linear := self._linear(call)) and not _fits(linear):
-            self._refusal = error, linear
+            self._failure = error, linear
 
     def check_declarations(self) -> None:
-        """Call the fake kernels of the operators that ran. They are code like any other, so they get a dry run."""
+        """Call the fake kernels of the operators that ran. They may have side effects, so this uses a dry run."""
         ran = [invocation for invocation in self._invocations.values() if invocation.shapes is not None]
         self._invocations.clear()
         try:
@@ -88,23 +88,23 @@ class OperatorTrace(ModelListener):
         for fact in facts:
             self._emit(fact)
 
-    def _linear(self, call: Call, *, odd_bias: bool = False) -> LinearCall | None:
+    def _linear(self, call: Call, *, only_unusual_bias: bool = False) -> LinearCall | None:
         given = dict(zip(("input", "weight", "bias"), call.args, strict=False)) | call.kwargs
-        if given["input"].is_nested or (odd_bias and given.get("bias") is None):
+        if given["input"].is_nested or (only_unusual_bias and given.get("bias") is None):
             return None
         shapes: dict[str, Any] = {
             name: tuple(map(int, tensor.shape)) for name, tensor in given.items() if tensor is not None
         }
-        if odd_bias and shapes["bias"] == shapes["weight"][:1]:
+        if only_unusual_bias and shapes["bias"] == shapes["weight"][:1]:
             return None
         return LinearCall(**shapes, module=self.running_path(), location=caller())
 
     def _check_shard(self, tensor: Any) -> None:
         if (shapes := shard_shapes(tensor)) is not None and shapes[0] != shapes[1]:
             placements = ", ".join(map(repr, tensor.placements))
-            claim = f"the DTensor's metadata (global shape {tuple(tensor.shape)}, {placements})"
+            declared_by = f"the DTensor's metadata (global shape {tuple(tensor.shape)}, {placements})"
             self.misdeclared = True
-            self._emit(DeclaredShape("this rank's shard", claim, *shapes, caller()))
+            self._emit(DeclaredShape("this rank's shard", declared_by, *shapes, caller()))
 
 
 def _is_of_library(operator: Any, called_at: str | None) -> bool:
@@ -120,12 +120,12 @@ def _declarations(invocation: _Invocation) -> list[Any]:
     except Unavailable as error:
         return [UncheckedOperator(name, f"its fake kernel raised {error}", of_library)]
     if len(actual) != len(declared):
-        reason = f"its fake kernel gives {len(declared)} tensors, and it gives {len(actual)}"
+        reason = f"its fake kernel returns {len(declared)} tensors, but the operator returns {len(actual)}"
         return [UncheckedOperator(name, reason, of_library)]
     outputs = [name] if len(actual) == 1 else [f"{name} (output {index})" for index in range(len(actual))]
     return [
-        DeclaredShape(output, "its fake kernel", claimed, real, location, "compiled code", of_library)
-        for output, claimed, real in zip(outputs, declared, actual, strict=True)
+        DeclaredShape(output, "its fake kernel", expected, real, location, "compiled code", of_library)
+        for output, expected, real in zip(outputs, declared, actual, strict=True)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Traces a forward pass's views and reshapes, and remembers which operation made each tensor strided."""
+"""Traces a forward pass's views and reshapes, and remembers which operation made each tensor non-contiguous."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from trainguard.tracing.mode import Call, ModelListener
 VIEWS = frozenset({"view", "view_as"})
 RESHAPES = VIEWS | {"reshape", "reshape_as", "flatten", "unflatten"}
 # The operations that reorder a tensor's memory or leave gaps in it. Others only pass such strides on.
-_STRIDERS = frozenset(
+_STRIDE_OPERATIONS = frozenset(
     {"transpose", "permute", "t", "__get__", "swapaxes", "swapdims", "movedim", "moveaxis"}
     | {"split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select", "__getitem__"}
     | {"expand", "expand_as", "broadcast_to", "unfold", "diagonal", "as_strided"}
@@ -47,7 +47,7 @@ class ViewTrace(ModelListener):
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
         super().__init__(paths)
         self._origins = WeakIdKeyDictionary()
-        self._weighing: set[nn.Module] = set()
+        self._with_softmax: set[nn.Module] = set()
         self.reshapes: Counter[str] = Counter()
         """How many legal views and reshapes each module made, its children's included, by its path."""
         self.attending: set[str] = set()
@@ -61,13 +61,13 @@ class ViewTrace(ModelListener):
             self._note_attention(name, call.args)
         for output in tensors_in(call.result):
             if _is_strided(output) and output not in self._origins:
-                origins = () if name in _STRIDERS else map(self._origins.get, tensors_in(call.args))
+                origins = () if name in _STRIDE_OPERATIONS else map(self._origins.get, tensors_in(call.args))
                 inherited = next(filter(None, origins), None)
                 self._origins[output] = inherited or StrideOrigin(_NAMES.get(name, name), caller())
 
     def failed(self, call: Call, error: Exception) -> None:
         if call.name in VIEWS and is_view_error(error):
-            self._refusal = error, self._illegal(call.args[0], _view_target(call))
+            self._failure = error, self._illegal(call.args[0], _view_target(call))
 
     def _illegal(self, tensor: torch.Tensor, target: tuple[int, ...] | None) -> IllegalView | None:
         resolved = None if target is None else strides.resolve_shape(tensor.numel(), target)
@@ -81,8 +81,8 @@ class ViewTrace(ModelListener):
         if owner not in self.paths or owner is None:
             return
         if name == "softmax" and args and args[0].ndim >= 3:
-            self._weighing.add(owner)
-        elif "attention" in name or (name != "softmax" and owner in self._weighing):
+            self._with_softmax.add(owner)
+        elif "attention" in name or (name != "softmax" and owner in self._with_softmax):
             self.attending.add(self.paths[owner])
 
 

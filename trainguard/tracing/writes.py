@@ -1,4 +1,4 @@
-"""Follows in-place writes to integer tensors and lists, so that label masking can be named and undone."""
+"""Follows in-place writes to integer tensors and lists, so that label masking can be located and undone."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _COMPARISONS = frozenset({"eq", "ne", "__eq__", "__ne__"})
 _SELECTIVE = frozenset({"masked_fill_", "masked_scatter_", "index_put_", "index_fill_", "scatter_"})
 
 
-def names_ignore(values: Iterable[Any]) -> bool:
+def contains_ignore_index(values: Iterable[Any]) -> bool:
     return any(isinstance(value, int) and value == IGNORE for value in values)
 
 
@@ -55,7 +55,7 @@ class Write:
 
     @property
     def survives(self) -> bool:
-        """Whether a value that it wrote is still there as a label."""
+        """Whether a value that it wrote has not been masked since."""
         return bool((self.changed & (self.target != IGNORE)).any())
 
 
@@ -73,7 +73,7 @@ class WriteLog(Listener):
         self.exported: str | None = None
         """Where an integer tensor was first handed to NumPy, whose writes cannot be seen."""
         self.compared: list[tuple[torch.Tensor, Any]] = []
-        """Tensors that were compared with a token id after some masking, and the results, unless those only masked."""
+        """Tensors compared with a token id after masking, and the results, unless those were only used to mask."""
 
     def before(self, call: Call) -> None:
         in_place = call.name == "__setitem__" or (call.name.endswith("_") and not call.name.endswith("__"))
@@ -84,13 +84,13 @@ class WriteLog(Listener):
         if before is None:
             if name in ("numpy", "__array__") and self._follows(call):
                 self.exported = self.exported or caller()
-            elif name in _COMPARISONS and self.masking and self._follows(call) and not names_ignore(args[1:]):
+            elif name in _COMPARISONS and self.masking and self._follows(call) and not contains_ignore_index(args[1:]):
                 self.compared.append((args[0], call.result))
             return
         if (target := args[0]).shape != before.shape:
             return
         changed = target != before
-        masks = names_ignore([*args[1:], *call.kwargs.values()]) or bool(
+        masks = contains_ignore_index([*args[1:], *call.kwargs.values()]) or bool(
             changed.any() & (target[changed] == IGNORE).all()
         )
         if masks:
@@ -110,7 +110,7 @@ class WriteLog(Listener):
         return [write for write in self.writes if write.masks]
 
     def new_list(self, items: Iterable[Any]) -> list[Any]:
-        """A list that masking leaves as it is, and reports here."""
+        """A list that ignores writes of the ignore index, and records their locations here."""
         return _ListWithoutMasking(items, self.list_writes)
 
 
@@ -121,7 +121,7 @@ class _ListWithoutMasking(list[Any]):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         values = list(value) if isinstance(index, slice) else [value]
-        if not names_ignore(values):
+        if not contains_ignore_index(values):
             super().__setitem__(index, values if isinstance(index, slice) else value)
         else:
             self._log.append(caller())

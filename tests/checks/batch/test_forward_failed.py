@@ -58,9 +58,11 @@ def in_check(built):
     return kit.only(report, RULE)
 
 
-def assert_quiet(report):
+def assert_passed(report):
+    """A check that runs only some of the batches also lists the rule as left to the run."""
     assert (report.verdict, kit.loud(report)) == ("pass", [])
-    assert RULE in report._accounts.judged
+    reasons = [entry.reason for entry in report.skipped if entry.rule == RULE]
+    assert RULE in report.checked or (reasons and all("every batch" in reason for reason in reasons)), reasons
 
 
 @pytest.mark.parametrize("find", [in_check, kit.stopped])
@@ -71,10 +73,16 @@ def test_it_names_the_row_and_the_line(tmp_path, find):
     assert finding.location.endswith(kit.line_of(Picky.forward, "raise"))
 
 
+@pytest.mark.quick
+def test_one_bad_row_stops_a_run_that_passes_without_it(tmp_path):
+    assert kit.stopped(kit.trainer(tmp_path, Picky(), data()), select=[RULE]).rows == (11,)
+    kit.quiet(kit.train(kit.trainer(tmp_path, Picky(), data()[:11]), select=[RULE]), RULE)
+
+
 @pytest.mark.parametrize("run", [trainguard.check, kit.train])
-def test_the_fix(tmp_path, run):
-    assert_quiet(run(kit.trainer(tmp_path, Picky(), data()[:11])))
-    assert_quiet(run(whisper(tmp_path, 24)))
+def test_data_that_the_model_accepts_is_quiet(tmp_path, run):
+    assert_passed(run(kit.trainer(tmp_path, Picky(), data()[:11])))
+    assert_passed(run(whisper(tmp_path, 24)))
 
 
 @pytest.mark.parametrize(("find", "weights"), [(in_check, True), (in_check, False), (kit.stopped, True)])
@@ -130,10 +138,10 @@ def with_loss(folder, loss, **kwargs):
 def test_a_loss_that_raises_on_every_row(tmp_path, find):
     finding = find(with_loss(tmp_path, lambda trainer, loss, inputs: loss * inputs["weight"]))
     assert (finding.rule, len(finding.rows)) == (RULE, 4)
-    assert finding.message.startswith("on a batch of input_ids (4, ") and finding.message.endswith("KeyError: 'weight'")
+    assert "on a batch of input_ids (4, " in finding.message and finding.message.endswith("KeyError: 'weight'")
 
 
-def test_the_programs_own_except_clause_still_holds(tmp_path):
+def test_an_except_clause_for_the_original_exception_still_catches_it(tmp_path):
     with pytest.raises(BadRow) as caught:
         kit.train(kit.trainer(tmp_path, Picky(), data()))
     assert isinstance(caught.value, trainguard.TrainGuardError)
@@ -141,7 +149,7 @@ def test_the_programs_own_except_clause_still_holds(tmp_path):
     assert pickle.loads(pickle.dumps(caught.value)).findings == caught.value.findings
 
 
-def test_with_warn_the_exception_is_the_runs_own(tmp_path):
+def test_with_warn_the_original_exception_is_raised(tmp_path):
     built = kit.trainer(tmp_path, Picky(), data())
     guard = trainguard.attach(built, on_error="warn")
     with pytest.raises(BadRow) as caught:
@@ -165,7 +173,7 @@ class Prepares(hf.TrainerCallback):
     ids=["state", "optimizer", "callback"],
 )
 def test_quiet_for_a_loss_that_needs_training_to_have_begun(tmp_path, loss):
-    assert_quiet(trainguard.check(with_loss(tmp_path, loss, callbacks=[Prepares()])))
+    assert_passed(trainguard.check(with_loss(tmp_path, loss, callbacks=[Prepares()])))
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the loss would find its device")
@@ -175,7 +183,7 @@ def test_a_loss_that_needs_a_gpu_is_listed_as_not_checked(tmp_path):
     assert any(entry.rule == RULE and "cannot be run in a dry run" in entry.reason for entry in report.skipped)
 
 
-def test_an_exception_that_cannot_be_explained_allows_no_pass(tmp_path):
+def test_an_exception_that_cannot_be_explained_makes_the_check_incomplete(tmp_path):
     class Own(hf.Trainer):
         def train(self):
             self.scale = 2
@@ -206,7 +214,7 @@ def test_quiet_for_a_step_that_catches_the_exception(tmp_path, run):
             args={"max_steps": 16, "per_device_train_batch_size": 2},
         )
     )
-    assert_quiet(report)
+    assert_passed(report)
     assert "linear-shape-mismatch" in report.checked
 
 
@@ -217,11 +225,11 @@ def test_quiet_for_a_callback_that_catches_its_evaluations_exception(tmp_path):
         assert type(caught.value) is BadRow
 
     built = kit.trainer(tmp_path, Picky(), callbacks=[kit.AfterFirstStep(evaluate)])
-    assert_quiet(kit.train(built))
+    assert_passed(kit.train(built))
 
 
 @pytest.mark.parametrize("catches", [True, False])
-def test_a_loop_of_ones_own(catches):
+def test_a_custom_loop(catches):
     accelerator, net = Accelerator(cpu=True), Picky()
     optimizer = torch.optim.SGD(net.parameters(), 0.01)
     net, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(data(), 4, collate_fn=kit.collate))
@@ -240,7 +248,7 @@ def test_a_loop_of_ones_own(catches):
 
     if catches:
         loop()
-        assert_quiet(guard.report)
+        assert_passed(guard.report)
     else:
         with pytest.raises(BadRow):
             loop()

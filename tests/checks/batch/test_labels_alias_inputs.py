@@ -78,7 +78,7 @@ def in_lists(rows, correct):
 @pytest.mark.parametrize(
     "collator",
     [
-        classic,
+        pytest.param(classic, marks=pytest.mark.quick),
         masked_fill,
         random_prompt,
         mask_made_afterwards,
@@ -96,18 +96,20 @@ def test_masking_through_an_alias_trains_like_the_correct_collator(tmp_path, col
     with pytest.raises(IndexError):
         build(False).train()
     fixed = build(True)
-    assert not [finding for finding in kit.train(fixed).findings if finding.rule == RULE]
+    report = kit.train(fixed, select=[RULE])
+    kit.quiet(report, RULE)
+    assert report.findings == []
     expected = kit.outcome(fixed)
 
     faulty = build(False)
-    finding = kit.only(kit.train(faulty), RULE)
+    finding = kit.only(kit.train(faulty, select=[RULE]), RULE)
     assert kit.outcome(faulty) == expected
     assert (finding.severity, finding.step, finding.count) == ("warning", 1, 6)
     assert finding.location.endswith(kit.line_of(collator, "# write"))
 
 
 @pytest.mark.parametrize("collator", [classic, random_prompt])
-def test_a_collator_with_state_of_its_own_is_called_once_a_batch(tmp_path, collator):
+def test_a_collator_with_state_is_called_once_for_each_batch(tmp_path, collator):
     def run(correct):
         rng = random.Random(1)
         built = kit.trainer(tmp_path, collator=lambda rows: collator(rng.sample(rows, len(rows)), correct))
@@ -220,7 +222,7 @@ def test_an_alias_inside_compute_loss(tmp_path, cls):
     with pytest.raises((IndexError, RuntimeError)):
         build(False).train()
     fixed = build(True)
-    assert kit.loud(kit.train(fixed)) == []
+    kit.quiet(kit.train(fixed), RULE)
     expected = kit.outcome(fixed)
     faulty = build(False)
     finding = kit.only(kit.train(faulty), RULE)
@@ -235,7 +237,7 @@ def test_corrupting_the_inputs_in_compute_loss_is_left_alone(tmp_path):
             inputs["input_ids"][:, 2] = MASK
             return model(**inputs).loss
 
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, cls=Corrupts))
+    kit.quiet(kit.assert_unchanged(lambda: kit.trainer(tmp_path, cls=Corrupts)), RULE)
 
 
 def test_ignoring_the_rule_keeps_the_repair(tmp_path):

@@ -9,6 +9,9 @@ import trainguard
 from tests import kit
 from tests.kit import VOCAB
 
+IDS, POSITIONS, TYPES = "token-id-out-of-range", "position-out-of-range", "token-type-out-of-range"
+LABELS, SHAPES, TOKENIZER = "label-out-of-range", "batch-shape-mismatch", "tokenizer-exceeds-embedding"
+
 
 def caught(build, rule):
     """The fault crashes an unguarded run, and preflight and the live guard name the same rows."""
@@ -23,9 +26,15 @@ def caught(build, rule):
     return finding
 
 
-def quiet(build):
-    assert kit.loud(trainguard.check(build())) == []
-    kit.assert_unchanged(build)
+def reports(build):
+    """Of a check, and of a guarded run that equals the unguarded one."""
+    return trainguard.check(build()), kit.assert_unchanged(build)
+
+
+def assert_passes(build, *rules):
+    for report in reports(build):
+        for rule in rules:
+            kit.quiet(report, rule)
 
 
 def with_id(value, row=11):
@@ -41,7 +50,7 @@ def lora():
 @pytest.mark.parametrize("net", [kit.model, kit.PlainLM, lora])
 @pytest.mark.parametrize(("value", "cause"), [(VOCAB, "another model's tokenizer"), (-7, "negative")])
 def test_a_bad_id_is_named(tmp_path, net, value, cause):
-    finding = caught(lambda: kit.trainer(tmp_path, net(), with_id(value)), "token-id-out-of-range")
+    finding = caught(lambda: kit.trainer(tmp_path, net(), with_id(value)), IDS)
     assert (finding.rows, finding.evidence["id"], finding.evidence["position"]) == ((11,), value, 3)
     assert cause in finding.message
 
@@ -51,7 +60,7 @@ def test_minus_100_as_padding(tmp_path):
         labels = kit.collate(rows)["labels"]
         return {"input_ids": labels.clone(), "labels": labels}
 
-    assert "pad_token_id" in caught(lambda: kit.trainer(tmp_path, collator=collator), "token-id-out-of-range").fix
+    assert "pad_token_id" in caught(lambda: kit.trainer(tmp_path, collator=collator), IDS).fix
 
 
 def test_an_added_token_and_the_resize_that_fixes_it(tmp_path):
@@ -61,11 +70,11 @@ def test_an_added_token_and_the_resize_that_fixes_it(tmp_path):
     def build(rows=VOCAB):
         return kit.trainer(tmp_path, kit.model(vocab_size=rows), with_id(VOCAB), processing_class=tokenizer)
 
-    finding = caught(build, "token-id-out-of-range")
+    finding = caught(build, IDS)
     assert "'<tool>'" in finding.message
     assert "not resized" in finding.message
-    assert "'<tool>'" in kit.only(trainguard.check(build()), "tokenizer-exceeds-embedding").message
-    quiet(lambda: build(VOCAB + 8))
+    assert "'<tool>'" in kit.only(trainguard.check(build()), TOKENIZER).message
+    assert_passes(lambda: build(VOCAB + 8), IDS, TOKENIZER)
 
 
 def test_a_placeholder_that_is_swapped_out_hides_no_other_id(tmp_path):
@@ -82,14 +91,14 @@ def test_a_placeholder_that_is_swapped_out_hides_no_other_id(tmp_path):
             row["input_ids"][0] = VOCAB + 5
         return kit.trainer(tmp_path, Swaps(kit.model().config), data)
 
-    quiet(build)
-    assert caught(lambda: build(VOCAB + 1), "token-id-out-of-range").evidence["id"] == VOCAB + 1
+    assert_passes(build, IDS)
+    assert caught(lambda: build(VOCAB + 1), IDS).evidence["id"] == VOCAB + 1
 
 
-def test_the_models_own_placeholder_may_exceed_the_table(tmp_path):
+def test_the_models_image_placeholder_may_exceed_the_embedding(tmp_path):
     tokenizer = kit.tokenizer()
     tokenizer.add_tokens(["<image>"])
-    quiet(lambda: kit.trainer(tmp_path, kit.model(image_token_id=VOCAB), processing_class=tokenizer))
+    assert_passes(lambda: kit.trainer(tmp_path, kit.model(image_token_id=VOCAB), processing_class=tokenizer), TOKENIZER)
 
 
 def test_seq2seq_labels_become_decoder_inputs(tmp_path):
@@ -100,9 +109,9 @@ def test_seq2seq_labels_become_decoder_inputs(tmp_path):
         net = kit.model("t5", hf.AutoModelForSeq2SeqLM)
         return kit.trainer(tmp_path, net, data, hf.DataCollatorForSeq2Seq(kit.tokenizer()))
 
-    finding = caught(lambda: build(VOCAB), "token-id-out-of-range")
+    finding = caught(lambda: build(VOCAB), IDS)
     assert (finding.rows, finding.evidence["column"]) == ((11,), "labels")
-    quiet(lambda: build(9))
+    assert_passes(lambda: build(9), IDS)
 
 
 def prompt_tuned():
@@ -121,27 +130,29 @@ def prompt_tuned():
         (kit.PlainLM, 24),
     ],
 )
-def test_one_token_more_than_the_position_table_holds(tmp_path, net, room):
+def test_one_token_more_than_the_position_embedding_allows(tmp_path, net, room):
     def build(length):
         data = kit.rows()
         data[11] = kit.rows(1, length, length)[0]
         return kit.trainer(tmp_path, net(), data)
 
-    finding = caught(lambda: build(room + 1), "position-out-of-range")
+    finding = caught(lambda: build(room + 1), POSITIONS)
     assert finding.rows == (11,)
     assert f"max_length={room}" in finding.fix
-    quiet(lambda: build(room))
+    assert_passes(lambda: build(room), POSITIONS)
 
 
 def test_rotary_and_restarting_positions_have_no_limit(tmp_path):
-    quiet(lambda: kit.trainer(tmp_path, kit.model(max_position_embeddings=8)))
+    assert_passes(lambda: kit.trainer(tmp_path, kit.model(max_position_embeddings=8)), POSITIONS)
     flatten = hf.DataCollatorWithFlattening()
-    report = kit.train(kit.trainer(tmp_path, kit.model("gpt2", n_positions=12), collator=flatten))
-    assert "position-out-of-range" not in kit.loud(report)
+    report = kit.train(kit.trainer(tmp_path, kit.model("gpt2", n_positions=12), collator=flatten), select=[POSITIONS])
+    kit.quiet(report, POSITIONS)
 
 
 def test_a_row_is_found_in_a_flattened_batch(tmp_path):
-    finding = kit.stopped(kit.trainer(tmp_path, data=with_id(VOCAB), collator=hf.DataCollatorWithFlattening()))
+    finding = kit.stopped(
+        kit.trainer(tmp_path, data=with_id(VOCAB), collator=hf.DataCollatorWithFlattening()), select=[IDS]
+    )
     assert (finding.rows, finding.evidence["position"]) == ((11,), 3)
 
 
@@ -153,9 +164,9 @@ def test_token_types(tmp_path):
     def build(kind, **config):
         return kit.trainer(tmp_path, kit.model(kind, is_decoder=True, **config), with_id(4), collator)
 
-    assert caught(lambda: build("bert"), "token-type-out-of-range").rows == (11,)
-    quiet(lambda: build("bert", type_vocab_size=3))
-    quiet(lambda: build("gpt2"))
+    assert caught(lambda: build("bert"), TYPES).rows == (11,)
+    assert_passes(lambda: build("bert", type_vocab_size=3), TYPES)
+    assert_passes(lambda: build("gpt2"), TYPES)
 
 
 def classifier(folder, label, others=lambda i: i % 2, cls=hf.Trainer, **config):
@@ -166,7 +177,7 @@ def classifier(folder, label, others=lambda i: i % 2, cls=hf.Trainer, **config):
 
 @pytest.mark.parametrize(("label", "fix"), [(2, "num_labels=3"), (-1, "-100")])
 def test_a_class_beyond_the_head(tmp_path, label, fix):
-    finding = caught(lambda: classifier(tmp_path, label), "label-out-of-range")
+    finding = caught(lambda: classifier(tmp_path, label), LABELS)
     assert finding.rows == (11,)
     assert fix in finding.fix
 
@@ -177,11 +188,22 @@ def test_labels_that_only_look_out_of_range(tmp_path):
             labels = inputs.pop("labels")
             return torch.nn.functional.cross_entropy(model(**inputs).logits, labels.clamp(max=1))
 
-    quiet(lambda: classifier(tmp_path, 2, num_labels=3))
-    quiet(lambda: classifier(tmp_path, -100))
-    quiet(lambda: classifier(tmp_path, 7.5, float, num_labels=1))
-    quiet(lambda: classifier(tmp_path, [1.0, 1.0], lambda i: [0.0, 1.0], problem_type="multi_label_classification"))
-    quiet(lambda: classifier(tmp_path, 9, cls=Remaps))
+    assert_passes(lambda: classifier(tmp_path, 2, num_labels=3), LABELS)
+    assert_passes(lambda: classifier(tmp_path, -100), LABELS)
+    assert_passes(lambda: classifier(tmp_path, 9, cls=Remaps), LABELS)
+
+
+@pytest.mark.parametrize(
+    ("label", "others", "config"),
+    [
+        (7.5, float, {"num_labels": 1}),
+        ([1.0, 1.0], lambda i: [0.0, 1.0], {"problem_type": "multi_label_classification"}),
+    ],
+)
+def test_float_labels_have_no_range(tmp_path, label, others, config):
+    for report in reports(lambda: classifier(tmp_path, label, others, **config)):
+        assert kit.loud(report) == []
+        assert "integer labels" in {entry.rule: entry.reason for entry in report.not_applicable}[LABELS]
 
 
 @pytest.mark.parametrize("net", [kit.model, kit.PlainLM])
@@ -196,7 +218,7 @@ def test_shapes_that_disagree(tmp_path, net, damage):
     def build():
         return kit.trainer(tmp_path, net(), collator=lambda rows: damage(kit.collate(rows)))
 
-    caught(build, "batch-shape-mismatch")
+    caught(build, SHAPES)
 
 
 def test_a_handled_exception_is_left_out_of_the_message(tmp_path):
@@ -234,7 +256,48 @@ def test_shapes_that_only_look_wrong(tmp_path):
         batch = {key: value.view(2, 2, -1) for key, value in kit.padded(rows).items()}
         return {**batch, "labels": torch.tensor([0, 1])}
 
-    quiet(lambda: kit.trainer(tmp_path, collator=four_dimensional))
-    quiet(
-        lambda: kit.trainer(tmp_path, kit.model("bert", hf.AutoModelForMultipleChoice, num_labels=1), collator=choices)
+    assert_passes(lambda: kit.trainer(tmp_path, collator=four_dimensional), SHAPES)
+    assert_passes(
+        lambda: kit.trainer(tmp_path, kit.model("bert", hf.AutoModelForMultipleChoice, num_labels=1), collator=choices),
+        SHAPES,
     )
+
+
+def with_token_types(folder, faulty):
+    def collator(rows):
+        batch = kit.collate(rows)
+        return {**batch, "token_type_ids": torch.full_like(batch["input_ids"], 2 * faulty)}
+
+    return kit.trainer(folder, kit.model("bert", is_decoder=True), collator=collator)
+
+
+def with_short_labels(folder, faulty):
+    return kit.trainer(
+        folder, collator=lambda rows: (batch := kit.collate(rows)) | {"labels": batch["labels"][:, faulty:]}
+    )
+
+
+BUILDERS = {
+    IDS: lambda folder, faulty: kit.trainer(folder, data=with_id(VOCAB - 1 + faulty)),
+    POSITIONS: lambda folder, faulty: kit.trainer(folder, kit.PlainLM(), kit.rows(4, 24 + faulty, 24 + faulty)),
+    TYPES: with_token_types,
+    LABELS: lambda folder, faulty: classifier(folder, 1 + faulty),
+    SHAPES: with_short_labels,
+    TOKENIZER: lambda folder, faulty: kit.trainer(
+        folder,
+        kit.model(vocab_size=VOCAB - faulty),
+        [{"input_ids": [5, 6, 7, 2]}] * 4,
+        processing_class=kit.tokenizer(),
+    ),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("rule", BUILDERS)
+def test_each_rule_fires_alone_and_is_quiet_after_the_fix(tmp_path, rule):
+    faulty, fixed = (BUILDERS[rule](tmp_path, each) for each in (1, 0))
+    finding = (
+        kit.only(kit.train(faulty, select=[rule]), rule) if rule == TOKENIZER else kit.stopped(faulty, select=[rule])
+    )
+    assert finding.rule == rule
+    kit.quiet(kit.train(fixed, select=[rule]), rule)

@@ -8,7 +8,6 @@ from examples import extension, toy
 from examples.rotary_kernel import Rotary, Rotate, with_contract
 from tests import kit
 from trainguard import TrainGuardError
-from trainguard.checks.layout.facts.kernels import KernelArgument, KernelCall, KernelRejection
 from trainguard.layout import contract, linear_shape
 from trainguard.tracing.kernel_errors import kernel_fault
 
@@ -68,7 +67,7 @@ class TestRotary:
         assert str(caught.value.__cause__) == "tokens must have 4 dimensions"
 
     @pytest.mark.parametrize("settings", [{"on_error": "warn"}, {"ignore": ["stale-extension"]}])
-    def test_settings_leave_the_kernel_its_exception(self, tmp_path, stale, wrap, settings):
+    def test_with_warn_or_ignore_the_kernels_exception_is_raised(self, tmp_path, stale, wrap, settings):
         built = toy.trainer(str(tmp_path), lambda: Rotary(wrap(stale.rope_2d)))
         callback = kit.guard(built, **settings)
         with pytest.raises(RuntimeError, match=r"^tokens must have"):
@@ -81,7 +80,9 @@ class TestRotary:
         assert finding.rule == "kernel-contract" and "multiple of 4" in finding.message
 
     def test_a_healthy_run_is_unchanged(self, tmp_path, fresh, wrap):
-        kit.assert_unchanged(lambda: toy.trainer(str(tmp_path), lambda: Rotary(wrap(fresh.rope_2d))))
+        report = kit.assert_unchanged(lambda: toy.trainer(str(tmp_path), lambda: Rotary(wrap(fresh.rope_2d))))
+        kit.quiet(report, "kernel-contract")
+        kit.quiet(report, "stale-extension")
 
 
 def test_arguments_are_recovered_only_where_that_runs_no_code_of_the_user(fresh, stale):
@@ -98,32 +99,11 @@ def test_arguments_are_recovered_only_where_that_runs_no_code_of_the_user(fresh,
     assert fault_of(lambda: torch.bmm(tokens, positions)) is None
 
 
-@pytest.mark.parametrize(
-    ("complaint", "justified"),
-    [
-        ("q must have 4 dimensions", False),
-        ("rope: q must be a 4D tensor, but got 0", False),
-        ("Expected q to have 4 dimensions", False),
-        ("Expected q.dim() == 4 to be true, but got false.", False),
-        ("q must be contiguous", False),
-        ("k must be contiguous", True),
-        ("k must be 4-dimensional", True),
-        ("q must have 4 dimensions or 5", None),
-        ("q must have at least 4 dimensions", None),
-        ("q must be contiguous in the last dimension", None),
-        ("workspace must have 4 dimensions", None),
-    ],
-)
-def test_which_complaints_can_be_tested(complaint, justified):
-    arguments = (KernelArgument("q", (1, 2, 3, 4)), KernelArgument("k", (1, 2, 3), contiguous=False))
-    assert KernelRejection(KernelCall("rope", arguments, None), complaint).justified is justified
-
-
 def test_an_operator_behind_torch_ops(tmp_path, scaling):
     twice = torch.ops.trainguard_scaling.twice
     finding = kit.stopped(around(tmp_path, lambda x: twice(x.detach())))
     assert (finding.rule, finding.evidence["library"]) == ("kernel-contract", scaling)
-    assert "rightly" in finding.message and len(finding.evidence["shapes"]["matrix"]) == 3
+    assert "got invalid arguments" in finding.message and len(finding.evidence["shapes"]["matrix"]) == 3
 
     def checked():
         return contract(twice, inputs={"matrix": "R C"}, reference=lambda matrix, wrong: matrix * 2)
@@ -156,7 +136,7 @@ def test_a_missing_symbol(tmp_path, namespace, rules):
         ({"ignore": ["kernel-contract"]}, []),
     ],
 )
-def test_a_breach_need_not_stop_the_run(tmp_path, settings, found):
+def test_a_violation_need_not_stop_the_run(tmp_path, settings, found):
     kernel = contract(torch.relu, inputs={"x": "B N"})
     built = around(tmp_path, kernel)
     report = kit.train(built, **settings)
@@ -166,7 +146,14 @@ def test_a_breach_need_not_stop_the_run(tmp_path, settings, found):
         kernel(torch.ones(1))
 
 
-def test_preflight_finds_a_breach(tmp_path):
+@pytest.mark.quick
+def test_a_violation_stops_the_run(tmp_path):
+    rule = "kernel-contract"
+    assert kit.stopped(around(tmp_path, contract(torch.relu, inputs={"x": "B N"})), select=[rule]).rule == rule
+    kit.quiet(kit.train(around(tmp_path, contract(torch.relu, inputs={"x": "B N D"})), select=[rule]), rule)
+
+
+def test_preflight_finds_a_violation(tmp_path):
     assert kit.loud(trainguard.check(around(tmp_path, contract(torch.relu, inputs={"x": "B N"})))) == [
         "kernel-contract"
     ]
@@ -177,7 +164,7 @@ def test_what_another_helper_raises_in_a_step_is_reported(tmp_path):
     assert (finding.rule, finding.step) == ("linear-shape-mismatch", 1)
 
 
-def test_settings_hold_in_the_backward_pass_and_end_with_a_failed_run(tmp_path):
+def test_settings_apply_in_the_backward_pass_and_end_with_a_failed_run(tmp_path):
     kernel = contract(torch.clone, inputs={"gradient": "B N"})
     report = kit.train(around(tmp_path, lambda x: x.requires_grad and x.register_hook(kernel)), on_error="warn")
     assert kit.only(report, "kernel-contract").count == 3

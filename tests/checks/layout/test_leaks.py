@@ -17,7 +17,8 @@ from tests import kit
 from trainguard.compat.transformers_ import weightless
 from trainguard.probes.tiny_model import tiny_model
 
-RULES = {"future-token-leak", "cross-row-leak", "packed-sample-leak", "padding-leak"}
+FUTURE, ROWS, PACKED, PADDING = "future-token-leak", "cross-row-leak", "packed-sample-leak", "padding-leak"
+RULES = {FUTURE, ROWS, PACKED, PADDING}
 
 
 class Attend(nn.Module):
@@ -64,13 +65,20 @@ def left(features):
 
 
 def report(folder, net, collator=kit.collate, data=None, args=None, **kwargs):
-    result = kit.train(kit.trainer(folder, net, data, collator, args={"max_steps": 2, **(args or {})}, **kwargs))
+    built = kit.trainer(folder, net, data, collator, args={"max_steps": 2, **(args or {})}, **kwargs)
+    result = kit.train(built, select=[*RULES, "reshape-mixes-axes"])
     assert [entry for entry in result.skipped if entry.rule in RULES] == []
     return result
 
 
 def leaks(result):
     return [(finding.rule, finding.location) for finding in result.findings if finding.rule in RULES]
+
+
+def assert_no_leak(result, *checked, not_applicable=None):
+    assert leaks(result) == []
+    assert set(checked) <= set(result.checked)
+    assert not_applicable is None or not_applicable in {entry.rule for entry in result.not_applicable}
 
 
 def moves(net, batch, changed, watched):
@@ -89,15 +97,15 @@ def moves(net, batch, changed, watched):
         ("unmasked", "padding-leak", (0, 0), (0, -1)),
     ],
 )
-@pytest.mark.parametrize("checkpointed", [False, True])
-def test_fault_harm_and_fix(tmp_path, fault, rule, changed, watched, checkpointed):
+@pytest.mark.parametrize("checkpointed", [pytest.param(False, marks=pytest.mark.quick), True])
+def test_a_real_leak_is_found_and_the_fixed_model_is_quiet(tmp_path, fault, rule, changed, watched, checkpointed):
     batch = left([{"input_ids": [10, 11, 12, 13]}, {"input_ids": [20, 21, 22, 23, 24, 25]}])
     assert moves(LM(fault), batch, changed, watched)
     assert not moves(LM(), batch, changed, watched)
     result = report(tmp_path, LM(fault, checkpointed=checkpointed), left)
     assert leaks(result) == [(rule, "blocks.1")]
     assert "blocks.1 (Attend)" in kit.only(result, rule).message
-    assert leaks(report(tmp_path, LM(checkpointed=checkpointed), left)) == []
+    assert_no_leak(report(tmp_path, LM(checkpointed=checkpointed), left), FUTURE, ROWS, PADDING)
 
 
 def test_preflight_finds_it_too_and_leaves_no_gradient(tmp_path):
@@ -110,7 +118,7 @@ def test_preflight_finds_it_too_and_leaves_no_gradient(tmp_path):
     assert all(parameter.grad is None for parameter in built.model.parameters())
 
 
-def test_rows_that_a_table_rescales_stay_as_they_are(tmp_path):
+def test_an_embedding_with_max_norm_is_not_changed_by_the_probe(tmp_path):
     built = kit.trainer(tmp_path, LM())
     built.model.words.max_norm = 1.0
     before = kit.outcome(built)
@@ -137,7 +145,9 @@ def test_an_encoder_under_a_causal_head(tmp_path, variant, is_decoder):
     elif variant == "prompt":
         net = get_peft_model(net, PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
     args = {"bf16": variant == "bf16", "gradient_checkpointing": variant == "checkpointing"}
-    found = [(rule, place.partition("bert.")[2]) for rule, place in leaks(report(tmp_path, net, args=args))]
+    result = report(tmp_path, net, args=args)
+    assert FUTURE in result.checked
+    found = [(rule, place.partition("bert.")[2]) for rule, place in leaks(result)]
     assert found == ([] if is_decoder else [("future-token-leak", "encoder.layer.0.attention.self")])
 
 
@@ -145,14 +155,14 @@ def test_a_decoder_that_sees_ahead(tmp_path):
     data = [{**a, "labels": b["input_ids"]} for a, b in zip(kit.rows(), kit.rows(seed=1), strict=True)]
     net = kit.model("t5", hf.AutoModelForSeq2SeqLM)
     collator = hf.DataCollatorForSeq2Seq(kit.tokenizer(), net)
-    assert leaks(report(tmp_path, net, collator, data)) == []
+    assert_no_leak(report(tmp_path, net, collator, data), FUTURE)
     net.decoder.block[0].layer[2].register_forward_hook(lambda module, args, x: x + x.mean(1, keepdim=True))
     assert leaks(report(tmp_path, net, collator, data)) == [("future-token-leak", "decoder.block.0.layer.2")]
 
 
 def test_a_masked_model_may_look_ahead(tmp_path):
     collator = hf.DataCollatorForLanguageModeling(kit.tokenizer(), mlm_probability=0.4)
-    assert leaks(report(tmp_path, kit.model("bert", hf.AutoModelForMaskedLM), collator)) == []
+    assert_no_leak(report(tmp_path, kit.model("bert", hf.AutoModelForMaskedLM), collator), ROWS, not_applicable=FUTURE)
 
 
 class Prefix(LM):
@@ -176,7 +186,7 @@ def test_a_bidirectional_prefix(tmp_path, mark):
             batch["labels"][:, :8] = -100
         return batch
 
-    assert leaks(report(tmp_path, LM() if mark == "4-D mask" else Prefix(), collate, kit.rows(16, 12, 12))) == []
+    assert_no_leak(report(tmp_path, LM() if mark == "4-D mask" else Prefix(), collate, kit.rows(16, 12, 12)), FUTURE)
 
 
 class Normed(nn.BatchNorm1d):
@@ -204,7 +214,7 @@ class Fourier(nn.Module):
 
 @pytest.mark.parametrize("extra", [Normed(16), Normed(16, track_running_stats=False), Capacity(16, 2), Fourier()])
 def test_layers_that_only_seem_to_leak(tmp_path, extra):
-    assert leaks(report(tmp_path, LM(extra=extra))) == []
+    assert_no_leak(report(tmp_path, LM(extra=extra)), FUTURE, ROWS)
 
 
 class Similarity(LM):
@@ -215,18 +225,26 @@ class Similarity(LM):
 
 
 def test_a_similarity_matrix(tmp_path):
-    assert leaks(report(tmp_path, Similarity())) == []
+    assert_no_leak(report(tmp_path, Similarity()), ROWS)
 
 
 def test_padding_that_does_no_harm(tmp_path):
-    assert leaks(report(tmp_path, LM("unmasked"))) == []
-    assert leaks(report(tmp_path, LM("unmasked"), left, kit.rows(16, 8, 8))) == []
+    assert_no_leak(report(tmp_path, LM("unmasked")), PADDING)
+    assert_no_leak(report(tmp_path, LM("unmasked"), left, kit.rows(16, 8, 8)), not_applicable=PADDING)
 
 
 @kit.needs_transformers_5  # Before it, FNet refuses an attention mask.
 def test_a_model_that_takes_no_mask_is_not_judged_on_padding(tmp_path):
     masked = hf.DataCollatorForLanguageModeling(kit.tokenizer(), mlm_probability=0.4)
-    assert leaks(report(tmp_path, kit.model("fnet", hf.AutoModelForMaskedLM), masked)) == []
+    assert_no_leak(report(tmp_path, kit.model("fnet", hf.AutoModelForMaskedLM), masked), not_applicable=PADDING)
+
+
+def test_no_probe_is_called_not_applicable_if_no_batch_could_be_probed(tmp_path):
+    built = kit.trainer(tmp_path, data=[{"input_ids": [5, 6, 999, 2]}] * 4)
+    guard = trainguard.attach(built, select=[*RULES, "token-id-out-of-range"])
+    with pytest.raises(trainguard.TrainGuardError):
+        built.train()
+    assert {entry.rule for entry in guard.report.skipped} >= RULES
 
 
 def test_the_padding_probe_waits_for_padding(tmp_path):
@@ -242,23 +260,25 @@ def flattening(*, mask=False, **options):
     return collate
 
 
-def test_a_mask_of_ones_hides_the_borders(tmp_path):
+@pytest.mark.quick
+def test_a_mask_of_ones_hides_the_boundaries(tmp_path):
     pair = [{"input_ids": [10, 11, 12]}, {"input_ids": [20, 21, 22]}]
     for mask in (True, False):
         net = kit.model(use_cache=False)
         assert moves(net, flattening(mask=mask)(pair), (0, 1), (0, -1)) == mask
         result = report(tmp_path, net, flattening(mask=mask, return_flash_attn_kwargs=True))
         assert leaks(result) == ([("packed-sample-leak", "model.layers.0.self_attn")] if mask else [])
+        assert PACKED in result.checked
         assert not mask or "2-D attention_mask" in kit.only(result, "packed-sample-leak").fix
 
 
-def test_borders_that_only_flash_attention_reads(tmp_path):
+def test_boundaries_that_only_flash_attention_reads(tmp_path):
     result = report(tmp_path, kit.model(), flattening(return_position_ids=False, return_flash_attn_kwargs=True))
     assert kit.only(result, "packed-sample-leak").evidence["marked_by"] == "cu_seq_lens_q"
 
 
-def test_concatenation_without_borders(tmp_path):
-    assert leaks(report(tmp_path, kit.model(), flattening(return_position_ids=False))) == []
+def test_concatenation_without_boundaries(tmp_path):
+    assert_no_leak(report(tmp_path, kit.model(), flattening(return_position_ids=False)), not_applicable=PACKED)
 
 
 @pytest.mark.parametrize("is_decoder", [False, True])
@@ -271,6 +291,7 @@ def test_sft_with_its_fused_head(tmp_path, is_decoder):
     )
     result = kit.train(built)
     assert [entry for entry in result.skipped if entry.rule in RULES] == []
+    assert FUTURE in result.checked
     assert [rule for rule, _ in leaks(result)] == ([] if is_decoder else ["future-token-leak"])
 
 
@@ -278,14 +299,14 @@ def without_weights(folder, net):
     return kit.trainer(folder, net, cls=weightless.for_checking(hf.Trainer))
 
 
-def test_a_model_without_weights_is_judged_by_its_twin(tmp_path):
+def test_a_model_without_weights_is_probed_as_a_tiny_model(tmp_path):
     net = weightless.model(hf.AutoModelForCausalLM, hf.BertConfig(vocab_size=kit.VOCAB))
     finding = kit.only(trainguard.check(without_weights(tmp_path, net)), "future-token-leak")
     assert (finding.location, finding.evidence["twin"]) == ("bert.encoder.layer.0.attention.self", True)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3", "mixtral", "gemma2", "phi3", "opt", "gpt_neox"])
-def test_twins_of_full_size_models_run(kind):
+def test_tiny_versions_of_full_size_models_run(kind):
     net = weightless.model(hf.AutoModelForCausalLM, hf.AutoConfig.for_model(kind, vocab_size=64, pad_token_id=0))
     config = net.config.to_dict()
     tiny = tiny_model(net, torch.device("cpu"))
@@ -294,7 +315,7 @@ def test_twins_of_full_size_models_run(kind):
     assert tiny.num_parameters() < 1_000_000
 
 
-def test_no_twin_stands_in_for_a_model_that_was_edited(tmp_path):
+def test_an_edited_model_has_no_tiny_version(tmp_path):
     net = weightless.model(hf.AutoModelForCausalLM, kit.model().config)
     net.model.norm = Fourier()
     skipped = {entry.rule: entry.reason for entry in trainguard.check(without_weights(tmp_path, net)).skipped}
@@ -309,9 +330,9 @@ class Shrinking(nn.Linear):
         return super().forward(x)
 
 
-def test_weights_that_a_layer_writes_are_put_back(tmp_path):
+def test_a_layer_that_writes_to_its_weights_trains_unchanged(tmp_path):
     net = LM(extra=Shrinking(16, 16))
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, copy.deepcopy(net)))
+    kit.quiet(kit.assert_unchanged(lambda: kit.trainer(tmp_path, copy.deepcopy(net))), FUTURE)
 
 
 def test_reversible_layers_leave_no_gradient(tmp_path):
@@ -321,7 +342,7 @@ def test_reversible_layers_leave_no_gradient(tmp_path):
     )
     result = trainguard.check(built)
     assert all(weight.grad is None and weight.requires_grad for weight in built.model.parameters())
-    assert leaks(result) == []
+    assert_no_leak(result, FUTURE)
 
 
 class Windowed(LM):
@@ -331,5 +352,5 @@ class Windowed(LM):
 
 
 def test_a_model_that_pads_its_own_input(tmp_path):
-    assert leaks(report(tmp_path, Windowed())) == []
+    assert_no_leak(report(tmp_path, Windowed()), FUTURE)
     assert [rule for rule, _ in leaks(report(tmp_path, Windowed("acausal")))] == ["future-token-leak"]

@@ -21,6 +21,12 @@ def test_grouped_query_view(tmp_path, mode):
     assert finding.evidence["origin"]["location"].endswith(kit.line_of(kit.Mixer.forward, ".split("))
 
 
+@pytest.mark.quick
+def test_the_view_stops_the_run_and_reshape_fixes_it(tmp_path):
+    assert kit.stopped(kit.trainer(tmp_path, kit.PlainLM(merge="view")), select=[RULE]).rule == RULE
+    kit.quiet(kit.train(kit.trainer(tmp_path, kit.PlainLM()), select=[RULE]), RULE)
+
+
 def test_without_the_guard_it_crashes(tmp_path):
     with pytest.raises(RuntimeError, match="view size is not compatible"):
         kit.trainer(tmp_path, kit.PlainLM(merge="view")).train()
@@ -32,6 +38,7 @@ def test_legal_reshapes_of_an_unknown_model_are_counted_on_every_step(tmp_path, 
         report = kit.assert_unchanged(
             lambda: kit.trainer(tmp_path, kit.PlainLM(groups, merge), args={"max_steps": steps})
         )
+        kit.quiet(report, RULE)
         return report.coverage.attention_reshapes
 
     assert (reshapes(1), reshapes(5)) == (3, 15)
@@ -56,4 +63,4 @@ def test_a_failure_that_the_model_catches(tmp_path):
             except RuntimeError:
                 return super().forward(input_ids, labels=labels)
 
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, Careful()))
+    kit.quiet(kit.assert_unchanged(lambda: kit.trainer(tmp_path, Careful())), RULE)

@@ -13,6 +13,7 @@ import trainguard
 from tests import kit
 from trainguard import layout
 
+LINEAR, DECLARED = "linear-shape-mismatch", "declared-shape-mismatch"
 calls = []
 
 
@@ -53,7 +54,7 @@ def broken(x):
 
 
 WRONG = {
-    "rank 2 is declared": operator("rank", torch.empty_like),
+    "3 dimensions, not 2": operator("rank", torch.empty_like),
     "dimension 0 has size 2, not 3": operator("size", lambda x: x.new_empty(3, *x.shape)),
 }
 RIGHT = {
@@ -66,19 +67,25 @@ library = torch.library.Library("shapes", "FRAGMENT")
 library.define("meta(Tensor x) -> Tensor")
 library.impl("meta", lambda x: x.sum(0), "CPU")
 library.impl("meta", lambda x: x.sum(0, keepdim=True), "Meta")
-WRONG["rank 2 is declared and the real rank is 1"] = lambda x, weight, bias: torch.ops.shapes.meta(x) * weight
+WRONG["1 dimension, not 2"] = lambda x, weight, bias: torch.ops.shapes.meta(x) * weight
 
 
 @pytest.mark.parametrize("text", WRONG)
 def test_a_wrong_declaration_harms_no_eager_run_and_is_a_warning(tmp_path, text):
-    finding = kit.only(kit.train(build(tmp_path, WRONG[text])), "declared-shape-mismatch")
+    finding = kit.only(kit.train(build(tmp_path, WRONG[text]), select=[DECLARED]), DECLARED)
     assert (finding.severity, finding.step) == ("warning", 1)
     assert text in finding.message and "test_operator_shapes.py" in finding.location
     assert kit.loud(trainguard.check(build(tmp_path, WRONG[text]))) == ["declared-shape-mismatch"]
 
 
+@pytest.mark.quick
+def test_a_fake_kernel_is_compared_with_the_real_result(tmp_path):
+    assert kit.loud(kit.train(build(tmp_path, WRONG["3 dimensions, not 2"]), select=[DECLARED])) == [DECLARED]
+    kit.quiet(kit.train(build(tmp_path, RIGHT["right"]), select=[DECLARED]), DECLARED)
+
+
 @pytest.mark.parametrize("name", RIGHT)
-def test_other_operators_run_once_a_step_and_change_nothing(tmp_path, name):
+def test_other_operators_run_once_per_step_and_change_nothing(tmp_path, name):
     calls.clear()
     report = kit.assert_unchanged(lambda: build(tmp_path, RIGHT[name]))
     assert calls == [name] * 4
@@ -105,7 +112,7 @@ def test_without_weights_a_declaration_is_skipped(tmp_path):
     ("compute", "text"),
     [
         (lambda x, weight, bias: functional.linear(x, weight, bias), "not device axes"),
-        (lambda x, weight, bias: functional.linear(x, weight[0].t()), "has 3 features and the weight takes 4"),
+        (lambda x, weight, bias: functional.linear(x, weight[0].t()), "has 3 features but the weight expects 4"),
         (lambda x, weight, bias: functional.linear(x, weight[0], bias=bias[0, :3]), "should be (4,)"),
     ],
 )
@@ -114,17 +121,20 @@ def test_a_linear_that_does_not_fit_is_explained(tmp_path, compute, text):
         build(tmp_path, compute).train()
     finding = kit.stopped(build(tmp_path, compute))
     assert finding.rule == "linear-shape-mismatch" and text in finding.message
-    assert kit.only(trainguard.check(build(tmp_path, compute)), finding.rule).message == finding.message
+    assert kit.only(trainguard.check(build(tmp_path, compute), select=[LINEAR]), LINEAR).message == finding.message
 
 
+@pytest.mark.quick
 def test_a_bias_that_broadcasts_along_the_rows_is_a_warning(tmp_path):
     def compute(x, weight, bias):
         return functional.linear(x, weight[0], bias[0, :, None])
 
     net, x = Net(compute), torch.ones(4, 3)
     assert not torch.allclose(compute(x, net.weight, net.bias), functional.linear(x, net.weight[0], net.bias[0]))
-    finding = kit.only(kit.train(build(tmp_path, compute)), "linear-shape-mismatch")
+    finding = kit.only(kit.train(build(tmp_path, compute), select=[LINEAR]), LINEAR)
     assert finding.severity == "warning" and finding.location.endswith(kit.line_of(compute, "functional.linear"))
+    fixed = build(tmp_path, lambda x, weight, bias: functional.linear(x, weight[0], bias[0]))
+    kit.quiet(kit.train(fixed, select=[LINEAR]), LINEAR)
 
 
 def test_look_alikes_of_a_wrong_linear_are_quiet(tmp_path):
@@ -134,7 +144,7 @@ def test_look_alikes_of_a_wrong_linear_are_quiet(tmp_path):
         experts = sum(functional.linear(x, weight[i], bias[i]) for i in range(2)) + (x @ weight.mT).sum(0)
         return experts + functional.linear(x, weight[0], bias[:1]) + functional.linear(x, weight[0, 0])
 
-    kit.assert_unchanged(lambda: build(tmp_path, compute))
+    kit.quiet(kit.assert_unchanged(lambda: build(tmp_path, compute)), LINEAR)
 
 
 def test_a_wrong_dtype_is_not_blamed_on_shapes(tmp_path):
@@ -152,4 +162,4 @@ def test_a_librarys_wrong_declaration_is_a_note_only_in_a_compiled_run(tmp_path)
     built = build(tmp_path, compute)
     built.args.torch_compile = True
     finding = kit.only(trainguard.check(built), "declared-shape-mismatch")
-    assert finding.severity == "note" and "upgrade the library" in finding.fix
+    assert finding.severity == "note" and "Upgrade the library" in finding.fix

@@ -51,13 +51,15 @@ def test_a_missing_transpose_is_named_live_and_without_weights(tmp_path, style):
     assert kit.only(live, RULE).evidence["module"] == "mixer"
     weightless = kit.trainer(tmp_path, net(style))
     weightless.model.to("meta")
-    assert kit.only(trainguard.check(weightless), RULE).location == kit.only(live, RULE).location
+    assert kit.only(trainguard.check(weightless, select=[RULE]), RULE).location == kit.only(live, RULE).location
 
 
+@pytest.mark.quick
 def test_a_seed_that_a_module_keeps_is_not_taken_for_a_size(tmp_path):
     model = net("split")
     model.mixer.seed = math.prod(range(5, 48, 2))
-    assert kit.loud(kit.train(kit.trainer(tmp_path, model))) == [RULE]
+    assert kit.loud(kit.train(kit.trainer(tmp_path, model), select=[RULE])) == [RULE]
+    kit.quiet(kit.train(kit.trainer(tmp_path, net("right")), select=[RULE]), RULE)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_a_seed_that_a_module_keeps_is_not_taken_for_a_size(tmp_path):
 )
 def test_folded_heads_repeated_heads_experts_and_windows(tmp_path, build):
     report = kit.assert_unchanged(lambda: kit.trainer(tmp_path, build()))
-    assert RULE not in {entry.rule for entry in report.skipped}
+    kit.quiet(report, RULE)
 
 
 class Folds(Heads):
@@ -92,4 +94,4 @@ def test_a_view_that_only_a_batch_of_one_allows(tmp_path):
     latent = kit.only(kit.train(build("view", 1)), "noncontiguous-view")
     assert (latent.severity, "batch size is 1" in latent.message) == ("warning", True)
     assert kit.stopped(build("view", 2)).location == latent.location
-    assert kit.loud(kit.train(build("reshape", 1))) == []
+    kit.quiet(kit.train(build("reshape", 1)), "noncontiguous-view")

@@ -15,27 +15,27 @@ class AcceptedBatch:
 
 @dataclass(frozen=True)
 class Alias:
-    """Labels and inputs were the same memory."""
+    """The labels and the inputs shared memory."""
 
     labels: str
     inputs: str
     outcome: Literal["intact", "repaired", "rewritten", "untraced"]
-    """`rewritten`: other values were written too. `untraced`: the write could not be followed."""
+    """`rewritten`: values other than -100 were written too. `untraced`: the write could not be traced."""
     location: str | None
     rows: tuple[int, ...] = ()
     at_model: bool = False
-    """Seen in the ids that the model was called with, and not in a batch that the loss code could still change."""
+    """Whether it was seen in the model's arguments, instead of a batch that the loss code could still change."""
 
 
 @dataclass(frozen=True)
 class RowWrite:
-    """The collator changed rows that the data set keeps."""
+    """The collator modified rows that the dataset keeps in memory."""
 
     column: str | None
     location: str | None
     rows: tuple[int, ...] = ()
     restored: bool = True
-    """False where a value was too large to have been copied beforehand."""
+    """False if a value was too large to have been copied beforehand."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class ColumnFault:
 
 @dataclass(frozen=True)
 class BuildFailure:
-    """The data set or the collator raised."""
+    """The dataset or the collator raised an exception."""
 
     stage: Literal["data set", "collator"]
     error: str
@@ -58,4 +58,4 @@ class BuildFailure:
 
 @dataclass(frozen=True)
 class EmptyData:
-    """A split without a single row."""
+    """A split has no rows."""

@@ -1,1 +1,1 @@
-"""Tensors whose strides or axes are not what the code takes them for."""
+"""Tensors whose strides, shapes or axes differ from what the code assumes."""

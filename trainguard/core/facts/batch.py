@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 IGNORE = -100
-"""The label that PyTorch's and Transformers' losses leave out."""
+"""The label that PyTorch's and Transformers' losses ignore."""
 
 
 Role = Literal["ids", "labels", "indices", "other"]
 
 
-_OF_ONE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+_PER_TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
 def is_ids_key(key: str) -> bool:
@@ -41,21 +41,21 @@ class Batch:
     values: Mapping[str, Any] = field(repr=False)
     """The tensors by key; the integer and boolean ones are in CPU memory."""
     rows: tuple[int, ...] = ()
-    """The data set's rows, where they are known."""
+    """The row numbers in the dataset, if they are known."""
     offsets: tuple[int, ...] = ()
     """Where each of those rows starts, if the batch is a single flattened row."""
     number: int = 0
-    """Its place among the run's training batches, from 1."""
+    """Its index among the run's training batches, starting at 1."""
     sampled: bool = True
     """Whether the checks that are too slow for every batch get this one."""
     shortens_logits: bool = False
-    """It has a `logits_to_keep`, so its labels may be shorter than its ids. Only set for the batch rules."""
+    """Whether it has `logits_to_keep`, so its labels may be shorter than its ids. Only set for the batch rules."""
 
     def array(self, key: str) -> np.ndarray:
         return np.from_dlpack(self.values[key])
 
     def mask(self, key: str) -> np.ndarray:
-        """A mask of any dtype, as booleans. An additive one, which has negative values, is 0 on the tokens it keeps."""
+        """A mask of any dtype, as booleans. An additive mask has negative values, and is 0 on the tokens it keeps."""
         if self.columns[key].integer:
             return self.array(key) != 0
         values = self.values[key].detach().cpu()
@@ -64,7 +64,7 @@ class Batch:
 
     def prefix(self, key: str | None) -> str:
         """`anchor_` for `anchor_attention_mask`, if there is an `anchor_input_ids`. Empty for any other column."""
-        prefixes = (key.removesuffix(name) for name in _OF_ONE_TEXT if key and key.endswith(name))
+        prefixes = (key.removesuffix(name) for name in _PER_TEXT_KEYS if key and key.endswith(name))
         return next((prefix for prefix in prefixes if f"{prefix}input_ids" in self.columns), "")
 
     def unprefixed(self, key: str) -> str:
@@ -81,7 +81,7 @@ class Batch:
         return found
 
     def rows_at(self, key: str, where: np.ndarray) -> tuple[int, ...]:
-        """The data set's rows behind the true entries of `where`, a mask over the column or over its first axis."""
+        """The dataset rows for the true entries of `where`, a mask over the column or over its first axis."""
         size = self.columns[key].shape[0] if self.columns[key].shape else 0
         if size == 1 and self.offsets and where.ndim == 2:
             owners = np.searchsorted(self.offsets, np.flatnonzero(where), side="right") - 1

@@ -7,9 +7,9 @@ from trainguard.core.facts.batch import Batch
 
 @dataclass(frozen=True)
 class Crash:
-    """The model or the loss raised, and no index or view explains it."""
+    """The model or the loss raised an exception that no bad index or illegal view explains."""
 
     error: str
     batch: Batch
     earlier: tuple[str, ...] = ()
-    """The exceptions that led to it, or were being handled."""
+    """The exceptions that caused it, or that were being handled when it was raised."""

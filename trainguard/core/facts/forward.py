@@ -1,4 +1,4 @@
-"""Facts about what happened when a batch met the model."""
+"""Facts about the forward pass of a batch."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ IndexKind = Literal["token", "position", "token type", "label"]
 
 @dataclass(frozen=True)
 class IndexOutOfRange:
-    """An index beyond the table or the head that it selects from."""
+    """An index that is out of range for its embedding or head."""
 
     kind: IndexKind
     value: int
@@ -21,27 +21,27 @@ class IndexOutOfRange:
     """The column of the batch that it came from, if that is known."""
     batch: Batch
     proven: bool = True
-    """False if the index could not be followed to the table."""
+    """False if the index could not be traced to the embedding or the loss."""
     generated: int = 0
-    """For positions: the batch holds prompts, after which the policy may generate so many tokens."""
+    """For positions: the batch holds prompts, after which the policy may generate this many tokens."""
     fused: bool = False
-    """For a label: it went into an `autograd.Function` of the user's, which cannot be seen into."""
+    """For a label: whether it was passed to a custom `autograd.Function`, whose code cannot be traced."""
     gathered_at: str | None = None
-    """For a label: the line at which it selects from a tensor, as in `gather`, and not from a loss's classes."""
+    """For a label that indexes a tensor, as in `gather`, instead of going to a loss: the line that does so."""
 
 
 @dataclass(frozen=True)
 class FailedPass:
-    """An exception of the model or the loss that has ended the run, or would, and that no other fact explains."""
+    """An exception in the model or the loss that ended the run, or would end it, and that no other fact explains."""
 
     error: str
     location: str | None
     rows: tuple[int, ...]
-    """Those of the batch that fail alone, if some do and some do not. Otherwise all its rows."""
+    """The rows that fail when run alone, if other rows succeed (`narrowed`). Otherwise all rows of the batch."""
     narrowed: bool
     shapes: dict[str, tuple[int, ...]]
     ranges: dict[str, tuple[int, int]] | None = None
-    """Only if a kernel has ended the device's context: the least and greatest value of each integer column."""
+    """Set only if a failed kernel made the device unusable: the minimum and maximum of each integer column."""
 
 
 @dataclass(frozen=True)

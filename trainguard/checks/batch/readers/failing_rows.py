@@ -1,4 +1,4 @@
-"""Runs batches through the model and the loss without a trace, to see which of them raise."""
+"""Runs batches through the model and the loss without a trace, to see which of them raise an exception."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,10 +18,10 @@ from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
 from trainguard.probes.traced_pass import Halt, ModelEnd, Step
 
 Build = Callable[[list[int]], Any]
-"""Makes the batch of some rows of the data set."""
+"""Builds the batch for the given rows of the dataset."""
 
-MOST_ROWS = 64
-"""A larger batch is not taken apart."""
+MAX_ROWS_RUN_ALONE = 64
+"""The rows of a larger batch are not run one by one."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,16 @@ class Passes:
     step: Step
 
     def exceptions(self, batches: Sequence[Any], *order: Weights) -> list[UserCodeError | None]:
-        """What the pass of each batch raises. Raises `Unavailable`."""
+        """The exception that each batch causes, if any. Raises `Unavailable`."""
         return self._run([partial(copy_to, batch) for batch in batches], *order)
 
     def fact_for(self, error: UserCodeError, batch: Batch, build: Build | None) -> FailedPass:
-        """For an exception of the batch's pass. Each of its rows is built and run alone."""
+        """The fact for an exception in this batch's pass. Each row is built and run alone to find those that fail."""
         rows, narrowed = batch.rows, False
-        if build is not None and 1 < len(rows) <= MOST_ROWS:
+        if build is not None and 1 < len(rows) <= MAX_ROWS_RUN_ALONE:
             with suppress(Unavailable):
                 alone = self._run([partial(build, [row]) for row in rows], *self.dry_run.cheapest(batch))
-                failing = tuple(row for row, own in zip(rows, alone, strict=True) if is_like(own, error))
+                failing = tuple(row for row, row_error in zip(rows, alone, strict=True) if is_like(row_error, error))
                 if narrowed := bool(failing) and None in alone:
                     rows = failing
         shapes = {key: column.shape for key, column in batch.columns.items()}
@@ -68,7 +68,7 @@ class Passes:
 
 
 def is_like(first: UserCodeError | None, second: UserCodeError) -> bool:
-    """Whether they are of one class and from one line. Their messages may name sizes."""
+    """Whether both have the same class and line. Messages are not compared, as they may include sizes."""
     if first is None or first.location != second.location:
         return False
     return str(first).partition(":")[0] == str(second).partition(":")[0]

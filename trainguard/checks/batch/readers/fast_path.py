@@ -1,4 +1,4 @@
-"""The fast path: a batch like an earlier one, which had no fault, needs only a few comparisons."""
+"""The fast path: a batch that resembles an earlier, valid batch needs only a few comparisons."""
 
 from collections.abc import Hashable
 
@@ -9,15 +9,15 @@ MAX_SIGNATURES = 256
 
 
 class BatchPlans:
-    """A batch's *signature* is its keys, ranks and agreements of shape. Its *plan* is the range of each column."""
+    """A batch's *signature* is its keys, ranks and which shapes match. Its *plan* is each column's allowed range."""
 
     def __init__(self) -> None:
         self._plans: dict[Hashable, list[tuple[str, float, float]] | None] = {}
         self._signature: Hashable = None
-        self._refusing_ignore: dict[Hashable, list[str]] = {}
+        self._rejecting_ignore_index: dict[Hashable, list[str]] = {}
 
     def passes(self, batch: Batch) -> bool:
-        """Whether the batch rules would find nothing. The other methods are about the batch that was given here."""
+        """Whether the batch rules would find nothing. The other methods refer to the latest batch given here."""
         columns = batch.columns
         ids = columns.get("input_ids")
         first = (ids or next(iter(columns.values()))).shape
@@ -34,28 +34,28 @@ class BatchPlans:
             shape, _, _, low, high = columns[key]
             if low or high >= limit or (shape and shape[-1] > longest):  # type: ignore[operator]
                 return False
-        for key in self._refusing_ignore[self._signature]:
+        for key in self._rejecting_ignore_index[self._signature]:
             if columns[key].high is not None and batch.array(key).min() < 0:
                 return False
         return True
 
     def is_new(self) -> bool:
-        """Whether its signature differs from all earlier ones. It is known from now on."""
+        """Whether its signature differs from all earlier ones. The signature is then remembered."""
         if self._signature in self._plans or len(self._plans) >= MAX_SIGNATURES:
             return False
         self._plans[self._signature] = None
         return True
 
     def approve(self, batch: Batch, bounds: IndexBounds) -> None:
-        """It had no fault."""
+        """The batch was valid, so similar batches take the fast path."""
         if self._signature in self._plans:
             self._plans[self._signature] = bounds.safe_ranges(batch)
-            self._refusing_ignore[self._signature] = bounds.met.refusing_ignore(batch)
+            self._rejecting_ignore_index[self._signature] = bounds.met.rejecting_ignore_index(batch)
 
     def start_over(self) -> None:
-        """A traced pass has raised, so its signature has yet to be traced."""
+        """A traced pass raised an exception, so signatures have to be traced again."""
         self._plans = {}
 
     def forget(self) -> None:
-        """The bounds have changed."""
+        """Drop the plans, because the bounds have changed."""
         self._plans = dict.fromkeys(self._plans)

@@ -61,7 +61,7 @@ def _cause(index: IndexOutOfRange, setup: Setup) -> tuple[str, str]:
     if tokenizer is not None and value < tokenizer.size:
         return (
             f"the tokenizer has {tokenizer.size} tokens, so it probably belongs to another model",
-            "Load the tokenizer from the same checkpoint as the model, or call model.resize_token_embeddings(len(tokenizer))",
+            "Load the tokenizer from the model's checkpoint, or call model.resize_token_embeddings(len(tokenizer))",
         )
     return (
         "the data was probably tokenized with another model's tokenizer",

@@ -28,9 +28,10 @@ def judge(start: Setup, setup: Setup) -> Findings:
     placeholders = model.placeholder_ids | tokenizer.placeholder_ids
     if beyond := [i for i in range(embedding.rows, tokenizer.size) if i not in placeholders]:
         tokens = [tokenizer.token(i) for i in beyond[:5]]
+        examples = ", ".join(map(repr, tokens)) + (" or others" if len(beyond) > 5 else "")
         yield RULE.warning(
-            f"The tokenizer is larger than the embedding: {tokenizer.size} tokens but {embedding.rows} rows. Training will "
-            f"fail at the first use of {', '.join(map(repr, tokens))}{' or others' if len(beyond) > 5 else ''}",
+            f"The tokenizer is larger than the embedding: {tokenizer.size} tokens but {embedding.rows} rows. "
+            f"Training will fail at the first use of {examples}",
             fix=for_missing_rows(setup, _FIX),
             location=embedding.path,
             evidence={"tokenizer_size": tokenizer.size, "embedding_rows": embedding.rows, "tokens": tokens},

@@ -1,8 +1,8 @@
-"""Learns the targets of a fused loss, which is one node in the autograd graph, from the gradient that it returns.
+"""Infers the targets of a fused loss, which is a single autograd node, from the gradient that it returns.
 
-That gradient is zero at the positions that are left out. At the others, a cross-entropy moves the hidden state towards
-the head's row for the target, or raises the target's logit. So each way to take targets from the labels or the ids is
-held against the gradient at a few positions. The head's matrix may be sharded, and then only the positions tell.
+That gradient is zero at ignored positions. At the others, cross-entropy moves the hidden state towards the head's row
+for the target, or raises the target's logit. So each way of deriving targets from the labels or the ids is compared
+with the gradient at a few positions. If the head's weight is sharded, only the zero positions can be compared.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,10 +16,10 @@ from trainguard.compat.torch_.tensors import is_plain
 from trainguard.core.facts.batch import IGNORE
 from trainguard.inspection.supervision import moved
 
-_SAMPLES, _ROWS_FOR_THE_MEAN = 32, 256
+_SAMPLED_ROWS, _ROWS_FOR_THE_MEAN = 32, 256
 # The cosine between the gradient and its target's row is 0.5 to 1, and that with another row is near zero.
-_LOWEST_COSINE, _DEVIATIONS, _POSITIVE = 0.3, 4, 0.95
-_FAINT = 1e-3
+_MIN_COSINE, _MIN_DEVIATIONS, _MIN_POSITIVE_SHARE = 0.3, 4, 0.95
+_TINY_GRADIENT_RATIO = 1e-3
 _SHIFTS = (1, 0, 2)
 
 
@@ -29,7 +29,7 @@ class FusedTerm:
 
     ids: np.ndarray
     positions: tuple[np.ndarray, np.ndarray]
-    """For each row of the input, its place in `ids`."""
+    """For each row of the input, its position in `ids`."""
     extra_head: bool
     used: np.ndarray | None = None
     sizes: np.ndarray = field(default_factory=lambda: np.zeros(0))
@@ -46,7 +46,7 @@ class FusedTerm:
         # Unlike a norm, these need no copy, and do not overflow.
         sizes = np.maximum(*(np.abs(end(-1).flatten().tolist()) for end in (gradient.amax, gradient.amin)))
         self.sizes, self.used = sizes, np.isfinite(sizes) & (sizes > 0) & (self.positions[1] >= 0)
-        self.sampled = np.argsort(-np.where(self.used, sizes, 0))[: min(_SAMPLES, int(self.used.sum()))]
+        self.sampled = np.argsort(-np.where(self.used, sizes, 0))[: min(_SAMPLED_ROWS, int(self.used.sum()))]
         self.descent = -gradient[np.unravel_index(self.sampled, gradient.shape[:-1])].cpu().float()
 
 
@@ -55,16 +55,16 @@ class Head:
     matrix: torch.Tensor | None
     """None stands for a loss that is given the logits."""
     width: int
-    """Of what goes into the loss."""
+    """The last dimension of the loss's input."""
     is_extra: bool = False
 
 
 def fused_targets(
     terms: Sequence[FusedTerm], labels: Sequence[np.ndarray], heads: Sequence[Head]
 ) -> tuple[np.ndarray, bool] | None:
-    """The targets, and whether they are of an extra head. None for a loss of another kind, such as distillation.
+    """The targets, and whether they belong to an extra head. None for a loss of another kind, such as distillation.
 
-    The terms are of one pass, and `labels` are the batch's, in each form that the loss may give them.
+    The terms come from one pass. `labels` are the batch's labels, in each form in which the loss may use them.
     """
     ids, used = terms[0].ids, np.zeros(terms[0].ids.shape, bool)
     for term in terms:
@@ -83,19 +83,19 @@ def fused_targets(
     candidates += [moved(ids, shift, IGNORE) for shift in _SHIFTS]
     scores = [(_agreement(terms, each, head), each, head) for each in candidates for head in heads]
     score, targets, head = max(scores, key=lambda entry: entry[0])
-    # Beside rows this faint, one of zeros may be a token that is predicted so well that its gradient has underflowed.
-    if not (sizes[sizes > 0].min() < _FAINT * sizes.max() and any(targets is each for each in of_labels)):
+    # If other rows have such tiny gradients, a row of zeros may be a well-predicted token whose gradient underflowed.
+    if not (sizes[sizes > 0].min() < _TINY_GRADIENT_RATIO * sizes.max() and any(targets is each for each in of_labels)):
         targets = np.where(used, targets, IGNORE)
     return (targets, is_extra or head.is_extra) if score else None
 
 
 def _agreement(terms: Sequence[FusedTerm], targets: np.ndarray, head: Head) -> float:
-    """The mean cosine, or 0 if chance or a teacher's guesses could explain it."""
+    """The mean cosine, or 0 if chance or distillation from a teacher could explain it."""
     cosines = torch.cat([torch.zeros(0, device="cpu"), *_cosines(terms, targets, head)])
-    if not len(cosines) or (cosines > 0).float().mean() < _POSITIVE:
+    if not len(cosines) or (cosines > 0).float().mean() < _MIN_POSITIVE_SHARE:
         return 0
     mean = float(cosines.mean())
-    return mean if mean >= max(_LOWEST_COSINE, _DEVIATIONS / (head.width * len(cosines)) ** 0.5) else 0
+    return mean if mean >= max(_MIN_COSINE, _MIN_DEVIATIONS / (head.width * len(cosines)) ** 0.5) else 0
 
 
 def _cosines(terms: Sequence[FusedTerm], targets: np.ndarray, head: Head) -> Iterator[torch.Tensor]:

@@ -1,10 +1,10 @@
-"""Learns from a real pass which token each output was trained towards, whatever the loss is made of.
+"""Infers from a real pass which target token each output was trained on, for any kind of loss.
 
-A *term* is a softmax over the vocabulary, or a gather from the logits, in the loss's autograd graph. For a loss with
-hard targets, the gradient that reaches it in the backward pass has one peak a row, at the target, and is zero where
-the row is left out. A regulariser's has no such peak. The graph also says how the logits were sliced, masked and
-flattened, which leads each row back to its position in the ids that the embedding received. A loss without
-such a term may be fused, and is then left to `fused_terms.py`.
+A *term* is a softmax over the vocabulary, or a gather from the logits, in the loss's autograd graph. With hard targets,
+the gradient that reaches a term has one peak in each row, at the target, and is zero for ignored rows. The gradient of
+a regularizer has no such peak. The graph also shows how the logits were sliced, masked and flattened, which maps each
+row back to its position in the ids that the embedding received. A loss without such a term may be fused, and is then
+handled by `fused_terms.py`.
 """
 
 from bisect import bisect_right
@@ -34,19 +34,19 @@ from trainguard.tracing.hooks import Hook
 _MAX_NODES = 4096
 _SOFTMAXES = ("LogSoftmax", "Softmax")
 # Label smoothing takes the same share from every peak, and a teacher's probabilities vary from row to row.
-_LOWEST_PEAK, _PEAK_SPREAD = 0.5, 0.05
+_MIN_PEAK_SHARE, _MAX_PEAK_SPREAD = 0.5, 0.05
 
 
 @dataclass
 class Targets:
-    """What one head was trained towards in one forward pass."""
+    """The targets that one head was trained on in one forward pass."""
 
     ids: np.ndarray
     """As the embedding received them."""
     targets: np.ndarray
     """For the output at each of those positions, or `IGNORE`."""
     extra_head: bool
-    """The model, or a language model inside it, names another layer as its head."""
+    """Whether the model, or a language model inside it, declares a different layer as its head."""
 
 
 @dataclass
@@ -72,14 +72,14 @@ class LossTerms:
         self._bugs: list[Exception] = []
         self._extra_outputs: set[Any] = set()
         self._head_inputs: dict[Any, tuple[Any, int]] = {}
-        """By the node of a stand-in, the node and the output that the head was given."""
+        """For the node of each stand-in: the node and output index of the head's input."""
         self.stand_ins: list[torch.Tensor] = []
         self.embeddings: list[torch.Tensor] = []
         """Where the graph begins after `record_hidden_states`."""
         modules = models.unscripted(model)
         tables = [module for module in modules if isinstance(module, nn.Embedding)]
         table = token_embeddings(model)[0] or max(tables, key=lambda table: table.num_embeddings, default=None)
-        self._table = table
+        self._embedding = table
         self._widths = widths = {facts.vocabulary, getattr(table, "num_embeddings", None)}
         self._named = named_heads(model)
         heads = {m for m in modules if m in self._named or (isinstance(m, nn.Linear) and m.out_features in widths)}
@@ -88,12 +88,12 @@ class LossTerms:
         for head in heads:
             self.hooks.push(head.register_forward_hook(Hook(self._after_head, self._bugs)))
         if table is not None:
-            self.hooks.push(table.register_forward_pre_hook(Hook(self._before_table, self._bugs)))
+            self.hooks.push(table.register_forward_pre_hook(Hook(self._before_embedding, self._bugs)))
 
     def record_hidden_states(self) -> None:
-        """Give a frozen model a graph, which says at which positions the logits are computed if not at all of them."""
-        if self._table is not None:
-            self.hooks.push(self._table.register_forward_hook(Hook(self._with_graph, self._bugs)))
+        """Give a frozen model a graph, which shows the positions for which logits are computed."""
+        if self._embedding is not None:
+            self.hooks.push(self._embedding.register_forward_hook(Hook(self._with_graph, self._bugs)))
 
     def follow(self, loss: Any) -> None:
         self.hooks.close()
@@ -106,7 +106,7 @@ class LossTerms:
 
     @property
     def hides_its_targets(self) -> bool:
-        """Whether the loss has a function that cannot be seen into, and was not seen to train any position."""
+        """Whether the loss has an opaque function for which no trained position was seen."""
         return self._is_opaque and not any(term.used is not None and term.used.any() for term in self._fused)
 
     def read(self, ids: np.ndarray | None = None, labels: Sequence[np.ndarray] = ()) -> list[Targets]:
@@ -132,14 +132,14 @@ class LossTerms:
     def _read_fused(self, batch_ids: np.ndarray | None, labels: Sequence[np.ndarray]) -> Iterator[Targets]:
         for _, ids in self._lookups:
             if terms := [term for term in self._fused if term.ids is ids and term.used is not None]:
-                own = labels if batch_ids is not None and np.array_equal(ids, batch_ids) else ()
-                if found := fused_targets(terms, own, list(self._readable_heads())):
+                batch_labels = labels if batch_ids is not None and np.array_equal(ids, batch_ids) else ()
+                if found := fused_targets(terms, batch_labels, list(self._readable_heads())):
                     yield Targets(ids, *found)
 
     def _readable_heads(self) -> Iterator[Head]:
         """A model without a head may score its tokens with the embedding."""
         yield from (Head(None, width) for width in self._widths if width)
-        for head in self._heads or filter(None, [self._table]):
+        for head in self._heads or filter(None, [self._embedding]):
             matrix = getattr(stored_layer(head), "weight", None)
             if type(matrix) is nn.Parameter and is_plain(matrix.data) and matrix.is_floating_point():
                 yield from [Head(matrix.data, matrix.shape[1], self._is_extra(head))] if matrix.ndim == 2 else ()
@@ -148,7 +148,7 @@ class LossTerms:
         return bool(self._named) and not any(head in named.modules() for named in self._named)
 
     def _follow_fused(self, loss: Any) -> None:
-        """To the first functions written in Python that are given hidden states or logits."""
+        """Follow the graph to the first custom autograd functions that receive hidden states or logits."""
         ends: set[Any] = set()
         for node in islice(graph.nodes(loss, stop_at=(*_SOFTMAXES, *graph.PRODUCTS), ends=ends), _MAX_NODES):
             if not graph.is_opaque(node):
@@ -167,7 +167,7 @@ class LossTerms:
         self.embeddings.append(embeddings.detach().requires_grad_())
         return self.embeddings[-1].clone()  # A model may write into them, which a leaf does not allow.
 
-    def _before_table(self, table: nn.Module, args: tuple[Any, ...]) -> None:
+    def _before_embedding(self, table: nn.Module, args: tuple[Any, ...]) -> None:
         # Loss code that embeds the ids itself may change the embeddings before the model gets them.
         if args and is_plain(args[0]) and args[0].ndim == 2 and len(list(running_modules())) > 1:
             self._lookups.append((graph.next_sequence_number(), np.array(args[0].tolist())))
@@ -190,7 +190,7 @@ class LossTerms:
         if shape is None or len(shape) < 2:
             return
         if shape[axis] not in self._widths and shape[axis] <= self._lookups[0][1].max(initial=1):
-            return  # A router's or a classifier's.
+            return  # The softmax of a router or a classifier.
         rows = np.indices([1 if place == axis % len(shape) else size for place, size in enumerate(shape)])
         source, output = node.next_functions[0]
         if term := self._trace_back(source, output, list(rows.reshape(len(shape), -1))):
@@ -245,7 +245,7 @@ def _hard_targets(term: _Term) -> np.ndarray | None:
     place, share, used = np.array(term.peaks.tolist())
     rows, columns = term.positions
     used = (used != 0) & (columns >= 0)
-    if used.any() and not (share[used].min() > _LOWEST_PEAK and np.ptp(share[used]) < _PEAK_SPREAD):
+    if used.any() and not (share[used].min() > _MIN_PEAK_SHARE and np.ptp(share[used]) < _MAX_PEAK_SPREAD):
         return None
     targets = np.full(term.ids.shape, IGNORE)
     targets[rows[used], columns[used]] = place[used]

@@ -24,7 +24,7 @@ class KernelArgument:
     device: str = ""
     contiguous: bool = True
     declared: bool = True
-    """Whether `name` is the kernel's own name for the argument, and not just the caller's expression."""
+    """Whether `name` is the kernel's parameter name, instead of the caller's expression."""
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -72,14 +72,14 @@ class WrongResult:
 
 @dataclass(frozen=True)
 class KernelRejection:
-    """A compiled kernel raised."""
+    """A compiled kernel raised an exception about its arguments."""
 
     call: KernelCall
     complaint: str
 
     @property
     def justified(self) -> bool | None:
-        """Whether the complaint is true of the arguments. None where its words or the arguments leave that open."""
+        """Whether the error message is true for the arguments. None if that cannot be decided."""
         rank: int | None
         if match := _ASSERTED_RANK.search(self.complaint):
             subject, rank = match[1], int(match[2])
@@ -89,14 +89,14 @@ class KernelRejection:
         else:
             return None
         arguments = self.call.arguments
-        # A caller's variable may bear the name and stand in the wrong place, so it counts only in the first place.
+        # A caller's variable may have that name and be passed in the wrong position, so only the first one counts.
         meant = [each for at, each in enumerate(arguments) if each.name == subject and (each.declared or at == 0)]
         faults = {
             None if each.shape is None else not each.contiguous if rank is None else len(each.shape) != rank
             for each in meant or arguments
         }
         if not meant and faults == {False} and not any(each.name == subject for each in arguments):
-            # The complaint may be about a tensor that the kernel made itself, unless it could only mean an input.
+            # The message may be about a tensor that the kernel created itself, unless it says "input".
             return False if subject.lower() in ("input", "inputs") else None
         return faults.pop() if len(faults) == 1 else None
 

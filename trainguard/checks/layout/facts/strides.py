@@ -1,4 +1,4 @@
-"""When a shape can be laid over existing strides without a copy."""
+"""Decides whether a tensor with given strides can be viewed in another shape."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,15 +20,15 @@ def resolve_shape(count: int, target: Sequence[int]) -> tuple[int, ...] | None:
 def unmergeable(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> tuple[int, int] | None:
     """Two dimensions that the resolved shape `target` would have to merge although they are not adjacent in memory.
 
-    Neighbouring dimensions form one run where the outer one steps over exactly the inner one. A view may split and
-    merge freely within a run, so it is legal when every border between runs is also a border in the target.
+    Adjacent dimensions form one contiguous block if the outer stride equals the inner size times the inner stride. A
+    view may split and merge freely within a block, so it is legal if the target keeps every boundary between blocks.
     """
     if 0 in shape:
         return None
-    borders = {prod(target[axis:]) for axis in range(len(target))}
+    boundaries = {prod(target[axis:]) for axis in range(len(target))}
     real = [axis for axis, size in enumerate(shape) if size != 1]
     for outer, inner in reversed(list(pairwise(real))):
-        if strides[outer] != shape[inner] * strides[inner] and prod(shape[inner:]) not in borders:
+        if strides[outer] != shape[inner] * strides[inner] and prod(shape[inner:]) not in boundaries:
             return outer, inner
     return None
 

@@ -1,4 +1,4 @@
-"""Whether a model can be called with the columns of a batch, by their names."""
+"""Decides whether a model can be called with the columns of a batch as keyword arguments."""
 
 import inspect
 from collections.abc import Collection
@@ -9,14 +9,14 @@ from trainguard.compat.models import forward_of, without_adapters
 
 
 def accepted(model: nn.Module, columns: Collection[str]) -> list[str]:
-    """Those that the model's `forward` takes. A dotted key is that of a tensor inside a tuple or a nested mapping."""
+    """The columns that the model's `forward` accepts. A dotted key names a tensor in a tuple or a nested mapping."""
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(without_adapters(model)))
     names = _names(model)
     return [key for key in columns if key in names or (takes_any and "." not in key)]
 
 
 def why_not_callable(model: nn.Module, columns: Collection[str]) -> str | None:
-    """None if the columns give the model's `forward` its inputs."""
+    """The reason, or None if the columns provide the inputs of the model's `forward`."""
     for each in _parameters(without_adapters(model)):
         if _is_named(each) and each.default is each.empty and each.name not in columns:
             return f"trainguard does not know what to pass as `{each.name}`, as the batch has no tensor of that name"

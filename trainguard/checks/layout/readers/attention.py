@@ -1,4 +1,4 @@
-"""Verifies attention reshapes on every step, by noticing when a module's input has a layout not yet traced."""
+"""Starts a trace whenever an attention module's input has a memory layout that has not been traced yet."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ _HEAD_COUNTS = {"num_heads", "n_head", "n_heads", "heads", "num_attention_heads"
 
 
 def declared_attention(model: nn.Module) -> list[nn.Module]:
-    """The innermost modules that have heads and weights. A trace finds the others by what they compute."""
+    """The innermost modules that have heads and weights. A trace finds other attention modules by their operations."""
     below = [module for child in model.children() for module in declared_attention(child)]
     if not below and _HEAD_COUNTS & vars(model).keys() and any(p.ndim != 1 for p in model.parameters()):
         return [model]
@@ -25,7 +25,7 @@ class AttentionWatch:
     def __init__(self, model: nn.Module, coverage: Coverage, on_new_layout: Callable[[], None]) -> None:
         self.coverage, self.on_new_layout = coverage, on_new_layout
         self.active = False
-        """Off outside the forward pass, which gradient checkpointing repeats."""
+        """False outside the forward pass, because gradient checkpointing repeats that during the backward pass."""
         self.unverified: list[tuple[_LayoutHook, Hashable]] = []
         allowed, declared = hookable(model), set(declared_attention(model))
         self._modules = {path: module for path, module in model.named_modules() if module in allowed}
@@ -43,11 +43,11 @@ class AttentionWatch:
         self._handles = None
 
     def release(self) -> None:
-        """For good. The hooks and the guard refer to this watch."""
+        """Permanently break the reference cycles with the hooks and the guard."""
         self._hooks, self.unverified, self.on_new_layout = {}, [], lambda: None
 
     def learn(self, reshapes: Mapping[str, int], attending: Collection[str]) -> None:
-        """A traced pass has ended well. Both arguments go by the modules' paths."""
+        """A traced pass has succeeded. Both arguments use module paths."""
         for hook, layout in self.unverified:
             hook.verified.add(layout)
         self.unverified.clear()

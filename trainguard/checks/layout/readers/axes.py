@@ -33,27 +33,27 @@ from trainguard.tracing.mode import Call, Trace
 from trainguard.tracing.views import RESHAPES, ViewTrace
 
 RULE = "reshape-mixes-axes"
-# Three is left out, as the count of fused projections.
+# 3 is left out, because fused QKV projections have an axis of that size.
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _TEXT_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "mm_token_type_ids")
-_HEAVY = 100_000
-"""Elements of an image or sound input, above which a pass with values is slow."""
+_LARGE_MEDIA_ELEMENTS = 100_000
+"""With an image or audio input of more elements, a pass on real weights is slow."""
 
-Traced = tuple[list[MixedAxes], IllegalView | None]
+_Outcome = tuple[list[MixedAxes], IllegalView | None]
 
 
 class _AxisTrace(ViewTrace):
     def __init__(self, paths: Mapping[nn.Module, str], axes: dict[int, str]) -> None:
         super().__init__(paths)
         self._axes = axes
-        # Relative positions are shifted into place on purpose, by swapping the length with one of these.
+        # Relative position shifts deliberately swap the sequence length with one of these sizes.
         self._shifted = {k * p + d for p, axis in axes.items() if axis != "batch" for k in (1, 2) for d in (-1, 1)}
         self._merged: dict[int, set[tuple[int, ...]]] = {}
-        self.scrambles: list[MixedAxes] = []
+        self.mixed: list[MixedAxes] = []
 
     def after(self, call: Call) -> None:
         super().after(call)
-        if call.name in RESHAPES and call.args and not self.scrambles:
+        if call.name in RESHAPES and call.args and not self.mixed:
             self._follow(call.args[0], call.result)
 
     def _follow(self, tensor: torch.Tensor, result: torch.Tensor) -> None:
@@ -64,12 +64,12 @@ class _AxisTrace(ViewTrace):
         if after == (*before[:-2], *before[:-3:-1]) and self._shifted & set(before[-2:]) and "batch" not in moved:
             return
         axis = moved[-1] if moved else self._unmerged_in_another_order(before, after)
-        if axis is not None and (module := next(running_modules(), None)) is not None and _varies(tensor):
+        if axis is not None and (module := next(running_modules(), None)) is not None and _is_not_constant(tensor):
             shapes = _named(before, self._axes), _named(after, self._axes)
-            self.scrambles.append(MixedAxes(axis, self.paths.get(module), caller(), *shapes))
+            self.mixed.append(MixedAxes(axis, self.paths.get(module), caller(), *shapes))
 
     def _unmerged_in_another_order(self, before: tuple[int, ...], after: tuple[int, ...]) -> str | None:
-        """Tokens flattened batch first and taken apart sequence first, or the other way round."""
+        """Detects tokens that are flattened batch-first and unflattened sequence-first, or the other way round."""
         apart_before, apart_after = (tuple(size for size in shape if size in self._axes) for shape in (before, after))
         if len(set(apart_before)) == 2 and prod(apart_before) in after:
             self._merged.setdefault(prod(apart_before), set()).add(apart_before)
@@ -85,9 +85,9 @@ def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     batch = _only(batch, accepted(dry_run.model, batch.columns))
     if not (setup.model.placeholder_ids and "input_ids" in batch.columns and _has_media(batch)):
         return _probe(dry_run, batch, setup)
-    # A model that reads text beside images or sound runs on the text alone too.
+    # A multimodal model also runs on the text alone.
     size = sum(prod(column.shape) for key, column in batch.columns.items() if key.startswith(MEDIA))
-    if not (_is_stacked(batch) and size > _HEAVY):
+    if not (_is_stacked(batch) and size > _LARGE_MEDIA_ELEMENTS):
         try:
             return _probe(dry_run, batch, setup)
         except NoResources:
@@ -96,48 +96,48 @@ def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
             pass
     facts = _probe(dry_run, _text_of(batch, setup), setup)
     if not is_library_model(dry_run.model):
-        facts.append(Skipped(RULE, "trainguard could probe the model with text only, and not with images or sound"))
+        facts.append(Skipped(RULE, "trainguard could probe the model with text only, and not with images or audio"))
     return facts
 
 
 def _probe(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     main = next((shape for key, (shape, *_) in batch.columns.items() if shape and not is_labels_key(key)), None)
-    if main is None or (sizes := _free_primes(dry_run.model, batch, setup)) is None:
-        raise Unavailable("no probe could be fitted to this model and batch")
+    if main is None or (sizes := _unused_primes(dry_run.model, batch, setup)) is None:
+        raise Unavailable("no suitable probe sizes were found for this model and batch")
     rows, length, target = sizes
     axes = {rows: "batch"}
     if (ids := batch.columns.get("input_ids")) and not _has_media(batch):
         axes |= {length: "sequence"} | ({target: "target sequence"} if setup.model.encoder_decoder else {})
     elif _has_media(batch) and ids:
         length = ids.shape[-1]
-    inputs = _calls(batch, setup, rows, length, target)
-    # Fake weights serve where real ones are absent, or would cost more than the run's own step.
+    inputs = _candidate_inputs(batch, setup, rows, length, target)
+    # Fake weights come first if real ones are absent, or would cost more than a training step.
     order: tuple[Weights, ...] = (*dry_run.smallest_faithful, "fake")
-    heavy = any(value.is_floating_point() and value.numel() > _HEAVY for value in inputs[0].values())
-    if heavy or not has_weights(dry_run.model):
+    is_large = any(value.is_floating_point() and value.numel() > _LARGE_MEDIA_ELEMENTS for value in inputs[0].values())
+    if is_large or not has_weights(dry_run.model):
         order = ("fake", *dry_run.smallest_faithful)
-    scrambles, view = dry_run.run(partial(_trace, inputs, axes), *order)
-    if scrambles or view is None:
-        return list(scrambles)
-    facts: list[Any] = [Skipped(RULE, "an illegal view ends the probe's pass")]
-    # If the view fails for the run's own batch too, the run's pass reports it.
+    mixed, view = dry_run.run(partial(_trace, inputs, axes), *order)
+    if mixed or view is None:
+        return list(mixed)
+    facts: list[Any] = [Skipped(RULE, "the probe's forward pass failed at an illegal view")]
+    # If the view also fails for the run's batch, the real forward pass reports it.
     one_row, one_token = main[0] == 1, main[1:] == (1,)
     if one_row or one_token:
-        inputs = _calls(batch, setup, 1 if one_row else rows, 1 if one_token else length, target)
+        inputs = _candidate_inputs(batch, setup, 1 if one_row else rows, 1 if one_token else length, target)
         if dry_run.run(partial(_trace, inputs, {}), *order)[1] is None:
             facts.insert(0, LatentView(view, "batch" if one_row else "sequence"))
     return facts
 
 
-def _trace(calls: list[dict[str, Any]], axes: dict[int, str], subject: Subject) -> Traced:
-    """Of the first call that the model takes."""
+def _trace(calls: list[dict[str, Any]], axes: dict[int, str], subject: Subject) -> _Outcome:
+    """Traces the first of the inputs that the model accepts."""
     for inputs in calls[:-1]:
         with suppress(UserCodeError):
             return _trace_call(inputs, axes, subject)
     return _trace_call(calls[-1], axes, subject)
 
 
-def _trace_call(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) -> Traced:
+def _trace_call(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) -> _Outcome:
     listener, view = _AxisTrace(module_paths(subject.model), axes), None
     for module in subject.model.modules():
         if isinstance(getattr(module, "layerdrop", None), float):
@@ -147,21 +147,21 @@ def _trace_call(inputs: dict[str, Any], axes: dict[int, str], subject: Subject) 
         with torch.no_grad(), Trace(listener) as trace:
             subject.call(copies)
     except UserCodeError as error:
-        if (view := listener.behind(error)) is None and not listener.scrambles:
+        if (view := listener.fact_for(error)) is None and not listener.mixed:
             raise
     if trace.bug is not None:
         raise trace.bug
-    return listener.scrambles, view
+    return listener.mixed, view
 
 
-def _calls(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> list[dict[str, Any]]:
-    """Without what only a loss reads, and then with it, for a model that always computes its loss."""
-    bare, whole = (_inputs(batch, setup, rows, length, target, for_loss=each) for each in (False, True))
-    return [bare] if bare.keys() == whole.keys() else [bare, whole]
+def _candidate_inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int) -> list[dict[str, Any]]:
+    """The inputs without the labels, and then with them, for a model that always computes its loss."""
+    without_labels, with_labels = (_inputs(batch, setup, rows, length, target, for_loss=each) for each in (False, True))
+    return [without_labels] if without_labels.keys() == with_labels.keys() else [without_labels, with_labels]
 
 
 def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int, *, for_loss: bool) -> dict[str, Any]:
-    """The batch's own columns, repeated or cut to the probe's sizes."""
+    """The batch's columns, repeated or cut to the probe's sizes."""
     ids = batch.columns.get("input_ids")
     reshape_text = ids is not None and not _has_media(batch)
     size, is_stacked = _rows(batch), _is_stacked(batch)
@@ -192,7 +192,7 @@ def _inputs(batch: Batch, setup: Setup, rows: int, length: int, target: int, *, 
 
 
 def _has_media(batch: Batch) -> bool:
-    """Images and sound have sizes of their own, and placeholders in the text must keep matching them."""
+    """Images and audio cannot be resized, and the placeholder tokens in the text must keep matching them."""
     return (
         _is_stacked(batch)
         or any(
@@ -218,7 +218,7 @@ def _only(batch: Batch, keys: Sequence[str]) -> Batch:
 
 
 def _text_of(batch: Batch, setup: Setup) -> Batch:
-    """Without images and sound, and with a token of the text in place of each placeholder."""
+    """Without images and audio, and with a token of the text in place of each placeholder."""
     ids = batch.values["input_ids"].cpu()
     is_text = ~torch.isin(ids, torch.tensor(list(setup.model.placeholder_ids)))
     if not is_text.any():
@@ -232,7 +232,7 @@ def _text_of(batch: Batch, setup: Setup) -> Batch:
     return replace(text, values={**text.values, "input_ids": ids.where(is_text, ids[is_text].max())})
 
 
-def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int, int] | None:
+def _unused_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int, int] | None:
     """Sizes for batch, sequence and target that divide none of the model's sizes."""
     taken = {
         size for parameter in model.parameters() if not nn.parameter.is_lazy(parameter) for size in parameter.shape
@@ -244,7 +244,7 @@ def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int
     config = getattr(without_adapters(model), "config", None)
     settings = [vars(module) for module in model.modules()] + [getattr(config, "__dict__", {})]
     taken |= {v for group in settings for k, v in group.items() if type(v) is int and not k.endswith(("_id", "_idx"))}
-    # A larger number is no size but a seed or a hash, which would make the choice random.
+    # A larger number is a seed or a hash, not a size, and would make the choice random.
     free = [prime for prime in _PRIMES if not any(0 < size < 2**31 and size % prime == 0 for size in taken)]
     rows = next(iter(free), None)
     virtual = setup.model.virtual_tokens
@@ -252,13 +252,13 @@ def _free_primes(model: nn.Module, batch: Batch, setup: Setup) -> tuple[int, int
     return None if rows is None or len(lengths) < 2 else (rows, lengths[0], lengths[1])
 
 
-def _varies(tensor: torch.Tensor) -> bool:
+def _is_not_constant(tensor: torch.Tensor) -> bool:
     """A constant, such as a buffer of zeros, can be given any shape."""
     return not has_values(tensor) or bool((tensor != tensor.flatten()[0]).any())
 
 
-def _spans(shape: Sequence[int], prime: int) -> set[int]:
-    """How many elements may lie to the right of the axis. Inside a merged dimension there are several answers."""
+def _trailing_counts(shape: Sequence[int], prime: int) -> set[int]:
+    """How many elements may lie to the right of the axis. In a merged dimension, several counts are possible."""
     index = next(i for i, size in enumerate(shape) if size % prime == 0)
     rest, inner = shape[index] // prime, prod(shape[index + 1 :])
     small = [factor for factor in range(1, isqrt(rest) + 1) if rest % factor == 0]
@@ -270,7 +270,7 @@ def _is_moved(before: Sequence[int], after: Sequence[int], prime: int) -> bool:
     count = prod(before)
     if count == 0 or count % prime or count % prime**2 == 0:
         return False
-    return not _spans(before, prime) & _spans(after, prime)
+    return not _trailing_counts(before, prime) & _trailing_counts(after, prime)
 
 
 def _named(shape: Sequence[int], axes: dict[int, str]) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
-"""Finds out whether some outputs of a model depend on some of its input tokens, and in which module that begins.
+"""Tests whether some outputs of a model depend on some input tokens, and finds the module where that begins.
 
-Where there is no dependence, the gradient with respect to the input embeddings is exactly zero. A gradient that is not
-may still be rounding, of terms that cancel. So the embeddings are then changed, and the outputs have to move.
+Without a dependence, the gradient with respect to the input embeddings is exactly zero. A nonzero gradient may still be
+the rounding error of terms that cancel. So the embeddings are then perturbed, and the outputs must change too.
 """
 
 from collections import Counter
@@ -24,8 +24,8 @@ from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, own_c
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.traced_pass import Halt
 
-ROUNDING = 1e-5
-"""Relative changes up to this size are not counted. A convolution by FFT spreads them over all positions."""
+MAX_ROUNDING_ERROR = 1e-5
+"""Relative changes up to this size are ignored. An FFT convolution spreads such errors over all positions."""
 
 Positions = dict[int, torch.Tensor]
 """Masks of (rows, width), by width: one for the input tokens, and one for a decoder's if there is one."""
@@ -36,13 +36,13 @@ class _Pass:
     changed: Positions
     watched: Positions
     embeddings: list[torch.Tensor] = field(default_factory=list)
-    verbatim: bool = False
+    is_unchanged: bool = False
     result: Any = None
     hidden: torch.Tensor | None = None
     running: list[nn.Module] = field(default_factory=list)
     calls: Counter[Any] = field(default_factory=Counter)
-    trail: dict[Any, tuple[nn.Module, torch.Tensor]] = field(default_factory=dict)
-    """In order of time: the module that made a tensor, and the tensor's watched positions."""
+    activations: dict[Any, tuple[nn.Module, torch.Tensor]] = field(default_factory=dict)
+    """In order of execution: the module that produced a tensor, and the tensor's values at the watched positions."""
 
 
 class Dependence:
@@ -54,18 +54,18 @@ class Dependence:
         self._rows, self._width = batch.real.shape
         self.output_width = self._width if batch.targets is None else batch.targets.shape[1]
         self._virtual = virtual_tokens(model)
-        self._tables = {table.weight for table in token_embeddings(model) if table is not None}
+        self._embedding_weights = {table.weight for table in token_embeddings(model) if table is not None}
         set_probing_mode(model)
         self._pass = self._run({}, {})
         if not self._pass.embeddings:
-            raise Unavailable("the input ids reach no embedding table")
+            raise Unavailable("the input ids reach no embedding layer")
         self._output = self._output_of(self._pass)
         self.per_token = self._output.ndim == 3
-        self.saw_the_ids = self._pass.verbatim
-        """The tokens arrived as they are, not masked or noised on the way."""
+        self.ids_unchanged = self._pass.is_unchanged
+        """Whether the embedding received the batch's ids without masking or noise."""
 
     def loss_targets(self) -> torch.Tensor | None:
-        """The class that the model's own loss asks of each position, or -1. None if that cannot be seen."""
+        """The target class of each position in the model's built-in loss, or -1. None if it cannot be determined."""
         loss, logits = _field(self._pass.result, "loss"), _field(self._pass.result, "logits")
         if loss is None or logits is None or not (loss.requires_grad and logits.requires_grad):
             return None
@@ -73,9 +73,9 @@ class Dependence:
             (gradient,) = torch.autograd.grad(loss.sum(), logits, retain_graph=True, allow_unused=True)
         if gradient is None or (by_token := self._by_token(gradient, self.output_width)) is None:
             return None
-        # The cross-entropy's gradient is negative at the target alone.
-        pull, target = by_token.min(-1)
-        return target.masked_fill(~(pull < 0), -1) if (pull < 0).any() else None
+        # The cross-entropy's gradient is negative only at the target.
+        lowest_gradient, target = by_token.min(-1)
+        return target.masked_fill(~(lowest_gradient < 0), -1) if (lowest_gradient < 0).any() else None
 
     def find(self, watched: Positions, forbidden: Positions) -> tuple[nn.Module, float] | None:
         """If watched outputs depend on forbidden inputs: the module where that begins, and the relative change."""
@@ -99,28 +99,28 @@ class Dependence:
                     inside, largest = max(inside, float((size * mask).max())), max(largest, float(size.max()))
         if all(gradient is None for gradient in gradients):
             raise Unavailable("no gradient reaches the input embeddings")
-        return self._confirm(watched, forbidden) if inside > largest * ROUNDING / 10 else None
+        return self._confirm(watched, forbidden) if inside > largest * MAX_ROUNDING_ERROR / 10 else None
 
     def _confirm(self, watched: Positions, forbidden: Positions) -> tuple[nn.Module, float] | None:
         paths = module_paths(self._model)
 
         def observe(changed: Positions) -> tuple[dict[Any, tuple[str, torch.Tensor]], torch.Tensor]:
             run = self._run(changed, watched)
-            trail = {
-                (paths[module], side, *rest): (paths[maker], values)
-                for ((module, side), *rest), (maker, values) in run.trail.items()
+            activations = {
+                (paths[module], side, *rest): (paths[producer], values)
+                for ((module, side), *rest), (producer, values) in run.activations.items()
             }
-            return trail, self._select(self._output_of(run), watched).detach()
+            return activations, self._select(self._output_of(run), watched).detach()
 
-        # Each pass gets a dry run of its own, so that both begin in the same state.
-        (trail, output), (other_trail, other_output) = (
+        # Each pass gets a separate dry run, so that both begin in the same state.
+        (activations, output), (other_activations, other_output) = (
             DryRun().run(partial(observe, changed)) if is_isolated() else observe(changed)
             for changed in ({}, forbidden)
         )
-        if not (change := _change(output, other_output)) > ROUNDING:
+        if not (change := _change(output, other_output)) > MAX_ROUNDING_ERROR:
             return None
-        for key, (path, values) in trail.items():
-            if key in other_trail and _change(values, other_trail[key][1]) > ROUNDING:
+        for key, (path, values) in activations.items():
+            if key in other_activations and _change(values, other_activations[key][1]) > MAX_ROUNDING_ERROR:
                 return self._model.get_submodule(path), change
         return self._model, change
 
@@ -129,13 +129,13 @@ class Dependence:
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> None:
             if run.running:
-                self._note(run, (module, "in"), run.running[-1], (args, kwargs))
+                self._record(run, (module, "in"), run.running[-1], (args, kwargs))
             run.running.append(module)
 
         def after(module: nn.Module, args: Any, output: Any) -> Any:
-            if isinstance(module, nn.Embedding) or module._parameters.get("weight") in self._tables:
+            if isinstance(module, nn.Embedding) or module._parameters.get("weight") in self._embedding_weights:
                 output = self._embedded(run, module, args, output)
-            self._note(run, (module, "out"), module, output)
+            self._record(run, (module, "out"), module, output)
             while run.running and run.running.pop() is not module:
                 pass
             if module is self._model:
@@ -152,7 +152,7 @@ class Dependence:
         return run
 
     def _embedded(self, run: _Pass, table: nn.Module, args: Any, output: Any) -> Any:
-        """Cut the graph at the token embeddings, which may be frozen, and change those that are to be changed."""
+        """Detach the token embeddings, which may be frozen, and perturb those at the changed positions."""
         if type(output) is tuple and output:
             return (self._embedded(run, table, args, output[0]), *output[1:])
         ids = args[0] if args else None
@@ -165,9 +165,9 @@ class Dependence:
         for width in {self._width, self.output_width}:
             if output.shape[:-1] != ids.shape or (seen := self._by_token(ids[..., None], width, flat=True)) is None:
                 continue
-            verbatim = torch.equal(seen[..., 0].long(), self._batch.inputs["input_ids"].long())
-            if verbatim or table._parameters.get("weight") in self._tables:
-                run.verbatim |= verbatim
+            is_unchanged = torch.equal(seen[..., 0].long(), self._batch.inputs["input_ids"].long())
+            if is_unchanged or table._parameters.get("weight") in self._embedding_weights:
+                run.is_unchanged |= is_unchanged
                 values = output.detach().clone(memory_format=torch.contiguous_format)
                 if width in run.changed and (by_token := self._by_token(values, width, flat=True)) is not None:
                     mask = run.changed[width]
@@ -184,7 +184,7 @@ class Dependence:
         matches = (windows == self._batch.inputs["input_ids"][:, None]).all(2).all(0)
         return int(matches.int().argmax()) if matches.any() else None
 
-    def _note(self, run: _Pass, event: Any, maker: nn.Module, value: Any) -> None:
+    def _record(self, run: _Pass, event: Any, producer: nn.Module, value: Any) -> None:
         if event[1] == "out":
             first = next(_floats(value), None)
             if first is not None and first.requires_grad and self._by_token(first, self.output_width) is not None:
@@ -196,7 +196,7 @@ class Dependence:
             for width, mask in run.watched.items():
                 if (by_token := self._by_token(tensor, width)) is not None:
                     values = by_token.detach()[mask]
-                    run.trail[event, run.calls[event], index] = (maker, values)
+                    run.activations[event, run.calls[event], index] = (producer, values)
 
     def _by_token(self, tensor: torch.Tensor, width: int, *, flat: bool = False) -> torch.Tensor | None:
         """The tensor as (rows, width, features), if it has a vector for each token."""
@@ -209,7 +209,7 @@ class Dependence:
         return None
 
     def _output_of(self, run: _Pass) -> torch.Tensor:
-        """The logits. The last hidden states stand in if there are none, or if they may compare rows with rows."""
+        """The logits, or the last hidden states if there are no logits or they may compare rows with each other."""
         logits = _field(run.result, "logits")
         if logits is None:
             logits = next((tensor for tensor in _floats(run.result) if tensor.ndim > 1), None)
@@ -240,14 +240,14 @@ def _floats(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _noise(like: torch.Tensor) -> torch.Tensor:
-    """A plain sum would not do: normalisation makes it constant."""
+    """Random weights for the outputs. A plain sum would be constant after normalization."""
     return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
 
 
 def _change(before: torch.Tensor, after: torch.Tensor) -> float:
     if before.shape != after.shape or not before.numel():
         return 0.0
-    # Logits may rule a class out with a huge negative number, which is no measure of their size.
+    # Logits may mask a class with a huge negative number, which must not count towards their magnitude.
     counted = (before.abs() < 1e4) & (after.abs() < 1e4)
     before, after = (tensor.float().where(counted, 0) for tensor in (before, after))
     return float((before - after).abs().max() / before.abs().max().clamp(min=1e-30))

@@ -1,4 +1,4 @@
-"""Reads head counts from the attention modules. A count that no projection's width bears out is not believed."""
+"""Reads head counts from the attention modules. A count is used only if the size of a projection confirms it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ _KEY_VALUE = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
 
 
 def read_heads(model: nn.Module, planned_size: int = 1) -> Iterator[Heads]:
-    """One fact for each distinct arrangement, at the first module that has it."""
+    """One fact for each distinct head configuration, at the first module that has it."""
     base = models.without_adapters(model)
     seen = set()
     for path, module in base.named_modules():

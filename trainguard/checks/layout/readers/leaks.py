@@ -1,4 +1,4 @@
-"""Asks of a model whether rows, later tokens, earlier documents or padding reach outputs that they must not."""
+"""Probes a model for outputs that depend on other rows, later tokens, earlier documents or padding."""
 
 import inspect
 from collections.abc import Collection, Iterator
@@ -26,18 +26,18 @@ from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.probes.model_dry_run import ModelDryRun, Subject
 
 KINDS: tuple[type[Leak], ...] = (RowLeak, FutureLeak, PackedLeak, PaddingLeak)
-"""A fault of one kind often shows as those after it too."""
-FULL_WIDTH = 256
-"""A model that refuses short rows is given rows of the batch's own length, up to this."""
+"""In this order, because a leak of one kind often also appears as the later kinds."""
+MAX_PROBE_WIDTH = 256
+"""A model that fails on short rows gets rows of the batch's length, up to this."""
 
 Dependency = tuple[Positions, Positions, dict[str, Any]]
 """The outputs to watch, the inputs that they must not see, and details for the fact."""
 Outcomes = dict[type[Leak], Leak | None]
-"""For each kind that the model and the batch let be tried: the leak, if there is one."""
+"""For each kind that could be tested on this model and batch: the leak, if there is one."""
 
 
 def possible(batch: Batch, model: nn.Module) -> set[type[Leak]]:
-    """The leaks that batches with these keys could ever show."""
+    """The kinds of leak that batches with these keys could ever reveal."""
     kinds: set[type[Leak]] = {RowLeak, FutureLeak}
     if may_mark_boundaries(batch):
         kinds.add(PackedLeak)
@@ -47,7 +47,7 @@ def possible(batch: Batch, model: nn.Module) -> set[type[Leak]]:
 
 
 def testable(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
-    """Those of the kinds that this batch can show. It is cheap."""
+    """The kinds that can be tested on this batch. This is cheap."""
     mask = batch.values.get("attention_mask")
     if (
         kinds == {PaddingLeak}
@@ -56,7 +56,7 @@ def testable(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
         and mask.is_cpu
         and batch.mask("attention_mask").all()
     ):
-        return set()  # Data that is never padded comes here for many steps.
+        return set()  # Data that is never padded takes this fast path for many steps.
     shape = probe_batch.ids_shape(batch)
     if shape is None or shape[1] < probe_batch.MIN_WIDTH:
         return set()
@@ -71,9 +71,10 @@ def testable(batch: Batch, kinds: Collection[type[Leak]]) -> set[type[Leak]]:
 
 
 def hidden_by_kernels(batch: Batch, model: nn.Module) -> set[type[Leak]]:
-    """A probe runs Transformers' attention, which says nothing about what another does with borders and padding.
+    """The kinds that cannot be probed because a library has replaced the attention layers.
 
-    No causal attention reaches padding on the right.
+    The probe runs the attention of Transformers, which says nothing about how the replacement handles document
+    boundaries and padding. Right padding can still be probed, as no causal attention reaches it.
     """
     if not has_replaced_attention(model):
         return set()
@@ -95,9 +96,9 @@ def probe_leaks(
     try:
         return attempt(probe_batch.WIDTH)
     except UserCodeError:
-        if not probe_batch.WIDTH < batch.columns["input_ids"].shape[1] <= FULL_WIDTH:
+        if not probe_batch.WIDTH < batch.columns["input_ids"].shape[1] <= MAX_PROBE_WIDTH:
             raise
-    return attempt(FULL_WIDTH)
+    return attempt(MAX_PROBE_WIDTH)
 
 
 def _probe(
@@ -142,7 +143,7 @@ def _rows(small: ProbeBatch) -> Iterator[Dependency]:
 
 
 def _future(small: ProbeBatch, dependence: Dependence, offset: int | None) -> Iterator[Dependency]:
-    """Cuts a row after a position that is trained to predict the next token. Nothing may cross the cut backwards."""
+    """Splits a row after a position that predicts the next token. The first part must not depend on the second."""
     if not dependence.per_token:
         return
     real = small.real if small.targets is None else small.targets
@@ -151,11 +152,11 @@ def _future(small: ProbeBatch, dependence: Dependence, offset: int | None) -> It
     for row in range(len(real)):
         cuts = [cut for cut in range(1, width) if predicts[row, cut - 1] and real[row, cut - 1 : cut + 1].all()]
         if small.targets is None:
-            cuts = [cut for cut in cuts if not _marked_as_seen(small, row, cut)]
+            cuts = [cut for cut in cuts if not _is_marked_bidirectional(small, row, cut)]
         if cuts:
-            # An odd cut falls inside any block of two, four or eight positions; a document's border would hide a leak.
-            border = small.second[row].int().argmax()
-            cut = min(cuts, key=lambda cut: (cut == border, cut % 2 == 0, abs(cut - width // 2)))
+            # An odd cut falls inside any block of two, four or eight positions. A document boundary would hide a leak.
+            boundary = small.second[row].int().argmax()
+            cut = min(cuts, key=lambda cut: (cut == boundary, cut % 2 == 0, abs(cut - width // 2)))
             early = torch.arange(width) < cut
             yield {width: _only(real & early, row)}, {width: _only(real & ~early, row)}, {}
             return
@@ -164,15 +165,15 @@ def _future(small: ProbeBatch, dependence: Dependence, offset: int | None) -> It
 def _predicting(small: ProbeBatch, dependence: Dependence, offset: int | None) -> torch.Tensor:
     """The positions whose target is a later token of the input."""
     nowhere = torch.zeros_like(small.real)
-    if not dependence.saw_the_ids:
+    if not dependence.ids_unchanged:
         return nowhere
     targets = dependence.loss_targets()
     if targets is not None and offset != 1:
-        ids, asked = small.inputs["input_ids"], (targets >= 0) & small.real & small.real.roll(-1, 1)
-        asked[:, -1] = False
-        is_next, is_own = ((targets == tokens)[asked].all() for tokens in (ids.roll(-1, 1), ids))
+        ids, has_target = small.inputs["input_ids"], (targets >= 0) & small.real & small.real.roll(-1, 1)
+        has_target[:, -1] = False
+        is_next, is_current = ((targets == tokens)[has_target].all() for tokens in (ids.roll(-1, 1), ids))
         labelled = offset == 0 or "labels" not in small.inputs
-        return asked if labelled and is_next and not is_own else nowhere
+        return has_target if labelled and is_next and not is_current else nowhere
     if offset is None:
         return nowhere
     labels = small.inputs.get("shift_labels", small.inputs.get("labels"))
@@ -180,7 +181,7 @@ def _predicting(small: ProbeBatch, dependence: Dependence, offset: int | None) -
     return trained.roll(offset - 1, 1)
 
 
-def _marked_as_seen(small: ProbeBatch, row: int, cut: int) -> bool:
+def _is_marked_bidirectional(small: ProbeBatch, row: int, cut: int) -> bool:
     """Whether the batch itself may let positions before the cut see those after it."""
     if small.visible is not None and small.visible[row, :cut, cut:][small.real[row, :cut]].any():
         return True
@@ -209,5 +210,7 @@ def _padding(small: ProbeBatch) -> Iterator[Dependency]:
 
 def _takes_mask(model: nn.Module) -> bool:
     forwards = {type(module).forward for module in unscripted(model)}
-    own = (forward for forward in forwards if not getattr(forward, "__module__", "").startswith("peft."))
-    return any("attention_mask" in inspect.signature(forward).parameters for forward in own)
+    forwards_outside_peft = (
+        forward for forward in forwards if not getattr(forward, "__module__", "").startswith("peft.")
+    )
+    return any("attention_mask" in inspect.signature(forward).parameters for forward in forwards_outside_peft)

@@ -1,4 +1,4 @@
-"""Cuts a few short rows out of a real batch, keeping its keys, padding side, masks and document borders."""
+"""Takes a few short rows from a real batch, keeping its keys, padding side, masks and document boundaries."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,14 +21,14 @@ MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")
 class ProbeBatch:
     inputs: dict[str, Any]
     real: torch.Tensor
-    """(rows, width): not padding. If any row is padded, the last is."""
+    """(rows, width): the tokens that are not padding. If any row is padded, the last row is."""
     second: torch.Tensor
-    """(rows, width): the tokens of a row's second document. If any row has two, the first has."""
+    """(rows, width): the tokens of a row's second document. If any row has two documents, the first row does."""
     marked_by: str | None
     visible: torch.Tensor | None
-    """(rows, query, key), if the batch spells its attention mask out."""
+    """(rows, query, key), if the batch has a 3-D or 4-D attention mask."""
     targets: torch.Tensor | None
-    """(rows, another width): the real positions of a decoder."""
+    """(rows, decoder width): the real positions of a decoder."""
 
 
 def ids_shape(batch: Batch) -> tuple[int, int] | None:
@@ -44,7 +44,7 @@ def label_offset(batch: Batch) -> int | None:
             for offset in (0, 1):
                 labels = batch.array(key)[:, : ids.shape[1] - offset]
                 trained = (labels != IGNORE) & real_tokens(batch)[:, offset:]
-                # A masked model leaves some of its targets as they are, but not several in a row by chance.
+                # MLM leaves some of its target tokens unchanged, but rarely several in a row.
                 if (trained[:, 1:] & trained[:, :-1]).any() and (labels == ids[:, offset:])[trained].mean() > 0.9:
                     return offset
     return 0 if "completion_mask" in batch.columns and "labels" not in batch.columns else None
@@ -101,31 +101,31 @@ def probe_batch(given: Any, batch: Batch, model: ModelFacts, width: int) -> Prob
     return ProbeBatch(inputs, kept_real, second, marked_by, visible, targets)
 
 
-def _spread(positions: np.ndarray, count: int) -> np.ndarray:
+def _evenly_spaced(positions: np.ndarray, count: int) -> np.ndarray:
     """Evenly spaced, from the first to the last, so that prompt, answer and special tokens are all there."""
     return positions[np.linspace(0, len(positions) - 1, count).astype(int)]
 
 
 def _columns(text: np.ndarray, padding: np.ndarray, document: np.ndarray, width: int, padded: bool) -> np.ndarray:
     pads = np.flatnonzero(padding)
-    pads = _spread(pads, width // 3) if padded and len(pads) else pads[:0]
+    pads = _evenly_spaced(pads, width // 3) if padded and len(pads) else pads[:0]
     parts = [np.flatnonzero(text & (document == number)) for number in np.unique(document[text])[:2]]
     room = width - len(pads)
     counts = [room] if len(parts) == 1 else [room // 2, room - room // 2]
-    return np.sort(np.concatenate([pads, *map(_spread, parts, counts)]))
+    return np.sort(np.concatenate([pads, *map(_evenly_spaced, parts, counts)]))
 
 
 def _decoder_columns(batch: Batch, rows: list[Any], width: int) -> np.ndarray | None:
-    """Their number differs from `width`, which tells the decoder's tensors from the encoder's."""
+    """The count differs from `width`, so that the decoder's tensors can be distinguished from the encoder's."""
     key = next((key for key in ("labels", "decoder_input_ids") if key in batch.columns), None)
     if key is None or len(batch.columns[key].shape) != 2:
         return None
     count = 5 if width == 7 else 7
-    return np.stack([_spread(np.arange(max(1, (row != IGNORE).sum())), count) for row in batch.array(key)[rows]])
+    return np.stack([_evenly_spaced(np.arange(max(1, (row != IGNORE).sum())), count) for row in batch.array(key)[rows]])
 
 
 def _renumbered(positions: torch.Tensor, real: torch.Tensor, second: torch.Tensor, restart: bool) -> torch.Tensor:
-    """The kept tokens were not neighbours, and a gap in the positions would read as a border."""
+    """The kept tokens were not adjacent, and a gap in the positions would look like a document boundary."""
     positions = positions.clone()
     for row, tokens, later in zip(positions, real, second, strict=True):
         for part in (tokens & ~later, later) if restart else (tokens,):

@@ -25,7 +25,7 @@ RULE = Rule(__name__, __doc__, "warning", otherwise="no batch has two rows of at
 def judge(leak: RowLeak, setup: Setup) -> Findings:
     yield RULE.warning(
         f"A row's output depends on the other rows of its batch: changing another row {leak.effect}",
-        fix="Check the dim of each softmax, mean and norm in that module, and set batch_first=True where a layer has it",
+        fix="Check the dim of each softmax, mean and norm in that module, and pass batch_first=True where needed",
         location=leak.location,
         evidence=leak.evidence,
     )
