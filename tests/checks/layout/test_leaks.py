@@ -88,17 +88,25 @@ def moves(net, batch, changed, watched):
     return not torch.equal(net.eval()(**batch)["logits"][watched], net(**other)["logits"][watched])
 
 
+LEAKS = {
+    "acausal": (FUTURE, (0, -1), (0, -2)),
+    "one ahead": (FUTURE, (0, -1), (0, -2)),
+    "softmax": (ROWS, 1, 0),
+    "unmasked": (PADDING, (0, 0), (0, -1)),
+}
+"""For each fault: its rule, the tokens to change, and the logits that then change."""
+
+
 @pytest.mark.parametrize(
-    ("fault", "rule", "changed", "watched"),
+    ("fault", "checkpointed"),
     [
-        ("acausal", "future-token-leak", (0, -1), (0, -2)),
-        ("one ahead", "future-token-leak", (0, -1), (0, -2)),
-        ("softmax", "cross-row-leak", 1, 0),
-        ("unmasked", "padding-leak", (0, 0), (0, -1)),
+        *(pytest.param(fault, False, marks=pytest.mark.quick) for fault in ("acausal", "softmax", "unmasked")),
+        ("one ahead", False),
+        *((fault, True) for fault in LEAKS),
     ],
 )
-@pytest.mark.parametrize("checkpointed", [pytest.param(False, marks=pytest.mark.quick), True])
-def test_a_real_leak_is_found_and_the_fixed_model_is_quiet(tmp_path, fault, rule, changed, watched, checkpointed):
+def test_a_real_leak_is_found_and_the_fixed_model_is_quiet(tmp_path, fault, checkpointed):
+    rule, changed, watched = LEAKS[fault]
     batch = left([{"input_ids": [10, 11, 12, 13]}, {"input_ids": [20, 21, 22, 23, 24, 25]}])
     assert moves(LM(fault), batch, changed, watched)
     assert not moves(LM(), batch, changed, watched)
