@@ -4,7 +4,7 @@ from pathlib import Path
 from trainguard import checks
 from trainguard.checks.monitor import Monitor
 from trainguard.core.catalogue import families
-from trainguard.runtime.monitor_set import _kinds
+from trainguard.runtime.monitor_set import _monitor_classes
 
 
 def test_every_family_and_monitor_has_a_declared_place():
@@ -13,5 +13,5 @@ def test_every_family_and_monitor_has_a_declared_place():
         import_module(f"trainguard.checks.{path.parent.parent.name}.monitors.{path.stem}")
     assert sorted(checks.FAMILIES) == sorted(families())
     concrete = {kind for kind in Monitor.__subclasses__() if kind.facts}
-    assert concrete <= set(_kinds())
-    assert len(_kinds()) == len(set(_kinds()))
+    assert concrete <= set(_monitor_classes())
+    assert len(_monitor_classes()) == len(set(_monitor_classes()))

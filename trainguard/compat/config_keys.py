@@ -1,6 +1,6 @@
 """How the keys of Transformers, TRL and accelerate have changed, and the keys that their launchers take.
 
-A table's entry applies only where the installed library lacks the old key and has the new one, so none expires.
+An entry applies only if the installed library lacks the old key and has the new one, so no entry expires.
 """
 
 import dataclasses
@@ -13,15 +13,15 @@ _MIXTURE = "a list whose entries have `path`, and `name` and `split` where neede
 
 RENAMED: dict[str, tuple[str, str]] = {
     "torch_dtype": ("dtype", ""),
-    "warmup_ratio": ("warmup_steps", "a value below 1 is a share of the run"),
+    "warmup_ratio": ("warmup_steps", "a value below 1 is a fraction of the total steps"),
     "evaluation_strategy": ("eval_strategy", ""),
     "max_seq_length": ("max_length", ""),
     "preprocessing_num_workers": ("dataset_num_proc", ""),
     "dataset_config_name": ("dataset_config", ""),
     "dataset_mixer": ("datasets", _MIXTURE),
     "dataset_mixture": ("datasets", _MIXTURE),
-    "dataset_splits": ("datasets", "each entry names its `split`; test_split_size holds rows out"),
-    "chat_template": ("chat_template_path", "save the template as a .jinja file, and name that"),
+    "dataset_splits": ("datasets", "give each entry a `split`, and use test_split_size for a test set"),
+    "chat_template": ("chat_template_path", "save the template as a .jinja file, and give its path"),
     "group_by_length": ("train_sampling_strategy", "its value is group_by_length"),
     "no_cuda": ("use_cpu", ""),
     "per_gpu_train_batch_size": ("per_device_train_batch_size", ""),
@@ -41,7 +41,7 @@ RENAMED: dict[str, tuple[str, str]] = {
 }
 REMOVED = {
     "overwrite_output_dir": "Trainer writes into an existing folder without it",
-    "max_prompt_length": "no prompt is cut by it, so filter out those that are too long",
+    "max_prompt_length": "prompts are no longer truncated, so filter out those that are too long",
     "max_completion_length": "max_length limits prompt and completion together",
     "logging_dir": "set TENSORBOARD_LOGGING_DIR in the environment",
     "save_safetensors": "weights are always saved as safetensors",
@@ -49,7 +49,7 @@ REMOVED = {
 # Projects that extend TRL's scripts define these old keys themselves.
 KEPT_BY_SCRIPTS = ("chat_template", "dataset_mixer", "dataset_mixture")
 RENAMED_VALUES = {("packing_strategy", "ffd"): "bfd"}
-# Still accepted, though not among the field's choices. Goes with TRL 1.x.
+# Still accepted, though not among the field's choices. Remove when TRL 1.x is dropped.
 UNLISTED_VALUES = {("packing_strategy", "bfd-requeue")}
 
 

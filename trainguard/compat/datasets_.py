@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 STREAM_ROWS = 1000
-# How datasets 4.x and 5.x, and their parsers, say that there are no rows. Goes when they return an empty split.
+# How datasets 4.x and 5.x, and their parsers, report that there are no rows, in place of returning an empty split.
 _NO_ROWS = ("corresponds to no data", "No columns to parse", "Please pass `features` or at least one example")
 
 
@@ -33,12 +33,12 @@ def is_arrow(dataset: Any) -> bool:
 
 
 def is_plain_arrow(dataset: Any) -> bool:
-    """Whether each read builds the stored row afresh, with no subclass or transform of the user's."""
+    """Whether each read returns a new copy of the stored row, with no custom subclass or transform."""
     return is_arrow(dataset) and type(dataset) is sys.modules["datasets"].Dataset and dataset.format["type"] != "custom"
 
 
 def rows_of(dataset: Any, columns: Collection[str]) -> Iterator[dict[str, Any]]:
-    """With those of the columns that it has. Of a stream, only the first rows."""
+    """The rows, with those of the columns that exist. For a streaming dataset, only the first rows."""
     if not is_arrow(dataset):
         yield from ({name: row[name] for name in columns if name in row} for row in islice(dataset, STREAM_ROWS))
     elif present := [name for name in columns if name in dataset.column_names]:
@@ -47,6 +47,6 @@ def rows_of(dataset: Any, columns: Collection[str]) -> Iterator[dict[str, Any]]:
 
 
 def storage_of(dataset: Any) -> tuple[Any, np.ndarray | None]:
-    """The Arrow table, and after `select`, `filter` or `shuffle`, the table's row behind each row of the dataset."""
+    """The Arrow table and, after `select`, `filter` or `shuffle`, the table index of each row of the dataset."""
     indices = dataset._indices  # Private in datasets 4.0 to 5.2.
     return dataset.data.table, None if indices is None else indices.column(0).to_numpy()

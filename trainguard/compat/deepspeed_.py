@@ -1,4 +1,4 @@
-"""What DeepSpeed's ZeRO optimizers hold, and a way between their backward pass and their update (deepspeed 0.20).
+"""Reads the state of DeepSpeed's ZeRO optimizers, and hooks in between backward pass and update (deepspeed 0.20).
 
 Needed while accelerate steps the engine inside `backward`, and DeepSpeed reports a norm that is not finite as -1.
 """
@@ -24,7 +24,7 @@ _STAGE_2, _STAGE_3 = "deepspeed.runtime.zero.stage_1_and_2", "deepspeed.runtime.
 
 
 def parameter_groups(optimizer: Any) -> list[dict[str, Any]]:
-    """An optimizer's groups. DeepSpeed puts flat master weights into them, and here the model's own are back."""
+    """An optimizer's parameter groups, with the model's parameters in place of DeepSpeed's flat master weights."""
     groups = list(getattr(optimizer, "param_groups", ()))
     if (held := _model_groups(optimizer)) is None:
         return groups
@@ -43,7 +43,7 @@ def _model_groups(optimizer: Any) -> list[list[nn.Parameter]] | None:
 
 
 class MasterWeights:
-    """This rank's part of the weights that ZeRO updates, by the parameter of the model that they stand for."""
+    """This rank's partition of the master weights that ZeRO updates, looked up by the model's parameter."""
 
     def __init__(self, optimizer: Any) -> None:
         self._zero = zero = innermost(optimizer)
@@ -59,7 +59,7 @@ class MasterWeights:
 
     @staticmethod
     def fits(optimizer: Any) -> bool:
-        """DeepSpeed's further kinds of ZeRO update only some of the weights in a step, or do so in the background."""
+        """Other ZeRO variants update only some of the weights in a step, or update them in the background."""
         zero = innermost(optimizer)
         return type(zero).__module__ in (_STAGE_2, _STAGE_3) and not vars(zero).get("zenflow")
 
@@ -71,7 +71,7 @@ class MasterWeights:
         return self._part(parameter, torch.Tensor.detach)
 
     def gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
-        """It is there only while ZeRO updates the parameter's group."""
+        """Available only while ZeRO updates the parameter's group."""
         return self._part(parameter, lambda flat: flat.grad)
 
     def _flat(self, number: int) -> torch.Tensor:
@@ -105,7 +105,7 @@ class ZeroStep:
         patcher.wrap(self._optimizer, _NORM, contained(self._norm_of_shards))
         patcher.wrap(self._optimizer, _OFFLOADED_NORM, contained(self._group_norm))
         patcher.wrap(self._optimizer, _CLIP, contained(self._clip))
-        if type(self._optimizer).__module__ == _STAGE_3:  # With its Adam for the CPU, it leaves clipping to that.
+        if type(self._optimizer).__module__ == _STAGE_3:  # With CPU Adam, stage 3 leaves clipping to the optimizer.
             patcher.wrap(self._optimizer, _PREPARE, contained(self._prepare))
 
     @staticmethod
@@ -114,12 +114,12 @@ class ZeroStep:
 
     @property
     def scales_loss(self) -> bool:
-        """Then an overflow now and then is how the scale is found."""
+        """With loss scaling, occasional overflows are normal."""
         own = vars(self._optimizer)
         return own.get("dtype") == torch.float16 or own.get("torch_autocast_gradscaler") is not None
 
     def norm(self) -> float | None:
-        """The same on every rank. None if the step was given up before its norm was known."""
+        """The same on every rank. None if the step was skipped before its norm was computed."""
         norms = [float(copy.get()) / scale for copy, scale in self._norms]
         return hypot(*(nan if norm < 0 else norm for norm in norms)) if norms else None
 

@@ -1,4 +1,4 @@
-"""Modules that a library loads under a name that is not its own: hub kernels, and the files that Unsloth generates.
+"""Modules that a library loads under another package name: Hub kernels, and the files that Unsloth generates.
 
 As of kernels 0.19 and Unsloth 2026.10.
 """
@@ -53,7 +53,7 @@ def _is_on_the_hub(repository: Any) -> bool:
 
 
 def _hub_packages() -> set[str]:
-    """Each is named after its build. One from a local folder is the user's, also if it overrides one of the hub's."""
+    """The packages of loaded Hub kernels. A kernel from a local folder is the user's, even if it overrides one."""
     if (kernels := _kernels()) is None:
         return set()
     layers = getattr(sys.modules[kernels.LayerRepository.__module__], "_CACHED_LAYER", {})

@@ -13,7 +13,7 @@ from typing import Any
 from trainguard.compat.hook_points import HOOK_POINTS, HookPoint, Use
 
 failed_patches: Counter[HookPoint] = Counter()
-"""How often `Patcher.wrap` has found no target in this process. A guard reports those of its own run."""
+"""How often `Patcher.wrap` found no target in this process. A guard reports the failures during its run."""
 
 
 def missing(conditions: Collection[str], trainer: Any = None) -> list[HookPoint]:
@@ -38,7 +38,7 @@ def missing_for_scripts() -> list[str]:
 
 
 def declared(trainer: Any, name: str) -> HookPoint | None:
-    """The entry, if the trainer's class has the name in the installed release as far as the table knows."""
+    """The entry for this name, if the installed release of the trainer's class is expected to have it."""
     points = (point for point in _named(name) if point.of_trainer and _base(trainer, point) is not None)
     return next(filter(is_expected, points), None)
 
@@ -55,7 +55,7 @@ def note_failed_patch(owner: Any, name: str) -> None:
 def reason(point: HookPoint) -> str:
     module, _, kind = point.owner.partition(":")
     if not (library := point.library):
-        return f"this {kind} has no {point.name} that trainguard can hook"
+        return f"this {kind} has no {point.name} for trainguard to hook into"
     if point.use is Use.LOGGED:
         lack = f"does not log {point.name!r} in {kind}"
     else:
@@ -148,7 +148,7 @@ def _names_in(module: str, inside: str, in_functions: bool) -> frozenset[Any] | 
 
 
 def _code_of(module: str) -> list[CodeType]:
-    """As it is installed, since frameworks replace methods of the imported classes."""
+    """The module's code as it is on disk, since frameworks replace methods of the imported classes."""
     try:
         code = sys.modules[module].__loader__.get_code(module)  # type: ignore[union-attr]
     except (AttributeError, ImportError, KeyError, OSError):

@@ -28,7 +28,7 @@ class HookPoint(NamedTuple):
     rules: tuple[str, ...]
     """Rule ids, families, or `all`."""
     when: frozenset[str] = frozenset()
-    """What must all hold of a run: `trainer` or `loop`, `check`, `ranks`, `script`, `trl`, `peft`, `deepspeed`."""
+    """The conditions that a run must all meet: `trainer` or `loop`, `check`, `ranks`, `script`, `trl`, `peft`, ..."""
     since: str = ""
     """The first release that is known to have it, if that is later than the oldest supported one."""
     until: str = ""

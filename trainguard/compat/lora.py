@@ -15,7 +15,7 @@ class Factors(NamedTuple):
 
 
 def plain_lora_layers(model: nn.Module, adapter: str) -> Iterator[tuple[Any, Factors]]:
-    """The base's weight and the factors of each linear layer. Variants such as DoRA are merged otherwise."""
+    """The base weight and LoRA factors of each linear layer, except in variants that merge differently, like DoRA."""
     for module in model.modules():
         kind, state, parts = type(module), vars(module), module._modules
         if not (kind.__module__.startswith("peft.tuners.lora.") and kind.__name__.startswith("Linear")):

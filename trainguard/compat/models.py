@@ -1,4 +1,4 @@
-"""Seeing through the wrappers that torch, PEFT and DeepSpeed put around models and weights."""
+"""Unwraps the wrappers that torch, PEFT and DeepSpeed put around models and weights."""
 
 import inspect
 import sys
@@ -32,7 +32,7 @@ def without_adapters(model: nn.Module) -> Any:
 
 
 def forward_of(model: nn.Module) -> Any:
-    """As its class defines it. A scripted model's cannot be read, and counts as one that takes anything."""
+    """The `forward` of the model's class. A scripted model's cannot be read, and is taken to accept any arguments."""
     return _any_forward if isinstance(model, torch.jit.ScriptModule) else type(model).forward
 
 
@@ -40,7 +40,7 @@ def _any_forward(self: Any, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def named_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Of a call. DDP and compilation pass them on as they are, and an adapter's wrapper has an order of its own."""
+    """A call's arguments by name. DDP and `torch.compile` pass them on unchanged, but PEFT has its own signature."""
     forward = forward_of(unwrapped(model))
     if not any(p.kind is p.POSITIONAL_OR_KEYWORD for p in list(inspect.signature(forward).parameters.values())[1:]):
         forward = forward_of(without_adapters(model))
@@ -59,7 +59,7 @@ def active_layer(layer: Any) -> Any:
 
 
 def ask(owner: Any, method: str) -> Any | None:
-    """Models that lack the part either have no such method or raise from it."""
+    """Calls an optional getter. None if the model has no such method, or the method raises as the part is absent."""
     try:
         return getattr(owner, method)()
     except (AttributeError, NotImplementedError, ValueError):

@@ -1,4 +1,4 @@
-"""What the guard reads of an accelerator, for a plain PyTorch loop. A real one would set state for the process."""
+"""A stub accelerator for a plain PyTorch loop. Creating a real one would set global state."""
 
 from types import SimpleNamespace
 from typing import Any

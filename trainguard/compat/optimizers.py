@@ -1,4 +1,4 @@
-"""Getting at optimizers, schedules, gradient norms and loss scaling (torch 2.6 to 2.13, transformers 4.57 to 5.27)."""
+"""Reads optimizers, schedulers, gradient norms and loss scaling (torch 2.6 to 2.13, transformers 4.57 to 5.27)."""
 
 import functools
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from trainguard.compat.ownership import is_user_defined, user_optimizer_code
 from trainguard.compat.patcher import Patcher
 
 MIXED_MESH_NORM = "_mixed_mesh_grad_norm"
-"""The method by which transformers 5 clips past the accelerator."""
+"""The method with which transformers 5 clips gradients without calling the accelerator."""
 
-_NOT_STEPPING = ("deepspeed.", "trainguard.")
-_PLAIN = ("transformers", "bitsandbytes")
+_NON_UPDATING_HOOK_MODULES = ("deepspeed.", "trainguard.")
+_PLAIN_OPTIMIZER_PACKAGES = ("transformers", "bitsandbytes")
 
 
 def innermost(optimizer: Any) -> Any:
@@ -32,7 +32,7 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def updates_in_backward(accelerator: Any, optimizer: Any) -> bool:
-    """DeepSpeed and LOMO do, and the layer-wise optimizers, for which a stand-in holds no parameter of the model."""
+    """True for DeepSpeed, LOMO and layer-wise optimizers, whose dummy optimizer holds no parameter of the model."""
     inner = innermost(optimizer)
     groups = getattr(inner, "param_groups", None) or [{}]
     holds = any(isinstance(p, nn.Parameter) for group in groups for p in group.get("params", ()))
@@ -40,8 +40,10 @@ def updates_in_backward(accelerator: Any, optimizer: Any) -> bool:
 
 
 def is_plain_optimizer(optimizer: Any) -> bool:
-    """Whether `step` is known to update the very tensors that it holds, with no master copies and plain rounding."""
-    return user_optimizer_code(optimizer) is None and not is_user_defined(type(innermost(optimizer)).step, _PLAIN)
+    """Whether `step` is known to update its parameters directly, with no master weights or stochastic rounding."""
+    return user_optimizer_code(optimizer) is None and not is_user_defined(
+        type(innermost(optimizer)).step, _PLAIN_OPTIMIZER_PACKAGES
+    )
 
 
 def hook_clipping(patcher: Patcher, around: Callable[..., Any]) -> None:
@@ -55,7 +57,7 @@ def hook_clipping(patcher: Patcher, around: Callable[..., Any]) -> None:
 
 
 def replicated(norm: Any) -> Any:
-    """A sharded norm, reduced. Scaling begins with this very reduction, and will find it done."""
+    """All-reduces a sharded norm. Clipping begins with the same reduction, so this adds no collective."""
     return norm.redistribute(placements=[torch.distributed.tensor.Replicate()] * norm.device_mesh.ndim)
 
 
@@ -65,7 +67,7 @@ def given_scheduler(trainer: Any) -> Any | None:
 
 
 def schedule_of(scheduler: Any) -> Callable[[int], float] | None:
-    """The highest rate after so many steps. Only Transformers' own schedules are known to be pure functions."""
+    """Maps a step to its highest learning rate. Only Transformers' schedules are known to be pure functions."""
     if type(scheduler) is not torch.optim.lr_scheduler.LambdaLR:
         return None
     factors = scheduler.lr_lambdas
@@ -76,7 +78,7 @@ def schedule_of(scheduler: Any) -> Callable[[int], float] | None:
 
 
 def assumes_scaled_loss(trainer: Any, *, counted: bool) -> bool:
-    """Whether Trainer leaves accumulation to the loss without having been told to. `counted`: it passes a count."""
+    """Whether Trainer assumes that the loss is scaled for accumulation. `counted`: it passes `num_items_in_batch`."""
     if hasattr(Trainer, "loss_is_scaled_for_ga") and trainer.loss_is_scaled_for_ga is not None:
         return False
     if trainer.compute_loss_func is not None:
@@ -93,7 +95,9 @@ def scaling_declaration(trainer: Any) -> str | None:
 def steps_in_backward(parameter: torch.Tensor) -> bool:
     """Layer-wise optimizers update a parameter from such a hook. DeepSpeed's only reduces the gradient."""
     hooks = getattr(parameter, "_post_accumulate_grad_hooks", None) or {}
-    return any(not str(getattr(hook, "__module__", "")).startswith(_NOT_STEPPING) for hook in hooks.values())
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith(_NON_UPDATING_HOOK_MODULES) for hook in hooks.values()
+    )
 
 
 def prepared_optimizers(accelerator: Any) -> list[Any]:
@@ -105,7 +109,7 @@ def prepared_schedulers(accelerator: Any) -> list[Any]:
 
 
 def is_adam(optimizer: Any) -> bool:
-    """Whether a step moves each weight by about the rate. Optimizers that find their own rate keep further settings."""
+    """Whether a step moves each weight by about the learning rate. Not true of optimizers that adapt that rate."""
     if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
         return not is_user_defined(type(optimizer).step)
     return type(optimizer).__module__.startswith("bitsandbytes.") and getattr(optimizer, "optimizer_name", "") == "adam"

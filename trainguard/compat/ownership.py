@@ -1,4 +1,4 @@
-"""Whose code is it? What the libraries' code will do can be predicted, and what the user's will do cannot."""
+"""Distinguishes library code, whose behaviour is known, from custom code, whose behaviour is not."""
 
 import functools
 import inspect
@@ -23,12 +23,12 @@ _OPTIMIZER_LIBRARIES = LIBRARIES.union(
     ("apex", "apollo_torch", "galore_torch", "grokadamw", "lomo_optim", "optimi", "schedulefree"),
     ("torch_npu", "torch_xla", "torchao", "torchdistx"),
 )
-_ALWAYS = frozenset({"torch", "typing_extensions", "trainguard", *sys.stdlib_module_names})
+_BASE_PACKAGES = frozenset({"torch", "typing_extensions", "trainguard", *sys.stdlib_module_names})
 _MAX_WRAPPERS = 16
 
 
 def is_user_defined(code: Any, libraries: Collection[str] = LIBRARIES) -> bool:
-    """For a function with all its decorators, a class, or an object, which stands for its class."""
+    """Whether a function or any of its decorators, a class, or an object's class is defined outside the libraries."""
     waiting = [code]
     for _ in range(_MAX_WRAPPERS):
         code = waiting.pop()
@@ -47,12 +47,12 @@ def is_user_defined(code: Any, libraries: Collection[str] = LIBRARIES) -> bool:
 def is_library_module(namespace: Mapping[str, Any], libraries: Collection[str] = LIBRARIES) -> bool:
     """For the globals of a module, a function or a frame."""
     package = str(namespace.get("__name__")).partition(".")[0]
-    is_known = package in _ALWAYS or (package in libraries and package != "kernels")
+    is_known = package in _BASE_PACKAGES or (package in libraries and package != "kernels")
     return is_known or package_of(namespace) in libraries
 
 
 def package_of_function(function: Any) -> str:
-    """Behind its decorators."""
+    """The package that defines the function itself, ignoring its decorators."""
     function = inspect.unwrap(function)
     return package_of(_namespace(getattr(function, "__func__", function)))
 
@@ -78,12 +78,12 @@ def user_callback(trainer: Any, *events: str, libraries: Collection[str] = LIBRA
 
 
 def user_model_code(model: nn.Module) -> Any | None:
-    """The first code of the user's that a forward pass runs: in a module, a hook, a kernel or an attention function."""
+    """The first custom code that a forward pass runs: in a module, a hook, a kernel or an attention function."""
     for module in model.modules():
         for part in (module, *vars(module).get("_kernel_funcs", {}).values()):
             if code := part.forward if has_local_kernel(part) else user_method(part, "forward"):
                 return code
-        if code := next(filter(is_user_defined, _called_with(module)), None) or user_loss_function(module):
+        if code := next(filter(is_user_defined, _code_around_forward(module)), None) or user_loss_function(module):
             return code
     return None
 
@@ -97,7 +97,7 @@ def user_loss_function(module: nn.Module) -> Any | None:
     return next(filter(is_user_defined, (getattr(declared, "fget", declared), chosen)), None)
 
 
-def _called_with(module: nn.Module) -> Iterator[Any]:
+def _code_around_forward(module: nn.Module) -> Iterator[Any]:
     """What runs when a module is called, besides its `forward`."""
     yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     own = vars(module)
@@ -115,7 +115,7 @@ def is_library_model(model: nn.Module) -> bool:
 
 
 def user_optimizer_code(optimizer: Any) -> Any | None:
-    """A `step` or a step hook of the user's, in the optimizer or in one that it wraps."""
+    """A custom `step` or step hook, in the optimizer or in one that it wraps."""
     while optimizer is not None:
         own = getattr(optimizer, "__dict__", {})
         hooks = [hook for when in ("pre", "post") for hook in own.get(f"_optimizer_step_{when}_hooks", {}).values()]

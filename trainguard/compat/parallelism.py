@@ -29,7 +29,7 @@ def strategy(accelerator: Any) -> str:
 
 
 def ddp_around(model: nn.Module, accelerator: Any) -> DistributedDataParallel | None:
-    """Also where the guard was given the model as it was before `prepare`."""
+    """The model's DDP wrapper, even if the guard was given the model as it was before `prepare`."""
     inner = unwrapped(model)
     candidates = (layer for outer in (model, *accelerator._models) for layer in wrappers(outer))
     return next((c for c in candidates if isinstance(c, DistributedDataParallel) and unwrapped(c) is inner), None)
@@ -45,7 +45,7 @@ def replicated_parameters(model: nn.Module, ddp: DistributedDataParallel | None)
 
 
 def lets_replicas_differ(ddp: DistributedDataParallel | None, optimizer: Any) -> bool:
-    """Whether replicas may differ by design: under torch's post-local SGD, or the user's own exchange of gradients."""
+    """Whether replicas may differ by design: under post-local SGD, or with a custom DDP communication hook."""
     hooks = getattr(ddp, "_comm_hooks", ())
     if any(is_user_defined(hook) or hasattr(state, "start_localSGD_iter") for hook, state in hooks):
         return True
@@ -62,7 +62,7 @@ def zero_keeps_replicas(model: nn.Module, accelerator: Any, optimizer: Any) -> b
 
 
 class _WithoutZeros(TorchDispatchMode):
-    """DDP hands out its buckets only with new buffers, which would take as much memory as all the gradients."""
+    """DDP returns its buckets only with new buffers, which would take as much memory as all the gradients."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (
@@ -71,7 +71,7 @@ class _WithoutZeros(TorchDispatchMode):
 
 
 def reduced_parameters(ddp: Any) -> set[int] | None:
-    """The parameters whose gradients DDP still averages: it knows each by the type and device that it had."""
+    """The parameters whose gradients DDP still all-reduces. It skips one whose dtype or device has changed."""
     try:
         with _WithoutZeros():
             buckets = ddp.reducer._get_zeros_like_grad_buckets()
@@ -106,7 +106,7 @@ def batch_peers(model: nn.Module, accelerator: Any, ddp: DistributedDataParallel
 
 
 def sequence_ranks(accelerator: Any) -> int:
-    """Among how many ranks the loader cuts each row. Context parallelism cuts later, within the step."""
+    """Among how many ranks the loader splits each sequence. Context parallelism splits later, within the step."""
     return int(getattr(getattr(accelerator, "parallelism_config", None), "sp_size", None) or 1)
 
 
@@ -135,14 +135,14 @@ def is_shuffled(loader: Any) -> bool:
 
 
 def index_split(loader: Any) -> int:
-    """Into how many parts accelerate splits the batches of an indexed data set."""
+    """Into how many parts accelerate splits the batches of a map-style dataset."""
     if (base := base_loader(loader)) is None:
         return 1
     return max((shard.num_processes for shard in _samplers(base) if isinstance(shard, BatchSamplerShard)), default=1)
 
 
 def double_split(loader: Any, accelerator: Any, data_ranks: int) -> DoubleSplit | None:
-    """A split by rank that the loader itself declares, beneath accelerate's."""
+    """A split by rank that the sampler or dataset declares, in addition to accelerate's."""
     if (base := base_loader(loader)) is None:
         return None
     dispatched = dispatch_width(loader) is not None
@@ -159,7 +159,7 @@ def double_split(loader: Any, accelerator: Any, data_ranks: int) -> DoubleSplit 
 
 
 def splits_opaque_stream(loader: Any) -> bool:
-    """Whether accelerate splits a stream that does not say if it was split before."""
+    """Whether accelerate splits an iterable dataset that does not show whether it was already split by rank."""
     if (base := base_loader(loader)) is None or not isinstance(base.dataset, IterableDataset):
         return False
     split = dispatch_width(loader) is not None or isinstance(base.dataset, IterableDatasetShard)

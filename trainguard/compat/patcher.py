@@ -10,16 +10,16 @@ from typing import Any
 from trainguard.compat.hook_lookup import note_failed_patch
 
 _ABSENT = object()
-_covered: dict[int, tuple[Any, Any]] = {}
-"""Wrappers that were undone while a later one lay over them, each with what it had replaced."""
+_undone_but_wrapped: dict[int, tuple[Any, Any]] = {}
+"""Wrappers that were undone while a later wrapper still wrapped them, each with what it had replaced."""
 
 
 class Patcher:
     def __init__(self) -> None:
         self._patches: dict[tuple[int, str], tuple[Any, Any, Any]] = {}
-        """For each target: its owner, what the owner itself held there before, and what it holds now."""
+        """For each target: its owner, the owner's previous value, and the patched value."""
         self.is_on = True
-        """Someone may have kept a wrapper, or wrapped it in turn. Once it is undone, it only passes calls on."""
+        """Other code may have kept a wrapper or wrapped it again. After `undo`, a wrapper only calls the original."""
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
         """Route `owner.name(...)` through `around(original, ...)`. False if there is no such function.
@@ -49,15 +49,15 @@ class Patcher:
                 self.set(owner, name, value)
 
     def undo(self) -> None:
-        """Each wrapper refers to this patcher, so it lets go of them, or their owners would stay in a cycle."""
+        """Also drops the wrappers, which refer to this patcher and would keep their owners in a reference cycle."""
         patches, self._patches, self.is_on = self._patches, {}, False
         for (_, name), (owner, previous, value) in patches.items():
             if vars(owner).get(name) is value:
-                while id(previous) in _covered:
-                    previous = _covered.pop(id(previous))[1]
+                while id(previous) in _undone_but_wrapped:
+                    previous = _undone_but_wrapped.pop(id(previous))[1]
                 _store(owner, name, previous)
             elif isinstance(owner, type | ModuleType):
-                _covered[id(value)] = value, previous
+                _undone_but_wrapped[id(value)] = value, previous
             if isinstance(value, PatchedMethod) and not any(
                 issubclass(type(each), PatchedMethod) for each in vars(owner).values()
             ):
@@ -127,7 +127,7 @@ class _WeakPatchedMethod(PatchedMethod):
 class WeakPatcher(Patcher):
     """For methods that stay wrapped as long as their instance lives, which `del` must still free at once.
 
-    After `undo` they only pass calls on.
+    After `undo` the wrappers stay in place, and only call the originals.
     """
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> bool:
@@ -145,7 +145,7 @@ def _unpatched(owner: Any, name: str, previous: Any) -> Any:
 
 
 def _store(owner: Any, name: str, value: Any) -> None:
-    """Past an instance's own `__setattr__`, which may refuse or forward."""
+    """Bypasses an instance's `__setattr__`, which may refuse or forward the assignment."""
     if not isinstance(owner, type):
         vars(owner).pop(name) if value is _ABSENT else vars(owner).update({name: value})
     elif value is _ABSENT:

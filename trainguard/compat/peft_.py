@@ -38,7 +38,7 @@ def plain_path(path: str) -> str:
 
 
 def are_default_targets(targets: set[str], model: nn.Module) -> bool:
-    """PEFT fills in a model type's defaults, which cover all variants of that type."""
+    """Whether these are PEFT's default targets for the model type, which list modules of all its variants."""
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     tables = getattr(sys.modules.get("peft.utils.constants"), "__dict__", {})
     return any(
@@ -78,7 +78,7 @@ def keeps_tie(model: nn.Module) -> bool:
 
 
 def merge_unties() -> bool:
-    """Whether `merge_and_unload` unties the config when the two matrices differ. Goes with peft 0.18."""
+    """Whether `merge_and_unload` unties the config when the two matrices differ. False up to peft 0.18."""
     return Version(sys.modules["peft"].__version__).release >= (0, 19)
 
 
@@ -90,7 +90,7 @@ def adapter_parts(model: nn.Module) -> set[nn.Module]:
 
 
 def wrapper_depth(model: nn.Module) -> int:
-    """How many `PeftModel`s lie one directly around the other."""
+    """How many `PeftModel`s are directly nested."""
     kind = getattr(sys.modules.get("peft"), "PeftModel", ())
     inner: Any = model
     return 1 + wrapper_depth(inner.get_base_model()) if isinstance(model, kind) else 0

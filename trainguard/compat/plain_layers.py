@@ -1,4 +1,4 @@
-"""Changes a model for good, in a forked child, so that one process can run it on the CPU.
+"""Permanently changes a model in a forked child, so that one process can run it on the CPU.
 
 As of kernels 0.19, accelerate 1.x, bitsandbytes 0.51, DeepSpeed 0.20, liger-kernel 0.8 and Unsloth 2026.10.
 """
@@ -26,7 +26,7 @@ _WRAPPED = (".base_layer", ".original_module", "._checkpoint_wrapped_module", ".
 
 
 def remove_device_code(model: nn.Module) -> None:
-    """Takes out the hub's kernels, and the hooks that move tensors between devices or gather shards."""
+    """Removes Hub kernels, and the hooks that move tensors between devices or gather shards."""
     for module in model.modules():
         own = vars(module)
         if own.get("_use_kernels"):
@@ -92,7 +92,7 @@ def _is_quantised(module: nn.Module) -> bool:
 
 
 def _linear(layer: nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    """Like a quantised layer, it answers in the dtype of its input."""
+    """Like a quantized layer, it returns the dtype of its input."""
     return nn.functional.linear(x, layer.weight.to(x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
 
 
@@ -104,9 +104,9 @@ def has_replaced_attention(model: nn.Module) -> bool:
 
 
 def restore_layers(model: nn.Module, build_plain: Callable[[], nn.Module]) -> list[Any]:
-    """Takes Liger's and Unsloth's code out of the instances, after `restore_code`. Returns what it has replaced.
+    """Removes Liger's and Unsloth's code from the modules, after `restore_code`. Returns what it has replaced.
 
-    `build_plain` gives the model as its config describes it, which says what their classes have taken the place of.
+    `build_plain` builds the model from its config, which shows the original class of each replaced module.
     """
     if not may_be_replaced():
         return []

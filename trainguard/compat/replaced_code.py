@@ -1,4 +1,4 @@
-"""Puts back the code of torch, Transformers and PEFT that Liger and Unsloth replace with kernels for a GPU.
+"""Restores the code of torch, Transformers and PEFT that Liger and Unsloth replace with GPU kernels.
 
 They assign to the libraries' modules and classes, and keep no originals (liger-kernel 0.8, Unsloth 2026.10). So the
 statements that defined those names are run again, from the libraries' source files.
@@ -19,8 +19,8 @@ from torch import nn
 from trainguard.compat.ownership import LIBRARIES, is_user_defined
 from trainguard.compat.patcher import Patcher
 
-_REPLACERS = ("liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy")
-_OTHERS = LIBRARIES.difference(_REPLACERS)
+_PATCHING_PACKAGES = ("liger_kernel", "unsloth", "unsloth_zoo", "cut_cross_entropy")
+_OTHER_LIBRARIES = LIBRARIES.difference(_PATCHING_PACKAGES)
 # In this order, as the later ones import from the earlier ones.
 _SHARED = (
     "torch.nn.functional",
@@ -29,24 +29,24 @@ _SHARED = (
     "transformers.masking_utils",
     "transformers.modeling_utils",
 )
-_DEFINE_LAYERS = ("torch.nn.", "transformers.", "peft.")
+_LAYER_PACKAGES = ("torch.nn.", "transformers.", "peft.")
 
 
 def may_be_replaced() -> bool:
-    return any(name in sys.modules for name in _REPLACERS)
+    return any(name in sys.modules for name in _PATCHING_PACKAGES)
 
 
 def is_replacement(code: Any) -> bool:
     """Whether a function or a class is Liger's or Unsloth's, or a library's wrapper around one that is."""
-    return callable(code) and is_user_defined(code, _OTHERS) and not is_user_defined(code)
+    return callable(code) and is_user_defined(code, _OTHER_LIBRARIES) and not is_user_defined(code)
 
 
 def restore_code(model: nn.Module, patcher: Patcher) -> None:
-    """Of the classes and functions that the model uses, and that building it from its config would."""
+    """Restores the classes and functions that the model uses, or that building it from its config would use."""
     if not may_be_replaced():
         return
     used = {kind for module in model.modules() for kind in type(module).__mro__}
-    names = sorted({kind.__module__ for kind in used if kind.__module__.startswith(_DEFINE_LAYERS)})
+    names = sorted({kind.__module__ for kind in used if kind.__module__.startswith(_LAYER_PACKAGES)})
     for module in filter(None, map(sys.modules.get, dict.fromkeys([*_SHARED, *names, *_modeling_files(model)]))):
         _restore(module, used, patcher)
 
@@ -67,7 +67,7 @@ def _restore(module: ModuleType, used: set[type], patcher: Patcher) -> None:
     own = (each for each in (*vars(module).values(), *used) if issubclass(type(each), type))
     classes = {kind: found for kind in own if kind.__module__ == module.__name__ and (found := _replaced_in(kind))}
     for statement in ast.parse(inspect.getsource(module)).body if names or classes else ():
-        with suppress(Exception):  # Then that kernel stays, and a pass that reaches it is skipped.
+        with suppress(Exception):  # The kernel then stays, and a dry run that reaches it is skipped.
             if names.intersection(bound := set(_bound_by(statement))) or "*" in bound:
                 patcher.update(module, {name: it for name, it in _run(statement, module).items() if name in names})
             for kind, methods in classes.items():

@@ -24,7 +24,7 @@ def local_shard(parameter: Any) -> torch.Tensor:
 
 
 def local_shard_offset(parameter: Any) -> int | None:
-    """Where `local_shard` begins in the flattened weight. None if it is no single stretch of that."""
+    """The offset of `local_shard` in the flattened weight. None if it is not one contiguous range."""
     if (partition := getattr(parameter, "ds_tensor", None)) is not None:
         return int(partition.ds_numel * torch.distributed.get_rank(parameter.ds_process_group))
     if not is_dtensor(parameter):
@@ -42,7 +42,7 @@ def full_size(parameter: Any) -> int:
 
 
 def is_shard(parameter: Any) -> bool:
-    """Of FSDP2, tensor parallelism or ZeRO-3, which all keep the parameters apart."""
+    """Whether it is sharded by FSDP2, tensor parallelism or ZeRO-3, none of which flatten parameters together."""
     return is_dtensor(parameter) or hasattr(parameter, "ds_id")
 
 

@@ -1,6 +1,6 @@
-"""Sees the rows inside TRL's `_prepare_dataset`, which cuts and drops them before a trainer exists.
+"""Observes the rows inside TRL's `_prepare_dataset`, which truncates and drops them before a trainer exists.
 
-Private in TRL 0.24 to 1.x. Goes when TRL reports what it cut. The hook is on `datasets`, so that TRL is not imported
+Private in TRL 0.24 to 1.x, and needed until TRL reports this. `datasets` is patched, so that TRL is not imported
 for a script that does not use it.
 """
 
@@ -33,10 +33,10 @@ class Preparation:
     """The one that is used in place of the tokenizer's."""
     text_column: str | None
     limit: int | None
-    """None where nothing is cut."""
+    """None if nothing is truncated."""
     keeps_end: bool
     formatted: bool
-    """Whether the user's own function turns a row into text."""
+    """Whether a custom `formatting_func` turns a row into text."""
 
 
 def prepares_rows(trainer: Any) -> bool:
@@ -45,7 +45,7 @@ def prepares_rows(trainer: Any) -> bool:
 
 
 def length_limit(args: Any, packing: bool) -> int | None:
-    """Best-fit packing cuts a row that is longer than a block. The other strategies carry the rest over."""
+    """Best-fit packing truncates a row that is longer than a block. The other strategies carry the rest over."""
     return None if packing and getattr(args, "packing_strategy", None) in _LOSSLESS_PACKING else args.max_length
 
 

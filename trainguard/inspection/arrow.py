@@ -1,4 +1,4 @@
-"""Reads a data set's integer columns straight from Arrow, to count them and to find the rows worth collating."""
+"""Reads a dataset's integer columns directly from Arrow, to count tokens and to find the rows worth collating."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ from trainguard.core.facts.batch import IGNORE, is_labels_key
 from trainguard.core.findings import MAX_ROWS
 
 CHUNK_ROWS = 1000
-_MAX_ODD_VALUES = 64
-_SIGNATURE_PLACES = np.linspace(0, 1, 8)
-_SIGNATURE_WEIGHTS = np.random.default_rng(0).integers(1, 2**62, len(_SIGNATURE_PLACES))
+_MAX_BAD_VALUES = 64
+_SIGNATURE_POSITIONS = np.linspace(0, 1, 8)
+_SIGNATURE_WEIGHTS = np.random.default_rng(0).integers(1, 2**62, len(_SIGNATURE_POSITIONS))
 
 
 def token_columns(dataset: Any) -> list[str]:
@@ -37,7 +37,7 @@ class ArrowScan:
     """How many rows have only -100 as labels; None if there is no such column."""
     unlabelled_rows: list[int] = field(default_factory=list)
     odd: dict[Any, list[int]] = field(default_factory=dict)
-    """Rows that stand out, by the reason."""
+    """Unusual rows, by the reason."""
     _records: dict[Any, int] = field(default_factory=dict)
 
     def note(self, reason: Any, rows: np.ndarray) -> None:
@@ -82,12 +82,12 @@ def scan_arrow(
 
 
 def signatures(dataset: Any, count: int, column: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rows, and for each a number made of its length and a few of its tokens. Equal rows have equal numbers."""
+    """Row indices, and a hash of each row's length and a few of its tokens. Equal rows have equal hashes."""
     for chunk, rows in _chunks(dataset, count):
         values, offsets = _flat(chunk.column(column))
         lengths = np.diff(offsets)
         if len(values):
-            places = offsets[:-1, None] + (np.maximum(lengths - 1, 0)[:, None] * _SIGNATURE_PLACES).astype(np.int64)
+            places = offsets[:-1, None] + (np.maximum(lengths - 1, 0)[:, None] * _SIGNATURE_POSITIONS).astype(np.int64)
             yield rows, values.take(places, mode="clip") @ _SIGNATURE_WEIGHTS + lengths
 
 
@@ -125,19 +125,19 @@ def _scan_lists(scan: ArrowScan, name: str, column: pa.Array, rows: np.ndarray, 
 def _note_outside(
     scan: ArrowScan, name: str, values: np.ndarray, offsets: np.ndarray, rows: np.ndarray, limit: int | None
 ) -> None:
-    """Rows are kept for each value apart, so that a placeholder that is in every row hides no other id."""
+    """Keeps rows separately for each bad value, so that a placeholder id in every row does not hide other ids."""
     if limit is None:
         return
     outside = (values < 0) | (values >= limit)
     places = np.flatnonzero(outside & (values != IGNORE) if is_labels_key(name) else outside)
-    for value in np.unique(values[places])[:_MAX_ODD_VALUES].tolist():
-        if (name, value, "outside") in scan.odd or len(scan.odd) < 4 * _MAX_ODD_VALUES:
+    for value in np.unique(values[places])[:_MAX_BAD_VALUES].tolist():
+        if (name, value, "outside") in scan.odd or len(scan.odd) < 4 * _MAX_BAD_VALUES:
             owners = np.searchsorted(offsets, places[values[places] == value], side="right") - 1
             scan.note((name, value, "outside"), rows[np.unique(owners)])
 
 
 def _chunks(dataset: Any, count: int) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Pieces of the table, each with its rows' numbers in the data set, which `select` and `shuffle` have changed."""
+    """Chunks of the Arrow table, each with its rows' indices in the dataset, which `select` and `shuffle` change."""
     table, indices = storage_of(dataset)
     numbers = None
     if indices is not None:

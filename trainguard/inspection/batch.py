@@ -15,15 +15,15 @@ from trainguard.core.facts.batch import IGNORE, Batch, Column, Role, is_ids_key,
 INTEGERS = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "int16", "int8", "uint8")}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 PARTS = "batch."
-"""Begins the key of a tensor in a tuple or the like, of which it is not known under what name the model gets it."""
-_MOST_PARTS = 8
+"""The key prefix for tensors in a tuple or dataclass, where the model's argument names are unknown."""
+_MAX_PARTS = 8
 """A longer sequence is a list of rows, which has no columns."""
-_Memory: Any = ctypes.c_char * (1 << 46)
+_RawBytes: Any = ctypes.c_char * (1 << 46)
 _new = tuple.__new__  # A named tuple's own constructor is a function in Python.
 
 
 def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...] = (), prefix: str = "") -> Batch:
-    """Of the dense tensors in a mapping, where nested mappings give dotted keys."""
+    """Describes the dense tensors in a mapping. Nested mappings give dotted keys."""
     columns: dict[str, Column] = {}
     values: dict[str, Tensor] = {}
     for key, tensor in inputs.items() if type(inputs) is dict or isinstance(inputs, Mapping) else ():
@@ -40,9 +40,9 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
         if not tensor.is_cpu and not dtype.is_floating_point:
             tensor = tensor.cpu()
         if integer and role != "other" and 0 not in shape:
-            # `Tensor.numpy` forbids the tensor's owner ever to resize it, and DLPack is slower than all the checks.
+            # After `Tensor.numpy` the tensor could never be resized, and DLPack is slower than all the checks.
             if type(tensor) is Tensor and tensor.is_contiguous() and (address := tensor.data_ptr()):
-                array = np.frombuffer(_Memory.from_address(address), INTEGERS[dtype], tensor.numel())
+                array = np.frombuffer(_RawBytes.from_address(address), INTEGERS[dtype], tensor.numel())
             else:
                 array = tensor.clone().numpy()
             low, high = min(array.item(array.argmin()), 0), array.item(array.argmax())
@@ -57,7 +57,7 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
 
 
 def columns_in(inputs: Any, batch: Batch) -> dict[str, Tensor]:
-    """The tensors of the inputs, wherever they are now, behind those columns of their batch that have a range."""
+    """The input tensors, on their current device, for those columns of the batch that have a value range."""
     are_parts = next(iter(batch.columns), "").startswith(PARTS)
     tree = _as_dicts([inputs] if isinstance(inputs, Tensor) else inputs) if are_parts else inputs
     found, pending = {}, [(PARTS if are_parts else "", tree)]
@@ -76,7 +76,7 @@ def _as_dicts(value: Any, depth: int = 3) -> Any:
     """With dicts in place of short sequences and dataclasses."""
     if depth and isinstance(value, Mapping):
         parts = dict(value)
-    elif depth and isinstance(value, tuple | list) and len(value) <= _MOST_PARTS:
+    elif depth and isinstance(value, tuple | list) and len(value) <= _MAX_PARTS:
         parts = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     elif depth and is_dataclass(value):
         parts = {field.name: getattr(value, field.name, None) for field in fields(value)}
@@ -93,7 +93,7 @@ def _role_of(key: str) -> Role:
 
 
 def copy_to(batch: Any, device: torch.device | str = "cpu") -> Any:
-    """A copy of the batch that a model may do anything to."""
+    """A copy of the batch that a model may modify."""
     if isinstance(batch, Tensor):
         return batch.detach().to(device, copy=True)
     if isinstance(batch, Mapping):

@@ -9,16 +9,16 @@ from trainguard.compat.transformers_.loading import saved_text
 from trainguard.core.facts.answers import ANSWER_MARKER
 
 _TURNS = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
-_CALLED_BASE = re.compile(r"(^|[-_.])(base|pt)($|[-_.])", re.IGNORECASE)
+_BASE_MODEL_NAME = re.compile(r"(^|[-_.])(base|pt)($|[-_.])", re.IGNORECASE)
 
 
 def read_answer_marker(config: Any, tokenizer: Any) -> str | None:
-    """What stands before an answer in the model's own template. None unless the model is known to be tuned on that.
+    """The text before an answer in the model's saved template. None unless the model is known to be tuned on it.
 
     Some base models come with a template too, but do not stop at the token with which it ends an answer.
     """
     source = getattr(config, "__dict__", {}).get("_name_or_path")
-    if not source or not hasattr(tokenizer, "apply_chat_template") or _CALLED_BASE.search(Path(source).name):
+    if not source or not hasattr(tokenizer, "apply_chat_template") or _BASE_MODEL_NAME.search(Path(source).name):
         return None
 
     def stored(name: str) -> str:

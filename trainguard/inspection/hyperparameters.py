@@ -1,4 +1,4 @@
-"""Reads the settings that decide how far a run moves its weights, from the optimizer if there is one yet."""
+"""Reads a run's hyperparameters: from the optimizer if it exists yet, and otherwise from the arguments."""
 
 from collections.abc import Sized
 from math import ceil
@@ -16,7 +16,7 @@ from trainguard.compat.trl_rollouts import uses_of_a_row
 from trainguard.core.facts.setup import Hyperparameters
 
 # Half of the smallest float16. A smaller epsilon is zero there.
-_LEAST_HALF = 3e-8
+_MIN_FLOAT16_EPSILON = 3e-8
 
 
 def of_trainer(trainer: Any) -> Hyperparameters:
@@ -59,7 +59,7 @@ def planned_steps(trainer: Any) -> int | None:
 
 
 def _is_dpo(args: Any) -> bool:
-    """In its other losses, and in the trainers that sample, `beta` is the weight of a term that may be left out."""
+    """In other losses, and in online trainers, `beta` is the weight of an optional term."""
     kinds = getattr(args, "loss_type", None)
     return hasattr(args, "beta") and kinds in ("sigmoid", ["sigmoid"], "hinge", ["hinge"], "kto")
 
@@ -67,7 +67,7 @@ def _is_dpo(args: Any) -> bool:
 def _of_optimizer(optimizer: Any, model: nn.Module) -> dict[str, Any]:
     inner = optimizers.innermost(optimizer)
     groups = [group for group in getattr(inner, "param_groups", ()) if group.get("params")]
-    # A few scalars, such as a temperature, may have a rate of their own.
+    # A few scalars, such as a temperature, may have a separate learning rate.
     main: Any = max(groups, key=lambda group: sum(map(_size, group["params"])), default={})
     if not isinstance(rate := main.get("initial_lr", main.get("lr")), float | int):
         return {}
@@ -78,7 +78,7 @@ def _of_optimizer(optimizer: Any, model: nn.Module) -> dict[str, Any]:
     held = {id(parameter) for group in groups for parameter in group["params"]}
     half = (n for n, p in model.named_parameters() if p.requires_grad and p.dtype is torch.float16 and id(p) in held)
     is_bare = isinstance(inner, torch.optim.Adam | torch.optim.AdamW) and optimizers.is_plain_optimizer(optimizer)
-    is_bare &= epsilon < _LEAST_HALF and not models.is_sharded(model)
+    is_bare &= epsilon < _MIN_FLOAT16_EPSILON and not models.is_sharded(model)
     return found | {"epsilon": epsilon, "half": tuple(half) if is_bare else ()}
 
 

@@ -1,4 +1,4 @@
-"""Tells the user's lines from those of installed packages. Imports no training library."""
+"""Distinguishes the user's code from installed packages. Imports no training library."""
 
 import os
 import sysconfig

@@ -1,4 +1,4 @@
-"""Names a job's model and data for the head of its report. It calls none of their code."""
+"""Describes a job's model and dataset for the report's header, without calling any of their code."""
 
 from math import prod
 from pathlib import Path
@@ -27,7 +27,7 @@ def _model_name(model: nn.Module) -> str:
 
 
 def _stored_shape(parameter: Any) -> tuple[int, ...]:
-    """A 4-bit weight packs two values into a byte, and keeps its shape beside them."""
+    """A 4-bit weight packs two values into a byte, and stores its real shape in `quant_state`."""
     return getattr(vars(parameter).get("quant_state"), "shape", None) or models.full_shape(parameter)
 
 

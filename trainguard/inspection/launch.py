@@ -1,4 +1,4 @@
-"""Reads what was launched, and the plan that all ranks should have in common."""
+"""Reads how the processes were launched, and the settings that must be equal on all ranks."""
 
 import os
 from collections.abc import Sized
@@ -49,6 +49,6 @@ def read_plan(accelerator: Any, trainer: Any | None, loader: Any | None) -> dict
 
 def loader_length(loader: Any) -> int | None:
     if isinstance(loader, Sized):
-        with suppress(TypeError):  # A stream's loader has the method, and no length.
+        with suppress(TypeError):  # The loader of an iterable dataset has `__len__`, but it raises.
             return len(loader)
     return None

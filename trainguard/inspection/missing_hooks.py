@@ -1,4 +1,4 @@
-"""Lists the rules whose hooks into a library are missing as skipped, which makes the report incomplete."""
+"""Marks the rules whose library hooks are missing as skipped, which makes the report incomplete."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -39,7 +39,7 @@ class HookCheck:
 
 
 def report_missing(reporter: Reporter, points: Iterable[HookPoint]) -> None:
-    """The rules still judge what they get. A name that is not found may give a wrong fact, so those stop no run."""
+    """The rules still run. A missing name that is only read may give a wrong fact, so its rules cannot stop a run."""
     for point in points:
         rules = _rule_ids(reporter, point)
         reporter.add(InternalError(rule, hook_lookup.reason(point)) for rule in rules)
@@ -59,6 +59,6 @@ def logged(reporter: Reporter, trainer: Any, name: str) -> float | None:
 
 
 def _rule_ids(reporter: Reporter, point: HookPoint) -> list[str]:
-    """Those that are on."""
+    """The ids of the rules that need it and are not ignored."""
     ids = [[rule.id for rule in catalogue().values() if rule.family == name] or [name] for name in point.rules]
     return [rule for group in ids for rule in group if rule not in reporter.settings.ignore]

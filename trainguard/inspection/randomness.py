@@ -1,4 +1,4 @@
-"""The global random streams, saved and put back."""
+"""Saves and restores the global random number generators."""
 
 import random
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ class RandomState:
         self._devices = [(each, each.get_state()) for each in generators_in_use()] if devices else []
 
     def has_moved(self) -> bool:
-        """Whether anything has been drawn on the CPU since."""
+        """Whether a random number has been generated on the CPU since this state was saved."""
         now = RandomState()
         same_numpy = all(map(np.array_equal, now._numpy, self._numpy))
         return not (now._python == self._python and same_numpy and torch.equal(now._torch, self._torch))

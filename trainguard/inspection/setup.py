@@ -23,7 +23,7 @@ from trainguard.inspection.job import read_job
 from trainguard.inspection.source import defined_at, names_in
 
 _TOKEN_SETTING = re.compile(r"_token_(id|index)$")
-_REPLACE_FORWARD = ("liger_kernel", "unsloth", "unsloth_zoo")
+_FORWARD_PATCHING_PACKAGES = ("liger_kernel", "unsloth", "unsloth_zoo")
 _TEXT_TOKENS = ("pad_", "bos_", "eos_", "sep_", "cls_", "mask_", "unk_", "decoder_start_", "forced_")
 
 
@@ -44,7 +44,7 @@ def read_setup(trainer: Any) -> Setup:
     loss, update = custom_loss_code(trainer), custom_update_code(trainer)
     tokenizer = find_tokenizer(trainer.processing_class, trainer.data_collator)
     return Setup(
-        model=_as_trainer_aligns(read_model(trainer.model), trainer),
+        model=_with_aligned_special_tokens(read_model(trainer.model), trainer),
         tokenizer=read_tokenizer(tokenizer),
         custom_loss=None if loss is None else defined_at(loss) or "the loss",
         custom_update=None if update is None else defined_at(update) or "the training step",
@@ -55,12 +55,12 @@ def read_setup(trainer: Any) -> Setup:
         job=read_job(trainer.model, trainer.train_dataset),
         hyperparameters=hyperparameters.of_trainer(trainer),
         framework=framework_of(trainer),
-        own_chat=_own_chat(trainer.model, tokenizer),
+        own_chat=_saved_answer_marker(trainer.model, tokenizer),
     )
 
 
 def read_loop_setup(run: TrainingObjects, tokenizer: Any, loader: Any, loop: str) -> Setup:
-    """`loop` is where it stands. It is both the loss and the update."""
+    """`loop` is the loop's `file:line`. The loop counts as both a custom loss and a custom update."""
     return Setup(
         model=read_model(run.model),
         tokenizer=read_tokenizer(tokenizer),
@@ -69,15 +69,15 @@ def read_loop_setup(run: TrainingObjects, tokenizer: Any, loader: Any, loop: str
         plain_loop=isinstance(run.accelerator, NoAccelerator),
         job=read_job(run.model),
         hyperparameters=hyperparameters.of_loop(run.accelerator, run.model, run.optimizer, loader),
-        own_chat=_own_chat(run.model, tokenizer),
+        own_chat=_saved_answer_marker(run.model, tokenizer),
     )
 
 
-def _own_chat(model: nn.Module, tokenizer: Any) -> str | None:
+def _saved_answer_marker(model: nn.Module, tokenizer: Any) -> str | None:
     return read_answer_marker(getattr(models.without_adapters(model), "config", None), tokenizer)
 
 
-def _as_trainer_aligns(model: ModelFacts, trainer: Any) -> ModelFacts:
+def _with_aligned_special_tokens(model: ModelFacts, trainer: Any) -> ModelFacts:
     """`train` begins by copying the special tokens of its `processing_class` into the model's configs."""
     if trainer.is_in_train or (tokenizer := find_tokenizer(trainer.processing_class)) is None:
         return model
@@ -90,21 +90,21 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def token_embeddings(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
-    """The tables that the model names for its inputs and for its decoder's."""
+    """The model's input embedding, and its decoder's."""
     base = models.without_adapters(model)
     decoder = ask(base, "get_decoder") if getattr(getattr(base, "config", None), "is_encoder_decoder", False) else None
     first, second = (models.active_layer(ask(owner, "get_input_embeddings")) for owner in (base, decoder))
-    return first if _is_table(first) else None, second if _is_table(second) else None
+    return first if _is_embedding(first) else None, second if _is_embedding(second) else None
 
 
 def named_layer(model: nn.Module, getter: str) -> Any | None:
-    """The embedding or the head that the model names, with any adapter around it."""
+    """The layer that `get_input_embeddings` or `get_output_embeddings` returns, with any adapter around it."""
     layer = ask(models.without_adapters(model), getter)
     return layer if isinstance(layer, nn.Module) and has_matrix(layer) else None
 
 
 def named_heads(model: nn.Module) -> set[nn.Module]:
-    """The head that the model names, or else those of the library's language models that it wraps."""
+    """The model's output embedding, or else those of the Transformers models that it wraps."""
     inner = (part for part in model.modules() if type(part).__module__.startswith("transformers."))
     for owners in ([models.without_adapters(model)], inner):
         named = (ask(owner, "get_output_embeddings") for owner in owners)
@@ -114,7 +114,7 @@ def named_heads(model: nn.Module) -> set[nn.Module]:
 
 
 def trains_added_parts(model: nn.Module) -> bool:
-    """Whether the embedding and the layers beside it are frozen, and more than a named head is trained on top."""
+    """Whether the backbone around the embedding is frozen, and more than the output embedding is trained."""
     tables = [(path, part) for path, part in model.named_modules() if isinstance(part, nn.Embedding)]
     if not tables or models.virtual_tokens(model):
         return False
@@ -157,7 +157,9 @@ def read_model(model: nn.Module) -> ModelFacts:
     starts = _ids(generation, "decoder_start_token_id") or _ids(generation, "bos_token_id")
     forwards = {package_of_function(forward) for forward in (models.forward_of(base), base.forward)}
     of_transformers = models.forward_of(base).__module__.startswith("transformers.")
-    stock = (of_transformers or not forwards.isdisjoint(_REPLACE_FORWARD)) and not is_user_defined(base.forward)
+    stock = (of_transformers or not forwards.isdisjoint(_FORWARD_PATCHING_PACKAGES)) and not is_user_defined(
+        base.forward
+    )
     own_loss = user_loss_function(base) is not None
     return ModelFacts(
         tokens=table(tokens),
@@ -181,7 +183,7 @@ def read_model(model: nn.Module) -> ModelFacts:
         pools_by_pad=vocabulary is None and "pad_token_id" in names_in(models.forward_of(base)),
         placeholder_ids=frozenset(_placeholders(config)),
         stock=stock,
-        fuses_loss=stock and causal and not own_loss and not forwards.isdisjoint(_REPLACE_FORWARD),
+        fuses_loss=stock and causal and not own_loss and not forwards.isdisjoint(_FORWARD_PATCHING_PACKAGES),
         own_loss=own_loss,
         library=is_library_model(model),
         compiled=models.is_compiled(model),
@@ -246,7 +248,7 @@ def _placeholders(config: Any) -> Iterator[int]:
             yield value
 
 
-def _is_table(module: Any) -> bool:
+def _is_embedding(module: Any) -> bool:
     if isinstance(module, nn.Linear) or getattr(module, "weight", None) is None:
         return False
     return hasattr(module, "num_embeddings") or len(models.full_shape(module.weight)) == 2

@@ -1,4 +1,4 @@
-"""Places in the user's code, as `file:line`."""
+"""Locations in the user's code, as `file:line`."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ from trainguard.compat.ownership import KERNEL_LIBRARIES, LIBRARIES, is_library_
 from trainguard.inspection.installed import INSTALLED
 from trainguard.render.text import describe as describe
 
-_PLUMBING = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
+_INTERNAL_PATHS = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<frozen")
 _Line = tuple[FrameType, int]
 
 
@@ -30,7 +30,7 @@ def place(filename: str, line: int) -> str:
 
 def caller(*, past_kernels: bool = True) -> str | None:
     """The nearest line on the stack outside torch and trainguard, and outside a kernel that the user's code calls."""
-    lines = _outside_plumbing(walk_stack(inspect.currentframe()))
+    lines = _outside_internals(walk_stack(inspect.currentframe()))
     return _past_kernels(lines) if past_kernels else _place_of(next(lines, None))
 
 
@@ -44,7 +44,7 @@ def running_modules() -> Iterator[nn.Module]:
 def outside_torch(entry: TracebackType | None) -> Iterator[TracebackType]:
     """The entries of a traceback outside torch and trainguard, innermost last."""
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_PLUMBING):
+        if not entry.tb_frame.f_code.co_filename.startswith(_INTERNAL_PATHS):
             yield entry
         entry = entry.tb_next
 
@@ -55,28 +55,28 @@ def raised_at(error: BaseException, *, prefer_user_code: bool = False) -> str | 
 
 
 def innermost_line(stack: Iterable[_Line], *, prefer_user_code: bool) -> str | None:
-    lines = list(_outside_plumbing(stack))[::-1]
-    own = next((line for line in lines if prefer_user_code and _is_own(line[0])), None)
+    lines = list(_outside_internals(stack))[::-1]
+    own = next((line for line in lines if prefer_user_code and _is_user_code(line[0])), None)
     return _place_of(own) or _past_kernels(iter(lines))
 
 
-def _outside_plumbing(stack: Iterable[_Line]) -> Iterator[_Line]:
-    return (line for line in stack if not line[0].f_code.co_filename.startswith(_PLUMBING))
+def _outside_internals(stack: Iterable[_Line]) -> Iterator[_Line]:
+    return (line for line in stack if not line[0].f_code.co_filename.startswith(_INTERNAL_PATHS))
 
 
 def _past_kernels(lines: Iterator[_Line]) -> str | None:
-    """The first line, or the user's that has called the kernel, the generated file or the hook in which it is."""
-    if (first := next(lines, None)) is None or not _is_put_into_models(first[0]):
+    """The first line. If that is in a kernel, a generated file or a hook, the user's line that called it."""
+    if (first := next(lines, None)) is None or not _is_injected_code(first[0]):
         return _place_of(first)
-    outside = next((line for line in lines if not _is_put_into_models(line[0])), first)
-    return _place_of(outside if _is_own(outside[0]) else first)
+    outside = next((line for line in lines if not _is_injected_code(line[0])), first)
+    return _place_of(outside if _is_user_code(outside[0]) else first)
 
 
-def _is_put_into_models(frame: FrameType) -> bool:
+def _is_injected_code(frame: FrameType) -> bool:
     return package_of(globals_of(frame)) in KERNEL_LIBRARIES or frame.f_globals.get("__name__") == "accelerate.hooks"
 
 
-def _is_own(frame: FrameType) -> bool:
+def _is_user_code(frame: FrameType) -> bool:
     """A library may be in a checkout, on `PYTHONPATH`, in a cache, or made from a string."""
     return not frame.f_code.co_filename.startswith(INSTALLED) and package_of(globals_of(frame)) not in LIBRARIES
 
@@ -86,18 +86,18 @@ def _place_of(line: _Line | None) -> str | None:
 
 
 def defined_at(function: Any) -> str | None:
-    """Of a library's function that the user has wrapped, the wrapper's place."""
+    """Where the function is defined. For a library function that the user has wrapped, where the wrapper is."""
     while isinstance(function, functools.partial):
         function = function.func
     inner = inspect.unwrap(function)
     if package_of_function(inner) in LIBRARIES:
-        inner = inspect.unwrap(function, stop=_is_own_function)
+        inner = inspect.unwrap(function, stop=_is_user_function)
     function = inner
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return None if code is None else place(code.co_filename, code.co_firstlineno)
 
 
-def _is_own_function(function: Any) -> bool:
+def _is_user_function(function: Any) -> bool:
     return isinstance(function, FunctionType) and not is_library_module(globals_of(function))
 
 
@@ -115,7 +115,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def is_installed(location: str | None) -> bool:
-    """Whether a file, or a place in it, is an installed package's or a library's, which the user cannot correct."""
+    """Whether a file or `file:line` belongs to an installed package or a library, which the user cannot edit."""
     if location is None:
         return False
     file = str(Path(re.sub(r":\d+$", "", location)).absolute())

@@ -1,6 +1,6 @@
-"""Patches a library once the program has imported it, and not before.
+"""Patches a library when the program imports it, without importing it earlier.
 
-Scripts set environment variables, and import libraries that patch others, ahead of their own imports.
+Before they import a library, scripts may set environment variables or import other libraries that patch it.
 """
 
 import importlib.util
@@ -12,7 +12,7 @@ from typing import Any
 
 
 def after_import(name: str, patch: Callable[[Any], Any]) -> None:
-    """Call `patch` with the module: now, if it has been imported."""
+    """Calls `patch` with the module when it is imported, or now if it already is."""
     if name in sys.modules:
         patch(sys.modules[name])
     else:

@@ -1,4 +1,4 @@
-"""Has the batch rules judge each batch, and decides whether its pass has to be traced."""
+"""Runs the batch rules on each batch, and decides whether its forward pass must be traced."""
 
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -31,8 +31,8 @@ from trainguard.runtime.monitor_set import MonitorSet
 NO_BATCH = Batch({}, {})
 
 _REMEMBERED_WIDTHS = 64
-_OF_ROWS = (RowWrite, DroppedColumns, IgnoredMask)
-_OF_A_TRACE = (IllegalView, LinearCall, DeclaredShape, ContractViolation)
+_ROW_FACTS = (RowWrite, DroppedColumns, IgnoredMask)
+_TRACE_FACTS = (IllegalView, LinearCall, DeclaredShape, ContractViolation)
 _RANGE_RULES = {
     "token": "token-id-out-of-range",
     "position": "position-out-of-range",
@@ -46,9 +46,9 @@ class BatchChecker:
         self._reporter, self._run, self._monitors, self._attention = reporter, run, monitors, attention
         self.plans = BatchPlans()
         self.widths: deque[int] = deque(maxlen=_REMEMBERED_WIDTHS)
-        """Of the latest batches of tokens."""
+        """The sequence lengths of the latest batches."""
         self.has_compiled_parts = False
-        """A trace of the real pass does not see into those, so an index is followed in a dry run."""
+        """A trace of the real pass cannot look inside compiled code, so indices are then followed in a dry run."""
         self._has_user_rules = reporter.wants(AtBatch)
         self.last_trace: TracedPass | None = None
         """In preflight: the dry run of the latest batch, if it had one."""
@@ -76,11 +76,11 @@ class BatchChecker:
             reporter.emit(AtBatch(batch.values or inputs, reporter.step, reporter.split, batch.rows))
         if not batch.columns:
             if not reporter.setup.generates:
-                reporter.skip("the batch holds no tensors that can be read", Batch, IndexOutOfRange, Alias)
+                reporter.skip("the batch contains no dense tensors", Batch, IndexOutOfRange, Alias)
             elif isinstance(inputs, list) and inputs and isinstance(inputs[0], Mapping):
                 self._require_prompt(inputs[0])
             return batch
-        # If the loss code is the user's own, it may yet take the ignore index out of the inputs.
+        # A custom loss may still remove the ignore index from the inputs.
         if not (unrepaired and (reporter.setup.library_pass or not reporter.live)) and not self.plans.passes(batch):
             self._judge(collated, batch, will_pass=will_pass)
         if reporter.split == "train" and not reporter.pending.fatal:
@@ -88,7 +88,7 @@ class BatchChecker:
         return batch
 
     def check_prompts(self, collated: CollatedBatch) -> Batch:
-        """Those that a trainer has made of the rows of a batch that has been checked."""
+        """Checks the prompts that the trainer has built from the rows of an already checked batch."""
         reporter, batch, self.last_trace = self._reporter, collated.batch, None
         assert batch is not None
         if not self.plans.passes(batch):
@@ -110,34 +110,38 @@ class BatchChecker:
         return traced
 
     def learn(self, reshapes: Mapping[str, int], attending: Collection[str], batch: Batch) -> None:
-        """A traced pass of the batch has ended well, real or dry."""
+        """A traced pass of the batch has succeeded, in the real run or in a dry run."""
         self._attention.learn(reshapes, attending)
-        self._reporter.checked(*_OF_A_TRACE)
+        self._reporter.checked(*_TRACE_FACTS)
         if batch.columns:
             self._reporter.emit(AcceptedBatch(batch))
-        self._account_for_ranges(batch)
+        self._mark_ranges_checked(batch)
 
-    def _account(self, collated: CollatedBatch, batch: Batch) -> None:
-        """Batches that take the fast path are like one that has come here."""
+    def _mark_checked(self, collated: CollatedBatch, batch: Batch) -> None:
+        """Records which rules are checked. A batch on the fast path is like an earlier one that was recorded."""
         reporter = self._reporter
         reporter.report._accounts.examined_batches = True
-        reporter.checked(Batch, Alias, BuildFailure, *(_OF_ROWS if collated.saw_rows else ()))
+        reporter.checked(Batch, Alias, BuildFailure, *(_ROW_FACTS if collated.saw_rows else ()))
         if next(iter(batch.columns)).startswith(PARTS):
-            reporter.skip("the batch is no mapping of tensors, so its labels are not known", Batch, Alias, Supervision)
+            reporter.skip(
+                "the batch is not a dict, so it is unknown which tensor holds the labels", Batch, Alias, Supervision
+            )
         if not collated.saw_rows and reporter.split == "train" and not self._monitors.batches:
-            reporter.skip("the loader does not show the rows of which it makes its batches", *_OF_ROWS)
+            reporter.skip(
+                "the loader's batches could not be matched to the dataset rows that they were built from", *_ROW_FACTS
+            )
         if reporter.live:  # Each exception of a pass is diagnosed.
             reporter.checked(FailedPass, LoadFailure, OutOfMemory)
         else:
             reporter.leave_to_run("native kernels run only in training", LoadFailure)
-        self._account_for_ranges(batch)
+        self._mark_ranges_checked(batch)
 
-    def _account_for_ranges(self, batch: Batch) -> None:
+    def _mark_ranges_checked(self, batch: Batch) -> None:
         self._reporter.checked(*(_RANGE_RULES[kind] for kind in self._run.bounds.limited(batch)))
 
     def _judge(self, collated: CollatedBatch, batch: Batch, *, will_pass: bool) -> None:
         reporter = self._reporter
-        self._account(collated, batch)
+        self._mark_checked(collated, batch)
         batch.shortens_logits = isinstance(collated.inputs, Mapping) and "logits_to_keep" in collated.inputs
         reporter.add(faults := reporter.rules.judge(batch, reporter.setup))
         candidates = self._run.bounds.candidates(batch) if reporter.wants(IndexOutOfRange) else []
@@ -155,12 +159,12 @@ class BatchChecker:
             traced = self.trace_in_dry_run(collated.inputs, batch, candidates, step)
             if traced.unavailable is not None and step is not Subject.loss:
                 traced = self.trace_in_dry_run(collated.inputs, batch, candidates)
-            # Live, an exception is left to the real step, whose own is proof. An index must not get that far.
+            # In a live run, the real step is left to raise, which proves the fault. A bad index must not get that far.
             late = [fact for fact in traced.of_exception if not reporter.live or isinstance(fact, IndexOutOfRange)]
             for fact in traced.facts + late:
                 reporter.emit(fact)
             if traced.unavailable is not None:
-                reporter.skip(traced.unavailable, *_OF_A_TRACE)
+                reporter.skip(traced.unavailable, *_TRACE_FACTS)
                 self._run.bounds.met.learn(batch, ())
             elif traced.exception is None:
                 self.learn(traced.reshapes, traced.attending, batch)

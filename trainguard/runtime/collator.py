@@ -1,4 +1,4 @@
-"""The collator wrapper for any DataLoader."""
+"""A wrapper that checks the batches of any DataLoader's collator."""
 
 import operator
 from collections.abc import Callable
@@ -23,10 +23,10 @@ from trainguard.tracing.bounds import IndexBounds
 
 
 class GuardedCollator:
-    """Wraps a collate function: keeps label masking out of the inputs and the data set, checks each batch, and raises.
+    """Wraps a collate function. Checks each batch, and keeps label masking from changing the inputs or the dataset.
 
-    With `model`, indices are checked against its tables; only their sizes are kept, so the wrapper pickles without
-    the weights. Under `TrainGuardCallback` it steps back, and the callback does the work.
+    With `model`, indices are checked against its embeddings. Only their sizes are kept, so the wrapper pickles without
+    the weights. Under `TrainGuardCallback` it only calls the collator, as the callback does the checks.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class GuardedCollator:
             _reporter=None,
         )
         if model is not None and self._enabled:
-            _learn_tables(self._bounds, model)
+            _find_embeddings(self._bounds, model)
 
     def __call__(self, rows: Any) -> Any:
         if is_collating() or not self._enabled:
@@ -83,7 +83,7 @@ class GuardedCollator:
         return {**vars(self), "_reporter": None}
 
     def _without_model(self, candidate: IndexOutOfRange) -> IndexOutOfRange | None:
-        """Decide a candidate from the facts alone, since the batch's way through the model cannot be watched."""
+        """Decides whether a suspect index is an error from the sizes alone, as the forward pass cannot be observed."""
         model, bounds, batch = self._setup.model, self._bounds, candidate.batch
         if candidate.kind == "position":
             proven = bounds.positions is not None and candidate.value > candidate.limit
@@ -100,8 +100,8 @@ class GuardedCollator:
         return replace(candidate, proven=True) if proven else None
 
 
-def _learn_tables(bounds: IndexBounds, model: nn.Module) -> None:
-    """Run a few ids through the model in a dry run, to see which of its tables hold positions and token types."""
+def _find_embeddings(bounds: IndexBounds, model: nn.Module) -> None:
+    """Runs a few ids through the model in a dry run, to find its position and token type embeddings."""
     if not bounds.model.other_tables or bounds.model.tokens is None:
         return
     inputs = {"input_ids": torch.tensor([[7, 5, 9, 6, 8]]) % bounds.model.tokens.rows}

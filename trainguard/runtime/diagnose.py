@@ -24,7 +24,7 @@ def diagnose(
     checked: CollatedBatch | None,
     trace: ForwardTrace | None,
 ) -> bool:
-    """Raises the diagnosis if the settings let it, and else returns whether there is one.
+    """Raises the diagnosis if the settings allow that. Otherwise returns whether there is one.
 
     `checked` is the batch that was in its forward pass, if any was.
     """
@@ -46,7 +46,7 @@ def diagnose(
 def _explain_untraced(
     error: Exception, reporter: Reporter, checker: BatchChecker, checked: CollatedBatch | None
 ) -> bool:
-    """A traced dry run of the same batch may show the cause. It counts only if it is of the exception's kind."""
+    """Looks for the cause in a traced dry run of the same batch. It must match the type of the exception."""
     view = is_view_error(error)
     kind = IllegalView if view else IndexOutOfRange if isinstance(error, IndexError) else None
     cause = None
@@ -61,7 +61,7 @@ def _explain_untraced(
 
 
 def _adopt(error: TrainGuardError, reporter: Reporter, sync: RankSync) -> None:
-    """Bring what a `layout` helper raised under the run's settings. The reporter's own have a step or a split."""
+    """Applies the run's settings to findings that a `layout` helper raised. Only those have no step or split."""
     settings = reporter.settings
     findings = [
         replace(finding, severity=settings.severity.get(finding.rule, finding.severity))

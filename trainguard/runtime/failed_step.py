@@ -1,4 +1,4 @@
-"""An exception of the model or the loss that no rule has explained. It is a finding only if it ends the run."""
+"""An exception in the model or the loss that no rule explains. It becomes a finding only if it ends the run."""
 
 import re
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from trainguard.isolation.dry_run import UserCodeError
 from trainguard.probes.model_dry_run import ModelDryRun, Subject
 from trainguard.probes.steps import evaluation_step
 
-_OF_THE_CLUSTER = re.compile(r"gloo|nccl|DistBackendError|DistNetworkError|SignalException", re.IGNORECASE)
+_CLUSTER_ERROR = re.compile(r"gloo|nccl|DistBackendError|DistNetworkError|SignalException", re.IGNORECASE)
 
 
 @dataclass
@@ -30,7 +30,7 @@ class FailedStep:
     step: int | None
     split: str | None
     reward: RewardFailure | None
-    """If it is a reward function that has raised."""
+    """Set if a reward function raised the exception."""
     build: Build | None = None
 
     @classmethod
@@ -38,7 +38,7 @@ class FailedStep:
         """None for an exception that says nothing about the model or the data."""
         if not isinstance(error, Exception) or isinstance(error, TrainGuardError) or is_out_of_memory(error):
             return None
-        if _OF_THE_CLUSTER.search(text := describe(error)):
+        if _CLUSTER_ERROR.search(text := describe(error)):
             return None
         described = UserCodeError(text, raised_at(error, prefer_user_code=True))
         reward = read_failure(trainer, error) if reporter.setup.generates else None
@@ -60,5 +60,5 @@ class FailedStep:
         reporter.add((replace(r, step=self.step) if isinstance(r, Finding) else r for r in results), self.split)
 
     def _is_at_this_step(self, known: Finding) -> bool:
-        """With `on_error="warn"` the run goes on into the exception that an error has foretold."""
+        """With `on_error="warn"`, the run continues into the exception that an earlier error predicted."""
         return known.severity == "error" and (known.step, known.split) == (self.step, self.split)

@@ -1,6 +1,6 @@
-"""Guards a program in all its processes, through its environment, and tells afterwards if none of them trained.
+"""Guards all processes of a program through environment variables, and reports afterwards if none trained.
 
-Every Python of the program imports this as it starts, so it imports only the standard library.
+Each Python process of the program imports this at startup, so it imports only the standard library.
 """
 
 import atexit
@@ -24,31 +24,32 @@ _STARTED, _PROBLEM = "started", "problem"
 _inherited: list[AutoGuard] = []
 
 _NO_PYTHON = (
-    "the command started no Python of 3.11 or newer that reads PYTHONPATH on this machine. If it starts one in a "
-    "container, on another machine, or with -I, -E or a PYTHONPATH of its own, put `trainguard run` in front of that"
+    "the command started no Python (3.11 or newer) that loads trainguard on this machine. If it starts Python in a "
+    "container, on another machine, with -I or -E, or with a new PYTHONPATH, put `trainguard run` directly before that "
+    "Python command"
 )
 _NO_TRAINING = (
-    "on this machine, the program neither built a Trainer nor trained a model that accelerate had prepared. "
-    "A plain PyTorch loop needs a trainguard.LoopGuard"
+    "on this machine, the program neither built a Trainer nor trained a model from accelerator.prepare. "
+    "For a plain PyTorch loop, add a trainguard.LoopGuard"
 )
 
 
 class Notes:
-    """What the processes of one program have done, as files in a folder. Other machines do not have that."""
+    """What the processes of one program have done, stored as files in a folder. It covers this machine only."""
 
     def __init__(self, folder: str, outer: str | None = None) -> None:
-        """`outer` is the folder of a `trainguard run` around this one."""
+        """`outer` is the folder of an enclosing `trainguard run`."""
         self.folder, self.outer, self._folder = folder, outer, Path(folder)
 
     def add(self, text: str) -> None:
-        """`text` is what has happened, or else why a Trainer or a loop is not guarded."""
+        """`text` is `_STARTED`, `GUARDED`, or the reason why a Trainer or a loop is not guarded."""
         with suppress(OSError):
             (self._folder / (text if text in (_STARTED, GUARDED) else _PROBLEM)).write_text(
                 text, "utf-8", errors="replace"
             )
 
     def finish(self, *, quietly: bool = False) -> None:
-        """The program is over."""
+        """The program has ended. Prints why nothing was guarded, if that is so."""
         if (reason := self._why_nothing_was_guarded()) is None:
             if self.outer is not None:
                 Notes(self.outer).add(GUARDED)
@@ -66,7 +67,7 @@ class Notes:
 
 
 def guard_programs(settings: dict[str, Any], *, in_this_process: bool) -> Notes:
-    """Sets this process's environment for good. With `in_this_process`, the Python that replaces it calls `finish`."""
+    """Changes `os.environ` permanently. With `in_this_process`, the Python that replaces this one calls `finish`."""
     notes = Notes(tempfile.mkdtemp(prefix="trainguard-"), _given()[0] if _VARIABLE in os.environ else None)
     os.environ[_VARIABLE] = quote(json.dumps([notes.folder, notes.outer, settings, in_this_process and os.getpid()]))
     startup.put_on_path(os.environ)
@@ -84,7 +85,7 @@ def start_child() -> None:
 
 
 def drop_inherited_guard() -> None:
-    """For a command of trainguard's own within a guarded program."""
+    """For a trainguard command that is started by a guarded program."""
     while _inherited:
         _inherited.pop().close()
 
@@ -94,7 +95,7 @@ def _given() -> Any:
 
 
 def _end_child(notes: Notes, finisher: int) -> None:
-    uncaught = getattr(sys, "last_value", None)  # Python sets that as it prints an uncaught exception.
+    uncaught = getattr(sys, "last_value", None)  # Python sets it when it prints an uncaught exception.
     for guard in _inherited:
         guard.end_loop(uncaught)
     if os.getpid() == finisher:

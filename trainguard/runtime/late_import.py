@@ -1,6 +1,6 @@
-"""Imports a part of trainguard after the program may have set its seeds. Imports only the standard library itself.
+"""For importing parts of trainguard after the program may have set its seeds. Imports only the standard library.
 
-Some libraries draw as they are imported: Transformers imports httpx, which imports rich, which calls `random`.
+Some libraries use random numbers on import: Transformers imports httpx, which imports rich, which calls `random`.
 """
 
 import random

@@ -1,4 +1,4 @@
-"""Explains a kernel of the run that has ended its device's context. Only what the host holds can be used by then."""
+"""Explains a kernel error that made the device unusable, such as a device-side assert. Uses only data on the CPU."""
 
 from collections import deque
 
@@ -17,7 +17,7 @@ MAX_RECENT_BATCHES = 256
 
 
 def device_fault(error: BaseException | None, model: torch.nn.Module) -> str | None:
-    """The device's error, if its context has ended. cuBLAS has its own words for that, so the device is tried."""
+    """The device's error, if it is unusable. cuBLAS reports that with other messages, so the device is also tested."""
     if text := next(filter(is_device_fault, map(describe, causes(error))), None):
         return text
     try:
@@ -29,11 +29,11 @@ def device_fault(error: BaseException | None, model: torch.nn.Module) -> str | N
 
 
 def explain(fault: str, reporter: Reporter, run: Run, batch: Batch, passes: deque[tuple[int, ...]]) -> None:
-    """`batch` is the latest. `passes` has the rows of all since the last update, as a device tells of a fault late."""
+    """`batch` is the latest. `passes` has the rows of each batch since the last update, as errors surface late."""
     if any(
         f.severity == "error" and (f.step, f.split) == (reporter.step, reporter.split) for f in reporter.report.findings
     ):
-        return  # With `on_error="warn"` the run goes on into what an error has foretold.
+        return  # With `on_error="warn"`, the run continues into the failure that an earlier error predicted.
     if batch.columns and reporter.wants(IndexOutOfRange):
         with reporter.catch_internal(IndexOutOfRange):
             if (index := _bad_index(reporter, run, batch)) is not None and reporter.rules.judge(index, reporter.setup):

@@ -1,4 +1,4 @@
-"""Finds the monitors, and calls their hooks until they retire."""
+"""Creates the monitors, and calls each of their hooks until it returns `DONE` or raises."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,15 +18,15 @@ from trainguard.inspection.batch import copy_to
 from trainguard.inspection.supervision import text_columns
 from trainguard.runtime.late_import import preserve_rng_state
 
-# Faults in labels come from code, so they show in most batches. After the opening, a live run is only sampled.
+# Label bugs come from code, so they show in most batches. After the first batches, a live run is only sampled.
 OPENING_BATCHES, SAMPLED_EVERY = 64, 16
 
-_NO_HOOKS = ("__init__", "contained", "prepare", "read_weights")
-_HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in _NO_HOOKS]
+_NOT_HOOKS = ("__init__", "contained", "prepare", "read_weights")
+_HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in _NOT_HOOKS]
 
 
 @cache
-def _kinds() -> tuple[type[Monitor], ...]:
+def _monitor_classes() -> tuple[type[Monitor], ...]:
     names = (f"trainguard.checks.{family}.monitors" for family in FAMILIES)
     with preserve_rng_state():
         return (*(kind for name in names if find_spec(name) for kind in import_module(name).MONITORS), UserRuleMonitor)
@@ -46,7 +46,7 @@ class MonitorSet:
 
     def attach(self, run: Run) -> None:
         self.attached = True
-        for kind in _kinds():
+        for kind in _monitor_classes():
             for fact_type, reason in () if self._reporter.live else kind.live_only_facts.items():
                 self._reporter.leave_to_run(reason, fact_type)
             if kind.live_only and not self._reporter.live:
@@ -61,7 +61,7 @@ class MonitorSet:
 
     def read_weights(self, run: Run) -> None:
         """Before a fork whose child will `attach`."""
-        for kind in _kinds():
+        for kind in _monitor_classes():
             if kind.read_weights is not Monitor.read_weights and self._reporter.wants(*kind.facts):
                 with self._reporter.catch_internal(*kind.facts):
                     run.readings[kind] = kind(run, self._reporter).read_weights()
@@ -84,12 +84,12 @@ class MonitorSet:
         self._each_epoch, self._samples = (), []
 
     def send_rare(self, name: str, *args: Any) -> None:
-        """For the hooks that a usual step does not have, and that may make tensors of their own."""
+        """For hooks that do not run in a usual step. Tensors that they create default to the CPU."""
         with host_as_default():
             self.send(name, *args)
 
     def send_batch(self, inputs: Any, batch: Batch) -> None:
-        """The later opening batches are sampled in groups, which costs less, as their code is then in the caches."""
+        """Later sampled batches are sent in groups, which is faster as the monitors' code stays in the CPU cache."""
         self.batches = batch.number = number = self.batches + 1
         live = self._reporter.live
         batch.sampled = not live or number <= OPENING_BATCHES or number % SAMPLED_EVERY == 0
@@ -108,7 +108,7 @@ class MonitorSet:
             self._send_samples()
 
     def skip_unsampled_batch(self) -> bool:
-        """Counts the next batch of a live run, if no monitor would be told of it, so that it need not be built."""
+        """Counts the next batch of a live run and returns True, if no monitor needs it. It then need not be built."""
         number = self.batches + 1
         if self.hooks["batch"] or number <= OPENING_BATCHES or number % SAMPLED_EVERY == 0:
             return False
@@ -123,7 +123,7 @@ class MonitorSet:
         self.send_last("data_end", self.batches)
 
     def send_last(self, name: str, *args: Any) -> None:
-        """No further batch may come, so the samples that wait are judged first."""
+        """This may follow the last batch, so the queued samples are sent first."""
         self._send_samples()
         self.send_rare(name, *args)
 

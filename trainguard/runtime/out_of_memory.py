@@ -1,4 +1,4 @@
-"""Explains the out-of-memory error that ends a run. The error stays as it is, for code that tries again."""
+"""Explains an out-of-memory error that ends a run. The exception keeps its type, for code that retries."""
 
 from statistics import median
 from typing import Any
@@ -17,7 +17,7 @@ from trainguard.runtime.guard import Guard
 def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None) -> None:
     reporter, trainer = guard.reporter, guard.run.trainer
     if trainer.args.auto_find_batch_size and trainer._train_batch_size > 1 and split == "train":
-        return  # Trainer begins again.
+        return  # Trainer will retry with a smaller batch.
     parameters, args = list(trainer.model.parameters()), trainer.args
     states = getattr(optimizers.innermost(trainer.optimizer), "state", {}).values()
     ids, device = batch.columns.get("input_ids"), models.device_of(trainer.model)
@@ -45,5 +45,5 @@ def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None)
 
 
 def _size(tensors: Any) -> int:
-    """On this device."""
+    """The bytes that they take on this rank."""
     return sum(optimizers.local(each).nbytes for each in tensors if isinstance(each, torch.Tensor))

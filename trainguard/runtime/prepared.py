@@ -15,7 +15,7 @@ _CALLERS = 8
 
 
 def loop_among(accelerator: Any, prepared: list[Any]) -> TrainingObjects | None:
-    """The first model that one of the optimizers trains. Sharding may hide that, where there is only one of each."""
+    """The first model that one of the optimizers trains. Sharding may hide that, so a single pair is accepted."""
     nets = [part for part in prepared if isinstance(part, nn.Module)]
     optimizers = [part for part in prepared if isinstance(part, Optimizer)]
     for optimizer in optimizers:
@@ -27,7 +27,7 @@ def loop_among(accelerator: Any, prepared: list[Any]) -> TrainingObjects | None:
 
 
 def tokenizer_of(loaders: Iterable[Any]) -> Any | None:
-    """A collator's, or else the only one among the variables of the calling code."""
+    """A collator's tokenizer, or else the only tokenizer among the callers' local variables."""
     collators = (base.collate_fn for base in map(base_loader, loaders) if base is not None)
     if (found := find_tokenizer(*collators)) is not None:
         return found

@@ -1,4 +1,4 @@
-"""Has the batch rules judge what a trainer that generates gives its policy, as its loader's batches hold no tokens."""
+"""Runs the batch rules on the prompts and completions of GRPO and RLOO, whose loaders yield rows, not tokens."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,15 +17,15 @@ Ids = Sequence[Sequence[int]]
 
 
 class RolloutHooks:
-    """Tables are watched only where the ids or the lengths, which are on the host anyway, could overrun one."""
+    """Embeddings are hooked only when the ids or lengths, which are on the CPU anyway, may be out of range."""
 
     def __init__(self, guard: Guard, patcher: Patcher) -> None:
         trainer = guard.run.trainer
         self._guard, self._reporter, self._bounds = guard, guard.reporter, guard.run.bounds
         self._limit = trl_rollouts.completion_limit(trainer) or 0
         self._generation: ExitStack | None = None
-        self._doubtful: dict[bool, Batch | None] = {}
-        """For training and for evaluation: the latest round, if an index of it may be out of range."""
+        self._suspect: dict[bool, Batch | None] = {}
+        """For training and for evaluation: the latest generated batch, if one of its indices may be out of range."""
         trl_rollouts.wrap_generation(trainer, patcher, self._generate)
         trl_rollouts.wrap_log_probabilities(trainer, patcher, self._log_probabilities)
         trl_rollouts.before_generating(trainer, patcher, self._before_turn)
@@ -55,17 +55,17 @@ class RolloutHooks:
 
     def _judge(self, prompts: Ids, completions: Ids) -> None:
         length = max(map(len, prompts)) + max(map(len, completions))
-        doubtful = None
+        suspect = None
         if self._may_overrun([*prompts, *completions], length):
-            doubtful = self._batch_of([[*first, *rest] for first, rest in zip(prompts, completions, strict=True)])
+            suspect = self._batch_of([[*first, *rest] for first, rest in zip(prompts, completions, strict=True)])
         guard, trains = self._guard, self._reporter.split == "train"
-        self._doubtful[trains] = doubtful
+        self._suspect[trains] = suspect
         self._reporter.report.coverage.tokens += sum(map(len, prompts)) + sum(map(len, completions))
-        if doubtful or not trains or not guard.monitors.skip_unsampled_batch():
+        if suspect or not trains or not guard.monitors.skip_unsampled_batch():
             guard.checker.check_prompts(prompt_batch(prompts, guard.batch.rows, self._reporter.setup))
 
     def _log_probabilities(self, original: Method, *args: Any, **kwargs: Any) -> Any:
-        if (batch := self._doubtful.get(self._reporter.split == "train")) is None:
+        if (batch := self._suspect.get(self._reporter.split == "train")) is None:
             return original(*args, **kwargs)
         with watching_tables(self._bounds, batch, 0, self._stop):
             return original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Runs a program as a child that seems to be this process: it gets the streams and signals, and sets the status."""
+"""Runs a program as a transparent child process: it gets this one's streams and signals, and sets its exit status."""
 
 import os
 import shutil
@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 IS_POSIX = hasattr(signal, "pthread_sigmask")
 _NAMES = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2") if IS_POSIX else ()
-_PASSED_ON = tuple(getattr(signal, name) for name in _NAMES)
+_FORWARDED_SIGNALS = tuple(getattr(signal, name) for name in _NAMES)
 
-# It runs with those signals blocked. Given a signal's number, it answers whether it has just got that signal too.
+# Runs with those signals blocked. Given a signal's number, it answers whether it has just received that signal too.
 _LISTENER = """
 import os, select, signal, time
 got = {}
@@ -34,7 +34,7 @@ def wait_for(command: Sequence[str]) -> int:
     """The exit status, or minus the signal that ended it. Raises `OSError` if it cannot be started.
 
     A signal does not say whether it was sent to this process alone, or to its whole group or job and so to the child
-    too. A second child, which nobody would signal by itself, tells the two apart.
+    too. A second child, which nobody would signal individually, distinguishes the two cases.
     """
     if not IS_POSIX:
         return _wait_on_windows(command)
@@ -46,10 +46,10 @@ def wait_for(command: Sequence[str]) -> int:
 
         def pass_on(number: int, frame: Any) -> None:
             with _blocked(), suppress(ProcessLookupError):
-                if not (_has_got(listener, number) and os.getpgid(child.pid) == os.getpgrp()):
+                if not (_has_received(listener, number) and os.getpgid(child.pid) == os.getpgrp()):
                     child.send_signal(number)
 
-        for number in _PASSED_ON:
+        for number in _FORWARDED_SIGNALS:
             signal.signal(number, pass_on)
         return child.wait()
 
@@ -63,7 +63,7 @@ def end_with(status: int) -> NoReturn:
         with suppress(OSError):  # SIGKILL has no handler.
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
-    sys.exit(status - (status >> 31 << 32) if status > 0 else status)  # Windows' has 32 bits, and Python wants a sign.
+    sys.exit(status - (status >> 31 << 32) if status > 0 else status)  # Python needs Windows' 32-bit status signed.
 
 
 def _wait_on_windows(command: Sequence[str]) -> int:
@@ -75,7 +75,7 @@ def _wait_on_windows(command: Sequence[str]) -> int:
     return child.wait()
 
 
-def _has_got(listener: Any, number: int) -> bool:
+def _has_received(listener: Any, number: int) -> bool:
     with suppress(OSError, ValueError):  # It has been killed, or has ended.
         listener.stdin.write(bytes([number]))
         return bool(listener.stdout.read(1) == b"1")
@@ -84,7 +84,7 @@ def _has_got(listener: Any, number: int) -> bool:
 
 @contextmanager
 def _blocked() -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)
     try:
         yield
     finally:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 
 def missing(target: str, *, module: bool) -> str | None:
-    """Why there is nothing to run, if that can be told without running any of it."""
+    """Why the target cannot be run, if that can be determined without running any of it."""
     if not module:
         return None if Path(target).is_file() else f"the script {target!r} does not exist, or is not a file"
     if not all(target.split(".")) or target.endswith(".py") or os.sep in target or "/" in target:
-        return f"{target!r} is not a module's name, such as package.train"
+        return f"{target!r} is not a module name, such as package.train"
     top, path = target.partition(".")[0], sys.path
     sys.path = [str(Path.cwd()), *path]
     try:
@@ -25,7 +25,7 @@ def missing(target: str, *, module: bool) -> str | None:
 
 
 def launch(target: str, arguments: Sequence[str], *, module: bool) -> None:
-    """For a process that ends with the target, as it keeps `sys.argv`, `sys.path` and `__main__`."""
+    """Does not restore `sys.argv`, `sys.path` and `__main__`, so the process should end with the target."""
     sys.argv = ["-m" if module else target, *arguments]
     sys.path.insert(0, str(Path.cwd()) if module else str(Path(target).resolve().parent))
     importlib.invalidate_caches()

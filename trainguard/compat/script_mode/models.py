@@ -23,11 +23,11 @@ Method = Callable[..., Any]
 
 _FIRST_WITH_BF16 = (8, 0)
 _HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_NEEDS_MACHINE = (
+_HARDWARE_ARGUMENTS = (
     *("quantization_config", "load_in_4bit", "load_in_8bit", "device_map", "max_memory", "use_flash_attention_2"),
     *("distributed_config", "device_mesh", "tp_plan", "tp_size", "use_kernels", "kernel_config", "kernels_mode"),
 )
-# The other arguments that `from_pretrained` keeps from the config and the constructor, in 4.57 to 5.27.
+# The other arguments that `from_pretrained` does not pass to the config or the constructor, in 4.57 to 5.27.
 _LOADER_ONLY = (
     *("_commit_hash", "_fast_init", "_from_auto", "_from_pipeline", "adapter_name", "allow_all_kernels"),
     *("code_revision", "disable_mmap", "from_flax", "from_tf", "fusion_config", "gguf_file", "key_mapping", "mirror"),
@@ -53,10 +53,10 @@ def patch_from_pretrained(
             given["attn_implementation"] = kernel
 
     def from_pretrained(original: Method, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        given.update({name: kwargs[name] for name in _NEEDS_MACHINE if kwargs.get(name)})
+        given.update({name: kwargs[name] for name in _HARDWARE_ARGUMENTS if kwargs.get(name)})
         note_attention(kwargs.get("config"), kwargs)
         asked = dict(kwargs)
-        dropped = {name: value for name in _NEEDS_MACHINE if (value := kwargs.pop(name, None))}
+        dropped = {name: value for name in _HARDWARE_ARGUMENTS if (value := kwargs.pop(name, None))}
         switched_off.extend(dropped)
         _plain_attention(kwargs.get("config"), kwargs, switched_off)
         loaded = original(cls, *args, **kwargs) if weights else _without_weights(cls, dropped, *args, **kwargs)
@@ -72,10 +72,10 @@ def patch_from_pretrained(
 
     patcher.wrap(base, "from_pretrained", from_pretrained)
     patcher.wrap(base, "_from_config", from_config)
-    patcher.wrap(transformers.BitsAndBytesConfig, "post_init", _without_the_package)
+    patcher.wrap(transformers.BitsAndBytesConfig, "post_init", _without_bitsandbytes)
     patcher.wrap(base, "resize_token_embeddings", _resize)
     patcher.wrap(base, "load_adapter", partial(_if_weightless, _add_adapter))
-    patcher.wrap(transformers.GenerationMixin, "generate", partial(_if_weightless, _echo))
+    patcher.wrap(transformers.GenerationMixin, "generate", partial(_if_weightless, _return_prompt))
     owners: list[type] = [base]
     if importlib.util.find_spec("peft"):
         from peft import PeftModel
@@ -99,7 +99,7 @@ def _plain_attention(config: Any, kwargs: dict[str, Any], switched_off: list[str
         switched_off.append("attn_implementation")
 
 
-def _without_the_package(original: Method, config: Any) -> None:
+def _without_bitsandbytes(original: Method, config: Any) -> None:
     with suppress(importlib.metadata.PackageNotFoundError):  # 4.57 asks for the version of bitsandbytes here.
         original(config)
 
@@ -175,8 +175,8 @@ def _resize(
     return original(model, new_num_tokens, pad_to_multiple_of, mean_resizing and has_weights(model))
 
 
-def _echo(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """A sample before training, with no new token in it."""
+def _return_prompt(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Replaces `generate` for a model without weights: returns the prompt with no new tokens."""
     ids = kwargs.get("input_ids", inputs)
     has_ids = isinstance(ids, torch.Tensor) and not ids.is_meta and not ids.is_floating_point()
     return ids if has_ids else torch.zeros((len(ids) if isinstance(ids, torch.Tensor) else 1, 1), dtype=torch.long)
@@ -186,11 +186,11 @@ def patch_device_moves(patcher: Patcher) -> None:
     """Keeps a script's models where they are, whichever device it asks for."""
     patcher.wrap(nn.Module, "to", _to)
     for name in ("cuda", "xpu"):
-        patcher.wrap(nn.Module, name, _stay)
+        patcher.wrap(nn.Module, name, _skip_move)
     patcher.wrap(nn.Module, "cpu", partial(_if_weightless, lambda model: model))
     if not torch.cuda.is_available():
         patcher.wrap(torch.Tensor, "to", _to)
-        patcher.wrap(torch.Tensor, "cuda", _stay)
+        patcher.wrap(torch.Tensor, "cuda", _skip_move)
         patcher.wrap(torch.cuda, "current_device", lambda original: 0)
         patcher.wrap(torch.cuda, "set_device", lambda original, device: None)
         patcher.wrap(torch.cuda, "get_device_capability", lambda original, device=None: _FIRST_WITH_BF16)
@@ -209,10 +209,10 @@ def keep_batches_on_host(patcher: Patcher) -> None:
         return _to(original, tensor, *args, **kwargs)
 
     patcher.wrap(torch.Tensor, "to", to)
-    patcher.wrap(torch.Tensor, "cuda", _stay)
+    patcher.wrap(torch.Tensor, "cuda", _skip_move)
 
 
-def _stay(original: Method, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _skip_move(original: Method, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
     return subject
 
 

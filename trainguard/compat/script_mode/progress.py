@@ -4,7 +4,7 @@ from tqdm.std import tqdm
 
 
 def remove_bars() -> None:
-    """They would be drawn into the report."""
+    """Closes them, as they would be printed in the middle of the report."""
     for bar in list(getattr(tqdm, "_instances", ())):
         bar.leave = False
         bar.close()

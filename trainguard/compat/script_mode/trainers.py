@@ -1,4 +1,4 @@
-"""A script's own Trainer, made to need no hardware, reach no tracker, and stop at `train`."""
+"""Patches a script's Trainer so that it needs no hardware, contacts no tracker, and stops at `train`."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ from trainguard.compat.transformers_.real_run import RealRun, real_run, set_real
 Method = Callable[..., Any]
 
 _WRITERS = ("save_model", "push_to_hub", "create_model_card", "init_hf_repo")
-_OF_TRL = {
+_TRL_DEFAULTS = {
     "precompute_ref_log_probs": False,
     "activation_offloading": False,
     "use_vllm": False,
@@ -34,7 +34,7 @@ class IdleTrainers:
         self._switched_off, self._on_train = switched_off, on_train
         self.built = 0
         self.given: dict[str, Any] = {}
-        """What the script has asked for, of all that a check changes."""
+        """The script's original values of the arguments that a check changes."""
         patcher.set(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         patcher.wrap(transformers.TrainingArguments, "__post_init__", self._arguments)
         patcher.wrap(transformers.Trainer, "__init__", self._construct)
@@ -61,7 +61,7 @@ class IdleTrainers:
         self.given |= {"use_cpu": args.use_cpu}
         if args.bf16 is None and not args.fp16:  # TRL turns it on.
             self.given["bf16"] = True
-        self._neutralise(args)
+        self._switch_off_hardware(args)
         original(args)
         vars(args).update(precision)  # Scripts choose the model's dtype by these.
 
@@ -70,7 +70,7 @@ class IdleTrainers:
         folder = None
         for value in (*args, *kwargs.values()):
             if isinstance(value, transformers.TrainingArguments):
-                self._neutralise(value)  # The script may have changed them since.
+                self._switch_off_hardware(value)  # The script may have changed them since.
                 value.report_to, folder = [], value.output_dir
                 try:
                     Path(folder).mkdir(parents=True, exist_ok=True)
@@ -80,14 +80,14 @@ class IdleTrainers:
         self.built += 1
         set_real_run(trainer, RealRun(folder or trainer.args.output_dir, given=self.given))
 
-    def _neutralise(self, args: Any) -> None:
+    def _switch_off_hardware(self, args: Any) -> None:
         defaults = {field.name: field.default for field in dataclasses.fields(transformers.TrainingArguments)}
-        defaults |= _OF_TRL
+        defaults |= _TRL_DEFAULTS
         given = {name: getattr(args, name) for name in defaults if hasattr(args, name)}
         kept, switched_off = weightless.arguments(given, self._scratch)
         kept["output_dir"] = args.output_dir
         dropped = {name: defaults[name] for name in given.keys() - kept.keys()}
-        if hasattr(args, "distributed_state"):  # Trainer has filled these in, and reads them as it left them.
+        if hasattr(args, "distributed_state"):  # `__post_init__` has filled these in, and Trainer relies on that.
             dropped = {name: value for name, value in dropped.items() if isinstance(value, bool)}
             switched_off = [name for name in switched_off if name in dropped]
         self.given |= {name: given[name] for name in switched_off}

@@ -8,17 +8,17 @@ from typing import Any
 
 
 class UnslothNeedsDeviceError(ImportError):
-    """A script that can do without Unsloth catches it, and is checked as it runs without."""
+    """A script for which Unsloth is optional catches it, and is then checked without Unsloth."""
 
     TEXT = (
-        "a script that uses Unsloth cannot be checked from outside, as Unsloth needs a GPU and loads the weights "
-        "itself. Start it with `trainguard run`, which judges its batches and labels from the first step, or call "
+        "a script that uses Unsloth cannot be checked with `trainguard check`, as Unsloth needs a GPU and loads the "
+        "weights itself. Start it with `trainguard run`, which checks its batches from the first step, or call "
         "`trainguard.check(trainer)` in it before `trainer.train()`"
     )
 
 
 class _Refusal(importlib.abc.Loader):
-    """It is still found, as a library may only ask whether it is installed."""
+    """Finding the package still succeeds, as a library may only test whether it is installed."""
 
     def __init__(self, switched_off: list[str]) -> None:
         self._switched_off = switched_off

@@ -29,7 +29,7 @@ _pass_numbers = count(1 << 40)
 
 
 def keep_backward_working() -> None:
-    """For good, in a forked child."""
+    """Permanent, so call it only in a forked child."""
     if not isinstance(Variable._execution_engine, _Engine):
         Variable._execution_engine = _Engine(Variable._execution_engine)  # type: ignore[assignment]
         Patcher().wrap(FunctionCtx, "set_materialize_grads", _note_materializing)
@@ -71,7 +71,7 @@ def run_backward(
     walk = _Walk([node for node, _ in roots], {node for node, _ in wanted}, keep_graph, accumulate_grad)
     number = next(_pass_numbers)
     with Patcher() as patcher, torch.set_grad_enabled(create_graph):
-        # Without a number, a checkpoint would run its layer again for each tensor that it has saved.
+        # Without a task id, a checkpoint would recompute its layer for each saved tensor.
         patcher.set(torch._C, "_current_graph_task_id", lambda: number)
         if not keep_graph and hasattr(_CheckpointFrame, "get_inputs"):
             patcher.wrap(_CheckpointFrame, "get_inputs", _once)
@@ -176,7 +176,7 @@ def _call(node: Any, given: Gradients) -> Gradients:
         pairs = zip(given, function._input_metadata, strict=True)
         given = tuple(torch.zeros(like.shape, dtype=like.dtype) if it is None else it for it, like in pairs)
     results = function.apply(*given)
-    # It answers for each argument of its `forward`, and has an edge for each tensor among them.
+    # It returns a gradient for each argument of its `forward`, and has an edge for each tensor among them.
     pairs = zip(results if isinstance(results, tuple | list) else (results,), function.needs_input_grad, strict=False)
     needed = (result for result, is_needed in pairs if is_needed)
     return tuple(None if source is None else next(needed) for source, _ in function.next_functions)
@@ -192,7 +192,7 @@ def _accumulate(leaf: Any, gradient: Tensor) -> None:
 
 
 def _release(node: Any) -> None:
-    """Frees what the node has saved, which a count of memory relies on."""
+    """Frees the node's saved tensors. The memory estimate relies on that."""
     kind: Any = type(node)
     for name in _saved_names(kind):
         held = getattr(node, name)

@@ -1,4 +1,4 @@
-"""The methods of `ProcessGroup` that every collective ends in (torch 2.6 to 2.13), and what gloo makes of strides.
+"""The `ProcessGroup` methods behind every collective (torch 2.6 to 2.13), and how gloo treats strides.
 
 The table was measured on CPU tensors with torch 2.13; tests/distributed/layout_ranks.py measures it again.
 """
@@ -48,7 +48,7 @@ class RawBuffer(NamedTuple):
     slot: int | None
     """Buffers in one slot are paired element by element across the ranks. None: paired with contiguous memory."""
     copied: bool = False
-    """gloo works on a clone, which closes the gaps and keeps the order."""
+    """gloo works on a clone, which is dense but keeps the memory order."""
 
 
 def raw_buffers(collective: str, args: tuple[Any, ...], rank: int) -> Iterator[RawBuffer]:
@@ -82,7 +82,7 @@ def global_rank(group: Any, rank: int) -> int:
 
 
 def replace_collectives(instead: Callable[[str], Any]) -> None:
-    """For good, in a forked child. The backends' threads are gone there, so a collective would never return."""
+    """Permanent, for a forked child. The backends' threads do not exist there, so a collective would hang."""
     if dist.is_available() and dist.is_initialized():
         for method, name in {**METHODS, "barrier": "barrier", "monitored_barrier": "barrier"}.items():
             setattr(dist.ProcessGroup, method, lambda *args, name=name, **kwargs: instead(name))

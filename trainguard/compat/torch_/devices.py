@@ -1,4 +1,4 @@
-"""What differs between accelerators: their random streams, and the addresses of their tensors."""
+"""What differs between accelerators: their random number generators, and the addresses of their tensors."""
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
@@ -8,12 +8,12 @@ import torch
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Where its first element is. On XLA `data_ptr` is 0 for all, so each storage gets a range that is made up."""
+    """The address of its first element. On XLA `data_ptr` is always 0, so each storage gets an artificial range."""
     return tensor.data_ptr() or (id(tensor.untyped_storage()) << 48) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def host_as_default() -> AbstractContextManager[Any]:
-    """For trainguard's own tensors, where the program has made an accelerator the default device."""
+    """Creates trainguard's tensors on the CPU, even if the program has made an accelerator the default device."""
     return nullcontext() if torch.get_default_device().type in ("cpu", "meta") else torch.device("cpu")
 
 

@@ -21,7 +21,7 @@ def default_store() -> Any:
 
 
 def default_timeout() -> timedelta:
-    """The run's own patience, so that the side group waits no longer and no shorter than it would."""
+    """The timeout of the default process group, which trainguard's side group uses too."""
     group: Any = dist.group.WORLD
     try:
         return timedelta(seconds=group._get_backend(group._device_types[0]).options._timeout.total_seconds())
@@ -30,7 +30,7 @@ def default_timeout() -> timedelta:
 
 
 def gloo_group(store: Any, rank: int, size: int, seconds: float) -> Any:
-    """Unlike `new_group`, this leaves nothing in torch's tables, and does not advance its count of groups."""
+    """Unlike `new_group`, this does not register the group with torch, or advance its group counter."""
     return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=seconds))
 
 

@@ -14,7 +14,7 @@ Coordinates = list[np.ndarray]
 """One array for each axis of a tensor. Together they name some of its elements."""
 
 backward_number = torch._C._current_graph_task_id
-"""Gives -1 outside a backward pass."""
+"""Returns -1 outside a backward pass."""
 
 PRODUCTS = ("Mm", "Addmm", "Bmm", "Linear", "Convolution")
 MOVERS = ("Roll", "Cat", "ConstantPadNd", "Flip")
@@ -33,7 +33,7 @@ def kind(node: Any) -> str:
 
 
 def nodes(loss: Any, *, stop_at: Container[str] = (), ends: Container[Any] = ()) -> Iterator[Any]:
-    """Each node behind the loss once, except those behind one of the kinds in `stop_at` or of the nodes in `ends`."""
+    """Each node of the loss's graph once. Does not go past nodes of a kind in `stop_at`, or those in `ends`."""
     pending, seen = [getattr(loss, "grad_fn", None)], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
@@ -76,7 +76,7 @@ def saved(node: Any, name: str) -> int:
 
 
 def reduction(node: Any) -> str | None:
-    """Of a cross-entropy with hard targets. None for any other node."""
+    """The reduction of a cross-entropy with class indices as targets. None for any other node."""
     is_loss = node is not None and kind(node) == "NllLoss"
     return ("none", "mean", "sum")[saved(node, "reduction")] if is_loss else None
 

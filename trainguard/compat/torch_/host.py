@@ -19,7 +19,7 @@ def is_on_host(tensor: Tensor) -> bool:
 
 @contextmanager
 def cpu_as_device(copies: Mapping[int, Tensor]) -> Iterator[None]:
-    """Every device means the CPU, also for autocast. `copies` stand in for the device's tensors, by their ids."""
+    """Maps every device to the CPU, also for autocast. `copies` replace the device's tensors, by their ids."""
     mode = _OnHost(copies)
 
     def in_the_mode(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ def _new_autocast(original: Callable[..., None], self: Any, device_type: str, *a
 
 
 def _enter_autocast(original: Callable[[Any], Any], self: Any) -> Any:
-    self.device = "cpu"  # Accelerate made its own before the fork.
+    self.device = "cpu"  # Accelerate created its autocast before the fork.
     return original(self)
 
 

@@ -1,4 +1,4 @@
-"""Getting between a DataLoader and accelerate.
+"""Hooks in between a DataLoader and accelerate.
 
 Needed while `DataLoader` offers no way to learn a batch's rows or to see it before accelerate moves it to the device
 (torch 2.13, accelerate 1.16).
@@ -109,12 +109,12 @@ def new_fetcher(dataset: Any, collate: Callable[[Any], Any]) -> Any:
 
 
 def simulate_worker(dataset: Any, workers: int) -> None:
-    """For good, in a forked child: `get_worker_info` answers as it does in a loader's first worker."""
+    """Permanent, for a forked child: `get_worker_info` answers as it does in a loader's first worker."""
     worker._worker_info = worker.WorkerInfo(id=0, num_workers=workers, seed=0, dataset=dataset)
 
 
 def unsharded(dataset: Any) -> Any:
-    """The stream before accelerate gave each rank a part of it."""
+    """The iterable dataset before accelerate split it among the ranks."""
     return dataset.dataset if isinstance(dataset, IterableDatasetShard) else dataset
 
 

@@ -34,7 +34,7 @@ def library_operator(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def declared_at(operator: Any) -> str | None:
-    """The file of its fake kernel. None for a meta kernel, which is registered without a place."""
+    """The file of its fake kernel. None for a meta kernel, whose source location is not recorded."""
     if (custom := torch._library.custom_ops._maybe_get_opdef(operator)) is not None:
         return getattr(getattr(custom._abstract_fn, "__code__", None), "co_filename", None)
     kernel = torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel
@@ -51,7 +51,7 @@ def outline(arguments: Any) -> Any:
 
 
 def declared_shapes(operator: Any, arguments: Any) -> list[tuple[int | None, ...]]:
-    """What the fake kernel says of each output, given an `outline`. A size that depends on the data is None."""
+    """The output shapes that the fake kernel gives for an `outline`. A data-dependent size is None."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv  # It imports sympy, which most runs do not need.
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False, allow_non_fake_inputs=True)

@@ -1,4 +1,4 @@
-"""Private parts of torch that a probe has to reach into, as of 2.6 to 2.13."""
+"""Private parts of torch that a dry run of the model needs, as of 2.6 to 2.13."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -49,6 +49,6 @@ def architecture_class(module: nn.Module) -> Any:
 
 
 def architecture_classes(model: nn.Module) -> set[type]:
-    """The classes of the modules that are the architecture's own, and no adapter, quantiser or wrapper."""
+    """The module classes of the architecture itself, without adapters, quantized layers and wrappers."""
     kinds = set(map(architecture_class, model.modules())) - {object}
     return {kind for kind in kinds if not kind.__module__.startswith((*_ADDED_LATER, *_QUANTISERS))}

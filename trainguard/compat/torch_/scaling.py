@@ -12,18 +12,18 @@ Method = Callable[..., Any]
 
 
 class LossScaling:
-    """`on_scaler` is told of each scaler that is at work. Their steps go through `around_step`."""
+    """`on_scaler` is called with each enabled scaler that scales a loss. `around_step` wraps `GradScaler.step`."""
 
     def __init__(self, patcher: Patcher, on_scaler: Callable[[GradScaler], None], around_step: Method) -> None:
         self._on_scaler = on_scaler
         self._latest: tuple[GradScaler, Any, Any] | None = None
         patcher.wrap(GradScaler, "step", around_step)
-        for kind in (GradScaler, *GradScaler.__subclasses__()):  # FSDP's has a method of its own.
+        for kind in (GradScaler, *GradScaler.__subclasses__()):  # FSDP's scaler overrides `scale`.
             if "scale" in vars(kind):
                 patcher.wrap(kind, "scale", self._scale)
 
     def unscaled(self, loss: torch.Tensor) -> torch.Tensor:
-        """The loss of a backward pass, without the scale if it has been given one since the last pass."""
+        """The loss of a backward pass, unscaled if a scaler has scaled a loss since the last pass."""
         latest, self._latest = self._latest, None
         if latest is None:
             return loss

@@ -12,7 +12,7 @@ class Length(NamedTuple):
     in_updates: bool
     """Whether it is known to count optimizer steps. Some of torch's count epochs."""
     rests: bool = False
-    """Whether it stays at a rate above zero after its end."""
+    """Whether the learning rate stays above zero after the schedule's end."""
 
 
 def scheduler_of(optimizer: Any, prepared: list[Any], given: Any = None) -> Any | None:

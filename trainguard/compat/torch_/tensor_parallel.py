@@ -12,7 +12,7 @@ from trainguard.compat.models import is_dtensor
 
 
 def output_shards(layer: nn.Module) -> int | None:
-    """Into how many parts the layer's outputs are cut when it returns them. None if it is not tensor-parallel."""
+    """Into how many shards the layer's returned outputs are split. None if it is not tensor-parallel."""
     weight: Any = layer._parameters.get("weight")
     if not is_dtensor(weight) or (layout := next(_output_layouts(layer), None)) is None:
         return None
@@ -20,7 +20,7 @@ def output_shards(layer: nn.Module) -> int | None:
         return 1
     from torch.distributed.tensor import Shard
 
-    # FSDP's cut through an already sharded weight has a placement type of its own.
+    # FSDP's sharding of an already sharded weight has a separate placement type.
     cuts = [axis for axis, cut in enumerate(weight.placements) if type(cut) is Shard and cut.dim == 0]
     return prod(weight.device_mesh.size(axis) for axis in cuts)
 
@@ -38,7 +38,7 @@ def planned_size(model: Any, arguments: Any) -> int:
 
 
 def shard_shapes(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """A DTensor's local shape as its metadata implies it, and as it is. None for placements with rules of their own."""
+    """A DTensor's local shape as its metadata implies it, and as it is. None for non-standard placements."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     position, local = tensor.device_mesh.get_coordinate(), tensor._local_tensor

@@ -26,7 +26,7 @@ def compiler_module() -> ModuleType | None:
 
 
 def wrapper_tensor(kind: Any, shape: Any, strides: Any, dtype: torch.dtype) -> Any:
-    """Of a subclass that handles all operators itself. It has no memory."""
+    """A tensor without memory, of a subclass that handles all operators itself."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=_CPU)
 
 
@@ -70,7 +70,7 @@ def leave_mode(mode: TorchFunctionMode) -> bool:
 
 
 def forbid_fake_data_pointers() -> None:
-    """For good, in a forked child. A fake tensor's address is otherwise 0, which a raw kernel would write to."""
+    """Permanent, for a forked child. A fake tensor's address would be 0, and a native kernel would write there."""
     import torch._functorch.config
 
     torch._functorch.config.fake_tensor_allow_unsafe_data_ptr_access = False

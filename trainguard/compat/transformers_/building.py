@@ -13,7 +13,7 @@ from trainguard.compat.transformers_.weightless import needs_kernels
 
 
 def prepare_for_building(patcher: Patcher) -> None:
-    """New modules are not partitioned, and keep their attention implementation without a look at the device."""
+    """New modules are not partitioned, and keep their attention implementation whatever the device."""
     patcher.set(deepspeed, "_hf_deepspeed_config_weak_ref", None)
     patcher.wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _as_requested)
 
@@ -23,13 +23,13 @@ def _as_requested(original: Callable[..., Any], model: Any, implementation: Any,
 
 
 def leave_zero_init() -> None:
-    """For good, in a forked child. A program may train inside `deepspeed.zero.Init`, which partitions new modules."""
+    """Permanent, for a forked child. A program may train inside `deepspeed.zero.Init`, which partitions new modules."""
     if (zero := sys.modules.get("deepspeed.runtime.zero.partition_parameters")) is not None:
         zero.shutdown_init_context()
 
 
 def use_eager_attention(model: nn.Module, *, keep_flash: bool) -> None:
-    """In place of a kernel. Flex attention's mask is made by the same functions as eager attention's."""
+    """Replaces attention kernels. Flex attention's mask is built by the same functions as eager attention's."""
     for config in filter(None, (vars(module).get("config") for module in model.modules())):
         name = getattr(config, "_attn_implementation", None)
         if needs_kernels(name) and not (keep_flash and name != "flex_attention"):

@@ -15,9 +15,9 @@ STATE = "trainer_state.json"
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-_ELSEWHERE = ("*/adapter_model.*", "pytorch_model_fsdp*", "global_step*")
+_WEIGHTS_IN_OTHER_FORMATS = ("*/adapter_model.*", "pytorch_model_fsdp*", "global_step*")
 _TRAINING_STATE = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state*.pth", "global_step*/*.pt")
-_NO_JSON = (OSError, ValueError, RecursionError)
+_JSON_ERRORS = (OSError, ValueError, RecursionError)
 
 
 def step_of(path: Path) -> int | None:
@@ -50,13 +50,13 @@ def has_training_state(folder: Path) -> bool:
 
 
 def weight_faults(folder: Path) -> list[str]:
-    """Of the files from which Trainer resumes the model."""
+    """What is wrong with the files from which Trainer resumes the model."""
     files = [folder / name for name in _WEIGHTS if (folder / name).exists()]
     files += folder.glob("*/adapter_model.safetensors")
     indexes = [] if files else [folder / name for name in _INDEXES if (folder / name).exists()]
-    if not (files or indexes or any(any(folder.glob(pattern)) for pattern in _ELSEWHERE)):
+    if not (files or indexes or any(any(folder.glob(pattern)) for pattern in _WEIGHTS_IN_OTHER_FORMATS)):
         has_shards = any(folder.glob("model-*-of-*.safetensors"))
-        return [f"{_INDEXES[0]} is missing" if has_shards else "it has no file of weights that Trainer reads"]
+        return [f"{_INDEXES[0]} is missing" if has_shards else "it has no weights file that Trainer can load"]
     for index in indexes[:1]:
         shards = (_object(index) or {}).get("weight_map")
         if not (shards and isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
@@ -68,7 +68,7 @@ def weight_faults(folder: Path) -> list[str]:
 
 
 def state_faults(folder: Path) -> list[str]:
-    """Of the other files. A checkpoint may be without the optimizer's, but not without the Trainer's state."""
+    """What is wrong with the other files. The optimizer's state is optional, but `trainer_state.json` is not."""
     faults = list(file_faults(folder, [file for pattern in _TRAINING_STATE for file in sorted(folder.glob(pattern))]))
     faults += missing_shards(folder, len(list(folder.glob("rng_state_*.pth"))))
     if saved_step(folder) is None:
@@ -77,7 +77,7 @@ def state_faults(folder: Path) -> list[str]:
 
 
 def missing_shards(folder: Path, ranks: int) -> list[str]:
-    """Of FSDP's and DeepSpeed's folders, into which so many ranks should each have written a file."""
+    """What is missing in FSDP's and DeepSpeed's folders, into which each of `ranks` ranks should write a file."""
     faults = []
     for pattern in ("*/*.distcp", "global_step*/*_optim_states.pt"):
         for shards, count in sorted(Counter(file.parent for file in folder.glob(pattern)).items()):
@@ -86,14 +86,14 @@ def missing_shards(folder: Path, ranks: int) -> list[str]:
             if pattern.endswith(".distcp") and not (shards / ".metadata").exists():
                 faults.append(f"{shards.name}/.metadata is missing")
     if any(folder.glob("global_step*/*_optim_states.pt")) and not any(folder.glob("latest*")):
-        faults.append("latest is missing")
+        faults.append("DeepSpeed's file latest is missing")
     return faults
 
 
 def _object(file: Path) -> dict[str, Any] | None:
     try:
         content = json.loads(file.read_text(encoding="utf-8")) if file.is_file() else None
-    except _NO_JSON:
+    except _JSON_ERRORS:
         return None
     return content if isinstance(content, dict) else None
 
@@ -104,15 +104,15 @@ def file_faults(folder: Path, files: list[Path]) -> Iterator[str]:
         try:
             if not file.is_file():
                 yield f"{name} is missing"
-            elif not _is_whole(file):
+            elif not _is_complete(file):
                 yield f"{name} is cut off or damaged"
         except OSError as error:
             yield f"{name} cannot be read ({error.strerror or error})"
 
 
-def _is_whole(file: Path) -> bool:
+def _is_complete(file: Path) -> bool:
     with file.open("rb") as opened:
-        if file.suffix != ".safetensors":  # A zip archive has its directory at the end. A plain pickle cannot tell.
+        if file.suffix != ".safetensors":  # A zip archive's directory is at its end. A pickle cannot be checked.
             return opened.read(1) == b"\x80" or zipfile.is_zipfile(opened)
     try:
         with safe_open(file, framework="numpy"):

@@ -26,7 +26,7 @@ def has_custom_loader(trainer: Any) -> bool:
 
 
 def _has_wrapped_loader(trainer: Any) -> bool:
-    """Unsloth cuts the rows and changes the collator around Transformers' own method."""
+    """Unsloth wraps Transformers' method, to truncate the rows and change the collator."""
     return user_method(trainer, "get_eval_dataloader", libraries=_TRANSFORMERS) is not None
 
 
@@ -36,7 +36,7 @@ def has_stock_step(trainer: Any) -> bool:
 
 
 def user_adds_metrics(trainer: Any) -> Any | None:
-    """These are all handed the very dict in which the best metric is then looked up."""
+    """Custom code that receives the dict in which the best metric is looked up, and so may add to it."""
     return user_method(trainer, "log", "_determine_best_metric") or user_callback(trainer, "on_evaluate", "on_log")
 
 
@@ -45,7 +45,7 @@ def trainer_adds_metrics(trainer: Any) -> bool:
 
 
 def loader_parts(trainer: Any, dataset: Any) -> tuple[Any, Any]:
-    """In a dry run: the data set and collator of an evaluation loader. A real one might keep workers."""
+    """In a dry run: the dataset and collator of the evaluation loader. A real loader might keep workers alive."""
     collator = trainer.data_collator
     if _has_wrapped_loader(trainer):
         with Patcher() as patcher:
@@ -82,7 +82,7 @@ def step(trainer: Any, model: Any, inputs: Any) -> None:
 
 
 def simulate_collectives(trainer: Any, with_values: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """For good, in a forked child: every other rank is taken to have the same tensors, so no collective is needed."""
+    """Permanent, for a forked child: assumes that all ranks have the same tensors, so no collective is needed."""
     accelerator = trainer.accelerator
     ranks = accelerator.num_processes
 
@@ -96,7 +96,7 @@ def simulate_collectives(trainer: Any, with_values: Callable[[torch.Tensor], tor
 
 
 def has_stock_data(trainer: Any, dataset: Any) -> bool:
-    """Whether the rows are stored as they will be read, and no code of the user's can swap them before then."""
+    """Whether the rows are stored as they will be read, and no custom code can replace them before then."""
     is_stored = is_plain_arrow(dataset) or type(dataset) in (list, tuple)
     return is_stored and not _has_wrapped_loader(trainer) and user_callback(trainer, *STEP_EVENTS) is None
 
@@ -106,7 +106,7 @@ def generates(trainer: Any) -> bool:
 
 
 def is_declared(compute_metrics: Any) -> bool:
-    """Preflight's stand-in for the metrics of a config's script."""
+    """Whether it is the placeholder that preflight uses for the metrics of a config's script."""
     return str(getattr(compute_metrics, "__module__", "")).startswith("trainguard.")
 
 
@@ -120,7 +120,7 @@ def may_add_metrics(trainer: Any) -> bool:
 
 
 def default_length(trainer: Any) -> int | None:
-    """At which evaluation's `generate` stops, unless a length is given."""
+    """The default length at which `generate` stops in evaluation. None if a length is configured."""
     config = getattr(trainer.model, "generation_config", None)
     is_given = trainer.args.generation_max_length or getattr(config, "max_new_tokens", None)
     is_given = is_given or getattr(config, "max_length", None) not in (None, _DEFAULT_LENGTH)

@@ -6,7 +6,7 @@ from trainguard.compat.patcher import Patcher
 
 
 def use_grouped_experts(patcher: Patcher) -> None:
-    """The other one copies an expert's weights for each token, which may take more memory than a training step."""
+    """Forces the training kernel. The other copies an expert's weights per token, and may need more memory."""
     moe = sys.modules.get("transformers.integrations.moe")
     if hasattr(moe, "get_best_experts_implementation"):
         patcher.set(moe, "get_best_experts_implementation", lambda *args: "grouped_mm")

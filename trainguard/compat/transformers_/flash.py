@@ -1,7 +1,7 @@
 """Flash attention in plain torch, for a dry run (transformers 4.57 to 5.27, flash-attn 2).
 
 Only the two kernels are replaced. Transformers' own code above them still decides, from the mask, the positions and
-`cu_seq_lens`, which tokens belong together, so a border is honoured or ignored as it is in the run.
+`cu_seq_lens`, which tokens belong together, so document boundaries are respected or ignored as in the real run.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""What `from_pretrained` leaves on a model, from which it shows what was loaded (transformers 5.0 to 5.27)."""
+"""The marks that `from_pretrained` leaves on the weights that it has loaded (transformers 5.0 to 5.27)."""
 
 import json
 import re
@@ -17,14 +17,12 @@ from trainguard.compat.shards import full_size, is_flattened
 from trainguard.compat.weight_files import holds_weights
 
 MARKS_LOADED = int(__version__.split(".")[0]) >= 5
-"""Whether `was_loaded` can tell. Transformers 4.57 marks placeholders, and then replaces them. Goes with 4.57."""
-NOT_RECORDED = (
-    "transformers 4.57 keeps no record of the weights that it loaded, and sharding without a Trainer loses it"
-)
+"""Whether `was_loaded` works. Transformers 4.57 marks placeholders, and then replaces them."""
+NOT_RECORDED = "it is unknown which weights were loaded, as under transformers 4.57 or after sharding without a Trainer"
 _noted: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 """The names of each module's loaded parameters. FSDP2 keeps the modules, and replaces the parameters."""
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, Conv1D)
-_SHAPES_THE_PASS = re.compile(
+_ARCHITECTURE_KEYS = re.compile(
     r"_size$|_dim$|layers?$|heads?$|^n_|_act$|activation|rope_theta|_eps|tie_word|sliding_window"
 )
 
@@ -32,7 +30,7 @@ _SHAPES_THE_PASS = re.compile(
 class Loaded(NamedTuple):
     source: str
     loaded: int
-    """Elements of matrices."""
+    """The number of loaded elements, counting matrices only."""
     fresh: dict[str, nn.Parameter]
     """The matrices of plain layers that have their initial values."""
 
@@ -44,18 +42,18 @@ def was_loaded(module: nn.Module, name: str = "weight") -> bool:
 
 def note_loaded(model: nn.Module) -> None:
     """Call it before FSDP2 shards the model."""
-    if _has_its_marks(model):
+    if _has_loading_marks(model):
         for module in model.modules():
             _noted[module] = {name for name in module._parameters if was_loaded(module, name)}
 
 
 def knows_loaded(model: nn.Module) -> bool:
-    """Whether `was_loaded` can tell for this model."""
+    """Whether `was_loaded` works for this model."""
     is_noted = not is_flattened(model) and any(module in _noted for module in model.modules())
-    return MARKS_LOADED and (is_noted or _has_its_marks(model))
+    return MARKS_LOADED and (is_noted or _has_loading_marks(model))
 
 
-def _has_its_marks(model: nn.Module) -> bool:
+def _has_loading_marks(model: nn.Module) -> bool:
     """The shards of a model that Transformers has sharded as it loaded are marked, and so are those of ZeRO-3."""
     shards = list(filter(models.is_dtensor, model.parameters()))
     return any(map(_is_marked, shards)) if shards else not is_flattened(model)
@@ -87,7 +85,7 @@ def read_loading(model: nn.Module) -> Loaded | None:
 
 
 def built_from_saved_config(model: nn.Module) -> PreTrainedModel | None:
-    """The part that has a saved model's config, in which saving wrote `architectures`, and was not itself loaded."""
+    """The submodel that has a saved model's config, which `architectures` shows, but not its weights."""
     part = _pretrained_part(model)
     is_built = part is not None and part.config.architectures and "_weight_conversions" not in vars(part)
     if part is None or not is_built or _loaded_parameters(model):
@@ -127,8 +125,8 @@ def saved_text(source: str, name: str, revision: str | None = None) -> str | Non
 
 
 def changed_settings(model: nn.Module) -> tuple[str, ...]:
-    """Where the config of a model differs from the saved one, in what the model computes."""
+    """The config keys that affect the model's computation and differ from the saved config."""
     config = _pretrained_part(model).config
     now, saved = config.to_dict(), saved_config(config.name_or_path)
-    keys = (key for key in saved if key in now and _SHAPES_THE_PASS.search(key))
+    keys = (key for key in saved if key in now and _ARCHITECTURE_KEYS.search(key))
     return tuple(key for key in keys if json.loads(json.dumps(now[key], default=str)) != saved[key])

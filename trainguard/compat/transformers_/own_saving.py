@@ -1,4 +1,4 @@
-"""Runs a Trainer's own saving code in a dry run. Needed while it offers none (transformers 5.27)."""
+"""Runs a Trainer's custom saving code in a dry run, for which it has no mode itself (transformers 5.27)."""
 
 import os
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from trainguard.compat.transformers_.saving import memory_of
 def prepare(trainer: Any, folder: str, patcher: Patcher) -> None:
     """The trainer saves below the folder, and publishes nothing."""
     trainer.args.output_dir, trainer.args.push_to_hub = str(Path(folder, "run")), False
-    # These two open their files past Python's audit hook, and not every system can confine that.
+    # These two open their files without Python's audit hook, and not every system can sandbox that.
     patcher.wrap(torch.serialization, "_open_zipfile_writer", _opening_first(0))
     patcher.wrap(safetensors.torch, "serialize_file", _opening_first(1))
 
@@ -29,7 +29,7 @@ def save(trainer: Any, *, checkpoint: bool) -> None:
 
 
 def shrinker() -> Callable[[torch.Tensor], torch.Tensor]:
-    """Gives a tensor of a few elements in a weight's place. It is shared or strided if the weight is."""
+    """Returns a function that maps a weight to a tiny tensor, which is tied or non-contiguous if the weight is."""
     made: dict[Any, torch.Tensor] = {}
 
     def shrink(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What a trainer that is only checked lacks of the run that it stands for (transformers 4.57 to 5.27)."""
+"""What is known of the real run, for a trainer that was built only to be checked (transformers 4.57 to 5.27)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,12 +12,12 @@ from trainguard.checks.run.facts.memory import Deployment
 @dataclass(frozen=True)
 class RealRun:
     output_dir: str
-    """The trainer's own is a scratch folder."""
+    """The real `output_dir`. The checked trainer's is a temporary folder."""
     saves_at_end: bool = False
     """The program is known to call `save_model` after training."""
     has_all_rows: bool = True
     steps: int | None = None
-    """For all its processes together, where those are known."""
+    """With all its processes, if their number is known."""
     deployment: Deployment | None = None
     given: Mapping[str, Any] = field(default_factory=dict)
     """Without a `deployment`: the arguments that a script has given, and that the check has changed."""
@@ -30,7 +30,7 @@ def set_real_run(trainer: Any, run: RealRun) -> None:
 
 
 def real_run(trainer: Any) -> RealRun:
-    """Of a trainer that stands for no other, its arguments tell what `train` will be given."""
+    """If none was set, the trainer is the real one, and its arguments show what `train` will be given."""
     args = trainer.args
     return getattr(trainer, "_trainguard_real_run", None) or RealRun(
         args.output_dir, resume=args.resume_from_checkpoint
@@ -40,11 +40,11 @@ def real_run(trainer: Any) -> RealRun:
 def begin_training(trainer: Any) -> None:
     """Changes the model's configs as `train` first does, so it is only for a dry run.
 
-    Transformers 5 saves a faulty generation config as long as it is as it was loaded, which it then no longer is.
+    Transformers 5 saves an invalid generation config only while it is unmodified, and this modifies it.
     """
     processor = trainer.processing_class
     if isinstance(processor, PreTrainedTokenizerBase | ProcessorMixin) and hasattr(trainer.model, "config"):
         if hasattr(trainer_utils, "align_special_tokens"):
             trainer_utils.align_special_tokens(trainer.model, processor)
-        else:  # Goes with transformers 4.57.
+        else:  # Transformers 4.57.
             trainer._align_special_tokens()

@@ -11,8 +11,8 @@ from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_.trainer import TRAINING_LOOP, count_of_labels, tracker_callbacks
 
-_ANY_LENGTH = 1000
-"""A loss may read how long the run is, and how long does not matter in its first step."""
+_PLACEHOLDER_MAX_STEPS = 1000
+"""A loss may read `max_steps`, but the value does not matter in the first step."""
 OPENING_EVENTS = ("on_train_begin", "on_epoch_begin", "on_step_begin")
 
 
@@ -21,16 +21,16 @@ def has_custom_loop(trainer: Any) -> bool:
 
 
 def set_state(trainer: Any) -> None:
-    """As the first epoch finds it. `train` makes a new one."""
+    """Fills in `trainer.state` as it is in the first epoch. `train` will create a new one."""
     args, state = trainer.args, trainer.state
     if not state.max_steps:
         state.epoch, state.num_train_epochs = 0, ceil(args.num_train_epochs)
-        state.max_steps = args.max_steps if args.max_steps > 0 else _ANY_LENGTH
+        state.max_steps = args.max_steps if args.max_steps > 0 else _PLACEHOLDER_MAX_STEPS
 
 
 def send_begin_events(trainer: Any) -> None:
-    """Once: the user's own callbacks hear that training, an epoch and a step begin."""
-    if vars(trainer).get("_trainguard_told"):
+    """Sends `on_train_begin`, `on_epoch_begin` and `on_step_begin` to the custom callbacks, once."""
+    if vars(trainer).get("_trainguard_sent_begin_events"):
         return
     handler, trackers = copy.copy(trainer.callback_handler), tracker_callbacks(trainer)
     own = [each for each in handler.callbacks if user_method(each, *OPENING_EVENTS)]
@@ -40,7 +40,7 @@ def send_begin_events(trainer: Any) -> None:
     handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
     for event in OPENING_EVENTS:
         trainer.control = getattr(type(handler), event)(handler, trainer.args, trainer.state, trainer.control)
-    trainer._trainguard_told = True
+    trainer._trainguard_sent_begin_events = True
 
 
 def begin(trainer: Any, needs_values: Callable[[Exception], bool]) -> None:
@@ -53,7 +53,7 @@ def begin(trainer: Any, needs_values: Callable[[Exception], bool]) -> None:
         except Exception as error:
             if not needs_values(error):
                 raise
-            # Building an 8-bit optimizer reads the weights' addresses. The rehearsal ends before any update.
+            # Building an 8-bit optimizer reads the weights' addresses. The dry run ends before any update.
             trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), trainer.args.learning_rate)
             trainer.create_scheduler(trainer.state.max_steps, trainer.optimizer)
         send_begin_events(trainer)
@@ -78,7 +78,7 @@ def checkpointing(args: Any) -> tuple[bool, dict[str, Any]]:
 
 
 class _AtBackward(BaseException):
-    """Ends the step, past any `except Exception` in it."""
+    """Ends the step. `except Exception` does not catch it."""
 
 
 def forward_only(trainer: Any, model: Any, inputs: Any) -> None:

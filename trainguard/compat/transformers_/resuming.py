@@ -20,11 +20,11 @@ from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import checkpoint_files
 from trainguard.compat.transformers_.real_run import real_run
 
-_LARGEST_ARGUMENTS = 1 << 22
+_MAX_ARGUMENTS_BYTES = 1 << 22
 """Pickled arguments take a few kilobytes; megabytes are something else."""
 
 RESTORES_BATCH_SIZE = int(transformers.__version__.split(".")[0]) < 5
-"""Whether a resumed run takes the checkpoint's batch size, whatever its arguments say. Goes with transformers 4.57."""
+"""Whether a resumed run takes the checkpoint's batch size, whatever its arguments say. True in 4.57 only."""
 
 
 def running_resume(trainer: Any) -> Path | None:
@@ -61,7 +61,7 @@ def planned_resume(trainer: Any) -> Path | UnusableCheckpoint | None:
 
 
 def unfinished_runs(trainer: Any) -> Iterator[tuple[Path, int]]:
-    """The model's own checkpoint and the output folder's last, where a run as long as this one has stopped."""
+    """The model's source checkpoint and the latest in `output_dir`, if a run with equal `max_steps` stopped there."""
     output = trainer.args.output_dir
     origin = getattr(unwrapped(trainer.model), "name_or_path", None)
     for folder in {Path(each) for each in (origin, Path(output).is_dir() and get_last_checkpoint(output)) if each}:
@@ -116,7 +116,7 @@ def was_built_from(model: Any, folder: Path) -> bool:
 
 
 def step_sizes(trainer: Any, folder: Path, *, live: bool) -> tuple[StepSize | None, StepSize]:
-    """The saved run's step and this one's. Preflight cannot know how many processes the job will have."""
+    """The batch settings of the saved run and of this one. Preflight does not know the number of processes."""
     args = trainer.args
     processes = len(list(folder.glob("rng_state*.pth"))) or args.world_size
     batch = trainer._train_batch_size if live else args.per_device_train_batch_size
@@ -144,12 +144,12 @@ def _pickled_numbers(path: Path) -> dict[str, int]:
 
 
 def _pickled_fields(path: Path) -> list[tuple[str, int | str]]:
-    """The whole numbers and texts of a pickled object, read without unpickling, which would run the file's code."""
+    """The integer and string attributes of a pickled object, read without unpickling, which would run its code."""
     fields = []
     try:
         with zipfile.ZipFile(path) as archive:
             entry = next(entry for entry in archive.infolist() if entry.filename.endswith("data.pkl"))
-            if entry.file_size > _LARGEST_ARGUMENTS:
+            if entry.file_size > _MAX_ARGUMENTS_BYTES:
                 return []
             key = None
             for opcode, value, _ in pickletools.genops(archive.read(entry)):

@@ -19,7 +19,7 @@ from trainguard.compat.shards import full_size, is_flattened
 from trainguard.compat.torch_.devices import address
 
 Writer = Callable[[str], Any]
-# Since 5.0 loading leaves two saved matrices apart if they differ. Goes with transformers 4.57.
+# Since 5.0, loading does not tie two saved matrices that differ.
 LOADING_KEEPS_BOTH = int(__version__.split(".")[0]) >= 5
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 
@@ -176,7 +176,7 @@ def declares_tie(model: Any, head_path: str) -> bool:
     if not isinstance(model, PreTrainedModel):
         return False
     text_config = model.config.get_text_config(decoder=True)
-    if (keys := getattr(model, "all_tied_weights_keys", None)) is None:  # Goes with transformers 4.57.
+    if (keys := getattr(model, "all_tied_weights_keys", None)) is None:  # Transformers 4.57.
         return bool(getattr(text_config, "tie_word_embeddings", False))
     flag = getattr(model.config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
     return bool(flag) and f"{head_path}.weight" in keys

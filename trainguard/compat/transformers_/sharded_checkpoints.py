@@ -23,7 +23,7 @@ def can_be_read(trainer: Any) -> bool:
 
 
 def weight_faults(trainer: Any, folder: Path) -> list[str]:
-    """Of the files from which Trainer resumes the model. ZeRO keeps the trained weights with the optimizer's state."""
+    """What is wrong with the files from which Trainer resumes the model. ZeRO saves weights with the optimizer."""
     if trainer.is_deepspeed_enabled:
         return _deepspeed_faults(trainer.model_wrapped, folder)
     if (folder / _FSDP_FOLDER).is_dir():

@@ -27,7 +27,7 @@ class Mismatch:
     name: str
     wanted: Any
     source: str
-    """Transformers' words for the arguments that give the wanted value."""
+    """Transformers' description of the arguments that give the wanted value."""
 
 
 class DeepSpeedComparison(HfTrainerDeepSpeedConfig, HfDeepSpeedConfig):
@@ -75,7 +75,7 @@ class FsdpSettings:
 
 
 def fsdp_settings(fsdp: Any, fsdp_config: Any) -> FsdpSettings:
-    """What Trainer makes of these two arguments. Raises what it or accelerate raises for them on any machine."""
+    """How Trainer interprets these two arguments. Raises what it or accelerate would raise on any machine."""
     with mock.patch.dict(os.environ), tempfile.TemporaryDirectory(prefix="trainguard-") as scratch:
         options = {"fsdp": copy.deepcopy(fsdp), "fsdp_config": copy.deepcopy(fsdp_config)}
         args = TrainingArguments(scratch, use_cpu=True, report_to="none", **options)

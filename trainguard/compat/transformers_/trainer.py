@@ -1,4 +1,4 @@
-"""Getting into a Trainer. Needed while callbacks are given neither the Trainer nor the batch (transformers 5.27)."""
+"""Finds a callback's Trainer, and the custom code in it (transformers 4.57 to 5.27)."""
 
 import inspect
 import traceback
@@ -46,13 +46,13 @@ def has_callback(trainer: Any, callback: object) -> bool:
 
 
 def custom_loss_code(trainer: Any) -> Callable[..., Any] | None:
-    """The user's own code between the batch and the loss, if there is any."""
+    """The custom code between the batch and the loss, if there is any."""
     methods = ("compute_loss", "training_step", "prediction_step", "_prepare_inputs", "_prepare_input")
     return user_method(trainer, *methods) or getattr(trainer, "compute_loss_func", None)
 
 
 def custom_preparation(trainer: Any) -> Callable[[Any], Any] | None:
-    """What a step does to a batch before the loss, if the user's code has a part in that."""
+    """The trainer's `_prepare_inputs`, if it runs custom code."""
     return trainer._prepare_inputs if user_method(trainer, "_prepare_inputs", "_prepare_input") else None
 
 
@@ -77,7 +77,7 @@ def in_stock_step() -> bool:
 
 
 def custom_update_code(trainer: Any) -> Callable[..., Any] | None:
-    """The user's own code that runs during a step, and so may change the weights or the learning rate itself."""
+    """Custom code that runs during a step, and so may change the weights or the learning rate itself."""
     return (
         custom_step_code(trainer)
         or user_method(trainer, "compute_loss", "compute_loss_func")
@@ -89,7 +89,7 @@ def custom_update_code(trainer: Any) -> Callable[..., Any] | None:
 
 
 def has_trl_loss(trainer: Any) -> bool:
-    """Also in the copy of TRL's trainer that Unsloth makes."""
+    """Whether `compute_loss` is TRL's, or that of Unsloth's generated copy of TRL's trainer."""
     loss = type(trainer).compute_loss
     return str(loss.__module__).startswith("trl.") or is_generated_by_unsloth(getattr(loss, "__globals__", {}))
 
@@ -127,7 +127,7 @@ def expected_columns(trainer: Any) -> Collection[str]:
     try:
         trainer._set_signature_columns_if_needed()
         return trainer._signature_columns or ()
-    except AttributeError:  # A subclass that passes over its base's `__init__` never asks.
+    except AttributeError:  # A subclass that skips its base's `__init__` never removes columns.
         return ()
     finally:
         trainer._signature_columns = before

@@ -1,4 +1,4 @@
-"""A model without weights, and a Trainer around it that needs no hardware and reaches no service."""
+"""A model without weights, and a Trainer around it that needs no hardware and contacts no service."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
@@ -15,13 +15,13 @@ from transformers.models.auto import auto_factory, modeling_auto
 
 from trainguard.checks.config.facts import EXCLUSIVE
 
-# `from_pretrained` defaults to float32 in 4.x, and to the checkpoint's dtype since. Goes with transformers 4.57.
+# `from_pretrained` defaults to float32 in 4.x, and to the checkpoint's dtype since.
 _LOADS_SAVED_DTYPE = int(transformers.__version__.split(".")[0]) >= 5
-# Since 5.0 a model's config drops generation settings, and loading reads them from its file. Goes with 4.57 too.
+# Since 5.0 a model's config drops generation settings, and loading reads them from its file.
 _REREADS_CONFIG_FILE = _LOADS_SAVED_DTYPE
 
 # Arguments that need hardware, a package or a service. Trainer's default for each is "off".
-_NEEDS_MACHINE = (
+_HARDWARE_ARGUMENTS = (
     "bf16",
     "fp16",
     "bf16_full_eval",
@@ -40,7 +40,7 @@ _NEEDS_MACHINE = (
     "precompute_ref_log_probs",
     "use_vllm",
 )
-_REACHES_OUT = ("push_to_hub", "enable_jit_checkpoint", "local_rank", "log_completions_hub_repo")
+_SIDE_EFFECT_ARGUMENTS = ("push_to_hub", "enable_jit_checkpoint", "local_rank", "log_completions_hub_repo")
 _EXCLUSIVE_IN_TRL = ("precompute_ref_log_probs", "sync_ref_model")
 
 
@@ -56,9 +56,9 @@ def arguments(given: Mapping[str, Any], scratch: Path) -> tuple[dict[str, Any], 
     for first, second in (*EXCLUSIVE, _EXCLUSIVE_IN_TRL):  # Refused on any machine, but Trainer will not see them.
         if given.get(first) and given.get(second):
             raise ValueError(f"{first} and {second} cannot both be set")
-    kept = {key: value for key, value in given.items() if key not in (*_NEEDS_MACHINE, *_REACHES_OUT)}
+    kept = {key: value for key, value in given.items() if key not in (*_HARDWARE_ARGUMENTS, *_SIDE_EFFECT_ARGUMENTS)}
     local = {"output_dir": str(scratch), "use_cpu": True, "report_to": "none"}
-    return kept | local, [key for key in _NEEDS_MACHINE if given.get(key)]
+    return kept | local, [key for key in _HARDWARE_ARGUMENTS if given.get(key)]
 
 
 def needs_kernels(attention: str | None) -> bool:
@@ -116,7 +116,7 @@ def language_heads(config: Any) -> dict[str, str]:
 
 
 def head_kind(settings: Mapping[str, Any]) -> str | None:
-    """`encoder-decoder`, `masked` or `causal`, from the contents of a config.json. None if they do not tell."""
+    """`encoder-decoder`, `masked` or `causal`, from the contents of a config.json. None if that is unclear."""
     heads = language_heads(SimpleNamespace(model_type=settings.get("model_type"), auto_map=settings.get("auto_map")))
     if heads.get("causal") in (settings.get("architectures") or ()):
         return "causal"

@@ -1,6 +1,6 @@
-"""Python imports this as it starts. It may be another Python than trainguard's, with a `sitecustomize` of its own.
+"""Python imports this at startup. It may be a different interpreter from trainguard's, with its own `sitecustomize`.
 
-So this file has to compile on any Python 3, and takes the package from where it lies, without adding to `sys.path`.
+So this file must compile on any Python 3, and loads trainguard by its path, without adding to `sys.path`.
 """
 
 import os
@@ -24,7 +24,7 @@ def _start() -> None:
             )
             import_module(module).start_child()
     except Exception as error:
-        if is_checked:  # Python would print the error and go on, outside the private view.
+        if is_checked:  # Python would print the error and continue outside the sandbox.
             print(f"trainguard cannot run this Python in a check: {error!r}", file=sys.stderr, flush=True)
             os._exit(1)
         raise
