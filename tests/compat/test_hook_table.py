@@ -114,7 +114,7 @@ def test_patching_a_missing_target_that_is_not_in_the_table_raises():
         Patcher().wrap(SimpleNamespace(), "_undeclared", print)
 
 
-PATCHING = ("wrap", "set", "_hook")
+PATCHING = ("wrap", "set")
 # Names of trainguard's own or of the standard library.
 NOT_OF_A_LIBRARY = {"watch"}
 NOT_HOOKS = {
@@ -166,7 +166,7 @@ def possible_names(node, variables, namespace):
 
 
 def patch_targets(node, namespace, variables):
-    """For each `wrap`, `set` or `_hook` with an owner, a name and a value."""
+    """For each `wrap` or `set` with an owner, a name and a value."""
     if isinstance(node, ast.Call) and len(node.args) == 3 and getattr(node.func, "attr", "") in PATCHING:
         yield from possible_names(node.args[1], variables, namespace()) or {f"line {node.lineno}"}
     if isinstance(node, ast.For):

@@ -103,7 +103,7 @@ def test_a_reward_function_that_logs_is_no_missing_key(tmp_path):
     assert report.verdict == "pass" and "completions-truncated" in report.checked
 
 
-def test_a_loss_of_the_users_own_need_not_log(tmp_path):
+def test_a_custom_loss_need_not_log(tmp_path):
     class Own(trl.DPOTrainer):
         def compute_loss(self, model, inputs, **_):
             return sum(parameter.square().sum() for parameter in model.parameters())
@@ -154,7 +154,7 @@ def test_a_run_is_unchanged_and_incomplete_without_a_hook(tmp_path, monkeypatch,
     assert kit.outcome(guarded) == expected
 
 
-def test_a_rule_that_has_lost_a_name_warns_and_stops_no_run(tmp_path, monkeypatch):
+def test_a_rule_with_a_missing_attribute_warns_instead_of_stopping_the_run(tmp_path, monkeypatch):
     def build():
         built = kit.trainer(tmp_path)
         built.model.lm_head.weight.register_hook(lambda gradient: gradient * torch.nan)

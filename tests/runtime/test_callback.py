@@ -19,7 +19,7 @@ def saved(folder):
 
 
 @pytest.mark.parametrize("how", ["argument", "class", "added", "attached"])
-def test_every_way_in_stops_before_the_embedding_and_leaves_a_report(tmp_path, how):
+def test_every_entry_point_stops_before_the_embedding_and_leaves_a_report(tmp_path, how):
     callbacks = {"argument": [TrainGuardCallback()], "class": [TrainGuardCallback]}.get(how)
     built = kit.trainer(tmp_path, data=kit.bad_rows(), callbacks=callbacks)
     {"added": kit.guard, "attached": trainguard.attach}.get(how, id)(built)
@@ -114,7 +114,7 @@ def test_wrong_settings(settings, words):
         TrainGuardCallback(**settings)
 
 
-def test_neither_a_crashing_rule_nor_an_unwritable_report_costs_the_run(tmp_path, monkeypatch):
+def test_neither_a_crashing_rule_nor_an_unwritable_report_stops_the_run(tmp_path, monkeypatch):
     monkeypatch.delenv("TRAINGUARD_RERAISE")
     monkeypatch.setitem(catalogue()["batch-shape-mismatch"].checks, Batch, lambda *args: 1 / 0)
     (tmp_path / "report").write_text("a file in the folder's place")
@@ -155,7 +155,7 @@ def test_batches_without_tensors_are_untouched_and_do_not_pass(tmp_path):
         assert "token-id-out-of-range" in {entry.rule for entry in report.skipped} - set(report.checked)
 
 
-def test_the_tensors_of_a_tuple_are_followed_to_their_tables(tmp_path):
+def test_the_tensors_of_a_tuple_are_followed_to_their_embeddings(tmp_path):
     class TakesTuples(hf.Trainer):
         def compute_loss(self, model, inputs, **kwargs):
             return model(inputs[0], labels=inputs[1]).loss

@@ -60,7 +60,7 @@ def test_it_protects_rows_that_the_caller_keeps(caplog):
     assert caplog.text.count("collator-mutates-data") == 1
 
 
-def test_under_the_callback_it_defers(tmp_path):
+def test_under_the_callback_it_only_calls_the_collator(tmp_path):
     data = kit.rows()
     data[5]["input_ids"][0] = 999
     net = kit.model()

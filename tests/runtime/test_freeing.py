@@ -71,7 +71,7 @@ class Keeps(trainguard.TrainGuardCallback):
 
 
 @pytest.mark.parametrize("kind", [Keeps, Rescue])
-def test_a_callback_that_keeps_the_model_lets_it_go_with_itself(tmp_path, kind):
+def test_a_callback_that_keeps_the_model_frees_it_when_deleted(tmp_path, kind):
     built = kit.trainer(tmp_path, callbacks=[kind()])
     built.train()
     weight = weakref.ref(next(built.model.parameters()))
@@ -79,7 +79,7 @@ def test_a_callback_that_keeps_the_model_lets_it_go_with_itself(tmp_path, kind):
     assert weight() is None
 
 
-def test_a_loop_guard_says_its_verdict_and_frees_the_model_when_it_goes(tmp_path, caplog):
+def test_a_loop_guard_logs_its_verdict_and_frees_the_model_when_deleted(tmp_path, caplog):
     def train():
         net = torch.nn.Sequential(torch.nn.Embedding(64, 16), torch.nn.Linear(16, 64))
         optimizer = torch.optim.AdamW(net.parameters())

@@ -1,4 +1,4 @@
-"""A healthy step enters few of trainguard's functions. Time is for the benchmarks; this holds what it depends on."""
+"""A healthy step enters few of trainguard's functions. The benchmarks measure the time that this costs."""
 
 import statistics
 import sys
@@ -11,7 +11,7 @@ from tests import kit
 from trainguard import TrainGuardCallback
 from trainguard.runtime.monitor_set import SAMPLED_EVERY
 
-MOST_FRAMES = 50
+MAX_FRAMES = 50
 
 
 def frames_by_step(steps):
@@ -40,5 +40,5 @@ def test_a_small_step_enters_at_most_fifty_frames():
     # A batch is built one step before it is trained on, and every 16th step judges the sampled batches.
     usual = [frames for step, frames in steps.items() if step % SAMPLED_EVERY]
     worst = max(usual, key=Counter.total)
-    assert 0 < worst.total() <= MOST_FRAMES, worst
-    assert statistics.mean(frames.total() for step, frames in steps.items() if step > 64) <= MOST_FRAMES
+    assert 0 < worst.total() <= MAX_FRAMES, worst
+    assert statistics.mean(frames.total() for step, frames in steps.items() if step > 64) <= MAX_FRAMES

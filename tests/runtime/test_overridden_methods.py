@@ -74,7 +74,7 @@ def scheduled(folder, cls, pace):
     return kit.trainer(folder, net, cls=cls, args=SAVING, optimizers=(optimizer, scheduler))
 
 
-def test_own_saving_that_writes_a_faulty_part(tmp_path):
+def test_custom_saving_that_writes_a_faulty_part(tmp_path):
     assert kit.warned(with_odd_arguments(tmp_path, Saves), SAVE).evidence["part"] == "arguments"
     assert kit.loud(kit.judged(with_odd_arguments(tmp_path, Saves), "check")) == [SAVE]
     assert kit.warned(scheduled(tmp_path, Saves, lambda: None), SAVE).evidence["part"] == "scheduler"
@@ -83,14 +83,14 @@ def test_own_saving_that_writes_a_faulty_part(tmp_path):
     assert kit.warned(kit.trainer(tmp_path, net, cls=Saves, args=SAVING), SAVE).evidence["part"] == "weights"
 
 
-def test_own_saving_that_is_sound_or_leaves_the_part_out(tmp_path):
+def test_custom_saving_that_is_correct_or_leaves_the_part_out(tmp_path):
     report = kit.train(kit.trainer(tmp_path, cls=Saves, args=SAVING))
     judged_and_quiet(report, SAVE)
     judged_and_quiet(report, RESUME)
     judged_and_quiet(kit.train(with_odd_arguments(tmp_path, SavesWeightsOnly)), SAVE)
 
 
-def test_own_saving_to_a_fixed_place_is_not_tried_there(tmp_path):
+def test_custom_saving_to_a_fixed_place_is_not_tried_there(tmp_path):
     class Elsewhere(hf.Trainer):
         def save_model(self, *args, **kwargs):
             torch.save(self.model.state_dict(), kept)
@@ -105,7 +105,7 @@ class Pace:
     pass
 
 
-def test_the_files_of_own_saving_are_held_against_the_code_that_resumes(tmp_path):
+def test_the_files_of_custom_saving_are_compared_with_the_code_that_resumes(tmp_path):
     class Resumes(Saves):
         def _load_optimizer_and_scheduler(self, checkpoint):
             with torch.serialization.safe_globals([Pace]):

@@ -121,7 +121,7 @@ def test_a_loop_with_a_guard_of_its_own_is_guarded_once(auto, caplog):
     assert caplog.text.count("watching this loop") == 1
 
 
-def test_a_trainer_is_no_such_loop(auto, tmp_path, caplog):
+def test_a_trainer_is_not_also_guarded_as_a_loop(auto, tmp_path, caplog):
     kit.trainer(tmp_path).train()
     assert report(tmp_path)["coverage"]["batches"] == 4
     assert "watching this loop" not in caplog.text

@@ -143,7 +143,7 @@ PIECES = st.lists(
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(pieces=PIECES, own_model=st.booleans(), accumulation=st.integers(1, 2))
-def test_state_anywhere_moves_as_without_the_guard(tmp_path_factory, pieces, own_model, accumulation):
+def test_the_state_of_user_code_changes_as_without_the_guard(tmp_path_factory, pieces, own_model, accumulation):
     def run(train):
         outside, drawn = {"function": lambda: None}, []
         made_early = {index: state() for index, (_, state, _, lazy) in enumerate(pieces) if not lazy}

@@ -1,4 +1,4 @@
-"""Every way in leaves a healthy run as it was, and a killed run's report is true. Each in a new process."""
+"""Each entry point leaves a healthy run unchanged, and a killed run has a correct report. Uses subprocesses."""
 
 import json
 import os

@@ -145,7 +145,7 @@ class BatchChecker:
         batch.shortens_logits = isinstance(collated.inputs, Mapping) and "logits_to_keep" in collated.inputs
         reporter.add(faults := reporter.rules.judge(batch, reporter.setup))
         candidates = self._run.bounds.candidates(batch) if reporter.wants(IndexOutOfRange) else []
-        new = self.plans.is_new() and reporter.wants(IndexOutOfRange, AcceptedBatch, *_OF_A_TRACE)
+        new = self.plans.is_new() and reporter.wants(IndexOutOfRange, AcceptedBatch, *_TRACE_FACTS)
         beyond = reporter.wants(IndexOutOfRange) and self._run.bounds.met.are_exceeded(batch)
         if label := self._run.bounds.certain(candidates):
             reporter.emit(label)

@@ -78,7 +78,7 @@ def test_a_callback_does_not_put_batches_out_of_step_with_their_rows(tmp_path, a
     assert (finding.rule, finding.rows) == (rule, (row,))
 
 
-def test_a_callback_that_was_added_late_names_a_failure_in_own_sampling(tmp_path):
+def test_a_callback_that_was_added_late_names_a_failure_in_custom_sampling(tmp_path):
     built = kit.trainer(tmp_path, data=Corrupt({9}), cls=OwnSampling)
     callback = kit.guard(built)
     with pytest.raises(trainguard.TrainGuardError):
@@ -101,7 +101,7 @@ def test_prediction_step_is_guarded_outside_the_evaluation_loop(tmp_path):
     kit.assert_unchanged(lambda: kit.trainer(tmp_path, cls=OwnEvaluate, eval_dataset=kit.rows(), args=EVALUATES))
 
 
-def test_an_own_evaluation_loop_counts_each_batch_once(tmp_path):
+def test_a_custom_evaluation_loop_counts_each_batch_once(tmp_path):
     built = kit.trainer(tmp_path, cls=OwnEvaluationLoop, eval_dataset=kit.rows())
     callback = trainguard.attach(built)
     built.evaluate()
