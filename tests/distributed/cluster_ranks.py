@@ -238,7 +238,7 @@ def bugs():
             f"bug in create {min(rank, 1)}",
             compared(trainer, catching_bugs(), on(rank, failing(guard_module, "ModelDryRun"))),
         )
-    yield "bug in a vote", compared(trainer, catching_bugs(), on(LAST, failing(guard_module.ConsistencyVote, "count")))
+    yield "bug in a vote", compared(trainer, catching_bugs(), on(LAST, failing(guard_module.ConsistencyVote, "act_on")))
     if hasattr(torch.cpu.Stream, "record_event"):  # Older versions cannot run FSDP on CPUs.
         sharded = partial(loop, shard=True)
         yield "bug when sharded", compared(sharded, catching_bugs(), on(LAST, failing(StepMonitor, "loss")))
