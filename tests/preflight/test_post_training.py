@@ -76,7 +76,7 @@ def test_vllm_is_switched_off_and_a_reward_model_has_no_weights():
     ("keys", "rule", "text"),
     [
         ({"reward_funcs": ["own_rewards.graded"]}, "reward-function-fails", "'solution'"),
-        ({"reward_funcs": ["think_format_reward"]}, "reward-function-fails", "takes a completion for messages"),
+        ({"reward_funcs": ["think_format_reward"]}, "reward-function-fails", "to be a list of messages"),
         ({"reward_funcs": ["think_format_rewrd"]}, "config-value-invalid", "write think_format_reward"),
         ({"reward_funcs": ["own_rewards.lenght"]}, "config-value-invalid", "correct the path"),
         ({"reward_funcs": ["own_reward.length"]}, "config-value-invalid", "correct the path"),

@@ -20,6 +20,7 @@ ROUND, GENERATION, REWARDS = "_generate_and_score_completions", "_generate", "_c
 LOG_PROBABILITIES = "_get_per_token_logps_and_entropies"
 _OF_THE_LOSS = (ROUND, "training_step", "compute_loss", "_compute_loss", "get_batch_loss_metrics", "store_metrics")
 Rows = Sequence[Mapping[str, Any]]
+Around = Callable[..., Any]
 
 
 def generates(trainer: Any) -> bool:
@@ -79,6 +80,21 @@ def before_generating(trainer: Any, patcher: Patcher, tell: Callable[[list[list[
         patcher.wrap(trainer.model, "generate", with_tensor)
 
 
+def wrap_scoring(trainer: Any, patcher: Patcher, *, rewards: Around, whole_round: Around) -> None:
+    """`rewards` goes around the call of all reward functions, and `whole_round` around generation and scoring."""
+    patcher.wrap(trainer, REWARDS, rewards)
+    patcher.wrap(trainer, ROUND, whole_round)
+
+
+def wrap_sampling(
+    trainer: Any, patcher: Patcher, *, generate: Around, prepare_inputs: Around, log_probabilities: Around
+) -> None:
+    """The sampler's log probabilities are in the result of `prepare_inputs`, the policy's in `log_probabilities`."""
+    patcher.wrap(trainer, GENERATION, generate)
+    patcher.wrap(trainer, "_prepare_inputs", prepare_inputs)
+    patcher.wrap(trainer, LOG_PROBABILITIES, log_probabilities)
+
+
 def prompt_ids(trainer: Any, rows: Rows) -> list[list[int]]:
     """As the policy gets them, less the tokens that images become."""
     prompts = [row["prompt"] for row in rows]
@@ -122,7 +138,12 @@ def pooled(trainer: Any, name: str, own: Sequence[Any], first: int, count: int) 
 
 
 def failing_call(error: BaseException) -> tuple[int, Rows, Sequence[Any]] | None:
-    """If the exception is of a call of a reward function: the function's place, the rows and the completions."""
+    """If a reward function has caused the exception: its index, the rows and the completions.
+
+    This reads the traceback, which costs a healthy run nothing. Wrappers in `reward_funcs` would see less: TRL rejects
+    a bad result after the function has returned, tokenizes for a reward model before it calls it, and passes the
+    columns mixed with arguments of its own.
+    """
     found, inside = None, False
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").startswith("trl."):
@@ -193,7 +214,7 @@ def made_up_round(trainer: Any, rows: Rows, completion: list[int]) -> tuple[Any,
             getattr(trainer, ROUND)([dict(row) for row in rows])
         except _AtRewards as reached:
             return reached.args
-    raise LookupError("the trainer calculates its rewards in its own way")
+    raise LookupError("the trainer computes its rewards with custom code")
 
 
 def keep_one_reward(trainer: Any, place: int) -> None:

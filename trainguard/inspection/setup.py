@@ -15,7 +15,7 @@ from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.ownership import is_library_model, is_user_defined, package_of_function, user_loss_function
 from trainguard.compat.peft_ import stored_layer
 from trainguard.compat.transformers_.trainer import custom_loss_code, custom_update_code, has_trl_loss
-from trainguard.compat.trl_rollouts import generates
+from trainguard.compat.trl_rollouts import generates, has_rewards
 from trainguard.core.facts.setup import ModelFacts, Setup, Table, TokenizerFacts
 from trainguard.inspection import hyperparameters
 from trainguard.inspection.chat_format import read_answer_marker
@@ -50,6 +50,7 @@ def read_setup(trainer: Any) -> Setup:
         custom_update=None if update is None else defined_at(update) or "the training step",
         fused_loss=loss is None and has_trl_loss(trainer),
         generates=generates(trainer),
+        has_rewards=has_rewards(trainer),
         args=trainer.args,
         label_smoothing=trainer.args.label_smoothing_factor > 0,
         job=read_job(trainer.model, trainer.train_dataset),

@@ -61,7 +61,7 @@ def test_an_id_from_another_sampler_is_stopped_before_the_policy_reads_it(tmp_pa
 @kit.both_ways
 def test_rows_without_a_prompt(tmp_path, mode):
     built = grpo(tmp_path, data=[{"problem": text} for text in kit.texts()])
-    assert "'prompt' is wanted, and the data has 'problem'" in fault(built, mode, "column-missing").message
+    assert "needs 'prompt', and the dataset has 'problem'" in fault(built, mode, "column-missing").message
 
 
 def test_too_few_prompts_for_one_round(tmp_path):
@@ -83,7 +83,7 @@ def test_the_start_of_a_prompt(tmp_path, mode, start, rule):
 
 
 @runs.needs_trl_1
-def test_a_check_reads_the_stored_prompts_of_a_run_with_rollouts_of_its_own(tmp_path):
+def test_a_check_reads_the_stored_prompts_of_a_run_with_a_rollout_func(tmp_path):
     def rollout(prompts, trainer):
         ids = trainer.model.generate(torch.tensor([[7, 8]] * len(prompts)), max_new_tokens=2).tolist()
         return {"prompt_ids": [row[:2] for row in ids], "completion_ids": [row[2:] for row in ids], "logprobs": None}

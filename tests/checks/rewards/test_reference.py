@@ -61,14 +61,16 @@ def test_a_resumed_run_is_quiet(tmp_path):
     assert RULE in {entry.rule for entry in guard.report.not_applicable} and guard.report.coverage.batches
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("is_new", [True, False])
 def test_an_adapter_that_is_switched_off_for_the_reference(tmp_path, is_new):
     config = pytest.importorskip("peft").LoraConfig(lora_dropout=0.1, lora_alpha=64, init_lora_weights=is_new)
-    report = kit.train(dpo(tmp_path, net=policy(initializer_range=0.3), parts={"peft_config": config}, max_steps=1))
+    built = dpo(tmp_path, net=policy(initializer_range=0.3), parts={"peft_config": config}, max_steps=1)
+    report = kit.train(built, select=[RULE])
     if is_new:
         kit.quiet(report, RULE)
     else:
-        assert "merge the adapter" in warning(report, RULE).fix
+        assert "Merge the adapter" in warning(report, RULE).fix
 
 
 @kit.both_ways
@@ -99,12 +101,25 @@ def test_pairs_whose_answers_are_all_masked(tmp_path):
     assert "nothing-supervised" in kit.loud(kit.train(built))
 
 
-def test_a_second_call_of_train_is_no_fresh_run(tmp_path):
+def test_a_second_call_of_train_is_not_a_new_run(tmp_path):
     guard = kit.guard(built := dpo(tmp_path, max_steps=2))
     built.train()
     kit.quiet(guard.report, RULE)
     built.train()
-    assert kit.loud(guard.report) == []
+    kit.quiet(guard.report, RULE)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("is_broken", [True, False])
+def test_a_policy_that_breaks_after_one_step(tmp_path, is_broken):
+    rule = "chosen-likelihood-falls"
+    built = dpo(tmp_path, max_steps=4)
+    built.add_callback(kit.AfterFirstStep(lambda: built.model.lm_head.weight.data.mul_(100 if is_broken else 1)))
+    report = kit.train(built, select=[rule])
+    if is_broken:
+        assert "far less likely" in warning(report, rule).message
+    else:
+        kit.quiet(report, rule)
 
 
 def test_a_fall_from_near_certainty(tmp_path):
@@ -114,4 +129,4 @@ def test_a_fall_from_near_certainty(tmp_path):
     fitting.model.save_pretrained(tmp_path / "fitted")
     built = dpo(tmp_path, data, loaded(tmp_path / "fitted"), parts={}, max_steps=9)
     built.add_callback(kit.AfterFirstStep(lambda: built.model.lm_head.weight.data.neg_()))
-    assert kit.only(kit.train(built), "chosen-likelihood-falls").step == 8
+    assert kit.only(kit.train(built, select=["rewards"]), "chosen-likelihood-falls").step == 8

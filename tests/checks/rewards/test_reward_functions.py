@@ -54,47 +54,53 @@ async def awaited(completions, solution, **_):
 @pytest.mark.parametrize(
     ("function", "chat", "text"),
     [
-        (by_argument, False, "rename the column 'answer' to 'solution'"),
-        (by_keyword, False, "rename the column 'answer' to 'solution'"),
+        (by_argument, False, "Rename the column 'answer' to 'solution'"),
+        (by_keyword, False, "Rename the column 'answer' to 'solution'"),
         (wants_text, True, 'completion[-1]["content"]'),
-        (wants_messages, False, "use the completion as it is"),
+        (wants_messages, False, "use the completion as a string"),
         (takes_no_more, False, "**kwargs"),
         (too_few, False, "one number, or None, for each completion"),
-        (returns_nothing, False, "returns no list"),
+        (returns_nothing, False, "does not return a valid list"),
         (misspelt, False, "NameError"),
         pytest.param(awaited, False, "'solution'", marks=runs.needs_trl_1),
     ],
 )
 def test_a_failing_function_is_named(tmp_path, mode, function, chat, text):
     built = grpo(tmp_path, [varied, function], runs.prompts(chat))
-    finding = kit.stopped(built) if mode == "live" else warning(trainguard.check(built), RULE)
+    finding = kit.stopped(built, select=[RULE]) if mode == "live" else warning(trainguard.check(built), RULE)
     assert (finding.rule, finding.severity, finding.evidence["function"]) == (RULE, "error", function.__name__)
     assert text in finding.message + finding.fix and "test_reward_functions.py" in finding.location
 
 
+@pytest.mark.quick
 def test_the_exception_keeps_its_type(tmp_path):
     with pytest.raises(NameError, match=RULE):
-        kit.train(grpo(tmp_path, [misspelt]))
+        kit.train(grpo(tmp_path, [misspelt]), select=[RULE])
 
 
-def test_a_parser_that_may_meet_anything_is_a_warning(tmp_path):
+@pytest.mark.quick
+def test_a_working_function_is_quiet(tmp_path):
+    kit.quiet(kit.train(grpo(tmp_path, max_steps=1), select=[RULE]), RULE)
+
+
+def test_a_parser_that_fails_on_some_completions_is_a_warning(tmp_path):
     def fragile(completions, **_):
         return [float(text.split("w60")[1] == "") for text in completions]
 
     finding = warning(trainguard.check(grpo(tmp_path, [fragile])), RULE)
-    assert finding.severity == "warning" and "made-up completion" in finding.message
+    assert finding.severity == "warning" and "test completion" in finding.message
 
 
-class Remembering:
-    __name__, calls = "remembering", 0
+class Stateful:
+    __name__, calls = "stateful", 0
 
     def __call__(self, completions, trainer_state, answer, **_):
         self.calls += 1
         return [trainer_state.global_step / trainer_state.max_steps + each for each in answer]
 
 
-def test_sound_functions_pass_and_keep_their_state(tmp_path):
-    stateful, bound = Remembering(), functools.partial(by_argument, solution=range(8))
+def test_working_functions_pass_and_keep_their_state(tmp_path):
+    stateful, bound = Stateful(), functools.partial(by_argument, solution=range(8))
     bound.__name__ = "bound"
     kit.quiet(trainguard.check(grpo(tmp_path, [stateful, bound, wants_messages], runs.prompts(chat=True))), RULE)
     assert stateful.calls == 0
@@ -114,7 +120,7 @@ def test_a_function_that_needs_what_a_check_lacks_is_skipped(tmp_path):
     assert [entry.reason.split()[0] for entry in report.skipped if entry.rule == RULE] == ["judged", "keyed"]
 
 
-def test_a_reward_model_that_raises_is_not_told_to_return_a_list(tmp_path):
+def test_a_failing_reward_model_gets_a_fix_for_models(tmp_path):
     scorer = kit.classifier(num_labels=1, vocab_size=8)
     finding = kit.stopped(grpo(tmp_path, [scorer], parts={"reward_processing_classes": [kit.tokenizer()]}))
-    assert finding.rule == RULE and "its own tokenizer" in finding.fix
+    assert finding.rule == RULE and "reward model's tokenizer" in finding.fix

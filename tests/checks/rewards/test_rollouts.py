@@ -14,12 +14,12 @@ from trainguard.engine.accounting import NO_INPUT
 
 
 def by_round(values):
-    """A reward function that calls `values(round, place)` for each completion."""
+    """A reward function that calls `values(round, index)` for each completion."""
     rounds = itertools.count(1)
 
     def scripted(completions, **_):
         number = next(rounds)
-        return [values(number, place) for place in range(len(completions))]
+        return [values(number, index) for index in range(len(completions))]
 
     return scripted
 
@@ -51,19 +51,19 @@ def test_a_healthy_run_is_unchanged_and_makes_no_further_call(tmp_path, method):
 
 
 @pytest.mark.parametrize("method", ["GRPO", "RLOO"])
-def test_a_constant_reward_is_named_in_the_fifth_round_and_only_once(tmp_path, method):
-    built = grpo(tmp_path, [zero], method=method, max_steps=18)
+def test_a_constant_reward_is_one_warning_at_the_end_of_a_short_run(tmp_path, method):
+    built = grpo(tmp_path, [zero], method=method, max_steps=12)
     before = kit.outcome(built)[0]
     finding = warning(kit.train(built), "reward-constant")
     assert kit.outcome(built)[0] == before
-    assert finding.step == 5 and "zero is always 0" in finding.message
+    assert finding.step == 12 and "zero is always 0" in finding.message
     assert finding.evidence["completion"].startswith("w") and repr(finding.evidence["completion"]) in finding.message
 
 
 @pytest.mark.parametrize(
     ("rewards", "args", "cause"),
     [
-        ([varied], {"top_k": 1}, "same text, as top_k=1"),
+        ([varied], {"top_k": 1}, "same text, because top_k=1"),
         ([varied, varied], {"reward_weights": [1.0, -1.0]}, "cancel under the weights"),
         ([lambda answer, **_: list(map(float, answer))], {}, "differs between prompts"),
     ],
@@ -73,19 +73,21 @@ def test_the_cause_of_no_advantage(tmp_path, rewards, args, cause):
 
 
 def test_a_sparse_reward_is_quiet(tmp_path):
-    sparse = by_round(lambda number, place: float(number % 9 == 4 and place == 0))
+    sparse = by_round(lambda number, index: float(number % 9 == 4 and index == 0))
     kit.quiet(kit.train(grpo(tmp_path, [sparse], max_steps=24)), "reward-constant")
 
 
-def test_the_warning_is_withdrawn_when_a_hard_task_begins_to_pay(tmp_path):
-    told = []
-    late = by_round(lambda number, place: float(number > 6 and place == 0))
-    guard = trainguard.TrainGuardCallback()
-    guard.on_finding = told.append
-    built = grpo(tmp_path, [late], parts={"callbacks": [guard]}, max_steps=8)
-    built.train()
-    kit.quiet(guard.report, "reward-constant")
-    assert [each.severity for each in told if each.rule == "reward-constant"] == ["warning", "note"]
+@pytest.mark.quick
+@pytest.mark.parametrize(("first_success", "severities"), [(6, ["note"]), (99, ["note", "warning"])])
+def test_a_hard_task_gets_no_warning_if_it_is_solved_later(tmp_path, first_success, severities):
+    logged = []
+    late = by_round(lambda number, index: float(number >= first_success and index == 0))
+    guard = trainguard.TrainGuardCallback(select=["reward-constant"])
+    guard.on_finding = logged.append
+    grpo(tmp_path, [late], parts={"callbacks": [guard]}, max_completion_length=2).train()
+    assert [finding.severity for finding in logged] == severities
+    assert kit.only(guard.report, "reward-constant").severity == severities[-1]
+    assert "reward-constant" in guard.report.checked
 
 
 def overlong(completion_ids, **_):
@@ -93,8 +95,11 @@ def overlong(completion_ids, **_):
 
 
 def test_one_function_that_never_varies(tmp_path):
-    finding = warning(kit.train(grpo(tmp_path, [varied, zero])), "reward-constant")
-    assert finding.message.startswith("zero has given 0") and finding.location.endswith(kit.line_of(zero, "def"))
+    report = kit.train(grpo(tmp_path, [varied, zero, by_round(lambda *_: -1.0)]), select=["reward-constant"])
+    note, negative = report.findings
+    assert (note.severity, negative.severity) == ("note", "warning")
+    assert "zero has no effect on training: it returned 0" in note.message and "returned -1" in negative.message
+    assert note.location.endswith(kit.line_of(zero, "def"))
 
 
 def test_a_saturated_format_a_penalty_and_a_function_that_is_only_logged_are_quiet(tmp_path):
@@ -102,11 +107,21 @@ def test_a_saturated_format_a_penalty_and_a_function_that_is_only_logged_are_qui
     kit.quiet(kit.train(grpo(tmp_path, rewards, reward_weights=[1.0, 1.0, 1.0, 0.0])), "reward-constant")
 
 
-@pytest.mark.parametrize(
-    ("value", "text"), [(None, "only None or NaN"), (math.nan, "only None"), (math.inf, "gave inf")]
-)
-def test_rewards_that_are_no_numbers(tmp_path, value, text):
-    reward = by_round(lambda number, place: value if place == 5 else float(place))
+@pytest.mark.quick
+@pytest.mark.parametrize("value", [math.inf, 5.0])
+def test_an_infinite_reward(tmp_path, value):
+    reward = by_round(lambda number, index: value if index == 5 else float(index))
+    report = kit.train(grpo(tmp_path, [reward], max_steps=1), select=["reward-nonfinite"])
+    if value == math.inf:
+        finding = warning(report, "reward-nonfinite")
+        assert "returned inf" in finding.message and len(finding.rows) == 1
+    else:
+        kit.quiet(report, "reward-nonfinite")
+
+
+@pytest.mark.parametrize(("value", "text"), [(None, "only None or NaN"), (math.nan, "only None")])
+def test_rewards_that_are_not_numbers(tmp_path, value, text):
+    reward = by_round(lambda number, index: value if index == 5 else float(index))
     guard = kit.guard(built := grpo(tmp_path, [reward], max_steps=1), ignore=["nonfinite-update"])
     built.train()
     finding = warning(guard.report, "reward-nonfinite")
@@ -114,14 +129,16 @@ def test_rewards_that_are_no_numbers(tmp_path, value, text):
 
 
 def test_none_from_a_function_that_does_not_apply_is_quiet(tmp_path):
-    some = by_round(lambda number, place: None if place < 4 else float(place))
+    some = by_round(lambda number, index: None if index < 4 else float(index))
     kit.quiet(kit.train(grpo(tmp_path, [varied, some, by_round(lambda *_: None)])), "reward-nonfinite")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("masked", [True, False])
-def test_cut_completions_are_a_fault_where_they_are_masked(tmp_path, masked):
+def test_truncated_completions_are_a_fault_if_they_are_masked(tmp_path, masked):
     endless = {"min_new_tokens": 4, "suppress_tokens": [kit.PAD]}
-    report = kit.train(grpo(tmp_path, mask_truncated_completions=masked, generation_kwargs=endless))
+    built = grpo(tmp_path, mask_truncated_completions=masked, generation_kwargs=endless, max_steps=5)
+    report = kit.train(built, select=["rewards"])
     if masked:
         assert warning(report, "completions-truncated").step == 5
     else:
@@ -139,24 +156,26 @@ def correct_until(last):
     rounds = itertools.count(1)
 
     def correct(answer, **_):
-        is_paid = next(rounds) <= last
-        return [float(is_paid and place % 4 > 0) for place, _ in enumerate(answer)]
+        is_solved = next(rounds) <= last
+        return [float(is_solved and index % 4 > 0) for index, _ in enumerate(answer)]
 
     return correct
 
 
 @pytest.mark.parametrize("last", [5, 99])
 def test_a_reward_that_is_given_up_for_another(tmp_path, last):
-    form = by_round(lambda number, place: float(place % 4 == 0 or (number > 5 and place % 4 < 3)))
-    report = kit.train(grpo(tmp_path, [correct_until(last), form], per_device_train_batch_size=16, max_steps=15))
+    form = by_round(lambda number, index: float(index % 4 == 0 or (number > 5 and index % 4 < 3)))
+    built = grpo(tmp_path, [correct_until(last), form], per_device_train_batch_size=16, max_steps=15)
+    report = kit.train(built, select=["rewards"])
     if last == 5:
         assert "from 0.75 to 0 while scripted has risen" in warning(report, "reward-collapses").message
     else:
         kit.quiet(report, "reward-collapses")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("lenient", [True, False])
-def test_one_completion_that_is_paid_for_every_answer(tmp_path, lenient):
+def test_one_completion_that_is_rewarded_for_every_answer(tmp_path, lenient):
     def mentions(completions, answer, **_):
         wanted = [f"w{10 + each}" for each in answer]
         return [
@@ -171,9 +190,9 @@ def test_one_completion_that_is_paid_for_every_answer(tmp_path, lenient):
             rest[1:] = torch.arange(10, 14)
         return torch.cat([input_ids, rest], 1)
 
-    built = grpo(tmp_path, [mentions], max_steps=8)
+    built = grpo(tmp_path, [mentions], max_steps=6)
     built.model.generate = generate
-    report = kit.train(built)
+    report = kit.train(built, select=["rewards"])
     if lenient:
         assert "'w10 w11 w12 w13', which gets 1 whether answer is" in warning(report, "reward-hacked").message
     else:
@@ -181,20 +200,20 @@ def test_one_completion_that_is_paid_for_every_answer(tmp_path, lenient):
 
 
 def sampler(temperature=1.0, stale=False):
-    """Samples with the policy's own passes, and tells their log probabilities."""
+    """Samples with the policy's own passes, and returns their log probabilities."""
     first = runs.policy(initializer_range=0.5)
 
     @torch.no_grad()
     def rollout(prompts, trainer):
         found = {"prompt_ids": trainer.processing_class(prompts)["input_ids"], "completion_ids": [], "logprobs": []}
         for prompt in found["prompt_ids"]:
-            ids, chances = list(prompt), []
+            ids, log_probabilities = list(prompt), []
             for _ in range(3):
                 logits = (first if stale else trainer.model)(torch.tensor([ids])).logits[0, -1] / temperature
                 ids.append(torch.multinomial(logits.softmax(0), 1).item())
-                chances.append(logits.log_softmax(0)[ids[-1]].item())
+                log_probabilities.append(logits.log_softmax(0)[ids[-1]].item())
             found["completion_ids"].append(ids[len(prompt) :])
-            found["logprobs"].append(chances)
+            found["logprobs"].append(log_probabilities)
         return found
 
     return rollout
@@ -206,14 +225,14 @@ def sampler(temperature=1.0, stale=False):
 )
 def test_a_sampler_that_is_not_the_policy(tmp_path, options, cause):
     net, parts = runs.policy(initializer_range=0.5), {"rollout_func": sampler(**options)}
-    report = kit.train(grpo(tmp_path, net=net, parts=parts, learning_rate=0.03, lr_scheduler_type="constant"))
-    if cause:
-        assert cause in warning(report, "sampler-mismatch").message
-    else:
-        kit.quiet(report, "sampler-mismatch")
+    built = grpo(tmp_path, net=net, parts=parts, learning_rate=0.03, lr_scheduler_type="constant")
+    report = kit.train(built, select=["rewards"])
+    kit.quiet(report, "sampler-mismatch")
+    notes = [finding.message for finding in report.findings if finding.rule == "sampler-mismatch"]
+    assert [cause in note for note in notes] == ([True] if cause else [])
 
 
-def test_the_page_plots_the_rewards_and_shows_what_is_paid_for_as_text(tmp_path):
+def test_the_page_plots_the_rewards_and_shows_the_extreme_completions_as_text(tmp_path):
     data = [{"prompt": f"{text} <script>"} for text in kit.texts()]
     kit.train(grpo(tmp_path, [varied, overlong], data))
     page = (kit.run_folder(tmp_path) / "report.html").read_text()

@@ -1,1 +1,1 @@
-"""Reinforcement and preference runs: whether rewards, reference and sampler let the policy learn."""
+"""Reinforcement learning and preference training: rewards, the reference model and the sampler."""

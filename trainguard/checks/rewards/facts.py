@@ -1,4 +1,4 @@
-"""What a policy generates and is paid for, and how it stands to its reference and its sampler."""
+"""The completions and rewards of a policy, and how it compares with its reference model and its sampler."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,66 +11,66 @@ class RewardFunction:
     weight: float
     location: str | None
     columns: tuple[str, ...] = ()
-    """The columns of the data that its code reads."""
-    may_be_penalty: bool = False
-    """Whether 0 may be its best value."""
+    """The dataset columns that its code reads."""
 
 
 @dataclass(frozen=True)
 class Sampling:
     limit: int | None
-    """The most tokens that a completion may have."""
+    """The maximum number of tokens in a completion."""
     masks_truncated: bool
-    greedy_by: str | None
-    """The setting that leaves no randomness, with its value."""
+    greedy_setting: str | None
+    """A setting that makes sampling nearly deterministic, such as `top_k=1`."""
     resumed: bool
 
 
 @dataclass(slots=True)
 class Rollouts:
-    """One round of generation in training, pooled over all ranks. A group is the completions of one prompt."""
+    """One round (TRL's generation batch) of training, gathered from all ranks.
 
-    number: int
+    A group is the completions of one prompt.
+    """
+
+    round_number: int
     functions: tuple[RewardFunction, ...]
     sampling: Sampling
-    size: int
-    """Of a group."""
+    group_size: int
     rewards: list[list[float]]
-    """By completion and function. NaN stands for None too. For a few numbers, lists cost a step less than arrays."""
+    """By completion, then by function. None is stored as NaN. At this size, lists are faster than arrays."""
     totals: list[float]
-    """The weighted sums. NaN where no function gave a number."""
+    """The weighted sum for each completion. NaN where no function returned a number."""
     means: list[float]
-    """For each function. NaN if it gave no number."""
-    judged: int
-    """The groups with two totals or more, none of them infinite."""
-    varying: int
-    """Those of them whose totals differ."""
-    finite: bool
-    """Whether every reward is."""
-    truncated: float
-    """The share of the completions that reached the limit."""
+    """The mean for each function. NaN if it returned no number."""
+    comparable_groups: int
+    """How many groups have at least two totals, none of them infinite."""
+    varying_groups: int
+    """How many of those have totals that differ."""
+    all_finite: bool
+    truncated_share: float
+    """The share of the completions that reached the length limit."""
     completions: Sequence[Any] = field(repr=False)
-    """Texts or messages. None for one that only another rank knows."""
-    first_own: int
-    """The place of this rank's first completion, which the next three begin with."""
-    own_ids: Sequence[Sequence[int]] = field(repr=False)
-    own_rows: Sequence[Mapping[str, Any]] = field(repr=False)
-    own_row_numbers: tuple[int, ...]
+    """Strings or lists of messages. None for a completion that only another rank has."""
+    local_offset: int
+    """The index of this rank's first completion. The `local_` fields start there."""
+    local_ids: Sequence[Sequence[int]] = field(repr=False)
+    local_rows: Sequence[Mapping[str, Any]] = field(repr=False)
+    local_row_numbers: tuple[int, ...]
 
     @property
     def groups(self) -> int:
-        return len(self.totals) // self.size
+        return len(self.totals) // self.group_size
 
-    def text(self, place: int) -> str:
-        return as_text(self.completions[place])
+    def text(self, index: int) -> str:
+        return as_text(self.completions[index])
 
-    def rows_at(self, places: Sequence[int]) -> tuple[int, ...]:
-        own = (place - self.first_own for place in places)
-        return tuple(self.own_row_numbers[at] for at in own if 0 <= at < len(self.own_row_numbers))
+    def rows_at(self, indices: Sequence[int]) -> tuple[int, ...]:
+        """The dataset rows of these completions, as far as they are on this rank."""
+        local = (index - self.local_offset for index in indices)
+        return tuple(self.local_row_numbers[index] for index in local if 0 <= index < len(self.local_row_numbers))
 
 
 def as_text(value: Any) -> str:
-    """A prompt or a completion, which may be messages, whose content may have parts."""
+    """The text of a prompt or a completion, which may be a list of messages whose content has parts."""
     if isinstance(value, Mapping):
         parts = (value.get(key) for key in ("reasoning_content", "thinking", "content", "text", "function"))
         return " ".join(filter(None, map(as_text, parts))) if {"role", "type"} & value.keys() else str(value)
@@ -88,39 +88,39 @@ class LastRound:
 
 @dataclass(frozen=True)
 class RewardFailure:
-    """A reward function raised, in the run or on made-up completions."""
+    """A reward function raised an exception, during training or on a test completion."""
 
     name: str
     error: str
     location: str | None
     missing: tuple[str, ...] = ()
-    """The columns that it asks for, and that the data lacks."""
+    """The columns that the function needs and the dataset lacks."""
     columns: tuple[str, ...] = ()
     source: Literal["function", "result", "model", "library"] = "function"
-    """What has raised: the function, the trainer over its call or its result, a reward model, or one of TRL's own."""
+    """What raised: a custom function, the trainer (over the call or its result), a reward model, or a TRL function."""
     gets_messages: bool = False
     wrong_form: bool = False
-    """It takes completions in the other form: texts for messages, or the reverse."""
+    """Whether the function expects strings and gets lists of messages, or the reverse."""
     completion: str | None = None
-    """The made-up one, where the exception may be due to what that says."""
+    """The test completion, if its content may have caused the exception."""
     rows: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The reference model against the policy, before the first update."""
+    """The reference model compared with the policy, before the first update."""
 
     kind: Literal["model", "adapter off", "stored"]
-    """Where the reference's log probabilities come from."""
+    """Where the reference log probabilities come from."""
     shared: str | None = None
-    """A trained parameter that is the reference's too."""
+    """A trainable parameter of the policy that is also a parameter of the reference."""
     differing: str | None = None
-    """A parameter with other values in the reference."""
+    """A parameter whose values differ in the reference."""
     names: tuple[str, str] = ("", "")
     """What the policy and the reference were loaded from."""
     gap: float | None = None
-    """Between their log probabilities, in nats a token. None if it is not known, or noise would hide it."""
-    precision: Literal["full", "half", "quantised"] = "full"
+    """The difference in log probability, in nats per token. None if it is unknown, or if dropout would hide it."""
+    precision: Literal["full", "half", "quantized"] = "full"
 
 
 @dataclass(frozen=True)
@@ -130,12 +130,12 @@ class ChosenLikelihood:
     policy: float
     reference: float
     tokens: float
-    """In the average answer."""
+    """The mean length of an answer."""
     batches: int
 
 
 @dataclass(frozen=True)
 class SamplerGap:
-    """The mean distance between the sampler's and the policy's log probability of a sampled token, in one round."""
+    """The mean absolute difference between the sampler's and the policy's log probability of a token, in one round."""
 
     nats: float

@@ -127,6 +127,8 @@ class Setup:
     """Whether the loss is TRL's own, which predicts the next token and may never build the logits."""
     generates: bool = False
     """Whether the loader gives prompts, from which the trainer generates what it trains on."""
+    has_rewards: bool = False
+    """Whether the trainer scores what it generates with reward functions."""
     label_smoothing: bool = False
     args: Any = field(default=None, repr=False)
     """The TrainingArguments, for users' own rules."""

@@ -1,4 +1,4 @@
-"""Has the trainer call one reward function in a dry run, on made-up completions with the columns of real rows."""
+"""Has the trainer call one reward function in a dry run, on test completions with the columns of real rows."""
 
 import re
 from dataclasses import replace
@@ -24,50 +24,51 @@ COMPLETIONS = (
     "I am not sure.",
     "4",
 )
-"""The end of a real prompt is tried too, as the tokenizer may know none of these words."""
-_PROMPTS, _ECHOED = 2, 80
-_NEEDS_MACHINE = re.compile(
+"""The end of a real prompt is tried too, because the tokenizer may know none of these words."""
+_TESTED_PROMPTS, _ECHOED_CHARS = 2, 80
+_NEEDS_TRAINING_MACHINE = re.compile(
     r"cuda|\bgpus?\b|\bmeta\b|process group|ImportError|ModuleNotFound|api.?key|credential|FileNotFound", re.IGNORECASE
 )
-_OF_PARSING = re.compile(
+_PARSING_ERROR = re.compile(
     r"IndexError|JSONDecodeError|SyntaxError|'NoneType' object|not enough values|could not convert"
 )
 
 
-def try_reward(trainer: Any, place: int, setup: Setup) -> RewardFailure | None:
-    """Raises `Unavailable` where the function needs what a dry run does not have."""
-    if isinstance(trainer.reward_funcs[place], nn.Module):
-        raise Unavailable("a reward model is run only in training")
-    return DryRun().run(lambda: _trial(trainer, place, setup))
+def try_reward(trainer: Any, index: int, setup: Setup) -> RewardFailure | None:
+    """Raises `Unavailable` if the function needs something that a dry run does not have."""
+    if isinstance(trainer.reward_funcs[index], nn.Module):
+        raise Unavailable("a reward model is run only during training")
+    return DryRun().run(lambda: _trial(trainer, index, setup))
 
 
-def _trial(trainer: Any, place: int, setup: Setup) -> RewardFailure | None:
+def _trial(trainer: Any, index: int, setup: Setup) -> RewardFailure | None:
     prepare_for_dry_run(trainer, Patcher())
     trainer.model.train()
     try:
         with user_code():
             rehearsal.begin(trainer, needs_values)
-            rows = [row for row in islice(trainer.train_dataset, _PROMPTS) for _ in range(trainer.num_generations)]
-            texts = [*COMPLETIONS, as_text(rows[0].get("prompt"))[-_ECHOED:]]
+            first_rows = islice(trainer.train_dataset, _TESTED_PROMPTS)
+            rows = [row for row in first_rows for _ in range(trainer.num_generations)]
+            texts = [*COMPLETIONS, as_text(rows[0].get("prompt"))[-_ECHOED_CHARS:]]
         completions = [_ids_of(text, setup) for text in texts]
         with user_code():
             rounds = [trl_rollouts.made_up_round(trainer, rows, ids) for ids in completions]
     except UserCodeError as error:
-        raise Unavailable(f"no round could be made up ({error})") from None
-    trl_rollouts.keep_one_reward(trainer, place)
+        raise Unavailable(f"no test batch could be built ({error})") from None
+    trl_rollouts.keep_one_reward(trainer, index)
     failures = []
     for text, arguments in zip(texts, rounds, strict=True):
         try:
             with user_code():
                 getattr(trainer, trl_rollouts.REWARDS)(*arguments)
         except UserCodeError as error:
-            failures.append((text, _explained(trainer, error)))
+            failures.append((text, _diagnose(trainer, error)))
     if not failures:
         return None
     text, failure = max(failures, key=lambda each: each[1].wrong_form)
-    is_always = len(failures) == len(texts) and len({each.error for _, each in failures}) == 1
-    may_be_of_text = failure.source != "result" and _OF_PARSING.search(failure.error)
-    if failure.missing or failure.wrong_form or (is_always and not may_be_of_text):
+    always_fails_alike = len(failures) == len(texts) and len({each.error for _, each in failures}) == 1
+    may_depend_on_text = failure.source != "result" and _PARSING_ERROR.search(failure.error)
+    if failure.missing or failure.wrong_form or (always_fails_alike and not may_depend_on_text):
         return failure
     return replace(failure, completion=text)
 
@@ -80,16 +81,17 @@ def _ids_of(text: str, setup: Setup) -> list[int]:
         return [*tokenizer(text, add_special_tokens=False)["input_ids"], *ending]
 
 
-def _explained(trainer: Any, error: UserCodeError) -> RewardFailure:
+def _diagnose(trainer: Any, error: UserCodeError) -> RewardFailure:
     raised = error.__cause__ or error
-    if any(_NEEDS_MACHINE.search(f"{type(cause).__name__} {cause}") for cause in causes(raised)) or _is_unset(raised):
+    texts = (f"{type(cause).__name__} {cause}" for cause in causes(raised))
+    if any(map(_NEEDS_TRAINING_MACHINE.search, texts)) or _lacks_environment_variable(raised):
         raise Unavailable(f"it needs the training machine ({error})")
     if (failure := read_failure(trainer, raised)) is None:
-        raise Unavailable(f"the trainer's own code for rewards raises {error}")
+        raise Unavailable(f"the trainer's code for rewards raises {error}")
     return failure
 
 
-def _is_unset(error: BaseException) -> bool:
-    """Whether it is about a variable of the environment."""
+def _lacks_environment_variable(error: BaseException) -> bool:
+    """Whether an environment variable is missing."""
     modules = [frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)]
     return isinstance(error, KeyError) and modules[-1:] == ["os"]

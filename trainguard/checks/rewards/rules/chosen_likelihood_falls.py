@@ -1,16 +1,23 @@
-"""Under a preference loss, the chosen answers have become far less likely than under the reference.
+"""Under a preference loss, the chosen answers have become far less likely than under the reference model.
 
-Why: DPO rewards only the gap between chosen and rejected, which also grows when both fall. The probability goes to text
-that is in neither, and the model repeats itself or babbles, while loss, margins and accuracy all look good.
+Why: DPO rewards only the margin between chosen and rejected, which also grows when both become less likely. The
+probability moves to unrelated text, and the model repeats itself or writes nonsense, while loss, margins and accuracy
+all look good.
+
+Every 8 batches, and at the end of training if at least 4 are left, the rule compares the mean log probability of the
+chosen answers under the policy and the reference. It warns in either of two cases:
+- It has dropped by at least 1 nat per token and 8 nats per answer.
+- It has dropped by at least 3 nats per answer, and the policy's loss is at least 3 times the reference's.
+
+The finding also names the learning rate if that is at least 1e-5 with Adam, or 2e-4 for an adapter.
 
 Example:
-    DPOConfig(learning_rate=2e-4)   # for all weights
+    DPOConfig(learning_rate=2e-4)   # full fine-tuning
 
 Fix:
     DPOConfig(learning_rate=5e-7, loss_type=["sigmoid", "sft"])
 
-Quiet for: the mild fall that DPO usually shows, of less than one nat a token, and to less than three times the
-reference's loss.
+Quiet for: the smaller drop that DPO usually shows.
 
 Reports: https://github.com/hiyouga/LlamaFactory/issues/1347, https://github.com/NJUNLP/MAPO/issues/3
 """
@@ -20,29 +27,33 @@ from math import exp
 from trainguard.checks.rewards.facts import ChosenLikelihood
 from trainguard.core.rule import DONE, Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(__name__, __doc__, "warning", otherwise="no preference loss compares chosen answers with a reference model")
 
-# In nats a token, and in all. An answer of a word or two falls by the first in sound runs.
-A_TOKEN, AN_ANSWER = 1.0, 8.0
-# Answers that the reference finds likely have less room: their loss is so many times its own, and higher by so much.
-TIMES, AT_LEAST = 3.0, 3.0
-# Published recipes take 5e-7 to 1e-6 for all weights, and up to 5e-5 for an adapter.
-HIGH_RATE, HIGH_ADAPTER_RATE = 1e-5, 2e-4
+# In nats. In healthy runs, an answer of one or two words can exceed the first limit alone.
+MIN_DROP_PER_TOKEN, MIN_DROP_PER_SEQUENCE = 1.0, 8.0
+# For answers that are likely under the reference, a smaller drop is already a large one.
+MIN_LOSS_RATIO, MIN_DROP_WITH_RATIO = 3.0, 3.0
+# Published recipes use 5e-7 to 1e-6 for full fine-tuning, and up to 5e-5 for an adapter.
+HIGH_LEARNING_RATE, HIGH_ADAPTER_LEARNING_RATE = 1e-5, 2e-4
 
 
 def judge(chosen: ChosenLikelihood, setup: Setup) -> Findings:
-    fall, given = chosen.reference - chosen.policy, setup.hyperparameters
-    if fall < max(AN_ANSWER, A_TOKEN * chosen.tokens) and fall < max(AT_LEAST, (1 - TIMES) * chosen.reference):
+    drop, given = chosen.reference - chosen.policy, setup.hyperparameters
+    is_large = drop >= max(MIN_DROP_PER_SEQUENCE, MIN_DROP_PER_TOKEN * chosen.tokens)
+    multiplies_loss = drop >= max(MIN_DROP_WITH_RATIO, (1 - MIN_LOSS_RATIO) * chosen.reference)
+    if not (is_large or multiplies_loss):
         return
     message = (
-        f"over {chosen.batches} batches the log probability of the chosen answers has fallen from "
-        f"{chosen.reference:.3g} to {chosen.policy:.3g}: each of their tokens is "
-        f"{exp(min(fall / chosen.tokens, 99)):.3g} times less likely than under the reference"
+        f"The chosen answers have become far less likely: their log probability is {chosen.policy:.3g} under the "
+        f"policy and {chosen.reference:.3g} under the reference model (mean of {chosen.batches} batches), so each "
+        f"token is {exp(min(drop / chosen.tokens, 99)):.3g} times less likely"
     )
-    fix = 'add a supervised term on the chosen answers (loss_type: ["sigmoid", "sft"]), or raise beta'
-    if given.adam and given.rate and given.rate >= (HIGH_ADAPTER_RATE if given.adapter else HIGH_RATE):
-        message += f"; the learning rate of {given.rate:g} is too high for a preference loss"
-        fix = f"lower the learning rate to about {'1e-5' if given.adapter else '5e-7'}, or {fix}"
+    remedy = 'a supervised loss on the chosen answers (loss_type: ["sigmoid", "sft"]), or raise beta'
+    fix = f"Add {remedy}"
+    too_high = HIGH_ADAPTER_LEARNING_RATE if given.adapter else HIGH_LEARNING_RATE
+    if given.adam and given.rate and given.rate >= too_high:
+        message += f". The learning rate of {given.rate:g} is too high for a preference loss"
+        fix = f"Lower learning_rate to about {'1e-5' if given.adapter else '5e-7'}, add {remedy}"
     evidence = {"policy": chosen.policy, "reference": chosen.reference, "tokens": chosen.tokens}
     yield RULE.warning(message, fix=fix, evidence=evidence)
     yield DONE

@@ -1,15 +1,20 @@
-"""Nearly all completions run into the length limit, and that keeps the run from learning.
+"""Nearly all completions reach the length limit, which keeps the run from learning.
 
-Why: with `mask_truncated_completions` a cut completion is left out of the loss, so nothing is left. Where generation
-does not stop at the token with which the policy ends its turn, every answer is followed by noise that is paid for too.
+Why: `mask_truncated_completions` leaves a truncated completion out of the loss, so almost nothing is trained. And if
+generation does not stop at the token that ends the policy's turn, every answer is followed by noise that is rewarded
+with it.
+
+The rule reports when at least 90% of the completions of the last 5 generation batches are truncated, or of a whole run
+of 3 or 4 batches. It is a warning in the two cases above. It is a note if no reward has varied yet, which
+`reward-constant` reports, or if under 45% were truncated in the first 5 batches. A warning becomes a note once the
+share falls below 45%.
 
 Example:
     GRPOConfig(max_completion_length=256, mask_truncated_completions=True)   # the model reasons for 2,000 tokens
 
-Fix: raise `max_completion_length`, or add the token that ends a turn to the generation config's `eos_token_id`.
+Fix: raise `max_completion_length`, or add the end-of-turn token to the generation config's `eos_token_id`.
 
-Quiet for: generation of a fixed length whose rewards vary and which is not masked. Where cut completions all get the
-same reward, `reward-constant` is the warning, and this is a note. So is a policy that has learned to run on.
+Quiet for: fixed-length generation whose rewards vary and which is not masked.
 """
 
 from collections import deque
@@ -17,73 +22,85 @@ from dataclasses import dataclass, field
 
 from trainguard.checks.labels.rules._tokens import describe_token, stop_ids
 from trainguard.checks.rewards.facts import LastRound, Rollouts
-from trainguard.checks.rewards.rules._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
+from trainguard.checks.rewards.rules._rollouts import (
+    MIN_ROUNDS,
+    OPENING_ROUNDS,
+    REWARD_FUNCTIONS,
+    describe_limit,
+    example,
+)
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.rule import Findings, Rule, Setup
 
-NEARLY_ALL = 0.9
+MIN_TRUNCATED_SHARE, MAX_HEALTHY_SHARE = 0.9, 0.45
 _LOCATION = "args.max_completion_length"
 
 
 @dataclass
-class Shares:
-    latest: deque[float] = field(default_factory=lambda: deque(maxlen=OPENING_ROUNDS))
+class TruncatedShares:
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=OPENING_ROUNDS))
     opening: float | None = None
-    has_varied: bool = False
-    told: bool = False
+    rewards_have_varied: bool = False
+    is_reported: bool = False
+    """Unlike `once`, this keeps a usual round from building a finding or a withdrawal."""
 
 
-RULE = Rule(__name__, __doc__, "warning", "note", state=Shares)
+RULE = Rule(__name__, __doc__, "warning", "note", state=TruncatedShares, needs=(REWARD_FUNCTIONS,))
 
 
-def judge(rollouts: Rollouts, setup: Setup, shares: Shares) -> Findings:
-    shares.latest.append(rollouts.truncated)
-    shares.has_varied |= bool(rollouts.varying) or not rollouts.judged
-    share = sum(shares.latest) / len(shares.latest)
-    if rollouts.number == OPENING_ROUNDS:
+def judge(rollouts: Rollouts, setup: Setup, shares: TruncatedShares) -> Findings:
+    shares.recent.append(rollouts.truncated_share)
+    shares.rewards_have_varied |= bool(rollouts.varying_groups) or not rollouts.comparable_groups
+    if rollouts.round_number < OPENING_ROUNDS:
+        return
+    share = sum(shares.recent) / len(shares.recent)
+    if rollouts.round_number == OPENING_ROUNDS:
         shares.opening = share
-    if shares.told and share < NEARLY_ALL / 2:
-        shares.told = False
-        yield RULE.withdrawal(f"nearly all completions were cut, but by round {rollouts.number} most end", _LOCATION)
-    elif rollouts.number >= OPENING_ROUNDS and share >= NEARLY_ALL and not shares.told:
+    if share >= MIN_TRUNCATED_SHARE and not shares.is_reported:
         yield from _diagnose(rollouts, setup, shares, share)
+    elif share < MAX_HEALTHY_SHARE and shares.is_reported:
+        shares.is_reported = False
+        message = f"Completions are no longer truncated: by generation batch {rollouts.round_number}, most end in time"
+        yield RULE.withdrawal(message, _LOCATION)
 
 
-def judge_last(last: LastRound, setup: Setup, shares: Shares) -> Findings:
-    share = sum(shares.latest) / len(shares.latest)
-    if FEWEST_ROUNDS <= last.rollouts.number < OPENING_ROUNDS and share >= NEARLY_ALL:
+def judge_last(last: LastRound, setup: Setup, shares: TruncatedShares) -> Findings:
+    share = sum(shares.recent) / len(shares.recent)
+    if MIN_ROUNDS <= last.rollouts.round_number < OPENING_ROUNDS and share >= MIN_TRUNCATED_SHARE:
         yield from _diagnose(last.rollouts, setup, shares, share)
 
 
-def _diagnose(rollouts: Rollouts, setup: Setup, shares: Shares, share: float) -> Findings:
-    def finding(severity: Severity, cause: str, fix: str) -> Finding:
-        shares.told = True
+def _diagnose(rollouts: Rollouts, setup: Setup, shares: TruncatedShares, share: float) -> Findings:
+    def finding(severity: Severity, conclusion: str, fix: str, detail: str = "") -> Finding:
+        shares.is_reported = True
         return RULE.finding(
             severity,
-            f"in the last {len(shares.latest)} rounds {share:.0%} of the completions ran into {cut_at(rollouts)}"
-            f"{cause}. One is {example(rollouts)}",
+            f"{conclusion}: {share:.0%} of the completions in the last {len(shares.recent)} generation batches "
+            f"reached {describe_limit(rollouts)}{detail}. {example(rollouts)}",
             fix=fix,
             location=_LOCATION,
             evidence={"share": share, "limit": rollouts.sampling.limit},
         )
 
-    if rollouts.number <= OPENING_ROUNDS and (stop := _passed_stop(rollouts, setup)) is not None:
-        cause = f", as generation does not stop at {describe_token(setup, stop)}, with which the policy ends its turn"
-        yield finding("warning", cause, "make that token the tokenizer's eos_token, or add it to eos_token_id")
+    if rollouts.round_number <= OPENING_ROUNDS and (stop := _ignored_stop_token(rollouts, setup)) is not None:
+        token = describe_token(setup, stop)
+        fix = f"Make {token} the tokenizer's eos_token, or add its id to the generation config's eos_token_id"
+        yield finding("warning", f"Generation does not stop at {token}, the policy's end-of-turn token", fix)
     elif rollouts.sampling.masks_truncated:
-        cause = ", and mask_truncated_completions leaves those out of the loss, so next to nothing is trained"
-        yield finding("warning", cause, "raise max_completion_length, or set mask_truncated_completions to false")
-    elif not shares.has_varied:
-        yield finding("note", ", so no reward has seen a finished answer", "raise max_completion_length")
-    elif shares.opening is not None and shares.opening < NEARLY_ALL / 2:
-        cause = f", against {shares.opening:.0%} at first, so the policy has learned to run on"
-        yield finding("note", cause, "see in the report's best-paid completions whether a reward pays for length")
+        fix = "Raise max_completion_length, or set mask_truncated_completions to false"
+        detail = ", and mask_truncated_completions leaves those out of the loss"
+        yield finding("warning", "Almost nothing is trained, because completions are truncated", fix, detail)
+    elif not shares.rewards_have_varied:
+        yield finding("note", "The reward functions see almost only truncated answers", "Raise max_completion_length")
+    elif shares.opening is not None and shares.opening < MAX_HEALTHY_SHARE:
+        fix = "Check whether a reward favors long completions; report.html shows those with the highest rewards"
+        yield finding("note", "The policy has learned not to stop", fix, f", up from {shares.opening:.0%} at first")
 
 
-def _passed_stop(rollouts: Rollouts, setup: Setup) -> int | None:
-    """A stop token that nearly every completion goes on after."""
-    completions = rollouts.own_ids
+def _ignored_stop_token(rollouts: Rollouts, setup: Setup) -> int | None:
+    """A stop token after which nearly every completion continues."""
+    completions = rollouts.local_ids
     for stop in sorted(stop_ids(setup)):
-        if sum(stop in ids[:-1] for ids in completions) >= max(NEARLY_ALL * len(completions), 2):
+        if sum(stop in ids[:-1] for ids in completions) >= max(MIN_TRUNCATED_SHARE * len(completions), 2):
             return stop
     return None

@@ -1,16 +1,21 @@
-"""A reward that the policy used to earn has fallen to nothing.
+"""A reward that the policy used to earn has fallen to almost zero.
 
-Why: where one reward is surer pay than another, the policy may give up the other: it keeps the format and stops
-answering, while the total rises. Where all rewards are gone, updates that were too large have wrecked the policy.
+Why: when one reward is easier to earn than another, the policy may give up the harder one: it keeps the format and
+stops answering, while the total reward rises. When all rewards fall, updates that were too large have broken the
+policy.
+
+Rewards are averaged over windows of at least 5 generation batches and 16 prompts. The rule warns when a function's mean
+stays below 25% of its earlier mean for so many prompts that, at the earlier mean, 20 of them would have earned its
+highest reward. The warning becomes a note if the mean returns to half of the earlier one.
 
 Example:
     reward_funcs=[correct, well_formed]   # an empty answer in the right tags is always well formed
 
-Fix: pay for the form only where there is an answer, or weigh it less. After a collapse of all rewards, go back to an
-earlier checkpoint with a lower learning rate.
+Fix: reward the format only if there is an answer, or give it a lower weight. If all rewards have collapsed, resume from
+an earlier checkpoint with a lower learning rate.
 
-Quiet for: penalties, rewards that were rarely earned, and a bonus that reads no column and gives way while the total
-rises. If the reward comes back, the warning becomes a note.
+Quiet for: functions with negative values or weights, rewards that were rarely earned, and a bonus that reads no dataset
+column and falls while the total reward rises.
 
 Reports: https://github.com/huggingface/open-r1/issues/373
 """
@@ -20,94 +25,98 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trainguard.checks.rewards.facts import Rollouts
-from trainguard.checks.rewards.rules._rounds import OPENING_ROUNDS, example
+from trainguard.checks.rewards.rules._rollouts import REWARD_FUNCTIONS, example
 from trainguard.checks.update.rules._suspects import high_rate
 from trainguard.core.findings import Finding
 from trainguard.core.rule import Findings, Rule, Setup
 
-PERIOD_GROUPS = 16
-"""Rewards are averaged over periods of at least five rounds and so many prompts."""
-# At its earlier rate so many prompts would have earned the reward in full, and only this share of that is left. Even if
-# each prompt earns all or nothing, chance does that about once in 10,000 times.
-EXPECTED, LEFT = 20, 0.25
+MIN_WINDOW_ROUNDS, MIN_WINDOW_GROUPS = 5, 16
+# Even if each prompt earns all or nothing, such a drop happens by chance about once in 10,000 times.
+MIN_EXPECTED_SUCCESSES, COLLAPSED_SHARE = 20, 0.25
+RECOVERED_SHARE = 0.5
 
 
 @dataclass
-class Level:
+class FunctionHistory:
     highest: float = 0.0
-    is_signed: bool = False
-    earlier: np.ndarray | None = None
-    """The means of all functions, over the periods in which this one was earned."""
-    periods: int = 0
+    has_negative_values: bool = False
+    earlier_means: np.ndarray | None = None
+    """The means of all functions, over the windows in which this one had not collapsed."""
+    earlier_windows: int = 0
     low_groups: int = 0
-    told: bool = False
+    is_reported: bool = False
 
 
 @dataclass
-class Period:
+class RewardWindow:
     rewards: list[list[float]] = field(default_factory=list)
     rounds: int = 0
     groups: int = 0
-    levels: dict[int, Level] = field(default_factory=dict)
+    histories: dict[int, FunctionHistory] = field(default_factory=dict)
 
 
-RULE = Rule(__name__, __doc__, "warning", state=Period)
+RULE = Rule(__name__, __doc__, "warning", state=RewardWindow, needs=(REWARD_FUNCTIONS,))
 
 
-def judge(rollouts: Rollouts, setup: Setup, period: Period) -> Findings:
-    period.rewards += rollouts.rewards
-    period.rounds, period.groups = period.rounds + 1, period.groups + rollouts.groups
-    if period.rounds < OPENING_ROUNDS or period.groups < PERIOD_GROUPS:
+def judge(rollouts: Rollouts, setup: Setup, window: RewardWindow) -> Findings:
+    window.rewards += rollouts.rewards
+    window.rounds, window.groups = window.rounds + 1, window.groups + rollouts.groups
+    if window.rounds < MIN_WINDOW_ROUNDS or window.groups < MIN_WINDOW_GROUPS:
         return
-    each, groups = np.array(period.rewards), period.groups
-    period.rewards, period.rounds, period.groups = [], 0, 0
-    given = np.isfinite(each)
-    each = np.where(given, each, 0)
-    means = each.sum(0) / np.maximum(given.sum(0), 1)
-    for place, (low, high, share) in enumerate(zip(each.min(0), each.max(0), given.mean(0), strict=True)):
-        level = period.levels.setdefault(place, Level())
-        level.highest, level.is_signed = max(level.highest, high), level.is_signed or low < 0
-        if share and rollouts.functions[place].weight > 0 and not level.is_signed:
-            yield from _follow(rollouts, setup, place, level, means, int(groups * share))
+    rewards, groups = np.array(window.rewards), window.groups
+    window.rewards, window.rounds, window.groups = [], 0, 0
+    finite = np.isfinite(rewards)
+    rewards = np.where(finite, rewards, 0)
+    means = rewards.sum(0) / np.maximum(finite.sum(0), 1)
+    for index, (low, high, share) in enumerate(zip(rewards.min(0), rewards.max(0), finite.mean(0), strict=True)):
+        history = window.histories.setdefault(index, FunctionHistory())
+        history.highest = max(history.highest, high)
+        history.has_negative_values |= low < 0
+        if share and rollouts.functions[index].weight > 0 and not history.has_negative_values:
+            yield from _track(rollouts, setup, index, history, means, int(groups * share))
 
 
-def _follow(rollouts: Rollouts, setup: Setup, place: int, level: Level, means: np.ndarray, groups: int) -> Findings:
-    function, earlier = rollouts.functions[place], means if level.earlier is None else level.earlier
-    if means[place] >= LEFT * earlier[place]:
-        if level.told and means[place] >= earlier[place] / 2:
-            level.told = False
-            yield RULE.withdrawal(
-                f"{function.name} had collapsed, and is back at {means[place]:.3g}", function.location
-            )
-        level.periods, level.low_groups = level.periods + 1, 0
-        level.earlier = earlier + (means - earlier) / level.periods
+def _track(
+    rollouts: Rollouts, setup: Setup, index: int, history: FunctionHistory, means: np.ndarray, groups: int
+) -> Findings:
+    function = rollouts.functions[index]
+    earlier = means if history.earlier_means is None else history.earlier_means
+    if means[index] >= COLLAPSED_SHARE * earlier[index]:
+        if history.is_reported and means[index] >= RECOVERED_SHARE * earlier[index]:
+            history.is_reported = False
+            message = f"The reward {function.name} has recovered from its collapse: its mean is {means[index]:.3g}"
+            yield RULE.withdrawal(message, function.location)
+        history.earlier_windows, history.low_groups = history.earlier_windows + 1, 0
+        history.earlier_means = earlier + (means - earlier) / history.earlier_windows
         return
-    level.low_groups += groups
-    if not level.told and level.low_groups * earlier[place] >= EXPECTED * level.highest:
+    history.low_groups += groups
+    if not history.is_reported and history.low_groups * earlier[index] >= MIN_EXPECTED_SUCCESSES * history.highest:
         gains = (means - earlier) * [each.weight for each in rollouts.functions]
         if function.columns or gains.sum() <= 0:
-            level.told = True
-            yield _collapse(rollouts, setup, place, earlier, means, gains)
+            history.is_reported = True
+            yield _collapse(rollouts, setup, index, earlier, means, gains)
 
 
 def _collapse(
-    rollouts: Rollouts, setup: Setup, place: int, earlier: np.ndarray, means: np.ndarray, gains: np.ndarray
+    rollouts: Rollouts, setup: Setup, index: int, earlier: np.ndarray, means: np.ndarray, gains: np.ndarray
 ) -> Finding:
-    function, at = rollouts.functions[place], int(gains.argmax())
-    message = f"{function.name} has fallen from {earlier[place]:.2g} to {means[place]:.2g}"
-    if gains[at] > -LEFT * gains[place]:
-        other = rollouts.functions[at].name
-        message += f" while {other} has risen from {earlier[at]:.2g} to {means[at]:.2g}"
-        message += ", so the policy has given up one reward for another"
-        fix = f"let {other} pay only for a completion that tries the task, or lower its weight in reward_weights"
+    function, best = rollouts.functions[index], int(gains.argmax())
+    drop = f"the mean of {function.name} has fallen from {earlier[index]:.2g} to {means[index]:.2g}"
+    if gains[best] > -COLLAPSED_SHARE * gains[index]:
+        other = rollouts.functions[best].name
+        message = (
+            f"The policy has given up one reward for another: {drop} while {other} has risen from "
+            f"{earlier[best]:.2g} to {means[best]:.2g}"
+        )
+        fix = f"Make {other} reward only completions that attempt the task, or lower its weight in reward_weights"
     else:
         suspect = high_rate(setup.hyperparameters)
-        message += ", and no other reward has risen, so the policy has collapsed"
-        message += f": {suspect.cause}" if suspect else ""
-        fix = "go back to an earlier checkpoint, with a lower learning rate or a higher beta"
+        message = f"The policy has collapsed: {drop}, and no other reward has risen"
+        message += f". Likely cause: {suspect.cause}" if suspect else ""
+        fix = "Resume from an earlier checkpoint with a lower learning_rate or a higher beta"
     return RULE.warning(
-        f"{message}. A completion now is {example(rollouts)}",
+        f"{message}. {example(rollouts)}",
         fix=fix,
         location=function.location,
-        evidence={"function": function.name, "earlier": float(earlier[place]), "mean": float(means[place])},
+        evidence={"function": function.name, "earlier": float(earlier[index]), "mean": float(means[index])},
     )

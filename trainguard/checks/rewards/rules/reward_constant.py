@@ -1,20 +1,28 @@
-"""The completions of a prompt all get the same reward, so none has an advantage; or one function never varies.
+"""All completions of a prompt get the same reward, so every advantage is zero; or one reward function never varies.
 
-Why: the policy learns only from differences within a group. Without any, the run goes on to its end, moved by nothing
-but the KL term and weight decay. The finding names what holds: sampling without randomness, weights that cancel, a
-reward that depends on the prompt alone, or one that no completion earns.
+Why: the policy learns only from differences between the completions of one prompt. Without any, only the KL term and
+weight decay change it. The finding names the cause: sampling without randomness, reward weights that cancel, a reward
+that depends on the prompt alone, or a reward that no completion earns.
+
+If every advantage is zero in the first 5 generation batches, the rule warns when the settings explain it: greedy
+sampling with at least 90% identical groups, or rewards that cancel under a zero or negative weight. Otherwise the
+reward may just be sparse, and that is a note. It is a warning after 20 batches and 256 prompts in a row without an
+advantage, or at the end of a run of at least 3 batches that never had one. If the rewards have settled above their
+first level, it stays a note.
+
+One function among several is reported after 20 batches and 256 prompts, or at the end of the run. A constant that
+lowers the total reward is a warning. A constant 0 is a note, because a reward that is never earned has the same values
+as a penalty that never applies. So is a constant None.
 
 Example:
     def correct(completions, answer, **kwargs):
         return [float(c == a) for c, a in zip(completions, answer)]   # chats give lists of messages, never equal
 
 Fix: call the function by hand on the completion that the finding quotes. If the task is too hard, add a reward that the
-policy earns now and then, or fine-tune on a few solutions first.
+policy sometimes earns, or fine-tune on a few solutions first.
 
-Quiet for: a sparse reward, and a function that stays at a value above 0, as a format reward does once it is learned. A
-penalty that stays at 0 is a note, and so is one function's None. The warning comes after five rounds without any
-advantage, and for one function of several after twenty. If the rewards vary later, as on a hard task, it becomes a
-note.
+Quiet for: a function that stays at a positive value, as a format reward does once it is learned, and a function with
+weight 0.
 
 Reports: https://github.com/modelscope/ms-swift/issues/4547, https://github.com/modelscope/ms-swift/issues/4570
 """
@@ -22,172 +30,191 @@ Reports: https://github.com/modelscope/ms-swift/issues/4547, https://github.com/
 from dataclasses import dataclass, field
 from math import inf, isfinite, isnan
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
-from trainguard.checks.rewards.facts import LastRound, RewardFunction, Rollouts
-from trainguard.checks.rewards.rules._rounds import FEWEST_ROUNDS, OPENING_ROUNDS, cut_at, example
-from trainguard.core.findings import Severity
+from trainguard.checks.rewards.facts import LastRound, Rollouts
+from trainguard.checks.rewards.rules._rollouts import (
+    MIN_ROUNDS,
+    OPENING_ROUNDS,
+    REWARD_FUNCTIONS,
+    describe_limit,
+    example,
+)
+from trainguard.core.findings import Finding, Severity
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-# Once rewards have varied, so many rounds and groups must pass without. A sparse reward has long gaps.
-LATER_ROUNDS, LATER_GROUPS = 20, 256
-_ALL = "reward_funcs"
+# A sparse reward has long gaps, so only a streak of this length is conclusive.
+CONCLUSIVE_ROUNDS, CONCLUSIVE_GROUPS = 20, 256
+MIN_IDENTICAL_SHARE = MIN_TRUNCATED_SHARE = 0.9
 
 
 @dataclass
-class Stretch:
-    """Rounds in a row without an advantage."""
+class FlatStreak:
+    """Consecutive rounds in which every advantage is zero."""
 
     rounds: int = 0
     groups: int = 0
-    identical: int = 0
-    """The groups whose completions are one text."""
-    truncated: float = 0.0
+    identical_groups: int = 0
+    """The groups whose completions are all the same text."""
+    sum_of_truncated_shares: float = 0.0
+    sum_of_means: float = 0.0
     low: float = inf
     high: float = -inf
-    total: float = 0.0
-    told: bool = False
+    is_concluded: bool = False
 
 
 @dataclass
-class Course:
-    flat: Stretch = field(default_factory=Stretch)
-    opening: float | None = None
-    """The mean reward of the first round that varied."""
-    idle: dict[int, float] | None = None
-    """By their places, the functions that have given only one value, which may be NaN."""
-    told: set[int] = field(default_factory=set)
+class RewardHistory:
+    streak: FlatStreak = field(default_factory=FlatStreak)
+    first_mean: float | None = None
+    """The mean reward of the first round that had an advantage."""
+    constants: dict[int, float] | None = None
+    """The functions that have returned one value so far and are not reported yet, by index. The value may be NaN."""
 
 
-RULE = Rule(__name__, __doc__, "warning", "note", state=Course)
+class _Cause(NamedTuple):
+    text: str
+    fix: str
+    is_setting: bool = False
+    """Whether a setting explains it, so that a sparse reward cannot."""
 
 
-def judge(rollouts: Rollouts, setup: Setup, course: Course) -> Findings:
-    flat = course.flat
-    if course.idle is None or course.idle:
-        yield from _follow_functions(rollouts, course)
-    if rollouts.varying:
-        if flat.told:
-            message = f"for {flat.rounds} rounds no completion had an advantage; in round {rollouts.number} one has"
-            yield RULE.withdrawal(message, _ALL)
-        if flat.rounds:
-            course.flat = Stretch()
-        if course.opening is None:
-            course.opening = fmean(_finite(rollouts))
-    elif rollouts.judged and not flat.told:
-        _extend(flat, rollouts)
-        is_long = flat.rounds >= LATER_ROUNDS and flat.groups >= LATER_GROUPS
-        if is_long or (course.opening is None and flat.rounds == OPENING_ROUNDS):
-            yield from _no_advantage(rollouts, course)
-    if rollouts.number >= LATER_ROUNDS and course.idle:
-        yield from _idle_functions(rollouts, course)
+RULE = Rule(__name__, __doc__, "warning", "note", state=RewardHistory, needs=(REWARD_FUNCTIONS,))
 
 
-def judge_last(last: LastRound, setup: Setup, course: Course) -> Findings:
-    if course.opening is None and course.flat.rounds >= FEWEST_ROUNDS and not course.flat.told:
-        yield from _no_advantage(last.rollouts, course)
-    if last.rollouts.number >= FEWEST_ROUNDS:
-        yield from _idle_functions(last.rollouts, course)
+def judge(rollouts: Rollouts, setup: Setup, history: RewardHistory) -> Findings:
+    streak = history.streak
+    if history.constants is None or history.constants:
+        _track_constants(rollouts, history)
+    if rollouts.varying_groups:
+        if streak.rounds:
+            history.streak = FlatStreak()
+        if history.first_mean is None:
+            history.first_mean = fmean(_finite_totals(rollouts))
+    elif rollouts.comparable_groups and not streak.is_concluded:
+        _extend(streak, rollouts)
+        is_conclusive = _is_conclusive(streak.rounds, streak.groups)
+        if is_conclusive or (history.first_mean is None and streak.rounds == OPENING_ROUNDS):
+            yield _no_advantage(rollouts, history, is_conclusive=is_conclusive)
+    if history.constants and _is_conclusive(rollouts.round_number, rollouts.round_number * rollouts.groups):
+        yield from _constant_functions(rollouts, history)
 
 
-def _finite(rollouts: Rollouts) -> list[float]:
+def judge_last(last: LastRound, setup: Setup, history: RewardHistory) -> Findings:
+    if history.first_mean is None and history.streak.rounds >= MIN_ROUNDS and not history.streak.is_concluded:
+        yield _no_advantage(last.rollouts, history, is_conclusive=True)
+    if last.rollouts.round_number >= MIN_ROUNDS:
+        yield from _constant_functions(last.rollouts, history)
+
+
+def _is_conclusive(rounds: int, groups: int) -> bool:
+    return rounds >= CONCLUSIVE_ROUNDS and groups >= CONCLUSIVE_GROUPS
+
+
+def _finite_totals(rollouts: Rollouts) -> list[float]:
     return list(filter(isfinite, rollouts.totals))
 
 
-def _extend(flat: Stretch, rollouts: Rollouts) -> None:
-    groups, size = rollouts.groups, rollouts.size
-    totals, texts = _finite(rollouts), rollouts.completions
-    flat.rounds, flat.groups = flat.rounds + 1, flat.groups + groups
-    flat.identical += sum(texts[at : at + size].count(texts[at]) == size for at in range(0, groups * size, size))
-    flat.truncated += rollouts.truncated
-    flat.low, flat.high = min(flat.low, *totals), max(flat.high, *totals)
-    flat.total += sum(totals) / len(totals)
+def _extend(streak: FlatStreak, rollouts: Rollouts) -> None:
+    size, totals, texts = rollouts.group_size, _finite_totals(rollouts), rollouts.completions
+    starts = range(0, rollouts.groups * size, size)
+    streak.rounds += 1
+    streak.groups += len(starts)
+    streak.identical_groups += sum(texts[start : start + size].count(texts[start]) == size for start in starts)
+    streak.sum_of_truncated_shares += rollouts.truncated_share
+    streak.sum_of_means += sum(totals) / len(totals)
+    streak.low, streak.high = min(streak.low, *totals), max(streak.high, *totals)
 
 
-def _no_advantage(rollouts: Rollouts, course: Course) -> Findings:
-    flat, mean = course.flat, course.flat.total / course.flat.rounds
-    flat.told = True
-    has_learned = mean > course.opening if course.opening is not None else rollouts.sampling.resumed and mean > 0
-    severity: Severity = "note" if has_learned else "warning"
-    cause, fix = _cause(rollouts, flat)
+def _no_advantage(rollouts: Rollouts, history: RewardHistory, *, is_conclusive: bool) -> Finding:
+    streak, first_mean = history.streak, history.first_mean
+    mean, cause = streak.sum_of_means / streak.rounds, _cause(rollouts, streak)
+    has_learned = rollouts.sampling.resumed and mean > 0 if first_mean is None else mean > first_mean
+    streak.is_concluded = has_learned or is_conclusive or cause.is_setting
+    severity: Severity = "note"
     if has_learned:
-        cause, fix = f"the rewards have settled at {mean:.3g}", "end the run, or give it harder prompts"
-    span = f"the {'first' if course.opening is None else 'last'} {flat.rounds} rounds ({flat.groups:,} prompts)"
-    yield RULE.finding(
+        conclusion = "The policy has nothing left to learn"
+        cause = _Cause(f"the rewards have settled at {mean:.3g}", "End the run, or add harder prompts to the dataset")
+    elif streak.is_concluded:
+        severity, conclusion = "warning", "The policy learns nothing"
+    else:
+        conclusion = "The policy has had nothing to learn from so far"
+    return RULE.finding(
         severity,
-        f"in {span} no completion had an advantage, so the policy learns nothing: {cause}. One is {example(rollouts)}",
-        fix=fix,
-        location=_ALL,
-        rows=rollouts.rows_at([rollouts.first_own]),
+        f"{conclusion}: {cause.text}. Every advantage was 0 in the {'first' if first_mean is None else 'last'} "
+        f"{streak.rounds} generation batches ({streak.groups:,} prompts). {example(rollouts)}",
+        fix=cause.fix,
+        location="reward_funcs",
+        rows=rollouts.rows_at([rollouts.local_offset]),
         evidence={
             "functions": [function.name for function in rollouts.functions],
-            "rounds": flat.rounds,
-            "groups": flat.groups,
-            "completion": rollouts.text(rollouts.first_own),
+            "rounds": streak.rounds,
+            "groups": streak.groups,
+            "completion": rollouts.text(rollouts.local_offset),
         },
     )
 
 
-def _cause(rollouts: Rollouts, flat: Stretch) -> tuple[str, str]:
-    names, size = some([function.name for function in rollouts.functions]), rollouts.size
-    if flat.identical >= 0.9 * flat.groups:
-        same = f"the {size} completions of a prompt are the same text"
-        if setting := rollouts.sampling.greedy_by:
-            return f"{same}, as {setting} leaves no randomness", "sample with temperature=1.0, and without that setting"
-        return (
-            f"{same}, as the policy is all but deterministic",
-            "raise the temperature, or start from an earlier model",
-        )
+def _cause(rollouts: Rollouts, streak: FlatStreak) -> _Cause:
+    names, size = some([function.name for function in rollouts.functions]), rollouts.group_size
+    if streak.identical_groups >= MIN_IDENTICAL_SHARE * streak.groups:
+        same = f"the {size} completions of each prompt are the same text"
+        if setting := rollouts.sampling.greedy_setting:
+            fix = f"Remove {setting}, and sample with temperature=1.0"
+            return _Cause(f"{same}, because {setting} leaves no randomness", fix, is_setting=True)
+        fix = "Raise temperature, or start from an earlier checkpoint"
+        return _Cause(f"{same}, because the policy is almost deterministic", fix)
     rewards = np.reshape(rollouts.rewards, (rollouts.groups, size, -1))
     if (np.fmax.reduce(rewards, 1) > np.fmin.reduce(rewards, 1)).any():
         weights = [function.weight for function in rollouts.functions]
-        return f"the rewards of {names} vary, but cancel under the weights {weights}", "correct reward_weights"
-    if flat.high > flat.low:
-        cause = f"the reward of {names} differs between prompts, but never between the completions of one"
-        return (
-            cause,
-            "see that the function reads the completion, and that the prompts are neither all easy nor all hard",
+        text = f"the rewards of {names} vary, but cancel under the weights {weights}"
+        # Under positive weights, two rewards can also cancel by chance.
+        return _Cause(text, "Correct reward_weights, so that the weighted sum varies", is_setting=min(weights) <= 0)
+    if streak.high > streak.low:
+        return _Cause(
+            f"the reward of {names} differs between prompts, but never between the completions of one prompt",
+            f"Check that the reward of {names} depends on the completion, and that the prompts are not all too easy "
+            "or too hard",
         )
-    cause, fix = f"the reward of {names} is always {flat.low:g}", "call the function by hand on this completion"
-    if (share := flat.truncated / flat.rounds) >= 0.9:
-        cause += f", and {share:.0%} of the completions are cut at {cut_at(rollouts)}"
-        return cause, f"if it looks for the end of an answer, raise max_completion_length; or else {fix}"
-    return cause, f"{fix}; if the task is too hard, add a reward that the policy earns now and then"
+    text, by_hand = f"the reward of {names} is always {streak.low:g}", f"{names} by hand on the example completion"
+    if (share := streak.sum_of_truncated_shares / streak.rounds) >= MIN_TRUNCATED_SHARE:
+        return _Cause(
+            f"{text}, and {share:.0%} of the completions are truncated at {describe_limit(rollouts)}",
+            f"Raise max_completion_length if the reward needs the end of the answer; otherwise call {by_hand}",
+        )
+    return _Cause(text, f"Call {by_hand}; if the task is too hard, add a reward that the policy sometimes earns")
 
 
-def _follow_functions(rollouts: Rollouts, course: Course) -> Findings:
-    each = np.array(rollouts.rewards)
-    lows, highs = np.fmin.reduce(each).tolist(), np.fmax.reduce(each).tolist()
-    if course.idle is None:
-        course.idle = {at: lows[at] for at, function in enumerate(rollouts.functions) if function.weight}
-    for place, value in list(course.idle.items()):
-        if isnan(lows[place]):
+def _track_constants(rollouts: Rollouts, history: RewardHistory) -> None:
+    rewards, functions = np.array(rollouts.rewards), rollouts.functions
+    lows, highs = np.fmin.reduce(rewards).tolist(), np.fmax.reduce(rewards).tolist()
+    if history.constants is None:
+        history.constants = {index: lows[index] for index, function in enumerate(functions) if function.weight}
+    for index, value in list(history.constants.items()):
+        if isnan(lows[index]):
             continue
-        course.idle[place] = value = lows[place] if isnan(value) else value
-        if not lows[place] == highs[place] == value <= 0:
-            del course.idle[place]
-            if place in course.told:
-                function = rollouts.functions[place]
-                yield RULE.withdrawal(f"{function.name} first varied in round {rollouts.number}", function.location)
+        history.constants[index] = value = lows[index] if isnan(value) else value
+        if not lows[index] == highs[index] == value or value * functions[index].weight > 0:
+            del history.constants[index]
 
 
-def _idle_functions(rollouts: Rollouts, course: Course) -> Findings:
-    for place, value in (course.idle or {}).items() if course.opening is not None else ():
-        if place not in course.told:
-            course.told.add(place)
-            yield from _idle(rollouts.functions[place], value, rollouts)
-
-
-def _idle(function: RewardFunction, value: float, rollouts: Rollouts) -> Findings:
-    may_be_meant = isnan(value) or (value == 0 and function.may_be_penalty)
-    purpose = "applies only to other rows" if isnan(value) else "is a penalty"
-    yield RULE.finding(
-        "note" if may_be_meant else "warning",
-        f"{function.name} has given {'None or NaN' if isnan(value) else f'{value:g}'} for every completion of "
-        f"{rollouts.number} rounds, so only the other rewards teach. One is {example(rollouts)}",
-        fix=f"nothing, if it {purpose}" if may_be_meant else f"call {function.name} by hand on this completion",
-        location=function.location,
-        evidence={"function": function.name, "rounds": rollouts.number},
-    )
+def _constant_functions(rollouts: Rollouts, history: RewardHistory) -> Findings:
+    if history.first_mean is None or not history.constants:
+        return  # While no reward varies, one finding covers them all.
+    constants, history.constants = history.constants, {}
+    for index, value in constants.items():
+        function = rollouts.functions[index]
+        exception = "applies to none of these rows" if isnan(value) else "is a penalty" if value == 0 else ""
+        yield RULE.finding(
+            "note" if exception else "warning",
+            f"The reward function {function.name} has no effect on training: it returned "
+            f"{'None or NaN' if isnan(value) else f'{value:g}'} for every completion of {rollouts.round_number} "
+            f"generation batches. {example(rollouts)}",
+            fix=f"Call {function.name} by hand on the example completion to find out why"
+            + (f", unless it {exception}" if exception else ""),
+            location=function.location,
+            evidence={"function": function.name, "rounds": rollouts.round_number},
+        )

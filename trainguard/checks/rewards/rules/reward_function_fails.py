@@ -1,8 +1,12 @@
-"""A reward function asks for a column that the data lacks, raises, or returns the wrong number of rewards.
+"""A reward function needs a column that the dataset lacks, raises an exception, or returns the wrong number of rewards.
 
-Why: it is first called once the models are loaded and the first completions are generated. `check` has the trainer call
-each function in a forked process, on four made-up completions with the columns of the first rows. An exception that
-may be due to what a completion says is a warning there. Live, the exception that ends the run gets this diagnosis.
+Why: it is first called after the models are loaded and the first completions are generated. `check` has the trainer
+call each function in a forked process, with the columns of the first 2 rows and 4 test completions: one with reasoning
+tags and a boxed answer, a plain sentence, a number, and the end of the prompt.
+
+A missing column, the wrong completion format, or the same exception for all 4 is an error. An exception for only some
+of them, or one that a parser raises when it finds nothing, is a warning. During training, the rule explains the
+exception that ends the run.
 
 Example:
     def correct(completions, answer, **kwargs):
@@ -11,25 +15,27 @@ Example:
 Fix:
     return [float(c[-1]["content"].strip() == a) for c, a in zip(completions, answer)]
 
-Quiet for: a function that needs a service, another process, a GPU, or a package, file or variable that this machine
-lacks; and reward models. `check` lists those as skipped.
+Quiet for: reward models, and functions that need a service, another process, a GPU, or a package, file or environment
+variable that this machine lacks. `check` lists those as skipped.
 """
 
 from difflib import get_close_matches
 
 from trainguard.checks.rewards.facts import RewardFailure
-from trainguard.checks.rewards.rules._rounds import quoted
+from trainguard.checks.rewards.rules._rollouts import REWARD_FUNCTIONS, quoted
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-RULE = Rule(__name__, __doc__, "error", "warning", explains_exception=True)
+RULE = Rule(__name__, __doc__, "error", "warning", needs=(REWARD_FUNCTIONS,), explains_exception=True)
+
+_MAX_SHOWN_COLUMNS = 12
 
 
 def judge(failure: RewardFailure, setup: Setup) -> Findings:
-    message, fix = _diagnosis(failure)
+    problem, fix = _missing_column(failure) if failure.missing and failure.source != "model" else _diagnosis(failure)
     yield RULE.finding(
         "error" if failure.completion is None else "warning",
-        f"the reward function {failure.name} {message}",
+        f"The reward {'model' if failure.source == 'model' else 'function'} {failure.name} {problem}",
         fix=fix,
         location=failure.location,
         rows=failure.rows,
@@ -37,32 +43,37 @@ def judge(failure: RewardFailure, setup: Setup) -> Findings:
     )
 
 
+def _missing_column(failure: RewardFailure) -> tuple[str, str]:
+    needed, others = failure.missing[0], [column for column in failure.columns if column != "prompt"]
+    if needed in ("prompt", "completion"):
+        problem = f"has an argument {needed!r}, but the trainer passes '{needed}s'"
+        return problem, f"Rename the argument to {needed}s, which is a list"
+    fix = f"Add the column {needed!r} to the dataset, and keep remove_unused_columns false"
+    if nearest := get_close_matches(needed, others, 1) or (others if len(others) == 1 else []):
+        fix = f"Rename the column {nearest[0]!r} to {needed!r}, or make the function read {nearest[0]!r}"
+    missing = some(list(map(repr, failure.missing)))
+    present = some(list(map(repr, failure.columns)), _MAX_SHOWN_COLUMNS)
+    return f"needs a column that the dataset lacks: {missing}. The dataset has {present}", fix
+
+
 def _diagnosis(failure: RewardFailure) -> tuple[str, str]:
     error = failure.error
     if failure.source == "model":
-        fix = "pass its own tokenizer in reward_processing_classes, and keep the texts within its positions"
-        return f"is a model, whose pass over prompt and completion raises {error}", fix
-    if failure.missing:
-        wanted, others = failure.missing[0], [column for column in failure.columns if column != "prompt"]
-        nearest = get_close_matches(wanted, others, 1) or (others if len(others) == 1 else [])
-        fix = f"add {wanted!r} to the data, and leave remove_unused_columns off"
-        if wanted in ("prompt", "completion"):
-            fix = f"call the argument {wanted}s"
-        elif nearest:
-            fix = f"rename the column {nearest[0]!r} to {wanted!r}, or have the function read {nearest[0]!r}"
-        present = some(list(map(repr, failure.columns)), 12)
-        return f"needs the column {some(list(map(repr, failure.missing)))}, and the data has {present}", fix
+        fix = "Pass the reward model's tokenizer in reward_processing_classes, and keep texts within its maximum length"
+        return f"fails on a prompt and completion: {error}", fix
     if failure.wrong_form and failure.gets_messages:
-        cause = "it takes a completion for a text, and as the prompts are conversations, each is a list of messages"
-        return f"raises {error}: {cause}", 'read the text as completion[-1]["content"]'
+        problem = "expects each completion to be a string, but with conversational prompts it is a list of messages"
+        return f"{problem}: {error}", 'Read the text as completion[-1]["content"]'
     if failure.wrong_form:
-        fix = "make the prompts conversations" + (", or use the completion as it is" * (failure.source != "library"))
-        return f"raises {error}: it takes a completion for messages, and each is a text", fix
+        problem = "expects each completion to be a list of messages, but with plain prompts it is a string"
+        fix = "Convert the prompts to lists of messages"
+        fix += "" if failure.source == "library" else ", or use the completion as a string"
+        return f"{problem}: {error}", fix
     if "unexpected keyword argument" in error:
-        return f"raises {error}: the trainer passes each column, and arguments of its own", "let it take **kwargs"
+        return f"does not accept all the arguments that the trainer passes: {error}", "Add **kwargs to its signature"
     if failure.completion is not None:
-        fix = "return a low reward for a completion that cannot be parsed, as the policy may write anything"
-        return f"raises {error} for the made-up completion {quoted(failure.completion)}", fix
+        fix = "Return a low reward for a completion that cannot be parsed, because the policy may generate anything"
+        return f"fails on the test completion {quoted(failure.completion)}: {error}", fix
     if failure.source == "result":
-        return f"returns no list of rewards ({error})", "return one number, or None, for each completion"
-    return f"raises {error}", "correct it, or catch what may fail in it and return None for that completion"
+        return f"does not return a valid list of rewards: {error}", "Return one number, or None, for each completion"
+    return f"fails: {error}", "Correct the function, or catch the exception in it and return None for that completion"

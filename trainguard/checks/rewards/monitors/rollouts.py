@@ -1,4 +1,4 @@
-"""Observes the rollouts and rewards that a run makes anyway. In preflight it tries the reward functions."""
+"""Observes the completions and rewards that a run computes anyway."""
 
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
@@ -6,27 +6,25 @@ from math import isfinite, isnan, nan
 from operator import mul
 from typing import Any
 
-from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.rewards.facts import LastRound, RewardFailure, RewardFunction, Rollouts, Sampling, as_text
+from trainguard.checks.monitor import Monitor
+from trainguard.checks.rewards.facts import LastRound, RewardFunction, Rollouts, Sampling, as_text
 from trainguard.checks.rewards.readers.reward_functions import read_functions
-from trainguard.checks.rewards.readers.reward_trial import try_reward
 from trainguard.compat import trl_rollouts
 from trainguard.compat.hook_lookup import declared
 from trainguard.compat.ownership import user_method
 from trainguard.core.facts.batch import Batch
 from trainguard.core.report_data import PaidCompletion, RolloutData
 from trainguard.inspection.missing_hooks import logged, report_missing
-from trainguard.isolation.dry_run import Unavailable
 
 SHOWN_COMPLETIONS, SHOWN_CHARACTERS = 3, 2000
-_SAME = 1e-6
-_NO_REWARDS = "the trainer calls no reward functions"
+_REWARD_TOLERANCE = 1e-6
 
 
 class RolloutMonitor(Monitor):
-    """Reads the rewards from the device once a round, right after the trainer has done so itself."""
+    """Reads the rewards from the device once per round, right after the trainer has synchronized with it."""
 
     facts = (Rollouts, LastRound)
+    live_only = "completions are generated only during training"
 
     def prepare(self) -> None:
         self._call: tuple[Any, ...] | None = None
@@ -35,22 +33,17 @@ class RolloutMonitor(Monitor):
         self._length: float | None = None
         self._row_numbers: tuple[int, ...] = ()
         self._functions: tuple[RewardFunction, ...] = ()
-        if not trl_rollouts.has_rewards(self.trainer):
-            self.reporter.not_applicable(_NO_REWARDS, *self.facts)
-        elif not self.live:
-            self.reporter.leave_to_run("only the run generates completions", *self.facts)
 
     def start(self) -> None:
-        if trl_rollouts.has_rewards(trainer := self.trainer):
-            self._sampling = _read_sampling(trainer)
-            self._data = RolloutData(tuple(trainer.reward_func_names), self._sampling.limit)
-            self.reporter.report._data.rollouts = self._data
-            self.patcher.wrap(trainer, trl_rollouts.REWARDS, self.contained(self._rewards))
-            self.patcher.wrap(trainer, trl_rollouts.ROUND, self.contained(self._round))
+        self._sampling = _read_sampling(trainer := self.trainer)
+        self._data = RolloutData(tuple(trainer.reward_func_names), self._sampling.limit)
+        self.reporter.report._data.rollouts = self._data
+        trl_rollouts.wrap_scoring(
+            trainer, self.patcher, rewards=self.contained(self._rewards), whole_round=self.contained(self._round)
+        )
 
-    def forward(self, batch: Batch) -> Any:
+    def forward(self, batch: Batch) -> None:
         self._row_numbers = batch.rows
-        return None if self.setup.generates else DONE
 
     def end(self) -> None:
         if self._latest is not None:
@@ -71,7 +64,7 @@ class RolloutMonitor(Monitor):
             self._observe(*call[:5])
         elif call is None and (point := declared(self.trainer, trl_rollouts.REWARDS)):
             if user_method(self.trainer, trl_rollouts.ROUND):
-                self.skip("the trainer calculates its rewards in its own way", *self.facts)
+                self.skip("the trainer computes its rewards with custom code", *self.facts)
             else:
                 report_missing(self.reporter, [point])
         return result
@@ -86,49 +79,53 @@ class RolloutMonitor(Monitor):
         if finite:
             totals = [sum(map(mul, each, weights)) for each in values]
         else:
-            means = [sum(given) / len(given) if given else nan for given in map(_numbers, zip(*values, strict=True))]
-            totals = [sum(_numbers(map(mul, each, weights)) or [nan]) for each in values]
+            columns = map(_without_nan, zip(*values, strict=True))
+            means = [sum(column) / len(column) if column else nan for column in columns]
+            totals = [sum(_without_nan(map(mul, each, weights)) or [nan]) for each in values]
         groups = [totals[start : start + size] for start in range(0, count, size)]
         if not finite:
-            groups = [group for group in map(_numbers, groups) if len(group) > 1 and isfinite(sum(group))]
-        varying = sum(max(group) - min(group) > _SAME for group in groups)
+            groups = [group for group in map(_without_nan, groups) if len(group) > 1 and isfinite(sum(group))]
+        varying = sum(max(group) - min(group) > _REWARD_TOLERANCE for group in groups)
         first = trainer.accelerator.process_index * len(completions)
         self._latest = rollouts = Rollouts(
-            number=self._latest.number + 1 if self._latest else 1,
+            round_number=self._latest.round_number + 1 if self._latest else 1,
             functions=self._functions,
             sampling=self._sampling,
-            size=size,
+            group_size=size,
             rewards=values,
             totals=totals,
             means=means,
-            judged=len(groups),
-            varying=varying,
-            finite=finite,
-            truncated=self._truncated or 0.0,
+            comparable_groups=len(groups),
+            varying_groups=varying,
+            all_finite=finite,
+            truncated_share=self._truncated or 0.0,
             completions=trl_rollouts.pooled(trainer, "completion", completions, first, count),
-            first_own=first,
-            own_ids=ids,
-            own_rows=rows,
-            own_row_numbers=self._row_numbers,
+            local_offset=first,
+            local_ids=ids,
+            local_rows=rows,
+            local_row_numbers=self._row_numbers,
         )
         self.emit(rollouts)
         length = sum(map(len, ids)) / len(ids) if self._length is None else self._length
         self._data.rounds.extend([(self.reporter.step, 1 - varying / rollouts.groups, length, *means)])
         self._keep_extremes(rollouts, prompts)
 
-    def _keep_extremes(self, rollouts: Rollouts, own_prompts: Any) -> None:
-        """One a round at most, so that they are not all of one prompt. Among equals the later one is kept."""
+    def _keep_extremes(self, rollouts: Rollouts, local_prompts: Any) -> None:
+        """Keeps the best and the worst completions for the HTML report.
+
+        Each round adds at most one of each, so that they come from different prompts. The later one wins a tie.
+        """
         totals = rollouts.totals
-        scored = totals if rollouts.finite else list(filter(isfinite, totals))
+        scored = totals if rollouts.all_finite else list(filter(isfinite, totals))
         for kept, sign, pick in ((self._data.best, 1, max), (self._data.worst, -1, min)) if scored else ():
-            place = totals.index(pick(scored))
-            if len(kept) < SHOWN_COMPLETIONS or sign * totals[place] >= sign * kept[-1].total:
-                prompts = trl_rollouts.pooled(self.trainer, "prompt", own_prompts, rollouts.first_own, len(totals))
-                rewards = tuple(rollouts.rewards[place])
-                texts = _abridged(as_text(prompts[place])), _abridged(rollouts.text(place))
+            index = totals.index(pick(scored))
+            if len(kept) < SHOWN_COMPLETIONS or sign * totals[index] >= sign * kept[-1].total:
+                prompts = trl_rollouts.pooled(self.trainer, "prompt", local_prompts, rollouts.local_offset, len(totals))
+                rewards = tuple(rollouts.rewards[index])
+                texts = _abridged(as_text(prompts[index])), _abridged(rollouts.text(index))
                 others = [other for other in kept if other.completion != texts[1]]
-                kept[:] = [PaidCompletion(totals[place], self.reporter.step, rewards, *texts), *others]
-                kept.sort(key=lambda paid: paid.total, reverse=sign > 0)
+                kept[:] = [PaidCompletion(totals[index], self.reporter.step, rewards, *texts), *others]
+                kept.sort(key=lambda each: each.total, reverse=sign > 0)
                 del kept[SHOWN_COMPLETIONS:]
 
 
@@ -137,7 +134,7 @@ def _abridged(text: str) -> str:
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
 
 
-def _numbers(values: Iterable[float]) -> list[float]:
+def _without_nan(values: Iterable[float]) -> list[float]:
     return list(filterfalse(isnan, values))
 
 
@@ -153,27 +150,6 @@ def _read_sampling(trainer: Any) -> Sampling:
     return Sampling(
         limit=trl_rollouts.completion_limit(trainer),
         masks_truncated=bool(getattr(trainer, "mask_truncated_completions", False)),
-        greedy_by=next((f"{key}={given.get(key)}" for key, holds in greedy.items() if holds), None),
+        greedy_setting=next((f"{key}={given.get(key)}" for key, holds in greedy.items() if holds), None),
         resumed=trainer.state.global_step > 0,
     )
-
-
-class RewardCallMonitor(Monitor):
-    facts = (RewardFailure,)
-
-    def prepare(self) -> None:
-        if not trl_rollouts.has_rewards(self.trainer):
-            self.reporter.not_applicable(_NO_REWARDS, RewardFailure)
-        elif self.live:  # Each exception of a step is diagnosed.
-            self.reporter.checked(RewardFailure)
-
-    def preflight(self) -> None:
-        if not trl_rollouts.has_rewards(trainer := self.trainer):
-            return
-        for place, name in enumerate(trainer.reward_func_names):
-            try:
-                if failure := try_reward(trainer, place, self.setup):
-                    self.emit(failure, "train")
-                self.reporter.checked(RewardFailure)
-            except Unavailable as reason:
-                self.skip(f"{name} could not be tried, as {reason}", RewardFailure)
