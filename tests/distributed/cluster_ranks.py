@@ -111,7 +111,7 @@ def on(rank, change):
 
 def impatient():
     """For runs in which the others are certain not to come, so that a longer wait would change nothing."""
-    return mock.patch.multiple(group, PATIENCE_SECONDS=0.1, LAST_LOOK_SECONDS=0.1)
+    return mock.patch.multiple(group, ARRIVAL_TIMEOUT_SECONDS=0.1, LATE_JOIN_SECONDS=0.1)
 
 
 def catching_bugs():
@@ -144,7 +144,7 @@ def hanging():
 def side_groups():
     yield "no gloo", compared(trainer, new_side_group(), no_interface(), eval_strategy="epoch")
     yield "no gloo on one", compared(loop, new_side_group(), on(LAST, no_interface()))
-    soon = mock.patch.object(side_group, "FORMING_SECONDS", 0.5)
+    soon = mock.patch.object(side_group, "SETUP_SECONDS", 0.5)
     yield "gloo hangs on one", compared(trainer, new_side_group(), soon, on(LAST, hanging()))
     bug = on(LAST, failing(StepMonitor, "loss"))
     yield "no gloo and a bug", compared(trainer, new_side_group(), no_interface(), catching_bugs(), bug)
@@ -164,8 +164,8 @@ def late_ranks():
         built.add_callback(Late())
 
     for late in (0, LAST):
-        early = nullcontext() if late == RANK else mock.patch.object(group, "PATIENCE_SECONDS", 0.1)
-        patient = mock.patch.object(group, "LAST_LOOK_SECONDS", 120)
+        early = nullcontext() if late == RANK else mock.patch.object(group, "ARRIVAL_TIMEOUT_SECONDS", 0.1)
+        patient = mock.patch.object(group, "LATE_JOIN_SECONDS", 120)
         run = partial(trainer, per_device_train_batch_size=4 - (RANK == LAST), average_tokens_across_devices=False)
         yield f"late {min(late, 1)}", compared(run, patient, early, prepare=partial(in_step_1, late=late))
 
@@ -208,7 +208,7 @@ def evaluate_unevenly(net, watch):
 
 def single_rank_paths():
     def impatient_but_for_training():
-        return mock.patch.object(group, "_patience", lambda occasion: 120 if occasion == group.TRAINING else 0.1)
+        return mock.patch.object(group, "_arrival_timeout", lambda occasion: 120 if occasion == group.TRAINING else 0.1)
 
     yield "callback", compared(partial(trainer, callback=OnRankZero), impatient_but_for_training())
     everywhere = dict.fromkeys(("before", "during", "after"), evaluate_on_rank_zero)
@@ -349,7 +349,7 @@ if __name__ == "__main__":
     faulthandler.dump_traceback_later(500, exit=True)
     if SIZE > 2:  # As between nodes, every link is gloo's.
         side_group.sys = SimpleNamespace(platform="darwin")
-    group.PATIENCE_SECONDS = side_group.FORMING_SECONDS = 120  # The machine may be busy.
+    group.ARRIVAL_TIMEOUT_SECONDS = side_group.SETUP_SECONDS = 120  # The machine may be busy.
     results = {}
     for cases in (side_groups, late_ranks, single_rank_paths, bugs, some_guards, frozen, cut_rows):
         for name, result in cases():

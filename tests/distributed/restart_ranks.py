@@ -37,7 +37,7 @@ class Pace(TrainerCallback):
 if __name__ == "__main__":
     same_store = join_run()
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(ATTEMPT * RANK)  # Each node counts only its own failures.
-    group.PATIENCE_SECONDS = 120
+    group.ARRIVAL_TIMEOUT_SECONDS = 120
     args = {"max_steps": 8, "ddp_find_unused_parameters": False}
     report = kit.train(kit.trainer(FOLDER, kit.PlainLM(), kit.rows(64), args=args, callbacks=[Pace()]))
     lost = [entry.rule for entry in report.skipped if "rank" in entry.reason]

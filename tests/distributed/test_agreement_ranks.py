@@ -43,7 +43,7 @@ def test_one_bit_on_one_rank_is_named_within_20_steps(ranks):
     assert record["updates"] + 1 == finding["step"] <= 2 + 18
 
 
-def test_a_pass_around_the_wrapper_is_stopped(ranks):
+def test_a_forward_pass_that_bypasses_ddp_is_stopped(ranks):
     _, finding = found(ranks, "bypassed", DIVERGED, stopped=True)
     assert (finding["location"], finding["ranks"], finding["step"]) == ("words.weight", [0, 1, 2], 3)
     assert ".module" in finding["fix"]
@@ -117,7 +117,7 @@ def test_look_alikes_are_judged_and_quiet(ranks, case):
     assert not {DIVERGED, SHARED} & set(record["skipped"])
 
 
-def test_a_stream_that_cannot_be_seen_into_is_skipped(ranks):
+def test_a_custom_stream_is_skipped(ranks):
     assert TWICE in found(ranks, "opaque stream")[0]["skipped"]
     assert TWICE not in found(ranks, "stream True")[0]["skipped"]
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.distributed.launch import ROOT, launch, launch_nodes
 from trainguard.compat.torch_.collectives import METHODS
-from trainguard.distributed.checksums import FROZEN_READS, ROUND
+from trainguard.distributed.checksums import CYCLE_STEPS, FROZEN_READS
 
 COMPARED = {"launch-mismatch", "data-sharded-twice", "replicas-diverged", "ranks-share-data"}
 
@@ -85,7 +85,7 @@ def test_a_bug_on_one_rank_makes_every_verdict_incomplete(cluster, case):
     assert any("trainguard itself failed" in reason for record in records for _, reason in record["skipped"])
 
 
-def test_a_rule_that_one_rank_ignores_takes_no_vote_away(cluster):
+def test_a_rule_that_one_rank_ignores_does_not_cancel_a_vote(cluster):
     for record in unchanged(cluster, "ignored when sharded"):
         assert (record["verdict"], record["loud"]) == ("pass", [["launch-mismatch", "trainguard's ignore"]])
 
@@ -93,7 +93,7 @@ def test_a_rule_that_one_rank_ignores_takes_no_vote_away(cluster):
 @pytest.mark.parametrize(
     ("case", "rank"), [("guard on rank 0", 0), ("loop guard on the last", -1), ("off on the last", 0)]
 )
-def test_a_guard_on_only_some_ranks_is_told_so(cluster, case, rank):
+def test_a_guard_on_only_some_ranks_is_reported(cluster, case, rank):
     record = unchanged(cluster, case)[rank]
     assert (record["verdict"], record["loud"]) == ("incomplete", [["launch-mismatch", "trainguard"]])
     (line,) = record["lines"]
@@ -101,11 +101,11 @@ def test_a_guard_on_only_some_ranks_is_told_so(cluster, case, rank):
     assert skipped(record) >= COMPARED and record["batches"] >= 3
 
 
-def test_frozen_weights_are_read_twice_and_trained_ones_in_every_round(cluster):
+def test_frozen_weights_are_read_twice_and_trained_ones_in_every_cycle(cluster):
     for record in unchanged(cluster, "frozen"):
         reads = dict(record["reads"])
         assert reads.pop("words.weight") == FROZEN_READS
-        assert set(reads.values()) == {64 // ROUND}
+        assert set(reads.values()) == {64 // CYCLE_STEPS}
 
 
 @pytest.mark.parametrize("case", ["sequence", "context", "context, own loss", "gather in forward"])

@@ -86,7 +86,7 @@ def test_sequence_parallelism(tmp_path):
 def test_nccl_without_the_gloo_side_group(tmp_path):
     result = on_two_devices(without_an_interface, tmp_path)
     assert result.returncode == 0, result.stdout
-    assert result.stdout.count("goes on without its gloo side group") == 1
+    assert result.stdout.count("could not create its gloo side group") == 1
 
 
 def test_nccl_beside_the_gloo_side_group(tmp_path):

@@ -150,7 +150,7 @@ def test_a_dropped_role_is_found_at_its_line(recipe):
     assert TRL_0 or len(prepared(config)[0].trainer.train_dataset) == 7  # TRL lost the row without a word.
     finding = misread(config)
     assert finding.severity == "error" and finding.location.endswith("rows.jsonl:6")
-    assert finding.fix == "rename 'human' to 'user' and 'gpt' to 'assistant'"
+    assert finding.fix == "Rename the role 'human' to 'user' and 'gpt' to 'assistant' in the dataset"
 
 
 @pytest.mark.parametrize(

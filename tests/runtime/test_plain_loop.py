@@ -162,7 +162,7 @@ def test_ranks_in_a_process_group_of_their_own(tmp_path):
         assert seen["healthy"] == [True, "pass", [], True]
         assert seen["bad id"] == [["token-id-out-of-range", [11], 2]]
         assert "DistributedDataParallel" in seen["unwrapped"]["launch-mismatch"]
-        assert "accelerat" not in seen["same data"]["ranks-share-data"]
+        assert "accelerat" not in seen["same data"]["ranks-share-data"].lower()
 
 
 @pytest.mark.parametrize("given", [False, True])

@@ -4,7 +4,7 @@ Needed while none of this is public: torch 2.13, accelerate 1.16, datasets 5.2, 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from trainguard.compat.deepspeed_ import MasterWeights
 from trainguard.compat.models import is_dtensor, is_sharded, unwrapped, wrappers
 from trainguard.compat.optimizers import innermost
 from trainguard.compat.ownership import is_user_defined
+from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.loader import base_loader, dispatch_width, unsharded
 from trainguard.compat.torch_.tensors import TorchDispatchMode
 
@@ -33,6 +34,11 @@ def ddp_around(model: nn.Module, accelerator: Any) -> DistributedDataParallel | 
     inner = unwrapped(model)
     candidates = (layer for outer in (model, *accelerator._models) for layer in wrappers(outer))
     return next((c for c in candidates if isinstance(c, DistributedDataParallel) and unwrapped(c) is inner), None)
+
+
+def wrap_ddp_forward(ddp: DistributedDataParallel, patcher: Patcher, around: Callable[..., Any]) -> bool:
+    """`around` is called whenever a forward pass goes through the wrapper. False if that cannot be hooked."""
+    return patcher.wrap(ddp, "_pre_forward", around)
 
 
 def replicated_parameters(model: nn.Module, ddp: DistributedDataParallel | None) -> dict[str, nn.Parameter]:

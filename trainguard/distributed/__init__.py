@@ -1,1 +1,1 @@
-"""Everything that ranks say to each other."""
+"""Communication between the guards of a distributed run."""

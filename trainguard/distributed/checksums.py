@@ -1,4 +1,4 @@
-"""Checksums by which ranks compare their weights and their data. Equal contents give equal sums in any process."""
+"""Checksums with which ranks compare their weights and data. Equal contents give equal sums in any process."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,8 +11,8 @@ from trainguard.compat.torch_.host_copy import HostCopy
 from trainguard.compat.torch_.tensors import version
 from trainguard.core.facts.batch import Batch, is_ids_key
 
-ROUND = 16
-"""In how many steps every parameter is read. With one step to arrive and one to vote, a drift is named within 18."""
+CYCLE_STEPS = 16
+"""The steps in which every parameter is read once. With one to copy and one to vote, a drift is reported within 18."""
 
 FROZEN_READS = 2
 """One read finds a frozen parameter that was loaded differently, and a second one that the loop changes by `.data`."""
@@ -39,11 +39,11 @@ Sum = torch.Tensor | HostCopy
 
 
 class ParameterSums:
-    """Frozen parameters are most of an adapter run's memory, so their sums are kept until torch notes a write."""
+    """Frozen parameters are most of an adapter run's memory, so their sums are kept until PyTorch records a write."""
 
     def __init__(self) -> None:
         self._frozen: dict[int, tuple[int, int, Sum]] = {}
-        """By a parameter's identity: its version, how often that was read, and its sum, which is kept on the host."""
+        """By a parameter's id: its version, how often that version was read, and its sum, which is kept on the host."""
 
     def of(self, parameter: torch.Tensor) -> Sum:
         known = self._frozen.pop(id(parameter), None)
@@ -58,27 +58,27 @@ class ParameterSums:
         return known[2]
 
 
-class Arriving:
-    """Sums on their way to the host. Making one never waits for a device, and it holds no memory there."""
+class PendingSums:
+    """Sums that are being copied to the host. This never waits for a device, and holds no memory there."""
 
     def __init__(self, sums: Iterable[Sum]) -> None:
         self._known: dict[int, int] = {}
         self._copies: list[tuple[list[int], HostCopy]] = []
         by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
-        for place, value in enumerate(sums):
+        for index, value in enumerate(sums):
             if isinstance(value, HostCopy):
-                self._copies.append(([place], value))
+                self._copies.append(([index], value))
             elif value.is_cpu:
-                self._known[place] = int(value)
+                self._known[index] = int(value)
             else:
-                by_device.setdefault(value.device, {})[place] = value
+                by_device.setdefault(value.device, {})[index] = value
         self._copies += [(list(values), HostCopy(torch.stack([*values.values()]))) for values in by_device.values()]
 
     def sums(self) -> dict[int, int]:
-        """By their place. Ask a step later, when the copies are done unless the host is more than a step ahead."""
+        """By index. Call it a step later, when the copies are done unless the host is more than a step ahead."""
         while self._copies:
-            places, copy = self._copies.pop()
-            self._known.update(zip(places, copy.get().reshape(-1).tolist(), strict=True))
+            indices, copy = self._copies.pop()
+            self._known.update(zip(indices, copy.get().reshape(-1).tolist(), strict=True))
         return self._known
 
     def digest(self) -> int:
@@ -90,13 +90,15 @@ def text_digest(value: Any) -> int:
 
 
 def batch_digest(batch: Batch) -> int | None:
-    """None where the inputs are on a device: labels alone may well be equal."""
+    """None if the inputs are on a device: labels alone may well be equal."""
     values = batch.values
-    # Where there are ids, the other integer columns follow from them, and what is on a device can be done without.
+    # Where there are ids, the other integer columns follow from them, and those on a device are not needed.
     has_ids = any(map(is_ids_key, values))
-    telling = [t for key, t in values.items() if not has_ids or is_ids_key(key) or (t.is_floating_point() and t.is_cpu)]
+    compared = [
+        t for key, t in values.items() if not has_ids or is_ids_key(key) or (t.is_floating_point() and t.is_cpu)
+    ]
     digest = hash(batch.rows) % 2**32
-    for tensor in telling:
+    for tensor in compared:
         if not tensor.is_cpu:
             return None
         flat = np.from_dlpack(tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor.detach()).ravel()

@@ -1,8 +1,8 @@
-"""The slots of the per-step vote in which the ranks compare themselves.
+"""The slots of the per-step vote in which the ranks are compared.
 
-The vote keeps the largest value of each slot, so a digest and its negative tell whether all ranks agree. Every rank
-fills every slot, with `ABSTAIN` where its rule is off or has failed. The ranks exchange details only when the vote,
-whose result they all share, shows a difference, so no rank can be left waiting.
+The vote keeps the maximum of each slot, so a digest and its negative show whether all ranks agree. Every rank fills
+every slot, with `ABSTAIN` if its rule is off or has failed. The ranks exchange details only when the vote, whose result
+they all share, shows a difference, so no rank can be left waiting.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from trainguard.checks.ranks.facts import SharedBatch
 from trainguard.compat import parallelism
 from trainguard.core.facts.batch import Batch
 from trainguard.distributed.checksums import batch_digest
-from trainguard.distributed.invariants import RankInvariant, SameDataSet, SamePlan, SameWeights
+from trainguard.distributed.invariants import RankInvariant, SameDataset, SamePlan, SameWeights
 from trainguard.distributed.sync import RankSync
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.setup import TrainingObjects
@@ -22,10 +22,10 @@ ABSTAIN = -(2**63)
 OPENING_STEPS = 32
 """For how many steps batches are compared. A loader that is not split is not split from the start."""
 
-_INVARIANTS: tuple[type[RankInvariant], ...] = (SamePlan, SameDataSet, SameWeights)
+_INVARIANTS: tuple[type[RankInvariant], ...] = (SamePlan, SameDataset, SameWeights)
 _BATCH_SLOTS = 4
 SLOTS = 2 * len(_INVARIANTS) + _BATCH_SLOTS
-_PLACES = 1 << 24
+_MAX_RANKS = 1 << 24
 
 
 class ConsistencyVote:
@@ -47,7 +47,7 @@ class ConsistencyVote:
                 ddp = parallelism.ddp_around(run.model, run.accelerator)
                 self._peers = parallelism.batch_peers(run.model, run.accelerator, ddp)
                 if self._peers is None:
-                    reporter.skip("it is not known which ranks are meant to share a batch", SharedBatch)
+                    reporter.skip("it is unknown which ranks should share a batch", SharedBatch)
 
     def digests(self, batch: Batch | None) -> list[int]:
         """`SLOTS` values. `batch` is the first of the step."""
@@ -62,14 +62,14 @@ class ConsistencyVote:
         return slots + self._batch_slots(batch)
 
     def act_on(self, outcome: list[int]) -> None:
-        """Act on the vote. A collective where the ranks disagree, and then all of them raise or none."""
+        """If the ranks disagree, this is a collective, after which all of them raise or none does."""
         if outcome[-1] != ABSTAIN:
-            self._count_batches(*outcome[-_BATCH_SLOTS:])
+            self._report_shared_batch(*outcome[-_BATCH_SLOTS:])
         disputed = list(compress(_INVARIANTS, map(_differ, outcome[::2], outcome[1::2])))
         for kind in disputed:
             invariant = self.invariants.get(kind)
             everyone = self._ranks.exchange(invariant and self._safely(kind, invariant.details))
-            details = {rank: own for rank, own in enumerate(everyone) if own is not None}
+            details = {rank: each for rank, each in enumerate(everyone) if each is not None}
             if invariant is not None and self._ranks.rank in details:
                 facts = self._safely(kind, invariant.conclude, details) or ()
                 for fact in facts if self._ranks.rank == min(details) else ():
@@ -78,30 +78,30 @@ class ConsistencyVote:
             self._sync.sync_and_raise()
 
     def _batch_slots(self, batch: Batch | None) -> list[int]:
-        """With a rank's place below its digest, the vote names the first and last holder of the largest digest."""
+        """The rank's index fills the low bits, so the maximum gives the first and last rank with the largest digest."""
         if self._peers is not None and self._turn < OPENING_STEPS and batch is not None and batch.columns:
             with self._reporter.catch_internal(SharedBatch):
                 shape = next(iter(batch.columns.values())).shape
                 self._rows = len(batch.rows) or (shape[0] if shape else 1)
                 if (digest := batch_digest(batch)) is not None:
                     self._reporter.checked(SharedBatch)
-                    place, base = self._ranks.rank // self._peers, digest * _PLACES
-                    return [base + place, base + _PLACES - 1 - place, -digest, -self._ranks.rank]
+                    index, base = self._ranks.rank // self._peers, digest * _MAX_RANKS
+                    return [base + index, base + _MAX_RANKS - 1 - index, -digest, -self._ranks.rank]
                 self._reporter.skip("the batches are on a device before they can be compared", SharedBatch)
         return [ABSTAIN] * _BATCH_SLOTS
 
-    def _count_batches(self, upper: int, lower: int, least: int, speaker: int) -> None:
-        if self._ranks.rank != -speaker or self._peers is None:
+    def _report_shared_batch(self, upper: int, lower: int, negated_smallest: int, reporting_rank: int) -> None:
+        if self._ranks.rank != -reporting_rank or self._peers is None:
             return
-        digest, last = divmod(upper, _PLACES)
-        first = _PLACES - 1 - lower % _PLACES
+        digest, last = divmod(upper, _MAX_RANKS)
+        first = _MAX_RANKS - 1 - lower % _MAX_RANKS
         if first != last:
-            places = range(first, last + 1) if digest == -least else (first, last)
-            ranks = tuple(place * self._peers for place in places)
+            indices = range(first, last + 1) if digest == -negated_smallest else (first, last)
+            ranks = tuple(index * self._peers for index in indices)
             self._reporter.emit(SharedBatch(self.epoch, self._turn, digest, self._rows, ranks))
 
     def _safely(self, kind: type[RankInvariant], call: Callable[..., Any], *args: Any) -> Any | None:
-        """An invariant that fails on this rank is abstained from for good."""
+        """If an invariant fails on this rank, the rank abstains from it for the rest of the run."""
         try:
             return call(*args)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""This rank among the others: whether it can talk to them, and the collectives by which it does."""
+"""This rank's connection to the other ranks, and the collectives over it."""
 
 import operator
 import sys
@@ -17,15 +17,15 @@ from trainguard.distributed.joining import Connection, Joining
 from trainguard.distributed.links import Disconnected, Tree
 from trainguard.distributed.store_channel import wait_until
 
-PATIENCE_SECONDS = 10.0
-"""How long a rank waits for others that may not come at all. It then goes on without them."""
-LAST_LOOK_SECONDS = 2.0
+ARRIVAL_TIMEOUT_SECONDS = 10.0
+"""How long a rank waits for others that may never arrive. It then continues without them."""
+LATE_JOIN_SECONDS = 2.0
 """A guard whose rank has begun to train needs only moments to join."""
 TRAINING = "training"
-_CALLERS = 6
+_COMPARED_FRAMES = 6
 
 _missed: set[str] = set()
-"""The occasions to which not all came last time. Nobody waits for them there again."""
+"""The occasions at which some rank was absent last time. No rank waits there again."""
 
 
 class Ranks:
@@ -46,19 +46,19 @@ class Ranks:
 
     @property
     def connected(self) -> bool:
-        return (connection := self.connection) is not None and not connection.tree.hung_up
+        return (connection := self.connection) is not None and not connection.tree.is_disconnected
 
     @property
     def joining_error(self) -> Exception | None:
         return None if self._joining is None else self._joining.error
 
     def join(self, occasion: str = TRAINING, moment: int = 0, *, failed: bool = False) -> None:
-        """Look for the guards that come for the same occasion and moment. Late ones join in the background."""
+        """Connect to the guards that give the same occasion and moment. Late ones join in the background."""
         if self.size > 1:
             self._occasion, self._collectives_at_join = occasion, collectives_begun()
             self._meetings.clear()
             self._joining = Joining(f"{occasion}/{moment}", self.rank, self.size, failed=failed)
-            self._joining.wait(_patience(occasion))
+            self._joining.wait(_arrival_timeout(occasion))
 
     def stop_joining(self) -> None:
         if self._joining is not None:
@@ -66,14 +66,14 @@ class Ranks:
             (_missed.add if self.connection is None else _missed.discard)(self._occasion)
 
     def some_are_unguarded(self) -> bool:
-        """Whether the others have taken part in a collective of the run's own, and have still not all joined."""
+        """Whether the others have taken part in a collective of the training code, and have still not all joined."""
         if self._joining is None or self.connection is not None or collectives_begun() == self._collectives_at_join:
             return False
-        self._joining.wait(LAST_LOOK_SECONDS)
+        self._joining.wait(LATE_JOIN_SECONDS)
         return self.connection is None and self.joining_error is None
 
     def take_turn(self) -> bool:
-        """Call it at each point where all ranks would vote. It tells them alike whether they have all joined."""
+        """Call it at each point where all ranks would vote. Whether all have joined; the same on every rank."""
         return self._joining is not None and self._joining.take_turn()
 
     def all_arrive(self, occasion: str) -> bool:
@@ -84,7 +84,7 @@ class Ranks:
         try:
             everyone = store.add(f"{key}/present", 1) == self.size
             if not everyone:
-                wait_until(lambda: store.check([key]), _patience(occasion))
+                wait_until(lambda: store.check([key]), _arrival_timeout(occasion))
             everyone = store.compare_set(key, "", "all" if everyone else "some") == b"all"
         except RuntimeError:
             return False  # The store has gone down with its rank.
@@ -99,10 +99,10 @@ class Ranks:
             with suppress(RuntimeError):
                 store.add(key, 1)
                 if self.rank == 0:
-                    wait_until(lambda: store.add(key, 0) == self.size, PATIENCE_SECONDS)
+                    wait_until(lambda: store.add(key, 0) == self.size, ARRIVAL_TIMEOUT_SECONDS)
 
     def vote(self, values: list[int]) -> list[int]:
-        """The largest of each value over all ranks."""
+        """The maximum of each value over all ranks."""
         return self._tree().reduce(values, max) if self.size > 1 else values
 
     def total(self, values: list[int]) -> list[int]:
@@ -113,10 +113,10 @@ class Ranks:
         """Every rank's value. Its cost grows with the number of ranks, so it is not for every step."""
         return self._tree().exchange(value) if self.size > 1 else [value]
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """This rank will miss a collective. The others get `Disconnected` there, and do not wait."""
         if (connection := self.connection) is not None:
-            connection.tree.hang_up()
+            connection.tree.disconnect()
 
     def position(self) -> int:
         """Grows with every collective that this rank enters, the run's or, while all take part, the guard's."""
@@ -129,7 +129,7 @@ class Ranks:
         return connection.tree
 
     def _meeting(self, occasion: str) -> str:
-        """A key that the ranks share if they come to the occasion between the same two turns."""
+        """A key that the ranks share if they arrive at the occasion between the same two turns."""
         assert self._joining is not None
         turn = f"meeting/{self._joining.turns}/"
         if not next(iter(self._meetings), turn).startswith(turn):
@@ -139,14 +139,14 @@ class Ranks:
 
 
 def calling_code() -> str:
-    """An occasion that the ranks share if the same lines of their program have led them here."""
-    frames = (pair for pair in traceback.walk_stack(sys._getframe()) if not _is_own(pair[0]))
-    return str(text_digest([(frame.f_code.co_name, line) for frame, line in islice(frames, _CALLERS)]))
+    """An occasion that is equal on ranks that got here through the same lines of code."""
+    frames = (pair for pair in traceback.walk_stack(sys._getframe()) if not _is_in_trainguard(pair[0]))
+    return str(text_digest([(frame.f_code.co_name, line) for frame, line in islice(frames, _COMPARED_FRAMES)]))
 
 
-def _is_own(frame: FrameType) -> bool:
+def _is_in_trainguard(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("trainguard.")
 
 
-def _patience(occasion: str) -> float:
-    return 0.0 if occasion in _missed else PATIENCE_SECONDS
+def _arrival_timeout(occasion: str) -> float:
+    return 0.0 if occasion in _missed else ARRIVAL_TIMEOUT_SECONDS

@@ -1,4 +1,4 @@
-"""What the ranks ask each other before a training step. `consistency.py` carries it; nothing here is a collective."""
+"""What the ranks compare before a training step. `consistency.py` does the communication."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,9 +16,9 @@ from trainguard.engine.reporter import Reporter
 from trainguard.inspection.launch import read_plan
 from trainguard.inspection.setup import TrainingObjects
 
-# Enough to tell two shares apart where rows begin alike.
+# Enough to distinguish two shards even if their first rows are alike.
 _FIRST_ROWS = 4
-_OPAQUE = "the data set's own code may split it by rank, which cannot be seen"
+_CUSTOM_SPLIT = "the dataset's custom code may split it by rank, which cannot be observed"
 
 
 def group_by_value(values: Mapping[int, Any]) -> dict[Any, tuple[int, ...]]:
@@ -30,8 +30,8 @@ def group_by_value(values: Mapping[int, Any]) -> dict[Any, tuple[int, ...]]:
 
 
 def config_mismatches(settings: Mapping[int, Mapping[str, Any]]) -> Iterator[ConfigMismatch]:
-    for name in dict.fromkeys(name for own in settings.values() for name in own):
-        split = group_by_value({rank: own[name] for rank, own in settings.items() if name in own})
+    for name in dict.fromkeys(name for each in settings.values() for name in each):
+        split = group_by_value({rank: each[name] for rank, each in settings.items() if name in each})
         if len(split) > 1:
             yield ConfigMismatch(name, split)
 
@@ -45,11 +45,11 @@ class RankInvariant:
         self.reporter, self.run = reporter, run
 
     def digest(self, turn: int) -> int | None:
-        """This rank's answer at its `turn`-th training vote, counted from 0. None abstains."""
+        """This rank's digest at its `turn`-th training vote, counted from 0. None abstains."""
         raise NotImplementedError
 
     def details(self) -> Any | None:
-        """What to tell the others when the digests differ."""
+        """What to send to the other ranks when the digests differ."""
         raise NotImplementedError
 
     def conclude(self, details: Mapping[int, Any]) -> list[Any]:
@@ -71,8 +71,8 @@ class SamePlan(RankInvariant):
         return list(config_mismatches(details))
 
 
-class SameDataSet(RankInvariant):
-    """accelerate's split is sound only if every rank hands it the whole data."""
+class SameDataset(RankInvariant):
+    """Accelerate's split is correct only if every rank gives it the whole dataset."""
 
     facts = (DoubleSplit,)
     _ways: int | None = None
@@ -82,7 +82,7 @@ class SameDataSet(RankInvariant):
             return None
         accelerator, model = self.run.accelerator, self.run.model
         if (loader := parallelism.training_loader(accelerator, self.run.trainer)) is None:
-            self.reporter.not_applicable("accelerate does not split the loader", DoubleSplit)
+            self.reporter.not_applicable("Accelerate does not split the loader", DoubleSplit)
             return None
         peers = parallelism.batch_peers(model, accelerator, parallelism.ddp_around(model, accelerator))
         if split := parallelism.double_split(loader, accelerator, accelerator.num_processes // peers if peers else 1):
@@ -90,7 +90,7 @@ class SameDataSet(RankInvariant):
             return None
         if (ways := parallelism.index_split(loader)) == 1:
             if parallelism.splits_opaque_stream(loader):
-                self.reporter.skip(_OPAQUE, DoubleSplit)
+                self.reporter.skip(_CUSTOM_SPLIT, DoubleSplit)
             else:
                 self.reporter.checked(DoubleSplit)
             return None
@@ -99,7 +99,7 @@ class SameDataSet(RankInvariant):
             for index in range(_FIRST_ROWS):
                 rows.append(parallelism.stored_row(loader.dataset, index))
         if not (content := checksums.row_content(rows)):
-            self.reporter.skip(_OPAQUE, DoubleSplit)
+            self.reporter.skip(_CUSTOM_SPLIT, DoubleSplit)
             return None
         self._ways = ways
         self.reporter.checked(DoubleSplit)
@@ -121,7 +121,7 @@ class _Replica(NamedTuple):
 
 
 class SameWeights(RankInvariant):
-    """Sums one share of the parameters each turn, and answers with the previous turn's, which has arrived by then."""
+    """Sums some of the parameters at each turn, and votes with the previous turn's sums, which are on the host now."""
 
     facts = (Drift, UnjoinedDrift)
 
@@ -130,29 +130,31 @@ class SameWeights(RankInvariant):
         self._ddp = ddp = parallelism.ddp_around(run.model, run.accelerator)
         self._parameters: dict[str, Any] = {}
         self._in_order: list[Any] = []
-        self._arriving: checksums.Arriving | None = None
+        self._pending: checksums.PendingSums | None = None
         self._unsynced = self._bypassed = self._entered = self._sees_wrapper = False
         self._turn = 0
-        self._gradients: dict[int, tuple[checksums.Arriving, int]] = {}
+        self._gradients: dict[int, tuple[checksums.PendingSums, int]] = {}
         """For each parameter, the checksum of its gradient in the update before it was last summed. Not yet read."""
-        self._in_zero = parallelism.zero_keeps_replicas(run.model, run.accelerator, run.optimizer)
-        self._is_joined = ddp is not None or self._in_zero
+        self._uses_zero = parallelism.zero_keeps_replicas(run.model, run.accelerator, run.optimizer)
+        self._is_synchronized = ddp is not None or self._uses_zero
         if not any(has_replicas(p, run.accelerator.num_processes) for p in run.model.parameters()):
             reporter.not_applicable("the model is fully sharded, so it has no replicas", Drift)
-        elif is_sharded(run.model) or not (self._in_zero or parallelism.strategy(run.accelerator).startswith("MULTI_")):
-            self._stop("the model is sharded in part, or kept in step by something other than DDP or ZeRO")
+        elif is_sharded(run.model) or not (
+            self._uses_zero or parallelism.strategy(run.accelerator).startswith("MULTI_")
+        ):
+            self._stop("the model is partly sharded, or synchronized by something other than DDP or ZeRO")
         elif ddp is not None and ddp.process_group.size() != run.accelerator.num_processes:
-            self._stop("DDP spans only a part of the ranks")
-        elif reporter.wants(Drift if self._is_joined else UnjoinedDrift):
+            self._stop("DDP spans only a subset of the ranks")
+        elif reporter.wants(Drift if self._is_synchronized else UnjoinedDrift):
             replicated = parallelism.replicated_parameters(run.model, ddp)
             self._watch({name: p for name, p in replicated.items() if is_plain(p.data) and not p.is_quantized})
-            if not self._is_joined:
+            if not self._is_synchronized:
                 reporter.skip("the model is not wrapped in DDP", Drift)
             elif len(self._parameters) < len(replicated):
                 reporter.skip("parameters that are offloaded or of a tensor subclass are not compared", Drift)
 
     def _watch(self, parameters: dict[str, Any]) -> None:
-        self._parameters, self._in_order, self._arriving = parameters, list(parameters.values()), None
+        self._parameters, self._in_order, self._pending = parameters, list(parameters.values()), None
         self._sums = checksums.ParameterSums()
 
     def _stop(self, reason: str) -> None:
@@ -165,31 +167,33 @@ class SameWeights(RankInvariant):
             return original(*args, **kwargs)
 
         if self._ddp is not None and not is_compiled(self.run.model):
-            self._sees_wrapper = patcher.wrap(self._ddp, "_pre_forward", entered)
+            self._sees_wrapper = parallelism.wrap_ddp_forward(self._ddp, patcher, entered)
 
     def backward(self) -> None:
         self._unsynced = self._ddp is not None and not self._ddp.require_backward_grad_sync
 
     def update(self) -> None:
         self._bypassed, self._entered = self._bypassed or (self._sees_wrapper and not self._entered), False
-        share = () if self._in_zero else self._in_order[(self._turn + 1) % checksums.ROUND :: checksums.ROUND]
+        share = (
+            () if self._uses_zero else self._in_order[(self._turn + 1) % checksums.CYCLE_STEPS :: checksums.CYCLE_STEPS]
+        )
         if gradients := {id(p): p.grad for p in share if is_plain(p.grad)}:
-            sums = checksums.Arriving(map(checksums.bit_sum, gradients.values()))
-            self._gradients |= {key: (sums, place) for place, key in enumerate(gradients)}
+            sums = checksums.PendingSums(map(checksums.bit_sum, gradients.values()))
+            self._gradients |= {key: (sums, index) for index, key in enumerate(gradients)}
         if self._unsynced and self._parameters:
             self._stop("updates are made under no_sync, as in local SGD")
 
     def digest(self, turn: int) -> int | None:
-        if turn % checksums.ROUND == 0 and parallelism.lets_replicas_differ(self._ddp, self.run.optimizer):
+        if turn % checksums.CYCLE_STEPS == 0 and parallelism.lets_replicas_differ(self._ddp, self.run.optimizer):
             self._stop("a communication hook or a model averager may let the replicas differ, as in local SGD")
         self._turn = turn
         if not self._parameters:
             return None
-        digest = None if self._arriving is None else self._arriving.digest()
-        if turn == 1 and self._is_joined:
+        digest = None if self._pending is None else self._pending.digest()
+        if turn == 1 and self._is_synchronized:
             self.reporter.checked(Drift)
-        share = self._in_order[turn % checksums.ROUND :: checksums.ROUND]
-        self._arriving = checksums.Arriving(map(self._sums.of, share))
+        share = self._in_order[turn % checksums.CYCLE_STEPS :: checksums.CYCLE_STEPS]
+        self._pending = checksums.PendingSums(map(self._sums.of, share))
         return digest
 
     def details(self) -> dict[str, _Replica] | None:
@@ -214,15 +218,15 @@ class SameWeights(RankInvariant):
             self._stop("the ranks hold different parameters")
             return []
         differing = [name for name in first if any(other[name].weight != first[name].weight for other in others)]
-        trained = [name for name in differing if any(own[name].trainable for own in details.values())]
+        trained = [name for name in differing if any(each[name].trainable for each in details.values())]
         # What is known to differ is left out from now on, so that the ranks do not exchange it at every step.
         self._watch({} if trained else {name: p for name, p in self._parameters.items() if name not in differing})
         if not differing:
             return []
         names = trained or differing
-        split = group_by_value({rank: own[names[0]].weight for rank, own in details.items()})
-        cause: Any = next(filter(None, (own[name].cause for own in details.values() for name in trained)), None)
-        unequal = any(len({own[name].gradient for own in details.values()}) > 1 for name in trained)
+        split = group_by_value({rank: each[names[0]].weight for rank, each in details.items()})
+        cause: Any = next(filter(None, (each[name].cause for each in details.values() for name in trained)), None)
+        unequal = any(len({each[name].gradient for each in details.values()}) > 1 for name in trained)
         cause = cause or ("gradients" if unequal else "changed")
         drift = Drift(tuple(names), len(first), tuple(split.values()), bool(trained), cause)
-        return [drift] if self._is_joined else [UnjoinedDrift(drift)] if trained else []
+        return [drift] if self._is_synchronized else [UnjoinedDrift(drift)] if trained else []

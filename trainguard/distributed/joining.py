@@ -1,7 +1,7 @@
-"""Finds the other ranks' guards through the store, in a thread, so that a late or unguarded rank holds nobody up.
+"""Finds the other ranks' guards through the store, in a thread, so that a late or unguarded rank blocks no one.
 
-The store may have outlived an elastic restart, and no variable counts the restarts alike on all nodes. So rank 0 draws
-a new name for each run, all keys lie under it, and a rank trusts a name only once rank 0 has counted its signature.
+The store may have outlived an elastic restart, and no variable counts the restarts equally on all nodes. So rank 0
+draws a random key prefix for each run, and a rank trusts a prefix only once rank 0 has counted its registration.
 """
 
 import atexit
@@ -27,7 +27,7 @@ class Connection:
     store: Any
     tree: Tree
     first_turn: int
-    """So many turns pass without a vote, as some rank was beyond them when the last one came."""
+    """This many turns pass without a vote, because some rank had passed them when the last rank joined."""
     no_side_group: str | None
     """Why `tree` goes through the store, if it does."""
     failed_rank: int | None
@@ -47,7 +47,7 @@ class Joining:
         atexit.register(self.stop)  # A thread that is inside torch when the interpreter ends aborts the process.
 
     def wait(self, seconds: float) -> None:
-        """For so long at most for the others to come, and then until they have agreed."""
+        """Wait at most this long for the other ranks to arrive, and then until they have agreed."""
         self._thread.join(seconds)
         with self._agreeing:
             pass
@@ -65,53 +65,53 @@ class Joining:
 
     def _run(self) -> None:
         try:
-            if (store := self._sign() if self._rank else self._call_roll()) is not None:
+            if (store := self._register() if self._rank else self._await_registrations()) is not None:
                 with self._agreeing:
                     self.connection = self._agree(store)
         except Exception as error:
             self.error = error
 
-    def _call_roll(self) -> Any | None:
-        """On rank 0. Returns the run's part of the store, once all have signed."""
+    def _await_registrations(self) -> Any | None:
+        """On rank 0. Returns the run's prefix of the store, once all ranks have registered."""
         store = None
         for _ in self._polls():
-            if store is None or store.check(["roll"]):  # A rank that had signed has left.
-                store = self._part(name := uuid.uuid4().hex)
+            if store is None or store.check(["outcome"]):  # A rank that had registered has left.
+                store = self._prefixed(name := uuid.uuid4().hex)
                 self._store.set(self._name_key, name)
-            if store.add("signatures", 0) == self._size - 1 and store.compare_set("roll", "", "all") == b"all":
+            if store.add("registrations", 0) == self._size - 1 and store.compare_set("outcome", "", "all") == b"all":
                 return store
         if store is not None:
-            store.set("roll", "some")
+            store.set("outcome", "some")
         return None
 
-    def _sign(self) -> Any | None:
-        """On the other ranks. A name that this rank's number has signed before is of an earlier run."""
+    def _register(self) -> Any | None:
+        """On the other ranks. A prefix under which this rank is already registered belongs to an earlier run."""
         name, store = None, None
         for _ in self._polls():
-            if store is not None and store.check(["roll"]) and store.get("roll") == b"all":
+            if store is not None and store.check(["outcome"]) and store.get("outcome") == b"all":
                 return store
             if self._store.check([self._name_key]) and (latest := self._store.get(self._name_key).decode()) != name:
-                name, store = latest, self._part(latest)
-                if store.add(f"signature/{self._rank}", 1) == 1:
-                    store.add("signatures", 1)
+                name, store = latest, self._prefixed(latest)
+                if store.add(f"registered/{self._rank}", 1) == 1:
+                    store.add("registrations", 1)
                 else:
                     store = None
-        return store if store is not None and store.compare_set("roll", "", "some") == b"all" else None
+        return store if store is not None and store.compare_set("outcome", "", "some") == b"all" else None
 
     def _agree(self, store: Any) -> Connection:
         seconds = default_timeout().total_seconds()
-        slow = Tree(self._rank, self._size, lambda rank: StoreLink(rank, seconds, store, self._rank))
+        store_tree = Tree(self._rank, self._size, lambda rank: StoreLink(rank, seconds, store, self._rank))
         try:
-            first_turn, failed_rank = slow.reduce([self.turns, self._rank if self._failed else -1], max)
+            first_turn, failed_rank = store_tree.reduce([self.turns, self._rank if self._failed else -1], max)
             if failed_rank >= 0:
-                return Connection(store, slow, first_turn, None, failed_rank)
-            side = side_group(store, slow)
+                return Connection(store, store_tree, first_turn, None, failed_rank)
+            side = side_group(store, store_tree)
         except Exception:
-            slow.hang_up()
+            store_tree.disconnect()
             raise
-        return Connection(store, side.tree or slow, first_turn, side.failure, None)
+        return Connection(store, side.tree or store_tree, first_turn, side.failure, None)
 
-    def _part(self, name: str) -> Any:
+    def _prefixed(self, name: str) -> Any:
         return dist.PrefixStore(f"trainguard/{name}", self._store)
 
     def _polls(self) -> Iterator[None]:

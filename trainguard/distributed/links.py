@@ -21,11 +21,11 @@ _FRAME_BYTES = 256
 
 
 class Disconnected(RuntimeError):
-    """A rank has left, has not come in time, or has sent something else than was expected."""
+    """A rank has left, has not arrived in time, or has sent an unexpected message."""
 
 
 class Link:
-    """Carries messages to and from one rank. An empty one says that its sender has hung up."""
+    """Carries messages to and from one rank. An empty one means that its sender has disconnected."""
 
     def __init__(self, rank: int, seconds: float) -> None:
         self.rank, self.seconds = rank, seconds
@@ -37,9 +37,9 @@ class Link:
         raise NotImplementedError
 
     def flush(self) -> None:
-        """Wait until what was sent needs this process no longer."""
+        """Wait until all pending sends have completed."""
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self.send(b"")
 
 
@@ -52,13 +52,13 @@ class SocketLink(Link):
         self._socket, self._reader = connection, connection.makefile("rb")
 
     def send(self, message: bytes) -> None:
-        with suppress(OSError):  # The next `receive` tells.
+        with suppress(OSError):  # The next `receive` detects the failure.
             self._socket.sendall(_header(message) + message)
 
     def receive(self) -> bytes:
         return self._reader.read(int.from_bytes(self._reader.read(_HEADER_BYTES), "little"))
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         self._socket.shutdown(socket.SHUT_RDWR)  # Closing is not enough, as loader workers hold copies of it.
         self._reader.close()
         self._socket.close()
@@ -97,18 +97,18 @@ class GlooLink(Link):
 class StoreLink(Link):
     """Through the process group's store. It works wherever the run does, and is too slow for every step."""
 
-    def __init__(self, rank: int, seconds: float, store: Any, own_rank: int) -> None:
+    def __init__(self, rank: int, seconds: float, store: Any, this_rank: int) -> None:
         super().__init__(rank, seconds)
-        self._store, self._own_rank = store, own_rank
+        self._store, self._this_rank = store, this_rank
         self._sent = self._received = 0
 
     def send(self, message: bytes) -> None:
         self._sent += 1
-        self._store.set(f"message/{self._own_rank}/{self.rank}/{self._sent}", message)
+        self._store.set(f"message/{self._this_rank}/{self.rank}/{self._sent}", message)
 
     def receive(self) -> bytes:
         self._received += 1
-        key = f"message/{self.rank}/{self._own_rank}/{self._received}"
+        key = f"message/{self.rank}/{self._this_rank}/{self._received}"
         return self._store.get(key) if wait_until(lambda: self._store.check([key]), self.seconds) else b""
 
 
@@ -121,38 +121,38 @@ def children_of(rank: int, size: int) -> range:
 
 
 class Tree:
-    """One rank's links. After any failure it hangs up, and so in turn does every rank that waits for it."""
+    """One rank's links. After any failure it disconnects, and so in turn does every rank that waits for it."""
 
     def __init__(self, rank: int, size: int, link_to: Callable[[int], Link]) -> None:
-        self.rank, self.size, self.hung_up = rank, size, False
+        self.rank, self.size, self.is_disconnected = rank, size, False
         self._parent = link_to(parent_of(rank)) if rank else None
         self._children = [link_to(child) for child in children_of(rank, size)]
         self._links = self._children if self._parent is None else [self._parent, *self._children]
 
     def reduce(self, values: list[int], combine: Callable[[int, int], int]) -> list[int]:
-        def merge(own: bytes, other: bytes) -> bytes:
-            if len(own) != len(other):
-                raise Disconnected("the ranks have come to different votes")
-            return array("q", map(combine, array("q", own), array("q", other))).tobytes()
+        def merge(local: bytes, other: bytes) -> bytes:
+            if len(local) != len(other):
+                raise Disconnected("the ranks are at different votes")
+            return array("q", map(combine, array("q", local), array("q", other))).tobytes()
 
         return array("q", self._combine(array("q", values).tobytes(), merge)).tolist()
 
     def exchange(self, value: Any) -> list[Any]:
-        def merge(own: bytes, other: bytes) -> bytes:
-            return pickle.dumps(pickle.loads(own) | pickle.loads(other))
+        def merge(local: bytes, other: bytes) -> bytes:
+            return pickle.dumps(pickle.loads(local) | pickle.loads(other))
 
         everyone = pickle.loads(self._combine(pickle.dumps({self.rank: value}), merge, small=False))
         return [everyone[rank] for rank in range(self.size)]
 
-    def hang_up(self) -> None:
-        links, self.hung_up = [] if self.hung_up else self._links, True
+    def disconnect(self) -> None:
+        links, self.is_disconnected = [] if self.is_disconnected else self._links, True
         for link in links:
             with suppress(OSError, RuntimeError):
-                link.hang_up()
+                link.disconnect()
 
     def _combine(self, message: bytes, merge: Callable[[bytes, bytes], bytes], *, small: bool = True) -> bytes:
-        if self.hung_up:
-            raise Disconnected("this rank has hung up")
+        if self.is_disconnected:
+            raise Disconnected("this rank has disconnected")
         try:
             if small and self.size == 2 and type(other := self._links[0]) is SocketLink:
                 other.send(message)  # It does not block, so the later of the two ranks never waits.
@@ -167,7 +167,7 @@ class Tree:
             for link in self._links:
                 link.flush()
         except BaseException as error:
-            self.hang_up()
+            self.disconnect()
             if isinstance(error, Exception):
                 raise Disconnected(str(error)) from error
             raise

@@ -1,4 +1,4 @@
-"""Lists and logs what is lost when the ranks cannot vote at every step."""
+"""Lists and logs the checks that are skipped when the ranks cannot vote at every step."""
 
 from trainguard.checks.ranks.facts import ConfigMismatch, DoubleSplit, Drift, SharedBatch, Stall, UnguardedRanks
 from trainguard.core.findings import skip
@@ -11,12 +11,12 @@ _COMPARED = (ConfigMismatch, DoubleSplit, Drift, SharedBatch)
 
 def without_side_group(reporter: Reporter, cause: str) -> None:
     known = len(reporter.report.skipped)
-    reporter.skip("the ranks are not compared, as the gloo side group could not form", *_COMPARED)
+    reporter.skip("the ranks are not compared, because the gloo side group could not be created", *_COMPARED)
     if not reporter.rank and (len(reporter.report.skipped) > known or not reporter.wants(*_COMPARED)):
         logger.warning(
-            "trainguard goes on without its gloo side group, which could not form (%s). Each rank still checks its own "
-            "batches and steps, but the ranks are not compared (%s), and an error stops one rank before the others. "
-            "If GLOO_SOCKET_IFNAME names an interface that all nodes reach, nothing is lost.",
+            "trainguard could not create its gloo side group (%s). Each rank still checks its batches and steps, but "
+            "the ranks are not compared (%s), and an error stops one rank before the others. To fix this, set "
+            "GLOO_SOCKET_IFNAME to a network interface that all nodes can reach.",
             " ".join(cause.split()),
             ", ".join(reporter.rules.readers(*_COMPARED)) or "those rules are off",
         )
@@ -32,6 +32,6 @@ def with_unguarded_ranks(reporter: Reporter, rank: int, size: int) -> None:
     skip(reporter.report, "batch", "the batches of the ranks that have no guard were not seen", incomplete=True)
 
 
-def after_own_trouble(reporter: Reporter, trouble: str) -> None:
+def after_failure(reporter: Reporter, reason: str) -> None:
     without_others(reporter)
-    reporter.emit(InternalError("ranks", f"{trouble}, so each rank's guard goes on alone"))
+    reporter.emit(InternalError("ranks", f"{reason}, so each rank's guard continues alone"))

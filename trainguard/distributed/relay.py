@@ -1,4 +1,4 @@
-"""Gets findings to rank 0, and its diagnosis back, while some ranks may be waiting in a collective of the run's own."""
+"""Sends findings to rank 0, and its errors back, while some ranks may be blocked in a collective of the model."""
 
 import os
 import sys
@@ -17,11 +17,11 @@ from trainguard.distributed.watchdog import Watchdog
 from trainguard.engine.log import log_finding
 from trainguard.engine.reporter import Reporter
 
-# Ranks that meet one fault meet it at about the same time. Rank 0 waits this long for the rest before it speaks.
+# Ranks hit a common fault at about the same time. Rank 0 waits this long for the others before it reports.
 GATHER_SECONDS = 1.0
-# For rank 0 to print and save: the launcher kills it once any rank exits.
-PATIENCE_SECONDS = 5.0
-# A rank that has stood still for this long asks whether the run is over, and gives itself as long again to raise.
+# Time for rank 0 to print and save: the launcher kills it once any rank exits.
+ANSWER_TIMEOUT_SECONDS = 5.0
+# A rank that is idle for this long checks whether the run has failed. If so, it exits after the same time again.
 STUCK_SECONDS = 5.0
 
 
@@ -32,14 +32,14 @@ class FindingRelay:
         self._stalls: StallWatch | None = None
         self._reading = threading.RLock()
         self._senders: set[int] = set()
-        self._obeyed = 0
-        """The answer that this rank last raised for."""
-        self._next_look = STUCK_SECONDS
-        self._over_since: float | None = None
+        self._handled_answer = 0
+        """The number of the last answer for which this rank has raised."""
+        self._next_check = STUCK_SECONDS
+        self._failed_since: float | None = None
 
     def open(self) -> None:
-        if self._obeyed:  # The error was caught, and later answers about it are not to end this loop.
-            self._obeyed = self._last_answer()[0]
+        if self._handled_answer:  # The error was caught, and later answers about it must not end this loop.
+            self._handled_answer = self._last_answer()[0]
             self._senders.clear()
         if self._stalls is not None:
             self._stalls.announce()
@@ -57,7 +57,7 @@ class FindingRelay:
             self._stalls = stalls
 
     def warn(self, findings: list[Finding]) -> None:
-        """From the watching thread. Rank 0 may be the one that does not answer."""
+        """Called in the watchdog's thread. Rank 0 may be the stalled rank."""
         if self._ranks.rank == 0:
             self._reporter.pending.receive(findings)
             self._reporter.flush()
@@ -65,22 +65,22 @@ class FindingRelay:
             for finding in findings:
                 log_finding(finding)
 
-    def conclude(self, own: list[Finding]) -> list[Finding]:
-        """This rank is leaving, with these findings of its own. Returns the errors that rank 0 has reported."""
+    def send_final(self, local: list[Finding]) -> list[Finding]:
+        """Send this rank's findings before it exits. Returns the errors that rank 0 has reported."""
         if self._ranks.rank == 0:
             with suppress(RuntimeError):
-                if own:
+                if local:
                     self._channel.post([])
-                    self._channel.sign()
+                    self._channel.acknowledge()
                 self._read()
                 if self._reporter.pending.errors():
                     # The store may live in this process.
-                    wait_until(self._channel.all_signed, GATHER_SECONDS)
+                    wait_until(self._channel.all_acknowledged, GATHER_SECONDS)
             self._reporter.flush()
-        answer = self._send(own) if own and self._ranks.rank != 0 else None
+        answer = self._send(local) if local and self._ranks.rank != 0 else None
         number, errors = answer or self._last_answer()
-        errors, self._obeyed, self._over_since = errors if number > self._obeyed else [], number, None
-        for finding in own if answer is None and self._ranks.rank != 0 else ():
+        errors, self._handled_answer, self._failed_since = errors if number > self._handled_answer else [], number, None
+        for finding in local if answer is None and self._ranks.rank != 0 else ():
             if all(finding.rule != error.rule for error in errors):
                 log_finding(finding)
         return errors
@@ -88,19 +88,19 @@ class FindingRelay:
     def _last_answer(self) -> tuple[int, list[Finding]]:
         with suppress(RuntimeError):
             return self._channel.last_answer()
-        return self._obeyed, []
+        return self._handled_answer, []
 
     def _send(self, findings: list[Finding]) -> tuple[int, list[Finding]] | None:
         answer = None
         with suppress(RuntimeError):
             number = self._channel.post(findings)
-            if wait_until(lambda: self._channel.last_answer()[0] >= number, PATIENCE_SECONDS):
+            if wait_until(lambda: self._channel.last_answer()[0] >= number, ANSWER_TIMEOUT_SECONDS):
                 answer = self._channel.last_answer()
-            self._channel.sign()
+            self._channel.acknowledge()
         return answer
 
     def _read(self) -> None:
-        """On rank 0: deal with what has been posted."""
+        """On rank 0: report the posted findings, and answer."""
         with self._reading:
             if not self._collect():
                 return
@@ -124,22 +124,22 @@ class FindingRelay:
     def _tick(self) -> None:
         if self._ranks.rank == 0:
             self._read()
-        self._leave_if_stranded()
-        if self._stalls is not None and self._over_since is None:
+        self._exit_if_blocked_after_failure()
+        if self._stalls is not None and self._failed_since is None:
             self._stalls.tick()
 
-    def _leave_if_stranded(self) -> None:
-        """No exception reaches a thread that waits in a collective, and a launcher kills only its own node's ranks."""
+    def _exit_if_blocked_after_failure(self) -> None:
+        """No exception reaches a thread that waits in a collective, and a launcher kills only the ranks on its node."""
         idle = self._watchdog.idle
         if idle < STUCK_SECONDS:
-            self._next_look, self._over_since = STUCK_SECONDS, None
-        elif (since := self._over_since) is not None:
+            self._next_check, self._failed_since = STUCK_SECONDS, None
+        elif (since := self._failed_since) is not None:
             if time.monotonic() - since > STUCK_SECONDS and not self._watchdog.is_saving():
                 sys.stdout.flush()
                 sys.stderr.flush()
                 os._exit(1)
-        elif idle >= self._next_look:
-            self._next_look = idle + STUCK_SECONDS
+        elif idle >= self._next_check:
+            self._next_check = idle + STUCK_SECONDS
             number, errors = self._channel.last_answer()
-            if errors and number > self._obeyed:
-                self._over_since = time.monotonic()
+            if errors and number > self._handled_answer:
+                self._failed_since = time.monotonic()

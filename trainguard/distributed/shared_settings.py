@@ -1,4 +1,4 @@
-"""Compares trainguard's own settings between the ranks, before anything is decided by them."""
+"""Compares trainguard's settings between the ranks, before anything is decided by them."""
 
 from trainguard.checks.ranks.facts import ConfigMismatch
 from trainguard.distributed.checksums import text_digest
@@ -25,6 +25,6 @@ def compare_settings(reporter: Reporter, ranks: Ranks) -> None:
         }
         for rank, (on_error, ignore, severity) in enumerate(everyone)
     }
-    (first_listener,) = ranks.vote([-ranks.rank if reporter.wants(ConfigMismatch) else -ranks.size])
-    for fact in config_mismatches(shown) if first_listener == -ranks.rank else ():
+    (negated_reporting_rank,) = ranks.vote([-ranks.rank if reporter.wants(ConfigMismatch) else -ranks.size])
+    for fact in config_mismatches(shown) if negated_reporting_rank == -ranks.rank else ():
         reporter.emit(fact)

@@ -1,6 +1,6 @@
-"""Forms the fast links, in a limited time and on all ranks or none: a gloo group, and local sockets within a host.
+"""Creates the fast links, within a timeout and on all ranks or none: a gloo group, and local sockets within a host.
 
-The group is not registered with torch, so the run's own groups keep their names whatever becomes of it.
+The group is not registered with torch, so the run's groups keep their names even if it fails.
 """
 
 import atexit
@@ -22,8 +22,8 @@ from trainguard.distributed.links import GlooLink, Link, SocketLink, Tree, child
 from trainguard.distributed.store_channel import wait_until
 from trainguard.render.text import describe
 
-# They count from when all ranks are present. Gloo connects every pair of ranks.
-FORMING_SECONDS, SECONDS_A_RANK = 10.0, 0.02
+# The timeout starts when all ranks are present. Gloo connects every pair of ranks.
+SETUP_SECONDS, SETUP_SECONDS_PER_RANK = 10.0, 0.02
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,20 @@ class SideGroup:
 
 
 _latest: SideGroup | None = None
-"""It serves the later runs of this process too, and so does a failure."""
+"""Reused by later runs of this process, even if it has failed."""
 
 
-def side_group(store: Any, slow: Tree) -> SideGroup:
-    """A collective over `slow`."""
+def side_group(store: Any, store_tree: Tree) -> SideGroup:
+    """A collective over `store_tree`."""
     global _latest
     known = _latest
-    name = -1 if known is None or (known.tree is not None and known.tree.hung_up) else known.name
-    highest, negated_lowest, new_name = slow.reduce([name, -name, uuid.uuid4().int % 2**62], max)
+    name = -1 if known is None or (known.tree is not None and known.tree.is_disconnected) else known.name
+    highest, negated_lowest, new_name = store_tree.reduce([name, -name, uuid.uuid4().int % 2**62], max)
     if known is not None and highest == -negated_lowest != -1:
         return known
-    attempt = _Attempt(store, slow.rank, slow.size)
+    attempt = _Attempt(store, store_tree.rank, store_tree.size)
     failure = attempt.outcome()
-    (failed,) = slow.reduce([failure is not None], max)
+    (failed,) = store_tree.reduce([failure is not None], max)
     if failed:
         _latest = SideGroup(new_name, None, store.get("failure").decode())
     else:
@@ -56,11 +56,11 @@ def side_group(store: Any, slow: Tree) -> SideGroup:
 
 
 class _Attempt:
-    """It has a thread of its own, since gloo may hang in a name lookup or a connection whatever its timeout."""
+    """Runs in a separate thread, because gloo may hang in a name lookup or a connection despite its timeout."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
-        self._seconds = FORMING_SECONDS + SECONDS_A_RANK * size
+        self._seconds = SETUP_SECONDS + SETUP_SECONDS_PER_RANK * size
         self._addresses = _PollingStore(dist.PrefixStore("gloo", store))
         self._failure = f"it took over {self._seconds:.0f} seconds"
         self.tree: Tree | None = None
@@ -68,7 +68,7 @@ class _Attempt:
         self._thread.start()
 
     def outcome(self) -> str | None:
-        """Why it has failed, in the words of the first rank to know."""
+        """None on success, or else the reason that the first failing rank has posted."""
         wait_until(lambda: not self._thread.is_alive() or self._store.check(["failure"]), self._seconds)
         if self.tree is not None:
             return None
@@ -114,11 +114,11 @@ class _PollingStore(dist.Store):
     def wait(self, keys: list[str], timeout: Any = None) -> None:
         wait_until(lambda: self.abandoned or self.check(keys), math.inf)
         if self.abandoned:
-            raise RuntimeError("the side group was given up")
+            raise RuntimeError("the side group was abandoned")
 
 
 def _local_sockets(tree: Tree) -> dict[int, socket.socket]:
-    """A collective, which also proves each of gloo's links. Returns a socket for each neighbour on this Linux host."""
+    """A collective, which also tests each gloo link. Returns a socket for each neighbour on this Linux host."""
     rank, children = tree.rank, children_of(tree.rank, tree.size)
     name, servers, connected = f"\0trainguard-{uuid.uuid4().hex}-", {}, {}
     with ExitStack() as cleanup:
@@ -132,12 +132,12 @@ def _local_sockets(tree: Tree) -> dict[int, socket.socket]:
             if rank and sys.platform == "linux":
                 client = cleanup.enter_context(socket.socket(socket.AF_UNIX))
                 client.connect(f"{names[parent_of(rank)]}{rank}")
-                connected[parent_of(rank)] = _of_this_user(client).dup()
+                connected[parent_of(rank)] = _require_same_user(client).dup()
         local = tree.exchange(bool(connected))
-        return connected | {child: _of_this_user(servers[child].accept()[0]) for child in children if local[child]}
+        return connected | {child: _require_same_user(servers[child].accept()[0]) for child in children if local[child]}
 
 
-def _of_this_user(connection: socket.socket) -> socket.socket:
+def _require_same_user(connection: socket.socket) -> socket.socket:
     """Any process on the host can connect to such a name, and what arrives is unpickled."""
     layout = struct.Struct("iII")
     _, user, _ = layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))

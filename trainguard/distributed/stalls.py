@@ -1,4 +1,4 @@
-"""Finds the rank that the others wait for. It talks through the store, and only once a rank has stood still."""
+"""Finds the rank that the others wait for. It uses the store, and only once a rank is idle."""
 
 import json
 import math
@@ -18,8 +18,8 @@ from trainguard.inspection.source import innermost_line, place
 # Longer than a slow shard download or a restart of the loader's workers, and far from the default timeout of 30 min.
 STALL_SECONDS = 120.0
 SHARE_OF_TIMEOUT = 0.25
-# Below this, the threads of different ranks cannot be told from late ones.
-LEAST_SECONDS = 1.0
+# Below this, a stalled rank cannot be distinguished from a late watchdog thread.
+MIN_STALL_SECONDS = 1.0
 SHOWN_FRAMES = 12
 
 
@@ -28,80 +28,82 @@ def chosen_stall_seconds() -> float | None:
     if not text:
         return None
     with suppress(ValueError):
-        if LEAST_SECONDS <= (seconds := float(text)) < math.inf:
+        if MIN_STALL_SECONDS <= (seconds := float(text)) < math.inf:
             return seconds
-    raise ValueError(f"TRAINGUARD_STALL_SECONDS must be a number of seconds, at least {LEAST_SECONDS:g}, not {text!r}")
+    raise ValueError(
+        f"TRAINGUARD_STALL_SECONDS must be a number of seconds, at least {MIN_STALL_SECONDS:g}, not {text!r}"
+    )
 
 
 def stall_seconds() -> float:
-    scaled = max(LEAST_SECONDS, default_timeout().total_seconds() * SHARE_OF_TIMEOUT)
+    scaled = max(MIN_STALL_SECONDS, default_timeout().total_seconds() * SHARE_OF_TIMEOUT)
     return chosen_stall_seconds() or min(STALL_SECONDS, scaled)
 
 
 class StallWatch:
-    """A rank that stands still says where. One of those that have stood for the whole time reads what all have said."""
+    """An idle rank posts its stack. One of the ranks that have been idle for the whole time reads all posts."""
 
     def __init__(self, ranks: Ranks, store: Any, watchdog: Watchdog, emit: Callable[[Stall], None]) -> None:
         self._ranks, self._store, self._watchdog, self._emit = ranks, store, watchdog, emit
         self._timeout = default_timeout().total_seconds()
         self._seconds = stall_seconds()
-        self._said: tuple[int, int, bool] | None = None
-        self._asked: tuple[int, int] | None = None
+        self._posted: tuple[int, int, bool] | None = None
+        self._searched: tuple[int, int] | None = None
         self._saved = -math.inf
 
     def leave(self) -> None:
-        """What a rank does between guarded loops is not known, and is often saving."""
+        """What a rank does between guarded loops is unknown, and is often saving."""
         with suppress(RuntimeError):
-            self.announce(excused=True)
+            self.announce(saving=True)
 
     def tick(self) -> None:
         watchdog = self._watchdog
         quarters = int(4 * watchdog.idle / self._seconds)
         if quarters < 2:
-            if self._said is not None:
-                self._said = None
+            if self._posted is not None:
+                self._posted = None
                 self.announce()
             return
         if watchdog.is_saving():
             self._saved = time.monotonic()
-        excused = time.monotonic() - self._saved < self._seconds / 2
-        if self._said != (state := (watchdog.position, quarters, excused)):
-            self._said = state
+        saving = time.monotonic() - self._saved < self._seconds / 2
+        if self._posted != (state := (watchdog.position, quarters, saving)):
+            self._posted = state
             stack = [(frame, frame.f_lineno) for frame in reversed(watchdog.frames())]
-            self.announce(excused=excused, stack=_shown(stack), location=innermost_line(stack, prefer_user_code=True))
-        if quarters >= 4 and self._asked != (turn := (watchdog.position, quarters // 2)):
-            self._asked = turn
+            self.announce(saving=saving, stack=_shown(stack), location=innermost_line(stack, prefer_user_code=True))
+        if quarters >= 4 and self._searched != (turn := (watchdog.position, quarters // 2)):
+            self._searched = turn
             if self._is_first(f"ask/{turn}"):
-                self._inquire()
+                self._find_stalled_ranks()
 
     def announce(self, **state: Any) -> None:
         self._store.set(f"at/{self._ranks.rank}", json.dumps({"position": self._watchdog.position, **state}))
 
-    def _is_first(self, matter: str) -> bool:
-        return bool(self._store.add(matter, 1) == 1)
+    def _is_first(self, key: str) -> bool:
+        return bool(self._store.add(key, 1) == 1)
 
-    def _inquire(self) -> None:
-        if not (suspects := self._last()[0]):
+    def _find_stalled_ranks(self) -> None:
+        if not (suspects := self._furthest_behind()[0]):
             return
-        time.sleep(2 * TICK_SECONDS)  # One that has just moved on has yet to say so.
-        last, waiting = self._last()
+        time.sleep(2 * TICK_SECONDS)  # A rank that has just made progress may not have posted that yet.
+        last, waiting = self._furthest_behind()
         if last.keys() != suspects.keys():
             return
         state = last[min(last)]
-        if self._is_first(f"told/{state['position']}/{min(last)}"):
+        if self._is_first(f"reported/{state['position']}/{min(last)}"):
             stack = tuple(state.get("stack", ()))
             self._emit(Stall(tuple(last), waiting, self._watchdog.idle, self._timeout, stack, state.get("location")))
 
-    def _last(self) -> tuple[dict[int, Any], int]:
-        """The ranks that are furthest behind this one with no excuse, and how many are ahead of them."""
+    def _furthest_behind(self) -> tuple[dict[int, Any], int]:
+        """The ranks that are furthest behind this one and not saving, and how many are ahead of them."""
         store, keys = self._store, [f"at/{rank}" for rank in range(self._ranks.size)]
         if not store.check(keys):
             return {}, 0  # Some rank has not begun this run.
         states = [json.loads(text) for text in store.multi_get(keys)]
         behind = {rank: state for rank, state in enumerate(states) if state["position"] < self._watchdog.position}
-        if not behind or any(state.get("excused") for state in behind.values()):
+        if not behind or any(state.get("saving") for state in behind.values()):
             return {}, 0
-        # A rank that does not answer has an old position. Of those that do, all but the last may be waiting too.
+        # A rank that does not respond has an old position. Of those that do, all but the last may be waiting too.
         last = {rank: state for rank, state in behind.items() if "stack" not in state}
         if not last:
             lowest = min(state["position"] for state in behind.values())
@@ -110,6 +112,6 @@ class StallWatch:
 
 
 def _shown(stack: list[tuple[FrameType, int]]) -> list[str]:
-    """The innermost calls, without the guard's own wrappers."""
+    """The innermost calls, without trainguard's wrappers."""
     calls = [(f.f_code, line) for f, line in stack if not str(f.f_globals.get("__name__")).startswith("trainguard.")]
     return [f"{place(code.co_filename, line)} in {code.co_name}" for code, line in calls[-SHOWN_FRAMES:]]

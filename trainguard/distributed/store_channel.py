@@ -1,4 +1,4 @@
-"""Findings that travel through the process group's store, for ranks that cannot meet in a collective.
+"""Findings that are sent through the process group's store, for ranks that cannot meet in a collective.
 
 Any rank posts. Rank 0 reads the posts, and answers with the errors that end the run. No call here blocks in the store,
 whose connection the training thread shares. All raise `RuntimeError` once the store is down.
@@ -46,15 +46,15 @@ class StoreChannel:
         self._store.set("answer", _pack(self._read, errors))
 
     def last_answer(self) -> tuple[int, list[Finding]]:
-        """How many posts rank 0 has dealt with, and the errors that it has reported."""
+        """How many posts rank 0 has handled, and the errors that it has reported."""
         return _unpack(self._store.get("answer")) if self._store.check(["answer"]) else (0, [])
 
-    def sign(self) -> None:
+    def acknowledge(self) -> None:
         """The sender of a post has read its answer."""
-        self._store.add("signed", 1)
+        self._store.add("acknowledged", 1)
 
-    def all_signed(self) -> bool:
-        return bool(self._store.add("signed", 0) >= self._read)
+    def all_acknowledged(self) -> bool:
+        return bool(self._store.add("acknowledged", 0) >= self._read)
 
 
 def _pack(number: int, findings: list[Finding]) -> str:

@@ -1,6 +1,6 @@
-"""Looks at the tensors that the user's code hands to `torch.distributed`, before the backend gets them.
+"""Inspects the tensors that the user's code passes to `torch.distributed`, before the backend gets them.
 
-The watch sits on the process group's methods, so it does not matter how or when a collective was imported.
+The process group's methods are patched, so it does not matter how or when a collective was imported.
 """
 
 import json
@@ -8,13 +8,11 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from trainguard.checks.layout.facts.buffers import Harm, StridedBuffer, UnjudgedBuffer
 from trainguard.compat.patcher import Patcher
@@ -23,8 +21,8 @@ from trainguard.compat.torch_.collectives import RawBuffer
 from trainguard.engine.errors import internal_error
 from trainguard.inspection.source import place
 
-_OWN = tuple(str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
-_PATIENCE_SECONDS = 5.0
+_INTERNAL_FOLDERS = tuple(str(folder / "_")[:-1] for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_LAYOUT_TIMEOUT_SECONDS = 5.0
 _MAX_LAYOUTS = 1024
 
 
@@ -37,8 +35,7 @@ class CollectiveWatch:
         self._layouts: set[Any] = set()
 
     def install(self, patcher: Patcher) -> None:
-        for method, collective in collectives.METHODS.items():
-            patcher.wrap(dist.ProcessGroup, method, partial(self._call, collective))
+        collectives.wrap_collectives(patcher, self._call)
 
     def _call(self, collective: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame = sys._getframe(2)
@@ -65,7 +62,7 @@ class CollectiveWatch:
             return None
         backend = collectives.backend_name(group, tensors[0])
         if backend != "gloo" or not tensors[0].is_cpu:
-            reason = f"what {backend} does with one on {tensors[0].device.type} is not known"
+            reason = f"it is unknown how {backend} handles such a tensor on {tensors[0].device.type}"
             return UnjudgedBuffer(collective, place(*site), reason) if strided else None
         raw = list(collectives.raw_buffers(collective, args, group.rank()))
         for buffer in raw:
@@ -78,8 +75,8 @@ class CollectiveWatch:
 
         So each rank posts a layout when it first uses it, and only a rank with a transposed tensor waits to read.
         """
-        claims = [[buffer.slot, list(buffer.tensor.shape), _order(buffer.tensor)] for buffer in raw]
-        layout = (site, group.group_name, collective, text := json.dumps(claims))
+        layouts = [[buffer.slot, list(buffer.tensor.shape), _order(buffer.tensor)] for buffer in raw]
+        layout = (site, group.group_name, collective, text := json.dumps(layouts))
         transposed = [buffer for buffer in raw if (order := _order(buffer.tensor)) != sorted(order)]
         if not raw or layout in self._layouts:
             return None
@@ -92,22 +89,22 @@ class CollectiveWatch:
         self._layouts.add(layout)
         call = f"order/{group.group_name}/{collective}/{self._calls[group.group_name, collective]}"
         store.set(f"{call}/{group.rank()}", text)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _LAYOUT_TIMEOUT_SECONDS
         for rank in range(group.size()) if transposed else ():
             while not store.check([f"{call}/{rank}"]):
                 if time.monotonic() > deadline:
-                    return UnjudgedBuffer(collective, place(*site), "another rank did not say how it orders its own")
+                    return UnjudgedBuffer(collective, place(*site), "another rank did not post its memory layout")
                 time.sleep(0.005)
             for slot, shape, order in json.loads(store.get(f"{call}/{rank}")):
-                for tensor, own_slot, _ in transposed:
-                    if (own_slot, list(tensor.shape)) == (slot, shape) and _order(tensor) != order:
+                for tensor, local_slot, _ in transposed:
+                    if (local_slot, list(tensor.shape)) == (slot, shape) and _order(tensor) != order:
                         other = collectives.global_rank(group, rank)
                         return _fact(collective, "gloo", tensor, "disagreement", site, other)
         return None
 
 
 def _order(tensor: torch.Tensor) -> list[int]:
-    """The dimensions from outermost to innermost in memory, without those that take no room."""
+    """The dimensions from outermost to innermost in memory, without those that use no memory."""
     axes = [axis for axis, size in enumerate(tensor.shape) if size > 1 and tensor.stride(axis) and tensor.numel()]
     return sorted(axes, key=tensor.stride().__getitem__, reverse=True)
 
@@ -144,6 +141,6 @@ def _user_site(frame: FrameType | None) -> tuple[str, int] | None:
     """The line that asked for the collective, unless it is torch's or trainguard's."""
     while frame is not None and collectives.is_front_end(frame):
         frame = frame.f_back
-    if frame is None or frame.f_code.co_filename.startswith(_OWN):
+    if frame is None or frame.f_code.co_filename.startswith(_INTERNAL_FOLDERS):
         return None
     return frame.f_code.co_filename, frame.f_lineno

@@ -1,7 +1,8 @@
 """Stops a run: all ranks agree on their findings and raise together. With one rank it only raises.
 
-Whether a collective takes place depends only on what all ranks share: a point that all reach, the outcome of an
-earlier vote, or `Ranks.all_arrive`. A rank that cannot keep to that hangs up, and every guard goes on alone.
+A *vote* is an all-reduce (maximum) of a few integers over trainguard's links. Whether a collective takes place depends
+only on what all ranks share: a point that all reach, the result of an earlier vote, or `Ranks.all_arrive`. A rank that
+cannot take part disconnects, and every guard continues alone.
 """
 
 import sys
@@ -30,14 +31,14 @@ Vote = Callable[[list[int]], list[int]]
 
 @dataclass
 class StepFlags:
-    """What a rank says of a step in its vote. All hear whether any rank said so."""
+    """The flags in a step's vote. After the vote, a flag is set if any rank has set it."""
 
     traced: int = False
-    """A batch's pass is traced, so all vote again after each pass."""
+    """A forward pass is traced, so all ranks vote again after each one."""
     shared_rows: int = False
     """Only rank 0 knows the rows of the batches."""
     unclipped: int = False
-    """The gradients are sharded and may have no common norm, so all vote again before the update."""
+    """The gradients are sharded and may have no global norm, so all ranks vote again before the update."""
     targets: int = True
     """The batches so far may have had a target."""
 
@@ -47,16 +48,16 @@ class RankSync:
         self.ranks, self._reporter = ranks, reporter
         self.local_flags = StepFlags()
         self.reduced_flags: StepFlags | None = None
-        """The outcome of this step's vote, if there was one."""
+        """The result of this step's vote, if there was one."""
         self._shared_coverage = astuple(reporter.report.coverage)
         self._relay: FindingRelay | None = None
-        self._trains = self._greeted = self._told = False
-        self._absence_known = False
-        """Whether there is no more to say about ranks without a guard: all have one, or the user has been told."""
+        self._trains = self._handshake_done = self._reported_failure = False
+        self._unguarded_ranks_known = False
+        """Whether all ranks are known to have a guard, or those without one have been reported."""
 
     @property
     def store(self) -> Any | None:
-        """A part of the store that belongs to this run, once all ranks have joined it."""
+        """This run's prefix of the store, once all ranks have joined it."""
         return None if (connection := self.ranks.connection) is None else connection.store
 
     def open(self, occasion: str = TRAINING, moment: int = 0) -> None:
@@ -64,7 +65,7 @@ class RankSync:
         self._reporter.open()
         self._trains = occasion == TRAINING
         if self.ranks.size > 1 and not self.ranks.connected:
-            self._relay, self._greeted, self._told = None, False, False
+            self._relay, self._handshake_done, self._reported_failure = None, False, False
             self.ranks.join(occasion, moment)
             self.may_vote()
         elif self._relay is not None:
@@ -75,20 +76,20 @@ class RankSync:
             if ended:
                 self.look_for_unguarded()
             self.ranks.stop_joining()
-            if self._trains and not self._greeted:
+            if self._trains and not self._handshake_done:
                 lost_checks.without_others(self._reporter)
-            if not (ended and self._greeted):
-                self.ranks.hang_up()
+            if not (ended and self._handshake_done):
+                self.ranks.disconnect()
         if self._relay is not None:
             self._relay.close(ended=ended)
         self._reporter.close(ended=ended)
 
     def look_for_unguarded(self) -> None:
-        """Call it when the run's own collectives so far are complete."""
-        if not self._absence_known and self.ranks.some_are_unguarded():
-            self._absence_known = True
+        """Call it when the training code has no collective in progress."""
+        if not self._unguarded_ranks_known and self.ranks.some_are_unguarded():
+            self._unguarded_ranks_known = True
             lost_checks.with_unguarded_ranks(self._reporter, self.ranks.rank, self.ranks.size)
-            self._tell_alone()
+            self._log_locally()
 
     def may_vote(self, *, rare: bool = False) -> bool:
         """Call it at a point that all ranks reach. A `rare` vote may go through the store."""
@@ -97,14 +98,14 @@ class RankSync:
             return True
         if not ranks.take_turn() or (connection := ranks.connection) is None:
             if (error := ranks.joining_error) is not None:
-                self._go_on_alone(f"the ranks could not join ({describe(error)})")
+                self._continue_alone(f"the ranks could not connect to each other ({describe(error)})")
             return False
-        if not self._greeted:
-            self._greeted = self._absence_known = True
+        if not self._handshake_done:
+            self._handshake_done = self._unguarded_ranks_known = True
             with self.communicating():
-                self._greet(connection.failed_rank, connection.no_side_group)
-        if connection.tree.hung_up:
-            self._go_on_alone("the ranks have lost touch")
+                self._handshake(connection.failed_rank, connection.no_side_group)
+        if connection.tree.is_disconnected:
+            self._continue_alone("the connection between the ranks was lost")
             return False
         return rare or connection.no_side_group is None
 
@@ -139,16 +140,16 @@ class RankSync:
         return self.ranks.exchange(shares if self.ranks.rank == 0 else None)[0][self.ranks.rank]
 
     def gather(self, occasion: str, value: Any) -> list[Any] | None:
-        """Every rank's value, if all come to the occasion. It is not for every step."""
+        """Every rank's value, if all arrive at the occasion. Too slow for every step."""
         if self.ranks.size == 1 or self.ranks.all_arrive(occasion):
             with self.communicating():
                 return self.ranks.exchange(value)
         return None
 
     def agree(self, occasion: str, propose: Callable[[], Any]) -> list[Any] | None:
-        """Before collectives of the run's own: either all ranks get every rank's proposal, or none does.
+        """Before collectives of the model: either all ranks get every rank's proposal, or none does.
 
-        `propose` is called once all have come, so it may take longer than they would wait for that.
+        `propose` is called once all have arrived, so it may take longer than the arrival timeout.
         """
         if self.ranks.size == 1:
             return [propose()]
@@ -160,7 +161,7 @@ class RankSync:
 
     @contextmanager
     def meeting(self, occasion: str) -> Iterator[Vote | None]:
-        """For a point that some ranks may not reach. Gives a way to vote if all do, and then they raise together."""
+        """For a point that some ranks may not reach. If all do, it yields a vote function, and they raise together."""
         if not self.ranks.all_arrive(occasion):
             yield None
             return
@@ -173,26 +174,26 @@ class RankSync:
         try:
             yield vote
         except BaseException:
-            self.ranks.hang_up()
+            self.ranks.disconnect()
             raise
         self.sync_and_raise(rare=True)
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
-        """Goes around collectives. If they fail, another rank's diagnosis is raised, or else the run goes on."""
+        """Wraps collectives. If they fail, another rank's error is raised, or else the run continues."""
         try:
             yield
         except TrainGuardError:
             raise
         except Exception as error:
-            self.ranks.hang_up()
+            self.ranks.disconnect()
             if not isinstance(error, Disconnected):
                 self._reporter.failed(error, "ranks")
             self.raise_without_sync(error)
-            self._go_on_alone(f"the ranks have lost touch ({error})")
+            self._continue_alone(f"the connection between the ranks was lost ({error})")
 
     def share(self, cause: BaseException | None = None) -> None:
-        """Where no vote will follow, this does what it can in its place."""
+        """Report new findings, and raise for errors, at a point that no vote follows."""
         if self._reporter.pending.new or self._reporter.pending.fatal:
             self.raise_without_sync(cause)
             self._reporter.flush()
@@ -201,21 +202,21 @@ class RankSync:
         """Raise for any error of this rank or posted by another, although the others may be in some collective."""
         reporter = self._reporter
         if self._relay is None:
-            self._tell_alone()
+            self._log_locally()
         else:
-            own, reporter.unsent.findings = reporter.unsent.findings, []
-            errors = self._relay.conclude(own)
+            local, reporter.unsent.findings = reporter.unsent.findings, []
+            errors = self._relay.send_final(local)
             if self.ranks.rank != 0:
                 reporter.pending.adopt(errors)
         if reporter.pending.fatal:
-            self.ranks.hang_up()
+            self.ranks.disconnect()
             self._raise(cause)
 
     def _vote_and_raise(self, values: list[int], cause: BaseException | None, *, final: bool = False) -> list[int]:
         reporter = self._reporter
         unsent = final and (reporter.unsent.findings or reporter.unsent.skipped)
-        wish = _EXCHANGE if reporter.pending.new or reporter.pending.fatal or unsent else _SUM if final else _QUIET
-        decision, *outcome = self.ranks.vote([wish, *values])
+        request = _EXCHANGE if reporter.pending.new or reporter.pending.fatal or unsent else _SUM if final else _QUIET
+        decision, *outcome = self.ranks.vote([request, *values])
         if decision == _QUIET:
             return outcome
         if self.ranks.size > 1:
@@ -231,11 +232,11 @@ class RankSync:
             self.raise_without_sync(cause)  # The error was posted to rank 0 during the vote.
         return outcome
 
-    def _greet(self, failed_rank: int | None, no_side_group: str | None) -> None:
-        """The first turn at which all ranks have joined."""
+    def _handshake(self, failed_rank: int | None, no_side_group: str | None) -> None:
+        """Runs at the first turn at which all ranks have joined."""
         if failed_rank is not None:
-            self.ranks.hang_up()
-            self._go_on_alone(f"trainguard itself failed as it was set up on rank {failed_rank}")
+            self.ranks.disconnect()
+            self._continue_alone(f"trainguard itself failed as it was set up on rank {failed_rank}")
             return
         self._relay = FindingRelay(self.ranks, self.store, self._reporter)
         self._open_relay(self._relay)
@@ -249,13 +250,13 @@ class RankSync:
             relay.watch_for_stalls(self._warn_of_stall)
             self._reporter.checked(Stall)
 
-    def _go_on_alone(self, trouble: str) -> None:
-        if not self._told:
-            self._told = True
-            lost_checks.after_own_trouble(self._reporter, trouble)
+    def _continue_alone(self, reason: str) -> None:
+        if not self._reported_failure:
+            self._reported_failure = True
+            lost_checks.after_failure(self._reporter, reason)
 
-    def _tell_alone(self) -> None:
-        """Nothing reaches rank 0, so each rank prints its own findings."""
+    def _log_locally(self) -> None:
+        """Nothing reaches rank 0, so each rank logs its findings itself."""
         for finding in self._reporter.pending.new if self.ranks.rank else ():
             log_finding(finding)
         self._reporter.flush()
@@ -270,8 +271,8 @@ class RankSync:
 
     def _sum_coverage(self) -> None:
         shared, coverage = self._shared_coverage, self._reporter.report.coverage
-        own = [now - then for now, then in zip(astuple(coverage), shared, strict=True)]
-        self._shared_coverage = tuple(map(sum, zip(shared, self.ranks.total(own), strict=True)))
+        local = [now - then for now, then in zip(astuple(coverage), shared, strict=True)]
+        self._shared_coverage = tuple(map(sum, zip(shared, self.ranks.total(local), strict=True)))
         vars(coverage).update(vars(Coverage(*self._shared_coverage)))
 
     def _exchange_findings(self) -> None:
@@ -291,7 +292,7 @@ class RankSync:
 
 
 def _exit_without_traceback(error: TrainGuardError) -> None:
-    """Its diagnosis has been printed once; if nobody catches it, no rank is to print it again."""
+    """The findings have been printed once, so no rank prints them again if the error is not caught."""
     usual = sys.excepthook
 
     def hook(kind: type[BaseException], value: BaseException, traceback: TracebackType | None) -> None:

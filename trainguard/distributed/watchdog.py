@@ -1,4 +1,4 @@
-"""A thread that stays awake while its rank waits in a collective, and knows for how long the rank has stood still."""
+"""A thread that keeps running while its rank waits in a collective, and measures how long the rank is idle."""
 
 import atexit
 import sys
@@ -14,7 +14,7 @@ TICK_SECONDS = 0.2
 
 
 class Watchdog:
-    """The training thread does nothing for it: progress is read from the backends' own counts of collectives."""
+    """The training thread does nothing for it: progress is read from the backends' counts of collectives."""
 
     def __init__(self, count: Callable[[], int]) -> None:
         self._count, self._origin = count, count()

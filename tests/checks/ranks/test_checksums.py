@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trainguard.distributed.checksums import FROZEN_READS, Arriving, ParameterSums, batch_digest, bit_sum
+from trainguard.distributed.checksums import FROZEN_READS, ParameterSums, PendingSums, batch_digest, bit_sum
 from trainguard.inspection.batch import batch_facts
 
 
@@ -39,10 +39,10 @@ def test_a_device_gives_the_same_digest_without_a_blocking_read():
     on_device = [weight.cuda() for weight in weights]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        arriving = Arriving(map(bit_sum, on_device))
+        arriving = PendingSums(map(bit_sum, on_device))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert arriving.digest() == Arriving(map(bit_sum, weights)).digest()
+    assert arriving.digest() == PendingSums(map(bit_sum, weights)).digest()
 
 
 def test_batches_with_one_prompt_differ_by_their_images_or_their_rows():

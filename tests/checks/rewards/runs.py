@@ -82,3 +82,12 @@ def warning(report, rule):
     """The report's one warning or error."""
     assert kit.loud(report) == [rule], report.findings
     return next(finding for finding in report.findings if finding.severity != "note")
+
+
+def chats(answer, before=(), **columns):
+    return [{"messages": [*before, *turn("user", text), *answer], **columns} for text in kit.texts()]
+
+
+def sft(folder, data, template=TEMPLATE, **args):
+    tokenizer, args = kit.tokenizer(chat_template=template), {"max_steps": 1, "gradient_checkpointing": False} | args
+    return trl_trainer(folder, trl.SFTTrainer, trl.SFTConfig, data, policy(), tokenizer, args)

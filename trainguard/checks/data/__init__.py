@@ -1,1 +1,1 @@
-"""Data files and datasets that are not what the run takes them for."""
+"""Data files and datasets that the run reads or prepares differently than intended."""

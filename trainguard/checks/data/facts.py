@@ -7,25 +7,25 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class FileProblem:
-    """Something in a data file, in the user's terms."""
+    """A problem in a data file. `cause` and `fix` are lower-case clauses, which the rules turn into sentences."""
 
     location: str | None
     cause: str
     fix: str
     fatal: bool = True
-    """False where the run still gets usable rows."""
+    """False if the run still gets usable rows."""
 
 
 @dataclass(frozen=True)
 class Unreadable:
-    """The loader raised, and this is why."""
+    """Why the loader raised an exception."""
 
     problem: FileProblem
 
 
 @dataclass(frozen=True)
 class Misread:
-    """The loader did not raise, and gave something else than the file's author meant."""
+    """The loader succeeded, but its result is not what the file's author intended."""
 
     problem: FileProblem
 
@@ -46,9 +46,9 @@ class AbsentColumns:
     wanted: tuple[tuple[str, ...], ...]
     location: str | None
     fallback: str | None = None
-    """The column that the run takes instead, silently."""
+    """The column that the run silently uses instead."""
     setting: str | None = None
-    """The config's key that names other columns."""
+    """The config key that selects other columns."""
 
 
 @dataclass(frozen=True)
@@ -79,67 +79,67 @@ class LabelColumn:
 
 @dataclass(frozen=True)
 class Truncation:
-    """One split's rows as they were tokenized, against the length at which they are then cut."""
+    """The tokenized rows of one split, compared with the length at which they are truncated."""
 
     rows: int
     limit: int
     too_long: int
     cut: int
-    """Rows that lose part or all of their answer. Plain text has none."""
+    """Rows that lose part or all of their answer. Plain text has no answer."""
     lost: int
     """Rows that lose all of it."""
     enough: int | None
-    """The limit at which 99% of the rows keep their answers whole. None if the rows were read after the trainer."""
+    """The limit at which 99% of the rows keep their answers whole. None if they were already truncated."""
     examples: tuple[int, ...]
-    """The first rows that are cut, numbered as they were before any was dropped."""
+    """The first truncated rows, numbered as they were before any was dropped."""
     setting: str = "max_length"
 
 
 @dataclass(frozen=True)
 class ChatMismatch:
-    """Messages that the chat template does not render as what they are."""
+    """Messages that the chat template does not render correctly."""
 
     effect: Literal["rejected", "dropped", "unread", "copied"]
-    """`dropped`: a role's text is left out. `unread`: a key's is. `copied`: a role is printed as a foreign name."""
+    """`dropped`: a role's text is left out. `unread`: a key is ignored. `copied`: an unknown role is printed as is."""
     names: tuple[str, ...]
     """The roles, or the keys."""
     row: int
     texts: frozenset[str]
-    """What that row says, by which it can be found in a file."""
+    """The strings of that row, by which it can be found in a file."""
     meant: tuple[str, ...] = ()
-    """The usual name for each of `names`, where all have one."""
+    """The standard role for each of `names`, if all have one."""
     cause: str = ""
     has_assistant: bool = True
     """Whether any message of the split has the role `assistant`."""
     location: str | None = None
     stops: bool = True
-    """False in a run that has begun, which the template has let through."""
+    """False during training, when the trainer has already rendered the rows without an exception."""
 
 
 @dataclass(frozen=True)
 class DroppedContent:
-    """Parts of conversations that the chat template leaves out wherever it was tried on them."""
+    """Parts of conversations that the chat template leaves out in every conversation that was tested."""
 
     parts: tuple[Literal["tool calls", "tools", "reasoning", "system"], ...]
     row: int
     texts: frozenset[str]
     example: str
     key: str | None = None
-    """Where the data has its reasoning, if that is not inside the content."""
+    """The message key that holds the reasoning."""
     read_key: str | None = None
-    """Where the template would read it."""
+    """The message key from which the template reads reasoning."""
     location: str | None = None
 
 
 @dataclass(frozen=True)
 class DroppedRows:
-    """What a trainer's filter has taken of one split."""
+    """The rows that a trainer's filter has removed from one split."""
 
     rows: int
     dropped: int
     limit: int | None
     too_long: int
-    """Of the dropped rows."""
+    """How many of the dropped rows reach the limit."""
     enough: int | None
     """The limit that keeps 99% of the rows, if their lengths are still known."""
     examples: tuple[int, ...]
@@ -147,13 +147,13 @@ class DroppedRows:
 
 @dataclass(frozen=True)
 class Examples:
-    """What the rows of a trainer for chats or preferences say. Each tuple holds the numbers of rows."""
+    """Unusable rows in a chat or preference dataset. Each tuple holds row numbers."""
 
     rows: int
     unanswered: tuple[int, ...] = ()
-    """Conversations without an assistant's turn."""
+    """Conversations without an assistant turn."""
     empty: tuple[int, ...] = ()
     contradicted: tuple[int, ...] = ()
     """Another row prefers the opposite."""
     labels: Mapping[object, int] | None = None
-    """How many of all rows have each, where they mark answers as desirable or not."""
+    """The count of each label over all rows, if labels mark answers as desirable or not (KTO)."""

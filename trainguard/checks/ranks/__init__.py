@@ -1,1 +1,1 @@
-"""Rules about the processes of a distributed run: whether they hold one model and divide the data."""
+"""The processes of a distributed run: whether they keep the same model and split the data between them."""

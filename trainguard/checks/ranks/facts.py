@@ -20,7 +20,7 @@ class Drift:
 
 @dataclass(frozen=True)
 class UnjoinedDrift:
-    """The same, in a model that no wrapper keeps equal."""
+    """A drift in a model that is wrapped neither in DDP nor in ZeRO."""
 
     drift: Drift
 
@@ -34,7 +34,7 @@ class SharedBatch:
     digest: int
     rows: int
     ranks: tuple[int, ...]
-    """All that share it, or if not every rank does, two of them."""
+    """All ranks if all share the batch, or else two that do."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class DoubleSplit:
     """Data that differs by rank, in a loader that accelerate splits by rank."""
 
     first: Literal["sampler", "stream", "rows"]
-    """Where the first split shows."""
+    """Where the first split happens."""
     ways: int
     """Into how many parts accelerate splits it."""
     dispatched: bool = False
@@ -51,10 +51,10 @@ class DoubleSplit:
 
 @dataclass(frozen=True)
 class Launch:
-    """What was asked for, and what this process runs."""
+    """What was requested at launch, and what is in effect in this process."""
 
     launched: int
-    """How many processes the environment speaks of."""
+    """The number of processes according to the environment variables."""
     by_launcher: bool
     """Whether torch's launcher, which `accelerate launch` uses too, started this process."""
     joined: int
@@ -64,7 +64,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class UnguardedRanks:
-    """Ranks take part in the run's collectives, and no guard of theirs has joined this rank's."""
+    """Some ranks take part in the run's collectives, but have no guard that has connected to this rank's."""
 
     rank: int
     size: int
@@ -87,7 +87,7 @@ class Stall:
     waiting: int
     seconds: float
     timeout: float
-    """The backend's patience."""
+    """The backend's timeout, in seconds."""
     stack: tuple[str, ...]
-    """Of the first of `ranks`, innermost call last. Empty if its process does not answer."""
+    """The stack of the first of `ranks`, innermost call last. Empty if its process does not respond."""
     location: str | None

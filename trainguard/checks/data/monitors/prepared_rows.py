@@ -1,4 +1,4 @@
-"""Reads the rows of a TRL trainer once it has prepared them: live, and in a check that has not seen it do so."""
+"""Reads the rows that a TRL trainer has prepared: live, and in a check that has not observed the preparation."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,11 +13,11 @@ from trainguard.compat.trl_preparation import WATCHED, WITH_PROMPTS, length_limi
 from trainguard.compat.trl_rollouts import has_own_rollouts
 
 LIVE_ROWS, CHECKED_ROWS = 256, 20_000
-_OF_TEMPLATE = (ChatMismatch, DroppedContent)
+_TEMPLATE_FACTS = (ChatMismatch, DroppedContent)
 
 
 class PreparationMonitor(Monitor):
-    facts = (Truncation, DroppedRows, Examples, *_OF_TEMPLATE)
+    facts = (Truncation, DroppedRows, Examples, *_TEMPLATE_FACTS)
 
     def start(self) -> None:
         """Only stored rows are read, which runs none of the user's code."""
@@ -25,38 +25,39 @@ class PreparationMonitor(Monitor):
             self.preflight()
 
     def preflight(self) -> None:
-        trainer, reporter = self.trainer, self.reporter
-        reporter.not_applicable("the trainer cuts no row", Truncation)
-        reporter.not_applicable("the trainer drops no row", DroppedRows)
-        reporter.not_applicable("the trainer applies no chat template", *_OF_TEMPLATE)
+        trainer = self.trainer
         if trainer is None or trainer in WATCHED or (rows := trainer.train_dataset) is None:
             return
         if self.setup.framework:
-            self.skip("the framework formats and filters the rows in its own way", DroppedContent, DroppedRows)
+            self.skip("the framework formats and filters the rows itself", DroppedContent, DroppedRows)
         elif self.setup.generates and has_own_rollouts(trainer):
-            self.skip("your own code may format the prompts", *_OF_TEMPLATE)
+            self.skip("a rollout_func or an environment may format the prompts", *_TEMPLATE_FACTS)
         elif self.setup.generates:
             self._try_template(self._first(rows), ("prompt",))
         elif prepares_rows(trainer):
             self._read(rows, getattr(trainer.args, "packing", False))
 
     def _first(self, rows: Any) -> Any:
-        most = LIVE_ROWS if self.live else CHECKED_ROWS
-        return rows.select(range(most)) if is_arrow(rows) and len(rows) > most else rows
+        max_rows = LIVE_ROWS if self.live else CHECKED_ROWS
+        return rows.select(range(max_rows)) if is_arrow(rows) and len(rows) > max_rows else rows
 
     def _read(self, rows: Any, packing: bool) -> None:
         args, columns = self.trainer.args, getattr(rows, "column_names", None) or ()
         limit = length_limit(args, packing)
         if limit is not None and not self.live:
-            self.skip("the trainer has already cut its rows; check its script or its config", Truncation)
+            self.skip("the trainer has already truncated its rows; check its script or its config", Truncation)
         if packing:
-            self.skip("packed rows no longer have their messages; check the script or the config", *_OF_TEMPLATE)
+            self.skip("packed rows no longer contain their messages; check the script or the config", *_TEMPLATE_FACTS)
             return
         first = self._first(rows)
         if limit is not None and _is_stored(rows) and len(rows):
             self._measure(rows, first, limit)
-        if not columns or getattr(args, "dataset_text_field", None) in columns or not self._has_own_tokens(first):
-            return  # The text may have been made from the messages, with no template.
+        if (
+            not columns
+            or getattr(args, "dataset_text_field", None) in columns
+            or not self._is_tokenized_by_trainer(first)
+        ):
+            return  # The text may have been built from the messages without a template.
         eos = self.setup.tokenizer.source.eos_token if self.setup.tokenizer else None
         if examples := read_examples(rows, args, eos, LIVE_ROWS if self.live else CHECKED_ROWS):
             WITH_PROMPTS.add(self.trainer)
@@ -72,8 +73,8 @@ class PreparationMonitor(Monitor):
         if "input_ids" in rows.column_names and self.setup.tokenizer and keeps_start:
             self.emit(tokenized_rows.read_stored_truncation(first, limit, self.setup.tokenizer.stop_ids), "train")
 
-    def _has_own_tokens(self, rows: Any) -> bool:
-        """False where the user has tokenized them, or a collator will. The messages beside them may be left over."""
+    def _is_tokenized_by_trainer(self, rows: Any) -> bool:
+        """False if the user has tokenized the rows, or a collator will. Their messages may then be unused."""
         row: dict[str, Any] = next(iter(rows), {})
         if "input_ids" not in row or (tokenizer := self.setup.tokenizer) is None:
             return not self.live or "label" in row or any(key.endswith("_ids") for key in row)
@@ -82,19 +83,19 @@ class PreparationMonitor(Monitor):
         try:
             chat = row["prompt"] + row["completion"] if "prompt" in row else row["messages"]
             text = render(tokenizer.source, getattr(self.trainer, "chat_template", None), row, chat)
-        except Exception:  # A template may refuse any conversation.
+        except Exception:  # A template can raise anything.
             return False
         ids = list(row["input_ids"])
         return bool(tokenizer.source(text, add_special_tokens=False)["input_ids"][: len(ids)] == ids)
 
     def _try_template(self, rows: Any, *columns: tuple[str, ...]) -> None:
-        if self.wants(*_OF_TEMPLATE) and hasattr(rows, "column_names"):
+        if self.wants(*_TEMPLATE_FACTS) and hasattr(rows, "column_names"):
             template = getattr(self.trainer, "chat_template", None)
             for fact in read_mismatches(rows, self.trainer.processing_class, template, None, *columns):
                 self.emit(replace(fact, stops=not self.live) if isinstance(fact, ChatMismatch) else fact, "train")
-            self.reporter.checked(*_OF_TEMPLATE)
+            self.reporter.checked(*_TEMPLATE_FACTS)
 
 
 def _is_stored(rows: Any) -> bool:
-    """TRL 0.x puts a transform of its own on them."""
+    """Whether reading the rows runs no custom code. TRL 0.x sets a transform, which does not count."""
     return is_arrow(rows) and not any(map(is_user_defined, (rows, rows.format["format_kwargs"].get("transform"))))

@@ -1,4 +1,4 @@
-"""Tries the real chat template on one conversation of each shape, and sees what becomes of each message."""
+"""Renders one conversation of each shape with the real chat template, and checks that each message is rendered."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -6,16 +6,22 @@ from functools import partial
 from typing import Any
 
 from trainguard.checks.data.facts import ChatMismatch, DroppedContent
-from trainguard.checks.data.readers.chat_content import Chat, read_dropped_content, shape_of_content, texts_of
+from trainguard.checks.data.readers.chat_content import (
+    Chat,
+    read_dropped_content,
+    shape_of_content,
+    split_markers,
+    texts_of,
+)
 from trainguard.compat.datasets_ import rows_of
 
 MAX_TRIALS = 200
 
-_CHATS = ("messages", "prompt", "completion", "chosen", "rejected")
-_COLUMNS = (*_CHATS, "tools", "chat_template_kwargs")
-_USUAL = ("system", "user", "assistant", "tool")
-_MEANT = {
-    **{role: role for role in _USUAL},
+_CHAT_COLUMNS = ("messages", "prompt", "completion", "chosen", "rejected")
+_COLUMNS = (*_CHAT_COLUMNS, "tools", "chat_template_kwargs")
+_STANDARD_ROLES = ("system", "user", "assistant", "tool")
+_ROLE_ALIASES = {
+    **{role: role for role in _STANDARD_ROLES},
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "ai", "model"), "assistant"),
 }
@@ -24,16 +30,17 @@ _MEANT = {
 def read_mismatches(
     dataset: Any, tokenizer: Any, template: str | None, text_column: str | None, columns: Collection[str] = _COLUMNS
 ) -> list[ChatMismatch | DroppedContent]:
-    """Nothing for rows that are not conversations, or without a template. The trainer reads only these `columns`."""
-    if not (template or getattr(tokenizer, "chat_template", None)):
+    """Empty if the rows are not conversations, or there is no template. The trainer reads only these `columns`."""
+    if not (source := template or getattr(tokenizer, "chat_template", None)):
         return []
     has_text = text_column in (dataset.column_names or ())
-    trials = [trial for trial in _shapes(dataset, columns) if not has_text or "role" in trial[1][0]]
+    shapes = _shapes(dataset, columns, split_markers(source))
+    trials = [trial for trial in shapes if not has_text or "role" in trial[1][0]]
     has_assistant = any(message.get("role") == "assistant" for _, chat, _ in trials for message in chat)
     found: dict[tuple[str, str], tuple[int, Chat, str]] = {}
     shown = set()
     for number, chat, row in trials:
-        for effect, name, cause in _try(chat, partial(render, tokenizer, template, row)):
+        for effect, name, cause in _effects(chat, partial(render, tokenizer, template, row)):
             if effect == "shown":
                 shown.add(("dropped", name))  # A template may leave out some turns by design, such as old reasoning.
             else:
@@ -43,21 +50,22 @@ def read_mismatches(
     for kind in ("rejected", "unread", "dropped", "copied"):
         if names := tuple(name for effect, name in found if effect == kind and (effect, name) not in shown):
             number, chat, cause = found[kind, names[0]]
-            meant = tuple(_MEANT.get(name.strip().lower(), "") for name in names)
+            meant = tuple(_ROLE_ALIASES.get(name.strip().lower(), "") for name in names)
             meant = meant if all(meant) and meant != names else ()
             mismatches.append(ChatMismatch(kind, names, number, texts_of(chat), meant, cause, has_assistant))
     return [*mismatches, *read_dropped_content(trials, partial(render, tokenizer, template), lacks_system)]
 
 
-def _shapes(dataset: Any, columns: Collection[str]) -> Iterator[tuple[int, Chat, dict[str, Any]]]:
-    """The conversations in which a role, or a set of keys, first follows some other role."""
+def _shapes(dataset: Any, columns: Collection[str], markers: list[str]) -> Iterator[tuple[int, Chat, dict[str, Any]]]:
+    """Each conversation with something new: a pair of consecutive roles, a set of keys, tools, or a marker."""
     seen: set[tuple[Any, ...]] = set()
     trials = 0
     for number, row in enumerate(_rows(dataset, columns)):
         for chat in _chats(row):
             roles = [str(message.get("role")) for message in chat]
             keys = (tuple(key for key, value in message.items() if value is not None) for message in chat)
-            if not seen >= (shape := {*zip(["", *roles], roles, keys, strict=False), shape_of_content(chat, row)}):
+            shape = {*zip(["", *roles], roles, keys, strict=False), shape_of_content(chat, row, markers)}
+            if not seen >= shape:
                 seen |= shape
                 yield number, chat, row
                 trials += 1
@@ -67,7 +75,7 @@ def _shapes(dataset: Any, columns: Collection[str]) -> Iterator[tuple[int, Chat,
 
 def _rows(dataset: Any, columns: Collection[str]) -> Iterator[dict[str, Any]]:
     for row in rows_of(dataset, columns):
-        if not any(isinstance(row.get(name), list) for name in _CHATS):
+        if not any(isinstance(row.get(name), list) for name in _CHAT_COLUMNS):
             return
         yield row
 
@@ -89,21 +97,23 @@ def render(tokenizer: Any, template: str | None, row: dict[str, Any], chat: Chat
     return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
 
 
-def _try(chat: Chat, render: Any) -> Iterator[tuple[str, str, str]]:
-    """Each effect, with the role or key that has it and the template's own words."""
+def _effects(chat: Chat, render: Any) -> Iterator[tuple[str, str, str]]:
+    """Each effect, with the role or key that has it and the template's error message."""
     if any(message.get("role") is None for message in chat):
         foreign = (key for message in chat if message.get("role") is None for key in _text_keys(message))
         yield from (("unread", key, "") for key in foreign if key != "content")
         return
     roles = [str(message["role"]) for message in chat]
-    strays = [key for message in chat if _lacks_content(message) for key in _text_keys(message)]
+    unknown_keys = [key for message in chat if _lacks_content(message) for key in _text_keys(message)]
     try:
         text = render(chat)
     except Exception as error:  # A template can raise anything.
         cause = " ".join(str(error).split())[:200]
-        yield from (("unread", key, cause) for key in strays)
-        if not strays:
-            yield from (("rejected", role, cause) for role in [role for role in roles if role not in _USUAL] or roles)
+        yield from (("unread", key, cause) for key in unknown_keys)
+        if not unknown_keys:
+            yield from (
+                ("rejected", role, cause) for role in [role for role in roles if role not in _STANDARD_ROLES] or roles
+            )
         return
     for index, (role, message) in enumerate(zip(roles, chat, strict=True)):
         keys = _text_keys(message) if _lacks_content(message) else ["content"]
@@ -111,8 +121,8 @@ def _try(chat: Chat, render: Any) -> Iterator[tuple[str, str, str]]:
         matters = [_differs(render, chat, index, change, text) for change in changes]
         if not matters or any(matters):
             yield "shown", role, ""
-            meant = _MEANT.get(role.strip().lower(), role)
-            if meant != role and _differs(render, chat, index, {"role": meant}, text, if_refused=False):
+            meant = _ROLE_ALIASES.get(role.strip().lower(), role)
+            if meant != role and _differs(render, chat, index, {"role": meant}, text, on_error=False):
                 yield "copied", role, ""
         elif _lacks_content(message):
             yield from (("unread", key, "") for key in keys)
@@ -120,11 +130,11 @@ def _try(chat: Chat, render: Any) -> Iterator[tuple[str, str, str]]:
             yield "dropped", role, ""
 
 
-def _differs(render: Any, chat: Chat, index: int, change: dict[str, str], text: str, if_refused: bool = True) -> bool:
+def _differs(render: Any, chat: Chat, index: int, change: dict[str, str], text: str, on_error: bool = True) -> bool:
     try:
         return bool(render([*chat[:index], chat[index] | change, *chat[index + 1 :]]) != text)
     except Exception:
-        return if_refused
+        return on_error
 
 
 def _lacks_content(message: dict[str, Any]) -> bool:

@@ -1,9 +1,11 @@
-"""Finds the parts of conversations that a chat template leaves out: those that can be changed to no effect."""
+"""Finds the parts of conversations that a chat template leaves out: changing them does not change the output."""
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 from trainguard.checks.data.facts import DroppedContent
@@ -15,6 +17,9 @@ Render = Callable[[Row, Chat], str]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THOUGHT = re.compile(r"(?:<think>|^)\s*+(?!<think>)(\S.*?)\s*</think>", re.DOTALL)
 _MARK = "?!"
+_MARKUP = re.compile(r"<[^<>\s]*>|\[/?[A-Z_]+\]|◁[^◁▷]*▷")
+_SPLIT_CALL = re.compile(r"""(?:split|partition)\(\s*(['"])(.+?)\1""")
+_ANSWERING_ROLES = ("assistant", "model", "gpt")
 
 
 class _Part(NamedTuple):
@@ -30,8 +35,14 @@ def texts_of(chat: Chat) -> frozenset[str]:
     return frozenset(value for message in chat for value in message.values() if isinstance(value, str))
 
 
-def shape_of_content(chat: Chat, row: Row) -> tuple[bool, bool]:
-    return bool(row.get("tools")), "</think>" in str(chat[-1].get("content"))
+def split_markers(template: Any) -> list[str]:
+    """The strings at which the template may cut a message. They only select the conversations that are tested."""
+    return ["</think>", *{found[2].replace("\\n", "\n") for found in _SPLIT_CALL.finditer(str(template))}]
+
+
+def shape_of_content(chat: Chat, row: Row, markers: list[str]) -> tuple[bool, ...]:
+    content = str(chat[-1].get("content"))
+    return bool(row.get("tools")), *(marker in content for marker in markers)
 
 
 def read_dropped_content(
@@ -40,9 +51,9 @@ def read_dropped_content(
     dropped: dict[Any, tuple[int, Chat, Row, _Part]] = {}
     shown = set()
     for number, chat, row in trials:
-        with suppress(Exception):  # A conversation that the template refuses has a finding of its own.
+        with suppress(Exception):  # `chat-role-unknown` reports a conversation that the template rejects.
             text = render(row, chat)
-            for part in _parts(chat, row):
+            for part in chain(_parts(chat, row), _cut_answer(chat, row, render, text)):
                 if part.kind == "system" and not lacks_system:
                     continue
                 if render(part.row, part.chat) != text or (part.kind != "system" and _is_repeated(part, chat)):
@@ -59,14 +70,14 @@ def _parts(chat: Chat, row: Row) -> Iterator[_Part]:
     tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) and row["tools"] else row.get("tools")
     if tools:
         yield _Part("tools", _name_of(tools[0]), row | {"tools": None}, chat)
-    last_question = max((at for at, message in enumerate(chat) if message.get("role") == "user"), default=-1)
-    for at, message in enumerate(chat):
-        for kind, text, change, key in _changes(message, is_answer=at > last_question):
-            yield _Part(kind, text, row, [*chat[:at], message | change, *chat[at + 1 :]], key)
+    last_question = max((index for index, message in enumerate(chat) if message.get("role") == "user"), default=-1)
+    for index, message in enumerate(chat):
+        for kind, text, change, key in _changes(message, is_answer=index > last_question):
+            yield _Part(kind, text, row, [*chat[:index], message | change, *chat[index + 1 :]], key)
 
 
 def _changes(message: dict[str, Any], *, is_answer: bool) -> Iterator[tuple[str, str, dict[str, Any], str | None]]:
-    """Templates leave out the reasoning of earlier turns by design, so only that of the last answer is tried."""
+    """Templates leave out the reasoning of earlier turns by design, so only that of the last answer is tested."""
     content = message.get("content")
     if message.get("role") == "system" and isinstance(content, str) and content.strip():
         yield "system", content, {"content": content + _MARK}, None
@@ -82,12 +93,28 @@ def _changes(message: dict[str, Any], *, is_answer: bool) -> Iterator[tuple[str,
         yield "reasoning", found[1], {"content": content[: found.end(1)] + _MARK + content[found.end(1) :]}, "content"
 
 
+def _cut_answer(chat: Chat, row: Row, render: Render, rendered: str) -> Iterator[_Part]:
+    """The start of the last answer, if the rendered text has only its end, whatever marker it was cut at."""
+    *earlier, answer = chat
+    content = answer.get("content")
+    if answer.get("role") not in _ANSWERING_ROLES or not isinstance(content, str) or "</think>" in content:
+        return
+    text = content.rstrip()
+    kept_from = bisect_left(range(len(text)), True, key=lambda start: text[start:] in rendered)
+    missing = max(_MARKUP.split(text[:kept_from]), key=lambda part: len(part.strip())).strip()
+    # If a change at its end has no effect either, the whole message is left out, which `chat-role-unknown` reports.
+    if re.search(r"\w", missing) and render(row, [*earlier, answer | {"content": content + _MARK}]) != rendered:
+        middle = text.index(missing) + len(missing) // 2  # The ends may belong to a marker.
+        changed = answer | {"content": content[:middle] + _MARK + content[middle:]}
+        yield _Part("reasoning", missing, row, [*earlier, changed], "content")
+
+
 def _name_of(tool: Mapping[str, Any]) -> str:
     return str((tool.get("function") or tool).get("name"))
 
 
 def _is_repeated(part: _Part, chat: Chat) -> bool:
-    """Data for a template without tools may spell them out in its messages, and keep the columns beside them."""
+    """Data for a template without tools may write them into its messages, and still keep the columns."""
     roles = ("system", "developer", "user") if part.kind == "tools" else ("assistant",)
     texts = [str(message.get("content")) for message in chat if message.get("role") in roles]
     if part.kind == "reasoning":

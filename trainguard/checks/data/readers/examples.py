@@ -8,21 +8,21 @@ from trainguard.checks.data.facts import Examples
 from trainguard.checks.data.readers.chat_content import REASONING_KEYS
 from trainguard.compat.datasets_ import rows_of
 
-_ASKING = ("system", "developer", "user")
+_PROMPT_ROLES = ("system", "developer", "user")
 
 
-def read_examples(dataset: Any, args: Any, eos: str | None, most: int) -> Examples | None:
-    """Of the first `most` rows. None where they have no answers, as plain text has none."""
+def read_examples(dataset: Any, args: Any, eos: str | None, max_rows: int) -> Examples | None:
+    """Reads the first `max_rows` rows. None if the dataset has no answers, as with plain text."""
     is_supervised = hasattr(args, "dataset_text_field")
     names = ("messages",) if is_supervised else ("chosen", "rejected", "label")
-    rows = list(islice(rows_of(dataset, ("prompt", "completion", *names)), most))
+    rows = list(islice(rows_of(dataset, ("prompt", "completion", *names)), max_rows))
     answer = next((name for name in ("chosen", "completion", "messages") if rows and name in rows[0]), None)
-    if answer is None or hasattr(args, "lmbda"):  # Distillation may have the student write the answers.
+    if answer is None or hasattr(args, "lmbda"):  # In distillation, the student may generate the answers.
         return None
     unanswered, empty = [], []
     for number, row in enumerate(rows):
         value = row[answer]
-        if isinstance(value, list) and all(isinstance(m, dict) and m.get("role") in _ASKING for m in value):
+        if isinstance(value, list) and all(isinstance(m, dict) and m.get("role") in _PROMPT_ROLES for m in value):
             unanswered.append(number)
         elif row.get("label", True) and _is_empty(value, eos):
             empty.append(number)
@@ -42,11 +42,15 @@ def _is_empty(answer: Any, eos: str | None) -> bool:
 
 def _contradicted(rows: list[dict[str, Any]]) -> tuple[int, ...]:
     if "rejected" in rows[0] and "chosen" in rows[0]:
-        claims = [tuple(hash(repr((row.get("prompt"), row[side]))) for side in ("chosen", "rejected")) for row in rows]
+        preferences = [
+            tuple(hash(repr((row.get("prompt"), row[side]))) for side in ("chosen", "rejected")) for row in rows
+        ]
     elif "label" in rows[0] and "completion" in rows[0]:
         answers = [hash(repr((row.get("prompt"), row["completion"]))) for row in rows]
-        claims = [(answer, 0) if row["label"] else (0, answer) for answer, row in zip(answers, rows, strict=True)]
+        preferences = [(answer, 0) if row["label"] else (0, answer) for answer, row in zip(answers, rows, strict=True)]
     else:
         return ()
-    known = set(claims)
-    return tuple(at for at, (better, worse) in enumerate(claims) if better != worse and (worse, better) in known)
+    known = set(preferences)
+    return tuple(
+        index for index, (better, worse) in enumerate(preferences) if better != worse and (worse, better) in known
+    )

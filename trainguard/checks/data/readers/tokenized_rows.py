@@ -1,4 +1,4 @@
-"""Reads what a length limit and a trainer's filter take from rows of tokens in an Arrow data set."""
+"""Reads what a length limit and a trainer's filter remove from the tokenized rows of an Arrow dataset."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -12,28 +12,30 @@ from trainguard.compat.datasets_ import storage_of
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.findings import MAX_ROWS
 
-_ANSWERS = ("chosen_ids", "rejected_ids", "completion_ids", "chosen_input_ids", "rejected_input_ids")
-_PROMPTS = ("prompt_ids", "prompt_input_ids")
+_ANSWER_COLUMNS = ("chosen_ids", "rejected_ids", "completion_ids", "chosen_input_ids", "rejected_input_ids")
+_PROMPT_COLUMNS = ("prompt_ids", "prompt_input_ids")
 _MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
-"""Each column's value for a token that is no part of an answer."""
+"""Each column's value for a token that is not part of an answer."""
 _BATCH_ROWS = 1000
 
 
 def id_columns(names: Collection[str]) -> list[str]:
-    if (
-        "chosen_labels" in names or "completion_labels" in names
-    ):  # Those answers have their prompts in them, and are cut.
-        return []
-    return ["input_ids"] if "input_ids" in names else [name for name in (*_PROMPTS, *_ANSWERS) if name in names]
+    if "chosen_labels" in names or "completion_labels" in names:
+        return []  # These answers include their prompts, and are already truncated.
+    return (
+        ["input_ids"]
+        if "input_ids" in names
+        else [name for name in (*_PROMPT_COLUMNS, *_ANSWER_COLUMNS) if name in names]
+    )
 
 
 def is_cut_at_limit(names: Collection[str]) -> bool:
-    """The pairs of a reward model, which have no prompt apart, are dropped whole."""
-    return any(name in ("input_ids", *_PROMPTS) for name in id_columns(names))
+    """False for the pairs of a reward model, which have no separate prompt and are dropped instead of truncated."""
+    return any(name in ("input_ids", *_PROMPT_COLUMNS) for name in id_columns(names))
 
 
 def read_dropped(kept: Any, before: Any | None, limit: int | None) -> DroppedRows:
-    """A filter leaves its rows in the table. Without the data set `before` it, only rows at the limit count."""
+    """Filtered rows stay in the Arrow table. Without the dataset `before` the filter, only rows at the limit count."""
     table, indices = storage_of(kept)
     earlier = None if before is None else storage_of(before)[1]
     every = np.arange(len(table)) if earlier is None else earlier
@@ -49,12 +51,12 @@ def read_dropped(kept: Any, before: Any | None, limit: int | None) -> DroppedRow
 
 
 def read_stored_truncation(dataset: Any, limit: int, stops: Collection[int]) -> Truncation:
-    """Of rows that the trainer has prepared. One that it has cut fills the limit, and lacks its stop token."""
+    """For rows that the trainer has prepared. A truncated one fills the limit, and lacks its stop token."""
     return replace(read_truncation(dataset, limit, keeps_end=False, stops=stops), enough=None, lost=0)
 
 
 def read_truncation(dataset: Any, limit: int, *, keeps_end: bool, stops: Collection[int] | None = None) -> Truncation:
-    """What a length limit takes from tokenized rows. `dataset` is an Arrow data set with at least one row."""
+    """What a length limit removes from tokenized rows. `dataset` is an Arrow dataset with at least one row."""
     columns = dataset.column_names
     wanted = [*id_columns(columns), *(name for name in _MASKS if name in columns and "input_ids" in columns)]
     tables = dataset.select_columns(wanted).with_format("arrow").iter(_BATCH_ROWS)
@@ -100,7 +102,7 @@ def _spans(table: Any) -> np.ndarray:
 
 def _whole_lengths(table: Any) -> np.ndarray:
     lengths = {name: _lengths(table[name]) for name in id_columns(table.column_names)}
-    prompts = [lengths.pop(name) for name in _PROMPTS if name in lengths]
+    prompts = [lengths.pop(name) for name in _PROMPT_COLUMNS if name in lengths]
     return np.asarray(sum(prompts) + np.max([*lengths.values(), np.zeros(len(table), int)], axis=0))
 
 

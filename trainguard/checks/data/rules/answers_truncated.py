@@ -1,7 +1,17 @@
-"""The length limit cuts the answer in a real share of rows.
+"""The length limit truncates the answer in many rows.
 
-Why: a cut answer loses its ending and its stop token, so the model learns to run on. TRL drops a row whose answer
-lies wholly beyond the limit, and the run silently trains on less data than it was given.
+Why: a truncated answer loses its ending and its stop token, so the model does not learn to stop. TRL drops a row whose
+answer lies entirely beyond the limit, and the run silently trains on less data than it was given.
+
+The thresholds depend on what can be seen:
+- A check of a config or a script sees the rows before they are truncated. It warns if 5% lose part of their answer, and
+  it is an error if more than half lose all of it. TRL's default packing, `bfd`, truncates long rows too.
+- If a TRL trainer has already truncated its rows, it warns if 25% of them, and at least 4, fill the limit without a
+  stop token. During training, the first 256 rows are read.
+- Under Axolotl, LLaMA-Factory and ms-swift the limit is known. It warns if at least 4 of at least 8 rows fill it and
+  they are 25% of those read so far, or 5% of the first 256. Packed batches and preference pairs count too.
+- Otherwise it warns if 25% of the first 64 answers end at the same length: without the stop token that the shorter ones
+  have or, for an encoder-decoder, at a multiple of 8 or 10 that is more than twice as common as the 4 lengths below it.
 
 Example:
     max_length: 256   # the prompts alone have about 250 tokens
@@ -9,10 +19,8 @@ Example:
 Fix:
     max_length: 1024   # the finding gives the limit that keeps 99% of the answers whole
 
-Quiet for: plain text, which has no answers, and packing that carries the rest of a row over (`wrapped`, `bfd_split`).
-Where rows are already cut, as they are live, it shows in answers that pile up at one length: without the stop token
-that the shorter ones have, or at a round length that few answers come near. Under Axolotl, LLaMA-Factory and
-ms-swift the limit is known, and the first 256 rows are read, also from packed batches and preference pairs.
+Quiet for: plain text, which has no answers, and packing that continues a row in the next block (`wrapped`,
+`bfd_split`).
 
 Reports: https://github.com/huggingface/trl/issues/3927, https://github.com/huggingface/trl/issues/6668
 """
@@ -29,44 +37,56 @@ from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Rule, Setup
 
 # Healthy recipes truncate a few long rows to save memory.
-CUT_SHARE = 0.05
-# Beyond this, most of the data that the job names adds nothing to the loss.
-LOST_SHARE = 0.5
-# Of rows that are already cut, so many are read, and this share of them must be cut.
-READ_ROWS, PILED_SHARE = 64, 0.25
-# Where the limit is known, a few rows tell.
-FEWEST_ROWS, FEWEST_CUT = 8, 4
+MIN_TRUNCATED_SHARE = 0.05
+# Above this, most of the dataset adds nothing to the loss.
+MAX_LOST_SHARE = 0.5
+# For rows that are already truncated: how many are read, and which share of them must end at the limit.
+READ_ROWS, MIN_SHARE_AT_LIMIT = 64, 0.25
+# If the limit is known, a few rows are enough.
+MIN_ROWS, MIN_TRUNCATED_ROWS = 8, 4
 
 
 @dataclass
-class Lengths:
+class AnswerLengths:
     finished: Counter[int] = field(default_factory=Counter)
     unfinished: Counter[int] = field(default_factory=Counter)
-    """How many answers end at each place, with a stop token and without."""
+    """How many answers end at each position, with a stop token and without."""
     unfinished_answers: Counter[int] = field(default_factory=Counter)
-    """The same without the prompts, which may have a limit of their own."""
-    settled: bool = False
+    """The same without the prompts, which may have a separate limit."""
+    is_decided: bool = False
     documents: int = 0
     full: int = 0
-    """Of those, how many fill a limit that is known, and have no stop token at their end."""
+    """How many of those documents fill a known limit, and do not end in a stop token."""
 
 
-RULE = Rule(__name__, __doc__, "warning", "error", state=Lengths, commands=("check",))
+RULE = Rule(
+    __name__,
+    __doc__,
+    "warning",
+    "error",
+    state=AnswerLengths,
+    otherwise="the trainer truncates no rows",
+    commands=("check",),
+)
 
 
-def judge(cut: Truncation, setup: Setup, lengths: Lengths) -> Findings:
+def judge(cut: Truncation, setup: Setup, lengths: AnswerLengths) -> Findings:
     share = cut.cut / cut.rows
-    is_real = share >= CUT_SHARE if cut.enough is not None else share >= PILED_SHARE and cut.cut >= FEWEST_CUT
-    lengths.settled |= is_real or cut.enough is not None
-    if not is_real:
+    if cut.enough is None:
+        is_common = share >= MIN_SHARE_AT_LIMIT and cut.cut >= MIN_TRUNCATED_ROWS
+    else:
+        is_common = share >= MIN_TRUNCATED_SHARE
+    lengths.is_decided |= is_common or cut.enough is not None
+    if not is_common:
         return
-    fix = "raise {}" if cut.enough is None else f"set {{}} to {cut.enough}, which keeps 99% of the answers whole"
     key = f"`{setup.framework.length_key}`" if setup.framework else cut.setting
-    lost = f"; {cut.lost:,} lose all of it, and teach no answer" if cut.lost else ""
+    fix = f"Raise {key}" if cut.enough is None else f"Set {key} to {cut.enough}, which keeps 99% of the answers whole"
+    lost = f", and {cut.lost:,} of them lose the whole answer" if cut.lost else ""
     yield RULE.finding(
-        "error" if cut.lost > LOST_SHARE * cut.rows else "warning",
-        f"{key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows ({share:.0%}){lost}",
-        fix=f"{fix.format(key)}, or remove the long rows",
+        "error" if cut.lost > MAX_LOST_SHARE * cut.rows else "warning",
+        f"Answers are truncated: {key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows "
+        f"({share:.0%}){lost}",
+        fix=f"{fix}, or remove the long rows",
         evidence={
             "share": share,
             "cut": cut.cut,
@@ -78,33 +98,36 @@ def judge(cut: Truncation, setup: Setup, lengths: Lengths) -> Findings:
     )
 
 
-def judge_at_limit(documents: Documents, setup: Setup, lengths: Lengths) -> Findings:
-    if lengths.settled or not (framework := setup.framework) or not (limit := framework.length_limit):
+def judge_at_limit(documents: Documents, setup: Setup, lengths: AnswerLengths) -> Findings:
+    if lengths.is_decided or not (framework := setup.framework) or not (limit := framework.length_limit):
         yield RULE.not_applicable("no framework sets a length limit")
         return
     stops, rows = list(stop_ids(setup)), list[int]()
-    for ids, answer, its_rows in documents.each:
+    for ids, answer, document_rows in documents.each:
         if not len(answer) or answer[0] > 1:  # Plain text has no answer to cut.
-            is_cut = limit - 1 <= len(ids) <= limit and not (
-                len(answer) and np.isin(ids[answer[-1] :][:3], stops).any()
-            )
-            is_cut = is_cut and not np.isin(ids[answer[-3:]], stops).any()
+            is_cut = limit - 1 <= len(ids) <= limit and not _ends_in_stop_token(ids, answer, stops)
             lengths.documents, lengths.full = lengths.documents + 1, lengths.full + is_cut
-            rows += its_rows if is_cut else ()
+            rows += document_rows if is_cut else ()
     cut, seen = lengths.full, lengths.documents
-    if seen >= FEWEST_ROWS and cut >= max(FEWEST_CUT, (CUT_SHARE if documents.are_the_last else PILED_SHARE) * seen):
-        lengths.settled = True
+    min_share = MIN_TRUNCATED_SHARE if documents.are_the_last else MIN_SHARE_AT_LIMIT
+    if seen >= MIN_ROWS and cut >= max(MIN_TRUNCATED_ROWS, min_share * seen):
+        lengths.is_decided = True
         yield RULE.warning(
-            f"{framework.length_key} {limit:,} cuts the answer in {cut} of the first {seen} rows, which lose their "
-            "ending and their stop token",
-            fix=f"raise `{framework.length_key}`, or remove the long rows",
+            f"Answers are truncated: {framework.length_key} {limit:,} cuts the answer in {cut} of the first {seen} "
+            "rows, which lose their ending and their stop token",
+            fix=f"Raise `{framework.length_key}`, or remove the long rows",
             rows=tuple(dict.fromkeys(rows)),
             evidence={"share": cut / seen, "cut": cut, "limit": limit, "key": framework.length_key},
         )
 
 
-def judge_cut_rows(supervision: Supervision, setup: Setup, lengths: Lengths) -> Findings:
-    if lengths.settled or (is_past_first_rows(supervision) and not (lengths.finished or lengths.unfinished)):
+def _ends_in_stop_token(ids: np.ndarray, answer: np.ndarray, stops: list[int]) -> bool:
+    """Among the last tokens of the answer, or right after it."""
+    return bool(len(answer) and np.isin([*ids[answer[-3:]], *ids[answer[-1] :][:3]], stops).any())
+
+
+def judge_cut_rows(supervision: Supervision, setup: Setup, lengths: AnswerLengths) -> Findings:
+    if lengths.is_decided or (is_past_first_rows(supervision) and not (lengths.finished or lengths.unfinished)):
         yield DONE
         return
     written = supervision.written(None) if supervision.kind in ("causal", "seq2seq") else None
@@ -113,25 +136,25 @@ def judge_cut_rows(supervision: Supervision, setup: Setup, lengths: Lengths) -> 
         return
     for row, (tokens, targets) in enumerate(zip(*written, strict=True)):
         start = 0 if supervision.kind == "seq2seq" else int(supervision.real[row].argmax())
-        if len(places := np.flatnonzero(targets)) and (supervision.kind == "seq2seq" or places[0] > start + 1):
-            ends = np.isin(tokens[places[-3:]], stops).any()
-            (lengths.finished if ends else lengths.unfinished)[int(places[-1]) + 1 - start] += 1
-            lengths.unfinished_answers.update([] if ends else [len(places)])
-    everything = lengths.finished + lengths.unfinished
-    if (rows := everything.total()) < READ_ROWS:
+        if len(positions := np.flatnonzero(targets)) and (supervision.kind == "seq2seq" or positions[0] > start + 1):
+            ends = np.isin(tokens[positions[-3:]], stops).any()
+            (lengths.finished if ends else lengths.unfinished)[int(positions[-1]) + 1 - start] += 1
+            lengths.unfinished_answers.update([] if ends else [len(positions)])
+    counts = lengths.finished + lengths.unfinished
+    if (rows := counts.total()) < READ_ROWS:
         return
-    lengths.settled, limit = True, max(everything)
+    lengths.is_decided, limit = True, max(counts)
     if lengths.finished and (lengths.unfinished.keys() == {limit} or len(lengths.unfinished_answers) == 1):
         limit = limit if lengths.unfinished.keys() == {limit} else max(lengths.unfinished_answers)
-        cut, loss = lengths.unfinished.total(), "and have lost the stop token that the others end in"
-    elif supervision.kind == "seq2seq" and not (limit % 8 and limit % 10) and len(everything) > 4:
-        near = sum(everything[limit - back] for back in range(1, 5))
-        cut, loss = everything[limit] * (everything[limit] > 2 * near), "and few come near that"
+        cut, detail = lengths.unfinished.total(), "and have lost the stop token that the others end in"
+    elif supervision.kind == "seq2seq" and not (limit % 8 and limit % 10) and len(counts) > 4:
+        near = sum(counts[limit - back] for back in range(1, 5))
+        cut, detail = counts[limit] * (counts[limit] > 2 * near), "and few are only slightly shorter"
     else:
         return
-    if cut >= PILED_SHARE * rows:
+    if cut >= MIN_SHARE_AT_LIMIT * rows:
         yield RULE.warning(
-            f"{cut} of {rows} answers are truncated: they end at exactly {limit:,} tokens, {loss}",
-            fix=f"raise the max_length of {limit:,} with which the rows are tokenized, or remove the long rows",
+            f"Answers are truncated: {cut} of {rows} end at exactly {limit:,} tokens, {detail}",
+            fix=f"Raise the max_length of {limit:,} with which the rows are tokenized, or remove the long rows",
             evidence={"share": cut / rows, "cut": cut, "limit": limit},
         )

@@ -1,15 +1,17 @@
-"""The data lacks a column that the run needs.
+"""The dataset lacks a column that the run needs.
 
-Why: the run dies with a bare KeyError, or its script falls back to the first column and trains on that.
+Why: the run fails with a bare KeyError, or its script falls back to the first column and trains on that. The finding
+lists the columns that exist, and suggests the closest one.
 
 Example:
-    Topic,Text      # "text" is wanted
+    Topic,Text      # the script needs "text"
 
 Fix:
     topic,text
 
-Quiet for: data that has any one of the forms that the trainer accepts, and for text in the first column under any
-name where the script falls back to that column.
+Quiet for: a dataset in any of the formats that the trainer accepts. `run_clm.py` and `run_mlm.py` fall back to the
+first column. That passes if it holds the most text in the first 20 rows, and no other column is `text` in a different
+case: `sentence,label` passes, while `Topic,Text` and `id,body` do not.
 
 Reports: https://github.com/huggingface/open-r1/issues/454, https://github.com/axolotl-ai-cloud/axolotl/issues/618
 """
@@ -22,23 +24,23 @@ from trainguard.core.wording import some
 
 RULE = Rule(__name__, __doc__, "error", commands=("check",))
 
-# Enough to recognise the dataset by, and still one line.
-MAX_COLUMNS, NAME_CHARS = 12, 40
+# Enough to recognize the dataset by, and still one line.
+MAX_COLUMNS, MAX_NAME_CHARS = 12, 40
 
 
 def judge(fact: AbsentColumns, setup: Setup) -> Findings:
     closest = max(fact.wanted, key=lambda names: sum(bool(_nearest(name, fact.present)) for name in names) / len(names))
     absent = [name for name in closest if name not in fact.present]
-    spare = tuple(name for name in fact.present if name not in closest)
-    renames = [f"{near!r} to {name!r}" for name in absent if (near := _nearest(name, spare))]
+    unused = tuple(name for name in fact.present if name not in closest)
+    renames = [f"{near!r} to {name!r}" for name in absent if (near := _nearest(name, unused))]
     wanted = " or ".join(" with ".join(map(repr, names)) for names in fact.wanted)
-    present = some([repr(name[:NAME_CHARS]) for name in fact.present], MAX_COLUMNS) or "no columns"
-    instead = f"; the run would take the first column, {fact.fallback[:NAME_CHARS]!r}" if fact.fallback else ""
-    fix = f"rename or add columns so that the data has {' and '.join(map(repr, absent))}"
+    present = some([repr(name[:MAX_NAME_CHARS]) for name in fact.present], MAX_COLUMNS) or "no columns"
+    instead = f". The run would train on the first column, {fact.fallback[:MAX_NAME_CHARS]!r}" if fact.fallback else ""
+    fix = f"Rename or add columns so that the dataset has {' and '.join(map(repr, absent))}"
     if len(renames) == len(absent):
-        fix = f"rename {' and '.join(renames)} in the data"
+        fix = f"Rename {' and '.join(renames)} in the dataset"
     yield RULE.error(
-        f"the column {wanted} is wanted, and the data has {present}{instead}",
+        f"Missing column: the run needs {wanted}, and the dataset has {present}{instead}",
         fix=f"{fix}, or set {fact.setting}" if fact.setting else fix,
         location=fact.location,
     )

@@ -1,34 +1,44 @@
-"""The trainer's own filter discards a real share of the rows.
+"""The trainer's filter drops at least 5% of the rows.
 
-Why: TRL drops a pair for a reward model if either side is longer than `max_length`, and other rows if no answer is left
-within it. Only a progress bar tells, and the run trains on the short rows alone.
+Why: TRL drops a pair for a reward model if either side is longer than `max_length`, and drops other rows if no answer
+token is within that length. Only a progress bar shows it, and the run trains on the short rows alone.
 
 Example:
     RewardConfig(max_length=512)   # most answers are longer
 
 Fix: raise `max_length`; the finding gives the value that keeps 99% of the rows.
 
-Quiet for: under a twentieth of the rows, packing, and a last short batch. Where `answers-truncated` has named the
-limit, this adds nothing. Live, it shows only while the data set still has the dropped rows in its table.
+Quiet for: packing, and an incomplete last batch. It is not reported after `answers-truncated` or `chat-role-unknown`,
+which name the cause. During training, it is detected only if the dataset's Arrow table still has the dropped rows.
 """
 
 from trainguard.checks.data.facts import DroppedRows
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning", suppressed_by=("answers-truncated", "chat-role-unknown"), commands=("check",))
+RULE = Rule(
+    __name__,
+    __doc__,
+    "warning",
+    otherwise="the trainer drops no rows",
+    suppressed_by=("answers-truncated", "chat-role-unknown"),
+    commands=("check",),
+)
 
-SHARE = 0.05
+MIN_DROPPED_SHARE = 0.05
 
 
 def judge(fact: DroppedRows, setup: Setup) -> Findings:
-    if not fact.dropped or (share := fact.dropped / fact.rows) < SHARE:
+    if not fact.dropped or (share := fact.dropped / fact.rows) < MIN_DROPPED_SHARE:
         return
-    cause, fix = "none of their tokens is in the loss", "see that each row has an answer which the template prints"
+    cause, fix = (
+        "none of their tokens is in the loss",
+        "Make sure that each row has an answer which the chat template renders",
+    )
     if 2 * fact.too_long >= fact.dropped:
         cause = f"they are too long for max_length {fact.limit:,}"
-        fix = f"set max_length to {fact.enough}, which keeps 99% of the rows" if fact.enough else "raise max_length"
+        fix = f"Set max_length to {fact.enough}, which keeps 99% of the rows" if fact.enough else "Raise max_length"
     yield RULE.warning(
-        f"the trainer drops {fact.dropped:,} of {fact.rows:,} rows ({share:.0%}), as {cause}",
+        f"The trainer drops {fact.dropped:,} of {fact.rows:,} rows ({share:.0%}), because {cause}",
         fix=fix,
         evidence={"rows": fact.rows, "dropped": fact.dropped, "limit": fact.limit, "source_rows": list(fact.examples)},
     )

@@ -23,18 +23,16 @@ class LaunchMonitor(Monitor):
 
 
 class ConsistencyMonitor(Monitor):
-    """Tells the ranks' vote how the run goes. If it is off on a rank, that rank abstains."""
+    """Passes the run's events to the `ConsistencyVote`. A rank on which it is off abstains."""
 
-    facts = (ConfigMismatch, DoubleSplit, Drift, SharedBatch)
-
-    def preflight(self) -> None:
-        self.reporter.leave_to_run("ranks are compared only in a live run", DoubleSplit, Drift, SharedBatch, Stall)
+    facts = (ConfigMismatch, DoubleSplit, Drift, SharedBatch, Stall)
+    live_only_facts = dict.fromkeys((DoubleSplit, Drift, SharedBatch, Stall), "ranks are compared only in a live run")
 
     def start(self) -> None:
         if (vote := self.run.consistency) is not None:
             vote.start(self.run)
         else:
-            self.reporter.not_applicable(_ONE_PROCESS, *self.facts, Stall)
+            self.reporter.not_applicable(_ONE_PROCESS, *self.facts)
         self._weights = vote and vote.invariants.get(SameWeights)
 
     def epoch(self) -> None:
@@ -55,7 +53,7 @@ class ConsistencyMonitor(Monitor):
 
 
 class CollectiveMonitor(Monitor):
-    """Watches the tensors that the user's code hands to collectives."""
+    """Watches the tensors that the user's code passes to collectives."""
 
     facts = (StridedBuffer,)
     live_only = "collectives are called only in a live run"
@@ -68,7 +66,7 @@ class CollectiveMonitor(Monitor):
             self.reporter.not_applicable(_ONE_PROCESS, StridedBuffer)
 
     def _emit_now(self, fact: Any) -> None:
-        """The other ranks may be inside the collective, so a fault is not voted on."""
+        """The other ranks may be inside the collective, so there is no vote before raising."""
         self.emit(fact)
         if isinstance(fact, StridedBuffer) and self.reporter.pending.fatal:
             self.run.sync.raise_without_sync()

@@ -1,1 +1,1 @@
-"""Data files as people save them: the run's own loader reads them, and what goes wrong is then explained."""
+"""Explains problems in data files, after the run's loader has read them or failed to."""

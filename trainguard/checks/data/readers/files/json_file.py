@@ -1,4 +1,4 @@
-"""Explains a JSON or JSON Lines file."""
+"""Finds problems in a JSON or JSON Lines file."""
 
 import ast
 import json
@@ -12,14 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.checks.data.facts import FileProblem
-from trainguard.checks.data.readers.files.lines import MAX_ARRAY_BYTES, MIB, Tally, open_bytes, open_text, problem_at
+from trainguard.checks.data.readers.files.lines import (
+    MAX_ARRAY_BYTES,
+    MIB,
+    LineCounter,
+    open_bytes,
+    open_text,
+    problem_at,
+)
 from trainguard.engine.bad_input import shortened
 
-_KINDS = {str: "a text", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
-_DUMPS = "write each row with json.dumps(row), one on a line"
+_KINDS = {str: "a string", int: "a number", float: "a number", bool: "true or false", list: "a list", dict: "an object"}
+_USE_JSON_DUMPS = "write each row with json.dumps(row), one per line"
 _NOT_SPACE = re.compile(r"\S")
-# The loader fixes the columns and their types from this much of the first file.
-_FIRST_CHUNK = 10 * MIB
+# The loader infers the columns and their types from this many bytes of the first file.
+_SCHEMA_BYTES = 10 * MIB
 _MAX_LITERAL_CHARS = 100_000
 
 Record = tuple[int, Any]
@@ -36,48 +43,52 @@ def why_unreadable(path: Path) -> FileProblem | None:
 
 
 def schema_mismatch(paths: list[Path]) -> FileProblem | None:
-    """Valid rows that do not fit one table: a key that comes late, or else one whose values change their kind."""
+    """Valid rows that do not share one schema: a key that first appears late, or else one whose type changes."""
     kinds: dict[str, str] = {}
     changed = None
     seen = 0
     for index, path in enumerate(paths):
         for line, row in objects(path):
-            is_late = index > 0 or seen > _FIRST_CHUNK
+            is_late = index > 0 or seen > _SCHEMA_BYTES
             seen += 0 if is_late else len(json.dumps(row))
             for key, value in row.items():
                 now, before = kind(value), kinds.get(key)
                 if is_late and (before is None or before == "null" != now):
-                    cause = f"line {line} brings the key {shortened(key)!r}, which the first rows lack or leave null"
-                    return problem_at(path, line, cause, "give every row the same keys, with values of the same kind")
+                    cause = f"line {line} adds the key {shortened(key)!r}, which the first rows lack or leave null"
+                    return problem_at(path, line, cause, "give every row the same keys, with values of the same type")
                 if before in (None, "null"):
                     kinds[key] = now
                 elif now not in (before, "null") and not changed:
                     cause = f"line {line} holds {now} in {shortened(key)!r}, where earlier rows hold {before}"
-                    changed = problem_at(path, line, cause, "give that key the same kind of value in every row")
+                    changed = problem_at(path, line, cause, "give that key the same type of value in every row")
     return changed
 
 
 def row_problems(path: Path, needed: Collection[str], limit: int | None = None) -> Iterator[FileProblem]:
-    """Rows in which a needed key is absent, null, or of another kind than in most."""
-    found: dict[tuple[str, str, str, str], Tally] = defaultdict(Tally)
-    kinds: dict[str, dict[str, Tally]] = {name: defaultdict(Tally) for name in needed}
+    """Rows in which a needed key is absent, null, or of another type than in most rows."""
+    found: dict[tuple[str, str, str, str], LineCounter] = defaultdict(LineCounter)
+    kinds: dict[str, dict[str, LineCounter]] = {name: defaultdict(LineCounter) for name in needed}
     for line, row in islice(objects(path), limit):
         for name in needed:
             if row.get(name) is None:
                 found[_gap(name, row, needed)].add(line)
             else:
                 kinds[name][kind(row[name])].add(line)
-    for name, tallies in kinds.items():
-        usual = max(tallies, key=lambda which: tallies[which].count, default=None)
-        for other in (other for other in tallies if other != usual):
+    for name, counters in kinds.items():
+        usual = max(counters, key=lambda which: counters[which].count, default=None)
+        for other in (other for other in counters if other != usual):
             what = f"{other} in {name!r}, where other rows hold {usual}"
-            fix = "put the value in double quotes" if (other, usual) == ("a number", "a text") else f"make it {usual}"
-            found["holds", "hold", what, f"{fix}, or delete the row"] = tallies[other]
+            fix = (
+                "put the value in double quotes"
+                if (other, usual) == ("a number", "a string")
+                else f"change the value to {usual}"
+            )
+            found["holds", "hold", what, f"{fix}, or delete the row"] = counters[other]
     yield from (lines.problem(path, *fault) for fault, lines in found.items())
 
 
 def may_hold_other_than_text(path: Path, name: str) -> bool:
-    """A quick search. Beyond its first chunk the loader turns such values into text, so its table cannot tell."""
+    """A quick search. Beyond its first chunk the loader turns such values into strings, so the dataset hides them."""
     pattern = re.compile(re.escape(json.dumps(name, ensure_ascii=False).encode()) + rb"\s*:\s*[-\d\[{tf]")
     with open_bytes(path) as file:
         while block := file.read(MIB) + file.readline(MIB):
@@ -91,7 +102,7 @@ def kind(value: Any) -> str:
 
 
 def literal(text: str) -> Any:
-    """What a Python literal stands for, or None."""
+    """The value of a Python literal, or None."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python warns of odd escapes in what it parses.
@@ -106,16 +117,16 @@ def _gap(name: str, row: dict[str, Any], needed: Collection[str]) -> tuple[str, 
         what = f"the key {others[near[0]]!r}, so {name!r} is None there"
         return "spells", "spell", what, f"spell it {name!r} in every row"
     what = f"null in {name!r}" if name in row else f"no key {name!r}, which becomes None"
-    return "has", "have", what, "fill it in, or delete the row"
+    return "has", "have", what, "fill in the value, or delete the row"
 
 
 def objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """A syntax error only ends them, since the loader's parsers accept a little more than Python's."""
+    """A syntax error only ends the iteration, because the loader's parsers accept a little more than Python's."""
     return ((line, row) for line, row in _records(path) if isinstance(row, dict))
 
 
 def _records(path: Path) -> Iterator[Record]:
-    """Each row with the line that it starts on. A syntax error comes last, as a `FileProblem` in a row's place."""
+    """Each row with the line that it starts on. A syntax error comes last, as a `FileProblem` instead of a row."""
     with open_text(path) as file:
         start = file.read(4096)
         file.seek(0)
@@ -162,7 +173,7 @@ def _document(path: Path, text: str) -> Iterator[Record]:
 
 
 def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool) -> FileProblem:
-    def at_line(cause: str, fix: str = _DUMPS) -> FileProblem:
+    def at_line(cause: str, fix: str = _USE_JSON_DUMPS) -> FileProblem:
         return problem_at(path, line, f"line {line} {cause}", fix)
 
     if not isinstance(error, json.JSONDecodeError):
@@ -174,23 +185,26 @@ def _syntax(path: Path, line: int, text: str, error: Exception, *, is_last: bool
     if is_last and (ends_early or breaks_in_text):
         return at_line("is cut off: the file ends inside a row", "copy the file again, or complete or delete that row")
     if after.startswith("\ufeff"):
-        return at_line("starts with a byte-order mark, as where files were joined", "delete that invisible character")
+        return at_line(
+            "starts with a byte-order mark, which happens when files are concatenated",
+            "delete that invisible character",
+        )
     if error.msg == "Extra data":
         if after.startswith(","):
             return at_line("has a comma after the row", "delete the comma at the end of each line")
         return at_line(f"has more after the end of the JSON, at {near}")
     if (after.startswith(("]", "}")) and before.rstrip().endswith(",")) or "trailing comma" in error.msg:
-        return at_line(f"has a comma too many, at {near}", "delete the comma before the closing bracket")
+        return at_line(f"has a trailing comma, at {near}", "delete the comma before the closing bracket")
     if "escape" in error.msg:
-        return at_line(f"has a lone backslash, at {near}", f"write it as \\\\, or {_DUMPS}")
+        return at_line(f"has a lone backslash, at {near}", f"write each backslash as \\\\, or {_USE_JSON_DUMPS}")
     if after.startswith(("//", "/*", "#", "```")):
-        return at_line("has a comment or a Markdown fence, which JSON does not allow", "delete it")
+        return at_line("has a comment or a Markdown fence, which JSON does not allow", "delete that line")
     if isinstance(literal(text), dict | list):
         return at_line("is Python, not JSON", "write each row with json.dumps(row), not str(row) or print(row)")
     if breaks_in_text:
-        return at_line("ends inside a text", "write a line break within a text as \\n, and close the quotes")
+        return at_line("ends inside a string", "write a line break within a string as \\n, and close the quotes")
     if error.msg.startswith("Invalid control"):
-        return at_line(f"has a raw tab or control character, at {near}", f"write a tab as \\t, or {_DUMPS}")
+        return at_line(f"has a raw tab or control character, at {near}", f"write a tab as \\t, or {_USE_JSON_DUMPS}")
     if error.msg.startswith("Expecting ',' d") and before.rstrip(" ").endswith('"') and not ends_early:
-        return at_line(f"has an unescaped quote or lacks a comma, at {near}", 'write a quote within a text as \\"')
+        return at_line(f"has an unescaped quote or lacks a comma, at {near}", 'write a quote within a string as \\"')
     return at_line(f"is not JSON ({error.msg.lower()}), at {near}")

@@ -1,4 +1,4 @@
-"""Reads a data file line by line, in bounded memory, and tells where it is not lines of UTF-8 text."""
+"""Reads a data file line by line, in bounded memory, and finds where it is not valid UTF-8 text."""
 
 import bz2
 import gzip
@@ -21,18 +21,18 @@ _FORMATS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".n
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _BLOCK = 1 << 16
 _EXPORT = "export the rows as CSV or JSON Lines in UTF-8"
-_SAVE_AS_UTF8 = "save it as UTF-8, not as UTF-16 or in a code page such as Windows-1252"
-_OTHER_FILES = {
+_SAVE_AS_UTF8 = "save the file as UTF-8, not as UTF-16 or in a code page such as Windows-1252"
+_MAGIC_BYTES = {
     b"PK\x03\x04": ("a workbook or a zip archive", _EXPORT),
     b"\xd0\xcf\x11\xe0": ("an Excel or Word document", _EXPORT),
-    b"{\\rtf": ("rich text", "save it as plain text in UTF-8"),
-    b"PAR1\x15": ("Parquet", "rename it to end in .parquet"),
-    b"version https://git-lfs": ("a Git LFS pointer", "fetch the data: git lfs pull"),
+    b"{\\rtf": ("rich text", "save the file as plain text in UTF-8"),
+    b"PAR1\x15": ("Parquet", "rename the file to end in .parquet"),
+    b"version https://git-lfs": ("a Git LFS pointer", "download the data with `git lfs pull`"),
 }
 
 
 def suffix(path: Path) -> str:
-    """The ending that says what is in the file, under any compression."""
+    """The file extension, without that of any compression."""
     return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
@@ -57,12 +57,12 @@ def problem_at(path: Path, line: int, cause: str, fix: str, fatal: bool = True) 
     return FileProblem(f"{path}:{line}", cause, fix, fatal)
 
 
-def other_file(path: Path) -> FileProblem | None:
-    """A file that is something else than its name says, as its first bytes show."""
+def wrong_format(path: Path) -> FileProblem | None:
+    """A file whose first bytes show another format than its extension."""
     start = head(path)
-    for magic, (name, fix) in _OTHER_FILES.items():
+    for magic, (name, fix) in _MAGIC_BYTES.items():
         if start.startswith(magic):
-            return problem_at(path, 1, f"the file is {name}, not what its name says", fix)
+            return problem_at(path, 1, f"the file is {name}, which does not match its extension", fix)
     if b"\0" in start[:2]:
         return problem_at(path, 1, f"the file starts with {start[:8]!r}, which is not UTF-8 text", _SAVE_AS_UTF8)
     return None
@@ -78,7 +78,7 @@ def not_utf8(path: Path) -> FileProblem | None:
             except UnicodeDecodeError as error:
                 near = error.object[max(0, error.start - 20) : error.start + 20].strip()
                 is_cut = error.reason == "unexpected end of data"
-                fix = "copy it again if it is cut off, or else save it as UTF-8" if is_cut else _SAVE_AS_UTF8
+                fix = "copy the file again if it is cut off, or else save it as UTF-8" if is_cut else _SAVE_AS_UTF8
                 return problem_at(path, number, f"the file is not UTF-8 at line {number}: {near!r}", fix)
     return None
 
@@ -105,7 +105,7 @@ def _line_at(path: Path, offset: int) -> int:
         return 1 + sum(file.read(min(MIB, offset - done)).count(b"\n") for done in range(0, offset, MIB))
 
 
-class Tally:
+class LineCounter:
     """Counts lines, and remembers the first few."""
 
     def __init__(self) -> None:
@@ -117,9 +117,9 @@ class Tally:
         if len(self.first) < 5:
             self.first.append(line)
 
-    def problem(self, path: Path, of_one: str, of_many: str, what: str, fix: str, fatal: bool = True) -> FileProblem:
-        """`of_one` and `of_many` are the two forms of the verb that comes before `what`."""
+    def problem(self, path: Path, singular: str, plural: str, what: str, fix: str, fatal: bool = True) -> FileProblem:
+        """`singular` and `plural` are the two forms of the verb that comes before `what`."""
         more = [f"{self.count - len(self.first):,} more"] if self.count > len(self.first) else []
         *others, last = [*map(str, self.first), *more]
-        subject = f"lines {', '.join(others)} and {last} {of_many}" if others else f"line {last} {of_one}"
+        subject = f"lines {', '.join(others)} and {last} {plural}" if others else f"line {last} {singular}"
         return problem_at(path, self.first[0], f"{subject} {what}", fix, fatal)

@@ -1,4 +1,4 @@
-"""Compares what the loader gave with what the run needs, and looks in the files for the reason of a difference."""
+"""Compares a loaded dataset with what the run needs, and searches its files for the cause of a difference."""
 
 import codecs
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from trainguard.checks.data.facts import AbsentColumns, FileProblem, Misread, SplitFiles, Unreadable
 from trainguard.checks.data.readers.files import csv_file, json_file
-from trainguard.checks.data.readers.files.lines import format_of, head, other_file
+from trainguard.checks.data.readers.files.lines import format_of, head, wrong_format
 from trainguard.checks.data.readers.files.loading import Files, diagnosing, split_name, stop
 from trainguard.engine.reporter import Reporter
 
@@ -33,8 +33,8 @@ def inspect_loaded(
 ) -> None:
     """Checks one loaded split.
 
-    `or_first` says that the run takes the first column where the wanted one is absent. `nullable` names wanted columns
-    that must be there, but whose values are not checked. `setting` is the config's key that names other columns.
+    With `or_first`, the run uses the first column if the wanted one is absent. `nullable` names wanted columns
+    that must be there, but whose values are not checked. `setting` is the config key that selects other columns.
     """
     if reporter is None:
         return
@@ -68,13 +68,19 @@ def inspect_loaded(
         stop(reporter, fatal, "data-file-misread")
     if needed is None:
         fallback = columns[0] if or_first and columns else None
-        reporter.emit(AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _top(paths), fallback, setting), label)
+        reporter.emit(
+            AbsentColumns(tuple(columns), tuple(map(tuple, wanted)), _first_line(paths), fallback, setting), label
+        )
         if reporter.has_error("column-missing") or not or_first:
-            stop(reporter, FileProblem(_top(paths), f"the {split} split lacks a needed column", ""), "column-missing")
+            stop(
+                reporter,
+                FileProblem(_first_line(paths), f"the {split} split lacks a needed column", ""),
+                "column-missing",
+            )
 
 
 def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tuple[str, ...]]) -> bool:
-    """It is, unless another column has the wanted name in other letters, or holds more text."""
+    """True unless another column has the wanted name in a different case, or holds more text."""
     names = {name for names in wanted for name in names}
     if any(column.strip().lower() in names for column in columns[1:]):
         return False
@@ -85,7 +91,7 @@ def _first_is_the_text(columns: list[str], rows: list[Row], wanted: Sequence[tup
 def _shape_problem(path: Path, names: list[str], *, check_header: bool) -> FileProblem | None:
     form = format_of(path)
     is_zip = form and head(path).startswith(b"PK")  # The loader unpacks these.
-    if form and not is_zip and (problem := other_file(path)):
+    if form and not is_zip and (problem := wrong_format(path)):
         return problem
     if form == "text" and head(path).startswith(codecs.BOM_UTF8):
         cause = "the byte-order mark is read as part of the first line's text"
@@ -98,13 +104,13 @@ def _wrapped(rows: list[Row], names: list[str], paths: list[Path]) -> Iterator[F
     for key, value in rows[0].items() if len(rows) <= len(paths) else ():
         if isinstance(value, list) and value and isinstance(value[0], dict) and set(names) & set(value[0]):
             cause = f"the rows are inside the key {key!r}, so the whole file is read as one row"
-            yield FileProblem(_top(paths), cause, f"save only the list that is under {key!r}")
+            yield FileProblem(_first_line(paths), cause, f"save only the list that is under {key!r}")
 
 
 def _value_problems(
     dataset: Any, rows: list[Row], needed: list[str], paths: list[Path], limit: int | None
 ) -> list[FileProblem]:
-    gaps = {name: row for name in needed if (row := _first_gap(dataset, rows, name, limit)) is not None}
+    nulls = {name: row for name in needed if (row := _first_null(dataset, rows, name, limit)) is not None}
     if limit:
         is_mixed = any(len({json_file.kind(row.get(name)) for row in rows}) > 1 for name in needed)
     else:
@@ -115,18 +121,20 @@ def _value_problems(
         if format_of(path) == "csv":
             problems += csv_file.row_problems(path, needed, limit)
         elif format_of(path) == "json" and (
-            gaps or is_mixed or (not limit and any(json_file.may_hold_other_than_text(path, name) for name in texts))
+            nulls or is_mixed or (not limit and any(json_file.may_hold_other_than_text(path, name) for name in texts))
         ):
             problems += json_file.row_problems(path, needed, limit)
     if any(problem.fatal for problem in problems):
         return problems
     where = str(paths[0]) if len(paths) == 1 else None
-    for name, row in gaps.items():
-        problems.append(FileProblem(where, f"row {row} has None in {name!r}", "fill it in, or filter such rows out"))
+    for name, row in nulls.items():
+        problems.append(
+            FileProblem(where, f"row {row} has None in {name!r}", "fill in the value, or filter such rows out")
+        )
     return problems + [problem for name in needed if (problem := _kind_problem(name, rows, paths))]
 
 
-def _first_gap(dataset: Any, rows: list[Row], name: str, limit: int | None) -> int | None:
+def _first_null(dataset: Any, rows: list[Row], name: str, limit: int | None) -> int | None:
     if limit:
         return next((index for index, row in enumerate(rows) if row.get(name) is None), None)
     column = dataset.with_format("arrow")[:][name]
@@ -136,12 +144,14 @@ def _first_gap(dataset: Any, rows: list[Row], name: str, limit: int | None) -> i
 def _kind_problem(name: str, rows: list[Row], paths: list[Path]) -> FileProblem | None:
     values = [row[name] for row in rows if row.get(name) is not None]
     if values and name == "text" and not any(isinstance(value, str) for value in values):
-        cause = f"{name!r} holds {json_file.kind(values[0])}, not a text"
-        return FileProblem(_top(paths), cause, 'save the data as JSON Lines with one text in each row: {"text": "..."}')
+        cause = f"{name!r} holds {json_file.kind(values[0])}, not a string"
+        return FileProblem(
+            _first_line(paths), cause, 'save the data as JSON Lines with one string in each row: {"text": "..."}'
+        )
     if values and name != "text" and all(map(_is_encoded_chat, values)):
         cause = f"{name!r} holds a string, not a list: the messages are JSON-encoded twice, or were saved as text"
         fix = "save JSON Lines, calling json.dumps on the whole row and not on the messages"
-        return FileProblem(_top(paths), cause, fix)
+        return FileProblem(_first_line(paths), cause, fix)
     return None
 
 
@@ -159,5 +169,5 @@ def _is_turn(turn: Any) -> bool:
     return isinstance(turn, dict) and ({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn))
 
 
-def _top(paths: list[Path]) -> str | None:
+def _first_line(paths: list[Path]) -> str | None:
     return next((f"{path}:1" if format_of(path) else str(path) for path in paths), None)

@@ -1,4 +1,4 @@
-"""Finds the local files that the run's own call of its loader reads, and explains from them why the call failed."""
+"""Finds the local files that a `load_dataset` call reads, and searches them for the reason why it failed."""
 
 import lzma
 import zlib
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from trainguard.checks.data.facts import FileProblem, Unreadable
 from trainguard.checks.data.readers.files import csv_file, json_file
-from trainguard.checks.data.readers.files.lines import format_of, not_utf8, other_file, refuse_long_lines
+from trainguard.checks.data.readers.files.lines import format_of, not_utf8, refuse_long_lines, wrong_format
 from trainguard.compat.datasets_ import means_no_rows
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, cause
 from trainguard.engine.reporter import Reporter
@@ -35,7 +35,7 @@ def local_files(dataset_name: str | None, data_files: Any) -> Files:
     try:
         patterns = sanitize_patterns(data_files) if data_files else get_data_patterns(str(base))
     except (OSError, ValueError, TypeError, KeyError):
-        return {}  # The loader says what is wrong with them.
+        return {}  # The loader reports what is wrong with them.
     files: Files = {}
     for split, names in patterns.items():
         for name in (str(name) for name in names if "://" not in str(name)):
@@ -47,7 +47,7 @@ def local_files(dataset_name: str | None, data_files: Any) -> Files:
 
 
 def _has_card_with_files(folder: Path) -> bool:
-    """A dataset card can assign files to splits in any way, so their names then say nothing."""
+    """A dataset card can assign files to splits in any way, so the file names do not show the split."""
     card = folder / "README.md"
     if not card.is_file():
         return False
@@ -63,7 +63,7 @@ def diagnosing(reporter: Reporter | None, files: Files) -> Iterator[None]:
         yield
         return
     for path in (path for paths in files.values() for path in paths if format_of(path)):
-        with suppress(*_READ_ERRORS):  # The loader meets them next.
+        with suppress(*_READ_ERRORS):  # The loader raises these again.
             refuse_long_lines(path)
     try:
         yield
@@ -81,7 +81,7 @@ def diagnosing(reporter: Reporter | None, files: Files) -> Iterator[None]:
 
 
 def stop(reporter: Reporter, problem: FileProblem, rule: str) -> NoReturn:
-    """Where the rule is switched off or softened, the cause is still given: the job stays unchecked."""
+    """If the rule is ignored or downgraded, the cause is still reported, because the job cannot be checked."""
     raise (Reported if reporter.has_error(rule) else BadInput)("data", problem.cause, problem.location)
 
 
@@ -94,16 +94,18 @@ def _explain(path: Path) -> FileProblem | None:
     if form is None:
         return None
     try:
-        problem = other_file(path) or not_utf8(path)
+        problem = wrong_format(path) or not_utf8(path)
         if problem or form == "text":
             return problem
         return csv_file.why_unreadable(path) if form == "csv" else json_file.why_unreadable(path)
     except _READ_ERRORS as error:
-        return FileProblem(str(path), cause(error), "check that the file is whole, and that you may read it")
+        return FileProblem(
+            str(path), cause(error), "check that the file is complete, and that you have permission to read it"
+        )
 
 
 def _mismatch(files: Files) -> list[tuple[str, FileProblem]]:
-    """Files that are valid one by one, and do not make one table."""
+    """Files that are each valid, but do not share one schema."""
     splits = {path: split for split, paths in files.items() for path in paths}
     problem = json_file.schema_mismatch([path for path in splits if format_of(path) == "json"])
     problem = problem or csv_file.schema_mismatch([path for path in splits if format_of(path) == "csv"])
@@ -120,5 +122,5 @@ def _unexplained(files: Files, error: Exception) -> tuple[str, FileProblem]:
     if type(error) in (FileNotFoundError, ValueError, TypeError, ImportError, MemoryError):
         raise error  # About the call or this machine, such as an unknown split. The parsers raise their own types.
     is_only = sum(map(len, files.values())) == 1
-    fix = "check that each file is whole, and that all rows have the same columns and types"
+    fix = "check that each file is complete, and that all rows have the same columns and types"
     return split, FileProblem(str(paths[0] if is_only else paths[0].parent), cause(error), fix)

@@ -15,16 +15,18 @@ from trainguard.core.settings import resolve
 from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.engine.reporter import Reporter
 
+RULES = ("data-file-unreadable", "data-file-misread", "column-missing")
 TEXTS = ["Tea is at four.", "The café is shut.", "Bring a coat."]
 CSV = "text,topic\n" + "".join(f"{text},news\n" for text in TEXTS)
 ROWS = [{"text": text} for text in TEXTS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+MISREAD_START = "The data is not read as intended"
 WANTED = [("text",), ("messages",), ("prompt", "completion")]
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
+def in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -51,11 +53,13 @@ def check(names, *, or_first=False, reporter=None, **options):
     except Reported:
         assert reporter.report.verdict == "fail"
     assert reporter.report.skipped == []
+    assert reporter.report.findings or set(RULES) <= set(reporter.report.checked)
     return reporter.report.findings
 
 
-def cases(table):
-    return pytest.mark.parametrize("name", table)
+def cases(table, quick=None):
+    marked = [pytest.param(name, marks=pytest.mark.quick) if name == quick else name for name in table]
+    return pytest.mark.parametrize("name", marked)
 
 
 ORDINARY = {
@@ -75,7 +79,7 @@ ORDINARY = {
 }
 
 
-@cases(ORDINARY)
+@cases(ORDINARY, quick="clean.jsonl")
 def test_ordinary_files_pass_with_the_same_rows(name):
     assert list(load(write(name, ORDINARY[name]))["text"]) == TEXTS
     assert check(name) == []
@@ -85,11 +89,11 @@ UNREADABLE = {
     "western.csv": (CSV.encode("cp1252"), 3, "not UTF-8 at line 3"),
     "western-cr.csv": (CSV.replace("\n", "\r").encode("cp1252"), 3, "not UTF-8 at line 3"),
     "western.txt": ("\n".join(TEXTS).encode("cp1252"), 2, "caf\\xe9"),
-    "cyrillic.txt": ("Привет, мир".encode("cp1251"), 1, "save it as UTF-8"),
+    "cyrillic.txt": ("Привет, мир".encode("cp1251"), 1, "Save the file as UTF-8"),
     "joined.txt": ("café\n".encode() + "café\n".encode("cp1252"), 2, "not UTF-8 at line 2"),
     "cut.txt": ("Tea\ncafé".encode()[:-1], 2, "cut off"),
-    "wide.jsonl": (JSONL.encode("utf-16"), 1, "save it as UTF-8"),
-    "wider.csv": (CSV.encode("utf-32"), 1, "save it as UTF-8"),
+    "wide.jsonl": (JSONL.encode("utf-16"), 1, "Save the file as UTF-8"),
+    "wider.csv": (CSV.encode("utf-32"), 1, "Save the file as UTF-8"),
     "comma.csv": (CSV.replace("Bring", "Well, bring"), 4, "3 fields"),
     "open-quote.csv": (CSV.replace("The", '"The'), 3, "never closed"),
     "cut.csv": (CSV + '"And a h', 5, "cut off"),
@@ -101,7 +105,7 @@ UNREADABLE = {
     "python.jsonl": ("".join(f"{row}\n" for row in ROWS), 1, "Python, not JSON"),
     "cut.jsonl": (JSONL[:-6], 3, "cut off"),
     "commas.jsonl": (JSONL.replace("}", "},"), 1, "comma after the row"),
-    "break.jsonl": (JSONL.replace("is shut", "is\nshut"), 2, "ends inside a text"),
+    "break.jsonl": (JSONL.replace("is shut", "is\nshut"), 2, "ends inside a string"),
     "backslash.jsonl": (JSONL.replace("coat", "C:\\coat"), 3, "lone backslash"),
     "pointer.jsonl": ("version https://git-lfs.github.com/spec/v1\n", 1, "git lfs pull"),
     "cut.json": (json.dumps(ROWS, indent=1)[:-9], 9, "cut off"),
@@ -109,7 +113,7 @@ UNREADABLE = {
 }
 
 
-@cases(UNREADABLE)
+@cases(UNREADABLE, quick="quote.jsonl")
 def test_unreadable(name):
     content, line, words = UNREADABLE[name]
     with pytest.raises((datasets.exceptions.DatasetsError, ValueError)):
@@ -148,7 +152,7 @@ DOUBTFUL = {
 
 
 @pytest.mark.parametrize("or_first", [False, True])
-@cases(MISREAD | DOUBTFUL)
+@cases(MISREAD | DOUBTFUL, quick="key.jsonl")
 def test_misread(name, or_first):
     content, line, words = (MISREAD | DOUBTFUL)[name]
     assert [row.get("text") for row in load(write(name, content))] != TEXTS
@@ -167,7 +171,7 @@ def test_a_stream_is_explained_too(name):
 
 
 @pytest.mark.parametrize("options", [{}, {"chunksize": 40}], ids=["first chunk", "later chunk"])
-def test_a_number_among_texts(options):
+def test_a_number_among_strings(options):
     [finding] = check(write("a.jsonl", JSONL + '{"text": 42}\n'), **options)
     assert finding.location == "a.jsonl:4"
     assert "holds a number" in finding.message
@@ -187,7 +191,7 @@ def test_the_command_in_the_fix_works():
         (("a.jsonl", JSONL), ("b.jsonl", JSONL + '{"text": "a", "id": 1}'), "b.jsonl:4"),
     ],
 )
-def test_files_that_make_no_one_table(first, second, location):
+def test_files_that_do_not_share_a_schema(first, second, location):
     [finding] = check([write(*first), write(*second)])
     assert (finding.rule, finding.location) == ("data-file-unreadable", location)
 
@@ -210,10 +214,10 @@ def test_training_and_test_files_merged(names, merged):
 @pytest.mark.parametrize(
     ("header", "or_first", "fix"),
     [
-        ("Topic,Text", True, "rename 'Text' to 'text'"),
-        ("topic, text", False, "rename ' text' to 'text'"),
+        pytest.param("Topic,Text", True, "Rename 'Text' to 'text'", marks=pytest.mark.quick),
+        ("topic, text", False, "Rename ' text' to 'text'"),
         ("topic,body", True, "has 'text'"),
-        ("prompt,completions", False, "rename 'completions' to 'completion'"),
+        ("prompt,completions", False, "Rename 'completions' to 'completion'"),
     ],
 )
 def test_column_missing(header, or_first, fix):
@@ -240,7 +244,9 @@ def test_data_without_files_is_judged_by_the_rows_that_it_has():
     assert reporter.report.findings == []
     with pytest.raises(Reported):
         inspect_loaded(reporter, rows, {}, "test", WANTED)
-    assert [(f.split, f.message) for f in reporter.report.findings] == [("eval", "row 2 has None in 'text'")]
+    assert [(f.split, f.message) for f in reporter.report.findings] == [
+        ("eval", f"{MISREAD_START}: row 2 has None in 'text'")
+    ]
 
 
 def test_an_ignored_rule_still_says_why_nothing_was_checked():
@@ -298,8 +304,8 @@ def test_a_line_of_a_gigabyte_is_refused_under_a_cap_on_memory():
     for name, start in starts.items():
         with Path(write(name, start)).open("ab") as file:
             file.truncate(2**30)
-    said = subprocess.run([sys.executable, "-c", CAPPED, *starts], capture_output=True, text=True, check=True).stdout
-    assert [line.partition(" MiB")[0] for line in said.splitlines()] == [
+    output = subprocess.run([sys.executable, "-c", CAPPED, *starts], capture_output=True, text=True, check=True).stdout
+    assert [line.partition(" MiB")[0] for line in output.splitlines()] == [
         f"{where}: the line is longer than the limit of {limit}"
         for where, limit in [("a.jsonl:1", 64), ("a.csv:2", 64), ("a.json:1", 512)]
     ]
