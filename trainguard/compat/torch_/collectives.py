@@ -94,8 +94,8 @@ def replace_collectives(instead: Callable[[str], Any]) -> None:
 
 def wrap_collectives(patcher: Patcher, around: Callable[..., Any]) -> None:
     """Route each collective of every process group through `around(name, original, group, ...)`."""
-    for method, collective in METHODS.items():
-        patcher.wrap(dist.ProcessGroup, method, partial(around, collective))
+    for method in METHODS:
+        patcher.wrap(dist.ProcessGroup, method, partial(around, METHODS[method]))
 
 
 def is_front_end(frame: FrameType) -> bool:
