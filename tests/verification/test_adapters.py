@@ -85,7 +85,7 @@ def test_a_wrong_merge_that_the_outputs_in_16_bits_do_not_show(finished, saved, 
 
 
 def test_a_merge_is_compared_where_no_outputs_were_recorded(tmp_path, monkeypatch):
-    monkeypatch.setattr("trainguard.records.passes.LARGEST_ON_HOST", 0)
+    monkeypatch.setattr("trainguard.records.passes.MAX_PARAMETERS_ON_CPU", 0)
     for name, dora in (("lora", False), ("dora", True)):
         net = runs.base(tmp_path / "base", net=kit.model("gpt2"))
         runs.trained(name, runs.lora(net, use_dora=dora, fan_in_fan_out=True))

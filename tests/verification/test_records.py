@@ -142,8 +142,8 @@ def test_a_loop_of_ones_own(tmp_path):
 
 
 def test_short_epochs_are_recorded_without_a_dry_run_each(tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "MOST_PAUSES", 5)
-    monkeypatch.setattr(monitor, "_SPACING", 10**6)
+    monkeypatch.setattr(record, "MAX_STEP_RECORDS", 5)
+    monkeypatch.setattr(monitor, "_INTERVAL_PER_COST", 10**6)
     passes = mock.create_autospec(OutputRecorder.record, side_effect=OutputRecorder.record)
     monkeypatch.setattr(OutputRecorder, "record", passes)
     accelerator, net = Accelerator(cpu=True, project_dir="out"), kit.model().train()

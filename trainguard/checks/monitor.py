@@ -27,6 +27,8 @@ class Run(TrainingObjects):
     """Whether the real pass can be hooked. It cannot in preflight, when compiled, or under `nn.DataParallel`."""
     readings: dict[type, Any] = field(default_factory=dict)
     """What each monitor's `read_weights` has returned before a check forked."""
+    evaluation_fails: bool = False
+    """Whether the dry run of the first evaluation has failed, so that `compute_metrics` would not be reached."""
     interrupted: bool = False
     """Whether an exception has ended a hand-written loop's latest pass over its loader."""
 

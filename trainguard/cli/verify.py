@@ -38,12 +38,14 @@ def command(
     ignore: IgnoreOption = None,
     strict: StrictOption = False,
     verbose: VerboseOption = False,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model's custom code.")
+    ] = False,
     allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Load weights from .bin files.")] = False,
 ) -> None:
     """Load a saved model as its next user would, and compare it with the one that was trained.
 
-    Exits 0 on a pass, 1 on any error, and 2 where the folder could not be examined, or compared with its run.
+    Exits 0 on a pass, 1 on any error, and 2 if the folder could not be examined or compared with its run.
     """
     report, has_more_to_say = Report(), True
     try:

@@ -206,7 +206,8 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(SET, "peft.utils.other", "modules_to_save original_module token_adapter", _ADAPTERS, "peft"),
     *_each(SET, "peft.tuners.trainable_tokens.layer", "trainable_tokens_delta", "new-tokens-frozen", "peft"),
     *_each(SET, "peft.tuners.lora.layer", "lora_B", "adapter-not-loaded", "peft"),
-    *_each(SET, "peft.tuners.tuners_utils", "_active_adapter _disable_adapters merged_adapters", _RECORD, "peft"),
+    *_each(SET, "peft.tuners.tuners_utils", "_disable_adapters merged_adapters", _RECORD, "peft"),
+    *_each(READ, "peft.peft_model:PeftModel", "active_adapters", _RECORD, "peft"),
     *_each(SET, "peft.tuners.lora.layer", "lora_A lora_variant fan_in_fan_out", _RECORD, "peft"),
     *_each(SET, "peft.config", "_peft_version_missing", "adapter-not-loaded", "peft", since="0.22"),
     # accelerate and datasets

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainguard.core.findings import Report
 from trainguard.engine import run_folder
+from trainguard.engine.atomic_file import write_atomically
 from trainguard.engine.errors import InternalError, internal_error
 from trainguard.engine.log import logger
 from trainguard.engine.parts import Kind, Part, joined, parse_part, part_json
@@ -59,9 +60,9 @@ class ReportFiles:
             return self._failure
         try:
             own = replace(self._part, report=report)
-            _write_atomically(folder / PARTS / f"{own.name}.json", part_json(own))
+            write_atomically(folder / PARTS / f"{own.name}.json", part_json(own))
             self.whole = joined(sorted([*_parts(folder, but=own.name), own], key=lambda part: part.name), report)
-            _write_atomically(folder / JSON, report_json(self.whole))
+            write_atomically(folder / JSON, report_json(self.whole))
             if page is not None:
                 with suppress(PermissionError):  # A reader has it open, on Windows.
                     (folder / PAGE).unlink(missing_ok=True)
@@ -71,7 +72,7 @@ class ReportFiles:
             return internal_error("report", error)
         try:
             if page and not self._page_failed:
-                _write_atomically(folder / PAGE, report_html(self.whole))
+                write_atomically(folder / PAGE, report_html(self.whole))
         except Exception as error:
             logger.warning("trainguard could not write %s: %s", folder / PAGE, describe(error))
             self._page_failed = True
@@ -98,7 +99,7 @@ class ReportFiles:
         with suppress(OSError):
             (folder / PARTS / f"{self._part.name}.json").unlink()
             if rest := _parts(folder):
-                _write_atomically(folder / JSON, report_json(joined(rest, rest[-1].report)))
+                write_atomically(folder / JSON, report_json(joined(rest, rest[-1].report)))
                 (folder / PAGE).unlink(missing_ok=True)
                 (folder / PARTS / f"{rest[-1].name}.html").rename(folder / PAGE)
 
@@ -121,18 +122,3 @@ def _written(checkpoint: Path | None) -> float | None:
 
 def _unwritable(place: Path | str, error: OSError) -> InternalError:
     return InternalError("report", f"{place} cannot be written: {error.strerror or error}")
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        try:
-            draft.replace(path)
-        except PermissionError:  # Windows replaces no file that a reader or a virus scanner has open.
-            if not path.is_file():
-                raise
-            shutil.copyfile(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

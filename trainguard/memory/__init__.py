@@ -1,1 +1,1 @@
-"""Counts the memory that a job would take, by running one optimizer step of its trainer on tensors that hold none."""
+"""Estimates a job's memory by running one optimizer step of its trainer on tensors that have no storage."""

@@ -1,8 +1,8 @@
-"""Tensors with shapes and no values, and the mode that runs operators on them and enters each result in a ledger.
+"""Tensors with shapes and no values, and the mode that runs operators on them and records each result in a ledger.
 
-torch's own fake tensors take several times as long for an operator, and refuse to give a number for a loss. Here the
+torch's fake tensors take several times as long per operator, and cannot return a number for a loss. Here the
 shapes of a result come from the meta device once, and then from a cache, as the layers of a model repeat themselves.
-Ids and masks keep their values, since a model chooses its way by them. This is only for a dry run.
+Ids and masks keep their values, since a model branches on them. This is only for a dry run.
 """
 
 import sys
@@ -17,7 +17,7 @@ from trainguard.compat.torch_.tensors import TorchDispatchMode, tree_map_only, w
 from trainguard.memory.ledger import Block, Ledger
 
 aten = torch.ops.aten
-_REAL_FLOATS, _REAL_INTEGERS = 1 << 16, 1 << 20
+_MAX_REAL_FLOATS, _MAX_REAL_INTEGERS = 1 << 16, 1 << 20
 
 
 class Counted(Tensor):
@@ -33,7 +33,7 @@ class Counted(Tensor):
         return torch.ones(self.shape, dtype=self.dtype).tolist()
 
     def data_ptr(self) -> int:
-        raise RuntimeError("a kernel of its own asks for a tensor's memory")
+        raise RuntimeError("a custom kernel needs a tensor's real memory")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"tensor(shape={tuple(self.shape)})"
@@ -44,7 +44,7 @@ class _Result(NamedTuple):
     """Shape, strides and dtype."""
     size: int
     viewed: int | None
-    """The place among the tensor arguments of the one whose memory it shares."""
+    """The index of the tensor argument whose memory it shares."""
 
 
 def counted(layout_key: tuple[Any, ...], block: Block) -> Counted:
@@ -54,14 +54,14 @@ def counted(layout_key: tuple[Any, ...], block: Block) -> Counted:
 
 
 def empty(shape: Any, dtype: torch.dtype, size: int | None = None) -> Counted:
-    """`size` is what it takes, where that is not what its shape and dtype say."""
+    """`size` overrides the number of bytes that the shape and dtype imply."""
     strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
     size = prod(shape) * dtype.itemsize if size is None else size
     return counted((tuple(shape), strides, dtype), Counting.current.ledger.allocate(size))
 
 
-def beside(tensor: Tensor) -> None:
-    """The next blocks are on its device."""
+def allocate_next_to(tensor: Tensor) -> None:
+    """Allocates the next blocks on this tensor's device."""
     if (ledger := Counting.current.ledger).is_spread and type(tensor) is Counted:
         ledger.device = max(ledger.devices[tensor.block.number], 0)
 
@@ -76,7 +76,7 @@ class Counting(TorchDispatchMode):
     def __init__(self, ledger: Ledger, largest_input: int) -> None:
         super().__init__()
         Counting.current, self.ledger = self, ledger
-        self._most_integers = max(_REAL_INTEGERS, 2 * largest_input)
+        self._max_real_integers = max(_MAX_REAL_INTEGERS, 2 * largest_input)
         self._results: dict[Any, Any] = {}
         self._writes: dict[Any, bool] = {}
 
@@ -101,7 +101,7 @@ class Counting(TorchDispatchMode):
         if has_values:
             return self._with_values(key, func, args, kwargs, tensors)
         if self.ledger.is_spread:
-            beside(next(each for each in tensors if type(each) is Counted))
+            allocate_next_to(next(each for each in tensors if type(each) is Counted))
         if (special := _SPECIAL.get(func)) is not None and (result := special(*args, **kwargs)) is not None:
             return result
         if (results := self._results.get(key)) is None:
@@ -116,7 +116,7 @@ class Counting(TorchDispatchMode):
             made = []
             for place, each in enumerate(results):
                 if place < len(tensors):  # A `foreach` operator takes tensors of several devices.
-                    beside(tensors[place])
+                    allocate_next_to(tensors[place])
                 made.append(self._make(each, tensors))
             return type(results)(made)
         return results
@@ -129,7 +129,7 @@ class Counting(TorchDispatchMode):
                 self._results[key] = None
         if type(results := self._results[key]) is _Result and results.viewed is None:
             shape, _, dtype = results.layout_key
-            if prod(shape) > (_REAL_FLOATS if dtype.is_floating_point else self._most_integers):
+            if prod(shape) > (_MAX_REAL_FLOATS if dtype.is_floating_point else self._max_real_integers):
                 return self._make(results, tensors)
         result = func(*args, **kwargs)
         for each in result if isinstance(result, tuple | list) else [result]:
@@ -216,9 +216,9 @@ def _index(tensor: Tensor, indices: list[Tensor | None]) -> Tensor | None:
 
 
 def _top(tensor: Tensor, k: int, dim: int = -1, *_: Any) -> tuple[Tensor, Tensor] | None:
-    """A router's choices are spread evenly, and have values, by which a model may loop over its experts."""
+    """A router's choices are spread evenly, and have values, because a model may use them to loop over its experts."""
     shape = (*tensor.shape[:-1], k)
-    if dim not in (-1, tensor.ndim - 1) or prod(shape) > _REAL_FLOATS:
+    if dim not in (-1, tensor.ndim - 1) or prod(shape) > _MAX_REAL_FLOATS:
         return None
     Counting.current.enter(choices := (torch.arange(prod(shape)) % tensor.shape[-1]).view(shape))
     return empty(shape, tensor.dtype), choices
@@ -246,7 +246,7 @@ def _sum_of_gradients(first: Tensor, second: Any, **_: Any) -> Tensor | None:
 
 
 def _ctc_loss(scores: Tensor, targets: Tensor, _: Tensor, lengths: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    """The meta device has none."""
+    """The meta device does not implement it."""
     frames, rows, _classes = scores.shape
     return empty((rows,), scores.dtype), empty((rows, frames, 2 * int(lengths.max()) + 1), scores.dtype)
 

@@ -1,4 +1,4 @@
-"""Holds a counted step against the devices, and finds the one that is fullest."""
+"""Compares a step's estimated memory with the devices, and finds the fullest one."""
 
 from dataclasses import dataclass
 
@@ -7,23 +7,24 @@ from trainguard.core.report_data import MemoryUse
 from trainguard.memory.gpus import GIB
 from trainguard.memory.sharding import Count, on_one_device
 
-CONTEXT, ALLOCATOR = 3 * GIB // 4, 0.1
-"""What CUDA takes for itself, and the share that the caching allocator reserves beyond what it has handed out."""
+CUDA_CONTEXT_BYTES = 3 * GIB // 4
+ALLOCATOR_OVERHEAD = 0.1
+"""The share that the caching allocator reserves beyond what is allocated."""
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Of one process. It has several GPUs only under a `device_map`."""
+    """The estimate for one process. It has several GPUs only under a `device_map`."""
 
     by_gpu: dict[int, Count]
     paged: int = 0
-    """The bytes of optimizer state in managed memory, which are in no count."""
+    """The bytes of optimizer state in managed memory, which `by_gpu` does not include."""
     offloaded: int = 0
     """The same for the weights that a `device_map` leaves on the CPU or on disk."""
     untrained: int = 0
     """Of those, the bytes that the job means to train."""
     cannot_offload: bool = False
-    """A `device_map` would offload what the job cannot do without, so that is counted on the last GPU."""
+    """A `device_map` would offload weights that the job needs on a GPU, so they are counted on the last GPU."""
     hub_layers: tuple[str, ...] = ()
     """The layers that get a kernel from the hub."""
 
@@ -40,7 +41,7 @@ class Fit:
 
 
 def usable(size: int) -> int:
-    return size - min(CONTEXT, size // 10)
+    return size - min(CUDA_CONTEXT_BYTES, size // 10)
 
 
 def fits(counts: Counts, deployment: Deployment) -> list[Fit]:
@@ -51,7 +52,7 @@ def fits(counts: Counts, deployment: Deployment) -> list[Fit]:
             size = min(deployment.gpus[: deployment.processes], default=0)
         else:
             size = deployment.gpus[gpu] if gpu < len(deployment.gpus) else max(deployment.gpus, default=0)
-        room = int(usable(size) / (1 + ALLOCATOR)) if deployment.on_gpu else size
+        room = int(usable(size) / (1 + ALLOCATOR_OVERHEAD)) if deployment.on_gpu else size
         return Fit(gpu, count, on_one_device(count, deployment), size, room)
 
     def fullness(each: Fit) -> tuple[bool, float]:

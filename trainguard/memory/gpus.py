@@ -13,16 +13,16 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def of_this_machine() -> dict[str, float]:
-    """In GiB, by the names that `CUDA_VISIBLE_DEVICES` takes. It does not start CUDA, which would spoil a fork."""
+    """In GiB, by the names that `CUDA_VISIBLE_DEVICES` takes. It does not start CUDA, as that breaks a later fork."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized() and (known := known_to_torch()):
         return known
-    sizes = {str(index): size for index, size in enumerate(_ask_the_driver())}
+    sizes = {str(index): size for index, size in enumerate(_query_nvidia_smi())}
     named = (name for name in _names(os.environ.get(_VISIBLE)) or () if not name.isdecimal())
-    return sizes | {name: size for name in named for size in _ask_the_driver(f"--id={name}")}
+    return sizes | {name: size for name in named for size in _query_nvidia_smi(f"--id={name}")}
 
 
 def known_to_torch() -> dict[str, float]:
-    """The same, for the visible ones. It starts CUDA."""
+    """Like `of_this_machine`, but only for the visible GPUs. It initializes CUDA."""
     import torch
 
     with suppress(RuntimeError, AssertionError):
@@ -36,7 +36,7 @@ def known_to_torch() -> dict[str, float]:
 def visible(machine: Mapping[str, float], given: float | None, variable: str | None = None) -> tuple[list[int], bool]:
     """The bytes of each GPU that the job sees, and whether their number is known.
 
-    `given` is the GiB of each, by `--gpu-memory`. `variable` is the job's own value of `CUDA_VISIBLE_DEVICES`.
+    `given` is the GiB of each, by `--gpu-memory`. `variable` is the job's value of `CUDA_VISIBLE_DEVICES`.
     """
     names = _names(os.environ.get(_VISIBLE) if variable is None else variable)
     if names is None:
@@ -54,7 +54,7 @@ def _names(variable: str | None) -> list[str] | None:
     return list(takewhile(lambda entry: entry.isdecimal() or entry.startswith(("GPU-", "MIG-")), entries))
 
 
-def _ask_the_driver(*options: str) -> list[float]:
+def _query_nvidia_smi(*options: str) -> list[float]:
     if program := shutil.which("nvidia-smi"):
         command = [program, "--query-gpu=memory.total", "--format=csv,noheader,nounits", *options]
         with suppress(OSError, ValueError, subprocess.SubprocessError):

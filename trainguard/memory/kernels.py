@@ -1,6 +1,5 @@
-"""Stand-ins for a GPU's kernels. They compute nothing, and allocate and keep what the real ones do."""
+"""Substitutes for GPU kernels. They compute nothing, but allocate and keep the same memory as the real ones."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -8,20 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from trainguard.compat import trl_chunked_loss
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_ import gpu_operators
 from trainguard.compat.transformers_ import placing
-from trainguard.memory.counting import beside, empty
+from trainguard.compat.transformers_.attention_backend import use_attention_function
+from trainguard.memory.counting import allocate_next_to, empty
 
 FUSED_HUB_LAYERS = ("RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU", "QuickGELU")
-_FUSED = "trainguard_fused"
-# CUDA's autocast runs these in float32, and the CPU's leaves them as they are.
-_IN_FLOAT32 = (
-    *((functional, name) for name in ("layer_norm", "group_norm", "softmax", "log_softmax", "softplus")),
-    *((torch, name) for name in ("softmax", "log_softmax", "pow")),
-    *((Tensor, name) for name in ("softmax", "log_softmax")),
-)
 
 
 class _Kernel(torch.autograd.Function):
@@ -29,7 +23,7 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, make: Callable[[], tuple[Tensor, ...]], scratch: int, *inputs: Tensor) -> Tensor:
-        beside(inputs[0])
+        allocate_next_to(inputs[0])
         output, *kept = make()
         ctx.save_for_backward(*kept)
         ctx.scratch, ctx.layouts = scratch, [(each.shape, each.dtype) for each in inputs]
@@ -37,8 +31,8 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors  # A checkpoint runs its layer again here.
-        beside(gradient)
+        saved = ctx.saved_tensors  # Gradient checkpointing reruns the layer here.
+        allocate_next_to(gradient)
         held = saved, empty((ctx.scratch,), torch.uint8)  # noqa: F841 (until the gradients exist)
         wanted = zip(ctx.layouts, ctx.needs_input_grad[2:], strict=True)
         return None, None, *(empty(*layout) if is_needed else None for layout, is_needed in wanted)
@@ -49,30 +43,10 @@ def _half(tensor: Tensor) -> Tensor:
 
 
 def use_gpu_operators(patcher: Patcher, *, triton: bool) -> None:
-    def in_float32(original: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        casts = torch.is_autocast_enabled("cpu") and isinstance(value, Tensor) and value.is_floating_point()
-        return original(value.float() if casts and kwargs.get("dtype") is None else value, *args, **kwargs)
-
-    def dropout(_: Any, tensor: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        return torch.native_dropout(tensor, p, True)[0] if training and p else tensor
-
-    for owner, name in _IN_FLOAT32:
-        patcher.set(owner, name, _function(in_float32, getattr(owner, name)))
-    patcher.wrap(functional, "dropout", dropout)
-    patcher.wrap(functional, "scaled_dot_product_attention", _sdpa)
-    if module := sys.modules.get("trl.kernels.chunked_logprob"):  # TRL's chunked loss does these in place there.
-        for name in ("_forward_tile", "_backward_tile", "_addmm_fp32") if triton else ("_addmm_fp32",):
-            patcher.wrap(module, name, lambda *_, **__: None)
-
-
-def shorten_chunked_loss() -> None:
-    """Each round of its loops allocates the same, so two of each will do."""
-    if module := sys.modules.get("trl.kernels.chunked_logprob"):
-        vars(module)["range"] = lambda *bounds: range(*bounds)[:2]
-
-
-def _function(around: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: around(original, *args, **kwargs)
+    gpu_operators.use_cuda_autocast_rules(patcher)
+    gpu_operators.use_fused_dropout(patcher)
+    gpu_operators.wrap_sdpa(patcher, _sdpa)
+    trl_chunked_loss.skip_in_place_kernels(patcher, triton=triton)
 
 
 def _sdpa(
@@ -80,7 +54,7 @@ def _sdpa(
 ) -> Tensor:
     """Flash or memory-efficient attention. The latter keeps a mask, which each call first makes additive."""
     query, key, value = map(_half, (query, key, value))
-    if query.dtype is torch.float32 and key.shape[1] != query.shape[1]:  # No fused kernel has groups in float32.
+    if query.dtype is torch.float32 and key.shape[1] != query.shape[1]:  # No fused kernel supports GQA in float32.
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
         return torch.softmax(query @ key.transpose(-1, -2), -1) @ value
     masks = [] if attn_mask is None else [attn_mask.to(query.dtype)]
@@ -88,7 +62,7 @@ def _sdpa(
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> Tensor:
-    """Of shape (rows, tokens, heads, width). The backward pass sums the query's gradient in float32."""
+    """Returns (batch, tokens, heads, head size). The backward pass sums the query's gradient in float32."""
     rows, heads, length, _ = query.shape
 
     def make() -> tuple[Tensor, ...]:
@@ -98,18 +72,13 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> Tensor
     return _Kernel.apply(make, 4 * query.numel(), query, key, value, *masks)
 
 
-def use_flash_attention(model: nn.Module) -> bool:
-    """It needs no square mask, and Transformers builds none for an attention function that it does not know."""
-    from transformers import AttentionInterface
+def use_flash_attention(model: nn.Module) -> None:
+    """Flash attention needs no square mask."""
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
         return _attend(*map(_half, (query, key, value))), None
 
-    AttentionInterface.register(_FUSED, attend)
-    parts = [part for part in model.modules() if getattr(part, "_supports_attention_backend", False)]
-    for part in parts:
-        part.config._attn_implementation_internal = _FUSED  # type: ignore[union-attr]
-    return bool(parts)
+    use_attention_function(model, attend)
 
 
 def quantise(layer: Any, shape: tuple[int, int], bits: int, *, double: bool) -> None:

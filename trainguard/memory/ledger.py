@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 HOST = -1
-"""In a device's place, for offloaded weights."""
+"""The device index of offloaded weights."""
 _GPU_BLOCK = 512
 
 
@@ -25,9 +25,9 @@ class Ledger:
         self.sizes: list[int] = []
         self.devices: list[int] = []
         self.device = 0
-        """Of the next block."""
+        """The device of the next block."""
         self.is_spread = False
-        """Whether any weight is on another device than the first."""
+        """Whether any weight is on a device other than the first."""
         self._events: list[int] = []
         """The number of a block for its allocation, and that number's complement for its release."""
         self._rounding = _GPU_BLOCK if on_gpu else 1

@@ -1,4 +1,4 @@
-"""The job's optimizer on counted weights. Its own `step` is run, unless that needs a kernel of its own."""
+"""The job's optimizer on counted weights. Its real `step` is run, unless that needs a custom kernel."""
 
 import re
 from collections import defaultdict
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from trainguard.compat.optimizers import innermost
 from trainguard.isolation.dry_run import Unavailable
-from trainguard.memory.counting import beside, empty
+from trainguard.memory.counting import allocate_next_to, empty
 
-_OWN_KERNELS = re.compile(r"[48]_?bit|32bit|bnb|paged|bitsandbytes|apex|ademamix")
+_CUSTOM_KERNELS = re.compile(r"[48]_?bit|32bit|bnb|paged|bitsandbytes|apex|ademamix")
 _STATES = {"lion": 1, "rmsprop": 1, "sgd": 1, "adagrad": 1, "ademamix": 3}
 _LESS_STATE = re.compile(r"galore.*8_?bit|layerwise|lomo|offload")
 """These keep fewer gradients or less state on the device than their parameters show."""
-_SMALLEST_PACKED, _SCALED_TOGETHER, _SMALLEST_PAGED = 4096, 256, 100_000
+_MIN_PACKED_ELEMENTS, _ELEMENTS_PER_SCALE, _MIN_PAGED_ELEMENTS = 4096, 256, 100_000
 
 
 class CountedOptimizer:
@@ -30,7 +30,7 @@ class CountedOptimizer:
         self._paged: dict[Tensor, int] = {}
         if _LESS_STATE.search(self._name):
             raise Unavailable(f"the state of the optimizer {self._name} is not counted")
-        if _OWN_KERNELS.search(self._name):
+        if _CUSTOM_KERNELS.search(self._name):
             trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
             self._bits = getattr(getattr(given, "args", None), "optim_bits", None)
             return
@@ -41,7 +41,7 @@ class CountedOptimizer:
         self._earlier_state, self._real.state = self._real.state, defaultdict(dict)
         for group in self._real.param_groups:
             if on_gpu and group.get("foreach", False) is None and not group.get("fused"):
-                group["foreach"] = True  # As torch chooses for CUDA. It needs a copy of a whole state.
+                group["foreach"] = True  # torch's default on CUDA. It needs a copy of a whole state.
 
     def step(self) -> None:
         if self._real is not None:
@@ -49,8 +49,8 @@ class CountedOptimizer:
             self._real.step()
         elif not self._packed:
             for each, size in self._packed_sizes():
-                self._paged[each] = size if self._is_paged and each.numel() >= _SMALLEST_PAGED else 0
-                beside(each)
+                self._paged[each] = size if self._is_paged and each.numel() >= _MIN_PAGED_ELEMENTS else 0
+                allocate_next_to(each)
                 self._packed[each] = {"packed": empty((size - self._paged[each],), torch.uint8)}
 
     @property
@@ -67,8 +67,8 @@ class CountedOptimizer:
         named = re.search(r"(\d+)_?bit", self._name)
         bits = int(named[1]) if named else self._bits or 32
         states = next((count for kind, count in _STATES.items() if kind in self._name), 2)
-        tables = {id(part.weight) for part in self._model.modules() if isinstance(part, nn.Embedding)}
+        embeddings = {id(part.weight) for part in self._model.modules() if isinstance(part, nn.Embedding)}
         for each in self._model.parameters():
-            is_packed = bits < 32 and each.numel() >= _SMALLEST_PACKED and id(each) not in tables
+            is_packed = bits < 32 and each.numel() >= _MIN_PACKED_ELEMENTS and id(each) not in embeddings
             if each.grad is not None:
-                yield each, int(states * each.numel() * (bits / 8 + 4 / _SCALED_TOGETHER if is_packed else 4))
+                yield each, int(states * each.numel() * (bits / 8 + 4 / _ELEMENTS_PER_SCALE if is_packed else 4))

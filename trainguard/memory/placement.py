@@ -19,20 +19,20 @@ from trainguard.memory.ledger import HOST
 from trainguard.probes.fake_weights import replace_tensors
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_BUFFER = 0.9
+_FILLED_SHARE = 0.9
 """Transformers fills this share of a single GPU, and of each under bitsandbytes."""
-_ANY_HOST = 1 << 50
+_UNLIMITED_BYTES = 1 << 50
 
 
 class Placement:
-    """Make it when the model's counted weights have their dtypes, and call `add_moves` when its kernels are in."""
+    """Create it once the model's counted weights have their dtypes, and call `add_moves` once its kernels are set."""
 
     def __init__(self, model: nn.Module, options: LoadOptions, deployment: Deployment) -> None:
         self._model, self._ledger = model, Counting.current.ledger
         self._base = model.get_submodule(options.prefix) if options.prefix else models.without_adapters(model)
         self._devices: dict[str, int] = {}
         self.cannot_offload = False
-        """The map would offload what the job cannot do without, so that is counted on the last GPU."""
+        """The map would offload weights that the job needs on a GPU, so they are counted on the last GPU."""
         self.untrained = 0
         """The bytes of offloaded weights that the job means to train."""
         if deployment.is_one_gpu_process:
@@ -66,15 +66,15 @@ class Placement:
         for key, size in dict(options.max_memory or {}).items():
             budgets[int(key) if str(key).isdecimal() else key] = convert_file_size_to_int(size)
         if not budgets and deployment.gpus and (deployment.knows_gpus or options.is_default):
-            share = _BUFFER if len(deployment.gpus) == 1 else 1
+            share = _FILLED_SHARE if len(deployment.gpus) == 1 else 1
             free = (max(usable(size) - held[index], 0) for index, size in enumerate(deployment.gpus))
-            budgets = {index: int(share * size) for index, size in enumerate(free)} | {"cpu": _ANY_HOST}
+            budgets = {index: int(share * size) for index, size in enumerate(free)} | {"cpu": _UNLIMITED_BYTES}
         if not any(isinstance(key, int) for key in budgets):
             return {}
-        return {key: int(size * (_BUFFER if deployment.bits else 1)) for key, size in budgets.items()}
+        return {key: int(size * (_FILLED_SHARE if deployment.bits else 1)) for key, size in budgets.items()}
 
     def _infer(self, strategy: str, budgets: dict[Any, int]) -> dict[str, Any]:
-        """On tensors of the weights' sizes. Adapters are added after loading, and take no part."""
+        """Uses meta tensors of the weights' sizes. Adapters are added after loading, so they do not count."""
         is_adapted, originals = any(adapter_configs(self._model)), {}
 
         def of_its_size(tensor: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ class Placement:
             replace_tensors(self._base, lambda tensor: originals[id(tensor)])
 
     def _parts(self) -> Iterator[tuple[nn.Module, int]]:
-        """Outer modules come first. An entry for a single tensor is passed over."""
+        """Outer modules come first. An entry for a single tensor is ignored."""
         modules = dict(self._base.named_modules(remove_duplicate=False))
         names = sorted(self._devices.keys() & modules.keys(), key=lambda name: (len(name), name))
         return ((modules[name], self._devices[name]) for name in names)
@@ -103,7 +103,7 @@ class Placement:
         return 0 if (block := block_of(tensor)) is None else self._ledger.sizes[block.number]
 
     def add_moves(self) -> None:
-        """As accelerate's hooks: inputs go to a module's GPU, and the model's outputs return to the first."""
+        """Like accelerate's hooks: inputs go to a module's GPU, and the model's outputs return to the first."""
         if set(self._devices.values()) <= {0}:
             return
         main = next((device for device in self._devices.values() if device != HOST), 0)

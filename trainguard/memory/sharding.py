@@ -1,4 +1,4 @@
-"""What one device holds of a step that was counted whole. This part is computed from the strategies' definitions."""
+"""Derives one device's share from the unsharded estimate, using the definitions of DDP, FSDP and ZeRO."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,11 @@ class Count:
 
     peak: int
     weights: int
-    """Of all models, as the pass reads them."""
+    """The weights of all models, in the dtype of the forward pass."""
     gradients: int
     optimizer: int
     passing: int
-    """The peak of all that is neither of those three."""
+    """The peak of everything else, which is mostly activations."""
     trained_elements: int
     stored_weights: int
     """In the dtype in which FSDP keeps them between passes."""

@@ -10,15 +10,16 @@ from accelerate.utils import convert_outputs_to_fp32
 from torch import Tensor, nn
 
 from trainguard.checks.run.facts.memory import Deployment, LoadOptions
-from trainguard.compat import models, plain_layers, trl_rollouts
+from trainguard.compat import models, plain_layers, trl_chunked_loss, trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.peft_ import adapter_configs
+from trainguard.compat.torch_.gpu_operators import hide_cuda
 from trainguard.compat.torch_.tensors import tensors_in, tree_map_only
 from trainguard.compat.transformers_ import placing, rehearsal
 from trainguard.compat.transformers_.trainer import count_of_labels, has_trl_loss, prepare_for_dry_run
 from trainguard.isolation.dry_run import DryRun, user_code
 from trainguard.memory import kernels, weights
-from trainguard.memory.counting import Counting, beside, empty
+from trainguard.memory.counting import Counting, allocate_next_to, empty
 from trainguard.memory.fit import Counts
 from trainguard.memory.ledger import HOST, Ledger
 from trainguard.memory.optimizer import CountedOptimizer
@@ -31,7 +32,7 @@ class MemoryJob:
     trainer: Any
     deployment: Deployment
     batch: Callable[[int], Any]
-    """The worst training batch of so many rows."""
+    """Builds the largest training batch with the given number of rows."""
     rows: int
     accumulation: int
     evaluation: Callable[[int], Any] | None = None
@@ -58,7 +59,7 @@ class MemoryJob:
 
 
 def count(job: MemoryJob) -> Counts:
-    """Raises `Unavailable` where the step needs values, or a kernel of its own."""
+    """Raises `Unavailable` if the step needs real values or a custom kernel."""
     return DryRun().run(lambda: _Step(job).count())
 
 
@@ -84,7 +85,7 @@ class _Step:
     def count(self) -> Counts:
         job, ledger = self._job, self._ledger
         prepare_for_dry_run(self._trainer, patcher := Patcher())
-        patcher.set(torch.cuda, "is_available", lambda: False)  # An optimizer would ask for CUDA's stream.
+        hide_cuda(patcher)  # An optimizer would ask for CUDA's stream.
         for model in self._loading:
             plain_layers.remove_device_code(model)
         batch, evaluated = job.batch(job.rows), job.evaluation and job.evaluation(job.rows_at_once)
@@ -114,9 +115,9 @@ class _Step:
                 stored_weights=ledger.total(stored),
                 gathered=gathered,
                 width=getattr(config, "hidden_size", 0),
-                batch=_in_words(evaluated, "an evaluation")
+                batch=_describe_batch(evaluated, "an evaluation")
                 if in_evaluation[gpu] > in_training[gpu]
-                else _in_words(batch, "a"),
+                else _describe_batch(batch, "a"),
                 kept_outputs=kept if gpu == 0 else 0,
             )
             for gpu in sorted({0, *sizes} - {HOST})
@@ -138,7 +139,7 @@ class _Step:
         return weights.blocks(each for model in every for each in (*model.parameters(), *model.buffers()))
 
     def _prepare(self) -> tuple[CountedOptimizer, set[int]]:
-        """Up to where a step begins. Also returns the blocks of the weights before any is cast for the pass."""
+        """Sets up the start of a step. Also returns the blocks of the weights before any is cast for the pass."""
         trainer, deployment = self._trainer, self._deployment
         if deployment.stored_reference:
             self._others = [each for each in self._others if each is not trainer.ref_model]
@@ -159,7 +160,7 @@ class _Step:
             self._use_kernels(model)
         if deployment.on_gpu:
             kernels.use_gpu_operators(Patcher(), triton=deployment.has_triton)
-        kernels.shorten_chunked_loss()
+        trl_chunked_loss.shorten_loops()
         rehearsal.enable_checkpointing(trainer, always=deployment.checkpointing)
         rehearsal.begin(trainer, lambda error: True)
         trainer.current_gradient_accumulation_steps = self._job.accumulation
@@ -204,7 +205,7 @@ class _Step:
     def _fill_gradients(self) -> None:
         for parameter in self._trainer.model.parameters():
             if parameter.requires_grad:
-                beside(parameter)
+                allocate_next_to(parameter)
                 parameter.grad = empty(parameter.shape, parameter.dtype)
 
     def _on_device(self, batch: Any) -> Any:
@@ -248,7 +249,7 @@ class _Step:
 
     @torch.no_grad()
     def _generate(self, batch: Mapping[str, Any]) -> None:
-        """The prompts of a round are read into a cache, which then grows by the completions."""
+        """The prompts fill the KV cache, which then grows by the length of the completions."""
         if "vLLM" in self._deployment.uncounted:
             return
         (rows, length), limit = batch["prompt_ids"].shape, batch["completion_ids"].shape[1]
@@ -287,7 +288,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.is_cpu else empty(tensor.shape, tensor.dtype)
 
 
-def _in_words(batch: Any, article: str) -> str:
+def _describe_batch(batch: Any, article: str) -> str:
     if isinstance(batch, Mapping) and "completion_ids" in batch and "prompt_ids" in batch:
         rows, length = batch["prompt_ids"].shape
         return f"{article} batch of {rows:,} x {length + batch['completion_ids'].shape[1]:,}"

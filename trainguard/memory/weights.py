@@ -1,4 +1,4 @@
-"""Puts counted tensors in the places of a model's weights, as the job will hold them."""
+"""Replaces a model's weights with counted tensors, in the dtypes that the job will use."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -16,7 +16,7 @@ from trainguard.memory.counting import Counted, Counting, block_of, empty
 from trainguard.probes.fake_weights import replace_tensors
 
 _kept: list[Tensor] = []
-"""The real ones, as a child must not free an accelerator's memory."""
+"""The real tensors. They are kept because a forked child must not free an accelerator's memory."""
 
 
 def count_weights(
@@ -35,7 +35,7 @@ def count_weights(
         made: Tensor = empty(models.full_shape(tensor), dtype if dtype and casts else tensor.dtype)
         return nn.Parameter(made, tensor.requires_grad) if is_parameter else made
 
-    replaced = own_code(replace_tensors)(model, user_code()(counted))  # A tensor may be of a kind that has no count.
+    replaced = own_code(replace_tensors)(model, user_code()(counted))  # Some tensor types cannot be counted.
     _kept.extend(tensor for tensor in replaced if type(tensor) is not Counted)
 
 
@@ -90,7 +90,7 @@ def parameter_counts(model: nn.Module) -> tuple[int, int]:
 
 
 def unused(model: nn.Module, reached: Collection[Tensor]) -> list[nn.Parameter]:
-    """Such as a vision tower's under text. An expert or a layer that one pass left out has siblings that it reached."""
+    """Such as a vision tower on text-only data. A skipped expert or layer counts as used if a sibling was reached."""
     kinds = {each: re.sub(r"\d+", "", name) for name, each in model.named_parameters() if each.requires_grad}
     used = {kind for each, kind in kinds.items() if each in reached}
     return [each for each, kind in kinds.items() if kind not in used]

@@ -1,1 +1,1 @@
-"""What a run keeps of its model, so that `verify` can hold a saved folder against it."""
+"""A run's record of its model, with which `verify` compares a saved folder."""

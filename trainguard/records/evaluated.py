@@ -1,4 +1,4 @@
-"""Takes a record's row and outputs from the run's own evaluation, for a model that trainguard cannot run itself."""
+"""Takes a record's row and outputs from the run's evaluation, for a model that trainguard cannot run itself."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,11 +15,11 @@ from trainguard.records.weights import read_weights
 
 Row = tuple[dict[str, torch.Tensor], Outputs]
 
-MOST_CALLS = 16
-MOST_TOKENS = 512
-"""`verify` runs the whole row, as a model's own code need not be causal."""
-_KEPT = ("input_ids", "attention_mask", "token_type_ids")
-_OF_THE_LOSS = ("labels", "num_items_in_batch")
+MAX_CALLS = 16
+MAX_TOKENS = 512
+"""`verify` runs the whole row, because custom model code need not be causal."""
+_INPUT_KEYS = ("input_ids", "attention_mask", "token_type_ids")
+_LOSS_KEYS = ("labels", "num_items_in_batch")
 
 
 class EvaluatedRow:
@@ -37,7 +37,7 @@ class EvaluatedRow:
             return evaluate(*args, **kwargs)
 
     def for_weights(self, weights: dict[str, Weight]) -> Row | None:
-        """Only if the last evaluation had these. FSDP may have gathered some since, whose samples lie elsewhere."""
+        """The row, if the last evaluation had these weights. Those that FSDP has gathered since are not compared."""
         pairs = [(old, weights.get(name)) for name, old in self._weights.items() if old.values is not None]
         values = [(old.values, new.values) for old, new in pairs if new is not None and new.part == old.part]
         is_same = values and all(old is not None and new is not None and old.equal(new) for old, new in values)
@@ -45,7 +45,7 @@ class EvaluatedRow:
 
     def _called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         self._calls += 1
-        if self._row is not None or self._calls > MOST_CALLS or args:
+        if self._row is not None or self._calls > MAX_CALLS or args:
             return
         try:
             # A trainer may call the model without its adapter, as a reference.
@@ -59,12 +59,12 @@ class EvaluatedRow:
 def _row_of_call(arguments: Mapping[str, Any], result: Any) -> Row | None:
     """The shortest row without its padding. None unless a call with that row alone must give the same logits."""
     ids, logits = arguments.get("input_ids"), getattr(result, "logits", None)
-    others = (value for key, value in arguments.items() if key not in (*_KEPT, *_OF_THE_LOSS))
+    others = (value for key, value in arguments.items() if key not in (*_INPUT_KEYS, *_LOSS_KEYS))
     if any(value is not None and not isinstance(value, bool) for value in others):
         return None
     if not (isinstance(ids, torch.Tensor) and isinstance(logits, torch.Tensor)) or is_dtensor(logits):
         return None
-    columns = {key: arguments[key] for key in _KEPT if arguments.get(key) is not None}
+    columns = {key: arguments[key] for key in _INPUT_KEYS if arguments.get(key) is not None}
     if ids.ndim != 2 or any(value.shape != ids.shape for value in columns.values()):
         return None
     if logits.shape[:-1] not in (ids.shape, ids.shape[:1]):
@@ -72,7 +72,7 @@ def _row_of_call(arguments: Mapping[str, Any], result: Any) -> Row | None:
     columns = {key: value.cpu() for key, value in columns.items()}
     real = columns.get("attention_mask", torch.ones_like(columns["input_ids"])) != 0
     lengths = real.sum(1).tolist()
-    fit = [(size, row) for row, size in enumerate(lengths) if 0 < size <= MOST_TOKENS and real[row, :size].all()]
+    fit = [(size, row) for row, size in enumerate(lengths) if 0 < size <= MAX_TOKENS and real[row, :size].all()]
     if not fit:
         return None
     size, row = min(fit)

@@ -1,4 +1,4 @@
-"""What a model is, apart from its weights. It calls none of the model's code."""
+"""Reads a model's precision and config values, without calling any of the model's code."""
 
 import os
 from hashlib import sha256
@@ -14,9 +14,9 @@ from trainguard.records.record import Precision
 from trainguard.records.weights import adapter_names
 
 # They differ between a run and a reload, and change no output.
-_INCIDENTAL = ("_", "name_or_path", "architectures", "use_cache", "dtype", "torch_dtype", "transformers_version")
-_OF_THE_LOSS = ("problem_type", "loss_type", "label2id", "id2label")
-_INCIDENTAL_TO_ADAPTERS = (
+_IGNORED_KEYS = ("_", "name_or_path", "architectures", "use_cache", "dtype", "torch_dtype", "transformers_version")
+_LOSS_KEYS = ("problem_type", "loss_type", "label2id", "id2label")
+_IGNORED_ADAPTER_KEYS = (
     "inference_mode",
     "base_model_name_or_path",
     "peft_version",
@@ -34,16 +34,16 @@ def precision_of(model: nn.Module, *, mixed: bool = False) -> Precision:
 
 
 def settings_of(model: nn.Module) -> dict[str, Any]:
-    found = dict(_plain(vars(models.without_adapters(model)).get("config"), "config."))
+    found = dict(_scalar_values(vars(models.without_adapters(model)).get("config"), "config."))
     active, _ = adapter_names(model)
     for name, config, _ in adapter_configs(model):
         if name in active[:1]:
-            found |= _plain(config, "adapter_config.")
+            found |= _scalar_values(config, "adapter_config.")
     return found
 
 
 def source_of(name_or_path: object) -> str:
-    """A hub id as it is, and a folder so that it is found from any working directory."""
+    """A Hub id stays unchanged. A folder becomes an absolute path."""
     name = str(name_or_path or "")
     return str(Path(name).resolve()) if os.path.isdir(name) else name  # noqa: PTH112 (false for "")
 
@@ -53,13 +53,13 @@ def state_digest(checkpoint: Path) -> str | None:
     return sha256(state.read_bytes()).hexdigest() if state.is_file() else None
 
 
-def _plain(config: Any, prefix: str) -> dict[str, Any]:
+def _scalar_values(config: Any, prefix: str) -> dict[str, Any]:
     found = {}
     for key, value in (config if isinstance(config, dict) else getattr(config, "__dict__", {})).items():
-        if not isinstance(key, str) or key.startswith((*_INCIDENTAL, *_INCIDENTAL_TO_ADAPTERS, *_OF_THE_LOSS)):
+        if not isinstance(key, str) or key.startswith((*_IGNORED_KEYS, *_IGNORED_ADAPTER_KEYS, *_LOSS_KEYS)):
             continue
         if value is None or type(value) in (bool, int, float, str):
             found[prefix + key] = value
         elif (isinstance(value, dict) or hasattr(type(value), "model_type")) and prefix.count(".") < 3:
-            found |= _plain(value, f"{prefix}{key}.")
+            found |= _scalar_values(value, f"{prefix}{key}.")
     return found

@@ -1,4 +1,4 @@
-"""What a model computes on a record's rows, and how far that is from what was recorded."""
+"""Runs a model on a record's rows, and compares its outputs with the recorded ones."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -13,7 +13,7 @@ from trainguard.isolation.dry_run import Unavailable, user_code
 from trainguard.records.record import Outputs
 from trainguard.records.weights import spread
 
-TOP, POSITIONS = 5, 64
+TOP_VALUES, MAX_POSITIONS = 5, 64
 
 
 def first_output(model: nn.Module, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -33,7 +33,7 @@ def first_output(model: nn.Module, inputs: Mapping[str, torch.Tensor]) -> torch.
 
 
 def distance(recorded: Outputs, output: torch.Tensor) -> float:
-    """The mean difference as a share of the output's scale: at the recorded places, or between the largest values."""
+    """The mean difference relative to the output's scale, at the recorded indices or between the top values."""
     if list(output.shape) != recorded.shape:
         return inf
     picked = _picked(output)
@@ -44,12 +44,12 @@ def distance(recorded: Outputs, output: torch.Tensor) -> float:
 
 def _picked(output: torch.Tensor) -> torch.Tensor:
     rows = output.reshape(-1, output.shape[-1])
-    return (rows if len(rows) <= POSITIONS else rows[spread(len(rows), POSITIONS, rows.device)]).cpu().float()
+    return (rows if len(rows) <= MAX_POSITIONS else rows[spread(len(rows), MAX_POSITIONS, rows.device)]).cpu().float()
 
 
 def summary(output: torch.Tensor) -> Outputs:
     picked = _picked(output)
-    values, indices = picked.topk(min(TOP, picked.shape[1]))
+    values, indices = picked.topk(min(TOP_VALUES, picked.shape[1]))
     if not values.isfinite().all():
         raise Unavailable("the model's output was not finite")
     # Logits near zero are differences of larger numbers, and carry the rounding of those.

@@ -28,14 +28,14 @@ from trainguard.records.rows import shortest
 
 Inputs = dict[str, torch.Tensor]
 
-LARGEST_ON_HOST = 10**9
+MAX_PARAMETERS_ON_CPU = 10**9
 """Parameters. On one core, even a few tokens through a larger model take seconds."""
 _LOGIT_BYTES = 8
-"""For each of a pass's logits: in 16 bits, scaled or capped, and cast to float32."""
-_CHECKED = {"input_ids", "attention_mask", "decoder_input_ids", "token_type_ids"}
-"""A record's rows have these only with values that are within the model's tables."""
-_NO_ROOM = "the device has too little free memory for a forward pass"
-_NOT_TOGETHER = "the model is sharded, and not all ranks were there to run it"
+"""For each logit: 2 bytes in 16 bits, 2 for a scaled or capped copy, and 4 for the cast to float32."""
+_IN_RANGE_KEYS = {"input_ids", "attention_mask", "decoder_input_ids", "token_type_ids"}
+"""A record's rows have these keys only with values that are in range for the model's embeddings."""
+_NO_MEMORY = "the device has too little free memory for a forward pass"
+_NOT_TOGETHER = "the model is sharded, and not all ranks were available to run it"
 
 
 class OutputRecorder:
@@ -48,13 +48,13 @@ class OutputRecorder:
 
     @property
     def needs_real_pass(self) -> bool:
-        """Whether it is a model whose own code cannot be run again, neither here nor in a dry run."""
+        """Whether the model has custom code that cannot be run again, either in this process or in a dry run."""
         model = self._dry_run.model
-        is_loadable = isinstance(models.without_adapters(model), PreTrainedModel) and not self._is_cut()
+        is_loadable = isinstance(models.without_adapters(model), PreTrainedModel) and not self._is_split_across_ranks()
         return is_loadable and not (self._dry_run.has_real_weights or is_library_model(model))
 
     def has_trained(self) -> None:
-        """The first update is over, so the model is set up and the run's peak of memory is known."""
+        """The first update is over, so the model is set up and the run's peak memory is known."""
         self._room = Room({self._device, *(parameter.device for parameter in self._dry_run.model.parameters())})
 
     def record(self, inputs: Inputs, *, together: bool) -> tuple[Inputs, Outputs]:
@@ -69,7 +69,7 @@ class OutputRecorder:
                 raise Unavailable(_NOT_TOGETHER)
             return self._on_all_ranks(inputs)
         if not self._dry_run.on_host and is_library_model(self._dry_run.model):
-            inputs = self._fit_for_process(inputs)
+            inputs = self._safe_rows(inputs)
             return inputs, summary(_in_place(self._dry_run.model, inputs))
         _require_rows(inputs)
         self._require_quick_on_host()
@@ -81,19 +81,21 @@ class OutputRecorder:
             self.record({}, together=True)
 
     def _obstacle(self) -> str | None:
-        """All ranks find the same."""
+        """Why no outputs can be recorded. All ranks get the same result."""
         model = self._dry_run.model
-        if self._is_cut():
-            return "the ranks share each row or each layer in a way that only the training step sets up"
+        if self._is_split_across_ranks():
+            return "rows or layers are split across ranks in a way that only the training step sets up"
         if not isinstance(models.without_adapters(model), PreTrainedModel):
-            return "the run's model is no PreTrainedModel"
+            return "the run's model is not a PreTrainedModel"
         if self.needs_all_ranks and not can_reshard(self._objects.model):
             return "the model is sharded by ZeRO-3, and the guard was not given its engine"
         if self.needs_all_ranks and not is_library_model(model):
-            return "the model is sharded and has code of your own, which only an evaluation of these weights may run"
+            return (
+                "the model is sharded and has custom code, so outputs can come only from an evaluation of these weights"
+            )
         return None
 
-    def _is_cut(self) -> bool:
+    def _is_split_across_ranks(self) -> bool:
         sizes = getattr(self._objects.accelerator, "parallelism_config", None)
         rows = any(getattr(sizes, name, 1) > 1 for name in ("cp_size", "sp_size"))
         layers = getattr(sizes, "non_data_parallel_size", 1) > 1 and not self.needs_all_ranks
@@ -101,34 +103,34 @@ class OutputRecorder:
         return rows or layers or any(type(module).__module__.startswith("deepspeed.") for module in modules)
 
     def _require_quick_on_host(self) -> None:
-        if sum(prod(models.full_shape(each)) for each in self._dry_run.model.parameters()) > LARGEST_ON_HOST:
+        if sum(prod(models.full_shape(each)) for each in self._dry_run.model.parameters()) > MAX_PARAMETERS_ON_CPU:
             raise Unavailable("the model is too large for a quick pass on the run's CPU")
 
     def _on_all_ranks(self, inputs: Inputs) -> tuple[Inputs, Outputs]:
         """All run rank 0's rows, so that they take the same path through the model, or none runs."""
         if self._device.type == "cpu":
             self._require_quick_on_host()
-        if (said := self._sync.agree("record", lambda: self._proposal(inputs))) is None:
+        if (proposals := self._sync.agree("record", lambda: self._proposal(inputs))) is None:
             raise Unavailable(_NOT_TOGETHER)
-        if refusal := next((each for each in said if isinstance(each, str)), None):
+        if refusal := next((each for each in proposals if isinstance(each, str)), None):
             raise Unavailable(refusal)
         with resharded_afterwards(self._objects.model):
-            output = _in_place(entry_module(self._objects.model), said[0])
+            output = _in_place(entry_module(self._objects.model), proposals[0])
         if models.is_dtensor(output) or self._facts.vocabulary not in (None, output.shape[-1]):
             raise Unavailable("each rank holds only a part of the model's output")
-        return said[0], summary(output)
+        return proposals[0], summary(output)
 
     def _proposal(self, inputs: Inputs) -> Inputs | str:
         """This rank's reason to refuse, or else rank 0's rows."""
         try:
             if self._room is None or not self._room.holds_a_step():
-                raise Unavailable(_NO_ROOM if self._room else "the model is sharded, and the run made no update")
-            return self._fit_for_process(inputs) if self._sync.ranks.rank == 0 else {}
+                raise Unavailable(_NO_MEMORY if self._room else "the model is sharded, and the run made no update")
+            return self._safe_rows(inputs) if self._sync.ranks.rank == 0 else {}
         except Unavailable as reason:
             return str(reason)
 
-    def _fit_for_process(self, inputs: Inputs) -> Inputs:
-        """Rows that neither raise the run's peak of memory nor end the device's context."""
+    def _safe_rows(self, inputs: Inputs) -> Inputs:
+        """Rows that neither raise the run's peak memory nor crash the CUDA context."""
         _require_rows(inputs)
         if self._trial is None:
             self._trial = self._try_on_tiny_model(inputs)
@@ -138,17 +140,17 @@ class OutputRecorder:
             tokens = rows.get("decoder_input_ids", rows.get("input_ids", torch.empty(0))).numel()
             if self._room is not None and self._room.holds(tokens * (self._facts.vocabulary or 0) * _LOGIT_BYTES):
                 return rows
-        raise Unavailable(_NO_ROOM if self._room else "the run made no update")
+        raise Unavailable(_NO_MEMORY if self._room else "the run made no update")
 
     def _try_on_tiny_model(self, inputs: Inputs) -> str:
-        """Why the real one must not get these rows. Other integers may be indices, and shards outlast no exception."""
-        are_checked = all(key in _CHECKED or value.is_floating_point() for key, value in inputs.items())
+        """Why the real model must not get these rows. Unknown integers may be indices, and errors break shards."""
+        are_checked = all(key in _IN_RANGE_KEYS or value.is_floating_point() for key, value in inputs.items())
         if are_checked and not self.needs_all_ranks:
             return ""
         try:
             self._dry_run.run(lambda subject: first_output(subject.model, inputs).shape, "tiny")
         except Unavailable as reason:
-            is_plain_text = inputs.keys() <= _CHECKED and self._facts.causal
+            is_plain_text = inputs.keys() <= _IN_RANGE_KEYS and self._facts.causal
             if isinstance(reason, UserCodeError) or not is_plain_text:
                 return f"the rows could not be tried on a tiny model first ({reason})"
         return ""
@@ -156,21 +158,21 @@ class OutputRecorder:
 
 def _in_place(model: nn.Module, inputs: Inputs) -> torch.Tensor:
     try:
-        with Patcher() as patcher, _left_as_it_was(model), randomness_kept(), warnings.catch_warnings(action="ignore"):
+        with Patcher() as patcher, _state_restored(model), randomness_kept(), warnings.catch_warnings(action="ignore"):
             use_grouped_experts(patcher)
             return first_output(model, inputs)
     except NoResources as lack:
-        raise Unavailable(_NO_ROOM) from lack
+        raise Unavailable(_NO_MEMORY) from lack
 
 
 def _require_rows(inputs: Inputs) -> None:
     if not inputs:
-        raise Unavailable("the first batch had no small row that the model takes as it is")
+        raise Unavailable("the first batch had no small row that the model accepts unchanged")
 
 
 @contextmanager
-def _left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Besides the modes: a short row resets a dynamic RoPE's buffers, and makes BigBird swap its attention layers."""
+def _state_restored(model: nn.Module) -> Iterator[None]:
+    """Not only `training`: a short row resets a dynamic RoPE's buffers, and makes BigBird swap its attention."""
     places: list[Any] = [
         place for module in model.modules() for place in (vars(module), module._buffers, module._modules)
     ]

@@ -1,4 +1,4 @@
-"""The settings with which a processor prepares images, sound and video."""
+"""The settings with which a processor prepares images, audio and video."""
 
 import json
 from typing import Any
@@ -10,15 +10,15 @@ _NAMES = ("_type", "_class", "auto_map")
 
 
 def media_processors(processor: Any) -> list[Any]:
-    """The parts of a Trainer's `processing_class` that are Transformers' own, and are no tokenizer."""
+    """The parts of a Trainer's `processing_class` that come from Transformers, except tokenizers."""
     parts = [processor, *(getattr(processor, "__dict__", {}).get(name) for name in _PARTS)]
-    own = [part for part in parts if type(part).__module__.startswith("transformers.")]
+    built_in = [part for part in parts if type(part).__module__.startswith("transformers.")]
     bases = {"ImageProcessingMixin", "FeatureExtractionMixin"}
-    return [part for part in own if any(kind.__name__ in bases for kind in type(part).__mro__)]
+    return [part for part in built_in if any(kind.__name__ in bases for kind in type(part).__mro__)]
 
 
 def processor_settings(part: Any) -> dict[str, Any]:
-    """Without tables that follow from the others, such as the filters of a spectrogram."""
+    """Leaves out large derived values, such as the mel filters of a spectrogram."""
     settings = json.loads(part.to_json_string())
     return {key: value for key, value in settings.items() if not key.endswith(_NAMES) and len(str(value)) < 500}
 

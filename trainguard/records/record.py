@@ -1,7 +1,6 @@
-"""A record, and its file: safetensors, with JSON in the metadata. docs/verify.md gives the format."""
+"""A record and its file format: safetensors, with JSON in the metadata. The field names are part of the format."""
 
 import json
-import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
@@ -10,22 +9,24 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from trainguard.engine.atomic_file import write_atomically
+
 FORMAT = 1
 FOLDER = "_trainguard"
 FINAL = "record-final.safetensors"
-OF_CHECKPOINTS = "record-checkpoint-*.safetensors"
-OF_PAUSES = "record-step-*.safetensors"
-"""Earlier final records of a run that went on: after an epoch of a loop, or with a resume."""
-MOST_PAUSES = 100
+CHECKPOINT_RECORDS = "record-checkpoint-*.safetensors"
+STEP_RECORDS = "record-step-*.safetensors"
+"""Earlier final records of a run that continued: after an epoch of a loop, or with a resume."""
+MAX_STEP_RECORDS = 100
 SAMPLES = 16
 
 Precision = Literal["float32", "16-bit", "quantised"]
 Role = Literal["trained", "frozen", "buffer", "adapter", "adapted"]
-"""`adapter` is a tensor of an adapter's own, and `adapted` one into which merging puts it."""
+"""`adapter` is a tensor of an adapter, and `adapted` a base tensor into which the adapter is merged."""
 
 
 class Unreadable(Exception):
-    """The file is no record that this version can read. The message says why."""
+    """The file is not a record that this version can read. The message says why."""
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Weight:
     shape: list[int]
     role: Role
     part: list[int] | None
-    """What the values are spread over: the shape, or that of its leading block, or a number of leading elements."""
+    """What the values were sampled from: the full shape, that of the first shard, or a number of leading elements."""
     tied_to: str | None = None
     values: torch.Tensor | None = None
 
@@ -50,7 +51,7 @@ class Outputs:
 
 @dataclass
 class Tokens:
-    """What a tokenizer does."""
+    """A summary of a tokenizer's behavior."""
 
     source: str
     size: int
@@ -78,7 +79,7 @@ class Record:
     own_code: str | None
     weights: dict[str, Weight]
     state: str | None = None
-    """A digest of the checkpoint's trainer_state.json, which tells it from that of another run."""
+    """A digest of the checkpoint's trainer_state.json, which distinguishes it from that of another run."""
     inputs: dict[str, torch.Tensor] = field(default_factory=dict)
     outputs: Outputs | None = None
     no_outputs: str = ""
@@ -86,13 +87,13 @@ class Record:
     tokens: Tokens | None = None
     no_tokens: str = ""
     endings: list[list[int]] = field(default_factory=list)
-    """The runs of special tokens that rows were trained to end in, if most rows have one."""
+    """The sequences of special tokens that rows were trained to end in, if most rows have one."""
     trained_specials: list[int] = field(default_factory=list)
     # trainguard 0.1.0 wrote none of the following.
     began: float | None = None
     """When this call of `train`, or this loop, began."""
     updates: int | None = None
-    """Of a hand-written loop, which has no `step`."""
+    """The optimizer steps of a custom loop, which has no `step`."""
     best_step: int | None = None
     """The checkpoint whose weights the Trainer loaded at the end."""
     base: str | None = None
@@ -103,7 +104,7 @@ class Record:
     saves_tokenizer: bool = True
     """Whether the Trainer's `save_model` writes the tokenizer. One whose `processing_class` has none does not."""
     processors: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The settings for images, sound and video, by class."""
+    """The settings for images, audio and video, by class."""
 
     @property
     def weights_step(self) -> int | None:
@@ -111,7 +112,7 @@ class Record:
 
 
 def name_for(step: int) -> str:
-    return OF_CHECKPOINTS.replace("*", str(step))
+    return CHECKPOINT_RECORDS.replace("*", str(step))
 
 
 def write(record: Record, path: Path) -> None:
@@ -128,24 +129,18 @@ def write(record: Record, path: Path) -> None:
         tensors |= {"outputs.values": outputs.values.contiguous(), "outputs.indices": outputs.indices.contiguous()}
         document["outputs"] = {"shape": outputs.shape, "scale": outputs.scale}
     content = save(tensors, {"trainguard_record": str(FORMAT), "record": json.dumps(document)})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, content)
 
 
 def set_aside_final(folder: Path) -> None:
-    """Training goes on. What was saved so far can still be recognised."""
+    """Training continues. The final record is kept as that of a step, so that earlier saves are still recognized."""
     if not (final := folder / FINAL).exists():
         return
     try:
-        final.replace(folder / OF_PAUSES.replace("*", str(read(final).weights_step or 0)))
+        final.replace(folder / STEP_RECORDS.replace("*", str(read(final).weights_step or 0)))
     except Unreadable:
         final.unlink()
-    for path in sorted(folder.glob(OF_PAUSES), key=lambda path: (len(path.name), path.name))[:-MOST_PAUSES]:
+    for path in sorted(folder.glob(STEP_RECORDS), key=lambda path: (len(path.name), path.name))[:-MAX_STEP_RECORDS]:
         path.unlink()
 
 
@@ -154,11 +149,13 @@ def read(path: Path) -> Record:
         with safe_open(path, framework="pt") as file:
             metadata = file.metadata()
             if (version := int(metadata["trainguard_record"])) > FORMAT:
-                raise Unreadable(f"it has format {version}, and this trainguard reads {FORMAT}; upgrade trainguard")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+                raise Unreadable(
+                    f"the record has format {version}, but this trainguard reads {FORMAT}; upgrade trainguard"
+                )
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is not a mapping)
         return _parsed(json.loads(metadata["record"]), tensors)
     except (OSError, SafetensorError, ValueError, TypeError, LookupError, AttributeError, StopIteration) as error:
-        raise Unreadable(f"it is damaged or no record ({type(error).__name__}); delete it to do without") from error
+        raise Unreadable(f"the record is damaged ({type(error).__name__}); delete it to verify without it") from error
 
 
 def _parsed(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Record:

@@ -1,4 +1,4 @@
-"""What a tokenizer does. A fast one remembers its last call, so a run calls these in a dry run."""
+"""Summarizes a tokenizer. A fast one keeps the settings of its last call, so training calls these in a dry run."""
 
 import json
 from collections.abc import Collection
@@ -39,7 +39,7 @@ def special_ids(tokenizer: Any) -> set[int]:
 
 
 def endings(targets: list[list[int]], special: Collection[int], blank: Collection[int] = ()) -> list[list[int]]:
-    """The runs of special tokens at the ends of rows. A chunk of running text ends in one only by chance."""
+    """The special tokens that most rows end in. Chunks of continuous text end in one only by chance."""
     tails = (takewhile(lambda token: token in special or token in blank, reversed(row)) for row in targets)
     runs = [run for tail in tails if (run := tuple(dict.fromkeys(t for t in tail if t in special))[::-1])]
     common = [run for run in dict.fromkeys(runs) if 4 * runs.count(run) >= len(runs)]

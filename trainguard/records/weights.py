@@ -1,4 +1,4 @@
-"""Names a model's tensors alike with and without an adapter, and takes a few values of each."""
+"""Gives a model's tensors the same names with and without an adapter, and samples a few values of each."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -17,10 +17,15 @@ from trainguard.records.record import SAMPLES, Role, Weight
 
 
 def adapter_names(model: nn.Module) -> tuple[list[str], list[str]]:
-    """Those that are active, and the others."""
-    names = [name for name, _, _ in adapter_configs(model)]
-    chosen = next(filter(None, (vars(module).get("_active_adapter") for module in model.modules())), names)
-    active = [name for name in names if name in ([chosen] if isinstance(chosen, str) else chosen)]
+    """The active adapters, and the inactive ones."""
+    if not (names := [name for name, _, _ in adapter_configs(model)]):
+        return [], []
+    # The outermost one is the `PeftModel`. Without one, as after `add_adapter`, PEFT's layers have the property too.
+    owners: Any = (
+        each for each in model.modules() if isinstance(getattr(type(each), "active_adapters", None), property)
+    )
+    chosen = next((owner.active_adapters for owner in owners), names)
+    active = [name for name in names if name in chosen]
     return active, [name for name in names if name not in active]
 
 
@@ -64,7 +69,7 @@ def named_tensors(model: nn.Module) -> dict[str, tuple[Held, Role]]:
 
 
 def read_weights(model: nn.Module) -> dict[str, Weight]:
-    """One read from each device."""
+    """Copies from each device only once."""
     weights: dict[str, Weight] = {}
     first_names: dict[int, str] = {}
     taken: dict[torch.device, list[tuple[Weight, torch.Tensor]]] = defaultdict(list)
@@ -86,7 +91,7 @@ def have_same_values(old: dict[str, Weight], new: dict[str, Weight]) -> bool:
 
 
 def read_deltas(model: nn.Module, weights: dict[str, Weight]) -> dict[str, torch.Tensor]:
-    """What merging a LoRA adds at the sampled places. Only those values are computed, with one read a device."""
+    """What merging a LoRA adds at the sampled positions. Only those are computed, with one copy per device."""
     active, _ = adapter_names(model)
     if len(active) != 1 or models.is_sharded(model):
         return {}

@@ -1,1 +1,1 @@
-"""Loads a saved folder as its next user would, and holds it against the run's record."""
+"""Loads a saved folder as its next user would, and compares it with the run's record."""

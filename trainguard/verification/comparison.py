@@ -11,7 +11,7 @@ from trainguard.checks.saved.facts import Change, Comparison
 from trainguard.compat.models import without_adapters
 from trainguard.compat.shards import Held
 from trainguard.isolation.dry_run import NoResources, Unavailable
-from trainguard.records.model import precision_of, settings_of
+from trainguard.records.model import precision_of, settings_of, source_of
 from trainguard.records.outputs import distance
 from trainguard.records.record import SAMPLES, Precision, Record, Weight
 from trainguard.records.weights import spread
@@ -20,14 +20,14 @@ from trainguard.verification.loading import plain_key
 from trainguard.verification.saved_model import SavedModel, Tensors, held
 
 TOLERANCES: dict[Precision, float] = {"float32": 0.001, "16-bit": 0.2, "quantised": 0.5}
-"""Of the outputs' scale, from the finest to the coarsest. docs/verify.md has the measurements."""
+"""Relative to the outputs' scale, from the finest to the coarsest. `benchmarks/records.py` measures the differences."""
 _SCALES = ("adapter_config.lora_alpha", "adapter_config.use_rslora")
 _TRAINED = ("trained", "adapter")
 
 
 @dataclass
 class _Pairs:
-    """The recorded values of some tensors, and those that are now at their places."""
+    """The recorded values of some tensors, and the saved values at the same positions."""
 
     names: list[str] = field(default_factory=list)
     rows: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
@@ -48,6 +48,8 @@ class _Pairs:
 def compare(saved: SavedModel, record: Record, *, outputs: bool = True) -> Comparison:
     folder, loaded, tensors = saved.folder, saved.loaded, dict(saved.tensors(record))
     result = Comparison(part=_part(tensors, record), own_code=record.own_code)
+    if record.base != source_of(loaded.fact.base):
+        result.trained_base = record.base
     prefix = f"{result.part}." if result.part else ""
     weights = {name.removeprefix(prefix): w for name, w in record.weights.items() if name.startswith(prefix)}
     outside = {name: weight for name, weight in record.weights.items() if not name.startswith(prefix)}
@@ -96,7 +98,7 @@ def compare(saved: SavedModel, record: Record, *, outputs: bool = True) -> Compa
         name: w for name, w in weights.items() if name not in tensors and (w.tied_to or prefix + name) not in present
     }
     lacking |= {name: w for name, w in outside.items() if w.role in _TRAINED and (w.tied_to or name) not in present}
-    _look_for(result, saved, lacking, [tensor for name, (tensor, _) in tensors.items() if name not in weights])
+    _find_by_values(result, saved, lacking, [tensor for name, (tensor, _) in tensors.items() if name not in weights])
     if result.merged:
         _compare_merged(result, saved, record, {prefix + name: tensors[name][0] for name in adapted})
     result.tied = _new_tie(weights, tensors, unequal)
@@ -104,7 +106,7 @@ def compare(saved: SavedModel, record: Record, *, outputs: bool = True) -> Compa
 
 
 def _part(tensors: Tensors, record: Record) -> str:
-    """The module whose tensors the folder's are, such as a backbone, or the student beside a frozen teacher."""
+    """The submodule that the folder contains, such as a backbone, or a student without its frozen teacher."""
     votes: Counter[str] = Counter()
     for name, weight in record.weights.items():
         parts = name.split(".")
@@ -160,13 +162,13 @@ def _altered(
     return (*frozen, *(() if saved.folder.is_adapter else lost))
 
 
-def _look_for(result: Comparison, saved: SavedModel, lacking: dict[str, Weight], unknown: list[Held]) -> None:
+def _find_by_values(result: Comparison, saved: SavedModel, lacking: dict[str, Weight], unknown: list[Held]) -> None:
     """Finds trained tensors by their values: under other names, unused in the file, or in the folder's other files."""
     wanted = {name: weight for name, weight in lacking.items() if weight.role in _TRAINED and not weight.tied_to}
     if not wanted:
         return
     loaded, pairs, left = saved.loaded, _Pairs(), []
-    # A head for training alone is in the file, and the class leaves it out.
+    # A head that is only used in training is in the file, but the model class does not load it.
     unused = {
         name: held(saved.folder.tensors[name])
         for name in wanted
@@ -233,7 +235,7 @@ def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layer
     weights = record.weights
     layers = {name: tensor for name, tensor in layers.items() if not name.endswith(".bias")}
     packed = {name: tensor for name, tensor in layers.items() if weights[name].values is None}
-    bases = saved.beside_base(record, packed) if packed and record.precision == "quantised" else {}
+    bases = saved.samples_with_base(record, packed) if packed and record.precision == "quantised" else {}
     pairs = _Pairs()
     for name, tensor in layers.items():
         if pair := bases.get(name) or _pair(saved, tensor, weights[name]):
@@ -264,11 +266,11 @@ def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layer
 def _compare_outputs(result: Comparison, saved: SavedModel, record: Record, *, rounded: bool) -> None:
     model = saved.loaded.model
     if record.outputs is None:
-        result.no_outputs = f"none were recorded: {record.no_outputs}"
+        result.no_outputs = f"the run recorded none: {record.no_outputs}"
     elif model is None:
         result.no_outputs = f"{record.model_class} cannot be built from the folder, so only the weights are compared"
     elif result.part or type(without_adapters(model)).__name__ != record.model_class:
-        result.no_outputs = f"the run's model was a {record.model_class}, and the folder loads as another class"
+        result.no_outputs = f"the run's model was a {record.model_class}, but the folder loads as a different class"
     else:
         precision = max(record.precision, precision_of(model, mixed=rounded), key=list(TOLERANCES).index)
         result.precision, result.tolerance = precision, TOLERANCES[precision]

@@ -1,4 +1,6 @@
-"""Says what a verification compared and what it did not, and makes the report incomplete where that is too little."""
+"""Summarizes what `verify` compared, and marks the report incomplete if that was too little."""
+
+from math import inf
 
 from trainguard.checks.saved.facts import Comparison, Reloaded
 from trainguard.core.findings import Skipped, skip, summarise
@@ -22,53 +24,71 @@ def not_compared(reporter: Reporter, fact_type: type, part: str, reason: str, *,
 
 def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice, also_compared: list[str]) -> None:
     report, fact, found = reporter.report, loaded.fact, choice.found
-    kinds = {"adapter": f"an adapter on {fact.base}", "model": "a model", "weights": "weights"}
+    kinds = {"adapter": f"an adapter on {fact.base}", "model": "a full model", "weights": "weights of a custom model"}
     merged = found is not None and found.comparison.merged
-    summarise(report, "folder", f"{folder.path}, as {'a merged model' if merged else kinds[fact.kind]}")
+    summarise(report, "folder", f"{folder.path} ({'a merged model' if merged else kinds[fact.kind]})")
     if loaded.model is not None:
         report._data.job = read_job(loaded.model)
     if found is None:
-        summarise(report, "record", "none applies" if choice.is_undecided else choice.why_none)
-        report._data.examined = (
-            f"the loading of {counted(len(folder.shapes), 'tensor')}; nothing was compared with a run"
-        )
-        if choice.is_undecided:
-            not_compared(reporter, Reloaded, "weights", choice.why_none, is_needed=True)
-        else:
-            reporter.emit(
-                Skipped("outputs", "without a record, no weights, outputs or token ids are compared with a run")
-            )
+        _describe_without_record(reporter, folder, choice)
         return
     record, compared = found.record, found.comparison
     summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)})")
     examined = [counted(compared.tensors, "tensor")]
     if compared.distance is not None:
-        figures = f"off by {compared.distance:.2g} of their scale; {compared.precision} allows {compared.tolerance:g}"
-        summarise(report, "outputs", figures)
+        summarise(report, "outputs", _outputs_line(compared))
         report.coverage.rows = len(next(iter(record.inputs.values())))
         examined.append(f"the outputs on {counted(report.coverage.rows, 'row')}")
     elif compared.no_outputs:
         reporter.emit(Skipped("outputs", compared.no_outputs))
     _list_gaps(reporter, compared)
-    ending = "the weights are those of" if found.is_source else "compared with"
+    # Next to an error about the weights, "the weights are those of" would read as a contradiction.
+    ending = "the weights are those of" if found.is_source and not compared.differs else "compared with"
     report._data.examined = f"{', '.join(examined + also_compared)}; {ending} {_step(record)}"
 
 
+def _describe_without_record(reporter: Reporter, folder: Folder, choice: Choice) -> None:
+    report = reporter.report
+    if choice.why_none:
+        summarise(report, "record", "none matches this folder" if choice.is_undecided else choice.why_none)
+    report._data.examined = f"the loading of {counted(len(folder.shapes), 'tensor')}; nothing was compared with a run"
+    if choice.is_undecided:
+        not_compared(reporter, Reloaded, "weights", choice.why_none, is_needed=True)
+    else:
+        reporter.emit(Skipped("outputs", "without a record, no weights, outputs or token ids are compared with a run"))
+
+
+def _outputs_line(compared: Comparison) -> str:
+    if compared.distance == inf:
+        return "differ from the trained model's in shape, or are not finite"
+    if compared.outputs_differ:
+        result = "differ from the trained model's"
+    elif compared.differs:
+        result = "within tolerance on a few short rows, which does not rule out the error above"
+    else:
+        result = "match the trained model's"
+    return (
+        f"{result} (relative difference {compared.distance:.2g}, {compared.precision} tolerance {compared.tolerance:g})"
+    )
+
+
 def _list_gaps(reporter: Reporter, compared: Comparison) -> None:
-    is_needed = not (compared.outputs_vouch or compared.differs)
+    is_needed = not (compared.outputs_are_conclusive or compared.differs)
     if names := compared.uncompared:
         reason = f"the values of {counted(len(names), 'trained tensor')} ({some(names)})"
         if compared.unread:
             reason += f" may be in {some(compared.unread)}, which is damaged or needs --allow-pickle"
         elif compared.merged:
-            reason += " after merging are not known; verify the adapter itself"
+            reason += " after merging were not recorded; verify the adapter itself"
         else:
-            reason += " are stored in another form"
+            reason += " are stored in a different layout, such as fused or quantized"
         not_compared(reporter, Reloaded, "weights", reason, is_needed=is_needed)
     elif not (compared.trained or compared.absent):
-        not_compared(reporter, Reloaded, "weights", "no value that the run trained was found", is_needed=is_needed)
+        not_compared(
+            reporter, Reloaded, "weights", "none of the trained tensors was found in the folder", is_needed=is_needed
+        )
     if compared.by_shape:
-        reason = f"{counted(compared.by_shape, 'trained tensor')} were compared by shape alone (quantised or sharded)"
+        reason = f"{counted(compared.by_shape, 'trained tensor')} were compared only by shape (quantised or sharded)"
         reporter.emit(Skipped("weights", reason))
 
 

@@ -1,4 +1,4 @@
-"""What a folder holds, by its file names and headers. Raises `BadInput` for one that cannot be examined."""
+"""Identifies a folder's contents by file names and headers. Raises `BadInput` for one that cannot be examined."""
 
 import json
 import os
@@ -15,12 +15,12 @@ from trainguard.compat.weight_files import holds_weights
 from trainguard.engine.bad_input import BadInput, as_bad_input
 from trainguard.render.text import command_line
 
-_OF_TOKENIZER = ("tokenizer_config", "tokenizer", "special_tokens_map")
-_OF_PROCESSOR = ("preprocessor_config", "processor_config", "video_preprocessor_config")
-_SETTINGS = ("config", "adapter_config", "generation_config", *_OF_TOKENIZER, *_OF_PROCESSOR)
+_TOKENIZER_FILES = ("tokenizer_config", "tokenizer", "special_tokens_map")
+_PROCESSOR_FILES = ("preprocessor_config", "processor_config", "video_preprocessor_config")
+_SETTINGS = ("config", "adapter_config", "generation_config", *_TOKENIZER_FILES, *_PROCESSOR_FILES)
 _VOCABULARIES = ("tokenizer.json", "*vocab*", "*.model", "*.model.v*", "*.spm", "*.tiktoken", "tekken.json")
 _NAMES = {"model": "pytorch_model", "adapter_model": "adapter_model"}
-"""Of the files that `from_pretrained` reads, as safetensors and pickled."""
+"""For each safetensors file that `from_pretrained` reads, the name of its pickled counterpart."""
 
 
 class Consent(NamedTuple):
@@ -55,7 +55,7 @@ class Folder:
 
     @property
     def has_processor(self) -> bool:
-        return not self.settings.keys().isdisjoint(_OF_PROCESSOR)
+        return not self.settings.keys().isdisjoint(_PROCESSOR_FILES)
 
     @property
     def is_from_trainer(self) -> bool:
@@ -78,7 +78,7 @@ class Folder:
 
     @property
     def shadowed(self) -> Path | None:
-        """Newer weights, which `from_pretrained` passes over for those that it finds first."""
+        """A newer weight file that `from_pretrained` ignores, because it finds an older one first."""
         names = _file_names("adapter_model" if self.is_adapter else "model") if self.has_standard_names else []
         present = [self.path / name for name in names if (self.path / name).is_file()]
         return next((file for file in present[1:] if file.stat().st_mtime > self.written), None)
@@ -90,36 +90,38 @@ class Folder:
 
 def open_folder(path: Path, consent: Consent) -> Folder:
     if not path.is_dir():
-        raise BadInput("folder", "it is a file; name its folder" if path.exists() else "no such folder", str(path))
+        raise BadInput(
+            "folder", "this is a file; pass its folder instead" if path.exists() else "no such folder", str(path)
+        )
     path = _with_weights(path)
     settings = {stem: _json(file) for stem in _SETTINGS if os.path.lexists(file := path / f"{stem}.json")}
     whole, adapter = _files(path, "model"), _files(path, "adapter_model")
     if not (whole or adapter) and any(path.glob("model-*-of-*.safetensors")):
-        message = "it is missing, so the shards cannot be loaded; the save did not finish"
+        message = "the index is missing, so the shards cannot be loaded; the save did not finish"
         raise BadInput("folder", message, str(path / "model.safetensors.index.json"))
     # Where files of other names hold the same tensor, the newest counts.
     others = sorted(filter(holds_weights, path.iterdir()), key=lambda file: (file.lstat().st_mtime, file))
     files = whole or adapter or [file for file in others if file.suffix == ".safetensors"] or others
     if not files:
-        raise BadInput("folder", "it holds no weights: no safetensors file and no checkpoint", str(path))
+        raise BadInput("folder", "no weights found: the folder has no safetensors file and no checkpoint", str(path))
     if adapter and not whole and "adapter_config" not in settings:
-        raise BadInput("folder", "it holds an adapter's weights without their adapter_config.json", str(path))
+        raise BadInput("folder", "incomplete adapter: adapter_config.json is missing", str(path))
     if "adapter_config" in settings and not (whole or adapter):
-        raise BadInput("folder", "it holds an adapter_config.json without adapter_model.safetensors", str(path))
+        raise BadInput("folder", "incomplete adapter: adapter_model.safetensors is missing", str(path))
     if not (whole or adapter):
         settings.pop("config", None)  # `from_pretrained` would not find files of these names.
     if not consent.pickle and (pickled := [file for file in files + adapter if file.suffix != ".safetensors"]):
-        raise BadInput("folder", "it is a pickle, which is loaded only with --allow-pickle", str(pickled[0]))
+        raise BadInput("folder", "the weights are pickled; pass --allow-pickle if you trust the file", str(pickled[0]))
     headers = {name: header for file in files for name, header in _headers(file).items()}
     has_16_bits = any(dtype.endswith(("F16", "float16")) for _, dtype in headers.values())
     shapes = {name: shape for name, (shape, _) in headers.items()}
     if not shapes:
-        raise BadInput("folder", "it holds no tensors", str(files[0]))
+        raise BadInput("folder", "the file contains no tensors", str(files[0]))
     return Folder(path, files, shapes, has_16_bits, settings, bool(adapter and not whole), bool(whole or adapter))
 
 
 def other_tensors(folder: Folder, consent: Consent) -> tuple[list[torch.Tensor], tuple[str, ...]]:
-    """Those in the folder's other files of weights, and the files that cannot be read. Other copies are left out."""
+    """The tensors in the folder's other weight files, except copies of the model, and the unreadable files."""
     tensors: list[torch.Tensor] = []
     unread = []
     for file in folder.other_weights:
@@ -135,7 +137,7 @@ def other_tensors(folder: Folder, consent: Consent) -> tuple[list[torch.Tensor],
 
 
 def shards_of(index: Path) -> list[Path]:
-    with as_bad_input("folder", "it is no index of weights", str(index)):
+    with as_bad_input("folder", "the file is not a valid index of shards", str(index)):
         return sorted({index.parent / shard for shard in _json(index)["weight_map"].values()})
 
 
@@ -145,17 +147,17 @@ def _with_weights(path: Path) -> Path:
         return path
     if shard := min([*path.glob("*.distcp"), *path.glob("*model*/*.distcp")], default=None):
         command = command_line("accelerate", "merge-weights", shard.parent, path)
-        raise BadInput("folder", f"it holds the shards of a distributed checkpoint; merge them: {command}", str(path))
+        raise BadInput("folder", f"this is a sharded FSDP checkpoint; merge it first: {command}", str(path))
     if any(path.glob("global_step*/*_states.pt")):
         command = command_line("python", path / "zero_to_fp32.py", path, path, "--safe_serialization")
-        raise BadInput("folder", f"it holds the shards of a ZeRO checkpoint; merge them: {command}", str(path))
+        raise BadInput("folder", f"this is a sharded ZeRO checkpoint; merge it first: {command}", str(path))
     checkpoints = [inner for inner in path.iterdir() if step_of(inner) is not None and inner.is_dir()]
     saved = {file.parent for name in ("config.json", "adapter_config.json") for file in path.glob(f"*/{name}")}
     saved = {inner for inner in saved.difference(checkpoints) if any(map(holds_weights, inner.iterdir()))}
     if len(saved) == 1:
         return saved.pop()
     if saved:
-        raise BadInput("folder", f"it holds several models or adapters; name one, such as {min(saved)}", str(path))
+        raise BadInput("folder", f"found several models or adapters; pass one, such as {min(saved)}", str(path))
     return _with_weights(max(checkpoints, key=lambda inner: step_of(inner) or 0)) if checkpoints else path
 
 
@@ -173,22 +175,22 @@ def _files(path: Path, stem: str) -> list[Path]:
 
 def _json(file: Path) -> dict[str, Any]:
     if not file.is_file():
-        raise BadInput("folder", "it is no file, or a link to one that is gone", str(file))
-    with as_bad_input("folder", "it is truncated, or no JSON in UTF-8", str(file)):
+        raise BadInput("folder", "this is a folder or a broken link, not a file", str(file))
+    with as_bad_input("folder", "the file is truncated, or is not UTF-8 JSON", str(file)):
         content = json.loads(file.read_text(encoding="utf-8"))  # As Transformers reads it.
     if not isinstance(content, dict):
-        raise BadInput("folder", "it holds no JSON object", str(file))
+        raise BadInput("folder", "the file does not contain a JSON object", str(file))
     return content
 
 
 def _headers(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
     if not file.is_file():
-        raise BadInput("folder", "this file of weights is missing", str(file))
-    with as_bad_input("folder", "it is truncated or no file of weights", str(file)):
+        raise BadInput("folder", "this weight file is missing", str(file))
+    with as_bad_input("folder", "the file is truncated, or is not a weight file", str(file)):
         if file.suffix != ".safetensors":
             return {name: (tuple(each.shape), str(each.dtype)) for name, each in _read(file, "meta").items()}
         with safe_open(file, framework="pt") as opened:
-            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (it is no mapping)
+            slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (it is not a mapping)
             return {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
 
 
@@ -201,4 +203,4 @@ def _read(file: Path, device: str = "cpu") -> dict[str, torch.Tensor]:
         content = next(iter(nested), content)
         return {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
     with safe_open(file, framework="pt") as opened:
-        return {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (it is no mapping)
+        return {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (it is not a mapping)

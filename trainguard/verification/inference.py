@@ -17,55 +17,59 @@ from trainguard.verification.folder import Consent, Folder
 from trainguard.verification.loading import Loaded
 
 _SHOWN_IDS = 8
-_NO_VOCABULARY = "tokenizer_config.json is there, and tokenizer.json or another file with the vocabulary is missing"
+_NO_VOCABULARY = "the vocabulary is missing (tokenizer.json or an equivalent file)"
 
 
 @dataclass
-class Opened:
+class LoadedTokenizer:
     tokenizer: Any = None
     stand_in: str | None = None
     failure: str | None = None
     obstacle: str | None = None
-    """Why there is none, if that is no fault."""
+    """Why there is no tokenizer, if that is not a fault of the folder."""
 
 
-def own_tokenizer(folder: Folder, consent: Consent) -> Opened:
+def saved_tokenizer(folder: Folder, consent: Consent) -> LoadedTokenizer:
     if not folder.has_tokenizer:
-        return Opened(obstacle="the folder has none")
+        return LoadedTokenizer(obstacle="the folder has none")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, trust_remote_code=consent.remote_code)
     except Exception as error:
         name = folder.settings.get("tokenizer_config", {}).get("tokenizer_class")
         if "trust_remote_code" in str(error):
-            return Opened(obstacle="it is code that comes with the model, which is run only with --trust-remote-code")
+            return LoadedTokenizer(obstacle="it has custom code; pass --trust-remote-code to run it")
         if name and not hasattr(transformers, str(name)):
-            return Opened(obstacle=f"its class {name} is not in this version of Transformers")
+            return LoadedTokenizer(obstacle=f"its class {name} is not in this version of Transformers")
         if not folder.has_vocabulary:
-            return Opened(failure=_NO_VOCABULARY)
+            return LoadedTokenizer(failure=_NO_VOCABULARY)
         if isinstance(error, ImportError) or "install" in str(error):
-            return Opened(obstacle=f"it cannot be loaded here: {cause(error)}")
-        return Opened(failure=cause(error))
-    return Opened(failure=_NO_VOCABULARY) if _is_empty(tokenizer) and not folder.has_vocabulary else Opened(tokenizer)
+            return LoadedTokenizer(obstacle=f"it cannot be loaded here: {cause(error)}")
+        return LoadedTokenizer(failure=cause(error))
+    return (
+        LoadedTokenizer(failure=_NO_VOCABULARY)
+        if _is_empty(tokenizer) and not folder.has_vocabulary
+        else LoadedTokenizer(tokenizer)
+    )
 
 
-def stand_in_tokenizer(sources: Iterable[str], consent: Consent) -> Opened:
-    """For a folder without one, the next user takes the base's, or the one that the run began with or saved."""
+def stand_in_tokenizer(sources: Iterable[str], consent: Consent) -> LoadedTokenizer:
+    """If the folder has no tokenizer, a user would load the base model's, or the one that the run loaded or saved."""
     for source in sources:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=consent.remote_code)
         except Exception:
             continue
         if not _is_empty(tokenizer):
-            return Opened(tokenizer, source)
-    return Opened(obstacle="the folder has none, and none was found with the run's base or in its output folder")
+            return LoadedTokenizer(tokenizer, source)
+    return LoadedTokenizer(obstacle="the folder has none, and neither do the run's base model and output folder")
 
 
 def _is_empty(tokenizer: Any) -> bool:
-    """Transformers 5 makes up a tokenizer of special tokens alone for a folder that only has a config."""
+    """Transformers 5 creates a tokenizer with only special tokens for a folder that only has a config."""
     return bool(len(tokenizer) <= len(getattr(tokenizer, "added_tokens_decoder", ())) + 1)
 
 
-def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: Opened) -> Inference | None:
+def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: LoadedTokenizer) -> Inference | None:
     """None if there is nothing to compare."""
     fact, tokenizer = Inference(str(folder.path), opened.failure, opened.stand_in), opened.tokenizer
     if record is not None:
@@ -74,7 +78,7 @@ def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: Ope
         try:
             now = read_tokens(tokenizer, record.tokens.texts)
         except Exception as error:
-            fact.failure = f"it raises for a text that the run's encoded: {cause(error)}"
+            fact.failure = f"it cannot encode a training text: {cause(error)}"
         else:
             _compare_tokens(fact, record.tokens, now)
     elif tokenizer is not None:
@@ -100,7 +104,7 @@ def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: Ope
 
 
 def _look_for_missing(fact: Inference, folder: Folder, loaded: Loaded, record: Record) -> None:
-    """An adapter may rely on its base's."""
+    """An adapter may rely on its base model's tokenizer and processor."""
     if folder.is_adapter:
         return
     has = {"tokenizer": folder.has_tokenizer, "processor": folder.has_processor}
@@ -123,7 +127,7 @@ def compare_processors(fact: Inference, folder: Folder, loaded: Loaded, record: 
         except Exception as error:
             if isinstance(error, ImportError) or not folder.has_processor:
                 return f"none can be loaded from {source}: {cause(error)}"
-            fact.processor += (Change(name, "one that loads", None),)
+            fact.processor += (Change(name, "a working one", "unloadable"),)
         else:
             fact.processor += tuple(
                 Change(key, old, now[key]) for key, old in before.items() if now.get(key, old) != old
@@ -157,18 +161,18 @@ def _compare_tokens(fact: Inference, old: Tokens, new: Tokens) -> None:
         if before != now and fact.ids is None:
             first = next(i for i in range(len(before) + 1) if before[i : i + 1] != now[i : i + 1])
             fact.ids = Change(text, before[first:][:_SHOWN_IDS], now[first:][:_SHOWN_IDS])
-    # One template renders differently from day to day, if it prints the date.
+    # The same template renders differently from day to day if it prints the date.
     if old.rendered is not None and old.template != new.template and old.rendered != new.rendered:
         fact.template = Change("chat_template", old.rendered, new.rendered)
 
 
 def _stops(folder: Folder, loaded: Loaded) -> tuple[tuple[int, ...], str] | None:
     """The ids at which `generate` stops, and where they are from. None for a model that does not generate."""
-    model, own = loaded.model, folder.settings.get("generation_config")
+    model, saved_config = loaded.model, folder.settings.get("generation_config")
     if model is not None and not model.can_generate():
         return None
-    if own is not None:
-        ids, source = own.get("eos_token_id"), str(folder.path / "generation_config.json")
+    if saved_config is not None:
+        ids, source = saved_config.get("eos_token_id"), str(folder.path / "generation_config.json")
     elif model is not None:
         ids = model.generation_config.eos_token_id
         source = (

@@ -1,4 +1,4 @@
-"""Loads a folder on the CPU as its next user would, and notes what loading would only log."""
+"""Loads a folder on the CPU as its next user would, and collects the problems that loading would only log."""
 
 import re
 from collections.abc import Iterator
@@ -46,7 +46,7 @@ class Loaded:
 
 
 def load(folder: Folder, record: Record | None, consent: Consent, tokenizer_size: int) -> Loaded:
-    """The record only tells what the next user would know: the model's class, and how many classes it has."""
+    """The record supplies only what any user would know: the model class and the number of labels."""
     if folder.is_adapter:
         loaded = _adapter(folder, record, consent, tokenizer_size)
     elif (kind := _class_of(folder, consent)) is None:
@@ -56,7 +56,7 @@ def load(folder: Folder, record: Record | None, consent: Consent, tokenizer_size
         with as_bad_input("model", "its config.json cannot be read", str(folder.path)):
             config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=consent.remote_code)
         size = sum(map(prod, folder.shapes.values()))
-        with _noting_failure(loaded, config):
+        with _recording_failure(loaded, config):
             loaded.model = _pretrained(kind, str(folder.path), config, size, loaded, record, consent)
     fact = loaded.fact
     if fact.failure or fact.unloaded or fact.unloaded_adapter:
@@ -88,7 +88,7 @@ def _class_of(folder: Folder, consent: Consent) -> Any | None:
     if autos and consent.remote_code and autos[0].startswith("AutoModel"):
         return getattr(transformers, autos[0])
     if autos and library_class(name) is None:
-        message = f"{name} is code that comes with the model, which is run only with --trust-remote-code"
+        message = f"{name} is custom code; pass --trust-remote-code to run it"
         raise BadInput("model", message, str(folder.path))
     if name is None and str(config.get("model_type")) in transformers.CONFIG_MAPPING:
         return transformers.AutoModel
@@ -96,15 +96,15 @@ def _class_of(folder: Folder, consent: Consent) -> Any | None:
 
 
 @contextmanager
-def _noting_failure(loaded: Loaded, config: Any) -> Iterator[None]:
-    """What this machine lacks is no fault of the folder."""
+def _recording_failure(loaded: Loaded, config: Any) -> Iterator[None]:
+    """A missing package or too little memory on this machine is not a fault of the folder."""
     try:
         yield
     except BadInput:
         raise
     except Exception as error:
         if isinstance(error, ImportError) or is_out_of_memory(error) or getattr(config, "quantization_config", None):
-            raise BadInput("model", f"it cannot be loaded here: {cause(error)}", loaded.fact.folder) from error
+            raise BadInput("model", f"the model cannot be loaded here: {cause(error)}", loaded.fact.folder) from error
         loaded.model, loaded.fact.failure = None, cause(error)
 
 
@@ -116,7 +116,7 @@ def _pretrained(
         source,
         config=config,
         dtype=fitting_dtype(size, fact.folder),
-        # It is always named, as a config could name a kernel from the hub.
+        # Always set, because a config could name a kernel from the hub.
         attn_implementation="sdpa" if record and record.attention == "sdpa" and _has_sdpa(kind) else "eager",
         trust_remote_code=consent.remote_code,
         use_safetensors=None if consent.pickle else True,
@@ -141,11 +141,11 @@ def _has_sdpa(kind: Any) -> bool:
 def _adapter(folder: Folder, record: Record | None, consent: Consent, tokenizer_size: int) -> Loaded:
     settings, where = folder.settings["adapter_config"], str(folder.path)
     if find_spec("peft") is None:
-        raise BadInput("model", "it holds an adapter, and peft is not installed", where)
+        raise BadInput("model", "this is an adapter, but peft is not installed", where)
     if not (base := settings.get("base_model_name_or_path")):
-        raise BadInput("model", "adapter_config.json names no base; set its base_model_name_or_path", where)
+        raise BadInput("model", "adapter_config.json names no base model; set its base_model_name_or_path", where)
     if settings.get("megatron_config") and not consent.remote_code:
-        raise BadInput("model", "its config names a module to import, which needs --trust-remote-code", where)
+        raise BadInput("model", "megatron_config imports a module; pass --trust-remote-code to allow it", where)
     import peft
 
     with as_bad_input("model", "its adapter_config.json cannot be read", where):
@@ -153,21 +153,21 @@ def _adapter(folder: Folder, record: Record | None, consent: Consent, tokenizer_
     revision = settings.get("revision")
     kind, config, size = _base(folder, base, record, consent)
     loaded = Loaded(fact := Reloaded(where, "adapter", base))
-    with _noting_failure(loaded, config):
+    with _recording_failure(loaded, config):
         model = _pretrained(kind, base, config, size, loaded, record, consent, revision=revision)
         stored = {plain_key(name): shape for name, shape in folder.shapes.items()}
         fact.unloaded = tuple(name for name in fact.unloaded + fact.misshapen if name not in stored)
         fact.unused = fact.misshapen = ()
-        if (table := read_model(model).tokens) is not None:
-            if (rows := max(tokenizer_size, table.rows)) > table.rows:
+        if (embedding := read_model(model).tokens) is not None:
+            if (rows := max(tokenizer_size, embedding.rows)) > embedding.rows:
                 model.resize_token_embeddings(rows, mean_resizing=False)
-            name = f"{table.path}.weight"
+            name = f"{embedding.path}.weight"
             if name in stored and stored[name][0] != rows:
                 fact.saved_rows = Change(name, rows, stored[name][0])
-            elif not any(key == name or key.startswith(f"{table.path}.token_adapter") for key in stored):
-                loaded.base_rows = Change(name, table.rows, rows)
+            elif not any(key == name or key.startswith(f"{embedding.path}.token_adapter") for key in stored):
+                loaded.base_rows = Change(name, embedding.rows, rows)
         loaded.model = peft.PeftModel.from_pretrained(model, where, torch_device="cpu")
-        # Only this call tells which keys it could not place.
+        # Only this call reports the keys that it could not load.
         result = loaded.model.load_adapter(where, "default", torch_device="cpu")
         fact.unused = tuple(name for name in result.unexpected_keys if name != "prompt_embeddings")
         fact.unloaded_adapter = tuple(name for name in result.missing_keys if not name.startswith("prompt_encoder."))

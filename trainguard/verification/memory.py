@@ -15,7 +15,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def free_bytes() -> float:
-    """Infinite where the system does not tell."""
+    """Infinite if the system does not report it."""
     free = [inf]
     with suppress(OSError, IndexError):
         free.append(1024 * int(re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[0]))
@@ -26,13 +26,13 @@ def free_bytes() -> float:
 
 
 def fitting_dtype(parameters: int, where: str) -> torch.dtype:
-    """float32 if there is room for it, as it adds no rounding of its own."""
+    """float32 if it fits, because it adds no rounding error."""
     free = free_bytes()
     for dtype in (torch.float32, torch.bfloat16):
         if (needed := parameters * dtype.itemsize * HEADROOM) <= free:
             return dtype
     message = (
-        f"loading its {parameters:,} parameters needs {needed / 2**30:,.1f} GiB of memory in 16 bits, and "
-        f"{free / 2**30:,.1f} GiB are free; verify it on a larger machine, which needs no GPU"
+        f"not enough memory: loading its {parameters:,} parameters needs {needed / 2**30:,.1f} GiB in 16 bits, but "
+        f"{free / 2**30:,.1f} GiB are free; verify it on a machine with more RAM (no GPU is needed)"
     )
     raise BadInput("memory", message, where)

@@ -1,4 +1,4 @@
-"""The guarded runs that a saved folder may come from, and those to which its place ties it."""
+"""Finds the guarded runs that a saved folder may come from, and which of them its location points to."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -46,7 +46,7 @@ class RecordedRun:
 @dataclass
 class Candidates:
     tied: list[RecordedRun]
-    """Those that the user named, or that have the folder's output folder. The last one first."""
+    """The runs that the user named, or whose output folder contains the folder. The latest comes first."""
     others: list[RecordedRun]
     place: Place
 
@@ -66,7 +66,7 @@ def find_runs(path: Path, asked: Path, named: Path | None, report_dir: Path | No
     homes = [folder / FOLDER for folder, _ in places] + sorted(path.parent.glob(f"*/{FOLDER}"))
     homes += [report_dir.resolve()] if report_dir else []
     found = [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs(path)]
-    found += [run for home in dict.fromkeys(homes) for run in _kept_in(home)]
+    found += [run for home in dict.fromkeys(homes) for run in _runs_in(home)]
     for folder, place in places:
         if tied := [run for run in found if run.output == folder]:
             return Candidates(_last_first(tied), [run for run in found if run not in tied], place)
@@ -80,7 +80,7 @@ def _places(path: Path, asked: Path) -> Iterator[tuple[Path, Place]]:
         yield checkpoint.parent, "checkpoint"
     yield path.parent, "inside"
     if output := saved_output_dir(path):
-        # A relative one is from a working directory that is not known.
+        # A relative output_dir is relative to an unknown working directory.
         for start in (*path.parents, Path.cwd()):
             with suppress(OSError, ValueError, RuntimeError):
                 yield (start / output).resolve(), "elsewhere"
@@ -89,19 +89,17 @@ def _places(path: Path, asked: Path) -> Iterator[tuple[Path, Place]]:
 def _named(given: Path) -> list[RecordedRun]:
     """An output folder may be gone, and a run's folder may have been copied from another machine."""
     folder = given.resolve()
-    found = _kept_in(folder)
+    found = _runs_in(folder)
     if not found:
         found += [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs_of(folder)]
-        found += _kept_in(folder / FOLDER)
+        found += _runs_in(folder / FOLDER)
     if not any(any(run.folder.glob("record-*.safetensors")) for run in found):
-        message = (
-            "it has no record: it is neither the output folder of a guarded run nor a run's folder in .trainguard/"
-        )
+        message = "no record found; --run takes the output folder of a guarded run, or a run's folder in .trainguard/"
         raise BadInput("record", message, str(given))
     return found
 
 
-def _kept_in(folder: Path) -> list[RecordedRun]:
+def _runs_in(folder: Path) -> list[RecordedRun]:
     """The run of a `report_dir` and the earlier ones in it, or that of a `_trainguard/` of trainguard 0.1.0."""
     found: list[RecordedRun] = []
     with suppress(OSError):

@@ -30,7 +30,7 @@ class SavedModel:
         self._output: tuple[dict[str, torch.Tensor], torch.Tensor] | None = None
 
     def tensors(self, record: Record) -> Tensors:
-        """Those of the loaded model or, if there is none, of the files."""
+        """The tensors of the loaded model or, if there is none, of the files."""
         if self.loaded.model is not None:
             return self._of_model
         stored = self.folder.tensors
@@ -43,7 +43,7 @@ class SavedModel:
 
     @cached_property
     def companions(self) -> tuple[list[Held], tuple[str, ...]]:
-        """The tensors in the folder's other files, such as a head that is saved apart, and the files not read."""
+        """The tensors in the folder's other files, such as a head saved separately, and the unreadable files."""
         tensors, unread = other_tensors(self.folder, self._consent)
         return list(map(held, tensors)), unread
 
@@ -51,8 +51,8 @@ class SavedModel:
     def cleared_rows(self) -> dict[int, int]:
         """Loading zeroes the padding row of some embeddings, which a tied head has trained. By the weight's `id`."""
         model = self.loaded.model
-        tables = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)] if model is not None else []
-        return {id(m.weight): row for m in tables if (row := m.padding_idx) is not None and not m.weight[row].any()}
+        embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)] if model is not None else []
+        return {id(m.weight): row for m in embeddings if (row := m.padding_idx) is not None and not m.weight[row].any()}
 
     def sample(self, tensor: Held, part: Sequence[int]) -> torch.Tensor:
         assert tensor.leading is not None
@@ -70,8 +70,10 @@ class SavedModel:
             self._output = inputs, torch.cat([first_output(self.loaded.model, row) for row in rows])
         return self._output[1]
 
-    def beside_base(self, record: Record, layers: dict[str, Held]) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-        """The base's values and the folder's, of weights that the run had quantised. It downloads nothing."""
+    def samples_with_base(
+        self, record: Record, layers: dict[str, Held]
+    ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
+        """Samples the base model and the folder, for weights that the run had quantized. It downloads nothing."""
         key = record.base, record.base_revision, *layers
         if key not in self._bases:
             self._bases[key] = {}
@@ -96,8 +98,8 @@ def _base_tensors(record: Record, names: Collection[str]) -> Iterator[tuple[str,
             stored = set(opened.keys())
             for name in names:
                 # A base without a head lacks the first part of the name.
-                if own := next((each for each in (name, name.partition(".")[2]) if each in stored), None):
-                    yield name, opened.get_tensor(own)
+                if key := next((each for each in (name, name.partition(".")[2]) if each in stored), None):
+                    yield name, opened.get_tensor(key)
 
 
 def _base_files(record: Record) -> list[Path]:

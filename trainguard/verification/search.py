@@ -1,4 +1,4 @@
-"""Finds the record that belongs to a folder: by the folder's place, and by its weights."""
+"""Finds the record that belongs to a folder: by the folder's location and by its weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ from trainguard.verification.folder import Folder
 from trainguard.verification.runs import RecordedRun, checkpoint_of, find_runs
 from trainguard.verification.saved_model import SavedModel
 
-MOST_PASSES = 8
-"""So many runs are tried by their outputs, which takes a pass through the model for each."""
-CLOSER = 0.5
-"""A record displaces a likelier one if its difference is less than this share of that one's."""
+MAX_OUTPUT_COMPARISONS = 8
+"""How many runs are compared by their outputs, which takes a forward pass for each."""
+CLOSER_RATIO = 0.5
+"""A record replaces a likelier one only if its difference is less than this share of that one's."""
 
 
 @dataclass
@@ -36,7 +36,9 @@ class Found:
 @dataclass
 class Choice:
     found: Found | None = None
-    why_none: str = "none was found; if a guarded run made this folder, name it with --run"
+    why_none: str = (
+        "none was found; if this model was trained with trainguard, pass that run's output folder with --run"
+    )
     is_undecided: bool = False
     """There is no record, though the folder belongs to a run or may do so."""
     other_step: OtherStep | None = None
@@ -56,7 +58,7 @@ class Search:
         self._why_none = ""
         self._resembled: str | None = None
         self.expected = self._expected()
-        """The record that the folder should match, by its place."""
+        """The record that the folder should match, going by its location."""
 
     def choose(self, saved: SavedModel) -> Choice:
         source = self._source(saved)
@@ -86,9 +88,9 @@ class Search:
             except records.Unreadable as error:
                 raise BadInput("record", str(error), str(path)) from None
             if self._checkpoint and record.state and state_digest(self._checkpoint) not in (None, record.state):
-                self._why_none = f"{path} is of another run's checkpoint"
+                self._why_none = f"{path} belongs to a checkpoint of another run"
             elif self._is_other_adapter(record):
-                self._why_none = f"{path} is of the adapter {record.adapters[0]!r}"
+                self._why_none = f"{path} belongs to the adapter {record.adapters[0]!r}"
             else:
                 return run, path, record
         return None
@@ -99,7 +101,7 @@ class Search:
         return self._folder.is_adapter and name in record.idle_adapters
 
     def _candidates(self) -> Iterator[tuple[RecordedRun, Path, Record]]:
-        """From the most likely."""
+        """The most likely record comes first."""
         if self.expected is not None:
             yield self.expected
         for run in self._runs.tied:
@@ -114,10 +116,10 @@ class Search:
             if self._is_other_adapter(record):
                 continue
             found = Found(run, path, record, weights := compare(saved, record, outputs=False), is_source=True)
-            # What is older than a run, such as its base, is not of it. But archives and clocks can change a time.
+            # A folder that predates a run, such as its base, is not from it. But copies and clocks can change times.
             is_possible = run in self._runs.tied or self._folder.written >= run.began
             if _has_weights(weights, saved) and (is_possible or not (weights.gap or weights.differs)):
-                if best is None or _mean_gap(weights) < CLOSER * _mean_gap(best.comparison):
+                if best is None or _mean_gap(weights) < CLOSER_RATIO * _mean_gap(best.comparison):
                     best = found
                 if not weights.gap:
                     break
@@ -130,16 +132,20 @@ class Search:
     def _by_outputs(self, saved: SavedModel, undecided: list[Found]) -> Found | None:
         """Frozen weights prove nothing, as all runs on one base share them."""
         best, nearest = None, float("inf")
-        runs = list(dict.fromkeys(found.run for found in undecided))[:MOST_PASSES]
+        runs = list(dict.fromkeys(found.run for found in undecided))[:MAX_OUTPUT_COMPARISONS]
         for found in undecided:
             if found.run in runs:
                 compared = compare(saved, found.record)
-                if compared.outputs_vouch and not compared.differs and (compared.distance or 0.0) < CLOSER * nearest:
+                if (
+                    compared.outputs_are_conclusive
+                    and not compared.differs
+                    and (compared.distance or 0.0) < CLOSER_RATIO * nearest
+                ):
                     best, nearest = found, compared.distance or 0.0
         return best
 
     def _is_wrong_checkpoint(self, source: Found) -> bool:
-        """Its trainer_state.json is that of the expected record, and its weights are another's."""
+        """Its trainer_state.json is that of the expected record, but its weights are from another step."""
         if self._checkpoint is None or self.expected is None or state_digest(self._checkpoint) is None:
             return False
         return source.path != self.expected[1] and source.run is self.expected[0]
@@ -150,9 +156,9 @@ class Search:
         if self._checkpoint or not compared.differs:
             return Choice(expected)
         if self._runs.place == "output folder" and record.began is not None and written < record.began:
-            return Choice(expected, stale=self._described(None, expected.run))
+            return Choice(expected, stale=self._stale_fact(None, expected.run))
         if self._runs.place == "inside" and "config" in self._folder.settings and not compared.tensors:
-            return Choice(why_none=f"{expected.path} is of another model", is_undecided=True)
+            return Choice(why_none=f"{expected.path} belongs to another model", is_undecided=True)
         if written < record.time:
             why = f"the weights were saved before the run's end, at a step of which {expected.run.folder} has no record"
             return Choice(why_none=why, is_undecided=True)
@@ -164,14 +170,14 @@ class Search:
         last, step = max(runs, key=lambda run: run.last_began, default=source.run), source.record.weights_step
         at_step = "" if step is None else f"step {step:,} of "
         if source.run is not last and source.run.last_began < last.last_began:
-            return self._described(f"{at_step}an earlier run ({source.run.folder})", last)
+            return self._stale_fact(f"{at_step}an earlier run ({source.run.folder})", last)
         is_final_save = self._runs.place == "output folder" and self._checkpoint is None
         was_resumed = source.run is last and (source.record.began or last.last_began) < last.last_began
         if is_final_save and was_resumed and self._folder.written < last.last_began and source.path.name != FINAL:
-            return self._described(f"{at_step}the run before it was resumed", last)
+            return self._stale_fact(f"{at_step}the run before it was resumed", last)
         return None
 
-    def _described(self, origin: str | None, last: RecordedRun) -> Stale:
+    def _stale_fact(self, origin: str | None, last: RecordedRun) -> Stale:
         nearby = [*self._path.parent.glob("*/*"), *(last.output.glob("*") if last.output else ())]
         saved = [file for file in nearby if holds_weights(file) and step_of(file.parent) is None and file.is_file()]
         is_saved = any(file.stat().st_mtime >= last.last_began for file in saved if file.parent != self._path)
@@ -203,7 +209,7 @@ def _resemblance(found: Found) -> str | None:
     """Why the folder may be a faulty copy of this run's model."""
     compared, option = found.comparison, f"if it was made from that run, compare it with --run {found.run.folder}"
     if compared.merged and compared.frozen and not (compared.changed_frozen or compared.reshaped):
-        state = "without its adapter" if compared.not_merged_into else "and its adapter was not recognised in it"
+        state = "without its adapter" if compared.not_merged_into else "but its adapter was not recognized in it"
         return f"the folder has the base model of a guarded run, {state}; {option}"
     if 2 * compared.recognised > compared.trained:
         return f"{compared.recognised:,} of {compared.trained:,} trained tensors are those of a guarded run; {option}"

@@ -20,7 +20,7 @@ def is_cast_of(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 def gaps(old: torch.Tensor, new: torch.Tensor, added: torch.Tensor | float = 0.0) -> torch.Tensor:
     """For each row, the summed difference between `old + added` and `new` that no cast explains.
 
-    It tells two steps apart whose weights are within rounding of each other.
+    It distinguishes two steps whose weights are within rounding of each other.
     """
     forward = _casts((_casts(old) + added).flatten(0, 1)).view(-1, *new.shape) - new
     backward = _casts(new - added) - old
@@ -28,7 +28,7 @@ def gaps(old: torch.Tensor, new: torch.Tensor, added: torch.Tensor | float = 0.0
 
 
 def is_merged(base: torch.Tensor, new: torch.Tensor, added: torch.Tensor) -> torch.Tensor:
-    """For each row, whether `new` is `base + added`. All rows together have less room for rounding than each."""
+    """For each row, whether `new` is `base + added`. The tolerance is tighter if the total over all rows is off."""
     gap, size = gaps(base, new, added), added.abs().sum(1)
     rounding = torch.where(_is_coarse(base, new), _ULP, 1e-6) * (base.abs().maximum(new.abs())).sum(1)
     if gap.sum() > 0.02 * size.sum() + rounding.sum() / 2:

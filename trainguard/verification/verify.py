@@ -24,14 +24,20 @@ from trainguard.preflight.config import record_problem
 from trainguard.records.record import Record
 from trainguard.verification.coverage import describe, not_compared
 from trainguard.verification.folder import Consent, Folder, open_folder
-from trainguard.verification.inference import Opened, compare_processors, inference, own_tokenizer, stand_in_tokenizer
+from trainguard.verification.inference import (
+    LoadedTokenizer,
+    compare_processors,
+    inference,
+    saved_tokenizer,
+    stand_in_tokenizer,
+)
 from trainguard.verification.loading import Loaded, library_class, load, nonfinite, wrapper_prefix
 from trainguard.verification.runs import checkpoint_of
 from trainguard.verification.saved_model import SavedModel
 from trainguard.verification.search import Choice, Found, Search
 
 _SEED = 0x7E51F1
-"""With the run's own seed, a head that was never saved could be drawn again as it was."""
+"""With the run's seed, a head that was never saved could be initialized to the same values again."""
 
 
 def verify(
@@ -60,16 +66,14 @@ def verify_into(reporter: Reporter, path: Path, run: Path | None, consent: Conse
     """Raises `BadInput` for a folder that cannot be examined."""
     reporter.report._data.examined = "nothing"
     try:
-        with _quietly(), randomness_kept(devices=False):
+        with _library_logs_hidden(), randomness_kept(devices=False):
             torch.default_generator.manual_seed(_SEED)
             _examine(reporter, path, run, consent)
         set_ended(reporter.report)
     except BadInput:
         raise
     except OSError as error:
-        raise BadInput(
-            "folder", f"it cannot be read: {error.strerror or error}", str(error.filename or path)
-        ) from error
+        raise BadInput("folder", f"cannot be read: {error.strerror or error}", str(error.filename or path)) from error
     except Exception as error:
         reporter.failed(error, "all")
     finally:
@@ -79,20 +83,20 @@ def verify_into(reporter: Reporter, path: Path, run: Path | None, consent: Conse
 def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent) -> None:
     folder = open_folder(asked, consent)
     _check_checkpoint(reporter, folder)
-    search, opened = Search(folder, asked, run, reporter.settings.report_dir), own_tokenizer(folder, consent)
+    search, opened = Search(folder, asked, run, reporter.settings.report_dir), saved_tokenizer(folder, consent)
     size = 0 if opened.tokenizer is None else len(opened.tokenizer)
     loaded = load(folder, search.expected and search.expected[2], consent, size)
     fact = loaded.fact
-    choice = Choice(why_none="none was used") if fact.failure else search.choose(SavedModel(folder, loaded, consent))
+    choice = Choice(why_none="") if fact.failure else search.choose(SavedModel(folder, loaded, consent))
     record, fact.comparison = (choice.found.record, choice.found.comparison) if choice.found else (None, None)
     fact.other_step, fact.holds_step, fact.stale = choice.other_step, choice.holds_step, choice.stale
     if (newer := folder.shadowed) is not None:
         fact.shadowed = folder.files[0].name, newer.name
     if fact.kind == "weights":
         if record is None:
-            lack = "names no class of Transformers" if "config" in folder.settings else "is missing"
-            message = f"its config.json {lack}, so nothing was loaded, and nothing was compared for lack of a record"
-            raise BadInput("model", f"{message}: {choice.why_none}", str(folder.path))
+            lack = "names no Transformers class" if "config" in folder.settings else "is missing"
+            message = f"nothing to verify: config.json {lack}, so the model cannot be loaded, and there is no record"
+            raise BadInput("model", f"{message} ({choice.why_none})", str(folder.path))
         _read_plain_weights(folder, loaded, record)
     _measure_embedding(loaded, record, opened)
     reporter.emit(fact)
@@ -101,7 +105,7 @@ def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent
 
 
 def _check_checkpoint(reporter: Reporter, folder: Folder) -> None:
-    """Whether it could be resumed, whatever it is called by now."""
+    """Checks that a checkpoint has the files for resuming, even if it has been renamed."""
     path = folder.path.resolve()
     if checkpoint := next(filter(checkpoint_files.is_checkpoint, (path, checkpoint_of(path) or path)), None):
         shown = str(folder.path if checkpoint == path else checkpoint)
@@ -110,7 +114,7 @@ def _check_checkpoint(reporter: Reporter, folder: Folder) -> None:
 
 
 def _check_inference(
-    reporter: Reporter, folder: Folder, loaded: Loaded, found: Found | None, opened: Opened, consent: Consent
+    reporter: Reporter, folder: Folder, loaded: Loaded, found: Found | None, opened: LoadedTokenizer, consent: Consent
 ) -> list[str]:
     """Returns which of the tokenizer and the processor were compared with the run's."""
     record, compared = found.record if found else None, []
@@ -121,7 +125,7 @@ def _check_inference(
         if sources := [str(source) for source in (loaded.fact.base, *of_run) if source]:
             opened = stand_in_tokenizer(dict.fromkeys(sources), consent)
     use = inference(folder, loaded, record, opened)
-    # Nothing says what belongs beside the weights of a class of the user's.
+    # For a custom model class, it is unknown which files belong next to the weights.
     is_needed = loaded.model is not None
     if record is not None and record.tokens is not None and opened.tokenizer is not None:
         compared.append("the tokenizer" if opened.stand_in is None else f"the tokenizer of {opened.stand_in}")
@@ -139,7 +143,7 @@ def _check_inference(
     elif opened.tokenizer is None and not folder.has_tokenizer and not (record and record.tokens):
         reporter.not_applicable("the folder has no tokenizer", Inference)
     elif opened.tokenizer is None or loaded.fact.failure:
-        reporter.skip("there is no tokenizer and model to try", Inference)
+        reporter.skip("the tokenizer or the model could not be loaded", Inference)
     else:
         reporter.not_applicable("the model does not generate, and no tokenizer was recorded", Inference)
     return compared
@@ -159,7 +163,7 @@ def _read_plain_weights(folder: Folder, loaded: Loaded, record: Record) -> None:
         fact.lacks_config = record.model_class
 
 
-def _measure_embedding(loaded: Loaded, record: Record | None, opened: Opened) -> None:
+def _measure_embedding(loaded: Loaded, record: Record | None, opened: LoadedTokenizer) -> None:
     if loaded.model is None:
         return
     if (rows := loaded.base_rows) is not None:
@@ -174,8 +178,8 @@ def _measure_embedding(loaded: Loaded, record: Record | None, opened: Opened) ->
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """What loading logs, the report says."""
+def _library_logs_hidden() -> Iterator[None]:
+    """The report covers whatever loading would log."""
     level, bars = library_logging.get_verbosity(), library_logging.is_progress_bar_enabled()
     with warnings.catch_warnings(action="ignore"):
         library_logging.set_verbosity(library_logging.CRITICAL)

@@ -1,1 +1,1 @@
-"""What will fail hours from now: saving, evaluating, resuming and ending."""
+"""Failures that would come late in a run: saving, evaluation, resuming, memory, and ending early."""

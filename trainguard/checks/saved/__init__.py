@@ -1,1 +1,1 @@
-"""Whether what was saved is the model that was trained. `trainguard verify` judges these."""
+"""Whether the saved model is the one that was trained. These rules run in `trainguard verify`."""

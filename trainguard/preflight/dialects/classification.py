@@ -213,7 +213,7 @@ def _require_two_classes(job: ConfigJob, keys: ClassificationKeys, labels: Label
         count = len(rows.unique("label"))
         if count > 2:
             error = f"{GENERAL} computes {keys.metric_name} for two classes, and the evaluation rows have {count}"
-            fix, where = "set metric_name: accuracy", job.config.where("metric_name")
+            fix, where = "Set metric_name: accuracy", job.config.where("metric_name")
             job.reporter.emit(EvalFailure("eval", error, fix, where, certain=True))
 
 

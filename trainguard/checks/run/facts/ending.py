@@ -13,7 +13,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class LoopEnding:
-    """Where a hand-written loop has left a schedule that it steps with each update."""
+    """How far a custom loop got through its learning rate schedule."""
 
     position: int
     length: int

@@ -11,14 +11,14 @@ class EvalFailure:
     location: str | None = None
     rows: tuple[int, ...] = ()
     rule: str | None = None
-    """The rule that would name the fault when the evaluation came."""
+    """The rule that would report the fault during the evaluation."""
     certain: bool = False
-    """It follows from stored rows and the libraries' code, which will be the same when the evaluation comes."""
+    """It follows from stored rows and library code, which cannot change before the evaluation."""
 
 
 @dataclass(frozen=True)
 class UnseenLabelColumn:
-    """Evaluation batches have labels, under a name at which Trainer does not look."""
+    """Evaluation batches have labels, but under a name that is not in `label_names`."""
 
     column: str
     label_names: tuple[str, ...]
@@ -51,7 +51,7 @@ class ScriptMetrics:
 
 @dataclass(frozen=True)
 class MetricsFailure:
-    """What `compute_metrics` did on a few batches."""
+    """`compute_metrics` failed on a few batches."""
 
     error: str
     cause: str | None
@@ -68,20 +68,20 @@ class MetricsReturned:
 
 @dataclass(frozen=True)
 class KeptOutputs:
-    """The bytes that an evaluation gathers for `compute_metrics`, and those that there are for them."""
+    """The bytes that an evaluation gathers for `compute_metrics`, and the memory that is available for them."""
 
     size: int
     memory: int
     on_device: bool = False
     """Otherwise they are in the host's memory."""
     is_joined: bool = False
-    """Each batch is joined to a copy of all before it, so that they take twice their size."""
+    """Each batch is concatenated to a copy of all earlier ones, which doubles the memory."""
 
 
 @dataclass(frozen=True)
 class GenerationLength:
     default: int | None
-    """The limit, if nobody has given one."""
+    """The default limit. None if a length is set."""
     targets: tuple[int, ...]
 
 

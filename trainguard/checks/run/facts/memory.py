@@ -23,7 +23,7 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class Deployment:
-    """What a check switches off, and a count must know."""
+    """The hardware settings that a check switches off, but that the memory estimate needs."""
 
     on_gpu: bool = True
     autocast: Literal["bfloat16", "float16"] | None = None
@@ -32,22 +32,22 @@ class Deployment:
     bits: Literal[4, 8] | None = None
     double_quantisation: bool = False
     processes: int | None = None
-    """None where nothing says."""
+    """None if unknown."""
     sharding: Literal["DeepSpeed", "FSDP"] | None = None
     stage: int = 0
-    """As ZeRO counts: optimizer state is sharded from 1, gradients from 2, and weights at 3."""
+    """The ZeRO stage: optimizer state is sharded from 1, gradients from 2, and weights at 3."""
     offloads_optimizer: bool = False
     offloads_weights: bool = False
     bucket_elements: int = 0
-    """Of DeepSpeed's buffers for the reduction of gradients. 0 stands for the square of the model's width."""
+    """The size of DeepSpeed's gradient reduction buckets. 0 means the square of the hidden size."""
     checkpointing: bool = False
-    """Beside what the trainer's arguments say."""
+    """Gradient checkpointing is on, even if the training arguments do not say so."""
     stored_reference: bool = False
     """The reference's log probabilities are computed before training."""
     in_bfloat16: bool = False
-    """Weights that the checked model has in float32 are counted as if they had been loaded so."""
+    """Weights that the checked model has in float32 are counted as bfloat16."""
     loading: LoadOptions | None = None
-    """Of all models of a recipe. Otherwise each model tells."""
+    """For all models of a recipe. If None, it is read from each model."""
     may_spread: bool = True
     """The job leaves the `device_map` to TRL, where that loads the model."""
     visible_devices: str | None = None
@@ -55,16 +55,16 @@ class Deployment:
     gpus: tuple[int, ...] = ()
     """The bytes of each. With `use_cpu`, those of one process."""
     knows_gpus: bool = True
-    """False where only their size is given, and one stands for any number."""
+    """False if only the GPU size is given, and the number of GPUs is unknown."""
     has_triton: bool = True
-    """torch brings it along on Linux."""
+    """It is installed with torch on Linux."""
     is_recipe: bool = False
     dtype_key: str | None = None
     """The key by which the recipe sets the weights' dtype."""
     offloads_activations: bool = False
     uncounted: tuple[str, ...] = ()
     unknown: str | None = None
-    """Why no count can stand for the job."""
+    """Why the job's memory cannot be estimated."""
 
     @property
     def is_one_gpu_process(self) -> bool:
@@ -101,7 +101,7 @@ class OutOfMemory:
     error: str
     rows: tuple[int, ...]
     shape: tuple[int, ...]
-    """Of the batch's ids. Empty if it has none, or if the error came outside a pass."""
+    """The shape of `input_ids`. Empty if it has none, or if the error came outside a pass."""
     usual_length: int | None
     weights: int
     gradients: int
@@ -113,4 +113,4 @@ class OutOfMemory:
     accumulation: int
     in_evaluation: bool
     in_float32: bool = False
-    """Most weights are, and they are on a GPU."""
+    """Most weights are in float32, and they are on a GPU."""

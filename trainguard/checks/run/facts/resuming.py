@@ -36,7 +36,7 @@ class Restart:
 
 @dataclass(frozen=True)
 class Resumability:
-    """What stands in the way of resuming from a checkpoint."""
+    """What prevents resuming from a checkpoint."""
 
     folder: str
     adapter_in_plain_model: bool
@@ -44,16 +44,16 @@ class Resumability:
     refused: dict[str, tuple[str, ...]]
     """By file, the classes that will not be unpickled."""
     misshapen: tuple[str, ...] = ()
-    """Tensors that the checkpoint has in another size than the model."""
+    """Tensors whose size in the checkpoint differs from that in the model."""
     planned: bool = False
     """The job that is being checked resumes from it."""
     faults: tuple[str, ...] = ()
-    """The files of FSDP or DeepSpeed that are missing or cut off."""
+    """The files of FSDP or DeepSpeed that are missing or truncated."""
 
 
 @dataclass(frozen=True)
 class UnusableCheckpoint:
-    """The checkpoint that a job asks to resume is not there, or is not whole."""
+    """The checkpoint that a job asks to resume is missing or incomplete."""
 
     asked: str | bool
     output_dir: str
@@ -63,4 +63,4 @@ class UnusableCheckpoint:
     whole: str | None
     """The last checkpoint that could be resumed in its place."""
     certain: bool = True
-    """False if there is no such folder, and the trainer has a `train` of its own, which may know what is meant."""
+    """False if there is no such folder, but the trainer has a custom `train`, which may resolve the name."""

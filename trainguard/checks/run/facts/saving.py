@@ -14,10 +14,10 @@ class SaveFailure:
     error: str
     location: str
     scheduled: bool
-    """The Trainer's own checkpoint code will run during training."""
+    """Trainer's built-in checkpoint code will run during training."""
     live: bool
     certain: bool = True
-    """False where the code that failed is the user's own."""
+    """False if the code that failed is custom."""
     saved_at_end: bool = False
     """The program is known to save the model after training."""
 
@@ -27,7 +27,7 @@ class DiskRoom:
     folder: str
     free: int
     checkpoint: int
-    """Bytes of one checkpoint, estimated from below."""
+    """A lower bound on the bytes of one checkpoint."""
     count: int
     """How many more checkpoints will be on the disk at one time."""
     live: bool
@@ -41,7 +41,7 @@ class Checkpoint:
     empty: tuple[str, ...]
     damage: str | None
     custom: str | None
-    """Where the user's own code takes part in saving."""
+    """The location of custom code that takes part in saving."""
     has_shards: bool
     """The folder also holds a distributed checkpoint, from which the weights can be recovered."""
 
@@ -52,6 +52,6 @@ class SavedCheckpoint:
 
     folder: str
     faults: tuple[str, ...]
-    """Of the files besides the weights."""
+    """The missing or truncated files, other than the weights."""
     certain: bool
     """False if only its name makes it a checkpoint."""

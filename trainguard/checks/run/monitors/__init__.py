@@ -1,9 +1,12 @@
 """Monitors turn the events of a run into facts. They are called in this order."""
 
-from trainguard.checks.run.monitors.checkpoints import CheckpointMonitor, ResumabilityMonitor, ResumeMonitor
+from trainguard.checks.run.monitors.best_metric import BestMetricMonitor
+from trainguard.checks.run.monitors.checkpoints import CheckpointMonitor
 from trainguard.checks.run.monitors.evaluation import EvaluationMonitor
 from trainguard.checks.run.monitors.first_save import FirstSaveMonitor
-from trainguard.checks.run.monitors.metrics import BestMetricMonitor, MetricsMonitor
+from trainguard.checks.run.monitors.metrics import MetricsMonitor
+from trainguard.checks.run.monitors.resumability import ResumabilityMonitor
+from trainguard.checks.run.monitors.resume import ResumeMonitor
 from trainguard.checks.run.monitors.run_end import RunEndMonitor
 
 MONITORS = (

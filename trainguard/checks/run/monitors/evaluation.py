@@ -30,17 +30,17 @@ from trainguard.probes.steps import evaluation_step
 from trainguard.probes.traced_pass import trace_in_dry_run
 from trainguard.tracing.bounds import IndexBounds
 
-ROWS = 64
-"""Faults of preparation show in the first rows, and decoding this many images or sounds takes about a second."""
+MAX_ROWS = 64
+"""Preprocessing faults show in the first rows, and decoding this many images or audio clips takes about a second."""
 
 
 @dataclass
-class OpeningBatches:
+class FirstBatches:
     failure: BuildFailure | None = None
     labelled: bool | None = None
     """Whether any of them yields a loss. None if that is not known."""
     to_run: list[tuple[dict[str, Any], tuple[int, ...]]] = field(default_factory=list)
-    """The first, and the first that looks out of range, each with its rows."""
+    """The first batch, and the first one with an index that looks out of range, each with its rows."""
 
 
 class EvaluationMonitor(Monitor):
@@ -58,11 +58,13 @@ class EvaluationMonitor(Monitor):
         return DONE
 
     def before_update(self) -> Any:
-        """By now a training batch has passed, so a fault that both splits share has been named by its own rule."""
+        """By now a training batch has passed, so a fault that both splits share has already been reported."""
         if self._due and self.setup.generates:
-            self.skip("evaluation generates and calls the reward functions, which only the run may do", EvalFailure)
+            self.skip(
+                "evaluation generates text and calls the reward functions, which a dry run cannot do", EvalFailure
+            )
         elif self._due and evaluating.has_custom_evaluation(self.trainer):
-            self.skip("the trainer has its own evaluation code", EvalFailure)
+            self.skip("the trainer has custom evaluation code", EvalFailure)
         elif self._due:
             data = self.trainer.eval_dataset
             self._stock_collator = not is_user_defined(self.trainer.data_collator)
@@ -75,27 +77,27 @@ class EvaluationMonitor(Monitor):
 
     def _try(self, split: str, dataset: Any) -> bool | None:
         """Returns whether its batches yield a loss."""
-        opening, stock_data = OpeningBatches(), evaluating.has_stock_data(self.trainer, dataset)
+        first, stock_data = FirstBatches(), evaluating.has_stock_data(self.trainer, dataset)
         try:
-            opening = _opening_batches(self.trainer, dataset, self.setup, on_host=self.run.dry_run.on_host)
-            if (failure := opening.failure) is not None:
+            first = _first_batches(self.trainer, dataset, self.setup, on_host=self.run.dry_run.on_host)
+            if (failure := first.failure) is not None:
                 stored = failure.fault is not None and failure.fault.kind == "none"
-                self._pass_on(split, failure, certain=stock_data and (self._stock_collator or stored))
+                self._report_batch_fault(split, failure, certain=stock_data and (self._stock_collator or stored))
             elif self.live or self.setup.custom_loss:
-                self._run_batches(split, dataset, opening, stock=stock_data and self.setup.library_pass)
-            if opening.labelled is False and self.trainer.args.metric_for_best_model is None:
-                for column in [key for inputs, _ in opening.to_run for key in inputs if is_labels_key(key)][:1]:
+                self._run_batches(split, dataset, first, stock=stock_data and self.setup.library_pass)
+            if first.labelled is False and self.trainer.args.metric_for_best_model is None:
+                for column in [key for inputs, _ in first.to_run for key in inputs if is_labels_key(key)][:1]:
                     self.emit(UnseenLabelColumn(column, tuple(self.trainer.label_names)), split)
             self.reporter.checked(EvalFailure)
         except Unavailable as reason:
             self.skip(str(reason), EvalFailure)
-        return opening.labelled
+        return first.labelled
 
-    def _run_batches(self, split: str, dataset: Any, opening: OpeningBatches, *, stock: bool) -> None:
-        if not opening.to_run:
-            raise Unavailable("the evaluation batch holds objects that cannot leave a dry run")
+    def _run_batches(self, split: str, dataset: Any, first: FirstBatches, *, stock: bool) -> None:
+        if not first.to_run:
+            raise Unavailable("the evaluation batch contains objects that cannot be pickled")
         stock_step, bounds = evaluating.has_stock_step(self.trainer), IndexBounds(self.setup)
-        for inputs, rows in opening.to_run:
+        for inputs, rows in first.to_run:
             batch = batch_facts(inputs, rows)
             if not (candidates := bounds.candidates(batch)) and not stock_step:
                 continue
@@ -106,7 +108,9 @@ class EvaluationMonitor(Monitor):
                 raise Unavailable(traced.unavailable)
             for fact in (*traced.facts, *traced.of_exception):
                 if isinstance(fact, IndexOutOfRange) and fact.proven:
-                    self._pass_on(split, fact, certain=stock and (self._stock_collator or _is_stored(fact, dataset)))
+                    self._report_batch_fault(
+                        split, fact, certain=stock and (self._stock_collator or _is_stored(fact, dataset))
+                    )
                     return
             if stock_step and traced.exception is not None:
                 self._report(split, traced.exception, rows, certain=stock and self._stock_collator)
@@ -115,63 +119,69 @@ class EvaluationMonitor(Monitor):
     def _report(self, split: str, error: UserCodeError, rows: tuple[int, ...], *, certain: bool) -> None:
         """An exception counts only if a training batch runs in the same kind of dry run."""
         if (text := evaluating.NoOutputsError.TEXT) in str(error):
-            fix = "end compute_loss with `return (loss, outputs) if return_outputs else loss`"
-            self.emit(EvalFailure(split, text, fix, self.setup.custom_loss))
+            fix = "End compute_loss with `return (loss, outputs) if return_outputs else loss`"
+            self._fail(EvalFailure(split, text, fix, self.setup.custom_loss))
             return
         if self._control is None:
-            raise Unavailable("an exception of the evaluation batch cannot be told from one of the dry run")
+            raise Unavailable("the evaluation batch raised an exception, but the dry run itself may have caused it")
         dry_run = self.run.dry_run
         try:
             dry_run.run(self._run_control, "real" if dry_run.has_real_weights else "fake")
         except Unavailable as reason:
             raise Unavailable(f"the loss does not run in a dry run ({reason})") from None
-        is_as_in_the_run = dry_run.on_host and not is_sharded(dry_run.model)
-        self.emit(EvalFailure(split, str(error), None, error.location, rows, certain=certain and is_as_in_the_run))
+        is_same_device = dry_run.on_host and not is_sharded(dry_run.model)
+        self._fail(EvalFailure(split, str(error), None, error.location, rows, certain=certain and is_same_device))
 
     def _run_control(self, subject: Subject) -> None:
         with torch.no_grad():
             subject.loss(copy_to(self._control))
 
-    def _pass_on(self, split: str, fact: Any, *, certain: bool) -> None:
-        """Give the diagnosis of the batch rules. In preflight they read these rows themselves."""
+    def _report_batch_fault(self, split: str, fact: Any, *, certain: bool) -> None:
+        """Reuses the diagnosis of the batch rules. In preflight, they read these rows themselves."""
         for found in self.reporter.rules.judge(fact, self.setup) if self.live else ():
             if isinstance(found, Finding) and found.severity == "error":
-                self.emit(EvalFailure(split, found.message, found.fix, found.location, found.rows, found.rule, certain))
+                self._fail(
+                    EvalFailure(split, found.message, found.fix, found.location, found.rows, found.rule, certain)
+                )
+
+    def _fail(self, failure: EvalFailure) -> None:
+        self.run.evaluation_fails = True
+        self.emit(failure)
 
     def _judge_metric(self, labelled: dict[str, bool | None]) -> None:
         trainer = self.trainer
         if (name := trainer.args.metric_for_best_model) is None or not labelled:
             return
         if evaluating.user_adds_metrics(trainer):
-            self.skip("a callback or the trainer's own code may add the best-model metric", BestMetric)
+            self.skip("a callback or custom trainer code may add the best-model metric", BestMetric)
             return
         computes, adds = trainer.compute_metrics is not None, evaluating.trainer_adds_metrics(trainer)
         self.emit(BestMetric(name, labelled, tuple(trainer.label_names), computes, adds))
 
 
 def _is_stored(index: IndexOutOfRange, dataset: Any) -> bool:
-    """Whether the value stands in the stored rows, so that it is not of the collator's making."""
+    """Whether the value is in the stored rows, which means that the collator did not create it."""
     rows = (dataset[row] for row in index.batch.rows)
     return any(isinstance(row, Mapping) and np.isin(index.value, row.get(index.key or "", ())) for row in rows)
 
 
-def _opening_batches(trainer: Any, dataset: Any, setup: Setup, *, on_host: bool) -> OpeningBatches:
+def _first_batches(trainer: Any, dataset: Any, setup: Setup, *, on_host: bool) -> FirstBatches:
     if evaluating.has_custom_loader(trainer):
-        raise Unavailable("the trainer builds its own evaluation loader")
+        raise Unavailable("the trainer has a custom evaluation dataloader")
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-        raise Unavailable("reading the evaluation stream might use it up")
+        raise Unavailable("reading the evaluation stream might exhaust it")
 
-    def build() -> OpeningBatches:
+    def build() -> FirstBatches:
         with nullcontext() if on_host else without_the_device({}):  # A collator may put its batch on the device.
             return _build(trainer, dataset, setup)
 
     try:
         return DryRun().run(build)
     except UserCodeError as error:
-        return OpeningBatches(BuildFailure("data set", str(error), error.location))
+        return FirstBatches(BuildFailure("data set", str(error), error.location))
 
 
-def _build(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
+def _build(trainer: Any, dataset: Any, setup: Setup) -> FirstBatches:
     with user_code():
         dataset, collate = evaluating.loader_parts(trainer, dataset)
         size, total = trainer.args.eval_batch_size, len(dataset)
@@ -180,18 +190,18 @@ def _build(trainer: Any, dataset: Any, setup: Setup) -> OpeningBatches:
     if trainer.args.dataloader_drop_last:
         total -= total % size
     fetcher = GuardedFetcher(new_fetcher(dataset, collate), lambda built: built)
-    opening, bounds = OpeningBatches(), IndexBounds(setup)
-    for start in range(0, min(total, ROWS), size):
+    first, bounds = FirstBatches(), IndexBounds(setup)
+    for start in range(0, min(total, MAX_ROWS), size):
         collated: CollatedBatch = fetcher.fetch(list(range(start, min(start + size, total))))
         if collated.error is not None:
             if not isinstance(failure := collated.facts[-1], BuildFailure):
                 raise Unavailable(failure.reason)
-            return OpeningBatches(failure)
+            return FirstBatches(failure)
         if not isinstance(collated.inputs, Mapping) or collated.batch is None or not collated.batch.columns:
-            raise Unavailable("the evaluation batch is no mapping of tensors")
+            raise Unavailable("the evaluation batch is not a dict of tensors")
         if evaluating.has_stock_step(trainer):
-            opening.labelled = bool(opening.labelled) or evaluating.yields_loss(trainer, collated.inputs)
-        if start == 0 or (len(opening.to_run) == 1 and bounds.candidates(collated.batch)):
-            with suppress(Exception):  # It may hold anything, and only what pickles can leave the dry run.
-                opening.to_run.append((pickle.loads(pickle.dumps(dict(collated.inputs))), collated.batch.rows))
-    return opening
+            first.labelled = bool(first.labelled) or evaluating.yields_loss(trainer, collated.inputs)
+        if start == 0 or (len(first.to_run) == 1 and bounds.candidates(collated.batch)):
+            with suppress(Exception):  # Only a batch that can be pickled can be returned from the dry run.
+                first.to_run.append((pickle.loads(pickle.dumps(dict(collated.inputs))), collated.batch.rows))
+    return first

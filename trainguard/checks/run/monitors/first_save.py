@@ -1,4 +1,4 @@
-"""Tries the first save in a dry run, and sees whether the output folder can take the checkpoints."""
+"""Tries the first save in a dry run, and checks that the output folder is writable and has enough space."""
 
 import errno
 import os
@@ -25,8 +25,8 @@ from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import DryRun, Unavailable, UserCodeError, user_code
 from trainguard.probes.fake_weights import replace_tensors
 
-_OF_CHECKPOINTS = ("state", "scheduler")
-_ABOUT_WEIGHTS = re.compile(r"share memory|shared tensors|non contiguous|expected torch.Tensor")
+_CHECKPOINT_ONLY_PARTS = ("state", "scheduler")
+_STATE_DICT_ERROR = re.compile(r"share memory|shared tensors|non contiguous|expected torch.Tensor")
 """How safetensors and Transformers refuse a state dict."""
 
 
@@ -35,7 +35,7 @@ class FirstSaveMonitor(Monitor):
 
     def start(self) -> None:
         if (trainer := self.trainer) is None:
-            self.skip("the loop does its own saving", SaveFailure)
+            self.skip("the loop has custom saving code", SaveFailure)
             return
         if self.live and not trainer.args.should_save:
             self.reporter.not_applicable("another rank does the saving", SaveFailure)
@@ -49,7 +49,9 @@ class FirstSaveMonitor(Monitor):
             *saving.model_writers(trainer),
         ]
         if not saving.has_known_weights(trainer):
-            self.skip("weights that are flattened, or sharded past Trainer, do not show what is saved", SaveFailure)
+            self.skip(
+                "the weights are flattened, or sharded outside Trainer, so their saved form is unknown", SaveFailure
+            )
         try:
             errors = DryRun().run(lambda: self._attempt_all([write for _, _, write, _ in writers]))
         except Unavailable as reason:
@@ -60,37 +62,38 @@ class FirstSaveMonitor(Monitor):
             if isinstance(error, UserCodeError):
                 text, certain = str(error).removeprefix("Unsavable: "), not is_user_defined(code)
                 failure = SaveFailure(part, text, location, self._scheduled, self.live, certain, run.saves_at_end)
-                if part not in _OF_CHECKPOINTS and not saving.saves_model(trainer):
+                if part not in _CHECKPOINT_ONLY_PARTS and not saving.saves_model(trainer):
                     failure = replace(failure, scheduled=False, saved_at_end=False)
+                is_checkpoint_only = part in _CHECKPOINT_ONLY_PARTS
                 if (
-                    own := saving.custom_checkpointing(trainer)
-                    if part in _OF_CHECKPOINTS
-                    else saving.custom_model_saving(trainer)
+                    custom := saving.own_checkpointing(trainer)
+                    if is_checkpoint_only
+                    else saving.own_model_saving(trainer)
                 ):
-                    self._confirm(replace(failure, certain=False), own)
+                    self._confirm(replace(failure, certain=False), custom)
                 else:
                     self.emit(failure)
             elif error is not None:
-                self.skip(f"the {part} could not be written to a scratch folder ({error})", SaveFailure)
+                self.skip(f"the {part} could not be written to a temporary folder ({error})", SaveFailure)
 
     preflight = start
 
-    def _confirm(self, failure: SaveFailure, own: Any) -> None:
-        """The user's code may leave the part out, or write it in another way. Only the same exception counts."""
-        unknown = f"the {failure.part} is saved by the code at {defined_at(own)}"
+    def _confirm(self, failure: SaveFailure, custom: Any) -> None:
+        """Custom code may leave the part out, or write it differently. Only the same exception counts."""
+        unknown = f"the {failure.part} is saved by the code at {defined_at(custom)}"
         if not saving.has_local_weights(self.trainer):
             self.skip(f"{unknown}, which is not tried on sharded weights", SaveFailure)
             return
         try:
-            DryRun().run(partial(self._save_in_own_way, checkpoint=failure.part in _OF_CHECKPOINTS))
+            DryRun().run(partial(self._run_custom_save, checkpoint=failure.part in _CHECKPOINT_ONLY_PARTS))
         except Unavailable as error:
-            same = failure.error in str(error) or (failure.part == "weights" and _ABOUT_WEIGHTS.search(str(error)))
+            same = failure.error in str(error) or (failure.part == "weights" and _STATE_DICT_ERROR.search(str(error)))
             if isinstance(error, UserCodeError) and same:
                 self.emit(failure)
             else:
-                self.skip(f"{unknown}, which does not get through a dry run ({error})", SaveFailure)
+                self.skip(f"{unknown}, which fails in a dry run ({error})", SaveFailure)
 
-    def _save_in_own_way(self, *, checkpoint: bool) -> None:
+    def _run_custom_save(self, *, checkpoint: bool) -> None:
         self._attempt_all([])
         with Patcher() as patcher:
             prepare_for_dry_run(self.trainer, patcher)
@@ -122,7 +125,7 @@ class FirstSaveMonitor(Monitor):
 
 
 def _require_writable(folder: Path) -> None:
-    """Asks the system, as a check writes nothing in the user's folders, even for a moment."""
+    """Checks the permissions, because a check never writes to the user's folders."""
     if not folder.is_dir():
         raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
     if not os.access(folder, os.W_OK | os.X_OK):

@@ -1,4 +1,4 @@
-"""Tries `compute_metrics` in a dry run, and observes what the evaluation will generate, keep and choose by."""
+"""Tries `compute_metrics` in a dry run, and measures what the evaluation will generate and keep in memory."""
 
 from functools import partial
 from math import ceil
@@ -12,7 +12,6 @@ from trainguard.checks.monitor import DONE, Monitor
 from trainguard.checks.run.facts.evaluation import (
     GenerationLength,
     KeptOutputs,
-    MetricChoice,
     MetricsFailure,
     MetricsReturned,
 )
@@ -28,18 +27,19 @@ class MetricsMonitor(Monitor):
     facts = (MetricsFailure, MetricsReturned, KeptOutputs, GenerationLength)
 
     _on_device: tuple[int, bool, str] | None = None
-    """The most bytes of outputs that stay on the accelerator, whether they are joined there, and their split."""
+    """The most bytes of outputs that stay on the accelerator, whether they are concatenated there, and their split."""
 
     def before_update(self) -> Any:
-        """After `EvaluationMonitor`, which names a batch that cannot be built or run."""
-        self.reporter.not_applicable("no evaluation generates for a compute_metrics", GenerationLength)
+        """Runs after `EvaluationMonitor`, which reports a batch that cannot be built or run."""
         trainer = self.trainer
         if trainer is None or trainer.compute_metrics is None or trainer.eval_dataset is None:
             return DONE
         args, data = trainer.args, trainer.eval_dataset
         if args.prediction_loss_only or args.batch_eval_metrics or evaluating.is_declared(trainer.compute_metrics):
             return DONE
-        if self._warnings():
+        if self.run.evaluation_fails:
+            if evaluating.generates(trainer):
+                self.skip("the first evaluation fails before it generates", GenerationLength)
             return DONE
         split, dataset = next(((f"eval_{k}", v) for k, v in data.items())) if isinstance(data, dict) else ("eval", data)
         try:
@@ -59,7 +59,7 @@ class MetricsMonitor(Monitor):
     def _try(self, split: str, dataset: Any) -> None:
         trainer, dry_run = self.trainer, self.run.dry_run
         if not evaluating.can_dry_run(trainer, dataset):
-            raise Unavailable("the trainer evaluates in its own way, or reads a stream")
+            raise Unavailable("the trainer has custom evaluation code, or reads a stream")
         trial = dry_run.run(partial(try_metrics, dataset), *dry_run.for_unseen_batches)
         if trial.targets:
             self.emit(GenerationLength(evaluating.default_length(trainer), trial.targets), split)
@@ -75,12 +75,12 @@ class MetricsMonitor(Monitor):
     def _judge_outputs(self, sizes: tuple[int, ...], split: str, rows: int) -> None:
         """They stay on the device until `eval_accumulation_steps` or the last batch moves them to the host.
 
-        In preflight the plan holds them against the device, as only it knows what else will be there.
+        In preflight, the memory plan compares them with the device, because only it knows what else will be there.
         """
         args = self.trainer.args
         batches = ceil(rows / (args.eval_batch_size * args.world_size))
         at_once, joins = min(args.eval_accumulation_steps or batches, batches), args.eval_do_concat_batches
-        size = max(sizes) if joins else int(fmean(sizes))  # Joining pads all rows to the longest.
+        size = max(sizes) if joins else int(fmean(sizes))  # Concatenation pads all rows to the longest.
         on_cpu = real_run(self.trainer).given.get("use_cpu", args.device.type == "cpu")
         is_joined = joins and batches > (1 if on_cpu else at_once)
         self.emit(KeptOutputs(size, psutil.virtual_memory().total, is_joined=is_joined), split)
@@ -89,31 +89,11 @@ class MetricsMonitor(Monitor):
             self._judge_device()
 
     def _judge_device(self) -> None:
-        """The gradients will have been freed."""
-        if self._on_device is None or any("bytes" in each.evidence for each in self._warnings()):
+        """The gradients count as free memory, because they are freed before an evaluation."""
+        if self._on_device is None or not self.wants(KeptOutputs):
             return
         (size, is_joined, split), device = self._on_device, self.trainer.args.device
         if (free := free_bytes(device)) is not None:
             gradients = (each.grad for each in self.trainer.model.parameters() if isinstance(each.grad, torch.Tensor))
             free += sum(each.nbytes for each in map(local, gradients) if each.device == device)
             self.emit(KeptOutputs(size, free, on_device=True, is_joined=is_joined), split)
-
-    def _warnings(self) -> list[Any]:
-        return [finding for finding in self.reporter.report.findings if finding.rule == "eval-would-fail"]
-
-
-class BestMetricMonitor(Monitor):
-    facts = (MetricChoice,)
-
-    def start(self) -> None:
-        args = self.setup.args
-        if args is None or args.metric_for_best_model is None:
-            self.reporter.not_applicable("no metric chooses a best checkpoint", MetricChoice)
-            return
-        name = args.metric_for_best_model.removeprefix("eval_")
-        pairs = [(entry.get("eval_loss"), entry.get(f"eval_{name}")) for entry in self.trainer.state.log_history]
-        history = tuple(pair for pair in pairs if all(isinstance(value, int | float) for value in pair))
-        if not any(finding.rule == "best-metric-reversed" for finding in self.reporter.report.findings):
-            self.emit(MetricChoice(name, bool(args.greater_is_better), history))
-
-    preflight = saved = end = start

@@ -1,7 +1,7 @@
-"""Gives `compute_metrics` what an evaluation of a few batches would, in a dry run.
+"""Calls `compute_metrics` on a few evaluation batches, in a dry run.
 
-Generated tokens are stood in for by the labels, and outputs without values by noise. An exception may come from that,
-or from the few rows, so it counts only where a second try shows its cause, or it cannot depend on values.
+The labels replace generated tokens, and noise replaces outputs that have no values. That, or the small sample, may
+itself cause an exception. So an exception counts only if a retry shows its cause, or if it cannot depend on values.
 """
 
 from dataclasses import dataclass
@@ -25,26 +25,26 @@ from trainguard.inspection.source import defined_at
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code, user_code
 from trainguard.probes.model_dry_run import Subject
 
-BATCHES = {"real": 8, "fake": 2}
-MOST_ELEMENTS = 1 << 25
-_OF_THE_CODE = ("NameError", "UnboundLocalError", "AttributeError", "TypeError", "ImportError", "ModuleNotFoundError")
+MAX_BATCHES = {"real": 8, "fake": 2}
+MAX_ELEMENTS = 1 << 25
+_CODE_ERRORS = ("NameError", "UnboundLocalError", "AttributeError", "TypeError", "ImportError", "ModuleNotFoundError")
 
 
 @dataclass
-class Trial:
+class MetricsTrial:
     targets: tuple[int, ...] = ()
     """Under generation, the lengths of the labels."""
     kept_bytes: tuple[int, ...] = ()
-    """Of the outputs of the whole evaluation, if all its batches were like one of those that were tried."""
+    """For each batch that was tried: the bytes of the whole evaluation's outputs, if all batches were like it."""
     names: tuple[str, ...] | None = None
     failure: MetricsFailure | None = None
     untried: str | None = None
     location: str | None = None
 
 
-def try_metrics(dataset: Any, subject: Subject) -> Trial:
+def try_metrics(dataset: Any, subject: Subject) -> MetricsTrial:
     trainer: Any = subject.trainer
-    trial, size = Trial(location=defined_at(trainer.compute_metrics)), trainer.args.eval_batch_size
+    trial, size = MetricsTrial(location=defined_at(trainer.compute_metrics)), trainer.args.eval_batch_size
     with user_code():
         dataset, collate = evaluating.loader_parts(trainer, dataset)
         total = len(dataset)
@@ -52,7 +52,9 @@ def try_metrics(dataset: Any, subject: Subject) -> Trial:
     fetcher = GuardedFetcher(new_fetcher(dataset, collate), _inputs)
     subject.model.eval()
     evaluating.simulate_collectives(trainer, own_code(_with_values))
-    for number in sorted(set(np.linspace(0, batches - 1, min(batches, BATCHES[subject.weights])).astype(int).tolist())):
+    for number in sorted(
+        set(np.linspace(0, batches - 1, min(batches, MAX_BATCHES[subject.weights])).astype(int).tolist())
+    ):
         chosen = list(range(number * size, min(number * size + size, total)))
         with user_code():
             inputs = fetcher.fetch(chosen)
@@ -61,7 +63,7 @@ def try_metrics(dataset: Any, subject: Subject) -> Trial:
         with user_code():
             gathered = parts if gathered is None else nested_concat(gathered, parts, padding_index=IGNORE)
         rows += len(chosen)
-        if sum(part.numel() for part in tree_leaves(gathered)) > MOST_ELEMENTS:
+        if sum(part.numel() for part in tree_leaves(gathered)) > MAX_ELEMENTS:
             break
     if gathered is not None:
         _call(trainer, nested_numpify(gathered), trial, is_whole=rows == total)
@@ -74,7 +76,7 @@ def _inputs(collated: CollatedBatch) -> Any:
     return collated.inputs
 
 
-def _outputs(subject: Subject, inputs: Any, trial: Trial, repeats: float) -> dict[str, Any] | None:
+def _outputs(subject: Subject, inputs: Any, trial: MetricsTrial, repeats: float) -> dict[str, Any] | None:
     """The arguments of `EvalPrediction` for one batch. None if `compute_metrics` is not to be tried."""
     trainer: Any = subject.trainer
     if evaluating.generates(trainer):
@@ -91,7 +93,7 @@ def _outputs(subject: Subject, inputs: Any, trial: Trial, repeats: float) -> dic
     outputs = [part for part in tree_leaves(logits) if isinstance(part, torch.Tensor)]
     if trainer.preprocess_logits_for_metrics is None:
         trial.kept_bytes += (int(repeats * sum(part.nbytes for part in outputs)),)
-    if sum(part.numel() for part in outputs) > 4 * MOST_ELEMENTS:
+    if sum(part.numel() for part in outputs) > 4 * MAX_ELEMENTS:
         trial.untried = "the outputs of one batch are too large to try compute_metrics on"
         return None
     logits = tree_map(_with_values, logits)
@@ -105,7 +107,7 @@ def _outputs(subject: Subject, inputs: Any, trial: Trial, repeats: float) -> dic
     if "loss" in trainer.args.include_for_metrics:
         parts["losses"] = torch.ones(len(tree_leaves(labels)[0]))
     if not all(isinstance(part, torch.Tensor) and has_values(part) for part in tree_leaves(parts)):
-        raise Unavailable("the outputs hold more than tensors with values")
+        raise Unavailable("the outputs contain objects other than tensors")
     return parts
 
 
@@ -116,7 +118,7 @@ def _with_values(part: Any) -> Any:
     return torch.from_numpy(noise if part.is_floating_point() else np.zeros(noise.shape, np.int64))
 
 
-def _call(trainer: Any, given: dict[str, Any], trial: Trial, *, is_whole: bool) -> None:
+def _call(trainer: Any, given: dict[str, Any], trial: MetricsTrial, *, is_whole: bool) -> None:
     def attempt(parts: dict[str, Any]) -> Any:
         try:
             with user_code():
@@ -128,13 +130,15 @@ def _call(trainer: Any, given: dict[str, Any], trial: Trial, *, is_whole: bool) 
         if isinstance(error, dict):
             trial.names = tuple(map(str, error))
         elif not hasattr(error, "keys"):
-            trial.failure = MetricsFailure(f"it returns a {type(error).__name__}, and not a dict", None, trial.location)
+            trial.failure = MetricsFailure(
+                f"it returns a {type(error).__name__} instead of a dict", None, trial.location
+            )
         return
-    mends = {"ignore index": tree_map(lambda part: np.where(part == IGNORE, 0, part).astype(part.dtype), given)}
+    repairs = {"ignore index": tree_map(lambda part: np.where(part == IGNORE, 0, part).astype(part.dtype), given)}
     if isinstance(predictions := given["predictions"], tuple):
-        mends["tuple"] = given | {"predictions": predictions[0]}
-    cause = next((name for name, mended in mends.items() if not isinstance(attempt(mended), UserCodeError)), None)
-    if cause or str(error).startswith(_OF_THE_CODE) or (is_whole and not str(error).startswith("ZeroDivisionError")):
+        repairs["tuple"] = given | {"predictions": predictions[0]}
+    cause = next((name for name, repaired in repairs.items() if not isinstance(attempt(repaired), UserCodeError)), None)
+    if cause or str(error).startswith(_CODE_ERRORS) or (is_whole and not str(error).startswith("ZeroDivisionError")):
         trial.failure = MetricsFailure(f"it raises {error}", cause, error.location)
     else:
-        trial.untried = f"compute_metrics raises {error} on a few rows, which it may not on all"
+        trial.untried = f"compute_metrics raises {error} on a few rows, but may work on the full dataset"

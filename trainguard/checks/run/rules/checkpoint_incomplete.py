@@ -1,18 +1,19 @@
-"""A checkpoint lacks trained tensors, holds empty ones, cannot be read, or was written only in part.
+"""A checkpoint is missing trained tensors, has empty tensors, is unreadable, or was only partly written.
 
-Why: saving succeeds and loading only logs the missing keys, so the training of those tensors is lost unnoticed. It
-is a warning where the user's own code takes part in saving, or a distributed checkpoint lies beside the file.
-`trainguard verify` reports a checkpoint whose Trainer state is missing or whose optimizer state is cut off.
+Why: saving succeeds, and loading only logs the missing keys, so what those tensors learned is lost without an error.
+After each checkpoint, its safetensors headers are compared with the trained parameters. Values are not compared. It is
+a warning instead of an error if custom code takes part in saving, or if the folder also has a distributed checkpoint.
+`trainguard verify` reports a checkpoint whose Trainer state is missing or whose optimizer state is truncated.
 
 Example:
     model = get_peft_model(model, LoraConfig())
-    model.base_model.model.lm_head.requires_grad_(True)  # trained, and no part of the adapter
+    model.base_model.model.lm_head.requires_grad_(True)  # trained, but not part of the adapter
 
 Fix: with an adapter, list such layers in `modules_to_save`. With sharded weights, gather them before saving.
 
-Quiet for: tied weights, stored once; frozen weights; adapter-only saves; files in shards; tensors that are renamed,
-split or fused on saving. Formats other than safetensors and the shards of FSDP and DeepSpeed are listed
-as skipped.
+Quiet for: tied weights, which are stored once; frozen weights; adapter-only saves; sharded files; tensors that saving
+renames, splits or fuses, if the stored tensors with unknown names are at least as large as the missing ones. Formats
+other than safetensors and the shards of FSDP and DeepSpeed are listed as skipped.
 
 Reports: https://github.com/huggingface/peft/issues/2892, https://github.com/huggingface/peft/issues/2450
 """
@@ -21,28 +22,29 @@ from trainguard.checks.run.facts.saving import Checkpoint, SavedCheckpoint
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no Trainer wrote a checkpoint in this process")
 
 
 def judge(checkpoint: Checkpoint, setup: Setup) -> Findings:
     if checkpoint.damage:
-        fault = f"cannot be read: {checkpoint.damage}"
-        fix = "check the disk, and that no two processes write the same folder (save_on_each_node)"
+        message = f"Damaged checkpoint: {checkpoint.folder} cannot be read: {checkpoint.damage}"
+        fix = "Check the disk, and that no two processes write to the same folder (save_on_each_node)"
         if checkpoint.has_shards:
-            fix = "check the disk, and give every rank the same output_dir"
+            fix = "Check the disk, and give every rank the same output_dir"
     elif checkpoint.empty:
-        fault = f"holds empty tensors: {some(checkpoint.empty)}"
-        fix = "gather sharded weights before saving (for ZeRO-3, stage3_gather_16bit_weights_on_model_save)"
+        message = f"Weights were not saved: {checkpoint.folder} has empty tensors: {some(checkpoint.empty)}"
+        fix = "Gather sharded weights before saving (for ZeRO-3, set stage3_gather_16bit_weights_on_model_save)"
     elif checkpoint.missing:
-        fault = (
-            f"lacks {len(checkpoint.missing):,} of {checkpoint.trained:,} trained tensors: {some(checkpoint.missing)}"
+        message = (
+            f"Trained weights were not saved: {checkpoint.folder} lacks {len(checkpoint.missing):,} of "
+            f"{checkpoint.trained:,} trained tensors: {some(checkpoint.missing)}"
         )
-        fix = "save them or freeze them; with an adapter, list their layers in modules_to_save"
+        fix = "Save these tensors or freeze them. With a PEFT adapter, add their layers to modules_to_save"
     else:
         return
     yield RULE.finding(
         "warning" if checkpoint.custom or checkpoint.has_shards else "error",
-        f"{checkpoint.folder} {fault}",
+        message,
         fix=fix,
         location=checkpoint.custom,
         evidence={
@@ -57,8 +59,8 @@ def judge_saved(checkpoint: SavedCheckpoint, setup: Setup) -> Findings:
     if checkpoint.faults:
         yield RULE.finding(
             "error" if checkpoint.certain else "warning",
-            f"the checkpoint is not whole, so Trainer cannot resume from it: {some(checkpoint.faults)}",
-            fix=f"resume from another checkpoint; if you need only the weights, verify with --ignore {RULE.id}",
+            f"Incomplete checkpoint, which Trainer cannot resume from: {some(checkpoint.faults)}",
+            fix=f"Resume from another checkpoint. If you need only the weights, verify with --ignore {RULE.id}",
             location=checkpoint.folder,
             evidence={"checkpoint": checkpoint.folder, "faults": list(checkpoint.faults)},
         )

@@ -1,7 +1,8 @@
 """Evaluation generates far fewer tokens than its targets have.
 
-Why: without a length of its own, `generate` stops after 20 tokens. Every prediction is cut short, and ROUGE, BLEU or
-the word error rate say little about the model.
+Why: by default, `generate` stops after 20 tokens. Every prediction is then truncated, and ROUGE, BLEU or the word error
+rate say little about the model. It is a warning if the median target is more than 2.25 times as long as that limit,
+and a note if it is longer by less.
 
 Example:
     Seq2SeqTrainingArguments(predict_with_generate=True)
@@ -9,8 +10,7 @@ Example:
 Fix:
     Seq2SeqTrainingArguments(predict_with_generate=True, generation_max_length=128)
 
-Quiet for: a length that the arguments or the generation config give. Targets that are at most about twice as long
-get a note.
+Quiet for: a length that is set in the training arguments or the generation config; decoder-only models.
 """
 
 from statistics import median
@@ -18,19 +18,19 @@ from statistics import median
 from trainguard.checks.run.facts.evaluation import GenerationLength
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning", "note")
+RULE = Rule(__name__, __doc__, "warning", "note", otherwise="no evaluation generated text for compute_metrics")
 
-# The median target against the limit. Short of this, a metric still sees about half of each answer.
-FAR = 2.25
+WARNING_RATIO = 2.25
+"""The median target length over the limit. Below this, a metric still sees about half of each answer."""
 
 
 def judge(length: GenerationLength, setup: Setup) -> Findings:
-    if length.default is not None and (usual := median(length.targets)) > length.default:
+    if length.default is not None and (middle := median(length.targets)) > length.default:
         yield RULE.finding(
-            "warning" if usual > FAR * length.default else "note",
-            f"evaluation cuts each generated answer at the default max_length of {length.default} tokens, and half of "
-            f"the targets have {usual:.0f} or more",
-            fix=f"set generation_max_length={max(length.targets)}",
+            "warning" if middle > WARNING_RATIO * length.default else "note",
+            f"Evaluation truncates the generated answers: the default max_length is {length.default} tokens, but the "
+            f"median target has {middle:.0f}",
+            fix=f"Set generation_max_length={max(length.targets)}",
             location="args.generation_max_length",
-            evidence={"key": "generation_max_length", "limit": length.default, "median": usual},
+            evidence={"key": "generation_max_length", "limit": length.default, "median": middle},
         )

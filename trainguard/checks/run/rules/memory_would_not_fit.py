@@ -1,17 +1,19 @@
 """The job needs more memory than its device has.
 
-Why: a run that is out of memory dies in its first step, or hours later on its longest batch. `check` counts one
-optimizer step of the real trainer with the worst batch, on each GPU that a `device_map` uses, and counts each way out
-in the same way. As the count has not been measured on a GPU, it is an error only where the weights, gradients and
-optimizer state that must stay on a device exceed it. Live, the error that ends a run gets a note with the rows and with
-what held the memory.
+Why: a run that is out of memory fails in its first step, or hours later on its longest batch. `check` estimates the
+peak by simulating one optimizer step of the real trainer with the largest batch, on each GPU that a `device_map` uses.
+Each suggested change is simulated too. It is an error only if the weights, gradients and optimizer state alone exceed
+the device. It is a warning if the peak does, with 10% added for the allocator and 0.75 GiB for the CUDA context.
+
+In a live run, an out-of-memory error is reported with the rows of the batch and with what used the memory. Truncation
+is suggested if the batch is at least 1.5 times as long as usual.
 
 Example:
     trainguard check recipe.yaml --gpu-memory 24   # a full fine-tune of 8B parameters
 
-Fix: take one of the changes that the finding gives, with the peak that each would have.
+Fix: apply one of the changes that the finding suggests. Each comes with its estimated peak.
 
-Quiet for: a device whose size is not known; state that a paged optimizer, FSDP or ZeRO moves to the host;
+Quiet for: a device of unknown size; state that a paged optimizer, FSDP or ZeRO moves to the host;
 `auto_find_batch_size` where a smaller batch fits.
 """
 
@@ -21,8 +23,8 @@ from trainguard.core.wording import in_bytes
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
-LONG = 1.5
-"""Times the usual length."""
+LONG_BATCH_RATIO = 1.5
+"""The length of a batch over the usual length."""
 
 
 def judge(need: MemoryNeed, setup: Setup) -> Findings:
@@ -31,24 +33,29 @@ def judge(need: MemoryNeed, setup: Setup) -> Findings:
         return
     is_certain = memory.state > need.device and not need.more_gpus_would_do
     where = f" on {need.place}" if need.place else ""
-    message = f"the job needs about {in_bytes(memory.peak)}{where} with {memory.batch}, and the device has {device}"
+    message = (
+        f"Not enough memory: the job needs about {in_bytes(memory.peak)}{where} with {memory.batch}, and the device "
+        f"has {device}"
+    )
     if memory.state > need.device:
         message += f"; weights, gradients and optimizer state alone take {in_bytes(memory.state)}"
     elif need.room < memory.peak <= need.device:
         message += ", which leaves too little for the CUDA context and the allocator"
     if need.more_gpus_would_do:
-        message += ". That is on one GPU, as it is not known how many device_map will find"
+        message += ". This assumes one GPU, as it is not known how many device_map will find"
     if need.untrained:
         offloaded = (
-            f"device_map offloads {in_bytes(need.untrained)} of the weights that are to be trained; those get no "
-            "update, or the backward pass raises"
+            f"device_map offloads {in_bytes(need.untrained)} of trainable weights, so they will not be updated, or "
+            "the backward pass will fail"
         )
-        message = f"{message}. Also, {offloaded}" if memory.peak > need.room else offloaded
-    ways = [f"{way.change} (about {in_bytes(way.peak)})" for way in need.ways]
+        message = f"{message}. Also, {offloaded}" if memory.peak > need.room else f"Not enough memory: {offloaded}"
+    changes = "\nor ".join(f"{way.change} (about {in_bytes(way.peak)})" for way in need.ways)
     yield RULE.finding(
         "error" if is_certain else "warning",
         message,
-        fix="\nor ".join(ways) or "none of the usual changes is enough: shorten the rows, or take a larger device",
+        fix=f"Use {changes}"
+        if changes
+        else "Shorten the rows or use a larger device, as no usual setting saves enough",
         evidence={
             "peak_bytes": memory.peak,
             "device_bytes": need.device,
@@ -61,32 +68,34 @@ def judge_error(error: OutOfMemory, setup: Setup) -> Findings:
     sizes = {"weights": error.weights, "gradients": error.gradients, "optimizer state": error.optimizer}
     held = ", ".join(f"{name} {in_bytes(size)}" for name, size in sizes.items())
     batch = f" with a batch of {' x '.join(f'{size:,}' for size in error.shape)}" if error.shape else ""
-    is_long = bool(error.shape and error.usual_length and error.shape[-1] >= LONG * error.usual_length)
+    is_long = bool(error.shape and error.usual_length and error.shape[-1] >= LONG_BATCH_RATIO * error.usual_length)
     if error.shape and error.usual_length:
         batch += f", where the usual batch is {error.usual_length:,} tokens long"
-    of_device = f" of the device's {in_bytes(error.device)}" if error.device else ""
+    of_device = f" on the {in_bytes(error.device)} device" if error.device else ""
     yield RULE.error(
-        f"the run is out of memory{batch}. It held {held}{of_device}; the rest went to activations",
-        fix=_way_out(error, is_long) + "; `trainguard check --gpu-memory GIB` counts whether that is enough",
+        f"Out of memory{batch}. In use{of_device}: {held}; activations took the rest",
+        fix=f"{_suggestions(error, is_long)}. `trainguard check --gpu-memory GIB` estimates whether that is enough",
         rows=error.rows,
         evidence={"error": error.error, "shape": list(error.shape), "usual_length": error.usual_length}
         | {f"{name.split()[0]}_bytes": size for name, size in sizes.items()},
     )
 
 
-def _way_out(error: OutOfMemory, is_long: bool) -> str:
+def _suggestions(error: OutOfMemory, is_long: bool) -> str:
     if error.in_evaluation:
-        return "lower per_device_eval_batch_size, and set eval_accumulation_steps"
-    ways = [f"cut or remove the rows of over {int(LONG * (error.usual_length or 0)):,} tokens"] if is_long else []
-    if error.in_float32:
-        ways.insert(0, "load the model with dtype=torch.bfloat16 (in a recipe, dtype: bfloat16)")
+        return "Lower per_device_eval_batch_size, and set eval_accumulation_steps"
+    limit = int(LONG_BATCH_RATIO * (error.usual_length or 0))
+    changes = [f"truncate or remove the rows of over {limit:,} tokens"] if is_long else []
     if error.shape and error.batch_size > 1:
         total = error.batch_size * error.accumulation
         rows = next(size for size in range(error.batch_size // 2, 0, -1) if total % size == 0)
-        ways.append(f"set per_device_train_batch_size: {rows} with gradient_accumulation_steps: {total // rows}")
+        changes.append(f"set per_device_train_batch_size: {rows} with gradient_accumulation_steps: {total // rows}")
     if error.shape and not error.checkpointing:
-        ways.append("set gradient_checkpointing: true")
-    if len(ways) == error.in_float32:
-        ways.append("load the model in 4 bits" if error.adapter else "train LoRA, or use an 8-bit optimizer")
-        ways.append("shard it with FSDP")
-    return ", or ".join(ways)
+        changes.append("set gradient_checkpointing: true")
+    if not changes:
+        changes.append("load the model in 4 bits" if error.adapter else "use LoRA or an 8-bit optimizer")
+        changes.append("shard the model with FSDP")
+    if error.in_float32:
+        changes.insert(0, "load the model with dtype=torch.bfloat16 (in a recipe, dtype: bfloat16)")
+    text = ", or ".join(changes)
+    return text[0].upper() + text[1:]

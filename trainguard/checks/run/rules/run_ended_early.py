@@ -1,14 +1,15 @@
-"""Training ends short of its planned steps, and nothing asked it to stop.
+"""Training ends before its planned number of steps, although nothing asked it to stop.
 
-Why: when the data runs out the Trainer returns as from a whole run. The model has had fewer steps than planned, and
-the learning rate has not finished its decay. A loop of your own is held against its scheduler, once the program or the
-`LoopGuard` is gone. If it has evaluated, it may have stopped early on purpose, and gets a note.
+Why: when the data runs out, Trainer returns as if the run were complete. The model has had fewer steps than planned,
+and the learning rate has not finished its decay. A custom loop is reported when the program or the `LoopGuard` ends, if
+it got through at most half of its learning rate schedule. If the loop ran an evaluation, it may have stopped early on
+purpose, so it gets a note instead of a warning.
 
 Example:
     def __iter__(self):
-        return self.generator  # spent after one epoch
+        return self.generator  # exhausted after one epoch
 
-Fix: have `__iter__` start afresh each time and `__len__` tell the truth, or lower `max_steps` to what the data holds.
+Fix: return a new iterator from each call of `__iter__`, make `__len__` accurate, or lower `max_steps` to fit the data.
 
 Quiet for: early stopping, time limits, and any other callback that ends the run or an epoch; streams that restart.
 
@@ -25,13 +26,13 @@ def judge(ending: Ending, setup: Setup) -> Findings:
     if ending.step >= ending.planned or ending.stop_asked:
         return
     if ending.empty_epoch:
-        cause = "the last epoch found no batch in the training data"
-        fix = "have the data set's __iter__ start afresh each time, or lower max_steps to what the data holds"
+        cause = "the training data had no batch left for the last epoch"
+        fix = "Make the dataset's __iter__ return a new iterator each time, or lower max_steps to fit the data"
     else:
-        cause = "the epochs had fewer batches than the data's length promised"
-        fix = "make __len__ of the data set and the sampler agree with what they yield"
+        cause = "the data yielded fewer batches than its length says"
+        fix = "Make __len__ of the dataset and the sampler match what they yield"
     yield RULE.warning(
-        f"training ended after {ending.step:,} of {ending.planned:,} planned steps: {cause}",
+        f"Training ended early, after {ending.step:,} of {ending.planned:,} planned steps: {cause}",
         fix=fix,
         evidence={"steps": ending.step, "planned": ending.planned},
     )
@@ -41,9 +42,9 @@ def judge_loop(ending: LoopEnding, setup: Setup) -> Findings:
     if 2 * ending.position <= ending.length:
         yield RULE.finding(
             "note" if ending.evaluated else "warning",
-            f"the loop ended after {ending.position:,} of the {ending.length:,} steps that its learning-rate schedule "
-            "is built for, so the rate has not decayed",
-            fix="count optimizer steps, not batches, both in the scheduler and in the test that ends the loop",
+            f"The learning rate did not finish its decay: the loop ended after {ending.position:,} of the "
+            f"{ending.length:,} steps in its schedule",
+            fix="Count optimizer steps, not batches, both for the scheduler and for the end of the loop",
             location=setup.custom_update,
             evidence={"steps": ending.position, "planned": ending.length},
         )

@@ -12,6 +12,7 @@ from trainguard.compat import models
 from trainguard.compat.ownership import user_model_code
 from trainguard.compat.torch_.probing import architecture_class
 from trainguard.compat.transformers_.checkpoint_files import step_of
+from trainguard.compat.transformers_.run_events import wrap_evaluation_loop
 from trainguard.compat.transformers_.saving import checkpoint_folder
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Skipped
@@ -24,13 +25,14 @@ from trainguard.records.evaluated import EvaluatedRow
 from trainguard.records.model import precision_of, settings_of, source_of, state_digest
 from trainguard.records.passes import OutputRecorder
 from trainguard.records.processor import media_processors, processor_settings
-from trainguard.records.record import FINAL, OF_CHECKPOINTS, Record, Tokens, name_for, set_aside_final, write
+from trainguard.records.record import CHECKPOINT_RECORDS, FINAL, Record, Tokens, name_for, set_aside_final, write
 from trainguard.records.rows import Rows, cut_rows, made_up_inputs
 from trainguard.records.weights import adapter_names, have_same_values, read_deltas, read_weights
 
 _TAIL_TOKENS = 8
-_FULL_PAUSES, _SPACING = 3, 50
-"""After so many epochs of a loop, outputs are recorded only once so many times the cost of a record has passed."""
+_ALWAYS_RECORDED_EPOCHS = 3
+_INTERVAL_PER_COST = 50
+"""In a loop's later epochs, outputs are recorded only after this many times the duration of a record has passed."""
 _KILLED = "the run was stopped while it wrote the record"
 _TOO_OFTEN = "the loop's epochs are too short to run the model after each"
 
@@ -49,17 +51,17 @@ class RecordMonitor(Monitor):
         self._joins_pass = self.live and self._folder is None and self._outputs.needs_all_ranks
         if models.device_of(self.run.dry_run.model).type == "xla":
             if self._folder is not None:
-                self.emit(Skipped("record", "none is kept on XLA, where a read by one rank may wait for the others"))
+                self.emit(Skipped("record", "no record is kept on XLA, where reading on one rank may block the others"))
             self._folder, self._joins_pass = None, False
 
     def start(self) -> None:
         takes_hook = self._folder is not None and self.trainer is not None and self.run.traceable
         if takes_hook and self._outputs.needs_real_pass and not self.setup.model.encoder_decoder:
             self._evaluated = EvaluatedRow(self.run.model, lambda error: self.reporter.failed(error, *self.facts))
-            self.patcher.wrap(self.trainer, "evaluation_loop", self.contained(self._evaluated.around_evaluation))
+            wrap_evaluation_loop(self.patcher, self.trainer, self.contained(self._evaluated.around_evaluation))
 
     def epoch(self) -> None:
-        """From here on, a final record is one of earlier weights."""
+        """Training continues, so an existing final record no longer describes the final weights."""
         self._in_epoch = True
         if self._folder is not None:
             with suppress(OSError):
@@ -87,8 +89,8 @@ class RecordMonitor(Monitor):
             record.state = state_digest(checkpoint_folder(self.trainer))
             name = name_for(self.trainer.state.global_step)
             # A job is often killed soon after a checkpoint, and the dry runs take a while.
-            self._keep(name, replace(record, no_outputs=_KILLED, no_tokens=_KILLED))
-            self._keep(name, self._completed(record, together=True))
+            self._write(name, replace(record, no_outputs=_KILLED, no_tokens=_KILLED))
+            self._write(name, self._completed(record, together=True))
 
     def end(self) -> None:
         if self._joins_pass and self.trainer is not None:
@@ -102,12 +104,12 @@ class RecordMonitor(Monitor):
         elif last is not None and have_same_values(last.weights, record.weights):
             if last.no_outputs != _TOO_OFTEN:
                 return
-            record.time = last.time  # What the script has saved since then should be these weights.
+            record.time = last.time  # Anything that the script has saved since then should have these weights.
         elif last is not None and last.updates == record.updates:  # The script has loaded, averaged or merged them.
             record.updates = None
             with suppress(OSError):
                 set_aside_final(self._folder)
-        self._keep(FINAL, self._completed(record, together=self.trainer is not None))
+        self._write(FINAL, self._completed(record, together=self.trainer is not None))
 
     def pause(self) -> None:
         trained, self._in_epoch = self._in_epoch and self._updates, False
@@ -120,34 +122,34 @@ class RecordMonitor(Monitor):
             return
         record, began = self._record(), time.monotonic()
         self._pauses += 1
-        is_due = self._pauses <= _FULL_PAUSES or began >= self._next_full or self._outputs.needs_all_ranks
+        is_due = self._pauses <= _ALWAYS_RECORDED_EPOCHS or began >= self._next_full or self._outputs.needs_all_ranks
         if self._last is None or is_due:
             self._completed(record, together=not self.run.interrupted)
-            self._next_full = began + _SPACING * (time.monotonic() - began)
+            self._next_full = began + _INTERVAL_PER_COST * (time.monotonic() - began)
         else:
             tokenized = {
                 name: getattr(self._last, name) for name in ("tokens", "no_tokens", "endings", "trained_specials")
             }
             record = replace(record, no_outputs=_TOO_OFTEN, **tokenized)
-        self._keep(FINAL, record)
+        self._write(FINAL, record)
 
-    def _keep(self, name: str, record: Record) -> None:
+    def _write(self, name: str, record: Record) -> None:
         folder, self._last = self._folder, record
         assert folder is not None
         try:
             write(record, folder / name)
-            for path in folder.glob(OF_CHECKPOINTS) if self.trainer is not None else ():
+            for path in folder.glob(CHECKPOINT_RECORDS) if self.trainer is not None else ():
                 if not checkpoint_folder(self.trainer).with_name(path.stem.removeprefix("record-")).is_dir():
                     path.unlink()
         except OSError as error:
             with suppress(OSError):
-                (folder / name).unlink()  # An earlier one must not pass for it.
+                (folder / name).unlink()  # An outdated record must not be mistaken for this one.
             self.emit(InternalError("record", f"{folder} cannot be written: {error.strerror or error}"))
 
     def _record(self) -> Record:
         """The part that needs no dry run."""
         model, trainer = self.run.dry_run.model, self.trainer
-        base, own = models.without_adapters(model), user_model_code(model)
+        base, custom = models.without_adapters(model), user_model_code(model)
         config = getattr(vars(base).get("config"), "__dict__", {})
         (active, idle), weights = adapter_names(model), read_weights(self.run.model)
         revision = config.get("_commit_hash")
@@ -161,7 +163,7 @@ class RecordMonitor(Monitor):
             settings=settings_of(model),
             adapters=active,
             idle_adapters=idle,
-            own_code=own and (defined_at(own) or "a module or a hook"),
+            own_code=custom and (defined_at(custom) or "a module or a hook"),
             weights=weights,
             endings=tokens.endings(self._rows.targets, self.setup.model.stop_ids),
             began=self._began,
@@ -181,15 +183,15 @@ class RecordMonitor(Monitor):
             if row := self._evaluated and self._evaluated.for_weights(record.weights):
                 record.inputs, record.outputs = row
             else:
-                record.no_outputs = self._noted(reason)
+                record.no_outputs = self._report_unavailable(reason)
         try:
             if self.setup.tokenizer is None:
                 raise Unavailable("the guard was given no tokenizer")
             record.tokens, record.endings, record.trained_specials = DryRun().run(self._tokenized)
         except Unavailable as reason:
-            record.no_tokens = self._noted(reason)
+            record.no_tokens = self._report_unavailable(reason)
         for part in media_processors(self.trainer and self.trainer.processing_class):
-            with suppress(TypeError, ValueError):  # Settings that are no JSON cannot be saved either.
+            with suppress(TypeError, ValueError):  # Settings that are not JSON cannot be saved either.
                 record.processors[type(part).__name__] = processor_settings(part)
         return record
 
@@ -204,7 +206,7 @@ class RecordMonitor(Monitor):
         trained = special.intersection(token for row in targets for token in row)
         return found, tokens.endings(targets, special, blank), sorted(trained)
 
-    def _noted(self, reason: Unavailable) -> str:
+    def _report_unavailable(self, reason: Unavailable) -> str:
         if isinstance(reason, NoResources):
             self.emit(InternalError("record", f"a part of it is missing: {reason}"))
         return str(reason)
