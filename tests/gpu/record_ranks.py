@@ -31,7 +31,7 @@ def assert_recorded(folder, options):
     change_config(folder / "full")
     assert "rms_norm_eps" in runs.named(folder / "full")
     runs.clean(folder / "evaluated")
-    assert "has code of your own" in repr(runs.clean(folder / "hooked", outputs=False))
+    assert "has custom code" in repr(runs.clean(folder / "hooked", outputs=False))
     assert "planted" in repr(runs.clean(folder / "raising", outputs=False))
 
 

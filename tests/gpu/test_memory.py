@@ -61,7 +61,7 @@ def test_each_gpu_of_a_device_map_is_counted(tmp_path, two_devices, checkpointin
 def test_frozen_layers_that_are_offloaded(tmp_path):
     device_map = two_halves("cpu") | {"model.norm": 0, "lm_head": 0}
     built = job(tmp_path, net := gpu.loaded(tmp_path, config=SIZES, device_map=device_map))
-    assert "no update" in kit.only(trainguard.check(built), RULE).message
+    assert "not be updated" in kit.only(trainguard.check(built), RULE).message
     net.model.layers[1:].requires_grad_(False)
     kit.quiet(report := trainguard.check(built), RULE)
     plan = report._data.plan
@@ -74,7 +74,7 @@ def test_float32_advice_is_in_the_words_of_python(tmp_path):
     built = job(tmp_path, runs.lora(gpu.loaded(tmp_path, config=SIZES)), {"per_device_train_batch_size": 1})
     peak = trainguard.check(built)._data.plan.memory.peak
     finding = kit.only(trainguard.check(built, gpu_memory=1.1 * peak / 2**30), RULE)
-    assert finding.fix.startswith("dtype=torch.bfloat16 in from_pretrained (about")
+    assert finding.fix.startswith("Use dtype=torch.bfloat16 in from_pretrained (about")
 
 
 def evaluating(folder, args=None, **parts):

@@ -118,7 +118,7 @@ def test_a_kernel_of_the_users_own_leaves_it_uncounted(tmp_path):
     net.lm_head.register_forward_pre_hook(lambda _, args: args[0].data_ptr() and None)
     report = trainguard.check(runs.trainer(tmp_path, net), gpu_memory=1)
     assert report.verdict == "pass" and "memory: not counted" in repr(report)
-    assert "kernel of its own" in next(entry.reason for entry in report.skipped if entry.rule == RULE)
+    assert "custom kernel" in next(entry.reason for entry in report.skipped if entry.rule == RULE)
 
 
 def test_evaluation_that_keeps_all_logits_has_its_own_way_out(tmp_path):

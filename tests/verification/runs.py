@@ -63,6 +63,12 @@ def named(folder, rule=MODEL, verdict=None, **settings):
     return f"{finding.message} | {finding.fix}"
 
 
+def failed(folder):
+    report = trainguard.verify(folder)
+    assert (report.verdict, kit.loud(report)) == ("fail", [MODEL]), report
+    return report
+
+
 def undecided(folder, rule=MODEL, **settings):
     """Why the verdict is `incomplete`."""
     report = trainguard.verify(folder, **settings)

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 import trainguard
 from tests import kit
 from tests.verification import runs
-from tests.verification.runs import MODEL, clean, named, rewrite, step_in, undecided
+from tests.verification.runs import MODEL, clean, failed, named, rewrite, step_in, undecided
+from trainguard.records.weights import adapter_names
 
 peft = pytest.importorskip("peft")
 
@@ -42,9 +43,9 @@ def merge(adapter, into, dtype=torch.float32):
 
 
 def test_an_adapter_its_checkpoint_and_its_merged_copies(saved):
-    assert "as an adapter on" in repr(clean(saved))
+    assert "(an adapter on" in repr(clean(saved))
     assert "step 2" in clean(saved / "checkpoint-2")._summary["record"]
-    assert "as a merged model" in repr(clean(merge(saved, saved / "merged")))
+    assert "(a merged model)" in repr(clean(merge(saved, saved / "merged")))
     clean(merge(saved, saved / "half", torch.bfloat16))
     assert str(saved) in clean(merge(saved, saved.parent / "beside"))._summary["record"]
     forget(saved)
@@ -55,12 +56,13 @@ def test_an_adapter_its_checkpoint_and_its_merged_copies(saved):
 def test_a_merge_that_lost_the_adapter(finished, saved, dtype):
     fresh = runs.lora(hf.AutoModelForCausalLM.from_pretrained(finished / "base")).merge_and_unload().to(dtype)
     fresh.save_pretrained(saved / "merged")
-    assert "the adapter is lost: 4 tensors (model.layers.0.self_attn.q_proj.weight" in named(saved / "merged")
+    text = named(saved / "merged")
+    assert text.startswith("The adapter is lost") and "4 tensors (model.layers.0.self_attn.q_proj.weight" in text
     # Beside the run, it could as well be the base itself.
     fresh.save_pretrained(beside := saved.parent / "beside")
     assert "without its adapter" in undecided(beside)
     clean(finished / "base", outputs=False)
-    assert "the adapter is lost" in named(beside, run=saved)
+    assert "The adapter is lost" in named(beside, run=saved)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -71,7 +73,9 @@ def test_a_merge_of_an_earlier_step(saved, dtype):
         kit.tokenizer().save_pretrained(merged)
         report = clean(merged)
         assert step_in(report) == step
-        assert [each.message[:26] for each in report.findings] == ["this is step 2, not step 4"] * (step == 2)
+        assert [each.message for each in report.findings] == ["Not the final model: this is step 2, not step 4"] * (
+            step == 2
+        )
 
 
 @pytest.mark.parametrize("fault", ["twice", "one layer"])
@@ -80,8 +84,9 @@ def test_a_wrong_merge_that_the_outputs_in_16_bits_do_not_show(finished, saved, 
     names = list(base) if fault == "twice" else ["model.layers.1.self_attn.q_proj.weight"]
     rewrite(merged / "model.safetensors", lambda x: x | {name: 2 * x[name] - base[name] for name in names})
     rewrite(merged / "model.safetensors", lambda x: {name: tensor.bfloat16() for name, tensor in x.items()})
-    text = named(merged)
-    assert f"{4 if fault == 'twice' else 1} of 4 merged layers are not" in text and "off by" not in text
+    report = failed(merged)
+    assert f"{4 if fault == 'twice' else 1} of 4 merged layers are not" in kit.only(report, MODEL).message
+    assert report._summary["outputs"].startswith("within tolerance")
 
 
 def test_a_merge_is_compared_where_no_outputs_were_recorded(tmp_path, monkeypatch):
@@ -97,7 +102,7 @@ def test_a_merge_is_compared_where_no_outputs_were_recorded(tmp_path, monkeypatc
 def test_a_model_saved_with_the_adapters_layers(saved):
     inner = peft.AutoPeftModelForCausalLM.from_pretrained(saved).get_base_model()
     inner.save_pretrained(saved / "whole")
-    assert "save what merge_and_unload() returns" in named(saved / "whole")
+    assert "Save the model that merge_and_unload() returns" in named(saved / "whole")
 
 
 @pytest.mark.parametrize("with_record", [True, False])
@@ -107,7 +112,7 @@ def test_a_model_saved_with_the_adapters_layers(saved):
         (runs.prefixed("base_model.model."), "get_peft_model is applied twice"),
         (runs.prefixed("_orig_mod."), "`_orig_mod.`"),
         (lambda tensors: {k.replace("layers", "blocks"): v for k, v in tensors.items()}, "keys match nothing"),
-        (lambda tensors: {k: v for k, v in tensors.items() if ".0." in k}, "the adapter's file lacks 4 tensors"),
+        (lambda tensors: {k: v for k, v in tensors.items() if ".0." in k}, "its file lacks 4 tensors"),
     ],
     ids=["twice", "compiled", "renamed", "filtered"],
 )
@@ -128,15 +133,17 @@ def test_an_adapter_at_its_initial_values(saved):
 def test_another_base_and_another_scale(saved, tmp_path):
     config = json.loads((saved / "adapter_config.json").read_text())
     (saved / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 256}))
-    assert "adapter_config.lora_alpha was 8 in the run and is 256" in named(saved)
+    assert "adapter_config.lora_alpha was 8 in the run and is now 256" in named(saved)
     (saved / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": 8.001}))
-    assert "off by" not in named(saved)
+    assert failed(saved)._summary["outputs"].startswith("within tolerance")
     (other := kit.model()).lm_head.weight.data.neg_()
     runs.base(tmp_path / "other", net=other)
     (saved / "adapter_config.json").write_text(
         json.dumps(config | {"base_model_name_or_path": str(tmp_path / "other")})
     )
-    assert "other values in lm_head.weight, which it did not train" in named(saved)
+    text = named(saved)
+    assert text.startswith("Wrong base model: the frozen tensor lm_head.weight differs")
+    assert f"to {config['base_model_name_or_path']}, not {tmp_path / 'other'}" in text
 
 
 def test_a_base_that_is_only_a_little_different(tmp_path):
@@ -144,10 +151,11 @@ def test_a_base_that_is_only_a_little_different(tmp_path):
     runs.trained(tmp_path / "run", runs.lora(runs.base(tmp_path / "base")), args={"bf16": True})
     clean(tmp_path / "run")
     rewrite(tmp_path / "base/model.safetensors", lambda tensors: {k: v * 1.02 for k, v in tensors.items()})
-    assert "which it did not train" in named(tmp_path / "run")
+    text = named(tmp_path / "run")
+    assert text.startswith("Wrong base model: 21 frozen tensors") and "no longer matches" in text
 
 
-def test_a_merged_copy_beside_two_runs_gets_its_own(tmp_path):
+def test_a_merged_copy_next_to_two_runs_is_matched_to_its_run(tmp_path):
     for name, rate in (("first", 1e-2), ("second", 2e-2)):
         runs.trained(
             tmp_path / name, runs.lora(runs.base(tmp_path / "base")), args={"bf16": True, "learning_rate": rate}
@@ -214,7 +222,7 @@ def test_a_merge_into_a_tied_head(tmp_path):
     merged.config.tie_word_embeddings = True
     merged.config.save_pretrained(run / "merged")
     rewrite(run / "merged/model.safetensors", lambda tensors: {k: v for k, v in tensors.items() if "lm_head" not in k})
-    assert "set tie_word_embeddings to false" in named(run / "merged")
+    assert "Set tie_word_embeddings to false" in named(run / "merged")
 
 
 @pytest.mark.parametrize(
@@ -245,16 +253,17 @@ def test_a_4_bit_base(tmp_path, kind):
     assert "quantised" in clean(tmp_path / "run")._summary["outputs"]
     assert step_in(clean(merge(tmp_path / "run", tmp_path / "merged", torch.bfloat16))) == 4
     hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base").save_pretrained(tmp_path / "run/lost")
-    assert "the adapter is lost" in named(tmp_path / "run/lost")
+    assert "The adapter is lost" in named(tmp_path / "run/lost")
 
 
 def test_a_named_adapter_beside_an_idle_one(tmp_path):
     config = peft.LoraConfig(task_type="CAUSAL_LM")
     net = peft.get_peft_model(runs.base(tmp_path / "base"), config, adapter_name="policy")
     net.add_adapter("reference", peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    assert adapter_names(net) == adapter_names(net.get_base_model()) == (["policy"], ["reference"])
     runs.trained(run := tmp_path / "run", net)
     clean(run / "policy")
-    assert "of the adapter 'policy'" in undecided(run / "reference")
+    assert "belongs to the adapter 'policy'" in undecided(run / "reference")
 
 
 @pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])

@@ -42,6 +42,7 @@ def test_statuses_and_formats(saved, verify, tmp_path):
     status, out, err = verify(saved, "--html", tmp_path / "page.html")
     assert (status, err) == (0, "")
     assert [line.partition(":")[0] for line in out.splitlines()] == ["folder", "record", "outputs", "pass"]
+    assert "outputs: match the trained model's" in out
     assert "record-final" in (tmp_path / "page.html").read_text()
     hf.GenerationConfig(eos_token_id=9).save_pretrained(saved)
     options = [], ["--strict"], ["--strict", "--ignore", runs.INFERENCE]
@@ -53,13 +54,13 @@ def test_statuses_and_formats(saved, verify, tmp_path):
 
 def test_folders_without_a_model(tmp_path, refusal, verify):
     assert "no such folder" in refusal(tmp_path / "nowhere")
-    assert "holds no weights" in refusal(tmp_path)
+    assert "no weights found" in refusal(tmp_path)
     assert json.loads(verify(tmp_path, "--format", "json")[1])["verdict"] == "incomplete"
     assert trainguard.verify(tmp_path).verdict == "incomplete"
     save_file({"anything": torch.ones(2)}, tmp_path / "model.safetensors")
     assert "config.json is missing" in refusal(tmp_path)
-    assert "name its folder" in refusal(tmp_path / "model.safetensors")
-    assert "has no record" in refusal(tmp_path, "--run", tmp_path)
+    assert "pass its folder" in refusal(tmp_path / "model.safetensors")
+    assert "no record found" in refusal(tmp_path, "--run", tmp_path)
     assert "unknown rule" in refusal(tmp_path, "--ignore", "nothing")
 
 

@@ -56,19 +56,19 @@ def test_weights_that_are_not_meant_for_from_pretrained(saved):
 def test_a_tokenizer_that_is_gone(saved):
     hf.AutoModelForCausalLM.from_pretrained(saved).save_pretrained(bare := saved / "bare")
     report = clean(bare)
-    assert "the folder has no tokenizer" in kit.only(report, INFERENCE).message
+    assert "The folder has no tokenizer" in kit.only(report, INFERENCE).message
     assert f"the tokenizer of {saved}" in last_line(report)
     (saved / "tokenizer.json").unlink()
     assert "the vocabulary is missing" in named(saved, INFERENCE, "fail")
     (saved / "tokenizer_config.json").unlink()
-    assert "the Trainer saves the run's with the model" in named(saved, INFERENCE, "fail")
+    assert "although Trainer saved one" in named(saved, INFERENCE, "fail")
     assert "tokenizer not compared" in undecided(bare, INFERENCE)
 
 
 def test_a_tokenizer_that_loads_and_cannot_encode(saved):
     config = saved / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_max_length": "512"}))
-    assert "raises for a text" in named(saved, INFERENCE, "fail")
+    assert "cannot encode a training text" in named(saved, INFERENCE, "fail")
 
 
 def test_a_run_that_had_no_tokenizer():
@@ -80,7 +80,7 @@ def test_a_run_that_had_no_tokenizer():
 def test_a_template_that_is_cut_off():
     runs.base("model")
     kit.tokenizer(chat_template="{% for m in messages %}{{ m.cont").save_pretrained("model")
-    assert "cut off or no Jinja" in named("model", INFERENCE)
+    assert "truncated or not valid Jinja" in named("model", INFERENCE)
 
 
 def test_a_processor(tmp_path):
@@ -95,9 +95,9 @@ def test_a_processor(tmp_path):
     hf.ViTImageProcessor(size=8).save_pretrained(out)
     clean(out)
     hf.ViTImageProcessor(size=8, image_mean=[0.1, 0.2, 0.3]).save_pretrained(out)
-    assert "image_mean is [0.1, 0.2, 0.3], where the run had [0.5, 0.5, 0.5]" in named(out, INFERENCE)
+    assert "image_mean is [0.1, 0.2, 0.3], but the run had [0.5, 0.5, 0.5]" in named(out, INFERENCE)
     (out / "preprocessor_config.json").unlink()
-    assert "the folder has no processor" in named(out, INFERENCE, "fail")
+    assert "The folder has no processor" in named(out, INFERENCE, "fail")
 
 
 @pytest.mark.parametrize("name", ["run/checkpoint-2", "copy"])
@@ -134,9 +134,9 @@ def test_shards(saved):
     shards, earlier = sharded(saved, folder := saved / "sharded"), sharded(saved / "checkpoint-2", saved / "earlier")
     clean(folder)
     shutil.copy(earlier[1], shards[1])
-    assert "trained tensors have other values" in named(folder)
+    assert "trained tensors differ" in named(folder)
     shards[1].unlink()
-    assert f"{shards[1].name}: this file of weights is missing" in undecided(folder, "folder")
+    assert f"{shards[1].name}: this weight file is missing" in undecided(folder, "folder")
     (folder / "model.safetensors.index.json").unlink()
     assert "the save did not finish" in undecided(folder, "folder")
 
@@ -149,7 +149,7 @@ def test_an_old_file_that_hides_new_shards(saved):
     assert finding.severity == "warning"
     assert (
         "this is step 2, not step 4" in finding.message
-        and "passes over the newer model.safetensors.index" in finding.message
+        and "ignores the newer model.safetensors.index" in finding.message
     )
 
 
@@ -157,7 +157,7 @@ def test_an_old_adapter_beside_a_new_model(tmp_path):
     old = runs.lora(runs.base("base"), init_lora_weights=False, lora_alpha=1e-3)
     runs.trained(out := tmp_path / "out", args={"bf16": True})
     old.save_pretrained(out)
-    assert "holds a whole model and an adapter" in named(out)
+    assert "both a full model and an adapter" in named(out)
 
 
 def test_a_frozen_tensor_that_changes_few_outputs(tmp_path):
@@ -166,7 +166,7 @@ def test_a_frozen_tensor_that_changes_few_outputs(tmp_path):
     clean(out)
     name = "model.layers.0.self_attn.k_proj.weight"
     rewrite(out / "model.safetensors", lambda tensors: tensors | {name: tensors[name] * 0})
-    assert f"other values in {name}" in named(out)
+    assert f"Frozen weights have changed: the frozen tensor {name}" in named(out)
     rewrite(out / "model.safetensors", lambda tensors: {key: x for key, x in tensors.items() if key != name})
     assert f"the folder lacks {name}" in named(out)
 
@@ -186,19 +186,19 @@ def test_tensors_under_other_names_are_compared_by_their_values(plain):
     rewrite(file, lambda tensors: {"all": torch.cat([x.flatten() for x in tensors.values()])})
     assert "8 trained tensors" in undecided(plain)
     save_file({}, file)
-    assert "holds no tensors" in undecided(plain, "folder")
+    assert "contains no tensors" in undecided(plain, "folder")
 
 
-def test_a_head_in_a_file_of_its_own(plain):
+def test_a_head_in_a_separate_file(plain):
     file = plain / "model.safetensors"
     tensors = {name: x.clone() for name, x in load_file(file).items()}
     (plain / "copy").mkdir()
     shutil.copy(file, plain / "copy")
     head = {name: tensors.pop(f"head.{name}") for name in ("weight", "bias")}
     save_file(tensors, file)
-    assert "lacks what was trained in 2 tensors" in named(plain)
+    assert "the loaded model lacks 2 tensors" in named(plain)
     torch.save(head, plain / "head.pt")
     assert "may be in head.pt" in undecided(plain)
     assert "checked 8 tensors" in last_line(clean(plain, outputs=False, allow_pickle=True))
     torch.save(head | {"bias": head["bias"] + 1}, plain / "head.pt")
-    assert "lacks what was trained in head.bias" in named(plain, allow_pickle=True)
+    assert "the loaded model lacks head.bias" in named(plain, allow_pickle=True)

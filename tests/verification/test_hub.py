@@ -50,7 +50,7 @@ def test_a_lora_fine_tune_as_adapter_and_merged(tmp_path):
     clean(merged)
     for folder in (run, merged):
         hf.GenerationConfig(eos_token_id=0).save_pretrained(folder)
-        assert "trained to end in <|im_end|> (2), and generation stops only at 0" in named(folder, INFERENCE)
+        assert "trained to end in <|im_end|> (2), but generation stops only at 0" in named(folder, INFERENCE)
         hf.GenerationConfig(eos_token_id=2).save_pretrained(folder)
         hf.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
         assert "the chat template renders" in named(folder, INFERENCE)

@@ -40,12 +40,12 @@ def saved(finished, tmp_path):
 
 
 def test_a_trained_stop_token_at_which_generation_goes_on(finished, saved):
-    assert "trained to end in <mask> (3), and generation stops only at 2" in (text := named(finished, INFERENCE))
-    assert "set eos_token_id to [3, 2]" in text
+    assert "trained to end in <mask> (3), but generation stops only at 2" in (text := named(finished, INFERENCE))
+    assert "Set eos_token_id to [3, 2]" in text
     clean(saved)
 
 
-def test_without_a_record_the_template_tells_the_stop_token(tmp_path):
+def test_without_a_record_the_template_gives_the_stop_token(tmp_path):
     runs.base(tmp_path)
     chatting().save_pretrained(tmp_path)
     assert "the chat template ends an answer with <mask>" in named(tmp_path, INFERENCE)
@@ -71,8 +71,8 @@ def with_bos():
     [
         (lambda: chatting(chat_template=TEMPLATE.replace("m.role", "m.role | upper")), "renders 'USER Question"),
         (lambda: chatting(chat_template=None), "no chat template"),
-        (lambda: chatting(eos_token="<mask>"), "eos_token_id is 3, where the run had 2"),
-        (with_bos, "gets other ids: [1, "),
+        (lambda: chatting(eos_token="<mask>"), "eos_token_id is 3, but the run had 2"),
+        (with_bos, "is encoded as [1, "),
     ],
     ids=["template", "no template", "eos", "ids"],
 )
@@ -88,7 +88,7 @@ def test_each_difference_is_named(saved):
     assert "no chat template" in (text := named(saved, INFERENCE)) and "eos_token_id is 3" in text
 
 
-def test_a_template_that_is_only_written_otherwise(saved):
+def test_a_template_that_renders_the_same_text(saved):
     chatting(chat_template=TEMPLATE.replace("m.role", "m['role']")).save_pretrained(saved)
     clean(saved)
 

@@ -10,7 +10,7 @@ import transformers as hf
 import trainguard
 from tests import kit
 from tests.verification import runs
-from tests.verification.runs import MODEL, clean, named, rewrite
+from tests.verification.runs import MODEL, clean, failed, named, rewrite
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
@@ -45,18 +45,18 @@ def test_a_run_under_autocast(tmp_path):
 
 def test_untrained_weights(saved):
     kit.model().save_pretrained(saved)
-    assert "21 of 21 trained tensors have other values" in named(saved)
+    assert "21 of 21 trained tensors differ" in named(saved)
 
 
 @pytest.mark.parametrize("with_record", [True, False])
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (runs.prefixed("_orig_mod."), "wrapper's `_orig_mod.`"),
-        (runs.prefixed("module."), "wrapper's `module.`"),
+        (runs.prefixed("_orig_mod."), "names contain `_orig_mod.`"),
+        (runs.prefixed("module."), "names contain `module.`"),
         (lambda tensors: {k: v for k, v in tensors.items() if k != DOWN}, f"lacks {DOWN}"),
         (lambda tensors: tensors | {DOWN: tensors[DOWN].index_fill(0, torch.tensor(3), torch.inf)}, "infinite values"),
-        (lambda tensors: tensors | {DOWN: tensors[DOWN][:5]}, f"another shape for {DOWN}"),
+        (lambda tensors: tensors | {DOWN: tensors[DOWN][:5]}, f"different shape for {DOWN}"),
     ],
     ids=["compiled", "parallel", "missing", "infinite", "cut"],
 )
@@ -68,9 +68,11 @@ def test_faults_of_the_file(saved, change, words, with_record):
     assert words in named(saved)
 
 
-def test_a_config_that_computes_otherwise(saved):
+def test_a_config_that_changes_the_outputs(saved):
     configure(saved, rms_norm_eps=0.5)
-    assert "config.rms_norm_eps was 1e-06 in the run and is 0.5; its outputs are off by" in named(saved)
+    report = failed(saved)
+    assert kit.only(report, MODEL).message == "Wrong config: config.rms_norm_eps was 1e-06 in the run and is now 0.5"
+    assert report._summary["outputs"].startswith("differ from the trained model's (relative difference")
 
 
 def test_a_hook_that_is_not_saved(tmp_path):
@@ -83,7 +85,7 @@ def test_a_hook_that_is_not_saved(tmp_path):
 def test_a_tie_that_replaces_a_trained_head(saved):
     configure(saved, tie_word_embeddings=True)
     rewrite(saved / "model.safetensors", lambda tensors: {k: v for k, v in tensors.items() if k != "lm_head.weight"})
-    assert "lm_head.weight was trained apart from model.embed_tokens.weight" in named(saved)
+    assert "lm_head.weight was trained separately from model.embed_tokens.weight" in named(saved)
 
 
 def test_a_head_for_training_alone_is_a_note(tmp_path):
@@ -116,7 +118,7 @@ def test_without_a_record(tmp_path):
     assert "value_head.weight" in kit.only(clean(tmp_path, outputs=False), MODEL).message
     (tokenizer := kit.tokenizer()).add_tokens(["new"])
     tokenizer.save_pretrained(tmp_path)
-    assert "the tokenizer has 65 ids, and model.embed_tokens only 64 rows" in named(tmp_path)
+    assert "the tokenizer has 65 ids, but model.embed_tokens has only 64 rows" in named(tmp_path)
 
 
 def test_other_kinds_of_model(tmp_path):
@@ -129,9 +131,7 @@ def test_other_kinds_of_model(tmp_path):
     clean(tmp_path / "bert")
     built.model.bert.save_pretrained(tmp_path / "bert" / "encoder")
     kit.tokenizer().save_pretrained(tmp_path / "bert" / "encoder")
-    assert "holds only `bert` of the run's model, and lacks what was trained in 2 tensors (classifier" in named(
-        tmp_path / "bert" / "encoder"
-    )
+    assert "has only `bert` of the run's model, and lacks 2 tensors (classifier" in named(tmp_path / "bert" / "encoder")
 
 
 def test_images(tmp_path):
@@ -142,15 +142,15 @@ def test_images(tmp_path):
     assert clean(tmp_path, [MODEL]).coverage.rows == 1
 
 
-def test_a_module_of_ones_own_is_compared_from_the_file(tmp_path):
+def test_a_custom_module_is_compared_from_the_file(tmp_path):
     runs.trained(tmp_path, kit.PlainLM())
     report = clean(tmp_path, outputs=False)
-    assert "no PreTrainedModel" in repr(report)
+    assert "not a PreTrainedModel" in next(entry.reason for entry in report.skipped if entry.rule == "outputs")
     file = tmp_path / "model.safetensors"
     sound = file.read_bytes()
     for change, words in [
         (lambda tensors: tensors | {"head.bias": tensors["head.bias"] + 1}, "1 of 8 trained tensors"),
-        (lambda tensors: {k: v for k, v in tensors.items() if k != "head.bias"}, "lacks what was trained in head.bias"),
+        (lambda tensors: {k: v for k, v in tensors.items() if k != "head.bias"}, "the loaded model lacks head.bias"),
         (runs.prefixed("module."), "`module.`"),
     ]:
         file.write_bytes(sound)

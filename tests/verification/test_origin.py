@@ -25,10 +25,10 @@ def test_a_final_save_that_never_happened():
     runs.trained("out")
     first = kit.run_folder("out")
     built = retrained("out")
-    assert f"the weights are those of step 4 of an earlier run ({first})" in named("out")
+    assert f"Stale weights: they are from step 4 of an earlier run ({first})" in named("out")
     clean("out", run=first)
     shutil.rmtree(first)
-    assert "the weights are from before the run" in named("out")
+    assert "Stale weights: they are older than the run" in named("out")
     built.save_model()
     assert not clean("out").findings
 
@@ -65,7 +65,7 @@ def test_a_resumed_run_that_did_not_save_again():
     built = kit.trainer("out", processing_class=kit.tokenizer(), args={**SAVING, "save_total_limit": 1})
     trainguard.attach(built, ignore=runs.OTHER_RULES)
     built.train(resume_from_checkpoint=True)
-    assert "those of step 2 of the run before it was resumed" in named("out")
+    assert "from step 2 of the run before it was resumed" in named("out")
     built.save_model()
     assert last_line(clean("out")).endswith("the weights are those of step 4")
 
@@ -107,7 +107,7 @@ def test_a_moved_model_with_a_damaged_tensor(shipped):
     rewrite(shipped / "model.safetensors", lambda tensors: tensors | {DOWN: tensors[DOWN] * 2})
     assert "trained tensors are those of a guarded run" in undecided(shipped)
     for run in ("project/out", kit.run_folder("project/out")):
-        assert "1 of 21 trained tensors have other values" in named(shipped, run=run)
+        assert "1 of 21 trained tensors differ" in named(shipped, run=run)
 
 
 def test_where_runs_are_looked_for(shipped, tmp_path, monkeypatch):

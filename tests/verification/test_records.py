@@ -32,7 +32,7 @@ def test_records_come_and_go_with_their_checkpoints(tmp_path):
     assert not list(tmp_path.glob("checkpoint-*/**/*record*"))
     assert "step 4" in clean(tmp_path / "checkpoint-4")._summary["record"]
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "checkpoint-4")
-    assert "holds the weights of step 6: 21 of 21 trained tensors" in named(tmp_path / "checkpoint-4")
+    assert "has the weights of step 6. Not the trained weights: 21 of 21" in named(tmp_path / "checkpoint-4")
     kit.model().save_pretrained(tmp_path / "checkpoint-4")
     (tmp_path / "checkpoint-4/trainer_state.json").write_text('{"global_step": 4}')
     assert "another run" in undecided(tmp_path / "checkpoint-4")
@@ -121,7 +121,7 @@ def test_no_record_is_kept_if_its_rules_are_off(tmp_path):
     assert kept(tmp_path) == []
 
 
-def test_a_loop_of_ones_own(tmp_path):
+def test_a_custom_loop(tmp_path):
     accelerator, net = Accelerator(cpu=True, project_dir=tmp_path), kit.model().train()
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)
     net, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(kit.rows(), 8, collate_fn=kit.collate))
@@ -163,7 +163,7 @@ def test_short_epochs_are_recorded_without_a_dry_run_each(tmp_path, monkeypatch)
     gc.collect()
     assert step_in(clean("out/epoch-12", [MODEL])) == 12
     kit.model().save_pretrained("out/epoch-12")
-    assert "other values" in named("out/epoch-12")
+    assert "Not the trained weights" in named("out/epoch-12")
 
 
 @pytest.mark.slow

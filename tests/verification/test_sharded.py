@@ -32,7 +32,7 @@ def test_a_sharded_run(runs, name, tensors):
     text = repr(clean(folder))
     assert f"checked {tensors} tensors" in text
     kit.model().save_pretrained(folder)
-    assert f"{tensors} of {tensors} trained tensors have other values" in named(folder)
+    assert f"{tensors} of {tensors} trained tensors differ" in named(folder)
 
 
 @pytest.mark.parametrize("name", ["trainer", "trainer/checkpoint-2"])

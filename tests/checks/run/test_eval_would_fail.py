@@ -27,7 +27,26 @@ def test_a_bad_row_stops_the_run_before_its_first_update(tmp_path, ids, rule):
     assert (finding.rule, finding.split, finding.rows, finding.evidence["rule"]) == (RULE, "eval", (6,), rule)
     assert built.state.global_step == 0
     assert kit.loud(trainguard.check(build(tmp_path, held))) == [rule]
-    assert kit.loud(kit.train(build(tmp_path, held, {"eval_strategy": "no"}))) == []
+    report = kit.train(build(tmp_path, held, {"eval_strategy": "no"}))
+    assert kit.loud(report) == []
+    assert {entry.rule: entry.reason for entry in report.not_applicable}[RULE] == "no evaluation is scheduled"
+
+
+@pytest.mark.quick
+def test_a_bad_row_and_its_repair(tmp_path):
+    held = kit.rows(8, seed=1)
+    kit.quiet(kit.train(build(tmp_path, held), select=[RULE]), RULE)
+    held[6] = {"input_ids": [5, 99, 2]}
+    assert kit.stopped(build(tmp_path, held), select=[RULE, "token-id-out-of-range"]).rule == RULE
+
+
+def test_compute_metrics_is_not_tried_after_a_failed_batch(tmp_path):
+    held = [*kit.rows(7, seed=1), {"input_ids": None}]
+    built = build(tmp_path, held, {"eval_steps": 10**6}, compute_metrics=lambda given: {})
+    callback = kit.guard(built, select=[RULE, "batch-build-failed"])
+    with pytest.raises(trainguard.TrainGuardError):
+        built.train()
+    assert RULE not in [entry.rule for entry in callback.report.skipped]
 
 
 def test_a_loss_that_ignores_return_outputs(tmp_path):
@@ -68,8 +87,8 @@ def test_a_metric_that_cannot_exist(tmp_path, metric, options, words):
 
     with pytest.raises(KeyError, match="metric_for_best_model"):
         made().train()
-    assert words in kit.stopped(made()).message
-    assert words in kit.only(trainguard.check(made()), RULE).message
+    assert words in kit.stopped(made(), select=[RULE]).message
+    assert words in kit.only(trainguard.check(made(), select=[RULE]), RULE).message
 
 
 class Adds(TrainerCallback):
@@ -82,7 +101,9 @@ class Adds(TrainerCallback):
     [("eval_loss", {}), ("a_loss", {"held": {"a": kit.rows(4, seed=1)}}), ("accuracy", {"callbacks": [Adds()]})],
 )
 def test_a_metric_that_may_exist(tmp_path, metric, options):
-    assert kit.loud(kit.train(build(tmp_path, args={"metric_for_best_model": metric}, **options))) == []
+    report = kit.train(build(tmp_path, args={"metric_for_best_model": metric}, **options))
+    assert kit.loud(report) == []
+    assert RULE in ([entry.rule for entry in report.skipped] if "callbacks" in options else report.checked)
 
 
 def test_compute_metrics_is_not_called_by_the_dry_run(tmp_path):

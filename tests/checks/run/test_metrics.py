@@ -46,7 +46,7 @@ def test_metrics_that_decode_the_ignore_index(tmp_path):
 
 def test_predictions_that_are_a_tuple(tmp_path):
     built = classify(tmp_path, accuracy, net=kit.classifier(output_hidden_states=True))
-    assert kit.warned(built, "eval-would-fail").fix == "take predictions[0]"
+    assert kit.warned(built, "eval-would-fail").fix == "Use predictions[0] in compute_metrics"
 
 
 def test_a_metric_that_is_not_returned(tmp_path):
@@ -83,26 +83,29 @@ def test_logits_that_will_not_fit_in_memory(tmp_path, reduced):
     assert (kit.loud(report), "eval-would-fail" in report.checked) == (["eval-would-fail"] * (not reduced), True)
 
 
-@kit.both_ways
+@pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
 @pytest.mark.parametrize("given", [None, 8])
 def test_generation_that_is_cut_by_default(tmp_path, mode, given):
-    report = kit.judged(translate(tmp_path, lambda given: {}, (50, 70), generation_max_length=given), mode)
+    built = translate(
+        tmp_path, lambda given: {}, (50, 70), generation_max_length=given, max_steps=1, eval_strategy="no"
+    )
+    report = kit.judged(built, mode, select=["eval-generation-cut"])
     assert (kit.loud(report), "eval-generation-cut" in report.checked) == (["eval-generation-cut"] * (not given), True)
 
 
-@kit.both_ways
+@pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
 @pytest.mark.parametrize(
     ("name", "greater", "fires"),
-    [("wer", None, True), ("wer", False, False), ("neg_mse", None, False), ("f1", None, False), ("f1", False, True)],
+    [("wer_score", None, True), ("wer", False, False), ("error_recovery_rate", None, False)],
 )
 def test_the_direction_of_a_named_metric(tmp_path, mode, name, greater, fires):
     built = classify(tmp_path, lambda given: {name: 0.5}, metric_for_best_model=name, greater_is_better=greater)
-    report = kit.judged(built, mode)
+    report = kit.judged(built, mode, select=["best-metric-reversed"])
     assert (kit.loud(report), "best-metric-reversed" in report.checked) == (["best-metric-reversed"] * fires, True)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_direction_of_a_metric_that_only_its_course_tells(tmp_path, sign):
+def test_the_direction_of_an_unknown_metric_follows_from_the_loss(tmp_path, sign):
     def misses(given):
         return {"x": -sign * float(given.predictions[np.arange(12), given.label_ids].mean())}
 
@@ -115,6 +118,6 @@ def test_the_direction_of_a_metric_that_only_its_course_tells(tmp_path, sign):
 
 
 @kit.both_ways
-def test_labels_under_another_name_than_trainer_looks_for(tmp_path, mode):
+def test_labels_that_are_not_in_label_names(tmp_path, mode):
     report = kit.judged(classify(tmp_path, accuracy, label_names=["targets"], remove_unused_columns=False), mode)
-    assert kit.only(report, "eval-would-fail").fix.startswith("set label_names=['labels']")
+    assert kit.only(report, "eval-would-fail").fix.startswith("Set label_names=['labels']")

@@ -19,14 +19,16 @@ def resume(folder, net=None, **args):
     """The trainer and the rule's findings, on which preflight must agree."""
     checkpoint = str(folder / "checkpoint-2")
     built = kit.trainer(folder, net, args={"resume_from_checkpoint": checkpoint} | args)
-    foreseen = [finding.message for finding in trainguard.check(built).findings if finding.rule == RULE]
-    callback = kit.guard(built)
+    foreseen = [finding.message for finding in trainguard.check(built, select=[RULE]).findings if finding.rule == RULE]
+    callback = kit.guard(built, select=[RULE])
     built.train(checkpoint)
     findings = [finding for finding in callback.report.findings if finding.rule == RULE]
     assert [finding.message for finding in findings] == foreseen
+    assert RULE in callback.report.checked
     return built, findings
 
 
+@pytest.mark.quick
 def test_a_checkpoint_without_the_optimizer(tmp_path):
     save(tmp_path, save_only_model=True)
     built, (finding,) = resume(tmp_path)
@@ -34,14 +36,14 @@ def test_a_checkpoint_without_the_optimizer(tmp_path):
     assert (built.state.global_step, built.lr_scheduler.last_epoch) == (4, 2)
 
 
-def test_another_number_of_rows_a_step(tmp_path):
+def test_a_different_effective_batch_size(tmp_path):
     save(tmp_path)
     built, (finding,) = resume(tmp_path, gradient_accumulation_steps=2)
     assert (finding.evidence["saved_rows"], finding.evidence["rows"]) == (4, 8)
     assert built.state.epoch == 2  # 24 of these 32 rows were trained on.
 
 
-def test_a_step_split_otherwise_is_named_exactly_when_it_changes_the_rows(tmp_path):
+def test_a_smaller_batch_with_accumulation_is_reported_only_if_the_rows_change(tmp_path):
     save(tmp_path)
     built, findings = resume(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
     assert bool(findings) == (built.state.epoch != 1) == RESTORES_BATCH_SIZE
@@ -69,7 +71,7 @@ def test_tensors_that_saving_renamed_are_named_exactly_when_they_are_not_loaded(
     [
         (lambda: kit.model("gpt2"), {"max_steps": 5}),
         (lambda: peft.get_peft_model(kit.model(), peft.LoraConfig(modules_to_save=["lm_head"])), {}),
-        (kit.model, {"per_device_train_batch_size": 2, "ignore_data_skip": True}),
+        pytest.param(kit.model, {"per_device_train_batch_size": 2, "ignore_data_skip": True}, marks=pytest.mark.quick),
     ],
 )
 def test_a_true_continuation(tmp_path, make, args):
