@@ -31,8 +31,8 @@ def assert_recorded(folder, options):
     change_config(folder / "full")
     assert "rms_norm_eps" in runs.named(folder / "full")
     runs.clean(folder / "evaluated")
-    assert "has custom code" in repr(runs.clean(folder / "hooked", outputs=False))
-    assert "planted" in repr(runs.clean(folder / "raising", outputs=False))
+    assert "has custom code" in str(runs.clean(folder / "hooked", outputs=False).skipped)
+    assert "planted" in str(runs.clean(folder / "raising", outputs=False).skipped)
 
 
 def state_of(built):

@@ -55,7 +55,7 @@ def test_a_checkpoint_that_is_not_whole(out, fault):
     report = trainguard.check(built)
     finding = kit.only(report, RULE)
     assert (finding.severity, fault in finding.message) == ("error", True)
-    assert f"resume from {out / 'checkpoint-2'}" in finding.fix
+    assert f"Resume from {out / 'checkpoint-2'}" in finding.fix
     assert "resume-mismatch" in [entry.rule for entry in report.skipped]
     with pytest.raises(Exception):  # noqa: B017 (each library has its own)
         built.train(resume_from_checkpoint=True)
@@ -70,9 +70,9 @@ def test_the_argument_of_train_counts_and_not_the_trainers_own(out, tmp_path):
     kit.quiet(check(out, True), "resume-mismatch")
     kit.quiet(check(tmp_path, out / "checkpoint-2"), "resume-mismatch")
     assert "resume-mismatch" in [entry.rule for entry in check(out, False).not_applicable]
-    assert "no checkpoint to resume in" in kit.only(check(tmp_path / "new", True), RULE).message
-    assert "which is no folder" in kit.only(check(out, ""), RULE).message
-    assert kit.only(check(tmp_path, str(out)), RULE).fix.startswith(f"resume from {out / 'checkpoint-4'}")
+    assert "new has none" in kit.only(check(tmp_path / "new", True), RULE).message
+    assert "there is no such folder" in kit.only(check(out, ""), RULE).message
+    assert kit.only(check(tmp_path, str(out)), RULE).fix.startswith(f"Resume from {out / 'checkpoint-4'}")
 
 
 def test_a_train_of_the_users_may_know_what_is_meant(tmp_path):
@@ -91,7 +91,7 @@ def test_a_checkpoint_of_an_adapter_of_another_rank(tmp_path):
     job(2, max_steps=2).train()
     kit.quiet(trainguard.check(job(2, resume_from_checkpoint=True)), "resume-mismatch")
     finding = kit.only(trainguard.check(other := job(4, resume_from_checkpoint=True)), RULE)
-    assert (finding.severity, "another size" in finding.message) == ("error", True)
+    assert (finding.severity, "different size" in finding.message) == ("error", True)
     with pytest.raises(RuntimeError, match="size mismatch"):
         other.train(resume_from_checkpoint=True)
 
@@ -108,7 +108,7 @@ def test_a_config_is_checked_as_it_runs(job, tmp_path, capsys):
 
     (finding,) = [each for each in both(resume_from_checkpoint=True)["findings"] if each["rule"] == RULE]
     assert finding["location"].startswith("job.json:")
-    assert "there is no checkpoint to resume" in capsys.readouterr().err
+    assert "No checkpoint to resume" in capsys.readouterr().err
     assert both(resume_from_checkpoint=False)["verdict"] == "pass"
     assert jobs.found(both("--set", "resume_from_checkpoint=true"), "error") == [RULE]
     report = both(resume_from_checkpoint=True, max_steps=3)

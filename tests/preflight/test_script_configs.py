@@ -31,7 +31,7 @@ def test_a_metric_that_the_script_lacks_is_named_with_those_that_it_has():
     assert finding["message"].endswith("run_glue.py reports only loss, accuracy")
     assert finding["location"] == "job.json:6"
     summaries = files("t5", "summaries", metric_for_best_model="rougeL", **EVALUATING)
-    assert only(check(summaries), "eval-would-fail")["fix"] == "set predict_with_generate: true"
+    assert only(check(summaries), "eval-would-fail")["fix"] == "Set predict_with_generate: true"
 
 
 def test_the_names_of_an_unknown_metric_are_not_guessed():

@@ -66,9 +66,9 @@ class FirstSaveMonitor(Monitor):
                     failure = replace(failure, scheduled=False, saved_at_end=False)
                 is_checkpoint_only = part in _CHECKPOINT_ONLY_PARTS
                 if (
-                    custom := saving.own_checkpointing(trainer)
+                    custom := saving.custom_checkpointing(trainer)
                     if is_checkpoint_only
-                    else saving.own_model_saving(trainer)
+                    else saving.custom_model_saving(trainer)
                 ):
                     self._confirm(replace(failure, certain=False), custom)
                 else:
