@@ -5,6 +5,7 @@ Needed while none of this is public: torch 2.13, accelerate 1.16, datasets 5.2, 
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from trainguard.compat.models import is_dtensor, is_sharded, unwrapped, wrappers
 from trainguard.compat.optimizers import innermost
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_ import collectives
 from trainguard.compat.torch_.loader import base_loader, dispatch_width, unsharded
 from trainguard.compat.torch_.tensors import TorchDispatchMode
 
@@ -39,6 +41,12 @@ def ddp_around(model: nn.Module, accelerator: Any) -> DistributedDataParallel | 
 def wrap_ddp_forward(ddp: DistributedDataParallel, patcher: Patcher, around: Callable[..., Any]) -> bool:
     """`around` is called whenever a forward pass goes through the wrapper. False if that cannot be hooked."""
     return patcher.wrap(ddp, "_pre_forward", around)
+
+
+def wrap_collectives(patcher: Patcher, around: Callable[..., Any]) -> None:
+    """Route each collective of every process group through `around(name, original, group, ...)`."""
+    for method, collective in collectives.METHODS.items():
+        patcher.wrap(torch.distributed.ProcessGroup, method, partial(around, collective))
 
 
 def replicated_parameters(model: nn.Module, ddp: DistributedDataParallel | None) -> dict[str, nn.Parameter]:

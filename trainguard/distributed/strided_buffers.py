@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from trainguard.checks.layout.facts.buffers import Harm, StridedBuffer, UnjudgedBuffer
+from trainguard.compat.parallelism import wrap_collectives
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import collectives
 from trainguard.compat.torch_.collectives import RawBuffer
@@ -35,7 +36,7 @@ class CollectiveWatch:
         self._layouts: set[Any] = set()
 
     def install(self, patcher: Patcher) -> None:
-        collectives.wrap_collectives(patcher, self._call)
+        wrap_collectives(patcher, self._call)
 
     def _call(self, collective: str, original: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame = sys._getframe(2)

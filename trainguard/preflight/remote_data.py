@@ -6,24 +6,24 @@ from typing import Any
 
 from trainguard.checks.data.readers.files.loading import FILE_LOADERS
 
-FEWEST_ROWS = 100
-"""So many are read in any case, which leaves rows on both sides where a share is held out."""
+MIN_ROWS = 100
+"""At least this many are read, so that both sides of a train/test split get rows."""
 _BATCH_ROWS = 20
 # `train`, `train[:5%]`, `train[:500]` or `train[100:500]`. Where other slices begin depends on the whole split's size.
 _SPLIT = re.compile(r"(?P<name>[\w.]+)(\[(0%|(?P<start>\d*)):(\d+%|(?P<stop>\d*))\])?")
 
 
 class FirstRows:
-    """Its `load` takes the place of `datasets.load_dataset`. Without a limit on the rows it is the same."""
+    """Its `load` replaces `datasets.load_dataset`. Without a row limit, it behaves the same."""
 
     def __init__(self, rows: int | None = None) -> None:
-        self.rows = rows and max(rows, FEWEST_ROWS)
+        self.rows = rows and max(rows, MIN_ROWS)
         self.splits = {"train", "validation"}
         """The splits that the job reads. Others are left as streams."""
         self.size = 0
         """Rows are added until they hold this many bytes, for a job that joins its rows."""
         self.cut: list[str] = []
-        """The data of which a part was not read."""
+        """The datasets that were read only in part."""
         self._loaded: dict[str, Any] = {}
 
     def load(self, path: str, **options: Any) -> Any:
@@ -69,9 +69,9 @@ def _is_remote(path: str, data_files: Any) -> bool:
 
 
 def _sliced(streams: dict[str, Any], split: str) -> Any:
-    """A stream takes no slice and no sum of splits. The first rows of a sum are those of its first term."""
+    """Streaming supports neither slices nor sums of splits. The first rows of a sum are those of its first term."""
     if not (match := _SPLIT.fullmatch(split.partition("+")[0].strip())):
-        raise ValueError(f"the rows of {split!r} cannot be found without the whole data set; leave out --max-rows")
+        raise ValueError(f"the rows of {split!r} cannot be found without the whole dataset; leave out --max-rows")
     if match["name"] not in streams:
         raise ValueError(f"there is no split {match['name']!r}, only {', '.join(streams)}")
     stream = streams[match["name"]]

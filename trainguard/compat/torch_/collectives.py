@@ -4,14 +4,11 @@ The table was measured on CPU tensors with torch 2.13; tests/distributed/layout_
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-
-from trainguard.compat.patcher import Patcher
 
 METHODS = {
     "allreduce": "all_reduce",
@@ -90,12 +87,6 @@ def replace_collectives(instead: Callable[[str], Any]) -> None:
         for method, name in {**METHODS, "barrier": "barrier", "monitored_barrier": "barrier"}.items():
             setattr(dist.ProcessGroup, method, lambda *args, name=name, **kwargs: instead(name))
         torch._C._distributed_c10d._unregister_all_process_groups()  # Functional collectives find theirs by name.
-
-
-def wrap_collectives(patcher: Patcher, around: Callable[..., Any]) -> None:
-    """Route each collective of every process group through `around(name, original, group, ...)`."""
-    for method in METHODS:
-        patcher.wrap(dist.ProcessGroup, method, partial(around, METHODS[method]))
 
 
 def is_front_end(frame: FrameType) -> bool:
