@@ -153,10 +153,16 @@ def test_rewards_that_stop_varying():
     [(-1.0, "warning", "returned -1"), (0.0, "note", "unless it is a penalty"), (nan, "note", "None or NaN")],
 )
 def test_one_constant_function_is_judged_by_its_value_and_not_its_name(name, value, severity, text):
-    each = batch([value], VARIED, functions=(replace(ACCURACY, name=name), FORMAT), groups=16)
+    each = batch([value], VARIED, functions=(replace(ACCURACY, name=name, columns=()), FORMAT), groups=16)
     assert_quiet(CONSTANT, [each] * 19)
     assert_says(found(CONSTANT, [each] * 20), severity, f"The reward function {name} has no effect", text)
     assert found(CONSTANT, [each] * 3, ends=True).severity == severity
+
+
+@pytest.mark.parametrize(("weight", "severity"), [(1.0, "warning"), (-1.0, "note")])
+def test_a_reward_that_reads_the_answer_and_is_never_earned(weight, severity):
+    each = batch(ZEROS, VARIED, functions=(replace(ACCURACY, weight=weight), FORMAT), groups=16)
+    assert_says(found(CONSTANT, [each] * 20), severity, "The reward function accuracy_reward has no effect")
 
 
 @pytest.mark.parametrize(("value", "weight"), [(1.0, 1.0), (-1.0, -1.0), (0.0, 0.0)])

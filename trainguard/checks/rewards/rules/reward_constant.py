@@ -11,8 +11,9 @@ advantage, or at the end of a run of at least 3 batches that never had one. If t
 first level, it stays a note.
 
 One function among several is reported after 20 batches and 256 prompts, or at the end of the run. A constant that
-lowers the total reward is a warning. A constant 0 is a note, because a reward that is never earned has the same values
-as a penalty that never applies. So is a constant None.
+lowers the total reward is a warning, and so is a constant 0 from a function that reads a dataset column, as an accuracy
+reward does. Any other constant 0 is a note, because a penalty that never applies has the same values. So is a constant
+None.
 
 Example:
     def correct(completions, answer, **kwargs):
@@ -207,7 +208,8 @@ def _constant_functions(rollouts: Rollouts, history: RewardHistory) -> Findings:
     constants, history.constants = history.constants, {}
     for index, value in constants.items():
         function = rollouts.functions[index]
-        exception = "applies to none of these rows" if isnan(value) else "is a penalty" if value == 0 else ""
+        may_be_penalty = value == 0 and not (function.columns and function.weight > 0)
+        exception = "applies to none of these rows" if isnan(value) else "is a penalty" if may_be_penalty else ""
         yield RULE.finding(
             "note" if exception else "warning",
             f"The reward function {function.name} has no effect on training: it returned "
