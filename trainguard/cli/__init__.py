@@ -18,7 +18,7 @@ from trainguard.runtime.guarded_program import drop_inherited_guard
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
-    help="Find the faults of a Transformers training run before it is queued.",
+    help="Find bugs in a Transformers training job before, during and after training.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -32,7 +32,7 @@ app.command("rules")(rules.command)
 
 
 def _with_separator(arguments: list[str]) -> list[str]:
-    """Put `--` before a program, so that nothing after it is read as an option of ours."""
+    """Put `--` before a program, so that nothing after it is read as a trainguard option."""
     group: Any = typer.main.get_command(app)
     if not arguments or arguments[0] not in group.commands:
         return arguments
@@ -49,7 +49,7 @@ def _with_separator(arguments: list[str]) -> list[str]:
 
 
 def run(arguments: Sequence[str]) -> int | Callable[[], None]:
-    """Run a command line, and return its exit status, or the user's program that is to take this process over."""
+    """Run a command line, and return its exit status, or the user's program that should replace this process."""
     try:
         return app(_with_separator(list(arguments)) or ["--help"], prog_name="trainguard", standalone_mode=False) or 0
     except _UsageError as error:

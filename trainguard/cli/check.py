@@ -34,20 +34,22 @@ _FAILURE = "the check stopped"
 
 SelectOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="RULE", help="Run only these rule ids or families. Repeat it, or use commas."),
+    typer.Option(metavar="RULE", help="Run only these rules or rule families. Repeatable, or comma-separated."),
 ]
 IgnoreOption = Annotated[
-    list[str] | None, typer.Option(metavar="RULE", help="Rule ids or families to skip. Repeat it, or use commas.")
+    list[str] | None,
+    typer.Option(metavar="RULE", help="Turn off these rules or rule families. Repeatable, or comma-separated."),
 ]
 VerboseOption = Annotated[bool, typer.Option("--verbose", help="List the status of every rule, with its reason.")]
 OverridesOption = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the config.")
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config value. Repeatable.")
 ]
 CollatorOption = Annotated[
-    str | None, typer.Option(metavar="MODULE:NAME", help="Your collator, imported from the working directory.")
+    str | None, typer.Option(metavar="MODULE:NAME", help="A custom data collator, imported from the working directory.")
 ]
 DialectOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help=f"Read the config as one of {', '.join(NAMES)}.")
+    str | None,
+    typer.Option(metavar="NAME", help=f"The program that the config is for, detected by default: {', '.join(NAMES)}."),
 ]
 
 
@@ -56,9 +58,9 @@ class Format(StrEnum):
     json = "json"
 
 
-FormatOption = Annotated[Format, typer.Option("--format", help="With json, standard output is one object.")]
+FormatOption = Annotated[Format, typer.Option("--format", help="The output format. json prints one JSON object.")]
 PageOption = Annotated[Path | None, typer.Option("--html", metavar="FILE", help="Also write an HTML report.")]
-StrictOption = Annotated[bool, typer.Option("--strict", help="Warnings fail too.")]
+StrictOption = Annotated[bool, typer.Option("--strict", help="Exit with 1 on warnings too.")]
 
 
 def command(
@@ -75,24 +77,29 @@ def command(
     verbose: VerboseOption = False,
     overrides: OverridesOption = None,
     collator: CollatorOption = None,
-    max_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Look at only N rows a split.")] = None,
+    max_rows: Annotated[int | None, typer.Option(min=1, metavar="N", help="Read at most N rows of each split.")] = None,
     dialect: DialectOption = None,
     launch: Annotated[
         Path | None,
-        typer.Option("--accelerate-config", metavar="FILE", help="A launch or DeepSpeed config to check against."),
+        typer.Option(
+            "--accelerate-config",
+            metavar="FILE",
+            help="An accelerate or DeepSpeed config to check with the training config.",
+        ),
     ] = None,
     load_weights: Annotated[bool, typer.Option("--load-weights", help="Load the model's real weights.")] = False,
     gpu_memory: Annotated[
-        float | None, typer.Option(metavar="GIB", help="The memory of each GPU. By default, that of the visible ones.")
+        float | None,
+        typer.Option(metavar="GIB", help="The memory of each training GPU. Default: that of the visible GPUs."),
     ] = None,
 ) -> None:
-    """Check a training job, without weights or a GPU.
+    """Check a training job before it runs, without weights or a GPU.
 
-    Options come before a script: all that follows it is the script's.
-    Exits 0 on a pass, 1 on any error, and 2 where the check could not be completed.
+    Put options before the script: everything after it is passed to the script.
+    Exits with 0 on a pass, 1 if an error is found, and 2 if the check could not be completed.
     """
     if page is not None and os.path.realpath(page) == os.path.realpath(target):
-        raise typer.BadParameter("it names the file that is to be checked", param_hint="--html")
+        raise typer.BadParameter("the report would overwrite the file that is being checked", param_hint="--html")
     if gpu_memory is not None and not 0 < gpu_memory < math.inf:
         raise typer.BadParameter("it must be a number of GiB above 0", param_hint="--gpu-memory")
     report, has_more_to_say = Report(), True
@@ -108,14 +115,14 @@ def command(
             if module or is_script(target):
                 for_configs = {"--set": overrides, "--collator": collator, "--dialect": dialect}
                 if given := [name for name, value in (for_configs | {"--accelerate-config": launch}).items() if value]:
-                    raise BadInput("usage", f"{given[0]} goes with a config, not with a script")
+                    raise BadInput("usage", f"{given[0]} can be used only with a config, not with a script")
                 if reason := missing(target, module=module):
                     raise BadInput("script", reason)
                 job = partial(_check_program, target, arguments or [], module, max_rows, load_weights)
             elif arguments and shutil.which(target) and not Path(target).exists():
-                raise BadInput("usage", f"check takes the config or the script itself, without {target!r} before it")
+                raise BadInput("usage", f"remove {target!r}: check takes the config or the script directly")
             elif arguments:
-                raise BadInput("usage", f"a config takes no arguments, such as {arguments[0]!r}; use --set KEY=VALUE")
+                raise BadInput("usage", f"unexpected argument {arguments[0]!r} after a config; use --set KEY=VALUE")
             else:
                 options = {"max_rows": max_rows, "launch": launch, "load_weights": load_weights}
                 config = read_config(Path(target), overrides or [])
@@ -137,7 +144,7 @@ def _check_program(
     load_weights: bool,
     reporter: Reporter,
 ) -> None:
-    from trainguard.preflight.script import check_script  # A wrong name need not wait for torch.
+    from trainguard.preflight.script import check_script  # It imports torch, so bad input is rejected first.
 
     options: dict[str, Any] = {}
     if module:
@@ -161,7 +168,7 @@ def conclude(
     if page is not None:
         _write_page(report, page)
     if strict and report.verdict != "fail" and any(finding.severity == "warning" for finding in report.findings):
-        output.problem("there are warnings, and --strict is set")
+        output.problem("failed because there are warnings and --strict is set")
         raise typer.Exit(_STATUS["fail"])
     raise typer.Exit(_STATUS[report.verdict])
 

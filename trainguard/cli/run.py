@@ -22,39 +22,51 @@ from trainguard.runtime.guarded_program import guard_programs
 from trainguard.training.program import Program, program_for
 
 _CONFIGS = (".yaml", ".yml", ".json")
-_OF_SHELLS = (".sh", ".bat", ".cmd", ".ps1")
+_SHELL_SUFFIXES = (".sh", ".bat", ".cmd", ".ps1")
 _CANNOT_START = 126
 
 
 def command(
     target: Annotated[
-        str, typer.Argument(metavar="COMMAND|SCRIPT|CONFIG", help="A program, a script, a config, or with -m a module.")
+        str,
+        typer.Argument(
+            metavar="COMMAND|SCRIPT|CONFIG", help="A command, a Python script, a config, or a module (with -m)."
+        ),
     ],
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed on as they are.")] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to the program unchanged.")
+    ] = None,
     module: Annotated[bool, typer.Option("-m", help="Run a module, as python -m does.")] = False,
     select: SelectOption = None,
     ignore: IgnoreOption = None,
-    on_error: Annotated[str | None, typer.Option(metavar="raise|warn", help="Whether an error stops the run.")] = None,
+    on_error: Annotated[
+        str | None,
+        typer.Option(metavar="raise|warn", help="raise stops the run at an error (default); warn only logs it."),
+    ] = None,
     report_dir: Annotated[
         str | None,
-        typer.Option(metavar="FOLDER", help="For the report and records. Default: in .trainguard/"),
+        typer.Option(
+            metavar="FOLDER", help="Where to write the report and records. Default: a new folder in .trainguard/"
+        ),
     ] = None,
     dialect: DialectOption = None,
 ) -> Callable[[], None]:
     """Run a command, a script or a config with every Trainer and accelerate loop guarded, in all its processes.
 
     For example: trainguard run axolotl train config.yaml, or trainguard run torchrun --nproc-per-node 8 train.py
+
+    If the program adds a guard itself, that guard keeps its settings: --select, --ignore and --on-error do not apply.
     """
     given: dict[str, Any] = {"select": settings.listed(select), "ignore": settings.listed(ignore), "on_error": on_error}
     try:
         if (folder := settings.resolve(**given, report_dir=report_dir).report_dir) is not None:
-            given["report_dir"] = os.environ[settings.REPORT_DIR] = str(folder)  # The program's own guards read it too.
+            given["report_dir"] = os.environ[settings.REPORT_DIR] = str(folder)  # Guards in the program read it too.
         settings.live_guard_enabled()
         program = _program(target, arguments or [], dialect, module=module)
     except (ValueError, BadInput) as error:
         output.problem(str(error))
         raise typer.Exit(2) from None
-    # It is started outside the command line's parser, which would take its exceptions and Ctrl-C for its own.
+    # The program starts outside the command-line parser, which would catch its exceptions and Ctrl-C.
     return partial(_run_child if program.kind == "command" else _run_here, program, given)
 
 
@@ -65,24 +77,24 @@ def _program(target: str, arguments: list[str], dialect: str | None, *, module: 
             os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
         return program
     if dialect:
-        raise ValueError("--dialect goes with a config")
+        raise ValueError("--dialect can be used only with a config")
     if not module and not is_script(target) and shutil.which(target) and not _is_python_source(Path(target)):
         return Program("command", target, arguments)
     if module or is_script(target):
         if reason := run_script.missing(target, module=module):
             raise ValueError(reason)
     elif not Path(target).is_file():
-        raise ValueError(f"{target!r} is no program on the PATH, and does not exist as a file")
+        raise ValueError(f"cannot find {target!r}: it is not on the PATH, and does not exist as a file")
     elif not _is_python_source(Path(target)):
         raise ValueError(
-            f"{target!r} is no Python script; run it as ./{target} once it is executable, or name its shell"
+            f"{target!r} is not a Python script; make it executable and run ./{target}, or put its shell first"
         )
     return Program("module" if module else "script", target, arguments)
 
 
 def _is_python_source(file: Path) -> bool:
-    """Unless it is an executable that names its own Python."""
-    if not file.is_file() or file.suffix.lower() in _OF_SHELLS or not os.access(file, os.R_OK):
+    """False for an executable whose shebang chooses the Python to use."""
+    if not file.is_file() or file.suffix.lower() in _SHELL_SUFFIXES or not os.access(file, os.R_OK):
         return False
     with file.open("rb") as opened:
         first = opened.readline(200)
@@ -92,7 +104,7 @@ def _is_python_source(file: Path) -> bool:
 
 
 def _run_here(program: Program, given: dict[str, Any]) -> None:
-    """A new Python takes this process over, so the program finds none of this command's imports or state."""
+    """A new Python replaces this process, so the program sees none of this command's imports or state."""
     target = ["-m", program.target] if program.kind == "module" else ["--", program.target]
     command = [sys.executable, *_interpreter_options(), *target, *program.arguments]
     if not run_command.IS_POSIX:  # Windows' `exec` starts another process, and ends this one at once.
@@ -102,7 +114,7 @@ def _run_here(program: Program, given: dict[str, Any]) -> None:
 
 
 def _interpreter_options() -> list[str]:
-    """This Python's, except those that would keep the new one from reading PYTHONPATH."""
+    """This Python's options, except those that would keep the new one from reading PYTHONPATH."""
     options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     is_unbuffered = getattr(sys.__stdout__, "write_through", False)
     return [option for option in options if option not in ("-I", "-E", "-S")] + ["-u"] * is_unbuffered

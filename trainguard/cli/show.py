@@ -27,14 +27,16 @@ _NOT_ABOUT_BATCHES = ["layout", "ranks", "run", "update"]
 
 def command(
     config: Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON training config.")],
-    rows: Annotated[int, typer.Option("--rows", "-n", min=1, max=MAX_ROWS, metavar="N", help="Rows to print.")] = 4,
+    rows: Annotated[
+        int, typer.Option("--rows", "-n", min=1, max=MAX_ROWS, metavar="N", help="The number of rows to print.")
+    ] = 4,
     overrides: OverridesOption = None,
     collator: CollatorOption = None,
     dialect: DialectOption = None,
 ) -> None:
-    """Print training batches token by token: trained, masked, padding and document borders.
+    """Print training rows token by token, marking trained, masked and padding tokens and document boundaries.
 
-    Exits 0 if rows were printed, and 2 if none could be.
+    Exits with 0 if rows were printed, and 2 otherwise.
     """
     report = Report()
     problem = "the job has no training batch of tokens to show"

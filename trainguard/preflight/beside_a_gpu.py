@@ -1,4 +1,4 @@
-"""Lets a check go on in a process that cannot use the GPU on which the trainer's model and data may be."""
+"""Lets a check continue in a process that cannot use the GPU on which the trainer's model and data may be."""
 
 import gc
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ COPIED_BYTES = 1 << 30
 
 
 class HostData:
-    """Make it before the fork. It copies the tensors on a GPU that are no weights, such as rows and class weights."""
+    """Create it before the fork. It copies the GPU tensors that are not weights, such as rows and class weights."""
 
     def __init__(self) -> None:
         self._is_needed = torch.cuda.is_initialized()
@@ -28,7 +28,7 @@ class HostData:
 
     @contextmanager
     def in_place(self, trainer: Any = None) -> Iterator[None]:
-        """For good, so only in a process that will not train. The trainer's models lose their hub kernels."""
+        """Permanent, so only for a process that will not train. The trainer's models lose their hub kernels."""
         if not self._is_needed:
             yield
             return
@@ -45,7 +45,7 @@ class HostData:
 
 
 def _data_on_gpus() -> list[Tensor]:
-    """Without weights, gradients and optimizer state."""
+    """The GPU tensors other than weights, gradients and optimizer state."""
     objects = gc.get_objects()
     others: list[Any] = [each.grad for each in objects if issubclass(type(each), nn.Parameter)]
     for each in objects:

@@ -26,7 +26,7 @@ from trainguard.preflight.user_collator import import_collator
 
 # Without one of these, the job that could be built is not the user's.
 _SOURCES = ("model_name_or_path", "config_name", "tokenizer_name", "dataset_name", "datasets", "train_file")
-# Kept even in a conflict: without them the check would download the whole dataset.
+# These are kept even in a conflict: without them the check would download the whole dataset.
 _STREAMS = ("streaming", "dataset_streaming")
 _DEFAULT_OUTPUT = "trainer_output"
 
@@ -40,15 +40,15 @@ def check_config(
     launch: Path | None = None,
     load_weights: bool = False,
 ) -> None:
-    """Fills `reporter.report`. Raises `BadInput` where no Trainer can be built; what was found until then stays."""
+    """Fills `reporter.report`. Raises `BadInput` if no Trainer can be built; the findings so far are kept."""
     report = reporter.report
     collator = import_collator(collator_name) if collator_name else None
-    dialect, ground = choose(config, dialect_name)
-    summarise(report, "dialect", f"{dialect.name} ({ground}; --dialect chooses another)" if ground else dialect.name)
+    dialect, basis = choose(config, dialect_name)
+    summarise(report, "dialect", f"{dialect.name} ({basis}; override with --dialect)" if basis else dialect.name)
     if not isinstance(dialect, Dialect):
         if collator or launch:
             option = "--collator" if collator else "--accelerate-config"
-            raise BadInput("usage", f"{option} does not go with a config for {dialect.title}")
+            raise BadInput("usage", f"{option} cannot be used with a config for {dialect.title}")
         check_framework(dialect, config, reporter, max_rows, load_weights)
         return
     training = _check_training_keys(config, dialect, reporter)
@@ -69,7 +69,7 @@ def check_config(
                 max_rows=max_rows,
                 processes=recipe.processes,
             )
-        # These import torch, which bad input need not wait for.
+        # These import torch, so they come after the input is validated.
         from trainguard.compat.transformers_.real_run import RealRun, set_real_run
         from trainguard.preflight.trainer import check_into
 
@@ -88,11 +88,11 @@ def check_config(
         skip(report, "config", reason)
     if job.disabled:
         keys = ", ".join(job.disabled)
-        skip(report, "config", f"switched off for the check, as they need the training machine: {keys}")
+        skip(report, "config", f"these settings need the training machine, so the check ran without them: {keys}")
 
 
 def check_keys_of_module(module: str, arguments: list[str], reporter: Reporter) -> None:
-    """TRL's scripts drop the keys of their `--config` that they do not know, without a word."""
+    """TRL's scripts silently drop the unknown keys of their `--config`."""
     dialect = DIALECTS.get(module.replace("trl.scripts.", "trl-")) if module.startswith("trl.scripts.") else None
     if dialect is not None and "--config" in arguments[:-1]:
         config = read_config(Path(arguments[arguments.index("--config") + 1]))
@@ -104,18 +104,19 @@ def check_keys_of_module(module: str, arguments: list[str], reporter: Reporter) 
 def record_problem(report: Report, problem: BadInput) -> bool:
     """An empty dataset is a fault of the job. Any other bad input leaves it unchecked. True if a finding says why."""
     if isinstance(problem, EmptySplit):
-        fault = Finding("batch-build-failed", "error", problem.message, problem.fix, location=problem.where)
+        message = problem.message[0].upper() + problem.message[1:]
+        fault = Finding("batch-build-failed", "error", message, problem.fix, location=problem.where)
         record(report, replace(fault, split="train" if problem.split == "train" else "eval"))
         return True
-    is_told = isinstance(problem, Reported) and report.verdict == "fail"
-    reason = "the rest of the job cannot be built until the errors are fixed" if is_told else str(problem)
+    is_explained = isinstance(problem, Reported) and report.verdict == "fail"
+    reason = "the rest of the job cannot be built until the errors are fixed" if is_explained else str(problem)
     skip(report, problem.subject, reason, incomplete=True)
-    return is_told
+    return is_explained
 
 
 @contextmanager
 def _reporting_refusals(reporter: Reporter, *, is_whole: bool) -> Iterator[None]:
-    """A job that lacks some of the config's keys may be refused for that alone, which is then no finding."""
+    """If invalid keys were left out, the job may be rejected for that alone. That is not reported as a finding."""
     try:
         yield
     except Refused as refusal:
@@ -130,18 +131,20 @@ def _check_training_keys(
 ) -> ConfigValues:
     schemas = dialect.schemas(config)
     if not dialect.is_trl:
-        return check_keys(config, schemas, reporter, reader=f"the {dialect.name} dialect")
+        return check_keys(config, schemas, reporter, reader=f"the Transformers {dialect.name} script")
     reader = f"`{dialect.name.replace('-', ' ')}`"
-    from trainguard.preflight.dialects.reward_names import own_names  # It imports torch, as the schemas have.
+    from trainguard.preflight.dialects.reward_names import (
+        custom_reward_names,
+    )  # The schemas have already imported torch.
 
-    is_extended = may_be_extended and bool(own_names(config.value("reward_funcs")))
+    is_extended = may_be_extended and bool(custom_reward_names(config.value("reward_funcs")))
     launcher = config_keys.launcher_keys()
-    given = check_keys(config, schemas, reporter, reader=reader, passed_on=launcher, has_own_script=is_extended)
+    given = check_keys(config, schemas, reporter, reader=reader, passed_on=launcher, has_custom_script=is_extended)
     return ConfigValues({**given.values, **config_keys.trl_defaults(given.values)}, given.places)
 
 
 def _valid_part(config: Config, training: ConfigValues, report: Report) -> Config:
-    """The config without what has been found wrong, so that the same run can check the model and the data."""
+    """The config without its bad entries, so that the same check can go on to the model and the data."""
     for key in _SOURCES:
         if key in config.entries and key in training.values and key not in training.places:
             raise Reported("config", f"{key} is invalid", config.where(key))

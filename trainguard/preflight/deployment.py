@@ -1,4 +1,4 @@
-"""How the real job is run, by its recipe or by the arguments of its trainer and its model."""
+"""How the real job will run, read from its recipe or from the arguments of its trainer and its model."""
 
 import json
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _UNCOUNTED = {
 }
 _FSDP_STAGES = {"NO_SHARD": 0, "SHARD_GRAD_OP": 2, "HYBRID_SHARD_ZERO2": 2, "FALSE": 2}
 _DEFAULT_BUCKET = 500_000_000
-_OF_THE_CONFIG = {"quantization_config": "quantization_config", "attn_implementation": "_attn_implementation"}
+_MODEL_CONFIG_NAMES = {"quantization_config": "quantization_config", "attn_implementation": "_attn_implementation"}
 
 
 def of_recipe(recipe: Recipe) -> Deployment:
@@ -52,9 +52,9 @@ def of_recipe(recipe: Recipe) -> Deployment:
 
 
 def of_trainer(trainer: Any, given: Mapping[str, Any]) -> Deployment:
-    """`given` has what a check has changed of its arguments. `accelerate launch` leaves its own in the accelerator."""
+    """`given` has the arguments that the check changed. The options of `accelerate launch` are in the accelerator."""
     args, config, state = trainer.args, getattr(trainer.model, "config", None), trainer.accelerator.state
-    loading = {key: getattr(config, name, None) for key, name in _OF_THE_CONFIG.items()}
+    loading = {key: getattr(config, name, None) for key, name in _MODEL_CONFIG_NAMES.items()}
     precision = vars(args).get("mixed_precision")
     launched: dict[str, Any] = {precision: True} if precision in ("bf16", "fp16") else {}
     if deepspeed := getattr(state, "deepspeed_plugin", None):
@@ -67,14 +67,12 @@ def of_trainer(trainer: Any, given: Mapping[str, Any]) -> Deployment:
 
 
 def of_values(given: Mapping[str, Any]) -> Deployment:
-    """`given` has the names of a trainer's arguments, and of those with which a model is loaded."""
-    value, packing = given.get, given.get("quantization_config") or {}
-    packing = {**given, **(packing if isinstance(packing, Mapping) else vars(packing))}
-    four, eight = (packing.get(f"load_in_{bits}bit") or packing.get(f"_load_in_{bits}bit") for bits in (4, 8))
+    """`given` has training arguments and `from_pretrained` arguments, by name."""
+    value, quantization = given.get, given.get("quantization_config") or {}
+    quantization = {**given, **(quantization if isinstance(quantization, Mapping) else vars(quantization))}
+    four, eight = (quantization.get(f"load_in_{bits}bit") or quantization.get(f"_load_in_{bits}bit") for bits in (4, 8))
     unknown = (
-        "the model is quantised in another way than by bitsandbytes"
-        if value("quantization_config") and not (four or eight)
-        else None
+        "only bitsandbytes quantization is supported" if value("quantization_config") and not (four or eight) else None
     )
     checkpointing = [_read(value(f"{name}_checkpointing_kwargs")) for name in ("gradient", "activation")]
     deployment = Deployment(
@@ -83,7 +81,7 @@ def of_values(given: Mapping[str, Any]) -> Deployment:
         flash_attention=any(part in str(value("attn_implementation")) for part in ("flash", "flex")),
         liger=bool(value("use_liger_kernel")),
         bits=4 if four else 8 if eight else None,
-        double_quantisation=bool(packing.get("bnb_4bit_use_double_quant") or value("use_bnb_nested_quant")),
+        double_quantisation=bool(quantization.get("bnb_4bit_use_double_quant") or value("use_bnb_nested_quant")),
         stored_reference=bool(value("precompute_ref_log_probs")),
         may_spread="device_map" not in (value("model_init_kwargs") or {}),
         offloads_activations=bool(value("activation_offloading") or any(each.get("offload") for each in checkpointing)),
@@ -106,7 +104,7 @@ def _read(config: Any) -> dict[str, Any]:
 
 def _under_deepspeed(deployment: Deployment, zero: Any) -> Deployment:
     if not isinstance(zero, Mapping) or not isinstance(stage := zero.get("stage"), int):
-        return replace(deployment, unknown="the stage of ZeRO is not known here")
+        return replace(deployment, unknown="the ZeRO stage is unknown")
 
     def offloads(name: str, older_name: str) -> bool:
         device = part.get("device") if isinstance(part := zero.get(name), Mapping) else None

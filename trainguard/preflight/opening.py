@@ -1,4 +1,4 @@
-"""Data and models may count on what the start of training does: the trainer's state, and the user's own callbacks."""
+"""Sets the trainer's state and runs custom callbacks as the start of training would, as data and models may need it."""
 
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from io import StringIO
@@ -10,9 +10,9 @@ from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, is_in_a_
 
 
 def prepare_as_training_would(trainer: Any) -> None:
-    """For a trainer that will not train. Its callbacks run only if a dry run shows that they leave no trace."""
+    """For a trainer that will not train. Its callbacks run only if a dry run shows that they have no side effects."""
     if not (can_fork() or is_in_a_check()):
-        return  # Then it may be the user's own, which has yet to train.
+        return  # Without a fork this is the user's real trainer, which has yet to train.
 
     def send_begin_events() -> None:
         with user_code():

@@ -29,7 +29,7 @@ def begin_plan(reporter: Reporter, model: Any, deployment: Deployment | None = N
     plan = Plan(*parameter_counts(models.unwrapped(model)), reporter.setup.hyperparameters.steps)
     plan.device_bytes = next(iter((deployment or _with_gpus(reporter, Deployment())).gpus), None)
     reporter.report._data.plan = plan
-    reporter.not_applicable("the memory of the device is not known; --gpu-memory gives it", MemoryNeed)
+    reporter.not_applicable("the GPU's memory size is unknown; pass --gpu-memory", MemoryNeed)
     return plan
 
 
@@ -41,8 +41,8 @@ def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
     plan.tokens = _tokens(reporter, trainer, plan.steps, deployment.processes or 1)
     try:
         if not reporter.wants(MemoryNeed):
-            raise Unavailable("memory-would-not-fit is ignored")
-        if reason := deployment.unknown or ("" if "train" in worst else "no training batch was made"):
+            raise Unavailable("memory-would-not-fit is turned off")
+        if reason := deployment.unknown or ("" if "train" in worst else "no training batch was built"):
             raise Unavailable(reason)
         job = _job(reporter, trainer, deployment, worst, plan.steps)
         counts = count(job)
@@ -56,7 +56,7 @@ def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
     if not fit.size:
         return
     if deployment.stage and deployment.processes is None:
-        reporter.skip("the job is sharded over processes whose number is not known; give its launch config", MemoryNeed)
+        reporter.skip("the job is sharded over an unknown number of processes; pass --accelerate-config", MemoryNeed)
     elif deployment.offloads_activations and fit.memory.state <= fit.room < fit.memory.peak:
         reporter.skip("the job fits only if offloading activations saves enough, which is not counted", MemoryNeed)
     else:
@@ -105,7 +105,7 @@ def _is_spread(job: MemoryJob) -> bool:
 
 
 def _has_unknown_gpus(job: MemoryJob) -> bool:
-    """The job itself asks for all GPUs, and nothing tells how many there are."""
+    """The job itself asks for all GPUs, and their number is unknown."""
     options = job.loading(job.trainer.model)
     return _is_spread(job) and not (job.deployment.knows_gpus or options.max_memory or options.is_default)
 
@@ -115,7 +115,7 @@ def _assumptions(job: MemoryJob, counts: Counts) -> Iterator[str]:
     if _is_spread(job):
         words = f'device_map="{options.device_map}"' + ", TRL's default in one process," * options.is_default
         if options.max_memory:
-            yield f"{words} keeps to max_memory"
+            yield f"{words} stays within max_memory"
         elif deployment.knows_gpus:
             yield f"{words} finds {counted(len(deployment.gpus), 'free GPU')}"
         else:
@@ -149,7 +149,7 @@ def _job(reporter: Reporter, trainer: Any, deployment: Deployment, worst: WorstB
 
 
 def _tokens(reporter: Reporter, trainer: Any, steps: int | None, processes: int) -> int | None:
-    """Without padding. What a policy will generate is not known."""
+    """The tokens of the whole run, without padding. Unknown for a trainer that generates."""
     figures, args = reporter.report._summary.get("train", {}), trainer.args
     if not (steps and figures.get("tokens")) or reporter.setup.generates:
         return None

@@ -27,9 +27,9 @@ class _Result:
 def check_in_private_view(
     job: Callable[[Reporter], None], settings: Settings, report: Report, failure: str, config: Config | None
 ) -> None:
-    """Fills `report`. Whatever the job raises becomes a `BadInput` that begins with `failure`; its findings stay.
+    """Fills `report`. Any exception becomes a `BadInput` that begins with `failure`; the findings are kept.
 
-    Without a `config`, the job runs a script. Its datasets are not cached, as they may hold values that were made up.
+    Without a `config`, the job runs a script. Its datasets are not cached, as they may hold placeholder values.
     """
     with as_bad_input("preflight", failure):
         work, result, cache_dir = partial(_work, job, settings), _Result(report, failure), _cache_dir(config)
@@ -59,7 +59,7 @@ def refused(refusal: Refusal, subject: str) -> BadInput:
 
 @contextmanager
 def recording_problem() -> Iterator[None]:
-    """For the worker: keeps what is raised for the command, so that a script further up the stack never sees it."""
+    """For the worker: saves an exception for the command, so that a script further up the stack never sees it."""
     result = inside.this.result
     try:
         with as_bad_input("preflight", result.failure):

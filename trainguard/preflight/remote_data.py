@@ -7,7 +7,7 @@ from typing import Any
 from trainguard.checks.data.readers.files.loading import FILE_LOADERS
 
 MIN_ROWS = 100
-"""At least this many are read, so that both sides of a train/test split get rows."""
+"""At least this many are read, so that neither split is empty if a percentage is held out."""
 _BATCH_ROWS = 20
 # `train`, `train[:5%]`, `train[:500]` or `train[100:500]`. Where other slices begin depends on the whole split's size.
 _SPLIT = re.compile(r"(?P<name>[\w.]+)(\[(0%|(?P<start>\d*)):(\d+%|(?P<stop>\d*))\])?")
@@ -23,7 +23,7 @@ class FirstRows:
         self.size = 0
         """Rows are added until they hold this many bytes, for a job that joins its rows."""
         self.cut: list[str] = []
-        """The datasets that were read only in part."""
+        """The datasets that were only partly read."""
         self._loaded: dict[str, Any] = {}
 
     def load(self, path: str, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Preflight of a script: run it up to its first `trainer.train()`, or its own loop's first pass, and check that."""
+"""Preflight of a script: runs it up to `trainer.train()` or a custom loop's first forward pass, and checks that."""
 
 import tempfile
 from collections.abc import Callable, Sequence
@@ -34,9 +34,9 @@ from trainguard.runtime.run_script import launch
 from trainguard.sandbox import inside
 from trainguard.tracing.kernel_errors import load_failure
 
-_FINDS_LOOPS = (
-    "`check` finds a loop that calls the model that it has passed, with its optimizer, to accelerator.prepare or to "
-    "trainguard.LoopGuard"
+_CUSTOM_LOOP_ADVICE = (
+    "To check a custom training loop, pass its model and optimizer to accelerator.prepare or trainguard.LoopGuard, "
+    "and call that model"
 )
 
 
@@ -67,11 +67,15 @@ def check_script(
             with HostData().in_place():
                 check(subject)
             if names := ", ".join(dict.fromkeys(switched_off)):
-                skip(reporter.report, "script", f"switched off for the check, as they need hardware: {names}")
+                skip(
+                    reporter.report,
+                    "script",
+                    f"these settings need the training machine, so the check ran without them: {names}",
+                )
         inside.finish()
 
     def reporter_with(guard_settings: Settings | None) -> Reporter:
-        """From here on, the libraries are as in a real run."""
+        """Restores the libraries to how they are in a real run."""
         patcher.undo()
         quantized.restore()
         settings = reporter.settings
@@ -88,7 +92,7 @@ def check_script(
         guards = [each for each in trainer.callback_handler.callbacks if isinstance(each, TrainGuardCallback)]
         check_into(reporter_with(guards[-1]._settings if guards else None), trainer, max_rows)
 
-    def check_own_loop(loop: FoundLoop) -> None:
+    def check_custom_loop(loop: FoundLoop) -> None:
         known = reporter_with(loop.settings)
         if accelerators.resumes:
             known.skip("`accelerator.load_state` is not run in a check", Resume)
@@ -98,14 +102,14 @@ def check_script(
         if not inside.is_worker():
             stop_in_child()
         loops.end_at_call()
-        inside.refuse(f"trains without a Trainer. {_FINDS_LOOPS}")
+        inside.refuse(f"trains without a Trainer. {_CUSTOM_LOOP_ADVICE}")
 
     patcher, quantized = Patcher(), QuantizedLayers()
     forbid_uploads()
     forbid_training(patcher, stop_training)
     scratch = Path(tempfile.mkdtemp(dir=inside.session().shared))
     trainers = IdleTrainers(patcher, scratch, switched_off, lambda trainer: conclude(check_trainer, trainer))
-    loops = LoopSearch(patcher, lambda loop: conclude(check_own_loop, loop), lambda: trainers.built)
+    loops = LoopSearch(patcher, lambda loop: conclude(check_custom_loop, loop), lambda: trainers.built)
     accelerators = IdleAccelerators(patcher, switched_off, loops.note_prepared)
     patch_from_pretrained(patcher, switched_off, trainers.given, weights=load_weights, on_loaded=quantized.imitate)
     patch_device_moves(patcher)
@@ -125,12 +129,16 @@ def check_script(
     loops.end_at_call()
     if unfed := loops.loop_behind(failure):
         loops.stop()
-        check_own_loop(unfed)
-        if reporter.report.verdict == "fail":  # It has the rows that the exception lacks.
+        check_custom_loop(unfed)
+        if reporter.report.verdict == "fail":  # The finding names the rows, which the exception does not.
             conclude(lambda loop: None, unfed)
     if failure is not None:
         raise _explained(failure, target, reporter, load_weights=load_weights) from failure
-    what = "built a Trainer, but never called its train()" if trainers.built else f"built no Trainer. {_FINDS_LOOPS}"
+    what = (
+        "built a Trainer, but never called its train()"
+        if trainers.built
+        else f"built no Trainer. {_CUSTOM_LOOP_ADVICE}"
+    )
     raise BadInput("script", f"the script never trains: it ran to its end and {what}", target)
 
 
@@ -143,7 +151,7 @@ def _explained(error: BaseException, target: str, reporter: Reporter, *, load_we
     if isinstance(error, SystemExit):
         how = f"status {error.code or 0}" if isinstance(error.code, int | None) else repr(shortened(str(error.code)))
         return BadInput("script", f"the script never trains: it exited with {how}", where)
-    message = f"the script stopped before training: {cause(error)}"
+    message = f"the script crashed before training: {cause(error)}"
     if reporter.has_error("labels-degenerate"):
         return Reported("script", message, where)
     if fact := load_failure(error):
@@ -151,6 +159,6 @@ def _explained(error: BaseException, target: str, reporter: Reporter, *, load_we
         if reporter.has_error("stale-extension"):
             return Reported("script", message, where)
     if not load_weights and " meta" in str(error).lower():
-        message += " (the model has no weights here; if the script needs them, pass --load-weights."
-        message += f" If it trains without a Trainer: {_FINDS_LOOPS})"
+        message += " (a check loads no weights; if the script needs them, pass --load-weights."
+        message += f" {_CUSTOM_LOOP_ADVICE})"
     return BadInput("script", message, where)

@@ -6,7 +6,6 @@ from math import inf
 from pickle import PicklingError
 from typing import Any
 
-from trainguard.checks.config.facts import KeyProblem, Recipe, WrongValue
 from trainguard.checks.data.facts import AbsentColumns, Misread, Unreadable
 from trainguard.checks.run.facts.memory import MemoryNeed
 from trainguard.compat.torch_.devices import host_as_default
@@ -29,15 +28,15 @@ from trainguard.preflight.scan.splits import scan
 from trainguard.runtime.guard import Guard
 from trainguard.sandbox import inside, supervisor
 
-_OF_A_CONFIG = (KeyProblem, WrongValue, Recipe, Unreadable, Misread, AbsentColumns)
+_DATA_FILE_FACTS = (Unreadable, Misread, AbsentColumns)
 
 
 def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None = None, **settings: Any) -> Report:
     """Check a Trainer's data, model and arguments without training.
 
-    Takes the callback's settings, and raises for no finding. The data and the model are run in a forked process, so
-    the trainer and your files stay as they were. `max_rows` limits how many rows of each split are read.
-    `gpu_memory` is the memory of each GPU in GiB; without it, that of the visible ones is taken.
+    Takes the callback's settings, and returns the findings instead of raising them. The data and the model are run in
+    a forked process, so the trainer and your files are unchanged. `max_rows` limits how many rows of each split are
+    read. `gpu_memory` is the memory of each GPU in GiB, by default that of the visible GPUs.
     """
     if gpu_memory is not None and not (isinstance(gpu_memory, int | float) and 0 < gpu_memory < inf):
         raise ValueError(f"gpu_memory must be a number of GiB above 0, not {gpu_memory!r}")
@@ -51,25 +50,25 @@ def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None
 
 
 def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: int | None) -> Report:
-    # The user's own rules are meant to run, so they run here, where what they do lasts.
+    # Custom rules run in this process, so that their side effects are kept.
     guard = _guard(empty, trainer, replace(resolved, rules=tuple(map(_Forwarded, resolved.rules))))
     guard.run.dry_run.copy_to_host()
     guard.monitors.read_weights(guard.run)
     data = HostData()
-    own = Reporter(resolved)
-    own.setup = guard.reporter.setup
+    parent = Reporter(resolved)
+    parent.setup = guard.reporter.setup
 
     def receive(message: tuple[str, Moment]) -> None:
         rule, moment = message
-        own.split = moment.split
-        own.add(own.rules.judge(moment, own.setup, only=rule))
+        parent.split = moment.split
+        parent.add(parent.rules.judge(moment, parent.setup, only=rule))
 
     def in_child() -> Report:
         with data.in_place(trainer):
             return _scan(guard, trainer, max_rows)
 
     def in_view(results: list[Report | Unavailable]) -> None:
-        randomness.restore()  # Python seeds its generator anew in a child.
+        randomness.restore()  # Python reseeds its generator in a child process.
         try:
             results.append(DryRun(confined=False, on_message=inside.send).run(in_child))
         except Unavailable as reason:
@@ -80,17 +79,17 @@ def _check_in_child(resolved: Settings, empty: Report, trainer: Any, max_rows: i
     try:
         outcome = supervisor.run(in_view, nothing, inherits_memory=True, on_message=receive)
         if outcome.refusal is not None:
-            skip(own.report, "all", str(refused(outcome.refusal, "the check")), incomplete=True)
-            return own.report
+            skip(parent.report, "all", str(refused(outcome.refusal, "the check")), incomplete=True)
+            return parent.report
         report = outcome.result[0] if outcome.result else Unavailable(f"it ended {outcome.death}")
         if isinstance(report, Unavailable):
             raise report
     except (Unavailable, OSError) as reason:
-        own.emit(InternalError("all", f"the check could not run in a process of its own ({reason})"))
-        return own.report
+        parent.emit(InternalError("all", f"the check could not run in a separate process ({reason})"))
+        return parent.report
     merged = Reporter(resolved, report)
-    merged.pending.receive(own.report.findings)
-    merged.add(InternalError(entry.rule, entry.reason) for entry in own.report.skipped)
+    merged.pending.receive(parent.report.findings)
+    merged.add(InternalError(entry.rule, entry.reason) for entry in parent.report.skipped)
     return report
 
 
@@ -102,18 +101,18 @@ def check_into(known: Reporter, trainer: Any, max_rows: int | None = None) -> Re
 
 
 def skip_packed_leak(reporter: Reporter, kernel: str) -> None:
-    """The job's own kernel keeps packed documents apart, so a probe of the default attention proves nothing."""
+    """The job's attention kernel separates packed documents, so a probe of the default attention proves nothing."""
     rule, ignored = "packed-sample-leak", reporter.settings.ignore
     if rule not in ignored:
         reporter.settings = replace(reporter.settings, ignore=ignored | {rule})
-        skip(reporter.report, rule, f"{kernel} does not run in a check; the live guard judges it")
+        skip(reporter.report, rule, f"{kernel} does not run in a check, so this is checked during training")
 
 
 def open_check(guard: Guard) -> None:
     """Judges what is known before any data is read."""
     reporter = guard.reporter
     reporter.emit(reporter.setup)
-    reporter.not_applicable("it is about a config and the files that it names", *_OF_A_CONFIG)
+    reporter.not_applicable("no config file was checked", *_DATA_FILE_FACTS)
     if guard.run.trainer is not None:
         prepare_as_training_would(guard.run.trainer)
     guard.monitors.attach(guard.run)
@@ -139,14 +138,14 @@ def _scan(guard: Guard, trainer: Any, max_rows: int | None) -> Report:
 
 
 class _Forwarded(CustomRule):
-    """Takes the place of a user's rule in the forked process, and sends its turns to the parent."""
+    """Replaces a custom rule in the forked process, and sends its inputs to the parent."""
 
     def __init__(self, rule: CustomRule) -> None:
         vars(self).update(vars(rule), checks=dict.fromkeys(rule.checks, self._forward))
-        self._own = rule.checks
+        self._original_checks = rule.checks
 
     def _forward(self, moment: Moment, setup: Any) -> Any:
         with suppress(PicklingError, TypeError, AttributeError):  # Then the batch cannot leave this process.
             send_to_parent((self.id, moment))
             return ()
-        return self._own[type(moment)](moment, setup)
+        return self._original_checks[type(moment)](moment, setup)

@@ -20,7 +20,7 @@ def import_collator(spec: str) -> Callable[..., Any]:
     if not module or not name:
         raise BadInput("collator", f"--collator takes module:name, such as my_data:collate, not {spec!r}")
     if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))  # It stays, for the module's later imports and for loader workers.
+        sys.path.insert(0, str(Path.cwd()))  # Kept for the module's later imports and for dataloader workers.
     with as_bad_input("collator", f"cannot import the collator {spec!r}"):
         found = pkgutil.resolve_name(f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{name}")
     if not callable(found):
@@ -29,11 +29,11 @@ def import_collator(spec: str) -> Callable[..., Any]:
 
 
 def make_collator(found: Callable[..., Any], tokenizer: Any) -> Callable[..., Any]:
-    """A class, and a function that takes only the tokenizer or nothing, make the collator. Anything else is one."""
+    """A class, or a function that takes only the tokenizer or nothing, is a factory. Anything else is a collator."""
     is_class = issubclass(type(found), type)
     if not (is_class or type(found) in (FunctionType, MethodType)):
         return found
-    with as_bad_input("collator", f"cannot make a collator with {found.__name__}"):
+    with as_bad_input("collator", f"cannot create a collator with {found.__name__}"):
         parameters = [
             p for p in inspect.signature(found).parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
         ]
@@ -46,5 +46,5 @@ def make_collator(found: Callable[..., Any], tokenizer: Any) -> Callable[..., An
         else:
             made = found(**given)
     if not callable(made):
-        raise BadInput("collator", f"{found.__name__} made a {type(made).__name__}, which cannot be called")
+        raise BadInput("collator", f"{found.__name__} returned a {type(made).__name__}, which cannot be called")
     return made

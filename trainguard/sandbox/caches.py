@@ -23,7 +23,7 @@ _DOWNLOADED = re.compile(
 class Caches:
     folders: tuple[str, ...]
     started: float
-    """Files that are older than this were there before the check."""
+    """When the check started. Older files existed before it."""
 
     def allow(self, path: str, effect: Effect) -> bool:
         """Whether the path is in a cache. A script may add to one, but may not delete or change earlier downloads."""

@@ -1,4 +1,4 @@
-"""Tells from a command line whether the programs in it could write to a file."""
+"""Decides from a command line whether the programs in it could write to a file."""
 
 import os
 import re
@@ -27,7 +27,7 @@ _READS_WITH = {
     "ldconfig": r"-p",
     **dict.fromkeys(("nvcc", "gcc", "g++", "cc", "c++", "clang", "ninja", "ffmpeg"), r"-V|--?version|-dumpversion"),
 }
-_OF_THE_SHELL = {
+_SHELL_BUILTINS = {
     *(".", "alias", "builtin", "case", "command", "coproc", "declare", "enable", "eval", "exec", "export", "fc", "for"),
     *("function", "hash", "history", "if", "let", "local", "read", "readonly", "select", "set", "source", "time"),
     *("trap", "typeset", "unset", "until", "while"),
@@ -54,7 +54,7 @@ def shell_line(arguments: list[str]) -> str | None:
 
 
 def programs_in(arguments: list[str]) -> list[list[str]] | None:
-    """Each program with its arguments. None for a shell line that redirects to a file, or is too complex to tell."""
+    """Each program with its arguments. None for a shell line that redirects to a file, or is too complex to analyze."""
     if (line := shell_line(arguments)) is None:
         return [arguments]
     if "`" in line or "$(" in line:
@@ -78,8 +78,8 @@ def only_reads(program: list[str]) -> bool:
 
 
 def is_missing(program: list[str], search_path: str | None) -> bool:
-    """Starting it would fail, and do nothing else. A shell's own commands have no file, and are not missing."""
-    is_plain = re.fullmatch(r"[\w.+-]+", program[0]) and program[0] not in _OF_THE_SHELL
+    """Starting it would fail, and do nothing else. Shell builtins have no file, and are not missing."""
+    is_plain = re.fullmatch(r"[\w.+-]+", program[0]) and program[0] not in _SHELL_BUILTINS
     return bool(is_plain) and shutil.which(program[0], path=search_path) is None
 
 

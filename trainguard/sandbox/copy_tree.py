@@ -32,7 +32,7 @@ class _Node:
     private: str
     """Where its private version is, or would be. In a shared folder, that is the path itself."""
     original: str
-    """Empty if it can have none."""
+    """The path of the original. Empty if it cannot have one."""
     is_private: bool = False
 
     @property
@@ -88,10 +88,10 @@ class CopyTree(Tree):
         return Location(node.path, raw.unlimited(node.private))
 
     def for_native_reading(self, path: str) -> str:
-        """A folder that has been changed is a mix of two, which only a whole copy can show."""
+        """A folder that has been changed is split over two places, so native code needs a full copy."""
         node = self._find(path, follow=True)
         if node.kind == stat.S_IFDIR and node.is_private and node.original:
-            if _is_as_it_was(node.private, node.original):
+            if _is_unchanged(node.private, node.original):
                 return node.original
             for each in self._below(node):
                 self._copy_up(each)
@@ -211,7 +211,7 @@ class CopyTree(Tree):
             raise raw.error(errno.ENOTEMPTY, node.path)
 
     def _prepare_folder(self, node: _Node) -> None:
-        """Before a name is added to its folder or taken from it. A private folder is always writable."""
+        """Call before the node is added to its folder or removed from it. A private folder is always writable."""
         if (folder := node.parent) is None or (
             raw.kind_of(folder.original) and not raw.access(folder.original, os.W_OK)
         ):
@@ -238,7 +238,7 @@ class CopyTree(Tree):
         node.is_private = True
 
     def _clear(self, node: _Node) -> None:
-        """Takes a file or an empty folder out of the view."""
+        """Removes a file or an empty folder from the view."""
         if node.is_private and node.kind != stat.S_IFDIR:
             raw.unlink(node.actual)
         elif node.is_private:
@@ -267,14 +267,14 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
     return []
 
 
-def _is_as_it_was(private: str, original: str) -> bool:
-    """A copy has its original's size and time."""
+def _is_unchanged(private: str, original: str) -> bool:
+    """An unchanged copy has the size and the modification time of its original."""
     try:
         copy, real = raw.lstat(raw.unlimited(private)), raw.lstat(raw.unlimited(original))
     except OSError:
         return False
     if stat.S_ISDIR(copy.st_mode):
-        return all(_is_as_it_was(each.path, os.path.join(original, each.name)) for each in _entries(private))
+        return all(_is_unchanged(each.path, os.path.join(original, each.name)) for each in _entries(private))
     return (copy.st_size, copy.st_mtime_ns) == (real.st_size, real.st_mtime_ns)
 
 

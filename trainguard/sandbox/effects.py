@@ -38,7 +38,7 @@ class Effect(Enum):
 
 
 class CannotRedirect(Exception):
-    """The view cannot take a write. The message completes "the script was stopped, as it"."""
+    """The view cannot redirect a write. The message completes "the script was stopped, as it"."""
 
 
 def of_open(flags: int) -> Effect:
@@ -49,7 +49,7 @@ def of_open(flags: int) -> Effect:
     return Effect.CREATE if flags & os.O_EXCL else Effect.OVERWRITE if flags & os.O_TRUNC else Effect.WRITE
 
 
-def natural_error(path: str, effect: Effect) -> int:
+def real_run_error(path: str, effect: Effect) -> int:
     """The errno with which the call would fail in a real run too, or 0. Such a call changes nothing."""
     exists, folder = bool(raw.mode_of(path)), os.path.dirname(path)
     if exists and effect is Effect.CREATE:

@@ -1,6 +1,6 @@
 """The supervisor's answer to each system call that would change a file.
 
-An answer is None to let the kernel go on, an errno, or 0 for a call that the supervisor has carried out itself.
+An answer is None to let the kernel run the call, an errno, or 0 for a call that the supervisor has carried out itself.
 """
 
 import errno
@@ -11,18 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainguard.sandbox import raw
-from trainguard.sandbox.effects import Effect, natural_error, outside_the_view, require_room
+from trainguard.sandbox.effects import Effect, outside_the_view, real_run_error, require_room
 from trainguard.sandbox.link_tree import LinkTree
 from trainguard.sandbox.seccomp import Call
 from trainguard.sandbox.session import Session
 
 _SHARED_MEMORY = "/dev/shm"
-_MOVED_BYTES = 1 << 30
+_MAX_MOVED_BYTES = 1 << 30
 """An overlay can rename an existing folder only by copying it. For a larger one, a link tree is used."""
 
 
 class NeedsLinkTree(Exception):
-    """The overlay cannot take a write that a link tree may be able to."""
+    """The overlay cannot redirect a write, but a link tree may be able to."""
 
 
 class LinkTreeGate:
@@ -42,7 +42,7 @@ class LinkTreeGate:
                     self._tree.locate(given, Effect.MODIFY)
                 continue
             is_allowed = self._is_allowed(call, path, effect)
-            # The kernel would follow a placeholder to the original, or take that of a folder for a file.
+            # The kernel would follow a placeholder to the original, or treat a folder's placeholder as a file.
             needs_folder = effect is Effect.REPLACE or call.removes_folder
             if raw.is_within(given, self._session.scratch) and (needs_folder or not is_allowed):
                 self._tree.locate(given, effect)
@@ -50,7 +50,7 @@ class LinkTreeGate:
                 is_allowed = self._is_allowed(call, path, effect)
             if not is_allowed:
                 seen = self._tree.locate(path, Effect.READ_LINK).actual
-                if bool(raw.mode_of(seen)) == bool(raw.mode_of(path)) and (error := natural_error(path, effect)):
+                if bool(raw.mode_of(seen)) == bool(raw.mode_of(path)) and (error := real_run_error(path, effect)):
                     return error
                 raise outside_the_view(path)
         return None
@@ -88,7 +88,7 @@ class OverlayGate:
             folder = next((each for each in self._covered if raw.is_within(path, each)), None)
             is_mount_point = path == folder and effect in (Effect.REMOVE, Effect.REPLACE)
             if folder is None or is_mount_point or not self._can_copy_up(path, folder, effect):
-                if error := natural_error(path, effect):
+                if error := real_run_error(path, effect):
                     return error
                 raise NeedsLinkTree(path)
             if effect in (Effect.WRITE, Effect.MODIFY) and self._is_unchanged(path):
@@ -132,7 +132,7 @@ class OverlayGate:
             return errno.EINVAL
         is_folder = stat.S_ISDIR(moved.lstat().st_mode)
         inside = [Path(top, name) for top, _, names in os.walk(moved) for name in names] if is_folder else [moved]
-        if sum(each.lstat().st_size for each in inside) > _MOVED_BYTES:
+        if sum(each.lstat().st_size for each in inside) > _MAX_MOVED_BYTES:
             raise NeedsLinkTree(source)
         if raw.mode_of(str(place)):
             place.rmdir() if is_folder else place.unlink()

@@ -62,13 +62,13 @@ def finish() -> NoReturn:
 
 
 def on_refusal(*_: Any) -> None:
-    """The worker's handler for the signal by which another process tells of a refusal."""
+    """The worker's handler for the signal by which another process reports a refusal."""
     if is_worker() and session().refusal() is not None:
         finish()
 
 
 def watch_for_refusals() -> None:
-    """A thread of the worker's, where there is no such signal."""
+    """Runs in a thread of the worker, on systems without that signal."""
     while True:
         time.sleep(POLL_SECONDS)
         on_refusal()

@@ -1,4 +1,4 @@
-"""The functions of libraries that open a file from native code, made to work on a tree.
+"""Redirects the library functions that open a file from native code to a tree.
 
 An entry for a library that is not installed, or for a function that a release lacks, does nothing.
 """
@@ -104,19 +104,19 @@ def replacements(tree: Tree) -> Replacements:
     """For the libraries that are loaded. The others are redirected as they are imported."""
 
     def redirect(openers: list[Opener], module: Any) -> None:
-        if functions := _of_module(tree, openers, module):
+        if functions := _module_replacements(tree, openers, module):
             rebind(functions)
 
     found: Replacements = {}
     for name, openers in OPENERS.items():
         if name in sys.modules:
-            found |= _of_module(tree, openers, sys.modules[name])
+            found |= _module_replacements(tree, openers, sys.modules[name])
         else:
             after_import(name, partial(redirect, openers))
     return found
 
 
-def _of_module(tree: Tree, openers: list[Opener], module: Any) -> Replacements:
+def _module_replacements(tree: Tree, openers: list[Opener], module: Any) -> Replacements:
     """Methods are replaced at once, as they have only one name."""
     functions: Replacements = {}
     for opener in openers:
@@ -163,7 +163,7 @@ def _actual(tree: Tree, effect: Effect, has_companions: bool, given: Any) -> Any
         return given if file in (given, ":memory:", "") else f"file:{quote(str(file))}?{address.query}"
     if "://" in path:
         return given
-    if effect is READ:  # A relative name that is no file may be that of a library, which the system looks for.
+    if effect is READ:  # A relative name that is not a file may be a shared library, which the system looks for.
         with refusing():
             actual = tree.for_native_reading(path) if os.path.isabs(path) or os.path.exists(path) else path
         return given if actual == path else actual

@@ -1,6 +1,6 @@
-"""Answers questions about free space and about write access to folders from the real file system.
+"""Reads free space and write access to folders from the real file system.
 
-The view would answer for the temporary folder, and a check would miss a full or read-only output folder.
+The view would report those of the temporary folder, and a check would miss a full or read-only output folder.
 """
 
 import os

@@ -29,7 +29,7 @@ _SYSTEM = ("/boot", "/dev", "/etc", "/lib", "/proc", "/run", "/snap", "/sys", "/
 def enter(session: Session) -> list[str]:
     """Moves this process, which must have one thread, into the view. Returns the folders that have an overlay.
 
-    After an `OSError`, the process is of no further use.
+    After an `OSError`, the process must exit.
     """
     cwd, layers = raw.getcwd(), Path(session.scratch, "layers")
     used = [os.path.realpath(each) for each in (cwd, Path.home(), tempfile.gettempdir(), "/var/tmp", "/dev/shm")]
@@ -50,7 +50,7 @@ def enter(session: Session) -> list[str]:
         _mount(f"/proc/self/fd/{kept[source]}", target, flags=_BIND | _RECURSIVE)
     _set_read_only("/", True)
     for folder in ("/proc", *covered, *kept):
-        with suppress(OSError):  # A cache may be read-only for good.
+        with suppress(OSError):  # A cache may be permanently read-only.
             _set_read_only(folder, False)
     for descriptor in kept.values():
         os.close(descriptor)

@@ -45,7 +45,7 @@ def replacements(session: Session, tree: Tree | None) -> Replacements:
     programs = Programs(session, tree)
     original = subprocess.Popen.__init__
     subprocess.Popen.__init__ = wraps(original)(lambda *args, **kwargs: programs.popen(original, *args, **kwargs))  # type: ignore[method-assign]
-    subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc] # Or a program would be prepared twice.
+    subprocess._USE_POSIX_SPAWN = False  # type: ignore[misc] # Otherwise a program would be prepared twice.
     execute = partial(programs.execute, os.execve)
     spawns: Replacements = {
         getattr(os, name): programs.spawn for name in ("posix_spawn", "posix_spawnp") if hasattr(os, name)
@@ -95,7 +95,7 @@ class Programs:
         execve(start.arguments[0], [argv[0], *start.arguments[1:]], start.environment)
 
     def fork_exec(self, original: Function, /, *args: Any) -> int:
-        """`multiprocessing` and joblib start their Pythons with this, past `Popen`."""
+        """`multiprocessing` and joblib start their Pythons with this, bypassing `Popen`."""
         words, executables, close, passed, cwd, entries, *rest = args
         if sys._getframe(2).f_globals.get("__name__") != "subprocess":
             given = None if entries is None else dict(entry.split(b"=", 1) for entry in entries)
@@ -110,7 +110,7 @@ class Programs:
         return start
 
     def with_environment(self, words: list[Any], environment: Mapping[Any, Any] | None, cwd: Any) -> Start:
-        """By which each Python among the program's processes joins the view."""
+        """Adds the environment variables that make each Python process of the program join the view."""
         given = os.environ if environment is None else environment
         start = Start(
             list(map(os.fsdecode, words)),
@@ -191,7 +191,7 @@ class Programs:
 
     def _refuse(self, arguments: list[str], reason: str) -> None:
         command = commands.shell_line(arguments) or " ".join(arguments)
-        if is_called_by_a_library():  # Libraries look for compilers and drivers in this way, and do without them.
+        if is_called_by_a_library():  # Libraries look for compilers and drivers in this way, and work without them.
             raise FileNotFoundError(errno.ENOENT, f"trainguard did not start `{command}`, {reason}")
         inside.refuse(f"runs `{command}`, {reason}")
 

@@ -38,7 +38,7 @@ def mode_of(path: str, *, follow: bool = False) -> int:
 
 
 def kind_of(path: str) -> int:
-    """`S_IFREG` or the like, and 0 if there is no such file. A junction counts as a symlink, and a mounted disk not."""
+    """`S_IFREG` or the like, and 0 if there is no such file. A junction, but no mounted disk, counts as a symlink."""
     try:
         status = lstat(path)
         is_junction = getattr(status, "st_reparse_tag", 0) == JUNCTION and not is_device_name(plain(readlink(path)))
@@ -69,18 +69,18 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def is_device_name(path: str) -> bool:
-    """Whether a plain, absolute path is one of Windows' that have no drive, as that of a pipe or of `nul`."""
+    """Whether a plain, absolute path is a Windows path without a drive, such as that of a pipe or of `nul`."""
     return IS_WINDOWS and path.startswith(("\\\\.\\", "\\\\?\\"))
 
 
 def plain(path: str) -> str:
-    """Without the prefix that Windows has for long paths."""
+    """The path without Windows' prefix for long paths."""
     found = _PREFIX.match(path) if IS_WINDOWS else None
     return path if found is None else "\\\\" * bool(found[1]) + path[found.end() :]
 
 
 def unlimited(path: str, *, always: bool = False) -> str:
-    """With that prefix, if the absolute path needs it."""
+    """The absolute path with Windows' prefix for long paths, if it needs it."""
     if not IS_WINDOWS or (len(path) <= _LONGEST and not always) or is_device_name(path):
         return path
     return f"\\\\?\\UNC{path[1:]}" if path.startswith("\\\\") else f"\\\\?\\{path}"

@@ -1,4 +1,4 @@
-"""Python's own file functions, made to work on a tree."""
+"""Redirects Python's file functions to a tree."""
 
 import errno
 import io
@@ -12,7 +12,7 @@ from typing import Any
 
 from trainguard.inspection.installed import INSTALLED
 from trainguard.sandbox import inside, raw
-from trainguard.sandbox.effects import CannotRedirect, Effect, natural_error, of_open, outside_the_view
+from trainguard.sandbox.effects import CannotRedirect, Effect, of_open, outside_the_view, real_run_error
 from trainguard.sandbox.replacing import Replacements
 from trainguard.sandbox.session import Session
 from trainguard.sandbox.tree import Listing, Location, Tree
@@ -86,7 +86,7 @@ def forbid_other_writes(session: Session) -> None:
             path = raw.real_path(raw.absolute(path), follow=effect.follows_link)
             with refusing():
                 if not session.allows(path, effect):
-                    if error := natural_error(path, effect):
+                    if error := real_run_error(path, effect):
                         raise raw.error(error, path)
                     raise outside_the_view(path)
 
@@ -186,7 +186,7 @@ class _Files:
             return original(file, *args, **options)
         name, own = os.fspath(file), options.pop("opener", None)
         if raw.IS_WINDOWS and name and not own and raw.is_device_name(raw.absolute(os.fsdecode(name))):
-            return original(file, *args, **options)  # The console has a class of its own.
+            return original(file, *args, **options)  # The console uses a different class.
 
         def opener(_: str, flags: int) -> int:
             descriptor = own(name, flags) if own else self.open_descriptor(self._open, name, flags, 0o666)

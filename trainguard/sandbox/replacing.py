@@ -14,7 +14,7 @@ _WITH_CLASSES = ("tempfile", "glob", "pathlib")
 
 
 class Replacement:
-    """Stands for a function. Like a built-in one, it does not become a method in a class."""
+    """Replaces a function. Like a built-in one, it does not become a method in a class."""
 
     def __init__(self, original: Any, instead: Callable[..., Any]) -> None:
         update_wrapper(self, original, updated=())
@@ -31,7 +31,7 @@ class Replacement:
 
 
 class _ReplacedClass(type):
-    """The type of a class that stands for a native one. Calling it gives an instance of the original."""
+    """The metaclass of a class that replaces a native one. Calling it gives an instance of the original."""
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return (vars(cls).get("_replacement") or super().__call__)(*args, **kwargs)

@@ -20,7 +20,7 @@ from trainguard.sandbox.effects import Effect
 STARTED_AT = "TRAINGUARD_STARTED_AT"
 """In a program's environment: the line of the script that has started it."""
 POLL_SECONDS, GRACE_SECONDS = 0.02, 2.0
-"""After a refusal in another process, the worker has the latter to hand over what it has found."""
+"""After a refusal in another process, the worker has `GRACE_SECONDS` to write its findings."""
 _OWN = (str(Path(__file__).parents[1]) + os.sep, "<")
 
 

@@ -40,7 +40,7 @@ for attempt in range(50):
 
 @contextmanager
 def finished(task: worker.Task, session: Session) -> Iterator[int]:
-    """Runs the worker to its end, and gives its exit code. Afterwards nothing is left of it."""
+    """Runs the worker until it exits, and yields its exit code. Afterwards its processes and files are removed."""
     with ExitStack() as stack:
         stack.callback(shutil.rmtree, session.scratch, ignore_errors=True)
         Path(session.shared).mkdir()

@@ -28,7 +28,7 @@ from trainguard.sandbox.worker import Task, View
 
 T = TypeVar("T")
 
-# It has a session of its own and waits for its input to close, so it cleans up even after SIGKILL to our whole group.
+# It runs in a separate session and waits for its input to close, so it cleans up even after SIGKILL to our whole group.
 _CLEAN_UP = """
 read line; kill -s KILL -- "-$1"
 for attempt in 1 2 3; do rm -rf "$2" || { chmod -R u+rwx "$2"; continue; }; break; done
@@ -36,7 +36,7 @@ for attempt in 1 2 3; do rm -rf "$2" || { chmod -R u+rwx "$2"; continue; }; brea
 
 
 class _Unavailable(Exception):
-    """This kind of view cannot be had here."""
+    """This kind of view is not available here."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,15 @@ def run(
         except _Unavailable as error:
             reason = str(error)
         except NeedsLinkTree as path:
-            print(f"trainguard: starting again in another way, to keep {path} unchanged", file=sys.stderr)
-    raise OSError(f"no private view of the files could be set up ({reason})")
+            print(
+                f"trainguard: restarting the check with another kind of file isolation, to keep {path} unchanged",
+                file=sys.stderr,
+            )
+    raise OSError(f"cannot isolate the check from your files ({reason})")
 
 
 def _new_scratch() -> str:
-    """The path of a socket below macOS' own temporary folder would be too long, and `multiprocessing` needs one."""
+    """The path of a socket below macOS' default temporary folder would be too long, and `multiprocessing` needs one."""
     is_too_long = sys.platform == "darwin" and tempfile.gettempdir().startswith("/var/folders/")
     folder = "/tmp" if is_too_long and os.access("/tmp", os.W_OK) else None
     return os.path.realpath(tempfile.mkdtemp(prefix="trainguard-", dir=folder))

@@ -1,4 +1,4 @@
-"""What the two views have in common that need no kernel support: a folder, `root`, that stands for the file system."""
+"""The base of the two views that need no kernel support. A folder, `root`, represents the file system."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ SYSTEM = ("/proc", "/sys", "/dev/fd")
 _COPIED_ENTRIES, _COPIED_BYTES = 2000, 64 << 20
 
 Listing = dict[str, os.DirEntry[str] | None]
-"""For each name in a folder, the system's own entry if it has one."""
+"""For each name in a folder, the operating system's entry if it has one."""
 
 
 class Location(NamedTuple):

@@ -1,4 +1,4 @@
-"""The functions by which Python reaches files and starts programs on Windows only, made to work on a copy tree."""
+"""Redirects the Windows-only functions that access files or start programs to a copy tree."""
 
 import ctypes
 import errno
@@ -22,7 +22,7 @@ from trainguard.sandbox.tree import Tree
 Function = Callable[..., Any]
 
 # The names differ between the versions of Python.
-_QUESTIONS = {
+_PATH_TESTS = {
     Effect.READ: ("_isdir", "_path_isdir", "_path_isfile", "_path_exists"),
     Effect.READ_LINK: ("_path_islink", "_path_isjunction", "_path_lexists"),
 }
@@ -33,7 +33,7 @@ _EXTENDED_LIMITS, _KILL_ON_CLOSE = 9, 0x2000
 
 def replacements(session: Session, tree: Tree) -> Replacements:
     of_nt: dict[str, Function] = {
-        **{name: partial(_ask, tree, effect) for effect, names in _QUESTIONS.items() for name in names},
+        **{name: partial(_ask, tree, effect) for effect, names in _PATH_TESTS.items() for name in names},
         **dict.fromkeys(_STARTERS, _refuse_to_start),
         "_getfullpathname": partial(_full_path, tree),
         "_getfinalpathname": partial(_final_path, tree),
@@ -54,7 +54,7 @@ def replacements(session: Session, tree: Tree) -> Replacements:
 
 
 def end_children_with_this_process() -> None:
-    """However it ends. Windows has no process groups, and knows no descendants of a process that is gone."""
+    """This works however the process ends. Windows has no process groups, and forgets a dead process's children."""
     kernel = ctypes.WinDLL("kernel32")  # type: ignore[attr-defined]
     kernel.CreateJobObjectW.restype = ctypes.c_void_p
     job, limits = ctypes.c_void_p(kernel.CreateJobObjectW(None, None)), (ctypes.c_uint32 * 36)()

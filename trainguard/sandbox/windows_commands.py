@@ -1,4 +1,4 @@
-"""Tells from a Windows command line whether the programs in it could write to a file."""
+"""Decides from a Windows command line whether the programs in it could write to a file."""
 
 import ntpath
 import os
@@ -14,7 +14,7 @@ _WORD = re.compile(r'(?:"(?:\\"|[^"])*"?|\\"|[^\s"])+')
 _SHELL = re.compile(r'(?:"[^"]*"|\S+)\s+/c\s+(?:"(.*)"|(.*))', re.IGNORECASE | re.DOTALL)
 _HARMLESS_REDIRECTION = re.compile(r"(\s[12])?>(\s*nul(?=$|[\s&|])|&[12])", re.IGNORECASE)
 _READERS = ("chcp", "cls", "color", "dir", "rem", "systeminfo", "tasklist", "title", "type", "ver", "where")
-_WRITE_HERE = ("date", "sort")
+_WRITERS_ON_WINDOWS = ("date", "sort")
 
 
 def words_of(line: str) -> list[str]:
@@ -32,7 +32,7 @@ def shell_line(program: str, line: str) -> str | None:
 
 
 def programs_in(program: str, line: str) -> list[list[str]] | None:
-    """Each program with its arguments. None for a shell line that redirects to a file, or is too complex to tell."""
+    """Each program with its arguments. None for a shell line that redirects to a file, or is too complex to analyze."""
     if (inner := shell_line(program, line)) is None:
         return [[program, *words_of(line)[1:]]]
     if re.search(r"[>^\n]", inner := _HARMLESS_REDIRECTION.sub(" ", inner)):
@@ -41,9 +41,9 @@ def programs_in(program: str, line: str) -> list[list[str]] | None:
 
 
 def only_reads(program: list[str]) -> bool:
-    """A batch file in the working directory would come before the installed program of its name."""
+    """A batch file in the working directory would take precedence over the installed program of that name."""
     name = name_of(program[0])
-    if any(os.path.exists(name + suffix) for suffix in (".bat", ".cmd")) or name in _WRITE_HERE:
+    if any(os.path.exists(name + suffix) for suffix in (".bat", ".cmd")) or name in _WRITERS_ON_WINDOWS:
         return False
     is_installed = ntpath.isabs(program[0]) or ntpath.basename(program[0]) == program[0]
     return is_installed and (name in _READERS or commands.only_reads([name, *program[1:]]))
@@ -54,7 +54,7 @@ def is_missing(program: str) -> bool:
 
 
 def is_this_python(program: str) -> bool:
-    """Whether it is this Python or one of its console scripts. In a virtual environment, workers start its base."""
+    """Whether it is this Python or one of its console scripts. In a virtual environment, workers use its base."""
     from importlib.metadata import entry_points
 
     with suppress(OSError):

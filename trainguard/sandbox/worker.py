@@ -55,7 +55,7 @@ class Task:
 
 
 def command(task: Task, session: Session, descriptor: int | None = None) -> list[str]:
-    """Starts a worker that is a new Python. `descriptor` is that of its pipe."""
+    """The command that starts a worker in a new Python. `descriptor` is its pipe."""
     file = Path(session.scratch, "task")
     file.write_bytes(pickle.dumps(sys.path) + pickle.dumps((task, session)))
     load = "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(file)"

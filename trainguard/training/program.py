@@ -19,7 +19,7 @@ class Program(NamedTuple):
 
 
 def program_for(config: Config, dialect_name: str | None, arguments: list[str]) -> Program:
-    """A config's own launcher is used, unless this process is one of a launcher's already."""
+    """Uses the launcher that the config asks for, unless a launcher has already started this process."""
     dialect, path = choose(config, dialect_name)[0], str(config.path)
     is_launched = "LOCAL_RANK" in os.environ
     if isinstance(dialect, Dialect):

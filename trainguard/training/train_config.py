@@ -1,4 +1,4 @@
-"""Trains a config of Transformers' or TRL's dialects under the guard, as the job that `check` builds."""
+"""Trains a config of Transformers' or TRL's dialects under the guard, built in the same way as in `check`."""
 
 import argparse
 import sys
@@ -26,8 +26,10 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description="Train a model from a YAML or JSON config, under the guard.")
     parser.add_argument("config", type=Path)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a key of the config")
-    parser.add_argument("--collator", metavar="MODULE:NAME", help="your collator, from the working directory")
-    parser.add_argument("--dialect", choices=DIALECTS, help="whose keys the config has (default: recognised)")
+    parser.add_argument(
+        "--collator", metavar="MODULE:NAME", help="a custom collator, imported from the working directory"
+    )
+    parser.add_argument("--dialect", choices=DIALECTS, help="the program that the config is for (default: detected)")
     options = parser.parse_args(arguments)
 
     try:
@@ -40,14 +42,14 @@ def main(arguments: list[str] | None = None) -> int:
         print(printable(f"error: {problem}"), file=sys.stderr)
         return 1 if isinstance(problem, EmptySplit) else 2
 
-    # These import torch, which bad input need not wait for.
+    # These import torch, so they come after the input is validated.
     from trainguard.compat.transformers_.resuming import planned_resume
     from trainguard.runtime.callback import attach_if_unguarded
 
     trainer = job.trainer
     attach_if_unguarded(trainer)
-    speaks = trainer.is_world_process_zero()
-    if speaks:
+    is_main_process = trainer.is_world_process_zero()
+    if is_main_process:
         for reason in [*key_problems(job), *job.unread]:
             print(printable(f"warning: {reason}"), file=sys.stderr)
         print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}, as {dialect.name}")
@@ -61,7 +63,7 @@ def main(arguments: list[str] | None = None) -> int:
         if trainer.args.do_eval and trainer.eval_dataset is not None:
             trainer.evaluate()
     except TrainGuardError as error:
-        if speaks:
+        if is_main_process:
             print(f"trainguard stopped the run:\n{error}", file=sys.stderr)
         return 1
     return 0

@@ -1,1 +1,1 @@
-"""Training configs that the installed libraries will not read as they were meant."""
+"""Training configs with unknown keys, invalid values or conflicting settings."""

@@ -9,7 +9,7 @@ EXCLUSIVE = (("fp16", "bf16"), ("fp16_full_eval", "bf16_full_eval"), ("fsdp", "d
 
 @dataclass(frozen=True)
 class KeyProblem:
-    """A key that is unread, repeated or deprecated."""
+    """A key that is unknown, duplicated or deprecated."""
 
     key: str
     where: str
@@ -17,12 +17,14 @@ class KeyProblem:
     reader: str
     """The program whose keys it was compared with."""
     other: str = ""
-    """The key that is meant or nearest. For a repeated key, the place of the one that wins."""
+    """The intended or the closest known key. For a duplicate key, the location of the entry that is used."""
     advice: str = ""
 
 
 @dataclass(frozen=True)
 class WrongValue:
+    """A value of the wrong type, or outside the allowed choices or range."""
+
     key: str
     where: str
     problem: str
@@ -31,14 +33,14 @@ class WrongValue:
 
 @dataclass(frozen=True)
 class Conflict:
-    """A setting that the program refuses, given the other settings, the model or the data."""
+    """A setting that the program rejects, given the other settings, the model or the data."""
 
     key: str
     where: str
     problem: str
     fix: str
     severity: Literal["error", "warning", "note"] = "error"
-    """A warning where it depends on the launch. A note where only the unchanged example script refuses it."""
+    """A warning if it depends on the launch. A note if only the unmodified example script rejects it."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class ConfigValues:
     values: Mapping[str, Any] = field(default_factory=dict)
     """Defaults included."""
     places: Mapping[str, str] = field(default_factory=dict)
-    """Only of the keys that are given."""
+    """The `file:line` of each key that the file sets."""
 
     def __getitem__(self, key: str) -> Any:
         return self.values.get(key)
@@ -64,18 +66,20 @@ class Sharding:
     kind: Literal["DeepSpeed", "FSDP"] | None = None
     zero_stage: int | None = None
     checkpoints_activations: bool = False
-    """The recipe's own `fsdp_config` asks for it."""
+    """Whether the training config's `fsdp_config` turns activation checkpointing on."""
     saves_shards: bool = False
     wrapped_classes: tuple[str, ...] = ()
     refusals: tuple[Conflict, ...] = ()
-    """What the libraries' own validation refuses."""
+    """What the libraries' validation rejects."""
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A training config, with the launch and DeepSpeed configs that go with it."""
+
     training: ConfigValues
     launch: ConfigValues = field(default_factory=ConfigValues)
     deepspeed: ConfigValues = field(default_factory=ConfigValues)
     processes: int | None = None
-    """None where no launch settings say."""
+    """None if no launch setting gives the number."""
     sharding: Sharding = Sharding()

@@ -23,7 +23,7 @@ from trainguard.preflight.remote_data import FirstRows
 
 @dataclass
 class ConfigJob:
-    """A config, the way in which it is built, and the real Trainer that results."""
+    """A config, the options for building it, and the resulting Trainer."""
 
     config: Config
     schemas: list[type]
@@ -35,19 +35,19 @@ class ConfigJob:
     source: FirstRows
     """Loads the data."""
     processes: int | None = None
-    """How many the real job has, where its launch settings say."""
+    """The number of processes of the real job, if its launch settings give it."""
     trainer: Any = None
     unread: list[str] = field(default_factory=list)
     """A sentence for each known key that has no effect on this job."""
     disabled: list[str] = field(default_factory=list)
-    """The keys that were switched off because the job is only checked here."""
+    """The keys that were turned off because the job is only checked here."""
 
 
 @dataclass(frozen=True)
 class Dialect:
     name: str
     keys: type
-    """The dataclass of the program's own keys. It can be validated without a training library."""
+    """The dataclass of the keys that the program itself defines. It can be validated without a training library."""
     library_schemas: tuple[str, ...]
     """The libraries' dataclasses whose fields are keys too, as `module:name`."""
     markers: str
@@ -60,7 +60,7 @@ class Dialect:
     def schemas(self, config: Config) -> list[type]:
         """All dataclasses whose fields are this dialect's keys. This imports torch."""
         if self.is_trl and find_spec("trl") is None:
-            raise config.error(f"this is a {self.name} recipe, and TRL is not installed: pip install 'trainguard[trl]'")
+            raise config.error(f"this is a {self.name} config, but TRL is not installed: pip install 'trainguard[trl]'")
         library = "TRL (pip install --upgrade 'trainguard[trl]')" if self.is_trl else "Transformers"
         with as_bad_input("config", f"cannot import {library}", str(config.path)):
             return [self.keys, *map(resolve_name, self.library_schemas)]
@@ -82,13 +82,15 @@ class Dialect:
         has_weights = weights or scratch is None
         source = FirstRows(max_rows)
         job = ConfigJob(config, self.schemas(config), scratch, collator, reporter, has_weights, source, processes)
-        module = "trl" if self.is_trl else self.name.replace("-", "_")  # Of this package.
+        module = "trl" if self.is_trl else self.name.replace("-", "_")  # A module of this package.
         try:
             job.trainer = resolve_name(f"{__name__}.{module}:build")(job, keys)
         except EmptySplit as empty:
             if not job.source.cut:
                 raise
-            message = f"the first rows of {job.source.cut[0]!r} leave the {empty.split} split empty: raise --max-rows"
+            message = (
+                f"the first rows of {job.source.cut[0]!r} leave the {empty.split} split empty; increase --max-rows"
+            )
             raise BadInput("data", message, empty.where) from empty
         return job
 
@@ -116,32 +118,32 @@ SEQ2SEQ = Dialect(
 )
 
 
-def _of_trl(command: str, arguments: str, markers: str, script: str = "trl:ScriptArguments") -> Dialect:
+def _trl_dialect(command: str, arguments: str, markers: str, script: str = "trl:ScriptArguments") -> Dialect:
     schemas = script, f"trl:{arguments}", "trl:ModelConfig", "trl:DatasetMixtureConfig"
     return Dialect(f"trl-{command}", TrlKeys, schemas, markers)
 
 
-TRL_SFT = _of_trl(
+TRL_SFT = _trl_dialect(
     "sft",
     "SFTConfig",
     "packing packing_strategy eval_packing dataset_text_field dataset_kwargs completion_only_loss "
     "assistant_only_loss chat_template_path eos_token",
 )
-TRL_DPO = _of_trl(
+TRL_DPO = _trl_dialect(
     "dpo",
     "DPOConfig",
     "beta max_prompt_length precompute_ref_log_probs label_smoothing loss_weights f_divergence_type "
     "sync_ref_model rpo_alpha ld_alpha reference_free discopop_tau use_weighting precompute_ref_batch_size",
 )
-TRL_KTO = _of_trl("kto", "KTOConfig", "desirable_weight undesirable_weight")
-TRL_REWARD = _of_trl("reward", "RewardConfig", "center_rewards_coefficient")
-TRL_GRPO = _of_trl(
+TRL_KTO = _trl_dialect("kto", "KTOConfig", "desirable_weight undesirable_weight")
+TRL_REWARD = _trl_dialect("reward", "RewardConfig", "center_rewards_coefficient")
+TRL_GRPO = _trl_dialect(
     "grpo",
     "GRPOConfig",
     "scale_rewards importance_sampling_level top_entropy_quantile vllm_importance_sampling_correction",
     script="trl.scripts.grpo:GRPOScriptArguments",
 )
-TRL_RLOO = _of_trl(
+TRL_RLOO = _trl_dialect(
     "rloo", "RLOOConfig", "normalize_advantages reward_clip_range rloo_k", script="trl.scripts.rloo:RLOOScriptArguments"
 )
 DIALECTS = {

@@ -25,7 +25,7 @@ _MAX_ROWS_NAMED = 1000
 
 @dataclass(frozen=True)
 class Labels:
-    """The kind of problem that the label column poses, and the number that the model gets for each class."""
+    """The problem type that the label column implies, and the id of each class."""
 
     problem_type: str
     ids: dict[Any, int]
@@ -57,8 +57,8 @@ def build(job: ConfigJob, keys: ClassificationKeys) -> Any:
     _note_script_limits(job, keys, script, columns)
     if keys.pad_to_max_length and tokenizer.pad_token is None:
         where = job.config.where("tokenizer_name", "model_name_or_path")
-        fix = "save the tokenizer with a pad_token, and the model's config with its pad_token_id"
-        raise conflict("pad_to_max_length", where, f"{script} pads every row, and the tokenizer has no pad token", fix)
+        fix = "Save the tokenizer with a pad_token, and the model's config with its pad_token_id"
+        raise conflict("pad_to_max_length", where, f"The tokenizer has no pad token, but {script} pads every row", fix)
     if keys.shuffle_train_dataset:
         splits.raw["train"] = splits.raw["train"].shuffle(seed=keys.shuffle_seed)
 
@@ -91,13 +91,17 @@ def build(job: ConfigJob, keys: ClassificationKeys) -> Any:
 
 def _load_splits(job: ConfigJob, keys: ClassificationKeys, args: Any) -> LabelledSplits:
     if keys.test_file and keys.files and not args.do_predict:
-        problem = "the script loads test_file only with do_predict, and then stops because it has no test split"
-        raise conflict("test_file", job.config.where("test_file"), problem, "set do_predict: true, or remove test_file")
+        problem = (
+            "test_file needs do_predict: without it, the script loads no test split and then crashes looking for one"
+        )
+        raise conflict("test_file", job.config.where("test_file"), problem, "Set do_predict: true, or remove test_file")
     named = {split: getattr(keys, f"{split}_split_name") for split in ("train", "validation", "test")}
     also = (*named.values(), "validation_matched", "test_matched")
     splits = LabelledSplits(job, keys, args, test_file=keys.test_file, also=also)
     for name in keys.remove_splits.split(",") if keys.remove_splits else ():
-        loading.pick_split(splits.raw, name, "remove_splits", job.config.where("remove_splits"), "take it off the list")
+        loading.pick_split(
+            splits.raw, name, "remove_splits", job.config.where("remove_splits"), f"Remove {name} from remove_splits"
+        )
         del splits.raw[name]
     fallbacks = {
         "validation": ("validation", "validation_matched", *(["test"] if args.do_eval else [])),
@@ -105,7 +109,7 @@ def _load_splits(job: ConfigJob, keys: ClassificationKeys, args: Any) -> Labelle
     }
     for split, names in fallbacks.items():
         named[split] = named[split] or next((name for name in names if name in splits.raw), None)
-    splits.choose(also_idle=True, **named)
+    splits.choose(even_if_unused=True, **named)
     return splits
 
 
@@ -134,13 +138,19 @@ def _require_fitting_columns(
     train = splits.raw["train"]
     for name in keys.remove_columns.split(",") if keys.remove_columns else ():
         if name not in train.column_names:
-            problem = f"remove_columns names {name!r}, and the data has {', '.join(train.column_names)}"
-            raise conflict("remove_columns", job.config.where("remove_columns"), problem, "take it off the list")
+            problem = f"Unknown column {name!r} in remove_columns: the dataset has {', '.join(train.column_names)}"
+            raise conflict(
+                "remove_columns", job.config.where("remove_columns"), problem, f"Remove {name} from remove_columns"
+            )
     for name in columns if len(train) else ():
         if not isinstance(value := train[0][name], str | list):
-            problem = f"{script} takes the column {name!r} as a text, and it holds {value!r:.40}"
+            problem = (
+                f"The column {name!r} is not text, but {script} would tokenize it: its first value is {value!r:.40}"
+            )
             where = job.config.where("text_column_names", "dataset_name", "train_file")
-            raise conflict("text_column_names", where, problem, f"name the texts in text_column_names, for {GENERAL}")
+            raise conflict(
+                "text_column_names", where, problem, f"Set text_column_names to the text columns, and use {GENERAL}"
+            )
 
 
 def _read_labels(job: ConfigJob, keys: ClassificationKeys, splits: LabelledSplits, script: str, column: str) -> Labels:
@@ -162,8 +172,8 @@ def _read_labels(job: ConfigJob, keys: ClassificationKeys, splits: LabelledSplit
         for split in classes:
             _report_unseen(splits, split, values[split], classes[split] - classes["train"], classes["train"])
     if len(found) < 2 and not job.source.cut:
-        problem = f"the column {column!r} holds fewer than two classes, so there is nothing to tell apart"
-        raise conflict("label_column_name", splits.where("train"), problem, "add rows of the other classes")
+        problem = f"There is nothing to classify: the column {column!r} has fewer than two classes"
+        raise conflict("label_column_name", splits.where("train"), problem, "Add rows of the other classes")
     ordered = sorted(found, key=lambda label: (type(label).__name__, label))
     return Labels(_MANY_LABELS if _is_list(kind) else _ONE_LABEL, {label: at for at, label in enumerate(ordered)})
 
@@ -180,31 +190,34 @@ def _classes(labels: pa.ChunkedArray) -> set[Any]:
 def _report_unseen(splits: LabelledSplits, split: str, values: Any, unseen: set[Any], classes: set[Any]) -> None:
     if unseen:
         rows = tuple(row for row, label in enumerate(values.to_pylist()) if label in unseen)[:_MAX_ROWS_NAMED]
-        strange, known = (tuple(sorted(f"{label!r:.40}" for label in group)) for group in (unseen, classes))
-        fact = UnseenLabels(strange, known, rows, splits.where(split))
+        unknown, known = (tuple(sorted(f"{label!r:.40}" for label in group)) for group in (unseen, classes))
+        fact = UnseenLabels(unknown, known, rows, splits.where(split))
         splits.reporter.emit(fact, "eval" if split == "validation" else split)
 
 
 def _note_script_limits(job: ConfigJob, keys: ClassificationKeys, script: str, columns: tuple[str, ...]) -> None:
-    """What the scripts insist on, though `examples/train.py` and adapted copies of them train without it."""
+    """What the example scripts require, though `examples/train.py` and adapted copies of them train without it."""
     needs = {}
     endings = {Path(file).suffix for file in keys.files.values()}
     if keys.files and not (keys.validation_file and endings in ({".csv"}, {".json"})):
-        needs["a train_file and a validation_file that both end in .json or both in .csv"] = "name two such files"
+        needs["a train_file and a validation_file that both end in .json or both in .csv"] = "Set both files"
     if script == GENERAL and not keys.text_column_names and columns != ("sentence",):
-        needs["a column named 'sentence'"] = f"set text_column_names: {','.join(columns)}"
+        needs["a column named 'sentence'"] = f"Set text_column_names: {','.join(columns)}"
     if job.reporter and needs:
-        problem = f"an unchanged {script} stops without {', and without '.join(needs)}"
+        problem = f"An unmodified {script} would reject this config: it needs {', and '.join(needs)}"
         where = job.config.where("dataset_name", "train_file")
-        job.reporter.emit(Conflict("train_file", where, problem, "; ".join(needs.values()), severity="note"))
+        job.reporter.emit(Conflict("train_file", where, problem, ". ".join(needs.values()), severity="note"))
 
 
 def _require_same_head(model_config: Any, labels: Labels, where: str) -> None:
     """Loading would compare the shapes of the saved head, which a check does not read."""
     has_head = any(name.endswith("ForSequenceClassification") for name in model_config.architectures or ())
     if has_head and model_config.num_labels != labels.outputs:
-        problem = f"the saved head has {model_config.num_labels} outputs, and the labels need {labels.outputs}"
-        raise conflict("ignore_mismatched_sizes", where, problem, "set ignore_mismatched_sizes: true for a new head")
+        sizes = f"it has {model_config.num_labels} outputs, but the labels need {labels.outputs}"
+        problem = f"The saved classification head does not fit: {sizes}"
+        raise conflict(
+            "ignore_mismatched_sizes", where, problem, "Set ignore_mismatched_sizes: true to train a new head"
+        )
 
 
 def _require_two_classes(job: ConfigJob, keys: ClassificationKeys, labels: Labels, rows: Any, args: Any) -> None:
@@ -212,7 +225,7 @@ def _require_two_classes(job: ConfigJob, keys: ClassificationKeys, labels: Label
     if job.reporter and is_binary_metric and labels.problem_type == _ONE_LABEL:
         count = len(rows.unique("label"))
         if count > 2:
-            error = f"{GENERAL} computes {keys.metric_name} for two classes, and the evaluation rows have {count}"
+            error = f"{GENERAL} computes {keys.metric_name} for two classes, but the evaluation rows have {count}"
             fix, where = "Set metric_name: accuracy", job.config.where("metric_name")
             job.reporter.emit(EvalFailure("eval", error, fix, where, certain=True))
 

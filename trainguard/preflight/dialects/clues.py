@@ -1,4 +1,4 @@
-"""Reads a job's column names and its model's config, which tell the dialect where the keys do not."""
+"""Reads a job's column names and its model's config, which identify the dialect if the keys do not."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from trainguard.preflight.dialects.keys import LOADERS
 
 @dataclass
 class Clues:
-    """Each is read on first use, and is empty if it cannot be. The check that follows says why."""
+    """Each is read on first use, and is empty if reading fails. The check that follows reports why."""
 
     config: Config
 
     @cached_property
     def columns(self) -> frozenset[str]:
-        """Those of the training data, from its description or its first row."""
+        """The columns of the training data, from its metadata or its first row."""
         with suppress(Exception):
             path, options, split = self._data()
             files = local_files(path, options.get("data_files"))
@@ -50,7 +50,7 @@ class Clues:
 
     @cached_property
     def _model(self) -> dict[str, Any]:
-        """The contents of config.json. No code of the model's is run."""
+        """The contents of config.json. No custom model code is run."""
         value = self.config.value
         if not isinstance(name := value("config_name") or value("model_name_or_path"), str):
             return {}
@@ -62,7 +62,7 @@ class Clues:
         return {}
 
     def _data(self) -> tuple[str, dict[str, Any], str]:
-        """The arguments of `load_dataset`, and the training split's name. Raises where the config has none."""
+        """The arguments of `load_dataset`, and the training split's name. Raises if the config has none."""
         value = self.config.value
         options = {"cache_dir": value("cache_dir"), "token": value("token")}
         if value("datasets"):

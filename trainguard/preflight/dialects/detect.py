@@ -1,11 +1,11 @@
-"""Tells which program a config is for: from its keys, and where they leave it open, from its data and its model."""
+"""Detects which program a config is for: from its keys, and if those are ambiguous, from its data and its model."""
 
 import difflib
 import re
 from collections.abc import Iterable, Set
 from itertools import islice
 
-from trainguard.checks.config.readers.keys import NEAR_MISS
+from trainguard.checks.config.readers.keys import MIN_TYPO_SIMILARITY
 from trainguard.checks.config.readers.read import Config
 from trainguard.engine.bad_input import BadInput
 from trainguard.preflight.dialects import (
@@ -28,9 +28,9 @@ from trainguard.preflight.frameworks import FRAMEWORKS, Framework
 
 NAMES = (*DIALECTS, *FRAMEWORKS)
 Choice = tuple[Dialect, str]
-"""A dialect, and the ground on which it was chosen."""
+"""A dialect, and the basis on which it was chosen."""
 
-# Keys, old ones included, that tell Transformers' scripts from TRL's. Keys that both have are in neither set.
+# Keys, old ones included, that distinguish Transformers' scripts from TRL's. Keys that both have are in neither set.
 _SCRIPTS = names(
     "train_file validation_file test_file config_name tokenizer_name max_train_samples max_eval_samples "
     "max_predict_samples overwrite_cache pad_to_max_length use_fast_tokenizer"
@@ -43,7 +43,7 @@ _TRL = names(
     "activation_offloading shuffle_dataset disable_dropout truncation_mode"
 )
 _DATA = names("train_file dataset_name datasets dataset_mixer dataset_mixture task_name")
-# These share most of their keys with SFT or DPO, so one key of their own tells more.
+# These share most of their keys with SFT or DPO, so a single specific key is strong evidence.
 _NARROW = {dialect: names(dialect.markers) for dialect in (TRL_KTO, TRL_REWARD, TRL_RLOO, TRL_GRPO)}
 _MARKERS = {dialect: names(dialect.markers) for dialect in DIALECTS.values() if dialect not in _NARROW}
 _GENERATING = names(
@@ -61,18 +61,18 @@ _WIDELY_SHARED = names(
     "beta sync_ref_model precompute_ref_log_probs precompute_ref_batch_size max_prompt_length chat_template_path "
     "eos_token label_column_name ignore_mismatched_sizes task_name loss_type"
 )
-# Valid keys that are spelt nearly as one of the above.
+# Valid keys that are spelt almost like one of the above.
 _LOOKALIKES = names("accelerator_config ref_model_init_kwargs")
 _KNOWN = _SCRIPTS.union(_TRL, _DATA, _LOOKALIKES, _GENERATING, *_MARKERS.values(), *_NARROW.values())
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
 _SFT_COLUMNS = names("messages conversations completion input_ids")
 _MAX_KEYS = 500
-_BY_KEYS, _ASSUMED = "recognised", "assumed, as nothing in the config or its data rules out another"
-_OR_RLOO = ", though trl rloo takes these keys too"
+_BY_KEYS, _ASSUMED = "detected from its keys", "assumed, as nothing in the config or its data identifies the program"
+_OR_RLOO = ", though it could be trl-rloo"
 
 
 def choose(config: Config, name: str | None) -> tuple[Dialect | Framework, str | None]:
-    """The dialect of that name, or else the one that is recognised, with the ground for it.
+    """The dialect of that name, or else the detected one, with the basis for it.
 
     Raises `BadInput`, with the command to use, for a file that is in no dialect or may be in several.
     """
@@ -102,7 +102,7 @@ def _identify(config: Config) -> Choice:
     for_script = len(keys & _SCRIPTS) + max(map(len, scripts.values()))
     for_trl = len(keys & _TRL) + max(map(len, recipes.values()))
     if not (for_script or for_trl or keys & _DATA):
-        raise _cannot_tell(config, "it names no data with train_file, dataset_name or datasets")
+        raise _ambiguous(config, "it has no train_file, dataset_name or datasets")
     clues, hint = Clues(config), re.search(r"#.*\btrl (sft|dpo)\b", config.text)
     is_trl = for_trl > for_script or (not for_script and bool(hint or clues.columns & {*_SFT_COLUMNS, "chosen"}))
     if is_trl:
@@ -122,14 +122,14 @@ def _narrow_recipe(config: Config, keys: Set[str], against: Set[str]) -> Choice 
         if keys & markers and (len(found) >= 2 or not against):
             return dialect, _BY_KEYS
     if (found := keys & _GENERATING) and (len(found) >= 2 or not against):
-        return TRL_GRPO, f"recognised{_OR_RLOO}"
+        return TRL_GRPO, f"{_BY_KEYS}{_OR_RLOO}"
     return None
 
 
 def as_meant(given: Iterable[str]) -> frozenset[str]:
-    """The config's keys, with each misspelt one replaced by the telling key that it is nearest to."""
+    """The config's keys, with each misspelt one replaced by the closest key that identifies a dialect."""
     keys = (key[:100] for key in islice(given, _MAX_KEYS))
-    return frozenset(next(iter(difflib.get_close_matches(key, _KNOWN, 1, NEAR_MISS)), key) for key in keys)
+    return frozenset(next(iter(difflib.get_close_matches(key, _KNOWN, 1, MIN_TYPO_SIMILARITY)), key) for key in keys)
 
 
 def _leaders(own: dict[Dialect, frozenset[str]]) -> list[Dialect]:
@@ -150,24 +150,24 @@ def _recipe(config: Config, own: dict[Dialect, frozenset[str]], clues: Clues, hi
     has_pairs = bool(columns & {"chosen", "rejected"})
     has_texts = bool(columns & {*_SFT_COLUMNS, "text"})
     if {"completion", "label"} <= columns and not has_pairs:
-        return TRL_KTO, "by its columns"
+        return TRL_KTO, "detected from its columns"
     if columns == {"prompt"}:
-        return TRL_GRPO, f"by its column{_OR_RLOO}"
+        return TRL_GRPO, f"detected from its column{_OR_RLOO}"
     if has_pairs and not own[TRL_DPO]:
         if clues.architecture.endswith("ForSequenceClassification") or clues.kind == "masked":
-            return TRL_REWARD, "by its preference pairs and its model"
+            return TRL_REWARD, "detected from its preference pairs and its model"
         if has_texts:
-            raise _cannot_tell(config, "its data has both texts and preference pairs", [TRL_SFT, TRL_DPO])
+            raise _ambiguous(config, "its data has both texts and preference pairs", [TRL_SFT, TRL_DPO])
         if own[TRL_SFT]:
-            return TRL_REWARD, f"by its preference pairs and the key {min(own[TRL_SFT])}"
-        return TRL_DPO, "by its preference pairs, though trl reward takes these keys too"
-    # A loss that SFT does not know may be a misspelt one of its own.
+            return TRL_REWARD, f"detected from its preference pairs and the key {min(own[TRL_SFT])}"
+        return TRL_DPO, "detected from its preference pairs, though it could be trl-reward"
+    # A loss that SFT does not know may be a misspelt SFT loss.
     if len(leaders) == 1 and not (own[TRL_DPO] == {"loss_type"} and has_texts and not has_pairs):
         return leaders[0], _BY_KEYS
     if has_pairs != has_texts:
-        return TRL_DPO if has_pairs else TRL_SFT, "by its columns"
+        return TRL_DPO if has_pairs else TRL_SFT, "detected from its columns"
     if leaders:
-        raise _cannot_tell(config, "it has keys of both", leaders)
+        raise _ambiguous(config, "it has keys of both programs", leaders)
     return TRL_SFT, _ASSUMED
 
 
@@ -179,10 +179,10 @@ def _script(config: Config, own: dict[Dialect, frozenset[str]], clues: Clues) ->
         raise foreign.BY_COLUMN[min(other)].refusal(config, f"the column {min(other)}")
     if len(leaders) == 1:
         return leaders[0], _BY_KEYS
-    dialect, ground = _by_data_and_model(config, clues)
-    if leaders and (dialect not in leaders or ground == _ASSUMED):
-        raise _cannot_tell(config, "it has keys of each", leaders)
-    return dialect, ground
+    dialect, basis = _by_data_and_model(config, clues)
+    if leaders and (dialect not in leaders or basis == _ASSUMED):
+        raise _ambiguous(config, "it has keys of several programs", leaders)
+    return dialect, basis
 
 
 def _by_data_and_model(config: Config, clues: Clues) -> Choice:
@@ -191,22 +191,22 @@ def _by_data_and_model(config: Config, clues: Clues) -> Choice:
         return LANGUAGE_MODELING, _ASSUMED
     if "label" in columns and len(columns) > 1:
         if clues.architecture.endswith("ForSequenceClassification") or _may_classify(keys, clues):
-            return CLASSIFICATION, "by its label column"
+            return CLASSIFICATION, "detected from its label column"
         if clues.kind != "causal":
             reason = "its data has labels, but it evaluates without the validation_file that classification needs"
-            raise _cannot_tell(config, reason, [CLASSIFICATION, LANGUAGE_MODELING])
+            raise _ambiguous(config, reason, [CLASSIFICATION, LANGUAGE_MODELING])
     if "translation" in columns or (clues.kind == "encoder-decoder" and len(columns) > 1):
-        return SEQ2SEQ, "by its columns and its model"
+        return SEQ2SEQ, "detected from its columns and its model"
     if clues.architecture.endswith("ForSequenceClassification"):
-        return CLASSIFICATION, "by its model"
+        return CLASSIFICATION, "detected from its model"
     near = sorted(name for name in columns if name.strip().lower() in ("label", "labels"))
     if near and clues.kind == "masked":
-        raise _cannot_tell(config, f"its column {near[0]!r} may hold classes", [CLASSIFICATION, LANGUAGE_MODELING])
-    return LANGUAGE_MODELING, "by its columns and its model"
+        raise _ambiguous(config, f"its column {near[0]!r} may hold classes", [CLASSIFICATION, LANGUAGE_MODELING])
+    return LANGUAGE_MODELING, "detected from its columns and its model"
 
 
 def _may_classify(keys: Set[str], clues: Clues) -> bool:
-    """Whether nothing speaks against classification. Causal models are also trained on the text of labelled data."""
+    """Whether nothing rules classification out. Causal models are also trained on the text of labelled data."""
     if clues.kind == "causal" and not keys & {"max_seq_length", "pad_to_max_length", "test_file"}:
         return False
     value = clues.config.value
@@ -214,10 +214,10 @@ def _may_classify(keys: Set[str], clues: Clues) -> bool:
     return not (evaluates and value("train_file") and not value("validation_file"))
 
 
-def _cannot_tell(config: Config, reason: str, candidates: list[Dialect] | None = None) -> BadInput:
+def _ambiguous(config: Config, reason: str, candidates: list[Dialect] | None = None) -> BadInput:
     choices = " or ".join(f"--dialect {dialect.name}" for dialect in candidates or ())
     choices = choices or f"--dialect and one of {', '.join(NAMES)}"
     return config.error(
-        f"cannot tell which program this config is for: {reason}. "
+        f"cannot detect which program this config is for: {reason}. "
         f"Pass {choices}; or check the program itself with: trainguard check SCRIPT.py ARGS"
     )

@@ -22,16 +22,16 @@ class Program:
     markers: frozenset[str]
     """Keys that no dialect has."""
 
-    def refusal(self, config: Config, ground: str) -> BadInput:
+    def refusal(self, config: Config, basis: str) -> BadInput:
         command = self.command.format(command_line(config.path))
         return config.error(
-            f"going by {ground}, this is {self.title}, for which there is no dialect. "
-            f"Check it with: trainguard check {command} (or, if that guess is wrong, name its dialect with --dialect)"
+            f"unsupported config: this looks like {self.title}, because of {basis}. "
+            f"Check it with: trainguard check {command} (or pass --dialect, if this guess is wrong)"
         )
 
 
 DISTILLATION = Program(
-    "a TRL distillation recipe",
+    "a TRL distillation config",
     "-m trl.scripts.distillation --config {}",
     names("teacher_model_name_or_path teacher_model_init_kwargs lmbda"),
 )
@@ -63,11 +63,11 @@ def refuse_other_files(config: Config) -> None:
     keys, path = config.entries.keys(), command_line(config.path)
     if is_launch(config) or is_deepspeed(config):
         kind = "an accelerate launch" if is_launch(config) else "a DeepSpeed"
-        advice = f"Check it against one with: trainguard check --accelerate-config {path} RECIPE"
-        raise config.error(f"this is {kind} config, not a training recipe. {advice}")
+        advice = f"Check both together with: trainguard check --accelerate-config {path} CONFIG"
+        raise config.error(f"this is {kind} config, not a training config. {advice}")
     if keys & _MODEL and not keys & RECIPE_KEYS:
-        advice = f"Name its folder in one: model_name_or_path: {config.path.parent}"
-        raise config.error(f"this is a model's config, not a training recipe. {advice}")
+        advice = f"Refer to its folder in a training config: model_name_or_path: {config.path.parent}"
+        raise config.error(f"this is a model's config, not a training config. {advice}")
 
 
 def refuse_other_trainers(config: Config, keys: Set[str], against: Set[str]) -> None:
@@ -85,7 +85,7 @@ def refuse_other_trainers(config: Config, keys: Set[str], against: Set[str]) -> 
 
 
 def command_in_comments(config: Config) -> str | None:
-    """Of TRL's, if they name only one."""
+    """The TRL command that the comments mention, if they mention only one."""
     commands = set(re.findall(r"#.*\btrl (\w+)", config.text))
     return commands.pop() if len(commands) == 1 else None
 

@@ -1,4 +1,4 @@
-"""The keys that each program reads for itself, and what can be said about them without a training library."""
+"""The keys that each program defines itself, and their validation, which needs no training library."""
 
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ RUN_CLASSIFICATION_KEYS = (
     "metric_name",
 )
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
-_NO_MODEL = "no model is named: set model_name_or_path"
+_NO_MODEL = "the config has no model: set model_name_or_path"
 
 
 @dataclass
@@ -77,9 +77,9 @@ class ScriptKeys:
         if not (self.model_name_or_path or self.config_name or getattr(self, "model_type", None)):
             raise config.error(_NO_MODEL)
         if not (self.model_name_or_path or self.tokenizer_name):
-            raise config.error("without model_name_or_path, set tokenizer_name")
+            raise config.error("the config has no tokenizer: set tokenizer_name or model_name_or_path")
         if not (self.dataset_name or self.train_file):
-            raise config.error("no training data is named: set train_file or dataset_name")
+            raise config.error("the config has no training data: set train_file or dataset_name")
         for key in ("model_name_or_path", "config_name", "tokenizer_name"):
             require_model_path(getattr(self, key) or "", key, config)
         for split, file in self.files.items():
@@ -109,8 +109,13 @@ class LanguageModelingKeys(ScriptKeys):
     def validate(self, config: Config) -> None:
         super().validate(config)
         if self.config_overrides and (self.model_name_or_path or self.config_name):
-            message = "config_overrides goes with model_type, not with model_name_or_path or config_name"
-            raise conflict("config_overrides", config.where("config_overrides"), message, "keep one of them")
+            message = "config_overrides cannot be combined with model_name_or_path or config_name"
+            raise conflict(
+                "config_overrides",
+                config.where("config_overrides"),
+                message,
+                "Remove config_overrides, or use it with model_type",
+            )
         if (dtype := self.dtype) not in (None, *_DTYPES):
             message = f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r:.80}"
             raise wrong_value("dtype", config.where("dtype", "torch_dtype"), message)
@@ -128,7 +133,7 @@ class LabelledKeys(ScriptKeys):
         # The training file is here, so this is the machine that has the data.
         if self.test_file and self.files and _is_plain_path(self.test_file) and not Path(self.test_file).exists():
             cause = f"test_file {self.test_file!r} {_absent(self.test_file)}"
-            problem = FileProblem(config.where("test_file"), cause, "correct the path, or remove test_file")
+            problem = FileProblem(config.where("test_file"), cause, "Correct the path, or remove test_file")
             raise Refused(Unreadable(problem), cause, problem.location)
 
 
@@ -187,13 +192,13 @@ class Seq2SeqKeys(LabelledKeys):
         super().validate(config)
         if bool(self.source_lang) != bool(self.target_lang):
             key = "source_lang" if self.source_lang else "target_lang"
-            problem = f"{key} is set alone, and a translation has two languages"
-            raise conflict(key, config.where(key), problem, "set both source_lang and target_lang")
+            problem = f"Translation needs two languages, but only {key} is set"
+            raise conflict(key, config.where(key), problem, "Set both source_lang and target_lang")
 
 
 @dataclass
 class TrlKeys:
-    """TRL's parser reads `env` for itself. All other keys belong to TRL's dataclasses."""
+    """TRL's parser reads `env` itself. All other keys belong to TRL's dataclasses."""
 
     env: dict[str, Any] | None = None
 

@@ -26,8 +26,8 @@ class LabelledSplits:
         self.reporter = job.reporter or Reporter()
         named = keys.files | ({"test": test_file} if test_file and keys.files else {})
         if "test" in named and LOADERS.get(Path(named["test"]).suffix.lower()) != _loader(keys):
-            problem = "test_file is in another format than train_file, and one loader reads both"
-            raise conflict("test_file", self.where("test"), problem, "save both in the same format")
+            problem = "test_file and train_file have different formats, but the script reads both with one loader"
+            raise conflict("test_file", self.where("test"), problem, "Save both files in the same format")
         self._files = local_files(keys.dataset_name, named)
         options: dict[str, Any] = {"cache_dir": keys.cache_dir, "token": keys.token}
         options |= {"name": keys.dataset_config_name} if keys.dataset_name else {"data_files": named}
@@ -38,10 +38,10 @@ class LabelledSplits:
     def where(self, split: str) -> str:
         return self._config.where("task_name", "dataset_name", f"{split}_file", "train_file")
 
-    def choose(self, *, also_idle: bool = False, **names: str | None) -> None:
+    def choose(self, *, even_if_unused: bool = False, **names: str | None) -> None:
         """Keeps the splits that the run reads. `names` gives their names in the data, where those differ.
 
-        With `also_idle`, it reads the validation split even if it does not evaluate.
+        With `even_if_unused`, it reads the validation split even if it does not evaluate.
         """
         asked_by = {
             "train": "dataset_name",
@@ -49,14 +49,14 @@ class LabelledSplits:
             "test": "do_predict",
         }
         wanted = {split: names.get(split) or split for split in asked_by}
-        if not (self._args.do_eval or (also_idle and wanted["validation"] in self.raw)):
+        if not (self._args.do_eval or (even_if_unused and wanted["validation"] in self.raw)):
             del wanted["validation"]
         if not self._args.do_predict:
             del wanted["test"]
         chosen = {}
         for split, name in wanted.items():
             key = f"{split}_split_name" if f"{split}_split_name" in self._config.entries else asked_by[split]
-            fix = f"set {split}_file" if self._keys.files else "name data that has one"
+            fix = f"Set {split}_file" if self._keys.files else "Use a dataset that has this split"
             fix += "" if key == "dataset_name" else f", or change {key}"
             chosen[split] = pick_split(self.raw, name, key, self._config.where(key), fix)
         self.raw = chosen
@@ -68,21 +68,23 @@ class LabelledSplits:
         setting: str | None = None,
         *,
         splits: Collection[str] | None = None,
-        drops_gaps: bool = False,
+        drops_none: bool = False,
     ) -> None:
         """Raises `BadInput` for a split that lacks one of the columns, even where the rule is ignored.
 
-        `drops_gaps` says that the script leaves out the rows that have None in one of them.
+        `drops_none` says that the script leaves out the rows that have None in one of them.
         """
         for split, rows in self.raw.items():
             if splits is not None and split not in splits:
                 continue
-            present = [name for name in columns if drops_gaps and name in rows.column_names]
+            present = [name for name in columns if drops_none and name in rows.column_names]
             gaps = {name: count for name in present if 0 < (count := rows.data.column(name).null_count) < len(rows)}
             inspect_loaded(self.reporter, rows, self._files, split, [tuple(columns)], nullable=gaps, setting=setting)
             for name, count in gaps.items():
-                cause = f"{count:,} of {len(rows):,} rows have None in {name!r}, and the script leaves them out"
-                problem = FileProblem(self.where(split), cause, "fill them in, or filter them out", fatal=False)
+                cause = f"The script silently drops rows: {count:,} of {len(rows):,} rows have None in {name!r}"
+                problem = FileProblem(
+                    self.where(split), cause, "Fill in the missing values, or filter those rows out", fatal=False
+                )
                 self.reporter.emit(Misread(problem), split_name(split))
 
     def mapped(self, split: str, encode: Callable[[Columns], Columns], *, keep_columns: bool = False) -> Any:

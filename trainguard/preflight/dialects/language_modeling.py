@@ -21,8 +21,8 @@ from trainguard.preflight.dialects.loading import Columns, ModelLoader
 _MASKED_ONLY = ("line_by_line", "pad_to_max_length", "mlm_probability")
 _CAUSAL_ONLY = ("keep_linebreaks",)
 _FALLBACK_LENGTH = 1024
-# More than tokenizers take for ordinary text, so that the first rows of remote data fill the blocks that are asked for.
-_BYTES_A_TOKEN = 8
+# Ordinary text has fewer bytes per token, so that the first rows of remote data fill the blocks that are asked for.
+_MAX_BYTES_PER_TOKEN = 8
 
 
 def build(job: ConfigJob, keys: Keys) -> Any:
@@ -32,7 +32,7 @@ def build(job: ConfigJob, keys: Keys) -> Any:
     masked = _is_masked(model_config, loader.where)
     tokenizer = loader.tokenizer(keys.tokenizer_name, use_fast=keys.use_fast_tokenizer)
     length = _length(keys, tokenizer, model_config, masked=masked)
-    job.source.size = (job.source.rows or 0) * length * _BYTES_A_TOKEN
+    job.source.size = (job.source.rows or 0) * length * _MAX_BYTES_PER_TOKEN
     with args.main_process_first(desc="preparing the data"):
         raw = _load_splits(job, keys, masked=masked, evaluates=args.do_eval)
         rows = {split: _prepare(raw[split], split, job.config, keys, tokenizer, length, masked) for split in raw}
@@ -57,7 +57,7 @@ def build(job: ConfigJob, keys: Keys) -> Any:
 
 
 def _likeliest_tokens(logits: Any, labels: Any) -> Any:
-    """All that the scripts keep for their accuracy."""
+    """The scripts keep only these to compute the accuracy."""
     return (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)
 
 
@@ -72,10 +72,10 @@ def _model_config(loader: ModelLoader, keys: Keys) -> Any:
 
 
 def _is_masked(model_config: Any, where: str) -> bool:
-    """`architectures` decides. Where it names no language-modelling head, the heads that the model has do."""
+    """`architectures` decides. If it names no language modeling head, the heads available for the model type decide."""
     heads = weightless.language_heads(model_config)
     if not heads:
-        message = f"a {model_config.model_type} model has neither a causal nor a masked language-modelling head"
+        message = f"a {model_config.model_type} model has neither a causal nor a masked language modeling head"
         raise BadInput("model", message, where)
     named = [kind for kind, name in heads.items() if name in (model_config.architectures or ())] or list(heads)
     return named == ["masked"] if len(named) == 1 else not getattr(model_config, "is_decoder", False)
@@ -92,12 +92,14 @@ def _length(keys: Keys, tokenizer: Any, model_config: Any, *, masked: bool) -> i
 
 
 def _unread(config: Config, keys: Keys, *, masked: bool) -> list[str]:
-    idle = dict.fromkeys(_CAUSAL_ONLY if masked else _MASKED_ONLY, f"the model is {'masked' if masked else 'causal'}")
+    unused = dict.fromkeys(_CAUSAL_ONLY if masked else _MASKED_ONLY, f"the model is {'masked' if masked else 'causal'}")
     if keys.dataset_name:
-        idle |= dict.fromkeys(("train_file", "validation_file"), "dataset_name is set")
+        unused |= dict.fromkeys(("train_file", "validation_file"), "dataset_name is set")
     if keys.block_size and keys.max_seq_length:
-        idle["block_size" if masked else "max_seq_length"] = f"{'max_seq_length' if masked else 'block_size'} is set"
-    return [f"{config.where(key)}: {key!r} is not read, as {why}" for key, why in idle.items() if key in config.entries]
+        unused["block_size" if masked else "max_seq_length"] = f"{'max_seq_length' if masked else 'block_size'} is set"
+    return [
+        f"{config.where(key)}: {key!r} has no effect, as {why}" for key, why in unused.items() if key in config.entries
+    ]
 
 
 def _load_splits(job: ConfigJob, keys: Keys, *, masked: bool, evaluates: bool) -> dict[str, Any]:
@@ -108,14 +110,14 @@ def _load_splits(job: ConfigJob, keys: Keys, *, masked: bool, evaluates: bool) -
     if keys.dataset_name:
         where = job.config.where("dataset_name")
         splits = loading.load_data(job, keys.dataset_name, files, where, name=keys.dataset_config_name, **options)
-        loading.pick_split(splits, "train", "dataset_name", where, "name data that has one")
+        loading.pick_split(splits, "train", "dataset_name", where, "Use a dataset that has this split")
     for split in ("train", "validation"):
         where = job.config.where("dataset_name", f"{split}_file")
         try:
             if file := keys.files.get(split):
-                form, own = LOADERS[Path(file).suffix.lower()], {split: files.get(split, [])}
+                form, split_files = LOADERS[Path(file).suffix.lower()], {split: files.get(split, [])}
                 extra = {"keep_linebreaks": keys.keep_linebreaks} if form == "text" and not masked else {}
-                loaded = loading.load_data(job, form, own, where, data_files=file, **options, **extra)
+                loaded = loading.load_data(job, form, split_files, where, data_files=file, **options, **extra)
                 splits[split] = loaded["train"]
             if split in splits and (split == "train" or evaluates):
                 with as_bad_input("data", f"cannot load the data {file or keys.dataset_name!r}", where):
@@ -146,7 +148,7 @@ def _prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, l
     """The rows that Trainer gets for one split."""
     where = config.where("dataset_name", f"{split}_file", "train_file")
     if not keys.streaming and len(raw) == 0:
-        fix = "add text, or change validation_split_percentage"
+        fix = "Add text, or change validation_split_percentage"
         raise EmptySplit(f"the {split} split has no rows", split, where, fix)
     options = {"batched": True} | ({} if keys.streaming else keys.map_options)
     with as_bad_input("data", f"cannot read the {split} split", where):
@@ -168,8 +170,10 @@ def _prepare(raw: Any, split: str, config: Config, keys: Keys, tokenizer: Any, l
         raise EmptySplit(f"every line of the {split} split is blank", split, where)
     if is_empty:
         tokens = sum(len(row["input_ids"]) for row in tokenized)
-        fix = f"add text, or lower {'max_seq_length' if masked else 'block_size'}"
-        raise EmptySplit(f"the {split} split's {tokens:,} tokens fill no block of {length:,}", split, where, fix)
+        fix = f"Add text, or lower {'max_seq_length' if masked else 'block_size'}"
+        raise EmptySplit(
+            f"the {split} split has only {tokens:,} tokens, and one block needs {length:,}", split, where, fix
+        )
     return keys.first_rows(rows, split)
 
 

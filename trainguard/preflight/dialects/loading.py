@@ -27,22 +27,22 @@ _NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", 
 
 def load_arguments(job: ConfigJob, schema: type, reader: str = "Trainer") -> Any:
     values = typed_values(job.config, schema)
-    # The parsers of TRL and Transformers hand on a file's `true` as it is. On a command line it is a folder's name.
+    # The parsers of TRL and Transformers pass a file's `true` on unchanged. On a command line it is a folder name.
     if _RESUME in values and isinstance(resume := job.config.value(_RESUME), bool):
         is_option = job.config.where(_RESUME).startswith("--set")
         values[_RESUME] = values[_RESUME] if is_option and resume else resume
-    with as_refusal(f"{reader} refuses these arguments", job.config, job.disabled):
+    with as_refusal(f"{reader} rejects these arguments", job.config, job.disabled):
         if job.scratch and issubclass(schema, transformers.TrainingArguments):
             values, disabled = weightless.arguments(values, job.scratch)
-            values["bf16"] = False  # TRL turns it on unless it is told not to.
+            values["bf16"] = False  # TRL turns it on by default.
             job.disabled += [key for key in disabled if key not in job.disabled]
-            if "use_vllm" in disabled:  # The arguments' own validation of its settings needs no vLLM.
+            if "use_vllm" in disabled:  # Validating the vLLM settings does not need vLLM.
                 schema(**values, use_vllm=True)
         return schema(**values)
 
 
 def pad_multiple(job: ConfigJob) -> int | None:
-    """The scripts pad to a multiple of 8 under fp16. The config tells, since a check switches fp16 off."""
+    """The scripts pad to a multiple of 8 under fp16. This reads the config, since a check turns fp16 off."""
     return 8 if typed_values(job.config, transformers.TrainingArguments).get("fp16") else None
 
 
@@ -51,7 +51,7 @@ def make_trainer(
 ) -> Any:
     """The user's collator, if there is one, replaces the script's `collator`."""
     kind = transformers.Seq2SeqTrainer if type(args) is transformers.Seq2SeqTrainingArguments else transformers.Trainer
-    with as_refusal("Trainer refuses this job", job.config, job.disabled):
+    with as_refusal("Trainer rejects this job", job.config, job.disabled):
         return (weightless.for_checking(kind) if job.scratch else kind)(
             model=model,
             args=args,
@@ -94,11 +94,11 @@ class ModelLoader:
     def tokenizer(self, source: str | None = None, auto: Any = transformers.AutoTokenizer, **options: Any) -> Any:
         source, where = source or self._name, self._job.config.where("tokenizer_name", "model_name_or_path")
         has_key = issubclass(self._job.schemas[0], ScriptKeys)
-        advice = " (tokenizer_name can name another place)" if has_key else ""
+        advice = " (set tokenizer_name to load it from elsewhere)" if has_key else ""
         with as_bad_input("model", f"cannot load a tokenizer from {source!r}{advice}", where):
             loaded = auto.from_pretrained(source, **options, **self._hub)
         tokenizer = getattr(loaded, "tokenizer", loaded)
-        # Given a config.json alone, Transformers 5 makes up a tokenizer that knows next to nothing but special tokens.
+        # Given a config.json alone, Transformers 5 creates a tokenizer with almost only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise BadInput("model", f"{source!r} has no tokenizer files{advice}", where)
         return loaded
@@ -141,7 +141,7 @@ def load_data(job: ConfigJob, path: str, files: Files, where: str, **options: An
 def pick_split(loaded: dict[str, Any], name: str, key: str, where: str, fix: str) -> Any:
     """`key` is the setting that asks for the split."""
     if name not in loaded:
-        problem = f"the run needs a split named {name!r}, and the data has only {', '.join(map(str, loaded))}"
+        problem = f"Missing split {name!r}: the dataset has only {', '.join(map(str, loaded))}"
         raise conflict(key, where, problem, fix)
     return loaded[name]
 
@@ -149,5 +149,5 @@ def pick_split(loaded: dict[str, Any], name: str, key: str, where: str, fix: str
 def texts(batch: Columns, column: str) -> list[str]:
     for text in batch[column]:
         if not isinstance(text, str):
-            raise ValueError(f"a row holds {text!r:.60} in the column {column!r}, which is not text")
+            raise ValueError(f"a row has {text!r:.60} in the column {column!r}, which is not text")
     return batch[column]

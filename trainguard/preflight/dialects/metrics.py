@@ -1,4 +1,4 @@
-"""The metrics that Transformers' example scripts report, held against the one that the config asks for."""
+"""The metrics that Transformers' example scripts report, to compare with the one that the config asks for."""
 
 from typing import Any, NoReturn
 
@@ -16,11 +16,11 @@ BY_GLUE_TASK = {
 BINARY = ("f1", "precision", "recall")
 """Without an `average`, which `run_classification.py` passes only for multi-label data, these take two classes."""
 SELF_NAMED = (*BINARY, "accuracy", "mse", "mae", "matthews_correlation", "pearsonr", "spearmanr", "roc_auc")
-"""Metrics of the `evaluate` package that report one value, under their own name."""
+"""Metrics of the `evaluate` package that report one value, under the metric's name."""
 
 
 def declare(job: ConfigJob, args: Any, script: str, computed: tuple[str, ...] | None) -> Any:
-    """Tells the rules what `script` computes. Returns the `compute_metrics` of a trainer that is only checked."""
+    """Emits the metrics that `script` computes. Returns the `compute_metrics` of a trainer that is only checked."""
     if not job.scratch:
         return None
     generates = getattr(args, "predict_with_generate", True)
@@ -29,7 +29,7 @@ def declare(job: ConfigJob, args: Any, script: str, computed: tuple[str, ...] | 
         switch = switch if generates else "predict_with_generate: true"
         where = job.config.where("metric_for_best_model")
         job.reporter.emit(ScriptMetrics(args.metric_for_best_model, where, script, computed, switch))
-    # With a function, the metric is not judged a second time. But under `batch_eval_metrics` Trainer refuses one
+    # With a function, the metric is not judged a second time. But under `batch_eval_metrics` Trainer rejects one
     # that has the scripts' signature, so there it is given only where the script gives it.
     return _computed_by_the_script if args.do_eval and (generates or not args.batch_eval_metrics) else None
 

@@ -10,12 +10,12 @@ from trainguard.checks.config.readers.read import Config
 from trainguard.engine.bad_input import BadInput, as_bad_input, cause
 
 _VALIDATORS = ("trl.", "peft.", "transformers.trainer", "transformers.training_args")
-# Nothing that these modules refuse is due to one of the following being switched off.
+# Turning these keys off never causes a validation error in those modules.
 _NEVER_THE_CAUSE = frozenset({"bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "tf32", "torch_compile", "use_vllm"})
 
 
 class Refused(BadInput):
-    """`fact` tells the rules why, so that the verdict is `fail` and not `incomplete`."""
+    """`fact` gives the reason to the rules, so that the verdict is `fail` and not `incomplete`."""
 
     def __init__(self, fact: Any, message: str, where: str | None) -> None:
         super().__init__("config", message, where)
@@ -23,16 +23,16 @@ class Refused(BadInput):
 
 
 def conflict(key: str, where: str, problem: str, fix: str) -> Refused:
-    return Refused(Conflict(key, where, problem, fix), f"{problem}: {fix}", where)
+    return Refused(Conflict(key, where, problem, fix), f"{problem}. {fix}", where)
 
 
-def wrong_value(key: str, where: str, problem: str) -> Refused:
-    return Refused(WrongValue(key, where, problem, "correct the value"), problem, where)
+def wrong_value(key: str, where: str, problem: str, fix: str = "") -> Refused:
+    return Refused(WrongValue(key, where, problem, fix or f"Correct the value of {key}"), problem, where)
 
 
 @contextmanager
 def as_refusal(message: str, config: Config, switched_off: Collection[str]) -> Iterator[None]:
-    """A `ValueError` of a trainer's own validation becomes `Refused`. Anything else may be due to the check."""
+    """A `ValueError` from a trainer's validation becomes `Refused`. Anything else may be caused by the check."""
     with as_bad_input("config", message, str(config.path)):
         try:
             yield
@@ -43,5 +43,5 @@ def as_refusal(message: str, config: Config, switched_off: Collection[str]) -> I
                 raise
             named = (key for key in config.entries if "_" in key and key in str(error))
             key = min(named, key=str(error).index, default="")
-            fix = "change the settings that it names"
+            fix = "Change the settings that this error names"
             raise conflict(key, config.where(key), f"{message}: {cause(error)}", fix) from error

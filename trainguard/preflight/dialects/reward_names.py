@@ -19,31 +19,30 @@ _NAMES = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward",
 
 
 def registry() -> dict[str, Callable[..., Any]]:
-    """As TRL's scripts have it, in 0.24 to 1.x. It is local to their `main`."""
+    """A copy of the registry in TRL's scripts (0.24 to 1.x), which is local to their `main`."""
     from trl import rewards
 
     known = {name: getattr(rewards, name) for name in _NAMES if hasattr(rewards, name)}
     return known | {_NAMES[-1]: known[_NAMES[-1]](max_completion_len=1280, soft_punish_cache=256)}
 
 
-def own_names(names: Any) -> list[str]:
-    """Those that are neither TRL's, nor nearly so, nor import paths. Only the project's own script knows them."""
+def custom_reward_names(names: Any) -> list[str]:
+    """The names that are not TRL rewards, typos of those, or import paths. Only a custom script knows them."""
     given = [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
     return [name for name in given if "." not in name and not _nearest(name)]
 
 
 def load_rewards(job: ConfigJob, script: Any) -> list[Any]:
-    """In a check, a function that cannot be had has a stand-in, so that the rest of the job is still built."""
+    """In a check, a function that cannot be loaded gets a placeholder, so that the rest of the job is still built."""
     rewards = [script.reward_model_name_or_path] if script.reward_model_name_or_path else []
     if isinstance(name := job.config.value(_KEY), str):
-        raise wrong_value(
-            _KEY, job.config.where(_KEY), f"TRL reads a single name letter by letter; write [{name[:100]}]"
-        )
+        problem = f"{_KEY} must be a list: TRL would read a single name letter by letter"
+        raise wrong_value(_KEY, job.config.where(_KEY), problem, f"Set {_KEY}: [{name[:100]}]")
     known = registry()
     rewards += [known.get(name) or _load(job, name) for name in script.reward_funcs or ()]
     if not rewards:
-        fix = f"set {_KEY}, or reward_model_name_or_path"
-        raise conflict(_KEY, job.config.where(_KEY), "the recipe names no reward", fix)
+        fix = f"Set {_KEY} or reward_model_name_or_path"
+        raise conflict(_KEY, job.config.where(_KEY), "The config has no reward function or reward model", fix)
     return rewards
 
 
@@ -64,12 +63,12 @@ def _load(job: ConfigJob, name: str) -> Any:
         except Exception as error:
             reason = f"it cannot be imported here ({cause(error)})"
             if _is_absent(error, module, attribute):
-                fix = "correct the path, which starts from the working directory"
+                fix = "Correct the import path, which is relative to the working directory"
     elif (nearest := _nearest(name)) and nearest != name:
-        fix = f"write {nearest}"
+        fix = f"Change it to {nearest}"
     else:
-        reason = "only the project's own script knows it; check that with: trainguard check SCRIPT.py ARGS"
-    problem = f"the reward {name[:100]!r} cannot be loaded: {reason}"
+        reason = "only your custom script defines it; check the script with: trainguard check SCRIPT.py ARGS"
+    problem = f"The reward {name[:100]!r} cannot be loaded: {reason}"
     if job.reporter is None:
         raise job.config.error(problem, _KEY)
     if fix:
@@ -83,7 +82,7 @@ def _load(job: ConfigJob, name: str) -> Any:
 
 
 def _is_absent(error: Exception, module: str, attribute: str) -> bool:
-    """Otherwise the module is there, and lacks what the training machine may have."""
+    """Otherwise the module exists, and lacks a dependency that the training machine may have."""
     if isinstance(error, ModuleNotFoundError):
         return f"{module}.".startswith(f"{error.name}.")
     return isinstance(error, SyntaxError) or (isinstance(error, AttributeError) and error.name == attribute)

@@ -16,8 +16,8 @@ from trainguard.preflight.dialects.labelled import LabelledSplits
 from trainguard.preflight.dialects.loading import Columns, ModelLoader, texts
 from trainguard.preflight.dialects.refusal import conflict
 
-# The summarization script knows these datasets, whose first two columns are not the text and its summary.
 _MEASURED_ROWS = 2000
+# The summarization script knows these datasets, whose first two columns are not the text and its summary.
 _KNOWN_COLUMNS = {
     "amazon_reviews_multi": ("review_body", "review_title"),
     "psc": ("extract_text", "summary_text"),
@@ -46,10 +46,10 @@ def build(job: ConfigJob, keys: Seq2SeqKeys) -> Any:
         splits.require(columns)
         _require_languages(splits, keys, job.config)
     elif columns[0] == "translation" and not keys.text_column:
-        problem = "the data holds translations, and no languages are named"
-        raise conflict("source_lang", splits.where("train"), problem, "set source_lang and target_lang")
+        problem = "The languages are missing: the dataset has translations, but the config has no source_lang"
+        raise conflict("source_lang", splits.where("train"), problem, "Set source_lang and target_lang")
     else:
-        splits.require(columns, "text_column and summary_column", drops_gaps=True)
+        splits.require(columns, "text_column and summary_column", drops_none=True)
     encode = partial(_encode, keys=keys, tokenizer=tokenizer, columns=columns)
     lengths = {"train": keys.max_target_length, "validation": keys.val_max_target_length or keys.max_target_length}
     rows = {split: splits.mapped(split, partial(encode, target_length=lengths[split])) for split in splits.for_trainer}
@@ -87,8 +87,10 @@ def _fit(model: Any, tokenizer: Any, keys: Seq2SeqKeys, config: Config) -> None:
         raise ValueError("its config has no decoder_start_token_id")
     positions = getattr(model.config, "max_position_embeddings", keys.max_source_length)
     if not keys.source_lang and positions < keys.max_source_length:
-        too_long = f"max_source_length is {keys.max_source_length}, and the model has {positions} positions"
-        where, fix = config.where("max_source_length"), f"set max_source_length: {positions}"
+        too_long = (
+            f"max_source_length is too long: it is {keys.max_source_length}, but the model has {positions} positions"
+        )
+        where, fix = config.where("max_source_length"), f"Set max_source_length: {positions}"
         if keys.resize_position_embeddings is False:
             raise conflict("max_source_length", where, too_long, fix)
         try:
@@ -104,8 +106,8 @@ def _require_languages(splits: LabelledSplits, keys: Seq2SeqKeys, config: Config
         return
     for key in ("source_lang", "target_lang"):
         if (code := getattr(keys, key).partition("_")[0]) not in first:
-            problem = f"{key} asks for {code!r}, and the translations are in {', '.join(first)}"
-            raise conflict(key, config.where(key), problem, "name one of those")
+            problem = f"Unknown language {code!r} in {key}: the dataset has {', '.join(first)}"
+            raise conflict(key, config.where(key), problem, f"Set {key} to one of the dataset's languages")
 
 
 def _columns(keys: Seq2SeqKeys, present: list[str]) -> tuple[str, ...]:

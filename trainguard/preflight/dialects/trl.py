@@ -1,4 +1,4 @@
-"""Builds TRL's own trainer from a recipe, as `trl sft`, `trl grpo` and its other commands do."""
+"""Builds the TRL trainer from a recipe, as `trl sft`, `trl grpo` and its other commands do."""
 
 import os
 from collections.abc import Sized
@@ -23,7 +23,7 @@ from trainguard.preflight.dialects import ConfigJob
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split
 from trainguard.preflight.dialects.refusal import Refused, as_refusal
-from trainguard.preflight.dialects.reward_names import load_rewards, own_names
+from trainguard.preflight.dialects.reward_names import custom_reward_names, load_rewards
 from trainguard.preflight.scan.preparation import watching_preparation
 from trainguard.preflight.trainer import skip_packed_leak
 from trainguard.preflight.user_collator import make_collator
@@ -37,17 +37,17 @@ _COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "GRPO": [("prompt",)],
     "RLOO": [("prompt",)],
 }
-_OF_ROWS = ("chat-role-unknown", "data-file-misread", "column-missing", "labels-degenerate")
+_RULES_ABOUT_ROWS = ("chat-role-unknown", "data-file-misread", "column-missing", "labels-degenerate")
 _USUAL_PROCESSES = (2, 4, 8, 16, 32, 64)
 
 
 def build(job: ConfigJob, keys: TrlKeys) -> Any:
     config, reporter = job.config, job.reporter
     given = {key: value for schema in job.schemas for key, value in typed_values(config, schema).items()}
-    with as_bad_input("config", "TRL refuses these arguments", str(config.path)):
+    with as_bad_input("config", "TRL rejects these arguments", str(config.path)):
         if not job.scratch:
             os.environ.update({key: str(value) for key, value in (keys.env or {}).items()})
-        with as_bad_input("config", "TRL refuses this mixture", config.where("datasets")):
+        with as_bad_input("config", "TRL rejects this dataset mixture", config.where("datasets")):
             mixture = trl.DatasetMixtureConfig(**typed_values(config, trl.DatasetMixtureConfig))
         script, model_args = (load_arguments(job, job.schemas[place], "TRL") for place in (1, 3))
         method, generates = job.schemas[2].__name__.removesuffix("Config"), hasattr(script, "reward_funcs")
@@ -85,7 +85,7 @@ def build(job: ConfigJob, keys: TrlKeys) -> Any:
         _prepare_for_prompts(job, parts)
     kind = getattr(trl, f"{method}Trainer")
     transformers.set_seed(args.seed)
-    with as_refusal("TRL refuses this job", config, job.disabled), ExitStack() as stack:
+    with as_refusal("TRL rejects this job", config, job.disabled), ExitStack() as stack:
         if job.scratch or not loader.has_weights:
             args.model_init_kwargs = None
             for role in ("model", "ref_model") if method in ("DPO", "KTO") and peft_config is None else ("model",):
@@ -111,19 +111,19 @@ def build(job: ConfigJob, keys: TrlKeys) -> Any:
         try:
             trainer = (weightless.for_checking(kind) if job.scratch else kind)(**parts)
         except Exception as error:
-            if reporter and reporter.has_error(*_OF_ROWS):
+            if reporter and reporter.has_error(*_RULES_ABOUT_ROWS):
                 raise Reported("data", f"TRL cannot prepare the rows: {cause(error)}") from error
             raise
 
     if reporter and "attn_implementation" in job.disabled and (given.get("packing") or given.get("padding_free")):
         skip_packed_leak(reporter, options["attn_implementation"])
     if mixture.datasets and script.dataset_name:
-        job.unread.append(f"{config.where('dataset_name')}: 'dataset_name' is not read, as datasets is set")
+        job.unread.append(f"{config.where('dataset_name')}: 'dataset_name' has no effect, as datasets is set")
     return trainer
 
 
 def _for_processes(job: ConfigJob) -> Any:
-    """The arguments of a trainer that generates. The batches of all processes together must hold whole groups."""
+    """The arguments of a trainer that generates. The global batch must be a multiple of `num_generations`."""
 
     def load(processes: int) -> Any:
         with mock.patch.object(transformers.TrainingArguments, "world_size", processes):
@@ -134,8 +134,10 @@ def _for_processes(job: ConfigJob) -> Any:
     except Refused as refusal:
         for count in () if job.processes or job.config.value("use_cpu") else _USUAL_PROCESSES:
             with suppress(Refused):
-                args, fix = load(count), "change those settings, or give num_processes or --accelerate-config"
-                problem = f"this needs {count} processes or a multiple, as on one {refusal.message}"
+                args, fix = load(count), "Set num_processes, pass --accelerate-config, or change those settings"
+                problem = (
+                    f"This config needs {count} processes or a multiple of that. With one process, {refusal.message}"
+                )
                 if job.reporter:
                     job.reporter.emit(replace(refusal.fact, problem=problem, fix=fix, severity="warning"))
                 return args
@@ -143,17 +145,21 @@ def _for_processes(job: ConfigJob) -> Any:
 
 
 def _wanted_columns(method: str, script: Any, args: Any) -> list[tuple[str, ...]]:
-    if own_names(getattr(script, "reward_funcs", None)):
-        return []  # The project's own script may make the prompts.
+    if custom_reward_names(getattr(script, "reward_funcs", None)):
+        return []  # A custom script may build the prompts.
     return [(args.dataset_text_field,), *_COLUMNS[method]] if method == "SFT" else _COLUMNS[method]
 
 
 def _prepare_for_prompts(job: ConfigJob, parts: dict[str, Any]) -> None:
     if job.collator:
-        raise BadInput("usage", "--collator does not go with a trainer that generates its batches")
+        raise BadInput("usage", "--collator cannot be used with a trainer that generates its batches")
     if "prompt" not in next(iter(parts["train_dataset"])):
-        message = "the data has no column 'prompt', and the rewards are not TRL's, so the project has its own script"
-        raise BadInput("data", f"{message}; check that with: trainguard check SCRIPT.py ARGS", str(job.config.path))
+        message = (
+            "this config needs your custom script: the dataset has no column 'prompt', and the rewards are not TRL's"
+        )
+        raise BadInput(
+            "data", f"{message}. Check the script with: trainguard check SCRIPT.py ARGS", str(job.config.path)
+        )
     tokenizer = getattr(parts["processing_class"], "tokenizer", parts["processing_class"])
     tokenizer.padding_side = tokenizer.truncation_side = "left"
 
@@ -193,12 +199,12 @@ def _load_splits(
         job.source.splits = set(names.values())
         loaded = load_data(job, script.dataset_name, files, where, **options)
     else:
-        raise config.error("no training data is named: set dataset_name or datasets", "dataset_name")
+        raise config.error("the config has no training data: set dataset_name or datasets", "dataset_name")
 
     splits = {}
     for split, name in names.items():
         key = "dataset_train_split" if split == "train" else "dataset_test_split"
-        fix = f"set {'test_split_size' if mixture.datasets and split == 'eval' else key}"
+        fix = f"Set {'test_split_size' if mixture.datasets and split == 'eval' else key}"
         place = config.where(key, "eval_strategy" if split == "eval" else "dataset_name")
         rows = splits[split] = pick_split(loaded, name, key, place, fix)
         if isinstance(rows, Sized) and len(rows) == 0:

@@ -1,4 +1,4 @@
-"""The frameworks whose configs are checked by running their own code. Importing this package imports none of them."""
+"""The frameworks whose configs are checked by running their code. Importing this package imports none of them."""
 
 from trainguard.preflight.frameworks.axolotl import Axolotl
 from trainguard.preflight.frameworks.base import Framework
@@ -10,6 +10,6 @@ _LAUNCHED = {("llamafactory.cli", "train"): "llamafactory.launcher", ("axolotl.c
 
 
 def past_the_launcher(module: str, arguments: list[str]) -> tuple[str, list[str]]:
-    """What a framework's command would start in other processes, which a check runs in its own."""
+    """The module that a framework's command would launch in other processes. A check runs it directly."""
     launched = _LAUNCHED.get((module, next(iter(arguments), "")))
     return (launched, arguments[1:]) if launched else (module, arguments)

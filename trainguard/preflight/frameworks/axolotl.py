@@ -26,7 +26,7 @@ class Axolotl(Framework):
         *("heads_k_stride", "ring_attn_func", "use_ray", "torch_compile*", "lora_*_kernel", "unsloth_*", "liger_*"),
         *("cut_cross_entropy", "use_kernels", "use_s*moe", "tiled_mlp*", "*_offloading", "precompute_ref_log_probs"),
     )
-    reaches_out = ("*wandb*", "*mlflow*", "*comet*", "*trackio*", "use_tensorboard", "hub_*", "push_dataset_to_hub")
+    needs_service = ("*wandb*", "*mlflow*", "*comet*", "*trackio*", "use_tensorboard", "hub_*", "push_dataset_to_hub")
     validators = ("axolotl.utils.schemas", "axolotl.utils.config", "pydantic")
     refuses_unknown_keys = False
     prepared_key = "dataset_prepared_path"
@@ -45,8 +45,8 @@ class Axolotl(Framework):
         from axolotl.integrations.base import load_plugin
         from axolotl.utils.schemas.config import AxolotlInputConfig
 
-        of_plugins = filter(None, (load_plugin(name).get_input_args() for name in values.get("plugins") or ()))
-        schemas = [AxolotlInputConfig, *(resolve_name(":".join(name.rsplit(".", 1))) for name in of_plugins)]
+        plugin_schemas = filter(None, (load_plugin(name).get_input_args() for name in values.get("plugins") or ()))
+        schemas = [AxolotlInputConfig, *(resolve_name(":".join(name.rsplit(".", 1))) for name in plugin_schemas)]
         return {
             key for each in schemas for name, field in each.model_fields.items() for key in (name, field.alias or name)
         }
@@ -61,12 +61,12 @@ class Axolotl(Framework):
         if _is_kernel(values.get("attn_implementation")):
             changes["attn_implementation"] = "sdpa"
         if isinstance(plugins := values.get("plugins"), list):
-            own = (
+            others = (
                 name
                 for name in plugins
                 if not str(name).removeprefix("axolotl.integrations.").startswith(_KERNEL_PLUGINS)
             )
-            changes["plugins"] = list(own) or None
+            changes["plugins"] = list(others) or None
         if not Path(str(values.get(self.prepared_key) or scratch / "absent")).is_dir():
             changes[self.prepared_key] = str(scratch / "prepared")
         return changes

@@ -14,25 +14,25 @@ Values = dict[str, Any]
 
 class Framework(ABC):
     name: ClassVar[str]
-    """Of its dialect, and of the package that it is imported as."""
+    """The name of its dialect, which is also its import name."""
     title: ClassVar[str]
     distribution: ClassVar[str]
     needs_machine: ClassVar[tuple[str, ...]]
     """Patterns of the keys that a check leaves out and lists, as they need a GPU or a cluster."""
-    reaches_out: ClassVar[tuple[str, ...]]
-    """Patterns of the keys that a check leaves out, as they would reach a service."""
+    needs_service: ClassVar[tuple[str, ...]]
+    """Patterns of the keys that a check leaves out, as they would contact an online service."""
     validators: ClassVar[tuple[str, ...]]
     """The modules in which it validates a config."""
     refuses_unknown_keys: ClassVar[bool] = True
     prepared_key: ClassVar[str | None] = None
-    """It names a folder in which tokenized rows are kept."""
+    """The key that names its cache folder for tokenized rows."""
 
     def require_installed(self, config: Config) -> None:
         if find_spec(self.name) is None:
             raise config.error(
                 f"this is a config for {self.title}, which is not installed here. Install trainguard in the "
                 f"environment that trains it, or: pip install {self.distribution} "
-                "(or, if that guess is wrong, name its dialect with --dialect)"
+                "(or pass --dialect, if this guess is wrong)"
             )
 
     @abstractmethod
@@ -44,7 +44,7 @@ class Framework(ABC):
 
     @abstractmethod
     def one_process(self, path: str, values: Values) -> list[str]:
-        """The same for what each of that command's processes runs."""
+        """The module and the arguments that each process of that command runs."""
 
     @abstractmethod
     def known_keys(self, values: Values) -> Collection[str]:
@@ -60,5 +60,5 @@ class Framework(ABC):
     def environment(self, values: Values) -> Mapping[str, str]:
         return {}
 
-    def keep_weights_away(self, patcher: Patcher) -> None:  # noqa: B027
+    def skip_weight_downloads(self, patcher: Patcher) -> None:  # noqa: B027
         """For a framework that downloads a model's files ahead of `from_pretrained`."""

@@ -19,7 +19,7 @@ class LlamaFactory(Framework):
         *("quantization_*", "double_quantization", "bf16", "fp16", "pure_bf16", "tf32", "fp8*", "deepspeed", "fsdp*"),
         *("flash_attn", "enable_liger_kernel", "use_unsloth*", "use_kt", "use_mca", "use_ray", "use_hyper_parallel"),
     )
-    reaches_out = ("use_swanlab", "push_to_hub", "plot_loss")
+    needs_service = ("use_swanlab", "push_to_hub", "plot_loss")
     validators = ("llamafactory.hparams", "llamafactory.data.template", "transformers.hf_argparser")
     prepared_key = "tokenized_path"
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from trainguard.checks.config.readers.launch import RECIPE_KEYS
 from trainguard.checks.config.readers.read import Config
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.script_mode import swift_
 from trainguard.preflight.frameworks.base import Framework, Values
 
 _MARKERS = {
@@ -16,7 +16,7 @@ _MARKERS = {
     *("split_dataset_ratio", "val_dataset", "lora_rank", "target_modules", "truncation_strategy", "loss_scale"),
 }
 _ENVIRONMENT = "ENV"
-_OF_THE_LAUNCH = ("NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES")
+_LAUNCHER_VARIABLES = ("NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES")
 
 
 class Swift(Framework):
@@ -26,7 +26,7 @@ class Swift(Framework):
         *("device_map", "max_memory", "use_liger_kernel", "sequence_parallel_size", "tuner_backend", "use_ray"),
         *("use_vllm", "use_flash_ckpt"),
     )
-    reaches_out = ("push_to_hub", "hub_model_id", "swanlab_*")
+    needs_service = ("push_to_hub", "hub_model_id", "swanlab_*")
     validators = ("swift.arguments", "swift.trainers.arguments", "swift.rlhf_trainers.arguments")
 
     def recognises(self, config: Config) -> bool:
@@ -37,7 +37,7 @@ class Swift(Framework):
         return ["swift.cli.main", _task(values), path]
 
     def one_process(self, path: str, values: Values) -> list[str]:
-        """Only its command reads a config. That module takes each key as an option."""
+        """Only the `swift` command reads a config. The module that it starts takes each key as an option."""
         words = [f"swift.cli.{_task(values)}"]
         for key, value in values.items():
             if key != _ENVIRONMENT:
@@ -55,25 +55,17 @@ class Swift(Framework):
         return str(values.get("attn_impl")).startswith("flash")
 
     def for_checking(self, values: Values, scratch: Path) -> Values:
-        """`attn_impl` stays, since packing is refused without it. The model is loaded without it all the same."""
+        """`attn_impl` stays, since packing is rejected without it. The model is still loaded without it."""
         return {"report_to": "none", "check_model": False, "logging_dir": str(scratch / "runs")}
 
     def environment(self, values: Values) -> Mapping[str, str]:
         given = values.get(_ENVIRONMENT) or {}
-        return {name: str(value) for name, value in given.items() if name not in _OF_THE_LAUNCH}
+        return {name: str(value) for name, value in given.items() if name not in _LAUNCHER_VARIABLES}
 
-    def keep_weights_away(self, patcher: Patcher) -> None:
-        from swift.hub import HFHub, MSHub
-
-        def download(
-            original: Callable[..., Any], hub: Any, name: str, revision: Any, ignored: Any, **more: Any
-        ) -> Any:
-            return original(hub, name, revision, [*(ignored or ()), "*.bin", "*.safetensors"], **more)
-
-        for hub in (HFHub, MSHub):
-            patcher.wrap(hub, "download_model", download)
+    def skip_weight_downloads(self, patcher: Patcher) -> None:
+        swift_.skip_weight_downloads(patcher)
 
 
 def _task(values: Values) -> str:
-    """A config does not say which command it is for. That of `swift pt` is taken for one of `swift sft`."""
+    """A config does not say which command it is for. One for `swift pt` is treated as one for `swift sft`."""
     return "rlhf" if "rlhf_type" in values else "sft"

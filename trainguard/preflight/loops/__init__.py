@@ -1,1 +1,1 @@
-"""Preflight of a script whose loop no Trainer runs."""
+"""Preflight of a script with a custom training loop."""

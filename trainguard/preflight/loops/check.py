@@ -25,6 +25,7 @@ from trainguard.distributed.group import Ranks
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.job import read_job
 from trainguard.inspection.setup import read_loop_setup
+from trainguard.preflight.loops.route import Route
 from trainguard.preflight.loops.search import FoundLoop
 from trainguard.preflight.plan import begin_plan, leave_uncounted
 from trainguard.preflight.scan.passes import PassCheck
@@ -32,8 +33,13 @@ from trainguard.preflight.scan.splits import Split, scan_splits
 from trainguard.preflight.trainer import open_check
 from trainguard.runtime.guard import Guard
 
-# These fail an evaluation however the loop runs it. Its labels, for one, may never reach the model.
-_CERTAIN = ("batch-build-failed", "token-id-out-of-range", "position-out-of-range", "token-type-out-of-range")
+# These break evaluation however the loop runs it. Others may not: the labels may never reach the model.
+_CERTAIN_IN_EVALUATION = (
+    "batch-build-failed",
+    "token-id-out-of-range",
+    "position-out-of-range",
+    "token-type-out-of-range",
+)
 
 
 def check_loop(known: Reporter, loop: FoundLoop, max_rows: int | None) -> Report:
@@ -53,7 +59,7 @@ def check_loop(known: Reporter, loop: FoundLoop, max_rows: int | None) -> Report
                 _judge_call(guard, loop)
         with reporter.catch_internal(MemoryNeed):
             begin_plan(reporter, loop.run.model)
-            leave_uncounted(reporter, "a check ends a hand-written loop at its first call of the model")
+            leave_uncounted(reporter, "a check stops a custom loop at its first call of the model")
         _list_unseen(reporter, loop)
         reporter.close(ended=True)
     return known.report
@@ -84,7 +90,7 @@ def _guard(reporter: Reporter, loop: FoundLoop) -> Guard:
 def _compare_arguments(guard: Guard, loop: FoundLoop) -> None:
     reporter = guard.reporter
     if loop.route is None and reporter.setup.model.stock:
-        reporter.leave_to_run("the batch behind the model's call is not known", MisplacedColumn)
+        reporter.leave_to_run("the batch that the model's arguments come from is unknown", MisplacedColumn)
     known, reporter.split = len(findings := reporter.report.findings), "train"
     guard.monitors.send("called", ModelCall(loop.batch, loop.arguments, None))
     findings[known:] = [replace(finding, location=loop.place) for finding in findings[known:]]  # That call is over.
@@ -99,41 +105,48 @@ def _scan_loaders(guard: Guard, loop: FoundLoop, max_rows: int | None) -> None:
     names = ["eval"] if len(others) == 1 else [f"eval_{number}" for number in range(1, len(others) + 1)]
     splits = [_split(name, loader, arguments) for name, loader in zip(names, others, strict=True)]
     scan_splits([_split("train", loop.loader, arguments), *splits], guard, max_rows)
+    _downgrade_evaluation_errors(reporter, loop, route, names)
     if not others:
-        reporter.skip("no evaluation loader is prepared before the first step, so none was read", Overlap)
+        reporter.skip("no evaluation dataloader is prepared before the first step, so none was read", Overlap)
+
+
+def _downgrade_evaluation_errors(reporter: Reporter, loop: FoundLoop, route: Route, names: list[str]) -> None:
+    """The loop's evaluation code was never run, so errors in these splits are not certain, and become warnings."""
     is_alone = sum(isinstance(part, nn.Module) for part in loop.prepared) <= 1
-    kept = {*reporter.settings.severity, *(_CERTAIN if is_alone and route.keeps_names else _CERTAIN[:1])}
+    kept = {
+        *reporter.settings.severity,
+        *(_CERTAIN_IN_EVALUATION if is_alone and route.keeps_names else _CERTAIN_IN_EVALUATION[:1]),
+    }
     for number, finding in enumerate(findings := reporter.report.findings):
         if finding.severity == "error" and finding.split in names and finding.rule not in kept:
-            doubt = "if the loop passes these batches to the model as it does those of training"
+            doubt = "if the loop passes these batches to the model in the same way as training batches"
             findings[number] = replace(finding, severity="warning", message=f"{finding.message} ({doubt})")
 
 
 def _judge_call(guard: Guard, loop: FoundLoop) -> None:
     reporter = guard.reporter
-    reporter.split = "train"
-    collated = LoaderTap(None).claim({name: value for name, value in loop.arguments.items() if _has_rows(value)})
-    passes = PassCheck(guard, None)
-    passes.add(collated.inputs, guard.checker.check(collated), is_real=True)
-    passes.conclude()
-    reporter.split = None
+    with reporter.at(None, "train"):
+        collated = LoaderTap(None).claim({name: value for name, value in loop.arguments.items() if _has_rows(value)})
+        passes = PassCheck(guard, None)
+        passes.add(collated.inputs, guard.checker.check(collated), is_real=True)
+        passes.conclude()
     reason = (
-        f"only the call at {loop.place} was judged, as its arguments are not an untouched batch of a loader that is "
-        "prepared or watched; `trainguard run` checks every batch"
+        f"only the call at {loop.place} was checked, as its arguments are not an unmodified batch from a prepared or "
+        "watched dataloader; `trainguard run` checks every batch"
     )
     reporter.skip(reason, Batch, IndexOutOfRange, Supervision, FailedPass, Overlap)
 
 
 def _list_unseen(reporter: Reporter, loop: FoundLoop) -> None:
-    reporter.skip("the loop does its own evaluation", EvalFailure)
+    reporter.skip("the loop's evaluation code is not run in a check", EvalFailure)
     if getattr(loop.loader, "num_workers", 0) > 1 and isinstance(
         _dataset(loop.loader), torch.utils.data.IterableDataset
     ):
-        reporter.skip("the loop's stream was read in one process, and not by its workers", WorkerBatch)
+        reporter.skip("the iterable dataset was read in one process, without dataloader workers", WorkerBatch)
     if loop.read_loss is None:
         report, rules = reporter.report, reporter.rules.readers(Alignment)
         report.skipped[:] = [entry for entry in report.skipped if entry.rule not in rules]
-        reason = f"the loop is not seen to train on the model's own loss, and what follows {loop.place} was not run"
+        reason = f"the loop may use a custom loss, and the code after {loop.place} was not run"
         reporter.skip(reason, Supervision, *([Alignment] if reporter.setup.model.causal else []))
         if "labels" not in loop.arguments and "label-out-of-range" not in reporter.settings.ignore:
             skip(report, "label-out-of-range", reason)
@@ -152,5 +165,5 @@ def _has_rows(value: Any) -> bool:
 
 
 def _nothing(batch: Any) -> dict[str, Any]:
-    """The loader has raised before the loop showed what it passes to the model."""
+    """For a loader that raised before the loop called the model, so that its arguments are unknown."""
     return {}

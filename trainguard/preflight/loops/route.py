@@ -11,7 +11,7 @@ from trainguard.compat.torch_.tensors import tensors_in, version
 
 Place = tuple[Any, ...]
 """The keys and indices that lead from a batch to one of its parts."""
-_DEPTH, _MOST_PARTS = 2, 64
+_MAX_DEPTH, _MAX_PARTS = 2, 64
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Route:
 class Handed:
     """A batch as a loader has handed it to the loop.
 
-    Its parts are known by identity, as code that cuts or masks them may leave the values of this one batch alone.
+    Its parts are compared by identity, as code that truncates or masks them may not change this one batch's values.
     """
 
     def __init__(self, loader: Any, batch: Any) -> None:
@@ -44,7 +44,7 @@ class Handed:
         self._parts = {place: (part, _state(part)) for place, part in _parts(batch, ())}
 
     def route_to(self, arguments: Mapping[str, Any]) -> Route | None:
-        """None unless each argument is a part of the batch, untouched, or is the same for any batch."""
+        """None unless each argument is a part of the batch, unmodified, or is the same for any batch."""
         places = {}
         for name, value in arguments.items():
             state = _state(value)
@@ -68,6 +68,6 @@ def _state(part: Any) -> list[tuple[int, int]]:
 
 def _parts(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
     yield place, value
-    if len(place) < _DEPTH and isinstance(value, Mapping | tuple | list) and len(value) <= _MOST_PARTS:
+    if len(place) < _MAX_DEPTH and isinstance(value, Mapping | tuple | list) and len(value) <= _MAX_PARTS:
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _parts(part, (*place, key))

@@ -1,4 +1,4 @@
-"""What a checked loop gets from its model. What it does with that shows whether it trains on the model's own loss."""
+"""A placeholder for the model's output. How the loop uses it shows whether it trains on the model's built-in loss."""
 
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
@@ -34,7 +34,7 @@ class StandInOutput:
 
 
 def loss_reader(output: StandInOutput, trained: torch.Tensor) -> Callable[[Any], Any] | None:
-    """What takes the loss from a real output, if `trained` is that loss, at most scaled."""
+    """The function that reads the loss from a real output, if `trained` is that loss, possibly scaled."""
     nodes = list(graph.nodes(trained))
     leaves = [node for node in nodes if getattr(node, "variable", None) is output._loss]
     is_scaled = all(node in leaves or graph.kind(node).startswith(_SCALINGS) for node in nodes)

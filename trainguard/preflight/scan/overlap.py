@@ -14,9 +14,9 @@ from trainguard.inspection.arrow import signatures, token_columns
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 
 # Rows as short as "Thanks!" or a blank line recur in any corpus.
-SHORTEST_TOKENS, SHORTEST_TEXT = 8, 32
-_READ_ROWS = 256
-_NOT_COMPARABLE = "only indexed rows of token ids or text can be compared"
+MIN_TOKENS, MIN_CHARACTERS = 8, 32
+_ROWS_PER_READ = 256
+_NOT_COMPARABLE = "only map-style datasets of token ids or text can be compared"
 
 
 def find_overlap(train: Any, held_out: Any, max_rows: int | None) -> Overlap:
@@ -56,7 +56,7 @@ def _candidates(train: Any, held_out: Any, counts: list[int], column: str) -> tu
 
 def _digests(dataset: Any, rows: Iterable[int]) -> Iterator[tuple[int, bytes]]:
     remaining = iter(rows)
-    while numbers := list(islice(remaining, _READ_ROWS)):
+    while numbers := list(islice(remaining, _ROWS_PER_READ)):
         for number, row in zip(numbers, _read(dataset, numbers), strict=True):
             if content := _content(row):
                 yield number, blake2b(content, digest_size=16).digest()
@@ -71,7 +71,7 @@ def _read(dataset: Any, rows: list[int]) -> list[Any]:
 
 
 def _content(row: Any) -> bytes | None:
-    """The row's token ids, or else its text. Empty if it is too short to tell; None if that is not all there is."""
+    """The row's token ids, or else its text. Empty if it is too short to compare; None if it has media or neither."""
     if not isinstance(row, Mapping) or any(key.endswith(("_values", "_features", "image", "images")) for key in row):
         return None
     if keys := sorted(key for key in row if key.endswith("_ids") and key != "label_ids"):
@@ -79,8 +79,8 @@ def _content(row: Any) -> bytes | None:
             parts = [np.asarray(row[key] if row[key] is not None else []).ravel() for key in keys]
         mask = row.get("attention_mask")
         real = sum(map(len, parts)) if mask is None else np.count_nonzero(mask)
-        return repr([part.tolist() for part in parts]).encode() if real >= SHORTEST_TOKENS else b""
+        return repr([part.tolist() for part in parts]).encode() if real >= MIN_TOKENS else b""
     texts = [row[key] for key in sorted(row) if isinstance(row[key], str)]
     if not texts:
         return None
-    return repr(texts).encode(errors="replace") if sum(map(len, texts)) >= SHORTEST_TEXT else b""
+    return repr(texts).encode(errors="replace") if sum(map(len, texts)) >= MIN_CHARACTERS else b""

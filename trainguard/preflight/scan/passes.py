@@ -22,10 +22,10 @@ from trainguard.probes.steps import evaluation_step, opening_step, training_step
 from trainguard.probes.traced_pass import TracedPass
 from trainguard.runtime.guard import Guard
 
-MOST_BATCHES = 64
-"""So many opening batches are run, as long as together they cost no more than one pass on fake weights."""
-WITHOUT_WEIGHTS = 8
-"""So many are run on fake weights where the user's own code, which may raise for a value, is part of the pass."""
+MAX_BATCHES = 64
+"""This many of the first batches are run, as long as together they cost no more than one pass on fake weights."""
+MAX_BATCHES_WITHOUT_WEIGHTS = 8
+"""This many are run on fake weights if the pass includes custom code, which may raise for some values."""
 _NEEDS_MACHINE = re.compile(
     r"cuda|\bgpus?\b|device|nvidia|triton|flash.att|\bhalf\b|float16|\bmeta\b|process group|'CPU'|No module named",
     re.IGNORECASE,
@@ -47,14 +47,14 @@ class PassCheck:
         self._opening: list[_Drawn] = []
         self._work = 0.0
         self._largest: _Drawn | None = None
-        """Unless it has had its pass. A limit of the model's shows in it first."""
+        """None if it has already been run. The largest batch is the first to exceed a limit of the model."""
         self._largest_size = 0
         self._raised: _Drawn | None = None
-        self._sound: _Drawn | None = None
+        self._good_batch: _Drawn | None = None
         self._all_are_run = self._dry_run.has_real_weights
 
     def add(self, inputs: Any, batch: Batch, *, is_real: bool) -> None:
-        """Unless it `is_real`, the run makes no such batch, and may rightly fail on it."""
+        """Without `is_real`, training never builds this batch, so a failure on it proves nothing."""
         drawn, traced = _Drawn(inputs, batch), self._guard.checker.last_trace
         if not batch.columns or not (is_real or (traced and traced.exception is None)):
             self._all_are_run = False
@@ -67,7 +67,7 @@ class PassCheck:
         elif traced.unavailable is not None:
             self._reporter.skip(traced.unavailable, FailedPass)
         elif traced.exception is None:
-            self._sound = self._sound or drawn
+            self._good_batch = self._good_batch or drawn
         elif _is_unexplained(traced):
             self._raised = self._raised or drawn
 
@@ -82,7 +82,7 @@ class PassCheck:
         try:
             if suspect := self._raised or self._first_to_raise():
                 self._judge(suspect)
-            elif self._sound or self._opening:
+            elif self._good_batch or self._opening:
                 self._found_nothing()
         except Unavailable as reason:
             reporter.skip(f"the model cannot be run in a dry run ({reason})", FailedPass)
@@ -90,14 +90,14 @@ class PassCheck:
     def _found_nothing(self) -> None:
         self._reporter.checked(FailedPass)
         if not self._all_are_run:
-            self._reporter.leave_to_run("only the run itself takes every batch through the real weights", FailedPass)
+            self._reporter.leave_to_run("only training runs every batch through the real weights", FailedPass)
 
     def _keep_if_cheap(self, drawn: _Drawn) -> None:
         if self._work <= SMALL_PASS:
             self._work += self._dry_run.work_of(drawn.batch)
-        is_cheap = len(self._opening) < MOST_BATCHES and self._work <= SMALL_PASS
+        is_cheap = len(self._opening) < MAX_BATCHES and self._work <= SMALL_PASS
         self._all_are_run &= is_cheap
-        if is_cheap or (len(self._opening) < WITHOUT_WEIGHTS and not self._reporter.setup.library_pass):
+        if is_cheap or (len(self._opening) < MAX_BATCHES_WITHOUT_WEIGHTS and not self._reporter.setup.library_pass):
             self._opening.append(drawn)
 
     def _first_to_raise(self) -> _Drawn | None:
@@ -115,7 +115,9 @@ class PassCheck:
         reporter, checker = self._reporter, self._guard.checker
         traced = checker.trace_in_dry_run(*suspect, [], self._passes.step)
         if traced.unavailable is not None:
-            self._leave_open(f"the forward pass raises, and as training would run it, {traced.unavailable}")
+            self._mark_incomplete(
+                f"the forward pass raises, and could not be repeated as in training: {traced.unavailable}"
+            )
             return
         for fact in (*traced.facts, *traced.of_exception):
             reporter.emit(fact)
@@ -124,19 +126,21 @@ class PassCheck:
             self._all_are_run = False
             self._found_nothing()
         elif _is_unexplained(traced) and rehearsal.has_custom_loop(self._guard.run.trainer):
-            self._leave_open(f"outside the trainer's own training loop, the forward pass raises {error}")
+            self._mark_incomplete(f"outside the trainer's custom training loop, the forward pass raises {error}")
         elif _is_unexplained(traced):
             failure = self._passes.fact_for(error, suspect.batch, self._build)
             if failure.narrowed or self._is_certain(error, suspect, traced):
                 reporter.emit(failure)
 
     def _is_certain(self, error: UserCodeError, suspect: _Drawn, traced: TracedPass) -> bool:
-        if self._sound and self._passes.exceptions([self._sound.inputs], traced.weights or "fake") == [None]:
+        if self._good_batch and self._passes.exceptions([self._good_batch.inputs], traced.weights or "fake") == [None]:
             return True
         if _NEEDS_MACHINE.search(str(error)):
             raise Unavailable(f"it needs the training machine: {error}")
         if user_method(self._guard.run.trainer, "train"):
-            self._leave_open(f"without what the trainer's own `train` prepares, the forward pass raises {error}")
+            self._mark_incomplete(
+                f"without the setup in the trainer's custom `train` method, the forward pass raises {error}"
+            )
             return False
         if not (self._trains or self._reporter.setup.library_pass):
             raise Unavailable(f"evaluation may need what training prepares: {error}")
@@ -145,16 +149,16 @@ class PassCheck:
         try:
             (with_values,) = self._passes.exceptions([suspect.inputs], "tiny")
         except Unavailable:
-            self._leave_open(
-                f"without weights the forward pass raises {error}; --load-weights tells if it would with them"
+            self._mark_incomplete(
+                f"without weights the forward pass raises {error}; pass --load-weights to try the real weights"
             )
             return False
         if not is_like(with_values, error):
             raise Unavailable(f"on fake tensors, {error}")
         return True
 
-    def _leave_open(self, reason: str) -> None:
-        """An exception that has been seen, and not explained, allows no pass."""
+    def _mark_incomplete(self, reason: str) -> None:
+        """An exception that was seen and not explained makes the report incomplete."""
         self._reporter.add(InternalError(rule, reason) for rule in self._reporter.rules.readers(FailedPass))
 
 

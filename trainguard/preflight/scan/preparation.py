@@ -45,7 +45,7 @@ def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Abst
     def on_filter(preparation: Preparation, rows: Any, kept: Any) -> None:
         try:
             if not isinstance(kept, Sized):
-                reporter.skip("a stream is filtered as it is read", DroppedRows)
+                reporter.skip("a streaming dataset is filtered only as it is read", DroppedRows)
                 return
             reporter.emit(read_dropped(kept, rows, preparation.limit), preparation.split)
             if "completion_ids" in rows.column_names:
@@ -73,7 +73,7 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
     if preparation.limit is None:
         return
     if not isinstance(rows, Sized):
-        reporter.skip("a stream is cut as it is read", Truncation)
+        reporter.skip("a streaming dataset is truncated only as it is read", Truncation)
     elif len(rows) and is_cut_at_limit(rows.column_names):  # type: ignore[attr-defined]
         truncation = read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
         reporter.emit(truncation, preparation.split)
@@ -82,7 +82,7 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
 
 
 def _locate(texts: frozenset[str], files: Sequence[Path]) -> str | None:
-    """By what the row says, since mixing, splitting and shuffling change its number."""
+    """Finds a row by its content, since mixing, splitting and shuffling change its index."""
     for file in files:
         if format_of(file) == "json" and file.is_file():
             for line, row in json_file.objects(file):

@@ -1,4 +1,4 @@
-"""Takes the prompts of one split of a trainer that generates through its tokenization, and then through the guard.
+"""For a trainer that generates: tokenizes the prompts of one split as the trainer does, and checks them.
 
 The sampler is left out, as it only repeats each row.
 """
@@ -46,13 +46,13 @@ class PromptReader:
             reporter.emit(EmptyData())
         elif reporter.split == "train":
             self._guard.monitors.send_data_end()
-            self._require_a_round(self._stats.rows)
+            self._require_a_generation_batch(self._stats.rows)
         self._passes.conclude()
-        self._foresee_positions()
+        self._check_longest_completion()
         return self._stats.summary(None, None)
 
     def worst(self) -> Callable[[int], Any] | None:
-        """The longest prompt with completions that run to the limit, for so many rows."""
+        """The longest prompt with completions that reach the length limit, as a function of the batch size."""
         if self._longest is None:
             return None
         return partial(trl_rollouts.longest_inputs, self._trainer, self._longest.columns["input_ids"].shape[1])
@@ -68,20 +68,20 @@ class PromptReader:
             yield rows
 
     def _examine(self, rows: list[Any]) -> bool:
-        """False where the rows are not what the policy gets."""
+        """False if the policy's prompts cannot be derived from the rows."""
         checker, stats, collated = self._guard.checker, self._stats, CollatedBatch()
         collated.inputs = rows
         checker.check(collated)
-        is_own = trl_rollouts.has_own_rollouts(self._trainer) or not trl_rollouts.needs_prompt_column(self._trainer)
-        if is_own:
-            self._reporter.skip("in the run, your own code may make other prompts of the rows", Batch, IndexOutOfRange)
+        is_custom = trl_rollouts.has_own_rollouts(self._trainer) or not trl_rollouts.needs_prompt_column(self._trainer)
+        if is_custom:
+            self._reporter.skip("your custom code may build different prompts during training", Batch, IndexOutOfRange)
         if "prompt" not in rows[0]:
             return False
         try:
             with user_code():
                 prompts = trl_rollouts.prompt_ids(self._trainer, rows)
         except UserCodeError:
-            if is_own:
+            if is_custom:
                 return False
             for row in rows:  # The first that raises alone is the one to name.
                 with user_code():
@@ -97,21 +97,21 @@ class PromptReader:
         self._longest = max(self._longest or batch, batch, key=lambda each: each.columns["input_ids"].shape[1])
         return True
 
-    def _require_a_round(self, rows: int) -> None:
+    def _require_a_generation_batch(self, rows: int) -> None:
         args = self._trainer.args
         needed = (getattr(args, "generation_batch_size", None) or 0) // (getattr(args, "num_generations", None) or 1)
         if rows < needed:
-            problem = f"one round of generation takes {needed:,} prompts and the data has {rows:,}, so no step is taken"
-            fix = "add prompts, or lower the batch size or the accumulation"
+            problem = f"Too few prompts for one step: a generation batch needs {needed:,}, but the dataset has {rows:,}"
+            fix = "Add prompts, or lower per_device_train_batch_size or gradient_accumulation_steps"
             self._reporter.emit(
                 Conflict("per_device_train_batch_size", "args.per_device_train_batch_size", problem, fix)
             )
 
-    def _foresee_positions(self) -> None:
+    def _check_longest_completion(self) -> None:
         bounds, batch, limit = self._guard.run.bounds, self._longest, trl_rollouts.completion_limit(self._trainer)
         if batch is None or bounds.positions is None or not limit:
             return
-        (table, room), length = bounds.positions, bounds.length(batch, "input_ids")
+        (embedding, room), length = bounds.positions, bounds.length(batch, "input_ids")
         if length <= room < length + limit:
-            index = IndexOutOfRange("position", length + limit, room, table.path, "input_ids", batch, False, limit)
+            index = IndexOutOfRange("position", length + limit, room, embedding.path, "input_ids", batch, False, limit)
             self._reporter.emit(index)

@@ -1,6 +1,6 @@
 """Takes one split through its real sampler and collator, and the batches through the guard.
 
-Large Arrow data sets of token ids are scanned column by column, and only a sample and the rows that stand out are
+Large Arrow datasets of token ids are scanned column by column, and only a sample and the outlier rows are
 collated. Any other data is collated whole.
 """
 
@@ -36,13 +36,13 @@ from trainguard.runtime.guard import Guard
 STREAM_ROWS = 10_000
 """How much of a stream is read unless `max_rows` says otherwise. It may be endless."""
 SAMPLE_ROWS, SAMPLE_TOKENS, SMALLEST_SAMPLE = 2048, 500_000, 64
-"""How much of a scanned data set is collated. One that is no larger is collated whole."""
+"""How much of a scanned dataset is collated. One that is no larger is collated whole."""
 _PROMPTS_IN_LOSS = (
-    "the prompts are in the loss too; assistant_only_loss or completion_only_loss would train the answers alone"
+    "the prompts are in the loss too; set assistant_only_loss or completion_only_loss to train only on the answers"
 )
 
 Arguments = Callable[[Any], dict[str, Any]]
-"""What a loop passes to the model of a batch, where that is not all of its columns by their names."""
+"""Maps a batch to the model's arguments, for a loop that does not call `model(**batch)`."""
 
 
 class SplitReader:
@@ -52,11 +52,11 @@ class SplitReader:
         self._loader = before_device(loader)
         is_known = is_transparent(self._loader) and self._loader.batch_sampler is not None
         self.dataset: Any = unsharded(self._loader.dataset) if is_known else None
-        """None if only iterating the loader itself tells what its batches are."""
+        """None if the batches can be obtained only by iterating over the loader."""
         is_indexed = is_known and not isinstance(self.dataset, IterableDataset)
         self._fetcher = new_fetcher(self.dataset, self._loader.collate_fn) if is_indexed else None
-        self._fewest_rows = 0
-        """A batch with fewer is the end of what was read, and not one that the run would make."""
+        self._min_batch_rows = 0
+        """A smaller batch is the end of a partial read, and training would not build it."""
         self._passes = PassCheck(guard, self._build if is_indexed else None)
         size = getattr(getattr(self._loader, "batch_sampler", None), "batch_size", None) or 0
         self.worst = WorstBatch(None, size)
@@ -87,7 +87,7 @@ class SplitReader:
         if sampling.is_plain:
             self.worst = WorstBatch(self._build, self._loader.batch_sampler.batch_size)
         if sampling.is_plain and (sampling.was_cut or self._ends_within_an_epoch()):
-            self._fewest_rows = self._loader.batch_sampler.batch_size
+            self._min_batch_rows = self._loader.batch_sampler.batch_size
         fetch = GuardedFetcher(self._fetcher, lambda built: built).fetch
         if self._arguments is None and token_columns(self.dataset):
             with self._progress("scanning", count) as bar:
@@ -122,7 +122,7 @@ class SplitReader:
         if self._is_train:
             if not sampling.was_cut and sampling.is_plain and (unlabelled := scanned.unlabelled) is not None:
                 self._reporter.emit(LabelColumn(scanned.rows, unlabelled, tuple(sorted(scanned.unlabelled_rows))))
-            reason = f"all rows were scanned, and the collator ran on {wanted:,} of them and on those that stand out"
+            reason = f"all rows were scanned, but the collator ran only on a sample of {wanted:,} and on the outliers"
             self._reporter.skip(reason, Supervision)
 
     def _read_stream(self, limit: int) -> None:
@@ -136,7 +136,7 @@ class SplitReader:
 
     def _streamed(self, limit: int) -> Iterator[tuple[CollatedBatch, int]]:
         collation, size = Collation(self._loader.collate_fn, self.dataset), self._loader.batch_size
-        self._fewest_rows = size
+        self._min_batch_rows = size
         with user_code():
             stream = islice(self.dataset, limit)
         while True:
@@ -172,7 +172,7 @@ class SplitReader:
                         collated.inputs = self._arguments(collated.inputs)
                         collated.batch = batch_facts(collated.inputs, built.rows, built.offsets)
                     batch = self._guard.checker.check(collated)
-                    self._passes.add(collated.inputs, batch, is_real=(len(batch.rows) or size) >= self._fewest_rows)
+                    self._passes.add(collated.inputs, batch, is_real=(len(batch.rows) or size) >= self._min_batch_rows)
                     self.worst.add(collated.inputs, batch)
                     if size:
                         self._stats.add(batch)

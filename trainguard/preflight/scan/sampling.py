@@ -1,7 +1,7 @@
-"""Which rows go into a batch together: what the loader's own sampler says.
+"""Which rows go into a batch together: as the loader's sampler decides.
 
-A *plain* sampler yields each row once, in order or shuffled, so any rows may meet in a batch. Only there does a check
-of part of the data make up batches of its own.
+A *plain* sampler yields each row once, in order or shuffled, so any rows may meet in a batch. Only then does a check
+of part of the data form the batches itself.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ class Sampling:
         return self._in_batches(rows, full=self._sampler.drop_last)
 
     def some(self, wanted: int, odd: list[int]) -> tuple[list[Any], list[Any]]:
-        """Batches of about so many rows that stand for the data, and batches that hold the `odd` rows."""
+        """Representative batches with about `wanted` rows in all, and batches that hold the outlier rows in `odd`."""
         if self.is_plain:
             sample = np.random.default_rng(0).choice(self._count, wanted, replace=False).tolist()
             first, second = ([batch for batch, _ in self._in_batches(rows, full=True)] for rows in (sample, odd))

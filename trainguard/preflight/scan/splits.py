@@ -26,7 +26,7 @@ class Split(NamedTuple):
 
 
 WorstBatches = dict[str, Callable[[int], Any]]
-"""By split, what makes its worst batch with so many rows."""
+"""For each split, a function from a batch size to the batch that needs the most memory."""
 
 
 def scan(trainer: Any, guard: Guard, max_rows: int | None) -> WorstBatches:

@@ -25,7 +25,7 @@ class SplitStats:
         return bool(self._trained) and not self._masks_prompts
 
     def add(self, batch: Batch) -> None:
-        """Count a batch that stands for the data: not one of rows picked for being extreme."""
+        """Count a representative batch, not a batch of outlier rows."""
         if (ids := batch.columns.get("input_ids")) is None or len(ids.shape) < 2 or ids.high is None:
             return
         mask = batch.columns.get("attention_mask")

@@ -19,7 +19,7 @@ class WorstBatch:
     def __init__(self, build: Build | None = None, size: int = 0) -> None:
         self._build, self._size = build, size
         self._longest: list[tuple[int, int]] = []
-        """Length and number of rows."""
+        """The length and the index of each row."""
         self._shortest: tuple[int, int] | None = None
         self._is_padded = False
         self._largest: tuple[int, Any, Batch] | None = None
@@ -38,7 +38,7 @@ class WorstBatch:
             self._is_padded = not batch.offsets
 
     def of(self, size: int) -> Any:
-        """With so many rows. Padding costs a mask, so a padded batch gets the shortest row too."""
+        """The worst batch of `size` rows. Padding needs a mask, so a padded batch gets the shortest row too."""
         assert self._largest is not None
         _, inputs, batch = self._largest
         if self._build is not None and self._shortest is not None:
@@ -61,7 +61,7 @@ class WorstBatch:
 
 
 def _lengths(batch: Batch) -> list[int]:
-    """Of the data's rows. A pair counts as its longer side."""
+    """The length of each dataset row. A pair counts as its longer side."""
     ids, count = batch.columns.get("input_ids"), len(batch.rows)
     if ids is None or len(ids.shape) != 2 or not count or any(len(each.shape) > 2 for each in batch.columns.values()):
         return []

@@ -1,1 +1,1 @@
-"""Keeps a checked script from training and from uploading. `trainguard.sandbox` keeps it off the user's files."""
+"""Keeps a checked script from training and from uploading. `trainguard.sandbox` protects the user's files."""

@@ -4,6 +4,7 @@ import sys
 from typing import NoReturn
 
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.script_mode.training_calls import wrap_train
 from trainguard.preflight.side_effects.no_training import forbid_training
 from trainguard.preflight.side_effects.no_uploads import forbid_uploads
 from trainguard.runtime.after_import import after_import
@@ -19,6 +20,4 @@ def start_child() -> None:
     patcher = Patcher()
     forbid_uploads()
     forbid_training(patcher, stop_in_child)
-    after_import(
-        "transformers.trainer", lambda module: patcher.wrap(module.Trainer, "train", lambda *_, **__: stop_in_child())
-    )
+    after_import("transformers.trainer", lambda module: wrap_train(patcher, module, lambda *_, **__: stop_in_child()))

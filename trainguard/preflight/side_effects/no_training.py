@@ -1,15 +1,16 @@
-"""Stops a loop that no Trainer runs, before its first update."""
+"""Stops a custom training loop before its first update."""
 
 from collections.abc import Callable
 from itertools import count
 from typing import Any, NoReturn
 
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.script_mode.training_calls import wrap_backward_passes
 from trainguard.runtime.after_import import after_import
 
 
 def forbid_training(patcher: Patcher, stop: Callable[[], NoReturn]) -> None:
-    """One backward pass may be a trial of the model. A second is a loop, which may update without an optimizer."""
+    """One backward pass may be a test of the model. A second means a loop, which may update without an optimizer."""
     passes = count()
 
     def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -18,8 +19,7 @@ def forbid_training(patcher: Patcher, stop: Callable[[], NoReturn]) -> None:
     def patch(torch: Any) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-        patcher.wrap(torch.autograd, "backward", backward)
-        patcher.wrap(torch.autograd, "grad", backward)
+        wrap_backward_passes(patcher, torch, backward)
         register_optimizer_step_pre_hook(lambda *_: stop() if patcher.is_on else None)
 
     after_import("torch", patch)

@@ -22,17 +22,17 @@ _TRACKERS_OFF = {"WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled", "COMET_ST
 _TRACKERS_OFF |= {"NEPTUNE_MODE": "debug", "CLEARML_OFFLINE_MODE": "1", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
 _ONLY_READS = re.compile(r"/paths-info/|/(token|login)/?(\?|$)|/oauth2?/")
 """Requests that are a POST or a PUT, though they only list files or sign in to download."""
-_OF_THE_HUB = (
+_HUB_WRITES = (
     *("create_repo", "create_commit", "create_branch", "create_tag", "upload_file", "upload_folder"),
     *("upload_large_folder", "delete_repo", "delete_file", "delete_folder", "update_repo_settings"),
 )
-# These do nothing, so that a script that publishes before it trains goes on.
+# These become no-ops, so that a script that publishes before it trains can continue.
 _SKIPPED = {
-    "huggingface_hub.hf_api": (*_OF_THE_HUB, *(f"HfApi.{name}" for name in _OF_THE_HUB)),
+    "huggingface_hub.hf_api": (*_HUB_WRITES, *(f"HfApi.{name}" for name in _HUB_WRITES)),
     "datasets": ("Dataset.push_to_hub", "DatasetDict.push_to_hub"),
 }
-# Programs that act on another machine or through a daemon, with the shell patterns of the arguments that make them.
-_ACT_ELSEWHERE = {
+# Programs that act on another machine or through a daemon, with shell patterns for the arguments that do so.
+_REMOTE_PROGRAMS = {
     **dict.fromkeys(("ssh", "scp", "sftp", "sbatch", "srun", "salloc", "scancel", "qsub", "bsub", "at"), "*"),
     **dict.fromkeys(("docker", "podman", "kubectl", "systemd-run", "tmux", "screen", "sudo", "sendmail", "mail"), "*"),
     **dict.fromkeys(("aws", "gsutil", "gcloud", "az", "azcopy", "rclone", "s5cmd", "gh"), "*"),
@@ -41,7 +41,7 @@ _ACT_ELSEWHERE = {
     "curl": '*" -"[TdFX]*|*" -"[a-zA-Z][TdFX]" "*|*" --"upload*|*" --"data*|*" --"form*|*" --"json*|*" --"request*',
     "wget": '*" --"post-*|*" --"method*',
 }
-_ONLY_ASKS = '" config "*|" auth "*|" account "*|" --version "'
+_QUERY_ARGUMENTS = '" config "*|" auth "*|" account "*|" --version "'
 """Libraries look for a cloud's credentials with these."""
 
 
@@ -60,10 +60,10 @@ def forbid_uploads() -> None:
     transports = ("HTTPTransport.handle_request", "AsyncHTTPTransport.handle_async_request")
     for module in ("httpx", "httpx2"):
         after_import(module, partial(_replace, dict.fromkeys(transports, _handle_request)))
-    if "huggingface_hub" in sys.modules:  # It keeps the functions that it has handed out.
-        for name in _OF_THE_HUB:
+    if "huggingface_hub" in sys.modules:  # It caches the functions that were imported from it.
+        for name in _HUB_WRITES:
             vars(sys.modules["huggingface_hub"]).pop(name, None)
-    if os.name == "posix":  # Windows starts no program that is not known to just read.
+    if os.name == "posix":  # On Windows, only known read-only programs are started.
         programs.before_start.append(_put_stubs_first)
 
 
@@ -99,7 +99,7 @@ def _skip(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _init_disabled(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """The argument comes before the variable, and wandb sends from a program of its own."""
+    """The argument overrides the environment variable, and wandb uploads from a separate process."""
     return original(*args, **kwargs | {"mode": "disabled"})
 
 
@@ -129,9 +129,9 @@ def _put_stubs_first(environment: dict[str, str]) -> None:
         return
     folder.mkdir(exist_ok=True)
     stop = shlex.join([sys.executable, "-c", f"import {__name__} as stub; stub.stop_program()"])
-    for name, pattern in _ACT_ELSEWHERE.items():
+    for name, pattern in _REMOTE_PROGRAMS.items():
         if not (folder / name).exists() and (real := shutil.which(name, path=search_path)):
-            lines = ["#!/bin/sh", f'case " $* " in {_ONLY_ASKS}) ;; {pattern}) exec {stop} {name} "$@";; esac']
+            lines = ["#!/bin/sh", f'case " $* " in {_QUERY_ARGUMENTS}) ;; {pattern}) exec {stop} {name} "$@";; esac']
             (folder / name).write_text("\n".join([*lines, f'exec {shlex.quote(real)} "$@"\n']))
             (folder / name).chmod(0o755)
     environment["PATH"] = f"{folder}{os.pathsep}{search_path}"

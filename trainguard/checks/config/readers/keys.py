@@ -19,10 +19,10 @@ from trainguard.engine.reporter import Reporter
 
 T = TypeVar("T")
 
-# One or two typos in a key of ordinary length. Below it, different settings begin to match each other.
-NEAR_MISS = 0.85
-# More than any recipe has keys. A file that is no recipe at all is still answered quickly.
-_MAX_REPORTED = 200
+# This allows one or two typos in a key of ordinary length. Below it, different settings begin to match each other.
+MIN_TYPO_SIMILARITY = 0.85
+# No real config has this many keys. The limit keeps the check fast on a file that is not a config at all.
+_MAX_REPORTED_KEYS = 200
 _SHORTHAND = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
@@ -43,9 +43,9 @@ def check_keys(
     *,
     reader: str,
     passed_on: Collection[str] = (),
-    has_own_script: bool = False,
+    has_custom_script: bool = False,
 ) -> ConfigValues:
-    """Report what is wrong, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
+    """Report the bad entries, and return the rest with the defaults. Keys in `passed_on` belong to another program."""
     fields = {field.name: field for schema in schemas for field in declared_fields(schema) if field.init}
     values = {name: _default(field) for name, field in fields.items()}
     places = {}
@@ -53,7 +53,14 @@ def check_keys(
     unknown = []
     for key, entry in config.entries.items():
         if key == "env" and not isinstance(entry.value, dict):
-            reporter.emit(WrongValue(key, entry.where, "env must be a mapping", "indent NAME: value lines under it"))
+            reporter.emit(
+                WrongValue(
+                    key,
+                    entry.where,
+                    "env must be a mapping",
+                    "Write one indented NAME: value line for each variable under env",
+                )
+            )
         elif key in fields:
             value = _value(entry, fields[key])
             if isinstance(value, WrongValue):
@@ -66,7 +73,7 @@ def check_keys(
             unknown.append(key)
     for key in capped(unknown, config, reporter):
         problem = unread_key(key, config.where(key), fields, reader)
-        if has_own_script and _is_of_own_script(problem, config):
+        if has_custom_script and _belongs_to_custom_script(problem, config):
             problem = KeyProblem(key, problem.where, "own", reader)
         reporter.emit(problem)
     for wrong in list(_intervals(ConfigValues(values, places))):
@@ -77,8 +84,8 @@ def check_keys(
     return ConfigValues(values, places)
 
 
-def _is_of_own_script(problem: KeyProblem, config: Config) -> bool:
-    """A script that extends the library's has keys of its own, which may resemble a known one beside them."""
+def _belongs_to_custom_script(problem: KeyProblem, config: Config) -> bool:
+    """A custom script adds keys. One that resembles a known key is not a typo if the config has that key too."""
     if problem.kind == "misspelt":
         return problem.other in config.entries
     return problem.kind == "unknown" or problem.key in config_keys.KEPT_BY_SCRIPTS
@@ -91,10 +98,10 @@ def emit_repeats(config: Config, reporter: Reporter) -> None:
 
 def capped(keys: list[T], config: Config, reporter: Reporter) -> list[T]:
     """The keys that get a finding each. The report says how many more there are."""
-    if len(keys) > _MAX_REPORTED and reporter.wants(KeyProblem):
-        reason = f"{config.path}: {len(keys) - _MAX_REPORTED:,} further unknown or repeated keys are not listed"
+    if len(keys) > _MAX_REPORTED_KEYS and reporter.wants(KeyProblem):
+        reason = f"{config.path}: {len(keys) - _MAX_REPORTED_KEYS:,} further unknown or duplicate keys are not listed"
         skip(reporter.report, "config", reason, incomplete=True)
-    return keys[:_MAX_REPORTED]
+    return keys[:_MAX_REPORTED_KEYS]
 
 
 def _deprecation(key: str, schemas: Sequence[type]) -> str:
@@ -123,8 +130,10 @@ def unread_key(key: str, where: str, known: Collection[str], reader: str) -> Key
 
 
 def is_typo(name: str, known: str) -> bool:
-    """A further word makes it another name."""
-    is_close = difflib.SequenceMatcher(None, name, known).ratio() >= NEAR_MISS or sorted(name) == sorted(known)
+    """A name with an extra word is a different name, not a typo."""
+    is_close = difflib.SequenceMatcher(None, name, known).ratio() >= MIN_TYPO_SIMILARITY or sorted(name) == sorted(
+        known
+    )
     return is_close and not Counter(known.split("_")) < Counter(name.split("_"))
 
 
@@ -134,27 +143,27 @@ def _value(entry: Entry, field: dataclasses.Field[Any]) -> Any:
     if entry.value is None:
         return None
     if entry.curly:
-        problem = f"the curly quotes in {reprlib.repr(entry.curly)} become part of the value of {key}"
-        return WrongValue(key, entry.where, problem, 'type straight quotes ("), or none')
+        problem = f"{key} has curly quotes, which become part of its value: {reprlib.repr(entry.curly)}"
+        return WrongValue(key, entry.where, problem, 'Replace them with straight quotes ("), or remove them')
     try:
         value = typed(key, entry, field.type)
     except BadInput as refusal:
         kinds = getattr(field.type, "__args__", (field.type,))
         choices = [member.value for kind in kinds if isinstance(kind, type(Enum)) for member in kind]
-        return WrongValue(key, entry.where, refusal.message, _choice(key, entry.value, choices))
+        return WrongValue(key, entry.where, refusal.message, _fix_for_value(key, entry.value, choices))
     choices = config_keys.trackers() if key == "report_to" else list(field.metadata.get("choices") or ())
     for item in value if isinstance(value, list) else [value]:
         if choices and item not in choices and (key, str(item)) not in config_keys.UNLISTED_VALUES:
             problem = f"{key} must be one of {', '.join(map(str, choices))}, not {reprlib.repr(item)}"
-            return WrongValue(key, entry.where, problem, _choice(key, item, choices))
+            return WrongValue(key, entry.where, problem, _fix_for_value(key, item, choices))
     return value
 
 
-def _choice(key: str, value: Any, choices: list[Any]) -> str:
+def _fix_for_value(key: str, value: Any, choices: list[Any]) -> str:
     if (new := config_keys.RENAMED_VALUES.get((key, str(value)))) in choices:
-        return f"write {key}: {new}, which is its name today"
+        return f"Set {key}: {new}, which is the new name of this value"
     nearest = difflib.get_close_matches(str(value)[:100].lower(), list(map(str, choices)), n=1)
-    return f"write {key}: {nearest[0]}" if nearest else "correct the value, or remove the key to get the default"
+    return f"Set {key}: {nearest[0]}" if nearest else f"Correct the value, or remove {key} to use the default"
 
 
 def _intervals(given: ConfigValues) -> Iterator[WrongValue]:
@@ -162,7 +171,7 @@ def _intervals(given: ConfigValues) -> Iterator[WrongValue]:
         value, where = given[key], given.where(key)
         if where and given[strategy] == "steps" and isinstance(value, int | float):
             if value > 1 and value % 1:
-                problem = f"{key} must be a whole number, or a share of the run below 1, not {value}"
-                yield WrongValue(key, where, problem, "round it")
+                problem = f"{key} must be a whole number, or a ratio of the run below 1, not {value}"
+                yield WrongValue(key, where, problem, f"Round {key} to a whole number")
             elif value == 0 and key == "logging_steps":
-                yield WrongValue(key, where, f"{key} must not be 0", "to log nothing, set logging_strategy: no")
+                yield WrongValue(key, where, f"{key} must not be 0", "Set logging_strategy: no to turn logging off")

@@ -1,4 +1,4 @@
-"""Reads the launch and DeepSpeed configs of a recipe, and works out the size of its steps."""
+"""Reads the launch and DeepSpeed configs of a recipe, and computes its batch size and number of steps."""
 
 import json
 import math
@@ -36,24 +36,26 @@ def is_launch(config: Config) -> bool:
 def read_recipe(
     config: Config, training: ConfigValues, path: Path | None, reporter: Reporter, *, launches: bool
 ) -> Recipe:
-    """`path` is --accelerate-config. With `launches`, the recipe's own launcher keys count too."""
-    own = {key: entry for key, entry in config.entries.items() if launches and entry.value is not None}
+    """`path` is --accelerate-config. With `launches`, launcher keys in the training config count too."""
+    inline = {key: entry for key, entry in config.entries.items() if launches and entry.value is not None}
     launch, deepspeed = Config(config.path), ConfigValues()
-    named = own.get("accelerate_config") or own.get("config_file")
+    named = inline.get("accelerate_config") or inline.get("config_file")
     if path and (file := _read(path, reporter, incomplete=True)):
         if is_deepspeed(file) and not is_launch(file):
             deepspeed = _values_of(file)
         elif is_launch(file):
             launch = file
         else:
-            reason = f"{path}: --accelerate-config takes a file with distributed_type, or a DeepSpeed config"
+            reason = (
+                f"{path}: --accelerate-config needs an accelerate config (with distributed_type) or a DeepSpeed config"
+            )
             skip(reporter.report, "config", reason, incomplete=True)
     elif named and not path:
         launch = _read(config_keys.trl_launch_file(str(named.value)), reporter, incomplete=False) or launch
     unknown = sorted(launch.entries.keys() - config_keys.launch_file_keys()) if launch.entries else []
     for key in capped(unknown, launch, reporter):
         reporter.emit(KeyProblem(key, launch.where(key), "refused", "accelerate"))
-    launch.entries.update({key: own[key] for key in (*_COUNTS, "mixed_precision") if key in own})
+    launch.entries.update({key: inline[key] for key in (*_COUNTS, "mixed_precision") if key in inline})
     given = _launch_values(launch, reporter)
 
     source = training["deepspeed"]
@@ -71,8 +73,8 @@ def read_recipe(
     elif source and not deepspeed.values and (file := _read(Path(str(source)), reporter, incomplete=False)):
         deepspeed = _values_of(file)
 
-    processes = 1 if given["distributed_type"] == "NO" and "num_processes" not in own else given["num_processes"]
-    each, machines = (str(own[key].value) if key in own else "" for key in ("nproc_per_node", "nnodes"))
+    processes = 1 if given["distributed_type"] == "NO" and "num_processes" not in inline else given["num_processes"]
+    each, machines = (str(inline[key].value) if key in inline else "" for key in ("nproc_per_node", "nnodes"))
     if each.isdecimal() and (machines or "1").isdecimal():
         processes = int(each) * int(machines or 1)
     recipe = Recipe(training, given, deepspeed, processes or None)
@@ -80,25 +82,26 @@ def read_recipe(
 
 
 def step_size(recipe: Recipe, dataset: Any = None) -> str:
-    """The effective batch size and, where the data or `max_steps` tells, the number of optimizer steps."""
+    """The effective batch size and, if the dataset or `max_steps` determines it, the number of optimizer steps."""
     given, processes = recipe.training, recipe.processes or 1
     batch, accumulation = given["per_device_train_batch_size"], given["gradient_accumulation_steps"]
     ranks = counted(processes, "process", "processes")
-    parts = f"{batch} split over {ranks}" if _splits_batches(given) else f"{batch} a device x {ranks}"
-    text = f"effective batch size {_batch_rows(recipe) * accumulation:,} ({parts} x {accumulation} accumulated)"
+    parts = f"{batch} split over {ranks}" if _splits_batches(given) else f"{batch} per device x {ranks}"
+    parts += f" x {counted(accumulation, 'accumulation step')}"
+    text = f"effective batch size {_batch_rows(recipe) * accumulation:,} ({parts})"
     steps = step_count(recipe, dataset)
     return text if steps is None else f"{text}; {counted(steps, 'optimizer step')}"
 
 
 def step_count(recipe: Recipe, dataset: Any) -> int | None:
-    """Without launch settings, it counts for one process."""
+    """Without launch settings, one process is assumed."""
     given, rows = recipe.training, _batch_rows(recipe)
     if given["max_steps"] > 0:
         return given["max_steps"]
     if not isinstance(dataset, Sized) or not math.isfinite(given["num_train_epochs"]):
         return None
     batches = len(dataset) // rows if given["dataloader_drop_last"] else math.ceil(len(dataset) / rows)
-    if group := given["num_generations"]:  # Only whole rounds of generation are made.
+    if group := given["num_generations"]:  # Only full generation batches are used.
         size = given["generation_batch_size"] or rows * (
             given["steps_per_generation"] or given["gradient_accumulation_steps"]
         )
@@ -118,7 +121,7 @@ def _batch_rows(recipe: Recipe) -> int:
 
 
 def _read(path: Path, reporter: Reporter, *, incomplete: bool) -> Config | None:
-    """A file that the recipe names may exist only on the cluster, so its absence need not be a gap."""
+    """A file that the recipe names may exist only on the cluster, so its absence need not make the check incomplete."""
     try:
         file = read_config(path)
     except BadInput as refusal:
@@ -131,7 +134,7 @@ def _read(path: Path, reporter: Reporter, *, incomplete: bool) -> Config | None:
 def _launch_values(file: Config, reporter: Reporter) -> ConfigValues:
     given = _values_of(file)
     values = dict(given.values)
-    if values.get("mixed_precision") is False:  # YAML reads a bare `no` so.
+    if values.get("mixed_precision") is False:  # YAML reads an unquoted `no` as false.
         values["mixed_precision"] = "no"
     for key in (*_COUNTS, "mixed_precision", "distributed_type"):
         if (value := values.get(key)) is None:
@@ -139,14 +142,14 @@ def _launch_values(file: Config, reporter: Reporter) -> ConfigValues:
         if key in _COUNTS:
             wanted, valid = "a whole number above 0", str(value).isdecimal() and int(value) > 0
             values[key] = int(value) if valid else None
-            valid |= value == -1  # accelerate's own default.
+            valid |= value == -1  # accelerate's default.
         else:
             choices = config_keys.distributed_types() if key == "distributed_type" else ["no", "fp16", "bf16", "fp8"]
             wanted, valid = f"one of {', '.join(map(json.dumps, choices))}", value in choices
         if not valid:
             values[key] = None
             problem = f"{key} must be {wanted}, not {reprlib.repr(value)}"
-            reporter.emit(WrongValue(key, given.places[key], problem, "correct the value"))
+            reporter.emit(WrongValue(key, given.places[key], problem, f"Correct the value of {key}"))
     return ConfigValues(values, given.places)
 
 

@@ -18,14 +18,14 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 MAX_CHARACTERS = 1_000_000
-"""Of all keys and values. Both limits hold with aliases expanded."""
-MAX_KEY = 1_000
-"""Characters of a key together with its parents, as its place is kept under that dotted name."""
+"""The total over all keys and values. Both limits hold with aliases expanded."""
+MAX_KEY_LENGTH = 1_000
+"""The length of a key together with its parents, because its location is stored under that dotted name."""
 
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*+"?)(\s*:)?|[][{}]', re.DOTALL)
 _CURLY = "\u201c\u201d\u201e\u2018\u2019"
-_TOO_DEEP = f"a config may be nested at most {MAX_DEPTH} deep"
-_TOO_LONG = f"a key may have at most {MAX_KEY:,} characters, together with the keys that it is nested in"
+_TOO_DEEP = f"the config is nested too deeply: the limit is {MAX_DEPTH} levels"
+_TOO_LONG = f"this key is too long: the limit is {MAX_KEY_LENGTH:,} characters, including its parent keys"
 _NOT_A_MAPPING = "a config must be a mapping of keys to values, such as `model_name_or_path: distilbert/distilgpt2`"
 
 
@@ -35,11 +35,11 @@ class Entry:
     where: str
     """`file:line`, or the `--set` option."""
     spelling: str | None = None
-    """A YAML scalar as it was written: `no` and `1.10` are text to a key that wants text."""
+    """A YAML scalar as it was written: for a key that takes a string, `no` and `1.10` stay strings."""
     curly: str | None = None
     """A scalar in the value that is written between curly quotes, which YAML keeps as text."""
     is_reset: bool = False
-    """It is `--set KEY=`, which asks for the default."""
+    """Whether it comes from `--set KEY=`, which asks for the default."""
 
 
 @dataclass
@@ -47,16 +47,16 @@ class Config:
     path: Path
     entries: dict[str, Entry] = field(default_factory=dict)
     shadowed: list[tuple[str, str]] = field(default_factory=list)
-    """Each key that lost to a later one of the same name, with its place. Nested keys are dotted."""
+    """Each key that a later duplicate overrides, with its location. Nested keys are dotted."""
     places: dict[str, str] = field(default_factory=dict)
-    """Where each key stands in the file. Nested keys are dotted."""
+    """The location of each key in the file. Nested keys are dotted."""
     text: str = ""
 
     def value(self, key: str) -> Any:
         return self.entries[key].value if key in self.entries else None
 
     def where(self, *keys: str) -> str:
-        """The place of the first of these keys that is given."""
+        """The location of the first of these keys that is given."""
         return next((self.entries[key].where for key in keys if key in self.entries), str(self.path))
 
     def error(self, message: str, *keys: str) -> BadInput:
@@ -88,7 +88,7 @@ def _text(path: Path) -> str:
     except OSError as error:
         raise BadInput("config", f"cannot read the config: {error.strerror}", str(path)) from None
     if len(data) > MAX_BYTES:
-        raise BadInput("config", f"a config may have at most {MAX_BYTES // 1024} KiB", str(path))
+        raise BadInput("config", f"the config is too large: the limit is {MAX_BYTES // 1024} KiB", str(path))
     try:
         text = data.decode("utf-8")  # As the parsers of Transformers, TRL and accelerate do.
     except UnicodeDecodeError as error:
@@ -100,17 +100,17 @@ def _text(path: Path) -> str:
 
 
 def _locate(config: Config, keys: Iterable[tuple[tuple[str, ...], int, int]]) -> dict[tuple[int, int], str]:
-    """Note each key's place, from its path, line and column. Keys that share a line are told apart by the column."""
+    """Record each key's location, from its path, line and column. Keys that share a line also get the column."""
     places: dict[tuple[int, int], str] = {}
     latest: dict[tuple[str, ...], tuple[int, int]] = {}
     lines: set[int] = set()
     for path, line, column in keys:
-        if sum(map(len, path)) > MAX_KEY:
+        if sum(map(len, path)) > MAX_KEY_LENGTH:
             raise BadInput("config", _TOO_LONG, f"{config.path}:{line}")
         if (line, column) not in places:
             places[line, column] = f"{config.path}:{line}" + (f":{column}" if line in lines else "")
         lines.add(line)
-        # Under a repeated parent, the earlier key stands before the parent that now counts.
+        # A key under an earlier duplicate of its parent comes before the current parent, and is not a duplicate itself.
         if path in latest and latest.get(path[:-1], (0, 0)) < latest[path] != (line, column):
             config.shadowed.append((".".join(path), places[latest[path]]))
         latest[path] = line, column
@@ -142,7 +142,7 @@ def _json_entries(config: Config) -> Iterator[tuple[str, Entry]]:
         found = text[error.pos : error.pos + 20].partition("\n")[0]
         message = f"not valid JSON: {error.msg}" + (f", found {found!r}" if found else "")
         if found.startswith(tuple(_CURLY)):
-            message += "; type straight quotes in place of the curly ones"
+            message += "; replace the curly quotes with straight ones"
         elif found.startswith(("\ufeff", "\0")):
             message += "; save the file as UTF-8, without a byte order mark"
         raise BadInput("config", message, f"{path}:{error.lineno}") from None
@@ -216,21 +216,21 @@ def _construct(node: yaml.Node, source: str) -> Any:
 
 
 def _invalid_yaml(error: Exception, source: str, text: str = "") -> BadInput:
-    """Given the `text`, it names the characters that an editor may have put in."""
+    """With the `text`, the message names any special character that an editor may have inserted."""
     problem, line = cause(error), None
     if isinstance(error, yaml.reader.ReaderError):
         problem = f"{chr(error.character)!r} is not allowed; delete it, or save the file as UTF-8"
         line = text.count("\n", 0, error.position)
     elif (space := text.find(":\xa0")) >= 0:
-        problem, line = "a no-break space follows the colon; type a plain space", text.count("\n", 0, space)
+        problem, line = "a no-break space follows the colon; replace it with a plain space", text.count("\n", 0, space)
     elif isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
         problem, line = shortened(str(error.problem), 200), mark.line
         if error.context and error.context_mark:
             problem = f"{error.context} (line {error.context_mark.line + 1}), {problem}"
         if text.startswith("\t", mark.index):
-            problem = "this line has a tab; type spaces"
+            problem = "this line has a tab; replace it with spaces"
         elif any(quote in row for row in text.splitlines()[mark.line : mark.line + 1] for quote in _CURLY):
-            problem += "; curly quotes do not quote, so type straight ones"
+            problem += "; replace the curly quotes with straight ones"
     return BadInput("config", f"not valid YAML: {problem}", source if line is None else f"{source}:{line + 1}")
 
 
@@ -244,10 +244,11 @@ def _limit_expansion(root: yaml.Node, source: str) -> None:
         if isinstance(node, yaml.CollectionNode) and len(parents) >= MAX_DEPTH:
             raise BadInput("config", _TOO_DEEP, where)
         if count > MAX_VALUES:
-            raise BadInput("config", f"a config may have at most {MAX_VALUES:,} values, with aliases expanded", where)
+            message = f"the config is too large: the limit is {MAX_VALUES:,} values, with aliases expanded"
+            raise BadInput("config", message, where)
         characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         if characters > MAX_CHARACTERS:
-            message = f"a config may have at most {MAX_CHARACTERS:,} characters, with aliases expanded"
+            message = f"the config is too large: the limit is {MAX_CHARACTERS:,} characters, with aliases expanded"
             raise BadInput("config", f"{message}; aliases repeat this value too often", where)
 
 

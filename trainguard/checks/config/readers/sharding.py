@@ -1,4 +1,4 @@
-"""Finds what Trainer would refuse in a recipe's DeepSpeed and FSDP settings, which the check itself switches off."""
+"""Finds what Trainer would reject in a recipe's DeepSpeed and FSDP settings, which the check itself turns off."""
 
 import difflib
 import re
@@ -13,9 +13,9 @@ from trainguard.engine.reporter import Reporter
 if TYPE_CHECKING:
     from trainguard.compat.transformers_.sharding import DeepSpeedComparison, Mismatch
 
-# How the libraries refuse a value, or a name that is not among their choices.
+# The libraries raise these for an invalid value, or for a name that is not among their choices.
 _REFUSALS = (ValueError, KeyError)
-# These may be due to a setting of the wrong form, or to a library that has changed, and so prove nothing.
+# These may come from a malformed setting or from a change in the library, so they prove nothing.
 _UNCLEAR = (TypeError, AttributeError)
 _LAUNCH_CLASSES = "fsdp_config.fsdp_transformer_layer_cls_to_wrap"
 _TOTAL_STEPS, _WARMUP_STEPS = "scheduler.params.total_num_steps", "scheduler.params.warmup_num_steps"
@@ -46,7 +46,7 @@ def _sharding(recipe: Recipe, reporter: Reporter) -> Sharding:
 
 
 def check_against_job(recipe: Recipe, model: Any, steps: int | None, reporter: Reporter) -> None:
-    """The refusals that come only when training starts, as they depend on the model or on the number of steps."""
+    """Finds the errors that come only when training starts, as they depend on the model or the number of steps."""
     conflicts = list(_unknown_classes(recipe, model))
     if recipe.sharding.kind and recipe.deepspeed.values:
         conflicts += _deepspeed_schedule(recipe, model, steps, reporter)
@@ -71,7 +71,7 @@ def _deepspeed(recipe: Recipe) -> Sharding:
         stage = comparison.zero_stage()
     except _REFUSALS as error:
         has_zero = "zero_optimization" in recipe.deepspeed.values
-        fix = "correct the DeepSpeed config" if has_zero else 'add "zero_optimization": {"stage": 0}, or a higher stage'
+        fix = "Correct the DeepSpeed config" if has_zero else 'Add "zero_optimization": {"stage": 0}, or a higher stage'
         refusals.append(_refused_deepspeed(recipe, error, fix))
     return Sharding("DeepSpeed", zero_stage=stage, refusals=tuple(refusals))
 
@@ -85,45 +85,45 @@ def _deepspeed_schedule(recipe: Recipe, model: Any, steps: int | None, reporter:
     unknown = [] if is_exact else [_TOTAL_STEPS, _WARMUP_STEPS] if warms_up_by_share else [_TOTAL_STEPS]
     for name in unknown:
         if recipe.deepspeed[name] not in (None, "auto"):
-            reason = f"DeepSpeed's {name} must fit the number of steps, which is not known here"
-            skip(reporter.report, "config", f'{recipe.deepspeed.where(name)}: {reason}; "auto" always fits')
+            reason = f"DeepSpeed's {name} was not compared, because the number of steps is unknown"
+            skip(reporter.report, "config", f'{recipe.deepspeed.where(name)}: {reason}; "auto" is always correct')
     try:
         mismatches = _comparison(recipe).with_the_model(model, steps or 1)
     except _REFUSALS as error:
         if not recipe.sharding.refusals:
-            yield _refused_deepspeed(recipe, error, "correct the DeepSpeed config")
+            yield _refused_deepspeed(recipe, error, "Correct the DeepSpeed config")
         return
     yield from (_mismatch(recipe, mismatch) for mismatch in mismatches if mismatch.name not in unknown)
 
 
 def _mismatch(recipe: Recipe, mismatch: "Mismatch") -> Conflict:
     name, place = mismatch.name, recipe.training.where(*re.findall(r"\w+", mismatch.source))
-    ours = f"{mismatch.source} is {mismatch.wanted}" + (f" ({place})" if place else "")
-    problem = f"DeepSpeed's {name} is {recipe.deepspeed[name]!r:.80}, but in the recipe {ours}"
-    return Conflict(name, str(recipe.deepspeed.where(name)), problem, 'write "auto" here')
+    expected = f"{mismatch.source} is {mismatch.wanted}" + (f" ({place})" if place else "")
+    problem = f"DeepSpeed and Trainer disagree: DeepSpeed's {name} is {recipe.deepspeed[name]!r:.80}, but {expected}"
+    return Conflict(name, str(recipe.deepspeed.where(name)), problem, f'Set {name} to "auto" in the DeepSpeed config')
 
 
 def _refused_deepspeed(recipe: Recipe, error: Exception, fix: str) -> Conflict:
     where = recipe.training.where("deepspeed") or recipe.launch.where("deepspeed_config.deepspeed_config_file")
     where = where or next(iter(recipe.deepspeed.places.values()))
-    return Conflict("deepspeed", where, f"Trainer refuses this DeepSpeed config: {cause(error)}", fix)
+    return Conflict("deepspeed", where, f"Trainer rejects this DeepSpeed config: {cause(error)}", fix)
 
 
 def _fsdp(recipe: Recipe, reporter: Reporter) -> Sharding:
     from trainguard.compat.transformers_.sharding import FsdpSettings, fsdp_settings
 
-    given, launch, own = recipe.training, recipe.launch, FsdpSettings()
+    given, launch, settings = recipe.training, recipe.launch, FsdpSettings()
     if given["fsdp"]:
         where = str(given.where("fsdp_config", "fsdp"))
         try:
-            own = fsdp_settings(given["fsdp"], given["fsdp_config"])
+            settings = fsdp_settings(given["fsdp"], given["fsdp_config"])
         except OSError as error:  # The file may exist only on the cluster.
             skip(reporter.report, "config", f"{where}: cannot read {given['fsdp_config']}: {error.strerror}")
         except _REFUSALS as error:
-            problem = f"Trainer refuses these FSDP settings: {cause(error)}"
-            return Sharding("FSDP", refusals=(Conflict("fsdp", where, problem, "correct fsdp or fsdp_config"),))
+            problem = f"Trainer rejects these FSDP settings: {cause(error)}"
+            return Sharding("FSDP", refusals=(Conflict("fsdp", where, problem, "Correct fsdp or fsdp_config"),))
 
-    state_dict, classes = own.state_dict_type, own.wrapped_classes
+    state_dict, classes = settings.state_dict_type, settings.wrapped_classes
     if launch["distributed_type"] == "FSDP":
         default = "SHARDED_STATE_DICT" if launch["fsdp_config.fsdp_version"] == 2 else None
         state_dict = state_dict or launch["fsdp_config.fsdp_state_dict_type"] or default
@@ -131,7 +131,7 @@ def _fsdp(recipe: Recipe, reporter: Reporter) -> Sharding:
             classes = str(launch[_LAUNCH_CLASSES] or "")
     return Sharding(
         "FSDP",
-        checkpoints_activations=own.checkpoints_activations,
+        checkpoints_activations=settings.checkpoints_activations,
         saves_shards=str(state_dict).upper() == "SHARDED_STATE_DICT",
         wrapped_classes=tuple(filter(None, classes.split(","))),
     )
@@ -139,12 +139,13 @@ def _fsdp(recipe: Recipe, reporter: Reporter) -> Sharding:
 
 def _unknown_classes(recipe: Recipe, model: Any) -> Iterator[Conflict]:
     given = recipe.training
-    if given["use_peft"] or given["use_liger_kernel"]:  # PEFT brings its own policy, and Liger its own classes.
+    if given["use_peft"] or given["use_liger_kernel"]:  # PEFT replaces the policy, and Liger the classes.
         return
     present = {type(module).__name__ for module in model.modules()}
     if absent := [name for name in recipe.sharding.wrapped_classes if name not in present]:
         where = given.where("fsdp_config", "fsdp") if given["fsdp"] else recipe.launch.where(_LAUNCH_CLASSES)
         layers = sorted(present.intersection(getattr(model, "_no_split_modules", None) or ()))
         meant = ",".join(layers or difflib.get_close_matches(absent[0], present, n=1, cutoff=0))
-        problem = f"FSDP is to wrap the class {absent[0]!r:.80}, and {type(model).__name__} has no such module"
-        yield Conflict("transformer_layer_cls_to_wrap", str(where), problem, f"name {meant} instead")
+        problem = f"FSDP cannot wrap {absent[0]!r:.80}: {type(model).__name__} has no module of that class"
+        key = "transformer_layer_cls_to_wrap"
+        yield Conflict(key, str(where), problem, f"Set {key} to {meant}")

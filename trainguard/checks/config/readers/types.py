@@ -13,7 +13,7 @@ from typing import Any
 from trainguard.checks.config.readers.read import Config, Entry
 from trainguard.engine.bad_input import BadInput
 
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {
     bool: "true or false",
     int: "a whole number",
@@ -27,13 +27,13 @@ _COUNTS = (
     "max_length max_source_length max_target_length max_train_samples max_eval_samples preprocessing_num_workers "
     "val_max_target_length num_beams lora_r torch_empty_cache_steps"
 )
-_LIMITS = ("max_length", "max_prompt_length", "max_completion_length")
-_AMOUNTS = "learning_rate weight_decay adam_epsilon warmup_steps dataloader_num_workers"
-_SHARES = "warmup_ratio lora_dropout mlm_probability label_smoothing_factor"
+_LENGTH_LIMITS = ("max_length", "max_prompt_length", "max_completion_length")
+_NON_NEGATIVE = "learning_rate weight_decay adam_epsilon warmup_steps dataloader_num_workers"
+_RATIOS = "warmup_ratio lora_dropout mlm_probability label_smoothing_factor"
 _RANGES: dict[str, tuple[float, float, str]] = {
     **dict.fromkeys(_COUNTS.split(), (1, math.inf, "at least 1")),
-    **dict.fromkeys(_AMOUNTS.split(), (0, math.inf, "at least 0")),
-    **dict.fromkeys(_SHARES.split(), (0, 1, "from 0 to 1")),
+    **dict.fromkeys(_NON_NEGATIVE.split(), (0, math.inf, "at least 0")),
+    **dict.fromkeys(_RATIOS.split(), (0, 1, "from 0 to 1")),
     **dict.fromkeys(("adam_beta1", "adam_beta2"), (0, math.nextafter(1, 0), "at least 0 and below 1")),
     "validation_split_percentage": (0, 99, "from 0 to 99"),
     "seed": (0, 2**32 - 1, "from 0 to 2**32 - 1"),
@@ -41,7 +41,7 @@ _RANGES: dict[str, tuple[float, float, str]] = {
 
 
 def declared_fields(schema: type) -> list[dataclasses.Field[Any]]:
-    """The fields with their types as written. `HfArgumentParser` narrows `field.type` in place, for good."""
+    """The fields with their types as written. `HfArgumentParser` narrows `field.type` in place, permanently."""
     written = {
         name: kind for owner in reversed(schema.__mro__) for name, kind in inspect.get_annotations(owner).items()
     }
@@ -53,16 +53,16 @@ def declared_fields(schema: type) -> list[dataclasses.Field[Any]]:
 
 
 def typed_values(config: Config, schema: type) -> dict[str, Any]:
-    """The config's values for the fields of `schema`, as copies that it may change.
+    """The config's values for the fields of `schema`, as copies that it may modify.
 
-    A null leaves the default, except where it lifts a limit.
+    A null leaves the default, except that it removes a length limit.
     """
     values = {}
     for field in declared_fields(schema):
         if field.init and (entry := config.entries.get(field.name)):
             if entry.value is not None:
                 values[field.name] = copy.deepcopy(typed(field.name, entry, field.type))
-            elif field.name in _LIMITS and not entry.is_reset:
+            elif field.name in _LENGTH_LIMITS and not entry.is_reset:
                 values[field.name] = None
     return values
 
@@ -92,7 +92,7 @@ def _converted(key: str, entry: Entry, annotation: Any) -> Any:
         if (chosen := "no" if value is False else text) in allowed:
             return chosen
         raise _wrong(key, entry, f"one of {', '.join(allowed)}")
-    # Trainer takes more than its annotations say for these, such as `fsdp: true`, and validates them itself.
+    # Trainer accepts more than the annotations allow for these, such as `fsdp: true`, and validates them itself.
     if type(value) in kinds or not all(kind in _KINDS for kind in kinds) or key == "fsdp":
         return value
     if not isinstance(value, list | dict):
@@ -104,7 +104,7 @@ def _converted(key: str, entry: Entry, annotation: Any) -> Any:
 
 def _scalar(kind: type, value: Any, text: str) -> Any:
     if kind is bool:
-        return _TRUTH.get(text.lower())
+        return _BOOLEANS.get(text.lower())
     if kind is list:
         return [text]
     if kind is float and type(value) in (int, float):

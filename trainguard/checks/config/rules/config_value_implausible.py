@@ -1,8 +1,13 @@
-"""A setting has a legal value that cannot be meant.
+"""A hyperparameter has a valid value that is almost certainly a mistake.
 
-Why: nothing refuses a learning rate of 2e4, a warm-up that outlasts the run, a DPO `beta` of 0, or AdamW on float16
-weights. The run takes all its time, and ends with a ruined or an unchanged model. Live, the values are those of the
-optimizer that really trains.
+Why: no library rejects a learning rate of 2e4. The run takes its full time, and ends with a ruined or an unchanged
+model. During training, the values are read from the real optimizer. The rule warns about:
+
+- Adam with a learning rate of 0.5 or more, an epsilon of 1 or more, or float16 trainable weights.
+- Adam with a weight decay that removes 10% or more of each weight per step (learning rate x weight decay).
+- A preference `beta` or a `lora_alpha` of 0.
+- Label smoothing or dropout of 0.9 or more.
+- A warmup that is at least as long as the run. In a trial run of fewer than 16 steps, this is a note.
 
 Example:
     learning_rate: 2e4
@@ -10,22 +15,26 @@ Example:
 Fix:
     learning_rate: 2e-4
 
-Quiet for: optimizers whose rate is about 1 by design; float16 weights that are frozen, or have float32 copies; a `beta`
-of 0 that only switches a penalty off. A long warm-up in a trial of under 16 steps is a note.
+Quiet for: optimizers whose learning rate is about 1 by design; float16 weights that are frozen or have float32 copies;
+a `beta` of 0 that only turns a KL penalty off.
 """
 
 from collections.abc import Iterator
 
 from trainguard.checks.config.facts import Recipe
-from trainguard.checks.update.rules._suspects import USUAL_RATES, half_weights
+from trainguard.checks.update.rules._suspects import USUAL_RATES
 from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(__name__, __doc__, "warning", "note", commands=("check",))
 
-# One step of Adam at this rate replaces a weight by noise.
-ABSURD_RATE = 0.5
-TRIAL_STEPS = 16
+# Each limit is itself reported. One Adam step at this learning rate replaces a weight with noise.
+MAX_LEARNING_RATE = 0.5
+MAX_DECAY_PER_STEP = 0.1
+MAX_EPSILON = 1
+MAX_LABEL_SMOOTHING = MAX_DROPOUT = 0.9
+# A shorter run is a trial, in which a long warmup is expected.
+MIN_REAL_RUN_STEPS = 16
 
 
 def judge(setup: Setup, _: Setup) -> Findings:
@@ -36,52 +45,60 @@ def judge(setup: Setup, _: Setup) -> Findings:
     if given.steps and given.warmup >= given.steps > 1:
         share = given.steps / given.warmup
         yield RULE.finding(
-            "note" if given.steps < TRIAL_STEPS else "warning",
-            f"the warm-up takes {given.warmup:,} steps and the whole run has {given.steps:,}, so the learning rate "
-            f"never decays, and ends at {share:.0%} of its peak",
-            fix=f"set warmup_steps to about {max(given.steps // 10, 1):,}, a tenth of the run",
+            "note" if given.steps < MIN_REAL_RUN_STEPS else "warning",
+            f"The warmup lasts for the whole run: it takes {given.warmup:,} steps and the run has {given.steps:,}, so "
+            f"the learning rate never decays and ends at {share:.0%} of its peak",
+            fix=f"Set warmup_steps to about {max(given.steps // 10, 1):,}, a tenth of the run",
             location="args.warmup_steps",
             evidence={"key": "warmup_steps", "warmup": given.warmup, "steps": given.steps},
         )
 
 
 def judge_recipe(recipe: Recipe, setup: Setup) -> Findings:
-    """A check builds no optimizer, and switches sharding off."""
+    """A check builds no optimizer and turns sharding off, so float16 weights are found from the config."""
     given, key = recipe.training, "dtype" if recipe.training["dtype"] else "torch_dtype"
     protected = any(given[name] for name in ("fp16", "use_peft", "load_in_4bit", "load_in_8bit", "deepspeed", "fsdp"))
     protected |= recipe.sharding.kind is not None or recipe.launch["mixed_precision"] == "fp16"
     if given[key] == "float16" and not protected and str(given["optim"] or "adamw_torch").startswith("adamw_torch"):
         yield RULE.warning(
-            "the trained weights are float16, in which AdamW's squared gradients round to zero, so it divides by zero",
-            fix=f"set {key}: bfloat16, or float32 with fp16: true",
+            "AdamW will divide by zero: the trainable weights are float16, in which squared gradients round to zero",
+            fix=f"Set {key}: bfloat16, or float32 with fp16: true",
             location=given.where(key),
             evidence={"key": key},
         )
 
 
 def _faults(given: Hyperparameters) -> Iterator[tuple[str, str, str]]:
+    """The name of each implausible setting, with the message and the fix."""
     rate = given.rate or 0
-    if given.adam and rate >= ABSURD_RATE:
-        message = f"the learning rate is {rate:g}, far too high: Adam moves each weight by about that much in one step"
-        yield "learning_rate", message, f"look at the exponent's sign; pretrained models take {USUAL_RATES}"
-    elif given.adam and rate * given.decay >= 0.1:
-        message = f"weight_decay is {given.decay:g}, so each step takes {rate * given.decay:.0%} off every weight"
-        yield "weight_decay", message, "set it between 0 and 0.1"
-    if given.adam and given.epsilon >= 1:
-        yield "adam_epsilon", f"Adam's epsilon is {given.epsilon:g}, which divides every update", "set it to 1e-8"
-    if suspect := half_weights(given):
-        yield given.half[0], *suspect
+    if given.adam and rate >= MAX_LEARNING_RATE:
+        message = f"The learning rate is far too high: at {rate:g}, each Adam step moves every weight by that much"
+        fix = f"Check the sign of the exponent in learning_rate. Pretrained models need {USUAL_RATES}"
+        yield "learning_rate", message, fix
+    elif given.adam and (decay := rate * given.decay) >= MAX_DECAY_PER_STEP:
+        message = f"weight_decay is far too high: at {given.decay:g}, each step shrinks every weight by {decay:.0%}"
+        yield "weight_decay", message, "Set weight_decay between 0 and 0.1"
+    if given.adam and given.epsilon >= MAX_EPSILON:
+        message = f"adam_epsilon is far too high: at {given.epsilon:g}, it shrinks every update to almost nothing"
+        yield "adam_epsilon", message, "Set adam_epsilon to 1e-8"
+    if given.half:
+        message = (
+            f"Adam will divide by zero: {len(given.half):,} trainable weights are float16, in which its epsilon "
+            f"({given.epsilon:g}) and the squared gradients round to zero"
+        )
+        yield given.half[0], message, "Load the model in bfloat16, or in float32 with fp16=True"
     if given.preference_beta == 0:
         yield (
             "beta",
-            "beta is 0, which multiplies the whole preference loss, so every gradient is zero",
-            "set beta: 0.1",
+            "The model cannot learn: beta is 0, so every gradient of the preference loss is zero",
+            "Set beta: 0.1",
         )
     if given.lora_alpha == 0:
-        yield "lora_alpha", "lora_alpha is 0, so the adapter's output is scaled to zero", "set it to twice the rank"
-    if given.smoothing >= 0.9:
-        message = f"label smoothing is {given.smoothing:g}, so the targets say next to nothing of the labels"
-        yield "label_smoothing_factor", message, "set it to 0.1 or less"
-    if given.dropout[0] >= 0.9:
-        message = f"this dropout removes {given.dropout[0]:.0%} of its input"
-        yield given.dropout[1], message, "give the share that is dropped, not the share that is kept"
+        message = "The LoRA adapter has no effect: lora_alpha is 0, which scales its output to zero"
+        yield "lora_alpha", message, "Set lora_alpha to twice the LoRA rank"
+    if given.smoothing >= MAX_LABEL_SMOOTHING:
+        message = f"Label smoothing is far too high: at {given.smoothing:g}, the targets barely depend on the labels"
+        yield "label_smoothing_factor", message, "Set label_smoothing_factor to 0.1 or less"
+    if given.dropout[0] >= MAX_DROPOUT:
+        message = f"Dropout is far too high: this module drops {given.dropout[0]:.0%} of its input"
+        yield given.dropout[1], message, "Set the dropout to the share to drop, such as 0.1, not the share to keep"

@@ -1,12 +1,17 @@
-"""The installed libraries will not read a key of the config.
+"""The config has a key that the installed libraries do not read.
 
-Why: TRL's scripts drop such a key in silence, so the job trains with the default: no warm-up, another length, another
-dtype. `trl sft` and Transformers' scripts stop on it, once the job has left the queue. Of two equal keys only the last
-counts. A renamed, misspelt or repeated key is an error, any other a warning, and one that is deprecated but still read
-a note. So is an unknown key in a recipe whose reward names show that the project has a script of its own.
+Why: TRL's scripts silently drop such a key, so the job trains with the default, such as no warmup or another length.
+`trl sft` and the Transformers scripts crash on it, once the job has left the queue. If a key appears twice, only the
+last value is used.
+
+A renamed, misspelt or duplicate key is an error, and so is a key that the program rejects. A key counts as misspelt if
+it is at least 85% similar to a known key, has the same letters, or is a common short form such as `lr`. Any other
+unknown key is a warning. A deprecated key that still works is a note. So is an unknown key in a config whose reward
+names show that the project has a custom script. At most 200 unknown keys are listed. In a config for Axolotl,
+LLaMA-Factory or ms-swift, only top-level keys are compared.
 
 Example:
-    max_seq_length: 8192    # in a recipe for `trl sft`
+    max_seq_length: 8192    # in a config for `trl sft`
 
 Fix:
     max_length: 8192
@@ -20,17 +25,33 @@ from trainguard.checks.config.facts import KeyProblem
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning", "note", commands=("check",))
+RULE = Rule(__name__, __doc__, "error", "warning", "note", commands=("check",), otherwise="no config file was checked")
 
 _WORDING: dict[str, tuple[Severity, str, str]] = {
-    "renamed": ("error", "{key!r} is not read by {reader}; today it is {other!r}", "write {other}"),
-    "misspelt": ("error", "{key!r} is not read by {reader}; {other!r} is", "write {other}"),
-    "repeated": ("error", "{key!r} is given again at {other}, and only the last one counts", "keep one of them"),
-    "refused": ("error", "{reader} refuses the unknown key {key!r}", "remove it"),
-    "removed": ("warning", "{key!r} is no longer read by {reader}", "remove it"),
-    "unknown": ("warning", "{key!r} is not read by {reader}", "remove it, or name the right dialect with --dialect"),
-    "own": ("note", "{key!r} is not read by {reader}, and is taken for a key of your own script", "none, if it is"),
-    "deprecated": ("note", "{key!r} is deprecated, but still read", "replace it before you upgrade"),
+    "misspelt": ("error", "Unknown key {key!r}. Did you mean {other!r}?", "Rename it to {other}"),
+    "renamed": ("error", "Outdated key {key!r}: {reader} now calls it {other!r}", "Rename it to {other}"),
+    "repeated": (
+        "error",
+        "Duplicate key {key!r}: it is set again at {other}, and only the last value is used",
+        "Remove one of the two {key} entries",
+    ),
+    "refused": ("error", "Unknown key {key!r}: {reader} rejects it", "Remove {key}"),
+    "removed": ("warning", "Outdated key {key!r}: {reader} no longer reads it", "Remove {key}"),
+    "unknown": (
+        "warning",
+        "Unknown key {key!r}: {reader} does not read it",
+        "Remove {key}, or pass --dialect if the config is for another program",
+    ),
+    "own": (
+        "note",
+        "Unknown key {key!r}: {reader} does not read it, so it is assumed to belong to your custom script",
+        "Remove {key}, unless your script reads it",
+    ),
+    "deprecated": (
+        "note",
+        "Deprecated key {key!r}: it still works in this version",
+        "Replace {key} before you upgrade",
+    ),
 }
 
 
@@ -38,9 +59,9 @@ def judge(fact: KeyProblem, setup: Setup) -> Findings:
     severity, *templates = _WORDING[fact.kind]
     message, fix = (text.format(key=fact.key[:100], reader=fact.reader, other=fact.other) for text in templates)
     if fact.kind == "unknown" and fact.other:
-        message += f"; the nearest known key is {fact.other!r}"
+        message += f". The closest known key is {fact.other!r}"
     evidence = {"key": fact.key[:100], "kind": fact.kind}
     if fact.kind in ("renamed", "misspelt"):
         evidence["replacement"] = fact.other
-    fix = f"{fix}: {fact.advice}" if fact.advice else fix
+    fix = f"{fix} ({fact.advice})" if fact.advice else fix
     yield RULE.finding(severity, message, fix=fix, location=fact.where, evidence=evidence)
