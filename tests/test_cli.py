@@ -76,7 +76,7 @@ def test_a_tokenizer_larger_than_the_embedding_fails(check):
 def test_a_misspelt_key_fails_and_the_rest_is_still_checked(check):
     status, report = check("c.yaml", "--set", "lerning_rate=1")
     (finding,) = report["findings"]
-    assert (status, finding["location"], finding["fix"]) == (1, "--set lerning_rate", "write learning_rate")
+    assert (status, finding["location"], finding["fix"]) == (1, "--set lerning_rate", "Rename it to learning_rate")
     assert report["coverage"]["rows"] > 0
 
 

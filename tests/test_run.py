@@ -206,8 +206,8 @@ def test_no_temporary_file_is_left(tmp_path):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        (["no-such-program", "train"], "no program on the PATH"),
-        (["job.sh"], "no Python script"),
+        (["no-such-program", "train"], "not on the PATH"),
+        (["job.sh"], "not a Python script"),
         (["absent.yaml"], "cannot read the config"),
         (["axolotl.yaml"], "Axolotl, which is not installed"),
     ],

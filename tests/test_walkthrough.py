@@ -72,7 +72,7 @@ def test_the_proposed_fixes_lead_to_a_clean_run(tmp_path):
     proposed = check(recipe, chats, status=1)
     assert proposed.keys() == {"unknown-config-key", "chat-role-unknown", "answers-truncated"}
 
-    recipe[re.match(r"write (\w+)", proposed["unknown-config-key"])[1]] = recipe.pop("evaluation_strategy")
+    recipe[re.match(r"Rename it to (\w+)", proposed["unknown-config-key"])[1]] = recipe.pop("evaluation_strategy")
     recipe["max_length"] = int(re.match(r"Set max_length to (\d+)", proposed["answers-truncated"])[1])
     chats = with_roles(chats, re.findall(r"'(\w+)' to '(\w+)'", proposed["chat-role-unknown"]))
     assert check(recipe, chats, status=0) == {}

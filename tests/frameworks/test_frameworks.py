@@ -158,7 +158,7 @@ def test_a_misspelt_key_is_named_and_the_rest_is_checked(job):
     (finding,) = alarms(report).values()
     assert (finding["rule"], finding["fix"], finding["location"][:9]) == (
         "unknown-config-key",
-        "write warmup_steps",
+        "Rename it to warmup_steps",
         "job.yaml:",
     )
     assert "token-id-out-of-range" in report["checked"]
@@ -219,4 +219,4 @@ def test_a_model_that_cannot_be_reached_is_no_fault_of_the_config(job):
     )
     report = job.check()
     assert (report["verdict"], report["findings"]) == ("incomplete", [])
-    assert any("stopped before training" in entry["reason"] for entry in report["skipped"])
+    assert any("crashed before training" in entry["reason"] for entry in report["skipped"])

@@ -72,7 +72,7 @@ def test_a_script_that_can_do_without_it_is_checked_without(bases, tmp_path):
     lines = ("import contextlib", "with contextlib.suppress(ImportError): import unsloth", "from tests import kit")
     (script := tmp_path / "train.py").write_text("\n".join([*lines, "kit.trainer('out').train()"]))
     status, output = command("trainguard", "check", "--format", "json", script)
-    assert status == 0 and "as they need hardware: Unsloth" in output, output
+    assert status == 0 and "the check ran without them: Unsloth" in output, output
 
 
 @pytest.fixture

@@ -162,7 +162,7 @@ def test_a_collator_that_runs_a_model_on_the_device_is_not_blamed(tmp_path):
 
     report = trainguard.check(gpu.trainer(tmp_path, None, None, collate))
     assert (report.verdict, kit.loud(report)) == ("incomplete", []), report
-    assert any("a process of its own" in entry.reason for entry in report.skipped)
+    assert any("a separate process" in entry.reason for entry in report.skipped)
 
 
 @slow

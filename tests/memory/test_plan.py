@@ -87,7 +87,7 @@ def test_what_cannot_be_counted_is_said(check):
     own, served = (memory(check(data="pairs", use_peft=True, use_vllm=vllm, **keys)) for vllm in (False, True))
     assert served["not_counted"] == ["vLLM"] and own["not_counted"] == []
     report = check("--gpu-memory", "80", deepspeed="only-on-the-cluster.json")
-    assert memory(report) is None and any("stage of ZeRO" in entry["reason"] for entry in report["skipped"])
+    assert memory(report) is None and any("ZeRO stage" in entry["reason"] for entry in report["skipped"])
 
 
 SCRIPT = """

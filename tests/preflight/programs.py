@@ -1,4 +1,4 @@
-"""The programs that `test_agreement.py` holds `check` against. Each takes a config's path, trains, and saves.
+"""The programs that `test_agreement.py` compares `check` with. Each takes a config's path, trains, and saves.
 
 `trl_script` runs TRL's own scripts. Transformers' example scripts are in neither its wheel nor its source package, so
 the others are stand-ins, written for this test: they take the steps of `run_clm.py`, `run_mlm.py`, `run_glue.py`,

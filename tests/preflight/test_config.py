@@ -61,14 +61,17 @@ def test_all_problems_come_in_one_run_though_the_model_is_absent(check):
     assert "./absent" in report["skipped"][-1]["reason"]
 
 
-def test_a_flood_of_unknown_keys_is_cut_short(check):
+def test_at_most_200_unknown_keys_are_listed(check):
     _, report = check(UNREACHABLE + "".join(f"k{index}: 1\n" for index in range(5000)))
     assert len(report["findings"]) == 200 and "4,800 further" in report["skipped"][0]["reason"]
 
 
 def test_keys_on_one_line_each_get_a_finding(check):
     _, report = check('{"train_file": "a.txt", "lerning_rate": 1, "max_stepz": 1}', name="c.json")
-    assert [finding["fix"] for finding in report["findings"]] == ["write learning_rate", "write max_steps"]
+    assert [finding["fix"] for finding in report["findings"]] == [
+        "Rename it to learning_rate",
+        "Rename it to max_steps",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_keys_on_one_line_each_get_a_finding(check):
         ({"learning_rate": -1}, {"learning_rate": "2e-5"}),
     ],
 )
-def test_an_error_is_what_trainer_refuses(check, fault, fix):
+def test_trainer_rejects_what_is_reported_as_an_error(check, fault, fix):
     def text(values):
         return UNREACHABLE + "".join(f"{key}: {json.dumps(value)}\n" for key, value in values.items())
 
@@ -113,7 +116,7 @@ def test_float16_weights_under_fp16(check):
         scaler.step(torch.optim.SGD([weight]))
 
 
-def test_files_as_people_save_them(check):
+def test_windows_line_ends_and_curly_quotes(check):
     assert check(UNREACHABLE.replace("\n", "\r\n").encode("utf-8-sig"))[1]["findings"] == []
     _, report = check(
         UNREACHABLE + "run_name: \u201ca\u201d\noutput_dir: '\u201cmeant\u201d'\nlabel_names: [\u2018b\u2019]"
@@ -136,7 +139,7 @@ def test_launcher_keys_and_env_are_quiet_and_counted(check):
     recipe = SFT + "env: {A: 1}\nnum_processes: 4\nmain_process_port: 1\naccelerate_config: zero3\nmax_steps: 7\n"
     assert check(recipe)[1]["findings"] == []
     _, out = check(recipe + "max_seq_length: 8", form="text")
-    assert "today it is 'max_length'" in out and "dialect: trl-sft" in out
+    assert "now calls it 'max_length'" in out and "dialect: trl-sft" in out
     assert "effective batch size 32 " in out and "7 optimizer steps" in out
 
 
@@ -163,7 +166,7 @@ def test_recognition(tmp_path, keys, dialect):
     assert choose(read_config(tmp_path / "c.yaml"), None)[0].name == dialect
 
 
-def test_a_forced_dialect_judges_by_its_own_keys(check):
+def test_a_forced_dialect_decides_which_keys_are_known(check):
     job = UNREACHABLE + "source_lang: en\n"
     assert check(job)[1]["findings"] == []
     assert found(check(job, "--dialect", "language-modeling")[1]) == {("c.yaml:3", "unknown-config-key", "warning")}
@@ -207,7 +210,7 @@ def test_trl_defaults_count_in_a_conflict(check):
     assert found(check(SFT + "deepspeed: {bf16: {enabled: false}}")[1]) and not found(check(SFT + "fp16: true")[1])
 
 
-def test_an_absent_launch_config_is_no_pass(check):
+def test_an_absent_launch_config_is_incomplete(check):
     assert check(REAL, "--accelerate-config", "absent.yaml")[0] == 2
 
 

@@ -80,23 +80,23 @@ REFUSED = {
     "utf-16 json without a mark": ("c.json", "{}".encode("utf-16-le"), r"c.json:1: .*save the file as UTF-8"),
     "json with a mark": ("c.json", "\ufeff{}", r"c.json:1: .*without a byte order mark"),
     "no-break space": ("c.yaml", "a:\xa01\nb: 2\n", r"c.yaml:1: .*no-break space"),
-    "tab": ("c.yaml", "a:\n\tb: 1\n", r"c.yaml:2: .*tab; type spaces"),
+    "tab": ("c.yaml", "a:\n\tb: 1\n", r"c.yaml:2: .*tab; replace it with spaces"),
     "curly quotes": ("c.yaml", "a: \u201cb: c\u201d\n", r"c.yaml:1: .*curly"),
     "curly json": ("c.json", "{\u201ca\u201d: 1}", r"c.json:1: .*curly"),
     "python tag": ("c.yaml", "a: !!python/name:os.getcwd\n", "not valid YAML"),
     "date": ("c.yaml", "a: 2024-13-45\n", "not valid YAML"),
     "size": ("c.yaml", "a: " + "x" * MAX_BYTES, "256 KiB"),
-    "depth": ("c.yaml", "a: " + "[" * 5000, "nested at most"),
-    "json depth": ("c.json", '{"a": ' + "[" * 5000, "nested at most"),
-    "depth by alias": ("c.yaml", ALIAS_TOWER, "nested at most"),
+    "depth": ("c.yaml", "a: " + "[" * 5000, "nested too deeply"),
+    "json depth": ("c.json", '{"a": ' + "[" * 5000, "nested too deeply"),
+    "depth by alias": ("c.yaml", ALIAS_TOWER, "nested too deeply"),
     "bomb": ("c.yaml", BOMB, "aliases expanded"),
     "merge bomb": ("c.yaml", MERGE_BOMB, "aliases expanded"),
     "repeated text": ("c.yaml", f"{LONG}b: [{'*a, ' * 15_000}]\n", r"c.yaml:1: .*1,000,000 characters"),
     "repeated text in nested aliases": ("c.yaml", f"{LONG}b: &b [*a, *a, *a]\nc: [*b, *b]\n", "1,000,000 characters"),
     "merged text": ("c.yaml", f"a: &a {{k: {'x' * 150_000}}}\nb: [{'{<<: *a}, ' * 9}]\n", "1,000,000 characters"),
     "repeated key": ("c.yaml", f"{LONG}b: [{'{*a : 1}, ' * 9}]\n", "1,000,000 characters"),
-    "long key": ("c.yaml", f"? {'x' * 2000}\n: {{a: 1}}\n", "c.yaml:1: a key may have at most 1,000"),
-    "long json key": ("c.json", json.dumps({"x" * 100_000: dict.fromkeys(range(9000), 1)}), "at most 1,000 char"),
+    "long key": ("c.yaml", f"? {'x' * 2000}\n: {{a: 1}}\n", "c.yaml:1: this key is too long: the limit is 1,000"),
+    "long json key": ("c.json", json.dumps({"x" * 100_000: dict.fromkeys(range(9000), 1)}), "limit is 1,000 char"),
     "cycle": ("c.yaml", "a: &a [*a]\n", "contains itself"),
 }
 
@@ -112,7 +112,7 @@ def test_the_limits_hold_for_an_override_and_for_json_in_a_value(read):
     with pytest.raises(BadInput, match=r"--set a:1: .*1,000,000 characters"):
         read("seed: 1", overrides=[f"a=[&a {'x' * 50_000}{', *a' * 30}]"])
     assert inline_json('{"a": {"b": 1}}', "here") == {"a": {"b": 1}}
-    with pytest.raises(BadInput, match=r"here: .*nested at most"):
+    with pytest.raises(BadInput, match=r"here: .*nested too deeply"):
         inline_json('{"a": ' + "[" * 5000, "here")
 
 

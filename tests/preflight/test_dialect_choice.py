@@ -80,7 +80,7 @@ def test_typos_leave_the_dialect_known(config, dialect, fixes):
     report = jobs.check(config)
     assert report["coverage"]["summary"]["dialect"].startswith(dialect)
     errors = [(finding["rule"], finding["fix"]) for finding in report["findings"] if finding["severity"] == "error"]
-    assert errors == [("unknown-config-key", f"write {key}") for key in fixes.split()]
+    assert errors == [("unknown-config-key", f"Rename it to {key}") for key in fixes.split()]
 
 
 def test_no_valid_key_is_taken_for_a_typo(tmp_path):
@@ -104,10 +104,10 @@ SWIFT = {"model": "llama", "model_type": "llama", "dataset": "chats.json", "tune
         ({"base_model": "llama", "datasets": [{"path": "chats.json"}]}, "Axolotl, which is not installed"),
         (files("bert", "tagged", label_column_name="ner_tags"), "run_ner.py.* check SCRIPT.py job.json"),
         (files("bert", "questions", doc_stride=8), "run_qa.py.* check SCRIPT.py job.json"),
-        (mixture("pairs-and-text"), "cannot tell .* --dialect trl-sft or --dialect trl-dpo"),
-        (files("bert", "two", validation_file=None, do_eval=True), "cannot tell .* --dialect classification or"),
-        (files("bert", "text", num_beams=2, metric_name="f1"), "cannot tell .* --dialect classification or"),
-        ({"model_name_or_path": "llama", "data_path": "a.json", "lr": 1}, "cannot tell .* check SCRIPT.py ARGS"),
+        (mixture("pairs-and-text"), "cannot detect .* --dialect trl-sft or --dialect trl-dpo"),
+        (files("bert", "two", validation_file=None, do_eval=True), "cannot detect .* --dialect classification or"),
+        (files("bert", "text", num_beams=2, metric_name="f1"), "cannot detect .* --dialect classification or"),
+        ({"model_name_or_path": "llama", "data_path": "a.json", "lr": 1}, "cannot detect .* check SCRIPT.py ARGS"),
     ],
 )
 def test_another_programs_config_gets_no_dialects_advice(config, advice):

@@ -34,8 +34,8 @@ def test_training_warns_of_unknown_and_repeated_keys(tmp_path, capsys):
     config.write_text("max_steps: 1\nlerning_rate: 1\n" + Path("configs/tiny-causal.yaml").read_text())
     assert train.main([str(config), "--set", f"output_dir={tmp_path}", "--set", "max_steps=1"]) == 0
     err = capsys.readouterr().err
-    assert "c.yaml:1: 'max_steps' is given again" in err
-    assert "c.yaml:2: 'lerning_rate' is not read by this script; 'learning_rate' is" in err
+    assert "c.yaml:1: Duplicate key 'max_steps'" in err
+    assert "c.yaml:2: Unknown key 'lerning_rate'. Did you mean 'learning_rate'?" in err
 
 
 @pytest.mark.parametrize("override", ["block_size=0", "train_file=absent.txt", "model_name_or_path=./absent"])

@@ -73,7 +73,7 @@ def test_architectures_decides_the_objective(build, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["BertLMHeadModel"]}))
     job = build(f"model_name_or_path={tmp_path}", recipe="tiny-masked")
     assert type(job.trainer.model).__name__ == "BertLMHeadModel"
-    assert any("'mlm_probability' is not read" in reason for reason in job.unread)
+    assert any("'mlm_probability' has no effect" in reason for reason in job.unread)
 
 
 def test_a_stream_and_a_named_data_set_give_the_rows_of_the_file(build, tmp_path):

@@ -92,7 +92,7 @@ def test_a_healthy_script_passes(data, load_weights):
     assert {"token-id-out-of-range", "label-out-of-range", "optimizer-misses-parameters"} <= set(report.checked)
     assert "arguments-swapped" in report.checked
     assert ("label-shift" in report.checked) == (not data)
-    assert "its own evaluation" in reasons(report, "eval-would-fail")
+    assert "evaluation code is not run" in reasons(report, "eval-would-fail")
     assert [entry.rule for entry in report.skipped if entry.reason == NO_INPUT] == []
     assert before == (Accelerator.__init__, torch.Tensor.backward, torch.Tensor.to)
 
@@ -164,7 +164,7 @@ def test_only_the_models_own_loss_proves_that_nothing_is_trained(step, verdict):
     data = "collate = lambda rows: (batch := kit.collate(rows)) | {'labels': batch['labels'] * 0 - 100}\n"
     report = check(data, step)
     assert report.verdict == verdict
-    assert ("own loss" in reasons(report, "nothing-supervised")) == (verdict == "pass")
+    assert ("custom loss" in reasons(report, "nothing-supervised")) == (verdict == "pass")
 
 
 def test_a_loop_that_trains_on_a_loss_that_the_model_does_not_return():
@@ -175,7 +175,7 @@ def test_labels_that_go_into_the_loops_own_loss_are_not_checked():
     step = "labels = batch.pop('labels') - 1\nloss = torch.nn.functional.cross_entropy(model(**batch).logits, labels)"
     report = check(TOPICS + "for row in rows: row['labels'] += 1\n", step)
     kit.quiet(report, "token-id-out-of-range")
-    assert "own loss" in reasons(report, "label-out-of-range")
+    assert "custom loss" in reasons(report, "label-out-of-range")
 
 
 @pytest.mark.parametrize(

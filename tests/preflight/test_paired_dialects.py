@@ -122,9 +122,9 @@ def test_a_missing_column_is_a_finding():
     ("dialect", "keys", "message"),
     [
         (CLASSIFICATION, {"task_name": "sst3"}, "task_name must be one of"),
-        (SEQ2SEQ, {"source_lang": "en"}, "set both"),
+        (SEQ2SEQ, {"source_lang": "en"}, "Set both"),
         (SEQ2SEQ, {"max_target_length": 0}, "at least 1"),
-        (SEQ2SEQ, {"do_eval": True}, "needs a split named 'validation'"),
+        (SEQ2SEQ, {"do_eval": True}, "Missing split 'validation'"),
     ],
 )
 def test_bad_keys_are_explained(dialect, keys, message):

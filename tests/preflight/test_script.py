@@ -83,7 +83,7 @@ def test_a_gpu_script_passes_and_leaves_nothing():
     )
 
 
-def test_an_8_bit_optimizer_does_not_keep_an_own_step_from_being_run():
+def test_an_8_bit_optimizer_does_not_keep_a_custom_step_from_being_run():
     pytest.importorskip("bitsandbytes")
     own = """
 class Own(Trainer):
@@ -95,7 +95,7 @@ build(model, Own, optim="adamw_bnb_8bit").train()
     assert report.verdict == "pass" and "noncontiguous-view" in report.checked, report.skipped
 
 
-def test_an_own_train_method_is_not_run(capfd):
+def test_a_custom_train_method_is_not_run(capfd):
     report = check(f"""
         class Own(Trainer):
             def train(self):

@@ -1,4 +1,4 @@
-"""DeepSpeed and FSDP settings. `test_agreement.py` holds the refusals against the real Trainer."""
+"""DeepSpeed and FSDP settings. `test_agreement.py` compares the errors with those of the real Trainer."""
 
 import json
 import os
@@ -67,7 +67,7 @@ def test_a_refusal_is_found_without_the_model(keys, launch, key, fix):
     assert conflicts(mended) == [] and [entry["rule"] for entry in mended["skipped"]] == ["model"]
 
 
-def test_the_schedule_is_held_against_the_number_of_steps():
+def test_the_schedule_is_compared_with_the_number_of_steps():
     run = {"per_device_train_batch_size": 1, "num_train_epochs": 4, "warmup_steps": 3}
     launch = launched("MULTI_GPU")
     fitting = check(run | zero(warmup_num_steps=3, total_num_steps="auto"), launch)
@@ -83,15 +83,18 @@ def test_without_a_launch_the_number_of_steps_is_not_judged():
     assert report["verdict"] == "pass" and any("total_num_steps" in entry["reason"] for entry in report["skipped"])
 
 
-def test_fsdp_is_to_wrap_a_class_of_another_model():
+def test_fsdp_cannot_wrap_a_class_of_another_model():
     (finding,) = check(fsdp(transformer_layer_cls_to_wrap="GPT2Block"))["findings"]
-    assert (finding["rule"], finding["fix"]) == ("config-conflict", "name LlamaDecoderLayer instead")
+    assert (finding["rule"], finding["fix"]) == (
+        "config-conflict",
+        "Set transformer_layer_cls_to_wrap to LlamaDecoderLayer",
+    )
     launch = launched("FSDP", fsdp_config=WRAP | {"fsdp_transformer_layer_cls_to_wrap": "GPT2Block"})
     assert conflicts(check({}, launch)) == ["transformer_layer_cls_to_wrap"]
     assert check({}, launch, "gpt2")["verdict"] == "pass"
 
 
-def test_settings_that_the_libraries_cannot_read_are_no_pass():
+def test_settings_that_the_libraries_cannot_read_are_incomplete():
     report = check({"deepspeed": zero()["deepspeed"] | {"fp16": True}})
     assert (report["verdict"], report["findings"]) == ("incomplete", [])
 

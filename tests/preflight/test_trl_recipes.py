@@ -137,7 +137,7 @@ def test_remote_code_needs_the_recipes_trust(recipe, tmp_path):
 
 
 def test_evaluation_needs_its_split(recipe):
-    with pytest.raises(BadInput, match="set test_split_size"):
+    with pytest.raises(BadInput, match="Set test_split_size"):
         prepared(recipe(chats(), eval_strategy="epoch"))
     job, _ = prepared(recipe(chats(), eval_strategy="epoch", test_split_size=0.25))
     assert len(job.trainer.eval_dataset) == 2

@@ -172,7 +172,7 @@ def test_a_file_function_that_was_kept_from_before_writes_nothing(monkeypatch):
 
 
 def test_a_rename_that_the_overlay_would_have_to_copy_is_made_in_a_link_tree(monkeypatch):
-    monkeypatch.setattr(gate, "_MOVED_BYTES", 2)
+    monkeypatch.setattr(gate, "_MAX_MOVED_BYTES", 2)
     script = "os.rename('out', 'old'); from trainguard.sandbox import inside; assert inside.session().has_link_tree"
     runs_to_its_end("namespaces", f"{script}\nassert os.listdir('old') == ['log.txt']")
 

@@ -39,6 +39,8 @@ class ModelCall(NamedTuple):
     arguments: dict[str, Any]
     """By the names of `forward`'s parameters."""
     output: Any
+    place: str | None = None
+    """The `file:line` of the call, if it is no longer on the stack."""
 
 
 class Monitor:

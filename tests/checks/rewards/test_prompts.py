@@ -66,7 +66,7 @@ def test_rows_without_a_prompt(tmp_path, mode):
 
 def test_too_few_prompts_for_one_round(tmp_path):
     finding = warning(trainguard.check(grpo(tmp_path, data=runs.prompts()[:1])), "config-conflict")
-    assert "takes 2 prompts and the data has 1" in finding.message
+    assert "needs 2, but the dataset has 1" in finding.message
 
 
 @kit.both_ways
@@ -90,4 +90,4 @@ def test_a_check_reads_the_stored_prompts_of_a_run_with_a_rollout_func(tmp_path)
 
     report = trainguard.check(grpo(tmp_path, parts={"rollout_func": rollout}))
     kit.quiet(report, "reward-function-fails")
-    assert report.verdict == "pass" and any("other prompts" in entry.reason for entry in report.skipped)
+    assert report.verdict == "pass" and any("different prompts" in entry.reason for entry in report.skipped)

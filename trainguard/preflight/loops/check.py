@@ -91,9 +91,8 @@ def _compare_arguments(guard: Guard, loop: FoundLoop) -> None:
     reporter = guard.reporter
     if loop.route is None and reporter.setup.model.stock:
         reporter.leave_to_run("the batch that the model's arguments come from is unknown", MisplacedColumn)
-    known, reporter.split = len(findings := reporter.report.findings), "train"
-    guard.monitors.send("called", ModelCall(loop.batch, loop.arguments, None))
-    findings[known:] = [replace(finding, location=loop.place) for finding in findings[known:]]  # That call is over.
+    with reporter.at(None, "train"):
+        guard.monitors.send("called", ModelCall(loop.batch, loop.arguments, None, loop.place))
 
 
 def _scan_loaders(guard: Guard, loop: FoundLoop, max_rows: int | None) -> None:

@@ -72,7 +72,7 @@ def _faults(given: Hyperparameters) -> Iterator[tuple[str, str, str]]:
     """The name of each implausible setting, with the message and the fix."""
     rate = given.rate or 0
     if given.adam and rate >= MAX_LEARNING_RATE:
-        message = f"The learning rate is far too high: at {rate:g}, each Adam step moves every weight by that much"
+        message = f"The learning rate is far too high: at {rate:g}, one Adam step moves each weight by that much"
         fix = f"Check the sign of the exponent in learning_rate. Pretrained models need {USUAL_RATES}"
         yield "learning_rate", message, fix
     elif given.adam and (decay := rate * given.decay) >= MAX_DECAY_PER_STEP:

@@ -41,7 +41,7 @@ class ModelCallMonitor(Monitor):
                 and {name, column} != {"input_ids", "labels"}
                 and column != name
             ):
-                self.emit(MisplacedColumn(column, name, caller()))
+                self.emit(MisplacedColumn(column, name, call.place or caller()))
                 return
         self._compare_decoder(call.arguments, ())
 
