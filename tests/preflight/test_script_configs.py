@@ -64,7 +64,7 @@ def test_the_test_file_is_read():
 def test_rows_that_the_script_drops_are_a_warning():
     finding = next(finding for finding in check(files("t5", "gaps"))["findings"] if finding["split"] == "train")
     assert (finding["rule"], finding["severity"]) == ("data-file-misread", "warning")
-    assert "The script silently drops rows: 3 of 12 rows" in finding["message"]
+    assert "the script drops 3 of 12 rows" in finding["message"]
 
 
 def test_what_only_the_unchanged_script_refuses_is_a_note():

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from trainguard.checks.config.facts import ConfigValues, KeyProblem, WrongValue
+from trainguard.checks.config.facts import ConfigValues
 from trainguard.checks.config.readers.keys import check_keys
 from trainguard.checks.config.readers.launch import read_recipe, step_count, step_size
 from trainguard.checks.config.readers.read import Config, read_config
@@ -80,7 +80,7 @@ def check_config(
         steps, resume = step_count(recipe, rows), job.trainer.args.resume_from_checkpoint
         real = RealRun(output_dir, True, rows is not None, steps, of_recipe(recipe), resume=resume)
         set_real_run(job.trainer, real)
-        reporter.checked(KeyProblem, WrongValue, Unreadable, Misread, AbsentColumns)
+        reporter.checked(Unreadable, Misread, AbsentColumns)
         check_into(reporter, job.trainer, max_rows)
     if names := ", ".join(dict.fromkeys(job.source.cut)):
         skip(report, "data", f"with --max-rows, only the first rows of {names} were downloaded")

@@ -6,7 +6,6 @@ from math import inf
 from pickle import PicklingError
 from typing import Any
 
-from trainguard.checks.data.facts import AbsentColumns, Misread, Unreadable
 from trainguard.checks.run.facts.memory import MemoryNeed
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.custom_rules import CustomRule
@@ -27,8 +26,6 @@ from trainguard.preflight.private_view import refused
 from trainguard.preflight.scan.splits import scan
 from trainguard.runtime.guard import Guard
 from trainguard.sandbox import inside, supervisor
-
-_DATA_FILE_FACTS = (Unreadable, Misread, AbsentColumns)
 
 
 def check(trainer: Any, *, max_rows: int | None = None, gpu_memory: float | None = None, **settings: Any) -> Report:
@@ -112,7 +109,6 @@ def open_check(guard: Guard) -> None:
     """Judges what is known before any data is read."""
     reporter = guard.reporter
     reporter.emit(reporter.setup)
-    reporter.not_applicable("no config file was checked", *_DATA_FILE_FACTS)
     if guard.run.trainer is not None:
         prepare_as_training_would(guard.run.trainer)
     guard.monitors.attach(guard.run)

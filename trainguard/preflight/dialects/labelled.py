@@ -81,7 +81,7 @@ class LabelledSplits:
             gaps = {name: count for name in present if 0 < (count := rows.data.column(name).null_count) < len(rows)}
             inspect_loaded(self.reporter, rows, self._files, split, [tuple(columns)], nullable=gaps, setting=setting)
             for name, count in gaps.items():
-                cause = f"The script silently drops rows: {count:,} of {len(rows):,} rows have None in {name!r}"
+                cause = f"the script drops {count:,} of {len(rows):,} rows, which have None in {name!r}"
                 problem = FileProblem(
                     self.where(split), cause, "Fill in the missing values, or filter those rows out", fatal=False
                 )

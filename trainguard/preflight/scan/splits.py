@@ -36,7 +36,6 @@ def scan(trainer: Any, guard: Guard, max_rows: int | None) -> WorstBatches:
 def scan_splits(splits: Iterable[Split], guard: Guard, max_rows: int | None, limit: int | None = None) -> WorstBatches:
     """The training split comes first. `limit` is the length at which its rows were cut."""
     reporter, train, worst = guard.reporter, None, WorstBatches()
-    reporter.not_applicable("the job has no evaluation data", Overlap)
     for split, dataset, get_loader, arguments in splits:
         reporter.split = split
         if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) == 0:

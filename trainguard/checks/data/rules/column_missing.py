@@ -22,7 +22,7 @@ from trainguard.checks.data.facts import AbsentColumns
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-RULE = Rule(__name__, __doc__, "error", commands=("check",))
+RULE = Rule(__name__, __doc__, "error", commands=("check",), otherwise="no config file was checked")
 
 # Enough to recognize the dataset by, and still one line.
 MAX_COLUMNS, MAX_NAME_CHARS = 12, 40

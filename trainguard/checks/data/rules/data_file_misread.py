@@ -34,7 +34,7 @@ from trainguard.checks.data.facts import Misread, SplitFiles
 from trainguard.checks.data.rules._files import fix_of
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning", commands=("check",))
+RULE = Rule(__name__, __doc__, "error", "warning", commands=("check",), otherwise="no config file was checked")
 
 TRAINING_WORDS = frozenset({"train", "training"})
 HELD_OUT_WORDS = frozenset({"test", "testing", "validation", "valid", "val", "dev", "eval", "evaluation"})

@@ -27,7 +27,7 @@ from trainguard.checks.data.facts import Unreadable
 from trainguard.checks.data.rules._files import fix_of
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", commands=("check",))
+RULE = Rule(__name__, __doc__, "error", commands=("check",), otherwise="no config file was checked")
 
 
 def judge(fact: Unreadable, setup: Setup) -> Findings:

@@ -17,7 +17,7 @@ from trainguard.checks.data.facts import Overlap
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning", commands=("check",))
+RULE = Rule(__name__, __doc__, "warning", commands=("check",), otherwise="the job has no evaluation data")
 
 # A smaller overlap changes no metric by more than its noise.
 MIN_OVERLAP_SHARE = 0.01
