@@ -38,8 +38,8 @@ def keeps_master_weights(optimizer: Any) -> bool:
 
 def _model_groups(optimizer: Any) -> list[list[nn.Parameter]] | None:
     inner = innermost(optimizer)
-    own = vars(inner) if type(inner).__module__.startswith("deepspeed.") else {}
-    return own.get("bit16_groups") or own.get("fp16_groups") or own.get("bf16_groups")
+    attributes = vars(inner) if type(inner).__module__.startswith("deepspeed.") else {}
+    return attributes.get("bit16_groups") or attributes.get("fp16_groups") or attributes.get("bf16_groups")
 
 
 class MasterWeights:
@@ -115,8 +115,8 @@ class ZeroStep:
     @property
     def scales_loss(self) -> bool:
         """With loss scaling, occasional overflows are normal."""
-        own = vars(self._optimizer)
-        return own.get("dtype") == torch.float16 or own.get("torch_autocast_gradscaler") is not None
+        attributes = vars(self._optimizer)
+        return attributes.get("dtype") == torch.float16 or attributes.get("torch_autocast_gradscaler") is not None
 
     def norm(self) -> float | None:
         """The same on every rank. None if the step was skipped before its norm was computed."""

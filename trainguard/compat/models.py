@@ -58,7 +58,7 @@ def active_layer(layer: Any) -> Any:
     return layer
 
 
-def ask(owner: Any, method: str) -> Any | None:
+def call_getter(owner: Any, method: str) -> Any | None:
     """Calls an optional getter. None if the model has no such method, or the method raises as the part is absent."""
     try:
         return getattr(owner, method)()

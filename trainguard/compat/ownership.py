@@ -100,12 +100,12 @@ def user_loss_function(module: nn.Module) -> Any | None:
 def _code_around_forward(module: nn.Module) -> Iterator[Any]:
     """What runs when a module is called, besides its `forward`."""
     yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    own = vars(module)
-    if (hook := own.get("_hf_hook")) is not None:  # Accelerate's, for a `device_map`.
-        yield own.get("_old_forward")
+    attributes = vars(module)
+    if (hook := attributes.get("_hf_hook")) is not None:  # Accelerate's, for a `device_map`.
+        yield attributes.get("_old_forward")
         for each in getattr(hook, "hooks", (hook,)):
             yield from (getattr(each, name, None) for name in ("pre_forward", "post_forward"))
-    attention = getattr(own.get("config"), "_attn_implementation", None)
+    attention = getattr(attributes.get("config"), "_attn_implementation", None)
     if isinstance(attention, str) and (modeling := sys.modules.get("transformers.modeling_utils")):
         yield modeling.ALL_ATTENTION_FUNCTIONS.get(attention)
 
@@ -117,10 +117,12 @@ def is_library_model(model: nn.Module) -> bool:
 def user_optimizer_code(optimizer: Any) -> Any | None:
     """A custom `step` or step hook, in the optimizer or in one that it wraps."""
     while optimizer is not None:
-        own = getattr(optimizer, "__dict__", {})
-        hooks = [hook for when in ("pre", "post") for hook in own.get(f"_optimizer_step_{when}_hooks", {}).values()]
+        attributes = getattr(optimizer, "__dict__", {})
+        hooks = [
+            hook for when in ("pre", "post") for hook in attributes.get(f"_optimizer_step_{when}_hooks", {}).values()
+        ]
         step = user_method(optimizer, "step", libraries=_OPTIMIZER_LIBRARIES)
         if code := step or next(filter(is_user_defined, hooks), None):
             return code
-        optimizer = own.get("optimizer")
+        optimizer = attributes.get("optimizer")
     return None

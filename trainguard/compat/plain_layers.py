@@ -21,19 +21,21 @@ from trainguard.compat.replaced_code import is_replacement, may_be_replaced
 from trainguard.compat.torch_.probing import architecture_class
 
 _SHARDERS = ("torch.distributed.", "deepspeed.")
-_QUANTISERS = ("bitsandbytes.", "transformers.integrations.")
+_QUANTIZERS = ("bitsandbytes.", "transformers.integrations.")
 _WRAPPED = (".base_layer", ".original_module", "._checkpoint_wrapped_module", "._orig_mod")
 
 
 def remove_device_code(model: nn.Module) -> None:
     """Removes Hub kernels, and the hooks that move tensors between devices or gather shards."""
     for module in model.modules():
-        own = vars(module)
-        if own.get("_use_kernels"):
-            own["_use_kernels"] = False  # `train` and `eval` would choose kernels again, and ask the device for that.
-        if (hook := own.get("_hf_hook")) is not None and not any(map(is_user_defined, getattr(hook, "hooks", [hook]))):
-            own["_hf_hook"] = ModelHook()
-        for part in (module, *own.get("_kernel_funcs", {}).values()):
+        state = vars(module)
+        if state.get("_use_kernels"):
+            state["_use_kernels"] = False  # `train` and `eval` would choose kernels again, and ask the device for that.
+        if (hook := state.get("_hf_hook")) is not None and not any(
+            map(is_user_defined, getattr(hook, "hooks", [hook]))
+        ):
+            state["_hf_hook"] = ModelHook()
+        for part in (module, *state.get("_kernel_funcs", {}).values()):
             name = "_old_forward" if "_hf_hook" in vars(part) else "forward"
             if "_kernel_repo" in vars(part) and not (has_local_kernel(part) or is_user_defined(getattr(part, name))):
                 vars(part)[name] = MethodType(type(part).forward, part)
@@ -67,9 +69,9 @@ def _is_eager(module: nn.Module) -> bool:
     return not isinstance(module, torch.jit.ScriptModule)
 
 
-def dequantise_shapes(model: nn.Module) -> list[Any]:
-    """Quantised linear layers get weights of their full shape, without values. Returns the weights that they had."""
-    layers: list[Any] = list(filter(_is_quantised, model.modules()))
+def dequantize_shapes(model: nn.Module) -> list[Any]:
+    """Quantized linear layers get weights of their full shape, without values. Returns the weights that they had."""
+    layers: list[Any] = list(filter(_is_quantized, model.modules()))
     had = [layer.weight for layer in layers]
     for layer in layers:
         weight = torch.empty(layer.out_features, layer.in_features, device="meta")
@@ -79,14 +81,14 @@ def dequantise_shapes(model: nn.Module) -> list[Any]:
 
 
 def parameter_count(model: nn.Module) -> int:
-    """With the full shapes of sharded and quantised layers."""
+    """With the full shapes of sharded and quantized layers."""
     sizes = {p: torch.Size(full_shape(p)).numel() for p in model.parameters() if not nn.parameter.is_lazy(p)}
-    layers: list[Any] = list(filter(_is_quantised, model.modules()))
+    layers: list[Any] = list(filter(_is_quantized, model.modules()))
     return sum((sizes | {layer.weight: layer.out_features * layer.in_features for layer in layers}).values())
 
 
-def _is_quantised(module: nn.Module) -> bool:
-    if not isinstance(module, nn.Linear) or not type(module).__module__.startswith(_QUANTISERS):
+def _is_quantized(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Linear) or not type(module).__module__.startswith(_QUANTIZERS):
         return False
     return type(module.weight) is not nn.Parameter or module.weight.element_size() == 1 or is_dtensor(module.weight)
 
@@ -123,14 +125,14 @@ def restore_layers(model: nn.Module, build_plain: Callable[[], nn.Module]) -> li
             module._buffers.update(original._buffers)
             module._modules.update(original._modules | module._modules)
     for module in filter(_is_eager, model.modules()):
-        own = vars(module)
-        for name in own.keys() & {"forward", "_old_forward"}:
-            own[name] = _without_replacement(own[name], module)
+        state = vars(module)
+        for name in state.keys() & {"forward", "_old_forward"}:
+            state[name] = _without_replacement(state[name], module)
         _remove_hooks(module, is_replacement)
-        if is_replacement(own.get("_gradient_checkpointing_func")):
-            own["_gradient_checkpointing_func"] = lambda run, *args, **kwargs: run(*args, **kwargs)
-        if is_replacement(own.get("_loss_function")):
-            del own["_loss_function"]
+        if is_replacement(state.get("_gradient_checkpointing_func")):
+            state["_gradient_checkpointing_func"] = lambda run, *args, **kwargs: run(*args, **kwargs)
+        if is_replacement(state.get("_loss_function")):
+            del state["_loss_function"]
     return had
 
 

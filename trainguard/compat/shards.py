@@ -66,7 +66,7 @@ def is_first_replica(parameter: Any) -> bool:
     return not any(each.is_replicate() and parameter.device_mesh.get_local_rank(axis) for axis, each in placements)
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
     """What rank 0 has of a tensor."""
 
     shape: tuple[int, ...]
@@ -76,14 +76,14 @@ class Held(NamedTuple):
     is_buffer: bool = False
 
 
-def held_tensors(model: nn.Module) -> Iterator[tuple[str, Held]]:
+def local_tensors(model: nn.Module) -> Iterator[tuple[str, LocalTensor]]:
     """The parameters and persistent buffers of the model inside all wrappers. `state_dict` would run hooks."""
     base, flattened = without_adapters(model), _flattened(model)
     # Some plans of tensor parallelism leave plain tensors that are shards.
     may_be_cut = (vars(base).get("_tp_size") or 1) > 1
     for path, module in base.named_modules(remove_duplicate=False):
         found = {
-            name: held_tensor(module, name, tensor)
+            name: local_tensor(module, name, tensor)
             for name, tensor in (*module._parameters.items(), *module._buffers.items())
             if tensor is not None
             and not (
@@ -103,16 +103,16 @@ def _is_packed(module: nn.Module) -> bool:
     return type(module).__module__.startswith("bitsandbytes.") and isinstance(module, nn.Linear)
 
 
-def held_tensor(module: Any, name: str, tensor: Any) -> Held:
+def local_tensor(module: Any, name: str, tensor: Any) -> LocalTensor:
     if name == "weight" and _is_packed(module):
-        return Held((module.out_features, module.in_features), None, tensor)
+        return LocalTensor((module.out_features, module.in_features), None, tensor)
     shape, leading = full_shape(tensor), tensor
     if is_dtensor(tensor):
         plain = all(type(placement).__name__ in ("Shard", "Replicate") for placement in tensor.placements)
         leading = tensor._local_tensor if plain and not any(tensor.device_mesh.get_coordinate() or [1]) else None
     elif hasattr(tensor, "ds_tensor"):
         leading = None if tensor.ds_tensor is None else tensor.ds_tensor.detach()[: prod(shape)]
-    return Held(shape, _readable(leading), tensor, name in module._buffers)
+    return LocalTensor(shape, _readable(leading), tensor, name in module._buffers)
 
 
 def _readable(tensor: torch.Tensor | None) -> torch.Tensor | None:
@@ -122,9 +122,9 @@ def _readable(tensor: torch.Tensor | None) -> torch.Tensor | None:
     return None if packed or tensor.is_meta or not tensor.numel() else tensor.detach()
 
 
-def _flattened(model: nn.Module) -> dict[nn.Module, dict[str, Held]]:
+def _flattened(model: nn.Module) -> dict[nn.Module, dict[str, LocalTensor]]:
     """FSDP 1 joins parameters into one vector, whose start is on rank 0."""
-    found: dict[nn.Module, dict[str, Held]] = {}
+    found: dict[nn.Module, dict[str, LocalTensor]] = {}
     for handle in filter(None, (vars(module).get("_handle") for module in model.modules())):
         if (flat := getattr(handle, "flat_param", None)) is None:
             continue
@@ -134,9 +134,9 @@ def _flattened(model: nn.Module) -> dict[nn.Module, dict[str, Held]]:
             leading = None
             if shard.in_shard and shard.intra_param_start_idx == 0:
                 leading = flat._local_shard.detach()[shard.offset_in_shard :][: shard.numel_in_shard]
-            held = Held(tuple(shape), _readable(leading), source)
+            held = LocalTensor(tuple(shape), _readable(leading), source)
             if name == "weight" and _is_packed(module):
-                held = held_tensor(module, name, source)
+                held = local_tensor(module, name, source)
             found.setdefault(module, {})[name] = held
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             found.setdefault(module, {})[name] = found[first_module][first_name]

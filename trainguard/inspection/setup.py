@@ -10,7 +10,7 @@ from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.frameworks import framework_of
-from trainguard.compat.models import ask
+from trainguard.compat.models import call_getter
 from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.compat.ownership import is_library_model, is_user_defined, package_of_function, user_loss_function
 from trainguard.compat.peft_ import stored_layer
@@ -93,14 +93,18 @@ def module_paths(model: nn.Module) -> dict[nn.Module, str]:
 def token_embeddings(model: nn.Module) -> tuple[nn.Module | None, nn.Module | None]:
     """The model's input embedding, and its decoder's."""
     base = models.without_adapters(model)
-    decoder = ask(base, "get_decoder") if getattr(getattr(base, "config", None), "is_encoder_decoder", False) else None
-    first, second = (models.active_layer(ask(owner, "get_input_embeddings")) for owner in (base, decoder))
+    decoder = (
+        call_getter(base, "get_decoder")
+        if getattr(getattr(base, "config", None), "is_encoder_decoder", False)
+        else None
+    )
+    first, second = (models.active_layer(call_getter(owner, "get_input_embeddings")) for owner in (base, decoder))
     return first if _is_embedding(first) else None, second if _is_embedding(second) else None
 
 
 def named_layer(model: nn.Module, getter: str) -> Any | None:
     """The layer that `get_input_embeddings` or `get_output_embeddings` returns, with any adapter around it."""
-    layer = ask(models.without_adapters(model), getter)
+    layer = call_getter(models.without_adapters(model), getter)
     return layer if isinstance(layer, nn.Module) and has_matrix(layer) else None
 
 
@@ -108,7 +112,7 @@ def named_heads(model: nn.Module) -> set[nn.Module]:
     """The model's output embedding, or else those of the Transformers models that it wraps."""
     inner = (part for part in model.modules() if type(part).__module__.startswith("transformers."))
     for owners in ([models.without_adapters(model)], inner):
-        named = (ask(owner, "get_output_embeddings") for owner in owners)
+        named = (call_getter(owner, "get_output_embeddings") for owner in owners)
         if heads := {head for head in named if isinstance(head, nn.Module)}:
             return heads
     return set()
@@ -147,12 +151,12 @@ def read_model(model: nn.Module) -> ModelFacts:
         return Table(paths.get(module, ""), int(rows), getattr(module, "padding_idx", None))
 
     others = [m for m in paths if isinstance(m, nn.Embedding) and m not in (tokens, decoder_tokens)]
-    vocabulary = getattr(models.active_layer(ask(base, "get_output_embeddings")), "out_features", None)
+    vocabulary = getattr(models.active_layer(call_getter(base, "get_output_embeddings")), "out_features", None)
     classes = getattr(base, "num_labels", None) or getattr(config, "num_labels", None)
-    text_config = ask(config, "get_text_config") or config
+    text_config = call_getter(config, "get_text_config") or config
     positions = getattr(text_config, "max_position_embeddings", None)
     encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
-    causal = bool(vocabulary and ask(base, "can_generate")) and not encoder_decoder
+    causal = bool(vocabulary and call_getter(base, "can_generate")) and not encoder_decoder
     causality = {vars(module)["is_causal"] for module in paths if isinstance(vars(module).get("is_causal"), bool)}
     generation = getattr(base, "generation_config", None)
     starts = _ids(generation, "decoder_start_token_id") or _ids(generation, "bos_token_id")

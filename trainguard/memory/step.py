@@ -15,7 +15,7 @@ from trainguard.compat.patcher import Patcher
 from trainguard.compat.peft_ import adapter_configs
 from trainguard.compat.torch_.gpu_operators import hide_cuda
 from trainguard.compat.torch_.tensors import tensors_in, tree_map_only
-from trainguard.compat.transformers_ import placing, rehearsal
+from trainguard.compat.transformers_ import first_step, placing
 from trainguard.compat.transformers_.trainer import count_of_labels, has_trl_loss, prepare_for_dry_run
 from trainguard.isolation.dry_run import DryRun, user_code
 from trainguard.memory import kernels, weights
@@ -101,7 +101,7 @@ class _Step:
         outside, *layers = weights.units(self._trainer.model)
         layer = max(layers, key=self._size, default=[])
         gathered = sum(map(self._size, (outside, layer, layer, [p for p in (*outside, *layer) if p.requires_grad])))
-        config = models.ask(getattr(self._trainer.model, "config", None), "get_text_config")
+        config = models.call_getter(getattr(self._trainer.model, "config", None), "get_text_config")
         in_evaluation, passing = ledger.peaks(began_evaluation), ledger.peaks(began, held | stored | gradients | state)
         sizes, of_gradients, of_state = map(ledger.by_device, (held, gradients, state))
         by_gpu = {
@@ -161,8 +161,8 @@ class _Step:
         if deployment.on_gpu:
             kernels.use_gpu_operators(Patcher(), triton=deployment.has_triton)
         trl_chunked_loss.shorten_loops()
-        rehearsal.enable_checkpointing(trainer, always=deployment.checkpointing)
-        rehearsal.begin(trainer, lambda error: True)
+        first_step.enable_checkpointing(trainer, always=deployment.checkpointing)
+        first_step.begin(trainer, lambda error: True)
         trainer.current_gradient_accumulation_steps = self._job.accumulation
         return optimizer, stored
 

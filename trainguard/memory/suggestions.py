@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from trainguard.checks.run.facts.memory import Suggestion
-from trainguard.compat.transformers_ import rehearsal
+from trainguard.compat.transformers_ import first_step
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.memory.fit import Counts, fits
 from trainguard.memory.step import MemoryJob, count
@@ -31,7 +31,7 @@ class Suggestions:
         self._lighter: list[_Change] = []
         """The changes that save activation memory without changing what is trained."""
         model, deployment = job.trainer.model, job.deployment
-        is_on = rehearsal.checkpointing(job.trainer.args)[0] or deployment.checkpointing
+        is_on = first_step.checkpointing(job.trainer.args)[0] or deployment.checkpointing
         if not is_on and getattr(model, "supports_gradient_checkpointing", False):
             self._lighter.append(_Change(self._set("gradient_checkpointing", True), _deployed(checkpointing=True)))
         if can_fuse_loss and deployment.on_gpu and not deployment.liger:

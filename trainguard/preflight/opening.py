@@ -5,7 +5,7 @@ from io import StringIO
 from typing import Any
 
 from trainguard.compat.ownership import user_callback
-from trainguard.compat.transformers_ import rehearsal
+from trainguard.compat.transformers_ import first_step
 from trainguard.isolation.dry_run import DryRun, Unavailable, can_fork, is_in_a_check, user_code
 
 
@@ -16,11 +16,11 @@ def prepare_as_training_would(trainer: Any) -> None:
 
     def send_begin_events() -> None:
         with user_code():
-            rehearsal.send_begin_events(trainer)
+            first_step.send_begin_events(trainer)
 
-    rehearsal.set_state(trainer)
+    first_step.set_state(trainer)
     with suppress(Unavailable):
-        if user_callback(trainer, *rehearsal.OPENING_EVENTS):
+        if user_callback(trainer, *first_step.OPENING_EVENTS):
             DryRun().run(send_begin_events)
             with redirect_stdout(StringIO()), redirect_stderr(StringIO()):  # They may announce that training begins.
                 send_begin_events()

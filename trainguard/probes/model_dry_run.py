@@ -270,7 +270,7 @@ class ModelDryRun:
             else:
                 for each in together:
                     replaced += plain_layers.restore_layers(each, partial(outline_of, each))
-                replaced += plain_layers.dequantise_shapes(together) if weights != "real" else []
+                replaced += plain_layers.dequantize_shapes(together) if weights != "real" else []
                 replaced += randomize(model) if weights == "tiny" else []
             if weights != "real" or copies is not None:
                 use_eager_attention(together, keep_flash=weights != "fake")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainguard.compat.ownership import user_method
-from trainguard.compat.transformers_ import evaluating, rehearsal
+from trainguard.compat.transformers_ import evaluating, first_step
 from trainguard.compat.trl_rollouts import generates
 from trainguard.isolation.dry_run import Unavailable, UserCodeError, user_code
 from trainguard.probes.fake_weights import needs_values
@@ -17,11 +17,11 @@ def training_step(subject: Subject, inputs: Any) -> Any:
         return subject.loss(inputs)
     try:
         with user_code():
-            rehearsal.begin(trainer, needs_values)
+            first_step.begin(trainer, needs_values)
     except UserCodeError as error:
         raise Unavailable(f"the start of training raises {error}") from None
     with user_code():
-        return rehearsal.forward_only(trainer, subject.model, inputs)
+        return first_step.forward_only(trainer, subject.model, inputs)
 
 
 def opening_step(trainer: Any) -> Step:

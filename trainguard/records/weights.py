@@ -11,7 +11,7 @@ from torch import nn
 from trainguard.compat import models
 from trainguard.compat.lora import plain_lora_layers
 from trainguard.compat.peft_ import adapter_configs, saved_prompt
-from trainguard.compat.shards import Held, held_tensor, held_tensors
+from trainguard.compat.shards import LocalTensor, local_tensor, local_tensors
 from trainguard.compat.transformers_ import saving
 from trainguard.records.record import SAMPLES, Role, Weight
 
@@ -53,10 +53,10 @@ def plain_names(names: Iterable[str], active: Collection[str], idle: Collection[
     return found
 
 
-def named_tensors(model: nn.Module) -> dict[str, tuple[Held, Role]]:
-    held, unsaved = dict(held_tensors(model)), saving.never_saved(models.without_adapters(model))
+def named_tensors(model: nn.Module) -> dict[str, tuple[LocalTensor, Role]]:
+    held, unsaved = dict(local_tensors(model)), saving.never_saved(models.without_adapters(model))
     adapters = saving.saved_adapters(models.unwrapped(model))
-    found: dict[str, tuple[Held, Role]] = {}
+    found: dict[str, tuple[LocalTensor, Role]] = {}
     for name, (plain, role) in plain_names(held, *adapter_names(model)).items():
         if not saving.is_condensed(plain, adapters):
             tensor = held[name]
@@ -64,7 +64,7 @@ def named_tensors(model: nn.Module) -> dict[str, tuple[Held, Role]]:
             found[plain] = tensor, role or ("buffer" if tensor.is_buffer else "trained" if trained else "frozen")
     for name in adapter_names(model)[0][:1]:
         if (prompt := saved_prompt(outer := models.unwrapped(model), name)) is not None:
-            found["prompt_embeddings"] = held_tensor(outer, "prompt_embeddings", prompt), "adapter"
+            found["prompt_embeddings"] = local_tensor(outer, "prompt_embeddings", prompt), "adapter"
     return found
 
 

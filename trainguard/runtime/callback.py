@@ -140,8 +140,8 @@ def _wait_to_be_added(callback: TrainGuardCallback) -> Callable[[], Any]:
 
     def add_callback(original: Callable[..., Any], handler: Any, callback: Any) -> None:
         original(handler, callback)
-        if callback is not None and callback is waiting() and (trainer := calling_trainer(callback)) is not None:
-            callback._connect(trainer)
+        if (guard := waiting()) is not None and callback is guard and (trainer := calling_trainer(guard)) is not None:
+            guard._connect(trainer)
 
     trainer_patches.wrap_add_callback(patcher, add_callback)
     return weakref.finalize(callback, patcher.undo)

@@ -7,7 +7,7 @@ import torch
 
 from trainguard.checks.run.facts.memory import OutOfMemory
 from trainguard.compat import models, optimizers
-from trainguard.compat.transformers_ import rehearsal
+from trainguard.compat.transformers_ import first_step
 from trainguard.core.facts.batch import Batch
 from trainguard.inspection.source import describe
 from trainguard.render.text import finding_text
@@ -30,7 +30,7 @@ def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None)
         gradients=_size(each.grad for each in parameters),
         optimizer=_size(each for state in states for each in state.values()),
         device=torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None,
-        checkpointing=rehearsal.checkpointing(args)[0],
+        checkpointing=first_step.checkpointing(args)[0],
         adapter=reporter.setup.hyperparameters.adapter,
         batch_size=args.per_device_train_batch_size,
         accumulation=args.gradient_accumulation_steps,

@@ -9,7 +9,7 @@ import torch
 
 from trainguard.checks.saved.facts import Change, Comparison
 from trainguard.compat.models import without_adapters
-from trainguard.compat.shards import Held
+from trainguard.compat.shards import LocalTensor
 from trainguard.isolation.dry_run import NoResources, Unavailable
 from trainguard.records.model import precision_of, settings_of, source_of
 from trainguard.records.outputs import distance
@@ -117,13 +117,13 @@ def _part(tensors: Tensors, record: Record) -> str:
     return best if votes[best] >= 50 * len(tensors) else ""
 
 
-def _has_shape(tensor: Held, weight: Weight) -> bool:
+def _has_shape(tensor: LocalTensor, weight: Weight) -> bool:
     """bitsandbytes transposes the matrices of GPT-2's layers."""
     packed = tensor.leading is None or weight.part is None
     return weight.shape == list(tensor.shape) or (packed and weight.shape == list(tensor.shape)[::-1])
 
 
-def _pair(saved: SavedModel, tensor: Held, weight: Weight) -> tuple[torch.Tensor, torch.Tensor] | None:
+def _pair(saved: SavedModel, tensor: LocalTensor, weight: Weight) -> tuple[torch.Tensor, torch.Tensor] | None:
     if tensor.leading is None or weight.part is None or weight.values is None or list(tensor.shape) != weight.shape:
         return None
     new = saved.sample(tensor, weight.part)
@@ -162,7 +162,9 @@ def _altered(
     return (*frozen, *(() if saved.folder.is_adapter else lost))
 
 
-def _find_by_values(result: Comparison, saved: SavedModel, lacking: dict[str, Weight], unknown: list[Held]) -> None:
+def _find_by_values(
+    result: Comparison, saved: SavedModel, lacking: dict[str, Weight], unknown: list[LocalTensor]
+) -> None:
     """Finds trained tensors by their values: under other names, unused in the file, or in the folder's other files."""
     wanted = {name: weight for name, weight in lacking.items() if weight.role in _TRAINED and not weight.tied_to}
     if not wanted:
@@ -208,14 +210,14 @@ def _find_by_values(result: Comparison, saved: SavedModel, lacking: dict[str, We
 class _Unclaimed:
     """Stored tensors whose names the record does not have. Each can be the counterpart of one recorded tensor."""
 
-    def __init__(self, saved: SavedModel, tensors: list[Held]) -> None:
+    def __init__(self, saved: SavedModel, tensors: list[LocalTensor]) -> None:
         self._saved = saved
-        self._by_shape: dict[tuple[int, ...], list[Held]] = {}
+        self._by_shape: dict[tuple[int, ...], list[LocalTensor]] = {}
         for tensor in tensors:
             self._by_shape.setdefault(tensor.shape, []).append(tensor)
 
     @property
-    def rest(self) -> list[Held]:
+    def rest(self) -> list[LocalTensor]:
         return [tensor for tensors in self._by_shape.values() for tensor in tensors]
 
     def claim(self, weight: Weight) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -230,7 +232,7 @@ class _Unclaimed:
         return None
 
 
-def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layers: dict[str, Held]) -> None:
+def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layers: dict[str, LocalTensor]) -> None:
     """Each layer that had an adapter must hold the base's values plus the adapter's."""
     weights = record.weights
     layers = {name: tensor for name, tensor in layers.items() if not name.endswith(".bias")}

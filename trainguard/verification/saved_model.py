@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from trainguard.compat.shards import Held
+from trainguard.compat.shards import LocalTensor
 from trainguard.engine.bad_input import BadInput
 from trainguard.records.outputs import first_output
 from trainguard.records.record import Record, Role
@@ -19,7 +19,7 @@ from trainguard.records.weights import named_tensors, plain_names, values_of
 from trainguard.verification.folder import Consent, Folder, other_tensors, shards_of
 from trainguard.verification.loading import Loaded
 
-Tensors = dict[str, tuple[Held, Role]]
+Tensors = dict[str, tuple[LocalTensor, Role]]
 
 
 class SavedModel:
@@ -42,7 +42,7 @@ class SavedModel:
         return named_tensors(self.loaded.model)
 
     @cached_property
-    def companions(self) -> tuple[list[Held], tuple[str, ...]]:
+    def companions(self) -> tuple[list[LocalTensor], tuple[str, ...]]:
         """The tensors in the folder's other files, such as a head saved separately, and the unreadable files."""
         tensors, unread = other_tensors(self.folder, self._consent)
         return list(map(held, tensors)), unread
@@ -54,7 +54,7 @@ class SavedModel:
         embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)] if model is not None else []
         return {id(m.weight): row for m in embeddings if (row := m.padding_idx) is not None and not m.weight[row].any()}
 
-    def sample(self, tensor: Held, part: Sequence[int]) -> torch.Tensor:
+    def sample(self, tensor: LocalTensor, part: Sequence[int]) -> torch.Tensor:
         assert tensor.leading is not None
         if (key := (id(tensor.source), *part)) not in self._samples:
             self._samples[key] = values_of(tensor.leading, part)
@@ -71,7 +71,7 @@ class SavedModel:
         return self._output[1]
 
     def samples_with_base(
-        self, record: Record, layers: dict[str, Held]
+        self, record: Record, layers: dict[str, LocalTensor]
     ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Samples the base model and the folder, for weights that the run had quantized. It downloads nothing."""
         key = record.base, record.base_revision, *layers
@@ -88,8 +88,8 @@ class SavedModel:
         return self._bases[key]
 
 
-def held(tensor: torch.Tensor) -> Held:
-    return Held(tuple(tensor.shape), tensor if tensor.numel() else None, tensor)
+def held(tensor: torch.Tensor) -> LocalTensor:
+    return LocalTensor(tuple(tensor.shape), tensor if tensor.numel() else None, tensor)
 
 
 def _base_tensors(record: Record, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -73,7 +73,7 @@ def read_loading(model: nn.Module) -> Loaded | None:
     if (part := _pretrained_part(model)) is None or not (loaded := _loaded_parameters(part)):
         return None
     names, fresh = {id(p): name for name, p in model.named_parameters()}, {}
-    head = models.active_layer(models.ask(part, "get_output_embeddings"))  # Resizing replaces it.
+    head = models.active_layer(models.call_getter(part, "get_output_embeddings"))  # Resizing replaces it.
     added = adapter_parts(part)
     for module in part.modules():
         kind = next(base for base in type(module).__mro__ if not base.__module__.startswith("torch.distributed."))

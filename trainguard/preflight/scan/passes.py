@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from trainguard.checks.batch.readers.failing_rows import Build, Passes, is_like
 from trainguard.compat.ownership import user_method
-from trainguard.compat.transformers_ import evaluating, rehearsal
+from trainguard.compat.transformers_ import evaluating, first_step
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.crash import Crash
 from trainguard.core.facts.forward import FailedPass
@@ -125,7 +125,7 @@ class PassCheck:
             checker.learn(traced.reshapes, traced.attending, suspect.batch)
             self._all_are_run = False
             self._found_nothing()
-        elif _is_unexplained(traced) and rehearsal.has_custom_loop(self._guard.run.trainer):
+        elif _is_unexplained(traced) and first_step.has_custom_loop(self._guard.run.trainer):
             self._mark_incomplete(f"outside the trainer's custom training loop, the forward pass raises {error}")
         elif _is_unexplained(traced):
             failure = self._passes.fact_for(error, suspect.batch, self._build)

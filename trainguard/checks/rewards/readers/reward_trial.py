@@ -12,7 +12,7 @@ from trainguard.checks.rewards.facts import RewardFailure, as_text
 from trainguard.checks.rewards.readers.reward_functions import read_failure
 from trainguard.compat import trl_rollouts
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.transformers_ import rehearsal
+from trainguard.compat.transformers_ import first_step
 from trainguard.compat.transformers_.trainer import prepare_for_dry_run
 from trainguard.core.facts.setup import Setup
 from trainguard.inspection.source import causes
@@ -46,7 +46,7 @@ def _trial(trainer: Any, index: int, setup: Setup) -> RewardFailure | None:
     trainer.model.train()
     try:
         with user_code():
-            rehearsal.begin(trainer, needs_values)
+            first_step.begin(trainer, needs_values)
             first_rows = islice(trainer.train_dataset, _TESTED_PROMPTS)
             rows = [row for row in first_rows for _ in range(trainer.num_generations)]
             texts = [*COMPLETIONS, as_text(rows[0].get("prompt"))[-_ECHOED_CHARS:]]

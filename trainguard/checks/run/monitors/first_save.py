@@ -18,7 +18,7 @@ from trainguard.checks.run.facts.saving import DiskRoom, SaveFailure
 from trainguard.compat.models import full_shape, unwrapped
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.patcher import Patcher
-from trainguard.compat.transformers_ import own_saving, saving
+from trainguard.compat.transformers_ import custom_saving, saving
 from trainguard.compat.transformers_.real_run import begin_training, real_run
 from trainguard.compat.transformers_.trainer import prepare_for_dry_run
 from trainguard.inspection.source import defined_at
@@ -97,10 +97,10 @@ class FirstSaveMonitor(Monitor):
         self._attempt_all([])
         with Patcher() as patcher:
             prepare_for_dry_run(self.trainer, patcher)
-            own_saving.prepare(self.trainer, tempfile.gettempdir(), patcher)
-            replaced = replace_tensors(self.trainer.model, own_saving.shrinker())  # noqa: F841 (a child must not free an accelerator's memory)
+            custom_saving.prepare(self.trainer, tempfile.gettempdir(), patcher)
+            replaced = replace_tensors(self.trainer.model, custom_saving.shrinker())  # noqa: F841 (a child must not free an accelerator's memory)
             with user_code():
-                own_saving.save(self.trainer, checkpoint=checkpoint)
+                custom_saving.save(self.trainer, checkpoint=checkpoint)
 
     def _attempt_all(self, writers: list[saving.Writer]) -> list[Unavailable | None]:
         if not self.live:
