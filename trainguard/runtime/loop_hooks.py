@@ -112,7 +112,7 @@ class LoopHooks:
         self.guard.close(ended=ended)
 
     def conclude(self, error: BaseException | None = None) -> None:
-        """The loop is over for good. There is nothing left to stop, so no finding raises."""
+        """The loop will not run again. There is nothing left to stop, so no finding raises."""
         if os.getpid() != self._owner[0]:
             return
         reporter, uncaught = self.guard.reporter, getattr(sys, "last_value", None)
