@@ -121,7 +121,7 @@ def test_without_dry_runs_the_run_is_unchanged_and_the_report_says_so(tmp_path, 
 
 
 def test_no_fake_tensor_reaches_the_users_objects_or_a_raw_kernel(tmp_path, monkeypatch):
-    monkeypatch.setattr(model_dry_run, "SMALL_PASS", 0)
+    monkeypatch.setattr(model_dry_run, "MAX_REAL_PASS_WORK", 0)
     tables, net = {}, kit.PlainLM()
 
     def kernel(module, args):

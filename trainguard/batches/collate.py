@@ -30,7 +30,7 @@ from trainguard.engine.errors import InternalError, internal_error
 from trainguard.inspection.batch import batch_facts
 from trainguard.inspection.randomness import RandomState, randomness_kept
 from trainguard.inspection.source import defined_at, describe, raised_at
-from trainguard.isolation.confinement import is_its_effect
+from trainguard.isolation import confinement
 from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, user_code
 from trainguard.tracing.mode import Trace
 from trainguard.tracing.writes import WriteLog, overlap
@@ -241,7 +241,7 @@ class Collation:
         indices: Any,
         numbers: tuple[int, ...],
     ) -> BuildFailure | InternalError:
-        if is_isolated() and is_its_effect(error):
+        if is_isolated() and confinement.may_have_caused(error):
             return InternalError("batch", f"the data cannot be read in a process of its own ({describe(error)})")
         rows, _, snapshot, _ = call.noted or (None,) * 4
         rows = [snapshot.original(row) for row in rows] if snapshot is not None and rows else rows

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from trainguard.checks.layout.facts.buffers import Harm, StridedBuffer, UnjudgedBuffer
+from trainguard.checks.layout.facts.buffers import Harm, StridedBuffer, UncheckedBuffer
 from trainguard.compat.parallelism import wrap_collectives
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import collectives
@@ -64,7 +64,7 @@ class CollectiveWatch:
         backend = collectives.backend_name(group, tensors[0])
         if backend != "gloo" or not tensors[0].is_cpu:
             reason = f"it is unknown how {backend} handles such a tensor on {tensors[0].device.type}"
-            return UnjudgedBuffer(collective, place(*site), reason) if strided else None
+            return UncheckedBuffer(collective, place(*site), reason) if strided else None
         raw = list(collectives.raw_buffers(collective, args, group.rank()))
         for buffer in raw:
             if harm := _harm(buffer):
@@ -83,10 +83,10 @@ class CollectiveWatch:
             return None
         if len(self._layouts) >= _MAX_LAYOUTS:
             reason = f"ranks compare only their first {_MAX_LAYOUTS} layouts"
-            return UnjudgedBuffer(collective, place(*site), reason) if transposed else None
+            return UncheckedBuffer(collective, place(*site), reason) if transposed else None
         if (store := self._store()) is None:
             reason = "the guards of the other ranks have not all joined"
-            return UnjudgedBuffer(collective, place(*site), reason) if transposed else None
+            return UncheckedBuffer(collective, place(*site), reason) if transposed else None
         self._layouts.add(layout)
         call = f"order/{group.group_name}/{collective}/{self._calls[group.group_name, collective]}"
         store.set(f"{call}/{group.rank()}", text)
@@ -94,7 +94,7 @@ class CollectiveWatch:
         for rank in range(group.size()) if transposed else ():
             while not store.check([f"{call}/{rank}"]):
                 if time.monotonic() > deadline:
-                    return UnjudgedBuffer(collective, place(*site), "another rank did not post its memory layout")
+                    return UncheckedBuffer(collective, place(*site), "another rank did not post its memory layout")
                 time.sleep(0.005)
             for slot, shape, order in json.loads(store.get(f"{call}/{rank}")):
                 for tensor, local_slot, _ in transposed:

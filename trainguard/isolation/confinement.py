@@ -44,7 +44,7 @@ class Refused(BaseException):
     """Ends a dry run because the code did something that is not allowed there. `except Exception` does not catch it."""
 
 
-def is_its_effect(error: BaseException) -> bool:
+def may_have_caused(error: BaseException) -> bool:
     """Whether the confinement may have caused the exception, so that it says nothing about the real run."""
     return any(isinstance(cause, MemoryError) or _CONFINEMENT_ERRORS.search(str(cause)) for cause in causes(error))
 

@@ -64,7 +64,7 @@ class _InternalBug(BaseException):
     """Carries an exception from trainguard's code through the user's code."""
 
 
-def own_code(hook: Callable[..., T]) -> Callable[..., T]:
+def internal_code(hook: Callable[..., T]) -> Callable[..., T]:
     """Wraps a trainguard hook that user code will call, so that its exceptions are not blamed on the user's code."""
 
     def call(*args: Any) -> T:
@@ -88,7 +88,7 @@ def user_code() -> Iterator[None]:
     except Exception as error:
         if out_of_memory := _out_of_memory(error):
             raise out_of_memory from error
-        if is_isolated() and confinement.is_its_effect(error):
+        if is_isolated() and confinement.may_have_caused(error):
             raise Unavailable(f"it needs what a dry run does not have ({describe(error)})") from error
         if _this_child is not None and _this_child.replaces_a_device and _is_about_a_device(error):
             raise Unavailable(f"it runs only on an accelerator ({describe(error)})") from error
@@ -241,7 +241,7 @@ class DryRun:
                 answer = pickle.dumps(("bug", f"{describe(error)}, in a dry run at {place.filename}:{place.lineno}"))
                 if out_of_memory := _out_of_memory(error):
                     answer = pickle.dumps(("unavailable", out_of_memory))
-                elif isinstance(error, SystemExit) or confinement.is_its_effect(error):
+                elif isinstance(error, SystemExit) or confinement.may_have_caused(error):
                     answer = pickle.dumps(("unavailable", Unavailable(f"it ends in {describe(error)}")))
             _flush()
             pipe.send_bytes(answer)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainguard.checks.run.facts.memory import Deployment
 from trainguard.compat import models
-from trainguard.isolation.dry_run import own_code, user_code
+from trainguard.isolation.dry_run import internal_code, user_code
 from trainguard.memory import kernels
 from trainguard.memory.counting import Counted, Counting, block_of, empty
 from trainguard.probes.fake_weights import replace_tensors
@@ -35,7 +35,7 @@ def count_weights(
         made: Tensor = empty(models.full_shape(tensor), dtype if dtype and casts else tensor.dtype)
         return nn.Parameter(made, tensor.requires_grad) if is_parameter else made
 
-    replaced = own_code(replace_tensors)(model, user_code()(counted))  # Some tensor types cannot be counted.
+    replaced = internal_code(replace_tensors)(model, user_code()(counted))  # Some tensor types cannot be counted.
     _kept.extend(tensor for tensor in replaced if type(tensor) is not Counted)
 
 

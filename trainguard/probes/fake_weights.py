@@ -11,7 +11,7 @@ from torch import nn
 from trainguard.compat.models import full_shape
 from trainguard.compat.torch_.tensors import FakeTensorMode, TorchDispatchMode, has_values, tensors_in, tree_leaves
 from trainguard.inspection.source import causes
-from trainguard.isolation.dry_run import own_code
+from trainguard.isolation.dry_run import internal_code
 
 MAX_UNFOLDED_LAYERS = 8
 _ABOUT_FAKES = re.compile("fake|not supported for tensor subclasses", re.IGNORECASE)
@@ -84,7 +84,7 @@ class _FakeWhenLarge(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-@own_code
+@internal_code
 def _without_masks(indices: Any) -> list[torch.Tensor | None]:
     """Turn boolean masks into indices. A fake tensor treats a real mask as fake, and then cannot size its result."""
     plain: list[torch.Tensor | None] = []
@@ -94,7 +94,7 @@ def _without_masks(indices: Any) -> list[torch.Tensor | None]:
     return plain
 
 
-@own_code
+@internal_code
 def _may_be_large(func: Any, args: Any, kwargs: Any) -> bool:
     leaves = tree_leaves((args, kwargs))
     tensors = tensors_in(leaves)
@@ -140,6 +140,6 @@ def _cached_by_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
     return cached
 
 
-@own_code
+@internal_code
 def _shapes_of(*arguments: Any) -> Hashable:
     return tuple((tensor.shape, tensor.stride(), tensor.requires_grad) for tensor in tensors_in(arguments))

@@ -13,17 +13,17 @@ _SAFETY_FACTOR = 2
 _ALLOCATION_BYTES = 512
 
 
-class Room:
+class FreeMemory:
     """Create it after a training step, as the program may reset torch's peak later. It never syncs with a device."""
 
     def __init__(self, devices: set[torch.device]) -> None:
         self._peaks = {device: _api(device).max_memory_allocated(device) for device in devices if _api(device)}
 
-    def holds(self, size: int) -> bool:
+    def fits(self, size: int) -> bool:
         """Whether this many more bytes are free on each device, and stay below the run's peak."""
         return all(size <= min(self._below_peak(device), _free(device)) for device in self._peaks)
 
-    def holds_a_step(self) -> bool:
+    def fits_a_step(self) -> bool:
         return all(self._below_peak(device) <= _free(device) for device in self._peaks)
 
     def _below_peak(self, device: torch.device) -> int:
@@ -39,13 +39,13 @@ class WithinPeakMemory(TorchDispatchMode):
         used = {device for device in devices if device.type not in ("cpu", "meta")}
         if not all(map(_api, used)):
             raise Unavailable("it is not known how much memory the device has free")
-        self._rooms = {device: Room({device}) for device in used}
+        self._free_memory = {device: FreeMemory({device}) for device in used}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if needed := _SAFETY_FACTOR * _new_bytes(func, args, kwargs):
-            named = {kwargs.get("device"), *(tensor.device for tensor in tensors_in(args))} & self._rooms.keys()
-            if not all(self._rooms[device].holds(needed) for device in named or self._rooms):
+            named = {kwargs.get("device"), *(tensor.device for tensor in tensors_in(args))} & self._free_memory.keys()
+            if not all(self._free_memory[device].fits(needed) for device in named or self._free_memory):
                 raise Unavailable("it would increase the peak memory use, or the device is nearly full")
         return func(*args, **kwargs)
 

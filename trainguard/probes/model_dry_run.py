@@ -48,7 +48,7 @@ LoopLoss = Callable[[nn.Module, Any], Any]
 
 COPIED_BYTES = 1 << 30
 """A child cannot read an accelerator's memory. A model up to this size is copied to the host for it."""
-SMALL_PASS = 2 * 10**9
+MAX_REAL_PASS_WORK = 2 * 10**9
 """Parameters times input elements. Up to this, a real pass takes less time than the first one on fake tensors."""
 MAX_TOKEN_PAIRS = 1 << 21
 """Rows times the square of their length. Beyond this, fake weights come first, as they need no memory for attention."""
@@ -118,13 +118,13 @@ class ModelDryRun:
     @property
     def for_unseen_batches(self) -> tuple[Weights, ...]:
         """`cheapest`, for batches that only the experiment builds."""
-        return ("real",) if self._work_per_element() * MAX_ROW_LENGTH <= SMALL_PASS else ("fake",)
+        return ("real",) if self._work_per_element() * MAX_ROW_LENGTH <= MAX_REAL_PASS_WORK else ("fake",)
 
     def cheapest(self, batch: Batch) -> tuple[Weights, ...]:
         """The weights for a pass that needs no values. Real ones are used if they are cheaper, or as a fallback."""
         if any(column.integer and column.shape[-1:] > (MAX_ROW_LENGTH,) for column in batch.columns.values()):
             return ("fake",)
-        return ("real",) if self.work_of(batch) <= SMALL_PASS else ("fake", "real")
+        return ("real",) if self.work_of(batch) <= MAX_REAL_PASS_WORK else ("fake", "real")
 
     def work_of(self, batch: Batch) -> float:
         """The cost of a pass on the real weights. Infinite if it cannot run on the host, or needs much memory there."""
@@ -169,7 +169,7 @@ class ModelDryRun:
 
         If the run `stops` anyway and the host would be slow, a library's model is run on its accelerator.
         """
-        if stops and self.work_of(batch) > SMALL_PASS and self._may_run_on_its_device():
+        if stops and self.work_of(batch) > MAX_REAL_PASS_WORK and self._may_run_on_its_device():
             devices = {parameter.device for parameter in self.model.parameters()}
             with suppress(Unavailable), randomness_kept(), without_compiling(), WithinPeakMemory(devices):
                 return experiment(Subject(self.model, "real", None))

@@ -13,7 +13,7 @@ from trainguard.compat.patcher import Patcher
 from trainguard.compat.replaced_code import is_replacement, original_class, restore_code
 from trainguard.compat.torch_.probing import architecture_class, architecture_classes
 from trainguard.compat.transformers_.building import prepare_for_building
-from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code, user_code
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, internal_code, user_code
 from trainguard.probes.fake_weights import replace_tensors
 
 MAX_PARAMETERS = 80_000_000
@@ -43,7 +43,7 @@ def tiny_model(model: nn.Module, device: torch.device) -> nn.Module:
             if needed <= _class_names(outline) and sum(p.numel() for p in outline.parameters()) <= MAX_PARAMETERS:
                 tiny = _built_like(base, config).to(device)
                 _copy_switches(base, tiny)
-                tiny.register_forward_pre_hook(own_code(_cast_inputs), with_kwargs=True)
+                tiny.register_forward_pre_hook(internal_code(_cast_inputs), with_kwargs=True)
                 return tiny
     raise Unavailable("its weights are sharded, absent or too large, and no tiny model of its classes can be built")
 

@@ -20,7 +20,7 @@ from trainguard.core.facts.setup import Setup
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths
 from trainguard.isolation.confinement import Refused
-from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, internal_code
 from trainguard.layout._listener import listening
 from trainguard.probes.fake_weights import needs_values
 from trainguard.probes.model_dry_run import ModelDryRun, Subject, Weights
@@ -40,7 +40,7 @@ class ModelEnd:
     def __init__(self, model: nn.Module, setup: Setup) -> None:
         self.reached, self._halts = False, setup.fused_loss
         for last in {model, getattr(without_adapters(model), "base_model", model) if setup.fused_loss else model}:
-            last.register_forward_hook(own_code(self._note))
+            last.register_forward_hook(internal_code(self._note))
 
     def _note(self, *_: Any) -> None:
         self.reached = True

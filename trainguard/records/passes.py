@@ -20,7 +20,7 @@ from trainguard.distributed.sync import RankSync
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError
-from trainguard.probes.free_memory import Room
+from trainguard.probes.free_memory import FreeMemory
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.records.outputs import first_output, summary
 from trainguard.records.record import Outputs
@@ -42,7 +42,7 @@ class OutputRecorder:
     def __init__(self, objects: TrainingObjects, dry_run: ModelDryRun, sync: RankSync, facts: ModelFacts) -> None:
         self._objects, self._dry_run, self._sync, self._facts = objects, dry_run, sync, facts
         self._device = getattr(objects.accelerator, "device", None) or models.device_of(dry_run.model)
-        self._room: Room | None = None
+        self._free_memory: FreeMemory | None = None
         self._trial: str | None = None
         self.needs_all_ranks = models.is_sharded(dry_run.model)
 
@@ -55,7 +55,9 @@ class OutputRecorder:
 
     def has_trained(self) -> None:
         """The first update is over, so the model is set up and the run's peak memory is known."""
-        self._room = Room({self._device, *(parameter.device for parameter in self._dry_run.model.parameters())})
+        self._free_memory = FreeMemory(
+            {self._device, *(parameter.device for parameter in self._dry_run.model.parameters())}
+        )
 
     def record(self, inputs: Inputs, *, together: bool) -> tuple[Inputs, Outputs]:
         """The rows that were run, and their outputs. Raises `Unavailable`, with the reason why there are none.
@@ -123,8 +125,10 @@ class OutputRecorder:
     def _proposal(self, inputs: Inputs) -> Inputs | str:
         """This rank's reason to refuse, or else rank 0's rows."""
         try:
-            if self._room is None or not self._room.holds_a_step():
-                raise Unavailable(_NO_MEMORY if self._room else "the model is sharded, and the run made no update")
+            if self._free_memory is None or not self._free_memory.fits_a_step():
+                raise Unavailable(
+                    _NO_MEMORY if self._free_memory else "the model is sharded, and the run made no update"
+                )
             return self._safe_rows(inputs) if self._sync.ranks.rank == 0 else {}
         except Unavailable as reason:
             return str(reason)
@@ -138,9 +142,11 @@ class OutputRecorder:
             raise Unavailable(self._trial)
         for rows in (inputs, shortest(inputs)):
             tokens = rows.get("decoder_input_ids", rows.get("input_ids", torch.empty(0))).numel()
-            if self._room is not None and self._room.holds(tokens * (self._facts.vocabulary or 0) * _LOGIT_BYTES):
+            if self._free_memory is not None and self._free_memory.fits(
+                tokens * (self._facts.vocabulary or 0) * _LOGIT_BYTES
+            ):
                 return rows
-        raise Unavailable(_NO_MEMORY if self._room else "the run made no update")
+        raise Unavailable(_NO_MEMORY if self._free_memory else "the run made no update")
 
     def _try_on_tiny_model(self, inputs: Inputs) -> str:
         """Why the real model must not get these rows. Unknown integers may be indices, and errors break shards."""

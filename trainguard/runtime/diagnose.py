@@ -12,7 +12,7 @@ from trainguard.engine.reporter import Reporter
 from trainguard.inspection.source import describe
 from trainguard.runtime.batch_checks import BatchChecker
 from trainguard.tracing.forward import ForwardTrace
-from trainguard.tracing.kernel_errors import kernel_fault, was_told
+from trainguard.tracing.kernel_errors import kernel_fault, was_reported
 from trainguard.tracing.views import is_view_error, untraced_view
 
 
@@ -40,7 +40,7 @@ def diagnose(
             elif not reporter.pending.fatal:
                 explained = _explain_untraced(error, reporter, checker, checked)
         sync.raise_without_sync(error)
-    return explained or was_told(error)
+    return explained or was_reported(error)
 
 
 def _explain_untraced(

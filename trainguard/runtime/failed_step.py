@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trainguard.checks.batch.readers.failing_rows import Build, Passes
+from trainguard.checks.batch.readers.failing_rows import BatchRunner, Build
 from trainguard.checks.rewards.facts import RewardFailure
 from trainguard.checks.rewards.readers.reward_functions import read_failure
 from trainguard.compat.models import is_out_of_memory
@@ -52,7 +52,7 @@ class FailedStep:
             return
         fact: Any = self.reward and replace(self.reward, rows=self.batch.rows)
         if fact is None and reporter.wants(FailedPass):
-            passes = Passes(dry_run, reporter.setup, Subject.loss if self.split == "train" else evaluation_step)
+            passes = BatchRunner(dry_run, reporter.setup, Subject.loss if self.split == "train" else evaluation_step)
             fact = passes.fact_for(self.error, self.batch, None)
             with reporter.catch_internal(FailedPass):
                 fact = passes.fact_for(self.error, self.batch, None if reporter.setup.generates else self.build)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from trainguard.batches.prompts import prompt_batch
-from trainguard.checks.batch.readers.generation import may_overrun, watching_tables
+from trainguard.checks.batch.readers.generation import may_overrun, watching_embeddings
 from trainguard.compat import trl_rollouts
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.batch import Batch
@@ -48,7 +48,7 @@ class RolloutHooks:
         try:
             if self._generation is not None and self._may_overrun(prompts, max(map(len, prompts)) + self._limit):
                 self._generation.close()
-                watch = watching_tables(self._bounds, self._batch_of(prompts), self._limit, self._stop)
+                watch = watching_embeddings(self._bounds, self._batch_of(prompts), self._limit, self._stop)
                 self._generation.enter_context(watch)
         except Exception as error:
             self._reporter.failed(error, "batch")
@@ -67,7 +67,7 @@ class RolloutHooks:
     def _log_probabilities(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         if (batch := self._suspect.get(self._reporter.split == "train")) is None:
             return original(*args, **kwargs)
-        with watching_tables(self._bounds, batch, 0, self._stop):
+        with watching_embeddings(self._bounds, batch, 0, self._stop):
             return original(*args, **kwargs)
 
     def _may_overrun(self, rows: Ids, length: int) -> bool:

@@ -54,7 +54,7 @@ def attach_fault(error: BaseException, fact: KernelRejection | None) -> None:
     vars(error)[_ATTACHED_FAULT] = fact
 
 
-def was_told(error: BaseException) -> bool:
+def was_reported(error: BaseException) -> bool:
     return vars(error).get(_ATTACHED_FAULT, False) is None
 
 

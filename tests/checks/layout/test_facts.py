@@ -6,7 +6,7 @@ import pytest
 
 from tests.checks.judging import assert_quiet, found, judge
 from trainguard.checks.layout.facts.axes import LatentView, MixedAxes
-from trainguard.checks.layout.facts.buffers import StridedBuffer, UnjudgedBuffer
+from trainguard.checks.layout.facts.buffers import StridedBuffer, UncheckedBuffer
 from trainguard.checks.layout.facts.heads import Heads
 from trainguard.checks.layout.facts.kernels import (
     ContractViolation,
@@ -194,7 +194,7 @@ class TestNoncontiguousCollective:
         assert message.startswith(f"{collective} gets a non-contiguous tensor") and consequence in message
 
     def test_a_tensor_that_could_not_be_judged(self):
-        report = judge(self.RULE, UnjudgedBuffer("all_reduce", "train.py:61", "the backend is not known"))
+        report = judge(self.RULE, UncheckedBuffer("all_reduce", "train.py:61", "the backend is not known"))
         assert (report.findings, [entry.rule for entry in report.skipped]) == ([], [self.RULE])
 
 

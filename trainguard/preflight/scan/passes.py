@@ -9,7 +9,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
-from trainguard.checks.batch.readers.failing_rows import Build, Passes, is_like
+from trainguard.checks.batch.readers.failing_rows import BatchRunner, Build, is_same_error
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, first_step
 from trainguard.core.facts.batch import Batch
@@ -17,7 +17,7 @@ from trainguard.core.facts.crash import Crash
 from trainguard.core.facts.forward import FailedPass
 from trainguard.engine.errors import InternalError
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
-from trainguard.probes.model_dry_run import SMALL_PASS
+from trainguard.probes.model_dry_run import MAX_REAL_PASS_WORK
 from trainguard.probes.steps import evaluation_step, opening_step, training_step
 from trainguard.probes.traced_pass import TracedPass
 from trainguard.runtime.guard import Guard
@@ -43,7 +43,9 @@ class PassCheck:
     def __init__(self, guard: Guard, build: Build | None) -> None:
         self._guard, self._reporter, self._build = guard, guard.reporter, build
         self._dry_run, self._trains = guard.run.dry_run, guard.reporter.split == "train"
-        self._passes = Passes(self._dry_run, guard.reporter.setup, training_step if self._trains else evaluation_step)
+        self._passes = BatchRunner(
+            self._dry_run, guard.reporter.setup, training_step if self._trains else evaluation_step
+        )
         self._opening: list[_Drawn] = []
         self._work = 0.0
         self._largest: _Drawn | None = None
@@ -93,9 +95,9 @@ class PassCheck:
             self._reporter.leave_to_run("only training runs every batch through the real weights", FailedPass)
 
     def _keep_if_cheap(self, drawn: _Drawn) -> None:
-        if self._work <= SMALL_PASS:
+        if self._work <= MAX_REAL_PASS_WORK:
             self._work += self._dry_run.work_of(drawn.batch)
-        is_cheap = len(self._opening) < MAX_BATCHES and self._work <= SMALL_PASS
+        is_cheap = len(self._opening) < MAX_BATCHES and self._work <= MAX_REAL_PASS_WORK
         self._all_are_run &= is_cheap
         if is_cheap or (len(self._opening) < MAX_BATCHES_WITHOUT_WEIGHTS and not self._reporter.setup.library_pass):
             self._opening.append(drawn)
@@ -153,7 +155,7 @@ class PassCheck:
                 f"without weights the forward pass raises {error}; pass --load-weights to try the real weights"
             )
             return False
-        if not is_like(with_values, error):
+        if not is_same_error(with_values, error):
             raise Unavailable(f"on fake tensors, {error}")
         return True
 

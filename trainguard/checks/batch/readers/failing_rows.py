@@ -25,7 +25,7 @@ MAX_ROWS_RUN_ALONE = 64
 
 
 @dataclass(frozen=True)
-class Passes:
+class BatchRunner:
     dry_run: ModelDryRun
     setup: Setup
     step: Step
@@ -40,7 +40,9 @@ class Passes:
         if build is not None and 1 < len(rows) <= MAX_ROWS_RUN_ALONE:
             with suppress(Unavailable):
                 alone = self._run([partial(build, [row]) for row in rows], *self.dry_run.cheapest(batch))
-                failing = tuple(row for row, row_error in zip(rows, alone, strict=True) if is_like(row_error, error))
+                failing = tuple(
+                    row for row, row_error in zip(rows, alone, strict=True) if is_same_error(row_error, error)
+                )
                 if narrowed := bool(failing) and None in alone:
                     rows = failing
         shapes = {key: column.shape for key, column in batch.columns.items()}
@@ -67,7 +69,7 @@ class Passes:
         return None
 
 
-def is_like(first: UserCodeError | None, second: UserCodeError) -> bool:
+def is_same_error(first: UserCodeError | None, second: UserCodeError) -> bool:
     """Whether both have the same class and line. Messages are not compared, as they may include sizes."""
     if first is None or first.location != second.location:
         return False

@@ -17,7 +17,7 @@ def may_overrun(bounds: IndexBounds, low: int, high: int, length: int) -> bool:
     return has_bad_id or (positions is not None and length + bounds.model.virtual_tokens > positions[1])
 
 
-def watching_tables(
+def watching_embeddings(
     bounds: IndexBounds, batch: Batch, generated: int, emit: Callable[[IndexOutOfRange], None]
 ) -> AbstractContextManager[Trace]:
     """While it is active, each lookup syncs with the device. `generated` is how many tokens may follow the batch's.

@@ -21,7 +21,7 @@ class StridedBuffer:
 
 
 @dataclass(frozen=True)
-class UnjudgedBuffer:
+class UncheckedBuffer:
     """A non-contiguous tensor for which it is not known what the backend does."""
 
     collective: str

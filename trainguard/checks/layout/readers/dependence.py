@@ -20,7 +20,7 @@ from trainguard.compat.torch_.probing import set_probing_mode
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import module_paths, token_embeddings
-from trainguard.isolation.dry_run import DryRun, Unavailable, is_isolated, own_code, user_code
+from trainguard.isolation.dry_run import DryRun, Unavailable, internal_code, is_isolated, user_code
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.traced_pass import Halt
 
@@ -146,8 +146,8 @@ class Dependence:
         torch.default_generator.manual_seed(0)
         with ExitStack() as hooks, suppress(Halt):
             for module in unscripted(self._model):
-                hooks.enter_context(module.register_forward_pre_hook(own_code(before), with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(own_code(after)))
+                hooks.enter_context(module.register_forward_pre_hook(internal_code(before), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(internal_code(after)))
             self._step(copy_to(self._batch.inputs))
         return run
 

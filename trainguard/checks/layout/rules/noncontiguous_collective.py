@@ -18,7 +18,7 @@ Quiet for: collectives that make their own copy, such as gloo's `all_gather`; a 
 the same way on every rank; unusual strides on dimensions of size 1; a group of one rank; calls made by torch itself.
 """
 
-from trainguard.checks.layout.facts.buffers import StridedBuffer, UnjudgedBuffer
+from trainguard.checks.layout.facts.buffers import StridedBuffer, UncheckedBuffer
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import fields_of
 
@@ -43,5 +43,5 @@ def judge(buffer: StridedBuffer, setup: Setup) -> Findings:
     )
 
 
-def judge_unchecked(buffer: UnjudgedBuffer, setup: Setup) -> Findings:
+def judge_unchecked(buffer: UncheckedBuffer, setup: Setup) -> Findings:
     yield RULE.skipped(f"{buffer.collective} at {buffer.location} gets a non-contiguous tensor, and {buffer.reason}")

@@ -22,7 +22,7 @@ from trainguard.compat.torch_.tensors import has_values
 from trainguard.compat.transformers_ import evaluating
 from trainguard.core.facts.batch import IGNORE
 from trainguard.inspection.source import defined_at
-from trainguard.isolation.dry_run import Unavailable, UserCodeError, own_code, user_code
+from trainguard.isolation.dry_run import Unavailable, UserCodeError, internal_code, user_code
 from trainguard.probes.model_dry_run import Subject
 
 MAX_BATCHES = {"real": 8, "fake": 2}
@@ -51,7 +51,7 @@ def try_metrics(dataset: Any, subject: Subject) -> MetricsTrial:
     batches, gathered, rows = ceil(total / size), None, 0
     fetcher = GuardedFetcher(new_fetcher(dataset, collate), _inputs)
     subject.model.eval()
-    evaluating.simulate_collectives(trainer, own_code(_with_values))
+    evaluating.simulate_collectives(trainer, internal_code(_with_values))
     for number in sorted(
         set(np.linspace(0, batches - 1, min(batches, MAX_BATCHES[subject.weights])).astype(int).tolist())
     ):

@@ -15,7 +15,7 @@ from trainguard.compat.transformers_.trainer import custom_training_steps, in_st
 from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.source import defined_at, names_in
-from trainguard.isolation.dry_run import Unavailable, own_code
+from trainguard.isolation.dry_run import Unavailable, internal_code
 from trainguard.probes.model_dry_run import Subject
 from trainguard.probes.steps import training_step
 from trainguard.tracing.mode import Call, Listener, Trace
@@ -106,7 +106,7 @@ def _in_a_dry_step(inputs: Any, steps: int, subject: Subject) -> Seen:
     def compute_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         count = kwargs.get("num_items_in_batch")
         assumed = optimizers.assumes_scaled_loss(subject.trainer, counted=count is not None)
-        if not (own_code(in_stock_step)() and assumed and isinstance(count, torch.Tensor | None)):
+        if not (internal_code(in_stock_step)() and assumed and isinstance(count, torch.Tensor | None)):
             return original(*args, **kwargs)
         with Trace(scaling := ScalingTrace(count, steps)) as trace:
             traces.append((trace, scaling))
