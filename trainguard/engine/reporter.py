@@ -93,6 +93,12 @@ class Reporter:
             idle = [result.rule for result in results if isinstance(result, Skipped)]
         self.report._accounts.judged |= self.rules.by_fact.get(type(fact), _NONE).difference(idle)
 
+    def emit_and_get_findings(self, fact: Any) -> list[Finding]:
+        """Like `emit`. Returns the findings that the fact has added to the report, without repeats of earlier ones."""
+        known = len(self.report.findings)
+        self.emit(fact)
+        return self.report.findings[known:]
+
     def add(self, results: Iterable[Finding | Skipped], split: str | None = None) -> None:
         for result in results:
             if not isinstance(result, Finding):

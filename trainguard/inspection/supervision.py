@@ -79,7 +79,7 @@ def assumed_targets(batch: Batch) -> np.ndarray | None:
 
 
 def has_target(batch: Batch) -> bool:
-    """Also true where the labels do not tell."""
+    """Also true if the batch has no integer labels to decide by."""
     key = _labels_key(batch)
     if (column := batch.columns.get(key)) is None or column.high is None:
         return True
@@ -87,25 +87,25 @@ def has_target(batch: Batch) -> bool:
 
 
 def could_be_cut(batch: Batch) -> bool:
-    """A stretch of a row needs its positions, and labels that were shifted before the cut."""
+    """Whether it has what a sequence-parallel shard needs: positions, and labels shifted before the split."""
     columns = (batch.columns.get(key) for key in ("shift_labels", "position_ids"))
     return all(column is not None and column.high is not None and len(column.shape) == 2 for column in columns)
 
 
 def shows_cut(batch: Batch) -> bool:
-    """Whether a row begins in the middle of its text, or its last token is trained towards one that is elsewhere."""
+    """Whether a row begins in the middle of its text, or the target of its last token is on another rank."""
     if not could_be_cut(batch):
         return False
     return bool((batch.array("position_ids")[:, 0] > 0).any() or (batch.array("shift_labels")[:, -1] != IGNORE).any())
 
 
 def was_cut_in_place(batch: Batch) -> bool:
-    """Context parallelism shrinks the batch's own tensors as the pass begins."""
+    """Context parallelism shrinks the batch's tensors in place when the pass begins."""
     return "input_ids" in batch.values and batch.values["input_ids"].shape != batch.columns["input_ids"].shape
 
 
 def text_columns(batch: Batch) -> dict[str, Any]:
-    """Without the images and sounds, which are large."""
+    """Without the images and audio, which are large."""
     return {
         key: value
         for key, value in batch.values.items()
@@ -122,7 +122,7 @@ def labels_on_padding(batch: Batch, pad_id: int | None) -> np.ndarray:
 
 
 def align(ids: np.ndarray, targets: np.ndarray, rows: tuple[int, ...] = (), shift: int | None = None) -> Alignment:
-    """`targets` holds, for each position of `ids`, the token that the output there is trained towards."""
+    """`targets` holds, for each position of `ids`, the token that the model is trained to predict there."""
     trained = targets != IGNORE
     shares = []
     for ahead in range(3):
@@ -134,8 +134,8 @@ def align(ids: np.ndarray, targets: np.ndarray, rows: tuple[int, ...] = (), shif
         matches=(shares[0], shares[1], shares[2]),
         targets=int(trained.sum()),
         loss_shift=shift,
-        inputs=tuple(ids[row, shown].tolist()),
-        wanted=tuple(targets[row, shown].tolist()),
+        example_inputs=tuple(ids[row, shown].tolist()),
+        example_targets=tuple(targets[row, shown].tolist()),
         rows=rows,
     )
 
@@ -147,7 +147,7 @@ def token_labels(batch: Batch) -> np.ndarray | None:
 
 
 def loss_shift(batch: Batch, targets: np.ndarray, left_out: Any = False) -> int | None:
-    """How far the loss moves the batch's labels, less those `left_out`. None if its targets are not those."""
+    """By how many positions the loss shifts the labels, apart from those `left_out`. None if it has other targets."""
     key = _labels_key(batch)
     if (column := batch.columns.get(key)) is None or column.shape != targets.shape or column.high is None:
         return None
@@ -163,8 +163,8 @@ def _labels_key(batch: Batch) -> str:
 
 def moved(values: np.ndarray, by: int, fill: Any) -> np.ndarray:
     """Each position takes the value `by` positions to its right."""
-    moved = np.full_like(values, fill)
+    result = np.full_like(values, fill)
     width = values.shape[1] - abs(by)
     if width > 0:
-        moved[:, max(-by, 0) :][:, :width] = values[:, max(by, 0) :][:, :width]
-    return moved
+        result[:, max(-by, 0) :][:, :width] = values[:, max(by, 0) :][:, :width]
+    return result

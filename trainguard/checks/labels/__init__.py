@@ -1,1 +1,1 @@
-"""What the model is taught."""
+"""What the model is trained on: its targets, masks and special tokens."""

@@ -8,24 +8,24 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Alignment:
-    """How far ahead of each output its target lies in the inputs, as measured on the loss that really runs."""
+    """The offset between each position and its target in the inputs, measured on the loss that actually runs."""
 
     matches: tuple[float, float, float]
-    """The share of targets equal to the input token 0, 1 and 2 positions on."""
+    """The share of targets that equal the input token at an offset of 0, 1 and 2."""
     targets: int
     loss_shift: int | None
-    """How far the loss moves the batch's labels; None if it does not take its targets from them."""
-    inputs: tuple[int, ...]
-    wanted: tuple[int, ...]
-    """A few consecutive input tokens, and the targets of the outputs there."""
+    """By how many positions the loss shifts the batch's labels. None if its targets are not the labels."""
+    example_inputs: tuple[int, ...]
+    example_targets: tuple[int, ...]
+    """A few consecutive input tokens, and the targets at the same positions."""
     rows: tuple[int, ...]
     added_head: bool = False
-    """The outputs are of a head that was added beside a language model's own, or on top of a frozen model."""
+    """The logits come from a head that was added beside the LM head, or on top of a frozen model."""
 
 
 @dataclass(frozen=True)
 class NoTargetYet:
-    """The rows are cut, and so far no stretch of them has had a target, on any of so many ranks."""
+    """Sequence parallelism splits the rows, and no shard on any of these ranks has had a target so far."""
 
     ranks: int
 
@@ -37,25 +37,25 @@ class AllDataSeen:
 
 @dataclass(frozen=True)
 class IgnoredMask:
-    """Rows mark tokens as not to be trained, and the batch's labels ask for those tokens."""
+    """Dataset rows mask some tokens, but the batch's labels train them."""
 
     column: str
     rows: tuple[int, ...]
     count: int
     marked: int
-    """How many rows of the batch mark any token so."""
+    """How many rows of the batch mask any token. `count` of them lose their mask."""
     tokens: tuple[int, ...]
     """The first such tokens of one row."""
     removed: bool
     """Whether Trainer removes the column before the collator sees it."""
     other_columns: bool
-    """Whether the batch has a further value for each token, from which a loss could take the mask."""
+    """Whether the batch has another per-token column, from which a custom loss could take the mask."""
     location: str | None
 
 
 @dataclass(frozen=True)
 class DroppedColumns:
-    """Trainer removes columns of numbers from the rows."""
+    """Trainer removes numeric columns from the rows."""
 
     dropped: tuple[str, ...]
     batch_keys: tuple[str, ...]
@@ -63,7 +63,7 @@ class DroppedColumns:
 
 @dataclass(frozen=True)
 class WorkerBatch:
-    """The rows that one of several loader workers drew from a stream."""
+    """The rows that one of several DataLoader workers read from an `IterableDataset`."""
 
     epoch: int
     """The same for all workers during one pass over the loader, and different in the next."""
@@ -81,7 +81,7 @@ class Pairs:
     equal: np.ndarray
     """For each pair, whether the chosen and the rejected tokens are the same."""
     rows: tuple[int, ...]
-    """The data set's rows behind the equal pairs."""
+    """The dataset rows of the equal pairs."""
     ending: tuple[int, ...] = ()
     """The last tokens of the first equal pair."""
     length: int = 0
@@ -89,29 +89,38 @@ class Pairs:
 
 @dataclass(frozen=True)
 class MisplacedColumn:
+    """A custom loop passes a column of the batch to a `forward` parameter of another name."""
+
     column: str
     parameter: str
     location: str | None
 
 
 @dataclass(frozen=True)
-class UnshiftedDecoder:
-    """A model that makes its own loss is given both its decoder's inputs and its labels."""
+class ColumnsInPlace:
+    """A custom loop passes each column to the parameter of the same name."""
 
-    equal: bool
+
+@dataclass(frozen=True)
+class DecoderInputs:
+    """A model that computes the loss itself is given both `decoder_input_ids` and `labels`."""
+
+    equal_labels: bool
     rows: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class SplitClasses:
     names: tuple[str, ...]
-    """By their number. Empty if the data names none."""
+    """In the order of their ids. Empty if the dataset has no class names."""
     counts: Mapping[int, int]
-    """Empty unless each row has one class."""
+    """The number of rows for each class id. Empty unless each row has exactly one class."""
 
 
 @dataclass(frozen=True)
 class ClassNames:
+    """The classes of a classifier, according to each split and to the model's `id2label`."""
+
     train: SplitClasses
     held_out: Mapping[str, SplitClasses]
     model: tuple[str, ...]
@@ -119,7 +128,7 @@ class ClassNames:
 
 @dataclass(frozen=True)
 class InputSignal:
-    """One column of the opening rows."""
+    """Statistics of one input column over the first rows."""
 
     key: str
     count: int
@@ -127,7 +136,7 @@ class InputSignal:
     low: float
     high: float
     spread: float
-    """The widest range of any channel."""
+    """The widest range of values in any channel."""
     identical: bool
     labels_differ: bool
     nonfinite: bool

@@ -1,4 +1,4 @@
-"""The prompts and answers that a batch declares, whatever loss then reads them."""
+"""The prompts and answers of a batch according to its labels, regardless of the loss."""
 
 import re
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ ANSWER_MARKER = re.compile(
     r"<[^<>\s]{2,30}>\s?(assistant|model)\b|<\W?assistant\W?>|\[/INST\]|^###\s*(response|assistant)\b|(^|\s)assistant:",
     re.IGNORECASE | re.MULTILINE,
 )
-"""How chat formats hand the turn to the model."""
+"""The markers with which common chat formats start the assistant's turn."""
 
 
 class Document(NamedTuple):
@@ -18,7 +18,7 @@ class Document(NamedTuple):
 
     ids: np.ndarray
     answer: np.ndarray
-    """The places that its labels or its completion mask ask for."""
+    """The positions that its labels or its completion mask mark as trained."""
     rows: tuple[int, ...]
 
 

@@ -11,19 +11,19 @@ from trainguard.core.facts.batch import Batch
 
 @dataclass
 class Supervision:
-    """The token rows of a training batch, and which of their tokens the loss asks for."""
+    """The token rows of a training batch, and which of their tokens are targets of the loss."""
 
     batch: Batch
     ids: np.ndarray | None
-    """`input_ids`, of shape (rows, tokens). None for sound and images."""
+    """`input_ids`, of shape (rows, tokens). None for audio and images."""
     mask: np.ndarray | None
     """A 2-D attention mask as booleans, if there is one."""
     kind: Literal["causal", "tokens", "seq2seq", "rows", "prompts", "unknown"] = "unknown"
-    """What has a target: the next token, each token itself, a decoder's tokens, a whole row, or only what follows."""
+    """What has a target: the next token, each token itself, a decoder's tokens, a whole row, or a later completion."""
     trained: np.ndarray | None = field(default=None, repr=False)
     """For `causal` and `tokens`: over `ids`, whether the token there is a target. Else over `labels`."""
     cut: bool = False
-    """Whether these may be stretches of longer rows, whose other tokens and targets go to other ranks."""
+    """Whether these may be sequence-parallel shards of longer rows, whose other tokens go to other ranks."""
     rows_before: int = 0
     """How many rows have been judged before these."""
 
@@ -31,7 +31,7 @@ class Supervision:
         return self.batch.rows_at("labels" if self.ids is None else "input_ids", where)
 
     def written(self, vocabulary: int | None) -> tuple[np.ndarray, np.ndarray] | None:
-        """Where the targets are tokens: the rows that hold them, and which of their places are targets."""
+        """If the targets are tokens: the rows that hold them, and a mask of the positions that are targets."""
         if self.kind == "causal" and self.ids is not None and self.trained is not None:
             return self.ids, self.trained
         column = self.batch.columns.get("labels")

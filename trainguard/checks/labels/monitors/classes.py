@@ -1,4 +1,4 @@
-"""Reads the names and the counts of a classifier's classes from the stored data, and runs none of the data's code."""
+"""Reads a classifier's class names and counts from the stored dataset, without running any dataset code."""
 
 from collections import Counter
 from typing import Any
@@ -8,22 +8,18 @@ from trainguard.checks.monitor import Monitor
 from trainguard.compat import models
 from trainguard.compat.datasets_ import is_plain_arrow, storage_of
 
-_COLUMNS = ("labels", "label", "ner_tags")
-MOST_ROWS = 1_000_000
+_LABEL_COLUMNS = ("labels", "label", "ner_tags")
+MAX_ROWS_COUNTED = 1_000_000
 
 
 class ClassMonitor(Monitor):
     facts = (ClassNames,)
 
     def start(self) -> None:
-        if not self.setup.model.classes or self.trainer is None:
-            self.reporter.not_applicable("no Trainer trains a classifier", ClassNames)
+        if not self.setup.model.classes or self.trainer is None or (train := _read(self.trainer.train_dataset)) is None:
             return
-        held = self.trainer.eval_dataset
-        splits = {f"eval_{name}": rows for name, rows in held.items()} if isinstance(held, dict) else {"eval": held}
-        if (train := _read(self.trainer.train_dataset)) is None:
-            self.reporter.not_applicable("the data has no stored column of classes", ClassNames)
-            return
+        evals = self.trainer.eval_dataset
+        splits = {f"eval_{name}": rows for name, rows in evals.items()} if isinstance(evals, dict) else {"eval": evals}
         names = getattr(getattr(models.without_adapters(self.trainer.model), "config", None), "id2label", None) or {}
         held_out = {split: read for split, rows in splits.items() if (read := _read(rows)) is not None}
         self.emit(ClassNames(train, held_out, tuple(str(names.get(i, names.get(str(i)))) for i in range(len(names)))))
@@ -32,18 +28,19 @@ class ClassMonitor(Monitor):
 
 
 def _read(dataset: Any) -> SplitClasses | None:
-    if is_plain_arrow(dataset) and (key := next((key for key in _COLUMNS if key in dataset.features), None)):
+    if is_plain_arrow(dataset) and (key := next((key for key in _LABEL_COLUMNS if key in dataset.features), None)):
         feature, labels = dataset.features[key], []
-        if str(getattr(feature, "dtype", "")).startswith("int") and len(dataset) <= MOST_ROWS:
+        if str(getattr(feature, "dtype", "")).startswith("int") and len(dataset) <= MAX_ROWS_COUNTED:
             table, order = storage_of(dataset)
             labels = (table[key] if order is None else table[key].take(order)).to_pylist()
         names = getattr(getattr(feature, "feature", feature), "names", None) or ()
-        return SplitClasses(tuple(map(str, names)), _counted(labels))
-    if type(dataset) in (list, tuple) and 0 < len(dataset) <= MOST_ROWS and type(dataset[0]) is dict:
-        key = next((key for key in _COLUMNS if key in dataset[0]), None)
-        return key and SplitClasses((), _counted([row.get(key) for row in dataset if type(row) is dict]))  # type: ignore[return-value]
+        return SplitClasses(tuple(map(str, names)), _count_classes(labels))
+    if type(dataset) in (list, tuple) and 0 < len(dataset) <= MAX_ROWS_COUNTED and type(dataset[0]) is dict:
+        key = next((key for key in _LABEL_COLUMNS if key in dataset[0]), None)
+        if key is not None:
+            return SplitClasses((), _count_classes([row.get(key) for row in dataset if type(row) is dict]))
     return None
 
 
-def _counted(labels: list[Any]) -> Counter[int]:
+def _count_classes(labels: list[Any]) -> Counter[int]:
     return Counter(label for label in labels if type(label) is int and label >= 0)

@@ -1,4 +1,4 @@
-"""Measures how much the inputs of the opening rows vary. It reads a sample of each image or sound."""
+"""Measures how much the inputs of the first rows vary. Images and audio are subsampled."""
 
 from collections import defaultdict
 from math import inf
@@ -12,8 +12,8 @@ from trainguard.checks.monitor import DONE, Monitor
 from trainguard.compat.torch_.tensors import has_values
 from trainguard.core.facts.batch import Batch
 
-ROWS, BATCHES, ELEMENTS = 16, 16, 1024
-MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "input_values")
+MIN_ROWS, MAX_BATCHES, VALUES_PER_CHANNEL = 16, 16, 1024
+MEDIA_COLUMNS = ("pixel_values", "pixel_values_videos", "input_features", "input_values")
 
 
 class InputSignalMonitor(Monitor):
@@ -23,20 +23,19 @@ class InputSignalMonitor(Monitor):
         self._samples: dict[str, list[np.ndarray]] = defaultdict(list)
         self._labels: set[bytes] = set()
         self._rows: tuple[int, ...] = ()
-        self.reporter.not_applicable(f"there are not {ROWS} rows of tokens, pixels or sound", InputSignal)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
-        keys = [key for key in MEDIA if key in batch.columns] or list({"input_ids"} & batch.columns.keys())
+        keys = [key for key in MEDIA_COLUMNS if key in batch.columns] or list({"input_ids"} & batch.columns.keys())
         for key in keys:
             if (values := batch.values[key]).ndim > 1 and values.numel() and has_values(values):
-                self._samples[key].extend(_samples(values[:ROWS].detach()))
+                self._samples[key].extend(_samples(values[:MIN_ROWS].detach()))
         if (labels := batch.columns.get("labels")) is not None and labels.high is not None and labels.shape:
             self._labels.update(row[row >= 0].tobytes() for row in batch.array("labels").reshape(labels.shape[0], -1))
         self._rows += batch.rows
-        if batch.number < BATCHES and all(len(rows) < ROWS for rows in self._samples.values()):
+        if batch.number < MAX_BATCHES and all(len(rows) < MIN_ROWS for rows in self._samples.values()):
             return None
         for key, rows in self._samples.items():
-            if len(rows) >= ROWS:
+            if len(rows) >= MIN_ROWS:
                 self.emit(self._measure(key, rows))
         self._samples.clear()
         return DONE
@@ -44,7 +43,7 @@ class InputSignalMonitor(Monitor):
     def _measure(self, key: str, rows: list[np.ndarray]) -> InputSignal:
         everything = np.concatenate(rows, axis=None)
         finite = everything[np.isfinite(everything)]
-        # Colours have means of their own, so each channel is measured apart.
+        # Each colour channel has a different mean, so each is measured separately.
         channels = np.concatenate(rows, 1) if len({len(row) for row in rows}) == 1 else everything[None]
         return InputSignal(
             key=key,
@@ -60,7 +59,7 @@ class InputSignalMonitor(Monitor):
 
 
 def _samples(values: torch.Tensor) -> np.ndarray:
-    """Of shape (rows, channels, elements). Ids are kept whole, as rows may differ in a single one."""
+    """Of shape (rows, channels, values). Token ids are not subsampled, as rows may differ in a single token."""
     flat = values.reshape(len(values), values.shape[1] if values.ndim == 4 and values.shape[1] <= 4 else 1, -1)
-    step = 1 if values.ndim == 2 and not values.is_floating_point() else flat.shape[2] // ELEMENTS + 1 | 1
+    step = 1 if values.ndim == 2 and not values.is_floating_point() else flat.shape[2] // VALUES_PER_CHANNEL + 1 | 1
     return np.from_dlpack(flat[..., ::step].to("cpu", torch.float32, copy=True))

@@ -1,14 +1,17 @@
-"""Shared by the rules about labels: padding, and showing the tokens around a fault."""
+"""Shared by the label rules: special tokens, padding, and quoting tokens in a message."""
 
 import numpy as np
 
 from trainguard.core.facts.setup import Setup
 from trainguard.core.facts.supervision import Supervision, run_length
 from trainguard.core.findings import Skipped, Unknown
-from trainguard.core.rule import Rule
+from trainguard.core.rule import Need, Rule
 
-_AROUND = 6
-OPENING_ROWS = 64
+_CONTEXT_TOKENS = 6
+FIRST_ROWS = 64
+
+HAS_TOKENIZER = Need(lambda setup: setup.tokenizer, "there is no tokenizer")
+NO_SUCH_TARGETS = "the loss has no targets of the kind that this rule checks"
 
 
 def pad_id(setup: Setup) -> int | None:
@@ -33,13 +36,13 @@ def is_packed(supervision: Supervision) -> bool:
     return any(key.startswith("cu_seq") or key == "seq_idx" for key in columns)
 
 
-def spell(setup: Setup, ids: np.ndarray | tuple[int, ...]) -> str:
+def quote(setup: Setup, ids: np.ndarray | tuple[int, ...]) -> str:
     values = [int(value) for value in ids if value >= 0]
     return repr(setup.tokenizer.decode(values)) if setup.tokenizer else str(values)
 
 
-def around(setup: Setup, row: np.ndarray, position: int) -> str:
-    return spell(setup, row[max(position - _AROUND, 0) : position + _AROUND // 2])
+def quote_around(setup: Setup, row: np.ndarray, position: int) -> str:
+    return quote(setup, row[max(position - _CONTEXT_TOKENS, 0) : position + _CONTEXT_TOKENS // 2])
 
 
 def describe_token(setup: Setup, token_id: int) -> str:
@@ -51,7 +54,7 @@ def without_targets(rule: Rule, supervision: Supervision) -> Skipped:
     """For a batch in which a rule does not find the kind of target that it judges."""
     if supervision.kind == "unknown" and supervision.ids is not None:
         return Unknown(rule.id, "which tokens the loss trains is not known")
-    return rule.not_applicable("the loss has no targets of its kind")
+    return rule.not_applicable(NO_SUCH_TARGETS)
 
 
 def text_rows(supervision: Supervision) -> list[np.ndarray]:
@@ -66,5 +69,5 @@ def text_rows(supervision: Supervision) -> list[np.ndarray]:
 
 
 def is_past_first_rows(supervision: Supervision) -> bool:
-    """For a fault that most rows have. A loop's first batch comes before its loss has shown what it trains."""
-    return supervision.rows_before >= OPENING_ROWS and supervision.batch.number > 3
+    """Enough for a fault that most rows have. A custom loop's first batches come before its loss has been measured."""
+    return supervision.rows_before >= FIRST_ROWS and supervision.batch.number > 3

@@ -1,7 +1,8 @@
-"""A loop gives the model one of the batch's columns as another.
+"""A custom training loop passes a column of the batch to the wrong `forward` parameter.
 
-Why: the order of `forward`'s parameters differs between models and has changed between releases. Segment ids in the
-place of the attention mask hide the text, and nothing raises, as the shapes agree.
+Why: the order of `forward`'s parameters differs between models and has changed between releases. `token_type_ids`
+passed as the attention mask hide the text, and nothing raises, because the shapes are equal. The rule compares
+`input_ids`, `attention_mask`, `token_type_ids`, `position_ids` and `labels`.
 
 Example:
     model(batch["input_ids"], batch["token_type_ids"], batch["attention_mask"])
@@ -9,19 +10,24 @@ Example:
 Fix:
     model(**batch)
 
-Quiet for: inputs that are also the labels; models of your own, whose parameters may mean anything.
+Quiet for: `input_ids` passed as `labels` or the reverse; custom models, whose parameters may mean anything.
 """
 
-from trainguard.checks.labels.facts import MisplacedColumn
+from trainguard.checks.labels.facts import ColumnsInPlace, MisplacedColumn
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(__name__, __doc__, "warning", otherwise="no custom loop passes a batch's columns to a Transformers model")
 
 
 def judge(misplaced: MisplacedColumn, setup: Setup) -> Findings:
     yield RULE.warning(
-        f"the model's arguments are swapped: it gets the batch's {misplaced.column} as its {misplaced.parameter}",
-        fix="pass the columns by name, as in model(**batch)",
+        f"Swapped model arguments: the batch's {misplaced.column} is passed as {misplaced.parameter}",
+        fix="Pass the columns by name, as in model(**batch)",
         location=misplaced.location,
         evidence={"column": misplaced.column, "parameter": misplaced.parameter},
     )
+
+
+def judge_correct_call(call: ColumnsInPlace, setup: Setup) -> Findings:
+    """Makes the rule count as checked."""
+    yield from ()

@@ -1,7 +1,8 @@
-"""The prompts from which a base model generates lack the BOS token that its tokenizer puts before any text.
+"""A base model generates from prompts that lack the BOS token which its tokenizer normally adds.
 
-Why: a model that was pretrained with BOS at the start of every text may write noise without it, and then earns no
-reward. TRL leaves BOS to the chat template, and older releases add none to plain prompts.
+Why: a model that was pretrained with BOS at the start of every text may generate noise without it, and then earns no
+reward. TRL leaves BOS to the chat template, and older releases add none to plain prompts. The rule reads the first 2
+batches, and warns if no prompt of a batch has the token.
 
 Example:
     tokenizer.chat_template = "{{ messages[0]['content'] }}"
@@ -9,31 +10,35 @@ Example:
 Fix:
     tokenizer.chat_template = "{{ bos_token }}{{ messages[0]['content'] }}"
 
-Quiet for: tokenizers that add no BOS, a model that was tuned on a chat template, and supervised training, in which the
-model adapts.
+Quiet for: tokenizers that add no BOS; instruction-tuned models; supervised training, in which the model adapts.
 
 Reports: https://github.com/huggingface/trl/issues/3520
 """
 
-from trainguard.checks.labels.rules._tokens import describe_token, spell
+from trainguard.checks.labels.rules._tokens import HAS_TOKENIZER, describe_token, quote
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.rule import DONE, Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Need, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+_BASE_MODEL_GENERATES = Need(
+    lambda setup: setup.generates and not setup.own_chat, "no base model generates from prompts"
+)
+
+RULE = Rule(__name__, __doc__, "warning", needs=(_BASE_MODEL_GENERATES, HAS_TOKENIZER))
 
 
 def judge(supervision: Supervision, setup: Setup) -> Findings:
     tokenizer, ids = setup.tokenizer, supervision.ids
-    if supervision.kind != "prompts" or ids is None or tokenizer is None or setup.own_chat:
-        yield RULE.not_applicable("no base model generates from prompts")
+    assert tokenizer is not None
+    if supervision.kind != "prompts" or ids is None:
+        yield RULE.not_applicable("the batches have no tokenized prompts")
     elif (bos := tokenizer.bos_id) is None or tokenizer.source("a")["input_ids"][:1] != [bos]:
         yield RULE.not_applicable("the tokenizer adds no BOS token")
     elif bos not in ids[supervision.real]:
         yield RULE.warning(
-            "the tokenizer starts each text with the BOS token "
-            f"{describe_token(setup, bos)}, but the prompts reach the policy "
-            f"without it: {spell(setup, ids[0][supervision.real[0]][:12])}",
-            fix="begin the chat template with {{ bos_token }}, or plain prompts with that token",
+            f"The prompts lack the BOS token {describe_token(setup, bos)}, which the tokenizer normally puts before "
+            f"every text, so the model may generate noise. "
+            f"One starts with {quote(setup, ids[0][supervision.real[0]][:12])}",
+            fix="Start the chat template with {{ bos_token }}, or prepend tokenizer.bos_token to plain-text prompts",
             rows=supervision.batch.rows,
             evidence={"bos_id": bos},
         )

@@ -1,16 +1,17 @@
-"""Trainer removes a column that is meant for the loss.
+"""Trainer removes a dataset column that the loss needs.
 
-Why: Trainer keeps only the columns that the model's `forward` names. Without its targets a run fails with a message
-about a missing loss; without its weights it finishes, unweighted.
+Why: Trainer keeps only the columns that are parameters of the model's `forward`. Without its targets, a run fails with
+a message about a missing loss. Without its sample weights, it finishes unweighted. Columns are recognised by name:
+`label`, `target`, `y`, `weights`, `sample_weight` and similar.
 
 Example:
     def compute_loss(self, model, inputs, **kwargs):
         weights = inputs.pop("weights", None)   # always None
 
-Fix: name the targets `labels`. For a column that a custom loss reads, set `remove_unused_columns=False`.
+Fix: rename the target column to `labels`. For a column that a custom loss reads, set `remove_unused_columns=False`.
 
-Quiet for: text and id columns, targets that the batch also has as labels, and TRL's own losses when it comes to
-targets. A column named `weight` counts only under a custom loss, since it may describe the thing in the row.
+Quiet for: text and id columns; a target column if the batch has labels anyway, or the loss is built into TRL. A column
+named `weight` counts only with a custom loss, since it may be an ordinary feature.
 
 Reports: https://github.com/huggingface/transformers/issues/19599, https://github.com/huggingface/transformers/issues/25054
 """
@@ -32,16 +33,16 @@ def judge(columns: DroppedColumns, setup: Setup) -> Findings:
     has_weights = any("weight" in key.lower() for key in columns.batch_keys)
     for name in columns.dropped:
         if _TARGETS.fullmatch(name) and not has_targets and name != "labels":
-            harm, fix = "has no targets", f"rename {name!r} to 'labels', or list it in label_names"
+            effect, fix = "has no targets", f"Rename {name!r} to 'labels', or list it in label_names"
         elif name == "labels" and not has_targets and setup.custom_loss:
-            harm, fix = "has no targets", "set label_names=['labels'] in the training arguments"
+            effect, fix = "has no targets", "Set label_names=['labels'] in the training arguments"
         elif not has_weights and (_WEIGHTS.fullmatch(name) or (name.lower() == "weight" and setup.custom_loss)):
-            harm, fix = "is not weighted", f"set remove_unused_columns=False, and apply {name!r} in compute_loss"
+            effect, fix = "is not weighted", f"Set remove_unused_columns=False, and apply {name!r} in compute_loss"
         else:
             continue
         yield RULE.warning(
-            f"Trainer removes the column {name!r}, which the model's forward does not name, so the loss {harm}; "
-            f"the batch holds {', '.join(columns.batch_keys)}",
+            f"The loss {effect}: Trainer removes the column {name!r}, because it is not a parameter of the model's "
+            f"forward. The batch has only {', '.join(columns.batch_keys)}",
             fix=fix,
             evidence={"column": name, "batch": list(columns.batch_keys)},
         )

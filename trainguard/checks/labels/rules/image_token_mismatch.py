@@ -1,13 +1,13 @@
-"""A batch has more or fewer image placeholder tokens than its images have features.
+"""The number of image placeholder tokens in a batch differs from the number of image features.
 
-Why: the model puts one feature in each placeholder's place, and raises when they do not pair up. The error names no
-row, and comes only when the first long sample is drawn. Preflight finds that sample beforehand.
+Why: the model replaces each placeholder with one feature, and raises if the counts differ. Its error names no row, and
+comes only when the first long sample is drawn. `trainguard check` finds that sample before training.
 
 Example:
-    processor(text=texts, images=images, truncation=True, max_length=512)   # cuts through the placeholders
+    processor(text=texts, images=images, truncation=True, max_length=512)   # truncates the placeholders
 
-Fix: raise the length limit or set it to None, or use smaller images. Give each image one placeholder in the text, and
-let the processor expand it.
+Fix: raise `max_length` or set it to None, or use smaller images. Give each image one placeholder in the text, and let
+the processor expand it.
 
 Quiet for: any batch that the model accepts.
 
@@ -21,28 +21,28 @@ import numpy as np
 from trainguard.core.facts.crash import Crash
 from trainguard.core.rule import Findings, Rule, Setup
 
-_COMPLAINT = re.compile(
+_MODEL_ERROR = re.compile(
     r"(image|video) (features and \w+ tokens do not match|placeholder tokens.*(not match|truncated))", re.IGNORECASE
 )
 
-RULE = Rule(__name__, __doc__, "error")
+RULE = Rule(__name__, __doc__, "error", otherwise="no batch has both images and text")
 
 
 def judge(failure: Crash, setup: Setup) -> Findings:
-    if (error := next(filter(_COMPLAINT.search, (failure.error, *failure.earlier)), None)) is None:
+    if (error := next(filter(_MODEL_ERROR.search, (failure.error, *failure.earlier)), None)) is None:
         return
-    batch, rows, cut = failure.batch, failure.batch.rows, False
+    batch, rows, is_truncated = failure.batch, failure.batch.rows, False
     evidence: dict[str, object] = {"error": error}
-    message = "the placeholder tokens of a batch do not match its image features"
-    # The model's own count of features is left out: LLaVA's is multiplied by their width.
+    message = "The number of image placeholder tokens does not match the number of image features"
+    # The model's feature count is not shown, because LLaVA multiplies it by the hidden size.
     if (column := batch.columns.get("input_ids")) and len(column.shape) == 2 and column.high is not None:
-        placed = np.isin(batch.array("input_ids"), list(setup.model.placeholder_ids))
-        evidence["placeholders"] = placed.sum(axis=1).tolist()
-        message += f"; its rows hold {evidence['placeholders']} placeholders"
-        if cut := bool(placed[:, -1].any()):
-            rows = batch.rows_at("input_ids", placed[:, -1])
-            message += f", and the cut at {column.shape[1]} tokens falls inside an image"
-    fix = "raise the length limit or set it to None, or use smaller images"
-    if not cut:
-        fix = f"give each image one placeholder and let the processor expand it; if rows are truncated, {fix}"
+        is_placeholder = np.isin(batch.array("input_ids"), list(setup.model.placeholder_ids))
+        evidence["placeholders"] = is_placeholder.sum(axis=1).tolist()
+        message += f": the batch's rows have {evidence['placeholders']} placeholders"
+        if is_truncated := bool(is_placeholder[:, -1].any()):
+            rows = batch.rows_at("input_ids", is_placeholder[:, -1])
+            message += f", and truncation at {column.shape[1]} tokens falls inside an image"
+    fix = "Raise max_length or set it to None, or use smaller images"
+    if not is_truncated:
+        fix = "Give each image one placeholder and let the processor expand it. If rows are truncated, raise max_length"
     yield RULE.error(message, fix=fix, rows=rows, evidence=evidence)

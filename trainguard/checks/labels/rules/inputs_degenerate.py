@@ -1,8 +1,10 @@
-"""The inputs have lost their signal.
+"""The inputs are identical, wrongly scaled or not finite.
 
 Why: pixels that are divided by 255 twice are all nearly black, and pixels that are never divided are a hundred times
-what the model was trained on. Rows that are all alike, as when a length limit keeps only a shared instruction, cannot
-explain labels that differ. The model stays at chance.
+larger than those the model was pretrained on. Identical inputs, as when truncation keeps only a shared instruction,
+cannot explain different labels. In each case the model stays at chance. The rule reads the first 16 rows or more, from
+at most 16 batches. Images count as rescaled twice if no channel spans 0.03, and as not rescaled if values exceed 50 and
+all are above -10.
 
 Example:
     processor(ToTensor()(image))   # both divide by 255
@@ -10,8 +12,8 @@ Example:
 Fix:
     processor(ToTensor()(image), do_rescale=False)
 
-Quiet for: a few dark images or silent clips; one row that is repeated with its label; large pixel values for a model
-of your own, which may rescale them. Live, values that are not finite are left to `nonfinite-update`.
+Quiet for: a few dark images or silent clips; one row that is repeated with its label; large pixel values for a custom
+model, which may rescale them. During training, NaN and infinite values are left to `nonfinite-update`.
 
 Reports: https://github.com/huggingface/transformers/pull/25688
 """
@@ -19,30 +21,33 @@ Reports: https://github.com/huggingface/transformers/pull/25688
 from trainguard.checks.labels.facts import InputSignal
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(__name__, __doc__, "warning", otherwise="there are fewer than 16 rows of tokens, pixels or audio")
 
-# Divided by 255 twice, and then by a deviation of 0.2, the whole range of a colour is 0.02.
-NARROW = 0.03
+# After dividing by 255 twice, and then by a standard deviation of 0.2, a channel's full range is 0.02.
+MIN_CHANNEL_RANGE = 0.03
 # Normalised pixels lie within 3 of zero. Models that only subtract a mean take about -120 to 150.
-LARGE = 50
+MAX_PIXEL, MEAN_SUBTRACTED_PIXEL = 50, -10
 
 
 def judge(signal: InputSignal, setup: Setup) -> Findings:
     key, is_image = signal.key, signal.key.startswith("pixel")
     if signal.nonfinite:
-        message, fix = f"{key} holds NaN or infinite values", "look for empty or silent rows that are normalised"
+        message = f"{key} contains NaN or infinite values"
+        fix = "Remove blank images and silent clips, or add an epsilon where normalisation divides by their variance"
     elif signal.identical and (signal.labels_differ or (key != "input_ids" and signal.spread == 0)):
-        message = f"{key} is identical in all of the first {signal.count} rows"
-        message += ", whose labels differ" if signal.labels_differ else ", and constant"
-        fix = "see that each row's own input is read" + (", and survives truncation" if key == "input_ids" else "")
-    elif is_image and 0 < signal.spread < NARROW:
+        message = f"The model cannot tell the rows apart: {key} is identical in all of the first {signal.count} rows"
+        message += ", although their labels differ" if signal.labels_differ else ", and has a single value"
+        fix = "Make the dataset load each row's input"
+        fix += ", and raise max_length if truncation keeps only a shared prefix" if key == "input_ids" else ""
+    elif is_image and 0 < signal.spread < MIN_CHANNEL_RANGE:
         message = (
-            f"in {signal.count} images no colour varies by more than {signal.spread:.2g}: they were rescaled twice"
+            f"The images were rescaled twice, and are nearly black: in {signal.count} images, no colour channel varies "
+            f"by more than {signal.spread:.2g}"
         )
-        fix = "pass do_rescale=False for images that are already between 0 and 1"
-    elif is_image and signal.high > LARGE and signal.low > -LARGE / 5 and setup.library_pass:
-        message = f"{key} reaches {signal.high:.4g}, so the images were not rescaled from 0 to 255, or not normalised"
-        fix = "pass the images through the model's image processor, with do_rescale=True"
+        fix = "Pass do_rescale=False to the image processor for images that are already between 0 and 1"
+    elif is_image and signal.high > MAX_PIXEL and signal.low > MEAN_SUBTRACTED_PIXEL and setup.library_pass:
+        message = f"The images were not rescaled or not normalised: {key} reaches {signal.high:.4g} instead of about 1"
+        fix = "Pass the images through the model's image processor, with do_rescale=True"
     else:
         return
     evidence = {"column": key, "low": signal.low, "high": signal.high}

@@ -1,18 +1,21 @@
-"""Rows have no target, so they teach nothing.
+"""Rows have no target, so nothing is learned from them.
 
 Why: when every label is -100, the loss is NaN or zero, Trainer logs it as 0.0, and the run ends as if it had worked.
-The usual causes are a length limit that cuts the answer off, and a response marker that is never found. No target in
-the whole data set is an error, unless your own model or loss may have other terms. None in the opening batches, or in a
-real share of rows, is a warning.
+The usual causes are truncation that removes the answer, and a response marker that is never found. No target in the
+whole dataset is an error, or a warning if a custom model, loss or training step may add other loss terms. It is also a
+warning if none of the first 4 rows has a target (for token-level labels, they must total 64 tokens), or if at least 4
+rows have none and their share is above 5% by three standard deviations. `trainguard check` also counts a stored
+`labels` column, and warns above 5%.
 
 Example:
     labels = ([-100] * len(prompt) + answer)[:max_length]   # the prompt alone is longer
 
-Fix: raise the limit, shorten the prompts from the left, or filter such rows out. Check that the marker tokenizes the
-same inside a text as on its own.
+Fix: raise `max_length`, truncate the prompts from the left, or filter out such rows. Check that the response marker
+has the same tokens inside a text as it has alone.
 
-Quiet for: a stray row, MLM on short rows, blank rows, and losses that use no labels. Under sequence parallelism a
-rank's stretch of a row may be all prompt, so there it warns only when no rank has any target in the opening batches.
+Quiet for: an occasional row; MLM on short rows; rows of at most 2 tokens; losses that use no labels. Under sequence
+parallelism a rank's shard may be all prompt, so the rule warns only if no rank has a target in the first 4 rows (16 if
+only one rank is seen).
 
 Reports: https://github.com/huggingface/trl/issues/6548, https://github.com/unslothai/unsloth/pull/11333
 """
@@ -23,24 +26,24 @@ import numpy as np
 
 from trainguard.checks.data.facts import LabelColumn
 from trainguard.checks.labels.facts import AllDataSeen, NoTargetYet
-from trainguard.checks.labels.rules._tokens import spell, without_targets
+from trainguard.checks.labels.rules._tokens import NO_SUCH_TARGETS, quote, without_targets
 from trainguard.core.facts.supervision import Supervision
-from trainguard.core.findings import MAX_ROWS
+from trainguard.core.findings import MAX_ROWS, Finding
 from trainguard.core.remedies import remedy
 from trainguard.core.rule import Findings, Rule, Setup
 
-# With one stray row in twenty, this many in a row happen once in 160,000 runs.
-OPENING_ROWS = 4
-# Where no other rank tells of the rest of the rows, half of the stretches may be prompt: once in 65,000 runs.
-OPENING_STRETCHES = 16
-# MLM at 15% leaves this many tokens all unchosen once in 30,000 runs.
-OPENING_TOKENS = 64
-# A real share: one that is above a twentieth by three standard deviations, and more than a handful of rows.
-STRAY_SHARE, FEWEST_ROWS = 0.05, 4
-# A row of special tokens alone, as a blank line gives, has nothing to teach.
-BLANK_TOKENS = 2
+# If one row in twenty is empty, this many in a row occur once in 160,000 runs.
+MIN_FIRST_ROWS = 4
+# If no other rank reports on the rest of the rows, half of the shards may be all prompt: once in 65,000 runs.
+MIN_FIRST_SHARDS = 16
+# MLM at 15% selects none of this many tokens once in 30,000 runs.
+MIN_FIRST_TOKENS = 64
+# The share of empty rows must be above the tolerated one by three standard deviations.
+TOLERATED_SHARE, MIN_EMPTY_ROWS = 0.05, 4
+# A blank line gives a row of special tokens only, which is not expected to have a target.
+MAX_BLANK_ROW_TOKENS = 2
 
-_FIX = "raise the length limit so that answers survive, check that the answer's marker is found, or filter such rows"
+_FIX = "Raise max_length so that answers are kept, check that the response marker is found, or filter out such rows"
 
 
 @dataclass
@@ -50,11 +53,10 @@ class Tally:
     tokens: int = 0
     examples: tuple[int, ...] = ()
     ending: str = ""
-    told: bool = False
 
 
-RULE = Rule(__name__, __doc__, "error", "warning", state=Tally)
-_NO_ROWS = RULE.not_applicable("the loss has no targets of its kind")
+RULE = Rule(__name__, __doc__, "error", "warning", state=Tally, once=True)
+_NO_ROWS = RULE.not_applicable(NO_SUCH_TARGETS)
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
@@ -62,7 +64,9 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
         yield without_targets(RULE, supervision)
         return
     per_token = supervision.kind in ("causal", "tokens")
-    counted = supervision.real.sum(axis=1) > BLANK_TOKENS if per_token else np.ones(len(supervision.trained), bool)
+    counted = (
+        supervision.real.sum(axis=1) > MAX_BLANK_ROW_TOKENS if per_token else np.ones(len(supervision.trained), bool)
+    )
     empty = counted & ~supervision.trained.any(axis=1)
     tally.rows += int(np.count_nonzero(counted))
     if not np.count_nonzero(empty) or (supervision.cut and supervision.trained.any()):
@@ -72,45 +76,44 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     tally.examples = (tally.examples + supervision.rows(empty))[:MAX_ROWS]
     if not tally.ending and per_token and supervision.ids is not None:
         row = int(empty.argmax())
-        tally.ending = f"; the first ends in {spell(setup, supervision.ids[row][supervision.real[row]][-8:])}"
+        tally.ending = f". The first of them ends in {quote(setup, supervision.ids[row][supervision.real[row]][-8:])}"
 
-    by_chance = supervision.kind == "tokens"
-    opening = tally.empty == tally.rows >= OPENING_ROWS and (not by_chance or tally.tokens >= OPENING_TOKENS)
-    expected = STRAY_SHARE * tally.rows
-    common = supervision.kind in ("causal", "seq2seq") and tally.empty >= max(FEWEST_ROWS, expected + 3 * expected**0.5)
-    if (opening or common) and not supervision.cut:
-        yield from _warn_once(tally, setup)
+    may_be_mlm = supervision.kind == "tokens"
+    all_empty = tally.empty == tally.rows >= MIN_FIRST_ROWS and (not may_be_mlm or tally.tokens >= MIN_FIRST_TOKENS)
+    expected = TOLERATED_SHARE * tally.rows
+    common = supervision.kind in ("causal", "seq2seq") and tally.empty >= max(
+        MIN_EMPTY_ROWS, expected + 3 * expected**0.5
+    )
+    if (all_empty or common) and not supervision.cut:
+        yield _warning(tally, setup)
 
 
-def judge_cut(cut: NoTargetYet, setup: Setup, tally: Tally) -> Findings:
+def judge_shards(cut: NoTargetYet, setup: Setup, tally: Tally) -> Findings:
     if not tally.rows:
         yield _NO_ROWS
-    elif tally.empty == tally.rows >= (OPENING_ROWS if cut.ranks > 1 else OPENING_STRETCHES):
-        yield from _warn_once(tally, setup)
+    elif tally.empty == tally.rows >= (MIN_FIRST_ROWS if cut.ranks > 1 else MIN_FIRST_SHARDS):
+        yield _warning(tally, setup)
 
 
-def _warn_once(tally: Tally, setup: Setup) -> Findings:
-    if not tally.told:
-        tally.told = True
-        message = (
-            f"{tally.empty} of the first {tally.rows} rows have no target: all their labels are -100{tally.ending}"
-        )
-        yield RULE.warning(
-            message,
-            fix=remedy(setup, "roles", _FIX),
-            rows=tally.examples,
-            evidence={"rows": tally.rows, "empty": tally.empty},
-        )
+def _warning(tally: Tally, setup: Setup) -> Finding:
+    return RULE.warning(
+        f"Rows have no target, so nothing is learned from them: all labels are -100 in {tally.empty} of the first "
+        f"{tally.rows} rows{tally.ending}",
+        fix=remedy(setup, "roles", _FIX),
+        rows=tally.examples,
+        evidence={"rows": tally.rows, "empty": tally.empty},
+    )
 
 
 def judge_column(column: LabelColumn, setup: Setup, tally: Tally) -> Findings:
-    """The collated sample must agree, since a collator or a loss may put the column aside."""
+    """The collated sample must agree, since a collator or a loss may not use the column."""
     if not tally.rows:
         yield _NO_ROWS
-    elif tally.empty and (column.empty == column.rows or column.empty > STRAY_SHARE * column.rows):
+    elif tally.empty and (column.empty == column.rows or column.empty > TOLERATED_SHARE * column.rows):
         yield RULE.finding(
             "error" if column.empty == column.rows and tally.empty == tally.rows and setup.library_pass else "warning",
-            f"{column.empty:,} of {column.rows:,} rows have no target: all their labels are -100{tally.ending}",
+            f"Rows have no target, so nothing is learned from them: all labels are -100 in {column.empty:,} of "
+            f"{column.rows:,} rows{tally.ending}",
             fix=remedy(setup, "roles", _FIX),
             rows=column.examples,
             evidence={"rows": column.rows, "empty": column.empty},
@@ -121,11 +124,11 @@ def judge_all(end: AllDataSeen, setup: Setup, tally: Tally) -> Findings:
     if not tally.rows:
         yield _NO_ROWS
     elif tally.empty == tally.rows:
-        message = f"none of the {tally.rows} rows has a target, so the run learns nothing{tally.ending}"
+        message = f"The dataset has no target, so the run learns nothing: all labels are -100 in all {tally.rows} rows"
         evidence = {"rows": tally.rows, "empty": tally.empty}
         yield RULE.finding(
             "error" if setup.library_pass else "warning",
-            message,
+            message + tally.ending,
             fix=remedy(setup, "roles", _FIX),
             rows=tally.examples,
             evidence=evidence,

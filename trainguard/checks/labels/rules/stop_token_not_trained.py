@@ -1,19 +1,22 @@
-"""No stop token reaches the loss, so the model does not learn to stop.
+"""No stop token is trained, so the model does not learn to stop.
 
-Why: with the pad token set to EOS, a collator that masks padding by its id masks every real EOS too. Or the answers
-were never given one. The loss looks fine, and the tuned model writes on until `max_new_tokens`. Stop tokens are taken
-from the tokenizer, the generation config and the end of an assistant's turn in the chat template. Whole
-texts and a decoder's labels should end in one too, and generation should stop at the one that is
-trained.
+Why: the loss looks fine, but the tuned model generates until `max_new_tokens`. Stop tokens are taken from the
+tokenizer, the generation config and the end of an assistant turn in the chat template. There are four diagnoses.
+First, the stop token is there but its label is -100, as when the pad token is EOS and the collator masks padding by id.
+This needs 2 rows and 50% of the rows, or 3 and 90% if all rows have the same length. Second, answers after a masked
+prompt have no stop token. This needs 2 rows that are shorter than the longest, or 32 rows. Third, plain texts or a
+decoder's labels have none. This needs, among the first 64 rows, 32 rows and 50% that are shorter than the longest, or
+32 distinct rows and 90% that end in one of two tokens. Fourth, a stop token is trained, but it is not an
+`eos_token_id` of the generation config. Under sequence parallelism, the rule is skipped on a rank that has targets but
+no stop token.
 
 Example:
     tokenizer.pad_token = tokenizer.eos_token
     collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
-Fix: pad with another token, or mask by position: `labels[attention_mask == 0] = -100`.
+Fix: use a separate pad token, or mask by position: `labels[attention_mask == 0] = -100`.
 
-Quiet for: a pad token equal to EOS where EOS is still trained, pretraining chunks, rows that are cut by the limit, and
-answers of a single token.
+Quiet for: a pad token equal to EOS if EOS is still trained; pretraining chunks; truncated rows; single-token answers.
 
 Reports: https://github.com/huggingface/transformers/issues/23530, https://github.com/huggingface/trl/issues/976
 """
@@ -25,182 +28,219 @@ from functools import reduce
 import numpy as np
 
 from trainguard.checks.labels.rules._tokens import (
-    around,
+    FIRST_ROWS,
     describe_token,
     is_packed,
     pad_id,
+    quote_around,
     stop_ids,
     trailing,
     without_targets,
 )
 from trainguard.core.facts.supervision import Supervision, run_length
+from trainguard.core.findings import Finding
 from trainguard.core.remedies import remedy
-from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.core.rule import DONE, Findings, Need, Rule, Setup
 
 # Chat templates put a line break or two after the stop token.
 TAIL_TOKENS = 3
-# A chunk of pretraining text ends in a stop token only by chance; finished texts all do.
-FEWEST_ROWS, ENDING_SHARE = 2, 0.5
-# Rows of one length are such chunks unless nearly all of them end that way.
-FEWEST_CHUNKS, CHUNK_SHARE = 3, 0.9
-# A row as long as the longest may have lost its stop token to truncation, so it takes many of those to tell.
-FULL_ROWS = 32
-# Chunks of one length have a short one at the end of each file, and no more.
-WHOLE_TEXTS = 32
+# A chunk of pretraining text ends in a stop token only by chance, but complete texts all do.
+MIN_ROWS, MIN_SHARE = 2, 0.5
+# Rows of equal length count as such chunks unless nearly all of them end alike.
+MIN_EQUAL_LENGTH_ROWS, MIN_EQUAL_LENGTH_SHARE = 3, 0.9
+# A row as long as the longest may have lost its stop token to truncation, so many of those are needed.
+MIN_FULL_LENGTH_ANSWERS = 32
+# Chunks of equal length have only one short chunk at the end of each file.
+MIN_COMPLETE_TEXTS = 32
 
 
 @dataclass
 class Tally:
-    settled: bool = False
+    has_trained_stop: bool = False
     rows: int = 0
-    masked: int = 0
-    answers: list[int] = field(default_factory=list)
-    """The lengths of rows that have a masked prompt and no stop token."""
     longest: int = 0
-    uneven: bool = False
-    texts: Counter[int] = field(default_factory=Counter)
-    """The lengths of plain texts, or of a decoder's labels, that have no stop token."""
-    endings: dict[int, int] = field(default_factory=dict)
-    """The last token of each distinct one."""
+    lengths_vary: bool = False
+    masked_stops: int = 0
+    answer_rows: list[int] = field(default_factory=list)
+    """The lengths of rows that have a masked prompt and no stop token."""
+    text_lengths: Counter[int] = field(default_factory=Counter)
+    """Of plain texts, or of a decoder's labels, that have no stop token."""
+    last_tokens: dict[int, int] = field(default_factory=dict)
+    """By the hash of each such text."""
+
+    def add_rows(self, lengths: list[int]) -> None:
+        self.rows += len(lengths)
+        distinct = {*lengths, self.longest} - {0}
+        self.longest = max(distinct, default=0)
+        self.lengths_vary |= len(distinct) > 1
 
 
-RULE = Rule(__name__, __doc__, "warning", state=Tally, suppressed_by=("answers-truncated",))
-_APPEND = "append tokenizer.eos_token to each answer, and see that the length limit does not cut it off"
+@dataclass
+class CausalRows:
+    """A batch for a causal model in which no stop token is trained."""
+
+    supervision: Supervision
+    ids: np.ndarray
+    trained: np.ndarray
+    is_stop: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    """Where each row begins and ends, without its padding."""
+
+
+_HAS_STOP_TOKEN = Need(stop_ids, "neither the model nor the tokenizer has a stop token")
+
+RULE = Rule(__name__, __doc__, "warning", state=Tally, needs=(_HAS_STOP_TOKEN,), suppressed_by=("answers-truncated",))
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     ids, trained = supervision.ids, supervision.trained
-    if tally.settled:
+    if tally.has_trained_stop:
+        yield DONE
         return
-    if supervision.kind == "seq2seq" and setup.tokenizer and stop_ids(setup) and "labels" in supervision.batch.columns:
-        yield from _judge_labels(supervision, setup, tally)
-        return
-    if supervision.kind != "causal" or ids is None or trained is None:
+    if supervision.kind == "seq2seq" and setup.tokenizer and "labels" in supervision.batch.columns:
+        finding = _diagnose_decoder(supervision, setup, tally)
+    elif supervision.kind == "causal" and ids is not None and trained is not None:
+        finding = _diagnose_causal(supervision, ids, trained, setup, tally)
+        if supervision.cut and not tally.has_trained_stop and trained.any():
+            yield RULE.skipped("the rows are split across ranks, and this rank's shards may not include their ends")
+    else:
         yield without_targets(RULE, supervision)
         return
-    if not (stops := stop_ids(setup)):
-        yield RULE.not_applicable("neither the model nor the tokenizer names a stop token")
-        return
-    is_stop = reduce(np.logical_or, map(ids.__eq__, stops))
-    if (is_stop & trained).any():
-        tally.settled = True
-        yield from _judge_generation(set(ids[is_stop & trained].tolist()), setup)
-        return
-    if supervision.cut:
-        if trained.any():
-            yield RULE.skipped("the rows are cut among ranks, and this rank's stretch may not hold their ends")
-        return
-    pad = pad_id(setup)
-    ends = ids.shape[1] - trailing(~supervision.real if supervision.mask is not None else ids == pad)
-    if tally.rows >= 2 * WHOLE_TEXTS and trained.shape[1] > 1 and trained[:, 1].all() and not is_stop.any():
-        tally.rows += len(ids)  # More plain text, of which the opening rows have told enough.
-        return
-    starts = run_length(~supervision.real)
-    opening = np.take_along_axis(trained, np.minimum(starts + 1, trained.shape[1] - 1)[:, None], axis=1)
-    inside = (np.arange(ids.shape[1]) > starts[:, None]) & (np.arange(ids.shape[1]) < ends[:, None])
-    if (
-        opening.all() and not (is_stop & (inside | (supervision.mask is None))).any()
-    ):  # Plain text without a stop token.
-        if setup.tokenizer and supervision.rows_before < 2 * WHOLE_TEXTS and not is_packed(supervision):
-            texts = [row[start:end] for row, start, end in zip(ids, starts, ends, strict=True)]
-            yield from _judge_texts(texts, supervision, setup, tally)
-        lengths = {*ends.tolist(), tally.longest} - {0}
-        tally.rows += len(ids)
-        tally.longest = max(lengths, default=0)
-        tally.uneven |= len(lengths) > 1
-        return
-    masked, unfinished = np.zeros(len(ids), bool), np.zeros(len(ids), bool)
-    example = (0, 0)
-    for row in np.flatnonzero(trained.any(axis=1)).tolist():
-        targets, end = np.flatnonzero(trained[row]), int(ends[row])
-        tally.rows += 1
-        tally.uneven |= tally.longest not in (0, end)
-        tally.longest = max(tally.longest, end)
-        after = np.flatnonzero(is_stop[row, targets[-1] + 1 : end])
-        if len(after) and (after[0] == 0 or end - targets[-1] <= TAIL_TOKENS + 1):
-            masked[row], example = True, (row, int(targets[-1] + 1 + after[0]))
-        elif is_stop[row, max(end - TAIL_TOKENS, targets[0]) : end].any():
-            masked[row], example = True, (row, int(np.flatnonzero(is_stop[row, :end])[-1]))
-        elif len(targets) > 1 and supervision.real[row, : targets[0]].sum() > 1 and setup.tokenizer:
-            unfinished[row] = True
-            example = example if masked.any() else (row, end - 1)
-            tally.answers = [*tally.answers, end][:FULL_ROWS]
-    tally.masked += int(masked.sum())
-
-    text = around(setup, ids[example[0], : ends[example[0]]], example[1])
-    fewest, share = (FEWEST_ROWS, ENDING_SHARE) if tally.uneven else (FEWEST_CHUNKS, CHUNK_SHARE)
-    if masked.any() and tally.masked >= max(fewest, share * tally.rows):
-        stop = int(ids[example])
-        cause = ", and it is also the pad token" if stop == pad else ""
-        fix = "keep the label of the stop token that ends each answer"
-        if stop == pad:
-            fix = "pad with another token than the stop token, or mask by position: labels[attention_mask == 0] = -100"
-        tally.settled = True
-        yield RULE.warning(
-            f"{tally.masked} of {tally.rows} rows end in "
-            f"{describe_token(setup, stop)}, but its label is always -100{cause}, "
-            f"so the model will not learn to stop: {text}",
-            fix=remedy(setup, "stop token", fix),
-            rows=supervision.rows(masked),
-            evidence={"stop_id": stop, "pad_id": pad, "rows": tally.rows, "masked": tally.masked, "text": text},
-        )
-    elif unfinished.any() and _never_finished(tally):
-        tally.settled = True
-        yield RULE.warning(
-            f"the prompts are masked, and none of {len(tally.answers)} answers ends in a stop token such as "
-            f"{describe_token(setup, min(stops))}, so the model will not learn to stop: {text}",
-            fix=remedy(setup, "stop token", _APPEND),
-            rows=supervision.rows(unfinished),
-            evidence={"stop_ids": sorted(stops), "rows": len(tally.answers), "text": text},
-        )
+    if finding:
+        yield finding
+        yield DONE
 
 
-def _judge_labels(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
+def _diagnose_decoder(supervision: Supervision, setup: Setup, tally: Tally) -> Finding | None:
     labels = supervision.batch.array("labels")
-    if trained := stop_ids(setup).intersection(labels.ravel().tolist()):
-        tally.settled = True
-        yield from _judge_generation(set(trained), setup)
-    else:
-        written = (labels >= 0) & (labels != pad_id(setup))
-        yield from _judge_texts(
-            [row[kept] for row, kept in zip(labels, written, strict=True)], supervision, setup, tally
-        )
+    if trained_stops := stop_ids(setup).intersection(labels.ravel().tolist()):
+        tally.has_trained_stop = True
+        return _generation_ignores_stop(set(trained_stops), setup)
+    is_text = (labels >= 0) & (labels != pad_id(setup))
+    return _texts_lack_stop([row[kept] for row, kept in zip(labels, is_text, strict=True)], supervision, setup, tally)
 
 
-def _judge_texts(texts: list[np.ndarray], batch: Supervision, setup: Setup, tally: Tally) -> Findings:
-    """A text is whole if others are longer. Texts of one length are if they end alike, which chunks do not."""
-    if not (texts := [text for text in texts if len(text) > 1]) or batch.rows_before >= 2 * WHOLE_TEXTS:
-        return
-    tally.texts.update(map(len, texts))
-    tally.endings |= {hash(text.tobytes()): int(text[-1]) for text in texts}
-    example = min(texts, key=len)
-    alike = sum(count for _, count in Counter(tally.endings.values()).most_common(2))
-    whole = tally.texts.total() - tally.texts[max(tally.texts, default=0)]
-    if whole >= max(WHOLE_TEXTS, ENDING_SHARE * tally.texts.total()) or alike >= max(
-        WHOLE_TEXTS, CHUNK_SHARE * len(tally.endings)
-    ):
-        tally.settled, text = True, around(setup, example, len(example))
-        yield RULE.warning(
-            f"none of {tally.texts.total()} texts ends in an EOS or stop token such as "
-            f"{describe_token(setup, min(stop_ids(setup)))}"
-            f", though most are whole, so the model will not learn to stop: {text}",
-            fix="append tokenizer.eos_token to each text",
-            rows=batch.batch.rows,
-            evidence={"stop_ids": sorted(stop_ids(setup)), "rows": tally.texts.total(), "text": text},
-        )
+def _diagnose_causal(
+    supervision: Supervision, ids: np.ndarray, trained: np.ndarray, setup: Setup, tally: Tally
+) -> Finding | None:
+    is_stop = reduce(np.logical_or, map(ids.__eq__, stop_ids(setup)))
+    if (is_stop & trained).any():
+        tally.has_trained_stop = True
+        return _generation_ignores_stop(set(ids[is_stop & trained].tolist()), setup)
+    if supervision.cut:
+        return None
+    if tally.rows >= FIRST_ROWS and trained.shape[1] > 1 and trained[:, 1].all() and not is_stop.any():
+        tally.rows += len(ids)  # More plain text, which the first rows have already decided.
+        return None
+    ends = ids.shape[1] - trailing(~supervision.real if supervision.mask is not None else ids == pad_id(setup))
+    rows = CausalRows(supervision, ids, trained, is_stop, run_length(~supervision.real), ends)
+    if not _is_plain_text(rows):
+        tally.add_rows(ends[trained.any(axis=1)].tolist())
+        masked, unfinished = _classify_endings(rows)
+        return _stop_is_masked(masked, rows, setup, tally) or _answers_lack_stop(unfinished, rows, setup, tally)
+    tally.add_rows(ends.tolist())
+    if not setup.tokenizer or is_packed(supervision):
+        return None
+    texts = [row[start:end] for row, start, end in zip(ids, rows.starts, ends, strict=True)]
+    return _texts_lack_stop(texts, supervision, setup, tally)
 
 
-def _judge_generation(trained: set[int], setup: Setup) -> Findings:
-    if (stops := setup.model.generation_stops) and trained.isdisjoint(stops):
-        yield RULE.warning(
-            f"the model is trained to end with {describe_token(setup, min(trained))}, but generation stops only at the "
-            f"eos_token_id of its generation config, {describe_token(setup, min(stops))}, so it will write on",
-            fix=f"set model.generation_config.eos_token_id = {sorted(stops | trained)}",
-            location="model.generation_config.eos_token_id",
-            evidence={"stop_id": min(trained), "generation_stops": sorted(stops)},
-        )
+def _is_plain_text(rows: CausalRows) -> bool:
+    """Whether no row has a masked prompt or a stop token."""
+    positions, starts = np.arange(rows.ids.shape[1]), rows.starts[:, None]
+    is_second_trained = np.take_along_axis(rows.trained, np.minimum(starts + 1, len(positions) - 1), axis=1)
+    inside = (positions > starts) & (positions < rows.ends[:, None])
+    return bool(is_second_trained.all()) and not (rows.is_stop & (inside | (rows.supervision.mask is None))).any()
 
 
-def _never_finished(tally: Tally) -> bool:
-    complete = sum(length < tally.longest for length in tally.answers)
-    return complete >= FEWEST_ROWS or len(tally.answers) >= FULL_ROWS
+def _classify_endings(rows: CausalRows) -> tuple[dict[int, int], list[int]]:
+    """The rows that end in a masked stop token, with its position, and those whose answer has no stop token."""
+    masked, unfinished = {}, []
+    for row in np.flatnonzero(rows.trained.any(axis=1)).tolist():
+        targets, end = np.flatnonzero(rows.trained[row]), int(rows.ends[row])
+        after = np.flatnonzero(rows.is_stop[row, targets[-1] + 1 : end])
+        if len(after) and (after[0] == 0 or end - targets[-1] <= TAIL_TOKENS + 1):
+            masked[row] = int(targets[-1] + 1 + after[0])
+        elif rows.is_stop[row, max(end - TAIL_TOKENS, targets[0]) : end].any():
+            masked[row] = int(np.flatnonzero(rows.is_stop[row, :end])[-1])
+        elif len(targets) > 1 and rows.supervision.real[row, : targets[0]].sum() > 1:
+            unfinished.append(row)
+    return masked, unfinished
+
+
+def _stop_is_masked(masked: dict[int, int], rows: CausalRows, setup: Setup, tally: Tally) -> Finding | None:
+    tally.masked_stops += len(masked)
+    fewest, share = (MIN_ROWS, MIN_SHARE) if tally.lengths_vary else (MIN_EQUAL_LENGTH_ROWS, MIN_EQUAL_LENGTH_SHARE)
+    if not masked or tally.masked_stops < max(fewest, share * tally.rows):
+        return None
+    row, position = max(masked.items())
+    stop, pad = int(rows.ids[row, position]), pad_id(setup)
+    text = quote_around(setup, rows.ids[row, : rows.ends[row]], position)
+    cause, fix = "", "Keep the label of the stop token that ends each answer, instead of setting it to -100"
+    if stop == pad:
+        cause = ", because it is also the pad token"
+        fix = "Use a pad token other than the stop token, or mask by position: labels[attention_mask == 0] = -100"
+    return RULE.warning(
+        f"The model will not learn to stop: the label of the stop token {describe_token(setup, stop)} is always "
+        f"-100{cause}. {tally.masked_stops} of {tally.rows} rows end in it, as in {text}",
+        fix=remedy(setup, "stop token", fix),
+        rows=rows.supervision.rows(np.isin(np.arange(len(rows.ids)), list(masked))),
+        evidence={"stop_id": stop, "pad_id": pad, "rows": tally.rows, "masked": tally.masked_stops, "text": text},
+    )
+
+
+def _answers_lack_stop(unfinished: list[int], rows: CausalRows, setup: Setup, tally: Tally) -> Finding | None:
+    if not unfinished or not setup.tokenizer:
+        return None
+    tally.answer_rows = [*tally.answer_rows, *rows.ends[unfinished].tolist()][:MIN_FULL_LENGTH_ANSWERS]
+    not_truncated = sum(length < tally.longest for length in tally.answer_rows)
+    if not_truncated < MIN_ROWS and len(tally.answer_rows) < MIN_FULL_LENGTH_ANSWERS:
+        return None
+    example, stops = rows.ids[unfinished[-1], : rows.ends[unfinished[-1]]], sorted(stop_ids(setup))
+    text = quote_around(setup, example, len(example) - 1)
+    fix = "Append tokenizer.eos_token to each answer, and check that truncation does not remove it"
+    return RULE.warning(
+        f"The model will not learn to stop: none of {len(tally.answer_rows)} answers ends in a stop token such as "
+        f"{describe_token(setup, stops[0])}. One ends in {text}",
+        fix=remedy(setup, "stop token", fix),
+        rows=rows.supervision.rows(np.isin(np.arange(len(rows.ids)), unfinished)),
+        evidence={"stop_ids": stops, "rows": len(tally.answer_rows), "text": text},
+    )
+
+
+def _texts_lack_stop(texts: list[np.ndarray], supervision: Supervision, setup: Setup, tally: Tally) -> Finding | None:
+    """A text is complete if others are longer. Texts of equal length are if they end alike, which chunks do not."""
+    if supervision.rows_before >= FIRST_ROWS or not (texts := [text for text in texts if len(text) > 1]):
+        return None
+    tally.text_lengths.update(map(len, texts))
+    tally.last_tokens |= {hash(text.tobytes()): int(text[-1]) for text in texts}
+    total = tally.text_lengths.total()
+    shorter = total - tally.text_lengths[max(tally.text_lengths)]
+    alike = sum(count for _, count in Counter(tally.last_tokens.values()).most_common(2))
+    most_are_shorter = shorter >= max(MIN_COMPLETE_TEXTS, MIN_SHARE * total)
+    most_end_alike = alike >= max(MIN_COMPLETE_TEXTS, MIN_EQUAL_LENGTH_SHARE * len(tally.last_tokens))
+    if not (most_are_shorter or most_end_alike):
+        return None
+    example, stops = min(texts, key=len), sorted(stop_ids(setup))
+    text = quote_around(setup, example, len(example))
+    return RULE.warning(
+        f"The model will not learn to stop: none of {total} texts ends in an EOS or stop token such as "
+        f"{describe_token(setup, stops[0])}, although most are not truncated. One ends in {text}",
+        fix="Append tokenizer.eos_token to each text",
+        rows=supervision.batch.rows,
+        evidence={"stop_ids": stops, "rows": total, "text": text},
+    )
+
+
+def _generation_ignores_stop(trained: set[int], setup: Setup) -> Finding | None:
+    if not (stops := setup.model.generation_stops) or not trained.isdisjoint(stops):
+        return None
+    return RULE.warning(
+        f"Generation will not stop where the model ends its answer: it is trained to end with "
+        f"{describe_token(setup, min(trained))}, but the generation config's eos_token_id is "
+        f"{describe_token(setup, min(stops))}",
+        fix=f"Set model.generation_config.eos_token_id = {sorted(stops | trained)}",
+        location="model.generation_config.eos_token_id",
+        evidence={"stop_id": min(trained), "generation_stops": sorted(stops)},
+    )

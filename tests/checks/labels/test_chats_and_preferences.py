@@ -17,7 +17,7 @@ BUILDS = {
     "prefers the opposite": lambda folder: dpo(folder, runs.pairs() + swapped(runs.pairs()), max_steps=1),
     "labelled desirable": lambda folder: dpo(folder, runs.thumbs(lambda at: True), method="KTO", max_steps=1),
     "desirable (1, -1)": lambda folder: dpo(folder, runs.thumbs(lambda at: 1 - at % 2 * 2), method="KTO", max_steps=1),
-    "a stray row": lambda folder: sft(folder, chats([])[:1] + chats(turn("assistant", "w9"))),
+    "one bad row": lambda folder: sft(folder, chats([])[:1] + chats(turn("assistant", "w9"))),
     "a few disagreements": lambda folder: dpo(folder, runs.pairs() + swapped(runs.pairs()[:4]), max_steps=1),
     "imbalance": lambda folder: dpo(folder, runs.thumbs(lambda at: at < 30), method="KTO", max_steps=1),
 }
@@ -25,11 +25,11 @@ BUILDS = {
 
 @kit.both_ways
 @pytest.mark.parametrize("name", BUILDS)
-def test_rows_that_cannot_teach(tmp_path, mode, name):
+def test_degenerate_rows(tmp_path, mode, name):
     if runs.TRL_0 and name in ("prefers the opposite", "a few disagreements", "desirable (1, -1)"):
         pytest.skip("this TRL keeps no text of its pairs, and trains on neither of those labels")
     report = kit.judged(BUILDS[name](tmp_path), mode)
-    if name in ("a stray row", "a few disagreements", "imbalance"):
+    if name in ("one bad row", "a few disagreements", "imbalance"):
         kit.quiet(report, "labels-degenerate")
     else:
         assert name in warning(report, "labels-degenerate").message

@@ -28,7 +28,6 @@ class ImageTokenMonitor(Monitor):
     def prepare(self) -> None:
         self._ids = list(self.setup.model.placeholder_ids)
         self._ratios: set[Fraction] = set()
-        self.reporter.not_applicable("the batches hold no images beside text", _RULE)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         if not self._ids:
