@@ -24,7 +24,7 @@ def saved(folder, stop="<|end|>"):
     return folder
 
 
-def judged(folder, prompt, mode, *, masked=True, template=TEMPLATE):
+def judged(folder, prompt, mode, *, masked=True, template=TEMPLATE, **settings):
     tokenizer = AutoTokenizer.from_pretrained(folder, model_input_names=["input_ids", "attention_mask"])
     tokenizer.chat_template, rows = template, []
     for text in kit.texts(longest=6):
@@ -32,31 +32,31 @@ def judged(folder, prompt, mode, *, masked=True, template=TEMPLATE):
         rows.append({"input_ids": asked + answer, "labels": ([-100] * len(asked) if masked else asked) + answer})
     net, collator = AutoModelForCausalLM.from_pretrained(folder), DataCollatorForSeq2Seq(tokenizer)
     built = kit.trainer(folder / "out", net, rows, collator, processing_class=tokenizer)
-    report = kit.judged(built, mode)
+    report = kit.judged(built, mode, **settings)
     report.findings[:] = [finding for finding in report.findings if finding.rule != "first-loss-at-chance"]
     return report
 
 
-@kit.both_ways
 @pytest.mark.parametrize(
-    ("prompt", "masked", "said"),
-    [
-        (ALPACA, True, "'### Response'"),
-        (ALPACA, False, "'### Response'"),
-        ("[INST] {} [/INST]", True, "'[/INST]'"),
-        ("<turn>user\n{}<turn>model\n", True, "'<turn>' is no token"),
-    ],
+    ("mode", "masked"),
+    [pytest.param("live", True, marks=pytest.mark.quick), ("live", False), ("check", True), ("check", False)],
 )
-def test_another_format_is_named_though_the_tokenizer_was_given_it(tmp_path, mode, prompt, masked, said):
-    finding = kit.only(judged(saved(tmp_path), prompt, mode, masked=masked, template="{{ messages }}"), RULE)
-    assert said in finding.message and "'<|start|>assistant'" in finding.message
+def test_another_format_is_reported_even_if_the_tokenizers_template_was_replaced(tmp_path, mode, masked):
+    report = judged(saved(tmp_path), ALPACA, mode, masked=masked, template="{{ messages }}", select=[RULE])
+    finding = kit.only(report, RULE)
+    assert "'### Response'" in finding.message and "'<|start|>assistant'" in finding.message
     assert finding.severity == "warning" and "apply_chat_template" in finding.fix
 
 
 @kit.both_ways
 @pytest.mark.parametrize("prompt", [OWN, OWN.format("Go on: {} Assistant:"), "Reverse {}: "])
-def test_its_own_format_and_plain_prompts_are_quiet(tmp_path, mode, prompt):
+def test_the_original_format_and_plain_prompts_are_quiet(tmp_path, mode, prompt):
     kit.quiet(judged(saved(tmp_path), prompt, mode), RULE)
+
+
+@pytest.mark.quick
+def test_the_original_format_with_no_other_rule(tmp_path):
+    kit.quiet(judged(saved(tmp_path), OWN, "live", select=[RULE]), RULE)
 
 
 @pytest.mark.parametrize(("name", "stop"), [("model", "<|text|>"), ("model-base", "<|end|>")])

@@ -1,4 +1,4 @@
-"""What a classifier is taught: its classes, its inputs, and the token that it reads."""
+"""What a classifier is trained on: its classes, its inputs, and the token that it pools."""
 
 import datasets
 import pytest
@@ -7,13 +7,20 @@ import transformers as hf
 from torch import nn
 
 from tests import kit
+from tests.checks.labels.runs import only_the_faulty_run_is_reported
 
+NAMES_RULE = "label-names-disagree"
 NAMES = ["ask", "greet", "thank"]
 
 
 def job(folder, net=None, rows=None, collator=kit.labelled, args=None, **kwargs):
     args = {"per_device_train_batch_size": 16} | (args or {})
     return kit.trainer(folder, net or kit.classifier(), rows or kit.topics(), collator, args=args, **kwargs)
+
+
+def only(said, rule):
+    """A test of a message needs no other rule."""
+    return {"select": [rule]} if said else {}
 
 
 def named(rows, names=NAMES):
@@ -27,25 +34,29 @@ def named(rows, names=NAMES):
         (NAMES, NAMES, None),
         (NAMES, ["negative", "neutral", "positive"], None),
         (["ask", "thank", "greet"], NAMES, "id 1 in training and id 2 in eval"),
-        (NAMES, ["THANK", "GREET", "ASK"], "id 0 in the data and id 2 in the model's"),
+        (NAMES, ["THANK", "GREET", "ASK"], "id 0 in the dataset and id 2 in the model's"),
     ],
 )
 def test_class_names(tmp_path, mode, held_out, config, said):
     net, held = kit.classifier(id2label=dict(enumerate(config))), named(kit.topics(12, seed=1), held_out)
-    report = kit.judged(job(tmp_path, net, named(kit.topics()), eval_dataset=held), mode)
+    report = kit.judged(job(tmp_path, net, named(kit.topics()), eval_dataset=held), mode, **only(said, NAMES_RULE))
     if said is None:
-        kit.quiet(report, "label-names-disagree")
+        kit.quiet(report, NAMES_RULE)
     else:
-        assert said in kit.only(report, "label-names-disagree").message
+        assert said in kit.only(report, NAMES_RULE).message
 
 
 def test_unnamed_classes_in_the_config_are_a_note(tmp_path):
-    assert kit.only(kit.train(job(tmp_path, rows=named(kit.topics()))), "label-names-disagree").severity == "note"
+    assert (
+        kit.only(kit.train(job(tmp_path, rows=named(kit.topics())), select=[NAMES_RULE]), NAMES_RULE).severity == "note"
+    )
 
 
 def test_a_class_that_only_the_evaluation_has(tmp_path):
-    report = kit.train(job(tmp_path, rows=kit.topics(120, classes=2), eval_dataset=kit.topics(30, seed=1)))
-    assert kit.only(report, "label-names-disagree").evidence == {"classes": [2]}
+    report = kit.train(
+        job(tmp_path, rows=kit.topics(120, classes=2), eval_dataset=kit.topics(30, seed=1)), select=[NAMES_RULE]
+    )
+    assert kit.only(report, NAMES_RULE).evidence == {"classes": [2]}
 
 
 @kit.both_ways
@@ -66,7 +77,7 @@ def test_a_loss_that_ignores_a_class(tmp_path, ignored):
 
 
 IMAGES = {
-    "sound": (lambda image, i: (image - 0.5) / 0.5, None),
+    "healthy": (lambda image, i: (image - 0.5) / 0.5, None),
     "a few dark": (lambda image, i: image * (i % 4 > 0), None),
     "rescaled twice": (lambda image, i: (image / 255 - torch.tensor([0.48, 0.45, 0.4])[:, None, None]) / 0.22, "twice"),
     "not rescaled": (lambda image, i: image * 255, "not rescaled"),
@@ -85,7 +96,7 @@ def images(folder, change):
 @pytest.mark.parametrize("name", IMAGES)
 def test_images(tmp_path, mode, name):
     change, said = IMAGES[name]
-    report = kit.judged(images(tmp_path, change), mode)
+    report = kit.judged(images(tmp_path, change), mode, **only(said, "inputs-degenerate"))
     if said is None:
         kit.quiet(report, "inputs-degenerate")
     else:
@@ -115,3 +126,18 @@ def test_a_classifier_that_pools_by_another_pad_token(tmp_path, mode, pad, align
 def test_a_problem_type_that_does_not_fit_the_labels(tmp_path):
     finding = kit.warned(job(tmp_path, kit.classifier(problem_type="multi_label_classification")), "config-conflict")
     assert "single_label_classification" in finding.fix
+
+
+FAULTY_OR_NOT = {
+    NAMES_RULE: lambda folder, faulty: job(
+        folder, kit.classifier(id2label=dict(enumerate(sorted(NAMES, reverse=faulty)))), named(kit.topics())
+    ),
+    "labels-degenerate": lambda folder, faulty: job(folder, rows=kit.topics(classes=1 if faulty else 3)),
+    "inputs-degenerate": lambda folder, faulty: images(folder, IMAGES["rescaled twice" if faulty else "healthy"][0]),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("rule", FAULTY_OR_NOT)
+def test_each_rule_alone(tmp_path, rule):
+    only_the_faulty_run_is_reported(rule, *(FAULTY_OR_NOT[rule](tmp_path, faulty) for faulty in (True, False)))

@@ -141,7 +141,7 @@ def found(report):
         *[(not_shifting, shifted), (not_shifting, cut_before_padding), (masking, unmasked), (from_the_ids, empty)],
     ],
 )
-def test_a_correct_loss_is_judged_and_left_alone(tmp_path, loss, collator):
+def test_a_correct_loss_is_checked_and_unchanged(tmp_path, loss, collator):
     report = kit.assert_unchanged(lambda: build(tmp_path, loss, collator, max_steps=6), **PROBES)
     assert LABEL_RULES - set(report.checked) <= (
         {"stop-token-not-trained"} if collator is cut_before_padding else set()
@@ -150,7 +150,7 @@ def test_a_correct_loss_is_judged_and_left_alone(tmp_path, loss, collator):
 
 @pytest.mark.parametrize("loss", [None, the_models, shifting])
 @pytest.mark.parametrize(
-    ("collator", "rule", "is_a_proof"),
+    ("collator", "rule", "is_certain"),
     [
         (shifted, "label-shift", True),
         (empty, "nothing-supervised", True),
@@ -158,10 +158,10 @@ def test_a_correct_loss_is_judged_and_left_alone(tmp_path, loss, collator):
         (without_stop, "stop-token-not-trained", False),
     ],
 )
-def test_a_fault_is_an_error_only_in_the_libraries_code(tmp_path, loss, collator, rule, is_a_proof):
+def test_a_fault_is_an_error_only_in_the_libraries_code(tmp_path, loss, collator, rule, is_certain):
     report = kit.train(build(tmp_path, loss, collator, max_steps=6), on_error="warn", **PROBES)
     assert {name for name, _ in found(report)} == {rule}
-    assert (report.verdict == "fail") is (is_a_proof and loss is None)
+    assert (report.verdict == "fail") is (is_certain and loss is None)
 
 
 @kit.both_ways
@@ -203,13 +203,13 @@ def test_a_loss_of_another_kind_is_not_listed_as_checked(tmp_path, monkeypatch, 
     assert {entry.rule for entry in report.skipped} >= LABEL_RULES
 
 
-def test_the_positions_tell_where_the_head_cannot_be_read(tmp_path, monkeypatch):
+def test_trained_positions_are_used_if_the_head_cannot_be_read(tmp_path, monkeypatch):
     monkeypatch.setattr(LossTerms, "_readable_heads", lambda self: ())
     kit.quiet(kit.train(build(tmp_path, masking, unmasked), **PROBES), "padding-in-loss")
     assert found(kit.train(build(tmp_path, shifting, shifted), **PROBES)) == [("label-shift", "warning")]
 
 
-def test_empty_labels_are_named_where_nothing_can_be_learned_of_the_loss(tmp_path):
+def test_empty_labels_are_reported_if_the_loss_cannot_be_measured(tmp_path):
     class Hidden(nn.Module):
         def __init__(self):
             super().__init__()

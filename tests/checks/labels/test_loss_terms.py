@@ -69,15 +69,15 @@ def build(folder, loss, *args):
     return kit.trainer(folder, net, data, unmasked, cls=Own, processing_class=kit.tokenizer())
 
 
-def assert_judged_and_left_alone(build, also=("padding-in-loss",)):
+def assert_checked_and_unchanged(build, also=("padding-in-loss",)):
     report = kit.assert_unchanged(build)
     assert {"label-shift", *also} <= set(report.checked)
 
 
 @pytest.mark.parametrize("loss", [masked_in_the_loss, with_a_regulariser, shortened_logits, in_chunks, gathered])
 def test_one_shift_is_quiet_and_two_are_a_warning(tmp_path, loss):
-    assert_judged_and_left_alone(lambda: build(tmp_path, loss, 1))
-    finding = kit.only(kit.train(build(tmp_path, loss, 2)), "label-shift")
+    assert_checked_and_unchanged(lambda: build(tmp_path, loss, 1))
+    finding = kit.only(kit.train(build(tmp_path, loss, 2), select=["label-shift"]), "label-shift")
     assert (finding.severity, "shifted twice" in finding.message) == ("warning", True)
 
 
@@ -85,7 +85,7 @@ def test_one_shift_is_quiet_and_two_are_a_warning(tmp_path, loss):
 def test_other_objectives_are_quiet(tmp_path, loss):
     if loss is masked_diffusion and not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
         pytest.skip("this torch does not tell whether a saved index can be read")
-    assert_judged_and_left_alone(lambda: build(tmp_path, loss), also=())
+    assert_checked_and_unchanged(lambda: build(tmp_path, loss), also=())
 
 
 def test_a_check_follows_the_loss_of_a_model_with_a_large_vocabulary(tmp_path):

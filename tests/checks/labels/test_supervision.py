@@ -9,6 +9,7 @@ from torch.nn.functional import cross_entropy
 
 import trainguard
 from tests import kit
+from tests.checks.labels.runs import fires, only_the_faulty_run_is_reported, passes
 from tests.kit import BOS, EOS, PAD
 
 
@@ -21,20 +22,6 @@ def build(folder, change=None, data=None, net=None, tokenizer=None, **kwargs):
 
     kwargs.setdefault("collator", collator)
     return kit.trainer(folder, net() if net else None, data, processing_class=tokenizer or kit.tokenizer(), **kwargs)
-
-
-def fires(rule, make):
-    """It is the only alarm, in preflight and live, and it is known before the first update."""
-    assert kit.loud(trainguard.check(make())) == [rule]
-    built = make()
-    finding = kit.stopped(built, severity={rule: "error"})
-    assert (finding.rule, finding.step, built.state.global_step) == (rule, 1, 0)
-    return finding
-
-
-def quiet(make):
-    assert kit.loud(trainguard.check(make())) == []
-    kit.assert_unchanged(make)
 
 
 def masked(batch, where):
@@ -52,24 +39,26 @@ def test_no_target_at_all(tmp_path):
     silent = make()
     silent.train()
     assert kit.outcome(silent)[0] == kit.outcome(make())[0]
-    assert "w" in fires("nothing-supervised", make).message
+    assert "ends in 'w" in fires("nothing-supervised", make).message
     assert trainguard.check(make()).verdict == "fail"
     assert kit.stopped(make(args={"max_steps": 6})).step == 4
 
 
 @pytest.mark.parametrize(("every", "alarms"), [(3, ["nothing-supervised"]), (64, [])])
-def test_a_share_of_empty_rows_and_a_stray_one(tmp_path, every, alarms):
+def test_a_share_of_empty_rows_and_a_single_one(tmp_path, every, alarms):
     data = kit.rows(64)
     for row in data[::every]:
         row["input_ids"][0] = 4
     built = build(tmp_path, lambda batch: masked(batch, batch["input_ids"][:, :1] == 4), data)
-    assert kit.loud(trainguard.check(built)) == alarms
+    report = trainguard.check(built)
+    assert (kit.loud(report), "nothing-supervised" in report.checked) == (alarms, True)
 
 
 def test_mlm_on_short_rows(tmp_path):
     collator = hf.DataCollatorForLanguageModeling(kit.tokenizer())
     bert = lambda: kit.model("bert", hf.AutoModelForMaskedLM)  # noqa: E731
-    assert kit.loud(trainguard.check(build(tmp_path, data=kit.rows(200, 3, 5), net=bert, collator=collator))) == []
+    built = build(tmp_path, data=kit.rows(200, 3, 5), net=bert, collator=collator)
+    kit.quiet(trainguard.check(built), "nothing-supervised")
 
 
 def test_a_stop_token_that_is_also_the_pad_token(tmp_path):
@@ -80,22 +69,27 @@ def test_a_stop_token_that_is_also_the_pad_token(tmp_path):
         return build(tmp_path, data=data, tokenizer=tokenizer, collator=collator)
 
     assert "</s>" in fires("stop-token-not-trained", lambda: make("</s>")).evidence["text"]
-    quiet(lambda: make("<pad>"))
+    passes("stop-token-not-trained", lambda: make("<pad>"))
     stream = [token for row in kit.rows(40) for token in row["input_ids"]]
-    quiet(lambda: make("</s>", [{"input_ids": stream[i : i + 16]} for i in range(0, 256, 16)]))
+    passes(
+        "stop-token-not-trained", lambda: make("</s>", [{"input_ids": stream[i : i + 16]} for i in range(0, 256, 16)])
+    )
 
 
 def test_sft_trains_a_stop_token_that_is_also_the_pad_token(tmp_path):
     data = datasets.Dataset.from_dict({"text": [f"{text} " for text in kit.texts()]})
     tokenizer = kit.tokenizer(pad_token="</s>")
-    quiet(lambda: trl.SFTTrainer(kit.model(), kit.arguments(tmp_path, trl.SFTConfig), None, data, None, tokenizer))
+    passes(
+        "stop-token-not-trained",
+        lambda: trl.SFTTrainer(kit.model(), kit.arguments(tmp_path, trl.SFTConfig), None, data, None, tokenizer),
+    )
 
 
 def test_answers_without_a_stop_token(tmp_path):
     unfinished = [{"input_ids": row["input_ids"][:-1]} for row in kit.rows(shortest=7, longest=20)]
-    assert "append" in fires("stop-token-not-trained", lambda: build(tmp_path, prompt, unfinished)).fix
-    quiet(lambda: build(tmp_path, prompt))
-    quiet(lambda: build(tmp_path, data=unfinished))
+    assert "Append" in fires("stop-token-not-trained", lambda: build(tmp_path, prompt, unfinished)).fix
+    passes("stop-token-not-trained", lambda: build(tmp_path, prompt))
+    passes("stop-token-not-trained", lambda: build(tmp_path, data=unfinished))
 
 
 def test_the_chat_templates_end_of_turn_is_a_stop_token(tmp_path):
@@ -108,7 +102,7 @@ def test_the_chat_templates_end_of_turn_is_a_stop_token(tmp_path):
         built.model.generation_config.eos_token_id = [kit.EOS, kit.MASK]
         return built
 
-    quiet(job)
+    passes("stop-token-not-trained", job)
 
 
 def shifted(batch):
@@ -160,8 +154,8 @@ def test_without_a_shift_the_model_learns_to_copy(tmp_path):
         {"args": {"label_smoothing_factor": 0.1}},
     ],
 )
-def test_a_single_shift_wherever_it_is_made(tmp_path, settings):
-    quiet(lambda: build(tmp_path, **settings))
+def test_a_single_shift_in_the_collator_or_the_loss(tmp_path, settings):
+    passes("label-shift", lambda: build(tmp_path, **settings))
 
 
 def unmasked(batch):
@@ -179,7 +173,7 @@ def test_padding_in_the_loss(tmp_path):
     assert "<pad>" in fires("padding-in-loss", lambda: build(tmp_path, unmasked)).message
     fires("padding-in-loss", lambda: build(tmp_path, lambda batch: unmasked(batch) | {"attention_mask": None}))
     fires("padding-in-loss", lambda: build(tmp_path, unmasked, net=lambda: kit.model("t5", hf.AutoModelForSeq2SeqLM)))
-    quiet(lambda: build(tmp_path, unmasked, cls=LeavesPaddingOut))
+    passes("padding-in-loss", lambda: build(tmp_path, unmasked, cls=LeavesPaddingOut))
 
 
 def test_labels_made_inside_the_loss_are_judged_too(tmp_path):
@@ -196,10 +190,10 @@ def test_two_bos_tokens(tmp_path):
         return [{"input_ids": [BOS] * count + row["input_ids"]} for row in kit.rows()]
 
     assert "<s> <s>" in fires("double-bos", lambda: build(tmp_path, data=starting(2))).message
-    quiet(lambda: build(tmp_path, data=starting(1)))
+    passes("double-bos", lambda: build(tmp_path, data=starting(1)))
     tokenizer = kit.tokenizer(pad_token="<s>", padding_side="left")
     collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-    quiet(lambda: build(tmp_path, data=starting(1), tokenizer=tokenizer, collator=collator))
+    passes("double-bos", lambda: build(tmp_path, data=starting(1), tokenizer=tokenizer, collator=collator))
 
 
 def left_padded(batch):
@@ -236,8 +230,24 @@ def test_right_padding_needs_a_mask_only_in_an_encoder(tmp_path):
     def no_mask(batch):
         return {"attention_mask": None}
 
-    quiet(lambda: build(tmp_path, no_mask))
-    quiet(lambda: build(tmp_path, left_padded))
+    passes("attention-mask-wrong", lambda: build(tmp_path, no_mask))
+    passes("attention-mask-wrong", lambda: build(tmp_path, left_padded))
     fires(
         "attention-mask-wrong", lambda: build(tmp_path, no_mask, net=lambda: kit.model("bert", hf.AutoModelForMaskedLM))
     )
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("rule", "fault"),
+    [
+        ("nothing-supervised", lambda batch: masked(batch, torch.tensor(True))),
+        ("stop-token-not-trained", lambda batch: masked(batch, batch["input_ids"] == EOS)),
+        ("label-shift", shifted),
+        ("padding-in-loss", unmasked),
+        ("double-bos", lambda batch: {"input_ids": batch["input_ids"].index_fill(1, torch.arange(2), BOS)}),
+        ("attention-mask-wrong", lambda batch: {"attention_mask": 1 - batch["attention_mask"]}),
+    ],
+)
+def test_each_rule_alone(tmp_path, rule, fault):
+    only_the_faulty_run_is_reported(rule, build(tmp_path, fault), build(tmp_path))

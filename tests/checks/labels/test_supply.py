@@ -10,24 +10,11 @@ import trl
 
 import trainguard
 from tests import kit
+from tests.checks.labels.runs import fires, is_not_applicable, only_the_faulty_run_is_reported, passes
 from tests.recipes import parts
 
 CONTAINERS = {"list": list, "arrow": datasets.Dataset.from_list, "stream": kit.Stream}
 containers = pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
-
-
-def fires(rule, make, step=1):
-    """It is the only alarm in preflight, and live it comes before that step's update."""
-    assert kit.loud(trainguard.check(make())) == [rule]
-    built = make()
-    finding = kit.stopped(built, severity={rule: "error"})
-    assert (finding.rule, finding.step, built.state.global_step) == (rule, step, step - 1)
-    return finding
-
-
-def quiet(make):
-    assert kit.loud(trainguard.check(make())) == []
-    kit.assert_unchanged(make)
 
 
 def weights_after(built):
@@ -66,14 +53,17 @@ def test_the_stock_collator_replaces_masked_labels(tmp_path):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_collator_that_keeps_the_labels(tmp_path, side):
-    quiet(lambda: tuned(tmp_path, prompted("labels"), hf.DataCollatorForSeq2Seq(kit.tokenizer(padding_side=side))))
+    passes(
+        "prompt-mask-lost",
+        lambda: tuned(tmp_path, prompted("labels"), hf.DataCollatorForSeq2Seq(kit.tokenizer(padding_side=side))),
+    )
 
 
 def test_labels_that_mask_only_padding(tmp_path):
     data = [
         {"input_ids": [*r["input_ids"], 0, 0], "labels": [-100, *r["input_ids"][1:], -100, -100]} for r in kit.rows()
     ]
-    quiet(lambda: tuned(tmp_path, data))
+    passes("prompt-mask-lost", lambda: tuned(tmp_path, data))
 
 
 class Weighted(hf.Trainer):
@@ -91,7 +81,10 @@ def test_a_mask_that_reaches_a_custom_loss(tmp_path):
         masks = [torch.tensor(row["loss_mask"]) for row in rows]
         return {**kit.collate(rows), "loss_mask": torch.nn.utils.rnn.pad_sequence(masks, batch_first=True)}
 
-    quiet(lambda: tuned(tmp_path, prompted("loss_mask"), collator, cls=Weighted, args={"remove_unused_columns": False}))
+    passes(
+        "prompt-mask-lost",
+        lambda: tuned(tmp_path, prompted("loss_mask"), collator, cls=Weighted, args={"remove_unused_columns": False}),
+    )
 
 
 def with_weights(rows):
@@ -107,7 +100,7 @@ def test_weights_are_dropped(tmp_path, container):
 
     assert weights_after(make()) == weights_after(make(kit.rows())) != weights_after(make(remove_unused_columns=False))
     assert fires("column-dropped", make).evidence["column"] == "weights"
-    quiet(lambda: make(remove_unused_columns=False))
+    passes("column-dropped", lambda: make(remove_unused_columns=False))
 
 
 def classifier(folder, data):
@@ -122,13 +115,16 @@ def test_targets_are_dropped(tmp_path, name):
         classifier(tmp_path, data).train()
     report = trainguard.check(classifier(tmp_path, data))
     assert kit.loud(report) == ["column-dropped", "forward-failed"]
-    assert f"rename {name!r} to 'labels'" in report.findings[0].fix
+    assert f"Rename {name!r} to 'labels'" in report.findings[0].fix
     assert kit.stopped(classifier(tmp_path, data), severity={"column-dropped": "error"}).step == 1
 
 
 def test_columns_that_are_not_for_the_loss(tmp_path):
     extra = {"text": "w5", "weights": "heavy", "weight": 2.5, "target": 1}
-    quiet(lambda: classifier(tmp_path, [{**row, **extra, "id": i, "label": i % 2} for i, row in enumerate(kit.rows())]))
+    passes(
+        "column-dropped",
+        lambda: classifier(tmp_path, [{**row, **extra, "id": i, "label": i % 2} for i, row in enumerate(kit.rows())]),
+    )
 
 
 class Copied(kit.Stream):
@@ -154,13 +150,19 @@ def test_workers_copy_a_stream(tmp_path):
     [
         (kit.Stream(kit.rows(16)), {}),
         (kit.Stream(kit.rows(16)), {"dataloader_persistent_workers": True}),
-        (Copied(kit.rows(8) * 4), {"dataloader_num_workers": 1}),
         (kit.Stream([row for row in kit.rows(4) for _ in range(2)] * 4), {}),
     ],
-    ids=["later epochs", "persistent workers", "one worker", "tiny"],
+    ids=["later epochs", "persistent workers", "tiny"],
 )
 def test_streams_that_are_not_copied(tmp_path, stream, args):
-    quiet(lambda: streamed(tmp_path, stream, **args))
+    passes("repeated-batches", lambda: streamed(tmp_path, stream, **args))
+
+
+def test_one_worker_needs_no_sharding(tmp_path):
+    def make():
+        return streamed(tmp_path, Copied(kit.rows(8) * 4), dataloader_num_workers=1)
+
+    is_not_applicable("repeated-batches", make, "several DataLoader workers")
 
 
 def preferences(shared="", equal=0):
@@ -185,7 +187,7 @@ def test_truncation_makes_pairs_equal(tmp_path):
     finding = fires("preference-pair-degenerate", lambda: dpo(tmp_path, data, max_length=8))
     assert "after 8 tokens" in finding.message
     assert len(finding.rows) == 4
-    quiet(lambda: dpo(tmp_path, data, max_length=32))
+    passes("preference-pair-degenerate", lambda: dpo(tmp_path, data, max_length=32))
 
 
 def test_a_reward_model_with_equal_pairs(tmp_path):
@@ -196,8 +198,8 @@ def test_a_reward_model_with_equal_pairs(tmp_path):
     fires("preference-pair-degenerate", make)
 
 
-def test_a_stray_pair_over_many_epochs(tmp_path):
-    quiet(lambda: dpo(tmp_path, preferences(equal=1)[:4], max_steps=6))
+def test_one_equal_pair_over_many_epochs(tmp_path):
+    passes("preference-pair-degenerate", lambda: dpo(tmp_path, preferences(equal=1)[:4], max_steps=6))
 
 
 def captioned(folder, limit, long_row):
@@ -216,8 +218,27 @@ def test_truncation_cuts_an_image(tmp_path, row):
     ):
         assert (finding.rule, finding.rows) == ("image-token-mismatch", (row,))
         assert sorted(finding.evidence["placeholders"]) == [2, 4, 4, 4]
-        assert "the cut at 17 tokens falls inside an image" in finding.message
+        assert "truncation at 17 tokens falls inside an image" in finding.message
 
 
 def test_images_that_fit(tmp_path):
-    quiet(lambda: captioned(tmp_path, None, 13))
+    passes("image-token-mismatch", lambda: captioned(tmp_path, None, 13))
+
+
+def weighted(folder, **args):
+    return tuned(folder, [{**row, "weights": 2.0} for row in kit.rows()], with_weights, cls=Weighted, args=args)
+
+
+FAULTY_OR_NOT = {
+    "prompt-mask-lost": lambda folder, faulty: tuned(
+        folder, prompted("labels"), None if faulty else hf.DataCollatorForSeq2Seq(kit.tokenizer())
+    ),
+    "column-dropped": lambda folder, faulty: weighted(folder, remove_unused_columns=faulty),
+    "preference-pair-degenerate": lambda folder, faulty: dpo(folder, preferences(equal=16 * faulty), max_steps=1),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("rule", FAULTY_OR_NOT)
+def test_each_rule_alone(tmp_path, rule):
+    only_the_faulty_run_is_reported(rule, *(FAULTY_OR_NOT[rule](tmp_path, faulty) for faulty in (True, False)))

@@ -1,4 +1,4 @@
-"""What rows of text teach: where answers start and end, and how they are split into tokens."""
+"""What rows of text train: where answers start and end, and how they are split into tokens."""
 
 import random
 
@@ -8,6 +8,7 @@ import transformers as hf
 from tokenizers import ByteLevelBPETokenizer
 
 from tests import kit
+from tests.checks.labels.runs import only_the_faulty_run_is_reported
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "while", "dogs", "barked", "loudly", "outside", "of", "every", "window"]
 RARE = ["photosynthesis", "quizzical", "juxtaposition", "vexing", "zephyrs"]
@@ -15,7 +16,7 @@ RARE = ["photosynthesis", "quizzical", "juxtaposition", "vexing", "zephyrs"]
 
 @pytest.fixture(scope="module")
 def pieces(tmp_path_factory):
-    """A byte-level tokenizer, in which a space merges with the next word and rare words fall apart."""
+    """A byte-level tokenizer, in which a space merges with the next word and rare words are split."""
     backend, file = ByteLevelBPETokenizer(), str(tmp_path_factory.mktemp("pieces") / "tokenizer.json")
     corpus = [" ".join(random.Random(i).choices([*WORDS, "Answer:", "yes", "no"], k=20)) for i in range(100)]
     backend.train_from_iterator(corpus, vocab_size=400, special_tokens=["<pad>", "<s>", "</s>"], show_progress=False)
@@ -58,14 +59,17 @@ def test_a_prompt_that_ends_at_its_marker_or_its_own_opening(tmp_path, pieces, o
     kit.quiet(kit.train(job(tmp_path, answered(pieces(), "", opening), pieces())), "answer-start-masked")
 
 
-@kit.both_ways
-@pytest.mark.parametrize("every", [1, 16])
-def test_a_token_that_was_added_after_tokenizing(tmp_path, pieces, mode, every):
-    tokenizer = pieces()
+def with_late_token(folder, tokenizer, every):
     texts = [text + "<|end|>" * (i % every == 0) for i, text in enumerate(sentences())]
     rows = [{"input_ids": [*tokenizer.encode(text), kit.EOS]} for text in texts]
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|end|>"]})
-    report = kit.judged(job(tmp_path, rows, tokenizer), mode)
+    return job(folder, rows, tokenizer)
+
+
+@kit.both_ways
+@pytest.mark.parametrize("every", [1, 16])
+def test_a_token_that_was_added_after_tokenizing(tmp_path, pieces, mode, every):
+    report = kit.judged(with_late_token(tmp_path, pieces(), every), mode)
     assert (kit.loud(report), "special-token-split" in report.checked) == (["special-token-split"] * (every == 1), True)
 
 
@@ -79,6 +83,7 @@ def test_unknown_targets(tmp_path, mode, every, unknown, fires):
     report = kit.judged(job(tmp_path, [{"input_ids": [*ids, kit.EOS]} for ids in rows], tokenizer), mode)
     assert kit.loud(report) == ["unknown-tokens-trained"] * fires
     assert ("unknown-tokens-trained" in report.checked) == (unknown == "<unk>")
+    assert ("separate unknown token" in str(report.not_applicable)) == (unknown != "<unk>")
 
 
 UNSTOPPED = {
@@ -109,7 +114,7 @@ def test_a_turn_that_ends_where_generation_does_not_stop(tmp_path, mode, stops):
     net.generation_config.eos_token_id = stops
     rows = [{"input_ids": [*row["input_ids"][:-1], kit.MASK]} for row in kit.rows(64)]
     report = kit.judged(job(tmp_path, rows, tokenizer, net), mode)
-    assert [finding.fix for finding in report.findings] == ["set model.generation_config.eos_token_id = [2, 3]"] * (
+    assert [finding.fix for finding in report.findings] == ["Set model.generation_config.eos_token_id = [2, 3]"] * (
         stops == kit.EOS
     )
     assert "stop-token-not-trained" in report.checked
@@ -142,7 +147,7 @@ def translations(change):
 
 
 DECODERS = {
-    "sound": ({}, lambda ids: ids, None),
+    "healthy": ({}, lambda ids: ids, None),
     "bart's opening": ({"decoder_start_token_id": kit.EOS}, lambda ids: [kit.BOS, *ids], None),
     "start twice": ({"decoder_start_token_id": kit.MASK}, lambda ids: [kit.MASK, *ids], "decoder-start-mismatch"),
     "no stop": ({}, lambda ids: ids[:-1], "stop-token-not-trained"),
@@ -150,13 +155,15 @@ DECODERS = {
 }
 
 
+def translating(folder, name):
+    config, change, _ = DECODERS[name]
+    return job(folder, translations(change), kit.tokenizer(), kit.model("t5", hf.AutoModelForSeq2SeqLM, **config))
+
+
 @kit.both_ways
 @pytest.mark.parametrize("name", DECODERS)
 def test_the_labels_of_a_decoder(tmp_path, mode, name):
-    config, change, rule = DECODERS[name]
-    report = kit.judged(
-        job(tmp_path, translations(change), kit.tokenizer(), kit.model("t5", hf.AutoModelForSeq2SeqLM, **config)), mode
-    )
+    report, rule = kit.judged(translating(tmp_path, name), mode), DECODERS[name][2]
     assert kit.loud(report) == [rule] * bool(rule)
     assert "decoder-start-mismatch" in report.checked
 
@@ -164,7 +171,7 @@ def test_the_labels_of_a_decoder(tmp_path, mode, name):
 def test_a_generation_config_with_another_start_token(tmp_path):
     net = kit.model("t5", hf.AutoModelForSeq2SeqLM)
     net.generation_config.decoder_start_token_id = kit.BOS
-    report = kit.train(job(tmp_path, translations(list), kit.tokenizer(), net))
+    report = kit.train(job(tmp_path, translations(list), kit.tokenizer(), net), select=["decoder-start-mismatch"])
     assert kit.only(report, "decoder-start-mismatch").evidence == {"trained": kit.PAD, "generation": kit.BOS}
 
 
@@ -178,17 +185,41 @@ TAGS = {
 }
 
 
-@kit.both_ways
-@pytest.mark.parametrize("name", TAGS)
-def test_tags_over_pieces(tmp_path, pieces, mode, name):
-    tokenizer, rows = pieces(), []
+def tagged(folder, tokenizer, name):
+    rows = []
     for text in sentences(words=WORDS + RARE):
         split = [tokenizer.encode(f" {word}") for word in text.split()]
         tags = [int(word in ("cat", "dogs", "mat", "zephyrs")) for word in text.split()]
         rows.append({"input_ids": [i for ids in split for i in ids], "labels": TAGS[name](tags, list(map(len, split)))})
     net = kit.model("bert", hf.AutoModelForTokenClassification, vocab_size=512, max_position_embeddings=128)
-    report = kit.judged(job(tmp_path, rows, tokenizer, net), mode)
+    return job(folder, rows, tokenizer, net)
+
+
+@kit.both_ways
+@pytest.mark.parametrize("name", TAGS)
+def test_tags_over_subwords(tmp_path, pieces, mode, name):
+    report = kit.judged(tagged(tmp_path, pieces(), name), mode)
     assert (kit.loud(report), "tags-misaligned" in report.checked) == (["tags-misaligned"] * ("word" in name), True)
+
+
+FAULTY_OR_NOT = {
+    "answer-start-masked": lambda folder, tokenizer, faulty: job(folder, answered(tokenizer, " " * faulty), tokenizer),
+    "special-token-split": lambda folder, tokenizer, faulty: with_late_token(folder, tokenizer, 1 if faulty else 16),
+    "tags-misaligned": lambda folder, tokenizer, faulty: tagged(
+        folder, tokenizer, "by word" if faulty else "every piece"
+    ),
+    "decoder-start-mismatch": lambda folder, _, faulty: translating(folder, "start twice" if faulty else "healthy"),
+    "unknown-tokens-trained": lambda folder, _, faulty: job(
+        folder, [{"input_ids": [7, *[kit.UNK] * faulty, *row["input_ids"]]} for row in kit.rows(64)], kit.tokenizer()
+    ),
+}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("rule", FAULTY_OR_NOT)
+def test_each_rule_alone(tmp_path, pieces, rule):
+    runs = (FAULTY_OR_NOT[rule](tmp_path, pieces(), faulty) for faulty in (True, False))
+    only_the_faulty_run_is_reported(rule, *runs)
 
 
 def test_reserved_tokens_that_share_one_frozen_row(tmp_path, pieces):
