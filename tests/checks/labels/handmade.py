@@ -1,5 +1,6 @@
 """Hand-built batches and a toy tokenizer for the fact tests. Nothing here imports torch."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -31,7 +32,7 @@ class _Tokenizer:
         return _TOKENS[token_id]
 
     def decode(self, ids):
-        return " ".join(_TOKENS[i] for i in ids).replace(" ##", "").removeprefix("##")
+        return re.sub(r"(^| )##(?!#)", "", " ".join(_TOKENS[i] for i in ids))
 
 
 def job(*, pad=PAD, unknown=UNK, adds_bos=True, model=None, **fields):
