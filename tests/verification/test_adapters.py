@@ -152,7 +152,7 @@ def test_a_base_that_is_only_a_little_different(tmp_path):
     clean(tmp_path / "run")
     rewrite(tmp_path / "base/model.safetensors", lambda tensors: {k: v * 1.02 for k, v in tensors.items()})
     text = named(tmp_path / "run")
-    assert text.startswith("Wrong base model: 21 frozen tensors") and "no longer matches" in text
+    assert text.startswith("Wrong base model: 21 frozen tensors") and "Restore the version of" in text
 
 
 def test_a_merged_copy_next_to_two_runs_is_matched_to_its_run(tmp_path):

@@ -94,7 +94,7 @@ WRONG_BASE = "Wrong base model: 28 frozen tensors differ from those of the run"
         (model(comparison=compared(changed=LAYERS)), ("Not the trained weights: 28 of 310",)),
         (model(holds_step=750, comparison=compared(changed=LAYERS)), ("The checkpoint has the weights of step 750",)),
         (model(shadowed=SHADOWED, comparison=compared(changed=LAYERS)), ("Not the trained", "ignores the newer")),
-        (adapter(comparison=compared(changed_frozen=LAYERS)), (WRONG_BASE, f"{BASE} no longer matches")),
+        (adapter(comparison=compared(changed_frozen=LAYERS)), (WRONG_BASE, f"Restore the version of {BASE!r}")),
         (
             adapter(comparison=compared(changed_frozen=LAYERS, trained_base=f"{BASE}-Base")),
             (WRONG_BASE, f"Set base_model_name_or_path in adapter_config.json to {BASE}-Base"),

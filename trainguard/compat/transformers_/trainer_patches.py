@@ -68,3 +68,8 @@ def wrap_before_update(patcher: Patcher, trainer: Any, around: Around) -> None:
 def wrap_callback_changes(patcher: Patcher, trainer: Any, around: Around) -> None:
     for name in ("add_callback", "remove_callback", "pop_callback"):
         patcher.wrap(trainer.callback_handler, name, around)
+
+
+def wrap_epoch_end(patcher: Patcher, trainer: Any, around: Around) -> None:
+    """`around(original, args, state, control)` runs before any callback can change `control`."""
+    patcher.wrap(trainer.callback_handler, "on_epoch_end", around)

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainguard.checks.monitor import Monitor
 from trainguard.checks.run.facts.ending import Ending
-from trainguard.compat.transformers_.run_events import wrap_epoch_end
+from trainguard.compat.transformers_.trainer_patches import wrap_epoch_end
 
 
 class RunEndMonitor(Monitor):

@@ -12,8 +12,8 @@ from trainguard.compat import models
 from trainguard.compat.ownership import user_model_code
 from trainguard.compat.torch_.probing import architecture_class
 from trainguard.compat.transformers_.checkpoint_files import step_of
-from trainguard.compat.transformers_.run_events import wrap_evaluation_loop
 from trainguard.compat.transformers_.saving import checkpoint_folder
+from trainguard.compat.transformers_.trainer_patches import wrap_evaluation_loop
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError

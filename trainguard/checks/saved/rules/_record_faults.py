@@ -119,7 +119,7 @@ def _wrong_base(saved: Reloaded, compared: Comparison) -> Diagnosis | None:
     elif compared.trained_base:
         fix = f"Set base_model_name_or_path in adapter_config.json to {compared.trained_base}, not {saved.base}"
     else:
-        fix = f"Load the adapter on the exact base model that it was trained on, which {saved.base} no longer matches"
+        fix = f"Restore the version of {saved.base!r} that was used in training, as its weights have changed since"
     return Diagnosis(f"Wrong base model: {_frozen_tensors_differ(names)}", fix)
 
 
