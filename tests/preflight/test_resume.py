@@ -43,7 +43,7 @@ DAMAGE = {
     "rng_state.pth is cut off": lambda folder: os.truncate(folder / "rng_state.pth", 0),
     "model.safetensors is cut off": lambda folder: os.truncate(folder / "model.safetensors", 5000),
     "config.json is cut off": lambda folder: os.truncate(folder / "config.json", 40),
-    "no file of weights": lambda folder: (folder / "model.safetensors").unlink(),
+    "it has no weights file that Trainer can load": lambda folder: (folder / "model.safetensors").unlink(),
     "safetensors is missing": without_a_shard,
 }
 
