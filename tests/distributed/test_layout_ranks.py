@@ -30,7 +30,8 @@ def test_the_watch_objects_exactly_where_gloo_goes_wrong(run):
         (
             "by name",
             "noncontiguous-collective",
-            "all_reduce gets a tensor of shape (3,) with strides (4,): it has gaps",
+            "all_reduce gets a non-contiguous tensor: it has gaps in memory, so gloo would silently use the wrong "
+            "elements (shape (3,), strides (4,))",
         ),
         ("refused", "noncontiguous-collective", "gloo refuses"),
         ("order", "noncontiguous-collective", "rank 1 orders the dimensions differently"),

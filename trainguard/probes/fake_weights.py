@@ -16,7 +16,7 @@ from trainguard.isolation.dry_run import internal_code
 MAX_UNFOLDED_LAYERS = 8
 _ABOUT_FAKES = re.compile("fake|not supported for tensor subclasses", re.IGNORECASE)
 _MIN_LARGE_DIMENSION = 2048
-LARGE = 1 << 22
+MAX_REAL_ELEMENTS = 1 << 22
 """With fake weights, a result of more elements is fake too."""
 
 
@@ -79,7 +79,7 @@ class _FakeWhenLarge(TorchDispatchMode):
         if _may_be_large(func, args, kwargs):
             with suppress(Exception), self._mode:  # The operator may need values, and then it gets them.
                 result = func(*args, **kwargs)
-                if any(tensor.numel() > LARGE for tensor in tensors_in(result)):
+                if any(tensor.numel() > MAX_REAL_ELEMENTS for tensor in tensors_in(result)):
                     return result
         return func(*args, **kwargs)
 

@@ -11,10 +11,11 @@ from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.core.facts.setup import ModelFacts
 from trainguard.inspection.batch import batch_facts, copy_to
 from trainguard.isolation.dry_run import Unavailable, user_code
-from trainguard.probes.fake_weights import LARGE
+from trainguard.probes.fake_weights import MAX_REAL_ELEMENTS
 from trainguard.probes.model_dry_run import Subject
 
-# The stand-in logits of a dry run take rows x tokens x vocabulary floats, and have values only up to `LARGE`.
+# The stand-in logits of a dry run take rows x tokens x vocabulary floats, and have values only up to
+# `MAX_REAL_ELEMENTS`.
 _MAX_ROWS, _MAX_TOKENS = 4, 48
 
 
@@ -48,8 +49,8 @@ def cropped(batch: Batch, padding: np.ndarray, vocabulary: int) -> Batch:
     shape = batch.columns["input_ids"].shape
     if any(column.shape != shape for column in batch.columns.values()):
         return batch
-    tokens = max(min(_MAX_TOKENS, shape[1], LARGE // vocabulary), 1)
-    rows = max(min(_MAX_ROWS, LARGE // vocabulary // tokens), 1)
+    tokens = max(min(_MAX_TOKENS, shape[1], MAX_REAL_ELEMENTS // vocabulary), 1)
+    rows = max(min(_MAX_ROWS, MAX_REAL_ELEMENTS // vocabulary // tokens), 1)
     row, start = 0, 0
     if padding.any():
         row, start = np.argwhere(padding)[0] - (0, tokens // 2)
