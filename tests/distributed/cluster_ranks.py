@@ -28,7 +28,7 @@ from transformers import Trainer, TrainerCallback
 import trainguard
 from tests import kit
 from trainguard.checks.monitor import Monitor
-from trainguard.checks.update.monitors.step import StepMonitor
+from trainguard.checks.update.monitors.step.monitor import StepMonitor
 from trainguard.distributed import checksums, group, side_group
 from trainguard.distributed.store_channel import wait_until
 from trainguard.runtime import guard as guard_module

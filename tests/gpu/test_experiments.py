@@ -17,7 +17,7 @@ from tests.gpu import kit as gpu
 from trainguard.checks.layout.facts.leaks import FutureLeak, PaddingLeak, RowLeak
 from trainguard.checks.layout.readers.axes import probe_axes
 from trainguard.checks.layout.readers.leaks import probe_leaks
-from trainguard.checks.update.monitors.nonfinite import _fails_alone
+from trainguard.checks.update.readers.nonfinite_origin import fails_alone
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_.flash import use_plain_flash_attention
 from trainguard.inspection.batch import batch_facts
@@ -314,7 +314,7 @@ def test_the_batch_whose_gradients_fail_on_this_rank_is_found(tmp_path, size):
     net.model.embed_tokens.weight.data[9] = torch.nan
     sound, failing = (batch_facts(kit.collate([{"input_ids": [5, 6, 7, last]}])) for last in (8, 9))
     torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
-    assert [batch is failing for batch in _fails_alone(ModelDryRun(net), [sound, failing], stops=True)] == [True]
+    assert [batch is failing for batch in fails_alone(ModelDryRun(net), [sound, failing], stops=True)] == [True]
     assert all(parameter.grad is None for parameter in net.parameters())
 
 

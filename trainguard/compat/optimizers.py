@@ -13,9 +13,6 @@ from trainguard.compat.models import is_dtensor
 from trainguard.compat.ownership import is_user_defined, user_optimizer_code
 from trainguard.compat.patcher import Patcher
 
-MIXED_MESH_NORM = "_mixed_mesh_grad_norm"
-"""The method with which transformers 5 clips gradients without calling the accelerator."""
-
 _NON_UPDATING_HOOK_MODULES = ("deepspeed.", "trainguard.")
 _PLAIN_OPTIMIZER_PACKAGES = ("transformers", "bitsandbytes")
 
@@ -44,6 +41,13 @@ def is_plain_optimizer(optimizer: Any) -> bool:
     return user_optimizer_code(optimizer) is None and not is_user_defined(
         type(innermost(optimizer)).step, _PLAIN_OPTIMIZER_PACKAGES
     )
+
+
+def hook_clipping_calls(patcher: Patcher, accelerator: Any, trainer: Any, around: Callable[..., Any]) -> None:
+    """Route the calls that clip the gradients and return their norm through `around`. `trainer` may be None."""
+    patcher.wrap(accelerator, "clip_grad_norm_", around)
+    if trainer is not None:  # With this method, transformers 5 clips without the accelerator.
+        patcher.wrap(trainer, "_mixed_mesh_grad_norm", around)
 
 
 def hook_clipping(patcher: Patcher, around: Callable[..., Any]) -> None:
@@ -75,6 +79,10 @@ def schedule_of(scheduler: Any) -> Callable[[int], float] | None:
     if any(getattr(function, "__module__", None) != "transformers.optimization" for function in functions):
         return None
     return lambda step: max(float(base) * f(step) for base, f in zip(scheduler.base_lrs, factors, strict=True))
+
+
+def hook_compute_loss(patcher: Patcher, trainer: Any, around: Callable[..., Any]) -> None:
+    patcher.wrap(trainer, "compute_loss", around)
 
 
 def assumes_scaled_loss(trainer: Any, *, counted: bool) -> bool:

@@ -22,7 +22,7 @@ a `beta` of 0 that only turns a KL penalty off.
 from collections.abc import Iterator
 
 from trainguard.checks.config.facts import Recipe
-from trainguard.checks.update.rules._suspects import USUAL_RATES
+from trainguard.checks.update.rules._causes import USUAL_RATES
 from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.rule import Findings, Rule, Setup
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 
 from trainguard.checks.data.facts import Examples
 from trainguard.checks.labels.facts import AllDataSeen, ClassNames
-from trainguard.checks.update.facts import IgnoredClass
+from trainguard.checks.update.facts.losses import IgnoredClass
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.findings import MAX_ROWS
 from trainguard.core.rule import DONE, Findings, Rule, Setup

@@ -26,7 +26,7 @@ import numpy as np
 
 from trainguard.checks.rewards.facts import Rollouts
 from trainguard.checks.rewards.rules._rollouts import REWARD_FUNCTIONS, example
-from trainguard.checks.update.rules._suspects import high_rate
+from trainguard.checks.update.rules._causes import high_rate
 from trainguard.core.findings import Finding
 from trainguard.core.rule import Findings, Rule, Setup
 

@@ -3,16 +3,15 @@
 from trainguard.checks.update.monitors.accumulation import AccumulationMonitor
 from trainguard.checks.update.monitors.adapters import AdapterMonitor
 from trainguard.checks.update.monitors.added_tokens import AddedTokenMonitor
+from trainguard.checks.update.monitors.displacement import DisplacementMonitor
 from trainguard.checks.update.monitors.gradient_use import GradientUseMonitor
+from trainguard.checks.update.monitors.learning_rate import LearningRateMonitor
 from trainguard.checks.update.monitors.loaded_weights import LoadedAdapterMonitor, LoadedWeightMonitor
 from trainguard.checks.update.monitors.loss_graph import LossGraphMonitor
 from trainguard.checks.update.monitors.modes import ModeMonitor
-from trainguard.checks.update.monitors.opening import OpeningMonitor
-from trainguard.checks.update.monitors.schedule import ScheduleMonitor
-from trainguard.checks.update.monitors.schedule_pace import SchedulePaceMonitor
-from trainguard.checks.update.monitors.step import StepMonitor
+from trainguard.checks.update.monitors.scheduler import SchedulerMonitor
+from trainguard.checks.update.monitors.step.monitor import StepMonitor
 from trainguard.checks.update.monitors.trainable import TrainableMonitor
-from trainguard.checks.update.monitors.whole_run import WholeRunMonitor
 
 MONITORS = (
     AccumulationMonitor,
@@ -23,10 +22,9 @@ MONITORS = (
     LoadedWeightMonitor,
     LossGraphMonitor,
     ModeMonitor,
-    OpeningMonitor,
-    ScheduleMonitor,
-    SchedulePaceMonitor,
+    LearningRateMonitor,
+    SchedulerMonitor,
+    DisplacementMonitor,  # Before `StepMonitor`, on whose `LossHistory` the displacement is judged.
     StepMonitor,
     TrainableMonitor,
-    WholeRunMonitor,  # After `StepMonitor`, so that the last losses have been judged.
 )

@@ -1,4 +1,4 @@
-"""Observes whether the user's loss allows for gradient accumulation where Trainer expects it to."""
+"""Observes whether a custom loss accounts for gradient accumulation where Trainer expects it to."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.update.facts import LossScaling
+from trainguard.checks.update.facts.losses import AccumulatedLoss
 from trainguard.compat import models, optimizers
 from trainguard.compat.ownership import user_method
 from trainguard.compat.patcher import Patcher
@@ -22,16 +22,15 @@ from trainguard.tracing.mode import Call, Listener, Trace
 
 _DIVISIONS = ("div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__")
 _PRODUCTS = ("mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__")
-Seen = tuple[bool, bool] | None
-"""Whether the loss is a mean, and whether it allows for accumulation. None if Trainer's own step did not ask for it."""
+Scaling = tuple[bool, bool] | None
+"""Whether the loss is a mean, and whether it accounts for accumulation. None if Trainer's step did not compute it."""
 
 
 class AccumulationMonitor(Monitor):
-    facts = (LossScaling,)
+    facts = (AccumulatedLoss,)
 
     def prepare(self) -> None:
-        self._code: Any = None if self.trainer is None else self._own_code()
-        self.reporter.not_applicable("Trainer leaves the scaling of no accumulated loss to your code", LossScaling)
+        self._code: Any = None if self.trainer is None else self._custom_code()
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         trainer = self.trainer
@@ -40,17 +39,17 @@ class AccumulationMonitor(Monitor):
         if not optimizers.assumes_scaled_loss(trainer, counted="labels" in batch.columns):
             return DONE
         if self.run.traceable:
-            self.patcher.wrap(trainer, "compute_loss", self.contained(self._in_the_step))
+            optimizers.hook_compute_loss(self.patcher, trainer, self.contained(self._in_the_step))
         else:
             count = (batch.values["labels"].cpu() != IGNORE).sum() * steps if "labels" in batch.columns else None
             try:
                 experiment = partial(_in_a_dry_run, copy_to(inputs), count, steps)
                 self._report(self.run.dry_run.run(experiment, *self.run.dry_run.cheapest(batch), "tiny"), steps)
             except Unavailable as reason:
-                self.skip(f"the loss cannot be computed in a dry run ({reason})", LossScaling)
+                self.skip(f"the loss cannot be computed in a dry run ({reason})", AccumulatedLoss)
         return DONE
 
-    def _own_code(self) -> Any | None:
+    def _custom_code(self) -> Any | None:
         if code := user_method(self.trainer, "compute_loss"):
             return code
         if callable(self.trainer.compute_loss_func):
@@ -67,30 +66,32 @@ class AccumulationMonitor(Monitor):
         if steps == 1 or not optimizers.assumes_scaled_loss(trainer, counted=count is not None):
             return original(*args, **kwargs)
         if not isinstance(count, torch.Tensor | None):
-            self.skip("num_items_in_batch is no tensor, so its use cannot be followed", LossScaling)
+            self.skip("num_items_in_batch is not a tensor, so its use cannot be traced", AccumulatedLoss)
             return original(*args, **kwargs)
         with Trace(scaling := ScalingTrace(count, steps)) as trace:
             loss = original(*args, **kwargs)
         if trace.bug is not None:
             raise trace.bug
         if trace.met_compiled_code and not scaling.compensates:
-            self.skip("a part of the pass is compiled, and may scale the loss itself", LossScaling)
+            self.skip("a part of the pass is compiled, and may scale the loss itself", AccumulatedLoss)
         else:
             self._report((scaling.averages, scaling.compensates), steps)
         return loss
 
-    def _report(self, seen: Seen, steps: int) -> None:
+    def _report(self, seen: Scaling, steps: int) -> None:
         if seen is None:
-            self.skip("training_step does not leave the loss to Trainer's own step, and may scale it", LossScaling)
+            self.skip(
+                "the custom training_step does not call Trainer's, and may scale the loss itself", AccumulatedLoss
+            )
             return
-        # Arithmetic on plain numbers is hidden from a trace, but the attribute's name stands in the code.
+        # Arithmetic on plain numbers does not show in a trace, but the attribute's name shows in the code.
         names = (name for code in (self._code, *custom_training_steps(self.trainer)) for name in names_in(code))
         compensates = seen[1] or any(name.endswith("gradient_accumulation_steps") for name in names)
         declaration = optimizers.scaling_declaration(self.trainer)
-        self.emit(LossScaling(steps, seen[0], compensates, defined_at(self._code), declaration))
+        self.emit(AccumulatedLoss(steps, seen[0], compensates, defined_at(self._code), declaration))
 
 
-def _in_a_dry_run(inputs: Any, count: torch.Tensor | None, steps: int, subject: Subject) -> Seen:
+def _in_a_dry_run(inputs: Any, count: torch.Tensor | None, steps: int, subject: Subject) -> Scaling:
     if user_method(subject.trainer, "training_step"):
         return _in_a_dry_step(inputs, steps, subject)
     with torch.no_grad(), Trace(scaling := ScalingTrace(count, steps)) as trace:
@@ -100,7 +101,7 @@ def _in_a_dry_run(inputs: Any, count: torch.Tensor | None, steps: int, subject: 
     return scaling.averages, scaling.compensates
 
 
-def _in_a_dry_step(inputs: Any, steps: int, subject: Subject) -> Seen:
+def _in_a_dry_step(inputs: Any, steps: int, subject: Subject) -> Scaling:
     traces: list[tuple[Trace, ScalingTrace]] = []
 
     def compute_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -113,7 +114,7 @@ def _in_a_dry_step(inputs: Any, steps: int, subject: Subject) -> Seen:
             return original(*args, **kwargs)
 
     with Patcher() as patcher:
-        patcher.wrap(subject.trainer, "compute_loss", compute_loss)
+        optimizers.hook_compute_loss(patcher, subject.trainer, compute_loss)
         training_step(subject, inputs)
     for trace, scaling in traces:
         if trace.bug is not None:
@@ -123,7 +124,7 @@ def _in_a_dry_step(inputs: Any, steps: int, subject: Subject) -> Seen:
 
 
 class ScalingTrace(Listener):
-    """Watches one computation of the loss for any sign that it allows for gradient accumulation."""
+    """Watches one computation of the loss for any sign that it accounts for gradient accumulation."""
 
     def __init__(self, count: torch.Tensor | None, accumulation: int) -> None:
         self._count, self._accumulation = count, accumulation

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.update.facts import FrozenRandom, InitialAdapter, Loading, NestedAdapters, NeverLoaded
+from trainguard.checks.update.facts.loading import FrozenRandom, InitialAdapter, Loading, NestedAdapters, NeverLoaded
 from trainguard.checks.update.readers.gradients import norm_spread, read_together
 from trainguard.compat import models
 from trainguard.compat import peft_ as adapters
@@ -20,6 +20,7 @@ from trainguard.inspection.batch import copy_to
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.probes.model_dry_run import Subject
 
+_NOT_LOADED = "the model was not loaded with from_pretrained"
 _NEEDS_WEIGHTS = "only the loaded model shows which weights the checkpoint had"
 
 
@@ -39,15 +40,15 @@ class LoadedWeightMonitor(Monitor):
         elif (part := loading.built_from_saved_config(model)) is not None and self.reading == 0:
             self._report_never_loaded(part)
         elif (read := loading.read_loading(model)) is None:
-            self.reporter.not_applicable("the model does not come from from_pretrained", *self.facts)
+            self.reporter.not_applicable(_NOT_LOADED, *self.facts)
         else:
             self.emit(Loading(read.source, read.loaded, tuple(read.fresh), sum(map(full_size, read.fresh.values()))))
             self._find_frozen(model, {name for name, p in read.fresh.items() if not p.requires_grad}, inputs)
         return DONE
 
     def _report_never_loaded(self, part: Any) -> None:
-        self.reporter.not_applicable("the model does not come from from_pretrained", *self.facts)
-        if not (part.name_or_path and loading.changed_settings(part)):  # Then it is another model than the saved one.
+        self.reporter.not_applicable(_NOT_LOADED, *self.facts)
+        if not (part.name_or_path and loading.changed_settings(part)):  # A changed config means a different model.
             matrices = [p for p in part.parameters() if len(models.full_shape(p)) > 1]
             frozen = 2 * sum(full_size(p) for p in matrices if not p.requires_grad) > sum(map(full_size, matrices))
             self.emit(NeverLoaded(part.name_or_path or part.config.architectures[0], frozen))
@@ -80,7 +81,7 @@ class LoadedAdapterMonitor(Monitor):
     facts = (InitialAdapter, NestedAdapters)
 
     def read_weights(self) -> dict[str, list[Any] | None]:
-        """For each active adapter that was read from disk: whether each of its B matrices is other than zero."""
+        """For each active adapter that was read from disk: whether each of its B matrices is nonzero."""
         model, nonzero = models.unwrapped(self.run.model), dict[str, list[Any] | None]()
         configs = {name: config for name, config, _ in adapters.adapter_configs(model)}
         for name in (name for name in adapters.active_adapters(model) if name in configs) if configs else ():
@@ -95,9 +96,6 @@ class LoadedAdapterMonitor(Monitor):
 
     def start(self) -> None:
         model = models.unwrapped(self.run.model)
-        self.reporter.not_applicable("the model has no adapter", InitialAdapter)
-        if not any(adapters.adapter_configs(model)):
-            return
         self.emit(NestedAdapters(adapters.wrapper_depth(model)))
         if self.trainer is not None and self.trainer.state.global_step:
             return

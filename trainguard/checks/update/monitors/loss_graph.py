@@ -1,4 +1,4 @@
-"""Reads the autograd graph of the user's own loss: what goes into its cross-entropy, and which parameters it has."""
+"""Reads the autograd graph of a custom loss: what goes into its cross-entropy, and which parameters it uses."""
 
 import gc
 from collections.abc import Iterator
@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.update.facts import IgnoredClass, LossInput, StrayParameters
+from trainguard.checks.update.facts.losses import IgnoredClass, LossInput
+from trainguard.checks.update.facts.trainable import UnregisteredParameters
 from trainguard.compat import models
 from trainguard.compat.torch_ import graph
 from trainguard.core.facts.batch import Batch
@@ -17,30 +18,29 @@ from trainguard.inspection.batch import copy_to
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.probes.model_dry_run import Subject
 
-_EXPECTS = {
-    "LogSoftmax": "a cross-entropy",
+_LOSS_NAMES = {
+    "LogSoftmax": "cross-entropy",
     "BinaryCrossEntropyWithLogits": "binary_cross_entropy_with_logits",
     "NllLoss": "nll_loss",
     "NllLoss2D": "nll_loss",
 }
-_SQUASHES = ("Softmax", "Sigmoid")
-_FEW_CLASSES = 16
-"""Among more, as in a vocabulary, one may stand for padding."""
+_ACTIVATIONS = ("Softmax", "Sigmoid")
+_MAX_CLASSES = 16
+"""With more classes, as in a vocabulary, the ignored one may be padding."""
 _WAITED_UPDATES = 4
-"""Warm-up may begin at a rate of zero."""
+"""Warm-up may begin at a learning rate of zero."""
 
 
 class LossGraphMonitor(Monitor):
-    facts = (LossInput, StrayParameters, IgnoredClass)
+    facts = (LossInput, UnregisteredParameters, IgnoredClass)
 
     def prepare(self) -> None:
-        self._own = not self.setup.library_pass
-        self._strays: list[tuple[nn.Parameter, torch.Tensor]] = []
+        self._is_custom = not self.setup.library_pass
+        self._unregistered: list[tuple[nn.Parameter, torch.Tensor]] = []
         self._updates = 0
-        self.reporter.not_applicable("the model and the loss are the libraries' own", LossInput)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
-        if self._own and not self.live:
+        if self.wants(LossInput) and not self.live:
             try:
                 self.emit(self.run.dry_run.run(partial(_in_a_dry_run, copy_to(inputs)), "fake"))
             except Unavailable:
@@ -48,49 +48,52 @@ class LossGraphMonitor(Monitor):
         return DONE
 
     def loss(self, loss: Any, batch: Batch) -> Any:
-        if self._own and isinstance(loss, torch.Tensor):
+        if self._is_custom and isinstance(loss, torch.Tensor):
             self.emit(_loss_input(loss))
             self.reporter.checked(*[IgnoredClass] if self.setup.model.classes else [])
             for ignored in _ignored_classes(loss, batch):
                 self.emit(ignored)
             if not models.is_sharded(self.run.model):
-                self._strays = [(p, p.detach().clone()) for p in self._stray_parameters(loss)]
+                self._unregistered = [(p, p.detach().clone()) for p in self._unregistered_parameters(loss)]
         return DONE
 
     def before_update(self) -> Any:
-        """Any optimizer or code of the user's may train them, which shows in their values."""
+        """Another optimizer or custom code may train such parameters, so their values are compared."""
         self._updates += 1
-        if self._strays and self._updates <= _WAITED_UPDATES:
+        if self._unregistered and self._updates <= _WAITED_UPDATES:
             return None
-        still = [p for p, then in self._strays if p.grad is not None and p.grad.any() and torch.equal(p, then)]
-        self._strays = []
-        if still and (owners := _owners(still)) and all(owner.training for owner in owners.values() if owner):
+        unchanged = [
+            p for p, before in self._unregistered if p.grad is not None and p.grad.any() and torch.equal(p, before)
+        ]
+        self._unregistered = []
+        if unchanged and (owners := _owners(unchanged)) and all(owner.training for owner in owners.values() if owner):
             names = (
-                f"{type(owners.get(id(p))).__name__} {tuple(p.shape)}".replace("NoneType", "Parameter") for p in still
+                f"{type(owners.get(id(p))).__name__} {tuple(p.shape)}".replace("NoneType", "Parameter")
+                for p in unchanged
             )
-            self.emit(StrayParameters(tuple(names), _WAITED_UPDATES))
+            self.emit(UnregisteredParameters(tuple(names), _WAITED_UPDATES))
         return DONE
 
-    def _stray_parameters(self, loss: torch.Tensor) -> list[nn.Parameter]:
-        """Another whole model, such as a teacher, has a table or is about as large as this one."""
+    def _unregistered_parameters(self, loss: torch.Tensor) -> list[nn.Parameter]:
+        """Another whole model, such as a teacher, has an embedding or is about as large as this one."""
         known = {id(p): p.numel() for p in self.run.model.parameters()}
         size = sum(known.values())
         known |= {id(p): 0 for group in getattr(self.run.optimizer, "param_groups", ()) for p in group["params"]}
-        strays: dict[int, nn.Parameter] = {}
+        found: dict[int, nn.Parameter] = {}
         for node in graph.nodes(loss):
             for leaf in (getattr(source, "variable", None) for source, _ in node.next_functions):
                 if isinstance(leaf, nn.Parameter) and id(leaf) not in known:
                     if graph.kind(node) == "Embedding":
                         return []
-                    strays[id(leaf)] = leaf
+                    found[id(leaf)] = leaf
         listed = set(map(id, _in_plain_lists(self.run.model)))
         return (
-            list(strays.values()) if 2 * sum(p.numel() for key, p in strays.items() if key not in listed) < size else []
+            list(found.values()) if 2 * sum(p.numel() for key, p in found.items() if key not in listed) < size else []
         )
 
 
 def _in_plain_lists(model: nn.Module) -> Iterator[nn.Parameter]:
-    """Of layers that the model keeps in a list or a dict. A whole model may be kept so on purpose."""
+    """The parameters of layers in a plain list or dict. A whole model may be kept there on purpose."""
     for holder in (value for module in model.modules() for name, value in vars(module).items() if name[0] != "_"):
         for layer in holder.values() if type(holder) is dict else holder if type(holder) in (list, tuple) else ():
             if isinstance(layer, nn.Module) and type(layer).__module__.startswith("torch."):
@@ -106,19 +109,19 @@ def _owners(parameters: list[nn.Parameter]) -> dict[int, nn.Module | None]:
 
 
 def _loss_input(loss: torch.Tensor) -> LossInput:
-    return next(_squashed(loss), LossInput())
+    return next(_probability_inputs(loss), LossInput())
 
 
-def _squashed(loss: torch.Tensor) -> Iterator[LossInput]:
+def _probability_inputs(loss: torch.Tensor) -> Iterator[LossInput]:
     for node in graph.nodes(loss, stop_at=graph.PRODUCTS):
         kind = graph.kind(node)
         only_picks = kind.startswith("Nll") and not graph.saved(node, "reduction")  # As a gather would.
-        if kind in _EXPECTS and not only_picks:
+        if kind in _LOSS_NAMES and not only_picks:
             source = node.next_functions[0][0]
             while source is not None and graph.only_moves_elements(source):
                 source = source.next_functions[0][0]
-            if source is not None and graph.kind(source) in _SQUASHES:
-                yield LossInput(graph.kind(source).lower(), _EXPECTS[kind])
+            if source is not None and graph.kind(source) in _ACTIVATIONS:
+                yield LossInput(graph.kind(source).lower(), _LOSS_NAMES[kind])
 
 
 def _ignored_classes(loss: torch.Tensor, batch: Batch) -> Iterator[IgnoredClass]:
@@ -129,7 +132,7 @@ def _ignored_classes(loss: torch.Tensor, batch: Batch) -> Iterator[IgnoredClass]
             shape
             and len(shape) == 2
             and shape[:1] in rows
-            and 0 <= (label := graph.saved(node, "ignore_index")) < shape[1] <= _FEW_CLASSES
+            and 0 <= (label := graph.saved(node, "ignore_index")) < shape[1] <= _MAX_CLASSES
         ):
             yield IgnoredClass(label, shape[1])
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.update.facts import AllFrozen, LossCutOff, OptimizerGap
+from trainguard.checks.update.facts.trainable import AllFrozen, DetachedLoss, OptimizerCoverage
 from trainguard.compat import models
 from trainguard.compat.deepspeed_ import keeps_master_weights, parameter_groups
 from trainguard.compat.optimizers import is_plain_optimizer, prepared_optimizers, steps_in_backward
@@ -24,14 +24,14 @@ from trainguard.inspection.batch import copy_to
 from trainguard.isolation.dry_run import Unavailable
 from trainguard.probes.model_dry_run import Subject
 
-# Loss code often returns a constant of zero, or next to it, for a batch that has no targets.
-_STAND_IN = 1e-6
-# Telling such a constant from a real loss reads from the device, so only the opening passes are followed.
+# Loss code often returns a constant at or near zero for a batch that has no targets.
+_MAX_PLACEHOLDER_LOSS = 1e-6
+# Distinguishing that from a real loss needs a read from the device, so only the first passes are followed.
 _FOLLOWED_PASSES = 16
 
 
 class TrainableMonitor(Monitor):
-    facts = (AllFrozen, LossCutOff, OptimizerGap)
+    facts = (AllFrozen, DetachedLoss, OptimizerCoverage)
 
     def prepare(self) -> None:
         self._model = models.unwrapped(self.run.model)
@@ -40,10 +40,10 @@ class TrainableMonitor(Monitor):
         """After an evaluation, FSDP2 may leave gathered copies in their places."""
         self._flags: list[bool] | None = None
         self._frozen: AllFrozen | None = None
-        self._passes = _FOLLOWED_PASSES if self.wants(LossCutOff) else 0
-        self._suspect: torch.Tensor | None = None
+        self._passes = _FOLLOWED_PASSES if self.wants(DetachedLoss) else 0
+        self._doubtful_loss: torch.Tensor | None = None
         self._versions: dict[int, int] = {}
-        """Of parameters that no known optimizer holds. The user's code gets one step in which to change them."""
+        """The versions of parameters that are in no known optimizer. Custom code gets one step to change them."""
         self._step: int | None = None
 
     def preflight(self) -> None:
@@ -51,8 +51,8 @@ class TrainableMonitor(Monitor):
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         # A callback may unfreeze the model before its first step, and no dry run calls one.
-        may_thaw = self._frozen and self.trainer is not None and user_callback(self.trainer, *STEP_EVENTS)
-        if self._passes and not self.live and not may_thaw:
+        may_unfreeze = self._frozen and self.trainer is not None and user_callback(self.trainer, *STEP_EVENTS)
+        if self._passes and not self.live and not may_unfreeze:
             self._follow_in_dry_run(inputs)
         return DONE
 
@@ -66,7 +66,7 @@ class TrainableMonitor(Monitor):
 
     def end(self) -> None:
         if self._versions:
-            self._report_gap(self._optimizers())
+            self._report_coverage(self._optimizers())
 
     pause = end
 
@@ -76,24 +76,24 @@ class TrainableMonitor(Monitor):
             if self._may_train(loss):
                 self._passes = 0
             elif not loss.requires_grad:
-                self._cut_off(has_graph=False)
+                self._report_detached(has_graph=False)
             elif self._frozen is None:
-                self._suspect = loss
+                self._doubtful_loss = loss
         return None if self._passes else DONE
 
     def after_backward(self) -> Any:
-        if (loss := self._suspect) is not None:
-            self._suspect = None
+        if (loss := self._doubtful_loss) is not None:
+            self._doubtful_loss = None
             if any(parameter.grad is not None for parameter in self._parameters):
                 self._passes = 0
-            elif not _stands_in(loss):
-                self._cut_off(has_graph=True)
+            elif not _is_placeholder(loss):
+                self._report_detached(has_graph=True)
         return None if self._passes else DONE
 
     def _optimizers(self) -> list[Any]:
         run = self.run
-        beside = vars(run.trainer).values() if run.trainer is not None else ()
-        return _optimizers_in([run.optimizer, prepared_optimizers(run.accelerator), *beside])
+        attributes = vars(run.trainer).values() if run.trainer is not None else ()
+        return _optimizers_in([run.optimizer, prepared_optimizers(run.accelerator), *attributes])
 
     def _inspect(self) -> None:
         flags = [parameter.requires_grad for parameter in self._parameters]
@@ -108,18 +108,17 @@ class TrainableMonitor(Monitor):
             self._frozen = AllFrozen(
                 len(list(self._model.parameters())), tuple(idle), adapter=self.setup.hyperparameters.adapter
             )
-            self.emit(self._frozen, "train")  # As the proof that may follow has it, so that both are one finding.
+            self.emit(self._frozen, "train")  # The same split as a failed backward pass, so both are one finding.
         elif self.run.optimizer is None:
-            self.reporter.leave_to_run("the optimizer is built when training starts", OptimizerGap)
+            self.reporter.leave_to_run("the optimizer is built when training starts", OptimizerCoverage)
         elif not optimizers:
-            self.skip("the optimizer does not show which parameters it updates", OptimizerGap)
+            self.skip("the optimizer does not show which parameters it updates", OptimizerCoverage)
         else:
-            self._report_gap(optimizers)
+            self._report_coverage(optimizers)
 
-    def _report_gap(self, optimizers: list[Any]) -> None:
+    def _report_coverage(self, optimizers: list[Any]) -> None:
         held, parameters = _held_tensors(optimizers), dict(self._model.named_parameters())
         parameters |= {name: p for name, p in self._shards.items() if not models.is_dtensor(parameters.get(name, p))}
-        self.reporter.checked(OptimizerGap)
         trainable = {name: p for name, p in parameters.items() if p.requires_grad}
         missed = {name: p for name, p in trainable.items() if id(p) not in held and not steps_in_backward(p)}
         if self._versions:
@@ -127,26 +126,28 @@ class TrainableMonitor(Monitor):
             self._versions = {}
         elif self.live and self.setup.custom_update:
             self._versions = {id(p): version(p) for p in missed.values()}
+        if not missed:
+            self.emit(OptimizerCoverage())
         if self._versions or not missed:
             return
-        own = set(map(id, parameters.values()))
-        strays = [tensor for key, tensor in held.items() if key not in own]
+        in_model = set(map(id, parameters.values()))
+        foreign = [tensor for key, tensor in held.items() if key not in in_model]
         direct = all(is_plain_optimizer(optimizer) or keeps_master_weights(optimizer) for optimizer in optimizers)
         direct &= not models.is_sharded(self._model) or all(map(is_shard, missed.values()))
-        if strays and not (direct and all(isinstance(tensor, nn.Parameter) for tensor in strays)):
-            reason = "the optimizer holds tensors of its own, which may stand for the model's parameters"
-            self.skip(reason, OptimizerGap)
+        if foreign and not (direct and all(isinstance(tensor, nn.Parameter) for tensor in foreign)):
+            reason = "the optimizer holds separate tensors, which may be copies of the model's parameters"
+            self.skip(reason, OptimizerCoverage)
             return
-        strays = [tensor for tensor in strays if tensor.requires_grad]
+        foreign = [tensor for tensor in foreign if tensor.requires_grad]
         shapes = set(map(models.full_shape, parameters.values()))
-        others = any(models.full_shape(tensor) not in shapes for tensor in strays)
-        counts = _values(missed), len(trainable), _values(trainable), len(strays)
-        self.emit(OptimizerGap(tuple(missed), *counts, others, self._step))
+        others = any(models.full_shape(tensor) not in shapes for tensor in foreign)
+        counts = _count_elements(missed), len(trainable), _count_elements(trainable), len(foreign)
+        self.emit(OptimizerCoverage(tuple(missed), *counts, others, self._step))
 
     def _may_train(self, loss: torch.Tensor) -> bool:
         return may_reach_weights(loss, _held_tensors(self._optimizers()))
 
-    def _cut_off(self, *, has_graph: bool) -> None:
+    def _report_detached(self, *, has_graph: bool) -> None:
         self._passes = 0
         if self._frozen is not None:
             if not has_graph:
@@ -154,37 +155,37 @@ class TrainableMonitor(Monitor):
             return
         trainable = sum(parameter.requires_grad for parameter in self._parameters)
         checkpointing = any(vars(module).get("gradient_checkpointing") is True for module in self._model.modules())
-        self.emit(LossCutOff(trainable, has_graph, checkpointing))
+        self.emit(DetachedLoss(trainable, has_graph, checkpointing))
 
     def _follow_in_dry_run(self, inputs: Any) -> None:
-        """Build the graph of the user's own loss or model on fake weights."""
+        """Build the graph of a custom loss or model on fake weights."""
 
         def experiment(subject: Subject) -> tuple[bool, bool]:
             with torch.enable_grad():
                 loss = subject.loss(copies)
             if not isinstance(loss, torch.Tensor):
-                raise Unavailable("the loss is no tensor")
+                raise Unavailable("the loss is not a tensor")
             filled = any(parameter.grad is not None for parameter in subject.model.parameters())
-            sound = filled or self._may_train(loss) or (loss.requires_grad and _stands_in(loss))
-            return not sound, loss.requires_grad
+            trains = filled or self._may_train(loss) or (loss.requires_grad and _is_placeholder(loss))
+            return not trains, loss.requires_grad
 
         if self.setup.model.stock and not self.setup.custom_loss:
             return
         if user_method(self.trainer, "training_step") or (self.trainer is None and self.setup.custom_loss):
-            self.skip("only the run itself shows which gradients its training step makes", LossCutOff)
+            self.skip("only the run shows which gradients its custom training step computes", DetachedLoss)
             return
         copies = copy_to(inputs)
         try:
-            cut, has_graph = self.run.dry_run.run(experiment, "fake")
+            is_detached, has_graph = self.run.dry_run.run(experiment, "fake")
         except Unavailable:
-            self.skip("the loss cannot be followed back to the parameters without weights", LossCutOff)
+            self.skip("the loss cannot be followed back to the parameters without weights", DetachedLoss)
             return
-        if cut:
-            self._cut_off(has_graph=has_graph)
+        if is_detached:
+            self._report_detached(has_graph=has_graph)
 
 
-def _stands_in(loss: torch.Tensor) -> bool:
-    return has_values(loss) and not loss.detach().abs().sum().item() > _STAND_IN
+def _is_placeholder(loss: torch.Tensor) -> bool:
+    return has_values(loss) and not loss.detach().abs().sum().item() > _MAX_PLACEHOLDER_LOSS
 
 
 def _optimizers_in(candidates: Iterable[Any]) -> list[Any]:
@@ -208,5 +209,5 @@ def _held_tensors(optimizers: Iterable[Any]) -> dict[int, torch.Tensor]:
     return {id(tensor): tensor for group in groups for tensor in group["params"]}
 
 
-def _values(parameters: dict[str, nn.Parameter]) -> int:
+def _count_elements(parameters: dict[str, nn.Parameter]) -> int:
     return sum(map(full_size, parameters.values()))

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainguard.checks.update.facts import Movement
-from trainguard.checks.update.readers.gradients import Named
+from trainguard.checks.update.facts.weights import Movement
+from trainguard.checks.update.readers.gradients import NamedParameters
 from trainguard.compat.optimizers import local
 from trainguard.compat.shards import full_size, local_shard
 from trainguard.compat.torch_.host_copy import HostCopy
@@ -20,37 +20,39 @@ PartOf = Callable[[nn.Parameter], torch.Tensor | None]
 
 @dataclass
 class _Update:
-    places: list[int]
+    indices: list[int]
     sizes: list[int]
     gradients: HostCopy
     before: HostCopy
 
 
-def _own_gradient(parameter: nn.Parameter) -> torch.Tensor | None:
-    """The gradient of a tensor-parallel weight may be cut in another way than the weight, or not at all."""
+def _local_gradient(parameter: nn.Parameter) -> torch.Tensor | None:
+    """The gradient of a tensor-parallel weight may be sharded differently from the weight, or not at all."""
     if (gradient := parameter.grad) is None or hasattr(parameter, "ds_id"):
         return None
     return local(gradient) if getattr(gradient, "placements", None) == getattr(parameter, "placements", None) else None
 
 
 class WeightSamples:
-    """`weight_of` and `gradient_of` give this rank's part of what the optimizer updates for a parameter."""
+    """Counts which elements single updates change, without waiting for the device.
 
-    def __init__(self, parameters: Named, weight_of: PartOf = local_shard, gradient_of: PartOf = _own_gradient) -> None:
+    `weight_of` and `gradient_of` give this rank's part of what the optimizer updates for a parameter.
+    """
+
+    def __init__(
+        self, parameters: NamedParameters, weight_of: PartOf = local_shard, gradient_of: PartOf = _local_gradient
+    ) -> None:
         self._weight_of, self._gradient_of = weight_of, gradient_of
-        plain = [
-            (name, p, part.dtype) for name, p in parameters if _can_sample(part := weight_of(p)) and part is not None
-        ]
-        self._parameters = plain[:: len(plain) // (SAMPLED_TENSORS + 1) + 1]
+        self._parameters = _chosen(parameters, weight_of)
         self._counts = np.zeros((len(self._parameters), 2), int)
         self._begun: list[_Update] = []
         self._ended: list[tuple[_Update, HostCopy]] = []
 
     def before(self, *, same_update: bool = False) -> None:
-        """Where the gradients of an update come group by group, call it for each group."""
+        """If the gradients of an update come group by group, call it for each group."""
         if not same_update:
             self._begun = []
-        taken = {place for update in self._begun for place in update.places}
+        taken = {index for update in self._begun for index in update.indices}
         gradients = {i: self._gradient_of(p) for i, (_, p, _) in enumerate(self._parameters) if i not in taken}
         if samples := {i: _sample(each) for i, each in gradients.items() if each is not None and _can_sample(each)}:
             sizes = [len(sample) for sample in samples.values()]
@@ -58,10 +60,10 @@ class WeightSamples:
 
     def after(self) -> None:
         begun, self._begun = self._begun, []
-        self._ended += [(update, self._weights(update.places)) for update in begun]
+        self._ended += [(update, self._weights(update.indices)) for update in begun]
 
     def unread(self) -> torch.Tensor | None:
-        """For each element: 0 if it had no gradient, 1 if it stayed as it was, and 2 if it moved. Ask a step later."""
+        """For each element: 0 if it had no gradient, 1 if it stayed the same, 2 if it changed. Call it a step later."""
         self._ended = [(update, after) for update, after in self._ended if len(after.get()) == sum(update.sizes)]
         parts = [(u.gradients.get() != 0) * (1 + (after.get() != u.before.get())) for u, after in self._ended]
         return torch.cat([part.to(parts[0].device) for part in parts]) if parts else None
@@ -69,38 +71,58 @@ class WeightSamples:
     def add(self, outcomes: Sequence[float]) -> None:
         """Count what `unread` returned, once it has been read."""
         ended, self._ended = self._ended, []
-        places = [place for update, _ in ended for place in update.places]
+        indices = [index for update, _ in ended for index in update.indices]
         values, starts = np.asarray(outcomes), np.cumsum([0, *(size for update, _ in ended for size in update.sizes)])
-        np.add.at(self._counts, places, np.add.reduceat(np.stack([values > 0, values > 1], 1).astype(int), starts[:-1]))
-
-    def values(self) -> list[torch.Tensor]:
-        """Copies on the host. It waits for the device."""
-        now = (self._weight_of(parameter) for _, parameter, _ in self._parameters)
-        if not (samples := [_sample(part) for part in now if part is not None and _can_sample(part)]):
-            return []
-        return list(
-            _joined(samples).get().to("cpu", torch.float32, copy=True).split([len(sample) for sample in samples])
+        np.add.at(
+            self._counts, indices, np.add.reduceat(np.stack([values > 0, values > 1], 1).astype(int), starts[:-1])
         )
 
     def movements(self) -> tuple[Movement, ...]:
-        """Of the parameters whose samples have had a gradient."""
+        """For the parameters whose samples have had a gradient."""
         return tuple(
-            Movement(name, full_size(p), str(dtype).removeprefix("torch."), int(pushed), int(moved))
-            for (name, p, dtype), (pushed, moved) in zip(self._parameters, self._counts, strict=True)
-            if pushed
+            Movement(name, full_size(p), str(dtype).removeprefix("torch."), int(with_gradient), int(moved))
+            for (name, p, dtype), (with_gradient, moved) in zip(self._parameters, self._counts, strict=True)
+            if with_gradient
         )
 
-    def _weights(self, places: Iterable[int]) -> HostCopy:
-        parts = (self._weight_of(self._parameters[place][1]) for place in places)
+    def _weights(self, indices: Iterable[int]) -> HostCopy:
+        parts = (self._weight_of(self._parameters[index][1]) for index in indices)
         return _joined([_sample(part) for part in parts if part is not None] or [torch.empty(0, device="cpu")])
+
+
+class WeightSnapshot:
+    """Samples of the weights at one moment, to compare with later. Both steps wait for the device."""
+
+    def __init__(self, parameters: NamedParameters) -> None:
+        self._parameters = [parameter for _, parameter, _ in _chosen(parameters, local_shard)]
+        self._initial = self._values()
+
+    def distances(self) -> list[float]:
+        """The root mean square change of each parameter. Empty if the samples can no longer be compared."""
+        now = self._values()
+        if list(map(len, now)) != list(map(len, self._initial)):
+            return []
+        return [(new - old).square().mean().sqrt().item() for new, old in zip(now, self._initial, strict=True)]
+
+    def _values(self) -> list[torch.Tensor]:
+        if not (samples := [_sample(part) for part in map(local_shard, self._parameters) if _can_sample(part)]):
+            return []
+        return list(_joined(samples).get().to("cpu", torch.float32, copy=True).split(list(map(len, samples))))
 
 
 def merged(of_ranks: Iterable[Iterable[Movement]]) -> tuple[Movement, ...]:
     found: dict[str, Movement] = {}
     for each in (each for movements in of_ranks for each in movements):
-        known = found.get(each.name) or replace(each, pushed=0, moved=0)
-        found[each.name] = replace(known, pushed=known.pushed + each.pushed, moved=known.moved + each.moved)
+        known = found.get(each.name) or replace(each, with_gradient=0, moved=0)
+        found[each.name] = replace(
+            known, with_gradient=known.with_gradient + each.with_gradient, moved=known.moved + each.moved
+        )
     return tuple(found.values())
+
+
+def _chosen(parameters: NamedParameters, weight_of: PartOf) -> list[tuple[str, nn.Parameter, torch.dtype]]:
+    plain = [(name, p, part.dtype) for name, p in parameters if _can_sample(part := weight_of(p)) and part is not None]
+    return plain[:: len(plain) // (SAMPLED_TENSORS + 1) + 1]
 
 
 def _can_sample(tensor: torch.Tensor | None) -> bool:

@@ -1,70 +1,83 @@
-"""A pretrained language model starts no better than a uniform guess.
+"""A pretrained language model starts with a loss no better than random guessing.
 
-Why: a model that has learned a language predicts text far better than the logarithm of its vocabulary. If it does not,
-it is being given something else than it was trained on, or part of it was not loaded, and the run starts from nothing.
+Why: a pretrained model predicts text with a loss far below the logarithm of its vocabulary size. If it does not, its
+input differs from what it was trained on, or part of it was not loaded, and the run effectively starts from scratch.
+
+It is reported at step 2, if both losses reach 98% of the loss of a uniform guess. With fewer than 256 tokens in the
+vocabulary, the checkpoint's tokenizer and no other cause, it is a note. It needs Trainer, transformers 5 and an output
+head that `from_pretrained` loaded. A checkpoint counts as pretrained if the weights of one of its last norm layers
+have a standard deviation above 0.02.
 
 Example:
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     tokenizer = AutoTokenizer.from_pretrained("FacebookAI/roberta-base")
 
-Fix: the finding names the cause that holds: another vocabulary than the checkpoint's, weights that were not loaded, a
-changed config, an adapter that changes the model from the start, or else the rows themselves.
+Fix: the finding names the cause: a tokenizer with a different vocabulary, weights that were not loaded, a changed
+config, an adapter that changes the output from the start, or else the rows themselves.
 
-Quiet for: training from scratch, checkpoints of random weights, a new head, virtual tokens and resumed runs. Under loss
-code of your own, the loss that the model returns is judged, and the rule is skipped if that is not trained on.
+Quiet for: training from scratch, checkpoints of random weights, a new head, virtual tokens and resumed runs. With a
+custom `compute_loss` or `training_step`, the loss that the model returns is used. The rule is then skipped if the
+training loss is not computed from it, if the model gets different ids or labels than the batch has, or if the model
+is compiled.
 
 Reports: https://github.com/haotian-liu/LLaVA/issues/256, https://github.com/huggingface/transformers/issues/6513
 """
 
 from math import log
 
-from trainguard.checks.update.facts import OpeningLoss
+from trainguard.checks.update.facts.losses import FirstLosses
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
 
-# A model that knows nothing scatters a little to both sides of the uniform loss.
-OF_CHANCE = 0.98
-# With fewer tokens than there are bytes, a sound model is at chance on any new kind of text.
+# The loss of an untrained model varies a little on both sides of the uniform loss.
+MIN_SHARE_OF_CHANCE = 0.98
+# With fewer tokens than there are bytes, a healthy model is at chance on any new kind of text.
 SMALL_VOCABULARY = 256
 
-_CAUSES = ("label-shift", "padding-in-loss", "attention-mask-wrong", "new-tokens-frozen", "weights-not-loaded")
+_CAUSES = (
+    *("label-shift", "padding-in-loss", "attention-mask-wrong", "new-tokens-frozen", "weights-not-loaded"),
+    *("loss-scaled-by-accumulation", "tied-weights-broken"),
+)
+_LOAD_TOKENIZER = "Load the tokenizer from the same checkpoint as the model"
 
 RULE = Rule(
-    __name__, __doc__, "warning", "note", suppressed_by=(*_CAUSES, "loss-scaled-by-accumulation", "tied-weights-broken")
+    __name__,
+    __doc__,
+    "warning",
+    "note",
+    otherwise="the run does not start with two steps of a pretrained language model",
+    suppressed_by=_CAUSES,
 )
 
 
-def judge(opening: OpeningLoss, setup: Setup) -> Findings:
+def judge(first: FirstLosses, setup: Setup) -> Findings:
     vocabulary = setup.model.vocabulary
-    if vocabulary and min(opening.losses) >= OF_CHANCE * (chance := log(vocabulary)):
-        losses = " and ".join(f"{loss:.2f}" for loss in opening.losses)
-        cause, fix = _cause(opening)
-        is_explained = opening.unloaded or opening.changed or opening.changing_adapter or not opening.own_tokenizer
+    if vocabulary and min(first.losses) >= MIN_SHARE_OF_CHANCE * (chance := log(vocabulary)):
+        losses = " and ".join(f"{loss:.2f}" for loss in first.losses)
+        cause, fix = _cause(first)
+        is_explained = first.unloaded or first.changed_keys or first.random_adapter or not first.tokenizer_matches
         yield RULE.finding(
             "warning" if is_explained or vocabulary >= SMALL_VOCABULARY else "note",
-            f"this pretrained model starts with losses of {losses}; "
-            f"a uniform guess among its {vocabulary} tokens scores {chance:.2f}. {cause}",
+            f"The pretrained model does no better than random guessing: its first losses are {losses}, and a uniform "
+            f"guess over its {vocabulary} tokens scores {chance:.2f}. {cause}",
             fix=fix,
-            rows=opening.rows,
-            evidence={"losses": list(opening.losses), "chance": chance},
+            rows=first.rows,
+            evidence={"losses": list(first.losses), "chance": chance},
         )
 
 
-def _cause(opening: OpeningLoss) -> tuple[str, str]:
-    if opening.own_tokenizer is False:
-        return (
-            "The tokenizer has another vocabulary than the checkpoint",
-            "tokenize with the checkpoint's own tokenizer",
-        )
-    if opening.unloaded:
-        cause = f"These weights were not loaded, and are random: {some(opening.unloaded)}"
-        return cause, "load the checkpoint with its own config, and with the class that saved it"
-    if opening.changed:
-        return f"Its config differs from the checkpoint's in {some(opening.changed)}", "leave those as they were saved"
-    if opening.changing_adapter:
-        return "The adapter starts with random B matrices", "leave init_lora_weights at True"
-    if opening.own_tokenizer:
-        cause = "Its weights were loaded and the tokenizer is its own, so these rows are unlike the text that it knows"
-        return cause, "decode these rows: they may have been tokenized earlier, by another tokenizer"
-    cause = "Its weights were loaded, and there is no saved tokenizer to hold the run's against"
-    return cause, "tokenize with the checkpoint's own tokenizer"
+def _cause(first: FirstLosses) -> tuple[str, str]:
+    if first.tokenizer_matches is False:
+        return "The tokenizer has a different vocabulary than the checkpoint", _LOAD_TOKENIZER
+    if first.unloaded:
+        cause = f"These weights were not loaded, and are random: {some(first.unloaded)}"
+        return cause, "Load the checkpoint with its saved config, and with the model class that saved it"
+    if first.changed_keys:
+        keys = some(first.changed_keys)
+        return f"Its config differs from the checkpoint's in {keys}", f"Keep the checkpoint's values for {keys}"
+    if first.random_adapter:
+        return "The adapter starts with random lora_B matrices", "Set init_lora_weights=True in the adapter's config"
+    if first.tokenizer_matches:
+        cause = "The weights were loaded and the tokenizer matches, so the data is the likely cause"
+        return cause, "Decode these rows to see whether a different tokenizer produced them. If so, tokenize them again"
+    return "The weights were loaded, so the likely cause is a wrong tokenizer", _LOAD_TOKENIZER

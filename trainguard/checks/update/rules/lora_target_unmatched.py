@@ -1,7 +1,7 @@
 """A name in an adapter's `target_modules` matches no module.
 
-Why: PEFT complains only if no name matches. With a misspelt name, or a list written for another architecture, the
-layers that were meant stay frozen and the run learns less than planned.
+Why: PEFT raises an error only if no name matches. With one misspelt name, or a list written for another architecture,
+the intended layers get no adapter, and the run learns less than planned.
 
 Example:
     LoraConfig(target_modules=["q_proj", "v_prj"])
@@ -9,7 +9,7 @@ Example:
 Fix:
     LoraConfig(target_modules=["q_proj", "v_proj"])
 
-Quiet for: patterns, "all-linear", PEFT's own defaults, modules left out by `layers_to_transform` or
+Quiet for: regular expressions, "all-linear", PEFT's default targets, modules left out by `layers_to_transform` or
 `exclude_modules`, and adapters that are not trained.
 
 Reports: https://github.com/huggingface/peft/issues/1959, https://github.com/bghira/SimpleTuner/issues/766
@@ -17,14 +17,18 @@ Reports: https://github.com/huggingface/peft/issues/1959, https://github.com/bgh
 
 from difflib import get_close_matches
 
-from trainguard.checks.update.facts import UnmatchedTargets
-from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.checks.update.facts.adapters import AdapterTargets
+from trainguard.core.rule import Findings, Need, Rule, Setup
 from trainguard.core.wording import KEPT
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(
+    __name__, __doc__, "warning", needs=(Need(lambda setup: setup.hyperparameters.adapter, "the model has no adapter"),)
+)
 
 
-def judge(targets: UnmatchedTargets, setup: Setup) -> Findings:
+def judge(targets: AdapterTargets, setup: Setup) -> Findings:
+    if not targets.unmatched:
+        return
     unused = [name for name in targets.available if name not in targets.matched]
     nearest = {name: close[0] for name in targets.unmatched if (close := get_close_matches(name, unused, 1))}
     names = ", ".join(
@@ -32,8 +36,8 @@ def judge(targets: UnmatchedTargets, setup: Setup) -> Findings:
         for name in targets.unmatched[:KEPT]
     )
     yield RULE.warning(
-        f"target_modules lists names that no module has, so nothing is adapted for them: {names}",
-        fix=f'correct or remove them, or use "all-linear"; this model has {", ".join(targets.available[:KEPT])}',
+        f"Some names in target_modules match no module, so they get no adapter: {names}",
+        fix=f'Correct or remove these names, or use "all-linear". The model has {", ".join(targets.available[:KEPT])}',
         location=f"peft_config[{targets.adapter!r}].target_modules",
         evidence={"unmatched": list(targets.unmatched), "matched": list(targets.matched), "nearest": nearest},
     )

@@ -1,10 +1,11 @@
-"""The optimizer holds none of the model's trainable parameters, or only some.
+"""Some or all of the model's trainable parameters are not in the optimizer.
 
 Why: an optimizer keeps the tensors that it was given. Adapters, a new head and layers that are unfrozen later get
-gradients and never move, while the run logs a loss and finishes. Holding none is an error. If your own code runs
-during a step, it is a warning, for those parameters that the first step leaves as they are.
-So are parameters of the loss outside the model, as in a loss module or a plain list of layers, that get
-gradients and never change.
+gradients but never change, while the run logs a loss and finishes.
+
+It is an error if all of them are missing, and a warning if some are. If custom code runs during a step, it is a warning
+for those parameters that the first step leaves unchanged. It also warns about parameters outside the model, as in a
+loss module or a plain list of layers, that get gradients and are unchanged after 4 updates.
 
 Example:
     optimizer = AdamW(model.parameters())
@@ -14,45 +15,52 @@ Fix:
     model = get_peft_model(model, config)
     optimizer = AdamW(model.parameters())
 
-Quiet for: wrapped and layer-wise optimizers, and several optimizers that share the work; teachers.
-One that holds master copies or flat buffers is skipped, unless it is DeepSpeed's.
+Quiet for: wrapped and layer-wise optimizers, several optimizers that share the parameters, and teacher models.
+An optimizer that keeps master copies or flat buffers is skipped, unless it is DeepSpeed's.
 
 Reports: https://github.com/adapter-hub/adapters/issues/260, https://github.com/huggingface/transformers/pull/3532
 """
 
-from trainguard.checks.update.facts import OptimizerGap, StrayParameters
+from trainguard.checks.update.facts.trainable import OptimizerCoverage, UnregisteredParameters
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
 
 RULE = Rule(__name__, __doc__, "error", "warning")
 
 
-def judge(gap: OptimizerGap, setup: Setup) -> Findings:
-    count = len(gap.missed)
-    everything = count == gap.trainable
-    share = f"holds none of the {count}" if everything else f"lacks {count} of the {gap.trainable}"
+def judge(coverage: OptimizerCoverage, setup: Setup) -> Findings:
+    if not (missed := coverage.missed):
+        return
+    everything = len(missed) == coverage.trainable
+    share = "holds none" if everything else f"lacks {len(missed)}"
     message = (
-        f"the optimizer {share} trainable parameters, so {gap.missed_values:,} of {gap.trainable_values:,} values "
-        f"will never change: {some(gap.missed)}"
+        f"The optimizer {share} of the {coverage.trainable} trainable parameters, so {coverage.missed_values:,} of "
+        f"{coverage.trainable_values:,} values will never change: {some(missed)}"
     )
-    if gap.strays:
-        message += f". It holds {gap.strays} that are not in the model"
+    if coverage.foreign:
+        message += f". It holds {coverage.foreign} other parameters that are not in the model"
     yield RULE.finding(
-        "error" if everything and not (gap.trains_others or setup.custom_update) else "warning",
+        "error" if everything and not (coverage.trains_others or setup.custom_update) else "warning",
         message,
-        fix="build the optimizer after the last change to the model, or add these with optimizer.add_param_group(); "
-        "if they should stay as they are, call requires_grad_(False) on them",
-        step=gap.step,
-        location=gap.missed[0],
-        evidence={"missed": count, "trainable": gap.trainable, "strays": gap.strays, "names": [*gap.missed[:KEPT]]},
+        fix="Build the optimizer after the last change to the model, or add these parameters with "
+        "optimizer.add_param_group(). If they should not be trained, call requires_grad_(False) on them",
+        step=coverage.step,
+        location=missed[0],
+        evidence={
+            "missed": len(missed),
+            "trainable": coverage.trainable,
+            "strays": coverage.foreign,
+            "names": [*missed[:KEPT]],
+        },
     )
 
 
-def judge_strays(strays: StrayParameters, setup: Setup) -> Findings:
+def judge_unregistered(parameters: UnregisteredParameters, setup: Setup) -> Findings:
     yield RULE.warning(
-        f"the loss has {len(strays.names)} trainable parameters that are not registered in the model, so the optimizer "
-        f"lacks them, and {strays.updates} updates have left them as they were: {some(strays.names)}",
-        fix="make them attributes of the model before the optimizer is built; a list must be an nn.ModuleList",
+        f"The loss uses {len(parameters.names)} trainable parameters that are not registered in the model, so the "
+        f"optimizer does not train them. They are unchanged after {parameters.updates} updates: "
+        f"{some(parameters.names)}",
+        fix="Make them attributes of the model before building the optimizer. Use nn.ModuleList for a list of layers",
         location=setup.custom_loss or "model.forward",
-        evidence={"names": [*strays.names[:KEPT]]},
+        evidence={"names": [*parameters.names[:KEPT]]},
     )

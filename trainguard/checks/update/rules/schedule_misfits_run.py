@@ -1,7 +1,12 @@
-"""The learning-rate schedule is stepped past its end, never, or at another pace than it was built for.
+"""The learning rate scheduler is stepped past its end, never, or at a different pace than it was built for.
 
-Why: past its end a schedule gives a rate of zero, or a cosine that rises again. One that is stepped once an epoch, or
-was sized in batches under accumulation, stays in its warm-up or never decays.
+Why: past its end, a schedule gives a learning rate of zero, or a cosine that rises again. A schedule that is stepped
+once per epoch, or that was sized in batches despite gradient accumulation, stays in its warm-up or never decays.
+
+A scheduler that is passed to a Trainer is checked at the start, and by `check`, if the run has at least 8 steps. In a
+custom loop it is checked every 8 updates and at the end. It is past its end after more than 1.2 times its length plus 2
+steps. It counts batches if its length is within 10% of steps times accumulation steps. A schedule that is otherwise at
+least twice as long as a Trainer's run is a note.
 
 Example:
     scheduler = get_scheduler("linear", optimizer, 100, num_training_steps=len(loader) * epochs)
@@ -9,73 +14,98 @@ Example:
         train_one_epoch()
         scheduler.step()
 
-Fix: build it for the run's number of optimizer steps, and step it once after each.
+Fix: build the scheduler for the run's number of optimizer steps, and step it once after each of them.
 
-Quiet for: constant rates, restarts, schedules with a floor or of your own making, and torch's schedules that count
-epochs. A schedule that is merely longer than a Trainer's run is a note.
+Quiet for: constant learning rates, restarts, schedules with a minimum learning rate, custom schedules, and torch's
+schedules that count epochs.
 """
 
-from dataclasses import dataclass
-
-from trainguard.checks.update.facts import SchedulePace, ScheduleSize
-from trainguard.core.findings import Finding
+from trainguard.checks.update.facts.schedule import LoopSchedule, Schedule, TrainerSchedule
+from trainguard.checks.update.rules._schedules import END_STEPS, rebuild_scheduler
 from trainguard.core.rule import Findings, Rule, Setup
 
-# A schedule may be out by a few steps of rounding.
-SLACK, FEWEST_STEPS = 1.2, 8
+# Rounding may make a run a little longer than its schedule.
+MAX_OVERRUN_FACTOR = 1.2
+MIN_STEPS = 8
+
+_STEP_IT = "Call scheduler.step() after each optimizer.step()"
+
+RULE = Rule(
+    __name__,
+    __doc__,
+    "warning",
+    "note",
+    otherwise="the run has no custom scheduler of a fixed length",
+    once=True,
+    suppressed_by=("learning-rate-zero",),
+)
 
 
-@dataclass
-class Memory:
-    told: bool = False
-
-
-RULE = Rule(__name__, __doc__, "warning", "note", state=Memory, suppressed_by=("learning-rate-zero",))
-
-
-def judge_size(size: ScheduleSize, setup: Setup, memory: Memory) -> Findings:
-    told = f"the learning-rate schedule is built for {size.length:,} steps, and the run has {size.steps:,}"
-    fix, evidence = f"build the scheduler for {size.steps:,} steps", {"length": size.length, "steps": size.steps}
-    if size.steps < FEWEST_STEPS:
+def judge_trainer(run: TrainerSchedule, setup: Setup) -> Findings:
+    schedule = run.schedule
+    sizes = f"it is built for {schedule.length:,} steps, and the run has {run.steps:,}"
+    fix, evidence = rebuild_scheduler(run.steps), {"length": schedule.length, "steps": run.steps}
+    if run.steps < MIN_STEPS:
         return
-    if size.steps > SLACK * size.length + 2 and not size.rests:
-        yield RULE.warning(f"{told}, so it is stepped past its end", fix=fix, evidence=evidence)
-    elif size.warmup >= size.steps:
-        yield RULE.warning(f"{told}, all within its {size.warmup:,} steps of warm-up", fix=fix, evidence=evidence)
-    elif size.accumulation > 1 and abs(size.length / size.steps / size.accumulation - 1) < 0.1:
-        cause = f"it counts batches, and gradient accumulation makes one step of {size.accumulation}"
-        yield RULE.warning(f"{told}: {cause}, so the rate never decays", fix=fix, evidence=evidence)
-    elif size.length >= 2 * size.steps:
-        yield RULE.note(f"{told}, so the rate does not finish its decay", fix=fix, evidence=evidence)
+    if _is_past_end(schedule, run.steps):
+        message = f"The learning rate schedule will be stepped past its end: {sizes}"
+        yield RULE.warning(message, fix=fix, evidence=evidence)
+    elif schedule.warmup >= run.steps:
+        message = f"The learning rate schedule will not finish its {schedule.warmup:,} steps of warm-up: {sizes}"
+        yield RULE.warning(message, fix=f"{fix}, and with about a tenth of that as warm-up", evidence=evidence)
+    elif run.accumulation > 1 and abs(schedule.length / run.steps / run.accumulation - 1) < 0.1:
+        message = (
+            f"The learning rate schedule counts batches instead of optimizer steps, so it will not finish its decay: "
+            f"{sizes}, with {run.accumulation} accumulated batches in each"
+        )
+        yield RULE.warning(message, fix=fix, evidence=evidence)
+    elif schedule.length >= 2 * run.steps:
+        yield RULE.note(f"The learning rate schedule will not finish its decay: {sizes}", fix=fix, evidence=evidence)
 
 
-def judge_pace(pace: SchedulePace, setup: Setup, memory: Memory) -> Findings:
-    if not memory.told and (finding := _misfit(pace, setup)):
-        memory.told = True
-        yield finding
+def judge_loop(loop: LoopSchedule, setup: Setup) -> Findings:
+    if misfit := _loop_misfit(loop):
+        message, fix = misfit
+        evidence = {"length": loop.schedule.length, "position": loop.position, "updates": loop.updates}
+        yield RULE.warning(message, fix=fix, location=setup.custom_update, evidence=evidence)
 
 
-def _misfit(pace: SchedulePace, setup: Setup) -> Finding | None:
-    built = f"the learning-rate schedule is built for {pace.length:,} steps"
-    # A schedule that is stepped after each epoch has its first step only then.
-    has_had_its_turn = pace.updates >= FEWEST_STEPS and (pace.epochs > 1 or (pace.ended and pace.in_updates))
-    if pace.position > SLACK * pace.length + 2 and not pace.rests:
-        message = f"{built}, and has been stepped {pace.position:,} times in {pace.updates:,} updates, past its end"
-        fix = "build it for the run's number of optimizer steps, and step it once after each"
-    elif not pace.stepped and (
-        has_had_its_turn or (pace.updates >= FEWEST_STEPS and pace.rate == 0 and pace.warmup > 1)
-    ):
-        message = f"{built}, but is never stepped: after {pace.updates:,} updates the rate is still {pace.rate:g}"
-        fix = "call scheduler.step() after each optimizer.step()"
-    elif has_had_its_turn and pace.in_updates and pace.stepped <= pace.epochs and pace.length >= pace.updates - 1:
-        if pace.length < 4 * pace.epochs or (pace.length < 2 * pace.updates / pace.epochs and not pace.ended):
+def _is_past_end(schedule: Schedule, steps: int) -> bool:
+    return steps > MAX_OVERRUN_FACTOR * schedule.length + END_STEPS and not schedule.has_floor
+
+
+def _loop_misfit(loop: LoopSchedule) -> tuple[str, str] | None:
+    """The message and the fix."""
+    schedule, updates = loop.schedule, loop.updates
+    built = f"it is built for {schedule.length:,} steps"
+    # A scheduler that is stepped after each epoch makes its first step only then.
+    is_due = updates >= MIN_STEPS and (loop.epochs > 1 or (loop.ended and schedule.in_updates))
+    is_stuck_at_zero = updates >= MIN_STEPS and loop.learning_rate == 0 and schedule.warmup > 1
+    if _is_past_end(schedule, loop.position):
+        return (
+            f"The learning rate scheduler is stepped past its end: {built}, and has been stepped {loop.position:,} "
+            f"times in {updates:,} updates",
+            f"{rebuild_scheduler(None)}, and step it once after each of them",
+        )
+    if not loop.stepped and (is_due or is_stuck_at_zero):
+        return (
+            f"The learning rate scheduler is never stepped: {built}, but after {updates:,} updates the learning rate "
+            f"is still {loop.learning_rate:g}",
+            _STEP_IT,
+        )
+    if is_due and schedule.in_updates and loop.stepped <= loop.epochs and schedule.length >= updates - 1:
+        # A short schedule may be meant to count epochs.
+        if schedule.length < 4 * loop.epochs or (schedule.length < 2 * updates / loop.epochs and not loop.ended):
             return None
-        message = f"{built}, but is stepped once an epoch: {pace.stepped:,} times in {pace.updates:,} updates"
-        fix = "call scheduler.step() after each optimizer.step()"
-    elif pace.ended and pace.in_updates and pace.warmup >= pace.position >= pace.updates - 1 >= FEWEST_STEPS:
-        message = f"{built}, and the run ended after {pace.position:,}, within its {pace.warmup:,} steps of warm-up"
-        fix = "count the warm-up in optimizer steps, and keep it to a tenth of the run"
-    else:
-        return None
-    evidence = {"length": pace.length, "position": pace.position, "updates": pace.updates}
-    return RULE.warning(message, fix=fix, location=setup.custom_update, evidence=evidence)
+        return (
+            f"The learning rate scheduler is stepped only once an epoch: {built}, but has been stepped "
+            f"{loop.stepped:,} times in {updates:,} updates",
+            _STEP_IT,
+        )
+    if loop.ended and schedule.in_updates and schedule.warmup >= loop.position >= updates - 1 >= MIN_STEPS:
+        return (
+            f"The run ended during the learning rate warm-up: it had {loop.position:,} steps, and the schedule has "
+            f"{schedule.warmup:,} steps of warm-up",
+            "Set num_warmup_steps to about a tenth of the run's optimizer steps",
+        )
+    return None

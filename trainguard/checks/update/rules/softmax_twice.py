@@ -1,8 +1,10 @@
-"""Probabilities go into a loss that expects logits.
+"""Probabilities are passed to a loss that expects logits.
 
-Why: a cross-entropy applies its own softmax. On values between 0 and 1 that leaves the loss a high floor and tiny
-gradients, so training is slow and rare classes are never learnt. The same holds for a sigmoid before
-`binary_cross_entropy_with_logits`, and for a softmax without its logarithm before `nll_loss`.
+Why: cross-entropy applies a softmax itself. On values between 0 and 1, the loss then cannot get low and its gradients
+are tiny, so training is slow and rare classes are never learned. The same goes for a sigmoid before
+`binary_cross_entropy_with_logits`, and for a softmax without a logarithm before `nll_loss`.
+
+The first loss of a custom model or custom loss code is checked.
 
 Example:
     loss = F.cross_entropy(self.head(hidden).softmax(-1), labels)
@@ -10,28 +12,32 @@ Example:
 Fix:
     loss = F.cross_entropy(self.head(hidden), labels)
 
-Quiet for: log-softmax twice, which changes nothing; a softmax that feeds a further layer; soft targets.
+Quiet for: log-softmax twice, which changes nothing; a softmax that feeds another layer; soft targets.
 
 Reports: https://github.com/illiterate/BertClassifier/issues/2
 """
 
-from trainguard.checks.update.facts import LossInput
-from trainguard.core.rule import Findings, Rule, Setup
+from trainguard.checks.update.facts.losses import LossInput
+from trainguard.core.rule import Findings, Need, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning")
+RULE = Rule(
+    __name__,
+    __doc__,
+    "warning",
+    needs=(Need(lambda setup: not setup.library_pass, "the model and the loss have no custom code"),),
+)
 
 
 def judge(given: LossInput, setup: Setup) -> Findings:
-    if given.squash is None:
+    if (activation := given.activation) is None:
         return
     if given.loss == "nll_loss":
-        harm, fix = "which expects log-probabilities", "use log_softmax, or give the logits to cross_entropy"
+        message = f"nll_loss expects log-probabilities, but gets the probabilities from a {activation}"
+        fix = "Use log_softmax before nll_loss, or pass the logits to cross_entropy"
     else:
-        harm = "which expects logits and squashes them a second time"
-        fix = f"give the loss the logits from before the {given.squash}"
-    yield RULE.warning(
-        f"the probabilities of a {given.squash} go into {given.loss}, {harm}",
-        fix=fix,
-        location=setup.custom_loss or "model.forward",
-        evidence={"squash": given.squash},
-    )
+        message = (
+            f"The loss normalises its input a second time: {given.loss} expects logits, but gets the probabilities "
+            f"from a {activation}"
+        )
+        fix = f"Pass the logits from before the {activation} to the loss"
+    yield RULE.warning(message, fix=fix, location=setup.custom_loss or "model.forward", evidence={"squash": activation})

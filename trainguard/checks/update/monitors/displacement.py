@@ -1,26 +1,28 @@
-"""Observes how far the whole run moves the weights, or in preflight how far it could."""
+"""Observes how far the whole run moves the weights, or in preflight how far it could move them."""
 
-from math import isfinite
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.special import entr
 
 from trainguard.checks.monitor import DONE, Monitor
-from trainguard.checks.update.facts import Displacement, PlannedUpdates
+from trainguard.checks.update.facts.weights import Displacement, PlannedUpdates
 from trainguard.checks.update.readers import gradients
-from trainguard.checks.update.readers.weight_samples import WeightSamples
+from trainguard.checks.update.readers.weight_samples import WeightSnapshot
+from trainguard.compat import models
+from trainguard.compat.transformers_ import loading
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Unknown
 
 _COUNTED_BATCHES = 64
 
 
-class WholeRunMonitor(Monitor):
+class DisplacementMonitor(Monitor):
     facts = (Displacement, PlannedUpdates)
+    live_only_facts: ClassVar = {Displacement: "it needs a running optimizer"}
 
     def prepare(self) -> None:
-        self._samples: WeightSamples | None = None
+        self._initial: WeightSnapshot | None = None
         self._labels: list[torch.Tensor] = []
         self._supervised = False
 
@@ -28,7 +30,6 @@ class WholeRunMonitor(Monitor):
         given = self.setup.hyperparameters
         if given.adam and given.rate is not None and given.steps:
             self.emit(PlannedUpdates(given.steps, given.rate))
-        self.reporter.leave_to_run("only the run shows what it learns", Displacement)
 
     def start(self) -> None:
         if self.trainer is not None and self.trainer.state.global_step:
@@ -37,11 +38,8 @@ class WholeRunMonitor(Monitor):
         if self.trainer is None:
             rules = self.reporter.rules.readers(Displacement)
             self.reporter.add(Unknown(rule, "it is judged once the loop's guard is gone") for rule in rules)
-        self._samples = WeightSamples(gradients.trainable(self.run.model))
-        self._initial = self._samples.values()
-        self._pretrained = (
-            bool(self.setup.model.classes) and (gradients.norm_spread(self.run.model) or 0) > gradients.TRAINED_SPREAD
-        )
+        self._initial = WeightSnapshot(gradients.trainable(self.run.model))
+        self._pretrained = self._was_loaded() if self.setup.model.classes else False
 
     def sample(self, batch: Batch) -> Any:
         self._supervised |= any(column.role == "labels" for column in batch.columns.values())
@@ -53,8 +51,22 @@ class WholeRunMonitor(Monitor):
             self._labels.append(batch.values["labels"].detach().clone())
         return None
 
-    def _guess(self) -> float | None:
-        """By the labels of the opening batches."""
+    def end(self) -> None:
+        if self._initial is None:
+            return
+        if not self._supervised:
+            self.reporter.not_applicable("the loss is not computed from labels", Displacement)
+        elif distances := self._initial.distances():
+            self.emit(Displacement(max(distances), self._baseline_loss(), self._pretrained))
+        else:
+            self.skip("the weights are flattened, offloaded or replaced, so their change cannot be read", Displacement)
+
+    def _was_loaded(self) -> bool | None:
+        model = models.unwrapped(self.run.model)
+        return loading.read_loading(model) is not None if loading.knows_loaded(model) else None
+
+    def _baseline_loss(self) -> float | None:
+        """The entropy of the labels of the first batches."""
         if not self._labels:
             return None
         if self._labels[0].is_floating_point():
@@ -63,23 +75,3 @@ class WholeRunMonitor(Monitor):
         labels = torch.cat([each.flatten().cpu() for each in self._labels])
         counts = labels[labels >= 0].unique(return_counts=True)[1]
         return entr(counts / counts.sum()).sum().item()
-
-    def end(self) -> None:
-        if self._samples is None:
-            return
-        now = self._samples.values()
-        history = [point for point in self.reporter.report._data.losses.points if isfinite(point[1])]
-        if not self._supervised:
-            self.reporter.not_applicable("the loss is not taken against labels", Displacement)
-        elif not history:
-            self.skip("the losses of the steps were not read", Displacement)
-        elif not now or [len(each) for each in now] != [len(each) for each in self._initial]:
-            self.skip("the weights are flattened, offloaded or replaced, so their change is not seen", Displacement)
-        else:
-            moves = [(new - old).square().mean().sqrt().item() for new, old in zip(now, self._initial, strict=True)]
-            distance = max(moves)
-            self.emit(
-                Displacement(
-                    history[-1][0], tuple(point[1] for point in history), distance, self._guess(), self._pretrained
-                )
-            )

@@ -1,0 +1,93 @@
+"""Takes the gradient norm from gradient clipping, which computes it anyway."""
+
+from collections.abc import Callable
+from math import isfinite
+from threading import get_ident
+from typing import Any
+
+from torch import Tensor
+
+from trainguard.checks.monitor import Monitor
+from trainguard.checks.update.facts.nonfinite import NonfiniteStep
+from trainguard.checks.update.readers.gradients import NamedParameters
+from trainguard.compat import optimizers
+from trainguard.compat.models import is_dtensor, is_sharded
+from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.graph import backward_number
+from trainguard.compat.transformers_.trainer import own_step_code
+
+StepValues = tuple[list[float], float | None]
+"""The loss of each batch of a step, and the step's gradient norm."""
+
+
+class ClippingWatch:
+    """Calls `read(norm)` before clipping scales the gradients, and then `on_nonfinite()` if the norm is not finite."""
+
+    def __init__(
+        self, monitor: Monitor, read: Callable[[Tensor], StepValues], on_nonfinite: Callable[[], None]
+    ) -> None:
+        self._run, self._reporter, self._contained = monitor.run, monitor.reporter, monitor.contained
+        self._read, self._on_nonfinite = read, on_nonfinite
+        self._call_patcher, self._scaling_patcher = Patcher(), Patcher()
+        self._clipping_thread: int | None = None
+        self.has_losses = False
+        """Whether the current step has losses to read."""
+        self.values: StepValues | None = None
+        """What `read` returned in the current step."""
+        self.returned_norm: Any = None
+        """What Trainer's clipping returned, if the norm could not be read before the scaling."""
+
+    def start(self, parameters: NamedParameters) -> None:
+        model, trainer = self._run.model, self._run.trainer
+        self._parameters, self._model_ids = parameters, set(map(id, model.parameters()))
+        self._only_trainer_clips = not (trainer is None or is_sharded(model) or own_step_code(trainer))
+
+    def install(self) -> None:
+        if self._reporter.setup.plain_loop:  # It calls torch's clipping itself.
+            self._clipping_thread = get_ident()
+        elif self._call_patcher.is_on:
+            around = self._contained(self._around_clipping)
+            optimizers.hook_clipping_calls(self._call_patcher, self._run.accelerator, self._run.trainer, around)
+        optimizers.hook_clipping(self._scaling_patcher, self._contained(self._before_scaling))
+
+    def uninstall(self) -> None:
+        self._scaling_patcher.undo()
+        self._call_patcher.undo()
+        self._call_patcher, self._scaling_patcher = Patcher(), Patcher()
+
+    def _around_clipping(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._clipping_thread = get_ident()
+        try:
+            norm = original(*args, **kwargs)
+        finally:
+            self._clipping_thread = None
+        if self.values is None and isinstance(norm, Tensor) and self._run.trainer is not None:
+            self.returned_norm = norm
+        elif self.values is not None and self._only_trainer_clips:
+            # The scaling hook already provides the norm, and in this thread it always belongs to the current step.
+            self._call_patcher.undo()
+            self._clipping_thread = get_ident()
+        return norm
+
+    def _before_scaling(
+        self, scale: Callable[..., Any], parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """torch has computed the norm, and is about to spread any NaN to all the gradients."""
+        if self._clipping_thread == get_ident():
+            try:
+                if type(norm := total_norm) is not Tensor and is_dtensor(norm):
+                    norm = optimizers.local(total_norm := optimizers.replicated(norm))
+                if self.has_losses and self.values is None and type(norm) is Tensor and self._covers_model(parameters):
+                    _, value = self.values = self._read(norm)
+                    if value is not None and not isfinite(value):
+                        self._on_nonfinite()
+            except Exception as error:
+                self._reporter.failed(error, NonfiniteStep)
+        return scale(parameters, max_norm, total_norm, *args, **kwargs)
+
+    def _covers_model(self, clipped: Any) -> bool:
+        """A loop may clip only a part of the model, or another model. A hook may clip before all gradients exist."""
+        if not (type(clipped) is list and clipped and id(clipped[0]) in self._model_ids) or backward_number() >= 0:
+            return False
+        everything = self._parameters
+        return len(clipped) >= len(everything) or len(clipped) >= sum(p.grad is not None for _, p in everything)
