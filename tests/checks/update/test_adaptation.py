@@ -29,8 +29,8 @@ def logits(net, ids=range(5, 15)):
     return net.eval()(input_ids=torch.tensor([list(ids)])).logits.detach()
 
 
-def reports(built):
-    return trainguard.check(built), kit.train(built)
+def reports(built, **settings):
+    return trainguard.check(built, **settings), kit.train(built, **settings)
 
 
 def extended(folder, net=None, *, used=NEW, mean=True, pad=False, **settings):
@@ -45,17 +45,18 @@ def extended(folder, net=None, *, used=NEW, mean=True, pad=False, **settings):
     return kit.trainer(folder, lora(net, **settings), data, processing_class=tokenizer)
 
 
-def tells_apart(net):
+def distinguishes_new_tokens(net):
     return not torch.allclose(logits(net, [5, NEW[0]]), logits(net, [5, NEW[1]]), atol=1e-3)
 
 
+@pytest.mark.quick
 def test_new_tokens_under_lora_stay_indistinguishable(tmp_path):
     built = extended(tmp_path)
-    for report in reports(built):
+    for report in reports(built, select=[FROZEN]):
         finding = kit.only(report, FROZEN)
         assert (finding.evidence["tokens"], finding.rows) == (["<call>", "<result>"], (3,))
         assert f"trainable_token_indices={NEW}" in finding.fix
-    assert not tells_apart(built.model)
+    assert not distinguishes_new_tokens(built.model)
 
 
 @pytest.mark.parametrize(
@@ -63,42 +64,48 @@ def test_new_tokens_under_lora_stay_indistinguishable(tmp_path):
 )
 def test_trained_rows_are_quiet(tmp_path, fix):
     built = extended(tmp_path, **fix)
-    assert [kit.loud(report) for report in reports(built)] == [[], []]
-    assert tells_apart(built.model)
+    for report in reports(built):
+        assert kit.loud(report) == []
+        reasons = {entry.rule: entry.reason for entry in report.not_applicable}
+        assert FROZEN in report.checked or reasons[FROZEN] == "the token embedding is trained"
+    assert distinguishes_new_tokens(built.model)
 
 
 def test_only_the_token_left_out_is_named(tmp_path):
-    report = trainguard.check(extended(tmp_path, trainable_token_indices=NEW[:1]))
+    report = trainguard.check(extended(tmp_path, trainable_token_indices=NEW[:1]), select=[FROZEN])
     assert kit.only(report, FROZEN).evidence["ids"] == NEW[1:]
 
 
-@pytest.mark.parametrize("settings", [{"used": []}, {"used": NEW[:1], "pad": True}])
+@pytest.mark.parametrize(
+    "settings", [pytest.param({"used": []}, marks=pytest.mark.quick), {"used": NEW[:1], "pad": True}]
+)
 def test_unused_tokens_and_padding_are_quiet(tmp_path, settings):
-    assert FROZEN not in kit.loud(trainguard.check(extended(tmp_path, **settings)))
+    kit.quiet(trainguard.check(extended(tmp_path, **settings), select=[FROZEN]), FROZEN)
 
 
 @pytest.mark.parametrize(("value", "cause"), [(0.0, "still zero"), (0.03, "unused rows"), (None, None)])
-def test_rows_that_the_table_already_had(tmp_path, value, cause):
+def test_rows_that_the_embedding_already_had(tmp_path, value, cause):
     net = kit.model(vocab_size=kit.VOCAB + 8)
     if value is not None:
         net.get_input_embeddings().weight.data[kit.VOCAB :] = value
-    messages = [f.message for f in trainguard.check(extended(tmp_path, net)).findings if f.rule == FROZEN]
-    assert [cause in message for message in messages] == ([True] if cause else [])
+    report = trainguard.check(extended(tmp_path, net), select=[FROZEN])
+    assert [cause in finding.message for finding in report.findings] == ([True] if cause else [])
+    assert FROZEN in report.checked
 
 
 def test_random_new_rows_are_known_from_the_checkpoint(tmp_path):
     kit.model().save_pretrained(tmp_path / "base")
     built = extended(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path / "base"), mean=False)
-    assert "added after the checkpoint" in kit.only(trainguard.check(built), FROZEN).message
+    assert "added after the checkpoint" in kit.only(trainguard.check(built, select=[FROZEN]), FROZEN).message
     built.model.to("meta")
-    assert kit.only(trainguard.check(built), FROZEN).evidence["ids"] == NEW
+    assert kit.only(trainguard.check(built, select=[FROZEN]), FROZEN).evidence["ids"] == NEW
 
 
 def tied(folder, **settings):
     return kit.trainer(folder, lora(kit.model(tie_word_embeddings=True), **settings), args={"learning_rate": 1e-2})
 
 
-def survives_shipping(built, folder):
+def survives_merging(built, folder):
     trained = logits(built.model)
     built.model.merge_and_unload().save_pretrained(folder / "merged")
     return torch.allclose(trained, logits(AutoModelForCausalLM.from_pretrained(folder / "merged")), atol=1e-4)
@@ -110,33 +117,34 @@ def test_an_adapter_on_a_tied_matrix_does_not_survive_merging(tmp_path, targets)
     for report in reports(built):
         assert kit.loud(report) == [TIED]
         assert len(kit.only(report, TIED).evidence["trained"]) == len(targets)
-    assert not survives_shipping(built, tmp_path)
+    assert not survives_merging(built, tmp_path)
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {},
+        pytest.param({}, marks=pytest.mark.quick),
         pytest.param({"modules_to_save": BOTH, "ensure_weight_tying": True}, marks=can_keep_ties),
         {"trainable_token_indices": [7]},
     ],
 )
 def test_adapters_that_keep_the_tie_are_quiet(tmp_path, settings):
     built = tied(tmp_path, **settings)
-    assert [f for report in reports(built) for f in report.findings if f.rule == TIED] == []
-    assert survives_shipping(built, tmp_path)
+    for report in reports(built, select=[TIED]):
+        assert (report.findings, TIED in report.checked) == ([], True)
+    assert survives_merging(built, tmp_path)
 
 
 def test_saved_copies_are_reported_exactly_where_one_is_lost(tmp_path):
     built = tied(tmp_path, modules_to_save=BOTH)
-    warned = TIED in kit.loud(kit.train(built))
-    assert warned != survives_shipping(built, tmp_path)
+    warned = TIED in kit.loud(kit.train(built, select=[TIED]))
+    assert warned != survives_merging(built, tmp_path)
     assert warned != (adapters.merge_unties() or saving.LOADING_KEEPS_BOTH)
 
 
 @can_keep_ties
 def test_an_adapter_that_both_layers_share_is_a_note(tmp_path):
-    report = trainguard.check(tied(tmp_path, targets=tuple(BOTH), ensure_weight_tying=True))
+    report = trainguard.check(tied(tmp_path, targets=tuple(BOTH), ensure_weight_tying=True), select=[TIED])
     assert kit.only(report, TIED).severity == "note"
 
 
@@ -144,22 +152,25 @@ def test_an_adapter_on_an_untied_head_is_quiet(tmp_path):
     kit.assert_unchanged(lambda: kit.trainer(tmp_path, lora(kit.model(), ("lm_head",))))
 
 
+@pytest.mark.quick
 def test_a_copied_head_is_reported_until_the_config_says_so(tmp_path):
     net = kit.model(tie_word_embeddings=True)
     net.lm_head.weight = nn.Parameter(net.lm_head.weight.detach().clone())
     built = kit.trainer(tmp_path, net)
-    assert kit.only(kit.train(built), TIED).severity == ("note" if saving.LOADING_KEEPS_BOTH else "warning")
+    finding = kit.only(kit.train(built, select=[TIED]), TIED)
+    assert finding.severity == ("note" if saving.LOADING_KEEPS_BOTH else "warning")
     net.config.tie_word_embeddings = False
-    assert TIED not in [finding.rule for finding in trainguard.check(built).findings]
+    assert TIED in [entry.rule for entry in trainguard.check(built, select=[TIED]).not_applicable]
     net.config.tie_word_embeddings, trained = True, logits(net)
     net.tie_weights()
     assert not torch.allclose(trained, logits(net), atol=1e-4)
 
 
+@pytest.mark.quick
 def test_a_misspelt_target_adapts_nothing(tmp_path):
     built = kit.trainer(tmp_path, lora(kit.model(), ("q_proj", "v_prj")))
     assert not [name for name, p in built.model.named_parameters() if p.requires_grad and "v_proj" in name]
-    for report in reports(built):
+    for report in reports(built, select=[UNMATCHED]):
         assert kit.only(report, UNMATCHED).evidence["nearest"] == {"v_prj": "v_proj"}
 
 
@@ -172,13 +183,14 @@ def test_targets_and_ties_need_no_weights(tmp_path):
 def test_an_adapter_added_through_transformers_is_read(tmp_path):
     net = kit.model()
     net.add_adapter(peft.LoraConfig(target_modules=["q_proj", "c_attn"]))
-    assert kit.only(trainguard.check(kit.trainer(tmp_path, net)), UNMATCHED).evidence["unmatched"] == ["c_attn"]
+    report = trainguard.check(kit.trainer(tmp_path, net), select=[UNMATCHED])
+    assert kit.only(report, UNMATCHED).evidence["unmatched"] == ["c_attn"]
 
 
 @pytest.mark.parametrize(
     "settings",
     [
-        {"targets": ("q_proj", "v_proj")},
+        pytest.param({"targets": ("q_proj", "v_proj")}, marks=pytest.mark.quick),
         {"targets": None},
         {"targets": "all-linear"},
         {"targets": r".*\.(q|x)_proj"},
@@ -187,4 +199,4 @@ def test_an_adapter_added_through_transformers_is_read(tmp_path):
     ],
 )
 def test_targets_that_match_are_quiet(tmp_path, settings):
-    assert kit.loud(trainguard.check(kit.trainer(tmp_path, lora(kit.model(), **settings)))) == []
+    kit.quiet(trainguard.check(kit.trainer(tmp_path, lora(kit.model(), **settings))), UNMATCHED)

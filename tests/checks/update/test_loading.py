@@ -9,10 +9,11 @@ from tests import kit
 
 peft = pytest.importorskip("peft")
 pytestmark = kit.needs_transformers_5
+quick_when_live = pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
 
 
 def saved(folder, net, spread=0.1):
-    """With norms as uneven as training leaves them."""
+    """Its norm weights vary, as they do after training."""
     for name, weight in net.named_parameters():
         if weight.ndim == 1 and name.endswith("weight"):
             torch.nn.init.normal_(weight, 1, spread)
@@ -20,20 +21,21 @@ def saved(folder, net, spread=0.1):
     return folder / "base"
 
 
-def classify(folder, net, mode="live", **kwargs):
-    return kit.judged(kit.trainer(folder / "run", net, kit.topics(), kit.labelled, **kwargs), mode)
+def classify(folder, net, mode="live", **settings):
+    return kit.judged(kit.trainer(folder / "run", net, kit.topics(), kit.labelled), mode, **settings)
 
 
 def lora(net, **options):
     return peft.get_peft_model(net, peft.LoraConfig(**options))
 
 
-@kit.both_ways
+@quick_when_live
 @pytest.mark.parametrize("kept", [[], ["pooler"]])
 def test_a_new_pooler_under_an_adapter(tmp_path, mode, kept):
     base = saved(tmp_path, kit.model("bert", hf.AutoModelForMaskedLM))
     net = hf.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
-    report = classify(tmp_path, lora(net, task_type="SEQ_CLS", modules_to_save=list(kept)), mode)
+    net = lora(net, task_type="SEQ_CLS", modules_to_save=list(kept))
+    report = classify(tmp_path, net, mode, **{} if kept else {"select": ["random-weights-frozen"]})
     if kept:
         kit.quiet(report, "random-weights-frozen")
     else:
@@ -52,6 +54,7 @@ def test_a_new_pooler_that_is_not_used_and_frozen_lora_factors(tmp_path):
     kit.quiet(kit.train(kit.trainer(tmp_path / "run", net, collator=kit.padded, cls=Mean)), "random-weights-frozen")
 
 
+@pytest.mark.quick
 def test_layers_that_do_not_fit_the_checkpoint(tmp_path):
     base, load = (
         saved(tmp_path, kit.classifier(num_hidden_layers=1)),
@@ -70,7 +73,9 @@ def test_a_classifier_that_is_built_from_a_checkpoints_config(tmp_path, then):
         net.bert = hf.AutoModel.from_pretrained(saved(tmp_path, kit.model("bert", hf.AutoModel), spread=0))
     if then == "load":
         net.load_state_dict(load_file(base / "model.safetensors"))
-    assert kit.loud(classify(tmp_path, net)) == ["weights-not-loaded"] * (then == "nothing")
+    report = classify(tmp_path, net)
+    assert kit.loud(report) == ["weights-not-loaded"] * (then == "nothing")
+    assert "weights-not-loaded" in {*report.checked, *(entry.rule for entry in report.not_applicable)}
 
 
 @pytest.mark.parametrize("adapted", [False, True])
@@ -81,7 +86,7 @@ def test_a_language_model_may_start_from_a_config_unless_it_is_frozen(tmp_path, 
 
 
 @pytest.mark.filterwarnings("ignore:.*adapter")
-@kit.both_ways
+@quick_when_live
 @pytest.mark.parametrize("prefix", ["", "module."])
 def test_an_adapter_whose_keys_match_nothing(tmp_path, mode, prefix):
     lora(kit.model(), task_type="CAUSAL_LM", init_lora_weights=True).save_pretrained(tmp_path)
@@ -96,18 +101,18 @@ def test_an_adapter_whose_keys_match_nothing(tmp_path, mode, prefix):
 def test_an_adapter_around_an_adapter(tmp_path):
     once = lora(kit.model(), task_type="CAUSAL_LM")
     kit.quiet(kit.train(kit.trainer(tmp_path, once)), "adapter-not-loaded")
-    report = kit.train(kit.trainer(tmp_path, lora(once, task_type="CAUSAL_LM")))
+    report = kit.train(kit.trainer(tmp_path, lora(once, task_type="CAUSAL_LM")), select=["adapter-not-loaded"])
     assert "twice" in kit.only(report, "adapter-not-loaded").message
 
 
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"tokenizer": True}, "another vocabulary"),
+        ({"tokenizer": True}, "different vocabulary"),
         ({"load": {"num_hidden_layers": 3}}, "not loaded, and are random: model.layers.2"),
         ({"load": {"hidden_act": "relu"}}, "differs from the checkpoint's in hidden_act"),
-        ({"adapter": True}, "random B matrices"),
-        ({}, "the tokenizer is its own"),
+        ({"adapter": True}, "random lora_B matrices"),
+        pytest.param({}, "the tokenizer matches", marks=pytest.mark.quick),
     ],
 )
 def test_the_cause_of_a_first_loss_at_chance(tmp_path, change, said):
@@ -117,8 +122,7 @@ def test_the_cause_of_a_first_loss_at_chance(tmp_path, change, said):
         (base / "tokenizer.json").write_text((base / "tokenizer.json").read_text().replace('"w', '"v'))
     net = hf.AutoModelForCausalLM.from_pretrained(base, **change.get("load", {}))
     net = lora(net, task_type="CAUSAL_LM", init_lora_weights=False) if change.get("adapter") else net
-    finding = kit.only(
-        kit.train(kit.trainer(tmp_path / "run", net, processing_class=tokenizer)), "first-loss-at-chance"
-    )
+    report = kit.train(kit.trainer(tmp_path / "run", net, processing_class=tokenizer), select=["first-loss-at-chance"])
+    finding = kit.only(report, "first-loss-at-chance")
     assert said in finding.message
-    assert ("own tokenizer" in finding.fix) == ("tokenizer" in change)
+    assert ("Load the tokenizer" in finding.fix) == ("tokenizer" in change)

@@ -30,20 +30,21 @@ def test_it_stops_before_the_weights_or_the_state_change(tmp_path, clip, value):
     plain = with_bad_gradient(tmp_path, [3], value, **args)
     plain.train()
     assert not finite(plain)
-    sound = with_bad_gradient(tmp_path, [], max_steps=2, **args)
-    sound.train()
+    healthy = with_bad_gradient(tmp_path, [], max_steps=2, **args)
+    healthy.train()
 
     built = with_bad_gradient(tmp_path, [3], value, **args)
-    finding = kit.stopped(built)
+    finding = kit.stopped(built, select=[RULE])
     assert (finding.rule, finding.step, finding.location, len(finding.rows)) == (RULE, 3, BROKEN, 4)
-    assert kit.outcome(built)[0] == kit.outcome(sound)[0]
-    torch.testing.assert_close(built.optimizer.state_dict()["state"], sound.optimizer.state_dict()["state"])
+    assert kit.outcome(built)[0] == kit.outcome(healthy)[0]
+    torch.testing.assert_close(built.optimizer.state_dict()["state"], healthy.optimizer.state_dict()["state"])
 
 
+@pytest.mark.quick
 def test_it_needs_no_norm_from_the_trainer(tmp_path):
     built = with_bad_gradient(tmp_path, [2], max_grad_norm=0.0)
     built._get_grad_norm = lambda model, grad_norm=None: grad_norm
-    assert kit.stopped(built).location == BROKEN
+    assert kit.stopped(built, select=[RULE]).location == BROKEN
     assert finite(built)
 
 
@@ -63,10 +64,11 @@ def test_a_nonfinite_loss_with_finite_gradients_is_a_warning(tmp_path):
         def compute_loss(self, model, inputs, **kwargs):
             return super().compute_loss(model, inputs, **kwargs) + torch.inf
 
-    finding = kit.only(kit.train(kit.trainer(tmp_path, cls=Offset)), RULE)
+    finding = kit.only(kit.train(kit.trainer(tmp_path, cls=Offset), select=[RULE]), RULE)
     assert (finding.severity, finding.count) == ("warning", 4)
 
 
+@pytest.mark.quick
 def test_quiet_for_a_batch_with_no_target(tmp_path):
     data = kit.rows(4)
 
@@ -78,7 +80,7 @@ def test_quiet_for_a_batch_with_no_target(tmp_path):
 
     args = {"per_device_train_batch_size": 1, "logging_nan_inf_filter": False}
     built = kit.trainer(tmp_path, data=data, collator=collate, args=args)
-    assert kit.loud(kit.train(built)) == []
+    kit.quiet(kit.train(built), RULE)
     assert any(str(entry.get("loss")) == "nan" for entry in built.state.log_history)
 
 
@@ -86,7 +88,8 @@ def test_quiet_for_a_batch_with_no_target(tmp_path):
 def test_a_scaler_may_skip_steps_but_not_for_ever(tmp_path, steps, expected):
     built = with_bad_gradient(tmp_path, steps, torch.inf, max_steps=22, optim="adamw_torch")
     built.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
-    assert kit.loud(kit.train(built)) == expected
+    report = kit.train(built)
+    assert (kit.loud(report), RULE in report.checked) == (expected, True)
     assert finite(built)
 
 
@@ -132,7 +135,7 @@ def test_an_optimizer_that_trainer_offers_is_stopped_before_its_update(tmp_path)
     exec("class Offered(SGD):\n    def step(self, closure=None): return super().step(closure)", package)
     built = with_bad_gradient(tmp_path, [2])
     built.optimizer = package["Offered"](built.model.parameters())
-    assert kit.stopped(built).location == BROKEN
+    assert kit.stopped(built, select=[RULE]).location == BROKEN
     assert finite(built)
 
 
@@ -143,12 +146,13 @@ class Repairs(TrainerCallback):
 
 
 @pytest.mark.parametrize("late", [False, True])
-def test_a_callback_behind_the_guard_may_repair_the_gradients(tmp_path, late):
+def test_a_callback_after_the_guard_may_repair_the_gradients(tmp_path, late):
     built = with_bad_gradient(tmp_path, [3])
     guard = kit.guard(built)
     built.add_callback(kit.AfterFirstStep(lambda: built.add_callback(Repairs)) if late else Repairs)
     built.train()
-    assert finite(built) and kit.loud(guard.report) == []
+    assert finite(built)
+    kit.quiet(guard.report, RULE)
     assert [step for step, _, norm in guard.report._data.losses.points if norm != norm] == [3]
 
 
@@ -159,7 +163,7 @@ def test_the_update_is_still_judged_after_the_callbacks_have_changed(tmp_path):
 
 
 @pytest.mark.parametrize("clipper", ["a hook", "the training step"])
-def test_an_earlier_clip_does_not_stand_for_the_trainers(tmp_path, clipper):
+def test_the_norm_of_an_earlier_clipping_call_is_not_used(tmp_path, clipper):
     class ClipsThenBreaks(Trainer):
         def training_step(self, *args, **kwargs):
             loss = super().training_step(*args, **kwargs)
@@ -174,5 +178,5 @@ def test_an_earlier_clip_does_not_stand_for_the_trainers(tmp_path, clipper):
         head.register_post_accumulate_grad_hook(lambda _: (torch.nn.utils.clip_grad_norm_([head], 1.0), None)[1])
     else:
         built = kit.trainer(tmp_path, cls=ClipsThenBreaks)
-    finding = kit.stopped(built)
+    finding = kit.stopped(built, select=[RULE])
     assert (finding.step, finding.location, finite(built)) == (3, BROKEN, True)

@@ -47,8 +47,9 @@ def test_a_frozen_model_under_checkpointing_finishes_without_learning(tmp_path):
     assert kit.loud(trainguard.check(build())) == [NOTHING]
 
 
+@pytest.mark.quick
 def test_an_adapter_in_inference_mode_is_named(tmp_path):
-    finding = kit.stopped(kit.trainer(tmp_path, lora(kit.model(), inference_mode=True)))
+    finding = kit.stopped(kit.trainer(tmp_path, lora(kit.model(), inference_mode=True)), select=[NOTHING])
     assert "'default' is in inference mode" in finding.message
     assert "is_trainable=True" in finding.fix
 
@@ -61,11 +62,11 @@ def test_a_trainable_adapter_under_checkpointing_is_quiet(tmp_path, reentrant):
         args = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
         return kit.trainer(tmp_path, lora(net), args=args)
 
-    kit.assert_unchanged(build)
+    kit.quiet(kit.assert_unchanged(build), NOTHING)
 
 
 @pytest.mark.parametrize("has_graph", [True, False])
-def test_a_loss_that_is_cut_off(tmp_path, has_graph):
+def test_a_detached_loss(tmp_path, has_graph):
     def build():
         return kit.trainer(tmp_path, cls=with_loss(lambda loss, _: loss.detach().requires_grad_(has_graph)))
 
@@ -74,15 +75,15 @@ def test_a_loss_that_is_cut_off(tmp_path, has_graph):
     else:
         with pytest.raises(RuntimeError, match="does not require grad"):
             build().train()
-    # Where the backward pass runs, the loss code may be updating the weights in a way of its own.
-    live = kit.only(kit.train(build()), NOTHING) if has_graph else kit.stopped(build())
-    for finding in live, kit.only(trainguard.check(build()), NOTHING):
+    # Where the backward pass runs, the loss code may be updating the weights itself.
+    live = kit.only(kit.train(build(), select=[NOTHING]), NOTHING) if has_graph else kit.stopped(build())
+    for finding in live, kit.only(trainguard.check(build(), select=[NOTHING]), NOTHING):
         assert finding.severity == ("warning" if has_graph else "error")
         assert (finding.rule, finding.evidence["loss_requires_grad"]) == (NOTHING, has_graph)
         assert "test_trainable.py" in finding.location
 
 
-def stand_in(loss, trainer):
+def placeholder(loss, trainer):
     return loss if trainer.state.global_step else torch.tensor(0.0, requires_grad=True)
 
 
@@ -98,13 +99,16 @@ def filled_beforehand(loss, trainer):
     return loss.detach().requires_grad_()
 
 
-@pytest.mark.parametrize("change", [lambda loss, _: loss, stand_in, from_a_hook, filled_beforehand])
+@pytest.mark.parametrize(
+    "change", [pytest.param(lambda loss, _: loss, marks=pytest.mark.quick), placeholder, from_a_hook, filled_beforehand]
+)
 def test_losses_that_do_train_are_quiet(tmp_path, change):
     def build():
         return kit.trainer(tmp_path, cls=with_loss(change))
 
     assert moved(build())
-    assert NOTHING not in kit.loud(kit.train(build())) + kit.loud(trainguard.check(build()))
+    for run in kit.train, trainguard.check:
+        kit.quiet(run(build(), select=[NOTHING]), NOTHING)
 
 
 def test_an_optimizer_built_before_the_adapter(tmp_path):
@@ -114,7 +118,7 @@ def test_an_optimizer_built_before_the_adapter(tmp_path):
         return given(tmp_path, lora(net), optimizer)
 
     assert moved(build()) == set()
-    for finding in kit.stopped(build()), kit.only(trainguard.check(build()), MISSES):
+    for finding in kit.stopped(build()), kit.only(trainguard.check(build(), select=[MISSES]), MISSES):
         assert (finding.rule, finding.severity, finding.evidence["missed"]) == (MISSES, "error", 4)
 
 
@@ -123,7 +127,7 @@ def test_an_optimizer_built_after_the_adapter_is_quiet(tmp_path):
         net = lora(kit.model())
         return given(tmp_path, net, torch.optim.AdamW(net.parameters()))
 
-    kit.assert_unchanged(build)
+    kit.quiet(kit.assert_unchanged(build), MISSES)
 
 
 def test_an_optimizer_of_another_copy_of_the_model(tmp_path):
@@ -131,6 +135,7 @@ def test_an_optimizer_of_another_copy_of_the_model(tmp_path):
     assert (finding.rule, finding.evidence["strays"]) == (MISSES, finding.evidence["trainable"])
 
 
+@pytest.mark.quick
 def test_a_head_replaced_after_the_optimizer(tmp_path):
     def build():
         net = kit.model()
@@ -139,7 +144,7 @@ def test_a_head_replaced_after_the_optimizer(tmp_path):
         return given(tmp_path, net, optimizer)
 
     assert {"lm_head.weight", "model.norm.weight"} & moved(build()) == {"model.norm.weight"}
-    finding = kit.only(kit.train(build()), MISSES)
+    finding = kit.only(kit.train(build(), select=[MISSES]), MISSES)
     assert (finding.severity, finding.location) == ("warning", "lm_head.weight")
 
 
@@ -154,7 +159,7 @@ def test_a_layer_unfrozen_in_a_later_epoch(tmp_path):
         return kit.trainer(tmp_path, net, callbacks=[Unfreeze()], args={"max_steps": 6})
 
     assert "lm_head.weight" not in moved(build())
-    assert kit.only(kit.train(build()), MISSES).step == 5
+    assert kit.only(kit.train(build(), select=[MISSES]), MISSES).step == 5
 
 
 def test_master_copies_are_skipped(tmp_path):
@@ -171,32 +176,34 @@ def test_master_copies_are_skipped(tmp_path):
                 live.data.copy_(master)
 
     net = kit.model()
-    report = kit.train(given(tmp_path, net, Masters(net.parameters())))
+    report = kit.train(given(tmp_path, net, Masters(net.parameters())), select=[MISSES])
     assert MISSES not in kit.loud(report)
     assert MISSES in [entry.rule for entry in report.skipped]
 
 
+@pytest.mark.quick
 def test_a_layer_that_steps_in_its_backward_hook_is_quiet(tmp_path):
     net = kit.model()
     own = torch.optim.SGD(net.lm_head.parameters(), lr=0.1)
     net.lm_head.weight.register_post_accumulate_grad_hook(lambda _: own.step())
-    assert MISSES not in kit.loud(kit.train(given(tmp_path, net, torch.optim.AdamW(net.model.parameters()))))
+    kit.quiet(kit.train(given(tmp_path, net, torch.optim.AdamW(net.model.parameters())), select=[MISSES]), MISSES)
 
 
 def test_a_frozen_model_with_a_trained_tensor_beside_it_is_quiet(tmp_path):
     scale = nn.Parameter(torch.ones(()))
     net, cls = kit.model().requires_grad_(False), with_loss(lambda loss, _: loss * scale)
-    report = kit.train(given(tmp_path, net, torch.optim.AdamW([scale]), cls=cls))
-    assert not {NOTHING, MISSES} & set(kit.loud(report))
+    report = kit.train(given(tmp_path, net, torch.optim.AdamW([scale]), cls=cls), select=[NOTHING, MISSES])
+    kit.quiet(report, NOTHING)
+    kit.quiet(report, MISSES)
     assert scale != 1
 
 
-def test_a_frozen_model_of_the_users_is_an_error_where_its_backward_pass_fails(tmp_path):
+def test_a_frozen_custom_model_is_an_error_if_its_backward_pass_fails(tmp_path):
     def build():
         return kit.trainer(tmp_path, kit.PlainLM().requires_grad_(False))
 
     assert kit.stopped(build()).rule == NOTHING
-    assert kit.only(trainguard.check(build()), NOTHING).severity == "error"
+    assert kit.only(trainguard.check(build(), select=[NOTHING]), NOTHING).severity == "error"
 
 
 def test_a_model_that_unfreezes_itself_is_not_stopped(tmp_path):

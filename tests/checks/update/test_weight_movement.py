@@ -5,8 +5,12 @@ from transformers import AutoModelForSequenceClassification, Trainer
 
 from tests import kit
 
-STILL, LOST = "weights-not-updating", "low-precision-updates-lost"
+NOT_UPDATING, LOST = "weights-not-updating", "low-precision-updates-lost"
 LONG = {"max_steps": 17}
+
+
+def finding_of(built):
+    return kit.only(kit.train(built, select=[NOT_UPDATING]), NOT_UPDATING)
 
 
 def moved_share(built):
@@ -23,34 +27,37 @@ def test_layers_behind_a_detach(tmp_path):
         return kit.trainer(tmp_path, net, args=LONG)
 
     assert moved_share(build()) < 0.2
-    finding = kit.only(kit.train(build()), STILL)
+    finding = finding_of(build())
     assert (finding.severity, finding.step, finding.location) == ("warning", 16, "model.embed_tokens.weight")
 
     fixed = build()
     for part in (fixed.model.model.embed_tokens, fixed.model.model.layers):
         part.requires_grad_(False)
-    assert kit.train(fixed).findings == []
+    report = kit.train(fixed)
+    assert (report.findings, NOT_UPDATING in report.checked) == ([], True)
 
 
+@pytest.mark.quick
 def test_gradients_that_are_all_zero(tmp_path):
     class Weighted(Trainer):
         def compute_loss(self, model, inputs, **kwargs):
             return super().compute_loss(model, inputs, **kwargs) * 0
 
     assert moved_share(kit.trainer(tmp_path, cls=Weighted)) == 0
-    assert "exactly zero" in kit.only(kit.train(kit.trainer(tmp_path, cls=Weighted, args=LONG)), STILL).message
+    assert "exactly zero" in finding_of(kit.trainer(tmp_path, cls=Weighted, args=LONG)).message
 
 
 def test_steps_too_small_to_move_float32(tmp_path):
     args = {**LONG, "optim": "sgd", "learning_rate": 1e-12}
     assert moved_share(kit.trainer(tmp_path, args=args)) < 0.05
-    assert "leave them as they are" in kit.only(kit.train(kit.trainer(tmp_path, args=args)), STILL).message
+    assert "stay the same" in finding_of(kit.trainer(tmp_path, args=args)).message
 
 
+@pytest.mark.quick
 def test_an_unused_tower_is_a_note(tmp_path):
     net = kit.model()
     net.tower = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
-    assert kit.only(kit.train(kit.trainer(tmp_path, net, args=LONG)), STILL).severity == "note"
+    assert finding_of(kit.trainer(tmp_path, net, args=LONG)).severity == "note"
 
 
 def test_an_unused_pooler_is_a_note(tmp_path):
@@ -63,7 +70,7 @@ def test_an_unused_pooler_is_a_note(tmp_path):
         return {**kit.padded(features), "labels": torch.arange(len(features)) % 2}
 
     net = kit.model("bert", AutoModelForSequenceClassification)
-    finding = kit.only(kit.train(kit.trainer(tmp_path, net, collator=collate, cls=ByFirstToken, args=LONG)), STILL)
+    finding = finding_of(kit.trainer(tmp_path, net, collator=collate, cls=ByFirstToken, args=LONG))
     assert (finding.severity, finding.location) == ("note", "bert.pooler.dense.weight")
 
 
@@ -83,7 +90,17 @@ def lora(dtype=torch.float32):
     ids=["lora", "float32 adapters", "experts", "bf16 at a high rate", "mixed precision"],
 )
 def test_healthy_runs_are_quiet_and_unchanged(tmp_path, net, args):
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, net(), args=LONG | args))
+    report = kit.assert_unchanged(lambda: kit.trainer(tmp_path, net(), args=LONG | args))
+    kit.quiet(report, NOT_UPDATING)
+    assert LOST in {*report.checked, *(entry.rule for entry in report.not_applicable)}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("rate", [1e-5, 1e-2])
+def test_rounding_is_sampled_with_only_this_rule(tmp_path, rate):
+    args = {"max_steps": 9, "learning_rate": rate, "lr_scheduler_type": "constant"}
+    report = kit.train(kit.trainer(tmp_path, kit.model().bfloat16(), args=args), select=[LOST])
+    assert (kit.loud(report), report.checked) == ([LOST] * (rate == 1e-5), [LOST])
 
 
 def test_pure_bfloat16_loses_small_updates(tmp_path):
@@ -96,7 +113,7 @@ def test_pure_bfloat16_loses_small_updates(tmp_path):
     assert kit.only(report, LOST).evidence["lost"] > 0.8
 
 
-def test_an_optimizer_that_rounds_in_its_own_way_is_skipped(tmp_path):
+def test_an_optimizer_with_stochastic_rounding_is_skipped(tmp_path):
     class Stochastic(torch.optim.SGD):
         @torch.no_grad()
         def step(self, closure=None):

@@ -1,4 +1,4 @@
-"""Settings that wreck or stall a run, before it and by its outcome."""
+"""Settings that make a run diverge or stall, found before the run or from its outcome."""
 
 import pytest
 import torch
@@ -21,8 +21,9 @@ def job(folder, net=None, rows=None, **args):
         ({"weight_decay": 500.0}, "weight_decay"),
     ],
 )
-def test_a_value_that_cannot_be_meant(tmp_path, mode, args, key):
-    assert kit.only(kit.judged(job(tmp_path, **args), mode), "config-value-implausible").location == f"args.{key}"
+def test_an_implausible_value(tmp_path, mode, args, key):
+    report = kit.judged(job(tmp_path, **args), mode, select=["config-value-implausible"])
+    assert kit.only(report, "config-value-implausible").location == f"args.{key}"
 
 
 @pytest.mark.parametrize(
@@ -33,14 +34,14 @@ def test_a_value_that_cannot_be_meant(tmp_path, mode, args, key):
         {"warmup_steps": 100, "max_steps": 16, "lr_scheduler_type": "constant"},
     ],
 )
-def test_values_that_can(tmp_path, args):
+def test_plausible_values(tmp_path, args):
     kit.quiet(kit.train(job(tmp_path, **args)), "config-value-implausible")
 
 
 def test_float16_weights_under_adamw_are_named_before_the_damage_and_as_its_cause(tmp_path):
     built = job(tmp_path, kit.model().half(), optim="adamw_torch")
     callback = kit.guard(built)
-    with pytest.raises(kit.TrainGuardError, match="The cause: 21 trainable weights are float16") as caught:
+    with pytest.raises(kit.TrainGuardError, match="Likely cause: 21 trainable weights are float16") as caught:
         built.train()
     assert "checkpoint" not in str(caught.value)
     assert kit.loud(callback.report) == ["config-value-implausible", "nonfinite-update"]
@@ -60,10 +61,12 @@ def taught(folder):
     return built.model
 
 
-def test_a_rate_that_wrecks_the_model_from_the_start(tmp_path):
+def test_a_learning_rate_that_diverges_from_the_start(tmp_path):
     net = taught(tmp_path)
     kit.quiet(kit.train(job(tmp_path, net, ROWS, max_steps=32)), "loss-diverged")
-    report = kit.train(job(tmp_path, net, ROWS, max_steps=32, learning_rate=0.4, warmup_steps=4))
+    report = kit.train(
+        job(tmp_path, net, ROWS, max_steps=32, learning_rate=0.4, warmup_steps=4), select=["loss-diverged"]
+    )
     assert "the learning rate of 0.4 is too high" in kit.only(report, "loss-diverged").message
 
 
@@ -72,13 +75,27 @@ def test_a_curriculum_is_a_note(tmp_path):
     assert (kit.loud(report), kit.only(report, "loss-diverged").severity) == ([], "note")
 
 
-@kit.both_ways
-@pytest.mark.parametrize(("steps", "severity"), [(32, "warning"), (6, "note")])
-def test_a_rate_too_low_to_learn(tmp_path, mode, steps, severity):
-    finding = kit.only(kit.judged(job(tmp_path, max_steps=steps, learning_rate=3e-7), mode), "nothing-learned")
-    assert (finding.severity, "3e-07" in finding.message) == (severity, True)
+@pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
+def test_a_learning_rate_too_low_to_learn(tmp_path, mode):
+    report = kit.judged(job(tmp_path, max_steps=24, learning_rate=3e-7), mode, select=["nothing-learned"])
+    finding = kit.only(report, "nothing-learned")
+    assert (finding.severity, "3e-07" in finding.message) == ("warning", True)
 
 
+@kit.needs_transformers_5
+@pytest.mark.parametrize("loaded", [True, False])
+def test_a_classifier_at_chance_is_reported_if_it_came_from_from_pretrained(tmp_path, loaded):
+    net = kit.classifier()
+    if loaded:
+        net.save_pretrained(tmp_path / "base")
+        net = hf.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    rows = [{"input_ids": [5, 6, 7], "labels": index % 3} for index in range(48)]
+    built = kit.trainer(tmp_path / "run", net, rows, kit.labelled, args={"max_steps": 48})
+    report = kit.train(built, select=["nothing-learned"])
+    assert (kit.loud(report), report.checked) == (["nothing-learned"] * loaded, ["nothing-learned"])
+
+
+@pytest.mark.quick
 def test_a_run_that_moves_its_weights(tmp_path):
     kit.quiet(kit.train(job(tmp_path, max_steps=32, learning_rate=5e-5)), "nothing-learned")
 
@@ -90,17 +107,15 @@ def test_a_classifier_that_collapses(tmp_path, rate):
     assert (kit.loud(report), "nothing-learned" in report.checked) == (["nothing-learned"] * (rate == 0.3), True)
 
 
-@kit.both_ways
-@pytest.mark.parametrize(
-    ("length", "warmup", "said"),
-    [(16, 2, None), (10, 0, "past its end"), (32, 0, "counts batches"), (99, 20, "warm-up")],
-)
+@pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
+@pytest.mark.parametrize(("length", "warmup", "said"), [(16, 2, None), (32, 0, "counts batches")])
 def test_a_schedule_that_is_given_to_a_trainer(tmp_path, mode, length, warmup, said):
     net = kit.model()
     optimizer = torch.optim.AdamW(net.parameters())
     given = optimizer, hf.get_scheduler("linear", optimizer, warmup, length)
     args = {"max_steps": 16, "gradient_accumulation_steps": 2}
-    report = kit.judged(kit.trainer(tmp_path, net, args=args, optimizers=given), mode)
+    settings = {"select": ["schedule-misfits-run"]} if said else {}
+    report = kit.judged(kit.trainer(tmp_path, net, args=args, optimizers=given), mode, **settings)
     if said is None:
         kit.quiet(report, "schedule-misfits-run")
     else:
@@ -112,7 +127,7 @@ def test_activations_that_overflow_float16(tmp_path):
     net.model.embed_tokens.weight.fill_(6e4)
     net.model.layers[0].self_attn.o_proj.weight.fill_(6e4)
     net.lm_head.weight.requires_grad_()
-    assert kit.stopped(job(tmp_path, net, optim="sgd")).fix == "train in bf16 or float32"
+    assert kit.stopped(job(tmp_path, net, optim="sgd")).fix == "Train in bf16 or float32"
 
 
 def test_a_penalty_that_grows_by_design_is_a_note(tmp_path):

@@ -9,6 +9,9 @@ from tests import kit
 SCALED, ZERO = "loss-scaled-by-accumulation", "learning-rate-zero"
 ACCUMULATE = {"gradient_accumulation_steps": 4, "max_steps": 2}
 both = pytest.mark.parametrize("run", [kit.train, trainguard.check], ids=["live", "check"])
+quick_when_live = pytest.mark.parametrize(
+    "run", [pytest.param(kit.train, marks=pytest.mark.quick), trainguard.check], ids=["live", "check"]
+)
 
 
 class Ignores(Trainer):
@@ -44,14 +47,15 @@ def test_the_gradients_really_are_too_large(tmp_path):
 
 @both
 def test_a_loss_that_ignores_the_count(tmp_path, run):
-    finding = kit.only(run(kit.trainer(tmp_path, cls=Ignores, args=ACCUMULATE)), SCALED)
+    finding = kit.only(run(kit.trainer(tmp_path, cls=Ignores, args=ACCUMULATE), select=[SCALED]), SCALED)
     assert "4 times too large" in finding.message
     assert finding.location.endswith(kit.line_of(Ignores.compute_loss, "def "))
     assert kit.loud(run(kit.trainer(tmp_path, args=ACCUMULATE, compute_loss_func=averaged))) == [SCALED]
 
     fixed = kit.trainer(tmp_path, cls=Ignores, args=ACCUMULATE)
     exec(finding.fix.partition("or set ")[2], {"trainer": fixed})
-    assert kit.loud(run(fixed)) == []
+    report = run(fixed)
+    assert (kit.loud(report), SCALED in [entry.rule for entry in report.not_applicable]) == ([], True)
 
 
 @both
@@ -67,7 +71,16 @@ def test_a_loss_that_ignores_the_count(tmp_path, run):
     ids=["passes the count", "divides", "no accumulation", "a sum", "reads the count"],
 )
 def test_losses_that_are_right(tmp_path, run, parts):
-    assert kit.loud(run(kit.trainer(tmp_path, **{"args": ACCUMULATE} | parts))) == []
+    report = run(kit.trainer(tmp_path, **{"args": ACCUMULATE} | parts))
+    assert kit.loud(report) == []
+    assert SCALED in ([entry.rule for entry in report.not_applicable] if "args" in parts else report.checked)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("cls", [Ignores, Passes])
+def test_the_count_is_traced_with_only_this_rule(tmp_path, cls):
+    report = kit.train(kit.trainer(tmp_path, cls=cls, args=ACCUMULATE), select=[SCALED])
+    assert (kit.loud(report), report.checked) == ([SCALED] * (cls is Ignores), [SCALED])
 
 
 def test_tracing_the_loss_changes_nothing(tmp_path):
@@ -80,9 +93,9 @@ def scheduled(folder, schedule):
     return kit.trainer(folder, net, args={"max_steps": 10}, optimizers=(optimizer, schedule(optimizer)))
 
 
-def test_a_rate_of_zero(tmp_path):
+def test_a_zero_learning_rate(tmp_path):
     plain = kit.trainer(tmp_path, args={"learning_rate": 0.0})
-    assert kit.only(trainguard.check(plain), ZERO).severity == "error"
+    assert kit.only(trainguard.check(plain, select=[ZERO]), ZERO).severity == "error"
     before = kit.outcome(plain)[0]
     plain.train()
     assert kit.outcome(plain)[0] == before
@@ -90,27 +103,32 @@ def test_a_rate_of_zero(tmp_path):
     assert (finding.rule, finding.step) == (ZERO, 1)
 
 
-def test_a_rate_of_zero_is_a_warning_where_the_users_code_may_set_it(tmp_path):
+def test_a_zero_learning_rate_is_a_warning_if_custom_code_may_set_it(tmp_path):
     class SetsRate(TrainerCallback):
         def on_log(self, args, state, control, optimizer, **kwargs):
             optimizer.param_groups[0]["lr"] = 1e-3
 
-    assert kit.loud(kit.train(kit.trainer(tmp_path, args={"learning_rate": 0.0}, callbacks=[SetsRate()]))) == []
+    kit.quiet(kit.train(kit.trainer(tmp_path, args={"learning_rate": 0.0}, callbacks=[SetsRate()])), ZERO)
     for steps in (2, 4):
         built = kit.trainer(tmp_path, kit.PlainLM(), args={"learning_rate": 0.0, "max_steps": steps})
-        assert kit.only(kit.train(built), ZERO).severity == "warning"
+        assert kit.only(kit.train(built, select=[ZERO]), ZERO).severity == "warning"
+
+
+@quick_when_live
+def test_a_schedule_shorter_than_the_run(tmp_path, run):
+    built = scheduled(tmp_path, lambda opt: get_linear_schedule_with_warmup(opt, 0, 3))
+    finding = kit.only(run(built, select=[ZERO]), ZERO)
+    assert (finding.severity, finding.count) == ("warning", 1)
+    assert "70% of the run: it reaches zero by step 4 of 10" in finding.message
+    kit.quiet(run(scheduled(tmp_path, lambda opt: get_linear_schedule_with_warmup(opt, 2, 9))), ZERO)
 
 
 @both
-def test_a_schedule_shorter_than_the_run(tmp_path, run):
-    finding = kit.only(run(scheduled(tmp_path, lambda opt: get_linear_schedule_with_warmup(opt, 0, 3))), ZERO)
-    assert (finding.severity, finding.count) == ("warning", 1)
-    assert "70% of the run: by step 4 of 10" in finding.message
-    assert kit.loud(run(scheduled(tmp_path, lambda opt: get_linear_schedule_with_warmup(opt, 2, 9)))) == []
-    assert kit.loud(run(kit.trainer(tmp_path, args={"max_steps": 1, "warmup_steps": 5}))) == []
+def test_a_single_step_of_warm_up(tmp_path, run):
+    kit.quiet(run(kit.trainer(tmp_path, args={"max_steps": 1, "warmup_steps": 5})), ZERO)
 
 
-def test_a_schedule_of_the_users_own_is_judged_as_it_runs(tmp_path):
+def test_a_custom_schedule_is_judged_as_it_runs(tmp_path):
     built = scheduled(tmp_path, lambda opt: torch.optim.lr_scheduler.LambdaLR(opt, lambda step: step < 2))
-    assert ZERO in [entry.rule for entry in trainguard.check(built).skipped]
-    assert kit.only(kit.train(built), ZERO).step == 8
+    assert ZERO in [entry.rule for entry in trainguard.check(built, select=[ZERO]).skipped]
+    assert kit.only(kit.train(built, select=[ZERO]), ZERO).step == 8

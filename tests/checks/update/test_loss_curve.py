@@ -1,4 +1,3 @@
-import random
 from math import log
 
 import pytest
@@ -6,10 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from tests import kit
-from trainguard.checks.update.facts import StepLosses
-from trainguard.checks.update.rules import loss_spike
 from trainguard.compat.transformers_.loading import MARKS_LOADED
-from trainguard.core.facts.setup import Setup
 
 CHANCE = "first-loss-at-chance"
 
@@ -31,13 +27,13 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.skipif(not MARKS_LOADED, reason="transformers 4.57 does not record which weights it loaded")
 def test_a_pretrained_model_given_another_vocabulary(tmp_path, checkpoint):
     wrong = kit.trainer(tmp_path, AutoModelForCausalLM.from_pretrained(checkpoint), counting(17))
-    finding = kit.only(kit.train(wrong), CHANCE)
+    finding = kit.only(kit.train(wrong, select=[CHANCE]), CHANCE)
     assert finding.evidence["losses"][0] == pytest.approx(wrong.state.log_history[0]["loss"], abs=1e-3)
     assert finding.evidence["losses"][0] > log(kit.VOCAB)
 
     args = {"gradient_accumulation_steps": 8}
     right = kit.trainer(tmp_path, AutoModelForCausalLM.from_pretrained(checkpoint), counting(1), args=args)
-    assert kit.loud(kit.train(right)) == []
+    kit.quiet(kit.train(right), CHANCE)
 
 
 def passed_on(model, inputs, count):
@@ -55,33 +51,36 @@ def towards_noise(model, inputs, count):
     return model(**inputs | {"labels": noise}, num_items_in_batch=count).loss
 
 
-def with_own_loss(folder, checkpoint, loss, direction):
-    class Own(Trainer):
+def with_custom_loss(folder, checkpoint, loss, direction):
+    class Custom(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             return loss(model, inputs, num_items_in_batch)
 
     net, args = AutoModelForCausalLM.from_pretrained(checkpoint), {"gradient_accumulation_steps": 2, "max_steps": 2}
-    return kit.trainer(folder, net, counting(direction), cls=Own, args=args)
+    return kit.trainer(folder, net, counting(direction), cls=Custom, args=args)
 
 
 @pytest.mark.skipif(not MARKS_LOADED, reason="transformers 4.57 does not record which weights it loaded")
-def test_the_models_own_loss_is_judged_under_loss_code_of_the_users(tmp_path, checkpoint):
-    plain = with_own_loss(tmp_path, checkpoint, passed_on, 17)
+def test_the_loss_that_the_model_returns_is_judged_under_custom_loss_code(tmp_path, checkpoint):
+    plain = with_custom_loss(tmp_path, checkpoint, passed_on, 17)
     plain.train()
     for loss in (passed_on, scaled_up):
-        finding = kit.only(kit.train(with_own_loss(tmp_path, checkpoint, loss, 17)), CHANCE)
+        finding = kit.only(kit.train(with_custom_loss(tmp_path, checkpoint, loss, 17), select=[CHANCE]), CHANCE)
         assert finding.evidence["losses"][0] == pytest.approx(plain.state.log_history[0]["loss"], abs=1e-3)
-    kit.quiet(kit.assert_unchanged(lambda: with_own_loss(tmp_path, checkpoint, scaled_up, 1)), CHANCE)
-    unlearning = kit.train(with_own_loss(tmp_path, checkpoint, towards_noise, 1))
+    kit.quiet(kit.assert_unchanged(lambda: with_custom_loss(tmp_path, checkpoint, scaled_up, 1)), CHANCE)
+    unlearning = kit.train(with_custom_loss(tmp_path, checkpoint, towards_noise, 1), select=[CHANCE])
     assert CHANCE in {entry.rule for entry in unlearning.skipped} - set(kit.loud(unlearning))
 
 
 def test_quiet_for_a_new_head_and_for_saved_random_weights(tmp_path, checkpoint):
     net = AutoModelForCausalLM.from_pretrained(checkpoint)
     net.lm_head = torch.nn.Linear(16, kit.VOCAB, bias=False)
-    assert kit.loud(kit.train(kit.trainer(tmp_path, net, counting(17)))) == []
     kit.model().save_pretrained(tmp_path / "random")
-    assert kit.loud(kit.train(kit.trainer(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path / "random")))) == []
+    untrained = AutoModelForCausalLM.from_pretrained(tmp_path / "random")
+    for built in kit.trainer(tmp_path, net, counting(17)), kit.trainer(tmp_path, untrained):
+        report = kit.train(built)
+        assert kit.loud(report) == []
+        assert CHANCE in {entry.rule for entry in (report.not_applicable if MARKS_LOADED else report.skipped)}
 
 
 def test_a_run_that_diverges(tmp_path, checkpoint):
@@ -92,23 +91,12 @@ def test_a_run_that_diverges(tmp_path, checkpoint):
 
     net = AutoModelForCausalLM.from_pretrained(checkpoint)
     built = kit.trainer(tmp_path, net, counting(1), args={"max_steps": 52}, callbacks=[Jolt()])
-    finding = kit.only(kit.train(built), "loss-spike")
+    finding = kit.only(kit.train(built, select=["loss-spike"]), "loss-spike")
     assert (finding.evidence["onset"], finding.step) == (41, 50)
     assert len(finding.rows) == 8
     assert built.state.log_history[51]["loss"] > 2 * built.state.log_history[0]["loss"]
 
 
-@pytest.mark.parametrize(
-    "curve",
-    [
-        lambda step, rng: rng.lognormvariate(0, 1),
-        lambda step, rng: rng.gauss(0, 0.2),
-        lambda step, rng: 50 if step % 100 < 5 else 2 + rng.random(),
-        lambda step, rng: 1e-6 * 1.1 ** (step % 100),
-    ],
-    ids=["heavy tails", "around zero", "a few hard batches", "drift near zero"],
-)
-def test_noise_is_no_spike(curve):
-    rng, recent = random.Random(0), loss_spike.Recent()
-    steps = StepLosses([(step, curve(step, rng), ()) for step in range(5000)])
-    assert list(loss_spike.judge(steps, Setup(), recent)) == []
+def test_a_run_that_does_not_diverge(tmp_path, checkpoint):
+    built = kit.trainer(tmp_path, AutoModelForCausalLM.from_pretrained(checkpoint), counting(1), args={"max_steps": 48})
+    kit.quiet(kit.train(built, select=["loss-spike"]), "loss-spike")

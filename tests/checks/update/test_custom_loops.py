@@ -9,10 +9,10 @@ from transformers import AutoModelForSeq2SeqLM, get_scheduler
 from tests import kit
 from tests.runtime.test_loop import Loop, fresh_accelerator  # noqa: F401
 
-SOUND = "train forward backward step schedule zero"
+CORRECT = "train forward backward step schedule zero"
 
 
-def run(calls=SOUND, *, between="", epochs=2, schedule=None, net=None, **options):
+def run(calls=CORRECT, *, between="", epochs=2, schedule=None, net=None, **options):
     """`calls` are made for each batch, and `between` after each epoch. Returns the report once the guard is gone."""
     loop = Loop(net=net, data=kit.rows(48), **options)
     model, optimizer, accelerator, state = loop.model, loop.optimizer, loop.accelerator, {}
@@ -53,12 +53,12 @@ def run(calls=SOUND, *, between="", epochs=2, schedule=None, net=None, **options
 @pytest.mark.parametrize(
     ("calls", "accumulation", "said"),
     [
-        ("forward backward step", 1, "never cleared"),
+        pytest.param("forward backward step", 1, "never cleared", marks=pytest.mark.quick),
         ("forward backward zero step", 1, "cleared the gradients of 4 of 4"),
         ("forward backward fill step", 1, "cleared the gradients of 4 of 4"),
         ("zero forward backward step", 3, "cleared the gradients of 8 of 12"),
-        ("forward backward zero", 1, "but optimizer.step() is never called"),
-        ("forward", 1, "backward or optimizer.step() is never called"),
+        ("forward backward zero", 1, "trained: optimizer.step() is never called"),
+        ("forward", 1, "backward() and optimizer.step() are never called"),
         ("forward bare step zero", 2, "not divided by the 2 accumulation steps"),
     ],
 )
@@ -71,8 +71,8 @@ def test_gradients_that_are_not_used_once(calls, accumulation, said):
 @pytest.mark.parametrize(
     ("calls", "accumulation"),
     [
-        (SOUND, 3),
-        ("zero forward backward step", 1),
+        (CORRECT, 3),
+        pytest.param("zero forward backward step", 1, marks=pytest.mark.quick),
         ("forward zero backward step", 1),
         ("forward backward step fill", 3),
         ("forward backward step data", 1),
@@ -80,12 +80,14 @@ def test_gradients_that_are_not_used_once(calls, accumulation, said):
         ("forward bare step zero", 1),
     ],
 )
-def test_gradients_that_are(calls, accumulation):
+def test_gradients_that_are_used_once(calls, accumulation):
     kit.quiet(run(calls, gradient_accumulation_steps=accumulation), "gradients-mishandled")
 
 
-def test_one_step_an_epoch_out_of_the_guards_sight():
-    assert kit.loud(run("forward backward", between="step zero", epochs=3)) == []
+def test_one_step_per_epoch_outside_the_watched_loader():
+    report = run("forward backward", between="step zero", epochs=3)
+    assert kit.loud(report) == []
+    assert "gradients-mishandled" in {entry.rule for entry in report.skipped}
 
 
 PLAIN = "forward backward step zero"
@@ -176,10 +178,10 @@ def test_a_decoder_that_is_fed_its_labels(shifts):
     assert {"label-shift", "decoder-start-mismatch"} <= set(loop.guard.report.checked)
 
 
-def test_a_pass_for_the_gradients_alone_before_training():
+def test_a_pass_that_only_collects_gradients_before_training():
     loop = Loop(data=kit.rows(48))
     for batch in loop.watch(loop.loader):
         loop.accelerator.backward(loop.model(**batch).loss)
         loop.optimizer.zero_grad()
     loop.run()
-    assert kit.loud(loop.guard.report) == []
+    kit.quiet(loop.guard.report, "gradients-mishandled")

@@ -1,4 +1,4 @@
-"""Models and losses of the user's own: what goes into the loss, what it trains, and what stays random."""
+"""Custom models and losses: what goes into the loss, what it trains, and what stays random."""
 
 import copy
 
@@ -32,7 +32,7 @@ LOSSES = {
     "sigmoid, with logits": lambda x, y: F.binary_cross_entropy_with_logits(x.sigmoid(), F.one_hot(y, 3).float()),
     "softmax, nll": lambda x, y: F.nll_loss(x.softmax(-1), y),
 }
-SOUND_LOSSES = {
+CORRECT_LOSSES = {
     "plain": F.cross_entropy,
     "generalised": lambda x, y: (1 - (-F.nll_loss(x.softmax(-1), y, reduction="none")) ** 0.7).mean(),
     "log-softmax twice": lambda x, y: F.cross_entropy(x.log_softmax(-1), y),
@@ -41,16 +41,21 @@ SOUND_LOSSES = {
 }
 
 
-@kit.both_ways
-@pytest.mark.parametrize("name", LOSSES | SOUND_LOSSES)
+QUICK = {("live", "softmax, cross-entropy"), ("live", "plain")}
+CASES = [(mode, name) for mode in ("live", "check") for name in LOSSES | CORRECT_LOSSES]
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"), [pytest.param(*case, marks=[pytest.mark.quick] * (case in QUICK)) for case in CASES]
+)
 def test_what_goes_into_the_loss(tmp_path, mode, name):
-    report = kit.judged(job(tmp_path, Classifier((LOSSES | SOUND_LOSSES)[name])), mode)
+    report = kit.judged(job(tmp_path, Classifier((LOSSES | CORRECT_LOSSES)[name])), mode)
     assert (kit.loud(report), "softmax-twice" in report.checked) == (["softmax-twice"] * (name in LOSSES), True)
 
 
-@kit.both_ways
+@pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
 def test_a_dropout_that_stays_on(tmp_path, mode):
-    report = kit.judged(job(tmp_path, Classifier(drops=lambda self: True)), mode)
+    report = kit.judged(job(tmp_path, Classifier(drops=lambda self: True)), mode, select=["train-mode-wrong"])
     assert kit.only(report, "train-mode-wrong").location.endswith(kit.line_of(Classifier.forward, "F.dropout"))
     kit.quiet(kit.judged(job(tmp_path, Classifier()), mode), "train-mode-wrong")
 
@@ -60,7 +65,7 @@ def test_a_head_in_a_plain_list(tmp_path, width):
     net = Classifier(listed=True)
     if width:
         net.heads = [nn.Sequential(nn.Linear(16, width), nn.Linear(width, 16), *net.heads)]
-    report = kit.train(job(tmp_path, net))
+    report = kit.train(job(tmp_path, net), select=["optimizer-misses-parameters"])
     assert "Linear (3, 16)" in kit.only(report, "optimizer-misses-parameters").evidence["names"]
 
 
@@ -86,7 +91,8 @@ def test_a_loss_that_holds_an_earlier_copy_of_the_model(tmp_path):
     built = job(tmp_path, net := kit.classifier(), 17, cls=Distilling)
     stale = copy.deepcopy(net)
     built.loss = lambda model, inputs: stale(**inputs).loss
-    assert "another model or copy" in kit.only(kit.train(built), "weights-not-updating").message
+    report = kit.train(built, select=["weights-not-updating"])
+    assert "another model or copy" in kit.only(report, "weights-not-updating").message
 
 
 def test_one_small_block_that_gets_no_gradient(tmp_path):
@@ -94,5 +100,6 @@ def test_one_small_block_that_gets_no_gradient(tmp_path):
     net.model.layers[0].register_forward_hook(
         lambda _, args, out: args[0] + (out[0] if type(out) is tuple else out).detach()
     )
-    finding = kit.only(kit.train(kit.trainer(tmp_path, net, args={"max_steps": 17})), "weights-not-updating")
+    report = kit.train(kit.trainer(tmp_path, net, args={"max_steps": 17}), select=["weights-not-updating"])
+    finding = kit.only(report, "weights-not-updating")
     assert (finding.severity, finding.evidence["share"] < 0.1) == ("warning", True)
