@@ -14,7 +14,7 @@ from trainguard.compat import optimizers
 from trainguard.compat.models import is_dtensor, is_sharded
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number
-from trainguard.compat.transformers_.trainer import own_step_code
+from trainguard.compat.transformers_.trainer import custom_step_code
 
 StepValues = tuple[list[float], float | None]
 """The loss of each batch of a step, and the step's gradient norm."""
@@ -40,7 +40,7 @@ class ClippingWatch:
     def start(self, parameters: NamedParameters) -> None:
         model, trainer = self._run.model, self._run.trainer
         self._parameters, self._model_ids = parameters, set(map(id, model.parameters()))
-        self._only_trainer_clips = not (trainer is None or is_sharded(model) or own_step_code(trainer))
+        self._only_trainer_clips = not (trainer is None or is_sharded(model) or custom_step_code(trainer))
 
     def install(self) -> None:
         if self._reporter.setup.plain_loop:  # It calls torch's clipping itself.
