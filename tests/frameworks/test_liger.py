@@ -51,7 +51,7 @@ def test_a_fault_in_the_labels_is_named(build, collator, rule, severity):
 
 def test_empty_labels_are_named_and_so_is_the_nan_that_they_lead_to(build):
     guard = kit.guard(built := build(fused.empty), **gpu.UNTRAINED)
-    with pytest.raises(trainguard.TrainGuardError, match="All labels of this step are -100"):
+    with pytest.raises(trainguard.TrainGuardError, match="all labels of this step are -100"):
         built.train()
     assert sorted(kit.loud(guard.report)) == ["nonfinite-update", "nothing-supervised"]
 

@@ -84,7 +84,7 @@ def lora(dtype=torch.float32):
         (lora, {"warmup_steps": 4}),
         (lambda: lora(torch.bfloat16), {"learning_rate": 1e-5}),
         (lambda: kit.model("mixtral", num_key_value_heads=2, num_local_experts=16), {}),
-        (lambda: kit.model().bfloat16(), {"learning_rate": 1e-3, "warmup_steps": 6}),
+        (lambda: kit.model().bfloat16(), {"warmup_steps": 6, "lr_scheduler_type": "constant_with_warmup"}),
         (kit.model, {"learning_rate": 1e-5, "bf16": True}),
     ],
     ids=["lora", "float32 adapters", "experts", "bf16 at a high rate", "mixed precision"],
