@@ -21,7 +21,7 @@ from trainguard.checks.labels.facts import (
     SplitClasses,
     WorkerBatch,
 )
-from trainguard.checks.update.facts import IgnoredClass
+from trainguard.checks.update.facts.losses import IgnoredClass
 from trainguard.core.facts.crash import Crash
 from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.facts.supervision import Supervision
