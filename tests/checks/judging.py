@@ -7,11 +7,16 @@ from trainguard.engine.reporter import Reporter
 
 
 def judge(rule, *facts, setup=None):
-    """The report after the rule, and no other, has been given these facts in order."""
+    """The report of a job that gave these facts in order and ended normally. It covers only this rule."""
     reporter = Reporter(Settings(ignore=frozenset(catalogue().keys() - {catalogue()[rule].id})))
     reporter.set_job(setup or Setup())
+    reporter.start_monitoring()
     for fact in facts:
         reporter.emit(fact)
+    accounts = reporter.report._accounts
+    accounts.examined_batches = True
+    reporter.close(ended=True)
+    accounts.inapplicable = {name: reason for name, reason in accounts.inapplicable.items() if name == rule}
     return reporter.report
 
 

@@ -26,11 +26,13 @@ def started(setup=None, **options):
     rule.checks = {Results: judge}
     reporter = Reporter(Settings(rules=(rule,)))
     reporter.set_job(setup or Setup())
+    reporter.start_monitoring()
+    reporter.report._accounts.examined_batches = True
     return rule, reporter
 
 
-def status(reporter):
-    reporter.close(ended=True)
+def status(reporter, ended=True):
+    reporter.close(ended=ended)
     report = reporter.report
     groups = {"skipped": report.skipped, "not applicable": report.not_applicable}
     groups["checked"] = [Skipped(rule, "") for rule in report.checked]
@@ -52,6 +54,10 @@ def test_a_rule_has_one_status(options, without_fact, with_fact):
     _, reporter = started(**options)
     reporter.emit(Results(()))
     assert status(reporter) == [with_fact]
+
+
+def test_a_run_that_stops_early_does_not_show_that_a_rule_is_not_applicable():
+    assert status(started(otherwise="no adapter")[1], ended=False) == [("skipped", NO_INPUT)]
 
 
 def test_a_skip_overrides_the_declared_status():

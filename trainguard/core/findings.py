@@ -70,6 +70,8 @@ class Accounts:
     judged: set[str] = field(default_factory=set)
     inapplicable: dict[str, str] = field(default_factory=dict)
     unknown: dict[str, str] = field(default_factory=dict)
+    otherwise: dict[str, str] = field(default_factory=dict)
+    """Why each rule is not applicable if a job that is examined to its end gives it no fact."""
     settled: list[Skipped] = field(default_factory=list)
     """The `skipped` entries that only say how far the last loop got."""
     live_only: set[Skipped] = field(default_factory=set)

@@ -32,6 +32,8 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
     """A loop or a preflight is over."""
     reopen(report)
     accounts = report._accounts
+    if report._unfinished is None and accounts.examined_batches:
+        accounts.inapplicable = accounts.otherwise | accounts.inapplicable
     _exclude(report, settings, "run" if live else "check")
     known = {*report.checked, *accounts.failed, *(entry.rule for entry in report.skipped)}
     known |= accounts.inapplicable.keys() - accounts.unknown.keys()

@@ -67,10 +67,15 @@ class Reporter:
         return None if self.saver.files is None else self.saver.files.folder
 
     def set_job(self, setup: Setup) -> None:
-        """The model, tokenizer and arguments are known, so the rules' `needs` and `otherwise` apply."""
+        """The model, tokenizer and arguments are known, so the rules' `needs` apply."""
         self.setup = setup
         self.add(self.rules.apply_prerequisites(setup))
-        self.add(NotApplicable(name, rule.otherwise) for name, rule in self.rules.on.items() if rule.otherwise)
+
+    def start_monitoring(self) -> None:
+        """Every kind of fact is observed from now on, so the rules' `otherwise` applies."""
+        self.report._accounts.otherwise = {
+            name: rule.otherwise for name, rule in self.rules.on.items() if rule.otherwise
+        }
 
     def set_options(self, **changes: Any) -> None:
         """Update the `CheckOptions`, which a check passes on to its later reporters with the settings."""

@@ -46,6 +46,7 @@ class MonitorSet:
 
     def attach(self, run: Run) -> None:
         self.attached = True
+        self._reporter.start_monitoring()
         for kind in _monitor_classes():
             for fact_type, reason in () if self._reporter.live else kind.live_only_facts.items():
                 self._reporter.leave_to_run(reason, fact_type)

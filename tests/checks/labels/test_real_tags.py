@@ -1,6 +1,6 @@
-"""`tags-misaligned` on real named-entity data, with pretrained tokenizers."""
+"""`tags-misaligned` on named-entity data, with pretrained tokenizers."""
 
-from pathlib import Path
+import random
 
 import pytest
 import transformers as hf
@@ -22,10 +22,33 @@ INNER_TAGS = {
 }
 
 
+ENTITIES = {
+    "PER": ["Tchaikovsky", "Ada Lovelace", "Nefertiti", "Hypatia of Alexandria"],
+    "LOC": ["Ouagadougou", "Lake Titicaca", "Reykjavik", "Ulaanbaatar", "New Caledonia"],
+    "ORG": ["Interpol", "Deutsche Bundesbank", "UNESCO"],
+}
+TEMPLATES = [
+    "PER never travelled to LOC , according to the archivists",
+    "lol cannot believe ORG is relocating to LOC again",
+    "Yesterday ORG unveiled an underwhelming exhibition about PER",
+    "Snowboarding near LOC was unforgettable , said nobody",
+    "A biography of PER was mistranslated and reprinted by ORG in LOC",
+    "omg PER is sooo underrated tbh",
+    "Thunderstorms delayed the delegation from ORG overnight",
+]
+
+
 def sentences():
-    """Each as its words and their tags. The file's first paragraph gives the source and the licence."""
-    _, *blocks = Path(__file__).with_name("wnut17_sample.conll").read_text(encoding="utf-8").strip().split("\n\n")
-    return [tuple(zip(*(line.split("\t") for line in block.split("\n")), strict=True)) for block in blocks]
+    """48 generated sentences, each as its words and their tags. Many words split into several tokens."""
+    rng = random.Random(0)
+
+    def tagged(word):
+        if word not in ENTITIES:
+            return [(word, "O")]
+        return [(part, f"{'I' if i else 'B'}-{word}") for i, part in enumerate(rng.choice(ENTITIES[word]).split())]
+
+    rows = ([pair for word in TEMPLATES[i % len(TEMPLATES)].split() for pair in tagged(word)] for i in range(48))
+    return [tuple(zip(*row, strict=True)) for row in rows]
 
 
 @pytest.fixture(scope="module", params=TOKENIZERS)
