@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from trainguard import Finding
@@ -22,3 +26,18 @@ def test_a_rendered_finding_keeps_text_as_text():
         "         step 3, rank 1, train rows 4 5, seen 2 times\n"
         "  fix:   do this"
     )
+
+
+def fact_tests(family="*"):
+    return sorted(Path(__file__).parent.glob(f"{family}/test_facts*.py"))
+
+
+@pytest.mark.parametrize("rule", catalogue().values(), ids=catalogue())
+def test_every_rule_is_tested_on_facts(rule):
+    assert any(f'"{rule.id}"' in path.read_text(encoding="utf-8") for path in fact_tests(rule.family))
+
+
+def test_the_tests_on_facts_need_no_torch():
+    imports = "".join(f"import tests.checks.{path.parent.name}.{path.stem}\n" for path in fact_tests())
+    program = f"import sys\n{imports}assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)

@@ -232,3 +232,19 @@ def test_every_target_that_the_code_patches_or_reads_is_in_the_table():
 )
 def test_a_target_that_is_not_in_the_table_is_found(line, name):
     assert undeclared(ast.parse(f"def use(argument):\n    {line}"), lambda: {"CONSTANT": "of_a_constant"}) == {name}
+
+
+def test_libraries_are_patched_only_in_compat():
+    """The sandbox is exempt: it replaces functions of the operating system, and not of a training library."""
+    patch = re.compile(r"(\.wrap|[pP]atcher(\(\))?\.(set|update)|\bpatch(\.object)?)$")
+
+    def patching(folder):
+        return {
+            str(path.relative_to(PACKAGE))
+            for path, tree in sources().items()
+            if (path.relative_to(PACKAGE).parts[0] in ("compat", "sandbox")) == (folder == "inside")
+            and any(isinstance(node, ast.Call) and patch.search(ast.unparse(node.func)) for node in ast.walk(tree))
+        }
+
+    assert patching("inside")
+    assert patching("outside") == set()

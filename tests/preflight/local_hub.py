@@ -1,7 +1,7 @@
 """`python -m tests.preflight.local_hub FOLDER`: checks each FOLDER/*.job against a hub that this process serves.
 
 The hub's address is read when the libraries are imported, so this needs a process of its own. The hub has one private
-data set, with the files of FOLDER/data. Each job's report, and the files that were fetched for it, go to NAME.result.
+dataset, with the files of FOLDER/data. Each job's report, and the files that were fetched for it, go to NAME.result.
 """
 
 import hashlib

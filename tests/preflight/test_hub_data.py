@@ -1,4 +1,4 @@
-"""With `--max-rows`, only the first rows of a data set on the hub are fetched. The hub is a local one."""
+"""With `--max-rows`, only the first rows of a dataset on the hub are fetched. The hub is a local one."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Data sets too large to collate whole."""
+"""Datasets too large to collate whole."""
 
 import datasets
 import numpy as np

@@ -146,7 +146,7 @@ class LoaderTap:
         with Patcher() as patcher:
             compat.replace_worker_init(patcher, base, WorkerSetup(base.worker_init_fn, first_pass))
             iterator = create()
-        setattr(iterator, compat.NEXT_FROM_WORKERS, _WorkerReceiver(iterator, self))
+        compat.replace_next_from_workers(iterator, _WorkerReceiver(iterator, self))
         return iterator
 
 

@@ -4,7 +4,7 @@
 """
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
@@ -15,6 +15,11 @@ import numpy as np
 STREAM_ROWS = 1000
 # How datasets 4.x and 5.x, and their parsers, report that there are no rows, in place of returning an empty split.
 _NO_ROWS = ("corresponds to no data", "No columns to parse", "Please pass `features` or at least one example")
+
+
+def loading_with(load: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """In the block, this function replaces `datasets.load_dataset`."""
+    return mock.patch("datasets.load_dataset", load)
 
 
 def no_download_count() -> AbstractContextManager[Any]:

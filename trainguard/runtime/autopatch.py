@@ -12,10 +12,10 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from trainguard.compat import accelerate_
+from trainguard.compat.after_import import after_import
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import trainer_patches
 from trainguard.runtime import loop_guards
-from trainguard.runtime.after_import import after_import
 from trainguard.runtime.late_import import preserve_rng_state
 
 Method = Callable[..., Any]

@@ -14,7 +14,7 @@ from functools import partial, reduce, wraps
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from trainguard.runtime.after_import import after_import
+from trainguard.compat.after_import import after_import
 from trainguard.sandbox import raw
 from trainguard.sandbox.effects import Effect
 from trainguard.sandbox.redirect import locate, refusing

@@ -50,6 +50,7 @@ class BuildFailure:
     """The dataset or the collator raised an exception."""
 
     stage: Literal["data set", "collator"]
+    """Spelled as in the `evidence` of released reports."""
     error: str
     location: str | None
     rows: tuple[int, ...] = ()

@@ -122,5 +122,9 @@ def wrap_iterator_creation(patcher: Patcher, base: DataLoader, around: Callable[
     patcher.wrap(base, CREATES_ITERATOR, around)
 
 
+def replace_next_from_workers(iterator: Any, receive: Callable[[], Any]) -> None:
+    setattr(iterator, NEXT_FROM_WORKERS, receive)
+
+
 def replace_worker_init(patcher: Patcher, base: DataLoader, init: Callable[[int], None]) -> None:
     patcher.set(base, "worker_init_fn", init)

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import transformers
 import trl
@@ -14,10 +13,11 @@ import trl
 from trainguard.checks.config.readers.types import typed_values
 from trainguard.checks.data.readers.files.loaded import inspect_loaded
 from trainguard.checks.data.readers.files.loading import Files, local_files
-from trainguard.compat.datasets_ import no_download_count
+from trainguard.compat.datasets_ import loading_with, no_download_count
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.models import patch_device_moves, patch_from_pretrained
 from trainguard.compat.transformers_ import weightless
+from trainguard.compat.transformers_.arguments import with_world_size
 from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_input, cause
 from trainguard.preflight.dialects import ConfigJob
 from trainguard.preflight.dialects.keys import TrlKeys, require_model_path
@@ -126,7 +126,7 @@ def _for_processes(job: ConfigJob) -> Any:
     """The arguments of a trainer that generates. The global batch must be a multiple of `num_generations`."""
 
     def load(processes: int) -> Any:
-        with mock.patch.object(transformers.TrainingArguments, "world_size", processes):
+        with with_world_size(processes):
             return load_arguments(job, job.schemas[2], "TRL")
 
     try:
@@ -189,7 +189,7 @@ def _load_splits(
         if job.source.rows and (mixture.test_split_size or 0) >= 1:
             job.source.rows += int(mixture.test_split_size)
         paths = [path for part in mixture.datasets for path in _inspect_part(job, part, mixture, wanted, where)]
-        loader = mock.patch("datasets.load_dataset", job.source.load)
+        loader = loading_with(job.source.load)
         with as_bad_input("data", "cannot load the mixture", where), no_download_count(), loader:
             loaded = trl.get_dataset(mixture)
     elif script.dataset_name:

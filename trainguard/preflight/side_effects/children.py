@@ -3,11 +3,11 @@
 import sys
 from typing import NoReturn
 
+from trainguard.compat.after_import import after_import
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.training_calls import wrap_train
 from trainguard.preflight.side_effects.no_training import forbid_training
 from trainguard.preflight.side_effects.no_uploads import forbid_uploads
-from trainguard.runtime.after_import import after_import
 from trainguard.sandbox import inside, worker
 
 

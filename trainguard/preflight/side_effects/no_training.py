@@ -4,9 +4,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import Any, NoReturn
 
+from trainguard.compat.after_import import after_import
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.script_mode.training_calls import wrap_backward_passes
-from trainguard.runtime.after_import import after_import
 
 
 def forbid_training(patcher: Patcher, stop: Callable[[], NoReturn]) -> None:

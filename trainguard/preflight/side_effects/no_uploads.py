@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from trainguard.runtime.after_import import after_import
+from trainguard.compat.after_import import after_import
 from trainguard.sandbox import inside, programs
 
 Function = Callable[..., Any]
