@@ -187,10 +187,14 @@ def test_an_adapter_added_through_transformers_is_read(tmp_path):
     assert kit.only(report, UNMATCHED).evidence["unmatched"] == ["c_attn"]
 
 
+@pytest.mark.quick
+def test_a_list_of_targets_that_match_is_quiet(tmp_path):
+    kit.quiet(kit.train(kit.trainer(tmp_path, lora(kit.model(), ("q_proj", "v_proj")))), UNMATCHED)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({"targets": ("q_proj", "v_proj")}, marks=pytest.mark.quick),
         {"targets": None},
         {"targets": "all-linear"},
         {"targets": r".*\.(q|x)_proj"},

@@ -54,7 +54,6 @@ def test_a_new_pooler_that_is_not_used_and_frozen_lora_factors(tmp_path):
     kit.quiet(kit.train(kit.trainer(tmp_path / "run", net, collator=kit.padded, cls=Mean)), "random-weights-frozen")
 
 
-@pytest.mark.quick
 def test_layers_that_do_not_fit_the_checkpoint(tmp_path):
     base, load = (
         saved(tmp_path, kit.classifier(num_hidden_layers=1)),
@@ -62,6 +61,15 @@ def test_layers_that_do_not_fit_the_checkpoint(tmp_path):
     )
     assert kit.loud(classify(tmp_path, load(base, num_hidden_layers=6))) == ["weights-not-loaded"]
     kit.quiet(classify(tmp_path, load(base)), "weights-not-loaded")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("layers", [1, 4])
+def test_loading_is_read_with_only_this_rule(tmp_path, layers):
+    base = saved(tmp_path, kit.classifier(num_hidden_layers=1))
+    net = hf.AutoModelForSequenceClassification.from_pretrained(base, num_hidden_layers=layers)
+    report = classify(tmp_path, net, select=["weights-not-loaded"])
+    assert (kit.loud(report), report.checked) == (["weights-not-loaded"] * (layers > 1), ["weights-not-loaded"])
 
 
 @pytest.mark.parametrize("then", ["nothing", "load", "swap", "resize"])

@@ -24,7 +24,7 @@ MONITORS = (
     ModeMonitor,
     LearningRateMonitor,
     SchedulerMonitor,
-    DisplacementMonitor,  # Before `StepMonitor`, on whose `LossHistory` the displacement is judged.
+    DisplacementMonitor,  # Before `StepMonitor`: `nothing-learned` needs the displacement before the losses.
     StepMonitor,
     TrainableMonitor,
 )

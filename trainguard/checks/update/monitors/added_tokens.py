@@ -73,9 +73,8 @@ class AddedTokenMonitor(Monitor):
     def _untrained_rows(self, embedding: Any) -> dict[int, UntrainedSign]:
         weight, model, tokenizer = embedding.weight, self.setup.model, self.setup.tokenizer
         rows = getattr(embedding, "num_embeddings", None) or models.full_shape(weight)[0]
-        fresh: dict[int, UntrainedSign] = dict.fromkeys(
-            _added_since_saved(models.without_adapters(self._model)), "resized"
-        )
+        resized = _added_since_saved(models.without_adapters(self._model))
+        fresh: dict[int, UntrainedSign] = dict.fromkeys(resized, "resized")
         if tokenizer is None:
             self.skip("the run has no tokenizer, so its added tokens are unknown", FrozenTokens)
         elif is_shard(weight):
@@ -129,10 +128,8 @@ def _untrained(weight: torch.Tensor, added: list[int], used_rows: int) -> dict[i
     for start in range(0, len(added), _ROWS_PER_READ):
         ids = added[start : start + _ROWS_PER_READ]
         rows = weight[ids].float()
-        close = torch.stack(
-            [(rows - reference).norm(dim=1) < share * typical for reference, share in references.values()]
-        ).tolist()
-        for sign, hits in zip(references, close, strict=True):
+        close = [(rows - reference).norm(dim=1) < share * typical for reference, share in references.values()]
+        for sign, hits in zip(references, torch.stack(close).tolist(), strict=True):
             found |= {i: sign for i, hit in zip(ids, hits, strict=True) if hit}
     return found
 

@@ -37,7 +37,9 @@ class DisplacementMonitor(Monitor):
             return
         if self.trainer is None:
             rules = self.reporter.rules.readers(Displacement)
-            self.reporter.add(Unknown(rule, "it is judged once the loop's guard is gone") for rule in rules)
+            self.reporter.add(
+                Unknown(rule, "it is checked only when the LoopGuard is deleted or the program ends") for rule in rules
+            )
         self._initial = WeightSnapshot(gradients.trainable(self.run.model))
         self._pretrained = self._was_loaded() if self.setup.model.classes else False
 

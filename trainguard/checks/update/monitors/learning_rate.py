@@ -45,10 +45,8 @@ class LearningRateMonitor(Monitor):
         elif known := not custom and not trainer.optimizer_cls_and_kwargs and not trainer.args.deepspeed:
             # The schedule that Trainer builds spans the run, so only the base learning rate can be wrong.
             base = trainer.args.learning_rate
-            if trainer.optimizer is not None:
-                base = highest_learning_rate(trainer.optimizer, "initial_lr") or highest_learning_rate(
-                    trainer.optimizer
-                )
+            if (optimizer := trainer.optimizer) is not None:
+                base = highest_learning_rate(optimizer, "initial_lr") or highest_learning_rate(optimizer)
             if base == 0:
                 self.emit(PlannedLearningRates(self.setup.hyperparameters.steps or 0, ((1, 0.0),), 0.0))
         if known:

@@ -73,9 +73,8 @@ class WeightSamples:
         ended, self._ended = self._ended, []
         indices = [index for update, _ in ended for index in update.indices]
         values, starts = np.asarray(outcomes), np.cumsum([0, *(size for update, _ in ended for size in update.sizes)])
-        np.add.at(
-            self._counts, indices, np.add.reduceat(np.stack([values > 0, values > 1], 1).astype(int), starts[:-1])
-        )
+        flags = np.stack([values > 0, values > 1], 1).astype(int)
+        np.add.at(self._counts, indices, np.add.reduceat(flags, starts[:-1]))
 
     def movements(self) -> tuple[Movement, ...]:
         """For the parameters whose samples have had a gradient."""

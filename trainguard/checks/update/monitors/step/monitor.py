@@ -94,7 +94,8 @@ class StepMonitor(Monitor):
         clipping, zero = self._clipping, self._zero
         losses, norm = clipping.values or self._read(self._norm())
         if self._norm_vote.needed:
-            norm = self._norm_vote.agree(norm, clipped=not (clipping.values is clipping.returned_norm is None))
+            clipped = clipping.values is not None or clipping.returned_norm is not None
+            norm = self._norm_vote.agree(norm, clipped=clipped)
         batches, self._batches, self._losses, self._earlier_losses = self._batches, [], [], []
         clipping.has_losses, clipping.values, clipping.returned_norm = False, None, None
         # By now Trainer has divided each loss for accumulation. A custom loop leaves that to `backward`.
