@@ -57,8 +57,8 @@ def test_a_key_that_is_not_read(key, kind, other, severity, message):
 
 
 def test_the_fix_of_a_renamed_key_has_its_advice():
-    fact = KeyProblem("adafactor", "sft.yaml:3", "renamed", "`trl sft`", "optim", "its value is adafactor")
-    assert found(KEY, fact).fix == "Rename it to optim (its value is adafactor)"
+    fact = KeyProblem("adafactor", "sft.yaml:3", "renamed", "`trl sft`", "optim", "and set its value to adafactor")
+    assert found(KEY, fact).fix == "Rename it to optim (and set its value to adafactor)"
 
 
 def test_an_invalid_value():
@@ -125,7 +125,9 @@ ZERO_FILE = DEEPSPEED | {"deepspeed_config.deepspeed_config_file": "zero2.json"}
             "FSDP and Trainer cannot both checkpoint activations",
         ),
         (
-            Conflict("do_eval", "sft.yaml:4", "Missing split 'validation': the dataset has only train", "Set a split"),
+            Conflict(
+                "do_eval", "sft.yaml:4", "Missing split 'validation': the dataset has only train", "Set validation_file"
+            ),
             "error",
             "Missing split 'validation'",
         ),

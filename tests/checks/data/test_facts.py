@@ -96,7 +96,7 @@ def test_decoder_labels_that_pile_up_at_a_round_length():
     assert_quiet(TRUNCATED, rows(31, 7), setup=STOPS)
     assert_quiet(TRUNCATED, rows(32, 8), setup=STOPS)
     finding = found(TRUNCATED, rows(32, 7), setup=STOPS)
-    assert_says(finding, "warning", "Answers are truncated: 16 of 64 end at exactly 32 tokens", "slightly shorter")
+    assert_says(finding, "warning", "Answers are truncated: 16 of 64 end at exactly 32 tokens", "just below")
 
 
 THOUGHT = "First, add the two numbers."
@@ -124,7 +124,7 @@ SHAREGPT = {"names": ("human", "gpt"), "meant": ("user", "assistant")}
     [
         ("dropped", SHAREGPT, "error", "The chat template leaves out the text of 'human' and 'gpt'", "Rename the role"),
         ("dropped", SHAREGPT | {"stops": False}, "warning", "The chat template leaves out the text", "Rename the role"),
-        ("rejected", {"names": ("system",), "cause": "No system role"}, "error", "The chat template rejects", "Use"),
+        ("rejected", {"names": ("system",), "cause": "No system role"}, "error", "The chat template rejects", "merge"),
         ("unread", {"names": ("from", "value")}, "error", "The chat template ignores the message keys", "'content'"),
         ("copied", SHAREGPT | {"has_assistant": False}, "error", "Wrong role names", "'gpt' to 'assistant'"),
         ("copied", {"names": ("User",), "meant": ("user",)}, "warning", "Wrong role names", "'User' to 'user'"),

@@ -225,13 +225,16 @@ class TestImageTokenMismatch:
     ERROR = "ValueError: Image features and image tokens do not match: tokens: 3, features 4"
 
     @pytest.mark.parametrize(
-        ("text", "fix"),
-        [("Describe this one: <image>", "Raise max_length"), ("<image> Describe this one.", "Give each image")],
+        ("text", "said", "fix"),
+        [
+            ("Describe this one: <image>", "Image tokens are cut off: truncation at 4 tokens", "Raise max_length"),
+            ("<image> Describe this one.", "The number of image placeholder tokens does not match", "Give each image"),
+        ],
     )
-    def test_too_few_placeholders(self, text, fix):
+    def test_too_few_placeholders(self, text, said, fix):
         ids = np.array([encode("<image> <image> Describe it."), encode(text)])
         finding = found(self.RULE, Crash(self.ERROR, batch(input_ids=ids)), setup=self.SETUP)
-        assert finding.message.startswith("The number of image placeholder tokens does not match")
+        assert finding.message.startswith(said)
         assert finding.fix.startswith(fix) and finding.evidence["placeholders"] == [2, 1]
 
     def test_another_error(self):

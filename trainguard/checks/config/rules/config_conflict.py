@@ -251,7 +251,10 @@ def _sharding(recipe: Recipe) -> Iterator[Finding]:
 
     trainer_key = "gradient_checkpointing" if given["activation_checkpointing"] is None else "activation_checkpointing"
     if sharding.kind == "FSDP" and given[trainer_key]:
-        message = f"FSDP and Trainer cannot both checkpoint activations: FSDP does, and {_stated(given, trainer_key)}"
+        message = (
+            "FSDP and Trainer cannot both checkpoint activations: the FSDP config turns on activation checkpointing, "
+            f"and {_stated(given, trainer_key)}"
+        )
         fix = f"Set {trainer_key}: false in the training config"
         if sharding.checkpoints_activations:
             yield _conflict(given, "fsdp_config", message, fix)

@@ -149,7 +149,7 @@ def judge_cut_rows(supervision: Supervision, setup: Setup, lengths: AnswerLength
         cut, detail = lengths.unfinished.total(), "and have lost the stop token that the others end in"
     elif supervision.kind == "seq2seq" and not (limit % 8 and limit % 10) and len(counts) > 4:
         near = sum(counts[limit - back] for back in range(1, 5))
-        cut, detail = counts[limit] * (counts[limit] > 2 * near), "and few are only slightly shorter"
+        cut, detail = counts[limit] * (counts[limit] > 2 * near), "far more than at the lengths just below"
     else:
         return
     if cut >= MIN_SHARE_AT_LIMIT * rows:

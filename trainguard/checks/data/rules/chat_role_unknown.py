@@ -32,7 +32,10 @@ MAX_NAMES = 6
 def judge(mismatch: ChatMismatch, setup: Setup) -> Findings:
     given = [repr(name[:40]) for name in mismatch.names[:MAX_NAMES]]
     names = " and ".join(given)
-    fix = "Use the roles and the order that the template expects, or choose another template with chat_template_path"
+    fix = (
+        "Rename or merge messages so that 'user' and 'assistant' alternate, with any system prompt in the first user "
+        "message; or choose another template with chat_template_path"
+    )
     if mismatch.meant:
         renames = (f"{old} to {new!r}" for old, new in zip(given, mismatch.meant, strict=False))
         fix = f"Rename the role {' and '.join(renames)} in the dataset"
@@ -53,7 +56,7 @@ def judge(mismatch: ChatMismatch, setup: Setup) -> Findings:
         certain = "assistant" in mismatch.meant and not mismatch.has_assistant
     yield RULE.finding(
         "error" if certain and mismatch.stops else "warning",
-        f"{message} (first in row {mismatch.row})" + (f": {mismatch.cause}" if mismatch.cause else ""),
+        f"{message} (first in row {mismatch.row})" + (f". It raises {mismatch.cause!r}" if mismatch.cause else ""),
         fix=fix,
         location=mismatch.location,
         evidence={"effect": mismatch.effect, "names": list(mismatch.names[:MAX_NAMES]), "source_row": mismatch.row},

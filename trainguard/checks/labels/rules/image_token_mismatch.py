@@ -38,10 +38,14 @@ def judge(failure: Crash, setup: Setup) -> Findings:
     if (column := batch.columns.get("input_ids")) and len(column.shape) == 2 and column.high is not None:
         is_placeholder = np.isin(batch.array("input_ids"), list(setup.model.placeholder_ids))
         evidence["placeholders"] = is_placeholder.sum(axis=1).tolist()
-        message += f": the batch's rows have {evidence['placeholders']} placeholders"
         if is_truncated := bool(is_placeholder[:, -1].any()):
             rows = batch.rows_at("input_ids", is_placeholder[:, -1])
-            message += f", and truncation at {column.shape[1]} tokens falls inside an image"
+            message = (
+                f"Image tokens are cut off: truncation at {column.shape[1]:,} tokens falls inside an image, "
+                "so there are fewer placeholder tokens than image features"
+            )
+        else:
+            message += f". Placeholders per row: {', '.join(map(str, is_placeholder.sum(axis=1)))}"
     fix = "Raise max_length or set it to None, or use smaller images"
     if not is_truncated:
         fix = "Give each image one placeholder and let the processor expand it. If rows are truncated, raise max_length"

@@ -36,7 +36,7 @@ def judge(signal: InputSignal, setup: Setup) -> Findings:
         fix = "Remove blank images and silent clips, or add an epsilon where normalisation divides by their variance"
     elif signal.identical and (signal.labels_differ or (key != "input_ids" and signal.spread == 0)):
         message = f"The model cannot tell the rows apart: {key} is identical in all of the first {signal.count} rows"
-        message += ", although their labels differ" if signal.labels_differ else ", and has a single value"
+        message += ", although their labels differ" if signal.labels_differ else ", and blank (constant)"
         fix = "Make the dataset load each row's input"
         fix += ", and raise max_length if truncation keeps only a shared prefix" if key == "input_ids" else ""
     elif is_image and 0 < signal.spread < MIN_CHANNEL_RANGE:

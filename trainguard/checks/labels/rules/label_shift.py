@@ -38,6 +38,7 @@ def judge(alignment: Alignment, setup: Setup) -> Findings:
         return
     # A custom loss may train on a teacher's predictions, or denoise a few tokens, so every target has to match.
     needed = MIN_WRONG_SHARE if setup.library_pass else 1.0
+    cause = ""
     if after_next >= needed:
         if alignment.added_head and alignment.loss_shift != 1:
             return  # It is meant to predict further ahead, unless the collator and the loss each shift once.
@@ -47,16 +48,17 @@ def judge(alignment: Alignment, setup: Setup) -> Findings:
         fault, share = "not shifted, so the model learns to copy its input", same
         fix = "Shift once, either in the loss (logits[:, :-1] against labels[:, 1:]) or in the collator"
         if setup.label_smoothing and not setup.custom_loss:
+            cause = ". With label smoothing, Trainer shifts labels only if it recognises the model's class name"
             fix = (
-                "Set label_smoothing_factor=0, keep the model's original class name, or shift in a compute_loss_func: "
-                "Trainer's label smoothing shifts only for class names that it knows"
+                "Set label_smoothing_factor=0, give your model class the name of the Transformers class that it "
+                "extends, or shift the labels in a compute_loss_func"
             )
     else:
         return
     yield RULE.finding(
         "error" if setup.library_pass else "warning",
         f"The labels are {fault} ({share:.0%} of {alignment.targets} targets): the inputs "
-        f"{quote(setup, alignment.example_inputs)} have the targets {quote(setup, alignment.example_targets)}",
+        f"{quote(setup, alignment.example_inputs)} have the targets {quote(setup, alignment.example_targets)}{cause}",
         fix=fix,
         location=setup.custom_loss,
         rows=alignment.rows,

@@ -74,7 +74,8 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if tail * (1 - tally.head[fill] / tally.head.total()) >= MIN_MISSING_TAGS:
         yield RULE.warning(
             f"Word-level tags are not aligned to the subword tokens, so they label the wrong words: the tag changes "
-            f"inside {changes} words, as in {tally.example}, and the last {tail} words of the rows all have "
+            f"inside {changes} words, as in {tally.example}, and the tags run out early, so {tail} words at the "
+            "ends of rows all have "
             f"{'no label' if fill == IGNORE else f'label {fill}'}",
             fix="Give each token the tag of its word using encoding.word_ids(), and -100 to special tokens",
             rows=supervision.batch.rows,
