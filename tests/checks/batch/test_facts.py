@@ -133,7 +133,7 @@ class TestForwardFailed:
         [
             ({"rows": (41,), "narrowed": True}, "fails on this row, but not on the rest"),
             ({"narrowed": True}, "fails on these rows, but not on the rest"),
-            ({"shapes": {"labels": (2, 500)}}, "fails on a batch of labels (2, 500): ValueError"),
+            ({"shapes": {"labels": (2, 500)}}, "fails on a batch with labels of shape (2, 500): ValueError"),
             ({}, "fails: ValueError"),
         ],
     )

@@ -138,7 +138,8 @@ def with_loss(folder, loss, **kwargs):
 def test_a_loss_that_raises_on_every_row(tmp_path, find):
     finding = find(with_loss(tmp_path, lambda trainer, loss, inputs: loss * inputs["weight"]))
     assert (finding.rule, len(finding.rows)) == (RULE, 4)
-    assert "on a batch of input_ids (4, " in finding.message and finding.message.endswith("KeyError: 'weight'")
+    assert "on a batch with input_ids of shape (4, " in finding.message
+    assert finding.message.endswith("KeyError: 'weight'")
 
 
 def test_an_except_clause_for_the_original_exception_still_catches_it(tmp_path):

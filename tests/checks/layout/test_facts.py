@@ -44,7 +44,8 @@ class TestLeaks:
 
     def test_a_large_leak_in_the_forward_method_of_a_tiny_model(self):
         finding = found("future-token-leak", FutureLeak("", "Decoder", "train.py:40", 1.23, tiny=True))
-        assert "a scaled-down copy of the model by 120%, starting in the model's forward method" in finding.message
+        assert "changed the outputs by 120%, starting in the model's forward method" in finding.message
+        assert finding.message.endswith("measured this on a small model of the same architecture")
         assert finding.location == "train.py:40"
 
     def test_the_fix_for_packing_depends_on_the_mask_and_the_framework(self):
@@ -115,7 +116,8 @@ class TestKernels:
 
     def test_a_violated_contract(self):
         problem = "tokens has 4 dimensions, not 3"
-        finding = found(self.CONTRACT, ContractViolation(self.CALL, "tokens", problem, 'Pass tokens as "B N D"'))
+        fix = 'Pass tokens with the axes "B N D"'
+        finding = found(self.CONTRACT, ContractViolation(self.CALL, "tokens", problem, fix))
         assert finding.message.splitlines() == [
             f"The call to rope_2d violates its contract: {problem}",
             "tokens is (2, 196, 12, 64) float32 on cuda:0",

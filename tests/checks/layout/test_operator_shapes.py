@@ -111,7 +111,7 @@ def test_without_weights_a_declaration_is_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("compute", "text"),
     [
-        (lambda x, weight, bias: functional.linear(x, weight, bias), "not device axes"),
+        (lambda x, weight, bias: functional.linear(x, weight, bias), "extra leading axes"),
         (lambda x, weight, bias: functional.linear(x, weight[0].t()), "has 3 features but the weight expects 4"),
         (lambda x, weight, bias: functional.linear(x, weight[0], bias=bias[0, :3]), "should be (4,)"),
     ],

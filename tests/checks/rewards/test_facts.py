@@ -380,9 +380,9 @@ def test_a_high_learning_rate_is_named_as_the_cause_of_the_drop(rate, adapter, f
 @pytest.mark.parametrize(
     ("gaps", "start"),
     [
-        ([0.21, 0.21], "The sampler seems to use another model, prompt or temperature"),
-        ([0.1, 0.3, 0.4], "The sampler seems to use another model"),
-        ([0.09, 0.3, 0.4], "The sampler's weights seem to be stale"),
+        ([0.21, 0.21], "Completions seem to be generated with another model, prompt or temperature"),
+        ([0.1, 0.3, 0.4], "Completions seem to be generated with another model"),
+        ([0.09, 0.3, 0.4], "Completions seem to be generated with stale weights"),
     ],
 )
 def test_a_sampler_that_differs_is_a_note(gaps, start):

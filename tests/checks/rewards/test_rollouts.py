@@ -194,7 +194,9 @@ def test_one_completion_that_is_rewarded_for_every_answer(tmp_path, lenient):
     built.model.generate = generate
     report = kit.train(built, select=["rewards"])
     if lenient:
-        assert "'w10 w11 w12 w13', which gets 1 whether answer is" in warning(report, "reward-hacked").message
+        message = warning(report, "reward-hacked").message
+        assert "'w10 w11 w12 w13', which gets the top reward of 1 for" in message
+        assert "different values of the 'answer' column" in message
     else:
         kit.quiet(report, "reward-hacked")
 

@@ -32,8 +32,8 @@ def judge(failure: FailedPass, setup: Setup) -> Findings:
         message = f"The model or its loss fails on {rows}, but not on the rest of the batch: {failure.error}"
         fix = f"Repair or filter out {rows}, or make the code at this line handle such data"
     else:
-        shapes = ", ".join(f"{key} {shape}" for key, shape in failure.shapes.items())
-        message = f"The model or its loss fails{f' on a batch of {shapes}' if shapes else ''}: {failure.error}"
+        shapes = ", ".join(f"{key} of shape {shape}" for key, shape in failure.shapes.items())
+        message = f"The model or its loss fails{f' on a batch with {shapes}' if shapes else ''}: {failure.error}"
         fix = "Correct the code at this line, or make the collator return the batch that it expects"
     evidence = {"error": failure.error, "shapes": {key: list(shape) for key, shape in failure.shapes.items()}}
     yield RULE.error(message, fix=fix, location=failure.location, rows=failure.rows, evidence=evidence)

@@ -66,8 +66,8 @@ def judge_unseen(unseen: UnseenLabels, setup: Setup) -> Findings:
     yield RULE.error(
         f"Label {some(unseen.labels, 5)} is missing from the training split, so run_glue.py stops with a KeyError. "
         f"The training labels are {some(unseen.classes, 10)}",
-        fix="Correct or drop the listed rows, or add training rows with the label. If the config is for "
-        "run_classification.py, which takes the labels of all splits, set text_column_names in it",
+        fix="Correct or drop the listed rows, or add training rows with the label. If you use run_classification.py, "
+        "which accepts such labels, set text_column_names so that trainguard recognizes the script",
         rows=unseen.rows,
         location=unseen.location,
         evidence={"labels": list(unseen.labels[:20]), "outputs": len(unseen.classes)},

@@ -22,10 +22,10 @@ class Leak:
     @property
     def effect(self) -> str:
         """The end of a sentence that begins with the input that was changed."""
-        outputs = "the outputs of a scaled-down copy of the model" if self.tiny else "the outputs"
+        tested = ". trainguard measured this on a small model of the same architecture" if self.tiny else ""
         place = self.module or "the model's forward method"
         percent = float(f"{100 * self.change:.2g}")
-        return f"changed {outputs} by {percent:g}%, starting in {place} ({self.module_class})"
+        return f"changed the outputs by {percent:g}%, starting in {place} ({self.module_class}){tested}"
 
     @property
     def evidence(self) -> dict[str, Any]:

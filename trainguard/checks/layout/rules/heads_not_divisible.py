@@ -37,7 +37,10 @@ def judge(heads: Heads, setup: Setup) -> Findings:
         kind, count, shards = uneven[0]
         fault = f"Wrong tensor-parallel size: {count} {kind} heads cannot be divided evenly among {shards} ranks"
         sizes = _divisors(gcd(heads.query, heads.key_value))
-        fix = f"Set the tensor-parallel size (tp_size) to one of {sizes}, or gather this projection's output"
+        fix = (
+            f"Set the tensor-parallel size (tp_size) to one of {sizes}, or change tp_plan to gather the outputs of "
+            "the query, key and value projections"
+        )
     else:
         return
     severity: Severity = "error" if heads.library else "warning"

@@ -46,7 +46,8 @@ def judge_result(result: WrongResult, setup: Setup) -> Findings:
     call = result.call
     if call.library is None:
         yield RULE.error(
-            f"{call.kernel} disagrees with the reference in its contract: {result.difference}\n{call.listing}",
+            f"{call.kernel} disagrees with the reference implementation given to layout.contract: "
+            f"{result.difference}\n{call.listing}",
             fix="Correct the kernel or the reference. If the kernel calls a compiled extension, rebuild that first",
             location=call.location,
             evidence=call.evidence,

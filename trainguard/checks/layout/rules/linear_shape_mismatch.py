@@ -47,9 +47,9 @@ def _weight_fault(call: LinearCall) -> tuple[str, str] | None:
         )
     if rank > 2:
         return (
-            f"the weight has extra leading axes {call.weight[call.device_dims : -2]} that are not device axes",
-            "Select one device's or expert's weight first, as in weight[i]. In layout.linear_shape, pass "
-            f"device_dims={len(call.weight) - 2}",
+            f"the weight has extra leading axes {call.weight[call.device_dims : -2]} before (out, in)",
+            "Select one device's or expert's weight first, as in weight[i]. If this is a call of trainguard's "
+            f"layout.linear_shape, you can pass device_dims={len(call.weight) - 2} instead",
         )
     if not call.input:
         return "a 0-D input has no feature axis", f"Give the input a last axis of size {call.weight[-1]}"

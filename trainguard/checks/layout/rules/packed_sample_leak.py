@@ -35,8 +35,9 @@ def judge(leak: PackedLeak, setup: Setup) -> Findings:
     )
     if leak.flat_mask:
         fix = (
-            "Remove the 2-D attention_mask from the batch, as it makes the model ignore the boundaries. "
-            f"If that is not enough: {fix}"
+            "Remove the 2-D attention_mask from the batch and set use_cache=False, as either one makes the model "
+            "ignore the boundaries. If this warning remains, use flash attention (seq_idx for recurrent and "
+            "convolutional layers), or turn packing off"
         )
     yield RULE.warning(
         f"Packed documents can see each other, although {leak.marked_by} marks their boundaries: "

@@ -40,7 +40,7 @@ def judge_result(result: WrongResult, setup: Setup) -> Findings:
     if call.library is not None:
         yield RULE.error(
             f"Extension may be built against another torch version: {call.kernel} in {call.library} disagrees with "
-            "its reference on valid arguments: "
+            "its reference implementation on valid arguments: "
             f"{result.difference}\n{call.listing}",
             fix=f"{_rebuild(call.torch)}\nIf a fresh build still disagrees, the kernel or the reference has a bug",
             location=call.location,
@@ -60,6 +60,6 @@ def judge_load(failure: LoadFailure, setup: Setup) -> Findings:
 
 def _rebuild(version: str) -> str:
     return (
-        f"Rebuild the extension against torch {version}: delete its build folder, then run\n"
-        "pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir SOURCE"
+        f"Rebuild the extension against torch {version}: in its source folder, delete build/ and run\n"
+        "pip install --force-reinstall --no-deps --no-build-isolation --no-cache-dir ."
     )

@@ -56,7 +56,8 @@ def judge_guards(unguarded: UnguardedRanks, setup: Setup) -> Findings:
     yield RULE.warning(
         f"trainguard is on for only some ranks: rank {unguarded.rank} has it, but not all {unguarded.size} do, so the "
         "others' batches are not checked and the ranks are not compared",
-        fix="Add the guard on every rank, outside any `if rank == 0`, and give TRAINGUARD one value on all nodes",
+        fix="Enable trainguard on every rank, outside any `if rank == 0`. If you set the TRAINGUARD environment "
+        "variable, use the same value on all nodes",
         location="trainguard",
         evidence={"ranks": unguarded.size},
     )
@@ -66,10 +67,10 @@ def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Findings:
     groups = list(mismatch.ranks_by_value.items())
     values = "; ".join(f"{value} on {listed(ranks)}" for value, ranks in groups[:_SHOWN_VALUES])
     hangs = mismatch.name == "steps to go"
+    setting = "the number of remaining steps" if hangs else mismatch.name
     yield RULE.finding(
         "error" if hangs else "warning",
-        f"The ranks differ in {mismatch.name}: {values}"
-        + (". Some would wait forever for ranks that have finished" * hangs),
+        f"The ranks differ in {setting}: {values}" + (". Some would wait forever for ranks that have finished" * hangs),
         fix="Start every rank with the same arguments, data, checkpoint and pyproject.toml",
         location=mismatch.name,
         ranks=sorted(rank for _, ranks in groups for rank in ranks),

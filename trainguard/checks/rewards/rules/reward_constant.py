@@ -209,7 +209,9 @@ def _constant_functions(rollouts: Rollouts, history: RewardHistory) -> Findings:
     for index, value in constants.items():
         function = rollouts.functions[index]
         may_be_penalty = value == 0 and not (function.columns and function.weight > 0)
-        exception = "applies to none of these rows" if isnan(value) else "is a penalty" if may_be_penalty else ""
+        exception = "is a penalty that no completion has triggered" if may_be_penalty else ""
+        if isnan(value):
+            exception = "applies to none of these rows"
         yield RULE.finding(
             "note" if exception else "warning",
             f"The reward function {function.name} has no effect on training: it returned "

@@ -73,10 +73,13 @@ def judge(rollouts: Rollouts, setup: Setup, by_function: dict[int, HackEvidence]
 
 
 def _finding(function: RewardFunction, seen: HackEvidence) -> Finding:
+    columns = " and ".join(map(repr, function.columns))
+    source = f"the {columns} column{'s' if len(function.columns) > 1 else ''}"
     return RULE.warning(
         f"The policy exploits the reward function {function.name}: it answers most prompts with {quoted(seen.text)}, "
-        f"which gets {seen.highest_reward:g} whether {' and '.join(function.columns)} is {some(sorted(seen.answers))}",
-        fix=f"Make {function.name} extract a single answer from the completion, and compare only that with the column",
+        f"which gets the top reward of {seen.highest_reward:g} for {len(seen.answers)} different values of {source} "
+        f"({some(sorted(seen.answers))})",
+        fix=f"Make {function.name} extract a single answer from the completion, and compare only that with {source}",
         location=function.location,
         evidence={"function": function.name, "completion": seen.text},
     )

@@ -47,14 +47,16 @@ def judge(gap: SamplerGap, setup: Setup, history: GapHistory) -> Findings:
     history.rounds_above = history.rounds_above + 1 if gap.nats > MAX_GAP else 0
     if history.rounds_above < MIN_ROUNDS_ABOVE:
         return
-    conclusion = "The sampler seems to use another model, prompt or temperature than the policy"
-    fix = "Give the sampler (vLLM or rollout_func) the same checkpoint, prompt ids and temperature as the policy"
+    conclusion = "Completions seem to be generated with another model, prompt or temperature than the policy's"
+    fix = "Give vLLM or your rollout_func the same checkpoint, prompt ids and temperature as the policy"
+    growth = ""
     if history.first < MAX_FIRST_GAP_IF_STALE:
-        conclusion = "The sampler's weights seem to be stale"
-        fix = "Send the policy's weights to the sampler (vLLM or rollout_func) after each update, with adapters merged"
+        conclusion = "Completions seem to be generated with stale weights"
+        growth = f", up from {history.first:.2g} in the first generation batch"
+        fix = "Send the policy's weights to vLLM or your rollout_func after each update, with adapters merged"
     yield RULE.note(
-        f"{conclusion}: the log probabilities of sampler and policy differ by {gap.nats:.2g} nats per token "
-        f"({history.first:.2g} in the first generation batch)",
+        f"{conclusion}: the log probabilities from generation differ from the policy's by {gap.nats:.2g} nats per "
+        f"token{growth}",
         fix=fix,
         evidence={"gap": gap.nats, "first_gap": history.first},
     )
