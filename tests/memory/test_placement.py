@@ -120,7 +120,7 @@ def test_the_plan_says_what_it_has_assumed(check, machine):
 def test_a_device_map_over_an_unknown_number_of_gpus_is_a_warning(check, machine):
     machine()
     report = check("--gpu-memory", "12", **SHORT | loading(device_map="auto"))
-    assert severity(report) == "warning" and "how many" in finding_of(report)["message"]
+    assert severity(report) == "warning" and "assumes one GPU" in finding_of(report)["message"]
 
 
 SCRIPT = """

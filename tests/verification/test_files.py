@@ -182,7 +182,7 @@ def test_tensors_under_other_names_are_compared_by_their_values(plain):
     report = clean(plain, outputs=False)
     assert "checked 8 tensors" in last_line(report) and "under other names" in kit.only(report, MODEL).message
     rewrite(file, lambda tensors: {name: x * 0 for name, x in tensors.items()})
-    assert "no stored tensor has the name or the trained values of 8 tensors" in named(plain)
+    assert "Not the trained model: the folder lacks 8 tensors" in named(plain)
     rewrite(file, lambda tensors: {"all": torch.cat([x.flatten() for x in tensors.values()])})
     assert "8 trained tensors" in undecided(plain)
     save_file({}, file)

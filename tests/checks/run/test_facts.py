@@ -144,7 +144,10 @@ EXPERTS = ("model.layers.0.mlp.experts.gate_up_proj", "model.layers.0.mlp.expert
 @pytest.mark.parametrize(
     ("fact", "expected"),
     [
-        (replace(RESUMABLE, faults=("latest is missing",)), ("warning", CANNOT_RESUME, "same output_dir")),
+        (
+            replace(RESUMABLE, faults=("DeepSpeed's file 'latest' is missing",)),
+            ("warning", CANNOT_RESUME, "same output_dir"),
+        ),
         (replace(RESUMABLE, misshapen=EXPERTS, planned=True), ("error", CANNOT_RESUME, "different size")),
         (replace(RESUMABLE, adapter_in_plain_model=True), ("warning", CANNOT_RESUME, "get_peft_model")),
         (replace(RESUMABLE, renamed=EXPERTS), ("warning", CANNOT_RESUME, "renamed 2 trained tensors")),
@@ -236,16 +239,20 @@ SMALLEST = replace(CRASH, batch_size=1, shape=(1, 512), checkpointing=True)
             need(21.1, ways=SUGGESTIONS),
             ("warning", TOO_LARGE, "CUDA context", "Use gradient_checkpointing=True (about"),
         ),
-        (need(30, 24, place="GPU 1"), ("warning", TOO_LARGE, "on GPU 1", "Shorten the rows")),
-        (need(30, 24.1), ("error", TOO_LARGE, "state alone take 24.1 GiB")),
-        (need(30, 25, more_gpus_would_do=True), ("warning", TOO_LARGE, "assumes one GPU")),
+        (need(30, 21, place="GPU 1"), ("warning", TOO_LARGE, "on GPU 1", "Shorten the rows")),
+        (need(30, 24), ("warning", TOO_LARGE, "| Use a larger device")),
+        (need(30, 24.1), ("error", TOO_LARGE, "state alone take 24.1 GiB", "| Use a larger device")),
+        (need(30, 25, more_gpus_would_do=True), ("warning", TOO_LARGE, "assumes one GPU", "| Use more or larger GPUs")),
         (need(20, untrained=3 * GIB), ("warning", "Not enough memory: device_map offloads 3.0 GiB")),
-        (need(30, untrained=3 * GIB), ("warning", TOO_LARGE, "Also, device_map offloads")),
+        (need(30, untrained=3 * GIB), ("warning", TOO_LARGE, "Also, device_map offloads", "| Use more")),
         (CRASH, ("error", "Out of memory with a batch of 8 x 767", "| Set per_device_train_batch_size: 4 with")),
         (replace(CRASH, shape=(8, 768)), ("error", "Out of memory", "| Truncate or remove the rows of over 768")),
         (replace(CRASH, in_evaluation=True), ("error", "Out of memory", "| Lower per_device_eval_batch_size")),
         (replace(SMALLEST, in_float32=True), ("error", "Out of memory", "| Load the model with dtype", "LoRA")),
-        (replace(SMALLEST, adapter=True), ("error", "Out of memory", "| Load the model in 4 bits")),
+        (
+            replace(SMALLEST, adapter=True),
+            ("error", "Out of memory with a batch of 1 x 512. In", "| Load the model in 4 bits"),
+        ),
     ],
 )
 def test_memory_would_not_fit(fact, expected):
@@ -317,7 +324,8 @@ def test_save_would_fail(fact, expected):
     ],
 )
 def test_each_part_that_cannot_be_saved_has_a_fix(part, error, fix):
-    assert_reports(SAVE, replace(SAMPLING, part=part, error=error), "error", f"{FIRST_FAILS}, because the {part}", fix)
+    opening = f"{FIRST_FAILS}, because the {'Trainer state' if part == 'state' else part}"
+    assert_reports(SAVE, replace(SAMPLING, part=part, error=error), "error", opening, fix)
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,12 @@ def assert_reports(rule, fact, severity, opening, *fragments):
         (model(unused=LORA), ("The adapter was not merged", "merge_and_unload()")),
         (adapter(unused=LORA), ("The adapter does not load", "model class")),
         (
+            adapter(unused=tuple(name.replace("layers", "blocks") for name in LORA), unloaded_adapter=LORA),
+            ("The adapter does not load", f"expects keys such as {LORA[0]}"),
+        ),
+        (
             adapter(unused=tuple(f"base_model.model.{name}" for name in LORA), unloaded_adapter=LORA),
-            ("The adapter does not load", f"expects keys such as {LORA[0]}", "get_peft_model is applied twice"),
+            ("The adapter does not load", "`base_model.model.` is repeated", "get_peft_model is applied twice"),
         ),
         (adapter(unloaded_adapter=LORA), ("Incomplete adapter",)),
         (
@@ -87,7 +91,7 @@ WRONG_BASE = "Wrong base model: 28 frozen tensors differ from those of the run"
             model(comparison=compared(reshaped=tuple(Change(name, [2048, 1024], [2048, 2048]) for name in LAYERS))),
             ("Not the trained model", "27 more shapes differ"),
         ),
-        (model(comparison=compared(absent=LAYERS, other_names=True)), ("Not the trained model: no stored tensor",)),
+        (model(comparison=compared(absent=LAYERS, other_names=True)), ("Not the trained model: the folder lacks",)),
         (model(comparison=compared(absent=HEAD)), ("Trained weights are missing: the loaded model lacks",)),
         (model(comparison=compared(absent=HEAD, part="bert")), ("Trained weights are missing", "only `bert`")),
         (adapter(comparison=compared(changed=HEAD, outside_adapter=HEAD)), ("Trained weights were not saved",)),
@@ -126,7 +130,7 @@ def test_faults_that_the_record_reveals(fact, expected):
         (stale("elsewhere"), ("warning", "Stale weights")),
         (model(other_step=OtherStep(250, 500, True)), ("note", "Not the final model: this is step 250, not step 500")),
         (model(other_step=OtherStep(None, None, False)), ("warning", "Not the final model: this is an earlier step")),
-        (model(shadowed=SHADOWED), ("warning", "Old weights hide newer ones")),
+        (model(shadowed=SHADOWED), ("warning", "Old weights hide newer ones", "move model.safetensors out")),
         (model(other_step=OtherStep(250, 500, True), shadowed=SHADOWED), ("warning", "Not the final", "Old weights")),
         (model(unused=("v_head.weight",)), ("note", "Some saved weights are not loaded")),
         (model(comparison=compared(renamed=LAYERS)), ("note", "Renamed weights")),

@@ -77,7 +77,7 @@ MISFITS = "schedule-misfits-run"
         (TrainerSchedule(Schedule(100, has_floor=True), 300), None, None),
         (TrainerSchedule(Schedule(3), 8), "warning", "past its end"),
         (TrainerSchedule(Schedule(3), 7), None, None),
-        (TrainerSchedule(Schedule(150, 100), 100), "warning", "will not finish its 100 steps of warm-up"),
+        (TrainerSchedule(Schedule(150, 100), 100), "warning", "whole run will be learning rate warm-up"),
         (TrainerSchedule(Schedule(150, 99), 100), None, None),
         (TrainerSchedule(Schedule(436), 100, 4), "warning", "counts batches instead of optimizer steps"),
         (TrainerSchedule(Schedule(444), 100, 4), "note", "will not finish its decay"),

@@ -191,9 +191,9 @@ def test_the_planned_distance():
     ("settings", "said", "fix"),
     [
         ({"rate": 1e-7}, "the learning rate of 1e-07 is too low for so few steps", "Raise the learning rate to about"),
-        ({"rate": 2e-4}, "too low for so few steps", "Train for more steps"),
+        ({"rate": 2e-4}, "the run is too short for a learning rate of 0.0002", "Train for more steps"),
         ({"adam": False}, "too low for this optimizer", "AdamW"),
-        ({"rate": None}, "steps are too small", "step size"),
+        ({"rate": None}, "steps are too small", "Raise the learning rate"),
         ({"clip": 1e-9}, "clipped to a norm of 1e-09", "max_grad_norm"),
     ],
 )

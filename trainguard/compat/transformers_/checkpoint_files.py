@@ -86,7 +86,7 @@ def missing_shards(folder: Path, ranks: int) -> list[str]:
             if pattern.endswith(".distcp") and not (shards / ".metadata").exists():
                 faults.append(f"{shards.name}/.metadata is missing")
     if any(folder.glob("global_step*/*_optim_states.pt")) and not any(folder.glob("latest*")):
-        faults.append("DeepSpeed's file latest is missing")
+        faults.append("DeepSpeed's file 'latest' is missing")
     return faults
 
 

@@ -53,8 +53,8 @@ def judge(choice: MetricChoice, setup: Setup) -> Findings:
     if known is None and _worsens_as_loss_falls(choice):
         (first_loss, first), (last_loss, last) = choice.history[0], choice.history[-1]
         reason = (
-            f"{choice.name} went from {first:.3g} to {last:.3g} as the evaluation loss fell from {first_loss:.3g} to "
-            f"{last_loss:.3g}"
+            f"{'lower' if choice.greater else 'higher'} seems to be better for {choice.name} (it went from {first:.3g} "
+            f"to {last:.3g} as the evaluation loss fell from {first_loss:.3g} to {last_loss:.3g})"
         )
     elif known is not None and known != choice.greater:
         reason = f"{'higher' if known else 'lower'} is better for {choice.name}"

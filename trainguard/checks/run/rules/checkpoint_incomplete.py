@@ -28,7 +28,7 @@ RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no Trainer wrote a
 def judge(checkpoint: Checkpoint, setup: Setup) -> Findings:
     if checkpoint.damage:
         message = f"Damaged checkpoint: {checkpoint.folder} cannot be read: {checkpoint.damage}"
-        fix = "Check the disk, and that no two processes write to the same folder (save_on_each_node)"
+        fix = "Check the disk. If several nodes share this folder, set save_on_each_node=False"
         if checkpoint.has_shards:
             fix = "Check the disk, and give every rank the same output_dir"
     elif checkpoint.empty:

@@ -58,11 +58,13 @@ _CAUSES = {
 
 
 def judge(failure: EvalFailure, setup: Setup) -> Findings:
+    fix = "Preprocess the evaluation data like the training data"
+    if failure.location:
+        fix += f", or correct the code at {failure.location}"
     yield RULE.finding(
         "error" if failure.certain else "warning",
         f"The first evaluation {'will' if failure.certain else 'is likely to'} fail: {failure.error}",
-        fix=failure.fix
-        or "Preprocess the evaluation data like the training data, or correct the code at this location",
+        fix=failure.fix or fix,
         split=failure.split,
         rows=failure.rows,
         location=failure.location,

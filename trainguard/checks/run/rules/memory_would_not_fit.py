@@ -42,7 +42,7 @@ def judge(need: MemoryNeed, setup: Setup) -> Findings:
     elif need.room < memory.peak <= need.device:
         message += ", which leaves too little for the CUDA context and the allocator"
     if need.more_gpus_would_do:
-        message += ". This assumes one GPU, as it is not known how many device_map will find"
+        message += ". This assumes one GPU. With more, device_map can spread the model over them"
     if need.untrained:
         offloaded = (
             f"device_map offloads {in_bytes(need.untrained)} of trainable weights, so they will not be updated, or "
@@ -53,9 +53,7 @@ def judge(need: MemoryNeed, setup: Setup) -> Findings:
     yield RULE.finding(
         "error" if is_certain else "warning",
         message,
-        fix=f"Use {changes}"
-        if changes
-        else "Shorten the rows or use a larger device, as no usual setting saves enough",
+        fix=f"Use {changes}" if changes else f"{_last_resort(need)}, as no usual setting saves enough",
         evidence={
             "peak_bytes": memory.peak,
             "device_bytes": need.device,
@@ -64,12 +62,20 @@ def judge(need: MemoryNeed, setup: Setup) -> Findings:
     )
 
 
+def _last_resort(need: MemoryNeed) -> str:
+    if need.untrained or need.more_gpus_would_do:
+        return "Use more or larger GPUs, or a smaller model"
+    if need.memory.state > need.room:
+        return "Use a larger device or a smaller model, or shard the model over more GPUs"
+    return "Shorten the rows or use a larger device"
+
+
 def judge_error(error: OutOfMemory, setup: Setup) -> Findings:
     sizes = {"weights": error.weights, "gradients": error.gradients, "optimizer state": error.optimizer}
     held = ", ".join(f"{name} {in_bytes(size)}" for name, size in sizes.items())
     batch = f" with a batch of {' x '.join(f'{size:,}' for size in error.shape)}" if error.shape else ""
     is_long = bool(error.shape and error.usual_length and error.shape[-1] >= LONG_BATCH_RATIO * error.usual_length)
-    if error.shape and error.usual_length:
+    if error.shape and error.usual_length and error.shape[-1] > error.usual_length:
         batch += f", where the usual batch is {error.usual_length:,} tokens long"
     of_device = f" on the {in_bytes(error.device)} device" if error.device else ""
     yield RULE.error(
@@ -96,6 +102,6 @@ def _suggestions(error: OutOfMemory, is_long: bool) -> str:
         changes.append("load the model in 4 bits" if error.adapter else "use LoRA or an 8-bit optimizer")
         changes.append("shard the model with FSDP")
     if error.in_float32:
-        changes.insert(0, "load the model with dtype=torch.bfloat16 (in a recipe, dtype: bfloat16)")
+        changes.insert(0, "load the model with dtype=torch.bfloat16 (in a config file, dtype: bfloat16)")
     text = ", or ".join(changes)
     return text[0].upper() + text[1:]

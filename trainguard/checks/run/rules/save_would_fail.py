@@ -37,7 +37,8 @@ _FIXES = {
     "tokenizer": "Give the Trainer a processing_class whose save_pretrained works, with only JSON values as settings",
     "arguments": "Remove lambdas, local classes and open files from the training arguments, which are pickled",
     "scheduler": "Remove lambdas and local classes from the scheduler's attributes, or set save_only_model=True",
-    "state": "Make each callback's state() return JSON values, and resume with the stateful callbacks that were saved",
+    "state": "Make each callback's state() return only JSON-serializable values. When resuming, add no stateful "
+    "callback that the saved run did not have",
 }
 
 
@@ -47,9 +48,10 @@ def judge(failure: SaveFailure, setup: Setup) -> Findings:
     when = "The first checkpoint will fail" if failure.scheduled else "Saving the trained model would fail"
     if failure.part == "folder" and not failure.live:
         severity, when = "note", "Saving would fail on this machine"
+    part = "Trainer state" if failure.part == "state" else failure.part
     yield RULE.finding(
         severity,
-        f"{when}, because the {failure.part} cannot be written: {failure.error}",
+        f"{when}, because the {part} cannot be written: {failure.error}",
         fix=_FIXES[failure.part],
         location=failure.location,
         evidence={"part": failure.part, "error": failure.error},

@@ -76,16 +76,17 @@ def _unmerged_adapter_layers(saved: Reloaded) -> Diagnosis | None:
 def _unmatched_adapter_keys(saved: Reloaded) -> Diagnosis | None:
     if saved.kind != "adapter" or not saved.unused:
         return None
+    if saved.unused[0].count("base_model.model.") > 1:
+        return Diagnosis(
+            f"The adapter does not load: the prefix `base_model.model.` is repeated, so its keys match nothing in "
+            f"{saved.base}. Loading drops {tensors(saved.unused)}",
+            "Remove the repeated `base_model.model.` from the keys. It appears when get_peft_model is applied twice",
+        )
     message = (
         f"The adapter does not load: its keys match nothing in {saved.base}, so loading drops {tensors(saved.unused)}"
     )
     if saved.unloaded_adapter:
         message += f". Loading expects keys such as {saved.unloaded_adapter[0]}"
-    if saved.unused[0].count("base_model.model.") > 1:
-        return Diagnosis(
-            message,
-            "Remove the repeated `base_model.model.` from the keys. It appears when get_peft_model is applied twice",
-        )
     return Diagnosis(
         message, "Load the adapter with the model class and the adapter_config.json that it was trained with"
     )

@@ -75,7 +75,8 @@ def _other_names_and_values(saved: Reloaded, compared: Comparison) -> Diagnosis 
     if not compared.other_names:
         return None
     return Diagnosis(
-        f"Not the trained model: no stored tensor has the name or the trained values of {tensors(compared.absent)}",
+        f"Not the trained model: the folder lacks {tensors(compared.absent)}. The trained values are not stored under "
+        "other names either",
         "Save the trained model's state_dict after training",
     )
 

@@ -29,9 +29,10 @@ def stale_weights(stale: Stale) -> Diagnosis:
 
 
 def shadowed_file(loaded: str, newer: str) -> Diagnosis:
+    old = f"{loaded}, the other old shards and their index" if "-of-" in loaded else loaded
     return Diagnosis(
         f"Old weights hide newer ones: loading reads {loaded}, and ignores the newer {newer}",
-        "Delete the weight files that you do not want",
+        f"To load the newer weights, move {old} out of the folder",
         "warning",
     )
 

@@ -46,7 +46,7 @@ def _tokenizer(saved: Inference) -> Findings:
     elif differences := "; ".join(_tokenizer_differences(saved)):
         opening = "The saved tokenizer differs from training:"
         if saved.stand_in:
-            opening = f"The tokenizer was changed and not saved: loading uses that of {saved.stand_in}, in which"
+            opening = f"The tokenizer was changed and not saved, so the one from {saved.stand_in} is loaded instead:"
         elif saved.broken_template:  # Found without a record, so there is no training to compare with.
             opening = "The saved tokenizer is broken:"
         yield RULE.warning(f"{opening} {differences}", fix=fix, location=where)
@@ -97,7 +97,7 @@ def _difference(change: Change) -> str:
 
 def _template_difference(change: Change) -> str:
     if change.now is None:
-        return "there is no chat template that renders a conversation, but the run had one"
+        return "it has no chat template, or one that fails, but the run had a working one"
     pairs = enumerate(zip(change.before, change.now, strict=False))
     first = next((i for i, (a, b) in pairs if a != b), min(len(change.before), len(change.now)))
     shown = slice(max(first - _SHOWN_CHARS // 3, 0), first + _SHOWN_CHARS)

@@ -71,4 +71,6 @@ def _with_actual_step(fault: Diagnosis, saved: Reloaded) -> Diagnosis:
 def _with_shadowed_file(fault: Diagnosis, saved: Reloaded) -> Diagnosis:
     if saved.shadowed is None:
         return fault
-    return fault._replace(message=f"{fault.message}. {_remarks.shadowed_file(*saved.shadowed).message}")
+    shadowed = _remarks.shadowed_file(*saved.shadowed)
+    fix = f"{shadowed.fix}. If that does not help: {fault.fix}"
+    return fault._replace(message=f"{fault.message}. {shadowed.message}", fix=fix)

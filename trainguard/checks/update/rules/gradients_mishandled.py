@@ -65,7 +65,10 @@ def judge_no_update(wait: NoUpdate, setup: Setup) -> Findings:
 
 def judge_bare_backward(bare: BareBackward, setup: Setup) -> Findings:
     if bare.scaled:
-        harm = ", so the gradients are too small: the loss is not scaled for float16, but they are still unscaled"
+        harm = (
+            ", so the gradients are too small: the loss is not scaled for float16, but the gradients are still "
+            "divided by the loss scale"
+        )
     elif bare.accumulation > 1:
         harm = f", so the loss is not divided by the {bare.accumulation} accumulation steps"
     else:

@@ -36,6 +36,8 @@ MIN_STEPS_FOR_WARNING, MIN_STEPS_FOR_COLLAPSE = 24, 48
 # Pretrained weights are around 0.02, and a light fine-tune moves them by a few thousandths of that.
 MIN_DISTANCE = 2e-5
 MIN_FIRST_LOSS, MIN_RELATIVE_DROP, MAX_SHARE_OF_BASELINE = 0.05, 0.02, 0.95
+# From this learning rate on, the advice is to train for longer instead of raising it.
+HIGH_USUAL_RATE = 2e-4
 
 _TOO_SHORT = "the run had fewer than 3 updates with a finite loss"
 _CAUSES = (
@@ -106,15 +108,17 @@ def _why_unchanged(setup: Setup) -> tuple[str, str]:
     if given.clip is not None and given.clip < 1e-4:
         return f"the gradients are clipped to a norm of {given.clip:g}", "Set max_grad_norm to 1.0"
     if given.rate is None:
-        return "the optimizer's steps are too small", "Raise the optimizer's step size"
+        return "the optimizer's steps are too small", "Raise the learning rate, or the optimizer's equivalent of it"
     too_low = f"the learning rate of {given.rate:g} is too low"
     if not given.adam:
         return f"{too_low} for this optimizer", "Raise the learning rate, or use AdamW"
+    if given.rate >= HIGH_USUAL_RATE:
+        return f"the run is too short for a learning rate of {given.rate:g}", _fix(given.rate)
     return f"{too_low} for so few steps", _fix(given.rate)
 
 
 def _fix(learning_rate: float) -> str:
-    return "Train for more steps" if learning_rate >= 2e-4 else f"Raise the learning rate to {USUAL_RATES}"
+    return "Train for more steps" if learning_rate >= HIGH_USUAL_RATE else f"Raise the learning rate to {USUAL_RATES}"
 
 
 def _severity(steps: int) -> Severity:

@@ -51,7 +51,10 @@ def judge_trainer(run: TrainerSchedule, setup: Setup) -> Findings:
         message = f"The learning rate schedule will be stepped past its end: {sizes}"
         yield RULE.warning(message, fix=fix, evidence=evidence)
     elif schedule.warmup >= run.steps:
-        message = f"The learning rate schedule will not finish its {schedule.warmup:,} steps of warm-up: {sizes}"
+        message = (
+            f"The whole run will be learning rate warm-up: the schedule has {schedule.warmup:,} steps of warm-up, and "
+            f"the run has {run.steps:,} steps"
+        )
         yield RULE.warning(message, fix=f"{fix}, and with about a tenth of that as warm-up", evidence=evidence)
     elif run.accumulation > 1 and abs(schedule.length / run.steps / run.accumulation - 1) < 0.1:
         message = (
@@ -99,7 +102,7 @@ def _loop_misfit(loop: LoopSchedule) -> tuple[str, str] | None:
             return None
         return (
             f"The learning rate scheduler is stepped only once an epoch: {built}, but has been stepped "
-            f"{loop.stepped:,} times in {updates:,} updates",
+            f"{'once' if loop.stepped == 1 else f'{loop.stepped:,} times'} in {updates:,} updates",
             _STEP_IT,
         )
     if loop.ended and schedule.in_updates and schedule.warmup >= loop.position >= updates - 1 >= MIN_STEPS:
