@@ -2,6 +2,10 @@
 
 The rows are saved before the call, and restored afterwards if the collator changed something that the dataset keeps.
 Large arrays are not copied, except in the first batch and once the collator is known to write.
+
+A write is left in place if the dataset cannot be shown to keep the row: in a stream that stores its rows outside its
+attributes, or with `GuardedCollator` and batches of one row. Arrow datasets without a transform build their rows anew,
+and need no restoring.
 """
 
 import copy

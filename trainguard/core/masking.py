@@ -1,6 +1,9 @@
 """Keeps tokens and passwords out of all that trainguard prints or writes. Imports only the standard library.
 
 A secret is known by its value, by its shape, or by the name in front of it.
+
+A value counts only if it has at least 6 characters. Special tokens such as `eos_token` are not secrets, and in training
+text only values and shapes count.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""Checksums with which ranks compare their weights and data. Equal contents give equal sums in any process."""
+"""Checksums with which ranks compare their weights and data. Equal contents give equal sums in any process.
+
+On a GPU the checksum is copied asynchronously, and compared one step later. A write to a frozen parameter's `.data`
+after its last read is missed. So is a single change under ZeRO-1 or ZeRO-2, which the next update overwrites.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

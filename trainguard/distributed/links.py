@@ -1,6 +1,8 @@
 """The only code that sends to another rank and waits for it: links between neighbours in a binary tree of the ranks.
 
 Gloo reduces around a ring, one hop a rank. Up and down a tree, a rank talks to three others at most.
+
+At 1,024 ranks a vote thus takes 10 hops each way instead of 2 x 1,023. It has run on at most four ranks.
 """
 
 import pickle

@@ -1,4 +1,8 @@
-"""Sends findings to rank 0, and its errors back, while some ranks may be blocked in a collective of the model."""
+"""Sends findings to rank 0, and its errors back, while some ranks may be blocked in a collective of the model.
+
+If rank 0 does not answer in time, the rank that found the fault prints it. If rank 0 hosts the store and itself fails
+in a forward pass, the others end with the backend's error, as they do when a rank is killed.
+"""
 
 import os
 import sys

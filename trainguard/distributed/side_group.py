@@ -1,6 +1,9 @@
 """Creates the fast links, within a timeout and on all ranks or none: a gloo group, and local sockets within a host.
 
 The group is not registered with torch, so the run's groups keep their names even if it fails.
+
+It may take 10 seconds plus 20 ms per rank, and needs up to one TCP connection per peer. Without it the ranks are not
+compared, and exchange their reports through the store at the end.
 """
 
 import atexit

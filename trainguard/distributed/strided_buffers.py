@@ -1,6 +1,13 @@
 """Inspects the tensors that the user's code passes to `torch.distributed`, before the backend gets them.
 
 The process group's methods are patched, so it does not matter how or when a collective was imported.
+
+What gloo does with non-contiguous CPU tensors on torch 2.13 (tests/distributed/test_layout_ranks.py checks this):
+- `all_reduce`, `reduce`, `broadcast`, `scatter` and the output of `reduce_scatter`: silently wrong with gaps, and wrong
+  if transposed unless all ranks transpose alike.
+- The inputs of `reduce_scatter` and `reduce_scatter_tensor`: right with gaps; transposed as above.
+- The output of `all_to_all_single`: silently wrong. Its input, and `send`: refused.
+- `all_gather`, `all_gather_into_tensor`, `gather` and `all_to_all`: right.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""Decides when a live run's report is saved, and what it says while the run is not over."""
+"""Decides when a live run's report is saved, and what it says while the run is not over.
+
+`report.json` is saved at each of the first 16 steps, at each new finding, before each checkpoint, and otherwise at most
+every 10 seconds. The HTML page is saved only at the last two.
+"""
 
 import time
 from dataclasses import replace

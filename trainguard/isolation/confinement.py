@@ -1,4 +1,10 @@
-"""Isolates a forked child from what it shares with its parent: descriptors, memory maps, signals and files."""
+"""Isolates a forked child from what it shares with its parent: descriptors, memory maps, signals and files.
+
+Readable files are reopened read-only at the same position. Sockets, pipes, logs and the terminal lead to /dev/null. An
+audit hook refuses Python's connections, programs and writes outside the temporary folder. Only Landlock stops native
+writes, such as those of `torch.save`, and copying shared memory needs /proc. This prevents accidents, and is not a
+security boundary.
+"""
 
 import ctypes
 import logging

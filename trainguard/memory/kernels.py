@@ -1,4 +1,8 @@
-"""Substitutes for GPU kernels. They compute nothing, but allocate and keep the same memory as the real ones."""
+"""Substitutes for GPU kernels. They compute nothing, but allocate and keep the same memory as the real ones.
+
+Hub kernels without a substitute, such as the rotary embedding's and Mamba's, are counted as plain torch, which takes
+more. TRL's chunked loss is counted with its Triton kernels, unless this machine has a GPU and no Triton.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,9 @@
-"""A `device_map` in a counted step: which device holds each weight, and the moves of tensors between devices."""
+"""A `device_map` in a counted step: which device holds each weight, and the moves of tensors between devices.
+
+An offloaded layer counts from its forward pass until the backward pass is done with it. Under bitsandbytes, and for
+trained layers under TRL's default map, nothing is offloaded, because the job could not run that way. If the number of
+GPUs is unknown, one is assumed, and the finding is a warning at most.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,4 +1,8 @@
-"""Derives one device's share from the unsharded estimate, using the definitions of DDP, FSDP and ZeRO."""
+"""Derives one device's share from the unsharded estimate, using the definitions of DDP, FSDP and ZeRO.
+
+Under FSDP and ZeRO-3 a device holds its share, the weights outside the layers, two gathered layers, and the full
+gradients of the former and of one layer. The host is assumed to have room for whatever is offloaded.
+"""
 
 from dataclasses import dataclass
 

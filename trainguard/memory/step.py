@@ -1,4 +1,9 @@
-"""Runs one optimizer step and one evaluation batch of a trainer on counted tensors, in a dry run."""
+"""Runs one optimizer step and one evaluation batch of a trainer on counted tensors, in a dry run.
+
+The step is a later one, so the optimizer has its state and accumulated gradients exist. Under GRPO every completion
+runs to its limit, and the generation cache counts. A router is assumed to spread its tokens evenly. Unless the run is
+sharded, weights that the loss does not reach get no gradients or optimizer state.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

@@ -1,4 +1,9 @@
-"""Finds the smallest changes that make a job fit. Each is simulated in the same way as the job itself."""
+"""Finds the smallest changes that make a job fit. Each is simulated in the same way as the job itself.
+
+For float32 weights, bfloat16 comes first. If weights, gradients and optimizer state fit: a smaller batch with the same
+effective size, gradient checkpointing and Liger, alone or else together. Otherwise: LoRA, then 4-bit weights, and the
+fewest devices, in powers of two, that FSDP or ZeRO-3 needs.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""Sets the trainer's state and runs custom callbacks as the start of training would, as data and models may need it."""
+"""Sets the trainer's state and runs custom callbacks as the start of training would, as data and models may need it.
+
+The callbacks are called only if a dry run shows that they write no file and reach no service.
+"""
 
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from io import StringIO

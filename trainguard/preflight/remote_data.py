@@ -1,4 +1,8 @@
-"""Reads only the first rows of data that would otherwise be downloaded whole."""
+"""Reads only the first rows of data that would otherwise be downloaded whole.
+
+A file that is one JSON array is still downloaded whole. A slice that starts at a percentage, such as `train[90%:]`,
+cannot be read this way.
+"""
 
 import re
 from pathlib import Path

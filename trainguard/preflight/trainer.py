@@ -1,4 +1,8 @@
-"""Preflight of a built Trainer."""
+"""Preflight of a built Trainer.
+
+It runs in a forked child, which unlike a dry run may print, connect and take any time. Custom rules run in the calling
+process, on pickled batches, so that what they record lasts.
+"""
 
 from contextlib import closing, suppress
 from dataclasses import replace

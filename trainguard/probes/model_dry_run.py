@@ -1,4 +1,15 @@
-"""Dry runs of a model and its loss: chooses the weights to run on, and puts them in place on the child's CPU."""
+"""Dry runs of a model and its loss: chooses the weights to run on, and puts them in place on the child's CPU.
+
+A dry run computes on the host, so it cannot end a GPU's context, compile a kernel or use device memory.
+- Real weights are the model's, or a copy of a small, unquantized model on an accelerator.
+- Fake weights have shapes only. Ids, masks and positions keep their values, so an index can still be followed. They
+  serve for large and quantized models, and under FSDP2 and ZeRO-3.
+- A tiny model is all that runs under FSDP1 and tensor parallelism.
+
+Plain torch replaces library kernels and bitsandbytes' layers, and the hooks of `device_map`, FSDP2 and DeepSpeed are
+dropped. Without `fork`, only a library model's tiny version, or a copy of a weightless model (or of a small one in
+`trainguard check`), is run, in this process and with the random states restored.
+"""
 
 import copy
 import inspect

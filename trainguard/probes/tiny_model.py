@@ -1,4 +1,9 @@
-"""A small model of the same class as the user's, for when the real one has no weights or cannot be run by one rank."""
+"""A small model of the same class as the user's, for when the real one has no weights or cannot be run by one rank.
+
+It has few, narrow layers and random float32 weights. It keeps `is_causal`, but no adapters and no hooks or methods that
+were patched onto the instance. A model with custom layers or hooks keeps them if it has at most `MAX_PARAMETERS`, and
+only gets random weights. A larger one with a module that its config does not rebuild has no tiny model.
+"""
 
 import copy
 from contextlib import suppress

@@ -1,4 +1,9 @@
-"""Runs the model on a record's rows: in a dry run, in place on its accelerator, or on all ranks if it is sharded."""
+"""Runs the model on a record's rows: in a dry run, in place on its accelerator, or on all ranks if it is sharded.
+
+Only a model made wholly of library code runs in the training process, and its modes, attributes and random state are
+restored. That pass must fit below the run's peak and into free memory; otherwise it gets one row of 8 tokens, or is
+left out. Sharded ranks first agree that all have arrived and have the memory.
+"""
 
 import warnings
 from collections.abc import Iterator

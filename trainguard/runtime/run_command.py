@@ -1,4 +1,8 @@
-"""Runs a program as a transparent child process: it gets this one's streams and signals, and sets its exit status."""
+"""Runs a program as a transparent child process: it gets this one's streams and signals, and sets its exit status.
+
+A signal that was sent to trainguard alone is forwarded after 0.1 seconds. One that was sent to the whole process group
+is not, so the program gets it once. An idle Python beside the program tells the two apart.
+"""
 
 import os
 import shutil

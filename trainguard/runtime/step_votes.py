@@ -1,4 +1,9 @@
-"""The votes in which all ranks take part during one training or evaluation step."""
+"""The votes in which all ranks take part during one training or evaluation step.
+
+Under Trainer the vote follows Trainer's gather of the token count, where the ranks have just met. A hand-written loop
+votes for each batch. If it is sharded and does not clip, the ranks share no gradient norm, so they vote again before
+the update.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""The download caches: the only folders that a check really writes to."""
+"""The download caches: the only folders that a check really writes to.
+
+A script that would delete or overwrite an earlier download is stopped. A cache folder that also holds other files stays
+private. So does the `datasets` cache for a script, whose `map` may store values that the check made up.
+"""
 
 import os
 import re

@@ -3,6 +3,10 @@
 `root` holds what has been written, and the folders that lead to it. A name that is not there is looked up in the
 original folder, unless the private folder has a note for it. An empty note says that the original has been deleted.
 Any other names the original that has been moved there, so a rename copies nothing.
+
+Unknown native code finds a file by a relative path only if it has been copied: the first 2,000 entries and 64 MiB below
+the working directory, and up to 16 files of 16 MiB in each folder that Python has just asked for. By an absolute path
+it reads the original, as do programs other than Python.
 """
 
 import errno

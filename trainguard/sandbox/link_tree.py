@@ -3,6 +3,10 @@
 `root` stands for `/`. An entry that has not been changed is a placeholder: a symlink to the original. Before a write,
 the folders on its path become private folders of placeholders, and the file becomes a private copy. So deleting or
 renaming touches only a placeholder, and all processes share the view through the file system alone.
+
+Unknown native code that is given an absolute path reads the original. Programs other than Python see unchanged files as
+symlinks, except for the first 2,000 entries and 64 MiB below each path on their command line. A file that is opened for
+writing is copied, and the check stops if that would take over half of the free temporary space.
 """
 
 import errno

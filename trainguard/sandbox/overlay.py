@@ -2,6 +2,9 @@
 
 A folder with mounts below it cannot be an overlay's lower layer, so each largest folder without any gets an overlay.
 Everything else becomes read-only, except for the download caches.
+
+An overlay cannot take a write to a system folder, directly into a folder with mounts below it, or to another user's
+files, nor a very large rename. The check then says so and restarts with a link tree.
 """
 
 import ctypes

@@ -1,4 +1,8 @@
-"""Starts other programs inside the view, or refuses to."""
+"""Starts other programs inside the view, or refuses to.
+
+This Python and its console scripts always start. A library that searches for a refused program, such as a compiler, is
+told that there is none.
+"""
 
 import errno
 import inspect

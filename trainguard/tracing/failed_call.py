@@ -1,4 +1,8 @@
-"""Recovers the callee and the arguments of a call that raised in compiled code, from the caller's frame and source."""
+"""Recovers the callee and the arguments of a call that raised in compiled code, from the caller's frame and source.
+
+So a healthy step pays nothing. An argument that could only be recovered by calling user code again is listed as
+unknown.
+"""
 
 import ast
 import inspect

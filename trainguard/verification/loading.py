@@ -1,4 +1,7 @@
-"""Loads a folder on the CPU as its next user would, and collects the problems that loading would only log."""
+"""Loads a folder on the CPU as its next user would, and collects the problems that loading would only log.
+
+An adapter's base is resized to the folder's tokenizer, as `AutoPeftModel` does.
+"""
 
 import re
 from collections.abc import Iterator

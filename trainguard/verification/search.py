@@ -1,4 +1,12 @@
-"""Finds the record that belongs to a folder: by the folder's location and by its weights."""
+"""Finds the record that belongs to a folder: by the folder's location and by its weights.
+
+If several records fit, the closest is used. A folder's location is itself, its parent, or the `output_dir` in its
+`training_args.bin`.
+
+An earlier run's weights are an error in the output folder, and in a subfolder unless the last run saved beside it.
+Elsewhere they are a warning if the last run ended without saving a model, and otherwise a note. In a `checkpoint-N`
+they are a warning.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Prepares the job as `run_glue.py` does, or as `run_classification.py` does for a config that only it can read."""
+"""Prepares the job as `run_glue.py` does, or as `run_classification.py` does for a config that only it can read.
+
+Unchanged, both scripts refuse to start without a `validation_file`, or with files that are neither JSON nor CSV. That
+is only a note, because `trainguard run` trains such a config.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Detects which program a config is for: from its keys, and if those are ambiguous, from its data and its model."""
+"""Detects which program a config is for: from its keys, and if those are ambiguous, from its data and its model.
+
+A misspelled key counts as the one that was meant. The file's name plays no part.
+"""
 
 import difflib
 import re

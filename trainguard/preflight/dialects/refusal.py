@@ -1,4 +1,7 @@
-"""A job that cannot be built because the real program would stop at the same point."""
+"""A job that cannot be built because the real program would stop at the same point.
+
+If the check has switched off more than precision or compilation, that may be the cause, so the verdict is incomplete.
+"""
 
 import traceback
 from collections.abc import Collection, Iterator

@@ -1,4 +1,8 @@
-"""Checks a hand-written loop from its first call of the model, and from the loader that fed that call."""
+"""Checks a hand-written loop from its first call of the model, and from the loader that fed that call.
+
+How the loop uses its other loaders is not seen. So a finding there is an error only for a batch that cannot be built,
+or for an out-of-range input id where a single model gets its columns by name.
+"""
 
 from collections.abc import Mapping
 from contextlib import closing

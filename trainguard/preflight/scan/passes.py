@@ -2,6 +2,10 @@
 
 A dry run differs from the run: it has no GPU, perhaps no weights, and training has not begun. An exception counts only
 once each of those is ruled out as its cause.
+
+So a failing batch is run again as training would run it. It is `forward-failed` if other rows pass, or if it raises on
+real weights or in the same way on a tiny model. It is skipped if the exception is about a GPU, half precision, a
+process group or a missing package, or if the tiny model accepts it. Otherwise the check is incomplete.
 """
 
 import re

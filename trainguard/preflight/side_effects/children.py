@@ -1,4 +1,8 @@
-"""Each Python that a checked script starts joins the private view, and ends the check where it would train."""
+"""Each Python that a checked script starts joins the private view, and ends the check where it would train.
+
+Children are reached through `PYTHONPATH`. So the check ends before `os.exec`, or a Python with `-I`, `-E`, `-S` or its
+own `PYTHONPATH`. A Python that a shell script starts with another `PYTHONPATH` does train, in the private view.
+"""
 
 import sys
 from typing import NoReturn

@@ -1,4 +1,8 @@
-"""Stops a custom training loop before its first update."""
+"""Stops a custom training loop before its first update.
+
+An optimizer step or a second backward pass counts as training, so a script that computes Fisher weights first is
+stopped too.
+"""
 
 from collections.abc import Callable
 from itertools import count

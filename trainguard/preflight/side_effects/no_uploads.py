@@ -1,4 +1,8 @@
-"""Keeps a checked script from sending anything: to the hub, to a tracker, or through another program."""
+"""Keeps a checked script from sending anything: to the hub, to a tracker, or through another program.
+
+From Python, email and HTTP requests other than GET and HEAD raise `PermissionError`, except signing in and listing
+files on the hub. Only common programs are caught, through `PATH`. Other connections are not restricted.
+"""
 
 import errno
 import os

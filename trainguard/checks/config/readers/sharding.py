@@ -1,4 +1,8 @@
-"""Finds what Trainer would reject in a recipe's DeepSpeed and FSDP settings, which the check itself turns off."""
+"""Finds what Trainer would reject in a recipe's DeepSpeed and FSDP settings, which the check itself turns off.
+
+`total_num_steps` is compared only if `max_steps` or a launch config fixes the number of steps. What DeepSpeed's engine
+itself rejects, such as an unknown key, is not checked.
+"""
 
 import difflib
 import re

@@ -1,4 +1,9 @@
-"""Decides on which batch the reshape probe and each leak probe run."""
+"""Decides on which batch the reshape probe and each leak probe run.
+
+Each probe runs once, and each rank probes alone. One fault often leaks in several ways, so a module is reported only
+for the first rule that fires. The reshape probe uses text alone if it cannot run the batch's images or audio, or if
+patches of several rows share an axis, as in Qwen2.5-VL. It then does not see the encoder.
+"""
 
 from typing import Any
 

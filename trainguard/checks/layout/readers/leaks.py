@@ -1,4 +1,9 @@
-"""Probes a model for outputs that depend on other rows, later tokens, earlier documents or padding."""
+"""Probes a model for outputs that depend on other rows, later tokens, earlier documents or padding.
+
+The rows go through the trainer's `compute_loss` in training mode, with dropout and batch statistics off. A loss counts
+as next-token loss if its gradient asks each position for the following token or, if it is computed outside the model,
+if the labels repeat the inputs. An encoder-decoder's decoder always counts.
+"""
 
 import inspect
 from collections.abc import Collection, Iterator

@@ -1,4 +1,8 @@
-"""Tries the first evaluation in dry runs."""
+"""Tries the first evaluation in dry runs.
+
+No loader, worker or callback is started. An exception counts only if a training batch passes the same dry run. With
+`predict_with_generate` or a custom `prediction_step`, a batch is run only to follow a suspicious index.
+"""
 
 import pickle
 from collections.abc import Mapping, Sized

@@ -1,4 +1,9 @@
-"""Tries the first save in a dry run, and checks that the output folder is writable and has enough space."""
+"""Tries the first save in a dry run, and checks that the output folder is writable and has enough space.
+
+No weights are written. Custom saving code runs only if one of the standard parts fails; a fault in that code itself is
+not looked for, because it may rely on state that only training creates. With FSDP's sharded state dict, a checkpoint
+has no config or tokenizer, so a fault in those is a warning.
+"""
 
 import errno
 import os

@@ -1,4 +1,8 @@
-"""Compares a resumed run with the run that wrote its checkpoint."""
+"""Compares a resumed run with the run that wrote its checkpoint.
+
+The saved batch size is scanned from `training_args.bin`, which is never unpickled. Shards are not compared with the
+model.
+"""
 
 from pathlib import Path
 from typing import Any
