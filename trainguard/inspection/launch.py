@@ -42,7 +42,7 @@ def read_plan(accelerator: Any, trainer: Any | None, loader: Any | None) -> dict
     if trainer is not None:
         names = ("per_device_train_batch_size", "gradient_accumulation_steps", "learning_rate")
         steps = trainer.state.max_steps - trainer.state.global_step
-        return plan | {"steps to go": steps} | {name: getattr(trainer.args, name) for name in names}
+        return plan | {"remaining steps": steps} | {name: getattr(trainer.args, name) for name in names}
     plan["gradient_accumulation_steps"] = accelerator.gradient_accumulation_steps
     return plan if (length := loader_length(loader)) is None else plan | {"batches in an epoch": length}
 

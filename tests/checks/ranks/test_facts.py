@@ -68,7 +68,7 @@ def test_a_launch_that_is_in_effect_is_quiet(launch):
             "The ranks differ in learning_rate",
         ),
         (
-            ConfigMismatch("steps to go", {500: (0,), 501: (1,)}),
+            ConfigMismatch("remaining steps", {500: (0,), 501: (1,)}),
             "error",
             "The ranks differ in the number of remaining steps: 500 on rank",
         ),

@@ -142,9 +142,9 @@ def test_rewards_that_stop_varying():
     assert_quiet(CONSTANT, [batch(VARIED), *[batch(ZEROS, groups=16)] * 19], ends=True)
     assert_says(found(CONSTANT, [batch(VARIED), *[batch(ZEROS, groups=16)] * 20]), "warning", NOTHING, "last 20")
     solved = found(CONSTANT, [batch(VARIED), *[batch([1.0], groups=16)] * 20])
-    assert_says(solved, "note", "The policy has nothing left to learn: the rewards have settled at 1")
+    assert_says(solved, "note", "The policy has stopped learning: the rewards have settled at 1")
     resumed = batch([1.0], sampling=replace(SAMPLING, resumed=True))
-    assert_says(found(CONSTANT, [resumed] * 5, ends=True), "note", "The policy has nothing left to learn")
+    assert_says(found(CONSTANT, [resumed] * 5, ends=True), "note", "The policy has stopped learning")
 
 
 @pytest.mark.parametrize("name", ["accuracy_reward", "length_penalty"])

@@ -5,7 +5,7 @@ Why: each of these starts without an error message.
   environment's `WORLD_SIZE` and `RANK` indicate several processes.
 - The processes have joined, but the model was never wrapped or prepared, and its copies differ.
 - FSDP or DeepSpeed was requested, and every process holds the whole model.
-- The ranks have different numbers of steps to go, so some would wait forever. This is an error.
+- The ranks have different numbers of remaining steps, so some would wait forever. This is an error.
 - The ranks differ in batch size, gradient accumulation, learning rate, precision, a loop's length or trainguard's
   settings. If any has `on_error="raise"`, all of them raise.
 - trainguard is on for only some ranks. After waiting 10 seconds for the others, each of those checks only its batches,
@@ -66,7 +66,7 @@ def judge_guards(unguarded: UnguardedRanks, setup: Setup) -> Findings:
 def judge_setting(mismatch: ConfigMismatch, setup: Setup) -> Findings:
     groups = list(mismatch.ranks_by_value.items())
     values = "; ".join(f"{value} on {listed(ranks)}" for value, ranks in groups[:_SHOWN_VALUES])
-    hangs = mismatch.name == "steps to go"
+    hangs = mismatch.name == "remaining steps"
     setting = "the number of remaining steps" if hangs else mismatch.name
     yield RULE.finding(
         "error" if hangs else "warning",

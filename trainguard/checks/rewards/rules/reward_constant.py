@@ -137,8 +137,11 @@ def _no_advantage(rollouts: Rollouts, history: RewardHistory, *, is_conclusive: 
     streak.is_concluded = has_learned or is_conclusive or cause.is_setting
     severity: Severity = "note"
     if has_learned:
-        conclusion = "The policy has nothing left to learn"
-        cause = _Cause(f"the rewards have settled at {mean:.3g}", "End the run, or add harder prompts to the dataset")
+        conclusion = "The policy has stopped learning"
+        cause = _Cause(
+            f"the rewards have settled at {mean:.3g}",
+            "If that is the highest reward, end the run or add harder prompts; otherwise raise temperature",
+        )
     elif streak.is_concluded:
         severity, conclusion = "warning", "The policy learns nothing"
     else:
