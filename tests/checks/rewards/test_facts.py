@@ -150,7 +150,7 @@ def test_rewards_that_stop_varying():
 @pytest.mark.parametrize("name", ["accuracy_reward", "length_penalty"])
 @pytest.mark.parametrize(
     ("value", "severity", "text"),
-    [(-1.0, "warning", "returned -1"), (0.0, "note", "unless it is a penalty"), (nan, "note", "None or NaN")],
+    [(-1.0, "warning", "returned -1"), (0.0, "note", "function is a penalty"), (nan, "note", "None or NaN")],
 )
 def test_one_constant_function_is_judged_by_its_value_and_not_its_name(name, value, severity, text):
     each = batch([value], VARIED, functions=(replace(ACCURACY, name=name, columns=()), FORMAT), groups=16)

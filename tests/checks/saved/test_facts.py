@@ -175,7 +175,7 @@ PROMPT = "<|im_start|>user\nQuestion<|im_end|>\n"
         ({"ids": Change("Hello", [1, 15043], [15043])}, ("warning", DIFFERS, "encoded as [15043] instead of [1, ")),
         (
             {"vocabulary": Change("the id of <tool>", 151669, None), "stand_in": BASE},
-            ("warning", "The tokenizer was changed and not saved", "the id of <tool> is missing"),
+            ("warning", "The tokenizer was changed and not saved", "the id of <tool> is missing, but was 151669"),
         ),
         ({"processor": (Change("do_resize", True, False),)}, ("warning", "The saved processor differs from training")),
         (

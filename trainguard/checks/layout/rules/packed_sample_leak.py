@@ -31,13 +31,13 @@ RULE = Rule(
 def judge(leak: PackedLeak, setup: Setup) -> Findings:
     fix = (
         "Set use_cache=False and use flash attention, or pass a block-diagonal 4-D attention_mask, or turn packing "
-        "off. Recurrent and convolutional layers also need seq_idx"
+        "off. Recurrent and convolutional layers also need seq_idx in the batch"
     )
     if leak.flat_mask:
         fix = (
-            "Remove the 2-D attention_mask from the batch and set use_cache=False, as either one makes the model "
-            "ignore the boundaries. If this warning remains, use flash attention (seq_idx for recurrent and "
-            "convolutional layers), or turn packing off"
+            "Remove the 2-D attention_mask from the batch and set use_cache=False, because the model ignores the "
+            "boundaries if it has a mask or a cache. If this warning remains, use flash attention or turn packing off. "
+            "Recurrent and convolutional layers also need seq_idx in the batch"
         )
     yield RULE.warning(
         f"Packed documents can see each other, although {leak.marked_by} marks their boundaries: "

@@ -221,7 +221,7 @@ def _constant_functions(rollouts: Rollouts, history: RewardHistory) -> Findings:
             f"{'None or NaN' if isnan(value) else f'{value:g}'} for every completion of {rollouts.round_number} "
             f"generation batches. {example(rollouts)}",
             fix=f"Call {function.name} by hand on the example completion to find out why"
-            + (f", unless it {exception}" if exception else ""),
+            + (f". Ignore this note if the function {exception}" if exception else ""),
             location=function.location,
             evidence={"function": function.name, "rounds": rollouts.round_number},
         )

@@ -28,9 +28,9 @@ RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no Trainer wrote a
 def judge(checkpoint: Checkpoint, setup: Setup) -> Findings:
     if checkpoint.damage:
         message = f"Damaged checkpoint: {checkpoint.folder} cannot be read: {checkpoint.damage}"
-        fix = "Check the disk. If several nodes share this folder, set save_on_each_node=False"
+        fix = "Free up disk space if the disk is full. If several nodes share this folder, set save_on_each_node=False"
         if checkpoint.has_shards:
-            fix = "Check the disk, and give every rank the same output_dir"
+            fix = "Free up disk space if the disk is full, and give every rank the same output_dir"
     elif checkpoint.empty:
         message = f"Weights were not saved: {checkpoint.folder} has empty tensors: {some(checkpoint.empty)}"
         fix = "Gather sharded weights before saving (for ZeRO-3, set stage3_gather_16bit_weights_on_model_save)"

@@ -37,7 +37,8 @@ def judge(found: Resumability, setup: Setup) -> Findings:
     if found.faults:
         yield RULE.warning(
             f"{opening}: {some(found.faults)}",
-            fix="Give every rank the same output_dir, check the disk, and keep the files that FSDP or DeepSpeed writes",
+            fix="Give every rank the same output_dir, free up disk space if the disk is full, and do not move or "
+            "delete the files that FSDP or DeepSpeed writes",
             location="args.output_dir",
             evidence={**evidence, "faults": list(found.faults)},
         )

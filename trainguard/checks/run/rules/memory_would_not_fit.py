@@ -50,10 +50,11 @@ def judge(need: MemoryNeed, setup: Setup) -> Findings:
         )
         message = f"{message}. Also, {offloaded}" if memory.peak > need.room else f"Not enough memory: {offloaded}"
     changes = "\nor ".join(f"{way.change} (about {in_bytes(way.peak)})" for way in need.ways)
+    last_resort = f"{_last_resort(need)}. A smaller batch and gradient checkpointing do not save enough"
     yield RULE.finding(
         "error" if is_certain else "warning",
         message,
-        fix=f"Use {changes}" if changes else f"{_last_resort(need)}, as no usual setting saves enough",
+        fix=f"Use {changes}" if changes else last_resort,
         evidence={
             "peak_bytes": memory.peak,
             "device_bytes": need.device,

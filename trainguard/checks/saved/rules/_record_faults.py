@@ -75,8 +75,8 @@ def _other_names_and_values(saved: Reloaded, compared: Comparison) -> Diagnosis 
     if not compared.other_names:
         return None
     return Diagnosis(
-        f"Not the trained model: the folder lacks {tensors(compared.absent)}. The trained values are not stored under "
-        "other names either",
+        f"Not the trained model: the folder lacks {tensors(compared.absent)}. Renaming keys will not help, because "
+        "the trained values were not found under other names",
         "Save the trained model's state_dict after training",
     )
 
@@ -106,7 +106,7 @@ def _wrong_trained_values(saved: Reloaded, compared: Comparison) -> Diagnosis | 
     return Diagnosis(
         f"Not the trained weights: {len(compared.changed):,} of {compared.trained:,} trained tensors differ from those "
         f"of the run ({some(compared.changed)})",
-        "Save the trained model itself, before anything else changes its weights",
+        "Save the model that was trained, right after training and before any code changes its weights",
     )
 
 

@@ -92,7 +92,9 @@ def _lost(part: str) -> str:
 
 
 def _difference(change: Change) -> str:
-    return f"{change.name} is {'missing' if change.now is None else change.now}, but the run had {change.before}"
+    if change.now is None:
+        return f"{change.name} is missing, but was {change.before} in the run"
+    return f"{change.name} is {change.now}, but the run had {change.before}"
 
 
 def _template_difference(change: Change) -> str:

@@ -72,5 +72,5 @@ def _with_shadowed_file(fault: Diagnosis, saved: Reloaded) -> Diagnosis:
     if saved.shadowed is None:
         return fault
     shadowed = _remarks.shadowed_file(*saved.shadowed)
-    fix = f"{shadowed.fix}. If that does not help: {fault.fix}"
+    fix = f"{shadowed.fix}. If that does not help, {fault.fix[0].lower()}{fault.fix[1:]}"
     return fault._replace(message=f"{fault.message}. {shadowed.message}", fix=fix)
