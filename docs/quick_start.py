@@ -41,8 +41,8 @@ def without_times(page: str) -> str:
 
 def _output(command: str, folder: Path) -> str:
     words = shlex.split(command)
-    # A visible GPU would change the memory estimate and the record.
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "NO_COLOR": "1", "TQDM_DISABLE": "1"}
+    # The output must not depend on this machine's GPUs or terminal.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "COLUMNS": "80", "NO_COLOR": "1", "TQDM_DISABLE": "1"}
     environment.pop("TRAINGUARD_REPORT_DIR", None)
     done = subprocess.run(
         [sys.executable, "-m", *words], cwd=folder, env=environment, capture_output=True, text=True, timeout=900

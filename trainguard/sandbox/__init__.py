@@ -1,8 +1,6 @@
 """Runs a check in a process that has a private, copy-on-write view of the file system. Imports no training library.
 
-There are three kinds of view: kernel overlay mounts, a tree of symlinks, and a tree of copies for Windows.
-
-The first that works is used:
+The first of these views that works is used:
 - Overlay mounts, on Linux 5.12+ with user namespaces. They redirect every write.
 - A link tree, in Docker or on other Linux 5.19+ with Landlock. Python's writes are redirected, other programs' if the
   path is relative or on their command line, and native code's if the path is relative or the library is in `native.py`.
