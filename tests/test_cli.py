@@ -177,6 +177,6 @@ def test_verbose_gives_the_status_of_every_rule(capfd):
     assert cli.run(["check", "c.yaml", "--verbose"]) == 0
     full = capfd.readouterr().out
     assert "during training: use TrainGuardCallback" in short
-    assert "not applicable" not in short
+    assert "not applicable" not in short and "assumed: " not in short
     assert [rule for rule in catalogue() if rule not in full] == []
     assert short.splitlines()[-1] == full.splitlines()[-1]

@@ -89,7 +89,7 @@ def report_text(report: Report, *, verbose: bool = False) -> str:
     ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     blocks = [finding_text(finding) for finding in ordered]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
-    lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items()]
+    lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items() if verbose or name != "assumed"]
     lines += _all_statuses(report) if verbose else _main_statuses(report)
     return "\n\n".join([*blocks, printable("\n".join([*lines, summary_line(report)]))])
 
