@@ -23,7 +23,14 @@ STACKS = {"one": "One process", "ddp": "DDP", "fsdp2": "FSDP2", "zero2": "ZeRO-2
 BAD_ROW = 21
 """In order, with four rows a rank, it reaches rank 1 in step 3."""
 MOST_SKIPPED = 2
-_COLUMNS = "Stack", "On equals off", "A bad row stops", "Syncs a step, off and on", "Peak bytes, off and on", "Skipped"
+_COLUMNS = (
+    "Stack",
+    "Same results",
+    "Ranks stopped by a bad row",
+    "Syncs a step, off and on",
+    "Peak bytes, off and on",
+    "Skipped",
+)
 
 Ranks = list[dict[str, Any]]
 """What `stacks_rank.py` has measured on each."""

@@ -1,7 +1,6 @@
 """The README's commands, and the Python blocks of the README and the manual, run as they are written."""
 
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +18,16 @@ from trainguard import cli
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+SCRIPT = f"""
+import sys
+
+sys.path.insert(0, {str(ROOT)!r})
+from tests import kit
+
+trainer = kit.trainer("out", processing_class=kit.tokenizer())
+trainer.train()
+trainer.save_model()
+"""
 
 
 def blocks(page, language):
@@ -37,9 +46,7 @@ def python_blocks():
 
 
 @pytest.fixture(autouse=True)
-def clone(tmp_path, monkeypatch):
-    for folder in ("configs", "examples"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -77,6 +84,7 @@ def test_a_python_block_runs(code, tmp_path):
 
 
 def test_the_commands_succeed_in_their_order(capfd):
+    Path("train.py").write_text(SCRIPT, encoding="utf-8")
     lines = "".join(block.content for block in blocks(README, "sh")).splitlines()
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("trainguard ")]
     assert [words[0] for words in commands] == ["check", "run", "verify"]
@@ -87,5 +95,5 @@ def test_the_commands_succeed_in_their_order(capfd):
             status = cli.run(words)
         printed = capfd.readouterr()
         assert status == 0, printed.out + printed.err
-        assert printed.out.strip()
-    assert "step 20" in printed.out
+        assert "pass: no findings" in printed.out + printed.err
+    assert "step 4" in printed.out
