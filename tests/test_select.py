@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from tests import kit
 from trainguard import cli
 from trainguard.core.catalogue import families
 from trainguard.core.settings import resolve
+from trainguard.runtime.autopatch import AutoGuard
 
 ROOT = Path(__file__).parents[1]
 ASSETS = ROOT / "examples/assets"
@@ -117,6 +119,33 @@ def test_bad_values(settings, message):
 def test_bad_values_on_the_command_line(capfd, name, options, message):
     assert cli.run([name, "--select", *options, "absent.py"]) == 2
     assert message in capfd.readouterr().err
+
+
+def test_only_a_close_rule_is_suggested_and_severity_takes_no_family():
+    with pytest.raises(ValueError, match="unknown rule 'team/absent'; `trainguard rules`"):
+        resolve(ignore=["team/absent"])
+    with pytest.raises(ValueError, match="'batch' is a rule family, but severity takes only rule ids"):
+        resolve(severity={"batch": "note"})
+
+
+def test_the_summary_says_that_select_is_set(capfd):
+    Path("c.yaml").write_text(CONFIG)
+    assert cli.run(["check", "--select", RANGE, "c.yaml"]) == 0
+    out = capfd.readouterr().out
+    assert out.endswith("; select is set: 1 rule checked\n") and "memory:" not in out
+    assert cli.run(["check", "--ignore", "team/absent", "c.yaml"]) == 0
+    out = capfd.readouterr().out
+    assert "select is set" not in out and "pass --gpu-memory GIB to see if it fits" in out
+
+
+def test_the_run_command_says_once_that_its_flags_miss_a_scripts_guard(caplog):
+    assert callable(cli.run(["run", "--ignore", "team/absent", __file__]))
+    with closing(AutoGuard(select=[RANGE], ignore=["team/absent"], on_error=None)):
+        kit.trainer("plain").train()
+        assert kit.saved_report("plain")["checked"] == [RANGE] and "does not apply" not in caplog.text
+        for _ in range(2):
+            trainguard.TrainGuardCallback()
+    assert caplog.text.count("does not apply --select, --ignore to the TrainGuardCallback") == 1
 
 
 def test_the_check_command(command):

@@ -100,7 +100,7 @@ def test_check_writes_the_page(show):
     status, _, _ = show(causal(), "--html", "out/page.html", command="check")
     page = Path("out/page.html").read_text()
     assert status == 0
-    assert all(part in page for part in ("batch 1, train row ", 'class="bar"', "it needs a running optimizer"))
+    assert all(part in page for part in ("batch 1, train row ", 'class="bar"', "it needs real training steps"))
 
 
 def test_a_broken_pyproject_is_named(show):

@@ -59,7 +59,8 @@ def test_settings_apply_and_a_crash_is_contained(tmp_path, monkeypatch):
     assert kit.train(build(tmp_path), rules=[no_sevens], severity={"team/no-sevens": "note"}).verdict == "pass"
     monkeypatch.delenv("TRAINGUARD_RERAISE")
     report = kit.train(build(tmp_path), rules=[rule("team/broken")(lambda context: 1 / 0)])
-    assert any(entry.rule == "team/broken" and "ZeroDivisionError" in entry.reason for entry in report.skipped)
+    reason = next(entry.reason for entry in report.skipped if entry.rule == "team/broken")
+    assert reason.startswith("the custom rule raised ZeroDivisionError: division by zero at test_custom.py:")
 
 
 @pytest.mark.parametrize(

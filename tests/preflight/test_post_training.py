@@ -137,15 +137,17 @@ def test_rows_that_kto_drops():
 @pytest.mark.parametrize(
     ("config", "says"),
     [
-        (mixture("chats"), True),
-        (mixture("chats", packing=True, packing_strategy="wrapped"), True),
-        (mixture("answers", completion_only_loss=False), True),
-        (mixture("answers"), False),
-        (mixture("text", packing=False), False),
+        (mixture("chats"), "set assistant_only_loss to"),
+        (mixture("chats", packing=True, packing_strategy="wrapped"), "set assistant_only_loss to"),
+        (mixture("chats", completion_only_loss=True), "completion_only_loss has no effect"),
+        (mixture("answers", completion_only_loss=False), "set completion_only_loss to"),
+        (mixture("answers"), ""),
+        (mixture("text", packing=False), ""),
     ],
 )
 def test_the_summary_says_when_prompts_are_in_the_loss(config, says):
-    assert ("prompts are in the loss" in check(config)["coverage"]["summary"].get("loss", "")) == says
+    line = check(config)["coverage"]["summary"].get("loss", "")
+    assert ("prompts are in the loss" in line) == bool(says) and says in line
 
 
 def test_show_prints_a_prompt_as_the_policy_gets_it():

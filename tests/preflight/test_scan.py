@@ -40,7 +40,7 @@ def test_the_summary_counts_every_row(tmp_path):
     assert f"min 5, p50 {np.percentile(lengths, 50, method='inverted_cdf')}, p90 12, p99 12, max 12" in report_text(
         report
     )
-    assert "100% trained" in report_text(report)
+    assert "100% of tokens in the loss" in report_text(report)
 
 
 @pytest.mark.parametrize(

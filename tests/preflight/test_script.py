@@ -8,7 +8,7 @@ import transformers
 
 from tests import kit
 from trainguard.core.findings import Report
-from trainguard.core.settings import CheckOptions
+from trainguard.core.settings import CheckOptions, listed
 from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.preflight.private_view import check_in_private_view
 from trainguard.preflight.script import check_script
@@ -45,7 +45,9 @@ def check(body, *arguments, head=HEAD, load_weights=False, select=None, ignore=N
         check_script("train.py", arguments, False, reporter, None, load_weights)
 
     try:
-        check_in_private_view(job, command_settings(select, ignore, CheckOptions()), report, "the check stopped", None)
+        check_in_private_view(
+            job, command_settings(listed(select), listed(ignore), CheckOptions()), report, "the check stopped", None
+        )
     except BadInput as problem:
         problem.report = report
         raise
@@ -164,6 +166,17 @@ def test_the_scripts_own_guard_settings_come_before_pyproject():
     guard = "trainguard.TrainGuardCallback(ignore=[], severity={'token-id-out-of-range': 'warning'})"
     report = check(LOAD + f"import trainguard\nbuild(model, data={BAD_ROWS}, callbacks=[{guard}]).train()")
     assert kit.only(report, "token-id-out-of-range").severity == "warning"
+
+
+def test_the_flags_reach_a_custom_rule_of_the_scripts_guard():
+    script = f"""
+        import trainguard
+        rules = [trainguard.rule(name)(lambda context: "Found") for name in ("team/one", "team/two")]
+        {LOAD}
+        build(model, callbacks=[trainguard.TrainGuardCallback(rules=rules)]).train()
+    """
+    assert set(kit.loud(check(script, ignore=["team/one"]))) == {"team/two"}
+    assert set(kit.loud(check(script, select=["team/one"]))) == {"team/one"}
 
 
 RANGE = "token-id-out-of-range"

@@ -81,7 +81,7 @@ def last_line(report):
 
 
 def step_in(report):
-    return int(re.search(r"; the weights are those of step (\d+)", last_line(report))[1])
+    return int(re.search(r"; weights from step (\d+)", last_line(report))[1])
 
 
 def classified(count=16, classes=3):

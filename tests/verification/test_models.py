@@ -27,7 +27,7 @@ def test_a_saved_model_is_the_trained_one_and_nothing_is_written(saved):
     report = clean(saved)
     assert (files(), kit.random_state()) == before
     assert "record-final.safetensors (step 4" in repr(report)
-    assert "checked 21 tensors, the outputs on 2 rows, the tokenizer" in repr(report)
+    assert "checked 21 tensors, the tokenizer and the outputs on 2 rows" in repr(report)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

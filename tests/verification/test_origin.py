@@ -67,7 +67,7 @@ def test_a_resumed_run_that_did_not_save_again():
     built.train(resume_from_checkpoint=True)
     assert "from step 2 of the run before it was resumed" in named("out")
     built.save_model()
-    assert last_line(clean("out")).endswith("the weights are those of step 4")
+    assert last_line(clean("out")).endswith("weights from step 4")
 
 
 def test_an_output_folder_whose_last_checkpoint_is_not_the_end():
@@ -164,7 +164,7 @@ def test_a_record_of_the_first_release(tmp_path):
     shutil.copytree(Path(__file__).parent / "released", tmp_path, dirs_exist_ok=True, copy_function=shutil.copy)
     kit.tokenizer().save_pretrained("base")
     report = clean("out")
-    assert last_line(report).endswith("the outputs on 2 rows, the tokenizer of base; the weights are those of step 4")
+    assert last_line(report).endswith("the tokenizer of base and the outputs on 2 rows; weights from step 4")
     for step, adapter in ((2, "early"), (4, "out")):
         net = peft.PeftModel.from_pretrained(hf.AutoModelForCausalLM.from_pretrained("base"), adapter)
         net.merge_and_unload().save_pretrained(f"merged-{step}")

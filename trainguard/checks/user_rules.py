@@ -7,7 +7,7 @@ from trainguard.core.facts.moments import AtStart, AtStep
 
 class UserRuleMonitor(Monitor):
     facts = (AtStart, AtStep)
-    live_only_facts = {AtStep: "it needs a running optimizer"}
+    live_only_facts = {AtStep: "it needs real training steps"}
     _latest: Batch | None = None
 
     def preflight(self) -> None:

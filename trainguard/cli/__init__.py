@@ -25,9 +25,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("check")(check.command)
-app.command("run", context_settings={"allow_interspersed_args": False})(run_command.command)
-app.command("verify")(verify.command)
-app.command("show")(show.command)
+app.command("run", short_help="Train under the guard.", context_settings={"allow_interspersed_args": False})(
+    run_command.command
+)
+app.command("verify", short_help="Check that a saved model is the one that was trained.")(verify.command)
+app.command("show", short_help="Print training rows token by token.")(show.command)
 app.command("rules")(rules.command)
 
 

@@ -16,8 +16,8 @@ from trainguard.compat.patcher import Patcher
 
 WATCHED: weakref.WeakSet[Any] = weakref.WeakSet()
 """The trainers whose preparation has been judged."""
-WITH_PROMPTS: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The trainers whose training rows are conversations, or prompts with their answers."""
+WITH_PROMPTS: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""The trainers whose training rows are conversations, or prompts with their answers, each with the answers' column."""
 
 _CONVERTERS = ("maybe_convert_to_chatml", "_func")
 _LOSSLESS_PACKING = ("wrapped", "bfd_split", "bfd-requeue")

@@ -25,5 +25,6 @@ def families() -> set[str]:
 
 
 def unknown_rule(name: str, known: Iterable[str]) -> ValueError:
-    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0)
-    return ValueError(f"unknown rule {name!r}; did you mean {nearest[0]!r}? `trainguard rules` lists them all")
+    nearest = difflib.get_close_matches(name, sorted(known), n=1)
+    suggestion = f" did you mean {nearest[0]!r}?" if nearest else ""
+    return ValueError(f"unknown rule {name!r};{suggestion} `trainguard rules` lists them all")

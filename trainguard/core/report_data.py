@@ -150,6 +150,8 @@ class ReportData:
     began: datetime = field(default_factory=lambda: datetime.now().astimezone())
     examined: str = ""
     """What was looked at, where that is not batches."""
+    has_selection: bool = False
+    """Whether `select` has turned rules off."""
     rows: list[TokenRow] = field(default_factory=list)
     lengths: Counter[int] = field(default_factory=Counter)
     """Live only: how many rows of the opening batches have each length."""

@@ -21,7 +21,7 @@ from functools import cached_property
 from typing import Any, Final, Literal, NamedTuple
 
 from trainguard.core.facts.setup import Setup as Setup
-from trainguard.core.findings import Finding, NotApplicable, Severity, Skipped, Withdrawal
+from trainguard.core.findings import SEVERITIES, Finding, NotApplicable, Severity, Skipped, Withdrawal
 
 SECTIONS = ("Why", "Example", "Fix", "Quiet for")
 
@@ -76,7 +76,7 @@ class Rule:
         self.family, name = module.split(".")[2], module.split(".")[-1]
         self.id = name.replace("_", "-")
         self.doc = (doc or "").strip()
-        self.severities = severities
+        self.severities = tuple(sorted(severities, key=SEVERITIES.index))
         self.state, self.needs, self.otherwise, self.commands = state, needs, otherwise, commands
         self.once, self.suppressed_by, self.explains_exception = once, suppressed_by, explains_exception
         self._module = module

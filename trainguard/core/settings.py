@@ -17,6 +17,10 @@ REPORT_DIR = "TRAINGUARD_REPORT_DIR"
 _SWITCH = {"": True, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
 
+class FlagNames(list[str]):
+    """The names that `--select` or `--ignore` gives. They may include custom rules that are not defined yet."""
+
+
 @dataclass(frozen=True)
 class CheckOptions:
     """Inputs of `check` and `show` that do not come from a guard's arguments or from pyproject.toml."""
@@ -69,7 +73,8 @@ def resolve(
     parsers: dict[str, Any] = {"on_error": _on_error, "select": _select, "ignore": _ignore, "severity": _severity}
     for key, parse in parsers.items():
         if given[key] is not None:
-            values[key] = parse(given[key], known)
+            custom = _custom_ids(given[key]) if isinstance(given[key], FlagNames) else {}
+            values[key] = parse(given[key], known | custom)
         elif key in stored:
             try:
                 values[key] = parse(stored[key], known | _custom_ids(stored[key]))
@@ -86,9 +91,11 @@ def resolve(
     return Settings(**values, report_dir=_report_dir(report_dir))
 
 
-def listed(options: list[str] | None) -> list[str] | None:
+def listed(options: list[str] | None) -> FlagNames | None:
     """The names given by a command-line option that may be repeated or hold commas."""
-    return [name.strip() for names in options for name in names.split(",") if name.strip()] if options else None
+    if not options:
+        return None
+    return FlagNames(name.strip() for names in options for name in names.split(",") if name.strip())
 
 
 def live_guard_enabled() -> bool:
@@ -115,7 +122,7 @@ def _stored() -> tuple[Path | None, dict[str, Any]]:
 
 
 def _custom_ids(stored: Any) -> dict[str, str]:
-    """pyproject.toml serves many programs, and may name a custom rule that this one was not given."""
+    """pyproject.toml and the command line may name a custom rule that this guard was not given."""
     names = stored if isinstance(stored, list | dict) else ()
     return {name: name.partition("/")[0] for name in names if isinstance(name, str) and "/" in name}
 
@@ -160,6 +167,9 @@ def _severity(value: Any, known: Mapping[str, str]) -> dict[str, Severity]:
     if not isinstance(value, Mapping):
         raise ValueError(f"severity must map rule ids to levels, not {value!r}")
     for name, level in value.items():
+        if name not in known and name in known.values():
+            example = next(rule for rule, family in known.items() if family == name)
+            raise ValueError(f"{name!r} is a rule family, but severity takes only rule ids, such as {example!r}")
         if name not in known:
             raise unknown_rule(str(name), known)
         if level not in SEVERITIES:

@@ -10,7 +10,7 @@ from trainguard.core.rule import Command, Rule
 from trainguard.core.settings import Settings
 from trainguard.engine.errors import InternalError
 
-NO_INPUT = "the run ended before this rule received input"
+NO_INPUT = "it received no input before the check or run ended"
 NO_BATCH = "no batch could be examined"
 _NO_TENSORS = "none held tensors; the training step may tokenize or generate by itself"
 
@@ -88,7 +88,7 @@ def _require_a_selected_rule(report: Report, settings: Settings) -> None:
 
 def _exclude(report: Report, settings: Settings, command: Command) -> None:
     """Rules that are ignored, or that belong to another command, are not applicable."""
-    reasons = report._accounts.inapplicable
+    reasons, report._data.has_selection = report._accounts.inapplicable, bool(settings.unselected)
     rules: list[Rule | CustomRule] = [*catalogue().values(), *settings.rules]
     for rule in rules:
         if rule.id in settings.ignore:

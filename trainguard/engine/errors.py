@@ -2,6 +2,8 @@
 
 import os
 import re
+from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 from trainguard.core.findings import Skipped, TrainGuardError
@@ -16,6 +18,7 @@ class LostDevice(InternalError):
     """A kernel of the run failed, and trainguard's code got the error. The reason ends in the device's error."""
 
 
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 LOST = "a kernel of the run has failed, and the device can no longer be used: "
 _DEVICE_FAULT = re.compile(
     r"\b(CUDA|HIP)\b.*(device-side assert|illegal (memory access|instruction)|misaligned address|launch failure)"
@@ -53,3 +56,14 @@ def internal_error(rule: str, error: Exception) -> InternalError:
     if os.environ.get("TRAINGUARD_RERAISE") == "1":
         raise error
     return InternalError(rule, f"trainguard itself failed: {text}")
+
+
+def custom_rule_error(rule: str, error: Exception) -> InternalError:
+    """Names the innermost line of the traceback that is in the rule's file."""
+    if isinstance(entry := internal_error(rule, error), LostDevice):
+        return entry
+    lines = [(frame.f_code.co_filename, number) for frame, number in walk_tb(error.__traceback__)]
+    file = next((name for name, _ in lines if not name.startswith(_PACKAGE)), None)
+    where = "" if file is None else f" at {Path(file).name}:{dict(lines)[file]}"
+    hint = "set TRAINGUARD_RERAISE=1 for the traceback"
+    return InternalError(rule, f"the custom rule raised {describe(error)}{where}; {hint}")

@@ -8,7 +8,7 @@ from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Finding, NotApplicable, Skipped, Withdrawal
 from trainguard.core.rule import DONE, Check
 from trainguard.core.settings import Settings
-from trainguard.engine.errors import internal_error
+from trainguard.engine.errors import custom_rule_error, internal_error
 
 
 class RuleSet:
@@ -54,7 +54,7 @@ class RuleSet:
                         level = "warning"
                     results.append(replace(result, severity=level) if level and isinstance(result, Finding) else result)
             except Exception as error:
-                results.append(internal_error(rule, error))
+                results.append((internal_error if rule in catalogue() else custom_rule_error)(rule, error))
         return results
 
     def is_repeat(self, finding: Finding) -> bool:

@@ -39,9 +39,9 @@ def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
     plan = begin_plan(reporter, trainer.model, deployment)
     plan.steps = run.steps or plan.steps
     plan.tokens = _tokens(reporter, trainer, plan.steps, deployment.processes or 1)
+    if not reporter.wants(MemoryNeed):
+        return
     try:
-        if not reporter.wants(MemoryNeed):
-            raise Unavailable("memory-would-not-fit is turned off")
         if reason := deployment.unknown or ("" if "train" in worst else "no training batch was built"):
             raise Unavailable(reason)
         job = _job(reporter, trainer, deployment, worst, plan.steps)

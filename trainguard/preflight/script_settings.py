@@ -10,7 +10,8 @@ from trainguard.core.settings import CheckOptions, Settings, resolve
 def command_settings(select: list[str] | None, ignore: list[str] | None, options: CheckOptions) -> Settings:
     """The settings for `--select` and `--ignore`, which also remember what those options gave."""
     settings = resolve(select=select, ignore=ignore)
-    selected = None if select is None else frozenset(catalogue().keys() - settings.ignore)
+    custom = [name for name in select or () if "/" in name]
+    selected = None if select is None else frozenset({*catalogue(), *custom} - settings.ignore)
     ignored = frozenset() if ignore is None else settings.ignore - settings.unselected
     return replace(settings, options=replace(options, select=selected, ignore=ignored))
 

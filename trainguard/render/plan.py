@@ -15,15 +15,19 @@ def plan_lines(plan: Plan | None) -> dict[str, str]:
     if plan is None:
         return {}
     share = plan.trainable_parameters / max(plan.parameters, 1)
-    parts = [f"{_amount(plan.parameters)} parameters, {100 * share:.3g}% of them trained"]
+    parts = [f"{_amount(plan.parameters)} parameters, {100 * share:.3g}% trainable"]
     parts += [f"{_amount(n)} {noun}{'s' * (n != 1)}" for n, noun in ((plan.steps, "step"), (plan.tokens, "token")) if n]
     if (memory := plan.memory) is None:
-        return {"plan": "; ".join(parts), "memory": f"not counted: {plan.device}"}
+        return {"plan": "; ".join(parts)} | ({"memory": f"not counted: {plan.device}"} if plan.device else {})
     sizes = ", ".join(f"{name} {in_bytes(size)}" for name, size in memory.parts.items())
     text = f"about {in_bytes(memory.peak)} {plan.device}, with {memory.batch} ({sizes})"
+    if plan.uncounted:
+        text += f"; not counted: {', '.join(plan.uncounted)}"
+    if plan.device_bytes is None:
+        text += "; pass --gpu-memory GIB to see if it fits"
     return {
         "plan": "; ".join(parts),
-        "memory": text + (f"; not counted: {', '.join(plan.uncounted)}" * bool(plan.uncounted)),
+        "memory": text,
         **({"assumed": "; ".join(plan.assumed)} if plan.assumed else {}),
     }
 

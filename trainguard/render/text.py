@@ -14,6 +14,7 @@ from trainguard.render.plan import plan_lines
 # Control characters and bidirectional overrides: training text must not be able to control a terminal.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _INDENT = " " * 9
+_SHARES = {"trained": "of tokens in the loss", "padding": "padding", "truncated": "of rows truncated"}
 MAX_LISTED_RULES = 12
 
 
@@ -70,7 +71,8 @@ def details(report: Report) -> str:
     amounts = [counted(seen.batches, "batch", "batches"), counted(seen.rows, "row")]
     amounts += [counted(seen.tokens, "token")] if seen.tokens else []
     parts = found if report.findings else "no findings", f"checked {report._data.examined or ', '.join(amounts)}"
-    return "; ".join(filter(None, [*parts, _why_incomplete(report)]))
+    selection = f"select is set: {counted(len(report.checked), 'rule')} checked" if report._data.has_selection else ""
+    return "; ".join(filter(None, [*parts, selection, _why_incomplete(report)]))
 
 
 def _why_incomplete(report: Report) -> str:
@@ -140,7 +142,7 @@ def figures_text(value: object) -> str:
     if "tokens" in value:
         parts.append(counted(value["tokens"], "token"))
         parts.append("lengths " + ", ".join(f"{name} {size:,}" for name, size in value["lengths"].items()))
-    shares = [f"{value[key]:.0%} {key}" for key in ("trained", "padding", "truncated") if value.get(key) is not None]
+    shares = [f"{value[key]:.0%} {words}" for key, words in _SHARES.items() if value.get(key) is not None]
     sampled = (
         f" (in {counted(value['collated_rows'], 'collated row')})" if value["collated_rows"] < value["rows"] else ""
     )

@@ -35,6 +35,8 @@ class AutoGuard:
         self._loaders: WeakSet[Any] = WeakSet()
         self._self_guarded: WeakSet[Any] = WeakSet()
         self._loop: Callable[[], Any] = lambda: None
+        self._is_attaching = self._has_warned = False
+        loop_guards.callback_listeners.append(self._on_callback)
         after_import("transformers.trainer", self._patch_trainer)
         loop_guards.listeners.append(self._on_loop_guard)
         after_import("accelerate.accelerator", self._patch_accelerate)
@@ -46,9 +48,31 @@ class AutoGuard:
     def close(self) -> None:
         self._patcher.undo()
         loop_guards.listeners.remove(self._on_loop_guard)
+        loop_guards.callback_listeners.remove(self._on_callback)
+
+    def _guard_arguments(self) -> dict[str, Any]:
+        from trainguard.core.settings import FlagNames
+
+        return {key: FlagNames(value) if isinstance(value, list) else value for key, value in self._settings.items()}
+
+    def _on_callback(self) -> None:
+        if not self._is_attaching:
+            self._warn_of_unused_flags("TrainGuardCallback")
+
+    def _warn_of_unused_flags(self, guard: str) -> None:
+        keys = [key for key in ("select", "ignore", "on_error") if self._settings.get(key) is not None]
+        if keys and not self._has_warned and os.environ.get("RANK", "0") == "0":
+            self._has_warned = True
+            logging.getLogger("trainguard").warning(
+                "trainguard run does not apply %s to the %s that the program creates. Pass %s to it instead",
+                ", ".join(f"--{key.replace('_', '-')}" for key in keys),
+                guard,
+                ", ".join(f"{key}=" for key in keys),
+            )
 
     def _on_loop_guard(self, accelerator: Any) -> None:
         self._on_status(GUARDED)
+        self._warn_of_unused_flags("LoopGuard")
         self._self_guarded.add(accelerator)
         self._end_loop_of(accelerator)
 
@@ -68,7 +92,11 @@ class AutoGuard:
             with preserve_rng_state():
                 from trainguard.runtime.callback import attach_if_unguarded
 
-            attach_if_unguarded(trainer, **self._settings)
+            self._is_attaching = True
+            try:
+                attach_if_unguarded(trainer, **self._guard_arguments())
+            finally:
+                self._is_attaching = False
             self._on_status(GUARDED)
 
     @contextmanager
@@ -114,7 +142,8 @@ class AutoGuard:
             known.clear()
             self.end_loop()
             on_start = partial(self._on_status, GUARDED)
-            self._loop = ref(UneditedLoop(run, tokenizer_of(self._loaders), resolve(**self._settings), on_start))
+            settings = resolve(**self._guard_arguments())
+            self._loop = ref(UneditedLoop(run, tokenizer_of(self._loaders), settings, on_start))
 
     def _free_memory(self, free: Method, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._end_loop_of(accelerator)

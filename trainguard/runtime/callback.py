@@ -14,6 +14,7 @@ from trainguard.compat.transformers_.trainer import calling_trainer, has_callbac
 from trainguard.core.findings import Finding, Report, skip
 from trainguard.core.settings import live_guard_enabled, resolve
 from trainguard.engine.log import logger
+from trainguard.runtime import loop_guards
 from trainguard.runtime.evaluation_hooks import EvaluationHooks
 from trainguard.runtime.trainer_session import TrainerSession
 from trainguard.runtime.training_hooks import TrainingHooks
@@ -49,6 +50,8 @@ class TrainGuardCallback(TrainerCallback):
         if not self._enabled:
             skip(self._idle_report, "all", "TRAINGUARD is off")
         self._stop_waiting: Callable[[], Any] = _wait_to_be_added(self) if self._enabled else tuple
+        for listener in loop_guards.callback_listeners:
+            listener()
 
     @property
     def report(self) -> Report:

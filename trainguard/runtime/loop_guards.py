@@ -1,10 +1,12 @@
-"""How `trainguard run` and `trainguard check` learn of the `LoopGuard`s that a program creates itself."""
+"""How `trainguard run` and `trainguard check` learn of the guards that a program creates itself."""
 
 from collections.abc import Callable
 from typing import Any
 
 listeners: list[Callable[[Any], None]] = []
 """Each is called with the accelerator of a new guard, whose loop `trainguard run` must not guard a second time."""
+callback_listeners: list[Callable[[], None]] = []
+"""Each is called when a `TrainGuardCallback` is created."""
 is_under_run = False
 """Under `trainguard run`, the end of the program is always observed, unless the process is killed."""
 search: Any = None

@@ -34,7 +34,7 @@ def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice,
         return
     record, compared = found.record, found.comparison
     summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)})")
-    examined = [counted(compared.tensors, "tensor")]
+    examined = [counted(compared.tensors, "tensor"), *also_compared]
     if compared.distance is not None:
         summarise(report, "outputs", _outputs_line(compared))
         report.coverage.rows = len(next(iter(record.inputs.values())))
@@ -42,9 +42,10 @@ def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice,
     elif compared.no_outputs:
         reporter.emit(Skipped("outputs", compared.no_outputs))
     _list_gaps(reporter, compared)
-    # Next to an error about the weights, "the weights are those of" would read as a contradiction.
-    ending = "the weights are those of" if found.is_source and not compared.differs else "compared with"
-    report._data.examined = f"{', '.join(examined + also_compared)}; {ending} {_step(record)}"
+    # Next to an error about the weights, "weights from" would read as a contradiction.
+    ending = "weights from" if found.is_source and not compared.differs else "compared with"
+    listed = " and ".join(filter(None, [", ".join(examined[:-1]), examined[-1]]))
+    report._data.examined = f"{listed}; {ending} {_step(record)}"
 
 
 def _describe_without_record(reporter: Reporter, folder: Folder, choice: Choice) -> None:
@@ -66,7 +67,7 @@ def _outputs_line(compared: Comparison) -> str:
     elif compared.differs:
         result = "within tolerance on a few short rows, which does not rule out the error above"
     else:
-        result = "match the trained model's"
+        result = "match the trained model"
     return (
         f"{result} (relative difference {compared.distance:.2g}, {compared.precision} tolerance {compared.tolerance:g})"
     )

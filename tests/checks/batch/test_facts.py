@@ -202,7 +202,7 @@ class TestLabelsAliasInputs:
     )
     def test_each_outcome(self, outcome, severity, consequence):
         finding = found(self.RULE, Alias("labels", "input_ids", outcome, "train.py:21"), setup=LLAMA)
-        assert finding.message.startswith("labels and input_ids are the same memory")
+        assert finding.message.startswith("labels and input_ids share memory")
         assert (finding.severity, consequence in finding.message) == (severity, True)
 
     @pytest.mark.parametrize(("at_model", "severity"), [(False, "warning"), (True, "error")])

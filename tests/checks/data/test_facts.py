@@ -40,6 +40,8 @@ def truncation(cut, lost=0, rows=1000, enough=900):
 
 def test_answers_that_the_trainer_will_truncate():
     assert_quiet(TRUNCATED, truncation(49))
+    assert "keeps all answers whole" in found(TRUNCATED, truncation(8, rows=99)).fix
+    assert "keeps at least 99% of the answers whole" in found(TRUNCATED, truncation(8, rows=100)).fix
     start = "Answers are truncated: max_length 512 cuts the answer in"
     assert_says(found(TRUNCATED, truncation(50)), "warning", start, "50 of 1,000 rows (5%)", "Set max_length to 900")
     assert_says(found(TRUNCATED, truncation(800, 500)), "warning", start, "500 of them lose the whole answer")

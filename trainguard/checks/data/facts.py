@@ -157,3 +157,4 @@ class Examples:
     """Another row prefers the opposite."""
     labels: Mapping[object, int] | None = None
     """The count of each label over all rows, if labels mark answers as desirable or not (KTO)."""
+    answer_column: str = "completion"

@@ -65,7 +65,7 @@ def _read_texts(reporter: Reporter, preparation: Preparation, rows: Any, files: 
     if preparation.split == "train":
         eos = getattr(getattr(preparation.tokenizer, "tokenizer", preparation.tokenizer), "eos_token", None)
         if examples := read_examples(rows, preparation.args, eos, READ_EXAMPLES):
-            WITH_PROMPTS.add(preparation.trainer)
+            WITH_PROMPTS[preparation.trainer] = examples.answer_column
             reporter.emit(examples, "train")
 
 

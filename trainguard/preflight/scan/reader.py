@@ -37,12 +37,18 @@ STREAM_ROWS = 10_000
 """How much of a stream is read unless `max_rows` says otherwise. It may be endless."""
 SAMPLE_ROWS, SAMPLE_TOKENS, SMALLEST_SAMPLE = 2048, 500_000, 64
 """How much of a scanned dataset is collated. One that is no larger is collated whole."""
-_PROMPTS_IN_LOSS = (
-    "the prompts are in the loss too; set assistant_only_loss or completion_only_loss to train only on the answers"
-)
 
 Arguments = Callable[[Any], dict[str, Any]]
 """Maps a batch to the model's arguments, for a loop that does not call `model(**batch)`."""
+
+
+def _prompts_in_loss(trainer: Any) -> str:
+    is_chat = WITH_PROMPTS[trainer] == "messages"
+    key = "assistant_only_loss" if is_chat else "completion_only_loss"
+    text = f"the prompts are in the loss too; set {key} to true to train only on the answers"
+    if is_chat and getattr(trainer.args, "completion_only_loss", None):
+        text += " (completion_only_loss has no effect without prompt and completion columns)"
+    return text
 
 
 class SplitReader:
@@ -72,7 +78,7 @@ class SplitReader:
             self._reporter.emit(BuildFailure("data set", str(error), error.location))
         self._passes.conclude()
         if self._is_train and self._guard.run.trainer in WITH_PROMPTS and self._stats.trains_prompts:
-            summarise(self._reporter.report, "loss", _PROMPTS_IN_LOSS)
+            summarise(self._reporter.report, "loss", _prompts_in_loss(self._guard.run.trainer))
         return self._stats.summary(scanned, limit)
 
     def _build(self, rows: list[int]) -> Any:

@@ -9,7 +9,7 @@ Example:
 
 Fix: repair or filter out the rows that the finding names, or correct the code at the line that it names.
 
-Quiet for: an exception that your code catches, running out of memory, and in preflight an exception that is caused only
+Quiet for: an exception that your code catches, running out of memory, and in `check` an exception that is caused only
 by the lack of a GPU or of weights.
 """
 

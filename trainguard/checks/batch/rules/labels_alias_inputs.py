@@ -40,8 +40,9 @@ def judge(alias: Alias, setup: Setup) -> Findings:
         severity = "warning"
     yield RULE.finding(
         severity,
-        f"{alias.labels} and {alias.inputs} are the same memory; {consequence}",
-        fix=f'Copy before masking: labels = batch["{alias.inputs}"].clone(), or .copy() for an array or a list',
+        f"{alias.labels} and {alias.inputs} share memory; {consequence}",
+        fix=f'Copy the labels where they are created, before masking: labels = batch["{alias.inputs}"].clone(), '
+        "or .copy() for an array or a list",
         location=alias.location,
         rows=alias.rows,
         evidence={"labels": alias.labels, "inputs": alias.inputs, "outcome": alias.outcome},

@@ -60,7 +60,7 @@ class PreparationMonitor(Monitor):
             return  # The text may have been built from the messages without a template.
         eos = self.setup.tokenizer.source.eos_token if self.setup.tokenizer else None
         if examples := read_examples(rows, args, eos, LIVE_ROWS if self.live else CHECKED_ROWS):
-            WITH_PROMPTS.add(self.trainer)
+            WITH_PROMPTS[self.trainer] = examples.answer_column
             self.emit(examples, "train")
         self._try_template(first if self.live else rows)
 

@@ -29,7 +29,7 @@ def read_examples(dataset: Any, args: Any, eos: str | None, max_rows: int) -> Ex
     labels = None
     if answer == "completion" and "label" in rows[0]:
         labels = Counter(row["label"] for row in rows_of(dataset, ["label"]))
-    return Examples(len(rows), tuple(unanswered), tuple(empty), _contradicted(rows), labels)
+    return Examples(len(rows), tuple(unanswered), tuple(empty), _contradicted(rows), labels, answer)
 
 
 def _is_empty(answer: Any, eos: str | None) -> bool:

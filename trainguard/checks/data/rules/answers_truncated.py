@@ -80,7 +80,8 @@ def judge(cut: Truncation, setup: Setup, lengths: AnswerLengths) -> Findings:
     if not is_common:
         return
     key = f"`{setup.framework.length_key}`" if setup.framework else cut.setting
-    fix = f"Raise {key}" if cut.enough is None else f"Set {key} to {cut.enough}, which keeps 99% of the answers whole"
+    kept = "all" if cut.rows < 100 else "at least 99% of the"  # Of fewer rows, the 99th percentile is the longest.
+    fix = f"Raise {key}" if cut.enough is None else f"Set {key} to {cut.enough}, which keeps {kept} answers whole"
     lost = f", and {cut.lost:,} of them lose the whole answer" if cut.lost else ""
     yield RULE.finding(
         "error" if cut.lost > MAX_LOST_SHARE * cut.rows else "warning",

@@ -19,7 +19,7 @@ _COUNTED_BATCHES = 64
 
 class DisplacementMonitor(Monitor):
     facts = (Displacement, PlannedUpdates)
-    live_only_facts: ClassVar = {Displacement: "it needs a running optimizer"}
+    live_only_facts: ClassVar = {Displacement: "it needs real training steps"}
 
     def prepare(self) -> None:
         self._initial: WeightSnapshot | None = None

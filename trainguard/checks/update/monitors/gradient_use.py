@@ -23,7 +23,7 @@ MAX_BATCHES_PER_UPDATE = 4096
 
 class GradientUseMonitor(Monitor):
     facts = (GradientUse, NoUpdate, BareBackward)
-    live_only = "it needs a running optimizer"
+    live_only = "it needs real training steps"
 
     def prepare(self) -> None:
         self._following = False

@@ -34,6 +34,8 @@ class ModeMonitor(Monitor):
             self.reporter.checked(TrainedInEvalMode)
         elif self.trainer is None and self._modules:
             self.reporter.leave_to_run("only the run shows in which mode the loop trains", TrainedInEvalMode)
+        elif self.trainer is not None and self.setup.model.library:
+            self.reporter.not_applicable("Trainer switches between train and eval mode itself", TrainedInEvalMode)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         if not self.setup.model.library:

@@ -23,9 +23,7 @@ Reports: https://github.com/MakazhanAlpamys/Soup/issues/720, https://github.com/
 from trainguard.checks.update.facts.losses import AccumulatedLoss
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(
-    __name__, __doc__, "warning", otherwise="Trainer does not leave the scaling of an accumulated loss to custom code"
-)
+RULE = Rule(__name__, __doc__, "warning", otherwise="no custom loss has to be scaled for gradient accumulation")
 
 
 def judge(loss: AccumulatedLoss, setup: Setup) -> Findings:

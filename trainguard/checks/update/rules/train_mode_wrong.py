@@ -25,9 +25,7 @@ Reports: https://github.com/shubhamagarwal92/mmd/issues/14
 from trainguard.checks.update.facts.loop import DropoutInEvaluation, EvaluatedInTrainMode, TrainedInEvalMode
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(
-    __name__, __doc__, "warning", "note", otherwise="Trainer sets the mode, or the model has no dropout or batch norm"
-)
+RULE = Rule(__name__, __doc__, "warning", "note", otherwise="the model has no dropout or batch norm")
 
 
 def judge_training(fact: TrainedInEvalMode, setup: Setup) -> Findings:

@@ -31,7 +31,7 @@ class StepMonitor(Monitor):
     """
 
     facts = (StepLosses, LossHistory, FirstLosses, NonfiniteStep, SkippedSteps, DroppedStep, *WEIGHT_FACTS)
-    live_only = "it needs a running optimizer"
+    live_only = "it needs real training steps"
 
     def prepare(self) -> None:
         self._log = LossLog(self.reporter)
