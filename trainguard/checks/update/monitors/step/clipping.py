@@ -1,13 +1,14 @@
 """Takes the gradient norm from gradient clipping, which computes it anyway."""
 
 from collections.abc import Callable
+from functools import partial
 from math import isfinite
 from threading import get_ident
 from typing import Any
 
 from torch import Tensor
 
-from trainguard.checks.monitor import Monitor
+from trainguard.checks.monitor import Monitor, Run
 from trainguard.checks.update.facts.nonfinite import NonfiniteStep
 from trainguard.checks.update.readers.gradients import NamedParameters
 from trainguard.compat import optimizers
@@ -15,19 +16,18 @@ from trainguard.compat.models import is_dtensor, is_sharded
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.graph import backward_number
 from trainguard.compat.transformers_.trainer import custom_step_code
+from trainguard.engine.reporter import Reporter
 
 StepValues = tuple[list[float], float | None]
 """The loss of each batch of a step, and the step's gradient norm."""
+Read = Callable[[Tensor], StepValues]
 
 
 class ClippingWatch:
-    """Calls `read(norm)` before clipping scales the gradients, and then `on_nonfinite()` if the norm is not finite."""
+    """Only its patches refer to the monitor, so that no reference cycle keeps the model alive after `uninstall`."""
 
-    def __init__(
-        self, monitor: Monitor, read: Callable[[Tensor], StepValues], on_nonfinite: Callable[[], None]
-    ) -> None:
-        self._run, self._reporter, self._contained = monitor.run, monitor.reporter, monitor.contained
-        self._read, self._on_nonfinite = read, on_nonfinite
+    def __init__(self, run: Run, reporter: Reporter) -> None:
+        self._run, self._reporter = run, reporter
         self._call_patcher, self._scaling_patcher = Patcher(), Patcher()
         self._clipping_thread: int | None = None
         self.has_losses = False
@@ -42,13 +42,15 @@ class ClippingWatch:
         self._parameters, self._model_ids = parameters, set(map(id, model.parameters()))
         self._only_trainer_clips = not (trainer is None or is_sharded(model) or custom_step_code(trainer))
 
-    def install(self) -> None:
+    def install(self, monitor: Monitor, read: Read, on_nonfinite: Callable[[], None]) -> None:
+        """Calls `read(norm)` before clipping scales the gradients, then `on_nonfinite()` if the norm is not finite."""
         if self._reporter.setup.plain_loop:  # It calls torch's clipping itself.
             self._clipping_thread = get_ident()
         elif self._call_patcher.is_on:
-            around = self._contained(self._around_clipping)
+            around = monitor.contained(self._around_clipping)
             optimizers.hook_clipping_calls(self._call_patcher, self._run.accelerator, self._run.trainer, around)
-        optimizers.hook_clipping(self._scaling_patcher, self._contained(self._before_scaling))
+        before_scaling = partial(self._before_scaling, read, on_nonfinite)
+        optimizers.hook_clipping(self._scaling_patcher, monitor.contained(before_scaling))
 
     def uninstall(self) -> None:
         self._scaling_patcher.undo()
@@ -70,7 +72,15 @@ class ClippingWatch:
         return norm
 
     def _before_scaling(
-        self, scale: Callable[..., Any], parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
+        self,
+        read: Read,
+        on_nonfinite: Callable[[], None],
+        scale: Callable[..., Any],
+        parameters: Any,
+        max_norm: Any,
+        total_norm: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         """torch has computed the norm, and is about to spread any NaN to all the gradients."""
         if self._clipping_thread == get_ident():
@@ -78,9 +88,9 @@ class ClippingWatch:
                 if type(norm := total_norm) is not Tensor and is_dtensor(norm):
                     norm = optimizers.local(total_norm := optimizers.replicated(norm))
                 if self.has_losses and self.values is None and type(norm) is Tensor and self._covers_model(parameters):
-                    _, value = self.values = self._read(norm)
+                    _, value = self.values = read(norm)
                     if value is not None and not isfinite(value):
-                        self._on_nonfinite()
+                        on_nonfinite()
             except Exception as error:
                 self._reporter.failed(error, NonfiniteStep)
         return scale(parameters, max_norm, total_norm, *args, **kwargs)

@@ -35,7 +35,7 @@ class StepMonitor(Monitor):
 
     def prepare(self) -> None:
         self._log = LossLog(self.reporter)
-        self._clipping = ClippingWatch(self, self._read, self._before_nonfinite_clipping)
+        self._clipping = ClippingWatch(self.run, self.reporter)
         self._zero: ZeroStep | None = None
         self._weights: WeightWatch | None = None
         self._first_losses: FirstLossWatch | None = None
@@ -66,7 +66,7 @@ class StepMonitor(Monitor):
 
     def epoch(self) -> None:
         if self._sees_gradients:
-            self._clipping.install()
+            self._clipping.install(self, self._read, self._before_nonfinite_clipping)
 
     def forward(self, batch: Batch) -> Any:
         if self._first_losses is not None:
