@@ -137,6 +137,15 @@ def test_a_healthy_check_takes_six_lines_and_two_for_its_plan(capfd, monkeypatch
     assert re.search(r"(?m)^not checked: .*only the first 8 of 47 train rows", capfd.readouterr().out)
 
 
+@pytest.mark.parametrize(
+    ("command", "text"), [(["check", "--gpu-memory", "24"], "pass: no findings"), (["show"], "row")]
+)
+def test_a_shipped_config_fits_a_gpu_and_can_be_shown(capfd, monkeypatch, command, text):
+    monkeypatch.chdir(ROOT)
+    assert cli.run([*command, "configs/tiny-causal.yaml"]) == 0
+    assert text in capfd.readouterr().out
+
+
 def passed(*severities):
     findings = [Finding(f"team/{number}", level, "<b>bad</b>") for number, level in enumerate(severities)]
     return Report(findings, coverage=Coverage(2, 30, 8), _unfinished=None)

@@ -46,6 +46,11 @@ def found(report):
     return {(f["location"], f["rule"], f["severity"]) for f in report["findings"] if f["severity"] != "note"}
 
 
+def assert_quiet(report, rule):
+    assert not found(report)
+    assert rule in report["checked"], (report["skipped"], report["not_applicable"])
+
+
 def test_all_problems_come_in_one_run_though_the_model_is_absent(check):
     lines = "lerning_rate: 1\nseed: 1\nseed: 2\nlr_scheduler_type: cosin\nadam_beta1: 1\nfp16: true\nbf16: true\nzzz: 1"
     status, report = check(UNREACHABLE + lines)
@@ -94,7 +99,8 @@ def test_trainer_rejects_what_is_reported_as_an_error(check, fault, fix):
 
     status, report = check(text(fault))
     assert (status, [finding["location"] for finding in report["findings"]]) == (1, ["c.yaml:3"])
-    assert check(text(fault | fix))[1]["findings"] == []
+    healthy = check(text(fault | fix))[1]
+    assert healthy["findings"] == [] and report["findings"][0]["rule"] in healthy["checked"]
     with pytest.raises(ValueError):
         args = transformers.TrainingArguments("out", **{"use_cpu": True, "report_to": "none"} | fault)
         rows = [{"input": [0.0]}]
@@ -108,7 +114,7 @@ def test_float16_weights_under_fp16(check):
     conflict = {("c.yaml:3", "config-conflict", "error")}
     assert found(check(job + "fp16: true")[1]) == conflict
     assert found(check(job, launch=LAUNCH + "distributed_type: MULTI_GPU\nmixed_precision: fp16")[1]) == conflict
-    assert not found(check(job + "fp16: true", launch=LAUNCH + "distributed_type: DEEPSPEED")[1])
+    assert_quiet(check(job + "fp16: true", launch=LAUNCH + "distributed_type: DEEPSPEED")[1], "config-conflict")
     weight = torch.nn.Parameter(torch.ones(1, dtype=torch.float16))
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(weight.float().sum()).backward()
@@ -117,7 +123,8 @@ def test_float16_weights_under_fp16(check):
 
 
 def test_windows_line_ends_and_curly_quotes(check):
-    assert check(UNREACHABLE.replace("\n", "\r\n").encode("utf-8-sig"))[1]["findings"] == []
+    healthy = check(UNREACHABLE.replace("\n", "\r\n").encode("utf-8-sig"))[1]
+    assert healthy["findings"] == [] and "config-value-invalid" in healthy["checked"]
     _, report = check(
         UNREACHABLE + "run_name: \u201ca\u201d\noutput_dir: '\u201cmeant\u201d'\nlabel_names: [\u2018b\u2019]"
     )
@@ -137,7 +144,8 @@ def test_trl_cannot_read_utf_16(check):
 @needs_trl
 def test_launcher_keys_and_env_are_quiet_and_counted(check):
     recipe = SFT + "env: {A: 1}\nnum_processes: 4\nmain_process_port: 1\naccelerate_config: zero3\nmax_steps: 7\n"
-    assert check(recipe)[1]["findings"] == []
+    healthy = check(recipe)[1]
+    assert healthy["findings"] == [] and "unknown-config-key" in healthy["checked"]
     _, out = check(recipe + "max_seq_length: 8", form="text")
     assert "now calls it 'max_length'" in out and "dialect: trl-sft" in out
     assert "effective batch size 32 " in out and "7 optimizer steps" in out
@@ -168,7 +176,8 @@ def test_recognition(tmp_path, keys, dialect):
 
 def test_a_forced_dialect_decides_which_keys_are_known(check):
     job = UNREACHABLE + "source_lang: en\n"
-    assert check(job)[1]["findings"] == []
+    healthy = check(job)[1]
+    assert healthy["findings"] == [] and "unknown-config-key" in healthy["checked"]
     assert found(check(job, "--dialect", "language-modeling")[1]) == {("c.yaml:3", "unknown-config-key", "warning")}
 
 
@@ -192,12 +201,12 @@ def test_launch_and_deepspeed_against_the_recipe(check):
         *((place, "config-conflict", "error") for place in ("launch.yaml:7", "ds.json:2", "ds.json:5")),
     }
     fixed = "fp16: true\ngradient_accumulation_steps: 2\nper_device_train_batch_size: 4\n"
-    assert not found(check(UNREACHABLE + fixed, launch=launch.replace("num_gpus: 4\n", ""))[1])
+    assert_quiet(check(UNREACHABLE + fixed, launch=launch.replace("num_gpus: 4\n", ""))[1], "config-conflict")
 
 
 def test_checkpointing_twice_under_fsdp(check):
     launch = LAUNCH + "distributed_type: FSDP\nfsdp_config:\n  fsdp_activation_checkpointing: true\n"
-    assert not found(check(UNREACHABLE, launch=launch)[1])
+    assert_quiet(check(UNREACHABLE, launch=launch)[1], "config-conflict")
     _, report = check(UNREACHABLE + "gradient_checkpointing: true", launch=launch)
     assert found(report) == {("launch.yaml:5", "config-conflict", "error")}
 
@@ -206,8 +215,9 @@ def test_checkpointing_twice_under_fsdp(check):
 def test_trl_defaults_count_in_a_conflict(check):
     launch = LAUNCH + "distributed_type: FSDP\nfsdp_config:\n  fsdp_activation_checkpointing: true\n"
     assert found(check(SFT, launch=launch)[1]) == {("launch.yaml:5", "config-conflict", "error")}
-    assert not found(check(SFT + "gradient_checkpointing: false", launch=launch)[1])
-    assert found(check(SFT + "deepspeed: {bf16: {enabled: false}}")[1]) and not found(check(SFT + "fp16: true")[1])
+    assert_quiet(check(SFT + "gradient_checkpointing: false", launch=launch)[1], "config-conflict")
+    assert found(check(SFT + "deepspeed: {bf16: {enabled: false}}")[1])
+    assert_quiet(check(SFT + "fp16: true")[1], "config-conflict")
 
 
 def test_an_absent_launch_config_is_incomplete(check):

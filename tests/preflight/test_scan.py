@@ -68,7 +68,9 @@ def test_one_bad_row_is_named_by_its_place_in_the_data_set(tmp_path, change, col
 def test_a_bad_row_that_was_filtered_out_is_no_finding(tmp_path):
     rows = labelled()
     rows[2501]["input_ids"][0] = 999
-    assert kit.loud(check(tmp_path, rows, lambda data: data.select([*range(2000), *range(2600, ROWS)]))[0]) == []
+    kit.quiet(
+        check(tmp_path, rows, lambda data: data.select([*range(2000), *range(2600, ROWS)]))[0], "token-id-out-of-range"
+    )
 
 
 def test_the_one_row_that_is_too_long(tmp_path):

@@ -184,7 +184,8 @@ def test_a_rejected_role_is_a_finding(recipe, tmp_path):
     ],
 )
 def test_chats_that_only_look_foreign(recipe, rows, chat_template):
-    assert prepared(recipe(rows, chat_template))[1].report.findings == []
+    report = prepared(recipe(rows, chat_template))[1].report
+    assert report.findings == [] and "chat-role-unknown" in report.checked
 
 
 @pytest.mark.parametrize(("dialect", "make"), [(TRL_SFT, answers), (TRL_DPO, pairs)])
@@ -197,7 +198,8 @@ def test_cut_answers_and_the_limit_that_keeps_them(recipe, dialect, make):
     finding = kit.only(reporter.report, "answers-truncated")
     assert finding.severity == "warning" and reporter.report._summary["train"]["truncated"] == 0.3
     assert [finding.evidence[key] for key in ("cut", "lost", "limit_for_99_percent")] == [3, 1, enough]
-    assert prepared(recipe(rows, max_length=enough, **keys), dialect)[1].report.findings == []
+    fixed = prepared(recipe(rows, max_length=enough, **keys), dialect)[1].report
+    assert fixed.findings == [] and "answers-truncated" in fixed.checked
 
 
 def test_losing_most_answers_is_an_error_with_packing_too(recipe):
@@ -210,7 +212,11 @@ def test_losing_most_answers_is_an_error_with_packing_too(recipe):
     [(answers(20, 20), {"packing": True, "packing_strategy": "wrapped"}), ([{"text": words(30)}] * 2, {})],
 )
 def test_long_rows_that_lose_no_answer(recipe, rows, keys):
-    assert prepared(recipe(rows, max_length=12, **keys))[1].report.findings == []
+    job, reporter = prepared(recipe(rows, max_length=12, **keys))
+    report = reporter.report
+    assert report.findings == []
+    check_into(reporter, job.trainer)
+    assert "answers-truncated" in {*report.checked, *(entry.rule for entry in report.not_applicable)}
 
 
 def test_a_built_trainer_has_its_roles_judged_and_its_cuts_skipped(tmp_path):

@@ -33,7 +33,7 @@ def test_the_dataset_is_restored(tmp_path, kind, wrap):
     def run(collator, guarded):
         data = [{"input_ids": kind(row["input_ids"])} for row in kit.rows()]
         built = kit.trainer(tmp_path, data=wrap(data), collator=collator, args={"max_steps": 8})
-        report = kit.train(built, select=[MUTATES]) if guarded else built.train()
+        report = kit.train(built) if guarded else built.train()
         return report, kit.outcome(built), [list(row["input_ids"]) for row in data]
 
     healthy, expected, whole = run(lambda rows: rotate(copy.deepcopy(rows)), True)

@@ -3,7 +3,6 @@
 import pytest
 import transformers
 
-import trainguard
 from tests import kit
 from tests.checks.rewards import runs
 from tests.checks.rewards.runs import TEMPLATE, chats, dpo, sft, turn, warning
@@ -39,8 +38,7 @@ THINKING = turn("assistant", "<think> w30 w31 </think> w32")
     ],
 )
 def test_content_that_the_template_leaves_out(tmp_path, mode, data, template, parts):
-    settings = {"ignore": ["unknown-tokens-trained"]} if parts is None else {"select": ["data"]}
-    report = kit.judged(sft(tmp_path, data, template), mode, **settings)
+    report = kit.judged(sft(tmp_path, data, template), mode, ignore=["unknown-tokens-trained"])
     if parts is None:
         kit.quiet(report, DROPPED)
     else:
@@ -101,7 +99,7 @@ def test_pairs_that_a_reward_trainer_drops(tmp_path, mode, limit, fires):
     data = [row | {"chosen": " w9" * 30 + " </s>"} if index < 16 else row for index, row in enumerate(runs.pairs())]
     net = kit.model("llama", transformers.AutoModelForSequenceClassification, num_labels=1)
     built = dpo(tmp_path, data, net, "Reward", {}, max_length=limit, max_steps=1)
-    report = kit.train(built, select=["data"]) if mode == "live" else trainguard.check(built)
+    report = kit.judged(built, mode)
     if fires:
         finding = warning(report, "rows-dropped")
         assert "drops 16 of 32 rows" in finding.message and "Set max_length to 42" in finding.fix
@@ -114,7 +112,7 @@ def test_pairs_that_a_reward_trainer_drops(tmp_path, mode, limit, fires):
 @pytest.mark.parametrize(("limit", "fires"), [(16, True), (32, False)])
 def test_answers_that_the_trainer_has_truncated_are_reported_at_the_start(tmp_path, limit, fires):
     data = [{"prompt": text, "completion": " w9" * 12 + " </s>"} for text in kit.texts()]
-    report = kit.train(sft(tmp_path, data, max_length=limit), select=["data"])
+    report = kit.train(sft(tmp_path, data, max_length=limit))
     if fires:
         assert warning(report, "answers-truncated").step is None
     else:

@@ -8,7 +8,7 @@ def fires(rule, make, step=1):
     """It is the only warning or error of a check, and a live run reports it before that step's update."""
     assert kit.loud(trainguard.check(make())) == [rule]
     built = make()
-    finding = kit.stopped(built, select=[rule], severity={rule: "error"})
+    finding = kit.stopped(built, severity={rule: "error"})
     assert (finding.rule, finding.step, built.state.global_step) == (rule, step, step - 1)
     return finding
 

@@ -36,7 +36,7 @@ def test_a_model_without_attention_heads_is_not_applicable(tmp_path):
 def test_preflight_reads_the_planned_tensor_parallel_size(tmp_path, size, rules):
     built = kit.trainer(tmp_path)
     built.args.parallelism_config = SimpleNamespace(tp_size=size)
-    report = trainguard.check(built, select=[RULE])
+    report = trainguard.check(built)
     assert (kit.loud(report), RULE in report.checked) == (rules, True)
 
 

@@ -58,7 +58,7 @@ def test_a_missing_transpose_is_named_live_and_without_weights(tmp_path, style):
 def test_a_seed_that_a_module_keeps_is_not_taken_for_a_size(tmp_path):
     model = net("split")
     model.mixer.seed = math.prod(range(5, 48, 2))
-    assert kit.loud(kit.train(kit.trainer(tmp_path, model), select=[RULE])) == [RULE]
+    assert kit.loud(kit.train(kit.trainer(tmp_path, model))) == [RULE]
     kit.quiet(kit.train(kit.trainer(tmp_path, net("right")), select=[RULE]), RULE)
 
 

@@ -66,7 +66,7 @@ def test_a_resumed_run_is_quiet(tmp_path):
 def test_an_adapter_that_is_switched_off_for_the_reference(tmp_path, is_new):
     config = pytest.importorskip("peft").LoraConfig(lora_dropout=0.1, lora_alpha=64, init_lora_weights=is_new)
     built = dpo(tmp_path, net=policy(initializer_range=0.3), parts={"peft_config": config}, max_steps=1)
-    report = kit.train(built, select=[RULE])
+    report = kit.train(built)
     if is_new:
         kit.quiet(report, RULE)
     else:

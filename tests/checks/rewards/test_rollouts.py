@@ -82,11 +82,12 @@ def test_a_sparse_reward_is_quiet(tmp_path):
 def test_a_hard_task_gets_no_warning_if_it_is_solved_later(tmp_path, first_success, severities):
     logged = []
     late = by_round(lambda number, index: float(number >= first_success and index == 0))
-    guard = trainguard.TrainGuardCallback(select=["reward-constant"])
+    guard = trainguard.TrainGuardCallback()
     guard.on_finding = logged.append
     grpo(tmp_path, [late], parts={"callbacks": [guard]}, max_completion_length=2).train()
-    assert [finding.severity for finding in logged] == severities
+    assert [finding.severity for finding in logged if finding.rule == "reward-constant"] == severities
     assert kit.only(guard.report, "reward-constant").severity == severities[-1]
+    assert kit.loud(guard.report) == ["reward-constant"] * ("warning" in severities)
     assert "reward-constant" in guard.report.checked
 
 
@@ -138,7 +139,7 @@ def test_none_from_a_function_that_does_not_apply_is_quiet(tmp_path):
 def test_truncated_completions_are_a_fault_if_they_are_masked(tmp_path, masked):
     endless = {"min_new_tokens": 4, "suppress_tokens": [kit.PAD]}
     built = grpo(tmp_path, mask_truncated_completions=masked, generation_kwargs=endless, max_steps=5)
-    report = kit.train(built, select=["rewards"])
+    report = kit.train(built)
     if masked:
         assert warning(report, "completions-truncated").step == 5
     else:
@@ -166,7 +167,7 @@ def correct_until(last):
 def test_a_reward_that_is_given_up_for_another(tmp_path, last):
     form = by_round(lambda number, index: float(index % 4 == 0 or (number > 5 and index % 4 < 3)))
     built = grpo(tmp_path, [correct_until(last), form], per_device_train_batch_size=16, max_steps=15)
-    report = kit.train(built, select=["rewards"])
+    report = kit.train(built)
     if last == 5:
         assert "from 0.75 to 0 while scripted has risen" in warning(report, "reward-collapses").message
     else:
@@ -192,7 +193,7 @@ def test_one_completion_that_is_rewarded_for_every_answer(tmp_path, lenient):
 
     built = grpo(tmp_path, [mentions], max_steps=6)
     built.model.generate = generate
-    report = kit.train(built, select=["rewards"])
+    report = kit.train(built)
     if lenient:
         message = warning(report, "reward-hacked").message
         assert "'w10 w11 w12 w13', which gets the top reward of 1 for" in message
@@ -228,7 +229,7 @@ def sampler(temperature=1.0, stale=False):
 def test_a_sampler_that_is_not_the_policy(tmp_path, options, cause):
     net, parts = runs.policy(initializer_range=0.5), {"rollout_func": sampler(**options)}
     built = grpo(tmp_path, net=net, parts=parts, learning_rate=0.03, lr_scheduler_type="constant")
-    report = kit.train(built, select=["rewards"])
+    report = kit.train(built)
     kit.quiet(report, "sampler-mismatch")
     notes = [finding.message for finding in report.findings if finding.rule == "sampler-mismatch"]
     assert [cause in note for note in notes] == ([True] if cause else [])

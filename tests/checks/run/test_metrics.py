@@ -89,7 +89,7 @@ def test_generation_that_is_cut_by_default(tmp_path, mode, given):
     built = translate(
         tmp_path, lambda given: {}, (50, 70), generation_max_length=given, max_steps=1, eval_strategy="no"
     )
-    report = kit.judged(built, mode, select=["eval-generation-cut"])
+    report = kit.judged(built, mode)
     assert (kit.loud(report), "eval-generation-cut" in report.checked) == (["eval-generation-cut"] * (not given), True)
 
 
@@ -100,7 +100,7 @@ def test_generation_that_is_cut_by_default(tmp_path, mode, given):
 )
 def test_the_direction_of_a_named_metric(tmp_path, mode, name, greater, fires):
     built = classify(tmp_path, lambda given: {name: 0.5}, metric_for_best_model=name, greater_is_better=greater)
-    report = kit.judged(built, mode, select=["best-metric-reversed"])
+    report = kit.judged(built, mode)
     assert (kit.loud(report), "best-metric-reversed" in report.checked) == (["best-metric-reversed"] * fires, True)
 
 

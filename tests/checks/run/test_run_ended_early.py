@@ -14,7 +14,7 @@ def test_a_stream_that_is_exhausted_after_one_epoch(tmp_path):
     finding = kit.only(kit.train(built, select=[RULE]), RULE)
     assert finding.evidence == {"steps": 2, "planned": 4}
     assert built.state.global_step == 2
-    kit.quiet(kit.train(kit.trainer(tmp_path, data=kit.Stream(kit.rows(8))), select=[RULE]), RULE)
+    kit.quiet(kit.train(kit.trainer(tmp_path, data=kit.Stream(kit.rows(8)))), RULE)
 
 
 def test_a_length_that_is_too_large(tmp_path):

@@ -94,7 +94,7 @@ def test_without_a_scheduled_save_it_is_a_warning_that_the_fix_silences(tmp_path
     sampling(built := kit.trainer(tmp_path))
     assert kit.only(kit.train(built, select=[RULE]), RULE).severity == "warning"
     built.model.generation_config.do_sample = True
-    kit.quiet(kit.train(kit.trainer(tmp_path, built.model, args=SAVING), select=[RULE]), RULE)
+    kit.quiet(kit.train(kit.trainer(tmp_path, built.model, args=SAVING)), RULE)
 
 
 def test_an_adapter_does_not_save_the_generation_config(tmp_path):
@@ -132,7 +132,8 @@ def test_more_checkpoints_than_the_disk_holds(tmp_path):
 
 
 def test_the_dry_run_changes_nothing(tmp_path):
-    kit.assert_unchanged(
+    report = kit.assert_unchanged(
         lambda: kit.trainer(tmp_path, kit.model("gpt2"), args=SAVING, processing_class=kit.tokenizer())
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2"]
+    kit.quiet(report, RULE)

@@ -84,7 +84,8 @@ def test_the_count_is_traced_with_only_this_rule(tmp_path, cls):
 
 
 def test_tracing_the_loss_changes_nothing(tmp_path):
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, cls=Passes, args=ACCUMULATE))
+    report = kit.assert_unchanged(lambda: kit.trainer(tmp_path, cls=Passes, args=ACCUMULATE))
+    kit.quiet(report, SCALED)
 
 
 def scheduled(folder, schedule):

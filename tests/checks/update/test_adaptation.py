@@ -149,7 +149,8 @@ def test_an_adapter_that_both_layers_share_is_a_note(tmp_path):
 
 
 def test_an_adapter_on_an_untied_head_is_quiet(tmp_path):
-    kit.assert_unchanged(lambda: kit.trainer(tmp_path, lora(kit.model(), ("lm_head",))))
+    report = kit.assert_unchanged(lambda: kit.trainer(tmp_path, lora(kit.model(), ("lm_head",))))
+    assert TIED in [entry.rule for entry in report.not_applicable]
 
 
 @pytest.mark.quick

@@ -34,7 +34,7 @@ def test_it_stops_before_the_weights_or_the_state_change(tmp_path, clip, value):
     healthy.train()
 
     built = with_bad_gradient(tmp_path, [3], value, **args)
-    finding = kit.stopped(built, select=[RULE])
+    finding = kit.stopped(built)
     assert (finding.rule, finding.step, finding.location, len(finding.rows)) == (RULE, 3, BROKEN, 4)
     assert kit.outcome(built)[0] == kit.outcome(healthy)[0]
     torch.testing.assert_close(built.optimizer.state_dict()["state"], healthy.optimizer.state_dict()["state"])
