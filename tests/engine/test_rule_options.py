@@ -60,6 +60,12 @@ def test_a_run_that_stops_early_does_not_show_that_a_rule_is_not_applicable():
     assert status(started(otherwise="no adapter")[1], ended=False) == [("skipped", NO_INPUT)]
 
 
+def test_a_run_that_is_interrupted_later_does():
+    _, reporter = started(otherwise="no adapter")
+    reporter.report._accounts.completed_a_step = True
+    assert status(reporter, ended=False) == [("not applicable", "no adapter")]
+
+
 def test_a_skip_overrides_the_declared_status():
     _, reporter = started(otherwise="no adapter")
     reporter.skip("the weights are sharded", Results)

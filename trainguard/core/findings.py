@@ -71,13 +71,14 @@ class Accounts:
     inapplicable: dict[str, str] = field(default_factory=dict)
     unknown: dict[str, str] = field(default_factory=dict)
     otherwise: dict[str, str] = field(default_factory=dict)
-    """Why each rule is not applicable if a job that is examined to its end gives it no fact."""
+    """Why each rule is not applicable if it has had no fact by the end of the check, or after the first step."""
     settled: list[Skipped] = field(default_factory=list)
     """The `skipped` entries that only say how far the last loop got."""
     live_only: set[Skipped] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
     """The rules of the families that are listed as skipped for a bug in trainguard."""
     examined_batches: bool = False
+    completed_a_step: bool = False
 
 
 @dataclass

@@ -53,7 +53,7 @@ class Rule:
     Args:
         state: Makes one object for each run, which the rule's functions get as a third argument.
         needs: If one of these is not met, the rule is not applicable and gets no facts.
-        otherwise: Why the rule is not applicable if a job ends normally and gave it no fact. Else it is skipped.
+        otherwise: Why the rule is not applicable if it gets no fact. A job that fails before its first update skips it.
         commands: Where the rule is expected to run. Elsewhere it is not applicable, unless it gets a fact.
         once: Report a finding once for each location, and do not count its repeats.
         suppressed_by: The rules after whose findings this one's would only be symptoms.

@@ -32,7 +32,7 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
     """A loop or a preflight is over."""
     reopen(report)
     accounts = report._accounts
-    if report._unfinished is None and accounts.examined_batches:
+    if accounts.examined_batches and (report._unfinished is None or accounts.completed_a_step):
         accounts.inapplicable = accounts.otherwise | accounts.inapplicable
     _exclude(report, settings, "run" if live else "check")
     known = {*report.checked, *accounts.failed, *(entry.rule for entry in report.skipped)}

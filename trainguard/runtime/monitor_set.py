@@ -59,6 +59,7 @@ class MonitorSet:
                         if getattr(kind, name) is not getattr(Monitor, name):
                             self.hooks[name] += (getattr(monitor, name),)
         self._each_epoch = self.hooks["forward"]
+        self.hooks["after_update"] += (self._after_first_update,)
 
     def read_weights(self, run: Run) -> None:
         """Before a fork whose child will `attach`."""
@@ -133,6 +134,10 @@ class MonitorSet:
         while self._monitors:
             self._monitors.pop().patcher.undo()
         self.hooks, self._each_epoch = dict.fromkeys(_HOOKS, ()), ()
+
+    def _after_first_update(self) -> Any:
+        self._reporter.report._accounts.completed_a_step = True
+        return DONE
 
     def _send_samples(self) -> None:
         reporter, samples, self._samples = self._reporter, self._samples, []
