@@ -75,7 +75,7 @@ def test_it_names_the_row_and_the_line(tmp_path, find):
 
 @pytest.mark.quick
 def test_one_bad_row_stops_a_run_that_passes_without_it(tmp_path):
-    assert kit.stopped(kit.trainer(tmp_path, Picky(), data()), select=[RULE]).rows == (11,)
+    assert kit.stopped(kit.trainer(tmp_path, Picky(), data())).rows == (11,)
     kit.quiet(kit.train(kit.trainer(tmp_path, Picky(), data()[:11]), select=[RULE]), RULE)
 
 

@@ -150,9 +150,7 @@ def test_rotary_and_restarting_positions_have_no_limit(tmp_path):
 
 
 def test_a_row_is_found_in_a_flattened_batch(tmp_path):
-    finding = kit.stopped(
-        kit.trainer(tmp_path, data=with_id(VOCAB), collator=hf.DataCollatorWithFlattening()), select=[IDS]
-    )
+    finding = kit.stopped(kit.trainer(tmp_path, data=with_id(VOCAB), collator=hf.DataCollatorWithFlattening()))
     assert (finding.rows, finding.evidence["position"]) == ((11,), 3)
 
 

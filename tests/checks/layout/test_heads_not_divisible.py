@@ -23,12 +23,12 @@ def test_a_hidden_size_that_is_not_divisible(tmp_path):
     net = kit.PlainLM()
     net.attention = nn.Module()
     net.attention.num_heads, net.attention.head_dim, net.attention.qkv = 3, 16 // 3, nn.Linear(16, 48)
-    assert "16 cannot be split into 3 heads" in kit.stopped(kit.trainer(tmp_path, net), select=[RULE]).message
-    kit.quiet(kit.train(kit.trainer(tmp_path), select=[RULE]), RULE)
+    assert "16 cannot be split into 3 heads" in kit.stopped(kit.trainer(tmp_path, net)).message
+    kit.quiet(kit.train(kit.trainer(tmp_path)), RULE)
 
 
 def test_a_model_without_attention_heads_is_not_applicable(tmp_path):
-    report = kit.train(kit.trainer(tmp_path, kit.PlainLM()), select=[RULE])
+    report = kit.train(kit.trainer(tmp_path, kit.PlainLM()))
     assert "attention heads" in {entry.rule: entry.reason for entry in report.not_applicable}[RULE]
 
 

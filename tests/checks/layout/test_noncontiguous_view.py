@@ -23,7 +23,7 @@ def test_grouped_query_view(tmp_path, mode):
 
 @pytest.mark.quick
 def test_the_view_stops_the_run_and_reshape_fixes_it(tmp_path):
-    assert kit.stopped(kit.trainer(tmp_path, kit.PlainLM(merge="view")), select=[RULE]).rule == RULE
+    assert kit.stopped(kit.trainer(tmp_path, kit.PlainLM(merge="view"))).rule == RULE
     kit.quiet(kit.train(kit.trainer(tmp_path, kit.PlainLM()), select=[RULE]), RULE)
 
 

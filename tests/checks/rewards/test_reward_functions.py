@@ -67,7 +67,7 @@ async def awaited(completions, solution, **_):
 )
 def test_a_failing_function_is_named(tmp_path, mode, function, chat, text):
     built = grpo(tmp_path, [varied, function], runs.prompts(chat))
-    finding = kit.stopped(built, select=[RULE]) if mode == "live" else warning(trainguard.check(built), RULE)
+    finding = kit.stopped(built) if mode == "live" else warning(trainguard.check(built), RULE)
     assert (finding.rule, finding.severity, finding.evidence["function"]) == (RULE, "error", function.__name__)
     assert text in finding.message + finding.fix and "test_reward_functions.py" in finding.location
 

@@ -96,7 +96,7 @@ def overlong(completion_ids, **_):
 
 
 def test_one_function_that_never_varies(tmp_path):
-    report = kit.train(grpo(tmp_path, [varied, zero, by_round(lambda *_: -1.0)]), select=["reward-constant"])
+    report = kit.train(grpo(tmp_path, [varied, zero, by_round(lambda *_: -1.0)]))
     note, negative = report.findings
     assert (note.severity, negative.severity) == ("note", "warning")
     assert "zero has no effect on training: it returned 0" in note.message and "returned -1" in negative.message

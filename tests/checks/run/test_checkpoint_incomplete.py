@@ -20,7 +20,7 @@ def lora(**options):
 def test_a_layer_unfrozen_beside_an_adapter(tmp_path):
     net = lora()
     net.base_model.model.lm_head.requires_grad_(True)
-    finding = kit.stopped(built := kit.trainer(tmp_path, net, args=SAVING), select=[RULE])
+    finding = kit.stopped(built := kit.trainer(tmp_path, net, args=SAVING))
     assert (finding.rule, finding.evidence["missing"], built.state.global_step) == (RULE, ["lm_head.weight"], 2)
     reloaded = peft.PeftModel.from_pretrained(kit.model(), tmp_path / "checkpoint-2")
     assert not torch.equal(reloaded.lm_head.weight, net.lm_head.weight)

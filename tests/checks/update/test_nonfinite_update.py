@@ -44,7 +44,7 @@ def test_it_stops_before_the_weights_or_the_state_change(tmp_path, clip, value):
 def test_it_needs_no_norm_from_the_trainer(tmp_path):
     built = with_bad_gradient(tmp_path, [2], max_grad_norm=0.0)
     built._get_grad_norm = lambda model, grad_norm=None: grad_norm
-    assert kit.stopped(built, select=[RULE]).location == BROKEN
+    assert kit.stopped(built).location == BROKEN
     assert finite(built)
 
 
@@ -135,7 +135,7 @@ def test_an_optimizer_that_trainer_offers_is_stopped_before_its_update(tmp_path)
     exec("class Offered(SGD):\n    def step(self, closure=None): return super().step(closure)", package)
     built = with_bad_gradient(tmp_path, [2])
     built.optimizer = package["Offered"](built.model.parameters())
-    assert kit.stopped(built, select=[RULE]).location == BROKEN
+    assert kit.stopped(built).location == BROKEN
     assert finite(built)
 
 
@@ -178,5 +178,5 @@ def test_the_norm_of_an_earlier_clipping_call_is_not_used(tmp_path, clipper):
         head.register_post_accumulate_grad_hook(lambda _: (torch.nn.utils.clip_grad_norm_([head], 1.0), None)[1])
     else:
         built = kit.trainer(tmp_path, cls=ClipsThenBreaks)
-    finding = kit.stopped(built, select=[RULE])
+    finding = kit.stopped(built)
     assert (finding.step, finding.location, finite(built)) == (3, BROKEN, True)

@@ -49,7 +49,7 @@ def test_a_frozen_model_under_checkpointing_finishes_without_learning(tmp_path):
 
 @pytest.mark.quick
 def test_an_adapter_in_inference_mode_is_named(tmp_path):
-    finding = kit.stopped(kit.trainer(tmp_path, lora(kit.model(), inference_mode=True)), select=[NOTHING])
+    finding = kit.stopped(kit.trainer(tmp_path, lora(kit.model(), inference_mode=True)))
     assert "'default' is in inference mode" in finding.message
     assert "is_trainable=True" in finding.fix
 
@@ -76,7 +76,7 @@ def test_a_detached_loss(tmp_path, has_graph):
         with pytest.raises(RuntimeError, match="does not require grad"):
             build().train()
     # Where the backward pass runs, the loss code may be updating the weights itself.
-    live = kit.only(kit.train(build(), select=[NOTHING]), NOTHING) if has_graph else kit.stopped(build())
+    live = kit.only(kit.train(build()), NOTHING) if has_graph else kit.stopped(build())
     for finding in live, kit.only(trainguard.check(build(), select=[NOTHING]), NOTHING):
         assert finding.severity == ("warning" if has_graph else "error")
         assert (finding.rule, finding.evidence["loss_requires_grad"]) == (NOTHING, has_graph)
