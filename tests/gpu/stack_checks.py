@@ -53,7 +53,10 @@ class Results:
         first, second = self.of(stack, case)
         for rank in (first, second):
             assert (len(rank["findings"]), rank["stopped"], rank["sound"]) == (1, stops, True), rank
-        assert first["findings"][0][:3] == second["findings"][0][:3]
+        assert first["findings"][0][:2] == second["findings"][0][:2]
+        ranks = [rank["findings"][0][2] for rank in (first, second)]
+        # In the middle of a step, rank 0 waits only a second for other ranks that find the same error.
+        assert ranks[0] == ranks[1] or (stops and sorted(ranks) in ([[0], [0, 1]], [[0, 1], [1]]))
         return tuple(first["findings"][0])
 
     def assert_healthy(self, stack, case, checked=()):
