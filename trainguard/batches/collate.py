@@ -242,7 +242,7 @@ class Collation:
         numbers: tuple[int, ...],
     ) -> BuildFailure | InternalError:
         if is_isolated() and confinement.may_have_caused(error):
-            return InternalError("batch", f"the data cannot be read in a process of its own ({describe(error)})")
+            return InternalError("batch", f"the data cannot be read in a separate process ({describe(error)})")
         rows, _, snapshot, _ = call.noted or (None,) * 4
         rows = [snapshot.original(row) for row in rows] if snapshot is not None and rows else rows
         fault, places = (column_fault(rows, str(error)) if type(rows) is list else None) or (None, [])

@@ -28,9 +28,16 @@ def resharded_afterwards(model: nn.Module) -> Iterator[None]:
     modules: list[Any] = list(model.modules())
     fsdp2 = [(module, list(map(id, module.parameters()))) for module in modules if _is_fsdp2(module)]
     fsdp1 = [each for each in filter(_is_fsdp1, modules) if each._handle and _is_sharded(each._handle)]
+    wrappers = list(filter(_is_fsdp1, modules))
+    states = [(each.training_state, each._handle and each._handle._training_state) for each in wrappers]
     try:
         yield
     except Exception:
+        # FSDP 1 would stay in its forward state, in which it refuses to save.
+        for wrapper, (state, handle_state) in zip(wrappers, states, strict=True):
+            wrapper.training_state = state
+            if wrapper._handle:
+                wrapper._handle._training_state = handle_state
         if fsdp2 and hasattr(root := fsdp2[0][0], "reset_iter_state"):
             root.reset_iter_state()
         raise

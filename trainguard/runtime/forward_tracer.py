@@ -56,7 +56,8 @@ class ForwardTracer:
 
     def uninstall(self) -> None:
         self._installed.close()
-        self.attention.remove()
+        with self._reporter.catch_internal("layout"):
+            self.attention.remove()
 
     def start_trace(self) -> None:
         if self.trace is None and (collated := self.current) is not None:

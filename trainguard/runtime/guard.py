@@ -104,7 +104,8 @@ class Guard:
 
     def release(self) -> Callable[[], Any]:
         """After the last `close`: breaks the reference cycles that hold the model. Returns a weak reference to it."""
-        self.tracer.attention.release()
+        with self.reporter.catch_internal("layout"):
+            self.tracer.attention.release()
         self.reporter.on_lost_device = str
         return weakref.ref(self.run)
 
