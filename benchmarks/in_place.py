@@ -39,7 +39,7 @@ _INTO_THE_GUARD = (
     (CollatorCall, "__call__", "collation"),
     (_LayoutHook, "__call__", "attention hooks"),
     *((module, name, "clip_grad_norm_") for module, name in _SCALING),
-    *((TrainGuardCallback, name, name) for name in ("on_pre_optimizer_step", "on_optimizer_step")),
+    *((TrainGuardCallback, name, name) for name in ("on_pre_optimizer_step", "on_optimizer_step", "on_step_end")),
 )
 _BACK_TO_THE_RUN = (
     (Trainer, "get_batch_samples"),
