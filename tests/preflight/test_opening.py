@@ -114,7 +114,7 @@ def test_it_passes_and_then_trains(tmp_path, build):
 def test_a_short_last_batch_counts_where_the_run_gets_to_it(tmp_path):
     with pytest.raises(ValueError, match="more than 1 value"):
         batch_norm(tmp_path, 5).train()
-    assert "features (1, 3)" in kit.only(trainguard.check(batch_norm(tmp_path, 5)), "forward-failed").message
+    assert "features of shape (1, 3)" in kit.only(trainguard.check(batch_norm(tmp_path, 5)), "forward-failed").message
     assert trainguard.check(batch_norm(tmp_path, 5), max_rows=9).verdict == "pass"
 
 
