@@ -20,9 +20,9 @@ from trainguard.engine.bad_input import BadInput
 from trainguard.records import record as records
 from trainguard.records.model import state_digest
 from trainguard.records.record import FINAL, Record, name_for
+from trainguard.records.runs import RecordedRun, checkpoint_of, find_runs
 from trainguard.verification.comparison import compare
 from trainguard.verification.folder import Folder
-from trainguard.verification.runs import RecordedRun, checkpoint_of, find_runs
 from trainguard.verification.saved_model import SavedModel
 
 MAX_OUTPUT_COMPARISONS = 8

@@ -22,6 +22,7 @@ from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import read_model, read_tokenizer
 from trainguard.preflight.config import record_problem
 from trainguard.records.record import Record
+from trainguard.records.runs import checkpoint_of
 from trainguard.verification.coverage import describe, not_compared
 from trainguard.verification.folder import Consent, Folder, open_folder
 from trainguard.verification.inference import (
@@ -32,7 +33,6 @@ from trainguard.verification.inference import (
     stand_in_tokenizer,
 )
 from trainguard.verification.loading import Loaded, library_class, load, nonfinite, wrapper_prefix
-from trainguard.verification.runs import checkpoint_of
 from trainguard.verification.saved_model import SavedModel
 from trainguard.verification.search import Choice, Found, Search
 

@@ -3,7 +3,6 @@
 import inspect
 import json
 import os
-import pickletools
 import traceback
 import zipfile
 from collections.abc import Iterator
@@ -19,9 +18,7 @@ from trainguard.compat.models import unwrapped
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import checkpoint_files
 from trainguard.compat.transformers_.real_run import real_run
-
-_MAX_ARGUMENTS_BYTES = 1 << 22
-"""Pickled arguments take a few kilobytes; megabytes are something else."""
+from trainguard.compat.transformers_.saved_arguments import pickled_fields
 
 RESTORES_BATCH_SIZE = int(transformers.__version__.split(".")[0]) < 5
 """Whether a resumed run takes the checkpoint's batch size, whatever its arguments say. True in 4.57 only."""
@@ -134,30 +131,5 @@ def step_sizes(trainer: Any, folder: Path, *, live: bool) -> tuple[StepSize | No
     return StepSize(saved, numbers["gradient_accumulation_steps"], processes), now
 
 
-def saved_output_dir(folder: Path) -> str | None:
-    fields = _pickled_fields(folder / "training_args.bin")
-    return next((value for key, value in fields if key == "output_dir" and isinstance(value, str)), None)
-
-
 def _pickled_numbers(path: Path) -> dict[str, int]:
-    return {key: value for key, value in reversed(_pickled_fields(path)) if isinstance(value, int)}
-
-
-def _pickled_fields(path: Path) -> list[tuple[str, int | str]]:
-    """The integer and string attributes of a pickled object, read without unpickling, which would run its code."""
-    fields = []
-    try:
-        with zipfile.ZipFile(path) as archive:
-            entry = next(entry for entry in archive.infolist() if entry.filename.endswith("data.pkl"))
-            if entry.file_size > _MAX_ARGUMENTS_BYTES:
-                return []
-            key = None
-            for opcode, value, _ in pickletools.genops(archive.read(entry)):
-                if "PUT" not in opcode.name and opcode.name != "MEMOIZE":
-                    is_plain = opcode.name.startswith("BININT") or "UNICODE" in opcode.name
-                    if isinstance(key, str) and isinstance(value, int | str) and is_plain:
-                        fields.append((key, value))
-                    key = value
-    except (OSError, ValueError, StopIteration, zipfile.BadZipFile):
-        return []
-    return fields
+    return {key: value for key, value in reversed(pickled_fields(path)) if isinstance(value, int)}

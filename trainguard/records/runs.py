@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainguard.checks.saved.facts import Place
 from trainguard.compat.transformers_.checkpoint_files import step_of
-from trainguard.compat.transformers_.resuming import saved_output_dir
+from trainguard.compat.transformers_.saved_arguments import saved_output_dir
 from trainguard.engine import run_folder
 from trainguard.engine.bad_input import BadInput
 from trainguard.records import record as records
