@@ -43,6 +43,22 @@ class ModelCall(NamedTuple):
     """The `file:line` of the call, if it is no longer on the stack."""
 
 
+@dataclass(eq=False)
+class Evaluation:
+    """One pass over batches that are not trained on."""
+
+    name: str = "eval"
+    """A Trainer's `metric_key_prefix`."""
+    predicts: bool = False
+    """Whether it is `Trainer.predict`, whose labels may be placeholders."""
+    on_all_ranks: bool | None = None
+    """Whether every rank takes part. None if that is unknown."""
+    completed: bool = False
+    """At its end: whether it ended without an exception."""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """At its end: what a Trainer's evaluation loop has returned, with the prefix."""
+
+
 class Monitor:
     """One is made for each training run or preflight. Only the hooks that a subclass overrides are called.
 
@@ -57,6 +73,8 @@ class Monitor:
     """Why preflight cannot observe any of them, if it cannot."""
     live_only_facts: ClassVar[Mapping[type, str]] = {}
     """The same for single facts, where preflight can observe the others."""
+    without_training: ClassVar[bool] = False
+    """Whether one is also made for an `evaluate` or `predict` outside `train`. It gets only the `evaluation_` hooks."""
 
     def __init__(self, run: Run, reporter: Reporter) -> None:
         self.run, self.trainer, self.setup, self.live = run, run.trainer, reporter.setup, reporter.live
@@ -135,6 +153,15 @@ class Monitor:
 
     def evaluation(self) -> Any:
         """A hand-written loop calls the model with a batch that it does not train on."""
+
+    def evaluation_start(self, evaluation: Evaluation) -> Any:
+        """Live only: a Trainer or a hand-written loop begins an evaluation, possibly on this rank only."""
+
+    def evaluation_batch(self, batch: Batch) -> Any:
+        """One of its batches has been checked, and is about to go through the model. `DONE` holds for this pass."""
+
+    def evaluation_end(self, evaluation: Evaluation) -> Any:
+        """It is over. This follows each `evaluation_start`, also after an exception."""
 
     def saved(self) -> Any:
         """A checkpoint has been written."""

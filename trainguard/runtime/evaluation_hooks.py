@@ -6,6 +6,7 @@ from typing import Any
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.checks.monitor import Evaluation
 from trainguard.compat.ownership import is_user_defined
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import trainer_patches
@@ -47,17 +48,24 @@ class EvaluationHooks:
         loader = args[0] if args else kwargs.get("dataloader")
         description = args[1] if len(args) > 1 else kwargs.get("description")
         step = None if standalone else trainer.state.global_step or None
+        name = args[4] if len(args) > 4 else kwargs.get("metric_key_prefix", "eval")
+        evaluation = Evaluation(str(name), description == "Prediction", on_all_ranks)
+        if standalone:
+            guard.monitors.attach_for_evaluation(guard.run)
         batches, ended = _BatchChecks(guard, is_stock=is_stock, vote=on_all_ranks), False
         try:
             with (
-                guard.reporter.at(step, "test" if description == "Prediction" else "eval"),
+                guard.reporter.at(step, "test" if evaluation.predicts else "eval"),
                 closing(LoaderTap(loader, batches.check_when_built)) as tap,
             ):
                 try:
                     with guard.suspend_step(), Patcher() as patcher:
                         around = partial(guard.run_step, partial(batches.check_before_step, tap))
                         trainer_patches.wrap_prediction_step(patcher, trainer, around)
+                        guard.monitors.begin_evaluation(evaluation)
                         output = original(*args, **kwargs)
+                    evaluation.metrics = getattr(output, "metrics", None) or {}
+                    guard.monitors.end_evaluation(evaluation)
                     if on_all_ranks:
                         guard.sync.sync_and_raise(final=standalone)
                     else:
@@ -67,6 +75,7 @@ class EvaluationHooks:
                     session.explain_exception(error, tap, ends_run=standalone)
                     raise
         finally:
+            guard.monitors.end_evaluation(evaluation, completed=False)
             if standalone:
                 session.finish(ended=ended)
         return output

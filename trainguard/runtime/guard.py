@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
+import torch
 from torch import nn
 
 from trainguard.batches.collate import CollatedBatch
-from trainguard.checks.monitor import Run
+from trainguard.checks.monitor import Evaluation, Run
 from trainguard.compat import models
+from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.forward import FailedPass
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import TrainGuardError
@@ -63,6 +65,8 @@ class Guard:
         self.batch = NO_BATCH
         """The batch of the latest forward pass, until the next update."""
         self.batch_split: str | None = "train"
+        self._implied_evaluation: Evaluation | None = None
+        """A hand-written loop need not announce an evaluation. It then lasts until the next training batch or pause."""
         self.in_step = False
         self.failed_step: FailedStep | None = None
         """The latest pass that raised, until the next update."""
@@ -186,13 +190,16 @@ class Guard:
             tracer.current, tracer.attention.active = collated, True
             if self.batch_split != split:
                 self._recent_rows.clear()
+                self.monitors.end_evaluation(self._implied_evaluation)
             elif split != "train" and len(self._recent_rows) > 1:
                 self._recent_rows.popleft()
             self.batch, self.batch_split = batch, split
             self._recent_rows.append(batch.rows)
             if tracer.cloner is not None:
                 tracer.cloner.begin(inputs, batch.rows)
-            if self.monitors.hooks["forward"] and split == "train":
+            if split != "train":
+                self._send_evaluation_batch(batch)
+            elif self.monitors.hooks["forward"]:
                 self.monitors.send("forward", batch)
             if collated.candidates is not None:
                 tracer.start_trace()
@@ -274,6 +281,14 @@ class Guard:
                 if fault := lost_device.device_fault(error, dry_run.model):
                     self._on_lost_device(fault)
         return dry_run.device_is_lost
+
+    def _send_evaluation_batch(self, batch: Batch) -> None:
+        monitors, may_train = self.monitors, torch.is_grad_enabled() and self.run.model.training
+        if monitors.evaluation is None and self.run.trainer is None and not may_train:
+            self._implied_evaluation = Evaluation()
+            monitors.begin_evaluation(self._implied_evaluation)
+        if monitors.evaluation is not None and monitors.hooks["evaluation_batch"]:
+            monitors.send_rare("evaluation_batch", batch)
 
     def _on_lost_device(self, fault: str) -> None:
         if self.run.dry_run.device_is_lost:

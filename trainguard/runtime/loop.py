@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
+from trainguard.checks.monitor import Evaluation
 from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.core.findings import Report, skip
 from trainguard.core.settings import live_guard_enabled, resolve
@@ -135,6 +136,9 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
         loader, trains, ranks = current.loader, current.trains, guard.sync.ranks
         on_all_ranks = ranks.size == 1 or (trains and (id(loader) in known or not known))
         on_all_ranks = on_all_ranks or ranks.all_arrive(f"{current.caller}/{loader_length(loader)}")
+        evaluation = None if trains else Evaluation(on_all_ranks=on_all_ranks)
+        if evaluation is not None:
+            guard.monitors.begin_evaluation(evaluation)
         iterator = current.iterate()
         while (collated := current.tap.take(iterator)) is not None:
             hooks.begin_batch(collated, trains=trains, vote=on_all_ranks)
@@ -151,6 +155,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
             on_all_ranks = on_all_ranks or (trains and id(loader) in known)
         if current.tap.dispatched:
             guard.check_batches([], vote=on_all_ranks)
+        guard.monitors.end_evaluation(evaluation)
         if trains and ranks.size == 1:
             guard.monitors.send_data_end()
         if on_all_ranks:

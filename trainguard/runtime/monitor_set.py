@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from trainguard.checks import FAMILIES
-from trainguard.checks.monitor import DONE, Monitor, Run
+from trainguard.checks.monitor import DONE, Evaluation, Monitor, Run
 from trainguard.checks.user_rules import UserRuleMonitor
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.facts.batch import Batch
@@ -16,6 +16,7 @@ from trainguard.core.findings import TrainGuardError
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.supervision import text_columns
+from trainguard.isolation.dry_run import is_isolated
 from trainguard.runtime.late_import import preserve_rng_state
 
 # Label bugs come from code, so they show in most batches. After the first batches, a live run is only sampled.
@@ -39,6 +40,9 @@ class MonitorSet:
         self._monitors: list[Monitor] = []
         self.hooks: dict[str, tuple[Callable[..., Any], ...]] = dict.fromkeys(_HOOKS, ())
         self._each_epoch: tuple[Callable[..., Any], ...] = ()
+        self._each_evaluation: tuple[Callable[..., Any], ...] = ()
+        self.evaluation: Evaluation | None = None
+        """The one that has begun and not ended."""
         self._step_may_write = not reporter.setup.library_pass
         self.batches = 0
         self._default_device = host_as_default()
@@ -54,12 +58,16 @@ class MonitorSet:
                 self._reporter.leave_to_run(kind.live_only, *kind.facts)
             elif self._reporter.wants(*kind.facts):
                 with self._reporter.catch_internal(*kind.facts):
-                    self._monitors.append(monitor := kind(run, self._reporter))
-                    for name in _HOOKS:
-                        if getattr(kind, name) is not getattr(Monitor, name):
-                            self.hooks[name] += (getattr(monitor, name),)
+                    self._add(kind(run, self._reporter))
         self._each_epoch = self.hooks["forward"]
         self.hooks["after_update"] += (self._after_first_update,)
+
+    def attach_for_evaluation(self, run: Run) -> None:
+        """For an evaluation outside training."""
+        for kind in _monitor_classes():
+            if kind.without_training and self._reporter.wants(*kind.facts):
+                with self._reporter.catch_internal(*kind.facts):
+                    self._add(kind(run, self._reporter))
 
     def read_weights(self, run: Run) -> None:
         """Before a fork whose child will `attach`."""
@@ -83,7 +91,7 @@ class MonitorSet:
     def stop(self) -> None:
         """From now on the monitors only undo their patches."""
         self.hooks = {name: hooks if name in ("pause", "close") else () for name, hooks in self.hooks.items()}
-        self._each_epoch, self._samples = (), []
+        self._each_epoch, self._each_evaluation, self._samples = (), (), []
 
     def send_rare(self, name: str, *args: Any) -> None:
         """For hooks that do not run in a usual step. Tensors that they create default to the CPU."""
@@ -121,19 +129,39 @@ class MonitorSet:
         self.hooks["forward"], self._default_device = self._each_epoch, host_as_default()
         self.send("epoch")
 
+    def begin_evaluation(self, evaluation: Evaluation) -> None:
+        if not is_isolated():
+            self.end_evaluation(self.evaluation)
+            self.evaluation, self.hooks["evaluation_batch"] = evaluation, self._each_evaluation
+            self.send_rare("evaluation_start", evaluation)
+
+    def end_evaluation(self, evaluation: Evaluation | None, *, completed: bool = True) -> None:
+        """Does nothing unless it is the one that has begun last and not ended."""
+        if evaluation is not None and evaluation is self.evaluation:
+            self.evaluation, evaluation.completed = None, completed
+            self.send_rare("evaluation_end", evaluation)
+
     def send_data_end(self) -> None:
         self.send_last("data_end", self.batches)
 
     def send_last(self, name: str, *args: Any) -> None:
         """This may follow the last batch, so the queued samples are sent first."""
         self._send_samples()
+        self.end_evaluation(self.evaluation, completed=name != "close")
         self.send_rare(name, *args)
 
     def close(self) -> None:
         self.send_last("close")
         while self._monitors:
             self._monitors.pop().patcher.undo()
-        self.hooks, self._each_epoch = dict.fromkeys(_HOOKS, ()), ()
+        self.hooks, self._each_epoch, self._each_evaluation = dict.fromkeys(_HOOKS, ()), (), ()
+
+    def _add(self, monitor: Monitor) -> None:
+        self._monitors.append(monitor)
+        for name in _HOOKS:
+            if getattr(type(monitor), name) is not getattr(Monitor, name):
+                self.hooks[name] += (getattr(monitor, name),)
+        self._each_evaluation = self.hooks["evaluation_batch"]
 
     def _after_first_update(self) -> Any:
         self._reporter.report._accounts.completed_a_step = True
@@ -146,8 +174,9 @@ class MonitorSet:
                 self.send_rare("sample", batch)
 
     def _turn_off(self, monitor: Monitor, error: Exception) -> None:
-        for name, hooks in self.hooks.items():
-            if name != "close":
-                self.hooks[name] = tuple(hook for hook in hooks if hook.__self__ is not monitor)  # type: ignore[attr-defined]
-        self._each_epoch = tuple(hook for hook in self._each_epoch if hook.__self__ is not monitor)  # type: ignore[attr-defined]
+        def others(hooks: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(hook for hook in hooks if hook.__self__ is not monitor)
+
+        self.hooks.update({name: others(hooks) for name, hooks in self.hooks.items() if name != "close"})
+        self._each_epoch, self._each_evaluation = others(self._each_epoch), others(self._each_evaluation)
         self._reporter.failed(error, *monitor.facts)
