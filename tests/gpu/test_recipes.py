@@ -47,8 +47,7 @@ def added_memory(build, folder):
     def train(name, how):
         built = build(fresh(folder / name))
         reports.append(how(built))
-        # The emulated device's generator is not thread-safe, so with a second thread even unguarded runs differ.
-        random_state = None if "thread" in getattr(build, "__name__", "") else torch.cuda.get_rng_state().tolist()
+        random_state = torch.cuda.get_rng_state().tolist()
         outcomes.append((kit.outcome(built), getattr(built, "observed", tuple)(), random_state))
 
     plain = devices.peak_of(lambda: train("plain", lambda built: built.train()))

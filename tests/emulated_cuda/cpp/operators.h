@@ -115,6 +115,13 @@ struct DeviceRandomStream {
   }
 };
 
+// Attention is tagged as random even without dropout. Borrowing the CPU's generator for it would race with other threads.
+bool draws(const c10::OperatorHandle& op, const Stack& arguments) {
+  if (!op.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  auto dropout = op.schema().argumentIndexWithName("dropout_p");
+  return !dropout || arguments[*dropout].toDouble() != 0;
+}
+
 bool is_bad_index(const c10::Error& error) {
   for (auto* words : {"out of bounds", "index out of range"})
     if (error.msg().find(words) != std::string::npos) return true;
@@ -139,7 +146,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   OnDevice there(call.device.value_or(gpu(current)));
   try {
     std::optional<DeviceRandomStream> stream;
-    if (op.hasTag(at::Tag::nondeterministic_seeded)) stream.emplace();
+    if (draws(op, arguments)) stream.emplace();
     op.redispatchBoxed(CPU_KEYS, stack);
   } catch (const c10::Error& error) {
     if (!is_view && is_bad_index(error)) state.asserted = 1, use();
