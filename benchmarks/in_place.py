@@ -5,6 +5,7 @@ has an error near the figure itself, and a tight loop keeps the guard's code in 
 During the warm-up, a profiler makes sure that none of that code runs without a timer.
 """
 
+import argparse
 import gc
 import logging
 import sys
@@ -24,7 +25,7 @@ from transformers import Trainer
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import RemoveColumnsCollator
 
-from benchmarks.small_step import WARM_UP_STEPS, make_trainer
+from benchmarks.small_step import TRAINERS, WARM_UP_STEPS
 from trainguard import TrainGuardCallback
 from trainguard.batches import loader_tap
 from trainguard.batches.collate import CollatorCall
@@ -121,11 +122,15 @@ def measure(make: Callable[..., Trainer], steps: int, further_ways_back: Sequenc
     print(f"the guard's share: {total.mean() / own.mean():.2%}")
 
 
-def main(steps: int = 400) -> None:
-    measure(make_trainer, steps)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", type=int, nargs="?", default=400)
+    parser.add_argument("--model", choices=TRAINERS, default="language model")
+    options = parser.parse_args()
+    measure(TRAINERS[options.model], options.steps)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("trainguard").setLevel(logging.ERROR)
-    main(*map(int, sys.argv[1:]))
+    main()

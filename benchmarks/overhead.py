@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from benchmarks.small_step import WARM_UP_STEPS, added, collate, make_rows, make_trainer, step_times
+from benchmarks.small_step import TRAINERS, WARM_UP_STEPS, added, collate, make_rows, make_trainer, step_times
 from trainguard import GuardedCollator, TrainGuardCallback
 
 
-def step_overhead(steps: int) -> None:
-    callback = TrainGuardCallback()
+def step_overhead(steps: int, model: str) -> None:
+    callback, make = TrainGuardCallback(), TRAINERS[model]
     total = steps + WARM_UP_STEPS
-    plain, guarded, control = step_times([make_trainer(total), make_trainer(total, [callback]), make_trainer(total)])
+    plain, guarded, control = step_times([make(total), make(total, [callback]), make(total)])
     assert callback.report.coverage.batches == total
-    print(f"small step, unguarded:  {np.median(plain) * 1e3:.1f} ms (median of {steps})")
+    print(f"{model}, unguarded: {np.median(plain) * 1e3:.1f} ms (median of {steps})")
     print(f"  the guard adds:       {added((plain + control) / 2, guarded)}")
     print(f"  control, no guard:    {added(plain, control)}")
 
@@ -64,6 +64,7 @@ def _median_ms(work: Callable[[], Any]) -> float:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("trainguard").setLevel(logging.ERROR)
-    step_overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 400)
+    for name in TRAINERS:
+        step_overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 400, name)
     batch_work()
     memory_growth()

@@ -5,13 +5,15 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -21,17 +23,17 @@ from transformers import (
     TrainingArguments,
 )
 
-VOCABULARY = 600
+VOCABULARY, FIRST_WORD, CLASSES = 600, 3, 4
 WARM_UP_STEPS = 20
 
 
 def make_rows(count: int, length: int) -> list[dict[str, list[int]]]:
-    ids = np.random.default_rng(0).integers(3, VOCABULARY, (count, length))
+    ids = np.random.default_rng(0).integers(FIRST_WORD, VOCABULARY, (count, length))
     return [{"input_ids": row} for row in ids.tolist()]
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
-    words = ["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(3, VOCABULARY))]
+    words = ["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(FIRST_WORD, VOCABULARY))]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
@@ -71,6 +73,28 @@ def make_trainer(steps: int, callbacks: Sequence[Any] = (), *, batch: int = 4, l
     trainer = Trainer(model, arguments, collate, rows, None, make_tokenizer(), callbacks=list(callbacks))
     trainer.remove_callback(PrinterCallback)
     return trainer
+
+
+def collate_classes(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+    ids = torch.from_numpy(np.array([row["input_ids"] for row in rows]))
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids[:, 0] - FIRST_WORD}
+
+
+def make_classifier_trainer(steps: int, callbacks: Sequence[Any] = ()) -> Trainer:
+    """A BERT of the same size. A row's first token gives its class."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+    model = BertForSequenceClassification(BertConfig(vocab_size=VOCABULARY, num_labels=CLASSES, **sizes))
+    rows = make_rows(steps * 4, 64)
+    for number, row in enumerate(rows):
+        row["input_ids"][0] = FIRST_WORD + number % CLASSES
+    arguments = make_arguments(steps, 4)
+    trainer = Trainer(model, arguments, collate_classes, rows, None, make_tokenizer(), callbacks=list(callbacks))
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+TRAINERS: dict[str, Callable[..., Trainer]] = {"language model": make_trainer, "classifier": make_classifier_trainer}
 
 
 class _Turn(TrainerCallback):
