@@ -1,7 +1,7 @@
 """Decides when a live run's report is saved, and what it says while the run is not over.
 
 `report.json` is saved at each of the first 16 steps, at each new finding, before each checkpoint, and otherwise at most
-every 10 seconds. The HTML page is saved only at the last two.
+every 10 seconds. The HTML page costs far more, and is saved before each checkpoint and otherwise at most every minute.
 """
 
 import time
@@ -15,8 +15,9 @@ from trainguard.engine.report_files import ReportFiles
 
 NOT_ENDED = "the run had not ended when this was written: it is still going, or was killed"
 
-# The report is saved at each of the first steps. Later, saving takes at most 1/500 of the run's time.
-FIRST_STEPS, MIN_PAUSE_SECONDS, PAUSE_PER_SECOND_SPENT = 16, 10.0, 500
+# The report is saved at each of the first steps. Later, saving takes at most 1/2000 of the run's time.
+FIRST_STEPS, MIN_PAUSE_SECONDS, PAUSE_PER_SECOND_SPENT = 16, 10.0, 2000
+MIN_PAGE_PAUSE_SECONDS = 60.0
 
 
 class ReportSaver:
@@ -30,6 +31,7 @@ class ReportSaver:
         """Another loop may follow the one that has ended, so the saved report does not say `pass` yet."""
         self.due = 0.0
         """When to save next if there is no new finding, by `time.monotonic`."""
+        self._page_due = time.monotonic() + MIN_PAGE_PAUSE_SECONDS
 
     def save(self, *, page: bool | None = None) -> InternalError | None:
         if self.files is None:
@@ -41,7 +43,9 @@ class ReportSaver:
 
     def save_progress(self, *, page: bool) -> InternalError | None:
         began = time.monotonic()
-        failure = self.save(page=page or self._saves >= FIRST_STEPS or None)
+        if page := page or (self._saves >= FIRST_STEPS and began >= self._page_due):
+            self._page_due = began + MIN_PAGE_PAUSE_SECONDS
+        failure = self.save(page=page or None)
         self._saves += 1
         if self._saves >= FIRST_STEPS:
             now = time.monotonic()
