@@ -70,8 +70,8 @@ class Accounts:
     judged: set[str] = field(default_factory=set)
     inapplicable: dict[str, str] = field(default_factory=dict)
     unknown: dict[str, str] = field(default_factory=dict)
-    otherwise: dict[str, str] = field(default_factory=dict)
-    """Why each rule is not applicable if it has had no fact by the end of the check, or after the first step."""
+    monitored: bool = False
+    """Whether every kind of fact was observed, so that a rule without a fact has the reason in its `otherwise`."""
     settled: list[Skipped] = field(default_factory=list)
     """The `skipped` entries that only say how far the last loop got."""
     live_only: set[Skipped] = field(default_factory=set)

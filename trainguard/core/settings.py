@@ -10,6 +10,7 @@ from typing import Any
 from trainguard.core.catalogue import catalogue, unknown_rule
 from trainguard.core.custom_rules import CustomRule
 from trainguard.core.findings import SEVERITIES, Severity
+from trainguard.core.rule import Rule
 from trainguard.core.wording import some
 
 _KEYS = ("on_error", "select", "ignore", "severity")
@@ -51,6 +52,11 @@ class Settings:
     unselected: frozenset[str] = frozenset()
     """The part of `ignore` that is off only because `select` does not name it."""
     options: CheckOptions = CheckOptions()
+
+    @property
+    def all_rules(self) -> dict[str, Rule | CustomRule]:
+        """The built-in and custom rules by id, including those that are off."""
+        return {**catalogue(), **{rule.id: rule for rule in self.rules}}
 
 
 def resolve(

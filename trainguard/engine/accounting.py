@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from trainguard.core.catalogue import catalogue
-from trainguard.core.custom_rules import CustomRule
 from trainguard.core.findings import LiveOnly, NotApplicable, Report, Skipped, Unknown, set_ended, skip
-from trainguard.core.rule import Command, Rule
+from trainguard.core.rule import Command
 from trainguard.core.settings import Settings
 from trainguard.engine.errors import InternalError
 
@@ -32,12 +31,13 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
     """A loop or a preflight is over."""
     reopen(report)
     accounts = report._accounts
-    if accounts.examined_batches and (report._unfinished is None or accounts.completed_a_step):
-        accounts.inapplicable = accounts.otherwise | accounts.inapplicable
+    if accounts.monitored and accounts.examined_batches and (report._unfinished is None or accounts.completed_a_step):
+        reasons = {name: rule.otherwise for name, rule in settings.all_rules.items() if rule.otherwise}
+        accounts.inapplicable = reasons | accounts.inapplicable
     _exclude(report, settings, "run" if live else "check")
     known = {*report.checked, *accounts.failed, *(entry.rule for entry in report.skipped)}
     known |= accounts.inapplicable.keys() - accounts.unknown.keys()
-    rest = [name for name in _all_ids(settings) if name not in known]
+    rest = [name for name in settings.all_rules if name not in known]
     accounts.settled = [Skipped(name, accounts.unknown.get(name, NO_INPUT)) for name in rest]
     if report.verdict == "pass" and not accounts.examined_batches:
         set_ended(
@@ -69,15 +69,11 @@ def reopen(report: Report) -> None:
     report.skipped[:] = [entry for entry in report.skipped if entry not in settled]
 
 
-def _all_ids(settings: Settings) -> list[str]:
-    return [*catalogue(), *(rule.id for rule in settings.rules)]
-
-
 def _require_a_selected_rule(report: Report, settings: Settings) -> None:
     """If none of the selected rules has run, nothing was checked, and that is not a pass."""
     if not settings.unselected or report.verdict != "pass":
         return
-    selected = set(_all_ids(settings)) - settings.ignore
+    selected = settings.all_rules.keys() - settings.ignore
     if selected.isdisjoint({*report._accounts.judged, *report.checked}):
         entries = [entry for entry in (*report.skipped, *report.not_applicable) if entry.rule in selected]
         why = (
@@ -88,9 +84,8 @@ def _require_a_selected_rule(report: Report, settings: Settings) -> None:
 
 def _exclude(report: Report, settings: Settings, command: Command) -> None:
     """Rules that are ignored, or that belong to another command, are not applicable."""
-    reasons, report._data.has_selection = report._accounts.inapplicable, bool(settings.unselected)
-    rules: list[Rule | CustomRule] = [*catalogue().values(), *settings.rules]
-    for rule in rules:
+    reasons = report._accounts.inapplicable
+    for rule in settings.all_rules.values():
         if rule.id in settings.ignore:
             reasons[rule.id] = "it is not selected" if rule.id in settings.unselected else "it is ignored"
         elif command not in rule.commands:

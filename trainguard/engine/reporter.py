@@ -49,6 +49,7 @@ class Reporter:
         settings = settings or resolve()
         self.settings, self.report, self.live = settings, Report() if report is None else report, live
         self.rules = RuleSet(settings)
+        self.report._data.has_selection = bool(settings.unselected)
         self.pending = PendingFindings(self.report, raises=live and settings.on_error == "raise")
         self.saver = ReportSaver(self.report, settings, files)
         self.setup = Setup()
@@ -73,9 +74,7 @@ class Reporter:
 
     def start_monitoring(self) -> None:
         """Every kind of fact is observed from now on, so the rules' `otherwise` applies."""
-        self.report._accounts.otherwise = {
-            name: rule.otherwise for name, rule in self.rules.on.items() if rule.otherwise
-        }
+        self.report._accounts.monitored = True
 
     def set_options(self, **changes: Any) -> None:
         """Update the `CheckOptions`, which a check passes on to its later reporters with the settings."""

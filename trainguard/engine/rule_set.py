@@ -18,8 +18,9 @@ class RuleSet:
         self._severity = settings.severity
         self.unproven: set[str] = set()
         """The rules whose facts may be wrong, as a library lacks a name that is read. Their errors become warnings."""
-        rules: list[Any] = [*catalogue().values(), *settings.rules]
-        self.on = {rule.id: rule for rule in rules if rule.id not in settings.ignore}
+        self.on: dict[str, Any] = {
+            name: rule for name, rule in settings.all_rules.items() if name not in settings.ignore
+        }
         self._states = {name: (rule.state(),) if rule.state else () for name, rule in self.on.items()}
         self._done: set[tuple[str, type]] = set()
         self._given: dict[tuple[str, str | None], tuple[type, str]] = {}
