@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+from trainguard.core.results.log import Results
+
 Role = Literal["trained", "masked", "padding", "trained padding", "input"]
 """`input` is a token that has no target of its own, or of which that is not known."""
 
@@ -167,3 +169,4 @@ class ReportData:
     parts: list[PartSummary] = field(default_factory=list)
     """Empty if the run was started only once."""
     plan: Plan | None = None
+    results: Results | None = None

@@ -1,0 +1,1 @@
+"""Plain data about how good the model is."""
