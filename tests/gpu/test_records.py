@@ -101,7 +101,7 @@ def test_a_nearly_full_device_gets_a_shorter_pass_or_none(tmp_path, passes_here,
     finally:
         limit.__exit__(None, None, None)
     assert passes_here == shapes
-    assert ("too little free memory" in last_record(tmp_path / "run").no_outputs) == (not shapes)
+    assert ("too little free memory" in last_record(tmp_path / "run").model.no_outputs) == (not shapes)
 
 
 def test_an_index_that_does_not_fit_the_shortened_rows_never_reaches_the_device(tmp_path, passes_here):
@@ -115,7 +115,7 @@ def test_an_index_that_does_not_fit_the_shortened_rows_never_reaches_the_device(
     output = trained(tmp_path, net, kit.rows(8, 48, 48), questions, max_steps=1)
     devices.assert_usable()
     assert passes_here == []
-    assert "tried on a tiny model first" in last_record(output).no_outputs
+    assert "tried on a tiny model first" in last_record(output).model.no_outputs
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_a_truncated_or_foreign_file(saved, refusal, name, damage):
 
 
 def test_a_record_of_another_format(saved, refusal):
-    save_file({"weights": torch.ones(1)}, saved / RECORD, {"trainguard_record": "2"})
+    save_file({"weights": torch.ones(1)}, saved / RECORD, {"trainguard_record": "3"})
     assert "upgrade trainguard" in refusal(saved)
     save_file({"weights": torch.ones(1)}, saved / RECORD, {"trainguard_record": "1", "record": "{}"})
     assert "damaged" in refusal(saved)

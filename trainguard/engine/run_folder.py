@@ -15,7 +15,7 @@ import platformdirs
 
 HOME = ".trainguard"
 DESCRIPTION = "run.json"
-_CONTENTS = ("report.json", "report.html", "parts", "record-*.safetensors", DESCRIPTION)
+_CONTENTS = ("report.json", "report.html", "parts", "record-*.safetensors", "examples.safetensors", DESCRIPTION)
 
 
 @dataclass(frozen=True)

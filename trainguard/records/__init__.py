@@ -1,1 +1,1 @@
-"""A run's record of its model, with which `verify` compares a saved folder."""
+"""A run's record: what was trained on what, and how it went. Reading and comparing records imports no torch."""

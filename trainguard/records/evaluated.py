@@ -10,7 +10,7 @@ from torch import nn
 from trainguard.compat.models import is_dtensor, unwrapped
 from trainguard.isolation.dry_run import Unavailable, is_isolated
 from trainguard.records.outputs import summary
-from trainguard.records.record import Outputs, Weight
+from trainguard.records.sections import Outputs, Weight
 from trainguard.records.weights import read_weights
 
 Row = tuple[dict[str, torch.Tensor], Outputs]
@@ -40,7 +40,7 @@ class EvaluatedRow:
         """The row, if the last evaluation had these weights. Those that FSDP has gathered since are not compared."""
         pairs = [(old, weights.get(name)) for name, old in self._weights.items() if old.values is not None]
         values = [(old.values, new.values) for old, new in pairs if new is not None and new.part == old.part]
-        is_same = values and all(old is not None and new is not None and old.equal(new) for old, new in values)
+        is_same = values and all(old is not None and new is not None and (old == new).all() for old, new in values)
         return self._row if is_same else None
 
     def _called(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:

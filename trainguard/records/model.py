@@ -1,6 +1,7 @@
-"""Reads a model's precision and config values, without calling any of the model's code."""
+"""Reads a model's class, precision, config values and sampled weights, without calling any of the model's code."""
 
 import os
+from collections import Counter
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,14 @@ from typing import Any
 from torch import nn
 
 from trainguard.compat import models
+from trainguard.compat.ownership import user_model_code
 from trainguard.compat.peft_ import adapter_configs
-from trainguard.compat.shards import is_quantised
-from trainguard.records.record import Precision
-from trainguard.records.weights import adapter_names
+from trainguard.compat.shards import full_size, is_quantised
+from trainguard.compat.torch_.probing import architecture_class
+from trainguard.core.facts.setup import ModelFacts
+from trainguard.inspection.source import defined_at
+from trainguard.records.sections import ModelInfo, Precision
+from trainguard.records.weights import adapter_names, read_deltas, read_weights
 
 # They differ between a run and a reload, and change no output.
 _IGNORED_KEYS = ("_", "name_or_path", "architectures", "use_cache", "dtype", "torch_dtype", "transformers_version")
@@ -23,6 +28,33 @@ _IGNORED_ADAPTER_KEYS = (
     "auto_mapping",
     "fan_in_fan_out",
 )
+
+
+def describe_model(model: nn.Module, wrapped: nn.Module, facts: ModelFacts, *, mixed: bool) -> ModelInfo:
+    """`wrapped` is the model as the run calls it."""
+    base, custom = models.without_adapters(model), user_model_code(model)
+    (active, idle), weights = adapter_names(model), read_weights(wrapped)
+    revision = config_values(model).get("_commit_hash")
+    attention = getattr(vars(base).get("config"), "_attn_implementation", None)
+    return ModelInfo(
+        model_class=architecture_class(base).__name__,
+        classes=facts.classes,
+        precision=precision_of(model, mixed=mixed),
+        dtype=_main_dtype(model),
+        attention=attention if isinstance(attention, str) else None,
+        settings=settings_of(model),
+        base=source_of(config_values(model).get("_name_or_path")) or None,
+        base_revision=revision if isinstance(revision, str) else None,
+        adapters=active,
+        idle_adapters=idle,
+        own_code=None if custom is None else defined_at(custom) or "a module or a hook",
+        weights=weights,
+        deltas=read_deltas(wrapped, weights),
+    )
+
+
+def config_values(model: nn.Module) -> dict[str, Any]:
+    return getattr(vars(models.without_adapters(model)).get("config"), "__dict__", {})
 
 
 def precision_of(model: nn.Module, *, mixed: bool = False) -> Precision:
@@ -51,6 +83,14 @@ def source_of(name_or_path: object) -> str:
 def state_digest(checkpoint: Path) -> str | None:
     state = checkpoint / "trainer_state.json"
     return sha256(state.read_bytes()).hexdigest() if state.is_file() else None
+
+
+def _main_dtype(model: nn.Module) -> str | None:
+    sizes: Counter[str] = Counter()
+    for parameter in model.parameters():
+        if not nn.parameter.is_lazy(parameter):
+            sizes[str(parameter.dtype).removeprefix("torch.")] += full_size(parameter)
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _scalar_values(config: Any, prefix: str) -> dict[str, Any]:

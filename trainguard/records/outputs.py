@@ -4,16 +4,22 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from math import inf
 
+import numpy as np
 import torch
 from torch import nn
 
 from trainguard.compat import models
 from trainguard.compat.torch_.tensors import compiler_module, tensors_in
 from trainguard.isolation.dry_run import Unavailable, user_code
-from trainguard.records.record import Outputs
+from trainguard.records.sections import Outputs
 from trainguard.records.weights import spread
 
 TOP_VALUES, MAX_POSITIONS = 5, 64
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A copy, as float32 if it is floating-point."""
+    return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True).numpy()
 
 
 def first_output(model: nn.Module, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -36,9 +42,9 @@ def distance(recorded: Outputs, output: torch.Tensor) -> float:
     """The mean difference relative to the output's scale, at the recorded indices or between the top values."""
     if list(output.shape) != recorded.shape:
         return inf
-    picked = _picked(output)
-    pairs = picked.gather(1, recorded.indices), picked.topk(recorded.values.shape[1]).values
-    errors = torch.stack([(values - recorded.values).abs().mean() for values in pairs])
+    picked, before = _picked(output), torch.from_numpy(recorded.values)
+    pairs = picked.gather(1, torch.from_numpy(recorded.indices)), picked.topk(before.shape[1]).values
+    errors = torch.stack([(values - before).abs().mean() for values in pairs])
     return float(errors.nan_to_num(inf, inf).max()) / recorded.scale
 
 
@@ -53,4 +59,6 @@ def summary(output: torch.Tensor) -> Outputs:
     if not values.isfinite().all():
         raise Unavailable("the model's output was not finite")
     # Logits near zero are differences of larger numbers, and carry the rounding of those.
-    return Outputs(values, indices, list(output.shape), max(float(values.square().mean().sqrt()), 1.0))
+    return Outputs(
+        as_array(values), as_array(indices), list(output.shape), max(float(values.square().mean().sqrt()), 1.0)
+    )

@@ -28,8 +28,8 @@ from trainguard.isolation.dry_run import NoResources, Unavailable, UserCodeError
 from trainguard.probes.free_memory import FreeMemory
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.records.outputs import first_output, summary
-from trainguard.records.record import Outputs
 from trainguard.records.rows import shortest
+from trainguard.records.sections import Outputs
 
 Inputs = dict[str, torch.Tensor]
 

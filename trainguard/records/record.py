@@ -1,110 +1,63 @@
-"""A record and its file format: safetensors, with JSON in the metadata. The field names are part of the format."""
+"""A record, and how it is written and read. docs/design.md describes the format."""
 
-import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+import numpy as np
 
 from trainguard.engine.atomic_file import write_atomically
+from trainguard.records.container import Unreadable as Unreadable
+from trainguard.records.container import pack, unpacked
+from trainguard.records.example_file import EXAMPLES, read_examples, write_examples
+from trainguard.records.parsing import Arrays, Malformed, parse
+from trainguard.records.sections import (
+    SAMPLES,
+    DataInfo,
+    Examples,
+    ModelInfo,
+    Role,
+    RunHistory,
+    RunInfo,
+    TokenInfo,
+    Weight,
+)
 
-FORMAT = 1
 FOLDER = "_trainguard"
 FINAL = "record-final.safetensors"
 CHECKPOINT_RECORDS = "record-checkpoint-*.safetensors"
 STEP_RECORDS = "record-step-*.safetensors"
 """Earlier final records of a run that continued: after an epoch of a loop, or with a resume."""
 MAX_STEP_RECORDS = 100
-SAMPLES = 16
-
-Precision = Literal["float32", "16-bit", "quantised"]
-Role = Literal["trained", "frozen", "buffer", "adapter", "adapted"]
-"""`adapter` is a tensor of an adapter, and `adapted` a base tensor into which the adapter is merged."""
-
-
-class Unreadable(Exception):
-    """The file is not a record that this version can read. The message says why."""
-
-
-@dataclass
-class Weight:
-    shape: list[int]
-    role: Role
-    part: list[int] | None
-    """What the values were sampled from: the full shape, that of the first shard, or a number of leading elements."""
-    tied_to: str | None = None
-    values: torch.Tensor | None = None
-
-
-@dataclass
-class Outputs:
-    """The largest values at some positions of the model's first output."""
-
-    values: torch.Tensor
-    indices: torch.Tensor
-    shape: list[int]
-    scale: float
-
-
-@dataclass
-class Tokens:
-    """A summary of a tokenizer's behavior."""
-
-    source: str
-    size: int
-    special: dict[str, int | None]
-    added: dict[str, int]
-    texts: list[str]
-    ids: list[list[int]]
-    template: str | None
-    """A digest of its source."""
-    rendered: str | None
+MAX_BYTES = 64 << 20
+"""Without the examples. Only a model with over a hundred thousand tensors comes near it."""
+_MAX_TIME = 10**11
+_WEIGHT_ENTRIES = dict[str, tuple[list[int], Role, list[int] | None, str | None]]
+_FORMAT_1_TOKENS = ("endings", "trained_specials", "saves_tokenizer", "processors")
 
 
 @dataclass
 class Record:
     time: float
-    step: int | None
-    model_class: str
-    classes: int | None
-    precision: Precision
-    attention: str | None
-    settings: dict[str, Any]
-    """The plain values of the model's config, and of its adapter's."""
-    adapters: list[str]
-    idle_adapters: list[str]
-    own_code: str | None
-    weights: dict[str, Weight]
-    state: str | None = None
-    """A digest of the checkpoint's trainer_state.json, which distinguishes it from that of another run."""
-    inputs: dict[str, torch.Tensor] = field(default_factory=dict)
-    outputs: Outputs | None = None
-    no_outputs: str = ""
-    """Why there are none."""
-    tokens: Tokens | None = None
-    no_tokens: str = ""
-    endings: list[list[int]] = field(default_factory=list)
-    """The sequences of special tokens that rows were trained to end in, if most rows have one."""
-    trained_specials: list[int] = field(default_factory=list)
-    # trainguard 0.1.0 wrote none of the following.
+    step: int | None = None
     began: float | None = None
     """When this call of `train`, or this loop, began."""
     updates: int | None = None
     """The optimizer steps of a custom loop, which has no `step`."""
     best_step: int | None = None
     """The checkpoint whose weights the Trainer loaded at the end."""
-    base: str | None = None
-    """Where the model was loaded from."""
-    base_revision: str | None = None
-    deltas: dict[str, torch.Tensor] = field(default_factory=dict)
-    """What merging the adapter adds to the sampled values of each weight, where that is known."""
-    saves_tokenizer: bool = True
-    """Whether the Trainer's `save_model` writes the tokenizer. One whose `processing_class` has none does not."""
-    processors: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The settings for images, audio and video, by class."""
+    state: str | None = None
+    """A digest of the checkpoint's trainer_state.json, which distinguishes it from that of another run."""
+    run: RunInfo | None = None
+    model: ModelInfo | None = None
+    data: DataInfo | None = None
+    tokens: TokenInfo | None = None
+    examples: Examples | None = None
+    history: RunHistory | None = None
+
+    def __post_init__(self) -> None:
+        if not all(0 <= time < _MAX_TIME for time in (self.time, self.began or 0)):
+            raise ValueError("a time is out of range")
 
     @property
     def weights_step(self) -> int | None:
@@ -115,21 +68,41 @@ def name_for(step: int) -> str:
     return CHECKPOINT_RECORDS.replace("*", str(step))
 
 
-def write(record: Record, path: Path) -> None:
-    sampled = [weight.values for weight in record.weights.values() if weight.values is not None]
-    tensors = {f"inputs.{key}": value.contiguous() for key, value in record.inputs.items()}
-    tensors["weights"] = torch.stack(sampled) if sampled else torch.zeros(1, SAMPLES)
-    document = {name: value for name, value in vars(record).items() if name != "inputs"}
-    document["weights"] = {name: [w.shape, w.role, w.part, w.tied_to] for name, w in record.weights.items()}
-    document["deltas"] = list(record.deltas)
-    if record.deltas:
-        tensors["deltas"] = torch.stack(list(record.deltas.values()))
-    document["tokens"] = record.tokens and vars(record.tokens)
-    if (outputs := record.outputs) is not None:
-        tensors |= {"outputs.values": outputs.values.contiguous(), "outputs.indices": outputs.indices.contiguous()}
-        document["outputs"] = {"shape": outputs.shape, "scale": outputs.scale}
-    content = save(tensors, {"trainguard_record": str(FORMAT), "record": json.dumps(document)})
+def write(record: Record, path: Path, *, examples: bool = True) -> None:
+    """Without `examples`, the file that holds them is left as it is. Raises `OSError`."""
+    arrays: Arrays = {}
+    document: dict[str, Any] = vars(record) | {"examples": record.examples and {}}
+    if (model := record.model) is not None:
+        samples = {name: _weight_entries(name, getattr(model, name), arrays) for name in ("weights", "start_weights")}
+        document["model"] = vars(model) | samples | {"deltas": list(model.deltas)}
+        arrays |= {"deltas": np.stack(list(model.deltas.values()))} if model.deltas else {}
+    if len(content := pack(document, arrays)) > MAX_BYTES:
+        raise OSError(f"the record would be larger than {MAX_BYTES >> 20} MiB")
+    if examples and record.examples is not None:
+        write_examples(record.examples, path.parent)
     write_atomically(path, content)
+
+
+def read(path: Path, *, examples: bool = True) -> Record:
+    """Raises `Unreadable`. Without `examples`, which can take megabytes, that section waits for `load_examples`."""
+    with unpacked(path, MAX_BYTES) as (version, document, arrays):
+        record = _parsed(_from_format_1(document, arrays) if version == 1 else document, arrays)
+    if examples:
+        load_examples(record, path)
+    return record
+
+
+def load_examples(record: Record, path: Path) -> None:
+    """`path` is the record's. The file of the examples may have been deleted, as it holds training data."""
+    if record.examples is None:
+        return
+    if not path.with_name(EXAMPLES).exists():
+        record.examples = Examples(why_none=f"{EXAMPLES} is missing from the run's folder")
+        return
+    try:
+        record.examples = read_examples(path.parent)
+    except Unreadable as error:
+        raise Unreadable(str(error).replace("the record", f"the record's {EXAMPLES}", 1)) from error
 
 
 def set_aside_final(folder: Path) -> None:
@@ -137,41 +110,67 @@ def set_aside_final(folder: Path) -> None:
     if not (final := folder / FINAL).exists():
         return
     try:
-        final.replace(folder / STEP_RECORDS.replace("*", str(read(final).weights_step or 0)))
+        final.replace(folder / STEP_RECORDS.replace("*", str(read(final, examples=False).weights_step or 0)))
     except Unreadable:
         final.unlink()
     for path in sorted(folder.glob(STEP_RECORDS), key=lambda path: (len(path.name), path.name))[:-MAX_STEP_RECORDS]:
         path.unlink()
 
 
-def read(path: Path) -> Record:
+def _weight_entries(key: str, weights: dict[str, Weight], arrays: Arrays) -> dict[str, Any]:
+    """The samples of all weights are the rows of one array."""
+    if sampled := [weight.values for weight in weights.values() if weight.values is not None]:
+        arrays[key] = np.stack(sampled)
+    return {name: [w.shape, w.role, None if w.values is None else w.part, w.tied_to] for name, w in weights.items()}
+
+
+def _parsed(document: dict[str, Any], arrays: Arrays) -> Record:
+    stored = document.get("model")
+    if type(stored) is not dict:
+        return parse(Record, document, arrays)
+    rest = {key: value for key, value in stored.items() if key not in ("weights", "start_weights", "deltas")}
+    record = parse(Record, document | {"model": rest}, arrays)
+    model = record.model
+    assert model is not None
+    model.weights, model.start_weights = (_weights(key, stored, arrays) for key in ("weights", "start_weights"))
+    names = parse(list[str], stored.get("deltas", []), arrays)
+    model.deltas = dict(zip(names, _samples("deltas", len(names), arrays), strict=True))
+    _check_outputs(model)
+    return record
+
+
+def _weights(key: str, stored: dict[str, Any], arrays: Arrays) -> dict[str, Weight]:
     try:
-        with safe_open(path, framework="pt") as file:
-            metadata = file.metadata()
-            if (version := int(metadata["trainguard_record"])) > FORMAT:
-                raise Unreadable(
-                    f"the record has format {version}, but this trainguard reads {FORMAT}; upgrade trainguard"
-                )
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (it is not a mapping)
-        return _parsed(json.loads(metadata["record"]), tensors)
-    except (OSError, SafetensorError, ValueError, TypeError, LookupError, AttributeError, StopIteration) as error:
-        raise Unreadable(f"the record is damaged ({type(error).__name__}); delete it to verify without it") from error
+        weights = {name: Weight(*entry) for name, entry in parse(_WEIGHT_ENTRIES, stored.get(key, {}), arrays).items()}
+    except Malformed as error:
+        raise Malformed(error.problem, "model", key) from None
+    sampled = [weight for weight in weights.values() if weight.part is not None]
+    for weight, values in zip(sampled, _samples(key, len(sampled), arrays), strict=True):
+        if min(weight.part or [1]) < 1:
+            raise Malformed("has a sample of an empty tensor", "model", key)
+        weight.values = values
+    return weights
 
 
-def _parsed(document: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Record:
-    sampled = iter(tensors["weights"])
-    weights = {name: Weight(*entry) for name, entry in document["weights"].items()}
-    for weight in weights.values():
-        weight.values = None if weight.part is None else next(sampled)
-    outputs, tokens = document["outputs"], document["tokens"]
-    parts: dict[str, Any] = {
-        "weights": weights,
-        "inputs": {key.removeprefix("inputs."): value for key, value in tensors.items() if key.startswith("inputs.")},
-        "outputs": outputs and Outputs(tensors["outputs.values"], tensors["outputs.indices"], **outputs),
-        "tokens": tokens and Tokens(**tokens),
-        "deltas": {name: tensors["deltas"][row] for row, name in enumerate(document.get("deltas", ()))},
-    }
-    if any(each.shape[1:] != (SAMPLES,) for each in (tensors["weights"], tensors.get("deltas", tensors["weights"]))):
-        raise ValueError("the samples have another size")
-    known = {each.name for each in fields(Record)}
-    return Record(**{name: value for name, value in document.items() if name in known} | parts)
+def _samples(key: str, count: int, arrays: Arrays) -> list[np.ndarray]:
+    if count and not (key in arrays and arrays[key].shape == (count, SAMPLES)):
+        raise Malformed("does not match its sampled values", "model", key)
+    return list(arrays[key].astype(np.float32)) if count else []
+
+
+def _check_outputs(model: ModelInfo) -> None:
+    if (outputs := model.outputs) is None:
+        return
+    indices, has_inputs = outputs.indices, model.inputs and all(each.ndim for each in model.inputs.values())
+    fits = outputs.shape and indices.ndim == 2 and indices.shape == outputs.values.shape and indices.dtype == np.int64
+    if not (has_inputs and fits and outputs.scale > 0 and 0 <= indices.min() <= indices.max() < outputs.shape[-1]):
+        raise Malformed("is inconsistent", "model", "outputs")
+
+
+def _from_format_1(flat: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+    """It had the fields of `model` and `tokens` beside those of the record itself, and fixed names for its arrays."""
+    inputs = {name.removeprefix("inputs."): name for name in arrays if name.startswith("inputs.")}
+    outputs = flat["outputs"] and flat["outputs"] | {"values": "outputs.values", "indices": "outputs.indices"}
+    tokens = {key: flat[key] for key in _FORMAT_1_TOKENS if key in flat}
+    tokens |= {"tokenizer": flat["tokens"], "no_tokenizer": flat["no_tokens"]}
+    return flat | {"model": flat | {"inputs": inputs, "outputs": outputs}, "tokens": tokens}

@@ -26,7 +26,7 @@ class RecordedRun:
         found = []
         for path in self.folder.glob("record-*.safetensors"):
             with suppress(records.Unreadable):
-                found.append((path, records.read(path)))
+                found.append((path, records.read(path, examples=False)))
         return sorted(found, key=lambda pair: (pair[0].name != FINAL, -pair[1].time))
 
     @cached_property

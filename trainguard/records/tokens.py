@@ -1,13 +1,22 @@
-"""Summarizes a tokenizer. A fast one keeps the settings of its last call, so training calls these in a dry run."""
+"""The section `tokens`: how text, images and audio become the model's inputs."""
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
 from itertools import takewhile
 from typing import Any
 
-from trainguard.records.model import source_of
-from trainguard.records.record import Tokens
+from torch import nn
+
+from trainguard.core.facts.setup import ModelFacts
+from trainguard.inspection.setup import find_tokenizer
+from trainguard.isolation.dry_run import user_code
+from trainguard.records.model import config_values, source_of
+from trainguard.records.processor import media_processors, processor_settings
+from trainguard.records.rows import Rows
+from trainguard.records.sections import TokenInfo, Tokens
 
 SENTENCE = "The keeper's 2 lamps,\nlit at Dusk."
 CONVERSATION = [
@@ -16,6 +25,43 @@ CONVERSATION = [
     {"role": "user", "content": "Another question"},
 ]
 _SPECIAL = ("bos", "eos", "unk", "sep", "cls", "mask", "pad")
+_TAIL_TOKENS = 8
+_MAX_TEMPLATE = 1 << 16
+_MAX_LABELS = 1 << 15
+
+
+def describe_inputs(model: nn.Module, processor: Any, trainer: Any, facts: ModelFacts, rows: Rows) -> TokenInfo:
+    """The part for which no tokenizer is called."""
+    section = TokenInfo(
+        saves_tokenizer=trainer is not None
+        and (trainer.processing_class is None or find_tokenizer(trainer.processing_class) is not None),
+        endings=endings(rows.targets, facts.stop_ids),
+        stop_ids=sorted(facts.generation_stops),
+        label_names=_label_names(config_values(model).get("id2label")) if facts.classes else [],
+    )
+    for part in media_processors(processor):
+        with suppress(TypeError, ValueError):  # Settings that are not JSON cannot be saved either.
+            section.processors[type(part).__name__] = processor_settings(part)
+    return section
+
+
+def with_tokenizer(section: TokenInfo, tokenizer: Any, rows: Rows) -> TokenInfo:
+    with user_code():
+        size = max(len(tokenizer), max(getattr(tokenizer, "added_tokens_decoder", ()), default=0) + 1)
+
+        def decode(ids: list[int]) -> str:
+            return str(tokenizer.decode([token for token in ids if 0 <= token < size]))
+
+        found, special = read_tokens(tokenizer, [*map(decode, rows.texts), SENTENCE]), special_ids(tokenizer)
+        last = {token for row in rows.targets for token in row[-_TAIL_TOKENS:]}
+        blank = {token for token in last if not decode([token]).strip()}
+    return replace(
+        section,
+        tokenizer=found,
+        no_tokenizer="",
+        endings=endings(rows.targets, special, blank),
+        trained_specials=sorted(special.intersection(token for row in rows.targets for token in row)),
+    )
 
 
 def read_tokens(tokenizer: Any, texts: list[str]) -> Tokens:
@@ -29,6 +75,9 @@ def read_tokens(tokenizer: Any, texts: list[str]) -> Tokens:
         ids=[list(map(int, tokenizer(text)["input_ids"])) for text in texts],
         template=sha256(json.dumps(template, sort_keys=True).encode()).hexdigest() if template else None,
         rendered=_rendered(tokenizer) if template else None,
+        template_text=(template if isinstance(template, str) else json.dumps(template))[:_MAX_TEMPLATE]
+        if template
+        else None,
     )
 
 
@@ -44,6 +93,13 @@ def endings(targets: list[list[int]], special: Collection[int], blank: Collectio
     runs = [run for tail in tails if (run := tuple(dict.fromkeys(t for t in tail if t in special))[::-1])]
     common = [run for run in dict.fromkeys(runs) if 4 * runs.count(run) >= len(runs)]
     return list(map(list, common)) if 2 * len(runs) >= len(targets) else []
+
+
+def _label_names(names: Any) -> list[str]:
+    if not isinstance(names, dict) or len(names) > _MAX_LABELS:
+        return []
+    found = [str(names.get(number, names.get(str(number), f"LABEL_{number}")))[:100] for number in range(len(names))]
+    return [] if all(name == f"LABEL_{number}" for number, name in enumerate(found)) else found
 
 
 def _rendered(tokenizer: Any) -> str | None:

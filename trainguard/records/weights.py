@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,7 +14,7 @@ from trainguard.compat.lora import plain_lora_layers
 from trainguard.compat.peft_ import adapter_configs, saved_prompt
 from trainguard.compat.shards import LocalTensor, local_tensor, local_tensors
 from trainguard.compat.transformers_ import saving
-from trainguard.records.record import SAMPLES, Role, Weight
+from trainguard.records.sections import SAMPLES, Role, Weight
 
 
 def adapter_names(model: nn.Module) -> tuple[list[str], list[str]]:
@@ -80,7 +81,7 @@ def read_weights(model: nn.Module) -> dict[str, Weight]:
         if held.leading is not None:
             taken[held.leading.device].append((weights[name], values_of(held.leading, held.leading.shape)))
     for pairs in taken.values():
-        for (weight, _), values in zip(pairs, torch.stack([values for _, values in pairs]).cpu(), strict=True):
+        for (weight, _), values in zip(pairs, torch.stack([values for _, values in pairs]).cpu().numpy(), strict=True):
             weight.values = values
     return weights
 
@@ -90,7 +91,7 @@ def have_same_values(old: dict[str, Weight], new: dict[str, Weight]) -> bool:
     return old.keys() == new.keys() and values[0] == values[1]
 
 
-def read_deltas(model: nn.Module, weights: dict[str, Weight]) -> dict[str, torch.Tensor]:
+def read_deltas(model: nn.Module, weights: dict[str, Weight]) -> dict[str, np.ndarray]:
     """What merging a LoRA adds at the sampled positions. Only those are computed, with one copy per device."""
     active, _ = adapter_names(model)
     if len(active) != 1 or models.is_sharded(model):
@@ -107,7 +108,7 @@ def read_deltas(model: nn.Module, weights: dict[str, Weight]) -> dict[str, torch
     return {
         name: values
         for found in taken.values()
-        for name, values in zip(found, torch.stack(list(found.values())).cpu(), strict=True)
+        for name, values in zip(found, torch.stack(list(found.values())).detach().cpu().numpy(), strict=True)
     }
 
 

@@ -13,7 +13,7 @@ from trainguard.compat.shards import LocalTensor
 from trainguard.isolation.dry_run import NoResources, Unavailable
 from trainguard.records.model import precision_of, settings_of, source_of
 from trainguard.records.outputs import distance
-from trainguard.records.record import SAMPLES, Precision, Record, Weight
+from trainguard.records.sections import SAMPLES, ModelInfo, Precision, Weight
 from trainguard.records.weights import spread
 from trainguard.verification import values
 from trainguard.verification.loading import plain_key
@@ -45,7 +45,7 @@ class _Pairs:
         return [name for name, mark in zip(self.names, marks.tolist(), strict=True) if mark]
 
 
-def compare(saved: SavedModel, record: Record, *, outputs: bool = True) -> Comparison:
+def compare(saved: SavedModel, record: ModelInfo, *, outputs: bool = True) -> Comparison:
     folder, loaded, tensors = saved.folder, saved.loaded, dict(saved.tensors(record))
     result = Comparison(part=_part(tensors, record), own_code=record.own_code)
     if record.base != source_of(loaded.fact.base):
@@ -105,7 +105,7 @@ def compare(saved: SavedModel, record: Record, *, outputs: bool = True) -> Compa
     return result
 
 
-def _part(tensors: Tensors, record: Record) -> str:
+def _part(tensors: Tensors, record: ModelInfo) -> str:
     """The submodule that the folder contains, such as a backbone, or a student without its frozen teacher."""
     votes: Counter[str] = Counter()
     for name, weight in record.weights.items():
@@ -128,10 +128,10 @@ def _pair(saved: SavedModel, tensor: LocalTensor, weight: Weight) -> tuple[torch
         return None
     new = saved.sample(tensor, weight.part)
     if (row := saved.cleared_rows.get(id(tensor.source))) is None:
-        return weight.values, new
+        return torch.from_numpy(weight.values), new
     width = weight.part[-1] if len(weight.part) == 2 else tensor.shape[-1]
     kept = spread(prod(weight.part), len(new), new.device) // width != row
-    return weight.values * kept, new
+    return torch.from_numpy(weight.values) * kept, new
 
 
 def _compare_values(result: Comparison, pairs: _Pairs, weights: dict[str, Weight]) -> list[str]:
@@ -149,7 +149,12 @@ def _compare_values(result: Comparison, pairs: _Pairs, weights: dict[str, Weight
 
 
 def _altered(
-    saved: SavedModel, record: Record, weights: dict[str, Weight], prefix: str, unequal: list[str], compared: list[str]
+    saved: SavedModel,
+    record: ModelInfo,
+    weights: dict[str, Weight],
+    prefix: str,
+    unequal: list[str],
+    compared: list[str],
 ) -> tuple[str, ...]:
     """Tensors that are wrong in the files, however close the outputs are on a few short rows."""
     loaded = saved.loaded
@@ -226,13 +231,14 @@ class _Unclaimed:
         if not places or weight.values is None or weight.part is None:
             return None
         new = torch.stack([self._saved.sample(alike[place], weight.part) for place in places])
-        for row in values.same(weight.values.expand_as(new), new).nonzero().flatten().tolist():
+        old = torch.from_numpy(weight.values)
+        for row in values.same(old.expand_as(new), new).nonzero().flatten().tolist():
             del alike[places[row]]
-            return weight.values, new[row]
+            return old, new[row]
         return None
 
 
-def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layers: dict[str, LocalTensor]) -> None:
+def _compare_merged(result: Comparison, saved: SavedModel, record: ModelInfo, layers: dict[str, LocalTensor]) -> None:
     """Each layer that had an adapter must hold the base's values plus the adapter's."""
     weights = record.weights
     layers = {name: tensor for name, tensor in layers.items() if not name.endswith(".bias")}
@@ -253,7 +259,7 @@ def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layer
     known = torch.tensor([name in record.deltas for name in pairs.names], dtype=torch.bool)
     names = pairs.where(known)
     if names:
-        old, new, added = old[known], new[known], torch.stack([record.deltas[name] for name in names])
+        old, new, added = old[known], new[known], torch.stack([torch.from_numpy(record.deltas[n]) for n in names])
         wrong = [name for name, fits in zip(names, values.is_merged(old, new, added).tolist(), strict=True) if not fits]
         if wrong and bases:  # An adapter may as well be merged into the base as the run had it, after quantising.
             names = []
@@ -265,7 +271,7 @@ def _compare_merged(result: Comparison, saved: SavedModel, record: Record, layer
     result.uncompared += tuple(sorted(layers.keys() - set(names)))
 
 
-def _compare_outputs(result: Comparison, saved: SavedModel, record: Record, *, rounded: bool) -> None:
+def _compare_outputs(result: Comparison, saved: SavedModel, record: ModelInfo, *, rounded: bool) -> None:
     model = saved.loaded.model
     if record.outputs is None:
         result.no_outputs = f"the run recorded none: {record.no_outputs}"
@@ -277,7 +283,9 @@ def _compare_outputs(result: Comparison, saved: SavedModel, record: Record, *, r
         precision = max(record.precision, precision_of(model, mixed=rounded), key=list(TOLERANCES).index)
         result.precision, result.tolerance = precision, TOLERANCES[precision]
         try:
-            result.distance = distance(record.outputs, saved.output(record.inputs))
+            result.distance = distance(
+                record.outputs, saved.output({k: torch.from_numpy(v) for k, v in record.inputs.items()})
+            )
         except Unavailable as error:
             if isinstance(error, NoResources) or precision_of(model) == "quantised":
                 result.no_outputs = f"the model cannot be run here: {error}"
@@ -285,7 +293,7 @@ def _compare_outputs(result: Comparison, saved: SavedModel, record: Record, *, r
                 result.failure = str(error)
 
 
-def _settings(record: Record, now: dict[str, Any]) -> tuple[Change, ...]:
+def _settings(record: ModelInfo, now: dict[str, Any]) -> tuple[Change, ...]:
     changed = [Change(name, old, now[name]) for name, old in record.settings.items() if now.get(name, old) != old]
     # A Trainer sets the special ids to its tokenizer's, so they are the cause only if nothing else is.
     return tuple([change for change in changed if not change.name.endswith("_token_id")] or changed)

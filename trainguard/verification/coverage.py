@@ -37,7 +37,7 @@ def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice,
     examined = [counted(compared.tensors, "tensor"), *also_compared]
     if compared.distance is not None:
         summarise(report, "outputs", _outputs_line(compared))
-        report.coverage.rows = len(next(iter(record.inputs.values())))
+        report.coverage.rows = len(next(iter(found.model.inputs.values())))
         examined.append(f"the outputs on {counted(report.coverage.rows, 'row')}")
     elif compared.no_outputs:
         reporter.emit(Skipped("outputs", compared.no_outputs))

@@ -11,7 +11,8 @@ from trainguard.checks.saved.facts import Change, Inference
 from trainguard.engine.bad_input import cause
 from trainguard.inspection.setup import end_of_turn
 from trainguard.records.processor import load_processor, processor_settings
-from trainguard.records.record import Record, Tokens
+from trainguard.records.record import Record
+from trainguard.records.sections import TokenInfo, Tokens
 from trainguard.records.tokens import CONVERSATION, read_tokens
 from trainguard.verification.folder import Consent, Folder
 from trainguard.verification.loading import Loaded
@@ -72,45 +73,44 @@ def _is_empty(tokenizer: Any) -> bool:
 def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: LoadedTokenizer) -> Inference | None:
     """None if there is nothing to compare."""
     fact, tokenizer = Inference(str(folder.path), opened.failure, opened.stand_in), opened.tokenizer
+    tokens = (record and record.tokens) or TokenInfo()
     if record is not None:
-        _look_for_missing(fact, folder, loaded, record)
-    if tokenizer is not None and record is not None and record.tokens is not None:
+        _look_for_missing(fact, folder, loaded, record, tokens)
+    if tokenizer is not None and tokens.tokenizer is not None:
         try:
-            now = read_tokens(tokenizer, record.tokens.texts)
+            now = read_tokens(tokenizer, tokens.tokenizer.texts)
         except Exception as error:
             fact.failure = f"it cannot encode a training text: {cause(error)}"
         else:
-            _compare_tokens(fact, record.tokens, now)
+            _compare_tokens(fact, tokens.tokenizer, now)
     elif tokenizer is not None:
         fact.broken_template = _syntax_error(tokenizer)
     has_fault = bool(fact.failure or fact.lost or fact.unsaved or fact.broken_template)
     stops = _stops(folder, loaded)
     if stops is None:
-        return (
-            fact if has_fault or (record and (record.processors or (tokenizer is not None and record.tokens))) else None
-        )
+        return fact if has_fault or tokens.processors or (tokenizer is not None and tokens.tokenizer) else None
     fact.stops, fact.stops_from = stops
     added = {int(i): str(token) for i, token in getattr(tokenizer, "added_tokens_decoder", {}).items()}
-    if record is not None and record.endings:
-        ends, fact.ends_trained = [run[0] for run in record.endings if set(run).isdisjoint(fact.stops)], True
+    if tokens.endings:
+        ends, fact.ends_trained = [run[0] for run in tokens.endings if set(run).isdisjoint(fact.stops)], True
     else:
         ends = [] if fact.template else sorted(end_of_turn(tokenizer, added))
-        ends = [end for end in ends if not (record and record.tokens) or end in record.trained_specials]
+        ends = [end for end in ends if tokens.tokenizer is None or end in tokens.trained_specials]
         ends = ends if set(ends).isdisjoint(fact.stops) else []
-    if record is not None and record.tokens is not None:
-        added = {number: token for token, number in record.tokens.added.items()}
+    if tokens.tokenizer is not None:
+        added = {number: token for token, number in tokens.tokenizer.added.items()}
     fact.ends = tuple((end, added.get(end, "")) for end in dict.fromkeys(ends))
-    return fact if has_fault or tokenizer is not None or fact.ends_trained or (record and record.processors) else None
+    return fact if has_fault or tokenizer is not None or fact.ends_trained or tokens.processors else None
 
 
-def _look_for_missing(fact: Inference, folder: Folder, loaded: Loaded, record: Record) -> None:
+def _look_for_missing(fact: Inference, folder: Folder, loaded: Loaded, record: Record, tokens: TokenInfo) -> None:
     """An adapter may rely on its base model's tokenizer and processor."""
     if folder.is_adapter:
         return
     has = {"tokenizer": folder.has_tokenizer, "processor": folder.has_processor}
-    had = {"tokenizer": record.tokens is not None, "processor": bool(record.processors)}
+    had = {"tokenizer": tokens.tokenizer is not None, "processor": bool(tokens.processors)}
     missing = tuple(part for part in has if had[part] and not has[part])
-    if folder.is_from_trainer and record.step is not None and (record.saves_tokenizer or "processor" in missing):
+    if folder.is_from_trainer and record.step is not None and (tokens.saves_tokenizer or "processor" in missing):
         fact.lost = missing
     elif loaded.model is not None:
         fact.unsaved = missing
@@ -118,10 +118,10 @@ def _look_for_missing(fact: Inference, folder: Folder, loaded: Loaded, record: R
 
 def compare_processors(fact: Inference, folder: Folder, loaded: Loaded, record: Record) -> str | None:
     """Returns why they could not be compared, if so."""
-    source = str(folder.path) if folder.has_processor else loaded.fact.base or record.base
+    source = str(folder.path) if folder.has_processor else loaded.fact.base or (record.model and record.model.base)
     if not source:
         return "the folder has none"
-    for name, before in record.processors.items():
+    for name, before in (record.tokens or TokenInfo()).processors.items():
         try:
             now = processor_settings(load_processor(name, source))
         except Exception as error:

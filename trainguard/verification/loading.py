@@ -20,7 +20,7 @@ from trainguard.compat.models import is_out_of_memory
 from trainguard.compat.transformers_.saving import stored_name
 from trainguard.engine.bad_input import BadInput, as_bad_input, cause
 from trainguard.inspection.setup import read_model
-from trainguard.records.record import Record
+from trainguard.records.sections import ModelInfo
 from trainguard.verification.folder import Consent, Folder
 from trainguard.verification.memory import fitting_dtype
 
@@ -48,7 +48,7 @@ class Loaded:
     """The tensors that no file holds, whether or not the model reads them."""
 
 
-def load(folder: Folder, record: Record | None, consent: Consent, tokenizer_size: int) -> Loaded:
+def load(folder: Folder, record: ModelInfo | None, consent: Consent, tokenizer_size: int) -> Loaded:
     """The record supplies only what any user would know: the model class and the number of labels."""
     if folder.is_adapter:
         loaded = _adapter(folder, record, consent, tokenizer_size)
@@ -112,7 +112,14 @@ def _recording_failure(loaded: Loaded, config: Any) -> Iterator[None]:
 
 
 def _pretrained(
-    kind: Any, source: str, config: Any, size: int, loaded: Loaded, record: Record | None, consent: Consent, **more: Any
+    kind: Any,
+    source: str,
+    config: Any,
+    size: int,
+    loaded: Loaded,
+    record: ModelInfo | None,
+    consent: Consent,
+    **more: Any,
 ) -> Any:
     fact = loaded.fact
     model, info = kind.from_pretrained(
@@ -141,7 +148,7 @@ def _has_sdpa(kind: Any) -> bool:
     return bool(getattr(kind, "_supports_sdpa", False))
 
 
-def _adapter(folder: Folder, record: Record | None, consent: Consent, tokenizer_size: int) -> Loaded:
+def _adapter(folder: Folder, record: ModelInfo | None, consent: Consent, tokenizer_size: int) -> Loaded:
     settings, where = folder.settings["adapter_config"], str(folder.path)
     if find_spec("peft") is None:
         raise BadInput("model", "this is an adapter, but peft is not installed", where)
@@ -184,7 +191,7 @@ def plain_key(name: str) -> str:
     return stored_name(name, {"base_layer": None})
 
 
-def _base(folder: Folder, base: str, record: Record | None, consent: Consent) -> tuple[Any, Any, int]:
+def _base(folder: Folder, base: str, record: ModelInfo | None, consent: Consent) -> tuple[Any, Any, int]:
     """Its class, its config and its number of parameters."""
     settings, where = folder.settings["adapter_config"], str(folder.path)
     revision, absent = settings.get("revision"), f"its base model {base} cannot be loaded"

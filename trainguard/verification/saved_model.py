@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 from trainguard.compat.shards import LocalTensor
 from trainguard.engine.bad_input import BadInput
 from trainguard.records.outputs import first_output
-from trainguard.records.record import Record, Role
+from trainguard.records.sections import ModelInfo, Role
 from trainguard.records.weights import named_tensors, plain_names, values_of
 from trainguard.verification.folder import Consent, Folder, other_tensors, shards_of
 from trainguard.verification.loading import Loaded
@@ -29,7 +29,7 @@ class SavedModel:
         self._bases: dict[Any, dict[str, tuple[torch.Tensor, torch.Tensor]]] = {}
         self._output: tuple[dict[str, torch.Tensor], torch.Tensor] | None = None
 
-    def tensors(self, record: Record) -> Tensors:
+    def tensors(self, record: ModelInfo) -> Tensors:
         """The tensors of the loaded model or, if there is none, of the files."""
         if self.loaded.model is not None:
             return self._of_model
@@ -71,7 +71,7 @@ class SavedModel:
         return self._output[1]
 
     def samples_with_base(
-        self, record: Record, layers: dict[str, LocalTensor]
+        self, record: ModelInfo, layers: dict[str, LocalTensor]
     ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
         """Samples the base model and the folder, for weights that the run had quantized. It downloads nothing."""
         key = record.base, record.base_revision, *layers
@@ -92,7 +92,7 @@ def held(tensor: torch.Tensor) -> LocalTensor:
     return LocalTensor(tuple(tensor.shape), tensor if tensor.numel() else None, tensor)
 
 
-def _base_tensors(record: Record, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
+def _base_tensors(record: ModelInfo, names: Collection[str]) -> Iterator[tuple[str, torch.Tensor]]:
     for file in _base_files(record):
         with safe_open(file, framework="pt") as opened:
             stored = set(opened.keys())
@@ -102,7 +102,7 @@ def _base_tensors(record: Record, names: Collection[str]) -> Iterator[tuple[str,
                     yield name, opened.get_tensor(key)
 
 
-def _base_files(record: Record) -> list[Path]:
+def _base_files(record: ModelInfo) -> list[Path]:
     for name in ("model.safetensors", "model.safetensors.index.json") if record.base else ():
         with suppress(OSError):
             if found := cached_file(str(record.base), name, revision=record.base_revision, local_files_only=True):

@@ -21,6 +21,7 @@ from trainguard.records import record as records
 from trainguard.records.model import state_digest
 from trainguard.records.record import FINAL, Record, name_for
 from trainguard.records.runs import RecordedRun, checkpoint_of, find_runs
+from trainguard.records.sections import ModelInfo
 from trainguard.verification.comparison import compare
 from trainguard.verification.folder import Folder
 from trainguard.verification.saved_model import SavedModel
@@ -39,6 +40,10 @@ class Found:
     comparison: Comparison
     is_source: bool = False
     """The weights or the outputs show that the folder was saved from the recorded model."""
+
+    @property
+    def model(self) -> ModelInfo:
+        return _model_of(self.record)
 
 
 @dataclass
@@ -71,11 +76,11 @@ class Search:
     def choose(self, saved: SavedModel) -> Choice:
         source = self._source(saved)
         if source is not None and not self._is_wrong_checkpoint(source):
-            source.comparison = compare(saved, source.record)
+            source.comparison = compare(saved, source.model)
             stale = self._stale(source)
             return Choice(source, stale=stale, other_step=None if stale else self._other_step(source))
         if self.expected is not None:
-            expected = Found(*self.expected, compare(saved, self.expected[2]))
+            expected = Found(*self.expected, compare(saved, _model_of(self.expected[2])))
             if source is not None:
                 return Choice(expected, holds_step=source.record.weights_step)
             return self._by_place(expected)
@@ -92,18 +97,20 @@ class Search:
             if not (path := run.folder / (FINAL if step is None else name_for(step))).exists():
                 continue
             try:
-                record = records.read(path)
+                record = records.read(path, examples=False)
             except records.Unreadable as error:
                 raise BadInput("record", str(error), str(path)) from None
             if self._checkpoint and record.state and state_digest(self._checkpoint) not in (None, record.state):
                 self._why_none = f"{path} belongs to a checkpoint of another run"
-            elif self._is_other_adapter(record):
-                self._why_none = f"{path} belongs to the adapter {record.adapters[0]!r}"
+            elif record.model is None:
+                self._why_none = f"{path} does not describe a model"
+            elif self._is_other_adapter(record.model):
+                self._why_none = f"{path} belongs to the adapter {record.model.adapters[0]!r}"
             else:
                 return run, path, record
         return None
 
-    def _is_other_adapter(self, record: Record) -> bool:
+    def _is_other_adapter(self, record: ModelInfo) -> bool:
         """PEFT saves each adapter but "default" into a folder of its name."""
         name = self._path.name if self._path.name in record.adapters + record.idle_adapters else "default"
         return self._folder.is_adapter and name in record.idle_adapters
@@ -121,9 +128,9 @@ class Search:
         """The record of the model from which the folder was saved."""
         best, undecided = None, []
         for run, path, record in self._candidates():
-            if self._is_other_adapter(record):
+            if record.model is None or self._is_other_adapter(record.model):
                 continue
-            found = Found(run, path, record, weights := compare(saved, record, outputs=False), is_source=True)
+            found = Found(run, path, record, weights := compare(saved, record.model, outputs=False), is_source=True)
             # A folder that predates a run, such as its base, is not from it. But copies and clocks can change times.
             is_possible = run in self._runs.tied or self._folder.written >= run.began
             if _has_weights(weights, saved) and (is_possible or not (weights.gap or weights.differs)):
@@ -143,7 +150,7 @@ class Search:
         runs = list(dict.fromkeys(found.run for found in undecided))[:MAX_OUTPUT_COMPARISONS]
         for found in undecided:
             if found.run in runs:
-                compared = compare(saved, found.record)
+                compared = compare(saved, found.model)
                 if (
                     compared.outputs_are_conclusive
                     and not compared.differs
@@ -200,6 +207,12 @@ class Search:
         if (self._checkpoint or is_checkpoint(self._path)) and not is_whole_run:
             return None
         return OtherStep(step, final.weights_step, is_expected=not is_whole_run)
+
+
+def _model_of(record: Record) -> ModelInfo:
+    """A record without this section is never a candidate."""
+    assert record.model is not None
+    return record.model
 
 
 def _has_weights(compared: Comparison, saved: SavedModel) -> bool:

@@ -21,8 +21,9 @@ from trainguard.engine.reporter import Reporter
 from trainguard.inspection.randomness import randomness_kept
 from trainguard.inspection.setup import read_model, read_tokenizer
 from trainguard.preflight.config import record_problem
-from trainguard.records.record import Record
+from trainguard.records.record import Unreadable, load_examples
 from trainguard.records.runs import checkpoint_of
+from trainguard.records.sections import ModelInfo, TokenInfo
 from trainguard.verification.coverage import describe, not_compared
 from trainguard.verification.folder import Consent, Folder, open_folder
 from trainguard.verification.inference import (
@@ -85,10 +86,15 @@ def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent
     _check_checkpoint(reporter, folder)
     search, opened = Search(folder, asked, run, reporter.settings.report_dir), saved_tokenizer(folder, consent)
     size = 0 if opened.tokenizer is None else len(opened.tokenizer)
-    loaded = load(folder, search.expected and search.expected[2], consent, size)
+    loaded = load(folder, search.expected and search.expected[2].model, consent, size)
     fact = loaded.fact
     choice = Choice(why_none="") if fact.failure else search.choose(SavedModel(folder, loaded, consent))
-    record, fact.comparison = (choice.found.record, choice.found.comparison) if choice.found else (None, None)
+    record, fact.comparison = (choice.found.model, choice.found.comparison) if choice.found else (None, None)
+    if choice.found is not None:
+        try:
+            load_examples(choice.found.record, choice.found.path)
+        except Unreadable as error:
+            raise BadInput("record", str(error), str(choice.found.path)) from None
     fact.other_step, fact.holds_step, fact.stale = choice.other_step, choice.holds_step, choice.stale
     if (newer := folder.shadowed) is not None:
         fact.shadowed = folder.files[0].name, newer.name
@@ -118,29 +124,30 @@ def _check_inference(
 ) -> list[str]:
     """Returns which of the tokenizer and the processor were compared with the run's."""
     record, compared = found.record if found else None, []
+    tokens = (record and record.tokens) or TokenInfo()
     if not reporter.wants(Inference):
         return []
     if not folder.has_tokenizer:
-        of_run = (record.tokens.source, record.base, found.run.output) if found and record and record.tokens else ()
+        of_run = (tokens.tokenizer.source, found.model.base, found.run.output) if found and tokens.tokenizer else ()
         if sources := [str(source) for source in (loaded.fact.base, *of_run) if source]:
             opened = stand_in_tokenizer(dict.fromkeys(sources), consent)
     use = inference(folder, loaded, record, opened)
     # For a custom model class, it is unknown which files belong next to the weights.
     is_needed = loaded.model is not None
-    if record is not None and record.tokens is not None and opened.tokenizer is not None:
+    if tokens.tokenizer is not None and opened.tokenizer is not None:
         compared.append("the tokenizer" if opened.stand_in is None else f"the tokenizer of {opened.stand_in}")
-    elif record is not None and record.tokens is not None and opened.obstacle:
+    elif tokens.tokenizer is not None and opened.obstacle:
         not_compared(reporter, Inference, "tokenizer", opened.obstacle, is_needed=is_needed)
-    elif record is not None and folder.has_tokenizer and (reason := opened.obstacle or record.no_tokens):
+    elif record is not None and folder.has_tokenizer and (reason := opened.obstacle or tokens.no_tokenizer):
         reporter.emit(Skipped("tokenizer", reason))
-    if use is not None and record is not None and record.processors:
+    if use is not None and record is not None and tokens.processors:
         if obstacle := compare_processors(use, folder, loaded, record):
             not_compared(reporter, Inference, "processor", obstacle, is_needed=is_needed)
         else:
             compared.append("the processor")
     if use is not None:
         reporter.emit(use)
-    elif opened.tokenizer is None and not folder.has_tokenizer and not (record and record.tokens):
+    elif opened.tokenizer is None and not folder.has_tokenizer and tokens.tokenizer is None:
         reporter.not_applicable("the folder has no tokenizer", Inference)
     elif opened.tokenizer is None or loaded.fact.failure:
         reporter.skip("the tokenizer or the model could not be loaded", Inference)
@@ -149,7 +156,7 @@ def _check_inference(
     return compared
 
 
-def _read_plain_weights(folder: Folder, loaded: Loaded, record: Record) -> None:
+def _read_plain_weights(folder: Folder, loaded: Loaded, record: ModelInfo) -> None:
     tensors, fact = folder.tensors, loaded.fact
     # A buffer may be a mask of infinities.
     buffers = {name for name, weight in record.weights.items() if weight.role == "buffer"}
@@ -163,7 +170,7 @@ def _read_plain_weights(folder: Folder, loaded: Loaded, record: Record) -> None:
         fact.lacks_config = record.model_class
 
 
-def _measure_embedding(loaded: Loaded, record: Record | None, opened: LoadedTokenizer) -> None:
+def _measure_embedding(loaded: Loaded, record: ModelInfo | None, opened: LoadedTokenizer) -> None:
     if loaded.model is None:
         return
     if (rows := loaded.base_rows) is not None:

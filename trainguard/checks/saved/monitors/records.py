@@ -2,34 +2,29 @@
 
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from trainguard.checks.monitor import DONE, Monitor
 from trainguard.checks.saved.facts import Inference, Reloaded
 from trainguard.compat import models
-from trainguard.compat.ownership import user_model_code
-from trainguard.compat.torch_.probing import architecture_class
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.saving import checkpoint_folder
 from trainguard.compat.transformers_.trainer_patches import wrap_evaluation_loop
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError
-from trainguard.inspection.setup import find_tokenizer
-from trainguard.inspection.source import defined_at
-from trainguard.isolation.dry_run import DryRun, NoResources, Unavailable, user_code
-from trainguard.records import tokens
+from trainguard.isolation.dry_run import NoResources, Unavailable
+from trainguard.records.capture import Collected, add_tokenizer, capture
 from trainguard.records.evaluated import EvaluatedRow
-from trainguard.records.model import precision_of, settings_of, source_of, state_digest
+from trainguard.records.model import state_digest
+from trainguard.records.outputs import as_array
 from trainguard.records.passes import OutputRecorder
-from trainguard.records.processor import media_processors, processor_settings
-from trainguard.records.record import CHECKPOINT_RECORDS, FINAL, Record, Tokens, name_for, set_aside_final, write
-from trainguard.records.rows import Rows, cut_rows, made_up_inputs
-from trainguard.records.weights import adapter_names, have_same_values, read_deltas, read_weights
+from trainguard.records.record import CHECKPOINT_RECORDS, FINAL, Record, name_for, set_aside_final, write
+from trainguard.records.rows import cut_rows, made_up_inputs
+from trainguard.records.sections import ModelInfo
+from trainguard.records.weights import have_same_values
 
-_TAIL_TOKENS = 8
 _ALWAYS_RECORDED_EPOCHS = 3
 _INTERVAL_PER_COST = 50
 """In a loop's later epochs, outputs are recorded only after this many times the duration of a record has passed."""
@@ -42,9 +37,10 @@ class RecordMonitor(Monitor):
 
     def prepare(self) -> None:
         self._folder = self.reporter.folder if self.live and self.run.accelerator.is_main_process else None
-        self._rows, self._updates, self._in_epoch = Rows(), 0, False
+        self._updates, self._in_epoch = 0, False
         self._began, self._last = time.time(), cast("Record | None", None)
-        self._is_mixed = self.run.accelerator.mixed_precision != "no"  # Its state may be reset before a loop's end.
+        # The accelerator's state may be reset before a loop's end.
+        self._seen = Collected(is_mixed=self.run.accelerator.mixed_precision != "no")
         self._pauses, self._next_full = 0, 0.0
         self._outputs = OutputRecorder(self.run, self.run.dry_run, self.run.sync, self.setup.model)
         self._evaluated: EvaluatedRow | None = None
@@ -70,9 +66,9 @@ class RecordMonitor(Monitor):
     def batch(self, inputs: Any, batch: Batch) -> Any:
         if self._folder is not None:
             dry_run = self.run.dry_run
-            self._rows = cut_rows(batch, dry_run.model, self.setup.model, on_host=dry_run.on_host)
+            self._seen.rows = cut_rows(batch, dry_run.model, self.setup.model, on_host=dry_run.on_host)
             if any(each.kind == "token type" for each in self.run.bounds.candidates(batch)):
-                self._rows.inputs.pop("token_type_ids", None)
+                self._seen.rows.inputs.pop("token_type_ids", None)
         return DONE
 
     def after_update(self) -> Any:
@@ -89,7 +85,9 @@ class RecordMonitor(Monitor):
             record.state = state_digest(checkpoint_folder(self.trainer))
             name = name_for(self.trainer.state.global_step)
             # A job is often killed soon after a checkpoint, and the dry runs take a while.
-            self._write(name, replace(record, no_outputs=_KILLED, no_tokens=_KILLED))
+            assert record.tokens is not None
+            _model_of(record).no_outputs = record.tokens.no_tokenizer = _KILLED
+            self._write(name, record)
             self._write(name, self._completed(record, together=True))
 
     def end(self) -> None:
@@ -101,8 +99,8 @@ class RecordMonitor(Monitor):
         if self.trainer is not None:
             if self.trainer.args.load_best_model_at_end and (best := self.trainer.state.best_model_checkpoint):
                 record.best_step = step_of(Path(best))
-        elif last is not None and have_same_values(last.weights, record.weights):
-            if last.no_outputs != _TOO_OFTEN:
+        elif last is not None and have_same_values(_model_of(last).weights, _model_of(record).weights):
+            if _model_of(last).no_outputs != _TOO_OFTEN:
                 return
             record.time = last.time  # Anything that the script has saved since then should have these weights.
         elif last is not None and last.updates == record.updates:  # The script has loaded, averaged or merged them.
@@ -127,10 +125,7 @@ class RecordMonitor(Monitor):
             self._completed(record, together=not self.run.interrupted)
             self._next_full = began + _INTERVAL_PER_COST * (time.monotonic() - began)
         else:
-            tokenized = {
-                name: getattr(self._last, name) for name in ("tokens", "no_tokens", "endings", "trained_specials")
-            }
-            record = replace(record, no_outputs=_TOO_OFTEN, **tokenized)
+            _model_of(record).no_outputs, record.tokens = _TOO_OFTEN, self._last.tokens
         self._write(FINAL, record)
 
     def _write(self, name: str, record: Record) -> None:
@@ -148,65 +143,40 @@ class RecordMonitor(Monitor):
 
     def _record(self) -> Record:
         """The part that needs no dry run."""
-        model, trainer = self.run.dry_run.model, self.trainer
-        base, custom = models.without_adapters(model), user_model_code(model)
-        config = getattr(vars(base).get("config"), "__dict__", {})
-        (active, idle), weights = adapter_names(model), read_weights(self.run.model)
-        revision = config.get("_commit_hash")
-        return Record(
-            time=time.time(),
-            step=trainer and trainer.state.global_step,
-            model_class=architecture_class(base).__name__,
-            classes=self.setup.model.classes,
-            precision=precision_of(model, mixed=self._is_mixed),
-            attention=getattr(vars(base).get("config"), "_attn_implementation", None),
-            settings=settings_of(model),
-            adapters=active,
-            idle_adapters=idle,
-            own_code=custom and (defined_at(custom) or "a module or a hook"),
-            weights=weights,
-            endings=tokens.endings(self._rows.targets, self.setup.model.stop_ids),
-            began=self._began,
-            updates=self._updates if trainer is None else None,
-            base=source_of(config.get("_name_or_path")) or None,
-            base_revision=revision if isinstance(revision, str) else None,
-            deltas=read_deltas(self.run.model, weights),
-            saves_tokenizer=trainer is not None
-            and (trainer.processing_class is None or find_tokenizer(trainer.processing_class) is not None),
+        run, processor = self.run, self.trainer and self.trainer.processing_class
+        record = capture(
+            run.dry_run.model, processor, run=run, facts=self.setup.model, collected=self._seen, calls_tokenizer=False
         )
-
-    def _completed(self, record: Record, *, together: bool) -> Record:
-        try:
-            inputs = self._rows.inputs or made_up_inputs(self.setup.model)
-            record.inputs, record.outputs = self._outputs.record(inputs, together=together)
-        except Unavailable as reason:
-            if row := self._evaluated and self._evaluated.for_weights(record.weights):
-                record.inputs, record.outputs = row
-            else:
-                record.no_outputs = self._report_unavailable(reason)
-        try:
-            if self.setup.tokenizer is None:
-                raise Unavailable("the guard was given no tokenizer")
-            record.tokens, record.endings, record.trained_specials = DryRun().run(self._tokenized)
-        except Unavailable as reason:
-            record.no_tokens = self._report_unavailable(reason)
-        for part in media_processors(self.trainer and self.trainer.processing_class):
-            with suppress(TypeError, ValueError):  # Settings that are not JSON cannot be saved either.
-                record.processors[type(part).__name__] = processor_settings(part)
+        record.began, record.updates = self._began, self._updates if self.trainer is None else None
         return record
 
-    def _tokenized(self) -> tuple[Tokens, list[list[int]], list[int]]:
-        assert self.setup.tokenizer is not None
-        tokenizer, targets = self.setup.tokenizer, self._rows.targets
-        last = {token for row in targets for token in row[-_TAIL_TOKENS:]}
-        with user_code():
-            found = tokens.read_tokens(tokenizer.source, [*map(tokenizer.decode, self._rows.texts), tokens.SENTENCE])
-            special = tokens.special_ids(tokenizer.source)
-            blank = {token for token in last if not tokenizer.decode([token]).strip()}
-        trained = special.intersection(token for row in targets for token in row)
-        return found, tokens.endings(targets, special, blank), sorted(trained)
+    def _completed(self, record: Record, *, together: bool) -> Record:
+        model, tokens, rows = record.model, record.tokens, self._seen.rows
+        assert model is not None and tokens is not None
+        inputs: dict[str, Any] = {}
+        model.no_outputs = ""
+        try:
+            inputs, model.outputs = self._outputs.record(
+                rows.inputs or made_up_inputs(self.setup.model), together=together
+            )
+        except Unavailable as reason:
+            if row := self._evaluated and self._evaluated.for_weights(model.weights):
+                inputs, model.outputs = row
+            else:
+                model.no_outputs = self._report_unavailable(reason)
+        model.inputs = {key: as_array(value) for key, value in inputs.items()}
+        try:
+            add_tokenizer(tokens, self.setup.tokenizer and self.setup.tokenizer.source, rows)
+        except Unavailable as reason:
+            self._report_unavailable(reason)
+        return record
 
     def _report_unavailable(self, reason: Unavailable) -> str:
         if isinstance(reason, NoResources):
             self.emit(InternalError("record", f"a part of it is missing: {reason}"))
         return str(reason)
+
+
+def _model_of(record: Record) -> ModelInfo:
+    assert record.model is not None
+    return record.model
