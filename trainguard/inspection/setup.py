@@ -38,6 +38,10 @@ class TrainingObjects:
     trainer: Any
     scheduler: Any = field(default=None, kw_only=True)
     """The learning rate scheduler, if it was passed to `LoopGuard`."""
+    processor: Any = field(default=None, kw_only=True)
+    """A hand-written loop's tokenizer or processor."""
+    loaders: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """A hand-written loop's loaders, as `train` and `eval`."""
 
 
 def read_setup(trainer: Any) -> Setup:
