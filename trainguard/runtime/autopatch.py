@@ -129,7 +129,7 @@ class AutoGuard:
 
         with preserve_rng_state():
             from trainguard.core.settings import live_guard_enabled, resolve
-            from trainguard.runtime.prepared import loop_among, tokenizer_of
+            from trainguard.runtime.prepared import loop_among, processor_of
             from trainguard.runtime.unedited_loop import UneditedLoop
 
         if not live_guard_enabled():
@@ -143,7 +143,10 @@ class AutoGuard:
             self.end_loop()
             on_start = partial(self._on_status, GUARDED)
             settings = resolve(**self._guard_arguments())
-            self._loop = ref(UneditedLoop(run, tokenizer_of(self._loaders), settings, on_start))
+            self._loop = ref(UneditedLoop(run, settings, on_start))
+        # A loader may be prepared after the model.
+        if (loop := self._loop()) is not None and loop.is_on and not loop.has_begun and loop.run.processor is None:
+            loop.run.processor = processor_of(self._loaders, loop.run.model)
 
     def _free_memory(self, free: Method, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._end_loop_of(accelerator)

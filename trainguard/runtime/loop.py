@@ -35,6 +35,8 @@ class LoopGuard:
     Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. In a plain PyTorch loop,
     pass None as the accelerator. The verdict is printed when the guard is deleted, or else when the program ends.
 
+    `tokenizer` may also be a processor. Without it, the guard takes the one in the loader's collator or dataset.
+
     `scheduler` is the optimizer's learning rate scheduler. Without it, the guard looks among the accelerator's
     prepared schedulers and then among all Python objects, and checks the schedule only if it finds exactly one.
     """
@@ -53,8 +55,7 @@ class LoopGuard:
             raise TypeError(f"scheduler must be a learning rate scheduler, not {type(scheduler).__name__}")
         self._settings = resolve(**settings)
         accelerator = NoAccelerator() if accelerator is None else accelerator
-        self._objects = TrainingObjects(accelerator, model, optimizer, None, scheduler=scheduler)
-        self._tokenizer = find_tokenizer(tokenizer)
+        self._objects = TrainingObjects(accelerator, model, optimizer, None, scheduler=scheduler, processor=tokenizer)
         self._driver: _WatchedLoop | None = None
         self._should_start = live_guard_enabled()
         self.report = Report()
@@ -63,7 +64,7 @@ class LoopGuard:
         for listener in loop_guards.listeners:
             listener(accelerator)
         if loop_guards.search is not None:
-            loop_guards.search.note_guard(self._objects, self._tokenizer, self._settings)
+            loop_guards.search.note_guard(self._objects, find_tokenizer(tokenizer), self._settings)
 
     def watch(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Yields the loader's batches, and checks each one first. Use it for evaluation loaders too."""
@@ -72,7 +73,7 @@ class LoopGuard:
         caller = calling_code()
         if self._should_start:
             self._should_start, occasion = False, TRAINING if torch.is_grad_enabled() else caller
-            hooks = LoopHooks.create(self._objects, self._tokenizer, loader, self._settings, self.report, occasion)
+            hooks = LoopHooks.create(self._objects, loader, self._settings, self.report, occasion)
             self._driver = None if hooks is None else _WatchedLoop(hooks)
         return iter(loader) if self._driver is None else self._driver.watch(loader, caller)
 
@@ -128,7 +129,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
         if current.trains:
             if isinstance(run.accelerator, NoAccelerator):
                 run.accelerator.gradient_state.active_dataloader = current.loader
-            hooks.begin_epoch()
+            hooks.begin_epoch(current.loader)
 
     def _batches(self, current: _WatchedPass) -> Iterator[Any]:
         """Unless a loader is known to be for training, it may be read on one rank only, or be longer on some ranks."""

@@ -22,16 +22,18 @@ from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import loop_patches
 from trainguard.compat.torch_.graph import backward_number, may_reach_weights
 from trainguard.compat.torch_.scaling import LossScaling
+from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import Report, TrainGuardError
 from trainguard.core.settings import Settings
 from trainguard.engine.closing_line import closing_line
 from trainguard.engine.log import log_finding, logger
 from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
-from trainguard.inspection.setup import TrainingObjects, read_loop_setup
+from trainguard.inspection.setup import TrainingObjects, find_tokenizer, read_loop_setup
 from trainguard.inspection.source import caller
 from trainguard.runtime import loop_guards
 from trainguard.runtime.guard import Guard, Method
+from trainguard.runtime.prepared import used_by
 
 _INSPECTED_CALLS = 2
 """How many of the first calls of the model the monitors see, in training and again in evaluation."""
@@ -54,7 +56,7 @@ class LoopHooks:
 
     @classmethod
     def create(
-        cls, run: TrainingObjects, tokenizer: Any, loader: Any, settings: Settings, report: Report, occasion: str
+        cls, run: TrainingObjects, loader: Any, settings: Settings, report: Report, occasion: str
     ) -> "LoopHooks | None":
         """None after an internal error."""
         files, project = None, run.accelerator.project_dir
@@ -63,9 +65,13 @@ class LoopHooks:
             files.begin("training", stops_on_error=settings.on_error == "raise")
         reporter = Reporter(settings, report, live=True, files=files)
         reporter.saver.may_continue = loop_guards.is_under_run
-        guard = Guard.create(
-            reporter, run, lambda: read_loop_setup(run, tokenizer, loader, caller() or "the training loop"), occasion
-        )
+
+        def read_setup() -> Setup:
+            if run.processor is None:
+                run.processor = used_by([loader], run.model)
+            return read_loop_setup(run, find_tokenizer(run.processor), loader, caller() or "the training loop")
+
+        guard = Guard.create(reporter, run, read_setup, occasion)
         if files is not None:
             logger.info("trainguard %s", "is watching this loop" if guard else closing_line(files, can_verify=False))
         return None if guard is None else cls(guard)
@@ -84,8 +90,9 @@ class LoopHooks:
         loop_patches.wrap_tensor_backward(patcher, self._tensor_backward)
         loop_patches.hook_optimizer_step(self._installed, run.optimizer, self._before_step, self._after_step)
 
-    def begin_epoch(self) -> None:
+    def begin_epoch(self, loader: Any) -> None:
         if not (monitors := self.guard.monitors).attached:
+            self.guard.run.loader = loader
             monitors.attach(self.guard.run)
             monitors.send_rare("start")
         monitors.send_epoch()

@@ -49,10 +49,10 @@ class _PreparedPass(LoaderPass):
 class UneditedLoop(LoopDriver[_PreparedPass]):
     """It lives as long as its model. Between passes over a loader, only the model and the compiler are patched."""
 
-    def __init__(self, run: TrainingObjects, tokenizer: Any, settings: Settings, on_start: Callable[[], None]) -> None:
+    def __init__(self, run: TrainingObjects, settings: Settings, on_start: Callable[[], None]) -> None:
         super().__init__()
         self.run, self.report = run, Report()
-        self._tokenizer, self._settings, self._on_start = tokenizer, settings, on_start
+        self._settings, self._on_start = settings, on_start
         self._hooks: LoopHooks | None = None
         self._process = os.getpid()
         self._in_call = self._in_epoch = self._was_in_train_mode = False
@@ -155,7 +155,7 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
     def _create_hooks(self) -> LoopHooks | None:
         self._on_start()
         loader = self._passes[0].loader if self._passes else None
-        self._hooks = LoopHooks.create(self.run, self._tokenizer, loader, self._settings, self.report, TRAINING)
+        self._hooks = LoopHooks.create(self.run, loader, self._settings, self.report, TRAINING)
         if self._hooks is None:
             self._model_patcher.undo()
         else:
@@ -196,7 +196,7 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
         """All ranks vote at their first call after each update. The number of further calls may differ by rank."""
         if not self._in_epoch:
             self._in_epoch = True
-            hooks.begin_epoch()
+            hooks.begin_epoch(next((each.loader for each in self._passes if each.split == "train"), None))
         is_first, self._updates_at_last_vote = self._updates_at_last_vote != hooks.updates, hooks.updates
         hooks.guard.failed_step = None
         hooks.begin_batch(collated, trains=True, vote=is_first, same_step=not is_first)

@@ -19,13 +19,13 @@ from trainguard.compat.script_mode.models import keep_batches_on_host
 from trainguard.compat.torch_ import loop_patches
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.core.settings import Settings
-from trainguard.inspection.setup import TrainingObjects
+from trainguard.inspection.setup import TrainingObjects, find_tokenizer
 from trainguard.inspection.source import causes, innermost_line
 from trainguard.preflight.loops.route import Handed, Route
 from trainguard.preflight.loops.stand_in import StandInOutput, loss_reader
 from trainguard.runtime import loop_guards
 from trainguard.runtime.loop_driver import LoaderPass, LoopDriver
-from trainguard.runtime.prepared import loop_among, tokenizer_of
+from trainguard.runtime.prepared import loop_among, processor_of
 
 Method = Callable[..., Any]
 MAX_CALLS = 3
@@ -82,7 +82,7 @@ class LoopSearch(LoopDriver[LoaderPass]):
         is_guarded = self._loop is not None and self._loop.settings is not None
         if not is_guarded and (run := loop_among(accelerator, self._prepared)) is not None:
             loaders = (part for part in self._prepared if isinstance(part, DataLoader))
-            self._watch_loop(FoundLoop(run, tokenizer_of(loaders)))
+            self._watch_loop(FoundLoop(run, find_tokenizer(processor_of(loaders, run.model))))
 
     def end_at_call(self) -> None:
         """Ends the script if its loop has called the model. The loss that it trains on is then unknown."""
