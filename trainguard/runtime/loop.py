@@ -139,6 +139,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
         on_all_ranks = on_all_ranks or ranks.all_arrive(f"{current.caller}/{loader_length(loader)}")
         evaluation = None if trains else Evaluation(on_all_ranks=on_all_ranks)
         if evaluation is not None:
+            guard.run.loaders["eval"] = loader
             guard.monitors.begin_evaluation(evaluation)
         iterator = current.iterate()
         while (collated := current.tap.take(iterator)) is not None:

@@ -92,7 +92,8 @@ class LoopHooks:
 
     def begin_epoch(self, loader: Any) -> None:
         if not (monitors := self.guard.monitors).attached:
-            self.guard.run.loader = loader
+            if loader is not None:
+                self.guard.run.loaders["train"] = loader
             monitors.attach(self.guard.run)
             monitors.send_rare("start")
         monitors.send_epoch()

@@ -182,7 +182,10 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
         self._latest_input, loaded, split = ref(given[0]), None, "eval" if evaluates else "train"
         if source is not None:
             loaded, source.latest, source.split = source.latest, None, split
-            self._training_loaders.update([] if evaluates else [source.loader])
+            if evaluates:
+                hooks.guard.run.loaders["eval"] = source.loader
+            else:
+                self._training_loaders.add(source.loader)
             if loaded is not None and _versions(given).items() <= source.versions.items():
                 return loaded, split
         is_mapping = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
