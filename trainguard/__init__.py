@@ -8,6 +8,7 @@ if _TYPE_CHECKING:
     from trainguard.core.custom_rules import rule
     from trainguard.core.findings import Finding, Report, TrainGuardError
     from trainguard.preflight.trainer import check
+    from trainguard.records.diff.runs import diff
     from trainguard.runtime.callback import TrainGuardCallback, attach
     from trainguard.runtime.collator import GuardedCollator
     from trainguard.runtime.loop import LoopGuard
@@ -22,6 +23,7 @@ __all__ = [
     "TrainGuardError",
     "attach",
     "check",
+    "diff",
     "layout",
     "rule",
     "verify",
@@ -38,6 +40,7 @@ _HOMES = {
     "LoopGuard": "runtime.loop",
     "rule": "core.custom_rules",
     "check": "preflight.trainer",
+    "diff": "records.diff.runs",
     "verify": "verification.verify",
 }
 

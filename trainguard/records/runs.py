@@ -66,7 +66,7 @@ def find_runs(path: Path, asked: Path, named: Path | None, report_dir: Path | No
     homes = [folder / FOLDER for folder, _ in places] + sorted(path.parent.glob(f"*/{FOLDER}"))
     homes += [report_dir.resolve()] if report_dir else []
     found = [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs(path)]
-    found += [run for home in dict.fromkeys(homes) for run in _runs_in(home)]
+    found += [run for home in dict.fromkeys(homes) for run in runs_in(home)]
     for folder, place in places:
         if tied := [run for run in found if run.output == folder]:
             return Candidates(_last_first(tied), [run for run in found if run not in tied], place)
@@ -86,20 +86,25 @@ def _places(path: Path, asked: Path) -> Iterator[tuple[Path, Place]]:
                 yield (start / output).resolve(), "elsewhere"
 
 
-def _named(given: Path) -> list[RecordedRun]:
+def named_runs(given: Path) -> list[RecordedRun]:
     """An output folder may be gone, and a run's folder may have been copied from another machine."""
     folder = given.resolve()
-    found = _runs_in(folder)
+    found = runs_in(folder)
     if not found:
         found += [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs_of(folder)]
-        found += _runs_in(folder / FOLDER)
+        found += runs_in(folder / FOLDER)
+    return found
+
+
+def _named(given: Path) -> list[RecordedRun]:
+    found = named_runs(given)
     if not any(any(run.folder.glob("record-*.safetensors")) for run in found):
         message = "no record found; --run takes the output folder of a guarded run, or a run's folder in .trainguard/"
         raise BadInput("record", message, str(given))
     return found
 
 
-def _runs_in(folder: Path) -> list[RecordedRun]:
+def runs_in(folder: Path) -> list[RecordedRun]:
     """The run of a `report_dir` and the earlier ones in it, or that of a `_trainguard/` of trainguard 0.1.0."""
     found: list[RecordedRun] = []
     with suppress(OSError):

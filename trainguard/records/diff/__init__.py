@@ -1,0 +1,54 @@
+"""Compares two records, section by section. It imports no torch."""
+
+from collections.abc import Collection
+
+from trainguard.core.differences import SECTIONS, Difference
+from trainguard.records.diff import data, model, results, settings, tokens
+from trainguard.records.diff.values import Found
+from trainguard.records.record import Record
+
+
+def diff(a: Record, b: Record, sections: Collection[str] = SECTIONS) -> list[Difference]:
+    """The changes, then what probably follows from them, then the results. What a record lacks is left out."""
+    found = Found()
+    # Each looks up the possible causes of its differences among those before it.
+    for compare in (
+        settings.compare_versions,
+        settings.compare_arguments,
+        model.compare_base,
+        tokens.compare_processing,
+        data.compare,
+        tokens.compare_batches,
+        model.compare,
+        settings.compare_optimizers,
+        results.compare,
+    ):
+        compare(a, b, found)
+    return [each for each in sorted(found, key=_rank) if each.section in sections]
+
+
+def not_compared(a: Record, b: Record) -> dict[str, list[str]]:
+    """For each part that `diff` leaves out, which of "A" and "B" lack it. Neither, if they have nothing in common."""
+    parts = {side: _parts(record) for side, record in (("A", a), ("B", b))}
+    lacking = {part: [side for side in parts if not parts[side][part]] for part in parts["A"]}
+    if len(lacking["tokenizer"]) == 2:  # Many models need none.
+        del lacking["tokenizer"]
+    return {part: sides for part, sides in lacking.items() if sides} | data.not_compared(a, b)
+
+
+def _parts(record: Record) -> dict[str, object]:
+    return {
+        "data": record.data and record.data.splits,
+        "tokens": record.tokens,
+        "tokenizer": record.tokens is None or record.tokens.tokenizer,
+        "model": record.model,
+        "settings": record.run and (record.run.arguments or record.run.optimizer),
+        "versions": record.run and record.run.versions,
+        "results": record.history,
+    }
+
+
+def _rank(difference: Difference) -> tuple[bool, bool, bool, int]:
+    is_weak = settings.is_minor(difference) or difference.name == model.RANDOM_START
+    section = difference.section
+    return section == "results", difference.follows_from is not None, is_weak, SECTIONS.index(section)

@@ -1,0 +1,95 @@
+"""Compares the losses and the evaluations, and tells a real gap from rounding."""
+
+import re
+from contextlib import suppress
+from math import isclose, isfinite, nan
+from statistics import fmean
+
+from trainguard.core.differences import Curve
+from trainguard.core.results.storage import restored
+from trainguard.records.diff.settings import is_minor
+from trainguard.records.diff.values import Found, changed_values
+from trainguard.records.record import Record
+
+LOSS = "loss"
+DRIFT = 0.05
+"""An accelerator's kernels round differently from run to run. Training can grow that to this share of a result."""
+_FIRST_STEPS, _LAST_STEPS = 3, 50
+_NO_RESULT = re.compile(r"(^|_)(runtime|per_second|time|epoch|mem_.*|num_tokens|num_input_tokens_seen|flos)$")
+
+
+def compare(a: Record, b: Record, found: Found) -> None:
+    if a.history is None or b.history is None:
+        return
+    step = parting_step(a, b)
+    is_early = step is not None and step in list(_shared_losses(a, b))[:_FIRST_STEPS]
+    is_real = is_early or _is_exact(a, b) or any(not is_minor(each) for each in found)
+    tolerance, first = _rounding(a, b) if is_real else DRIFT, len(found)
+    for name, old, new in changed_values(figures(a), figures(b)):
+        if _differ(old, new, 0 if isinstance(old, int) else tolerance):
+            found.add("results", name, old, new)
+    if step is not None and (is_real or len(found) > first):
+        found.add("results", f"loss at step {step}", *_shared_losses(a, b)[step], "the first that differs")
+
+
+def parting_step(a: Record, b: Record) -> int | None:
+    return next((step for step, pair in _shared_losses(a, b).items() if _differ(*pair, _rounding(a, b))), None)
+
+
+def figures(record: Record) -> dict[str, float]:
+    """The results of the weights that the record describes."""
+    if (history := record.history) is None:
+        return {}
+    found: dict[str, float] = {"steps": steps} if (steps := record.step or record.updates) else {}
+    if record.best_step:
+        found["best step"] = record.best_step
+    if losses := [loss for _, loss in _losses(record)]:
+        last = losses[-min(max(len(losses) // 10, 1), _LAST_STEPS) :]
+        found["final training loss"] = fmean(last) if all(map(isfinite, last)) and max(map(abs, last)) < 1e300 else nan
+    for each in history.evaluations:
+        if not record.best_step or each.step == record.best_step or each.metrics.keys().isdisjoint(found):
+            found |= {name: float(value) for name, value in each.metrics.items() if not _NO_RESULT.search(name)}
+    with suppress(ValueError):
+        main = restored(history.results).main if history.results else None
+        if main and main.score and main.score.name != LOSS:
+            found[f"{main.score.name} ({main.split})"] = float(main.score.value)
+    return found
+
+
+def curves(record: Record) -> dict[str, Curve]:
+    if (history := record.history) is None:
+        return {}
+    found = {LOSS: _losses(record)}
+    for each in history.evaluations:
+        for name, value in each.metrics.items():
+            if each.step is not None and not _NO_RESULT.search(name):
+                found.setdefault(name, []).append((each.step, value))
+    found["learning rate"] = list(history.rates)
+    found["gradient norm"] = [(step, norm) for step, _, norm in history.losses if norm is not None]
+    return {name: sorted(dict(points).items()) for name, points in found.items() if points}
+
+
+def _losses(record: Record) -> Curve:
+    return [(step, loss) for step, loss, _ in (record.history.losses if record.history else ()) if loss is not None]
+
+
+def _shared_losses(a: Record, b: Record) -> dict[int, tuple[float, float]]:
+    old, new = dict(_losses(a)), dict(_losses(b))
+    return {step: (old[step], new[step]) for step in sorted(old) if step in new}
+
+
+def _is_exact(a: Record, b: Record) -> bool:
+    """Only on a CPU does a run repeat itself."""
+    return all(each.run is not None and each.run.device == "cpu" for each in (a, b))
+
+
+def _rounding(a: Record, b: Record) -> float:
+    is_fine = all(each.model is not None and each.model.precision == "float32" for each in (a, b))
+    return (1e-5 if is_fine else 1e-3) if _is_exact(a, b) else 2e-3
+
+
+def _differ(a: float, b: float, tolerance: float) -> bool:
+    """Near zero, the tolerance is absolute."""
+    if not (isfinite(a) and isfinite(b)):
+        return isfinite(a) != isfinite(b)
+    return not isclose(a, b, rel_tol=tolerance, abs_tol=tolerance / 2)

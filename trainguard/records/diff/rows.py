@@ -1,0 +1,75 @@
+"""Tells from the hashes of their rows how two datasets differ."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from trainguard.records.sections import RowHashes
+
+MAX_SHIFT = 4
+_NEARLY_ALL = 0.9
+
+
+@dataclass(frozen=True)
+class RowChange:
+    part: Literal["inputs", "targets", "content", "order"]
+    note: str
+    share: float = 1.0
+    """Of the rows that differ."""
+    is_mismatch: bool = False
+    """Whether the targets have moved among the rows, which no tokenizer does."""
+
+
+def are_comparable(a: RowHashes, b: RowHashes) -> bool:
+    return (a.is_whole and b.is_whole) or not set(a.numbers).isdisjoint(b.numbers)
+
+
+def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
+    """None if the rows that can be compared are the same."""
+    old, new = (dict(zip(each.numbers, zip(each.inputs, each.targets, strict=True), strict=True)) for each in (a, b))
+    is_whole = a.is_whole and b.is_whole
+    common = sorted(old.keys() & new.keys())
+    inputs, targets = ([n for n in common if old[n][part] != new[n][part]] for part in (0, 1))
+    if not (inputs or targets) and not (is_whole and len(old) != len(new)):
+        return None
+    if is_whole and a.pairs_fingerprint == b.pairs_fingerprint:
+        return RowChange("order", "the same rows in another order")
+    of_all = f"of {len(common):,} {'rows' if is_whole else 'sampled rows'}"
+    if targets and not inputs:
+        how = _moved(old, new, targets)
+        note = f"the inputs are the same, but {len(targets):,} {of_all} have another target{how and ': '}{how}"
+        return RowChange("targets", note, len(targets) / len(common), bool(how))
+    if inputs and not targets:
+        has_targets = len(set(a.targets)) > 1
+        note = f"{'the targets are the same, but ' * has_targets}{len(inputs):,} {of_all} have another input"
+        return RowChange("inputs", note, len(inputs) / len(common))
+    if not is_whole:
+        count = len({*inputs, *targets})
+        order = "; another order would do that too" * (count >= _NEARLY_ALL * len(common))
+        return RowChange("content", f"{count:,} {of_all} differ{order}", count / len(common))
+    return _by_content(Counter(old.values()), Counter(new.values()), a.inputs_fingerprint == b.inputs_fingerprint)
+
+
+def _moved(old: dict[int, tuple[int, int]], new: dict[int, tuple[int, int]], changed: list[int]) -> str:
+    """How the targets of these rows have moved among the rows, if they have."""
+    for shift in (sign * size for size in range(1, MAX_SHIFT + 1) for sign in (1, -1)):
+        fits = [new[n][1] == old[n + shift][1] for n in changed if n + shift in old]
+        # With few classes, a changed label often equals its neighbour's by chance, but then not the unchanged ones.
+        rest = [new[n][1] == old[n + shift][1] for n in new if n in old and n + shift in old and n >= changed[0]]
+        if len(fits) >= 4 and sum(fits) >= _NEARLY_ALL * len(fits) and sum(rest) >= _NEARLY_ALL * len(rest):
+            rows = f"{abs(shift)} row{'s' * (abs(shift) > 1)}"
+            return f"they are shifted by {rows}, so that row n of B has that of row n{shift:+} of A"
+    before, now = (Counter(rows[n][1] for n in changed) for rows in (old, new))
+    return "they are shuffled among the rows" if before == now else ""
+
+
+def _by_content(old: Counter[tuple[int, int]], new: Counter[tuple[int, int]], has_same_inputs: bool) -> RowChange:
+    removed, added = (old - new).total(), (new - old).total()
+    share = max(removed / max(old.total(), 1), added / max(new.total(), 1))
+    if has_same_inputs and len({given for given, _ in old}) > 1:
+        note = f"the inputs are the same, but {added:,} of {new.total():,} rows have another target"
+        return RowChange("targets", note, share)
+    parts = [f"{(old & new).total():,} in both", f"{removed:,} only in A", f"{added:,} only in B"]
+    repeats = [rows.total() - len(rows) for rows in (old, new)]
+    repeated = f"; repeated rows: {repeats[0]:,} in A, {repeats[1]:,} in B" * (repeats[0] != repeats[1])
+    return RowChange("content", f"rows: {', '.join(parts)}{repeated}", share)
