@@ -11,7 +11,9 @@ _SMALLEST_ERROR = 1.5
 # The tokens or labels of one row are not independent. At most this many of its rarer ones count as if they were.
 _ITEMS_PER_ROW = 2
 # Outputs that hardly move can still correlate with the targets. They must move by this share of the targets' variance.
-_MIN_SLOPE, _MIN_VALUE_SLOPE = 0.1, 0.02
+_MIN_SLOPE = 0.1
+# Predicted values are all alike below this share of the targets' variance, and constant below this of their own square.
+_ALIKE, _CONSTANT = 0.0025, 1e-6
 # A variance below this share of the mean square is rounding.
 _ROUNDING = 1e-9
 # The entropy of a sample is too low, on natural text by up to this many nats times the share of distinct tokens.
@@ -122,22 +124,22 @@ def _ranking(counts: ClassCounts, spread: float) -> float:
 
 
 def _values(counts: ValueCounts) -> Score:
-    variance = spread = covariance = offset = size = 0.0
+    variance = spread = covariance = offset = size = own_size = 0.0
     for sums in zip(*counts.sums, strict=True):
         target, target_square, prediction, prediction_square, product = (each / counts.items for each in sums)
         variance += target_square - target * target
         spread += max(prediction_square - prediction * prediction, 0)
         covariance += product - target * prediction
         offset += (prediction - target) * (prediction - target)
-        size += target_square
+        size, own_size = size + target_square, own_size + prediction_square
     if variance <= _ROUNDING * size:
         return Score("regression", "R2", 0.0, 0.0, counts.rows, majority=1.0)
     r2, rows = (2 * covariance - spread - offset) / variance, min(counts.items, _ITEMS_PER_ROW * counts.rows)
     error = max(2 * sqrt((spread + offset) / variance / rows), _SMALLEST_ERROR / rows)
     noise = max(2 * abs(1 - r2) / sqrt(rows), _SMALLEST_ERROR / rows)
-    moves = spread > 0 and covariance >= _MIN_VALUE_SLOPE * variance
+    moves = spread > _CONSTANT * own_size
     ranking = covariance / sqrt(variance) / sqrt(spread) * sqrt(rows - 1) if moves else 0.0
-    uniformity = float(spread < 0.01 * variance)
+    uniformity = float(spread < _ALIKE * variance)
     return Score("regression", "R2", r2, 0.0, counts.rows, r2, error, noise, ranking, uniformity=uniformity)
 
 

@@ -1,0 +1,149 @@
+"""Whether measurements show a model that is better than chance, one that is not, or too little to tell."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from trainguard.core.results.counts import ClassCounts
+from trainguard.core.results.log import TRAIN, Measurement, Results
+from trainguard.core.results.scores import Score
+from trainguard.core.rule import Setup
+
+Standing = Literal["better", "unclear", "hidden", "chance"]
+"""`hidden`: rare classes are never predicted, although the probabilities rank them."""
+
+MIN_UPDATES, MIN_ROWS = 16, 24
+# A run of fewer updates than this is a trial if it has seen less than this share of its data.
+TRIAL_UPDATES, TRIAL_EPOCHS = 100, 0.25
+# In standard errors. Evidence for the model may be weak, and evidence against it must be strong.
+LIKELY, CERTAIN = 2.0, 3.0
+# A model is at chance if a gain of this size is ruled out. Training batches see dropout and older weights.
+USEFUL_GAIN, USEFUL_TRAINING_GAIN, USEFUL_R2 = 0.2, 0.15, 0.1
+NEGLIGIBLE_GAIN, NEGLIGIBLE_TAGGING_GAIN = 0.02, 0.1
+ONE_ANSWER, IMBALANCED = 0.98, 0.8
+MAX_TOKEN_ERROR, WRONG_SCALE_R2, MIN_ROWS_FOR_CORRELATION = 0.0125, -0.25, 100
+# As shares of the steps so far: older measurements say nothing of the model as it is.
+RECENT, CURRENT = 0.7, 0.9
+MIN_ROWS_PER_CLASS = 4
+
+
+class Verdict(NamedTuple):
+    standing: Standing
+    on: Measurement | None = None
+    memorised: Score | None = None
+    """The score on training rows, where only that is good."""
+
+
+def is_trial(results: Results) -> bool:
+    partial = results.epochs is not None and results.epochs < TRIAL_EPOCHS
+    return results.step < (TRIAL_UPDATES if partial else MIN_UPDATES)
+
+
+def lowest_gain(score: Score | None) -> float:
+    return 0.0 if score is None or score.gain is None else score.gain - CERTAIN * score.noise
+
+
+def is_clearly_better(score: Score | None) -> bool:
+    return score is not None and (score.gain or 0) > max(CERTAIN * score.error, NEGLIGIBLE_TAGGING_GAIN)
+
+
+def ranks(score: Score) -> bool:
+    return score.ranking >= LIKELY
+
+
+def standing_of(measurement: Measurement, setup: Setup) -> Standing:
+    if (score := measurement.score) is None or (gain := score.gain) is None:
+        return "unclear"
+    if score.name == "loss":
+        if gain + LIKELY * score.error >= NEGLIGIBLE_GAIN:
+            return "better" if gain > LIKELY * score.error else "unclear"
+        return "chance" if score.error <= MAX_TOKEN_ERROR else "unclear"
+    if score.task == "regression":
+        return _of_values(score, gain, setup)
+    highest, tags = max(gain, 0) + LIKELY * score.error, score.task == "tagging"
+    if gain > LIKELY * score.error and highest >= (NEGLIGIBLE_TAGGING_GAIN if tags else NEGLIGIBLE_GAIN):
+        return "better"
+    if renumbering(measurement):
+        return "better"
+    if ranks(score) and not tags:
+        if score.uniformity < ONE_ANSWER:
+            return "better"
+        if score.majority >= IMBALANCED and score.task != "spans":
+            return "hidden"
+    is_noisy = measurement.split == TRAIN and score.uniformity < ONE_ANSWER
+    ruled_out = highest < (USEFUL_TRAINING_GAIN if is_noisy else USEFUL_GAIN)
+    return "chance" if ruled_out and score.rows >= MIN_ROWS else "unclear"
+
+
+def _of_values(score: Score, r2: float, setup: Setup) -> Standing:
+    """The user's own code may rescale targets or outputs, so there only the correlation counts."""
+    if score.rows < MIN_ROWS:
+        return "better" if ranks(score) and r2 > 0 else "unclear"
+    if not setup.library_pass:
+        if ranks(score):
+            return "better"
+        if score.rows < MIN_ROWS_FOR_CORRELATION:
+            return "unclear"
+    elif ranks(score) and score.uniformity < ONE_ANSWER:
+        return "chance" if r2 + CERTAIN * score.noise < WRONG_SCALE_R2 else "better"
+    if r2 > max(LIKELY * score.error, NEGLIGIBLE_GAIN):
+        return "better"
+    return "chance" if r2 + LIKELY * score.error < USEFUL_R2 else "unclear"
+
+
+def current(results: Results) -> list[Measurement]:
+    """Each split's measurement of the model as it is."""
+    step = results.step if results.kept_step is None else results.kept_step
+    found = (results.current(split) for split in results.splits)
+    return [each for each in found if each and each.score and each.step >= RECENT * step]
+
+
+def verdict_of(measurements: Sequence[Measurement], results: Results, setup: Setup) -> Verdict:
+    """Held-out rows decide where there are enough of them, and training rows otherwise."""
+    held_out = [Verdict(standing_of(each, setup), each) for each in measurements if each.split != TRAIN]
+    trained = [Verdict(standing_of(each, setup), each) for each in measurements if each.split == TRAIN]
+    training = trained[0] if trained else Verdict("unclear")
+    if good := [each for each in held_out if each.standing in ("better", "hidden")]:
+        return min(good, key=lambda each: each.standing != "better")
+    if not held_out or any(each.standing == "unclear" for each in held_out):
+        looks_good = any((each.score.gain or 0) > USEFUL_GAIN for _, each, _ in held_out if each and each.score)
+        return Verdict("unclear") if looks_good and training.standing == "chance" else training
+    if training.standing in ("unclear", "chance") or training.on is None or held_out[0].on is None:
+        return held_out[0]
+    return _against_training(held_out[0].on, training.on, results) or training
+
+
+def _against_training(held_out: Measurement, training: Measurement, results: Results) -> Verdict | None:
+    """Held-out rows are at chance and training rows are not: a gain too small to show, or memorised targets."""
+    held, trained = held_out.score, training.score
+    assert held is not None and trained is not None
+    if held.name == "loss" or held_out.step < CURRENT * training.step:
+        return None
+    if any(is_clearly_better(each.score) for each in results.splits.get(held_out.split, ())):
+        return None
+    within_reach = max(held.gain or 0, 0) + (LIKELY if held.uniformity < ONE_ANSWER else CERTAIN) * held.error
+    # Rows that are seen for the first time cannot have been memorised, so their gain is real.
+    is_fresh = results.epochs is not None and results.epochs <= 1
+    if (trained.gain or 0) - trained.noise <= max(within_reach, USEFUL_GAIN if is_fresh else NEGLIGIBLE_TAGGING_GAIN):
+        return None
+    return Verdict("chance", held_out, trained)
+
+
+def renumbering(measurement: Measurement) -> tuple[dict[int, int], float] | None:
+    """The class that is predicted for each target, and the accuracy that gives, if that is far above the real one."""
+    counts, score = measurement.counts, measurement.score
+    if not isinstance(counts, ClassCounts) or not counts.confusion or score is None or score.gain is None:
+        return None
+    usual = {
+        target: row.index(max(row)) for target, row in enumerate(counts.confusion) if sum(row) >= MIN_ROWS_PER_CLASS
+    }
+    if len(usual) < 2 or len(set(usual.values())) < len(usual) or score.rows < MIN_ROWS:
+        return None
+    hits = sum(counts.confusion[target][predicted] for target, predicted in usual.items())
+    accuracy, mended = hits / counts.items, hits - sum(counts.correct)
+    # Rows whose verdict changes are coin flips at chance, and the best of many numberings was picked.
+    changed = sum(counts.confusion[t][p] + counts.correct[t] for t, p in usual.items() if t != p)
+    is_certain = mended > (CERTAIN + 1) * changed**0.5 and mended >= 0.7 * changed
+    room = 1 - score.majority
+    if not is_certain or accuracy - score.majority < room / 2 or mended / counts.items < USEFUL_GAIN * room:
+        return None
+    return {target: predicted for target, predicted in usual.items() if target != predicted}, accuracy

@@ -1,0 +1,219 @@
+"""The model does no better than a constant answer: one class for all rows, no tags, the mean, or token frequencies.
+
+Why: a model that has collapsed, or whose targets have nothing to do with its inputs, still has a falling loss and often
+a high accuracy. The finding adds the cause where it can be seen: constant targets, constant or masked inputs, memorized
+targets, the learning rate, or a loss that was still falling when the run ended.
+
+The gain over chance is 0 for any model that ignores its input and 1 for a perfect one; for two classes, it is the true
+positive rate less the false positive rate. It is reported if the gain is within two standard errors of 0, and a gain
+of 0.2 is ruled out (0.15 on training batches, and an R2 of 0.1). That takes 24 rows or more. The evaluation set decides
+if it is large enough, and the latest training batches otherwise. A language model is reported after 100 updates, if its
+training loss has stopped falling and is within 2% of the entropy of the target tokens, or above it.
+
+A warning comes before the end if a model that had learned has collapsed, if the cause is plain, or after half of a
+short run, a quarter of a long one, or 2,000 updates. It becomes a note if the model recovers. A trial run, of fewer
+than 16 updates, or fewer than 100 and a quarter of an epoch, gets at most a note. So does a model that never predicts
+the rare classes (20% of the targets or less) but ranks them better than chance.
+
+Example:
+    TrainingArguments(learning_rate=5e-2)   # the classifier predicts one class
+
+Fix: follow the cause that the finding names. Otherwise, print a few prepared rows with their targets.
+
+Quiet for: class imbalance where the rare classes are found; noisy labels; a small gain; too few rows to tell;
+contrastive, preference and reinforcement learning losses.
+"""
+
+from collections.abc import Sequence
+from math import hypot
+
+from trainguard.checks.results.facts.outcome import Ended, Examined, Measured
+from trainguard.checks.results.rules import _causes, _chance
+from trainguard.checks.results.rules._chance import MIN_ROWS, MIN_UPDATES, ONE_ANSWER, Verdict
+from trainguard.core.findings import Finding, Severity
+from trainguard.core.results.log import TRAIN, Measurement, Results
+from trainguard.core.results.scores import Score
+from trainguard.core.results.wording import baseline_of, figure, named, rows_of
+from trainguard.core.rule import Findings, Rule, Setup
+
+MIN_NOTED_UPDATES, MIN_NOTED_ROWS, MIN_LANGUAGE_UPDATES = 8, 96, 100
+MIN_SHUFFLED_ROWS = 512
+MIN_WAIT, SHORT_WAIT, USUAL_WAIT, MAX_WAIT = 32, 100, 200, 2000
+MEMORISED_GAIN = 0.5
+
+_NO_COUNTS = "no predictions could be compared with labels"
+_TOO_LITTLE = "there were too few updates or rows to tell the model from a constant"
+_CAUSES = (
+    *("learning-rate-zero", "nothing-trainable", "nothing-supervised", "weights-not-updating", "nonfinite-update"),
+    *("labels-degenerate", "inputs-degenerate", "random-weights-frozen", "saved-model-differs"),
+)
+
+RULE = Rule(
+    __name__,
+    __doc__,
+    "warning",
+    "note",
+    otherwise=_NO_COUNTS,
+    commands=("check", "run", "verify"),
+    once=True,
+    suppressed_by=_CAUSES,
+)
+
+
+def judge_progress(measured: Measured, setup: Setup) -> Findings:
+    results, latest = measured.results, measured.latest
+    verdict = _verdict(_chance.current(results), results, setup)
+    if verdict.standing == "better":
+        yield _recovery(verdict)
+    elif verdict.standing == "chance" and _is_overdue(verdict, results, setup):
+        yield _finding("warning", verdict, results, setup)
+    else:
+        yield RULE.not_applicable(_TOO_LITTLE if latest.score else _NO_COUNTS)
+
+
+def judge_end(ended: Ended, setup: Setup) -> Findings:
+    yield from _conclude(_chance.current(ended.results), ended.results, setup, ended.losses)
+
+
+def judge_saved(examined: Examined, setup: Setup) -> Findings:
+    """The run's own counts cover more rows, so they take the place of those that agree with them."""
+    own, recorded = examined.results, examined.recorded
+    found = {each.split: each for split in own.splits if (each := own.current(split)) and each.score}
+    if not found or recorded is None or own.step not in (recorded.step, recorded.kept_step):
+        yield from _conclude(list(found.values()), own, setup)
+        return
+    (saved, *_), larger = found.values(), _chance.current(recorded)
+    if alike := [each for each in larger if (each.split == TRAIN) == (saved.split == TRAIN)]:
+        if not any(_agree(saved.score, each.score) for each in alike):
+            yield from _conclude([saved], own, setup)
+            return
+    else:
+        larger.append(saved)
+    yield from _conclude(larger, recorded, setup)
+
+
+def _agree(first: Score | None, second: Score | None) -> bool:
+    if first is None or second is None or first.gain is None or second.gain is None or first.name == "loss":
+        return True
+    return abs(first.gain - second.gain) <= (_chance.CERTAIN + 1) * hypot(first.error, second.error)
+
+
+def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: Sequence[float] = ()) -> Findings:
+    verdict, is_trial = _verdict(found, results, setup), _chance.is_trial(results)
+    score = verdict.on and verdict.on.score
+    if verdict.standing == "better":
+        yield _recovery(verdict)
+    elif score and verdict.standing == "hidden" and not is_trial:
+        yield _recovery(verdict)
+        yield _threshold_note(verdict, score)
+    elif score and verdict.standing == "chance" and score.name == "loss":
+        if not _is_stuck_language_model(results, setup, losses):
+            yield RULE.not_applicable(_TOO_LITTLE)
+        else:
+            yield _finding("warning", verdict, results, setup, losses)
+    elif score and verdict.standing == "chance" and not is_trial:
+        yield _finding("warning", verdict, results, setup, losses)
+    elif score and verdict.standing == "chance" and results.step >= MIN_NOTED_UPDATES and score.rows >= MIN_NOTED_ROWS:
+        yield _finding("note", verdict, results, setup, losses)
+    elif is_trial or not any(each.score and each.score.rows >= MIN_ROWS for each in found):
+        yield RULE.not_applicable(_TOO_LITTLE if results.main else _NO_COUNTS)
+
+
+def _verdict(found: list[Measurement], results: Results, setup: Setup) -> Verdict:
+    """Constant targets have no gain to measure, as the constant is perfect."""
+    verdict = _chance.verdict_of(found, results, setup)
+    if verdict.standing != "unclear" or verdict.on is None or not _causes.has_constant_targets(results):
+        return verdict
+    score = verdict.on.score
+    assert score is not None
+    # The correct choice may always come first, where the classes are not those of a head.
+    has_classes = score.task in ("multi-label", "regression") or (setup.model.classes or 0) > 1
+    is_fair = (results.epochs or 0) >= 1 or (setup.hyperparameters.shuffled and score.rows >= MIN_SHUFFLED_ROWS)
+    others_vary = any(each.score and each.score.gain is not None for each in found)
+    is_certain = has_classes and is_fair and score.rows >= MIN_ROWS and not others_vary
+    return Verdict("chance", verdict.on) if is_certain else verdict
+
+
+def _is_overdue(verdict: Verdict, results: Results, setup: Setup) -> bool:
+    """Whether a slow start no longer explains it. The last step is left to `judge_end`, which knows more."""
+    assert verdict.on is not None and verdict.on.score is not None
+    score, step, planned = verdict.on.score, results.step, results.planned
+    if _chance.is_trial(results) or results.kept_step is not None or step >= (planned or step + 1):
+        return False
+    if _chance.ranks(score) or (score.task == "regression" and (score.gain or 0) < -1):
+        return False
+    if score.name == "loss" and not _is_stuck_language_model(results, setup):
+        return False
+    if verdict.memorised and (verdict.memorised.gain or 0) < MEMORISED_GAIN:
+        return False
+    earlier = [each for each in results.splits[verdict.on.split] if each.step < verdict.on.step and each.score]
+    if any(_chance.is_clearly_better(each.score) for each in earlier):
+        return score.uniformity >= ONE_ANSWER or _chance.standing_of(earlier[-1], setup) == "chance"
+    if _causes.plain_cause(results, setup):
+        return step >= min((planned or 0) / 4, SHORT_WAIT)
+    wait = USUAL_WAIT if planned is None else min(max(planned / 2, MIN_WAIT), max(planned / 4, USUAL_WAIT), MAX_WAIT)
+    has_wavered = any(_chance.standing_of(each, setup) in ("better", "hidden") for each in earlier[-1:])
+    return step >= max(wait, setup.hyperparameters.warmup + MIN_UPDATES) and not has_wavered
+
+
+def _is_stuck_language_model(results: Results, setup: Setup, losses: Sequence[float] = ()) -> bool:
+    """Token frequencies are the first thing that a new model learns, so it may be there for a while."""
+    training = [each for each in results.splits.get(TRAIN, ()) if each.score]
+    if _chance.is_trial(results) or len(training) < 2 or _chance.standing_of(training[-1], setup) != "chance":
+        return False
+    before, now = (each.score.value for each in training[-2:] if each.score)
+    if now < (1 - _causes.MIN_FALL) * before or _causes.is_falling(losses):
+        return False
+    return results.step >= MIN_LANGUAGE_UPDATES or _causes.plain_cause(results, setup) is not None
+
+
+def _finding(
+    severity: Severity, verdict: Verdict, results: Results, setup: Setup, losses: Sequence[float] = ()
+) -> Finding:
+    assert verdict.on is not None and verdict.on.score is not None
+    on, score = verdict.on, verdict.on.score
+    evidence = {"figure": score.name, "value": score.value, "baseline": score.constant, "rows": score.rows}
+    fix = "Print a few prepared rows, and check that each target belongs to its input. Then train for more steps"
+    if score.gain is None:
+        message = f"The model can only learn a constant: all {rows_of(on)} that were sampled have the same target"
+        fix = _causes.CONSTANT_TARGETS.fix
+    else:
+        message = f"{_symptom(score, results)}: {named(score)} on {rows_of(on)} after {on.step:,} updates"
+        if score.task not in ("tagging", "regression"):
+            message += f", and {baseline_of(score)} scores {figure(score.name, score.constant or 0)}"
+        if severity == "note":
+            message, fix = f"{message}. The run may be too short to learn", "Train for more steps to judge the model"
+        elif known := _causes.likely_cause(verdict, results, setup, losses):
+            message, fix = f"{message}. Likely cause: {known.cause}", known.fix
+    return RULE.finding(severity, message, fix=fix, split=on.split, evidence=evidence)
+
+
+def _symptom(score: Score, results: Results) -> str:
+    if score.uniformity < ONE_ANSWER:
+        rival = {"tagging": "chance", "regression": baseline_of(score)}.get(score.task, "a constant answer")
+        return f"The model does no better than {rival}"
+    every = "every" if score.uniformity == 1 else "nearly every"
+    if score.task == "regression":
+        return "The model predicts nearly the same value for every row"
+    if score.answer is None:
+        return f"The model gives {every} row the same labels"
+    if score.task == "spans":
+        return f"The model points at position {score.answer:,} in {every} row"
+    answer = results.class_name(score.answer)
+    return f"The model predicts one class, {answer!r}, for {every} {'token' if score.task == 'tagging' else 'row'}"
+
+
+def _threshold_note(verdict: Verdict, score: Score) -> Finding:
+    assert verdict.on is not None
+    return RULE.note(
+        f"The model hardly ever predicts a rare class, although its probabilities rank the rows better than chance: "
+        f"{named(score)} on {rows_of(verdict.on)}, of whose targets {1 - score.majority:.1%} are rare",
+        fix="Choose a lower decision threshold on held-out rows, or weight the rare classes in the loss",
+        split=verdict.on.split,
+    )
+
+
+def _recovery(verdict: Verdict) -> Finding:
+    assert verdict.on is not None and verdict.on.score is not None
+    now = f"{named(verdict.on.score)} on {rows_of(verdict.on)} after {verdict.on.step:,} updates"
+    return RULE.withdrawal(f"The model was no better than a constant answer, and has recovered: {now}", None)

@@ -1,0 +1,31 @@
+"""Results in words, for findings and reports."""
+
+from trainguard.core.results.log import TRAIN, Measurement
+from trainguard.core.results.scores import Score
+
+
+def figure(name: str, value: float) -> str:
+    if name == "accuracy":
+        return f"{value:.1%}"
+    return f"{value:.3g}" if name == "loss" or abs(value) >= 100 else f"{round(value, 2) + 0.0:.2f}"
+
+
+def named(score: Score) -> str:
+    return f"{score.name} {figure(score.name, score.value)}"
+
+
+def rows_of(measurement: Measurement) -> str:
+    rows = measurement.score.rows if measurement.score else 0
+    kind = "training" if measurement.split == TRAIN else measurement.split
+    return f"{rows:,} {kind} row{'' if rows == 1 else 's'}"
+
+
+def baseline_of(score: Score) -> str:
+    """What `score.constant` is the score of."""
+    return {
+        "tagging": "tagging nothing",
+        "multi-label": "giving every row the same labels",
+        "spans": "always pointing at the same position",
+        "regression": "predicting the mean",
+        "language modeling": "predicting the token frequencies",
+    }.get(score.task, "always predicting the most common class")
