@@ -8,10 +8,13 @@ from typing import Any, Literal
 from trainguard.core.findings import Coverage, Finding, Report, Skipped, record, set_ended, skip
 from trainguard.core.masking import masked_data
 from trainguard.core.report_data import History, JobDescription, PartSummary
+from trainguard.core.results.log import Results
+from trainguard.core.results.storage import restored, stored
 from trainguard.render.json_report import plain, report_document
 
 Kind = Literal["training", "evaluation"]
 _FINDING_FIELDS = [field.name for field in fields(Finding)]
+_OF_THE_LATEST_WEIGHTS = ("no-better-than-baseline", "worse-than-before")
 
 
 @dataclass
@@ -36,7 +39,8 @@ def part_json(part: Part) -> str:
         "unreached": [asdict(entry) for entry in report._accounts.settled],
         "job": asdict(data.job),
     }
-    document = masked_data(plain(report_document(report) | {"part": own}))
+    document = masked_data(plain(report_document(report, results=False) | {"part": own}))
+    document["measured"] = masked_data(stored(data.results))
     return json.dumps(document | {"losses": data.losses.points, "rates": data.rates.points}, default=float)
 
 
@@ -53,10 +57,13 @@ def joined(parts: list[Part], shown: Report) -> Report:
     if len(parts) == 1:
         return parts[0].report
     data = replace(shown._data, losses=History(), rates=History(), began=parts[0].report._data.began, parts=[])
+    data.results = None
     whole = Report(_data=data, _summary=shown._summary)
     for number, part in enumerate(parts):
-        resumes = [later.resumed_at for later in parts[number + 1 :] if later.kind == "training"]
-        _add(whole, part, min(resumes, default=None))
+        resumes = [later for later in parts[number + 1 :] if later.kind == "training"]
+        judged_later = {rule for later in resumes for rule in later.report.checked}
+        _add(whole, part, min((later.resumed_at for later in resumes), default=None), judged_later)
+        data.results = _with_results(data.results, part)
     accounts = whole._accounts
     accounts.settled = [entry for entry in accounts.settled if entry.rule not in accounts.judged]
     reached = {entry.rule for entry in whole.skipped} | accounts.inapplicable.keys()
@@ -69,7 +76,20 @@ def joined(parts: list[Part], shown: Report) -> Report:
     return whole
 
 
-def _add(whole: Report, part: Part, resumed_at: int | None) -> None:
+def _with_results(earlier: Results | None, part: Part) -> Results | None:
+    if earlier is None or (own := part.report._data.results) is None:
+        return earlier or part.report._data.results
+    if part.kind == "training":
+        return own.after(earlier, part.resumed_at)
+    # Another process cannot tell how many updates its weights have had, so its evaluations stay off the curves.
+    later = {split if known[-1].step else f"later {split}": known for split, known in own.splits.items() if known}
+    whole = replace(earlier, splits=dict(earlier.splits))
+    for split, known in later.items():
+        whole.add(replace(known[-1], split=split))
+    return whole
+
+
+def _add(whole: Report, part: Part, resumed_at: int | None, judged_later: set[str]) -> None:
     """`resumed_at` is the step from which a later part resumed, so this part's later steps were discarded."""
     report, accounts = part.report, whole._accounts
     for finding in report.findings:
@@ -77,6 +97,10 @@ def _add(whole: Report, part: Part, resumed_at: int | None) -> None:
         if finding.severity == "error" and is_past:
             message = f"Earlier error, before the run was resumed from step {resumed_at:,}: {finding.message}"
             finding = replace(finding, severity="note", message=message)
+        elif finding.rule in _OF_THE_LATEST_WEIGHTS and finding.rule in judged_later:
+            message = f"Earlier result, before the run was resumed from step {resumed_at:,}: {finding.message}"
+            if finding.location is None:
+                finding = replace(finding, severity="note", message=message, fix="")
         record(whole, finding)
     for entry in report.skipped:
         if entry not in report._accounts.settled or entry in report._causes:
@@ -111,4 +135,5 @@ def _parsed(name: str, document: dict[str, Any]) -> Part:
     data.began, data.job = datetime.fromisoformat(own["began"]), JobDescription(**own["job"])
     data.losses.extend(list(map(tuple, document["losses"])))
     data.rates.extend(list(map(tuple, document["rates"])))
+    data.results = restored(document["measured"]) if document.get("measured") else None
     return Part(name, own["kind"], report, int(own["resumed_at"]), own["stops_on_error"])

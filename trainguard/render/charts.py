@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -36,6 +36,8 @@ class Chart:
     nonfinite: list[float] = field(default_factory=list)
     levels: list[Mark] = field(default_factory=list)
     """Horizontal lines."""
+    series: dict[str, "Chart"] = field(default_factory=dict)
+    """Several curves on the same axes, by their names in the legend. Only their lines and dots are drawn."""
 
 
 class _Axis:
@@ -82,6 +84,23 @@ def curve(
     title: str, caption: str, points: Sequence[tuple[int, float]], marks: Sequence[Mark], limit: float | None = None
 ) -> Chart:
     """`marks` are at steps. The line is broken where a value is NaN or infinite. With a `limit`, it starts at 0."""
+    chart, x, y = _frame(title, caption, points, marks, limit)
+    return _drawn(chart, points, x, y)
+
+
+def overlay(
+    title: str, caption: str, lines: Mapping[str, Sequence[tuple[int, float]]], marks: Sequence[Mark] = ()
+) -> Chart:
+    """Up to four named curves. The one named `baseline` is dashed."""
+    chart, x, y = _frame(title, caption, [point for points in lines.values() for point in points], marks, None)
+    for name, points in lines.items():
+        chart.series[name] = _drawn(Chart(name, "", "", [], [], [], nonfinite=chart.nonfinite), points, x, y)
+    return chart
+
+
+def _frame(
+    title: str, caption: str, points: Sequence[tuple[int, float]], marks: Sequence[Mark], limit: float | None
+) -> tuple[Chart, _Axis, _Axis]:
     steps = [*(step for step, _ in points), *(mark.at for mark in marks)]
     finite = [value for _, value in points if math.isfinite(value)] or [0.0]
     finite += [0.0, limit] if limit else []
@@ -91,6 +110,10 @@ def curve(
     placed = [Mark(x(mark.at), mark.label, mark.kind, mark.link) for mark in marks]
     chart = Chart(title, caption, "step", x.ticks(10), y.ticks(6), placed)
     chart.levels = [Mark(y(limit), f"limit {limit:,}", "limit")] if limit else []
+    return chart, x, y
+
+
+def _drawn(chart: Chart, points: Sequence[tuple[int, float]], x: _Axis, y: _Axis) -> Chart:
     for is_finite, group in groupby(points, lambda point: math.isfinite(point[1])):
         if not is_finite:
             chart.nonfinite += [x(step) for step, _ in group]

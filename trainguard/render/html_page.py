@@ -7,14 +7,7 @@ CELL = """<div>
 </div>
 """
 
-PAGE = """<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>trainguard: {{ headline }}</title>
-<style>
+STYLE = """\
 :root { color-scheme: light dark; --page: #fff; --ink: #1c2128; --soft: #59636e; --rule: #d5dae0; --panel: #f5f7f9;
   --error: #c0262d; --warning: #946200; --note: #1464c0; --pass: #17753a; --on: #c9efd2; --bad: #ffd4d2;
   --off: #e6e9ed; }
@@ -62,13 +55,25 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 .mark line { stroke: var(--tone); stroke-width: 1.5; stroke-dasharray: 5 3; }
 .mark text { fill: var(--tone); font-weight: bold; }
 .nonfinite { stroke: var(--error); stroke-width: 2.5; }
-</style>
-</head>
-<body>
+.series-0 { --tone: var(--note); } .series-1 { --tone: var(--warning); } .series-2 { --tone: var(--pass); }
+.series-3 { --tone: var(--error); } .baseline { --tone: var(--soft); }
+.series polyline { stroke: var(--tone); } .series .dot { fill: var(--tone); }
+.baseline polyline { stroke-dasharray: 5 3; } .baseline .dot { r: 1.5px; }
+.tiles { display: flex; flex-wrap: wrap; gap: .5rem 2.5rem; margin: .5rem 0; } .tiles b { font-size: 1.8rem; }
+table { border-collapse: collapse; margin: .8rem 0; font-variant-numeric: tabular-nums; }
+th, td { padding: .15rem 0 .15rem 1.5rem; text-align: right; border-bottom: 1px solid var(--rule); }
+th:first-child, td:first-child { padding-left: 0; text-align: left; }
+"""
+
+CHART = """\
 {% macro chart(c) %}
 <figure>
 <figcaption><h3>{{ c.title }} <small>{{ c.caption }}
-{% if c.nonfinite %} A cross is a value that is NaN or infinite.{% endif %}</small></h3></figcaption>
+{% if c.nonfinite %} A cross is a value that is NaN or infinite.{% endif %}
+{% for name in c.series %}
+&ensp;<b class="{{ 'baseline' if name == 'baseline' else 'series-%d'|format(loop.index0) }}">&#9632;</b> {{ name }}
+{% endfor %}
+</small></h3></figcaption>
 <svg viewBox="0 0 {{ box.WIDTH }} {{ box.HEIGHT }}" role="img" aria-label="{{ c.title }}">
 {% for y, label in c.y_ticks %}
 <path class="grid" d="M{{ box.LEFT }} {{ y }}H{{ box.RIGHT }}"/>
@@ -85,6 +90,12 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% endfor %}
 {% for points in c.lines %}<polyline points="{{ points }}"/>{% endfor %}
 {% for x, y in c.dots %}<circle class="dot" cx="{{ x }}" cy="{{ y }}" r="2.5"/>{% endfor %}
+{% for name, line in c.series.items() %}
+<g class="series {{ 'baseline' if name == 'baseline' else 'series-%d'|format(loop.index0) }}">
+{% for points in line.lines %}<polyline points="{{ points }}"/>{% endfor %}
+{% for x, y in line.dots %}<circle class="dot" cx="{{ x }}" cy="{{ y }}" r="2.5"/>{% endfor %}
+</g>
+{% endfor %}
 {% for x in c.nonfinite %}<path class="nonfinite" d="M{{ x }} {{ box.TOP }}m-5 0l10 10m0-10l-10 10"/>{% endfor %}
 {% for mark in c.levels %}
 <g class="mark {{ mark.kind }}"><line x1="{{ box.LEFT }}" x2="{{ box.RIGHT }}" y1="{{ mark.at }}" y2="{{ mark.at }}"/>
@@ -99,7 +110,20 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 </svg>
 </figure>
 {% endmacro %}
-{% macro listing(by_reason) %}
+"""
+
+PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>trainguard: {{ headline }}</title>
+<style>
+{STYLE}</style>
+</head>
+<body>
+{CHART}{% macro listing(by_reason) %}
 {% for reason, rules in by_reason.items() %}
 <p><code>{{ rules|join(', ') }}</code><br><span class="soft">{{ reason }}</span></p>
 {% endfor %}
@@ -107,6 +131,12 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 
 <h1>trainguard: <b class="{{ tone }}">{{ headline }}</b></h1>
 <p>{{ summary }}</p>
+{% if results and results.tiles %}
+<div class="tiles">
+{% for name, value in results.tiles.items() %}<div><b>{{ value }}</b><br><small>{{ name }}</small></div>{% endfor %}
+</div>
+<p class="soft">{{ results.title }}</p>
+{% endif %}
 <dl>{% for name, text in figures.items() %}<dt>{{ name }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
 {% if parts %}
 <ol>
@@ -153,6 +183,19 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 {% else %}
 <p>None.</p>
 {% endfor %}
+
+{% if results and (results.lines or results.classes or results.charts) %}
+<h2>Results</h2>
+<dl>{% for name, text in results.lines.items() %}<dt>{{ name }}</dt><dd>{{ text }}</dd>{% endfor %}</dl>
+{% if results.classes %}
+<table>
+<tr><th>class</th><th>targets</th><th>predicted</th><th>precision</th><th>recall</th><th>F1</th></tr>
+{% for row in results.classes %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
+</table>
+{% if results.has_more %}<p class="soft">These are the most common classes. report.json has more.</p>{% endif %}
+{% endif %}
+{% for c in results.charts %}{{ chart(c) }}{% endfor %}
+{% endif %}
 
 {% if rewards %}
 <h2>Rewards</h2>
@@ -235,4 +278,4 @@ polyline { fill: none; stroke: var(--note); stroke-width: 1.5; }
 </footer>
 </body>
 </html>
-"""
+""".replace("{STYLE}", STYLE).replace("{CHART}", CHART)

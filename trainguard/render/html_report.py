@@ -13,6 +13,7 @@ from trainguard.render import charts, tokens
 from trainguard.render.html_page import CELL, PAGE
 from trainguard.render.json_report import plain, versions
 from trainguard.render.plan import plan_lines
+from trainguard.render.results import results_section
 from trainguard.render.text import (
     by_reason,
     counted,
@@ -34,7 +35,7 @@ def report_html(report: Report) -> str:
     findings = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     data, marks = report._data, _marks(findings)
     job = {"model": data.job.model, "data": data.job.data, "date": f"{data.began:%Y-%m-%d %H:%M %Z}"}
-    return _template(PAGE).render(
+    return template(PAGE).render(
         headline=headline(report),
         tone=_tone(report),
         summary=details(report),
@@ -45,6 +46,7 @@ def report_html(report: Report) -> str:
             if value
         },
         parts=data.parts,
+        results=results_section(data.results, marks),
         memory=_memory_bar(data.plan),
         rows=data.rows,
         roles=tokens.roles_in(data.rows),
@@ -63,7 +65,7 @@ def report_html(report: Report) -> str:
 def notebook_html(report: Report) -> str:
     """A fragment, which leaves the styles of the page around it alone."""
     text = report_text(report).rpartition("\n")[0].strip()
-    return _template(CELL).render(headline=headline(report), tone=_tone(report), summary=details(report), text=text)
+    return template(CELL).render(headline=headline(report), tone=_tone(report), summary=details(report), text=text)
 
 
 def _tone(report: Report) -> str:
@@ -71,7 +73,7 @@ def _tone(report: Report) -> str:
 
 
 @cache
-def _template(source: str) -> Any:
+def template(source: str) -> Any:
     import jinja2
 
     environment = jinja2.Environment(

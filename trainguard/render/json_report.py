@@ -13,6 +13,7 @@ from typing import Any
 from trainguard.core.findings import Report
 from trainguard.core.masking import masked_data
 from trainguard.render.plan import plan_json
+from trainguard.render.results import results_json
 
 SCHEMA = 1
 
@@ -21,7 +22,7 @@ def report_json(report: Report) -> str:
     return json.dumps(masked_data(plain(report_document(report))), indent=2, allow_nan=False)
 
 
-def report_document(report: Report) -> dict[str, Any]:
+def report_document(report: Report, *, results: bool = True) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "verdict": report.verdict,
@@ -31,6 +32,7 @@ def report_document(report: Report) -> dict[str, Any]:
         "not_applicable": [vars(entry) for entry in report.not_applicable],
         "skipped": [vars(entry) for entry in report.skipped],
         "coverage": asdict(report.coverage) | ({"summary": report._summary} if report._summary else {}),
+        **({"results": results_json(report._data.results)} if results and report._data.results else {}),
         **({"plan": plan_json(report._data.plan)} if report._data.plan else {}),
         **({"parts": [part._asdict() for part in report._data.parts]} if report._data.parts else {}),
         "versions": versions(),

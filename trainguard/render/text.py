@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from trainguard.core.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
 from trainguard.core.masking import masked
 from trainguard.render.plan import plan_lines
+from trainguard.render.results import result_clause
 
 # Control characters and bidirectional overrides: training text must not be able to control a terminal.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -72,7 +73,7 @@ def details(report: Report) -> str:
     amounts += [counted(seen.tokens, "token")] if seen.tokens else []
     parts = found if report.findings else "no findings", f"checked {report._data.examined or ', '.join(amounts)}"
     selection = f"select is set: {counted(len(report.checked), 'rule')} checked" if report._data.has_selection else ""
-    return "; ".join(filter(None, [*parts, selection, _why_incomplete(report)]))
+    return "; ".join(filter(None, [*parts, result_clause(report._data.results), selection, _why_incomplete(report)]))
 
 
 def _why_incomplete(report: Report) -> str:

@@ -87,13 +87,24 @@ class Results:
         known = sorted([*known, new], key=lambda each: each.step)
         whole = {new.step, known[-1].step, self.best_step, self.kept_step}
         notable = {*whole, known[0].step, min(known, key=_loss).step, max(known, key=_gain).step}
-        if len(known) > MAX_MEASUREMENTS:
+        while len(known) > MAX_MEASUREMENTS:
             inner = [place for place in range(1, len(known) - 1) if known[place].step not in notable]
             del known[min(inner, key=lambda place: known[place + 1].step - known[place - 1].step)]
         for place, each in enumerate(known):
             if each.step not in whole and (each.counts or (each.losses and each.step not in notable)):
                 known[place] = replace(each, counts=None, losses=each.losses if each.step in notable else ())
         self.splits[new.split] = known
+
+    def after(self, earlier: "Results", step: int) -> "Results":
+        """These results, preceded by those of the run that was resumed from `step`."""
+        whole = replace(self, splits={}, step=max(self.step, step), names=self.names or earlier.names)
+        whole.first_loss = self.first_loss if earlier.first_loss is None else earlier.first_loss
+        for split in dict.fromkeys([*earlier.splits, *self.splits]):
+            kept = [each for each in earlier.splits.get(split, ()) if each.step <= step]
+            by_step = {each.step: each for each in (*kept, *self.splits.get(split, ()))}
+            if by_step:
+                whole.splits[split] = [by_step[key] for key in sorted(by_step)]
+        return whole
 
     def is_chosen(self, split: str, name: str) -> bool:
         """Whether this metric of this split selects the best checkpoint."""

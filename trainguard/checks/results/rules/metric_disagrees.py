@@ -7,9 +7,9 @@ trainguard counts the same predictions itself. They are good if their gain over 
 is at least 0.3 after subtracting three standard errors, or 0.7 for a tagger, whose entity scores are lower than its
 token scores. Accuracy, F1, AUC, correlations and exact match are then reported if they are at chance, and 0.25 below
 every usual way to compute them. These and `metric_for_best_model` are also reported if they have one value in 3
-evaluations while the gain changes by 0.2. For a language model, that holds for BLEU, ROUGE and error rates, if the loss
-has halved and is below 0.5. Another numbering is reported if it would remove at least half of a constant answer's
-errors, and the training batches have no such pattern.
+evaluations while the gain changes by 0.2, and the latter if it stays at 0. For a language model, BLEU, ROUGE and error
+rates are reported if they keep one value while the loss halves to below 0.5. Another numbering is reported if it would
+remove at least half of a constant answer's errors, and the training batches have no such pattern.
 
 Example:
     {"accuracy": (predictions.argmax() == labels).mean()}   # over the whole array
@@ -49,9 +49,9 @@ def judge(measured: Measured, setup: Setup) -> Findings:
     has_matrix = isinstance(latest.counts, ClassCounts) and latest.counts.confusion
     if latest.split == TRAIN or score is None or not (known or has_matrix):
         yield RULE.not_applicable(_NOTHING)
-    elif finding := _other_numbering(latest, score, results, setup):
-        yield finding
-    elif finding := next(_wrong_metrics(known, latest, score, results), None):
+        return
+    finding = _other_numbering(latest, score, results, setup)
+    if finding := finding or next(_wrong_metrics(known, latest, score, results), None):
         yield finding
 
 
@@ -77,7 +77,7 @@ def _wrong_metrics(names: list[str], latest: Measurement, score: Score, results:
         value = latest.metrics[name]
         if change := _change_while_stuck(name, latest, score, results):
             message = f"The metric {name} is stuck at {value:.3g} while the predictions change: {change}"
-        elif _is_at_chance(name, latest, score):
+        elif _is_at_chance(name, latest, score) or _selects_by_zero(name, latest, score, results):
             message = f"The metric {name} is {value:.3g} although the predictions are good: they have {named(score)}"
         else:
             continue
@@ -111,14 +111,21 @@ def _change_while_stuck(name: str, latest: Measurement, score: Score, results: R
             kind in ("overlap", "error rate") and not is_perfect and score.value < min(first.value / 2, MAX_LOSS)
         )
     else:
-        # A metric of the ranking or of the top few may be perfect from the start, and one of a rare class stay at 0.
-        may_stay = value in (0, 1, 100) and kind not in ("accuracy", "f1") and not (value == 0 and kind)
+        # A metric of the ranking or of the top few may be perfect from the start, and one of whole rows stay at 0.
+        may_stay = value in (1, 100) and kind not in ("accuracy", "f1")
         may_stay |= value == 0 and score.task == "multi-label" and kind != "f1"
         change = (score.gain or 0) - (first.gain or 0)
         has_changed = change > max(MIN_CHANGE, LIKELY * hypot(score.noise, first.noise)) and _is_good(score)
         has_changed &= not may_stay
     values = f"from {figure(first.name, first.value)} to {figure(score.name, score.value)}"
     return f"their {score.name} went {values}" if has_changed else None
+
+
+def _selects_by_zero(name: str, latest: Measurement, score: Score, results: Results) -> bool:
+    """Whatever it measures, a metric that stays at 0 cannot select a checkpoint."""
+    series = [each.metrics[name] for each in results.splits.get(latest.split, ()) if name in each.metrics]
+    is_zero = len(series) >= MIN_EVALUATIONS and not any(series) and results.greater_is_better
+    return is_zero and results.is_chosen(latest.split, name) and score.name != "loss" and _is_good(score)
 
 
 def _is_at_chance(name: str, latest: Measurement, score: Score) -> bool:

@@ -24,6 +24,7 @@ improves; mild overfitting; preference and reinforcement learning losses.
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from math import hypot, isfinite, sqrt
 from statistics import fmean, median, pvariance, variance
 from typing import NamedTuple
@@ -112,7 +113,7 @@ def judge_resume(resumed: ResumedLoss, setup: Setup) -> Findings:
         yield RULE.not_applicable(_NOTHING)
         return
     # Differences of neighbours leave out the trend, and the last few losses are the level that was reached.
-    steps = [later - earlier for earlier, later in zip(before, before[1:], strict=False)]
+    steps = [later - earlier for earlier, later in pairwise(before)]
     spread = pvariance(steps) / 2 * resumed.steps_per_loss if len(steps) > 1 else 0.0
     level, first = before[-max(len(before) // 4, 2) :], after[: max(len(after) // 2, MIN_LOSSES)]
     spread = max(spread, variance(first) if len(before) < MIN_ROWS else 0.0)

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from tests.checks.results.simulated import classes, held_out, results_of, tokens, train, values
+from trainguard.core.findings import Finding, Report, set_ended
+from trainguard.core.results.log import MAX_MEASUREMENTS, Answer
+from trainguard.core.results.storage import restored, stored
+from trainguard.engine.parts import Part, joined, parse_part, part_json
+from trainguard.render.html_report import report_html
+from trainguard.render.json_report import report_json
+from trainguard.render.text import summary_line
+
+GOOD, ONE_CLASS = classes([57, 3], [7, 33]), classes([60, 0], [40, 0])
+NAN = float("nan")
+
+
+def report_of(*measurements, findings=(), **fields):
+    report = Report(list(findings))
+    report._data.results = results_of(*measurements, **fields)
+    report._accounts.judged.add("no-better-than-baseline")
+    set_ended(report)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("report", "ending"),
+    [
+        (report_of(train(9, ONE_CLASS), held_out(9, GOOD)), "eval accuracy 90.0% (baseline 60.0%)"),
+        (report_of(held_out(0, ONE_CLASS), train(9, GOOD)), "train accuracy 90.0% (baseline 60.0%)"),
+        (report_of(held_out(5, GOOD), held_out(9, ONE_CLASS), kept_step=5), "eval accuracy 90.0% (baseline 60.0%)"),
+        (report_of(train(9, tokens(1.5)), first_loss=2.5), "train loss 1.5 (at first 2.5, baseline 6)"),
+        (report_of(held_out(9, tokens(1.5)), base=held_out(0, tokens(2))), "eval loss 1.5 (base model 2, baseline 6)"),
+        (report_of(train(9, values(9, lambda y, rng: y))), "train R2 1.00 (baseline 0.00)"),
+        (report_of(held_out(9, None, loss=0.6)), "0 rows"),
+    ],
+)
+def test_the_last_line_gives_the_result_beside_its_baseline(report, ending):
+    assert summary_line(report).endswith(ending)
+    assert report_html(report)
+
+
+def test_the_json_and_the_page_have_classes_and_curves():
+    first, last = (held_out(5, ONE_CLASS, loss=NAN, metrics={"<b>": NAN}), held_out(9, GOOD, metrics={"<b>": 0.9}))
+    report = report_of(first, last, names=("<img>", "yes"))
+    results = json.loads(report_json(report))["results"]
+    assert (results["trained"], results["baseline"], results["first"], results["rows"]) == (0.9, 0.6, 0.6, 100)
+    assert [(each["name"], each["recall"]) for each in results["classes"]] == [("<img>", 0.95), ("yes", 0.825)]
+    assert [point["step"] for point in results["curves"]["eval"]] == [5, 9]
+    page = report_html(report)
+    assert page.index("<b>90.0%</b>") < page.index("<h2>Findings") < page.index("<td>&lt;img&gt;</td>")
+    assert 'aria-label="Accuracy"' in page
+
+
+def test_the_log_is_bounded_and_keeps_the_best():
+    results = results_of(*(held_out(step, GOOD if step == 77 else ONE_CLASS) for step in range(300)), best_step=33)
+    steps = [each.step for each in results.splits["eval"]]
+    assert (len(steps), {0, 33, 77, 299} <= set(steps)) == (MAX_MEASUREMENTS, True)
+    assert [each.step for each in results.splits["eval"] if each.counts] == [33, 299]
+
+
+def test_results_are_stored_as_they_are():
+    measured = train(9, tokens(1.0)), held_out(9, GOOD), held_out(9, values(4, lambda y, rng: y), "other")
+    results = results_of(*measured, checkpoints={9: "checkpoint-9"}, answers=[Answer("a", "b", "c")])
+    assert restored(json.loads(json.dumps(stored(results))) | {"unknown": 1}) == results
+
+
+@pytest.mark.parametrize("damaged", [[], {"step": "9"}, {"step": 10**30}, {"splits": {"eval": [{"step": 1}]}}])
+def test_damaged_results_are_refused(damaged):
+    with pytest.raises(ValueError, match="damaged"):
+        restored(damaged)
+
+
+def test_results_survive_a_resume_and_a_later_evaluation():
+    collapsed = Finding("no-better-than-baseline", "warning", "One class")
+    parts = [
+        Part("1", "training", report_of(held_out(5, ONE_CLASS), held_out(8, ONE_CLASS), findings=[collapsed])),
+        Part("2", "training", report_of(held_out(10, GOOD)), resumed_at=5),
+        Part("3", "evaluation", report_of(held_out(0, ONE_CLASS))),
+    ]
+    whole = joined([parse_part(part.name, part_json(part).encode()) for part in parts], parts[-1].report)
+    steps = {split: [each.step for each in known] for split, known in whole._data.results.splits.items()}
+    assert steps == {"eval": [5, 10], "later eval": [0]}
+    assert summary_line(whole).endswith("eval accuracy 90.0% (baseline 60.0%)")
+    assert [finding.severity for finding in whole.findings] == ["note"]

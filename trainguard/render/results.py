@@ -1,0 +1,145 @@
+"""A model's results as a clause of the last line, as JSON, and as the tables and charts of the page."""
+
+from collections.abc import Iterator, Sequence
+from math import isfinite
+from typing import Any
+
+from trainguard.core.results.counts import ClassCounts, TokenCounts
+from trainguard.core.results.log import TRAIN, Measurement, Results
+from trainguard.core.results.scores import f1
+from trainguard.core.results.wording import baseline_of, figure, named, rows_of
+from trainguard.render import charts
+
+MAX_CLASSES, MAX_SHOWN_CLASSES, MAX_METRIC_CHARTS, MAX_LINES = 256, 40, 4, 4
+
+
+def result_clause(results: Results | None) -> str:
+    """Such as `eval accuracy 91.0% (baseline 34.5%)`."""
+    if results is None or (main := results.main) is None or (score := main.score) is None:
+        return ""
+    beside = ", ".join(f"{name} {figure(score.name, value)}" for name, value in _beside(results, main).items())
+    return f"{main.split} {named(score)}" + (f" ({beside})" if beside else "")
+
+
+def _beside(results: Results, main: Measurement) -> dict[str, float]:
+    assert main.score is not None
+    base = results.base.score.value if results.base and results.base.score else None
+    first = _first(results, main) if main.score.name == "loss" else None
+    figures = {"base model": base, "at first": first, "baseline": main.score.constant}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _first(results: Results, main: Measurement) -> float | None:
+    """On the same split, as training and evaluation losses differ."""
+    assert main.score is not None
+    if main.split == TRAIN and main.score.name == "loss" and results.first_loss is not None:
+        return results.first_loss
+    first = next(each for each in results.splits[main.split] if each.score)
+    return None if first is main or first.score is None else first.score.value
+
+
+def results_json(results: Results) -> dict[str, Any]:
+    main, document = results.main, dict[str, Any]()
+    if main and main.score:
+        base = results.base and results.base.score
+        document = {"task": main.score.task, "metric": main.score.name, "split": main.split, "step": main.step}
+        document |= {"rows": main.score.rows, "trained": main.score.value, "baseline": main.score.constant}
+        document |= {"base": base and base.value, "first": _first(results, main), "gain": main.score.gain}
+        document |= {"classes": _classes(results, main, MAX_CLASSES)}
+    curves = {split: [_point(each) for each in known] for split, known in results.splits.items()}
+    extras = {"base_model": results.base and _point(results.base), "answers": [vars(each) for each in results.answers]}
+    return document | {"curves": curves} | {name: value for name, value in extras.items() if value} | results.figures
+
+
+def _point(measurement: Measurement) -> dict[str, Any]:
+    point: dict[str, Any] = {"step": measurement.step, "loss": measurement.loss}
+    if score := measurement.score:
+        point |= {"rows": score.rows, "value": score.value, "baseline": score.constant}
+    if isinstance(counts := measurement.counts, TokenCounts) and counts.correct is not None and counts.tokens:
+        point["token_accuracy"] = counts.correct / counts.tokens
+    return point | ({"metrics": dict(measurement.metrics)} if measurement.metrics else {})
+
+
+def _classes(results: Results, main: Measurement, most: int) -> list[dict[str, Any]]:
+    """The most common ones, in the order of their ids."""
+    if not isinstance(counts := main.counts, ClassCounts) or counts.task == "spans":
+        return []
+    seen = [index for index, targets in enumerate(counts.targets) if targets or counts.predicted[index]]
+    rows = []
+    for index in sorted(sorted(seen, key=lambda index: -counts.targets[index])[:most]):
+        correct, targets, predicted = counts.correct[index], counts.targets[index], counts.predicted[index]
+        row = {"name": results.class_name(index), "targets": targets, "predicted": predicted}
+        precision, recall = (correct / total if total else None for total in (predicted, targets))
+        rows.append(row | {"precision": precision, "recall": recall, "f1": f1(correct, targets, predicted)})
+    return rows
+
+
+def results_section(results: Results | None, marks: Sequence[charts.Mark]) -> dict[str, Any] | None:
+    """For the page: the result, each split beside its baseline, the classes and the curves."""
+    if results is None or not (results.splits or results.figures):
+        return None
+    main, lines, tiles = results.main, {}, {}
+    if main and (score := main.score):
+        figures = {"trained model": score.value} | _beside(results, main)
+        titles = {"baseline": f"baseline: {baseline_of(score)}"}
+        tiles = {titles.get(name, name): figure(score.name, value) for name, value in figures.items()}
+    for split in results.splits:
+        if each := results.current(split):
+            lines[split] = _line(each, shown=each is main)
+    lines |= {
+        name.replace("_", " "): f"{value:.3g}" if isinstance(value, float) else value
+        for name, value in results.figures.items()
+    }
+    classes = _classes(results, main, MAX_SHOWN_CLASSES) if main else []
+    return {
+        "title": main and main.score and f"{main.score.name} on {rows_of(main)}, at step {main.step:,}",
+        "tiles": tiles,
+        "lines": {name: line for name, line in lines.items() if line not in ("", None)},
+        "classes": [list(map(_cell, row.values())) for row in classes],
+        "has_more": main and len(_classes(results, main, MAX_SHOWN_CLASSES + 1)) > len(classes),
+        "charts": list(_curves(results, marks)),
+    }
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return f"{value:,}" if isinstance(value, int) else "-" if value is None else value
+
+
+def _line(measurement: Measurement, *, shown: bool) -> str:
+    score, parts = measurement.score, []
+    if score and not shown:
+        baseline = "" if score.constant is None else f" (baseline {figure(score.name, score.constant)})"
+        parts.append(f"{named(score)}{baseline} on {rows_of(measurement)}")
+    if measurement.loss is not None and not (score and score.name == "loss"):
+        parts.append(f"loss {measurement.loss:.3g}")
+    if metrics := ", ".join(f"{name} {value:.4g}" for name, value in measurement.metrics.items()):
+        parts.append(f"logged metrics: {metrics}")
+    return "; ".join(parts)
+
+
+def _curves(results: Results, marks: Sequence[charts.Mark]) -> Iterator[charts.Chart]:
+    held_out = results.held_out[: MAX_LINES - 2]
+    if results.kept_step is not None and results.kept_step != results.step:
+        marks = [*marks, charts.Mark(results.kept_step, "kept", "pass")]
+
+    def chart(title: str, caption: str, lines: dict[str, list[tuple[int, float]]]) -> list[charts.Chart]:
+        lines = {name: points for name, points in lines.items() if points}
+        is_curve = any(sum(isfinite(value) for _, value in points) > 1 for points in lines.values())
+        return [charts.overlay(title, caption, lines, marks)] if is_curve else []
+
+    if (main := results.main) and main.score:
+        splits = [split for split in (*held_out, TRAIN) if split in results.splits]
+        lines = {split: [(m.step, m.score.value) for m in results.splits[split] if m.score] for split in splits}
+        constants = ((each.step, each.score.constant) for each in results.splits[main.split] if each.score)
+        lines["baseline"] = [(step, constant) for step, constant in constants if constant is not None]
+        title = main.score.name[0].upper() + main.score.name[1:]
+        yield from chart(title, "Counted by trainguard. Training figures are from sampled batches.", lines)
+    if not (main and main.score and main.score.name == "loss"):
+        losses = {split: [(m.step, m.loss) for m in results.splits[split] if m.loss is not None] for split in held_out}
+        yield from chart("Evaluation loss", "", losses)
+    names = dict.fromkeys(name for split in held_out for name in results.splits[split][-1].metrics)
+    for name in list(names)[:MAX_METRIC_CHARTS]:
+        values = {s: [(m.step, m.metrics[name]) for m in results.splits[s] if name in m.metrics] for s in held_out}
+        yield from chart(f"Metric: {name}", "As the run logged it.", values)
