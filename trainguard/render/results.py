@@ -78,7 +78,7 @@ def results_section(results: Results | None, marks: Sequence[charts.Mark]) -> di
     """For the page: the result, each split beside its baseline, the classes and the curves."""
     if results is None or not (results.splits or results.figures):
         return None
-    main, lines, tiles = results.main, {}, {}
+    main, lines, tiles = results.main, dict[str, Any](), {}
     if main and (score := main.score):
         figures = {"trained model": score.value} | _beside(results, main)
         titles = {"baseline": f"baseline: {baseline_of(score)}"}

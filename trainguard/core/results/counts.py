@@ -6,6 +6,7 @@ from itertools import zip_longest
 from typing import Any, Literal
 
 ClassTask = Literal["classification", "multi-label", "tagging", "spans"]
+_PER_CLASS = ("targets", "predicted", "correct", "probabilities", "squared_probabilities", "target_probabilities")
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,9 @@ class ClassCounts:
             return _added(first, second) if first and second else ()
 
         square = len(self.confusion) == len(other.confusion)
-        return ClassCounts(
-            self.task,
-            self.rows + other.rows,
-            self.items + other.items,
-            *map(both, ("targets", "predicted", "correct")),
-            tuple(map(_added, self.confusion, other.confusion)) if square else (),
-            *map(both, ("probabilities", "squared_probabilities", "target_probabilities")),
-        )
+        confusion = tuple(map(_added, self.confusion, other.confusion)) if square else ()
+        sums = {name: both(name) for name in _PER_CLASS}
+        return ClassCounts(self.task, self.rows + other.rows, self.items + other.items, confusion=confusion, **sums)
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,9 @@ def _read(kind: Any, value: Any) -> Any:
         return origin(_read(inner[0], item) for item in value)
     elif origin in (dict, Mapping) and isinstance(value, dict):
         return {inner[0](key): _read(inner[1], item) for key, item in value.items()}
-    elif is_dataclass(kind) and isinstance(value, dict):
+    elif hasattr(kind, "__dataclass_fields__") and isinstance(value, dict):
         known = {name: _read(each, value[name]) for name, each in _types(kind).items() if name in value}
-        return kind(**known)  # type: ignore[operator]
+        return kind(**known)
     elif kind is float and (type(value) in (int, float) or value in ("nan", "inf", "-inf")):
         return float(value)
     elif (origin is Literal and value in inner) or (
