@@ -173,3 +173,10 @@ def test_chance_rarely_condemns_a_model_that_has_learned(model, rows):
 @pytest.mark.parametrize("training", [{"separation": 4.0}, {"separation": 0.0, "slope": 0.3}])
 def test_shuffled_targets_are_nearly_always_named(training):
     assert share_warned(training, {"rows": 400, "separation": 0.0, "slope": 2.0}) >= 0.9
+
+
+def test_repeated_looks_do_not_condemn_a_small_gain():
+    rng = random.Random(0)
+    for _ in range(5):
+        looks = [train(step, binary(rng, 400, 0.35)) for step in range(50, 2000, 50)]
+        assert_quiet(RULE, *during(*looks, planned=2000), setup=stock())

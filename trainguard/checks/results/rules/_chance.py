@@ -18,6 +18,10 @@ TRIAL_UPDATES, TRIAL_EPOCHS = 100, 0.25
 LIKELY, CERTAIN = 2.0, 3.0
 # A model is at chance if a gain of this size is ruled out. Training batches see dropout and older weights.
 USEFUL_GAIN, USEFUL_TRAINING_GAIN, USEFUL_R2 = 0.2, 0.15, 0.1
+# Where the training rows are fitted this well, the model would be expected to do better than that.
+FITTED_GAIN, EXPECTED_GAIN = 0.6, 0.22
+# Among so few rare targets, a useful ranking may show only faintly.
+FEW_RARE_TARGETS, FAINT = 100, 0.75
 NEGLIGIBLE_GAIN, NEGLIGIBLE_TAGGING_GAIN = 0.02, 0.1
 ONE_ANSWER, IMBALANCED = 0.98, 0.8
 MAX_TOKEN_ERROR, WRONG_SCALE_R2, MIN_ROWS_FOR_CORRELATION = 0.0125, -0.25, 100
@@ -50,7 +54,7 @@ def ranks(score: Score) -> bool:
     return score.ranking >= LIKELY
 
 
-def standing_of(measurement: Measurement, setup: Setup) -> Standing:
+def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_GAIN) -> Standing:
     if (score := measurement.score) is None or (gain := score.gain) is None:
         return "unclear"
     if score.name == "loss":
@@ -69,8 +73,11 @@ def standing_of(measurement: Measurement, setup: Setup) -> Standing:
             return "better"
         if score.majority >= IMBALANCED and score.task != "spans":
             return "hidden"
+    rare = (1 - score.majority) * score.rows
+    if score.ranking >= FAINT and score.majority >= IMBALANCED and rare < FEW_RARE_TARGETS and not tags:
+        return "unclear"
     is_noisy = measurement.split == TRAIN and score.uniformity < ONE_ANSWER
-    ruled_out = highest < (USEFUL_TRAINING_GAIN if is_noisy else USEFUL_GAIN)
+    ruled_out = highest < (USEFUL_TRAINING_GAIN if is_noisy else useful)
     return "chance" if ruled_out and score.rows >= MIN_ROWS else "unclear"
 
 
@@ -99,9 +106,12 @@ def current(results: Results) -> list[Measurement]:
 
 def verdict_of(measurements: Sequence[Measurement], results: Results, setup: Setup) -> Verdict:
     """Held-out rows decide where there are enough of them, and training rows otherwise."""
-    held_out = [Verdict(standing_of(each, setup), each) for each in measurements if each.split != TRAIN]
     trained = [Verdict(standing_of(each, setup), each) for each in measurements if each.split == TRAIN]
     training = trained[0] if trained else Verdict("unclear")
+    useful = EXPECTED_GAIN if training.on and lowest_gain(training.on.score) >= FITTED_GAIN else USEFUL_GAIN
+    held_out = [Verdict(standing_of(each, setup, useful), each) for each in measurements if each.split != TRAIN]
+    if _add_up_to_a_gain([training, *held_out]):
+        return Verdict("unclear")
     if good := [each for each in held_out if each.standing in ("better", "hidden")]:
         return min(good, key=lambda each: each.standing != "better")
     if not held_out or any(each.standing == "unclear" for each in held_out):
@@ -110,6 +120,16 @@ def verdict_of(measurements: Sequence[Measurement], results: Results, setup: Set
     if training.standing in ("unclear", "chance") or training.on is None or held_out[0].on is None:
         return held_out[0]
     return _against_training(held_out[0].on, training.on, results) or training
+
+
+def _add_up_to_a_gain(verdicts: list[Verdict]) -> bool:
+    """Several splits may each show a gain that is too small to count alone."""
+    scores = [each.on.score for each in verdicts if each.on and each.on.score]
+    if len(scores) < 2 or any(each.standing in ("better", "hidden") for each in verdicts):
+        return False
+    if any(score.task in ("tagging", "regression") or score.uniformity >= ONE_ANSWER for score in scores):
+        return False
+    return sum(score.gain / score.error for score in scores if score.gain and score.error) > LIKELY * len(scores) ** 0.5
 
 
 def _against_training(held_out: Measurement, training: Measurement, results: Results) -> Verdict | None:

@@ -6,9 +6,10 @@ targets, the learning rate, or a loss that was still falling when the run ended.
 
 The gain over chance is 0 for any model that ignores its input and 1 for a perfect one; for two classes, it is the true
 positive rate less the false positive rate. It is reported if the gain is within two standard errors of 0, and a gain
-of 0.2 is ruled out (0.15 on training batches, and an R2 of 0.1). That takes 24 rows or more. The evaluation set decides
-if it is large enough, and the latest training batches otherwise. A language model is reported after 100 updates, if its
-training loss has stopped falling and is within 2% of the entropy of the target tokens, or above it.
+of 0.2 is ruled out (0.15 on training batches, 0.22 if the training rows are memorized, and an R2 of 0.1). That takes 24
+rows or more. The evaluation set decides if it is large enough, and the latest training batches otherwise. A language
+model is reported after 100 updates, if its training loss has stopped falling and is within 2% of the entropy of the
+target tokens, or above it.
 
 A warning comes before the end if a model that had learned has collapsed, if the cause is plain, or after half of a
 short run, a quarter of a long one, or 2,000 updates. It becomes a note if the model recovers. A trial run, of fewer
@@ -117,6 +118,8 @@ def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: 
         yield _finding("note", verdict, results, setup, losses)
     elif is_trial or not any(each.score and each.score.rows >= MIN_ROWS for each in found):
         yield RULE.not_applicable(_TOO_LITTLE if results.main else _NO_COUNTS)
+    elif any(each.score and (each.score.gain or 0) > each.score.error for each in found):
+        yield RULE.withdrawal("The model was no better than a constant answer, and may have a small gain now", None)
 
 
 def _verdict(found: list[Measurement], results: Results, setup: Setup) -> Verdict:
@@ -152,8 +155,10 @@ def _is_overdue(verdict: Verdict, results: Results, setup: Setup) -> bool:
     if _causes.plain_cause(results, setup):
         return step >= min((planned or 0) / 4, SHORT_WAIT)
     wait = USUAL_WAIT if planned is None else min(max(planned / 2, MIN_WAIT), max(planned / 4, USUAL_WAIT), MAX_WAIT)
-    has_wavered = any(_chance.standing_of(each, setup) in ("better", "hidden") for each in earlier[-1:])
-    return step >= max(wait, setup.hyperparameters.warmup + MIN_UPDATES) and not has_wavered
+    # Among many looks at a model with a small gain, one will be at chance, but hardly three in a row.
+    before = {_chance.standing_of(each, setup) for each in earlier[-2:]}
+    is_steady = before <= ({"chance", "unclear"} if score.uniformity >= ONE_ANSWER else {"chance"})
+    return step >= max(wait, setup.hyperparameters.warmup + MIN_UPDATES) and is_steady
 
 
 def _is_stuck_language_model(results: Results, setup: Setup, losses: Sequence[float] = ()) -> bool:
