@@ -55,3 +55,8 @@ def storage_of(dataset: Any) -> tuple[Any, np.ndarray | None]:
     """The Arrow table and, after `select`, `filter` or `shuffle`, the table index of each row of the dataset."""
     indices = dataset._indices  # Private in datasets 4.0 to 5.2.
     return dataset.data.table, None if indices is None else indices.column(0).to_numpy()
+
+
+def gathered(dataset: Any, places: list[int]) -> Any:
+    """These rows of the Arrow table. Arrow's own `take` would first join the chunks of each column in memory."""
+    return dataset.data.fast_gather(places)

@@ -13,7 +13,7 @@ from trainguard.core.findings import SEVERITIES, Severity
 from trainguard.core.rule import Rule
 from trainguard.core.wording import some
 
-_KEYS = ("on_error", "select", "ignore", "severity")
+_KEYS = ("on_error", "select", "ignore", "severity", "record_examples")
 REPORT_DIR = "TRAINGUARD_REPORT_DIR"
 _SWITCH = {"": True, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
@@ -49,6 +49,8 @@ class Settings:
     severity: Mapping[str, Severity] = field(default_factory=dict)
     rules: tuple[CustomRule, ...] = ()
     report_dir: Path | None = None
+    record_examples: bool = True
+    """Whether the run's record keeps some held-out and training rows, on which `verify` examines the model."""
     unselected: frozenset[str] = frozenset()
     """The part of `ignore` that is off only because `select` does not name it."""
     options: CheckOptions = CheckOptions()
@@ -67,9 +69,11 @@ def resolve(
     severity: Mapping[str, str] | None = None,
     rules: Iterable[Any] = (),
     report_dir: str | os.PathLike[str] | None = None,
+    record_examples: bool | None = None,
 ) -> Settings:
     """Validate the settings. `None` means not given. Raises `ValueError` for any that is wrong."""
-    given = {"on_error": on_error, "select": select, "ignore": ignore, "severity": severity}
+    given: dict[str, Any] = {"on_error": on_error, "select": select, "ignore": ignore, "severity": severity}
+    given |= {"record_examples": record_examples}
     path, stored = _stored()
     values: dict[str, Any] = {"rules": tuple(rules) if isinstance(rules, Iterable) else (rules,)}
     for rule in values["rules"]:
@@ -77,6 +81,7 @@ def resolve(
             raise ValueError(f"rules must be functions decorated with @trainguard.rule, not {rule!r}")
     known = {rule.id: rule.family for rule in (*catalogue().values(), *values["rules"])}
     parsers: dict[str, Any] = {"on_error": _on_error, "select": _select, "ignore": _ignore, "severity": _severity}
+    parsers |= {"record_examples": _record_examples}
     for key, parse in parsers.items():
         if given[key] is not None:
             custom = _custom_ids(given[key]) if isinstance(given[key], FlagNames) else {}
@@ -145,6 +150,12 @@ def _on_error(value: Any, known: Mapping[str, str]) -> str:
     if value not in ("raise", "warn"):
         raise ValueError(f"on_error must be 'raise' or 'warn', not {value!r}")
     return str(value)
+
+
+def _record_examples(value: Any, known: Mapping[str, str]) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"record_examples must be true or false, not {value!r}")
+    return value
 
 
 def _select(value: Any, known: Mapping[str, str]) -> frozenset[str]:

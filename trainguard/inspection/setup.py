@@ -37,7 +37,7 @@ class TrainingObjects:
     optimizer: Any
     trainer: Any
     scheduler: Any = field(default=None, kw_only=True)
-    """The learning rate scheduler, if it was passed to `LoopGuard`."""
+    """The learning rate scheduler, if it was passed to `LoopGuard` or has been found since."""
     processor: Any = field(default=None, kw_only=True)
     """A hand-written loop's tokenizer or processor."""
     loaders: dict[str, Any] = field(default_factory=dict, kw_only=True)

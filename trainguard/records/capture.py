@@ -6,7 +6,6 @@ A tokenizer is the exception. A fast one keeps the settings of its last call, so
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -15,22 +14,14 @@ from trainguard.core.facts.setup import ModelFacts
 from trainguard.inspection.setup import TrainingObjects, find_tokenizer, read_model
 from trainguard.isolation.dry_run import DryRun, Unavailable
 from trainguard.records import tokens
+from trainguard.records.collected import Collected
+from trainguard.records.history import describe_history
 from trainguard.records.model import describe_model
 from trainguard.records.record import Record
 from trainguard.records.rows import Rows
-from trainguard.records.sections import TokenInfo, Weight
+from trainguard.records.sections import TokenInfo
 
 SECTIONS = ("run", "model", "data", "tokens", "examples", "history")
-
-
-@dataclass
-class Collected:
-    """What a run has seen so far."""
-
-    rows: Rows = field(default_factory=Rows)
-    start_weights: dict[str, Weight] = field(default_factory=dict)
-    is_mixed: bool = False
-    """Whether it computes in mixed precision."""
 
 
 def capture(
@@ -43,24 +34,31 @@ def capture(
     sections: Collection[str] = SECTIONS,
     calls_tokenizer: bool = True,
 ) -> Record:
-    """`processor` may be a tokenizer. Without a `run`, only `model` and `tokens` are filled.
+    """`processor` may be a tokenizer. `run` and `data` need a `run`; `examples` and `history` need what it `collected`.
 
     `model.outputs` is left to the caller, who knows whether the model may be run, and so is `add_tokenizer` if
     `calls_tokenizer` is false. Pass the model's `facts` if they have been read.
     """
-    facts, collected = facts or read_model(model), collected or Collected()
     trainer = None if run is None else run.trainer
+    tokenizer = find_tokenizer(processor, trainer and trainer.data_collator)
+    seen = collected or Collected(facts or read_model(model), tokenizer)
     record = Record(time.time(), trainer and trainer.state.global_step)
+    if "run" in sections and run is not None:
+        record.run = seen.run_info(run)
     if "model" in sections:
-        record.model = describe_model(model, model if run is None else run.model, facts, mixed=collected.is_mixed)
-        record.model.start_weights = collected.start_weights
+        record.model = describe_model(model, model if run is None else run.model, seen.facts, mixed=seen.is_mixed)
+        record.model.start_weights = seen.start_weights
+    if "data" in sections and run is not None:
+        record.data = seen.data(run)
     if "tokens" in sections:
-        record.tokens = tokens.describe_inputs(model, processor, trainer, facts, collected.rows)
+        record.tokens = tokens.describe_inputs(model, processor, trainer, seen)
         if calls_tokenizer:
             with suppress(Unavailable):
-                add_tokenizer(
-                    record.tokens, find_tokenizer(processor, trainer and trainer.data_collator), collected.rows
-                )
+                add_tokenizer(record.tokens, tokenizer, seen.rows)
+    if "examples" in sections and collected is not None:
+        record.examples = seen.examples()
+    if "history" in sections and seen.report is not None:
+        record.history = describe_history(seen.report, seen.earlier, trainer and trainer.state.log_history)
     return record
 
 

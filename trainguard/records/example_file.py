@@ -80,17 +80,15 @@ def read_examples(folder: Path) -> Examples:
         return Examples(held_out, training, stored.evaluation, stored.why_none)
 
 
-def evenly(rows: list[_Row] | list[Example], count: int) -> list[int]:
-    """The places of so many rows, one from the middle of each equal part."""
-    count = min(count, len(rows))
-    return [(2 * part + 1) * len(rows) // (2 * count) for part in range(count)]
+def _evenly(rows: list[_Row], count: int) -> list[_Row]:
+    return [rows[(2 * part + 1) * len(rows) // (2 * count)] for part in range(count)]
 
 
 def _fitting(rows: list[_Row], room: int) -> list[_Row]:
     rows = [
         row for row in rows if _size([row]) <= room and sum(_count(c) for _, c in row.all_columns) <= MAX_ROW_VALUES
     ]
-    choices = ([rows[place] for place in evenly(rows, count)] for count in range(min(len(rows), MAX_ROWS // 2), 0, -1))
+    choices = (_evenly(rows, count) for count in range(min(len(rows), MAX_ROWS // 2), 0, -1))
     return next((chosen for chosen in choices if _size(chosen) <= room), [])
 
 

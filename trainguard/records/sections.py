@@ -95,6 +95,7 @@ class RowHashes:
     """Each row's index in its dataset. A stream's rows are numbered as they arrive."""
     inputs: list[int]
     targets: list[int]
+    """0 for a row in which no target can be told from the input, such as plain text."""
     is_whole: bool = False
     """Whether these are all rows. Only then do the fingerprints survive a dataset that is stored in another order."""
 
@@ -133,15 +134,15 @@ class Split:
 
     - `raw`: the dataset's text, chats, images or audio with their labels. No tokenizer or template changes them.
     - `encoded`: the dataset's token ids or features with their labels.
-    - `batches`: the first batches, where neither can be read. Which rows these are depends on the seed, so compare
-      them by row number. Random masking and augmentation change them too.
+    - `batches`: rows as the collator gave them. Which rows these are depends on the seed, so compare them by row
+      number. Random masking and augmentation change them too.
     """
     columns: dict[str, str] = field(default_factory=dict)
     """A fingerprint of each of the dataset's columns that does not depend on the order of the sampled rows."""
     sampled: int = 0
     """How many rows the figures below are from."""
     from_batches: bool = False
-    """Whether those are the rows of the first batches, which depend on the seed."""
+    """Whether some are from the rows of the first batches, which depend on the seed."""
     lengths: Lengths | None = None
     """In tokens."""
     trained_share: float | None = None
@@ -201,7 +202,7 @@ class TokenInfo:
     saves_tokenizer: bool = True
     """Whether the Trainer's `save_model` writes the tokenizer. One whose `processing_class` has none does not."""
     prompt_start: Phrase | None = None
-    """What nearly all training prompts begin with."""
+    """What nearly all prompts of the first batches begin with."""
     prompt_end: Phrase | None = None
     """What they end with, which for a language model is what stands before the answer."""
     endings: list[list[int]] = field(default_factory=list)

@@ -10,13 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from trainguard.core.facts.setup import ModelFacts
+from trainguard.core.masking import masked
 from trainguard.inspection.setup import find_tokenizer
 from trainguard.isolation.dry_run import user_code
+from trainguard.records.collected import Collected
 from trainguard.records.model import config_values, source_of
 from trainguard.records.processor import media_processors, processor_settings
 from trainguard.records.rows import Rows
-from trainguard.records.sections import TokenInfo, Tokens
+from trainguard.records.sections import Phrase, TokenInfo, Tokens
 
 SENTENCE = "The keeper's 2 lamps,\nlit at Dusk."
 CONVERSATION = [
@@ -26,16 +27,20 @@ CONVERSATION = [
 ]
 _SPECIAL = ("bos", "eos", "unk", "sep", "cls", "mask", "pad")
 _TAIL_TOKENS = 8
-_MAX_TEMPLATE = 1 << 16
+_MAX_TEXT = 1 << 16
 _MAX_LABELS = 1 << 15
 
 
-def describe_inputs(model: nn.Module, processor: Any, trainer: Any, facts: ModelFacts, rows: Rows) -> TokenInfo:
+def describe_inputs(model: nn.Module, processor: Any, trainer: Any, seen: Collected) -> TokenInfo:
     """The part for which no tokenizer is called."""
+    facts, (start, end) = seen.facts, seen.prompt_edges()
     section = TokenInfo(
         saves_tokenizer=trainer is not None
         and (trainer.processing_class is None or find_tokenizer(trainer.processing_class) is not None),
-        endings=endings(rows.targets, facts.stop_ids),
+        prompt_start=Phrase(start) if start else None,
+        prompt_end=Phrase(end) if end else None,
+        endings=endings(seen.rows.targets, facts.stop_ids),
+        media=seen.media(),
         stop_ids=sorted(facts.generation_stops),
         label_names=_label_names(config_values(model).get("id2label")) if facts.classes else [],
     )
@@ -55,8 +60,14 @@ def with_tokenizer(section: TokenInfo, tokenizer: Any, rows: Rows) -> TokenInfo:
         found, special = read_tokens(tokenizer, [*map(decode, rows.texts), SENTENCE]), special_ids(tokenizer)
         last = {token for row in rows.targets for token in row[-_TAIL_TOKENS:]}
         blank = {token for token in last if not decode([token]).strip()}
+        start, end = (
+            each and Phrase(each.ids, masked(decode(each.ids))[:_MAX_TEXT])
+            for each in (section.prompt_start, section.prompt_end)
+        )
     return replace(
         section,
+        prompt_start=start,
+        prompt_end=end,
         tokenizer=found,
         no_tokenizer="",
         endings=endings(rows.targets, special, blank),
@@ -75,7 +86,7 @@ def read_tokens(tokenizer: Any, texts: list[str]) -> Tokens:
         ids=[list(map(int, tokenizer(text)["input_ids"])) for text in texts],
         template=sha256(json.dumps(template, sort_keys=True).encode()).hexdigest() if template else None,
         rendered=_rendered(tokenizer) if template else None,
-        template_text=(template if isinstance(template, str) else json.dumps(template))[:_MAX_TEMPLATE]
+        template_text=(template if isinstance(template, str) else json.dumps(template))[:_MAX_TEXT]
         if template
         else None,
     )

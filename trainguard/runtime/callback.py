@@ -28,7 +28,8 @@ class TrainGuardCallback(TrainerCallback):
     `[tool.trainguard]` in pyproject.toml.
 
     `rules` adds functions decorated with `@trainguard.rule`. `report_dir` is the folder for the report and the
-    records, in place of a new one under `.trainguard/`.
+    records, in place of a new one under `.trainguard/`. `record_examples=False` keeps the held-out and training rows
+    that `verify` examines out of the record.
     """
 
     def __init__(
@@ -40,9 +41,16 @@ class TrainGuardCallback(TrainerCallback):
         severity: Mapping[str, str] | None = None,
         rules: Iterable[Any] = (),
         report_dir: str | os.PathLike[str] | None = None,
+        record_examples: bool | None = None,
     ) -> None:
         self._settings = resolve(
-            on_error=on_error, select=select, ignore=ignore, severity=severity, rules=rules, report_dir=report_dir
+            on_error=on_error,
+            select=select,
+            ignore=ignore,
+            severity=severity,
+            rules=rules,
+            report_dir=report_dir,
+            record_examples=record_examples,
         )
         self._enabled = live_guard_enabled()
         self._hooks: TrainingHooks | None = None

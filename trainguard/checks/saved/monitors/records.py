@@ -1,12 +1,14 @@
-"""Keeps a record of the model at each checkpoint and at the end, for `trainguard verify`."""
+"""Keeps a record of the model at each checkpoint and at the end, for `verify`, `diff` and a continued run."""
 
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.monitor import DONE, Evaluation, Monitor
 from trainguard.checks.saved.facts import Inference, Reloaded
+from trainguard.checks.saved.monitors.later_evaluation import is_held_out
 from trainguard.compat import models
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.saving import checkpoint_folder
@@ -15,16 +17,20 @@ from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError
 from trainguard.isolation.dry_run import NoResources, Unavailable
-from trainguard.records.capture import Collected, add_tokenizer, capture
+from trainguard.records.capture import SECTIONS, add_tokenizer, capture
+from trainguard.records.collected import TRAINING_ROWS, Collected
+from trainguard.records.data import datasets_of
 from trainguard.records.evaluated import EvaluatedRow
+from trainguard.records.history import until
 from trainguard.records.model import state_digest
 from trainguard.records.outputs import as_array
 from trainguard.records.passes import OutputRecorder
 from trainguard.records.record import CHECKPOINT_RECORDS, FINAL, Record, name_for, set_aside_final, write
 from trainguard.records.rows import cut_rows, made_up_inputs
 from trainguard.records.sections import ModelInfo
-from trainguard.records.weights import have_same_values
+from trainguard.records.weights import have_same_values, read_weights
 
+_SAMPLED_BATCHES = 16
 _ALWAYS_RECORDED_EPOCHS = 3
 _INTERVAL_PER_COST = 50
 """In a loop's later epochs, outputs are recorded only after this many times the duration of a record has passed."""
@@ -39,8 +45,12 @@ class RecordMonitor(Monitor):
         self._folder = self.reporter.folder if self.live and self.run.accelerator.is_main_process else None
         self._updates, self._in_epoch = 0, False
         self._began, self._last = time.time(), cast("Record | None", None)
-        # The accelerator's state may be reset before a loop's end.
-        self._seen = Collected(is_mixed=self.run.accelerator.mixed_precision != "no")
+        self._seen = seen = Collected(self.setup.model, self.setup.tokenizer and self.setup.tokenizer.source)
+        seen.is_mixed = self.run.accelerator.mixed_precision != "no"  # Its state may be reset before a loop's end.
+        seen.generates, seen.report = self.setup.generates, self.reporter.report._data
+        self._sections = [name for name in SECTIONS if name != "examples" or self.reporter.settings.record_examples]
+        self._batches, self._samples_evaluation, self._has_evaluated = 0, False, False
+        self._written_examples: Any = None
         self._pauses, self._next_full = 0, 0.0
         self._outputs = OutputRecorder(self.run, self.run.dry_run, self.run.sync, self.setup.model)
         self._evaluated: EvaluatedRow | None = None
@@ -51,6 +61,11 @@ class RecordMonitor(Monitor):
             self._folder, self._joins_pass = None, False
 
     def start(self) -> None:
+        if self._folder is not None:
+            self._seen.start_weights = read_weights(self.run.model)
+            self._read_datasets()
+            if self.trainer is not None and (step := self.trainer.state.global_step) and self.reporter.saver.files:
+                self._seen.earlier = until(self.reporter.saver.files.whole._data, step)
         takes_hook = self._folder is not None and self.trainer is not None and self.run.traceable
         if takes_hook and self._outputs.needs_real_pass and not self.setup.model.encoder_decoder:
             self._evaluated = EvaluatedRow(self.run.model, lambda error: self.reporter.failed(error, *self.facts))
@@ -64,17 +79,39 @@ class RecordMonitor(Monitor):
                 set_aside_final(self._folder)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
-        if self._folder is not None:
+        if self._folder is None:
+            return DONE
+        self._batches += 1
+        if self._batches == 1:
             dry_run = self.run.dry_run
             self._seen.rows = cut_rows(batch, dry_run.model, self.setup.model, on_host=dry_run.on_host)
             if any(each.kind == "token type" for each in self.run.bounds.candidates(batch)):
                 self._seen.rows.inputs.pop("token_type_ids", None)
-        return DONE
+        self._seen.training.add(batch, self.setup.model)
+        return DONE if self._batches == _SAMPLED_BATCHES or self._seen.training.seen >= TRAINING_ROWS else None
+
+    def evaluation_start(self, evaluation: Evaluation) -> None:
+        """The rows are from the first evaluation that gives any."""
+        self._samples_evaluation = False
+        if self._folder is not None and not self._seen.held_out.seen and is_held_out(evaluation):
+            datasets = datasets_of(self.run)
+            self._samples_evaluation = datasets.get(evaluation.name, self) is not datasets.get("train")
+            self._seen.evaluation = evaluation.name
+
+    def evaluation_batch(self, batch: Batch) -> Any:
+        return self._seen.held_out.add(batch, self.setup.model) if self._samples_evaluation else DONE
+
+    def evaluation_end(self, evaluation: Evaluation) -> None:
+        self._has_evaluated = True
+        if self._samples_evaluation:
+            self._read_datasets()
 
     def after_update(self) -> Any:
         self._updates += 1
         if self._updates == 1:
             self._outputs.has_trained()
+            if self._folder is not None:
+                self._seen.run_info(self.run)  # A loop may change its learning rate later.
         return None if self.trainer is None else DONE
 
     def saved(self) -> None:
@@ -101,6 +138,7 @@ class RecordMonitor(Monitor):
                 record.best_step = step_of(Path(best))
         elif last is not None and have_same_values(_model_of(last).weights, _model_of(record).weights):
             if _model_of(last).no_outputs != _TOO_OFTEN:
+                self._update_final()
                 return
             record.time = last.time  # Anything that the script has saved since then should have these weights.
         elif last is not None and last.updates == record.updates:  # The script has loaded, averaged or merged them.
@@ -112,6 +150,8 @@ class RecordMonitor(Monitor):
     def pause(self) -> None:
         trained, self._in_epoch = self._in_epoch and self._updates, False
         stopped = self.reporter.pending.raises and self.reporter.report.verdict == "fail"
+        if self.trainer is None and self._has_evaluated and not (trained or stopped):
+            self._update_final()
         if self.trainer is not None or not trained or stopped:
             return
         if self._joins_pass and not self.run.interrupted:
@@ -128,11 +168,27 @@ class RecordMonitor(Monitor):
             _model_of(record).no_outputs, record.tokens = _TOO_OFTEN, self._last.tokens
         self._write(FINAL, record)
 
+    def _read_datasets(self) -> None:
+        """A dataset that cannot be read must not cost the rest of the record."""
+        if "data" in self._sections:
+            try:
+                self._seen.data(self.run)
+            except Exception as error:
+                self._sections.remove("data")
+                self.reporter.failed(error, "record")
+
+    def _update_final(self) -> None:
+        """A loop has evaluated the weights of its last record, or has ended with them."""
+        if self._folder is not None and self._last is not None and (self._folder / FINAL).exists():
+            new = self._record([name for name in self._sections if name not in ("model", "tokens")])
+            self._write(FINAL, replace(self._last, data=new.data, examples=new.examples, history=new.history))
+
     def _write(self, name: str, record: Record) -> None:
-        folder, self._last = self._folder, record
+        folder, self._last, self._has_evaluated = self._folder, record, False
         assert folder is not None
         try:
-            write(record, folder / name)
+            write(record, folder / name, examples=self._written_examples != self._seen.version)
+            self._written_examples = self._seen.version
             for path in folder.glob(CHECKPOINT_RECORDS) if self.trainer is not None else ():
                 if not checkpoint_folder(self.trainer).with_name(path.stem.removeprefix("record-")).is_dir():
                     path.unlink()
@@ -141,11 +197,16 @@ class RecordMonitor(Monitor):
                 (folder / name).unlink()  # An outdated record must not be mistaken for this one.
             self.emit(InternalError("record", f"{folder} cannot be written: {error.strerror or error}"))
 
-    def _record(self) -> Record:
+    def _record(self, sections: list[str] | None = None) -> Record:
         """The part that needs no dry run."""
-        run, processor = self.run, self.trainer and self.trainer.processing_class
+        run, processor = self.run, self.run.processor if self.trainer is None else self.trainer.processing_class
         record = capture(
-            run.dry_run.model, processor, run=run, facts=self.setup.model, collected=self._seen, calls_tokenizer=False
+            run.dry_run.model,
+            processor,
+            run=run,
+            collected=self._seen,
+            sections=sections or self._sections,
+            calls_tokenizer=False,
         )
         record.began, record.updates = self._began, self._updates if self.trainer is None else None
         return record

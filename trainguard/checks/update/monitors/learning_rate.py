@@ -91,7 +91,7 @@ class LearningRateMonitor(Monitor):
         self._history.extend(self._rates)
         self._rates = []
 
-    close = pause
+    saved = end = close = pause
 
     def _updated_by_hooks(self) -> bool:
         return any(p.grad is None and optimizers.steps_in_backward(p) for p in self.run.model.parameters())

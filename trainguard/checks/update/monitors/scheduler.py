@@ -41,6 +41,7 @@ class SchedulerMonitor(Monitor):
             scheduler: Any = scheduler_of(
                 optimizer, optimizers.prepared_schedulers(self.run.accelerator), self.run.scheduler
             )
+            self.run.scheduler = self.run.scheduler or scheduler
             if (length := length_of(scheduler)) is not None:
                 self._scheduler, self._schedule, self._first = scheduler, Schedule(*length), scheduler.last_epoch
 

@@ -130,6 +130,9 @@ class StepMonitor(Monitor):
                 self._weights = None
         return None if may_skip or self._weights or self._nonfinite.custom_optimizer else DONE
 
+    def saved(self) -> None:
+        self._log.flush()
+
     def pause(self) -> None:
         self._log.flush()
         if self._zero is None:

@@ -1,0 +1,129 @@
+"""Reads a bounded sample of a dataset from its storage, so that no `__getitem__`, `__len__` or transform is called."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch.utils.data import Subset, TensorDataset
+from transformers import BatchEncoding, BatchFeature
+
+from trainguard.compat.datasets_ import gathered, is_arrow, storage_of
+from trainguard.inspection.batch import PARTS
+from trainguard.records.outputs import as_array
+
+MIN_ROWS, MAX_ROWS = 16, 1024
+MAX_BYTES = 16 << 20
+_MAX_SORTED = 1 << 20
+_MAX_COLUMNS, _MAX_DEPTH = 64, 6
+
+Row = dict[str, Any]
+"""Its values are arrays for numbers, and else text, bytes, lists, dicts or None."""
+
+
+@dataclass
+class StoredRows:
+    count: int
+    """Of the whole dataset."""
+    numbers: list[int]
+    rows: list[Row]
+
+
+def stored_rows(dataset: Any) -> StoredRows | None:
+    """None for a stream or a custom class. The sample is evenly spaced in the storage, which shuffling leaves alone."""
+    indices = None
+    while type(dataset) is Subset:
+        if (own := _numbers(dataset.indices)) is None:
+            return None
+        dataset, indices = dataset.dataset, own if indices is None else own[indices]
+    read: Callable[[list[int]], list[Row]]
+    if is_arrow(dataset):
+        table, own = storage_of(dataset)
+        indices = indices if own is None else own if indices is None else own[indices]
+        count, row_bytes = table.num_rows, table.nbytes // max(table.num_rows, 1)
+        read = lambda places: _arrow_rows(gathered(dataset, places))  # noqa: E731
+    elif type(dataset) in (list, tuple):
+        read = lambda places: [_python_row(dataset[place]) for place in places]  # noqa: E731
+        count, row_bytes = len(dataset), _size(read([0])) if dataset else 0
+    elif type(dataset) is TensorDataset and dataset.tensors and all(each.is_cpu for each in dataset.tensors):
+        read = lambda places: [_python_row([each[place] for each in dataset.tensors]) for place in places]  # noqa: E731
+        count, row_bytes = len(dataset), _size(read([0])) if len(dataset) else 0
+    else:
+        return None
+    if indices is not None and len(indices) and not -count <= indices.min() <= indices.max() < count:
+        return None
+    numbers = _spread(count if indices is None else len(indices), row_bytes)
+    if indices is not None and len(indices) <= _MAX_SORTED:
+        numbers = np.argsort(indices, kind="stable")[numbers]
+    rows = read((numbers if indices is None else indices[numbers] % max(count, 1)).tolist()) if len(numbers) else []
+    return StoredRows(count if indices is None else len(indices), numbers.tolist(), rows)
+
+
+def _spread(count: int, row_bytes: int) -> np.ndarray:
+    """A smaller sample is a part of a larger one."""
+    size = MAX_ROWS
+    while size > MIN_ROWS and size * row_bytes > MAX_BYTES:
+        size //= 2
+    return np.arange(count) if count <= size else np.arange(size) * count // size
+
+
+def _numbers(indices: Any) -> np.ndarray | None:
+    found = _value(list(indices) if type(indices) is range else indices)
+    return found if isinstance(found, np.ndarray) and found.ndim == 1 and found.dtype.kind in "iu" else None
+
+
+def _arrow_rows(table: pa.Table) -> list[Row]:
+    names = table.column_names[:_MAX_COLUMNS]
+    columns = [_arrow_values(table.column(place).combine_chunks()) for place in range(len(names))]
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+
+
+def _arrow_values(column: Any) -> Sequence[Any]:
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    flat, kind = column, column.type
+    ends = np.arange(len(column) + 1)
+    while pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        ends = np.concatenate([[0], np.cumsum(pc.list_value_length(flat).fill_null(0).to_numpy())])[ends]
+        flat, kind = flat.flatten(), kind.value_type
+    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)) or flat.null_count:
+        return [_value(each) for each in column.to_pylist()]
+    values = flat.to_numpy(zero_copy_only=False)
+    return [values[row, ...] for row in range(len(values))] if flat is column else np.split(values, ends[1:-1])
+
+
+def _python_row(row: Any) -> Row:
+    if type(row) in (BatchEncoding, BatchFeature):
+        row = row.data
+    if type(row) is dict:
+        return {key: _value(value) for key, value in row.items() if type(key) is str}
+    is_parts = type(row) in (list, tuple) and len(row) <= _MAX_COLUMNS and not _are_numbers(row)
+    return {f"{PARTS}{place}": _value(part) for place, part in enumerate(row if is_parts else [row])}
+
+
+def _value(value: Any, depth: int = _MAX_DEPTH) -> Any:
+    """None for an object that only its own code could read."""
+    kind = type(value)
+    if kind in (str, bytes):
+        return value
+    if kind in (bool, int, float) or issubclass(kind, np.number) or kind is np.ndarray or _are_numbers(value):
+        return array if (array := np.asarray(value)).dtype.kind in "biuf" else None
+    if kind is torch.Tensor:
+        return as_array(value) if value.is_cpu and value.layout is torch.strided and not value.is_nested else None
+    if depth and kind in (list, tuple):
+        return [_value(item, depth - 1) for item in value]
+    if depth and kind is dict:
+        return {key: _value(item, depth - 1) for key, item in value.items() if type(key) is str}
+    return None
+
+
+def _are_numbers(value: Any) -> bool:
+    return type(value) in (list, tuple) and set(map(type, value)) <= {bool, int, float, np.int64, np.float64}
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, np.ndarray) else len(value or "")
