@@ -11,6 +11,7 @@ from trainguard.checks.saved.facts import Change, Comparison
 from trainguard.compat.models import without_adapters
 from trainguard.compat.shards import LocalTensor
 from trainguard.isolation.dry_run import NoResources, Unavailable
+from trainguard.records.diff.values import changed_values
 from trainguard.records.model import precision_of, settings_of, source_of
 from trainguard.records.outputs import distance
 from trainguard.records.sections import SAMPLES, ModelInfo, Precision, Weight
@@ -294,7 +295,7 @@ def _compare_outputs(result: Comparison, saved: SavedModel, record: ModelInfo, *
 
 
 def _settings(record: ModelInfo, now: dict[str, Any]) -> tuple[Change, ...]:
-    changed = [Change(name, old, now[name]) for name, old in record.settings.items() if now.get(name, old) != old]
+    changed = [Change(*each) for each in changed_values(record.settings, now)]
     # A Trainer sets the special ids to its tokenizer's, so they are the cause only if nothing else is.
     return tuple([change for change in changed if not change.name.endswith("_token_id")] or changed)
 

@@ -10,6 +10,8 @@ from jinja2 import TemplateSyntaxError
 from trainguard.checks.saved.facts import Change, Inference
 from trainguard.engine.bad_input import cause
 from trainguard.inspection.setup import end_of_turn
+from trainguard.records.diff.tokens import other_ids, renders_differently
+from trainguard.records.diff.values import changed_values
 from trainguard.records.processor import load_processor, processor_settings
 from trainguard.records.record import Record
 from trainguard.records.sections import TokenInfo, Tokens
@@ -17,7 +19,6 @@ from trainguard.records.tokens import CONVERSATION, read_tokens
 from trainguard.verification.folder import Consent, Folder
 from trainguard.verification.loading import Loaded
 
-_SHOWN_IDS = 8
 _NO_VOCABULARY = "the vocabulary is missing (tokenizer.json or an equivalent file)"
 
 
@@ -129,9 +130,7 @@ def compare_processors(fact: Inference, folder: Folder, loaded: Loaded, record: 
                 return f"none can be loaded from {source}: {cause(error)}"
             fact.processor += (Change(name, "a working one", "unloadable"),)
         else:
-            fact.processor += tuple(
-                Change(key, old, now[key]) for key, old in before.items() if now.get(key, old) != old
-            )
+            fact.processor += tuple(Change(*each) for each in changed_values(before, now))
     return None
 
 
@@ -157,12 +156,9 @@ def _compare_tokens(fact: Inference, old: Tokens, new: Tokens) -> None:
         for name, number in old.special.items()
         if number is not None and new.special[name] != number and not (name == "pad_token" and fact.stand_in)
     )
-    for text, before, now in zip(old.texts, old.ids, new.ids, strict=True):
-        if before != now and fact.ids is None:
-            first = next(i for i in range(len(before) + 1) if before[i : i + 1] != now[i : i + 1])
-            fact.ids = Change(text, before[first:][:_SHOWN_IDS], now[first:][:_SHOWN_IDS])
-    # The same template renders differently from day to day if it prints the date.
-    if old.rendered is not None and old.template != new.template and old.rendered != new.rendered:
+    if changed := other_ids(old, new):
+        fact.ids = Change(*changed)
+    if old.rendered is not None and renders_differently(old, new):
         fact.template = Change("chat_template", old.rendered, new.rendered)
 
 

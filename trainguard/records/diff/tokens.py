@@ -8,6 +8,7 @@ from trainguard.records.record import Record
 from trainguard.records.sections import Moments, Tokens
 
 TEMPLATE, PROCESSOR = "chat template", "processor"
+_SHOWN_IDS = 8
 _ENCODING = (
     *(TEMPLATE, "vocabulary size", "added tokens", "token ids", "eos_token_id", "bos_token_id", PROCESSOR),
     *("chat_template_path", "dataset_text_field", "max_length", "max_seq_length", "max_prompt_length"),
@@ -28,9 +29,12 @@ def renders_differently(old: Tokens, new: Tokens) -> bool:
 
 
 def other_ids(old: Tokens, new: Tokens) -> tuple[str, list[int], list[int]] | None:
-    """The first text that both have encoded and that has other ids."""
+    """The first text that both have encoded and that has other ids, with a few of them from the first difference."""
     encoded = (dict(zip(each.texts, each.ids, strict=True)) for each in (old, new))
-    return next(changed_values(*encoded), None)
+    for text, before, now in changed_values(*encoded):
+        first = next(i for i in range(len(before) + 1) if before[i : i + 1] != now[i : i + 1])
+        return text, before[first:][:_SHOWN_IDS], now[first:][:_SHOWN_IDS]
+    return None
 
 
 def compare_processing(a: Record, b: Record, found: Found) -> None:
@@ -92,7 +96,7 @@ def _compare_tokenizers(old: Tokens, new: Tokens, found: Found, base: str | None
     if changed := other_ids(old, new):
         text, before, now = changed
         after = vocabulary or found.cause("added tokens", "bos_token_id", "eos_token_id", *LIBRARIES)
-        found.add("tokens", "token ids", before, now, f"of {text[:60]!r}", after=after)
+        found.add("tokens", "token ids", before, now, f"where they first differ in {text[:60]!r}", after=after)
 
 
 def _spelled(endings: list[list[int]], tokenizer: Tokens) -> list[str]:
