@@ -8,7 +8,7 @@ from typing import Any
 
 import typer
 
-from trainguard.cli import check, output, rules, show, verify
+from trainguard.cli import check, diff, output, rules, show, verify
 from trainguard.cli import run as run_command
 from trainguard.core.findings import Report, Skipped
 from trainguard.render.json_report import report_json
@@ -29,6 +29,7 @@ app.command("run", short_help="Train under the guard.", context_settings={"allow
     run_command.command
 )
 app.command("verify", short_help="Check that a saved model is the one that was trained.")(verify.command)
+app.command("diff", short_help="Show what differs between two runs.")(diff.command)
 app.command("show", short_help="Print training rows token by token.")(show.command)
 app.command("rules")(rules.command)
 
