@@ -122,7 +122,13 @@ def test_an_upgrade_comes_before_all_that_it_changes(a, b):
 def test_a_setting_that_the_user_changed_is_not_blamed_on_an_upgrade(a, b):
     b.run.versions["transformers"], b.run.arguments["max_length"] = "5.0.0", 8
     b.data.splits["train"].hashes["encoded"] = hashes(targets=[0] * 40)
-    assert changes(a, b) == [("settings", "max_length"), ("versions", "transformers")]
+    a.run.arguments["loss_type"], b.run.arguments["loss_type"] = "nll", "chunked_nll"
+    assert changes(a, b) == [("settings", "max_length"), ("versions", "transformers"), ("settings", "loss_type")]
+
+
+def test_an_option_that_only_one_optimizer_has(a, b):
+    b.run.optimizer["optimizer.momentum"] = 0.9
+    assert diff(a, b) == [Difference("settings", "optimizer.momentum", None, 0.9)]
 
 
 @pytest.mark.parametrize("kinds", [["encoded"], ["raw", "encoded"]], ids=["ids only", "text with the template in it"])

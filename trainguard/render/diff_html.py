@@ -18,9 +18,8 @@ _PAGE = (
 <style>"""
     + STYLE
     + """
-.sides { width: 100%; table-layout: fixed; border-collapse: collapse; }
-.sides th, .sides td { padding: .3rem .6rem .3rem 0; text-align: left; vertical-align: top; white-space: pre-wrap;
-  border-bottom: 1px solid var(--rule); }
+.sides { width: 100%; table-layout: fixed; }
+.sides th, .sides td { padding: .3rem .6rem .3rem 0; text-align: left; vertical-align: top; white-space: pre-wrap; }
 </style>
 </head>
 <body>

@@ -24,7 +24,8 @@ def diff(a: Record, b: Record, sections: Collection[str] = SECTIONS) -> list[Dif
         results.compare,
     ):
         compare(a, b, found)
-    return [each for each in sorted(found, key=_rank) if each.section in sections]
+    is_upgrade = found.cause(*settings.LIBRARIES) is not None
+    return [each for each in sorted(found, key=lambda each: _rank(each, is_upgrade)) if each.section in sections]
 
 
 def not_compared(a: Record, b: Record) -> dict[str, list[str]]:
@@ -48,7 +49,9 @@ def _parts(record: Record) -> dict[str, object]:
     }
 
 
-def _rank(difference: Difference) -> tuple[bool, bool, bool, int]:
-    is_weak = settings.is_minor(difference) or difference.name == model.RANDOM_START
-    section = difference.section
+def _rank(difference: Difference, is_upgrade: bool) -> tuple[bool, bool, bool, int]:
+    section, is_number = difference.section, {type(difference.a), type(difference.b)} <= {int, float}
+    # A library fills in options that were left open, and a record cannot tell those from the user's.
+    may_be_filled_in = is_upgrade and section == "settings" and not is_number
+    is_weak = may_be_filled_in or settings.is_minor(difference) or difference.name == model.RANDOM_START
     return section == "results", difference.follows_from is not None, is_weak, SECTIONS.index(section)

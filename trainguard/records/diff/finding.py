@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainguard.compat.transformers_.checkpoint_files import step_of
+from trainguard.compat.transformers_.checkpoint_files import checkpoints_in, step_of
 from trainguard.core.settings import REPORT_DIR
 from trainguard.engine import run_folder
 from trainguard.engine.bad_input import BadInput
@@ -57,18 +57,17 @@ def _locate(given: Path) -> Located:
         raise BadInput("run", f"no such folder, and no guarded run had it as its output folder; {_GIVE}", str(given))
     found, saved = find_runs(path, path, None, _report_dir()), SavedValues(path)
     step = step_of(checkpoint) if (checkpoint := checkpoint_of(path)) else None
-    if not saved and step is None:
-        with suppress(ValueError):  # An output folder that was renamed may hold only checkpoints.
-            saved = SavedValues(max((each for each in path.iterdir() if step_of(each)), key=lambda x: step_of(x) or 0))
+    # An output folder that was renamed may hold only checkpoints.
+    last_checkpoint = None if saved else next(iter(checkpoints_in(path)), None)
+    saved = SavedValues(last_checkpoint) if last_checkpoint else saved
     expected = [run.folder / (FINAL if step is None else name_for(step)) for run in found.tied]
     is_here = found.place in ("checkpoint", "inside") and bool(found.tied)
-    if is_here and expected[0].exists():
-        _read(found.tied[0], expected[0])  # A damaged record must not be passed over for an earlier run's.
+    # It is read first, as a damaged record must not be passed over for an earlier run's.
+    by_place = _read(found.tied[0], expected[0]) if is_here and expected[0].exists() else None
     if located := _by_weights(saved, [*found.tied, *found.others], expected):
-        is_whole_run = step is None and not SavedValues(path)
-        return _last_record(located.run) if is_whole_run else located
-    if is_here and (step is not None or saved) and expected[0].exists():
-        return _read(found.tied[0], expected[0])
+        return _last_record(located.run) if last_checkpoint else located
+    if by_place and (step is not None or saved):
+        return by_place
     lack = "no record has the weights in it" if saved else "it belongs to no guarded run"
     raise BadInput("run", f"{lack}; {_GIVE}", str(given))
 

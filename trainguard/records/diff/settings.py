@@ -84,12 +84,12 @@ def compare_optimizers(a: Record, b: Record, found: Found) -> None:
     """An optimizer or a scheduler that the script builds need not follow the arguments."""
     if a.run is None or b.run is None:
         return
-    listed = {each.name.partition(".")[0] for each in found if each.section == "settings"}
-    for name, old, new in changed_values(a.run.optimizer, b.run.optimizer):
-        if name not in listed:
-            causes = (*_LENGTH_OF_RUN, "warmup_ratio") if "steps" in name else ()
-            after = found.cause(*causes, "trainer", "optim", "optimizer", "lr_scheduler_type")
-            found.add("settings", name, old, new, "as the optimizer has it" * (name in a.run.arguments), after=after)
+    old, new = a.run.optimizer, b.run.optimizer
+    for name in sorted(old | new, key=lambda name: name not in ("optimizer", "scheduler")) if old and new else ():
+        if not found.cause(name):
+            note = "as the optimizer has it" * (name in a.run.arguments)
+            after = found.cause("trainer", *_optimizer_causes(name, is_shared=name in old and name in new))
+            found.add("settings", name, old.get(name), new.get(name), note, after=after)
     if a.history is None or b.history is None or found.cause(*_LENGTH_OF_RUN):
         return
     if not any(each.section == "settings" and not is_minor(each) for each in found):
@@ -99,6 +99,14 @@ def compare_optimizers(a: Record, b: Record, found: Found) -> None:
                 after = found.cause(*LIBRARIES)
                 found.add("settings", "learning rate schedule", rate, rates[step], f"at step {step:,}", after=after)
                 break
+
+
+def _optimizer_causes(name: str, *, is_shared: bool) -> tuple[str, ...]:
+    if name.startswith("scheduler."):
+        return "scheduler", *(_LENGTH_OF_RUN if name.endswith(("steps", "_max", "_iters")) else ())
+    if name == "optimizer.learning_rates":
+        return "learning_rate", "trained parameters"
+    return ("optim", "optimizer") if name == "optimizer" or not is_shared else ()
 
 
 def _unused(name: str, one: RunInfo, other: RunInfo) -> str:
