@@ -8,6 +8,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests import emulated_cuda, kit
 from tests.gpu.devices import assert_usable, counting_syncs
+from tests.runtime import test_loop_diagnoses as diagnoses
+from tests.runtime.test_loop import fresh_accelerator  # noqa: F401
 from trainguard import LoopGuard, TrainGuardError
 
 pytestmark = pytest.mark.gpu
@@ -96,6 +98,17 @@ def test_a_label_in_a_tuple_is_stopped():
     with pytest.raises(TrainGuardError):
         train()
     assert kit.only(guard.report, "label-out-of-range").rows == (13,)
+    assert_usable()
+
+
+@pytest.mark.parametrize("column", ["labels", "y"])
+@pytest.mark.parametrize("split", ["train", "eval"])
+def test_a_label_that_an_unedited_loop_pops_is_stopped(tmp_path, fresh_accelerator, column, split):  # noqa: F811
+    data = diagnoses.rows(column, **{column: diagnoses.CLASSES})
+    train, held_out = (data, ()) if split == "train" else (data[:8], data)
+    with pytest.raises(TrainGuardError) as caught:
+        diagnoses.unedited(tmp_path, train, functional.cross_entropy, held_out=held_out, cpu=False)
+    assert [(each.rule, each.split, each.rows) for each in caught.value.findings] == [("label-out-of-range", split, (13,))]
     assert_usable()
 
 

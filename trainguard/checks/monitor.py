@@ -31,6 +31,8 @@ class Run(TrainingObjects):
     """Whether the dry run of the first evaluation has failed, so that `compute_metrics` would not be reached."""
     interrupted: bool = False
     """Whether an exception has ended a hand-written loop's latest pass over its loader."""
+    updates: int = 0
+    """How many optimizer steps a hand-written loop has made."""
 
 
 class ModelCall(NamedTuple):
@@ -165,6 +167,9 @@ class Monitor:
 
     def saved(self) -> Any:
         """A checkpoint has been written."""
+
+    def loop_saved(self, is_checkpoint: bool) -> Any:
+        """A hand-written loop saves its model, or a checkpoint to resume from. Only the main process is told."""
 
     def data_end(self, batches: int) -> Any:
         """Every training row has been in one of so many batches, as an epoch or the preflight is over."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from types import ModuleType
 from typing import Any
 
@@ -27,3 +28,8 @@ def wrap_loader_iteration(patcher: Patcher, around: Around) -> None:
     module = sys.modules["accelerate.data_loader"]
     for kind in (module.DataLoaderShard, module.DataLoaderDispatcher):
         patcher.wrap(kind, "__iter__", around)
+
+
+def retries_with_smaller_batches() -> bool:
+    """Whether the caller runs under `find_executable_batch_size`."""
+    return any(frame.f_globals.get("__name__") == "accelerate.utils.memory" for frame, _ in walk_stack(sys._getframe()))

@@ -216,6 +216,12 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
     *_each(PATCHED, _ACCELERATOR, "device", f"forward-failed {_MEMORY}", "trainer"),
     *_each(PATCHED, _ACCELERATOR, "prepare free_memory", "all", "loop"),
     *_each(PATCHED, _PREPARED, "__iter__", "all", "loop"),
+    # Without these, a loop's saved folder is found by its weights, and only watched evaluations are seen.
+    *_each(PATCHED, _ACCELERATOR, "save_model save_state", "", "loop"),
+    *_each(PATCHED, _MODEL, "save_pretrained", "", "loop"),
+    *_each(PATCHED, "peft.peft_model:PeftModel", "save_pretrained", "", "loop peft"),
+    *_each(PATCHED, f"{_LOADER}:DataLoader", "__iter__", "", "loop"),
+    *_each(PATCHED, f"{_LOADER}:_BaseDataLoaderIter", "__next__", "", "loop"),
     *_each(READ, "accelerate.data_loader:DataLoaderDispatcher", "_fetch_batches", _ROWS, "ranks"),
     *_each(SET, "accelerate.data_loader", "base_dataloader skip_batches", _ROWS),
     *_each(SET, _ACCELERATOR, "_optimizers _schedulers", f"optimizer-misses-parameters {_SCHEDULE}", "loop"),

@@ -21,6 +21,7 @@ from trainguard.distributed.relay import FindingRelay
 from trainguard.distributed.shared_settings import compare_settings
 from trainguard.engine.log import log_finding
 from trainguard.engine.reporter import Reporter
+from trainguard.inspection.short_traceback import shorten_uncaught
 from trainguard.render.text import describe
 
 # What a vote leads to: nothing, a sum of the counts of what was checked, or an exchange of findings.
@@ -288,6 +289,8 @@ class RankSync:
         error = self._reporter.take_error(cause)
         if self.ranks.size > 1:
             _exit_without_traceback(error)
+        else:
+            shorten_uncaught()
         raise error from cause
 
 

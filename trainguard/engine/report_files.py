@@ -53,6 +53,11 @@ class ReportFiles:
         name = self._part.name if self._part else f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{os.getpid()}"
         self._part = Part(name, kind, Report(), resumed_at, stops_on_error)
 
+    def add_saved(self, folder: Path) -> None:
+        """A hand-written loop has saved into this folder, by which the run can then be found. Raises `OSError`."""
+        if self._run is not None:
+            self._run = run_folder.with_saved(self._run, folder)
+
     def save(self, report: Report, *, page: bool | None = None) -> InternalError | None:
         """`page` is True to write the page, False to remove it as outdated, and None to leave it."""
         self.whole = report

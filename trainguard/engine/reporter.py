@@ -181,7 +181,7 @@ class Reporter:
         set_ended(self.report, False, NOT_ENDED if self.live else UNFINISHED)
         accounting.reopen(self.report)
         self.saver.is_open, self.report._data.job = True, self.setup.job
-        self._save(self.saver.save, page=False)
+        self._save(self.saver.save_between_loops, page=False)
 
     def save_progress(self, *, page: bool = False) -> None:
         """Call it when `saver.due` has come, and before a checkpoint is written."""
@@ -192,7 +192,7 @@ class Reporter:
         set_ended(self.report, ended, _interruption(cause or sys.exception()) if self.live else UNFINISHED)
         self.saver.is_open, self.report._data.job = False, self.setup.job
         accounting.settle(self.report, self.settings, live=self.live)
-        self._save(self.saver.save, page=True)
+        self._save(self.saver.save_between_loops, page=True)
 
     def _names(self, parts: Iterable[str | type]) -> list[str]:
         return [name for part in parts for name in ([part] if isinstance(part, str) else self.rules.readers(part))]

@@ -7,14 +7,17 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
 import platformdirs
 
+from trainguard.engine.atomic_file import write_atomically
+
 HOME = ".trainguard"
 DESCRIPTION = "run.json"
+MAX_SAVED = 100
 _CONTENTS = ("report.json", "report.html", "parts", "record-*.safetensors", "examples.safetensors", DESCRIPTION)
 
 
@@ -25,6 +28,8 @@ class RunFolder:
     output: Path | None
     """The run's output folder, resolved. A hand-written loop may have none."""
     began: float
+    saved: tuple[Path, ...] = ()
+    """The folders into which a hand-written loop has saved, resolved. The latest comes last."""
 
     @property
     def path(self) -> Path:
@@ -47,11 +52,18 @@ def create(output: Path | None, report_dir: Path | None = None) -> RunFolder:
     return _described(RunFolder(Path(tempfile.mkdtemp(prefix="trainguard-run-")), output, began))
 
 
+def with_saved(run: RunFolder, folder: Path) -> RunFolder:
+    """Adds a folder into which the run has saved. Raises `OSError`."""
+    earlier = [each for each in run.saved if each != folder]
+    return _described(replace(run, saved=(*earlier, folder)[-MAX_SAVED:]))
+
+
 def to_continue(output: Path, report_dir: Path | None = None, *, before: float | None = None) -> RunFolder | None:
     """The run that a resume or a later evaluation belongs to. `before` is when the resumed checkpoint was written."""
     if report_dir is not None:
         return read(report_dir) or _released(report_dir, output.resolve())
-    found = [run for run in runs_of(output) if os.access(run.place, os.W_OK) and not _is_inside(run.place, run.output)]
+    found = [run for run in runs_of(output) if run.output == output.resolve()]
+    found = [run for run in found if os.access(run.place, os.W_OK) and not _is_inside(run.place, run.output)]
     return next((run for run in found if before is None or run.began <= before), found[0] if found else None)
 
 
@@ -64,7 +76,8 @@ def read(folder: Path) -> RunFolder | None:
             output = (
                 folder.parent.parent.resolve() / relative
             )  # The project may have moved, or be a container's volume.
-        return RunFolder(folder, None if output is None else Path(output), float(described["began"]))
+        saved = tuple(folder.parent.parent.resolve() / each for each in described.get("saved", ())[-MAX_SAVED:])
+        return RunFolder(folder, None if output is None else Path(output), float(described["began"]), saved)
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
 
@@ -78,9 +91,9 @@ def runs(*places: Path) -> list[RunFolder]:
 
 
 def runs_of(output: Path) -> list[RunFolder]:
-    """Those that trained into this output folder. Newest first."""
+    """Those that trained into this output folder, or saved into it. Newest first."""
     resolved = output.resolve()
-    return [run for run in runs(output) if run.output == resolved]
+    return [run for run in runs(output) if resolved in (run.output, *run.saved)]
 
 
 def state_folder() -> Path:
@@ -107,11 +120,19 @@ def _new_folder(home: Path, name: str) -> Path:
 
 
 def _described(run: RunFolder) -> RunFolder:
-    described = {"output_dir": run.output and str(run.output), "began": run.began}
+    described: dict[str, object] = {"output_dir": run.output and str(run.output), "began": run.began}
     if run.output and run.place.parent.name == HOME and run.output.is_relative_to(project := run.place.parent.parent):
         described["relative_output_dir"] = run.output.relative_to(project).as_posix()
-    (run.place / DESCRIPTION).write_text(json.dumps(described, indent=2))
+    if run.saved:
+        described["saved"] = [_from_project(each, run.place) for each in run.saved]
+    write_atomically(run.path / DESCRIPTION, json.dumps(described, indent=2))
     return run
+
+
+def _from_project(path: Path, place: Path) -> str:
+    """Relative to the folder that has `.trainguard/`, if it is inside that, so that the project can be moved."""
+    is_inside = place.parent.name == HOME and path.is_relative_to(project := place.parent.parent.resolve())
+    return path.relative_to(project).as_posix() if is_inside else str(path)
 
 
 def _released(folder: Path, output: Path | None) -> RunFolder | None:

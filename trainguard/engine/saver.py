@@ -41,6 +41,12 @@ class ReportSaver:
             report = replace(report, _unfinished=NOT_ENDED)
         return self.files.save(report, page=page)
 
+    def save_between_loops(self, *, page: bool) -> InternalError | None:
+        """As a loop begins or ends. If another may follow a clean one, the saved report is still true."""
+        if self.may_continue and self._saves and (self.is_open or self._report.verdict == "pass"):
+            return None
+        return self.save(page=page)
+
     def save_progress(self, *, page: bool) -> InternalError | None:
         began = time.monotonic()
         if page := page or (self._saves >= FIRST_STEPS and began >= self._page_due):

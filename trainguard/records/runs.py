@@ -20,6 +20,11 @@ class RecordedRun:
     folder: Path
     output: Path | None
     began: float
+    saved: tuple[Path, ...] = ()
+    """The folders into which a hand-written loop has saved."""
+
+    def has_place(self, folder: Path, place: Place) -> bool:
+        return folder == self.output or (place == "output folder" and folder in self.saved)
 
     def read(self) -> list[tuple[Path, Record]]:
         """The final record, and then the others from the newest. A running job may delete one at any moment."""
@@ -61,14 +66,14 @@ def find_runs(path: Path, asked: Path, named: Path | None, report_dir: Path | No
     places = list(_places(path, asked))
     if named is not None:
         tied = _named(named)
-        fitting: list[Place] = [place for folder, place in places if any(run.output == folder for run in tied)]
+        fitting: list[Place] = [place for folder, place in places if any(run.has_place(folder, place) for run in tied)]
         return Candidates(_last_first(tied), [], fitting[0] if fitting else "elsewhere")
     homes = [folder / FOLDER for folder, _ in places] + sorted(path.parent.glob(f"*/{FOLDER}"))
     homes += [report_dir.resolve()] if report_dir else []
-    found = [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs(path)]
+    found = [RecordedRun(run.place, run.output, run.began, run.saved) for run in run_folder.runs(path)]
     found += [run for home in dict.fromkeys(homes) for run in runs_in(home)]
     for folder, place in places:
-        if tied := [run for run in found if run.output == folder]:
+        if tied := [run for run in found if run.has_place(folder, place)]:
             return Candidates(_last_first(tied), [run for run in found if run not in tied], place)
     return Candidates([], found, "elsewhere")
 
@@ -91,7 +96,7 @@ def named_runs(given: Path) -> list[RecordedRun]:
     folder = given.resolve()
     found = runs_in(folder)
     if not found:
-        found += [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs_of(folder)]
+        found += [RecordedRun(run.place, run.output, run.began, run.saved) for run in run_folder.runs_of(folder)]
         found += runs_in(folder / FOLDER)
     return found
 
@@ -115,7 +120,7 @@ def runs_in(folder: Path) -> list[RecordedRun]:
             # A `_trainguard/` moves with its output folder.
             output = folder.parent if folder.name == FOLDER else run.output if run else None
             if run is not None:
-                found.append(RecordedRun(each, output, run.began))
+                found.append(RecordedRun(each, output, run.began, run.saved))
             elif files:
                 times = [record.time for _, record in RecordedRun(each, None, 0.0).read()]
                 found.append(RecordedRun(each, output, min(times, default=0.0)))

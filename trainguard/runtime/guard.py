@@ -223,6 +223,13 @@ class Guard:
         elif collated is not None and (reporter.pending.fatal or (reporter.pending.new and not self._several_ranks)):
             self.sync.raise_without_sync()
 
+    def end_model_call(self) -> None:
+        """The model has returned, and the loop computes the loss. A trace follows that, until `end_forward`."""
+        if self.tracer.trace is None or self.reporter.pending.fatal:
+            self.end_forward()
+        elif self._votes.sync_is_pending:  # The ranks without a trace vote now.
+            self._votes.run_pending_sync()
+
     def abort(self) -> None:
         """Ends the current pass without drawing a conclusion from it, as it may not have finished."""
         self.in_step = False

@@ -33,7 +33,8 @@ class LoopGuard:
             ...
 
     Create it on every rank, after `accelerator.prepare`. It takes the callback's settings. In a plain PyTorch loop,
-    pass None as the accelerator. The verdict is printed when the guard is deleted, or else when the program ends.
+    pass None as the accelerator. The verdict is printed by `close`, or else when the guard is deleted or the program
+    ends.
 
     `tokenizer` may also be a processor. Without it, the guard takes the one in the loader's collator or dataset.
 
@@ -77,6 +78,12 @@ class LoopGuard:
             self._driver = None if hooks is None else _WatchedLoop(hooks)
         return iter(loader) if self._driver is None else self._driver.watch(loader, caller)
 
+    def close(self) -> None:
+        """Runs the checks for the end of training, and prints the verdict. Call it after the model is saved."""
+        driver, self._driver, self._should_start = self._driver, None, False
+        if driver is not None:
+            driver.close()
+
 
 @dataclass(eq=False)
 class _WatchedPass(LoaderPass):
@@ -94,10 +101,18 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
         self._hooks = hooks
         self._training_loaders: dict[int, Any] = {}
         """The latest loaders whose batches were followed by a backward pass, by their `id`."""
-        weakref.finalize(self, hooks.conclude)  # Nothing else shows that the loop has run its last epoch.
+        # Nothing else shows that the loop has run its last epoch.
+        self._conclude = weakref.finalize(self, hooks.conclude)
+
+    def close(self) -> None:
+        """In the middle of a pass, the loop is concluded once that has ended and this object is released."""
+        if not self._passes:
+            self._conclude()
 
     def watch(self, loader: Iterable[Any], caller: str) -> Iterator[Any]:
-        return self._follow(_WatchedPass(loader, partial(iter, loader), caller=caller))
+        return self._follow(
+            _WatchedPass(loader, partial(iter, loader), explain=self._hooks.failure.explain, caller=caller)
+        )
 
     @contextmanager
     def _around_pass(self, current: _WatchedPass) -> Iterator[None]:
@@ -114,7 +129,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
                         if current.body_raised:
                             hooks.report_failed_step(current.tap)
             finally:
-                guard.abort()
+                hooks.abort()
                 if current.trains:
                     hooks.training_unfinished = not current.completed
                 if not self._passes:
@@ -153,6 +168,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
                     if len(known) > _REMEMBERED_LOADERS:
                         del known[next(iter(known))]
             guard.failed_step = None  # The loop has caught the exception.
+            hooks.failure.before_backward = False
             guard.end_forward()
             on_all_ranks = on_all_ranks or (trains and id(loader) in known)
         if current.tap.dispatched:

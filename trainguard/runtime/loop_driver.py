@@ -26,6 +26,8 @@ class LoaderPass:
     """The loader was exhausted, or the loop left it with `break` or `return`."""
     body_raised: bool = False
     """The loop left it with an exception, which the driver never receives."""
+    explain: Callable[[BaseException], None] | None = None
+    """Called with that exception after the pass has ended, if the exception can be had."""
 
 
 Pass = TypeVar("Pass", bound=LoaderPass)
@@ -39,18 +41,19 @@ class LoopDriver(ABC, Generic[Pass]):
 
     def _follow(self, current: Pass) -> Iterator[Any]:
         """The iterator that the loop gets in place of the loader's."""
+        for_loop = ForLoop()
         with self._around_pass(current):
             self._passes.append(current)
-            for_loop = ForLoop()
             try:
                 yield from self._batches(current)
                 current.completed = True
             except GeneratorExit:
                 current.body_raised = for_loop.was_interrupted()
                 current.completed = not current.body_raised
-                raise
             finally:
                 self._passes.remove(current)
+        if current.body_raised and current.explain is not None:
+            for_loop.on_exception(current.explain)
 
     def _watch_model(self, model: nn.Module, around: Callable[..., Any]) -> None:
         """Routes its calls through `around`, in place of any earlier model's, until `_model_patcher` is undone."""

@@ -18,10 +18,27 @@ def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None)
     reporter, trainer = guard.reporter, guard.run.trainer
     if trainer.args.auto_find_batch_size and trainer._train_batch_size > 1 and split == "train":
         return  # Trainer will retry with a smaller batch.
-    parameters, args = list(trainer.model.parameters()), trainer.args
-    states = getattr(optimizers.innermost(trainer.optimizer), "state", {}).values()
-    ids, device = batch.columns.get("input_ids"), models.device_of(trainer.model)
-    fact = OutOfMemory(
+    known, fatal = len(reporter.report.findings), reporter.pending.fatal[:]
+    reporter.emit(fact_for(guard, error, batch, split), split)
+    reporter.pending.fatal = fatal
+    for finding in reporter.report.findings[known:]:
+        error.add_note(f"trainguard {finding_text(finding)}")
+
+
+def fact_for(guard: Guard, error: BaseException, batch: Batch, split: str | None) -> OutOfMemory:
+    run, trainer = guard.run, guard.run.trainer
+    model, optimizer = (run.model, run.optimizer) if trainer is None else (trainer.model, trainer.optimizer)
+    parameters, states = list(model.parameters()), getattr(optimizers.innermost(optimizer), "state", {}).values()
+    ids, device = batch.columns.get("input_ids"), models.device_of(model)
+    if trainer is None:
+        size = next((column.shape[0] for column in batch.columns.values() if column.shape), 1)
+        accumulation, is_fp16 = run.accelerator.gradient_accumulation_steps, run.accelerator.mixed_precision == "fp16"
+        checkpointing = any(vars(module).get("gradient_checkpointing") for module in model.modules())
+    else:
+        args = trainer.args
+        size, accumulation, is_fp16 = args.per_device_train_batch_size, args.gradient_accumulation_steps, args.fp16
+        checkpointing = first_step.checkpointing(args)[0]
+    return OutOfMemory(
         error=describe(error),
         rows=batch.rows,
         shape=ids.shape if ids else (),
@@ -30,18 +47,14 @@ def explain(guard: Guard, error: BaseException, batch: Batch, split: str | None)
         gradients=_size(each.grad for each in parameters),
         optimizer=_size(each for state in states for each in state.values()),
         device=torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None,
-        checkpointing=first_step.checkpointing(args)[0],
-        adapter=reporter.setup.hyperparameters.adapter,
-        batch_size=args.per_device_train_batch_size,
-        accumulation=args.gradient_accumulation_steps,
+        checkpointing=checkpointing,
+        adapter=guard.reporter.setup.hyperparameters.adapter,
+        batch_size=size,
+        accumulation=accumulation,
         in_evaluation=split != "train",
-        in_float32=device.type != "cpu" and models.is_mostly_float32(trainer.model) and not args.fp16,
+        in_float32=device.type != "cpu" and models.is_mostly_float32(model) and not is_fp16,
+        in_loop=trainer is None,
     )
-    known, fatal = len(reporter.report.findings), reporter.pending.fatal[:]
-    reporter.emit(fact, split)
-    reporter.pending.fatal = fatal
-    for finding in reporter.report.findings[known:]:
-        error.add_note(f"trainguard {finding_text(finding)}")
 
 
 def _size(tensors: Any) -> int:

@@ -6,8 +6,7 @@ with it. Any other call of the model that builds a graph counts as a batch made 
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet, ref
 
@@ -16,17 +15,17 @@ import torch
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.compat import models
-from trainguard.compat.patcher import PatchedMethod, Patcher
-from trainguard.compat.torch_ import loop_patches
-from trainguard.compat.torch_.tensors import tensors_in, version
+from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.core.findings import Report, skip
 from trainguard.core.settings import Settings
 from trainguard.distributed.group import TRAINING
 from trainguard.engine.log import logger
 from trainguard.inspection.setup import TrainingObjects
+from trainguard.runtime.compiled_loop import watch_compiler
 from trainguard.runtime.guard import Method
-from trainguard.runtime.loop_driver import LoaderPass, LoopDriver
+from trainguard.runtime.loop_driver import LoopDriver
 from trainguard.runtime.loop_hooks import LoopHooks
+from trainguard.runtime.prepared_pass import PreparedPass
 
 _COMPILED_CALLER = (
     "the loop uses `model.compile()` or compiles a function outside the model; "
@@ -34,19 +33,7 @@ _COMPILED_CALLER = (
 )
 
 
-@dataclass(eq=False)
-class _PreparedPass(LoaderPass):
-    tap: LoaderTap | None = None
-    """None if the same loader is already being read. The batches of this pass are then not followed."""
-    latest: CollatedBatch | None = None
-    """The latest batch, until the model is called with it."""
-    versions: dict[int, int] = field(default_factory=dict)
-    """The version counter of each of its tensors, by their `id`."""
-    split: str | None = None
-    """Known once the model has been called with one of the batches."""
-
-
-class UneditedLoop(LoopDriver[_PreparedPass]):
+class UneditedLoop(LoopDriver[PreparedPass]):
     """It lives as long as its model. Between passes over a loader, only the model and the compiler are patched."""
 
     def __init__(self, run: TrainingObjects, settings: Settings, on_start: Callable[[], None]) -> None:
@@ -60,7 +47,7 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
         self._latest_input: Callable[[], torch.Tensor | None] = lambda: None
         self._updates_at_last_vote = -1
         self._watch_model(run.model, self._call)
-        self._compiler_patcher = _watch_compiler(ref(self))
+        self._compiler_patcher = watch_compiler(ref(self))
 
     @property
     def is_on(self) -> bool:
@@ -71,12 +58,15 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
         return self._hooks is not None
 
     def watch(self, loader: Any, iterate: Callable[[], Iterator[Any]]) -> Iterator[Any]:
-        return self._follow(_PreparedPass(loader, iterate))
+        return self._follow(PreparedPass(loader, iterate, explain=self._explain))
 
-    def end(self, error: BaseException | None) -> None:
-        """The program has ended, or has finished with this model."""
+    def end(self, error: BaseException | None, *, goes_on: bool = False) -> None:
+        """The program has ended, or has finished with this model, unless it `goes_on` without the guard."""
         if self.is_on and (hooks := self._hooks) is not None:
-            self._close(LoaderTap(None), completed=error is None)
+            if error is not None and hooks.is_open and not self._in_call:
+                hooks.report_failed_step(LoaderTap(None))
+            self._close(completed=error is None)
+            hooks.run.interrupted |= goes_on
             hooks.conclude(error)
         self._model_patcher.undo()
         self._compiler_patcher.undo()
@@ -93,13 +83,13 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
             self._on_start()
             if self.run.accelerator.is_main_process:
                 logger.info("trainguard stops watching: %s", _COMPILED_CALLER)
-            self.end(None)
+            self.end(None, goes_on=True)
 
     def __del__(self) -> None:
         self.end(None)
 
     @contextmanager
-    def _around_pass(self, current: _PreparedPass) -> Iterator[None]:
+    def _around_pass(self, current: PreparedPass) -> Iterator[None]:
         if any(other.loader is current.loader and other.tap is not None for other in self._passes):
             yield
             return
@@ -107,22 +97,32 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
         try:
             yield
         finally:
-            if current.split == "train" and self._hooks is not None:
-                self._hooks.training_unfinished = not current.completed
+            if current.split and (hooks := self._hooks) is not None and hooks.is_open and not self._in_call:
+                if current.body_raised:
+                    hooks.report_failed_step(current.tap)
+                if current.split == "train":
+                    hooks.training_unfinished = not current.completed
+                elif hooks.traced_evaluation is not None:
+                    hooks.abort()
+                hooks.failure.before_backward = False
             if current.split == "train" or (current.split and not self._in_epoch):
-                self._close(current.tap, completed=current.completed)
+                self._close(completed=current.completed)
             current.tap.close()
 
-    def _batches(self, current: _PreparedPass) -> Iterator[Any]:
+    def _batches(self, current: PreparedPass) -> Iterator[Any]:
         iterator = current.iterate()
         if current.tap is None:
             yield from iterator
             return
         while (collated := current.tap.take(iterator)) is not None:
             if collated.error is not None:
-                self._raise_for(collated)
-            current.latest, current.versions = collated, _versions(tensors_in(collated.inputs))
+                self._raise_for(collated, current.loader)
+            current.hand_over(collated)
             yield collated.inputs
+            if current.split and (hooks := self._hooks) and hooks.is_open and hooks.is_in_the_loop():
+                hooks.failure.before_backward = False
+                if hooks.guard.tracer.trace is not None and not self._in_call:
+                    hooks.end_forward()
         if current.split == "train" and (hooks := self._hooks) and hooks.is_open and hooks.guard.sync.ranks.size == 1:
             hooks.guard.monitors.send_data_end()
             hooks.guard.sync.share()
@@ -149,6 +149,8 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
             return call(*args, **kwargs)
         collated, split = found
         hooks.open(TRAINING)
+        if hooks.guard.tracer.current is not None or hooks.traced_evaluation is not None:
+            hooks.end_forward()
         run_batch = self._train if split == "train" else self._evaluate
         return run_batch(hooks, collated, call, args, kwargs)
 
@@ -167,7 +169,7 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
         given, has_graph, model = tensors_in([args, kwargs]), torch.is_grad_enabled(), self.run.model
         waiting = (each for each in self._passes if each.latest is not None)
         source = next((each for each in waiting if not each.versions.keys().isdisjoint(map(id, given))), None)
-        repeats = self._updates_at_last_vote == hooks.updates and given and self._latest_input() is given[0]
+        repeats = self._updates_at_last_vote == hooks.run.updates and given and self._latest_input() is given[0]
         # After calls in training mode, a call in eval mode is an export, an adversarial attack or a prediction.
         is_inference = self._was_in_train_mode and not model.training
         self._was_in_train_mode |= model.training
@@ -186,7 +188,7 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
                 hooks.guard.run.loaders["eval"] = source.loader
             else:
                 self._training_loaders.add(source.loader)
-            if loaded is not None and _versions(given).items() <= source.versions.items():
+            if loaded is not None and source.is_unchanged(given):
                 return loaded, split
         is_mapping = len(args) == 1 and not kwargs and isinstance(args[0], Mapping)
         collated = LoaderTap(None).claim(args[0] if is_mapping else models.named_arguments(model, args, kwargs))
@@ -200,57 +202,48 @@ class UneditedLoop(LoopDriver[_PreparedPass]):
         if not self._in_epoch:
             self._in_epoch = True
             hooks.begin_epoch(next((each.loader for each in self._passes if each.split == "train"), None))
-        is_first, self._updates_at_last_vote = self._updates_at_last_vote != hooks.updates, hooks.updates
+        is_first, self._updates_at_last_vote = self._updates_at_last_vote != hooks.run.updates, hooks.run.updates
         hooks.guard.failed_step = None
         hooks.begin_batch(collated, trains=True, vote=is_first, same_step=not is_first)
-        output = hooks.call_model(call, *args, **kwargs)
-        hooks.guard.end_forward()
-        return output
+        return self._call_model(hooks, call, args, kwargs)
 
     def _evaluate(self, hooks: LoopHooks, collated: CollatedBatch, call: Method, args: Any, kwargs: Any) -> Any:
-        with hooks.keeping_step(), hooks.guard.suspend_step():
+        with ExitStack() as restore:
+            restore.enter_context(hooks.keeping_step())
+            restore.enter_context(hooks.guard.suspend_step())
             hooks.begin_batch(collated, trains=False, vote=False)
-            output = hooks.call_model(call, *args, **kwargs)
-            hooks.guard.end_forward()
+            output = self._call_model(hooks, call, args, kwargs)
+            if hooks.guard.tracer.trace is not None:
+                hooks.traced_evaluation = restore.pop_all()
         return output
 
-    def _close(self, tap: LoaderTap, *, completed: bool) -> None:
+    def _call_model(self, hooks: LoopHooks, call: Method, args: Any, kwargs: Any) -> Any:
+        """Within a pass, a trace goes on through the loop's loss, since the next batch ends it at the latest."""
+        guard = hooks.guard
+        for each in self._passes if guard.tracer.trace is not None else ():
+            if each.latest is None and guard.tracer.trace is not None:
+                guard.tracer.trace.follow({key: tensor() for key, tensor in each.on_device.items()})
+        output = hooks.call_model(call, *args, **kwargs)
+        if guard.tracer.trace is not None and any(each.split for each in self._passes):
+            guard.end_model_call()
+        else:
+            guard.end_forward()
+        return output
+
+    def _explain(self, error: BaseException) -> None:
+        if self.is_on and self._hooks is not None:
+            self._hooks.failure.explain(error)
+
+    def _close(self, *, completed: bool) -> None:
         if (hooks := self._hooks) is not None and hooks.is_open and not self._in_call:
             self._in_epoch = False
-            if not completed:
-                hooks.report_failed_step(tap)
-            hooks.guard.abort()
+            hooks.abort()
             hooks.close(completed=completed)
 
-    def _raise_for(self, collated: CollatedBatch) -> None:
+    def _raise_for(self, collated: CollatedBatch, loader: Any) -> None:
         assert collated.error is not None
         if self.is_on and (hooks := self._hooks or self._create_hooks()) is not None:
-            hooks.guard.check_batches([collated], vote=False, same_step=True)
+            trains, updates = loader in self._training_loaders or not self._training_loaders, hooks.run.updates
+            with hooks.guard.reporter.at(*((updates + 1, "train") if trains else (updates or None, "eval"))):
+                hooks.guard.check_batches([collated], vote=False, same_step=True)
         raise collated.error
-
-
-def _watch_compiler(weak_loop: ref[UneditedLoop]) -> Patcher:
-    """These patches are global, so they must not keep the loop alive."""
-
-    def compile_(original: Method, model: Any = None, **options: Any) -> Any:
-        if (loop := weak_loop()) is not None and isinstance(model, PatchedMethod) and model.__self__ is loop.run.model:
-            loop.stop_for_compiled_caller()  # `Module.compile` is about to compile the guard's wrapper.
-            model = model.__wrapped__
-        compiled = original(model, **options)
-        if loop is not None and model is loop.run.model and loop.is_on and not loop.has_begun:
-            loop.switch_to_compiled(compiled)
-        return compiled
-
-    def switch(original: Method, callback: Any) -> Any:
-        if callback is not None and (loop := weak_loop()) is not None:
-            loop.stop_for_compiled_caller()
-        return original(callback)
-
-    patcher = Patcher()
-    loop_patches.wrap_compile(patcher, compile_)
-    loop_patches.wrap_compiler_switch(patcher, switch)
-    return patcher
-
-
-def _versions(tensors: list[torch.Tensor]) -> dict[int, int]:
-    return {id(tensor): version(tensor) for tensor in tensors}

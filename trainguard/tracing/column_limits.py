@@ -4,8 +4,8 @@ On an accelerator a bad index makes the device unusable, so a later batch that e
 
 An index can still reach its kernel in an untraced pass: if it is computed (`labels - 1`, or through NumPy), if its
 limit is the batch's length, if only a later pass takes that branch, or if its column had the same value in a healthy
-pass. Columns whose names end in `mask` are not followed. Nor is an index inside a custom kernel, or in a loss outside
-the model in a loop without a `LoopGuard`.
+pass. Columns whose names end in `mask` are not followed. Nor is an index inside a custom kernel, or in the loss of a
+loop without a `LoopGuard` that does not call the model with the tensors of a prepared loader.
 """
 
 from collections import Counter

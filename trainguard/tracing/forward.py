@@ -162,7 +162,10 @@ class ForwardTrace:
             key = self._column_with(int(lookup.index.max()) if bad is None else bad, "label")
             if key is not None and not self._saw_loss:
                 self._saw_loss, bounds.classes = True, lookup.limit
-            return None if bad is None else IndexOutOfRange("label", bad, lookup.limit, None, key, batch)
+            if bad is None:
+                return None
+            key = key or self._source(lookup.index.clone().numpy(force=True))
+            return IndexOutOfRange("label", bad, lookup.limit, None, key, batch)
         if lookup.operation == "gather":
             return None if bad is None else self._gather_fault(lookup, bad, path)
 

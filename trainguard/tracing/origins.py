@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from trainguard.compat.torch_.tensors import tensors_in
+from trainguard.compat.torch_.tensors import base_of, tensors_in
 from trainguard.tracing.mode import Call, Listener
 
 _KEEP_VALUES = {
@@ -24,10 +24,12 @@ class Origins(Listener):
 
     def follow(self, columns: Mapping[str, torch.Tensor]) -> None:
         for key, tensor in columns.items():
-            self._keys[tensor] = (*self.of(tensor), key)
+            self._keys[tensor] = (*self._keys.get(tensor, ()), key)
 
     def of(self, tensor: Any) -> tuple[str, ...]:
         """The columns whose values the tensor may hold."""
+        if isinstance(tensor, torch.Tensor) and tensor not in self._keys and (base := base_of(tensor)) is not None:
+            return self._keys.get(base, ())  # The view may be older than the trace.
         return self._keys.get(tensor, ())
 
     def after(self, call: Call) -> None:

@@ -128,3 +128,18 @@ def replace_next_from_workers(iterator: Any, receive: Callable[[], Any]) -> None
 
 def replace_worker_init(patcher: Patcher, base: DataLoader, init: Callable[[int], None]) -> None:
     patcher.set(base, "worker_init_fn", init)
+
+
+def is_tapped(base: DataLoader) -> bool:
+    """Whether `wrap_iterator_creation` is in effect."""
+    return CREATES_ITERATOR in vars(base)
+
+
+def wrap_iteration(patcher: Patcher, around: Callable[..., Any]) -> None:
+    """Of all loaders."""
+    patcher.wrap(DataLoader, "__iter__", around)
+
+
+def wrap_next(patcher: Patcher, around: Callable[..., Any]) -> None:
+    """Of all loaders' iterators."""
+    patcher.wrap(_BaseDataLoaderIter, "__next__", around)

@@ -3,6 +3,7 @@
 Why: the exception names no row, and comes only when that row is drawn, which may be hours into the run. In a batch of
 up to 64 rows, trainguard runs each row alone in a dry run to name those that fail. This rule reports only what no other
 rule explains. In a live run the error is also an instance of the original exception's class, so `except` clauses work.
+An exception that leaves a custom loop stays as it is, and gets the finding as a note.
 
 Example:
     labels = tokenizer(transcript).input_ids   # 500 tokens for Whisper, whose decoder takes 448

@@ -50,6 +50,8 @@ def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
         fix = "Use -100 for rows or tokens that have no label, or filter those rows out"
     elif setup.model.vocabulary:
         fix = "Tokenize with the model's tokenizer, or call model.resize_token_embeddings(len(tokenizer))"
+    elif setup.model.classes != outputs and not setup.model.stock:
+        fix = f"Number the classes from 0, or give the head {value + 1} outputs or more: the largest label plus one"
     else:
         fix = f"Number the classes from 0, or load the model with num_labels={value + 1} or more"
     fused = ", and the custom fused loss may not check its labels" if index.fused else ""

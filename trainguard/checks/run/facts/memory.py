@@ -114,3 +114,5 @@ class OutOfMemory:
     in_evaluation: bool
     in_float32: bool = False
     """Most weights are in float32, and they are on a GPU."""
+    in_loop: bool = False
+    """The run is a hand-written loop, which has no training arguments."""

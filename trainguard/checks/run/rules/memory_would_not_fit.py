@@ -79,9 +79,10 @@ def judge_error(error: OutOfMemory, setup: Setup) -> Findings:
     if error.shape and error.usual_length and error.shape[-1] > error.usual_length:
         batch += f", where the usual batch is {error.usual_length:,} tokens long"
     of_device = f" on the {in_bytes(error.device)} device" if error.device else ""
+    estimate = "" if error.in_loop else ". `trainguard check --gpu-memory GIB` estimates whether that is enough"
     yield RULE.error(
         f"Out of memory{batch}. In use{of_device}: {held}; activations took the rest",
-        fix=f"{_suggestions(error, is_long)}. `trainguard check --gpu-memory GIB` estimates whether that is enough",
+        fix=_suggestions(error, is_long) + estimate,
         rows=error.rows,
         evidence={"error": error.error, "shape": list(error.shape), "usual_length": error.usual_length}
         | {f"{name.split()[0]}_bytes": size for name, size in sizes.items()},
@@ -89,16 +90,24 @@ def judge_error(error: OutOfMemory, setup: Setup) -> Findings:
 
 
 def _suggestions(error: OutOfMemory, is_long: bool) -> str:
+    if error.in_evaluation and error.in_loop:
+        return "Evaluate under torch.no_grad(), move what you collect to the CPU, and lower the loader's batch_size"
     if error.in_evaluation:
         return "Lower per_device_eval_batch_size, and set eval_accumulation_steps"
     limit = int(LONG_BATCH_RATIO * (error.usual_length or 0))
     changes = [f"truncate or remove the rows of over {limit:,} tokens"] if is_long else []
-    if error.shape and error.batch_size > 1:
+    if (error.shape or error.in_loop) and error.batch_size > 1:
         total = error.batch_size * error.accumulation
         rows = next(size for size in range(error.batch_size // 2, 0, -1) if total % size == 0)
-        changes.append(f"set per_device_train_batch_size: {rows} with gradient_accumulation_steps: {total // rows}")
+        changes.append(
+            f"give the loader batch_size={rows} and accumulate gradients over {total // rows} batches"
+            if error.in_loop
+            else f"set per_device_train_batch_size: {rows} with gradient_accumulation_steps: {total // rows}"
+        )
     if error.shape and not error.checkpointing:
-        changes.append("set gradient_checkpointing: true")
+        changes.append(
+            "call model.gradient_checkpointing_enable()" if error.in_loop else "set gradient_checkpointing: true"
+        )
     if not changes:
         changes.append("load the model in 4 bits" if error.adapter else "use LoRA or an 8-bit optimizer")
         changes.append("shard the model with FSDP")
