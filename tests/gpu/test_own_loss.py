@@ -108,7 +108,9 @@ def test_a_label_that_an_unedited_loop_pops_is_stopped(tmp_path, fresh_accelerat
     train, held_out = (data, ()) if split == "train" else (data[:8], data)
     with pytest.raises(TrainGuardError) as caught:
         diagnoses.unedited(tmp_path, train, functional.cross_entropy, held_out=held_out, cpu=False)
-    assert [(each.rule, each.split, each.rows) for each in caught.value.findings] == [("label-out-of-range", split, (13,))]
+    assert [(each.rule, each.split, each.rows) for each in caught.value.findings] == [
+        ("label-out-of-range", split, (13,))
+    ]
     assert_usable()
 
 

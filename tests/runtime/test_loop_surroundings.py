@@ -111,7 +111,7 @@ def test_a_model_that_is_saved_within_an_epoch_is_recorded():
 
 
 def test_the_page_is_not_written_after_each_short_epoch():
-    loop = Plain(report_dir="kept").epoch().epoch()
+    loop = Plain(["nonfinite-update"], report_dir="kept").epoch().epoch()
     assert not Path("kept/report.html").exists()
     loop.guard.close()
     assert Path("kept/report.html").exists()

@@ -53,7 +53,7 @@ class _Unwinding:
 
     def _on_event(self, frame: FrameType, event: str, details: Any) -> None:
         error = details[1] if event == "exception" else sys.exception()
-        entry = details[2] if event == "exception" else error and error.__traceback__
+        entry = details[2] if event == "exception" else getattr(error, "__traceback__", None)
         while entry is not None and entry.tb_frame is not self._frames[0]:
             entry = entry.tb_next
         self._events += 1
