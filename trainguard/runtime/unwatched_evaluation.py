@@ -107,7 +107,7 @@ class UnwatchedEvaluation:
                 return
             with guard.reporter.at(self._guard.run.updates, "eval"):
                 if self._evaluation is None:
-                    self._evaluation, guard.run.loaders["eval"] = Evaluation(), self._loader
+                    self._evaluation, guard.run.loaders["eval"] = Evaluation(on_all_ranks=False), self._loader
                     guard.monitors.begin_evaluation(self._evaluation)
                 guard.monitors.send("evaluation")
                 if guard.monitors.hooks["evaluation_batch"]:

@@ -36,6 +36,7 @@ _INTERVAL_PER_COST = 50
 """In a loop's later epochs, outputs are recorded only after this many times the duration of a record has passed."""
 _KILLED = "the run was stopped while it wrote the record"
 _TOO_OFTEN = "the loop's epochs are too short to run the model after each"
+_WITHIN_EPOCH = "the loop saved it in the middle of an epoch, where the model is not run"
 
 
 class RecordMonitor(Monitor):
@@ -126,6 +127,25 @@ class RecordMonitor(Monitor):
             _model_of(record).no_outputs = record.tokens.no_tokenizer = _KILLED
             self._write(name, record)
             self._write(name, self._completed(record, together=True))
+
+    def loop_saved(self, is_checkpoint: bool) -> None:
+        """A loop may save in the middle of an epoch, or after it has loaded or averaged weights."""
+        last = self._last
+        if self._folder is None or (last and have_same_values(_model_of(last).weights, read_weights(self.run.model))):
+            return
+        if not self._in_epoch:
+            self.end()
+            return
+        record = self._record()
+        _model_of(record).no_outputs = _WITHIN_EPOCH
+        if last is not None:
+            record.tokens = last.tokens
+        elif record.tokens is not None:
+            with suppress(Unavailable):
+                add_tokenizer(record.tokens, self.setup.tokenizer and self.setup.tokenizer.source, self._seen.rows)
+        self._write(FINAL, record)
+        with suppress(OSError):
+            set_aside_final(self._folder)
 
     def end(self) -> None:
         if self._joins_pass and self.trainer is not None:
