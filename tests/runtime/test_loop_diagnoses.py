@@ -1,4 +1,4 @@
-"""A fault gets the same finding under a Trainer, a `LoopGuard` and an unedited loop, with the loss outside the model."""
+"""A fault gets the same finding under a Trainer, a `LoopGuard` and an unedited loop with its own loss."""
 
 import os
 import subprocess

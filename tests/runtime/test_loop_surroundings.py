@@ -68,8 +68,8 @@ def test_the_last_line_has_a_command_that_verifies_what_was_saved(caplog, capfd,
     loop = Plain(**settings).epoch()
     save(loop.model)
     loop.guard.close()
-    assert (arguments := command_in(caplog)) == ["verify", *command]
-    assert_compared(arguments, capfd)
+    assert command_in(caplog) == ["verify", *command]
+    assert_compared(command_in(caplog), capfd)
     assert before == (hf.PreTrainedModel.save_pretrained, DataLoader.__iter__)
 
 
