@@ -96,6 +96,7 @@ def test_an_evaluation_after_training_is_added():
     built = trained(kit.classifier(), kit.topics(), kit.labelled)
     built.predict(kit.topics(8, seed=2))
     built.evaluate(kit.topics(8), metric_key_prefix="train")
+    built.evaluate(kit.topics())
     assert not final().examples.held_out
     built.evaluate(sorted(kit.topics(240, seed=1), key=lambda row: row["labels"]))
     classes = np.bincount([each.columns["labels"].item() for each in final().examples.held_out])

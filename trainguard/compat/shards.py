@@ -133,7 +133,9 @@ def _flattened(model: nn.Module) -> dict[nn.Module, dict[str, LocalTensor]]:
         for (name, module, _), shape, shard, source in parts:
             leading = None
             if shard.in_shard and shard.intra_param_start_idx == 0:
-                leading = flat._local_shard.detach()[shard.offset_in_shard :][: shard.numel_in_shard]
+                # Until the first forward pass, the parameter itself is the shard.
+                values = flat._local_shard if hasattr(flat, "_local_shard") else flat
+                leading = values.detach()[shard.offset_in_shard :][: shard.numel_in_shard]
             held = LocalTensor(tuple(shape), _readable(leading), source)
             if name == "weight" and _is_packed(module):
                 held = local_tensor(module, name, source)

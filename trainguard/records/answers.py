@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from trainguard.core.facts.batch import IGNORE
+from trainguard.core.facts.setup import ModelFacts
 
 NEARLY_ALL, MIN_ROWS, MAX_SHARED_TOKENS = 0.9, 8, 256
 _MASK_KEYS = ("completion_mask", "assistant_masks")
@@ -21,9 +23,13 @@ def trained_tokens(row: Mapping[str, np.ndarray]) -> np.ndarray | None:
     return None
 
 
-def markup_ids(added: Mapping[int, str], other_uses: Collection[int | None]) -> list[int]:
-    """The added tokens that may open a turn, such as `<|im_start|>` and `[/INST]`."""
-    return [number for number, token in added.items() if token[:1] in "<[" and token[2:] and number not in other_uses]
+def markup_of(tokenizer: Any, facts: ModelFacts) -> list[int]:
+    """A decoder's added tokens that may open a turn, such as `<|im_start|>` and `[/INST]`."""
+    added = getattr(tokenizer, "added_tokens_decoder", {}) if facts.causal else {}
+    others = [getattr(tokenizer, f"{kind}_token_id", None) for kind in ("eos", "pad", "unk", "mask")]
+    others += facts.stop_ids | facts.placeholder_ids
+    tags = (int(number) for number, token in added.items() if str(token).startswith(("<", "[")) and str(token)[2:])
+    return [number for number in tags if number not in others]
 
 
 def answer_start(ids: np.ndarray, trained: np.ndarray | None, markup: Collection[int] = ()) -> int | None:

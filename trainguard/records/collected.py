@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from trainguard.core.facts.setup import ModelFacts
 from trainguard.core.report_data import ReportData
 from trainguard.inspection.setup import TrainingObjects
-from trainguard.records.answers import markup_ids
+from trainguard.records.answers import markup_of
 from trainguard.records.data import datasets_of, describe_dataset, with_batches
 from trainguard.records.prompts import media_moments, prompt_edges
 from trainguard.records.rows import Rows
@@ -78,11 +78,7 @@ class Collected:
 
     @cached_property
     def _markup(self) -> list[int]:
-        if self._tokenizer is None or not self.facts.causal:
-            return []
-        added = {int(i): str(token) for i, token in getattr(self._tokenizer, "added_tokens_decoder", {}).items()}
-        special = (getattr(self._tokenizer, f"{kind}_token_id", None) for kind in ("eos", "pad", "unk", "mask"))
-        return markup_ids(added, {*special, *self.facts.stop_ids, *self.facts.placeholder_ids})
+        return markup_of(self._tokenizer, self.facts)
 
     def _once(self, name: str, version: Any, build: Callable[..., T], *given: Any) -> T:
         if name not in self._known or self._known[name][0] != version:

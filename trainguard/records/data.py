@@ -63,6 +63,19 @@ def with_batches(split: Split, sample: RowSample, facts: ModelFacts, markup: Col
     return split
 
 
+def are_rows_of(split: Split, sample: RowSample, facts: ModelFacts, markup: Collection[int]) -> bool:
+    """Whether the sample is known to be from this split: its rows have the split's hashes at the same indices."""
+    if (own := with_batches(Split(), sample, facts, markup).hashes.get("batches")) is None:
+        return False
+    rows = dict(zip(own.numbers, zip(own.inputs, own.targets, strict=True), strict=True))
+    for known in split.hashes.values():
+        triples = zip(known.numbers, known.inputs, known.targets, strict=True)
+        matches = [rows[number] == (*pair,) for number, *pair in triples if number in rows]
+        if matches and all(matches):
+            return True
+    return False
+
+
 def _as_row(example: Example) -> Row:
     rejected = {f"rejected_{key}": values for key, values in first_rows(example.rejected or {}).items()}
     return first_rows(example.columns) | rejected

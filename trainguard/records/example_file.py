@@ -16,6 +16,8 @@ MAX_BYTES = 8 << 20
 MAX_ROW_VALUES = 1 << 22
 """A row with more is not kept. As 8-bit numbers they take half of the file."""
 MAX_ROWS = 256
+_VALUES_PER_BYTE = 8
+"""At most, on average. It limits the memory that reading takes."""
 _EXACT_VALUES = 4096
 """A column of at most so many floating-point numbers, such as a regression target, is not rounded."""
 _MAX_STEP = 0.05
@@ -74,7 +76,7 @@ def read_examples(folder: Path) -> Examples:
         stored = parse(_Stored, document, arrays)
         rows = [*stored.held_out, *stored.training]
         sizes = [sum(_count(column) for _, column in row.all_columns) for row in rows]
-        if len(rows) > MAX_ROWS or max(sizes, default=0) > MAX_ROW_VALUES or sum(sizes) > 48 * MAX_ROW_VALUES:
+        if len(rows) > MAX_ROWS or max(sizes, default=0) > MAX_ROW_VALUES or sum(sizes) > _VALUES_PER_BYTE * MAX_BYTES:
             raise Malformed("are too large", "the examples")
         held_out, training = ([_unpacked(row) for row in rows] for rows in (stored.held_out, stored.training))
         return Examples(held_out, training, stored.evaluation, stored.why_none)
@@ -94,7 +96,11 @@ def _fitting(rows: list[_Row], room: int) -> list[_Row]:
 
 def _size(rows: list[_Row]) -> int:
     # In JSON within JSON, a character can take 14 bytes.
-    return sum(c.values.nbytes + _COLUMN_BYTES + 14 * len(name) for row in rows for name, c in row.all_columns)
+    return sum(
+        max(column.values.nbytes, _count(column) // _VALUES_PER_BYTE) + _COLUMN_BYTES + 14 * len(name)
+        for row in rows
+        for name, column in row.all_columns
+    )
 
 
 def _count(column: _Column) -> int:
@@ -121,7 +127,8 @@ def _pack(values: np.ndarray) -> _Column:
     if (width := int(changes[-1]) + 2 if len(changes) else 1) < values.shape[-1]:
         column = replace(column, values=column.values[..., :width], width=values.shape[-1])
     if is_float:
-        return _rounded(column)
+        with np.errstate(all="ignore"):
+            return _rounded(column)
     if values.dtype.kind == "i":
         low, high = int(values.min()), int(values.max())
         smallest = next(

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from trainguard.batches.documents import OFFSET_KEYS, documents, may_mark_boundaries, real_tokens
 from trainguard.core.facts.batch import IGNORE, Batch, is_ids_key, is_labels_key
@@ -20,8 +21,7 @@ _GRID = "image_grid_thw"
 
 
 class _Place(NamedTuple):
-    index: int
-    """In the batch."""
+    in_batch: int
     row: int | None
     tokens: np.ndarray | None = None
     """The positions of a packed document."""
@@ -41,9 +41,13 @@ class BatchRows:
         self._size = ids[0] if ids else max(sizes, key=sizes.__getitem__, default=0)
         is_pair = self._size == 2 * len(batch.rows) if batch.rows else "completion_mask" in self._shapes
         self._is_pair = bool(ids) and is_pair and self._size % 2 == 0 and not any(map(is_labels_key, self._shapes))
+        self._places: list[_Place] = []
+        if odd := next((key for key in self._shapes if not _is_plain(batch.values[key])), None):
+            self.why_none = f"{odd[:80]} is not a plain tensor of real numbers"
+            return
         self._places = self._find_places()
-        if key := next((key for key in self._shapes if not self._is_by_row(key)), None):
-            self.why_none, self._places = f"the values of {key[:80]} cannot be assigned to the rows of a batch", []
+        if odd := next((key for key in self._shapes if not self._is_by_row(key)), None):
+            self.why_none, self._places = f"the values of {odd[:80]} cannot be assigned to the rows of a batch", []
 
     def __len__(self) -> int:
         return len(self._places)
@@ -71,6 +75,8 @@ class BatchRows:
         elif key is None and len(self._shapes.get("attention_mask", ())) <= 2:
             return places
         self._shapes.pop("attention_mask", None)
+        for name in [name for name, shape in self._shapes.items() if len(shape) == 1 and batch.columns[name].integer]:
+            del self._shapes[name]  # Such as the documents' lengths.
         parts = [
             (index, np.flatnonzero(real[index] & (numbers[index] == document)))
             for index in range(count)
@@ -157,6 +163,12 @@ class BatchRows:
 def first_rows(columns: Columns) -> Columns:
     """Without the batch's axis, where a column has one."""
     return {key: values[0, ...] if len(values) == 1 else values for key, values in columns.items()}
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """The operators of another subclass may be the user's code."""
+    is_known = type(tensor) is torch.Tensor or type(tensor).__module__.startswith("torchvision.")
+    return is_known and not (tensor.is_complex() or tensor.is_quantized or tensor.is_meta)
 
 
 def _selected(columns: Columns, keys: list[str], positions: np.ndarray) -> Columns:

@@ -1,6 +1,7 @@
 """A record, and how it is written and read. docs/design.md describes the format."""
 
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -146,10 +147,15 @@ def _weights(key: str, stored: dict[str, Any], arrays: Arrays) -> dict[str, Weig
         raise Malformed(error.problem, "model", key) from None
     sampled = [weight for weight in weights.values() if weight.part is not None]
     for weight, values in zip(sampled, _samples(key, len(sampled), arrays), strict=True):
-        if min(weight.part or [1]) < 1:
-            raise Malformed("has a sample of an empty tensor", "model", key)
+        if not _is_part(weight.part or [], weight.shape):
+            raise Malformed("has a sample from outside its tensor", "model", key)
         weight.values = values
     return weights
+
+
+def _is_part(part: list[int], shape: list[int]) -> bool:
+    pairs = zip(part, shape, strict=True) if len(part) == len(shape) else [(prod(part), prod(shape))]
+    return all(0 < size <= whole for size, whole in pairs)
 
 
 def _samples(key: str, count: int, arrays: Arrays) -> list[np.ndarray]:

@@ -83,7 +83,7 @@ def _feed(state: Any, value: Any) -> None:
     if isinstance(value, np.ndarray):
         flat = value.reshape(-1)
         flat = flat[:: len(flat) // _MAX_VALUES + 1 | 1]
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             state.update(b"[%d" % value.size + flat.astype("<f4" if value.dtype.kind == "f" else "<i8").tobytes())
     elif isinstance(value, str):
         file = _MEDIA_FILE.fullmatch(value)  # The folder of a dataset's files may have moved.

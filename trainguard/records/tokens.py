@@ -77,10 +77,11 @@ def with_tokenizer(section: TokenInfo, tokenizer: Any, rows: Rows) -> TokenInfo:
 
 def read_tokens(tokenizer: Any, texts: list[str]) -> Tokens:
     template = getattr(tokenizer, "chat_template", None)
+    special = {f"{kind}_token": getattr(tokenizer, f"{kind}_token_id", None) for kind in _SPECIAL}
     return Tokens(
         source=source_of(getattr(tokenizer, "name_or_path", "")),
         size=len(tokenizer),
-        special={f"{kind}_token": getattr(tokenizer, f"{kind}_token_id", None) for kind in _SPECIAL},
+        special={name: number if isinstance(number, int) else None for name, number in special.items()},
         added={str(token): int(number) for number, token in getattr(tokenizer, "added_tokens_decoder", {}).items()},
         texts=texts,
         ids=[list(map(int, tokenizer(text)["input_ids"])) for text in texts],

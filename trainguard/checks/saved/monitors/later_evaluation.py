@@ -9,7 +9,9 @@ from trainguard.checks.saved.facts import Inference, Reloaded
 from trainguard.compat import models
 from trainguard.core.facts.batch import Batch
 from trainguard.core.results.storage import restored, stored
+from trainguard.records.answers import markup_of
 from trainguard.records.collected import HELD_OUT_EXAMPLES
+from trainguard.records.data import are_rows_of
 from trainguard.records.history import MAX_EVALUATIONS, evaluated
 from trainguard.records.record import FINAL, Record, Unreadable, load_examples, read, write
 from trainguard.records.sample import RowSample
@@ -45,12 +47,18 @@ class LaterEvaluationMonitor(Monitor):
         self._add_figures(record.history, record.weights_step, evaluation)
         with suppress(Unreadable, OSError):  # The record stays as the run left it.
             load_examples(record, folder / FINAL)
-            examples, rows = record.examples, self._sample.examples()
-            are_wanted = self.reporter.settings.record_examples and is_held_out(evaluation) and bool(rows)
-            if are_new := are_wanted and examples is not None and not examples.held_out:
-                assert examples is not None
-                examples.held_out, examples.evaluation, examples.why_none = rows, evaluation.name, ""
-            write(record, folder / FINAL, examples=are_new)
+            write(record, folder / FINAL, examples=self._add_rows(record, evaluation))
+
+    def _add_rows(self, record: Record, evaluation: Evaluation) -> bool:
+        examples, rows = record.examples, self._sample.examples()
+        if examples is None or examples.held_out or not (rows and self.reporter.settings.record_examples):
+            return False
+        train = record.data.splits.get("train") if record.data else None
+        markup = markup_of(self.setup.tokenizer and self.setup.tokenizer.source, self.setup.model)
+        if not is_held_out(evaluation) or (train and are_rows_of(train, self._sample, self.setup.model, markup)):
+            return False
+        examples.held_out, examples.evaluation, examples.why_none = rows, evaluation.name, ""
+        return True
 
     def _if_same_weights(self, record: Record) -> Record | None:
         is_same = record.model is not None and have_same_values(record.model.weights, read_weights(self.run.model))

@@ -1,6 +1,7 @@
 """Keeps a record of the model at each checkpoint and at the end, for `verify`, `diff` and a continued run."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +17,10 @@ from trainguard.compat.transformers_.trainer_patches import wrap_evaluation_loop
 from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError
+from trainguard.inspection.setup import TrainingObjects
 from trainguard.isolation.dry_run import NoResources, Unavailable
 from trainguard.records.capture import SECTIONS, add_tokenizer, capture
-from trainguard.records.collected import TRAINING_ROWS, Collected
+from trainguard.records.collected import HELD_OUT_EXAMPLES, TRAINING_ROWS, Collected
 from trainguard.records.data import datasets_of
 from trainguard.records.evaluated import EvaluatedRow
 from trainguard.records.history import until
@@ -27,6 +29,7 @@ from trainguard.records.outputs import as_array
 from trainguard.records.passes import OutputRecorder
 from trainguard.records.record import CHECKPOINT_RECORDS, FINAL, Record, name_for, set_aside_final, write
 from trainguard.records.rows import cut_rows, made_up_inputs
+from trainguard.records.sample import RowSample
 from trainguard.records.sections import ModelInfo
 from trainguard.records.weights import have_same_values, read_weights
 
@@ -50,7 +53,8 @@ class RecordMonitor(Monitor):
         seen.is_mixed = self.run.accelerator.mixed_precision != "no"  # Its state may be reset before a loop's end.
         seen.generates, seen.report = self.setup.generates, self.reporter.report._data
         self._sections = [name for name in SECTIONS if name != "examples" or self.reporter.settings.record_examples]
-        self._batches, self._samples_evaluation, self._has_evaluated = 0, False, False
+        self._batches, self._has_evaluated = 0, False
+        self._sample: RowSample | None = None
         self._written_examples: Any = None
         self._pauses, self._next_full = 0, 0.0
         self._outputs = OutputRecorder(self.run, self.run.dry_run, self.run.sync, self.setup.model)
@@ -64,7 +68,8 @@ class RecordMonitor(Monitor):
     def start(self) -> None:
         if self._folder is not None:
             self._seen.start_weights = read_weights(self.run.model)
-            self._read_datasets()
+            self._read("run", self._seen.run_info)
+            self._read("data", self._seen.data)
             if self.trainer is not None and (step := self.trainer.state.global_step) and self.reporter.saver.files:
                 self._seen.earlier = until(self.reporter.saver.files.whole._data, step)
         takes_hook = self._folder is not None and self.trainer is not None and self.run.traceable
@@ -92,27 +97,26 @@ class RecordMonitor(Monitor):
         return DONE if self._batches == _SAMPLED_BATCHES or self._seen.training.seen >= TRAINING_ROWS else None
 
     def evaluation_start(self, evaluation: Evaluation) -> None:
-        """The rows are from the first evaluation that gives any."""
-        self._samples_evaluation = False
-        if self._folder is not None and not self._seen.held_out.seen and is_held_out(evaluation):
+        """The rows are from the first evaluation. If that had few, a later one that has more replaces them."""
+        self._sample = None
+        if self._folder is not None and self._seen.held_out.seen < HELD_OUT_EXAMPLES and is_held_out(evaluation):
             datasets = datasets_of(self.run)
-            self._samples_evaluation = datasets.get(evaluation.name, self) is not datasets.get("train")
-            self._seen.evaluation = evaluation.name
+            if evaluation.name not in datasets or datasets[evaluation.name] is not datasets.get("train"):
+                self._sample = RowSample(HELD_OUT_EXAMPLES)
 
     def evaluation_batch(self, batch: Batch) -> Any:
-        return self._seen.held_out.add(batch, self.setup.model) if self._samples_evaluation else DONE
+        return DONE if self._sample is None else self._sample.add(batch, self.setup.model)
 
     def evaluation_end(self, evaluation: Evaluation) -> None:
-        self._has_evaluated = True
-        if self._samples_evaluation:
-            self._read_datasets()
+        sample, self._sample, self._has_evaluated = self._sample, None, True
+        if sample is not None and sample.seen > self._seen.held_out.seen:
+            self._seen.held_out, self._seen.evaluation = sample, evaluation.name
+            self._read("data", self._seen.data)
 
     def after_update(self) -> Any:
         self._updates += 1
         if self._updates == 1:
             self._outputs.has_trained()
-            if self._folder is not None:
-                self._seen.run_info(self.run)  # A loop may change its learning rate later.
         return None if self.trainer is None else DONE
 
     def saved(self) -> None:
@@ -188,13 +192,13 @@ class RecordMonitor(Monitor):
             _model_of(record).no_outputs, record.tokens = _TOO_OFTEN, self._last.tokens
         self._write(FINAL, record)
 
-    def _read_datasets(self) -> None:
-        """A dataset that cannot be read must not cost the rest of the record."""
-        if "data" in self._sections:
+    def _read(self, section: str, read: Callable[[TrainingObjects], Any]) -> None:
+        """Before the run can change it. A section that cannot be read must not cost the rest of the record."""
+        if section in self._sections:
             try:
-                self._seen.data(self.run)
+                read(self.run)
             except Exception as error:
-                self._sections.remove("data")
+                self._sections.remove(section)
                 self.reporter.failed(error, "record")
 
     def _update_final(self) -> None:
