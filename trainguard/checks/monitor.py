@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Final, NamedTuple
 
 from trainguard.compat.patcher import Patcher
 from trainguard.core.facts.batch import Batch
@@ -14,6 +14,9 @@ from trainguard.engine.reporter import Reporter
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.probes.model_dry_run import ModelDryRun
 from trainguard.tracing.bounds import IndexBounds
+
+WAKE: Final = object()
+"""`sample` returns this to have the monitor's `forward`, `loss` and `before_update` called again after their `DONE`."""
 
 
 @dataclass
@@ -55,6 +58,8 @@ class Evaluation:
     """Whether it is `Trainer.predict`, whose labels may be placeholders."""
     on_all_ranks: bool | None = None
     """Whether every rank takes part. None if that is unknown."""
+    model: Any = None
+    """From its first batch on: the model that a Trainer's `prediction_step` is given."""
     completed: bool = False
     """At its end: whether it ended without an exception."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
@@ -161,6 +166,9 @@ class Monitor:
 
     def evaluation_batch(self, batch: Batch) -> Any:
         """One of its batches has been checked, and is about to go through the model. `DONE` holds for this pass."""
+
+    def evaluation_loss(self, loss: Any) -> Any:
+        """A Trainer's `prediction_step` has returned this loss for it, which may be None."""
 
     def evaluation_end(self, evaluation: Evaluation) -> Any:
         """It is over. This follows each `evaluation_start`, also after an exception."""

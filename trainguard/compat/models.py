@@ -94,11 +94,24 @@ def is_compiled(model: nn.Module) -> bool:
     def compiled(module: nn.Module) -> bool:
         return (
             "_orig_mod" in module._modules
-            or vars(module).get("_compiled_call_impl") is not None
+            or is_compiled_in_place(module)
             or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
         )
 
     return any(map(compiled, model.modules()))
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """By `Module.compile`, which compiles its hooks too."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def outside_compiled_code(model: nn.Module) -> nn.Module:
+    """The innermost of its wrappers that is called once for a batch, by code that is not compiled."""
+    for module in wrappers(model):
+        if "_orig_mod" in module._modules or is_compiled_in_place(module) or isinstance(module, nn.DataParallel):
+            break
+    return module
 
 
 def uses_data_parallel(model: nn.Module) -> bool:

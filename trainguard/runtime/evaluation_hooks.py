@@ -60,7 +60,7 @@ class EvaluationHooks:
             ):
                 try:
                     with guard.suspend_step(), Patcher() as patcher:
-                        around = partial(guard.run_step, partial(batches.check_before_step, tap))
+                        around = partial(_prediction_step, guard, evaluation, partial(batches.check_before_step, tap))
                         trainer_patches.wrap_prediction_step(patcher, trainer, around)
                         guard.monitors.begin_evaluation(evaluation)
                         output = original(*args, **kwargs)
@@ -79,6 +79,16 @@ class EvaluationHooks:
             if standalone:
                 session.finish(ended=ended)
         return output
+
+
+def _prediction_step(
+    guard: Guard, evaluation: Evaluation, check: Method, step: Method, /, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    is_nested, evaluation.model = guard.in_step, model
+    result = guard.run_step(check, step, model, *args, **kwargs)
+    if not is_nested and guard.monitors.evaluation is evaluation and isinstance(result, tuple) and result:
+        guard.monitors.send("evaluation_loss", result[0])
+    return result
 
 
 class _BatchChecks:

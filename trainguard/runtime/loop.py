@@ -152,7 +152,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
         loader, trains, ranks = current.loader, current.trains, guard.sync.ranks
         on_all_ranks = ranks.size == 1 or (trains and (id(loader) in known or not known))
         on_all_ranks = on_all_ranks or ranks.all_arrive(f"{current.caller}/{loader_length(loader)}")
-        evaluation = None if trains else Evaluation(on_all_ranks=on_all_ranks)
+        evaluation = None if trains else Evaluation("train" if id(loader) in known else "eval", False, on_all_ranks)
         if evaluation is not None:
             guard.run.loaders["eval"] = loader
             guard.monitors.begin_evaluation(evaluation)

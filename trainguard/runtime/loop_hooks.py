@@ -104,6 +104,7 @@ class LoopHooks(UpdateHooks):
         ended = completed and not self.training_unfinished
         self._installed.close()
         self.is_open, self._scaling, self.run.interrupted = False, None, not ended
+        self.guard.monitors.end_evaluation(self.guard.monitors.evaluation, completed=completed)
         self.guard.monitors.send_last("pause")
         self.guard.close(ended=ended)
         if self.guard.sync.ranks.size == 1 and not self.guard.reporter.pending.fatal:

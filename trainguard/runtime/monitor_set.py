@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from trainguard.checks import FAMILIES
-from trainguard.checks.monitor import DONE, Evaluation, Monitor, Run
+from trainguard.checks.monitor import DONE, WAKE, Evaluation, Monitor, Run
 from trainguard.checks.user_rules import UserRuleMonitor
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.facts.batch import Batch
@@ -79,8 +79,10 @@ class MonitorSet:
     def send(self, name: str, *args: Any) -> None:
         for hook in self.hooks[name]:
             try:
-                if hook(*args) is DONE:
+                if (answer := hook(*args)) is DONE:
                     self.hooks[name] = tuple(other for other in self.hooks[name] if other is not hook)
+                elif answer is WAKE:
+                    self._wake(hook.__self__)  # type: ignore[attr-defined]
             except TrainGuardError:
                 raise
             except Exception as error:
@@ -162,6 +164,11 @@ class MonitorSet:
             if getattr(type(monitor), name) is not getattr(Monitor, name):
                 self.hooks[name] += (getattr(monitor, name),)
         self._each_evaluation = self.hooks["evaluation_batch"]
+
+    def _wake(self, monitor: Monitor) -> None:
+        for name in ("forward", "loss", "before_update"):
+            if (hook := getattr(monitor, name)) not in self.hooks[name]:
+                self.hooks[name] += (hook,)
 
     def _after_first_update(self) -> Any:
         self._reporter.report._accounts.completed_a_step = True

@@ -20,6 +20,11 @@ def wrap_model_call(patcher: Patcher, model: nn.Module, around: Around) -> None:
     patcher.wrap(model, "_call_impl", around)
 
 
+def wrap_compiled_call(patcher: Patcher, model: nn.Module, around: Around) -> None:
+    """Of a model on which `compile` was called."""
+    patcher.wrap(model, "_compiled_call_impl", around)
+
+
 def wrap_model_forward(patcher: Patcher, model: nn.Module, around: Around) -> None:
     patcher.wrap(model, "forward", around)
 

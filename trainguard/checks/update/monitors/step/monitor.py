@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, as_tensor
 
 from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.results.facts.outcome import Measured
 from trainguard.checks.update.facts.losses import FirstLosses, LossHistory, StepLosses
 from trainguard.checks.update.facts.nonfinite import DroppedStep, NonfiniteStep, SkippedSteps
 from trainguard.checks.update.monitors.step.clipping import ClippingWatch, StepValues
@@ -30,7 +31,7 @@ class StepMonitor(Monitor):
     Some helpers communicate between ranks, so the order of the calls must be the same on every rank.
     """
 
-    facts = (StepLosses, LossHistory, FirstLosses, NonfiniteStep, SkippedSteps, DroppedStep, *WEIGHT_FACTS)
+    facts = (StepLosses, LossHistory, FirstLosses, NonfiniteStep, SkippedSteps, DroppedStep, *WEIGHT_FACTS, Measured)
     live_only = "it needs real training steps"
 
     def prepare(self) -> None:

@@ -1,0 +1,169 @@
+"""Measures how good the model is on sampled training batches."""
+
+from collections import deque
+from dataclasses import replace
+from math import isfinite
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from trainguard.checks.monitor import DONE, WAKE
+from trainguard.checks.results.monitors import progress, window
+from trainguard.checks.results.monitors.base import ResultMonitor
+from trainguard.checks.results.monitors.evaluated import EvaluationSets
+from trainguard.checks.results.monitors.pooling import Share, pooled
+from trainguard.checks.results.readers.inputs import Inputs, read_inputs
+from trainguard.checks.results.readers.tokens import own_targets
+from trainguard.checks.results.readers.watched_pass import WatchedPass
+from trainguard.compat import accelerate_
+from trainguard.core.facts.batch import Batch
+from trainguard.core.results.counts import Counts, TokenCounts
+from trainguard.core.results.log import TRAIN, Measurement
+
+_FIRST_MEASUREMENT, _FIRST_STEPS = 8, 2
+_MAX_UNREAD = 64
+
+
+class TrainingMonitor(ResultMonitor):
+    """The hooks of a step are off until `sample` wakes them.
+
+    The ranks meet for each measurement, so when one is due depends only on the numbers of the step and the batch.
+    """
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._window, self._targets = window.Window(), window.SampledTargets()
+        self._unread: deque[WatchedPass] = deque(maxlen=_MAX_UNREAD)
+        self._inputs: Inputs = ""
+        self._others: list[Share] = []
+        """What the other ranks had counted at the last measurement."""
+        self._is_due = False
+        self._first_step = self._next_step = self._epochs = self._batch = self._awake_until = 0
+
+    def start(self) -> None:
+        data, shared = self.reporter.report._data, self.shared
+        self._first_step = 0 if self.trainer is None else self.trainer.state.global_step
+        self._next_step = self._first_step + _FIRST_MEASUREMENT
+        data.results = progress.continued(data.results, self._first_step)
+        progress.note_model(data.results, self.run.dry_run.model)
+        shared.trains, shared.sets = True, shared.sets if data.results.splits else EvaluationSets()
+        shared.match.reset()
+        if self.on_xla and not self.has_token_loss:
+            self.skip("predictions are not counted on XLA, where each read compiles a graph", *self.facts)
+
+    def epoch(self) -> None:
+        if self.trainer is None:
+            self.results.epochs = self._epochs or None
+        self._epochs += 1
+        if self.watches and self.setup.custom_loss:
+            self.shared.tap.install(self.run.model)
+
+    def data_end(self, batches: int) -> None:
+        if self.trainer is None:
+            self.results.epochs = self._epochs
+
+    def sample(self, batch: Batch) -> Any:
+        if self.has_token_loss and (tokens := own_targets(batch, self.setup.model)) is not None:
+            self._targets.add(len(batch.rows) or batch.columns["labels"].shape[0], tokens)
+        if batch.number % window.PERIOD and batch.number > 1:
+            return None
+        self._is_due = (self.reporter.step or 0) >= self._next_step
+        if self._is_due or batch.number == 1:
+            self._inputs = read_inputs(batch, self.shared.match.columns)
+            self.shared.loader = id(accelerate_.active_loader(self.run.accelerator))
+        if self.watches and not self.matcher.has_given_up and window.is_counted(batch.number):
+            self._awake_until = batch.number
+            while window.is_counted(self._awake_until + 1):
+                self._awake_until += 1
+            return WAKE
+        return WAKE if self._is_due else None
+
+    def forward(self, batch: Batch) -> Any:
+        self._batch, tap = batch.number, self.shared.tap
+        self.stop_listening()
+        if 0 < batch.number <= self._awake_until and window.is_counted(batch.number) and not self.matcher.has_given_up:
+            self._unread.append(self.matcher.training_pass(batch, tap.bugs))
+            tap.install(self.run.model)
+            tap.listener = self._unread[-1].see
+        return DONE if batch.number >= self._awake_until else None
+
+    def loss(self, loss: Any, batch: Batch) -> Any:
+        if self._unread and self.shared.match.reading is None:
+            self.matcher.note_loss(self._unread[-1], loss)
+        return DONE if self._batch >= self._awake_until or self.shared.match.reading else None
+
+    def before_update(self) -> Any:
+        """The step's losses have just been read, so the copies have arrived."""
+        self.stop_listening()
+        step = self.reporter.step or 0
+        while self._unread:
+            self._read(self._unread.popleft(), step)
+        if self._is_due:
+            self._measure(step, meets=True)
+        return DONE if self._batch >= self._awake_until else None
+
+    def pause(self) -> None:
+        self.shared.tap.remove()
+        self._unread.clear()
+        step = self._last_step()
+        if self.run.sync.ranks.size == 1 and not self.run.interrupted and step >= self._next_step:
+            self._measure(step, meets=False)
+
+    def end(self) -> None:
+        """A loop ends when its guard is deleted, which the ranks need not do together."""
+        results = self.results
+        if (step := self._last_step()) <= self._first_step:
+            return
+        if self.trainer is not None:
+            progress.note_trainer(results, self.trainer)
+            progress.note_ending(results, self.trainer)
+        elif not results.held_out:
+            results.kept_step = step
+        self._measure(step, meets=self.trainer is not None)
+        self.emit_end()
+
+    def close(self) -> None:
+        super().close()
+        self._unread.clear()
+
+    def _read(self, watched: WatchedPass, step: int) -> None:
+        match, results = self.shared.match, self.results
+        before = match.reading
+        with np.errstate(all="ignore"):
+            counted = self.matcher.count_training(watched)
+        if before is not None and match.reading is None:  # What was counted so far is not what the loss trains.
+            self._window, self._others, results.first_loss = window.Window(), [], None
+            for split, known in results.splits.items():
+                results.splits[split] = [replace(each, counts=None, score=None) for each in known]
+        elif counted is not None:
+            self._window.add(step, counted)
+            if step <= _FIRST_STEPS and isinstance(first := counted.sums.counts(), TokenCounts):
+                results.first_loss = results.first_loss or first.loss / first.tokens
+
+    def _measure(self, step: int, *, meets: bool) -> None:
+        first, sync = self._first_step, self.run.sync
+        losses = window.recent_losses(self.reporter.report._data.losses.points, step, first)
+        share = Share(self._counts(step, losses), fmean(losses) if losses else None, inputs=self._inputs)
+        if meets and sync.ranks.size > 1:
+            shares = sync.gather("counted", share) or []
+            self._others = [each for rank, each in enumerate(shares) if rank != sync.ranks.rank]
+        share, self.results.step = pooled([share, *self._others]), step
+        self._is_due, self._next_step = False, first + window.next_measurement(step - first, self.results.planned)
+        if self.trainer is not None:
+            progress.note_trainer(self.results, self.trainer)
+        if share.counts is not None:
+            self.add(Measurement(TRAIN, step, share.counts, share.loss, inputs=share.inputs))
+
+    def _counts(self, step: int, losses: list[float]) -> Counts | None:
+        if not self.has_token_loss:
+            return self._window.counts(step, self._first_step)
+        opening = self.reporter.report._data.losses.points[:_FIRST_STEPS]
+        if first := [loss for at, loss, _ in opening if at <= _FIRST_STEPS and isfinite(loss)]:
+            self.results.first_loss = self.results.first_loss or fmean(first)
+        return self._targets.counts(losses, self.trainer.args.gradient_accumulation_steps)
+
+    def _last_step(self) -> int:
+        if self.trainer is not None:
+            return int(self.trainer.state.global_step)
+        return next((point[0] for point in self.reporter.report._data.losses.points[-1:]), 0)

@@ -1,0 +1,83 @@
+"""Which training batches are counted, and which of them stand for the model as it is now."""
+
+from collections import deque
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from trainguard.checks.results.readers.sums import Sums
+from trainguard.checks.results.readers.tokens import Frequencies
+from trainguard.checks.results.readers.watched_pass import Counted
+from trainguard.core.results.counts import Counts, TokenCounts
+
+PERIOD = 16
+"""Every batch whose number is a multiple of this reaches `Monitor.sample` before its pass."""
+# Up to a batch number: how many batches in a row are counted, and how often.
+_SCHEDULE = ((64, PERIOD, PERIOD), (128, 4, PERIOD), (512, 2, PERIOD), (2048, 1, PERIOD))
+_LATE_PERIOD = 4 * PERIOD
+_MAX_BATCHES, _ENOUGH_BATCHES = 64, 16
+_ENOUGH_ROWS = 512
+
+
+def is_counted(number: int) -> bool:
+    for end, batches, period in _SCHEDULE:
+        if number < end:
+            return number % period < batches
+    return number % _LATE_PERIOD == 0
+
+
+def next_measurement(step: int, planned: int | None) -> int:
+    """About 8 in a short run, and a few dozen in a long one."""
+    longest = 1024 if planned is None else min(max(planned // 8, 1), max(planned // 32, 128))
+    return step + min(step // 2, longest)
+
+
+def recent_losses(points: Sequence[Sequence[Any]], step: int, first: int) -> list[float]:
+    """Those of the last quarter of the steps since `first`."""
+    since = step - max((step - first) / 4, 1)
+    return [point[1] for point in points[-len(points) // 2 :] if point[0] > since and np.isfinite(point[1])]
+
+
+class Window:
+    """The sums of the latest counted batches."""
+
+    def __init__(self) -> None:
+        self._batches: deque[tuple[int, Sums]] = deque(maxlen=_MAX_BATCHES)
+        self._frequencies = Frequencies()
+
+    def add(self, step: int, counted: Counted) -> None:
+        self._batches.append((step, counted.sums))
+        if counted.tokens is not None:
+            self._frequencies.add(counted.tokens)
+
+    def counts(self, step: int, first: int) -> Counts | None:
+        """Of the last quarter of the steps since `first`, or the last half if that has too few rows."""
+        total, steps = None, max(step - first, 1)
+        for taken, (at, sums) in enumerate(reversed(self._batches)):
+            age, rows = (step - at) / steps, total.rows if total else 0
+            is_enough = rows >= 2 * _ENOUGH_ROWS and taken >= _ENOUGH_BATCHES
+            if age >= 0.5 or (age >= 0.25 and rows >= _ENOUGH_ROWS) or is_enough:
+                break
+            total = sums if total is None else total + sums
+        return None if total is None else self._frequencies.beside(total.counts())
+
+
+class SampledTargets:
+    """For a language model whose step losses are a cross-entropy per token, so that no pass need be watched."""
+
+    def __init__(self) -> None:
+        self._frequencies = Frequencies()
+        self._batches = self._rows = self._tokens = 0
+
+    def add(self, rows: int, tokens: np.ndarray) -> None:
+        self._frequencies.add(tokens)
+        self._batches, self._rows, self._tokens = self._batches + 1, self._rows + rows, self._tokens + len(tokens)
+
+    def counts(self, losses: Sequence[float], accumulation: int) -> Counts | None:
+        """The rows and tokens behind the losses are estimated from those of the sampled batches."""
+        scale = len(losses) * accumulation / max(self._batches, 1)
+        if not (tokens := round(self._tokens * scale)):
+            return None
+        return self._frequencies.beside(TokenCounts(round(self._rows * scale), tokens, fmean(losses) * tokens))

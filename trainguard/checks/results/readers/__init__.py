@@ -1,0 +1,1 @@
+"""Takes predictions and targets from the real pass, and counts them."""
