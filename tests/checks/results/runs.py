@@ -71,18 +71,19 @@ TASKS = {
 def shuffled(rows):
     """The inputs no longer belong to the targets. All have one length, so that the tags still fit."""
     rows = [{k: v[:4] if isinstance(v, list) else v for k, v in row.items()} for row in rows]
-    others = random.Random(1).sample(rows, len(rows))
+    others = random.Random(str(rows)).sample(rows, len(rows))
     return [row | {"input_ids": other["input_ids"]} for row, other in zip(rows, others, strict=True)]
 
 
 def trainer(folder, task="classification", *, change=list, net=None, evaluates=True, args=None, **options):
     model, rows = TASKS[task]
+    net = model() if net is None else net
     settings = {"max_steps": 32, "learning_rate": 1e-2, "logging_strategy": "no"}
     settings |= {"per_device_train_batch_size": 24, "per_device_eval_batch_size": 128}
     settings |= {"eval_strategy": "steps", "eval_steps": 16} if evaluates else {}
     options.setdefault("eval_dataset", change(rows(384, 1)) if evaluates else None)
     collator = options.pop("collator", kit.collate if task == "language modeling" else collate)
-    return kit.trainer(folder, net or model(), change(rows(384, 0)), collator, args=settings | (args or {}), **options)
+    return kit.trainer(folder, net, change(rows(384, 0)), collator, args=settings | (args or {}), **options)
 
 
 def with_loss(loss):

@@ -23,7 +23,10 @@ def has_token_loss(trainer: Any) -> bool:
         return is_supervised and getattr(args, "loss_type", None) in (None, "nll", "chunked_nll")
     if not has_stock_loss(trainer):
         return False
-    if not trainer.model_accepts_loss_kwargs or args.gradient_accumulation_steps * args.world_size * max(args.n_gpu, 1) == 1:
+    if (
+        not trainer.model_accepts_loss_kwargs
+        or args.gradient_accumulation_steps * args.world_size * max(args.n_gpu, 1) == 1
+    ):
         return True
     # Some models take `num_items_in_batch` and ignore it. Their loss is then scaled by the number of batches.
     forward = inspect.unwrap(models.forward_of(models.without_adapters(trainer.model)))

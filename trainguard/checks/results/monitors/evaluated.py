@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from trainguard.checks.results.monitors.pooling import Share
-from trainguard.checks.results.readers.inputs import Inputs
+from trainguard.checks.results.readers.inputs import Inputs, sum_of_inputs
 from trainguard.checks.results.readers.items import MASK
 from trainguard.checks.results.readers.matching import Matcher
 from trainguard.checks.results.readers.sums import Sums
@@ -19,7 +19,7 @@ from trainguard.checks.results.readers.watched_pass import WatchedPass
 from trainguard.compat.torch_.host_copy import HostCopy
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.core.facts.batch import Batch
-from trainguard.core.results.counts import ClassCounts, Counts, TokenCounts
+from trainguard.core.results.counts import Counts, TokenCounts
 from trainguard.core.results.log import MAX_LOSSES, MAX_SPLITS
 
 _UNREAD_PASSES = 8
@@ -28,14 +28,14 @@ _NOT_METRICS = ("runtime", "_per_second", "_time", "num_tokens")
 
 
 class EvaluationCounts:
-    def __init__(self, matcher: Matcher, step: int) -> None:
-        self._matcher, self.step = matcher, step
+    def __init__(self, matcher: Matcher, step: int, *, is_masked: bool) -> None:
+        self._matcher, self.step, self._is_masked = matcher, step, is_masked
         self.inputs: Inputs = ""
         self.batches = 0
         self._unread: deque[WatchedPass] = deque()
         self._sums: Sums | None = None
         self._frequencies = Frequencies()
-        self._rows = self._length = self._tokens = self._missed = 0
+        self._rows = self._length = self._content = self._tokens = self._missed = 0
         self._step_losses: list[HostCopy] = []
         self._model_losses: list[float] = []
         self._loss_total, self._loss_count = 0.0, 0
@@ -44,6 +44,7 @@ class EvaluationCounts:
         self.batches, self._rows = self.batches + 1, self._rows + rows
         if (mask := batch.columns.get(MASK)) and mask.integer and len(mask.shape) == 2:
             self._length += int(np.count_nonzero(batch.array(MASK)[:rows]))
+        self._content += sum_of_inputs(batch, rows)
 
     def add_targets(self, tokens: np.ndarray) -> None:
         """Of a language model whose evaluation loss is a cross-entropy per token."""
@@ -73,8 +74,8 @@ class EvaluationCounts:
         if loss is None and self._loss_count:
             loss = self._loss_total / self._loss_count
         losses = [float(copy.get()) for copy in self._step_losses] or self._model_losses
-        targets = counts.targets if isinstance(counts, ClassCounts) else ()
-        fingerprint = self._rows, self._length, sum(index * index * size for index, size in enumerate(targets))
+        # A masked language model's inputs are drawn anew each time.
+        fingerprint = self._rows, self._length, 0 if self._is_masked else self._content
         return Share(counts and self._frequencies.beside(counts), loss, tuple(losses), self.inputs, fingerprint)
 
     def _read(self, watched: WatchedPass) -> None:

@@ -27,7 +27,9 @@ class EvaluationMonitor(ResultMonitor):
     def evaluation_start(self, evaluation: Evaluation) -> None:
         self._evaluation, self._counts = evaluation, None
         if not (evaluation.predicts or evaluation.name.startswith(TRAIN)) and (step := self._step()) is not None:
-            self._counts = EvaluationCounts(self.matcher, step)
+            model = self.setup.model
+            is_masked = bool(model.vocabulary) and not (model.causal or model.encoder_decoder)
+            self._counts = EvaluationCounts(self.matcher, step, is_masked=is_masked)
 
     def evaluation_batch(self, batch: Batch) -> Any:
         if (counts := self._counts) is None or self.on_xla:

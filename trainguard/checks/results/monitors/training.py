@@ -149,9 +149,10 @@ class TrainingMonitor(ResultMonitor):
             shares = sync.gather("counted", share) or []
             self._others = [each for rank, each in enumerate(shares) if rank != sync.ranks.rank]
         share, self.results.step = pooled([share, *self._others]), step
-        self._is_due, self._next_step = False, first + window.next_measurement(step - first, self.results.planned)
         if self.trainer is not None:
             progress.note_trainer(self.results, self.trainer)
+        later = window.next_measurement(step - first, self.results.planned, of_losses=self.has_token_loss)
+        self._is_due, self._next_step = False, first + later
         if share.counts is not None:
             self.add(Measurement(TRAIN, step, share.counts, share.loss, inputs=share.inputs))
 

@@ -9,7 +9,7 @@ from trainguard.checks.results.readers.items import MASK
 from trainguard.core.facts.batch import Batch
 
 Inputs = Literal["", "constant", "masked"]
-_MIN_ROWS = 3
+_MIN_ROWS, _SUMMED_VALUES = 3, 16
 
 
 def read_inputs(batch: Batch, targets: Collection[str]) -> Inputs:
@@ -28,6 +28,19 @@ def read_inputs(batch: Batch, targets: Collection[str]) -> Inputs:
         return ""
     visible = batch.array("input_ids")[batch.mask(MASK)]
     return "masked" if len(visible) <= len(ids) < ids.numel() // 2 or (visible == visible[:1]).all() else ""
+
+
+def sum_of_inputs(batch: Batch, rows: int) -> int:
+    """Of the token ids, or of a few values of each row. It does not depend on the order of the rows."""
+    for key, value in batch.values.items():
+        if value.ndim < 2 or not value.is_cpu or batch.columns[key].role == "labels" or key.endswith("mask"):
+            continue
+        if batch.columns[key].integer:
+            return int(batch.array(key)[:rows].sum())
+        if value.is_floating_point() and value.is_contiguous():
+            flat = value.detach().flatten(1)[:rows]
+            return int((flat[:, :: flat.shape[1] // _SUMMED_VALUES + 1].float().nan_to_num() * 1000).long().sum())
+    return 0
 
 
 def _is_constant(value: torch.Tensor) -> bool:

@@ -100,18 +100,22 @@ class Matcher:
         if match.reading is None:
             self._choose(watched)
         elif match.reading in watched.readings and not self._is_library:
-            if evidence := watched.evidence(match.reading, is_stock=self._is_stock):
-                match.agreement.add(evidence)
-                match.ignored = match.agreement.ignored
-                if not match.agreement.holds:
-                    match.refuted.add(match.reading)
-                    match.reading = None
+            self._confirm(watched, match.reading)
         if match.reading is None or match.reading not in watched.readings:
             return None
         return watched.count(match.reading, match.ignored)
 
     def count_evaluation(self, watched: WatchedPass) -> Counted | None:
         return watched.count(watched.readings[0], self.match.ignored) if watched.readings else None
+
+    def _confirm(self, watched: WatchedPass, reading: Reading) -> None:
+        match = self.match
+        if (evidence := watched.evidence(reading, is_stock=self._is_stock)) is not None:
+            match.agreement.add(evidence)
+            match.ignored = match.agreement.ignored
+            if not match.agreement.holds:
+                match.refuted.add(reading)
+                match.reading = None
 
     def _choose(self, watched: WatchedPass) -> None:
         match, has_failed = self.match, not watched.readings

@@ -64,7 +64,7 @@ def named_outputs(output: Any) -> Outputs:
     parts = [output] if isinstance(output, Tensor) else output
     tensors = [part for part in parts if is_plain(part) and part.is_floating_point()]
     found = {str(place): tensor for place, tensor in enumerate(tensor for tensor in tensors if tensor.ndim)}
-    return found | {LOSS: tensor for tensor in tensors[:1] if not tensor.ndim}
+    return found | {LOSS: tensors[0]} if tensors and not tensors[0].ndim else found
 
 
 def source_of(output: Tensor) -> tuple[Any, int]:
