@@ -165,6 +165,4 @@ class TrainingMonitor(ResultMonitor):
         return self._targets.counts(losses, self.trainer.args.gradient_accumulation_steps)
 
     def _last_step(self) -> int:
-        if self.trainer is not None:
-            return int(self.trainer.state.global_step)
-        return next((point[0] for point in self.reporter.report._data.losses.points[-1:]), 0)
+        return self.run.updates if self.trainer is None else int(self.trainer.state.global_step)
