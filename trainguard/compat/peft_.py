@@ -82,6 +82,13 @@ def merge_unties() -> bool:
     return Version(sys.modules["peft"].__version__).release >= (0, 19)
 
 
+def loads_by_state_dict(model: nn.Module) -> bool:
+    """Whether loading an adapter finds its tensors by the keys of `model.state_dict()`, as peft 0.22 does."""
+    if not wrapper_depth(model) or any(config.is_prompt_learning for _, config, _ in adapter_configs(model)):
+        return False
+    return Version(sys.modules["peft"].__version__).release >= (0, 22)
+
+
 def adapter_parts(model: nn.Module) -> set[nn.Module]:
     """All that PEFT's wrappers hold, except the base layers that still run."""
     wrappers = [module for module in model.modules() if type(module).__module__.startswith("peft.")]

@@ -12,6 +12,7 @@ from torch import nn
 
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.checks.monitor import Evaluation
+from trainguard.compat import state_loading
 from trainguard.compat.no_accelerator import NoAccelerator
 from trainguard.core.findings import Report, skip
 from trainguard.core.settings import live_guard_enabled, resolve
@@ -62,6 +63,8 @@ class LoopGuard:
         self.report = Report()
         if not self._should_start:
             skip(self.report, "all", "TRAINGUARD is off")
+        else:
+            state_loading.watch_accelerator(accelerator)
         for listener in loop_guards.listeners:
             listener(accelerator)
         if loop_guards.search is not None:

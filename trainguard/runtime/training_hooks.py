@@ -8,7 +8,7 @@ from typing import Any
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
 from trainguard.checks.run.facts.resuming import Resumability
-from trainguard.compat import accelerate_
+from trainguard.compat import accelerate_, state_loading
 from trainguard.compat.hook_lookup import missing
 from trainguard.compat.models import is_sharded
 from trainguard.compat.ownership import user_callback, user_method
@@ -132,6 +132,8 @@ class TrainingHooks:
         self.in_loop = True
         try:
             with Patcher() as patcher:
+                if kwargs.get("resume_from_checkpoint"):
+                    state_loading.watch_trainer(patcher, session.trainer())
                 if not trainer_patches.wrap_train_begin(patcher, session.trainer(), on_train_begin):
                     report_missing(session.new_reporter(), missing({"trainer"}, session.trainer()))
                 output = self._finishing_on_error(original, *args, **kwargs)

@@ -14,7 +14,7 @@ import torch
 
 from trainguard.batches.collate import CollatedBatch
 from trainguard.batches.loader_tap import LoaderTap
-from trainguard.compat import models
+from trainguard.compat import models, state_loading
 from trainguard.compat.torch_.tensors import tensors_in
 from trainguard.core.findings import Report, skip
 from trainguard.core.settings import Settings
@@ -48,6 +48,7 @@ class UneditedLoop(LoopDriver[PreparedPass]):
         self._updates_at_last_vote = -1
         self._watch_model(run.model, self._call)
         self._compiler_patcher = watch_compiler(ref(self))
+        state_loading.watch_accelerator(run.accelerator)
 
     @property
     def is_on(self) -> bool:

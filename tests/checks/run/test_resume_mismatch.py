@@ -76,4 +76,5 @@ def test_tensors_that_saving_renamed_are_named_exactly_when_they_are_not_loaded(
 )
 def test_a_true_continuation(tmp_path, make, args):
     save(tmp_path, make())
-    assert resume(tmp_path, make(), **args)[1] == []
+    ignored = ["per_device_train_batch_size"] if RESTORES_BATCH_SIZE and "per_device_train_batch_size" in args else []
+    assert [finding.evidence["key"] for finding in resume(tmp_path, make(), **args)[1]] == ignored

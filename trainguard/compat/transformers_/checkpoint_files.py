@@ -35,8 +35,20 @@ def last_complete(output_dir: Path) -> Path | None:
     return next(whole, None)
 
 
+def saved_state(folder: Path) -> dict[str, Any]:
+    return _object(folder / STATE) or {}
+
+
+def logged_losses(folder: Path) -> list[tuple[int, float]]:
+    """Each is the mean of the steps since the one before."""
+    log = saved_state(folder).get("log_history")
+    entries = [entry for entry in log if isinstance(entry, dict)] if isinstance(log, list) else []
+    pairs = ((entry.get("step"), entry.get("loss")) for entry in entries)
+    return [(step, loss) for step, loss in pairs if isinstance(step, int) and isinstance(loss, float)]
+
+
 def saved_step(folder: Path) -> int | None:
-    step = (_object(folder / STATE) or {}).get("global_step")
+    step = saved_state(folder).get("global_step")
     return step if type(step) is int and step >= 0 else None
 
 

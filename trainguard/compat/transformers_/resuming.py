@@ -75,6 +75,13 @@ def unfinished_runs(trainer: Any) -> Iterator[tuple[Path, int]]:
             continue
 
 
+def will_shuffle(trainer: Any) -> bool:
+    """For a check, which has no loader to ask."""
+    is_stream = isinstance(trainer.train_dataset, torch.utils.data.IterableDataset)
+    is_ordered = getattr(trainer.args, "train_sampling_strategy", None) == "sequential"
+    return not (is_stream or is_ordered or user_method(trainer, "get_train_dataloader", "_get_train_sampler"))
+
+
 def has_optimizer_state(folder: Path) -> bool:
     if any(folder.glob("global_step*")):
         return True  # DeepSpeed keeps its own, and raises if it is not there.

@@ -13,8 +13,8 @@ def saved_output_dir(folder: Path) -> str | None:
     return next((value for key, value in fields if key == "output_dir" and isinstance(value, str)), None)
 
 
-def pickled_fields(path: Path) -> list[tuple[str, int | str]]:
-    """The integer and string attributes of a pickled object, read without unpickling, which would run its code."""
+def pickled_fields(path: Path) -> list[tuple[str, int | float | str]]:
+    """The numeric and string attributes of a pickled object, read without unpickling, which would run its code."""
     fields = []
     try:
         with zipfile.ZipFile(path) as archive:
@@ -24,8 +24,8 @@ def pickled_fields(path: Path) -> list[tuple[str, int | str]]:
             key = None
             for opcode, value, _ in pickletools.genops(archive.read(entry)):
                 if "PUT" not in opcode.name and opcode.name != "MEMOIZE":
-                    is_plain = opcode.name.startswith("BININT") or "UNICODE" in opcode.name
-                    if isinstance(key, str) and isinstance(value, int | str) and is_plain:
+                    is_plain = opcode.name.startswith(("BININT", "BINFLOAT")) or "UNICODE" in opcode.name
+                    if isinstance(key, str) and isinstance(value, int | float | str) and is_plain:
                         fields.append((key, value))
                     key = value
     except (OSError, ValueError, StopIteration, zipfile.BadZipFile):

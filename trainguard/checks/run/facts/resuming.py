@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from trainguard.checks.run.facts.continuing import CustomCode
+
 
 @dataclass(frozen=True)
 class StepSize:
@@ -23,6 +25,10 @@ class Resume:
     saved: StepSize | None
     now: StepSize
     skips_data: bool
+    is_empty: bool = False
+    """Whether the checkpoint's weight files hold no tensor."""
+    custom: CustomCode | None = None
+    """The user's code that takes part in saving and loading the weights."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Resumability:
     """The job that is being checked resumes from it."""
     faults: tuple[str, ...] = ()
     """The files of FSDP or DeepSpeed that are missing or truncated."""
+    state_dict_at: str | None = None
+    """Where a `state_dict` is defined that lacks the names by which PEFT would load the adapter."""
 
 
 @dataclass(frozen=True)

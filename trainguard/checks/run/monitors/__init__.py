@@ -2,6 +2,7 @@
 
 from trainguard.checks.run.monitors.best_metric import BestMetricMonitor
 from trainguard.checks.run.monitors.checkpoints import CheckpointMonitor
+from trainguard.checks.run.monitors.continuation import ContinuationMonitor
 from trainguard.checks.run.monitors.evaluation import EvaluationMonitor
 from trainguard.checks.run.monitors.first_save import FirstSaveMonitor
 from trainguard.checks.run.monitors.metrics import MetricsMonitor
@@ -17,5 +18,6 @@ MONITORS = (
     MetricsMonitor,  # After `EvaluationMonitor`, which reports a batch that cannot be built or run.
     ResumabilityMonitor,  # After `CheckpointMonitor`, whose findings suppress its own.
     ResumeMonitor,
+    ContinuationMonitor,  # After `ResumeMonitor`, whose finding about missing tensors it does not repeat.
     RunEndMonitor,
 )

@@ -16,8 +16,10 @@ from trainguard.checks.run.readers.checkpoint_contents import (
 )
 from trainguard.compat.models import unwrapped
 from trainguard.compat.ownership import user_callback, user_method
+from trainguard.compat.peft_ import loads_by_state_dict
 from trainguard.compat.transformers_ import resuming, saving, sharded_checkpoints
 from trainguard.inspection.source import defined_at
+from trainguard.isolation.dry_run import DryRun, Unavailable, user_code
 
 
 class ResumabilityMonitor(Monitor):
@@ -48,10 +50,28 @@ class ResumabilityMonitor(Monitor):
         if resuming.loads_by_exact_name(model, folder) and (headers := read_headers(folder)) and not headers.damage:
             renamed = compare_with_model(model, self.run.optimizer, headers, renames=False)[1]
         found = resuming.read_resumability(trainer, folder, renamed)
+        found = replace(found, state_dict_at=self._state_dict_without_adapter(model))
         custom = saving.custom_model_saving(trainer) or saving.custom_checkpointing(trainer)
         # Custom code that writes extra weight files presumably has a counterpart that reads them.
         self._report(found, custom if custom and len(weight_files(folder)) > 1 else None)
         return DONE
+
+    def _state_dict_without_adapter(self, model: Any) -> str | None:
+        """Where the user's `state_dict` is, if PEFT needs the adapter's names from it and would find none."""
+        if not (custom := user_method(model, "state_dict")) or not loads_by_state_dict(model):
+            return None
+
+        def names() -> list[str]:
+            with user_code():
+                return list(model.state_dict())
+
+        try:
+            found = set(DryRun().run(names))
+        except Unavailable as reason:
+            self.skip(f"the model's own state_dict cannot be tried in a dry run ({reason})", Resumability)
+            return None
+        trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        return defined_at(custom) if trained and found.isdisjoint(trained) else None
 
     def _report_shards(self, folder: Path) -> None:
         """FSDP and DeepSpeed resume from their shards, whatever else is in the folder."""
@@ -73,9 +93,12 @@ class ResumabilityMonitor(Monitor):
         trainer = self.trainer
         custom_loading = custom_loading or user_method(trainer, "_load_from_checkpoint")
         custom_loading = custom_loading or user_method(unwrapped(trainer.model), "load_state_dict")
-        if custom_loading and (found.renamed or found.misshapen or found.adapter_in_plain_model or found.faults):
+        of_weights = found.renamed, found.misshapen, found.adapter_in_plain_model, found.faults, found.state_dict_at
+        if custom_loading and any(of_weights):
             self.skip(f"custom code at {defined_at(custom_loading)} may be able to resume the weights", Resumability)
-            found = replace(found, renamed=(), misshapen=(), adapter_in_plain_model=False, faults=())
+            found = replace(
+                found, renamed=(), misshapen=(), adapter_in_plain_model=False, faults=(), state_dict_at=None
+            )
         if found.refused and (custom := user_method(trainer, "_load_optimizer_and_scheduler")):
             self.skip(f"custom code at {defined_at(custom)} may be able to resume the optimizer", Resumability)
             found = replace(found, refused={})

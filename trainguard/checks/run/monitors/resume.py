@@ -9,7 +9,12 @@ from typing import Any
 
 from trainguard.checks.monitor import Monitor
 from trainguard.checks.run.facts.resuming import Restart, Resume, UnusableCheckpoint
-from trainguard.checks.run.readers.checkpoint_contents import compare_with_model, has_weights_of, read_headers
+from trainguard.checks.run.readers.checkpoint_contents import (
+    compare_with_model,
+    custom_loading,
+    has_weights_of,
+    read_headers,
+)
 from trainguard.compat.models import unwrapped
 from trainguard.compat.ownership import user_method
 from trainguard.compat.shards import is_flattened
@@ -44,7 +49,9 @@ class ResumeMonitor(Monitor):
             self.skip("the checkpoint does not record its batch size", Resume)
         restored = resuming.has_optimizer_state(folder) or bool(user_method(trainer, "_load_optimizer_and_scheduler"))
         skips = not trainer.args.ignore_data_skip and step > 0
-        self.emit(Resume(str(folder), step, restored, self._unloaded(trainer, folder), saved, now, skips))
+        unloaded, custom = self._unloaded(trainer, folder), custom_loading(trainer.model, resumes=True)
+        is_empty = bool(unloaded) and (headers := read_headers(folder)) is not None and not headers.sizes
+        self.emit(Resume(str(folder), step, restored, unloaded, saved, now, skips, is_empty, custom))
 
     def _unloaded(self, trainer: Any, folder: Path) -> tuple[str, ...]:
         model = unwrapped(trainer.model)

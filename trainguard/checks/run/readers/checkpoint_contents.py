@@ -10,12 +10,14 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from trainguard.checks.run.facts.continuing import CustomCode
 from trainguard.compat.deepspeed_ import parameter_groups
 from trainguard.compat.models import full_shape, unwrapped
+from trainguard.compat.ownership import user_method
 from trainguard.compat.shards import local_shard, local_shard_offset
 from trainguard.compat.transformers_ import saving
 from trainguard.compat.weight_files import holds_weights
-from trainguard.inspection.source import describe
+from trainguard.inspection.source import defined_at, describe
 
 Names = tuple[str, ...]
 
@@ -120,6 +122,14 @@ def compare_with_model(
         missing = []
     empty = [name for name, size in stored.items() if size == 0 and sizes.get(name)]
     return len(trained), tuple(missing), tuple(empty)
+
+
+def custom_loading(model: Any, *, resumes: bool) -> CustomCode | None:
+    """The model's own code that a resume runs or, without one, that `from_pretrained` runs."""
+    for name in ("state_dict", "load_state_dict") if resumes else ("_init_weights",):
+        if (method := user_method(unwrapped(model), name)) and (place := defined_at(method)):
+            return CustomCode(name, place)
+    return None
 
 
 def has_shards(folder: Path) -> bool:

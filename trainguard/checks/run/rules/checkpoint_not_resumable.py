@@ -68,6 +68,14 @@ def judge(found: Resumability, setup: Setup) -> Findings:
             location="model.state_dict()",
             evidence=evidence,
         )
+    if found.state_dict_at:
+        yield RULE.warning(
+            f"{opening}: model.state_dict is replaced, and lacks the names by which PEFT loads an adapter, so the "
+            "adapter's weights would not be restored",
+            fix="Remove the replacement of model.state_dict. A PeftModel already saves only its adapter",
+            location=found.state_dict_at,
+            evidence=evidence,
+        )
     for file, classes in found.refused.items():
         yield RULE.finding(
             severity,

@@ -1,0 +1,99 @@
+"""Finds the record of the run that a run continues."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from trainguard.checks.run.readers.samples import recognised_share
+from trainguard.compat.transformers_ import checkpoint_files
+from trainguard.compat.weight_files import holds_weights
+from trainguard.engine import run_folder
+from trainguard.records import record as records
+from trainguard.records.model import state_digest
+from trainguard.records.record import Record
+from trainguard.records.runs import RecordedRun, find_runs
+from trainguard.records.sections import ModelInfo
+
+MAX_SEARCHED = 48
+"""How many records are read, from the newest, where only the weights tell the run."""
+_CLOCK_SECONDS = 2.0
+
+
+class Earlier(NamedTuple):
+    record: Record
+    model: ModelInfo
+    name: str
+    """Its folder, for a message."""
+
+
+def of_checkpoint(folder: Path, now: ModelInfo | None, report_dir: Path | None) -> Earlier | None:
+    """Two runs that have logged no loss can have the same trainer_state.json, so there the time has to fit too."""
+    step, digest = checkpoint_files.saved_step(folder), state_digest(folder)
+    if step is None:
+        return None
+    candidates = find_runs(path := folder.resolve(), path, None, report_dir)
+    is_telling = bool(checkpoint_files.logged_losses(folder))
+    written, found = (folder / checkpoint_files.STATE).stat().st_mtime, None
+    paths = ((run, run.folder / records.name_for(step)) for run in (*candidates.tied, *candidates.others))
+    for run, file in islice(((run, file) for run, file in paths if file.exists()), MAX_SEARCHED):
+        if (record := _read(file)) is None or record.model is None:
+            continue
+        if now is not None and recognised_share(record.model, now) > 0.5:
+            return Earlier(record, record.model, str(folder))
+        is_its_own = run in candidates.tied and record.time >= written - _CLOCK_SECONDS
+        if found is None and record.state == digest and (is_telling or is_its_own):
+            found = Earlier(record, record.model, str(folder))
+    return found
+
+
+def records_for(folder: Path, report_dir: Path | None) -> list[Record]:
+    """Those of the runs that may have written this model's folder, the latest first."""
+    tied = find_runs(folder, folder, None, report_dir).tied
+    if not tied or not (times := [file.stat().st_mtime for file in folder.iterdir() if holds_weights(file)]):
+        return []
+    found = (record for run in tied for record in run.records.values())
+    return [record for record in found if record.model and (record.began or 0) <= max(times)]
+
+
+def of_saved_model(folder: Path, candidates: list[Record], now: ModelInfo) -> Earlier | None:
+    """The record with the model's weights. If none has, the last one before the folder was written."""
+    known = [Earlier(record, record.model, str(folder)) for record in candidates if record.model]
+    shares = [recognised_share(each.model, now, merged=True) for each in known]
+    if any(shares):
+        return known[shares.index(max(shares))]
+    written = max(file.stat().st_mtime for file in folder.iterdir() if holds_weights(file))
+    step = checkpoint_files.step_of(folder)
+    for each in known:
+        is_before = each.record.step == step if step is not None else each.record.time <= written
+        if is_before and each.model.base != str(folder):
+            return each
+    return None
+
+
+def by_weights(now: ModelInfo, folder: Path | None, report_dir: Path | None) -> Earlier | None:
+    """For an adapter, which does not know its folder, and for a loop, whose saved state has no step."""
+    if folder is None and report_dir is None:
+        runs = [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs()]
+    else:
+        candidates = find_runs(path := (folder or Path()).resolve(), path, None, report_dir)
+        runs = [*candidates.tied, *candidates.others]
+    for run, file in islice(_newest_first(runs), MAX_SEARCHED):
+        if (record := _read(file)) is not None and record.model and recognised_share(record.model, now) > 0.5:
+            return Earlier(record, record.model, str(folder or run.output or run.folder))
+    return None
+
+
+def _newest_first(runs: Iterable[RecordedRun]) -> Iterator[tuple[RecordedRun, Path]]:
+    for run in runs:
+        with suppress(OSError):  # A running job may delete a record at any moment.
+            files = sorted(run.folder.glob("record-*.safetensors"), key=lambda file: -file.stat().st_mtime)
+            yield from ((run, file) for file in files)
+
+
+def _read(file: Path) -> Record | None:
+    try:
+        return records.read(file, examples=False)
+    except records.Unreadable:
+        return None
