@@ -146,6 +146,14 @@ def test_a_template_does_not_explain_shifted_answers(a, b):
     assert changes(a, b) == [("data", "train targets"), ("tokens", "chat template")]
 
 
+def test_rows_that_truncation_drops_follow_from_the_limit(a, b):
+    b.run.arguments["max_length"] = 7
+    b.data.splits["train"] = Split(30, {"raw": hashes(ROWS[:30], ROWS[:30])}, lengths=Lengths(2, 5, 5.0, 7))
+    assert changes(a, b) == [("settings", "max_length")]
+    b.run.arguments["max_length"] = 32
+    assert changes(a, b) == [("data", "train rows"), ("settings", "max_length")]
+
+
 def test_a_template_that_prints_the_date_is_the_same(a, b):
     b.tokens.tokenizer.rendered = "Tuesday. user: Q"
     assert diff(a, b) == []
@@ -193,7 +201,7 @@ def test_pixels_on_another_scale(a, b):
 @pytest.mark.parametrize(
     ("new", "part", "words"),
     [
-        (hashes(targets=range(1, 41)), "targets", "shifted by 1 row, so that row n of B has that of row n+1 of A"),
+        (hashes(targets=range(1, 41)), "targets", "shifted by 1 row (row n of B has that of row n+1 of A)"),
         (hashes(targets=ROWS[:20] + ROWS[18:38]), "targets", "shifted by 2 rows"),
         (hashes(targets=ROWS[::-1]), "targets", "shuffled among the rows"),
         (hashes(targets=[99, *ROWS[1:]]), "targets", "but 1 of 40 rows have another target"),

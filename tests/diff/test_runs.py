@@ -83,7 +83,7 @@ def command(capfd):
         ({"learning_rate": 1e-2}, ("settings", "learning_rate"), "learning_rate: 0.001 -> 0.01", 2),
         ({"shift": 1}, ("data", "train targets"), "they are shifted by 1 row", 1),
         ({"template": "w7 " + TEMPLATE}, ("tokens", "chat template"), "w7 w5 Question", 1),
-        ({"frozen": True}, ("model", "trained parameters"), "frozen only in B: model.layers.0)", 2),
+        ({"frozen": True}, ("model", "trained parameters"), "frozen only in B: model.layers.0", 2),
         ({"seed": 7}, ("settings", "seed"), "seed: 42 -> 7", 1),
         ({"completion_only_loss": False}, ("settings", "completion_only_loss"), "None -> False", 1),
     ],

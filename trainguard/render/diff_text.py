@@ -110,12 +110,12 @@ def _changes(result: RunDiff) -> Iterator[str]:
 
 def _lines(difference: Difference) -> list[str]:
     (a, b), title = values(difference), f"{difference.section}: {difference.name}"
-    if difference.is_digest:
-        return [f"{title}: {difference.note}"]
-    note = f" ({difference.note})" if difference.note else ""
-    if len(line := f"{title}: {a} -> {b}{note}") <= _WIDTH:
+    short, note = title if difference.is_digest else f"{title}: {a} -> {b}", difference.note
+    if len(line := f"{short} ({note})" if note else short) <= _WIDTH:
         return [line]
-    return [f"{title}{note}", f"  A: {a}", f"  B: {b}"]
+    if len(short) <= _WIDTH:
+        return [short, f"  {note}"]
+    return [f"{title} ({note})" if note else title, f"  A: {a}", f"  B: {b}"]
 
 
 def _consequences(result: RunDiff) -> Iterator[str]:

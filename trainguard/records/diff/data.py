@@ -25,7 +25,8 @@ def compare(a: Record, b: Record, found: Found) -> None:
     is_resplit = _all_rows(a.data) == _all_rows(b.data)
     for name in sorted(old | new, key=lambda name: name != "train"):
         if name in old and name in new:
-            _compare_split(name, old[name], new[name], found, is_resplit=is_resplit)
+            is_cut = _is_truncated(a, old[name]) or _is_truncated(b, new[name])
+            _compare_split(name, old[name], new[name], found, is_resplit=is_resplit, is_cut=is_cut)
         elif (old.get(name) or new[name]).rows is not None:
             before, now = (splits[name].rows if name in splits else None for splits in (old, new))
             after = found.cause("eval_strategy")
@@ -41,19 +42,26 @@ def not_compared(a: Record, b: Record) -> dict[str, list[str]]:
     }
 
 
+def _is_truncated(record: Record, split: Split) -> bool:
+    """A trainer may drop the rows whose answer is cut off."""
+    return bool(record.run and split.lengths and split.lengths.longest == record.run.arguments.get("max_length"))
+
+
 def _kinds(old: Split, new: Split) -> list[str]:
     shared = (kind for kind in _KINDS if kind in old.hashes and kind in new.hashes)
     return [kind for kind in shared if are_comparable(old.hashes[kind], new.hashes[kind])]
 
 
-def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_resplit: bool) -> None:
+def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_resplit: bool, is_cut: bool) -> None:
     kinds, first, encoding = _kinds(old, new), len(found), encoding_cause(found)
     changes = ((kind, change) for kind in kinds if (change := row_change(old.hashes[kind], new.hashes[kind])))
     kind, change = next(changes, ("", None))
     if old.rows is not None and new.rows is not None and old.rows != new.rows:
         is_told = change is not None and old.hashes[kind].is_whole and new.hashes[kind].is_whole
         note = change.note.removeprefix("rows: ") if change and is_told else ""
-        found.add("data", f"{name} rows", old.rows, new.rows, note, after=None if "raw" in kinds else encoding)
+        found.add(
+            "data", f"{name} rows", old.rows, new.rows, note, after=encoding if is_cut or "raw" not in kinds else None
+        )
     elif change is not None:
         one, other = old.hashes[kind], new.hashes[kind]
         section: Section = "data"

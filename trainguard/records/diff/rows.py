@@ -37,7 +37,7 @@ def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
     of_all = f"of {len(common):,} {'rows' if is_whole else 'sampled rows'}"
     if targets and not inputs:
         how = _moved(old, new, targets)
-        note = f"the inputs are the same, but {len(targets):,} {of_all} have another target{how and ': '}{how}"
+        note = f"the inputs are the same, but {len(targets):,} {of_all} have another target{how and '; '}{how}"
         return RowChange("targets", note, len(targets) / len(common), bool(how))
     if inputs and not targets:
         has_targets = len(set(a.targets)) > 1
@@ -58,7 +58,7 @@ def _moved(old: dict[int, tuple[int, int]], new: dict[int, tuple[int, int]], cha
         rest = [new[n][1] == old[n + shift][1] for n in new if n in old and n + shift in old and n >= changed[0]]
         if len(fits) >= 4 and sum(fits) >= _NEARLY_ALL * len(fits) and sum(rest) >= _NEARLY_ALL * len(rest):
             rows = f"{abs(shift)} row{'s' * (abs(shift) > 1)}"
-            return f"they are shifted by {rows}, so that row n of B has that of row n{shift:+} of A"
+            return f"they are shifted by {rows} (row n of B has that of row n{shift:+} of A)"
     before, now = (Counter(rows[n][1] for n in changed) for rows in (old, new))
     return "they are shuffled among the rows" if before == now else ""
 
