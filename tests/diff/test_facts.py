@@ -164,6 +164,13 @@ def test_the_same_rows_with_other_labels_are_a_matter_of_tokens(a, b):
     assert changes(a, b) == [("tokens", "train labels")]
 
 
+def test_random_masks_do_not_come_before_the_change(a, b):
+    a.data.splits["train"].hashes["batches"] = hashes(whole=False)
+    b.data.splits["train"].hashes["batches"] = hashes(range(100, 140), range(100, 140), whole=False)
+    a.model.settings["config.dropout"], b.model.settings["config.dropout"] = 0.0, 0.1
+    assert changes(a, b) == [("model", "config.dropout"), ("tokens", "train batches")]
+
+
 def test_a_seed_explains_another_order_and_another_new_head(a, b):
     b.run.arguments["seed"], b.run.defaults = 1, ["optim"]
     b.data.splits["train"].hashes = {"raw": hashes(ROWS[::-1], ROWS[::-1])}
@@ -205,11 +212,12 @@ def test_pixels_on_another_scale(a, b):
         (hashes(targets=ROWS[:20] + ROWS[18:38]), "targets", "shifted by 2 rows"),
         (hashes(targets=ROWS[::-1]), "targets", "shuffled among the rows"),
         (hashes(targets=[99, *ROWS[1:]]), "targets", "but 1 of 40 rows have another target"),
-        (hashes(ROWS[::-1], range(100, 140)), "targets", "but 40 of 40 rows have another target"),
+        (hashes(ROWS[::-1], range(100, 140)), "targets", "but 40 of 40 compared rows have another target"),
         (hashes(range(100, 140)), "inputs", "the targets are the same"),
         (hashes(ROWS[::-1], ROWS[::-1]), "order", "another order"),
         (hashes(ROWS + [0] * 9, ROWS + [0] * 9), "content", "9 only in B; repeated rows: 0 in A, 9 in B"),
-        (hashes(ROWS[::-1], ROWS[::-1], whole=False), "content", "40 of 40 sampled rows differ; another order"),
+        (hashes(range(9, 49), range(9, 49), whole=False), "content", "40 of 40 sampled rows differ; another order"),
+        (RowHashes(list(range(50, 90)), ROWS, ROWS), "order", "another order"),
     ],
 )
 def test_how_rows_differ(new, part, words):

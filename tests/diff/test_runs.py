@@ -188,6 +188,19 @@ def test_loops_are_found_by_what_they_saved(project):
     assert changes("a.pt", "b.pt") == changes() == [("settings", "learning_rate")]
 
 
+def test_each_epoch_that_a_loop_saved_is_found(project):
+    net = kit.model().train()
+    optimizer = torch.optim.AdamW(net.parameters(), lr=1e-2)
+    guard = trainguard.LoopGuard(None, net, optimizer, select=["saved", "update"])
+    for name in ("one", "two"):
+        for batch in guard.watch(DataLoader(kit.rows(), batch_size=4, collate_fn=kit.collate)):
+            net(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        net.save_pretrained(name)
+    assert trainguard.diff("one", "two").results["steps"] == (4, 8)
+
+
 def test_a_released_record_is_compared_as_far_as_it_goes(first, command):
     status, out, _ = command(ROOT / "tests/verification/released/out", first)
     assert (status, "model: adapters" in out, "not compared: data: A did not record it" in out) == (0, True, True), out

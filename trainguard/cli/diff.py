@@ -17,9 +17,9 @@ from trainguard.render.json_report import report_json
 
 def command(
     a: Annotated[
-        Path | None, typer.Argument(metavar="[A]", help="An output folder, a checkpoint, or a folder in .trainguard/.")
+        Path | None, typer.Argument(metavar="A", help="An output folder, a checkpoint, or a folder in .trainguard/.")
     ] = None,
-    b: Annotated[Path | None, typer.Argument(metavar="[B]", help="The run to compare it with.")] = None,
+    b: Annotated[Path | None, typer.Argument(metavar="B", help="The run to compare it with.")] = None,
     form: FormatOption = Format.text,
     page: PageOption = None,
 ) -> None:

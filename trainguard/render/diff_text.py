@@ -61,7 +61,7 @@ def consequences(result: RunDiff) -> dict[str, list[Difference]]:
 
 
 def run_line(run: ComparedRun) -> str:
-    parts = [run.output and _near(run.output), run.step is not None and f"step {run.step:,}", _when(run.time)]
+    parts = [run.output and _near(run.output), "" if run.step is None else f"step {run.step:,}", _when(run.time)]
     return f"{', '.join(filter(None, parts))} ({_near(run.folder)})"
 
 

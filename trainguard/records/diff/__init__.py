@@ -53,5 +53,6 @@ def _rank(difference: Difference, is_upgrade: bool) -> tuple[bool, bool, bool, i
     section, is_number = difference.section, {type(difference.a), type(difference.b)} <= {int, float}
     # A library fills in options that were left open, and a record cannot tell those from the user's.
     may_be_filled_in = is_upgrade and section == "settings" and not is_number
-    is_weak = may_be_filled_in or settings.is_minor(difference) or difference.name == model.RANDOM_START
+    may_be_chance = difference.name == model.RANDOM_START or difference.name.endswith(f" {data.BATCHES}")
+    is_weak = may_be_filled_in or may_be_chance or settings.is_minor(difference)
     return section == "results", difference.follows_from is not None, is_weak, SECTIONS.index(section)

@@ -10,6 +10,9 @@ from trainguard.records.diff.values import Found, changed_values
 from trainguard.records.record import Record
 from trainguard.records.sections import DataInfo, Lengths, Split
 
+BATCHES = "batches"
+"""The name of a difference that random masking or augmentation may explain, once anything else has changed."""
+_DRAWING = ("per_device_train_batch_size", "dataloader_num_workers", "world size")
 _KINDS = ("raw", "encoded", "batches")
 """From the one on which the least else has an effect."""
 _NEARLY_ALL = 0.9
@@ -67,7 +70,8 @@ def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_respli
         section: Section = "data"
         part, note = str(change.part), change.note
         if kind != kinds[0]:
-            section, part = "tokens", "labels" if change.part == "targets" else "encoding"
+            section = "tokens"
+            part = BATCHES if kind == "batches" else "labels" if change.part == "targets" else "encoding"
             note = f"the rows are the same, but {change.share:.0%} are {'collated' if kind == 'batches' else 'encoded'}"
             note += " with other labels" if change.part == "targets" else " differently"
         is_reordered = is_resplit or not (one.is_whole and other.is_whole)
@@ -91,6 +95,8 @@ def _cause(kind: str, change: RowChange, found: Found, *, is_reordered: bool) ->
     is_drawn = kind == "batches" or change.part == "order" or (change.part == "content" and is_reordered)
     if is_drawn and (seed := found.cause(*SEEDS, "shuffle_dataset")):
         return seed
+    if kind == "batches" and (drawing := found.cause(*_DRAWING)):
+        return drawing
     if kind == "raw":  # A script may have applied the template to a column of text.
         return found.cause(TEMPLATE, "label names") if change.share >= _NEARLY_ALL else None
     return encoding_cause(found)
@@ -105,7 +111,8 @@ def _compare_figures(name: str, old: Split, new: Split, found: Found, after: str
         if old.lengths and new.lengths:
             found.add("data", f"{name} lengths", _lengths_text(old.lengths), _lengths_text(new.lengths), after=after)
         if old.label_counts and new.label_counts and not is_sample:
-            found.add("data", f"{name} label counts", old.label_counts, new.label_counts, after=after)
+            note = "in a sample" * any(each.sampled != each.rows for each in (old, new))
+            found.add("data", f"{name} label counts", old.label_counts, new.label_counts, note, after=after)
     if old.trained_share is not None and new.trained_share is not None:
         shares = round(old.trained_share, 3), round(new.trained_share, 3)
         if abs(shares[0] - shares[1]) > (0.01 if after else _SHARE_BY_CHANCE):

@@ -37,7 +37,11 @@ def two_runs(a: Path | None, b: Path | None) -> tuple[Located, Located, list[str
     one, other = _locate(a), _locate(b)
     if one.path.resolve() != other.path.resolve():
         return one, other, []
-    if a.resolve() == b.resolve() == one.run.output and len(runs := named_runs(a)) > 1:
+    if (
+        a.resolve() == b.resolve()
+        and one.run.has_place(a.resolve(), "output folder")
+        and len(runs := named_runs(a)) > 1
+    ):
         with suppress(BadInput):
             return _last_two(runs, f"of {a}")
     return one, other, ["A and B are the same run"]
@@ -51,8 +55,11 @@ def _locate(given: Path) -> Located:
         return _read(run, path)
     if own := [run for run in runs_in(path) if run.folder == path]:
         return _last_record(own[0])
-    if named := named_runs(given):
-        return _last_record(max(named, key=lambda run: run.last_began) if named[1:] else named[0])
+    if named := sorted(named_runs(given), key=_last_began, reverse=True):
+        # A loop may have saved here before its last epoch.
+        located = _by_weights(SavedValues(path), named[:1], []) if path != named[0].output else None
+        last = _last_record(named[0])
+        return located or last
     if not path.exists():
         raise BadInput("run", f"no such folder, and no guarded run had it as its output folder; {_GIVE}", str(given))
     found, saved = find_runs(path, path, None, _report_dir()), SavedValues(path)
@@ -86,7 +93,7 @@ def _by_weights(saved: SavedValues, runs: list[RecordedRun], expected: list[Path
 def _nearby_runs() -> list[RecordedRun]:
     """The state folder holds the runs of all projects, so those of this one come first."""
     here, state = Path.cwd(), run_folder.state_folder()
-    found = [RecordedRun(run.place, run.output, run.began) for run in run_folder.runs()]
+    found = [RecordedRun(run.place, run.output, run.began, run.saved) for run in run_folder.runs()]
     homes = [here / FOLDER, *sorted(here.glob(f"*/{FOLDER}")), *filter(None, [_report_dir()])]
     found += [run for home in homes for run in runs_in(home.resolve())]
     found = list({run.folder: run for run in found}.values())

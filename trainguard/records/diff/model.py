@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from trainguard.core.differences import Difference
 from trainguard.core.wording import some
 from trainguard.records.diff.settings import LIBRARIES, SEEDS
 from trainguard.records.diff.values import Found, changed_values
@@ -73,13 +74,11 @@ def _compare_tensors(one: ModelInfo, other: ModelInfo, found: Found, built: str 
     if any(frozen.values()):
         note = "; ".join(f"frozen only in {side}: {_modules(names, old)}" for side, names in frozen.items() if names)
         sizes = _size(old, was), _size(new, now)
-        sizes_or_names = sizes if sizes[0] != sizes[1] else (frozen["B"], frozen["A"])
-        found.add("model", "trained parameters", *sizes_or_names, note, after=found.cause("adapters"))
+        found.append(Difference("model", "trained parameters", *sizes, note, found.cause("adapters")))
     only = {"A": [name for name in old if name not in new], "B": [name for name in new if name not in old]}
     if any(only.values()):
         note = "; ".join(f"only in {side}: {_modules(names, old | new)}" for side, names in only.items() if names)
-        counts = (len(old), len(new)) if len(old) != len(new) else (only["A"], only["B"])
-        found.add("model", "tensors", *counts, note, after=built or found.cause(*LIBRARIES))
+        found.append(Difference("model", "tensors", len(old), len(new), note, built or found.cause(*LIBRARIES)))
     if reshaped := [name for name in old if name in new and old[name].shape != new[name].shape]:
         after = built or found.cause("vocabulary size", "label names")
         found.add("model", "shapes", old[reshaped[0]].shape, new[reshaped[0]].shape, some(reshaped, 1), after=after)

@@ -21,7 +21,12 @@ class RowChange:
 
 
 def are_comparable(a: RowHashes, b: RowHashes) -> bool:
-    return (a.is_whole and b.is_whole) or not set(a.numbers).isdisjoint(b.numbers)
+    return _cover_the_same(a, b) or not set(a.numbers).isdisjoint(b.numbers)
+
+
+def _cover_the_same(a: RowHashes, b: RowHashes) -> bool:
+    """A shuffled dataset has the same sample under other row numbers."""
+    return (a.is_whole and b.is_whole) or (len(set(a.inputs)) > 1 and a.inputs_fingerprint == b.inputs_fingerprint)
 
 
 def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
@@ -30,9 +35,10 @@ def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
     is_whole = a.is_whole and b.is_whole
     common = sorted(old.keys() & new.keys())
     inputs, targets = ([n for n in common if old[n][part] != new[n][part]] for part in (0, 1))
-    if not (inputs or targets) and not (is_whole and len(old) != len(new)):
+    is_complete = _cover_the_same(a, b)
+    if not (inputs or targets or (is_complete and old.keys() != new.keys())):
         return None
-    if is_whole and a.pairs_fingerprint == b.pairs_fingerprint:
+    if is_complete and a.pairs_fingerprint == b.pairs_fingerprint:
         return RowChange("order", "the same rows in another order")
     of_all = f"of {len(common):,} {'rows' if is_whole else 'sampled rows'}"
     if targets and not inputs:
@@ -43,7 +49,7 @@ def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
         has_targets = len(set(a.targets)) > 1
         note = f"{'the targets are the same, but ' * has_targets}{len(inputs):,} {of_all} have another input"
         return RowChange("inputs", note, len(inputs) / len(common))
-    if not is_whole:
+    if not is_complete:
         count = len({*inputs, *targets})
         order = "; another order would do that too" * (count >= _NEARLY_ALL * len(common))
         return RowChange("content", f"{count:,} {of_all} differ{order}", count / len(common))
@@ -67,7 +73,7 @@ def _by_content(old: Counter[tuple[int, int]], new: Counter[tuple[int, int]], ha
     removed, added = (old - new).total(), (new - old).total()
     share = max(removed / max(old.total(), 1), added / max(new.total(), 1))
     if has_same_inputs and len({given for given, _ in old}) > 1:
-        note = f"the inputs are the same, but {added:,} of {new.total():,} rows have another target"
+        note = f"the inputs are the same, but {added:,} of {new.total():,} compared rows have another target"
         return RowChange("targets", note, share)
     parts = [f"{(old & new).total():,} in both", f"{removed:,} only in A", f"{added:,} only in B"]
     repeats = [rows.total() - len(rows) for rows in (old, new)]

@@ -79,7 +79,7 @@ def _report(folder: Path) -> dict[str, Any]:
 
 
 def _shown(located: Located, record: Record) -> ComparedRun:
-    output = located.run.output or (record.run and record.run.output_dir)
+    output = located.run.output or next(reversed(located.run.saved), None) or (record.run and record.run.output_dir)
     command = command_line(*record.run.command) if record.run and record.run.command else None
     step = record.step or record.updates
     return ComparedRun(

@@ -72,10 +72,10 @@ def _trained_values(record: Record) -> Iterator[list[tuple[int, Any]]]:
     """The size and the samples of each trained tensor: as the run had them, and with its adapter merged."""
     if (model := record.model) is None:
         return
-    whole = {name: w for name, w in model.weights.items() if w.values is not None and w.part == w.shape}
-    trained = [(w.shape, w.values) for w in whole.values() if w.role in ("trained", "adapter")]
+    whole = {name: w.values for name, w in model.weights.items() if w.values is not None and w.part == w.shape}
+    trained = [(model.weights[name].shape, whole[name]) for name in model.trained if name in whole]
     merged = [
-        (whole[name].shape, whole[name].values + added)
+        (model.weights[name].shape, whole[name] + added)
         for name, added in model.deltas.items()
         if name in whole and added.any()
     ]

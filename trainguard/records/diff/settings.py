@@ -28,7 +28,7 @@ _WITHOUT_EFFECT = (
     *("save_", "do_", "eval_s", "eval_delay", "eval_on_start", "eval_accumulation_steps", "per_device_eval_"),
     *("dataloader_pin_memory", "dataset_num_proc", "ddp_timeout", "torch_empty_cache_steps", "resume_from_checkpoint"),
 )
-_UNSET = (None, False, "", "no", "none", [], {})
+_UNSET: tuple[Any, ...] = (None, False, "", "no", "none", [], {})
 """Libraries change how they spell that a feature is off."""
 
 

@@ -65,8 +65,8 @@ def compare_batches(a: Record, b: Record, found: Found) -> None:
     phrases = {"start": (one.prompt_start, other.prompt_start), "end": (one.prompt_end, other.prompt_end)}
     for name, (old, new) in phrases.items() if after and after not in SEEDS else ():
         if (old and old.ids) != (new and new.ids):
-            texts = (each and (each.ids if each.text is None else each.text) for each in (old, new))
-            found.add("tokens", f"{name} of the prompts", *texts, after=after)
+            texts = [each and (each.ids if each.text is None else each.text) for each in (old, new)]
+            found.add("tokens", f"{name} of the prompts", texts[0], texts[1], after=after)
     is_other_ending = not any(ending in other.endings for ending in one.endings)
     if one.tokenizer and other.tokenizer and is_other_ending and (after or not found.cause(*SEEDS)):
         endings = (_spelled(one.endings, one.tokenizer), _spelled(other.endings, other.tokenizer))
@@ -89,7 +89,7 @@ def _compare_tokenizers(old: Tokens, new: Tokens, found: Found, base: str | None
     found.add("tokens", "vocabulary size", old.size, new.size, note, after=base)
     vocabulary = found.cause("vocabulary size") or base
     if any(only) and not found.cause("vocabulary size"):
-        ids = ({token: each.added[token] for token in names} for each, names in zip((old, new), only, strict=True))
+        ids = {token: old.added[token] for token in only[0]}, {token: new.added[token] for token in only[1]}
         found.add("tokens", "added tokens", *ids, after=base or found.cause(*LIBRARIES))
     for name, before, now in changed_values(old.special, new.special):
         found.add("tokens", f"{name}_id", before, now, after=vocabulary)

@@ -32,7 +32,7 @@ def changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[t
 
 def flattened(values: Mapping[str, Any], depth: int = 0) -> dict[str, Any]:
     """Nested settings by dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, dict) and value and depth < _DEEPEST:
             flat |= {f"{name}.{key}": item for key, item in flattened(value, depth + 1).items()}
