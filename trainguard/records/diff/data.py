@@ -62,9 +62,8 @@ def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_respli
     if old.rows is not None and new.rows is not None and old.rows != new.rows:
         is_told = change is not None and old.hashes[kind].is_whole and new.hashes[kind].is_whole
         note = change.note.removeprefix("rows: ") if change and is_told else ""
-        found.add(
-            "data", f"{name} rows", old.rows, new.rows, note, after=encoding if is_cut or "raw" not in kinds else None
-        )
+        after = encoding_cause(found, collated=False) if is_cut or "raw" not in kinds else None
+        found.add("data", f"{name} rows", old.rows, new.rows, note, after=after)
     elif change is not None:
         one, other = old.hashes[kind], new.hashes[kind]
         section: Section = "data"
@@ -99,7 +98,7 @@ def _cause(kind: str, change: RowChange, found: Found, *, is_reordered: bool) ->
         return drawing
     if kind == "raw":  # A script may have applied the template to a column of text.
         return found.cause(TEMPLATE, "label names") if change.share >= _NEARLY_ALL else None
-    return encoding_cause(found)
+    return encoding_cause(found, collated=kind == "batches")
 
 
 def _compare_figures(name: str, old: Split, new: Split, found: Found, after: str | None) -> None:

@@ -13,14 +13,14 @@ _ENCODING = (
     *(TEMPLATE, "vocabulary size", "added tokens", "token ids", "eos_token_id", "bos_token_id", PROCESSOR),
     *("chat_template_path", "dataset_text_field", "max_length", "max_seq_length", "max_prompt_length"),
     *("truncation_mode", "packing", "packing_strategy", "eval_packing", "completion_only_loss", "assistant_only_loss"),
-    *("label names", "trainer", "collator"),
+    *("label names", "trainer"),
 )
 
 
-def encoding_cause(found: Found) -> str | None:
-    """The change that gives the same rows other token ids, labels or pixels."""
-    others = (each.name for each in found if each.name.startswith((f"{PROCESSOR}.", "collator.")))
-    return found.cause(*_ENCODING, *others)
+def encoding_cause(found: Found, *, collated: bool = True) -> str | None:
+    """The change that gives the same rows other token ids, labels or pixels. A collator changes no stored row."""
+    prefixes = (PROCESSOR, "collator") if collated else (PROCESSOR,)
+    return found.cause(*_ENCODING, *(each.name for each in found if each.name.startswith(prefixes)))
 
 
 def renders_differently(old: Tokens, new: Tokens) -> bool:
