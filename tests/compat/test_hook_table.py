@@ -122,6 +122,8 @@ NOT_HOOKS = {
     *("_as", "_attention_mask", "_bytes", "_device", "_features", "_ffn_dim", "_file", "_id", "_ids", "_idx"),
     *("_intermediate_size", "_split_name", "_token", "_token_id", "_values", "_fields", "_class", "_type"),
     "_raw_saved_",
+    *("_runtime", "_per_second", "_preparation_time", "_compilation_time", "_positions", "_get_", "_lr_lambda"),
+    *("_max", "_iters"),
     # Attributes of trainguard's own
     *("_hooks", "_reporter"),
     # Arguments of `from_pretrained` that a check drops if they are given

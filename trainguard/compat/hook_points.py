@@ -302,6 +302,7 @@ HOOK_POINTS: tuple[HookPoint, ...] = (
         SET, "torch.distributed.fsdp._common_utils", "_fsdp_wrapped_module _fsdp_flattened _handle", _SHARDS, "ranks"
     ),
     *_each(SET, "torch.distributed.fsdp._flat_param", "_is_flat_param", _SHARDS, "ranks"),
+    *_each(SET, "torch.distributed.fsdp._flat_param", "_local_shard", _RECORD, "ranks"),
     *_each(SET, "torch.distributed.fsdp.fully_sharded_data_parallel", "_flat_param", _RECORD, "ranks"),
     *_each(
         SET,

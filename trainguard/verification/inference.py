@@ -145,16 +145,18 @@ def _syntax_error(tokenizer: Any) -> str | None:
 
 def _compare_tokens(fact: Inference, old: Tokens, new: Tokens) -> None:
     # A pad token that a script adds or chooses is in no prompt.
-    pad = old.special["pad_token"] if fact.stand_in else None
+    pad = old.special.get("pad_token") if fact.stand_in else None
     moved = [t for t, number in old.added.items() if number != pad and new.added.get(t) != number]
     if moved and (old.size != new.size or moved[0] in new.added):
         fact.vocabulary = Change(f"the id of {moved[0]}", old.added[moved[0]], new.added.get(moved[0]))
     elif old.size != new.size and not (pad is not None and new.size == pad == old.size - 1):
         fact.vocabulary = Change("the number of tokens", old.size, new.size)
     fact.special = tuple(
-        Change(f"{name}_id", number, new.special[name])
+        Change(f"{name}_id", number, new.special.get(name, number))
         for name, number in old.special.items()
-        if number is not None and new.special[name] != number and not (name == "pad_token" and fact.stand_in)
+        if number is not None
+        and new.special.get(name, number) != number
+        and not (name == "pad_token" and fact.stand_in)
     )
     if changed := other_ids(old, new):
         fact.ids = Change(*changed)
