@@ -36,6 +36,8 @@ class Run(TrainingObjects):
     """Whether an exception has ended a hand-written loop's latest pass over its loader."""
     updates: int = 0
     """How many optimizer steps a hand-written loop has made."""
+    saved_last_weights: bool = False
+    """At such a loop's end: whether the one model that it has saved is known to be that of its last update."""
 
 
 class ModelCall(NamedTuple):
@@ -176,7 +178,7 @@ class Monitor:
     def saved(self) -> Any:
         """A checkpoint has been written."""
 
-    def loop_saved(self, is_checkpoint: bool) -> Any:
+    def loop_saved(self) -> Any:
         """A hand-written loop saves its model, or a checkpoint to resume from. Only the main process is told."""
 
     def data_end(self, batches: int) -> Any:

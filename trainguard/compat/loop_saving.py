@@ -11,8 +11,8 @@ from trainguard.compat.patcher import Patcher
 
 Kind = Literal["model", "pickle", "state"]
 """A folder for inference, a file of `torch.save`, or a folder of `Accelerator.save_state`."""
-OnSave = Callable[[Kind, Any, Any], None]
-"""Gets the kind, what was saved (a model, any object, or the accelerator) and the path."""
+OnSave = Callable[[Kind, Any, Any, Any], None]
+"""Gets the kind, what was saved (a model, any object, or the accelerator), the path, and any state dict given."""
 
 
 def watch_saves(patcher: Patcher, on_save: OnSave) -> None:
@@ -20,18 +20,18 @@ def watch_saves(patcher: Patcher, on_save: OnSave) -> None:
 
     def save_pretrained(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(model, *args, **kwargs)
-        on_save("model", model, args[0] if args else kwargs.get("save_directory"))
+        on_save("model", model, args[0] if args else kwargs.get("save_directory"), kwargs.get("state_dict"))
         return result
 
     def save_model(original: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(accelerator, *args, **kwargs)
         given = dict(zip(("model", "save_directory"), args, strict=False)) | kwargs
-        on_save("model", given.get("model"), given.get("save_directory"))
+        on_save("model", given.get("model"), given.get("save_directory"), None)
         return result
 
     def save_state(original: Any, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
         folder = original(accelerator, *args, **kwargs)
-        on_save("state", accelerator, folder)
+        on_save("state", accelerator, folder, None)
         return folder
 
     def open_writer(original: Any, file: Any) -> Any:
@@ -43,7 +43,7 @@ def watch_saves(patcher: Patcher, on_save: OnSave) -> None:
             # The libraries pickle into the folders that the other wrappers announce.
             package = str(frame.f_back.f_globals.get("__name__"))
             if not package.startswith(("transformers.", "peft.")):
-                on_save("pickle", frame.f_locals.get("obj"), file)
+                on_save("pickle", saved := frame.f_locals.get("obj"), file, saved)
         return original(file)
 
     if (module := sys.modules.get("transformers.modeling_utils")) is not None:

@@ -106,6 +106,8 @@ class LoopHooks(UpdateHooks):
         self.is_open, self._scaling, self.run.interrupted = False, None, not ended
         self.guard.monitors.end_evaluation(self.guard.monitors.evaluation, completed=completed)
         self.guard.monitors.send_last("pause")
+        if self._saves is not None:
+            self._saves.note_pause()
         self.guard.close(ended=ended)
         if self.guard.sync.ranks.size == 1 and not self.guard.reporter.pending.fatal:
             self.guard.reporter.flush()
@@ -130,6 +132,7 @@ class LoopHooks(UpdateHooks):
             if error is not None or reporter.saver.is_open:
                 reporter.close(ended=False, cause=error)
             elif ended:
+                self.run.saved_last_weights = self._saves is not None and self._saves.has_only_the_last_weights()
                 self.guard.monitors.send_last("end")
                 reporter.flush()
                 reporter.close(ended=True)

@@ -1,7 +1,6 @@
 """Notes the folders into which a hand-written loop saves its model, as it has no `output_dir`."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,9 @@ from weakref import ref
 from torch import nn
 
 from trainguard.compat import models
-from trainguard.compat.loop_saving import Kind, watch_saves
+from trainguard.compat.loop_saving import Kind, OnSave, watch_saves
 from trainguard.compat.patcher import Patcher
+from trainguard.compat.torch_.tensors import is_plain, version
 from trainguard.engine.report_files import ReportFiles
 from trainguard.runtime.guard import Guard
 
@@ -23,10 +23,23 @@ class LoopSaves:
         self._guard, self._files, self._process = guard, files, os.getpid()
         self._latest: dict[Kind, list[Path]] = {"model": [], "pickle": [], "state": []}
         self._patcher = Patcher()
+        self._versions = 0, 0
+        """The number of updates at the end of the latest training pass, and the writes to the weights until then."""
+        self._saved_at: int | None = None
+        """The update whose weights the latest save holds, if that is known."""
         watch_saves(self._patcher, _while_alive(ref(self)))
 
     def close(self) -> None:
         self._patcher.undo()
+
+    def note_pause(self) -> None:
+        if self._versions[0] != (updates := self._guard.run.updates):
+            self._versions = updates, self._writes()
+
+    def has_only_the_last_weights(self) -> bool:
+        """Whether the loop has saved its model in one place, with the weights of its last update."""
+        places = self._latest["model"] + self._latest["pickle"]
+        return len(places) == 1 and self._saved_at == self._guard.run.updates
 
     def to_verify(self) -> tuple[Path, bool] | None:
         """The latest saved folder that still exists, and whether its weights are pickled. A checkpoint comes last."""
@@ -35,7 +48,7 @@ class LoopSaves:
                 return (path.parent, True) if kind == "pickle" else (path, False)
         return None
 
-    def note(self, kind: Kind, saved: Any, place: Any) -> None:
+    def note(self, kind: Kind, saved: Any, place: Any, state: Any) -> None:
         guard = self._guard
         if os.getpid() != self._process or not self._guard.run.updates or not isinstance(place, str | os.PathLike):
             return
@@ -48,8 +61,23 @@ class LoopSaves:
                 self._latest[kind] = [*(each for each in self._latest[kind][-3:] if each != path), path]
                 if kind != "pickle":  # Its folder may hold the files of many runs.
                     self._files.add_saved(path)
+            if kind != "state":
+                self._saved_at = guard.run.updates if self._are_latest_weights(state) else None
             with guard.reporter.at(self._guard.run.updates, None):
-                guard.monitors.send_rare("loop_saved", kind == "state")
+                guard.monitors.send_rare("loop_saved")
+
+    def _writes(self) -> int:
+        return sum(map(version, self._guard.run.model.parameters()))
+
+    def _are_latest_weights(self, state: Any) -> bool:
+        """False if the loop has loaded other weights since, or saves a copy, which may be of its best epoch."""
+        run = self._guard.run
+        if self._versions[0] == run.updates and self._versions[1] != self._writes():
+            return False
+        if state is None:
+            return True
+        own = {each.data_ptr() for each in run.model.parameters() if type(each) is nn.Parameter}
+        return isinstance(state, dict) and any(is_plain(each) and each.data_ptr() in own for each in state.values())
 
     def _is_of_the_run(self, kind: Kind, saved: Any) -> bool:
         """A part of the model, a copy or a teacher does not count."""
@@ -63,9 +91,9 @@ class LoopSaves:
         return isinstance(saved, dict) and bool(trained) and all(name in saved for name in trained)
 
 
-def _while_alive(saves: ref[LoopSaves]) -> Callable[[Kind, Any, Any], None]:
-    def on_save(kind: Kind, saved: Any, place: Any) -> None:
+def _while_alive(saves: ref[LoopSaves]) -> OnSave:
+    def on_save(kind: Kind, saved: Any, place: Any, state: Any) -> None:
         if (alive := saves()) is not None:
-            alive.note(kind, saved, place)
+            alive.note(kind, saved, place, state)
 
     return on_save

@@ -132,7 +132,7 @@ class RecordMonitor(Monitor):
             self._write(name, record)
             self._write(name, self._completed(record, together=True))
 
-    def loop_saved(self, is_checkpoint: bool) -> None:
+    def loop_saved(self) -> None:
         """A loop may save in the middle of an epoch, or after it has loaded or averaged weights."""
         last = self._last
         if self._folder is None or (last and have_same_values(_model_of(last).weights, read_weights(self.run.model))):
