@@ -45,7 +45,7 @@ class LoopSaves:
         """The latest saved folder that still exists, and whether its weights are pickled. A checkpoint comes last."""
         for kind, paths in self._latest.items():
             for path in filter(os.path.exists, reversed(paths)):
-                return (path.parent, True) if kind == "pickle" else (path, False)
+                return (path.parent, True) if kind == "pickle" else (path, not any(path.glob("*.safetensors")))
         return None
 
     def note(self, kind: Kind, saved: Any, place: Any, state: Any) -> None:

@@ -118,7 +118,7 @@ class TrainingMonitor(ResultMonitor):
         if self.trainer is not None:
             progress.note_trainer(results, self.trainer)
             progress.note_ending(results, self.trainer)
-        elif not results.held_out:
+        elif not results.held_out or self.run.saved_last_weights:
             results.kept_step = step
         self._measure(step, meets=self.trainer is not None)
         self.emit_end()

@@ -7,8 +7,8 @@ At the end of a run of 16 updates or more, the kept model's evaluation is compar
 classes or values is reported if its gain over chance (see `no-better-than-baseline`) is lower by 0.1 and by three
 standard errors. A language model is reported if its loss is higher by 25%, by 0.2 and by three standard errors; 10%
 is a note. If `metric_for_best_model` has one value for both checkpoints, the loss decides for any model. With several
-evaluation sets, all must be worse. A custom loop may load its best weights unseen, so it gets a note. `verify`
-compares the saved model with its base in the same way, row by row.
+evaluation sets, all must be worse. A custom loop may keep its best weights, so it gets a note, unless it is seen to
+save only its last ones. `verify` compares the saved model with its base in the same way, row by row.
 
 After a resume, it is reported if the training loss jumps by 25%, by 0.1 and by four standard errors.
 
@@ -89,7 +89,7 @@ def judge_end(ended: Ended, setup: Setup) -> Findings:
     chosen = [split for split in drops if any(_chosen(each, results) for each in results.splits[split])]
     deciding = [drops[split] for split in chosen or drops]
     if all(deciding) and (drop := deciding[0]):
-        yield _of_run(drop, results)
+        yield _of_run(drop, results, setup)
 
 
 def judge_saved(examined: Examined, setup: Setup) -> Findings:
@@ -206,7 +206,7 @@ def _size(drop: _Drop) -> tuple[bool, float]:
     return drop.severity == "warning", -drop.then if drop.name == "loss" else drop.then
 
 
-def _of_run(drop: _Drop, results: Results) -> Finding:
+def _of_run(drop: _Drop, results: Results, setup: Setup) -> Finding:
     kept, best, name = drop.kept, drop.best, _chosen(drop.kept, results)
     subject = "The last model" if results.kept_step is None else "The model that is kept"
     rival = "it was before training" if not best.step else f"{'a later' if best.step > kept.step else 'an earlier'} one"
@@ -220,6 +220,8 @@ def _of_run(drop: _Drop, results: Results) -> Finding:
         remedy = "lower the learning rate, and check that each target belongs to its input"
     elif results.kept_step is None:
         remedy = f"keep the weights of step {best.step:,}, unless the loop already restores them"
+    elif setup.custom_update and setup.args is None:
+        remedy = f"save the model only when its evaluation improves, or stop after about {best.step:,} steps"
     else:
         remedy = f"set load_best_model_at_end=True, or stop after about {best.step:,} steps"
     checkpoint = results.checkpoints.get(best.step)
