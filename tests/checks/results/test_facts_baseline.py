@@ -59,7 +59,9 @@ def test_one_class_is_named_with_its_baseline_and_cause():
         (ended(held_out(90, values(200, lambda y, rng: rng.gauss(0, 0.5)))), "no better than predicting the mean"),
         (ended(held_out(90, values(60, lambda y, rng: 9, lambda rng: rng.gauss(900, 50)))), "scale of the targets"),
         (ended(train(90, values(60, lambda y, rng: 2.0, lambda rng: 2.0))), "can only learn a constant"),
-        (ended(train(150, tokens(6.1)), train(200, tokens(6.1))), "predicting the token frequencies scores 6"),
+        (ended(train(900, tokens(6.1)), train(1000, tokens(6.1))), "predicting the token frequencies scores 6"),
+        (ended(train(30, tokens(6.1)), train(40, tokens(6.1)), first_loss=2.0), "loss 6.1 on 64 training rows"),
+        (ended(held_out(20, ONE_CLASS), held_out(40, GOOD), kept_step=20), "an early checkpoint was kept"),
         (ended(train(90, ONE_CLASS), held_out(90, classes([4, 0, 0], [2, 0, 0], [2, 0, 0]))), "40 training rows"),
     ],
 )
@@ -105,7 +107,7 @@ def test_a_custom_loss_may_rescale_its_targets():
         ended(held_out(90, classes([4, 0], [4, 0]))),
         ended(held_out(90, None)),
         ended(train(30, tokens(6.1)), train(40, tokens(6.1))),
-        ended(train(150, tokens(7.0)), train(200, tokens(6.5))),
+        ended(train(900, tokens(7.0)), train(1000, tokens(6.5))),
     ],
 )
 def test_too_little_evidence_is_not_a_pass(fact):

@@ -103,6 +103,7 @@ def test_a_loss_that_jumps_after_a_resume():
     ("measured", "expected"),
     [
         (evaluations(GOOD, accuracy=[0.0]), "accuracy is 0 although the predictions are good: they have accuracy 97"),
+        (evaluations(classes([10, 4, 0], [4, 9, 0], [0, 4, 9]), accuracy=[0.0]), "they have accuracy 70.0% on 40"),
         (evaluations(GOOD, accuracy=[50.2]), "accuracy is 50.2 although"),
         (evaluations(GOOD, macro_f1=[0.33]), "macro_f1 is 0.33 although"),
         (evaluations(GOOD, roc_auc=[0.02]), "roc_auc is 0.02 although"),

@@ -104,7 +104,8 @@ def test_a_run_that_moves_its_weights(tmp_path):
 def test_a_classifier_that_collapses(tmp_path, rate):
     args = {"max_steps": 60, "learning_rate": rate, "per_device_train_batch_size": 16}
     report = kit.train(kit.trainer(tmp_path, kit.classifier(), kit.topics(), kit.labelled, args=args))
-    assert (kit.loud(report), "nothing-learned" in report.checked) == (["nothing-learned"] * (rate == 0.3), True)
+    assert kit.loud(report) == ["no-better-than-baseline", "nothing-learned"] * (rate == 0.3)
+    assert "nothing-learned" in report.checked
 
 
 @pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import isfinite, sqrt
 from statistics import fmean, pvariance
 
-from trainguard.checks.results.rules._chance import LIKELY, ONE_ANSWER, Verdict, ranks
+from trainguard.checks.results.rules._chance import LIKELY, ONE_ANSWER, Verdict, is_clearly_better, ranks
 from trainguard.checks.update.rules._causes import EXTREME_LEARNING_RATE, USUAL_RATES, KnownCause, high_rate
 from trainguard.core.results.log import TRAIN, Results
 from trainguard.core.results.wording import named
@@ -50,6 +50,12 @@ def plain_cause(results: Results, setup: Setup) -> KnownCause | None:
 def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Sequence[float]) -> KnownCause | None:
     assert verdict.on is not None and verdict.on.score is not None
     score, given, steps = verdict.on.score, setup.hyperparameters, results.step
+    later = [each for each in results.splits.get(verdict.on.split, ()) if each.step > verdict.on.step]
+    if later and later[-1].score and is_clearly_better(later[-1].score):
+        return KnownCause(
+            f"an early checkpoint was kept, although step {later[-1].step:,} has {named(later[-1].score)}",
+            "Check metric_for_best_model and greater_is_better, and how compute_metrics computes that metric",
+        )
     if verdict.memorised and not verdict.on.inputs:
         return KnownCause(
             f"what it has learned holds only for the training rows, on which it has {named(verdict.memorised)}",

@@ -5,11 +5,12 @@ the run early, a worse model is kept. If each split builds its own label map, th
 
 trainguard counts the same predictions itself. They are good if their gain over chance (see `no-better-than-baseline`)
 is at least 0.3 after subtracting three standard errors, or 0.7 for a tagger, whose entity scores are lower than its
-token scores. Accuracy, F1, AUC, correlations and exact match are then reported if they are at chance, and 0.25 below
-every usual way to compute them. These and `metric_for_best_model` are also reported if they have one value in 3
-evaluations while the gain changes by 0.2, and the latter if it stays at 0. For a language model, BLEU, ROUGE and error
-rates are reported if they keep one value while the loss halves to below 0.5. Another numbering is reported if it would
-remove at least half of a constant answer's errors, and the training batches have no such pattern.
+token scores. For a classifier's accuracy and F1, any gain of three standard errors is enough. Accuracy, F1, AUC,
+correlations and exact match are then reported if they are at chance, and 0.25 below every usual way to compute them.
+These and `metric_for_best_model` are also reported if they have one value in 3 evaluations while the gain changes by
+0.2, and the latter if it stays at 0. For a language model, BLEU, ROUGE and error rates are reported if they keep one
+value while the loss halves to below 0.5. Another numbering is reported if it would remove at least half of a constant
+answer's errors, and the training batches have no such pattern.
 
 Example:
     {"accuracy": (predictions.argmax() == labels).mean()}   # over the whole array
@@ -130,7 +131,9 @@ def _selects_by_zero(name: str, latest: Measurement, score: Score, results: Resu
 
 def _is_at_chance(name: str, latest: Measurement, score: Score) -> bool:
     kind, value, counts = kind_of(name), latest.metrics[name], latest.counts
-    if kind is None or score.name == "loss" or not _is_good(score):
+    # These come from the very predictions that were counted, so a gap between the two is not noise.
+    is_same_count = score.task == "classification" and kind in ("accuracy", "f1") and score.rows >= MIN_ROWS
+    if kind is None or score.name == "loss" or not (is_clearly_better(score) if is_same_count else _is_good(score)):
         return False
     if isnan(value):  # An AUC is undefined if a class is missing.
         return kind in ("accuracy", "f1")

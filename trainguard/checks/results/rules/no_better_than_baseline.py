@@ -8,13 +8,13 @@ The gain over chance is 0 for any model that ignores its input and 1 for a perfe
 positive rate less the false positive rate. It is reported if the gain is within two standard errors of 0, and a gain
 of 0.2 is ruled out (0.15 on training batches, 0.22 if the training rows are memorized, and an R2 of 0.1). That takes 24
 rows or more. The evaluation set decides if it is large enough, and the latest training batches otherwise. A language
-model is reported after 100 updates, if its training loss has stopped falling and is within 2% of the entropy of the
-target tokens, or above it.
+model is reported if its training loss has stopped falling within 2% of the entropy of the target tokens, or above it,
+and it was better before, the cause is plain, or it has had 1,000 updates.
 
 A warning comes before the end if a model that had learned has collapsed, if the cause is plain, or after half of a
-short run, a quarter of a long one, or 2,000 updates. It becomes a note if the model recovers. A trial run, of fewer
-than 16 updates, or fewer than 100 and a quarter of an epoch, gets at most a note. So does a model that never predicts
-the rare classes (20% of the targets or less) but ranks them better than chance.
+short run, a quarter of a long one, or 2,000 updates; with rare classes (20% of the targets or less), after twice as
+many. It becomes a note if the model recovers. A trial run, of fewer than 16 updates, or fewer than 100 and a quarter of
+an epoch, gets at most a note. So does a model that never predicts the rare classes but ranks them better than chance.
 
 Example:
     TrainingArguments(learning_rate=5e-2)   # the classifier predicts one class
@@ -37,7 +37,7 @@ from trainguard.core.results.scores import Score
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 
-MIN_NOTED_UPDATES, MIN_NOTED_ROWS, MIN_LANGUAGE_UPDATES = 8, 96, 100
+MIN_NOTED_UPDATES, MIN_NOTED_ROWS, MIN_LANGUAGE_UPDATES = 8, 96, 1000
 MIN_SHUFFLED_ROWS = 512
 MIN_WAIT, SHORT_WAIT, USUAL_WAIT, MAX_WAIT = 32, 100, 200, 2000
 MEMORISED_GAIN = 0.5
@@ -47,6 +47,7 @@ _TOO_LITTLE = "there were too few updates or rows to tell the model from a const
 _CAUSES = (
     *("learning-rate-zero", "nothing-trainable", "nothing-supervised", "weights-not-updating", "nonfinite-update"),
     *("labels-degenerate", "inputs-degenerate", "random-weights-frozen", "saved-model-differs"),
+    "metric-disagrees",
 )
 
 RULE = Rule(
@@ -155,6 +156,7 @@ def _is_overdue(verdict: Verdict, results: Results, setup: Setup) -> bool:
     if _causes.plain_cause(results, setup):
         return step >= min((planned or 0) / 4, SHORT_WAIT)
     wait = USUAL_WAIT if planned is None else min(max(planned / 2, MIN_WAIT), max(planned / 4, USUAL_WAIT), MAX_WAIT)
+    wait *= 2 if score.majority >= _chance.IMBALANCED else 1
     # Among many looks at a model with a small gain, one will be at chance, but hardly three in a row.
     before = {_chance.standing_of(each, setup) for each in earlier[-2:]}
     is_steady = before <= ({"chance", "unclear"} if score.uniformity >= ONE_ANSWER else {"chance"})
@@ -169,7 +171,9 @@ def _is_stuck_language_model(results: Results, setup: Setup, losses: Sequence[fl
     before, now = (each.score.value for each in training[-2:] if each.score)
     if now < (1 - _causes.MIN_FALL) * before or _causes.is_falling(losses):
         return False
-    return results.step >= MIN_LANGUAGE_UPDATES or _causes.plain_cause(results, setup) is not None
+    has_lost = any(_chance.is_clearly_better(each.score) for each in training)
+    has_lost |= (results.first_loss or now) < min((training[-1].score and training[-1].score.constant) or 0, now / 2)
+    return results.step >= MIN_LANGUAGE_UPDATES or has_lost or _causes.plain_cause(results, setup) is not None
 
 
 def _finding(
