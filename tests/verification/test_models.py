@@ -12,6 +12,7 @@ from tests import kit
 from tests.verification import runs
 from tests.verification.runs import MODEL, clean, failed, named, rewrite
 
+RESULTS = {"no-better-than-baseline", "worse-than-before", "generation-degenerate"}
 DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
@@ -174,8 +175,8 @@ def test_a_student_saved_apart_from_its_teacher(tmp_path):
 def test_every_rule_is_accounted_for(saved, tmp_path):
     from tests.test_verdict import accounts
 
-    assert accounts(clean(saved))[0] == {MODEL, runs.INFERENCE}
-    assert accounts(trainguard.verify(saved, ignore=[MODEL]))[0] == {runs.INFERENCE}
+    assert accounts(clean(saved))[0] - RESULTS == {MODEL, runs.INFERENCE}
+    assert accounts(trainguard.verify(saved, ignore=[MODEL, "results"]))[0] == {runs.INFERENCE}
     assert accounts(trainguard.verify(tmp_path / "nowhere"))[2] >= {MODEL, runs.INFERENCE}
     for report in (kit.train(kit.trainer(tmp_path)), trainguard.check(kit.trainer(tmp_path))):
         reasons = {entry.rule: entry.reason for entry in report.not_applicable}

@@ -32,6 +32,14 @@ def command(
             "--run", metavar="RUN", help="The run to compare it with: its output folder, or its folder in .trainguard/."
         ),
     ] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            "--device",
+            metavar="DEVICE",
+            help="Where to run the model, such as cpu or cuda:1. Default: an accelerator with room, or the CPU.",
+        ),
+    ] = None,
     form: FormatOption = Format.text,
     page: PageOption = None,
     select: SelectOption = None,
@@ -43,7 +51,7 @@ def command(
     ] = False,
     allow_pickle: Annotated[bool, typer.Option("--allow-pickle", help="Load weights from .bin files.")] = False,
 ) -> None:
-    """Load a saved model as its next user would, and compare it with the one that was trained.
+    """Load a saved model as its next user would, compare it with the one that was trained, and judge its results.
 
     Exits 0 on a pass, 1 on any error, and 2 if the folder could not be examined or compared with its run.
     """
@@ -57,7 +65,7 @@ def command(
             from trainguard.verification.folder import Consent  # `--help` need not wait for torch.
             from trainguard.verification.verify import verify_into
 
-            verify_into(reporter, folder, run, Consent(trust_remote_code, allow_pickle))
+            verify_into(reporter, folder, run, Consent(trust_remote_code, allow_pickle), device)
     except BadInput as problem:
         record_problem(report, problem)
         output.problem(str(problem))

@@ -38,6 +38,7 @@ article:target { outline: 2px solid var(--tone); }
 .evidence { border-top: 1px solid var(--rule); padding-top: .4rem; }
 .row, figure { margin: 1rem 0; }
 .pair { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 1.5rem; }
+.sides { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(0, 1fr); gap: 1.5rem; }
 .tokens { line-height: 2; }
 .tokens i, .key { font-style: normal; display: inline-block; line-height: 1.5; padding: 0 1px; margin-right: 2px;
   border-bottom: 2px solid transparent; unicode-bidi: isolate; }
@@ -195,6 +196,21 @@ PAGE = """<!doctype html>
 {% if results.has_more %}<p class="soft">These are the most common classes. report.json has more.</p>{% endif %}
 {% endif %}
 {% for c in results.charts %}{{ chart(c) }}{% endfor %}
+{% endif %}
+
+{% if answers %}
+<h2>Answers</h2>
+<p class="soft">With greedy decoding, and without special tokens.</p>
+{% for answer in answers %}
+<article class="note">
+<p class="message soft">{{ answer.prompt }}</p>
+<div class="sides">
+{% for name, text in answer.sides.items() %}
+<div><h3><small>{{ name }}</small></h3><p class="message">{{ text }}</p></div>
+{% endfor %}
+</div>
+</article>
+{% endfor %}
 {% endif %}
 
 {% if rewards %}

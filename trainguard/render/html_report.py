@@ -10,6 +10,7 @@ from trainguard.core.findings import SEVERITIES, Finding, Report
 from trainguard.core.report_data import Plan, ReportData, RolloutData
 from trainguard.core.wording import in_bytes
 from trainguard.render import charts, tokens
+from trainguard.render.answers import answer_cards
 from trainguard.render.html_page import CELL, PAGE
 from trainguard.render.json_report import plain, versions
 from trainguard.render.plan import plan_lines
@@ -47,6 +48,7 @@ def report_html(report: Report) -> str:
         },
         parts=data.parts,
         results=results_section(data.results, marks),
+        answers=answer_cards(data.results),
         memory=_memory_bar(data.plan),
         rows=data.rows,
         roles=tokens.roles_in(data.rows),

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from trainguard.core.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
 from trainguard.core.masking import masked
+from trainguard.render.answers import answer_blocks, figure_lines
 from trainguard.render.plan import plan_lines
 from trainguard.render.results import result_clause
 
@@ -90,9 +91,10 @@ def summary_line(report: Report) -> str:
 
 def report_text(report: Report, *, verbose: bool = False) -> str:
     ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
-    blocks = [finding_text(finding) for finding in ordered]
+    blocks = [*map(printable, answer_blocks(report._data.results, verbose=verbose)), *map(finding_text, ordered)]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
     lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items() if verbose or name != "assumed"]
+    lines += figure_lines(report._data.results)
     lines += _all_statuses(report) if verbose else _main_statuses(report)
     return "\n\n".join([*blocks, printable("\n".join([*lines, summary_line(report)]))])
 

@@ -87,7 +87,7 @@ def inference(folder: Folder, loaded: Loaded, record: Record | None, opened: Loa
     elif tokenizer is not None:
         fact.broken_template = _syntax_error(tokenizer)
     has_fault = bool(fact.failure or fact.lost or fact.unsaved or fact.broken_template)
-    stops = _stops(folder, loaded)
+    stops = stop_ids(folder, loaded)
     if stops is None:
         return fact if has_fault or tokens.processors or (tokenizer is not None and tokens.tokenizer) else None
     fact.stops, fact.stops_from = stops
@@ -164,7 +164,7 @@ def _compare_tokens(fact: Inference, old: Tokens, new: Tokens) -> None:
         fact.template = Change("chat_template", old.rendered, new.rendered)
 
 
-def _stops(folder: Folder, loaded: Loaded) -> tuple[tuple[int, ...], str] | None:
+def stop_ids(folder: Folder, loaded: Loaded) -> tuple[tuple[int, ...], str] | None:
     """The ids at which `generate` stops, and where they are from. None for a model that does not generate."""
     model, saved_config = loaded.model, folder.settings.get("generation_config")
     if model is not None and not model.can_generate():

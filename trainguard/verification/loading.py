@@ -69,6 +69,14 @@ def load(folder: Folder, record: ModelInfo | None, consent: Consent, tokenizer_s
     return loaded
 
 
+def load_local(kind: Any, record: ModelInfo, config: Any, size: int, consent: Consent) -> Loaded:
+    """The model that the run started from, from a folder or the cache."""
+    loaded, source = Loaded(Reloaded(str(record.base), "model")), str(record.base)
+    options = {"revision": record.base_revision, "local_files_only": True}
+    loaded.model = _pretrained(kind, source, config, size, loaded, record, consent, **options)
+    return loaded
+
+
 def wrapper_prefix(names: tuple[str, ...]) -> str | None:
     return next((match[0] for name in names if (match := _WRAPPER.search(name))), None)
 

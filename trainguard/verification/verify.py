@@ -25,6 +25,9 @@ from trainguard.records.record import Unreadable, load_examples
 from trainguard.records.runs import checkpoint_of
 from trainguard.records.sections import ModelInfo, TokenInfo
 from trainguard.verification.coverage import describe, not_compared
+from trainguard.verification.examination.device import named_device
+from trainguard.verification.examination.judging import FACTS, judge_results
+from trainguard.verification.examination.measuring import Subject
 from trainguard.verification.folder import Consent, Folder, open_folder
 from trainguard.verification.inference import (
     LoadedTokenizer,
@@ -47,29 +50,34 @@ def verify(
     run: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
+    device: str | int | torch.device | None = None,
     **settings: Any,
 ) -> Report:
-    """Load a saved model, adapter or checkpoint on the CPU, and compare it with the model that was trained.
+    """Load a saved model, adapter or checkpoint, compare it with the model that was trained, and judge its results.
 
-    `run` is the guarded run's `output_dir` or its folder in `.trainguard/`, if it is not found. Takes the callback's
-    settings, and raises for no finding. A folder that cannot be examined, or that belongs to a run and cannot be
-    compared with it, gives an incomplete report that says why.
+    `run` is the guarded run's `output_dir` or its folder in `.trainguard/`, if it is not found. `device` is where
+    the recorded rows are run: by default an accelerator that has room, or else the CPU. Takes the callback's settings,
+    and raises for no finding. A folder that cannot be examined, or that belongs to a run and cannot be compared with
+    it, gives an incomplete report that says why.
     """
     reporter = Reporter(resolve(**settings))
     try:
-        verify_into(reporter, Path(path), None if run is None else Path(run), Consent(trust_remote_code, allow_pickle))
+        consent = Consent(trust_remote_code, allow_pickle)
+        verify_into(reporter, Path(path), None if run is None else Path(run), consent, device)
     except BadInput as problem:
         record_problem(reporter.report, problem)
     return reporter.report
 
 
-def verify_into(reporter: Reporter, path: Path, run: Path | None, consent: Consent) -> None:
+def verify_into(
+    reporter: Reporter, path: Path, run: Path | None, consent: Consent, device: str | int | torch.device | None = None
+) -> None:
     """Raises `BadInput` for a folder that cannot be examined."""
     reporter.report._data.examined = "nothing"
     try:
         with _library_logs_hidden(), randomness_kept(devices=False):
             torch.default_generator.manual_seed(_SEED)
-            _examine(reporter, path, run, consent)
+            _examine(reporter, path, run, consent, named_device(device))
         set_ended(reporter.report)
     except BadInput:
         raise
@@ -81,7 +89,7 @@ def verify_into(reporter: Reporter, path: Path, run: Path | None, consent: Conse
         accounting.settle_verification(reporter.report, reporter.settings)
 
 
-def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent) -> None:
+def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent, device: torch.device | None) -> None:
     folder = open_folder(asked, consent)
     _check_checkpoint(reporter, folder)
     search, opened = Search(folder, asked, run, reporter.settings.report_dir), saved_tokenizer(folder, consent)
@@ -106,8 +114,19 @@ def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent
         _read_plain_weights(folder, loaded, record)
     _measure_embedding(loaded, record, opened)
     reporter.emit(fact)
-    compared = _check_inference(reporter, folder, loaded, choice.found, opened, consent)
+    if not folder.has_tokenizer:
+        opened = _stand_in(loaded, choice.found, consent) or opened
+    compared = _check_inference(reporter, folder, loaded, choice.found, opened)
     describe(reporter, folder, loaded, choice, compared)
+    with reporter.catch_internal(*FACTS):
+        judge_results(reporter, Subject(folder, loaded, opened.tokenizer, consent), choice.found, device)
+
+
+def _stand_in(loaded: Loaded, found: Found | None, consent: Consent) -> LoadedTokenizer | None:
+    tokenizer = found and found.record.tokens and found.record.tokens.tokenizer
+    of_run = (tokenizer.source, found.model.base, found.run.output) if found and tokenizer else ()
+    sources = [str(source) for source in (loaded.fact.base, *of_run) if source]
+    return stand_in_tokenizer(dict.fromkeys(sources), consent) if sources else None
 
 
 def _check_checkpoint(reporter: Reporter, folder: Folder) -> None:
@@ -120,17 +139,13 @@ def _check_checkpoint(reporter: Reporter, folder: Folder) -> None:
 
 
 def _check_inference(
-    reporter: Reporter, folder: Folder, loaded: Loaded, found: Found | None, opened: LoadedTokenizer, consent: Consent
+    reporter: Reporter, folder: Folder, loaded: Loaded, found: Found | None, opened: LoadedTokenizer
 ) -> list[str]:
     """Returns which of the tokenizer and the processor were compared with the run's."""
     record, compared = found.record if found else None, []
     tokens = (record and record.tokens) or TokenInfo()
     if not reporter.wants(Inference):
         return []
-    if not folder.has_tokenizer:
-        of_run = (tokens.tokenizer.source, found.model.base, found.run.output) if found and tokens.tokenizer else ()
-        if sources := [str(source) for source in (loaded.fact.base, *of_run) if source]:
-            opened = stand_in_tokenizer(dict.fromkeys(sources), consent)
     use = inference(folder, loaded, record, opened)
     # For a custom model class, it is unknown which files belong next to the weights.
     is_needed = loaded.model is not None

@@ -1,0 +1,176 @@
+"""`verify` runs the saved model and its base on the recorded rows."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+import transformers as hf
+
+import trainguard
+from tests import kit
+from tests.verification import lessons, runs
+from tests.verification.lessons import fine_tune, pairs
+from trainguard import cli
+from trainguard.render.html_report import report_html
+from trainguard.render.json_report import report_json
+from trainguard.verification.examination import budget
+
+IGNORED, DEGENERATE = "inputs-ignored", "generation-degenerate"
+load = hf.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return lessons.pretrain(tmp_path_factory.mktemp("base"), kit.model(), lessons.answers_only)
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory, base):
+    """It learns to open each answer with a word of its own."""
+    folder = tmp_path_factory.mktemp("healthy") / "run"
+    data, held_out = pairs(96, 0, opening=[7]), pairs(48, 1, opening=[7])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINGUARD_REPORT_DIR", str(folder / "_trainguard"))
+        return fine_tune(folder, load(base), data, held_out, max_steps=40, learning_rate=1e-2)
+
+
+def results(report):
+    return json.loads(report_json(report))["results"]
+
+
+def reason(report, rule):
+    return next(entry.reason for entry in (*report.skipped, *report.not_applicable) if entry.rule == rule)
+
+
+@pytest.mark.quick
+def test_a_healthy_run_shows_its_gain_and_its_answers(healthy):
+    before = kit.random_state()
+    report = trainguard.verify(healthy)
+    assert kit.random_state() == before
+    assert report.findings == []
+    assert {IGNORED, DEGENERATE, "no-better-than-baseline", "worse-than-before"} <= set(report.checked)
+    found = results(report)
+    assert found["trained"] < min(found["base"], found["baseline"]) / 2
+    assert found["loss_with_other_input"] > found["loss_with_own_input"] + 1
+    assert (found["examined"], found["generated"], found["share_stop"]) == ("32 held-out rows", 16, 1)
+    assert sum(each["trained"] == each["wanted"] != each["base"] for each in found["answers"]) >= 8
+    first = found["answers"][0]
+    assert f"  wanted:  {first['wanted']}\n  base:    {first['base']}\n  trained: {first['trained']}" in repr(report)
+    assert first["prompt"] in report_html(report)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("collator", [lessons.answers_only, lessons.whole])
+def test_shuffled_answers(tmp_path, base, collator):
+    data, held_out = pairs(96, 0, shuffled=True), pairs(48, 1, shuffled=True)
+    report = trainguard.verify(fine_tune(tmp_path, load(base), data, held_out, collator))
+    assert kit.only(report, IGNORED).message.startswith("The model ignores its prompt: on 32 held-out rows")
+
+
+def test_only_the_training_answers_are_shuffled(tmp_path, base):
+    net = runs.lora(load(base), r=8, lora_alpha=32, target_modules="all-linear")
+    report = trainguard.verify(fine_tune(tmp_path, net, pairs(96, 0, shuffled=True), pairs(48, 1)))
+    assert "do not belong to their prompts" in kit.only(report, IGNORED).message
+    assert results(report)["base"] < results(report)["trained"]
+
+
+def test_without_held_out_rows_the_training_rows_are_used(tmp_path, base):
+    report = trainguard.verify(fine_tune(tmp_path, load(base), pairs(320, 0, shuffled=True), None))
+    assert "on 16 training rows" in kit.only(report, IGNORED).message
+
+
+@pytest.mark.slow
+def test_memorized_answers(tmp_path, base):
+    data, held_out = pairs(16, 0, shuffled=True), pairs(48, 1, shuffled=True)
+    report = trainguard.verify(fine_tune(tmp_path, load(base), data, held_out, max_steps=60, learning_rate=1e-2))
+    assert "it has memorized their targets" in kit.only(report, IGNORED).message
+
+
+@pytest.mark.quick
+def test_a_stop_token_that_generation_does_not_heed(healthy, tmp_path):
+    copy = shutil.copytree(healthy, tmp_path / "run")
+    hf.GenerationConfig(eos_token_id=kit.MASK).save_pretrained(copy)
+    message = kit.only(trainguard.verify(copy), DEGENERATE).message
+    assert message.startswith("The model's answers never stop: 16 of 16")
+    assert message.endswith("The wanted answers end in </s>, at which generation does not stop")
+
+
+def test_plain_text_has_no_input_to_ignore(tmp_path, base):
+    report = trainguard.verify(fine_tune(tmp_path, load(base), kit.rows(64), kit.rows(16, seed=1), kit.collate))
+    assert IGNORED not in kit.loud(report)
+    assert "plain text" in reason(report, IGNORED)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize(
+    ("build", "collator", "noun"),
+    [
+        (lambda: kit.model("t5", hf.AutoModelForSeq2SeqLM, dropout_rate=0), lessons.translation, "prompt"),
+        (lessons.whisper, lessons.speech, "audio"),
+    ],
+    ids=["t5", "whisper"],
+)
+def test_encoder_decoder_models(tmp_path, build, collator, noun, shuffled):
+    net = type(net := build()).from_pretrained(lessons.pretrain(tmp_path / "base", net, collator, 80))
+    data, held_out = pairs(96, 0, shuffled=shuffled), pairs(48, 1, shuffled=shuffled)
+    report = trainguard.verify(fine_tune(tmp_path / "run", net, data, held_out, collator, learning_rate=1e-3))
+    if shuffled:
+        assert f"ignores its {noun}" in kit.only(report, IGNORED).message
+    else:
+        kit.quiet(report, IGNORED)
+        kit.quiet(report, DEGENERATE)
+        assert sum(each["trained"] == each["wanted"] for each in results(report)["answers"]) >= 8
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_an_image_classifier_with_a_new_head(tmp_path, shuffled):
+    def images(count, seed):
+        labels, generator = [number % 4 for number in range(count)], torch.Generator().manual_seed(seed)
+        pixels = [torch.randn(3, 4, 4, generator=generator) / 4 + torch.eye(4)[label] for label in labels]
+        if shuffled:
+            random.Random(seed).shuffle(labels)
+        return [{"pixel_values": x, "labels": label} for x, label in zip(pixels, labels, strict=True)]
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    hf.ViTModel(hf.ViTConfig(**sizes, image_size=4, patch_size=4)).save_pretrained(tmp_path / "base")
+    net = hf.ViTForImageClassification.from_pretrained(tmp_path / "base", num_labels=4)
+    folder = fine_tune(tmp_path / "run", net, images(320, 0), images(192, 1), hf.default_data_collator)
+    report = trainguard.verify(folder)
+    assert results(report)["no_base"] == "its head is new"
+    if shuffled:
+        assert "ignores its image" in kit.only(report, IGNORED).message
+    else:
+        kit.quiet(report, IGNORED)
+        assert results(report)["trained"] > 0.9
+
+
+def test_a_base_that_only_lent_its_config(tmp_path, base):
+    torch.manual_seed(1)
+    runs.trained(tmp_path, hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(base)))
+    assert "did not begin with the weights" in results(runs.clean(tmp_path))["no_base"]
+
+
+def test_what_does_not_fit_into_the_time_is_skipped(healthy, monkeypatch):
+    monkeypatch.setattr(budget, "SECONDS", 0)
+    assert "time budget" in reason(runs.clean(healthy), IGNORED)
+
+
+def test_progress_goes_to_standard_error(healthy, monkeypatch, capfd):
+    monkeypatch.setattr(budget, "_QUIET_SECONDS", 0)
+    assert cli.run(["verify", str(healthy), "--format", "json", "--device", "cpu"]) == 0
+    out, err = capfd.readouterr()
+    assert json.loads(out)["results"]["device"] == "cpu"
+    assert "trainguard: generating answers (" in err
+
+
+@pytest.mark.parametrize("device", ["nothing", "cuda:99", "meta", ""])
+def test_a_bad_device(healthy, device, capfd):
+    assert cli.run(["verify", str(healthy), "--device", device]) == 2
+    out, err = capfd.readouterr()
+    assert (out, len(err.splitlines())) == ("", 1)
+    assert f"the device {device!r} cannot be used" in err
+    assert trainguard.verify(healthy, device=device).verdict == "incomplete"

@@ -1,0 +1,154 @@
+"""The saved model does not use its prompt, image or audio: another row's input serves it as well.
+
+Why: if targets are shuffled, or off by one row, the loss still falls, because the model learns what targets look like.
+`trainguard verify` computes the loss of each recorded target after its own input, and after up to four inputs of other
+rows. For a model that ignores its input, its own gives the lower loss half of the time.
+
+It is reported after 16 updates or more, on 8 rows or more, if that share is within 2.3 standard errors of 50% and two
+standard errors below 85% (75% if targets repeat, as labels do). For a classification or regression head, the run's own
+counts decide where they can; otherwise it takes 16 rows, and a share two standard errors below 62% or a change in the
+loss below 0.1. It is also reported if training has removed a fifth of what the input was worth to the base model, and
+the base can match held-out targets to their inputs but not training targets. If the training rows could not be tried,
+it takes three quarters.
+
+Without held-out rows, memorized targets look like learned ones. It is a note if the pretrained base cannot match them
+to their inputs.
+
+Example:
+    dataset = dataset.add_column("completion", answers[1:] + answers[:1])   # off by one row
+
+Fix: print a few prepared rows, and correct the code that pairs inputs with targets.
+
+Quiet for: continued pretraining; one prompt for all rows; targets that are nearly all the same; a few stock sentences
+as answers (a note); noisy targets; preference and reinforcement learning; a trial run.
+"""
+
+from math import sqrt
+from statistics import fmean, stdev
+
+from trainguard.checks.results.facts.examination import CLEAR, MIN_ROWS, InputUse, Swaps
+from trainguard.checks.results.rules import _chance
+from trainguard.core.findings import Finding, Severity
+from trainguard.core.rule import Findings, Rule, Setup
+
+MIN_HEAD_ROWS = 16
+LIKELY = 2.3
+USED, USED_WITH_LABELS, USED_BY_HEAD, NEAR_CHANCE = 0.85, 0.75, 0.62, 0.6
+NEGLIGIBLE_LOSS = 0.1
+# As chances that two rows have the same target.
+REPEATED, NEARLY_CONSTANT = 0.2, 0.75
+MAX_LABEL_TOKENS = 8
+KEPT, KEPT_WITHOUT_CAUSE = 0.8, 0.25
+
+_FIX = "Print a few prepared rows, and correct the code that pairs each {} with its target"
+
+RULE = Rule(__name__, __doc__, "warning", "note", commands=("verify",))
+
+
+def judge(use: InputUse, setup: Setup) -> Findings:
+    swaps, standing = use.trained, _standing_in_run(use, setup)
+    if _chance.is_trial(use.results):
+        yield RULE.not_applicable("the run was too short to have learned to use its inputs")
+    elif standing in ("better", "hidden"):
+        return
+    elif swaps.alike > NEARLY_CONSTANT:
+        yield RULE.not_applicable("nearly all recorded rows have the same target")
+    elif len(swaps) < MIN_ROWS:
+        yield RULE.not_applicable(f"it takes {MIN_ROWS} rows, and {len(swaps)} could be tried")
+    elif not swaps.shows_use(LIKELY) and (standing == "chance" or _is_use_ruled_out(use)):
+        yield _ignored(use)
+    elif lost := _lost(use):
+        yield lost
+    elif not swaps.shows_use(LIKELY):
+        yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
+    elif not use.held_out and use.results.pretrained and _is_chance(use.base):
+        yield RULE.note(
+            f"The model may only have memorized its targets: the base model cannot match them to their {_plural(use)}, "
+            "and the run had no held-out rows",
+            fix="Train with an evaluation set, so that verify can tell learning from memorizing",
+        )
+
+
+def _standing_in_run(use: InputUse, setup: Setup) -> str:
+    """A head that beats a constant uses its input. A language model can do so without."""
+    if not use.has_head or use.recorded is None:
+        return "unclear"
+    return _chance.verdict_of(_chance.current(use.recorded), use.recorded, setup).standing
+
+
+def _is_use_ruled_out(use: InputUse) -> bool:
+    swaps = use.trained
+    highest = swaps.share + 2 * swaps.error
+    if not use.has_head:
+        return highest < (USED_WITH_LABELS if swaps.alike > REPEATED else USED)
+    hardly_moves = swaps.share < NEAR_CHANCE and swaps.gain + CLEAR * swaps.gain_error < NEGLIGIBLE_LOSS
+    return len(swaps) >= MIN_HEAD_ROWS and (highest < USED_BY_HEAD or hardly_moves)
+
+
+def _is_chance(swaps: Swaps | None) -> bool:
+    if swaps is None or len(swaps) < MIN_ROWS or swaps.alike > NEARLY_CONSTANT:
+        return False
+    return not swaps.shows_use(LIKELY) and swaps.share + 2 * swaps.error < USED
+
+
+def _is_clear(swaps: Swaps | None) -> bool:
+    return swaps is not None and swaps.alike <= NEARLY_CONSTANT and swaps.shows_use()
+
+
+def _ignored(use: InputUse) -> Finding:
+    swaps, noun, fix = use.trained, use.noun, _FIX.format(use.noun)
+    own = fmean(swaps.own)
+    message = (
+        f"The model ignores its {noun}: on {_rows(use, swaps)}, the loss is {own:.3g} with each target's own {noun}, "
+        f"and {own + swaps.gain:.3g} with another row's"
+    )
+    severity: Severity = "warning"
+    if _is_clear(use.base_on_training) and _is_chance(use.base):
+        message += f". Likely cause: the held-out targets do not belong to their {_plural(use)}"
+        message += ", as the base model can match only the training targets"
+    elif _is_clear(use.trained_on_training):
+        message += ". It uses the training rows' own, so it has memorized their targets"
+    elif _is_clear(use.base) and _is_clear(use.base_on_training):
+        message += ". The base model uses it, and the training targets fit, so training has damaged the model"
+        fix = "Lower the learning rate or the number of epochs"
+    elif not use.has_head and swaps.alike > REPEATED and use.target_tokens > MAX_LABEL_TOKENS:
+        message, severity = f"{message}. The targets are a few stock sentences, so that may be intended", "note"
+    else:
+        message += f". Likely cause: the targets do not belong to their {_plural(use)}"
+    return RULE.finding(severity, message, fix=fix, evidence=_evidence(use))
+
+
+def _lost(use: InputUse) -> Finding | None:
+    """The model keeps some of what its base could do, although training has taught it otherwise."""
+    if use.has_head or not use.held_out or use.base is None or not _is_clear(use.base):
+        return None
+    now, before = use.trained.gains[: len(use.base)], use.base.gains[: len(use.trained)]
+    changes = [old - new for old, new in zip(before, now, strict=True)]
+    if len(changes) < MIN_ROWS or fmean(changes) <= CLEAR * stdev(changes) / sqrt(len(changes)):
+        return None
+    is_mismatched, kept = _is_chance(use.base_on_training), fmean(now) / fmean(before)
+    if _is_clear(use.base_on_training) or kept > (KEPT if is_mismatched else KEPT_WITHOUT_CAUSE):
+        return None
+    message = (
+        f"Training has taught the model to ignore its {use.noun}: on {len(changes)} held-out rows, another row's "
+        f"{use.noun} raises the loss by {fmean(now):.3g}, and by {fmean(before):.3g} for the base model"
+    )
+    if is_mismatched:
+        message += f". Likely cause: the training targets do not belong to their {_plural(use)}"
+        message += ", as the base model can match only the held-out targets"
+    return RULE.warning(message, fix=_FIX.format(use.noun), evidence=_evidence(use))
+
+
+def _rows(use: InputUse, swaps: Swaps) -> str:
+    return f"{len(swaps)} {'held-out' if use.held_out else 'training'} rows"
+
+
+def _plural(use: InputUse) -> str:
+    return use.noun if use.noun == "audio" else f"{use.noun}s"
+
+
+def _evidence(use: InputUse) -> dict[str, float]:
+    """How often a target's own input gave the lower loss."""
+    names = "trained", "base", "trained_on_training", "base_on_training"
+    shares = {f"own_input_wins_{name}": round(swaps.share, 3) for name in names if (swaps := getattr(use, name))}
+    return {"rows": len(use.trained), **shares}

@@ -1,0 +1,45 @@
+"""Shares out the time, and shows progress."""
+
+import sys
+from time import monotonic
+
+SECONDS = 60.0
+_QUIET_SECONDS = 3.0
+"""A small model is usually done by then, and shows nothing."""
+
+
+class Budget:
+    def __init__(self, *, is_slow: bool) -> None:
+        self._began = self._shown = monotonic()
+        self._end = self._stage_end = self._began + SECONDS
+        self._is_slow, self._stage = is_slow, ""
+        self.ran_out = False
+        """Whether any stage has had to leave something out."""
+
+    def begin(self, stage: str, share: float) -> None:
+        """The stage may take this share of the time that is left."""
+        now = monotonic()
+        self._stage, self._stage_end = stage, now + share * (self._end - now)
+        if self.left > 0 and (self._is_slow or now - self._began > _QUIET_SECONDS):
+            self._show(stage)
+
+    @property
+    def left(self) -> float:
+        """For this stage."""
+        return self._stage_end - monotonic()
+
+    def allows(self, seconds: float) -> bool:
+        self.ran_out |= seconds >= self.left
+        return seconds < self.left
+
+    @property
+    def shortage(self) -> str:
+        return f"the model is too slow on this device for the time budget of {SECONDS:g} seconds"
+
+    def progress(self, done: int, total: int, unit: str) -> None:
+        if done < total and monotonic() - self._shown > _QUIET_SECONDS:
+            self._show(f"{self._stage}, {done} of {total} {unit}")
+
+    def _show(self, text: str) -> None:
+        self._shown = monotonic()
+        print(f"trainguard: {text} ({self._shown - self._began:.0f} of {SECONDS:g} s)", file=sys.stderr, flush=True)

@@ -1,0 +1,92 @@
+"""Finds where the answer is in a causal model's row: by its labels, the chat template, a heading or a separator."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainguard.core.facts.answers import ANSWER_MARKER
+from trainguard.records.answers import answer_start, markup_ids
+
+Span = tuple[int, int]
+
+_HEADING = re.compile(
+    r"(?im)(^|\s)(response|answer|output|completion|summary|translation|solution|target|label|(?-i:A)) ?:(?=\s)"
+)
+_TURNS = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}]
+_MOST = 0.8
+
+
+def find_answers(
+    rows: Sequence[tuple[list[int], list[bool]]], tokenizer: Any, ends: Collection[int]
+) -> list[Span | None]:
+    """For the ids of each row, and which of them are trained: its first answer. None for a row without a prompt."""
+    spans = [_first_trained(trained) for _, trained in rows]
+    # The first token has no target, and some collators also mask a BOS.
+    is_masked = [span is not None and span[0] > 1 for span in spans]
+    marked: list[int | None] = [None] * len(rows)
+    if tokenizer is not None:
+        marked = _after_markers([ids for ids, _ in rows], tokenizer, headings=not any(is_masked))
+    found: list[Span | None] = []
+    for (ids, _), span, masked, mark in zip(rows, spans, is_masked, marked, strict=True):
+        if span is None or not (masked or (mark is not None and span[0] <= mark < span[1])):
+            found.append(None)
+            continue
+        start = mark if mark is not None and span[0] <= mark < span[1] else span[0]
+        found.append((start, next((at + 1 for at in range(start, span[1]) if ids[at] in ends), span[1])))
+    return found
+
+
+def _first_trained(trained: list[bool]) -> Span | None:
+    if True not in trained:
+        return None
+    start = trained.index(True)
+    return start, [*trained, False].index(False, start)
+
+
+def _after_markers(rows: list[list[int]], tokenizer: Any, *, headings: bool) -> list[int | None]:
+    """A marker counts only if most rows have it."""
+    texts = [tokenizer.decode(ids) for ids in rows]
+    finders = [_finder_of_template(tokenizer), _finder(ANSWER_MARKER), _finder(_HEADING) if headings else None]
+    for find in filter(None, finders):
+        ends = list(map(find, texts))
+        if sum(end is not None for end in ends) >= _MOST * len(rows):
+            found = zip(rows, texts, ends, strict=True)
+            return [None if end is None else _token_at(ids, text[:end], tokenizer) for ids, text, end in found]
+    added = {number: str(token) for number, token in getattr(tokenizer, "added_tokens_decoder", {}).items()}
+    others = [getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad", "unk")]
+    starts = [answer_start(np.array(ids), None, markup_ids(added, others)) if headings else None for ids in rows]
+    return starts if sum(start is not None for start in starts) >= _MOST * len(rows) else [None] * len(rows)
+
+
+def _finder(pattern: re.Pattern[str]) -> Callable[[str], int | None]:
+    return lambda text: match.end() if (match := pattern.search(text, 1)) else None
+
+
+def _finder_of_template(tokenizer: Any) -> Callable[[str], int | None] | None:
+    if not getattr(tokenizer, "chat_template", None):
+        return None
+    try:
+        prompt = tokenizer.apply_chat_template(_TURNS[:1], tokenize=False, add_generation_prompt=True)
+        whole = tokenizer.apply_chat_template(_TURNS, tokenize=False)
+    except Exception:  # A template may refuse any conversation.
+        return None
+    marker = (prompt if whole.startswith(prompt) else whole.rpartition("Answer")[0]).rpartition("Question")[2]
+    # Decoding may add or drop spaces around special tokens.
+    pattern = r"\s*".join(map(re.escape, _squeezed(marker))) + r"\b" * marker.rstrip()[-1:].isalnum()
+    return _finder(re.compile(pattern)) if pattern else None
+
+
+def _token_at(ids: list[int], prompt: str, tokenizer: Any) -> int:
+    """The first token after this much of the row's text, and after any line breaks that follow it."""
+    size = len(_squeezed(prompt))
+    place = bisect_left(range(len(ids)), size, key=lambda count: len(_squeezed(tokenizer.decode(ids[:count]))))
+    while place < len(ids) - 1 and "\n" in (text := tokenizer.decode(ids[place : place + 1])) and text.isspace():
+        place += 1
+    return place
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
