@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from trainguard.checks.results.facts.examination import Answers, Swaps
 from trainguard.compat import models
 from trainguard.inspection.setup import read_model, read_tokenizer
+from trainguard.records.answers import markup_of
 from trainguard.records.sections import Examples, ModelInfo
 from trainguard.verification.examination.base import NoBase, base_model
 from trainguard.verification.examination.budget import Budget
@@ -59,7 +60,8 @@ class Examination:
         if kind == "causal":
             tokenizer = read_tokenizer(subject.tokenizer)
             ends = self.facts.stop_ids.union(self.stops, tokenizer.stop_ids if tokenizer else ())
-            held_out, training = (with_answers(rows, subject.tokenizer, ends) for rows in (held_out, training))
+            markup = markup_of(subject.tokenizer, self.facts) if tokenizer else []
+            held_out, training = (with_answers(rows, subject.tokenizer, ends, markup) for rows in (held_out, training))
         self.held_out = bool(held_out) and len(held_out) >= min(MIN_HELD_OUT_ROWS, len(training))
         self.rows, self._training = (held_out, training) if self.held_out else (training, [])
         self.budget = Budget(is_slow=sum(each.numel() for each in model.parameters()) >= SMALL_MODEL)

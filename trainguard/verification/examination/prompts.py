@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainguard.core.facts.answers import ANSWER_MARKER
-from trainguard.records.answers import answer_start, markup_ids
+from trainguard.records.answers import answer_start
 
 Span = tuple[int, int]
 
@@ -20,7 +20,7 @@ _MOST = 0.8
 
 
 def find_answers(
-    rows: Sequence[tuple[list[int], list[bool]]], tokenizer: Any, ends: Collection[int]
+    rows: Sequence[tuple[list[int], list[bool]]], tokenizer: Any, ends: Collection[int], markup: Collection[int]
 ) -> list[Span | None]:
     """For the ids of each row, and which of them are trained: its first answer. None for a row without a prompt."""
     spans = [_first_trained(trained) for _, trained in rows]
@@ -28,7 +28,7 @@ def find_answers(
     is_masked = [span is not None and span[0] > 1 for span in spans]
     marked: list[int | None] = [None] * len(rows)
     if tokenizer is not None:
-        marked = _after_markers([ids for ids, _ in rows], tokenizer, headings=not any(is_masked))
+        marked = _after_markers([ids for ids, _ in rows], tokenizer, markup, headings=not any(is_masked))
     found: list[Span | None] = []
     for (ids, _), span, masked, mark in zip(rows, spans, is_masked, marked, strict=True):
         if span is None or not (masked or (mark is not None and span[0] <= mark < span[1])):
@@ -46,7 +46,9 @@ def _first_trained(trained: list[bool]) -> Span | None:
     return start, [*trained, False].index(False, start)
 
 
-def _after_markers(rows: list[list[int]], tokenizer: Any, *, headings: bool) -> list[int | None]:
+def _after_markers(
+    rows: list[list[int]], tokenizer: Any, markup: Collection[int], *, headings: bool
+) -> list[int | None]:
     """A marker counts only if most rows have it."""
     texts = [tokenizer.decode(ids) for ids in rows]
     finders = [_finder_of_template(tokenizer), _finder(ANSWER_MARKER), _finder(_HEADING) if headings else None]
@@ -55,9 +57,7 @@ def _after_markers(rows: list[list[int]], tokenizer: Any, *, headings: bool) -> 
         if sum(end is not None for end in ends) >= _MOST * len(rows):
             found = zip(rows, texts, ends, strict=True)
             return [None if end is None else _token_at(ids, text[:end], tokenizer) for ids, text, end in found]
-    added = {number: str(token) for number, token in getattr(tokenizer, "added_tokens_decoder", {}).items()}
-    others = [getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad", "unk")]
-    starts = [answer_start(np.array(ids), None, markup_ids(added, others)) if headings else None for ids in rows]
+    starts = [answer_start(np.array(ids), None, markup) if headings else None for ids in rows]
     return starts if sum(start is not None for start in starts) >= _MOST * len(rows) else [None] * len(rows)
 
 

@@ -82,10 +82,12 @@ def usable_rows(examples: list[Example], model: Any, facts: ModelFacts, kind: Ki
     return rows
 
 
-def with_answers(rows: list[Row], tokenizer: Any, ends: frozenset[int]) -> list[Row]:
+def with_answers(rows: list[Row], tokenizer: Any, ends: frozenset[int], markup: list[int]) -> list[Row]:
     """For a causal model."""
     marked = [(row.inputs["input_ids"][0].tolist(), (row.target != IGNORE).tolist()) for row in rows]
-    return [replace(row, answer=span) for row, span in zip(rows, find_answers(marked, tokenizer, ends), strict=True)]
+    return [
+        replace(row, answer=span) for row, span in zip(rows, find_answers(marked, tokenizer, ends, markup), strict=True)
+    ]
 
 
 def prompt_of(row: Row, kind: Kind) -> dict[str, Tensor]:
