@@ -92,6 +92,15 @@ def test_a_resumed_run_has_the_whole_history():
     assert [each.step for each in final().history.evaluations] == [2, 4, 6]
 
 
+@pytest.mark.slow
+def test_the_rows_of_a_resumed_stream_are_not_numbered_anew():
+    trained(None, kit.Stream(kit.rows()), args=SAVING)
+    assert final().data.splits["train"].hashes["batches"].numbers == list(range(16))
+    trainguard.attach(again := kit.trainer("out", None, kit.Stream(kit.rows()), args=SAVING), ignore=FAST)
+    again.train("out/checkpoint-2")
+    assert not final().data.splits["train"].hashes and len(final().examples.training) == 8
+
+
 def test_an_evaluation_after_training_is_added():
     built = trained(kit.classifier(), kit.topics(), kit.labelled)
     built.predict(kit.topics(8, seed=2))

@@ -28,6 +28,7 @@ class Collected:
         """Whether the run computes in mixed precision."""
         self.generates = False
         """Whether its batches are prompts, from which it generates what it trains on."""
+        self.is_resumed = False
         self.rows = Rows()
         self.start_weights: dict[str, Weight] = {}
         self.training, self.held_out = RowSample(TRAINING_ROWS), RowSample(HELD_OUT_EXAMPLES)
@@ -55,7 +56,9 @@ class Collected:
             for name, dataset in datasets.items()
         }
         for name, sample in (("train", self.training), (self.evaluation, self.held_out)):
-            if name is not None and sample.seen:
+            # Rows without an index are numbered as they arrive, and a resumed run has skipped some.
+            is_shifted = self.is_resumed and name == "train" and any(each.row is None for each in sample.examples())
+            if name is not None and sample.seen and not is_shifted:
                 given = splits.get(name, Split()), sample, self.facts, self._markup
                 splits[name] = self._once(f"batches {name}", sample.seen, with_batches, *given)
         return DataInfo(splits)

@@ -71,6 +71,7 @@ class RecordMonitor(Monitor):
             self._read("run", self._seen.run_info)
             self._read("data", self._seen.data)
             if self.trainer is not None and (step := self.trainer.state.global_step) and self.reporter.saver.files:
+                self._seen.is_resumed = True
                 self._seen.earlier = until(self.reporter.saver.files.whole._data, step)
         takes_hook = self._folder is not None and self.trainer is not None and self.run.traceable
         if takes_hook and self._outputs.needs_real_pass and not self.setup.model.encoder_decoder:
