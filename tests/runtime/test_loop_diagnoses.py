@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, SequentialSampler, default_collate
 
 from tests import kit
-from tests.distributed.launch import ENVIRONMENT
+from tests.distributed.launch import ENVIRONMENT, launch
 from tests.runtime.test_loop import fresh_accelerator  # noqa: F401
 from trainguard import LoopGuard, TrainGuardError
 from trainguard.runtime.autopatch import AutoGuard
@@ -229,3 +229,28 @@ def test_a_script_ends_with_the_finding(tmp_path, column):
     assert done.returncode == 1 and f"Label 3 in {column}" in finding, done.stderr
     assert finding.splitlines()[-1].startswith("trainguard fail: 1 error")
     assert column == "y" or traceback.count('File "') == 1
+
+
+RANKS = """
+import accelerate, torch
+
+accelerator, net = accelerate.Accelerator(cpu=True), torch.nn.Linear(3, 2)
+data = [{"input": torch.ones(3), "labels": 2 * (row == 29) + row % 2} for row in range(48)]
+loader = torch.utils.data.DataLoader(data, 4)
+net, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.1), loader)
+for batch in loader:
+    labels = batch.pop("labels")
+    logits = net(**batch)
+    accelerator.gather(logits.detach())
+    accelerator.backward(torch.nn.functional.cross_entropy(logits, labels))
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+def test_one_ranks_label_stops_all_although_the_loss_has_a_collective(tmp_path):
+    (tmp_path / "job.py").write_text(RANKS)
+    result = launch("-m", "trainguard", "run", tmp_path / "job.py", torchrun=True)
+    assert result.returncode and result.stdout.count("error[label-out-of-range]") == 1, result.stdout
+    assert "step 4, train row 29" in result.stdout

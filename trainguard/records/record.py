@@ -106,12 +106,15 @@ def load_examples(record: Record, path: Path) -> None:
         raise Unreadable(str(error).replace("the record", f"the record's {EXAMPLES}", 1)) from error
 
 
-def set_aside_final(folder: Path) -> None:
-    """Training continues. The final record is kept as that of a step, so that earlier saves are still recognized."""
+def set_aside_final(folder: Path, known: Record | None = None) -> None:
+    """Training continues. The final record is kept as that of a step, so that earlier saves are still recognized.
+
+    `known` is that record, if the caller has written it.
+    """
     if not (final := folder / FINAL).exists():
         return
     try:
-        final.replace(folder / STEP_RECORDS.replace("*", str(read(final, examples=False).weights_step or 0)))
+        final.replace(folder / STEP_RECORDS.replace("*", str((known or read(final, examples=False)).weights_step or 0)))
     except Unreadable:
         final.unlink()
     for path in sorted(folder.glob(STEP_RECORDS), key=lambda path: (len(path.name), path.name))[:-MAX_STEP_RECORDS]:

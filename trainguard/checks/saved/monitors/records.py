@@ -83,7 +83,7 @@ class RecordMonitor(Monitor):
         self._in_epoch = True
         if self._folder is not None:
             with suppress(OSError):
-                set_aside_final(self._folder)
+                set_aside_final(self._folder, self._last if self.trainer is None else None)
 
     def batch(self, inputs: Any, batch: Batch) -> Any:
         if self._folder is None:
