@@ -143,6 +143,7 @@ def test_a_label_beyond_a_custom_head_is_stopped_before_the_loss(tmp_path, way):
         way(tmp_path, rows(labels=CLASSES), ENTROPY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", LOOPS)
 @pytest.mark.parametrize("fault", ["label", "label of another name", "collator", "shapes in the loss", "memory"])
 def test_a_fault_in_the_evaluation(tmp_path, way, fault):
@@ -152,6 +153,7 @@ def test_a_fault_in_the_evaluation(tmp_path, way, fault):
     assert [(each["rule"], each["step"], each["split"]) for each in errors(tmp_path)] == [(rule, 2, "eval")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", LOOPS)
 def test_a_label_that_the_loss_replaces_is_no_fault(tmp_path, way):
     data = rows(labels=CLASSES)
@@ -195,6 +197,7 @@ def test_the_finding_goes_if_the_program_catches_the_exception_and_trains_on(tmp
     assert (kit.saved_report(tmp_path)["verdict"], errors(tmp_path)) == ("pass", [])
 
 
+@pytest.mark.slow
 def test_a_search_for_the_batch_size_is_no_finding(tmp_path, caplog):
     @find_executable_batch_size(starting_batch_size=4)
     def train(size):
@@ -253,4 +256,4 @@ def test_one_ranks_label_stops_all_although_the_loss_has_a_collective(tmp_path):
     (tmp_path / "job.py").write_text(RANKS)
     result = launch("-m", "trainguard", "run", tmp_path / "job.py", torchrun=True)
     assert result.returncode and result.stdout.count("error[label-out-of-range]") == 1, result.stdout
-    assert "step 4, train row 29" in result.stdout
+    assert "step 4, rank 1, train row 29" in result.stdout

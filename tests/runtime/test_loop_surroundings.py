@@ -85,6 +85,7 @@ def test_other_models_and_removed_folders_are_not_named(caplog):
     assert not run_folder.runs_of(Path("part")) and not run_folder.runs_of(Path("teacher"))
 
 
+@pytest.mark.slow
 def test_an_unedited_loop_is_found_by_each_folder_that_it_saved(tmp_path, caplog, monkeypatch):
     Path("project").mkdir()
     monkeypatch.chdir("project")

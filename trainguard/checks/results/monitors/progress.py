@@ -31,7 +31,7 @@ def note_model(results: Results, model: nn.Module) -> None:
         listed = tuple(str(names.get(index, index))[:_MAX_NAME_LENGTH] for index in range(len(names)))
         results.names = () if all(name == f"LABEL_{index}" for index, name in enumerate(listed)) else listed
     if loading.knows_loaded(model):
-        results.pretrained = any(map(loading.was_loaded, model.modules()))
+        results.pretrained = any(map(loading.was_loaded, models.unscripted(model)))
 
 
 def note_trainer(results: Results, trainer: Any) -> None:
