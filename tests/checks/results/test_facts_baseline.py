@@ -50,6 +50,7 @@ def test_one_class_is_named_with_its_baseline_and_cause():
         (ended(held_out(20, NO_TAGS), losses=[2 - n / 20 for n in range(20)]), "still falling when the run ended"),
         (ended(train(90, ONE_CLASS, inputs="masked")), "attention_mask hides the inputs"),
         (ended(train(90, ONE_CLASS, inputs="constant")), "all rows have the same input"),
+        (ended(train(90, classes([285, 227], [227, 285])), held_out(90, classes(*[[200] * 2] * 2))), "800 eval rows"),
         (ended(train(90, MEMORISED), held_out(90, CHANCE)), "holds only for the training rows"),
         (ended(train(90, classes([200, 0], [0, 0])), held_out(90, classes([20, 0], [20, 0]))), "the same target"),
         (ended(train(90, ClassCounts("multi-label", 64, 64, *[(64, 64)] * 3))), "can only learn a constant"),

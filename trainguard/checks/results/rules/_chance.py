@@ -22,7 +22,8 @@ USEFUL_GAIN, USEFUL_TRAINING_GAIN, USEFUL_R2 = 0.2, 0.15, 0.1
 FITTED_GAIN, EXPECTED_GAIN = 0.6, 0.22
 # Among so few rare targets, a useful ranking may show only faintly.
 FEW_RARE_TARGETS, FAINT = 100, 0.75
-NEGLIGIBLE_GAIN, NEGLIGIBLE_TAGGING_GAIN = 0.02, 0.1
+# Below the first, a gain does not count however certain it is. For a tagger, that holds below the second.
+NEGLIGIBLE_GAIN, SMALL_GAIN = 0.02, 0.1
 ONE_ANSWER, IMBALANCED = 0.98, 0.8
 MAX_TOKEN_ERROR, WRONG_SCALE_R2, MIN_ROWS_FOR_CORRELATION = 0.0125, -0.25, 100
 # As shares of the steps so far: older measurements say nothing of the model as it is.
@@ -47,7 +48,7 @@ def lowest_gain(score: Score | None) -> float:
 
 
 def is_clearly_better(score: Score | None) -> bool:
-    return score is not None and (score.gain or 0) > max(CERTAIN * score.error, NEGLIGIBLE_TAGGING_GAIN)
+    return score is not None and (score.gain or 0) > max(CERTAIN * score.error, SMALL_GAIN)
 
 
 def ranks(score: Score) -> bool:
@@ -64,7 +65,7 @@ def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_G
     if score.task == "regression":
         return _of_values(score, gain, setup)
     highest, tags = max(gain, 0) + LIKELY * score.error, score.task == "tagging"
-    if gain > LIKELY * score.error and highest >= (NEGLIGIBLE_TAGGING_GAIN if tags else NEGLIGIBLE_GAIN):
+    if gain > LIKELY * score.error and highest >= (SMALL_GAIN if tags else NEGLIGIBLE_GAIN):
         return "better"
     if renumbering(measurement):
         return "better"
@@ -143,7 +144,13 @@ def _against_training(held_out: Measurement, training: Measurement, results: Res
     within_reach = max(held.gain or 0, 0) + (LIKELY if held.uniformity < ONE_ANSWER else CERTAIN) * held.error
     # Rows that are seen for the first time cannot have been memorised, so their gain is real.
     is_fresh = results.epochs is not None and results.epochs <= 1
-    if (trained.gain or 0) - trained.noise <= max(within_reach, USEFUL_GAIN if is_fresh else NEGLIGIBLE_TAGGING_GAIN):
+    if held.task == "regression":
+        is_ruled_out = (held.gain or 0) + LIKELY * held.error < NEGLIGIBLE_GAIN
+    else:
+        is_ruled_out = within_reach < SMALL_GAIN and held.ranking < FAINT
+    if is_ruled_out and not is_fresh:
+        return Verdict("chance", held_out, trained if (trained.gain or 0) > SMALL_GAIN else None)
+    if (trained.gain or 0) - trained.noise <= max(within_reach, USEFUL_GAIN if is_fresh else SMALL_GAIN):
         return None
     return Verdict("chance", held_out, trained)
 
