@@ -83,6 +83,27 @@ def test_a_template_that_is_cut_off():
     assert "truncated or not valid Jinja" in named("model", INFERENCE)
 
 
+@kit.needs_transformers_5
+@pytest.mark.parametrize("recipe", ["speech_seq2seq", "vision_language"])
+def test_a_processor_with_a_tokenizer(tmp_path, recipe):
+    from tests.recipes.tiny import RECIPES
+
+    def processor(value):
+        if recipe == "speech_seq2seq":
+            return hf.WhisperProcessor(hf.WhisperFeatureExtractor(feature_size=8, padding_value=value), kit.tokenizer())
+        return hf.LlavaProcessor(hf.CLIPImageProcessor(image_mean=[value] * 3), kit.tokenizer(), image_token="<mask>")
+
+    built = RECIPES[recipe](tmp_path)
+    built.processing_class = processor(0.0)
+    kit.train(built, ignore=runs.OTHER_RULES)
+    built.save_model()
+    report = clean(tmp_path)
+    assert "the tokenizer, the processor" in last_line(report)
+    assert f"prompt:    ({'audio' if recipe == 'speech_seq2seq' else 'image'})" in repr(report)
+    processor(0.25).save_pretrained(tmp_path)
+    assert "The saved processor differs from training" in named(tmp_path, INFERENCE)
+
+
 def test_a_processor(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     net = hf.ViTForImageClassification(hf.ViTConfig(image_size=8, patch_size=4, **sizes))

@@ -16,6 +16,7 @@ from trainguard import cli
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.verification.examination import budget
+from trainguard.verification.examination.prompts import find_answers
 
 IGNORED, DEGENERATE = "inputs-ignored", "generation-degenerate"
 load = hf.AutoModelForCausalLM.from_pretrained
@@ -174,3 +175,23 @@ def test_a_bad_device(healthy, device, capfd):
     assert (out, len(err.splitlines())) == ("", 1)
     assert f"the device {device!r} cannot be used" in err
     assert trainguard.verify(healthy, device=device).verdict == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("text", "masked", "answer"),
+    [
+        ("w5 w60 w6 w9 </s> w5 w8 w6 w7 </s>", (), "w9 </s>"),
+        ("w5 w60 w6 w9 </s> w5 w8 w6 w7 </s>", range(8), "w7 </s>"),
+        ("w5 w60 w6 w9 </s>", range(2), "w9 </s>"),
+        ("w5 w7 w7 w7 w8 w6 w9 w10", (2, 3), "w9 w10"),
+        ("w8 w9 w10 w11", range(2), "w10 w11"),
+        ("w8 w9 w10 w11", (), None),
+    ],
+    ids=["whole", "last turn", "trained header", "masked image", "no template", "plain text"],
+)
+def test_where_the_answer_is(text, masked, answer):
+    tokenizer = kit.tokenizer(chat_template=lessons.TEMPLATE)
+    ids = tokenizer(text)["input_ids"]
+    trained = [place > 0 and place not in masked for place in range(len(ids))]
+    (span,) = find_answers([(ids, trained)], tokenizer, {kit.EOS}, ())
+    assert (span and tokenizer.decode(ids[slice(*span)])) == answer

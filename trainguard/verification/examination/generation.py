@@ -105,6 +105,9 @@ class Writer:
         watcher, config = _Watcher(runner.budget, limit), base.generation_config
         # These keep a model from stopping at its stop token, or stop it without one.
         is_free = not config.stop_strings and max(config.min_length or 0, config.min_new_tokens or 0) <= SPARE_TOKENS
+        ids: dict[str, Any] = {"eos_token_id": list(stops)} if stops else {}
+        if not 0 <= (config.pad_token_id or 0) < (runner.facts.vocabulary or 1):
+            ids["pad_token_id"] = 0  # Finished rows are fed with it.
         with runner.calling():
             runner.model.generate(
                 **runner.collate(prompts, side="left" if self._kind == "causal" else "right"),
@@ -116,22 +119,17 @@ class Writer:
                 disable_compile=True,
                 stop_strings=None,
                 stopping_criteria=StoppingCriteriaList([watcher]),
-                **{"eos_token_id": list(stops)} if stops else {},
+                **ids,
             )
         if watcher.new is None:
             return []
-        steps, written = watcher.new.shape[1], []
-        self.limit = self.limit or limit
-        for question, ids in zip(questions, watcher.new.tolist(), strict=True):
-            # A config may force a stop token at the limit.
-            end = next((place for place, token in enumerate(ids[: limit - 1]) if token in stops), None)
-            can_tell = (
-                is_free
-                and question.has_end
-                and _room_for(len(question.wanted)) <= (limit if end is not None else steps)
-            )
-            written.append(self._written(ids[:end], end is not None if can_tell else None))
-        return written
+        self.limit, rows = self.limit or limit, watcher.new.tolist()
+        # A config may force a stop token at the limit.
+        ends = [next((place for place, token in enumerate(ids[: limit - 1]) if token in stops), None) for ids in rows]
+        steps = len(rows[0]) if None in ends else limit
+        can_tell = [is_free and each.has_end and _room_for(len(each.wanted)) <= steps for each in questions]
+        found = zip(rows, ends, can_tell, strict=True)
+        return [self._written(ids[:end], end is not None if is_known else None) for ids, end, is_known in found]
 
     def _limit(self, runner: Runner, config: Any, questions: Sequence[Question]) -> int:
         longest, facts = max(len(each.wanted) for each in questions), runner.facts

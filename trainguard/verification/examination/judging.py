@@ -41,7 +41,7 @@ def judge_results(reporter: Reporter, subject: Subject, found: Found | None, dev
         reporter.skip("without a record, there are no rows to run the model on", *FACTS)
         return
     if found.comparison.differs or reporter.report.verdict == "fail":
-        reporter.skip("the folder does not hold a working copy of the trained model", *FACTS)
+        reporter.skip("results are measured only for a folder without errors", *FACTS)
         return
     recorded, model, examples = _recorded(found.record), subject.loaded.model, found.record.examples
     if (

@@ -88,7 +88,10 @@ class Examination:
         if self.task is None:
             return
         if swaps and self.task in SWAPPED_TASKS and self.kind != "masked":
-            self._swap_trained(runner, doubts=doubts)
+            try:
+                self._swap_trained(runner, doubts=doubts)
+            except CannotRun as reason:
+                self.no_swaps = f"the model does not take another row's input: {reason}"
         if answers and subject.tokenizer is not None and self.kind in ("causal", "seq2seq", "ctc"):
             self.writer = Writer(self.rows, self.kind, subject.tokenizer)
             self.trained.answers = self._write_trained(runner)

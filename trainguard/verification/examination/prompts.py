@@ -23,27 +23,20 @@ def find_answers(
     rows: Sequence[tuple[list[int], list[bool]]], tokenizer: Any, ends: Collection[int], markup: Collection[int]
 ) -> list[Span | None]:
     """For the ids of each row, and which of them are trained: its first answer. None for a row without a prompt."""
-    spans = [_first_trained(trained) for _, trained in rows]
     # The first token has no target, and some collators also mask a BOS.
-    is_masked = [span is not None and span[0] > 1 for span in spans]
+    firsts = [trained.index(True) if any(trained) and not any(trained[:2]) else None for _, trained in rows]
     marked: list[int | None] = [None] * len(rows)
     if tokenizer is not None:
-        marked = _after_markers([ids for ids, _ in rows], tokenizer, markup, headings=not any(is_masked))
+        marked = _after_markers([ids for ids, _ in rows], tokenizer, markup, headings=not any(firsts))
     found: list[Span | None] = []
-    for (ids, _), span, masked, mark in zip(rows, spans, is_masked, marked, strict=True):
-        if span is None or not (masked or (mark is not None and span[0] <= mark < span[1])):
+    for (ids, trained), first, mark in zip(rows, firsts, marked, strict=True):
+        start = mark if mark is not None and any(trained[mark : mark + 1]) else first
+        if start is None:
             found.append(None)
-            continue
-        start = mark if mark is not None and span[0] <= mark < span[1] else span[0]
-        found.append((start, next((at + 1 for at in range(start, span[1]) if ids[at] in ends), span[1])))
+        else:
+            end = [*trained, False].index(False, start)
+            found.append((start, next((at + 1 for at in range(start, end) if ids[at] in ends), end)))
     return found
-
-
-def _first_trained(trained: list[bool]) -> Span | None:
-    if True not in trained:
-        return None
-    start = trained.index(True)
-    return start, [*trained, False].index(False, start)
 
 
 def _after_markers(

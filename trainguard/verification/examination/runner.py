@@ -70,8 +70,9 @@ class Runner:
 
     def collate(self, rows: Sequence[Row], *, side: str = "right") -> dict[str, Any]:
         first, batch = rows[0], dict[str, Any]()
+        encoded = [row.encoded for row in rows if row.encoded is not None]
         table, pad = self.facts.tokens, self.facts.pad_id or 0
-        for key in first.inputs:
+        for key in (key for key, value in first.inputs.items() if not (encoded and value.is_floating_point())):
             values = [row.inputs[key] for row in rows]
             if all(row.is_per_token(key) for row in rows):
                 filler = pad if key == "input_ids" and table and 0 <= pad < table.rows else 0
@@ -81,7 +82,7 @@ class Runner:
         if first.length and self.facts.takes_mask and "attention_mask" not in batch:
             batch["attention_mask"] = pad_sequence([torch.ones(row.length).long() for row in rows], True, 0, side)
         batch = {key: x.to(self.device, self._dtype if x.is_floating_point() else None) for key, x in batch.items()}
-        if encoded := [row.encoded for row in rows if row.encoded is not None]:
+        if encoded:
             batch["encoder_outputs"] = BaseModelOutput(torch.stack(encoded).to(self.device))
         return batch
 

@@ -102,8 +102,9 @@ class Swapper:
         answer = self._answer(row)
         if self._runner.kind != "causal":
             return replace(donor, target=row.target[answer])
+        plain = torch.zeros_like(row.inputs["input_ids"])  # A row without an image may have no token types.
         inputs = {
-            key: torch.cat([value, row.inputs[key][:, answer]], 1) if donor.is_per_token(key) else value
+            key: torch.cat([value, row.inputs.get(key, plain)[:, answer]], 1) if donor.is_per_token(key) else value
             for key, value in prompt_of(donor, "causal").items()
         }
         wanted = row.target[answer]

@@ -103,12 +103,11 @@ class Answers:
         """Which answers have each defect. `endless` leaves out those of which it is not known."""
         texts = Counter(answer.text.strip() for answer in self.each)
         common, count = texts.most_common(1)[0]
-        phrases = [_phrases(prompt) for prompt in self.prompts]
-        seen = Counter(phrase for each in phrases for phrase in each)
-        own = [{phrase for phrase in each if seen[phrase] <= max(len(self) / 2, 1)} for each in phrases]
+        seen = Counter(token for prompt in self.prompts for token in set(prompt))
+        own = [{token for token in prompt if seen[token] <= max(len(self) / 2, 1)} for prompt in self.prompts]
         return {
             "empty": [not answer.text.strip() for answer in self.each],
-            "copy": list(map(_copies, self.each, phrases, own)),
+            "copy": list(map(_copies, self.each, self.prompts, own)),
             "loop": [_loops(answer.ids) for answer in self.each],
             "endless": [not answer.stopped for answer in self.each if answer.stopped is not None],
             "same": [count > 1 and answer.text.strip() == common for answer in self.each],
@@ -141,12 +140,13 @@ def _phrases(ids: tuple[int, ...]) -> set[tuple[int, ...]]:
     return set(zip(ids, ids[1:], ids[2:], strict=False))
 
 
-def _copies(answer: Written, prompt: set[tuple[int, ...]], own: set[tuple[int, ...]]) -> bool:
-    """`own` are the phrases of the prompt that are not its template's."""
+def _copies(answer: Written, prompt: tuple[int, ...], own: set[int]) -> bool:
+    """`own` are the tokens of the prompt that are not its template's."""
     written = _phrases(answer.ids)
     if len(written) < 2 or not own:
         return False
-    return len(written & prompt) >= _COPIED * len(written) and len(written & own) >= _COVERED * len(own)
+    is_copied = len(written & _phrases(prompt)) >= _COPIED * len(written)
+    return is_copied and len(own.intersection(answer.ids)) >= _COVERED * len(own)
 
 
 def _loops(ids: tuple[int, ...]) -> bool:
