@@ -58,6 +58,7 @@ def test_the_severity_follows_the_evidence(fact, severity):
     "fact",
     [
         ended(*evaluations(GOOD, FAIR)),
+        ended(*evaluations(classes([600, 400], [400, 600]), classes([1000, 0], [1000, 0]), loss=[1.6, 0.7])),
         ended(*evaluations(GOOD, GOOD, loss=[0.1, 0.9])),
         ended(*evaluations(GOOD, POOR), metric="loss", best_step=20, kept_step=20),
         ended(*evaluations(classes([4, 0], [0, 4]), classes([2, 2], [2, 2]))),

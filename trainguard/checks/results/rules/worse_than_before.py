@@ -136,6 +136,10 @@ def _against_other(kept: Measurement, other: Measurement, results: Results) -> _
     assert kept.score is not None and other.score is not None
     if kept.score.name != other.score.name or kept.score.rows != other.score.rows:
         return None
+    # A new head guesses rare classes by luck, before it learns their frequencies and predicts fewer of them.
+    is_guessing = (other.score.gain or 0) < MIN_GAIN_LOST_AGAINST_METRIC and other.step < kept.step
+    if is_guessing and kept.loss and other.loss and other.loss > (1 + MIN_NOTED_RISE) * kept.loss > 0:
+        return None
     name = _chosen(kept, results)
     lead = kept.metrics[name] - other.metrics[name] if name and name in other.metrics else None
     is_selected = results.metric is not None and kept.step == results.best_step
