@@ -1,15 +1,8 @@
 """Decides what each run shows."""
 
-from collections.abc import Iterator
-from typing import Any
-
-from sweeps.cases.outcome import Outcome
+from sweeps.cases.outcome import Json, Outcome
 
 MISSES = ("false alarm", "no gain shown", "not named", "invalid", "crashed")
-# In `results`, a figure is a mapping that has the model's value under one key and a baseline's under another.
-TRAINED = ("trained", "model", "value")
-BASELINES = ("base", "constant", "baseline")
-LOWER_IS_BETTER = ("loss", "error", "mse")
 
 
 def status(outcome: Outcome, shuffled: bool) -> str:
@@ -23,34 +16,25 @@ def status(outcome: Outcome, shuffled: bool) -> str:
         return "valid"
     if outcome.alarms():
         return "false alarm"
-    return "quiet" if any(better for _, better in figures(outcome)) else "no gain shown"
+    return "quiet" if all(shows_gain(report.get("results") or {}) for _, report in outcome.reports) else "no gain shown"
 
 
-def figures(outcome: Outcome) -> list[tuple[str, bool]]:
-    """Each figure of the reports that stands beside a baseline, and whether the model is the better one."""
-    return [found for source, report in outcome.reports for found in _figures(source, report.get("results"))]
+def shows_gain(results: Json) -> bool:
+    """Whether the trained model beats the base, or the constant if there is no figure for the base."""
+    trained, other = results.get("trained"), results.get("baseline" if results.get("base") is None else "base")
+    if trained is None or other is None:
+        return False
+    return trained < other if results["metric"] == "loss" else trained > other
 
 
-def _figures(path: str, node: Any) -> Iterator[tuple[str, bool]]:
-    if isinstance(node, dict):
-        for ours in TRAINED:
-            for theirs in BASELINES:
-                yield from _pairs(f"{path} {node.get('name', '')}".strip(), node.get(ours), theirs, node.get(theirs))
-    if isinstance(node, dict | list):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _figures(f"{path}.{key}", child)
-
-
-def _pairs(path: str, ours: Any, baseline: str, theirs: Any) -> Iterator[tuple[str, bool]]:
-    if isinstance(ours, float) and isinstance(theirs, float):
-        better = ours < theirs if any(word in path for word in LOWER_IS_BETTER) else ours > theirs
-        yield f"{path} {ours:.3f}, {baseline} {theirs:.3f}", better
-    elif isinstance(ours, dict) and isinstance(theirs, dict):
-        for key in ours:
-            yield from _pairs(f"{path}.{key}", ours[key], baseline, theirs.get(key))
+def figures(results: Json) -> str:
+    """Every number at the top level."""
+    numbers = [f"{key} {value:.3g}" for key, value in results.items() if isinstance(value, int | float)]
+    return f"{results['metric']}: {', '.join(numbers)}" if results.get("metric") else "no results"
 
 
 def describe(name: str, outcome: Outcome, shuffled: bool) -> str:
-    """One line, and one more for each alarm and figure."""
+    """One line, and one more for each alarm and report."""
     line = f"{name:28} {status(outcome, shuffled):13} {outcome.seconds:4.0f} s  {outcome.crash or outcome.measure}"
-    return "\n    ".join([line, *outcome.alarms(), *(text for text, _ in figures(outcome))])
+    shown = [f"{source}: {figures(report.get('results') or {})}" for source, report in outcome.reports]
+    return "\n    ".join([line, *outcome.alarms(), *shown])

@@ -41,8 +41,9 @@ def test_a_healthy_run_must_learn_and_draw_no_alarm(found, status):
 @pytest.mark.parametrize(
     ("found", "shuffled", "status"),
     [
-        (outcome(results={"loss": {"trained": 0.1, "base": 2.0}}), False, "quiet"),
-        (outcome(results={"loss": {"trained": 2.0, "base": 0.1}}), False, "no gain shown"),
+        (outcome(results={"metric": "loss", "trained": 0.1, "base": 2.0}), False, "quiet"),
+        (outcome(results={"metric": "accuracy", "trained": 0.9, "base": None, "baseline": 0.5}), False, "quiet"),
+        (outcome(results={"metric": "loss", "trained": 2.0, "base": 0.1, "baseline": 3.0}), False, "no gain shown"),
         (outcome(), False, "no gain shown"),
         (outcome(rule="inputs-ignored"), False, "false alarm"),
         (outcome(CHANCE, "inputs-ignored"), True, "named"),
@@ -52,6 +53,7 @@ def test_a_healthy_run_must_learn_and_draw_no_alarm(found, status):
 )
 def test_a_checkpoint_must_show_its_gain_or_be_named_by_a_rule_about_results(found, shuffled, status):
     assert checkpoints.status(found, shuffled) == status
+    assert status in checkpoints.describe("name", found, shuffled)
 
 
 def test_a_constant_predictor_has_not_learned():
