@@ -91,6 +91,14 @@ def test_settings_that_the_checkpoint_overrides(guarded):
     assert any("no record" in entry.reason for entry in report.skipped) != guarded
 
 
+@slow
+def test_a_check_of_a_resume_that_returns_to_the_rate_in_use():
+    first()
+    resume(learning_rate=1e-5, save_strategy="steps", save_steps=2)
+    planned = kit.trainer("out", args={"resume_from_checkpoint": "out/checkpoint-4", "max_steps": 6})
+    assert_nothing(trainguard.check(planned, select=[RULE]))
+
+
 @pytest.mark.quick
 def test_a_true_resume_of_an_adapter_in_another_dtype():
     first(lora())
@@ -142,7 +150,7 @@ def test_another_schedule_is_used_and_another_seed_disturbs_the_epoch():
     ]
 
 
-@kit.both_ways
+@pytest.mark.parametrize("mode", ["live", pytest.param("check", marks=slow)])
 def test_other_data(mode):
     first()
     if mode == "live":

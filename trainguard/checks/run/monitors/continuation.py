@@ -60,7 +60,7 @@ class ContinuationMonitor(Monitor):
         if user_method(trainer, *names) or user_callback(trainer, "on_train_begin"):
             self.reporter.leave_to_run("custom code may set the optimizer's values after the resume", ResumedSettings)
         elif resuming.has_optimizer_state(folder):
-            ignored = resumed_settings.of_arguments(trainer.args, self._saved, None)
+            ignored = resumed_settings.of_arguments(trainer.args, self._saved, resumed_settings.used_by(self._record))
             found = replace(found, overrides=(*ignored, *found.overrides))
         self.emit(found)
         if real_run(trainer).has_all_rows:
@@ -106,7 +106,7 @@ class ContinuationMonitor(Monitor):
 
     def _resume_trainer(self, folder: Path) -> None:
         earlier = earlier_run.of_checkpoint(folder, self._now, self._report_dir)
-        if earlier is not None or not user_method(self.trainer, "_load_from_checkpoint"):
+        if (earlier and earlier.is_exact) or not user_method(self.trainer, "_load_from_checkpoint"):
             self._compare_resumed_weights(folder, earlier)
         self._settings = self._trainer_settings(folder, earlier)
         self._compare_data(earlier, self._settings.step, folder)
@@ -142,7 +142,7 @@ class ContinuationMonitor(Monitor):
         if self._now is None:
             return
         found = arrived_weights.after_resume(self._now, folder, earlier)
-        if not found.trained:
+        if not found.trained and (earlier is None or earlier.is_exact):
             self.skip("the weights are sharded or stored in a way that cannot be compared here", ArrivedWeights)
         if any(each.evidence.get("unloaded") for each in self.reporter.report.findings):
             found = replace(found, unsaved=())  # The files' headers have shown it already.

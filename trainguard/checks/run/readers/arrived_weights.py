@@ -26,9 +26,11 @@ _SCALES = ("adapter_config.lora_alpha", "adapter_config.use_rslora")
 
 
 def after_resume(now: ModelInfo, folder: Path, earlier: Earlier | None) -> ArrivedWeights:
-    """Every trained tensor must have its saved values. Without a record, the files tell what these are."""
+    """Every trained tensor must have its saved values. The record of that step has them, or else the files."""
     found = ArrivedWeights(str(folder), resumes=True)
-    if earlier is None:
+    if earlier is not None:
+        found = _with_base(found, earlier.model, now)
+    if earlier is None or not earlier.is_exact:
         stored = _stored(folder, now, [name for name in now.trained if not now.weights[name].tied_to])
         missed = tuple(name for name in stored if not _is_among(now.weights[name].values, stored[name]))
         return replace(found, trained=len(stored), missed=missed, of_adapter=_has_adapter(now, missed))
@@ -39,7 +41,7 @@ def after_resume(now: ModelInfo, folder: Path, earlier: Earlier | None) -> Arriv
     # Shards and pickles are not read, so there the absence of a name shows nothing.
     unsaved = tuple(name for name in differing if name not in stored and _has_only_safetensors(folder))
     return replace(
-        _with_base(found, earlier.model, now),
+        found,
         trained=len(expected),
         missed=tuple(name for name in differing if name not in outdated and name not in unsaved),
         unsaved=unsaved,

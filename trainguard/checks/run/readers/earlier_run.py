@@ -26,6 +26,8 @@ class Earlier(NamedTuple):
     model: ModelInfo
     name: str
     """Its folder, for a message."""
+    is_exact: bool = False
+    """Whether it is known to be of the very step that was saved. Weights in 16 bits barely tell two steps apart."""
 
 
 def of_checkpoint(folder: Path, now: ModelInfo | None, report_dir: Path | None) -> Earlier | None:
@@ -35,17 +37,19 @@ def of_checkpoint(folder: Path, now: ModelInfo | None, report_dir: Path | None) 
         return None
     candidates = find_runs(path := folder.resolve(), path, None, report_dir)
     is_telling = bool(checkpoint_files.logged_losses(folder))
-    written, found = (folder / checkpoint_files.STATE).stat().st_mtime, None
+    written, found = (folder / checkpoint_files.STATE).stat().st_mtime, []
     paths = ((run, run.folder / records.name_for(step)) for run in (*candidates.tied, *candidates.others))
     for run, file in islice(((run, file) for run, file in paths if file.exists()), MAX_SEARCHED):
         if (record := _read(file)) is None or record.model is None:
             continue
-        if now is not None and recognised_share(record.model, now) > 0.5:
-            return Earlier(record, record.model, str(folder))
+        has_weights = now is not None and recognised_share(record.model, now) > 0.5
         is_its_own = run in candidates.tied and record.time >= written - _CLOCK_SECONDS
-        if found is None and record.state == digest and (is_telling or is_its_own):
-            found = Earlier(record, record.model, str(folder))
-    return found
+        earlier = Earlier(record, record.model, str(folder), record.state == digest and (is_telling or is_its_own))
+        if earlier.is_exact and (has_weights or is_telling):
+            return earlier
+        if has_weights or earlier.is_exact:
+            found.append((has_weights, earlier))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def records_for(folder: Path, report_dir: Path | None) -> list[Record]:

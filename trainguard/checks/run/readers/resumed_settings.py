@@ -21,6 +21,12 @@ def saved_arguments(folder: Path, record: Record | None) -> dict[str, Any]:
     return pickled | (record.run.arguments if record and record.run else {})
 
 
+def used_by(record: Record | None) -> Values | None:
+    """They differ from the saved arguments if that run was itself a resume which ignored those."""
+    used = record.run.optimizer if record and record.run else {}
+    return {name: (used[name],) for name in _OF_OPTIMIZER if _is_number(used.get(name))} or None
+
+
 def of_state(trainer: Any, folder: Path, saved: dict[str, Any], *, live: bool) -> Iterator[Override]:
     """The settings that Trainer takes from trainer_state.json."""
     args, state = trainer.args, vars(trainer.state) if live else checkpoint_files.saved_state(folder)
@@ -37,7 +43,7 @@ def of_state(trainer: Any, folder: Path, saved: dict[str, Any], *, live: bool) -
 
 
 def of_arguments(args: Any, saved: dict[str, Any], in_use: Values | None) -> Iterator[Override]:
-    """The optimizer's arguments that have changed, and that it does not use. A check has no optimizer to ask."""
+    """The optimizer's arguments that have changed, and that it does not use. `in_use` is None if that is unknown."""
     for name in _OF_OPTIMIZER:
         asked, old = getattr(args, name), saved.get(name)
         if not _is_number(old) or old == asked:

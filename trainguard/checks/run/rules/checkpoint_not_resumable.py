@@ -3,7 +3,8 @@
 Why: you would otherwise find out only after the job has been preempted and has waited in the queue again. `check`
 follows `resume_from_checkpoint`, and reports an error if the checkpoint is missing, half-written or from a different
 model. A live run inspects its first checkpoint, and warns if resuming would not read its weight files or would refuse
-to unpickle its state. Under FSDP and DeepSpeed, the shards of the first node must be present and complete.
+to unpickle its state, or if a replaced `state_dict` would keep PEFT from loading the adapter.
+Under FSDP and DeepSpeed, the shards of the first node must be present and complete.
 
 Example:
     model.add_adapter(LoraConfig())   # saved as an adapter, but resumed as a full model
