@@ -25,7 +25,8 @@ def figure_lines(results: Results | None) -> Iterator[str]:
     figures: dict[str, Any] = results.figures if results else {}
     if "examined" in figures:
         base = f"; no base model to compare with: {figures['no_base']}" if "no_base" in figures else ""
-        yield f"results: measured on {figures['examined']} ({figures['device']}){base}"
+        device = f" ({figures['device']})" if "device" in figures else ""
+        yield f"results: measured on {figures['examined']}{device}{base}"
     if "loss_with_own_input" in figures:
         own, other = figures["loss_with_own_input"], figures["loss_with_other_input"]
         line = f"inputs: the loss is {own:.3g} with a row's own input, and {other:.3g} with another row's"

@@ -6,8 +6,9 @@ import pytest
 
 from tests.checks.judging import assert_quiet, found, judge
 from trainguard.checks.results.facts.examination import Answers, Generated, InputUse, Swaps, Written
+from trainguard.checks.results.facts.outcome import Examined
 from trainguard.core.findings import Report
-from trainguard.core.results.counts import ClassCounts
+from trainguard.core.results.counts import ClassCounts, TokenCounts
 from trainguard.core.results.log import Answer, Measurement, Results
 from trainguard.render.html_report import report_html
 
@@ -121,6 +122,14 @@ def test_why_answers_never_stop():
     endless = FAULTS["end in a loop"]
     assert "no EOS token" in found(DEGENERATE, Generated(LONG, endless, SOUND, loss=2, wanted_ends=False)).message
     assert "<|end|>" in found(DEGENERATE, Generated(LONG, endless, SOUND, loss=2, unheeded_end="<|end|>")).fix
+
+
+def test_a_new_style_may_raise_the_loss_on_other_text():
+    def examined(first_loss):
+        trained, base = (Measurement("eval", 200, TokenCounts(32, 640, 640 * loss)) for loss in (3, 2))
+        return Examined(Results(200, splits={"eval": [trained]}, base=base), Results(200, first_loss=first_loss))
+
+    assert [found("worse-than-before", examined(loss)).severity for loss in (4, 2.2)] == ["note", "warning"]
 
 
 def test_generated_text_stays_text():

@@ -88,7 +88,7 @@ def _leave_to_record(reporter: Reporter, recorded: Results | None, reason: str, 
     """The folder has the run's weights, so the run's own counts still hold."""
     facts: tuple[type, ...] = FACTS
     if recorded is not None and recorded.main is not None:
-        recorded.figures = {"examined": "the rows that the run itself counted", "device": "during training"}
+        recorded.figures = {"examined": "the run's own batches, during training"}
         reporter.report._data.results, facts = recorded, (InputUse, Generated)
         reporter.emit(Examined(recorded))
     (reporter.skip if is_gap else reporter.not_applicable)(reason, *facts)

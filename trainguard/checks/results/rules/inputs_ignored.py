@@ -100,7 +100,7 @@ def _ignored(use: InputUse) -> Finding:
     own = fmean(swaps.own)
     message = (
         f"The model ignores its {noun}: on {_rows(use, swaps)}, the loss is {own:.3g} with each target's own {noun}, "
-        f"and {own + swaps.gain:.3g} with another row's"
+        f"and {own + swaps.gain:.3g} with another row's, which chance can explain"
     )
     severity: Severity = "warning"
     if _is_clear(use.base_on_training) and _is_chance(use.base):

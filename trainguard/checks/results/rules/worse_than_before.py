@@ -8,7 +8,8 @@ classes or values is reported if its gain over chance (see `no-better-than-basel
 standard errors. A language model is reported if its loss is higher by 25%, by 0.2 and by three standard errors; 10%
 is a note. If `metric_for_best_model` has one value for both checkpoints, the loss decides for any model. With several
 evaluation sets, all must be worse. A custom loop may keep its best weights, so it gets a note, unless it is seen to
-save only its last ones. `verify` compares the saved model with its base in the same way, row by row.
+save only its last ones. `verify` compares the saved model with its base in the same way, row by row. There it is a note
+if the base's held-out loss is below 70% of the first training loss, as when a new style is trained.
 
 After a resume, it is reported if the training loss jumps by 25%, by 0.1 and by four standard errors.
 
@@ -33,7 +34,7 @@ from trainguard.checks.results.facts.outcome import Ended, Examined, ResumedLoss
 from trainguard.checks.results.rules._chance import CERTAIN, MIN_UPDATES, is_clearly_better, is_trial
 from trainguard.checks.results.rules._metrics import kind_of
 from trainguard.core.findings import Finding, Severity
-from trainguard.core.results.log import Measurement, Results
+from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.wording import figure, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 
@@ -42,6 +43,8 @@ MIN_RISE, MIN_NOTED_RISE, MIN_NATS, MIN_JUMP = 0.25, 0.1, 0.2, 0.1
 MIN_ROWS, MIN_PAIRS, MIN_LOSSES = 8, 4, 3
 # Without paired losses: how much the change of one row's loss varies, as a share of the loss.
 ROW_SPREAD = 0.5
+# The base's held-out loss, as a share of the first training loss.
+UNLIKE_TRAINING = 0.7
 
 _NOTHING = "there are no two evaluations of a loss that is computed from labels"
 _CAUSES = ("best-metric-reversed", "nonfinite-update", "saved-model-differs")
@@ -98,7 +101,15 @@ def judge_saved(examined: Examined, setup: Setup) -> Findings:
         yield RULE.not_applicable("there is no base model to compare with on a loss that is computed from labels")
         return
     drop = _of_loss(saved, base) if saved.score.name == "loss" else _of_gain(saved, base, MIN_GAIN_LOST)
-    if drop and drop.severity == "warning":
+    first = examined.recorded.first_loss if examined.recorded and saved.split != TRAIN else None
+    if drop and drop.severity == "warning" and drop.name == "loss" and drop.then < UNLIKE_TRAINING * (first or 0):
+        yield RULE.note(
+            "The model has become worse on held-out text that is unlike its training text: "
+            + drop.figures("for the saved model", "for the base"),
+            fix="If it should keep that ability, add such text to the training data, or lower the learning rate",
+            split=saved.split,
+        )
+    elif drop and drop.severity == "warning":
         yield RULE.warning(
             f"Training has made the model worse than its base: {drop.figures('for the saved model', 'for the base')}",
             fix="Lower the learning rate or the number of epochs, and check that each target belongs to its input",
