@@ -83,7 +83,7 @@ def trainer(folder, task="classification", *, change=list, net=None, evaluates=T
     settings |= {"eval_strategy": "steps", "eval_steps": 16} if evaluates else {}
     options.setdefault("eval_dataset", change(rows(384, 1)) if evaluates else None)
     collator = options.pop("collator", kit.collate if task == "language modeling" else collate)
-    return kit.trainer(folder, net, change(rows(384, 0)), collator, args=settings | (args or {}), **options)
+    return kit.trainer(folder, net, change(rows(768, 0)), collator, args=settings | (args or {}), **options)
 
 
 def with_loss(loss):

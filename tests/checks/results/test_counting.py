@@ -12,10 +12,13 @@ from tests.checks.results import runs
 from tests.checks.results.runs import BASELINE, latest
 
 slow = pytest.mark.slow
-HEADS = [task for task in runs.TASKS if task != "language modeling"]
 
 
-@pytest.mark.parametrize("task", [pytest.param("classification", marks=pytest.mark.quick), *list(runs.TASKS)[1:]])
+def first_by_default(names, *marks):
+    return [pytest.param(name, marks=slow if place else marks) for place, name in enumerate(names)]
+
+
+@pytest.mark.parametrize("task", first_by_default(runs.TASKS, pytest.mark.quick))
 def test_a_model_that_learns_is_quiet_and_shows_its_gain(tmp_path, task):
     kit.quiet(report := kit.train(runs.trainer(tmp_path, task)), BASELINE)
     for split in ("train", "eval"):
@@ -24,11 +27,15 @@ def test_a_model_that_learns_is_quiet_and_shows_its_gain(tmp_path, task):
     assert latest(report).score.rows == 384
 
 
-@pytest.mark.parametrize(
-    "task", [pytest.param(HEADS[0], marks=pytest.mark.quick), *(pytest.param(t, marks=slow) for t in HEADS[1:4])]
-)
+@pytest.mark.parametrize("task", first_by_default(list(runs.TASKS)[:4], pytest.mark.quick))
 def test_shuffled_targets_are_named(tmp_path, task):
     assert kit.loud(kit.train(runs.trainer(tmp_path, task, change=runs.shuffled))) == [BASELINE]
+
+
+@pytest.mark.parametrize("task", ["multi-label", "regression", "spans"])
+def test_each_head_is_recognised_in_the_first_step(tmp_path, task):
+    report = kit.train(runs.trainer(tmp_path, task, args={"max_steps": 1, "eval_steps": 1}))
+    assert [(each.score.task, each.score.rows) for each in runs.counted(report)] == [(task, 384), (task, 24)]
 
 
 def test_the_counts_are_those_of_the_predictions(tmp_path):
@@ -70,10 +77,6 @@ NOT_COUNTED = {
     "other outputs": lambda out, labels: F.cross_entropy(out.hidden_states[-1][:, 0, :3], labels),
     "contrastive": contrastive,
 }
-
-
-def first_by_default(names):
-    return [name if not place else pytest.param(name, marks=slow) for place, name in enumerate(names)]
 
 
 @pytest.mark.parametrize("name", first_by_default(COUNTED))
@@ -192,9 +195,9 @@ def tuple_step(model, batch):
 @pytest.mark.parametrize(("change", "found"), [(list, []), (runs.shuffled, [BASELINE])])
 def test_a_plain_loop_over_tuples(change, found, evaluates):
     sets = [change(kit.topics(384, seed=1))] if evaluates else []
-    report = runs.loop(Bag(), change(kit.topics(768)), sets, step=tuple_step, collator=as_tuple)
+    report = runs.loop(Bag(), change(kit.topics(1152)), sets, step=tuple_step, collator=as_tuple, epochs=1)
     assert kit.loud(report) == found and BASELINE in report.checked
-    assert [each.step for each in report._data.results.splits.get("eval", [])] == [32, 64] * evaluates
+    assert [each.step for each in report._data.results.splits.get("eval", [])] == [48] * evaluates
 
 
 def test_a_loops_two_sets_are_kept_apart():
