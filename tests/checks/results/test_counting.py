@@ -173,6 +173,20 @@ def test_supervised_fine_tuning_is_counted_and_preferences_are_not(tmp_path):
     assert runs.counted(kit.train(rewarded.dpo(tmp_path / "dpo", max_steps=18))) == []
 
 
+@slow
+def test_a_subclass_of_the_supervised_trainer_is_counted(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+    class Doubled(trl.SFTTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return 2 * super().compute_loss(*args, **kwargs)
+
+    rows = datasets.Dataset.from_list(runs.counting(64, 0))
+    args = kit.arguments(tmp_path, trl.SFTConfig, max_steps=2, learning_rate=1e-5)
+    report = kit.train(Doubled(kit.model(), args, train_dataset=rows, processing_class=kit.tokenizer()))
+    assert latest(report, "train").score.value == pytest.approx(np.log(kit.VOCAB), abs=0.1)
+
+
 class Bag(nn.Module):
     def __init__(self, outputs=3):
         super().__init__()

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from trainguard.compat.models import INFERENCE_FAST_PATHS
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_.tensors import SWITCHES_COMPILER, compiler_module
+
+outside_modes = torch._C.DisableTorchFunction
+"""A context in which no mode sees the calls, so that trainguard's own are not taken for the model's."""
 
 
 def wrap_compiler_switch(patcher: Patcher, around: Callable[..., Any]) -> None:

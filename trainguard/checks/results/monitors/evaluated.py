@@ -100,9 +100,10 @@ class EvaluationSets:
     def name(self, given: str, fingerprint: tuple[int, ...], step: int, *, trains: bool) -> tuple[str, bool]:
         """The name, and whether the rows are those of its last evaluation. During training a set may be redrawn."""
         names = [given, *(f"{given}_{number}" for number in range(2, MAX_SPLITS))]
-        if name := next((name for name in names if self._latest.get(name, [None])[0] == fingerprint), None):
-            self._latest[name] = fingerprint, step, True
-            return name, True
+        for name in names:
+            if name in self._latest and self._latest[name][0] == fingerprint:
+                self._latest[name] = fingerprint, step, True
+                return name, True
         for name in names:
             if name not in self._latest or (trains and self._latest[name][1] != step and not self._latest[name][2]):
                 break

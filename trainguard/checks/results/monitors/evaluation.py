@@ -26,10 +26,10 @@ class EvaluationMonitor(ResultMonitor):
 
     def evaluation_start(self, evaluation: Evaluation) -> None:
         self._evaluation, self._counts = evaluation, None
-        if not (evaluation.predicts or evaluation.name.startswith(TRAIN)) and (step := self._step()) is not None:
+        if not (evaluation.predicts or TRAIN in evaluation.name.split("_")):
             model = self.setup.model
             is_masked = bool(model.vocabulary) and not (model.causal or model.encoder_decoder)
-            self._counts = EvaluationCounts(self.matcher, step, is_masked=is_masked)
+            self._counts = EvaluationCounts(self.matcher, self._step(), is_masked=is_masked)
 
     def evaluation_batch(self, batch: Batch) -> Any:
         if (counts := self._counts) is None or self.on_xla:
@@ -38,10 +38,9 @@ class EvaluationMonitor(ResultMonitor):
         tap.listener = None
         if not counts.batches:
             counts.inputs = read_inputs(batch, self.shared.match.columns)
-            if self.trainer is None:
-                counts.step, loader = self.reporter.step or 0, accelerate_.active_loader(accelerator)
-                if evaluation.on_all_ranks is None:  # A prepared loader gives each rank a part of the rows.
-                    evaluation.on_all_ranks = loader is not None and id(loader) != self.shared.loader
+            if evaluation.on_all_ranks is None:  # A prepared loader gives each rank a part of the rows.
+                loader = accelerate_.active_loader(accelerator)
+                evaluation.on_all_ranks = loader is not None and id(loader) != self.shared.loader
         size = next((column.shape[0] for column in batch.columns.values() if column.shape), 0)
         rows = accelerate_.own_rows(accelerator, size) if evaluation.on_all_ranks else size
         counts.note_batch(batch, rows)
@@ -76,11 +75,8 @@ class EvaluationMonitor(ResultMonitor):
         if not shared.trains and self.results.kept_step is not None:
             self.emit_end()
 
-    def _step(self) -> int | None:
-        """Of the weights. None if the results are those of an earlier process, whose weights these need not be."""
+    def _step(self) -> int:
+        """How many updates the weights have had. A Trainer may have loaded its best checkpoint at the end."""
         if self.trainer is None:
-            return 0
-        step = int(self.trainer.state.global_step)
-        if self.shared.trains:
-            return step
-        return None if self.results.step and not step else self.results.kept_step or step
+            return self.run.updates
+        return self.results.kept_step or int(self.trainer.state.global_step)

@@ -28,7 +28,7 @@ def pooled(shares: Sequence[Share]) -> Share:
     same = [each for each in counts if each.task == counts[0].task]
     losses = [share.loss for share in shares if share.loss is not None]
     return Share(
-        sum(same[1:], same[0]) if same else None,  # type: ignore[arg-type]
+        sum(same[1:], same[0]) if same else None,
         fmean(losses) if losses else None,
         tuple(map(fmean, zip(*(share.losses for share in shares), strict=False))),
         shares[0].inputs if len({share.inputs for share in shares}) == 1 else "",

@@ -64,6 +64,8 @@ class TrainingMonitor(ResultMonitor):
             self.results.epochs = self._epochs
 
     def sample(self, batch: Batch) -> Any:
+        if self.setup.generates:
+            return DONE
         if self.has_token_loss and (tokens := own_targets(batch, self.setup.model)) is not None:
             self._targets.add(len(batch.rows) or batch.columns["labels"].shape[0], tokens)
         if batch.number % window.PERIOD and batch.number > 1:

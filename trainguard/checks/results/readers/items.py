@@ -49,8 +49,8 @@ class Items:
             close = np.abs(scores - targets) <= _ROUNDING * np.abs(targets)
             parts = np.zeros(targets.shape, int), gradient * (scores - targets) > 0, close, gradient == 0
         elif self.form == "flags":
-            parts = targets.astype(int), np.where(targets, gradient < 0, gradient > 0), (scores > 0) == targets
-            parts += (gradient == 0,)  # type: ignore[assignment]
+            toward = np.where(targets, gradient < 0, gradient > 0)
+            parts = targets.astype(int), toward, (scores > 0) == targets, gradient == 0
         else:
             size, right = np.abs(gradient).sum(1), scores.argmax(1) == targets
             toward = (gradient.argmin(1) == targets) & (size > 0)

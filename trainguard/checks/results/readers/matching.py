@@ -11,7 +11,7 @@ import numpy as np
 
 from trainguard.checks.results.readers.items import MASK, Evidence
 from trainguard.checks.results.readers.outputs import Outputs
-from trainguard.checks.results.readers.readings import Form, Reading, Readings
+from trainguard.checks.results.readers.readings import USUAL_TARGETS, Form, Reading, Readings
 from trainguard.checks.results.readers.watched_pass import Counted, WatchedPass
 from trainguard.compat.torch_ import graph
 from trainguard.core.facts.batch import Batch
@@ -131,7 +131,10 @@ class Matcher:
 
     def _in_order(self, readings: list[Reading], uses_sigmoid: bool | None = None) -> list[Reading]:
         """The form that the loss or the config points to comes first among those of the same output and column."""
-        form = "flags" if uses_sigmoid else self.readings.declared_form() if self._is_stock else None
+        declared = self.readings.declared_form() if self._is_stock else None
+        if declared and self._is_library:
+            return [each for each in readings if each.form == declared]
+        form = "flags" if uses_sigmoid else declared
         pairs = [(each.outputs, each.columns) for each in readings]
         return sorted(readings, key=lambda each: (pairs.index((each.outputs, each.columns)), each.form != form))
 
@@ -151,4 +154,4 @@ class Matcher:
         if (reading := self.match.reading) is not None:
             return [reading] if reading.fits(outputs, batch) else []
         possible = self._in_order(self.readings.possible(outputs, arguments, batch))[:1]
-        return [each for each in possible if each.columns[0] in ("labels", "start_positions")]
+        return [each for each in possible if each.columns[0] in USUAL_TARGETS]

@@ -10,6 +10,7 @@ from torch.jit import ScriptModule
 from trainguard.compat import models
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.torch_ import graph, loop_patches
+from trainguard.compat.torch_.function_mode import outside_modes
 from trainguard.compat.torch_.tensors import is_plain
 from trainguard.tracing.hooks import Hook
 
@@ -51,8 +52,10 @@ class OutputTap:
             self._installed.close()
 
     def _called(self, model: nn.Module, args: Any, kwargs: Mapping[str, Any], output: Any) -> None:
-        if self.listener is not None and self.listener(kwargs, named_outputs(output)):
-            self.listener = None
+        if self.listener is not None:
+            with outside_modes():
+                if self.listener(kwargs, named_outputs(output)):
+                    self.listener = None
 
 
 def named_outputs(output: Any) -> Outputs:

@@ -14,12 +14,13 @@ from trainguard.compat import models
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.setup import ModelFacts
 
-Form = Literal["classes", "shares", "flags", "values", "spans", "tokens", "loss"]
+Form = Literal["classes", "shares", "flags", "values", "spans", "tokens", "log_probs", "loss"]
 """Class indices; a distribution over classes; zeros and ones; numbers; start and end positions; a language model's
-logits; and the loss that a language model of Transformers returns."""
+logits; its targets' log-probabilities, as TRL's fused head returns them; and the loss of a model of Transformers."""
 
 MAX_COPIED = 2**20
 """How many elements of an output are copied to the host."""
+USUAL_TARGETS = ("labels", "start_positions")
 _MAX_READINGS = 8
 _NOT_TARGETS = ("mask", "masks", "input_ids", "token_type_ids", "position_ids")
 _SPAN_OUTPUTS, _SPAN_COLUMNS = ("start_logits", "end_logits"), ("start_positions", "end_positions")
@@ -38,7 +39,7 @@ class Reading:
 
     @property
     def is_language(self) -> bool:
-        return self.form in ("tokens", "loss")
+        return self.form in ("tokens", "log_probs", "loss")
 
     def fits(self, outputs: Outputs, batch: Batch) -> bool:
         if not (all(map(outputs.__contains__, self.outputs)) and all(map(batch.columns.__contains__, self.columns))):
@@ -51,7 +52,7 @@ class Reading:
             if not column.integer or len(column.shape) != 2:
                 return False
             lengths = ((rows, column.shape[1]), (rows, column.shape[1] - self.shift))
-            return not shape if self.form == "loss" else shape[:-1] in lengths
+            return not shape if self.form == "loss" else (shape[:-1] if self.form == "tokens" else shape) in lengths
         if not shape or shape[0] not in (rows, size) or not 0 < prod(shape) <= rows * MAX_COPIED:
             return False
         if self.form in ("classes", "spans"):
@@ -91,6 +92,8 @@ class Readings:
         texts = [key for key in columns if columns[key].role == "ids"]
         if facts.vocabulary and facts.stock and not facts.own_loss and arguments.get("num_items_in_batch") is None:
             yield Reading("loss", (LOSS,), ("labels" if "labels" in columns else "input_ids",), shift=int(facts.causal))
+        if facts.causal:
+            yield Reading("log_probs", ("log_probs",), ("labels",), shift=1)
         yield Reading("spans", _SPAN_OUTPUTS, _SPAN_COLUMNS)
         for name in sorted(outputs, key=lambda name: name != "logits"):
             shape = outputs[name].shape

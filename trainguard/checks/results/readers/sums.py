@@ -83,7 +83,8 @@ def _of_classes(task: str, rows: int, scores: np.ndarray, targets: np.ndarray) -
     width, predicted = scores.shape[1], scores.argmax(1)
     hits = predicted == targets
     if width > MAX_CLASSES:
-        width, targets, predicted = MAX_CLASSES, *np.minimum([targets, predicted], MAX_CLASSES - 1)
+        width = MAX_CLASSES
+        targets, predicted = np.minimum(targets, width - 1), np.minimum(predicted, width - 1)
     table = [np.bincount(each, minlength=width) for each in (targets, predicted, targets[hits])]
     confusion = None
     if task != "spans" and width <= _MAX_RANKED_CLASSES:

@@ -12,7 +12,7 @@ from torch import Tensor
 from trainguard.checks.results.readers import sums
 from trainguard.checks.results.readers.items import MASK, Evidence, Items, pair
 from trainguard.checks.results.readers.outputs import LOSS, Outputs, on_gradient
-from trainguard.checks.results.readers.readings import MAX_COPIED, Reading
+from trainguard.checks.results.readers.readings import MAX_COPIED, USUAL_TARGETS, Reading
 from trainguard.checks.results.readers.tokens import LogitSample
 from trainguard.compat.torch_.host_copy import HostCopy
 from trainguard.core.facts.batch import IGNORE, Batch
@@ -66,7 +66,7 @@ class WatchedPass:
         self.readings = [each for each in possible if all(map(self._columns.__contains__, each.columns))]
         if not self.readings:
             return False
-        copied = [each for each in self.readings if not each.is_language]
+        copied = [each for each in self.readings if each.form not in ("tokens", "loss")]
         total = self._batch.columns[self.readings[0].columns[0]].shape[0]
         largest = max((outputs[each.outputs[0]].numel() for each in copied), default=1)
         self._batch, self._rows = None, min(self._rows, total, max(MAX_COPIED * total // largest, 1))
@@ -88,11 +88,12 @@ class WatchedPass:
         return float(_array(self._outputs[LOSS]).mean()) if LOSS in self._outputs else None
 
     def count(self, reading: Reading, ignored: tuple[int, ...] = ()) -> Counted | None:
-        if reading.form == "loss":
-            targets, loss = self._targets(reading), self.loss or 0.0
+        if reading.form in ("loss", "log_probs"):
+            targets, output = self._targets(reading), _array(self._outputs[reading.outputs[0]])
             tokens = targets[targets >= 0]
-            is_known = len(tokens) and isfinite(loss)
-            return Counted(sums.of_tokens(self._rows, len(tokens), loss * len(tokens)), tokens) if is_known else None
+            total = float(output * len(tokens) if reading.form == "loss" else -output.sum())
+            is_known = len(tokens) and isfinite(total)
+            return Counted(sums.of_tokens(self._rows, len(tokens), total), tokens) if is_known else None
         if reading.form == "tokens":
             losses, right = self._samples[reading].read()
             if not len(losses) or not isfinite(total := float(losses.sum())):
@@ -106,6 +107,10 @@ class WatchedPass:
         """None if this pass does not show whether the loss trains the outputs on the columns."""
         if reading.form == "tokens" and (seen := self._samples[reading].evidence()) and not seen.silent.all():
             return seen
+        if reading.form == "log_probs" and reading.outputs[0] in self._gradients:
+            gradient = _array(self._gradients[reading.outputs[0]])
+            if np.isfinite(gradient).all() and gradient.any():
+                return _single(bool(gradient.max() <= 0))
         items = None if reading.is_language else self._paired(reading)
         if items is None and not reading.is_language:
             return None
@@ -119,11 +124,11 @@ class WatchedPass:
         if LOSS not in self._gradients or not isfinite(weight := float(_array(self._gradients[LOSS]).sum())):
             return None
         if is_stock:
-            agrees = reading.form == "loss" or reading.outputs[0].endswith(("logits", "0"))
-            agrees &= reading.form == "loss" or reading.columns[0].endswith(("labels", "positions"))
+            is_usual = reading.outputs[0].endswith(("logits", "0")) and reading.columns[0] in USUAL_TARGETS
+            agrees = is_usual or reading.form in ("loss", "log_probs")
         else:
             agrees = items is not None and isclose(items.plain_loss(), self.loss or 0.0, rel_tol=0.02, abs_tol=1e-3)
-        return Evidence(np.zeros(1, int), np.array([agrees and weight > 0]), np.zeros(1, bool), np.zeros(1, bool))
+        return _single(agrees and weight > 0)
 
     def _copy(self, name: str, output: Tensor, rows: int | None) -> None:
         whole = rows is None or rows == len(output)
@@ -147,6 +152,11 @@ class WatchedPass:
             mask = _array(self._columns[MASK])
             targets = np.where(mask > 0, targets, IGNORE) if mask.shape == targets.shape else targets
         return targets[: self._rows, reading.shift :]
+
+
+def _single(agrees: bool) -> Evidence:
+    """For a pass as a whole."""
+    return Evidence(np.zeros(1, int), np.array([agrees]), np.zeros(1, bool), np.zeros(1, bool))
 
 
 def _keep(gradients: dict[str, HostCopy], name: str, rows: int | None, gradient: Tensor) -> None:
