@@ -230,6 +230,14 @@ def healthy_resumed(stack):
     return stack.guarded(output=output, resume=True, args=LONG)
 
 
+@case()
+def resumed_with_another_rate(stack):
+    output = stack.folder / f"{stack.name}-recorded"
+    stack.guarded(output=output, args=SAVING)
+    dist.barrier()
+    return stack.guarded(output=output, resume=True, args={"max_steps": 4, "learning_rate": 1e-5})
+
+
 # Batches and labels
 
 

@@ -51,6 +51,12 @@ def test_further_healthy_recipes(every):
 
 
 @slow
+def test_a_sharded_resume_is_compared_with_its_record(every):
+    (message,) = every.of("fsdp2", "resumed_with_another_rate")[0]["messages"]
+    assert message.startswith("The resume ignores learning_rate")
+
+
+@slow
 @pytest.mark.parametrize("case", FAULTS)
 def test_a_fault_is_named_under_fsdp2(every, case):
     every.assert_named("fsdp2", case)
