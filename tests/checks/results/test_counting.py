@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from tests import kit
 from tests.checks.results import runs
 from tests.checks.results.runs import BASELINE, latest
+from trainguard.checks.results.monitors import window
 
 slow = pytest.mark.slow
 
@@ -262,3 +263,13 @@ def test_a_compiled_model_is_counted_without_another_graph(tmp_path, how):
     assert count == graphs(lambda built: built.train())[1]
     kit.quiet(report, BASELINE)
     assert latest(report).score.gain > 0.4 and latest(report, "train").score.gain > 0.4
+
+
+@pytest.mark.parametrize(("planned", "shares"), [(60, (1, 1)), (400, (1, 1 / 8)), (0, (1, 1)), (10**5, (1, 1 / 8))])
+def test_every_batch_of_a_short_run_is_counted_and_few_of_a_long_one(planned, shares):
+    def share(first, end):
+        starts = range(first, end, window.PERIOD)
+        return sum(max(window.last_counted(start, planned) + 1 - start, 0) for start in starts) / (end - first)
+
+    assert (share(0, 16), share(16, 64)) == shares
+    assert (share(512, 1024), share(4096, 8192)) == (1 / 16, 1 / 64)

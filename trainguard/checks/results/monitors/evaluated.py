@@ -24,7 +24,7 @@ from trainguard.core.results.log import MAX_LOSSES, MAX_SPLITS
 
 _UNREAD_PASSES = 8
 """A pass is read after so many more, by when its copies have long arrived."""
-_NOT_METRICS = ("runtime", "_per_second", "_time", "num_tokens")
+_NOT_METRICS = ("runtime", "per_second", "preparation_time", "compilation_time", "num_tokens")
 
 
 class EvaluationCounts:

@@ -22,7 +22,8 @@ from trainguard.core.results.counts import Counts, TokenCounts
 from trainguard.core.results.log import TRAIN, Measurement
 
 _FIRST_MEASUREMENT, _FIRST_STEPS = 8, 2
-_MAX_UNREAD = 64
+# Passes are read in groups where nothing depends on them yet, which is faster as the code stays in the CPU cache.
+_READ_TOGETHER, _MAX_UNREAD = 8, 64
 
 
 class TrainingMonitor(ResultMonitor):
@@ -34,17 +35,22 @@ class TrainingMonitor(ResultMonitor):
     def prepare(self) -> None:
         super().prepare()
         self._window, self._targets = window.Window(), window.SampledTargets()
-        self._unread: deque[WatchedPass] = deque(maxlen=_MAX_UNREAD)
+        self._unread: deque[tuple[int, WatchedPass]] = deque(maxlen=_MAX_UNREAD)
         self._inputs: Inputs = ""
         self._others: list[Share] = []
         """What the other ranks had counted at the last measurement."""
+        self._counted: set[int] = set()
+        """The numbers of the coming batches that are counted."""
         self._is_due = False
-        self._first_step = self._next_step = self._epochs = self._batch = self._awake_until = 0
+        self._first_step = self._next_step = self._epochs = self._planned_batches = 0
 
     def start(self) -> None:
         data, shared = self.reporter.report._data, self.shared
         self._first_step = 0 if self.trainer is None else self.trainer.state.global_step
         self._next_step = self._first_step + _FIRST_MEASUREMENT
+        if self.trainer is not None:
+            steps = self.trainer.state.max_steps - self._first_step
+            self._planned_batches = steps * self.trainer.args.gradient_accumulation_steps
         data.results = progress.continued(data.results, self._first_step)
         progress.note_model(data.results, self.run.dry_run.model)
         shared.trains, shared.sets = True, shared.sets if data.results.splits else EvaluationSets()
@@ -74,36 +80,36 @@ class TrainingMonitor(ResultMonitor):
         if self._is_due or batch.number == 1:
             self._inputs = read_inputs(batch, self.shared.match.columns)
             self.shared.loader = id(accelerate_.active_loader(self.run.accelerator))
-        if self.watches and not self.matcher.has_given_up and window.is_counted(batch.number):
-            self._awake_until = batch.number
-            while window.is_counted(self._awake_until + 1):
-                self._awake_until += 1
+        last = window.last_counted(batch.number, self._planned_batches)
+        if last and self.watches and not self.matcher.has_given_up:
+            self._counted.update(range(batch.number, last + 1))
             return WAKE
         return WAKE if self._is_due else None
 
     def forward(self, batch: Batch) -> Any:
-        self._batch, tap = batch.number, self.shared.tap
+        tap = self.shared.tap
         self.stop_listening()
-        if 0 < batch.number <= self._awake_until and window.is_counted(batch.number) and not self.matcher.has_given_up:
-            self._unread.append(self.matcher.training_pass(batch, tap.bugs))
+        if batch.number in self._counted and not self.matcher.has_given_up:
+            watched = self.matcher.training_pass(batch, tap.bugs)
+            self._unread.append((self.reporter.step or 0, watched))
             tap.install(self.run.model)
-            tap.listener = self._unread[-1].see
-        return DONE if batch.number >= self._awake_until else None
+            tap.listener = watched.see
+        self._counted.difference_update([number for number in self._counted if number <= batch.number])
+        return None if self._counted else DONE
 
     def loss(self, loss: Any, batch: Batch) -> Any:
         if self._unread and self.shared.match.reading is None:
-            self.matcher.note_loss(self._unread[-1], loss)
-        return DONE if self._batch >= self._awake_until or self.shared.match.reading else None
+            self.matcher.note_loss(self._unread[-1][1], loss)
+        return None if self._counted and self.shared.match.reading is None else DONE
 
     def before_update(self) -> Any:
         """The step's losses have just been read, so the copies have arrived."""
         self.stop_listening()
-        step = self.reporter.step or 0
-        while self._unread:
-            self._read(self._unread.popleft(), step)
         if self._is_due:
-            self._measure(step, meets=True)
-        return DONE if self._batch >= self._awake_until else None
+            self._measure(self.reporter.step or 0, meets=True)
+        elif len(self._unread) >= _READ_TOGETHER or not self.matcher.is_settled:
+            self._read_all()
+        return None if self._counted else DONE
 
     def pause(self) -> None:
         self.shared.tap.remove()
@@ -129,7 +135,11 @@ class TrainingMonitor(ResultMonitor):
         super().close()
         self._unread.clear()
 
-    def _read(self, watched: WatchedPass, step: int) -> None:
+    def _read_all(self) -> None:
+        while self._unread:
+            self._read(*self._unread.popleft())
+
+    def _read(self, step: int, watched: WatchedPass) -> None:
         match, results = self.shared.match, self.results
         before = match.reading
         with np.errstate(all="ignore"):
@@ -144,6 +154,7 @@ class TrainingMonitor(ResultMonitor):
                 results.first_loss = results.first_loss or first.loss / first.tokens
 
     def _measure(self, step: int, *, meets: bool) -> None:
+        self._read_all()
         first, sync = self._first_step, self.run.sync
         losses = window.recent_losses(self.reporter.report._data.losses.points, step, first)
         share = Share(self._counts(step, losses), fmean(losses) if losses else None, inputs=self._inputs)

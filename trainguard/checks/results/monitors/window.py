@@ -15,18 +15,22 @@ from trainguard.core.results.counts import Counts, TokenCounts
 
 PERIOD = 16
 """Every batch whose number is a multiple of this reaches `Monitor.sample` before its pass."""
-# Up to a batch number: how many batches in a row are counted, and how often.
-_SCHEDULE = ((64, PERIOD, PERIOD), (128, 4, PERIOD), (512, 2, PERIOD), (2048, 1, PERIOD))
+# Up to a batch number: how many batches of each period are counted. After the last, one of each late period is.
+_DENSE_UNTIL = 512
+_SCHEDULE = ((64, PERIOD), (128, 4), (_DENSE_UNTIL, 2), (2048, 1))
 _LATE_PERIOD = 4 * PERIOD
 _MAX_BATCHES, _ENOUGH_BATCHES = 64, 16
 _ENOUGH_ROWS = 512
 
 
-def is_counted(number: int) -> bool:
-    for end, batches, period in _SCHEDULE:
-        if number < end:
-            return number % period < batches
-    return number % _LATE_PERIOD == 0
+def last_counted(number: int, planned: int) -> int:
+    """Where the run of counted batches ends that begins with the first batch or a multiple of `PERIOD`. 0 for none.
+
+    The first half of the `planned` batches is not counted more densely than the second, which gives the result.
+    """
+    place = max(number, min(planned // 2, _DENSE_UNTIL - 1)) if number >= PERIOD else number
+    length = next((batches for end, batches in _SCHEDULE if place < end), number % _LATE_PERIOD == 0)
+    return number - number % PERIOD + length - 1 if length else 0
 
 
 def next_measurement(step: int, planned: int | None, *, of_losses: bool) -> int:

@@ -79,9 +79,12 @@ class Matcher:
     def has_given_up(self) -> bool:
         return self.match.reading is None and self.match.failed_passes >= MAX_FAILED_PASSES
 
+    @property
+    def is_settled(self) -> bool:
+        return self._is_library and self.match.reading is not None
+
     def training_pass(self, batch: Batch, bugs: list[Exception]) -> WatchedPass:
-        is_settled = self._is_library and self.match.reading is not None
-        return WatchedPass(batch, self._keys(), self._in_training, bugs=None if is_settled else bugs)
+        return WatchedPass(batch, self._keys(), self._in_training, bugs=None if self.is_settled else bugs)
 
     def evaluation_pass(self, batch: Batch, rows: int | None) -> WatchedPass | None:
         """Before training there has been no gradient, and only the libraries' conventions tell."""
