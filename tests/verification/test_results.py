@@ -195,3 +195,20 @@ def test_where_the_answer_is(text, masked, answer):
     trained = [place > 0 and place not in masked for place in range(len(ids))]
     (span,) = find_answers([(ids, trained)], tokenizer, {kit.EOS}, ())
     assert (span and tokenizer.decode(ids[slice(*span)])) == answer
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("w8 w9 <mask> w10 w11 w12", "w10 w11 w12"),
+        ("w8 w9 <s> w10 w11 w12", None),
+        ("w8 w9 </s> <mask> w10 w11 w12", None),
+        ("w8 <mask> w9 <mask> w10 w11 w12", None),
+    ],
+    ids=["separator", "BOS", "after EOS", "repeated"],
+)
+def test_a_boundary_between_packed_documents_starts_no_answer(text, answer):
+    tokenizer = kit.tokenizer()
+    ids = tokenizer(text)["input_ids"]
+    (span,) = find_answers([(ids, [True] * len(ids))], tokenizer, {kit.EOS}, (kit.BOS, tokenizer.mask_token_id))
+    assert (span and tokenizer.decode(ids[slice(*span)])) == answer

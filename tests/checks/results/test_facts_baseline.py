@@ -95,6 +95,12 @@ def test_look_alikes_are_quiet(fact):
     assert_quiet(RULE, fact, setup=stock())
 
 
+def test_extreme_targets_do_not_hide_that_the_others_are_in_order():
+    counts, setup = values(200, lambda y, rng: rng.gauss(0, 0.2)), Setup(custom_loss="train.py:9")
+    assert_quiet(RULE, ended(held_out(90, replace(counts, orderings=(50.0,)))), setup=setup)
+    assert found(RULE, ended(held_out(90, replace(counts, orderings=(40.0,)))), setup=setup).severity == "warning"
+
+
 def test_a_custom_loss_may_rescale_its_targets():
     fact = ended(held_out(90, values(200, lambda y, rng: (y - 900) / 50, lambda rng: rng.gauss(900, 50))))
     assert_quiet(RULE, fact, setup=Setup(custom_loss="train.py:9"))

@@ -74,6 +74,9 @@ class ValueCounts:
     predictions: tuple[float, ...]
     squared_predictions: tuple[float, ...]
     products: tuple[float, ...]
+    orderings: tuple[float, ...] = ()
+    """Pairs of neighbouring values that are predicted in the right order, less those in the wrong one. Unlike the
+    products, a few extreme targets cannot outweigh it. It may be empty."""
 
     def __post_init__(self) -> None:
         if len(set(map(len, self.sums))) > 1:
@@ -88,7 +91,8 @@ class ValueCounts:
         return self.targets, self.squared_targets, self.predictions, self.squared_predictions, self.products
 
     def __add__(self, other: "ValueCounts") -> "ValueCounts":
-        return ValueCounts(self.rows + other.rows, self.items + other.items, *map(_added, self.sums, other.sums))
+        sums = map(_added, (*self.sums, self.orderings), (*other.sums, other.orderings))
+        return ValueCounts(self.rows + other.rows, self.items + other.items, *sums)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate
 from math import isfinite, sqrt
+from statistics import fmean
 
 from trainguard.core.results.counts import ClassCounts, Counts, TokenCounts, ValueCounts
 
@@ -14,6 +15,8 @@ _ITEMS_PER_ROW = 2
 _MIN_SLOPE = 0.1
 # Predicted values are all alike below this share of the targets' variance, and constant below this of their own square.
 _ALIKE, _CONSTANT = 0.0025, 1e-6
+# At chance, each of a series of overlapping pairs adds this variance. As a second test, it needs more standard errors.
+_ORDERING_VARIANCE, _CLEAR_ORDERING = 11 / 9, 3.0
 # A variance below this share of the mean square is rounding.
 _ROUNDING = 1e-9
 # The entropy of a sample is too low, on natural text by up to this many nats times the share of distinct tokens.
@@ -139,6 +142,9 @@ def _values(counts: ValueCounts) -> Score:
     noise = max(2 * abs(1 - r2) / sqrt(rows), _SMALLEST_ERROR / rows)
     moves = spread > _CONSTANT * own_size
     ranking = covariance / sqrt(variance) / sqrt(spread) * sqrt(rows - 1) if moves else 0.0
+    if moves and counts.orderings:
+        ordered = fmean(counts.orderings) / sqrt(_ORDERING_VARIANCE * counts.items)
+        ranking = max(ranking, ordered) if ordered >= _CLEAR_ORDERING else ranking
     uniformity = float(spread < _ALIKE * variance)
     return Score("regression", "R2", r2, 0.0, counts.rows, r2, error, noise, ranking, uniformity=uniformity)
 

@@ -50,8 +50,19 @@ def _after_markers(
         if sum(end is not None for end in ends) >= _MOST * len(rows):
             found = zip(rows, texts, ends, strict=True)
             return [None if end is None else _token_at(ids, text[:end], tokenizer) for ids, text, end in found]
-    starts = [answer_start(np.array(ids), None, markup) if headings else None for ids in rows]
+    starts = [_after_separator(ids, tokenizer, markup) if headings else None for ids in rows]
     return starts if sum(start is not None for start in starts) >= _MOST * len(rows) else [None] * len(rows)
+
+
+def _after_separator(ids: list[int], tokenizer: Any, markup: Collection[int]) -> int | None:
+    """A BOS token, or one that follows an EOS token or is repeated, stands between packed documents instead."""
+    if (start := answer_start(np.array(ids), None, markup)) is None:
+        return None
+    token = ids[start - 1]
+    is_boundary = (
+        token == tokenizer.bos_token_id or ids[start - 2] == tokenizer.eos_token_id or token in ids[: start - 1]
+    )
+    return None if is_boundary else start
 
 
 def _finder(pattern: re.Pattern[str]) -> Callable[[str], int | None]:

@@ -62,7 +62,8 @@ def count(reading: Reading, items: Items, ignored: Sequence[int] = ()) -> Sums |
     if items.form == "values":
         scores, targets = scores[:, :MAX_CLASSES].astype(np.float64), targets[:, :MAX_CLASSES]
         table = np.array([targets, targets * targets, scores, scores * scores, scores * targets]).sum(1)
-        return Sums("regression", items.rows, len(targets), table)
+        orderings = np.sign(np.diff(scores, axis=0) * np.diff(targets.astype(np.float64), axis=0)).sum(0)
+        return Sums("regression", items.rows, len(targets), np.vstack([table, orderings]))
     if items.form == "flags" and scores.shape[1] > 1:
         scores, targets = scores[:, :MAX_CLASSES], targets[:, :MAX_CLASSES]
         yes, chance = scores > 0, 0.5 + 0.5 * np.tanh(0.5 * scores)

@@ -21,7 +21,8 @@ Example:
 
 Fix: follow the cause that the finding names. Otherwise, print a few prepared rows with their targets.
 
-Quiet for: class imbalance where the rare classes are found; noisy labels; a small gain; too few rows to tell;
+Quiet for: class imbalance where the rare classes are found; noisy labels; a small gain; extreme targets, if
+the other rows are predicted in the right order; too few rows to tell;
 contrastive, preference and reinforcement learning losses.
 """
 
