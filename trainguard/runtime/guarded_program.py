@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from trainguard.core.masking import masked
-from trainguard.runtime import startup
+from trainguard.runtime import loop_guards, startup
 from trainguard.runtime.autopatch import GUARDED, AutoGuard
 
 # DeepSpeed's launcher passes only the variables that begin with PYTHON, and a few others, on to other machines.
@@ -79,6 +79,7 @@ def start_child() -> None:
         folder, outer, settings, finisher = _given()
         notes = Notes(folder, outer)
         notes.add(_STARTED)
+        loop_guards.is_under_run = True
         _inherited.append(AutoGuard(notes.add, **settings))
         atexit.register(_end_child, notes, finisher)  # The first to be registered runs last.
 

@@ -7,5 +7,7 @@ listeners: list[Callable[[Any], None]] = []
 """Each is called with the accelerator of a new guard, whose loop `trainguard run` must not guard a second time."""
 callback_listeners: list[Callable[[], None]] = []
 """Each is called when a `TrainGuardCallback` is created."""
+is_under_run = False
+"""Under `trainguard run`, the end of the program is always observed, unless the process is killed."""
 search: Any = None
 """In a script that is being checked: the `LoopSearch` that follows the loop in place of the guard."""
