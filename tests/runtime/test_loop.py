@@ -68,8 +68,6 @@ def test_a_healthy_loop_is_unchanged(tmp_path, options):
     loop = Loop(project_dir=tmp_path, **options)
     assert loop.run() == Loop(False, **options).run()
     assert (loop.guard.report.findings, loop.guard.report.coverage.batches) == ([], 12)
-    assert kit.saved_report(tmp_path)["verdict"] == "incomplete"  # The process may be killed before another epoch.
-    loop.guard.close()
     assert kit.saved_report(tmp_path)["verdict"] == "pass"
     assert "_call_impl" not in vars(loop.model)
 

@@ -18,6 +18,7 @@ from tests.runtime.test_loop import Loop, fresh_accelerator  # noqa: F401
 from trainguard import LoopGuard, cli
 from trainguard.checks.monitor import Monitor
 from trainguard.engine import run_folder
+from trainguard.runtime import loop_guards
 from trainguard.runtime.autopatch import AutoGuard
 from trainguard.runtime.prepared import processor_of, used_by
 
@@ -111,7 +112,8 @@ def test_a_model_that_is_saved_within_an_epoch_is_recorded():
     assert trainguard.verify("step-4", select=RECORD).verdict == "fail"
 
 
-def test_the_page_is_not_written_after_each_short_epoch():
+def test_under_run_the_page_is_not_written_after_each_short_epoch(monkeypatch):
+    monkeypatch.setattr(loop_guards, "is_under_run", True)
     loop = Plain(["nonfinite-update"], report_dir="kept").epoch().epoch()
     assert not Path("kept/report.html").exists()
     loop.guard.close()
@@ -166,7 +168,7 @@ class Listener(Monitor):
 
 def heard_in(evaluate):
     loop = Plain().epoch()
-    guard = loop.guard._driver._hooks.guard
+    guard = loop.guard._driver.hooks.guard
     guard.monitors._add(listener := Listener(guard.run, guard.reporter))
     evaluate(loop.model.eval(), DataLoader(kit.topics(6, seed=1), 4, collate_fn=kit.labelled), loop)
     heard = listener.heard[:]

@@ -190,5 +190,8 @@ class Monitor:
     def pause(self) -> Any:
         """A hand-written loop has left its loaders. Remove what should not outlast it; `epoch` tells of its return."""
 
+    def report_read(self) -> Any:
+        """The program reads a paused loop's report, possibly on this rank only. The loop may be over, or go on."""
+
     def close(self) -> Any:
         """Always last. Remove hooks here; `patcher` is undone afterwards."""

@@ -60,15 +60,22 @@ class LoopGuard:
         self._objects = TrainingObjects(accelerator, model, optimizer, None, scheduler=scheduler, processor=tokenizer)
         self._driver: _WatchedLoop | None = None
         self._should_start = live_guard_enabled()
-        self.report = Report()
+        self._report = Report()
         if not self._should_start:
-            skip(self.report, "all", "TRAINGUARD is off")
+            skip(self._report, "all", "TRAINGUARD is off")
         else:
             state_loading.watch_accelerator(accelerator)
         for listener in loop_guards.listeners:
             listener(accelerator)
         if loop_guards.search is not None:
             loop_guards.search.note_guard(self._objects, find_tokenizer(tokenizer), self._settings)
+
+    @property
+    def report(self) -> Report:
+        """Outside a pass over a loader, it includes the judgement of the model as it is."""
+        if self._driver is not None:
+            self._driver.hooks.judge_so_far()
+        return self._report
 
     def watch(self, loader: Iterable[Any]) -> Iterator[Any]:
         """Yields the loader's batches, and checks each one first. Use it for evaluation loaders too."""
@@ -77,7 +84,7 @@ class LoopGuard:
         caller = calling_code()
         if self._should_start:
             self._should_start, occasion = False, TRAINING if torch.is_grad_enabled() else caller
-            hooks = LoopHooks.create(self._objects, loader, self._settings, self.report, occasion)
+            hooks = LoopHooks.create(self._objects, loader, self._settings, self._report, occasion)
             self._driver = None if hooks is None else _WatchedLoop(hooks)
         return iter(loader) if self._driver is None else self._driver.watch(loader, caller)
 
@@ -101,7 +108,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
 
     def __init__(self, hooks: LoopHooks) -> None:
         super().__init__()
-        self._hooks = hooks
+        self.hooks = hooks
         self._training_loaders: dict[int, Any] = {}
         """The latest loaders whose batches were followed by a backward pass, by their `id`."""
         # Nothing else shows that the loop has run its last epoch.
@@ -114,12 +121,12 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
 
     def watch(self, loader: Iterable[Any], caller: str) -> Iterator[Any]:
         return self._follow(
-            _WatchedPass(loader, partial(iter, loader), explain=self._hooks.failure.explain, caller=caller)
+            _WatchedPass(loader, partial(iter, loader), explain=self.hooks.failure.explain, caller=caller)
         )
 
     @contextmanager
     def _around_pass(self, current: _WatchedPass) -> Iterator[None]:
-        hooks, guard = self._hooks, self._hooks.guard
+        hooks, guard = self.hooks, self.hooks.guard
         current.trains = self._is_for_training(current.loader)
         with guard.suspend_step():
             guard.end_forward()  # An evaluation may begin in the middle of a training batch.
@@ -140,7 +147,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
                     hooks.close(completed=current.completed)
 
     def _begin_pass(self, current: _WatchedPass) -> None:
-        hooks, run = self._hooks, self._hooks.guard.run
+        hooks, run = self.hooks, self.hooks.guard.run
         if not self._passes:
             hooks.open(TRAINING if current.trains else current.caller)
             self._watch_model(run.model, hooks.call_model)
@@ -151,7 +158,7 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
 
     def _batches(self, current: _WatchedPass) -> Iterator[Any]:
         """Unless a loader is known to be for training, it may be read on one rank only, or be longer on some ranks."""
-        hooks, guard, known = self._hooks, self._hooks.guard, self._training_loaders
+        hooks, guard, known = self.hooks, self.hooks.guard, self._training_loaders
         loader, trains, ranks = current.loader, current.trains, guard.sync.ranks
         on_all_ranks = ranks.size == 1 or (trains and (id(loader) in known or not known))
         on_all_ranks = on_all_ranks or ranks.all_arrive(f"{current.caller}/{loader_length(loader)}")
@@ -191,4 +198,4 @@ class _WatchedLoop(LoopDriver[_WatchedPass]):
         is_known = id(loader) in self._training_loaders
         if is_known or self._passes:
             return is_known
-        return self._hooks.guard.run.model.training or not self._training_loaders
+        return self.hooks.guard.run.model.training or not self._training_loaders

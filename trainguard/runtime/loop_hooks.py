@@ -22,6 +22,7 @@ from trainguard.engine.report_files import ReportFiles
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.setup import TrainingObjects, find_tokenizer, read_loop_setup
 from trainguard.inspection.source import caller
+from trainguard.runtime import loop_guards
 from trainguard.runtime.guard import Guard, Method
 from trainguard.runtime.loop_saves import LoopSaves
 from trainguard.runtime.prepared import used_by
@@ -40,6 +41,7 @@ class LoopHooks(UpdateHooks):
         """The latest training pass was interrupted. A later evaluation does not make the run complete."""
         self._installed = ExitStack()
         self._calls: Counter[str | None] = Counter()
+        self._is_judged = True
         self._earlier_uncaught = id(getattr(sys, "last_value", None))
         self._unwatched = UnwatchedEvaluation(guard, self.is_in_the_loop)
         files = guard.reporter.saver.files
@@ -55,7 +57,7 @@ class LoopHooks(UpdateHooks):
             files = ReportFiles(Path(project) if project else None, settings.report_dir)
             files.begin("training", stops_on_error=settings.on_error == "raise")
         reporter = Reporter(settings, report, live=True, files=files)
-        reporter.saver.may_continue = not hasattr(sys, "ps1")  # A notebook keeps its guard after the last epoch.
+        reporter.saver.may_continue = loop_guards.is_under_run
 
         def read_setup() -> Setup:
             if run.processor is None:
@@ -109,8 +111,20 @@ class LoopHooks(UpdateHooks):
         if self._saves is not None:
             self._saves.note_pause()
         self.guard.close(ended=ended)
+        self._is_judged = False
         if self.guard.sync.ranks.size == 1 and not self.guard.reporter.pending.fatal:
             self.guard.reporter.flush()
+
+    def judge_so_far(self) -> None:
+        """The program reads the report between two passes, so the last pass may have been its final one."""
+        reporter = self.guard.reporter
+        if self._is_judged or self.is_open or reporter.report.verdict != "pass" or not self.is_in_the_loop():
+            return
+        self._is_judged = True
+        with reporter.at(None, None):
+            self.guard.monitors.send_last("report_read")
+            reporter.flush()
+            reporter.close(ended=True)
 
     def conclude(self, error: BaseException | None = None) -> None:
         """The loop will not run again. There is nothing left to stop, so no finding raises."""

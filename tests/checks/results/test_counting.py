@@ -6,10 +6,12 @@ import torch
 import transformers as hf
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 from tests import kit
 from tests.checks.results import runs
 from tests.checks.results.runs import BASELINE, latest
+from trainguard import LoopGuard
 from trainguard.checks.results.monitors import window
 
 slow = pytest.mark.slow
@@ -213,6 +215,20 @@ def test_a_plain_loop_over_tuples(change, found, evaluates):
     report = runs.loop(Bag(), change(kit.topics(1152)), sets, step=tuple_step, collator=as_tuple, epochs=1)
     assert kit.loud(report) == found and BASELINE in report.checked
     assert [each.step for each in report._data.results.splits.get("eval", [])] == [48] * evaluates
+
+
+def test_a_loops_report_has_the_result_before_the_guard_is_closed():
+    model = Bag()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    guard = LoopGuard(None, model, optimizer)
+    for batch in guard.watch(DataLoader(runs.shuffled(kit.topics(1152)), 24, collate_fn=as_tuple)):
+        tuple_step(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert kit.loud(guard.report) == []
+    assert kit.loud(guard.report) == [BASELINE]
+    guard.close()
+    assert [each.count for each in guard.report.findings] == [1]
 
 
 def test_a_loops_two_sets_are_kept_apart():

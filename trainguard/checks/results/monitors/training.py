@@ -118,6 +118,13 @@ class TrainingMonitor(ResultMonitor):
         if self.run.sync.ranks.size == 1 and not self.run.interrupted and step >= self._next_step:
             self._measure(step, meets=False)
 
+    def report_read(self) -> None:
+        if (step := self._last_step()) > self._first_step:
+            schedule = self._is_due, self._next_step  # It must stay the same on all ranks.
+            self._measure(step, meets=False)
+            self._is_due, self._next_step = schedule
+            self.emit_end()
+
     def end(self) -> None:
         """A loop ends when its guard is deleted, which the ranks need not do together."""
         results = self.results
