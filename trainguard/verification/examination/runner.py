@@ -24,7 +24,8 @@ SMALL_MODEL = 10**7
 """Parameters. A smaller model is fast on any device."""
 MAX_LOGITS, MAX_TOKENS = 2**26, 4096
 """In one batch."""
-_BATCH_SECONDS = 2.0
+_BATCH_SECONDS, _MIN_BATCH_ROWS = 2.0, 4
+"""Short batches keep the progress moving, but a batch of one or two rows wastes most of its time."""
 _MEDIA_TOKENS = 256
 """What an image or a sound counts as."""
 
@@ -121,7 +122,7 @@ class Runner:
         if not rows or not self.budget.allows(self.seconds_for(rows[:1])):
             return []
         for size in range(2, len(rows) + 1):
-            is_quick = self.seconds_for(rows[:size]) <= min(left, _BATCH_SECONDS)
+            is_quick = self.seconds_for(rows[:size]) <= (left if size <= _MIN_BATCH_ROWS else min(left, _BATCH_SECONDS))
             if not (is_quick and self._tokens(rows[:size]) <= most and self.can_join(rows[0], rows[size - 1])):
                 return rows[: size - 1]
         return rows
