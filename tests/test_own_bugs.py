@@ -7,16 +7,20 @@ import datasets
 import pytest
 import torch
 import transformers as hf
+from torch.nn.utils import clip_grad
 
 import trainguard
 from tests import injection, kit
+from tests.checks.results import runs as judged_runs
 from tests.checks.rewards import runs
 from trainguard.checks import FAMILIES
 from trainguard.checks.layout.readers import leaks
 from trainguard.checks.monitor import Monitor
+from trainguard.runtime.monitor_set import _monitor_classes
 
 OBSERVERS = (
     *(f"checks/{family}/{part}" for family in FAMILIES for part in ("monitors", "readers")),
+    "checks/user_rules.py",
     "probes",
     "preflight/scan",
 )
@@ -26,11 +30,15 @@ STAND_INS += ("SplitReader._build",)
 # torch calls it for each layer, so no frame of trainguard is around it to catch a failure at its very start.
 STAND_INS += ("_LayoutHook.__call__",)
 HOOKS = [name for name in vars(Monitor) if not name.startswith("_")]
+LIVE_HOOKS = set(HOOKS) - {"facts", "preflight"}
 
 
 @pytest.fixture(autouse=True)
 def _as_users_run_it(monkeypatch):
     monkeypatch.delenv("TRAINGUARD_RERAISE")
+    # A bug in the code that removes these patches must not leave them to the next test.
+    for module, name in ((clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_with_norm_")):
+        monkeypatch.setattr(module, name, getattr(module, name))
 
 
 @trainguard.rule("test/quiet", on="start")
@@ -58,6 +66,12 @@ def adapted(folder):
     args = {"max_steps": 17, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}
     collator = hf.DataCollatorWithFlattening()
     return kit.trainer(folder, net, collator=collator, cls=OwnLoss, processing_class=kit.tokenizer(), args=args)
+
+
+def classifying(folder):
+    """Its predictions are counted, and a metric chooses the best checkpoint."""
+    args = {"max_steps": 9, "eval_steps": 9, "save_strategy": "steps", "save_steps": 9, "metric_for_best_model": "loss"}
+    return judged_runs.trainer(folder, args=args)
 
 
 def reinforced(folder):
@@ -132,11 +146,12 @@ def test_a_bug_in_every_function_of_them(tmp_path, mode):
         tried.update(fresh)
         return fresh
 
-    for build in (stock, adapted, reinforced, preferring, *([weightless] if mode == "check" else [])):
+    for build in (stock, adapted, classifying, reinforced, preferring, *([weightless] if mode == "check" else [])):
         harm |= harm_of_bugs(tmp_path, build, mode, new)
     print(f"{mode}: {len(tried)} functions", *(f"{name}: {what}" for name, what in harm.items()), sep="\n")
     assert harm == {}
-    monitors = {kind.__name__ for kind in Monitor.__subclasses__() if mode == "live" or not kind.live_only}
+    kinds = [kind for kind in _monitor_classes() if mode == "live" or not kind.live_only]
+    monitors = {kind.__name__ for kind in kinds if mode == "check" or vars(kind).keys() & LIVE_HOOKS}
     untried = monitors - {name.partition(":")[2].partition(".")[0] for name in tried}
     assert untried == set()
 
