@@ -28,7 +28,7 @@ def events(monkeypatch):
         def evaluation_end(self, evaluation):
             seen.append((evaluation.name, self.reporter.step, self.batches, evaluation.completed, *evaluation.metrics))
 
-    monkeypatch.setattr(monitor_set, "_monitor_classes", lambda: (Listener,))
+    monkeypatch.setattr(monitor_set, "_monitor_classes", lambda reporter: (Listener,))
     return seen
 
 

@@ -29,6 +29,8 @@ class Collected:
         self.generates = False
         """Whether its batches are prompts, from which it generates what it trains on."""
         self.is_resumed = False
+        self.keeps_rows = True
+        """Whether a record may hold anything that quotes the data."""
         self.rows = Rows()
         self.start_weights: dict[str, Weight] = {}
         self.training, self.held_out = RowSample(TRAINING_ROWS), RowSample(HELD_OUT_EXAMPLES)
@@ -64,6 +66,8 @@ class Collected:
         return DataInfo(splits)
 
     def prompt_edges(self) -> tuple[list[int], list[int]]:
+        if not self.keeps_rows:
+            return [], []
         given = self.training.examples(), self.facts.causal and not self.generates, self._markup
         return self._once("prompts", self.training.seen, prompt_edges, *given)
 

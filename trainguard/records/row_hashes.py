@@ -13,6 +13,7 @@ from trainguard.records.answers import answer_start, separator, trained_tokens
 
 Row = dict[str, Any]
 NO_TARGET = 0
+_MAX_PATH = 1024
 _MAX_VALUES = 1 << 15
 """Of a larger array, evenly spaced values are hashed."""
 _TARGET_PREFIXES = ("chosen", "rejected", "completion", "answer", "response", "output", "target", "label")
@@ -86,7 +87,8 @@ def _feed(state: Any, value: Any) -> None:
         with np.errstate(all="ignore"):
             state.update(b"[%d" % value.size + flat.astype("<f4" if value.dtype.kind == "f" else "<i8").tobytes())
     elif isinstance(value, str):
-        file = _MEDIA_FILE.fullmatch(value)  # The folder of a dataset's files may have moved.
+        # The folder of a dataset's files may have moved.
+        file = _MEDIA_FILE.fullmatch(value) if len(value) <= _MAX_PATH else None
         state.update(b'"' + (file[1] if file else value).encode(errors="surrogatepass"))
     elif isinstance(value, bytes):
         state.update(value)

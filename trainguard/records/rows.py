@@ -84,16 +84,33 @@ def cut_rows(batch: Batch, model: nn.Module, facts: ModelFacts, *, on_host: bool
 
 def made_up_inputs(facts: ModelFacts) -> dict[str, torch.Tensor]:
     """For a language model whose batches hold no ids, as when the trainer generates them from prompts."""
-    if not facts.causal or facts.tokens is None:
-        return {}
-    ids = torch.arange(1, MIN_TOKENS + 1) * facts.tokens.rows // (2 * MIN_TOKENS)
-    return {"input_ids": ids[_safe(ids, torch.arange(len(ids)), facts)][None]}
+    return {"input_ids": _made_up_ids(facts)[None]} if facts.causal and facts.tokens is not None else {}
+
+
+def without_data(rows: Rows, facts: ModelFacts) -> Rows:
+    """Made-up inputs of the same shapes, and no texts. Of the targets, a record keeps only special tokens."""
+    inputs = {}
+    for key, value in rows.inputs.items():
+        if key.endswith(("mask", "_thw", "_sizes")):
+            inputs[key] = value
+        elif value.is_floating_point():
+            inputs[key] = torch.arange(value.numel()).sin().view(value.shape).to(value.dtype)
+        elif key == "input_ids" and len(ids := _made_up_ids(facts)):
+            inputs[key] = ids[torch.arange(value.numel()) % len(ids)].view(value.shape)
+        else:
+            inputs[key] = torch.zeros_like(value)
+    return Rows(inputs, [], rows.targets)
 
 
 def shortest(inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """One row. Text is reduced to its last few tokens."""
     text = inputs["input_ids"].shape if "input_ids" in inputs else None
     return {key: value[:1, -MIN_TOKENS:] if value.shape[:2] == text else value[:1] for key, value in inputs.items()}
+
+
+def _made_up_ids(facts: ModelFacts) -> torch.Tensor:
+    ids = torch.arange(1, MIN_TOKENS + 1) * (facts.tokens.rows if facts.tokens else 0) // (2 * MIN_TOKENS)
+    return ids[_safe(ids, torch.arange(len(ids)), facts)]
 
 
 def _real_rows(batch: Batch, key: str) -> list[tuple[int, torch.Tensor]]:

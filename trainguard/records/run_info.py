@@ -43,7 +43,7 @@ def describe_run(run: TrainingObjects) -> RunInfo:
     return RunInfo(
         arguments=kept,
         defaults=[] if trainer is None else _defaults(trainer.args, kept),
-        optimizer=_optimizer_settings(run) | _scheduler_settings(run),
+        optimizer=masked_data(_optimizer_settings(run) | _scheduler_settings(run)),
         code=masked_data(_code(run)),
         command=_command(),
         versions=versions() | _more_versions(),
@@ -170,7 +170,9 @@ def _code(run: TrainingObjects) -> dict[str, Any]:
     elif (collator := getattr(base_loader(run.loaders.get("train")), "collate_fn", None)) is None:
         return found
     settings = collator.keywords if isinstance(collator, partial) else _constructor_settings(collator)
-    return found | {"collator": _name(collator)} | {f"collator.{key}": _plain(each) for key, each in settings.items()}
+    # A list or a dict may be the data itself.
+    kept = {f"collator.{key}": _plain(each, 0) for key, each in settings.items()}
+    return found | {"collator": _name(collator)} | kept
 
 
 def _command() -> list[str]:

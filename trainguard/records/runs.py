@@ -1,9 +1,10 @@
 """Finds the guarded runs that a saved folder may come from, and which of them its location points to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 from trainguard.checks.saved.facts import Place
@@ -13,6 +14,10 @@ from trainguard.engine import run_folder
 from trainguard.engine.bad_input import BadInput
 from trainguard.records import record as records
 from trainguard.records.record import FINAL, FOLDER, Record
+
+MAX_RECENT = 8
+"""How many of the newest runs have their records read to order them."""
+_LAST_BEGAN = attrgetter("last_began")
 
 
 @dataclass(eq=False)
@@ -67,14 +72,14 @@ def find_runs(path: Path, asked: Path, named: Path | None, report_dir: Path | No
     if named is not None:
         tied = _named(named)
         fitting: list[Place] = [place for folder, place in places if any(run.has_place(folder, place) for run in tied)]
-        return Candidates(_last_first(tied), [], fitting[0] if fitting else "elsewhere")
+        return Candidates(latest_first(tied), [], fitting[0] if fitting else "elsewhere")
     homes = [folder / FOLDER for folder, _ in places] + sorted(path.parent.glob(f"*/{FOLDER}"))
     homes += [report_dir.resolve()] if report_dir else []
     found = [RecordedRun(run.place, run.output, run.began, run.saved) for run in run_folder.runs(path)]
     found += [run for home in dict.fromkeys(homes) for run in runs_in(home)]
     for folder, place in places:
         if tied := [run for run in found if run.has_place(folder, place)]:
-            return Candidates(_last_first(tied), [run for run in found if run not in tied], place)
+            return Candidates(latest_first(tied), [run for run in found if not run.has_place(folder, place)], place)
     return Candidates([], found, "elsewhere")
 
 
@@ -127,5 +132,16 @@ def runs_in(folder: Path) -> list[RecordedRun]:
     return found
 
 
-def _last_first(runs: list[RecordedRun]) -> list[RecordedRun]:
-    return sorted(runs, key=lambda run: -run.last_began)
+def latest_first(runs: list[RecordedRun], began: Callable[[RecordedRun], float] = _LAST_BEGAN) -> list[RecordedRun]:
+    """A resumed run is as new as its last start, which only its records tell. Those of old runs are not read."""
+    by_start = sorted(runs, key=lambda run: -run.began)
+    by_writing = sorted(runs, key=_last_written, reverse=True)
+    newest = dict.fromkeys([*by_start[:MAX_RECENT], *by_writing[:MAX_RECENT]])
+    ordered = sorted(newest, key=began, reverse=True) if len(newest) > 1 else newest
+    return [*ordered, *(run for run in by_start if run not in newest)]
+
+
+def _last_written(run: RecordedRun) -> float:
+    with suppress(OSError):
+        return run.folder.stat().st_mtime
+    return 0.0

@@ -16,8 +16,8 @@ from trainguard.inspection.batch import PARTS
 from trainguard.records.outputs import as_array
 
 MIN_ROWS, MAX_ROWS = 16, 1024
-MAX_BYTES = 16 << 20
-_MAX_SORTED = 1 << 20
+MAX_BYTES, MAX_ROW_BYTES = 16 << 20, 8 << 20
+_MAX_SORTED, _MEASURED_ROWS = 1 << 20, 1 << 16
 _MAX_COLUMNS, _MAX_DEPTH = 64, 6
 
 Row = dict[str, Any]
@@ -34,16 +34,18 @@ class StoredRows:
 
 def stored_rows(dataset: Any) -> StoredRows | None:
     """None for a stream or a custom class. The sample is evenly spaced in the storage, which shuffling leaves alone."""
-    indices = None
+    orders: list[Any] = []
     while type(dataset) is Subset:
-        if (own := _numbers(dataset.indices)) is None:
+        order = dataset.indices
+        orders.append(order.numpy() if type(order) is torch.Tensor and order.is_cpu else order)
+        if type(orders[-1]) not in (list, tuple, range, np.ndarray):
             return None
-        dataset, indices = dataset.dataset, own if indices is None else own[indices]
+        dataset = dataset.dataset
     read: Callable[[list[int]], list[Row]]
     if is_arrow(dataset):
         table, own = storage_of(dataset)
-        indices = indices if own is None else own if indices is None else own[indices]
-        count, row_bytes = table.num_rows, table.nbytes // max(table.num_rows, 1)
+        orders += [] if own is None else [own]
+        count, row_bytes = table.num_rows, _row_bytes(table)
         read = lambda places: _arrow_rows(gathered(dataset, places))  # noqa: E731
     elif type(dataset) in (list, tuple):
         read = lambda places: [_python_row(dataset[place]) for place in places]  # noqa: E731
@@ -53,26 +55,42 @@ def stored_rows(dataset: Any) -> StoredRows | None:
         count, row_bytes = len(dataset), _size(read([0])) if len(dataset) else 0
     else:
         return None
-    if indices is not None and len(indices) and not -count <= indices.min() <= indices.max() < count:
+    size = len(orders[0]) if orders else count
+    numbers = _spread(size, row_bytes)
+    is_sorted = bool(orders) and size <= _MAX_SORTED
+    if not len(numbers):
+        return StoredRows(size, [], [])
+    if (places := _places(np.arange(size) if is_sorted else numbers, orders, count)) is None:
         return None
-    numbers = _spread(count if indices is None else len(indices), row_bytes)
-    if indices is not None and len(indices) <= _MAX_SORTED:
-        numbers = np.argsort(indices, kind="stable")[numbers]
-    rows = read((numbers if indices is None else indices[numbers] % max(count, 1)).tolist()) if len(numbers) else []
-    return StoredRows(count if indices is None else len(indices), numbers.tolist(), rows)
+    if is_sorted:
+        numbers = np.argsort(places, kind="stable")[numbers]
+        places = places[numbers]
+    return StoredRows(size, numbers.tolist(), read((places % count).tolist()))
+
+
+def _row_bytes(table: pa.Table) -> int:
+    """Measuring a chunk reads from the disk, and a large table has a hundred thousand."""
+    start = table.slice(0, _MEASURED_ROWS)
+    return int(start.nbytes // max(start.num_rows, 1))
 
 
 def _spread(count: int, row_bytes: int) -> np.ndarray:
-    """A smaller sample is a part of a larger one."""
-    size = MAX_ROWS
+    """A smaller sample is a part of a larger one. Rows as large as videos are not read."""
+    size = MAX_ROWS if row_bytes <= MAX_ROW_BYTES else 0
     while size > MIN_ROWS and size * row_bytes > MAX_BYTES:
         size //= 2
-    return np.arange(count) if count <= size else np.arange(size) * count // size
+    return np.arange(count) if count <= size else np.arange(size) * count // max(size, 1)
 
 
-def _numbers(indices: Any) -> np.ndarray | None:
-    found = _value(list(indices) if type(indices) is range else indices)
-    return found if isinstance(found, np.ndarray) and found.ndim == 1 and found.dtype.kind in "iu" else None
+def _places(numbers: np.ndarray, orders: list[Any], count: int) -> np.ndarray | None:
+    """Where these rows are stored. None if an index is not an integer in range."""
+    for order, size in zip(orders, [*map(len, orders[1:]), count], strict=False):
+        found = order[numbers] if type(order) is np.ndarray else _value([order[each] for each in numbers.tolist()])
+        is_integer = isinstance(found, np.ndarray) and found.ndim == 1 and found.dtype.kind in "iu"
+        if not is_integer or not -size <= int(found.min()) <= int(found.max()) < size:
+            return None
+        numbers = found
+    return numbers
 
 
 def _arrow_rows(table: pa.Table) -> list[Row]:

@@ -57,7 +57,8 @@ def with_tokenizer(section: TokenInfo, tokenizer: Any, rows: Rows) -> TokenInfo:
         def decode(ids: list[int]) -> str:
             return str(tokenizer.decode([token for token in ids if 0 <= token < size]))
 
-        found, special = read_tokens(tokenizer, [*map(decode, rows.texts), SENTENCE]), special_ids(tokenizer)
+        texts = [masked(decode(ids)) for ids in rows.texts]
+        found, special = read_tokens(tokenizer, [*texts, SENTENCE]), special_ids(tokenizer)
         last = {token for row in rows.targets for token in row[-_TAIL_TOKENS:]}
         blank = {token for token in last if not decode([token]).strip()}
         start, end = (

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 from trainguard.compat import accelerate_
 from trainguard.compat.after_import import after_import
+from trainguard.compat.frames import local_variables
 from trainguard.compat.patcher import Patcher
 from trainguard.compat.transformers_ import trainer_patches
 from trainguard.runtime import loop_guards
@@ -161,4 +162,4 @@ class AutoGuard:
 def _is_in_a_trainer() -> bool:
     kind = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
     frames = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_varnames[:1] == ("self",))
-    return any(isinstance(frame.f_locals.get("self"), kind) for frame in frames)
+    return any(isinstance(local_variables(frame).get("self"), kind) for frame in frames)

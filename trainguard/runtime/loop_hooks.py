@@ -45,7 +45,7 @@ class LoopHooks(UpdateHooks):
         self._earlier_uncaught = id(getattr(sys, "last_value", None))
         self._unwatched = UnwatchedEvaluation(guard, self.is_in_the_loop)
         files = guard.reporter.saver.files
-        self._saves = None if files is None else LoopSaves(guard, files)
+        self._saves = None if files is None else LoopSaves(guard, files, self.is_in_the_loop)
 
     @classmethod
     def create(

@@ -1,10 +1,11 @@
 """Notes the folders into which a hand-written loop saves its model, as it has no `output_dir`."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from weakref import ref
+from weakref import WeakMethod, ref
 
 from torch import nn
 
@@ -19,8 +20,9 @@ from trainguard.runtime.guard import Guard
 class LoopSaves:
     """Only on the rank that has the run's folder. Its patches are global, so they do not keep it alive."""
 
-    def __init__(self, guard: Guard, files: ReportFiles) -> None:
+    def __init__(self, guard: Guard, files: ReportFiles, is_in_the_loop: Callable[[], bool]) -> None:
         self._guard, self._files, self._process = guard, files, os.getpid()
+        self._is_in_the_loop = WeakMethod(is_in_the_loop)
         self._latest: dict[Kind, list[Path]] = {"model": [], "pickle": [], "state": []}
         self._patcher = Patcher()
         self._versions = 0, 0
@@ -61,6 +63,10 @@ class LoopSaves:
                 self._latest[kind] = [*(each for each in self._latest[kind][-3:] if each != path), path]
                 if kind != "pickle":  # Its folder may hold the files of many runs.
                     self._files.add_saved(path)
+            # While another thread saves, the loop goes on, so its model must be neither read nor run.
+            if (is_in_the_loop := self._is_in_the_loop()) is None or not is_in_the_loop():
+                self._saved_at = None
+                return
             if kind != "state":
                 self._saved_at = guard.run.updates if self._are_latest_weights(state) else None
             with guard.reporter.at(self._guard.run.updates, None):

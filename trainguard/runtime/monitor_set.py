@@ -26,11 +26,19 @@ _NOT_HOOKS = ("__init__", "contained", "prepare", "read_weights")
 _HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in _NOT_HOOKS]
 
 
+def _monitor_classes(reporter: Reporter) -> list[type[Monitor]]:
+    """A family that cannot be imported, as with a broken library, is reported as skipped."""
+    found: list[type[Monitor]] = []
+    for family in FAMILIES:
+        with reporter.catch_internal(family):
+            found += _of_family(family)
+    return [*found, UserRuleMonitor]
+
+
 @cache
-def _monitor_classes() -> tuple[type[Monitor], ...]:
-    names = (f"trainguard.checks.{family}.monitors" for family in FAMILIES)
+def _of_family(family: str) -> tuple[type[Monitor], ...]:
     with preserve_rng_state():
-        return (*(kind for name in names if find_spec(name) for kind in import_module(name).MONITORS), UserRuleMonitor)
+        return tuple(import_module(name).MONITORS) if find_spec(name := f"trainguard.checks.{family}.monitors") else ()
 
 
 class MonitorSet:
@@ -51,7 +59,7 @@ class MonitorSet:
     def attach(self, run: Run) -> None:
         self.attached = True
         self._reporter.start_monitoring()
-        for kind in _monitor_classes():
+        for kind in _monitor_classes(self._reporter):
             for fact_type, reason in () if self._reporter.live else kind.live_only_facts.items():
                 self._reporter.leave_to_run(reason, fact_type)
             if kind.live_only and not self._reporter.live:
@@ -64,14 +72,14 @@ class MonitorSet:
 
     def attach_for_evaluation(self, run: Run) -> None:
         """For an evaluation outside training."""
-        for kind in _monitor_classes():
+        for kind in _monitor_classes(self._reporter):
             if kind.without_training and self._reporter.wants(*kind.facts):
                 with self._reporter.catch_internal(*kind.facts):
                     self._add(kind(run, self._reporter))
 
     def read_weights(self, run: Run) -> None:
         """Before a fork whose child will `attach`."""
-        for kind in _monitor_classes():
+        for kind in _monitor_classes(self._reporter):
             if kind.read_weights is not Monitor.read_weights and self._reporter.wants(*kind.facts):
                 with self._reporter.catch_internal(*kind.facts):
                     run.readings[kind] = kind(run, self._reporter).read_weights()

@@ -12,9 +12,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from trainguard.compat import models
+from trainguard.compat.frames import local_variables
 from trainguard.compat.torch_.loader import loaders_in
 from trainguard.inspection.setup import TrainingObjects
+from trainguard.records.model import config_values
 
 _CALLERS, _DEPTH, _MAX_PARTS = 8, 3, 64
 _KINDS = ("ProcessorMixin", "PreTrainedTokenizerBase", "ImageProcessingMixin", "FeatureExtractionMixin")
@@ -38,7 +39,7 @@ def processor_of(loaders: Iterable[Any], model: nn.Module) -> Any | None:
     if (found := used_by(loaders, model)) is not None:
         return found
     frames = [frame for frame, _ in islice(walk_stack(sys._getframe()), _CALLERS)]
-    scopes = [scope for frame in frames for scope in (frame.f_locals, frame.f_globals)]
+    scopes = [scope for frame in frames for scope in (local_variables(frame), frame.f_globals)]
     variables = [value for scope in scopes for value in list(scope.values())]
     owners = [scope["self"] for scope in scopes if "self" in scope]
     return _the_one([*variables, *(part for owner in owners for part in _parts(owner))], model)
@@ -59,8 +60,8 @@ def _the_one(values: list[Any], model: nn.Module) -> Any | None:
     first = min((kind for _, kind in kinds.values()), default=None)
     found = [value for value, kind in kinds.values() if kind == first]
     if len(found) > 1:
-        source = getattr(vars(models.without_adapters(model)).get("config"), "__dict__", {}).get("_name_or_path")
-        found = [each for each in found if source and vars(each).get("name_or_path") == source]
+        source = config_values(model).get("_name_or_path")
+        found = [each for each in found if source and getattr(each, "__dict__", {}).get("name_or_path") == source]
     return found[0] if len(found) == 1 else None
 
 

@@ -1,7 +1,6 @@
 """Finds the record that a path stands for, or those of the last two runs."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +12,8 @@ from trainguard.engine.bad_input import BadInput
 from trainguard.records import record as records
 from trainguard.records.diff.saved_values import SavedValues
 from trainguard.records.record import FINAL, FOLDER, Record, name_for
-from trainguard.records.runs import RecordedRun, checkpoint_of, find_runs, named_runs, runs_in
+from trainguard.records.runs import RecordedRun, checkpoint_of, find_runs, latest_first, named_runs, runs_in
 
-MAX_RECENT = 8
-"""How many of the newest runs are read to find the last two."""
 _RECORDS = "record-*.safetensors"
 _GIVE = "give the output folder or a checkpoint of a guarded run, or a run's folder in .trainguard/"
 
@@ -103,7 +100,7 @@ def _nearby_runs() -> list[RecordedRun]:
 
 def _last_two(runs: list[RecordedRun], where: str) -> tuple[Located, Located, list[str]]:
     trained, passed_over = [], []
-    for run in _recent(runs):
+    for run in latest_first(runs, _last_began):
         located = _last_record(run) if any(run.folder.glob(_RECORDS)) else None
         if located is not None and located.record.weights_step:
             trained.append(located)
@@ -118,21 +115,6 @@ def _last_two(runs: list[RecordedRun], where: str) -> tuple[Located, Located, li
         )
     notes = [f"left out: {run.folder} has no record of a training step" for run in passed_over[:3]]
     return trained[1], trained[0], notes
-
-
-def _recent(runs: list[RecordedRun]) -> Iterator[RecordedRun]:
-    """From the newest. A resumed run is as new as its last start, which only its records tell."""
-    by_start = sorted(runs, key=lambda run: -run.began)
-    by_writing = sorted(runs, key=_last_written, reverse=True)
-    newest = dict.fromkeys([*by_start[:MAX_RECENT], *by_writing[:MAX_RECENT]])
-    yield from sorted(newest, key=_last_began, reverse=True)
-    yield from (run for run in by_start if run not in newest)
-
-
-def _last_written(run: RecordedRun) -> float:
-    with suppress(OSError):
-        return run.folder.stat().st_mtime
-    return 0.0
 
 
 def _last_began(run: RecordedRun) -> float:

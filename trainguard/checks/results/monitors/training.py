@@ -111,6 +111,11 @@ class TrainingMonitor(ResultMonitor):
             self._read_all()
         return None if self._counted else DONE
 
+    def stop_listening(self) -> None:
+        super().stop_listening()
+        if self._unread:
+            self._unread[-1][1].close()
+
     def pause(self) -> None:
         self.shared.tap.remove()
         self._unread.clear()

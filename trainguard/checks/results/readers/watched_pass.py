@@ -70,6 +70,8 @@ class WatchedPass:
         total = self._batch.columns[self.readings[0].columns[0]].shape[0]
         largest = max((outputs[each.outputs[0]].numel() for each in copied), default=1)
         self._batch, self._rows = None, min(self._rows, total, max(MAX_COPIED * total // largest, 1))
+        needed = {MASK, *(key for each in self.readings for key in each.columns)}
+        self._columns = {key: copy for key, copy in self._columns.items() if key in needed}
         for name in {name for each in copied for name in each.outputs}:
             self._copy(name, outputs[name], len(outputs[name]) * self._rows // total)
         if LOSS in outputs:
@@ -81,6 +83,11 @@ class WatchedPass:
                 if self._bugs is not None:
                     on_gradient(logits, sample.note_gradient, self._bugs)
         return True
+
+    def close(self) -> None:
+        """The pass is over. If no call has fitted, its batch need not wait to be read."""
+        if self._batch is not None:
+            self._batch, self._columns = None, {}
 
     @property
     def loss(self) -> float | None:

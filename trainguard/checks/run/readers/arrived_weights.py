@@ -39,11 +39,12 @@ def after_resume(now: ModelInfo, folder: Path, earlier: Earlier | None) -> Arriv
     stored = _stored(folder, now, differing)
     outdated = tuple(name for name in stored if _is_among(now.weights[name].values, stored[name]))
     # Shards and pickles are not read, so there the absence of a name shows nothing.
-    unsaved = tuple(name for name in differing if name not in stored and _has_only_safetensors(folder))
+    unsaved = tuple(name for name in differing if name not in stored) if _has_only_safetensors(folder) else ()
+    explained = {*outdated, *unsaved}
     return replace(
         found,
         trained=len(expected),
-        missed=tuple(name for name in differing if name not in outdated and name not in unsaved),
+        missed=tuple(name for name in differing if name not in explained),
         unsaved=unsaved,
         outdated=outdated,
         of_adapter=_has_adapter(now, differing),

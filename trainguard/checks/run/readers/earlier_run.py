@@ -13,7 +13,7 @@ from trainguard.engine import run_folder
 from trainguard.records import record as records
 from trainguard.records.model import state_digest
 from trainguard.records.record import Record
-from trainguard.records.runs import RecordedRun, find_runs
+from trainguard.records.runs import MAX_RECENT, RecordedRun, find_runs
 from trainguard.records.sections import ModelInfo
 
 MAX_SEARCHED = 48
@@ -57,7 +57,8 @@ def records_for(folder: Path, report_dir: Path | None) -> list[Record]:
     tied = find_runs(folder, folder, None, report_dir).tied
     if not tied or not (times := [file.stat().st_mtime for file in folder.iterdir() if holds_weights(file)]):
         return []
-    found = (record for run in tied for record in run.records.values())
+    earlier = [run for run in tied if run.began <= max(times)][:MAX_RECENT]
+    found = (record for run in earlier for record in run.records.values())
     return [record for record in found if record.model and (record.began or 0) <= max(times)]
 
 

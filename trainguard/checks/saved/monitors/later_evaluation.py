@@ -6,6 +6,7 @@ from typing import Any
 
 from trainguard.checks.monitor import DONE, Evaluation, Monitor
 from trainguard.checks.saved.facts import Inference, Reloaded
+from trainguard.checks.saved.monitors.collecting import is_held_out
 from trainguard.compat import models
 from trainguard.core.facts.batch import Batch
 from trainguard.core.results.storage import restored, stored
@@ -72,8 +73,3 @@ class LaterEvaluationMonitor(Monitor):
             with suppress(ValueError):
                 (results := restored(history.results)).add(replace(new, step=step or new.step))
                 history.results = stored(results)
-
-
-def is_held_out(evaluation: Evaluation) -> bool:
-    """The labels of `predict` may be placeholders, and a script may evaluate on its training set as well."""
-    return not evaluation.predicts and "train" not in evaluation.name.lower().split("_")

@@ -1,39 +1,30 @@
 """Keeps a record of the model at each checkpoint and at the end, for `verify`, `diff` and a continued run."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from trainguard.checks.monitor import DONE, Evaluation, Monitor
-from trainguard.checks.saved.facts import Inference, Reloaded
-from trainguard.checks.saved.monitors.later_evaluation import is_held_out
+from trainguard.checks.monitor import DONE, Evaluation
+from trainguard.checks.saved.monitors.collecting import CollectingMonitor
 from trainguard.compat import models
 from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.saving import checkpoint_folder
 from trainguard.compat.transformers_.trainer_patches import wrap_evaluation_loop
-from trainguard.core.facts.batch import Batch
 from trainguard.core.findings import Skipped
 from trainguard.engine.errors import InternalError
-from trainguard.inspection.setup import TrainingObjects
 from trainguard.isolation.dry_run import NoResources, Unavailable
-from trainguard.records.capture import SECTIONS, add_tokenizer, capture
-from trainguard.records.collected import HELD_OUT_EXAMPLES, TRAINING_ROWS, Collected
-from trainguard.records.data import datasets_of
+from trainguard.records.capture import add_tokenizer, capture
 from trainguard.records.evaluated import EvaluatedRow
-from trainguard.records.history import until
 from trainguard.records.model import state_digest
 from trainguard.records.outputs import as_array
 from trainguard.records.passes import OutputRecorder
 from trainguard.records.record import CHECKPOINT_RECORDS, FINAL, Record, name_for, set_aside_final, write
-from trainguard.records.rows import cut_rows, made_up_inputs
-from trainguard.records.sample import RowSample
+from trainguard.records.rows import made_up_inputs
 from trainguard.records.sections import ModelInfo
 from trainguard.records.weights import have_same_values, read_weights
 
-_SAMPLED_BATCHES = 16
 _ALWAYS_RECORDED_EPOCHS = 3
 _INTERVAL_PER_COST = 50
 """In a loop's later epochs, outputs are recorded only after this many times the duration of a record has passed."""
@@ -42,19 +33,11 @@ _TOO_OFTEN = "the loop's epochs are too short to run the model after each"
 _WITHIN_EPOCH = "the loop saved it in the middle of an epoch, where the model is not run"
 
 
-class RecordMonitor(Monitor):
-    facts = (Reloaded, Inference)
-
+class RecordMonitor(CollectingMonitor):
     def prepare(self) -> None:
-        self._folder = self.reporter.folder if self.live and self.run.accelerator.is_main_process else None
-        self._updates, self._in_epoch = 0, False
+        super().prepare()
+        self._updates, self._in_epoch, self._has_evaluated = 0, False, False
         self._began, self._last = time.time(), cast("Record | None", None)
-        self._seen = seen = Collected(self.setup.model, self.setup.tokenizer and self.setup.tokenizer.source)
-        seen.is_mixed = self.run.accelerator.mixed_precision != "no"  # Its state may be reset before a loop's end.
-        seen.generates, seen.report = self.setup.generates, self.reporter.report._data
-        self._sections = [name for name in SECTIONS if name != "examples" or self.reporter.settings.record_examples]
-        self._batches, self._has_evaluated = 0, False
-        self._sample: RowSample | None = None
         self._written_examples: Any = None
         self._pauses, self._next_full = 0, 0.0
         self._outputs = OutputRecorder(self.run, self.run.dry_run, self.run.sync, self.setup.model)
@@ -66,14 +49,9 @@ class RecordMonitor(Monitor):
             self._folder, self._joins_pass = None, False
 
     def start(self) -> None:
-        if self._folder is not None:
-            self._seen.start_weights = read_weights(self.run.model)
-            self._read("run", self._seen.run_info)
-            self._read("data", self._seen.data)
-            if self.trainer is not None and (step := self.trainer.state.global_step) and self.reporter.saver.files:
-                self._seen.is_resumed = True
-                self._seen.earlier = until(self.reporter.saver.files.whole._data, step)
-        takes_hook = self._folder is not None and self.trainer is not None and self.run.traceable
+        super().start()
+        keeps_row = self._folder is not None and self._seen.keeps_rows
+        takes_hook = keeps_row and self.trainer is not None and self.run.traceable
         if takes_hook and self._outputs.needs_real_pass and not self.setup.model.encoder_decoder:
             self._evaluated = EvaluatedRow(self.run.model, lambda error: self.reporter.failed(error, *self.facts))
             wrap_evaluation_loop(self.patcher, self.trainer, self.contained(self._evaluated.around_evaluation))
@@ -85,34 +63,9 @@ class RecordMonitor(Monitor):
             with suppress(OSError):
                 set_aside_final(self._folder, self._last if self.trainer is None else None)
 
-    def batch(self, inputs: Any, batch: Batch) -> Any:
-        if self._folder is None:
-            return DONE
-        self._batches += 1
-        if self._batches == 1:
-            dry_run = self.run.dry_run
-            self._seen.rows = cut_rows(batch, dry_run.model, self.setup.model, on_host=dry_run.on_host)
-            if any(each.kind == "token type" for each in self.run.bounds.candidates(batch)):
-                self._seen.rows.inputs.pop("token_type_ids", None)
-        self._seen.training.add(batch, self.setup.model)
-        return DONE if self._batches == _SAMPLED_BATCHES or self._seen.training.seen >= TRAINING_ROWS else None
-
-    def evaluation_start(self, evaluation: Evaluation) -> None:
-        """The rows are from the first evaluation. If that had few, a later one that has more replaces them."""
-        self._sample = None
-        if self._folder is not None and self._seen.held_out.seen < HELD_OUT_EXAMPLES and is_held_out(evaluation):
-            datasets = datasets_of(self.run)
-            if evaluation.name not in datasets or datasets[evaluation.name] is not datasets.get("train"):
-                self._sample = RowSample(HELD_OUT_EXAMPLES)
-
-    def evaluation_batch(self, batch: Batch) -> Any:
-        return DONE if self._sample is None else self._sample.add(batch, self.setup.model)
-
     def evaluation_end(self, evaluation: Evaluation) -> None:
-        sample, self._sample, self._has_evaluated = self._sample, None, True
-        if sample is not None and sample.seen > self._seen.held_out.seen:
-            self._seen.held_out, self._seen.evaluation = sample, evaluation.name
-            self._read("data", self._seen.data)
+        super().evaluation_end(evaluation)
+        self._has_evaluated = True
 
     def after_update(self) -> Any:
         self._updates += 1
@@ -192,15 +145,6 @@ class RecordMonitor(Monitor):
         else:
             _model_of(record).no_outputs, record.tokens = _TOO_OFTEN, self._last.tokens
         self._write(FINAL, record)
-
-    def _read(self, section: str, read: Callable[[TrainingObjects], Any]) -> None:
-        """Before the run can change it. A section that cannot be read must not cost the rest of the record."""
-        if section in self._sections:
-            try:
-                read(self.run)
-            except Exception as error:
-                self._sections.remove(section)
-                self.reporter.failed(error, "record")
 
     def _update_final(self) -> None:
         """A loop has evaluated the weights of its last record, or has ended with them."""
