@@ -13,6 +13,7 @@ def test_every_family_and_monitor_has_a_declared_place():
     for path in root.glob("*/monitors/*.py"):
         import_module(f"trainguard.checks.{path.parent.parent.name}.monitors.{path.stem}")
     assert sorted(checks.FAMILIES) == sorted(families())
-    concrete = {kind for kind in Monitor.__subclasses__() if kind.facts}
-    assert concrete <= set(_monitor_classes(Reporter()))
-    assert len(_monitor_classes(Reporter())) == len(set(_monitor_classes(Reporter())))
+    kinds, declared = Monitor.__subclasses__(), _monitor_classes(Reporter())
+    concrete = {each for kind in kinds for each in kind.__subclasses__() or [kind] if each.facts}
+    assert concrete <= set(declared)
+    assert len(declared) == len(set(declared))
