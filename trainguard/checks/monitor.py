@@ -67,6 +67,11 @@ class Evaluation:
     metrics: Mapping[str, Any] = field(default_factory=dict)
     """At its end: what a Trainer's evaluation loop has returned, with the prefix."""
 
+    @property
+    def is_held_out(self) -> bool:
+        """A script may evaluate on its training set as well."""
+        return not self.predicts and "train" not in self.name.lower().split("_")
+
 
 class Monitor:
     """One is made for each training run or preflight. Only the hooks that a subclass overrides are called.

@@ -57,6 +57,14 @@ def config_values(model: nn.Module) -> dict[str, Any]:
     return getattr(vars(models.without_adapters(model)).get("config"), "__dict__", {})
 
 
+def label_names(model: nn.Module, most: int) -> list[str]:
+    """Empty if the classes are more than `most`, or have only the default names."""
+    if not isinstance(names := config_values(model).get("id2label"), dict) or len(names) > most:
+        return []
+    found = [str(names.get(number, names.get(str(number), f"LABEL_{number}")))[:100] for number in range(len(names))]
+    return [] if all(name == f"LABEL_{number}" for number, name in enumerate(found)) else found
+
+
 def precision_of(model: nn.Module, *, mixed: bool = False) -> Precision:
     """On an accelerator, float32 may be computed as TF32, which is as coarse as float16."""
     if is_quantised(model):

@@ -14,7 +14,7 @@ from trainguard.core.masking import masked
 from trainguard.inspection.setup import find_tokenizer
 from trainguard.isolation.dry_run import user_code
 from trainguard.records.collected import Collected
-from trainguard.records.model import config_values, source_of
+from trainguard.records.model import label_names, source_of
 from trainguard.records.processor import media_processors, processor_settings
 from trainguard.records.rows import Rows
 from trainguard.records.sections import Phrase, TokenInfo, Tokens
@@ -42,7 +42,7 @@ def describe_inputs(model: nn.Module, processor: Any, trainer: Any, seen: Collec
         endings=endings(seen.rows.targets, facts.stop_ids),
         media=seen.media(),
         stop_ids=sorted(facts.generation_stops),
-        label_names=_label_names(config_values(model).get("id2label")) if facts.classes else [],
+        label_names=label_names(model, _MAX_LABELS) if facts.classes else [],
     )
     for part in media_processors(processor):
         with suppress(TypeError, ValueError):  # Settings that are not JSON cannot be saved either.
@@ -106,13 +106,6 @@ def endings(targets: list[list[int]], special: Collection[int], blank: Collectio
     runs = [run for tail in tails if (run := tuple(dict.fromkeys(t for t in tail if t in special))[::-1])]
     common = [run for run in dict.fromkeys(runs) if 4 * runs.count(run) >= len(runs)]
     return list(map(list, common)) if 2 * len(runs) >= len(targets) else []
-
-
-def _label_names(names: Any) -> list[str]:
-    if not isinstance(names, dict) or len(names) > _MAX_LABELS:
-        return []
-    found = [str(names.get(number, names.get(str(number), f"LABEL_{number}")))[:100] for number in range(len(names))]
-    return [] if all(name == f"LABEL_{number}" for number, name in enumerate(found)) else found
 
 
 def _rendered(tokenizer: Any) -> str | None:

@@ -11,7 +11,7 @@ from trainguard.checks.results.readers.inputs import read_inputs
 from trainguard.checks.results.readers.tokens import own_targets
 from trainguard.compat import accelerate_
 from trainguard.core.facts.batch import Batch
-from trainguard.core.results.log import TRAIN, Measurement
+from trainguard.core.results.log import Measurement
 
 
 class EvaluationMonitor(ResultMonitor):
@@ -26,7 +26,7 @@ class EvaluationMonitor(ResultMonitor):
 
     def evaluation_start(self, evaluation: Evaluation) -> None:
         self._evaluation, self._counts = evaluation, None
-        if not (evaluation.predicts or TRAIN in evaluation.name.split("_")):
+        if evaluation.is_held_out:
             model = self.setup.model
             is_masked = bool(model.vocabulary) and not (model.causal or model.encoder_decoder)
             self._counts = EvaluationCounts(self.matcher, self._step(), is_masked=is_masked)

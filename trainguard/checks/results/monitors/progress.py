@@ -12,8 +12,9 @@ from trainguard.compat.transformers_ import loading
 from trainguard.compat.transformers_.checkpoint_files import checkpoints_in, step_of
 from trainguard.compat.transformers_.saving import checkpoint_folder
 from trainguard.core.results.log import Results
+from trainguard.records.model import label_names
 
-_MAX_NAMES, _MAX_NAME_LENGTH = 2048, 80
+_MAX_NAMES = 2048
 
 
 def continued(earlier: Results | None, step: int) -> Results:
@@ -26,10 +27,7 @@ def continued(earlier: Results | None, step: int) -> Results:
 
 
 def note_model(results: Results, model: nn.Module) -> None:
-    names = getattr(vars(models.without_adapters(model)).get("config"), "id2label", None)
-    if isinstance(names, dict) and len(names) <= _MAX_NAMES:
-        listed = tuple(str(names.get(index, index))[:_MAX_NAME_LENGTH] for index in range(len(names)))
-        results.names = () if all(name == f"LABEL_{index}" for index, name in enumerate(listed)) else listed
+    results.names = tuple(label_names(model, _MAX_NAMES))
     if loading.knows_loaded(model):
         results.pretrained = any(map(loading.was_loaded, models.unscripted(model)))
 

@@ -59,7 +59,7 @@ class CollectingMonitor(Monitor):
     def evaluation_start(self, evaluation: Evaluation) -> None:
         """The rows are from the first evaluation. If that had few, a later one that has more replaces them."""
         self._sample = None
-        if self._folder is not None and self._seen.held_out.seen < HELD_OUT_EXAMPLES and is_held_out(evaluation):
+        if self._folder is not None and self._seen.held_out.seen < HELD_OUT_EXAMPLES and evaluation.is_held_out:
             datasets = datasets_of(self.run)
             if evaluation.name not in datasets or datasets[evaluation.name] is not datasets.get("train"):
                 self._sample = RowSample(HELD_OUT_EXAMPLES)
@@ -81,8 +81,3 @@ class CollectingMonitor(Monitor):
             except Exception as error:
                 self._sections.remove(section)
                 self.reporter.failed(error, "record")
-
-
-def is_held_out(evaluation: Evaluation) -> bool:
-    """The labels of `predict` may be placeholders, and a script may evaluate on its training set as well."""
-    return not evaluation.predicts and "train" not in evaluation.name.lower().split("_")

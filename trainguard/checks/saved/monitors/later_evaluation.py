@@ -6,7 +6,6 @@ from typing import Any
 
 from trainguard.checks.monitor import DONE, Evaluation, Monitor
 from trainguard.checks.saved.facts import Inference, Reloaded
-from trainguard.checks.saved.monitors.collecting import is_held_out
 from trainguard.compat import models
 from trainguard.core.facts.batch import Batch
 from trainguard.core.results.storage import restored, stored
@@ -56,7 +55,7 @@ class LaterEvaluationMonitor(Monitor):
             return False
         train = record.data.splits.get("train") if record.data else None
         markup = markup_of(self.setup.tokenizer and self.setup.tokenizer.source, self.setup.model)
-        if not is_held_out(evaluation) or (train and are_rows_of(train, self._sample, self.setup.model, markup)):
+        if not evaluation.is_held_out or (train and are_rows_of(train, self._sample, self.setup.model, markup)):
             return False
         examples.held_out, examples.evaluation, examples.why_none = rows, evaluation.name, ""
         return True
