@@ -101,6 +101,7 @@ sweep: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.planted --fresh
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.memory --fresh
 	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.hard_to_judge
+	HF_HUB_OFFLINE=1 $(BIN)/python -m sweeps.diffs
 
 $(READY): pyproject.toml $(CONSTRAINTS)
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

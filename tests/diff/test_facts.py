@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.checks.results.simulated import classes, held_out, results_of
 from trainguard.core.differences import ComparedRun, Difference, RunDiff
+from trainguard.core.results.storage import stored
 from trainguard.records.diff import diff, not_compared
-from trainguard.records.diff.results import figures
+from trainguard.records.diff.results import figures, side_by_side
 from trainguard.records.diff.rows import row_change
 from trainguard.records.record import Record
 from trainguard.records.sections import (
@@ -19,6 +21,7 @@ from trainguard.records.sections import (
     Lengths,
     ModelInfo,
     Moments,
+    Phrase,
     RowHashes,
     RunHistory,
     RunInfo,
@@ -254,6 +257,22 @@ def test_the_figures_are_those_of_the_weights_that_were_kept(a):
     assert figures(a)["eval_loss"] == 0.25
 
 
+def test_the_counted_figure_has_its_baseline_and_is_not_repeated(a):
+    a.history.results = json.loads(json.dumps(stored(results_of(held_out(20, classes([57, 3], [7, 33]))))))
+    assert list(side_by_side(a, a).items())[-2:] == [
+        ("accuracy (eval)", (0.9, 0.9)),
+        ("baseline accuracy (eval)", (0.6, 0.6)),
+    ]
+    a.history.evaluations[0].metrics["eval_accuracy"] = 0.9
+    assert list(side_by_side(a, a))[-2:] == ["eval_accuracy", "baseline accuracy (eval)"]
+
+
+def test_an_end_of_the_prompts_that_is_unknown_is_no_difference(a, b):
+    b.tokens.tokenizer.template, b.tokens.tokenizer.rendered = "t2", "Q"
+    a.tokens.prompt_start, a.tokens.prompt_end = Phrase([5], "user:"), Phrase([6], "bot:")
+    assert [(each.name, each.b) for each in diff(a, b)[1:]] == [("start of the prompts", "")]
+
+
 def test_what_a_record_lacks_is_not_compared(a, b):
     b.run = b.history = b.tokens.tokenizer = None
     b.data.splits["train"].hashes = {}
@@ -271,6 +290,12 @@ def shown(*differences, lacking=None):
 def test_nothing_differs_only_if_all_was_compared():
     assert diff_text(shown()).endswith("\nnothing differs")
     assert "nothing differs" not in diff_text(shown(lacking={"data": "A did not record it"}))
+
+
+def test_counts_signs_and_versions_read_well():
+    found = [("model", "trained parameters", 128064, 86976), ("tokens", "end", ".", ""), ("versions", "trl", "1", "2")]
+    text = diff_text(shown(*(Difference(*each) for each in found)))
+    assert all(words in text for words in ("128,064 -> 86,976", '"." -> ""', "the version of trl")), text
 
 
 def test_long_values_are_shown_where_they_differ_and_stay_text():

@@ -99,6 +99,13 @@ def test_the_real_change_is_first_and_alone(first, command, tmp_path, change, ex
     assert (document["differences"][0]["section"], document["differences"][0]["name"]) == expected
 
 
+def test_a_warning_that_only_one_run_had_is_named(first, tmp_path):
+    copy = shutil.copytree(kit.run_folder(first), tmp_path / "copy")
+    findings = [{"rule": "loss-spike", "severity": "warning"}, {"rule": "other", "severity": "note"}, None]
+    (copy / "report.json").write_text(json.dumps({"findings": findings}))
+    assert "only B had warnings or errors from: loss-spike" in trainguard.diff(first, copy).notes
+
+
 def test_an_upgraded_library(first, tmp_path):
     """One environment has one version, so the record is given another."""
     path = kit.run_folder(second := chat(tmp_path / "second")) / records.FINAL
@@ -159,7 +166,7 @@ def test_a_moved_project_and_a_merged_adapter(project, monkeypatch):
     assert trainguard.diff("before", "after").differences == []
     adapted("wider", 8).merge_and_unload().to(torch.bfloat16).save_pretrained("merged")
     assert changes("after", "merged") == [("model", "adapter_config.r")]
-    with pytest.raises(ValueError, match="base: no record has the weights in it"):
+    with pytest.raises(ValueError, match="base: no guarded run has trained the weights in it"):
         trainguard.diff("base", "after")
 
 

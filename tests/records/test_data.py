@@ -7,6 +7,9 @@ import pytest
 from tests import kit
 from trainguard.core.facts.setup import ModelFacts
 from trainguard.records.data import describe_dataset
+from trainguard.records.diff import diff
+from trainguard.records.record import Record
+from trainguard.records.sections import DataInfo
 from trainguard.records.stored_rows import MAX_ROWS
 
 CAUSAL = ModelFacts(vocabulary=64, causal=True)
@@ -23,6 +26,9 @@ FORMS = {
     "completion": ("raw", lambda q, a: {"prompt": str(q), "completion": str(a)}),
     "class": ("raw", lambda q, a: {"text": str(q), "label": a[0]}),
     "speech": ("raw", lambda q, a: {"audio": {"bytes": bytes(q), "path": None}, "sentence": str(a)}),
+    "one text": ("divided", lambda q, a: {"id": "x", "text": f"Question: {q} is it?\nAnswer: {a}"}),
+    "rendered": ("divided", lambda q, a: {"text": f"<|start|>user\n{q}<|end|>\n<|start|>bot\n{a}<|end|>\n"}),
+    "two lines": ("divided", lambda q, a: {"text": f"{q}\n{a}\n"}),
     "masked": ("encoded", lambda q, a: {"input_ids": q + a, "labels": [-100] * len(q) + a}),
     "mask": ("encoded", lambda q, a: {"input_ids": q + a, "completion_mask": [0] * len(q) + [1] * len(a)}),
     "template": ("encoded", lambda q, a: {"input_ids": [TURN, *q, 2, TURN, *a, 2]}),
@@ -44,6 +50,20 @@ def test_shifted_answers(form, store):
     assert (prints(store(rows[::-1]), kind) == before).all()
     shifted = store(list(map(make, QUESTIONS, [*ANSWERS[1:], ANSWERS[0]])))
     assert (prints(shifted, kind) == before).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("form", ["chat", "one text"])
+@pytest.mark.parametrize(
+    ("count", "lost", "shuffled"), [(24, 1, False), (24, 0, True), (2500, 0, False), (2500, 1, False), (2500, 0, True)]
+)
+def test_a_shift_is_named_in_a_dataset_of_any_size_and_order(form, count, lost, shuffled):
+    def record(rows, shift):
+        data = datasets.Dataset.from_list([FORMS[form][1](f"q{n}", f"a{n + shift}") for n in range(rows)])
+        split = describe_dataset(data.shuffle(0) if shuffled else data, CAUSAL, [])
+        return Record(time=0.0, step=1, data=DataInfo({"train": split}))
+
+    (change,) = (each for each in diff(record(count, 0), record(count - lost, 1)) if not each.follows_from)
+    assert (change.name, "shifted by 1 row" in change.note) == ("train targets", True), change
 
 
 def test_a_large_dataset_is_sampled_whatever_its_order():

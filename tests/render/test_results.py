@@ -31,6 +31,7 @@ def report_of(*measurements, findings=(), **fields):
         (report_of(held_out(5, GOOD), held_out(9, ONE_CLASS), kept_step=5), "eval accuracy 90.0% (baseline 60.0%)"),
         (report_of(train(9, tokens(1.5)), first_loss=2.5), "train loss 1.5 (at first 2.5, baseline 6)"),
         (report_of(held_out(9, tokens(1.5)), base=held_out(0, tokens(2))), "eval loss 1.5 (base model 2, baseline 6)"),
+        (report_of(held_out(5, tokens(2)), held_out(9, tokens(1.5))), "eval loss 1.5 (2 at step 5, baseline 6)"),
         (report_of(train(9, values(9, lambda y, rng: y))), "train R2 1.00 (baseline 0.00)"),
         (report_of(held_out(9, None, loss=0.6)), "0 rows"),
     ],
@@ -47,9 +48,24 @@ def test_the_json_and_the_page_have_classes_and_curves():
     assert (results["trained"], results["baseline"], results["first"], results["rows"]) == (0.9, 0.6, 0.6, 100)
     assert [(each["name"], each["recall"]) for each in results["classes"]] == [("<img>", 0.95), ("yes", 0.825)]
     assert [point["step"] for point in results["curves"]["eval"]] == [5, 9]
+    assert (report.results, Report().results) == (results, {})
     page = report_html(report)
     assert page.index("<b>90.0%</b>") < page.index("<h2>Findings") < page.index("<td>&lt;img&gt;</td>")
     assert 'aria-label="Accuracy"' in page
+
+
+@pytest.mark.parametrize(("last", "is_drawn"), [(0.9, False), (0.5, True)])
+def test_a_metric_that_equals_the_counted_one_is_drawn_once(last, is_drawn):
+    report = report_of(held_out(5, ONE_CLASS, metrics={"acc": 0.6}), held_out(9, GOOD, metrics={"acc": last}))
+    assert ("Metric: acc" in report_html(report)) == is_drawn
+
+
+def test_the_page_of_a_saved_model_has_sentences_and_no_training_rows():
+    figures = {"examined": "8 held-out rows", "generated": 8, "share_stop": 1.0, "share_loop": 0.0}
+    report = report_of(held_out(9, tokens(1.5)), figures=figures)
+    report._data.examined = "21 tensors"
+    page = report_html(report)
+    assert ("8 generated; 100% stop" in page, "share loop" in page, "is taught" in page) == (True, False, False)
 
 
 def test_the_log_is_bounded_and_keeps_the_best():

@@ -133,6 +133,13 @@ class Report:
         others, reasons = {*self.checked, *self._with_gaps()}, self._accounts.inapplicable
         return [Skipped(rule, reasons[rule]) for rule in sorted(reasons.keys() - others)]
 
+    @property
+    def results(self) -> dict[str, Any]:
+        """What the model has learned, as under `results` in the JSON report. Empty if nothing was measured."""
+        from trainguard.render.json_report import report_results
+
+        return report_results(self)
+
     def _with_gaps(self) -> set[str]:
         return self._accounts.failed | {entry.rule for entry in self.skipped}
 

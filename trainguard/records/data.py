@@ -13,7 +13,7 @@ from trainguard.core.facts.setup import ModelFacts
 from trainguard.inspection.setup import TrainingObjects
 from trainguard.records.answers import trained_tokens
 from trainguard.records.examples import first_rows
-from trainguard.records.row_hashes import Row, digest, encoded_pairs, raw_pair, without_padding
+from trainguard.records.row_hashes import Row, digest, divided_pairs, encoded_pairs, raw_pair, without_padding
 from trainguard.records.sample import RowSample
 from trainguard.records.sections import Example, Lengths, RowHashes, Split
 from trainguard.records.stored_rows import stored_rows
@@ -40,6 +40,8 @@ def describe_dataset(dataset: Any, facts: ModelFacts, markup: Collection[int]) -
         return split
     raw = [pair for row in rows if (pair := raw_pair(row)) is not None]
     kinds = {"raw": raw, "encoded": encoded_pairs(rows, causal=facts.causal, markup=markup, separates=True)}
+    if facts.causal and raw and not any(target for _, target in raw):
+        kinds["divided"] = divided_pairs(rows)
     for kind, pairs in kinds.items():
         if pairs and len(pairs) == len(rows):
             split.hashes[kind] = _hashes(stored.numbers, pairs, is_whole=len(rows) == stored.count)

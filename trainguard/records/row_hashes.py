@@ -1,6 +1,7 @@
 """Hashes a row's input and its target apart, so that a comparison can say which of them has changed."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from hashlib import blake2b
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from trainguard.core.facts.batch import is_labels_key
 from trainguard.inspection.batch import PARTS
-from trainguard.records.answers import answer_start, separator, trained_tokens
+from trainguard.records.answers import NEARLY_ALL, answer_start, separator, trained_tokens
 
 Row = dict[str, Any]
 NO_TARGET = 0
@@ -21,6 +22,12 @@ _TARGET_ENDINGS = ("_positions", "tags", "summary", "highlights", "solution", "s
 _TEXT_OF_MEDIA = ("text", "sentence", "transcript")
 _DERIVED = ("mask", "masks", "position_ids", "token_type_ids", "offset_mapping", "length", "lengths", "word_ids")
 _MEDIA_FILE = re.compile(r"(?:/|[A-Za-z]:[\\/])[^\n]{0,500}?([^/\\\n]+\.[A-Za-z]\w{1,4})")
+_DIVIDERS = (
+    re.compile(r"(?<!\w)\w{1,20}[:\uff1a]|<[^<>\s]{1,30}>|\[/?[A-Z]{1,20}\]|### \w{1,20}"),
+    re.compile(r"[\n\t]|[-=]>?"),
+)
+"""What may stand between a prompt and its answer in one text: a heading or a tag, or else a line break or an arrow."""
+_SEARCHED_ROWS, _SEARCHED_CHARS = 32, 8000
 
 
 def raw_pair(row: Row) -> tuple[int, int] | None:
@@ -39,6 +46,22 @@ def raw_pair(row: Row) -> tuple[int, int] | None:
     # TRL adds the rendered chat as `text`, which depends on the template.
     inputs = {key: inputs[key] for key in inputs.keys() & targets.keys()} or inputs
     return (digest(inputs), digest(targets) if targets else NO_TARGET) if inputs else None
+
+
+def divided_pairs(rows: Sequence[Row]) -> list[tuple[int, int]] | None:
+    """For one column of text, which is divided at the last heading that nearly all rows have, such as `Answer:`."""
+    longest = max(rows[0], key=lambda key: len(value) if isinstance(value := rows[0][key], str) else 0, default="")
+    texts = [text for row in rows if isinstance(text := row.get(longest), str)]
+    searched = [text[-_SEARCHED_CHARS:] for text in texts[:: len(texts) // _SEARCHED_ROWS + 1]]
+    for pattern in _DIVIDERS:
+        counts = Counter(found for text in searched for found in dict.fromkeys(pattern.findall(text)))
+        common = [found for found, count in counts.items() if count >= NEARLY_ALL * len(searched)]
+        for divider in sorted(common, key=lambda found: -sum(text.rfind(found) for text in searched)):
+            prompts, _, answers = zip(*(text.rstrip().rpartition(divider) for text in searched), strict=True)
+            if len(set(prompts)) > 1 and len(set(answers)) > 1:
+                parts = (text.rstrip().rpartition(divider) for text in texts)
+                return [(digest(prompt), digest(answer)) for prompt, _, answer in parts]
+    return None
 
 
 def encoded_pairs(

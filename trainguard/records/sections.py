@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+NEIGHBOURS = 4
+"""A large dataset is sampled in groups of adjacent rows, as only those show that targets are shifted."""
 SAMPLES = 16
 
 Precision = Literal["float32", "16-bit", "quantised"]
@@ -133,6 +135,7 @@ class Split:
     """Compare only those of one kind:
 
     - `raw`: the dataset's text, chats, images or audio with their labels. No tokenizer or template changes them.
+    - `divided`: where `raw` has only text, that text before and after a heading such as `Answer:`.
     - `encoded`: the dataset's token ids or features with their labels.
     - `batches`: rows as the collator gave them. Which rows these are depends on the seed, so compare them by row
       number. Random masking and augmentation change them too.

@@ -14,6 +14,7 @@ from transformers import BatchEncoding, BatchFeature
 from trainguard.compat.datasets_ import gathered, is_arrow, storage_of
 from trainguard.inspection.batch import PARTS
 from trainguard.records.outputs import as_array
+from trainguard.records.sections import NEIGHBOURS
 
 MIN_ROWS, MAX_ROWS = 16, 1024
 MAX_BYTES, MAX_ROW_BYTES = 16 << 20, 8 << 20
@@ -79,7 +80,10 @@ def _spread(count: int, row_bytes: int) -> np.ndarray:
     size = MAX_ROWS if row_bytes <= MAX_ROW_BYTES else 0
     while size > MIN_ROWS and size * row_bytes > MAX_BYTES:
         size //= 2
-    return np.arange(count) if count <= size else np.arange(size) * count // max(size, 1)
+    if count <= size:
+        return np.arange(count)
+    starts = np.arange(0, size, NEIGHBOURS) * count // max(size, 1)
+    return np.add.outer(starts, np.arange(NEIGHBOURS)).reshape(-1)
 
 
 def _places(numbers: np.ndarray, orders: list[Any], count: int) -> np.ndarray | None:

@@ -21,19 +21,20 @@ def answer_cards(results: Results | None) -> list[dict[str, Any]]:
     return [{"prompt": answer.prompt, "sides": _sides(answer)} for answer in results.answers] if results else []
 
 
-def figure_lines(results: Results | None) -> Iterator[str]:
+def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
+    """Each with its title."""
     figures: dict[str, Any] = results.figures if results else {}
     if "examined" in figures:
         base = f"; no base model to compare with: {figures['no_base']}" if "no_base" in figures else ""
         device = f" ({figures['device']})" if "device" in figures else ""
-        yield f"results: measured on {figures['examined']}{device}{base}"
+        yield "results", f"measured on {figures['examined']}{device}{base}"
     if "loss_with_own_input" in figures:
         own, other = figures["loss_with_own_input"], figures["loss_with_other_input"]
-        line = f"inputs: the loss is {own:.3g} with a row's own input, and {other:.3g} with another row's"
+        line = f"the loss of a target is {own:#.3g} with its own input, and {other:#.3g} with another row's"
         if "base_loss_with_own_input" in figures:
             own, other = figures["base_loss_with_own_input"], figures["base_loss_with_other_input"]
-            line += f" (base model {own:.3g} and {other:.3g})"
-        yield line
+            line += f" (base model {own:#.3g} and {other:#.3g})"
+        yield "inputs", line
     if "generated" in figures:
         parts = []
         for name, words in _DEFECTS.items():
@@ -42,7 +43,7 @@ def figure_lines(results: Results | None) -> Iterator[str]:
                 parts.append(
                     f"{share or 0:.0%} {words}" + ("" if base_share is None else f" (base model {base_share:.0%})")
                 )
-        yield f"answers: {figures['generated']} generated" + (f"; {', '.join(parts)}" if parts else "")
+        yield "answers", f"{figures['generated']} generated" + (f"; {', '.join(parts)}" if parts else "")
 
 
 def _sides(answer: Answer) -> dict[str, str]:

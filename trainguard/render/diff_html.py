@@ -2,7 +2,7 @@
 
 from trainguard.core.differences import RunDiff
 from trainguard.render import charts, diff_text
-from trainguard.render.html_page import CHART, STYLE
+from trainguard.render.html_parts import CHART, STYLE
 from trainguard.render.html_report import template
 
 MAX_CHARTS, MAX_VALUE = 16, 4000
@@ -18,8 +18,9 @@ _PAGE = (
 <style>"""
     + STYLE
     + """
-.sides { width: 100%; table-layout: fixed; }
-.sides th, .sides td { padding: .3rem .6rem .3rem 0; text-align: left; vertical-align: top; white-space: pre-wrap; }
+.runs { width: 100%; table-layout: fixed; }
+.runs th, .runs td { padding: .3rem .6rem .3rem 0; text-align: left; vertical-align: top; white-space: pre-wrap; }
+.runs code { word-break: break-all; }
 </style>
 </head>
 <body>
@@ -27,7 +28,7 @@ _PAGE = (
     + CHART
     + """
 {% macro table(differences) %}
-<table class="sides">
+<table class="runs">
 <tr><th></th><th>A</th><th>B</th></tr>
 {% for each in differences %}
 <tr><th><small>{{ each.section }}</small> {{ each.name }}
@@ -51,7 +52,7 @@ _PAGE = (
 {% endfor %}
 {% if results or curves %}<h2>Results</h2>{% endif %}
 {% if results %}
-<table class="sides">
+<table class="runs">
 <tr><th></th><th>A</th><th>B</th></tr>
 {% for name, a, b in results %}<tr><th>{{ name }}</th><td>{{ a }}</td><td>{{ b }}</td></tr>{% endfor %}
 </table>

@@ -41,11 +41,15 @@ def diff_json(result: RunDiff) -> str:
 
 
 def conclusion(result: RunDiff) -> str:
-    if causes := [each.name for each in changes(result)]:
+    if causes := [f"{'the version of ' * _is_library(each)}{each.name}" for each in changes(result)]:
         return f"{counted(len(causes), 'change')}: {some(causes)}"
     if result.differences:
         return "only the results differ; look for a change in the code, or for randomness that is not seeded"
     return "no difference in the parts that could be compared" if result.not_compared else "nothing differs"
+
+
+def _is_library(difference: Difference) -> bool:
+    return difference.section == "versions" and difference.name != "git commit"
 
 
 def changes(result: RunDiff) -> list[Difference]:
@@ -83,7 +87,8 @@ def figures(a: Any, b: Any) -> tuple[str, str]:
 
 def values(difference: Difference, limit: int = _MAX_VALUE) -> tuple[str, str]:
     """Both sides, each on one line. Long ones are cut around the first place at which they differ."""
-    a, b = (masked(_value_text(value)) for value in (difference.a, difference.b))
+    is_count = difference.name.endswith((" rows", " parameters", " size"))
+    a, b = (f"{x:,}" if is_count and type(x) is int else masked(_value_text(x)) for x in (difference.a, difference.b))
     if a == b:
         a, b = (masked(repr(value)) for value in (difference.a, difference.b))
     start = max(len(os.path.commonprefix([a, b])) - _CONTEXT, 0) if max(len(a), len(b)) > limit else 0  # noqa: RUF071
@@ -93,7 +98,8 @@ def values(difference: Difference, limit: int = _MAX_VALUE) -> tuple[str, str]:
 
 def _value_text(value: Any) -> str:
     if isinstance(value, str):
-        return value if value == value.strip() and re.fullmatch(r".+", value) else json.dumps(value, ensure_ascii=False)
+        is_clear = value == value.strip() and "\n" not in value and re.search(r"\w", value)
+        return value if is_clear else json.dumps(value, ensure_ascii=False)
     return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, dict | list | tuple) else str(value)
 
 

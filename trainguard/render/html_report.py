@@ -50,6 +50,7 @@ def report_html(report: Report) -> str:
         results=results_section(data.results, marks),
         answers=answer_cards(data.results),
         memory=_memory_bar(data.plan),
+        is_saved_model=bool(data.examined),
         rows=data.rows,
         roles=tokens.roles_in(data.rows),
         histograms=list(_histograms(report)),

@@ -22,6 +22,11 @@ def report_json(report: Report) -> str:
     return json.dumps(masked_data(plain(report_document(report))), indent=2, allow_nan=False)
 
 
+def report_results(report: Report) -> dict[str, Any]:
+    results = report._data.results
+    return dict(masked_data(plain(results_json(results)))) if results else {}
+
+
 def report_document(report: Report, *, results: bool = True) -> dict[str, Any]:
     return {
         "schema": SCHEMA,

@@ -1,7 +1,7 @@
 """A model's results as a clause of the last line, as JSON, and as the tables and charts of the page."""
 
 from collections.abc import Iterator, Sequence
-from math import isfinite
+from math import isclose, isfinite, nan
 from typing import Any
 
 from trainguard.core.results.counts import ClassCounts, TokenCounts
@@ -9,33 +9,40 @@ from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.scores import f1
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.render import charts
+from trainguard.render.answers import figure_lines
 
 MAX_CLASSES, MAX_SHOWN_CLASSES, MAX_METRIC_CHARTS, MAX_LINES = 256, 40, 4, 4
+_AT_STEP = "at step"
 
 
 def result_clause(results: Results | None) -> str:
     """Such as `eval accuracy 91.0% (baseline 34.5%)`."""
     if results is None or (main := results.main) is None or (score := main.score) is None:
         return ""
-    beside = ", ".join(f"{name} {figure(score.name, value)}" for name, value in _beside(results, main).items())
+    figures = {name: figure(score.name, value) for name, value in _beside(results, main).items()}
+    beside = ", ".join(f"{x} {name}" if name.startswith(_AT_STEP) else f"{name} {x}" for name, x in figures.items())
     return f"{main.split} {named(score)}" + (f" ({beside})" if beside else "")
 
 
 def _beside(results: Results, main: Measurement) -> dict[str, float]:
     assert main.score is not None
     base = results.base.score.value if results.base and results.base.score else None
-    first = _first(results, main) if main.score.name == "loss" else None
-    figures = {"base model": base, "at first": first, "baseline": main.score.constant}
+    step, first = _first(results, main) if main.score.name == "loss" else (0, None)
+    figures = {
+        "base model": base,
+        f"{_AT_STEP} {step:,}" if step else "at first": first,
+        "baseline": main.score.constant,
+    }
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _first(results: Results, main: Measurement) -> float | None:
-    """On the same split, as training and evaluation losses differ."""
+def _first(results: Results, main: Measurement) -> tuple[int, float | None]:
+    """Its step and value. On the same split, as training and evaluation losses differ."""
     assert main.score is not None
     if main.split == TRAIN and main.score.name == "loss" and results.first_loss is not None:
-        return results.first_loss
+        return 0, results.first_loss
     first = next(each for each in results.splits[main.split] if each.score)
-    return None if first is main or first.score is None else first.score.value
+    return first.step, None if first is main or first.score is None else first.score.value
 
 
 def results_json(results: Results) -> dict[str, Any]:
@@ -44,7 +51,7 @@ def results_json(results: Results) -> dict[str, Any]:
         base = results.base and results.base.score
         document = {"task": main.score.task, "metric": main.score.name, "split": main.split, "step": main.step}
         document |= {"rows": main.score.rows, "trained": main.score.value, "baseline": main.score.constant}
-        document |= {"base": base and base.value, "first": _first(results, main), "gain": main.score.gain}
+        document |= {"base": base and base.value, "first": _first(results, main)[1], "gain": main.score.gain}
         document |= {"classes": _classes(results, main, MAX_CLASSES)}
     curves = {split: [_point(each) for each in known] for split, known in results.splits.items()}
     extras = {"base_model": results.base and _point(results.base), "answers": [vars(each) for each in results.answers]}
@@ -86,13 +93,10 @@ def results_section(results: Results | None, marks: Sequence[charts.Mark]) -> di
     for split in results.splits:
         if each := results.current(split):
             lines[split] = _line(each, shown=each is main)
-    lines |= {
-        name.replace("_", " "): f"{value:.3g}" if isinstance(value, float) else value
-        for name, value in results.figures.items()
-    }
+    lines |= dict(figure_lines(results))
     classes = _classes(results, main, MAX_SHOWN_CLASSES) if main else []
     return {
-        "title": main and main.score and f"{main.score.name} on {rows_of(main)}, at step {main.step:,}",
+        "title": main and main.score and f"{_title(main.score.name)} on {rows_of(main)}, at step {main.step:,}",
         "tiles": tiles,
         "lines": {name: line for name, line in lines.items() if line not in ("", None)},
         "classes": [list(map(_cell, row.values())) for row in classes],
@@ -134,12 +138,23 @@ def _curves(results: Results, marks: Sequence[charts.Mark]) -> Iterator[charts.C
         lines = {split: [(m.step, m.score.value) for m in results.splits[split] if m.score] for split in splits}
         constants = ((each.step, each.score.constant) for each in results.splits[main.split] if each.score)
         lines["baseline"] = [(step, constant) for step, constant in constants if constant is not None]
-        title = main.score.name[0].upper() + main.score.name[1:]
-        yield from chart(title, "Counted by trainguard. Training figures are from sampled batches.", lines)
+        caption = "Counted by trainguard. Training figures are from sampled batches."
+        yield from chart(_title(main.score.name), caption, lines)
     if not (main and main.score and main.score.name == "loss"):
         losses = {split: [(m.step, m.loss) for m in results.splits[split] if m.loss is not None] for split in held_out}
         yield from chart("Evaluation loss", "", losses)
     names = dict.fromkeys(name for split in held_out for name in results.splits[split][-1].metrics)
     for name in list(names)[:MAX_METRIC_CHARTS]:
         values = {s: [(m.step, m.metrics[name]) for m in results.splits[s] if name in m.metrics] for s in held_out}
-        yield from chart(f"Metric: {name}", "As the run logged it.", values)
+        if not all(_is_counted(m, name) for split in held_out for m in results.splits[split]):
+            yield from chart(f"Metric: {name}", "As the run logged it.", values)
+
+
+def _is_counted(measurement: Measurement, metric: str) -> bool:
+    """Whether the run's metric is the figure that is already drawn."""
+    score = measurement.score
+    return score is not None and isclose(score.value, measurement.metrics.get(metric, nan), rel_tol=1e-6)
+
+
+def _title(name: str) -> str:
+    return name[:1].upper() + name[1:]

@@ -94,7 +94,7 @@ def report_text(report: Report, *, verbose: bool = False) -> str:
     blocks = [*map(printable, answer_blocks(report._data.results, verbose=verbose)), *map(finding_text, ordered)]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
     lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items() if verbose or name != "assumed"]
-    lines += figure_lines(report._data.results)
+    lines += [f"{name}: {text}" for name, text in figure_lines(report._data.results)]
     lines += _all_statuses(report) if verbose else _main_statuses(report)
     return "\n\n".join([*blocks, printable("\n".join([*lines, summary_line(report)]))])
 

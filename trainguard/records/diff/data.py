@@ -59,7 +59,12 @@ def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_respli
     kinds, first, encoding = _kinds(old, new), len(found), encoding_cause(found)
     changes = ((kind, change) for kind in kinds if (change := row_change(old.hashes[kind], new.hashes[kind])))
     kind, change = next(changes, ("", None))
-    if old.rows is not None and new.rows is not None and old.rows != new.rows:
+    if moved := kinds and kind == kinds[0] and _moved_targets(old, new, change):
+        digests = (old.hashes[kinds[0]].pairs_fingerprint, new.hashes[kinds[0]].pairs_fingerprint)
+        found.append(Difference("data", f"{name} targets", *digests, moved.note, is_digest=True))
+        if old.rows is not None and new.rows is not None:
+            found.add("data", f"{name} rows", old.rows, new.rows, after=f"{name} targets")
+    elif old.rows is not None and new.rows is not None and old.rows != new.rows:
         is_told = change is not None and old.hashes[kind].is_whole and new.hashes[kind].is_whole
         note = change.note.removeprefix("rows: ") if change and is_told else ""
         after = encoding_cause(found, collated=False) if is_cut or "raw" not in kinds else None
@@ -85,6 +90,15 @@ def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_respli
                 note = "it has other values"
                 found.append(Difference("data", f"{name} column {column}", before, now, note, is_digest=True))
     _compare_figures(name, old, new, found, found.cause(*(each.name for each in found[first:])) or encoding)
+
+
+def _moved_targets(old: Split, new: Split, change: RowChange | None) -> RowChange | None:
+    """In one column of text, the targets show only where it could be divided, as text or as tokens."""
+    if change is not None and change.part == "inputs":
+        shared = (kind for kind in ("divided", "encoded") if kind in old.hashes and kind in new.hashes)
+        changes = (row_change(old.hashes[kind], new.hashes[kind]) for kind in shared)
+        return next((each for each in changes if each and each.is_mismatch), None)
+    return change if change is not None and change.is_mismatch else None
 
 
 def _cause(kind: str, change: RowChange, found: Found, *, is_reordered: bool) -> str | None:

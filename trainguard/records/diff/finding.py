@@ -72,7 +72,7 @@ def _locate(given: Path) -> Located:
         return _last_record(located.run) if last_checkpoint else located
     if by_place and (step is not None or saved):
         return by_place
-    lack = "no record has the weights in it" if saved else "it belongs to no guarded run"
+    lack = "no guarded run has trained the weights in it" if saved else "it belongs to no guarded run"
     raise BadInput("run", f"{lack}; {_GIVE}", str(given))
 
 

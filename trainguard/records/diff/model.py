@@ -28,7 +28,8 @@ def compare_base(a: Record, b: Record, found: Found) -> None:
     if loaded and not moved:
         return
     if 2 * len(moved) > len(loaded) or not loaded:
-        found.add("model", "base model", one.base, other.base)
+        note = "" if one.base and other.base else f"{'B' if one.base else 'A'} was not loaded with from_pretrained"
+        found.add("model", "base model", one.base, other.base, note)
         if one.base == other.base and one.base_revision and other.base_revision:
             found.add("model", "base revision", one.base_revision, other.base_revision)
     if 2 * len(moved) > len(loaded) and one.base and not found.cause(*BASE):

@@ -53,7 +53,21 @@ def figures(record: Record) -> dict[str, float]:
         main = restored(history.results).main if history.results else None
         if main and main.score and main.score.name != LOSS:
             found[f"{main.score.name} ({main.split})"] = float(main.score.value)
+            if main.score.constant is not None:
+                found[f"baseline {main.score.name} ({main.split})"] = float(main.score.constant)
     return found
+
+
+def side_by_side(a: Record, b: Record) -> dict[str, tuple[float | None, float | None]]:
+    """A figure that trainguard has counted is left out if both runs have logged the same."""
+    old, new = figures(a), figures(b)
+
+    def is_logged(name: str) -> bool:
+        metric, _, split = name.removesuffix(")").partition(" (")
+        logged = f"{split}_{metric.lower()}"
+        return all(isclose(each.get(name, nan), each.get(logged, nan), rel_tol=1e-6) for each in (old, new))
+
+    return {name: (old.get(name), new.get(name)) for name in old | new if not is_logged(name)}
 
 
 def curves(record: Record) -> dict[str, Curve]:

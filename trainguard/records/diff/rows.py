@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from trainguard.records.sections import RowHashes
+from trainguard.records.sections import NEIGHBOURS, RowHashes
 
 MAX_SHIFT = 4
 _NEARLY_ALL = 0.9
+_Rows = dict[int, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def _cover_the_same(a: RowHashes, b: RowHashes) -> bool:
 
 def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
     """None if the rows that can be compared are the same."""
-    old, new = (dict(zip(each.numbers, zip(each.inputs, each.targets, strict=True), strict=True)) for each in (a, b))
+    old, new = _rows(a, a.numbers), _rows(b, b.numbers)
     is_whole = a.is_whole and b.is_whole
     common = sorted(old.keys() & new.keys())
     inputs, targets = ([n for n in common if old[n][part] != new[n][part]] for part in (0, 1))
@@ -42,12 +43,14 @@ def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
         return RowChange("order", "the same rows in another order")
     of_all = f"of {len(common):,} {'rows' if is_whole else 'sampled rows'}"
     if targets and not inputs:
-        how = _moved(old, new, targets)
+        how = _shift(old, new) or _shift_in_storage(a, b) or _shuffle(old, new, targets)
         note = f"the inputs are the same, but {len(targets):,} {of_all} have another target{how and '; '}{how}"
         return RowChange("targets", note, len(targets) / len(common), bool(how))
     if inputs and not targets:
-        has_targets = len(set(a.targets)) > 1
-        note = f"{'the targets are the same, but ' * has_targets}{len(inputs):,} {of_all} have another input"
+        note = f"{len(inputs):,} {of_all}"
+        note = (
+            f"the targets are the same, but {note} have another input" if len(set(a.targets)) > 1 else f"{note} differ"
+        )
         return RowChange("inputs", note, len(inputs) / len(common))
     if not is_complete:
         count = len({*inputs, *targets})
@@ -56,15 +59,32 @@ def row_change(a: RowHashes, b: RowHashes) -> RowChange | None:
     return _by_content(Counter(old.values()), Counter(new.values()), a.inputs_fingerprint == b.inputs_fingerprint)
 
 
-def _moved(old: dict[int, tuple[int, int]], new: dict[int, tuple[int, int]], changed: list[int]) -> str:
-    """How the targets of these rows have moved among the rows, if they have."""
+def _shift(old: _Rows, new: _Rows, where: str = "") -> str:
+    """How far the targets have moved along the rows, if they have."""
+    changed = sorted(n for n in old.keys() & new.keys() if old[n][1] != new[n][1])
     for shift in (sign * size for size in range(1, MAX_SHIFT + 1) for sign in (1, -1)):
         fits = [new[n][1] == old[n + shift][1] for n in changed if n + shift in old]
         # With few classes, a changed label often equals its neighbour's by chance, but then not the unchanged ones.
         rest = [new[n][1] == old[n + shift][1] for n in new if n in old and n + shift in old and n >= changed[0]]
         if len(fits) >= 4 and sum(fits) >= _NEARLY_ALL * len(fits) and sum(rest) >= _NEARLY_ALL * len(rest):
             rows = f"{abs(shift)} row{'s' * (abs(shift) > 1)}"
-            return f"they are shifted by {rows} (row n of B has that of row n{shift:+} of A)"
+            return f"they are shifted by {rows}{where} (row n of B has that of row n{shift:+} of A)"
+    return ""
+
+
+def _shift_in_storage(a: RowHashes, b: RowHashes) -> str:
+    """The hashes of a shuffled dataset are listed in its stored order. The groups of a sample are not adjacent."""
+    if a.numbers != b.numbers:
+        return ""
+    places = [n if a.is_whole else n + n // NEIGHBOURS * MAX_SHIFT for n in range(len(a.numbers))]
+    return _shift(_rows(a, places), _rows(b, places), " in the order before shuffling")
+
+
+def _rows(hashes: RowHashes, numbers: list[int]) -> _Rows:
+    return dict(zip(numbers, zip(hashes.inputs, hashes.targets, strict=True), strict=True))
+
+
+def _shuffle(old: _Rows, new: _Rows, changed: list[int]) -> str:
     before, now = (Counter(rows[n][1] for n in changed) for rows in (old, new))
     return "they are shuffled among the rows" if before == now else ""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainguard.core.differences import ComparedRun, RunDiff
+from trainguard.core.wording import some
 from trainguard.engine.bad_input import BadInput
 from trainguard.records import diff as records
 from trainguard.records.diff import results
@@ -37,28 +38,31 @@ def compare_runs(a: Path | None, b: Path | None) -> RunDiff:
         first, second, notes = two_runs(a, b)
     except OSError as error:
         raise BadInput("run", f"cannot be read: {error.strerror or error}", str(error.filename or ".")) from None
-    one, other = (_completed(side, each, notes) for side, each in (("A", first), ("B", second)))
+    reports = _report(first.run.folder), _report(second.run.folder)
+    one, other = _completed("A", first, reports[0], notes), _completed("B", second, reports[1], notes)
+    old, new = map(_rules_that_fired, reports)
+    for side, rules in (("A", old - new), ("B", new - old)) if all(reports) else ():
+        notes += [f"only {side} had warnings or errors from: {some(sorted(rules), 6)}"] if rules else []
     differences, step = records.diff(one, other), results.parting_step(one, other)
     if step is not None and not any(each.section == "results" for each in differences):
         notes.append("the results are no further apart than rounding on an accelerator explains")
         step = None
-    old, new = results.figures(one), results.figures(other)
     shown = _shown(first, one), _shown(second, other)
     if differences and all(each.section == "results" for each in differences) and shown[0].command != shown[1].command:
         notes += [f"command of {side}: {run.command}" for side, run in zip("AB", shown, strict=True)]
     return RunDiff(
         *shown,
         differences,
-        {name: (old.get(name), new.get(name)) for name in old | new},
+        results.side_by_side(one, other),
         step,
         {part: _reason(sides) for part, sides in records.not_compared(one, other).items()},
         notes,
     )
 
 
-def _completed(side: str, located: Located, notes: list[str]) -> Record:
+def _completed(side: str, located: Located, report: dict[str, Any], notes: list[str]) -> Record:
     """The record, with what only the run's report tells."""
-    record, report = located.record, _report(located.run.folder)
+    record = located.record
     versions, parts = report.get("versions"), report.get("parts")
     if record.run is None and isinstance(versions, dict):
         record = replace(record, run=RunInfo(versions={name: str(value) for name, value in versions.items()}))
@@ -76,6 +80,12 @@ def _report(folder: Path) -> dict[str, Any]:
         if (path := folder / "report.json").is_file() and path.stat().st_size <= _MAX_REPORT_BYTES:
             return document if isinstance(document := json.loads(path.read_bytes()), dict) else {}
     return {}
+
+
+def _rules_that_fired(report: dict[str, Any]) -> set[str]:
+    findings = listed if isinstance(listed := report.get("findings"), list) else []
+    loud = (each for each in findings if isinstance(each, dict) and each.get("severity") in ("warning", "error"))
+    return {str(each.get("rule"))[:100] for each in loud}
 
 
 def _shown(located: Located, record: Record) -> ComparedRun:

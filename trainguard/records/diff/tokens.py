@@ -64,8 +64,9 @@ def compare_batches(a: Record, b: Record, found: Found) -> None:
     after = encoding_cause(found) or found.cause(*changes)
     phrases = {"start": (one.prompt_start, other.prompt_start), "end": (one.prompt_end, other.prompt_end)}
     for name, (old, new) in phrases.items() if after and after not in SEEDS else ():
-        if (old and old.ids) != (new and new.ids):
-            texts = [each and (each.ids if each.text is None else each.text) for each in (old, new)]
+        # A missing end may only mean that the prompts could not be told from the answers.
+        if (old and old.ids) != (new and new.ids) and (name == "start" or (old and new)):
+            texts = ["" if each is None else each.ids if each.text is None else each.text for each in (old, new)]
             found.add("tokens", f"{name} of the prompts", texts[0], texts[1], after=after)
     is_other_ending = not any(ending in other.endings for ending in one.endings)
     if one.tokenizer and other.tokenizer and is_other_ending and (after or not found.cause(*SEEDS)):

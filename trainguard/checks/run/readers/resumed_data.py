@@ -39,7 +39,7 @@ def _is_small(old: Split, new: Split) -> bool:
     """Whether only a few rows were repaired or removed. After a removal, samples by index are of other rows."""
     rows = max(old.rows or 1, new.rows or 1)
     shares = [abs((old.rows or 0) - (new.rows or 0)) / rows]
-    for kind in old.hashes.keys() & new.hashes.keys():
+    for kind in (old.hashes.keys() & new.hashes.keys()) - {"divided"}:  # `raw` has the same text.
         a, b = old.hashes[kind], new.hashes[kind]
         if (old.rows == new.rows or (a.is_whole and b.is_whole)) and (change := row_change(a, b)):
             shares.append(change.share)
