@@ -1,6 +1,7 @@
-"""Lists in the messages and the evidence of findings."""
+"""Lists, sizes and paths in the messages and the evidence of findings."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 KEPT = 20
@@ -24,3 +25,11 @@ def in_bytes(size: float) -> str:
         ((1 << power, name) for power, name in ((30, "GiB"), (20, "MiB")) if size >= 1 << power), (1024, "KiB")
     )
     return f"{size / unit:,.1f} {name}"
+
+
+def short_path(path: str | Path) -> str:
+    """From the working directory, if it is inside that."""
+    try:
+        return str(Path(path).relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)

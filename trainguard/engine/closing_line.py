@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from trainguard.core.wording import short_path
 from trainguard.engine import run_folder
 from trainguard.engine.report_files import ReportFiles
 from trainguard.render.text import command_line, printable, summary_line
@@ -11,7 +12,7 @@ def closing_line(files: ReportFiles, *, can_verify: bool, saved: tuple[Path, boo
     """`saved` is the folder into which a hand-written loop has saved, and whether the weights in it are pickled."""
     line, folder = summary_line(files.whole), files.folder
     if folder is not None:
-        line += f"; report in {_short(folder)}"
+        line += f"; report in {short_path(folder)}"
     if folder is not None and can_verify:
         when = "once the model is saved" if saved is None else "to check the saved model"
         line += f"; {when}, run: {command_line('trainguard', 'verify', *_arguments(folder, files.output, saved))}"
@@ -22,14 +23,7 @@ def _arguments(folder: Path, output: Path | None, saved: tuple[Path, bool] | Non
     model, is_pickled = saved or (output, False)
     # A folder that is not known as the run's is matched by its weights, with any run that can be found.
     found = run_folder.runs() if model is None or is_pickled else run_folder.runs_of(model)[:1]
-    arguments = ["SAVED_FOLDER" if model is None else _short(model) if saved else str(model)]
+    arguments = ["SAVED_FOLDER" if model is None else short_path(model) if saved else str(model)]
     if is_pickled:
         arguments.append("--allow-pickle")
-    return arguments if any(run.path == folder for run in found) else [*arguments, "--run", _short(folder)]
-
-
-def _short(folder: Path) -> str:
-    try:
-        return str(folder.relative_to(Path.cwd()))
-    except (ValueError, OSError):
-        return str(folder)
+    return arguments if any(run.path == folder for run in found) else [*arguments, "--run", short_path(folder)]

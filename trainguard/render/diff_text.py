@@ -5,12 +5,11 @@ import os
 import re
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from trainguard.core.differences import ComparedRun, Difference, RunDiff
 from trainguard.core.masking import masked, masked_data
-from trainguard.core.wording import some
+from trainguard.core.wording import short_path, some
 from trainguard.render.json_report import SCHEMA, plain
 from trainguard.render.text import counted, printable
 
@@ -65,8 +64,8 @@ def consequences(result: RunDiff) -> dict[str, list[Difference]]:
 
 
 def run_line(run: ComparedRun) -> str:
-    parts = [run.output and _near(run.output), "" if run.step is None else f"step {run.step:,}", _when(run.time)]
-    return f"{', '.join(filter(None, parts))} ({_near(run.folder)})"
+    parts = [run.output and short_path(run.output), "" if run.step is None else f"step {run.step:,}", _when(run.time)]
+    return f"{', '.join(filter(None, parts))} ({short_path(run.folder)})"
 
 
 def parting_line(result: RunDiff) -> str:
@@ -143,13 +142,6 @@ def _results(result: RunDiff) -> Iterator[str]:
 
 def _run_json(run: ComparedRun) -> dict[str, Any]:
     return {"run": run.folder, "output_dir": run.output, "step": run.step, "time": run.time, "command": run.command}
-
-
-def _near(path: str | Path) -> str:
-    try:
-        return str(Path(path).relative_to(Path.cwd()))
-    except (OSError, ValueError):
-        return str(path)
 
 
 def _when(time: float) -> str:

@@ -7,6 +7,7 @@ import pytest
 from tests.checks.judging import assert_quiet, found, judge
 from trainguard.checks.results.facts.examination import Answers, Generated, InputUse, Swaps, Written
 from trainguard.checks.results.facts.outcome import Examined
+from trainguard.core.facts.setup import Hyperparameters, Setup
 from trainguard.core.findings import Report
 from trainguard.core.results.counts import ClassCounts, TokenCounts
 from trainguard.core.results.log import Answer, Measurement, Results
@@ -39,6 +40,7 @@ def test_chance_is_named_and_a_small_gain_is_not(rows):
 @pytest.mark.parametrize(
     ("more", "words"),
     [
+        ({"results": Results(step=200)}, "or the model has not learned to use them"),
         ({}, "the targets do not belong to their prompts"),
         ({"trained_on_training": swaps(2, 16)}, "it has memorized their targets"),
         ({"base": swaps(0), "base_on_training": swaps(2, 16)}, "the held-out targets do not belong"),
@@ -47,6 +49,11 @@ def test_chance_is_named_and_a_small_gain_is_not(rows):
 )
 def test_the_cause(more, words):
     assert words in found(IGNORED, use(swaps(0), **more)).message
+
+
+def test_a_low_learning_rate_is_blamed_before_the_data():
+    finding = found(IGNORED, use(swaps(0)), setup=Setup(hyperparameters=Hyperparameters(1e-6, adam=True)))
+    assert "the learning rate of 1e-06 is too low" in finding.message and "belong" not in finding.message
 
 
 def test_what_the_base_could_do_is_lost():

@@ -11,7 +11,7 @@ from trainguard.checks.results.facts.examination import MIN_ANSWERS, MIN_ROWS, A
 from trainguard.checks.results.facts.outcome import Examined
 from trainguard.checks.results.rules._chance import is_trial
 from trainguard.compat import models
-from trainguard.core.facts.setup import Setup
+from trainguard.core.facts.setup import Hyperparameters, Setup
 from trainguard.core.results.log import TRAIN, Answer, Measurement, Results
 from trainguard.core.results.storage import restored
 from trainguard.engine.reporter import Reporter
@@ -57,7 +57,8 @@ def judge_results(reporter: Reporter, subject: Subject, found: Found | None, dev
         _leave_to_record(reporter, recorded, "the saved model has no head that predicts labels", is_gap=False)
     else:
         results, examination = _new_results(found.record, recorded), Examination(subject, kind, examples)
-        reporter.setup = Setup(model=replace(examination.facts, library=False))  # The run may have had its own loss.
+        facts = replace(examination.facts, library=False)  # The run may have had its own loss.
+        reporter.setup = Setup(model=facts, hyperparameters=_hyperparameters(found.record))
         is_pairs = any(row.rejected for row in (*examples.held_out, *examples.training))
         from_labels = not is_pairs and (recorded is None or recorded.main is not None or kind == "ctc")
         try:
@@ -73,6 +74,13 @@ def _recorded(record: Record) -> Results | None:
     with suppress(ValueError):
         return restored(record.history.results) if record.history and record.history.results else None
     return None
+
+
+def _hyperparameters(record: Record) -> Hyperparameters:
+    """Those that can explain a bad result."""
+    used = record.run.optimizer if record.run else {}
+    rate, has_adapter = used.get("learning_rate"), bool(record.model and record.model.adapters)
+    return Hyperparameters(rate if isinstance(rate, float) else None, "adam_beta1" in used, adapter=has_adapter)
 
 
 def _new_results(record: Record, recorded: Results | None) -> Results:

@@ -6,6 +6,7 @@ from statistics import fmean, pvariance
 
 from trainguard.checks.results.rules._chance import LIKELY, ONE_ANSWER, Verdict, is_clearly_better, ranks
 from trainguard.checks.update.rules._causes import EXTREME_LEARNING_RATE, USUAL_RATES, KnownCause, high_rate
+from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.results.log import TRAIN, Results
 from trainguard.core.results.wording import named
 from trainguard.core.rule import Setup
@@ -47,6 +48,12 @@ def plain_cause(results: Results, setup: Setup) -> KnownCause | None:
     return high_rate(given) if (given.rate or 0) > EXTREME_LEARNING_RATE else None
 
 
+def low_rate(given: Hyperparameters, steps: int) -> KnownCause | None:
+    if given.adam and given.rate and given.rate < LOW_RATE and given.rate * steps < MIN_DISTANCE:
+        return KnownCause(f"the learning rate of {given.rate:g} is too low", f"Raise it to {USUAL_RATES}")
+    return None
+
+
 def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Sequence[float]) -> KnownCause | None:
     assert verdict.on is not None and verdict.on.score is not None
     score, given, steps = verdict.on.score, setup.hyperparameters, results.step
@@ -68,8 +75,8 @@ def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Seque
             "the predictions have not reached the scale of the targets",
             "Standardize the targets to a mean of 0 and a standard deviation of 1",
         )
-    if given.adam and given.rate and given.rate < LOW_RATE and given.rate * steps < MIN_DISTANCE:
-        return KnownCause(f"the learning rate of {given.rate:g} is too low", f"Raise it to {USUAL_RATES}")
+    if known := low_rate(given, steps):
+        return known
     longer = "Train for more steps: raise num_train_epochs or max_steps, or lower the batch size"
     if is_falling(losses):
         return KnownCause(f"the loss was still falling when the run ended, after {steps:,} updates", longer)

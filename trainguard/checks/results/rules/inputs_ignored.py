@@ -27,7 +27,7 @@ from math import sqrt
 from statistics import fmean, stdev
 
 from trainguard.checks.results.facts.examination import CLEAR, MIN_ROWS, InputUse, Swaps
-from trainguard.checks.results.rules import _chance
+from trainguard.checks.results.rules import _causes, _chance
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.rule import Findings, Rule, Setup
 
@@ -56,7 +56,7 @@ def judge(use: InputUse, setup: Setup) -> Findings:
     elif len(swaps) < MIN_ROWS:
         yield RULE.not_applicable(f"it takes {MIN_ROWS} rows, and {len(swaps)} could be tried")
     elif not swaps.shows_use(LIKELY) and (standing == "chance" or _is_use_ruled_out(use)):
-        yield _ignored(use)
+        yield _ignored(use, setup)
     elif lost := _lost(use):
         yield lost
     elif not swaps.shows_use(LIKELY):
@@ -95,9 +95,9 @@ def _is_clear(swaps: Swaps | None) -> bool:
     return swaps is not None and swaps.alike <= NEARLY_CONSTANT and swaps.shows_use()
 
 
-def _ignored(use: InputUse) -> Finding:
+def _ignored(use: InputUse, setup: Setup) -> Finding:
     swaps, noun, fix = use.trained, use.noun, _FIX.format(use.noun)
-    own = fmean(swaps.own)
+    own, run = fmean(swaps.own), use.recorded or use.results
     message = (
         f"The model ignores its {noun}: on {_rows(use, swaps)}, the loss is {own:.3g} with each target's own {noun}, "
         f"and {own + swaps.gain:.3g} with another row's, which chance can explain"
@@ -113,8 +113,13 @@ def _ignored(use: InputUse) -> Finding:
         fix = "Lower the learning rate or the number of epochs"
     elif not use.has_head and swaps.alike > REPEATED and use.target_tokens > MAX_LABEL_TOKENS:
         message, severity = f"{message}. The targets are a few stock sentences, so that may be intended", "note"
+    elif known := _causes.plain_cause(run, setup) or _causes.low_rate(setup.hyperparameters, run.step):
+        message, fix = f"{message}. Likely cause: {known.cause}", known.fix
     else:
         message += f". Likely cause: the targets do not belong to their {_plural(use)}"
+        if use.has_head or not (use.results.pretrained or _is_clear(use.base)):
+            message += ", or the model has not learned to use them"
+            fix += ". If they fit, train for more steps or with another learning rate"
     return RULE.finding(severity, message, fix=fix, evidence=_evidence(use))
 
 
