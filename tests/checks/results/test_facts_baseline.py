@@ -139,6 +139,29 @@ def test_a_collapse_is_told_at_once_and_withdrawn_after_a_recovery():
     assert (finding.severity, "has recovered" in finding.message) == ("note", True)
 
 
+def test_a_lost_gain_takes_few_rows_and_names_the_step_to_go_back_to():
+    guesses = train(100, classes([7, 7, 7], [7, 7, 7], [7, 7, 7]))
+    assert "collapsed since step 50, when it had accuracy 95.0%" in warning(
+        *during(train(50, GOOD), guesses, planned=5000)
+    )
+    assert judge(RULE, *during(guesses, planned=5000), setup=stock()).findings == []
+
+
+def test_a_faint_gain_does_not_withdraw_the_warning_before_the_end():
+    facts = during(train(50, GOOD), train(100, ONE_CLASS), train(150, classes([285, 227], [227, 285])), planned=5000)
+    assert "after 100 updates" in warning(*facts)
+
+
+def test_the_first_epoch_adds_to_a_small_evaluation_set():
+    def run(first, half):
+        return ended(train(40, first), train(90, MEMORISED), held_out(90, classes(*[[half] * 2] * 2)), epochs=2.0)
+
+    assert "holds only for the training rows" in warning(run(CHANCE, 25))
+    finding = found(RULE, run(CHANCE, 15), setup=stock())
+    assert (finding.severity, "may only have memorized" in finding.message) == ("note", True)
+    assert_quiet(RULE, run(classes([95, 55], [55, 95]), 15), run(CHANCE, 4), setup=stock())
+
+
 @pytest.mark.parametrize(("planned", "rate", "told"), [(100, 1e-4, 60), (100, 0.1, 40), (2000, 1e-4, 500)])
 def test_a_slow_start_is_given_time(planned, rate, told):
     facts = during(*(train(step, ONE_CLASS) for step in range(20, min(planned, 600), 20)), planned=planned)

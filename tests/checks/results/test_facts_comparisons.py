@@ -44,6 +44,7 @@ def test_a_stuck_metric_keeps_the_worst_checkpoint(counts):
     ("fact", "severity"),
     [
         (ended(*evaluations(GOOD, POOR)), "warning"),
+        (ended(*evaluations(classes([80, 20], [20, 80]), classes([68, 32], [32, 68]), loss=[0.5, 1.5])), "warning"),
         (ended(*evaluations(GOOD, POOR), kept_step=None), "note"),
         (ended(*evaluations(tokens(2.0), tokens(2.45))), "note"),
         (ended(held_out(0, tokens(2.0)), held_out(50, tokens(4.0))), "warning"),
@@ -58,6 +59,8 @@ def test_the_severity_follows_the_evidence(fact, severity):
     "fact",
     [
         ended(*evaluations(GOOD, FAIR)),
+        ended(*evaluations(classes([80, 20], [20, 80]), classes([68, 32], [32, 68]), loss=[0.5, 0.55])),
+        ended(*evaluations(classes([600, 400], [400, 600]), classes([500, 500], [500, 500]), loss=[0.7, 1.5])),
         ended(*evaluations(classes([600, 400], [400, 600]), classes([1000, 0], [1000, 0]), loss=[1.6, 0.7])),
         ended(*evaluations(GOOD, GOOD, loss=[0.1, 0.9])),
         ended(*evaluations(GOOD, POOR), metric="loss", best_step=20, kept_step=20),
@@ -114,6 +117,8 @@ def test_a_loss_that_jumps_after_a_resume():
         (evaluations(POOR, FAIR, GOOD, accuracy=[1, 1, 1]), "stuck at 1 while the predictions change"),
         (evaluations(POOR, FAIR, GOOD, own=[0.3] * 3), "This metric selects the best checkpoint"),
         (evaluations(POOR, FAIR, GOOD, own=[0.0] * 3), "own is stuck at 0"),
+        (evaluations(POOR, FAIR, GOOD, recall=[0.0] * 3), "recall is stuck at 0"),
+        (evaluations(GOOD, top1_accuracy=[0.5]), "top1_accuracy is 0.5 although"),
         (evaluations(GOOD, GOOD, GOOD, own=[0.0] * 3), "own is 0 although"),
         (evaluations(tokens(2.0), tokens(1.0), tokens(0.2), wer=[1.0] * 3), "their loss went from 2 to 0.2"),
         (evaluations(SWAPPED), "the model predicts '0' as '1', '1' as '0'"),
@@ -134,6 +139,7 @@ def test_a_wrong_metric_is_named(measured, expected):
         evaluations(TAGS, f1=[0.4], accuracy=[0.2]),
         evaluations(GOOD, GOOD, GOOD, accuracy=[0.97] * 3),
         evaluations(POOR, FAIR, GOOD, auc=[1.0] * 3),
+        evaluations(POOR, FAIR, GOOD, recall=[0.9] * 3, invalid_rate=[0.0] * 3),
         evaluations(tokens(2.0), tokens(1.0), tokens(0.2), exact_match=[0.0] * 3),
         evaluations(classes([10, 14, 16], [15, 11, 14], [14, 16, 10])),
     ],

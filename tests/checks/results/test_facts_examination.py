@@ -117,12 +117,20 @@ def test_each_defect(words):
 
 
 def test_answers_that_are_like_the_wanted_ones():
-    for wanted in (SOUND, FAULTS["copy the prompt"], FAULTS["are the same"]):
+    for wanted in (SOUND, FAULTS["copy the prompt"]):
         assert_quiet(DEGENERATE, Generated(LONG, wanted, wanted, SOUND, loss=0.1, base_is_pretrained=True))
     yes_or_no = answers(lambda prompt: [prompt[2] // 100 % 2])
     assert_quiet(DEGENERATE, Generated(LONG, FAULTS["are the same"], yes_or_no, loss=0.3))
     unknown = answers(lambda prompt: range(prompt[2] + 20, prompt[2] + 60), None)
     assert_quiet(DEGENERATE, Generated(LONG, unknown, SOUND, loss=0.3))
+
+
+@pytest.mark.parametrize(("words", "severity"), [("are empty", "warning"), ("are the same", "note")])
+def test_one_wanted_answer_for_all_prompts(words, severity):
+    same = FAULTS[words]
+    finding = found(DEGENERATE, Generated(LONG, same, same, SOUND, loss=0.1, base_is_pretrained=True))
+    assert (finding.severity, "all 16 wanted answers are" in finding.message) == (severity, True)
+    assert_quiet(DEGENERATE, Generated(TRIAL, same, same, SOUND, loss=0.1, base_is_pretrained=True))
 
 
 def test_why_answers_never_stop():

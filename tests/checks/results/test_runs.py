@@ -55,7 +55,7 @@ def test_a_collapse_is_told_before_the_end(tmp_path, evaluates):
     args = {"max_steps": 160, "lr_scheduler_type": "constant"}
     built = runs.trainer(tmp_path, evaluates=evaluates, args=args, callbacks=[Ruin(), Told()])
     built.train()
-    assert dict(reversed(steps))[BASELINE] < 128
+    assert dict(reversed(steps))[BASELINE] <= 48
 
 
 @slow

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trainguard.checks.results.readers.sums import Sums
+from trainguard.checks.results.readers.sums import LANGUAGE, Sums
 from trainguard.checks.results.readers.tokens import Frequencies
 from trainguard.checks.results.readers.watched_pass import Counted
 from trainguard.core.results.counts import Counts, TokenCounts
@@ -21,6 +21,8 @@ _SCHEDULE = ((64, PERIOD), (128, 4), (_DENSE_UNTIL, 2), (2048, 1))
 _LATE_PERIOD = 4 * PERIOD
 _MAX_BATCHES, _ENOUGH_BATCHES = 64, 16
 _ENOUGH_ROWS = 512
+# A collapse leaves less than this share of the gain on so many earlier rows, and takes so many standard errors.
+_LEFT, _EARLIER_ROWS, _MIN_LATER_ROWS, _CERTAIN = 1 / 3, 128, 24, 3.0
 
 
 def last_counted(number: int, planned: int) -> int:
@@ -58,7 +60,12 @@ class Window:
             self._frequencies.add(counted.tokens)
 
     def counts(self, step: int, first: int) -> Counts | None:
-        """Of the last quarter of the steps since `first`, or the last half if that has too few rows."""
+        """Of the last quarter of the steps since `first`, or the last half if that has too few rows.
+
+        Batches from before a collapse are dropped, as they would hide it for a long time.
+        """
+        for _ in range(_before_collapse([sums for _, sums in self._batches])):
+            self._batches.popleft()
         total, steps = None, max(step - first, 1)
         for taken, (at, sums) in enumerate(reversed(self._batches)):
             age, rows = (step - at) / steps, total.rows if total else 0
@@ -67,6 +74,27 @@ class Window:
                 break
             total = sums if total is None else total + sums
         return None if total is None else self._frequencies.beside(total.counts())
+
+
+def _before_collapse(batches: Sequence[Sums]) -> int:
+    """How many of the batches came before predictions of classes lost most of their gain over chance for good."""
+    if len(batches) < 2 or batches[0].task in (LANGUAGE, "regression"):
+        return 0
+    totals = np.cumsum([(0, 0, 0), *map(_gain_parts, batches)], axis=0)
+    cuts = totals[:, 0]
+    starts = np.maximum(np.searchsorted(cuts, cuts - _EARLIER_ROWS, "right") - 1, 0)
+    # The columns are rows, hits beyond chance, and the most of those that there can be.
+    sides = np.array([totals - totals[starts], totals[-1] - totals])
+    with np.errstate(all="ignore"):
+        before, after = sides[..., 1] / sides[..., 2]
+        fall = (before - after) / np.sqrt((1 / np.minimum(sides[..., 0], 2 * sides[..., 2])).sum(0))
+    found = (fall > _CERTAIN) & (after < _LEFT * before) & (sides[1, :, 0] >= _MIN_LATER_ROWS)
+    return int(np.where(found, fall, 0).argmax())
+
+
+def _gain_parts(sums: Sums) -> tuple[float, float, float]:
+    targets, predicted, correct = sums.table[:3]
+    return sums.rows, correct.sum() - targets @ predicted / sums.items, targets @ (1 - targets / sums.items)
 
 
 class SampledTargets:

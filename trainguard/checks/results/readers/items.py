@@ -14,6 +14,7 @@ MASK = "attention_mask"
 _SMOOTHING = 0.2
 # Half precision cannot tell a prediction from a target that is this close to it.
 _ROUNDING = 0.02
+_PARALLEL, _MIN_PARALLEL_ITEMS = 0.999, 4
 
 
 class Evidence(NamedTuple):
@@ -47,7 +48,9 @@ class Items:
         scores, targets = self.scores, self.targets
         if self.form == "values":
             close = np.abs(scores - targets) <= _ROUNDING * np.abs(targets)
-            parts = np.zeros(targets.shape, int), gradient * (scores - targets) > 0, close, gradient == 0
+            # Shapes that broadcast in the loss train each prediction on the mean of these targets.
+            toward = (gradient * (scores - targets) > 0) | _are_parallel(gradient, scores - targets.mean(0))
+            parts = np.zeros(targets.shape, int), toward, close, gradient == 0
         elif self.form == "flags":
             toward = np.where(targets, gradient < 0, gradient > 0)
             parts = targets.astype(int), toward, (scores > 0) == targets, gradient == 0
@@ -96,6 +99,11 @@ def pair(reading: Reading, outputs: Sequence[np.ndarray], columns: Mapping[str, 
         if reading.probabilities:
             scores = np.log(scores + 1e-9) - np.log(1 - scores + 1e-9)
     return Items(form, rows if reading.per_token else min(rows, len(targets)), scores, targets, kept)
+
+
+def _are_parallel(first: np.ndarray, second: np.ndarray) -> bool:
+    lengths = np.linalg.norm(first.astype(np.float64)) * np.linalg.norm(second)
+    return len(first) >= _MIN_PARALLEL_ITEMS and bool((first * second).sum() > _PARALLEL * lengths)
 
 
 def _stacked(arrays: Sequence[np.ndarray], width: int) -> np.ndarray:

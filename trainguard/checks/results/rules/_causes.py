@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from math import isfinite, sqrt
 from statistics import fmean, pvariance
 
-from trainguard.checks.results.rules._chance import LIKELY, ONE_ANSWER, Verdict, is_clearly_better, ranks
+from trainguard.checks.results.rules._chance import LIKELY, ONE_ANSWER, Verdict, best_before, is_clearly_better, ranks
 from trainguard.checks.update.rules._causes import EXTREME_LEARNING_RATE, USUAL_RATES, KnownCause, high_rate
 from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.results.log import TRAIN, Results
+from trainguard.core.results.scores import Score
 from trainguard.core.results.wording import named
 from trainguard.core.rule import Setup
 
@@ -70,6 +71,11 @@ def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Seque
         )
     if known := plain_cause(results, setup):
         return known
+    if (best := best_before(verdict.on, results)) and best.score:
+        return KnownCause(
+            f"training has collapsed since step {best.step:,}, when it had {named(best.score)}",
+            f"Resume from a checkpoint of step {best.step:,} or earlier with a lower learning rate, and shuffle the rows",
+        )
     if score.task == "regression" and (score.gain or 0) < -1:
         return KnownCause(
             "the predictions have not reached the scale of the targets",
@@ -78,6 +84,8 @@ def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Seque
     if known := low_rate(given, steps):
         return known
     longer = "Train for more steps: raise num_train_epochs or max_steps, or lower the batch size"
+    if setup.custom_loss and score.uniformity >= ONE_ANSWER:
+        longer = f"{own_loss_advice(score)}. Then t{longer[1:]}"
     if is_falling(losses):
         return KnownCause(f"the loss was still falling when the run ended, after {steps:,} updates", longer)
     if losses and ranks(score) and score.uniformity >= ONE_ANSWER and steps < FEW_UPDATES:
@@ -85,6 +93,13 @@ def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Seque
             f"{steps:,} updates are too few, as the probabilities have begun to follow the targets", longer
         )
     return high_rate(given) if results.pretrained else None
+
+
+def own_loss_advice(score: Score) -> str:
+    """The usual way in which a custom loss leads to one answer for all rows."""
+    if score.task == "regression":
+        return "Check that predictions and targets have the same shape in the loss, as (n, 1) and (n,) broadcast"
+    return "Check that the loss gives a rare class no less weight than a common one"
 
 
 def is_falling(losses: Sequence[float]) -> bool:

@@ -1,6 +1,7 @@
 """Whether measurements show a model that is better than chance, one that is not, or too little to tell."""
 
 from collections.abc import Sequence
+from math import hypot
 from typing import Literal, NamedTuple
 
 from trainguard.core.results.counts import ClassCounts
@@ -29,6 +30,14 @@ MAX_TOKEN_ERROR, WRONG_SCALE_R2, MIN_ROWS_FOR_CORRELATION = 0.0125, -0.25, 100
 # As shares of the steps so far: older measurements say nothing of the model as it is.
 RECENT, CURRENT = 0.7, 0.9
 MIN_ROWS_PER_CLASS = 4
+# A model that had at least this gain has collapsed once this share of it is ruled out.
+HIGH_GAIN, LEFT_AFTER_COLLAPSE = 0.5, 0.5
+# Below this, a gain on held-out rows may be the luck of a model that fits wrong targets.
+REAL_GAIN = 0.3
+# New rows show no sign of learning below this many standard errors.
+NO_SIGN = 1.3
+# That counts against the model if one error is at most the first, and says nothing above the second.
+SMALL_ERROR, LARGE_ERROR = 0.11, 0.15
 
 
 class Verdict(NamedTuple):
@@ -51,11 +60,32 @@ def is_clearly_better(score: Score | None) -> bool:
     return score is not None and (score.gain or 0) > max(CERTAIN * score.error, SMALL_GAIN)
 
 
+def has_learned(score: Score | None) -> bool:
+    """Whether a model is worth going back to."""
+    if score is None or not is_clearly_better(score):
+        return False
+    return score.task == "regression" or score.name == "loss" or (score.gain or 0) >= REAL_GAIN
+
+
+def best_before(measurement: Measurement, results: Results) -> Measurement | None:
+    """The best earlier measurement of the same split, if the model had learned by then."""
+    known = results.splits.get(measurement.split, ())
+    earlier = [each for each in known if each.step < measurement.step and has_learned(each.score)]
+    return max(earlier, key=lambda each: lowest_gain(each.score), default=None)
+
+
+def lost_gain(measurement: Measurement, results: Results) -> float:
+    """The gain that the model surely had earlier, if that was high."""
+    best = best_before(measurement, results)
+    return gain if best and (gain := lowest_gain(best.score)) >= HIGH_GAIN else 0.0
+
+
 def ranks(score: Score) -> bool:
     return score.ranking >= LIKELY
 
 
-def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_GAIN) -> Standing:
+def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_GAIN, lost: float = 0.0) -> Standing:
+    """It takes fewer rows to see that a high gain is `lost` than that there never was a small one."""
     if (score := measurement.score) is None or (gain := score.gain) is None:
         return "unclear"
     if score.name == "loss":
@@ -78,7 +108,7 @@ def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_G
     if score.ranking >= FAINT and score.majority >= IMBALANCED and rare < FEW_RARE_TARGETS and not tags:
         return "unclear"
     is_noisy = measurement.split == TRAIN and score.uniformity < ONE_ANSWER
-    ruled_out = highest < (USEFUL_TRAINING_GAIN if is_noisy else useful)
+    ruled_out = highest < max(USEFUL_TRAINING_GAIN if is_noisy else useful, LEFT_AFTER_COLLAPSE * lost)
     return "chance" if ruled_out and score.rows >= MIN_ROWS else "unclear"
 
 
@@ -107,14 +137,18 @@ def current(results: Results) -> list[Measurement]:
 
 def verdict_of(measurements: Sequence[Measurement], results: Results, setup: Setup) -> Verdict:
     """Held-out rows decide where there are enough of them, and training rows otherwise."""
-    trained = [Verdict(standing_of(each, setup), each) for each in measurements if each.split == TRAIN]
-    training = trained[0] if trained else Verdict("unclear")
+    training = Verdict("unclear")
+    if trained := next((each for each in measurements if each.split == TRAIN), None):
+        training = Verdict(standing_of(trained, setup, lost=lost_gain(trained, results)), trained)
     useful = EXPECTED_GAIN if training.on and lowest_gain(training.on.score) >= FITTED_GAIN else USEFUL_GAIN
     held_out = [Verdict(standing_of(each, setup, useful), each) for each in measurements if each.split != TRAIN]
     if _add_up_to_a_gain([training, *held_out]):
         return Verdict("unclear")
     if good := [each for each in held_out if each.standing in ("better", "hidden")]:
         return min(good, key=lambda each: each.standing != "better")
+    if held_out and all(_is_only_memorised(each, training, results) for each in held_out):
+        is_certain = all(each.on.score.error <= SMALL_ERROR for each in held_out if each.on and each.on.score)
+        return Verdict("chance" if is_certain else "unclear", held_out[0].on, trained.score if trained else None)
     if not held_out or any(each.standing == "unclear" for each in held_out):
         looks_good = any((each.score.gain or 0) > USEFUL_GAIN for _, each, _ in held_out if each and each.score)
         return Verdict("unclear") if looks_good and training.standing == "chance" else training
@@ -133,14 +167,41 @@ def _add_up_to_a_gain(verdicts: list[Verdict]) -> bool:
     return sum(score.gain / score.error for score in scores if score.gain and score.error) > LIKELY * len(scores) ** 0.5
 
 
+def _is_only_memorised(held_out: Verdict, training: Verdict, results: Results) -> bool:
+    """Whether the model gains only on rows that it has seen before.
+
+    In the first epoch, training rows are as new as held-out ones, so they add to a small evaluation set.
+    """
+    if training.standing != "better" or training.on is None or held_out.on is None or (results.epochs or 0) <= 1:
+        return False
+    held, trained, epoch = held_out.on.score, training.on.score, results.step / (results.epochs or 1)
+    first = [each.score for each in results.splits.get(TRAIN, ()) if epoch / 2 <= each.step <= epoch and each.score]
+    if not first or held is None or trained is None or held.task not in ("classification", "multi-label"):
+        return False
+    if held_out.on.step < CURRENT * training.on.step or best_before(held_out.on, results):
+        return False
+    if not _shows_no_sign(held) or not _shows_no_sign(first[-1]):
+        return False
+    is_apart = (trained.gain or 0) - (held.gain or 0) > LIKELY * hypot(trained.noise, held.error)
+    return is_apart or (held_out.standing == "chance" and held.ranking < FAINT)
+
+
+def _shows_no_sign(score: Score) -> bool:
+    if score.gain is None or score.error > LARGE_ERROR or score.majority >= IMBALANCED:
+        return False
+    return score.gain < NO_SIGN * score.error and score.ranking < NO_SIGN
+
+
 def _against_training(held_out: Measurement, training: Measurement, results: Results) -> Verdict | None:
     """Held-out rows are at chance and training rows are not: a gain too small to show, or memorised targets."""
     held, trained = held_out.score, training.score
     assert held is not None and trained is not None
     if held.name == "loss" or held_out.step < CURRENT * training.step:
         return None
-    if any(is_clearly_better(each.score) for each in results.splits.get(held_out.split, ())):
+    if any(has_learned(each.score) for each in results.splits.get(held_out.split, ())):
         return None
+    if held.task == "tagging" and (trained.gain or 0) < USEFUL_GAIN:
+        return Verdict("chance", held_out)
     within_reach = max(held.gain or 0, 0) + (LIKELY if held.uniformity < ONE_ANSWER else CERTAIN) * held.error
     # Rows that are seen for the first time cannot have been memorised, so their gain is real.
     is_fresh = results.epochs is not None and results.epochs <= 1

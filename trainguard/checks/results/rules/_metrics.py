@@ -4,10 +4,11 @@ import re
 
 _QUALIFIERS = {"overall", "macro", "micro", "weighted", "mean", "avg", "score", "eval", "val", "test", "binary"}
 _KINDS = {
-    "accuracy": "acc|accuracy|balanced_acc(uracy)?",
+    "accuracy": "(top_?1_|balanced_)?acc(uracy)?(_?1)?",
     "f1": "f_?1|f_?measure|fscore",
     "correlation": "mcc|matthews(_corr(elation|coef)?)?|(cohen_)?kappa|(pearson|spearman)(_?r|_corr(elation)?)?|r2",
     "auc": "(roc_)?auc|auc_roc|auroc",
+    "share": "(average_)?precision|recall|hit_rate|jaccard|iou|dice|mrr|ndcg",
     "exact match": "em|exact(_match)?",
     "overlap": "(sacre)?bleu|rouge_?(1|2|l|lsum)?|chrf|meteor",
     "error rate": "wer|cer",

@@ -11,6 +11,9 @@ it is also reported if the loss on the wanted answers is below 1, if the answers
 model was pretrained, or if they never stop and a stop token is missing. For a shorter run, the base's answers must be
 better in all.
 
+If the model gives one answer to 12 or more different prompts because every wanted answer is that one, it is a note. It
+is a warning if that answer is empty.
+
 Example:
     text = prompt + answer   # no EOS, so the model never learns to stop
 
@@ -32,6 +35,7 @@ from trainguard.core.rule import Findings, Rule, Setup
 MOST, FEW = 0.75, 1 / 3
 CHANCE = 0.005
 LEARNED_LOSS = 1.0
+MIN_CONSTANT_ANSWERS = 12
 _SHOWN_CHARS = 80
 
 _PAIRING = "Check that each target belongs to its prompt, and lower the learning rate"
@@ -55,6 +59,8 @@ def judge(generated: Generated, setup: Setup) -> Findings:
         # With a stop token in place, a loop is why the answers never stop.
         is_loop = reported[0] == "endless" and "loop" in present and not _lacks_stop(generated)
         yield _finding("loop" if is_loop else reported[0], generated)
+    elif _learned_one_answer(generated):
+        yield _one_answer(generated)
     elif present and not generated.base_is_pretrained:
         yield RULE.not_applicable("the model may be too new to write answers, and there is no pretrained base")
 
@@ -81,6 +87,25 @@ def _is_final(defect: Defect, generated: Generated) -> bool:
         return True
     is_plain = defect in ("empty", "same") or (defect == "endless" and _lacks_stop(generated))
     return is_plain and (generated.base_is_pretrained or bool(generated.results.pretrained))
+
+
+def _learned_one_answer(generated: Generated) -> bool:
+    trained, wanted = generated.trained, generated.wanted
+    if is_trial(generated.results) or generated.continues_text or len(set(trained.prompts)) < MIN_CONSTANT_ANSWERS:
+        return False
+    return all(wanted.marks["same"]) and (trained.share("same") or 0) >= MOST
+
+
+def _one_answer(generated: Generated) -> Finding:
+    count, text = len(generated.wanted), generated.wanted.each[0].text.strip()
+    fix = "Print the answers of a few prepared rows, and correct the code that reads or formats them"
+    if not text:
+        return RULE.warning(f"The model was trained to answer nothing: all {count} wanted answers are empty", fix=fix)
+    return RULE.note(
+        f"The model was trained to give one answer to different prompts: all {count} wanted answers are "
+        f"{text[:_SHOWN_CHARS]!r}",
+        fix=f"Unless that is intended, p{fix[1:]}",
+    )
 
 
 def _lacks_stop(generated: Generated) -> bool:

@@ -8,9 +8,10 @@ is at least 0.3 after subtracting three standard errors, or 0.7 for a tagger, wh
 token scores. For a classifier's accuracy and F1, any gain of three standard errors is enough. Accuracy, F1, AUC,
 correlations and exact match are then reported if they are at chance, and 0.25 below every usual way to compute them.
 These and `metric_for_best_model` are also reported if they have one value in 3 evaluations while the gain changes by
-0.2, and the latter if it stays at 0. For a language model, BLEU, ROUGE and error rates are reported if they keep one
-value while the loss halves to below 0.5. Another numbering is reported if it would remove at least half of a constant
-answer's errors, and the training batches have no such pattern.
+0.2, and so are precision, recall and the like if that value is 0. `metric_for_best_model` is reported if it stays at 0.
+For a language model, BLEU, ROUGE and error rates are reported if they keep one value while the loss halves to below
+0.5. Another numbering is reported if it would remove at least half of a constant answer's errors, and the training
+batches have no such pattern.
 
 Example:
     {"accuracy": (predictions.argmax() == labels).mean()}   # over the whole array
@@ -114,6 +115,7 @@ def _change_while_stuck(name: str, latest: Measurement, score: Score, results: R
     else:
         # A metric of the ranking or of the top few may be perfect from the start, and one of whole rows stay at 0.
         may_stay = value in (1, 100) and kind not in ("accuracy", "f1")
+        may_stay |= kind == "share" and value != 0 and not results.is_chosen(latest.split, name)
         may_stay |= value == 0 and score.task == "multi-label" and kind != "f1"
         change = (score.gain or 0) - (first.gain or 0)
         has_changed = change > max(MIN_CHANGE, LIKELY * hypot(score.noise, first.noise)) and _is_good(score)

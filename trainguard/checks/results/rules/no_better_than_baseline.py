@@ -2,14 +2,16 @@
 
 Why: a model that has collapsed, or whose targets have nothing to do with its inputs, still has a falling loss and often
 a high accuracy. The finding adds the cause where it can be seen: constant targets, constant or masked inputs, memorized
-targets, the learning rate, or a loss that was still falling when the run ended.
+targets, a collapse, the learning rate, or a loss that was still falling when the run ended.
 
 The gain over chance is 0 for any model that ignores its input and 1 for a perfect one; for two classes, it is the true
 positive rate less the false positive rate. It is reported if the gain is within two standard errors of 0, and a gain
 of 0.2 is ruled out (0.15 on training batches, 0.22 if the training rows are memorized, and an R2 of 0.1). That takes 24
-rows or more. The evaluation set decides if it is large enough, and the latest training batches otherwise. A language
-model is reported if its training loss has stopped falling within 2% of the entropy of the target tokens, or above it,
-and it was better before, the cause is plain, or it has had 1,000 updates.
+rows or more. After a gain of 0.5 or more on training batches, it is enough to rule out half of that. The evaluation
+set decides if it is large enough, and the latest training batches otherwise. A smaller set will do if the first epoch
+showed no gain either, and the training rows now score two standard errors higher; with two classes and fewer than about
+85 rows, that is a note. A language model is reported if its training loss has stopped falling within 2% of the entropy
+of the target tokens, or above it, and it was better before, the cause is plain, or it has had 1,000 updates.
 
 A warning comes before the end if a model that had learned has collapsed, if the cause is plain, or after half of a
 short run, a quarter of a long one, or 2,000 updates; with rare classes (20% of the targets or less), after twice as
@@ -67,7 +69,9 @@ def judge_progress(measured: Measured, setup: Setup) -> Findings:
     results, latest = measured.results, measured.latest
     verdict = _verdict(_chance.current(results), results, setup)
     if verdict.standing == "better":
-        yield _recovery(verdict)
+        # Among many looks, one will show a faint gain by chance. The end of the run decides on those.
+        if verdict.on and _chance.is_clearly_better(verdict.on.score):
+            yield _recovery(verdict)
     elif verdict.standing == "chance" and _is_overdue(verdict, results, setup):
         yield _finding("warning", verdict, results, setup)
     else:
@@ -118,6 +122,8 @@ def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: 
         yield _finding("warning", verdict, results, setup, losses)
     elif score and verdict.standing == "chance" and results.step >= MIN_NOTED_UPDATES and score.rows >= MIN_NOTED_ROWS:
         yield _finding("note", verdict, results, setup, losses)
+    elif verdict.memorised and not is_trial:
+        yield _memorised_note(verdict)
     elif is_trial or not any(each.score and each.score.rows >= MIN_ROWS for each in found):
         yield RULE.not_applicable(_TOO_LITTLE if results.main else _NO_COUNTS)
     elif any(each.score and (each.score.gain or 0) > each.score.error for each in found):
@@ -153,15 +159,23 @@ def _is_overdue(verdict: Verdict, results: Results, setup: Setup) -> bool:
         return False
     earlier = [each for each in results.splits[verdict.on.split] if each.step < verdict.on.step and each.score]
     if any(_chance.is_clearly_better(each.score) for each in earlier):
-        return score.uniformity >= ONE_ANSWER or _chance.standing_of(earlier[-1], setup) == "chance"
+        is_plain = score.uniformity >= ONE_ANSWER or _chance.lost_gain(verdict.on, results) > 0
+        return is_plain or _are_no_better(earlier[-1:], setup)
     if _causes.plain_cause(results, setup):
         return step >= min((planned or 0) / 4, SHORT_WAIT)
     wait = USUAL_WAIT if planned is None else min(max(planned / 2, MIN_WAIT), max(planned / 4, USUAL_WAIT), MAX_WAIT)
     wait *= 2 if score.majority >= _chance.IMBALANCED else 1
     # Among many looks at a model with a small gain, one will be at chance, but hardly three in a row.
-    before = {_chance.standing_of(each, setup) for each in earlier[-2:]}
-    is_steady = before <= ({"chance", "unclear"} if score.uniformity >= ONE_ANSWER else {"chance"})
+    is_steady = _are_no_better(earlier[-2:], setup, doubts=score.uniformity >= ONE_ANSWER)
     return step >= max(wait, setup.hyperparameters.warmup + MIN_UPDATES) and is_steady
+
+
+def _are_no_better(looks: list[Measurement], setup: Setup, *, doubts: bool = False) -> bool:
+    """Looks at too few rows to tell count with `doubts`, or if together they show no gain."""
+    scores = [each.score for each in looks if each.score and each.score.gain is not None]
+    is_level = len(scores) == len(looks) and sum((score.gain or 0) - score.error / 2 for score in scores) <= 0
+    allowed = {"chance", "unclear"} if doubts or is_level else {"chance"}
+    return {_chance.standing_of(each, setup) for each in looks} <= allowed
 
 
 def _is_stuck_language_model(results: Results, setup: Setup, losses: Sequence[float] = ()) -> bool:
@@ -184,6 +198,8 @@ def _finding(
     on, score = verdict.on, verdict.on.score
     evidence = {"figure": score.name, "value": score.value, "baseline": score.constant, "rows": score.rows}
     fix = "Print a few prepared rows, and check that each target belongs to its input. Then train for more steps"
+    if setup.custom_loss and score.uniformity >= ONE_ANSWER:
+        fix = f"{_causes.own_loss_advice(score)}, and that each target belongs to its input"
     if score.gain is None:
         message = f"The model can only learn a constant: all {rows_of(on)} that were sampled have the same target"
         fix = _causes.CONSTANT_TARGETS.fix
@@ -219,6 +235,16 @@ def _threshold_note(verdict: Verdict, score: Score) -> Finding:
         f"The model hardly ever predicts a rare class, although its probabilities rank the rows better than chance: "
         f"{named(score)} on {rows_of(verdict.on)}, of whose targets {1 - score.majority:.1%} are rare",
         fix="Choose a lower decision threshold on held-out rows, or weight the rare classes in the loss",
+        split=verdict.on.split,
+    )
+
+
+def _memorised_note(verdict: Verdict) -> Finding:
+    assert verdict.on is not None and verdict.on.score is not None and verdict.memorised is not None
+    return RULE.note(
+        f"The model may only have memorized its targets: it has {named(verdict.memorised)} on training rows, and "
+        f"{named(verdict.on.score)} on {rows_of(verdict.on)}, which chance can explain",
+        fix="Check that each target belongs to its input, and evaluate on 200 rows or more",
         split=verdict.on.split,
     )
 

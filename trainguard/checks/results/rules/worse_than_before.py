@@ -5,11 +5,12 @@ broken metric, these are not the best ones, and nothing says so. The finding nam
 
 At the end of a run of 16 updates or more, the kept model's evaluation is compared with the best one. A model with
 classes or values is reported if its gain over chance (see `no-better-than-baseline`) is lower by 0.1 and by three
-standard errors. A language model is reported if its loss is higher by 25%, by 0.2 and by three standard errors; 10%
-is a note. If `metric_for_best_model` has one value for both checkpoints, the loss decides for any model. With several
-evaluation sets, all must be worse. A custom loop may keep its best weights, so it gets a note, unless it is seen to
-save only its last ones. `verify` compares the saved model with its base in the same way, row by row. There it is a note
-if the base's held-out loss is below 70% of the first training loss, as when a new style is trained.
+standard errors, or by two if its loss has also risen as follows. An earlier classifier must have had a gain of 0.3. A
+language model is reported if its loss is higher by 25%, by 0.2 and by three standard errors; 10% is a note. If
+`metric_for_best_model` has one value for both checkpoints, the loss decides for any model. With several evaluation
+sets, all must be worse. A custom loop may keep its best weights, so it gets a note, unless it is seen to save only its
+last ones. `verify` compares the saved model with its base in the same way, row by row. There it is a note if the base's
+held-out loss is below 70% of the first training loss, as when a new style is trained.
 
 After a resume, it is reported if the training loss jumps by 25%, by 0.1 and by four standard errors.
 
@@ -31,7 +32,15 @@ from statistics import fmean, median, pvariance, variance
 from typing import NamedTuple
 
 from trainguard.checks.results.facts.outcome import Ended, Examined, ResumedLoss
-from trainguard.checks.results.rules._chance import CERTAIN, MIN_UPDATES, is_clearly_better, is_trial
+from trainguard.checks.results.rules._chance import (
+    CERTAIN,
+    LIKELY,
+    MIN_UPDATES,
+    REAL_GAIN,
+    has_learned,
+    is_clearly_better,
+    is_trial,
+)
 from trainguard.checks.results.rules._metrics import kind_of
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.results.log import TRAIN, Measurement, Results
@@ -147,10 +156,11 @@ def _against_other(kept: Measurement, other: Measurement, results: Results) -> _
     assert kept.score is not None and other.score is not None
     if kept.score.name != other.score.name or kept.score.rows != other.score.rows:
         return None
-    # A new head guesses rare classes by luck, before it learns their frequencies and predicts fewer of them.
-    is_guessing = (other.score.gain or 0) < MIN_GAIN_LOST_AGAINST_METRIC and other.step < kept.step
-    if is_guessing and kept.loss and other.loss and other.loss > (1 + MIN_NOTED_RISE) * kept.loss > 0:
-        return None
+    # A new head guesses rare classes by luck, and one that is trained on wrong targets has lucky moments.
+    if other.step < kept.step and (other.score.gain or 0) < REAL_GAIN and kept.score.name != "loss":
+        is_guessing = kept.loss and other.loss and other.loss > (1 + MIN_NOTED_RISE) * kept.loss > 0
+        if is_guessing or not has_learned(other.score):
+            return None
     name = _chosen(kept, results)
     lead = kept.metrics[name] - other.metrics[name] if name and name in other.metrics else None
     is_selected = results.metric is not None and kept.step == results.best_step
@@ -158,7 +168,8 @@ def _against_other(kept: Measurement, other: Measurement, results: Results) -> _
         return _of_gain(kept, other, MIN_GAIN_LOST) or _despite_a_tie(kept, other, name or "")
     is_preferred = is_selected or (lead is not None and (lead if results.greater_is_better else -lead) >= 0)
     if kept.score.name != "loss":
-        return _of_gain(kept, other, MIN_GAIN_LOST_AGAINST_METRIC if is_preferred else MIN_GAIN_LOST)
+        errors = LIKELY if (rise := _of_loss(kept, other)) and rise.severity == "warning" else CERTAIN
+        return _of_gain(kept, other, MIN_GAIN_LOST_AGAINST_METRIC if is_preferred else MIN_GAIN_LOST, errors)
     return None if (is_preferred and lead != 0) or _has_improved(kept, other) else _of_loss(kept, other)
 
 
@@ -172,11 +183,11 @@ def _despite_a_tie(kept: Measurement, later: Measurement, name: str) -> _Drop | 
     return _of_loss(kept, later) if gained >= MIN_GAIN_LOST and is_clearly_better(later.score) else None
 
 
-def _of_gain(kept: Measurement, best: Measurement, least: float) -> _Drop | None:
+def _of_gain(kept: Measurement, best: Measurement, least: float, errors: float = CERTAIN) -> _Drop | None:
     now, then = kept.score, best.score
     if now is None or then is None or now.gain is None or then.gain is None or not is_clearly_better(then):
         return None
-    if then.gain - now.gain < max(least, CERTAIN * hypot(now.noise, then.noise)):
+    if then.gain - now.gain < max(least, errors * hypot(now.noise, then.noise)):
         return None
     # With rare classes, fewer found can go with more correct answers. That is a choice of threshold.
     return _Drop(kept, best, now.name, now.value, then.value) if now.value < then.value else None
