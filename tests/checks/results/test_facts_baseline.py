@@ -148,7 +148,7 @@ def test_a_lost_gain_takes_few_rows_and_names_the_step_to_go_back_to():
 
 
 def test_a_faint_gain_does_not_withdraw_the_warning_before_the_end():
-    facts = during(train(50, GOOD), train(100, ONE_CLASS), train(150, classes([285, 227], [227, 285])), planned=5000)
+    facts = during(train(50, GOOD), train(100, ONE_CLASS), train(150, classes([275, 237], [237, 275])), planned=5000)
     assert "after 100 updates" in warning(*facts)
 
 

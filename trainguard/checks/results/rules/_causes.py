@@ -74,7 +74,7 @@ def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Seque
     if (best := best_before(verdict.on, results)) and best.score:
         return KnownCause(
             f"training has collapsed since step {best.step:,}, when it had {named(best.score)}",
-            f"Resume from a checkpoint of step {best.step:,} or earlier with a lower learning rate, and shuffle the rows",
+            f"Resume from step {best.step:,} or earlier with a lower learning rate, and shuffle sorted rows",
         )
     if score.task == "regression" and (score.gain or 0) < -1:
         return KnownCause(

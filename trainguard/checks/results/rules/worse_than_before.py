@@ -5,12 +5,13 @@ broken metric, these are not the best ones, and nothing says so. The finding nam
 
 At the end of a run of 16 updates or more, the kept model's evaluation is compared with the best one. A model with
 classes or values is reported if its gain over chance (see `no-better-than-baseline`) is lower by 0.1 and by three
-standard errors, or by two if its loss has also risen as follows. An earlier classifier must have had a gain of 0.3. A
-language model is reported if its loss is higher by 25%, by 0.2 and by three standard errors; 10% is a note. If
-`metric_for_best_model` has one value for both checkpoints, the loss decides for any model. With several evaluation
-sets, all must be worse. A custom loop may keep its best weights, so it gets a note, unless it is seen to save only its
-last ones. `verify` compares the saved model with its base in the same way, row by row. There it is a note if the base's
-held-out loss is below 70% of the first training loss, as when a new style is trained.
+standard errors, or by 0.07 and two if its loss has also risen as much as a language model's must. An earlier classifier
+counts only if its gain was 0.3 or more. A language model is reported if its loss is higher by 25%, by 0.2 and by three
+standard errors; 10% is a note. If `metric_for_best_model` has one value for both checkpoints, the loss decides for any
+model. With several evaluation sets, all must be worse. A custom loop may keep its best weights, so it gets a note,
+unless it is seen to save only its last ones. `verify` compares the saved model with its base in the same way, row by
+row. There it is a note if the base's held-out loss is below 70% of the first training loss, as when a new style is
+trained.
 
 After a resume, it is reported if the training loss jumps by 25%, by 0.1 and by four standard errors.
 
@@ -47,7 +48,7 @@ from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.wording import figure, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 
-MIN_GAIN_LOST, MIN_GAIN_LOST_AGAINST_METRIC = 0.1, 0.3
+MIN_GAIN_LOST, MIN_GAIN_LOST_WITH_LOSS, MIN_GAIN_LOST_AGAINST_METRIC = 0.1, 0.07, 0.3
 MIN_RISE, MIN_NOTED_RISE, MIN_NATS, MIN_JUMP = 0.25, 0.1, 0.2, 0.1
 MIN_ROWS, MIN_PAIRS, MIN_LOSSES = 8, 4, 3
 # Without paired losses: how much the change of one row's loss varies, as a share of the loss.
@@ -168,8 +169,9 @@ def _against_other(kept: Measurement, other: Measurement, results: Results) -> _
         return _of_gain(kept, other, MIN_GAIN_LOST) or _despite_a_tie(kept, other, name or "")
     is_preferred = is_selected or (lead is not None and (lead if results.greater_is_better else -lead) >= 0)
     if kept.score.name != "loss":
-        errors = LIKELY if (rise := _of_loss(kept, other)) and rise.severity == "warning" else CERTAIN
-        return _of_gain(kept, other, MIN_GAIN_LOST_AGAINST_METRIC if is_preferred else MIN_GAIN_LOST, errors)
+        if not is_preferred and (rise := _of_loss(kept, other)) and rise.severity == "warning":
+            return _of_gain(kept, other, MIN_GAIN_LOST_WITH_LOSS, LIKELY)
+        return _of_gain(kept, other, MIN_GAIN_LOST_AGAINST_METRIC if is_preferred else MIN_GAIN_LOST)
     return None if (is_preferred and lead != 0) or _has_improved(kept, other) else _of_loss(kept, other)
 
 
