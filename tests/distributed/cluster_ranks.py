@@ -28,6 +28,7 @@ from transformers import Trainer, TrainerCallback
 import trainguard
 from tests import kit
 from trainguard.checks.monitor import Monitor
+from trainguard.checks.results.monitors.base import ResultMonitor
 from trainguard.checks.update.monitors.step.monitor import StepMonitor
 from trainguard.distributed import checksums, group, side_group
 from trainguard.distributed.store_channel import wait_until
@@ -223,7 +224,7 @@ def failing(owner, name):
 @contextmanager
 def all_failing(hook):
     with ExitStack() as stack:
-        for kind in Monitor.__subclasses__():
+        for kind in (*Monitor.__subclasses__(), *ResultMonitor.__subclasses__()):
             if hook in vars(kind):
                 stack.enter_context(failing(kind, hook))
         yield

@@ -87,6 +87,8 @@ class Monitor:
     """Why preflight cannot observe any of them, if it cannot."""
     live_only_facts: ClassVar[Mapping[type, str]] = {}
     """The same for single facts, where preflight can observe the others."""
+    gathers: ClassVar[tuple[str, ...]] = ()
+    """Its occasions for `sync.gather`. If it fails on one rank, the others do not wait for it there."""
     without_training: ClassVar[bool] = False
     """Whether one is also made for an `evaluate` or `predict` outside `train`. It gets only the `evaluation_` hooks."""
 

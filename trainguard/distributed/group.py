@@ -4,6 +4,7 @@ import operator
 import sys
 import traceback
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from types import FrameType
@@ -80,17 +81,24 @@ class Ranks:
         """For a point that some ranks may never reach: whether all do, in time. All that ask get the same answer."""
         if self._joining is None or (connection := self.connection) is None or not self.connected:
             return False
-        store, key = connection.store, self._meeting(occasion)
+        store, key, withdrawn = connection.store, self._meeting(occasion), f"withdrawn/{occasion}"
         try:
             everyone = store.add(f"{key}/present", 1) == self.size
             if not everyone:
-                wait_until(lambda: store.check([key]), _arrival_timeout(occasion))
+                wait_until(lambda: store.check([key]) or store.check([withdrawn]), _arrival_timeout(occasion))
             everyone = store.compare_set(key, "", "all" if everyone else "some") == b"all"
+            if not (everyone or store.check([withdrawn])):
+                _missed.add(occasion)
         except RuntimeError:
             return False  # The store has gone down with its rank.
-        if not everyone:
-            _missed.add(occasion)
         return bool(everyone)
+
+    def withdraw_from(self, occasions: Iterable[str]) -> None:
+        """This rank will not arrive there again in this run."""
+        if (connection := self.connection) is not None:
+            with suppress(RuntimeError):  # The store has gone down with its rank.
+                for occasion in occasions:
+                    connection.store.set(f"withdrawn/{occasion}", "")
 
     def keep_store_for_others(self) -> None:
         """After the last collective through the store, which may live in rank 0's process."""

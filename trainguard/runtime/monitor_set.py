@@ -65,8 +65,7 @@ class MonitorSet:
             if kind.live_only and not self._reporter.live:
                 self._reporter.leave_to_run(kind.live_only, *kind.facts)
             elif self._reporter.wants(*kind.facts):
-                with self._reporter.catch_internal(*kind.facts):
-                    self._add(kind(run, self._reporter))
+                self._create(kind, run)
         self._each_epoch = self.hooks["forward"]
         self.hooks["after_update"] += (self._after_first_update,)
 
@@ -74,8 +73,7 @@ class MonitorSet:
         """For an evaluation outside training."""
         for kind in _monitor_classes(self._reporter):
             if kind.without_training and self._reporter.wants(*kind.facts):
-                with self._reporter.catch_internal(*kind.facts):
-                    self._add(kind(run, self._reporter))
+                self._create(kind, run)
 
     def read_weights(self, run: Run) -> None:
         """Before a fork whose child will `attach`."""
@@ -188,6 +186,12 @@ class MonitorSet:
             with reporter.at(step, "train"):
                 self.send_rare("sample", batch)
 
+    def _create(self, kind: type[Monitor], run: Run) -> None:
+        with self._reporter.catch_internal(*kind.facts):
+            self._add(kind(run, self._reporter))
+            return
+        run.sync.ranks.withdraw_from(kind.gathers)
+
     def _turn_off(self, monitor: Monitor, error: Exception) -> None:
         def others(hooks: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(hook for hook in hooks if hook.__self__ is not monitor)
@@ -195,3 +199,4 @@ class MonitorSet:
         self.hooks.update({name: others(hooks) for name, hooks in self.hooks.items() if name != "close"})
         self._each_epoch, self._each_evaluation = others(self._each_epoch), others(self._each_evaluation)
         self._reporter.failed(error, *monitor.facts)
+        monitor.run.sync.ranks.withdraw_from(monitor.gathers)

@@ -18,6 +18,7 @@ class EvaluationMonitor(ResultMonitor):
     """It leaves out `predict`, whose labels may be placeholders, and evaluations of training rows."""
 
     without_training = True
+    gathers = ("evaluated",)
 
     def prepare(self) -> None:
         super().prepare()

@@ -32,6 +32,8 @@ class TrainingMonitor(ResultMonitor):
     The ranks meet for each measurement, so when one is due depends only on the numbers of the step and the batch.
     """
 
+    gathers = ("counted",)
+
     def prepare(self) -> None:
         super().prepare()
         self._window, self._targets = window.Window(), window.SampledTargets()

@@ -33,6 +33,7 @@ class StepMonitor(Monitor):
 
     facts = (StepLosses, LossHistory, FirstLosses, NonfiniteStep, SkippedSteps, DroppedStep, *WEIGHT_FACTS, Measured)
     live_only = "it needs real training steps"
+    gathers = ("opening", "dropped step", "movements")
 
     def prepare(self) -> None:
         self._log = LossLog(self.reporter)
