@@ -28,6 +28,7 @@ def report_results(report: Report) -> dict[str, Any]:
 
 
 def report_document(report: Report, *, results: bool = True) -> dict[str, Any]:
+    measured = results and report._data.results and results_json(report._data.results)
     return {
         "schema": SCHEMA,
         "verdict": report.verdict,
@@ -37,7 +38,7 @@ def report_document(report: Report, *, results: bool = True) -> dict[str, Any]:
         "not_applicable": [vars(entry) for entry in report.not_applicable],
         "skipped": [vars(entry) for entry in report.skipped],
         "coverage": asdict(report.coverage) | ({"summary": report._summary} if report._summary else {}),
-        **({"results": results_json(report._data.results)} if results and report._data.results else {}),
+        **({"results": measured} if measured else {}),
         **({"plan": plan_json(report._data.plan)} if report._data.plan else {}),
         **({"parts": [part._asdict() for part in report._data.parts]} if report._data.parts else {}),
         "versions": versions(),

@@ -46,6 +46,9 @@ def _first(results: Results, main: Measurement) -> tuple[int, float | None]:
 
 
 def results_json(results: Results) -> dict[str, Any]:
+    """Empty if nothing was measured."""
+    if not (results.splits or results.answers or results.figures):
+        return {}
     main, document = results.main, dict[str, Any]()
     if main and main.score:
         base = results.base and results.base.score

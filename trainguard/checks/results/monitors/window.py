@@ -56,6 +56,8 @@ class Window:
 
     def add(self, step: int, counted: Counted) -> None:
         self._batches.append((step, counted.sums))
+        while self._batches[0][0] < step / 3:  # Too old to be counted, or to show a collapse.
+            self._batches.popleft()
         if counted.tokens is not None:
             self._frequencies.add(counted.tokens)
 
