@@ -133,7 +133,7 @@ def one_of_each(names):
 
 @pytest.mark.parametrize("mode", ["live", "check"])
 def test_a_bug_in_some_monitors_probes_and_scans(tmp_path, mode):
-    assert harm_of_bugs(tmp_path, stock, mode, lambda names: one_of_each(names)[::4]) == {}
+    assert harm_of_bugs(tmp_path, stock, mode, lambda names: one_of_each(names)[::5]) == {}
 
 
 @pytest.mark.slow

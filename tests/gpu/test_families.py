@@ -6,6 +6,7 @@ import transformers as hf
 
 import trainguard
 from tests import kit
+from tests.checks.results import runs as judged_runs
 from tests.gpu import devices
 from tests.gpu import kit as gpu
 from tests.recipes.parts import trl_trainer
@@ -91,6 +92,14 @@ def rewards(folder, faulty):
     return trained(trl_trainer(folder / "run", *kinds, runs.prompts(), net, tokenizer, args, reward_funcs=reward))
 
 
+def results(folder, faulty):
+    net = gpu.loaded(folder, auto=hf.AutoModelForSequenceClassification, config={"num_labels": 3})
+    args = {"use_cpu": False, "bf16": True, "learning_rate": 2e-3}
+    return trained(
+        judged_runs.trainer(folder / "run", net=net, change=judged_runs.shuffled if faulty else list, args=args)
+    )
+
+
 def saved(folder, faulty):
     built = build(folder, runs.lora(gpu.loaded(folder, dtype=torch.bfloat16)))
     trained(built)
@@ -109,6 +118,7 @@ CASES = {
     config: ("warning", "config-value-implausible"),
     data: ("warning", "eval-overlaps-train"),
     rewards: ("warning", "reward-constant"),
+    results: ("warning", "no-better-than-baseline"),
     saved: ("error", "saved-model-differs"),
 }
 

@@ -156,6 +156,13 @@ CASES = {
 }
 # The default suite has time for about forty. These are close to one of them, or have a test of their own.
 SLOW = {
+    "clm-best-perplexity",
+    "mlm-best-accuracy",
+    "glue-regression",
+    "translation-best-bleu",
+    "clm-temperature-and-other-end",
+    "classification-best-f1",
+    "summaries-with-gaps",
     "clm-on-labelled-text",
     "glue-idle-test-file",
     "summaries-plain-keys",
