@@ -13,7 +13,7 @@ from torch import Tensor, strided
 from trainguard.core.facts.batch import IGNORE, Batch, Column, Role, is_ids_key, is_labels_key
 
 INTEGERS = {getattr(torch, name): np.dtype(name) for name in ("int64", "int32", "int16", "int8", "uint8")}
-_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+_UNSIGNED = {dtype: (np.dtype(f"u{each.itemsize}"), np.iinfo(each).max) for dtype, each in INTEGERS.items()}
 PARTS = "batch."
 """The key prefix for tensors in a tuple or dataclass, where the model's argument names are unknown."""
 _MAX_PARTS = 8
@@ -40,16 +40,19 @@ def batch_facts(inputs: Any, rows: tuple[int, ...] = (), offsets: tuple[int, ...
         if not tensor.is_cpu and not dtype.is_floating_point:
             tensor = tensor.cpu()
         if integer and role != "other" and 0 not in shape:
+            unsigned, largest = _UNSIGNED[dtype]
             # After `Tensor.numpy` the tensor could never be resized, and DLPack is slower than all the checks.
             if type(tensor) is Tensor and tensor.is_contiguous() and (address := tensor.data_ptr()):
-                array = np.frombuffer(_RawBytes.from_address(address), INTEGERS[dtype], tensor.numel())
+                array = np.frombuffer(_RawBytes.from_address(address), unsigned, tensor.numel())
             else:
-                array = tensor.clone().numpy()
-            low, high = min(array.item(array.argmin()), 0), array.item(array.argmax())
-            if low == IGNORE and role == "labels":
-                # Read as unsigned, the largest value is the negative one nearest to zero.
-                nearest = array.item(array.view(_UNSIGNED[array.itemsize]).argmax())
-                low = 0 if nearest == IGNORE else nearest
+                array = tensor.clone().numpy().view(unsigned)
+            # Read as unsigned, the largest value is the negative one nearest to zero, if there is any.
+            low, high = 0, array.item(place := array.argmax())
+            if high > largest:
+                array = array.view(INTEGERS[dtype])
+                low, high, nearest = array.item(array.argmin()), array.item(array.argmax()), array.item(place)
+                if low == IGNORE and role == "labels":
+                    low = 0 if nearest == IGNORE else nearest
         columns[name], values[name] = _new(Column, (shape, integer, role, low, high)), tensor
     if not (columns or prefix):
         return batch_facts(_as_dicts([inputs] if isinstance(inputs, Tensor) else inputs), rows, offsets, PARTS)
