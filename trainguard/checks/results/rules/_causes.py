@@ -90,7 +90,8 @@ def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Seque
         return KnownCause(f"the loss was still falling when the run ended, after {steps:,} updates", longer)
     if losses and ranks(score) and score.uniformity >= ONE_ANSWER and steps < FEW_UPDATES:
         return KnownCause(
-            f"{steps:,} updates are too few, as the probabilities have begun to follow the targets", longer
+            f"{steps:,} updates may be too few, as the probabilities have begun to follow the targets",
+            f"{longer}. If that does not help, check that each target belongs to its input",
         )
     return high_rate(given) if results.pretrained else None
 
