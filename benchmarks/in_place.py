@@ -32,6 +32,7 @@ from trainguard.batches.collate import CollatorCall
 from trainguard.batches.fetcher import GuardedFetcher
 from trainguard.checks.layout.readers.attention import _LayoutHook
 from trainguard.compat.patcher import PatchedMethod
+from trainguard.tracing.hooks import Hook
 
 RUN = "the run's own"
 AUDITED_STEPS = WARM_UP_STEPS - 2
@@ -39,6 +40,7 @@ _SCALING = ((clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grads_
 _INTO_THE_GUARD = (
     (CollatorCall, "__call__", "collation"),
     (_LayoutHook, "__call__", "attention hooks"),
+    (Hook, "__call__", "output hooks"),
     *((module, name, "clip_grad_norm_") for module, name in _SCALING),
     *((TrainGuardCallback, name, name) for name in ("on_pre_optimizer_step", "on_optimizer_step", "on_step_end")),
 )

@@ -6,24 +6,40 @@ import sys
 import time
 import tracemalloc
 from collections.abc import Callable
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import TrainerCallback
 
-from benchmarks.small_step import TRAINERS, WARM_UP_STEPS, added, collate, make_rows, make_trainer, step_times
+from benchmarks.small_step import (
+    TRAINERS,
+    WARM_UP_STEPS,
+    collate,
+    make_rows,
+    make_trainer,
+    mean_with_error,
+    percent_added,
+    step_times,
+)
 from trainguard import GuardedCollator, TrainGuardCallback
 
 
 def step_overhead(steps: int, model: str) -> None:
-    callback, make = TrainGuardCallback(), TRAINERS[model]
-    total = steps + WARM_UP_STEPS
-    plain, guarded, control = step_times([make(total), make(total, [callback]), make(total)])
-    assert callback.report.coverage.batches == total
-    print(f"{model}, unguarded: {np.median(plain) * 1e3:.1f} ms (median of {steps})")
-    print(f"  the guard adds:       {added((plain + control) / 2, guarded)}")
-    print(f"  control, no guard:    {added(plain, control)}")
+    """Two equal trainers differ for as long as they live, so each of the six orders gets new ones."""
+    make, total, rounds = TRAINERS[model], steps + WARM_UP_STEPS, []
+    for order in permutations(range(3)):
+        callback = TrainGuardCallback()
+        times = step_times([make(total, [callback] if role == 1 else []) for role in order])
+        assert callback.report.coverage.batches == total
+        plain, guarded, control = times[np.argsort(order)]
+        added, noise = percent_added((plain + control) / 2, guarded), percent_added(plain, control)
+        rounds.append((np.median(plain), added.mean(), noise.mean()))
+    seconds, added, noise = np.array(rounds).T
+    print(f"{model}, unguarded: {seconds.mean() * 1e3:.1f} ms ({len(rounds)} rounds of {steps} steps)")
+    print(f"  the guard adds:       {mean_with_error(added)}")
+    print(f"  control, no guard:    {mean_with_error(noise)}")
 
 
 def batch_work() -> None:
@@ -65,6 +81,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("trainguard").setLevel(logging.ERROR)
     for name in TRAINERS:
-        step_overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 400, name)
+        step_overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 250, name)
     batch_work()
     memory_growth()
