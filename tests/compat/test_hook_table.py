@@ -123,7 +123,7 @@ NOT_HOOKS = {
     *("_intermediate_size", "_split_name", "_token", "_token_id", "_values", "_fields", "_class", "_type"),
     "_raw_saved_",
     *("_runtime", "_per_second", "_preparation_time", "_compilation_time", "_positions", "_get_", "_lr_lambda"),
-    *("_max", "_iters"),
+    *("_max", "_iters", "_thw", "_sizes"),
     # Attributes of trainguard's own
     *("_hooks", "_reporter"),
     # Arguments of `from_pretrained` that a check drops if they are given

@@ -147,9 +147,13 @@ def test_the_tokenizer_or_processor_is_found_in_the_loader(options, make):
 
 def test_of_two_tokenizers_in_the_script_only_the_models_is_taken():
     net, own, other = kit.model(), kit.tokenizer(name_or_path="student"), kit.tokenizer(name_or_path="teacher")
-    assert processor_of([], net) is None and other is not own
+
+    def script(first, second):  # pytest makes a function with an `assert` call `locals()`, and such a one is not read.
+        return processor_of([], net)
+
+    assert script(own, other) is None
     net.config._name_or_path = "student"
-    assert processor_of([], net) is own
+    assert script(own, other) is own
 
 
 class Listener(Monitor):
