@@ -99,3 +99,24 @@ def test_results_survive_a_resume_and_a_later_evaluation():
     assert steps == {"eval": [5, 10], "later eval": [0]}
     assert summary_line(whole).endswith("eval accuracy 90.0% (baseline 60.0%)")
     assert [finding.severity for finding in whole.findings] == ["note"]
+
+
+COLLAPSED = Finding("no-better-than-baseline", "warning", "No better")
+
+
+@pytest.mark.parametrize(
+    ("report", "ending"),
+    [
+        (report_of(train(9, tokens(7))), "above the baseline, but the run is too short to judge"),
+        (report_of(train(90, tokens(7)), epochs=0.1), "above the baseline, but the run is too short to judge"),
+        (report_of(train(90, tokens(7))), "above the baseline, but the run may be too short to judge"),
+        (report_of(train(90, tokens(6.01))), "within the baseline's margin of error"),
+        (report_of(train(90, tokens(2)), held_out(90, tokens(7))), "worse than the baseline, unlike the training loss"),
+        (report_of(train(40, tokens(2)), train(90, tokens(7))), "worse than the baseline"),
+        (report_of(train(90, tokens(7)), first_loss=2), "worse than the baseline"),
+        (report_of(train(90, tokens(7)), findings=[COLLAPSED]), "worse than the baseline"),
+        (report_of(train(2000, tokens(7))), "worse than the baseline"),
+    ],
+)
+def test_a_loss_above_the_baseline_says_why_it_is_no_finding(report, ending):
+    assert summary_line(report).endswith(f"baseline 6), {ending}")

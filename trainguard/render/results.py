@@ -1,28 +1,50 @@
 """A model's results as a clause of the last line, as JSON, and as the tables and charts of the page."""
 
 from collections.abc import Iterator, Sequence
-from math import isclose, isfinite, nan
+from math import inf, isclose, isfinite, nan
 from typing import Any
 
 from trainguard.core.results.counts import ClassCounts, TokenCounts
 from trainguard.core.results.log import TRAIN, Measurement, Results
-from trainguard.core.results.scores import f1
+from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, is_trial
+from trainguard.core.results.scores import Score, f1
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.render import charts
 from trainguard.render.answers import figure_lines
 
 MAX_CLASSES, MAX_SHOWN_CLASSES, MAX_METRIC_CHARTS, MAX_LINES = 256, 40, 4, 4
-_AT_STEP = "at step"
+_AT_STEP, _WORSE = "at step", "worse than the baseline"
 
 
-def result_clause(results: Results | None) -> str:
-    """Such as `eval accuracy 91.0% (baseline 34.5%)`."""
+def result_clause(results: Results | None, *, is_faulted: bool) -> str:
+    """Such as `eval accuracy 91.0% (baseline 34.5%)`. With `is_faulted`, a finding accounts for a poor result."""
     if results is None or (main := results.main) is None or (score := main.score) is None:
         return ""
     figures = {name: figure(score.name, value) for name, value in _beside(results, main).items()}
     beside = ", ".join(f"{x} {name}" if name.startswith(_AT_STEP) else f"{name} {x}" for name, x in figures.items())
-    is_behind = score.name == "loss" and score.constant is not None and score.value > score.constant
-    return f"{main.split} {named(score)}" + (f" ({beside})" if beside else "") + ", worse than the baseline" * is_behind
+    clause = f"{main.split} {named(score)}" + (f" ({beside})" if beside else "")
+    if not score.is_loss_above_baseline:
+        return clause
+    return f"{clause}, {_WORSE if is_faulted else _why_not_faulted(results, score)}"
+
+
+def _why_not_faulted(results: Results, score: Score) -> str:
+    """What keeps a loss above the baseline from being a finding."""
+    if is_trial(results):
+        return "above the baseline, but the run is too short to judge"
+    if (score.gain or 0) > 0:  # The gain allows for a sample's entropy being too low.
+        return "within the baseline's margin of error"
+    if _beats_baseline(results.current(TRAIN)):
+        return f"{_WORSE}, unlike the training loss"
+    was_better = any(_beats_baseline(each) for known in results.splits.values() for each in known)
+    if was_better or (results.first_loss or inf) < (score.constant or 0) or results.step >= MIN_LANGUAGE_UPDATES:
+        return _WORSE
+    return "above the baseline, but the run may be too short to judge"
+
+
+def _beats_baseline(measurement: Measurement | None) -> bool:
+    score = measurement.score if measurement else None
+    return score is not None and score.name == "loss" and score.value < (score.constant or 0)
 
 
 def _beside(results: Results, main: Measurement) -> dict[str, float]:

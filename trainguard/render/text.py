@@ -17,6 +17,7 @@ from trainguard.render.results import result_clause
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _INDENT = " " * 9
 _SHARES = {"trained": "of tokens in the loss", "padding": "padding", "truncated": "of rows truncated"}
+_RESULT_RULES = ("no-better-than-baseline", "worse-than-before")
 MAX_LISTED_RULES = 12
 
 
@@ -76,7 +77,12 @@ def details(report: Report) -> str:
     amounts += [counted(seen.tokens, "token")] if seen.tokens else []
     parts = found if report.findings else "no findings", f"checked {report._data.examined or ', '.join(amounts)}"
     selection = f"select is set: {counted(len(report.checked), 'rule')} checked" if report._data.has_selection else ""
-    return "; ".join(filter(None, [*parts, result_clause(report._data.results), selection, _why_incomplete(report)]))
+    is_faulted = any(
+        finding.severity == "error" or (finding.severity == "warning" and finding.rule in _RESULT_RULES)
+        for finding in report.findings
+    )
+    result = result_clause(report._data.results, is_faulted=is_faulted)
+    return "; ".join(filter(None, [*parts, result, selection, _why_incomplete(report)]))
 
 
 def _why_incomplete(report: Report) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
-from math import isfinite, sqrt
+from math import inf, isfinite, sqrt
 from statistics import fmean
 
 from trainguard.core.results.counts import ClassCounts, Counts, TokenCounts, ValueCounts
@@ -48,6 +48,10 @@ class Score:
     """The share of the most common prediction. It is 1 for values that hardly vary."""
     answer: int | None = None
     """That prediction, if it is a class."""
+
+    @property
+    def is_loss_above_baseline(self) -> bool:
+        return self.name == "loss" and self.value > (self.constant or inf)
 
 
 def score_of(counts: Counts) -> Score | None:

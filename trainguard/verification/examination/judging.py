@@ -9,11 +9,11 @@ import torch
 
 from trainguard.checks.results.facts.examination import MIN_ANSWERS, MIN_ROWS, Answers, Generated, InputUse, Swaps
 from trainguard.checks.results.facts.outcome import Examined
-from trainguard.checks.results.rules._chance import is_trial
 from trainguard.compat import models
 from trainguard.core.facts.setup import Hyperparameters, Setup
 from trainguard.core.masking import masked
 from trainguard.core.results.log import TRAIN, Answer, Measurement, Results
+from trainguard.core.results.run_length import is_trial
 from trainguard.core.results.storage import restored
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.setup import read_model

@@ -12,9 +12,7 @@ from trainguard.core.rule import Setup
 Standing = Literal["better", "unclear", "hidden", "chance"]
 """`hidden`: rare classes are never predicted, although the probabilities rank them."""
 
-MIN_UPDATES, MIN_ROWS = 16, 24
-# A run of fewer updates than this is a trial if it has seen less than this share of its data.
-TRIAL_UPDATES, TRIAL_EPOCHS = 100, 0.25
+MIN_ROWS = 24
 # In standard errors. Evidence for the model may be weak, and evidence against it must be strong.
 LIKELY, CERTAIN = 2.0, 3.0
 # A model is at chance if a gain of this size is ruled out. Training batches see dropout and older weights.
@@ -45,11 +43,6 @@ class Verdict(NamedTuple):
     on: Measurement | None = None
     memorised: Score | None = None
     """The score on training rows, where only that is good."""
-
-
-def is_trial(results: Results) -> bool:
-    partial = results.epochs is not None and results.epochs < TRIAL_EPOCHS
-    return results.step < (TRIAL_UPDATES if partial else MIN_UPDATES)
 
 
 def lowest_gain(score: Score | None) -> float:

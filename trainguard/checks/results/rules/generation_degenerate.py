@@ -28,8 +28,8 @@ from collections.abc import Sequence
 from math import comb
 
 from trainguard.checks.results.facts.examination import MIN_ANSWERS, Answers, Defect, Generated
-from trainguard.checks.results.rules._chance import is_trial
 from trainguard.core.findings import Finding
+from trainguard.core.results.run_length import is_trial
 from trainguard.core.rule import Findings, Rule, Setup
 
 MOST, FEW = 0.75, 1 / 3

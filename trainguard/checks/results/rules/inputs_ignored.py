@@ -23,13 +23,14 @@ Quiet for: continued pretraining; one prompt for all rows; targets that are near
 as answers (a note); noisy targets; preference and reinforcement learning; a trial run.
 """
 
-from math import inf, sqrt
+from math import sqrt
 from statistics import fmean, stdev
 
 from trainguard.checks.results.facts.examination import CLEAR, MIN_ROWS, InputUse, Swaps
 from trainguard.checks.results.rules import _causes, _chance
 from trainguard.checks.update.rules._causes import high_rate
 from trainguard.core.findings import Finding, Severity
+from trainguard.core.results.run_length import is_trial
 from trainguard.core.rule import Findings, Rule, Setup
 
 MIN_HEAD_ROWS = 16
@@ -48,7 +49,7 @@ RULE = Rule(__name__, __doc__, "warning", "note", commands=("verify",))
 
 def judge(use: InputUse, setup: Setup) -> Findings:
     swaps, standing = use.trained, _standing_in_run(use, setup)
-    if _chance.is_trial(use.results):
+    if is_trial(use.results):
         yield RULE.not_applicable("the run was too short to have learned to use its inputs")
     elif standing in ("better", "hidden"):
         return
@@ -122,7 +123,7 @@ def _ignored(use: InputUse, setup: Setup) -> Finding:
     else:
         message += f". Likely cause: the targets do not belong to their {_plural(use)}"
         score = use.results.main and use.results.main.score
-        is_untrained = score and score.name == "loss" and score.value > (score.constant or inf)
+        is_untrained = score and score.is_loss_above_baseline
         if use.has_head or is_untrained or not (use.results.pretrained or _is_clear(use.base)):
             message += ", or the model has not learned to use them"
             fix += ". If they fit, train for more steps or with another learning rate"

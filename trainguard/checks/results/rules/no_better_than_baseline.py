@@ -37,15 +37,16 @@ from math import hypot
 
 from trainguard.checks.results.facts.outcome import Ended, Examined, Measured
 from trainguard.checks.results.rules import _causes, _chance
-from trainguard.checks.results.rules._chance import MIN_ROWS, MIN_UPDATES, ONE_ANSWER, Verdict
+from trainguard.checks.results.rules._chance import MIN_ROWS, ONE_ANSWER, Verdict
 from trainguard.checks.update.rules._causes import high_rate
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.results.log import TRAIN, Measurement, Results
+from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, MIN_UPDATES, is_trial
 from trainguard.core.results.scores import Score
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 
-MIN_NOTED_UPDATES, MIN_NOTED_ROWS, MIN_LANGUAGE_UPDATES = 8, 96, 1000
+MIN_NOTED_UPDATES, MIN_NOTED_ROWS = 8, 96
 MIN_SHUFFLED_ROWS = 512
 MIN_WAIT, SHORT_WAIT, USUAL_WAIT, MAX_WAIT = 32, 100, 200, 2000
 MEMORISED_GAIN = 0.5
@@ -112,11 +113,11 @@ def _agree(first: Score | None, second: Score | None) -> bool:
 
 
 def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: Sequence[float] = ()) -> Findings:
-    verdict, is_trial = _verdict(found, results, setup), _chance.is_trial(results)
+    verdict, is_short = _verdict(found, results, setup), is_trial(results)
     score = verdict.on and verdict.on.score
     if verdict.standing == "better":
         yield _recovery(verdict)
-    elif score and verdict.standing == "hidden" and not is_trial:
+    elif score and verdict.standing == "hidden" and not is_short:
         yield _recovery(verdict)
         yield _threshold_note(verdict, score)
     elif score and verdict.standing == "chance" and score.name == "loss":
@@ -124,13 +125,13 @@ def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: 
             yield RULE.not_applicable(_TOO_LITTLE)
         else:
             yield _finding("warning", verdict, results, setup, losses)
-    elif score and verdict.standing == "chance" and not is_trial:
+    elif score and verdict.standing == "chance" and not is_short:
         yield _finding("warning", verdict, results, setup, losses)
     elif score and verdict.standing == "chance" and results.step >= MIN_NOTED_UPDATES and score.rows >= MIN_NOTED_ROWS:
         yield _finding("note", verdict, results, setup, losses)
-    elif verdict.memorised and not is_trial:
+    elif verdict.memorised and not is_short:
         yield _memorised_note(verdict)
-    elif is_trial or not any(each.score and each.score.rows >= MIN_ROWS for each in found):
+    elif is_short or not any(each.score and each.score.rows >= MIN_ROWS for each in found):
         yield RULE.not_applicable(_TOO_LITTLE if results.main else _NO_COUNTS)
     elif any(each.score and (each.score.gain or 0) > each.score.error for each in found):
         yield RULE.withdrawal("The model was no better than a constant answer, and may have a small gain now", None)
@@ -155,7 +156,7 @@ def _is_overdue(verdict: Verdict, results: Results, setup: Setup) -> bool:
     """Whether a slow start no longer explains it. The last step is left to `judge_end`, which knows more."""
     assert verdict.on is not None and verdict.on.score is not None
     score, step, planned = verdict.on.score, results.step, results.planned
-    if _chance.is_trial(results) or results.kept_step is not None or step >= (planned or step + 1):
+    if is_trial(results) or results.kept_step is not None or step >= (planned or step + 1):
         return False
     if _chance.ranks(score) or (score.task == "regression" and (score.gain or 0) < -1):
         return False
@@ -189,7 +190,7 @@ def _are_no_better(looks: list[Measurement], setup: Setup, *, doubts: bool = Fal
 def _is_stuck_language_model(results: Results, setup: Setup, losses: Sequence[float] = ()) -> bool:
     """Token frequencies are the first thing that a new model learns, so it may be there for a while."""
     training = [each for each in results.splits.get(TRAIN, ()) if each.score]
-    if _chance.is_trial(results) or len(training) < 2 or _chance.standing_of(training[-1], setup) != "chance":
+    if is_trial(results) or len(training) < 2 or _chance.standing_of(training[-1], setup) != "chance":
         return False
     before, now = (each.score.value for each in training[-2:] if each.score)
     if now < (1 - _causes.MIN_FALL) * before or _causes.is_falling(losses):

@@ -36,15 +36,14 @@ from trainguard.checks.results.facts.outcome import Ended, Examined, ResumedLoss
 from trainguard.checks.results.rules._chance import (
     CERTAIN,
     LIKELY,
-    MIN_UPDATES,
     REAL_GAIN,
     has_learned,
     is_clearly_better,
-    is_trial,
 )
 from trainguard.checks.results.rules._metrics import kind_of
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.results.log import TRAIN, Measurement, Results
+from trainguard.core.results.run_length import MIN_UPDATES, is_trial
 from trainguard.core.results.wording import figure, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 
