@@ -55,7 +55,7 @@ def test_a_warning_is_posted_once_while_the_run_goes_on_and_without_its_text(tmp
     assert kit.only(report, "team/quotes").count > 1
     assert early[0].startswith("trainguard warning[team/quotes]: From a custom rule (step 1)\nRun ")
     assert PRIVATE not in early[0]
-    assert chat.headlines() == ["passed with 1 warning: 1 warning, 1 note; ended after 4 steps"]
+    assert chat.headlines() == ["passed with 1 warning and 1 note: ended after 4 steps"]
 
 
 def test_a_stopped_run_with_the_address_in_the_environment(tmp_path, chat, monkeypatch):

@@ -5,12 +5,11 @@ So only the ids and summaries of rules, numbers and the names that the user gave
 """
 
 import re
-from collections import Counter
 from pathlib import Path
 
 from trainguard.core.catalogue import catalogue
-from trainguard.core.findings import SEVERITIES, Finding, Report, TrainGuardError
-from trainguard.render.text import counted, headline, occasion, printable
+from trainguard.core.findings import Finding, Report, TrainGuardError
+from trainguard.render.text import counted, finding_counts, headline, occasion, printable
 
 _SPLITS = ("train", "eval", "test")
 _LONGEST_NAME = 300
@@ -31,13 +30,13 @@ def finding_alert(finding: Finding, run: str, folder: Path | None) -> str:
 
 
 def verdict_alert(report: Report, error: BaseException | None, step: int, run: str, folder: Path | None) -> str:
-    tally = Counter(finding.severity for finding in report.findings)
-    found = ", ".join(counted(tally[level], level) for level in SEVERITIES if tally[level]) or "no findings"
     verdict = "incomplete" if error is not None and report.verdict == "pass" else headline(report)
+    found = ", ".join(finding_counts(report)) or "no findings"
+    opening = f"{verdict}: {found};" if verdict in (report.verdict, "incomplete") else f"{verdict}:"
     ending = "ended" if error is None else "stopped by trainguard"
     if error is not None and not isinstance(error, TrainGuardError):
         ending = f"interrupted by {_quoted(type(error).__name__)}"
-    return _alert(f"{verdict}: {found}; {ending} after {counted(step, 'step')}", run, folder)
+    return _alert(f"{opening} {ending} after {counted(step, 'step')}", run, folder)
 
 
 def killed_alert(run: str, folder: Path | None, *, has_error: bool) -> str:

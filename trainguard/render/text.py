@@ -61,18 +61,19 @@ def error_for(findings: Iterable[Finding]) -> TrainGuardError:
 
 def headline(report: Report) -> str:
     """The verdict. A pass with warnings must not read like one without."""
-    warnings = sum(finding.severity == "warning" for finding in report.findings)
-    return f"passed with {counted(warnings, 'warning')}" if report.verdict == "pass" and warnings else report.verdict
+    if report.verdict == "pass" and any(finding.severity == "warning" for finding in report.findings):
+        return f"passed with {' and '.join(finding_counts(report))}"
+    return report.verdict
+
+
+def finding_counts(report: Report) -> list[str]:
+    tally = Counter(finding.severity for finding in report.findings)
+    return [counted(tally[level], level) for level in SEVERITIES if tally[level]]
 
 
 def details(report: Report) -> str:
     """What was found, unless the headline has said it, and how much was looked at."""
-    tally, seen = Counter(finding.severity for finding in report.findings), report.coverage
-    if has_said_warnings := headline(report) != report.verdict:
-        del tally["warning"]
-    found = ", ".join(counted(tally[level], level) for level in SEVERITIES if tally[level])
-    if found and has_said_warnings:
-        found = f"also {found}"
+    found, seen = ", ".join(finding_counts(report)) if headline(report) == report.verdict else "", report.coverage
     amounts = [counted(seen.batches, "batch", "batches"), counted(seen.rows, "row")]
     amounts += [counted(seen.tokens, "token")] if seen.tokens else []
     parts = found if report.findings else "no findings", f"checked {report._data.examined or ', '.join(amounts)}"
