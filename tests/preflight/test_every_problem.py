@@ -78,3 +78,17 @@ def test_duplicates_are_counted_before_the_rows_are_packed():
     report = sft(mixture("copies", packing=True, max_length=32))
     (finding,) = [each for each in report["findings"] if each["rule"] == "inputs-degenerate"]
     assert finding["message"].startswith("One row makes up 51% of the training data")
+
+
+@pytest.mark.parametrize(
+    ("model", "targets", "words"),
+    [
+        ("llama", ["q_prj", "v_prj"], "Did you mean 'q_proj' and 'v_proj'?"),
+        ("llama", ["q_prj"], "Did you mean 'q_proj'?"),
+        ("llama", ["q_proj", "mlp"], "layers: down_proj, gate_proj, k_proj, o_proj, q_proj, up_proj, v_proj"),
+        ("gpt2", ["query", "value"], "layers: c_attn, c_fc, c_proj"),
+    ],
+)
+def test_refused_lora_targets_get_the_models_linear_layers(model, targets, words):
+    report = sft(mixture("chats", model, use_peft=True, lora_target_modules=targets))
+    assert errors(report)["lora_target_modules"].endswith(words)

@@ -19,6 +19,7 @@ _VALIDATORS = ("trl.", "peft.", "transformers.trainer", "transformers.training_a
 _NEVER_THE_CAUSE = frozenset({"bf16", "fp16", "bf16_full_eval", "fp16_full_eval", "tf32", "torch_compile", "use_vllm"})
 # Without one of these, the check would go on with another model or other rows than the user's.
 _CHOOSES_THE_JOB = re.compile(r"model_|dataset|.*_(name|file|split)$")
+LORA_TARGETS = "lora_target_modules"
 
 
 class _Known(NamedTuple):
@@ -47,8 +48,8 @@ _KNOWN = (
     _Known(r"`eos_token` .* not found in the vocab", "eos_token", "Set eos_token to the token that ends an answer"),
     _Known(r"`pad_token` .* not found in the vocab", "pad_token", "Set pad_token to one of the tokenizer's tokens"),
     _Known(
-        r"Target modules? .* (not found in the base model|is not supported)",
-        "lora_target_modules",
+        r"Target modules? .* (not found in the base model|is not supported)|Please specify `target_modules`",
+        LORA_TARGETS,
         "Set lora_target_modules to names of this model's linear layers, or to all-linear",
     ),
     _Known(r"Invalid task type", "lora_task_type", "Set lora_task_type to one of these, or remove it"),

@@ -28,6 +28,7 @@ from trainguard.engine.bad_input import BadInput, EmptySplit, Reported, as_bad_i
 from trainguard.preflight.dialects import ConfigJob
 from trainguard.preflight.dialects.keys import TrlKeys, absent, require_model_path
 from trainguard.preflight.dialects.loading import ModelLoader, load_arguments, load_data, pick_split
+from trainguard.preflight.dialects.lora_targets import linear_layers, naming_layers
 from trainguard.preflight.dialects.refusal import Refused, as_refusal, wrong_value
 from trainguard.preflight.dialects.reward_names import custom_reward_names, load_rewards
 from trainguard.preflight.scan.duplicates import report_duplicates
@@ -88,7 +89,12 @@ def build(job: ConfigJob, keys: TrlKeys) -> Any:
         _prepare_for_prompts(job, parts)
     kind = getattr(trl, f"{method}Trainer")
     transformers.set_seed(args.seed)
-    with as_refusal("TRL rejects this job", config, job.disabled), ExitStack() as stack:
+    layers: list[str] = []
+    with (
+        naming_layers(peft_config, layers),
+        as_refusal("TRL rejects this job", config, job.disabled),
+        ExitStack() as stack,
+    ):
         if job.scratch or not loader.has_weights:
             args.model_init_kwargs = None
             for role in ("model", "ref_model") if method in ("DPO", "KTO") and peft_config is None else ("model",):
@@ -96,6 +102,7 @@ def build(job: ConfigJob, keys: TrlKeys) -> Any:
                 parts[role] = _model(loader, scores=method == "Reward")
                 if not job.weights:
                     stack.enter_context(weightless.without_values(parts[role]))
+            layers += linear_layers(parts["model"]) if peft_config is not None else []
             if generates and job.scratch:  # The trainer loads its reference and its reward model by their names.
                 if (
                     options["revision"] not in (None, "main")
