@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainguard.checks.data.facts import ChatMismatch, DroppedContent, DroppedRows, Truncation
-from trainguard.checks.data.readers.chat import read_mismatches
+from trainguard.checks.data.readers.chat import answer_start, read_mismatches
 from trainguard.checks.data.readers.examples import read_examples
 from trainguard.checks.data.readers.files import json_file
 from trainguard.checks.data.readers.files.lines import format_of
@@ -77,7 +78,8 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
     if not isinstance(rows, Sized):
         reporter.skip("a streaming dataset is truncated only as it is read", Truncation)
     elif len(rows) and is_cut_at_limit(rows.column_names):  # type: ignore[attr-defined]
-        truncation = read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end)
+        start = partial(answer_start, preparation.tokenizer, preparation.template)
+        truncation = read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end, answer_start=start)
         reporter.emit(truncation, preparation.split)
         figures = {"truncated": truncation.too_long / truncation.rows, "limit": truncation.limit}
         summarise(reporter.report, preparation.split, figures)

@@ -143,3 +143,17 @@ def _lacks_content(message: dict[str, Any]) -> bool:
 
 def _text_keys(message: dict[str, Any]) -> list[str]:
     return [key for key, value in message.items() if key != "role" and isinstance(value, str)]
+
+
+def answer_start(tokenizer: Any, template: str | None, row: dict[str, Any]) -> int:
+    """How many of a tokenized conversation's tokens come before its first answer. 0 if that is not known."""
+    try:
+        chat = row["messages"]
+        first = [message.get("role") for message in chat].index("assistant")
+        options = {**(row.get("chat_template_kwargs") or {}), "add_generation_prompt": True}
+        text = render(tokenizer, template, row | {"chat_template_kwargs": options}, chat[:first])
+        prompt = getattr(tokenizer, "tokenizer", tokenizer)(text, add_special_tokens=False, verbose=False)["input_ids"]
+    except Exception:  # There may be no answer, and a template can raise anything.
+        return 0
+    pairs = list(zip(prompt, row["input_ids"], strict=False))
+    return next((place for place, (own, stored) in enumerate(pairs) if own != stored), len(pairs))

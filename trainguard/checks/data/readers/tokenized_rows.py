@@ -1,6 +1,6 @@
 """Reads what a length limit and a trainer's filter remove from the tokenized rows of an Arrow dataset."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from trainguard.core.findings import MAX_ROWS
 
 _ANSWER_COLUMNS = ("chosen_ids", "rejected_ids", "completion_ids", "chosen_input_ids", "rejected_input_ids")
 _PROMPT_COLUMNS = ("prompt_ids", "prompt_input_ids")
+_CHAT_COLUMNS = ("input_ids", "messages", "tools", "chat_template_kwargs")
 _MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
 """Each column's value for a token that is not part of an answer."""
 _BATCH_ROWS = 1000
@@ -55,14 +56,28 @@ def read_stored_truncation(dataset: Any, limit: int, stops: Collection[int]) -> 
     return replace(read_truncation(dataset, limit, keeps_end=False, stops=stops), enough=None, lost=0)
 
 
-def read_truncation(dataset: Any, limit: int, *, keeps_end: bool, stops: Collection[int] | None = None) -> Truncation:
-    """What a length limit removes from tokenized rows. `dataset` is an Arrow dataset with at least one row."""
+def read_truncation(
+    dataset: Any,
+    limit: int,
+    *,
+    keeps_end: bool,
+    stops: Collection[int] | None = None,
+    answer_start: Callable[[dict[str, Any]], int] | None = None,
+) -> Truncation:
+    """What a length limit removes from tokenized rows. `dataset` is an Arrow dataset with at least one row.
+
+    `answer_start` finds the first answer of a conversation that is too long, if no mask shows it.
+    """
     columns = dataset.column_names
     wanted = [*id_columns(columns), *(name for name in _MASKS if name in columns and "input_ids" in columns)]
     tables = dataset.select_columns(wanted).with_format("arrow").iter(_BATCH_ROWS)
     length, start, end = np.concatenate([_spans(table) for table in tables], axis=1)
     # With no token masked, only a conversation is known to end in an answer.
     answered = (end > start) & ("messages" in columns or bool(np.any(end - start < length)))
+    if answer_start and {"messages", "input_ids"} <= set(columns):
+        read = dataset.select_columns([name for name in _CHAT_COLUMNS if name in columns]).with_format(None)
+        for row in np.flatnonzero((length > limit) & (end - start == length)).tolist():
+            start[row] = answer_start(read[row])
     for row in np.flatnonzero((end == limit) & (length == limit)).tolist() if stops else ():
         end[row] += set(dataset[row]["input_ids"][-2:]).isdisjoint(stops or ())
     if keeps_end:

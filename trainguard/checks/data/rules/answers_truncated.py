@@ -5,7 +5,8 @@ answer lies entirely beyond the limit, and the run silently trains on less data 
 
 The thresholds depend on what can be seen:
 - A check of a config or a script sees the rows before they are truncated. It warns if 5% lose part of their answer, and
-  it is an error if more than half lose all of it. TRL's default packing, `bfd`, truncates long rows too.
+  it is an error if more than half lose all of it. TRL's default packing, `bfd`, truncates long rows too. In a
+  conversation without a mask, the chat template shows where the first answer begins.
 - If a TRL trainer has already truncated its rows, it warns if 25% of them, and at least 4, fill the limit without a
   stop token. During training, the first 256 rows are read.
 - Under Axolotl, LLaMA-Factory and ms-swift the limit is known. It warns if at least 4 of at least 8 rows fill it and
