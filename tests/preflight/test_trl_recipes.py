@@ -249,3 +249,51 @@ def test_the_example_trains_from_a_recipe(recipe, dialect, rows, tmp_path):
     config = recipe(rows, max_steps=2, bf16=False, use_cpu=True, report_to="none", save_strategy="no")
     assert train.main([str(config.path), "--dialect", dialect.name]) == 0
     assert kit.saved_report(tmp_path / "out")["verdict"] == "pass"
+
+
+def long_chats(*sizes):
+    """Each has a question and an answer of these sizes, and four more tokens."""
+    turns = ((words(asked, row), words(answered, row + 7)) for row, (asked, answered) in enumerate(sizes))
+    return [{"messages": [{"role": "user", "content": a}, {"role": "assistant", "content": b}]} for a, b in turns]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "severity", "lost"),
+    [
+        ([(2, 2), (8, 9), (9, 2), (20, 2)], "warning", 2),
+        ([(2, 2), *[(20, 2)] * 3], "error", 3),
+        ([(2, 20)] * 3, "warning", 0),
+    ],
+)
+def test_chats_without_a_mask_can_lose_their_whole_answer(recipe, sizes, severity, lost):
+    finding = kit.only(prepared(recipe(long_chats(*sizes), max_length=12))[1].report, "answers-truncated")
+    assert (finding.severity, finding.evidence["cut"], finding.evidence["lost"]) == (severity, 3, lost)
+    assert finding.message.endswith(f"{lost} of them lose the whole answer") == bool(lost)
+
+
+def test_chats_that_keep_their_end_lose_only_their_prompt(recipe):
+    if TRL_0:
+        pytest.skip("its SFTConfig has no truncation_mode")
+    report = prepared(recipe(long_chats(*[(20, 2)] * 3), max_length=12, truncation_mode="keep_end"))[1].report
+    kit.quiet(report, "answers-truncated")
+
+
+@pytest.mark.parametrize(("ending", "severity"), [("</s>", "note"), ("", "warning")])
+def test_an_eos_token_that_no_row_has(recipe, ending, severity):
+    _, report = checked(recipe(chats(), COPYING.replace("</s>", ending), eos_token="<mask>"))
+    finding = kit.only(report, "stop-token-not-trained")
+    assert finding.severity == severity and "eos_token is '<mask>'" in finding.message
+    assert ("Set eos_token to '</s>'" in finding.fix) == bool(ending)
+
+
+@pytest.mark.parametrize(
+    ("rows", "chat_template", "keys"),
+    [
+        (chats(), COPYING.replace("</s>", "<mask>"), {}),
+        (chats(), COPYING.replace("</s>", "{{ '<mask>' if loop.last else '</s>' }}"), {}),
+        ([{"text": f"{words(5, row)} </s> "} for row in range(8)], COPYING, {}),
+        ([{"text": words(200)}], COPYING, {"packing": True, "packing_strategy": "wrapped", "max_length": 12}),
+    ],
+)
+def test_an_eos_token_that_ends_the_rows(recipe, rows, chat_template, keys):
+    kit.quiet(checked(recipe(rows, chat_template, eos_token="<mask>", **keys))[1], "stop-token-not-trained")

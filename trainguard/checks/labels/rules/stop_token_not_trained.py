@@ -10,6 +10,9 @@ decoder's labels have none. This needs, among the first 64 rows, 32 rows and 50%
 `eos_token_id` of the generation config. Under sequence parallelism, the rule is skipped on a rank that has targets but
 no stop token.
 
+It also reports TRL's `eos_token` setting if that token is in none of the first rows, 8 of which are not truncated. This
+is a note if the rows train another stop token, at which generation still stops.
+
 Example:
     tokenizer.pad_token = tokenizer.eos_token
     collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
@@ -31,6 +34,7 @@ from trainguard.checks.labels.rules._tokens import (
     FIRST_ROWS,
     describe_token,
     is_packed,
+    is_past_first_rows,
     pad_id,
     quote_around,
     stop_ids,
@@ -52,6 +56,8 @@ MIN_EQUAL_LENGTH_ROWS, MIN_EQUAL_LENGTH_SHARE = 3, 0.9
 MIN_FULL_LENGTH_ANSWERS = 32
 # Chunks of equal length have only one short chunk at the end of each file.
 MIN_COMPLETE_TEXTS = 32
+# A token that the user has named as EOS should end each of them.
+MIN_ROWS_WITHOUT_EOS = 8
 
 
 @dataclass
@@ -67,6 +73,9 @@ class Tally:
     """Of plain texts, or of a decoder's labels, that have no stop token."""
     last_tokens: dict[int, int] = field(default_factory=dict)
     """By the hash of each such text."""
+    rows_without_eos: int = 0
+    """Complete rows that lack the token of the `eos_token` setting."""
+    is_eos_decided: bool = False
 
     def add_rows(self, lengths: list[int]) -> None:
         self.rows += len(lengths)
@@ -90,13 +99,20 @@ class CausalRows:
 
 _HAS_STOP_TOKEN = Need(stop_ids, "neither the model nor the tokenizer has a stop token")
 
-RULE = Rule(__name__, __doc__, "warning", state=Tally, needs=(_HAS_STOP_TOKEN,), suppressed_by=("answers-truncated",))
+RULE = Rule(
+    __name__, __doc__, "warning", "note", state=Tally, needs=(_HAS_STOP_TOKEN,), suppressed_by=("answers-truncated",)
+)
 
 
 def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     ids, trained = supervision.ids, supervision.trained
-    if tally.has_trained_stop:
+    if finding := _eos_setting_unused(supervision, setup, tally):
+        yield finding
         yield DONE
+        return
+    if tally.has_trained_stop:
+        if tally.is_eos_decided:
+            yield DONE
         return
     if supervision.kind == "seq2seq" and setup.tokenizer and "labels" in supervision.batch.columns:
         finding = _diagnose_decoder(supervision, setup, tally)
@@ -110,6 +126,52 @@ def judge(supervision: Supervision, setup: Setup, tally: Tally) -> Findings:
     if finding:
         yield finding
         yield DONE
+
+
+def _eos_setting_unused(supervision: Supervision, setup: Setup, tally: Tally) -> Finding | None:
+    """TRL appends its `eos_token` to plain text, but a conversation has only the tokens that its template writes."""
+    if tally.is_eos_decided:
+        return None
+    eos, ids, trained = _named_eos(setup), supervision.ids, supervision.trained
+    if eos is None or supervision.cut or is_past_first_rows(supervision):
+        tally.is_eos_decided = True
+        return None
+    if supervision.kind != "causal" or ids is None or trained is None:
+        return None
+    tally.is_eos_decided = bool(((ids == eos) & supervision.real).any())
+    if tally.is_eos_decided:
+        return None
+    stops, limit, ending = list(stop_ids(setup)), getattr(setup.args, "max_length", None), None
+    for row, real, targets in zip(ids, supervision.real, trained, strict=True):
+        last = [token for token in row[targets][-TAIL_TOKENS:].tolist() if token in stops]
+        ending = last[-1] if last else ending
+        tally.rows_without_eos += bool(last) or (not is_packed(supervision) and (not limit or real.sum() < limit))
+    if tally.rows_without_eos < MIN_ROWS_WITHOUT_EOS:
+        return None
+    tally.is_eos_decided, count = True, tally.rows_without_eos
+    absent = f"eos_token is {describe_token(setup, eos)}, which is in none of the first {count} complete rows"
+    evidence = {"stop_id": eos, "rows": count}
+    if ending is None and not (tally.has_trained_stop or np.isin(ids[trained], stops).any()):
+        fix = "Set eos_token to the token with which the rows end, or use a chat template that ends each answer with it"
+        return RULE.warning(f"The model will not learn to stop: {absent}", fix=fix, evidence=evidence)
+    if ending is None or setup.tokenizer is None:
+        return None
+    if (known := setup.model.generation_stops) and ending not in known:
+        return None  # That is the fourth diagnosis.
+    return RULE.note(
+        f"The EOS token is never trained: {absent}. They end in {describe_token(setup, ending)}, so code that stops "
+        "only at the saved tokenizer's EOS token will not stop",
+        fix=f"Set eos_token to {setup.tokenizer.token(ending)!r}, or remove it",
+        evidence=evidence,
+    )
+
+
+def _named_eos(setup: Setup) -> int | None:
+    """The id of the `eos_token` setting, if the tokenizer has taken it over."""
+    named = getattr(setup.args, "eos_token", None)
+    if not named or setup.tokenizer is None or setup.tokenizer.source.eos_token != named:
+        return None
+    return int(setup.tokenizer.source.eos_token_id)
 
 
 def _diagnose_decoder(supervision: Supervision, setup: Setup, tally: Tally) -> Finding | None:
