@@ -256,3 +256,10 @@ def test_a_boundary_between_packed_documents_starts_no_answer(text, answer):
     ids = tokenizer(text)["input_ids"]
     (span,) = find_answers([(ids, [True] * len(ids))], tokenizer, {kit.EOS}, (kit.BOS, tokenizer.mask_token_id))
     assert (span and tokenizer.decode(ids[slice(*span)])) == answer
+
+
+def test_a_base_with_random_weights_is_not_taken_for_a_pretrained_one(tmp_path):
+    net = load(lessons.pretrain(tmp_path / "base", kit.model(), lessons.answers_only, steps=0))
+    report = trainguard.verify(fine_tune(tmp_path / "run", net, pairs(96, 0), pairs(48, 1)))
+    assert DEGENERATE not in kit.loud(report)
+    assert "no pretrained base" in reason(report, DEGENERATE)

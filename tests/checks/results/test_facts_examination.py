@@ -155,3 +155,13 @@ def test_generated_text_stays_text():
     assert "\npass" not in shown
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
+
+
+@pytest.mark.parametrize("words", ["are empty", "are the same"])
+def test_a_defect_is_not_blamed_on_training_if_the_base_is_no_better(words):
+    bad = FAULTS[words]
+    assert words in found(DEGENERATE, Generated(LONG, bad, SOUND, loss=3)).message
+    assert_quiet(DEGENERATE, Generated(LONG, bad, SOUND, bad, loss=3, base_is_pretrained=True))
+    for base in (bad, FAULTS["end in a loop"]):
+        report = judge(DEGENERATE, Generated(LONG, bad, SOUND, base, loss=3))
+        assert report.findings == [] and "no pretrained base" in report.not_applicable[0].reason

@@ -7,9 +7,9 @@ It loops if it ends in a phrase that is repeated at least three times, over 12 t
 
 A defect counts if at least three quarters of 6 or more answers have it, and at most a third of the wanted answers. It
 is reported if a pretrained base has it less often than chance can explain (p < 0.005). In a run of 16 updates or more,
-it is also reported if the loss on the wanted answers is below 1, if the answers are empty or all the same and the
-model was pretrained, or if they never stop and a stop token is missing. For a shorter run, the base's answers must be
-better in all.
+it is also reported if the loss on the wanted answers is below 1, if the answers are empty or all the same and a
+pretrained base does not have that defect, or if they never stop and a stop token is missing. For a shorter run, the
+base's answers must be better in all. A base that can be run counts as pretrained only if its loss shows it.
 
 If the model gives one answer to 12 or more different prompts because every wanted answer is that one, it is a note. It
 is a warning if that answer is empty.
@@ -89,8 +89,13 @@ def _is_final(defect: Defect, generated: Generated) -> bool:
         return False
     if generated.loss < LEARNED_LOSS:
         return True
-    is_plain = defect in ("empty", "same") or (defect == "endless" and _lacks_stop(generated))
-    return is_plain and (generated.base_is_pretrained or bool(generated.results.pretrained))
+    if defect == "endless" and _lacks_stop(generated):  # The rows prove this one, whatever the base does.
+        return generated.base_is_pretrained or bool(generated.results.pretrained)
+    if defect not in ("empty", "same"):
+        return False
+    if generated.base is None and generated.results.base is None:  # Loaded weights are all that speaks for the base.
+        return generated.base_is_pretrained or bool(generated.results.pretrained)
+    return generated.base_is_pretrained and not (generated.base and (generated.base.share(defect) or 0) >= MOST)
 
 
 def _learned_one_answer(generated: Generated) -> bool:
