@@ -157,7 +157,7 @@ def passed(*severities):
         ((), "pass: no findings; checked 2 batches, 8 rows, 30 tokens"),
         (("note",), "pass: 1 note; checked"),
         (("warning", "warning"), "passed with 2 warnings: checked"),
-        (("warning", "note"), "passed with 1 warning: also 1 note; checked"),
+        (("warning", "note"), "passed with 1 warning and 1 note: checked"),
         (("warning", "error"), "fail: 1 error, 1 warning; checked"),
     ],
 )
@@ -190,3 +190,17 @@ def test_the_page_opens_with_the_job_and_plots_the_learning_rate(tmp_path):
     assert 'aria-label="Learning rate"' in page
     planned = [1e-3 * (done / 4 if done < 4 else (20 - done) / 16) for done in range(20)]
     assert [rate for _, rate in report._data.rates.points] == pytest.approx(planned)
+
+
+def test_a_short_run_says_that_it_is_too_short_to_beat_the_baseline(tmp_path):
+    data = [{"input_ids": [5 + (row + at) % 4 for at in range(12)]} for row in range(32)]
+    report = kit.train(kit.trainer(tmp_path, data=data, args={"max_steps": 8}))
+    assert report.verdict == "pass"
+    assert summary_line(report).endswith("above the baseline, but the run is too short to judge")
+
+
+def test_a_job_on_the_cpu_is_not_asked_for_the_size_of_a_gpu(capfd, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert cli.run(["check", "--verbose", "configs/tiny-causal.yaml"]) == 0
+    out = capfd.readouterr().out
+    assert "on one CPU process" in out and "--gpu-memory" not in out

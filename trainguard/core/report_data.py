@@ -131,6 +131,7 @@ class Plan:
     device: str = ""
     """What the memory is counted for, or why it is not."""
     device_bytes: int | None = None
+    on_gpu: bool = True
     uncounted: tuple[str, ...] = ()
     assumed: tuple[str, ...] = ()
 

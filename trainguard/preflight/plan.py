@@ -28,8 +28,10 @@ from trainguard.render.text import counted
 def begin_plan(reporter: Reporter, model: Any, deployment: Deployment | None = None) -> Plan:
     plan = Plan(*parameter_counts(models.unwrapped(model)), reporter.setup.hyperparameters.steps)
     plan.device_bytes = next(iter((deployment or _with_gpus(reporter, Deployment())).gpus), None)
+    plan.on_gpu = deployment is None or deployment.on_gpu
     reporter.report._data.plan = plan
-    reporter.not_applicable("the GPU's memory size is unknown; pass --gpu-memory", MemoryNeed)
+    reason = "the GPU's memory size is unknown; pass --gpu-memory" if plan.on_gpu else "the job runs on the CPU"
+    reporter.not_applicable(reason, MemoryNeed)
     return plan
 
 

@@ -24,9 +24,9 @@ def plan_lines(plan: Plan | None) -> dict[str, str]:
     if plan.uncounted:
         text += f"; not counted: {', '.join(plan.uncounted)}"
     if plan.device_bytes is None:
-        text += "; pass --gpu-memory GIB to see if it fits"
+        text += "; pass --gpu-memory GIB to see if it fits" if plan.on_gpu else ""
     elif memory.peak <= plan.device_bytes:
-        text += f"; the GPU has {in_bytes(plan.device_bytes)}"
+        text += f"; {'the GPU has' if plan.on_gpu else 'the limit is'} {in_bytes(plan.device_bytes)}"
     return {
         "plan": "; ".join(parts),
         "memory": text,

@@ -240,3 +240,10 @@ def test_a_config_has_a_lower_limit_for_the_learning_rate():
     finding = found(IMPLAUSIBLE, recipe(learning_rate=0.1))
     assert finding.message.startswith("The learning rate is far too high") and finding.location == "sft.yaml:1"
     assert_quiet(IMPLAUSIBLE, recipe(learning_rate=0.09), recipe(learning_rate=0.1, optim="sgd"))
+
+
+def test_the_fix_of_a_deprecated_key_quotes_its_help():
+    fact = KeyProblem("old", "sft.yaml:3", "deprecated", "`trl sft`", advice="Deprecated. Use `new` instead.")
+    assert (
+        found(KEY, fact).fix == 'Replace old before you upgrade. Its help text says: "Deprecated. Use `new` instead."'
+    )

@@ -28,14 +28,19 @@ class NoBase(Exception):
     """The message says why."""
 
 
+def is_base_loaded(folder: Folder) -> bool:
+    """Whether turning the adapter off gives the base."""
+    start = str(folder.settings.get("adapter_config", {}).get("init_lora_weights"))
+    return folder.is_adapter and not start.startswith(_CHANGING_STARTS)
+
+
 @contextmanager
 def base_model(
     folder: Folder, loaded: Loaded, record: ModelInfo, consent: Consent, device: torch.device
 ) -> Iterator[Any]:
     """Raises `NoBase`. Unless turning the adapter off gives the base, the saved model is freed and unusable."""
     model = loaded.model
-    start = str(folder.settings.get("adapter_config", {}).get("init_lora_weights"))
-    if folder.is_adapter and not start.startswith(_CHANGING_STARTS):
+    if is_base_loaded(folder):
         if loaded.drawn:
             raise NoBase(_NEW_HEAD)
         with model.disable_adapter():

@@ -12,7 +12,7 @@ from trainguard.compat import models
 from trainguard.inspection.setup import read_model, read_tokenizer
 from trainguard.records.answers import markup_of
 from trainguard.records.sections import Examples, ModelInfo
-from trainguard.verification.examination.base import NoBase, base_model
+from trainguard.verification.examination.base import NoBase, base_model, is_base_loaded
 from trainguard.verification.examination.budget import Budget
 from trainguard.verification.examination.device import choose_device, move
 from trainguard.verification.examination.generation import Writer
@@ -99,7 +99,9 @@ class Examination:
             self.trained.answers = self._write_trained(runner)
         self.device = str(runner.device)
         try:
-            self.budget.begin("loading the base model", 1.0)
+            self.budget.begin(
+                "disabling the adapter" if is_base_loaded(subject.folder) else "loading the base model", 1.0
+            )
             self.budget.extend(seconds := runner.seconds_for([replace(row, encoded=None) for row in self.rows[:1]]))
             if self.budget.left <= seconds:
                 raise NoBase("there was no time for it")

@@ -7,6 +7,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from enum import Enum
+from textwrap import shorten
 from typing import Any, TypeVar
 
 from trainguard.checks.config.facts import ConfigValues, KeyProblem, WrongValue
@@ -68,7 +69,7 @@ def check_keys(
                 continue
             values[key], places[key] = values[key] if value is None else value, entry.where
             if advice := _deprecation(key, schemas):
-                reporter.emit(KeyProblem(key, entry.where, "deprecated", reader, advice=advice[:200]))
+                reporter.emit(KeyProblem(key, entry.where, "deprecated", reader, advice=advice))
         elif key != "env" and key not in passed_on:
             unknown.append(key)
     for key in capped(unknown, config, reporter):
@@ -108,7 +109,10 @@ def _deprecation(key: str, schemas: Sequence[type]) -> str:
     """The key's help, if it says that the key is deprecated. A subclass may have reworded it."""
     bases = [base for schema in schemas for base in schema.__mro__ if dataclasses.is_dataclass(base)]
     helps = (field.metadata.get("help", "") for base in bases for field in declared_fields(base) if field.name == key)
-    return next((text for text in helps if re.match(r"\W*deprecated", text, re.IGNORECASE)), "")
+    return next(
+        (shorten(text, 200, placeholder=" ...") for text in helps if re.match(r"\W*deprecated", text, re.IGNORECASE)),
+        "",
+    )
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

@@ -63,5 +63,6 @@ def judge(fact: KeyProblem, setup: Setup) -> Findings:
     evidence = {"key": fact.key[:100], "kind": fact.kind}
     if fact.kind in ("renamed", "misspelt"):
         evidence["replacement"] = fact.other
-    fix = f"{fix} ({fact.advice})" if fact.advice else fix
+    if fact.advice:
+        fix += f'. Its help text says: "{fact.advice}"' if fact.kind == "deprecated" else f" ({fact.advice})"
     yield RULE.finding(severity, message, fix=fix, location=fact.where, evidence=evidence)
