@@ -87,6 +87,19 @@ def test_a_python_block_runs(code, tmp_path):
         assert "team/short-rows" in kit.loud(names["callback"].report)
 
 
+def test_the_manuals_smallest_config_passes(capfd):
+    pytest.importorskip("trl")
+    page = ROOT / "docs/before-training.md"
+    kit.model(max_position_embeddings=512).config.save_pretrained("model")
+    template = "{% for m in messages %}{{ m.role }} w5 {{ m.content }} </s> {% endfor %}"
+    kit.tokenizer(chat_template=template).save_pretrained("model")
+    recipe = blocks(page, "yaml")[0].content.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "./model")
+    Path("recipe.yaml").write_text(recipe, encoding="utf-8")
+    Path("chats.jsonl").write_text(blocks(page, "json")[0].content, encoding="utf-8")
+    assert cli.run(["check", "recipe.yaml"]) == 0
+    assert "dialect: trl-sft" in capfd.readouterr().out
+
+
 def test_the_commands_succeed_in_their_order(capfd):
     Path("train.py").write_text(SCRIPT, encoding="utf-8")
     lines = "".join(block.content for block in blocks(README, "sh")).splitlines()
