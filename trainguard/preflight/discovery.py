@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from trainguard.checks.config.readers.read import read_config
+from trainguard.checks.config.readers.read import Config, read_config
 from trainguard.core.silences import MAX_BYTES
 from trainguard.engine.bad_input import BadInput
 from trainguard.preflight.dialects.foreign import names
@@ -45,9 +45,12 @@ def find_configs(targets: Iterable[str], *, only_configs: bool) -> Found:
 
 def is_for_a_framework(path: str) -> bool:
     with suppress(BadInput):
-        config = read_config(Path(path))
-        return any(framework.recognises(config) for framework in FRAMEWORKS.values())
+        return _is_recognised(read_config(Path(path)))
     return False
+
+
+def _is_recognised(config: Config) -> bool:
+    return any(framework.recognises(config) for framework in FRAMEWORKS.values())
 
 
 def _files_in(folder: str) -> Iterator[str]:
@@ -63,7 +66,10 @@ def _is_training_config(path: Path) -> bool:
     if not path.is_file():
         return False
     try:
-        keys = set(read_config(path).entries)
+        config = read_config(path)
+        if _is_recognised(config):
+            return True
+        keys = set(config.entries)
     except BadInput:
         try:
             with path.open("rb") as file:
@@ -71,5 +77,4 @@ def _is_training_config(path: Path) -> bool:
         except OSError:
             return True
         keys = set() if text.lstrip().startswith("[") else set(re.findall(r'(?m)^[\s{]{0,4}"?(\w+)"?\s*:', text))
-    has_model_key = "model_name_or_path" in keys or is_for_a_framework(str(path))
-    return has_model_key or (not keys.isdisjoint(_SOURCES) and len(keys & _TRAINING) > 1)
+    return "model_name_or_path" in keys or (not keys.isdisjoint(_SOURCES) and len(keys & _TRAINING) > 1)

@@ -186,8 +186,8 @@ def _model_options(model_args: Any, given: dict[str, Any], extra: dict[str, Any]
 def _require_template(source: str, config: Config) -> None:
     """TRL takes a template file that does not exist for the name of a model."""
     if source.endswith((".jinja", ".j2")) and not Path(source).exists():
-        key, fix = "chat_template_path", "Correct the path, which is relative to the working directory"
-        raise wrong_value(key, config.where(key), f"{key} {source!r} does not exist", fix)
+        key = "chat_template_path"
+        raise wrong_value(key, config.where(key), f"{key} {source!r} {absent(source)}", "Correct the path")
 
 
 def _for_processes(job: ConfigJob) -> Any:

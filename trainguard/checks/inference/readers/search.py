@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 
 from trainguard.checks.inference.facts import State
@@ -73,22 +72,25 @@ def search(
     """The last item says why no run was chosen."""
     runs: list[tuple[RecordedRun, Place | None]] = [(run, "output folder") for run in latest_first(list(named))]
     seen: list[Found] = []
-    trained: list[Found] = []
     left = iter(range(MAX_RECORDS))
-    for run, place in runs or candidates(folders, report_dir).values():
-        if len(seen) == MAX_RUNS or not (last := last_record(run)):
-            continue
-        seen.append(found := Found(run, *last, compare(last[2]), place))
-        newer = (each for each in seen[:-1] if each.run.output == run.output and each.path.name == FINAL)
-        found.is_superseded = place == "output folder" and not named and any(newer)
-        for each in chain([found], _earlier(found, compare, left) if place else ()):
-            if each.match.is_trained and not each.match.related:
-                return "trained", each, ""
-            trained += [each] if each.match.is_trained else []
-    for each in (each for last in seen if not last.place for each in _earlier(last, compare, left)):
-        if each.match.is_trained and not each.match.related:
+
+    def records() -> Iterator[Found]:
+        """The likeliest first. Each is compared only when it is asked for."""
+        for run, place in runs or candidates(folders, report_dir).values():
+            if len(seen) == MAX_RUNS or not (last := last_record(run)):
+                continue
+            seen.append(found := Found(run, *last, compare(last[2]), place))
+            newer = (each for each in seen[:-1] if each.run.output == run.output and each.path.name == FINAL)
+            found.is_superseded = place == "output folder" and not named and any(newer)
+            yield found
+            yield from _earlier(found, compare, left) if place else ()
+        yield from (each for found in seen if not found.place for each in _earlier(found, compare, left))
+
+    trained: list[Found] = []
+    for each in (each for each in records() if each.match.is_trained):
+        if not each.match.related:
             return "trained", each, ""
-        trained += [each] if each.match.is_trained else []
+        trained.append(each)
     if trained:
         return "trained", min(trained, key=lambda each: len(each.match.related) / len(each.match.trained)), ""
     latest = list({each.name: each for each in reversed(seen)}.values())[::-1]
