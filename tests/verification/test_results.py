@@ -259,7 +259,8 @@ def test_a_boundary_between_packed_documents_starts_no_answer(text, answer):
 
 
 def test_a_base_with_random_weights_is_not_taken_for_a_pretrained_one(tmp_path):
-    net = load(lessons.pretrain(tmp_path / "base", kit.model(), lessons.answers_only, steps=0))
-    report = trainguard.verify(fine_tune(tmp_path / "run", net, pairs(96, 0), pairs(48, 1)))
+    """With tied embeddings it repeats the last token of the prompt, before and after training."""
+    net = load(lessons.pretrain(tmp_path / "base", kit.model(tie_word_embeddings=True), lessons.answers_only, steps=0))
+    report = trainguard.verify(fine_tune(tmp_path / "run", net, pairs(96, 0), pairs(48, 1), learning_rate=1e-4))
     assert DEGENERATE not in kit.loud(report)
     assert "no pretrained base" in reason(report, DEGENERATE)

@@ -164,4 +164,4 @@ def test_a_defect_is_not_blamed_on_training_if_the_base_is_no_better(words):
     assert_quiet(DEGENERATE, Generated(LONG, bad, SOUND, bad, loss=3, base_is_pretrained=True))
     for base in (bad, FAULTS["end in a loop"]):
         report = judge(DEGENERATE, Generated(LONG, bad, SOUND, base, loss=3))
-        assert report.findings == [] and "no pretrained base" in report.not_applicable[0].reason
+        assert (report.findings, report.checked) == ([], [])
