@@ -92,3 +92,8 @@ def test_duplicates_are_counted_before_the_rows_are_packed():
 def test_refused_lora_targets_get_the_models_linear_layers(model, targets, words):
     report = sft(mixture("chats", model, use_peft=True, lora_target_modules=targets))
     assert errors(report)["lora_target_modules"].endswith(words)
+
+
+def test_a_missing_template_file_says_where_it_was_looked_for():
+    (finding,) = (each for each in sft(mixture("chats", chat_template_path="gone.jinja"))["findings"])
+    assert f"does not exist (paths are relative to {Path.cwd()})" in finding["message"]

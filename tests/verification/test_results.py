@@ -264,3 +264,14 @@ def test_a_base_with_random_weights_is_not_taken_for_a_pretrained_one(tmp_path):
     report = trainguard.verify(fine_tune(tmp_path / "run", net, pairs(96, 0), pairs(48, 1), learning_rate=1e-4))
     assert DEGENERATE not in kit.loud(report)
     assert "no pretrained base" in reason(report, DEGENERATE)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_the_base_of_an_adapter_is_not_said_to_be_loaded_again(tmp_path, base, has_adapter, monkeypatch, caplog, capfd):
+    peft = pytest.importorskip("peft")
+    net = peft.get_peft_model(load(base), peft.LoraConfig(task_type="CAUSAL_LM")) if has_adapter else load(base)
+    folder = fine_tune(tmp_path / "run", net, pairs(16, 0), None, max_steps=2)
+    monkeypatch.setattr(budget, "_QUIET_SECONDS", -1)
+    assert cli.run(["verify", str(folder)]) == 0
+    said = caplog.text + "".join(capfd.readouterr())
+    assert ("disabling the adapter" in said, "loading the base model" in said) == (has_adapter, not has_adapter)

@@ -31,7 +31,7 @@ def naming_layers(peft_config: Any, layers: list[str]) -> Iterator[None]:
         yield
     except Refused as refusal:
         fact = refusal.fact
-        if fact.key != LORA_TARGETS or not layers:
+        if getattr(fact, "key", None) != LORA_TARGETS or not layers:
             raise
         targets = peft_config.target_modules or ()
         wrong = sorted({targets} if isinstance(targets, str) else set(targets) - set(layers))
