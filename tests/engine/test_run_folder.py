@@ -122,6 +122,7 @@ def test_report_dir_is_exact_and_keeps_the_earlier_run(work, monkeypatch, caplog
     train(report_dir="mine")[1].save_model()
     command = shlex.split(caplog.messages[-1].rpartition("run: ")[2])
     assert command == ["trainguard", "verify", "out", "--run", "mine"]
+    assert "to check the model once it is saved, run: " in caplog.messages[-1]
     assert "record-final" in repr(trainguard.verify("out", run="mine"))
     first.evaluate(kit.rows(4, seed=1))  # It follows its files to where they were moved.
     reports = {path.parent == work / "mine": json.loads(path.read_text()) for path in work.rglob("report.json")}

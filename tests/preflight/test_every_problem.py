@@ -8,6 +8,7 @@ import pytest
 
 from tests import kit
 from tests.preflight.jobs import check, files, found, mixture
+from trainguard import cli
 
 pytestmark = pytest.mark.usefixtures("in_jobs_folder")
 FAST = ("--ignore", "layout,saved,save-would-fail,memory-would-not-fit")
@@ -56,7 +57,15 @@ def test_a_refusal_that_follows_from_a_misspelt_key_is_no_finding():
 
 
 def test_rows_that_are_all_cut_off_are_not_an_empty_dataset_too():
-    assert set(found(sft(mixture("answers", max_length=2)), "error")) == {"answers-truncated"}
+    assert set(found(report := sft(mixture("answers", max_length=2)), "error")) == {"answers-truncated"}
+    assert "dropped every training row; fix answers-truncated first" in reasons(report)
+    assert "any input to check" not in reasons(report)
+
+
+def test_rows_that_were_read_count_as_checked_without_a_batch(capfd):
+    sft(mixture("answers", max_length=2))
+    assert cli.run(["check", "--dialect", "trl-sft", *FAST, "job.json"]) == 1
+    assert capfd.readouterr().out.endswith("checked 12 rows, but no batch\n")
 
 
 def test_a_missing_model_hides_neither_the_settings_nor_a_broken_file():

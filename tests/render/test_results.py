@@ -3,13 +3,13 @@ import json
 import pytest
 
 from tests.checks.results.simulated import classes, held_out, results_of, tokens, train, values
-from trainguard.core.findings import Finding, Report, set_ended
+from trainguard.core.findings import Coverage, Finding, Report, set_ended
 from trainguard.core.results.log import MAX_MEASUREMENTS, Answer
 from trainguard.core.results.storage import restored, stored
 from trainguard.engine.parts import Part, joined, parse_part, part_json
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
-from trainguard.render.text import summary_line
+from trainguard.render.text import finding_text, report_text, summary_line
 
 GOOD, ONE_CLASS = classes([57, 3], [7, 33]), classes([60, 0], [40, 0])
 NAN = float("nan")
@@ -29,9 +29,15 @@ def report_of(*measurements, findings=(), **fields):
         (report_of(train(9, ONE_CLASS), held_out(9, GOOD)), "eval accuracy 90.0% (baseline 60.0%)"),
         (report_of(held_out(0, ONE_CLASS), train(9, GOOD)), "train accuracy 90.0% (baseline 60.0%)"),
         (report_of(held_out(5, GOOD), held_out(9, ONE_CLASS), kept_step=5), "eval accuracy 90.0% (baseline 60.0%)"),
-        (report_of(train(9, tokens(1.5)), first_loss=2.5), "train loss 1.5 (at first 2.5, baseline 6)"),
-        (report_of(held_out(9, tokens(1.5)), base=held_out(0, tokens(2))), "eval loss 1.5 (base model 2, baseline 6)"),
-        (report_of(held_out(5, tokens(2)), held_out(9, tokens(1.5))), "eval loss 1.5 (2 at step 5, baseline 6)"),
+        (
+            report_of(train(9, tokens(1.5)), first_loss=2.5),
+            "train loss 1.50 in the last steps (at first 2.50, baseline 6.00)",
+        ),
+        (
+            report_of(held_out(9, tokens(1.5)), base=held_out(0, tokens(2))),
+            "eval loss 1.50 (base model 2.00, baseline 6.00)",
+        ),
+        (report_of(held_out(5, tokens(2)), held_out(9, tokens(1.5))), "eval loss 1.50 (2.00 at step 5, baseline 6.00)"),
         (report_of(train(9, values(9, lambda y, rng: y))), "train R2 1.00 (baseline 0.00)"),
         (report_of(held_out(9, None, loss=0.6)), "0 rows"),
     ],
@@ -119,4 +125,50 @@ COLLAPSED = Finding("no-better-than-baseline", "warning", "No better")
     ],
 )
 def test_a_loss_above_the_baseline_says_why_it_is_no_finding(report, ending):
-    assert summary_line(report).endswith(f"baseline 6), {ending}")
+    assert summary_line(report).endswith(f"baseline 6.00), {ending}")
+
+
+@pytest.mark.parametrize(
+    ("saved", "base", "outcome"),
+    [
+        (tokens(1.5), tokens(3), "the loss fell from 3.00 for the base model to 1.50"),
+        (tokens(3), tokens(1.5), "the loss rose from 1.50 for the base model to 3.00"),
+        (tokens(3), tokens(3), "the loss is 3.00, as for the base model"),
+        (tokens(3), None, "the loss is 3.00"),
+        (GOOD, ONE_CLASS, "the accuracy rose from 60.0% for the base model to 90.0%"),
+    ],
+)
+def test_verify_states_the_outcome_and_what_the_baseline_is(saved, base, outcome):
+    text = report_text(report_of(train(9, saved), base=base and train(0, base), figures={"examined": "8 rows"}))
+    assert f"results: {outcome}, measured on 8 rows; the baseline, " in text
+    assert "last steps" not in text
+
+
+@pytest.mark.parametrize(
+    ("shares", "line"),
+    [
+        ({}, "3 generated"),
+        ({"share_empty": 0}, "2 of 3 match the wanted answer exactly"),
+        (
+            {"share_empty": 0, "base_share_empty": 0, "share_same": 2 / 3},
+            "2 of 3 match the wanted answer exactly (base model 1 of 2); 67% are identical to each other",
+        ),
+    ],
+)
+def test_verify_counts_the_right_answers_unless_they_were_cut(shares, line):
+    answers = [Answer("<user>\nA", "a", "a", "a"), Answer("B", "b", "b", "x"), Answer("C", "c", "b")]
+    report = report_of(train(9, tokens(1)), answers=answers, figures={"generated": 3} | shares)
+    lines = report_text(report).splitlines()
+    assert f"answers: {line}" in lines and lines[0] == r"prompt:    <user>\nA"
+
+
+@pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens with padding")])
+def test_the_last_line_says_why_it_has_more_tokens_than_the_split(seen, ending):
+    report = Report(coverage=Coverage(2, seen, 8), _unfinished=None)
+    report._summary["train"] = {"rows": 8, "tokens": 100, "padding": 0.04}
+    assert summary_line(report).endswith(ending)
+
+
+def test_rows_are_sorted_and_the_count_is_of_the_finding():
+    finding = Finding("team/a", "warning", "Bad", rows=(6, 3, 0), split="train", count=2)
+    assert finding_text(finding).endswith("where: train rows 0 3 6, 2 occurrences in total")

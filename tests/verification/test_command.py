@@ -55,7 +55,7 @@ def test_statuses_and_formats(saved, verify, tmp_path):
 
 def test_folders_without_a_model(tmp_path, refusal, verify):
     assert "no such folder" in refusal(tmp_path / "nowhere")
-    assert "no weights found" in refusal(tmp_path)
+    assert "no weights found" in (said := refusal(tmp_path)) and "Call trainer.save_model()" in said
     assert json.loads(verify(tmp_path, "--format", "json")[1])["verdict"] == "incomplete"
     assert trainguard.verify(tmp_path).verdict == "incomplete"
     save_file({"anything": torch.ones(2)}, tmp_path / "model.safetensors")

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from html import escape
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from trainguard import cli
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.verification.examination import budget, runner
+from trainguard.verification.examination.generation import Question, Writer
 from trainguard.verification.examination.prompts import find_answers
+from trainguard.verification.examination.rows import Row
 
 IGNORED, DEGENERATE = "inputs-ignored", "generation-degenerate"
 load = hf.AutoModelForCausalLM.from_pretrained
@@ -59,7 +62,10 @@ def test_a_healthy_run_shows_its_gain_and_its_answers(healthy):
     assert sum(each["trained"] == each["wanted"] != each["base"] for each in found["answers"]) >= 8
     first = found["answers"][0]
     assert f"  wanted:  {first['wanted']}\n  base:    {first['base']}\n  trained: {first['trained']}" in repr(report)
-    assert first["prompt"] in report_html(report)
+    assert escape(first["prompt"]) in report_html(report)
+    matches = sum(each["trained"] == each["wanted"] for each in found["answers"])
+    assert f"answers: {matches} of 16 match the wanted answer exactly (base model " in repr(report)
+    assert "results: the loss fell from " in repr(report)
 
 
 @pytest.mark.quick
@@ -209,7 +215,7 @@ def test_progress_goes_to_standard_error(healthy, monkeypatch, capfd):
     assert cli.run(["verify", str(healthy), "--format", "json", "--device", "cpu"]) == 0
     out, err = capfd.readouterr()
     assert json.loads(out)["results"]["device"] == "cpu"
-    assert "trainguard: generating answers (" in err
+    assert "trainguard: generating answers (" in err and " s so far, limit " in err
 
 
 @pytest.mark.parametrize("device", ["nothing", "cuda:99", "meta", ""])
@@ -275,3 +281,9 @@ def test_the_base_of_an_adapter_is_not_said_to_be_loaded_again(tmp_path, base, h
     assert cli.run(["verify", str(folder)]) == 0
     said = caplog.text + "".join(capfd.readouterr())
     assert ("disabling the adapter" in said, "loading the base model" in said) == (has_adapter, not has_adapter)
+
+
+def test_a_shown_prompt_keeps_its_special_tokens_once_each():
+    row = Row({"input_ids": torch.tensor([[kit.BOS, kit.BOS, 7, 7, kit.EOS, 8]])}, torch.tensor([9]))
+    shown = Writer([], "causal", tokenizer := kit.tokenizer()).prompt_text(Question(row, row, [9], True))
+    assert shown == tokenizer.decode([kit.BOS, 7, 7, kit.EOS, 8])

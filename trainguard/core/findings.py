@@ -77,6 +77,8 @@ class Accounts:
     live_only: set[Skipped] = field(default_factory=set)
     failed: set[str] = field(default_factory=set)
     """The rules of the families that are listed as skipped for a bug in trainguard."""
+    no_input: str = ""
+    """Why the remaining rules got no input, if that is known."""
     examined_batches: bool = False
     completed_a_step: bool = False
 

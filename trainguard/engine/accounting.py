@@ -38,7 +38,8 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
     known = {*report.checked, *accounts.failed, *(entry.rule for entry in report.skipped)}
     known |= accounts.inapplicable.keys() - accounts.unknown.keys()
     rest = [name for name in settings.all_rules if name not in known]
-    accounts.settled = [Skipped(name, accounts.unknown.get(name, NO_INPUT)) for name in rest]
+    no_input = NO_INPUT if live else _why_no_input(report)
+    accounts.settled = [Skipped(name, accounts.unknown.get(name, no_input)) for name in rest]
     if report.verdict == "pass" and not accounts.examined_batches:
         set_ended(
             report, False, f"{NO_BATCH}, as {_NO_TENSORS if report.coverage.batches else 'none reached the guard'}"
@@ -46,6 +47,16 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
         accounts.settled.append(Skipped("batch", NO_BATCH))
     report.skipped += accounts.settled
     _require_a_selected_rule(report, settings)
+
+
+def _why_no_input(report: Report) -> str:
+    """In a check, an error about the training rows may have left nothing to examine."""
+    if report._accounts.no_input:
+        return report._accounts.no_input
+    errors = [each.rule for each in report.findings if each.severity == "error" and each.split == "train"]
+    if errors and not report.coverage.batches:
+        return f"no batch was built; fix {' and '.join(dict.fromkeys(errors))} first"
+    return NO_INPUT
 
 
 def so_far(report: Report, settings: Settings) -> Report:

@@ -15,7 +15,8 @@ def closing_line(files: ReportFiles, *, can_verify: bool, saved: tuple[Path, boo
         line += f"; report in {short_path(folder)}"
     if folder is not None and can_verify:
         command = command_line("trainguard", "verify", *_arguments(folder, files.output, saved))
-        line += f"; to check the saved model, run: {command}"
+        model = "the saved model" if saved else "the model once it is saved"  # A script saves after this line.
+        line += f"; to check {model}, run: {command}"
     return printable(line)
 
 

@@ -5,15 +5,24 @@ from typing import Any
 
 from trainguard.core.masking import masked
 from trainguard.core.results.log import Answer, Results
+from trainguard.core.results.scores import Score
+from trainguard.core.results.wording import baseline_of, figure
 
 SHOWN_ANSWERS, SHOWN_CHARS = 3, 100
-_DEFECTS = {"stop": "stop", "loop": "loop", "empty": "are empty", "copy": "copy the prompt", "same": "are the same"}
+_DEFECTS = {
+    "stop": "stop",
+    "loop": "loop",
+    "empty": "are empty",
+    "copy": "copy the prompt",
+    "same": "are identical to each other",
+}
 
 
 def answer_blocks(results: Results | None, *, verbose: bool) -> Iterator[str]:
     """Each text is kept to one line, so that it cannot pass for a line of the report."""
     for answer in results.answers[: None if verbose else SHOWN_ANSWERS] if results else ():
-        lines = [f"prompt:    {_line(answer.prompt, keeps_end=True)}"]
+        prompt = masked(answer.prompt).replace("\n", r"\n")  # Line breaks are part of a chat template.
+        lines = [f"prompt:    {_line(prompt, keeps_end=True)}"]
         yield "\n".join(lines + [f"  {name + ':':9}{_line(text)}" for name, text in _sides(answer).items()])
 
 
@@ -23,14 +32,24 @@ def answer_cards(results: Results | None) -> list[dict[str, Any]]:
 
 def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
     """Each with its title."""
-    figures: dict[str, Any] = results.figures if results else {}
+    if results is None:
+        return
+    figures: dict[str, Any] = results.figures
+    score = main.score if (main := results.main) else None
     if "examined" in figures:
         base = f"; no base model to compare with: {figures['no_base']}" if "no_base" in figures else ""
         device = f" ({figures['device']})" if "device" in figures else ""
-        yield "results", f"measured on {figures['examined']}{device}{base}"
+        line = f"measured on {figures['examined']}{device}"
+        if score is not None:
+            line = f"{_outcome(score, results.base.score if results.base else None)}, {line}"
+            if score.constant is not None:
+                line += f"; the baseline, {baseline_of(score)}, scores {figure(score.name, score.constant)}"
+        yield "results", line + base
     if "loss_with_own_input" in figures:
         own, other = figures["loss_with_own_input"], figures["loss_with_other_input"]
-        line = f"the loss of a target is {own:#.3g} with its own input, and {other:#.3g} with another row's"
+        target = "an answer up to its stop token" if score and score.task == "language modeling" else "a target"
+        line = f"the loss of {target}, averaged by row, is {own:#.3g} with its own input, "
+        line += f"and {other:#.3g} with another row's"
         if "base_loss_with_own_input" in figures:
             own, other = figures["base_loss_with_own_input"], figures["base_loss_with_other_input"]
             line += f" (base model {own:#.3g} and {other:#.3g})"
@@ -43,7 +62,31 @@ def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
                 parts.append(
                     f"{share or 0:.0%} {words}" + ("" if base_share is None else f" (base model {base_share:.0%})")
                 )
-        yield "answers", f"{figures['generated']} generated" + (f"; {', '.join(parts)}" if parts else "")
+        line = _matches(results) or f"{figures['generated']} generated"
+        yield "answers", line + (f"; {', '.join(parts)}" if parts else "")
+
+
+def _outcome(score: Score, base: Score | None) -> str:
+    now = figure(score.name, score.value)
+    if base is None:
+        return f"the {score.name} is {now}"
+    if (before := figure(score.name, base.value)) == now:
+        return f"the {score.name} is {now}, as for the base model"
+    verb = "fell" if score.value < base.value else "rose" if score.value > base.value else "went"
+    return f"the {score.name} {verb} from {before} for the base model to {now}"
+
+
+def _matches(results: Results) -> str:
+    """Empty if the answers were cut too short to judge. Such answers have no shares either."""
+    answers = results.answers
+    if not answers or "share_empty" not in results.figures:
+        return ""
+    count = sum(each.trained == each.wanted for each in answers)
+    line = f"{count} of {len(answers)} {'matches' if count == 1 else 'match'} the wanted answer exactly"
+    if "base_share_empty" not in results.figures:
+        return line
+    base = [each.base == each.wanted for each in answers if each.base is not None]
+    return f"{line} (base model {sum(base)} of {len(base)})"
 
 
 def _sides(answer: Answer) -> dict[str, str]:

@@ -5,6 +5,8 @@ from typing import Any
 from trainguard.core.report_data import Plan
 from trainguard.core.wording import in_bytes
 
+_NO_GPU = "no GPU found, so the check assumes that the job will run on one; pass --gpu-memory GIB to see if it fits"
+
 
 def _amount(number: int) -> str:
     unit, name = next(((10**power, name) for power, name in ((9, "B"), (6, "M")) if number >= 10**power), (1, ""))
@@ -24,7 +26,7 @@ def plan_lines(plan: Plan | None) -> dict[str, str]:
     if plan.uncounted:
         text += f"; not counted: {', '.join(plan.uncounted)}"
     if plan.device_bytes is None:
-        text += "; pass --gpu-memory GIB to see if it fits" if plan.on_gpu else ""
+        text += f"; {_NO_GPU}" if plan.on_gpu else ""
     elif memory.peak <= plan.device_bytes:
         text += f"; {'the GPU has' if plan.on_gpu else 'the limit is'} {in_bytes(plan.device_bytes)}"
     return {

@@ -22,7 +22,8 @@ def result_clause(results: Results | None, *, is_faulted: bool) -> str:
         return ""
     figures = {name: figure(score.name, value) for name, value in _beside(results, main).items()}
     beside = ", ".join(f"{x} {name}" if name.startswith(_AT_STEP) else f"{name} {x}" for name, x in figures.items())
-    clause = f"{main.split} {named(score)}" + (f" ({beside})" if beside else "")
+    is_recent = main.split == TRAIN and score.name == "loss" and "examined" not in results.figures
+    clause = f"{main.split} {named(score)}" + " in the last steps" * is_recent + (f" ({beside})" if beside else "")
     if not score.is_loss_above_baseline:
         return clause
     return f"{clause}, {_WORSE if is_faulted else _why_not_faulted(results, score)}"

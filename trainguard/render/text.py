@@ -73,10 +73,8 @@ def finding_counts(report: Report) -> list[str]:
 
 def details(report: Report) -> str:
     """What was found, unless the headline has said it, and how much was looked at."""
-    found, seen = ", ".join(finding_counts(report)) if headline(report) == report.verdict else "", report.coverage
-    amounts = [counted(seen.batches, "batch", "batches"), counted(seen.rows, "row")]
-    amounts += [counted(seen.tokens, "token")] if seen.tokens else []
-    parts = found if report.findings else "no findings", f"checked {report._data.examined or ', '.join(amounts)}"
+    found = ", ".join(finding_counts(report)) if headline(report) == report.verdict else ""
+    parts = found if report.findings else "no findings", f"checked {report._data.examined or _amounts(report)}"
     selection = f"select is set: {counted(len(report.checked), 'rule')} checked" if report._data.has_selection else ""
     is_faulted = any(
         finding.severity == "error" or (finding.severity == "warning" and finding.rule in _RESULT_RULES)
@@ -84,6 +82,20 @@ def details(report: Report) -> str:
     )
     result = result_clause(report._data.results, is_faulted=is_faulted)
     return "; ".join(filter(None, [*parts, result, selection, _why_incomplete(report)]))
+
+
+def _amounts(report: Report) -> str:
+    """It must not seem to contradict the lines of the splits."""
+    seen, splits = report.coverage, [value for value in report._summary.values() if isinstance(value, dict)]
+    if splits and not (seen.batches or seen.rows):
+        read = sum(split.get("rows") or split.get("compared_rows", 0) for split in splits)
+        return f"{counted(read, 'row')}, but no batch" if read else "no batch"
+    amounts = [counted(seen.batches, "batch", "batches"), counted(seen.rows, "row")]
+    if seen.tokens:
+        unpadded = sum(split.get("tokens", 0) for split in splits)
+        has_padding = seen.tokens > unpadded and any(split.get("padding") for split in splits)
+        amounts.append(counted(seen.tokens, "token") + " with padding" * has_padding)
+    return ", ".join(amounts)
 
 
 def _why_incomplete(report: Report) -> str:
@@ -186,10 +198,10 @@ def occasion(finding: Finding) -> str:
     elif finding.split:
         parts.append(f"{finding.split} split")
     if finding.count > 1:
-        parts.append(f"seen {finding.count:,} times")
+        parts.append(f"{finding.count:,} occurrences in total")
     return ", ".join(parts)
 
 
 def _listed(noun: str, numbers: tuple[int, ...]) -> str:
-    shown = " ".join(map(str, numbers[:20])) + (" ..." if len(numbers) > 20 else "")
+    shown = " ".join(map(str, sorted(numbers)[:20])) + (" ..." if len(numbers) > 20 else "")
     return f"{noun}{'s' if len(numbers) > 1 else ''} {shown}"

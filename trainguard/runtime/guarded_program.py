@@ -34,7 +34,7 @@ _NO_TRAINING = (
     "on this machine, the program neither built a Trainer nor trained a model from accelerator.prepare. "
     "For a plain PyTorch loop, add a trainguard.LoopGuard"
 )
-_NOT_BEGUN = "training did not begin. `trainguard check` lists all faults of the config"
+_NOT_BEGUN = "training did not begin. To look for other faults in the config, use `trainguard check`"
 _NO_MODEL = (
     "on this machine, the program neither built a Trainer, nor trained, nor called a PyTorch model that it loaded. "
     "To watch another model's inference, pass it to trainguard.watch"

@@ -19,7 +19,11 @@ from trainguard.render.text import error_for, printable
 def key_problems(job: ConfigJob) -> list[str]:
     reporter = Reporter()
     check_keys(job.config, job.schemas, reporter, reader="this script")
-    return [f"{finding.location}: {finding.message}" for finding in reporter.report.findings]
+    # The run goes on, so an error is shown as a warning.
+    return [
+        f"{'note' if finding.severity == 'note' else 'warning'}: {finding.location}: {finding.message}"
+        for finding in reporter.report.findings
+    ]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -51,8 +55,8 @@ def main(arguments: list[str] | None = None) -> int:
     attach_if_unguarded(trainer)
     is_main_process = trainer.is_world_process_zero()
     if is_main_process:
-        for reason in [*key_problems(job), *job.unread]:
-            print(printable(f"warning: {reason}"), file=sys.stderr)
+        for line in [*key_problems(job), *(f"warning: {reason}" for reason in job.unread)]:
+            print(printable(line), file=sys.stderr)
         print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}, as {dialect.name}")
     try:
         if isinstance(planned := planned_resume(trainer), UnusableCheckpoint):

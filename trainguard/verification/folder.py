@@ -103,7 +103,9 @@ def open_folder(path: Path, consent: Consent) -> Folder:
     others = sorted(filter(holds_weights, path.iterdir()), key=lambda file: (file.lstat().st_mtime, file))
     files = whole or adapter or [file for file in others if file.suffix == ".safetensors"] or others
     if not files:
-        raise BadInput("folder", "no weights found: the folder has no safetensors file and no checkpoint", str(path))
+        message = "no weights found: the folder has no safetensors file and no checkpoint"
+        fix = "Call trainer.save_model() after training, or pass the folder that the model was saved to"
+        raise BadInput("folder", f"{message}. {fix}", str(path))
     if adapter and not whole and "adapter_config" not in settings:
         raise BadInput("folder", "incomplete adapter: adapter_config.json is missing", str(path))
     if "adapter_config" in settings and not (whole or adapter):

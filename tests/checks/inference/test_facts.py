@@ -144,3 +144,9 @@ def test_a_length_limit(new, limit, was_cut, warns):
 
 def test_a_fault_is_reported_once_for_all_calls():
     assert found(SETUP, Mode("a.py:1", ("dropout",)), Mode("a.py:2", ("dropout",))).count == 1
+
+
+def test_the_carets_under_a_missing_generation_prompt_leave_out_what_both_prompts_have():
+    finding = found(INPUTS, prompts(replace(CHAT, start="<|start|>user\n"), "<|start|>user\nHi<|end|>\n"))
+    _, trained, carets, _ = finding.message.splitlines()
+    assert trained[carets.index("^") : len(carets)] == "<|start|>assistant"

@@ -27,7 +27,7 @@ def test_overfitting_names_the_checkpoint_to_keep():
     finding = found(WORSE, fact)
     assert (finding.severity, finding.message) == (
         "warning",
-        "The model that is kept is worse than an earlier one: loss on 64 eval rows is 3 at step 60, and 1.5 at step 40",
+        "The model that is kept is worse than an earlier one: loss on 64 eval rows is 3.00 at step 60, and 1.50 at step 40",
     )
     assert finding.fix.startswith("Use checkpoint-40. For the next run, set load_best_model_at_end=True")
 
@@ -88,7 +88,7 @@ def test_the_saved_model_is_compared_with_its_base_row_by_row():
         base = held_out(0, tokens(2.0, 8), losses=(2.0,) * 8)
         return Examined(results_of(held_out(50, tokens(sum(losses) / 8, 8), losses=losses), base=base))
 
-    assert "3 for the saved model, and 2 for the base" in found(WORSE, examined(*[2.9, 3.1] * 4)).message
+    assert "3.00 for the saved model, and 2.00 for the base" in found(WORSE, examined(*[2.9, 3.1] * 4)).message
     assert_quiet(WORSE, examined(*[2.0] * 7, 10.0))
 
 
@@ -120,7 +120,7 @@ def test_a_loss_that_jumps_after_a_resume():
         (evaluations(POOR, FAIR, GOOD, recall=[0.0] * 3), "'recall' is stuck at 0"),
         (evaluations(GOOD, top1_accuracy=[0.5]), "'top1_accuracy' is 0.5 although"),
         (evaluations(GOOD, GOOD, GOOD, own=[0.0] * 3), "'own' is 0 although"),
-        (evaluations(tokens(2.0), tokens(1.0), tokens(0.2), wer=[1.0] * 3), "their loss went from 2 to 0.2"),
+        (evaluations(tokens(2.0), tokens(1.0), tokens(0.2), wer=[1.0] * 3), "their loss went from 2.00 to 0.200"),
         (evaluations(SWAPPED), "the model predicts '0' as '1', '1' as '0'"),
     ],
 )

@@ -1,8 +1,9 @@
 """What has been measured of one model. The rules, the report, the record and `verify` all read this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from math import isfinite
+from typing import Any, Literal
 
 from trainguard.core.results.counts import Counts
 from trainguard.core.results.scores import Score, score_of
@@ -127,6 +128,12 @@ class Results:
 
     def class_name(self, index: int) -> str:
         return self.names[index] if 0 <= index < len(self.names) else str(index)
+
+
+def recent_losses(points: Sequence[Sequence[Any]], step: int, first: int = 0) -> list[float]:
+    """Those of the last quarter of the steps since `first`. Their mean is the training loss of a run and of `diff`."""
+    since = step - max((step - first) / 4, 1)
+    return [point[1] for point in points[-len(points) // 2 :] if point[0] > since and isfinite(point[1])]
 
 
 def _loss(measurement: Measurement) -> float:

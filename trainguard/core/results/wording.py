@@ -7,7 +7,9 @@ from trainguard.core.results.scores import Score
 def figure(name: str, value: float) -> str:
     if name == "accuracy":
         return f"{value:.1%}"
-    return f"{value:.3g}" if name == "loss" or abs(value) >= 100 else f"{round(value, 2) + 0.0:.2f}"
+    if name == "loss":
+        return f"{value:#.3g}".removesuffix(".")
+    return f"{value:.3g}" if abs(value) >= 100 else f"{round(value, 2) + 0.0:.2f}"
 
 
 def named(score: Score) -> str:

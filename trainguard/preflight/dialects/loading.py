@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from trainguard.checks.config.readers.types import typed_values
@@ -25,6 +26,7 @@ _HUB_OPTIONS = ("revision", "trust_remote_code", "cache_dir", "token", "subfolde
 _NEEDS_MACHINE = ("quantization_config", "device_map", "use_kernels", "tp_plan", "max_memory")
 _EVALUATION = ("eval_strategy", "do_eval", "eval_on_start", "load_best_model_at_end", "metric_for_best_model")
 _RESUME = "resume_from_checkpoint"
+_NO_GPU = "this machine has no GPU that torch can use. To train on the CPU, add `use_cpu: true` to the config"
 _NOT_IN_MODEL_CONFIG = (*_HUB_OPTIONS, *_NEEDS_MACHINE, "dtype", "torch_dtype", "attn_implementation")
 
 
@@ -41,7 +43,25 @@ def load_arguments(job: ConfigJob, schema: type, reader: str = "Trainer") -> Any
             job.disabled += [key for key in disabled if key not in job.disabled]
             if "use_vllm" in disabled:  # Validating the vLLM settings does not need vLLM.
                 schema(**values, use_vllm=True)
-        return schema(**values)
+        try:
+            return schema(**values)
+        except ValueError as error:
+            if _is_for_lack_of_a_gpu(error, schema, values):
+                raise BadInput("config", _NO_GPU, str(job.config.path)) from error
+            raise
+
+
+def _is_for_lack_of_a_gpu(error: ValueError, schema: type, values: dict[str, Any]) -> bool:
+    """Whether torch finds no GPU, and `use_cpu` makes this error go away."""
+    if not issubclass(schema, transformers.TrainingArguments) or values.get("use_cpu"):
+        return False
+    if torch.cuda.is_available() or torch.xpu.is_available() or torch.backends.mps.is_available():
+        return False
+    try:
+        schema(**values | {"use_cpu": True})
+    except Exception as other:
+        return str(other) != str(error)
+    return True
 
 
 def pad_multiple(job: ConfigJob) -> int | None:

@@ -74,7 +74,8 @@ class Refused(BadInput):
 
 
 def conflict(key: str, where: str, problem: str, fix: str, without: Collection[str] = ()) -> Refused:
-    return Refused(Conflict(key, where, problem, fix), f"{problem.removesuffix('.')}. {fix}", where, without)
+    message = ". ".join(filter(None, [problem.removesuffix("."), fix]))
+    return Refused(Conflict(key, where, problem, fix), message, where, without)
 
 
 def wrong_value(key: str, where: str, problem: str, fix: str = "", without: Collection[str] = ()) -> Refused:
@@ -108,7 +109,7 @@ def as_refusal(message: str, config: Config, switched_off: Collection[str]) -> I
                 raise
             named = sorted((key for key in config.entries if "_" in key and key in str(error)), key=str(error).index)
             key = next(iter(named), "")
-            fix = f"Change {' or '.join(named)} as this error says" if named else "Change what this error names"
+            fix = f"Change {' or '.join(named)} as this error says" if named else ""
             without = [] if _CHOOSES_THE_JOB.match(key) else [key]
             refusal = conflict(key, config.where(key), f"{message}: {cause(error)}", fix, without)
             refusal.stands_alone = False

@@ -45,8 +45,12 @@ def scan_splits(splits: Iterable[Split], guard: Guard, max_rows: int | None, lim
         reporter.split = split
         if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) == 0:
             errors = (each for each in reporter.report.findings if each.severity == "error")
-            if not any(each.split == split and each.rule in _EMPTYING for each in errors):
+            cause = next((each.rule for each in errors if each.split == split and each.rule in _EMPTYING), None)
+            if cause is None:
                 reporter.emit(EmptyData())
+            elif split == "train":
+                reason = f"no batch was built, as the trainer dropped every training row; fix {cause} first"
+                reporter.report._accounts.no_input = reason
             continue
         try:
             loader = get_loader()

@@ -6,6 +6,7 @@ from math import isclose, isfinite, nan
 from statistics import fmean
 
 from trainguard.core.differences import Curve
+from trainguard.core.results.log import recent_losses
 from trainguard.core.results.storage import restored
 from trainguard.records.diff.settings import is_minor
 from trainguard.records.diff.values import Found, changed_values
@@ -15,7 +16,7 @@ from trainguard.records.sections import Evaluated
 LOSS = "loss"
 DRIFT = 0.05
 """An accelerator's kernels round differently from run to run. Training can grow that to this share of a result."""
-_FIRST_STEPS, _LAST_STEPS = 3, 50
+_FIRST_STEPS = 3
 _NO_RESULT = re.compile(r"(^|_)(runtime|per_second|time|epoch|mem_.*|num_tokens|num_input_tokens_seen|flos)$")
 
 
@@ -44,9 +45,10 @@ def figures(record: Record) -> dict[str, float]:
     found: dict[str, float] = {"steps": steps} if (steps := record.step or record.updates) else {}
     if record.best_step:
         found["best step"] = record.best_step
-    if losses := [loss for _, loss in _losses(record)]:
-        last = losses[-min(max(len(losses) // 10, 1), _LAST_STEPS) :]
-        found["final training loss"] = fmean(last) if all(map(isfinite, last)) and max(map(abs, last)) < 1e300 else nan
+    if losses := _losses(record):
+        step, final = losses[-1]
+        last = recent_losses(losses, step) if isfinite(final) else []
+        found["final training loss"] = fmean(last) if last and max(map(abs, last)) < 1e300 else nan
     found |= _latest_metrics(history.evaluations, record.best_step)
     with suppress(ValueError):
         main = restored(history.results).main if history.results else None

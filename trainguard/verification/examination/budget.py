@@ -53,4 +53,4 @@ class Budget:
     def _show(self, text: str) -> None:
         self._shown = monotonic()
         spent, whole = self._shown - self._began, self._end - self._began
-        print(f"trainguard: {text} ({spent:.0f} of {whole:.0f} s)", file=sys.stderr, flush=True)
+        print(f"trainguard: {text} ({spent:.0f} s so far, limit {whole:.0f} s)", file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -77,8 +78,14 @@ class Writer:
         return Answers(tuple(written), tuple(self._plain(_ids(each.prompt)) for each in self.questions[: len(written)]))
 
     def prompt_text(self, question: Question) -> str:
-        noun, ids = input_noun(question.prompt, self._kind), self._plain(_ids(question.prompt))
-        return " ".join(filter(None, ["" if noun == "prompt" else f"({noun})", self._decode(ids).strip()]))
+        """A causal model's keeps the special tokens of its template, with one for each run of image tokens."""
+        noun, ids = input_noun(question.prompt, self._kind), _ids(question.prompt)
+        if self._kind == "causal":
+            kept = [now for last, now in pairwise([-1, *ids]) if now != last or now not in self._special]
+            text = self._decode(kept).strip(" ")
+        else:
+            text = self._decode(self._plain(ids)).strip()
+        return " ".join(filter(None, ["" if noun == "prompt" else f"({noun})", text]))
 
     def ending(self) -> list[int]:
         """The special tokens that most whole answers end in."""

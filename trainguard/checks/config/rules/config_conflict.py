@@ -57,7 +57,8 @@ def judge(recipe: Recipe, setup: Setup) -> Findings:
     found = chain(_arguments(recipe.training), _weights(recipe), _launch(recipe), _sharding(recipe))
     for finding in sorted(found, key=lambda finding: finding.severity != "error"):
         if first := by_place.get(finding.location):
-            finding = replace(first, message=f"{first.message}\n{finding.message}", fix=f"{first.fix}\n{finding.fix}")
+            fix = "\n".join(filter(None, [first.fix, finding.fix]))
+            finding = replace(first, message=f"{first.message}\n{finding.message}", fix=fix)
         by_place[finding.location] = finding
     yield from by_place.values()
 

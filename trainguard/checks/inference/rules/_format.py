@@ -53,6 +53,12 @@ def lacking(parts: Sequence[str], text: str) -> list[str]:
     return missing
 
 
+def not_reached(parts: Sequence[str], text: str) -> Sequence[str]:
+    """Without the first parts, if the text ends in those."""
+    ending = squeezed(text)
+    return parts[max(count for count in range(len(parts)) if ending.endswith(squeezed("".join(parts[:count])))) :]
+
+
 def both_sides(trained: str, here: str, marked: Sequence[str], *, at_end: bool = False, in_here: bool = False) -> str:
     """Two lines to compare, with a line of carets under the one that has the `marked` parts."""
     texts = [_escaped(trained), _escaped(here)]

@@ -180,7 +180,7 @@ def _end(trained: PromptFormat, text: str, prompts: Prompts) -> _Fault | None:
         )
     if not marker or (found and not closing):
         return None
-    sides = both_sides(example, text, marker, at_end=True)
+    sides = both_sides(example, text, _format.not_reached(marker, text), at_end=True)
     if _is_chat(trained) and not any(squeezed(text).endswith(squeezed(tag)) for tag in trained.closing):
         fix = "Raise max_length, or shorten the message before you apply the chat template"
         return f"The prompt is truncated, and has lost the chat template's generation prompt{sides}", fix

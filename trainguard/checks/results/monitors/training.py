@@ -19,7 +19,7 @@ from trainguard.checks.results.readers.watched_pass import WatchedPass
 from trainguard.compat import accelerate_
 from trainguard.core.facts.batch import Batch
 from trainguard.core.results.counts import Counts, TokenCounts
-from trainguard.core.results.log import TRAIN, Measurement
+from trainguard.core.results.log import TRAIN, Measurement, recent_losses
 
 _FIRST_MEASUREMENT, _FIRST_STEPS = 8, 2
 # Passes are read in groups where nothing depends on them yet, which is faster as the code stays in the CPU cache.
@@ -170,7 +170,7 @@ class TrainingMonitor(ResultMonitor):
     def _measure(self, step: int, *, meets: bool) -> None:
         self._read_all()
         first, sync = self._first_step, self.run.sync
-        losses = window.recent_losses(self.reporter.report._data.losses.points, step, first)
+        losses = recent_losses(self.reporter.report._data.losses.points, step, first)
         share = Share(self._counts(step, losses), fmean(losses) if losses else None, inputs=self._inputs)
         if meets and sync.ranks.size > 1:
             shares = sync.gather("counted", share) or []

@@ -2,9 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from math import isfinite
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
@@ -39,12 +37,6 @@ def next_measurement(step: int, planned: int | None, *, of_losses: bool) -> int:
     """Up to 8 in a short run, and a few dozen in a long one. Other rules follow the losses more closely."""
     longest = 1024 if planned is None else max(planned // 32, 128)
     return step + (min(step, longest) if of_losses else min(step // 2, longest, (planned or 8 * step) // 8))
-
-
-def recent_losses(points: Sequence[Sequence[Any]], step: int, first: int) -> list[float]:
-    """Those of the last quarter of the steps since `first`."""
-    since = step - max((step - first) / 4, 1)
-    return [point[1] for point in points[-len(points) // 2 :] if point[0] > since and isfinite(point[1])]
 
 
 class Window:
