@@ -36,6 +36,7 @@ def test_training_warns_of_unknown_and_repeated_keys(tmp_path, capsys):
     err = capsys.readouterr().err
     assert "c.yaml:1: Duplicate key 'max_steps'" in err
     assert "c.yaml:2: Unknown key 'lerning_rate'. Did you mean 'learning_rate'?" in err
+    assert {each["severity"] for each in kit.saved_report(tmp_path)["findings"]} == {"warning"}
 
 
 @pytest.mark.parametrize("override", ["block_size=0", "train_file=absent.txt", "model_name_or_path=./absent"])

@@ -10,6 +10,7 @@ import trainguard
 from tests import kit
 from tests.preflight.jobs import mixture
 from trainguard import cli
+from trainguard.checks.config.facts import KeyProblem
 from trainguard.training import train_config
 
 pytest.importorskip("trl")
@@ -45,15 +46,15 @@ def test_a_refusal_that_names_no_key_has_no_empty_advice(capfd):
 
 
 def test_a_note_of_check_is_a_note_of_run(monkeypatch, capfd):
-    from trainguard.checks.config.facts import KeyProblem
-
     problem = KeyProblem("old", "job.json:1", "deprecated", "this script")
     monkeypatch.setattr(train_config, "check_keys", lambda *given, **_: given[2].emit(problem))
     assert train_config.main(write(use_cpu=True, bf16=False, max_steps=1, output_dir="noted")) == 0
     assert "note: job.json:1: Deprecated key 'old'" in capfd.readouterr().err
+    assert [each["severity"] for each in kit.saved_report(Path("noted"))["findings"]] == ["note"]
 
 
 def test_diff_gives_the_training_loss_that_the_run_gave(tmp_path):
-    assert train_config.main(write(use_cpu=True, bf16=False, output_dir=(out := str(tmp_path / "out")))) == 0
+    out = str(tmp_path / "out")
+    assert train_config.main(write(use_cpu=True, bf16=False, output_dir=out)) == 0
     shown, _ = trainguard.diff(out, out).results["final training loss"]
     assert shown == pytest.approx(kit.saved_report(Path(out))["results"]["trained"])

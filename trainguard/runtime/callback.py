@@ -179,6 +179,7 @@ def attach(trainer: Any, **settings: Any) -> TrainGuardCallback:
     return callback
 
 
-def attach_if_unguarded(trainer: Any, **settings: Any) -> None:
-    if not any(isinstance(callback, TrainGuardCallback) for callback in trainer.callback_handler.callbacks):
-        attach(trainer, **settings)
+def attach_if_unguarded(trainer: Any, **settings: Any) -> TrainGuardCallback:
+    """Returns the guard that will run."""
+    guards = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, TrainGuardCallback)]
+    return guards[-1] if guards else attach(trainer, **settings)

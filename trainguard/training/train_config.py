@@ -2,12 +2,13 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from trainguard.checks.config.readers.keys import check_keys
 from trainguard.checks.config.readers.read import read_config
 from trainguard.checks.run.facts.resuming import UnusableCheckpoint
-from trainguard.core.findings import TrainGuardError
+from trainguard.core.findings import Finding, TrainGuardError, record
 from trainguard.engine.bad_input import BadInput, EmptySplit
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.dialects import DIALECTS, ConfigJob, Dialect
@@ -16,14 +17,11 @@ from trainguard.preflight.user_collator import import_collator
 from trainguard.render.text import error_for, printable
 
 
-def key_problems(job: ConfigJob) -> list[str]:
+def key_problems(job: ConfigJob) -> list[Finding]:
+    """The run goes on, so an error becomes a warning."""
     reporter = Reporter()
     check_keys(job.config, job.schemas, reporter, reader="this script")
-    # The run goes on, so an error is shown as a warning.
-    return [
-        f"{'note' if finding.severity == 'note' else 'warning'}: {finding.location}: {finding.message}"
-        for finding in reporter.report.findings
-    ]
+    return [each if each.severity == "note" else replace(each, severity="warning") for each in reporter.report.findings]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -52,11 +50,14 @@ def main(arguments: list[str] | None = None) -> int:
     from trainguard.runtime.callback import attach_if_unguarded
 
     trainer = job.trainer
-    attach_if_unguarded(trainer)
+    guard = attach_if_unguarded(trainer)
     is_main_process = trainer.is_world_process_zero()
     if is_main_process:
-        for line in [*key_problems(job), *(f"warning: {reason}" for reason in job.unread)]:
-            print(printable(line), file=sys.stderr)
+        for finding in key_problems(job):
+            record(guard.report, finding)  # So that the last line counts it.
+            print(printable(f"{finding.severity}: {finding.location}: {finding.message}"), file=sys.stderr)
+        for reason in job.unread:
+            print(printable(f"warning: {reason}"), file=sys.stderr)
         print(f"training with world size {trainer.args.world_size} on {trainer.args.device.type}, as {dialect.name}")
     try:
         if isinstance(planned := planned_resume(trainer), UnusableCheckpoint):

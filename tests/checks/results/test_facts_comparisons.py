@@ -27,7 +27,8 @@ def test_overfitting_names_the_checkpoint_to_keep():
     finding = found(WORSE, fact)
     assert (finding.severity, finding.message) == (
         "warning",
-        "The model that is kept is worse than an earlier one: loss on 64 eval rows is 3.00 at step 60, and 1.50 at step 40",
+        "The model that is kept is worse than an earlier one: "
+        "loss on 64 eval rows is 3.00 at step 60, and 1.50 at step 40",
     )
     assert finding.fix.startswith("Use checkpoint-40. For the next run, set load_best_model_at_end=True")
 
