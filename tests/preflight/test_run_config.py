@@ -11,6 +11,8 @@ from tests import kit
 from tests.preflight.jobs import mixture
 from trainguard import cli
 from trainguard.checks.config.facts import KeyProblem
+from trainguard.core.project import CONFIG
+from trainguard.runtime.guarded_program import Notes
 from trainguard.training import train_config
 
 pytest.importorskip("trl")
@@ -58,3 +60,11 @@ def test_diff_gives_the_training_loss_that_the_run_gave(tmp_path):
     assert train_config.main(write(use_cpu=True, bf16=False, output_dir=out)) == 0
     shown, _ = trainguard.diff(out, out).results["final training loss"]
     assert shown == pytest.approx(kit.saved_report(Path(out))["results"]["trained"])
+
+
+def test_a_run_that_did_not_begin_does_not_promise_that_check_finds_why(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv(CONFIG, "job.json")
+    (folder := tmp_path / "notes").mkdir()
+    (notes := Notes(str(folder))).add("started")
+    notes.finish()
+    assert "did not begin. To look for other faults in the config, use `trainguard check`" in capfd.readouterr().err
