@@ -25,6 +25,7 @@ def pack(document: Any, arrays: Arrays) -> bytes:
     """The document may hold dataclasses and further arrays."""
     text = json.dumps(document, default=encoder(arrays), separators=(",", ":"))
     contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
+    contiguous = contiguous or {"empty": np.zeros(0)}  # With no array, safetensors 0.4 writes an invalid header.
     return save(contiguous, {"trainguard_record": str(FORMAT), "record": text})
 
 
