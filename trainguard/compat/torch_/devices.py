@@ -1,7 +1,7 @@
 """What differs between accelerators: their random number generators, and the addresses of their tensors."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ def address(tensor: torch.Tensor) -> int:
 
 def host_as_default() -> AbstractContextManager[Any]:
     """Creates trainguard's tensors on the CPU, even if the program has made an accelerator the default device."""
-    if not has_torch_function((None,)):  # A default device is a function mode, and asking for it is slow.
-        return nullcontext()
-    return nullcontext() if torch.get_default_device().type in ("cpu", "meta") else torch.device("cpu")
+    if has_torch_function((None,)):  # A default device is a function mode, and asking for it is slow.
+        with suppress(AttributeError):  # torch 2.6 raises it after `set_default_device(None)`.
+            if torch.get_default_device().type not in ("cpu", "meta"):
+                return torch.device("cpu")
+    return nullcontext()
 
 
 def generators_in_use() -> list[Any]:

@@ -26,7 +26,7 @@ def cpu_as_device(copies: Mapping[int, Tensor]) -> Iterator[None]:
         with mode:  # A checkpoint runs its layer again, inside a call that the mode has already passed on.
             return original(*args, **kwargs)
 
-    torch.set_default_device(None)
+    torch.set_default_device("cpu")  # After `None`, torch 2.6's `get_default_device` raises.
     with Patcher() as patcher, mode:
         patcher.set(torch.cuda, "is_available", lambda: False)
         patcher.set(torch.cuda, "current_device", lambda: 0)
