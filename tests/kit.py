@@ -19,7 +19,8 @@ from trainguard.engine.run_folder import runs_of
 PAD, BOS, EOS, MASK, UNK = range(5)
 VOCAB = 64
 
-needs_transformers_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+needs_transformers_5 = pytest.mark.skipif(IS_TRANSFORMERS_4, reason="needs transformers 5")
 
 _SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _SHAPES = {

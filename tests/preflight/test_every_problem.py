@@ -1,6 +1,7 @@
 """One fault of a config does not hide the others."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -41,6 +42,7 @@ def test_a_missing_chat_template_hides_neither_the_settings_nor_the_data():
 
 
 def test_refused_settings_are_left_out_one_after_the_other():
+    pytest.importorskip("trl", "1.0", reason="older releases take an unknown eos_token for the unknown token")
     refused = {"eos_token": "<nope>", "lora_task_type": "CASUAL_LM", "eval_strategy": "epoch", "max_stepz": 3}
     report = sft(mixture("chats", **SLIPS, **refused))
     assert errors(report).keys() == {"eos_token", "lora_task_type", "dataset_test_split", "max_stepz"}
@@ -58,12 +60,13 @@ def test_a_refusal_that_follows_from_a_misspelt_key_is_no_finding():
 
 def test_rows_that_are_all_cut_off_are_not_an_empty_dataset_too():
     assert set(found(report := sft(mixture("answers", max_length=2)), "error")) == {"answers-truncated"}
-    assert "dropped every training row; fix answers-truncated first" in reasons(report)
+    assert re.search("fix answers-truncated first|answers-truncated, so fix that first", reasons(report))
     assert "any input to check" not in reasons(report)
 
 
 def test_rows_that_were_read_count_as_checked_without_a_batch(capfd):
-    sft(mixture("answers", max_length=2))
+    pytest.importorskip("trl", "1.0", reason="older releases keep rows that have no answer")
+    assert "the trainer dropped every training row" in reasons(sft(mixture("answers", max_length=2)))
     assert cli.run(["check", "--dialect", "trl-sft", *FAST, "job.json"]) == 1
     assert capfd.readouterr().out.endswith("checked 12 rows, but no batch\n")
 

@@ -43,7 +43,7 @@ def test_old_runs_of_an_output_folder_are_not_read(tmp_path, monkeypatch):
     runs = [run_folder.create(tmp_path / "out") for _ in range(5 * MAX_RECENT)]
     for run in runs:
         record.write(record.Record(run.began, began=run.began), run.path / record.FINAL)
-    record.write(record.Record(resumed := runs[-1].began + 1, began=resumed), runs[0].path / record.name_for(2))
+    record.write(record.Record(resumed := runs[-1].began + 1000, began=resumed), runs[0].path / record.name_for(2))
     os.utime(runs[0].path, (resumed, resumed))
     tied = find_runs(tmp_path / "out", tmp_path / "out", None, None).tied
     assert len(tied) == len(runs) and sum("records" in vars(run) for run in tied) <= 2 * MAX_RECENT

@@ -49,6 +49,12 @@ def length_limit(args: Any, packing: bool) -> int | None:
     return None if packing and getattr(args, "packing_strategy", None) in _LOSSLESS_PACKING else args.max_length
 
 
+def as_stored(rows: Any) -> Any:
+    """Without the transform that TRL 0.24 sets, which only drops the values that are None."""
+    transform = getattr(rows, "format", {}).get("format_kwargs", {}).get("transform")
+    return rows.with_format(None) if getattr(transform, "__module__", "").startswith("trl.") else rows
+
+
 @contextmanager
 def tapped(on_rows: Callable[[Preparation, Any], None], on_filter: Callable[..., None]) -> Iterator[None]:
     """Call `on_rows` with the rows that go into, and come out of, each step after TRL's conversion of formats.

@@ -137,9 +137,10 @@ def test_the_scale_of_images():
 @pytest.mark.parametrize(
     ("inputs", "words"),
     [
-        (
+        pytest.param(
             lambda tok: {"input_ids": tok(["w20", "w20 w21 w22"], padding=True, return_tensors="pt").input_ids},
             "no attention_mask",
+            marks=kit.needs_transformers_5,
         ),
         (lambda tok: tok("w20", add_special_tokens=False, return_tensors="pt"), "lacks the special token <s>"),
         (lambda tok: tok("w20 " * 40, return_tensors="pt"), "42 tokens, and the position embedding has 32"),
@@ -153,6 +154,7 @@ def test_inputs_of_an_encoder(inputs, words):
     assert words in only(outcome.report, INPUTS).message
 
 
+@kit.needs_transformers_5
 @pytest.mark.parametrize("method", ["evaluate", "predict"])
 def test_a_trainer_that_only_evaluates(tmp_path, method):
     reports = []

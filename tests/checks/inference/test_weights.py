@@ -199,6 +199,7 @@ def test_a_head_of_the_same_shape_for_another_task():
     assert only(outcome.report, MODEL).message.startswith("Wrong model class: sentiment trained a BertForSequence")
 
 
+@kit.needs_transformers_5
 def test_a_classifier_with_a_new_head():
     assert_quiet(classified(lambda: Classifier.from_pretrained("sentiment")).report)
     message = only(classified(lambda: Classifier.from_pretrained("bert")).report, MODEL).message

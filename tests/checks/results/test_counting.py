@@ -143,7 +143,8 @@ def test_a_language_models_loss_is_per_token(tmp_path, accumulation):
     args = {"max_steps": 2, "learning_rate": 1e-5, "eval_steps": 2, "gradient_accumulation_steps": accumulation}
     report = kit.train(runs.trainer(tmp_path, "language modeling", args=args))
     losses = [latest(report, "train").score.value, latest(report).score.value, report._data.results.first_loss]
-    assert losses == pytest.approx([np.log(kit.VOCAB)] * 3, abs=0.1)
+    share = 7 / 8 if kit.IS_TRANSFORMERS_4 else 1  # Its Trainer divides by the number of labels before the shift.
+    assert losses == pytest.approx([share * np.log(kit.VOCAB)] * 3, abs=0.1)
     assert latest(report).counts.tokens == 384 * 7 and 2.5 < latest(report).score.constant < np.log(22)
 
 

@@ -230,6 +230,7 @@ def test_a_loss_that_jumps_back(guarded):
     assert "jumped after resuming from step 40" in kit.only(resume(data=data, **args)[1], "worse-than-before").message
 
 
+@pytest.mark.skipif(peft.__version__.startswith("0.17."), reason="it does not mark an adapter that it has loaded")
 def test_a_saved_adapter_on_its_own_base_and_on_another():
     first(lora()).save_model("adapter")
 

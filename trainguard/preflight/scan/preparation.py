@@ -13,7 +13,7 @@ from trainguard.checks.data.readers.examples import read_examples
 from trainguard.checks.data.readers.files import json_file
 from trainguard.checks.data.readers.files.lines import format_of
 from trainguard.checks.data.readers.tokenized_rows import id_columns, is_cut_at_limit, read_dropped, read_truncation
-from trainguard.compat.trl_preparation import WATCHED, WITH_PROMPTS, Preparation, tapped
+from trainguard.compat.trl_preparation import WATCHED, WITH_PROMPTS, Preparation, as_stored, tapped
 from trainguard.core.findings import summarise
 from trainguard.engine.errors import internal_error
 from trainguard.engine.reporter import Reporter
@@ -39,7 +39,7 @@ def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Abst
             if key not in measured and (tokenized or not isinstance(rows, Sized)):
                 measured.add(key)
                 WATCHED.add(preparation.trainer)
-                report_duplicates(reporter, preparation.split, rows)
+                report_duplicates(reporter, preparation.split, as_stored(rows))
                 if "completion_ids" not in columns:  # Those are measured once the rows without room are dropped.
                     _measure(reporter, preparation, rows)
         except Exception as error:
