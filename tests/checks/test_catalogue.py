@@ -23,7 +23,7 @@ def test_a_rendered_finding_keeps_text_as_text():
     assert finding_text(finding) == (
         "note[a-rule]: red \\x1b[31m\\rtext\n"
         "  where: a.py:1\n"
-        "         step 3, rank 1, train rows 4 5, 2 occurrences in total\n"
+        "         step 3, rank 1, train rows 4 5, found 2 times\n"
         "  fix:   do this"
     )
 

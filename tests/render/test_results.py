@@ -169,6 +169,14 @@ def test_the_last_line_says_why_it_has_more_tokens_than_the_split(seen, ending):
     assert summary_line(report).endswith(ending)
 
 
-def test_rows_are_sorted_and_the_count_is_of_the_finding():
-    finding = Finding("team/a", "warning", "Bad", rows=(6, 3, 0), split="train", count=2)
-    assert finding_text(finding).endswith("where: train rows 0 3 6, 2 occurrences in total")
+@pytest.mark.parametrize(
+    ("place", "where"),
+    [
+        ({"rows": (6, 3, 0)}, "train rows 0 3 6"),
+        ({"rows": range(22)}, f"train rows such as {' '.join(map(str, range(20)))}"),
+        ({"rows": (6, 3), "step": 4}, "step 4, train rows 3 6, found 2 times"),
+        ({}, "train split, found 2 times"),
+    ],
+)
+def test_a_cut_list_of_rows_says_so_and_no_count_passes_for_that_of_the_rows(place, where):
+    assert finding_text(Finding("team/a", "warning", "Bad", split="train", count=2, **place)).endswith(f": {where}")

@@ -7,7 +7,7 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from trainguard.core.findings import SEVERITIES, Finding, Report, Skipped, TrainGuardError
+from trainguard.core.findings import MAX_ROWS, SEVERITIES, Finding, Report, Skipped, TrainGuardError
 from trainguard.core.masking import masked
 from trainguard.render.answers import answer_blocks, figure_lines
 from trainguard.render.plan import plan_lines
@@ -194,11 +194,13 @@ def occasion(finding: Finding) -> str:
     if finding.ranks:
         parts.append(_listed("rank", finding.ranks))
     if finding.rows:
-        parts.append(f"{finding.split or 'data'} {_listed('row', finding.rows)}")
+        noun = "rows such as" if len(finding.rows) >= MAX_ROWS else "rows" if finding.rows[1:] else "row"
+        parts.append(f"{finding.split or 'data'} {noun} {' '.join(map(str, sorted(finding.rows)))}")
     elif finding.split:
         parts.append(f"{finding.split} split")
-    if finding.count > 1:
-        parts.append(f"{finding.count:,} occurrences in total")
+    # One occurrence may have several rows. Beside rows alone, its count would be taken for theirs.
+    if finding.count > 1 and (finding.step is not None or not finding.rows):
+        parts.append(f"found {finding.count:,} times")
     return ", ".join(parts)
 
 
