@@ -108,14 +108,15 @@ def test_results_survive_a_resume_and_a_later_evaluation():
 
 
 COLLAPSED = Finding("no-better-than-baseline", "warning", "No better")
+TOO_SHORT = "still worse than the baseline, which is no fault in a run this short"
 
 
 @pytest.mark.parametrize(
     ("report", "ending"),
     [
-        (report_of(train(9, tokens(7))), "above the baseline, but the run is too short to judge"),
-        (report_of(train(90, tokens(7)), epochs=0.1), "above the baseline, but the run is too short to judge"),
-        (report_of(train(90, tokens(7))), "above the baseline, but the run may be too short to judge"),
+        (report_of(train(9, tokens(7))), TOO_SHORT),
+        (report_of(train(90, tokens(7)), epochs=0.1), TOO_SHORT),
+        (report_of(train(90, tokens(7))), "still worse than the baseline, perhaps because the run is short"),
         (report_of(train(90, tokens(6.01))), "within the baseline's margin of error"),
         (report_of(train(90, tokens(2)), held_out(90, tokens(7))), "worse than the baseline, unlike the training loss"),
         (report_of(train(40, tokens(2)), train(90, tokens(7))), "worse than the baseline"),

@@ -158,6 +158,8 @@ class ReportData:
     rows: list[TokenRow] = field(default_factory=list)
     lengths: Counter[int] = field(default_factory=Counter)
     """Live only: how many rows of the opening batches have each length."""
+    has_padding: bool = False
+    """Live only: whether any of those rows is padded."""
     limit: int | None = None
     """The length at which the trainer cuts rows."""
     positions: int | None = None

@@ -32,7 +32,7 @@ def result_clause(results: Results | None, *, is_faulted: bool) -> str:
 def _why_not_faulted(results: Results, score: Score) -> str:
     """What keeps a loss above the baseline from being a finding."""
     if is_trial(results):
-        return "above the baseline, but the run is too short to judge"
+        return f"still {_WORSE}, which is no fault in a run this short"
     if (score.gain or 0) > 0:  # The gain allows for a sample's entropy being too low.
         return "within the baseline's margin of error"
     if _beats_baseline(results.current(TRAIN)):
@@ -40,7 +40,7 @@ def _why_not_faulted(results: Results, score: Score) -> str:
     was_better = any(_beats_baseline(each) for known in results.splits.values() for each in known)
     if was_better or (results.first_loss or inf) < (score.constant or 0) or results.step >= MIN_LANGUAGE_UPDATES:
         return _WORSE
-    return "above the baseline, but the run may be too short to judge"
+    return f"still {_WORSE}, perhaps because the run is short"
 
 
 def _beats_baseline(measurement: Measurement | None) -> bool:

@@ -94,7 +94,7 @@ def _amounts(report: Report) -> str:
     if seen.tokens:
         unpadded = sum(split.get("tokens", 0) for split in splits)
         has_padding = seen.tokens > unpadded and any(split.get("padding") for split in splits)
-        amounts.append(counted(seen.tokens, "token") + " with padding" * has_padding)
+        amounts.append(counted(seen.tokens, "token") + " with padding" * (has_padding or report._data.has_padding))
     return ", ".join(amounts)
 
 

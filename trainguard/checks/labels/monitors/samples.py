@@ -35,6 +35,7 @@ class SampleCollector:
         try:
             if number <= self._measured and supervision.ids is not None:
                 self._data.lengths.update(_lengths(supervision))
+                self._data.has_padding = self._data.has_padding or not supervision.real.all()
             if self._wanted or (findings and self._named):
                 self._keep(supervision, number, findings)
         except Exception as error:  # The label rules go on without the displayed rows.
