@@ -152,7 +152,7 @@ def test_verify_states_the_outcome_and_what_the_baseline_is(saved, base, outcome
         ({"share_empty": 0}, "2 of 3 match the wanted answer exactly"),
         (
             {"share_empty": 0, "base_share_empty": 0, "share_same": 2 / 3},
-            "2 of 3 match the wanted answer exactly (base model 1 of 2); 67% are identical to each other",
+            "2 of 3 match the wanted answer exactly (base model 1 of 2); the most common answer makes up 67%",
         ),
     ],
 )
@@ -161,6 +161,31 @@ def test_verify_counts_the_right_answers_unless_they_were_cut(shares, line):
     report = report_of(train(9, tokens(1)), answers=answers, figures={"generated": 3} | shares)
     lines = report_text(report).splitlines()
     assert f"answers: {line}" in lines and lines[0] == r"prompt:    <user>\nA"
+
+
+@pytest.mark.parametrize(
+    ("shares", "ending"),
+    [
+        ({"share_same": 0.375, "base_share_same": 0, "share_copy": 0.5, "base_share_copy": 1}, ""),
+        ({"share_same": 1}, "; the most common answer makes up 100% (38% in the wanted answers)"),
+        ({"share_copy": 0.75, "base_share_copy": 0}, "; 75% copy the prompt (base model 0%)"),
+        ({"share_loop": 0, "base_share_loop": 0.25}, "; 0% loop (base model 25%)"),
+    ],
+)
+def test_what_the_wanted_answers_have_as_often_is_no_defect(shares, ending):
+    wanted = {"share_same": 0.375, "share_copy": 0.5}
+    report = report_of(train(9, tokens(1)), figures={"generated": 16} | shares, wanted_shares=wanted)
+    assert f"answers: 16 generated{ending}" in report_text(report).splitlines()
+
+
+def test_the_sample_answers_have_different_wanted_answers():
+    report = report_of(train(9, tokens(1)), answers=[Answer("Q", wanted, "x") for wanted in "aaabbc"])
+    assert [line[-1] for line in report_text(report).splitlines() if "wanted:" in line] == ["a", "b", "c"]
+
+
+def test_the_loss_with_other_inputs_has_its_own_name():
+    report = report_of(train(9, tokens(1)), figures={"loss_with_own_input": 2, "loss_with_other_input": 3})
+    assert "inputs: the answers' loss (up to the stop token, averaged by row) is 2.00 with" in report_text(report)
 
 
 @pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens with padding")])

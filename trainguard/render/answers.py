@@ -6,24 +6,25 @@ from typing import Any
 from trainguard.core.masking import masked
 from trainguard.core.results.log import Answer, Results
 from trainguard.core.results.scores import Score
-from trainguard.core.results.wording import baseline_of, figure
+from trainguard.core.results.wording import baseline_of, figure, swapped_loss
 
 SHOWN_ANSWERS, SHOWN_CHARS = 3, 100
-_DEFECTS = {
-    "stop": "stop",
-    "loop": "loop",
-    "empty": "are empty",
-    "copy": "copy the prompt",
-    "same": "are identical to each other",
-}
+_DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the prompt"}
 
 
 def answer_blocks(results: Results | None, *, verbose: bool) -> Iterator[str]:
     """Each text is kept to one line, so that it cannot pass for a line of the report."""
-    for answer in results.answers[: None if verbose else SHOWN_ANSWERS] if results else ():
+    answers = results.answers if results else []
+    for answer in answers if verbose else _varied(answers)[:SHOWN_ANSWERS]:
         prompt = masked(answer.prompt).replace("\n", r"\n")  # Line breaks are part of a chat template.
         lines = [f"prompt:    {_line(prompt, keeps_end=True)}"]
         yield "\n".join(lines + [f"  {name + ':':9}{_line(text)}" for name, text in _sides(answer).items()])
+
+
+def _varied(answers: list[Answer]) -> list[Answer]:
+    """Those that repeat an earlier wanted answer come last."""
+    wanted = [each.wanted for each in answers]
+    return [answers[place] for place in sorted(range(len(answers)), key=lambda at: wanted[at] in wanted[:at])]
 
 
 def answer_cards(results: Results | None) -> list[dict[str, Any]]:
@@ -47,23 +48,28 @@ def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
         yield "results", line + base
     if "loss_with_own_input" in figures:
         own, other = figures["loss_with_own_input"], figures["loss_with_other_input"]
-        target = "an answer up to its stop token" if score and score.task == "language modeling" else "a target"
-        line = f"the loss of {target}, averaged by row, is {own:#.3g} with its own input, "
+        part = "up to the stop token, " if score and score.task == "language modeling" else ""
+        line = f"{swapped_loss(results)} ({part}averaged by row) is {own:#.3g} with each row's own input, "
         line += f"and {other:#.3g} with another row's"
         if "base_loss_with_own_input" in figures:
             own, other = figures["base_loss_with_own_input"], figures["base_loss_with_other_input"]
             line += f" (base model {own:#.3g} and {other:#.3g})"
         yield "inputs", line
     if "generated" in figures:
-        parts = []
-        for name, words in _DEFECTS.items():
-            share, base_share = figures.get(f"share_{name}"), figures.get(f"base_share_{name}")
-            if share or base_share or (name == "stop" and share is not None):
-                parts.append(
-                    f"{share or 0:.0%} {words}" + ("" if base_share is None else f" (base model {base_share:.0%})")
-                )
+        parts = list(_shares(figures, results.wanted_shares))
         line = _matches(results) or f"{figures['generated']} generated"
         yield "answers", line + (f"; {', '.join(parts)}" if parts else "")
+
+
+def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[str]:
+    """A defect is named if the answers have it more often than the wanted ones, or if training has removed it."""
+    for name, words in ({"stop": "stop"} | _DEFECTS).items():
+        key = f"share_{name}"
+        share, base = figures.get(key), figures.get(f"base_{key}")
+        if share is not None and (name == "stop" or (share or base or 0) > wanted.get(key, 0)):
+            yield f"{share:.0%} {words}" + ("" if base is None else f" (base model {base:.0%})")
+    if (share := figures.get("share_same", 0)) > (usual := wanted.get("share_same", 0)):
+        yield f"the most common answer makes up {share:.0%}" + f" ({usual:.0%} in the wanted answers)" * bool(usual)
 
 
 def _outcome(score: Score, base: Score | None) -> str:

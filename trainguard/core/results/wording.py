@@ -1,6 +1,6 @@
 """Results in words, for findings and reports."""
 
-from trainguard.core.results.log import TRAIN, Measurement
+from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.scores import Score
 
 
@@ -20,6 +20,12 @@ def rows_of(measurement: Measurement) -> str:
     rows = measurement.score.rows if measurement.score else 0
     kind = "training" if measurement.split == TRAIN else measurement.split
     return f"{rows:,} {kind} row{'' if rows == 1 else 's'}"
+
+
+def swapped_loss(results: Results) -> str:
+    """The name of the loss that `verify` measures with other rows' inputs. It is not the loss of the main result."""
+    score = main.score if (main := results.main) else None
+    return "the answers' loss" if score and score.task == "language modeling" else "the targets' loss"
 
 
 def baseline_of(score: Score) -> str:

@@ -206,6 +206,7 @@ def _report_answers(
             return
         base = None if base is None or base.are_cut else base
         results.figures |= _shares("", trained) | _shares("base_", base)
+        results.wanted_shares = _shares("", wanted)
         if done.budget.ran_out and len(trained) < MIN_ANSWERS:
             reporter.skip(done.budget.shortage, Generated)
             return

@@ -1,18 +1,22 @@
 """The saved model does not use its prompt, image or audio: another row's input serves it as well.
 
 Why: if targets are shuffled, or off by one row, the loss still falls, because the model learns what targets look like.
-`trainguard verify` computes the loss of each recorded target after its own input, and after up to four inputs of other
-rows. For a model that ignores its input, its own gives the lower loss half of the time.
+`trainguard verify` computes the loss of each recorded target with its own input, and with the inputs of up to four
+other rows. If the model ignores its input, the target's own input wins, with the lower loss, only half of the time.
 
-It is reported after 16 updates or more, on 8 rows or more, if that share is within 2.3 standard errors of 50% and two
-standard errors below 85% (75% if targets repeat, as labels do). For a classification or regression head, the run's own
-counts decide where they can; otherwise it takes 16 rows, and a share two standard errors below 62% or a change in the
-loss below 0.1. It is also reported if training has removed a fifth of what the input was worth to the base model, and
-the base can match held-out targets to their inputs but not training targets. If the training rows could not be tried,
-it takes three quarters.
+The rule needs a run of at least 16 updates, and 8 rows. It warns in two cases.
 
-Without held-out rows, memorized targets look like learned ones. It is a note if the pretrained base cannot match them
-to their inputs.
+The own input wins no more often than chance. Its share of wins is within 2.3 standard errors of 50%, and at least two
+standard errors below 85% (75% if targets repeat, as labels do). A classification or regression head is judged by its
+score during the run. If that is unclear, the rule needs 16 rows, and either a share two standard errors below 62% or a
+difference in the loss of less than 0.1.
+
+Training has made the input matter less. On held-out rows, another row's input raises the loss by at most a quarter as
+much as it does for the base model. That limit is 80% if the base model shows that the training targets do not fit their
+inputs. This case does not apply if the base model shows that they fit.
+
+If the run never evaluated, only training rows are recorded, and on those a memorized target looks like a learned one.
+The rule gives a note if the own input does not win for the pretrained base model.
 
 Example:
     dataset = dataset.add_column("completion", answers[1:] + answers[:1])   # off by one row
@@ -31,6 +35,7 @@ from trainguard.checks.results.rules import _causes, _chance
 from trainguard.checks.update.rules._causes import high_rate
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.results.run_length import is_trial
+from trainguard.core.results.wording import swapped_loss
 from trainguard.core.rule import Findings, Rule, Setup
 
 MIN_HEAD_ROWS = 16
@@ -65,9 +70,10 @@ def judge(use: InputUse, setup: Setup) -> Findings:
         yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         yield RULE.note(
-            "The model may only have memorized its targets: the run had no held-out rows, and a target's own "
-            f"{use.noun} does not lower the base model's loss",
-            fix="Train with an eval_dataset, so that `trainguard verify` can tell learning from memorizing",
+            "The model may only have memorized its targets: it could be tested only on training rows, and the base "
+            f"model cannot tell which {use.noun} each target belongs to",
+            fix=f'Evaluate during training: set eval_strategy="epoch", with an eval_dataset of {MIN_ROWS} rows or '
+            "more. `trainguard verify` then tests the model on those rows",
         )
 
 
@@ -101,8 +107,8 @@ def _ignored(use: InputUse, setup: Setup) -> Finding:
     swaps, noun, fix = use.trained, use.noun, _FIX.format(rows="rows", noun=use.noun)
     own, run = fmean(swaps.own), use.recorded or use.results
     message = (
-        f"The model ignores its {noun}: on {_rows(use, swaps)}, the loss is {own:.3g} with each target's own {noun}, "
-        f"and {own + swaps.gain:.3g} with another row's, a difference that may be noise"
+        f"The model ignores its {noun}: on {_rows(use, swaps)}, {swapped_loss(use.results)} is {own:.3g} with each "
+        f"row's own {noun}, and {own + swaps.gain:.3g} with another row's, a difference that may be noise"
     )
     severity: Severity = "warning"
     if _is_clear(use.base_on_training) and _is_chance(use.base):
@@ -143,7 +149,8 @@ def _lost(use: InputUse) -> Finding | None:
         return None
     message = (
         f"Training has taught the model to ignore its {use.noun}: on {len(changes)} held-out rows, another row's "
-        f"{use.noun} raises the loss by {fmean(now):.3g}, and by {fmean(before):.3g} for the base model"
+        f"{use.noun} raises {swapped_loss(use.results)} by {fmean(now):.3g}, and by {fmean(before):.3g} for the "
+        "base model"
     )
     if is_mismatched:
         message += _mismatched(use, "training", fitting="held-out")
