@@ -135,7 +135,7 @@ def test_the_summary_says_that_select_is_set(capfd):
     assert out.endswith("; select is set: 1 rule checked\n") and "memory:" not in out
     assert cli.run(["check", "--ignore", "team/absent", "c.yaml"]) == 0
     out = capfd.readouterr().out
-    assert "select is set" not in out and "pass --gpu-memory GIB to see if it fits" in out
+    assert "select is set" not in out and "`trainguard check --gpu-memory GIB ...` shows if it fits" in out
 
 
 def test_the_run_command_says_once_that_its_flags_miss_a_scripts_guard(caplog):

@@ -22,6 +22,7 @@ from trainguard.cli.options import (
     StrictOption,
     VerboseOption,
     is_script,
+    misplaced_option,
 )
 from trainguard.cli.request import Request
 from trainguard.engine import progress
@@ -32,6 +33,7 @@ from trainguard.render.text import counted
 
 
 def command(
+    context: typer.Context,
     target: Annotated[
         str,
         typer.Argument(metavar="CONFIG|FOLDER|SCRIPT.py", help="A YAML or JSON config, a folder of them, or a script."),
@@ -83,7 +85,10 @@ def command(
         gpus.of_this_machine(),
     )  # fmt: skip
     if module or is_script(target):
-        conclude(request.check_program(target, arguments or [], module=module), form, page, verbose=verbose)
+        checked = request.check_program(target, arguments or [], module=module)
+        if checked.problem is not None and (hint := misplaced_option(context, target, arguments or [])):
+            checked.problem += f". {hint}"
+        conclude(checked, form, page, verbose=verbose)
     if not is_many:
         conclude(request.check_config(target), form, page, verbose=verbose)
     with request.recording(target) as refused:

@@ -1,5 +1,6 @@
 """The options that several subcommands have."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -42,6 +43,13 @@ PageOption = Annotated[Path | None, typer.Option("--html", metavar="FILE", help=
 StrictOption = Annotated[
     bool | None, typer.Option("--strict/--no-strict", help="Exit with 1 on warnings too.", show_default=False)
 ]
+
+
+def misplaced_option(context: typer.Context, target: str, arguments: Sequence[str]) -> str:
+    """A hint for a program that fails, if its arguments hold one of this command's options. Otherwise empty."""
+    own = {name for each in context.command.params for name in (*each.opts, *each.secondary_opts) if name[:2] == "--"}
+    name = next((name for each in arguments if (name := each.partition("=")[0]) in own), None)
+    return f"{name} was passed to {target}; trainguard's own options go before {target}" if name else ""
 
 
 def is_script(target: str) -> bool:

@@ -14,7 +14,7 @@ import typer
 
 from trainguard.checks.config.readers.read import read_config
 from trainguard.cli import output
-from trainguard.cli.options import DialectOption, IgnoreOption, SelectOption, is_script
+from trainguard.cli.options import DialectOption, IgnoreOption, SelectOption, is_script, misplaced_option
 from trainguard.core import settings
 from trainguard.core.project import CONFIG
 from trainguard.engine import progress
@@ -29,6 +29,7 @@ _CANNOT_START = 126
 
 
 def command(
+    context: typer.Context,
     target: Annotated[
         str,
         typer.Argument(
@@ -74,7 +75,8 @@ def command(
         output.problem(str(error))
         raise typer.Exit(2) from None
     # The program starts outside the command-line parser, which would catch its exceptions and Ctrl-C.
-    return partial(_run_child if program.kind == "command" else _run_here, program, given)
+    hint = misplaced_option(context, target, arguments or [])
+    return partial(_run_child if program.kind == "command" else _run_here, program, given, hint)
 
 
 def _program(target: str, arguments: list[str], dialect: str | None, *, module: bool) -> Program:
@@ -110,13 +112,13 @@ def _is_python_source(file: Path) -> bool:
     return b"\0" not in first
 
 
-def _run_here(program: Program, given: dict[str, Any]) -> None:
+def _run_here(program: Program, given: dict[str, Any], hint: str) -> None:
     """A new Python replaces this process, so the program sees none of this command's imports or state."""
     target = ["-m", program.target] if program.kind == "module" else ["--", program.target]
     command = [sys.executable, *_interpreter_options(), *target, *program.arguments]
     if not run_command.IS_POSIX:  # Windows' `exec` starts another process, and ends this one at once.
-        _run_child(Program("command", command[0], command[1:]), given)
-    guard_programs(given, in_this_process=True)
+        _run_child(Program("command", command[0], command[1:]), given, hint)
+    guard_programs(given, in_this_process=True, hint=hint)
     os.execv(sys.executable, command)
 
 
@@ -127,8 +129,8 @@ def _interpreter_options() -> list[str]:
     return [option for option in options if option not in ("-I", "-E", "-S")] + ["-u"] * is_unbuffered
 
 
-def _run_child(program: Program, given: dict[str, Any]) -> NoReturn:
-    notes = guard_programs(given, in_this_process=False)
+def _run_child(program: Program, given: dict[str, Any], hint: str) -> NoReturn:
+    notes = guard_programs(given, in_this_process=False, hint=hint)
     try:
         status = run_command.wait_for([program.target, *program.arguments])
     except OSError as error:

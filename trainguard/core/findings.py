@@ -150,7 +150,7 @@ class Report:
     def __repr__(self) -> str:
         from trainguard.render.text import report_text
 
-        return report_text(self)
+        return report_text(self, full_list="`report.skipped`")
 
     def _repr_html_(self) -> str:
         from trainguard.render.html_report import notebook_html

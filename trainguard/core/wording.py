@@ -27,6 +27,14 @@ def in_bytes(size: float) -> str:
     return f"{size / unit:,.1f} {name}"
 
 
+def in_round_bytes(size: float) -> str:
+    """For an estimate."""
+    if size >= 999.5 * 2**20:
+        return f"{size / 2**30:,.1f} GiB"
+    number, unit = (size / 2**20, "MiB") if size >= 999.5 * 1024 else (size / 1024, "KiB")
+    return f"{number:.{int(0 < number < 9.95)}f} {unit}"
+
+
 def short_path(path: str | Path) -> str:
     """From the working directory, if it is inside that."""
     try:

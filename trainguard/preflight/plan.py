@@ -30,8 +30,8 @@ def begin_plan(reporter: Reporter, model: Any, deployment: Deployment | None = N
     plan.device_bytes = next(iter((deployment or _with_gpus(reporter, Deployment())).gpus), None)
     plan.on_gpu = deployment is None or deployment.on_gpu
     reporter.report._data.plan = plan
-    reason = "the GPU's memory size is unknown; pass --gpu-memory" if plan.on_gpu else "the job runs on the CPU"
-    reporter.not_applicable(reason, MemoryNeed)
+    unknown = "the GPU's memory size is unknown; use `trainguard check --gpu-memory GIB ...`"
+    reporter.not_applicable(unknown if plan.on_gpu else "the job runs on the CPU", MemoryNeed)
     return plan
 
 

@@ -169,7 +169,7 @@ def _explained(
         if reporter.has_error("stale-extension"):
             return Reported("script", message, where)
     if not load_weights and " meta" in str(error).lower():
-        message += " (a check loads no weights; if the script needs them, pass --load-weights."
+        message += " (a check loads no weights; if the script needs them, put --load-weights before its name."
         message += f" {_CUSTOM_LOOP_ADVICE})"
     if has_no_trainer:
         message += f". {_USE_RUN}"

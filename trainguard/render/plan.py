@@ -3,9 +3,12 @@
 from typing import Any
 
 from trainguard.core.report_data import Plan
-from trainguard.core.wording import in_bytes
+from trainguard.core.wording import in_bytes, in_round_bytes
 
-_NO_GPU = "no GPU found, so the check assumes that the job will run on one; pass --gpu-memory GIB to see if it fits"
+_NO_GPU = (
+    "no GPU found, so the check assumes that the job will run on one; "
+    "`trainguard check --gpu-memory GIB ...` shows if it fits"
+)
 
 
 def _amount(number: int) -> str:
@@ -21,8 +24,8 @@ def plan_lines(plan: Plan | None) -> dict[str, str]:
     parts += [f"{_amount(n)} {noun}{'s' * (n != 1)}" for n, noun in ((plan.steps, "step"), (plan.tokens, "token")) if n]
     if (memory := plan.memory) is None:
         return {"plan": "; ".join(parts)} | ({"memory": f"not counted: {plan.device}"} if plan.device else {})
-    sizes = ", ".join(f"{name} {in_bytes(size)}" for name, size in memory.parts.items())
-    text = f"about {in_bytes(memory.peak)} {plan.device}, with {memory.batch} ({sizes})"
+    sizes = ", ".join(f"{name} {in_round_bytes(size)}" for name, size in memory.parts.items())
+    text = f"about {in_round_bytes(memory.peak)} {plan.device}, with {memory.batch} (at the peak: {sizes})"
     if plan.uncounted:
         text += f"; not counted: {', '.join(plan.uncounted)}"
     if plan.device_bytes is None:

@@ -19,6 +19,7 @@ _INDENT = " " * 9
 _SHARES = {"trained": "of tokens in the loss", "padding": "padding", "truncated": "of rows truncated"}
 _RESULT_RULES = ("no-better-than-baseline", "worse-than-before")
 MAX_LISTED_RULES = 12
+_VERBOSE = "`trainguard check --verbose ...`"
 
 
 def printable(text: str) -> str:
@@ -110,14 +111,15 @@ def summary_line(report: Report) -> str:
     return f"{headline(report)}: {details(report)}"
 
 
-def report_text(report: Report, *, verbose: bool = False) -> str:
+def report_text(report: Report, *, verbose: bool = False, full_list: str = _VERBOSE) -> str:
+    """`full_list` is where the reader finds the rules that are too many to name."""
     ordered = sorted(report.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     blocks = [*map(printable, answer_blocks(report._data.results, verbose=verbose)), *map(finding_text, ordered)]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
     lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items() if verbose or name != "assumed"]
     lines += [f"{name}: {text}" for name, text in figure_lines(report._data.results)]
     lines += silenced_lines(report)
-    lines += _all_statuses(report) if verbose else _main_statuses(report)
+    lines += _all_statuses(report) if verbose else _main_statuses(report, full_list)
     return "\n\n".join([*blocks, printable("\n".join([*lines, summary_line(report)]))])
 
 
@@ -125,15 +127,15 @@ def silenced_lines(report: Report) -> list[str]:
     return list(dict.fromkeys(printable(f"silenced: {each.rule}, by {by}") for each, by in report._silenced))
 
 
-def _main_statuses(report: Report) -> Iterator[str]:
+def _main_statuses(report: Report, full_list: str) -> Iterator[str]:
     if later := {entry.rule for entry in left_to_run(report)}:
         yield f"during training: use TrainGuardCallback or `trainguard run` to check {counted(len(later), 'more rule')}"
-    yield from gap_lines(report)
+    yield from gap_lines(report, full_list)
 
 
-def gap_lines(report: Report) -> Iterator[str]:
+def gap_lines(report: Report, full_list: str = _VERBOSE) -> Iterator[str]:
     for reason, rules in by_reason(gaps(report)).items():
-        names = ", ".join(rules) if len(rules) <= MAX_LISTED_RULES else f"{len(rules)} rules (--verbose lists them)"
+        names = ", ".join(rules) if len(rules) <= MAX_LISTED_RULES else f"{len(rules)} rules ({full_list} lists them)"
         yield f"not checked: {names}: {reason}"
 
 

@@ -22,7 +22,7 @@ from trainguard.runtime.inference_program import TRAINS, WATCHED
 
 # DeepSpeed's launcher passes only the variables that begin with PYTHON, and a few others, on to other machines.
 _VARIABLE = "PYTHON_TRAINGUARD_RUN"
-_STARTED, _PROBLEM = "started", "problem"
+_STARTED, _PROBLEM, _HINT = "started", "problem", "hint"
 _inherited: list[AutoGuard] = []
 
 _NO_PYTHON = (
@@ -55,13 +55,21 @@ class Notes:
                 text, "utf-8", errors="replace"
             )
 
+    def set_hint(self, text: str) -> None:
+        """A likely mistake in the command line, which is printed only if nothing gets guarded."""
+        with suppress(OSError):
+            (self._folder / _HINT).write_text(text, "utf-8", errors="replace")
+
     def finish(self, *, quietly: bool = False) -> None:
         """The program has ended. Prints why nothing was guarded, if that is so."""
         if (reason := self._why_nothing_was_guarded()) is None:
             if self.outer is not None:
                 Notes(self.outer).add(GUARDED)
-        elif not quietly:
+        elif (has_hint := (self._folder / _HINT).exists()) or not quietly:
             with suppress(OSError, ValueError):  # The program may have closed the stream.
+                if has_hint:
+                    hint = (self._folder / _HINT).read_text("utf-8")
+                    reason = hint if quietly or reason in (_NO_MODEL, _NOT_BEGUN) else f"{reason}. {hint}"
                 print(f"trainguard guarded nothing: {masked(reason)}.", file=sys.stderr)
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -79,9 +87,11 @@ class Notes:
         return _NO_MODEL if (self._folder / _STARTED).exists() else _NO_PYTHON
 
 
-def guard_programs(settings: dict[str, Any], *, in_this_process: bool) -> Notes:
+def guard_programs(settings: dict[str, Any], *, in_this_process: bool, hint: str = "") -> Notes:
     """Changes `os.environ` permanently. With `in_this_process`, the Python that replaces this one calls `finish`."""
     notes = Notes(tempfile.mkdtemp(prefix="trainguard-"), _given()[0] if _VARIABLE in os.environ else None)
+    if hint:
+        notes.set_hint(hint)
     os.environ[_VARIABLE] = quote(json.dumps([notes.folder, notes.outer, settings, in_this_process and os.getpid()]))
     startup.put_on_path(os.environ)
     return notes

@@ -162,7 +162,8 @@ class PassCheck:
             (with_values,) = self._passes.exceptions([suspect.inputs], "tiny")
         except Unavailable:
             self._mark_incomplete(
-                f"without weights the forward pass raises {error}; pass --load-weights to try the real weights"
+                f"without weights the forward pass raises {error}; "
+                "`trainguard check --load-weights ...` tries the real weights"
             )
             return False
         if not is_same_error(with_values, error):
