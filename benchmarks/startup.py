@@ -55,7 +55,7 @@ def first_step(name: str, *, guarded: bool) -> tuple[float, float, float]:
         trainer.train()
     for callback in callbacks:
         if unjudged := [
-            entry for entry in callback.report.skipped if "dry run" in entry.reason or "probed" in entry.reason
+            entry for entry in callback.report.skipped if "dry run" in entry.reason
         ]:
             sys.exit(f"a dry run did not run, so its time says nothing: {unjudged[0]}")
     return clock.began - started, clock.ended - started, clock.cpu - cpu

@@ -15,6 +15,11 @@ def listed(ranks: Sequence[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 8)}"
 
 
+def fix_first(rule: str) -> str:
+    """Why a rule that runs the model is not checked."""
+    return f"fix {rule} first, as it can make the forward pass fail"
+
+
 def fields_of(fact: Any, *names: str) -> dict[str, Any]:
     """Fields of a fact as evidence, which has lists for tuples, as it does once it has been through JSON."""
     return {name: list(value) if isinstance(value := getattr(fact, name), tuple) else value for name in names}

@@ -34,6 +34,10 @@ def settle(report: Report, settings: Settings, *, live: bool) -> None:
     if accounts.monitored and accounts.examined_batches and (report._unfinished is None or accounts.completed_a_step):
         reasons = {name: rule.otherwise for name, rule in settings.all_rules.items() if rule.otherwise}
         accounts.inapplicable = reasons | accounts.inapplicable
+    elif accounts.no_input:  # These reasons describe batches, and none was built.
+        for name, rule in settings.all_rules.items():
+            if rule.otherwise and accounts.inapplicable.get(name) == rule.otherwise:
+                del accounts.inapplicable[name]
     _exclude(report, settings, "run" if live else "check")
     known = {*report.checked, *accounts.failed, *(entry.rule for entry in report.skipped)}
     known |= accounts.inapplicable.keys() - accounts.unknown.keys()

@@ -105,7 +105,7 @@ def test_too_little_evidence_about_an_unknown_metric(history):
         (BEST, "metric_for_best_model is not set"),
         ("checkpoint-incomplete", "no Trainer wrote a checkpoint"),
         ("checkpoint-not-resumable", "no Trainer wrote a full checkpoint"),
-        ("resume-mismatch", "continues no checkpoint"),
+        ("resume-mismatch", "does not resume"),
         ("eval-generation-cut", "no evaluation generated text"),
     ],
 )

@@ -21,6 +21,7 @@ from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.crash import Crash
 from trainguard.core.facts.forward import FailedPass
 from trainguard.core.findings import Finding, Unknown
+from trainguard.core.wording import fix_first
 from trainguard.engine.errors import InternalError
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.probes.model_dry_run import MAX_REAL_PASS_WORK
@@ -84,8 +85,7 @@ class PassCheck:
         if not reporter.wants(FailedPass):
             return
         if causes := [each.rule for each in reporter.report.findings if _may_break_a_pass(each)]:
-            reason = f"an exception of the model could be a symptom of {causes[0]}, so fix that first"
-            reporter.add(Unknown(rule, reason) for rule in reporter.rules.readers(FailedPass))
+            reporter.add(Unknown(rule, fix_first(causes[0])) for rule in reporter.rules.readers(FailedPass))
             return
         if not self._trains and (
             trainer is None or evaluating.has_custom_evaluation(trainer) or not evaluating.has_stock_step(trainer)

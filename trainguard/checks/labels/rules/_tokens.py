@@ -11,7 +11,7 @@ _CONTEXT_TOKENS = 6
 FIRST_ROWS = 64
 
 HAS_TOKENIZER = Need(lambda setup: setup.tokenizer, "there is no tokenizer")
-NO_SUCH_TARGETS = "the loss has no targets of the kind that this rule checks"
+NO_SUCH_TARGETS = "it checks another kind of labels than this task has"
 
 
 def pad_id(setup: Setup) -> int | None:

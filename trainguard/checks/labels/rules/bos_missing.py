@@ -19,11 +19,10 @@ from trainguard.checks.labels.rules._tokens import HAS_TOKENIZER, describe_token
 from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Need, Rule, Setup
 
-_BASE_MODEL_GENERATES = Need(
-    lambda setup: setup.generates and not setup.own_chat, "no base model generates from prompts"
-)
+_GENERATES = Need(lambda setup: setup.generates, "it checks trainers that generate from prompts, such as GRPO's")
+_NOT_TUNED = Need(lambda setup: not setup.own_chat, "the model is instruction-tuned, so its chat template decides")
 
-RULE = Rule(__name__, __doc__, "warning", needs=(_BASE_MODEL_GENERATES, HAS_TOKENIZER))
+RULE = Rule(__name__, __doc__, "warning", needs=(_GENERATES, _NOT_TUNED, HAS_TOKENIZER))
 
 
 def judge(supervision: Supervision, setup: Setup) -> Findings:

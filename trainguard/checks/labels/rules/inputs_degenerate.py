@@ -27,7 +27,7 @@ from trainguard.checks.data.facts import Duplicates
 from trainguard.checks.labels.facts import InputSignal
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning", otherwise="there are fewer than 16 rows of tokens, pixels or audio")
+RULE = Rule(__name__, __doc__, "warning", otherwise="fewer than 16 training rows have tokens, pixels or audio")
 
 # After dividing by 255 twice, and then by a standard deviation of 0.2, a channel's full range is 0.02.
 MIN_CHANNEL_RANGE = 0.03

@@ -17,6 +17,7 @@ from trainguard.checks.layout.readers.probe_batch import ids_shape
 from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.models import has_weights
 from trainguard.core.facts.batch import Batch
+from trainguard.core.wording import fix_first
 from trainguard.inspection.batch import batch_facts
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
 from trainguard.isolation.sequel import Sequel
@@ -25,7 +26,11 @@ from trainguard.probes.model_dry_run import Subject
 
 MAX_BATCHES = 32
 """For how many batches of a live run a probe waits for a second row, padding or a document boundary."""
-_NEEDED = "the second row, padding or document boundary that the probe needs"
+_NEEDED = "the second row, padding or document boundary that this check needs"
+_BREAK_A_PASS = (
+    *("label-out-of-range", "token-id-out-of-range", "token-type-out-of-range", "position-out-of-range"),
+    *("batch-shape-mismatch", "image-token-mismatch", "forward-failed"),
+)
 _Sequel = Sequel[Subject, leaks.Outcomes] | None
 
 
@@ -79,7 +84,7 @@ class ProbeMonitor(Monitor):
         if self._awaits_call:
             self._skip_all("trainguard did not see the loop call the model, and cannot infer the call from its batches")
         elif not self._batches:
-            self._skip_all("no training batch could be used to probe the model")
+            self._skip_all(self.reporter.report._accounts.no_input or "no training batch could be used for this check")
 
     def _leaks_as_sequel(self, inputs: Any, batch: Batch, kinds: set[type[Leak]]) -> _Sequel:
         """On the first batch, the leak probes can follow the reshape probe in its process."""
@@ -99,7 +104,7 @@ class ProbeMonitor(Monitor):
                     self._skip_pending("a reshape mixes the axes, which causes leaks of every kind")
             self.reporter.checked(MixedAxes)
         except Unavailable as reason:
-            self.skip(_not_probed(reason), MixedAxes)
+            self.skip(self._not_probed(reason), MixedAxes)
         if ids_shape(batch) is None:
             self._skip_pending("the batch has no input_ids of shape (rows, tokens)")
         elif self._pending:
@@ -114,7 +119,7 @@ class ProbeMonitor(Monitor):
             outcomes = leaks.probe_leaks(self.run.dry_run, inputs, batch, self.setup, kinds, sequel)
         except Unavailable as reason:
             self._pending |= kinds
-            self._skip_pending(_not_probed(reason))
+            self._skip_pending(self._not_probed(reason))
             return
         self.reporter.checked(*outcomes)
         for leak in filter(None, outcomes.values()):
@@ -131,8 +136,10 @@ class ProbeMonitor(Monitor):
         pending, self._pending = self._pending, set()
         self.skip(reason, *(kind for kind in leaks.KINDS if kind in pending))
 
-
-def _not_probed(reason: Unavailable) -> str:
-    if isinstance(reason, UserCodeError):
-        return f"trainguard could not run the model on the probe's own batch, which differs from yours ({reason})"
-    return f"the model cannot be probed ({reason})"
+    def _not_probed(self, reason: Unavailable) -> str:
+        if not isinstance(reason, UserCodeError):
+            return f"the model cannot be tested in a dry run ({reason})"
+        for each in self.reporter.report.findings:
+            if each.severity == "error" and each.split == "train" and each.rule in _BREAK_A_PASS:
+                return fix_first(each.rule)
+        return f"the model failed on a test batch that trainguard made, which differs from yours ({reason})"

@@ -96,14 +96,14 @@ def probe_axes(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
             pass
     facts = _probe(dry_run, _text_of(batch, setup), setup)
     if not is_library_model(dry_run.model):
-        facts.append(Skipped(RULE, "trainguard could probe the model with text only, and not with images or audio"))
+        facts.append(Skipped(RULE, "trainguard could test the model with text only, and not with images or audio"))
     return facts
 
 
 def _probe(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     main = next((shape for key, (shape, *_) in batch.columns.items() if shape and not is_labels_key(key)), None)
     if main is None or (sizes := _unused_primes(dry_run.model, batch, setup)) is None:
-        raise Unavailable("no suitable probe sizes were found for this model and batch")
+        raise Unavailable("no suitable shape for a test batch was found")
     rows, length, target = sizes
     axes = {rows: "batch"}
     if (ids := batch.columns.get("input_ids")) and not _has_media(batch):
@@ -120,7 +120,7 @@ def _probe(dry_run: ModelDryRun, batch: Batch, setup: Setup) -> list[Any]:
     mixed, view = dry_run.run(partial(_trace, inputs, axes), *order)
     if mixed or view is None:
         return list(mixed)
-    facts: list[Any] = [Skipped(RULE, "the probe's forward pass failed at an illegal view")]
+    facts: list[Any] = [Skipped(RULE, "the forward pass on trainguard's test batch failed at an illegal view")]
     # If the view also fails for the run's batch, the real forward pass reports it.
     one_row, one_token = main[0] == 1, main[1:] == (1,)
     if one_row or one_token:

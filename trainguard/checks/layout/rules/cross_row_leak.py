@@ -3,7 +3,7 @@
 Why: the model learns from whichever rows happen to share a batch, and gives different outputs at another batch size.
 The usual causes are a softmax or a mean over the wrong axis, and a sequence-first layer that gets batch-first input.
 trainguard changes one of two rows of at most 11 tokens in a dry run, and warns if the outputs for the other row change
-by more than 0.001% of the largest output. The probe runs once, on the first batch that has two rows of at least 4
+by more than 0.001% of the largest output. The test runs once, on the first batch that has two rows of at least 4
 tokens. A live run waits 32 batches for one.
 
 Example:

@@ -3,7 +3,7 @@
 Why: the model learns to copy the answer. The loss falls quickly, in evaluation too, but generation gives nonsense,
 because no later token exists there. The usual causes are a missing causal mask, a convolution that is padded on both
 sides, and an encoder with a language modeling head. trainguard changes the later tokens of a row of at most 11 tokens
-in a dry run, and warns if the earlier outputs change by more than 0.001% of the largest output. The probe runs once. It
+in a dry run, and warns if the earlier outputs change by more than 0.001% of the largest output. The test runs once. It
 misses a leak that needs longer rows, or that is behind weights that are still zero.
 
 Example:
@@ -20,7 +20,7 @@ from trainguard.checks.layout.facts.leaks import FutureLeak
 from trainguard.core.rule import Findings, Rule, Setup
 
 RULE = Rule(
-    __name__, __doc__, "warning", otherwise="the probed batch does not train the model to predict the next token"
+    __name__, __doc__, "warning", otherwise="the tested batch does not train the model to predict the next token"
 )
 
 

@@ -3,7 +3,7 @@
 Why: each document is trained with an unrelated one as its context, which the boundaries were meant to prevent.
 Transformers reads boundaries from `position_ids` only if there is no attention mask and no cache, and many
 architectures do not read them at all. trainguard changes the first of two documents in a row of at most 11 tokens in a
-dry run, and warns if the outputs for the second change by more than 0.001% of the largest output. The probe runs once,
+dry run, and warns if the outputs for the second change by more than 0.001% of the largest output. The test runs once,
 on the first batch that has a boundary: in `position_ids` that restart, `cu_seq_lens_q`, `seq_idx`, a 4-D attention
 mask, or a 2-D mask that numbers the documents. A live run waits 32 batches for one.
 

@@ -3,7 +3,7 @@
 Why: a row's output then changes with the length of the longest row in its batch, and differs again at inference, where
 there is no padding. The usual causes are a mask that is not passed on, and pooling or a convolution that includes the
 padded positions. trainguard changes the padding of a row of at most 11 tokens in a dry run, and warns if the outputs
-for its real tokens change by more than 0.001% of the largest output. The probe runs once, on the first batch that has
+for its real tokens change by more than 0.001% of the largest output. The test runs once, on the first batch that has
 padding. A live run waits 32 batches for one.
 
 Example:

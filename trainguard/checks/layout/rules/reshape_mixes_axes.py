@@ -3,7 +3,7 @@
 Why: `view` and `reshape` never reorder elements. Splitting or merging heads without the transpose gives the right shape
 with the wrong contents: tokens are mixed with other tokens, including later ones, and the model still trains.
 trainguard resizes the first batch to prime numbers of rows and tokens, and follows each axis through every reshape in a
-dry run. After a finding, the leak probes are skipped.
+dry run. After a finding, the leak rules are skipped.
 
 Example:
     query = query.view(batch, heads, length, head_dim)

@@ -16,7 +16,7 @@ _ONE_PROCESS = "the run has one process"
 
 class LaunchMonitor(Monitor):
     facts = (Launch,)
-    live_only = "the launch is known only in a live run"
+    live_only = "the launch is known only in training"
 
     def start(self) -> None:
         self.emit(read_launch(self.run.accelerator, self.run.model, self.trainer))
@@ -26,7 +26,7 @@ class ConsistencyMonitor(Monitor):
     """Passes the run's events to the `ConsistencyVote`. A rank on which it is off abstains."""
 
     facts = (ConfigMismatch, DoubleSplit, Drift, SharedBatch, Stall)
-    live_only_facts = dict.fromkeys((DoubleSplit, Drift, SharedBatch, Stall), "ranks are compared only in a live run")
+    live_only_facts = dict.fromkeys((DoubleSplit, Drift, SharedBatch, Stall), "ranks are compared only in training")
 
     def start(self) -> None:
         if (vote := self.run.consistency) is not None:
@@ -56,7 +56,7 @@ class CollectiveMonitor(Monitor):
     """Watches the tensors that the user's code passes to collectives."""
 
     facts = (StridedBuffer,)
-    live_only = "collectives are called only in a live run"
+    live_only = "collectives are called only in training"
 
     def start(self) -> None:
         if (sync := self.run.sync).ranks.size > 1:

@@ -27,7 +27,7 @@ from math import exp
 from trainguard.checks.rewards.facts import ChosenLikelihood
 from trainguard.core.rule import DONE, Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "warning", otherwise="no preference loss compares chosen answers with a reference model")
+RULE = Rule(__name__, __doc__, "warning", otherwise="it checks preference training with a reference model, as in DPO")
 
 # In nats. In healthy runs, an answer of one or two words can exceed the first limit alone.
 MIN_DROP_PER_TOKEN, MIN_DROP_PER_SEQUENCE = 1.0, 8.0

@@ -37,7 +37,7 @@ from trainguard.checks.run.rules._continued_weights import cause, faults
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import KEPT, some
 
-RULE = Rule(__name__, __doc__, "warning", "note", otherwise="the run continues no checkpoint and no recorded run")
+RULE = Rule(__name__, __doc__, "warning", "note", otherwise="the run does not resume or continue an earlier one")
 
 _NEW_RUN = "load the weights with from_pretrained and start a new run"
 

@@ -80,7 +80,7 @@ class AddedTokenMonitor(Monitor):
         elif is_shard(weight):
             fresh = self._in_shards(weight, sorted(i for i in tokenizer.added if i < rows), tokenizer.size) | fresh
         elif not self.live and not has_values(weight):
-            self.reporter.leave_to_run("without the weights, only a resize of the embedding is detected", FrozenTokens)
+            self.reporter.leave_to_run("only the weights show which tokens are still untrained", FrozenTokens)
         elif not has_values(weight) or weight.ndim != 2 or len(weight) != rows:
             reason = "the embedding is flattened or not loaded, so only a resize since the checkpoint is detected"
             self.skip(reason, FrozenTokens)
