@@ -6,7 +6,7 @@ from math import isclose, isfinite, nan
 from statistics import fmean
 
 from trainguard.core.differences import Curve
-from trainguard.core.results.log import recent_losses
+from trainguard.core.results.log import Measurement, recent_losses
 from trainguard.core.results.storage import restored
 from trainguard.records.diff.settings import is_minor
 from trainguard.records.diff.values import Found, changed_values
@@ -52,11 +52,25 @@ def figures(record: Record) -> dict[str, float]:
     found |= _latest_metrics(history.evaluations, record.best_step)
     with suppress(ValueError):
         main = restored(history.results).main if history.results else None
-        if main and main.score:
-            if main.score.name != LOSS:
-                found[f"{main.score.name} ({main.split})"] = float(main.score.value)
-            if main.score.constant is not None:
-                found[f"baseline {main.score.name} ({main.split})"] = float(main.score.constant)
+        found |= _counted(main)
+    return found
+
+
+def _counted(measurement: Measurement | None) -> dict[str, float]:
+    if measurement is None or (score := measurement.score) is None:
+        return {}
+    found = {score.name: None if score.name == LOSS else score.value, f"baseline {score.name}": score.constant}
+    return {f"{name} ({measurement.split})": float(value) for name, value in found.items() if value is not None}
+
+
+def _of_all_splits(record: Record) -> dict[str, float]:
+    """The other run's main result may be of another split."""
+    found: dict[str, float] = {}
+    with suppress(ValueError):
+        if record.history and record.history.results:
+            results = restored(record.history.results)
+            for split in results.splits:
+                found |= _counted(results.current(split))
     return found
 
 
@@ -74,13 +88,15 @@ def _latest_metrics(evaluations: list[Evaluated], best_step: int | None) -> dict
 def side_by_side(a: Record, b: Record) -> dict[str, tuple[float | None, float | None]]:
     """A figure that trainguard has counted is left out if both runs have logged the same."""
     old, new = figures(a), figures(b)
+    names = [*(old | new)]
+    old, new = _of_all_splits(a) | old, _of_all_splits(b) | new
 
     def is_logged(name: str) -> bool:
         metric, _, split = name.removesuffix(")").partition(" (")
         logged = f"{split}_{metric.lower()}"
         return all(isclose(each.get(name, nan), each.get(logged, nan), rel_tol=1e-6) for each in (old, new))
 
-    return {name: (old.get(name), new.get(name)) for name in old | new if not is_logged(name)}
+    return {name: (old.get(name), new.get(name)) for name in names if not is_logged(name)}
 
 
 def curves(record: Record) -> dict[str, Curve]:

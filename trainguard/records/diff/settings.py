@@ -67,6 +67,8 @@ def compare_arguments(a: Record, b: Record, found: Found) -> None:
         if len(holders) == 1:
             if not (is_default or found.cause("trainer")):
                 found.add("settings", name, before, now, "only one run has this argument", after=upgrade)
+        elif name == "do_eval" and _follows_strategy(old, new):
+            found.add("settings", name, before, now, after="eval_strategy")
         elif is_default:
             found.add("settings", name, before, now, "the default has changed", after=upgrade or found.cause("trainer"))
         else:
@@ -99,6 +101,11 @@ def compare_optimizers(a: Record, b: Record, found: Found) -> None:
                 after = found.cause(*LIBRARIES)
                 found.add("settings", "learning rate schedule", rate, rates[step], f"at step {step:,}", after=after)
                 break
+
+
+def _follows_strategy(*arguments: dict[str, Any]) -> bool:
+    """`TrainingArguments` turns `do_eval` on for any `eval_strategy`."""
+    return all(bool(each.get("do_eval")) == (each.get("eval_strategy") not in _UNSET) for each in arguments)
 
 
 def _optimizer_causes(name: str, *, is_shared: bool) -> tuple[str, ...]:
