@@ -54,9 +54,7 @@ def first_step(name: str, *, guarded: bool) -> tuple[float, float, float]:
         started, cpu = time.perf_counter(), cpu_seconds()
         trainer.train()
     for callback in callbacks:
-        if unjudged := [
-            entry for entry in callback.report.skipped if "dry run" in entry.reason
-        ]:
+        if unjudged := [entry for entry in callback.report.skipped if "dry run" in entry.reason]:
             sys.exit(f"a dry run did not run, so its time says nothing: {unjudged[0]}")
     return clock.began - started, clock.ended - started, clock.cpu - cpu
 

@@ -252,3 +252,21 @@ def test_a_config_is_trained(tmp_path):
     result = run_command(Path.cwd(), "configs/tiny-causal.yaml", *options)
     assert result.returncode == 0 and "trainguard pass: " in result.stderr, result.stderr
     assert (tmp_path / "model.safetensors").is_file() and "guarded nothing" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "code"),
+    [
+        ("check", "--verbose", "import argparse; argparse.ArgumentParser().parse_args()"),
+        ("check", "--gpu-memory=24", "raise ValueError('unused arguments')"),
+        ("run", "--on-error", "import argparse; argparse.ArgumentParser().parse_args()"),
+        ("run", "--ignore=labels", "raise ValueError('unused arguments')"),
+        ("run", "--lr", "import argparse; argparse.ArgumentParser().parse_args()"),
+    ],
+)
+def test_an_option_of_trainguard_after_the_script_is_named(tmp_path, command, option, code):
+    (tmp_path / "job.py").write_text(code)
+    words = [sys.executable, "-m", "trainguard", command, "job.py", option]
+    said = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=300).stderr
+    hint = f"{option.partition('=')[0]} was passed to job.py; trainguard's own options go before job.py"
+    assert (hint in said) == (option != "--lr"), said

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.checks.results.simulated import classes, held_out, results_of
+from tests.checks.results.simulated import classes, held_out, results_of, tokens, train
 from trainguard.core.differences import ComparedRun, Difference, RunDiff
 from trainguard.core.results.storage import stored
 from trainguard.records.diff import diff, not_compared
@@ -401,3 +401,17 @@ def test_long_values_are_shown_where_they_differ_and_stay_text():
     assert ("xone\\x1b[2J" in text, "xtwo ***" in text, len(text) < 500) == (True, True, True)
     assert secret not in diff_json(result)
     assert json.loads(diff_json(result))["results"] == {"loss": {"a": "nan", "b": 1.0}}
+
+
+def test_a_run_that_was_evaluated_shows_its_training_baseline_too(a, b):
+    a.history.results = stored(results_of(train(20, tokens(2))))
+    b.history.results = stored(results_of(train(20, tokens(2)), held_out(20, tokens(2, entropy=5.0))))
+    shown = side_by_side(a, b)
+    assert (shown["baseline loss (train)"], shown["baseline loss (eval)"]) == ((6, 6), (None, 5))
+
+
+@pytest.mark.parametrize(("strategy", "cause"), [("epoch", "eval_strategy"), ("no", None)])
+def test_do_eval_follows_from_eval_strategy(a, b, strategy, cause):
+    a.run.arguments |= {"do_eval": False, "eval_strategy": "no"}
+    b.run.arguments |= {"do_eval": True, "eval_strategy": strategy}
+    assert {each.name: each.follows_from for each in diff(a, b)}["do_eval"] == cause

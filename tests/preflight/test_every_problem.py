@@ -1,7 +1,6 @@
 """One fault of a config does not hide the others."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -60,13 +59,14 @@ def test_a_refusal_that_follows_from_a_misspelt_key_is_no_finding():
 
 def test_rows_that_are_all_cut_off_are_not_an_empty_dataset_too():
     assert set(found(report := sft(mixture("answers", max_length=2)), "error")) == {"answers-truncated"}
-    assert re.search("fix answers-truncated first|answers-truncated, so fix that first", reasons(report))
+    assert "fix answers-truncated first" in reasons(report)
     assert "any input to check" not in reasons(report)
 
 
 def test_rows_that_were_read_count_as_checked_without_a_batch(capfd):
     pytest.importorskip("trl", "1.0", reason="older releases keep rows that have no answer")
-    assert "the trainer dropped every training row" in reasons(sft(mixture("answers", max_length=2)))
+    skipped = {entry["rule"]: entry["reason"] for entry in sft(mixture("answers", max_length=2))["skipped"]}
+    assert "the trainer dropped every training row" in skipped["inputs-degenerate"]
     assert cli.run(["check", "--dialect", "trl-sft", *FAST, "job.json"]) == 1
     assert capfd.readouterr().out.endswith("checked 12 rows, but no batch\n")
 

@@ -3,9 +3,10 @@ import json
 import pytest
 
 from tests.checks.results.simulated import classes, held_out, results_of, tokens, train, values
-from trainguard.core.findings import Coverage, Finding, Report, set_ended
+from trainguard.core.findings import Coverage, Finding, Report, set_ended, skip
 from trainguard.core.results.log import MAX_MEASUREMENTS, Answer
 from trainguard.core.results.storage import restored, stored
+from trainguard.core.wording import in_round_bytes
 from trainguard.engine.parts import Part, joined, parse_part, part_json
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
@@ -185,7 +186,9 @@ def test_the_sample_answers_have_different_wanted_answers():
 
 def test_the_loss_with_other_inputs_has_its_own_name():
     report = report_of(train(9, tokens(1)), figures={"loss_with_own_input": 2, "loss_with_other_input": 3})
-    assert "inputs: the answers' loss (up to the stop token, averaged by row) is 2.00 with" in report_text(report)
+    assert "inputs: the wanted answers' loss (up to the stop token, averaged by row) is 2.00 with" in report_text(
+        report
+    )
 
 
 @pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens with padding")])
@@ -206,3 +209,16 @@ def test_the_last_line_says_why_it_has_more_tokens_than_the_split(seen, ending):
 )
 def test_a_cut_list_of_rows_says_so_and_no_count_passes_for_that_of_the_rows(place, where):
     assert finding_text(Finding("team/a", "warning", "Bad", split="train", count=2, **place)).endswith(f": {where}")
+
+
+def test_an_estimate_is_rounded():
+    sizes = 0, 108.6 * 2**10, 1.84 * 2**20, 255.4 * 2**20, 1021.8 * 2**20, 71.26 * 2**30
+    assert list(map(in_round_bytes, sizes)) == ["0 KiB", "109 KiB", "1.8 MiB", "255 MiB", "1.0 GiB", "71.3 GiB"]
+
+
+def test_the_way_to_list_many_rules_works_where_it_is_read():
+    report = Report()
+    for number in range(13):
+        skip(report, f"team/{number}", "why")
+    assert "13 rules (`trainguard check --verbose ...` lists them)" in report_text(report)
+    assert "13 rules (`report.skipped` lists them)" in repr(report)

@@ -299,3 +299,19 @@ def test_each_rule_fires_alone_and_is_quiet_after_the_fix(tmp_path, rule):
     )
     assert finding.rule == rule
     kit.quiet(kit.train(fixed, select=[rule]), rule)
+
+
+def test_the_leak_rules_wait_for_a_label_error_to_be_fixed(tmp_path):
+    report = trainguard.check(
+        kit.trainer(tmp_path, kit.classifier(num_labels=2), kit.topics(66), kit.labelled), ignore=[]
+    )
+    reasons = {entry.rule: entry.reason for entry in report.skipped}
+    assert reasons["cross-row-leak"] == reasons["forward-failed"]
+    assert reasons["cross-row-leak"].startswith(f"fix {LABELS} first")
+    assert "where: train rows such as 2 5 8 " in repr(report)
+
+
+def test_a_run_counts_its_tokens_in_the_words_of_a_check(tmp_path):
+    for mode in ("check", "live"):
+        built = kit.trainer(tmp_path / mode, kit.classifier(), kit.topics(8), kit.labelled)
+        assert " tokens with padding" in repr(kit.judged(built, mode))

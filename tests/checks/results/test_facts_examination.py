@@ -165,3 +165,13 @@ def test_a_defect_is_not_blamed_on_training_if_the_base_is_no_better(words):
     for base in (bad, FAULTS["end in a loop"]):
         report = judge(DEGENERATE, Generated(LONG, bad, SOUND, base, loss=3))
         assert (report.findings, report.checked) == ([], [])
+
+
+def test_a_run_that_never_evaluated_is_told_to_set_eval_strategy():
+    note = found(IGNORED, use(swaps(2, 16), held_out=False, base=swaps(0, 16)))
+    assert "only on rows that it was trained on" in note.message and "set eval_strategy" in note.fix
+
+
+def test_the_loss_with_other_prompts_is_not_called_the_loss():
+    results = Results(200, splits={"eval": [Measurement("eval", 200, TokenCounts(32, 640, 640))]})
+    assert "held-out rows, the wanted answers' loss is " in found(IGNORED, use(swaps(0), results)).message

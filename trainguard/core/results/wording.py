@@ -25,7 +25,7 @@ def rows_of(measurement: Measurement) -> str:
 def swapped_loss(results: Results) -> str:
     """The name of the loss that `verify` measures with other rows' inputs. It is not the loss of the main result."""
     score = main.score if (main := results.main) else None
-    return "the answers' loss" if score and score.task == "language modeling" else "the targets' loss"
+    return "the wanted answers' loss" if score and score.task == "language modeling" else "the targets' loss"
 
 
 def baseline_of(score: Score) -> str:

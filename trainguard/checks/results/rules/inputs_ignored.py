@@ -70,8 +70,7 @@ def judge(use: InputUse, setup: Setup) -> Findings:
         yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         yield RULE.note(
-            "The model may only have memorized its targets: it could be tested only on training rows, and the base "
-            f"model cannot tell which {use.noun} each target belongs to",
+            "Learning cannot be told from memorizing: the model could be tested only on rows that it was trained on",
             fix=f'Evaluate during training: set eval_strategy="epoch", with an eval_dataset of {MIN_ROWS} rows or '
             "more. `trainguard verify` then tests the model on those rows",
         )
