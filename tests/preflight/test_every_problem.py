@@ -61,6 +61,7 @@ def test_rows_that_are_all_cut_off_are_not_an_empty_dataset_too():
     assert set(found(report := sft(mixture("answers", max_length=2)), "error")) == {"answers-truncated"}
     assert "fix answers-truncated first" in reasons(report)
     assert "any input to check" not in reasons(report)
+    assert not any("remove the long rows" in each["fix"] for each in report["findings"])
 
 
 def test_rows_that_were_read_count_as_checked_without_a_batch(capfd):

@@ -72,7 +72,7 @@ def test_the_page_of_a_saved_model_has_sentences_and_no_training_rows():
     report = report_of(held_out(9, tokens(1.5)), figures=figures)
     report._data.examined = "21 tensors"
     page = report_html(report)
-    assert ("8 generated; 100% stop" in page, "share loop" in page, "is taught" in page) == (True, False, False)
+    assert ("8 generated; 100% end with" in page, "share loop" in page, "is taught" in page) == (True, False, False)
 
 
 def test_the_log_is_bounded_and_keeps_the_best():

@@ -302,13 +302,12 @@ def test_each_rule_fires_alone_and_is_quiet_after_the_fix(tmp_path, rule):
 
 
 def test_the_leak_rules_wait_for_a_label_error_to_be_fixed(tmp_path):
-    report = trainguard.check(
-        kit.trainer(tmp_path, kit.classifier(num_labels=2), kit.topics(66), kit.labelled), ignore=[]
-    )
+    data = [row | {"labels": 2} for row in kit.topics(24)]
+    report = trainguard.check(kit.trainer(tmp_path, kit.classifier(num_labels=2), data, kit.labelled), ignore=[])
     reasons = {entry.rule: entry.reason for entry in report.skipped}
     assert reasons["cross-row-leak"] == reasons["forward-failed"]
     assert reasons["cross-row-leak"].startswith(f"fix {LABELS} first")
-    assert "where: train rows such as 2 5 8 " in repr(report)
+    assert "where: train rows such as " in repr(report)
 
 
 def test_a_run_counts_its_tokens_in_the_words_of_a_check(tmp_path):

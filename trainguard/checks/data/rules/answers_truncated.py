@@ -88,7 +88,7 @@ def judge(cut: Truncation, setup: Setup, lengths: AnswerLengths) -> Findings:
         "error" if cut.lost > MAX_LOST_SHARE * cut.rows else "warning",
         f"Answers are truncated: {key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows "
         f"({share:.0%}){lost}",
-        fix=f"{fix}, or remove the long rows",
+        fix=fix + ", or remove the long rows" * (cut.cut < cut.rows),
         evidence={
             "share": share,
             "cut": cut.cut,
@@ -117,7 +117,7 @@ def judge_at_limit(documents: Documents, setup: Setup, lengths: AnswerLengths) -
         yield RULE.warning(
             f"Answers are truncated: {framework.length_key} {limit:,} cuts the answer in {cut} of the first {seen} "
             "rows, which lose their ending and their stop token",
-            fix=f"Raise `{framework.length_key}`, or remove the long rows",
+            fix=f"Raise `{framework.length_key}`" + ", or remove the long rows" * (cut < seen),
             rows=tuple(dict.fromkeys(rows)),
             evidence={"share": cut / seen, "cut": cut, "limit": limit, "key": framework.length_key},
         )
