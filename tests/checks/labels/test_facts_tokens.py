@@ -237,7 +237,7 @@ class TestBos:
         assert message("bos-missing", prompts, setup=generating).startswith("The prompts lack the BOS token '<s>'")
         quiet("bos-missing", causal(["<s> What is 2 + 2?"], kind="prompts"), setup=generating)
         assert "adds no BOS" in reason("bos-missing", prompts, setup=job(generates=True, adds_bos=False))
-        assert "no base model" in reason("bos-missing", prompts, setup=job(generates=True, own_chat="[/INST]"))
+        assert "instruction-tuned" in reason("bos-missing", prompts, setup=job(generates=True, own_chat="[/INST]"))
 
 
 class TestAnswerStartMasked:
