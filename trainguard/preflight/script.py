@@ -138,7 +138,7 @@ def check_script(
         if reporter.report.verdict == "fail":  # The finding names the rows, which the exception does not.
             conclude(lambda loop: None, unfed)
     if failure is not None:
-        has_no_trainer = bool(has_model) and not trainers.built
+        has_no_trainer = bool(has_model) and not (trainers.built or unfed)
         raise _explained(
             failure, target, reporter, load_weights=load_weights, has_no_trainer=has_no_trainer
         ) from failure
@@ -172,5 +172,5 @@ def _explained(
         message += " (a check loads no weights; if the script needs them, put --load-weights before its name."
         message += f" {_CUSTOM_LOOP_ADVICE})"
     if has_no_trainer:
-        message += f". {_USE_RUN}"
+        message = f"{message.removesuffix('.')}. {_USE_RUN}"
     return BadInput("script", message, where)

@@ -3,6 +3,7 @@
 import argparse
 import glob
 import json
+import multiprocessing
 import os
 import shutil
 
@@ -38,7 +39,8 @@ with accelerator.main_process_first():
 dataset = load_from_disk(prepared).shuffle(seed=len(os.listdir(args.output_dir)))
 
 collator = DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.3)
-loader = DataLoader(dataset, batch_size=8, shuffle=True, collate_fn=collator, num_workers=2)
+workers = 2 if multiprocessing.get_start_method() == "fork" else 0  # A spawned worker would run this file again.
+loader = DataLoader(dataset, batch_size=8, shuffle=True, collate_fn=collator, num_workers=workers)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 schedule = get_scheduler("linear", optimizer, num_warmup_steps=0, num_training_steps=args.epochs * len(loader))
 model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
