@@ -10,7 +10,7 @@ from trainguard.core.wording import in_round_bytes
 from trainguard.engine.parts import Part, joined, parse_part, part_json
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
-from trainguard.render.text import finding_text, report_text, summary_line
+from trainguard.render.text import figures_text, finding_text, report_text, summary_line
 
 GOOD, ONE_CLASS = classes([57, 3], [7, 33]), classes([60, 0], [40, 0])
 NAN = float("nan")
@@ -191,7 +191,7 @@ def test_the_loss_with_other_inputs_has_its_own_name():
     )
 
 
-@pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens with padding")])
+@pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens including padding")])
 def test_the_last_line_says_why_it_has_more_tokens_than_the_split(seen, ending):
     report = Report(coverage=Coverage(2, seen, 8), _unfinished=None)
     report._summary["train"] = {"rows": 8, "tokens": 100, "padding": 0.04}
@@ -204,7 +204,7 @@ def test_the_last_line_says_why_it_has_more_tokens_than_the_split(seen, ending):
         ({"rows": (6, 3, 0)}, "train rows 0 3 6"),
         ({"rows": range(22)}, f"train rows such as {' '.join(map(str, range(20)))}"),
         ({"rows": (6, 3), "step": 4}, "step 4, train rows 3 6, found 2 times"),
-        ({}, "train split, found 2 times"),
+        ({}, "train split"),
     ],
 )
 def test_a_cut_list_of_rows_says_so_and_no_count_passes_for_that_of_the_rows(place, where):
@@ -222,3 +222,8 @@ def test_the_way_to_list_many_rules_works_where_it_is_read():
         skip(report, f"team/{number}", "why")
     assert "13 rules (`trainguard check --verbose ...` lists them)" in report_text(report)
     assert "13 rules (`report.skipped` lists them)" in repr(report)
+
+
+def test_a_split_says_which_rows_its_figures_are_of():
+    split = {"rows": 72, "dropped_rows": 24, "given_rows": 96, "truncated": 88 / 96, "measured_rows": 96}
+    assert figures_text(split) == "72 rows, after the trainer dropped 24 of 96; 92% of 96 rows truncated"

@@ -68,7 +68,8 @@ def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[str]:
         share, base = figures.get(key), figures.get(f"base_{key}")
         if share is not None and (name == "stop" or (share or base or 0) > wanted.get(key, 0)):
             yield f"{share:.0%} {words}" + ("" if base is None else f" (base model {base:.0%})")
-    if (share := figures.get("share_same", 0)) > (usual := wanted.get("share_same", 0)):
+    share, usual = figures.get("share_same", 0), wanted.get("share_same", 0)
+    if share > max(usual, figures.get("share_empty", 0)):
         yield f"the most common answer makes up {share:.0%}" + f" ({usual:.0%} in the wanted answers)" * bool(usual)
 
 

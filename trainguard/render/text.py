@@ -95,7 +95,7 @@ def _amounts(report: Report) -> str:
     if seen.tokens:
         unpadded = sum(split.get("tokens", 0) for split in splits)
         has_padding = seen.tokens > unpadded and any(split.get("padding") for split in splits)
-        amounts.append(counted(seen.tokens, "token") + " with padding" * (has_padding or report._data.has_padding))
+        amounts.append(counted(seen.tokens, "token") + " including padding" * (has_padding or report._data.has_padding))
     return ", ".join(amounts)
 
 
@@ -174,11 +174,15 @@ def figures_text(value: object) -> str:
     if not value.keys() & {"rows", "truncated", "duplicates"}:
         return ", ".join(f"{name.replace('_', ' ')} {figure}" for name, figure in value.items())
     rows: int = value.get("rows", 0)
-    parts = [counted(rows, "row")] if "rows" in value else []
+    dropped = value.get("dropped_rows")
+    drop = f", after the trainer dropped {dropped:,} of {value['given_rows']:,}" if dropped else ""
+    parts = [counted(rows, "row") + drop] if "rows" in value else []
     if "tokens" in value:
         parts.append(counted(value["tokens"], "token"))
         parts.append("lengths " + ", ".join(f"{name} {size:,}" for name, size in value["lengths"].items()))
-    shares = [f"{value[key]:.0%} {words}" for key, words in _SHARES.items() if value.get(key) is not None]
+    measured = dropped and value.get("measured_rows")
+    names = _SHARES | ({"truncated": f"of {measured:,} rows truncated"} if measured else {})
+    shares = [f"{value[key]:.0%} {words}" for key, words in names.items() if value.get(key) is not None]
     if shares:
         collated: int = value.get("collated_rows", rows)
         parts.append(", ".join(shares) + (f" (in {counted(collated, 'collated row')})" if collated < rows else ""))
@@ -200,8 +204,7 @@ def occasion(finding: Finding) -> str:
         parts.append(f"{finding.split or 'data'} {noun} {' '.join(map(str, sorted(finding.rows)))}")
     elif finding.split:
         parts.append(f"{finding.split} split")
-    # One occurrence may have several rows. Beside rows alone, its count would be taken for theirs.
-    if finding.count > 1 and (finding.step is not None or not finding.rows):
+    if finding.count > 1 and finding.step is not None:  # In a check, it would be taken for a number of rows.
         parts.append(f"found {finding.count:,} times")
     return ", ".join(parts)
 

@@ -313,4 +313,4 @@ def test_the_leak_rules_wait_for_a_label_error_to_be_fixed(tmp_path):
 def test_a_run_counts_its_tokens_in_the_words_of_a_check(tmp_path):
     for mode in ("check", "live"):
         built = kit.trainer(tmp_path / mode, kit.classifier(), kit.topics(8), kit.labelled)
-        assert " tokens with padding" in repr(kit.judged(built, mode))
+        assert " tokens including padding" in repr(kit.judged(built, mode))

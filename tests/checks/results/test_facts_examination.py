@@ -169,9 +169,30 @@ def test_a_defect_is_not_blamed_on_training_if_the_base_is_no_better(words):
 
 def test_a_run_that_never_evaluated_is_told_to_set_eval_strategy():
     note = found(IGNORED, use(swaps(2, 16), held_out=False, base=swaps(0, 16)))
-    assert "only on rows that it was trained on" in note.message and "set eval_strategy" in note.fix
+    assert note.message.startswith("The model uses its prompt on") and "set eval_strategy" in note.fix
 
 
 def test_the_loss_with_other_prompts_is_not_called_the_loss():
     results = Results(200, splits={"eval": [Measurement("eval", 200, TokenCounts(32, 640, 640))]})
     assert "held-out rows, the wanted answers' loss is " in found(IGNORED, use(swaps(0), results)).message
+
+
+def test_a_model_that_hardly_changed_is_told_to_train_more_before_its_data_is_blamed():
+    counts = TokenCounts(32, 640, 640 * 9, entropy=2.0)
+    results = Results(200, pretrained=True, splits={"eval": [Measurement("eval", 200, counts)]})
+    assert results.main.score.is_loss_above_baseline
+    finding = found(IGNORED, use(swaps(0), results, base=swaps(0)))
+    assert "hardly changed" in finding.message and finding.fix.startswith("Raise the learning rate")
+    base = swaps(0)
+    far = Swaps(tuple(own + 5 for own in base.own), tuple(tuple(x + 5 for x in row) for row in base.others))
+    assert "do not belong" in found(IGNORED, use(swaps(0), results, base=far)).message
+
+
+def test_a_defect_of_half_the_answers_is_a_note():
+    def with_empty(count):
+        some = answers(lambda prompt: [] if prompt[2] <= 100 * count else [prompt[2] + 50, 7, 8, 9])
+        return Generated(LONG, some, SOUND, SOUND, loss=2, base_is_pretrained=True)
+
+    note = found(DEGENERATE, with_empty(11))
+    assert note.severity == "note" and "are empty: 11 of 16" in note.message
+    assert_quiet(DEGENERATE, with_empty(7))

@@ -51,6 +51,8 @@ def watching_preparation(reporter: Reporter, files: Sequence[Path] = ()) -> Abst
                 reporter.skip("a streaming dataset is filtered only as it is read", DroppedRows)
                 return
             reporter.emit(read_dropped(kept, rows, preparation.limit), preparation.split)
+            if dropped := len(rows) - len(kept):
+                summarise(reporter.report, preparation.split, {"dropped_rows": dropped, "given_rows": len(rows)})
             if "completion_ids" in rows.column_names:
                 _measure(reporter, preparation, kept)
         except Exception as error:
@@ -82,7 +84,7 @@ def _measure(reporter: Reporter, preparation: Preparation, rows: Any) -> None:
         truncation = read_truncation(rows, preparation.limit, keeps_end=preparation.keeps_end, answer_start=start)
         reporter.emit(truncation, preparation.split)
         figures = {"truncated": truncation.too_long / truncation.rows, "limit": truncation.limit}
-        summarise(reporter.report, preparation.split, figures)
+        summarise(reporter.report, preparation.split, figures | {"measured_rows": truncation.rows})
 
 
 def _locate(texts: frozenset[str], files: Sequence[Path]) -> str | None:

@@ -10,6 +10,7 @@ is reported if a pretrained base has it less often than chance can explain (p < 
 it is also reported if the loss on the wanted answers is below 1, if the answers are empty or all the same and a
 pretrained base does not have that defect, or if they never stop and a stop token is missing. For a shorter run, the
 base's answers must be better in all. A base that can be run counts as pretrained only if its loss shows it.
+A defect of only half of the answers is a note, if a pretrained base has it less often than chance can explain.
 
 If the model gives one answer to 12 or more different prompts because every wanted answer is that one, it is a note. It
 is a warning if that answer is empty.
@@ -32,7 +33,7 @@ from trainguard.core.findings import Finding
 from trainguard.core.results.run_length import is_trial
 from trainguard.core.rule import Findings, Rule, Setup
 
-MOST, FEW = 0.75, 1 / 3
+MOST, HALF, FEW = 0.75, 0.5, 1 / 3
 CHANCE = 0.005
 LEARNED_LOSS = 1.0
 MIN_CONSTANT_ANSWERS = 12
@@ -67,11 +68,15 @@ def judge(generated: Generated, setup: Setup) -> Findings:
         yield _one_answer(generated)
     elif present and not generated.base_is_pretrained:
         yield RULE.not_applicable("the model may be too new to write answers, and there is no pretrained base")
+    elif frequent := [d for d in _DEFECTS if _is_common(d, generated, HALF) and _is_worse_than_base(d, generated)]:
+        finding = _finding(frequent[0], generated)
+        fix = f"Train for more steps. If that does not help: {finding.fix}"
+        yield RULE.note(finding.message, fix=fix, evidence=finding.evidence)
 
 
-def _is_common(defect: Defect, generated: Generated) -> bool:
+def _is_common(defect: Defect, generated: Generated, share: float = MOST) -> bool:
     marks, wanted = generated.trained.marks[defect], generated.wanted.marks[defect]
-    if len(marks) < MIN_ANSWERS or sum(marks) < MOST * len(marks):
+    if len(marks) < MIN_ANSWERS or sum(marks) < share * len(marks):
         return False
     return defect == "endless" or (sum(wanted) <= FEW * len(wanted) and _exceeds(marks, wanted))
 

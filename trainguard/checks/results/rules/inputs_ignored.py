@@ -42,6 +42,8 @@ MIN_HEAD_ROWS = 16
 LIKELY = 2.3
 USED, USED_WITH_LABELS, USED_BY_HEAD, NEAR_CHANCE = 0.85, 0.75, 0.62, 0.6
 NEGLIGIBLE_LOSS = 0.1
+# Training has hardly changed a model whose loss is within this share of the base model's.
+UNCHANGED = 0.02
 # As chances that two rows have the same target.
 REPEATED, NEARLY_CONSTANT = 0.2, 0.75
 MAX_LABEL_TOKENS = 8
@@ -70,7 +72,8 @@ def judge(use: InputUse, setup: Setup) -> Findings:
         yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         yield RULE.note(
-            "Learning cannot be told from memorizing: the model could be tested only on rows that it was trained on",
+            f"The model uses its {use.noun} on rows that it was trained on, but may only have memorized them: there "
+            "are no held-out rows to test it on",
             fix=f'Evaluate during training: set eval_strategy="epoch", with an eval_dataset of {MIN_ROWS} rows or '
             "more. `trainguard verify` then tests the model on those rows",
         )
@@ -105,10 +108,11 @@ def _is_clear(swaps: Swaps | None) -> bool:
 def _ignored(use: InputUse, setup: Setup) -> Finding:
     swaps, noun, fix = use.trained, use.noun, _FIX.format(rows="rows", noun=use.noun)
     own, run = fmean(swaps.own), use.recorded or use.results
-    message = (
-        f"The model ignores its {noun}: on {_rows(use, swaps)}, {swapped_loss(use.results)} is {own:.3g} with each "
-        f"row's own {noun}, and {own + swaps.gain:.3g} with another row's, a difference that may be noise"
+    figures = (
+        f"on {_rows(use, swaps)}, {swapped_loss(use.results)} is {own:.3g} with each row's own {noun}, and "
+        f"{own + swaps.gain:.3g} with another row's, a difference that may be noise"
     )
+    message = f"The model ignores its {noun}: {figures}"
     severity: Severity = "warning"
     if _is_clear(use.base_on_training) and _is_chance(use.base):
         message += _mismatched(use, "held-out", fitting="training")
@@ -125,6 +129,9 @@ def _ignored(use: InputUse, setup: Setup) -> Finding:
         fix = f"If the answer should depend on the {noun}, p{fix[1:]}"
     elif known := _causes.plain_cause(run, setup) or _causes.low_rate(setup.hyperparameters, run.step):
         message, fix = f"{message}. Likely cause: {known.cause}", known.fix
+    elif _is_unchanged(use):
+        message = f"The model has not learned to use its {noun}: {figures}. Training has hardly changed that loss"
+        fix = f"Raise the learning rate, or train for more steps. If that does not help, p{fix[1:]}"
     else:
         message += f". Likely cause: the targets do not belong to their {_plural(use)}"
         score = use.results.main and use.results.main.score
@@ -133,6 +140,15 @@ def _ignored(use: InputUse, setup: Setup) -> Finding:
             message += ", or the model has not learned to use them"
             fix += ". If they fit, train for more steps or with another learning rate"
     return RULE.finding(severity, message, fix=fix, evidence=_evidence(use))
+
+
+def _is_unchanged(use: InputUse) -> bool:
+    """It is also still worse than a constant, which even targets that belong to other rows would have mended."""
+    score = use.results.main and use.results.main.score
+    if not (use.base and score and score.is_loss_above_baseline):
+        return False
+    now, before = fmean(use.trained.own[: len(use.base)]), fmean(use.base.own[: len(use.trained)])
+    return abs(now - before) < UNCHANGED * before
 
 
 def _lost(use: InputUse) -> Finding | None:
