@@ -63,7 +63,8 @@ def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
 
 def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[str]:
     """A defect is named if the answers have it more often than the wanted ones, or if training has removed it."""
-    for name, words in ({"stop": "end with a stop token"} | _DEFECTS).items():
+    within = f" within {figures['max_new_tokens']} tokens" if "max_new_tokens" in figures else ""
+    for name, words in ({"stop": f"end with a stop token{within}"} | _DEFECTS).items():
         key = f"share_{name}"
         share, base = figures.get(key), figures.get(f"base_{key}")
         if share is not None and (name == "stop" or (share or base or 0) > wanted.get(key, 0)):

@@ -36,9 +36,9 @@ def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice,
     summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)})")
     examined = [counted(compared.tensors, "tensor"), *also_compared]
     if compared.distance is not None:
-        summarise(report, "outputs", _outputs_line(compared))
         report.coverage.rows = len(next(iter(found.model.inputs.values())))
-        examined.append(f"the outputs on {counted(report.coverage.rows, 'row')}")
+        summarise(report, "outputs", _outputs_line(compared, rows := counted(report.coverage.rows, "row")))
+        examined.append(f"the outputs on {rows}")
     elif compared.no_outputs:
         reporter.emit(Skipped("outputs", compared.no_outputs))
     _list_gaps(reporter, compared)
@@ -59,7 +59,7 @@ def _describe_without_record(reporter: Reporter, folder: Folder, choice: Choice)
         reporter.emit(Skipped("outputs", "without a record, no weights, outputs or token ids are compared with a run"))
 
 
-def _outputs_line(compared: Comparison) -> str:
+def _outputs_line(compared: Comparison, rows: str) -> str:
     if compared.distance == inf:
         return "differ from the trained model's in shape, or are not finite"
     if compared.outputs_differ:
@@ -68,9 +68,8 @@ def _outputs_line(compared: Comparison) -> str:
         result = "within tolerance on a few short rows, which does not rule out the error above"
     else:
         result = "match the trained model"
-    return (
-        f"{result} (relative difference {compared.distance:.2g}, {compared.precision} tolerance {compared.tolerance:g})"
-    )
+    tolerance = f"{compared.precision} tolerance {compared.tolerance:g}"
+    return f"{result} (relative difference {compared.distance:.2g} on {rows}, {tolerance})"
 
 
 def _list_gaps(reporter: Reporter, compared: Comparison) -> None:

@@ -278,7 +278,7 @@ class TestTokenIdOutOfRange:
     def test_each_cause(self, value, setup, cause):
         finding = found(self.RULE, self.token(value), setup=setup)
         assert finding.message.startswith(f"Token id {value}") and cause in finding.message
-        assert "in input_ids at position 1 is out of range" in finding.message
+        assert "in input_ids at position 1 of row 41 is out of range" in finding.message
         assert (finding.severity, set(finding.rows)) == ("error", {41})
 
     def test_an_id_that_was_not_traced(self):
@@ -291,7 +291,9 @@ class TestTokenIdOutOfRange:
 def test_token_type_out_of_range():
     rule, types = "token-type-out-of-range", batch(token_type_ids=[[0, 0, 0], [0, 0, 1]])
     index = IndexOutOfRange("token type", 1, 1, "roberta.embeddings.token_type_embeddings", "token_type_ids", types)
-    assert found(rule, index).message.startswith("Token type 1 in token_type_ids at position 2 is out of range")
+    assert found(rule, index).message.startswith(
+        "Token type 1 in token_type_ids at position 2 of row 41 is out of range"
+    )
     assert "could not be traced" in reason(judge(rule, replace(index, proven=False)).skipped, rule)
 
 

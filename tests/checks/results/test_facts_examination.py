@@ -169,7 +169,7 @@ def test_a_defect_is_not_blamed_on_training_if_the_base_is_no_better(words):
 
 def test_a_run_that_never_evaluated_is_told_to_set_eval_strategy():
     note = found(IGNORED, use(swaps(2, 16), held_out=False, base=swaps(0, 16)))
-    assert note.message.startswith("The model uses its prompt on") and "set eval_strategy" in note.fix
+    assert "the run did not evaluate" in note.message and "set eval_strategy" in note.fix
 
 
 def test_the_loss_with_other_prompts_is_not_called_the_loss():

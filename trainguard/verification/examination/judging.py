@@ -197,7 +197,8 @@ def _report_answers(
     else:
         wanted = writer.wanted(len(trained))
         for place, question in enumerate(writer.questions[: len(trained)]):
-            wanted_text, trained_text, base_text = (_text(each, place) for each in (wanted, trained, base))
+            wanted_text = _text(wanted, place, generated=False)
+            trained_text, base_text = (_text(each, place, generated=True) for each in (trained, base))
             prompt = masked(writer.prompt_text(question))[-MAX_TEXT_CHARS:]
             results.answers.append(Answer(prompt, wanted_text or "", trained_text or "", base_text))
         results.figures["generated"] = len(trained)
@@ -206,6 +207,7 @@ def _report_answers(
             return
         base = None if base is None or base.are_cut else base
         results.figures |= _shares("", trained) | _shares("base_", base)
+        results.figures |= {"max_new_tokens": writer.limit} if writer.limit else {}
         results.wanted_shares = _shares("", wanted)
         if done.budget.ran_out and len(trained) < MIN_ANSWERS:
             reporter.skip(done.budget.shortage, Generated)
@@ -216,12 +218,13 @@ def _report_answers(
         reporter.emit(fact)
 
 
-def _text(answers: Answers | None, place: int) -> str | None:
+def _text(answers: Answers | None, place: int, *, generated: bool) -> str | None:
     """Secrets are masked first, as a part of one would not be recognized."""
     if answers is None or place >= len(answers):
         return None
     answer = answers.each[place]
-    return masked(answer.text.strip())[:MAX_TEXT_CHARS] + "..." * answer.is_cut
+    goes_on = answer.is_cut or (generated and not answer.stopped)
+    return masked(answer.text.strip())[:MAX_TEXT_CHARS] + "..." * goes_on
 
 
 def _shares(prefix: str, answers: Answers | None) -> dict[str, float]:

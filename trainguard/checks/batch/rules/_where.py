@@ -9,7 +9,7 @@ from trainguard.core.facts.forward import IndexOutOfRange
 
 
 def locate(index: IndexOutOfRange) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """The rows that hold the value, and its column and position as evidence."""
+    """The rows that hold the value, and as evidence its column, and the position and row where it comes first."""
     batch, key = index.batch, index.key
     if key is None:
         return batch.rows, {}
@@ -22,9 +22,15 @@ def locate(index: IndexOutOfRange) -> tuple[tuple[int, ...], dict[str, Any]]:
         position -= max(offset for offset in batch.offsets if offset <= position)
     outside = ((values < 0) | (values >= index.limit)) & ((values != IGNORE) | (index.value == IGNORE))
     rows = batch.rows_at(key, values == index.value) + batch.rows_at(key, outside)
-    return rows, {"column": key} | ({"position": position} if values.ndim > 1 else {})
+    if values.ndim < 2:
+        return rows, {"column": key}
+    first = np.zeros(values.shape, bool)
+    first[tuple(hits[0])] = True
+    owner = batch.rows_at(key, first)
+    return rows, {"column": key, "position": position} | ({"row": owner[0]} if len(owner) == 1 else {})
 
 
 def where_in_batch(evidence: dict[str, Any]) -> str:
     column = f" in {evidence['column']}" if "column" in evidence else ""
-    return column + (f" at position {evidence['position']}" if "position" in evidence else "")
+    position = f" at position {evidence['position']}" if "position" in evidence else ""
+    return column + position + (f" of row {evidence['row']}" if "row" in evidence else "")

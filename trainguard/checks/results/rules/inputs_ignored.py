@@ -72,8 +72,8 @@ def judge(use: InputUse, setup: Setup) -> Findings:
         yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         yield RULE.note(
-            f"The model uses its {use.noun} on rows that it was trained on, but may only have memorized them: there "
-            "are no held-out rows to test it on",
+            f"The model may ignore its {use.noun} on new rows: it uses it on training rows, but could have memorized "
+            "those. No other rows were recorded, as the run did not evaluate, or on too few",
             fix=f'Evaluate during training: set eval_strategy="epoch", with an eval_dataset of {MIN_ROWS} rows or '
             "more. `trainguard verify` then tests the model on those rows",
         )
