@@ -32,7 +32,7 @@ def report_of(*measurements, findings=(), **fields):
         (report_of(held_out(5, GOOD), held_out(9, ONE_CLASS), kept_step=5), "eval accuracy 90.0% (baseline 60.0%)"),
         (
             report_of(train(9, tokens(1.5)), first_loss=2.5),
-            "train loss 1.50 in the last steps (at first 2.50, baseline 6.00)",
+            "mean train loss 1.50 in the last steps (2.50 in the first two, baseline 6.00)",
         ),
         (
             report_of(held_out(9, tokens(1.5)), base=held_out(0, tokens(2))),
@@ -109,14 +109,14 @@ def test_results_survive_a_resume_and_a_later_evaluation():
 
 
 COLLAPSED = Finding("no-better-than-baseline", "warning", "No better")
-TOO_SHORT = "still worse than the baseline, which is no fault in a run this short"
+TOO_SHORT = "still worse than the baseline, but it takes {} steps to tell whether the model learns"
 
 
 @pytest.mark.parametrize(
     ("report", "ending"),
     [
-        (report_of(train(9, tokens(7))), TOO_SHORT),
-        (report_of(train(90, tokens(7)), epochs=0.1), TOO_SHORT),
+        (report_of(train(9, tokens(7))), TOO_SHORT.format(16)),
+        (report_of(train(90, tokens(7)), epochs=0.1), TOO_SHORT.format(100)),
         (report_of(train(90, tokens(7))), "still worse than the baseline, perhaps because the run is short"),
         (report_of(train(90, tokens(6.01))), "within the baseline's margin of error"),
         (report_of(train(90, tokens(2)), held_out(90, tokens(7))), "worse than the baseline, unlike the training loss"),

@@ -16,6 +16,7 @@ from trainguard.render.text import counted, printable
 MAX_PER_SECTION, MAX_CONSEQUENCES = 12, 6
 """In the terminal. The JSON and the page have all."""
 _WIDTH, _MAX_VALUE, _CONTEXT = 100, 240, 60
+_LABELS = {"final training loss": "mean train loss in the last steps"}
 
 
 def diff_text(result: RunDiff) -> str:
@@ -142,7 +143,8 @@ def _consequences(result: RunDiff) -> Iterator[str]:
 
 def _results(result: RunDiff) -> Iterator[str]:
     if result.results:
-        rows = [("results", "A", "B"), *((f"  {name}", *figures(*pair)) for name, pair in result.results.items())]
+        rows = [("results", "A", "B")]
+        rows += [(f"  {_LABELS.get(name, name)}", *figures(*pair)) for name, pair in result.results.items()]
         first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
         yield from (f"{name:{first}}  {a:{second}}  {b}" for name, a, b in rows)
     if line := parting_line(result):

@@ -6,14 +6,14 @@ from typing import Any
 
 from trainguard.core.results.counts import ClassCounts, TokenCounts
 from trainguard.core.results.log import TRAIN, Measurement, Results
-from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, is_trial
+from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, is_trial, updates_needed
 from trainguard.core.results.scores import Score, f1
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.render import charts
 from trainguard.render.answers import figure_lines
 
 MAX_CLASSES, MAX_SHOWN_CLASSES, MAX_METRIC_CHARTS, MAX_LINES = 256, 40, 4, 4
-_AT_STEP, _WORSE = "at step", "worse than the baseline"
+_AT_STEP, _AT_FIRST, _WORSE = "at step", "at first", "worse than the baseline"
 
 
 def result_clause(results: Results | None, *, is_faulted: bool) -> str:
@@ -21,9 +21,13 @@ def result_clause(results: Results | None, *, is_faulted: bool) -> str:
     if results is None or (main := results.main) is None or (score := main.score) is None:
         return ""
     figures = {name: figure(score.name, value) for name, value in _beside(results, main).items()}
-    beside = ", ".join(f"{x} {name}" if name.startswith(_AT_STEP) else f"{name} {x}" for name, x in figures.items())
-    is_recent = main.split == TRAIN and score.name == "loss" and "examined" not in results.figures
-    clause = f"{main.split} {named(score)}" + " in the last steps" * is_recent + (f" ({beside})" if beside else "")
+    parts = {name: f"{x} {name}" if name.startswith(_AT_STEP) else f"{name} {x}" for name, x in figures.items()}
+    clause = f"{main.split} {named(score)}"
+    if main.split == TRAIN and score.name == "loss" and "examined" not in results.figures:
+        clause = f"mean {clause} in the last steps"
+        if _AT_FIRST in parts and results.step > 1:
+            parts[_AT_FIRST] = f"{figures[_AT_FIRST]} in the first two"
+    clause += f" ({', '.join(parts.values())})" if parts else ""
     if not score.is_loss_above_baseline:
         return clause
     return f"{clause}, {_WORSE if is_faulted else _why_not_faulted(results, score)}"
@@ -32,7 +36,7 @@ def result_clause(results: Results | None, *, is_faulted: bool) -> str:
 def _why_not_faulted(results: Results, score: Score) -> str:
     """What keeps a loss above the baseline from being a finding."""
     if is_trial(results):
-        return f"still {_WORSE}, which is no fault in a run this short"
+        return f"still {_WORSE}, but it takes {updates_needed(results)} steps to tell whether the model learns"
     if (score.gain or 0) > 0:  # The gain allows for a sample's entropy being too low.
         return "within the baseline's margin of error"
     if _beats_baseline(results.current(TRAIN)):
@@ -54,7 +58,7 @@ def _beside(results: Results, main: Measurement) -> dict[str, float]:
     step, first = _first(results, main) if main.score.name == "loss" else (0, None)
     figures = {
         "base model": base,
-        f"{_AT_STEP} {step:,}" if step else "at first": first,
+        f"{_AT_STEP} {step:,}" if step else _AT_FIRST: first,
         "baseline": main.score.constant,
     }
     return {name: value for name, value in figures.items() if value is not None}

@@ -9,6 +9,9 @@ TRIAL_UPDATES, TRIAL_EPOCHS = 100, 0.25
 MIN_LANGUAGE_UPDATES = 1000
 
 
+def updates_needed(results: Results) -> int:
+    return TRIAL_UPDATES if results.epochs is not None and results.epochs < TRIAL_EPOCHS else MIN_UPDATES
+
+
 def is_trial(results: Results) -> bool:
-    partial = results.epochs is not None and results.epochs < TRIAL_EPOCHS
-    return results.step < (TRIAL_UPDATES if partial else MIN_UPDATES)
+    return results.step < updates_needed(results)

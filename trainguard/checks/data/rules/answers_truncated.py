@@ -83,7 +83,7 @@ def judge(cut: Truncation, setup: Setup, lengths: AnswerLengths) -> Findings:
     key = f"`{setup.framework.length_key}`" if setup.framework else cut.setting
     kept = "all" if cut.rows < 100 else "at least 99% of the"  # Of fewer rows, the 99th percentile is the longest.
     fix = f"Raise {key}" if cut.enough is None else f"Set {key} to {cut.enough}, which keeps {kept} answers whole"
-    lost = f", and {cut.lost:,} of them lose the whole answer" if cut.lost else ""
+    lost = f", and {cut.lost:,} of them {'loses' if cut.lost == 1 else 'lose'} the whole answer" if cut.lost else ""
     yield RULE.finding(
         "error" if cut.lost > MAX_LOST_SHARE * cut.rows else "warning",
         f"Answers are truncated: {key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows "

@@ -46,7 +46,7 @@ def judge(model: ModelInUse, setup: Setup) -> Findings:
     elif model.state == "unknown":
         yield Unknown(RULE.id, f"the weights were not compared, as {model.why_unknown}")
     elif model.state == "unrecorded":
-        yield Unknown(RULE.id, f"the weights were not compared, as {model.run} has no record of their step")
+        yield Unknown(RULE.id, f"the weights were not compared, as {model.run} kept no record of this checkpoint")
     if names := model.label_names:
         yield RULE.warning(
             f"The label names are in another order than in training: id2label has {some(names.now, 6)}, and the run "

@@ -20,7 +20,10 @@ from trainguard.core.facts.supervision import Supervision
 from trainguard.core.rule import DONE, Findings, Need, Rule, Setup
 
 _GENERATES = Need(lambda setup: setup.generates, "it checks trainers that generate from prompts, such as GRPO's")
-_NOT_TUNED = Need(lambda setup: not setup.own_chat, "the model is instruction-tuned, so its chat template decides")
+_NOT_TUNED = Need(
+    lambda setup: not setup.own_chat,
+    "the model is instruction-tuned, so its chat template decides whether BOS is added",
+)
 
 RULE = Rule(__name__, __doc__, "warning", needs=(_GENERATES, _NOT_TUNED, HAS_TOKENIZER))
 

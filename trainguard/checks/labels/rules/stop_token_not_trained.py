@@ -159,9 +159,9 @@ def _eos_setting_unused(supervision: Supervision, setup: Setup, tally: Tally) ->
     if (known := setup.model.generation_stops) and ending not in known:
         return None  # That is the fourth diagnosis.
     return RULE.note(
-        f"The EOS token is never trained: {absent}. They end in {describe_token(setup, ending)}, so code that stops "
-        "only at the saved tokenizer's EOS token will not stop",
-        fix=f"Set eos_token to {setup.tokenizer.token(ending)!r}, or remove it",
+        f"The EOS token is never trained: {absent}. The rows end in {describe_token(setup, ending)}, so code that "
+        "stops only at the saved tokenizer's EOS token will not stop",
+        fix=f"Set eos_token to {setup.tokenizer.token(ending)!r}, or leave that setting out",
         evidence=evidence,
     )
 

@@ -71,9 +71,10 @@ def judge(use: InputUse, setup: Setup) -> Findings:
     elif not swaps.shows_use(LIKELY):
         yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
+        why = "evaluated on too few rows" if use.recorded and use.recorded.held_out else "did not evaluate"
         yield RULE.note(
-            f"The model may ignore its {use.noun} on new rows: it uses it on training rows, but could have memorized "
-            "those. No other rows were recorded, as the run did not evaluate, or on too few",
+            f"It is unknown whether the model uses its {use.noun} on new rows, as the run {why}. It does on the "
+            "training rows, but may have memorized those",
             fix=f'Evaluate during training: set eval_strategy="epoch", with an eval_dataset of {MIN_ROWS} rows or '
             "more. `trainguard verify` then tests the model on those rows",
         )
@@ -130,7 +131,7 @@ def _ignored(use: InputUse, setup: Setup) -> Finding:
     elif known := _causes.plain_cause(run, setup) or _causes.low_rate(setup.hyperparameters, run.step):
         message, fix = f"{message}. Likely cause: {known.cause}", known.fix
     elif _is_unchanged(use):
-        message = f"The model has not learned to use its {noun}: {figures}. Training has hardly changed that loss"
+        message = f"The model has not learned to use its {noun}: {figures}. It has hardly changed from the base model"
         fix = f"Raise the learning rate, or train for more steps. If that does not help, p{fix[1:]}"
     else:
         message += f". Likely cause: the targets do not belong to their {_plural(use)}"
@@ -164,7 +165,7 @@ def _lost(use: InputUse) -> Finding | None:
         return None
     message = (
         f"Training has taught the model to ignore its {use.noun}: on {len(changes)} held-out rows, another row's "
-        f"{use.noun} raises {swapped_loss(use.results)} by {fmean(now):.3g}, and by {fmean(before):.3g} for the "
+        f"{use.noun} raises {swapped_loss(use.results)} by only {fmean(now):.3g}, and by {fmean(before):.3g} for the "
         "base model"
     )
     if is_mismatched:
