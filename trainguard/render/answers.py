@@ -47,18 +47,23 @@ def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
                 line += f"; the baseline, {baseline_of(score)}, scores {figure(score.name, score.constant)}"
         yield "results", line + base
     if "loss_with_own_input" in figures:
-        own, other = figures["loss_with_own_input"], figures["loss_with_other_input"]
-        part = "up to the stop token, " if score and score.task == "language modeling" else ""
-        line = f"{swapped_loss(results)} ({part}averaged by row) is {own:#.3g} with each row's own input, "
-        line += f"and {other:#.3g} with another row's"
-        if "base_loss_with_own_input" in figures:
-            own, other = figures["base_loss_with_own_input"], figures["base_loss_with_other_input"]
-            line += f" (base model {own:#.3g} and {other:#.3g})"
-        yield "inputs", line
+        yield "inputs", _inputs_line(results)
     if "generated" in figures:
         parts = list(_shares(figures, results.wanted_shares))
         line = _matches(results) or f"{figures['generated']} generated"
         yield "answers", line + (f"; {', '.join(parts)}" if parts else "")
+
+
+def _inputs_line(results: Results) -> str:
+    """It gives differences, as the losses themselves would be mistaken for the main result."""
+    figures: dict[str, Any] = results.figures
+
+    def rise(prefix: str) -> str:
+        return f"{figures[f'{prefix}loss_with_other_input'] - figures[f'{prefix}loss_with_own_input']:+.2f}"
+
+    base = f" (base model {rise('base_')})" if "base_loss_with_own_input" in figures else ""
+    conclusion = "so the input matters" if results.input_matters else "which may be noise"
+    return f"another row's input changes {swapped_loss(results)} by {rise('')}{base}, {conclusion}"
 
 
 def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[str]:

@@ -77,6 +77,8 @@ class Results:
     figures: dict[str, float | int | str | None] = field(default_factory=dict)
     """Further figures of `verify`, by their names in the JSON."""
     answers: list[Answer] = field(default_factory=list)
+    input_matters: bool = False
+    """Whether `verify` has found that another row's input raises the loss by more than noise."""
     wanted_shares: dict[str, float] = field(default_factory=dict)
     """The `share_` figures of the wanted answers, which may rightly repeat or copy."""
 

@@ -7,7 +7,15 @@ from statistics import fmean
 
 import torch
 
-from trainguard.checks.results.facts.examination import MIN_ANSWERS, MIN_ROWS, Answers, Generated, InputUse, Swaps
+from trainguard.checks.results.facts.examination import (
+    LIKELY,
+    MIN_ANSWERS,
+    MIN_ROWS,
+    Answers,
+    Generated,
+    InputUse,
+    Swaps,
+)
 from trainguard.checks.results.facts.outcome import Examined
 from trainguard.compat import models
 from trainguard.core.facts.setup import Hyperparameters, Setup
@@ -166,6 +174,7 @@ def _report_swaps(
         reporter.not_applicable(done.no_swaps or "too few rows have different targets", InputUse)
     else:
         results.figures |= _swap_figures("", trained.swaps) | _swap_figures("base_", base.swaps)
+        results.input_matters = trained.swaps.shows_use(LIKELY)
         tokens = fmean(row.wanted.numel() for row in done.rows)
         about = input_noun(done.rows[0], done.kind), trained.swaps, done.held_out, done.kind == "head", tokens
         reporter.emit(

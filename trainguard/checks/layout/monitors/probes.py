@@ -137,9 +137,9 @@ class ProbeMonitor(Monitor):
         self.skip(reason, *(kind for kind in leaks.KINDS if kind in pending))
 
     def _not_probed(self, reason: Unavailable) -> str:
-        if not isinstance(reason, UserCodeError):
-            return f"the model cannot be tested in a dry run ({reason})"
         for each in self.reporter.report.findings:
             if each.severity == "error" and each.split == "train" and each.rule in _BREAK_A_PASS:
                 return fix_first(each.rule)
+        if not isinstance(reason, UserCodeError):
+            return f"the model cannot be tested in a dry run ({reason})"
         return f"the model failed on a test batch that trainguard made, which differs from yours ({reason})"

@@ -11,7 +11,7 @@ from trainguard.core.results.log import Results
 
 MIN_ROWS, MIN_ANSWERS = 8, 6
 """Fewer cannot be judged."""
-CLEAR = 3.0
+CLEAR, LIKELY = 3.0, 2.3
 """In standard errors."""
 # Losses that differ by less than this are equal but for rounding.
 _ROUNDING = 1e-5

@@ -16,7 +16,7 @@ much as it does for the base model. That limit is 80% if the base model shows th
 inputs. This case does not apply if the base model shows that they fit.
 
 If the run never evaluated, only training rows are recorded, and on those a memorized target looks like a learned one.
-The rule gives a note if the own input does not win for the pretrained base model.
+The rule gives a note if the own input wins for the trained model, but not for the pretrained base model.
 
 Example:
     dataset = dataset.add_column("completion", answers[1:] + answers[:1])   # off by one row
@@ -30,7 +30,7 @@ as answers (a note); noisy targets; preference and reinforcement learning; a tri
 from math import sqrt
 from statistics import fmean, stdev
 
-from trainguard.checks.results.facts.examination import CLEAR, MIN_ROWS, InputUse, Swaps
+from trainguard.checks.results.facts.examination import CLEAR, LIKELY, MIN_ROWS, InputUse, Swaps
 from trainguard.checks.results.rules import _causes, _chance
 from trainguard.checks.update.rules._causes import high_rate
 from trainguard.core.findings import Finding, Severity
@@ -39,7 +39,6 @@ from trainguard.core.results.wording import swapped_loss
 from trainguard.core.rule import Findings, Rule, Setup
 
 MIN_HEAD_ROWS = 16
-LIKELY = 2.3
 USED, USED_WITH_LABELS, USED_BY_HEAD, NEAR_CHANCE = 0.85, 0.75, 0.62, 0.6
 NEGLIGIBLE_LOSS = 0.1
 # Training has hardly changed a model whose loss is within this share of the base model's.
