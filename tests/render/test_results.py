@@ -184,11 +184,13 @@ def test_the_sample_answers_have_different_wanted_answers():
     assert [line[-1] for line in report_text(report).splitlines() if "wanted:" in line] == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize(("matters", "ending"), [(True, "so the input matters"), (False, "which may be noise")])
-def test_the_line_about_inputs_has_a_conclusion_and_no_second_loss(matters, ending):
+@pytest.mark.parametrize(
+    ("matters", "conclusion"), [(True, "the input matters"), (False, "no clear sign that the model uses its input")]
+)
+def test_the_line_about_inputs_has_a_conclusion_and_no_second_loss(matters, conclusion):
     figures = {"loss_with_own_input": 4.94, "loss_with_other_input": 5.06}
     text = report_text(report_of(train(9, tokens(1)), figures=figures, input_matters=matters))
-    assert f"inputs: another row's input changes the wanted answers' loss by +0.12, {ending}\n" in text
+    assert f"inputs: {conclusion}: another row's input changes the wanted answers' loss by +0.12\n" in text
 
 
 @pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens including padding")])

@@ -62,8 +62,8 @@ def _inputs_line(results: Results) -> str:
         return f"{figures[f'{prefix}loss_with_other_input'] - figures[f'{prefix}loss_with_own_input']:+.2f}"
 
     base = f" (base model {rise('base_')})" if "base_loss_with_own_input" in figures else ""
-    conclusion = "so the input matters" if results.input_matters else "which may be noise"
-    return f"another row's input changes {swapped_loss(results)} by {rise('')}{base}, {conclusion}"
+    conclusion = "the input matters" if results.input_matters else "no clear sign that the model uses its input"
+    return f"{conclusion}: another row's input changes {swapped_loss(results)} by {rise('')}{base}"
 
 
 def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[str]:

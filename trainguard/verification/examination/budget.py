@@ -18,11 +18,13 @@ class Budget:
         self._is_slow, self._stage = is_slow, ""
         self.ran_out = False
         """Whether any stage has had to leave something out."""
+        self._round, self._done = 1, 0
 
     def begin(self, stage: str, share: float) -> None:
         """The stage may take this share of the time that is left."""
         now = monotonic()
         self._stage, self._stage_end = stage, now + share * (self._end - now)
+        self._round, self._done = 1, 0
         if self.left > 0 and (self._is_slow or now - self._began > _QUIET_SECONDS):
             self._show(stage)
 
@@ -47,8 +49,11 @@ class Budget:
         return f"the model is too slow on this device for the time budget of {SECONDS:g} seconds"
 
     def progress(self, done: int, total: int, unit: str) -> None:
+        """A stage may count from the start several times."""
+        self._round, self._done = self._round + (done < self._done), done
         if done < total and monotonic() - self._shown > _QUIET_SECONDS:
-            self._show(f"{self._stage}, {done} of {total} {unit}")
+            again = f"round {self._round}, " if self._round > 1 else ""
+            self._show(f"{self._stage}, {again}{done} of {total} {unit}")
 
     def _show(self, text: str) -> None:
         self._shown = monotonic()

@@ -130,7 +130,7 @@ class Examination:
         if obstacle := swapper.obstacle:
             self.no_swaps = obstacle
             return
-        self.budget.begin("giving each target another row's input", 0.65)
+        self.budget.begin("testing whether the model uses its input", 0.65)
         self.trained.swaps = found = swapper.swap(more=doubts, is_needed=True)
         if doubts and found and not found.shows_use():
             self.trained.swaps_on_training = self._swap_training(runner, 0.25)
@@ -140,7 +140,7 @@ class Examination:
         scored = self._score(runner, rows, "doing the same with training rows", share / 2) if rows else []
         if not scored or task_of(scored, self.kind, self.facts.problem_type) != self.task:
             return None
-        self.budget.begin("measuring the loss with other rows' inputs", share / (2 - share))
+        self.budget.begin("testing on training rows whether the input is used", share / (2 - share))
         return Swapper(runner, scored, str(self.task)).swap(more=True)
 
     def _write_trained(self, runner: Runner) -> Answers | None:
@@ -179,7 +179,7 @@ class Examination:
         if not base.scored:
             raise NoBase("there was no time for it")
         if trained.swaps is not None:
-            self.budget.begin("giving the base model other rows' inputs", 0.4)
+            self.budget.begin("testing whether the base model uses its input", 0.4)
             base.swaps = Swapper(runner, base.scored, str(self.task)).swap(more=doubts and not self.held_out)
             if (
                 doubts
