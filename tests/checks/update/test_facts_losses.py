@@ -330,3 +330,10 @@ def test_logits_in_a_loss_and_a_stock_model():
     assert_quiet("softmax-twice", LossInput())
     stock = job(model=ModelFacts(stock=True, library=True))
     assert_not_applicable("softmax-twice", setup=stock, reason="no custom code")
+
+
+def test_a_high_first_loss_on_short_answers_needs_a_known_cause():
+    labels = FirstLosses((14.1, 11.1), (), tokenizer_matches=True, answer_tokens=3)
+    assert_quiet(CHANCE, labels, setup=GPT2)
+    assert found(CHANCE, FirstLosses((14.1, 11.1), (), tokenizer_matches=True, answer_tokens=9), setup=GPT2)
+    assert found(CHANCE, FirstLosses((14.1, 11.1), (), tokenizer_matches=False, answer_tokens=3), setup=GPT2)

@@ -35,6 +35,8 @@ class FirstLosses:
     """The keys in which the config differs from the checkpoint's."""
     random_adapter: bool = False
     """Whether an adapter was initialised so that it changes the model's output from the start."""
+    answer_tokens: float | None = None
+    """For a causal model whose prompts are masked: the mean length of an answer in the last of these batches."""
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,15 @@ Example:
 Fix: the finding names the cause: a tokenizer with a different vocabulary, weights that were not loaded, a changed
 config, an adapter that changes the output from the start, or else the rows themselves.
 
-Quiet for: training from scratch, checkpoints of random weights, a new head, virtual tokens and resumed runs. With a
-custom `compute_loss` or `training_step`, the loss that the model returns is used. The rule is then skipped if the
-training loss is not computed from it, if the model gets different ids or labels than the batch has, or if the model
-is compiled.
+Quiet for: training from scratch, checkpoints of random weights, a new head, virtual tokens and resumed runs; answers of
+at most 8 tokens, such as labels, unless a cause is known. With a custom `compute_loss` or `training_step`, the loss
+that the model returns is used. The rule is then skipped if the training loss is not computed from it, if the model gets
+different ids or labels than the batch has, or if the model is compiled.
 
 Reports: https://github.com/haotian-liu/LLaVA/issues/256, https://github.com/huggingface/transformers/issues/6513
 """
 
-from math import log
+from math import inf, log
 
 from trainguard.checks.update.facts.losses import FirstLosses
 from trainguard.core.rule import Findings, Rule, Setup
@@ -33,6 +33,8 @@ from trainguard.core.wording import some
 MIN_SHARE_OF_CHANCE = 0.98
 # With fewer tokens than there are bytes, a healthy model is at chance on any new kind of text.
 SMALL_VOCABULARY = 256
+# A chat model does not expect a label and a stop token as an answer, and gives them a loss above chance.
+MAX_LABEL_TOKENS = 8
 
 _CAUSES = (
     *("label-shift", "padding-in-loss", "attention-mask-wrong", "new-tokens-frozen", "weights-not-loaded"),
@@ -55,7 +57,10 @@ def judge(first: FirstLosses, setup: Setup) -> Findings:
     if vocabulary and min(first.losses) >= MIN_SHARE_OF_CHANCE * (chance := log(vocabulary)):
         losses = " and ".join(f"{loss:.2f}" for loss in first.losses)
         cause, fix = _cause(first)
-        is_explained = first.unloaded or first.changed_keys or first.random_adapter or not first.tokenizer_matches
+        has_cause = first.unloaded or first.changed_keys or first.random_adapter or first.tokenizer_matches is False
+        if not has_cause and (first.answer_tokens or inf) <= MAX_LABEL_TOKENS:
+            return
+        is_explained = has_cause or first.tokenizer_matches is None
         yield RULE.finding(
             "warning" if is_explained or vocabulary >= SMALL_VOCABULARY else "note",
             f"The pretrained model does no better than random guessing: its first losses are {losses}, and a uniform "
@@ -79,5 +84,5 @@ def _cause(first: FirstLosses) -> tuple[str, str]:
         return "The adapter starts with random lora_B matrices", "Set init_lora_weights=True in the adapter's config"
     if first.tokenizer_matches:
         cause = "The weights were loaded and the tokenizer matches, so the data is the likely cause"
-        return cause, "Decode these rows to see whether a different tokenizer produced them. If so, tokenize them again"
+        return cause, "Decode these rows. If they were stored with another tokenizer's ids, tokenize them again"
     return "The weights were loaded, so the likely cause is a wrong tokenizer", _LOAD_TOKENIZER

@@ -14,7 +14,7 @@ from trainguard.checks.update.readers.model_loss import ModelLossReader
 from trainguard.compat import models
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import loading
-from trainguard.core.facts.batch import Batch
+from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.engine.reporter import Reporter
 
 FIRST_STEPS = 2
@@ -52,18 +52,20 @@ class FirstLossWatch:
             self._losses.append(loss)
             if number == FIRST_STEPS:
                 self.done = True
-                self._emit(rows)
+                self._emit(rows, batch)
 
     def close(self) -> None:
         if self._model_loss is not None:
             self._model_loss.close()
 
-    def _emit(self, rows: tuple[int, ...]) -> None:
+    def _emit(self, rows: tuple[int, ...], batch: Batch) -> None:
         # Trainer weights each rank's loss by its share of the targets, so only their mean is a cross-entropy.
         of_ranks = self._run.sync.gather("opening", self._losses) if self._model_loss is None else None
         losses = tuple(map(mean, zip(*of_ranks or [self._losses], strict=True)))
         if all(map(isfinite, losses)):
-            self._reporter.emit(with_possible_causes(FirstLosses(losses, rows), self._run.model, self._reporter.setup))
+            setup = self._reporter.setup
+            first = FirstLosses(losses, rows, answer_tokens=_answer_tokens(batch) if setup.model.causal else None)
+            self._reporter.emit(with_possible_causes(first, self._run.model, setup))
 
     def _skip(self, reason: str) -> None:
         self.done = True
@@ -79,6 +81,15 @@ class FirstLossWatch:
                 self.done = True
                 self.close()
                 raise
+
+
+def _answer_tokens(batch: Batch) -> float | None:
+    labels = batch.columns["labels"]
+    if labels.high is None or len(labels.shape) != 2:
+        return None
+    trained = batch.array("labels") != IGNORE
+    answers = (trained[:, 1:] & ~trained[:, :-1]).sum()
+    return float(trained.sum() / answers) if answers and not trained[:, 0].any() else None
 
 
 def watch_first_losses(run: Run, reporter: Reporter) -> FirstLossWatch | None:
