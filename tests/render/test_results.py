@@ -109,6 +109,7 @@ def test_results_survive_a_resume_and_a_later_evaluation():
 
 
 COLLAPSED = Finding("no-better-than-baseline", "warning", "No better")
+NOT_YET = "still worse than the baseline, so it has not learned the task yet: train longer, or tune the learning rate"
 TOO_SHORT = "still worse than the baseline, but it takes {} steps to tell whether the model learns"
 
 
@@ -117,7 +118,7 @@ TOO_SHORT = "still worse than the baseline, but it takes {} steps to tell whethe
     [
         (report_of(train(9, tokens(7))), TOO_SHORT.format(16)),
         (report_of(train(90, tokens(7)), epochs=0.1), TOO_SHORT.format(100)),
-        (report_of(train(90, tokens(7))), "still worse than the baseline, perhaps because the run is short"),
+        (report_of(train(90, tokens(7))), NOT_YET),
         (report_of(train(90, tokens(6.01))), "within the baseline's margin of error"),
         (report_of(train(90, tokens(2)), held_out(90, tokens(7))), "worse than the baseline, unlike the training loss"),
         (report_of(train(40, tokens(2)), train(90, tokens(7))), "worse than the baseline"),
@@ -190,7 +191,7 @@ def test_the_sample_answers_have_different_wanted_answers():
 def test_the_line_about_inputs_has_a_conclusion_and_no_second_loss(matters, conclusion):
     figures = {"loss_with_own_input": 4.94, "loss_with_other_input": 5.06}
     text = report_text(report_of(train(9, tokens(1)), figures=figures, input_matters=matters))
-    assert f"inputs: {conclusion}: another row's input changes the wanted answers' loss by +0.12\n" in text
+    assert f"inputs: {conclusion}: swapping the inputs between rows changes the wanted answers' loss by +0.12\n" in text
 
 
 @pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens including padding")])

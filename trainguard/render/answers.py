@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainguard.core.masking import masked
-from trainguard.core.results.log import Answer, Results
+from trainguard.core.results.log import TRAIN, Answer, Results
 from trainguard.core.results.scores import Score
 from trainguard.core.results.wording import baseline_of, figure, swapped_loss
 
 SHOWN_ANSWERS, SHOWN_CHARS = 3, 100
+_FOR_HELD_OUT = "; for a result on held-out rows, set eval_strategy when you train"
 _DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the prompt"}
 
 
@@ -45,7 +46,7 @@ def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
             line = f"{_outcome(score, results.base.score if results.base else None)}, {line}"
             if score.constant is not None:
                 line += f"; the baseline, {baseline_of(score)}, scores {figure(score.name, score.constant)}"
-        yield "results", line + base
+        yield "results", line + base + _FOR_HELD_OUT * (main is not None and main.split == TRAIN)
     if "loss_with_own_input" in figures:
         yield "inputs", _inputs_line(results)
     if "generated" in figures:
@@ -63,7 +64,7 @@ def _inputs_line(results: Results) -> str:
 
     base = f" (base model {rise('base_')})" if "base_loss_with_own_input" in figures else ""
     conclusion = "the input matters" if results.input_matters else "no clear sign that the model uses its input"
-    return f"{conclusion}: another row's input changes {swapped_loss(results)} by {rise('')}{base}"
+    return f"{conclusion}: swapping the inputs between rows changes {swapped_loss(results)} by {rise('')}{base}"
 
 
 def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[str]:

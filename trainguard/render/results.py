@@ -44,7 +44,7 @@ def _why_not_faulted(results: Results, score: Score) -> str:
     was_better = any(_beats_baseline(each) for known in results.splits.values() for each in known)
     if was_better or (results.first_loss or inf) < (score.constant or 0) or results.step >= MIN_LANGUAGE_UPDATES:
         return _WORSE
-    return f"still {_WORSE}, perhaps because the run is short"
+    return f"still {_WORSE}, so it has not learned the task yet: train longer, or tune the learning rate"
 
 
 def _beats_baseline(measurement: Measurement | None) -> bool:

@@ -59,18 +59,22 @@ class TestStopTokenNotTrained:
 
     def test_answers_without_a_stop_token(self):
         short, longest = f"{QUESTION} It is Paris.", f"{QUESTION} The capital of France is Paris."
-        assert "will not learn to stop: none of 3 answers ends" in message(self.RULE, causal([short, short, longest]))
+        assert "will not learn to stop: none of the first 3 answers" in message(
+            self.RULE, causal([short, short, longest])
+        )
         quiet(self.RULE, causal([short, longest, longest]))
-        assert "none of 32 answers" in message(self.RULE, causal([longest] * 32))
+        assert "none of the first 32 answers" in message(self.RULE, causal([longest] * 32))
         quiet(self.RULE, causal([longest] * 31))
         quiet(self.RULE, causal([f"{QUESTION} Paris."] * 32))
 
     @pytest.mark.parametrize("rows", [causal, seq2seq])
     def test_complete_texts_without_a_stop_token(self, rows):
         short, longest = "The cat sat.", "The dog barked all night."
-        assert "will not learn to stop: none of 33 texts ends" in message(self.RULE, rows([short] * 32 + [longest]))
+        assert "will not learn to stop: none of the first 33 texts" in message(
+            self.RULE, rows([short] * 32 + [longest])
+        )
         quiet(self.RULE, rows([short] * 31 + [longest]))
-        assert "none of 64 texts" in message(self.RULE, rows([short] * 32 + [longest] * 32))
+        assert "none of the first 64 texts" in message(self.RULE, rows([short] * 32 + [longest] * 32))
         quiet(self.RULE, rows([short] * 32 + [longest] * 33))
 
     @pytest.mark.parametrize(

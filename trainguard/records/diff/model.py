@@ -65,7 +65,8 @@ def compare(a: Record, b: Record, found: Found) -> None:
     if unequal and not base:
         after = built or found.cause(*SEEDS, "tensors", "shapes", "dtype") or upgrade
         advice = "" if after else "; to make them equal, call set_seed before the model is built"
-        note = f"a value of {some(unequal, 1)}{advice}"
+        others = f", which is one of {len(unequal):,} tensors that differ" if unequal[1:] else ""
+        note = f"shown is one value of {unequal[0]}{others}{advice}"
         found.add("model", RANDOM_START, *_first_values(one, other, unequal[0]), note, after=after)
 
 

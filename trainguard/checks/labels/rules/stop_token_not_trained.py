@@ -263,8 +263,8 @@ def _answers_lack_stop(unfinished: list[int], rows: CausalRows, setup: Setup, ta
     text = quote_around(setup, example, len(example) - 1)
     fix = "Append tokenizer.eos_token to each answer, and check that truncation does not remove it"
     return RULE.warning(
-        f"The model will not learn to stop: none of {len(tally.answer_rows)} answers ends in a stop token such as "
-        f"{describe_token(setup, stops[0])}. One ends in {text}",
+        f"The model will not learn to stop: none of the first {len(tally.answer_rows)} answers ends in a stop token "
+        f"such as {describe_token(setup, stops[0])}. One ends in {text}",
         fix=remedy(setup, "stop token", fix),
         rows=rows.supervision.rows(np.isin(np.arange(len(rows.ids)), unfinished)),
         evidence={"stop_ids": stops, "rows": len(tally.answer_rows), "text": text},
@@ -287,7 +287,7 @@ def _texts_lack_stop(texts: list[np.ndarray], supervision: Supervision, setup: S
     example, stops = min(texts, key=len), sorted(stop_ids(setup))
     text = quote_around(setup, example, len(example))
     return RULE.warning(
-        f"The model will not learn to stop: none of {total} texts ends in an EOS or stop token such as "
+        f"The model will not learn to stop: none of the first {total} texts ends in an EOS or stop token such as "
         f"{describe_token(setup, stops[0])}, although most are not truncated. One ends in {text}",
         fix="Append tokenizer.eos_token to each text",
         rows=supervision.batch.rows,
