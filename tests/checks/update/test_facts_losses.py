@@ -269,6 +269,12 @@ def bad_step(origin=None, loss=nan, **fields):
         (bad_step(("weight", "lm_head.weight")), job(half=HALF), "2 trainable weights are float16", "float32"),
         (bad_step(("output", UP_PROJ)), job(), f"first module to return a NaN or infinity is {UP_PROJ}", "module"),
         (bad_step(("gradient", f"{UP_PROJ}.weight"), 2.4), job(), "nearest the loss", "between this parameter"),
+        (bad_step(("gradient", f"{UP_PROJ}.weight"), 43), job(rate=2e5), "rate of 200000 is too high", "Lower the"),
+        (bad_step(("output", UP_PROJ)), job(rate=0.1), "rate of 0.1 is too high", "For a pretrained model"),
+        (bad_step(), job(rate=0.1), "rate of 0.1 is too high", "Lower the learning rate"),
+        (bad_step(("gradient", UP_PROJ), first=True), job(rate=2e5), "nearest the loss", "division by zero"),
+        (bad_step(("gradient", UP_PROJ)), job(rate=0.01), "nearest the loss", "division by zero"),
+        (bad_step(("input", "pixel_values", (5,))), job(rate=2e5), "batch's pixel_values already", "Repair"),
         (bad_step(no_targets=True), job(), "all labels of this step are -100", "maximum length"),
         (
             bad_step(("output", UP_PROJ)),
@@ -337,3 +343,9 @@ def test_a_high_first_loss_on_short_answers_needs_a_known_cause():
     assert_quiet(CHANCE, labels, setup=GPT2)
     assert found(CHANCE, FirstLosses((14.1, 11.1), (), tokenizer_matches=True, answer_tokens=9), setup=GPT2)
     assert found(CHANCE, FirstLosses((14.1, 11.1), (), tokenizer_matches=False, answer_tokens=3), setup=GPT2)
+
+
+@pytest.mark.parametrize("fact", [DroppedStep(2.0, ()), SkippedSteps(20, ())])
+@pytest.mark.parametrize("rate", [1e-4, 0.5])
+def test_skipped_steps_point_to_an_extreme_learning_rate(fact, rate):
+    assert found("nonfinite-update", fact, setup=job(rate=rate)).fix.startswith("Lower the learning") == (rate == 0.5)

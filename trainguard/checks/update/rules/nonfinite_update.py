@@ -16,7 +16,8 @@ Example:
     loss = outputs.loss + distance.sqrt().mean()   # the gradient is infinite where distance is 0
 
 Fix: start from the input, module or parameter that the finding names. Look for NaN in the rows, a division by zero, a
-logarithm or square root of zero, an overflow in fp16, or a learning rate that is too high.
+logarithm or square root of zero, an overflow in fp16, or a learning rate that is too high. After the first update,
+the finding blames a rate above 0.01 (1 or more without Adam), unless the batch itself has such a value.
 
 Quiet for: a step that the fp16 scaler skips, and the NaN loss of a batch with no target. It is skipped if the weights
 are updated inside the backward pass, as with LOMO, layer-wise optimizers and DeepSpeed without ZeRO.
@@ -27,7 +28,7 @@ Reports: https://github.com/AnswerDotAI/ModernBERT/issues/233, https://github.co
 from math import isfinite
 
 from trainguard.checks.update.facts.nonfinite import DroppedStep, NonfiniteStep, SkippedSteps
-from trainguard.checks.update.rules._causes import KnownCause, half_weights, high_rate
+from trainguard.checks.update.rules._causes import EXTREME_LEARNING_RATE, KnownCause, half_weights, high_rate
 from trainguard.core.findings import Severity
 from trainguard.core.rule import Findings, Rule, Setup
 
@@ -36,6 +37,7 @@ SKIPS_IN_A_ROW = 20
 
 _LOOK_FOR = "Look for a division by zero, a logarithm or square root of zero, or an overflow"
 _FIX = f"{_LOOK_FOR} when the loss is computed for these rows"
+_OTHER_PRECISION = "Train in bf16 or float32. If the gradients are still not finite, trainguard will then name the cause"
 _ORIGINS = {
     "input": ("The batch's {} already contains a NaN or infinity", "Repair these rows, or filter them out"),
     "weight": (
@@ -76,7 +78,7 @@ def judge_dropped(step: DroppedStep, setup: Setup) -> Findings:
     yield RULE.warning(
         f"DeepSpeed skipped this step because a gradient is NaN or infinite (loss {step.loss:.4g}). The weights are "
         "unharmed, but the model learns nothing from skipped steps",
-        fix=_FIX,
+        fix=_after_the_rate(_FIX, setup),
         rows=step.rows,
         evidence={"loss": str(step.loss)},
     )
@@ -87,7 +89,7 @@ def judge_skips(skips: SkippedSteps, setup: Setup) -> Findings:
         yield RULE.warning(
             f"The model is not being trained: {skips.count} steps in a row were skipped because the gradients "
             "overflow float16",
-            fix="Train in bf16 or float32. If the gradients are still not finite, trainguard will then name the cause",
+            fix=_after_the_rate(_OTHER_PRECISION, setup),
             rows=skips.rows,
             evidence={"skipped": skips.count},
         )
@@ -105,6 +107,17 @@ def _conclusion(step: NonfiniteStep) -> tuple[Severity, str]:
     return "error", "A NaN or infinite gradient is about to be applied to the weights"
 
 
+def _extreme_rate(setup: Setup) -> KnownCause | None:
+    """One update with it can make the next pass overflow, although the weights are still finite."""
+    return high_rate(setup.hyperparameters) if (setup.hyperparameters.rate or 0) > EXTREME_LEARNING_RATE else None
+
+
+def _after_the_rate(fix: str, setup: Setup) -> str:
+    """For a skipped step, of which it is not known whether an update came before it."""
+    known = _extreme_rate(setup)
+    return f"{known.fix}. If that does not help, {fix[0].lower()}{fix[1:]}" if known else fix
+
+
 def _known_cause(step: NonfiniteStep, origin: str | None, setup: Setup) -> KnownCause | None:
     given = setup.hyperparameters
     if step.no_targets and not isfinite(step.loss):
@@ -113,7 +126,7 @@ def _known_cause(step: NonfiniteStep, origin: str | None, setup: Setup) -> Known
             "Raise the maximum length so that the answers are not truncated, check that the answer marker is found, "
             "or filter out such rows",
         )
-    known = half_weights(given) or (high_rate(given) if origin == "weight" else None)
+    known = half_weights(given) or (high_rate(given) if origin == "weight" else _extreme_rate(setup))
     if known and not step.first and origin != "input":
         return known
     if given.computes_in_half and not isfinite(step.loss) and origin not in ("input", "weight") and setup.model.library:
