@@ -44,6 +44,10 @@ def prepares_rows(trainer: Any) -> bool:
     return is_of_trl and hasattr(trainer.args, "max_length")
 
 
+def skips_preparation(args: Any) -> bool:
+    return bool((getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset"))
+
+
 def length_limit(args: Any, packing: bool) -> int | None:
     """Best-fit packing truncates a row that is longer than a block. The other strategies carry the rest over."""
     return None if packing and getattr(args, "packing_strategy", None) in _LOSSLESS_PACKING else args.max_length

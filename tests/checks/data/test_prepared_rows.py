@@ -3,6 +3,7 @@
 import pytest
 import transformers
 
+import trainguard
 from tests import kit
 from tests.checks.rewards import runs
 from tests.checks.rewards.runs import TEMPLATE, chats, dpo, sft, turn, warning
@@ -117,3 +118,33 @@ def test_answers_that_the_trainer_has_truncated_are_reported_at_the_start(tmp_pa
         assert warning(report, "answers-truncated").step is None
     else:
         kit.quiet(report, "answers-truncated")
+
+
+def with_long_prompts(count):
+    return [{"prompt": " w7 w8" * (10 if row < count else 1), "completion": " w9 w10 </s>"} for row in range(32)]
+
+
+@runs.needs_trl_1
+def test_most_answers_lost_is_an_error_in_a_run_as_in_a_check(tmp_path):
+    built = sft(tmp_path, with_long_prompts(17), max_length=16)
+    checked = kit.only(trainguard.check(built), "answers-truncated")
+    live = kit.stopped(built)
+    assert (live.rule, live.message, checked.severity) == ("answers-truncated", checked.message, "error")
+    assert live.message.endswith("in 17 of 32 rows (53%), and 17 of them lose the whole answer")
+    assert built.state.global_step == 0
+
+
+@runs.needs_trl_1
+def test_half_of_the_answers_lost_does_not_stop_a_run(tmp_path):
+    warning(kit.train(sft(tmp_path, with_long_prompts(16), max_length=16)), "rows-dropped")
+
+
+@runs.needs_trl_1
+@pytest.mark.parametrize(("ending", "skips"), [([kit.PAD] * 2, False), ([7, 8], True)], ids=["padded", "own filter"])
+def test_rows_without_targets_that_the_limit_has_not_cut_are_no_error(tmp_path, ending, skips):
+    ids = [*range(10, 24), *ending]
+    data = [{"input_ids": ids, "labels": [-100] * 16 if row < 20 else ids} for row in range(32)]
+    built = sft(tmp_path, data, max_length=16, dataset_kwargs={"skip_prepare_dataset": skips})
+    if skips:
+        built.train_dataset = built.train_dataset.select(range(20, 32))
+    assert kit.train(built, select=["answers-truncated"]).verdict == "pass"

@@ -9,7 +9,7 @@ from trainguard.checks.data.readers.examples import read_examples
 from trainguard.checks.monitor import Monitor
 from trainguard.compat.datasets_ import is_arrow
 from trainguard.compat.ownership import is_user_defined
-from trainguard.compat.trl_preparation import WATCHED, WITH_PROMPTS, length_limit, prepares_rows
+from trainguard.compat.trl_preparation import WATCHED, WITH_PROMPTS, length_limit, prepares_rows, skips_preparation
 from trainguard.compat.trl_rollouts import has_own_rollouts
 
 LIVE_ROWS, CHECKED_ROWS = 256, 20_000
@@ -67,11 +67,20 @@ class PreparationMonitor(Monitor):
     def _measure(self, rows: Any, first: Any, limit: int) -> None:
         from trainguard.checks.data.readers import tokenized_rows  # It needs Arrow, which only `datasets` brings.
 
-        if tokenized_rows.id_columns(rows.column_names):
-            self.emit(tokenized_rows.read_dropped(rows, None, limit), "train")
-        keeps_start = getattr(self.trainer.args, "truncation_mode", "keep_start") == "keep_start"
-        if "input_ids" in rows.column_names and self.setup.tokenizer and keeps_start:
-            self.emit(tokenized_rows.read_stored_truncation(first, limit, self.setup.tokenizer.stop_ids), "train")
+        if not tokenized_rows.id_columns(rows.column_names):
+            return
+        args, tokenizer = self.trainer.args, self.setup.tokenizer
+        dropped = tokenized_rows.read_dropped(rows, None, limit)
+        facts: list[Truncation | DroppedRows] = [dropped]
+        keeps_start = getattr(args, "truncation_mode", "keep_start") == "keep_start"
+        if "input_ids" in rows.column_names and tokenizer and keeps_start:
+            # Only then are all rows worth reading: they may prove the error that a check reports.
+            if 2 * dropped.too_long > dropped.rows and not skips_preparation(args):
+                facts.insert(0, tokenized_rows.read_truncation_with_dropped(rows, limit, tokenizer.stop_ids))
+            else:
+                facts.append(tokenized_rows.read_stored_truncation(first, limit, tokenizer.stop_ids))
+        for fact in facts:
+            self.emit(fact, "train")
 
     def _is_tokenized_by_trainer(self, rows: Any) -> bool:
         """False if the user has tokenized the rows, or a collator will. Their messages may then be unused."""

@@ -1,6 +1,6 @@
 """Reads what a length limit and a trainer's filter remove from the tokenized rows of an Arrow dataset."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -51,48 +51,70 @@ def read_dropped(kept: Any, before: Any | None, limit: int | None) -> DroppedRow
     return DroppedRows(len(kept) + len(dropped), len(dropped), limit, len(long), enough, examples)
 
 
-def read_stored_truncation(dataset: Any, limit: int, stops: Collection[int]) -> Truncation:
-    """For rows that the trainer has prepared. A truncated one fills the limit, and lacks its stop token."""
-    return replace(read_truncation(dataset, limit, keeps_end=False, stops=stops), enough=None, lost=0)
-
-
 def read_truncation(
-    dataset: Any,
-    limit: int,
-    *,
-    keeps_end: bool,
-    stops: Collection[int] | None = None,
-    answer_start: Callable[[dict[str, Any]], int] | None = None,
+    dataset: Any, limit: int, *, keeps_end: bool, answer_start: Callable[[dict[str, Any]], int]
 ) -> Truncation:
     """What a length limit removes from tokenized rows. `dataset` is an Arrow dataset with at least one row.
 
     `answer_start` finds the first answer of a conversation that is too long, if no mask shows it.
     """
     columns = dataset.column_names
-    wanted = [*id_columns(columns), *(name for name in _MASKS if name in columns and "input_ids" in columns)]
-    tables = dataset.select_columns(wanted).with_format("arrow").iter(_BATCH_ROWS)
-    length, start, end = np.concatenate([_spans(table) for table in tables], axis=1)
-    # With no token masked, only a conversation is known to end in an answer.
-    answered = (end > start) & ("messages" in columns or bool(np.any(end - start < length)))
-    if answer_start and {"messages", "input_ids"} <= set(columns):
+    length, start, end = np.concatenate([_spans(table) for table in _tables(dataset)], axis=1)
+    answered = _are_answered(columns, length, start, end)
+    if {"messages", "input_ids"} <= set(columns):
         read = dataset.select_columns([name for name in _CHAT_COLUMNS if name in columns]).with_format(None)
         for row in np.flatnonzero((length > limit) & (end - start == length)).tolist():
             start[row] = answer_start(read[row])
-    for row in np.flatnonzero((end == limit) & (length == limit)).tolist() if stops else ():
-        end[row] += set(dataset[row]["input_ids"][-2:]).isdisjoint(stops or ())
     if keeps_end:
         start, end = length - end, length - start
     needed = np.where(answered, end, 0)
-    cut = np.flatnonzero(needed > limit)
-    return Truncation(
-        rows=len(length),
-        limit=limit,
-        too_long=int(np.count_nonzero(length > limit)),
-        cut=len(cut),
-        lost=int(np.count_nonzero(answered & (start >= limit))),
-        enough=int(np.quantile(needed, 0.99, method="inverted_cdf")),
-        examples=tuple(cut[:MAX_ROWS].tolist()),
-    )
+    enough = int(np.quantile(needed, 0.99, method="inverted_cdf"))
+    return _truncation(length, limit, needed > limit, answered & (start >= limit), enough)
+
+
+def read_stored_truncation(dataset: Any, limit: int, stops: Collection[int]) -> Truncation:
+    """For rows that the trainer has prepared. A truncated one fills the limit, and lacks its stop token."""
+    return replace(_stored_truncation(_tables(dataset), dataset.column_names, limit, stops), lost=0)
+
+
+def read_truncation_with_dropped(dataset: Any, limit: int, stops: Collection[int]) -> Truncation:
+    """The same for the whole Arrow table, which still has the rows that the trainer dropped for having no target."""
+    table, columns = storage_of(dataset)[0], dataset.column_names
+    return _stored_truncation(table.select(_span_columns(columns)).to_batches(_BATCH_ROWS), columns, limit, stops)
+
+
+def _stored_truncation(tables: Iterable[Any], columns: list[str], limit: int, stops: Collection[int]) -> Truncation:
+    measured = [np.concatenate([_spans(table), _last_two(table["input_ids"])]) for table in tables]
+    length, start, end, *last = np.concatenate(measured, axis=1)
+    is_unfinished = _are_answered(columns, length, start, end) & (end == limit) & ~np.isin(last, [*stops]).any(axis=0)
+    # A row that ends in the same token twice may be padded to the limit.
+    lost = (length == limit) & (end == start) & (last[0] != last[1])
+    return _truncation(length, limit, ((length == limit) & is_unfinished) | lost, lost, None)
+
+
+def _truncation(length: np.ndarray, limit: int, cut: np.ndarray, lost: np.ndarray, enough: int | None) -> Truncation:
+    too_long, cut_rows, lost_rows = (int(np.count_nonzero(each)) for each in (length > limit, cut, lost))
+    examples = tuple(np.flatnonzero(cut)[:MAX_ROWS].tolist())
+    return Truncation(len(length), limit, too_long, cut_rows, lost_rows, enough, examples)
+
+
+def _are_answered(columns: list[str], length: np.ndarray, start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """With no token masked, only a conversation is known to end in an answer."""
+    return np.asarray((end > start) & ("messages" in columns or bool(np.any(end - start < length))))
+
+
+def _span_columns(columns: list[str]) -> list[str]:
+    return [*id_columns(columns), *(name for name in _MASKS if name in columns and "input_ids" in columns)]
+
+
+def _tables(dataset: Any) -> Any:
+    return dataset.select_columns(_span_columns(dataset.column_names)).with_format("arrow").iter(_BATCH_ROWS)
+
+
+def _last_two(ids: Any) -> np.ndarray:
+    """Of each row. A shorter row gets other values."""
+    ends = _lengths(ids).cumsum()
+    return np.asarray(np.append([-1, -1], pc.list_flatten(ids).to_numpy())[[ends, ends + 1]])
 
 
 def _spans(table: Any) -> np.ndarray:

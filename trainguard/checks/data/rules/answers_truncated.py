@@ -8,7 +8,8 @@ The thresholds depend on what can be seen:
   it is an error if more than half lose all of it. TRL's default packing, `bfd`, truncates long rows too. In a
   conversation without a mask, the chat template shows where the first answer begins.
 - If a TRL trainer has already truncated its rows, it warns if 25% of them, and at least 4, fill the limit without a
-  stop token. During training, the first 256 rows are read.
+  stop token. During training, the first 256 rows are read. If the trainer has dropped more than half of the training
+  rows because no answer is left in them, that is the same error as in a check, and stops the run before its first step.
 - Under Axolotl, LLaMA-Factory and ms-swift the limit is known. It warns if at least 4 of at least 8 rows fill it and
   they are 25% of those read so far, or 5% of the first 256. Packed batches and preference pairs count too.
 - Otherwise it warns if 25% of the first 64 answers end at the same length: without the stop token that the shorter ones
@@ -83,12 +84,17 @@ def judge(cut: Truncation, setup: Setup, lengths: AnswerLengths) -> Findings:
     key = f"`{setup.framework.length_key}`" if setup.framework else cut.setting
     kept = "all" if cut.rows < 100 else "at least 99% of the"  # Of fewer rows, the 99th percentile is the longest.
     fix = f"Raise {key}" if cut.enough is None else f"Set {key} to {cut.enough}, which keeps {kept} answers whole"
+    fix += ", or remove the long rows" * (cut.cut < cut.rows)
+    is_error = cut.lost > MAX_LOST_SHARE * cut.rows
+    if cut.enough is None and not setup.framework:
+        fix += ". `trainguard check` gives the value to set, as it sees the rows before they are cut"
+        fix += "" if is_error else ". There, it is an error if most rows lose their whole answer"
     lost = f", and {cut.lost:,} of them {'loses' if cut.lost == 1 else 'lose'} the whole answer" if cut.lost else ""
     yield RULE.finding(
-        "error" if cut.lost > MAX_LOST_SHARE * cut.rows else "warning",
+        "error" if is_error else "warning",
         f"Answers are truncated: {key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows "
         f"({share:.0%}){lost}",
-        fix=fix + ", or remove the long rows" * (cut.cut < cut.rows),
+        fix=fix,
         evidence={
             "share": share,
             "cut": cut.cut,
