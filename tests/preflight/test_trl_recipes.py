@@ -9,9 +9,11 @@ import trainguard
 from examples import train
 from tests import kit
 from trainguard.checks.config.readers.read import read_config
+from trainguard.checks.data.readers import tokenized_rows
 from trainguard.engine.bad_input import BadInput, Reported
 from trainguard.engine.reporter import Reporter
 from trainguard.preflight.dialects import TRL_DPO, TRL_SFT
+from trainguard.preflight.scan import preparation
 from trainguard.preflight.trainer import check_into
 
 trl = pytest.importorskip("trl")
@@ -269,6 +271,16 @@ def test_chats_without_a_mask_can_lose_their_whole_answer(recipe, sizes, severit
     finding = kit.only(prepared(recipe(long_chats(*sizes), max_length=12))[1].report, "answers-truncated")
     assert (finding.severity, finding.evidence["cut"], finding.evidence["lost"]) == (severity, 3, lost)
     assert finding.message.endswith(f"{lost} of them lose the whole answer") == bool(lost)
+
+
+def test_of_many_long_chats_a_sample_is_tokenized_again(recipe, monkeypatch):
+    calls, original = [], preparation.answer_start
+    monkeypatch.setattr(tokenized_rows, "MAX_RENDERED_CHATS", 4)
+    monkeypatch.setattr(preparation, "answer_start", lambda *given: calls.append(1) or original(*given))
+    report = prepared(recipe(long_chats(*[(20, 2), (20, 2), (20, 2), (2, 30)] * 5), max_length=12))[1].report
+    finding = kit.only(report, "answers-truncated")
+    assert (len(calls), finding.severity) == (4, "error")
+    assert finding.message.endswith("about 15 of them lose the whole answer")
 
 
 def test_chats_that_keep_their_end_lose_only_their_prompt(recipe):

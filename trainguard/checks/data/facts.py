@@ -111,6 +111,8 @@ class Truncation:
     examples: tuple[int, ...]
     """The first truncated rows, numbered as they were before any was dropped."""
     setting: str = "max_length"
+    is_estimate: bool = False
+    """Whether `lost` is from a sample."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ _CHAT_COLUMNS = ("input_ids", "messages", "tools", "chat_template_kwargs")
 _MASKS = {"labels": IGNORE, "completion_mask": 0, "assistant_masks": 0}
 """Each column's value for a token that is not part of an answer."""
 _BATCH_ROWS = 1000
+MAX_RENDERED_CHATS = 2000
+"""If more conversations are too long, each of these stands for others of about its length."""
 
 
 def id_columns(names: Collection[str]) -> list[str]:
@@ -61,15 +63,18 @@ def read_truncation(
     columns = dataset.column_names
     length, start, end = np.concatenate([_spans(table) for table in _tables(dataset)], axis=1)
     answered = _are_answered(columns, length, start, end)
-    if {"messages", "input_ids"} <= set(columns):
+    unmasked = np.flatnonzero((length > limit) & (end - start == length) & ({"messages", "input_ids"} <= set(columns)))
+    if len(unmasked):
         read = dataset.select_columns([name for name in _CHAT_COLUMNS if name in columns]).with_format(None)
-        for row in np.flatnonzero((length > limit) & (end - start == length)).tolist():
-            start[row] = answer_start(read[row])
+        by_length = unmasked[np.argsort(length[unmasked], kind="stable")]
+        for alike in np.array_split(by_length, min(len(by_length), MAX_RENDERED_CHATS)):
+            start[alike] = np.minimum(answer_start(read[int(alike[len(alike) // 2])]), length[alike])
     if keeps_end:
         start, end = length - end, length - start
     needed = np.where(answered, end, 0)
     enough = int(np.quantile(needed, 0.99, method="inverted_cdf"))
-    return _truncation(length, limit, needed > limit, answered & (start >= limit), enough)
+    found = _truncation(length, limit, needed > limit, answered & (start >= limit), enough)
+    return replace(found, is_estimate=len(unmasked) > MAX_RENDERED_CHATS)
 
 
 def read_stored_truncation(dataset: Any, limit: int, stops: Collection[int]) -> Truncation:

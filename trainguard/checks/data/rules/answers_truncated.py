@@ -6,7 +6,8 @@ answer lies entirely beyond the limit, and the run silently trains on less data 
 The thresholds depend on what can be seen:
 - A check of a config or a script sees the rows before they are truncated. It warns if 5% lose part of their answer, and
   it is an error if more than half lose all of it. TRL's default packing, `bfd`, truncates long rows too. In a
-  conversation without a mask, the chat template shows where the first answer begins.
+  conversation without a mask, the chat template shows where the first answer begins. Of more than 2,000 such rows that
+  are too long, a sample is read.
 - If a TRL trainer has already truncated its rows, it warns if 25% of them, and at least 4, fill the limit without a
   stop token. During training, the first 256 rows are read. If the trainer has dropped more than half of the training
   rows because no answer is left in them, that is the same error as in a check, and stops the run before its first step.
@@ -89,7 +90,8 @@ def judge(cut: Truncation, setup: Setup, lengths: AnswerLengths) -> Findings:
     if cut.enough is None and not setup.framework:
         fix += ". `trainguard check` gives the value to set, as it sees the rows before they are cut"
         fix += "" if is_error else ". There, it is an error if most rows lose their whole answer"
-    lost = f", and {cut.lost:,} of them {'loses' if cut.lost == 1 else 'lose'} the whole answer" if cut.lost else ""
+    count = "about " * cut.is_estimate + f"{cut.lost:,}"
+    lost = f", and {count} of them {'loses' if cut.lost == 1 else 'lose'} the whole answer" if cut.lost else ""
     yield RULE.finding(
         "error" if is_error else "warning",
         f"Answers are truncated: {key.strip('`')} {cut.limit:,} cuts the answer in {cut.cut:,} of {cut.rows:,} rows "

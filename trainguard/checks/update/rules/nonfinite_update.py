@@ -37,7 +37,9 @@ SKIPS_IN_A_ROW = 20
 
 _LOOK_FOR = "Look for a division by zero, a logarithm or square root of zero, or an overflow"
 _FIX = f"{_LOOK_FOR} when the loss is computed for these rows"
-_OTHER_PRECISION = "Train in bf16 or float32. If the gradients are still not finite, trainguard will then name the cause"
+_OTHER_PRECISION = (
+    "Train in bf16 or float32. If the gradients are still not finite, trainguard will then name the cause"
+)
 _ORIGINS = {
     "input": ("The batch's {} already contains a NaN or infinity", "Repair these rows, or filter them out"),
     "weight": (
