@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -255,3 +256,31 @@ def test_bad_input_is_one_line(project, command):
     assert "damaged" in refused()
     path.unlink()
     assert "the run has no record" in refused("out", "out")
+
+
+def test_a_run_that_an_error_stopped_is_named_with_that_error(tmp_path, monkeypatch):
+    def stopped(output, **arguments):
+        built = kit.trainer(output, args=arguments)
+        step = built.training_step
+
+        def with_nan(model, *given):
+            loss = step(model, *given)
+            next(model.parameters()).grad.mul_(torch.nan if built.state.global_step == 2 else 1)
+            return loss
+
+        built.training_step = with_nan
+        assert kit.stopped(built).step == 3
+
+    monkeypatch.chdir(tmp_path)
+    said = r"was stopped by error\[nonfinite-update\] at step 3"
+    unrecorded = f"{said}, before a record was written; fix that error and train again"
+    plain("first")
+    stopped("broken")
+    for runs_given in ((), ("first", "broken")):
+        with pytest.raises(ValueError, match=unrecorded):
+            trainguard.diff(*runs_given)
+    assert re.search(unrecorded, repr(trainguard.verify("first", run="broken")))
+    plain("second")
+    assert re.search(f"left out: .trainguard/\\S+ {unrecorded}", "\n".join(trainguard.diff().notes))
+    stopped("saved", save_strategy="steps", save_steps=2)
+    assert re.search(f"B {said}; it is compared as it was at step 2", "\n".join(trainguard.diff().notes))

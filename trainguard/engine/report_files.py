@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from trainguard.core.findings import Report
+from trainguard.core.findings import Finding, Report
 from trainguard.engine import run_folder
 from trainguard.engine.atomic_file import write_atomically
 from trainguard.engine.errors import InternalError, internal_error
@@ -107,6 +107,15 @@ class ReportFiles:
                 write_atomically(folder / JSON, report_json(joined(rest, rest[-1].report)))
                 (folder / PAGE).unlink(missing_ok=True)
                 (folder / PARTS / f"{rest[-1].name}.html").rename(folder / PAGE)
+
+
+def stopping_error(folder: Path) -> Finding | None:
+    """The error with which trainguard ended the run's last training, if it did."""
+    with suppress(OSError):
+        for part in [part for part in _parts(folder) if part.kind == "training"][-1:]:
+            if part.stops_on_error and part.report._unfinished:
+                return next((each for each in part.report.findings if each.severity == "error"), None)
+    return None
 
 
 def _parts(folder: Path, but: str = "") -> list[Part]:

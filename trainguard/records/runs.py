@@ -12,6 +12,7 @@ from trainguard.compat.transformers_.checkpoint_files import step_of
 from trainguard.compat.transformers_.saved_arguments import saved_output_dir
 from trainguard.engine import run_folder
 from trainguard.engine.bad_input import BadInput
+from trainguard.engine.report_files import stopping_error
 from trainguard.records import record as records
 from trainguard.records.record import FINAL, FOLDER, Record
 
@@ -46,6 +47,20 @@ class RecordedRun:
     @property
     def final(self) -> Record | None:
         return self.records.get(self.folder / FINAL)
+
+    @cached_property
+    def stop(self) -> str:
+        """Such as `was stopped by error[nonfinite-update] at step 3`. Empty if no error has stopped the run."""
+        if (error := stopping_error(self.folder)) is None:
+            return ""
+        return f"was stopped by error[{error.rule}]" + (f" at step {error.step}" if error.step else "")
+
+    @property
+    def why_no_record(self) -> str:
+        """It follows the run's name."""
+        if self.stop:
+            return f"{self.stop}, before a record was written; fix that error and train again"
+        return "has no record: it has not reached its first checkpoint or its end, or the `saved` rules were turned off"
 
     @property
     def last_began(self) -> float:
@@ -113,7 +128,7 @@ def recorded_runs(given: Path, option: str) -> list[RecordedRun]:
         message = (
             f"no record found; {option} takes the output folder of a guarded run, or a run's folder in .trainguard/"
         )
-        raise BadInput("record", message, str(given))
+        raise BadInput("record", f"the run {latest_first(found)[0].why_no_record}" if found else message, str(given))
     return found
 
 

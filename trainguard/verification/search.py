@@ -92,7 +92,8 @@ class Search:
             return None
         last, step = self._runs.tied[0], step_of(self._checkpoint) if self._checkpoint else None
         what = "its end" if step is None else f"step {step}"
-        self._why_none = f"the run {last.folder} has no record of {what}, and no other record has these weights"
+        lack = f"{last.stop} and has no record" if last.stop else "has no record"
+        self._why_none = f"the run {last.folder} {lack} of {what}, and no other record has these weights"
         for run in self._runs.tied if self._checkpoint else [last]:
             if not (path := run.folder / (FINAL if step is None else name_for(step))).exists():
                 continue

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trainguard.compat.transformers_.checkpoint_files import checkpoints_in, step_of
 from trainguard.core.settings import REPORT_DIR
+from trainguard.core.wording import short_path
 from trainguard.engine import run_folder
 from trainguard.engine.bad_input import BadInput
 from trainguard.records import record as records
@@ -105,16 +106,15 @@ def _last_two(runs: list[RecordedRun], where: str) -> tuple[Located, Located, li
         if located is not None and _has_trained(located.record):
             trained.append(located)
         else:
-            passed_over.append(run)
+            why = "has not made a training step" if located else run.why_no_record
+            passed_over.append(f"{short_path(run.folder)} {why}")
         if len(trained) == 2:
             break
     if len(trained) < 2:
         count = "only one guarded training run" if trained else "no guarded training run"
-        raise BadInput(
-            "run", f"{count} with a record was found {where}; to compare two runs, give their output folders"
-        )
-    notes = [f"left out: {run.folder} has no record of a training step" for run in passed_over[:3]]
-    return trained[1], trained[0], notes
+        advice = f". The run {passed_over[0]}" if passed_over else "; to compare two runs, give their output folders"
+        raise BadInput("run", f"{count} with a record was found {where}{advice}")
+    return trained[1], trained[0], [f"left out: {each}" for each in passed_over[:3]]
 
 
 def _has_trained(record: Record) -> bool:
@@ -132,8 +132,7 @@ def _last_record(run: RecordedRun) -> Located:
     """The final one or, of a run that is unfinished, that of the highest step."""
     paths = sorted(run.folder.glob(_RECORDS), key=lambda path: (path.name == FINAL, _step_in(path)))
     if not paths:
-        message = "the run has no record: it ended before its first checkpoint, or the `saved` rules were turned off"
-        raise BadInput("record", message, str(run.folder))
+        raise BadInput("record", f"the run {run.why_no_record}", short_path(run.folder))
     return _read(run, paths[-1])
 
 

@@ -73,7 +73,8 @@ def _completed(side: str, located: Located, report: dict[str, Any], notes: list[
         notes.append(f"{side} was resumed from step {resumes[-1]:,}; its settings are those after the resume")
         record = replace(record, model=record.model and replace(record.model, start_weights={}))
     if not (located.run.folder / FINAL).exists():
-        notes.append(f"{side} has not finished; it is compared as it was at step {record.weights_step or 0:,}")
+        state = located.run.stop or "has not finished"
+        notes.append(f"{side} {state}; it is compared as it was at step {record.weights_step or 0:,}")
     return record
 
 
