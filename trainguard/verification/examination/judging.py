@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 
 from trainguard.checks.results.facts.examination import (
-    LIKELY,
+    INPUT_USE_ERRORS,
     MIN_ANSWERS,
     MIN_ROWS,
     Answers,
@@ -174,7 +174,7 @@ def _report_swaps(
         reporter.not_applicable(done.no_swaps or "too few rows have different targets", InputUse)
     else:
         results.figures |= _swap_figures("", trained.swaps) | _swap_figures("base_", base.swaps)
-        results.input_matters = trained.swaps.shows_use(LIKELY)
+        results.input_matters = trained.swaps.shows_use(INPUT_USE_ERRORS)
         tokens = fmean(row.wanted.numel() for row in done.rows)
         about = input_noun(done.rows[0], done.kind), trained.swaps, done.held_out, done.kind == "head", tokens
         reporter.emit(

@@ -11,8 +11,8 @@ from trainguard.core.results.log import Results
 
 MIN_ROWS, MIN_ANSWERS = 8, 6
 """Fewer cannot be judged."""
-CLEAR, LIKELY = 3.0, 2.3
-"""In standard errors."""
+CLEAR, INPUT_USE_ERRORS = 3.0, 2.3
+"""The standard errors that make it clear, and likely, that a model uses its input."""
 # Losses that differ by less than this are equal but for rounding.
 _ROUNDING = 1e-5
 _MAX_PERIOD, _MIN_REPEATS, _MIN_LOOP = 32, 3, 12

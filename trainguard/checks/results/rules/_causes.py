@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from math import isfinite, sqrt
 from statistics import fmean, pvariance
 
-from trainguard.checks.results.rules._chance import LIKELY, ONE_ANSWER, Verdict, best_before, is_clearly_better, ranks
+from trainguard.checks.results.rules._chance import (
+    GAIN_ERRORS,
+    ONE_ANSWER,
+    Verdict,
+    best_before,
+    is_clearly_better,
+    ranks,
+)
 from trainguard.checks.update.rules._causes import EXTREME_LEARNING_RATE, USUAL_RATES, KnownCause, high_rate
 from trainguard.core.facts.setup import Hyperparameters
 from trainguard.core.results.log import TRAIN, Results
@@ -110,4 +117,4 @@ def is_falling(losses: Sequence[float]) -> bool:
         return False
     middle, last = losses[-2 * size : -size], losses[-size:]
     noise = sqrt((pvariance(middle) + pvariance(last)) / size)
-    return fmean(middle) - fmean(last) > max(MIN_FALL * abs(fmean(middle)), LIKELY * noise)
+    return fmean(middle) - fmean(last) > max(MIN_FALL * abs(fmean(middle)), GAIN_ERRORS * noise)

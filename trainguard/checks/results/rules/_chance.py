@@ -14,7 +14,7 @@ Standing = Literal["better", "unclear", "hidden", "chance"]
 
 MIN_ROWS = 24
 # In standard errors. Evidence for the model may be weak, and evidence against it must be strong.
-LIKELY, CERTAIN = 2.0, 3.0
+GAIN_ERRORS, CERTAIN = 2.0, 3.0
 # A model is at chance if a gain of this size is ruled out. Training batches see dropout and older weights.
 USEFUL_GAIN, USEFUL_TRAINING_GAIN, USEFUL_R2 = 0.2, 0.15, 0.1
 # Where the training rows are fitted this well, the model would be expected to do better than that.
@@ -74,7 +74,7 @@ def lost_gain(measurement: Measurement, results: Results) -> float:
 
 
 def ranks(score: Score) -> bool:
-    return score.ranking >= LIKELY
+    return score.ranking >= GAIN_ERRORS
 
 
 def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_GAIN, lost: float = 0.0) -> Standing:
@@ -82,13 +82,13 @@ def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_G
     if (score := measurement.score) is None or (gain := score.gain) is None:
         return "unclear"
     if score.name == "loss":
-        if gain + LIKELY * score.error >= NEGLIGIBLE_GAIN:
-            return "better" if gain > LIKELY * score.error else "unclear"
+        if gain + GAIN_ERRORS * score.error >= NEGLIGIBLE_GAIN:
+            return "better" if gain > GAIN_ERRORS * score.error else "unclear"
         return "chance" if score.error <= MAX_TOKEN_ERROR else "unclear"
     if score.task == "regression":
         return _of_values(score, gain, setup)
-    highest, tags = max(gain, 0) + LIKELY * score.error, score.task == "tagging"
-    if gain > LIKELY * score.error and highest >= (SMALL_GAIN if tags else NEGLIGIBLE_GAIN):
+    highest, tags = max(gain, 0) + GAIN_ERRORS * score.error, score.task == "tagging"
+    if gain > GAIN_ERRORS * score.error and highest >= (SMALL_GAIN if tags else NEGLIGIBLE_GAIN):
         return "better"
     if renumbering(measurement):
         return "better"
@@ -116,9 +116,9 @@ def _of_values(score: Score, r2: float, setup: Setup) -> Standing:
             return "unclear"
     elif ranks(score) and score.uniformity < ONE_ANSWER:
         return "chance" if r2 + CERTAIN * score.noise < WRONG_SCALE_R2 else "better"
-    if r2 > max(LIKELY * score.error, NEGLIGIBLE_GAIN):
+    if r2 > max(GAIN_ERRORS * score.error, NEGLIGIBLE_GAIN):
         return "better"
-    return "chance" if r2 + LIKELY * score.error < USEFUL_R2 else "unclear"
+    return "chance" if r2 + GAIN_ERRORS * score.error < USEFUL_R2 else "unclear"
 
 
 def current(results: Results) -> list[Measurement]:
@@ -157,7 +157,8 @@ def _add_up_to_a_gain(verdicts: list[Verdict]) -> bool:
         return False
     if any(score.task in ("tagging", "regression") or score.uniformity >= ONE_ANSWER for score in scores):
         return False
-    return sum(score.gain / score.error for score in scores if score.gain and score.error) > LIKELY * len(scores) ** 0.5
+    total = sum(score.gain / score.error for score in scores if score.gain and score.error)
+    return bool(total > GAIN_ERRORS * len(scores) ** 0.5)
 
 
 def _is_only_memorised(held_out: Verdict, training: Verdict, results: Results) -> bool:
@@ -175,7 +176,7 @@ def _is_only_memorised(held_out: Verdict, training: Verdict, results: Results) -
         return False
     if not _shows_no_sign(held) or not _shows_no_sign(first[-1]):
         return False
-    is_apart = (trained.gain or 0) - (held.gain or 0) > LIKELY * hypot(trained.noise, held.error)
+    is_apart = (trained.gain or 0) - (held.gain or 0) > GAIN_ERRORS * hypot(trained.noise, held.error)
     return is_apart or (held_out.standing == "chance" and held.ranking < FAINT)
 
 
@@ -195,11 +196,11 @@ def _against_training(held_out: Measurement, training: Measurement, results: Res
         return None
     if held.task == "tagging" and (trained.gain or 0) < USEFUL_GAIN:
         return Verdict("chance", held_out)
-    within_reach = max(held.gain or 0, 0) + (LIKELY if held.uniformity < ONE_ANSWER else CERTAIN) * held.error
+    within_reach = max(held.gain or 0, 0) + (GAIN_ERRORS if held.uniformity < ONE_ANSWER else CERTAIN) * held.error
     # Rows that are seen for the first time cannot have been memorised, so their gain is real.
     is_fresh = results.epochs is not None and results.epochs <= 1
     if held.task == "regression":
-        is_ruled_out = (held.gain or 0) + LIKELY * held.error < NEGLIGIBLE_GAIN
+        is_ruled_out = (held.gain or 0) + GAIN_ERRORS * held.error < NEGLIGIBLE_GAIN
     else:
         is_ruled_out = within_reach < SMALL_GAIN and held.ranking < FAINT
     if is_ruled_out and not is_fresh:

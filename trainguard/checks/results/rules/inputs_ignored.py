@@ -30,7 +30,7 @@ as answers (a note); noisy targets; preference and reinforcement learning; a tri
 from math import sqrt
 from statistics import fmean, stdev
 
-from trainguard.checks.results.facts.examination import CLEAR, LIKELY, MIN_ROWS, InputUse, Swaps
+from trainguard.checks.results.facts.examination import CLEAR, INPUT_USE_ERRORS, MIN_ROWS, InputUse, Swaps
 from trainguard.checks.results.rules import _causes, _chance
 from trainguard.checks.update.rules._causes import high_rate
 from trainguard.core.findings import Finding, Severity
@@ -63,11 +63,11 @@ def judge(use: InputUse, setup: Setup) -> Findings:
         yield RULE.not_applicable("nearly all recorded rows have the same target")
     elif len(swaps) < MIN_ROWS:
         yield RULE.not_applicable(f"it takes {MIN_ROWS} rows, and {len(swaps)} could be tried")
-    elif not swaps.shows_use(LIKELY) and (standing == "chance" or _is_use_ruled_out(use)):
+    elif not swaps.shows_use(INPUT_USE_ERRORS) and (standing == "chance" or _is_use_ruled_out(use)):
         yield _ignored(use, setup)
     elif lost := _lost(use):
         yield lost
-    elif not swaps.shows_use(LIKELY):
+    elif not swaps.shows_use(INPUT_USE_ERRORS):
         yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         why = "evaluated on too few rows" if use.recorded and use.recorded.held_out else "did not evaluate"
@@ -98,7 +98,7 @@ def _is_use_ruled_out(use: InputUse) -> bool:
 def _is_chance(swaps: Swaps | None) -> bool:
     if swaps is None or len(swaps) < MIN_ROWS or swaps.alike > NEARLY_CONSTANT:
         return False
-    return not swaps.shows_use(LIKELY) and swaps.share + 2 * swaps.error < USED
+    return not swaps.shows_use(INPUT_USE_ERRORS) and swaps.share + 2 * swaps.error < USED
 
 
 def _is_clear(swaps: Swaps | None) -> bool:

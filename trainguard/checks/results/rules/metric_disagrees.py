@@ -27,7 +27,7 @@ from collections.abc import Iterator
 from math import hypot, isnan
 
 from trainguard.checks.results.facts.outcome import Measured
-from trainguard.checks.results.rules._chance import LIKELY, MIN_ROWS, is_clearly_better, lowest_gain, renumbering
+from trainguard.checks.results.rules._chance import GAIN_ERRORS, MIN_ROWS, is_clearly_better, lowest_gain, renumbering
 from trainguard.checks.results.rules._metrics import kind_of
 from trainguard.core.findings import Finding
 from trainguard.core.results.counts import ClassCounts
@@ -118,7 +118,7 @@ def _change_while_stuck(name: str, latest: Measurement, score: Score, results: R
         may_stay |= kind == "share" and value != 0 and not results.is_chosen(latest.split, name)
         may_stay |= value == 0 and score.task == "multi-label" and kind != "f1"
         change = (score.gain or 0) - (first.gain or 0)
-        has_changed = change > max(MIN_CHANGE, LIKELY * hypot(score.noise, first.noise)) and _is_good(score)
+        has_changed = change > max(MIN_CHANGE, GAIN_ERRORS * hypot(score.noise, first.noise)) and _is_good(score)
         has_changed &= not may_stay
     values = f"from {figure(first.name, first.value)} to {figure(score.name, score.value)}"
     return f"their {score.name} went {values}" if has_changed else None

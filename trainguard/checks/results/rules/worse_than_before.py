@@ -35,7 +35,7 @@ from typing import NamedTuple
 from trainguard.checks.results.facts.outcome import Ended, Examined, ResumedLoss
 from trainguard.checks.results.rules._chance import (
     CERTAIN,
-    LIKELY,
+    GAIN_ERRORS,
     REAL_GAIN,
     has_learned,
     is_clearly_better,
@@ -170,7 +170,7 @@ def _against_other(kept: Measurement, other: Measurement, results: Results) -> _
     is_preferred = is_selected or (lead is not None and (lead if results.greater_is_better else -lead) >= 0)
     if kept.score.name != "loss":
         if not is_preferred and (rise := _of_loss(kept, other)) and rise.severity == "warning":
-            return _of_gain(kept, other, MIN_GAIN_LOST_WITH_LOSS, LIKELY)
+            return _of_gain(kept, other, MIN_GAIN_LOST_WITH_LOSS, GAIN_ERRORS)
         return _of_gain(kept, other, MIN_GAIN_LOST_AGAINST_METRIC if is_preferred else MIN_GAIN_LOST)
     return None if (is_preferred and lead != 0) or _has_improved(kept, other) else _of_loss(kept, other)
 
