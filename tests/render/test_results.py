@@ -4,10 +4,12 @@ import pytest
 
 from tests.checks.results.simulated import classes, held_out, results_of, tokens, train, values
 from trainguard.core.findings import Coverage, Finding, Report, set_ended, skip
+from trainguard.core.report_data import Learned
 from trainguard.core.results.log import MAX_MEASUREMENTS, Answer
 from trainguard.core.results.storage import restored, stored
 from trainguard.core.wording import in_round_bytes
 from trainguard.engine.parts import Part, joined, parse_part, part_json
+from trainguard.render.ci import junit_document, junit_suite
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import figures_text, finding_text, report_text, summary_line
@@ -110,7 +112,7 @@ def test_results_survive_a_resume_and_a_later_evaluation():
 
 COLLAPSED = Finding("no-better-than-baseline", "warning", "No better")
 NOT_YET = "still worse than the baseline, so it has not learned the task yet: train longer, or tune the learning rate"
-TOO_SHORT = "still worse than the baseline, but it takes {} steps to tell whether the model learns"
+TOO_SHORT = "still worse than the baseline, but a run of fewer than {} steps is too short to judge"
 
 
 @pytest.mark.parametrize(
@@ -190,8 +192,20 @@ def test_the_sample_answers_have_different_wanted_answers():
 )
 def test_the_line_about_inputs_has_a_conclusion_and_no_second_loss(matters, conclusion):
     figures = {"loss_with_own_input": 4.94, "loss_with_other_input": 5.06}
-    text = report_text(report_of(train(9, tokens(1)), figures=figures, input_matters=matters))
+    report = report_of(train(9, tokens(1)), figures=figures, input_matters=matters)
+    text = report_text(report, verbose=True)
     assert f"inputs: {conclusion}: swapping the inputs between rows changes the wanted answers' loss by +0.12\n" in text
+    assert "inputs:" not in report_text(report) and conclusion in report_html(report)
+
+
+def test_every_format_of_verify_says_whether_the_model_has_learned():
+    report = report_of(train(90, tokens(7)), figures={"examined": "8 rows"})
+    report._data.learned, report._data.examined = Learned("too few rows", "why"), "9 tensors"
+    line = "did it learn? Too few rows to tell: why"
+    assert report_text(report).splitlines()[-2:] == [line, "pass: no findings; checked 9 tensors"]
+    assert line in junit_document([junit_suite(report, "out", {}, strict=False)])
+    assert json.loads(report_json(report))["learned"] == {"answer": "too few rows", "reason": "why"}
+    assert line[1:] in report_html(report) and "not learned" not in report_html(report)
 
 
 @pytest.mark.parametrize(("seen", "ending"), [(100, "100 tokens"), (104, "104 tokens including padding")])

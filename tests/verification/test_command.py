@@ -42,7 +42,15 @@ def test_statuses_and_formats(saved, verify, tmp_path):
     status, out, err = verify(saved, "--html", tmp_path / "page.html")
     assert (status, err) == (0, "")
     lines = out.rpartition("\n\n")[2].splitlines()
-    assert [line.partition(":")[0] for line in lines] == ["folder", "record", "outputs", "results", "answers", "pass"]
+    assert [line.partition(":")[0] for line in lines] == [
+        "folder",
+        "record",
+        "outputs",
+        "results",
+        "answers",
+        "did it learn? Too early to tell",
+        "pass",
+    ]
     assert "outputs: match the trained model (" in out
     assert "record-final" in (tmp_path / "page.html").read_text()
     hf.GenerationConfig(eos_token_id=9).save_pretrained(saved)

@@ -66,6 +66,9 @@ def test_a_healthy_run_shows_its_gain_and_its_answers(healthy):
     matches = sum(each["trained"] == each["wanted"] for each in found["answers"])
     assert f"answers: {matches} of 16 match the wanted answer exactly (base model " in repr(report)
     assert "results: the loss fell from " in repr(report)
+    assert "did it learn? Yes: it does better than the base model and the baseline on 32 held-out rows\n" in repr(
+        report
+    )
 
 
 @pytest.mark.quick
@@ -74,6 +77,7 @@ def test_shuffled_answers(tmp_path, base, collator):
     data, held_out = pairs(96, 0, shuffled=True), pairs(48, 1, shuffled=True)
     report = trainguard.verify(fine_tune(tmp_path, load(base), data, held_out, collator))
     assert kit.only(report, IGNORED).message.startswith("The model ignores its prompt: on 32 held-out rows")
+    assert "did it learn? No: " in repr(report)
 
 
 def test_only_the_training_answers_are_shuffled(tmp_path, base):
@@ -99,9 +103,10 @@ def test_memorized_answers(tmp_path, base):
 def test_a_stop_token_that_generation_does_not_heed(healthy, tmp_path):
     copy = shutil.copytree(healthy, tmp_path / "run")
     hf.GenerationConfig(eos_token_id=kit.MASK).save_pretrained(copy)
-    message = kit.only(trainguard.verify(copy), DEGENERATE).message
+    message = kit.only(report := trainguard.verify(copy), DEGENERATE).message
     assert message.startswith("The model's answers never stop: 16 of 16")
     assert message.endswith("The wanted answers end in </s>, at which generation does not stop")
+    assert "but its generated answers are faulty; see generation-degenerate\n" in repr(report)
 
 
 def test_plain_text_has_no_input_to_ignore(tmp_path, base):

@@ -16,7 +16,7 @@ from trainguard.preflight.discovery import SUFFIXES
 from trainguard.render import ci
 from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
-from trainguard.render.text import report_text, summary_line
+from trainguard.render.text import conclusion, report_text
 
 
 @dataclass
@@ -59,7 +59,7 @@ def conclude(checked: Checked, form: Format, page: Path | None, *, verbose: bool
     elif form is Format.junit:
         print(ci.junit_document([ci.junit_suite(report, checked.target, checked.keys, strict=checked.strict)]))
     elif form is Format.github:
-        output.text("\n".join([*ci.annotations(report, checked.target, checked.keys), summary_line(report)]))
+        output.text("\n".join([*ci.annotations(report, checked.target, checked.keys), conclusion(report)]))
     elif checked.has_more_to_say or verbose:
         output.text(report_text(report, verbose=verbose))
     elif "dialect" in report._summary:

@@ -13,6 +13,7 @@ _STYLES = {
     r"(?m)^ *(error(\[.*?\])?|fail):": "bold red",
     r"(?m)^ *(warning\[.*?\]|incomplete|passed with .*?|not checked):": "bold yellow",
     r"(?m)^note\[.*?\]:": "bold cyan",
+    r"(?m)^did it learn\? [\w ]+:": "bold",
     r"(?m)^pass:": "bold green",
     r"(?m)^(  (where|fix):|during training:.*)": "dim",
 }

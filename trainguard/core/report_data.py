@@ -147,6 +147,13 @@ class PartSummary(NamedTuple):
     batches: int
 
 
+class Learned(NamedTuple):
+    """`verify`'s answer to whether the model has learned."""
+
+    answer: Literal["yes", "no", "too early", "too few rows", "unknown"]
+    reason: str
+
+
 @dataclass
 class ReportData:
     job: JobDescription = JobDescription()
@@ -173,3 +180,4 @@ class ReportData:
     """Empty if the run was started only once."""
     plan: Plan | None = None
     results: Results | None = None
+    learned: Learned | None = None

@@ -4,12 +4,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainguard.core.masking import masked
+from trainguard.core.report_data import Learned
 from trainguard.core.results.log import TRAIN, Answer, Results
 from trainguard.core.results.scores import Score
 from trainguard.core.results.wording import baseline_of, figure, swapped_loss
 
 SHOWN_ANSWERS, SHOWN_CHARS = 3, 100
+_SMALLER_RISE = "a smaller rise than that is fine, unless inputs-ignored warns"
 _FOR_HELD_OUT = "; for a result on held-out rows, set eval_strategy when you train"
+_ANSWERS = {
+    "yes": "Yes",
+    "no": "No",
+    "too early": "Too early to tell",
+    "too few rows": "Too few rows to tell",
+    "unknown": "Cannot tell",
+}
 _DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the prompt"}
 
 
@@ -32,7 +41,11 @@ def answer_cards(results: Results | None) -> list[dict[str, Any]]:
     return [{"prompt": answer.prompt, "sides": _sides(answer)} for answer in results.answers] if results else []
 
 
-def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
+def learned_line(learned: Learned | None) -> str:
+    return f"did it learn? {_ANSWERS[learned.answer]}: {learned.reason}" if learned else ""
+
+
+def figure_lines(results: Results | None, *, verbose: bool) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     if results is None:
         return
@@ -47,7 +60,7 @@ def figure_lines(results: Results | None) -> Iterator[tuple[str, str]]:
             if score.constant is not None:
                 line += f"; the baseline, {baseline_of(score)}, scores {figure(score.name, score.constant)}"
         yield "results", line + base + _FOR_HELD_OUT * (main is not None and main.split == TRAIN)
-    if "loss_with_own_input" in figures:
+    if verbose and "loss_with_own_input" in figures:
         yield "inputs", _inputs_line(results)
     if "generated" in figures:
         parts = list(_shares(figures, results.wanted_shares))
@@ -62,7 +75,7 @@ def _inputs_line(results: Results) -> str:
     def rise(prefix: str) -> str:
         return f"{figures[f'{prefix}loss_with_other_input'] - figures[f'{prefix}loss_with_own_input']:+.2f}"
 
-    base = f" (base model {rise('base_')})" if "base_loss_with_own_input" in figures else ""
+    base = f" (base model {rise('base_')}; {_SMALLER_RISE})" if "base_loss_with_own_input" in figures else ""
     conclusion = "the input matters" if results.input_matters else "no clear sign that the model uses its input"
     return f"{conclusion}: swapping the inputs between rows changes {swapped_loss(results)} by {rise('')}{base}"
 

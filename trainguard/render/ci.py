@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from trainguard.core.findings import Finding, Report
 from trainguard.core.wording import short_path
-from trainguard.render.text import counted, finding_text, printable, summary_line
+from trainguard.render.text import conclusion, counted, finding_text, printable
 
 PASSED, FAILED, INCOMPLETE = 0, 1, 2
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
@@ -55,7 +55,7 @@ def junit_suite(report: Report, target: str, keys: Mapping[str, str], *, strict:
         kind = "failure" if fails else "system-out"
         case(name, _locations(finding, keys), kind, finding.message, finding_text(finding))
     reason = next(iter(report.incomplete_reasons), "")
-    case("trainguard", [reason], "error" if reason else "system-out", reason, summary_line(report))
+    case("trainguard", [reason], "error" if reason else "system-out", reason, conclusion(report))
     return _counted(suite)
 
 

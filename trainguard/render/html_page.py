@@ -28,6 +28,7 @@ PAGE = """<!doctype html>
 
 <h1>trainguard: <b class="{{ tone }}">{{ headline }}</b></h1>
 <p>{{ summary }}</p>
+{% if learned %}<p><b>{{ learned[0].upper() ~ learned[1:] }}</b></p>{% endif %}
 {% if results and results.tiles %}
 <h3 class="result">{{ results.title }}</h3>
 <div class="tiles">

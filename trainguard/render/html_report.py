@@ -10,7 +10,7 @@ from trainguard.core.findings import SEVERITIES, Finding, Report, Skipped
 from trainguard.core.report_data import Plan, ReportData, RolloutData
 from trainguard.core.wording import in_bytes
 from trainguard.render import charts, tokens
-from trainguard.render.answers import answer_cards
+from trainguard.render.answers import answer_cards, learned_line
 from trainguard.render.html_page import CELL, PAGE
 from trainguard.render.json_report import plain, versions
 from trainguard.render.plan import plan_lines
@@ -40,6 +40,7 @@ def report_html(report: Report) -> str:
         headline=headline(report),
         tone=_tone(report),
         summary=details(report),
+        learned=learned_line(data.learned),
         findings=findings,
         figures={
             name: figures_text(value)

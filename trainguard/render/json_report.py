@@ -39,6 +39,7 @@ def report_document(report: Report, *, results: bool = True) -> dict[str, Any]:
         "not_applicable": [vars(entry) for entry in report.not_applicable],
         "skipped": [vars(entry) for entry in report.skipped],
         "coverage": asdict(report.coverage) | ({"summary": report._summary} if report._summary else {}),
+        **({"learned": learned._asdict()} if (learned := report._data.learned) else {}),
         **({"results": measured} if measured else {}),
         **({"plan": plan_json(report._data.plan)} if report._data.plan else {}),
         **({"parts": [part._asdict() for part in report._data.parts]} if report._data.parts else {}),

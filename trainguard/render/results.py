@@ -1,4 +1,4 @@
-"""A model's results as a clause of the last line, as JSON, and as the tables and charts of the page."""
+"""A model's results as a clause of the summary, as JSON, and as the tables and charts of the page."""
 
 from collections.abc import Iterator, Sequence
 from math import inf, isclose, isfinite, nan
@@ -6,7 +6,7 @@ from typing import Any
 
 from trainguard.core.results.counts import ClassCounts, TokenCounts
 from trainguard.core.results.log import TRAIN, Measurement, Results
-from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, is_trial, updates_needed
+from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, is_trial, too_short
 from trainguard.core.results.scores import Score, f1
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.render import charts
@@ -16,8 +16,8 @@ MAX_CLASSES, MAX_SHOWN_CLASSES, MAX_METRIC_CHARTS, MAX_LINES = 256, 40, 4, 4
 _AT_STEP, _AT_FIRST, _WORSE = "at step", "at first", "worse than the baseline"
 
 
-def result_clause(results: Results | None, *, is_faulted: bool) -> str:
-    """Such as `eval accuracy 91.0% (baseline 34.5%)`. With `is_faulted`, a finding accounts for a poor result."""
+def result_clause(results: Results | None, *, is_explained: bool) -> str:
+    """Such as `eval accuracy 91.0% (baseline 34.5%)`. With `is_explained`, another line accounts for a poor result."""
     if results is None or (main := results.main) is None or (score := main.score) is None:
         return ""
     figures = {name: figure(score.name, value) for name, value in _beside(results, main).items()}
@@ -30,13 +30,13 @@ def result_clause(results: Results | None, *, is_faulted: bool) -> str:
     clause += f" ({', '.join(parts.values())})" if parts else ""
     if not score.is_loss_above_baseline:
         return clause
-    return f"{clause}, {_WORSE if is_faulted else _why_not_faulted(results, score)}"
+    return f"{clause}, {_WORSE if is_explained else _why_not_faulted(results, score)}"
 
 
 def _why_not_faulted(results: Results, score: Score) -> str:
     """What keeps a loss above the baseline from being a finding."""
     if is_trial(results):
-        return f"still {_WORSE}, but it takes {updates_needed(results)} steps to tell whether the model learns"
+        return f"still {_WORSE}, but {too_short(results)}"
     if (score.gain or 0) > 0:  # The gain allows for a sample's entropy being too low.
         return "within the baseline's margin of error"
     if _beats_baseline(results.current(TRAIN)):
@@ -124,7 +124,7 @@ def results_section(results: Results | None, marks: Sequence[charts.Mark]) -> di
     for split in results.splits:
         if each := results.current(split):
             lines[split] = _line(each, shown=each is main)
-    lines |= dict(figure_lines(results))
+    lines |= dict(figure_lines(results, verbose=True))
     classes = _classes(results, main, MAX_SHOWN_CLASSES) if main else []
     return {
         "title": main and main.score and f"{_title(main.score.name)} on {rows_of(main)}, at step {main.step:,}",

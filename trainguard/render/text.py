@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from trainguard.core.findings import MAX_ROWS, SEVERITIES, Finding, Report, Skipped, TrainGuardError
 from trainguard.core.masking import masked
-from trainguard.render.answers import answer_blocks, figure_lines
+from trainguard.render.answers import answer_blocks, figure_lines, learned_line
 from trainguard.render.plan import plan_lines
 from trainguard.render.results import result_clause
 
@@ -72,17 +72,21 @@ def finding_counts(report: Report) -> list[str]:
     return [counted(tally[level], level) for level in SEVERITIES if tally[level]]
 
 
-def details(report: Report) -> str:
+def details(report: Report, *, with_result: bool = True) -> str:
     """What was found, unless the headline has said it, and how much was looked at."""
     found = ", ".join(finding_counts(report)) if headline(report) == report.verdict else ""
     parts = found if report.findings else "no findings", f"checked {report._data.examined or _amounts(report)}"
     selection = f"select is set: {counted(len(report.checked), 'rule')} checked" if report._data.has_selection else ""
+    result = main_result(report) if with_result else ""
+    return "; ".join(filter(None, [*parts, result, selection, _why_incomplete(report)]))
+
+
+def main_result(report: Report) -> str:
     is_faulted = any(
         finding.severity == "error" or (finding.severity == "warning" and finding.rule in _RESULT_RULES)
         for finding in report.findings
     )
-    result = result_clause(report._data.results, is_faulted=is_faulted)
-    return "; ".join(filter(None, [*parts, result, selection, _why_incomplete(report)]))
+    return result_clause(report._data.results, is_explained=is_faulted or report._data.learned is not None)
 
 
 def _amounts(report: Report) -> str:
@@ -107,8 +111,14 @@ def _why_incomplete(report: Report) -> str:
     return f"reason: {_one_line(reasons[0])}{more}"
 
 
-def summary_line(report: Report) -> str:
-    return f"{headline(report)}: {details(report)}"
+def summary_line(report: Report, *, with_result: bool = True) -> str:
+    return f"{headline(report)}: {details(report, with_result=with_result)}"
+
+
+def conclusion(report: Report) -> str:
+    """The last lines of a report. In `verify`, the answer in words takes the place of the result."""
+    answer = learned_line(report._data.learned)
+    return "\n".join(filter(None, [answer, summary_line(report, with_result=not answer)]))
 
 
 def report_text(report: Report, *, verbose: bool = False, full_list: str = _VERBOSE) -> str:
@@ -117,10 +127,10 @@ def report_text(report: Report, *, verbose: bool = False, full_list: str = _VERB
     blocks = [*map(printable, answer_blocks(report._data.results, verbose=verbose)), *map(finding_text, ordered)]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
     lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items() if verbose or name != "assumed"]
-    lines += [f"{name}: {text}" for name, text in figure_lines(report._data.results)]
+    lines += [f"{name}: {text}" for name, text in figure_lines(report._data.results, verbose=verbose)]
     lines += silenced_lines(report)
     lines += _all_statuses(report) if verbose else _main_statuses(report, full_list)
-    return "\n\n".join([*blocks, printable("\n".join([*lines, summary_line(report)]))])
+    return "\n\n".join([*blocks, printable("\n".join([*lines, conclusion(report)]))])
 
 
 def silenced_lines(report: Report) -> list[str]:

@@ -15,3 +15,7 @@ def updates_needed(results: Results) -> int:
 
 def is_trial(results: Results) -> bool:
     return results.step < updates_needed(results)
+
+
+def too_short(results: Results) -> str:
+    return f"a run of fewer than {updates_needed(results)} steps is too short to judge"

@@ -17,9 +17,11 @@ from trainguard.checks.results.facts.examination import (
     Swaps,
 )
 from trainguard.checks.results.facts.outcome import Examined
+from trainguard.checks.results.learned import did_it_learn
 from trainguard.compat import models
 from trainguard.core.facts.setup import Hyperparameters, Setup
 from trainguard.core.masking import masked
+from trainguard.core.report_data import Learned
 from trainguard.core.results.log import TRAIN, Answer, Measurement, Results
 from trainguard.core.results.run_length import is_trial
 from trainguard.core.results.storage import restored
@@ -50,10 +52,10 @@ def judge_results(reporter: Reporter, subject: Subject, found: Found | None, dev
     if not reporter.wants(*FACTS):
         return
     if found is None:
-        reporter.skip("without a record, there are no rows to run the model on", *FACTS)
+        _leave_unmeasured(reporter, "without a record, there are no rows to run the model on")
         return
     if found.comparison.differs or reporter.report.verdict == "fail":
-        reporter.skip("results are measured only for a folder without errors", *FACTS)
+        _leave_unmeasured(reporter, "results are measured only for a folder without errors")
         return
     recorded, model, examples = _recorded(found.record), subject.loaded.model, found.record.examples
     if (
@@ -82,6 +84,11 @@ def judge_results(reporter: Reporter, subject: Subject, found: Found | None, dev
             _report(reporter, examination, results, recorded, examples.evaluation or "eval", from_labels=from_labels)
 
 
+def _leave_unmeasured(reporter: Reporter, reason: str) -> None:
+    reporter.skip(reason, *FACTS)
+    reporter.report._data.learned = Learned("unknown", reason)
+
+
 def _recorded(record: Record) -> Results | None:
     with suppress(ValueError):
         return restored(record.history.results) if record.history and record.history.results else None
@@ -107,10 +114,12 @@ def _new_results(record: Record, recorded: Results | None) -> Results:
 def _leave_to_record(reporter: Reporter, recorded: Results | None, reason: str, *, is_gap: bool = True) -> None:
     """The folder has the run's weights, so the run's own counts still hold."""
     facts: tuple[type, ...] = FACTS
+    reporter.report._data.learned = Learned("unknown", reason)
     if recorded is not None and recorded.main is not None:
         recorded.figures = {"examined": "the run's own batches, during training"}
         reporter.report._data.results, facts = recorded, (InputUse, Generated)
-        reporter.emit(Examined(recorded))
+        reporter.emit(examined := Examined(recorded))
+        reporter.report._data.learned = did_it_learn(examined, reporter.setup)
     (reporter.skip if is_gap else reporter.not_applicable)(reason, *facts)
 
 
@@ -144,10 +153,11 @@ def _report(
     if from_labels:
         results.add(saved)
         results.base = base if is_paired else None
-    reporter.emit(Examined(results, recorded))
-    _report_swaps(reporter, done, results, recorded, from_labels=from_labels)
+    reporter.emit(examined := Examined(results, recorded))
+    use = _report_swaps(reporter, done, results, recorded, from_labels=from_labels)
     is_pretrained = base is not None and (base.loss or 0) < _PRETRAINED_LOSS * log(done.facts.vocabulary or 1)
-    _report_answers(reporter, done, results, from_labels=from_labels, base_is_pretrained=is_pretrained)
+    generated = _report_answers(reporter, done, results, from_labels=from_labels, base_is_pretrained=is_pretrained)
+    reporter.report._data.learned = did_it_learn(examined, reporter.setup, use, generated)
 
 
 def _is_misread(saved: Measurement, known: Measurement) -> bool:
@@ -162,7 +172,7 @@ def _is_misread(saved: Measurement, known: Measurement) -> bool:
 
 def _report_swaps(
     reporter: Reporter, done: Examination, results: Results, recorded: Results | None, *, from_labels: bool
-) -> None:
+) -> InputUse | None:
     trained, base = done.trained, done.base
     if not from_labels:
         reporter.not_applicable(_NO_LABELS, InputUse)
@@ -177,9 +187,10 @@ def _report_swaps(
         results.input_matters = trained.swaps.shows_use(INPUT_USE_ERRORS)
         tokens = fmean(row.wanted.numel() for row in done.rows)
         about = input_noun(done.rows[0], done.kind), trained.swaps, done.held_out, done.kind == "head", tokens
-        reporter.emit(
-            InputUse(results, *about, base.swaps, trained.swaps_on_training, base.swaps_on_training, recorded)
-        )
+        use = InputUse(results, *about, base.swaps, trained.swaps_on_training, base.swaps_on_training, recorded)
+        reporter.emit(use)
+        return use
+    return None
 
 
 def _swap_figures(prefix: str, swaps: Swaps | None) -> dict[str, float]:
@@ -191,7 +202,7 @@ def _swap_figures(prefix: str, swaps: Swaps | None) -> dict[str, float]:
 
 def _report_answers(
     reporter: Reporter, done: Examination, results: Results, *, from_labels: bool, base_is_pretrained: bool
-) -> None:
+) -> Generated | None:
     writer, trained, base = done.writer, done.trained.answers, done.base.answers
     if done.kind not in ("causal", "seq2seq", "ctc"):
         reporter.not_applicable("the model does not generate", Generated)
@@ -213,18 +224,20 @@ def _report_answers(
         results.figures["generated"] = len(trained)
         if trained.are_cut:
             reporter.skip(done.budget.shortage if done.budget.ran_out else _NO_ROOM, Generated)
-            return
+            return None
         base = None if base is None or base.are_cut else base
         results.figures |= _shares("", trained) | _shares("base_", base)
         results.figures |= {"max_new_tokens": writer.limit} if writer.limit else {}
         results.wanted_shares = _shares("", wanted)
         if done.budget.ran_out and len(trained) < MIN_ANSWERS:
             reporter.skip(done.budget.shortage, Generated)
-            return
+            return None
         fact = Generated(results, trained, wanted, base, writer.limit, done.answer_loss() if from_labels else None)
         fact.base_is_pretrained, fact.continues_text = base_is_pretrained, writer.continues_text
         fact.wanted_ends, fact.unheeded_end = bool(writer.ending()), writer.unheeded_end(done.stops)
         reporter.emit(fact)
+        return fact
+    return None
 
 
 def _text(answers: Answers | None, place: int, *, generated: bool) -> str | None:

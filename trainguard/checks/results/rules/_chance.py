@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import hypot
 from typing import Literal, NamedTuple
 
+from trainguard.checks.results.facts.outcome import Examined
 from trainguard.core.results.counts import ClassCounts
 from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.scores import Score
@@ -126,6 +127,24 @@ def current(results: Results) -> list[Measurement]:
     step = results.step if results.kept_step is None else results.kept_step
     found = (results.current(split) for split in results.splits)
     return [each for each in found if each and each.score and each.step >= RECENT * step]
+
+
+def counts_of_saved(examined: Examined) -> tuple[list[Measurement], Results]:
+    """The run's own counts cover more rows, so they take the place of those of `verify` that agree with them."""
+    own, recorded = examined.results, examined.recorded
+    found = [each for split in own.splits if (each := own.current(split)) and each.score]
+    if not found or recorded is None or own.step not in (recorded.step, recorded.kept_step):
+        return found, own
+    saved, larger = found[0], current(recorded)
+    if not (alike := [each for each in larger if (each.split == TRAIN) == (saved.split == TRAIN)]):
+        return [*larger, saved], recorded
+    return (larger, recorded) if any(_agree(saved.score, each.score) for each in alike) else ([saved], own)
+
+
+def _agree(first: Score | None, second: Score | None) -> bool:
+    if first is None or second is None or first.gain is None or second.gain is None or first.name == "loss":
+        return True
+    return abs(first.gain - second.gain) <= (CERTAIN + 1) * hypot(first.error, second.error)
 
 
 def verdict_of(measurements: Sequence[Measurement], results: Results, setup: Setup) -> Verdict:

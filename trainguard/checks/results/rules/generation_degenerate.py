@@ -57,7 +57,8 @@ RULE = Rule(__name__, __doc__, "warning", "note", commands=("verify",))
 
 def judge(generated: Generated, setup: Setup) -> Findings:
     if len(generated.trained) < MIN_ANSWERS:
-        yield RULE.not_applicable(f"it takes {MIN_ANSWERS} answers, and {len(generated.trained)} could be generated")
+        count = len(generated.trained)
+        yield RULE.not_applicable(f"it needs at least {MIN_ANSWERS} answers, and only {count} could be generated")
         return
     present = [defect for defect in _DEFECTS if _is_common(defect, generated)]
     if reported := [d for d in present if _is_worse_than_base(d, generated) or _is_final(d, generated)]:

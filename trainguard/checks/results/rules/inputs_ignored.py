@@ -62,7 +62,7 @@ def judge(use: InputUse, setup: Setup) -> Findings:
     elif swaps.alike > NEARLY_CONSTANT:
         yield RULE.not_applicable("nearly all recorded rows have the same target")
     elif len(swaps) < MIN_ROWS:
-        yield RULE.not_applicable(f"it takes {MIN_ROWS} rows, and {len(swaps)} could be tried")
+        yield RULE.not_applicable(f"it needs at least {MIN_ROWS} rows, and only {len(swaps)} could be tried")
     elif not swaps.shows_use(INPUT_USE_ERRORS) and (standing == "chance" or _is_use_ruled_out(use)):
         yield _ignored(use, setup)
     elif lost := _lost(use):

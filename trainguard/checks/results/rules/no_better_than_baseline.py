@@ -33,7 +33,6 @@ contrastive, preference and reinforcement learning losses.
 """
 
 from collections.abc import Sequence
-from math import hypot
 
 from trainguard.checks.results.facts.outcome import Ended, Examined, Measured
 from trainguard.checks.results.rules import _causes, _chance
@@ -90,26 +89,7 @@ def judge_end(ended: Ended, setup: Setup) -> Findings:
 
 
 def judge_saved(examined: Examined, setup: Setup) -> Findings:
-    """The run's own counts cover more rows, so they take the place of those that agree with them."""
-    own, recorded = examined.results, examined.recorded
-    found = {each.split: each for split in own.splits if (each := own.current(split)) and each.score}
-    if not found or recorded is None or own.step not in (recorded.step, recorded.kept_step):
-        yield from _conclude(list(found.values()), own, setup)
-        return
-    (saved, *_), larger = found.values(), _chance.current(recorded)
-    if alike := [each for each in larger if (each.split == TRAIN) == (saved.split == TRAIN)]:
-        if not any(_agree(saved.score, each.score) for each in alike):
-            yield from _conclude([saved], own, setup)
-            return
-    else:
-        larger.append(saved)
-    yield from _conclude(larger, recorded, setup)
-
-
-def _agree(first: Score | None, second: Score | None) -> bool:
-    if first is None or second is None or first.gain is None or second.gain is None or first.name == "loss":
-        return True
-    return abs(first.gain - second.gain) <= (_chance.CERTAIN + 1) * hypot(first.error, second.error)
+    yield from _conclude(*_chance.counts_of_saved(examined), setup)
 
 
 def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: Sequence[float] = ()) -> Findings:
