@@ -25,6 +25,13 @@ def test_the_plan_in_json_and_on_the_page(check, folder):
     assert sum(parts) == sizes["peak_bytes"] and RULE in report["checked"] and finding_of(report) is None
     page = (folder / "plan.html").read_text()
     assert page.count('<rect class="part') == 4 and f"a batch of {ROWS} x 1,024" in page
+    assert "training fits in 80.0 GiB: it needs about " in page
+
+
+def test_a_job_that_leaves_no_room_for_the_allocator_is_not_said_to_fit(check, folder):
+    size = memory(check())["peak_bytes"] / GIB + 0.1
+    assert finding_of(check("--html", "plan.html", "--gpu-memory", str(size)))["severity"] == "warning"
+    assert " fits in " not in (folder / "plan.html").read_text()
 
 
 def test_without_a_device_nothing_is_judged(check):

@@ -131,6 +131,8 @@ class Plan:
     device: str = ""
     """What the memory is counted for, or why it is not."""
     device_bytes: int | None = None
+    fits: bool = False
+    """Whether the estimate leaves the device enough room for its own needs."""
     on_gpu: bool = True
     uncounted: tuple[str, ...] = ()
     assumed: tuple[str, ...] = ()

@@ -62,6 +62,7 @@ def make_plan(reporter: Reporter, trainer: Any, worst: WorstBatches) -> None:
     elif deployment.offloads_activations and fit.memory.state <= fit.room < fit.memory.peak:
         reporter.skip("the job fits only if offloading activations saves enough, which is not counted", MemoryNeed)
     else:
+        plan.fits = fit.memory.peak <= fit.room and not counts.untrained
         _judge(reporter, job, counts, fit)
 
 

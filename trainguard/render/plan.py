@@ -30,6 +30,9 @@ def plan_lines(plan: Plan | None) -> dict[str, str]:
         text += f"; not counted: {', '.join(plan.uncounted)}"
     if plan.device_bytes is None:
         text += f"; {_NO_GPU}" if plan.on_gpu else ""
+    elif plan.fits:
+        subject = "what is counted" if plan.uncounted else "training"
+        text = f"{subject} fits in {in_bytes(plan.device_bytes)}: it needs {text}"
     elif memory.peak <= plan.device_bytes:
         text += f"; {'the GPU has' if plan.on_gpu else 'the limit is'} {in_bytes(plan.device_bytes)}"
     return {

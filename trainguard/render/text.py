@@ -19,6 +19,7 @@ _INDENT = " " * 9
 _SHARES = {"trained": "of tokens in the loss", "padding": "padding", "truncated": "of rows truncated"}
 _RESULT_RULES = ("no-better-than-baseline", "worse-than-before")
 MAX_LISTED_RULES = 12
+_LIVE = "use TrainGuardCallback or `trainguard run` to catch faults that show only then, such as a NaN loss"
 _VERBOSE = "`trainguard check --verbose ...`"
 
 
@@ -138,8 +139,8 @@ def silenced_lines(report: Report) -> list[str]:
 
 
 def _main_statuses(report: Report, full_list: str) -> Iterator[str]:
-    if later := {entry.rule for entry in left_to_run(report)}:
-        yield f"during training: use TrainGuardCallback or `trainguard run` to check {counted(len(later), 'more rule')}"
+    if left_to_run(report):
+        yield f"during training: {_LIVE}"
     yield from gap_lines(report, full_list)
 
 
