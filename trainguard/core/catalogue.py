@@ -6,6 +6,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from trainguard.core.findings import Finding
 from trainguard.core.rule import Rule
 
 
@@ -22,6 +23,15 @@ def catalogue() -> dict[str, Rule]:
 
 def families() -> set[str]:
     return {rule.family for rule in catalogue().values()}
+
+
+def error_that_may_break_a_pass(findings: Iterable[Finding]) -> str | None:
+    """The rule of the first. The job is built without a config's bad keys, and truncated rows are valid input."""
+    for each in findings:
+        is_about_keys = each.split is None and getattr(catalogue().get(each.rule), "family", None) == "config"
+        if each.severity == "error" and not is_about_keys and each.rule != "answers-truncated":
+            return each.rule
+    return None
 
 
 def unknown_rule(name: str, known: Iterable[str]) -> ValueError:

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from trainguard.checks.batch.readers.failing_rows import BatchRunner, Build, is_same_error
 from trainguard.compat.ownership import user_method
 from trainguard.compat.transformers_ import evaluating, first_step
-from trainguard.core.catalogue import catalogue
+from trainguard.core.catalogue import error_that_may_break_a_pass
 from trainguard.core.facts.batch import Batch
 from trainguard.core.facts.crash import Crash
 from trainguard.core.facts.forward import FailedPass
-from trainguard.core.findings import Finding, Unknown
+from trainguard.core.findings import Unknown
 from trainguard.core.wording import fix_first
 from trainguard.engine.errors import InternalError
 from trainguard.isolation.dry_run import Unavailable, UserCodeError
@@ -84,8 +84,8 @@ class PassCheck:
         reporter, trainer = self._reporter, self._guard.run.trainer
         if not reporter.wants(FailedPass):
             return
-        if causes := [each.rule for each in reporter.report.findings if _may_break_a_pass(each)]:
-            reporter.add(Unknown(rule, fix_first(causes[0])) for rule in reporter.rules.readers(FailedPass))
+        if cause := error_that_may_break_a_pass(reporter.report.findings):
+            reporter.add(Unknown(rule, fix_first(cause)) for rule in reporter.rules.readers(FailedPass))
             return
         if not self._trains and (
             trainer is None or evaluating.has_custom_evaluation(trainer) or not evaluating.has_stock_step(trainer)
@@ -173,13 +173,6 @@ class PassCheck:
     def _mark_incomplete(self, reason: str) -> None:
         """An exception that was seen and not explained makes the report incomplete."""
         self._reporter.add(InternalError(rule, reason) for rule in self._reporter.rules.readers(FailedPass))
-
-
-def _may_break_a_pass(finding: Finding) -> bool:
-    """The job is built without a config's bad keys, so their errors do not reach the model."""
-    rule = catalogue().get(finding.rule)
-    is_about_keys = rule is not None and rule.family == "config" and finding.split is None
-    return finding.severity == "error" and not is_about_keys
 
 
 def _is_unexplained(traced: TracedPass) -> bool:

@@ -16,6 +16,7 @@ from trainguard.checks.layout.readers.axes import probe_axes
 from trainguard.checks.layout.readers.probe_batch import ids_shape
 from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.models import has_weights
+from trainguard.core.catalogue import error_that_may_break_a_pass
 from trainguard.core.facts.batch import Batch
 from trainguard.core.wording import fix_first
 from trainguard.inspection.batch import batch_facts
@@ -27,10 +28,6 @@ from trainguard.probes.model_dry_run import Subject
 MAX_BATCHES = 32
 """For how many batches of a live run a probe waits for a second row, padding or a document boundary."""
 _NEEDED = "the second row, padding or document boundary that this check needs"
-_BREAK_A_PASS = (
-    *("label-out-of-range", "token-id-out-of-range", "token-type-out-of-range", "position-out-of-range"),
-    *("batch-shape-mismatch", "image-token-mismatch", "forward-failed"),
-)
 _Sequel = Sequel[Subject, leaks.Outcomes] | None
 
 
@@ -84,7 +81,8 @@ class ProbeMonitor(Monitor):
         if self._awaits_call:
             self._skip_all("trainguard did not see the loop call the model, and cannot infer the call from its batches")
         elif not self._batches:
-            self._skip_all(self.reporter.report._accounts.no_input or "no training batch could be used for this check")
+            known = self.reporter.report._accounts.no_input or self._known_cause()
+            self._skip_all(known or "no training batch could be used for this check")
 
     def _leaks_as_sequel(self, inputs: Any, batch: Batch, kinds: set[type[Leak]]) -> _Sequel:
         """On the first batch, the leak probes can follow the reshape probe in its process."""
@@ -137,9 +135,11 @@ class ProbeMonitor(Monitor):
         self.skip(reason, *(kind for kind in leaks.KINDS if kind in pending))
 
     def _not_probed(self, reason: Unavailable) -> str:
-        for each in self.reporter.report.findings:
-            if each.severity == "error" and each.split == "train" and each.rule in _BREAK_A_PASS:
-                return fix_first(each.rule)
         if not isinstance(reason, UserCodeError):
             return f"the model cannot be tested in a dry run ({reason})"
-        return f"the model failed on a test batch that trainguard made, which differs from yours ({reason})"
+        differs = f"the model failed on a test batch that trainguard made, which differs from yours ({reason})"
+        return self._known_cause() or differs
+
+    def _known_cause(self) -> str:
+        rule = error_that_may_break_a_pass(each for each in self.reporter.report.findings if each.split == "train")
+        return fix_first(rule) if rule else ""
