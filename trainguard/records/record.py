@@ -1,5 +1,6 @@
 """A record, and how it is written and read. docs/design.md describes the format."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from trainguard.core.results.log import Results
+from trainguard.core.results.storage import restored
 from trainguard.engine.atomic_file import write_atomically
 from trainguard.records.container import Unreadable as Unreadable
 from trainguard.records.container import pack, unpacked
@@ -63,6 +66,12 @@ class Record:
     @property
     def weights_step(self) -> int | None:
         return self.best_step or self.step or self.updates
+
+    def results(self) -> Results | None:
+        """What the run has counted, read anew on each call. None if that is missing or damaged."""
+        with suppress(ValueError):
+            return restored(self.history.results) if self.history and self.history.results else None
+        return None
 
 
 def name_for(step: int) -> str:

@@ -26,7 +26,7 @@ def answer_blocks(results: Results | None, *, verbose: bool) -> Iterator[str]:
     """Each text is kept to one line, so that it cannot pass for a line of the report."""
     answers = results.answers if results else []
     for answer in answers if verbose else _varied(answers)[:SHOWN_ANSWERS]:
-        prompt = masked(answer.prompt).replace("\n", r"\n")  # Line breaks are part of a chat template.
+        prompt = answer.prompt.replace("\n", r"\n")  # Line breaks are part of a chat template.
         lines = [f"prompt:    {_line(prompt, keeps_end=True)}"]
         yield "\n".join(lines + [f"  {name + ':':9}{_line(text)}" for name, text in _sides(answer).items()])
 
@@ -99,7 +99,7 @@ def _outcome(score: Score, base: Score | None) -> str:
         return f"the {score.name} is {now}"
     if (before := figure(score.name, base.value)) == now:
         return f"the {score.name} is {now}, as for the base model"
-    verb = "fell" if score.value < base.value else "rose" if score.value > base.value else "went"
+    verb = "fell" if score.value < base.value else "rose"
     return f"the {score.name} {verb} from {before} for the base model to {now}"
 
 

@@ -1,13 +1,11 @@
 """Compares the losses and the evaluations, and tells a real gap from rounding."""
 
 import re
-from contextlib import suppress
 from math import isclose, isfinite, nan
 from statistics import fmean
 
 from trainguard.core.differences import Curve
-from trainguard.core.results.log import Measurement, recent_losses
-from trainguard.core.results.storage import restored
+from trainguard.core.results.log import Measurement, Results, recent_losses
 from trainguard.records.diff.settings import is_minor
 from trainguard.records.diff.values import Found, changed_values
 from trainguard.records.record import Record
@@ -27,7 +25,7 @@ def compare(a: Record, b: Record, found: Found) -> None:
     is_early = step is not None and step <= _FIRST_STEPS
     is_real = is_early or _is_exact(a, b) or any(not is_minor(each) for each in found)
     tolerance, first = _rounding(a, b) if is_real else DRIFT, len(found)
-    for name, old, new in changed_values(figures(a), figures(b)):
+    for name, old, new in changed_values(_figures(a, a.results()), _figures(b, b.results())):
         if _differ(old, new, 0 if isinstance(old, int) else tolerance):
             found.add("results", name, old, new)
     if step is not None and (is_real or len(found) > first):
@@ -38,7 +36,7 @@ def parting_step(a: Record, b: Record) -> int | None:
     return next((step for step, pair in _shared_losses(a, b).items() if _differ(*pair, _rounding(a, b))), None)
 
 
-def figures(record: Record) -> dict[str, float]:
+def _figures(record: Record, results: Results | None) -> dict[str, float]:
     """The results of the weights that the record describes."""
     if (history := record.history) is None:
         return {}
@@ -50,10 +48,7 @@ def figures(record: Record) -> dict[str, float]:
         last = recent_losses(losses, step) if isfinite(final) else []
         found["final training loss"] = fmean(last) if last and max(map(abs, last)) < 1e300 else nan
     found |= _latest_metrics(history.evaluations, record.best_step)
-    with suppress(ValueError):
-        main = restored(history.results).main if history.results else None
-        found |= _counted(main)
-    return found
+    return found | _counted(results.main if results else None)
 
 
 def _counted(measurement: Measurement | None) -> dict[str, float]:
@@ -63,15 +58,10 @@ def _counted(measurement: Measurement | None) -> dict[str, float]:
     return {f"{name} ({measurement.split})": float(value) for name, value in found.items() if value is not None}
 
 
-def _of_all_splits(record: Record) -> dict[str, float]:
+def _of_all_splits(results: Results | None) -> dict[str, float]:
     """The other run's main result may be of another split."""
-    found: dict[str, float] = {}
-    with suppress(ValueError):
-        if record.history and record.history.results:
-            results = restored(record.history.results)
-            for split in results.splits:
-                found |= _counted(results.current(split))
-    return found
+    current = map(results.current, results.splits) if results else ()
+    return {name: value for each in current for name, value in _counted(each).items()}
 
 
 def _latest_metrics(evaluations: list[Evaluated], best_step: int | None) -> dict[str, float]:
@@ -87,9 +77,10 @@ def _latest_metrics(evaluations: list[Evaluated], best_step: int | None) -> dict
 
 def side_by_side(a: Record, b: Record) -> dict[str, tuple[float | None, float | None]]:
     """A figure that trainguard has counted is left out if both runs have logged the same."""
-    old, new = figures(a), figures(b)
+    first, second = a.results(), b.results()
+    old, new = _figures(a, first), _figures(b, second)
     names = [*(old | new)]
-    old, new = _of_all_splits(a) | old, _of_all_splits(b) | new
+    old, new = _of_all_splits(first) | old, _of_all_splits(second) | new
 
     def is_logged(name: str) -> bool:
         metric, _, split = name.removesuffix(")").partition(" (")

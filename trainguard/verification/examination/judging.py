@@ -1,6 +1,5 @@
 """Decides what can be measured of a saved model, and gives the figures to the rules and the report."""
 
-from contextlib import suppress
 from dataclasses import replace
 from math import hypot, log
 from statistics import fmean
@@ -24,7 +23,6 @@ from trainguard.core.masking import masked
 from trainguard.core.report_data import Learned
 from trainguard.core.results.log import TRAIN, Answer, Measurement, Results
 from trainguard.core.results.run_length import is_trial
-from trainguard.core.results.storage import restored
 from trainguard.engine.reporter import Reporter
 from trainguard.inspection.setup import read_model
 from trainguard.records.record import Record
@@ -57,7 +55,7 @@ def judge_results(reporter: Reporter, subject: Subject, found: Found | None, dev
     if found.comparison.differs or reporter.report.verdict == "fail":
         _leave_unmeasured(reporter, "results are measured only for a folder without errors")
         return
-    recorded, model, examples = _recorded(found.record), subject.loaded.model, found.record.examples
+    recorded, model, examples = found.record.results(), subject.loaded.model, found.record.examples
     if (
         model is None
         or found.comparison.part
@@ -87,12 +85,6 @@ def judge_results(reporter: Reporter, subject: Subject, found: Found | None, dev
 def _leave_unmeasured(reporter: Reporter, reason: str) -> None:
     reporter.skip(reason, *FACTS)
     reporter.report._data.learned = Learned("unknown", reason)
-
-
-def _recorded(record: Record) -> Results | None:
-    with suppress(ValueError):
-        return restored(record.history.results) if record.history and record.history.results else None
-    return None
 
 
 def _hyperparameters(record: Record) -> Hyperparameters:

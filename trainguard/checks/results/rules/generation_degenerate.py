@@ -95,11 +95,11 @@ def _is_final(defect: Defect, generated: Generated) -> bool:
         return False
     if generated.loss < LEARNED_LOSS:
         return True
-    if defect == "endless" and _lacks_stop(generated):  # The rows prove this one, whatever the base does.
-        return generated.base_is_pretrained or bool(generated.results.pretrained)
-    if defect not in ("empty", "same"):
+    is_proven = defect == "endless" and _lacks_stop(generated)
+    if not is_proven and defect not in ("empty", "same"):
         return False
-    if generated.base is None and generated.results.base is None:  # Loaded weights are all that speaks for the base.
+    # Where the rows prove the defect, or the base could not be run, it is enough that weights were loaded.
+    if is_proven or (generated.base is None and generated.results.base is None):
         return generated.base_is_pretrained or bool(generated.results.pretrained)
     return generated.base_is_pretrained and not (generated.base and (generated.base.share(defect) or 0) >= MOST)
 
