@@ -25,9 +25,15 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# On a real GPU where there is one, and else on the emulated device.
+# On a real GPU where there is one, and else on the emulated device, of which each process has its own.
+USUAL := not hub and not slow and not frameworks
 test-gpu: $(READY)
+ifeq ($(shell command -v nvidia-smi),)
 	$(PYTEST) --gpu --dist loadfile
+else
+	$(PYTEST) --gpu --dist loadfile -m "$(USUAL) and not fills_gpu"
+	$(PYTEST) --gpu -n 0 -m "$(USUAL) and fills_gpu"
+endif
 
 test-slow: $(READY)
 	$(PYTEST) --dist loadfile --all-rules -m "dry_runs_off and not slow and not hub and not frameworks"

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import json
 import logging
 import os
@@ -151,6 +152,8 @@ def pytest_itemcollected(item):
         item.add_marker("quick")
     elif ignored_by(item):
         item.add_marker("dry_runs_off")
+    if item.get_closest_marker("gpu") and "free_memory(" in inspect.getsource(item.function):
+        item.add_marker("fills_gpu")
 
 
 def pytest_collection_modifyitems(config, items):
