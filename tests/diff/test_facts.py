@@ -257,9 +257,9 @@ def test_a_loss_of_nan_equals_only_itself(a, b):
 
 def test_the_figures_are_those_of_the_weights_that_were_kept(a):
     a.history.evaluations.insert(0, Evaluated(10, "eval", {"eval_loss": 0.25}))
-    assert figures(a)["eval_loss"] == 0.5
+    assert figures(a, a.results())["eval_loss"] == 0.5
     a.best_step = 10
-    assert figures(a)["eval_loss"] == 0.25
+    assert figures(a, a.results())["eval_loss"] == 0.25
 
 
 def test_the_counted_figure_has_its_baseline_and_is_not_repeated(a):
@@ -296,7 +296,7 @@ def test_training_the_prompts_too_changes_the_share_in_the_loss_and_not_their_en
 def test_an_evaluation_after_training_leaves_no_metric_of_an_earlier_step(a, loss, entropy):
     logged = [Evaluated(step, "eval", {"eval_loss": 20 / step, "eval_entropy": 4 / step}) for step in (10, 20)]
     a.history.evaluations = with_evaluation(logged, Evaluated(20, "eval", {"eval_loss": loss}))
-    assert (figures(a)["eval_loss"], figures(a).get("eval_entropy")) == (loss, entropy)
+    assert (figures(a, a.results())["eval_loss"], figures(a, a.results()).get("eval_entropy")) == (loss, entropy)
 
 
 def test_what_a_record_lacks_is_not_compared(a, b):

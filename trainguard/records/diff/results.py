@@ -25,7 +25,7 @@ def compare(a: Record, b: Record, found: Found) -> None:
     is_early = step is not None and step <= _FIRST_STEPS
     is_real = is_early or _is_exact(a, b) or any(not is_minor(each) for each in found)
     tolerance, first = _rounding(a, b) if is_real else DRIFT, len(found)
-    for name, old, new in changed_values(_figures(a, a.results()), _figures(b, b.results())):
+    for name, old, new in changed_values(figures(a, a.results()), figures(b, b.results())):
         if _differ(old, new, 0 if isinstance(old, int) else tolerance):
             found.add("results", name, old, new)
     if step is not None and (is_real or len(found) > first):
@@ -36,7 +36,7 @@ def parting_step(a: Record, b: Record) -> int | None:
     return next((step for step, pair in _shared_losses(a, b).items() if _differ(*pair, _rounding(a, b))), None)
 
 
-def _figures(record: Record, results: Results | None) -> dict[str, float]:
+def figures(record: Record, results: Results | None) -> dict[str, float]:
     """The results of the weights that the record describes."""
     if (history := record.history) is None:
         return {}
@@ -78,7 +78,7 @@ def _latest_metrics(evaluations: list[Evaluated], best_step: int | None) -> dict
 def side_by_side(a: Record, b: Record) -> dict[str, tuple[float | None, float | None]]:
     """A figure that trainguard has counted is left out if both runs have logged the same."""
     first, second = a.results(), b.results()
-    old, new = _figures(a, first), _figures(b, second)
+    old, new = figures(a, first), figures(b, second)
     names = [*(old | new)]
     old, new = _of_all_splits(first) | old, _of_all_splits(second) | new
 
