@@ -7,7 +7,7 @@ import pytest
 from tests.checks.judging import judge
 from tests.checks.results.simulated import binary, classes, held_out, results_of, stock, tokens, train
 from tests.checks.results.test_facts_examination import swaps
-from trainguard.checks.results.facts.examination import InputUse
+from trainguard.checks.results.facts.examination import Answers, Generated, InputUse, Written
 from trainguard.checks.results.facts.outcome import Examined
 from trainguard.checks.results.learned import did_it_learn
 
@@ -73,3 +73,21 @@ def test_a_classifier_gets_a_no_exactly_if_the_rule_warns():
             assert (answer == "no") == any(each.severity == "warning" for each in findings)
             assert answer != "yes" or not findings
     assert answers >= {"yes", "no", "too early", "too few rows"}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "trained", "step", "answer"),
+    [
+        ("abababab", "abababab", 12, "yes"),
+        ("abababab", "abxbxxxx", 12, "too early"),
+        ("abababab", "abxbxxxb", 200, "too few rows"),
+        ("abcdefgh", "stuvwxyz", 200, "yes"),
+    ],
+)
+def test_answers_that_are_labels_must_also_be_right(wanted, trained, step, answer):
+    def answers(texts):
+        return Answers(tuple(Written((ord(text),), text) for text in texts), tuple((row,) for row in range(8)))
+
+    examined = language(1, 2, step)
+    generated = Generated(examined.results, answers(trained), answers(wanted))
+    assert did_it_learn(examined, stock(), generated=generated).answer == answer

@@ -1,5 +1,6 @@
 """`verify`'s answer to "did it learn?". The rules judge first, whether or not they are on, so it agrees with them."""
 
+from collections import Counter
 from math import hypot, sqrt
 from statistics import fmean, stdev
 
@@ -22,6 +23,7 @@ from trainguard.core.rule import Findings, Setup
 
 # The shares by which the loss must fall: from the base model's on the same rows, or else from that of the first steps.
 MIN_FALL, MIN_TRAINING_FALL = 0.01, 0.1
+MIN_ROWS_PER_LABEL = 3
 _TRAIN_MORE = "train longer, or tune the learning rate"
 
 
@@ -43,6 +45,8 @@ def did_it_learn(
         learned = Learned("unknown", f"it ignores its {use.noun}, which may be intended; see inputs-ignored")
     else:
         learned = _from_figures(examined, use, setup)
+        if generated and learned.answer == "yes":
+            learned = _label_doubt(generated) or learned
     if generated is None or _severity(generation_degenerate.judge(generated, setup)) != "warning":
         return learned
     faulty = "its generated answers are faulty; see generation-degenerate"
@@ -121,6 +125,17 @@ def _input_doubt(use: InputUse | None) -> Learned | None:
         return None
     unclear = f"{len(use.trained)} rows do not show that it uses its {use.noun}"
     return _undecided(use.results, f"its loss is below the baseline's, but {unclear}")
+
+
+def _label_doubt(generated: Generated) -> Learned | None:
+    """If the answers are labels, the loss may fall for their form alone, so they must also be right."""
+    wanted = [each.text.strip() for each in generated.wanted.each]
+    counts = Counter(wanted)
+    right = sum(a.text.strip() == b for a, b in zip(generated.trained.each, wanted, strict=True))
+    if not 1 < len(counts) <= len(wanted) / MIN_ROWS_PER_LABEL or right > max(counts.values()):
+        return None
+    poor = f"only {right} of {len(wanted)} answers are right, no more than with one fixed answer"
+    return _undecided(generated.results, f"its loss is below the baseline's, but {poor}")
 
 
 def _not_yet(results: Results, on: Measurement, reason: str) -> Learned:
