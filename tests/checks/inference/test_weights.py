@@ -67,7 +67,7 @@ WAYS = {
 def test_a_faithful_load_is_recognized_and_quiet(way, tmp_path):
     outcome = used(lambda: WAYS[way](tmp_path))
     assert_quiet(outcome.report)
-    assert "compares this LlamaForCausalLM with the run lora (step 8)" in outcome.text
+    assert "compares this LlamaForCausalLM with the run 'lora' (step 8)" in outcome.text
 
 
 @pytest.mark.quick
@@ -257,7 +257,7 @@ def rater(rename=str, **options):
 def test_a_custom_module_and_its_state_dict():
     outcome = classified(rater)
     assert_quiet(outcome.report)
-    assert "with the run rater" in outcome.text
+    assert "with the run 'rater'" in outcome.text
     assert "the head (head) is random" in only(classified(lambda: runs.Rater().eval()).report, MODEL).message
     lenient = classified(lambda: rater("module.{}".format, strict=False))
     assert "unexpected keys module." in only(lenient.report, MODEL).message

@@ -118,7 +118,7 @@ class Subject:
             each.is_relative_to(place) for each in (*folders, *of_tokenizers) for place in saved_to
         )
         step = f" (step {step})" if (step := found.record.weights_step) and state == "trained" else ""
-        self.announcement = f"compares this {name} with the run {found.name}{step}"
+        self.announcement = f"compares this {name} with the run '{found.name}'{step}"
         if state == "base":
             self.announcement = f"sees the base model of the run {found.name} in use, without the trained weights"
         fact = self._with_weights(replace(fact, state=state), model, found)
