@@ -19,6 +19,10 @@ WAKE: Final = object()
 """`sample` returns this to have the monitor's `forward`, `loss` and `before_update` called again after their `DONE`."""
 
 
+UsualStep = tuple[int, float, float, tuple[int, ...], float]
+"""A step's number, loss, gradient norm, rows and learning rate. The loss and norm are finite, and the rate is not 0."""
+
+
 @dataclass
 class Run(TrainingObjects):
     bounds: IndexBounds
@@ -38,6 +42,8 @@ class Run(TrainingObjects):
     """How many optimizer steps a hand-written loop has made."""
     saved_last_weights: bool = False
     """At such a loop's end: whether the one model that it has saved is known to be that of its last update."""
+    on_gradient_norm: Callable[[Any], bool] | None = None
+    """Gets the norm before clipping scales the gradients. It returns True for a step that will go to `catch_up`."""
 
 
 class ModelCall(NamedTuple):
@@ -166,6 +172,16 @@ class Monitor:
 
     def after_update(self) -> Any:
         """The optimizer has stepped, and the gradients are still there."""
+
+    def can_wait(self) -> int:
+        """For how many usual steps `catch_up` may replace `loss` and `before_update`: see `runtime/usual_steps.py`."""
+        return 0
+
+    def catch_up(self, steps: list[UsualStep]) -> Any:
+        """These steps have passed since the last call of any hook."""
+
+    def clipped(self, loss: float, norm: float) -> Any:
+        """The current step was a usual one until after its clipping, for which these were read. It follows `loss`."""
 
     def evaluation(self) -> Any:
         """A hand-written loop calls the model with a batch that it does not train on."""

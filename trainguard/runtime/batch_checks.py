@@ -49,7 +49,7 @@ class BatchChecker:
         """The sequence lengths of the latest batches."""
         self.has_compiled_parts = False
         """A trace of the real pass cannot look inside compiled code, so indices are then followed in a dry run."""
-        self._has_user_rules = reporter.wants(AtBatch)
+        self.has_user_rules = reporter.wants(AtBatch)
         self.last_trace: TracedPass | None = None
         """In preflight: the dry run of the latest batch, if it had one."""
         run.dry_run.on_failure = lambda reason: reporter.emit(InternalError("dry run", reason))
@@ -62,17 +62,11 @@ class BatchChecker:
             unrepaired |= isinstance(fact, Alias) and fact.outcome in ("rewritten", "untraced")
         if collated.error is not None:
             return NO_BATCH
-        inputs, coverage = collated.inputs, reporter.report.coverage
+        inputs = collated.inputs
         if (batch := collated.batch) is None:
             batch = collated.batch = batch_facts(inputs, collated.rows_of(0, self._run.sync.ranks.size))
-        size = len(batch.rows) or (len(inputs) if isinstance(inputs, list) else 0)
-        for shape, _, role, _, _ in batch.columns.values():
-            size = size or (shape[0] if shape else 0)
-            if role == "ids":
-                coverage.tokens += prod(shape)
-                self.widths += shape[-1:]
-        coverage.batches, coverage.rows = coverage.batches + 1, coverage.rows + size
-        if self._has_user_rules:
+        self.count(inputs, batch)
+        if self.has_user_rules:
             reporter.emit(AtBatch(batch.values or inputs, reporter.step, reporter.split, batch.rows))
         if not batch.columns:
             if not reporter.setup.generates:
@@ -86,6 +80,16 @@ class BatchChecker:
         if reporter.split == "train" and not reporter.pending.fatal:
             self._monitors.send_batch(inputs, batch)
         return batch
+
+    def count(self, inputs: Any, batch: Batch) -> None:
+        coverage = self._reporter.report.coverage
+        size = len(batch.rows) or (len(inputs) if isinstance(inputs, list) else 0)
+        for shape, _, role, _, _ in batch.columns.values():
+            size = size or (shape[0] if shape else 0)
+            if role == "ids":
+                coverage.tokens += prod(shape)
+                self.widths += shape[-1:]
+        coverage.batches, coverage.rows = coverage.batches + 1, coverage.rows + size
 
     def check_prompts(self, collated: CollatedBatch) -> Batch:
         """Checks the prompts that the trainer has built from the rows of an already checked batch."""

@@ -89,8 +89,8 @@ class TrainGuardCallback(TrainerCallback):
             self._hooks.start_epoch(kwargs.get("train_dataloader"))
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if (hooks := self._hooks) is not None and hooks.checks_update_in_callback and (guard := hooks.session.guard):
-            guard.before_update()
+        if self._hooks is not None:
+            self._hooks.on_pre_optimizer_step()
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hooks is not None and (guard := self._hooks.session.guard) and guard.monitors.hooks["after_update"]:

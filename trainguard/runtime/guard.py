@@ -72,6 +72,8 @@ class Guard:
         """The latest pass that raised, until the next update."""
         self._recent_rows: deque[tuple[int, ...]] = deque(maxlen=lost_device.MAX_RECENT_BATCHES)
         """The rows of each batch since the last update. In an evaluation, those of the last two batches."""
+        self.receive_step: Callable[[], Any] = tuple
+        """Lets `UsualSteps` hand over a step that the guard has not seen yet."""
         reporter.on_lost_device = self._on_lost_device
 
     @classmethod
@@ -116,6 +118,7 @@ class Guard:
     @contextmanager
     def suspend_step(self) -> Iterator[None]:
         """For batches that run in the middle of a step, possibly on this rank only. The step resumes afterwards."""
+        self.receive_step()
         outer, self._checked = (self._checked, self.in_step), {}
         try:
             with self._votes.suspended():
@@ -177,6 +180,10 @@ class Guard:
         if self.tracer.current is not None:
             self.end_forward()
         return result
+
+    def expect(self, collated: CollatedBatch) -> None:
+        """The batch of a new step has been checked by `UsualSteps`."""
+        self._checked = {id(collated.inputs): collated}
 
     def begin(self, inputs: Any) -> None:
         """The batch is about to go through the model and the loss."""
@@ -303,6 +310,7 @@ class Guard:
     def _on_lost_device(self, fault: str) -> None:
         if self.run.dry_run.device_is_lost:
             return
+        self.receive_step()
         self.run.dry_run.device_is_lost, self.failed_step = True, None
         self.abort()
         self.monitors.stop()

@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any
 
 from trainguard.checks import FAMILIES
-from trainguard.checks.monitor import DONE, WAKE, Evaluation, Monitor, Run
+from trainguard.checks.monitor import DONE, WAKE, Evaluation, Monitor, Run, UsualStep
 from trainguard.checks.user_rules import UserRuleMonitor
 from trainguard.compat.torch_.devices import host_as_default
 from trainguard.core.facts.batch import Batch
@@ -22,7 +23,8 @@ from trainguard.runtime.late_import import preserve_rng_state
 # Label bugs come from code, so they show in most batches. After the first batches, a live run is only sampled.
 OPENING_BATCHES, SAMPLED_EVERY = 64, 16
 
-_NOT_HOOKS = ("__init__", "contained", "prepare", "read_weights")
+_IN_EACH_STEP = ("batch", "forward", "after_backward", "after_update")
+_NOT_HOOKS = ("__init__", "contained", "prepare", "read_weights", "can_wait")
 _HOOKS = [name for name, member in vars(Monitor).items() if callable(member) and name not in _NOT_HOOKS]
 
 
@@ -55,6 +57,10 @@ class MonitorSet:
         self.batches = 0
         self._default_device = host_as_default()
         self._samples: list[tuple[Batch, int | None]] = []
+        self.usual_steps_left = 0
+        """How many more steps may do without the monitors. Any call of `send` ends that."""
+        self.usual_steps: list[UsualStep] = []
+        """The steps that did so, until they are sent to `catch_up`."""
 
     def attach(self, run: Run) -> None:
         self.attached = True
@@ -83,6 +89,10 @@ class MonitorSet:
                     run.readings[kind] = kind(run, self._reporter).read_weights()
 
     def send(self, name: str, *args: Any) -> None:
+        self.usual_steps_left = 0
+        if self.usual_steps:
+            steps, self.usual_steps = self.usual_steps, []
+            self.send("catch_up", steps)
         for hook in self.hooks[name]:
             try:
                 if (answer := hook(*args)) is DONE:
@@ -96,9 +106,20 @@ class MonitorSet:
                 if not self.hooks[name]:
                     return
 
+    def allow_usual_steps(self) -> None:
+        """Before an update: lets the steps up to the next sampled batch do without the monitors, if all can wait."""
+        hooks = self.hooks
+        if self.batches > OPENING_BATCHES and not any(map(hooks.get, _IN_EACH_STEP)):
+            steps = -(self.batches + 1) % SAMPLED_EVERY if hooks["loss"] else 0
+            for monitor in set(map(attrgetter("__self__"), hooks["loss"] + hooks["before_update"])):
+                steps = steps and min(steps, monitor.can_wait())
+            self.usual_steps_left = steps
+
     def stop(self) -> None:
         """From now on the monitors only undo their patches."""
-        self.hooks = {name: hooks if name in ("pause", "close") else () for name, hooks in self.hooks.items()}
+        self.hooks = {
+            name: hooks if name in ("catch_up", "pause", "close") else () for name, hooks in self.hooks.items()
+        }
         self._each_epoch, self._each_evaluation, self._samples = (), (), []
 
     def send_rare(self, name: str, *args: Any) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from trainguard.inspection.missing_hooks import report_missing
 from trainguard.runtime.evaluation_hooks import EvaluationHooks
 from trainguard.runtime.guard import Guard, Method
 from trainguard.runtime.trainer_session import TrainerSession
+from trainguard.runtime.usual_steps import UsualSteps
 
 
 class TrainingHooks:
@@ -28,8 +30,9 @@ class TrainingHooks:
         self.session, self._evaluation = session, evaluation
         self.in_loop = False
         """Whether the training loop runs inside its wrapper. It does not if the callback was added too late."""
-        self.checks_update_in_callback = False
-        """Whether `on_pre_optimizer_step` of the guard's own callback is the place to check the gradients."""
+        self.on_pre_optimizer_step: Callable[[], Any] = tuple
+        """Checks the gradients, if that event of the guard's own callback is the place for it."""
+        self._usual: UsualSteps | None = None
         self._tap = LoaderTap(None)
         self._iterator: Any = None
         self._previous_inputs: list[Any] = []
@@ -44,14 +47,16 @@ class TrainingHooks:
         if (guard := session.start(trainer.model_wrapped, TRAINING)) is None:
             return
         session.on_finish.callback(self._open_tap, None)
-        patcher, step = session.run_patcher, partial(guard.run_step, partial(self._check_unseen_batch, guard))
+        session.on_finish.callback(self._release_steps)
+        patcher = session.run_patcher
+        self._usual = usual = UsualSteps(guard, partial(self._check_unseen_batch, guard))
         self._custom_sampling = bool(user_method(trainer, "get_batch_samples"))
         trainer_patches.wrap_batch_sampling(patcher, trainer, self._as_hook(self._get_batch_samples))
-        trainer_patches.wrap_training_step(patcher, trainer, self._as_hook(step))
-        accelerate_.wrap_backward(patcher, trainer.accelerator, self._as_hook(guard.backward))
+        trainer_patches.wrap_training_step(patcher, trainer, self._as_hook(usual.run_step))
+        accelerate_.wrap_backward(patcher, trainer.accelerator, self._as_hook(usual.backward))
         event = trainer_patches.BEFORE_UPDATE
-        self.checks_update_in_callback = hasattr(trainer.callback_handler, event)
-        if not self.checks_update_in_callback or user_callback(trainer, event, libraries=("transformers",)):
+        self.on_pre_optimizer_step = usual.before_update
+        if not hasattr(trainer.callback_handler, event) or user_callback(trainer, event, libraries=("transformers",)):
             self._check_update_after_callbacks()
         trainer_patches.wrap_callback_changes(patcher, trainer, self._check_update_after_callbacks)
         self._evaluation.watch_direct_steps()
@@ -100,10 +105,17 @@ class TrainingHooks:
             return call(*args, **kwargs)
         except BaseException as error:
             try:
+                if self._usual is not None:
+                    self._usual.hand_over()
                 self.session.explain_exception(error, self._tap, ends_run=True)
             finally:
                 self.session.finish(ended=False)
             raise
+
+    def _release_steps(self) -> None:
+        usual, self._usual, self.on_pre_optimizer_step = self._usual, None, tuple
+        if usual is not None:
+            usual.close()
 
     def _open_tap(self, loader: Any) -> None:
         self._tap.close()
@@ -150,8 +162,19 @@ class TrainingHooks:
         return output
 
     def _get_batch_samples(self, original: Method, iterator: Any, count: int, *args: Any, **kwargs: Any) -> Any:
-        if (guard := self.session.guard) is None:
+        if (guard := self.session.guard) is None or (usual := self._usual) is None:
             return original(iterator, count, *args, **kwargs)
+        step, taken = guard.run.trainer.state.global_step + 1, None
+        may_be_usual = guard.monitors.usual_steps_left and count == 1 and iterator is self._iterator
+        if (
+            may_be_usual
+            and not self._custom_sampling
+            and (taken := self._tap.take(iterator))
+            and usual.takes(taken, step)
+        ):
+            return original(iter([taken.inputs]), count, *args, **kwargs)
+        if usual.current is not None:
+            usual.hand_over()
         if iterator is not self._iterator:
             if (loader := loader_behind(iterator)) is not None:
                 self._open_tap(loader)
@@ -160,22 +183,22 @@ class TrainingHooks:
             self._iterator = iterator
         tap, inputs = self._tap, []
         batches: list[CollatedBatch] = []
-        guard.reporter.step, guard.reporter.split = guard.run.trainer.state.global_step + 1, "train"
+        guard.reporter.step, guard.reporter.split = step, "train"
         if self._custom_sampling:  # The override gets the loader's real iterator, and its result is checked.
             result = original(iterator, count, *args, **kwargs)
             drawn = result[0] if isinstance(result, tuple) and result and type(result[0]) is list else []
             if drawn:
                 guard.check_batches([tap.claim(batch, in_order=False) for batch in drawn])
             return result
-        while len(batches) < count and (collated := tap.take(iterator)) is not None:
+        while len(batches) < count and (collated := taken or tap.take(iterator)) is not None:
             batches.append(collated)
             inputs.append(collated.inputs)
             if collated.error is not None:
                 break
         # The original gathers from all ranks, and the vote is cheapest right after that. A rank that is about to stop
         # joins the gather with its previous batches. In an epoch's first step there are none, so the vote comes first.
-        previous, self._previous_inputs = self._previous_inputs, inputs
-        if previous and batches and guard.run.consistency is not None and not tap.dispatched:
+        previous, self._previous_inputs = self._previous_inputs, [] if guard.run.consistency is None else inputs
+        if previous and batches and not tap.dispatched:
             return guard.check_batches(
                 batches, before_vote=lambda valid: original(iter(inputs if valid else previous), count, *args, **kwargs)
             )
@@ -193,12 +216,12 @@ class TrainingHooks:
 
     def _check_update_after_callbacks(self, change_callbacks: Method = tuple, /, *args: Any, **kwargs: Any) -> Any:
         """A custom callback may repair the gradients, so if there can be one, they are checked after all callbacks."""
-        session, self.checks_update_in_callback = self.session, False
+        session, self.on_pre_optimizer_step = self.session, tuple
         trainer_patches.wrap_before_update(session.run_patcher, session.trainer(), self._as_hook(self._before_update))
         return change_callbacks(*args, **kwargs)
 
     def _before_update(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)
-        if (guard := self.session.guard) is not None:
-            guard.before_update()
+        if self._usual is not None:
+            self._usual.before_update()
         return control

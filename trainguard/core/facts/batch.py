@@ -57,7 +57,7 @@ class Batch:
     def mask(self, key: str) -> np.ndarray:
         """A mask of any dtype, as booleans. An additive mask has negative values, and is 0 on the tokens it keeps."""
         if self.columns[key].integer:
-            return self.array(key) != 0
+            return np.from_dlpack(self.values[key]) != 0
         values = self.values[key].detach().cpu()
         is_additive = values.is_floating_point() and bool((values < 0).any())
         return (values >= 0 if is_additive else values != 0).numpy()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from math import ceil
 from typing import Any
 
-from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.monitor import DONE, Monitor, UsualStep
 from trainguard.checks.update.facts.schedule import PlannedLearningRates, ZeroLearningRate
 from trainguard.checks.update.readers.gradients import highest_learning_rate, trainable
 from trainguard.checks.update.readers.weight_samples import WeightSamples
@@ -71,7 +71,7 @@ class LearningRateMonitor(Monitor):
             self._plan_update = min(self._plan_update, self._planned)
             if self._updates == self._plan_update and not user_optimizer_code(self.run.optimizer):
                 self._plan(trainer.lr_scheduler, self._planned, highest_learning_rate(self.run.optimizer))
-        if len(self._rates) == _RECORDED_STEPS:
+        if len(self._rates) >= _RECORDED_STEPS:
             self.pause()
         for group in (groups := getattr(self._optimizer, "param_groups", ())):
             if not isinstance(rate := group.get("lr"), (float, int)):
@@ -86,6 +86,15 @@ class LearningRateMonitor(Monitor):
             self._weights = WeightSamples(trainable(self.run.model)[-_SAMPLED_TENSORS:])
             self._weights.before()
         return None
+
+    def can_wait(self) -> int:
+        rate = groups[0].get("lr") if (groups := getattr(self._optimizer, "param_groups", ())) else None
+        is_settled = self._updates >= self._plan_update and self._weights is None
+        return _RECORDED_STEPS if is_settled and type(rate) is float and rate else 0
+
+    def catch_up(self, steps: list[UsualStep]) -> None:
+        self._updates += len(steps)
+        self._rates += [(number, rate) for number, _, _, _, rate in steps]
 
     def pause(self) -> None:
         self._history.extend(self._rates)

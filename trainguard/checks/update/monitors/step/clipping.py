@@ -36,6 +36,8 @@ class ClippingWatch:
         """What `read` returned in the current step."""
         self.returned_norm: Any = None
         """What Trainer's clipping returned, if the norm could not be read before the scaling."""
+        self.reads_every_step = False
+        """Whether Trainer's own step is known to pass the norm of the whole model through the scaling hook."""
 
     def start(self, parameters: NamedParameters) -> None:
         model, trainer = self._run.model, self._run.trainer
@@ -55,6 +57,7 @@ class ClippingWatch:
         self._scaling_patcher.undo()
         self._call_patcher.undo()
         self._call_patcher, self._scaling_patcher = Patcher(), Patcher()
+        self.reads_every_step = False
 
     def _around_clipping(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._clipping_thread = get_ident()
@@ -67,7 +70,7 @@ class ClippingWatch:
         elif self.values is not None and self._only_trainer_clips:
             # The scaling hook already provides the norm, and in this thread it always belongs to the current step.
             self._call_patcher.undo()
-            self._clipping_thread = get_ident()
+            self._clipping_thread, self.reads_every_step = get_ident(), True
         return norm
 
     def _before_scaling(
@@ -87,12 +90,14 @@ class ClippingWatch:
         """
         if self._clipping_thread == get_ident():
             try:
-                if type(norm := total_norm) is not Tensor and is_dtensor(norm):
-                    norm = optimizers.local(total_norm := optimizers.replicated(norm))
-                if self.has_losses and self.values is None and type(norm) is Tensor and self._covers_model(parameters):
-                    _, value = self.values = read(norm)
-                    if value is not None and not isfinite(value):
-                        on_nonfinite()
+                if (on_norm := self._run.on_gradient_norm) is None or not on_norm(total_norm):
+                    if type(norm := total_norm) is not Tensor and is_dtensor(norm):
+                        norm = optimizers.local(total_norm := optimizers.replicated(norm))
+                    is_unread = self.has_losses and self.values is None
+                    if is_unread and type(norm) is Tensor and self._covers_model(parameters):
+                        _, value = self.values = read(norm)
+                        if value is not None and not isfinite(value):
+                            on_nonfinite()
             except Exception as error:
                 self._reporter.failed(error, NonfiniteStep)
         return scale(parameters, max_norm, total_norm, *args, **kwargs)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, as_tensor
 
-from trainguard.checks.monitor import DONE, Monitor
+from trainguard.checks.monitor import DONE, Monitor, UsualStep
 from trainguard.checks.results.facts.outcome import Measured
 from trainguard.checks.update.facts.losses import FirstLosses, LossHistory, StepLosses
 from trainguard.checks.update.facts.nonfinite import DroppedStep, NonfiniteStep, SkippedSteps
@@ -131,6 +131,17 @@ class StepMonitor(Monitor):
             if self._weights.done:
                 self._weights = None
         return None if may_skip or self._weights or self._nonfinite.custom_optimizer else DONE
+
+    def can_wait(self) -> int:
+        if self._first_losses or self._weights or self._zero or not self._clipping.reads_every_step:
+            return 0
+        return JUDGED_TOGETHER - 1 - max(self._latest[0] % JUDGED_TOGETHER, len(self._log.pending))
+
+    def catch_up(self, steps: list[UsualStep]) -> None:
+        self._log.pending += [step[:4] for step in steps]
+
+    def clipped(self, loss: float, norm: float) -> None:
+        self._clipping.values = [loss], norm
 
     def saved(self) -> None:
         self._log.flush()
