@@ -40,7 +40,7 @@ def test_a_run_gets_a_folder_that_git_ignores_and_the_last_line_names(work, capl
     folder = kit.run_folder("out")
     assert folder.parent == work / ".trainguard" and folder.name.endswith("_out")
     assert {"report.json", "report.html", "run.json", "record-final.safetensors"} < set(names(folder))
-    assert f"\n  report: .trainguard/{folder.name}\n" in caplog.messages[-1]
+    assert f"report in .trainguard/{folder.name};" in caplog.messages[-1]
     subprocess.run(["git", "init", "-q"], check=True)
     assert subprocess.check_output(["git", "status", "--porcelain"]) == b""
 

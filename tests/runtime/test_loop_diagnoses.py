@@ -230,7 +230,7 @@ def test_a_script_ends_with_the_finding(tmp_path, column):
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     traceback, _, finding = done.stderr.partition("error[label-out-of-range]")
     assert done.returncode == 1 and f"Label 3 in {column}" in finding, done.stderr
-    assert [line for line in finding.splitlines() if line[:1] != " "][-1].startswith("trainguard fail: 1 error")
+    assert finding.splitlines()[-1].startswith("trainguard fail: 1 error")
     assert column == "y" or traceback.count('File "') == 1
 
 

@@ -74,7 +74,7 @@ def test_weights_random_streams_and_output_folder_are_those_of_the_unguarded_run
     assert (guarded.digests, guarded.names) == (plain.digests, plain.names)
     if way != "collator":
         assert [report["verdict"] for report in guarded.reports] == ["pass"]
-        assert [guarded.said.count(line) for line in ("trainguard is watching", "  report: .trainguard/")] == [1, 1]
+        assert [guarded.said.count(line) for line in ("trainguard is watching", "; report in .trainguard/")] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_resumed_run_that_did_not_save_again():
     built.train(resume_from_checkpoint=True)
     assert "from step 2 of the run before it was resumed" in named("out")
     built.save_model()
-    assert last_line(clean("out")).endswith("weights from step 4")
+    assert "weights from step 4;" in last_line(clean("out"))
 
 
 def test_an_output_folder_whose_last_checkpoint_is_not_the_end():

@@ -50,7 +50,7 @@ def test_the_final_record_is_of_the_best_model(tmp_path):
     built = runs.trained(tmp_path, args=args, eval_dataset=kit.rows())
     assert built.state.best_model_checkpoint.endswith("checkpoint-2")
     report = clean(tmp_path)
-    assert not report.findings and last_line(report).endswith("step 2, the best checkpoint of 4 steps")
+    assert not report.findings and "step 2, the best checkpoint of 4 steps;" in last_line(report)
 
 
 def test_folders_elsewhere(tmp_path):

@@ -26,10 +26,11 @@ def families() -> set[str]:
 
 
 def error_that_may_break_a_pass(findings: Iterable[Finding]) -> str | None:
-    """The rule of the first. The job is built without a config's bad keys, and truncated rows are valid input."""
+    """The rule of the first. The job is built without a config's bad keys, so those do not reach the model."""
     for each in findings:
-        is_about_keys = each.split is None and getattr(catalogue().get(each.rule), "family", None) == "config"
-        if each.severity == "error" and not is_about_keys and each.rule != "answers-truncated":
+        rule = catalogue().get(each.rule)
+        is_harmless = rule is not None and (rule.leaves_batches_valid or (rule.family == "config" and not each.split))
+        if each.severity == "error" and not is_harmless:
             return each.rule
     return None
 

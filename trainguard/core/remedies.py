@@ -56,11 +56,3 @@ def for_missing_rows(setup: Setup, otherwise: str) -> str:
     if setup.framework and setup.own_chat and tokenizer and table and max(tokenizer.stop_ids, default=0) >= table.rows:
         return f"{remedy(setup, 'own template', OWN_TEMPLATE)}; the token comes with another model's template"
     return remedy(setup, "resize", otherwise)
-
-
-def for_large_tokenizer(setup: Setup, *, was_extended: bool) -> str:
-    """With `was_extended`, the tokens that the embedding lacks were added to the model's own tokenizer."""
-    resize = "model.resize_token_embeddings(len(tokenizer))"
-    if was_extended:
-        return for_missing_rows(setup, f"Call {resize} after adding tokens")
-    return for_missing_rows(setup, f"Load the tokenizer from the model's checkpoint, or call {resize}")

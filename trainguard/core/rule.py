@@ -56,9 +56,9 @@ class Rule:
         otherwise: Why the rule is not applicable if it gets no fact. A job that fails before its first update skips it.
         commands: Where the rule is expected to run. Elsewhere it is not applicable, unless it gets a fact.
         once: Report a finding once for each location, and do not count its repeats.
-        once_per_fix: Of all such rules' findings with one location and one fix, a check keeps the first most severe.
         suppressed_by: The rules after whose findings this one's would only be symptoms.
         explains_exception: The rule explains an exception of the run. Its error is then of that exception's type too.
+        leaves_batches_valid: Its error cannot make a forward pass fail, so it does not explain one that does.
         judges_weights: A finding with no location is about the weights, so it is outdated once a resumed run is judged.
     """
 
@@ -72,9 +72,9 @@ class Rule:
         otherwise: str = "",
         commands: tuple[Command, ...] = ("check", "run"),
         once: bool = False,
-        once_per_fix: bool = False,
         suppressed_by: tuple[str, ...] = (),
         explains_exception: bool = False,
+        leaves_batches_valid: bool = False,
         judges_weights: bool = False,
     ) -> None:
         self.family, name = module.split(".")[2], module.split(".")[-1]
@@ -83,7 +83,7 @@ class Rule:
         self.severities = tuple(sorted(severities, key=SEVERITIES.index))
         self.state, self.needs, self.otherwise, self.commands = state, needs, otherwise, commands
         self.once, self.suppressed_by, self.explains_exception = once, suppressed_by, explains_exception
-        self.once_per_fix, self.judges_weights, self._module = once_per_fix, judges_weights, module
+        self.leaves_batches_valid, self.judges_weights, self._module = leaves_batches_valid, judges_weights, module
 
     @property
     def summary(self) -> str:

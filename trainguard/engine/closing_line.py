@@ -1,23 +1,23 @@
-"""The verdict that ends a guarded run, with its result, its folder and the next command on lines below it."""
+"""The line that ends a guarded run."""
 
 from pathlib import Path
 
 from trainguard.core.wording import short_path
 from trainguard.engine import run_folder
 from trainguard.engine.report_files import ReportFiles
-from trainguard.render.text import command_line, main_result, printable, summary_line
+from trainguard.render.text import command_line, printable, summary_line
 
 
 def closing_line(files: ReportFiles, *, can_verify: bool, saved: tuple[Path, bool] | None = None) -> str:
     """`saved` is the folder into which a hand-written loop has saved, and whether the weights in it are pickled."""
-    report, folder = files.whole, files.folder
-    lines = {"result": main_result(report), "report": "" if folder is None else short_path(folder)}
+    line, folder = summary_line(files.whole), files.folder
+    if folder is not None:
+        line += f"; report in {short_path(folder)}"
     if folder is not None and can_verify:
         command = command_line("trainguard", "verify", *_arguments(folder, files.output, saved))
         model = "the saved model" if saved else "the model once it is saved"  # A script saves after this line.
-        lines["next"] = f"to check {model}, run: {command}"
-    more = [f"  {title + ':':8}{text}" for title, text in lines.items() if text]
-    return printable("\n".join([summary_line(report, with_result=False), *more]))
+        line += f"; to check {model}, run: {command}"
+    return printable(line)
 
 
 def _arguments(folder: Path, output: Path | None, saved: tuple[Path, bool] | None) -> list[str]:

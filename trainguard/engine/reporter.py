@@ -9,7 +9,6 @@ from typing import Any
 
 from trainguard.core.facts.setup import Setup
 from trainguard.core.findings import (
-    SEVERITIES,
     UNFINISHED,
     Finding,
     LiveOnly,
@@ -200,17 +199,8 @@ class Reporter:
         """Without a `cause`, the exception that is being handled counts as one."""
         set_ended(self.report, ended, _interruption(cause or sys.exception()) if self.live else UNFINISHED)
         self.saver.is_open, self.report._data.job = False, self.setup.job
-        if not self.live:
-            self._keep_one_per_fix()
         accounting.settle(self.report, self.settings, live=self.live)
         self._save(self.saver.save_between_loops, page=True)
-
-    def _keep_one_per_fix(self) -> None:
-        findings, first = self.report.findings, dict[tuple[str | None, str], Finding]()
-        for each in sorted(findings, key=lambda each: SEVERITIES.index(each.severity)):
-            is_shared = getattr(self.rules.on.get(each.rule), "once_per_fix", False)
-            if is_shared and first.setdefault((each.location, each.fix), each) is not each:
-                findings.remove(each)
 
     def _names(self, parts: Iterable[str | type]) -> list[str]:
         return [name for part in parts for name in ([part] if isinstance(part, str) else self.rules.readers(part))]

@@ -73,21 +73,17 @@ def finding_counts(report: Report) -> list[str]:
     return [counted(tally[level], level) for level in SEVERITIES if tally[level]]
 
 
-def details(report: Report, *, with_result: bool = True) -> str:
+def details(report: Report) -> str:
     """What was found, unless the headline has said it, and how much was looked at."""
     found = ", ".join(finding_counts(report)) if headline(report) == report.verdict else ""
     parts = found if report.findings else "no findings", f"checked {report._data.examined or _amounts(report)}"
     selection = f"select is set: {counted(len(report.checked), 'rule')} checked" if report._data.has_selection else ""
-    result = main_result(report) if with_result else ""
-    return "; ".join(filter(None, [*parts, result, selection, _why_incomplete(report)]))
-
-
-def main_result(report: Report) -> str:
     is_faulted = any(
         finding.severity == "error" or (finding.severity == "warning" and finding.rule in _RESULT_RULES)
         for finding in report.findings
     )
-    return result_clause(report._data.results, is_explained=is_faulted or report._data.learned is not None)
+    result = result_clause(report._data.results, is_explained=is_faulted or report._data.learned is not None)
+    return "; ".join(filter(None, [*parts, result, selection, _why_incomplete(report)]))
 
 
 def _amounts(report: Report) -> str:
@@ -112,14 +108,13 @@ def _why_incomplete(report: Report) -> str:
     return f"reason: {_one_line(reasons[0])}{more}"
 
 
-def summary_line(report: Report, *, with_result: bool = True) -> str:
-    return f"{headline(report)}: {details(report, with_result=with_result)}"
+def summary_line(report: Report) -> str:
+    return f"{headline(report)}: {details(report)}"
 
 
 def conclusion(report: Report) -> str:
-    """The last lines of a report. In `verify`, the answer in words takes the place of the result."""
-    answer = learned_line(report._data.learned)
-    return "\n".join(filter(None, [answer, summary_line(report, with_result=not answer)]))
+    """The last lines of a report. Only `verify` says whether the model has learned."""
+    return "\n".join(filter(None, [learned_line(report._data.learned), summary_line(report)]))
 
 
 def report_text(report: Report, *, verbose: bool = False, full_list: str = _VERBOSE) -> str:

@@ -73,9 +73,7 @@ def test_an_added_token_and_the_resize_that_fixes_it(tmp_path):
     finding = caught(build, IDS)
     assert "'<tool>'" in finding.message
     assert "not resized" in finding.message
-    assert "'<tool>'" in kit.only(trainguard.check(build(), ignore=[IDS]), TOKENIZER).message
-    (both := build()).eval_dataset = with_id(VOCAB)
-    assert [(each.rule, each.split) for each in trainguard.check(both, select=["batch"]).findings] == [(IDS, "train")]
+    assert "'<tool>'" in kit.only(trainguard.check(build()), TOKENIZER).message
     assert_passes(lambda: build(VOCAB + 8), IDS, TOKENIZER)
 
 

@@ -2,8 +2,7 @@
 
 Why: on a GPU this is a device-side assert that names no row and leaves the process unusable. A tensor-parallel
 embedding silently returns zeros instead. The labels of a seq2seq model are checked too, as they become decoder inputs.
-An id that trainguard cannot trace to the embedding is only a warning. A check gives one finding for all splits that
-need the same fix.
+An id that trainguard cannot trace to the embedding is only a warning.
 
 Example:
     tokenizer.add_special_tokens({"pad_token": "<pad>"})   # one id more than the embedding has rows
@@ -18,12 +17,10 @@ Quiet for: placeholder ids that the model or the loss replaces before the lookup
 from trainguard.checks.batch.rules._where import locate, where_in_batch
 from trainguard.core.facts.batch import IGNORE
 from trainguard.core.facts.forward import IndexOutOfRange
-from trainguard.core.remedies import for_large_tokenizer
+from trainguard.core.remedies import for_missing_rows
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(
-    __name__, __doc__, "error", "warning", otherwise="no batch had token ids for a known embedding", once_per_fix=True
-)
+RULE = Rule(__name__, __doc__, "error", "warning", otherwise="no batch had token ids for a known embedding")
 
 
 def judge(index: IndexOutOfRange, setup: Setup) -> Findings:
@@ -59,12 +56,12 @@ def _cause(index: IndexOutOfRange, setup: Setup) -> tuple[str, str]:
     if tokenizer is not None and value in tokenizer.added and tokenizer.size - len(tokenizer.added) <= index.limit:
         return (
             "the token was added to the tokenizer, but the embedding was not resized",
-            for_large_tokenizer(setup, was_extended=True),
+            for_missing_rows(setup, "Call model.resize_token_embeddings(len(tokenizer)) after adding tokens"),
         )
     if tokenizer is not None and value < tokenizer.size:
         return (
             f"the tokenizer has {tokenizer.size} tokens, so it probably belongs to another model",
-            for_large_tokenizer(setup, was_extended=False),
+            "Load the tokenizer from the model's checkpoint, or call model.resize_token_embeddings(len(tokenizer))",
         )
     return (
         "the data was probably tokenized with another model's tokenizer",

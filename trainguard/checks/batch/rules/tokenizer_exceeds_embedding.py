@@ -8,20 +8,14 @@ Example:
 Fix:
     model.resize_token_embeddings(len(tokenizer))
 
-Quiet for: an embedding that is larger than the vocabulary, and the model's image or audio placeholder tokens. A
-check that finds such a token in the data reports only `token-id-out-of-range`.
+Quiet for: an embedding that is larger than the vocabulary, and the model's image or audio placeholder tokens.
 """
 
-from trainguard.core.remedies import for_large_tokenizer
+from trainguard.core.remedies import for_missing_rows
 from trainguard.core.rule import Findings, Need, Rule, Setup
 
-RULE = Rule(
-    __name__,
-    __doc__,
-    "warning",
-    needs=(Need(lambda setup: setup.tokenizer, "the run has no tokenizer"),),
-    once_per_fix=True,
-)
+RULE = Rule(__name__, __doc__, "warning", needs=(Need(lambda setup: setup.tokenizer, "the run has no tokenizer"),))
+_FIX = "Call model.resize_token_embeddings(len(tokenizer)), or load the tokenizer from the model's checkpoint"
 
 
 def judge(start: Setup, setup: Setup) -> Findings:
@@ -35,11 +29,10 @@ def judge(start: Setup, setup: Setup) -> Findings:
     if beyond := [i for i in range(embedding.rows, tokenizer.size) if i not in placeholders]:
         tokens = [tokenizer.token(i) for i in beyond[:5]]
         examples = ", ".join(map(repr, tokens)) + (" or others" if len(beyond) > 5 else "")
-        was_extended = beyond[0] in tokenizer.added and tokenizer.size - len(tokenizer.added) <= embedding.rows
         yield RULE.warning(
             f"The tokenizer is larger than the embedding: {tokenizer.size} tokens but {embedding.rows} rows. "
             f"Training will fail at the first use of {examples}",
-            fix=for_large_tokenizer(setup, was_extended=was_extended),
+            fix=for_missing_rows(setup, _FIX),
             location=embedding.path,
             evidence={"tokenizer_size": tokenizer.size, "embedding_rows": embedding.rows, "tokens": tokens},
         )

@@ -70,6 +70,7 @@ RULE = Rule(
     state=AnswerLengths,
     otherwise="the trainer truncates no rows",
     commands=("check",),
+    leaves_batches_valid=True,
 )
 
 

@@ -120,7 +120,7 @@ class Subject:
         step = f" (step {step})" if (step := found.record.weights_step) and state == "trained" else ""
         self.announcement = f"compares this {name} with the run '{found.name}'{step}"
         if state == "base":
-            self.announcement = f"sees the base model of the run {found.name} in use, without the trained weights"
+            self.announcement = f"sees the base model of the run '{found.name}' in use, without the trained weights"
         fact = self._with_weights(replace(fact, state=state), model, found)
         return self._with_outputs(fact, model, found, seen) if state == "trained" else fact
 
