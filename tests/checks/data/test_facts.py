@@ -53,7 +53,7 @@ def test_answers_that_the_trainer_will_truncate():
 def test_answers_that_the_trainer_has_truncated(rows, cut):
     assert_quiet(TRUNCATED, truncation(cut - 1, rows=rows, enough=None))
     finding = found(TRUNCATED, truncation(cut, rows=rows, enough=None))
-    assert_says(finding, "warning", "Answers are truncated", "Raise max_length", "There, it is an error if most")
+    assert_says(finding, "warning", "Answers are truncated", "Raise max_length", "and fails if most")
 
 
 def documents(rows, cut, are_the_last=False):

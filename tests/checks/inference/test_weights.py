@@ -155,7 +155,7 @@ def test_the_base_of_two_runs_is_not_guessed(tmp_path, monkeypatch):
     assert "base model of several runs (second, first)" in outcome.text
     with program() as outcome:
         generate(causal("base"), hf.AutoTokenizer.from_pretrained("first"))
-    assert "fine-tuned model of first" in only(outcome.report, MODEL).message
+    assert "fine-tuned model of the run 'first'" in only(outcome.report, MODEL).message
 
 
 @pytest.mark.parametrize("lora", [None, {"use_dora": True}], ids=["full", "dora"])
@@ -168,7 +168,9 @@ def test_checkpoints_and_merges_of_other_runs(tmp_path, monkeypatch, lora):
     assert severities == {2: ["warning"], 6: ["note"], 8: []}, reports
     shutil.copytree("out/checkpoint-6", "copy")
     assert "from step 6 of 8" in only(used(lambda: load("copy")).report, MODEL).message
-    assert "instead of the fine-tuned model of out" in only(used(lambda: causal("base")).report, MODEL).message
+    assert (
+        "instead of the fine-tuned model of the run 'out'" in only(used(lambda: causal("base")).report, MODEL).message
+    )
     if lora:
         outcome = used(lambda: load("out").merge_and_unload())
         assert_quiet(outcome.report, [runs.INPUTS, runs.SETUP])
@@ -179,7 +181,7 @@ def test_a_saved_model_that_later_training_did_not_replace(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     runs.chat_model("out", save_strategy="steps", save_steps=8)
     runs.chat_model("out", max_steps=16, saves=False, resumes=resumes)
-    words = "from step 8 of 16 of out" if resumes else "The weights in out are from an earlier run"
+    words = "from step 8 of 16 of the run 'out'" if resumes else "The weights in out are from an earlier run"
     assert words in only(used(lambda: causal("out")).report, MODEL).message
 
 
@@ -196,14 +198,16 @@ def test_a_batch_of_mixed_adapters_is_quiet():
 
 def test_a_head_of_the_same_shape_for_another_task():
     outcome = classified(lambda: hf.AutoModelForTokenClassification.from_pretrained("sentiment"))
-    assert only(outcome.report, MODEL).message.startswith("Wrong model class: sentiment trained a BertForSequence")
+    assert only(outcome.report, MODEL).message.startswith(
+        "Wrong model class: the run 'sentiment' trained a BertForSequence"
+    )
 
 
 @kit.needs_transformers_5
 def test_a_classifier_with_a_new_head():
     assert_quiet(classified(lambda: Classifier.from_pretrained("sentiment")).report)
     message = only(classified(lambda: Classifier.from_pretrained("bert")).report, MODEL).message
-    assert "base model instead of the fine-tuned model of sentiment" in message
+    assert "base model instead of the fine-tuned model of the run 'sentiment'" in message
     wider = classified(lambda: Classifier.from_pretrained("sentiment", num_labels=3, ignore_mismatched_sizes=True))
     assert only(wider.report, MODEL).message.startswith("The head is random and untrained: classifier")
 

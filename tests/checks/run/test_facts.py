@@ -246,7 +246,10 @@ SMALLEST = replace(CRASH, batch_size=1, shape=(1, 512), checkpointing=True)
         (need(20, untrained=3 * GIB), ("warning", "Not enough memory: device_map offloads 3.0 GiB")),
         (need(30, untrained=3 * GIB), ("warning", TOO_LARGE, "Also, device_map offloads", "| Use more")),
         (CRASH, ("error", "Out of memory with a batch of 8 x 767", "| Set per_device_train_batch_size: 4 with")),
-        (replace(CRASH, shape=(8, 768)), ("error", "Out of memory", "| Truncate or remove the rows of over 768")),
+        (
+            replace(CRASH, shape=(8, 768)),
+            ("error", "Out of memory", "| Truncate or remove the rows of 768 tokens or more"),
+        ),
         (replace(CRASH, in_evaluation=True), ("error", "Out of memory", "| Lower per_device_eval_batch_size")),
         (replace(SMALLEST, in_float32=True), ("error", "Out of memory", "| Load the model with dtype", "LoRA")),
         (

@@ -90,7 +90,7 @@ def judge(cut: Truncation, setup: Setup, lengths: AnswerLengths) -> Findings:
     is_error = cut.lost > MAX_LOST_SHARE * cut.rows
     if cut.enough is None and not setup.framework:
         fix += ". `trainguard check` gives the value to set, as it sees the rows before they are cut"
-        fix += "" if is_error else ". There, it is an error if most rows lose their whole answer"
+        fix += "" if is_error else ", and fails if most of them lose their whole answer"
     count = "about " * cut.is_estimate + f"{cut.lost:,}"
     lost = f", and {count} of them {'loses' if cut.lost == 1 else 'lose'} the whole answer" if cut.lost else ""
     yield RULE.finding(

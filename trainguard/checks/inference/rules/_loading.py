@@ -39,7 +39,10 @@ def missing_files(files: MissingFiles) -> tuple[str, str]:
         message += f", but has {some(files.other_weights)}"
         fix = "Save the model with save_pretrained, or load that file with load_state_dict"
     if files.elsewhere:
-        return f"{message}; {files.elsewhere} has", f"Load from {files.elsewhere!r}, if that is the model you mean"
+        return (
+            f"{message}. The folder {files.elsewhere} has what is missing",
+            f"Load from {files.elsewhere!r}, if that is the model you mean",
+        )
     return f"{message}: it was not saved there" if not files.other_weights or files.part != "weights" else message, fix
 
 

@@ -36,8 +36,8 @@ SHORTER = 1.5
 def judge_mode(mode: Mode, setup: Setup) -> Findings:
     if mode.in_training:
         yield RULE.warning(
-            "The model is in training mode, so dropout or batch norm changes its outputs from call to call: "
-            f"{some(mode.in_training, 2)}",
+            "The model is in training mode, so dropout or batch norm changes its outputs from call to call "
+            f"(modules in training mode: {some(mode.in_training, 2)})",
             fix="Call model.eval() after building and loading the model",
             location=f"the model's mode at {mode.location}",
         )

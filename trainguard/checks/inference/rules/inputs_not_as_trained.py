@@ -78,7 +78,7 @@ def judge_media(media: Media, setup: Setup) -> Findings:
         what = "Images are not rescaled and normalized" if media.is_image else "The audio is not scaled and normalized"
         settings = ", ".join(f"{name}={value}" for name, value in media.settings)
         yield RULE.warning(
-            f"{what} as in training: {media.column} is on another scale"
+            f"{what} as in training: the column {media.column} is on another scale"
             f"\ntraining: {_scale(media.trained)}\nhere:     {_scale(media.now)}",
             fix=f"Prepare the inputs with the run's processor{f' ({settings})' if settings else ' or transforms'}",
             location=f"{media.column} at {media.location}",
@@ -255,5 +255,5 @@ def _is_on_another_scale(media: Media) -> bool:
 
 
 def _scale(scale: Scale) -> str:
-    step = f", in steps of {scale.step:.3g}" if scale.step else ""
+    step = f", with {scale.step:.3g} between neighboring pixel values" if scale.step else ""
     return f"{scale.low:.3g} to {scale.high:.3g}{step}; mean {scale.mean:.3g}, standard deviation {scale.std:.3g}"

@@ -46,7 +46,9 @@ def judge(model: ModelInUse, setup: Setup) -> Findings:
     elif model.state == "unknown":
         yield Unknown(RULE.id, f"the weights were not compared, as {model.why_unknown}")
     elif model.state == "unrecorded":
-        yield Unknown(RULE.id, f"the weights were not compared, as {model.run} kept no record of this checkpoint")
+        yield Unknown(
+            RULE.id, f"the weights were not compared, as the run {model.run!r} kept no record of this checkpoint"
+        )
     if names := model.label_names:
         yield RULE.warning(
             f"The label names are in another order than in training: id2label has {some(names.now, 6)}, and the run "
@@ -73,18 +75,17 @@ def _base(model: ModelInUse) -> tuple[str, str] | None:
     if model.state != "base":
         return None
     if model.is_from_its_folder and not model.fresh and not model.missing:
-        message = f"The saved model has the base model's weights, and not those that {model.run} trained"
+        message = f"The saved model has the base model's weights, and not those that the run {model.run!r} trained"
         return message, f"Save the trained model again; `trainguard verify {model.source}` shows what was lost"
+    tuned = f"the fine-tuned model of the run {model.run!r}"
     if model.adapter == "disabled":
-        message = f"The adapter is disabled, so the base model answers instead of the fine-tuned model of {model.run}"
+        message = f"The adapter is disabled, so the base model answers instead of {tuned}"
         return message, "Call the model outside disable_adapter(), or enable the adapter"
     if model.run_has_adapter:
         how = "The adapter is new and untrained" if model.adapter == "attached" else "The trained adapter is not loaded"
-        message = f"{how}, so the base model answers instead of the fine-tuned model of {model.run}"
+        message = f"{how}, so the base model answers instead of {tuned}"
         return message, f"Load the adapter: model = PeftModel.from_pretrained(base_model, {model.run!r})"
-    message = (
-        f"This is the base model instead of the fine-tuned model of {model.run}: its trained weights are not loaded"
-    )
+    message = f"This is the base model instead of {tuned}: its trained weights are not loaded"
     message += f", and the head ({some(model.fresh)}) is random" if model.fresh else ""
     if model.is_custom:
         return message, "Load the state dict that the run saved, with model.load_state_dict"
@@ -95,7 +96,7 @@ def _base(model: ModelInUse) -> tuple[str, str] | None:
 def _weights(model: ModelInUse) -> tuple[str, str] | None:
     if model.other_base:
         return (
-            f"Wrong base model: {model.run} was trained on {model.run_base or 'other weights'}, and "
+            f"Wrong base model: the run {model.run!r} was trained on {model.run_base or 'other weights'}, and "
             f"{len(model.other_base):,} frozen tensors have other values here, such as {model.other_base[0]}",
             f"Load the adapter or the trained layers onto {model.run_base or 'the base model of the run'}",
         )
@@ -110,7 +111,7 @@ def _weights(model: ModelInUse) -> tuple[str, str] | None:
             "with the model and call load_state_dict; with PEFT, list it in modules_to_save",
         )
     if model.other_class and model.state == "trained":
-        message = f"Wrong model class: {model.run} trained a {model.other_class}, and this is a {model.name}"
+        message = f"Wrong model class: the run {model.run!r} trained a {model.other_class}, and this is a {model.name}"
         return message, f"Load it as {model.other_class}, or with the Auto class or pipeline for that task"
     if model.is_superseded and model.state == "trained":
         message = (
@@ -124,8 +125,8 @@ def _weights(model: ModelInUse) -> tuple[str, str] | None:
     counts = f"{len(model.missed):,} of {model.compared:,} trained tensors have other values, such as {model.missed[0]}"
     fix = f"Check what was saved with `trainguard verify {model.run}`, and that no key is missing when it is loaded"
     if model.state == "other":
-        return f"The weights that {model.run} trained are not loaded, or were changed: {counts}", fix
-    return f"Part of the weights that {model.run} trained are not loaded: {counts}", fix
+        return f"The weights that the run {model.run!r} trained are not loaded, or were changed: {counts}", fix
+    return f"Part of the weights that the run {model.run!r} trained are not loaded: {counts}", fix
 
 
 def _outputs(model: ModelInUse) -> tuple[str, str] | None:
@@ -138,7 +139,7 @@ def _outputs(model: ModelInUse) -> tuple[str, str] | None:
         if isinf(model.distance)
         else f"differ by {model.distance:.1%} of their size (root mean square)"
     )
-    outputs = f"on an input recorded by {model.run}, its outputs {by}"
+    outputs = f"on an input recorded by the run {model.run!r}, its outputs {by}"
     if model.other_frozen:
         message = f"Frozen weights differ from training ({some(model.other_frozen)}): {outputs}"
         return message, (
@@ -160,7 +161,9 @@ def _changes(changes: tuple[Change, ...]) -> str:
 
 
 def _earlier_checkpoint(model: ModelInUse, step: int, last: int) -> Findings:
-    message = f"The model is an earlier checkpoint: its weights are from step {step:,} of {last:,} of {model.run}"
+    message = (
+        f"The model is an earlier checkpoint: its weights are from step {step:,} of {last:,} of the run {model.run!r}"
+    )
     is_much_worse = EARLY * step <= last
     if model.losses:
         own, final = model.losses
@@ -168,7 +171,7 @@ def _earlier_checkpoint(model: ModelInUse, step: int, last: int) -> Findings:
             return
         is_much_worse = own > max(WORSE * final, final + MIN_GAP)
         message += f", where the evaluation loss was {own:.3g}, against {final:.3g} at the end"
-    fix = f"Load the final model or the last checkpoint of {model.run}, unless you chose this step"
+    fix = f"Load the final model or the last checkpoint of the run {model.run!r}, unless you chose this step"
     yield _finding(model, "warning" if is_much_worse or not model.is_named_checkpoint else "note", message, fix)
 
 

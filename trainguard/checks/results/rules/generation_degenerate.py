@@ -141,8 +141,8 @@ def _exceeds(first: Sequence[bool], second: Sequence[bool]) -> bool:
 
 def _finding(defect: Defect, generated: Generated) -> Finding:
     (words, fix), marks, base = _DEFECTS[defect], generated.trained.marks[defect], generated.base
-    message = f"The model's answers {words}: {sum(marks)} of {len(marks)} with greedy decoding"
-    message += f", within {generated.limit} tokens" if defect == "endless" else ""
+    how = f" reach the limit of {generated.limit} tokens" if defect == "endless" else ""
+    message = f"The model's answers {words}: {sum(marks)} of {len(marks)}{how} with greedy decoding"
     if base is not None and (before := base.marks[defect]):
         message += f", and {sum(before)} of {len(before)} for the base model"
     if defect == "endless" and (token := generated.unheeded_end):

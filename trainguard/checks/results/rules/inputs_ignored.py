@@ -174,8 +174,8 @@ def _lost(use: InputUse) -> Finding | None:
 
 def _mismatched(use: InputUse, split: str, *, fitting: str) -> str:
     return (
-        f". Likely cause: the {split} targets do not belong to their {_plural(use)}, as a target's own {use.noun} "
-        f"lowers the base model's loss on {fitting} rows only"
+        f". Likely cause: the {split} targets do not belong to their {_plural(use)}. The {use.noun} helps the base "
+        f"model to predict the target on {fitting} rows, but not on {split} rows"
     )
 
 

@@ -78,10 +78,11 @@ def judge_error(error: OutOfMemory, setup: Setup) -> Findings:
     is_long = bool(error.shape and error.usual_length and error.shape[-1] >= LONG_BATCH_RATIO * error.usual_length)
     if error.shape and error.usual_length and error.shape[-1] > error.usual_length:
         batch += f", where the usual batch is {error.usual_length:,} tokens long"
+    phase = " in evaluation" if error.in_evaluation else ""
     of_device = f" on the {in_bytes(error.device)} device" if error.device else ""
     estimate = "" if error.in_loop else ". `trainguard check --gpu-memory GIB` estimates whether that is enough"
     yield RULE.error(
-        f"Out of memory{batch}. In use{of_device}: {held}; activations took the rest",
+        f"Out of memory{phase}{batch}. In use{of_device}: {held}; activations took the rest",
         fix=_suggestions(error, is_long) + estimate,
         rows=error.rows,
         evidence={"error": error.error, "shape": list(error.shape), "usual_length": error.usual_length}
@@ -95,7 +96,7 @@ def _suggestions(error: OutOfMemory, is_long: bool) -> str:
     if error.in_evaluation:
         return "Lower per_device_eval_batch_size, and set eval_accumulation_steps"
     limit = int(LONG_BATCH_RATIO * (error.usual_length or 0))
-    changes = [f"truncate or remove the rows of over {limit:,} tokens"] if is_long else []
+    changes = [f"truncate or remove the rows of {limit:,} tokens or more"] if is_long else []
     if (error.shape or error.in_loop) and error.batch_size > 1:
         total = error.batch_size * error.accumulation
         rows = next(size for size in range(error.batch_size // 2, 0, -1) if total % size == 0)

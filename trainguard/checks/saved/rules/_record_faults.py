@@ -154,7 +154,10 @@ def _changed_config(saved: Reloaded, compared: Comparison) -> Diagnosis | None:
 def _forward_fails(saved: Reloaded, compared: Comparison) -> Diagnosis | None:
     if not compared.failure:
         return None
-    return Diagnosis(f"The loaded model fails on a training row: {compared.failure}", "Save the model that was trained")
+    return Diagnosis(
+        f"The loaded model fails on a row that worked in training: {compared.failure}",
+        "Compare the folder's config.json with the trained model's config, then save the trained model again",
+    )
 
 
 def _custom_code_not_loaded(saved: Reloaded, compared: Comparison) -> Diagnosis | None:

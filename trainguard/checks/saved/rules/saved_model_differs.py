@@ -65,7 +65,8 @@ def _evidence(saved: Reloaded) -> dict[str, object]:
 def _with_actual_step(fault: Diagnosis, saved: Reloaded) -> Diagnosis:
     if saved.holds_step is None:
         return fault
-    return fault._replace(message=f"The checkpoint has the weights of step {saved.holds_step:,}. {fault.message}")
+    actual = f"The checkpoint has the weights of step {saved.holds_step:,}, not those of the step in its name"
+    return fault._replace(message=f"{actual}. {fault.message}")
 
 
 def _with_shadowed_file(fault: Diagnosis, saved: Reloaded) -> Diagnosis:
