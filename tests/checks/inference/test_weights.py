@@ -115,7 +115,9 @@ def test_another_base(tmp_path):
     for weight in other.parameters():
         weight.data += 0.01 * torch.randn_like(weight)
     other.save_pretrained(tmp_path)
-    assert only(used(lambda: adapter(tmp_path)).report, MODEL).message.startswith("Wrong base model: lora was trained")
+    assert only(used(lambda: adapter(tmp_path)).report, MODEL).message.startswith(
+        "Wrong base model: the run 'lora' was trained"
+    )
 
 
 def test_another_config_shows_in_the_outputs():
