@@ -3,6 +3,8 @@ import json
 import pytest
 
 from tests.checks.results.simulated import classes, held_out, results_of, tokens, train, values
+from trainguard.checks.results.facts.outcome import Examined
+from trainguard.checks.results.learned import judged_instead
 from trainguard.core.findings import Coverage, Finding, Report, set_ended, skip
 from trainguard.core.report_data import Learned
 from trainguard.core.results.log import MAX_MEASUREMENTS, Answer
@@ -41,7 +43,7 @@ def report_of(*measurements, findings=(), **fields):
             "eval loss 1.50 (base model 2.00, baseline 6.00)",
         ),
         (report_of(held_out(5, tokens(2)), held_out(9, tokens(1.5))), "eval loss 1.50 (2.00 at step 5, baseline 6.00)"),
-        (report_of(train(9, values(9, lambda y, rng: y))), "train R2 1.00 (baseline 0.00)"),
+        (report_of(train(9, values(9, lambda y, rng: y))), "train R2 1.00 on only 9 rows (baseline 0.00)"),
         (report_of(held_out(9, None, loss=0.6)), "0 rows"),
     ],
 )
@@ -245,3 +247,13 @@ def test_the_way_to_list_many_rules_works_where_it_is_read():
 def test_a_split_says_which_rows_its_figures_are_of():
     split = {"rows": 72, "dropped_rows": 24, "given_rows": 96, "truncated": 88 / 96, "measured_rows": 96}
     assert figures_text(split) == "72 rows, after the trainer dropped 24 of 96; 92% of 96 rows truncated"
+
+
+def test_verify_ends_with_the_count_that_was_judged():
+    recorded = results_of(held_out(200, GOOD))
+    sample = results_of(held_out(200, classes([18, 1], [3, 10])), figures={"examined": "32 held-out rows"})
+    sample.whole = judged_instead(Examined(sample, recorded))
+    (report := report_of(held_out(200, GOOD)))._data.results = sample
+    assert "32 held-out rows" in (text := report_text(report)) and "the run's own count on all 100 eval rows" in text
+    assert text.endswith("eval accuracy 90.0% on 100 rows (baseline 60.0%)")
+    assert judged_instead(Examined(results_of(held_out(200, classes([2, 17], [11, 2]))), recorded)) is None

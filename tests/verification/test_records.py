@@ -32,9 +32,7 @@ def test_records_come_and_go_with_their_checkpoints(tmp_path):
     assert not list(tmp_path.glob("checkpoint-*/**/*record*"))
     assert "step 4" in clean(tmp_path / "checkpoint-4")._summary["record"]
     shutil.copy(tmp_path / "model.safetensors", tmp_path / "checkpoint-4")
-    assert "has the weights of step 6, not those of the step in its name. Not the trained weights: 21 of 21" in named(
-        tmp_path / "checkpoint-4"
-    )
+    assert "has the weights of step 6, not those of the step in its name: 21 of 21" in named(tmp_path / "checkpoint-4")
     kit.model().save_pretrained(tmp_path / "checkpoint-4")
     (tmp_path / "checkpoint-4/trainer_state.json").write_text('{"global_step": 4}')
     assert "another run" in undecided(tmp_path / "checkpoint-4")

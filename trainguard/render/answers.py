@@ -7,7 +7,7 @@ from trainguard.core.masking import masked
 from trainguard.core.report_data import Learned
 from trainguard.core.results.log import TRAIN, Answer, Results
 from trainguard.core.results.scores import Score
-from trainguard.core.results.wording import baseline_of, figure, swapped_loss
+from trainguard.core.results.wording import baseline_of, figure, rows_of, swapped_loss
 
 SHOWN_ANSWERS, SHOWN_CHARS = 3, 100
 _SMALLER_RISE = "a smaller rise than that is fine, unless inputs-ignored warns"
@@ -59,6 +59,8 @@ def figure_lines(results: Results | None, *, verbose: bool) -> Iterator[tuple[st
             line = f"{_outcome(score, results.base.score if results.base else None)}, {line}"
             if score.constant is not None:
                 line += f"; the baseline, {baseline_of(score)}, scores {figure(score.name, score.constant)}"
+        if (whole := results.whole) is not None:
+            base += f". These rows are a sample, so the verdict uses the run's own count on all {rows_of(whole)}"
         yield "results", line + base + _FOR_HELD_OUT * (main is not None and main.split == TRAIN)
     if verbose and "loss_with_own_input" in figures:
         yield "inputs", _inputs_line(results)

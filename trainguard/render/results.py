@@ -13,6 +13,7 @@ from trainguard.render import charts
 from trainguard.render.answers import figure_lines
 
 MAX_CLASSES, MAX_SHOWN_CLASSES, MAX_METRIC_CHARTS, MAX_LINES = 256, 40, 4, 4
+_FEW_ROWS = 24
 _AT_STEP, _AT_FIRST, _WORSE = "at step", "at first", "worse than the baseline"
 
 
@@ -20,6 +21,8 @@ def result_clause(results: Results | None, *, is_explained: bool) -> str:
     """Such as `eval accuracy 91.0% (baseline 34.5%)`. With `is_explained`, another line accounts for a poor result."""
     if results is None or (main := results.main) is None or (score := main.score) is None:
         return ""
+    if (whole := results.whole) is not None and (score := whole.score or score).constant is not None:
+        return f"{whole.split} {named(score)} on {score.rows:,} rows (baseline {figure(score.name, score.constant)})"
     figures = {name: figure(score.name, value) for name, value in _beside(results, main).items()}
     parts = {name: f"{x} {name}" if name.startswith(_AT_STEP) else f"{name} {x}" for name, x in figures.items()}
     clause = f"{main.split} {named(score)}"
@@ -27,6 +30,8 @@ def result_clause(results: Results | None, *, is_explained: bool) -> str:
         clause = f"mean {clause} in the last steps"
         if _AT_FIRST in parts and results.step > 1:
             parts[_AT_FIRST] = f"{figures[_AT_FIRST]} in the first two"
+    elif score.name != "loss" and score.rows < _FEW_ROWS:
+        clause += f" on only {score.rows} row{'' if score.rows == 1 else 's'}"
     clause += f" ({', '.join(parts.values())})" if parts else ""
     if not score.is_loss_above_baseline:
         return clause

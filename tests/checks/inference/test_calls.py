@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import trainguard
 from tests import kit
 from tests.checks.inference import runs
 from tests.checks.inference.runs import INPUTS, SETUP, assert_quiet, causal, chat, generate, only, program
+from trainguard.checks.inference.readers.tokenizers import difference
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -242,3 +244,11 @@ def test_the_whole_generation_prompt_is_shown_when_the_prompts_were_trained_too(
     found = only(asked(lambda tok: chat(tok, "w20", opens=False), "whole"), INPUTS)
     assert found.message.splitlines()[1].endswith("<bot> label :")
     assert_quiet(asked(lambda tok: chat(tok, "w20"), "whole"), [INPUTS])
+
+
+@pytest.mark.parametrize("around", [([], []), ([kit.BOS], [kit.EOS])])
+@pytest.mark.parametrize("text", ["w5 w6 w7", "<s> w5 w6 w7 </s>"])
+def test_the_ids_shown_for_another_tokenizer_lack_the_special_tokens_that_were_added(around, text):
+    ids = [9 if token == 6 else token for token in kit.tokenizer().encode(text, add_special_tokens=False)]
+    change = difference(kit.tokenizer(), SimpleNamespace(texts=[text], ids=[[*around[0], *ids, *around[1]]]))
+    assert (change.trained, change.now) == (ids[ids.index(9) :], [6, *ids[ids.index(9) + 1 :]])

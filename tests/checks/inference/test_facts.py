@@ -150,3 +150,11 @@ def test_the_carets_under_a_missing_generation_prompt_leave_out_what_both_prompt
     finding = found(INPUTS, prompts(replace(CHAT, start="<|start|>user\n"), "<|start|>user\nHi<|end|>\n"))
     _, trained, carets, _ = finding.message.splitlines()
     assert trained[carets.index("^") : len(carets)] == "<|start|>assistant"
+
+
+@pytest.mark.parametrize("marker", ["<review>", "[SUM]"])
+def test_a_marker_before_the_content_is_format(marker):
+    trained = PromptFormat(f"[CLS] {marker} the", tags=("[CLS]",))
+    finding = found(INPUTS, prompts(trained, "[CLS] the film was good", kind="encoder", generates=False))
+    assert finding.fix == f"Start each prompt with '{marker} '"
+    assert_quiet(INPUTS, prompts(trained, f"[CLS] {marker} I liked it", kind="encoder", generates=False))

@@ -53,6 +53,15 @@ def did_it_learn(
     return Learned("yes", f"{learned.reason}, but {faulty}") if learned.answer == "yes" else Learned("no", faulty)
 
 
+def judged_instead(examined: Examined) -> Measurement | None:
+    """The run's count of predictions on more rows of the same split, if the rules use it in place of `verify`'s."""
+    (counts, source), saved = _chance.counts_of_saved(examined), examined.results.main
+    if source is examined.results or saved is None or saved.score is None or saved.score.name == "loss":
+        return None
+    same = (each for each in counts if each.split == saved.split != TRAIN and each.score)
+    return next((each for each in same if each.score and each.score.rows > saved.score.rows), None)
+
+
 def _severity(results: Findings) -> str | None:
     found = (each for each in results if isinstance(each, Finding) and not isinstance(each, Withdrawal))
     return next((each.severity for each in found), None)

@@ -74,6 +74,8 @@ class Results:
     """Each in the order of its steps."""
     base: Measurement | None = None
     """In `verify`, the base model on the same rows as the one measurement in `splits`."""
+    whole: Measurement | None = None
+    """In `verify`, the run's own count on more rows, if it is judged in place of the one measurement in `splits`."""
     figures: dict[str, float | int | str | None] = field(default_factory=dict)
     """Further figures of `verify`, by their names in the JSON."""
     answers: list[Answer] = field(default_factory=list)

@@ -16,7 +16,7 @@ from trainguard.checks.results.facts.examination import (
     Swaps,
 )
 from trainguard.checks.results.facts.outcome import Examined
-from trainguard.checks.results.learned import did_it_learn
+from trainguard.checks.results.learned import did_it_learn, judged_instead
 from trainguard.compat import models
 from trainguard.core.facts.setup import Hyperparameters, Setup
 from trainguard.core.masking import masked
@@ -146,6 +146,7 @@ def _report(
         results.add(saved)
         results.base = base if is_paired else None
     reporter.emit(examined := Examined(results, recorded))
+    results.whole = judged_instead(examined)
     use = _report_swaps(reporter, done, results, recorded, from_labels=from_labels)
     is_pretrained = base is not None and (base.loss or 0) < _PRETRAINED_LOSS * log(done.facts.vocabulary or 1)
     generated = _report_answers(reporter, done, results, from_labels=from_labels, base_is_pretrained=is_pretrained)

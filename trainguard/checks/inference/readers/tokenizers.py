@@ -19,7 +19,9 @@ def difference(tokenizer: Any, recorded: Tokens) -> Change | None:
         now = _encode(tokenizer, text)
         rest = now[_SKIPPED:] if len(now) > 2 * _SKIPPED else now
         if not any(before[start : start + len(rest)] == rest for start in range(len(before) + 1)):
-            before = before[1:] if before[:1] == before[1:2] else before  # The text has its own BOS.
+            # Only the recorded ids have the special tokens that the tokenizer puts around a text.
+            before = before[1:] if before[1:2] == now[:1] != before[:1] or before[:1] == before[1:2] else before
+            before = before[:-1] if before[-2:-1] == now[-1:] else before
             first = next((place for place, token in enumerate(now) if token not in before[place : place + 3]), 0)
             return Change(text, before[first:][:_SHOWN_IDS], now[first:][:_SHOWN_IDS])
     return None

@@ -9,6 +9,7 @@ _DATE = re.compile(r"\d+|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec")
 """A chat template may print today's date."""
 _CLOSED = re.compile(r"""(\n|[.?!:\uff1a\u3002]|[^\w\s,"'(-])[ \t]*$""")
 _HEADING = re.compile(r"""(\w+\s*[:\uff1a]|[^\w\s.?!,"')\u3002\uff1f]+)\s*$""")
+_BOUNDARY = re.compile(r"(?<=\n)|(?<=[.?!:]) |(?<=\w[>\]]) ")
 _WIDTH, _CONTEXT = 96, 24
 
 
@@ -75,12 +76,10 @@ def both_sides(trained: str, here: str, marked: Sequence[str], *, at_end: bool =
 
 
 def _parts(text: str, tags: Sequence[str]) -> list[str]:
-    """Special tokens, lines and sentences."""
+    """Special tokens, lines, sentences, and markers such as `<review>` or `[SUM]` with the words before them."""
     tag = "|".join(map(re.escape, sorted(tags, key=len, reverse=True))) or r"(?!)"
     pieces = re.split(f"({tag})", text)
-    parts = (
-        part for piece in pieces for part in ([piece] if piece in tags else re.split(r"(?<=\n)|(?<=[.?!:]) ", piece))
-    )
+    parts = (part for piece in pieces for part in ([piece] if piece in tags else _BOUNDARY.split(piece)))
     return [part for part in parts if part.strip()]
 
 

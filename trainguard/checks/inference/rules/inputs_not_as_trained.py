@@ -51,7 +51,8 @@ def judge_tokenizer(tokenizer: TokenizerInUse, setup: Setup) -> Findings:
     if (change := tokenizer.differing) is not None:
         yield RULE.warning(
             f"Wrong tokenizer: {tokenizer.source or 'this one'} gives other token ids than the tokenizer used in "
-            f"training, for {change.name[:60]!r}\ntraining: {change.trained}\nhere:     {change.now}",
+            f"training, for {change.name[:60]!r}. The ids from the first difference on begin with"
+            f"\ntraining: {change.trained}\nhere:     {change.now}",
             fix="Load the tokenizer that was saved with the model, and do not override its settings",
             location=f"the tokenizer at {tokenizer.location}",
         )
@@ -148,10 +149,12 @@ def _start(trained: PromptFormat, text: str, prompts: Prompts) -> _Fault | None:
             f"Begin the messages with the system turn of the training data, so that the prompt starts with {expected!r}"
         )
         return f"The prompt lacks the system turn or instruction that the training prompts had{sides}", fix
+    # The tokenizer adds the first special token, such as [CLS].
+    added = parts[0] if prompts.kind != "decoder" and parts[0] in trained.tags else trained.bos
     what = "task prefix" if prompts.kind == "encoder-decoder" else "template or prefix"
     return (
         f"The prompt lacks the {what} that the training prompts had{sides}",
-        f"Start each prompt with {expected.removeprefix(trained.bos).lstrip(' ')!r}",
+        f"Start each prompt with {expected.removeprefix(added).lstrip(' ')!r}",
     )
 
 
@@ -255,5 +258,5 @@ def _is_on_another_scale(media: Media) -> bool:
 
 
 def _scale(scale: Scale) -> str:
-    step = f", with {scale.step:.3g} between neighboring pixel values" if scale.step else ""
-    return f"{scale.low:.3g} to {scale.high:.3g}{step}; mean {scale.mean:.3g}, standard deviation {scale.std:.3g}"
+    step = f"; one brightness level (of 0 to 255) is worth {scale.step:.3g}" if scale.step else ""
+    return f"{scale.low:.3g} to {scale.high:.3g}; mean {scale.mean:.3g}, standard deviation {scale.std:.3g}{step}"

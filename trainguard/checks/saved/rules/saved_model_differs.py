@@ -65,8 +65,12 @@ def _evidence(saved: Reloaded) -> dict[str, object]:
 def _with_actual_step(fault: Diagnosis, saved: Reloaded) -> Diagnosis:
     if saved.holds_step is None:
         return fault
-    actual = f"The checkpoint has the weights of step {saved.holds_step:,}, not those of the step in its name"
-    return fault._replace(message=f"{actual}. {fault.message}")
+    step, compared = f"step {saved.holds_step:,}", saved.comparison
+    message = f"The checkpoint has the weights of {step}, not those of the step in its name"
+    if compared is not None and compared.changed:
+        message += f": {len(compared.changed):,} of {compared.trained:,} trained tensors differ"
+    fix = f"Use it only as the model of {step}, and do not resume from it. Look for code that overwrites checkpoints"
+    return fault._replace(message=message, fix=fix)
 
 
 def _with_shadowed_file(fault: Diagnosis, saved: Reloaded) -> Diagnosis:

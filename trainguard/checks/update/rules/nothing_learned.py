@@ -91,7 +91,7 @@ def judge_losses(history: LossHistory, setup: Setup, end: EndOfRun) -> Findings:
     if moved.distance < MIN_DISTANCE and began >= MIN_FIRST_LOSS and not has_fallen:
         cause, fix = _why_unchanged(setup)
         message = f"The model learned almost nothing, because {cause}: {losses}"
-        message += f", and the weights moved by only {moved.distance:.1g}"
+        message += f", and no weight tensor moved by more than {moved.distance:.1g} (root mean square)"
         yield RULE.finding(_severity(steps), message, fix=fix, evidence=evidence)
     elif at_chance and (rate_explains_it or moved.pretrained is None) and (known := high_rate(given)):
         yield RULE.finding(
