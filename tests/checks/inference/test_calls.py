@@ -144,6 +144,11 @@ def test_the_scale_of_images():
             "no attention_mask",
             marks=kit.needs_transformers_5,
         ),
+        pytest.param(
+            lambda tok: {"input_ids": tok(["w20", "w20 w21"], padding=True, return_tensors="pt").input_ids},
+            "no attention_mask",
+            marks=kit.needs_transformers_5,
+        ),
         (lambda tok: tok("w20", add_special_tokens=False, return_tensors="pt"), "lacks the special token <s>"),
         (lambda tok: tok("w20 " * 40, return_tensors="pt"), "42 tokens, and the position embedding has 32"),
         (lambda tok: {"input_ids": torch.tensor([[1, 64, 2]])}, "Token id 64 is out of range"),

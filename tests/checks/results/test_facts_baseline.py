@@ -216,3 +216,10 @@ def test_repeated_looks_do_not_condemn_a_small_gain():
     for _ in range(5):
         looks = [train(step, binary(rng, 400, 0.35)) for step in range(50, 2000, 50)]
         assert_quiet(RULE, *during(*looks, planned=2000), setup=stock())
+
+
+@pytest.mark.parametrize(("right", "leads"), [(104, True), (96, False)])
+def test_a_figure_above_the_baseline_is_said_not_to_count(right, leads):
+    counts = classes([right, 200 - right], [100, 100])
+    message = warning(ended(held_out(200, counts)))
+    assert ("That lead is too small to count" in message) == leads

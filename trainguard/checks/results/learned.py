@@ -34,7 +34,7 @@ def did_it_learn(
     base = _severity(worse_than_before.judge_saved(examined, setup))
     inputs = _severity(inputs_ignored.judge(use, setup)) if use else None
     if baseline == "warning":
-        return Learned("no", "it does no better than a guess that ignores the input; see no-better-than-baseline")
+        return Learned("no", "it does not clearly beat a guess that ignores the input; see no-better-than-baseline")
     if base == "warning":
         return Learned("no", "training has made it worse than the base model; see worse-than-before")
     if use and inputs == "warning":

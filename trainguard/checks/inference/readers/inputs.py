@@ -68,7 +68,9 @@ def _has_unmasked_padding(subject: Subject, seen: Seen, pad: int | None) -> bool
         )
         return bool((ids[:, :2] == pad).all(1).any()) and len(ids) > 1 and not is_inferred
     had_masks = any("attention_mask" in each.columns for each in subject.examples)
-    return had_masks and facts.bidirectional and not seen.generates and bool((ids[:, -2:] == pad).all(1).any())
+    # A single pad id may be content, unless it follows the token that ends the longest rows.
+    is_padded = (ids[:, -1] == pad) & np.isin(ids[:, -2], [pad, *ids[:, -1]])
+    return had_masks and facts.bidirectional and not seen.generates and bool(is_padded.any())
 
 
 def _bounds(subject: Subject, seen: Seen) -> Iterator[Bounds]:

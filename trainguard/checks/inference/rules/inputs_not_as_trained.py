@@ -4,7 +4,7 @@ Why: a fine-tuned model answers well only in the format that it was trained on. 
 the first training prompts begin and end with, such as a chat template, a system turn or a task prefix. It warns if most
 prompts of a call lack a part of that, or if none of the script's tokenizers encodes text as the run's did. White space
 and dates are not compared. A second BOS token, padding without a mask, and an id or a length that is beyond the
-model's embeddings are found without a record too.
+model's embeddings are found without a record too. A decoder's row counts as padded from two pad tokens on.
 
 Images are on another scale if the gap between neighboring pixel values differs by over 8%. Where resizing has blurred
 that gap, they are if they pass the training range by half its width, or have no negative value although each training

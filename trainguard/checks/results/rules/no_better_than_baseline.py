@@ -198,6 +198,10 @@ def _finding(
         message = f"{_symptom(score, results)}: {named(score)} on {rows_of(on)} after {on.step:,} updates"
         if score.task not in ("tagging", "regression"):
             message += f", and {baseline_of(score)} scores {figure(score.name, score.constant or 0)}"
+            if score.constant is not None and (
+                score.value < score.constant if score.name == "loss" else score.value > score.constant
+            ):
+                message += ". That lead is too small to count"
         if severity == "note":
             message, fix = f"{message}. The run may be too short to learn", "Train for more steps to judge the model"
         elif known := _causes.likely_cause(verdict, results, setup, losses):

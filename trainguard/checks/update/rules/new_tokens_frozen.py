@@ -53,7 +53,7 @@ def judge(frozen: FrozenTokens, setup: Setup) -> Findings:
         )
     yield RULE.warning(
         f"The model cannot learn tokens that the data uses, because their embedding rows are untrained and frozen: "
-        f"{some(named)}" + ". The listed rows are only those of the first batch with such a token" * bool(frozen.rows),
+        f"{some(named)}" + ". The dataset rows listed are from the first batch with such a token" * bool(frozen.rows),
         fix=remedy(setup, "train new tokens", fix) if frozen.adapters else fix,
         rows=frozen.rows,
         location=frozen.embedding,
