@@ -152,7 +152,7 @@ def test_an_image_classifier_with_a_new_head(tmp_path, shuffled):
     net = hf.ViTForImageClassification.from_pretrained(tmp_path / "base", num_labels=4)
     folder = fine_tune(tmp_path / "run", net, images(320, 0), images(192, 1), hf.default_data_collator)
     report = trainguard.verify(folder)
-    assert results(report)["no_base"] == "its head is new"
+    assert results(report)["no_base"] == "it has no trained head"
     if shuffled:
         assert "ignores its image" in kit.only(report, IGNORED).message
     else:

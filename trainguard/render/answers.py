@@ -52,7 +52,7 @@ def figure_lines(results: Results | None, *, verbose: bool) -> Iterator[tuple[st
     figures: dict[str, Any] = results.figures
     score = main.score if (main := results.main) else None
     if "examined" in figures:
-        base = f"; no base model to compare with: {figures['no_base']}" if "no_base" in figures else ""
+        base = f"; the base model could not be scored: {figures['no_base']}" if "no_base" in figures else ""
         device = f" ({figures['device']})" if "device" in figures else ""
         line = f"measured on {figures['examined']}{device}"
         if score is not None:

@@ -21,7 +21,7 @@ from trainguard.verification.loading import Loaded, load_local
 # These move a part of the base's weights into the adapter.
 _CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _MIN_SIMILARITY = 0.5
-_NEW_HEAD = "its head is new"
+_NEW_HEAD = "it has no trained head"
 
 
 class NoBase(Exception):

@@ -39,7 +39,7 @@ def judge_mode(mode: Mode, setup: Setup) -> Findings:
             "The model is in training mode, so dropout or batch norm changes its outputs from call to call "
             f"(modules in training mode: {some(mode.in_training, 2)})",
             fix="Call model.eval() after building and loading the model",
-            location=f"the model's mode at {mode.location}",
+            location=f"the model's mode in the model call at {mode.location}",
         )
         yield DONE
 
@@ -50,7 +50,7 @@ def judge_padding(batch: Padding, setup: Setup) -> Findings:
             f"The prompts are padded on the right, so {batch.padded_on_right} of {batch.rows} continue from a pad "
             "token instead of from their last token",
             fix='Set tokenizer.padding_side = "left" before tokenizing prompts for generation',
-            location=f"the padding at {batch.location}",
+            location=f"the padding in the model call at {batch.location}",
         )
         yield DONE
 
@@ -67,7 +67,7 @@ def judge_generation(generated: Generated, setup: Setup) -> Findings:
             f"Generation does not stop at the trained stop token: the answers were trained to end in "
             f"{text} ({token}), but generate {stops}",
             fix=f"Pass eos_token_id={[token, *dict(generated.stops)]} to generate, or set it in generation_config.json",
-            location=f"the stop token at {generated.location}",
+            location=f"the stop token in the model call at {generated.location}",
         )
         yield DONE
     elif generated.was_cut and generated.answers and _is_too_short(generated):
@@ -77,7 +77,7 @@ def judge_generation(generated: Generated, setup: Setup) -> Findings:
             f"tokens, and the training answers have a median of {median(generated.answers):.0f} and up to "
             f"{max(generated.answers)}",
             fix=f"Pass max_new_tokens={2 * max(generated.answers)} or more to generate",
-            location=f"the length limit at {generated.location}",
+            location=f"the length limit in the model call at {generated.location}",
         )
         yield DONE
 

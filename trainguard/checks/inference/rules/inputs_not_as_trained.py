@@ -51,10 +51,10 @@ def judge_tokenizer(tokenizer: TokenizerInUse, setup: Setup) -> Findings:
     if (change := tokenizer.differing) is not None:
         yield RULE.warning(
             f"Wrong tokenizer: {tokenizer.source or 'this one'} gives other token ids than the tokenizer used in "
-            f"training, for {change.name[:60]!r}. The ids from the first difference on begin with"
+            f"training, for the recorded text {change.name[:60]!r}. The ids from the first difference on begin with"
             f"\ntraining: {change.trained}\nhere:     {change.now}",
             fix="Load the tokenizer that was saved with the model, and do not override its settings",
-            location=f"the tokenizer at {tokenizer.location}",
+            location=f"the tokenizer in the model call at {tokenizer.location}",
         )
         yield DONE
 

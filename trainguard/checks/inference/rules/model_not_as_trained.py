@@ -54,7 +54,7 @@ def judge(model: ModelInUse, setup: Setup) -> Findings:
             f"The label names are in another order than in training: id2label has {some(names.now, 6)}, and the run "
             f"had {some(names.trained, 6)}",
             fix="Load the model without id2label and label2id, so that the saved names are used",
-            location=f"the label names at {model.location}",
+            location=f"the label names in the model call at {model.location}",
         )
 
 
