@@ -196,7 +196,7 @@ def test_a_short_run_says_that_it_is_too_short_to_beat_the_baseline(tmp_path):
     data = [{"input_ids": [5 + (row + at) % 4 for at in range(12)]} for row in range(32)]
     report = kit.train(kit.trainer(tmp_path, data=data, args={"max_steps": 8}))
     assert report.verdict == "pass"
-    assert summary_line(report).endswith("the baseline, but a run of fewer than 16 steps is too short to judge")
+    assert summary_line(report).endswith("the baseline, but fewer than 16 steps are too few to call that a failure")
 
 
 def test_a_job_on_the_cpu_is_not_asked_for_the_size_of_a_gpu(capfd, monkeypatch):

@@ -114,7 +114,7 @@ def test_results_survive_a_resume_and_a_later_evaluation():
 
 COLLAPSED = Finding("no-better-than-baseline", "warning", "No better")
 NOT_YET = "still worse than the baseline, so it has not learned the task yet: train longer, or tune the learning rate"
-TOO_SHORT = "still worse than the baseline, but a run of fewer than {} steps is too short to judge"
+TOO_SHORT = "still worse than the baseline, but fewer than {} steps are too few to call that a failure"
 
 
 @pytest.mark.parametrize(

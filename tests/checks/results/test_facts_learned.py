@@ -35,7 +35,7 @@ def head(counts, step=200):
         (language(1, on=train, first_loss=2), "yes", "better than the baseline"),
         (language(1, on=train, first_loss=1), "unknown", "no base model"),
         (language(2, 2), "no", "no better than the base model"),
-        (language(2, 2, step=12), "too early", "a run of fewer than 16 steps is too short to judge"),
+        (language(2, 2, step=12), "too early", "fewer than 16 steps are too few to call that a failure"),
         (language(1.9, 2, spread=0.5), "too few rows", "not clearly better than the base model"),
         (language(3, 2), "no", "see worse-than-before"),
         (language(3, 2, step=12), "no", "see worse-than-before"),

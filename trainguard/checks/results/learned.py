@@ -144,6 +144,7 @@ def _label_doubt(generated: Generated) -> Learned | None:
     if not 1 < len(counts) <= len(wanted) / MIN_ROWS_PER_LABEL or right > max(counts.values()):
         return None
     poor = f"only {right} of {len(wanted)} answers are right, no more than with one fixed answer"
+    poor = poor if right else f"none of its {len(wanted)} answers is right"
     return _undecided(generated.results, f"its loss is below the baseline's, but {poor}")
 
 

@@ -18,4 +18,4 @@ def is_trial(results: Results) -> bool:
 
 
 def too_short(results: Results) -> str:
-    return f"a run of fewer than {updates_needed(results)} steps is too short to judge"
+    return f"fewer than {updates_needed(results)} steps are too few to call that a failure"
