@@ -151,6 +151,12 @@ class TestLabelShift:
         offset = matches.index(max(matches))
         return replace(Alignment(matches, targets, 1, self.TEXT[:6], self.TEXT[offset:][:6], (0,)), **fields)
 
+    def test_batches_with_few_targets_are_added_up(self):
+        wrong, right = self.alignment((0.0, 0.0, 1.0), 4), self.alignment((0.0, 1.0, 0.0), 4)
+        assert "(100% of 8 targets)" in found(self.RULE, wrong, wrong, setup=JOB).message
+        assert_quiet(self.RULE, wrong, right, setup=JOB)
+        assert_quiet(self.RULE, wrong, setup=JOB)
+
     def test_shifted_twice(self):
         finding = found(self.RULE, self.alignment((0.0, 0.0, 1.0)), setup=JOB)
         assert finding.message.startswith("The labels are shifted twice") and finding.severity == "error"

@@ -189,6 +189,8 @@ class SupervisionMonitor(Monitor):
         if alignment.targets >= _MIN_TARGETS:
             self._measures_left = 0
             self._adopt_shift(alignment)
+        elif self._model.causal and alignment.matches == (0, 0, 1) and _collator_shift(alignment) == 1:
+            self._loss_shift = 0  # Too few targets for a finding, but the other label rules must not misread them.
         return targets
 
     def _adopt_shift(self, alignment: Alignment) -> None:

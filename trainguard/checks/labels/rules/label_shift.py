@@ -3,7 +3,8 @@
 Why: causal models in Transformers shift the labels themselves. If the collator shifts them too, the model learns to
 predict the token after next. A custom loss that does not shift, or label smoothing on a renamed model class, teaches
 the model to copy its input, and the loss falls to zero. trainguard compares the targets of the real loss with the ids
-that the embedding received, in up to 4 batches. It is an error if 90% of at least 8 targets are at the wrong offset,
+that the embedding received, in up to 4 batches; those with few targets are added up.
+It is an error if 90% of at least 8 targets are at the wrong offset,
 and at most 50% equal the next token. With a custom model, loss, training step or hook, where that may be intended, all
 targets must be at the wrong offset, and it is a warning. So is an encoder-decoder whose `decoder_input_ids` equal its
 labels. On torch 2.6, the rule is skipped for a loss that selects its logits with a mask or an index.
@@ -21,20 +22,29 @@ Reports: https://github.com/huggingface/transformers/issues/17960,
 https://github.com/huggingface/transformers/pull/44642
 """
 
+from dataclasses import replace
+
 from trainguard.checks.labels.facts import Alignment, DecoderInputs
 from trainguard.checks.labels.rules._tokens import quote
 from trainguard.core.rule import Findings, Rule, Setup
 
-RULE = Rule(__name__, __doc__, "error", "warning")
+RULE = Rule(__name__, __doc__, "error", "warning", state=list)
 
 # Text repeats a token at a distance of one or two far less often than this, and a wrong shift does so always.
 MIN_WRONG_SHARE, MAX_CORRECT_SHARE = 0.9, 0.5
 MIN_TARGETS = 8
 
 
-def judge(alignment: Alignment, setup: Setup) -> Findings:
+def judge(alignment: Alignment, setup: Setup, too_small: list[Alignment]) -> Findings:
+    if alignment.targets < MIN_TARGETS:  # A check measures only part of a batch, and answers may be one word.
+        too_small.append(alignment)
+        if (targets := sum(each.targets for each in too_small)) < MIN_TARGETS:
+            return
+        first, second, third = (sum(each.matches[k] * each.targets for each in too_small) / targets for k in range(3))
+        alignment = replace(alignment, matches=(first, second, third), targets=targets)
+        too_small.clear()
     same, following, after_next = alignment.matches
-    if alignment.targets < MIN_TARGETS or following > MAX_CORRECT_SHARE:
+    if following > MAX_CORRECT_SHARE:
         return
     # A custom loss may train on a teacher's predictions, or denoise a few tokens, so every target has to match.
     needed = MIN_WRONG_SHARE if setup.library_pass else 1.0
@@ -66,7 +76,7 @@ def judge(alignment: Alignment, setup: Setup) -> Findings:
     )
 
 
-def judge_decoder(decoder: DecoderInputs, setup: Setup) -> Findings:
+def judge_decoder(decoder: DecoderInputs, setup: Setup, too_small: list[Alignment]) -> Findings:
     if decoder.equal_labels:
         yield RULE.warning(
             "The decoder's inputs are not shifted, so it learns to copy them: decoder_input_ids equal the labels",

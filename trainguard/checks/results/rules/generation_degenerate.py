@@ -9,7 +9,8 @@ A defect counts if at least three quarters of 6 or more answers have it, and at 
 is reported if a pretrained base has it less often than chance can explain (p < 0.005). In a run of 16 updates or more,
 it is also reported if the loss on the wanted answers is below 1, if the answers are empty or all the same and a
 pretrained base does not have that defect, or if they never stop and a stop token is missing. For a shorter run, the
-base's answers must be better in all. A base that can be run counts as pretrained only if its loss shows it.
+base must also have fewer answers with any defect. A base that can be run counts as pretrained only if its loss shows
+it.
 A defect of only half of the answers is a note, if a pretrained base has it less often than chance can explain.
 
 If the model gives one answer to 12 or more different prompts because every wanted answer is that one, it is a note. It
