@@ -20,6 +20,9 @@ GOOD, ONE_CLASS = classes([57, 3], [7, 33]), classes([60, 0], [40, 0])
 NAN = float("nan")
 
 
+TOO_FEW_STEPS = "fewer than 16 steps are too few to call that a failure"
+
+
 def report_of(*measurements, findings=(), **fields):
     report = Report(list(findings))
     report._data.results = results_of(*measurements, **fields)
@@ -173,8 +176,8 @@ def test_verify_counts_the_right_answers_unless_they_were_cut(shares, line):
     ("shares", "ending"),
     [
         ({"share_same": 0.375, "base_share_same": 0, "share_copy": 0.5, "base_share_copy": 1}, ""),
-        ({"share_same": 1}, "; the most common answer makes up 100% (38% in the wanted answers)"),
-        ({"share_copy": 0.75, "base_share_copy": 0}, "; 75% copy the prompt (base model 0%)"),
+        ({"share_same": 1}, f"; the most common answer makes up 100% (38% in the wanted answers); {TOO_FEW_STEPS}"),
+        ({"share_copy": 0.75, "base_share_copy": 0}, f"; 75% copy the prompt (base model 0%); {TOO_FEW_STEPS}"),
         ({"share_loop": 0, "base_share_loop": 0.25}, "; 0% loop (base model 25%)"),
     ],
 )
@@ -182,6 +185,21 @@ def test_what_the_wanted_answers_have_as_often_is_no_defect(shares, ending):
     wanted = {"share_same": 0.375, "share_copy": 0.5}
     report = report_of(train(9, tokens(1)), figures={"generated": 16} | shares, wanted_shares=wanted)
     assert f"answers: 16 generated{ending}" in report_text(report).splitlines()
+
+
+@pytest.mark.parametrize(
+    ("step", "share", "rules", "ending"),
+    [
+        (9, 0, [], TOO_FEW_STEPS),
+        (200, 0, [], "that does not prove a fault in training, so judge by the sample answers"),
+        (9, 0, ["generation-degenerate"], "0% end with a stop token"),
+        (9, 1, [], "100% end with a stop token"),
+    ],
+)
+def test_a_common_defect_that_is_no_finding_says_why(step, share, rules, ending):
+    findings = [Finding(rule, "warning", "The model's answers never stop", "Add EOS") for rule in rules]
+    report = report_of(train(step, tokens(1)), findings=findings, figures={"generated": 16, "share_stop": share})
+    assert f"; {ending}\n" in report_text(report) and f"; {ending}<" in report_html(report)
 
 
 def test_the_sample_answers_have_different_wanted_answers():

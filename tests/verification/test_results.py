@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from html import escape
 
@@ -220,7 +221,7 @@ def test_progress_goes_to_standard_error(healthy, monkeypatch, capfd):
     assert cli.run(["verify", str(healthy), "--format", "json", "--device", "cpu"]) == 0
     out, err = capfd.readouterr()
     assert json.loads(out)["results"]["device"] == "cpu"
-    assert "trainguard: generating answers (" in err and " s so far, limit " in err
+    assert "trainguard: generating answers (" in err and re.search(r"\(([1-9]\d* s so far,|time) limit \d+ s\)", err)
 
 
 @pytest.mark.parametrize("device", ["nothing", "cuda:99", "meta", ""])

@@ -1,11 +1,13 @@
 """What `verify` has measured beside the main result: answers side by side, and further figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from trainguard.core.findings import Finding
 from trainguard.core.masking import masked
 from trainguard.core.report_data import Learned
 from trainguard.core.results.log import TRAIN, Answer, Results
+from trainguard.core.results.run_length import is_trial, too_short
 from trainguard.core.results.scores import Score
 from trainguard.core.results.wording import baseline_of, figure, rows_of, swapped_loss
 
@@ -20,6 +22,9 @@ _ANSWERS = {
     "unknown": "Cannot tell",
 }
 _DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the prompt"}
+_ANSWERS_RULE, _ALARMING = "generation-degenerate", 0.75
+"""If this share of the answers has a defect and the rule is quiet, the line says why."""
+_UNPROVEN = "that does not prove a fault in training, so judge by the sample answers"
 
 
 def answer_blocks(results: Results | None, *, verbose: bool) -> Iterator[str]:
@@ -45,7 +50,7 @@ def learned_line(learned: Learned | None) -> str:
     return f"did it learn? {_ANSWERS[learned.answer]}: {learned.reason}" if learned else ""
 
 
-def figure_lines(results: Results | None, *, verbose: bool) -> Iterator[tuple[str, str]]:
+def figure_lines(results: Results | None, findings: Iterable[Finding], *, verbose: bool) -> Iterator[tuple[str, str]]:
     """Each with its title."""
     if results is None:
         return
@@ -65,9 +70,11 @@ def figure_lines(results: Results | None, *, verbose: bool) -> Iterator[tuple[st
     if verbose and "loss_with_own_input" in figures:
         yield "inputs", _inputs_line(results)
     if "generated" in figures:
-        parts = list(_shares(figures, results.wanted_shares))
-        line = _matches(results) or f"{figures['generated']} generated"
-        yield "answers", line + (f"; {', '.join(parts)}" if parts else "")
+        shares = dict(_shares(figures, results.wanted_shares))
+        parts = [_matches(results) or f"{figures['generated']} generated", ", ".join(shares)]
+        if max(shares.values(), default=0) >= _ALARMING and all(each.rule != _ANSWERS_RULE for each in findings):
+            parts.append(too_short(results) if is_trial(results) else _UNPROVEN)
+        yield "answers", "; ".join(filter(None, parts))
 
 
 def _inputs_line(results: Results) -> str:
@@ -82,17 +89,22 @@ def _inputs_line(results: Results) -> str:
     return f"{conclusion}: swapping the inputs between rows changes {swapped_loss(results)} by {rise('')}{base}"
 
 
-def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[str]:
-    """A defect is named if the answers have it more often than the wanted ones, or if training has removed it."""
+def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[tuple[str, float]]:
+    """Each clause, with the share of answers that it shows to have a defect.
+
+    A defect is named if the answers have it more often than the wanted ones, or if training has removed it.
+    """
     within = f" within {figures['max_new_tokens']} tokens" if "max_new_tokens" in figures else ""
     for name, words in ({"stop": f"end with a stop token{within}"} | _DEFECTS).items():
         key = f"share_{name}"
         share, base = figures.get(key), figures.get(f"base_{key}")
         if share is not None and (name == "stop" or (share or base or 0) > wanted.get(key, 0)):
-            yield f"{share:.0%} {words}" + ("" if base is None else f" (base model {base:.0%})")
+            clause = f"{share:.0%} {words}" + ("" if base is None else f" (base model {base:.0%})")
+            yield clause, 1 - share if name == "stop" else share
     share, usual = figures.get("share_same", 0), wanted.get("share_same", 0)
     if share > max(usual, figures.get("share_empty", 0)):
-        yield f"the most common answer makes up {share:.0%}" + f" ({usual:.0%} in the wanted answers)" * bool(usual)
+        in_wanted = f" ({usual:.0%} in the wanted answers)" * bool(usual)
+        yield f"the most common answer makes up {share:.0%}{in_wanted}", share
 
 
 def _outcome(score: Score, base: Score | None) -> str:

@@ -48,7 +48,7 @@ def report_html(report: Report) -> str:
             if value
         },
         parts=data.parts,
-        results=results_section(data.results, marks),
+        results=results_section(data.results, findings, marks),
         answers=answer_cards(data.results),
         memory=_memory_bar(data.plan),
         is_saved_model=bool(data.examined),

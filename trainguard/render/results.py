@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from math import inf, isclose, isfinite, nan
 from typing import Any
 
+from trainguard.core.findings import Finding
 from trainguard.core.results.counts import ClassCounts, TokenCounts
 from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, is_trial, too_short
-from trainguard.core.results.scores import Score, f1
+from trainguard.core.results.scores import MIN_JUDGED_ROWS, Score, f1
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.render import charts
 from trainguard.render.answers import figure_lines
 
 MAX_CLASSES, MAX_SHOWN_CLASSES, MAX_METRIC_CHARTS, MAX_LINES = 256, 40, 4, 4
-_FEW_ROWS = 24
 _AT_STEP, _AT_FIRST, _WORSE = "at step", "at first", "worse than the baseline"
 
 
@@ -30,7 +30,7 @@ def result_clause(results: Results | None, *, is_explained: bool) -> str:
         clause = f"mean {clause} in the last steps"
         if _AT_FIRST in parts and results.step > 1:
             parts[_AT_FIRST] = f"{figures[_AT_FIRST]} in the first two"
-    elif score.name != "loss" and score.rows < _FEW_ROWS:
+    elif score.name != "loss" and score.rows < MIN_JUDGED_ROWS:
         clause += f" on only {score.rows} row{'' if score.rows == 1 else 's'}"
     clause += f" ({', '.join(parts.values())})" if parts else ""
     if not score.is_loss_above_baseline:
@@ -117,7 +117,9 @@ def _classes(results: Results, main: Measurement, most: int) -> list[dict[str, A
     return rows
 
 
-def results_section(results: Results | None, marks: Sequence[charts.Mark]) -> dict[str, Any] | None:
+def results_section(
+    results: Results | None, findings: Sequence[Finding], marks: Sequence[charts.Mark]
+) -> dict[str, Any] | None:
     """For the page: the result, each split beside its baseline, the classes and the curves."""
     if results is None or not (results.splits or results.figures):
         return None
@@ -129,7 +131,7 @@ def results_section(results: Results | None, marks: Sequence[charts.Mark]) -> di
     for split in results.splits:
         if each := results.current(split):
             lines[split] = _line(each, shown=each is main)
-    lines |= dict(figure_lines(results, verbose=True))
+    lines |= dict(figure_lines(results, findings, verbose=True))
     classes = _classes(results, main, MAX_SHOWN_CLASSES) if main else []
     return {
         "title": main and main.score and f"{_title(main.score.name)} on {rows_of(main)}, at step {main.step:,}",

@@ -123,7 +123,7 @@ def report_text(report: Report, *, verbose: bool = False, full_list: str = _VERB
     blocks = [*map(printable, answer_blocks(report._data.results, verbose=verbose)), *map(finding_text, ordered)]
     lines = [f"{name}: {figures_text(value)}" for name, value in report._summary.items()]
     lines += [f"{name}: {text}" for name, text in plan_lines(report._data.plan).items() if verbose or name != "assumed"]
-    lines += [f"{name}: {text}" for name, text in figure_lines(report._data.results, verbose=verbose)]
+    lines += [f"{name}: {text}" for name, text in figure_lines(report._data.results, ordered, verbose=verbose)]
     lines += silenced_lines(report)
     lines += _all_statuses(report) if verbose else _main_statuses(report, full_list)
     return "\n\n".join([*blocks, printable("\n".join([*lines, conclusion(report)]))])

@@ -88,6 +88,19 @@ def test_other_objectives_are_quiet(tmp_path, loss):
     assert_checked_and_unchanged(lambda: build(tmp_path, loss), also=())
 
 
+def test_one_word_answers_that_are_shifted_twice_draw_no_other_finding(tmp_path):
+    def collate(rows):
+        batch = kit.collate(rows)
+        labels = torch.full_like(batch["labels"], -100)
+        for row, length in enumerate(batch["attention_mask"].sum(1).tolist()):
+            labels[row, length - 3 : length - 1] = batch["input_ids"][row, length - 2 : length]
+        return batch | {"labels": labels}
+
+    args = {"per_device_train_batch_size": 2}
+    built = kit.trainer(tmp_path, None, kit.rows(64), collator=collate, args=args, processing_class=kit.tokenizer())
+    assert kit.loud(trainguard.check(built)) == ["label-shift"]
+
+
 def test_a_check_follows_the_loss_of_a_model_with_a_large_vocabulary(tmp_path):
     class Own(hf.Trainer):
         def compute_loss(self, model, inputs, **kwargs):

@@ -161,4 +161,4 @@ def _undecided(results: Results, reason: str) -> Learned:
 
 
 def _rows(measurement: Measurement) -> str:
-    return rows_of(measurement).replace(" eval row", " held-out row")
+    return rows_of(measurement, eval_as="held-out")

@@ -7,6 +7,8 @@ from statistics import fmean
 
 from trainguard.core.results.counts import ClassCounts, Counts, TokenCounts, ValueCounts
 
+MIN_JUDGED_ROWS = 24
+"""A score on fewer rows cannot show that a model is at chance."""
 # Finding none of n items leaves a rate of up to 3/n possible, which is two errors of this size.
 _SMALLEST_ERROR = 1.5
 # The tokens or labels of one row are not independent. At most this many of its rarer ones count as if they were.

@@ -16,9 +16,9 @@ def named(score: Score) -> str:
     return f"{score.name} {figure(score.name, score.value)}"
 
 
-def rows_of(measurement: Measurement) -> str:
+def rows_of(measurement: Measurement, *, eval_as: str = "eval") -> str:
     rows = measurement.score.rows if measurement.score else 0
-    kind = "training" if measurement.split == TRAIN else measurement.split
+    kind = {TRAIN: "training", "eval": eval_as}.get(measurement.split, measurement.split)
     return f"{rows:,} {kind} row{'' if rows == 1 else 's'}"
 
 

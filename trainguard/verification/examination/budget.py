@@ -58,4 +58,5 @@ class Budget:
     def _show(self, text: str) -> None:
         self._shown = monotonic()
         spent, whole = self._shown - self._began, self._end - self._began
-        print(f"trainguard: {text} ({spent:.0f} s so far, limit {whole:.0f} s)", file=sys.stderr, flush=True)
+        so_far = f"{spent:.0f} s so far, " if spent >= 1 else "time "
+        print(f"trainguard: {text} ({so_far}limit {whole:.0f} s)", file=sys.stderr, flush=True)

@@ -3,11 +3,11 @@
 Why: causal models in Transformers shift the labels themselves. If the collator shifts them too, the model learns to
 predict the token after next. A custom loss that does not shift, or label smoothing on a renamed model class, teaches
 the model to copy its input, and the loss falls to zero. trainguard compares the targets of the real loss with the ids
-that the embedding received, in up to 4 batches; those with few targets are added up.
-It is an error if 90% of at least 8 targets are at the wrong offset,
-and at most 50% equal the next token. With a custom model, loss, training step or hook, where that may be intended, all
-targets must be at the wrong offset, and it is a warning. So is an encoder-decoder whose `decoder_input_ids` equal its
-labels. On torch 2.6, the rule is skipped for a loss that selects its logits with a mask or an index.
+that the embedding received, in up to 4 batches; those with few targets are added up. It is an error if 90% of at least
+8 targets are at the wrong offset, and at most 50% equal the next token. With a custom model, loss, training step or
+hook, where that may be intended, all targets must be at the wrong offset, and it is a warning. So is an encoder-decoder
+whose `decoder_input_ids` equal its labels. On torch 2.6, the rule is skipped for a loss that selects its logits with a
+mask or an index.
 
 Example:
     {"input_ids": ids[:, :-1], "labels": ids[:, 1:]}

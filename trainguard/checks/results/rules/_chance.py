@@ -7,13 +7,12 @@ from typing import Literal, NamedTuple
 from trainguard.checks.results.facts.outcome import Examined
 from trainguard.core.results.counts import ClassCounts
 from trainguard.core.results.log import TRAIN, Measurement, Results
-from trainguard.core.results.scores import Score
+from trainguard.core.results.scores import MIN_JUDGED_ROWS, Score
 from trainguard.core.rule import Setup
 
 Standing = Literal["better", "unclear", "hidden", "chance"]
 """`hidden`: rare classes are never predicted, although the probabilities rank them."""
 
-MIN_ROWS = 24
 # In standard errors. Evidence for the model may be weak, and evidence against it must be strong.
 GAIN_ERRORS, CERTAIN = 2.0, 3.0
 # A model is at chance if a gain of this size is ruled out. Training batches see dropout and older weights.
@@ -103,12 +102,12 @@ def standing_of(measurement: Measurement, setup: Setup, useful: float = USEFUL_G
         return "unclear"
     is_noisy = measurement.split == TRAIN and score.uniformity < ONE_ANSWER
     ruled_out = highest < max(USEFUL_TRAINING_GAIN if is_noisy else useful, LEFT_AFTER_COLLAPSE * lost)
-    return "chance" if ruled_out and score.rows >= MIN_ROWS else "unclear"
+    return "chance" if ruled_out and score.rows >= MIN_JUDGED_ROWS else "unclear"
 
 
 def _of_values(score: Score, r2: float, setup: Setup) -> Standing:
     """The user's own code may rescale targets or outputs, so there only the correlation counts."""
-    if score.rows < MIN_ROWS:
+    if score.rows < MIN_JUDGED_ROWS:
         return "better" if ranks(score) and r2 > 0 else "unclear"
     if not setup.library_pass:
         if ranks(score):
@@ -237,7 +236,7 @@ def renumbering(measurement: Measurement) -> tuple[dict[int, int], float] | None
     usual = {
         target: row.index(max(row)) for target, row in enumerate(counts.confusion) if sum(row) >= MIN_ROWS_PER_CLASS
     }
-    if len(usual) < 2 or len(set(usual.values())) < len(usual) or score.rows < MIN_ROWS:
+    if len(usual) < 2 or len(set(usual.values())) < len(usual) or score.rows < MIN_JUDGED_ROWS:
         return None
     hits = sum(counts.confusion[target][predicted] for target, predicted in usual.items())
     accuracy, mended = hits / counts.items, hits - sum(counts.correct)

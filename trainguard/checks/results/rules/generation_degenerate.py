@@ -10,8 +10,7 @@ is reported if a pretrained base has it less often than chance can explain (p < 
 it is also reported if the loss on the wanted answers is below 1, if the answers are empty or all the same and a
 pretrained base does not have that defect, or if they never stop and a stop token is missing. For a shorter run, the
 base must also have fewer answers with any defect. A base that can be run counts as pretrained only if its loss shows
-it.
-A defect of only half of the answers is a note, if a pretrained base has it less often than chance can explain.
+it. A defect of only half of the answers is a note, if a pretrained base has it less often than chance can explain.
 
 If the model gives one answer to 12 or more different prompts because every wanted answer is that one, it is a note. It
 is a warning if that answer is empty.

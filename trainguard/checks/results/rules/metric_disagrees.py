@@ -27,12 +27,12 @@ from collections.abc import Iterator
 from math import hypot, isnan
 
 from trainguard.checks.results.facts.outcome import Measured
-from trainguard.checks.results.rules._chance import GAIN_ERRORS, MIN_ROWS, is_clearly_better, lowest_gain, renumbering
+from trainguard.checks.results.rules._chance import GAIN_ERRORS, is_clearly_better, lowest_gain, renumbering
 from trainguard.checks.results.rules._metrics import kind_of
 from trainguard.core.findings import Finding
 from trainguard.core.results.counts import ClassCounts
 from trainguard.core.results.log import TRAIN, Measurement, Results
-from trainguard.core.results.scores import Score, f1, f1_without_majority
+from trainguard.core.results.scores import MIN_JUDGED_ROWS, Score, f1, f1_without_majority
 from trainguard.core.results.wording import figure, named, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 from trainguard.core.wording import some
@@ -95,7 +95,7 @@ def _wrong_metrics(names: list[str], latest: Measurement, score: Score, results:
 
 
 def _is_good(score: Score) -> bool:
-    return score.rows >= MIN_ROWS and lowest_gain(score) >= (
+    return score.rows >= MIN_JUDGED_ROWS and lowest_gain(score) >= (
         GOOD_TAGGING_GAIN if score.task == "tagging" else GOOD_GAIN
     )
 
@@ -134,7 +134,7 @@ def _selects_by_zero(name: str, latest: Measurement, score: Score, results: Resu
 def _is_at_chance(name: str, latest: Measurement, score: Score) -> bool:
     kind, value, counts = kind_of(name), latest.metrics[name], latest.counts
     # These come from the very predictions that were counted, so a gap between the two is not noise.
-    is_same_count = score.task == "classification" and kind in ("accuracy", "f1") and score.rows >= MIN_ROWS
+    is_same_count = score.task == "classification" and kind in ("accuracy", "f1") and score.rows >= MIN_JUDGED_ROWS
     if kind is None or score.name == "loss" or not (is_clearly_better(score) if is_same_count else _is_good(score)):
         return False
     if isnan(value):  # An AUC is undefined if a class is missing.

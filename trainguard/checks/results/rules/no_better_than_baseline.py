@@ -36,12 +36,12 @@ from collections.abc import Sequence
 
 from trainguard.checks.results.facts.outcome import Ended, Examined, Measured
 from trainguard.checks.results.rules import _causes, _chance
-from trainguard.checks.results.rules._chance import MIN_ROWS, ONE_ANSWER, Verdict
+from trainguard.checks.results.rules._chance import ONE_ANSWER, Verdict
 from trainguard.checks.update.rules._causes import high_rate
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.run_length import MIN_LANGUAGE_UPDATES, MIN_UPDATES, is_trial
-from trainguard.core.results.scores import Score
+from trainguard.core.results.scores import MIN_JUDGED_ROWS, Score
 from trainguard.core.results.wording import baseline_of, figure, named, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 
@@ -111,7 +111,7 @@ def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: 
         yield _finding("note", verdict, results, setup, losses)
     elif verdict.memorised and not is_short:
         yield _memorised_note(verdict)
-    elif is_short or not any(each.score and each.score.rows >= MIN_ROWS for each in found):
+    elif is_short or not any(each.score and each.score.rows >= MIN_JUDGED_ROWS for each in found):
         yield RULE.not_applicable(_TOO_LITTLE if results.main else _NO_COUNTS)
     elif any(each.score and (each.score.gain or 0) > each.score.error for each in found):
         yield RULE.withdrawal("The model was no better than a constant answer, and may have a small gain now", None)
@@ -128,7 +128,7 @@ def _verdict(found: list[Measurement], results: Results, setup: Setup) -> Verdic
     has_classes = score.task in ("multi-label", "regression") or (setup.model.classes or 0) > 1
     is_fair = (results.epochs or 0) >= 1 or (setup.hyperparameters.shuffled and score.rows >= MIN_SHUFFLED_ROWS)
     others_vary = any(each.score and each.score.gain is not None for each in found)
-    is_certain = has_classes and is_fair and score.rows >= MIN_ROWS and not others_vary
+    is_certain = has_classes and is_fair and score.rows >= MIN_JUDGED_ROWS and not others_vary
     return Verdict("chance", verdict.on) if is_certain else verdict
 
 
