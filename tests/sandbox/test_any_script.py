@@ -72,8 +72,7 @@ def until(condition):
 
 def assert_same_results(body, printed, expected):
     for line, seen, real in zip([*body, "all files at the end"], operations.results(printed), expected, strict=False):
-        # A view in Python finds that a path cannot be written before a native library does.
-        assert seen == real or (seen, real) == ('RESULT "NotADirectoryError"', 'RESULT "SafetensorError"'), line
+        assert seen == real, line
     assert len(operations.results(printed)) == len(expected) == len(body) + 1, printed[-1500:]
 
 

@@ -167,7 +167,10 @@ def _actual(tree: Tree, effect: Effect, has_companions: bool, given: Any) -> Any
         with refusing():
             actual = tree.for_native_reading(path) if os.path.isabs(path) or os.path.exists(path) else path
         return given if actual == path else actual
-    found = locate(tree, path, effect)
+    try:
+        found = locate(tree, path, effect)
+    except NotADirectoryError:  # The library raises its own exception for another path that leads through a file.
+        return os.path.join(os.devnull, os.path.basename(path))
     folder, name = os.path.split(found.path)
     for companion in os.listdir(folder) if has_companions and os.path.isdir(folder) else ():
         if companion.startswith((f"{name}-", f"{name}.")) and os.path.isfile(f"{folder}/{companion}"):
