@@ -37,7 +37,7 @@ endif
 
 test-slow: $(READY)
 	$(PYTEST) --dist loadfile --all-rules -m "dry_runs_off and not slow and not hub and not frameworks"
-	$(BIN)/pytest -m "slow and not hub and not frameworks"
+	$(BIN)/pytest --all-rules -m "slow and not hub and not frameworks"
 	$(BIN)/pytest --gpu -m "slow and not hub and not frameworks"
 
 test-oldest:
