@@ -103,7 +103,6 @@ def test_the_users_collator_with_strict_and_ignore(check):
     ("arguments", "message"),
     [
         (["absent.yaml"], "No such file"),
-        (["absent.yaml"], "No such file"),
         (["c.yaml", "--set", "train_file=absent.txt"], "'absent.txt' does not exist"),
         (["c.yaml", "--set", "model_name_or_path=./absent"], "'./absent' does not exist"),
         (["c.yaml", "--set", "model_name_or_path=nobody/no-model"], "cannot load the model 'nobody/no-model'"),
