@@ -95,9 +95,9 @@ def test_messages_beside_pretokenized_ids_are_not_judged(tmp_path):
 
 
 @pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
-@pytest.mark.parametrize(("limit", "fires"), [(32, True), (64, False)])
-def test_pairs_that_a_reward_trainer_drops(tmp_path, mode, limit, fires):
-    data = [row | {"chosen": " w9" * 30 + " </s>"} if index < 16 else row for index, row in enumerate(runs.pairs())]
+@pytest.mark.parametrize(("long", "limit", "fires"), [(16, 32, True), (16, 64, False), (1, 32, False)])
+def test_pairs_that_a_reward_trainer_drops(tmp_path, mode, long, limit, fires):
+    data = [row | {"chosen": " w9" * 30 + " </s>"} if index < long else row for index, row in enumerate(runs.pairs())]
     net = kit.model("llama", transformers.AutoModelForSequenceClassification, num_labels=1)
     built = dpo(tmp_path, data, net, "Reward", {}, max_length=limit, max_steps=1)
     report = kit.judged(built, mode)

@@ -37,14 +37,20 @@ def judged(folder, prompt, mode, *, masked=True, template=TEMPLATE, **settings):
     return report
 
 
+@kit.both_ways
 @pytest.mark.parametrize(
-    ("mode", "masked"),
-    [pytest.param("live", True, marks=pytest.mark.quick), ("live", False), ("check", True), ("check", False)],
+    ("prompt", "masked", "said"),
+    [
+        pytest.param(ALPACA, True, "'### Response'", marks=pytest.mark.quick),
+        (ALPACA, False, "'### Response'"),
+        ("[INST] {} [/INST]", True, "'[/INST]'"),
+        ("<turn>user\n{}<turn>model\n", True, "'<turn>' is not in its vocabulary"),
+    ],
 )
-def test_another_format_is_reported_even_if_the_tokenizers_template_was_replaced(tmp_path, mode, masked):
-    report = judged(saved(tmp_path), ALPACA, mode, masked=masked, template="{{ messages }}", select=[RULE])
+def test_another_format_is_reported_even_if_the_tokenizers_template_was_replaced(tmp_path, mode, prompt, masked, said):
+    report = judged(saved(tmp_path), prompt, mode, masked=masked, template="{{ messages }}")
     finding = kit.only(report, RULE)
-    assert "'### Response'" in finding.message and "'<|start|>assistant'" in finding.message
+    assert said in finding.message and "'<|start|>assistant'" in finding.message
     assert finding.severity == "warning" and "apply_chat_template" in finding.fix
 
 

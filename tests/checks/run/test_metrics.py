@@ -86,9 +86,7 @@ def test_logits_that_will_not_fit_in_memory(tmp_path, reduced):
 @pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
 @pytest.mark.parametrize("given", [None, 8])
 def test_generation_that_is_cut_by_default(tmp_path, mode, given):
-    built = translate(
-        tmp_path, lambda given: {}, (50, 70), generation_max_length=given, max_steps=1, eval_strategy="no"
-    )
+    built = translate(tmp_path, lambda given: {}, (50, 70), generation_max_length=given)
     report = kit.judged(built, mode)
     assert (kit.loud(report), "eval-generation-cut" in report.checked) == (["eval-generation-cut"] * (not given), True)
 
@@ -96,7 +94,7 @@ def test_generation_that_is_cut_by_default(tmp_path, mode, given):
 @pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
 @pytest.mark.parametrize(
     ("name", "greater", "fires"),
-    [("wer_score", None, True), ("wer", False, False), ("error_recovery_rate", None, False)],
+    [("wer_score", None, True), ("wer", False, False), ("error_recovery_rate", None, False), ("f1", False, True)],
 )
 def test_the_direction_of_a_named_metric(tmp_path, mode, name, greater, fires):
     built = classify(tmp_path, lambda given: {name: 0.5}, metric_for_best_model=name, greater_is_better=greater)

@@ -22,7 +22,7 @@ def job(folder, net=None, rows=None, **args):
     ],
 )
 def test_an_implausible_value(tmp_path, mode, args, key):
-    report = kit.judged(job(tmp_path, **args), mode, select=["config-value-implausible"])
+    report = kit.judged(job(tmp_path, **args), mode)
     assert kit.only(report, "config-value-implausible").location == f"args.{key}"
 
 
@@ -64,9 +64,7 @@ def taught(folder):
 def test_a_learning_rate_that_diverges_from_the_start(tmp_path):
     net = taught(tmp_path)
     kit.quiet(kit.train(job(tmp_path, net, ROWS, max_steps=32)), "loss-diverged")
-    report = kit.train(
-        job(tmp_path, net, ROWS, max_steps=32, learning_rate=0.4, warmup_steps=4), select=["loss-diverged"]
-    )
+    report = kit.train(job(tmp_path, net, ROWS, max_steps=32, learning_rate=0.4, warmup_steps=4))
     assert "the learning rate of 0.4 is too high" in kit.only(report, "loss-diverged").message
 
 
@@ -76,10 +74,11 @@ def test_a_curriculum_is_a_note(tmp_path):
 
 
 @pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
-def test_a_learning_rate_too_low_to_learn(tmp_path, mode):
-    report = kit.judged(job(tmp_path, max_steps=24, learning_rate=3e-7), mode, select=["nothing-learned"])
+@pytest.mark.parametrize(("steps", "severity"), [(24, "warning"), (6, "note")])
+def test_a_learning_rate_too_low_to_learn(tmp_path, mode, steps, severity):
+    report = kit.judged(job(tmp_path, max_steps=steps, learning_rate=3e-7), mode)
     finding = kit.only(report, "nothing-learned")
-    assert (finding.severity, "3e-07" in finding.message) == ("warning", True)
+    assert (finding.severity, "3e-07" in finding.message) == (severity, True)
 
 
 @kit.needs_transformers_5
@@ -109,14 +108,16 @@ def test_a_classifier_that_collapses(tmp_path, rate):
 
 
 @pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
-@pytest.mark.parametrize(("length", "warmup", "said"), [(16, 2, None), (32, 0, "counts batches")])
+@pytest.mark.parametrize(
+    ("length", "warmup", "said"),
+    [(16, 2, None), (10, 0, "past its end"), (32, 0, "counts batches"), (99, 20, "warm-up")],
+)
 def test_a_schedule_that_is_given_to_a_trainer(tmp_path, mode, length, warmup, said):
     net = kit.model()
     optimizer = torch.optim.AdamW(net.parameters())
     given = optimizer, hf.get_scheduler("linear", optimizer, warmup, length)
     args = {"max_steps": 16, "gradient_accumulation_steps": 2}
-    settings = {"select": ["schedule-misfits-run"]} if said else {}
-    report = kit.judged(kit.trainer(tmp_path, net, args=args, optimizers=given), mode, **settings)
+    report = kit.judged(kit.trainer(tmp_path, net, args=args, optimizers=given), mode)
     if said is None:
         kit.quiet(report, "schedule-misfits-run")
     else:
