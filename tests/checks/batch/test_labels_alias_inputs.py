@@ -96,13 +96,13 @@ def test_masking_through_an_alias_trains_like_the_correct_collator(tmp_path, col
     with pytest.raises(IndexError):
         build(False).train()
     fixed = build(True)
-    report = kit.train(fixed, select=[RULE])
+    report = kit.train(fixed)
     kit.quiet(report, RULE)
     assert report.findings == []
     expected = kit.outcome(fixed)
 
     faulty = build(False)
-    finding = kit.only(kit.train(faulty, select=[RULE]), RULE)
+    finding = kit.only(kit.train(faulty), RULE)
     assert kit.outcome(faulty) == expected
     assert (finding.severity, finding.step, finding.count) == ("warning", 1, 6)
     assert finding.location.endswith(kit.line_of(collator, "# write"))

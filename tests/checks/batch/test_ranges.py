@@ -145,7 +145,7 @@ def test_one_token_more_than_the_position_embedding_allows(tmp_path, net, room):
 def test_rotary_and_restarting_positions_have_no_limit(tmp_path):
     assert_passes(lambda: kit.trainer(tmp_path, kit.model(max_position_embeddings=8)), POSITIONS)
     flatten = hf.DataCollatorWithFlattening()
-    report = kit.train(kit.trainer(tmp_path, kit.model("gpt2", n_positions=12), collator=flatten), select=[POSITIONS])
+    report = kit.train(kit.trainer(tmp_path, kit.model("gpt2", n_positions=12), collator=flatten))
     kit.quiet(report, POSITIONS)
 
 

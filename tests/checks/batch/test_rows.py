@@ -97,7 +97,7 @@ class Broken(Fresh):
 @pytest.mark.quick
 def test_a_dataset_that_raises(tmp_path):
     with pytest.raises(trainguard.TrainGuardError) as caught:
-        kit.train(kit.trainer(tmp_path, data=Broken()), select=[BUILD_FAILED])
+        kit.train(kit.trainer(tmp_path, data=Broken()))
     assert isinstance(caught.value.__cause__, KeyError)
     assert caught.value.findings[0].rows == (6,)
     assert caught.value.findings[0].location.endswith(kit.line_of(Broken.__getitem__, "raise"))

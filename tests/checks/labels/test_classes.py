@@ -18,11 +18,6 @@ def job(folder, net=None, rows=None, collator=kit.labelled, args=None, **kwargs)
     return kit.trainer(folder, net or kit.classifier(), rows or kit.topics(), collator, args=args, **kwargs)
 
 
-def only(said, rule):
-    """A test of a message needs no other rule."""
-    return {"select": [rule]} if said else {}
-
-
 def named(rows, names=NAMES):
     return datasets.Dataset.from_list(rows).cast_column("labels", datasets.ClassLabel(names=names))
 
@@ -39,7 +34,7 @@ def named(rows, names=NAMES):
 )
 def test_class_names(tmp_path, mode, held_out, config, said):
     net, held = kit.classifier(id2label=dict(enumerate(config))), named(kit.topics(12, seed=1), held_out)
-    report = kit.judged(job(tmp_path, net, named(kit.topics()), eval_dataset=held), mode, **only(said, NAMES_RULE))
+    report = kit.judged(job(tmp_path, net, named(kit.topics()), eval_dataset=held), mode)
     if said is None:
         kit.quiet(report, NAMES_RULE)
     else:
@@ -47,15 +42,11 @@ def test_class_names(tmp_path, mode, held_out, config, said):
 
 
 def test_unnamed_classes_in_the_config_are_a_note(tmp_path):
-    assert (
-        kit.only(kit.train(job(tmp_path, rows=named(kit.topics())), select=[NAMES_RULE]), NAMES_RULE).severity == "note"
-    )
+    assert kit.only(kit.train(job(tmp_path, rows=named(kit.topics()))), NAMES_RULE).severity == "note"
 
 
 def test_a_class_that_only_the_evaluation_has(tmp_path):
-    report = kit.train(
-        job(tmp_path, rows=kit.topics(120, classes=2), eval_dataset=kit.topics(30, seed=1)), select=[NAMES_RULE]
-    )
+    report = kit.train(job(tmp_path, rows=kit.topics(120, classes=2), eval_dataset=kit.topics(30, seed=1)))
     assert kit.only(report, NAMES_RULE).evidence == {"classes": [2]}
 
 
@@ -96,7 +87,7 @@ def images(folder, change):
 @pytest.mark.parametrize("name", IMAGES)
 def test_images(tmp_path, mode, name):
     change, said = IMAGES[name]
-    report = kit.judged(images(tmp_path, change), mode, **only(said, "inputs-degenerate"))
+    report = kit.judged(images(tmp_path, change), mode)
     if said is None:
         kit.quiet(report, "inputs-degenerate")
     else:

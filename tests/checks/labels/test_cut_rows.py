@@ -35,14 +35,10 @@ def test_shards_that_are_all_prompt_or_have_no_end_are_quiet(tmp_path, shard):
 
 
 def test_shards_that_never_have_a_target_are_reported(tmp_path):
-    finding = kit.only(
-        kit.train(build(tmp_path, [LENGTH], slice(16, None)), select=["nothing-supervised"]), "nothing-supervised"
-    )
+    finding = kit.only(kit.train(build(tmp_path, [LENGTH], slice(16, None))), "nothing-supervised")
     assert (finding.step, finding.evidence) == (4, {"rows": 16, "empty": 16})
 
 
 def test_whole_rows_with_shifted_labels_are_judged_one_by_one(tmp_path):
-    finding = kit.only(
-        kit.train(build(tmp_path, [8, LENGTH], slice(None)), select=["nothing-supervised"]), "nothing-supervised"
-    )
+    finding = kit.only(kit.train(build(tmp_path, [8, LENGTH], slice(None))), "nothing-supervised")
     assert finding.evidence["empty"] == finding.evidence["rows"] / 2

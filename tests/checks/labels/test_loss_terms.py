@@ -77,7 +77,7 @@ def assert_checked_and_unchanged(build, also=("padding-in-loss",)):
 @pytest.mark.parametrize("loss", [masked_in_the_loss, with_a_regulariser, shortened_logits, in_chunks, gathered])
 def test_one_shift_is_quiet_and_two_are_a_warning(tmp_path, loss):
     assert_checked_and_unchanged(lambda: build(tmp_path, loss, 1))
-    finding = kit.only(kit.train(build(tmp_path, loss, 2), select=["label-shift"]), "label-shift")
+    finding = kit.only(kit.train(build(tmp_path, loss, 2)), "label-shift")
     assert (finding.severity, "shifted twice" in finding.message) == ("warning", True)
 
 

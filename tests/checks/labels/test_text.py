@@ -171,7 +171,7 @@ def test_the_labels_of_a_decoder(tmp_path, mode, name):
 def test_a_generation_config_with_another_start_token(tmp_path):
     net = kit.model("t5", hf.AutoModelForSeq2SeqLM)
     net.generation_config.decoder_start_token_id = kit.BOS
-    report = kit.train(job(tmp_path, translations(list), kit.tokenizer(), net), select=["decoder-start-mismatch"])
+    report = kit.train(job(tmp_path, translations(list), kit.tokenizer(), net))
     assert kit.only(report, "decoder-start-mismatch").evidence == {"trained": kit.PAD, "generation": kit.BOS}
 
 

@@ -66,7 +66,7 @@ def left(features):
 
 def report(folder, net, collator=kit.collate, data=None, args=None, **kwargs):
     built = kit.trainer(folder, net, data, collator, args={"max_steps": 2, **(args or {})}, **kwargs)
-    result = kit.train(built, select=[*RULES, "reshape-mixes-axes"])
+    result = kit.train(built)
     assert [entry for entry in result.skipped if entry.rule in RULES] == []
     return result
 

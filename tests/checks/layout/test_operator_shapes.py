@@ -72,7 +72,7 @@ WRONG["1 dimension, not 2"] = lambda x, weight, bias: torch.ops.shapes.meta(x) *
 
 @pytest.mark.parametrize("text", WRONG)
 def test_a_wrong_declaration_harms_no_eager_run_and_is_a_warning(tmp_path, text):
-    finding = kit.only(kit.train(build(tmp_path, WRONG[text]), select=[DECLARED]), DECLARED)
+    finding = kit.only(kit.train(build(tmp_path, WRONG[text])), DECLARED)
     assert (finding.severity, finding.step) == ("warning", 1)
     assert text in finding.message and "test_operator_shapes.py" in finding.location
     assert kit.loud(trainguard.check(build(tmp_path, WRONG[text]))) == ["declared-shape-mismatch"]
@@ -121,7 +121,7 @@ def test_a_linear_that_does_not_fit_is_explained(tmp_path, compute, text):
         build(tmp_path, compute).train()
     finding = kit.stopped(build(tmp_path, compute))
     assert finding.rule == "linear-shape-mismatch" and text in finding.message
-    assert kit.only(trainguard.check(build(tmp_path, compute), select=[LINEAR]), LINEAR).message == finding.message
+    assert kit.only(trainguard.check(build(tmp_path, compute)), LINEAR).message == finding.message
 
 
 @pytest.mark.quick
@@ -131,7 +131,7 @@ def test_a_bias_that_broadcasts_along_the_rows_is_a_warning(tmp_path):
 
     net, x = Net(compute), torch.ones(4, 3)
     assert not torch.allclose(compute(x, net.weight, net.bias), functional.linear(x, net.weight[0], net.bias[0]))
-    finding = kit.only(kit.train(build(tmp_path, compute), select=[LINEAR]), LINEAR)
+    finding = kit.only(kit.train(build(tmp_path, compute)), LINEAR)
     assert finding.severity == "warning" and finding.location.endswith(kit.line_of(compute, "functional.linear"))
     fixed = build(tmp_path, lambda x, weight, bias: functional.linear(x, weight[0], bias[0]))
     kit.quiet(kit.train(fixed, select=[LINEAR]), LINEAR)

@@ -51,7 +51,7 @@ def test_a_missing_transpose_is_named_live_and_without_weights(tmp_path, style):
     assert kit.only(live, RULE).evidence["module"] == "mixer"
     weightless = kit.trainer(tmp_path, net(style))
     weightless.model.to("meta")
-    assert kit.only(trainguard.check(weightless, select=[RULE]), RULE).location == kit.only(live, RULE).location
+    assert kit.only(trainguard.check(weightless), RULE).location == kit.only(live, RULE).location
 
 
 @pytest.mark.quick

@@ -129,4 +129,4 @@ def test_a_fall_from_near_certainty(tmp_path):
     fitting.model.save_pretrained(tmp_path / "fitted")
     built = dpo(tmp_path, data, loaded(tmp_path / "fitted"), parts={}, max_steps=9)
     built.add_callback(kit.AfterFirstStep(lambda: built.model.lm_head.weight.data.neg_()))
-    assert kit.only(kit.train(built, select=["rewards"]), "chosen-likelihood-falls").step == 8
+    assert kit.only(kit.train(built), "chosen-likelihood-falls").step == 8

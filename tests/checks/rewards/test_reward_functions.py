@@ -75,7 +75,7 @@ def test_a_failing_function_is_named(tmp_path, mode, function, chat, text):
 @pytest.mark.quick
 def test_the_exception_keeps_its_type(tmp_path):
     with pytest.raises(NameError, match=RULE):
-        kit.train(grpo(tmp_path, [misspelt]), select=[RULE])
+        kit.train(grpo(tmp_path, [misspelt]))
 
 
 @pytest.mark.quick

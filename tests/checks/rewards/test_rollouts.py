@@ -112,7 +112,7 @@ def test_a_saturated_format_a_penalty_and_a_function_that_is_only_logged_are_qui
 @pytest.mark.parametrize("value", [math.inf, 5.0])
 def test_an_infinite_reward(tmp_path, value):
     reward = by_round(lambda number, index: value if index == 5 else float(index))
-    report = kit.train(grpo(tmp_path, [reward], max_steps=1), select=["reward-nonfinite"])
+    report = kit.train(grpo(tmp_path, [reward], max_steps=1), ignore=["nonfinite-update"])
     if value == math.inf:
         finding = warning(report, "reward-nonfinite")
         assert "returned inf" in finding.message and len(finding.rows) == 1

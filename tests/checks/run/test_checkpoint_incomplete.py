@@ -40,9 +40,8 @@ def test_a_layer_unfrozen_beside_an_adapter(tmp_path):
     ],
 )
 def test_whole_checkpoints_are_verified_and_quiet(tmp_path, make):
-    report = kit.train(kit.trainer(tmp_path, make(), args=SAVING | {"max_steps": 2}), select=[RULE])
-    assert report.findings == []
-    kit.quiet(report, RULE)
+    report = kit.train(kit.trainer(tmp_path, make(), args=SAVING | {"max_steps": 2}))
+    assert RULE in report.checked and RULE not in [finding.rule for finding in report.findings]
 
 
 def saved_by(tmp_path, write, **settings):
@@ -57,7 +56,7 @@ def test_empty_tensors_from_custom_saving_code_are_a_warning(tmp_path):
     def write(net, folder):
         net.save_pretrained(folder, state_dict=net.state_dict() | {"lm_head.weight": torch.empty(0)})
 
-    finding = kit.only(saved_by(tmp_path, write, select=[RULE]), RULE)
+    finding = kit.only(saved_by(tmp_path, write), RULE)
     assert (finding.severity, finding.evidence["empty"], finding.count) == ("warning", ["lm_head.weight"], 2)
     assert load_file(tmp_path / "checkpoint-2" / "model.safetensors")["lm_head.weight"].numel() == 0
 
@@ -69,7 +68,7 @@ def test_a_file_in_shards(tmp_path, spoil):
         if spoil:
             spoil(next(folder.glob("model-00002*")))
 
-    report = saved_by(tmp_path, write, select=[RULE])
+    report = saved_by(tmp_path, write)
     assert RULE in report.checked
     assert ["model-00002" in finding.message for finding in report.findings if finding.rule == RULE] == [True] * bool(
         spoil

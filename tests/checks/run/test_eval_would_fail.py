@@ -88,7 +88,7 @@ def test_a_metric_that_cannot_exist(tmp_path, metric, options, words):
     with pytest.raises(KeyError, match="metric_for_best_model"):
         made().train()
     assert words in kit.stopped(made()).message
-    assert words in kit.only(trainguard.check(made(), select=[RULE]), RULE).message
+    assert words in kit.only(trainguard.check(made()), RULE).message
 
 
 class Adds(TrainerCallback):

@@ -17,7 +17,7 @@ def test_an_adapter_that_was_added_to_a_plain_model(tmp_path):
         (net := kit.model()).add_adapter(peft.LoraConfig(task_type="CAUSAL_LM"))
         return kit.trainer(tmp_path, net, args=SAVES | args)
 
-    assert "get_peft_model" in kit.only(kit.train(job(), select=[RULE]), RULE).fix
+    assert "get_peft_model" in kit.only(kit.train(job()), RULE).fix
     resuming = job(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert "checkpoint-not-resumable" in kit.loud(kit.judged(resuming, "check"))
     callback = kit.guard(again := job())
@@ -32,7 +32,7 @@ def test_an_adapter_that_was_added_to_a_plain_model(tmp_path):
 def test_a_peft_model_can_be_resumed(tmp_path):
     peft = pytest.importorskip("peft")
     wrapped = peft.get_peft_model(kit.model(), peft.LoraConfig(task_type="CAUSAL_LM"))
-    kit.quiet(kit.train(kit.trainer(tmp_path, wrapped, args=SAVES), select=[RULE]), RULE)
+    kit.quiet(kit.train(kit.trainer(tmp_path, wrapped, args=SAVES)), RULE)
 
 
 class Pace:
@@ -48,7 +48,7 @@ def test_a_scheduler_whose_state_will_not_be_unpickled(tmp_path):
         scheduler.pace = Pace()
         return kit.trainer(tmp_path, net, args=SAVES, optimizers=(optimizer, scheduler))
 
-    assert kit.only(kit.train(job(), select=[RULE]), RULE).location == "scheduler.pt"
+    assert kit.only(kit.train(job()), RULE).location == "scheduler.pt"
     with pytest.raises(Exception, match="Weights only load failed"):
         job().train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
 

@@ -19,8 +19,8 @@ def resume(folder, net=None, **args):
     """The trainer and the rule's findings, on which preflight must agree."""
     checkpoint = str(folder / "checkpoint-2")
     built = kit.trainer(folder, net, args={"resume_from_checkpoint": checkpoint} | args)
-    foreseen = [finding.message for finding in trainguard.check(built, select=[RULE]).findings if finding.rule == RULE]
-    callback = kit.guard(built, select=[RULE])
+    foreseen = [finding.message for finding in trainguard.check(built).findings if finding.rule == RULE]
+    callback = kit.guard(built)
     built.train(checkpoint)
     findings = [finding for finding in callback.report.findings if finding.rule == RULE]
     assert [finding.message for finding in findings] == foreseen

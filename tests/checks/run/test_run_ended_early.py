@@ -11,7 +11,7 @@ def test_a_stream_that_is_exhausted_after_one_epoch(tmp_path):
     built = kit.trainer(
         tmp_path, data=kit.Stream(iter(kit.rows(8))), args={"accelerator_config": {"dispatch_batches": False}}
     )
-    finding = kit.only(kit.train(built, select=[RULE]), RULE)
+    finding = kit.only(kit.train(built), RULE)
     assert finding.evidence == {"steps": 2, "planned": 4}
     assert built.state.global_step == 2
     kit.quiet(kit.train(kit.trainer(tmp_path, data=kit.Stream(kit.rows(8)))), RULE)
@@ -22,10 +22,7 @@ def test_a_length_that_is_too_large(tmp_path):
         def __len__(self):
             return 16
 
-    assert (
-        "length"
-        in kit.only(kit.train(kit.trainer(tmp_path, data=Overstated(kit.rows(8))), select=[RULE]), RULE).message
-    )
+    assert "length" in kit.only(kit.train(kit.trainer(tmp_path, data=Overstated(kit.rows(8)))), RULE).message
 
 
 @pytest.mark.parametrize("flag", ["should_training_stop", "should_epoch_stop"])

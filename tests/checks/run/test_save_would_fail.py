@@ -48,7 +48,7 @@ def test_what_fails_at_the_first_save_is_named_before_the_first_step(tmp_path, s
         plain.train()
     assert plain.state.global_step == 2
     spoil(guarded)
-    assert kit.only(trainguard.check(guarded, select=[RULE]), RULE).severity == "error"
+    assert kit.only(trainguard.check(guarded), RULE).severity == "error"
     finding = kit.stopped(guarded)
     assert (finding.rule, finding.evidence["part"], guarded.state.global_step) == (RULE, part, 0)
 
@@ -92,7 +92,7 @@ def test_a_stateful_callback_that_the_resumed_checkpoint_lacks(tmp_path):
 @pytest.mark.quick
 def test_without_a_scheduled_save_it_is_a_warning_that_the_fix_silences(tmp_path):
     sampling(built := kit.trainer(tmp_path))
-    assert kit.only(kit.train(built, select=[RULE]), RULE).severity == "warning"
+    assert kit.only(kit.train(built), RULE).severity == "warning"
     built.model.generation_config.do_sample = True
     kit.quiet(kit.train(kit.trainer(tmp_path, built.model, args=SAVING)), RULE)
 
@@ -114,8 +114,8 @@ def test_an_unwritable_folder_stops_only_a_live_run_that_saves(tmp_path):
     with pytest.raises(NotADirectoryError):
         build(**SAVING).train()
     assert kit.stopped(build(**SAVING)).evidence["part"] == "folder"
-    assert kit.only(trainguard.check(build(**SAVING), select=[RULE]), RULE).severity == "note"
-    assert kit.only(kit.train(build(), select=[RULE]), RULE).severity == "warning"
+    assert kit.only(trainguard.check(build(**SAVING)), RULE).severity == "note"
+    assert kit.only(kit.train(build()), RULE).severity == "warning"
 
 
 def test_more_checkpoints_than_the_disk_holds(tmp_path):
@@ -126,8 +126,8 @@ def test_more_checkpoints_than_the_disk_holds(tmp_path):
     def build(**args):
         return kit.trainer(tmp_path, args=SAVING | {"max_steps": 10**14} | args, callbacks=[Stop()])
 
-    assert kit.only(kit.train(build(), select=[RULE]), RULE).severity == "warning"
-    assert kit.only(trainguard.check(build(), select=[RULE]), RULE).severity == "note"
+    assert kit.only(kit.train(build()), RULE).severity == "warning"
+    assert kit.only(trainguard.check(build()), RULE).severity == "note"
     kit.quiet(kit.train(build(save_total_limit=2)), RULE)
 
 

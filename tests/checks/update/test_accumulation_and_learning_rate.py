@@ -47,7 +47,7 @@ def test_the_gradients_really_are_too_large(tmp_path):
 
 @both
 def test_a_loss_that_ignores_the_count(tmp_path, run):
-    finding = kit.only(run(kit.trainer(tmp_path, cls=Ignores, args=ACCUMULATE), select=[SCALED]), SCALED)
+    finding = kit.only(run(kit.trainer(tmp_path, cls=Ignores, args=ACCUMULATE)), SCALED)
     assert "4 times too large" in finding.message
     assert finding.location.endswith(kit.line_of(Ignores.compute_loss, "def "))
     assert kit.loud(run(kit.trainer(tmp_path, args=ACCUMULATE, compute_loss_func=averaged))) == [SCALED]
@@ -96,7 +96,7 @@ def scheduled(folder, schedule):
 
 def test_a_zero_learning_rate(tmp_path):
     plain = kit.trainer(tmp_path, args={"learning_rate": 0.0})
-    assert kit.only(trainguard.check(plain, select=[ZERO]), ZERO).severity == "error"
+    assert kit.only(trainguard.check(plain), ZERO).severity == "error"
     before = kit.outcome(plain)[0]
     plain.train()
     assert kit.outcome(plain)[0] == before
@@ -112,13 +112,13 @@ def test_a_zero_learning_rate_is_a_warning_if_custom_code_may_set_it(tmp_path):
     kit.quiet(kit.train(kit.trainer(tmp_path, args={"learning_rate": 0.0}, callbacks=[SetsRate()])), ZERO)
     for steps in (2, 4):
         built = kit.trainer(tmp_path, kit.PlainLM(), args={"learning_rate": 0.0, "max_steps": steps})
-        assert kit.only(kit.train(built, select=[ZERO]), ZERO).severity == "warning"
+        assert kit.only(kit.train(built), ZERO).severity == "warning"
 
 
 @quick_when_live
 def test_a_schedule_shorter_than_the_run(tmp_path, run):
     built = scheduled(tmp_path, lambda opt: get_linear_schedule_with_warmup(opt, 0, 3))
-    finding = kit.only(run(built, select=[ZERO]), ZERO)
+    finding = kit.only(run(built), ZERO)
     assert (finding.severity, finding.count) == ("warning", 1)
     assert "70% of the run: it reaches zero by step 4 of 10" in finding.message
     kit.quiet(run(scheduled(tmp_path, lambda opt: get_linear_schedule_with_warmup(opt, 2, 9))), ZERO)
@@ -131,5 +131,5 @@ def test_a_single_step_of_warm_up(tmp_path, run):
 
 def test_a_custom_schedule_is_judged_as_it_runs(tmp_path):
     built = scheduled(tmp_path, lambda opt: torch.optim.lr_scheduler.LambdaLR(opt, lambda step: step < 2))
-    assert ZERO in [entry.rule for entry in trainguard.check(built, select=[ZERO]).skipped]
-    assert kit.only(kit.train(built, select=[ZERO]), ZERO).step == 8
+    assert ZERO in [entry.rule for entry in trainguard.check(built).skipped]
+    assert kit.only(kit.train(built), ZERO).step == 8

@@ -52,7 +52,7 @@ def distinguishes_new_tokens(net):
 @pytest.mark.quick
 def test_new_tokens_under_lora_stay_indistinguishable(tmp_path):
     built = extended(tmp_path)
-    for report in reports(built, select=[FROZEN]):
+    for report in reports(built):
         finding = kit.only(report, FROZEN)
         assert (finding.evidence["tokens"], finding.rows) == (["<call>", "<result>"], (3,))
         assert f"trainable_token_indices={NEW}" in finding.fix
@@ -72,7 +72,7 @@ def test_trained_rows_are_quiet(tmp_path, fix):
 
 
 def test_only_the_token_left_out_is_named(tmp_path):
-    report = trainguard.check(extended(tmp_path, trainable_token_indices=NEW[:1]), select=[FROZEN])
+    report = trainguard.check(extended(tmp_path, trainable_token_indices=NEW[:1]))
     assert kit.only(report, FROZEN).evidence["ids"] == NEW[1:]
 
 
@@ -80,7 +80,7 @@ def test_only_the_token_left_out_is_named(tmp_path):
     "settings", [pytest.param({"used": []}, marks=pytest.mark.quick), {"used": NEW[:1], "pad": True}]
 )
 def test_unused_tokens_and_padding_are_quiet(tmp_path, settings):
-    kit.quiet(trainguard.check(extended(tmp_path, **settings), select=[FROZEN]), FROZEN)
+    kit.quiet(trainguard.check(extended(tmp_path, **settings)), FROZEN)
 
 
 @pytest.mark.parametrize(("value", "cause"), [(0.0, "still zero"), (0.03, "unused rows"), (None, None)])
@@ -88,7 +88,7 @@ def test_rows_that_the_embedding_already_had(tmp_path, value, cause):
     net = kit.model(vocab_size=kit.VOCAB + 8)
     if value is not None:
         net.get_input_embeddings().weight.data[kit.VOCAB :] = value
-    report = trainguard.check(extended(tmp_path, net), select=[FROZEN])
+    report = trainguard.check(extended(tmp_path, net))
     assert [cause in finding.message for finding in report.findings] == ([True] if cause else [])
     assert FROZEN in report.checked
 
@@ -96,9 +96,9 @@ def test_rows_that_the_embedding_already_had(tmp_path, value, cause):
 def test_random_new_rows_are_known_from_the_checkpoint(tmp_path):
     kit.model().save_pretrained(tmp_path / "base")
     built = extended(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path / "base"), mean=False)
-    assert "added after the checkpoint" in kit.only(trainguard.check(built, select=[FROZEN]), FROZEN).message
+    assert "added after the checkpoint" in kit.only(trainguard.check(built), FROZEN).message
     built.model.to("meta")
-    assert kit.only(trainguard.check(built, select=[FROZEN]), FROZEN).evidence["ids"] == NEW
+    assert kit.only(trainguard.check(built), FROZEN).evidence["ids"] == NEW
 
 
 def tied(folder, **settings):
@@ -130,21 +130,21 @@ def test_an_adapter_on_a_tied_matrix_does_not_survive_merging(tmp_path, targets)
 )
 def test_adapters_that_keep_the_tie_are_quiet(tmp_path, settings):
     built = tied(tmp_path, **settings)
-    for report in reports(built, select=[TIED]):
+    for report in reports(built):
         assert (report.findings, TIED in report.checked) == ([], True)
     assert survives_merging(built, tmp_path)
 
 
 def test_saved_copies_are_reported_exactly_where_one_is_lost(tmp_path):
     built = tied(tmp_path, modules_to_save=BOTH)
-    warned = TIED in kit.loud(kit.train(built, select=[TIED]))
+    warned = TIED in kit.loud(kit.train(built))
     assert warned != survives_merging(built, tmp_path)
     assert warned != (adapters.merge_unties() or saving.LOADING_KEEPS_BOTH)
 
 
 @can_keep_ties
 def test_an_adapter_that_both_layers_share_is_a_note(tmp_path):
-    report = trainguard.check(tied(tmp_path, targets=tuple(BOTH), ensure_weight_tying=True), select=[TIED])
+    report = trainguard.check(tied(tmp_path, targets=tuple(BOTH), ensure_weight_tying=True))
     assert kit.only(report, TIED).severity == "note"
 
 
@@ -158,10 +158,10 @@ def test_a_copied_head_is_reported_until_the_config_says_so(tmp_path):
     net = kit.model(tie_word_embeddings=True)
     net.lm_head.weight = nn.Parameter(net.lm_head.weight.detach().clone())
     built = kit.trainer(tmp_path, net)
-    finding = kit.only(kit.train(built, select=[TIED]), TIED)
+    finding = kit.only(kit.train(built), TIED)
     assert finding.severity == ("note" if saving.LOADING_KEEPS_BOTH else "warning")
     net.config.tie_word_embeddings = False
-    assert TIED in [entry.rule for entry in trainguard.check(built, select=[TIED]).not_applicable]
+    assert TIED in [entry.rule for entry in trainguard.check(built).not_applicable]
     net.config.tie_word_embeddings, trained = True, logits(net)
     net.tie_weights()
     assert not torch.allclose(trained, logits(net), atol=1e-4)
@@ -171,7 +171,7 @@ def test_a_copied_head_is_reported_until_the_config_says_so(tmp_path):
 def test_a_misspelt_target_adapts_nothing(tmp_path):
     built = kit.trainer(tmp_path, lora(kit.model(), ("q_proj", "v_prj")))
     assert not [name for name, p in built.model.named_parameters() if p.requires_grad and "v_proj" in name]
-    for report in reports(built, select=[UNMATCHED]):
+    for report in reports(built):
         assert kit.only(report, UNMATCHED).evidence["nearest"] == {"v_prj": "v_proj"}
 
 
@@ -184,7 +184,7 @@ def test_targets_and_ties_need_no_weights(tmp_path):
 def test_an_adapter_added_through_transformers_is_read(tmp_path):
     net = kit.model()
     net.add_adapter(peft.LoraConfig(target_modules=["q_proj", "c_attn"]))
-    report = trainguard.check(kit.trainer(tmp_path, net), select=[UNMATCHED])
+    report = trainguard.check(kit.trainer(tmp_path, net))
     assert kit.only(report, UNMATCHED).evidence["unmatched"] == ["c_attn"]
 
 
@@ -196,6 +196,7 @@ def test_a_list_of_targets_that_match_is_quiet(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
+        {"targets": ("q_proj", "v_proj")},
         {"targets": None},
         {"targets": "all-linear"},
         {"targets": r".*\.(q|x)_proj"},

@@ -55,7 +55,7 @@ def test_what_goes_into_the_loss(tmp_path, mode, name):
 
 @pytest.mark.parametrize("mode", [pytest.param("live", marks=pytest.mark.quick), "check"])
 def test_a_dropout_that_stays_on(tmp_path, mode):
-    report = kit.judged(job(tmp_path, Classifier(drops=lambda self: True)), mode, select=["train-mode-wrong"])
+    report = kit.judged(job(tmp_path, Classifier(drops=lambda self: True)), mode)
     assert kit.only(report, "train-mode-wrong").location.endswith(kit.line_of(Classifier.forward, "F.dropout"))
     kit.quiet(kit.judged(job(tmp_path, Classifier()), mode), "train-mode-wrong")
 
@@ -65,7 +65,7 @@ def test_a_head_in_a_plain_list(tmp_path, width):
     net = Classifier(listed=True)
     if width:
         net.heads = [nn.Sequential(nn.Linear(16, width), nn.Linear(width, 16), *net.heads)]
-    report = kit.train(job(tmp_path, net), select=["optimizer-misses-parameters"])
+    report = kit.train(job(tmp_path, net))
     assert "Linear (3, 16)" in kit.only(report, "optimizer-misses-parameters").evidence["names"]
 
 
@@ -91,7 +91,7 @@ def test_a_loss_that_holds_an_earlier_copy_of_the_model(tmp_path):
     built = job(tmp_path, net := kit.classifier(), 17, cls=Distilling)
     stale = copy.deepcopy(net)
     built.loss = lambda model, inputs: stale(**inputs).loss
-    report = kit.train(built, select=["weights-not-updating"])
+    report = kit.train(built)
     assert "another model or copy" in kit.only(report, "weights-not-updating").message
 
 
@@ -100,6 +100,6 @@ def test_one_small_block_that_gets_no_gradient(tmp_path):
     net.model.layers[0].register_forward_hook(
         lambda _, args, out: args[0] + (out[0] if type(out) is tuple else out).detach()
     )
-    report = kit.train(kit.trainer(tmp_path, net, args={"max_steps": 17}), select=["weights-not-updating"])
+    report = kit.train(kit.trainer(tmp_path, net, args={"max_steps": 17}))
     finding = kit.only(report, "weights-not-updating")
     assert (finding.severity, finding.evidence["share"] < 0.1) == ("warning", True)

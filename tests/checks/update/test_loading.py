@@ -35,7 +35,7 @@ def test_a_new_pooler_under_an_adapter(tmp_path, mode, kept):
     base = saved(tmp_path, kit.model("bert", hf.AutoModelForMaskedLM))
     net = hf.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
     net = lora(net, task_type="SEQ_CLS", modules_to_save=list(kept))
-    report = classify(tmp_path, net, mode, **{} if kept else {"select": ["random-weights-frozen"]})
+    report = classify(tmp_path, net, mode)
     if kept:
         kit.quiet(report, "random-weights-frozen")
     else:
@@ -109,7 +109,7 @@ def test_an_adapter_whose_keys_match_nothing(tmp_path, mode, prefix):
 def test_an_adapter_around_an_adapter(tmp_path):
     once = lora(kit.model(), task_type="CAUSAL_LM")
     kit.quiet(kit.train(kit.trainer(tmp_path, once)), "adapter-not-loaded")
-    report = kit.train(kit.trainer(tmp_path, lora(once, task_type="CAUSAL_LM")), select=["adapter-not-loaded"])
+    report = kit.train(kit.trainer(tmp_path, lora(once, task_type="CAUSAL_LM")))
     assert "twice" in kit.only(report, "adapter-not-loaded").message
 
 
@@ -130,7 +130,7 @@ def test_the_cause_of_a_first_loss_at_chance(tmp_path, change, said):
         (base / "tokenizer.json").write_text((base / "tokenizer.json").read_text().replace('"w', '"v'))
     net = hf.AutoModelForCausalLM.from_pretrained(base, **change.get("load", {}))
     net = lora(net, task_type="CAUSAL_LM", init_lora_weights=False) if change.get("adapter") else net
-    report = kit.train(kit.trainer(tmp_path / "run", net, processing_class=tokenizer), select=["first-loss-at-chance"])
+    report = kit.train(kit.trainer(tmp_path / "run", net, processing_class=tokenizer))
     finding = kit.only(report, "first-loss-at-chance")
     assert said in finding.message
     assert ("Load the tokenizer" in finding.fix) == ("tokenizer" in change)

@@ -27,7 +27,7 @@ def checkpoint(tmp_path_factory):
 @pytest.mark.skipif(not MARKS_LOADED, reason="transformers 4.57 does not record which weights it loaded")
 def test_a_pretrained_model_given_another_vocabulary(tmp_path, checkpoint):
     wrong = kit.trainer(tmp_path, AutoModelForCausalLM.from_pretrained(checkpoint), counting(17))
-    finding = kit.only(kit.train(wrong, select=[CHANCE]), CHANCE)
+    finding = kit.only(kit.train(wrong), CHANCE)
     assert finding.evidence["losses"][0] == pytest.approx(wrong.state.log_history[0]["loss"], abs=1e-3)
     assert finding.evidence["losses"][0] > log(kit.VOCAB)
 
@@ -65,10 +65,10 @@ def test_the_loss_that_the_model_returns_is_judged_under_custom_loss_code(tmp_pa
     plain = with_custom_loss(tmp_path, checkpoint, passed_on, 17)
     plain.train()
     for loss in (passed_on, scaled_up):
-        finding = kit.only(kit.train(with_custom_loss(tmp_path, checkpoint, loss, 17), select=[CHANCE]), CHANCE)
+        finding = kit.only(kit.train(with_custom_loss(tmp_path, checkpoint, loss, 17)), CHANCE)
         assert finding.evidence["losses"][0] == pytest.approx(plain.state.log_history[0]["loss"], abs=1e-3)
     kit.quiet(kit.assert_unchanged(lambda: with_custom_loss(tmp_path, checkpoint, scaled_up, 1)), CHANCE)
-    unlearning = kit.train(with_custom_loss(tmp_path, checkpoint, towards_noise, 1), select=[CHANCE])
+    unlearning = kit.train(with_custom_loss(tmp_path, checkpoint, towards_noise, 1))
     assert CHANCE in {entry.rule for entry in unlearning.skipped} - set(kit.loud(unlearning))
 
 
@@ -91,7 +91,7 @@ def test_a_run_that_diverges(tmp_path, checkpoint):
 
     net = AutoModelForCausalLM.from_pretrained(checkpoint)
     built = kit.trainer(tmp_path, net, counting(1), args={"max_steps": 52}, callbacks=[Jolt()])
-    finding = kit.only(kit.train(built, select=["loss-spike"]), "loss-spike")
+    finding = kit.only(kit.train(built), "loss-spike")
     assert (finding.evidence["onset"], finding.step) == (41, 50)
     assert len(finding.rows) == 8
     assert built.state.log_history[51]["loss"] > 2 * built.state.log_history[0]["loss"]

@@ -64,7 +64,7 @@ def test_a_nonfinite_loss_with_finite_gradients_is_a_warning(tmp_path):
         def compute_loss(self, model, inputs, **kwargs):
             return super().compute_loss(model, inputs, **kwargs) + torch.inf
 
-    finding = kit.only(kit.train(kit.trainer(tmp_path, cls=Offset), select=[RULE]), RULE)
+    finding = kit.only(kit.train(kit.trainer(tmp_path, cls=Offset)), RULE)
     assert (finding.severity, finding.count) == ("warning", 4)
 
 

@@ -77,7 +77,7 @@ def test_a_detached_loss(tmp_path, has_graph):
             build().train()
     # Where the backward pass runs, the loss code may be updating the weights itself.
     live = kit.only(kit.train(build()), NOTHING) if has_graph else kit.stopped(build())
-    for finding in live, kit.only(trainguard.check(build(), select=[NOTHING]), NOTHING):
+    for finding in live, kit.only(trainguard.check(build()), NOTHING):
         assert finding.severity == ("warning" if has_graph else "error")
         assert (finding.rule, finding.evidence["loss_requires_grad"]) == (NOTHING, has_graph)
         assert "test_trainable.py" in finding.location
@@ -108,7 +108,7 @@ def test_losses_that_do_train_are_quiet(tmp_path, change):
 
     assert moved(build())
     for run in kit.train, trainguard.check:
-        kit.quiet(run(build(), select=[NOTHING]), NOTHING)
+        kit.quiet(run(build()), NOTHING)
 
 
 def test_an_optimizer_built_before_the_adapter(tmp_path):
@@ -118,7 +118,7 @@ def test_an_optimizer_built_before_the_adapter(tmp_path):
         return given(tmp_path, lora(net), optimizer)
 
     assert moved(build()) == set()
-    for finding in kit.stopped(build()), kit.only(trainguard.check(build(), select=[MISSES]), MISSES):
+    for finding in kit.stopped(build()), kit.only(trainguard.check(build()), MISSES):
         assert (finding.rule, finding.severity, finding.evidence["missed"]) == (MISSES, "error", 4)
 
 
@@ -144,7 +144,7 @@ def test_a_head_replaced_after_the_optimizer(tmp_path):
         return given(tmp_path, net, optimizer)
 
     assert {"lm_head.weight", "model.norm.weight"} & moved(build()) == {"model.norm.weight"}
-    finding = kit.only(kit.train(build(), select=[MISSES]), MISSES)
+    finding = kit.only(kit.train(build()), MISSES)
     assert (finding.severity, finding.location) == ("warning", "lm_head.weight")
 
 
@@ -159,7 +159,7 @@ def test_a_layer_unfrozen_in_a_later_epoch(tmp_path):
         return kit.trainer(tmp_path, net, callbacks=[Unfreeze()], args={"max_steps": 6})
 
     assert "lm_head.weight" not in moved(build())
-    assert kit.only(kit.train(build(), select=[MISSES]), MISSES).step == 5
+    assert kit.only(kit.train(build()), MISSES).step == 5
 
 
 def test_master_copies_are_skipped(tmp_path):
@@ -176,7 +176,7 @@ def test_master_copies_are_skipped(tmp_path):
                 live.data.copy_(master)
 
     net = kit.model()
-    report = kit.train(given(tmp_path, net, Masters(net.parameters())), select=[MISSES])
+    report = kit.train(given(tmp_path, net, Masters(net.parameters())))
     assert MISSES not in kit.loud(report)
     assert MISSES in [entry.rule for entry in report.skipped]
 
@@ -186,13 +186,13 @@ def test_a_layer_that_steps_in_its_backward_hook_is_quiet(tmp_path):
     net = kit.model()
     own = torch.optim.SGD(net.lm_head.parameters(), lr=0.1)
     net.lm_head.weight.register_post_accumulate_grad_hook(lambda _: own.step())
-    kit.quiet(kit.train(given(tmp_path, net, torch.optim.AdamW(net.model.parameters())), select=[MISSES]), MISSES)
+    kit.quiet(kit.train(given(tmp_path, net, torch.optim.AdamW(net.model.parameters()))), MISSES)
 
 
 def test_a_frozen_model_with_a_trained_tensor_beside_it_is_quiet(tmp_path):
     scale = nn.Parameter(torch.ones(()))
     net, cls = kit.model().requires_grad_(False), with_loss(lambda loss, _: loss * scale)
-    report = kit.train(given(tmp_path, net, torch.optim.AdamW([scale]), cls=cls), select=[NOTHING, MISSES])
+    report = kit.train(given(tmp_path, net, torch.optim.AdamW([scale]), cls=cls))
     kit.quiet(report, NOTHING)
     kit.quiet(report, MISSES)
     assert scale != 1
@@ -203,7 +203,7 @@ def test_a_frozen_custom_model_is_an_error_if_its_backward_pass_fails(tmp_path):
         return kit.trainer(tmp_path, kit.PlainLM().requires_grad_(False))
 
     assert kit.stopped(build()).rule == NOTHING
-    assert kit.only(trainguard.check(build(), select=[NOTHING]), NOTHING).severity == "error"
+    assert kit.only(trainguard.check(build()), NOTHING).severity == "error"
 
 
 def test_a_model_that_unfreezes_itself_is_not_stopped(tmp_path):

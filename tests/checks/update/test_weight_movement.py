@@ -10,7 +10,7 @@ LONG = {"max_steps": 17}
 
 
 def finding_of(built):
-    return kit.only(kit.train(built, select=[NOT_UPDATING]), NOT_UPDATING)
+    return kit.only(kit.train(built), NOT_UPDATING)
 
 
 def moved_share(built):
