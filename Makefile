@@ -101,7 +101,7 @@ build/frameworks/%/.installed: pyproject.toml $(CONSTRAINTS) tests/frameworks/wi
 	touch $@
 
 test-hub: $(READY)
-	$(BIN)/pytest -m hub
+	$(BIN)/pytest --all-rules -m hub
 
 docs: $(READY)
 	$(BIN)/python -m docs.rule_pages

@@ -41,7 +41,8 @@ def test_a_layer_unfrozen_beside_an_adapter(tmp_path):
 )
 def test_whole_checkpoints_are_verified_and_quiet(tmp_path, make):
     report = kit.train(kit.trainer(tmp_path, make(), args=SAVING | {"max_steps": 2}))
-    assert RULE in report.checked and RULE not in [finding.rule for finding in report.findings]
+    assert RULE in report.checked
+    assert all("saving renamed" in finding.message for finding in report.findings)  # Mixtral's experts, rightly.
 
 
 def saved_by(tmp_path, write, **settings):
