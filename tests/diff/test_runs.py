@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import transformers
 from datasets import Dataset
 from torch.utils.data import DataLoader
+from transformers import DataCollatorForSeq2Seq
 
 import trainguard
 from tests import kit
@@ -60,6 +62,20 @@ def changes(a=None, b=None):
 @pytest.fixture(scope="module")
 def first():
     return chat("first").resolve()
+
+
+@pytest.mark.parametrize("masked", [[0, 1], [0, 1, 2, -1]], ids=["shorter prompt", "last token"])
+def test_another_loss_mask_is_not_another_dataset(project, masked):
+    for name, places in (("a", [0, 1, 2]), ("b", masked)):
+        rows = [row | {"labels": list(row["input_ids"])} for row in kit.rows(32, 8, 12)]
+        for row, place in product(rows, places):
+            row["labels"][place] = -100
+        collator = DataCollatorForSeq2Seq(kit.tokenizer())
+        built = kit.trainer(name, None, Dataset.from_list(rows), collator=collator, processing_class=kit.tokenizer())
+        kit.train(built, select=["saved", "update"])
+        built.save_model()
+    assert changes("a", "b") == [("data", "train targets")]
+    assert "are the same, but" in str(trainguard.diff("a", "b"))
 
 
 @pytest.fixture

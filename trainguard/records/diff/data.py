@@ -18,6 +18,7 @@ _KINDS = ("raw", "encoded", "batches")
 _NEARLY_ALL = 0.9
 _SHARE_BY_CHANCE = 0.15
 """How far the share of trained tokens may be apart in batches of other rows."""
+_LABELS_COLUMN = re.compile(r"labels|completion_mask|assistant_masks")
 _PLACE_COLUMN = re.compile(r"path|file|url", re.I)
 
 
@@ -71,6 +72,8 @@ def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_respli
     kinds, first, encoding = _kinds(old, new), len(found), encoding_cause(found)
     changes = ((kind, change) for kind in kinds if (change := row_change(old.hashes[kind], new.hashes[kind])))
     kind, change = next(changes, ("", None))
+    if kind == "encoded" and change and change.part in ("inputs", "content") and _differ_only_in_labels(old, new):
+        change = RowChange("targets", "the input ids are the same, but the labels differ", change.share)
     if moved := change and (kind == kinds[0] or change.is_mismatch) and _moved_targets(old, new, change):
         digests = (old.hashes[kind].pairs_fingerprint, new.hashes[kind].pairs_fingerprint)
         found.append(Difference("data", f"{name} targets", *digests, moved.note, is_digest=True))
@@ -102,6 +105,12 @@ def _compare_split(name: str, old: Split, new: Split, found: Found, *, is_respli
                 note = "it has other values"
                 found.append(Difference("data", f"{name} column {column}", before, now, note, is_digest=True))
     _compare_figures(name, old, new, found, found.cause(*(each.name for each in found[first:])) or encoding)
+
+
+def _differ_only_in_labels(old: Split, new: Split) -> bool:
+    """A row is divided into input and target at its first label, so another loss mask changes both hashes."""
+    changed = {name for name in old.columns | new.columns if old.columns.get(name) != new.columns.get(name)}
+    return "input_ids" in old.columns and bool(changed) and all(map(_LABELS_COLUMN.fullmatch, changed))
 
 
 def _moved_targets(old: Split, new: Split, change: RowChange) -> RowChange | None:
