@@ -90,6 +90,15 @@ def test_all_after_a_script_is_the_scripts(check, target):
     assert (status, report["verdict"]) == (2, "incomplete")
 
 
+@pytest.mark.parametrize("configs", [["c.yaml"], ["c.yaml", "d.yaml"]])
+def test_a_check_that_fails_by_strict_does_not_say_that_it_passed(check, configs, capfd):
+    Path("noisy_collators.py").write_text(COLLATORS)
+    Path("d.yaml").write_text(Path("c.yaml").read_text())
+    assert cli.run(["check", *configs, "--collator", "noisy_collators:aliasing", "--strict"]) == 1
+    printed = "".join(capfd.readouterr())
+    assert "failed with 1 warning" in printed and "strict is set" in printed and "passed with" not in printed
+
+
 def test_the_users_collator_with_strict_and_ignore(check):
     Path("noisy_collators.py").write_text(COLLATORS)
     arguments = ["c.yaml", "--collator", "noisy_collators:aliasing"]

@@ -18,6 +18,8 @@ from trainguard.render.html_report import report_html
 from trainguard.render.json_report import report_json
 from trainguard.render.text import conclusion, report_text
 
+STRICT = "warnings count as a failure, as strict is set"
+
 
 @dataclass
 class Checked:
@@ -50,6 +52,7 @@ class Checked:
 
 def conclude(checked: Checked, form: Format, page: Path | None, *, verbose: bool) -> NoReturn:
     report = checked.report
+    report._data.is_strict = checked.strict
     if checked.problem is not None:
         output.problem(checked.problem)
     if page is not None:
@@ -65,7 +68,7 @@ def conclude(checked: Checked, form: Format, page: Path | None, *, verbose: bool
     elif "dialect" in report._summary:
         output.text(f"dialect: {report._summary['dialect']}")
     if checked.fails_by_strict:
-        output.problem(f"failed because of {checked.exit.reason} (by --strict, or in pyproject.toml)")
+        output.problem(f"{STRICT} (by --strict, or in pyproject.toml)")
     raise typer.Exit(checked.exit.status)
 
 

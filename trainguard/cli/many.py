@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import typer
 
 from trainguard.cli import output
-from trainguard.cli.conclusion import Checked
+from trainguard.cli.conclusion import STRICT, Checked
 from trainguard.cli.options import Format
 from trainguard.cli.request import Request
 from trainguard.engine import progress
@@ -87,9 +87,9 @@ def _check(request: Request, form: Format, verbose: bool, path: str) -> _Shown:
 
 def _shown(checked: Checked, form: Format, verbose: bool) -> _Shown:
     report, path = checked.report, checked.target
-    is_strict = checked.fails_by_strict
+    report._data.is_strict = checked.strict
     said = f"incomplete: {checked.problem}" if checked.problem and not report.findings else summary_line(report)
-    line = printable(f"{path}: {said}{f'; failed because of {checked.exit.reason}' * is_strict}").replace("\n", "\\n")
+    line = printable(f"{path}: {said}{f'; {STRICT}' * checked.fails_by_strict}").replace("\n", "\\n")
     content: Any
     if form is Format.json:
         content = checked.as_json(config=path)

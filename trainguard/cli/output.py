@@ -10,7 +10,7 @@ from trainguard.render.text import printable
 from trainguard.render.token_lines import rows_text
 
 _STYLES = {
-    r"(?m)^ *(error(\[.*?\])?|fail):": "bold red",
+    r"(?m)^ *(error(\[.*?\])?|fail|failed with .*?):": "bold red",
     r"(?m)^ *(warning\[.*?\]|incomplete|passed with .*?|not checked):": "bold yellow",
     r"(?m)^note\[.*?\]:": "bold cyan",
     r"(?m)^did it learn\? [\w ]+:": "bold",

@@ -164,6 +164,8 @@ class ReportData:
     """What was looked at, where that is not batches."""
     has_selection: bool = False
     """Whether `select` has turned rules off."""
+    is_strict: bool = False
+    """Whether the command fails on a warning. The verdict is the same either way."""
     rows: list[TokenRow] = field(default_factory=list)
     lengths: Counter[int] = field(default_factory=Counter)
     """Live only: how many rows of the opening batches have each length."""

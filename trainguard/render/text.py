@@ -64,7 +64,7 @@ def error_for(findings: Iterable[Finding]) -> TrainGuardError:
 def headline(report: Report) -> str:
     """The verdict. A pass with warnings must not read like one without."""
     if report.verdict == "pass" and any(finding.severity == "warning" for finding in report.findings):
-        return f"passed with {' and '.join(finding_counts(report))}"
+        return f"{'failed' if report._data.is_strict else 'passed'} with {' and '.join(finding_counts(report))}"
     return report.verdict
 
 
