@@ -47,14 +47,14 @@ class TestStopTokenNotTrained:
 
     def test_rows_of_different_lengths_need_two_and_half(self):
         quiet(self.RULE, causal([self.MASKED, self.CUT]))
-        assert "2 of 4 rows" in message(self.RULE, causal([self.MASKED] * 2 + [self.CUT] * 2))
+        assert "2 of the 4 rows" in message(self.RULE, causal([self.MASKED] * 2 + [self.CUT] * 2))
         quiet(self.RULE, causal([self.MASKED] * 2 + [self.CUT] * 3))
 
     def test_rows_of_equal_length_need_three_and_nine_tenths(self):
         ended, chunk = "It is over ~</s>", self.CUT
         quiet(self.RULE, causal([ended] * 2, mask=None))
-        assert "3 of 3 rows" in message(self.RULE, causal([ended] * 3, mask=None))
-        assert "9 of 10 rows" in message(self.RULE, causal([ended] * 9 + [chunk], mask=None))
+        assert "3 of the 3 rows" in message(self.RULE, causal([ended] * 3, mask=None))
+        assert "9 of the 10 rows" in message(self.RULE, causal([ended] * 9 + [chunk], mask=None))
         quiet(self.RULE, causal([ended] * 8 + [chunk] * 2, mask=None))
 
     def test_answers_without_a_stop_token(self):

@@ -19,8 +19,10 @@ from trainguard.checks.labels.readers.loss_terms import LossTerms, Targets
 from trainguard.checks.monitor import DONE, ModelCall, Monitor
 from trainguard.compat.parallelism import sequence_ranks
 from trainguard.compat.torch_ import graph
+from trainguard.core.catalogue import error_that_may_break_a_pass
 from trainguard.core.facts.batch import IGNORE, Batch
 from trainguard.core.facts.supervision import Supervision
+from trainguard.core.wording import fix_first
 from trainguard.inspection import supervision as read
 from trainguard.inspection.batch import copy_to
 from trainguard.inspection.setup import trains_added_parts
@@ -31,6 +33,9 @@ MEASURED_BATCHES = 4
 _MIN_TARGETS = 8
 # Above this share of matching tokens, the targets count as the inputs at that offset.
 _MIN_MATCH = 0.9
+_NO_TARGETS = (
+    "the loss's target tokens could not be found; that is expected for a loss without them, as in distillation"
+)
 
 
 class SupervisionMonitor(Monitor):
@@ -172,7 +177,8 @@ class SupervisionMonitor(Monitor):
             self._measures_left, self._padding_unmeasured = 0, False
             self._follows_labels &= not self._custom_loss
             if self._model.causal:
-                self.skip("the loss has no term with hard targets that can be traced to the model's inputs", Alignment)
+                cause = error_that_may_break_a_pass(self.reporter.report.findings)
+                self.skip(fix_first(cause) if cause else _NO_TARGETS, Alignment)
             return None
         shift, padding = read.loss_shift(batch, targets), self._trained_padding(batch)
         if shift is None and read.loss_shift(batch, targets, padding) == 1:

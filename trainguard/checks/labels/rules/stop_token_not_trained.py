@@ -1,17 +1,19 @@
 """No stop token is trained, so the model does not learn to stop.
 
 Why: the loss looks fine, but the tuned model generates until `max_new_tokens`. Stop tokens are taken from the
-tokenizer, the generation config and the end of an assistant turn in the chat template. There are four diagnoses.
-First, the stop token is there but its label is -100, as when the pad token is EOS and the collator masks padding by id.
-This needs 2 rows and 50% of the rows, or 3 and 90% if all rows have the same length. Second, answers after a masked
-prompt have no stop token. This needs 2 rows that are shorter than the longest, or 32 rows. Third, plain texts or a
-decoder's labels have none. This needs, among the first 64 rows, 32 rows and 50% that are shorter than the longest, or
-32 distinct rows and 90% that end in one of two tokens. Fourth, a stop token is trained, but it is not an
-`eos_token_id` of the generation config. Under sequence parallelism, the rule is skipped on a rank that has targets but
-no stop token.
+tokenizer, the generation config and the end of an assistant turn in the chat template. Rows are read until one of four
+faults is clear. A row counts as *complete* if it is shorter than the longest row read so far, so it was not truncated.
 
-It also reports TRL's `eos_token` setting if that token is in none of the first rows, 8 of which are not truncated. This
-is a note if the rows train another stop token, at which generation still stops.
+- The stop token is there but its label is -100, as when the pad token is EOS and the collator masks padding by id.
+  It is reported for at least 2 rows and 50% of those read, or 3 and 90% if all have the same length.
+- Answers after a masked prompt have no stop token. It is reported for 2 complete rows, or for any 32 rows.
+- Plain texts or a decoder's labels have none. It is reported if at least 32 and 50% of the first 64 rows are complete,
+  or if there are 32 distinct rows and 90% end in one of two tokens.
+- A stop token is trained, but it is not an `eos_token_id` of the generation config.
+
+It also reports TRL's `eos_token` setting, once 8 rows that were not truncated have been read and no row had that token.
+This is a note if the rows train another stop token, at which generation still stops. Under sequence parallelism, the
+rule is skipped on a rank that has targets but no stop token.
 
 Example:
     tokenizer.pad_token = tokenizer.eos_token
@@ -245,7 +247,7 @@ def _stop_is_masked(masked: dict[int, int], rows: CausalRows, setup: Setup, tall
         fix = "Use a pad token other than the stop token, or mask by position: labels[attention_mask == 0] = -100"
     return RULE.warning(
         f"The model will not learn to stop: the label of the stop token {describe_token(setup, stop)} is always "
-        f"-100{cause}. {tally.masked_stops} of {tally.rows} rows end in it, as in {text}",
+        f"-100{cause}. {tally.masked_stops} of the {tally.rows} rows read so far end in it, as in {text}",
         fix=remedy(setup, "stop token", fix),
         rows=rows.supervision.rows(np.isin(np.arange(len(rows.ids)), list(masked))),
         evidence={"stop_id": stop, "pad_id": pad, "rows": tally.rows, "masked": tally.masked_stops, "text": text},

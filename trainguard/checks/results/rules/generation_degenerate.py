@@ -6,11 +6,17 @@ stops if it is twice as long as the wanted one and 8 tokens more; that is judged
 It loops if it ends in a phrase that is repeated at least three times, over 12 tokens or more.
 
 A defect counts if at least three quarters of 6 or more answers have it, and at most a third of the wanted answers. It
-is reported if a pretrained base has it less often than chance can explain (p < 0.005). In a run of 16 updates or more,
-it is also reported if the loss on the wanted answers is below 1, if the answers are empty or all the same and a
-pretrained base does not have that defect, or if they never stop and a stop token is missing. For a shorter run, the
-base must also have fewer answers with any defect. A base that can be run counts as pretrained only if its loss shows
-it. A defect of only half of the answers is a note, if a pretrained base has it less often than chance can explain.
+is then a warning in these cases:
+
+- A pretrained base has it clearly less often (p < 0.005). After fewer than 16 updates, the base must also have clearly
+  fewer answers with a defect of any kind.
+- After 16 updates or more, the loss on the wanted answers is below 1, so more training would not help.
+- After 16 updates or more, the answers are empty or all the same, and those of a pretrained base are not.
+- After 16 updates or more, a pretrained model's answers never stop, and a stop token is missing.
+
+A defect of only half of the answers is a note, if a pretrained base has it clearly less often. A base counts as
+pretrained if its loss is at least 15% below that of a uniform guess. One that cannot be run counts if its
+weights were loaded.
 
 If the model gives one answer to 12 or more different prompts because every wanted answer is that one, it is a note. It
 is a warning if that answer is empty.
