@@ -178,7 +178,8 @@ def test_verify_counts_the_right_answers_unless_they_were_cut(shares, line):
         ({"share_same": 0.375, "base_share_same": 0, "share_copy": 0.5, "base_share_copy": 1}, ""),
         ({"share_same": 1}, f"; the most common answer makes up 100% (38% in the wanted answers); {TOO_FEW_STEPS}"),
         ({"share_copy": 0.75, "base_share_copy": 0}, f"; 75% copy the prompt (base model 0%); {TOO_FEW_STEPS}"),
-        ({"share_loop": 0, "base_share_loop": 0.25}, "; 0% loop (base model 25%)"),
+        ({"share_loop": 0, "base_share_loop": 0.25}, ""),
+        ({"share_loop": 0.125, "base_share_loop": 0.25}, "; 12% loop (base model 25%)"),
     ],
 )
 def test_what_the_wanted_answers_have_as_often_is_no_defect(shares, ending):
@@ -191,7 +192,7 @@ def test_what_the_wanted_answers_have_as_often_is_no_defect(shares, ending):
     ("step", "share", "rules", "ending"),
     [
         (9, 0, [], TOO_FEW_STEPS),
-        (200, 0, [], "that does not prove a fault in training, so judge by the sample answers"),
+        (200, 0, [], "these figures do not prove a fault in training, so judge by the sample answers"),
         (9, 0, ["generation-degenerate"], "0% end with a stop token"),
         (9, 1, [], "100% end with a stop token"),
     ],
@@ -214,7 +215,8 @@ def test_the_line_about_inputs_has_a_conclusion_and_no_second_loss(matters, conc
     figures = {"loss_with_own_input": 4.94, "loss_with_other_input": 5.06}
     report = report_of(train(9, tokens(1)), figures=figures, input_matters=matters)
     text = report_text(report, verbose=True)
-    assert f"inputs: {conclusion}: swapping the inputs between rows changes the wanted answers' loss by +0.12\n" in text
+    assert f"inputs: {conclusion}: swapping the inputs between rows changes the wanted answers' loss by +0.12" in text
+    assert ("+0.12\n" if matters else "+0.12, which on these rows could be chance\n") in text
     assert "inputs:" not in report_text(report) and conclusion in report_html(report)
 
 

@@ -61,6 +61,20 @@ def test_statuses_and_formats(saved, verify, tmp_path):
     assert (status, json.loads(out)["verdict"]) == (1, "fail")
 
 
+def test_the_warnings_of_the_run_are_named(tmp_path, verify):
+    def unshifted(model, inputs):
+        logits = model(input_ids=inputs["input_ids"]).logits
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), inputs["labels"])
+
+    class Own(hf.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            return unshifted(model, inputs)
+
+    kit.only(kit.train(built := kit.trainer(tmp_path / "out", cls=Own)), "label-shift")
+    built.save_model()
+    assert "\ntraining: the run had warnings or errors from label-shift; " in verify(tmp_path / "out")[1]
+
+
 def test_folders_without_a_model(tmp_path, refusal, verify):
     assert "no such folder" in refusal(tmp_path / "nowhere")
     assert "no weights found" in (said := refusal(tmp_path)) and "Call trainer.save_model()" in said

@@ -1,11 +1,13 @@
 """Finds the guarded runs that a saved folder may come from, and which of them its location points to."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from trainguard.checks.saved.facts import Place
 from trainguard.compat.transformers_.checkpoint_files import step_of
@@ -18,6 +20,7 @@ from trainguard.records.record import FINAL, FOLDER, Record
 
 MAX_RECENT = 8
 """How many of the newest runs have their records read to order them."""
+_MAX_REPORT_BYTES = 64 << 20
 _LAST_BEGAN = attrgetter("last_began")
 
 
@@ -47,6 +50,21 @@ class RecordedRun:
     @property
     def final(self) -> Record | None:
         return self.records.get(self.folder / FINAL)
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        """Its `report.json`. Empty if that cannot be read."""
+        with suppress(OSError, ValueError, RecursionError):
+            if (path := self.folder / "report.json").is_file() and path.stat().st_size <= _MAX_REPORT_BYTES:
+                return document if isinstance(document := json.loads(path.read_bytes()), dict) else {}
+        return {}
+
+    @property
+    def rules_that_fired(self) -> set[str]:
+        """With a warning or an error."""
+        findings = listed if isinstance(listed := self.report.get("findings"), list) else []
+        loud = (each for each in findings if isinstance(each, dict) and each.get("severity") in ("warning", "error"))
+        return {str(each.get("rule"))[:100] for each in loud}
 
     @cached_property
     def stop(self) -> str:

@@ -12,7 +12,6 @@ from trainguard.core.results.scores import Score
 from trainguard.core.results.wording import baseline_of, figure, rows_of, swapped_loss
 
 SHOWN_ANSWERS, SHOWN_CHARS = 3, 100
-_SMALLER_RISE = "a smaller rise than that is fine, unless inputs-ignored warns"
 _FOR_HELD_OUT = "; for a result on held-out rows, set eval_strategy when you train"
 _ANSWERS = {
     "yes": "Yes",
@@ -24,7 +23,7 @@ _ANSWERS = {
 _DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the prompt"}
 _ANSWERS_RULE, _ALARMING = "generation-degenerate", 0.75
 """If this share of the answers has a defect and the rule is quiet, the line says why."""
-_UNPROVEN = "that does not prove a fault in training, so judge by the sample answers"
+_UNPROVEN = "these figures do not prove a fault in training, so judge by the sample answers"
 
 
 def answer_blocks(results: Results | None, *, verbose: bool) -> Iterator[str]:
@@ -84,21 +83,23 @@ def _inputs_line(results: Results) -> str:
     def rise(prefix: str) -> str:
         return f"{figures[f'{prefix}loss_with_other_input'] - figures[f'{prefix}loss_with_own_input']:+.2f}"
 
-    base = f" (base model {rise('base_')}; {_SMALLER_RISE})" if "base_loss_with_own_input" in figures else ""
-    conclusion = "the input matters" if results.input_matters else "no clear sign that the model uses its input"
-    return f"{conclusion}: swapping the inputs between rows changes {swapped_loss(results)} by {rise('')}{base}"
+    base = f" (base model {rise('base_')})" if "base_loss_with_own_input" in figures else ""
+    change = f"swapping the inputs between rows changes {swapped_loss(results)} by {rise('')}{base}"
+    if results.input_matters:
+        return f"the input matters: {change}"
+    return f"no clear sign that the model uses its input: {change}, which on these rows could be chance"
 
 
 def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[tuple[str, float]]:
     """Each clause, with the share of answers that it shows to have a defect.
 
-    A defect is named if the answers have it more often than the wanted ones, or if training has removed it.
+    A defect is named if the answers have it more often than the wanted ones.
     """
     within = f" within {figures['max_new_tokens']} tokens" if "max_new_tokens" in figures else ""
     for name, words in ({"stop": f"end with a stop token{within}"} | _DEFECTS).items():
         key = f"share_{name}"
         share, base = figures.get(key), figures.get(f"base_{key}")
-        if share is not None and (name == "stop" or (share or base or 0) > wanted.get(key, 0)):
+        if share is not None and (name == "stop" or share > wanted.get(key, 0)):
             clause = f"{share:.0%} {words}" + ("" if base is None else f" (base model {base:.0%})")
             yield clause, 1 - share if name == "stop" else share
     share, usual = figures.get("share_same", 0), wanted.get("share_same", 0)

@@ -34,6 +34,9 @@ def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice,
         return
     record, compared = found.record, found.comparison
     summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)})")
+    if rules := sorted(found.run.rules_that_fired):
+        where = f"a pass here does not clear them, so see {found.run.folder / 'report.html'}"
+        summarise(report, "training", f"the run had warnings or errors from {some(rules, 6)}; {where}")
     examined = [counted(compared.tensors, "tensor"), *also_compared]
     if compared.distance is not None:
         report.coverage.rows = len(next(iter(found.model.inputs.values())))

@@ -37,7 +37,7 @@ class TestStopTokenNotTrained:
 
     def test_a_masked_stop_token(self):
         finding = found(self.RULE, causal([self.MASKED, self.LONGER]), setup=JOB)
-        assert finding.message.startswith("The model will not learn to stop: the label of the stop token '</s>'")
+        assert finding.message.startswith("The model is not trained to stop: the label of the stop token '</s>'")
         assert finding.fix.startswith("Keep the label") and finding.rows == (0, 1)
 
     def test_a_stop_token_that_is_masked_as_padding(self):
@@ -59,7 +59,7 @@ class TestStopTokenNotTrained:
 
     def test_answers_without_a_stop_token(self):
         short, longest = f"{QUESTION} It is Paris.", f"{QUESTION} The capital of France is Paris."
-        assert "will not learn to stop: none of the first 3 answers" in message(
+        assert "is not trained to stop: none of the first 3 answers" in message(
             self.RULE, causal([short, short, longest])
         )
         quiet(self.RULE, causal([short, longest, longest]))
@@ -70,7 +70,7 @@ class TestStopTokenNotTrained:
     @pytest.mark.parametrize("rows", [causal, seq2seq])
     def test_complete_texts_without_a_stop_token(self, rows):
         short, longest = "The cat sat.", "The dog barked all night."
-        assert "will not learn to stop: none of the first 33 texts" in message(
+        assert "is not trained to stop: none of the first 33 texts" in message(
             self.RULE, rows([short] * 32 + [longest])
         )
         quiet(self.RULE, rows([short] * 31 + [longest]))

@@ -81,6 +81,7 @@ def test_a_classifier_gets_a_no_exactly_if_the_rule_warns():
         ("abababab", "abababab", 12, "yes"),
         ("abababab", "abxbxxxx", 12, "too early"),
         ("abababab", "abxbxxxb", 200, "too few rows"),
+        ("abababab", "abxbxxxx", 200, "no"),
         ("abcdefgh", "stuvwxyz", 200, "yes"),
     ],
 )

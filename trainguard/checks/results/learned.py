@@ -145,7 +145,10 @@ def _label_doubt(generated: Generated) -> Learned | None:
         return None
     poor = f"only {right} of {len(wanted)} answers are right, no more than with one fixed answer"
     poor = poor if right else f"none of its {len(wanted)} answers is right"
-    return _undecided(generated.results, f"its loss is below the baseline's, but {poor}")
+    reason = f"its loss is below the baseline's, but {poor}"
+    if 2 * right < len(wanted) and not is_trial(generated.results):
+        return Learned("no", f"{reason}; {_TRAIN_MORE}")
+    return _undecided(generated.results, reason)
 
 
 def _not_yet(results: Results, on: Measurement, reason: str) -> Learned:
@@ -157,7 +160,7 @@ def _not_yet(results: Results, on: Measurement, reason: str) -> Learned:
 def _undecided(results: Results, reason: str) -> Learned:
     if is_trial(results):
         return Learned("too early", f"{reason}; {too_short(results)}")
-    return Learned("too few rows", reason)
+    return Learned("too few rows", f"{reason}; a longer run or more held-out rows may settle it")
 
 
 def _rows(measurement: Measurement) -> str:

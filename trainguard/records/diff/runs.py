@@ -1,8 +1,6 @@
 """`trainguard.diff`."""
 
-import json
 import os
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,8 +14,6 @@ from trainguard.records.diff.finding import Located, two_runs
 from trainguard.records.record import FINAL, Record
 from trainguard.records.sections import RunInfo
 from trainguard.render.text import command_line
-
-_MAX_REPORT_BYTES = 64 << 20
 
 
 def diff(a: str | os.PathLike[str] | None = None, b: str | os.PathLike[str] | None = None) -> RunDiff:
@@ -38,9 +34,9 @@ def compare_runs(a: Path | None, b: Path | None) -> RunDiff:
         first, second, notes = two_runs(a, b)
     except OSError as error:
         raise BadInput("run", f"cannot be read: {error.strerror or error}", str(error.filename or ".")) from None
-    reports = _report(first.run.folder), _report(second.run.folder)
+    reports = first.run.report, second.run.report
     one, other = _completed("A", first, reports[0], notes), _completed("B", second, reports[1], notes)
-    old, new = map(_rules_that_fired, reports)
+    old, new = first.run.rules_that_fired, second.run.rules_that_fired
     for side, rules in (("A", old - new), ("B", new - old)) if all(reports) else ():
         notes += [f"only {side} had warnings or errors from: {some(sorted(rules), 6)}"] if rules else []
     differences, step = records.diff(one, other), results.parting_step(one, other)
@@ -76,19 +72,6 @@ def _completed(side: str, located: Located, report: dict[str, Any], notes: list[
         state = located.run.stop or "has not finished"
         notes.append(f"{side} {state}; it is compared as it was at step {record.weights_step or 0:,}")
     return record
-
-
-def _report(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, RecursionError):
-        if (path := folder / "report.json").is_file() and path.stat().st_size <= _MAX_REPORT_BYTES:
-            return document if isinstance(document := json.loads(path.read_bytes()), dict) else {}
-    return {}
-
-
-def _rules_that_fired(report: dict[str, Any]) -> set[str]:
-    findings = listed if isinstance(listed := report.get("findings"), list) else []
-    loud = (each for each in findings if isinstance(each, dict) and each.get("severity") in ("warning", "error"))
-    return {str(each.get("rule"))[:100] for each in loud}
 
 
 def _shown(located: Located, record: Record) -> ComparedRun:

@@ -137,7 +137,7 @@ class Examination:
 
     def _swap_training(self, runner: Runner, share: float) -> Swaps | None:
         rows = [replace(row, encoded=None) for row in self._training]
-        scored = self._score(runner, rows, "doing the same with training rows", share / 2) if rows else []
+        scored = self._score(runner, rows, "scoring training rows", share / 2) if rows else []
         if not scored or task_of(scored, self.kind, self.facts.problem_type) != self.task:
             return None
         self.budget.begin("testing on training rows whether the input is used", share / (2 - share))

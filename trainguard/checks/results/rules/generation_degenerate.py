@@ -3,7 +3,8 @@
 Why: the loss is computed with the right tokens filled in, so it can be low for a model that cannot write an answer.
 `trainguard verify` generates greedily for up to 16 recorded prompts, with the saved generation config. An answer never
 stops if it is twice as long as the wanted one and 8 tokens more; that is judged for wanted answers of up to 60 tokens.
-It loops if it ends in a phrase that is repeated at least three times, over 12 tokens or more.
+It loops if it ends in a phrase that is repeated at least three times, over 12 tokens or more. It copies the prompt
+if it consists of phrases from the prompt and has most of the tokens that set this prompt apart from the others.
 
 A defect counts if at least three quarters of 6 or more answers have it, and at most a third of the wanted answers. It
 is then a warning in these cases:
