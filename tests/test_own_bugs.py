@@ -16,7 +16,8 @@ from tests.checks.rewards import runs
 from trainguard.checks import FAMILIES
 from trainguard.checks.layout.readers import leaks
 from trainguard.checks.monitor import Monitor
-from trainguard.runtime.monitor_set import _monitor_classes
+from trainguard.checks.user_rules import UserRuleMonitor
+from trainguard.runtime.monitor_set import _of_family
 
 OBSERVERS = (
     *(f"checks/{family}/{part}" for family in FAMILIES for part in ("monitors", "readers")),
@@ -150,7 +151,8 @@ def test_a_bug_in_every_function_of_them(tmp_path, mode):
         harm |= harm_of_bugs(tmp_path, build, mode, new)
     print(f"{mode}: {len(tried)} functions", *(f"{name}: {what}" for name, what in harm.items()), sep="\n")
     assert harm == {}
-    kinds = [kind for kind in _monitor_classes() if mode == "live" or not kind.live_only]
+    kinds = [UserRuleMonitor, *(kind for family in FAMILIES for kind in _of_family(family))]
+    kinds = [kind for kind in kinds if mode == "live" or not kind.live_only]
     monitors = {kind.__name__ for kind in kinds if mode == "check" or vars(kind).keys() & LIVE_HOOKS}
     untried = monitors - {name.partition(":")[2].partition(".")[0] for name in tried}
     assert untried == set()
