@@ -222,12 +222,12 @@ def test_the_line_about_inputs_has_a_conclusion_and_no_second_loss(matters, conc
 
 def test_every_format_of_verify_says_whether_the_model_has_learned():
     report = report_of(train(90, tokens(7)), figures={"examined": "8 rows"})
-    report._data.learned, report._data.examined = Learned("too few rows", "why"), "9 tensors"
-    line = "did it learn? Too few rows to tell: why"
+    report._data.learned, report._data.examined = Learned("unclear", "why"), "9 tensors"
+    line = "did it learn? Not clear yet: why"
     last = "pass: no findings; checked 9 tensors; train loss 7.00 (baseline 6.00), worse than the baseline"
     assert report_text(report).splitlines()[-2:] == [line, last]
     assert line in junit_document([junit_suite(report, "out", {}, strict=False)])
-    assert json.loads(report_json(report))["learned"] == {"answer": "too few rows", "reason": "why"}
+    assert json.loads(report_json(report))["learned"] == {"answer": "unclear", "reason": "why"}
     assert line[1:] in report_html(report) and "not learned" not in report_html(report)
 
 

@@ -152,7 +152,7 @@ class PartSummary(NamedTuple):
 class Learned(NamedTuple):
     """`verify`'s answer to whether the model has learned."""
 
-    answer: Literal["yes", "no", "too early", "too few rows", "unknown"]
+    answer: Literal["yes", "no", "too early", "unclear", "unknown"]
     reason: str
 
 

@@ -17,7 +17,7 @@ _ANSWERS = {
     "yes": "Yes",
     "no": "No",
     "too early": "Too early to tell",
-    "too few rows": "Too few rows to tell",
+    "unclear": "Not clear yet",
     "unknown": "Cannot tell",
 }
 _DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the prompt"}

@@ -44,7 +44,7 @@ def diff_json(result: RunDiff) -> str:
 
 def conclusion(result: RunDiff) -> str:
     if causes := [f"{'the version of ' * _is_library(each)}{each.name}" for each in changes(result)]:
-        return f"{counted(len(causes), 'change')}: {some(causes)}"
+        return f"{counted(len(causes), 'change')}: {some(causes, 6)}"
     if result.parting_step is None and any(each.name == "steps" for each in result.differences):
         return "only the number of steps differs"
     if result.differences:

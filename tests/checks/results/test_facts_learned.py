@@ -36,16 +36,16 @@ def head(counts, step=200):
         (language(1, on=train, first_loss=1), "unknown", "no base model"),
         (language(2, 2), "no", "no better than the base model"),
         (language(2, 2, step=12), "too early", "fewer than 16 steps are too few to call that a failure"),
-        (language(1.9, 2, spread=0.5), "too few rows", "not clearly better than the base model"),
+        (language(1.9, 2, spread=0.5), "unclear", "not clearly better than the base model"),
         (language(3, 2), "no", "see worse-than-before"),
         (language(3, 2, step=12), "no", "see worse-than-before"),
         (language(7, 9), "no", "still worse than the baseline's on 16 held-out rows; train longer"),
         (language(7, 9, step=12), "too early", "still worse than the baseline's"),
-        (language(6.01, 9), "too few rows", "close to the baseline's"),
+        (language(6.01, 9), "unclear", "close to the baseline's"),
         (head(GOOD), "yes", "better than chance on 100 held-out rows"),
         (head(ONE_CLASS), "no", "see no-better-than-baseline"),
         (head(ONE_CLASS, step=12), "too early", "not clearly better than chance"),
-        (head(classes([3, 2], [2, 3])), "too few rows", "on 10 held-out rows"),
+        (head(classes([3, 2], [2, 3])), "unclear", "on 10 held-out rows"),
         (head(None), "unknown", "not computed from labels"),
     ],
 )
@@ -56,7 +56,7 @@ def test_the_answer_and_its_reason(examined, answer, words):
 
 @pytest.mark.parametrize(
     ("tried", "step", "answer"),
-    [(swaps(1), 200, "yes"), (swaps(0), 200, "no"), (swaps(0), 12, "too early"), (swaps(0, 4), 200, "too few rows")],
+    [(swaps(1), 200, "yes"), (swaps(0), 200, "no"), (swaps(0), 12, "too early"), (swaps(0, 4), 200, "unclear")],
 )
 def test_a_lower_loss_is_not_enough_if_the_prompt_is_not_used(tried, step, answer):
     examined = language(1, 2, step)
@@ -72,7 +72,7 @@ def test_a_classifier_gets_a_no_exactly_if_the_rule_warns():
             answers.add(answer := did_it_learn(examined, stock()).answer)
             assert (answer == "no") == any(each.severity == "warning" for each in findings)
             assert answer != "yes" or not findings
-    assert answers >= {"yes", "no", "too early", "too few rows"}
+    assert answers >= {"yes", "no", "too early", "unclear"}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_classifier_gets_a_no_exactly_if_the_rule_warns():
     [
         ("abababab", "abababab", 12, "yes"),
         ("abababab", "abxbxxxx", 12, "too early"),
-        ("abababab", "abxbxxxb", 200, "too few rows"),
+        ("abababab", "abxbxxxb", 200, "unclear"),
         ("abababab", "abxbxxxx", 200, "no"),
         ("abcdefgh", "stuvwxyz", 200, "yes"),
     ],
@@ -92,3 +92,10 @@ def test_answers_that_are_labels_must_also_be_right(wanted, trained, step, answe
     examined = language(1, 2, step)
     generated = Generated(examined.results, answers(trained), answers(wanted))
     assert did_it_learn(examined, stock(), generated=generated).answer == answer
+
+
+def test_a_warning_of_the_run_comes_before_training_longer():
+    examined = language(1.9, 2, spread=0.5)
+    assert "; for a clear result, train longer" in did_it_learn(examined, stock()).reason
+    examined.results.run_warned = True
+    assert did_it_learn(examined, stock()).reason.endswith("; fix what the run warned about, and train again")

@@ -24,7 +24,9 @@ from trainguard.core.rule import Findings, Setup
 # The shares by which the loss must fall: from the base model's on the same rows, or else from that of the first steps.
 MIN_FALL, MIN_TRAINING_FALL = 0.01, 0.1
 MIN_ROWS_PER_LABEL = 3
-_TRAIN_MORE = "train longer, or tune the learning rate"
+ENOUGH_ROWS = 32
+"""As many held-out rows as a record keeps."""
+_TRAIN_MORE, _CLEARER = "train longer, or tune the learning rate", "for a clear result, train longer"
 
 
 def did_it_learn(
@@ -140,27 +142,34 @@ def _label_doubt(generated: Generated) -> Learned | None:
     """If the answers are labels, the loss may fall for their form alone, so they must also be right."""
     wanted = [each.text.strip() for each in generated.wanted.each]
     counts = Counter(wanted)
+    most = max(counts.values(), default=0)
     right = sum(a.text.strip() == b for a, b in zip(generated.trained.each, wanted, strict=True))
-    if not 1 < len(counts) <= len(wanted) / MIN_ROWS_PER_LABEL or right > max(counts.values()):
+    if not 1 < len(counts) <= len(wanted) / MIN_ROWS_PER_LABEL or right > most:
         return None
-    poor = f"only {right} of {len(wanted)} answers are right, no more than with one fixed answer"
+    poor = f"it gets {right} of {len(wanted)} answers right, and always giving the most common one gets {most}"
     poor = poor if right else f"none of its {len(wanted)} answers is right"
     reason = f"its loss is below the baseline's, but {poor}"
     if 2 * right < len(wanted) and not is_trial(generated.results):
-        return Learned("no", f"{reason}; {_TRAIN_MORE}")
-    return _undecided(generated.results, reason)
+        return Learned("no", f"{reason}; {_advice(generated.results, _TRAIN_MORE)}")
+    return _undecided(generated.results, reason, rows_help=False)
 
 
 def _not_yet(results: Results, on: Measurement, reason: str) -> Learned:
     if is_trial(results) or on.score is None or on.score.rows < MIN_ROWS:
         return _undecided(results, reason)
-    return Learned("no", f"{reason}; {_TRAIN_MORE}")
+    return Learned("no", f"{reason}; {_advice(results, _TRAIN_MORE)}")
 
 
-def _undecided(results: Results, reason: str) -> Learned:
+def _undecided(results: Results, reason: str, *, rows_help: bool = True) -> Learned:
     if is_trial(results):
         return Learned("too early", f"{reason}; {too_short(results)}")
-    return Learned("too few rows", f"{reason}; a longer run or more held-out rows may settle it")
+    has_few = rows_help and (on := results.main) and on.score and on.score.rows < ENOUGH_ROWS
+    advice = f"{_CLEARER}, or evaluate on at least {ENOUGH_ROWS} rows" if has_few else _CLEARER
+    return Learned("unclear", f"{reason}; {_advice(results, advice)}")
+
+
+def _advice(results: Results, usual: str) -> str:
+    return "fix what the run warned about, and train again" if results.run_warned else usual
 
 
 def _rows(measurement: Measurement) -> str:

@@ -79,6 +79,8 @@ class Results:
     figures: dict[str, float | int | str | None] = field(default_factory=dict)
     """Further figures of `verify`, by their names in the JSON."""
     answers: list[Answer] = field(default_factory=list)
+    run_warned: bool = False
+    """In `verify`, whether the run had warnings or errors."""
     input_matters: bool = False
     """Whether `verify` has found that another row's input raises the loss by more than noise."""
     wanted_shares: dict[str, float] = field(default_factory=dict)

@@ -4,16 +4,18 @@ Why: if targets are shuffled, or off by one row, the loss still falls, because t
 `trainguard verify` computes the loss of each recorded target with its own input, and with the inputs of up to four
 other rows. If the model ignores its input, the target's own input wins, with the lower loss, only half of the time.
 
-The rule needs a run of at least 16 updates, and 8 rows. It warns in two cases.
+The rule needs 8 rows, and a run of at least 16 updates (100 if it saw less than a quarter of an epoch). It warns in two
+cases.
 
-The own input wins no more often than chance. Its share of wins is within 2.3 standard errors of 50%, and at least two
-standard errors below 85% (75% if targets repeat, as labels do). A classification or regression head is judged by its
-score during the run. If that is unclear, the rule needs 16 rows, and either a share two standard errors below 62% or a
-difference in the loss of less than 0.1.
+The own input wins no more often than chance: its share of wins is within 2.3 standard errors of 50%, and at least two
+standard errors below 85% (75% if targets repeat, as labels do). For a classification or regression head, the run's
+score decides, if it is clearly above chance or clearly at it. Otherwise that takes 16 rows, and either the share is two
+standard errors below 62%, or another row's input raises the loss by less than 0.1.
 
-Training has made the input matter less. On held-out rows, another row's input raises the loss by at most a quarter as
-much as it does for the base model. That limit is 80% if the base model shows that the training targets do not fit their
-inputs. This case does not apply if the base model shows that they fit.
+Training has made the input matter less than it does for the base model. On held-out rows, another row's input raises
+the trained model's loss by only a part of what it does for the base. The limit for that part depends on whether the
+training rows' own inputs win for the base model. If they win by chance only, it is 80%. If they clearly win, the pairs
+are right, and nothing is reported. In between, it is 25%.
 
 If the run never evaluated, only training rows are recorded, and on those a memorized target looks like a learned one.
 The rule gives a note if the own input wins for the trained model, but not for the pretrained base model.
@@ -24,7 +26,7 @@ Example:
 Fix: print a few prepared rows, and correct the code that pairs inputs with targets.
 
 Quiet for: continued pretraining; one prompt for all rows; targets that are nearly all the same; a few stock sentences
-as answers (a note); noisy targets; preference and reinforcement learning; a trial run.
+as answers (a note); noisy targets; preference and reinforcement learning; a shorter run.
 """
 
 from math import sqrt
@@ -72,8 +74,8 @@ def judge(use: InputUse, setup: Setup) -> Findings:
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         why = "evaluated on too few rows" if use.recorded and use.recorded.held_out else "did not evaluate"
         yield RULE.note(
-            f"It is unknown whether the model uses its {use.noun} on new rows, as the run {why}. It does on the "
-            "training rows, but may have memorized those",
+            f"Targets that belong to the wrong {_plural(use)} cannot be ruled out, as the run {why}. Only training "
+            "rows could be tested, and on those, training lowers the loss of wrong pairs too",
             fix=f'Evaluate during training: set eval_strategy="epoch", with an eval_dataset of {MIN_ROWS} rows or '
             "more. `trainguard verify` then tests the model on those rows",
         )

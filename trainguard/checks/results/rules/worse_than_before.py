@@ -43,7 +43,7 @@ from trainguard.checks.results.rules._chance import (
 from trainguard.checks.results.rules._metrics import kind_of
 from trainguard.core.findings import Finding, Severity
 from trainguard.core.results.log import TRAIN, Measurement, Results
-from trainguard.core.results.run_length import MIN_UPDATES, is_trial
+from trainguard.core.results.run_length import is_trial
 from trainguard.core.results.wording import figure, rows_of
 from trainguard.core.rule import Findings, Rule, Setup
 
@@ -95,9 +95,7 @@ def judge_end(ended: Ended, setup: Setup) -> Findings:
             found = [drop for other in others if (drop := _against_other(kept, other, results))]
             drops[split] = max(found, key=_size, default=None)
     if not drops or is_trial(results):
-        yield RULE.not_applicable(
-            f"the run had fewer than {MIN_UPDATES} updates, or was a trial" if drops else _NOTHING
-        )
+        yield RULE.not_applicable("the run was too short to judge" if drops else _NOTHING)
         return
     chosen = [split for split in drops if any(_chosen(each, results) for each in results.splits[split])]
     deciding = [drops[split] for split in chosen or drops]
