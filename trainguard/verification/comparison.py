@@ -126,11 +126,11 @@ def _pair(saved: SavedModel, tensor: LocalTensor, weight: Weight) -> tuple[torch
     if tensor.leading is None or weight.part is None or weight.values is None or list(tensor.shape) != weight.shape:
         return None
     new = saved.sample(tensor, weight.part)
-    if (row := saved.cleared_rows.get(id(tensor.source))) is None:
+    if (row := saved.padding_rows.get(id(tensor.source))) is None:
         return torch.from_numpy(weight.values), new
     width = weight.part[-1] if len(weight.part) == 2 else tensor.shape[-1]
     kept = spread(prod(weight.part), len(new), new.device) // width != row
-    return torch.from_numpy(weight.values) * kept, new
+    return torch.from_numpy(weight.values) * kept, new * kept
 
 
 def _compare_values(result: Comparison, pairs: _Pairs, weights: dict[str, Weight]) -> list[str]:

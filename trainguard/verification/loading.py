@@ -44,6 +44,8 @@ class Loaded:
     """None for plain weights, and after a failure."""
     base_rows: Change | None = None
     """An adapter's base, if the adapter holds no embedding: its rows before and after loading."""
+    pad_row: int | None = None
+    """If loading has added just one row to an adapter's base, for a new pad token. Its values do not matter."""
     drawn: frozenset[str] = frozenset()
     """The tensors that no file holds, whether or not the model reads them."""
 

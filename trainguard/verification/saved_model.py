@@ -48,9 +48,12 @@ class SavedModel:
         return list(map(held, tensors)), unread
 
     @cached_property
-    def cleared_rows(self) -> dict[int, int]:
-        """Loading zeroes the padding row of some embeddings, which a tied head has trained. By the weight's `id`."""
+    def padding_rows(self) -> dict[int, int]:
+        """Those that loading has added, or has zeroed although a tied head trained them. By the weight's `id`."""
         model = self.loaded.model
+        if model is not None and (added := self.loaded.pad_row) is not None:
+            layers = model.get_input_embeddings(), model.get_output_embeddings()
+            return {id(layer.weight): added for layer in layers if layer is not None}
         embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)] if model is not None else []
         return {id(m.weight): row for m in embeddings if (row := m.padding_idx) is not None and not m.weight[row].any()}
 

@@ -95,7 +95,7 @@ def _examine(reporter: Reporter, asked: Path, run: Path | None, consent: Consent
     search, opened = Search(folder, asked, run, reporter.settings.report_dir), saved_tokenizer(folder, consent)
     size = 0 if opened.tokenizer is None else len(opened.tokenizer)
     loaded = load(folder, search.expected and search.expected[2].model, consent, size)
-    fact = loaded.fact
+    fact, loaded.pad_row = loaded.fact, _unsaved_pad_row(loaded, opened.tokenizer)
     choice = Choice(why_none="") if fact.failure else search.choose(SavedModel(folder, loaded, consent))
     record, fact.comparison = (choice.found.model, choice.found.comparison) if choice.found else (None, None)
     if choice.found is not None:
@@ -185,14 +185,19 @@ def _read_plain_weights(folder: Folder, loaded: Loaded, record: ModelInfo) -> No
         fact.lacks_config = record.model_class
 
 
+def _unsaved_pad_row(loaded: Loaded, tokenizer: Any) -> int | None:
+    rows, pad = loaded.base_rows, getattr(tokenizer, "pad_token_id", None)
+    return pad if rows and pad == rows.before == rows.now - 1 and pad != tokenizer.eos_token_id else None
+
+
 def _measure_embedding(loaded: Loaded, record: ModelInfo | None, opened: LoadedTokenizer) -> None:
     if loaded.model is None:
         return
+    model, tokenizer = read_model(loaded.model), read_tokenizer(opened.tokenizer)
     if (rows := loaded.base_rows) is not None:
         needed = rows.now if record is None or rows.name not in record.weights else record.weights[rows.name].shape[0]
-        if needed > rows.before:
+        if needed > rows.before + (loaded.pad_row is not None):
             loaded.fact.unsaved_rows = Change(rows.name, rows.before, needed)
-    model, tokenizer = read_model(loaded.model), read_tokenizer(opened.tokenizer)
     if model.tokens is not None and tokenizer is not None:
         beyond = set(range(model.tokens.rows, tokenizer.size)) - tokenizer.placeholder_ids - model.placeholder_ids
         if beyond:

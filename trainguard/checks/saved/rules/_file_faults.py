@@ -106,8 +106,8 @@ def _unsaved_embedding(saved: Reloaded) -> Diagnosis | None:
         return None
     return Diagnosis(
         f"The embeddings of the new tokens were not saved: {rows.name} was resized from {rows.before:,} to "
-        f"{rows.now:,} rows, but is not in the adapter",
-        "Save with model.save_pretrained(folder, save_embedding_layers=True)",
+        f"{rows.now:,} rows, but is not in the adapter, so the new tokens get other embeddings at each load",
+        "Save with model.save_pretrained(folder, save_embedding_layers=True). If the run has ended, train again",
     )
 
 

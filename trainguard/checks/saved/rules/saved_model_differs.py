@@ -23,7 +23,8 @@ Example:
 Fix: the finding names the cause. Save again, or go back to a checkpoint that passes `verify`.
 
 Quiet for: rounding to the saved dtype; a different device or attention kernel; a merged adapter; a quantized base,
-within its tolerance; the best checkpoint, loaded at the end; a head that is saved in a separate file.
+within its tolerance; the best checkpoint, loaded at the end; a head that is saved in a separate file; an unsaved
+embedding row for a new pad token.
 """
 
 from trainguard.checks.saved.facts import Reloaded
