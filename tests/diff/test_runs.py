@@ -120,7 +120,7 @@ def test_a_warning_that_only_one_run_had_is_named(first, tmp_path):
     copy = shutil.copytree(kit.run_folder(first), tmp_path / "copy")
     findings = [{"rule": "loss-spike", "severity": "warning"}, {"rule": "other", "severity": "note"}, None]
     (copy / "report.json").write_text(json.dumps({"findings": findings}))
-    assert "only B had warnings or errors from: loss-spike" in trainguard.diff(first, copy).notes
+    assert "only B had warning[loss-spike]" in trainguard.diff(first, copy).notes
 
 
 def test_an_upgraded_library(first, tmp_path):

@@ -162,6 +162,7 @@ def test_a_merged_copy_next_to_two_runs_is_matched_to_its_run(tmp_path):
         )
     report = clean(merge(tmp_path / "first", tmp_path / "merged"))
     assert str(kit.run_folder(tmp_path / "first")) in report._summary["record"]
+    assert report._summary["record"].endswith("; that run trained the weights that this folder has)")
 
 
 def test_a_resized_embedding(tmp_path):
@@ -175,6 +176,15 @@ def test_a_resized_embedding(tmp_path):
     assert "model.embed_tokens.weight was resized from 64 to 65 rows" in named(run)
     forget(run)
     assert "save_embedding_layers=True" in named(run)
+
+
+def test_an_unsaved_row_for_a_new_pad_token_is_no_fault(tmp_path):
+    net, tokenizer = runs.base(tmp_path / "base"), kit.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    net.resize_token_embeddings(len(tokenizer))
+    built = runs.trained(run := tmp_path / "run", runs.lora(net), tokenizer=tokenizer)
+    built.model.save_pretrained(run, save_embedding_layers=False)
+    clean(run)
 
 
 def test_an_embedding_larger_than_loading_makes_it(tmp_path):

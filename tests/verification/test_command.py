@@ -72,7 +72,7 @@ def test_the_warnings_of_the_run_are_named(tmp_path, verify):
 
     kit.only(kit.train(built := kit.trainer(tmp_path / "out", cls=Own)), "label-shift")
     built.save_model()
-    assert "\ntraining: the run had warnings or errors from label-shift; " in verify(tmp_path / "out")[1]
+    assert "\ntraining: the run had warning[label-shift]; " in verify(tmp_path / "out")[1]
 
 
 def test_folders_without_a_model(tmp_path, refusal, verify):

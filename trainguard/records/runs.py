@@ -35,6 +35,10 @@ class RecordedRun:
     def has_place(self, folder: Path, place: Place) -> bool:
         return folder == self.output or (place == "output folder" and folder in self.saved)
 
+    def wrote(self, path: Path) -> bool:
+        """Whether the path is in a folder into which the run has saved."""
+        return any(path.resolve().is_relative_to(each) for each in (self.output, *self.saved) if each)
+
     def read(self) -> list[tuple[Path, Record]]:
         """The final record, and then the others from the newest. A running job may delete one at any moment."""
         found = []
@@ -60,11 +64,11 @@ class RecordedRun:
         return {}
 
     @property
-    def rules_that_fired(self) -> set[str]:
-        """With a warning or an error."""
+    def findings(self) -> set[str]:
+        """Its warnings and errors, such as `warning[loss-spike]`."""
         findings = listed if isinstance(listed := self.report.get("findings"), list) else []
         loud = (each for each in findings if isinstance(each, dict) and each.get("severity") in ("warning", "error"))
-        return {str(each.get("rule"))[:100] for each in loud}
+        return {f"{each['severity']}[{str(each.get('rule'))[:100]}]" for each in loud}
 
     @cached_property
     def stop(self) -> str:

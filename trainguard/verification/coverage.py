@@ -33,14 +33,17 @@ def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice,
         _describe_without_record(reporter, folder, choice)
         return
     record, compared = found.record, found.comparison
-    summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)})")
-    if rules := sorted(found.run.rules_that_fired):
-        where = f"a pass here does not clear them, so see {found.run.folder / 'report.html'}"
-        summarise(report, "training", f"the run had warnings or errors from {some(rules, 6)}; {where}")
+    is_elsewhere = found.is_source and not (compared.differs or found.run.wrote(folder.path))
+    how = "; that run trained the weights that this folder has" * is_elsewhere
+    summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)}{how})")
+    if findings := sorted(found.run.findings):
+        where = f"a pass here does not clear that, so see {found.run.folder / 'report.html'}"
+        summarise(report, "training", f"the run had {some(findings, 6)}; {where}")
     examined = [counted(compared.tensors, "tensor"), *also_compared]
     if compared.distance is not None:
         report.coverage.rows = len(next(iter(found.model.inputs.values())))
-        summarise(report, "outputs", _outputs_line(compared, rows := counted(report.coverage.rows, "row")))
+        rows = counted(report.coverage.rows, "row")
+        summarise(report, "outputs", _outputs_line(compared, rows, has_error=report.verdict == "fail"))
         examined.append(f"the outputs on {rows}")
     elif compared.no_outputs:
         reporter.emit(Skipped("outputs", compared.no_outputs))
@@ -62,12 +65,12 @@ def _describe_without_record(reporter: Reporter, folder: Folder, choice: Choice)
         reporter.emit(Skipped("outputs", "without a record, no weights, outputs or token ids are compared with a run"))
 
 
-def _outputs_line(compared: Comparison, rows: str) -> str:
+def _outputs_line(compared: Comparison, rows: str, *, has_error: bool) -> str:
     if compared.distance == inf:
         return "differ from the trained model's in shape, or are not finite"
     if compared.outputs_differ:
         result = "differ from the trained model's"
-    elif compared.differs:
+    elif compared.differs or has_error:
         result = "within tolerance on a few short rows, which does not rule out the error above"
     else:
         result = "match the trained model"

@@ -36,9 +36,9 @@ def compare_runs(a: Path | None, b: Path | None) -> RunDiff:
         raise BadInput("run", f"cannot be read: {error.strerror or error}", str(error.filename or ".")) from None
     reports = first.run.report, second.run.report
     one, other = _completed("A", first, reports[0], notes), _completed("B", second, reports[1], notes)
-    old, new = first.run.rules_that_fired, second.run.rules_that_fired
+    old, new = first.run.findings, second.run.findings
     for side, rules in (("A", old - new), ("B", new - old)) if all(reports) else ():
-        notes += [f"only {side} had warnings or errors from: {some(sorted(rules), 6)}"] if rules else []
+        notes += [f"only {side} had {some(sorted(rules), 6)}"] if rules else []
     differences, step = records.diff(one, other), results.parting_step(one, other)
     if step is not None and not any(each.section == "results" for each in differences):
         notes.append("the results are no further apart than rounding on an accelerator explains")

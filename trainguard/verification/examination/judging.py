@@ -69,7 +69,7 @@ def judge_results(reporter: Reporter, subject: Subject, found: Found | None, dev
         _leave_to_record(reporter, recorded, "the saved model has no head that predicts labels", is_gap=False)
     else:
         results, examination = _new_results(found.record, recorded), Examination(subject, kind, examples)
-        results.run_warned = bool(found.run.rules_that_fired)
+        results.run_warned = bool(found.run.findings)
         facts = replace(examination.facts, library=False)  # The run may have had its own loss.
         reporter.setup = Setup(model=facts, hyperparameters=_hyperparameters(found.record))
         is_pairs = any(row.rejected for row in (*examples.held_out, *examples.training))

@@ -113,12 +113,11 @@ class Subject:
             return fact
         state = "base" if self.is_disabled and found.model.adapters and state == "trained" else state
         self.found = found
-        saved_to = [each for each in (found.run.output, *found.run.saved) if each]
-        self.has_files_of_run = any(
-            each.is_relative_to(place) for each in (*folders, *of_tokenizers) for place in saved_to
-        )
+        self.has_files_of_run = any(map(found.run.wrote, (*folders, *of_tokenizers)))
         step = f" (step {step})" if (step := found.record.weights_step) and state == "trained" else ""
         self.announcement = f"compares this {name} with the run '{found.name}'{step}"
+        if state == "trained" and not self.has_files_of_run:
+            self.announcement += ", which trained the same weights"
         if state == "base":
             self.announcement = f"sees the base model of the run '{found.name}' in use, without the trained weights"
         fact = self._with_weights(replace(fact, state=state), model, found)
