@@ -59,7 +59,7 @@ def test_a_refusal_that_follows_from_a_misspelt_key_is_no_finding():
 
 def test_rows_that_are_all_cut_off_are_not_an_empty_dataset_too():
     assert set(found(report := sft(mixture("answers", max_length=2)), "error")) == {"answers-truncated"}
-    assert "fix answers-truncated first" in reasons(report)
+    assert report["coverage"]["batches"] or "fix answers-truncated first" in reasons(report)  # TRL 0.x keeps the rows.
     assert "any input to check" not in reasons(report)
     assert not any("remove the long rows" in each["fix"] for each in report["findings"])
 
@@ -67,7 +67,7 @@ def test_rows_that_are_all_cut_off_are_not_an_empty_dataset_too():
 def test_rows_that_were_read_count_as_checked_without_a_batch(capfd):
     pytest.importorskip("trl", "1.0", reason="older releases keep rows that have no answer")
     skipped = {entry["rule"]: entry["reason"] for entry in sft(mixture("answers", max_length=2))["skipped"]}
-    assert "the trainer dropped every training row" in skipped["inputs-degenerate"]
+    assert "the trainer dropped every training row; fix answers-truncated first" in skipped["inputs-degenerate"]
     assert cli.run(["check", "--dialect", "trl-sft", *FAST, "job.json"]) == 1
     assert capfd.readouterr().out.endswith("checked 12 rows, but no batch\n")
 

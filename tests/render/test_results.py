@@ -161,7 +161,8 @@ def test_verify_states_the_outcome_and_what_the_baseline_is(saved, base, outcome
         ({"share_empty": 0}, "2 of 3 match the wanted answer exactly"),
         (
             {"share_empty": 0, "base_share_empty": 0, "share_same": 2 / 3},
-            "2 of 3 match the wanted answer exactly (base model 1 of 2); the most common answer makes up 67%",
+            "2 of 3 match the wanted answer exactly (base model 1 of 2, as there was no time for more); "
+            "the most common answer makes up 67%",
         ),
     ],
 )

@@ -128,7 +128,8 @@ def _matches(results: Results) -> str:
     if "base_share_empty" not in results.figures:
         return line
     base = [each.base == each.wanted for each in answers if each.base is not None]
-    return f"{line} (base model {sum(base)} of {len(base)})"
+    fewer = ", as there was no time for more" * (len(base) < len(answers))
+    return f"{line} (base model {sum(base)} of {len(base)}{fewer})"
 
 
 def _sides(answer: Answer) -> dict[str, str]:

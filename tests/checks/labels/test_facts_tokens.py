@@ -47,34 +47,34 @@ class TestStopTokenNotTrained:
 
     def test_rows_of_different_lengths_need_two_and_half(self):
         quiet(self.RULE, causal([self.MASKED, self.CUT]))
-        assert "2 of the 4 rows" in message(self.RULE, causal([self.MASKED] * 2 + [self.CUT] * 2))
+        assert "sample of 4 rows, 2 end" in message(self.RULE, causal([self.MASKED] * 2 + [self.CUT] * 2))
         quiet(self.RULE, causal([self.MASKED] * 2 + [self.CUT] * 3))
 
     def test_rows_of_equal_length_need_three_and_nine_tenths(self):
         ended, chunk = "It is over ~</s>", self.CUT
         quiet(self.RULE, causal([ended] * 2, mask=None))
-        assert "3 of the 3 rows" in message(self.RULE, causal([ended] * 3, mask=None))
-        assert "9 of the 10 rows" in message(self.RULE, causal([ended] * 9 + [chunk], mask=None))
+        assert "sample of 3 rows, 3 end" in message(self.RULE, causal([ended] * 3, mask=None))
+        assert "sample of 10 rows, 9 end" in message(self.RULE, causal([ended] * 9 + [chunk], mask=None))
         quiet(self.RULE, causal([ended] * 8 + [chunk] * 2, mask=None))
 
     def test_answers_without_a_stop_token(self):
         short, longest = f"{QUESTION} It is Paris.", f"{QUESTION} The capital of France is Paris."
-        assert "is not trained to stop: none of the first 3 answers" in message(
+        assert "is not trained to stop: in a sample of 3 answers, none" in message(
             self.RULE, causal([short, short, longest])
         )
         quiet(self.RULE, causal([short, longest, longest]))
-        assert "none of the first 32 answers" in message(self.RULE, causal([longest] * 32))
+        assert "in a sample of 32 answers, none" in message(self.RULE, causal([longest] * 32))
         quiet(self.RULE, causal([longest] * 31))
         quiet(self.RULE, causal([f"{QUESTION} Paris."] * 32))
 
     @pytest.mark.parametrize("rows", [causal, seq2seq])
     def test_complete_texts_without_a_stop_token(self, rows):
         short, longest = "The cat sat.", "The dog barked all night."
-        assert "is not trained to stop: none of the first 33 texts" in message(
+        assert "is not trained to stop: in a sample of 33 texts, none" in message(
             self.RULE, rows([short] * 32 + [longest])
         )
         quiet(self.RULE, rows([short] * 31 + [longest]))
-        assert "none of the first 64 texts" in message(self.RULE, rows([short] * 32 + [longest] * 32))
+        assert "in a sample of 64 texts, none" in message(self.RULE, rows([short] * 32 + [longest] * 32))
         quiet(self.RULE, rows([short] * 32 + [longest] * 33))
 
     @pytest.mark.parametrize(

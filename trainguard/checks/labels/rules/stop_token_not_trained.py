@@ -247,7 +247,7 @@ def _stop_is_masked(masked: dict[int, int], rows: CausalRows, setup: Setup, tall
         fix = "Use a pad token other than the stop token, or mask by position: labels[attention_mask == 0] = -100"
     return RULE.warning(
         f"The model is not trained to stop: the label of the stop token {describe_token(setup, stop)} is always "
-        f"-100{cause}. {tally.masked_stops} of the {tally.rows} rows read so far end in it, as in {text}",
+        f"-100{cause}. In a sample of {tally.rows} rows, {tally.masked_stops} end in it, as in {text}",
         fix=remedy(setup, "stop token", fix),
         rows=rows.supervision.rows(np.isin(np.arange(len(rows.ids)), list(masked))),
         evidence={"stop_id": stop, "pad_id": pad, "rows": tally.rows, "masked": tally.masked_stops, "text": text},
@@ -265,7 +265,7 @@ def _answers_lack_stop(unfinished: list[int], rows: CausalRows, setup: Setup, ta
     text = quote_around(setup, example, len(example) - 1)
     fix = "Append tokenizer.eos_token to each answer, and check that truncation does not remove it"
     return RULE.warning(
-        f"The model is not trained to stop: none of the first {len(tally.answer_rows)} answers ends in a stop token "
+        f"The model is not trained to stop: in a sample of {len(tally.answer_rows)} answers, none ends in a stop token "
         f"such as {describe_token(setup, stops[0])}. One ends in {text}",
         fix=remedy(setup, "stop token", fix),
         rows=rows.supervision.rows(np.isin(np.arange(len(rows.ids)), unfinished)),
@@ -289,7 +289,7 @@ def _texts_lack_stop(texts: list[np.ndarray], supervision: Supervision, setup: S
     example, stops = min(texts, key=len), sorted(stop_ids(setup))
     text = quote_around(setup, example, len(example))
     return RULE.warning(
-        f"The model is not trained to stop: none of the first {total} texts ends in an EOS or stop token such as "
+        f"The model is not trained to stop: in a sample of {total} texts, none ends in an EOS or stop token such as "
         f"{describe_token(setup, stops[0])}, although most are not truncated. One ends in {text}",
         fix="Append tokenizer.eos_token to each text",
         rows=supervision.batch.rows,
