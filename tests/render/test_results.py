@@ -162,7 +162,7 @@ def test_verify_states_the_outcome_and_what_the_baseline_is(saved, base, outcome
         (
             {"share_empty": 0, "base_share_empty": 0, "share_same": 2 / 3},
             "2 of 3 match the wanted answer exactly (base model 1 of 2, as there was no time for more); "
-            "the most common answer makes up 67%",
+            "the most common answer, 'b', makes up 67%",
         ),
     ],
 )
@@ -217,7 +217,7 @@ def test_the_line_about_inputs_has_a_conclusion_and_no_second_loss(matters, conc
     report = report_of(train(9, tokens(1)), figures=figures, input_matters=matters)
     text = report_text(report, verbose=True)
     assert f"inputs: {conclusion}: swapping the inputs between rows changes the wanted answers' loss by +0.12" in text
-    assert ("+0.12\n" if matters else "+0.12, which on these rows could be chance\n") in text
+    assert ("+0.12\n" if matters else "+0.12, which is small beside the differences between rows\n") in text
     assert "inputs:" not in report_text(report) and conclusion in report_html(report)
 
 

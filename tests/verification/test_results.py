@@ -275,7 +275,7 @@ def test_a_base_with_random_weights_is_not_taken_for_a_pretrained_one(tmp_path):
     net = load(lessons.pretrain(tmp_path / "base", kit.model(tie_word_embeddings=True), lessons.answers_only, steps=0))
     report = trainguard.verify(fine_tune(tmp_path / "run", net, pairs(96, 0), pairs(48, 1), learning_rate=1e-4))
     assert DEGENERATE not in kit.loud(report)
-    assert "no pretrained base" in reason(report, DEGENERATE)
+    assert "no base model has a loss on them low enough" in reason(report, DEGENERATE)
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])

@@ -25,7 +25,7 @@ IgnoreOption = Annotated[
     list[str] | None,
     typer.Option(metavar="RULE", help="Also turn off these rules or rule families. Repeatable, or comma-separated."),
 ]
-VerboseOption = Annotated[bool, typer.Option("--verbose", help="List the status of every rule, with its reason.")]
+VerboseOption = Annotated[bool, typer.Option("--verbose", help="Show all details, and the status of every rule.")]
 OverridesOption = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a config value. Repeatable.")
 ]

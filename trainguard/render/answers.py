@@ -1,6 +1,7 @@
 """What `verify` has measured beside the main result: answers side by side, and further figures."""
 
 from collections.abc import Iterable, Iterator
+from statistics import mode
 from typing import Any
 
 from trainguard.core.findings import Finding
@@ -69,7 +70,7 @@ def figure_lines(results: Results | None, findings: Iterable[Finding], *, verbos
     if verbose and "loss_with_own_input" in figures:
         yield "inputs", _inputs_line(results)
     if "generated" in figures:
-        shares = dict(_shares(figures, results.wanted_shares))
+        shares = dict(_shares(results))
         parts = [_matches(results) or f"{figures['generated']} generated", ", ".join(shares)]
         if max(shares.values(), default=0) >= _ALARMING and all(each.rule != _ANSWERS_RULE for each in findings):
             parts.append(too_short(results) if is_trial(results) else _UNPROVEN)
@@ -87,14 +88,16 @@ def _inputs_line(results: Results) -> str:
     change = f"swapping the inputs between rows changes {swapped_loss(results)} by {rise('')}{base}"
     if results.input_matters:
         return f"the input matters: {change}"
-    return f"no clear sign that the model uses its input: {change}, which on these rows could be chance"
+    return f"no clear sign that the model uses its input: {change}, which is small beside the differences between rows"
 
 
-def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[tuple[str, float]]:
+def _shares(results: Results) -> Iterator[tuple[str, float]]:
     """Each clause, with the share of answers that it shows to have a defect.
 
     A defect is named if the answers have it more often than the wanted ones.
     """
+    figures: dict[str, Any] = results.figures
+    wanted = results.wanted_shares
     within = f" within {figures['max_new_tokens']} tokens" if "max_new_tokens" in figures else ""
     for name, words in ({"stop": f"end with a stop token{within}"} | _DEFECTS).items():
         key = f"share_{name}"
@@ -105,7 +108,9 @@ def _shares(figures: dict[str, Any], wanted: dict[str, float]) -> Iterator[tuple
     share, usual = figures.get("share_same", 0), wanted.get("share_same", 0)
     if share > max(usual, figures.get("share_empty", 0)):
         in_wanted = f" ({usual:.0%} in the wanted answers)" * bool(usual)
-        yield f"the most common answer makes up {share:.0%}{in_wanted}", share
+        texts = [each.trained for each in results.answers]
+        quoted = f", {_line(mode(texts))!r}," if texts else ""
+        yield f"the most common answer{quoted} makes up {share:.0%}{in_wanted}", share
 
 
 def _outcome(score: Score, base: Score | None) -> str:

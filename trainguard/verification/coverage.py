@@ -37,7 +37,7 @@ def describe(reporter: Reporter, folder: Folder, loaded: Loaded, choice: Choice,
     how = "; that run trained the weights that this folder has" * is_elsewhere
     summarise(report, "record", f"{found.path} ({_step(record)}, {when(record.time)}{how})")
     if findings := sorted(found.run.findings):
-        where = f"a pass here does not clear that, so see {found.run.folder / 'report.html'}"
+        where = f"that still stands, whatever the figures here show: see {found.run.folder / 'report.html'}"
         summarise(report, "training", f"the run had {some(findings, 6)}; {where}")
     examined = [counted(compared.tensors, "tensor"), *also_compared]
     if compared.distance is not None:

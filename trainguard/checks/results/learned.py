@@ -146,7 +146,7 @@ def _label_doubt(generated: Generated) -> Learned | None:
     right = sum(a.text.strip() == b for a, b in zip(generated.trained.each, wanted, strict=True))
     if not 1 < len(counts) <= len(wanted) / MIN_ROWS_PER_LABEL or right > most:
         return None
-    poor = f"it gets {right} of {len(wanted)} answers right, and always giving the most common one gets {most}"
+    poor = f"it gets {right} of {len(wanted)} answers right, and the best fixed answer would get {most} right"
     poor = poor if right else f"none of its {len(wanted)} answers is right"
     reason = f"its loss is below the baseline's, but {poor}"
     if 2 * right < len(wanted) and not is_trial(generated.results):

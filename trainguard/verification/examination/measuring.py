@@ -133,14 +133,14 @@ class Examination:
         self.budget.begin("testing whether the model uses its input", 0.65)
         self.trained.swaps = found = swapper.swap(more=doubts, is_needed=True)
         if doubts and found and not found.shows_use():
-            self.trained.swaps_on_training = self._swap_training(runner, 0.25)
+            self.trained.swaps_on_training = self._swap_training(runner, "the model", 0.25)
 
-    def _swap_training(self, runner: Runner, share: float) -> Swaps | None:
+    def _swap_training(self, runner: Runner, name: str, share: float) -> Swaps | None:
         rows = [replace(row, encoded=None) for row in self._training]
-        scored = self._score(runner, rows, "scoring training rows", share / 2) if rows else []
+        scored = self._score(runner, rows, f"running {name} on training rows", share / 2) if rows else []
         if not scored or task_of(scored, self.kind, self.facts.problem_type) != self.task:
             return None
-        self.budget.begin("testing on training rows whether the input is used", share / (2 - share))
+        self.budget.begin(f"testing whether {name} uses its input on those", share / (2 - share))
         return Swapper(runner, scored, str(self.task)).swap(more=True)
 
     def _write_trained(self, runner: Runner) -> Answers | None:
@@ -186,7 +186,7 @@ class Examination:
                 and base.swaps
                 and (not trained.swaps.shows_use() or trained.swaps.gain < _DOUBTFUL_GAIN * base.swaps.gain)
             ):
-                base.swaps_on_training = self._swap_training(runner, 0.8)
+                base.swaps_on_training = self._swap_training(runner, "the base model", 0.8)
         if self.writer is not None and trained.answers is not None:
             del self.writer.questions[len(trained.answers) :]
             base.answers = self._write(

@@ -45,6 +45,7 @@ CHANCE = 0.005
 LEARNED_LOSS = 1.0
 MIN_CONSTANT_ANSWERS = 12
 _SHOWN_CHARS = 80
+_NO_STANDARD = "the answers may only need more training, and no base model has a loss on them low enough to tell"
 
 _PAIRING = "Check that each target belongs to its prompt, and lower the learning rate"
 _DEFECTS: dict[Defect, tuple[str, str]] = {
@@ -75,7 +76,7 @@ def judge(generated: Generated, setup: Setup) -> Findings:
     elif _learned_one_answer(generated):
         yield _one_answer(generated)
     elif present and not generated.base_is_pretrained:
-        yield RULE.not_applicable("the model may be too new to write answers, and there is no pretrained base")
+        yield RULE.not_applicable(_NO_STANDARD)
     elif frequent := [d for d in _DEFECTS if _is_common(d, generated, HALF) and _is_worse_than_base(d, generated)]:
         finding = _finding(frequent[0], generated)
         fix = f"Train for more steps. If that does not help: {finding.fix}"

@@ -70,7 +70,9 @@ def judge(use: InputUse, setup: Setup) -> Findings:
     elif lost := _lost(use):
         yield lost
     elif not swaps.shows_use(INPUT_USE_ERRORS):
-        yield RULE.not_applicable(f"{len(swaps)} rows are too few to tell whether the model uses its {use.noun}")
+        yield RULE.not_applicable(
+            f"{len(swaps)} rows show neither that the model uses its {use.noun} nor that it does not"
+        )
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         why = "evaluated on too few rows" if use.recorded and use.recorded.held_out else "did not evaluate"
         yield RULE.note(
