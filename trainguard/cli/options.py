@@ -23,7 +23,9 @@ SelectOption = Annotated[
 ]
 IgnoreOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="RULE", help="Also turn off these rules or rule families. Repeatable, or comma-separated."),
+    typer.Option(
+        metavar="RULE", help="Turn off these rules or families, besides those in pyproject.toml. Comma-separated."
+    ),
 ]
 VerboseOption = Annotated[bool, typer.Option("--verbose", help="Show all details, and the status of every rule.")]
 OverridesOption = Annotated[

@@ -160,6 +160,7 @@ class TestLabelShift:
     def test_shifted_twice(self):
         finding = found(self.RULE, self.alignment((0.0, 0.0, 1.0)), setup=JOB)
         assert finding.message.startswith("The labels are shifted twice") and finding.severity == "error"
+        assert finding.message.endswith("After 'The' the target is 'sat', but the next token is 'cat'")
 
     @pytest.mark.parametrize(
         ("setup", "fix"), [(CUSTOM_LOSS, "Shift once"), (job(label_smoothing=True), "Set label_smoothing")]

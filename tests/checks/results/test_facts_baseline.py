@@ -61,9 +61,15 @@ def test_one_class_is_named_with_its_baseline_and_cause():
         (ended(held_out(90, values(60, lambda y, rng: 9, lambda rng: rng.gauss(900, 50)))), "scale of the targets"),
         (ended(train(90, values(60, lambda y, rng: 2.0, lambda rng: 2.0))), "can only learn a constant"),
         (ended(train(900, tokens(6.1)), train(1000, tokens(6.1))), "by their frequency scores 6"),
-        (ended(train(30, tokens(6.1)), train(40, tokens(6.1)), first_loss=2.0), "loss 6.10 on 64 training rows"),
+        (
+            ended(train(30, tokens(6.1)), train(40, tokens(6.1)), first_loss=2.0),
+            "loss 6.10 on 64 rows of recent training batches",
+        ),
         (ended(held_out(20, ONE_CLASS), held_out(40, GOOD), kept_step=20), "an early checkpoint was kept"),
-        (ended(train(90, ONE_CLASS), held_out(90, classes([4, 0, 0], [2, 0, 0], [2, 0, 0]))), "40 training rows"),
+        (
+            ended(train(90, ONE_CLASS), held_out(90, classes([4, 0, 0], [2, 0, 0], [2, 0, 0]))),
+            "40 rows of recent training batches",
+        ),
     ],
 )
 def test_a_useless_model_is_named(fact, expected):

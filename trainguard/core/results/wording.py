@@ -18,6 +18,8 @@ def named(score: Score) -> str:
 
 def rows_of(measurement: Measurement, *, eval_as: str = "eval") -> str:
     rows = measurement.score.rows if measurement.score else 0
+    if measurement.split == TRAIN and not measurement.losses:  # The run's own count, which may have a row twice.
+        return f"{rows:,} row{'' if rows == 1 else 's'} of recent training batches"
     kind = {TRAIN: "training", "eval": eval_as}.get(measurement.split, measurement.split)
     return f"{rows:,} {kind} row{'' if rows == 1 else 's'}"
 

@@ -140,7 +140,7 @@ class Examination:
         scored = self._score(runner, rows, f"running {name} on training rows", share / 2) if rows else []
         if not scored or task_of(scored, self.kind, self.facts.problem_type) != self.task:
             return None
-        self.budget.begin(f"testing whether {name} uses its input on those", share / (2 - share))
+        self.budget.begin(f"testing whether {name} uses its input, on training rows", share / (2 - share))
         return Swapper(runner, scored, str(self.task)).swap(more=True)
 
     def _write_trained(self, runner: Runner) -> Answers | None:

@@ -53,7 +53,8 @@ def judge(alignment: Alignment, setup: Setup, too_small: list[Alignment]) -> Fin
         if alignment.added_head and alignment.loss_shift != 1:
             return  # It is meant to predict further ahead, unless the collator and the loss each shift once.
         fault, share = "shifted twice, so the model learns to predict the token after next", after_next
-        fix = "Shift only once: pass labels equal to input_ids, or pass the shifted labels as shift_labels"
+        fix = "Remove the shift from your dataset or collator, as the loss shifts the labels itself. Or pass the "
+        fix += "shifted labels as shift_labels"
     elif same >= needed and setup.model.causal:
         fault, share = "not shifted, so the model learns to copy its input", same
         fix = "Shift once, either in the loss (logits[:, :-1] against labels[:, 1:]) or in the collator"
@@ -67,13 +68,21 @@ def judge(alignment: Alignment, setup: Setup, too_small: list[Alignment]) -> Fin
         return
     yield RULE.finding(
         "error" if setup.library_pass else "warning",
-        f"The labels are {fault} ({share:.0%} of {alignment.targets} targets): the inputs "
-        f"{quote(setup, alignment.example_inputs)} have the targets {quote(setup, alignment.example_targets)}{cause}",
+        f"The labels are {fault} ({share:.0%} of {alignment.targets} targets){_example(alignment, setup)}{cause}",
         fix=fix,
         location=setup.custom_loss,
         rows=alignment.rows,
         evidence={"same": same, "next": following, "after_next": after_next, "loss_shift": alignment.loss_shift},
     )
+
+
+def _example(alignment: Alignment, setup: Setup) -> str:
+    inputs = alignment.example_inputs
+    for token, following, target in zip(inputs, inputs[1:], alignment.example_targets, strict=False):
+        if target >= 0 and target != following:
+            now, right, wrong = (quote(setup, (each,)) for each in (token, following, target))
+            return f". After {now} the target is {wrong}, but the next token is {right}"
+    return ""
 
 
 def judge_decoder(decoder: DecoderInputs, setup: Setup, too_small: list[Alignment]) -> Findings:

@@ -244,7 +244,8 @@ def _stop_is_masked(masked: dict[int, int], rows: CausalRows, setup: Setup, tall
     cause, fix = "", "Keep the label of the stop token that ends each answer, instead of setting it to -100"
     if stop == pad:
         cause = ", because it is also the pad token"
-        fix = "Use a pad token other than the stop token, or mask by position: labels[attention_mask == 0] = -100"
+        fix = "Use a pad token other than the stop token. Or mask the padding by position instead of by id: "
+        fix += "labels[attention_mask == 0] = -100"
     return RULE.warning(
         f"The model is not trained to stop: the label of the stop token {describe_token(setup, stop)} is always "
         f"-100{cause}. In a sample of {tally.rows} rows, {tally.masked_stops} end in it, as in {text}",

@@ -106,7 +106,7 @@ def judge_end(ended: Ended, setup: Setup) -> Findings:
 def judge_saved(examined: Examined, setup: Setup) -> Findings:
     saved, base = examined.results.main, examined.results.base
     if saved is None or saved.score is None or base is None or base.score is None:
-        yield RULE.not_applicable("there is no base model to compare with on a loss that is computed from labels")
+        yield RULE.not_applicable("there is no score of the base model to compare with")
         return
     drop = _of_loss(saved, base) if saved.score.name == "loss" else _of_gain(saved, base, MIN_GAIN_LOST)
     first = examined.recorded.first_loss if examined.recorded and saved.split != TRAIN else None
