@@ -3,7 +3,7 @@
 from trainguard.verification.examination import budget
 
 
-def test_a_count_that_starts_again_names_its_round(monkeypatch, capsys):
+def test_a_count_that_starts_again_is_not_shown(monkeypatch, capsys):
     monkeypatch.setattr(budget, "_QUIET_SECONDS", -1)
     time = budget.Budget(is_slow=False)
     for stage, counts in (("first", (14, 16, 13)), ("second", (2,))):
@@ -11,4 +11,4 @@ def test_a_count_that_starts_again_names_its_round(monkeypatch, capsys):
         for done in counts:
             time.progress(done, 16, "rows")
     shown = [line.removeprefix("trainguard: ").partition(" (")[0] for line in capsys.readouterr().err.splitlines()]
-    assert shown == ["first", "first, 14 of 16 rows", "first, round 2, 13 of 16 rows", "second", "second, 2 of 16 rows"]
+    assert shown == ["first", "first, 14 of 16 rows done", "still first", "second", "second, 2 of 16 rows done"]

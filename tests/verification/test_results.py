@@ -275,7 +275,7 @@ def test_a_base_with_random_weights_is_not_taken_for_a_pretrained_one(tmp_path):
     net = load(lessons.pretrain(tmp_path / "base", kit.model(tie_word_embeddings=True), lessons.answers_only, steps=0))
     report = trainguard.verify(fine_tune(tmp_path / "run", net, pairs(96, 0), pairs(48, 1), learning_rate=1e-4))
     assert DEGENERATE not in kit.loud(report)
-    assert "no base model has a loss on them low enough" in reason(report, DEGENERATE)
+    assert "well below that of random guessing" in reason(report, DEGENERATE)
 
 
 @pytest.mark.parametrize("has_adapter", [False, True])
@@ -286,7 +286,7 @@ def test_the_base_of_an_adapter_is_not_said_to_be_loaded_again(tmp_path, base, h
     monkeypatch.setattr(budget, "_QUIET_SECONDS", -1)
     assert cli.run(["verify", str(folder)]) == 0
     said = caplog.text + "".join(capfd.readouterr())
-    assert ("disabling the adapter" in said, "loading the base model" in said) == (has_adapter, not has_adapter)
+    assert ("switching to the base model" in said, "loading the base model" in said) == (has_adapter, not has_adapter)
 
 
 def test_a_shown_prompt_keeps_its_special_tokens_once_each():

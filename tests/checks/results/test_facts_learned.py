@@ -30,7 +30,7 @@ def head(counts, step=200):
     [
         (language(1, 2), "yes", "better than the base model and the baseline on 16 held-out rows"),
         (language(1, 2, step=12), "yes", "better than the base model"),
-        (language(1, 2, on=train), "yes", "on 16 training rows (it may have memorized them)"),
+        (language(1, 2, on=train), "yes", "on 16 training rows (it may have memorized those rows)"),
         (language(1, pretrained=False), "yes", "better than the baseline"),
         (language(1, on=train, first_loss=2), "yes", "better than the baseline"),
         (language(1, on=train, first_loss=1), "unknown", "no base model"),

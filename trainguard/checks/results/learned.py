@@ -18,7 +18,7 @@ from trainguard.core.findings import Finding, Withdrawal
 from trainguard.core.report_data import Learned
 from trainguard.core.results.log import TRAIN, Measurement, Results
 from trainguard.core.results.run_length import is_trial, too_short
-from trainguard.core.results.wording import rows_of
+from trainguard.core.results.wording import named, rows_of
 from trainguard.core.rule import Findings, Setup
 
 # The shares by which the loss must fall: from the base model's on the same rows, or else from that of the first steps.
@@ -87,8 +87,10 @@ def _from_figures(examined: Examined, use: InputUse | None, setup: Setup) -> Lea
     if doubt:
         return doubt
     reason = f"it does better than {'the base model and ' * (results.base is not None)}{rival} on {_rows(on)}"
+    if on is not saved and on.score is not None:
+        reason = f"{reason}, where the run itself measured {named(on.score)}"
     if on.split == TRAIN:
-        reason += " (it may have memorized them)"
+        reason += " (it may have memorized those rows)"
     if verdict.standing == "hidden":
         reason += ", although it hardly ever predicts a rare class"
     return Learned("yes", reason)

@@ -49,11 +49,10 @@ class Budget:
         return f"the model is too slow on this device for the time budget of {SECONDS:g} seconds"
 
     def progress(self, done: int, total: int, unit: str) -> None:
-        """A stage may count from the start several times."""
+        """A stage may count from the start several times. Only its first count is shown."""
         self._round, self._done = self._round + (done < self._done), done
         if done < total and monotonic() - self._shown > _QUIET_SECONDS:
-            again = f"round {self._round}, " if self._round > 1 else ""
-            self._show(f"{self._stage}, {again}{done} of {total} {unit}")
+            self._show(f"still {self._stage}" if self._round > 1 else f"{self._stage}, {done} of {total} {unit} done")
 
     def _show(self, text: str) -> None:
         self._shown = monotonic()

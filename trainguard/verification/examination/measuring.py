@@ -100,7 +100,7 @@ class Examination:
         self.device = str(runner.device)
         try:
             self.budget.begin(
-                "disabling the adapter" if is_base_loaded(subject.folder) else "loading the base model", 1.0
+                "switching to the base model" if is_base_loaded(subject.folder) else "loading the base model", 1.0
             )
             self.budget.extend(seconds := runner.seconds_for([replace(row, encoded=None) for row in self.rows[:1]]))
             if self.budget.left <= seconds:

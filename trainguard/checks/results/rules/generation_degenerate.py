@@ -45,7 +45,10 @@ CHANCE = 0.005
 LEARNED_LOSS = 1.0
 MIN_CONSTANT_ANSWERS = 12
 _SHOWN_CHARS = 80
-_NO_STANDARD = "the answers may only need more training, and no base model has a loss on them low enough to tell"
+_NO_STANDARD = (
+    "the answers are poor, but may only need more training; to blame the training, the base model's loss on this data "
+    "would have to be well below that of random guessing"
+)
 
 _PAIRING = "Check that each target belongs to its prompt, and lower the learning rate"
 _DEFECTS: dict[Defect, tuple[str, str]] = {

@@ -51,6 +51,7 @@ MIN_WAIT, SHORT_WAIT, USUAL_WAIT, MAX_WAIT = 32, 100, 200, 2000
 MEMORISED_GAIN = 0.5
 
 _NO_COUNTS = "no predictions could be compared with labels"
+_MAY_IMPROVE = "the loss is not yet below the baseline, but nothing shows that more training would not get it there"
 _TOO_LITTLE = "there were too few updates or rows to tell the model from a constant"
 _CAUSES = (
     *("learning-rate-zero", "nothing-trainable", "nothing-supervised", "weights-not-updating", "nonfinite-update"),
@@ -102,7 +103,7 @@ def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: 
         yield _threshold_note(verdict, score)
     elif score and verdict.standing == "chance" and score.name == "loss":
         if not _is_stuck_language_model(results, setup, losses):
-            yield RULE.not_applicable(_TOO_LITTLE)
+            yield RULE.not_applicable(_MAY_IMPROVE)
         else:
             yield _finding("warning", verdict, results, setup, losses)
     elif score and verdict.standing == "chance" and not is_short:
@@ -113,6 +114,8 @@ def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: 
         yield _memorised_note(verdict)
     elif is_short or not any(each.score and each.score.rows >= MIN_JUDGED_ROWS for each in found):
         yield RULE.not_applicable(_TOO_LITTLE if results.main else _NO_COUNTS)
+    elif all(each.score and each.score.is_loss_above_baseline and (each.score.gain or 0) < 0 for each in found):
+        yield RULE.not_applicable(_MAY_IMPROVE)
     elif any(each.score and (each.score.gain or 0) > each.score.error for each in found):
         yield RULE.withdrawal("The model was no better than a constant answer, and may have a small gain now", None)
 
