@@ -1,8 +1,8 @@
 """What the guard costs: `python -m benchmarks.overhead [STEPS]`."""
 
-import argparse
 import gc
 import logging
+import sys
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -26,12 +26,12 @@ from benchmarks.small_step import (
 from trainguard import GuardedCollator, TrainGuardCallback
 
 
-def step_overhead(steps: int, model: str, steps_per_turn: int) -> None:
+def step_overhead(steps: int, model: str) -> None:
     """Two equal trainers differ for as long as they live, so each of the six orders gets new ones."""
     make, total, rounds = TRAINERS[model], steps + WARM_UP_STEPS, []
     for order in permutations(range(3)):
         callback = TrainGuardCallback()
-        times = step_times([make(total, [callback] if role == 1 else []) for role in order], steps_per_turn)
+        times = step_times([make(total, [callback] if role == 1 else []) for role in order])
         assert callback.report.coverage.batches == total
         plain, guarded, control = times[np.argsort(order)]
         added, noise = percent_added((plain + control) / 2, guarded), percent_added(plain, control)
@@ -77,18 +77,10 @@ def _median_ms(work: Callable[[], Any]) -> float:
     return float(np.median(seconds)) * 1e3
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", type=int, nargs="?", default=400)
-    parser.add_argument("--turn", type=int, default=1, help="how many steps a trainer takes in each turn")
-    options = parser.parse_args()
-    for name in TRAINERS:
-        step_overhead(options.steps, name, options.turn)
-    batch_work()
-    memory_growth()
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.getLogger("trainguard").setLevel(logging.ERROR)
-    main()
+    for name in TRAINERS:
+        step_overhead(int(sys.argv[1]) if len(sys.argv) > 1 else 400, name)
+    batch_work()
+    memory_growth()

@@ -98,10 +98,9 @@ TRAINERS: dict[str, Callable[..., Trainer]] = {"language model": make_trainer, "
 
 
 class _Turn(TrainerCallback):
-    """Times each whole step, loading included. After so many `steps`, the next trainer has its turn."""
+    """Times a whole step, loading included, then lets the next trainer take one."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self) -> None:
         self.seconds: list[float] = []
         self.go = threading.Semaphore(0)
         self.next = self
@@ -111,9 +110,8 @@ class _Turn(TrainerCallback):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # The update's kernels must not run into the next trainer's turn.
         self.seconds.append(time.perf_counter() - self._started)
-        if len(self.seconds) % self._steps == 0:
-            self.next.go.release()
-            self.go.acquire()
+        self.next.go.release()
+        self.go.acquire()
         self._started = time.perf_counter()
 
     def run(self, trainer: Trainer) -> None:
@@ -126,9 +124,9 @@ class _Turn(TrainerCallback):
         self.next.go.release()
 
 
-def step_times(trainers: Sequence[Trainer], steps_per_turn: int = 1) -> np.ndarray:
+def step_times(trainers: Sequence[Trainer]) -> np.ndarray:
     """Seconds by trainer and step. They take turns in one process, so that drift in the machine cancels out."""
-    turns = [_Turn(steps_per_turn) for _ in trainers]
+    turns = [_Turn() for _ in trainers]
     threads = []
     for index, (trainer, turn) in enumerate(zip(trainers, turns, strict=True)):
         turn.next = turns[(index + 1) % len(turns)]
