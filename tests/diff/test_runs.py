@@ -75,7 +75,7 @@ def test_another_loss_mask_is_not_another_dataset(project, masked):
         kit.train(built, select=["saved", "update"])
         built.save_model()
     assert changes("a", "b") == [("data", "train targets")]
-    assert "are the same, but" in (text := str(trainguard.diff("a", "b"))) and "do not show which model is" in text
+    assert "are the same, but" in (text := str(trainguard.diff("a", "b"))) and "losses on train do not show" in text
 
 
 @pytest.fixture

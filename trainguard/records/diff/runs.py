@@ -43,8 +43,9 @@ def compare_runs(a: Path | None, b: Path | None) -> RunDiff:
     if step is not None and not any(each.section == "results" for each in differences):
         notes.append("the results are no further apart than rounding on an accelerator explains")
         step = None
-    if any(each.name.endswith((" targets", " labels", " content")) for each in differences if each.section != "model"):
-        notes.append("the runs have different targets, so their losses do not show which model is better")
+    names = (each.name.rpartition(" ") for each in differences if each.is_digest)
+    if splits := [split for split, _, part in names if part in ("targets", "labels", "content") and " " not in split]:
+        notes.append(f"the losses on {some(splits)} do not show which model is better, as the targets differ")
     shown = _shown(first, one), _shown(second, other)
     if differences and all(each.section == "results" for each in differences):
         notes += filter(None, [data.sample_note(one, other)])
