@@ -20,6 +20,7 @@ GOOD, ONE_CLASS = classes([57, 3], [7, 33]), classes([60, 0], [40, 0])
 NAN = float("nan")
 
 
+COPY = "copy the part of the prompt that differs between rows"
 TOO_FEW_STEPS = "fewer than 16 steps are too few to call that a failure"
 
 
@@ -177,8 +178,11 @@ def test_verify_counts_the_right_answers_unless_they_were_cut(shares, line):
     ("shares", "ending"),
     [
         ({"share_same": 0.375, "base_share_same": 0, "share_copy": 0.5, "base_share_copy": 1}, ""),
-        ({"share_same": 1}, f"; the most common answer makes up 100% (38% in the wanted answers); {TOO_FEW_STEPS}"),
-        ({"share_copy": 0.75, "base_share_copy": 0}, f"; 75% copy the prompt (base model 0%); {TOO_FEW_STEPS}"),
+        (
+            {"share_same": 1},
+            f"; the most common answer makes up 100% (the most common wanted answer 38%); {TOO_FEW_STEPS}",
+        ),
+        ({"share_copy": 0.75, "base_share_copy": 0}, f"; 75% {COPY} (base model 0%); {TOO_FEW_STEPS}"),
         ({"share_loop": 0, "base_share_loop": 0.25}, ""),
         ({"share_loop": 0.125, "base_share_loop": 0.25}, "; 12% loop (base model 25%)"),
     ],

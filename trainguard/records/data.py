@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ def _with_figures(split: Split, rows: Sequence[Row], facts: ModelFacts) -> Split
     arrays = [{key: value for key, value in row.items() if isinstance(value, np.ndarray)} for row in rows]
     split = replace(split, sampled=len(rows))
     if sizes := [size for row in arrays if (size := _length(row)) is not None]:
-        split.lengths = Lengths(min(sizes), sorted(sizes)[len(sizes) // 2], sum(sizes) / len(sizes), max(sizes))
+        split.lengths = Lengths(min(sizes), median_low(sizes), sum(sizes) / len(sizes), max(sizes))
     by_token = not (facts.encoder_decoder or facts.problem_type is not None)
     marks = [each for row in arrays if by_token and "input_ids" in row and (each := trained_tokens(row)) is not None]
     if tokens := sum(each.size for each in marks):

@@ -21,7 +21,7 @@ _ANSWERS = {
     "unclear": "Not clear yet",
     "unknown": "Cannot tell",
 }
-_DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the prompt"}
+_DEFECTS = {"loop": "loop", "empty": "are empty", "copy": "copy the part of the prompt that differs between rows"}
 _ANSWERS_RULE, _ALARMING = "generation-degenerate", 0.75
 """If this share of the answers has a defect and the rule is quiet, the line says why."""
 _UNPROVEN = "these figures do not prove a fault in training, so judge by the sample answers"
@@ -81,11 +81,12 @@ def _inputs_line(results: Results) -> str:
     """It gives differences, as the losses themselves would be mistaken for the main result."""
     figures: dict[str, Any] = results.figures
 
-    def rise(prefix: str) -> str:
-        return f"{figures[f'{prefix}loss_with_other_input'] - figures[f'{prefix}loss_with_own_input']:+.2f}"
+    def rise(prefix: str) -> float:
+        return float(figures[f"{prefix}loss_with_other_input"] - figures[f"{prefix}loss_with_own_input"])
 
-    base = f" (base model {rise('base_')})" if "base_loss_with_own_input" in figures else ""
-    change = f"swapping the inputs between rows changes {swapped_loss(results)} by {rise('')}{base}"
+    change = f"swapping the inputs between rows changes {swapped_loss(results)} by {rise(''):+.2f}"
+    if "base_loss_with_own_input" in figures:
+        change += f" (base model {rise('base_'):+.2f})" if rise("base_") > 0 else " (no rise for the base model)"
     if results.input_matters:
         return f"the input matters: {change}"
     return f"no clear sign that the model uses its input: {change}, which is small beside the differences between rows"
@@ -107,7 +108,7 @@ def _shares(results: Results) -> Iterator[tuple[str, float]]:
             yield clause, 1 - share if name == "stop" else share
     share, usual = figures.get("share_same", 0), wanted.get("share_same", 0)
     if share > max(usual, figures.get("share_empty", 0)):
-        in_wanted = f" ({usual:.0%} in the wanted answers)" * bool(usual)
+        in_wanted = f" (the most common wanted answer {usual:.0%})" * bool(usual)
         texts = [each.trained for each in results.answers]
         quoted = f", {_line(mode(texts))!r}," if texts else ""
         yield f"the most common answer{quoted} makes up {share:.0%}{in_wanted}", share

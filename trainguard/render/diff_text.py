@@ -16,7 +16,7 @@ from trainguard.render.text import counted, printable
 MAX_PER_SECTION, MAX_CONSEQUENCES = 12, 6
 """In the terminal. The JSON and the page have all."""
 _WIDTH, _MAX_VALUE, _CONTEXT = 100, 240, 60
-_LABELS = {"final training loss": "mean train loss in the last steps"}
+_LABELS = {"final training loss": "mean train loss, last 25% of steps"}
 
 
 def diff_text(result: RunDiff) -> str:

@@ -102,7 +102,9 @@ class PassCheck:
     def _found_nothing(self) -> None:
         self._reporter.checked(FailedPass)
         if not self._all_are_run:
-            self._reporter.leave_to_run("only training runs every batch through the real weights", FailedPass)
+            self._reporter.leave_to_run(
+                "the check tried some batches, and only training runs every batch through the real weights", FailedPass
+            )
 
     def _keep_if_cheap(self, drawn: _Drawn) -> None:
         if self._work <= MAX_REAL_PASS_WORK:

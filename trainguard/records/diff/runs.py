@@ -45,7 +45,7 @@ def compare_runs(a: Path | None, b: Path | None) -> RunDiff:
         step = None
     names = (each.name.rpartition(" ") for each in differences if each.is_digest)
     if splits := [split for split, _, part in names if part in ("targets", "labels", "content") and " " not in split]:
-        notes.append(f"the losses on {some(splits)} do not show which model is better, as the targets differ")
+        notes.append(f"the losses on {' and '.join(splits)} do not show which model is better, as the targets differ")
     shown = _shown(first, one), _shown(second, other)
     if differences and all(each.section == "results" for each in differences):
         notes += filter(None, [data.sample_note(one, other)])

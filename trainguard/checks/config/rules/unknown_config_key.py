@@ -50,7 +50,7 @@ _WORDING: dict[str, tuple[Severity, str, str]] = {
     "deprecated": (
         "note",
         "Deprecated key {key!r}: it still works in this version",
-        "Replace {key} before you upgrade",
+        "Nothing to do now. Before you upgrade, look up what replaces {key} in the library's release notes",
     ),
 }
 
@@ -63,6 +63,8 @@ def judge(fact: KeyProblem, setup: Setup) -> Findings:
     evidence = {"key": fact.key[:100], "kind": fact.kind}
     if fact.kind in ("renamed", "misspelt"):
         evidence["replacement"] = fact.other
-    if fact.advice:
-        fix += f'. Its help text says: "{fact.advice}"' if fact.kind == "deprecated" else f" ({fact.advice})"
+    if fact.advice and fact.kind == "deprecated":
+        fix = f'Replace {evidence["key"]} before you upgrade. Its help text says: "{fact.advice}"'
+    elif fact.advice:
+        fix += f" ({fact.advice})"
     yield RULE.finding(severity, message, fix=fix, location=fact.where, evidence=evidence)

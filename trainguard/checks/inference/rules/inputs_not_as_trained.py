@@ -79,7 +79,7 @@ def judge_media(media: Media, setup: Setup) -> Findings:
         what = "Images are not rescaled and normalized" if media.is_image else "The audio is not scaled and normalized"
         settings = ", ".join(f"{name}={value}" for name, value in media.settings)
         yield RULE.warning(
-            f"{what} as in training: the column {media.column} is on another scale"
+            f"{what} as in training: the values of {media.column} are on another scale"
             f"\ntraining: {_scale(media.trained)}\nhere:     {_scale(media.now)}",
             fix=f"Prepare the inputs with the run's processor{f' ({settings})' if settings else ' or transforms'}",
             location=f"{media.column} at {media.location}",
@@ -258,5 +258,5 @@ def _is_on_another_scale(media: Media) -> bool:
 
 
 def _scale(scale: Scale) -> str:
-    step = f"; one brightness level (of 0 to 255) is worth {scale.step:.3g}" if scale.step else ""
+    step = f"; raising a pixel by 1 of 255 adds {scale.step:.3g}" if scale.step else ""
     return f"{scale.low:.3g} to {scale.high:.3g}; mean {scale.mean:.3g}, standard deviation {scale.std:.3g}{step}"

@@ -95,7 +95,7 @@ def likely_cause(verdict: Verdict, results: Results, setup: Setup, losses: Seque
     if setup.custom_loss and score.uniformity >= ONE_ANSWER:
         longer = f"{own_loss_advice(score)}. Then t{longer[1:]}"
     if is_falling(losses):
-        return KnownCause(f"the loss was still falling when the run ended, after {steps:,} updates", longer)
+        return KnownCause(f"too few updates ({steps:,}), as the loss was still falling when the run ended", longer)
     if losses and ranks(score) and score.uniformity >= ONE_ANSWER and steps < FEW_UPDATES:
         return KnownCause(
             f"{steps:,} updates may be too few, as the probabilities have begun to follow the targets",

@@ -76,8 +76,8 @@ def judge(use: InputUse, setup: Setup) -> Findings:
     elif not use.held_out and use.results.pretrained and _is_chance(use.base):
         why = "evaluated on too few rows" if use.recorded and use.recorded.held_out else "did not evaluate"
         yield RULE.note(
-            f"Targets that belong to the wrong {_plural(use)} cannot be ruled out, as the run {why}. Only training "
-            "rows could be tested, and on those, training lowers the loss of wrong pairs too",
+            f"Could not check that the targets belong to their {_plural(use)}, as the run {why}. Training rows do not "
+            "show that, since training lowers their loss even if the pairs are wrong",
             fix=f'Evaluate during training: set eval_strategy="epoch", with an eval_dataset of {MIN_ROWS} rows or '
             "more. `trainguard verify` then tests the model on those rows",
         )

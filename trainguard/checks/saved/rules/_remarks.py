@@ -70,8 +70,10 @@ def _renamed_weights(saved: Reloaded) -> Diagnosis | None:
     if saved.comparison is None or not saved.comparison.renamed:
         return None
     return Diagnosis(
-        f"Renamed weights: the trained values of {tensors(saved.comparison.renamed)} are stored under other names",
-        "Load them with code that expects the new names",
+        f"Renamed weights: the file has the trained values of {tensors(saved.comparison.renamed)}, but under other "
+        "names, so load_state_dict on the trained model's class would not find them",
+        "Nothing to do if your loading code expects the file's names. Otherwise, save model.state_dict() without "
+        "renaming its keys",
         "note",
     )
 
