@@ -180,7 +180,7 @@ def test_verify_counts_the_right_answers_unless_they_were_cut(shares, line):
         ({"share_same": 0.375, "base_share_same": 0, "share_copy": 0.5, "base_share_copy": 1}, ""),
         (
             {"share_same": 1},
-            f"; the most common answer makes up 100% (the most common wanted answer 38%); {TOO_FEW_STEPS}",
+            f"; the most common answer makes up 100% (the most common wanted one makes up 38%); {TOO_FEW_STEPS}",
         ),
         ({"share_copy": 0.75, "base_share_copy": 0}, f"; 75% {COPY} (base model 0%); {TOO_FEW_STEPS}"),
         ({"share_loop": 0, "base_share_loop": 0.25}, ""),

@@ -71,10 +71,10 @@ def figure_lines(results: Results | None, findings: Iterable[Finding], *, verbos
         yield "inputs", _inputs_line(results)
     if "generated" in figures:
         shares = dict(_shares(results))
-        parts = [_matches(results) or f"{figures['generated']} generated", ", ".join(shares)]
+        parts = [_matches(results) or f"{figures['generated']} generated", *shares]
         if max(shares.values(), default=0) >= _ALARMING and all(each.rule != _ANSWERS_RULE for each in findings):
             parts.append(too_short(results) if is_trial(results) else _UNPROVEN)
-        yield "answers", "; ".join(filter(None, parts))
+        yield "answers", "; ".join(parts)
 
 
 def _inputs_line(results: Results) -> str:
@@ -108,7 +108,7 @@ def _shares(results: Results) -> Iterator[tuple[str, float]]:
             yield clause, 1 - share if name == "stop" else share
     share, usual = figures.get("share_same", 0), wanted.get("share_same", 0)
     if share > max(usual, figures.get("share_empty", 0)):
-        in_wanted = f" (the most common wanted answer {usual:.0%})" * bool(usual)
+        in_wanted = f" (the most common wanted one makes up {usual:.0%})" * bool(usual)
         texts = [each.trained for each in results.answers]
         quoted = f", {_line(mode(texts))!r}," if texts else ""
         yield f"the most common answer{quoted} makes up {share:.0%}{in_wanted}", share

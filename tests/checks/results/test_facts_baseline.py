@@ -231,7 +231,7 @@ def test_a_figure_above_the_baseline_is_said_not_to_count(right, leads):
     assert ("That lead is too small to count" in message) == leads
 
 
-@pytest.mark.parametrize("rows", [24, 4096])
+@pytest.mark.parametrize("rows", [16, 24, 4096])
 def test_a_loss_that_may_still_fall_below_the_baseline_does_not_count_as_checked(rows):
     (status,) = judge_end(ended(held_out(24, tokens(7.6, rows=rows))), stock())
     assert "the loss is not yet below the baseline" in status.reason

@@ -5,15 +5,20 @@ a high accuracy. The finding adds the cause where it can be seen: constant targe
 targets, a collapse, the learning rate, or a loss that was still falling when the run ended.
 
 The gain over chance is 0 for any model that ignores its input and 1 for a perfect one; for two classes, it is the true
-positive rate less the false positive rate. It is reported if the gain is within two standard errors of 0, and a gain
-of 0.2 is ruled out (0.15 on training batches, 0.22 if the training rows are memorized, and an R2 of 0.1). That takes 24
-rows or more. After a gain of 0.5 or more on training batches, it is enough to rule out half of that. The evaluation
-set decides if it is large enough, and the latest training batches otherwise. A smaller set will do if the first epoch
-showed no gain either, and the training rows now score two standard errors higher; with two classes and fewer than about
-85 rows, that is a note. A language model is reported if its training loss has stopped falling within 2% of the entropy
-of the target tokens, or above it, and it was better before, the cause is plain, or it has had 1,000 updates.
+positive rate less the false positive rate. It is reported if, on 24 rows or more, the gain is within two standard
+errors of 0 and clearly below a limit. The limit is 0.2 on the evaluation set, 0.22 if the training rows are memorized,
+and 0.15 on training batches. For regression, it is an R2 of 0.1. If the model earlier had a gain of 0.5 or more on
+training batches, the limit is half of that earlier gain.
 
-A warning comes before the end if a model that had learned has collapsed, or if the cause is plain. A slow start looks
+The evaluation set decides if it is large enough, and the latest training batches otherwise. A smaller set will do if
+the first epoch showed no gain either, and the training rows now score two standard errors higher; with two classes and
+fewer than about 85 rows, that is a note.
+
+A language model's baseline is the entropy of the target tokens. It is reported if its training loss has stopped
+falling, and is less than 2% below that baseline. One of three things must also hold: it was better before, it has had
+1,000 updates, or trainguard has found a cause, such as constant inputs. Until then, more training may still help.
+
+A warning comes before the end if a model that had learned has collapsed, or if a cause is found. A slow start looks
 like a model that will never learn, so otherwise it waits for a quarter of the run, between 200 and 2,000 updates, or
 for half of a shorter one if a pretrained model has a high learning rate. With rare classes (20% of the targets or
 less), it waits twice as long.
@@ -112,12 +117,16 @@ def _conclude(found: list[Measurement], results: Results, setup: Setup, losses: 
         yield _finding("note", verdict, results, setup, losses)
     elif verdict.memorised and not is_short:
         yield _memorised_note(verdict)
+    elif found and not is_short and all(map(_is_above_baseline, found)):
+        yield RULE.not_applicable(_MAY_IMPROVE)
     elif is_short or not any(each.score and each.score.rows >= MIN_JUDGED_ROWS for each in found):
         yield RULE.not_applicable(_TOO_LITTLE if results.main else _NO_COUNTS)
-    elif all(each.score and each.score.is_loss_above_baseline and (each.score.gain or 0) < 0 for each in found):
-        yield RULE.not_applicable(_MAY_IMPROVE)
     elif any(each.score and (each.score.gain or 0) > each.score.error for each in found):
         yield RULE.withdrawal("The model was no better than a constant answer, and may have a small gain now", None)
+
+
+def _is_above_baseline(measurement: Measurement) -> bool:
+    return (score := measurement.score) is not None and score.is_loss_above_baseline and (score.gain or 0) < 0
 
 
 def _verdict(found: list[Measurement], results: Results, setup: Setup) -> Verdict:
