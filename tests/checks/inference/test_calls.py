@@ -133,7 +133,8 @@ def test_the_scale_of_images():
     for right in (pixels(), pixels(130), pixels(0, 40), pixels(200, 201), torch.randn(4, 3, 16, 16)):
         assert_quiet(report(right))
     for options in ({"do_normalize": False}, {"do_rescale": False}, {"image_std": [0.25] * 3}):
-        assert "pixel_values are on another scale" in only(report(pixels(**options)), INPUTS).message
+        assert "'pixel_values' is on another scale" in only(report(pixels(**options)), INPUTS).message
+    assert "2 times as far apart" in only(report(pixels(image_std=[0.25] * 3)), INPUTS).message
 
 
 @pytest.mark.parametrize(

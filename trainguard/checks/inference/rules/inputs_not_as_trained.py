@@ -78,8 +78,10 @@ def judge_media(media: Media, setup: Setup) -> Findings:
     if _is_on_another_scale(media):
         what = "Images are not rescaled and normalized" if media.is_image else "The audio is not scaled and normalized"
         settings = ", ".join(f"{name}={value}" for name, value in media.settings)
+        steps = media.now.step / media.trained.step if media.now.step and media.trained.step else 1.0
+        factor = f", with pixel values {steps:.3g} times as far apart" * (not 1 / STEP_RATIO < steps < STEP_RATIO)
         yield RULE.warning(
-            f"{what} as in training: the values of {media.column} are on another scale"
+            f"{what} as in training: the input {media.column!r} is on another scale{factor}"
             f"\ntraining: {_scale(media.trained)}\nhere:     {_scale(media.now)}",
             fix=f"Prepare the inputs with the run's processor{f' ({settings})' if settings else ' or transforms'}",
             location=f"{media.column} at {media.location}",
@@ -258,5 +260,4 @@ def _is_on_another_scale(media: Media) -> bool:
 
 
 def _scale(scale: Scale) -> str:
-    step = f"; raising a pixel by 1 of 255 adds {scale.step:.3g}" if scale.step else ""
-    return f"{scale.low:.3g} to {scale.high:.3g}; mean {scale.mean:.3g}, standard deviation {scale.std:.3g}{step}"
+    return f"{scale.low:.3g} to {scale.high:.3g}; mean {scale.mean:.3g}, standard deviation {scale.std:.3g}"

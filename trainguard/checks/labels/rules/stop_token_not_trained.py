@@ -7,8 +7,9 @@ faults is clear. A row counts as *complete* if it is shorter than the longest ro
 - The stop token is there but its label is -100, as when the pad token is EOS and the collator masks padding by id.
   It is reported for at least 2 rows and 50% of those read, or 3 and 90% if all have the same length.
 - Answers after a masked prompt have no stop token. It is reported for 2 complete rows, or for any 32 rows.
-- Plain texts or a decoder's labels have none. It is reported if at least 32 and 50% of the first 64 rows are complete,
-  or if there are 32 distinct rows and 90% end in one of two tokens.
+- Plain texts or a decoder's labels have none. It is reported once 32 of the first 64 rows are complete. Rows of equal
+  length may be pretraining chunks, which end anywhere. They count as complete if 32 distinct rows, and 90% of all, end
+  in the two most common last tokens, as whole sentences end in a full stop or a question mark.
 - A stop token is trained, but it is not an `eos_token_id` of the generation config.
 
 It also reports TRL's `eos_token` setting, once 8 rows that were not truncated have been read and no row had that token.

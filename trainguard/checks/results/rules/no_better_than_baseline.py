@@ -10,9 +10,9 @@ errors of 0 and clearly below a limit. The limit is 0.2 on the evaluation set, 0
 and 0.15 on training batches. For regression, it is an R2 of 0.1. If the model earlier had a gain of 0.5 or more on
 training batches, the limit is half of that earlier gain.
 
-The evaluation set decides if it is large enough, and the latest training batches otherwise. A smaller set will do if
-the first epoch showed no gain either, and the training rows now score two standard errors higher; with two classes and
-fewer than about 85 rows, that is a note.
+The evaluation set decides if it is large enough, and the latest training batches otherwise. A small evaluation set will
+do if the model has only memorized: the first epoch showed no gain, and the gain on training rows is now two standard
+errors above that on evaluation rows. With two classes and fewer than about 85 evaluation rows, that is a note.
 
 A language model's baseline is the entropy of the target tokens. It is reported if its training loss has stopped
 falling, and is less than 2% below that baseline. One of three things must also hold: it was better before, it has had
